@@ -1,0 +1,22 @@
+/* The settings of a plan or a run, under the keys of docs/config.md. */
+#ifndef SBP_CONFIG_H
+#define SBP_CONFIG_H
+
+#include "sbp/error.h"
+
+typedef struct sbp_config sbp_config;
+
+/* `path` is a YAML file, a Hugging Face config.json or folder, "-" for standard input, or NULL for
+ * an empty config. On failure `*out` is NULL. */
+SBP_API sbp_status sbp_config_create(sbp_config **out, const char *path, sbp_error *err);
+SBP_API void sbp_config_free(sbp_config *config); /* accepts NULL */
+
+/* Sets a dotted key to a YAML value: ("parallel.mesh", "[4, 2]"). */
+SBP_API sbp_status sbp_config_set(sbp_config *config, const char *key, const char *value,
+                                  sbp_error *err);
+
+/* Fixes the layout in which the tensors that match `glob` are stored or produced. */
+SBP_API sbp_status sbp_config_pin(sbp_config *config, const char *glob, const char *layout,
+                                  sbp_error *err);
+
+#endif

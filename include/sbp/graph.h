@@ -1,0 +1,57 @@
+/* A forward computation, built op by op. It holds shapes and no data. docs/ops.md lists the ops. */
+#ifndef SBP_GRAPH_H
+#define SBP_GRAPH_H
+
+#include "sbp/layout.h"
+
+typedef struct sbp_graph sbp_graph;
+
+/* What a dimension means. The hand strategies map roles to mesh axes. Only inputs and parameters
+ * declare roles; ops pass them on. */
+typedef enum {
+    SBP_ROLE_NONE,
+    SBP_ROLE_BATCH,
+    SBP_ROLE_SEQUENCE,
+    SBP_ROLE_HEADS,
+    SBP_ROLE_FEED_FORWARD,
+    SBP_ROLE_VOCABULARY
+} sbp_role;
+
+typedef struct {
+    const char *name;
+    sbp_dtype dtype;
+    sbp_shape shape;
+    sbp_role role[SBP_MAX_DIMS];
+} sbp_tensor_spec;
+
+#define SBP_MAX_INPUTS 6
+#define SBP_MAX_ATTRS 4
+
+typedef struct {
+    const char *type; /* "matmul", "reshape", ... */
+    const char *name; /* also the name of its first output */
+    int inputs;
+    int input[SBP_MAX_INPUTS]; /* tensors, as the functions below return them */
+    const sbp_shape *to;       /* the output's shape, where the inputs do not settle it */
+    struct {
+        const char *name; /* NULL: unused */
+        double value;
+    } attr[SBP_MAX_ATTRS];
+} sbp_op_spec;
+
+SBP_API sbp_status sbp_graph_create(sbp_graph **out, sbp_error *err);
+SBP_API void sbp_graph_free(sbp_graph *graph); /* accepts NULL */
+
+/* Each returns the new tensor, or -1. The first failure sticks and later calls do nothing, so a
+ * builder need only ask sbp_graph_check() at the end. The graph copies what it is given. */
+SBP_API int sbp_graph_input(sbp_graph *graph, const sbp_tensor_spec *spec);
+SBP_API int sbp_graph_parameter(sbp_graph *graph, const sbp_tensor_spec *spec);
+SBP_API int sbp_graph_op(sbp_graph *graph, const sbp_op_spec *spec);
+
+/* Makes this a training graph: plans then cover the backward pass from the scalar `loss`, and the
+ * optimizer. Without it, they cover inference. */
+SBP_API void sbp_graph_minimize(sbp_graph *graph, int loss);
+
+SBP_API sbp_status sbp_graph_check(const sbp_graph *graph, sbp_error *err);
+
+#endif

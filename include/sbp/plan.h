@@ -1,0 +1,56 @@
+/* Planning: signatures of one op, the route of one reshard, and the plan of a whole step. */
+#ifndef SBP_PLAN_H
+#define SBP_PLAN_H
+
+#include <stdio.h>
+
+#include "sbp/config.h"
+#include "sbp/graph.h"
+
+typedef struct sbp_plan sbp_plan;
+typedef struct sbp_route sbp_route;
+
+typedef enum { SBP_FORMAT_TEXT, SBP_FORMAT_JSON } sbp_format;
+
+/* Chooses a layout for every tensor of `graph`, or of the config's model if `graph` is NULL. A
+ * graph of your own is one micro-batch. Keeps no pointer to either argument.
+ * Returns SBP_ERR_INFEASIBLE if the constraints leave no plan, or the plan does not fit in memory.
+ * On failure `*out` is NULL. */
+SBP_API sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_graph *graph,
+                                   sbp_error *err);
+SBP_API void sbp_plan_free(sbp_plan *plan); /* accepts NULL */
+
+SBP_API double sbp_plan_step_seconds(const sbp_plan *plan);
+SBP_API int64_t sbp_plan_peak_bytes(const sbp_plan *plan); /* on the fullest device */
+
+/* The layout in which the named tensor is stored or produced. */
+SBP_API sbp_status sbp_plan_layout(sbp_layout *out, const sbp_plan *plan, const char *tensor,
+                                   sbp_error *err);
+
+/* What the user should know about the input, a line each; "" if nothing. Borrowed. */
+SBP_API const char *sbp_plan_warnings(const sbp_plan *plan);
+
+/* TEXT is one screen for people. JSON is the plan file, which training can run. */
+SBP_API sbp_status sbp_plan_write(FILE *out, const sbp_plan *plan, sbp_format format,
+                                  sbp_error *err);
+
+/* Writes the problem that the solver solved, as IOPDDL JSON with costs in nanoseconds. */
+SBP_API sbp_status sbp_plan_write_problem(FILE *out, const sbp_plan *plan, sbp_error *err);
+
+/* Writes an SBP_ERR_INFEASIBLE error as the JSON document that stands in for a plan. */
+SBP_API sbp_status sbp_findings_write(FILE *out, const sbp_error *refusal, sbp_error *err);
+
+/* Lists the valid signatures of an op on `mesh`, and the rejected ones with reasons.
+ * `to` is as in sbp_op_spec. */
+SBP_API sbp_status sbp_signatures_write(FILE *out, const char *op, const sbp_shape *inputs,
+                                        int input_count, const sbp_shape *to, const sbp_mesh *mesh,
+                                        sbp_format format, sbp_error *err);
+
+/* The cheapest sequence of collectives from one layout to another, on the cluster that `config`
+ * describes; with NULL, on CPUs in one machine. sbp/run.h executes it. */
+SBP_API sbp_status sbp_route_create(sbp_route **out, const sbp_config *config,
+                                    const sbp_shape *shape, sbp_dtype dtype, const sbp_mesh *mesh,
+                                    const sbp_layout *from, const sbp_layout *to, sbp_error *err);
+SBP_API void sbp_route_free(sbp_route *route); /* accepts NULL */
+
+#endif

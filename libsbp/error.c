@@ -1,0 +1,24 @@
+#include "libsbp/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+void sbp_error_set(sbp_error *err, sbp_status status, const char *format, ...)
+{
+    if (!err)
+        return;
+    va_list args;
+    va_start(args, format);
+    vsnprintf(err->message, sizeof err->message, format, args);
+    va_end(args);
+    err->status = status;
+}
+
+sbp_status sbp_error_at(const char *where, sbp_status status, sbp_error *err)
+{
+    if (status != SBP_OK && err && where) {
+        sbp_error inner = *err;
+        sbp_error_set(err, status, "%s: %s", where, inner.message);
+    }
+    return status;
+}

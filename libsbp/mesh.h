@@ -1,0 +1,46 @@
+/* Meshes, shapes and element types. */
+#ifndef SBP_LIBSBP_MESH_H
+#define SBP_LIBSBP_MESH_H
+
+#include <stdbool.h>
+
+#include "libsbp/text.h"
+#include "sbp/layout.h"
+
+#define SBP_MAX_DEVICES (1 << 20)
+#define SBP_MAX_ELEMENTS ((int64_t)1 << 48) /* of a tensor; keeps sums of bytes inside 64 bits */
+
+static inline bool sbp_has(unsigned set, int member)
+{
+    return (set >> member) & 1U;
+}
+
+static inline int64_t sbp_min(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline int64_t sbp_max(int64_t a, int64_t b)
+{
+    return a > b ? a : b;
+}
+
+sbp_status sbp_mesh_check(const sbp_mesh *mesh, sbp_error *err);
+int sbp_mesh_devices(const sbp_mesh *mesh);
+void sbp_mesh_coordinates(int coordinate[SBP_MAX_AXES], const sbp_mesh *mesh, int rank);
+sbp_text sbp_mesh_text(const sbp_mesh *mesh);
+
+/* A group is the ranks that differ only along a set of `axes` (a bit each), in rank order. */
+int sbp_group_size(const sbp_mesh *mesh, unsigned axes);
+int sbp_group_member(const sbp_mesh *mesh, unsigned axes, int rank, int index);
+int sbp_group_index(const sbp_mesh *mesh, unsigned axes, int rank);
+
+sbp_status sbp_shape_check(const sbp_shape *shape, sbp_error *err);
+bool sbp_shape_equal(const sbp_shape *a, const sbp_shape *b);
+sbp_text sbp_shape_text(const sbp_shape *shape);
+
+sbp_status sbp_dtype_check(sbp_dtype dtype, sbp_error *err);
+int64_t sbp_dtype_bytes(sbp_dtype dtype);
+const char *sbp_dtype_name(sbp_dtype dtype);
+
+#endif

@@ -1,0 +1,194 @@
+/* Attention, and T5's position bias.
+ *
+ * The bias depends only on key position minus query position, so it is kept as (heads, offsets)
+ * and never spread out to (heads, queries, keys). */
+#include "libsbp/ops/attention.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+
+#include "libsbp/ops/families.h"
+#include "libsbp/random.h"
+
+int64_t sbp_relative_bucket(int64_t offset, bool bidirectional, int64_t buckets,
+                            int64_t max_distance)
+{
+    int64_t first = 0;
+    if (bidirectional) {
+        buckets /= 2;
+        first = offset > 0 ? buckets : 0;
+    }
+    int64_t distance = offset < 0 ? -offset : bidirectional ? offset : 0;
+    int64_t exact = buckets / 2;
+    if (distance < exact)
+        return first + distance;
+    /* In float, as transformers does it: rounding decides the distances on a bucket's edge. */
+    float share =
+        logf((float)distance / (float)exact) / (float)log((double)max_distance / (double)exact);
+    return first + sbp_min(buckets - 1, exact + (int64_t)(share * (float)(buckets - exact)));
+}
+
+/* table (buckets, heads) -> (heads, offsets), with offset 0 in the middle. */
+static void relative_bias(const sbp_call *call)
+{
+    const sbp_view *table = &call->operand[0];
+    const sbp_view *out = &call->operand[1];
+    int64_t offsets = sbp_extent(call, 1, 1);
+    for (int64_t i = 0; i < sbp_view_elements(out); i++) {
+        int64_t offset = out->shard.start[1] + i % offsets - out->whole.shape.extent[1] / 2;
+        int64_t row = sbp_relative_bucket(offset, call->attr[SBP_BIAS_BIDIRECTIONAL] != 0,
+                                          table->whole.shape.extent[0],
+                                          (int64_t)call->attr[SBP_BIAS_MAX_DISTANCE]) -
+                      table->shard.start[0];
+        bool held = row >= 0 && row < sbp_extent(call, 0, 0);
+        sbp_values(call, 1)[i] =
+            held ? sbp_values(call, 0)[row * sbp_extent(call, 0, 1) + i / offsets] : 0;
+    }
+}
+
+static sbp_status bind_relative_bias(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
+                                     const double *attr, sbp_error *err)
+{
+    SBP_TRY(sbp_rule_bind(rule, text, to, err));
+    int64_t exact = rule->shape[0].extent[0] / (attr[SBP_BIAS_BIDIRECTIONAL] != 0 ? 4 : 2);
+    if (exact < 1 || (int64_t)attr[SBP_BIAS_MAX_DISTANCE] <= exact)
+        return SBP_BAD_INPUT(err,
+                             "%" PRId64 " buckets do not suit a maximum distance of %.0f; use at "
+                             "least 4 buckets, and a distance above half their number",
+                             rule->shape[0].extent[0], attr[SBP_BIAS_MAX_DISTANCE]);
+    return SBP_OK;
+}
+
+/* One query of one head of one sample, by local indices. */
+typedef struct {
+    int64_t b, q, h;
+} query;
+
+/* -inf for a key that the query does not see. Masks select, and are never added. */
+static double score(const sbp_call *call, query at, int64_t k)
+{
+    const sbp_view *queries = &call->operand[SBP_ATTENTION_Q];
+    const int64_t *extent = queries->shard.shape.extent;
+    int64_t keys = sbp_extent(call, SBP_ATTENTION_K, 1);
+    int64_t position = queries->shard.start[1] + at.q;
+    double segment = sbp_values(call, SBP_ATTENTION_Q_SEGMENTS)[at.b * extent[1] + at.q];
+    if (segment == 0 || segment != sbp_values(call, SBP_ATTENTION_K_SEGMENTS)[at.b * keys + k] ||
+        (call->attr[SBP_ATTENTION_CAUSAL] != 0 && k > position))
+        return -INFINITY;
+    double sum = 0;
+    for (int64_t d = 0; d < extent[3]; d++)
+        sum +=
+            sbp_values(
+                call,
+                SBP_ATTENTION_Q)[((at.b * extent[1] + at.q) * extent[2] + at.h) * extent[3] + d] *
+            sbp_values(call,
+                       SBP_ATTENTION_K)[((at.b * keys + k) * extent[2] + at.h) * extent[3] + d];
+    sum *= call->attr[SBP_ATTENTION_SCALE];
+    if (call->inputs > SBP_ATTENTION_BIAS)
+        sum +=
+            sbp_values(call, SBP_ATTENTION_BIAS)[at.h * sbp_extent(call, SBP_ATTENTION_BIAS, 1) +
+                                                 k - position + queries->whole.shape.extent[1] - 1];
+    return sum;
+}
+
+static void attend(const sbp_call *call, query at)
+{
+    const sbp_view *queries = &call->operand[SBP_ATTENTION_Q];
+    const int64_t *extent = queries->shard.shape.extent;
+    const int64_t *start = queries->shard.start;
+    const int64_t *whole = queries->whole.shape.extent;
+    int64_t keys = sbp_extent(call, SBP_ATTENTION_K, 1);
+    double max = -DBL_MAX;
+    double total = 0;
+    for (int64_t k = 0; k < keys; k++)
+        max = fmax(max, score(call, at, k));
+    for (int64_t k = 0; k < keys; k++)
+        total += exp(score(call, at, k) - max);
+    double log_sum = total > 0 ? max + log(total) : 0;
+    sbp_values(call, call->inputs + 1)[(at.b * extent[2] + at.h) * extent[1] + at.q] = log_sum;
+
+    double *out =
+        sbp_values(call, call->inputs) + ((at.b * extent[1] + at.q) * extent[2] + at.h) * extent[3];
+    int64_t row = ((start[0] + at.b) * whole[2] + start[2] + at.h) * whole[1] + start[1] + at.q;
+    for (int64_t d = 0; d < extent[3]; d++)
+        out[d] = 0;
+    for (int64_t k = 0; k < keys; k++) {
+        double weight =
+            exp(score(call, at, k) - log_sum) *
+            sbp_dropout_factor(call->random_key, row * keys + k, call->attr[SBP_ATTENTION_DROPOUT]);
+        for (int64_t d = 0; d < extent[3]; d++)
+            out[d] +=
+                weight *
+                sbp_values(call,
+                           SBP_ATTENTION_V)[((at.b * keys + k) * extent[2] + at.h) * extent[3] + d];
+    }
+}
+
+/* A query sees the keys of its own segment. Segment 0 is padding: it sees none, and gives zeros. */
+static void attention(const sbp_call *call)
+{
+    for (int64_t b = 0; b < sbp_extent(call, SBP_ATTENTION_Q, 0); b++)
+        for (int64_t q = 0; q < sbp_extent(call, SBP_ATTENTION_Q, 1); q++)
+            for (int64_t h = 0; h < sbp_extent(call, SBP_ATTENTION_Q, 2); h++)
+                attend(call, (query){b, q, h});
+}
+
+static sbp_status bind_attention(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
+                                 const double *attr, sbp_error *err)
+{
+    (void)attr;
+    SBP_TRY(sbp_rule_bind(rule, text, to, err));
+    int64_t offsets =
+        rule->shape[SBP_ATTENTION_Q].extent[1] + rule->shape[SBP_ATTENTION_K].extent[1] - 1;
+    if (rule->inputs > SBP_ATTENTION_BIAS && rule->shape[SBP_ATTENTION_BIAS].extent[1] != offsets)
+        return SBP_BAD_INPUT(
+            err, "the bias has shape %s, and needs queries + keys - 1 = %" PRId64 " columns",
+            sbp_shape_text(&rule->shape[SBP_ATTENTION_BIAS]).text, offsets);
+    return SBP_OK;
+}
+
+static double attention_flops(const sbp_shape *local)
+{
+    return 4.0 * (double)sbp_shape_elements(&local[SBP_ATTENTION_Q]) *
+           (double)local[SBP_ATTENTION_K].extent[1];
+}
+
+/* A tile of scores, and one of their gradients. */
+static int64_t attention_scratch(const sbp_shape *local)
+{
+    return 2 * sbp_min(SBP_ATTENTION_TILE, local[SBP_ATTENTION_Q].extent[1]) *
+           local[SBP_ATTENTION_K].extent[1];
+}
+
+const sbp_op_def sbp_attention_ops[] = {
+    {.name = "relative_bias",
+     .inputs = 1,
+     .attr = {{"bidirectional", 1, 0, 1}, {"max_distance", 128, 1, 1e9}},
+     .rule = {"nh->hr", .summed = "n"},
+     .bind = bind_relative_bias,
+     .linear = 1,
+     .flops_each = 1,
+     .backward_flops = 1,
+     .reference = relative_bias},
+    /* The second output is each query's log of summed exponentials. With it, backward recomputes
+     * the scores: five products, where forward has two. */
+    {.name = "attention",
+     .inputs = 6,
+     .optional_inputs = 1,
+     .attr = {{"causal", 0, 0, 1}, {"dropout", 0, 0, 1 - FLT_EPSILON}, {"scale", 1, 0, DBL_MAX}},
+     .rule = {"bqhd,bkhd,bkhd,bq,bk,hr->bqhd,bhq", .whole = "kdr"},
+     .bind = bind_attention,
+     .index_inputs = 8 | 16,
+     .constant_outputs = 2,
+     .fp32_outputs = 2,
+     .second_output = "log_sum",
+     .saved_inputs = 63,
+     .saved_outputs = 3,
+     .unit = SBP_UNIT_ATTENTION,
+     .flops = attention_flops,
+     .backward_flops = 2.5,
+     .scratch_floats = attention_scratch,
+     .reference = attention},
+    {0},
+};

@@ -1,0 +1,27 @@
+/* What the attention ops' definitions share with their kernels. */
+#ifndef SBP_LIBSBP_OPS_ATTENTION_H
+#define SBP_LIBSBP_OPS_ATTENTION_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    SBP_ATTENTION_Q,
+    SBP_ATTENTION_K,
+    SBP_ATTENTION_V,
+    SBP_ATTENTION_Q_SEGMENTS,
+    SBP_ATTENTION_K_SEGMENTS,
+    SBP_ATTENTION_BIAS
+};
+enum { SBP_ATTENTION_CAUSAL, SBP_ATTENTION_DROPOUT, SBP_ATTENTION_SCALE }; /* attributes */
+enum { SBP_BIAS_BIDIRECTIONAL, SBP_BIAS_MAX_DISTANCE };                    /* attributes */
+
+/* Scores exist for this many queries of one head at a time, so memory is linear in length. */
+enum { SBP_ATTENTION_TILE = 64 };
+
+/* T5's bucket for a key that lies `offset` positions after its query: one bucket each for near
+ * offsets, then logarithmically wider ones up to `max_distance`. */
+int64_t sbp_relative_bucket(int64_t offset, bool bidirectional, int64_t buckets,
+                            int64_t max_distance);
+
+#endif

@@ -1,0 +1,114 @@
+/* Ops that treat each element alone. */
+#include <float.h>
+#include <math.h>
+
+#include "libsbp/ops/families.h"
+#include "libsbp/random.h"
+
+static double broadcast_value(const sbp_call *call, int input, int64_t index)
+{
+    const sbp_view *in = &call->operand[input];
+    return sbp_values(call, input)[sbp_broadcast_index(in, 0, &call->operand[2], 0, index)];
+}
+
+static void add(const sbp_call *call)
+{
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++)
+        sbp_values(call, 2)[i] = broadcast_value(call, 0, i) + broadcast_value(call, 1, i);
+}
+
+static void mul(const sbp_call *call)
+{
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++)
+        sbp_values(call, 2)[i] = broadcast_value(call, 0, i) * broadcast_value(call, 1, i);
+}
+
+#define UNARY(name, formula)                                                                       \
+    static void name(const sbp_call *call)                                                         \
+    {                                                                                              \
+        for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++) {                       \
+            double x = sbp_values(call, 0)[i];                                                     \
+            sbp_values(call, 1)[i] = (formula);                                                    \
+        }                                                                                          \
+    }
+
+UNARY(identity, x)
+UNARY(scale, call->attr[0] * x)
+UNARY(relu, fmax(x, 0))
+UNARY(gelu, x / 2 * (1 + erf(x / M_SQRT2)))
+UNARY(gelu_new, x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))))
+UNARY(silu, x / (1 + exp(-x)))
+
+static void dropout(const sbp_call *call)
+{
+    const sbp_view *x = &call->operand[0];
+    int64_t length = sbp_shard_row_length(&x->shard);
+    for (int64_t i = 0; i < sbp_view_elements(x); i++) {
+        int64_t index = sbp_shard_row_offset(&x->shard, &x->whole, i / length) + i % length;
+        sbp_values(call, 1)[i] =
+            sbp_values(call, 0)[i] * sbp_dropout_factor(call->random_key, index, call->attr[0]);
+    }
+}
+
+static sbp_status bind_reshape(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
+                               const double *attr, sbp_error *err)
+{
+    (void)text;
+    (void)attr;
+    return sbp_rule_bind_reshape(rule, to, err);
+}
+
+#define ACTIVATION(function, flops)                                                                \
+    {                                                                                              \
+        .name = #function, .inputs = 1, .rule = {"...->..."}, .saved_inputs = 1,                   \
+        .flops_each = (flops), .backward_flops = 2, .reference = (function)                        \
+    }
+
+const sbp_op_def sbp_elementwise_ops[] = {
+    {.name = "add",
+     .inputs = 2,
+     .rule = {"...,...->...", .broadcasts = true},
+     .linear = 3,
+     .linear_jointly = true,
+     .passes_gradient = true,
+     .flops_each = 1,
+     .backward_flops = 1,
+     .reference = add},
+    {.name = "mul",
+     .inputs = 2,
+     .rule = {"...,...->...", .broadcasts = true},
+     .linear = 3,
+     .saved_inputs = 3,
+     .flops_each = 1,
+     .backward_flops = 2,
+     .reference = mul},
+    {.name = "scale",
+     .inputs = 1,
+     .attr = {{"factor", 1, -DBL_MAX, DBL_MAX}},
+     .rule = {"...->..."},
+     .linear = 1,
+     .flops_each = 1,
+     .backward_flops = 1,
+     .reference = scale},
+    ACTIVATION(relu, 1),
+    ACTIVATION(gelu, 16),
+    ACTIVATION(gelu_new, 16),
+    ACTIVATION(silu, 12),
+    /* The mask is drawn again in backward, so nothing is saved. */
+    {.name = "dropout",
+     .inputs = 1,
+     .attr = {{"rate", 0.1, 0, 1 - FLT_EPSILON}},
+     .rule = {"...->..."},
+     .linear = 1,
+     .flops_each = 10,
+     .backward_flops = 1,
+     .reference = dropout},
+    {.name = "reshape",
+     .inputs = 1,
+     .bind = bind_reshape,
+     .linear = 1,
+     .is_view = true,
+     .passes_gradient = true,
+     .reference = identity},
+    {0},
+};

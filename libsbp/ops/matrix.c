@@ -1,0 +1,79 @@
+/* Matrix products. A table lookup is one too: a sum over the table's rows, of which one counts. */
+#include "libsbp/ops/families.h"
+
+/* (..., m, k) x (..., k, n) */
+static void matmul(const sbp_call *call)
+{
+    const sbp_view *out = &call->operand[2];
+    int64_t m = sbp_extent(call, 2, -2);
+    int64_t n = sbp_extent(call, 2, -1);
+    int64_t k = sbp_extent(call, 0, -1);
+    for (int64_t i = 0; i < sbp_view_elements(out); i++) {
+        int64_t a = sbp_broadcast_index(&call->operand[0], 2, out, 2, i / (m * n)) * m * k;
+        int64_t b = sbp_broadcast_index(&call->operand[1], 2, out, 2, i / (m * n)) * k * n;
+        double sum = 0;
+        for (int64_t j = 0; j < k; j++)
+            sum +=
+                sbp_values(call, 0)[a + i / n % m * k + j] * sbp_values(call, 1)[b + j * n + i % n];
+        sbp_values(call, 2)[i] = sum;
+    }
+}
+
+/* (..., k) x (n, k): the weight lies as PyTorch stores it. */
+static void linear(const sbp_call *call)
+{
+    int64_t n = sbp_extent(call, 1, 0);
+    int64_t k = sbp_extent(call, 1, 1);
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++) {
+        double sum = 0;
+        for (int64_t j = 0; j < k; j++)
+            sum += sbp_values(call, 0)[i / n * k + j] * sbp_values(call, 1)[i % n * k + j];
+        sbp_values(call, 2)[i] = sum;
+    }
+}
+
+static double product_flops(const sbp_shape *local)
+{
+    return 2.0 * (double)sbp_shape_elements(&local[2]) * (double)local[0].extent[local[0].dims - 1];
+}
+
+/* ids (...), table (v, d). An id whose row another rank holds gives zeros. */
+static void embedding(const sbp_call *call)
+{
+    int64_t d = sbp_extent(call, 1, 1);
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++) {
+        int64_t row = (int64_t)sbp_values(call, 0)[i / d] - call->operand[1].shard.start[0];
+        bool held = row >= 0 && row < sbp_extent(call, 1, 0);
+        sbp_values(call, 2)[i] = held ? sbp_values(call, 1)[row * d + i % d] : 0;
+    }
+}
+
+const sbp_op_def sbp_matrix_ops[] = {
+    {.name = "matmul",
+     .inputs = 2,
+     .rule = {"...mk,...kn->...mn", .summed = "k", .broadcasts = true},
+     .linear = 3,
+     .saved_inputs = 3,
+     .unit = SBP_UNIT_MATMUL,
+     .flops = product_flops,
+     .backward_flops = 2,
+     .reference = matmul},
+    {.name = "linear",
+     .inputs = 2,
+     .rule = {"...k,nk->...n", .summed = "k"},
+     .linear = 3,
+     .saved_inputs = 3,
+     .unit = SBP_UNIT_MATMUL,
+     .flops = product_flops,
+     .backward_flops = 2,
+     .reference = linear},
+    {.name = "embedding",
+     .inputs = 2,
+     .rule = {"...,vd->...d", .summed = "v"},
+     .linear = 2,
+     .index_inputs = 1,
+     .saved_inputs = 1,
+     .gathered_inputs = 2,
+     .reference = embedding},
+    {0},
+};

@@ -1,0 +1,155 @@
+/* Ops that reduce rows: normalisations, and the parts of a loss.
+ *
+ * Cross entropy is four ops, so that the vocabulary may be split: row_max, sum_exp and label_pick
+ * each reduce a row of logits to one number, and cross_entropy combines those. */
+#include <math.h>
+
+#include "libsbp/ops/families.h"
+
+static void sum(const sbp_call *call)
+{
+    double total = 0;
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++)
+        total += sbp_values(call, 0)[i];
+    sbp_values(call, 1)[0] = total;
+}
+
+static double largest(const double *x, int64_t n)
+{
+    double max = -INFINITY; /* also the answer of an empty shard */
+    for (int64_t j = 0; j < n; j++)
+        max = fmax(max, x[j]);
+    return max;
+}
+
+static double exponentials(const double *x, int64_t n, double shift)
+{
+    double total = 0;
+    for (int64_t j = 0; j < n; j++)
+        total += exp(x[j] - shift);
+    return total;
+}
+
+static void softmax(const sbp_call *call)
+{
+    int64_t n = sbp_extent(call, 0, -1);
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++) {
+        const double *row = sbp_values(call, 0) + i / n * n;
+        double max = largest(row, n);
+        sbp_values(call, 1)[i] = exp(row[i % n] - max) / exponentials(row, n, max);
+    }
+}
+
+static void rms_norm(const sbp_call *call)
+{
+    int64_t n = sbp_extent(call, 0, -1);
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++) {
+        const double *row = sbp_values(call, 0) + i / n * n;
+        double squares = 0;
+        for (int64_t j = 0; j < n; j++)
+            squares += row[j] * row[j];
+        sbp_values(call, 2)[i] =
+            sbp_values(call, 1)[i % n] * row[i % n] / sqrt(squares / (double)n + call->attr[0]);
+    }
+}
+
+static void row_max(const sbp_call *call)
+{
+    int64_t n = sbp_extent(call, 0, -1);
+    for (int64_t r = 0; r < sbp_view_elements(&call->operand[1]); r++)
+        sbp_values(call, 1)[r] = largest(sbp_values(call, 0) + r * n, n);
+}
+
+/* logits, shift */
+static void sum_exp(const sbp_call *call)
+{
+    int64_t n = sbp_extent(call, 0, -1);
+    for (int64_t r = 0; r < sbp_view_elements(&call->operand[2]); r++)
+        sbp_values(call, 2)[r] =
+            exponentials(sbp_values(call, 0) + r * n, n, sbp_values(call, 1)[r]);
+}
+
+/* logits, labels */
+static void label_pick(const sbp_call *call)
+{
+    const sbp_shard *logits = &call->operand[0].shard;
+    int64_t n = sbp_extent(call, 0, -1);
+    for (int64_t r = 0; r < sbp_view_elements(&call->operand[2]); r++) {
+        int64_t j = (int64_t)sbp_values(call, 1)[r] - logits->start[logits->shape.dims - 1];
+        sbp_values(call, 2)[r] = j >= 0 && j < n ? sbp_values(call, 0)[r * n + j] : 0;
+    }
+}
+
+/* shift, sum of exponentials, picked logit, labels, the step's count of labels. A negative label is
+ * ignored. Dividing by the whole step's count lets shards and micro-batches simply add up. */
+static void cross_entropy(const sbp_call *call)
+{
+    double total = 0;
+    for (int64_t r = 0; r < sbp_view_elements(&call->operand[0]); r++)
+        if (sbp_values(call, 3)[r] >= 0)
+            total += sbp_values(call, 0)[r] + log(sbp_values(call, 1)[r]) - sbp_values(call, 2)[r];
+    sbp_values(call, 5)[0] = total / sbp_values(call, 4)[0];
+}
+
+const sbp_op_def sbp_reduction_ops[] = {
+    {.name = "sum",
+     .inputs = 1,
+     .rule = {"...->", .summed = "."},
+     .linear = 1,
+     .fp32_outputs = 1,
+     .flops_each = 1,
+     .backward_flops = 1,
+     .reference = sum},
+    {.name = "softmax",
+     .inputs = 1,
+     .rule = {"...v->...v", .whole = "v"},
+     .saved_outputs = 1,
+     .flops_each = 12,
+     .backward_flops = 0.5,
+     .reference = softmax},
+    {.name = "rms_norm",
+     .inputs = 2,
+     .attr = {{"epsilon", 1e-6, 0, 1}},
+     .rule = {"...d,d->...d", .whole = "d"},
+     .linear = 2,
+     .saved_inputs = 3,
+     .flops_each = 4,
+     .backward_flops = 2.5,
+     .reference = rms_norm},
+    {.name = "row_max",
+     .inputs = 1,
+     .rule = {"...v->...", .maxed = "v"},
+     .constant_outputs = 1,
+     .fp32_outputs = 1,
+     .flops_each = 1,
+     .reference = row_max},
+    {.name = "sum_exp",
+     .inputs = 2,
+     .rule = {"...v,...->...", .summed = "v"},
+     .constant_inputs = 2,
+     .fp32_outputs = 1,
+     .saved_inputs = 3,
+     .flops_each = 10,
+     .backward_flops = 1,
+     .reference = sum_exp},
+    {.name = "label_pick",
+     .inputs = 2,
+     .rule = {"...v,...->...", .summed = "v"},
+     .linear = 1,
+     .index_inputs = 2,
+     .fp32_outputs = 1,
+     .saved_inputs = 2,
+     .gathered_inputs = 1,
+     .reference = label_pick},
+    {.name = "cross_entropy",
+     .inputs = 5,
+     .rule = {"...,...,...,...,->", .summed = "."},
+     .index_inputs = 8 | 16,
+     .constant_inputs = 1,
+     .fp32_outputs = 1,
+     .saved_inputs = 2 | 8 | 16,
+     .flops_each = 12,
+     .backward_flops = 1,
+     .reference = cross_entropy},
+    {0},
+};

@@ -1,0 +1,38 @@
+/* Counter-based random numbers. A draw is a pure function of a key and an index, so it depends on
+ * neither the layout nor the order of work. */
+#ifndef SBP_LIBSBP_RANDOM_H
+#define SBP_LIBSBP_RANDOM_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Output number `index` of the SplitMix64 generator started at `key`. */
+static inline uint64_t sbp_random(uint64_t key, uint64_t index)
+{
+    uint64_t z = key + (index + 1) * 0x9e3779b97f4a7c15U;
+    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9U;
+    z = (z ^ (z >> 27)) * 0x94d049bb133111ebU;
+    return z ^ (z >> 31);
+}
+
+/* In [0, 1). */
+static inline double sbp_random_uniform(uint64_t key, uint64_t index)
+{
+    return (double)(sbp_random(key, index) >> 11) * 0x1p-53;
+}
+
+static inline uint64_t sbp_random_key(uint64_t seed, uint64_t step, const char *name)
+{
+    uint64_t key = sbp_random(sbp_random(0, seed), step);
+    for (; *name; name++)
+        key = sbp_random(key, (unsigned char)*name);
+    return key;
+}
+
+/* What dropout multiplies element `index` by. */
+static inline double sbp_dropout_factor(uint64_t key, int64_t index, double rate)
+{
+    return sbp_random_uniform(key, (uint64_t)index) >= rate ? 1 / (1 - rate) : 0;
+}
+
+#endif

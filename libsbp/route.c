@@ -1,0 +1,116 @@
+#include "libsbp/route.h"
+
+const char *sbp_collective_name(sbp_collective collective)
+{
+    static const char *const names[] = {"slice",      "zero_fill",  "all_reduce", "reduce_scatter",
+                                        "all_gather", "all_to_all", "exchange"};
+    return names[collective];
+}
+
+sbp_stop sbp_stop_at(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_layout *layout)
+{
+    sbp_shape largest = sbp_largest_shard(shape, mesh, layout);
+    sbp_stop stop = {.layout = *layout,
+                     .elements = sbp_shape_elements(&largest),
+                     .broadcast = sbp_layout_axes(layout, SBP_BROADCAST),
+                     .sum = sbp_layout_axes(layout, SBP_PARTIAL),
+                     .max = sbp_layout_axes(layout, SBP_PARTIAL_MAX)};
+    while (stop.first_dim < shape->dims && largest.extent[stop.first_dim] == 1)
+        stop.first_dim++;
+    return stop;
+}
+
+/* How two layouts differ. */
+typedef struct {
+    unsigned changed; /* axes */
+    /* Unchanged axes that split a dimension after a changed axis did. Splits are nested, so their
+     * ranks' ranges move too, and no plain collective will do. */
+    unsigned disturbed;
+    unsigned joined, cut; /* the dimensions that changed axes split before, and after */
+} difference;
+
+static difference compare(const sbp_layout *from, const sbp_layout *to)
+{
+    difference diff = {0};
+    for (int a = 0; a < from->axes; a++) {
+        int before = from->on[a];
+        int after = to->on[a];
+        if (before != after) {
+            diff.changed |= 1U << a;
+            diff.joined |= sbp_is_split(before) ? 1U << before : 0;
+            diff.cut |= sbp_is_split(after) ? 1U << after : 0;
+        } else if (sbp_is_split(before) && sbp_has(diff.joined | diff.cut, before)) {
+            diff.disturbed |= 1U << a;
+        }
+    }
+    return diff;
+}
+
+static bool all_in(unsigned axes, unsigned set)
+{
+    return (axes & ~set) == 0;
+}
+
+/* Steps that make or resolve partial values. */
+static bool classify_partial(sbp_step *step, const sbp_stop *from, const sbp_stop *to,
+                             const difference *diff)
+{
+    /* Sums and maxima do not commute, so a layout never holds both; and nothing makes maxima. */
+    if (diff->disturbed || (from->max && (from->sum || to->sum)) || !all_in(to->max, from->max))
+        return false;
+    if (all_in(diff->changed, to->sum)) {
+        step->collective = SBP_ZERO_FILL;
+        return true;
+    }
+    bool gathers = diff->changed & to->broadcast;
+    step->collective = gathers ? SBP_ALL_REDUCE : SBP_REDUCE_SCATTER;
+    return all_in(diff->changed, from->sum | from->max) &&
+           (!gathers || all_in(diff->changed, to->broadcast));
+}
+
+static void classify_move(sbp_step *step, const sbp_stop *from, const sbp_stop *to,
+                          const difference *diff)
+{
+    bool nested = !diff->disturbed;
+    if (nested && all_in(diff->changed, from->broadcast)) {
+        step->collective = SBP_SLICE;
+    } else if (nested && all_in(diff->changed, to->broadcast)) {
+        step->collective = SBP_ALL_GATHER;
+    } else if (nested && !(diff->changed & (from->broadcast | to->broadcast)) &&
+               !(diff->joined & diff->cut)) {
+        step->collective = SBP_ALL_TO_ALL;
+    } else {
+        /* Along an axis on which the source is broadcast, a rank's own side has all that it needs.
+         */
+        step->collective = SBP_EXCHANGE;
+        step->axes = (diff->changed | diff->disturbed) & ~from->broadcast;
+    }
+}
+
+/* Pieces cut along `dims` lie in a shard one after another, in the order of the peers, if that is
+ * one dimension and none outside it is longer than 1. */
+static bool scattered(unsigned dims, const sbp_stop *stop)
+{
+    return dims && ((dims & (dims - 1)) || __builtin_ctz(dims) > stop->first_dim);
+}
+
+bool sbp_step_between(sbp_step *out, const sbp_stop *from, const sbp_stop *to)
+{
+    difference diff = compare(&from->layout, &to->layout);
+    out->axes = diff.changed;
+    if (!diff.changed)
+        return false;
+    if (from->sum == to->sum && from->max == to->max)
+        classify_move(out, from, to, &diff);
+    else if (!classify_partial(out, from, to, &diff))
+        return false;
+    out->from = from->layout;
+    out->to = to->layout;
+    out->from_elements = from->elements;
+    out->to_elements = to->elements;
+    bool exchange = out->collective == SBP_EXCHANGE;
+    out->packs = !sbp_step_is_local(out) && (exchange || scattered(diff.cut, from));
+    out->unpacks = !sbp_step_is_local(out) && (exchange || scattered(diff.joined, to));
+    out->bytes = out->ns = 0;
+    return true;
+}

@@ -1,0 +1,53 @@
+/* An op's rule, bound to shapes: which factors each operand's dimensions are made of.
+ *
+ * In "...k,nk->...n" a letter is a factor and "..." is any leading dimensions. A dimension is the
+ * product of its factors, in the order of their numbers. One that is broadcast has none. */
+#ifndef SBP_LIBSBP_RULE_H
+#define SBP_LIBSBP_RULE_H
+
+#include "libsbp/mesh.h"
+#include "sbp/graph.h"
+
+#define SBP_MAX_OUTPUTS 2
+#define SBP_MAX_OPERANDS (SBP_MAX_INPUTS + SBP_MAX_OUTPUTS) /* inputs first, then outputs */
+#define SBP_MAX_FACTORS 24
+
+/* What splitting a factor does to an output that lacks it. */
+typedef enum {
+    SBP_FACTOR_FREE,   /* no output lacks it */
+    SBP_FACTOR_WHOLE,  /* it is never split */
+    SBP_FACTOR_SUMMED, /* the output is a partial sum */
+    SBP_FACTOR_MAXED   /* the output is a partial maximum */
+} sbp_factor_kind;
+
+typedef struct {
+    int64_t size;
+    sbp_factor_kind kind;
+    int dim[SBP_MAX_OPERANDS]; /* in each operand, or -1 */
+} sbp_factor;
+
+typedef struct {
+    int inputs, operands, factors;
+    unsigned linear;     /* the inputs through which a partial sum may pass */
+    bool linear_jointly; /* all of them at once (add), and not one at a time (matmul) */
+    sbp_shape shape[SBP_MAX_OPERANDS];
+    sbp_factor factor[SBP_MAX_FACTORS];
+} sbp_rule;
+
+typedef struct {
+    const char *text;
+    const char *whole, *summed, *maxed; /* letters, and '.' for "..."; or NULL */
+    bool broadcasts;                    /* else "..." is the same in every input that has it */
+} sbp_rule_text;
+
+/* Both expect `rule->inputs` and the inputs' shapes, and fill in the factors and the outputs.
+ * `to`, which may be NULL, is the first output's shape. Inputs of the text past `rule->inputs` are
+ * left out. */
+sbp_status sbp_rule_bind(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
+                         sbp_error *err);
+sbp_status sbp_rule_bind_reshape(sbp_rule *rule, const sbp_shape *to, sbp_error *err);
+
+/* Whether `factor` is the outermost one of its dimension in `operand`. */
+bool sbp_rule_leads(const sbp_rule *rule, int operand, int factor);
+
+#endif

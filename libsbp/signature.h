@@ -1,0 +1,23 @@
+/* The signature engine: derives from a rule every valid way to lay out an op's operands. */
+#ifndef SBP_LIBSBP_SIGNATURE_H
+#define SBP_LIBSBP_SIGNATURE_H
+
+#include "libsbp/layout.h"
+#include "libsbp/rule.h"
+
+typedef struct {
+    sbp_layout layout[SBP_MAX_OPERANDS];
+    /* On each mesh axis: the factor that it splits, or SBP_BROADCAST or SBP_PARTIAL. */
+    int factor[SBP_MAX_AXES];
+} sbp_signature;
+
+/* `rejection` is NULL for a valid signature, and otherwise says why it is not. */
+typedef void sbp_signature_visitor(void *context, const sbp_signature *signature,
+                                   const char *rejection);
+
+/* Visits the valid signatures in a fixed order, and with `rejected_too` also the candidates that
+ * look plausible axis by axis and are wrong. An axis of size 1 is always B. */
+void sbp_signatures_visit(const sbp_rule *rule, const sbp_mesh *mesh, bool rejected_too,
+                          sbp_signature_visitor *visit, void *context);
+
+#endif

@@ -1,0 +1,33 @@
+/* Short texts for messages and reports. They are returned by value, so that a call can stand as a
+ * printf argument: printf("%s", sbp_bytes_text(n).text). */
+#ifndef SBP_LIBSBP_TEXT_H
+#define SBP_LIBSBP_TEXT_H
+
+#include <stdint.h>
+
+#include "libsbp/error.h"
+
+typedef struct {
+    char text[320];
+} sbp_text;
+
+void sbp_text_add(sbp_text *text, const char *format, ...) SBP_PRINTF(2); /* cuts what overflows */
+
+/* Adds item `index` of `count` to a list of the form "a, b or c". */
+void sbp_text_add_option(sbp_text *text, int index, int count, const char *item);
+
+sbp_text sbp_count_text(int64_t count);               /* 274,666,752 */
+sbp_text sbp_bytes_text(int64_t bytes);               /* 1.50 GiB */
+sbp_text sbp_duration_text(double ns);                /* 12.3 ms */
+sbp_text sbp_divisors_text(int64_t n, int64_t least); /* 2, 3, 4, 6 or 12 */
+
+/* Finds the known word that a mistyped one is closest to. */
+typedef struct {
+    const char *typed;
+    const char *best; /* NULL until a word has been offered */
+    int distance;
+} sbp_nearest;
+
+void sbp_nearest_offer(sbp_nearest *nearest, const char *word);
+
+#endif
