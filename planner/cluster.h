@@ -1,0 +1,56 @@
+/* The machines that a plan is for. Every constant of the cost model lives here. */
+#ifndef SBP_PLANNER_CLUSTER_H
+#define SBP_PLANNER_CLUSTER_H
+
+#include "libsbp/mesh.h"
+
+#define SBP_MAX_LEVELS 8
+
+/* Rates are those that large kernels sustain, and not the data sheet's. */
+typedef struct {
+    const char *name;
+    double fp32_flops, half_flops; /* of matrix products, a second */
+    double attention_share;        /* of that rate, which fused attention reaches */
+    double memory_bytes_per_s;
+    double launch_s;     /* added to every kernel, which is what makes small ones inefficient */
+    double collective_s; /* added to every collective */
+} sbp_device_rates;
+
+/* One tier of links: `size` members (devices, nodes, racks), joined by a switch. */
+typedef struct {
+    int size;
+    double bytes_per_s; /* out of one member, shared by all the devices inside it */
+    double latency_s;   /* of one hop */
+} sbp_level;
+
+typedef struct {
+    sbp_device_rates device;
+    int64_t memory_bytes, reserved_bytes; /* of one device */
+    int levels;
+    sbp_level level[SBP_MAX_LEVELS]; /* outermost first */
+} sbp_cluster;
+
+typedef struct {
+    sbp_device_rates rates;
+    int64_t memory_bytes, reserved_bytes;
+    sbp_level link;    /* inside a node, whose usual number of devices is its `size` */
+    sbp_level network; /* its bandwidth is for each device of a node */
+    sbp_dtype precision;
+    bool lacks_bf16;
+} sbp_preset;
+
+/* The share of a network's line rate that collectives reach. */
+#define SBP_NETWORK_EFFICIENCY 0.9
+
+const sbp_preset *sbp_preset_at(int index);          /* NULL past the last */
+const sbp_preset *sbp_preset_find(const char *name); /* in any letter case; NULL if unknown */
+
+sbp_cluster sbp_cluster_of(const sbp_preset *preset, int nodes, int devices_per_node);
+int sbp_cluster_devices(const sbp_cluster *cluster);
+
+static inline int64_t sbp_cluster_usable_bytes(const sbp_cluster *cluster)
+{
+    return cluster->memory_bytes - cluster->reserved_bytes;
+}
+
+#endif

@@ -1,0 +1,108 @@
+#include "planner/constraints.h"
+
+#include <fnmatch.h>
+#include <inttypes.h>
+
+const char *const sbp_strategy_names[] = {"auto", "data", "megatron", "random", NULL};
+
+static sbp_status pin(sbp_tensor_rules *rules, const sbp_constraint *constraint,
+                      const sbp_tensor *tensor, const sbp_mesh *mesh, sbp_error *err)
+{
+    rules->pin = constraint;
+    SBP_TRY(sbp_layout_adopt(&rules->layout, &constraint->layout, &tensor->shape, mesh, err));
+    if (tensor->kind != SBP_TENSOR_ACTIVATION && sbp_layout_is_partial(&rules->layout))
+        return SBP_BAD_INPUT(err, "%s cannot be stored as %s; use S or B on every axis",
+                             tensor->kind == SBP_TENSOR_INPUT ? "an input" : "a parameter",
+                             sbp_layout_text(&rules->layout).text);
+    return SBP_OK;
+}
+
+static sbp_status match(sbp_tensor_rules *rules, const sbp_constraint *constraint,
+                        const sbp_request *request, sbp_error *err)
+{
+    const sbp_graph *graph = request->graph;
+    bool matched = false;
+    for (int t = 0; t < graph->tensors.count; t++) {
+        const sbp_tensor *tensor = &graph->tensors.at[t];
+        if (fnmatch(constraint->glob, tensor->name, 0) != 0)
+            continue;
+        matched = true;
+        if (constraint->no_reshard)
+            rules[t].no_reshard = constraint;
+        else
+            SBP_TRY(sbp_error_at(tensor->name,
+                                 pin(&rules[t], constraint, tensor, &request->mesh, err), err));
+    }
+    if (!matched)
+        return SBP_BAD_INPUT(err,
+                             "\"%s\" matches no tensor; a glob must match a whole name, such as %s",
+                             constraint->glob, sbp_graph_nearest_name(graph, constraint->glob));
+    return SBP_OK;
+}
+
+sbp_status sbp_constraints_match(sbp_tensor_rules **out, sbp_arena *arena,
+                                 const sbp_request *request, sbp_error *err)
+{
+    *out = SBP_NEW(arena, sbp_tensor_rules, request->graph->tensors.count);
+    for (int c = 0; c < request->constraints.count; c++) {
+        const sbp_constraint *constraint = &request->constraints.at[c];
+        SBP_TRY(sbp_error_at(constraint->where, match(*out, constraint, request, err), err));
+    }
+    return SBP_OK;
+}
+
+/* Whether `strategy` splits dimensions of this role along `axis`. */
+static bool splits(sbp_strategy strategy, const sbp_mesh *mesh, int axis, sbp_role role)
+{
+    if (mesh->size[axis] == 1)
+        return false;
+    if (strategy == SBP_STRATEGY_MEGATRON && axis == mesh->axes - 1)
+        return role == SBP_ROLE_HEADS || role == SBP_ROLE_FEED_FORWARD ||
+               role == SBP_ROLE_VOCABULARY;
+    return role == SBP_ROLE_BATCH;
+}
+
+void sbp_strategy_factors(int factor[SBP_MAX_AXES], sbp_strategy strategy, const sbp_graph *graph,
+                          const sbp_op *op, const sbp_mesh *mesh)
+{
+    for (int a = 0; a < mesh->axes; a++) {
+        factor[a] = SBP_BROADCAST;
+        for (int f = op->rule->factors - 1; f >= 0; f--)
+            if (splits(strategy, mesh, a, sbp_graph_factor_role(graph, op, f)))
+                factor[a] = f;
+    }
+}
+
+sbp_layout sbp_strategy_layout(sbp_strategy strategy, const sbp_tensor *tensor,
+                               const sbp_mesh *mesh)
+{
+    sbp_layout layout = sbp_layout_uniform(mesh, SBP_BROADCAST);
+    for (int a = 0; a < mesh->axes; a++)
+        for (int d = tensor->shape.dims - 1; d >= 0; d--)
+            if (splits(strategy, mesh, a, tensor->role[d]))
+                layout.on[a] = d;
+    return layout;
+}
+
+sbp_status sbp_strategy_refuse(sbp_strategy strategy, const sbp_graph *graph, const sbp_op *op,
+                               const sbp_mesh *mesh, sbp_error *err)
+{
+    static const char *const nouns[] = {"elements",           "samples", "positions", "heads",
+                                        "feed-forward units", "tokens"};
+    int factor[SBP_MAX_AXES] = {0};
+    sbp_strategy_factors(factor, strategy, graph, op, mesh);
+    for (int f = 0; f < op->rule->factors; f++) {
+        int parts = 1;
+        for (int a = 0; a < mesh->axes; a++)
+            parts *= factor[a] == f ? mesh->size[a] : 1;
+        int64_t size = op->rule->factor[f].size;
+        if (size % parts != 0)
+            return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                            "%" PRId64 " %s do not split over %d devices; use %s", size,
+                            nouns[sbp_graph_factor_role(graph, op, f)], parts,
+                            sbp_divisors_text(size, 2).text);
+    }
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                    "%s (%s) cannot be split as %s would; use strategy auto", op->name,
+                    op->def->name, sbp_strategy_names[strategy]);
+}

@@ -1,0 +1,35 @@
+/* What pins and hand strategies allow. Both only narrow the one search. */
+#ifndef SBP_PLANNER_CONSTRAINTS_H
+#define SBP_PLANNER_CONSTRAINTS_H
+
+#include "planner/request.h"
+
+/* The constraints on one tensor; NULL where there is none. */
+typedef struct {
+    const sbp_constraint *pin, *no_reshard;
+    sbp_layout layout; /* of the pin, in its internal form */
+} sbp_tensor_rules;
+
+/* Matches the request's globs, and gives an entry for each tensor. */
+sbp_status sbp_constraints_match(sbp_tensor_rules **out, sbp_arena *arena,
+                                 const sbp_request *request, sbp_error *err);
+
+extern const char *const sbp_strategy_names[]; /* ended by NULL */
+
+static inline bool sbp_strategy_is_by_hand(sbp_strategy strategy)
+{
+    return strategy == SBP_STRATEGY_DATA || strategy == SBP_STRATEGY_MEGATRON;
+}
+
+/* What a hand strategy does on each mesh axis: for an op the factor that it splits, and for an
+ * input or a parameter the dimension; else SBP_BROADCAST. */
+void sbp_strategy_factors(int factor[SBP_MAX_AXES], sbp_strategy strategy, const sbp_graph *graph,
+                          const sbp_op *op, const sbp_mesh *mesh);
+sbp_layout sbp_strategy_layout(sbp_strategy strategy, const sbp_tensor *tensor,
+                               const sbp_mesh *mesh);
+
+/* Says why the op has no signature with those factors, and what would work. */
+sbp_status sbp_strategy_refuse(sbp_strategy strategy, const sbp_graph *graph, const sbp_op *op,
+                               const sbp_mesh *mesh, sbp_error *err);
+
+#endif

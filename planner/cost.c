@@ -1,0 +1,84 @@
+#include "planner/cost.h"
+
+#include <math.h>
+
+int64_t sbp_cost_ns(double seconds)
+{
+    return (int64_t)fmin(fmax(round(seconds * 1e9), 1), 1e14); /* about a day */
+}
+
+static double bytes_of(const sbp_graph *graph, const sbp_op *op, const sbp_shape *local,
+                       int operand)
+{
+    sbp_dtype dtype = graph->tensors.at[op->tensor[operand]].dtype;
+    return (double)(sbp_shape_elements(&local[operand]) * sbp_dtype_bytes(dtype));
+}
+
+static double forward_flops(const sbp_op *op, const sbp_shape *local)
+{
+    if (op->def->flops)
+        return op->def->flops(local);
+    int64_t largest = 0;
+    for (int o = 0; o < op->rule->operands; o++)
+        largest = sbp_max(largest, sbp_shape_elements(&local[o]));
+    return op->def->flops_each * (double)largest;
+}
+
+static int64_t roofline(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
+                        double flops, double bytes)
+{
+    sbp_dtype dtype = graph->tensors.at[op->tensor[op->rule->inputs]].dtype;
+    bool half = op->def->unit != SBP_UNIT_VECTOR && dtype != SBP_FP32;
+    double rate = half ? device->half_flops : device->fp32_flops;
+    if (op->def->unit == SBP_UNIT_ATTENTION)
+        rate *= device->attention_share;
+    return sbp_cost_ns(device->launch_s + fmax(flops / rate, bytes / device->memory_bytes_per_s));
+}
+
+int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
+                         const sbp_shape *local)
+{
+    if (op->def->is_view)
+        return 0;
+    double bytes = 0;
+    for (int o = 0; o < op->rule->operands; o++)
+        bytes +=
+            bytes_of(graph, op, local, sbp_has(op->def->gathered_inputs, o) ? op->rule->inputs : o);
+    return roofline(device, graph, op, forward_flops(op, local), bytes);
+}
+
+int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
+                          const sbp_shape *local, unsigned computed)
+{
+    const sbp_op_def *def = op->def;
+    int inputs = op->rule->inputs;
+    if (!computed)
+        return 0;
+    double bytes = 0;
+    for (int o = 0; o < op->rule->operands; o++) {
+        bool saved =
+            o < inputs ? sbp_has(def->saved_inputs, o) : sbp_has(def->saved_outputs, o - inputs);
+        bool gradient =
+            o < inputs ? sbp_has(computed, o) : !sbp_has(def->constant_outputs, o - inputs);
+        bytes += (saved + gradient) * bytes_of(graph, op, local, o);
+    }
+    unsigned differentiable = ((1U << inputs) - 1) & ~(def->index_inputs | def->constant_inputs);
+    double share = (double)__builtin_popcount(computed) / __builtin_popcount(differentiable);
+    return roofline(device, graph, op, forward_flops(op, local) * def->backward_flops * share,
+                    bytes);
+}
+
+int64_t sbp_cost_pass(const sbp_device_rates *device, sbp_pass pass, int64_t elements,
+                      sbp_dtype dtype)
+{
+    /* How often an element is read or written, in its own type and in fp32. */
+    static const struct {
+        int own, fp32;
+    } accesses[] = {
+        [SBP_PASS_COPY] = {2, 0},       [SBP_PASS_FILL] = {1, 0},   [SBP_PASS_SUM] = {3, 0},
+        [SBP_PASS_ACCUMULATE] = {1, 2}, [SBP_PASS_SQUARE] = {0, 1}, [SBP_PASS_UPDATE] = {0, 7}};
+    int64_t own = accesses[pass].own + (pass == SBP_PASS_UPDATE && dtype != SBP_FP32);
+    double bytes = (double)elements *
+                   (double)(own * sbp_dtype_bytes(dtype) + INT64_C(4) * accesses[pass].fp32);
+    return sbp_cost_ns(device->launch_s + bytes / device->memory_bytes_per_s);
+}

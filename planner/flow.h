@@ -1,0 +1,40 @@
+/* What the backward pass needs of each tensor and op, whatever their layouts.
+ *
+ * A tensor runs producer -> kept -> hub -> consumers, with a reshard on each arrow.
+ *   kept  is the copy that waits for the backward pass, which repeats the route from it. Inputs and
+ *         parameters are kept as they are stored.
+ *   hub   serves several consumers, so that a reshard that they share is paid once. Their gradients
+ *         are summed in its dual.
+ * A gradient goes back along the same arrows, between the dual layouts. A parameter's leaves at the
+ * hub (or the one consumer) for a gradient buffer, and goes from there to the optimizer's state. */
+#ifndef SBP_PLANNER_FLOW_H
+#define SBP_PLANNER_FLOW_H
+
+#include "libsbp/graph.h"
+
+typedef struct {
+    int uses, gradient_uses;
+    bool has_gradient;
+    bool is_trained; /* a parameter with a gradient */
+    bool saved_by_consumer, saved_by_producer;
+    bool is_result;         /* of inference: it must end up whole, and is kept to the end */
+    bool has_kept, has_hub; /* layouts of their own */
+    bool may_be_max;        /* it can be produced as P(max) */
+} sbp_tensor_flow;
+
+/* Sets of operands; all are empty if the op has no backward. */
+typedef struct {
+    unsigned wanted; /* inputs that get a gradient */
+    unsigned
+        computed;   /* those of them that take a kernel, and not the output's gradient as it is */
+    unsigned saved; /* inputs and outputs that the kernel reads */
+} sbp_op_flow;
+
+typedef struct {
+    sbp_tensor_flow *tensor;
+    sbp_op_flow *op;
+} sbp_flow;
+
+sbp_flow sbp_flow_of(sbp_arena *arena, const sbp_graph *graph);
+
+#endif

@@ -1,0 +1,40 @@
+/* A plan: layouts for a whole step, their schedule, and how they compare. */
+#ifndef SBP_PLANNER_PLAN_H
+#define SBP_PLANNER_PLAN_H
+
+#include "planner/schedule/schedule.h"
+#include "planner/search.h"
+
+/* What a hand strategy makes of the same request. */
+typedef struct {
+    sbp_strategy strategy;
+    const char *refusal; /* NULL if it has a plan */
+    int64_t step_ns, peak_bytes;
+} sbp_rival;
+
+struct sbp_plan {
+    sbp_arena *arena;
+    sbp_request request;
+    const char *model;    /* its type, for reports */
+    const char *warnings; /* a line each */
+    sbp_space *space;
+    sbp_found found;     /* read from a file, it has layouts only */
+    sbp_strategy winner; /* under auto, a hand strategy if only that fits */
+    sbp_schedule schedule;
+    SBP_LIST(sbp_rival) rivals;
+};
+
+/* Both expect the plan's arena and request. The first prepares the space, for a caller that brings
+ * its own layouts; the second also searches it. */
+sbp_status sbp_plan_prepare(sbp_plan *plan, sbp_error *err);
+sbp_status sbp_plan_search(sbp_plan *plan, sbp_error *err);
+
+/* SBP_ERR_INFEASIBLE, with the figures and what to change, if the schedule does not fit. */
+sbp_status sbp_plan_check_memory(const sbp_plan *plan, sbp_error *err);
+
+/* The samples in one micro-batch; 0 if no input has a batch dimension. */
+int64_t sbp_plan_samples(const sbp_plan *plan);
+
+sbp_text sbp_memory_uses_text(const sbp_schedule *schedule);
+
+#endif

@@ -1,0 +1,59 @@
+/* What the planner is asked, and what it answers with. */
+#ifndef SBP_PLANNER_REQUEST_H
+#define SBP_PLANNER_REQUEST_H
+
+#include "libsbp/graph.h"
+#include "libsbp/signature.h"
+#include "planner/cluster.h"
+
+typedef enum {
+    SBP_STRATEGY_AUTO,
+    SBP_STRATEGY_DATA,
+    SBP_STRATEGY_MEGATRON,
+    SBP_STRATEGY_RANDOM
+} sbp_strategy;
+
+/* A constraint on the tensors whose names match `glob`. */
+typedef struct {
+    const char *glob;
+    const char *where; /* it was written, for messages */
+    bool no_reshard;   /* they must be consumed as they are; else they are pinned to `layout` */
+    sbp_layout layout;
+} sbp_constraint;
+
+typedef struct {
+    const sbp_graph *graph; /* of one micro-batch */
+    sbp_cluster cluster;
+    sbp_mesh mesh;
+    int64_t accumulation;
+    sbp_strategy strategy;
+    uint64_t seed;
+    SBP_LIST(sbp_constraint) constraints;    /* of two pins on a tensor, the later holds */
+    const char *mesh_where, *strategy_where; /* may be NULL */
+} sbp_request;
+
+/* The places on a tensor's way that have a layout (flow.h). */
+typedef enum {
+    SBP_AT_SOURCE, /* produced, loaded or stored */
+    SBP_AT_KEPT,
+    SBP_AT_HUB,
+    SBP_AT_GRADIENT, /* a parameter's gradient buffer */
+    SBP_AT_STATE,    /* its master weights and moments */
+    SBP_STATIONS
+} sbp_station;
+
+/* Every decision of a plan. A tensor without a kept or a hub layout of its own has that of the
+ * station before. */
+typedef struct {
+    sbp_signature *op;
+    sbp_layout (*tensor)[SBP_STATIONS];
+} sbp_layouts;
+
+static inline sbp_layouts sbp_layouts_new(sbp_arena *arena, const sbp_graph *graph)
+{
+    return (sbp_layouts){
+        SBP_NEW(arena, sbp_signature, graph->ops.count),
+        sbp_alloc(arena, (size_t)graph->tensors.count, SBP_STATIONS * sizeof(sbp_layout))};
+}
+
+#endif

@@ -1,0 +1,226 @@
+#include "planner/router.h"
+
+#include <assert.h>
+
+#include "planner/solver/minplus.h"
+
+enum { MOST_LAYOUTS = 4096 }; /* a table of 128 MiB: 6-D tensors on 4 axes */
+
+static int split_axes(const sbp_mesh *mesh)
+{
+    int count = 0;
+    for (int a = 0; a < mesh->axes; a++)
+        count += mesh->size[a] > 1;
+    return count;
+}
+
+static int count_layouts(const sbp_mesh *mesh, int states)
+{
+    int count = 1;
+    for (int a = split_axes(mesh); a > 0; a--)
+        count *= states;
+    return count;
+}
+
+sbp_status sbp_routers_new(sbp_routers **out, sbp_arena *arena, const sbp_cluster *cluster,
+                           const sbp_mesh *mesh, sbp_error *err)
+{
+    SBP_TRY(sbp_mesh_check(mesh, err));
+    if (split_axes(mesh) > SBP_MAX_PLANNED_AXES)
+        return SBP_BAD_INPUT(
+            err, "mesh %s has %d axes, and planning takes at most %d; merge two of them",
+            sbp_mesh_text(mesh).text, split_axes(mesh), SBP_MAX_PLANNED_AXES);
+    if (sbp_mesh_devices(mesh) != sbp_cluster_devices(cluster))
+        return SBP_BAD_INPUT(err, "mesh %s has %d devices, and the cluster has %d",
+                             sbp_mesh_text(mesh).text, sbp_mesh_devices(mesh),
+                             sbp_cluster_devices(cluster));
+    sbp_routers *routers = *out = SBP_NEW(arena, sbp_routers, 1);
+    routers->topology.arena = routers->known.arena = arena;
+    routers->topology.cluster = *cluster;
+    routers->topology.mesh = *mesh;
+    return SBP_OK;
+}
+
+sbp_status sbp_routers_check(const sbp_routers *routers, const sbp_shape *shape, sbp_error *err)
+{
+    const sbp_mesh *mesh = &routers->topology.mesh;
+    int count = count_layouts(mesh, shape->dims + 2);
+    if (count > MOST_LAYOUTS)
+        return SBP_BAD_INPUT(
+            err,
+            "shape %s has %d layouts on mesh %s, and planning takes at most %d; use fewer axes",
+            sbp_shape_text(shape).text, count, sbp_mesh_text(mesh).text, MOST_LAYOUTS);
+    return SBP_OK;
+}
+
+/* A layout's number has one digit for each axis of more than one device. */
+static int digit_of(int state, int dims)
+{
+    return state >= SBP_BROADCAST ? state + 1 : state == SBP_PARTIAL ? dims + 1 : dims + 2;
+}
+
+static int state_of(int digit, int dims)
+{
+    return digit <= dims ? digit - 1 : digit == dims + 1 ? SBP_PARTIAL : SBP_PARTIAL_MAX;
+}
+
+int sbp_router_index(const sbp_router *router, const sbp_layout *layout)
+{
+    const sbp_mesh *mesh = &router->topology->mesh;
+    int index = 0;
+    for (int a = 0; a < mesh->axes; a++) {
+        int digit = digit_of(layout->on[a], router->shape.dims);
+        if (digit >= router->states)
+            return -1;
+        if (mesh->size[a] > 1)
+            index = index * router->states + digit;
+    }
+    return index;
+}
+
+static void list_layouts(sbp_router *router, sbp_arena *arena)
+{
+    const sbp_mesh *mesh = &router->topology->mesh;
+    router->count = count_layouts(mesh, router->states);
+    router->stop = SBP_NEW(arena, sbp_stop, router->count);
+    router->dual = SBP_NEW(arena, int, router->count);
+    for (int i = 0; i < router->count; i++) {
+        sbp_layout layout = sbp_layout_uniform(mesh, SBP_BROADCAST);
+        for (int a = mesh->axes - 1, rest = i; a >= 0; a--)
+            if (mesh->size[a] > 1) {
+                layout.on[a] = state_of(rest % router->states, router->shape.dims);
+                rest /= router->states;
+            }
+        sbp_layout dual = sbp_layout_dual(&layout, mesh);
+        router->stop[i] = sbp_stop_at(&router->shape, mesh, &layout);
+        router->dual[i] = sbp_router_index(router, &dual);
+    }
+}
+
+sbp_router *sbp_routers_get(sbp_routers *routers, const sbp_shape *shape, sbp_dtype dtype,
+                            bool with_max)
+{
+    int states = shape->dims + (dtype == SBP_INT32 ? 1 : with_max ? 3 : 2);
+    int64_t key[2 + SBP_MAX_DIMS] = {dtype, states};
+    for (int d = 0; d < shape->dims; d++)
+        key[2 + d] = shape->extent[d];
+    void **known = sbp_map_slot(&routers->known, key, (size_t)(2 + shape->dims) * sizeof *key);
+    if (!*known) {
+        sbp_arena *arena = routers->known.arena;
+        sbp_router *router = SBP_NEW(arena, sbp_router, 1);
+        *router = (sbp_router){&routers->topology, *shape, dtype, states, .routes.arena = arena};
+        list_layouts(router, arena);
+        *known = router;
+    }
+    return *known;
+}
+
+static bool priced_step(sbp_step *out, const sbp_router *router, int from, int to)
+{
+    if (!sbp_step_between(out, &router->stop[from], &router->stop[to]))
+        return false;
+    sbp_topology_price(router->topology, out, router->dtype);
+    return true;
+}
+
+/* Floyd and Warshall's algorithm. It takes its pivots a batch at a time, so that each row passes
+ * through the cache once a batch: the pivots' rows are finished first, and then all others. */
+static void close_paths(int64_t *ns, int64_t n)
+{
+    enum { BATCH = 32 };
+    for (int64_t first = 0; first < n; first += BATCH) {
+        int64_t stop = sbp_min(n, first + BATCH);
+        for (int64_t k = first; k < stop; k++)
+            for (int64_t i = first; i < stop; i++)
+                if (i != k)
+                    sbp_minplus_relax(ns + i * n, ns + k * n, ns[i * n + k], (int)n);
+        for (int64_t i = 0; i < n; i++)
+            for (int64_t k = first; k < stop && (i < first || i >= stop); k++)
+                if (ns[i * n + k] < SBP_FORBIDDEN)
+                    sbp_minplus_relax(ns + i * n, ns + k * n, ns[i * n + k], (int)n);
+    }
+}
+
+const sbp_table *sbp_router_distances(sbp_router *router)
+{
+    if (!router->distance.cost) {
+        int n = router->count;
+        int64_t *ns = SBP_NEW(router->routes.arena, int64_t, (int64_t)n * n);
+        sbp_step step;
+        for (int i = 0; i < n; i++)
+            for (int j = 0; j < n; j++)
+                if (i != j)
+                    ns[(int64_t)i * n + j] =
+                        priced_step(&step, router, i, j) ? step.ns : SBP_FORBIDDEN;
+        close_paths(ns, n);
+        router->distance = (sbp_table){{n, n}, ns};
+    }
+    return &router->distance;
+}
+
+static sbp_route *empty_route(const sbp_router *router, int at)
+{
+    sbp_route *route = SBP_NEW(router->routes.arena, sbp_route, 1);
+    route->shape = router->shape;
+    route->dtype = router->dtype;
+    route->mesh = router->topology->mesh;
+    route->from = route->to = router->stop[at].layout;
+    return route;
+}
+
+static void extend(const sbp_router *router, sbp_route *route, const sbp_step *step)
+{
+    *SBP_PUSH(router->routes.arena, route->steps) = *step;
+    route->to = step->to;
+    route->ns += step->ns;
+}
+
+/* Every step costs something, so following steps that use up the distance exactly must arrive. */
+static sbp_route *trace(sbp_router *router, int at, int goal)
+{
+    sbp_route *route = empty_route(router, at);
+    while (at != goal) {
+        sbp_matrix ns = sbp_matrix_from(sbp_router_distances(router), 0);
+        int64_t left = sbp_matrix_at(&ns, at, goal);
+        if (left >= SBP_FORBIDDEN)
+            return NULL;
+        sbp_step step;
+        int next = goal;
+        for (int tried = 0; !priced_step(&step, router, at, next) ||
+                            step.ns + sbp_matrix_at(&ns, next, goal) != left;) {
+            assert(tried < router->count);
+            next = tried++;
+        }
+        extend(router, route, &step);
+        at = next;
+    }
+    return route;
+}
+
+const sbp_route *sbp_router_route(sbp_router *router, const sbp_layout *from, const sbp_layout *to)
+{
+    int ends[2] = {sbp_router_index(router, from), sbp_router_index(router, to)};
+    if (ends[0] < 0 || ends[1] < 0)
+        return NULL;
+    void **known = sbp_map_slot(&router->routes, ends, sizeof ends);
+    if (!*known)
+        *known = trace(router, ends[0], ends[1]);
+    return *known;
+}
+
+const sbp_route *sbp_router_route_via(sbp_router *router, const sbp_layout *stops, int count)
+{
+    int at = sbp_router_index(router, &stops[0]);
+    if (at < 0)
+        return NULL;
+    sbp_route *route = empty_route(router, at);
+    for (int i = 1; i < count; i++) {
+        int next = sbp_router_index(router, &stops[i]);
+        sbp_step step;
+        if (next < 0 || !priced_step(&step, router, at, next))
+            return NULL;
+        extend(router, route, &step);
+        at = next;
+    }
+    return route;
+}

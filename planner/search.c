@@ -1,0 +1,407 @@
+/* The problem has a node for each op, whose choices are signatures, and one for each station of a
+ * tensor, whose choices are layouts. Its edges are the reshards between them. Only the forward
+ * graph is planned: the backward pass runs in the dual layouts, and is charged to the same nodes
+ * and edges. Costs are those of a whole step, so what every micro-batch does is multiplied by their
+ * number. */
+#include "planner/search.h"
+
+#include <string.h>
+
+#include "libsbp/random.h"
+#include "planner/cost.h"
+#include "planner/solver/solve.h"
+
+/* A node, as one tensor sees it. */
+typedef struct {
+    int node;
+    const int *layout; /* under each choice; NULL if the tensor has no such station */
+} port;
+
+/* How often a step moves a tensor between two ports. */
+typedef struct {
+    int64_t forward;  /* from the first to the second */
+    int64_t reverse;  /* and back */
+    int64_t gradient; /* from the dual of the second to the dual of the first */
+    int64_t strict;   /* not 0: the layouts must be equal */
+} traffic;
+
+typedef struct {
+    sbp_space *space;
+    const sbp_request *request;
+    sbp_strategy strategy;
+    sbp_arena *scratch;
+    sbp_problem problem;
+    port (*station)[SBP_STATIONS]; /* of each tensor */
+    port *op;                      /* of each op; its `layout` holds numbers of signatures */
+    SBP_LIST(int) edge_tensor;
+    /* Room for the node that is being made. */
+    SBP_LIST(int) allowed;
+    int *index;
+    int64_t *cost, *usage;
+} builder;
+
+static const void *share(const builder *b, const void *values, size_t size_each, int count)
+{
+    return sbp_intern(&b->space->vectors, values, (size_t)count * size_each);
+}
+
+static const sbp_table *link_table(const builder *b, sbp_router *router, traffic t)
+{
+    int64_t key[] = {(int64_t)(intptr_t)router, t.forward, t.reverse, t.gradient, t.strict};
+    void **known = sbp_map_slot(&b->space->links, key, sizeof key);
+    if (*known)
+        return *known;
+    int64_t n = router->count;
+    const int64_t *ns = sbp_router_distances(router)->cost;
+    int64_t *cost = SBP_NEW(b->space->arena, int64_t, n * n);
+    for (int64_t i = 0; i < n; i++)
+        for (int64_t j = 0; j < n; j++) {
+            int64_t sum =
+                sbp_cost_times(ns[i * n + j], t.forward) + sbp_cost_times(ns[j * n + i], t.reverse);
+            if (t.gradient)
+                sum += sbp_cost_times(ns[router->dual[j] * n + router->dual[i]], t.gradient);
+            cost[i * n + j] = t.strict && i != j ? SBP_FORBIDDEN : sbp_min(sum, SBP_FORBIDDEN);
+        }
+    *known = sbp_copy(b->space->arena, &(sbp_table){{(int)n, (int)n}, cost}, sizeof(sbp_table));
+    return *known;
+}
+
+static void add_edge(builder *b, int tensor, port from, port to, const sbp_table *table)
+{
+    *SBP_PUSH(b->space->arena, b->problem.edges) =
+        (sbp_edge){{from.node, to.node}, table, {from.layout, to.layout}};
+    *SBP_PUSH(b->scratch, b->edge_tensor) = tensor;
+}
+
+/* One arrow of flow.h. */
+static void add_link(builder *b, int tensor, port from, port to, bool repeated, bool reversed,
+                     bool gradient)
+{
+    int64_t n = b->request->accumulation;
+    traffic t = {n * (1 + repeated), n * reversed, n * gradient,
+                 b->space->rules[tensor].no_reshard != NULL};
+    add_edge(b, tensor, from, to, link_table(b, b->space->router[tensor], t));
+}
+
+/* Makes a node of the `allowed` choices, whose costs have been filled in. */
+static port add_node(builder *b)
+{
+    int count = b->allowed.count;
+    *SBP_PUSH(b->space->arena, b->problem.nodes) =
+        (sbp_node){.choices = count, .cost = share(b, b->cost, sizeof *b->cost, count)};
+    return (port){b->problem.nodes.count - 1, share(b, b->allowed.at, sizeof(int), count)};
+}
+
+/* The random strategy leaves the solver one of the allowed choices. */
+static void draw(builder *b)
+{
+    if (b->strategy != SBP_STRATEGY_RANDOM)
+        return;
+    uint64_t number = sbp_random(sbp_random(0, b->request->seed), (uint64_t)b->problem.nodes.count);
+    b->allowed.at[0] = b->allowed.at[number % (uint64_t)b->allowed.count];
+    b->allowed.count = 1;
+}
+
+static void allow_layouts(builder *b, int t, sbp_station station)
+{
+    const sbp_router *router = b->space->router[t];
+    const sbp_tensor_rules *rules = &b->space->rules[t];
+    b->allowed.count = 0;
+    if (station == SBP_AT_SOURCE && (rules->pin || sbp_strategy_is_by_hand(b->strategy))) {
+        sbp_layout layout =
+            rules->pin ? rules->layout
+                       : sbp_strategy_layout(b->strategy, &b->request->graph->tensors.at[t],
+                                             &b->request->mesh);
+        b->allowed.at[b->allowed.count++] = sbp_router_index(router, &layout);
+        return;
+    }
+    /* A partial sum is as large as the whole tensor, so none is kept unless it may not move. */
+    bool partial =
+        station == SBP_AT_HUB || station == SBP_AT_GRADIENT ||
+        (station == SBP_AT_KEPT && rules->no_reshard && !b->space->flow.tensor[t].is_result);
+    for (int i = 0; i < router->count; i++)
+        if (!router->stop[i].max && (partial || !router->stop[i].sum))
+            b->allowed.at[b->allowed.count++] = i;
+    if (!rules->no_reshard)
+        draw(b);
+}
+
+/* The kernels that a station runs in a step, on shards of this size. */
+static int64_t station_ns(const builder *b, int t, sbp_station station, int64_t elements)
+{
+    const sbp_device_rates *device = &b->request->cluster.device;
+    sbp_dtype dtype = b->space->router[t]->dtype;
+    int64_t n = b->request->accumulation;
+    switch (station) {
+    case SBP_AT_HUB:
+        return sbp_cost_times(sbp_cost_pass(device, SBP_PASS_SUM, elements, dtype),
+                              n * sbp_max(0, b->space->flow.tensor[t].gradient_uses - 1));
+    case SBP_AT_GRADIENT:
+        return sbp_cost_times(sbp_cost_pass(device, SBP_PASS_ACCUMULATE, elements, dtype), n);
+    case SBP_AT_STATE:
+        return sbp_cost_pass(device, SBP_PASS_SQUARE, elements, dtype) +
+               sbp_cost_pass(device, SBP_PASS_UPDATE, elements, dtype);
+    default:
+        return 0;
+    }
+}
+
+static port add_station(builder *b, int t, sbp_station station)
+{
+    const sbp_graph *graph = b->request->graph;
+    const sbp_router *router = b->space->router[t];
+    int64_t own = sbp_dtype_bytes(router->dtype);
+    const int64_t bytes_each[SBP_STATIONS] = {
+        [SBP_AT_SOURCE] = own, [SBP_AT_KEPT] = own, [SBP_AT_GRADIENT] = 4, [SBP_AT_STATE] = 12};
+    allow_layouts(b, t, station);
+    for (int x = 0; x < b->allowed.count; x++) {
+        int64_t elements = router->stop[b->allowed.at[x]].elements;
+        b->cost[x] = station_ns(b, t, station, elements);
+        b->usage[x] = elements * bytes_each[station];
+    }
+    port added = b->station[t][station] = add_node(b);
+    /* Time counts the ops forward and then backward. */
+    sbp_node *node = &b->problem.nodes.at[added.node];
+    node->usage = share(b, b->usage, sizeof *b->usage, b->allowed.count);
+    node->begin = station == SBP_AT_KEPT ? graph->tensors.at[t].op : 0;
+    node->end = 2 * (int64_t)graph->ops.count - node->begin;
+    return added;
+}
+
+/* The last station that consumers draw from. */
+static port tap(const builder *b, int t)
+{
+    int station = SBP_AT_HUB;
+    while (!b->station[t][station].layout)
+        station--;
+    return b->station[t][station];
+}
+
+static void add_kept_and_hub(builder *b, int t)
+{
+    const sbp_tensor_flow *flow = &b->space->flow.tensor[t];
+    bool gradient = flow->has_gradient && !flow->is_trained;
+    if (flow->has_kept) {
+        port from = tap(b, t);
+        add_link(b, t, from, add_station(b, t, SBP_AT_KEPT), false, flow->saved_by_producer,
+                 gradient);
+    }
+    if (flow->has_hub) {
+        port from = tap(b, t);
+        add_link(b, t, from, add_station(b, t, SBP_AT_HUB), flow->saved_by_consumer, false,
+                 gradient);
+    }
+}
+
+/* The gradient leaves `last` for its buffer each micro-batch. Once a step it goes on to the state,
+ * and the new weights go from there to where they are stored. */
+static void add_optimizer(builder *b, int t, port last)
+{
+    sbp_router *router = b->space->router[t];
+    int choices = b->problem.nodes.at[last.node].choices;
+    for (int x = 0; x < choices; x++)
+        b->index[x] = router->dual[last.layout[x]];
+    port arriving = {last.node, share(b, b->index, sizeof(int), choices)};
+    port gradient = add_station(b, t, SBP_AT_GRADIENT);
+    port state = add_station(b, t, SBP_AT_STATE);
+    add_edge(b, t, arriving, gradient,
+             link_table(b, router, (traffic){.forward = b->request->accumulation}));
+    add_edge(b, t, gradient, state, sbp_router_distances(sbp_space_gradient_router(b->space, t)));
+    add_edge(b, t, state, b->station[t][SBP_AT_SOURCE], sbp_router_distances(router));
+}
+
+/* Adds an input or a parameter. That happens beside its first use, since messages travel best along
+ * the order of the nodes. */
+static void add_source(builder *b, int t)
+{
+    if (b->station[t][SBP_AT_SOURCE].layout)
+        return;
+    add_station(b, t, SBP_AT_SOURCE);
+    add_kept_and_hub(b, t);
+    if (b->space->flow.tensor[t].is_trained && b->space->flow.tensor[t].has_hub)
+        add_optimizer(b, t, tap(b, t));
+}
+
+static sbp_status refuse_pin(const builder *b, const sbp_op *op, int operand, sbp_error *err)
+{
+    const sbp_tensor_rules *rules = &b->space->rules[op->tensor[operand]];
+    return SBP_FAIL(
+        err, SBP_ERR_INFEASIBLE,
+        "%s: can't find available sbp signature for %s: no signature of %s produces %s as "
+        "%s on mesh %s; `sbp signatures %s` lists those that exist",
+        rules->pin->where, op->name, op->def->name, sbp_shape_text(&op->rule->shape[operand]).text,
+        sbp_layout_text(&rules->layout).text, sbp_mesh_text(&b->request->mesh).text, op->def->name);
+}
+
+/* A pin on an output takes the place of the strategy. */
+static sbp_status allow_signatures(builder *b, const sbp_op *op, const sbp_menu *menu,
+                                   sbp_error *err)
+{
+    const sbp_mesh *mesh = &b->request->mesh;
+    bool pinned = false;
+    bool tied = false;
+    b->allowed.count = 0;
+    for (int s = 0; s < menu->signatures.count; s++)
+        b->allowed.at[b->allowed.count++] = s;
+    for (int o = 0; o < op->rule->operands; o++) {
+        const sbp_tensor_rules *rules = &b->space->rules[op->tensor[o]];
+        tied |= rules->no_reshard != NULL;
+        if (o < op->rule->inputs || !rules->pin)
+            continue;
+        int kept = 0;
+        for (int x = 0; x < b->allowed.count; x++)
+            if (sbp_layout_equal(&menu->signatures.at[b->allowed.at[x]].layout[o], &rules->layout))
+                b->allowed.at[kept++] = b->allowed.at[x];
+        if (kept == 0)
+            return refuse_pin(b, op, o, err);
+        b->allowed.count = kept;
+        pinned = true;
+    }
+    if (!tied)
+        draw(b);
+    if (pinned || !sbp_strategy_is_by_hand(b->strategy))
+        return SBP_OK;
+    int factor[SBP_MAX_AXES];
+    sbp_strategy_factors(factor, b->strategy, b->request->graph, op, mesh);
+    for (int s = 0; s < menu->signatures.count; s++)
+        if (memcmp(menu->signatures.at[s].factor, factor, (size_t)mesh->axes * sizeof *factor) ==
+            0) {
+            b->allowed.at[0] = s;
+            b->allowed.count = 1;
+            return SBP_OK;
+        }
+    return sbp_error_at(b->strategy == b->request->strategy ? b->request->strategy_where : NULL,
+                        sbp_strategy_refuse(b->strategy, b->request->graph, op, mesh, err), err);
+}
+
+static port operand_port(const builder *b, int op, int operand)
+{
+    int choices = b->problem.nodes.at[b->op[op].node].choices;
+    for (int x = 0; x < choices; x++)
+        b->index[x] = b->space->menu[op]->layout[operand][b->op[op].layout[x]];
+    return (port){b->op[op].node, share(b, b->index, sizeof(int), choices)};
+}
+
+static sbp_status add_op(builder *b, int index, sbp_error *err)
+{
+    const sbp_op *op = &b->request->graph->ops.at[index];
+    const sbp_menu *menu = b->space->menu[index];
+    const sbp_op_flow *flow = &b->space->flow.op[index];
+    for (int i = 0; i < op->rule->inputs; i++)
+        add_source(b, op->tensor[i]);
+    SBP_TRY(allow_signatures(b, op, menu, err));
+    for (int x = 0; x < b->allowed.count; x++)
+        b->cost[x] = sbp_cost_times(menu->ns[b->allowed.at[x]], b->request->accumulation);
+    b->op[index] = add_node(b);
+
+    for (int o = 0; o < op->rule->operands; o++) {
+        int t = op->tensor[o];
+        const sbp_tensor_flow *tensor = &b->space->flow.tensor[t];
+        port own = operand_port(b, index, o);
+        if (o >= op->rule->inputs) {
+            b->station[t][SBP_AT_SOURCE] = own;
+            add_kept_and_hub(b, t);
+            continue;
+        }
+        bool to_buffer = tensor->is_trained && !tensor->has_hub;
+        add_link(b, t, tap(b, t), own, sbp_has(flow->saved, o), false,
+                 sbp_has(flow->wanted, o) && !to_buffer);
+        if (to_buffer)
+            add_optimizer(b, t, own);
+    }
+    return SBP_OK;
+}
+
+/* What no choice changes: seeding the loss's gradient, and adding up the loss and the norm. */
+static void add_constant(builder *b)
+{
+    const sbp_device_rates *device = &b->request->cluster.device;
+    int64_t each = sbp_cost_pass(device, SBP_PASS_FILL, 1, SBP_FP32) +
+                   sbp_cost_pass(device, SBP_PASS_ACCUMULATE, 1, SBP_FP32);
+    b->allowed.count = 1;
+    b->cost[0] =
+        sbp_cost_times(each, b->request->accumulation) + sbp_space_totals_route(b->space)->ns;
+    add_node(b);
+}
+
+static sbp_status build(builder *b, sbp_error *err)
+{
+    const sbp_graph *graph = b->request->graph;
+    int64_t most = 1;
+    for (int t = 0; t < graph->tensors.count; t++)
+        most = sbp_max(most, b->space->router[t]->count);
+    for (int o = 0; o < graph->ops.count; o++)
+        most = sbp_max(most, b->space->menu[o]->signatures.count);
+    b->allowed.at = SBP_NEW(b->scratch, int, most);
+    b->index = SBP_NEW(b->scratch, int, most);
+    b->cost = SBP_NEW(b->scratch, int64_t, most);
+    b->usage = SBP_NEW(b->scratch, int64_t, most);
+    b->station = sbp_alloc(b->scratch, (size_t)graph->tensors.count, sizeof *b->station);
+    b->op = SBP_NEW(b->scratch, port, graph->ops.count);
+    for (int o = 0; o < graph->ops.count; o++)
+        SBP_TRY(add_op(b, o, err));
+    for (int t = 0; t < graph->tensors.count; t++)
+        add_source(b, t); /* those that no op uses */
+    if (graph->loss >= 0)
+        add_constant(b);
+    return SBP_OK;
+}
+
+static sbp_status explain_conflict(const builder *b, const sbp_solution *solution, sbp_error *err)
+{
+    for (int e = 0; e < b->problem.edges.count; e++) {
+        const sbp_edge *edge = &b->problem.edges.at[e];
+        int t = b->edge_tensor.at[e];
+        const sbp_constraint *constraint = b->space->rules[t].no_reshard;
+        if (constraint && sbp_edge_cost(edge, solution->choice[edge->node[0]],
+                                        solution->choice[edge->node[1]]) == SBP_FORBIDDEN)
+            return SBP_FAIL(
+                err, SBP_ERR_INFEASIBLE,
+                "%s: can't find available sbp signature: %s that the strategy and the pins "
+                "allow without moving a tensor such as %s; remove \"%s\" from no_reshard, or "
+                "loosen the pins",
+                constraint->where,
+                solution->lower_bound >= SBP_FORBIDDEN ? "there is no plan" : "no plan was found",
+                b->request->graph->tensors.at[t].name, constraint->glob);
+    }
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                    "a step would take years; check the sizes and the cluster's rates");
+}
+
+static sbp_layouts read_layouts(const builder *b, const int *choice)
+{
+    const sbp_graph *graph = b->request->graph;
+    sbp_layouts layouts = sbp_layouts_new(b->space->arena, graph);
+    for (int o = 0; o < graph->ops.count; o++)
+        layouts.op[o] = b->space->menu[o]->signatures.at[b->op[o].layout[choice[b->op[o].node]]];
+    for (int t = 0; t < graph->tensors.count; t++)
+        for (int s = 0; s < SBP_STATIONS; s++) {
+            port p = b->station[t][s];
+            layouts.tensor[t][s] = p.layout
+                                       ? b->space->router[t]->stop[p.layout[choice[p.node]]].layout
+                                       : layouts.tensor[t][s ? s - 1 : 0];
+        }
+    return layouts;
+}
+
+static sbp_status solve(sbp_found *out, builder *b, sbp_error *err)
+{
+    SBP_TRY(build(b, err));
+    sbp_solution solution = sbp_solve(b->scratch, &b->problem, SBP_EFFORT_DEFAULT);
+    if (solution.cost >= SBP_FORBIDDEN)
+        return explain_conflict(b, &solution, err);
+    *out = (sbp_found){read_layouts(b, solution.choice), b->problem, (int64_t)solution.cost,
+                       (int64_t)solution.lower_bound};
+    return SBP_OK;
+}
+
+sbp_status sbp_search(sbp_found *out, sbp_space *space, sbp_strategy strategy, sbp_error *err)
+{
+    builder b = {.space = space,
+                 .request = space->request,
+                 .strategy = strategy,
+                 .scratch = sbp_arena_child(space->arena)};
+    sbp_status status = solve(out, &b, err);
+    sbp_arena_free(b.scratch);
+    return status;
+}

@@ -1,0 +1,75 @@
+/* What the solver solves: pick one choice for each node so that the costs of nodes and edges add up
+ * to the least. This is the problem of the IOPDDL contest, and it knows nothing of layouts. */
+#ifndef SBP_PLANNER_SOLVER_PROBLEM_H
+#define SBP_PLANNER_SOLVER_PROBLEM_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "libsbp/arena.h"
+
+/* Costs lie in [0, SBP_FORBIDDEN]. A total that reaches SBP_FORBIDDEN means "not allowed". */
+#define SBP_FORBIDDEN INT64_C(1000000000000000000)
+
+__extension__ typedef __int128 sbp_total;
+
+typedef struct {
+    int size[2];         /* rows, columns */
+    const int64_t *cost; /* row-major */
+} sbp_table;
+
+typedef struct {
+    int choices;
+    const int64_t *cost;
+    const int64_t *usage; /* memory under each choice, or NULL for none, */
+    int64_t begin, end;   /* held over this half-open interval */
+} sbp_node;
+
+/* Many choices of a node look alike to an edge (they give an operand the same layout), and many
+ * edges are alike, so an edge is a shared table and a map into it for each end. */
+typedef struct {
+    int node[2];
+    const sbp_table *table;
+    const int *index[2]; /* choice -> row, and choice -> column; NULL: the choice itself */
+} sbp_edge;
+
+typedef struct {
+    SBP_LIST(sbp_node) nodes;
+    SBP_LIST(sbp_edge) edges;
+} sbp_problem;
+
+static inline int64_t sbp_cost_add(int64_t a, int64_t b)
+{
+    return a + b < SBP_FORBIDDEN ? a + b : SBP_FORBIDDEN;
+}
+
+static inline int64_t sbp_cost_times(int64_t cost, int64_t count)
+{
+    int64_t product = 0;
+    bool overflows = __builtin_mul_overflow(cost, count, &product);
+    return overflows || product > SBP_FORBIDDEN ? SBP_FORBIDDEN : product;
+}
+
+static inline int64_t sbp_edge_cost(const sbp_edge *edge, int first, int second)
+{
+    int row = edge->index[0] ? edge->index[0][first] : first;
+    int column = edge->index[1] ? edge->index[1][second] : second;
+    return edge->table->cost[(int64_t)row * edge->table->size[1] + column];
+}
+
+/* The same, with the end `side` at `own` and the other end at `other`. */
+static inline int64_t sbp_edge_cost_from(const sbp_edge *edge, int side, int own, int other)
+{
+    return side ? sbp_edge_cost(edge, other, own) : sbp_edge_cost(edge, own, other);
+}
+
+sbp_total sbp_problem_cost(const sbp_problem *problem, const int *choice);
+
+/* The edges at node u are ends[first[u]] up to ends[first[u + 1]], each as 2 * edge + side. */
+typedef struct {
+    int *first, *ends;
+} sbp_incidence;
+
+sbp_incidence sbp_problem_incidence(sbp_arena *arena, const sbp_problem *problem);
+
+#endif

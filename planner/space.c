@@ -1,0 +1,96 @@
+#include "planner/space.h"
+
+#include "planner/cost.h"
+
+typedef struct {
+    sbp_arena *arena;
+    sbp_menu *menu;
+} collector;
+
+static void collect(void *context, const sbp_signature *signature, const char *rejection)
+{
+    const collector *c = context;
+    (void)rejection;
+    *SBP_PUSH(c->arena, c->menu->signatures) = *signature;
+}
+
+static sbp_menu *make_menu(const sbp_space *space, const sbp_op *op, unsigned computed)
+{
+    const sbp_request *request = space->request;
+    const sbp_device_rates *device = &request->cluster.device;
+    sbp_menu *menu = SBP_NEW(space->arena, sbp_menu, 1);
+    sbp_signatures_visit(op->rule, &request->mesh, false, collect,
+                         &(collector){space->arena, menu});
+    int count = menu->signatures.count;
+    menu->ns = SBP_NEW(space->arena, int64_t, count);
+    for (int o = 0; o < op->rule->operands; o++)
+        menu->layout[o] = SBP_NEW(space->arena, int, count);
+    for (int s = 0; s < count; s++) {
+        sbp_shape local[SBP_MAX_OPERANDS];
+        for (int o = 0; o < op->rule->operands; o++) {
+            const sbp_layout *layout = &menu->signatures.at[s].layout[o];
+            local[o] = sbp_largest_shard(&op->rule->shape[o], &request->mesh, layout);
+            menu->layout[o][s] = sbp_router_index(space->router[op->tensor[o]], layout);
+        }
+        menu->ns[s] = sbp_cost_forward(device, request->graph, op, local) +
+                      sbp_cost_backward(device, request->graph, op, local, computed);
+    }
+    return menu;
+}
+
+static void find_menus(sbp_space *space)
+{
+    const sbp_graph *graph = space->request->graph;
+    sbp_map known = {.arena = space->arena};
+    space->menu = SBP_NEW(space->arena, const sbp_menu *, graph->ops.count);
+    for (int i = 0; i < graph->ops.count; i++) {
+        const sbp_op *op = &graph->ops.at[i];
+        unsigned computed = space->flow.op[i].computed;
+        uintptr_t key[3 + SBP_MAX_OPERANDS] = {(uintptr_t)op->def, (uintptr_t)op->rule, computed};
+        for (int o = 0; o < op->rule->operands; o++)
+            key[3 + o] = (uintptr_t)space->router[op->tensor[o]];
+        void **menu = sbp_map_slot(&known, key, sizeof key);
+        if (!*menu)
+            *menu = make_menu(space, op, computed);
+        space->menu[i] = *menu;
+    }
+}
+
+sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                         sbp_error *err)
+{
+    const sbp_graph *graph = request->graph;
+    sbp_space *space = *out = SBP_NEW(arena, sbp_space, 1);
+    space->arena = space->vectors.arena = space->links.arena = arena;
+    space->request = request;
+    space->flow = sbp_flow_of(arena, graph);
+    SBP_TRY(sbp_error_at(
+        request->mesh_where,
+        sbp_routers_new(&space->routers, arena, &request->cluster, &request->mesh, err), err));
+    SBP_TRY(sbp_constraints_match(&space->rules, arena, request, err));
+    space->router = SBP_NEW(arena, sbp_router *, graph->tensors.count);
+    for (int t = 0; t < graph->tensors.count; t++) {
+        const sbp_tensor *tensor = &graph->tensors.at[t];
+        SBP_TRY(sbp_error_at(tensor->name, sbp_routers_check(space->routers, &tensor->shape, err),
+                             err));
+        space->router[t] = sbp_routers_get(space->routers, &tensor->shape, tensor->dtype,
+                                           space->flow.tensor[t].may_be_max);
+    }
+    find_menus(space);
+    return SBP_OK;
+}
+
+sbp_router *sbp_space_gradient_router(const sbp_space *space, int tensor)
+{
+    return sbp_routers_get(space->routers, &space->router[tensor]->shape, SBP_FP32, false);
+}
+
+const sbp_route *sbp_space_totals_route(const sbp_space *space)
+{
+    const sbp_mesh *mesh = &space->request->mesh;
+    sbp_layout stops[2] = {sbp_layout_uniform(mesh, SBP_PARTIAL),
+                           sbp_layout_uniform(mesh, SBP_BROADCAST)};
+    return sbp_router_route_via(
+        sbp_routers_get(space->routers, &(sbp_shape){1, {2}}, SBP_FP32, false), stops,
+        sbp_mesh_devices(mesh) > 1 ? 2 : 1);
+}

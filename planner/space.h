@@ -1,0 +1,37 @@
+/* The space that is searched: every layout of each tensor, and every signature of each op. */
+#ifndef SBP_PLANNER_SPACE_H
+#define SBP_PLANNER_SPACE_H
+
+#include "planner/constraints.h"
+#include "planner/flow.h"
+#include "planner/router.h"
+
+/* One op's valid signatures, with what each costs a micro-batch. Ops that are alike share one. */
+typedef struct {
+    SBP_LIST(sbp_signature) signatures;
+    int64_t *ns;
+    int *layout[SBP_MAX_OPERANDS]; /* each signature's, as the operand's router numbers it */
+} sbp_menu;
+
+/* What all strategies share. */
+typedef struct {
+    sbp_arena *arena;
+    const sbp_request *request;
+    sbp_flow flow;
+    sbp_routers *routers;
+    sbp_router **router;     /* of each tensor */
+    sbp_tensor_rules *rules; /* of each tensor */
+    const sbp_menu **menu;   /* of each op */
+    sbp_map vectors, links;  /* shared by the problems */
+} sbp_space;
+
+sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                         sbp_error *err);
+
+/* The router of a parameter's gradient buffer, which is fp32. */
+sbp_router *sbp_space_gradient_router(const sbp_space *space, int tensor);
+
+/* The step's loss and squared gradient norm are summed over all ranks, as two floats. */
+const sbp_route *sbp_space_totals_route(const sbp_space *space);
+
+#endif

@@ -1,0 +1,26 @@
+/* A mesh laid over a cluster in rank order, and what reshard steps cost there. */
+#ifndef SBP_PLANNER_TOPOLOGY_H
+#define SBP_PLANNER_TOPOLOGY_H
+
+#include "libsbp/route.h"
+#include "planner/cluster.h"
+
+/* The slowest group of a set of mesh axes, while all its groups communicate at once. */
+typedef struct {
+    int size;           /* 0 until it has been worked out */
+    double latency_s;   /* once around the group */
+    double ring_s;      /* for each byte that a rank passes on in a ring */
+    double scattered_s; /* for each byte that a rank deals out evenly to the others */
+} sbp_group_speed;
+
+typedef struct {
+    sbp_arena *arena;
+    sbp_cluster cluster;
+    sbp_mesh mesh; /* with as many devices as the cluster */
+    sbp_group_speed speed[1 << SBP_MAX_AXES];
+} sbp_topology;
+
+/* Sets the step's `bytes` and `ns`, from its largest shards and in closed form. */
+void sbp_topology_price(sbp_topology *topology, sbp_step *step, sbp_dtype dtype);
+
+#endif
