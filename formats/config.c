@@ -1,0 +1,290 @@
+#include "formats/config.h"
+
+#include <assert.h>
+#include <string.h>
+
+#include "libsbp/layout.h"
+
+/* Where a tree of values comes from, and where its settings go. */
+typedef struct {
+    sbp_arena *arena;
+    sbp_settings *settings;
+    const char *name; /* for messages */
+    const char *file; /* that paths are relative to; NULL for the command line */
+    bool has_lines;
+    bool is_foreign; /* a Hugging Face file, whose other keys are not ours to judge */
+    bool is_import;
+} origin;
+
+static sbp_status add(const origin *from, const char *name, const sbp_value *value, int line,
+                      sbp_error *err);
+
+static const char *where_in(const origin *from, int line)
+{
+    return sbp_where(from->arena, from->name, from->has_lines ? line : 0);
+}
+
+static sbp_status add_pin(const origin *from, const char *glob, const char *layout, int line,
+                          sbp_error *err)
+{
+    sbp_setting pin = {sbp_key_find("parallel.pins"), where_in(from, line),
+                       .text = sbp_print(from->arena, "%s", glob)};
+    if (sbp_layout_parse(&pin.layout, layout, err) != SBP_OK) {
+        if (err && layout[0] == '(' && !strchr(layout, ',') && from->has_lines)
+            sbp_error_set(
+                err, SBP_ERR_INPUT,
+                "\"%s\" is not a layout; inside {...}, put a layout in quotes, as in \"(B, S(0))\"",
+                layout);
+        return sbp_error_at(pin.where, SBP_ERR_INPUT, err);
+    }
+    *SBP_PUSH(from->arena, *from->settings) = pin;
+    return SBP_OK;
+}
+
+static sbp_status import_model(sbp_setting *setting, sbp_arena *arena, sbp_error *err)
+{
+    const char *path = setting->text;
+    const sbp_value *root = NULL;
+    sbp_bytes text;
+    if (sbp_path_is_folder(path))
+        path = sbp_print(arena, "%s%sconfig.json", path, sbp_path_ends_with(path, "/") ? "" : "/");
+    else if (!sbp_path_exists(path))
+        return SBP_BAD_INPUT(
+            err, "%s does not exist; give the path of a Hugging Face config.json or folder", path);
+    else if (!sbp_path_ends_with(path, ".json"))
+        return SBP_BAD_INPUT(err,
+                             "%s is not a Hugging Face config.json or folder, and this version "
+                             "reads no other model files",
+                             path);
+    setting->text = path;
+    SBP_TRY(sbp_file_read(&text, arena, path, err));
+    SBP_TRY(sbp_json_parse(&root, arena, text, path, err));
+    if (!sbp_value_get(root, "model_type")->kind && !sbp_value_get(root, "d_model")->kind)
+        return SBP_BAD_INPUT(err, "%s has no model_type, so it is not a Hugging Face config", path);
+    origin from = {arena, setting->imported, path, path, .is_foreign = true, .is_import = true};
+    return add(&from, "model", root, 0, err);
+}
+
+static sbp_status import_cluster(sbp_setting *setting, sbp_arena *arena, sbp_error *err)
+{
+    const sbp_value *root = NULL;
+    sbp_bytes text;
+    SBP_TRY(sbp_file_read(&text, arena, setting->text, err));
+    SBP_TRY(sbp_yaml_parse(&root, arena, text, setting->text, err));
+    if (root->members.count == 1 && sbp_value_get(root, "cluster")->kind)
+        root = sbp_value_get(root, "cluster");
+    origin from = {arena,         setting->imported, setting->text,
+                   setting->text, .has_lines = true, .is_import = true};
+    return add(&from, "cluster", root, 1, err);
+}
+
+static sbp_status parse(sbp_setting *setting, const origin *from, sbp_error *err)
+{
+    const char *name = setting->key->name;
+    SBP_TRY(sbp_setting_parse(setting, from->arena, from->file, err));
+    if (setting->is_unset || !sbp_path_ends_with(name, ".from"))
+        return SBP_OK;
+    if (from->is_import)
+        return SBP_BAD_INPUT(
+            err, "a file that is read by `from` cannot name another; copy its keys here");
+    setting->imported = SBP_NEW(from->arena, sbp_settings, 1);
+    return (strcmp(name, "model.from") == 0 ? import_model : import_cluster)(setting, from->arena,
+                                                                             err);
+}
+
+static sbp_status add_members(const origin *from, const char *section, const sbp_value *map,
+                              sbp_error *err)
+{
+    /* The model's type goes first: if it is not one of ours, its other keys are beside the point.
+     */
+    for (int pass = 0; pass < 2; pass++)
+        for (int i = 0; i < map->members.count; i++) {
+            const sbp_member *member = &map->members.at[i];
+            bool first = strcmp(member->key, "model_type") == 0 || strcmp(member->key, "from") == 0;
+            if (first == (pass == 0))
+                SBP_TRY(
+                    add(from,
+                        sbp_print(from->arena, "%s%s%s", section, *section ? "." : "", member->key),
+                        member->value, member->line, err));
+        }
+    return SBP_OK;
+}
+
+static sbp_status add(const origin *from, const char *name, const sbp_value *value, int line,
+                      sbp_error *err)
+{
+    static const char pins[] = "parallel.pins.";
+    const sbp_key *key = sbp_key_find(name);
+    const char *where = where_in(from, line);
+    if (strncmp(name, pins, strlen(pins)) == 0)
+        return add_pin(from, name + strlen(pins), sbp_value_flat(from->arena, value), line, err);
+    if (value->kind == SBP_VALUE_MAP &&
+        (sbp_key_is_section(name) || (key && key->type == SBP_KEY_PINS)))
+        return add_members(from, name, value, err);
+    if (!key && sbp_key_is_section(name) && value->kind != SBP_VALUE_NULL)
+        return SBP_BAD_INPUT(err, "%s: %s must be a map, with a `key: value` on each line%s", where,
+                             *name ? name : "a config", *name ? ", indented below it" : "");
+    if (!key)
+        return from->is_foreign || sbp_key_is_section(name)
+                   ? SBP_OK
+                   : sbp_error_at(where, sbp_key_refuse(name, err), err);
+    sbp_setting setting = {key, where, .value = value};
+    sbp_status status = parse(&setting, from, err);
+    SBP_TRY(sbp_error_at(
+        where, from->file || from->has_lines ? sbp_error_at(name, status, err) : status, err));
+    *SBP_PUSH(from->arena, *from->settings) = setting;
+    return SBP_OK;
+}
+
+static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp_error *err)
+{
+    sbp_config *config = *out = SBP_NEW(arena, sbp_config, 1);
+    bool piped = path && strcmp(path, "-") == 0;
+    config->arena = arena;
+    config->name = !path ? "config" : piped ? "standard input" : sbp_print(arena, "%s", path);
+    if (!path)
+        return SBP_OK;
+    origin from = {arena, &config->settings, config->name, piped ? NULL : config->name,
+                   .has_lines = true};
+    const sbp_value *root = NULL;
+    if (!sbp_path_is_folder(path)) {
+        sbp_bytes text;
+        from.has_lines = !sbp_path_ends_with(path, ".json");
+        SBP_TRY(sbp_file_read(&text, arena, path, err));
+        SBP_TRY((from.has_lines ? sbp_yaml_parse : sbp_json_parse)(&root, arena, text, config->name,
+                                                                   err));
+        if (!sbp_value_get(root, "model_type")->kind || (from.has_lines && !piped))
+            return add(&from, "", root, 1, err);
+    }
+    if (piped) { /* a Hugging Face config */
+        from.is_foreign = true;
+        return add(&from, "model", root, 1, err);
+    }
+    sbp_setting model = {sbp_key_find("model.from"), config->name, .text = config->name,
+                         .imported = SBP_NEW(arena, sbp_settings, 1)};
+    SBP_TRY(import_model(&model, arena, err));
+    *SBP_PUSH(arena, config->settings) = model;
+    return SBP_OK;
+}
+
+sbp_status sbp_config_create(sbp_config **out, const char *path, sbp_error *err)
+{
+    sbp_arena *arena = sbp_arena_create();
+    sbp_status status;
+    SBP_GUARD(status, arena, err, load(out, arena, path, err));
+    if (status != SBP_OK) {
+        sbp_arena_free(arena);
+        *out = NULL;
+    }
+    return status;
+}
+
+void sbp_config_free(sbp_config *config)
+{
+    if (config)
+        sbp_arena_free(config->arena);
+}
+
+static sbp_status set(sbp_config *config, const char *key, const char *text, sbp_error *err)
+{
+    origin from = {config->arena, &config->settings,
+                   .name = sbp_print(config->arena, "--set %s", key)};
+    const sbp_value *value = NULL;
+    SBP_TRY(sbp_yaml_parse(&value, config->arena, (sbp_bytes){text, strlen(text)}, from.name, err));
+    return add(&from, key, value, 0, err);
+}
+
+sbp_status sbp_config_set(sbp_config *config, const char *key, const char *value, sbp_error *err)
+{
+    int before = config->settings.count;
+    sbp_status status;
+    SBP_GUARD(status, config->arena, err, set(config, key, value, err));
+    if (status != SBP_OK)
+        config->settings.count = before;
+    return status;
+}
+
+static sbp_status pin(sbp_config *config, const char *glob, const char *layout, sbp_error *err)
+{
+    origin from = {config->arena, &config->settings,
+                   .name = sbp_print(config->arena, "--pin %s", glob)};
+    return add_pin(&from, glob, layout, 0, err);
+}
+
+sbp_status sbp_config_pin(sbp_config *config, const char *glob, const char *layout, sbp_error *err)
+{
+    sbp_status status;
+    SBP_GUARD(status, config->arena, err, pin(config, glob, layout, err));
+    return status;
+}
+
+/* A value for a key also replaces what was set below it, as a preset does a map of rates. */
+static const sbp_setting *last_for(const sbp_settings *settings, const char *key)
+{
+    for (int i = settings->count - 1; i >= 0; i--) {
+        const char *name = settings->at[i].key->name;
+        size_t length = strlen(name);
+        if (strncmp(name, key, length) == 0 && (key[length] == '\0' || key[length] == '.'))
+            return &settings->at[i];
+    }
+    return NULL;
+}
+
+static const sbp_setting *if_set(const sbp_setting *setting, const char *key)
+{
+    assert(sbp_key_find(key));
+    return setting && !setting->is_unset && strcmp(setting->key->name, key) == 0 ? setting : NULL;
+}
+
+const sbp_setting *sbp_config_get_own(const sbp_config *config, const char *key)
+{
+    return if_set(last_for(&config->settings, key), key);
+}
+
+const sbp_setting *sbp_config_get(const sbp_config *config, const char *key)
+{
+    static const char *const imports[] = {"model.from", "cluster.from"};
+    const sbp_setting *setting = last_for(&config->settings, key);
+    for (int i = 0; i < SBP_COUNT(imports) && !setting; i++) {
+        const sbp_setting *from = sbp_config_get_own(config, imports[i]);
+        setting = from ? last_for(from->imported, key) : NULL;
+    }
+    return if_set(setting, key);
+}
+
+int64_t sbp_config_integer(const sbp_config *config, const char *key, int64_t fallback)
+{
+    const sbp_setting *setting = sbp_config_get(config, key);
+    return setting ? setting->integer : fallback;
+}
+
+double sbp_config_number(const sbp_config *config, const char *key, double fallback)
+{
+    const sbp_setting *setting = sbp_config_get(config, key);
+    return setting ? setting->number[0] : fallback;
+}
+
+const char *sbp_config_where(const sbp_config *config, const char *key)
+{
+    const sbp_setting *setting = sbp_config_get(config, key);
+    return setting ? setting->where : config->name;
+}
+
+sbp_status sbp_config_check_supported(const sbp_config *config, bool training, sbp_error *err)
+{
+    const sbp_key *key = NULL;
+    for (int k = 0; (key = sbp_key_at(k)); k++) {
+        if (!key->supported || (key->only_training_reads && !training))
+            continue;
+        const sbp_setting *setting = sbp_config_get(config, key->name);
+        bool supported = !setting;
+        for (int i = 0; setting && key->supported[i]; i++)
+            supported |= strcmp(key->supported[i], setting->text) == 0;
+        if (!supported)
+            return SBP_BAD_INPUT(err, "%s: this version does not support %s: %s; %s%s",
+                                 setting->where, key->name, setting->text,
+                                 key->supported[0] ? "use " : "remove the key",
+                                 key->supported[0] ? key->supported[0] : "");
+    }
+    return SBP_OK;
+}

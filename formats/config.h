@@ -1,0 +1,34 @@
+/* A config is a list of parsed settings, of which the last for a key holds. Each value is checked
+ * when it is set, so reading one cannot fail. */
+#ifndef SBP_FORMATS_CONFIG_H
+#define SBP_FORMATS_CONFIG_H
+
+#include "formats/keys.h"
+#include "sbp/config.h"
+
+typedef struct sbp_settings {
+    sbp_setting *at;
+    int count, capacity;
+} sbp_settings;
+
+struct sbp_config {
+    sbp_arena *arena;
+    const char *name; /* for messages */
+    sbp_settings settings;
+};
+
+/* The setting, from the config itself or else from a `from` file; NULL if it is absent or unset. */
+const sbp_setting *sbp_config_get(const sbp_config *config, const char *key);
+
+/* The same, without looking in `from` files. */
+const sbp_setting *sbp_config_get_own(const sbp_config *config, const char *key);
+
+int64_t sbp_config_integer(const sbp_config *config, const char *key, int64_t fallback);
+double sbp_config_number(const sbp_config *config, const char *key, double fallback);
+const char *sbp_config_where(const sbp_config *config,
+                             const char *key); /* else the config's name */
+
+/* Refuses settings that ask for what this version cannot do. */
+sbp_status sbp_config_check_supported(const sbp_config *config, bool training, sbp_error *err);
+
+#endif

@@ -1,0 +1,60 @@
+/* JSON, through jansson. */
+#include <jansson.h>
+#include <string.h>
+
+#include "formats/value.h"
+
+static void release(void *json)
+{
+    json_decref(json);
+}
+
+static const char *scalar_text(sbp_arena *arena, const json_t *json)
+{
+    char digits[64];
+    if (json_is_string(json))
+        return sbp_print(arena, "%s", json_string_value(json));
+    size_t length = json_dumpb(json, digits, sizeof digits, JSON_ENCODE_ANY);
+    return sbp_print(arena, "%.*s", (int)(length < sizeof digits ? length : 0), digits);
+}
+
+static const sbp_value *convert(sbp_arena *arena, json_t *json)
+{
+    sbp_value *value = SBP_NEW(arena, sbp_value, 1);
+    value->text = "";
+    if (json_is_object(json)) {
+        value->kind = SBP_VALUE_MAP;
+        for (void *at = json_object_iter(json); at; at = json_object_iter_next(json, at))
+            *SBP_PUSH(arena, value->members) =
+                (sbp_member){.key = sbp_print(arena, "%s", json_object_iter_key(at)),
+                             .value = convert(arena, json_object_iter_value(at))};
+    } else if (json_is_array(json)) {
+        value->kind = SBP_VALUE_LIST;
+        for (size_t i = 0; i < json_array_size(json); i++)
+            SBP_PUSH(arena, value->members)->value = convert(arena, json_array_get(json, i));
+    } else if (!json_is_null(json)) {
+        value->kind = SBP_VALUE_SCALAR;
+        value->text = scalar_text(arena, json);
+    }
+    return value;
+}
+
+sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes text, const char *name,
+                          sbp_error *err)
+{
+    if (text.size >= 3 && memcmp(text.data, "\xef\xbb\xbf", 3) == 0) /* a byte-order mark */
+        text = (sbp_bytes){text.data + 3, text.size - 3};
+    if (text.size >= 4 && memchr(text.data, 0, 4))
+        return SBP_BAD_INPUT(err, "%s is UTF-16 or binary; save it as UTF-8", name);
+    sbp_arena *holder = sbp_arena_child(arena);
+    json_error_t problem;
+    json_t *json = json_loadb(text.data, text.size, JSON_REJECT_DUPLICATES, &problem);
+    if (!json && json_error_code(&problem) == json_error_out_of_memory)
+        return SBP_OUT_OF_MEMORY(err);
+    if (!json)
+        return SBP_BAD_INPUT(err, "%s:%d: not valid JSON: %s", name, problem.line, problem.text);
+    sbp_arena_defer(holder, release, json);
+    *out = convert(arena, json);
+    sbp_arena_free(holder);
+    return SBP_OK;
+}

@@ -1,0 +1,82 @@
+#include "formats/json_write.h"
+
+#include <inttypes.h>
+
+static void quote(FILE *file, const char *text)
+{
+    putc('"', file);
+    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
+        if (*c == '"' || *c == '\\')
+            putc('\\', file);
+        if (*c < ' ')
+            fprintf(file, "\\u%04x", *c);
+        else
+            putc(*c, file);
+    }
+    putc('"', file);
+}
+
+static void begin_member(sbp_json *json, const char *key)
+{
+    if (json->follows)
+        putc(',', json->file);
+    if (json->depth > 0 && json->depth <= json->broken_depth)
+        fprintf(json->file, "\n%*s", 2 * json->depth, "");
+    else if (json->follows)
+        putc(' ', json->file);
+    if (key) {
+        quote(json->file, key);
+        fputs(": ", json->file);
+    }
+    json->follows = true;
+}
+
+void sbp_json_open(sbp_json *json, const char *key, char bracket)
+{
+    begin_member(json, key);
+    putc(bracket, json->file);
+    json->depth++;
+    json->follows = false;
+}
+
+void sbp_json_close(sbp_json *json, char bracket)
+{
+    if (json->depth-- <= json->broken_depth && json->follows)
+        fprintf(json->file, "\n%*s", 2 * json->depth, "");
+    putc(bracket, json->file);
+    json->follows = true;
+    if (json->depth == 0)
+        putc('\n', json->file);
+}
+
+void sbp_json_string(sbp_json *json, const char *key, const char *text)
+{
+    begin_member(json, key);
+    quote(json->file, text);
+}
+
+void sbp_json_integer(sbp_json *json, const char *key, int64_t value)
+{
+    begin_member(json, key);
+    fprintf(json->file, "%" PRId64, value);
+}
+
+void sbp_json_seconds(sbp_json *json, const char *key, int64_t ns)
+{
+    begin_member(json, key);
+    fprintf(json->file, "%" PRId64 ".%09" PRId64, ns / 1000000000, ns % 1000000000);
+}
+
+void sbp_json_integers(sbp_json *json, const char *key, const int64_t *values, int count)
+{
+    begin_member(json, key);
+    putc('[', json->file);
+    for (int i = 0; i < count; i++)
+        fprintf(json->file, "%s%" PRId64, i ? ", " : "", values[i]);
+    putc(']', json->file);
+}
+
+void sbp_json_layout(sbp_json *json, const char *key, const sbp_layout *layout)
+{
+    sbp_json_string(json, key, sbp_layout_text(layout).text);
+}

@@ -1,0 +1,25 @@
+/* Writes JSON as a stream, in the same bytes whatever the locale. `key` is NULL inside a list. */
+#ifndef SBP_FORMATS_JSON_WRITE_H
+#define SBP_FORMATS_JSON_WRITE_H
+
+#include <stdio.h>
+
+#include "libsbp/layout.h"
+
+typedef struct {
+    FILE *file;
+    int broken_depth; /* members down to this depth get a line each */
+    int depth;
+    bool follows; /* a member came before, in the open container */
+} sbp_json;
+
+void sbp_json_open(sbp_json *json, const char *key, char bracket); /* '{' or '[' */
+void sbp_json_close(sbp_json *json, char bracket);
+
+void sbp_json_string(sbp_json *json, const char *key, const char *text);
+void sbp_json_integer(sbp_json *json, const char *key, int64_t value);
+void sbp_json_seconds(sbp_json *json, const char *key, int64_t ns);
+void sbp_json_integers(sbp_json *json, const char *key, const int64_t *values, int count);
+void sbp_json_layout(sbp_json *json, const char *key, const sbp_layout *layout);
+
+#endif

@@ -1,0 +1,176 @@
+#include "formats/keys.h"
+
+#include <string.h>
+
+#include "planner/constraints.h"
+
+#define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define INTEGER(low, high) .type = SBP_KEY_INTEGER, .least = (low), .most = (high)
+#define QUANTITY(unit, low, high)                                                                  \
+    .type = SBP_KEY_QUANTITY, .dimension = (unit), .least = (low), .most = (high)
+#define NUMBER(low, high) QUANTITY(SBP_IN_NUMBER, low, high)
+#define CHOICE(...) .type = SBP_KEY_CHOICE, .choices = LIST(__VA_ARGS__)
+#define EXTENT INTEGER(1, 1 << 30)
+#define SEED INTEGER(0, 9e15)
+#define BANDWIDTH QUANTITY(SBP_IN_BANDWIDTH, 1e3, 1e18)
+#define FLOPS QUANTITY(SBP_IN_FLOPS, 1e6, 1e21)
+#define LATENCY QUANTITY(SBP_IN_SECONDS, 0, 1)
+#define NOT_YET_IN_TRAINING .supported = LIST(NULL), .only_training_reads = true
+
+static const sbp_key keys[] = {
+    {"model.from", .type = SBP_KEY_PATH},
+    {"model.model_type", CHOICE("t5", "mt5")},
+    {"model.vocab_size", EXTENT},
+    {"model.d_model", EXTENT},
+    {"model.d_kv", EXTENT},
+    {"model.d_ff", EXTENT},
+    {"model.num_heads", EXTENT},
+    {"model.num_layers", INTEGER(1, 4096)},
+    {"model.num_decoder_layers", INTEGER(1, 4096)},
+    {"model.relative_attention_num_buckets", INTEGER(4, 1 << 20)},
+    {"model.relative_attention_max_distance", INTEGER(1, 1e9)},
+    {"model.dropout_rate", NUMBER(0, 0.999)},
+    {"model.layer_norm_epsilon", NUMBER(0, 1)},
+    {"model.initializer_factor", NUMBER(0, 1e6)},
+    {"model.feed_forward_proj",
+     CHOICE("relu", "gelu", "gelu_new", "silu", "swish", "gated-relu", "gated-gelu",
+            "gated-gelu_new", "gated-silu", "gated-swish")},
+    {"model.dense_act_fn",
+     CHOICE("relu", "gelu", "gelu_new", "gelu_pytorch_tanh", "silu", "swish")},
+    {"model.is_gated_act", .type = SBP_KEY_BOOL},
+    {"model.tie_word_embeddings", .type = SBP_KEY_BOOL},
+    {"model.scale_decoder_outputs", .type = SBP_KEY_BOOL},
+    {"model.decoder_start_token_id", INTEGER(0, 1 << 30)},
+    {"model.pad_token_id", INTEGER(0, 1 << 30)},
+    /* Hugging Face keys that do not change the pretraining model. */
+    {.name = "model.architectures"},
+    {.name = "model.bos_token_id"},
+    {.name = "model.classifier_dropout"},
+    {.name = "model.dtype"},
+    {.name = "model.eos_token_id"},
+    {.name = "model.is_decoder"},
+    {.name = "model.is_encoder_decoder"},
+    {.name = "model.n_positions"},
+    {.name = "model.output_past"},
+    {.name = "model.task_specific_params"},
+    {.name = "model.tokenizer_class"},
+    {.name = "model.torch_dtype"},
+    {.name = "model.transformers_version"},
+    {.name = "model.use_cache"},
+    {.name = "model._name_or_path"},
+
+    {"train.global_batch", EXTENT},
+    {"train.sequence_length", INTEGER(1, 1 << 24)},
+    {"train.target_length", INTEGER(1, 1 << 24)},
+    {"train.accumulation", INTEGER(1, 1 << 20), .may_be_auto = true},
+    {"train.precision", CHOICE("fp32", "fp16", "bf16")}, /* in the order of sbp_dtype */
+    {"train.attention", CHOICE("fused", "plain"), .supported = LIST("fused")},
+    {"train.steps", INTEGER(1, 1e15)},
+    {"train.seed", SEED},
+    {"train.save_every", NOT_YET_IN_TRAINING},
+    {"train.keep", NOT_YET_IN_TRAINING},
+    {"train.time_limit", NOT_YET_IN_TRAINING},
+    {"train.optimizer.type", CHOICE("adamw", "adam"), .supported = LIST("adamw"),
+     .only_training_reads = true},
+    {"train.optimizer.lr", NUMBER(0, 1e30)},
+    {"train.optimizer.betas", .type = SBP_KEY_BETAS},
+    {"train.optimizer.eps", NUMBER(1e-30, 1)},
+    {"train.optimizer.weight_decay", NUMBER(0, 1e6)},
+    {"train.optimizer.clip_norm", NUMBER(0, 1e30)},
+    {"train.schedule.type", CHOICE("constant", "linear", "cosine", "inverse_sqrt"),
+     .supported = LIST("constant"), .only_training_reads = true},
+    {"train.schedule.warmup_steps", INTEGER(0, 1e15), .supported = LIST("0"),
+     .only_training_reads = true},
+
+    {"data.batch", .type = SBP_KEY_PATH},
+    {"data.text", NOT_YET_IN_TRAINING},
+    {"data.tokens", NOT_YET_IN_TRAINING},
+    {"data.tokenizer", NOT_YET_IN_TRAINING},
+
+    {"cluster.from", .type = SBP_KEY_PATH},
+    {"cluster.device",
+     CHOICE("cpu", "rtx3080ti", "v100", "a100-40gb", "a100-80gb", "h100", "h200", "b200")},
+    {"cluster.device.fp32_flops", FLOPS},
+    {"cluster.device.half_flops", FLOPS},
+    {"cluster.device.memory_bandwidth", BANDWIDTH},
+    {"cluster.device.link_bandwidth", BANDWIDTH},
+    {"cluster.device.link_latency", LATENCY},
+    {"cluster.device.launch_latency", LATENCY},
+    {"cluster.nodes", INTEGER(1, SBP_MAX_DEVICES)},
+    {"cluster.devices_per_node", INTEGER(1, SBP_MAX_DEVICES)},
+    {"cluster.memory", QUANTITY(SBP_IN_BYTES, 1, 1e18)},
+    {"cluster.reserved", QUANTITY(SBP_IN_BYTES, 0, 1e18)},
+    {"cluster.network", BANDWIDTH},
+    {"cluster.levels", .type = SBP_KEY_LEVELS},
+
+    {"parallel.strategy", .type = SBP_KEY_CHOICE, .choices = sbp_strategy_names},
+    {"parallel.seed", SEED},
+    {"parallel.mesh", .type = SBP_KEY_MESH, .may_be_auto = true},
+    {"parallel.pins", .type = SBP_KEY_PINS},
+    {"parallel.no_reshard", .type = SBP_KEY_GLOBS},
+    {"parallel.stages", EXTENT, .may_be_auto = true, .supported = LIST("auto", "1")},
+    {"parallel.interleave", EXTENT, .may_be_auto = true, .supported = LIST("auto", "1")},
+    {"parallel.zero", INTEGER(0, 3), .may_be_auto = true, .supported = LIST("auto")},
+    {"parallel.recompute", CHOICE("auto", "none", "selective", "full"),
+     .supported = LIST("auto", "none")},
+    {"parallel.sequence_parallel", .type = SBP_KEY_BOOL, .supported = LIST("false")},
+    {"parallel.target", CHOICE("sbp", "megatron"), .supported = LIST("sbp")},
+
+    {"device", CHOICE("auto", "cpu", "cuda"), .supported = LIST("auto", "cpu"),
+     .only_training_reads = true},
+};
+
+const sbp_key *sbp_key_at(int index)
+{
+    return index < SBP_COUNT(keys) ? &keys[index] : NULL;
+}
+
+const sbp_key *sbp_key_find(const char *name)
+{
+    for (int k = 0; k < SBP_COUNT(keys); k++)
+        if (strcmp(keys[k].name, name) == 0)
+            return &keys[k];
+    return NULL;
+}
+
+bool sbp_key_is_section(const char *name)
+{
+    size_t length = strlen(name);
+    for (int k = 0; k < SBP_COUNT(keys); k++)
+        if (strncmp(keys[k].name, name, length) == 0 && keys[k].name[length] == '.')
+            return true;
+    return length == 0;
+}
+
+static const char *last_part(const char *name)
+{
+    const char *dot = strrchr(name, '.');
+    return dot ? dot + 1 : name;
+}
+
+/* The right word in the wrong section is as near as a key can be. */
+sbp_status sbp_key_refuse(const char *name, sbp_error *err)
+{
+    static const char *const sections[] = {"model", "train",   "train.optimizer", "train.schedule",
+                                           "data",  "cluster", "parallel"};
+    /* What other models' configs and other tools call things. */
+    static const char *const synonyms[][2] = {
+        {"hidden_size", "d_model"},           {"num_attention_heads", "num_heads"},
+        {"num_hidden_layers", "num_layers"},  {"intermediate_size", "d_ff"},
+        {"batch_size", "global_batch"},       {"learning_rate", "lr"},
+        {"gpus_per_node", "devices_per_node"}};
+    const char *word = last_part(name);
+    for (int s = 0; s < SBP_COUNT(synonyms); s++)
+        if (strcmp(word, synonyms[s][0]) == 0)
+            word = synonyms[s][1];
+    sbp_nearest nearest = {.typed = name};
+    const char *moved = NULL;
+    for (int k = SBP_COUNT(keys) - 1; k >= 0; k--)
+        moved = strcmp(last_part(keys[k].name), word) == 0 ? keys[k].name : moved;
+    for (int s = 0; s < SBP_COUNT(sections); s++)
+        sbp_nearest_offer(&nearest, sections[s]);
+    for (int k = 0; k < SBP_COUNT(keys); k++)
+        sbp_nearest_offer(&nearest, keys[k].name);
+    return SBP_BAD_INPUT(err, "unknown key %s; did you mean %s?", name,
+                         moved && nearest.distance > 2 ? moved : nearest.best);
+}

@@ -1,0 +1,23 @@
+/* The plan file, and the screen that sums it up. docs/plan-file.md describes the format. */
+#ifndef SBP_FORMATS_PLAN_FILE_H
+#define SBP_FORMATS_PLAN_FILE_H
+
+#include "formats/resolve.h"
+
+#define SBP_PLAN_FORMAT "sbp-plan"
+#define SBP_PLAN_VERSION 1
+
+extern const char *const sbp_station_keys[SBP_STATIONS];
+
+/* Whether the tensor has a layout of its own at this station. */
+bool sbp_plan_has_station(const sbp_plan *plan, int tensor, sbp_station station);
+
+void sbp_plan_write_json(FILE *out, const sbp_plan *plan);
+void sbp_plan_write_report(FILE *out, const sbp_plan *plan, sbp_arena *scratch);
+
+/* Applies a plan file's layouts and routes to the config's model, checking each. `name` is for
+ * messages, and `host` may be NULL. */
+sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, const sbp_config *config,
+                         const sbp_host *host, sbp_bytes text, const char *name, sbp_error *err);
+
+#endif

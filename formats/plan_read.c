@@ -1,0 +1,212 @@
+#include <string.h>
+
+#include "formats/plan_file.h"
+#include "libsbp/map.h"
+
+static const char stale[] = "the plan was made for another model or batch, so plan again";
+
+typedef struct {
+    sbp_plan *plan;
+    const sbp_graph *graph;
+    sbp_arena *scratch;
+    sbp_map prescribed;
+} reader;
+
+static sbp_status read_settled(sbp_settled *out, const sbp_value *root, sbp_arena *scratch,
+                               sbp_error *err)
+{
+    int64_t version = 0;
+    if (strcmp(sbp_value_get(root, "format")->text, SBP_PLAN_FORMAT) != 0 ||
+        !sbp_value_get(root, "ops")->kind)
+        return SBP_BAD_INPUT(err, "this is not a plan; make one with sbp plan CONFIG -o PLAN.json");
+    if (!sbp_integer_parse(&version, sbp_value_get(root, "version")->text) ||
+        version != SBP_PLAN_VERSION)
+        return SBP_BAD_INPUT(
+            err,
+            "the plan has version \"%s\", and this sbp reads version %d; upgrade sbp or plan again",
+            sbp_value_get(root, "version")->text, SBP_PLAN_VERSION);
+    if (strcmp(sbp_value_get(root, "stages")->text, "1") != 0)
+        return SBP_BAD_INPUT(err, "stages must be 1, since this version runs no pipelines");
+    sbp_setting accumulation = {sbp_key_find("train.accumulation"),
+                                .value = sbp_value_get(root, "accumulation"), .integer = 1};
+    SBP_TRY(
+        sbp_error_at("accumulation", sbp_setting_parse(&accumulation, scratch, NULL, err), err));
+    out->accumulation = accumulation.integer;
+    return sbp_mesh_parse(&out->mesh, sbp_value_flat(scratch, sbp_value_get(root, "mesh")), err);
+}
+
+static sbp_status read_layout(sbp_layout *out, const reader *r, int t, const sbp_value *value,
+                              sbp_error *err)
+{
+    sbp_layout layout;
+    SBP_TRY(sbp_layout_parse(&layout, sbp_value_flat(r->scratch, value), err));
+    return sbp_layout_adopt(out, &layout, &r->graph->tensors.at[t].shape, &r->plan->request.mesh,
+                            err);
+}
+
+static sbp_status read_op(const reader *r, int index, const sbp_value *entry, sbp_error *err)
+{
+    const sbp_op *op = &r->graph->ops.at[index];
+    const sbp_value *sides[2] = {sbp_value_get(entry, "inputs"), sbp_value_get(entry, "outputs")};
+    int inputs = op->rule->inputs;
+    if (strcmp(sbp_value_get(entry, "type")->text, op->def->name) != 0 ||
+        sides[0]->members.count != inputs || sides[1]->members.count != op->rule->operands - inputs)
+        return SBP_BAD_INPUT(err, "in the model this is a %s with %d inputs; %s", op->def->name,
+                             inputs, stale);
+    sbp_layout layout[SBP_MAX_OPERANDS];
+    sbp_text written = {0};
+    for (int o = 0; o < op->rule->operands; o++) {
+        const sbp_value *operand =
+            sides[o >= inputs]->members.at[o < inputs ? o : o - inputs].value;
+        SBP_TRY(read_layout(&layout[o], r, op->tensor[o], sbp_value_get(operand, "layout"), err));
+        sbp_text_add(&written, "%s%s",
+                     o == 0        ? ""
+                     : o == inputs ? " -> "
+                                   : ", ",
+                     sbp_layout_text(&layout[o]).text);
+        if (o >= inputs)
+            r->plan->found.layouts.tensor[op->tensor[o]][SBP_AT_SOURCE] = layout[o];
+    }
+    const sbp_menu *menu = r->plan->space->menu[index];
+    for (int s = 0; s < menu->signatures.count; s++) {
+        int o = 0;
+        while (o < op->rule->operands &&
+               sbp_layout_equal(&menu->signatures.at[s].layout[o], &layout[o]))
+            o++;
+        if (o == op->rule->operands) {
+            r->plan->found.layouts.op[index] = menu->signatures.at[s];
+            return SBP_OK;
+        }
+    }
+    return SBP_BAD_INPUT(
+        err, "%s is not a valid signature of %s for these shapes; `sbp signatures %s` lists them",
+        written.text, op->def->name, op->def->name);
+}
+
+/* Files a list's entries under their names, or a map's under their keys. */
+static sbp_status index_entries(sbp_map *index, const reader *r, const sbp_value *entries,
+                                sbp_error *err)
+{
+    for (int i = 0; i < entries->members.count; i++) {
+        const sbp_member *member = &entries->members.at[i];
+        const char *name = member->key ? member->key : sbp_value_get(member->value, "name")->text;
+        void **slot = sbp_map_slot(index, name, strlen(name));
+        if (sbp_graph_find(r->graph, name) < 0)
+            return SBP_BAD_INPUT(err, "the model has no \"%s\"; %s", name, stale);
+        if (*slot)
+            return SBP_BAD_INPUT(err, "%s is listed twice; keep one", name);
+        *slot = (void *)member->value;
+    }
+    return SBP_OK;
+}
+
+static sbp_status find_entry(const sbp_value **out, const sbp_map *index, const char *name,
+                             sbp_error *err)
+{
+    *out = sbp_map_find(index, name, strlen(name));
+    return *out ? SBP_OK : SBP_BAD_INPUT(err, "the model's %s is missing; %s", name, stale);
+}
+
+static sbp_status read_tensor(const reader *r, int t, const sbp_value *entry, sbp_error *err)
+{
+    const sbp_tensor *tensor = &r->graph->tensors.at[t];
+    sbp_layout *layout = r->plan->found.layouts.tensor[t];
+    sbp_shape shape;
+    SBP_TRY(
+        sbp_shape_parse(&shape, sbp_value_flat(r->scratch, sbp_value_get(entry, "shape")), err));
+    /* Another batch size or length is fine, as long as the signatures hold. */
+    if (tensor->kind == SBP_TENSOR_PARAMETER && !sbp_shape_equal(&shape, &tensor->shape))
+        return SBP_BAD_INPUT(err, "its shape is %s here and %s in the model; %s",
+                             sbp_shape_text(&shape).text, sbp_shape_text(&tensor->shape).text,
+                             stale);
+    for (int s = 0; s < SBP_STATIONS; s++) {
+        if (!sbp_plan_has_station(r->plan, t, (sbp_station)s)) {
+            layout[s] = layout[s ? s - 1 : 0];
+            continue;
+        }
+        const char *key = sbp_station_keys[s];
+        SBP_TRY(
+            sbp_error_at(key, read_layout(&layout[s], r, t, sbp_value_get(entry, key), err), err));
+        bool whole = s == SBP_AT_SOURCE || s == SBP_AT_STATE || tensor->dtype == SBP_INT32;
+        if (sbp_layout_axes(&layout[s], SBP_PARTIAL_MAX) ||
+            (whole && sbp_layout_is_partial(&layout[s])))
+            return SBP_BAD_INPUT(err, "%s cannot be %s; use S or B", key,
+                                 sbp_layout_text(&layout[s]).text);
+    }
+    return SBP_OK;
+}
+
+static sbp_status read_reshard(reader *r, const sbp_value *entry, sbp_error *err)
+{
+    const char *name = sbp_value_get(entry, "tensor")->text;
+    const sbp_value *steps = sbp_value_get(entry, "steps");
+    int t = sbp_graph_find(r->graph, name);
+    int purpose = 0;
+    while (sbp_purpose_names[purpose] &&
+           strcmp(sbp_purpose_names[purpose], sbp_value_get(entry, "purpose")->text) != 0)
+        purpose++;
+    if (t < 0 || purpose == SBP_PURPOSES)
+        return SBP_BAD_INPUT(err, "a reshard of \"%s\" has an unknown %s", name,
+                             t < 0 ? "tensor" : "purpose");
+    sbp_layout *stops = SBP_NEW(r->scratch, sbp_layout, steps->members.count + 1);
+    sbp_layout to;
+    SBP_TRY(read_layout(&stops[0], r, t, sbp_value_get(entry, "from"), err));
+    SBP_TRY(read_layout(&to, r, t, sbp_value_get(entry, "to"), err));
+    for (int s = 0; s < steps->members.count; s++)
+        SBP_TRY(read_layout(&stops[s + 1], r, t,
+                            sbp_value_get(steps->members.at[s].value, "layout"), err));
+    const sbp_space *space = r->plan->space;
+    const sbp_route *route = sbp_router_route_via(
+        purpose == SBP_FOR_REDUCE ? sbp_space_gradient_router(space, t) : space->router[t], stops,
+        steps->members.count + 1);
+    if (!route || !sbp_layout_equal(&route->to, &to))
+        return SBP_BAD_INPUT(err,
+                             "the steps of %s do not lead from %s to %s; remove that reshard, and "
+                             "its route will be found again",
+                             name, sbp_layout_text(&stops[0]).text, sbp_layout_text(&to).text);
+    sbp_prescribe_route(&r->prescribed, t, (sbp_purpose)purpose, route);
+    return SBP_OK;
+}
+
+static sbp_status read_layouts(reader *r, const sbp_value *root, sbp_error *err)
+{
+    const sbp_graph *graph = r->graph;
+    sbp_map ops = {.arena = r->scratch};
+    sbp_map tensors = {.arena = r->scratch};
+    const sbp_value *entry = NULL;
+    r->plan->found.layouts = sbp_layouts_new(r->plan->arena, graph);
+    SBP_TRY(index_entries(&ops, r, sbp_value_get(root, "ops"), err));
+    SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "parameters"), err));
+    SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "tensors"), err));
+    for (int o = 0; o < graph->ops.count; o++) {
+        SBP_TRY(find_entry(&entry, &ops, graph->ops.at[o].name, err));
+        SBP_TRY(sbp_error_at(graph->ops.at[o].name, read_op(r, o, entry, err), err));
+    }
+    for (int t = 0; t < graph->tensors.count; t++) {
+        SBP_TRY(find_entry(&entry, &tensors, graph->tensors.at[t].name, err));
+        SBP_TRY(sbp_error_at(graph->tensors.at[t].name, read_tensor(r, t, entry, err), err));
+    }
+    const sbp_value *reshards = sbp_value_get(root, "reshards");
+    for (int i = 0; i < reshards->members.count; i++)
+        SBP_TRY(sbp_error_at("reshards", read_reshard(r, reshards->members.at[i].value, err), err));
+    return SBP_OK;
+}
+
+sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, const sbp_config *config,
+                         const sbp_host *host, sbp_bytes text, const char *name, sbp_error *err)
+{
+    sbp_arena *scratch = sbp_arena_child(arena);
+    const sbp_value *root = NULL;
+    sbp_settled settled = {.name = name};
+    SBP_TRY(sbp_json_parse(&root, scratch, text, name, err));
+    SBP_TRY(sbp_error_at(name, read_settled(&settled, root, scratch, err), err));
+    SBP_TRY(sbp_resolve_plan(out, arena, config, NULL, host, &settled, err));
+    sbp_plan *plan = *out;
+    SBP_TRY(sbp_plan_prepare(plan, err));
+    reader r = {plan, plan->request.graph, scratch, {.arena = scratch}};
+    SBP_TRY(sbp_error_at(name, read_layouts(&r, root, err), err));
+    plan->schedule = sbp_schedule_of(plan->space, &plan->found.layouts, &r.prescribed);
+    plan->found.objective_ns = sbp_schedule_step_ns(&plan->schedule);
+    sbp_arena_free(scratch);
+    return sbp_plan_check_memory(plan, err);
+}

@@ -1,0 +1,172 @@
+#include <string.h>
+
+#include "formats/json_write.h"
+#include "formats/plan_file.h"
+
+const char *const sbp_station_keys[SBP_STATIONS] = {"layout", "kept", "hub", "gradient", "state"};
+
+bool sbp_plan_has_station(const sbp_plan *plan, int tensor, sbp_station station)
+{
+    const sbp_tensor_flow *flow = &plan->space->flow.tensor[tensor];
+    const bool has[SBP_STATIONS] = {
+        plan->request.graph->tensors.at[tensor].kind != SBP_TENSOR_ACTIVATION, flow->has_kept,
+        flow->has_hub, flow->is_trained, flow->is_trained};
+    return has[station];
+}
+
+static void write_summary(sbp_json *json, const sbp_plan *plan)
+{
+    const sbp_request *request = &plan->request;
+    int64_t mesh[SBP_MAX_AXES];
+    for (int a = 0; a < request->mesh.axes; a++)
+        mesh[a] = request->mesh.size[a];
+    sbp_json_string(json, "format", SBP_PLAN_FORMAT);
+    sbp_json_integer(json, "version", SBP_PLAN_VERSION);
+    sbp_json_integers(json, "mesh", mesh, request->mesh.axes);
+    sbp_json_integer(json, "stages", 1);
+    sbp_json_integer(json, "accumulation", request->accumulation);
+    sbp_json_integer(json, "parameter_count", sbp_graph_parameter_count(request->graph));
+    sbp_json_seconds(json, "step_seconds", sbp_schedule_step_ns(&plan->schedule));
+    sbp_json_seconds(json, "compute_seconds", plan->schedule.compute_ns);
+    sbp_json_seconds(json, "communication_seconds", plan->schedule.reshard_ns);
+    sbp_json_integer(json, "peak_bytes", plan->schedule.peak_bytes);
+    sbp_json_integer(json, "limit_bytes", sbp_cluster_usable_bytes(&request->cluster));
+    sbp_json_integer(json, "objective", plan->found.objective_ns);
+    sbp_json_integer(json, "lower_bound", plan->found.lower_bound_ns);
+}
+
+/* The parameters, or all other tensors. */
+static void write_tensors(sbp_json *json, const sbp_plan *plan, bool parameters)
+{
+    const sbp_graph *graph = plan->request.graph;
+    sbp_json_open(json, parameters ? "parameters" : "tensors", '{');
+    for (int t = 0; t < graph->tensors.count; t++) {
+        const sbp_tensor *tensor = &graph->tensors.at[t];
+        if ((tensor->kind == SBP_TENSOR_PARAMETER) != parameters)
+            continue;
+        sbp_json_open(json, tensor->name, '{');
+        sbp_json_integers(json, "shape", tensor->shape.extent, tensor->shape.dims);
+        for (int s = 0; s < SBP_STATIONS; s++)
+            if (sbp_plan_has_station(plan, t, (sbp_station)s))
+                sbp_json_layout(json, sbp_station_keys[s], &plan->found.layouts.tensor[t][s]);
+        if (parameters)
+            sbp_json_integer(json, "stage", 0);
+        sbp_json_close(json, '}');
+    }
+    sbp_json_close(json, '}');
+}
+
+static void write_op(sbp_json *json, const sbp_plan *plan, int index)
+{
+    const sbp_graph *graph = plan->request.graph;
+    const sbp_op *op = &graph->ops.at[index];
+    sbp_json_open(json, NULL, '{');
+    sbp_json_string(json, "name", op->name);
+    sbp_json_string(json, "type", op->def->name);
+    sbp_json_open(json, "inputs", '[');
+    for (int o = 0; o < op->rule->operands; o++) {
+        if (o == op->rule->inputs) {
+            sbp_json_close(json, ']');
+            sbp_json_open(json, "outputs", '[');
+        }
+        sbp_json_open(json, NULL, '{');
+        sbp_json_string(json, "tensor", graph->tensors.at[op->tensor[o]].name);
+        sbp_json_layout(json, "layout", &plan->found.layouts.op[index].layout[o]);
+        sbp_json_close(json, '}');
+    }
+    sbp_json_close(json, ']');
+    sbp_json_seconds(json, "seconds", plan->schedule.op_ns[index]);
+    sbp_json_close(json, '}');
+}
+
+static void write_step(sbp_json *json, const sbp_step *step)
+{
+    int64_t axes[SBP_MAX_AXES];
+    int count = 0;
+    for (int a = 0; a < step->to.axes; a++)
+        if (sbp_has(step->axes, a))
+            axes[count++] = a;
+    sbp_json_open(json, NULL, '{');
+    sbp_json_string(json, "collective", sbp_collective_name(step->collective));
+    sbp_json_integers(json, "axes", axes, count);
+    sbp_json_layout(json, "layout", &step->to);
+    sbp_json_integer(json, "bytes", step->bytes);
+    sbp_json_seconds(json, "seconds", step->ns);
+    sbp_json_close(json, '}');
+}
+
+static void write_move(sbp_json *json, const sbp_plan *plan, const sbp_move *move)
+{
+    sbp_json_open(json, NULL, '{');
+    sbp_json_string(json, "tensor", plan->request.graph->tensors.at[move->tensor].name);
+    sbp_json_string(json, "purpose", sbp_purpose_names[move->purpose]);
+    sbp_json_layout(json, "from", &move->route->from);
+    sbp_json_layout(json, "to", &move->route->to);
+    sbp_json_integer(json, "count", move->count);
+    sbp_json_open(json, "steps", '[');
+    for (int s = 0; s < move->route->steps.count; s++)
+        write_step(json, &move->route->steps.at[s]);
+    sbp_json_close(json, ']');
+    sbp_json_close(json, '}');
+}
+
+void sbp_plan_write_json(FILE *out, const sbp_plan *plan)
+{
+    sbp_json json = {.file = out, .broken_depth = 2};
+    sbp_json_open(&json, NULL, '{');
+    write_summary(&json, plan);
+    write_tensors(&json, plan, true);
+    write_tensors(&json, plan, false);
+    sbp_json_open(&json, "ops", '[');
+    for (int o = 0; o < plan->request.graph->ops.count; o++)
+        write_op(&json, plan, o);
+    sbp_json_close(&json, ']');
+    sbp_json_open(&json, "reshards", '[');
+    for (int m = 0; m < plan->schedule.moves.count; m++)
+        write_move(&json, plan, &plan->schedule.moves.at[m]);
+    sbp_json_close(&json, ']');
+    sbp_json_close(&json, '}');
+}
+
+static sbp_status write_plan(FILE *out, const sbp_plan *plan, sbp_format format, sbp_arena *scratch,
+                             sbp_error *err)
+{
+    if (format == SBP_FORMAT_JSON)
+        sbp_plan_write_json(out, plan);
+    else
+        sbp_plan_write_report(out, plan, scratch);
+    return sbp_file_finish(out, err);
+}
+
+sbp_status sbp_plan_write(FILE *out, const sbp_plan *plan, sbp_format format, sbp_error *err)
+{
+    sbp_arena *scratch = sbp_arena_create();
+    sbp_status status;
+    SBP_GUARD(status, scratch, err, write_plan(out, plan, format, scratch, err));
+    sbp_arena_free(scratch);
+    return status;
+}
+
+/* A refusal reads "cause; fix". */
+sbp_status sbp_findings_write(FILE *out, const sbp_error *refusal, sbp_error *err)
+{
+    sbp_error cause = *refusal;
+    char *fix = strstr(cause.message, "; ");
+    if (fix)
+        *fix = '\0';
+    sbp_json json = {.file = out, .broken_depth = 3};
+    sbp_json_open(&json, NULL, '{');
+    sbp_json_open(&json, "findings", '[');
+    sbp_json_open(&json, NULL, '{');
+    sbp_json_integer(&json, "count", 1);
+    sbp_json_string(&json, "verdict", "failure");
+    sbp_json_string(&json, "cause", cause.message);
+    sbp_json_open(&json, "fixes", '[');
+    if (fix)
+        sbp_json_string(&json, NULL, fix + 2);
+    sbp_json_close(&json, ']');
+    sbp_json_close(&json, '}');
+    sbp_json_close(&json, ']');
+    sbp_json_close(&json, '}');
+    return sbp_file_finish(out, err);
+}

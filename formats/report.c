@@ -1,0 +1,287 @@
+/* The one screen that `sbp plan` prints. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "formats/fold.h"
+#include "formats/plan_file.h"
+
+enum { WIDTH = 100, MOST_LAYOUTS = 6, MOST_LINES_EACH = 2, MOST_RESHARDS = 5 };
+
+typedef struct {
+    FILE *out;
+    const sbp_plan *plan;
+    sbp_arena *arena;
+    sbp_map texts; /* interned */
+} report;
+
+static const char *intern(report *r, const char *text)
+{
+    return sbp_intern(&r->texts, text, strlen(text) + 1);
+}
+
+static double percent(int64_t part, int64_t whole)
+{
+    return whole ? 100.0 * (double)part / (double)whole : 0;
+}
+
+static void write_heading(const report *r)
+{
+    const sbp_request *request = &r->plan->request;
+    const sbp_graph *graph = request->graph;
+    const sbp_cluster *cluster = &request->cluster;
+    int64_t samples = sbp_plan_samples(r->plan);
+    fprintf(r->out, "%s, %s parameters", r->plan->model,
+            sbp_count_text(sbp_graph_parameter_count(graph)).text);
+    for (int t = 0; t < graph->tensors.count; t++)
+        if (graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER) {
+            fprintf(r->out, " in %s", sbp_dtype_name(graph->tensors.at[t].dtype));
+            break;
+        }
+    if (samples)
+        fprintf(r->out, "; %" PRId64 " micro-batch%s of %" PRId64, request->accumulation,
+                request->accumulation == 1 ? "" : "es", samples);
+    fprintf(r->out, "\nmesh %s on ", sbp_mesh_text(&request->mesh).text);
+    if (cluster->levels == 2)
+        fprintf(r->out, "%d node%s of %d", cluster->level[0].size,
+                cluster->level[0].size == 1 ? "" : "s", cluster->level[1].size);
+    else
+        fprintf(r->out, "%d", sbp_cluster_devices(cluster));
+    fprintf(r->out, " %s", cluster->device.name);
+    if (r->plan->rivals.count)
+        fprintf(r->out, "; strategy %s", sbp_strategy_names[request->strategy]);
+    fputs("\n\n", r->out);
+}
+
+static void write_gap(const report *r)
+{
+    const sbp_plan *plan = r->plan;
+    const sbp_found *found = &plan->found;
+    const char *scope = plan->request.strategy != SBP_STRATEGY_AUTO ? "within this strategy"
+                        : plan->request.constraints.count ? "for this mesh, micro-batch and pins"
+                                                          : "for this mesh and micro-batch";
+    if (found->objective_ns == found->lower_bound_ns)
+        fprintf(r->out, "Gap      0%%: proved optimal %s\n", scope);
+    else
+        fprintf(r->out, "Gap      at most %.2g%% above the best %s (lower bound %s)\n",
+                percent(found->objective_ns - found->lower_bound_ns, found->lower_bound_ns), scope,
+                sbp_duration_text((double)found->lower_bound_ns).text);
+    if (plan->winner != plan->request.strategy)
+        fprintf(r->out,
+                "         this is the %s plan: the search found none that is faster and fits\n",
+                sbp_strategy_names[plan->winner]);
+}
+
+static void write_totals(const report *r)
+{
+    const sbp_schedule *schedule = &r->plan->schedule;
+    int64_t step = sbp_schedule_step_ns(schedule);
+    int64_t limit = sbp_cluster_usable_bytes(&r->plan->request.cluster);
+    int64_t samples = sbp_plan_samples(r->plan) * r->plan->request.accumulation;
+    fprintf(
+        r->out, "Step     %s = compute %s + communication %s (%.0f%%)",
+        sbp_duration_text((double)step).text, sbp_duration_text((double)schedule->compute_ns).text,
+        sbp_duration_text((double)schedule->reshard_ns).text, percent(schedule->reshard_ns, step));
+    if (samples && step) {
+        double rate = (double)samples * 1e9 / (double)step;
+        fprintf(r->out, "; %.*f samples/s", rate < 100 ? 2 : 0, rate);
+    }
+    fprintf(r->out, "\nMemory   %s a device, of %s usable (%.0f%%)\n         %s\n",
+            sbp_bytes_text(schedule->peak_bytes).text, sbp_bytes_text(limit).text,
+            percent(schedule->peak_bytes, limit), sbp_memory_uses_text(schedule).text);
+    if (r->plan->rivals.count)
+        write_gap(r);
+}
+
+/* Things that share a line of a table, the heaviest first. */
+typedef struct {
+    const void *key;
+    int first; /* of its members */
+    int64_t weight, count;
+} group;
+
+typedef SBP_LIST(group) groups;
+
+static int by_weight(const void *left, const void *right)
+{
+    const group *a = left;
+    const group *b = right;
+    return a->weight != b->weight ? (a->weight < b->weight ? 1 : -1) : a->first - b->first;
+}
+
+static groups group_by(const report *r, const void *const *keys, const int64_t *weights, int count)
+{
+    groups found = {0};
+    sbp_map places = {.arena = r->arena};
+    for (int i = 0; i < count; i++) {
+        void **place = sbp_map_slot(&places, &keys[i], sizeof keys[i]);
+        if (!*place) {
+            *place = sbp_copy(r->arena, &found.count, sizeof found.count);
+            *SBP_PUSH(r->arena, found) = (group){.key = keys[i], .first = i};
+        }
+        group *g = &found.at[*(int *)*place];
+        g->weight += weights[i];
+        g->count++;
+    }
+    if (found.count)
+        qsort(found.at, (size_t)found.count, sizeof *found.at, by_weight);
+    return found;
+}
+
+typedef struct {
+    const char **name;
+    const void **label;
+    int64_t *elements;
+    int count;
+} tensor_list;
+
+/* The globs of the tensors that have `label`, the largest first, wrapped after column `indent`. */
+static void write_globs(report *r, const tensor_list *list, const char **globs, const void *label,
+                        int indent)
+{
+    const void **keys = SBP_NEW(r->arena, const void *, list->count);
+    int64_t *weights = SBP_NEW(r->arena, int64_t, list->count);
+    int count = 0;
+    for (int i = 0; i < list->count; i++)
+        if (list->label[i] == label) {
+            keys[count] = intern(r, globs[i]);
+            weights[count++] = list->elements[i];
+        }
+    groups found = group_by(r, keys, weights, count);
+    for (int g = 0, column = indent, lines = 1; g < found.count; g++) {
+        const char *glob = found.at[g].key;
+        int room = WIDTH -
+                   (lines == MOST_LINES_EACH && g + 1 < found.count ? (int)sizeof " +999 more" : 0);
+        if (g > 0 && column + 1 + (int)strlen(glob) > room) {
+            if (lines++ == MOST_LINES_EACH) {
+                fprintf(r->out, " +%d more", count);
+                break;
+            }
+            column = fprintf(r->out, "\n%*s", indent, "") - 1;
+        }
+        column += fprintf(r->out, " %s", glob);
+        count -= (int)found.at[g].count;
+    }
+    fputc('\n', r->out);
+}
+
+static void write_layouts(report *r, const char *title, sbp_tensor_kind kind, sbp_station station)
+{
+    const sbp_graph *graph = r->plan->request.graph;
+    int most = graph->tensors.count;
+    tensor_list list = {SBP_NEW(r->arena, const char *, most),
+                        SBP_NEW(r->arena, const void *, most), SBP_NEW(r->arena, int64_t, most), 0};
+    int width = 0;
+    for (int t = 0; t < most; t++) {
+        const sbp_tensor *tensor = &graph->tensors.at[t];
+        if (tensor->kind != kind ||
+            (tensor->op >= 0 && tensor->operand != graph->ops.at[tensor->op].rule->inputs))
+            continue;
+        sbp_text layout = sbp_layout_text(&r->plan->found.layouts.tensor[t][station]);
+        width = (int)sbp_max(width, (int64_t)strlen(layout.text));
+        list.name[list.count] = tensor->name;
+        list.label[list.count] = intern(r, layout.text);
+        list.elements[list.count++] = sbp_shape_elements(&tensor->shape);
+    }
+    const char **globs = sbp_fold_names(r->arena, list.name, list.label, list.count);
+    groups found = group_by(r, list.label, list.elements, list.count);
+    if (found.count)
+        fprintf(r->out, "\n%s\n", title);
+    for (int g = 0, left = list.count; g < found.count; left -= (int)found.at[g++].count) {
+        if (g == MOST_LAYOUTS) {
+            fprintf(r->out, "  and %d in %d other layouts; --json lists all\n", left,
+                    found.count - g);
+            break;
+        }
+        int indent = fprintf(r->out, "  %-*s %4" PRId64 " ", width, (const char *)found.at[g].key,
+                             found.at[g].count);
+        if (found.count == 1)
+            fputs(" all\n", r->out);
+        else
+            write_globs(r, &list, globs, found.at[g].key, indent);
+    }
+}
+
+static sbp_text route_text(const sbp_route *route)
+{
+    sbp_text text = {0};
+    sbp_text_add(&text, "%s -> %s by", sbp_layout_text(&route->from).text,
+                 sbp_layout_text(&route->to).text);
+    for (int s = 0; s < route->steps.count; s++) {
+        const sbp_step *step = &route->steps.at[s];
+        sbp_text_add(&text, "%s %s", s ? "," : "", sbp_collective_name(step->collective));
+        for (int a = 0, listed = 0; a < route->mesh.axes; a++)
+            if (sbp_has(step->axes, a))
+                sbp_text_add(&text, "%s%d", listed++ ? "," : "[", a);
+        sbp_text_add(&text, "]");
+    }
+    return text;
+}
+
+/* Reshards of the same shape, route and purpose make one entry. */
+static void write_reshards(report *r)
+{
+    static const char *const purposes[SBP_PURPOSES] = {"", "for backward, ", "gradient of ",
+                                                       "summed gradient of ", "updated "};
+    const sbp_schedule *schedule = &r->plan->schedule;
+    const sbp_tensor *tensors = r->plan->request.graph->tensors.at;
+    const void **keys = SBP_NEW(r->arena, const void *, schedule->moves.count);
+    int64_t *ns = SBP_NEW(r->arena, int64_t, schedule->moves.count);
+    for (int m = 0; m < schedule->moves.count; m++) {
+        const sbp_move *move = &schedule->moves.at[m];
+        keys[m] = intern(r, sbp_print(r->arena, "%d%s%s", move->purpose,
+                                      sbp_shape_text(&move->route->shape).text,
+                                      route_text(move->route).text));
+        ns[m] = move->route->ns * move->count;
+    }
+    groups found = group_by(r, keys, ns, schedule->moves.count);
+    if (found.count)
+        fputs("\nCostliest reshards, a step (mesh axes in brackets)\n", r->out);
+    for (int g = 0; g < found.count && g < MOST_RESHARDS; g++) {
+        const group *same = &found.at[g];
+        const sbp_move *move = &schedule->moves.at[same->first];
+        fprintf(r->out, "  %8s  %" PRId64 " x %s %s\n            %s%s",
+                sbp_duration_text((double)same->weight).text, same->count * move->count,
+                sbp_shape_text(&move->route->shape).text, route_text(move->route).text,
+                purposes[move->purpose], tensors[move->tensor].name);
+        if (same->count > 1)
+            fprintf(r->out, " and %" PRId64 " like it", same->count - 1);
+        fputc('\n', r->out);
+    }
+}
+
+static void write_rivals(const report *r)
+{
+    const sbp_plan *plan = r->plan;
+    if (plan->rivals.count)
+        fprintf(r->out, "\nHand strategies on this mesh%s\n",
+                plan->request.constraints.count ? ", with the same pins" : "");
+    for (int i = 0; i < plan->rivals.count; i++) {
+        const sbp_rival *rival = &plan->rivals.at[i];
+        fprintf(r->out, "  %-9s", sbp_strategy_names[rival->strategy]);
+        if (rival->refusal) {
+            fprintf(r->out, " no plan: %s\n", rival->refusal);
+            continue;
+        }
+        fprintf(r->out, "%8s  %5.2fx this plan's time  %9s%s\n",
+                sbp_duration_text((double)rival->step_ns).text,
+                percent(rival->step_ns, sbp_schedule_step_ns(&plan->schedule)) / 100,
+                sbp_bytes_text(rival->peak_bytes).text,
+                rival->peak_bytes > sbp_cluster_usable_bytes(&plan->request.cluster)
+                    ? "  does not fit"
+                    : "");
+    }
+}
+
+void sbp_plan_write_report(FILE *out, const sbp_plan *plan, sbp_arena *scratch)
+{
+    report r = {out, plan, scratch, {.arena = scratch}};
+    write_heading(&r);
+    write_totals(&r);
+    write_layouts(&r, "Parameters are stored as", SBP_TENSOR_PARAMETER, SBP_AT_SOURCE);
+    if (plan->request.graph->loss >= 0)
+        write_layouts(&r, "Their optimizer state is", SBP_TENSOR_PARAMETER, SBP_AT_STATE);
+    write_layouts(&r, "Activations are produced as", SBP_TENSOR_ACTIVATION, SBP_AT_SOURCE);
+    write_reshards(&r);
+    write_rivals(&r);
+}

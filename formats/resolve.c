@@ -1,0 +1,164 @@
+#include "formats/resolve.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "formats/batch.h"
+
+enum { ASSUMED_LENGTH = 512, ASSUMED_SAMPLES_A_DEVICE = 8 };
+
+void sbp_plan_warn(sbp_plan *plan, const char *line)
+{
+    plan->warnings = sbp_print(plan->arena, "%s%s\n", plan->warnings, line);
+}
+
+/* One of the batch's sizes: the batch file's (if not 0), else the key's, else `assumed`. */
+static int64_t read_size(sbp_plan *plan, const sbp_config *config, const char *key, int64_t fixed,
+                         int64_t assumed)
+{
+    const sbp_setting *given = sbp_config_get(config, key);
+    if (fixed && given && given->integer != fixed)
+        sbp_plan_warn(plan,
+                      sbp_print(plan->arena, "%s: %s is ignored: data.batch makes it %" PRId64,
+                                given->where, key, fixed));
+    if (!fixed && !given && assumed)
+        sbp_plan_warn(plan,
+                      sbp_print(plan->arena, "%s is not set; assuming %" PRId64, key, assumed));
+    return fixed ? fixed : given ? given->integer : assumed;
+}
+
+static sbp_status read_batch(sbp_t5_batch *out, sbp_plan *plan, const sbp_config *config,
+                             const char *accumulation_where, sbp_error *err)
+{
+    const sbp_setting *file = sbp_config_get(config, "data.batch");
+    const sbp_request *request = &plan->request;
+    sbp_t5_batch fixed = {0};
+    if (file)
+        SBP_TRY(sbp_error_at(file->where, sbp_batch_measure(&fixed, plan->arena, file->text, err),
+                             err));
+    int64_t samples = read_size(plan, config, "train.global_batch", fixed.samples,
+                                request->accumulation * ASSUMED_SAMPLES_A_DEVICE *
+                                    sbp_mesh_devices(&request->mesh));
+    out->source_length =
+        read_size(plan, config, "train.sequence_length", fixed.source_length, ASSUMED_LENGTH);
+    out->target_length = read_size(plan, config, "train.target_length", fixed.target_length, 0);
+    if (!out->target_length)
+        out->target_length = sbp_t5_target_length(out->source_length);
+    if (samples % request->accumulation != 0)
+        return SBP_BAD_INPUT(err,
+                             "%s: %" PRId64 " samples do not make %" PRId64
+                             " equal micro-batches; set train.accumulation to %s",
+                             accumulation_where, samples, request->accumulation,
+                             sbp_divisors_text(samples, 1).text);
+    out->samples = samples / request->accumulation;
+    return SBP_OK;
+}
+
+static sbp_status build_model(sbp_plan *plan, const sbp_config *config, sbp_dtype precision,
+                              const char *accumulation_where, sbp_error *err)
+{
+    sbp_t5 model;
+    sbp_t5_batch batch = {.precision = precision};
+    sbp_graph *graph = NULL;
+    SBP_TRY(sbp_resolve_t5(&model, config, err));
+    SBP_TRY(read_batch(&batch, plan, config, accumulation_where, err));
+    SBP_TRY(
+        sbp_error_at(config->name, sbp_t5_build(&graph, plan->arena, &model, &batch, err), err));
+    plan->request.graph = graph;
+    plan->model = sbp_config_get(config, "model.model_type")->text;
+
+    const sbp_setting *named = sbp_config_get(config, "model.architectures");
+    if (named && !strstr(named->text, "ForConditionalGeneration") &&
+        !strstr(named->text, "WithLMHead"))
+        sbp_plan_warn(plan, sbp_print(plan->arena,
+                                      "%s: architectures is %s, and this plan is for the whole "
+                                      "pretraining model: encoder, decoder and output head",
+                                      named->where, named->text));
+    return SBP_OK;
+}
+
+static void constrain(sbp_plan *plan, const char *glob, const sbp_setting *setting)
+{
+    *SBP_PUSH(plan->arena, plan->request.constraints) = (sbp_constraint){
+        sbp_print(plan->arena, "%s", glob), sbp_print(plan->arena, "%s", setting->where),
+        setting->key->type == SBP_KEY_GLOBS, setting->layout};
+}
+
+static sbp_status read_parallel(sbp_plan *plan, const sbp_config *config, sbp_error *err)
+{
+    sbp_request *request = &plan->request;
+    request->strategy =
+        (sbp_strategy)sbp_config_integer(config, "parallel.strategy", SBP_STRATEGY_AUTO);
+    request->strategy_where = sbp_print(
+        plan->arena, "%s: strategy %s on mesh %s", sbp_config_where(config, "parallel.strategy"),
+        sbp_strategy_names[request->strategy], sbp_mesh_text(&request->mesh).text);
+    request->seed = (uint64_t)sbp_config_integer(config, "parallel.seed", 0);
+    for (int i = 0; i < config->settings.count; i++) {
+        const sbp_setting *pin = &config->settings.at[i];
+        if (pin->key->type == SBP_KEY_PINS && pin->is_unset)
+            request->constraints.count = 0;
+        else if (pin->key->type == SBP_KEY_PINS)
+            constrain(plan, pin->text, pin);
+    }
+    if (request->constraints.count && !sbp_config_get(config, "parallel.mesh"))
+        return SBP_BAD_INPUT(
+            err, "%s: a pin needs a given mesh; set parallel.mesh, as in --set parallel.mesh=%s",
+            request->constraints.at[0].where, sbp_mesh_text(&request->mesh).text);
+    const sbp_setting *globs = sbp_config_get(config, "parallel.no_reshard");
+    if (globs && globs->value->kind == SBP_VALUE_SCALAR)
+        constrain(plan, globs->text, globs);
+    for (int i = 0; globs && i < globs->value->members.count; i++)
+        constrain(plan, globs->value->members.at[i].value->text, globs);
+    return SBP_OK;
+}
+
+sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_config *config,
+                            const sbp_graph *graph, const sbp_host *host,
+                            const sbp_settled *settled, sbp_error *err)
+{
+    sbp_plan *plan = *out = SBP_NEW(arena, sbp_plan, 1);
+    sbp_request *request = &plan->request;
+    *plan = (sbp_plan){arena, .model = "graph", .warnings = ""};
+    SBP_TRY(sbp_config_check_supported(config, host != NULL, err));
+
+    const sbp_setting *given = sbp_config_get(config, "parallel.mesh");
+    const sbp_mesh *mesh = settled ? &settled->mesh : given ? &given->mesh : NULL;
+    sbp_dtype precision;
+    request->mesh_where =
+        sbp_print(arena, "%s", settled ? settled->name : sbp_config_where(config, "parallel.mesh"));
+    SBP_TRY(sbp_resolve_cluster(&request->cluster, &precision, config, host, mesh,
+                                request->mesh_where, err));
+    request->mesh = mesh ? *mesh : (sbp_mesh){1, {sbp_cluster_devices(&request->cluster)}};
+    request->accumulation =
+        settled ? settled->accumulation : sbp_config_integer(config, "train.accumulation", 1);
+
+    if (graph) {
+        SBP_TRY(sbp_graph_check(graph, err));
+        request->graph = sbp_graph_copy(arena, graph);
+    } else {
+        SBP_TRY(build_model(
+            plan, config, precision,
+            settled ? settled->name : sbp_config_where(config, "train.accumulation"), err));
+    }
+    return settled ? SBP_OK : read_parallel(plan, config, err);
+}
+
+static sbp_status make_plan(sbp_plan **out, sbp_arena *arena, const sbp_config *config,
+                            const sbp_graph *graph, sbp_error *err)
+{
+    SBP_TRY(sbp_resolve_plan(out, arena, config, graph, NULL, NULL, err));
+    return sbp_plan_search(*out, err);
+}
+
+sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_graph *graph,
+                           sbp_error *err)
+{
+    sbp_arena *arena = sbp_arena_create();
+    sbp_status status;
+    SBP_GUARD(status, arena, err, make_plan(out, arena, config, graph, err));
+    if (status != SBP_OK) {
+        sbp_arena_free(arena);
+        *out = NULL;
+    }
+    return status;
+}

@@ -1,0 +1,148 @@
+#include <inttypes.h>
+#include <string.h>
+
+#include "formats/resolve.h"
+
+/* A map of rates starts from a named preset, if there is one. Otherwise it must be complete, and
+ * only latencies come from a preset. */
+static sbp_status read_device(sbp_preset *out, const sbp_config *config, const sbp_host *host,
+                              sbp_error *err)
+{
+    static const char *const needed[] = {"cluster.device.fp32_flops",
+                                         "cluster.device.memory_bandwidth",
+                                         "cluster.device.link_bandwidth", "cluster.memory"};
+    const sbp_setting *named = sbp_config_get(config, "cluster.device");
+    const sbp_setting *own = NULL;
+    for (int k = 0; sbp_key_at(k) && !own; k++)
+        if (strstr(sbp_key_at(k)->name, "cluster.device."))
+            own = sbp_config_get(config, sbp_key_at(k)->name);
+    if (!host && !named && !own)
+        return SBP_BAD_INPUT(err,
+                             "%s: cluster.device is missing; name the device to plan for, as in "
+                             "--set cluster.device=a100-80gb",
+                             config->name);
+    for (int k = 0; k < SBP_COUNT(needed) && !host && !named; k++)
+        if (!sbp_config_get(config, needed[k]))
+            return SBP_BAD_INPUT(err, "%s: a device of your own also needs %s", own->where,
+                                 needed[k]);
+
+    *out = *sbp_preset_find(host ? "cpu" : named ? named->text : "a100-80gb");
+    sbp_device_rates *rates = &out->rates;
+    rates->fp32_flops = sbp_config_number(config, needed[0], rates->fp32_flops);
+    if (!host && !named) {
+        rates->name = "custom";
+        rates->half_flops = rates->fp32_flops;
+        out->reserved_bytes = 0;
+        out->precision = sbp_config_get(config, "cluster.device.half_flops") ? SBP_BF16 : SBP_FP32;
+    }
+    rates->half_flops = sbp_config_number(config, "cluster.device.half_flops", rates->half_flops);
+    rates->memory_bytes_per_s = sbp_config_number(config, needed[1], rates->memory_bytes_per_s);
+    rates->launch_s = sbp_config_number(config, "cluster.device.launch_latency", rates->launch_s);
+    out->link.bytes_per_s = sbp_config_number(config, needed[2], out->link.bytes_per_s);
+    out->link.latency_s =
+        sbp_config_number(config, "cluster.device.link_latency", out->link.latency_s);
+    if (host)
+        out->memory_bytes = host->memory_bytes;
+    return SBP_OK;
+}
+
+/* Fills in whichever of the two counts is 0. */
+static void complete_counts(int64_t *nodes, int64_t *per_node, const sbp_preset *preset,
+                            const sbp_host *host, const sbp_mesh *mesh)
+{
+    int64_t devices = host   ? (int64_t)host->nodes * host->ranks_per_node
+                      : mesh ? sbp_mesh_devices(mesh)
+                             : 0;
+    int64_t usual = host ? host->ranks_per_node : preset->link.size;
+    if (!*per_node && *nodes)
+        *per_node = devices ? sbp_max(1, devices / *nodes) : usual;
+    if (!*per_node)
+        for (*per_node = devices ? usual : 1; devices % *per_node != 0;)
+            --*per_node;
+    if (!*nodes)
+        *nodes = sbp_max(1, devices / *per_node);
+}
+
+static sbp_status read_levels(sbp_cluster *out, const sbp_config *config, const sbp_preset *preset,
+                              const sbp_host *host, const sbp_mesh *mesh, sbp_error *err)
+{
+    const sbp_setting *levels = sbp_config_get(config, "cluster.levels");
+    const sbp_setting *network = sbp_config_get(config, "cluster.network");
+    int64_t nodes = sbp_config_integer(config, "cluster.nodes", 0);
+    int64_t per_node = sbp_config_integer(config, "cluster.devices_per_node", 0);
+    if (levels && (nodes || per_node || network))
+        return SBP_BAD_INPUT(
+            err,
+            "%s: cluster.levels describes the whole cluster; remove it, or remove nodes, "
+            "devices_per_node and network",
+            levels->where);
+    complete_counts(&nodes, &per_node, preset, host, mesh);
+    if (nodes * per_node > SBP_MAX_DEVICES)
+        return SBP_BAD_INPUT(err, "%s: a cluster has at most %d devices",
+                             sbp_config_where(config, "cluster.nodes"), SBP_MAX_DEVICES);
+    *out = sbp_cluster_of(preset, (int)nodes, (int)per_node);
+    if (network)
+        out->level[0].bytes_per_s = network->number[0] * SBP_NETWORK_EFFICIENCY;
+    if (levels) {
+        out->levels = (int)levels->integer;
+        memcpy(out->level, levels->level, sizeof out->level);
+    }
+    return SBP_OK;
+}
+
+static sbp_status check_counts(const sbp_cluster *cluster, const sbp_config *config,
+                               const sbp_host *host, const sbp_mesh *mesh, const char *mesh_where,
+                               sbp_error *err)
+{
+    int devices = sbp_cluster_devices(cluster);
+    int ranks = host ? host->nodes * host->ranks_per_node : devices;
+    int wanted = mesh ? sbp_mesh_devices(mesh) : ranks;
+    if (host && wanted != ranks)
+        return SBP_BAD_INPUT(err,
+                             "%s: mesh %s needs %d rank%s, and this run has %d; start it with "
+                             "mpirun -n %d, or change the mesh",
+                             mesh_where, sbp_mesh_text(mesh).text, wanted, wanted == 1 ? "" : "s",
+                             ranks, wanted);
+    if (devices != ranks)
+        return SBP_BAD_INPUT(err,
+                             "%s: the cluster has %d devices, and this run has %d rank%s; start it "
+                             "with mpirun -n %d, "
+                             "or leave the cluster's size out",
+                             config->name, devices, ranks, ranks == 1 ? "" : "s", devices);
+    if (wanted != devices)
+        return SBP_BAD_INPUT(err,
+                             "%s: mesh %s has %d devices, and the cluster has %d; make the mesh's "
+                             "sizes multiply to %d%s, "
+                             "or change cluster.nodes and cluster.devices_per_node",
+                             mesh_where, sbp_mesh_text(mesh).text, wanted, devices, devices,
+                             devices % wanted == 0 ? " (this version has no pipeline stages)" : "");
+    return SBP_OK;
+}
+
+sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp_config *config,
+                               const sbp_host *host, const sbp_mesh *mesh, const char *mesh_where,
+                               sbp_error *err)
+{
+    sbp_preset preset;
+    SBP_TRY(read_device(&preset, config, host, err));
+    SBP_TRY(read_levels(out, config, &preset, host, mesh, err));
+    SBP_TRY(check_counts(out, config, host, mesh, mesh_where, err));
+    out->memory_bytes =
+        (int64_t)sbp_config_number(config, "cluster.memory", (double)out->memory_bytes);
+    out->reserved_bytes =
+        (int64_t)sbp_config_number(config, "cluster.reserved", (double)out->reserved_bytes);
+    if (out->reserved_bytes >= out->memory_bytes)
+        return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                        "%s: no plan fits: %s of memory leaves nothing once %s is reserved; "
+                        "raise cluster.memory or lower cluster.reserved",
+                        sbp_config_where(config, "cluster.memory"),
+                        sbp_bytes_text(out->memory_bytes).text,
+                        sbp_bytes_text(out->reserved_bytes).text);
+
+    *precision = (sbp_dtype)sbp_config_integer(config, "train.precision", preset.precision);
+    if ((host && *precision != SBP_FP32) || (preset.lacks_bf16 && *precision == SBP_BF16))
+        return SBP_BAD_INPUT(err, "%s: %s cannot train in %s; use train.precision: %s",
+                             sbp_config_where(config, "train.precision"), preset.rates.name,
+                             sbp_dtype_name(*precision), sbp_dtype_name(preset.precision));
+    return SBP_OK;
+}

@@ -1,0 +1,72 @@
+#include <string.h>
+
+#include "formats/resolve.h"
+
+/* The op for one of transformers' activation names. */
+static const char *activation(const char *name)
+{
+    return strcmp(name, "swish") == 0               ? "silu"
+           : strcmp(name, "gelu_pytorch_tanh") == 0 ? "gelu_new"
+                                                    : name;
+}
+
+/* A saved config.json repeats what follows from some keys. When such a key is overridden, what the
+ * file derived from its old value no longer holds. */
+static const sbp_setting *derived(const sbp_config *config, const char *key, const char *source)
+{
+    return (sbp_config_get_own(config, source) ? sbp_config_get_own : sbp_config_get)(config, key);
+}
+
+static void read_feed_forward(sbp_t5 *t5, const sbp_config *config)
+{
+    static const char gated[] = "gated-";
+    const sbp_setting *projection = sbp_config_get(config, "model.feed_forward_proj");
+    if (projection) {
+        const char *text = projection->text;
+        t5->is_gated_act = strncmp(text, gated, strlen(gated)) == 0;
+        /* "gated-gelu" has always meant the tanh approximation. */
+        t5->dense_act_fn = strcmp(text, "gated-gelu") == 0
+                               ? "gelu_new"
+                               : activation(text + (t5->is_gated_act ? strlen(gated) : 0));
+    }
+    const sbp_setting *function = derived(config, "model.dense_act_fn", "model.feed_forward_proj");
+    const sbp_setting *is_gated = derived(config, "model.is_gated_act", "model.feed_forward_proj");
+    if (function)
+        t5->dense_act_fn = activation(function->text);
+    if (is_gated)
+        t5->is_gated_act = is_gated->integer;
+}
+
+sbp_status sbp_resolve_t5(sbp_t5 *out, const sbp_config *config, sbp_error *err)
+{
+    const sbp_setting *type = sbp_config_get(config, "model.model_type");
+    if (!type)
+        return SBP_BAD_INPUT(err,
+                             "%s: the model is missing; set model.model_type to t5 or mt5, or "
+                             "model.from to a Hugging Face folder",
+                             config->name);
+    sbp_t5 t5 = sbp_t5_defaults(strcmp(type->text, "mt5") == 0);
+#define READ(as, field) (t5.field = sbp_config_##as(config, "model." #field, t5.field))
+    READ(integer, vocab_size);
+    READ(integer, d_model);
+    READ(integer, d_kv);
+    READ(integer, d_ff);
+    READ(integer, num_heads);
+    t5.num_decoder_layers = READ(integer, num_layers);
+    READ(integer, num_decoder_layers);
+    READ(integer, relative_attention_num_buckets);
+    READ(integer, relative_attention_max_distance);
+    t5.decoder_start_token_id = READ(integer, pad_token_id);
+    READ(integer, decoder_start_token_id);
+    READ(number, dropout_rate);
+    READ(number, layer_norm_epsilon);
+    READ(number, initializer_factor);
+    READ(integer, tie_word_embeddings);
+#undef READ
+    const sbp_setting *scale =
+        derived(config, "model.scale_decoder_outputs", "model.tie_word_embeddings");
+    t5.scale_decoder_outputs = scale ? scale->integer : t5.tie_word_embeddings;
+    read_feed_forward(&t5, config);
+    *out = t5;
+    return SBP_OK;
+}

@@ -1,0 +1,150 @@
+/* The format: the header's length as 8 little-endian bytes; the header, a JSON map from names to
+ * {dtype, shape, data_offsets}; then the data, row-major and little-endian. */
+#include "formats/safetensors.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "formats/quantity.h"
+#include "formats/value.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "stored numbers are read as they lie");
+
+typedef struct sbp_stored_type {
+    const char *name;
+    int64_t size_bytes;
+    bool is_integer;
+    double (*read)(const unsigned char *bytes);
+} stored_type;
+
+#define READER(name, type)                                                                         \
+    static double name(const unsigned char *bytes)                                                 \
+    {                                                                                              \
+        type value;                                                                                \
+        memcpy(&value, bytes, sizeof value);                                                       \
+        return (double)value;                                                                      \
+    }
+
+READER(read_f64, double)
+READER(read_f32, float)
+READER(read_i64, int64_t)
+READER(read_i32, int32_t)
+READER(read_i16, int16_t)
+READER(read_i8, int8_t)
+READER(read_u32, uint32_t)
+READER(read_u16, uint16_t)
+READER(read_u8, uint8_t)
+
+static double read_bf16(const unsigned char *bytes)
+{
+    return read_f32((const unsigned char[]){0, 0, bytes[0], bytes[1]});
+}
+
+static double read_f16(const unsigned char *bytes)
+{
+    int exponent = bytes[1] >> 2 & 31;
+    int fraction = (bytes[1] & 3) << 8 | bytes[0];
+    double size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                  : exponent     ? ldexp(1024 + fraction, exponent - 25)
+                                 : ldexp(fraction, -24);
+    return bytes[1] >> 7 ? -size : size;
+}
+
+static const stored_type types[] = {
+    {"F64", 8, false, read_f64},   {"F32", 4, false, read_f32}, {"F16", 2, false, read_f16},
+    {"BF16", 2, false, read_bf16}, {"I64", 8, true, read_i64},  {"I32", 4, true, read_i32},
+    {"I16", 2, true, read_i16},    {"I8", 1, true, read_i8},    {"U32", 4, true, read_u32},
+    {"U16", 2, true, read_u16},    {"U8", 1, true, read_u8},    {"BOOL", 1, true, read_u8}};
+
+static bool read_integers(int64_t *out, const sbp_value *list, int most)
+{
+    bool read = list->kind == SBP_VALUE_LIST && list->members.count <= most;
+    for (int i = 0; read && i < list->members.count; i++)
+        read = sbp_integer_parse(&out[i], list->members.at[i].value->text) && out[i] >= 0;
+    return read;
+}
+
+static sbp_status read_entry(sbp_stored *out, const sbp_value *entry, sbp_bytes data,
+                             sbp_error *err)
+{
+    const char *type = sbp_value_get(entry, "dtype")->text;
+    const sbp_value *shape = sbp_value_get(entry, "shape");
+    int64_t offsets[2] = {0, -1};
+    for (int t = 0; t < SBP_COUNT(types); t++)
+        if (strcmp(types[t].name, type) == 0)
+            out->type = &types[t];
+    if (!out->type)
+        return SBP_BAD_INPUT(err, "type \"%s\" is not supported; save it as F32, F16, BF16 or I64",
+                             type);
+    if (!read_integers(out->shape.extent, shape, SBP_MAX_DIMS) ||
+        !read_integers(offsets, sbp_value_get(entry, "data_offsets"), 2))
+        return SBP_BAD_INPUT(err, "its shape or data_offsets are malformed");
+    out->shape.dims = shape->members.count;
+    SBP_TRY(sbp_shape_check(&out->shape, err));
+    if (offsets[1] - offsets[0] != sbp_shape_elements(&out->shape) * out->type->size_bytes)
+        return SBP_BAD_INPUT(err, "its data_offsets do not match its shape, %s",
+                             sbp_shape_text(&out->shape).text);
+    if ((size_t)offsets[1] > data.size)
+        return SBP_BAD_INPUT(err,
+                             "the file ends before this tensor does; copy or download it again");
+    out->is_integer = out->type->is_integer;
+    out->data = (const unsigned char *)data.data + offsets[0];
+    return SBP_OK;
+}
+
+sbp_status sbp_safetensors_open(sbp_safetensors *out, sbp_arena *arena, const char *path,
+                                sbp_error *err)
+{
+    enum { LENGTH_BYTES = 8, LONGEST_HEADER = 100000000 }; /* the format's own limit */
+    sbp_bytes file;
+    uint64_t length = 0;
+    SBP_TRY(sbp_file_map(&file, arena, path, err));
+    if (file.size > LENGTH_BYTES)
+        memcpy(&length, file.data, LENGTH_BYTES);
+    if (length == 0 || length > LONGEST_HEADER || length > file.size - LENGTH_BYTES ||
+        file.data[LENGTH_BYTES] != '{')
+        return SBP_BAD_INPUT(err, "%s is not a safetensors file, or is cut short%s", path,
+                             file.size > 7 && memcmp(file.data, "version", 7) == 0
+                                 ? "; it looks like a Git LFS pointer, so run git lfs pull"
+                                 : "");
+    const sbp_value *header = NULL;
+    SBP_TRY(
+        sbp_json_parse(&header, arena, (sbp_bytes){file.data + LENGTH_BYTES, length}, path, err));
+    sbp_bytes data = {file.data + LENGTH_BYTES + length, file.size - LENGTH_BYTES - length};
+    *out = (sbp_safetensors){.path = path};
+    for (int i = 0; i < header->members.count; i++) {
+        const sbp_member *member = &header->members.at[i];
+        if (strcmp(member->key, "__metadata__") == 0)
+            continue;
+        sbp_stored *tensor = SBP_PUSH(arena, out->tensors);
+        tensor->name = member->key;
+        SBP_TRY(sbp_error_at(
+            path, sbp_error_at(member->key, read_entry(tensor, member->value, data, err), err),
+            err));
+    }
+    return SBP_OK;
+}
+
+const sbp_stored *sbp_safetensors_find(const sbp_safetensors *file, const char *name)
+{
+    for (int t = 0; t < file->tensors.count; t++)
+        if (strcmp(file->tensors.at[t].name, name) == 0)
+            return &file->tensors.at[t];
+    return NULL;
+}
+
+double sbp_stored_value(const sbp_stored *tensor, int64_t index)
+{
+    return tensor->type->read(tensor->data + index * tensor->type->size_bytes);
+}
+
+void sbp_stored_read(float *out, const sbp_stored *tensor, const sbp_shard *shard)
+{
+    const sbp_shard whole = {.shape = tensor->shape};
+    int64_t length = sbp_shard_row_length(shard);
+    for (int64_t row = 0, rows = sbp_shard_rows(shard); row < rows; row++) {
+        int64_t first = sbp_shard_row_offset(shard, &whole, row);
+        for (int64_t i = 0; i < length; i++)
+            *out++ = (float)sbp_stored_value(tensor, first + i);
+    }
+}

@@ -1,0 +1,29 @@
+/* Reads safetensors files. They are mapped, so a rank touches only the parts that it needs. */
+#ifndef SBP_FORMATS_SAFETENSORS_H
+#define SBP_FORMATS_SAFETENSORS_H
+
+#include "formats/file.h"
+#include "libsbp/layout.h"
+
+typedef struct {
+    const char *name;
+    const struct sbp_stored_type *type;
+    bool is_integer;
+    sbp_shape shape;
+    const unsigned char *data;
+} sbp_stored;
+
+typedef struct {
+    const char *path;
+    SBP_LIST(sbp_stored) tensors;
+} sbp_safetensors;
+
+/* Checks that every tensor lies inside the file. The result lives as long as `arena`. */
+sbp_status sbp_safetensors_open(sbp_safetensors *out, sbp_arena *arena, const char *path,
+                                sbp_error *err);
+const sbp_stored *sbp_safetensors_find(const sbp_safetensors *file, const char *name); /* or NULL */
+
+double sbp_stored_value(const sbp_stored *tensor, int64_t index);
+void sbp_stored_read(float *out, const sbp_stored *tensor, const sbp_shard *shard);
+
+#endif

@@ -1,0 +1,40 @@
+/* A YAML or JSON document as a tree. Scalars stay text, and the key that they are for decides what
+ * they mean, so "1e-5" and 1e-5 are the same. */
+#ifndef SBP_FORMATS_VALUE_H
+#define SBP_FORMATS_VALUE_H
+
+#include "formats/file.h"
+
+typedef enum { SBP_VALUE_NULL, SBP_VALUE_SCALAR, SBP_VALUE_LIST, SBP_VALUE_MAP } sbp_value_kind;
+
+typedef struct sbp_value sbp_value;
+
+typedef struct {
+    const char *key; /* NULL in a list */
+    const sbp_value *value;
+    int line; /* from 1; 0 if unknown */
+} sbp_member;
+
+struct sbp_value {
+    sbp_value_kind kind;
+    const char *text; /* "" unless it is a scalar */
+    SBP_LIST(sbp_member) members;
+};
+
+/* `name` is for messages. Both refuse duplicate keys. YAML's aliases and merge keys are resolved.
+ */
+sbp_status sbp_yaml_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes text, const char *name,
+                          sbp_error *err);
+sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes text, const char *name,
+                          sbp_error *err);
+
+/* Never NULL: what is absent is a null value. */
+const sbp_value *sbp_value_get(const sbp_value *map, const char *key);
+
+/* A scalar's text, or a list of scalars as "[a, b]". */
+const char *sbp_value_flat(sbp_arena *arena, const sbp_value *value);
+
+/* "name:line", or just the name. */
+const char *sbp_where(sbp_arena *arena, const char *name, int line);
+
+#endif
