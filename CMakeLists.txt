@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.16)
+project(sbp LANGUAGES C)
+
+option(SBP_RUNTIME "Build training and resharding, if MPI and a BLAS are found" ON)
+option(SBP_TESTS "Build the tests and benchmarks, if cmocka is found" ON)
+option(SBP_WERROR "Treat warnings as errors" OFF)
+option(SBP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+add_compile_definitions(_DEFAULT_SOURCE _XOPEN_SOURCE=700)
+# Without contraction, costs round alike on every processor, so plans are the same bytes.
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
+                    -ffp-contract=off -fno-math-errno -fopenmp-simd)
+if(SBP_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(SBP_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(PARSERS IMPORTED_TARGET yaml-0.1 jansson)
+if(NOT PARSERS_FOUND)
+  message(FATAL_ERROR "sbp needs libyaml and jansson: install libyaml-dev and libjansson-dev, "
+                      "or run scripts/setup.sh")
+endif()
+
+function(sbp_sources variable)
+  list(TRANSFORM ARGN APPEND "/*.c" OUTPUT_VARIABLE patterns)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
+  set(${variable} ${sources} PARENT_SCOPE)
+endfunction()
+
+# Planning needs neither MPI nor a BLAS.
+sbp_sources(planning libsbp models planner formats)
+add_library(sbp STATIC ${planning})
+target_include_directories(sbp PUBLIC include PRIVATE .)
+target_link_libraries(sbp PRIVATE PkgConfig::PARSERS PUBLIC m)
+
+sbp_sources(command cli)
+add_executable(sbp_cli ${command})
+set_target_properties(sbp_cli PROPERTIES OUTPUT_NAME sbp)
+target_include_directories(sbp_cli PRIVATE .)
+target_link_libraries(sbp_cli PRIVATE sbp)
+
+if(SBP_RUNTIME)
+  find_package(MPI COMPONENTS C)
+  pkg_check_modules(OPENBLAS IMPORTED_TARGET openblas)
+endif()
+if(SBP_RUNTIME AND MPI_C_FOUND AND OPENBLAS_FOUND)
+  sbp_sources(running device comm runtime)
+  add_library(sbp_run STATIC ${running})
+  target_include_directories(sbp_run PRIVATE .)
+  target_link_libraries(sbp_run PUBLIC sbp MPI::MPI_C PRIVATE PkgConfig::OPENBLAS)
+  target_link_libraries(sbp_cli PRIVATE sbp_run)
+  target_compile_definitions(sbp_cli PRIVATE SBP_WITH_RUNTIME)
+else()
+  message(STATUS "sbp train is left out: it needs libopenmpi-dev and libopenblas-dev")
+endif()

@@ -1,0 +1,102 @@
+#include "cli/cli.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+const char *cli_value(const cli_args *args, const char *flag, int nth)
+{
+    for (int i = 0; i < args->count; i++)
+        if (strcmp(args->given[i].flag, flag) == 0 && nth-- == 0)
+            return args->given[i].value;
+    return NULL;
+}
+
+sbp_status cli_fail(sbp_error *err, sbp_status status, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    vsnprintf(err->message, sizeof err->message, format, args);
+    va_end(args);
+    return err->status = status;
+}
+
+static sbp_status apply(sbp_config *config, const char *flag, const char *assignment,
+                        sbp_error *err)
+{
+    bool pin = strcmp(flag, "--pin") == 0;
+    if (!pin && strcmp(flag, "--set") != 0)
+        return SBP_OK;
+    const char *equals = strchr(assignment, '=');
+    if (!equals || equals == assignment)
+        return cli_fail(err, SBP_ERR_INPUT, "%s %s: write it as %s", flag, assignment,
+                        pin ? "--pin '*.q.weight=(B, S(0))'" : "--set parallel.mesh=4x2");
+    char *key = strndup(assignment, (size_t)(equals - assignment));
+    if (!key)
+        return cli_fail(err, SBP_ERR_NOMEM, "out of memory");
+    sbp_status status = (pin ? sbp_config_pin : sbp_config_set)(config, key, equals + 1, err);
+    free(key);
+    return status;
+}
+
+sbp_status cli_load_config(sbp_config **out, const cli_args *args, sbp_error *err)
+{
+    sbp_status status = sbp_config_create(out, args->operand, err);
+    for (int i = 0; i < args->count && status == SBP_OK; i++)
+        status = apply(*out, args->given[i].flag, args->given[i].value, err);
+    return status;
+}
+
+int cli_exit_status(sbp_status status)
+{
+    return status == SBP_OK ? CLI_DONE : status == SBP_ERR_INPUT ? CLI_BAD_USAGE : CLI_NO;
+}
+
+int cli_finish(sbp_status status, const sbp_error *err)
+{
+    if (status != SBP_OK)
+        fprintf(stderr, "sbp: %s\n", err->message);
+    return cli_exit_status(status);
+}
+
+void cli_print_warnings(const sbp_plan *plan)
+{
+    for (const char *line = sbp_plan_warnings(plan); *line; line = strchr(line, '\n') + 1)
+        fprintf(stderr, "sbp: warning: %.*s\n", (int)strcspn(line, "\n"), line);
+}
+
+sbp_status cli_save(const char *path, cli_writer *writer, const sbp_plan *plan, sbp_error *err)
+{
+    if (strcmp(path, "-") == 0)
+        return writer(stdout, plan, err);
+    char target[PATH_MAX];
+    char partial[PATH_MAX + 32];
+    struct stat about;
+    bool exists = stat(path, &about) == 0;
+    bool direct = exists && !S_ISREG(about.st_mode); /* a pipe or a device cannot be replaced */
+    if (direct || !realpath(path, target))           /* a link is written through */
+        snprintf(target, sizeof target, "%s", path);
+    snprintf(partial, sizeof partial, "%s.%ld.tmp", target, (long)getpid());
+    FILE *file = fopen(direct ? path : partial, direct ? "w" : "wx");
+    if (!file)
+        return cli_fail(err, SBP_ERR_INPUT, "cannot write %s: %s", path, strerror(errno));
+    if (exists && !direct)
+        fchmod(fileno(file), about.st_mode);
+    sbp_status status = writer(file, plan, err);
+    bool failed = status == SBP_ERR_IO || (!direct && fsync(fileno(file)) != 0);
+    int cause = errno;
+    if (fclose(file) != 0 ||
+        (status == SBP_OK && !failed && !direct && rename(partial, target) != 0)) {
+        cause = failed ? cause : errno;
+        failed = true;
+    }
+    if (failed)
+        status = cli_fail(err, SBP_ERR_IO, "cannot write %s: %s", path, strerror(cause));
+    if (status != SBP_OK && !direct)
+        remove(partial);
+    return status;
+}

@@ -1,0 +1,62 @@
+/* What the subcommands share. The command uses the public API and nothing else. */
+#ifndef SBP_CLI_CLI_H
+#define SBP_CLI_CLI_H
+
+#include <stdbool.h>
+
+#include "sbp/plan.h"
+
+enum { CLI_DONE = 0, CLI_NO = 1, CLI_BAD_USAGE = 2 };
+
+typedef struct {
+    const char *flag;
+    const char *value; /* its name in the help; NULL if the flag takes none */
+    const char *help;
+    bool repeats;
+} cli_option;
+
+#define CLI_CONFIG_OPTIONS                                                                         \
+    {"--set", "KEY=VALUE", "override a config key with a YAML value", true},                       \
+    {                                                                                              \
+        "--pin", "GLOB=LAYOUT", "fix the layout of the tensors that match", true                   \
+    }
+
+typedef struct cli_args cli_args;
+
+typedef struct {
+    const char *name, *operand, *summary, *examples;
+    const cli_option *options; /* ended by a row without a flag */
+    int (*run)(const cli_args *args);
+} cli_command;
+
+extern const cli_command cli_plan, cli_signatures, cli_train;
+
+struct cli_args {
+    const char *operand;
+    int count;
+    struct cli_given {
+        const char *flag, *value;
+    } * given;
+};
+
+/* The value of the flag's `nth` use; "" for a flag without a value; NULL if it was not given. */
+const char *cli_value(const cli_args *args, const char *flag, int nth);
+
+/* The operand as a config, with every --set and --pin applied in order. */
+sbp_status cli_load_config(sbp_config **out, const cli_args *args, sbp_error *err);
+
+__attribute__((format(printf, 3, 4))) sbp_status cli_fail(sbp_error *err, sbp_status status,
+                                                          const char *format, ...);
+
+int cli_exit_status(sbp_status status);
+int cli_finish(sbp_status status,
+               const sbp_error *err); /* prints a failure, and gives the exit status */
+void cli_print_warnings(const sbp_plan *plan);
+
+typedef sbp_status cli_writer(FILE *out, const sbp_plan *plan, sbp_error *err);
+
+/* Writes to `path`, or standard output for "-". A file is replaced only once all of it is written.
+ */
+sbp_status cli_save(const char *path, cli_writer *writer, const sbp_plan *plan, sbp_error *err);
+
+#endif

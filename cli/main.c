@@ -1,0 +1,115 @@
+/* Finds the subcommand, and reads its flags. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/cli.h"
+
+static const cli_command *const commands[] = {&cli_plan, &cli_signatures, &cli_train, NULL};
+
+static void print_overview(FILE *out)
+{
+    fputs("sbp decides how a neural network is sharded over a cluster, and runs it.\n\n"
+          "usage: sbp COMMAND ...\n\n",
+          out);
+    for (int c = 0; commands[c]; c++)
+        fprintf(out, "  %-11s %s\n", commands[c]->name, commands[c]->summary);
+    fputs("\n`sbp COMMAND --help` has each one's flags and examples.\n"
+          "Exit status: 0 done; 1 no plan exists or a run failed; 2 bad usage or input.\n",
+          out);
+}
+
+static void print_help(const cli_command *command)
+{
+    enum { COLUMN = 24 };
+    printf("usage: sbp %s %s [flags]\n\n%s\n\n", command->name, command->operand, command->summary);
+    for (const cli_option *o = command->options; o->flag; o++) {
+        int used = printf("  %s %s", o->flag, o->value ? o->value : "");
+        printf("%*s%s%s\n", COLUMN - used, "", o->help, o->repeats ? "; repeatable" : "");
+    }
+    printf("\n%s", command->examples);
+}
+
+static bool is_help(const char *word)
+{
+    return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
+}
+
+/* Reads the flag at argv[*at], written as `--flag value` or `--flag=value`. */
+static sbp_status read_flag(cli_args *args, const cli_command *command, char **argv, int *at,
+                            sbp_error *err)
+{
+    const char *word = argv[*at];
+    size_t length = strcspn(word, "=");
+    const cli_option *option = command->options;
+    while (option->flag &&
+           (strlen(option->flag) != length || strncmp(option->flag, word, length) != 0))
+        option++;
+    if (!option->flag)
+        return cli_fail(err, SBP_ERR_INPUT, "%s has no flag %.*s", command->name, (int)length,
+                        word);
+    if (!option->repeats && cli_value(args, option->flag, 0))
+        return cli_fail(err, SBP_ERR_INPUT, "%s is given twice", option->flag);
+    if (!option->value && word[length])
+        return cli_fail(err, SBP_ERR_INPUT, "%s takes no value", option->flag);
+    const char *value = !option->value ? "" : word[length] ? word + length + 1 : argv[++*at];
+    if (!value || (option->value && (!*value || strncmp(value, "--", 2) == 0)))
+        return cli_fail(err, SBP_ERR_INPUT, "%s needs a value: %s", option->flag, option->value);
+    args->given[args->count++] = (struct cli_given){option->flag, value};
+    return SBP_OK;
+}
+
+static sbp_status read_args(cli_args *args, const cli_command *command, int argc, char **argv,
+                            sbp_error *err)
+{
+    for (int at = 2; at < argc; at++) {
+        if (argv[at][0] == '-' && argv[at][1]) {
+            if (read_flag(args, command, argv, &at, err) != SBP_OK)
+                return err->status;
+        } else if (args->operand) {
+            return cli_fail(err, SBP_ERR_INPUT, "%s takes one %s, and \"%s\" would be a second",
+                            command->name, command->operand, argv[at]);
+        } else {
+            args->operand = argv[at];
+        }
+    }
+    return args->operand ? SBP_OK : cli_fail(err, SBP_ERR_INPUT, "%s is missing", command->operand);
+}
+
+static int run(const cli_command *command, int argc, char **argv)
+{
+    for (int at = 2; at < argc; at++)
+        if (is_help(argv[at])) {
+            print_help(command);
+            return CLI_DONE;
+        }
+    sbp_error err;
+    cli_args args = {.given = calloc((size_t)argc, sizeof *args.given)};
+    if (!args.given)
+        return cli_finish(cli_fail(&err, SBP_ERR_NOMEM, "out of memory"), &err);
+    int status = CLI_BAD_USAGE;
+    if (read_args(&args, command, argc, argv, &err) == SBP_OK)
+        status = command->run(&args);
+    else
+        fprintf(stderr, "sbp: %s; see sbp %s --help\n", err.message, command->name);
+    free(args.given);
+    return status;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc > 1 && (is_help(argv[1]) || strcmp(argv[1], "help") == 0)) {
+        print_overview(stdout);
+        return CLI_DONE;
+    }
+    if (argc > 1 && strcmp(argv[1], "--version") == 0) {
+        puts("sbp " SBP_VERSION);
+        return CLI_DONE;
+    }
+    for (int c = 0; argc > 1 && commands[c]; c++)
+        if (strcmp(argv[1], commands[c]->name) == 0)
+            return run(commands[c], argc, argv);
+    if (argc > 1)
+        fprintf(stderr, "sbp: there is no command \"%s\"\n\n", argv[1]);
+    print_overview(stderr);
+    return CLI_BAD_USAGE;
+}

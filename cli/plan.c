@@ -1,0 +1,63 @@
+#include <string.h>
+
+#include "cli/cli.h"
+
+static sbp_status write_json(FILE *out, const sbp_plan *plan, sbp_error *err)
+{
+    return sbp_plan_write(out, plan, SBP_FORMAT_JSON, err);
+}
+
+static bool is_stdout(const char *path)
+{
+    return path && strcmp(path, "-") == 0;
+}
+
+static sbp_status show(const sbp_plan *plan, const cli_args *args, sbp_error *err)
+{
+    const char *file = cli_value(args, "-o", 0);
+    const char *problem = cli_value(args, "--dump-problem", 0);
+    sbp_status status = SBP_OK;
+    cli_print_warnings(plan);
+    if (file)
+        status = cli_save(file, write_json, plan, err);
+    if (problem && status == SBP_OK)
+        status = cli_save(problem, sbp_plan_write_problem, plan, err);
+    if (status != SBP_OK || is_stdout(file) || is_stdout(problem))
+        return status;
+    return sbp_plan_write(stdout, plan,
+                          cli_value(args, "--json", 0) ? SBP_FORMAT_JSON : SBP_FORMAT_TEXT, err);
+}
+
+static int run(const cli_args *args)
+{
+    sbp_config *config = NULL;
+    sbp_plan *plan = NULL;
+    sbp_error err;
+    sbp_status status = cli_load_config(&config, args, &err);
+    if (status == SBP_OK)
+        status = sbp_plan_create(&plan, config, NULL, &err);
+    if (status == SBP_OK)
+        status = show(plan, args, &err);
+    if (status == SBP_ERR_INFEASIBLE && cli_value(args, "--json", 0))
+        sbp_findings_write(stdout, &err, NULL);
+    sbp_plan_free(plan);
+    sbp_config_free(config);
+    return cli_finish(status, &err);
+}
+
+const cli_command cli_plan = {
+    "plan",
+    "CONFIG",
+    "Find the fastest way to shard a model, with a proof of how good it is.",
+    "CONFIG is a YAML file, a Hugging Face config.json or folder, or - for standard input.\n\n"
+    "  sbp plan configs/mt5_2x4.yaml -o plan.json\n"
+    "  sbp plan configs/mt5_2x4.yaml --set parallel.strategy=megatron --pin 'lm_head.weight=(B, "
+    "B)'\n"
+    "  sbp plan config.json --set cluster.device=h100 --set parallel.mesh=2x4\n",
+    (const cli_option[]){
+        CLI_CONFIG_OPTIONS,
+        {"-o", "PLAN.json", "save the plan, for sbp train --plan", false},
+        {"--dump-problem", "FILE", "save what the solver solved, as IOPDDL JSON", false},
+        {"--json", NULL, "print the plan file instead of the summary", false},
+        {0}},
+    run};

@@ -1,0 +1,46 @@
+#include "cli/cli.h"
+
+static sbp_status list(const cli_args *args, sbp_error *err)
+{
+    sbp_shape inputs[SBP_MAX_INPUTS];
+    sbp_shape to;
+    sbp_mesh mesh;
+    const char *mesh_text = cli_value(args, "--mesh", 0);
+    const char *to_text = cli_value(args, "--to", 0);
+    if (!mesh_text || !cli_value(args, "--shape", 0))
+        return cli_fail(err, SBP_ERR_INPUT,
+                        "give --mesh, and a --shape for each input; see sbp signatures --help");
+    if (cli_value(args, "--shape", SBP_MAX_INPUTS))
+        return cli_fail(err, SBP_ERR_INPUT, "no op has more than %d inputs", SBP_MAX_INPUTS);
+    sbp_status status = sbp_mesh_parse(&mesh, mesh_text, err);
+    if (status == SBP_OK && to_text)
+        status = sbp_shape_parse(&to, to_text, err);
+    int count = 0;
+    for (; status == SBP_OK && cli_value(args, "--shape", count); count++)
+        status = sbp_shape_parse(&inputs[count], cli_value(args, "--shape", count), err);
+    if (status != SBP_OK)
+        return status;
+    return sbp_signatures_write(stdout, args->operand, inputs, count, to_text ? &to : NULL, &mesh,
+                                cli_value(args, "--json", 0) ? SBP_FORMAT_JSON : SBP_FORMAT_TEXT,
+                                err);
+}
+
+static int run(const cli_args *args)
+{
+    sbp_error err;
+    return cli_finish(list(args, &err), &err);
+}
+
+const cli_command cli_signatures = {
+    "signatures",
+    "OP",
+    "List the valid layouts of an op, and why others are rejected.",
+    "  sbp signatures matmul --shape 512,768 --shape 768,3072 --mesh 8\n"
+    "  sbp signatures reshape --shape 64,512,2304 --to 64,512,12,192 --mesh 4x2\n",
+    (const cli_option[]){
+        {"--shape", "SHAPE", "the next input's shape, such as 64,512,768", true},
+        {"--to", "SHAPE", "the output's shape, for reshape and relative_bias", false},
+        {"--mesh", "MESH", "such as 4x2", false},
+        {"--json", NULL, "print JSON", false},
+        {0}},
+    run};

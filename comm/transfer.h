@@ -1,0 +1,23 @@
+/* One step of a route, as one rank runs it. */
+#ifndef SBP_COMM_TRANSFER_H
+#define SBP_COMM_TRANSFER_H
+
+#include "comm/comm.h"
+
+typedef struct sbp_transfer sbp_transfer;
+
+/* Works out what this rank sends and receives. It is local, so that ranks can agree on a failure
+ * before the first collective. Keeps no pointer to the route. */
+sbp_status sbp_transfer_prepare(sbp_transfer **out, sbp_arena *arena, sbp_comm *comm,
+                                const sbp_route *route, int step, sbp_error *err);
+
+/* Collective: all ranks connect the same transfers, in the same order. */
+sbp_status sbp_transfer_connect(sbp_transfer *transfer, sbp_error *err);
+
+/* `from` and `to` are this rank's shards, and `scratch` has sbp_step_scratch_elements(). They are
+ * apart, except that an all-reduce may be in place. All are the transfer's until it has ended. */
+sbp_status sbp_transfer_begin(sbp_transfer *transfer, void *to, const void *from, void *scratch,
+                              sbp_error *err);
+sbp_status sbp_transfer_end(sbp_transfer *transfer, sbp_error *err);
+
+#endif

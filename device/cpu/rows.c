@@ -1,0 +1,144 @@
+/* Primitives that reduce rows or look them up. Long sums are taken in double. */
+#include <math.h>
+#include <string.h>
+
+#include "device/cpu/cpu.h"
+
+static float inverse_rms(const float *x, int64_t n, float epsilon)
+{
+    double squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int64_t j = 0; j < n; j++)
+        squares += (double)x[j] * x[j];
+    return (float)(1 / sqrt(squares / (double)n + epsilon));
+}
+
+static void clear(float *x, int64_t n)
+{
+    if (x && n)
+        memset(x, 0, (size_t)n * sizeof *x);
+}
+
+void sbp_cpu_rms_norm(SBP_CPU, float *out, const float *x, const float *gain, sbp_rows rows,
+                      float epsilon)
+{
+    int64_t n = rows.columns;
+    for (int64_t r = 0; r < rows.rows; r++, out += n, x += n) {
+        float scale = inverse_rms(x, n, epsilon);
+        for (int64_t j = 0; j < n; j++)
+            out[j] = gain[j] * (x[j] * scale);
+    }
+}
+
+void sbp_cpu_rms_norm_backward(SBP_CPU, float *dx, float *dgain, const float *dy, const float *x,
+                               const float *gain, sbp_rows rows, float epsilon)
+{
+    int64_t n = rows.columns;
+    clear(dgain, n);
+    for (int64_t r = 0; r < rows.rows; r++, dy += n, x += n) {
+        float scale = inverse_rms(x, n, epsilon);
+        double along = 0;
+#pragma omp simd reduction(+ : along)
+        for (int64_t j = 0; j < n; j++)
+            along += (double)(dy[j] * gain[j]) * x[j];
+        float pull = (float)(along / (double)n) * scale * scale;
+        for (int64_t j = 0; dx && j < n; j++)
+            dx[r * n + j] = scale * (dy[j] * gain[j] - x[j] * pull);
+        for (int64_t j = 0; dgain && j < n; j++)
+            dgain[j] += dy[j] * x[j] * scale;
+    }
+}
+
+void sbp_cpu_row_max(SBP_CPU, float *out, const float *x, sbp_rows rows)
+{
+    for (int64_t r = 0; r < rows.rows; r++, x += rows.columns) {
+        float max = -INFINITY;
+        for (int64_t j = 0; j < rows.columns; j++)
+            max = x[j] > max ? x[j] : max;
+        out[r] = max;
+    }
+}
+
+void sbp_cpu_sum_exp(SBP_CPU, float *out, const float *x, const float *shift, sbp_rows rows)
+{
+    for (int64_t r = 0; r < rows.rows; r++, x += rows.columns) {
+        double sum = 0;
+        for (int64_t j = 0; j < rows.columns; j++)
+            sum += expf(x[j] - shift[r]);
+        out[r] = (float)sum;
+    }
+}
+
+void sbp_cpu_sum_exp_backward(SBP_CPU, float *dx, const float *dy, const float *x,
+                              const float *shift, sbp_rows rows)
+{
+    for (int64_t r = 0; r < rows.rows; r++)
+        for (int64_t j = 0; j < rows.columns; j++)
+            *dx++ = dy[r] * expf(*x++ - shift[r]);
+}
+
+void sbp_cpu_pick(SBP_CPU, float *out, const float *x, const int32_t *labels, sbp_rows rows)
+{
+    for (int64_t r = 0; r < rows.rows; r++) {
+        int64_t j = labels[r] - rows.first_column;
+        out[r] = j >= 0 && j < rows.columns ? x[r * rows.columns + j] : 0;
+    }
+}
+
+void sbp_cpu_pick_backward(SBP_CPU, float *dx, const float *dy, const int32_t *labels,
+                           sbp_rows rows)
+{
+    clear(dx, rows.rows * rows.columns);
+    for (int64_t r = 0; r < rows.rows; r++) {
+        int64_t j = labels[r] - rows.first_column;
+        if (j >= 0 && j < rows.columns)
+            dx[r * rows.columns + j] = dy[r];
+    }
+}
+
+void sbp_cpu_cross_entropy(SBP_CPU, float *loss, const float *shift, const float *sum,
+                           const float *picked, const int32_t *labels, const int32_t *count,
+                           int64_t n)
+{
+    double total = 0;
+    for (int64_t i = 0; i < n; i++)
+        if (labels[i] >= 0)
+            total += (double)shift[i] - picked[i] + log((double)sum[i]);
+    *loss = (float)(total / *count);
+}
+
+void sbp_cpu_cross_entropy_backward(SBP_CPU, float *dsum, float *dpicked, const float *dloss,
+                                    const float *sum, const int32_t *labels, const int32_t *count,
+                                    int64_t n)
+{
+    float weight = *dloss / (float)*count;
+    for (int64_t i = 0; i < n; i++) {
+        if (dsum)
+            dsum[i] = labels[i] >= 0 ? weight / sum[i] : 0;
+        if (dpicked)
+            dpicked[i] = labels[i] >= 0 ? -weight : 0;
+    }
+}
+
+void sbp_cpu_lookup(SBP_CPU, float *out, const float *table, const int32_t *ids, sbp_lookup lookup)
+{
+    for (int64_t i = 0; i < lookup.count; i++, out += lookup.width) {
+        int64_t row = ids[i] - lookup.first_row;
+        if (row >= 0 && row < lookup.rows)
+            memcpy(out, table + row * lookup.width, (size_t)lookup.width * sizeof *out);
+        else
+            clear(out, lookup.width);
+    }
+}
+
+void sbp_cpu_lookup_backward(SBP_CPU, float *dtable, const float *dy, const int32_t *ids,
+                             sbp_lookup lookup)
+{
+    clear(dtable, lookup.rows * lookup.width);
+    for (int64_t i = 0; i < lookup.count; i++, dy += lookup.width) {
+        int64_t row = ids[i] - lookup.first_row;
+        if (row >= 0 && row < lookup.rows)
+            sbp_cpu_add(dev, dtable + row * lookup.width, dtable + row * lookup.width, dy,
+                        lookup.width);
+    }
+}

@@ -1,0 +1,227 @@
+#include "runtime/executor.h"
+
+#include <string.h>
+
+#include "comm/transfer.h"
+#include "libsbp/random.h"
+#include "runtime/kernels.h"
+
+/* An instruction, worked out for this rank. */
+typedef struct sbp_task {
+    sbp_kernel_function *kernel;
+    sbp_call *call; /* as for the first micro-batch */
+    sbp_transfer *transfer;
+    const sbp_input *input;
+    sbp_view view;                  /* of an instruction about a tensor */
+    bool first_replica, first_term; /* along the layout's B axes, and along its P axes */
+} task;
+
+void *sbp_executor_buffer(const sbp_executor *executor, int buffer)
+{
+    return buffer < 0 ? NULL
+                      : executor->memory + executor->plan->schedule.buffers.at[buffer].offset_bytes;
+}
+
+static int batch_dim(const sbp_tensor *tensor)
+{
+    for (int d = 0; d < tensor->shape.dims; d++)
+        if (tensor->role[d] == SBP_ROLE_BATCH)
+            return d;
+    return -1;
+}
+
+/* A view's coordinates are those of the whole step's batch, in which micro-batches follow each
+ * other. */
+static sbp_view view_of(const sbp_executor *e, int t, const sbp_layout *layout)
+{
+    const sbp_request *request = &e->plan->request;
+    const sbp_tensor *tensor = &request->graph->tensors.at[t];
+    sbp_view view = {.shard = sbp_shard_of(&tensor->shape, &request->mesh, layout, e->comm->rank),
+                     .whole.shape = tensor->shape};
+    if (batch_dim(tensor) >= 0)
+        view.whole.shape.extent[batch_dim(tensor)] *= request->accumulation;
+    return view;
+}
+
+static void move_to(sbp_view *view, const sbp_executor *e, int t, int64_t micro_batch)
+{
+    const sbp_tensor *tensor = &e->plan->request.graph->tensors.at[t];
+    int d = batch_dim(tensor);
+    if (d >= 0)
+        view->shard.start[d] += micro_batch * tensor->shape.extent[d];
+}
+
+static sbp_status prepare_kernel(task *out, const sbp_executor *e, sbp_arena *arena,
+                                 const sbp_instruction *instruction, sbp_error *err)
+{
+    const sbp_op *op = &e->plan->request.graph->ops.at[instruction->op];
+    const sbp_kernel *kernel = sbp_kernel_find(op->def, op->rule);
+    out->kernel = !kernel                                 ? NULL
+                  : instruction->action == SBP_DO_FORWARD ? kernel->forward
+                                                          : kernel->backward;
+    if (!out->kernel)
+        return SBP_BAD_INPUT(err, "%s: this %s can be planned, and there is no kernel to run it",
+                             op->name, op->def->name);
+    sbp_call *call = out->call = SBP_NEW(arena, sbp_call, 1);
+    call->inputs = op->rule->inputs;
+    call->attr = op->attr;
+    call->scratch = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_SCRATCH]);
+    for (int o = 0; o < op->rule->operands; o++) {
+        call->operand[o] =
+            view_of(e, op->tensor[o], &e->plan->found.layouts.op[instruction->op].layout[o]);
+        call->operand[o].data = sbp_executor_buffer(e, instruction->buffer[o]);
+        call->operand[o].gradient =
+            sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_GRADIENTS + o]);
+    }
+    return SBP_OK;
+}
+
+static sbp_status prepare_pass(task *out, const sbp_executor *e, const sbp_instruction *instruction,
+                               const sbp_batch *batch, sbp_error *err)
+{
+    const sbp_mesh *mesh = &e->plan->request.mesh;
+    const sbp_layout *layout = &instruction->layout;
+    const char *name = e->plan->request.graph->tensors.at[instruction->tensor].name;
+    out->view = view_of(e, instruction->tensor, layout);
+    out->first_replica =
+        sbp_group_index(mesh, sbp_layout_axes(layout, SBP_BROADCAST), e->comm->rank) == 0;
+    out->first_term =
+        sbp_group_index(mesh, sbp_layout_axes(layout, SBP_PARTIAL), e->comm->rank) == 0;
+    if (instruction->action != SBP_DO_LOAD)
+        return SBP_OK;
+    for (int i = 0; i < batch->inputs.count; i++)
+        if (strcmp(batch->inputs.at[i].name, name) == 0 &&
+            sbp_shape_equal(&batch->inputs.at[i].shape, &out->view.whole.shape))
+            out->input = &batch->inputs.at[i];
+    return out->input ? SBP_OK
+                      : SBP_BAD_INPUT(err, "the batch has no %s of shape %s", name,
+                                      sbp_shape_text(&out->view.whole.shape).text);
+}
+
+/* The END of a reshard is prepared by the BEGIN before it. */
+static sbp_status prepare_transfer(task *out, const sbp_executor *e, sbp_arena *arena,
+                                   sbp_map *begun, const sbp_instruction *instruction,
+                                   sbp_error *err)
+{
+    void **slot = sbp_map_slot(begun, instruction->buffer, sizeof instruction->buffer);
+    if (instruction->action == SBP_DO_RESHARD_BEGIN) {
+        SBP_TRY(sbp_transfer_prepare(&out->transfer, arena, e->comm, instruction->route,
+                                     instruction->step, err));
+        *slot = out->transfer;
+    }
+    out->transfer = *slot;
+    return SBP_OK;
+}
+
+sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *comm,
+                                const sbp_plan *plan, const sbp_batch *batch, sbp_error *err)
+{
+    const sbp_schedule *schedule = &plan->schedule;
+    void *memory = NULL;
+    SBP_TRY(sbp_comm_alloc(&memory, comm, arena, schedule->peak_bytes, err));
+    comm->device->zero(comm->device, memory, (size_t)schedule->peak_bytes);
+    *out = (sbp_executor){comm, plan, memory,
+                          .tasks = SBP_NEW(arena, task, schedule->instructions.count)};
+    sbp_map begun = {.arena = sbp_arena_child(arena)};
+    int64_t largest_input = 0;
+    for (int i = 0; i < schedule->instructions.count; i++) {
+        const sbp_instruction *instruction = &schedule->instructions.at[i];
+        task *t = &out->tasks[i];
+        SBP_TRY(instruction->route     ? prepare_transfer(t, out, arena, &begun, instruction, err)
+                : instruction->op >= 0 ? prepare_kernel(t, out, arena, instruction, err)
+                                       : prepare_pass(t, out, instruction, batch, err));
+        if (t->input)
+            largest_input = sbp_max(largest_input, sbp_view_elements(&t->view));
+    }
+    sbp_arena_free(begun.arena);
+    out->staging = SBP_NEW(arena, int32_t, largest_input);
+    return SBP_OK;
+}
+
+sbp_status sbp_executor_connect(sbp_executor *executor, sbp_error *err)
+{
+    for (int i = 0; i < executor->plan->schedule.instructions.count; i++)
+        if (executor->tasks[i].transfer)
+            SBP_TRY(sbp_transfer_connect(executor->tasks[i].transfer, err));
+    return SBP_OK;
+}
+
+static void run_kernel(const sbp_executor *e, const task *t, const sbp_op *op, int64_t micro_batch)
+{
+    sbp_call call = *t->call;
+    call.random_key = sbp_random_key(e->seed, (uint64_t)e->optimizer.step, op->name);
+    for (int o = 0; o < op->rule->operands; o++)
+        move_to(&call.operand[o], e, op->tensor[o], micro_batch);
+    t->kernel(e->comm->device, &call);
+}
+
+static void load(const sbp_executor *e, const task *t, int tensor, void *out, int64_t micro_batch)
+{
+    const sbp_device *dev = e->comm->device;
+    sbp_view view = t->view;
+    move_to(&view, e, tensor, micro_batch);
+    sbp_cpu.copy(&sbp_cpu, e->staging, t->input->values,
+                 &(sbp_region_copy){&view.shard, &view.shard, &view.whole, sizeof(int32_t)});
+    dev->upload(dev, out, e->staging, (size_t)sbp_view_elements(&view) * sizeof(int32_t));
+}
+
+/* The totals are summed over all ranks, so only the first of a value's replicas adds it. */
+static void run_pass(const sbp_executor *e, const task *t, const sbp_instruction *instruction,
+                     int64_t micro_batch)
+{
+    const sbp_device *dev = e->comm->device;
+    const float *in = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_IN]);
+    float *other = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_OTHER]);
+    float *out = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_OUT]);
+    int64_t n = sbp_view_elements(&t->view);
+    switch (instruction->action) {
+    case SBP_DO_LOAD:
+        load(e, t, instruction->tensor, out, micro_batch);
+        break;
+    case SBP_DO_SEED:
+        dev->upload(dev, out, &(float){t->first_term ? 1.0F : 0.0F}, sizeof(float));
+        break;
+    case SBP_DO_SUM:
+        dev->add(dev, out, in, other, n);
+        break;
+    case SBP_DO_ACCUMULATE:
+        if (micro_batch == 0)
+            dev->scale(dev, out, in, 1, n);
+        else
+            dev->add(dev, out, out, in, n);
+        break;
+    case SBP_DO_ADD_LOSS:
+        if (micro_batch == 0)
+            dev->zero(dev, out, 2 * sizeof(float));
+        if (t->first_replica)
+            dev->add(dev, out, out, in, 1);
+        break;
+    case SBP_DO_SQUARE:
+        if (t->first_replica)
+            dev->add_squares(dev, out + 1, in, n);
+        break;
+    default:
+        dev->adamw(dev, out, other, in, n, &e->optimizer);
+    }
+}
+
+sbp_status sbp_executor_run(sbp_executor *e, sbp_phase phase, int64_t micro_batch, sbp_error *err)
+{
+    const sbp_schedule *schedule = &e->plan->schedule;
+    for (int i = schedule->phase_start[phase]; i < schedule->phase_start[phase + 1]; i++) {
+        const sbp_instruction *instruction = &schedule->instructions.at[i];
+        const int *buffer = instruction->buffer;
+        const task *t = &e->tasks[i];
+        if (instruction->action == SBP_DO_RESHARD_BEGIN)
+            SBP_TRY(sbp_transfer_begin(t->transfer, sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]),
+                                       sbp_executor_buffer(e, buffer[SBP_SLOT_IN]),
+                                       sbp_executor_buffer(e, buffer[SBP_SLOT_SCRATCH]), err));
+        else if (instruction->action == SBP_DO_RESHARD_END)
+            SBP_TRY(sbp_transfer_end(t->transfer, err));
+        else if (t->kernel)
+            run_kernel(e, t, &e->plan->request.graph->ops.at[instruction->op], micro_batch);
+        else
+            run_pass(e, t, instruction, micro_batch);
+    }
+    return SBP_OK;
+}
