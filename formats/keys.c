@@ -62,7 +62,7 @@ static const sbp_key keys[] = {
     {"train.global_batch", EXTENT},
     {"train.sequence_length", INTEGER(1, 1 << 24)},
     {"train.target_length", INTEGER(1, 1 << 24)},
-    {"train.accumulation", INTEGER(1, 1 << 20), .may_be_auto = true},
+    {"train.accumulation", INTEGER(1, SBP_MAX_ACCUMULATION), .may_be_auto = true},
     {"train.precision", CHOICE("fp32", "fp16", "bf16")}, /* in the order of sbp_dtype */
     {"train.attention", CHOICE("fused", "plain"), .supported = LIST("fused")},
     {"train.steps", INTEGER(1, 1e15)},

@@ -12,7 +12,7 @@ typedef struct {
     sbp_map prescribed;
 } reader;
 
-static sbp_status read_settled(sbp_settled *out, const sbp_value *root, sbp_arena *scratch,
+static sbp_status read_heading(sbp_plan_input *out, const sbp_value *root, sbp_arena *scratch,
                                sbp_error *err)
 {
     int64_t version = 0;
@@ -197,10 +197,10 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, const sbp_config *con
 {
     sbp_arena *scratch = sbp_arena_child(arena);
     const sbp_value *root = NULL;
-    sbp_settled settled = {.name = name};
+    sbp_plan_input input = {config, .host = host, .plan_file = name};
     SBP_TRY(sbp_json_parse(&root, scratch, text, name, err));
-    SBP_TRY(sbp_error_at(name, read_settled(&settled, root, scratch, err), err));
-    SBP_TRY(sbp_resolve_plan(out, arena, config, NULL, host, &settled, err));
+    SBP_TRY(sbp_error_at(name, read_heading(&input, root, scratch, err), err));
+    SBP_TRY(sbp_resolve_plan(out, arena, &input, err));
     sbp_plan *plan = *out;
     SBP_TRY(sbp_plan_prepare(plan, err));
     reader r = {plan, plan->request.graph, scratch, {.arena = scratch}};
@@ -208,5 +208,6 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, const sbp_config *con
     plan->schedule = sbp_schedule_of(plan->space, &plan->found.layouts, &r.prescribed);
     plan->found.objective_ns = sbp_schedule_step_ns(&plan->schedule);
     sbp_arena_free(scratch);
-    return sbp_plan_check_memory(plan, err);
+    return sbp_plan_fits(plan) ? SBP_OK
+                               : sbp_plan_refuse_memory(plan, "plan again for this cluster", err);
 }

@@ -6,7 +6,7 @@
 #include "formats/fold.h"
 #include "formats/plan_file.h"
 
-enum { WIDTH = 100, MOST_LAYOUTS = 6, MOST_LINES_EACH = 2, MOST_RESHARDS = 5 };
+enum { WIDTH = 100, MOST_LAYOUTS = 5, MOST_LINES_EACH = 2, MOST_RESHARDS = 4 };
 
 typedef struct {
     FILE *out;
@@ -132,7 +132,7 @@ typedef struct {
     const char **name;
     const void **label;
     int64_t *elements;
-    int count;
+    int count, widest; /* label */
 } tensor_list;
 
 /* The globs of the tensors that have `label`, the largest first, wrapped after column `indent`. */
@@ -165,41 +165,64 @@ static void write_globs(report *r, const tensor_list *list, const char **globs, 
     fputc('\n', r->out);
 }
 
-static void write_layouts(report *r, const char *title, sbp_tensor_kind kind, sbp_station station)
+static tensor_list list_tensors(report *r, sbp_tensor_kind kind, sbp_station station)
 {
     const sbp_graph *graph = r->plan->request.graph;
     int most = graph->tensors.count;
     tensor_list list = {SBP_NEW(r->arena, const char *, most),
-                        SBP_NEW(r->arena, const void *, most), SBP_NEW(r->arena, int64_t, most), 0};
-    int width = 0;
+                        SBP_NEW(r->arena, const void *, most),
+                        .elements = SBP_NEW(r->arena, int64_t, most)};
     for (int t = 0; t < most; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
         if (tensor->kind != kind ||
             (tensor->op >= 0 && tensor->operand != graph->ops.at[tensor->op].rule->inputs))
             continue;
         sbp_text layout = sbp_layout_text(&r->plan->found.layouts.tensor[t][station]);
-        width = (int)sbp_max(width, (int64_t)strlen(layout.text));
+        list.widest = (int)sbp_max(list.widest, (int64_t)strlen(layout.text));
         list.name[list.count] = tensor->name;
         list.label[list.count] = intern(r, layout.text);
         list.elements[list.count++] = sbp_shape_elements(&tensor->shape);
     }
+    return list;
+}
+
+static void write_layouts(report *r, const char *title, sbp_tensor_kind kind)
+{
+    tensor_list list = list_tensors(r, kind, SBP_AT_SOURCE);
     const char **globs = sbp_fold_names(r->arena, list.name, list.label, list.count);
     groups found = group_by(r, list.label, list.elements, list.count);
     if (found.count)
         fprintf(r->out, "\n%s\n", title);
     for (int g = 0, left = list.count; g < found.count; left -= (int)found.at[g++].count) {
-        if (g == MOST_LAYOUTS) {
+        if (g == MOST_LAYOUTS - 1 && found.count > MOST_LAYOUTS) {
             fprintf(r->out, "  and %d in %d other layouts; --json lists all\n", left,
                     found.count - g);
             break;
         }
-        int indent = fprintf(r->out, "  %-*s %4" PRId64 " ", width, (const char *)found.at[g].key,
-                             found.at[g].count);
+        int indent = fprintf(r->out, "  %-*s %4" PRId64 " ", list.widest,
+                             (const char *)found.at[g].key, found.at[g].count);
         if (found.count == 1)
             fputs(" all\n", r->out);
         else
             write_globs(r, &list, globs, found.at[g].key, indent);
     }
+}
+
+/* One line, which shows how far the state is split beyond the weights. */
+static void write_state(report *r)
+{
+    tensor_list list = list_tensors(r, SBP_TENSOR_PARAMETER, SBP_AT_STATE);
+    groups found = group_by(r, list.label, list.elements, list.count);
+    int column = fprintf(r->out, "  optimizer state:");
+    for (int g = 0, left = list.count; g < found.count; left -= (int)found.at[g++].count) {
+        if (column + list.widest + (int)sizeof ", 999 as , 999 other" > WIDTH) {
+            fprintf(r->out, ", %d other", left);
+            break;
+        }
+        column += fprintf(r->out, "%s %" PRId64 " as %s", g ? "," : "", found.at[g].count,
+                          (const char *)found.at[g].key);
+    }
+    fputc('\n', r->out);
 }
 
 static sbp_text route_text(const sbp_route *route)
@@ -278,10 +301,10 @@ void sbp_plan_write_report(FILE *out, const sbp_plan *plan, sbp_arena *scratch)
     report r = {out, plan, scratch, {.arena = scratch}};
     write_heading(&r);
     write_totals(&r);
-    write_layouts(&r, "Parameters are stored as", SBP_TENSOR_PARAMETER, SBP_AT_SOURCE);
+    write_layouts(&r, "Parameters are stored as", SBP_TENSOR_PARAMETER);
     if (plan->request.graph->loss >= 0)
-        write_layouts(&r, "Their optimizer state is", SBP_TENSOR_PARAMETER, SBP_AT_STATE);
-    write_layouts(&r, "Activations are produced as", SBP_TENSOR_ACTIVATION, SBP_AT_SOURCE);
+        write_state(&r);
+    write_layouts(&r, "Activations are produced as", SBP_TENSOR_ACTIVATION);
     write_reshards(&r);
     write_rivals(&r);
 }

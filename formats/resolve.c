@@ -37,8 +37,8 @@ static sbp_status read_batch(sbp_t5_batch *out, sbp_plan *plan, const sbp_config
         SBP_TRY(sbp_error_at(file->where, sbp_batch_measure(&fixed, plan->arena, file->text, err),
                              err));
     int64_t samples = read_size(plan, config, "train.global_batch", fixed.samples,
-                                request->accumulation * ASSUMED_SAMPLES_A_DEVICE *
-                                    sbp_mesh_devices(&request->mesh));
+                                sbp_config_integer(config, "train.accumulation", 1) *
+                                    ASSUMED_SAMPLES_A_DEVICE * sbp_mesh_devices(&request->mesh));
     out->source_length =
         read_size(plan, config, "train.sequence_length", fixed.source_length, ASSUMED_LENGTH);
     out->target_length = read_size(plan, config, "train.target_length", fixed.target_length, 0);
@@ -112,53 +112,34 @@ static sbp_status read_parallel(sbp_plan *plan, const sbp_config *config, sbp_er
     return SBP_OK;
 }
 
-sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_config *config,
-                            const sbp_graph *graph, const sbp_host *host,
-                            const sbp_settled *settled, sbp_error *err)
+sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
+                            sbp_error *err)
 {
+    const sbp_config *config = input->config;
+    const char *file = input->plan_file;
     sbp_plan *plan = *out = SBP_NEW(arena, sbp_plan, 1);
     sbp_request *request = &plan->request;
     *plan = (sbp_plan){arena, .model = "graph", .warnings = ""};
-    SBP_TRY(sbp_config_check_supported(config, host != NULL, err));
+    SBP_TRY(sbp_config_check_supported(config, input->host != NULL, err));
 
     const sbp_setting *given = sbp_config_get(config, "parallel.mesh");
-    const sbp_mesh *mesh = settled ? &settled->mesh : given ? &given->mesh : NULL;
+    const sbp_mesh *mesh = file ? &input->mesh : given ? &given->mesh : NULL;
     sbp_dtype precision;
     request->mesh_where =
-        sbp_print(arena, "%s", settled ? settled->name : sbp_config_where(config, "parallel.mesh"));
-    SBP_TRY(sbp_resolve_cluster(&request->cluster, &precision, config, host, mesh,
+        sbp_print(arena, "%s", file ? file : sbp_config_where(config, "parallel.mesh"));
+    SBP_TRY(sbp_resolve_cluster(&request->cluster, &precision, config, input->host, mesh,
                                 request->mesh_where, err));
     request->mesh = mesh ? *mesh : (sbp_mesh){1, {sbp_cluster_devices(&request->cluster)}};
-    request->accumulation =
-        settled ? settled->accumulation : sbp_config_integer(config, "train.accumulation", 1);
+    request->accumulation = input->accumulation
+                                ? input->accumulation
+                                : sbp_config_integer(config, "train.accumulation", 1);
 
-    if (graph) {
-        SBP_TRY(sbp_graph_check(graph, err));
-        request->graph = sbp_graph_copy(arena, graph);
+    if (input->graph) {
+        SBP_TRY(sbp_graph_check(input->graph, err));
+        request->graph = sbp_graph_copy(arena, input->graph);
     } else {
-        SBP_TRY(build_model(
-            plan, config, precision,
-            settled ? settled->name : sbp_config_where(config, "train.accumulation"), err));
+        SBP_TRY(build_model(plan, config, precision,
+                            file ? file : sbp_config_where(config, "train.accumulation"), err));
     }
-    return settled ? SBP_OK : read_parallel(plan, config, err);
-}
-
-static sbp_status make_plan(sbp_plan **out, sbp_arena *arena, const sbp_config *config,
-                            const sbp_graph *graph, sbp_error *err)
-{
-    SBP_TRY(sbp_resolve_plan(out, arena, config, graph, NULL, NULL, err));
-    return sbp_plan_search(*out, err);
-}
-
-sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_graph *graph,
-                           sbp_error *err)
-{
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, arena, err, make_plan(out, arena, config, graph, err));
-    if (status != SBP_OK) {
-        sbp_arena_free(arena);
-        *out = NULL;
-    }
-    return status;
+    return file ? SBP_OK : read_parallel(plan, config, err);
 }

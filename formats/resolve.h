@@ -12,12 +12,16 @@ typedef struct {
     int64_t memory_bytes; /* a rank's share */
 } sbp_host;
 
-/* What a plan file has settled, in place of the config's `parallel` keys. */
+/* What a plan is made from. All but the config may be left zero. */
 typedef struct {
-    const char *name;
-    sbp_mesh mesh;
-    int64_t accumulation;
-} sbp_settled;
+    const sbp_config *config;
+    const sbp_graph *graph; /* in place of the config's model */
+    const sbp_host *host;
+    int64_t accumulation; /* in place of the config's */
+    const char
+        *plan_file; /* its name, if one settles the layouts in place of the `parallel` keys, */
+    sbp_mesh mesh;  /* and its mesh */
+} sbp_plan_input;
 
 /* `host` is NULL when only planning. `mesh` may be NULL; if given, it supplies the number of
  * devices where the config does not. `precision` gets the config's, or the device's usual one. */
@@ -27,11 +31,14 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
 
 sbp_status sbp_resolve_t5(sbp_t5 *out, const sbp_config *config, sbp_error *err);
 
-/* Makes a plan, in `arena`, that has its request and nothing else yet. All but the first three
- * arguments may be NULL. */
-sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_config *config,
-                            const sbp_graph *graph, const sbp_host *host,
-                            const sbp_settled *settled, sbp_error *err);
+/* Makes a plan that has its request and nothing else yet. It lives in `arena`, and frees it. */
+sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
+                            sbp_error *err);
+
+/* The same, searched. If the config leaves the accumulation open, it is raised until the plan fits.
+ */
+sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
+                         sbp_error *err);
 
 void sbp_plan_warn(sbp_plan *plan, const char *line);
 

@@ -1,7 +1,5 @@
 #include "planner/plan.h"
 
-#include <inttypes.h>
-
 sbp_status sbp_plan_prepare(sbp_plan *plan, sbp_error *err)
 {
     const sbp_graph *graph = plan->request.graph;
@@ -61,7 +59,7 @@ sbp_status sbp_plan_search(sbp_plan *plan, sbp_error *err)
     plan->schedule = sbp_schedule_of(plan->space, &plan->found.layouts, NULL);
     try_rival(plan, SBP_STRATEGY_DATA);
     try_rival(plan, SBP_STRATEGY_MEGATRON);
-    return sbp_plan_check_memory(plan, err);
+    return SBP_OK;
 }
 
 int64_t sbp_plan_samples(const sbp_plan *plan)
@@ -85,33 +83,15 @@ sbp_text sbp_memory_uses_text(const sbp_schedule *schedule)
     return text;
 }
 
-/* Activations shrink about in step with the micro-batch. Returns 0 if that will not do. */
-static int64_t promising_accumulation(const sbp_plan *plan)
+bool sbp_plan_fits(const sbp_plan *plan)
 {
-    int64_t activations = plan->schedule.bytes_for[SBP_USE_ACTIVATIONS];
-    int64_t room = sbp_cluster_usable_bytes(&plan->request.cluster) -
-                   (plan->schedule.peak_bytes - activations);
-    int64_t samples = sbp_plan_samples(plan);
-    for (int64_t parts = 2; parts <= samples && room > 0; parts++)
-        if (samples % parts == 0 && activations / parts <= room)
-            return parts * plan->request.accumulation;
-    return 0;
+    return fits(plan, &plan->schedule);
 }
 
-sbp_status sbp_plan_check_memory(const sbp_plan *plan, sbp_error *err)
+sbp_status sbp_plan_refuse_memory(const sbp_plan *plan, const char *fix, sbp_error *err)
 {
     const sbp_cluster *cluster = &plan->request.cluster;
     const sbp_schedule *schedule = &plan->schedule;
-    if (fits(plan, schedule))
-        return SBP_OK;
-    sbp_text fix = {0};
-    if (promising_accumulation(plan))
-        sbp_text_add(&fix, "try smaller micro-batches, with --set train.accumulation=%" PRId64,
-                     promising_accumulation(plan));
-    else
-        sbp_text_add(&fix,
-                     "use more devices, or split more: put more of them on the last mesh axis "
-                     "under strategy megatron, or pin large weights to split layouts");
     return SBP_FAIL(
         err, SBP_ERR_INFEASIBLE,
         "the plan does not fit: it needs %s a device (%s), which is %s more than the %s "
@@ -120,7 +100,7 @@ sbp_status sbp_plan_check_memory(const sbp_plan *plan, sbp_error *err)
         sbp_bytes_text(schedule->peak_bytes - sbp_cluster_usable_bytes(cluster)).text,
         sbp_bytes_text(sbp_cluster_usable_bytes(cluster)).text,
         sbp_bytes_text(cluster->memory_bytes).text, sbp_bytes_text(cluster->reserved_bytes).text,
-        fix.text);
+        fix);
 }
 
 void sbp_plan_free(sbp_plan *plan)

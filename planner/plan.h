@@ -25,12 +25,14 @@ struct sbp_plan {
 };
 
 /* Both expect the plan's arena and request. The first prepares the space, for a caller that brings
- * its own layouts; the second also searches it. */
+ * its own layouts; the second also searches it, and may end with a plan that does not fit. */
 sbp_status sbp_plan_prepare(sbp_plan *plan, sbp_error *err);
 sbp_status sbp_plan_search(sbp_plan *plan, sbp_error *err);
 
-/* SBP_ERR_INFEASIBLE, with the figures and what to change, if the schedule does not fit. */
-sbp_status sbp_plan_check_memory(const sbp_plan *plan, sbp_error *err);
+bool sbp_plan_fits(const sbp_plan *plan);
+
+/* SBP_ERR_INFEASIBLE, with the figures of a plan that does not fit, and the `fix`. */
+sbp_status sbp_plan_refuse_memory(const sbp_plan *plan, const char *fix, sbp_error *err);
 
 /* The samples in one micro-batch; 0 if no input has a batch dimension. */
 int64_t sbp_plan_samples(const sbp_plan *plan);

@@ -6,6 +6,8 @@
 #include "libsbp/signature.h"
 #include "planner/cluster.h"
 
+#define SBP_MAX_ACCUMULATION (1 << 20)
+
 typedef enum {
     SBP_STRATEGY_AUTO,
     SBP_STRATEGY_DATA,

@@ -36,9 +36,8 @@ static sbp_status survey(setup *s, sbp_error *err)
 static sbp_status search(setup *s, sbp_error *err)
 {
     sbp_plan *plan = NULL;
-    SBP_TRY(
-        sbp_resolve_plan(&plan, sbp_arena_child(s->scratch), s->config, NULL, &s->host, NULL, err));
-    SBP_TRY(sbp_plan_search(plan, err));
+    SBP_TRY(sbp_plan_find(&plan, sbp_arena_child(s->scratch),
+                          &(sbp_plan_input){s->config, .host = &s->host}, err));
     char *text = NULL;
     FILE *memory = open_memstream(&text, &s->text.size);
     if (!memory)

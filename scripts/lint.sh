@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Checks formatting, and runs the linters and mypy, on all source, tests included.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+scripts/setup.sh libcmocka-dev clang-format clang-tidy shellcheck python3-venv git
+[ -x .venv/bin/pip ] || /usr/bin/python3 -m venv .venv
+.venv/bin/pip install --quiet --disable-pip-version-check -r scripts/lint-requirements.txt
+
+files() {
+    git ls-files -z --cached --others --exclude-standard -- "$@"
+}
+
+files '*.c' '*.h' | xargs -0 clang-format --dry-run --Werror
+files '*.sh' .ci/run | xargs -0 shellcheck
+.venv/bin/ruff format --check --quiet .
+.venv/bin/ruff check --quiet .
+.venv/bin/mypy
+files '*.c' | xargs -0 -n 4 -P "$(nproc)" clang-tidy -p build --quiet 2> >(grep -v 'warnings\? generated' >&2)
+echo "Lint is clean."

@@ -1,0 +1,44 @@
+import json
+import os
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(os.environ.get("SBP_BIN", ROOT / "build/bin"))
+MT5 = ROOT / "configs/mt5_2x4.yaml"
+GOLDEN = ROOT / "tests/data/t5-golden"
+
+
+class CommandTest(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory(prefix="sbp test é ")
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+
+    def run_program(self, program, *args, status=0, ranks=None, **options):
+        launcher = [ROOT / "scripts/mpirun.sh", "-n", str(ranks)] if ranks else []
+        options.setdefault("input", "")
+        done = subprocess.run(
+            [*launcher, BIN / program, *args],
+            capture_output=True,
+            text=True,
+            cwd=self.folder,
+            timeout=300,
+            check=False,
+            **options,
+        )
+        self.assertEqual(done.returncode, status, done.stderr)
+        return done
+
+    def sbp(self, *args, **options):
+        return self.run_program("sbp", *args, **options)
+
+    def json(self, *args, **options):
+        return json.loads(self.sbp(*args, "--json", **options).stdout)
+
+    def public_data(self, path):
+        if "SBP_TEST_DATA" not in os.environ:
+            self.skipTest("SBP_TEST_DATA is not set")
+        return Path(os.environ["SBP_TEST_DATA"]).resolve() / path

@@ -1,0 +1,167 @@
+"""sbp train and the MPI examples, as users start them."""
+
+import json
+import math
+import shutil
+import struct
+import unittest
+
+from support import GOLDEN, ROOT, CommandTest
+
+TINY = ROOT / "configs/t5_tiny.yaml"
+
+
+def read_tensors(path):
+    data = path.read_bytes()
+    (length,) = struct.unpack_from("<Q", data)
+    header = json.loads(data[8 : 8 + length])
+    header.pop("__metadata__", None)
+    body = data[8 + length :]
+    return {n: (t["dtype"], t["shape"], body[slice(*t["data_offsets"])]) for n, t in header.items()}
+
+
+def write_tensors(path, tensors):
+    header, body = {}, b""
+    for name, (dtype, shape, data) in tensors.items():
+        header[name] = {
+            "dtype": dtype,
+            "shape": shape,
+            "data_offsets": [len(body), len(body) + len(data)],
+        }
+        body += data
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + body)
+
+
+def packed(dtype, shape, values):
+    return dtype, shape, struct.pack(f"<{len(values)}{'f' if dtype == 'F32' else 'q'}", *values)
+
+
+class Train(CommandTest):
+    def setUp(self):
+        super().setUp()
+        shutil.copytree(GOLDEN / "gated", self.folder / "model")
+        self.weights = self.folder / "model/model.safetensors"
+        (self.folder / "c.yaml").write_text(
+            "model: {from: model}\ndata: {batch: model/batch.safetensors}\ntrain: {steps: 5}\n"
+        )
+
+    def metrics(self, *args, config="c.yaml", **options):
+        self.sbp("train", config, "--metrics", "m.jsonl", *args, **options)
+        return [json.loads(line) for line in (self.folder / "m.jsonl").read_text().splitlines()]
+
+    def assert_golden(self, metrics):
+        expected = json.loads((GOLDEN / "gated/expected.json").read_text())
+        self.assertEqual([m["step"] for m in metrics], [1, 2, 3, 4, 5])
+        for key in ("loss", "grad_norm"):
+            for line, value in zip(metrics, expected[key]):
+                self.assertAlmostEqual(line[key] / value, 1, delta=1e-5)
+
+    def test_one_rank_needs_no_mpirun(self):
+        metrics = self.metrics()
+        self.assert_golden(metrics)
+        self.assertEqual(
+            set(metrics[0]), {"step", "loss", "grad_norm", "lr", "seconds", "peak_bytes"}
+        )
+
+    def test_a_saved_plan_runs_in_the_memory_that_it_names(self):
+        plan = self.json(
+            "plan",
+            "c.yaml",
+            "-o",
+            "p.json",
+            "--set=cluster.device=cpu",
+            "--set=train.accumulation=4",
+            "--set=parallel={mesh: 2x2, strategy: random}",
+        )
+        metrics = self.metrics("--plan", "p.json", ranks=4)
+        self.assert_golden(metrics)
+        self.assertEqual(metrics[0]["peak_bytes"], plan["peak_bytes"])
+
+    def test_a_plan_made_for_gpus_runs_on_cpus(self):
+        self.sbp(
+            "plan",
+            "c.yaml",
+            "-o",
+            "p.json",
+            "--set=cluster.device=h100",
+            "--set=parallel={mesh: 2, strategy: megatron}",
+        )
+        self.assert_golden(self.metrics("--plan", "p.json", ranks=2))
+
+    def test_a_wrong_rank_count_is_said_once(self):
+        done = self.sbp("train", "c.yaml", "--set=parallel.mesh=2x2", ranks=3, status=2)
+        self.assertEqual(done.stderr.count("mesh 2x2 needs 4 ranks, and this run has 3"), 1)
+
+    def test_bad_input_is_refused_before_training(self):
+        for setting, words in [
+            ("model.d_ff=50", "is (48,32), and the model needs (50,32)"),
+            ("model.num_layers=3", "has no encoder.block.2"),
+            ("model.vocab_size=50", "use 0 to 49"),
+            ("data.batch=~", "nothing to train on"),
+            ("data.text=corpus.txt", "does not support data.text"),
+            ("train.precision=bf16", "use train.precision: fp32"),
+        ]:
+            with self.subTest(setting):
+                self.assertIn(words, self.sbp("train", "c.yaml", "--set", setting, status=2).stderr)
+
+    def test_weights_are_never_ignored_in_silence(self):
+        done = self.sbp("train", "c.yaml", "--set=model.tie_word_embeddings=true")
+        self.assertIn("1 tensor that the model does not use, such as lm_head.weight", done.stderr)
+        self.weights.rename(self.weights.with_name("pytorch_model.bin"))
+        self.assertIn(
+            "cannot read model/pytorch_model.bin", self.sbp("train", "c.yaml", status=2).stderr
+        )
+
+    def test_a_loss_that_is_not_finite_stops_every_rank(self):
+        done = self.sbp("train", "c.yaml", "--set=train.optimizer.lr=1e30", ranks=2, status=1)
+        self.assertEqual(done.stderr.count("lower train.optimizer.lr"), 1)
+
+    def test_a_vocabulary_of_3_on_4_ranks_with_logits_near_minus_200(self):
+        """Summed maxima, or a 0 from the empty shard, would make every exponential vanish."""
+        tensors = read_tensors(self.weights)
+        for name, (_, shape, _) in tensors.items():
+            if name.endswith(("o.weight", "final_layer_norm.weight")):
+                tensors[name] = packed("F32", shape, [float(len(shape) == 1)] * math.prod(shape))
+        logits = [-200, -201, -198]
+        tensors["shared.weight"] = packed("F32", [3, 32], [1000] * 96)
+        tensors["lm_head.weight"] = packed(
+            "F32", [3, 32], [x / 32 for x in logits for _ in range(32)]
+        )
+        write_tensors(self.weights, tensors)
+        # The first sample has one label and the second has nine: each label counts alike.
+        labels = [0] + [-100] * 8 + [2] * 9
+        write_tensors(
+            self.folder / "model/batch.safetensors",
+            {"input_ids": packed("I64", [2, 1], [1, 2]), "labels": packed("I64", [2, 9], labels)},
+        )
+        first = self.metrics(
+            "--set=model.vocab_size=3",
+            "--set=train={steps: 1, accumulation: 2}",
+            "--set=parallel={mesh: 4, strategy: megatron}",
+            ranks=4,
+        )[0]
+        log_sum = -200 + math.log(sum(math.exp(x + 200) for x in logits))
+        self.assertAlmostEqual(
+            first["loss"], log_sum - (logits[0] + 9 * logits[2]) / 10, delta=1e-4
+        )
+
+    def test_an_odd_vocabulary_gives_the_one_rank_loss(self):
+        args = ("--set=model.vocab_size=50257", "--set=model.d_model=8", "--set=train.steps=2")
+        alone = self.metrics(*args, config=TINY)
+        split = self.metrics(*args, "--set=parallel.strategy=megatron", config=TINY, ranks=2)
+        for one, two in zip(alone, split):
+            self.assertAlmostEqual(two["loss"] / one["loss"], 1, delta=1e-5)
+
+    def test_the_examples_run(self):
+        lines = self.run_program("train_t5", TINY, ranks=2).stdout.splitlines()
+        losses = [float(line.split()[-1]) for line in lines]
+        self.assertEqual(len(losses), 20)
+        self.assertLess(losses[-1], losses[0] / 2)
+        self.assertIn(
+            "rank 1 has columns 3 to 4: 3 ... 32", self.run_program("reshard", ranks=3).stdout
+        )
+
+
+if __name__ == "__main__":
+    unittest.main()

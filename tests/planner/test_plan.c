@@ -1,0 +1,281 @@
+#include <fnmatch.h>
+#include <string.h>
+
+#include "planner/plan.h"
+#include "tests/support/support.h"
+
+static int64_t step_ns(const sbp_plan *plan)
+{
+    return sbp_schedule_step_ns(&plan->schedule);
+}
+
+static void assert_layouts(const sbp_plan *plan, const char *glob, const char *expected, int count)
+{
+    const sbp_graph *graph = plan->request.graph;
+    for (int t = 0; t < graph->tensors.count; t++)
+        if (fnmatch(glob, graph->tensors.at[t].name, 0) == 0) {
+            sbp_layout layout;
+            assert_ok(sbp_plan_layout(&layout, plan, graph->tensors.at[t].name, &test_error));
+            assert_layout(&layout, expected);
+            count--;
+        }
+    assert_int_equal(count, 0);
+}
+
+static void the_mt5_plan_is_proved_and_beats_the_hand_strategies(void **state)
+{
+    (void)state;
+    sbp_plan *plan = plan_of(MT5_CONFIG, "");
+    sbp_plan *data = plan_of(MT5_CONFIG, "parallel.strategy=data");
+    sbp_plan *megatron = plan_of(MT5_CONFIG, "parallel.strategy=megatron");
+    assert_int_equal(sbp_graph_parameter_count(plan->request.graph), 274666752);
+    assert_in_range(plan->found.objective_ns, plan->found.lower_bound_ns,
+                    plan->found.lower_bound_ns * 1001 / 1000);
+    assert_true(step_ns(plan) <= step_ns(data) && step_ns(plan) <= step_ns(megatron));
+    assert_int_equal(plan->rivals.at[0].step_ns, step_ns(data));
+    assert_int_equal(plan->rivals.at[1].step_ns, step_ns(megatron));
+    assert_layouts(data, "*.weight", "(B, B)", 282);
+    assert_layouts(data, "*.residual", "(S(0), S(0))", 60);
+    sbp_plan_free(plan);
+    sbp_plan_free(data);
+    sbp_plan_free(megatron);
+}
+
+static void megatron_with_pins_gives_the_hand_layouts(void **state)
+{
+    (void)state;
+    sbp_plan *plan = plan_of(
+        MT5_CONFIG,
+        "parallel.strategy=megatron;"
+        "parallel.pins={lm_head.weight: [B, B], '*.relative_attention_bias.weight': [B, B]}");
+    assert_layouts(plan, "*.[qkv].weight", "(B, S(0))", 108);
+    assert_layouts(plan, "*.wi_?.weight", "(B, S(0))", 48);
+    assert_layouts(plan, "*[.w]o.weight", "(B, S(1))", 60);
+    assert_layouts(plan, "shared.weight", "(B, S(0))", 1);
+    assert_layouts(plan, "*norm.weight", "(B, B)", 62);
+    assert_layouts(plan, "*bias.weight", "(B, B)", 2);
+    assert_layouts(plan, "lm_head.weight", "(B, B)", 1);
+    assert_layouts(plan, "*.residual", "(S(0), B)", 60);
+    assert_layouts(plan, "*.heads", "(S(0), S(2))", 108);
+    for (int m = 0; m < plan->schedule.moves.count; m++) /* heads are reshaped without traffic */
+        assert_null(strstr(plan->request.graph->tensors.at[plan->schedule.moves.at[m].tensor].name,
+                           ".heads"));
+    sbp_plan_free(plan);
+}
+
+static void heads_that_do_not_divide_stop_megatron_and_not_auto(void **state)
+{
+    (void)state;
+    sbp_plan *plan = NULL;
+    assert_refused(
+        try_plan(&plan, MT5_CONFIG, "parallel.mesh=1x8; parallel.strategy=megatron", NULL),
+        SBP_ERR_INFEASIBLE, "12 heads do not split over 8 devices; use 2, 3, 4, 6 or 12");
+    plan = plan_of(MT5_CONFIG, "parallel.mesh=1x8");
+    assert_non_null(strstr(plan->rivals.at[1].refusal, "12 heads"));
+    sbp_plan_free(plan);
+}
+
+static void auto_beats_both_hand_strategies_when_samples_are_few(void **state)
+{
+    (void)state;
+    sbp_plan *plan = plan_of(
+        MT5_CONFIG, "train.global_batch=2; train.accumulation=1; train.sequence_length=4096");
+    for (int i = 0; i < plan->rivals.count; i++)
+        assert_true(step_ns(plan) < plan->rivals.at[i].step_ns * 9 / 10);
+    sbp_plan_free(plan);
+}
+
+/* No two buffers that are alive at once may share a byte, and all lie within the peak. */
+static void check_memory(const sbp_schedule *s)
+{
+    sbp_arena *arena = sbp_arena_child(test_arena());
+    int *first = SBP_NEW(arena, int, s->buffers.count);
+    int *last = SBP_NEW(arena, int, s->buffers.count);
+    for (int i = 0; i < s->instructions.count; i++)
+        for (int slot = 0; slot < SBP_SLOTS; slot++) {
+            int b = s->instructions.at[i].buffer[slot];
+            if (b >= 0 && !last[b])
+                first[b] = i + 1;
+            if (b >= 0)
+                last[b] = i + 1;
+        }
+    int64_t peak = 0;
+    for (int a = 0; a < s->buffers.count; a++) {
+        const sbp_buffer *x = &s->buffers.at[a];
+        first[a] = x->use == SBP_USE_ACTIVATIONS ? first[a] : 0;
+        last[a] = x->use == SBP_USE_ACTIVATIONS && !x->is_result ? last[a] : s->instructions.count;
+        peak = sbp_max(peak, x->offset_bytes + x->size_bytes);
+        for (int b = 0; b < a; b++) {
+            const sbp_buffer *y = &s->buffers.at[b];
+            if (first[a] <= last[b] && first[b] <= last[a])
+                assert_true(x->offset_bytes + x->size_bytes <= y->offset_bytes ||
+                            y->offset_bytes + y->size_bytes <= x->offset_bytes);
+        }
+    }
+    assert_in_range(s->peak_bytes, peak, peak + 63);
+    sbp_arena_free(arena);
+}
+
+static void the_schedule_takes_what_the_solver_charged_and_buffers_never_collide(void **state)
+{
+    (void)state;
+    static const char *const meshes[] = {"3", "2x2", "3x1x2", "2x2x2"};
+    int64_t best[SBP_COUNT(meshes)];
+    for (int seed = 0; seed < 24; seed++) {
+        int m = seed % SBP_COUNT(meshes);
+        sbp_plan *plan = plan_of(
+            m % 2 ? GOLDEN "/gated" : GOLDEN "/uneven",
+            sbp_print(test_arena(),
+                      "cluster.device=%s; model.dropout_rate=0.1; train={global_batch: 6, "
+                      "accumulation: 2, sequence_length: 40};"
+                      "parallel={mesh: %s, strategy: %s, seed: %d}",
+                      m < 2 ? "cpu" : "h100", meshes[m], seed == m ? "auto" : "random", seed));
+        assert_int_equal(step_ns(plan), plan->found.objective_ns);
+        check_memory(&plan->schedule);
+        if (seed == m)
+            best[m] = plan->found.lower_bound_ns;
+        else
+            assert_true(step_ns(plan) > best[m]);
+        sbp_plan_free(plan);
+    }
+}
+
+static void a_plan_that_does_not_fit_is_refused_with_a_fix_that_works(void **state)
+{
+    (void)state;
+    sbp_plan *plan = NULL;
+    assert_refused(try_plan(&plan, MT5_CONFIG, "train.accumulation=1", NULL), SBP_ERR_INFEASIBLE,
+                   "--set train.accumulation=4");
+    assert_null(plan);
+    plan = plan_of(MT5_CONFIG, "train.accumulation=auto");
+    assert_int_equal(plan->request.accumulation, 4);
+    assert_true(sbp_plan_peak_bytes(plan) <= INT64_C(11) << 30);
+    sbp_plan_free(plan);
+    assert_refused(try_plan(&plan, MT5_CONFIG, "cluster.memory=1100MiB", NULL), SBP_ERR_INFEASIBLE,
+                   "does not fit");
+}
+
+static void auto_takes_a_hand_plan_when_only_that_fits(void **state)
+{
+    (void)state;
+    sbp_plan *fastest = plan_of(MT5_CONFIG, "");
+    int64_t limit = sbp_plan_peak_bytes(fastest) - 1;
+    sbp_plan *plan =
+        plan_of(MT5_CONFIG,
+                sbp_print(test_arena(), "cluster={memory: %lldB, reserved: 0}", (long long)limit));
+    assert_int_equal(plan->winner, SBP_STRATEGY_MEGATRON);
+    assert_true(sbp_plan_peak_bytes(plan) <= limit);
+    assert_int_equal(plan->found.lower_bound_ns,
+                     fastest->found.lower_bound_ns); /* so the gap shows */
+    assert_int_equal(plan->found.objective_ns, step_ns(plan));
+    sbp_plan_free(plan);
+    sbp_plan_free(fastest);
+}
+
+static void pins_hold_and_the_later_one_wins(void **state)
+{
+    (void)state;
+    sbp_plan *plan =
+        plan_of(MT5_CONFIG, "parallel.pins={'*.q.weight': 'S1,S0', 'decoder*.q.weight': 'B,S1', "
+                            "'*.wo': 'S1,P', labels: 'S1,B'}");
+    assert_layouts(plan, "encoder*.q.weight", "(S(1), S(0))", 12);
+    assert_layouts(plan, "decoder*.q.weight", "(B, S(1))", 24);
+    assert_layouts(plan, "*.wo", "(S(1), P)", 24);
+    assert_layouts(plan, "labels", "(S(1), B)", 1);
+    sbp_plan_free(plan);
+}
+
+static void impossible_constraints_are_explained(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *settings;
+        sbp_status status;
+        const char *message;
+    } cases[] = {
+        {"parallel.pins={lm_head.wieght: 'B,B'}", SBP_ERR_INPUT,
+         "matches no tensor; a glob must match a whole name, such as lm_head.weight"},
+        {"parallel.pins={shared.weight: S(0)}", SBP_ERR_INPUT, "mesh 4x2 is 2-D"},
+        {"parallel.pins={shared.weight: 'P,B'}", SBP_ERR_INPUT,
+         "a parameter cannot be stored as (P, B)"},
+        {"parallel.pins={shared.weight: 'B,B'}; parallel.mesh=auto", SBP_ERR_INPUT,
+         "needs a given mesh"},
+        {"parallel.pins={'*.q.heads': 'S2,S2'}", SBP_ERR_INFEASIBLE,
+         "can't find available sbp signature for encoder.block.0"},
+        {"parallel.pins={'*.wi_0': 'P,B'}; parallel.no_reshard=['*.wi_0']", SBP_ERR_INFEASIBLE,
+         "there is no plan"},
+        {"parallel.mesh=2x2x2x2x2; cluster.nodes=8", SBP_ERR_INPUT, "at most 4"},
+    };
+    for (int i = 0; i < SBP_COUNT(cases); i++) {
+        sbp_plan *plan = NULL;
+        assert_refused(try_plan(&plan, MT5_CONFIG, cases[i].settings, NULL), cases[i].status,
+                       cases[i].message);
+    }
+}
+
+static void a_tensor_that_may_not_move_is_consumed_as_it_is(void **state)
+{
+    (void)state;
+    sbp_plan *plan = plan_of(
+        MT5_CONFIG, "parallel.pins={'*.wo.weight': 'B,S1'}; parallel.no_reshard='*.wo.weight'");
+    const sbp_graph *graph = plan->request.graph;
+    int op =
+        graph->tensors.at[sbp_graph_find(graph, "decoder.block.3.layer.2.DenseReluDense.wo")].op;
+    assert_layout(&plan->found.layouts.op[op].layout[1], "(B, S(1))");
+    sbp_plan_free(plan);
+}
+
+/* x W + b, with x and W split along the summed dimension. */
+static sbp_graph *row_parallel_layer(bool training)
+{
+    sbp_graph *g = NULL;
+    assert_ok(sbp_graph_create(&g, &test_error));
+    int x = sbp_graph_input(g, &(sbp_tensor_spec){"x", SBP_FP32, .shape = {2, {64, 4096}}});
+    int w = sbp_graph_parameter(g, &(sbp_tensor_spec){"w", SBP_FP32, .shape = {2, {4096, 64}}});
+    int b = sbp_graph_parameter(g, &(sbp_tensor_spec){"b", SBP_FP32, .shape = {1, {64}}});
+    sbp_graph_parameter(g, &(sbp_tensor_spec){"unused", SBP_FP32, .shape = {1, {3}}});
+    int xw = sbp_graph_op(g, &(sbp_op_spec){"matmul", "xw", .inputs = 2, .input = {x, w}});
+    int y = sbp_graph_op(g, &(sbp_op_spec){"add", "y", .inputs = 2, .input = {xw, b}});
+    if (training)
+        sbp_graph_minimize(
+            g, sbp_graph_op(g, &(sbp_op_spec){"sum", "loss", .inputs = 1, .input = {y}}));
+    return g;
+}
+
+static void hand_built_graphs_plan_for_training_and_inference(void **state)
+{
+    (void)state;
+    for (int training = 0; training < 2; training++) {
+        sbp_graph *graph = row_parallel_layer(training);
+        sbp_plan *plan = NULL;
+        assert_ok(try_plan(&plan, NULL,
+                           "cluster.device=cpu; parallel={mesh: 4, pins: {x: S1, w: S0}}", graph));
+        sbp_graph_free(graph);
+        assert_layouts(plan, "xw", "(P)", 1);
+        assert_int_equal(step_ns(plan), plan->found.objective_ns);
+        assert_int_equal(plan->schedule.bytes_for[SBP_USE_GRADIENTS] > 0, training);
+        if (!training)
+            assert_false(sbp_layout_is_partial(&plan->found.layouts.tensor[sbp_graph_find(
+                plan->request.graph, "y")][SBP_AT_KEPT]));
+        check_memory(&plan->schedule);
+        sbp_plan_free(plan);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_mt5_plan_is_proved_and_beats_the_hand_strategies),
+        cmocka_unit_test(megatron_with_pins_gives_the_hand_layouts),
+        cmocka_unit_test(heads_that_do_not_divide_stop_megatron_and_not_auto),
+        cmocka_unit_test(auto_beats_both_hand_strategies_when_samples_are_few),
+        cmocka_unit_test(the_schedule_takes_what_the_solver_charged_and_buffers_never_collide),
+        cmocka_unit_test(a_plan_that_does_not_fit_is_refused_with_a_fix_that_works),
+        cmocka_unit_test(auto_takes_a_hand_plan_when_only_that_fits),
+        cmocka_unit_test(pins_hold_and_the_later_one_wins),
+        cmocka_unit_test(impossible_constraints_are_explained),
+        cmocka_unit_test(a_tensor_that_may_not_move_is_consumed_as_it_is),
+        cmocka_unit_test(hand_built_graphs_plan_for_training_and_inference),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,142 @@
+#include <math.h>
+
+#include "planner/router.h"
+#include "tests/support/support.h"
+
+static sbp_router *router_on(const char *device, int nodes, const char *mesh_text,
+                             const char *shape_text)
+{
+    sbp_mesh mesh = mesh_of(mesh_text);
+    sbp_shape shape = shape_of(shape_text);
+    sbp_cluster cluster =
+        sbp_cluster_of(sbp_preset_find(device), nodes, sbp_mesh_devices(&mesh) / nodes);
+    sbp_routers *routers = NULL;
+    assert_ok(sbp_routers_new(&routers, test_arena(), &cluster, &mesh, &test_error));
+    return sbp_routers_get(routers, &shape, SBP_FP32, false);
+}
+
+static const sbp_route *route(sbp_router *router, const char *from, const char *to)
+{
+    sbp_layout ends[] = {layout_of(from), layout_of(to)};
+    return sbp_router_route(router, &ends[0], &ends[1]);
+}
+
+static sbp_step only_step(sbp_router *router, const char *from, const char *to)
+{
+    const sbp_route *found =
+        sbp_router_route_via(router, (sbp_layout[]){layout_of(from), layout_of(to)}, 2);
+    assert_non_null(found);
+    return found->steps.at[0];
+}
+
+/* Shortest paths are the one solution of Bellman's equations. */
+static void every_layout_reaches_every_other_by_a_shortest_path(void **state)
+{
+    (void)state;
+    sbp_router *router = router_on("a100-80gb", 2, "2x3x2", "600,7,90");
+    int n = router->count;
+    const int64_t *ns = sbp_router_distances(router)->cost;
+    for (int i = 0; i < n; i++)
+        for (int k = 0; k < n; k++) {
+            const sbp_layout ends[] = {router->stop[i].layout, router->stop[k].layout};
+            const sbp_route *found = sbp_router_route(router, &ends[0], &ends[1]);
+            const sbp_route *direct = sbp_router_route_via(router, ends, 2);
+            assert_int_equal(found->ns, ns[i * n + k]);
+            assert_true(sbp_layout_equal(&found->to, &ends[1]));
+            for (int j = 0; direct && j < n; j++)
+                assert_true(ns[i * n + j] <= direct->ns + ns[k * n + j]);
+        }
+}
+
+static void each_kind_of_change_is_its_collective(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *from, *to;
+        sbp_collective collective;
+        unsigned axes;
+        int64_t elements_sent;
+    } steps[] = {
+        {"P,B", "B,B", SBP_ALL_REDUCE, 1, 96},   {"P,P", "S0,S1", SBP_REDUCE_SCATTER, 3, 56},
+        {"S0,S1", "S0,B", SBP_ALL_GATHER, 2, 8}, {"S0,B", "S1,B", SBP_ALL_TO_ALL, 1, 12},
+        {"B,B", "S1,S1", SBP_SLICE, 3, 0},       {"S0,B", "P,P", SBP_ZERO_FILL, 3, 0},
+        {"B,S0", "S0,S0", SBP_EXCHANGE, 2, 32}}; /* a slice would give the wrong rows */
+    sbp_router *router = router_on("h100", 1, "4x2", "8,8");
+    for (int i = 0; i < SBP_COUNT(steps); i++) {
+        sbp_step step = only_step(router, steps[i].from, steps[i].to);
+        assert_int_equal(step.collective, steps[i].collective);
+        assert_int_equal(step.axes, steps[i].axes);
+        assert_int_equal(step.bytes, 4 * steps[i].elements_sent);
+    }
+}
+
+static void an_axis_of_one_device_takes_no_step(void **state)
+{
+    (void)state;
+    sbp_route *found = NULL;
+    sbp_shape shape = shape_of("6,6");
+    sbp_mesh mesh = mesh_of("2x1");
+    sbp_layout ends[] = {layout_of("S0,P"), layout_of("S0,S0")};
+    assert_ok(
+        sbp_route_create(&found, NULL, &shape, SBP_FP32, &mesh, &ends[0], &ends[1], &test_error));
+    assert_int_equal(found->steps.count, 0);
+    sbp_route_free(found);
+    ends[1] = layout_of("P(max),B");
+    assert_refused(
+        sbp_route_create(&found, NULL, &shape, SBP_FP32, &mesh, &ends[0], &ends[1], &test_error),
+        SBP_ERR_INPUT, "no route");
+}
+
+static void moving_a_split_gathers_nothing(void **state)
+{
+    (void)state;
+    for (int p = 0; sbp_preset_at(p); p++)
+        for (int nodes = 1; nodes <= 4; nodes *= 2) {
+            const sbp_route *found =
+                route(router_on(sbp_preset_at(p)->rates.name, nodes, "4x2", "16,16,16"), "S2,S0",
+                      "S1,S1");
+            for (int s = 0; s < found->steps.count; s++)
+                assert_true(found->steps.at[s].to_elements <= 512);
+        }
+}
+
+static void assert_bandwidth(sbp_step step, double bytes_per_s)
+{
+    assert_true(fabs((double)step.bytes / ((double)step.ns * 1e-9) / bytes_per_s - 1) < 0.01);
+}
+
+static void a_collective_runs_at_the_speed_of_the_links_that_it_crosses(void **state)
+{
+    (void)state;
+    const sbp_preset *a100 = sbp_preset_find("a100-80gb");
+    double node = 8 * a100->network.bytes_per_s;
+    sbp_router *router = router_on("a100-80gb", 2, "2x8", "65536,65536");
+    assert_bandwidth(only_step(router, "B,P", "B,B"), a100->link.bytes_per_s);
+    assert_bandwidth(only_step(router, "P,B", "B,B"), node / 8); /* eight groups share the cards */
+    assert_bandwidth(only_step(router, "P,P", "B,B"), node);
+    /* Groups of three in nodes of eight: two of them straddle the middle node's edges. */
+    router = router_on("a100-80gb", 3, "8x3", "65536,65536");
+    assert_bandwidth(only_step(router, "B,P", "B,B"), node / 2);
+}
+
+static void a_slow_network_is_crossed_with_the_smallest_shards(void **state)
+{
+    (void)state;
+    sbp_router *router = router_on("a100-80gb", 2, "2x8", "8192,8192");
+    const sbp_route *found = route(router, "P,B", "B,B");
+    assert_int_equal(found->steps.at[0].collective, SBP_SLICE);
+    assert_true(found->ns < only_step(router, "P,B", "B,B").ns / 3);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_layout_reaches_every_other_by_a_shortest_path),
+        cmocka_unit_test(each_kind_of_change_is_its_collective),
+        cmocka_unit_test(an_axis_of_one_device_takes_no_step),
+        cmocka_unit_test(moving_a_split_gathers_nothing),
+        cmocka_unit_test(a_collective_runs_at_the_speed_of_the_links_that_it_crosses),
+        cmocka_unit_test(a_slow_network_is_crossed_with_the_smallest_shards),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,226 @@
+/* Training under many plans, against transformers in float64 and against one rank. */
+#include <math.h>
+#include <string.h>
+
+#include "formats/quantity.h"
+#include "formats/safetensors.h"
+#include "formats/value.h"
+#include "runtime/trainer.h"
+#include "tests/support/ranks.h"
+
+enum { STEPS = 5 };
+
+static const struct {
+    const char *folder;
+    int accumulation;
+} models[] = {{GOLDEN "/gated", 2}, {GOLDEN "/uneven", 5}};
+
+typedef struct {
+    double loss[STEPS], grad_norm[STEPS];
+} history;
+
+static int random_plans(void)
+{
+    int64_t count = 20;
+    if (getenv("SBP_TEST_SEEDS"))
+        assert_true(sbp_integer_parse(&count, getenv("SBP_TEST_SEEDS")));
+    return (int)count;
+}
+
+/* Plan 0 is auto's, and the others are random. */
+static const char *plan_settings(int model, int plan, bool accumulates)
+{
+    return sbp_print(test_arena(),
+                     "parallel={mesh: %s, strategy: %s, seed: %d}; train.accumulation=%d",
+                     world.mesh_text, plan ? "random" : "auto", 2 * plan + accumulates,
+                     accumulates ? models[model].accumulation : 1);
+}
+
+static sbp_trainer *start(sbp_comm *comm, const char *folder, const char *model,
+                          const char *settings)
+{
+    sbp_config *config = NULL;
+    sbp_trainer *trainer = NULL;
+    assert_ok(try_config(&config, NULL,
+                         sbp_print(test_arena(),
+                                   "model={%s}; data.batch='%s/batch.safetensors';"
+                                   "train.optimizer={lr: 1e-3, betas: [0.9, 0.999], eps: 1e-8, "
+                                   "weight_decay: 0.01, clip_norm: 1}; %s",
+                                   model, folder, settings)));
+    assert_ok(sbp_trainer_create(&trainer, comm, config, NULL, &test_error));
+    sbp_config_free(config);
+    return trainer;
+}
+
+/* The buffer that the optimizer will read. */
+static const float *gradient_of(const sbp_trainer *trainer, int tensor)
+{
+    const sbp_schedule *schedule = &trainer->plan->schedule;
+    for (int i = 0; i < schedule->instructions.count; i++)
+        if (schedule->instructions.at[i].action == SBP_DO_UPDATE &&
+            schedule->instructions.at[i].tensor == tensor)
+            return sbp_executor_buffer(&trainer->executor,
+                                       schedule->instructions.at[i].buffer[SBP_SLOT_IN]);
+    fail_msg("a parameter is never updated");
+    abort();
+}
+
+static void check_gradients(const sbp_trainer *trainer, const sbp_safetensors *expected,
+                            const char *settings)
+{
+    const sbp_request *request = &trainer->plan->request;
+    for (int s = 0; s < expected->tensors.count; s++) {
+        const sbp_stored *stored = &expected->tensors.at[s];
+        int t = sbp_graph_find(request->graph, stored->name);
+        sbp_shard shard =
+            sbp_shard_of(&stored->shape, &request->mesh,
+                         &trainer->plan->found.layouts.tensor[t][SBP_AT_STATE], world.comm->rank);
+        const float *got = gradient_of(trainer, t);
+        double largest = 0;
+        for (int64_t i = 0; i < sbp_shape_elements(&stored->shape); i++)
+            largest = fmax(largest, fabs(sbp_stored_value(stored, i)));
+        for (int64_t i = 0; i < sbp_shape_elements(&shard.shape); i++)
+            if (!(fabs(got[i] - sbp_stored_value(stored, whole_index(&shard, &stored->shape, i))) <=
+                  5e-5 * largest))
+                fail_msg("%s: the gradient of %s is off", settings, stored->name);
+    }
+}
+
+/* Frees the trainer. `gradients` may be NULL. */
+static history train(sbp_trainer *trainer, int steps, const sbp_safetensors *gradients,
+                     const char *settings)
+{
+    history h = {0};
+    for (int step = 0; step < steps; step++) {
+        sbp_metrics metrics;
+        assert_ok(sbp_trainer_differentiate(&metrics, trainer, &test_error));
+        if (step == 0 && gradients)
+            check_gradients(trainer, gradients, settings);
+        assert_ok(sbp_trainer_update(&metrics, trainer, &test_error));
+        h.loss[step] = metrics.loss;
+        h.grad_norm[step] = metrics.grad_norm;
+    }
+    sbp_trainer_free(trainer);
+    return h;
+}
+
+static void assert_same(const history *got, const history *expected, double tolerance,
+                        const char *settings)
+{
+    for (int s = 0; s < STEPS; s++)
+        if (!(fabs(got->loss[s] - expected->loss[s]) <= tolerance * expected->loss[s] &&
+              fabs(got->grad_norm[s] - expected->grad_norm[s]) <=
+                  tolerance * expected->grad_norm[s]))
+            fail_msg("%s: step %d has loss %.9g and norm %.9g, not %.9g and %.9g", settings, s + 1,
+                     got->loss[s], got->grad_norm[s], expected->loss[s], expected->grad_norm[s]);
+}
+
+static history read_expected(const char *folder)
+{
+    const char *path = sbp_print(test_arena(), "%s/expected.json", folder);
+    const sbp_value *root = NULL;
+    sbp_bytes text;
+    history h;
+    assert_ok(sbp_file_read(&text, test_arena(), path, &test_error));
+    assert_ok(sbp_json_parse(&root, test_arena(), text, path, &test_error));
+    for (int s = 0; s < STEPS; s++) {
+        h.loss[s] = strtod(sbp_value_get(root, "loss")->members.at[s].value->text, NULL);
+        h.grad_norm[s] = strtod(sbp_value_get(root, "grad_norm")->members.at[s].value->text, NULL);
+    }
+    return h;
+}
+
+static void every_plan_gives_the_golden_losses_norms_and_gradients(void **state)
+{
+    (void)state;
+    for (int m = 0; m < SBP_COUNT(models); m++) {
+        const char *folder = models[m].folder;
+        const char *model = sbp_print(test_arena(), "from: '%s'", folder);
+        history expected = read_expected(folder);
+        sbp_safetensors gradients;
+        assert_ok(sbp_safetensors_open(&gradients, test_arena(),
+                                       sbp_print(test_arena(), "%s/grads.safetensors", folder),
+                                       &test_error));
+        for (int run = 0; run < 2 * (1 + random_plans()); run++) {
+            const char *settings = plan_settings(m, run / 2, run % 2);
+            history got =
+                train(start(world.comm, folder, model, settings), STEPS, &gradients, settings);
+            assert_same(&got, &expected, 1e-5, settings);
+        }
+    }
+}
+
+static history on_one_rank(const char *folder, const char *model, const char *settings, int steps)
+{
+    sbp_comm *alone = NULL;
+    assert_ok(sbp_comm_create(&alone, MPI_COMM_SELF, &test_error));
+    history h = train(start(alone, folder, model, settings), steps, NULL, settings);
+    sbp_comm_free(alone);
+    return h;
+}
+
+static void with_dropout_every_plan_gives_the_one_rank_losses(void **state)
+{
+    (void)state;
+    for (int m = 0; m < SBP_COUNT(models); m++) {
+        const char *folder = models[m].folder;
+        const char *model = sbp_print(test_arena(), "from: '%s', dropout_rate: 0.2", folder);
+        history expected = on_one_rank(folder, model, "", 3);
+        assert_true(fabs(expected.loss[0] / read_expected(folder).loss[0] - 1) > 1e-3);
+        for (int plan = 0; plan <= random_plans() / 2; plan++) {
+            const char *settings = plan_settings(m, plan, plan % 2 == m);
+            history got = train(start(world.comm, folder, model, settings), 3, NULL, settings);
+            assert_same(&got, &expected, 1e-5, settings);
+        }
+    }
+}
+
+static void dropout_masks_change_with_the_step_and_the_seed(void **state)
+{
+    (void)state;
+    const char *model = "from: '" GOLDEN "/uneven', dropout_rate: 0.2";
+    history frozen = on_one_rank(GOLDEN "/uneven", model, "train.optimizer.lr=0", 2);
+    history reseeded = on_one_rank(GOLDEN "/uneven", model, "train.seed=1", 1);
+    assert_true(frozen.loss[0] != frozen.loss[1] && frozen.loss[0] != reseeded.loss[0]);
+}
+
+/* Random plans seldom split the queries of causal attention, or the vocabulary all the way. */
+static void hand_strategies_and_rare_splits_match_one_rank_from_scratch(void **state)
+{
+    (void)state;
+    static const char *const splits[][2] = {{"*.attention", "S1"},
+                                            {"*.position_bias", "S1"},
+                                            {"lm_head", "S2"},
+                                            {"loss.max", "P(max)"}};
+    const char *model = "model_type: t5, vocab_size: 101, d_model: 16, d_kv: 4, d_ff: 20, "
+                        "num_heads: 12, num_layers: 1, feed_forward_proj: gated-silu";
+    history expected = on_one_rank(GOLDEN "/uneven", model, "", 3);
+    sbp_text pins = {"parallel.pins={"};
+    for (int s = 0; s < SBP_COUNT(splits); s++) {
+        sbp_text_add(&pins, "'%s': [", splits[s][0]);
+        for (int a = 0; a < world.mesh.axes; a++)
+            sbp_text_add(&pins, "%s, ", splits[s][1]);
+        sbp_text_add(&pins, "], ");
+    }
+    sbp_text_add(&pins, "}");
+    const char *const plans[] = {"parallel.strategy=data", "parallel.strategy=megatron", pins.text};
+    for (int p = 0; p < SBP_COUNT(plans); p++) {
+        const char *settings =
+            sbp_print(test_arena(), "parallel.mesh=%s; %s", world.mesh_text, plans[p]);
+        history got =
+            train(start(world.comm, GOLDEN "/uneven", model, settings), 3, NULL, settings);
+        assert_same(&got, &expected, 1e-5, settings);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_plan_gives_the_golden_losses_norms_and_gradients),
+        cmocka_unit_test(with_dropout_every_plan_gives_the_one_rank_losses),
+        cmocka_unit_test(dropout_masks_change_with_the_step_and_the_seed),
+        cmocka_unit_test(hand_strategies_and_rare_splits_match_one_rank_from_scratch),
+    };
+    start_ranks(argc, argv);
+    return stop_ranks(cmocka_run_group_tests(tests, NULL, NULL));
+}

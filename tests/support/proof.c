@@ -1,0 +1,202 @@
+#include "tests/support/proof.h"
+
+#include <math.h>
+
+#include "libsbp/random.h"
+
+#define SEGMENTS                                                                                   \
+    {                                                                                              \
+        0, 3                                                                                       \
+    }
+
+static const op_case cases[] = {
+    {"add", .shape = {"3,4", "3,4"}},
+    {"add", .shape = {"5,3", "3"}},         /* a bias */
+    {"add", .shape = {"2,4,2,3", "4,2,3"}}, /* a bias for each head */
+    {"add", .shape = {"3,1", "1,4"}},
+    {"add", .shape = {"()", "()"}},
+    {"mul", .shape = {"3,4", "3,4"}},
+    {"mul", .shape = {"1,3,2", "3,1"}},
+    {"scale", .shape = {"3,5"}, .attr = {-0.7}},
+    {"relu", .shape = {"3,5"}},
+    {"gelu", .shape = {"3,5"}},
+    {"gelu_new", .shape = {"3,5"}},
+    {"silu", .shape = {"3,5"}},
+    {"dropout", .shape = {"3,4,5"}, .attr = {0.4}},
+    {"reshape", .shape = {"2,12"}, .to = "2,6,2"},
+    {"reshape", .shape = {"6"}, .to = "2,3"},
+    {"reshape", .shape = {"4,4,4"}, .to = "8,8"},
+    {"reshape", .shape = {"6,1,4"}, .to = "4,6,1"},
+    {"matmul", .shape = {"3,4", "4,5"}},
+    {"matmul", .shape = {"2,3,2", "2,3"}},
+    {"matmul", .shape = {"2,1,2,3", "2,3,1"}},
+    {"linear", .shape = {"2,3,4", "3,4"}},
+    {"linear", .shape = {"1,1", "1,1"}},
+    {"embedding", .shape = {"2,3", "5,3"}, .range = {{0, 5}}},
+    {"sum", .shape = {"3,4"}},
+    {"sum", .shape = {"1,4"}},
+    {"softmax", .shape = {"3,2,4"}},
+    {"rms_norm", .shape = {"2,3,5", "5"}, .attr = {1e-3}},
+    {"row_max", .shape = {"2,3,5"}},
+    {"row_max", .shape = {"2,3"}, .range = {{-202, -198}}}, /* an empty shard must not give 0 */
+    {"sum_exp", .shape = {"2,3,3", "2,3"}},
+    {"label_pick", .shape = {"2,3,3", "2,3"}, .range = {[1] = {-1, 3}}},
+    {"cross_entropy", .shape = {"3,2", "3,2", "3,2", "3,2", "()"},
+     .range = {[1] = {0.5, 3}, [3] = {-1, 3}, [4] = {3, 9}}},
+    {"relative_bias", .shape = {"8,3"}, .to = "3,11", .attr = {1, 4}},
+    {"relative_bias", .shape = {"4,2"}, .to = "2,9", .attr = {0, 4}},
+    {"attention", .shape = {"2,3,2,2", "2,4,2,2", "2,4,2,2", "2,3", "2,4"}, .attr = {0, 0, 0.5},
+     .range = {[3] = SEGMENTS, SEGMENTS}},
+    {"attention", .shape = {"2,4,3,1", "2,4,3,1", "2,4,3,1", "2,4", "2,4", "3,7"},
+     .attr = {1, 0.3, 1}, .range = {[3] = {1, 2}, {0.8, 2}}},
+    {"attention", .shape = {"1,70,1,2", "1,9,1,2", "1,9,1,2", "1,70", "1,9", "1,78"},
+     .attr = {1, 0.2, 1}, .range = {[3] = SEGMENTS, SEGMENTS},
+     .large = true}, /* more than one tile */
+};
+
+const op_case *op_case_at(int index)
+{
+    return index < SBP_COUNT(cases) ? &cases[index] : NULL;
+}
+
+static bool has_gradient(const proof *p, int operand)
+{
+    const sbp_op_def *def = p->def;
+    if (operand >= p->rule.inputs)
+        return !sbp_has(def->constant_outputs, operand - p->rule.inputs);
+    return !sbp_has(def->index_inputs | def->constant_inputs, operand) &&
+           !sbp_has(def->constant_outputs, 0);
+}
+
+/* The first output, weighted by its gradient. */
+static double weighted_output(const proof *p, const sbp_call *call)
+{
+    const sbp_view *out = &call->operand[call->inputs];
+    double sum = 0;
+    p->def->reference(call);
+    for (int64_t i = 0; i < sbp_view_elements(out); i++)
+        sum += ((double *)out->data)[i] * ((double *)out->gradient)[i];
+    return sum;
+}
+
+static void run_both_ways(const proof *p, const sbp_call *call)
+{
+    const double step = 1e-5;
+    for (int i = 0; i < call->inputs; i++) {
+        double *x = call->operand[i].data;
+        double *gradient = call->operand[i].gradient;
+        for (int64_t j = 0; gradient && j < sbp_view_elements(&call->operand[i]); j++) {
+            double value = x[j];
+            x[j] = value + step;
+            double above = weighted_output(p, call);
+            x[j] = value - step;
+            gradient[j] = (above - weighted_output(p, call)) / (2 * step);
+            x[j] = value;
+        }
+    }
+    p->def->reference(call);
+}
+
+static sbp_call empty_call(const proof *p, const sbp_signature *signature, int rank,
+                           sbp_arena *arena)
+{
+    sbp_call call = {.inputs = p->rule.inputs, .attr = p->spec->attr, .random_key = 7};
+    for (int o = 0; o < p->rule.operands; o++) {
+        sbp_view *view = &call.operand[o];
+        view->whole.shape = p->rule.shape[o];
+        view->shard = signature
+                          ? sbp_shard_of(&p->rule.shape[o], &p->mesh, &signature->layout[o], rank)
+                          : view->whole;
+        view->data = SBP_NEW(arena, double, sbp_view_elements(view));
+        view->gradient =
+            has_gradient(p, o) ? SBP_NEW(arena, double, sbp_view_elements(view)) : NULL;
+    }
+    return call;
+}
+
+static void run_whole(proof *p)
+{
+    p->whole = empty_call(p, NULL, 0, p->arena);
+    for (int o = 0; o < p->rule.operands; o++) {
+        bool input = o < p->rule.inputs;
+        bool ranged = input && p->spec->range[o].high != 0;
+        double low = ranged ? p->spec->range[o].low : -2;
+        double high = ranged ? p->spec->range[o].high : 2;
+        double *values = input ? p->whole.operand[o].data : p->whole.operand[o].gradient;
+        for (int64_t i = 0; values && i < sbp_shape_elements(&p->rule.shape[o]); i++) {
+            double value =
+                low + (high - low) * sbp_random_uniform(sbp_random_key(1, (uint64_t)o, p->spec->op),
+                                                        (uint64_t)i);
+            values[i] = input && sbp_has(p->def->index_inputs, o) ? floor(value) : value;
+        }
+    }
+    run_both_ways(p, &p->whole);
+}
+
+sbp_call run_on_shard(const proof *p, const sbp_signature *signature, int rank, sbp_arena *arena)
+{
+    sbp_call call = empty_call(p, signature, rank, arena);
+    for (int o = 0; o < p->rule.operands; o++) {
+        bool input = o < p->rule.inputs;
+        const sbp_view *view = &call.operand[o];
+        sbp_layout layout =
+            input ? signature->layout[o] : sbp_layout_dual(&signature->layout[o], &p->mesh);
+        const double *whole = input ? p->whole.operand[o].data : p->whole.operand[o].gradient;
+        double *local = input ? view->data : view->gradient;
+        for (int64_t i = 0; local && i < sbp_view_elements(view); i++) {
+            int64_t index = whole_index(&view->shard, &view->whole.shape, i);
+            local[i] = share_of(whole[index], index, &p->mesh, &layout, rank);
+        }
+    }
+    run_both_ways(p, &call);
+    return call;
+}
+
+void assert_close(const proof *p, const sbp_signature *signature, const char *what, int operand,
+                  double got, double expected, double tolerance)
+{
+    if (got == expected || fabs(got - expected) <= tolerance * (1 + fabs(expected)))
+        return;
+    sbp_text layouts = {0};
+    for (int o = 0; o < p->rule.operands; o++)
+        sbp_text_add(&layouts, " %s", sbp_layout_text(&signature->layout[o]).text);
+    fail_msg("%s %s on mesh %s with%s: the %s of operand %d is %.9g, not %.9g", p->spec->op,
+             p->spec->shape[0], sbp_mesh_text(&p->mesh).text, layouts.text, what, operand, got,
+             expected);
+}
+
+typedef struct {
+    const proof *p;
+    signature_check *check;
+    int count;
+} visit;
+
+static void visit_signature(void *context, const sbp_signature *signature, const char *rejection)
+{
+    visit *v = context;
+    assert_null(rejection);
+    v->check(v->p, signature);
+    v->count++;
+}
+
+void for_each_signature(const op_case *spec, signature_check *check)
+{
+    static const char *const meshes[] = {"2", "3", "4", "2x2", "3x2", "2x1x3", "2x2x2"};
+    proof p = {.spec = spec, .arena = sbp_arena_child(test_arena())};
+    sbp_shape shapes[SBP_MAX_INPUTS];
+    sbp_shape to = shape_of(spec->to ? spec->to : "()");
+    int inputs = 0;
+    for (; inputs < SBP_MAX_INPUTS && spec->shape[inputs]; inputs++)
+        shapes[inputs] = shape_of(spec->shape[inputs]);
+    assert_ok(sbp_op_find(&p.def, spec->op, &test_error));
+    assert_ok(sbp_op_bind(&p.rule, p.def, shapes, inputs, spec->to ? &to : NULL, spec->attr,
+                          &test_error));
+    run_whole(&p);
+    for (int m = 0; m < (spec->large ? 1 : SBP_COUNT(meshes)); m++) {
+        visit v = {&p, check, 0};
+        p.mesh = mesh_of(meshes[m]);
+        sbp_signatures_visit(&p.rule, &p.mesh, false, visit_signature, &v);
+        assert_true(v.count > 1);
+    }
+    sbp_arena_free(p.arena);
+}
