@@ -60,7 +60,7 @@ static sbp_status build_model(sbp_plan *plan, const sbp_config *config, sbp_dtyp
     sbp_t5 model;
     sbp_t5_batch batch = {.precision = precision};
     sbp_graph *graph = NULL;
-    SBP_TRY(sbp_resolve_t5(&model, config, err));
+    SBP_TRY(sbp_resolve_t5(&model, plan->arena, config, err));
     SBP_TRY(read_batch(&batch, plan, config, accumulation_where, err));
     SBP_TRY(
         sbp_error_at(config->name, sbp_t5_build(&graph, plan->arena, &model, &batch, err), err));

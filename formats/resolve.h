@@ -29,7 +29,7 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
                                const sbp_host *host, const sbp_mesh *mesh, const char *mesh_where,
                                sbp_error *err);
 
-sbp_status sbp_resolve_t5(sbp_t5 *out, const sbp_config *config, sbp_error *err);
+sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *config, sbp_error *err);
 
 /* Makes a plan that has its request and nothing else yet. It lives in `arena`, and frees it. */
 sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,

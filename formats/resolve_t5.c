@@ -1,6 +1,8 @@
+#include <stdlib.h>
 #include <string.h>
 
 #include "formats/resolve.h"
+#include "formats/safetensors.h"
 
 /* The op for one of transformers' activation names. */
 static const char *activation(const char *name)
@@ -37,7 +39,38 @@ static void read_feed_forward(sbp_t5 *t5, const sbp_config *config)
         t5->is_gated_act = is_gated->integer;
 }
 
-sbp_status sbp_resolve_t5(sbp_t5 *out, const sbp_config *config, sbp_error *err)
+static bool weights_have_own_head(sbp_arena *arena, const sbp_config *config)
+{
+    const sbp_setting *from = sbp_config_get(config, "model.from");
+    sbp_arena *scratch = sbp_arena_child(arena);
+    sbp_safetensors file;
+    bool found = from &&
+                 sbp_safetensors_open(&file, scratch,
+                                      sbp_path_beside(scratch, from->text, "model.safetensors"),
+                                      NULL) == SBP_OK &&
+                 sbp_safetensors_find(&file, "lm_head.weight") &&
+                 sbp_safetensors_find(&file, "shared.weight");
+    sbp_arena_free(scratch);
+    return found;
+}
+
+/* Up to transformers 4, tie_word_embeddings both ties the head and scales its input. Version 5
+ * always writes true there: the head is untied if the weights have one, T5 has a key of its own for
+ * the scale, and mT5 is never scaled. */
+static void read_head(sbp_t5 *t5, sbp_arena *arena, const sbp_config *config, bool multilingual)
+{
+    const sbp_setting *version = sbp_config_get(config, "model.transformers_version");
+    const sbp_setting *scale =
+        derived(config, "model.scale_decoder_outputs", "model.tie_word_embeddings");
+    bool always_true = version && strtol(version->text, NULL, 10) >= 5 &&
+                       !sbp_config_get_own(config, "model.tie_word_embeddings");
+    t5->scale_decoder_outputs =
+        scale ? scale->integer : t5->tie_word_embeddings && !(always_true && multilingual);
+    if (always_true && weights_have_own_head(arena, config))
+        t5->tie_word_embeddings = false;
+}
+
+sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *config, sbp_error *err)
 {
     const sbp_setting *type = sbp_config_get(config, "model.model_type");
     if (!type)
@@ -45,7 +78,8 @@ sbp_status sbp_resolve_t5(sbp_t5 *out, const sbp_config *config, sbp_error *err)
                              "%s: the model is missing; set model.model_type to t5 or mt5, or "
                              "model.from to a Hugging Face folder",
                              config->name);
-    sbp_t5 t5 = sbp_t5_defaults(strcmp(type->text, "mt5") == 0);
+    bool multilingual = strcmp(type->text, "mt5") == 0;
+    sbp_t5 t5 = sbp_t5_defaults(multilingual);
 #define READ(as, field) (t5.field = sbp_config_##as(config, "model." #field, t5.field))
     READ(integer, vocab_size);
     READ(integer, d_model);
@@ -63,9 +97,7 @@ sbp_status sbp_resolve_t5(sbp_t5 *out, const sbp_config *config, sbp_error *err)
     READ(number, initializer_factor);
     READ(integer, tie_word_embeddings);
 #undef READ
-    const sbp_setting *scale =
-        derived(config, "model.scale_decoder_outputs", "model.tie_word_embeddings");
-    t5.scale_decoder_outputs = scale ? scale->integer : t5.tie_word_embeddings;
+    read_head(&t5, arena, config, multilingual);
     read_feed_forward(&t5, config);
     *out = t5;
     return SBP_OK;

@@ -94,7 +94,7 @@ static sbp_status load(setup *s, sbp_error *err)
     trainer->arena = s->arena;
     SBP_TRY(sbp_plan_read(&trainer->plan, s->arena, s->config, &s->host, s->text,
                           s->plan_path ? s->plan_path : "rank 0's plan", err));
-    SBP_TRY(sbp_resolve_t5(&model, s->config, err));
+    SBP_TRY(sbp_resolve_t5(&model, s->scratch, s->config, err));
     SBP_TRY(sbp_error_at(batch->where,
                          sbp_batch_read(&trainer->batch, s->arena, batch->text, &model, err), err));
     SBP_TRY(sbp_executor_prepare(&trainer->executor, s->arena, s->comm, trainer->plan,

@@ -54,7 +54,7 @@ class Train(CommandTest):
         expected = json.loads((GOLDEN / "gated/expected.json").read_text())
         self.assertEqual([m["step"] for m in metrics], [1, 2, 3, 4, 5])
         for key in ("loss", "grad_norm"):
-            for line, value in zip(metrics, expected[key]):
+            for line, value in zip(metrics, expected[key], strict=False):
                 self.assertAlmostEqual(line[key] / value, 1, delta=1e-5)
 
     def test_one_rank_needs_no_mpirun(self):
@@ -150,7 +150,7 @@ class Train(CommandTest):
         args = ("--set=model.vocab_size=50257", "--set=model.d_model=8", "--set=train.steps=2")
         alone = self.metrics(*args, config=TINY)
         split = self.metrics(*args, "--set=parallel.strategy=megatron", config=TINY, ranks=2)
-        for one, two in zip(alone, split):
+        for one, two in zip(alone, split, strict=False):
             self.assertAlmostEqual(two["loss"] / one["loss"], 1, delta=1e-5)
 
     def test_the_examples_run(self):

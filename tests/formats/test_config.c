@@ -100,17 +100,47 @@ static void own_keys_override_the_model_file_and_what_it_derived(void **state)
                          "\"is_gated_act\": true}");
     assert_ok(
         try_config(&config, temp_text("c.yaml", "model: {d_model: 64, from: hf.json}\n"), ""));
-    assert_ok(sbp_resolve_t5(&t5, config, &test_error));
+    assert_ok(sbp_resolve_t5(&t5, test_arena(), config, &test_error));
     assert_true(t5.d_model == 64 && t5.num_decoder_layers == 3 && t5.is_gated_act);
     assert_string_equal(t5.dense_act_fn, "gelu_new");
 
     assert_ok(sbp_config_set(config, "model.feed_forward_proj", "swish", &test_error));
     assert_refused(sbp_config_set(config, "model", "{d_model: 8, d_ff: no}", &test_error),
                    SBP_ERR_INPUT, "--set model");
-    assert_ok(sbp_resolve_t5(&t5, config, &test_error));
+    assert_ok(sbp_resolve_t5(&t5, test_arena(), config, &test_error));
     assert_true(t5.d_model == 64 && !t5.is_gated_act); /* the failed setting left nothing behind */
     assert_string_equal(t5.dense_act_fn, "silu");
     sbp_config_free(config);
+}
+
+static void the_head_is_tied_and_scaled_as_the_saving_transformers_meant(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *keys;
+        bool has_head, tied, scaled;
+    } cases[] = {{"\"t5\", \"transformers_version\": \"4.57.6\"", false, true, true},
+                 {"\"mt5\", \"transformers_version\": \"4.57.6\"", false, true, true},
+                 {"\"mt5\", \"transformers_version\": \"5.2.0\"", false, true, false},
+                 {"\"t5\", \"transformers_version\": \"5.2.0\", \"scale_decoder_outputs\": false",
+                  true, false, false}};
+    for (int i = 0; i < SBP_COUNT(cases); i++) {
+        sbp_config *config = NULL;
+        sbp_bytes weights;
+        sbp_t5 t5;
+        assert_ok(sbp_file_read(&weights, test_arena(),
+                                cases[i].has_head ? GOLDEN "/gated/model.safetensors"
+                                                  : GOLDEN "/uneven/model.safetensors",
+                                &test_error));
+        temp_file("model.safetensors", weights.data, weights.size);
+        const char *json = sbp_print(
+            test_arena(), "{\"tie_word_embeddings\": true, \"model_type\": %s}", cases[i].keys);
+        assert_ok(try_config(&config, temp_text("config.json", json), ""));
+        assert_ok(sbp_resolve_t5(&t5, test_arena(), config, &test_error));
+        assert_int_equal(t5.tie_word_embeddings, cases[i].tied);
+        assert_int_equal(t5.scale_decoder_outputs, cases[i].scaled);
+        sbp_config_free(config);
+    }
 }
 
 static void a_cluster_file_with_levels_and_rates_is_the_cluster(void **state)
@@ -171,6 +201,7 @@ int main(void)
         cmocka_unit_test(errors_give_the_line_the_cause_and_a_fix),
         cmocka_unit_test(values_are_read_as_people_write_them),
         cmocka_unit_test(own_keys_override_the_model_file_and_what_it_derived),
+        cmocka_unit_test(the_head_is_tied_and_scaled_as_the_saving_transformers_meant),
         cmocka_unit_test(a_cluster_file_with_levels_and_rates_is_the_cluster),
         cmocka_unit_test(a_mesh_alone_fills_nodes_of_the_usual_size),
         cmocka_unit_test(assumptions_and_partial_architectures_are_warned_of),

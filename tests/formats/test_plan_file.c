@@ -64,7 +64,7 @@ static void a_stale_or_edited_plan_is_refused(void **state)
         {"sbp-plan", "other", "p.json: this is not a plan"},
         {"\"version\": 1", "\"version\": 2", "version \"2\""},
         {"\"stages\": 1", "\"stages\": 2", "stages must be 1"},
-        {"\"accumulation\": 1", "\"accumulation\": 3", "8 samples do not make 3"},
+        {"\"accumulation\": 2", "\"accumulation\": 3", "8 samples do not make 3"},
         {"\"mesh\": [2]", "\"mesh\": [2, 2]", "mesh 2x2 is 2-D"},
         {"\"mesh\": [2]", "\"mesh\": [2", "p.json:5: not valid JSON"},
         {"\"layout\": \"(B)\"", "\"layout\": \"(P)\"", "shared.weight: layout cannot be (P)"},
@@ -76,7 +76,9 @@ static void a_stale_or_edited_plan_is_refused(void **state)
         {"\"purpose\": \"reduce\"", "\"purpose\": \"fun\"", "unknown purpose"},
         {"\"reduce\", \"from\": \"(P)\"", "\"reduce\", \"from\": \"(P(max))\"", "do not lead from"},
     };
-    const char *text = saved(MODEL, SETTINGS "parallel={mesh: 2, strategy: data}", SBP_FORMAT_JSON);
+    const char *text =
+        saved(MODEL, SETTINGS "train.accumulation=2; parallel={mesh: 2, strategy: data}",
+              SBP_FORMAT_JSON);
     sbp_plan *plan = NULL;
     for (int i = 0; i < SBP_COUNT(edits); i++)
         assert_refused(read_plan(&plan, replaced(text, edits[i][0], edits[i][1]), SETTINGS),
@@ -111,9 +113,17 @@ static void names_fold_into_globs_that_match_one_layout(void **state)
 static void the_report_is_one_screen_with_every_part(void **state)
 {
     (void)state;
-    static const char *const parts[] = {"274,666,752 parameters", "= compute", "+ communication",
-                                        "of 11.0 GiB usable",     "Gap",       "*.q.weight",
-                                        "Costliest reshards",     "\n  data ", "\n  megatron "};
+    static const char *const parts[] = {"274,666,752 parameters",
+                                        "= compute",
+                                        "+ communication",
+                                        "of 11.0 GiB usable",
+                                        "Gap",
+                                        "are stored as",
+                                        "optimizer state",
+                                        "*.wi_0",
+                                        "Costliest reshards",
+                                        "\n  data ",
+                                        "\n  megatron "};
     static const char *const settings[] = {"", "parallel.strategy=megatron",
                                            "train={global_batch: 2, accumulation: 1}"};
     for (int s = 0; s < SBP_COUNT(settings); s++) {

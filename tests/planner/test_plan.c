@@ -145,10 +145,10 @@ static void a_plan_that_does_not_fit_is_refused_with_a_fix_that_works(void **sta
     (void)state;
     sbp_plan *plan = NULL;
     assert_refused(try_plan(&plan, MT5_CONFIG, "train.accumulation=1", NULL), SBP_ERR_INFEASIBLE,
-                   "--set train.accumulation=4");
+                   "--set train.accumulation=2");
     assert_null(plan);
     plan = plan_of(MT5_CONFIG, "train.accumulation=auto");
-    assert_int_equal(plan->request.accumulation, 4);
+    assert_int_equal(plan->request.accumulation, 2);
     assert_true(sbp_plan_peak_bytes(plan) <= INT64_C(11) << 30);
     sbp_plan_free(plan);
     assert_refused(try_plan(&plan, MT5_CONFIG, "cluster.memory=1100MiB", NULL), SBP_ERR_INFEASIBLE,

@@ -57,7 +57,7 @@ CASES = {  # name: (seed, (batch, source length, target length), config)
 
 
 class KeepFloat64(torch.overrides.TorchFunctionMode):
-    """HF's T5 casts to float32 in its norm and softmax, even in a float64 model: skip those casts."""
+    """HF's T5 casts to float32 in its norm and softmax, even in a float64 model: skip that."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         narrows = func is torch.Tensor.float or (
@@ -84,7 +84,7 @@ def padded_tokens(config, rows, length, fill):
     """Random rows ending in EOS; one is full and no two have the same amount of padding."""
     lengths = torch.cat([torch.tensor([length]), 2 + torch.randperm(length - 2)[: rows - 1]])
     tokens = torch.randint(2, config.vocab_size, (rows, length))
-    for row, n in zip(tokens, lengths[torch.randperm(rows)]):
+    for row, n in zip(tokens, lengths[torch.randperm(rows)], strict=False):
         row[n - 1] = config.eos_token_id
         row[n:] = fill
     return tokens
@@ -127,8 +127,8 @@ def write_case(folder, seed, shape, config):
     losses, norms, grads = train(model, batch, torch.float64)
     losses32, norms32, grads32 = train(model, batch, torch.float32)
     float32_error = dict(
-        loss=max(abs(a / b - 1) for a, b in zip(losses32, losses)),
-        grad_norm=max(abs(a / b - 1) for a, b in zip(norms32, norms)),
+        loss=max(abs(a / b - 1) for a, b in zip(losses32, losses, strict=False)),
+        grad_norm=max(abs(a / b - 1) for a, b in zip(norms32, norms, strict=False)),
         grads=max(((grads32[k] - g).abs().max() / g.abs().max()).item() for k, g in grads.items()),
     )
 
