@@ -100,7 +100,10 @@ typedef struct {
     int64_t weight, count;
 } group;
 
-typedef SBP_LIST(group) groups;
+typedef struct {
+    group *at;
+    int count;
+} groups;
 
 static int by_weight(const void *left, const void *right)
 {
@@ -111,20 +114,19 @@ static int by_weight(const void *left, const void *right)
 
 static groups group_by(const report *r, const void *const *keys, const int64_t *weights, int count)
 {
-    groups found = {0};
+    groups found = {SBP_NEW(r->arena, group, count), 0};
     sbp_map places = {.arena = r->arena};
     for (int i = 0; i < count; i++) {
         void **place = sbp_map_slot(&places, &keys[i], sizeof keys[i]);
         if (!*place) {
-            *place = sbp_copy(r->arena, &found.count, sizeof found.count);
-            *SBP_PUSH(r->arena, found) = (group){.key = keys[i], .first = i};
+            found.at[found.count] = (group){.key = keys[i], .first = i};
+            *place = &found.at[found.count++];
         }
-        group *g = &found.at[*(int *)*place];
+        group *g = *place;
         g->weight += weights[i];
         g->count++;
     }
-    if (found.count)
-        qsort(found.at, (size_t)found.count, sizeof *found.at, by_weight);
+    qsort(found.at, (size_t)found.count, sizeof *found.at, by_weight);
     return found;
 }
 

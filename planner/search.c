@@ -95,7 +95,7 @@ static port add_node(builder *b)
 /* The random strategy leaves the solver one of the allowed choices. */
 static void draw(builder *b)
 {
-    if (b->strategy != SBP_STRATEGY_RANDOM)
+    if (b->strategy != SBP_STRATEGY_RANDOM || b->allowed.count < 2)
         return;
     uint64_t number = sbp_random(sbp_random(0, b->request->seed), (uint64_t)b->problem.nodes.count);
     b->allowed.at[0] = b->allowed.at[number % (uint64_t)b->allowed.count];

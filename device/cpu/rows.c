@@ -127,7 +127,7 @@ void sbp_cpu_lookup(SBP_CPU, float *out, const float *table, const int32_t *ids,
         if (row >= 0 && row < lookup.rows)
             memcpy(out, table + row * lookup.width, (size_t)lookup.width * sizeof *out);
         else
-            clear(out, lookup.width);
+            memset(out, 0, (size_t)lookup.width * sizeof *out);
     }
 }
 

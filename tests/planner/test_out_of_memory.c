@@ -4,7 +4,7 @@
 
 static long allocations_left = -1; /* negative: none fails */
 
-/* NOLINTBEGIN(bugprone-reserved-identifier): the linker's --wrap gives these names */
+/* NOLINTBEGIN(*-reserved-identifier,cert-dcl*): the linker's --wrap gives these names */
 void *__real_calloc(size_t count, size_t size);
 void *__wrap_calloc(size_t count, size_t size);
 
@@ -12,7 +12,7 @@ void *__wrap_calloc(size_t count, size_t size)
 {
     return allocations_left >= 0 && allocations_left-- == 0 ? NULL : __real_calloc(count, size);
 }
-/* NOLINTEND(bugprone-reserved-identifier) */
+/* NOLINTEND(*-reserved-identifier,cert-dcl*) */
 
 static void planning_reports_every_allocation_failure(void **state)
 {
