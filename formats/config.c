@@ -153,6 +153,10 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
         SBP_TRY(sbp_file_read(&text, arena, path, err));
         SBP_TRY((from.has_lines ? sbp_yaml_parse : sbp_json_parse)(&root, arena, text, config->name,
                                                                    err));
+        if (root->kind == SBP_VALUE_NULL)
+            return SBP_BAD_INPUT(
+                err, "%s is empty; a config names a model and a cluster, as those in configs/ do",
+                config->name);
         if (!sbp_value_get(root, "model_type")->kind || (from.has_lines && !piped))
             return add(&from, "", root, 1, err);
     }

@@ -51,8 +51,15 @@ sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes tex
     json_t *json = json_loadb(text.data, text.size, JSON_REJECT_DUPLICATES, &problem);
     if (!json && json_error_code(&problem) == json_error_out_of_memory)
         return SBP_OUT_OF_MEMORY(err);
-    if (!json)
-        return SBP_BAD_INPUT(err, "%s:%d: not valid JSON: %s", name, problem.line, problem.text);
+    if (!json) {
+        const char *pasted = sbp_paste_advice(text, (size_t)problem.line);
+        return SBP_BAD_INPUT(
+            err, "%s:%d: not valid JSON: %s; %s", name, problem.line, problem.text,
+            pasted ? pasted
+            : json_error_code(&problem) == json_error_premature_end_of_input
+                ? "the text is empty or cut short"
+                : "JSON has no comments, trailing commas, repeated keys, NaN or Infinity");
+    }
     sbp_arena_defer(holder, release, json);
     *out = convert(arena, json);
     sbp_arena_free(holder);

@@ -4,6 +4,21 @@
 
 #include "libsbp/text.h"
 
+const char *sbp_paste_advice(sbp_bytes text, size_t line)
+{
+    static const char *const marks[][2] = {
+        {"```", "remove the Markdown fence (```)"},
+        {"\xc2\xa0", "replace the no-break space on this line or the one above with a plain space"},
+        {"\xe2\x80\x9c", "replace the curly quotes with plain ones"}};
+    size_t current = 1;
+    for (size_t i = 0; i < text.size && current <= line; current += text.data[i++] == '\n')
+        for (int m = 0; m < SBP_COUNT(marks) && current + 1 >= line; m++)
+            if (text.size - i >= strlen(marks[m][0]) &&
+                memcmp(text.data + i, marks[m][0], strlen(marks[m][0])) == 0)
+                return marks[m][1];
+    return NULL;
+}
+
 const sbp_value *sbp_value_get(const sbp_value *map, const char *key)
 {
     static const sbp_value absent = {.text = ""};

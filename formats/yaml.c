@@ -55,8 +55,9 @@ static sbp_status advance(reader *r, sbp_error *err)
     for (size_t i = 0;
          parser->error == YAML_READER_ERROR && i < parser->problem_offset && i < r->text.size; i++)
         line += r->text.data[i] == '\n';
+    const char *pasted = sbp_paste_advice(r->text, line + 1);
     return SBP_BAD_INPUT(err, "%s:%zu: not valid YAML: %s; %s", r->name, line + 1, parser->problem,
-                         advice(parser));
+                         pasted ? pasted : advice(parser));
 }
 
 static int line_of(const reader *r)

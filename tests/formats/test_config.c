@@ -41,7 +41,11 @@ static void errors_give_the_line_the_cause_and_a_fix(void **state)
         {"a: &a [*a]\n", "names no earlier anchor"},
         {"model: {}\n---\ntrain: {}\n", ":3: a second YAML document"},
         {"model: {}\n# caf\xe9\n", ":2: not valid YAML"},
-        {"", "cluster.device is missing"},
+        {"# nothing\n", "c.yaml is empty"},
+        {"```yaml\n" T5, ":1: not valid YAML: found character that cannot start any token; remove "
+                         "the Markdown fence"},
+        {"model:\n  model_type:\xc2\xa0t5\n  d_model: 4\n", "replace the no-break space"},
+        {T5, "cluster.device is missing"},
         {"cluster: {device: cpu}\n", "the model is missing"},
         {T5 "cluster:\n  device: {fp32_flops: 1TFLOP/s}\n",
          ":3: a device of your own also needs cluster.device.memory_bandwidth"},
