@@ -17,6 +17,9 @@ static sbp_status show(const sbp_plan *plan, const cli_args *args, sbp_error *er
     const char *file = cli_value(args, "-o", 0);
     const char *problem = cli_value(args, "--dump-problem", 0);
     sbp_status status = SBP_OK;
+    if (file && problem && strcmp(file, problem) == 0)
+        return cli_fail(err, SBP_ERR_INPUT,
+                        "-o and --dump-problem both name %s; give each its own file", file);
     cli_print_warnings(plan);
     if (file)
         status = cli_save(file, write_json, plan, err);

@@ -37,7 +37,7 @@ static sbp_status announce(job *j, sbp_error *err)
     const sbp_plan *plan = sbp_trainer_plan(j->trainer);
     const char *path = cli_value(j->args, "--metrics", 0);
     cli_print_warnings(plan);
-    fprintf(stderr, "training %" PRId64 " steps on %d rank%s, with %.1f MiB each\n",
+    fprintf(stderr, "training to step %" PRId64 " on %d rank%s, with %.1f MiB each\n",
             sbp_trainer_steps_left(j->trainer), j->ranks, j->ranks == 1 ? "" : "s",
             (double)sbp_plan_peak_bytes(plan) / (1 << 20));
     if (path && !(j->metrics = strcmp(path, "-") == 0 ? stdout : fopen(path, "w")))
@@ -56,15 +56,17 @@ static sbp_status record(const job *j, const sbp_metrics *m, sbp_error *err)
     return fflush(j->metrics) == 0 ? SBP_OK : metrics_failed(j, SBP_ERR_IO, err);
 }
 
-static void conclude(const job *j, const sbp_metrics *last)
+static sbp_status conclude(const job *j, const sbp_metrics *last, sbp_error *err)
 {
     if (j->metrics == stdout)
-        return;
+        return SBP_OK;
     if (cli_value(j->args, "--json", 0))
         print_json(stdout, last);
     else
-        printf("trained %" PRId64 " steps; last loss %.6f", last->step, last->loss);
+        printf("trained to step %" PRId64 "; last loss %.6f", last->step, last->loss);
     putchar('\n');
+    return fflush(stdout) == 0 ? SBP_OK
+                               : cli_fail(err, SBP_ERR_IO, "cannot write: %s", strerror(errno));
 }
 
 static sbp_status load_config(job *j, sbp_error *err)
@@ -90,7 +92,7 @@ static sbp_status train(job *j, sbp_error *err)
             status = sbp_comm_agree(j->comm, j->rank == 0 ? record(j, &metrics, err) : SBP_OK, err);
     }
     if (status == SBP_OK && j->rank == 0)
-        conclude(j, &metrics);
+        status = conclude(j, &metrics, err);
     return status;
 }
 

@@ -30,7 +30,7 @@ static sbp_status add_pin(const origin *from, const char *glob, const char *layo
     sbp_setting pin = {sbp_key_find("parallel.pins"), where_in(from, line),
                        .text = sbp_print(from->arena, "%s", glob)};
     if (sbp_layout_parse(&pin.layout, layout, err) != SBP_OK) {
-        if (err && layout[0] == '(' && !strchr(layout, ',') && from->has_lines)
+        if (err && layout[0] == '(' && !strchr(layout, ',') && strlen(layout) < sizeof "(S(0))")
             sbp_error_set(
                 err, SBP_ERR_INPUT,
                 "\"%s\" is not a layout; inside {...}, put a layout in quotes, as in \"(B, S(0))\"",
@@ -110,6 +110,30 @@ static sbp_status add_members(const origin *from, const char *section, const sbp
     return SBP_OK;
 }
 
+/* Leaves the old list as it was, for sbp_config_set() to fall back on. */
+static void clear_section(const origin *from, const char *section)
+{
+    sbp_settings kept = {0};
+    size_t length = strlen(section);
+    for (int i = 0; i < from->settings->count; i++) {
+        const char *name = from->settings->at[i].key->name;
+        if (strncmp(name, section, length) != 0 || name[length] != '.')
+            *SBP_PUSH(from->arena, kept) = from->settings->at[i];
+    }
+    *from->settings = kept;
+}
+
+/* Nested and dotted keys can name the same setting, which YAML itself does not see. */
+static sbp_status check_unrepeated(const origin *from, const sbp_key *key, const char *where,
+                                   sbp_error *err)
+{
+    for (int i = 0; from->has_lines && i < from->settings->count; i++)
+        if (from->settings->at[i].key == key)
+            return SBP_BAD_INPUT(err, "%s: %s is given twice, first at %s; keep one", where,
+                                 key->name, from->settings->at[i].where);
+    return SBP_OK;
+}
+
 static sbp_status add(const origin *from, const char *name, const sbp_value *value, int line,
                       sbp_error *err)
 {
@@ -124,10 +148,13 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
     if (!key && sbp_key_is_section(name) && value->kind != SBP_VALUE_NULL)
         return SBP_BAD_INPUT(err, "%s: %s must be a map, with a `key: value` on each line%s", where,
                              *name ? name : "a config", *name ? ", indented below it" : "");
+    if (!key && sbp_key_is_section(name) && !from->has_lines)
+        clear_section(from, name);
     if (!key)
         return from->is_foreign || sbp_key_is_section(name)
                    ? SBP_OK
                    : sbp_error_at(where, sbp_key_refuse(name, err), err);
+    SBP_TRY(check_unrepeated(from, key, where, err));
     sbp_setting setting = {key, where, .value = value};
     sbp_status status = parse(&setting, from, err);
     SBP_TRY(sbp_error_at(
@@ -157,7 +184,8 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
             return SBP_BAD_INPUT(
                 err, "%s is empty; a config names a model and a cluster, as those in configs/ do",
                 config->name);
-        if (!sbp_value_get(root, "model_type")->kind || (from.has_lines && !piped))
+        bool is_json = !from.has_lines || (piped && text.data[strspn(text.data, " \t\r\n")] == '{');
+        if (!is_json || !sbp_value_get(root, "model_type")->kind)
             return add(&from, "", root, 1, err);
     }
     if (piped) { /* a Hugging Face config */
@@ -200,11 +228,11 @@ static sbp_status set(sbp_config *config, const char *key, const char *text, sbp
 
 sbp_status sbp_config_set(sbp_config *config, const char *key, const char *value, sbp_error *err)
 {
-    int before = config->settings.count;
+    sbp_settings before = config->settings;
     sbp_status status;
     SBP_GUARD(status, config->arena, err, set(config, key, value, err));
     if (status != SBP_OK)
-        config->settings.count = before;
+        config->settings = before;
     return status;
 }
 

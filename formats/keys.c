@@ -20,6 +20,7 @@
 static const sbp_key keys[] = {
     {"model.from", .type = SBP_KEY_PATH},
     {"model.model_type", CHOICE("t5", "mt5")},
+    {"model.inputs", .supported = LIST(NULL)},
     {"model.vocab_size", EXTENT},
     {"model.d_model", EXTENT},
     {"model.d_kv", EXTENT},
@@ -148,29 +149,55 @@ static const char *last_part(const char *name)
     return dot ? dot + 1 : name;
 }
 
-/* The right word in the wrong section is as near as a key can be. */
+/* The key that a typed word stands for: the right word in the wrong section, another tool's word,
+ * or a part of ours. NULL if there is none. */
+static const char *key_by_meaning(const char *word)
+{
+    static const char *const synonyms[][2] = {{"hidden_size", "d_model"},
+                                              {"num_attention_heads", "num_heads"},
+                                              {"num_hidden_layers", "num_layers"},
+                                              {"intermediate_size", "d_ff"},
+                                              {"batch_size", "global_batch"},
+                                              {"seq_len", "sequence_length"},
+                                              {"learning_rate", "lr"},
+                                              {"gpus_per_node", "devices_per_node"}};
+    for (int s = 0; s < SBP_COUNT(synonyms); s++)
+        if (strcmp(word, synonyms[s][0]) == 0)
+            word = synonyms[s][1];
+    for (int exact = 1; exact >= 0; exact--)
+        for (int k = 0; k < SBP_COUNT(keys); k++) {
+            const char *known = last_part(keys[k].name);
+            if (keys[k].type != SBP_KEY_ANY &&
+                (exact ? strcmp(known, word) == 0 : strlen(word) > 3 && strstr(known, word)))
+                return keys[k].name;
+        }
+    return NULL;
+}
+
+/* Keys that are accepted and not read are never suggested. */
 sbp_status sbp_key_refuse(const char *name, sbp_error *err)
 {
     static const char *const sections[] = {"model", "train",   "train.optimizer", "train.schedule",
                                            "data",  "cluster", "parallel"};
-    /* What other models' configs and other tools call things. */
-    static const char *const synonyms[][2] = {
-        {"hidden_size", "d_model"},           {"num_attention_heads", "num_heads"},
-        {"num_hidden_layers", "num_layers"},  {"intermediate_size", "d_ff"},
-        {"batch_size", "global_batch"},       {"learning_rate", "lr"},
-        {"gpus_per_node", "devices_per_node"}};
     const char *word = last_part(name);
-    for (int s = 0; s < SBP_COUNT(synonyms); s++)
-        if (strcmp(word, synonyms[s][0]) == 0)
-            word = synonyms[s][1];
     sbp_nearest nearest = {.typed = name};
-    const char *moved = NULL;
-    for (int k = SBP_COUNT(keys) - 1; k >= 0; k--)
-        moved = strcmp(last_part(keys[k].name), word) == 0 ? keys[k].name : moved;
+    const char *inside = NULL; /* a key of the same section that contains the word */
     for (int s = 0; s < SBP_COUNT(sections); s++)
         sbp_nearest_offer(&nearest, sections[s]);
-    for (int k = 0; k < SBP_COUNT(keys); k++)
-        sbp_nearest_offer(&nearest, keys[k].name);
-    return SBP_BAD_INPUT(err, "unknown key %s; did you mean %s?", name,
-                         moved && nearest.distance > 2 ? moved : nearest.best);
+    for (int k = 0; k < SBP_COUNT(keys); k++) {
+        const char *key = keys[k].name;
+        if (keys[k].type == SBP_KEY_ANY)
+            continue;
+        sbp_nearest_offer(&nearest, key);
+        if (!inside && word > name && strlen(word) > 3 &&
+            strncmp(key, name, (size_t)(word - name)) == 0 && strstr(last_part(key), word))
+            inside = key;
+    }
+    const char *meant = nearest.distance <= 1 + (int)strlen(word) / 5 ? nearest.best
+                        : inside                                      ? inside
+                                                                      : key_by_meaning(word);
+    if (!meant)
+        return SBP_BAD_INPUT(err, "unknown key %s; the nearest is %s, and docs/config.md lists all",
+                             name, nearest.best);
+    return SBP_BAD_INPUT(err, "unknown key %s; did you mean %s?", name, meant);
 }

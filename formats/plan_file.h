@@ -15,9 +15,9 @@ bool sbp_plan_has_station(const sbp_plan *plan, int tensor, sbp_station station)
 void sbp_plan_write_json(FILE *out, const sbp_plan *plan);
 void sbp_plan_write_report(FILE *out, const sbp_plan *plan, sbp_arena *scratch);
 
-/* Applies a plan file's layouts and routes to the config's model, checking each. `name` is for
- * messages, and `host` may be NULL. */
-sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, const sbp_config *config,
-                         const sbp_host *host, sbp_bytes text, const char *name, sbp_error *err);
+/* Applies a plan file's layouts and routes to the config's model, checking each. `input` names the
+ * file, which supplies its mesh and accumulation. */
+sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input, sbp_bytes text,
+                         sbp_error *err);
 
 #endif

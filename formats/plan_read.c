@@ -27,6 +27,8 @@ static sbp_status read_heading(sbp_plan_input *out, const sbp_value *root, sbp_a
             sbp_value_get(root, "version")->text, SBP_PLAN_VERSION);
     if (strcmp(sbp_value_get(root, "stages")->text, "1") != 0)
         return SBP_BAD_INPUT(err, "stages must be 1, since this version runs no pipelines");
+    if (!sbp_value_get(root, "mesh")->kind || !sbp_value_get(root, "accumulation")->kind)
+        return SBP_BAD_INPUT(err, "the mesh or the accumulation is missing; plan again");
     sbp_setting accumulation = {sbp_key_find("train.accumulation"),
                                 .value = sbp_value_get(root, "accumulation"), .integer = 1};
     SBP_TRY(
@@ -39,6 +41,8 @@ static sbp_status read_layout(sbp_layout *out, const reader *r, int t, const sbp
                               sbp_error *err)
 {
     sbp_layout layout;
+    if (!value->kind)
+        return SBP_BAD_INPUT(err, "a layout is missing; add it, or plan again");
     SBP_TRY(sbp_layout_parse(&layout, sbp_value_flat(r->scratch, value), err));
     return sbp_layout_adopt(out, &layout, &r->graph->tensors.at[t].shape, &r->plan->request.mesh,
                             err);
@@ -58,6 +62,9 @@ static sbp_status read_op(const reader *r, int index, const sbp_value *entry, sb
     for (int o = 0; o < op->rule->operands; o++) {
         const sbp_value *operand =
             sides[o >= inputs]->members.at[o < inputs ? o : o - inputs].value;
+        const char *tensor = r->graph->tensors.at[op->tensor[o]].name;
+        if (strcmp(sbp_value_get(operand, "tensor")->text, tensor) != 0)
+            return SBP_BAD_INPUT(err, "in the model, operand %d is %s; %s", o, tensor, stale);
         SBP_TRY(read_layout(&layout[o], r, op->tensor[o], sbp_value_get(operand, "layout"), err));
         sbp_text_add(&written, "%s%s",
                      o == 0        ? ""
@@ -114,6 +121,9 @@ static sbp_status read_tensor(const reader *r, int t, const sbp_value *entry, sb
     sbp_shape shape;
     SBP_TRY(
         sbp_shape_parse(&shape, sbp_value_flat(r->scratch, sbp_value_get(entry, "shape")), err));
+    if (tensor->kind == SBP_TENSOR_PARAMETER &&
+        strcmp(sbp_value_get(entry, "stage")->text, "0") != 0)
+        return SBP_BAD_INPUT(err, "its stage must be 0, since the plan has one");
     /* Another batch size or length is fine, as long as the signatures hold. */
     if (tensor->kind == SBP_TENSOR_PARAMETER && !sbp_shape_equal(&shape, &tensor->shape))
         return SBP_BAD_INPUT(err, "its shape is %s here and %s in the model; %s",
@@ -159,7 +169,11 @@ static sbp_status read_reshard(reader *r, const sbp_value *entry, sbp_error *err
     const sbp_route *route = sbp_router_route_via(
         purpose == SBP_FOR_REDUCE ? sbp_space_gradient_router(space, t) : space->router[t], stops,
         steps->members.count + 1);
-    if (!route || !sbp_layout_equal(&route->to, &to))
+    bool leads = route && sbp_layout_equal(&route->to, &to);
+    for (int s = 0; leads && s < steps->members.count; s++)
+        leads = strcmp(sbp_value_get(steps->members.at[s].value, "collective")->text,
+                       sbp_collective_name(route->steps.at[s].collective)) == 0;
+    if (!leads)
         return SBP_BAD_INPUT(err,
                              "the steps of %s do not lead from %s to %s; remove that reshard, and "
                              "its route will be found again",
@@ -192,12 +206,12 @@ static sbp_status read_layouts(reader *r, const sbp_value *root, sbp_error *err)
     return SBP_OK;
 }
 
-sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, const sbp_config *config,
-                         const sbp_host *host, sbp_bytes text, const char *name, sbp_error *err)
+sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input, sbp_bytes text,
+                         sbp_error *err)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
     const sbp_value *root = NULL;
-    sbp_plan_input input = {config, .host = host, .plan_file = name};
+    const char *name = input.plan_file;
     SBP_TRY(sbp_json_parse(&root, scratch, text, name, err));
     SBP_TRY(sbp_error_at(name, read_heading(&input, root, scratch, err), err));
     SBP_TRY(sbp_resolve_plan(out, arena, &input, err));

@@ -60,16 +60,19 @@ static void write_gap(const report *r)
     const char *scope = plan->request.strategy != SBP_STRATEGY_AUTO ? "within this strategy"
                         : plan->request.constraints.count ? "for this mesh, micro-batch and pins"
                                                           : "for this mesh and micro-batch";
-    if (found->objective_ns == found->lower_bound_ns)
+    if (plan->request.strategy == SBP_STRATEGY_RANDOM)
+        fputs("Gap      unknown: this plan was drawn at random\n", r->out);
+    else if (found->objective_ns == found->lower_bound_ns)
         fprintf(r->out, "Gap      0%%: proved optimal %s\n", scope);
     else
         fprintf(r->out, "Gap      at most %.2g%% above the best %s (lower bound %s)\n",
                 percent(found->objective_ns - found->lower_bound_ns, found->lower_bound_ns), scope,
                 sbp_duration_text((double)found->lower_bound_ns).text);
     if (plan->winner != plan->request.strategy)
-        fprintf(r->out,
-                "         this is the %s plan: the search found none that is faster and fits\n",
-                sbp_strategy_names[plan->winner]);
+        fprintf(
+            r->out,
+            "         this is the %s plan, since the fastest does not fit at this accumulation\n",
+            sbp_strategy_names[plan->winner]);
 }
 
 static void write_totals(const report *r)

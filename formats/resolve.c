@@ -60,7 +60,10 @@ static sbp_status build_model(sbp_plan *plan, const sbp_config *config, sbp_dtyp
     sbp_t5 model;
     sbp_t5_batch batch = {.precision = precision};
     sbp_graph *graph = NULL;
-    SBP_TRY(sbp_resolve_t5(&model, plan->arena, config, err));
+    const char *doubt = NULL;
+    SBP_TRY(sbp_resolve_t5(&model, &doubt, plan->arena, config, err));
+    if (doubt)
+        sbp_plan_warn(plan, doubt);
     SBP_TRY(read_batch(&batch, plan, config, accumulation_where, err));
     SBP_TRY(
         sbp_error_at(config->name, sbp_t5_build(&graph, plan->arena, &model, &batch, err), err));
@@ -112,6 +115,38 @@ static sbp_status read_parallel(sbp_plan *plan, const sbp_config *config, sbp_er
     return SBP_OK;
 }
 
+static void warn_if_set(sbp_plan *plan, const sbp_config *config, const char *key,
+                        const char *reason)
+{
+    const sbp_setting *setting = sbp_config_get(config, key);
+    if (setting)
+        sbp_plan_warn(plan,
+                      sbp_print(plan->arena, "%s: %s is ignored: %s", setting->where, key, reason));
+}
+
+static void warn_of_overruled(sbp_plan *plan, const sbp_plan_input *input)
+{
+    static const char *const of_models[] = {"model.model_type", "train.global_batch",
+                                            "train.sequence_length", "train.target_length",
+                                            "train.precision"};
+    static const char *const of_searches[] = {"parallel.strategy", "parallel.pins",
+                                              "parallel.no_reshard"};
+    const sbp_config *config = input->config;
+    for (int k = 0; input->graph && k < SBP_COUNT(of_models); k++)
+        warn_if_set(plan, config, of_models[k], "the graph settles it");
+    if (!input->plan_file)
+        return;
+    const char *reason = "the plan file settles it";
+    const sbp_setting *mesh = sbp_config_get(config, "parallel.mesh");
+    for (int k = 0; k < SBP_COUNT(of_searches); k++)
+        warn_if_set(plan, config, of_searches[k], reason);
+    if (mesh && memcmp(&mesh->mesh, &input->mesh, sizeof input->mesh) != 0)
+        warn_if_set(plan, config, "parallel.mesh", reason);
+    if (sbp_config_integer(config, "train.accumulation", input->accumulation) !=
+        input->accumulation)
+        warn_if_set(plan, config, "train.accumulation", reason);
+}
+
 sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
                             sbp_error *err)
 {
@@ -141,5 +176,7 @@ sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_inp
         SBP_TRY(build_model(plan, config, precision,
                             file ? file : sbp_config_where(config, "train.accumulation"), err));
     }
+    if (!input->is_own_plan)
+        warn_of_overruled(plan, input);
     return file ? SBP_OK : read_parallel(plan, config, err);
 }

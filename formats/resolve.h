@@ -19,8 +19,9 @@ typedef struct {
     const sbp_host *host;
     int64_t accumulation; /* in place of the config's */
     const char
-        *plan_file; /* its name, if one settles the layouts in place of the `parallel` keys, */
-    sbp_mesh mesh;  /* and its mesh */
+        *plan_file;   /* its name, if one settles the layouts in place of the `parallel` keys, */
+    sbp_mesh mesh;    /* and its mesh */
+    bool is_own_plan; /* that file was just made from this config */
 } sbp_plan_input;
 
 /* `host` is NULL when only planning. `mesh` may be NULL; if given, it supplies the number of
@@ -29,7 +30,9 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
                                const sbp_host *host, const sbp_mesh *mesh, const char *mesh_where,
                                sbp_error *err);
 
-sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *config, sbp_error *err);
+/* `doubt` gets a warning if the config leaves the model open, and else NULL. */
+sbp_status sbp_resolve_t5(sbp_t5 *out, const char **doubt, sbp_arena *arena,
+                          const sbp_config *config, sbp_error *err);
 
 /* Makes a plan that has its request and nothing else yet. It lives in `arena`, and frees it. */
 sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,

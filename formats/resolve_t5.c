@@ -39,17 +39,18 @@ static void read_feed_forward(sbp_t5 *t5, const sbp_config *config)
         t5->is_gated_act = is_gated->integer;
 }
 
-static bool weights_have_own_head(sbp_arena *arena, const sbp_config *config)
+/* False if there are no weights to ask. */
+static bool ask_weights(bool *has_own_head, sbp_arena *arena, const sbp_config *config)
 {
     const sbp_setting *from = sbp_config_get(config, "model.from");
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_safetensors file;
-    bool found = from &&
-                 sbp_safetensors_open(&file, scratch,
-                                      sbp_path_beside(scratch, from->text, "model.safetensors"),
-                                      NULL) == SBP_OK &&
-                 sbp_safetensors_find(&file, "lm_head.weight") &&
-                 sbp_safetensors_find(&file, "shared.weight");
+    bool found =
+        from && sbp_safetensors_open(&file, scratch,
+                                     sbp_path_beside(scratch, from->text, "model.safetensors"),
+                                     NULL) == SBP_OK;
+    *has_own_head = found && sbp_safetensors_find(&file, "lm_head.weight") &&
+                    sbp_safetensors_find(&file, "shared.weight");
     sbp_arena_free(scratch);
     return found;
 }
@@ -57,7 +58,8 @@ static bool weights_have_own_head(sbp_arena *arena, const sbp_config *config)
 /* Up to transformers 4, tie_word_embeddings both ties the head and scales its input. Version 5
  * always writes true there: the head is untied if the weights have one, T5 has a key of its own for
  * the scale, and mT5 is never scaled. */
-static void read_head(sbp_t5 *t5, sbp_arena *arena, const sbp_config *config, bool multilingual)
+static void read_head(sbp_t5 *t5, const char **doubt, sbp_arena *arena, const sbp_config *config,
+                      bool multilingual)
 {
     const sbp_setting *version = sbp_config_get(config, "model.transformers_version");
     const sbp_setting *scale =
@@ -66,11 +68,20 @@ static void read_head(sbp_t5 *t5, sbp_arena *arena, const sbp_config *config, bo
                        !sbp_config_get_own(config, "model.tie_word_embeddings");
     t5->scale_decoder_outputs =
         scale ? scale->integer : t5->tie_word_embeddings && !(always_true && multilingual);
-    if (always_true && weights_have_own_head(arena, config))
-        t5->tie_word_embeddings = false;
+    bool has_own_head = false;
+    *doubt = NULL;
+    if (always_true && t5->tie_word_embeddings && !ask_weights(&has_own_head, arena, config) &&
+        !t5->scale_decoder_outputs)
+        *doubt = sbp_print(
+            arena,
+            "%s: transformers 5 calls every output head tied, and so does this plan; for mT5 and "
+            "T5 v1.1 checkpoints add --set model.tie_word_embeddings=false",
+            version->where);
+    t5->tie_word_embeddings &= !has_own_head;
 }
 
-sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *config, sbp_error *err)
+sbp_status sbp_resolve_t5(sbp_t5 *out, const char **doubt, sbp_arena *arena,
+                          const sbp_config *config, sbp_error *err)
 {
     const sbp_setting *type = sbp_config_get(config, "model.model_type");
     if (!type)
@@ -97,7 +108,7 @@ sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *confi
     READ(number, initializer_factor);
     READ(integer, tie_word_embeddings);
 #undef READ
-    read_head(&t5, arena, config, multilingual);
+    read_head(&t5, doubt, arena, config, multilingual);
     read_feed_forward(&t5, config);
     *out = t5;
     return SBP_OK;

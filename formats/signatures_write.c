@@ -21,9 +21,13 @@ static void measure(void *context, const sbp_signature *signature, const char *r
 {
     listing *l = context;
     l->count[rejection != NULL]++;
-    for (int o = 0; o < l->rule->operands; o++)
-        l->width[o] =
-            (int)sbp_max(l->width[o], (int64_t)strlen(sbp_layout_text(&signature->layout[o]).text));
+    for (int o = 0; o < l->rule->operands; o++) {
+        int width = 0; /* of its text, without the cost of making that */
+        for (int a = 0; a < signature->layout[o].axes; a++)
+            width += sbp_is_split(signature->layout[o].on[a]) ? (int)strlen("S(0), ")
+                                                              : (int)strlen("B, ");
+        l->width[o] = (int)sbp_max(l->width[o], width);
+    }
 }
 
 static void write_json(listing *l, const sbp_signature *signature, const char *rejection)

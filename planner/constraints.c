@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 #include <inttypes.h>
+#include <string.h>
 
 const char *const sbp_strategy_names[] = {"auto", "data", "megatron", "random", NULL};
 
@@ -15,6 +16,27 @@ static sbp_status pin(sbp_tensor_rules *rules, const sbp_constraint *constraint,
                              tensor->kind == SBP_TENSOR_INPUT ? "an input" : "a parameter",
                              sbp_layout_text(&rules->layout).text);
     return SBP_OK;
+}
+
+/* The nearest ending of a name that has as many parts as the glob has after its leading stars. */
+static sbp_text nearest_glob(const sbp_graph *graph, const char *glob)
+{
+    sbp_nearest nearest = {.typed = glob + strspn(glob, "*.")};
+    int dots = 0;
+    for (const char *c = nearest.typed; *c; c++)
+        dots += *c == '.';
+    bool whole = false;
+    for (int t = 0; t < graph->tensors.count; t++) {
+        const char *name = graph->tensors.at[t].name;
+        const char *ending = name + strlen(name);
+        for (int left = dots; ending > name && (ending[-1] != '.' || left-- > 0);)
+            ending--;
+        sbp_nearest_offer(&nearest, ending);
+        whole = nearest.best == ending ? ending == name : whole;
+    }
+    sbp_text text = {0};
+    sbp_text_add(&text, "%s%s", whole ? "" : "*.", nearest.best);
+    return text;
 }
 
 static sbp_status match(sbp_tensor_rules *rules, const sbp_constraint *constraint,
@@ -36,7 +58,7 @@ static sbp_status match(sbp_tensor_rules *rules, const sbp_constraint *constrain
     if (!matched)
         return SBP_BAD_INPUT(err,
                              "\"%s\" matches no tensor; a glob must match a whole name, such as %s",
-                             constraint->glob, sbp_graph_nearest_name(graph, constraint->glob));
+                             constraint->glob, nearest_glob(graph, constraint->glob).text);
     return SBP_OK;
 }
 
@@ -84,6 +106,18 @@ sbp_layout sbp_strategy_layout(sbp_strategy strategy, const sbp_tensor *tensor,
     return layout;
 }
 
+/* Most factors may be split unevenly. One that counts blocks of a dimension, as heads do, may not.
+ */
+static bool counts_blocks(const sbp_rule *rule, int factor)
+{
+    for (int o = 0; o < rule->operands; o++)
+        for (int f = factor + 1; f < rule->factors; f++)
+            if (rule->factor[f].dim[o] >= 0 &&
+                rule->factor[f].dim[o] == rule->factor[factor].dim[o])
+                return true;
+    return false;
+}
+
 sbp_status sbp_strategy_refuse(sbp_strategy strategy, const sbp_graph *graph, const sbp_op *op,
                                const sbp_mesh *mesh, sbp_error *err)
 {
@@ -96,7 +130,11 @@ sbp_status sbp_strategy_refuse(sbp_strategy strategy, const sbp_graph *graph, co
         for (int a = 0; a < mesh->axes; a++)
             parts *= factor[a] == f ? mesh->size[a] : 1;
         int64_t size = op->rule->factor[f].size;
-        if (size % parts != 0)
+        if (parts > 1 && op->rule->factor[f].kind == SBP_FACTOR_WHOLE)
+            return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                            "%s has too few %s to split over %d devices; use strategy auto",
+                            op->name, nouns[sbp_graph_factor_role(graph, op, f)], parts);
+        if (size % parts != 0 && counts_blocks(op->rule, f))
             return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
                             "%" PRId64 " %s do not split over %d devices; use %s", size,
                             nouns[sbp_graph_factor_role(graph, op, f)], parts,

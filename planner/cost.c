@@ -4,7 +4,7 @@
 
 int64_t sbp_cost_ns(double seconds)
 {
-    return (int64_t)fmin(fmax(round(seconds * 1e9), 1), 1e14); /* about a day */
+    return (int64_t)fmin(fmax(round(seconds * 1e9), 1), (double)SBP_LONGEST_NS);
 }
 
 static double bytes_of(const sbp_graph *graph, const sbp_op *op, const sbp_shape *local,

@@ -6,7 +6,10 @@
 #include "libsbp/graph.h"
 #include "planner/cluster.h"
 
-int64_t sbp_cost_ns(double seconds); /* at least 1, and capped so that totals cannot overflow */
+/* About three years. Costs are capped there, and a step that reaches it is refused. */
+#define SBP_LONGEST_NS INT64_C(100000000000000000)
+
+int64_t sbp_cost_ns(double seconds); /* at least 1 */
 
 /* A roofline over the operands' largest shards, `local`. */
 int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,

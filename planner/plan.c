@@ -17,8 +17,7 @@ static bool fits(const sbp_plan *plan, const sbp_schedule *schedule)
     return schedule->peak_bytes <= sbp_cluster_usable_bytes(&plan->request.cluster);
 }
 
-/* Of two that fit, the faster; else the smaller. */
-static bool is_better(const sbp_plan *plan, const sbp_schedule *schedule)
+bool sbp_plan_is_beaten(const sbp_plan *plan, const sbp_schedule *schedule)
 {
     if (fits(plan, schedule) && fits(plan, &plan->schedule))
         return sbp_schedule_step_ns(schedule) < sbp_schedule_step_ns(&plan->schedule);
@@ -41,7 +40,7 @@ static void try_rival(sbp_plan *plan, sbp_strategy strategy)
     }
     rival->step_ns = sbp_schedule_step_ns(&schedule);
     rival->peak_bytes = schedule.peak_bytes;
-    if (plan->request.strategy == SBP_STRATEGY_AUTO && is_better(plan, &schedule)) {
+    if (plan->request.strategy == SBP_STRATEGY_AUTO && sbp_plan_is_beaten(plan, &schedule)) {
         /* A hand plan is one of auto's choices, so auto's problem and bound stay. */
         plan->found.layouts = found.layouts;
         plan->found.objective_ns = found.objective_ns;
@@ -92,15 +91,16 @@ sbp_status sbp_plan_refuse_memory(const sbp_plan *plan, const char *fix, sbp_err
 {
     const sbp_cluster *cluster = &plan->request.cluster;
     const sbp_schedule *schedule = &plan->schedule;
-    return SBP_FAIL(
-        err, SBP_ERR_INFEASIBLE,
-        "the plan does not fit: it needs %s a device (%s), which is %s more than the %s "
-        "that are usable (%s less %s reserved); %s",
-        sbp_bytes_text(schedule->peak_bytes).text, sbp_memory_uses_text(schedule).text,
-        sbp_bytes_text(schedule->peak_bytes - sbp_cluster_usable_bytes(cluster)).text,
-        sbp_bytes_text(sbp_cluster_usable_bytes(cluster)).text,
-        sbp_bytes_text(cluster->memory_bytes).text, sbp_bytes_text(cluster->reserved_bytes).text,
-        fix);
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                    "the plan does not fit: with %lld micro-batch%s it needs %s a device (%s), "
+                    "which is %s more than the %s that are usable (%s less %s reserved); %s",
+                    (long long)plan->request.accumulation,
+                    plan->request.accumulation == 1 ? "" : "es",
+                    sbp_bytes_text(schedule->peak_bytes).text, sbp_memory_uses_text(schedule).text,
+                    sbp_bytes_text(schedule->peak_bytes - sbp_cluster_usable_bytes(cluster)).text,
+                    sbp_bytes_text(sbp_cluster_usable_bytes(cluster)).text,
+                    sbp_bytes_text(cluster->memory_bytes).text,
+                    sbp_bytes_text(cluster->reserved_bytes).text, fix);
 }
 
 void sbp_plan_free(sbp_plan *plan)

@@ -31,6 +31,9 @@ sbp_status sbp_plan_search(sbp_plan *plan, sbp_error *err);
 
 bool sbp_plan_fits(const sbp_plan *plan);
 
+/* Of two that fit the faster is better, and otherwise the smaller. */
+bool sbp_plan_is_beaten(const sbp_plan *plan, const sbp_schedule *schedule);
+
 /* SBP_ERR_INFEASIBLE, with the figures of a plan that does not fit, and the `fix`. */
 sbp_status sbp_plan_refuse_memory(const sbp_plan *plan, const char *fix, sbp_error *err);
 

@@ -388,7 +388,7 @@ static sbp_status solve(sbp_found *out, builder *b, sbp_error *err)
 {
     SBP_TRY(build(b, err));
     sbp_solution solution = sbp_solve(b->scratch, &b->problem, SBP_EFFORT_DEFAULT);
-    if (solution.cost >= SBP_FORBIDDEN)
+    if (solution.cost >= SBP_LONGEST_NS)
         return explain_conflict(b, &solution, err);
     *out = (sbp_found){read_layouts(b, solution.choice), b->problem, (int64_t)solution.cost,
                        (int64_t)solution.lower_bound};

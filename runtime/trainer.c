@@ -91,10 +91,13 @@ static sbp_status load(setup *s, sbp_error *err)
     sbp_trainer *trainer = s->trainer = SBP_NEW(s->arena, sbp_trainer, 1);
     const sbp_setting *batch = sbp_config_get(s->config, "data.batch");
     sbp_t5 model;
+    const char *doubt = NULL; /* the plan has it among its warnings */
     trainer->arena = s->arena;
-    SBP_TRY(sbp_plan_read(&trainer->plan, s->arena, s->config, &s->host, s->text,
-                          s->plan_path ? s->plan_path : "rank 0's plan", err));
-    SBP_TRY(sbp_resolve_t5(&model, s->scratch, s->config, err));
+    sbp_plan_input input = {s->config, .host = &s->host,
+                            .plan_file = s->plan_path ? s->plan_path : "rank 0's plan",
+                            .is_own_plan = !s->plan_path};
+    SBP_TRY(sbp_plan_read(&trainer->plan, s->arena, input, s->text, err));
+    SBP_TRY(sbp_resolve_t5(&model, &doubt, s->scratch, s->config, err));
     SBP_TRY(sbp_error_at(batch->where,
                          sbp_batch_read(&trainer->batch, s->arena, batch->text, &model, err), err));
     SBP_TRY(sbp_executor_prepare(&trainer->executor, s->arena, s->comm, trainer->plan,

@@ -74,6 +74,14 @@ class Plan(CommandTest):
     def test_a_config_comes_from_standard_input(self):
         self.assertEqual(self.json("plan", "-", input=MT5.read_text()), self.json("plan", MT5))
 
+    def test_yaml_on_standard_input_is_checked_like_a_file(self):
+        done = self.sbp("plan", "-", input="model_type: t5\nnum_layer: 24\n", status=2)
+        self.assertIn("did you mean model.model_type?", done.stderr)
+        hugging_face = (GOLDEN / "gated/config.json").read_text()
+        self.assertIn(
+            "t5", self.sbp("plan", "-", "--set=cluster.device=cpu", input=hugging_face).stdout
+        )
+
     def test_bad_usage_exits_2_with_one_line(self):
         for args, words in [
             (["plan"], "CONFIG is missing"),

@@ -14,6 +14,11 @@ static void errors_give_the_line_the_cause_and_a_fix(void **state)
          "c.yaml:3: unknown key model.num_haeds; did you mean model.num_heads?"},
         {"model:\n  hidden_size: 4\n",
          ":2: unknown key model.hidden_size; did you mean model.d_model?"},
+        {"model: {type: t5}", "did you mean model.model_type?"},
+        {"model_type: t5", "did you mean model.model_type?"},
+        {"model: {dropout: 0}", "did you mean model.dropout_rate?"},
+        {"train: {seq_len: 8}", "did you mean train.sequence_length?"},
+        {"train.steps: 1\ntrain: {steps: 2}\n", ":2: train.steps is given twice"},
         {"train:\n  lr: 1\n", "did you mean train.optimizer.lr?"},
         {"paralel:\n  mesh: 2\n", ":1: unknown key paralel; did you mean parallel?"},
         {"model:\n  n_layer: 2\n  model_type: gpt2\n",
@@ -104,14 +109,14 @@ static void own_keys_override_the_model_file_and_what_it_derived(void **state)
                          "\"is_gated_act\": true}");
     assert_ok(
         try_config(&config, temp_text("c.yaml", "model: {d_model: 64, from: hf.json}\n"), ""));
-    assert_ok(sbp_resolve_t5(&t5, test_arena(), config, &test_error));
+    assert_ok(sbp_resolve_t5(&t5, &(const char *){NULL}, test_arena(), config, &test_error));
     assert_true(t5.d_model == 64 && t5.num_decoder_layers == 3 && t5.is_gated_act);
     assert_string_equal(t5.dense_act_fn, "gelu_new");
 
     assert_ok(sbp_config_set(config, "model.feed_forward_proj", "swish", &test_error));
     assert_refused(sbp_config_set(config, "model", "{d_model: 8, d_ff: no}", &test_error),
                    SBP_ERR_INPUT, "--set model");
-    assert_ok(sbp_resolve_t5(&t5, test_arena(), config, &test_error));
+    assert_ok(sbp_resolve_t5(&t5, &(const char *){NULL}, test_arena(), config, &test_error));
     assert_true(t5.d_model == 64 && !t5.is_gated_act); /* the failed setting left nothing behind */
     assert_string_equal(t5.dense_act_fn, "silu");
     sbp_config_free(config);
@@ -120,6 +125,7 @@ static void own_keys_override_the_model_file_and_what_it_derived(void **state)
 static void the_head_is_tied_and_scaled_as_the_saving_transformers_meant(void **state)
 {
     (void)state;
+
     static const struct {
         const char *keys;
         bool has_head, tied, scaled;
@@ -136,14 +142,15 @@ static void the_head_is_tied_and_scaled_as_the_saving_transformers_meant(void **
                                 cases[i].has_head ? GOLDEN "/gated/model.safetensors"
                                                   : GOLDEN "/uneven/model.safetensors",
                                 &test_error));
-        temp_file("model.safetensors", weights.data, weights.size);
+        const char *weights_path = temp_file("model.safetensors", weights.data, weights.size);
         const char *json = sbp_print(
             test_arena(), "{\"tie_word_embeddings\": true, \"model_type\": %s}", cases[i].keys);
         assert_ok(try_config(&config, temp_text("config.json", json), ""));
-        assert_ok(sbp_resolve_t5(&t5, test_arena(), config, &test_error));
+        assert_ok(sbp_resolve_t5(&t5, &(const char *){NULL}, test_arena(), config, &test_error));
         assert_int_equal(t5.tie_word_embeddings, cases[i].tied);
         assert_int_equal(t5.scale_decoder_outputs, cases[i].scaled);
         sbp_config_free(config);
+        remove(weights_path);
     }
 }
 
@@ -184,7 +191,13 @@ static void assumptions_and_partial_architectures_are_warned_of(void **state)
     assert_non_null(
         strstr(sbp_plan_warnings(plan), "train.sequence_length is not set; assuming 512"));
     sbp_plan_free(plan);
-    plan = plan_of(MT5_CONFIG, "");
+    plan = plan_of(temp_text("v5.json", "{\"model_type\": \"mt5\", \"tie_word_embeddings\": true, "
+                                        "\"transformers_version\": \"5.2\"}"),
+                   "cluster.device=h100");
+    assert_non_null(strstr(sbp_plan_warnings(plan), "--set model.tie_word_embeddings=false"));
+    sbp_plan_free(plan);
+    plan = plan_of(MT5_CONFIG, "parallel=~");
+    assert_int_equal(plan->request.mesh.axes, 1);
     assert_string_equal(sbp_plan_warnings(plan), "");
     sbp_plan_free(plan);
 }

@@ -12,8 +12,9 @@ static sbp_status read_plan(sbp_plan **out, const char *text, const char *settin
 {
     sbp_config *config = NULL;
     assert_ok(try_config(&config, MODEL, settings));
-    sbp_status status = sbp_plan_read(out, sbp_arena_child(test_arena()), config, NULL,
-                                      (sbp_bytes){text, strlen(text)}, "p.json", &test_error);
+    sbp_status status = sbp_plan_read(out, sbp_arena_child(test_arena()),
+                                      (sbp_plan_input){config, .plan_file = "p.json"},
+                                      (sbp_bytes){text, strlen(text)}, &test_error);
     sbp_config_free(config);
     return status;
 }
@@ -68,7 +69,11 @@ static void a_stale_or_edited_plan_is_refused(void **state)
         {"\"mesh\": [2]", "\"mesh\": [2, 2]", "mesh 2x2 is 2-D"},
         {"\"mesh\": [2]", "\"mesh\": [2", "p.json:5: not valid JSON"},
         {"\"layout\": \"(B)\"", "\"layout\": \"(P)\"", "shared.weight: layout cannot be (P)"},
-        {"\"kept\"", "\"keep\"", "kept: \"\" is not a layout"},
+        {"\"kept\"", "\"keep\"", "kept: a layout is missing"},
+        {"\"accumulation\"", "\"accumulate\"", "accumulation is missing"},
+        {"\"stage\": 0", "\"stage\": 3", "its stage must be 0"},
+        {"\"tensor\": \"input_ids\"", "\"tensor\": \"labels\"", "operand 0 is input_ids"},
+        {"\"collective\": \"", "\"collective\": \"no_", "do not lead from"},
         {"{\"tensor\": \"input_ids\", \"layout\": \"(S(0))\"}",
          "{\"tensor\": \"input_ids\", \"layout\": \"(B)\"}",
          "encoder.embed_tokens: (B), (B) -> (S(0)) is not a valid signature"},
@@ -83,6 +88,10 @@ static void a_stale_or_edited_plan_is_refused(void **state)
     for (int i = 0; i < SBP_COUNT(edits); i++)
         assert_refused(read_plan(&plan, replaced(text, edits[i][0], edits[i][1]), SETTINGS),
                        SBP_ERR_INPUT, edits[i][2]);
+    assert_ok(read_plan(&plan, text, SETTINGS "parallel.mesh=2; train.accumulation=4"));
+    assert_string_equal(
+        sbp_plan_warnings(plan),
+        "--set train.accumulation: train.accumulation is ignored: the plan file settles it\n");
     assert_refused(read_plan(&plan, text, SETTINGS "model.num_layers=3"), SBP_ERR_INPUT,
                    "is missing; the plan was made for another model");
     assert_refused(read_plan(&plan, text, SETTINGS "model.num_layers=1"), SBP_ERR_INPUT,

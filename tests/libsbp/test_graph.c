@@ -43,6 +43,7 @@ static void the_first_mistake_is_named_and_sticks(void **state)
         {{"matmul", "y", .inputs = 2, .input = {X, W}}, "y: matmul: input 1 has shape (8,6)"},
         {{"conv", "y", .inputs = 1}, "there is no op \"conv\"; use add"},
         {{"relu", "x", .inputs = 1}, "named x already"},
+        {{"relu", "caf\xe9", .inputs = 1}, "in UTF-8"},
         {{"relu", NULL, .inputs = 1}, "needs a name"},
         {{"relu", "y", .inputs = 2}, "takes 1 input, not 2"},
         {{"relu", "y", .inputs = 99}, "takes 1 input, not 99"},

@@ -70,6 +70,13 @@ static void heads_that_do_not_divide_stop_megatron_and_not_auto(void **state)
     assert_refused(
         try_plan(&plan, MT5_CONFIG, "parallel.mesh=1x8; parallel.strategy=megatron", NULL),
         SBP_ERR_INFEASIBLE, "12 heads do not split over 8 devices; use 2, 3, 4, 6 or 12");
+    assert_refused(try_plan(&plan, MT5_CONFIG,
+                            "cluster.nodes=6; parallel={mesh: 3x8, strategy: megatron}", NULL),
+                   SBP_ERR_INFEASIBLE,
+                   "12 heads do not split"); /* and not the 64 samples, which may be uneven */
+    assert_refused(
+        try_plan(&plan, MT5_CONFIG, "model.num_heads=1; parallel.strategy=megatron", NULL),
+        SBP_ERR_INFEASIBLE, "too few heads");
     plan = plan_of(MT5_CONFIG, "parallel.mesh=1x8");
     assert_non_null(strstr(plan->rivals.at[1].refusal, "12 heads"));
     sbp_plan_free(plan);
@@ -155,6 +162,23 @@ static void a_plan_that_does_not_fit_is_refused_with_a_fix_that_works(void **sta
                    "does not fit");
 }
 
+static void an_open_accumulation_is_raised_as_far_as_it_helps(void **state)
+{
+    (void)state;
+    /* Only micro-batches so small that the search splits the weights fit here. */
+    sbp_plan *plan =
+        plan_of(MT5_CONFIG, "train.accumulation=auto; parallel.mesh=2x4; cluster.memory=1.95GiB");
+    assert_true(plan->request.accumulation >= 128);
+    sbp_plan_free(plan);
+    /* Megatron fits sooner, and is slower. */
+    plan = plan_of(MT5_CONFIG, "train.accumulation=auto; cluster.memory=5GiB");
+    assert_int_equal(plan->winner, SBP_STRATEGY_AUTO);
+    sbp_plan_free(plan);
+    assert_refused(
+        try_plan(&plan, MT5_CONFIG, "train.accumulation=auto; cluster.memory=1.6GiB", NULL),
+        SBP_ERR_INFEASIBLE, "micro-batches it needs 1.");
+}
+
 static void auto_takes_a_hand_plan_when_only_that_fits(void **state)
 {
     (void)state;
@@ -195,6 +219,7 @@ static void impossible_constraints_are_explained(void **state)
     } cases[] = {
         {"parallel.pins={lm_head.wieght: 'B,B'}", SBP_ERR_INPUT,
          "matches no tensor; a glob must match a whole name, such as lm_head.weight"},
+        {"parallel.pins={q.weight: 'B,B'}", SBP_ERR_INPUT, "such as *.q.weight"},
         {"parallel.pins={shared.weight: S(0)}", SBP_ERR_INPUT, "mesh 4x2 is 2-D"},
         {"parallel.pins={shared.weight: 'P,B'}", SBP_ERR_INPUT,
          "a parameter cannot be stored as (P, B)"},
@@ -271,6 +296,7 @@ int main(void)
         cmocka_unit_test(auto_beats_both_hand_strategies_when_samples_are_few),
         cmocka_unit_test(the_schedule_takes_what_the_solver_charged_and_buffers_never_collide),
         cmocka_unit_test(a_plan_that_does_not_fit_is_refused_with_a_fix_that_works),
+        cmocka_unit_test(an_open_accumulation_is_raised_as_far_as_it_helps),
         cmocka_unit_test(auto_takes_a_hand_plan_when_only_that_fits),
         cmocka_unit_test(pins_hold_and_the_later_one_wins),
         cmocka_unit_test(impossible_constraints_are_explained),
