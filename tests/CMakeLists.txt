@@ -68,5 +68,5 @@ endif()
 # those leaks from ours.
 if(SBP_SANITIZE AND mpi_tests)
   set_tests_properties(${mpi_tests} PROPERTIES ENVIRONMENT
-    "ASAN_OPTIONS=fast_unwind_on_malloc=0:malloc_context_size=10;LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/open_mpi.supp:print_suppressions=0")
+    "ASAN_OPTIONS=fast_unwind_on_malloc=0;LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/open_mpi.supp:print_suppressions=0")
 endif()
