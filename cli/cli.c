@@ -69,10 +69,10 @@ void cli_print_warnings(const sbp_plan *plan)
         fprintf(stderr, "sbp: warning: %.*s\n", (int)strcspn(line, "\n"), line);
 }
 
-sbp_status cli_save(const char *path, cli_writer *writer, const sbp_plan *plan, sbp_error *err)
+sbp_status cli_save(const char *path, cli_writer *writer, const void *content, sbp_error *err)
 {
     if (strcmp(path, "-") == 0)
-        return writer(stdout, plan, err);
+        return writer(stdout, content, err);
     char target[PATH_MAX];
     char partial[PATH_MAX + 32];
     struct stat about;
@@ -86,7 +86,7 @@ sbp_status cli_save(const char *path, cli_writer *writer, const sbp_plan *plan, 
         return cli_fail(err, SBP_ERR_INPUT, "cannot write %s: %s", path, strerror(errno));
     if (exists && !direct)
         fchmod(fileno(file), about.st_mode);
-    sbp_status status = writer(file, plan, err);
+    sbp_status status = writer(file, content, err);
     bool failed = status == SBP_ERR_IO || (!direct && fsync(fileno(file)) != 0);
     int cause = errno;
     if (fclose(file) != 0 ||

@@ -24,12 +24,14 @@ typedef struct {
 typedef struct cli_args cli_args;
 
 typedef struct {
-    const char *name, *operand, *summary, *examples;
+    const char *name;
+    const char *operand; /* its name in the help; NULL if it takes none */
+    const char *summary, *examples;
     const cli_option *options; /* ended by a row without a flag */
     int (*run)(const cli_args *args);
 } cli_command;
 
-extern const cli_command cli_plan, cli_signatures, cli_train;
+extern const cli_command cli_plan, cli_signatures, cli_reshard, cli_train, cli_calibrate;
 
 struct cli_args {
     const char *operand;
@@ -53,10 +55,10 @@ int cli_finish(sbp_status status,
                const sbp_error *err); /* prints a failure, and gives the exit status */
 void cli_print_warnings(const sbp_plan *plan);
 
-typedef sbp_status cli_writer(FILE *out, const sbp_plan *plan, sbp_error *err);
+typedef sbp_status cli_writer(FILE *out, const void *content, sbp_error *err);
 
 /* Writes to `path`, or standard output for "-". A file is replaced only once all of it is written.
  */
-sbp_status cli_save(const char *path, cli_writer *writer, const sbp_plan *plan, sbp_error *err);
+sbp_status cli_save(const char *path, cli_writer *writer, const void *content, sbp_error *err);
 
 #endif

@@ -4,7 +4,8 @@
 
 #include "cli/cli.h"
 
-static const cli_command *const commands[] = {&cli_plan, &cli_signatures, &cli_train, NULL};
+static const cli_command *const commands[] = {&cli_plan,  &cli_signatures, &cli_reshard,
+                                              &cli_train, &cli_calibrate,  NULL};
 
 static void print_overview(FILE *out)
 {
@@ -21,7 +22,8 @@ static void print_overview(FILE *out)
 static void print_help(const cli_command *command)
 {
     enum { COLUMN = 24 };
-    printf("usage: sbp %s %s [flags]\n\n%s\n\n", command->name, command->operand, command->summary);
+    printf("usage: sbp %s %s%s[flags]\n\n%s\n\n", command->name,
+           command->operand ? command->operand : "", command->operand ? " " : "", command->summary);
     for (const cli_option *o = command->options; o->flag; o++) {
         int used = printf("  %s %s", o->flag, o->value ? o->value : "");
         printf("%*s%s%s\n", COLUMN - used, "", o->help, o->repeats ? "; repeatable" : "");
@@ -65,6 +67,9 @@ static sbp_status read_args(cli_args *args, const cli_command *command, int argc
         if (argv[at][0] == '-' && argv[at][1]) {
             if (read_flag(args, command, argv, &at, err) != SBP_OK)
                 return err->status;
+        } else if (!command->operand) {
+            return cli_fail(err, SBP_ERR_INPUT, "%s takes only flags, and \"%s\" is none",
+                            command->name, argv[at]);
         } else if (args->operand) {
             return cli_fail(err, SBP_ERR_INPUT, "%s takes one %s, and \"%s\" would be a second",
                             command->name, command->operand, argv[at]);
@@ -72,7 +77,9 @@ static sbp_status read_args(cli_args *args, const cli_command *command, int argc
             args->operand = argv[at];
         }
     }
-    return args->operand ? SBP_OK : cli_fail(err, SBP_ERR_INPUT, "%s is missing", command->operand);
+    return args->operand || !command->operand
+               ? SBP_OK
+               : cli_fail(err, SBP_ERR_INPUT, "%s is missing", command->operand);
 }
 
 static int run(const cli_command *command, int argc, char **argv)

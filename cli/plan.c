@@ -2,9 +2,14 @@
 
 #include "cli/cli.h"
 
-static sbp_status write_json(FILE *out, const sbp_plan *plan, sbp_error *err)
+static sbp_status write_json(FILE *out, const void *plan, sbp_error *err)
 {
     return sbp_plan_write(out, plan, SBP_FORMAT_JSON, err);
+}
+
+static sbp_status write_problem(FILE *out, const void *plan, sbp_error *err)
+{
+    return sbp_plan_write_problem(out, plan, err);
 }
 
 static bool is_stdout(const char *path)
@@ -24,7 +29,7 @@ static sbp_status show(const sbp_plan *plan, const cli_args *args, sbp_error *er
     if (file)
         status = cli_save(file, write_json, plan, err);
     if (problem && status == SBP_OK)
-        status = cli_save(problem, sbp_plan_write_problem, plan, err);
+        status = cli_save(problem, write_problem, plan, err);
     if (status != SBP_OK || is_stdout(file) || is_stdout(problem))
         return status;
     return sbp_plan_write(stdout, plan,

@@ -1,13 +1,11 @@
-#include "cli/cli.h"
+#include "cli/ranks.h"
 
 #ifdef SBP_WITH_RUNTIME
 
 #include <errno.h>
 #include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
 
-#include "sbp/run.h"
+#include <string.h>
 
 typedef struct {
     const cli_args *args;
@@ -96,43 +94,23 @@ static sbp_status train(job *j, sbp_error *err)
     return status;
 }
 
-static int run(const cli_args *args)
+static sbp_status run_job(const cli_ranks *ranks, const cli_args *args, sbp_error *err)
 {
-    job j = {.args = args};
-    sbp_error err;
-    setenv("OMPI_MCA_ess_singleton_isolated", "1", 0); /* without mpirun, start no daemon */
-    int provided = 0;
-    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided); /* the BLAS has threads */
-    MPI_Comm_rank(MPI_COMM_WORLD, &j.rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &j.ranks);
-    sbp_status status = sbp_comm_create(&j.comm, MPI_COMM_WORLD, &err);
-    if (status == SBP_OK)
-        status = train(&j, &err);
-    if (status == SBP_ERR_COMM) /* the other ranks may be waiting, and will never hear of it */
-        MPI_Abort(MPI_COMM_WORLD, cli_finish(status, &err));
-    if (j.rank == 0)
-        cli_finish(status, &err);
+    job j = {args, ranks->comm, ranks->rank, .ranks = ranks->ranks};
+    sbp_status status = train(&j, err);
     if (j.metrics && j.metrics != stdout)
         fclose(j.metrics);
     sbp_trainer_free(j.trainer);
     sbp_config_free(j.config);
-    sbp_comm_free(j.comm);
-    MPI_Finalize();
-    return cli_exit_status(status);
-}
-
-#else
-
-static int run(const cli_args *args)
-{
-    (void)args;
-    fputs("sbp: this build cannot train; install Open MPI and OpenBLAS (libopenmpi-dev, "
-          "libopenblas-dev) and build again\n",
-          stderr);
-    return CLI_BAD_USAGE;
+    return status;
 }
 
 #endif
+
+static int run(const cli_args *args)
+{
+    return cli_run_on_ranks(args, CLI_JOB(run_job));
+}
 
 const cli_command cli_train = {
     "train",

@@ -2,17 +2,27 @@
 
 #include <limits.h>
 
-static sbp_status agree(MPI_Comm world, sbp_status status, sbp_error *err)
+#include <unistd.h>
+
+/* One reduction finds the lowest rank that failed, and the least and the greatest digest. */
+static sbp_status agree_on(MPI_Comm world, sbp_status status, uint64_t digest, const char *what,
+                           sbp_error *err)
 {
     if (status == SBP_ERR_COMM)
         return status;
     int rank = 0;
     MPI_Comm_rank(world, &rank);
-    int first = status == SBP_OK ? INT_MAX : rank;
-    SBP_TRY(sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, &first, 1, MPI_INT, MPI_MIN, world),
-                          "agreeing on a result", err));
+    int64_t least[] = {status == SBP_OK ? INT_MAX : rank, (int64_t)(digest % INT64_MAX),
+                       -(int64_t)(digest % INT64_MAX)};
+    SBP_TRY(sbp_mpi_check(
+        MPI_Allreduce(MPI_IN_PLACE, least, SBP_COUNT(least), MPI_INT64_T, MPI_MIN, world),
+        "agreeing on a result", err));
+    int first = (int)least[0];
     if (first == INT_MAX)
-        return status;
+        return least[1] == -least[2]
+                   ? status
+                   : SBP_BAD_INPUT(err, "the ranks were given different %s; all must pass the same",
+                                   what);
     sbp_error shared = {.message = "a rank failed and kept no message"};
     if (rank == first && err)
         sbp_error_set(&shared, status, "%s", err->message);
@@ -24,6 +34,17 @@ static sbp_status agree(MPI_Comm world, sbp_status status, sbp_error *err)
     return SBP_FAIL(err, shared.status, "%s", shared.message);
 }
 
+static sbp_status agree(MPI_Comm world, sbp_status status, sbp_error *err)
+{
+    return agree_on(world, status, 0, "", err);
+}
+
+sbp_status sbp_comm_agree_on(sbp_comm *comm, sbp_status status, uint64_t digest, const char *what,
+                             sbp_error *err)
+{
+    return agree_on(comm->world, status, digest, what, err);
+}
+
 sbp_status sbp_comm_agree(sbp_comm *comm, sbp_status status, sbp_error *err)
 {
     return agree(comm->world, status, err);
@@ -32,12 +53,13 @@ sbp_status sbp_comm_agree(sbp_comm *comm, sbp_status status, sbp_error *err)
 static sbp_status new_comm(sbp_comm **out, sbp_arena *arena)
 {
     *out = SBP_NEW(arena, sbp_comm, 1);
-    **out = (sbp_comm){arena, MPI_COMM_NULL, .device = &sbp_cpu, .transport = &sbp_mpi_transport,
+    **out = (sbp_comm){arena, MPI_COMM_NULL, .device = &sbp_cpu,
+                       .transport = sbp_copy(arena, &sbp_mpi_transport, sizeof sbp_mpi_transport),
                        .groups.arena = arena};
     return SBP_OK;
 }
 
-static sbp_status join(sbp_comm *comm, MPI_Comm ranks, sbp_error *err)
+static sbp_status survey(sbp_comm *comm, int *local_rank, MPI_Comm ranks, sbp_error *err)
 {
     MPI_Comm machine = MPI_COMM_NULL;
     SBP_TRY(sbp_mpi_check(MPI_Comm_dup(ranks, &comm->world), "copying the communicator", err));
@@ -48,11 +70,42 @@ static sbp_status join(sbp_comm *comm, MPI_Comm ranks, sbp_error *err)
         MPI_Comm_split_type(comm->world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine),
         "finding this machine's ranks", err));
     MPI_Comm_size(machine, &comm->neighbours);
+    MPI_Comm_rank(machine, local_rank);
+    int first = comm->rank;
+    MPI_Bcast(&first, 1, MPI_INT, 0, machine);
     MPI_Comm_free(&machine);
+    int most[3] = {comm->neighbours, -comm->neighbours, first + *local_rank != comm->rank};
+    SBP_TRY(sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, most, 3, MPI_INT, MPI_MAX, comm->world),
+                          "counting machines", err));
+    comm->nodes = most[0] == -most[1] && !most[2] ? comm->ranks / comm->neighbours : 1;
     return SBP_OK;
 }
 
-sbp_status sbp_comm_create(sbp_comm **out, MPI_Comm ranks, sbp_error *err)
+static sbp_status open_gpu(const sbp_gpu_module **module, sbp_comm *comm,
+                           const sbp_comm_options *options, int local_rank, sbp_error *err)
+{
+    SBP_TRY(sbp_gpu_module_load(module, err));
+    sbp_status status;
+    SBP_GUARD(
+        status, comm->arena, err,
+        (*module)->open(&comm->device, &comm->transport, comm->arena, options, local_rank, err));
+    return status;
+}
+
+static sbp_status join(sbp_comm *comm, MPI_Comm ranks, const sbp_comm_options *options,
+                       sbp_error *err)
+{
+    int local_rank = 0;
+    const sbp_gpu_module *module = NULL;
+    SBP_TRY(survey(comm, &local_rank, ranks, err));
+    if (!options || options->transport == SBP_TRANSPORT_MPI)
+        return SBP_OK;
+    SBP_TRY(agree(comm->world, open_gpu(&module, comm, options, local_rank, err), err));
+    return module ? module->join(comm->transport, comm->world, err) : SBP_ERR_COMM;
+}
+
+sbp_status sbp_comm_create(sbp_comm **out, MPI_Comm ranks, const sbp_comm_options *options,
+                           sbp_error *err)
 {
     int started = 0;
     *out = NULL;
@@ -60,14 +113,21 @@ sbp_status sbp_comm_create(sbp_comm **out, MPI_Comm ranks, sbp_error *err)
     if (!started || ranks == MPI_COMM_NULL)
         return SBP_BAD_INPUT(err,
                              "call MPI_Init first, and pass a communicator that holds this rank");
+    if (options && (options->version != 1 || (unsigned)options->transport > SBP_TRANSPORT_NCCL))
+        return SBP_BAD_INPUT(err,
+                             "the options are not valid; start them from SBP_COMM_OPTIONS_INIT");
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
     SBP_GUARD(status, arena, err, new_comm(out, arena));
-    status = agree(ranks, status, err);
+    status = agree_on(ranks, status, options ? options->transport : SBP_TRANSPORT_MPI, "transports",
+                      err);
     if (status == SBP_OK && *out)
-        status = join(*out, ranks, err);
+        status = join(*out, ranks, options, err);
     if (status != SBP_OK) {
-        sbp_arena_free(arena);
+        if (*out)
+            sbp_comm_free(*out);
+        else
+            sbp_arena_free(arena);
         *out = NULL;
     }
     return status;
@@ -79,33 +139,65 @@ void sbp_comm_free(sbp_comm *comm)
         return;
     MPI_Comm world = comm->world;
     sbp_arena_free(comm->arena);
-    MPI_Comm_free(&world);
+    if (world != MPI_COMM_NULL)
+        MPI_Comm_free(&world);
 }
 
-static sbp_status find_group(sbp_group **out, sbp_comm *comm, const sbp_mesh *mesh, unsigned axes)
+static void free_group(void *resource)
 {
-    int key[SBP_MAX_AXES] = {0};
+    sbp_group *group = resource;
+    if (group->mpi != MPI_COMM_NULL)
+        MPI_Comm_free(&group->mpi);
+}
+
+/* The key is the same on every rank, so all find a group, or all make it. */
+static sbp_status find_group(sbp_group **out, sbp_comm *comm, const sbp_placement *placement,
+                             unsigned axes)
+{
+    const sbp_mesh *mesh = &placement->mesh;
+    int length = SBP_MAX_AXES + (placement->ranks ? sbp_mesh_devices(mesh) : 0);
+    sbp_arena *scratch = sbp_arena_child(comm->arena);
+    int *key = SBP_NEW(scratch, int, length);
     for (int a = 0; a < mesh->axes; a++)
         key[a] = sbp_has(axes, a) ? mesh->size[a] : -mesh->size[a];
-    void **known = sbp_map_slot(&comm->groups, key, sizeof key);
+    for (int i = SBP_MAX_AXES; i < length; i++)
+        key[i] = sbp_placement_rank(placement, i - SBP_MAX_AXES);
+    void **known = sbp_map_slot(&comm->groups, key, (size_t)length * sizeof *key);
+    sbp_arena_free(scratch);
     if (!*known) {
+        int index = sbp_placement_index(placement, comm->rank);
         sbp_group *group = SBP_NEW(comm->arena, sbp_group, 1);
-        group->size = sbp_group_size(mesh, axes);
-        group->index = sbp_group_index(mesh, axes, comm->rank);
-        group->first_rank = sbp_group_member(mesh, axes, comm->rank, 0);
-        sbp_arena_defer(comm->arena, comm->transport->disconnect, group);
+        *group = (sbp_group){sbp_group_size(mesh, axes), -1, .mpi = MPI_COMM_NULL};
+        if (index >= 0) {
+            group->index = sbp_group_index(mesh, axes, index);
+            group->color = sbp_group_member(mesh, axes, index, 0);
+        }
+        sbp_arena_defer(comm->arena, free_group, group);
         *known = group;
     }
     *out = *known;
     return SBP_OK;
 }
 
-sbp_status sbp_comm_group(sbp_group **out, sbp_comm *comm, const sbp_mesh *mesh, unsigned axes,
-                          sbp_error *err)
+sbp_status sbp_comm_group(sbp_group **out, sbp_comm *comm, const sbp_placement *placement,
+                          unsigned axes, sbp_error *err)
 {
     sbp_status status;
-    SBP_GUARD(status, comm->arena, err, find_group(out, comm, mesh, axes));
+    SBP_GUARD(status, comm->arena, err, find_group(out, comm, placement, axes));
     return status;
+}
+
+sbp_status sbp_comm_wait(sbp_comm *comm, sbp_error *err)
+{
+    return comm->transport->wait ? comm->transport->wait(comm->transport, err) : SBP_OK;
+}
+
+void sbp_comm_capacity(const sbp_comm *comm, int64_t *total_bytes, int64_t *used_bytes)
+{
+    *total_bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / comm->neighbours;
+    *used_bytes = 0;
+    if (comm->device->capacity)
+        comm->device->capacity(comm->device, total_bytes, used_bytes);
 }
 
 sbp_status sbp_comm_broadcast(sbp_comm *comm, void *host, size_t size_bytes, sbp_error *err)

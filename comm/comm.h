@@ -12,17 +12,28 @@ struct sbp_comm {
     MPI_Comm world;
     int rank, ranks;
     int neighbours; /* the ranks on this machine, this one included */
+    int nodes;      /* 1, unless every machine has as many ranks, numbered one after another */
     const sbp_device *device;
-    const sbp_transport *transport;
+    sbp_transport *transport;
     sbp_map groups;
 };
 
+/* sbp_comm_agree(), which also fails unless all ranks have the same digest of `what`. */
+sbp_status sbp_comm_agree_on(sbp_comm *comm, sbp_status status, uint64_t digest, const char *what,
+                             sbp_error *err);
+
 /* This rank's group along `axes`. Each is made once, and is not connected yet. */
-sbp_status sbp_comm_group(sbp_group **out, sbp_comm *comm, const sbp_mesh *mesh, unsigned axes,
-                          sbp_error *err);
+sbp_status sbp_comm_group(sbp_group **out, sbp_comm *comm, const sbp_placement *placement,
+                          unsigned axes, sbp_error *err);
 
 sbp_status sbp_comm_broadcast(sbp_comm *comm, void *host, size_t size_bytes,
                               sbp_error *err); /* from rank 0 */
+
+/* Until the device and the transport have done all that they were given. */
+sbp_status sbp_comm_wait(sbp_comm *comm, sbp_error *err);
+
+/* This rank's share of its device's memory. */
+void sbp_comm_capacity(const sbp_comm *comm, int64_t *total_bytes, int64_t *used_bytes);
 
 /* Device memory that lives as long as `arena`. */
 sbp_status sbp_comm_alloc(void **out, const sbp_comm *comm, sbp_arena *arena, int64_t size_bytes,

@@ -1,92 +1,206 @@
-/* Collectives on MPI, over host memory. */
-#include <limits.h>
-
+/* Collectives on MPI, over host memory.
+ *
+ * Slices travel as messages that start in begin(), and so do a pair's gathers and scatters. The
+ * rest uses MPI's blocking collectives in end(): those have its tuned algorithms, and its
+ * nonblocking ones are slower and make no progress in between either. MPI counts in int, so
+ * whatever is larger goes in parts. */
 #include "comm/transport.h"
+#include "libsbp/number.h"
+
+enum {
+    PART = 1 << 30,        /* elements of a collective, and bytes of a message */
+    REDUCED_PART = 1 << 24 /* elements; MPI allocates buffers in proportion */
+};
 
 typedef struct {
-    int *offset[2], *count[2]; /* of send, and of receive */
+    int64_t element_bytes;
+    bool by_messages;
+    MPI_Request *requests;
+    int pending;
+
     MPI_Datatype type;
-    MPI_Request request;
+    MPI_Op op;
+    bool even;
+    int *count, *offset; /* of the pieces; NULL if together they are more than a part */
+    char *receive;       /* between begin and end */
+    const char *send;
 } prepared;
 
-sbp_status sbp_mpi_check(int code, const char *what, sbp_error *err)
-{
-    if (code == MPI_SUCCESS)
-        return SBP_OK;
-    char cause[MPI_MAX_ERROR_STRING] = "";
-    int length = 0;
-    MPI_Error_string(code, cause, &length);
-    return SBP_FAIL(err, SBP_ERR_COMM, "MPI failed in %s: %s", what, cause);
-}
+/* MPI has no 16-bit floats, and Open MPI 4.1's vector code saturates sums of bytes. */
+#define REDUCTION(name, type, formula)                                                             \
+    static void name(void *in, void *inout, int *count, MPI_Datatype *datatype)                    \
+    {                                                                                              \
+        (void)datatype;                                                                            \
+        for (int i = 0, n = *count; i < n; i++) {                                                  \
+            type a = ((const type *)in)[i];                                                        \
+            type b = ((const type *)inout)[i];                                                     \
+            ((type *)inout)[i] = (type)(formula);                                                  \
+        }                                                                                          \
+    }
 
-static sbp_status connect_group(sbp_group *group, MPI_Comm world, sbp_error *err)
+REDUCTION(add_fp16, uint16_t, sbp_to_fp16(sbp_from_fp16(a) + sbp_from_fp16(b)))
+REDUCTION(max_fp16, uint16_t, sbp_from_fp16(a) > sbp_from_fp16(b) ? a : b)
+REDUCTION(add_bf16, uint16_t, sbp_to_bf16(sbp_from_bf16(a) + sbp_from_bf16(b)))
+REDUCTION(max_bf16, uint16_t, sbp_from_bf16(a) > sbp_from_bf16(b) ? a : b)
+REDUCTION(add_bytes, uint8_t, a + b)
+
+static sbp_status connect_group(sbp_transport *t, sbp_group *group, MPI_Comm world, sbp_error *err)
 {
-    return sbp_mpi_check(MPI_Comm_split(world, group->first_rank, group->index, &group->mpi),
+    (void)t;
+    return sbp_mpi_check(MPI_Comm_split(world, group->index < 0 ? MPI_UNDEFINED : group->color,
+                                        group->index, &group->mpi),
                          "making a group", err);
 }
 
-static void disconnect_group(void *resource)
+static void free_op(void *op)
 {
-    sbp_group *group = resource;
-    if (group->connected)
-        MPI_Comm_free(&group->mpi);
+    MPI_Op_free(op);
 }
 
-static sbp_status prepare(sbp_exchange *exchange, sbp_arena *arena, sbp_error *err)
+static sbp_status prepare_reduction(prepared *p, const sbp_exchange *x, sbp_arena *arena,
+                                    sbp_error *err)
 {
-    bool half = exchange->dtype == SBP_FP16 || exchange->dtype == SBP_BF16;
-    if (half &&
-        (exchange->collective == SBP_ALL_REDUCE || exchange->collective == SBP_REDUCE_SCATTER))
-        return SBP_BAD_INPUT(err, "this version cannot reduce %s over MPI; use fp32",
-                             sbp_dtype_name(exchange->dtype));
-    prepared *p = exchange->state = SBP_NEW(arena, prepared, 1);
-    p->type = half ? MPI_UINT16_T : exchange->dtype == SBP_FP32 ? MPI_FLOAT : MPI_INT32_T;
-    p->request = MPI_REQUEST_NULL;
-    for (int side = 0; side < 2; side++) {
-        const sbp_pieces *pieces = side ? &exchange->receive : &exchange->send;
-        p->offset[side] = SBP_NEW(arena, int, exchange->group->size);
-        p->count[side] = SBP_NEW(arena, int, exchange->group->size);
-        for (int i = 0; i < exchange->group->size; i++) {
-            if (pieces->offset[i] + pieces->count[i] > INT_MAX)
-                return SBP_BAD_INPUT(err, "this version cannot move a shard of 2^31 elements or "
-                                          "more over MPI; split the tensor further");
-            p->offset[side][i] = (int)pieces->offset[i];
-            p->count[side][i] = (int)pieces->count[i];
-        }
-    }
+    MPI_User_function *own = x->dtype == SBP_FP16   ? (x->takes_max ? max_fp16 : add_fp16)
+                             : x->dtype == SBP_BF16 ? (x->takes_max ? max_bf16 : add_bf16)
+                             : x->dtype == SBP_BYTES && !x->takes_max ? add_bytes
+                                                                      : NULL;
+    p->op = x->takes_max ? MPI_MAX : MPI_SUM;
+    if (!own)
+        return SBP_OK;
+    SBP_TRY(sbp_mpi_check(MPI_Op_create(own, 1, &p->op), "making a reduction", err));
+    sbp_arena_defer(arena, free_op, &p->op);
     return SBP_OK;
 }
 
-static int start(const sbp_exchange *exchange, prepared *p, void *receive, const void *send)
+static sbp_status prepare(sbp_exchange *x, sbp_arena *arena, sbp_error *err)
 {
-    MPI_Comm group = exchange->group->mpi;
-    MPI_Op op = exchange->takes_max ? MPI_MAX : MPI_SUM;
-    switch (exchange->collective) {
-    case SBP_ALL_REDUCE:
-        return MPI_Iallreduce(send == receive ? MPI_IN_PLACE : send, receive, p->count[0][0],
-                              p->type, op, group, &p->request);
-    case SBP_REDUCE_SCATTER:
-        return MPI_Ireduce_scatter(send, receive, p->count[0], p->type, op, group, &p->request);
-    case SBP_ALL_GATHER:
-        return MPI_Iallgatherv(send, p->count[1][exchange->group->index], p->type, receive,
-                               p->count[1], p->offset[1], p->type, group, &p->request);
-    default:
-        return MPI_Ialltoallv(send, p->count[0], p->offset[0], p->type, receive, p->count[1],
-                              p->offset[1], p->type, group, &p->request);
+    const MPI_Datatype types[] = {
+        [SBP_FP32] = MPI_FLOAT,    [SBP_FP16] = MPI_UINT16_T, [SBP_BF16] = MPI_UINT16_T,
+        [SBP_INT32] = MPI_INT32_T, [SBP_INT64] = MPI_INT64_T, [SBP_BYTES] = MPI_UINT8_T};
+    int size = x->group->size;
+    bool gathers = x->collective == SBP_ALL_GATHER;
+    const sbp_pieces *pieces = gathers ? &x->receive : &x->send;
+    prepared *p = x->state = SBP_NEW(arena, prepared, 1);
+    p->element_bytes = sbp_dtype_bytes(x->dtype);
+    p->type = types[x->dtype];
+    p->even = sbp_pieces_are_even(pieces, size);
+    if (pieces->offset[size - 1] + pieces->count[size - 1] <= PART) {
+        p->count = SBP_NEW(arena, int, size);
+        p->offset = SBP_NEW(arena, int, size);
+        for (int i = 0; i < size; i++) {
+            p->count[i] = (int)pieces->count[i];
+            p->offset[i] = (int)pieces->offset[i];
+        }
     }
+    bool reduces = x->collective == SBP_ALL_REDUCE || x->collective == SBP_REDUCE_SCATTER;
+    p->by_messages = x->collective >= SBP_ALL_TO_ALL || (gathers && !p->count) ||
+                     (size == 2 && x->collective != SBP_ALL_REDUCE);
+    int64_t messages = 0;
+    for (int i = 0; i < size; i++)
+        messages += 2 + (x->send.count[i] + x->receive.count[i]) * p->element_bytes / PART;
+    p->requests = SBP_NEW(arena, MPI_Request, messages);
+    return reduces ? prepare_reduction(p, x, arena, err) : SBP_OK;
 }
 
-static sbp_status begin(sbp_exchange *exchange, void *receive, const void *send, sbp_error *err)
+/* Each rank starts with its next neighbour, so that no rank is everyone's first. */
+static int post(prepared *p, const sbp_exchange *x, bool sends)
 {
-    return sbp_mpi_check(start(exchange, exchange->state, receive, send),
-                         sbp_collective_name(exchange->collective), err);
+    const sbp_group *group = x->group;
+    const sbp_pieces *pieces = sends ? &x->send : &x->receive;
+    int code = MPI_SUCCESS;
+    for (int distance = 1; distance < group->size; distance++) {
+        int peer = (group->index + (sends ? distance : group->size - distance)) % group->size;
+        /* The peer's term of a scatter lands where the result belongs. */
+        int64_t at = !sends && x->collective == SBP_REDUCE_SCATTER
+                         ? 0
+                         : pieces->offset[peer] * p->element_bytes;
+        int64_t stop = at + pieces->count[peer] * p->element_bytes;
+        for (; at < stop && code == MPI_SUCCESS; at += PART) {
+            int bytes = (int)sbp_min(PART, stop - at);
+            MPI_Request *request = &p->requests[p->pending++];
+            code = sends
+                       ? MPI_Isend(p->send + at, bytes, MPI_BYTE, peer, 0, group->mpi, request)
+                       : MPI_Irecv(p->receive + at, bytes, MPI_BYTE, peer, 0, group->mpi, request);
+        }
+    }
+    return code;
 }
 
-static sbp_status end(sbp_exchange *exchange, sbp_error *err)
+static sbp_status begin(sbp_transport *t, sbp_exchange *x, void *receive, const void *send,
+                        sbp_error *err)
 {
-    prepared *p = exchange->state;
-    return sbp_mpi_check(MPI_Wait(&p->request, MPI_STATUS_IGNORE),
-                         sbp_collective_name(exchange->collective), err);
+    (void)t;
+    prepared *p = x->state;
+    int own = x->group->index;
+    p->receive = receive;
+    p->send = send;
+    p->pending = 0;
+    if (!p->by_messages)
+        return SBP_OK;
+    SBP_TRY(sbp_mpi_check(post(p, x, false), "a receive", err));
+    SBP_TRY(sbp_mpi_check(post(p, x, true), "a send", err));
+    if (x->collective == SBP_ALL_GATHER && x->receive.count[own])
+        memcpy(p->receive + x->receive.offset[own] * p->element_bytes, send,
+               (size_t)(x->receive.count[own] * p->element_bytes));
+    return SBP_OK;
 }
 
-const sbp_transport sbp_mpi_transport = {connect_group, disconnect_group, prepare, begin, end};
+/* Reduces `count` elements from `offset` of send into the start of receive, on `root` or on all. */
+static int reduce_in_parts(const prepared *p, const sbp_group *group, int64_t offset, int64_t count,
+                           int root)
+{
+    int code = MPI_SUCCESS;
+    for (int64_t done = 0; done < count && code == MPI_SUCCESS; done += REDUCED_PART) {
+        int part = (int)sbp_min(REDUCED_PART, count - done);
+        const void *send = p->send + (offset + done) * p->element_bytes;
+        void *receive =
+            root < 0 || root == group->index ? p->receive + done * p->element_bytes : NULL;
+        code = root < 0 ? MPI_Allreduce(send == receive ? MPI_IN_PLACE : send, receive, part,
+                                        p->type, p->op, group->mpi)
+                        : MPI_Reduce(send, receive, part, p->type, p->op, root, group->mpi);
+    }
+    return code;
+}
+
+static int add_own_term(const prepared *p, const sbp_exchange *x)
+{
+    int own = x->group->index;
+    int code = MPI_SUCCESS;
+    for (int64_t done = 0; done < x->send.count[own] && code == MPI_SUCCESS; done += PART)
+        code = MPI_Reduce_local(p->send + (x->send.offset[own] + done) * p->element_bytes,
+                                p->receive + done * p->element_bytes,
+                                (int)sbp_min(PART, x->send.count[own] - done), p->type, p->op);
+    return code;
+}
+
+static int finish(prepared *p, const sbp_exchange *x)
+{
+    const sbp_group *group = x->group;
+    if (p->by_messages) {
+        int code = MPI_Waitall(p->pending, p->requests, MPI_STATUSES_IGNORE);
+        return code == MPI_SUCCESS && x->collective == SBP_REDUCE_SCATTER ? add_own_term(p, x)
+                                                                          : code;
+    }
+    if (x->collective == SBP_ALL_REDUCE)
+        return reduce_in_parts(p, group, 0, x->send.count[0], -1);
+    if (x->collective == SBP_ALL_GATHER)
+        return p->even ? MPI_Allgather(p->send, p->count[0], p->type, p->receive, p->count[0],
+                                       p->type, group->mpi)
+                       : MPI_Allgatherv(p->send, p->count[group->index], p->type, p->receive,
+                                        p->count, p->offset, p->type, group->mpi);
+    if (p->count) /* also for even pieces: MPI_Reduce_scatter_block is slower */
+        return MPI_Reduce_scatter(p->send, p->receive, p->count, p->type, p->op, group->mpi);
+    int code = MPI_SUCCESS;
+    for (int root = 0; root < group->size && code == MPI_SUCCESS; root++)
+        code = reduce_in_parts(p, group, x->send.offset[root], x->send.count[root], root);
+    return code;
+}
+
+static sbp_status end(sbp_transport *t, sbp_exchange *x, sbp_error *err)
+{
+    (void)t;
+    return sbp_mpi_check(finish(x->state, x), sbp_collective_name(x->collective), err);
+}
+
+const sbp_transport sbp_mpi_transport = {
+    .connect = connect_group, .prepare = prepare, .begin = begin, .end = end};

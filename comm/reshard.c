@@ -10,33 +10,46 @@ struct sbp_reshard {
     sbp_transfer **transfer;
     void *between[2]; /* the layouts on the way take turns in these */
     void *scratch;
+    size_t from_bytes, to_bytes; /* of this rank's shards */
+    bool under_way;
+    int step; /* that has begun and not ended; `steps` once all have */
+    void *to;
 };
+
+static sbp_shard own_shard(const sbp_comm *comm, const sbp_route *route, int side)
+{
+    return sbp_route_shard(route, side, side ? &route->to : &route->from,
+                           sbp_placement_index(&route->placement[side], comm->rank));
+}
 
 static sbp_status prepare(sbp_reshard **out, sbp_arena *arena, sbp_comm *comm,
                           const sbp_route *route, sbp_error *err)
 {
-    if (sbp_mesh_devices(&route->mesh) != comm->ranks)
-        return SBP_BAD_INPUT(err, "mesh %s needs %d ranks, and the communicator has %d",
-                             sbp_mesh_text(&route->mesh).text, sbp_mesh_devices(&route->mesh),
-                             comm->ranks);
+    int needed = sbp_route_ranks(route);
+    if (needed > comm->ranks)
+        return SBP_BAD_INPUT(
+            err, "the reshard needs %d ranks, and this run has %d; start it with mpirun -n %d",
+            needed, comm->ranks, needed);
+
     sbp_reshard *r = *out = SBP_NEW(arena, sbp_reshard, 1);
     *r = (sbp_reshard){arena,
                        comm,
-                       sbp_shard_of(&route->shape, &route->mesh, &route->from, comm->rank),
+                       own_shard(comm, route, 0),
                        sbp_dtype_bytes(route->dtype),
                        route->steps.count,
                        .transfer = SBP_NEW(arena, sbp_transfer *, route->steps.count)};
-    int64_t between[2] = {0};
-    int64_t scratch = 0;
-    for (int s = 0; s < r->steps; s++) {
+    sbp_shard target = own_shard(comm, route, 1);
+    r->from_bytes = (size_t)(sbp_shape_elements(&r->shard.shape) * r->element_bytes);
+    r->to_bytes = (size_t)(sbp_shape_elements(&target.shape) * r->element_bytes);
+    for (int s = 0; s < r->steps; s++)
         SBP_TRY(sbp_transfer_prepare(&r->transfer[s], arena, comm, route, s, err));
-        scratch = sbp_max(scratch, sbp_step_scratch_elements(&route->steps.at[s]));
-        if (s + 1 < r->steps)
-            between[s % 2] = sbp_max(between[s % 2], route->steps.at[s].to_elements);
-    }
+    sbp_route_buffers buffers = sbp_route_buffers_of(route);
+    if (sbp_placement_index(&route->placement[0], comm->rank) < 0 &&
+        sbp_placement_index(&route->placement[1], comm->rank) < 0)
+        buffers = (sbp_route_buffers){0};
     for (int i = 0; i < 2; i++)
-        SBP_TRY(sbp_comm_alloc(&r->between[i], comm, arena, between[i] * r->element_bytes, err));
-    return sbp_comm_alloc(&r->scratch, comm, arena, scratch * r->element_bytes, err);
+        SBP_TRY(sbp_comm_alloc(&r->between[i], comm, arena, buffers.between_bytes[i], err));
+    return sbp_comm_alloc(&r->scratch, comm, arena, buffers.scratch_bytes, err);
 }
 
 static sbp_status connect_all(sbp_reshard *reshard, sbp_error *err)
@@ -52,7 +65,7 @@ sbp_status sbp_reshard_create(sbp_reshard **out, sbp_comm *comm, const sbp_route
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
     SBP_GUARD(status, arena, err, prepare(out, arena, comm, route, err));
-    status = sbp_comm_agree(comm, status, err);
+    status = sbp_comm_agree_on(comm, status, sbp_route_digest(route), "routes", err);
     if (status == SBP_OK)
         status = connect_all(*out, err);
     if (status != SBP_OK) {
@@ -64,22 +77,80 @@ sbp_status sbp_reshard_create(sbp_reshard **out, sbp_comm *comm, const sbp_route
 
 void sbp_reshard_free(sbp_reshard *reshard)
 {
-    if (reshard)
-        sbp_arena_free(reshard->arena);
+    if (!reshard)
+        return;
+    if (reshard->under_way)
+        sbp_reshard_end(reshard, NULL);
+    sbp_arena_free(reshard->arena);
 }
 
-sbp_status sbp_reshard_run(sbp_reshard *reshard, void *to, const void *from, sbp_error *err)
+static sbp_status begin_step(sbp_reshard *r, const void *from, sbp_error *err)
 {
-    const sbp_device *device = reshard->comm->device;
-    const sbp_shard *shard = &reshard->shard;
-    if (reshard->steps == 0)
-        device->copy(device, to, from,
-                     &(sbp_region_copy){shard, shard, shard, reshard->element_bytes});
-    for (int s = 0; s < reshard->steps; s++) {
-        void *next = s + 1 < reshard->steps ? reshard->between[s % 2] : to;
-        SBP_TRY(sbp_transfer_begin(reshard->transfer[s], next, from, reshard->scratch, err));
-        SBP_TRY(sbp_transfer_end(reshard->transfer[s], err));
-        from = next;
+    void *to = r->step + 1 < r->steps ? r->between[r->step % 2] : r->to;
+    return sbp_transfer_begin(r->transfer[r->step], to, from, r->scratch, err);
+}
+
+/* Ends the current step and begins the next, until one would have to wait for other ranks. */
+static sbp_status advance(sbp_reshard *r, bool may_block, sbp_error *err)
+{
+    while (r->step < r->steps && (may_block || !sbp_transfer_blocks(r->transfer[r->step]))) {
+        SBP_TRY(sbp_transfer_end(r->transfer[r->step], err));
+        if (++r->step < r->steps)
+            SBP_TRY(begin_step(r, r->between[(r->step - 1) % 2], err));
     }
     return SBP_OK;
+}
+
+static sbp_status check_buffer(const sbp_reshard *r, const char *name, const void *memory,
+                               size_t size_bytes, sbp_error *err)
+{
+    const sbp_device *device = r->comm->device;
+    if (size_bytes && (!memory || (device->reaches && !device->reaches(memory))))
+        return SBP_BAD_INPUT(err, "`%s` is %s, and rank %d holds %s there", name,
+                             memory ? "not the GPU's memory" : "NULL", r->comm->rank,
+                             sbp_bytes_text((int64_t)size_bytes).text);
+    return SBP_OK;
+}
+
+static sbp_status check_buffers(const sbp_reshard *r, const void *to, const void *from,
+                                sbp_error *err)
+{
+    SBP_TRY(check_buffer(r, "from", from, r->from_bytes, err));
+    SBP_TRY(check_buffer(r, "to", to, r->to_bytes, err));
+    if (r->from_bytes && r->to_bytes &&
+        ((uintptr_t)to - (uintptr_t)from < r->from_bytes ||
+         (uintptr_t)from - (uintptr_t)to < r->to_bytes))
+        return SBP_BAD_INPUT(err, "`from` and `to` overlap; a reshard needs two buffers");
+    return SBP_OK;
+}
+
+sbp_status sbp_reshard_begin(sbp_reshard *reshard, void *to, const void *from, sbp_error *err)
+{
+    const sbp_device *device = reshard->comm->device;
+    sbp_transport *transport = reshard->comm->transport;
+    const sbp_shard *shard = &reshard->shard;
+    if (reshard->under_way)
+        return SBP_BAD_INPUT(err, "this reshard is under way; end it before it begins again");
+    SBP_TRY(check_buffers(reshard, to, from, err));
+    if (transport->enter)
+        SBP_TRY(transport->enter(transport, err));
+    reshard->under_way = true;
+    reshard->step = 0;
+    reshard->to = to;
+    if (reshard->steps == 0) {
+        device->copy(device, to, from,
+                     &(sbp_region_copy){shard, shard, shard, reshard->element_bytes});
+        return SBP_OK;
+    }
+    SBP_TRY(begin_step(reshard, from, err));
+    return advance(reshard, false, err);
+}
+
+sbp_status sbp_reshard_end(sbp_reshard *reshard, sbp_error *err)
+{
+    if (!reshard->under_way)
+        return SBP_BAD_INPUT(err, "this reshard has not begun");
+    reshard->under_way = false;
+    SBP_TRY(advance(reshard, true, err));
+    return sbp_comm_wait(reshard->comm, err);
 }

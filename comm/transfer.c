@@ -2,46 +2,135 @@
  * peer's new one, and is owed the reverse. Only the collective that carries the pieces differs. */
 #include "comm/transfer.h"
 
+/* One direction of a step. */
+typedef struct {
+    sbp_shard shard;  /* this rank's; empty if it is outside the placement */
+    sbp_shard *piece; /* by peer */
+    bool *repeated;   /* an earlier peer gets the same piece */
+    bool staged;      /* the pieces pass through scratch memory */
+} flow;
+
 struct sbp_transfer {
     sbp_comm *comm;
     sbp_step step;
     int64_t element_bytes;
-    sbp_shard from, to;
-    bool keeps;                 /* of a local step: whether this rank's values go on */
-    sbp_shard *sent, *received; /* by peer; a piece that an earlier peer gets too is empty here */
+    flow out, in;
+    sbp_shard own; /* what this rank copies itself, where no collective does it */
+    bool idle;     /* it is outside the placement in which this step happens */
     sbp_exchange exchange;
     char *target, *staged; /* between begin and end */
 };
 
-static void find_pieces(sbp_transfer *t, sbp_arena *arena, const sbp_route *route)
+static const sbp_shard nothing = {.shape.dims = 1};
+
+static sbp_shard overlap(const sbp_shard *a, const sbp_shard *b)
 {
-    const sbp_mesh *mesh = &route->mesh;
-    const sbp_step *step = &t->step;
-    sbp_exchange *x = &t->exchange;
-    int size = x->group->size;
-    unsigned replicated = step->axes & sbp_layout_axes(&step->to, SBP_BROADCAST);
-    t->sent = SBP_NEW(arena, sbp_shard, size);
-    t->received = SBP_NEW(arena, sbp_shard, size);
-    x->send = (sbp_pieces){SBP_NEW(arena, int64_t, size), SBP_NEW(arena, int64_t, size)};
-    x->receive = (sbp_pieces){SBP_NEW(arena, int64_t, size), SBP_NEW(arena, int64_t, size)};
-    bool reduces = step->collective == SBP_ALL_REDUCE || step->collective == SBP_REDUCE_SCATTER;
-    int64_t sent = 0;
-    int64_t received = 0;
+    return sbp_shape_elements(&a->shape) && sbp_shape_elements(&b->shape) ? sbp_shard_overlap(a, b)
+                                                                          : nothing;
+}
+
+static bool is_contiguous(const sbp_shard *piece, const sbp_shard *shard)
+{
+    int64_t rows = sbp_shard_rows(piece);
+    return rows == 0 ||
+           sbp_shard_row_offset(piece, shard, rows - 1) - sbp_shard_row_offset(piece, shard, 0) ==
+               (rows - 1) * sbp_shard_row_length(piece);
+}
+
+/* Gives each piece its place: where it lies in the shard if all are contiguous, else in scratch
+ * memory. Pieces of one shard are equal or apart, so where one starts tells which it is. */
+static sbp_pieces lay_out(flow *f, int size, bool in_place, sbp_arena *arena)
+{
+    sbp_pieces pieces = {SBP_NEW(arena, int64_t, size), SBP_NEW(arena, int64_t, size)};
+    sbp_map seen = {.arena = sbp_arena_child(arena)};
+    int64_t used = 0;
+    f->repeated = SBP_NEW(arena, bool, size);
+    for (int i = 0; i < size; i++)
+        f->staged |= !is_contiguous(&f->piece[i], &f->shard);
     for (int i = 0; i < size; i++) {
-        int peer = sbp_group_member(mesh, step->axes, t->comm->rank, i);
-        int twin = sbp_group_index(mesh, step->axes, sbp_group_member(mesh, replicated, peer, 0));
-        sbp_shard wanted = sbp_shard_of(&route->shape, mesh, &step->to, peer);
-        sbp_shard held = sbp_shard_of(&route->shape, mesh, &step->from, peer);
-        sbp_shard owed = sbp_shard_overlap(&t->from, &wanted);
-        x->send.count[i] = sbp_shape_elements(&owed.shape);
-        x->send.offset[i] = twin < i ? x->send.offset[twin] : sent;
-        t->sent[i] = twin < i ? (sbp_shard){.shape.dims = 1} : owed;
-        sent += twin < i ? 0 : x->send.count[i];
-        t->received[i] = sbp_shard_overlap(&held, &t->to);
-        x->receive.count[i] = sbp_shape_elements(&t->received[i].shape);
-        x->receive.offset[i] = received;
-        received += reduces ? 0 : x->receive.count[i];
+        pieces.count[i] = sbp_shape_elements(&f->piece[i].shape);
+        pieces.offset[i] = used;
+        if (pieces.count[i] == 0)
+            continue;
+        int64_t start = sbp_shard_row_offset(&f->piece[i], &f->shard, 0);
+        void **earlier = sbp_map_slot(&seen, &start, sizeof start);
+        f->repeated[i] = *earlier != NULL;
+        if (f->repeated[i] || (in_place && !f->staged))
+            pieces.offset[i] = *earlier ? *(int64_t *)*earlier : start;
+        used += f->repeated[i] ? 0 : pieces.count[i];
+        *earlier = &pieces.offset[i];
     }
+    sbp_arena_free(seen.arena);
+    return pieces;
+}
+
+static void find_group_pieces(sbp_transfer *t, const sbp_route *route, int index)
+{
+    const sbp_step *step = &t->step;
+    for (int i = 0; i < t->exchange.group->size; i++) {
+        int peer = sbp_group_member(&route->placement[step->side].mesh, step->axes, index, i);
+        sbp_shard wanted = sbp_route_shard(route, step->side, &step->to, peer);
+        sbp_shard held = sbp_route_shard(route, step->side, &step->from, peer);
+        t->out.piece[i] = overlap(&t->out.shard, &wanted);
+        t->in.piece[i] = overlap(&held, &t->in.shard);
+    }
+}
+
+/* A rank draws on one set of the source's replicas: its own if it has one, else they take turns. */
+static void find_crossing_pieces(sbp_transfer *t, const sbp_route *route, sbp_arena *arena)
+{
+    const sbp_step *step = &t->step;
+    const sbp_mesh *mesh = &route->placement[0].mesh;
+    unsigned replicated = sbp_layout_axes(&step->from, SBP_BROADCAST);
+    sbp_arena *scratch = sbp_arena_child(arena);
+    int ranks = t->comm->ranks;
+    int self = t->comm->rank;
+    const int *source = sbp_placement_indices(scratch, &route->placement[0], ranks);
+    const int *target = sbp_placement_indices(scratch, &route->placement[1], ranks);
+    int *replica = SBP_NEW(scratch, int, ranks);
+    for (int r = 0; r < ranks; r++)
+        replica[r] = source[r] >= 0 ? sbp_group_index(mesh, replicated, source[r])
+                                    : target[r] % sbp_group_size(mesh, replicated);
+    for (int peer = 0; peer < ranks; peer++) {
+        bool paired = replica[peer] == replica[self];
+        sbp_shard wanted = sbp_route_shard(route, 1, &step->to, paired ? target[peer] : -1);
+        sbp_shard held = sbp_route_shard(route, 0, &step->from, paired ? source[peer] : -1);
+        t->out.piece[peer] = overlap(&t->out.shard, &wanted);
+        t->in.piece[peer] = overlap(&held, &t->in.shard);
+    }
+    sbp_arena_free(scratch);
+}
+
+static sbp_status prepare_exchange(sbp_transfer *t, sbp_arena *arena, const sbp_route *route,
+                                   int index, sbp_error *err)
+{
+    const sbp_step *s = &t->step;
+    sbp_exchange *x = &t->exchange;
+    bool crosses = s->collective == SBP_SEND_RECEIVE;
+    *x = (sbp_exchange){s->collective, .dtype = route->dtype,
+                        .takes_max = sbp_layout_axes(&s->from, SBP_PARTIAL_MAX)};
+    const sbp_placement everyone = {.mesh = {1, {t->comm->ranks}}};
+    SBP_TRY(sbp_comm_group(&x->group, t->comm, crosses ? &everyone : &route->placement[s->side],
+                           crosses ? 1 : s->axes, err));
+    if (t->idle)
+        return SBP_OK;
+    t->out.piece = SBP_NEW(arena, sbp_shard, x->group->size);
+    t->in.piece = SBP_NEW(arena, sbp_shard, x->group->size);
+    if (crosses)
+        find_crossing_pieces(t, route, arena);
+    else
+        find_group_pieces(t, route, index);
+    bool pairwise = s->collective >= SBP_ALL_TO_ALL;
+    if (pairwise) {
+        t->own = t->in.piece[x->group->index];
+        t->in.piece[x->group->index] = t->out.piece[x->group->index] = nothing;
+    }
+    /* The collectives want their pieces in the order of the peers, as the step has foreseen. */
+    t->out.staged = s->packs && !pairwise;
+    t->in.staged = s->unpacks && !pairwise;
+    x->send = lay_out(&t->out, x->group->size, pairwise, arena);
+    x->receive = lay_out(&t->in, x->group->size, pairwise, arena);
+    return t->comm->transport->prepare(x, arena, err);
 }
 
 sbp_status sbp_transfer_prepare(sbp_transfer **out, sbp_arena *arena, sbp_comm *comm,
@@ -49,31 +138,31 @@ sbp_status sbp_transfer_prepare(sbp_transfer **out, sbp_arena *arena, sbp_comm *
 {
     sbp_transfer *t = *out = SBP_NEW(arena, sbp_transfer, 1);
     const sbp_step *s = &route->steps.at[step];
-    t->comm = comm;
-    t->step = *s;
-    t->element_bytes = sbp_dtype_bytes(route->dtype);
-    t->from = sbp_shard_of(&route->shape, &route->mesh, &s->from, comm->rank);
-    t->to = sbp_shard_of(&route->shape, &route->mesh, &s->to, comm->rank);
-    /* When replicas become the terms of a sum, the first keeps the value and the others hold zeros.
-     */
+    bool crosses = s->collective == SBP_SEND_RECEIVE;
+    int to_side = crosses ? 1 : s->side;
+    int index = sbp_placement_index(&route->placement[s->side], comm->rank);
+    *t = (sbp_transfer){comm, *s, sbp_dtype_bytes(route->dtype), .own = nothing,
+                        .idle = index < 0 && !crosses};
+    t->out.shard = sbp_route_shard(route, s->side, &s->from, index);
+    t->in.shard = sbp_route_shard(route, to_side, &s->to,
+                                  sbp_placement_index(&route->placement[to_side], comm->rank));
+    if (!sbp_step_is_local(s))
+        return prepare_exchange(t, arena, route, index, err);
+    /* When replicas become the terms of a sum, all but the first hold zeros. */
     unsigned spent =
         sbp_layout_axes(&s->from, SBP_BROADCAST) & sbp_layout_axes(&s->to, SBP_PARTIAL);
-    t->keeps = sbp_group_index(&route->mesh, spent, comm->rank) == 0;
-    if (sbp_step_is_local(s))
-        return SBP_OK;
-    t->exchange = (sbp_exchange){s->collective, .dtype = route->dtype,
-                                 .takes_max = sbp_layout_axes(&s->from, SBP_PARTIAL_MAX)};
-    SBP_TRY(sbp_comm_group(&t->exchange.group, comm, &route->mesh, s->axes, err));
-    find_pieces(t, arena, route);
-    return comm->transport->prepare(&t->exchange, arena, err);
+    if (!t->idle && sbp_group_index(&route->placement[s->side].mesh, spent, index) == 0)
+        t->own = overlap(&t->out.shard, &t->in.shard);
+    return SBP_OK;
 }
 
 sbp_status sbp_transfer_connect(sbp_transfer *transfer, sbp_error *err)
 {
     sbp_group *group = transfer->exchange.group;
+    sbp_transport *transport = transfer->comm->transport;
     if (!group || group->connected)
         return SBP_OK;
-    SBP_TRY(transfer->comm->transport->connect(group, transfer->comm->world, err));
+    SBP_TRY(transport->connect(transport, group, transfer->comm->world, err));
     group->connected = true;
     return SBP_OK;
 }
@@ -87,42 +176,51 @@ static void copy(const sbp_transfer *t, void *to, const sbp_shard *target, const
                      &(sbp_region_copy){region, target, source, t->element_bytes});
 }
 
-static void run_local(const sbp_transfer *t, void *to, const void *from)
+static sbp_status begin_exchange(sbp_transfer *t, void *to, const void *from, char *scratch,
+                                 sbp_error *err)
 {
-    const sbp_device *device = t->comm->device;
-    sbp_shard both = sbp_shard_overlap(&t->from, &t->to);
-    if (!t->keeps || !sbp_shape_equal(&both.shape, &t->to.shape))
-        device->zero(device, to, (size_t)(sbp_shape_elements(&t->to.shape) * t->element_bytes));
-    if (t->keeps)
-        copy(t, to, &t->to, from, &t->from, &both);
+    sbp_exchange *x = &t->exchange;
+    const flow *out = &t->out;
+    for (int i = 0; out->staged && i < x->group->size; i++)
+        if (!out->repeated[i])
+            copy(t, scratch + x->send.offset[i] * t->element_bytes, &out->piece[i], from,
+                 &out->shard, &out->piece[i]);
+    t->target = t->staged = to;
+    if (t->in.staged)
+        t->staged = scratch + (t->step.packs ? t->step.from_elements * t->element_bytes : 0);
+    return t->comm->transport->begin(t->comm->transport, x, t->staged, out->staged ? scratch : from,
+                                     err);
 }
 
 sbp_status sbp_transfer_begin(sbp_transfer *t, void *to, const void *from, void *scratch,
                               sbp_error *err)
 {
-    if (sbp_step_is_local(&t->step)) {
-        run_local(t, to, from);
+    const sbp_device *device = t->comm->device;
+    int64_t elements = sbp_shape_elements(&t->in.shard.shape);
+    if (t->idle)
         return SBP_OK;
-    }
-    sbp_exchange *x = &t->exchange;
-    for (int i = 0; t->step.packs && i < x->group->size; i++)
-        copy(t, (char *)scratch + x->send.offset[i] * t->element_bytes, &t->sent[i], from, &t->from,
-             &t->sent[i]);
-    t->target = t->staged = to;
-    if (t->step.unpacks)
-        t->staged =
-            (char *)scratch + (t->step.packs ? t->step.from_elements * t->element_bytes : 0);
-    return t->comm->transport->begin(x, t->staged, t->step.packs ? scratch : from, err);
+    if (!sbp_step_is_local(&t->step))
+        SBP_TRY(begin_exchange(t, to, from, scratch, err));
+    else if (sbp_shape_elements(&t->own.shape) < elements)
+        device->zero(device, to, (size_t)(elements * t->element_bytes));
+    copy(t, to, &t->in.shard, from, &t->out.shard, &t->own);
+    return SBP_OK;
 }
 
 sbp_status sbp_transfer_end(sbp_transfer *t, sbp_error *err)
 {
-    if (sbp_step_is_local(&t->step))
+    if (t->idle || sbp_step_is_local(&t->step))
         return SBP_OK;
     sbp_exchange *x = &t->exchange;
-    SBP_TRY(t->comm->transport->end(x, err));
-    for (int i = 0; t->step.unpacks && i < x->group->size; i++)
-        copy(t, t->target, &t->to, t->staged + x->receive.offset[i] * t->element_bytes,
-             &t->received[i], &t->received[i]);
+    const flow *in = &t->in;
+    SBP_TRY(t->comm->transport->end(t->comm->transport, x, err));
+    for (int i = 0; in->staged && i < x->group->size; i++)
+        copy(t, t->target, &in->shard, t->staged + x->receive.offset[i] * t->element_bytes,
+             &in->piece[i], &in->piece[i]);
     return SBP_OK;
+}
+
+bool sbp_transfer_blocks(const sbp_transfer *transfer)
+{
+    return !sbp_step_is_local(&transfer->step) && !transfer->comm->transport->wait;
 }

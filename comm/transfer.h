@@ -20,4 +20,7 @@ sbp_status sbp_transfer_begin(sbp_transfer *transfer, void *to, const void *from
                               sbp_error *err);
 sbp_status sbp_transfer_end(sbp_transfer *transfer, sbp_error *err);
 
+/* Whether its end may wait for other ranks. All ranks give the same answer. */
+bool sbp_transfer_blocks(const sbp_transfer *transfer);
+
 #endif

@@ -3,16 +3,17 @@
 #ifndef SBP_COMM_TRANSPORT_H
 #define SBP_COMM_TRANSPORT_H
 
-#include <mpi.h>
-
+#include "device/device.h"
 #include "libsbp/route.h"
+#include "sbp/run.h"
 
 /* The ranks that differ only along some mesh axes. */
 typedef struct {
-    int size, index; /* of this rank in it */
-    int first_rank;  /* tells it from the other groups of those axes */
+    int size, index; /* of this rank in it; -1 if it is outside the mesh */
+    int color;       /* tells it from the other groups of those axes */
     bool connected;
     MPI_Comm mpi;
+    void *state; /* of another transport */
 } sbp_group;
 
 /* A range of elements in a buffer, for each member of the group. */
@@ -23,9 +24,9 @@ typedef struct {
 /* The buffers of each collective, in elements:
  *   all-reduce      send and receive have `send.count[0]`, and may be the same memory;
  *   reduce-scatter  send has every piece, in order and without gaps, and receive this rank's;
- *   all-gather      send has this rank's piece, and receive all;
- *   the others      each member gets its piece of send, and fills its piece of receive. Pieces of
- *                   send may coincide. */
+ *   all-gather      send has this rank's piece, and receive all, in order and without gaps;
+ *   the others      each other member gets its piece of send, and fills its piece of receive.
+ *                   Pieces of send may coincide, and this rank's own are empty. */
 typedef struct {
     sbp_collective collective;
     sbp_group *group;
@@ -35,17 +36,56 @@ typedef struct {
     void *state; /* the transport's */
 } sbp_exchange;
 
-typedef struct {
-    sbp_status (*connect)(sbp_group *group, MPI_Comm world, sbp_error *err); /* on all of `world` */
-    void (*disconnect)(void *group);
+static inline bool sbp_pieces_are_even(const sbp_pieces *pieces, int size)
+{
+    for (int i = 1; i < size; i++)
+        if (pieces->count[i] != pieces->count[0])
+            return false;
+    return true;
+}
+
+typedef struct sbp_transport sbp_transport;
+
+struct sbp_transport {
+    /* All ranks of `world` call it. The group lives as long as the transport. */
+    sbp_status (*connect)(sbp_transport *t, sbp_group *group, MPI_Comm world, sbp_error *err);
     sbp_status (*prepare)(sbp_exchange *exchange, sbp_arena *arena, sbp_error *err); /* local */
-    /* The buffers are the transport's from begin to end. Neither uses the arena. */
-    sbp_status (*begin)(sbp_exchange *exchange, void *receive, const void *send, sbp_error *err);
-    sbp_status (*end)(sbp_exchange *exchange, sbp_error *err);
-} sbp_transport;
+    /* The buffers are the transport's from begin to end. Neither allocates. */
+    sbp_status (*begin)(sbp_transport *t, sbp_exchange *exchange, void *receive, const void *send,
+                        sbp_error *err);
+    sbp_status (*end)(sbp_transport *t, sbp_exchange *exchange, sbp_error *err);
+    /* Both are NULL if work is complete when its call returns. Otherwise the transport and its
+     * device only queue it, in order: `enter` makes the queue wait for the caller's own, and `wait`
+     * blocks until it is empty, and reports what failed in it. */
+    sbp_status (*enter)(sbp_transport *t, sbp_error *err);
+    sbp_status (*wait)(sbp_transport *t, sbp_error *err);
+};
 
 extern const sbp_transport sbp_mpi_transport;
 
-sbp_status sbp_mpi_check(int code, const char *what, sbp_error *err);
+static inline sbp_status sbp_mpi_check(int code, const char *what, sbp_error *err)
+{
+    if (code == MPI_SUCCESS)
+        return SBP_OK;
+    char cause[MPI_MAX_ERROR_STRING] = "";
+    int length = 0;
+    MPI_Error_string(code, cause, &length);
+    return SBP_FAIL(err, SBP_ERR_COMM, "MPI failed in %s: %s", what, cause);
+}
+
+/* CUDA and NCCL are one shared library, loaded on demand, so that one binary runs everywhere. It
+ * exports this table. Raise the version with any change to it or to the types that it reaches. */
+#define SBP_GPU_MODULE_VERSION 1
+#define SBP_GPU_MODULE_SYMBOL "sbp_gpu_module_table"
+
+typedef struct {
+    unsigned version;
+    /* Local. Both results live as long as `arena`. */
+    sbp_status (*open)(const sbp_device **device, sbp_transport **transport, sbp_arena *arena,
+                       const sbp_comm_options *options, int local_rank, sbp_error *err);
+    sbp_status (*join)(sbp_transport *transport, MPI_Comm world, sbp_error *err); /* collective */
+} sbp_gpu_module;
+
+sbp_status sbp_gpu_module_load(const sbp_gpu_module **out, sbp_error *err);
 
 #endif

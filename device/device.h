@@ -14,9 +14,16 @@ typedef struct {
     int64_t element_bytes;
 } sbp_region_copy;
 
+/* The same copy in as few dimensions as it can have. */
+typedef struct {
+    sbp_shard region, to, from;
+} sbp_flat_copy;
+
+sbp_flat_copy sbp_copy_flatten(const sbp_region_copy *copy);
+
 /* One operand of a product: row-major, with `stride` elements from row to row. */
 typedef struct {
-    float *data;
+    void *data;
     int64_t stride;
     bool transposed;
 } sbp_gemm_operand;
@@ -27,6 +34,7 @@ typedef struct {
     int64_t m, n, k;
     float scale;
     bool adds;
+    sbp_dtype dtype; /* of all three; sums are in fp32 */
 } sbp_gemm;
 
 typedef enum { SBP_RELU, SBP_GELU, SBP_GELU_TANH, SBP_SILU } sbp_activation;
@@ -80,8 +88,12 @@ typedef struct {
 typedef struct sbp_device sbp_device;
 
 struct sbp_device {
+    bool has_half; /* its products take fp16 and bf16 too */
     sbp_status (*alloc)(void **out, const sbp_device *dev, size_t size_bytes, sbp_error *err);
     void (*release)(void *memory);
+    /* Both are NULL if its memory is the host's. */
+    void (*capacity)(const sbp_device *dev, int64_t *total_bytes, int64_t *used_bytes);
+    bool (*reaches)(const void *memory);
     void (*upload)(const sbp_device *dev, void *to, const void *host, size_t size_bytes);
     void (*download)(const sbp_device *dev, void *host, const void *from, size_t size_bytes);
     void (*zero)(const sbp_device *dev, void *memory, size_t size_bytes);

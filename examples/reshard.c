@@ -20,10 +20,10 @@ static void print_shard(int rank, const sbp_shard *shard, const float *values)
 int main(int argc, char **argv)
 {
     int rank = 0;
-    sbp_mesh mesh = {.axes = 1};
+    sbp_placement all = {.mesh.axes = 1};
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &mesh.size[0]);
+    MPI_Comm_size(MPI_COMM_WORLD, &all.mesh.size[0]);
 
     const sbp_shape shape = {2, {ROWS, COLUMNS}};
     const sbp_layout by_rows = {1, {0}};    /* (S(0)) */
@@ -35,10 +35,10 @@ int main(int argc, char **argv)
     sbp_reshard *reshard = NULL;
     sbp_error err;
 
-    if (sbp_shard_find(&rows, &shape, &mesh, &by_rows, rank, &err) ||
-        sbp_shard_find(&columns, &shape, &mesh, &by_columns, rank, &err) ||
-        sbp_route_create(&route, NULL, &shape, SBP_FP32, &mesh, &by_rows, &by_columns, &err) ||
-        sbp_comm_create(&comm, MPI_COMM_WORLD, &err) ||
+    if (sbp_shard_find(&rows, &shape, &all.mesh, &by_rows, rank, &err) ||
+        sbp_shard_find(&columns, &shape, &all.mesh, &by_columns, rank, &err) ||
+        sbp_route_create(&route, NULL, &shape, SBP_FP32, &all, &by_rows, NULL, &by_columns, &err) ||
+        sbp_comm_create(&comm, MPI_COMM_WORLD, NULL, &err) ||
         sbp_reshard_create(&reshard, comm, route, &err)) {
         fprintf(stderr, "%s\n", err.message);
         return MPI_Abort(MPI_COMM_WORLD, 1);
@@ -48,7 +48,8 @@ int main(int argc, char **argv)
     float after[ROWS * COLUMNS];
     for (int64_t i = 0; i < sbp_shape_elements(&rows.shape); i++)
         before[i] = (float)(rows.start[0] * COLUMNS + i); /* its place in the whole matrix */
-    if (sbp_reshard_run(reshard, after, before, &err)) {
+    /* Other work could go between these two. */
+    if (sbp_reshard_begin(reshard, after, before, &err) || sbp_reshard_end(reshard, &err)) {
         fprintf(stderr, "%s\n", err.message);
         return MPI_Abort(MPI_COMM_WORLD, 1);
     }

@@ -35,7 +35,7 @@ int main(int argc, char **argv)
     sbp_error err;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    if (sbp_comm_create(&comm, MPI_COMM_WORLD, &err) || train(comm, argv[1], rank, &err)) {
+    if (sbp_comm_create(&comm, MPI_COMM_WORLD, NULL, &err) || train(comm, argv[1], rank, &err)) {
         fprintf(stderr, "%s\n", err.message);
         return MPI_Abort(MPI_COMM_WORLD, 1);
     }

@@ -80,3 +80,33 @@ void sbp_json_layout(sbp_json *json, const char *key, const sbp_layout *layout)
 {
     sbp_json_string(json, key, sbp_layout_text(layout).text);
 }
+
+void sbp_json_word(sbp_json *json, const char *key, const char *word)
+{
+    begin_member(json, key);
+    fputs(word, json->file);
+}
+
+static void write_step(sbp_json *json, const sbp_step *step)
+{
+    int64_t axes[SBP_MAX_AXES];
+    int count = 0;
+    for (int a = 0; a < step->from.axes; a++)
+        if (sbp_has(step->axes, a))
+            axes[count++] = a;
+    sbp_json_open(json, NULL, '{');
+    sbp_json_string(json, "collective", sbp_collective_name(step->collective));
+    sbp_json_integers(json, "axes", axes, count);
+    sbp_json_layout(json, "layout", &step->to);
+    sbp_json_integer(json, "bytes", step->bytes);
+    sbp_json_seconds(json, "seconds", step->ns);
+    sbp_json_close(json, '}');
+}
+
+void sbp_json_steps(sbp_json *json, const sbp_route *route)
+{
+    sbp_json_open(json, "steps", '[');
+    for (int s = 0; s < route->steps.count; s++)
+        write_step(json, &route->steps.at[s]);
+    sbp_json_close(json, ']');
+}

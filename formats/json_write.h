@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-#include "libsbp/layout.h"
+#include "libsbp/route.h"
 
 typedef struct {
     FILE *file;
@@ -21,5 +21,8 @@ void sbp_json_integer(sbp_json *json, const char *key, int64_t value);
 void sbp_json_seconds(sbp_json *json, const char *key, int64_t ns);
 void sbp_json_integers(sbp_json *json, const char *key, const int64_t *values, int count);
 void sbp_json_layout(sbp_json *json, const char *key, const sbp_layout *layout);
+
+void sbp_json_word(sbp_json *json, const char *key, const char *word); /* true, false or null */
+void sbp_json_steps(sbp_json *json, const sbp_route *route);
 
 #endif

@@ -137,7 +137,7 @@ static sbp_status read_tensor(const reader *r, int t, const sbp_value *entry, sb
         const char *key = sbp_station_keys[s];
         SBP_TRY(
             sbp_error_at(key, read_layout(&layout[s], r, t, sbp_value_get(entry, key), err), err));
-        bool whole = s == SBP_AT_SOURCE || s == SBP_AT_STATE || tensor->dtype == SBP_INT32;
+        bool whole = s == SBP_AT_SOURCE || s == SBP_AT_STATE || sbp_dtype_is_integer(tensor->dtype);
         if (sbp_layout_axes(&layout[s], SBP_PARTIAL_MAX) ||
             (whole && sbp_layout_is_partial(&layout[s])))
             return SBP_BAD_INPUT(err, "%s cannot be %s; use S or B", key,

@@ -79,22 +79,6 @@ static void write_op(sbp_json *json, const sbp_plan *plan, int index)
     sbp_json_close(json, '}');
 }
 
-static void write_step(sbp_json *json, const sbp_step *step)
-{
-    int64_t axes[SBP_MAX_AXES];
-    int count = 0;
-    for (int a = 0; a < step->to.axes; a++)
-        if (sbp_has(step->axes, a))
-            axes[count++] = a;
-    sbp_json_open(json, NULL, '{');
-    sbp_json_string(json, "collective", sbp_collective_name(step->collective));
-    sbp_json_integers(json, "axes", axes, count);
-    sbp_json_layout(json, "layout", &step->to);
-    sbp_json_integer(json, "bytes", step->bytes);
-    sbp_json_seconds(json, "seconds", step->ns);
-    sbp_json_close(json, '}');
-}
-
 static void write_move(sbp_json *json, const sbp_plan *plan, const sbp_move *move)
 {
     sbp_json_open(json, NULL, '{');
@@ -103,10 +87,7 @@ static void write_move(sbp_json *json, const sbp_plan *plan, const sbp_move *mov
     sbp_json_layout(json, "from", &move->route->from);
     sbp_json_layout(json, "to", &move->route->to);
     sbp_json_integer(json, "count", move->count);
-    sbp_json_open(json, "steps", '[');
-    for (int s = 0; s < move->route->steps.count; s++)
-        write_step(json, &move->route->steps.at[s]);
-    sbp_json_close(json, ']');
+    sbp_json_steps(json, move->route);
     sbp_json_close(json, '}');
 }
 

@@ -235,14 +235,8 @@ static sbp_text route_text(const sbp_route *route)
     sbp_text text = {0};
     sbp_text_add(&text, "%s -> %s by", sbp_layout_text(&route->from).text,
                  sbp_layout_text(&route->to).text);
-    for (int s = 0; s < route->steps.count; s++) {
-        const sbp_step *step = &route->steps.at[s];
-        sbp_text_add(&text, "%s %s", s ? "," : "", sbp_collective_name(step->collective));
-        for (int a = 0, listed = 0; a < route->mesh.axes; a++)
-            if (sbp_has(step->axes, a))
-                sbp_text_add(&text, "%s%d", listed++ ? "," : "[", a);
-        sbp_text_add(&text, "]");
-    }
+    for (int s = 0; s < route->steps.count; s++)
+        sbp_text_add(&text, "%s %s", s ? "," : "", sbp_step_text(&route->steps.at[s]).text);
     return text;
 }
 

@@ -33,6 +33,7 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
         rates->name = "custom";
         rates->half_flops = rates->fp32_flops;
         out->reserved_bytes = 0;
+        out->link.ramp_bytes = 0;
         out->precision = sbp_config_get(config, "cluster.device.half_flops") ? SBP_BF16 : SBP_FP32;
     }
     rates->half_flops = sbp_config_number(config, "cluster.device.half_flops", rates->half_flops);
@@ -41,6 +42,12 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
     out->link.bytes_per_s = sbp_config_number(config, needed[2], out->link.bytes_per_s);
     out->link.latency_s =
         sbp_config_number(config, "cluster.device.link_latency", out->link.latency_s);
+    out->link.ramp_bytes =
+        sbp_config_number(config, "cluster.device.link_ramp", out->link.ramp_bytes);
+    rates->collective_s =
+        sbp_config_number(config, "cluster.device.collective_latency", rates->collective_s);
+    out->network.latency_s =
+        sbp_config_number(config, "cluster.network_latency", out->network.latency_s);
     if (host)
         out->memory_bytes = host->memory_bytes;
     return SBP_OK;

@@ -1,50 +1,94 @@
 /* The route of one reshard, on a config's cluster. */
+#include <string.h>
+
 #include "formats/resolve.h"
+#include "planner/reroute.h"
+
+static sbp_status adopt_placement(sbp_placement *out, sbp_arena *arena, const sbp_placement *given,
+                                  sbp_error *err)
+{
+    SBP_TRY(sbp_mesh_check(&given->mesh, err));
+    int count = sbp_mesh_devices(&given->mesh);
+    *out = (sbp_placement){.mesh.axes = given->mesh.axes};
+    memcpy(out->mesh.size, given->mesh.size, (size_t)given->mesh.axes * sizeof(int));
+    if (!given->ranks)
+        return SBP_OK;
+    sbp_map seen = {.arena = sbp_arena_child(arena)};
+    for (int i = 0; i < count; i++) {
+        int rank = given->ranks[i];
+        void **earlier = sbp_map_slot(&seen, &rank, sizeof rank);
+        if (rank < 0 || rank >= SBP_MAX_DEVICES || *earlier)
+            return SBP_BAD_INPUT(err, "rank %d is %s; mesh %s needs %d different ranks", rank,
+                                 *earlier ? "listed twice" : "out of range",
+                                 sbp_mesh_text(&given->mesh).text, count);
+        *earlier = out;
+    }
+    sbp_arena_free(seen.arena);
+    out->ranks = sbp_copy(arena, given->ranks, (size_t)count * sizeof(int));
+    return SBP_OK;
+}
+
+/* The cluster may be larger than the placements need. */
+static sbp_status find_cluster(sbp_cluster *out, const sbp_config *config, int ranks,
+                               sbp_error *err)
+{
+    bool described = false;
+    for (int i = 0; config && i < config->settings.count; i++)
+        described |= strncmp(config->settings.at[i].key->name, "cluster.", strlen("cluster.")) == 0;
+    if (!described) {
+        *out = sbp_cluster_of(sbp_preset_find("cpu"), 1, ranks);
+        return SBP_OK;
+    }
+    sbp_dtype precision;
+    if (sbp_resolve_cluster(out, &precision, config, NULL, &(sbp_mesh){1, {ranks}}, config->name,
+                            NULL) == SBP_OK)
+        return SBP_OK;
+    SBP_TRY(sbp_resolve_cluster(out, &precision, config, NULL, NULL, NULL, err));
+    if (sbp_cluster_devices(out) < ranks)
+        return SBP_BAD_INPUT(
+            err, "the reshard needs %d devices, and the cluster has %d; raise cluster.nodes", ranks,
+            sbp_cluster_devices(out));
+    return SBP_OK;
+}
 
 static sbp_status make_route(sbp_route **out, sbp_arena *arena, const sbp_config *config,
                              const sbp_route *wanted, sbp_error *err)
 {
-    const sbp_mesh *mesh = &wanted->mesh;
-    sbp_layout from;
-    sbp_layout to;
-    SBP_TRY(sbp_mesh_check(mesh, err));
-    SBP_TRY(sbp_shape_check(&wanted->shape, err));
-    SBP_TRY(sbp_dtype_check(wanted->dtype, err));
-    SBP_TRY(sbp_layout_adopt(&from, &wanted->from, &wanted->shape, mesh, err));
-    SBP_TRY(sbp_layout_adopt(&to, &wanted->to, &wanted->shape, mesh, err));
-
-    sbp_cluster cluster = sbp_cluster_of(sbp_preset_find("cpu"), 1, sbp_mesh_devices(mesh));
-    sbp_dtype precision;
-    if (config)
-        SBP_TRY(sbp_resolve_cluster(&cluster, &precision, config, NULL, mesh, config->name, err));
-    sbp_arena *scratch = sbp_arena_child(arena);
-    sbp_routers *routers = NULL;
-    SBP_TRY(sbp_routers_new(&routers, scratch, &cluster, mesh, err));
-    SBP_TRY(sbp_routers_check(routers, &wanted->shape, err));
-    sbp_router *router = sbp_routers_get(routers, &wanted->shape, wanted->dtype,
-                                         sbp_layout_axes(&from, SBP_PARTIAL_MAX));
-    const sbp_route *found = sbp_router_route(router, &from, &to);
-    if (!found)
-        return SBP_BAD_INPUT(err, "no route leads from %s to %s: %s", sbp_layout_text(&from).text,
-                             sbp_layout_text(&to).text,
-                             wanted->dtype == SBP_INT32
-                                 ? "integers are never partial"
-                                 : "nothing turns into P(max), and it does not mix with P");
-    sbp_route *route = *out = sbp_copy(arena, found, sizeof *found);
-    route->arena = arena;
-    route->steps.capacity = found->steps.count;
-    route->steps.at =
-        sbp_copy(arena, found->steps.at, (size_t)found->steps.count * sizeof(sbp_step));
-    sbp_arena_free(scratch);
+    sbp_route *route = *out = SBP_NEW(arena, sbp_route, 1);
+    *route = (sbp_route){arena, wanted->shape, .dtype = wanted->dtype};
+    SBP_TRY(sbp_shape_check(&route->shape, err));
+    SBP_TRY(sbp_dtype_check(route->dtype, err));
+    for (int side = 0; side < 2; side++) {
+        const char *end = side ? "to" : "from";
+        sbp_placement *placement = &route->placement[side];
+        SBP_TRY(sbp_error_at(end, adopt_placement(placement, arena, &wanted->placement[side], err),
+                             err));
+        SBP_TRY(sbp_error_at(end,
+                             sbp_layout_adopt(side ? &route->to : &route->from,
+                                              side ? &wanted->to : &wanted->from, &route->shape,
+                                              &placement->mesh, err),
+                             err));
+    }
+    sbp_cluster cluster;
+    SBP_TRY(find_cluster(&cluster, config, sbp_route_ranks(route), err));
+    route->device = cluster.device.name;
+    if (!sbp_route_search(route, arena, &cluster))
+        return SBP_BAD_INPUT(
+            err,
+            "no route leads from %s to %s: nothing turns into P(max), and it does not mix with P",
+            sbp_layout_text(&route->from).text, sbp_layout_text(&route->to).text);
     return SBP_OK;
 }
 
 sbp_status sbp_route_create(sbp_route **out, const sbp_config *config, const sbp_shape *shape,
-                            sbp_dtype dtype, const sbp_mesh *mesh, const sbp_layout *from,
-                            const sbp_layout *to, sbp_error *err)
+                            sbp_dtype dtype, const sbp_placement *source, const sbp_layout *from,
+                            const sbp_placement *target, const sbp_layout *to, sbp_error *err)
 {
-    const sbp_route wanted = {
-        .shape = *shape, .dtype = dtype, .mesh = *mesh, .from = *from, .to = *to};
+    const sbp_route wanted = {.shape = *shape,
+                              .dtype = dtype,
+                              .placement = {*source, target ? *target : *source},
+                              .from = *from,
+                              .to = *to};
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
     SBP_GUARD(status, arena, err, make_route(out, arena, config, &wanted, err));

@@ -2,11 +2,11 @@
  * {dtype, shape, data_offsets}; then the data, row-major and little-endian. */
 #include "formats/safetensors.h"
 
-#include <math.h>
 #include <string.h>
 
 #include "formats/quantity.h"
 #include "formats/value.h"
+#include "libsbp/number.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "stored numbers are read as they lie");
 
@@ -37,17 +37,12 @@ READER(read_u8, uint8_t)
 
 static double read_bf16(const unsigned char *bytes)
 {
-    return read_f32((const unsigned char[]){0, 0, bytes[0], bytes[1]});
+    return sbp_from_bf16((uint16_t)read_u16(bytes));
 }
 
 static double read_f16(const unsigned char *bytes)
 {
-    int exponent = bytes[1] >> 2 & 31;
-    int fraction = (bytes[1] & 3) << 8 | bytes[0];
-    double size = exponent == 31 ? (fraction ? NAN : INFINITY)
-                  : exponent     ? ldexp(1024 + fraction, exponent - 25)
-                                 : ldexp(fraction, -24);
-    return bytes[1] >> 7 ? -size : size;
+    return sbp_from_fp16((uint16_t)read_u16(bytes));
 }
 
 static const stored_type types[] = {

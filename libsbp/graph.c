@@ -104,7 +104,7 @@ static sbp_status add_source(sbp_graph *graph, const sbp_tensor_spec *spec, sbp_
     SBP_TRY(check_name(graph, spec->name, err));
     SBP_TRY(sbp_shape_check(&spec->shape, err));
     SBP_TRY(sbp_dtype_check(spec->dtype, err));
-    if (kind == SBP_TENSOR_PARAMETER && spec->dtype == SBP_INT32)
+    if (kind == SBP_TENSOR_PARAMETER && sbp_dtype_is_integer(spec->dtype))
         return SBP_BAD_INPUT(err, "a parameter cannot hold integers; make it an input");
     sbp_tensor tensor = {.name = spec->name, .kind = kind, .dtype = spec->dtype, .op = -1};
     tensor.shape.dims = spec->shape.dims;
@@ -170,12 +170,12 @@ static sbp_status read_inputs(sbp_op *op, sbp_shape *shapes, sbp_dtype *dtype,
             return SBP_BAD_INPUT(err, "input %d is not a tensor of this graph", i);
         const sbp_tensor *input = &graph->tensors.at[spec->input[i]];
         bool index = sbp_has(op->def->index_inputs, i);
-        if (!op->def->is_view && index != (input->dtype == SBP_INT32))
+        if (!op->def->is_view && index != (sbp_dtype_is_integer(input->dtype)))
             return SBP_BAD_INPUT(err, "input %d of %s must hold %s, and %s is %s", i, op->def->name,
                                  index ? "integers" : "floats", input->name,
                                  sbp_dtype_name(input->dtype));
         shapes[i] = input->shape;
-        if (*dtype == SBP_INT32)
+        if (sbp_dtype_is_integer(*dtype))
             *dtype = input->dtype;
     }
     return SBP_OK;
@@ -202,7 +202,7 @@ static sbp_status add_op(sbp_graph *graph, const sbp_op_spec *spec, sbp_error *e
     SBP_TRY(read_attrs(&op, spec, err));
     SBP_TRY(read_inputs(&op, shapes, &dtype, graph, spec, err));
     SBP_TRY(sbp_op_bind(&rule, op.def, shapes, spec->inputs, spec->to, op.attr, err));
-    if (dtype == SBP_INT32) /* integers are never partial sums */
+    if (sbp_dtype_is_integer(dtype)) /* integers are never partial sums */
         rule.linear = 0;
 
     for (int o = rule.inputs; o < rule.operands; o++) {
@@ -245,7 +245,7 @@ void sbp_graph_minimize(sbp_graph *graph, int loss)
     const sbp_tensor *tensor =
         loss >= 0 && loss < graph->tensors.count ? &graph->tensors.at[loss] : NULL;
     if (!tensor || tensor->kind != SBP_TENSOR_ACTIVATION || tensor->shape.dims != 0 ||
-        tensor->dtype == SBP_INT32)
+        sbp_dtype_is_integer(tensor->dtype))
         sbp_error_set(&graph->error, SBP_ERR_INPUT,
                       "the loss must be a float scalar that an op produces, such as sum");
     else

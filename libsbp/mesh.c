@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "libsbp/arena.h"
 
@@ -117,6 +118,37 @@ int sbp_group_index(const sbp_mesh *mesh, unsigned axes, int rank)
     return index;
 }
 
+int sbp_placement_rank(const sbp_placement *placement, int index)
+{
+    return placement->ranks ? placement->ranks[index] : index;
+}
+
+int sbp_placement_index(const sbp_placement *placement, int rank)
+{
+    int count = sbp_mesh_devices(&placement->mesh);
+    int index = placement->ranks ? 0 : rank;
+    while (index < count && sbp_placement_rank(placement, index) != rank)
+        index++;
+    return index < count ? index : -1;
+}
+
+int *sbp_placement_indices(sbp_arena *arena, const sbp_placement *placement, int ranks)
+{
+    int *indices = memset(SBP_NEW(arena, int, ranks), -1, (size_t)ranks * sizeof(int));
+    for (int i = sbp_mesh_devices(&placement->mesh) - 1; i >= 0; i--)
+        indices[sbp_placement_rank(placement, i)] = i;
+    return indices;
+}
+
+bool sbp_placement_equal(const sbp_placement *a, const sbp_placement *b)
+{
+    bool equal = a->mesh.axes == b->mesh.axes &&
+                 memcmp(a->mesh.size, b->mesh.size, (size_t)a->mesh.axes * sizeof(int)) == 0;
+    for (int i = sbp_mesh_devices(&a->mesh) - 1; equal && i >= 0; i--)
+        equal = sbp_placement_rank(a, i) == sbp_placement_rank(b, i);
+    return equal;
+}
+
 sbp_status sbp_shape_parse(sbp_shape *out, const char *text, sbp_error *err)
 {
     if (!parse_extents(out, text))
@@ -168,10 +200,21 @@ sbp_text sbp_shape_text(const sbp_shape *shape)
 static const struct {
     const char *name;
     int64_t size_bytes;
-} dtypes[] = {[SBP_FP32] = {"fp32", 4},
-              [SBP_FP16] = {"fp16", 2},
-              [SBP_BF16] = {"bf16", 2},
-              [SBP_INT32] = {"int32", 4}};
+} dtypes[] = {[SBP_FP32] = {"fp32", 4},   [SBP_FP16] = {"fp16", 2},   [SBP_BF16] = {"bf16", 2},
+              [SBP_INT32] = {"int32", 4}, [SBP_INT64] = {"int64", 8}, [SBP_BYTES] = {"bytes", 1}};
+
+sbp_status sbp_dtype_parse(sbp_dtype *out, const char *text, sbp_error *err)
+{
+    sbp_text known = {0};
+    for (int d = 0; d < SBP_COUNT(dtypes); d++) {
+        if (strcasecmp(text, dtypes[d].name) == 0) {
+            *out = (sbp_dtype)d;
+            return SBP_OK;
+        }
+        sbp_text_add_option(&known, d, SBP_COUNT(dtypes), dtypes[d].name);
+    }
+    return SBP_BAD_INPUT(err, "\"%s\" is not a type; use %s", text, known.text);
+}
 
 sbp_status sbp_dtype_check(sbp_dtype dtype, sbp_error *err)
 {

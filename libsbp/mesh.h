@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "libsbp/arena.h"
 #include "libsbp/text.h"
 #include "sbp/layout.h"
 
@@ -35,6 +36,12 @@ int sbp_group_size(const sbp_mesh *mesh, unsigned axes);
 int sbp_group_member(const sbp_mesh *mesh, unsigned axes, int rank, int index);
 int sbp_group_index(const sbp_mesh *mesh, unsigned axes, int rank);
 
+int sbp_placement_rank(const sbp_placement *placement, int index);
+int sbp_placement_index(const sbp_placement *placement, int rank); /* -1 if it is outside */
+int *sbp_placement_indices(sbp_arena *arena, const sbp_placement *placement,
+                           int ranks); /* of each */
+bool sbp_placement_equal(const sbp_placement *a, const sbp_placement *b);
+
 sbp_status sbp_shape_check(const sbp_shape *shape, sbp_error *err);
 bool sbp_shape_equal(const sbp_shape *a, const sbp_shape *b);
 sbp_text sbp_shape_text(const sbp_shape *shape);
@@ -42,5 +49,10 @@ sbp_text sbp_shape_text(const sbp_shape *shape);
 sbp_status sbp_dtype_check(sbp_dtype dtype, sbp_error *err);
 int64_t sbp_dtype_bytes(sbp_dtype dtype);
 const char *sbp_dtype_name(sbp_dtype dtype);
+
+static inline bool sbp_dtype_is_integer(sbp_dtype dtype)
+{
+    return dtype >= SBP_INT32;
+}
 
 #endif

@@ -1,10 +1,77 @@
 #include "libsbp/route.h"
 
+#include "libsbp/random.h"
+
 const char *sbp_collective_name(sbp_collective collective)
 {
     static const char *const names[] = {"slice",      "zero_fill",  "all_reduce", "reduce_scatter",
-                                        "all_gather", "all_to_all", "exchange"};
+                                        "all_gather", "all_to_all", "exchange",   "send_receive"};
     return names[collective];
+}
+
+sbp_text sbp_step_text(const sbp_step *step)
+{
+    sbp_text text = {0};
+    sbp_text_add(&text, "%s", sbp_collective_name(step->collective));
+    for (int a = 0, listed = 0; a < step->from.axes; a++)
+        if (sbp_has(step->axes, a))
+            sbp_text_add(&text, "%s%d", listed++ ? "," : "[", a);
+    sbp_text_add(&text, "%s", step->axes ? "]" : "");
+    return text;
+}
+
+int sbp_route_ranks(const sbp_route *route)
+{
+    int64_t highest = 0;
+    for (int side = 0; side < 2; side++)
+        for (int i = sbp_mesh_devices(&route->placement[side].mesh) - 1; i >= 0; i--)
+            highest = sbp_max(highest, sbp_placement_rank(&route->placement[side], i));
+    return (int)highest + 1;
+}
+
+sbp_shard sbp_route_shard(const sbp_route *route, int side, const sbp_layout *layout, int index)
+{
+    return index < 0 ? (sbp_shard){.shape.dims = 1}
+                     : sbp_shard_of(&route->shape, &route->placement[side].mesh, layout, index);
+}
+
+static uint64_t mix(uint64_t digest, const int *values, int count)
+{
+    for (int i = 0; i < count; i++)
+        digest = sbp_random(digest, (uint64_t)values[i]);
+    return sbp_random(digest, (uint64_t)count);
+}
+
+uint64_t sbp_route_digest(const sbp_route *route)
+{
+    uint64_t digest = mix(route->dtype, route->from.on, route->from.axes);
+    for (int d = 0; d < route->shape.dims; d++)
+        digest = sbp_random(digest, (uint64_t)route->shape.extent[d]);
+    for (int side = 0; side < 2; side++) {
+        const sbp_placement *placement = &route->placement[side];
+        digest = mix(digest, placement->mesh.size, placement->mesh.axes);
+        for (int i = sbp_mesh_devices(&placement->mesh) - 1; i >= 0; i--)
+            digest = sbp_random(digest, (uint64_t)sbp_placement_rank(placement, i));
+    }
+    for (const sbp_step *step = route->steps.at;
+         step && step < route->steps.at + route->steps.count; step++)
+        digest = mix(digest + step->collective, step->to.on, step->to.axes);
+    return digest;
+}
+
+sbp_route_buffers sbp_route_buffers_of(const sbp_route *route)
+{
+    sbp_route_buffers buffers = {0};
+    int64_t width = sbp_dtype_bytes(route->dtype);
+    for (int s = 0; s < route->steps.count; s++) {
+        const sbp_step *step = &route->steps.at[s];
+        buffers.scratch_bytes =
+            sbp_max(buffers.scratch_bytes, sbp_step_scratch_elements(step) * width);
+        if (s + 1 < route->steps.count)
+            buffers.between_bytes[s % 2] =
+                sbp_max(buffers.between_bytes[s % 2], step->to_elements * width);
+    }
+    return buffers;
 }
 
 sbp_stop sbp_stop_at(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_layout *layout)
@@ -111,6 +178,6 @@ bool sbp_step_between(sbp_step *out, const sbp_stop *from, const sbp_stop *to)
     bool exchange = out->collective == SBP_EXCHANGE;
     out->packs = !sbp_step_is_local(out) && (exchange || scattered(diff.cut, from));
     out->unpacks = !sbp_step_is_local(out) && (exchange || scattered(diff.joined, to));
-    out->bytes = out->ns = 0;
+    out->bytes = out->ns = out->side = 0;
     return true;
 }

@@ -13,12 +13,14 @@ typedef enum {
     SBP_REDUCE_SCATTER, /* P -> S */
     SBP_ALL_GATHER,     /* S -> B */
     SBP_ALL_TO_ALL,     /* S -> S of another dimension */
-    SBP_EXCHANGE        /* any other move of slices; partial axes stay as they are */
+    SBP_EXCHANGE,       /* any other move of slices; partial axes stay as they are */
+    SBP_SEND_RECEIVE    /* slices go from the source placement to the target; nothing is partial */
 } sbp_collective;
 
 typedef struct {
     sbp_collective collective;
     unsigned axes; /* those of the group that communicates; of a local step, those that change */
+    int side;      /* the placement in which it starts: 0 the source, 1 the target */
     sbp_layout from, to;
     int64_t from_elements, to_elements; /* of the largest shards */
     /* Whether the peers' pieces lie scattered in the shard, and so pass through scratch memory. */
@@ -31,11 +33,26 @@ struct sbp_route {
     sbp_arena *arena; /* of a route made by sbp_route_create() */
     sbp_shape shape;
     sbp_dtype dtype;
-    sbp_mesh mesh;
+    sbp_placement placement[2]; /* the source and the target */
     sbp_layout from, to;
     SBP_LIST(sbp_step) steps;
     int64_t ns;
+    const char *device; /* that it was priced for, if it was made by sbp_route_create() */
 };
+
+int sbp_route_ranks(const sbp_route *route); /* one more than the highest of its placements */
+
+/* The shard of the device at `index` in the source (side 0) or the target; an empty one for -1. */
+sbp_shard sbp_route_shard(const sbp_route *route, int side, const sbp_layout *layout, int index);
+
+uint64_t sbp_route_digest(const sbp_route *route); /* of all that running it depends on */
+
+/* What running a route needs besides its ends. The layouts on the way take turns in two buffers. */
+typedef struct {
+    int64_t between_bytes[2], scratch_bytes;
+} sbp_route_buffers;
+
+sbp_route_buffers sbp_route_buffers_of(const sbp_route *route);
 
 /* A layout with what steps need to know of it, worked out once. */
 typedef struct {
@@ -61,5 +78,7 @@ static inline int64_t sbp_step_scratch_elements(const sbp_step *step)
 }
 
 const char *sbp_collective_name(sbp_collective collective);
+
+sbp_text sbp_step_text(const sbp_step *step); /* "all_gather[0,1]", with its mesh axes */
 
 #endif

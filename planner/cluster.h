@@ -21,6 +21,7 @@ typedef struct {
     int size;
     double bytes_per_s; /* out of one member, shared by all the devices inside it */
     double latency_s;   /* of one hop */
+    double ramp_bytes;  /* the transfer that reaches half of the bandwidth, latency apart */
 } sbp_level;
 
 typedef struct {

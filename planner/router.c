@@ -100,7 +100,7 @@ static void list_layouts(sbp_router *router, sbp_arena *arena)
 sbp_router *sbp_routers_get(sbp_routers *routers, const sbp_shape *shape, sbp_dtype dtype,
                             bool with_max)
 {
-    int states = shape->dims + (dtype == SBP_INT32 ? 1 : with_max ? 3 : 2);
+    int states = shape->dims + (sbp_dtype_is_integer(dtype) ? 1 : with_max ? 3 : 2);
     int64_t key[2 + SBP_MAX_DIMS] = {dtype, states};
     for (int d = 0; d < shape->dims; d++)
         key[2 + d] = shape->extent[d];
@@ -123,22 +123,45 @@ static bool priced_step(sbp_step *out, const sbp_router *router, int from, int t
     return true;
 }
 
-/* Floyd and Warshall's algorithm. It takes its pivots a batch at a time, so that each row passes
- * through the cache once a batch: the pivots' rows are finished first, and then all others. */
-static void close_paths(int64_t *ns, int64_t n)
+static bool is_whole(const sbp_router *router, int64_t layout)
+{
+    return router->stop[layout].elements == router->stop[0].elements; /* layout 0 is all B */
+}
+
+/* Floyd and Warshall's algorithm over the pivots that are whole, or over the others. It takes them
+ * a batch at a time, so that each row passes through the cache once a batch: the pivots' rows are
+ * finished first, and then all others. */
+static void close_paths(int64_t *ns, const sbp_router *router, bool whole)
 {
     enum { BATCH = 32 };
+    int64_t n = router->count;
     for (int64_t first = 0; first < n; first += BATCH) {
         int64_t stop = sbp_min(n, first + BATCH);
         for (int64_t k = first; k < stop; k++)
-            for (int64_t i = first; i < stop; i++)
+            for (int64_t i = first; i < stop && is_whole(router, k) == whole; i++)
                 if (i != k)
                     sbp_minplus_relax(ns + i * n, ns + k * n, ns[i * n + k], (int)n);
         for (int64_t i = 0; i < n; i++)
             for (int64_t k = first; k < stop && (i < first || i >= stop); k++)
-                if (ns[i * n + k] < SBP_FORBIDDEN)
+                if (is_whole(router, k) == whole && ns[i * n + k] < SBP_FORBIDDEN)
                     sbp_minplus_relax(ns + i * n, ns + k * n, ns[i * n + k], (int)n);
     }
+}
+
+/* A route may pass through a layout that gives a rank the whole tensor only if one of its ends
+ * does. */
+static void find_paths(int64_t *ns, const sbp_router *router)
+{
+    int64_t n = router->count;
+    close_paths(ns, router, false);
+    sbp_arena *scratch = sbp_arena_child(router->routes.arena);
+    const int64_t *without_whole = sbp_copy(scratch, ns, (size_t)(n * n) * sizeof *ns);
+    close_paths(ns, router, true);
+    for (int64_t i = 0; i < n; i++)
+        for (int64_t j = 0; j < n && !is_whole(router, i); j++)
+            if (!is_whole(router, j))
+                ns[i * n + j] = without_whole[i * n + j];
+    sbp_arena_free(scratch);
 }
 
 const sbp_table *sbp_router_distances(sbp_router *router)
@@ -152,7 +175,7 @@ const sbp_table *sbp_router_distances(sbp_router *router)
                 if (i != j)
                     ns[(int64_t)i * n + j] =
                         priced_step(&step, router, i, j) ? step.ns : SBP_FORBIDDEN;
-        close_paths(ns, n);
+        find_paths(ns, router);
         router->distance = (sbp_table){{n, n}, ns};
     }
     return &router->distance;
@@ -163,7 +186,7 @@ static sbp_route *empty_route(const sbp_router *router, int at)
     sbp_route *route = SBP_NEW(router->routes.arena, sbp_route, 1);
     route->shape = router->shape;
     route->dtype = router->dtype;
-    route->mesh = router->topology->mesh;
+    route->placement[0].mesh = route->placement[1].mesh = router->topology->mesh;
     route->from = route->to = router->stop[at].layout;
     return route;
 }
@@ -175,25 +198,43 @@ static void extend(const sbp_router *router, sbp_route *route, const sbp_step *s
     route->ns += step->ns;
 }
 
-/* Every step costs something, so following steps that use up the distance exactly must arrive. */
-static sbp_route *trace(sbp_router *router, int at, int goal)
+/* Every step costs something, so following steps that use up the distance exactly must arrive. A
+ * shortest path to a split goal may have to be followed to its last whole layout first, since the
+ * table's distances between split layouts do not count those. */
+static void follow(sbp_router *router, sbp_route *route, int at, int goal)
 {
-    sbp_route *route = empty_route(router, at);
     while (at != goal) {
         sbp_matrix ns = sbp_matrix_from(sbp_router_distances(router), 0);
         int64_t left = sbp_matrix_at(&ns, at, goal);
-        if (left >= SBP_FORBIDDEN)
-            return NULL;
         sbp_step step;
-        int next = goal;
-        for (int tried = 0; !priced_step(&step, router, at, next) ||
-                            step.ns + sbp_matrix_at(&ns, next, goal) != left;) {
-            assert(tried < router->count);
-            next = tried++;
+        int next = -1;
+        for (int tried = -1; tried < router->count && next < 0; tried++) {
+            int k = tried < 0 ? goal : tried;
+            bool allowed = !is_whole(router, k) || is_whole(router, at) || is_whole(router, goal);
+            if (allowed && priced_step(&step, router, at, k) &&
+                step.ns + sbp_matrix_at(&ns, k, goal) == left) {
+                extend(router, route, &step);
+                next = k;
+            }
         }
-        extend(router, route, &step);
+        for (int k = 0; k < router->count && next < 0; k++)
+            if (k != at && is_whole(router, k) &&
+                sbp_matrix_at(&ns, at, k) + sbp_matrix_at(&ns, k, goal) == left) {
+                follow(router, route, at, k);
+                next = k;
+            }
+        assert(next >= 0);
         at = next;
     }
+}
+
+static sbp_route *trace(sbp_router *router, int at, int goal)
+{
+    if (at != goal &&
+        sbp_router_distances(router)->cost[(int64_t)at * router->count + goal] >= SBP_FORBIDDEN)
+        return NULL;
+    sbp_route *route = empty_route(router, at);
+    follow(router, route, at, goal);
     return route;
 }
 

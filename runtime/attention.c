@@ -70,8 +70,7 @@ static void to_pairs(const tile *t, float *pairs, void *by_query, void *by_key, 
                                      s->queries,
                                      s->keys,
                                      s->depth,
-                                     scale,
-                                     false});
+                                     .scale = scale});
 }
 
 /* by_query = scale * pairs by_key */
@@ -85,8 +84,7 @@ static void to_queries(const tile *t, void *by_query, float *pairs, void *by_key
                                          s->queries,
                                          s->depth,
                                          s->keys,
-                                         scale,
-                                         false});
+                                         .scale = scale});
 }
 
 /* by_key += scale * pairs^T by_query */
@@ -101,7 +99,7 @@ static void add_to_keys(const tile *t, void *by_key, float *pairs, void *by_quer
                                          s->depth,
                                          s->queries,
                                          scale,
-                                         true});
+                                         .adds = true});
 }
 
 static void forward(const tile *t)

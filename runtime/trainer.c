@@ -6,7 +6,6 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "formats/plan_file.h"
 #include "runtime/weights.h"
@@ -21,14 +20,15 @@ typedef struct {
     sbp_trainer *trainer;
 } setup;
 
-/* What rank 0 sees stands for all machines. Ranks that are spread unevenly count as one node. */
+/* The memory that rank 0 sees stands for all machines. */
 static sbp_status survey(setup *s, sbp_error *err)
 {
     const sbp_comm *comm = s->comm;
-    int per_node = comm->ranks % comm->neighbours == 0 ? comm->neighbours : comm->ranks;
-    s->host =
-        (sbp_host){comm->ranks / per_node, per_node,
-                   (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / comm->neighbours};
+    int64_t used = 0;
+    if (comm->device != &sbp_cpu)
+        return SBP_BAD_INPUT(err, "this version trains on CPUs only; use the MPI transport");
+    s->host = (sbp_host){comm->nodes, .ranks_per_node = comm->ranks / comm->nodes};
+    sbp_comm_capacity(comm, &s->host.memory_bytes, &used);
     sbp_cpu_share_cores(comm->neighbours);
     return sbp_comm_broadcast(s->comm, &s->host, sizeof s->host, err);
 }

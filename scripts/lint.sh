@@ -16,5 +16,10 @@ files '*.sh' .ci/run | xargs -0 shellcheck
 .venv/bin/ruff format --check --quiet .
 .venv/bin/ruff check --quiet .
 .venv/bin/mypy
-files '*.c' | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build --quiet 2> >(grep -v 'warnings\? generated' >&2)
+tidied=('*.c')
+if [ ! -e build/bin/libsbp_gpu.so ]; then
+    echo "clang-tidy skips the GPU code, since CUDA and NCCL were not found."
+    tidied+=(':!device/cuda' ':!comm/nccl' ':!tests/fake_gpu')
+fi
+files "${tidied[@]}" | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build --quiet 2> >(grep -v 'warnings\? generated' >&2)
 echo "Lint is clean."

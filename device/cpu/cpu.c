@@ -40,31 +40,23 @@ static void cpu_zero(SBP_CPU, void *memory, size_t size_bytes)
         memset(memory, 0, size_bytes);
 }
 
-/* Makes the last two dimensions one, where the last is whole. */
-static void join_last(sbp_shard *shard)
-{
-    int last = --shard->shape.dims;
-    shard->start[last - 1] *= shard->shape.extent[last];
-    shard->shape.extent[last - 1] *= shard->shape.extent[last];
-}
-
+/* Works out where a plane of rows starts, and steps through its rows by their pitches. */
 static void cpu_copy(SBP_CPU, void *to, const void *from, const sbp_region_copy *copy)
 {
-    sbp_shard region = *copy->region;
-    sbp_shard target = *copy->to;
-    sbp_shard source = *copy->from;
-    while (region.shape.dims > 1 &&
-           sbp_shard_row_length(&region) == sbp_shard_row_length(&target) &&
-           sbp_shard_row_length(&region) == sbp_shard_row_length(&source)) {
-        join_last(&region);
-        join_last(&target);
-        join_last(&source);
-    }
+    sbp_flat_copy flat = sbp_copy_flatten(copy);
     int64_t width = copy->element_bytes;
-    size_t row_bytes = (size_t)(sbp_shard_row_length(&region) * width);
-    for (int64_t row = 0, rows = sbp_shard_rows(&region); row < rows; row++)
-        memcpy((char *)to + sbp_shard_row_offset(&region, &target, row) * width,
-               (const char *)from + sbp_shard_row_offset(&region, &source, row) * width, row_bytes);
+    int64_t to_pitch = sbp_shard_row_length(&flat.to) * width;
+    int64_t from_pitch = sbp_shard_row_length(&flat.from) * width;
+    int64_t height =
+        flat.region.shape.dims > 1 ? flat.region.shape.extent[flat.region.shape.dims - 2] : 1;
+    size_t row_bytes = (size_t)(sbp_shard_row_length(&flat.region) * width);
+    for (int64_t row = 0, rows = sbp_shard_rows(&flat.region); row < rows; row += height) {
+        char *target = (char *)to + sbp_shard_row_offset(&flat.region, &flat.to, row) * width;
+        const char *source =
+            (const char *)from + sbp_shard_row_offset(&flat.region, &flat.from, row) * width;
+        for (int64_t i = 0; i < height; i++)
+            memcpy(target + i * to_pitch, source + i * from_pitch, row_bytes);
+    }
 }
 
 static void cpu_gemm(SBP_CPU, const sbp_gemm *gemm)
@@ -73,7 +65,7 @@ static void cpu_gemm(SBP_CPU, const sbp_gemm *gemm)
         return;
     if (gemm->k == 0) { /* an empty sum, whose operands' strides a BLAS would refuse */
         for (int64_t i = 0; i < gemm->m && !gemm->adds; i++)
-            memset(gemm->c.data + i * gemm->c.stride, 0, (size_t)gemm->n * sizeof(float));
+            memset((float *)gemm->c.data + i * gemm->c.stride, 0, (size_t)gemm->n * sizeof(float));
         return;
     }
     assert(sbp_max(gemm->m, sbp_max(gemm->n, gemm->k)) <= INT_MAX);

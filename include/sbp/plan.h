@@ -47,10 +47,23 @@ SBP_API sbp_status sbp_signatures_write(FILE *out, const char *op, const sbp_sha
                                         sbp_format format, sbp_error *err);
 
 /* The cheapest sequence of collectives from one layout to another, on the cluster that `config`
- * describes; with NULL, on CPUs in one machine. sbp/run.h executes it. */
+ * describes; with NULL, on CPUs in one machine. A NULL `target` is the source. Keeps no pointer to
+ * its arguments. sbp/run.h executes it. */
 SBP_API sbp_status sbp_route_create(sbp_route **out, const sbp_config *config,
-                                    const sbp_shape *shape, sbp_dtype dtype, const sbp_mesh *mesh,
-                                    const sbp_layout *from, const sbp_layout *to, sbp_error *err);
+                                    const sbp_shape *shape, sbp_dtype dtype,
+                                    const sbp_placement *source, const sbp_layout *from,
+                                    const sbp_placement *target, const sbp_layout *to,
+                                    sbp_error *err);
 SBP_API void sbp_route_free(sbp_route *route); /* accepts NULL */
+
+/* What sbp_route_try() found. */
+typedef struct {
+    int64_t wrong_elements;
+    double seconds;
+} sbp_trial;
+
+/* Writes the steps, their cost, and each rank's slices. `trial` may be NULL. */
+SBP_API sbp_status sbp_route_write(FILE *out, const sbp_route *route, const sbp_trial *trial,
+                                   sbp_format format, sbp_error *err);
 
 #endif

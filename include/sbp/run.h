@@ -12,22 +12,54 @@ typedef struct sbp_comm sbp_comm;
 typedef struct sbp_reshard sbp_reshard;
 typedef struct sbp_trainer sbp_trainer;
 
-/* Works on a duplicate of `ranks`. Free it after all that was made from it, before MPI_Finalize. */
-SBP_API sbp_status sbp_comm_create(sbp_comm **out, MPI_Comm ranks, sbp_error *err);
+typedef enum {
+    SBP_TRANSPORT_MPI, /* moves host memory */
+    SBP_TRANSPORT_NCCL /* moves a GPU's memory; it does not train */
+} sbp_transport_kind;
+
+typedef struct {
+    unsigned version; /* new fields go last, and zero means the default */
+    sbp_transport_kind transport;
+    /* The rest is for NCCL. */
+    int keep_current_gpu; /* else a rank takes the GPU of its number on its machine */
+    void *cuda_stream; /* a reshard begins after the work queued here; NULL: the default stream */
+    double timeout_s;  /* of a wait, after which it aborts; 600 by default */
+} sbp_comm_options;
+// clang-format off
+#define SBP_COMM_OPTIONS_INIT {.version = 1}
+// clang-format on
+
+/* Works on a duplicate of `ranks`. `options` may be NULL. Free it after all that was made from it,
+ * and before MPI_Finalize. */
+SBP_API sbp_status sbp_comm_create(sbp_comm **out, MPI_Comm ranks, const sbp_comm_options *options,
+                                   sbp_error *err);
 SBP_API void sbp_comm_free(sbp_comm *comm); /* accepts NULL */
 
 /* Returns SBP_OK if `status` is SBP_OK on every rank. Otherwise every rank gets the status and the
  * message of the lowest rank that failed. */
 SBP_API sbp_status sbp_comm_agree(sbp_comm *comm, sbp_status status, sbp_error *err);
 
-/* Prepares `route`, whose mesh has as many devices as `comm` has ranks. Keeps no pointer to it. */
+/* Prepares `route`, with all its buffers, and keeps no pointer to it. Ranks outside its placements
+ * call this and the functions below too. */
 SBP_API sbp_status sbp_reshard_create(sbp_reshard **out, sbp_comm *comm, const sbp_route *route,
                                       sbp_error *err);
-SBP_API void sbp_reshard_free(sbp_reshard *reshard); /* accepts NULL */
+SBP_API void sbp_reshard_free(sbp_reshard *reshard); /* ends it first; accepts NULL */
 
-/* `from` and `to` are this rank's shards, sized as sbp_shard_find() says. They do not overlap. */
-SBP_API sbp_status sbp_reshard_run(sbp_reshard *reshard, void *to, const void *from,
-                                   sbp_error *err);
+/* `from` and `to` are this rank's shards, sized as sbp_shard_find() says, in the transport's kind
+ * of memory. They do not overlap, and may be NULL where the rank holds nothing. They are the
+ * reshard's until its end has returned; `from` is only read. Neither function allocates. Several
+ * reshards may be under way at once. */
+SBP_API sbp_status sbp_reshard_begin(sbp_reshard *reshard, void *to, const void *from,
+                                     sbp_error *err);
+SBP_API sbp_status sbp_reshard_end(sbp_reshard *reshard, sbp_error *err);
+
+/* Runs `route` on made-up data for about `seconds` (with 0, once), and checks every element. The
+ * time is the median over the runs of the slowest rank's. */
+SBP_API sbp_status sbp_route_try(sbp_trial *out, sbp_comm *comm, const sbp_route *route,
+                                 double seconds, sbp_error *err);
+
+/* Measures the ranks for a few seconds. Rank 0 writes a file for cluster.from to its `out`. */
+SBP_API sbp_status sbp_calibrate(FILE *out, sbp_comm *comm, sbp_error *err);
 
 typedef struct {
     int64_t step; /* from 1 */

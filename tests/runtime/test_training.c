@@ -153,7 +153,7 @@ static void every_plan_gives_the_golden_losses_norms_and_gradients(void **state)
 static history on_one_rank(const char *folder, const char *model, const char *settings, int steps)
 {
     sbp_comm *alone = NULL;
-    assert_ok(sbp_comm_create(&alone, MPI_COMM_SELF, &test_error));
+    assert_ok(sbp_comm_create(&alone, MPI_COMM_SELF, NULL, &test_error));
     history h = train(start(alone, folder, model, settings), steps, NULL, settings);
     sbp_comm_free(alone);
     return h;

@@ -1,27 +1,30 @@
-/* For tests that run under mpirun, with their mesh as the one argument. */
+/* For tests that run under mpirun. Their arguments are a mesh and, for that transport, "nccl". */
 #ifndef SBP_TESTS_SUPPORT_RANKS_H
 #define SBP_TESTS_SUPPORT_RANKS_H
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "comm/comm.h"
 #include "tests/support/support.h"
 
 static struct {
     sbp_comm *comm;
+    sbp_comm_options options;
     sbp_mesh mesh;
     const char *mesh_text;
-} world;
+} world = {.options = SBP_COMM_OPTIONS_INIT};
 
 static inline void start_ranks(int argc, char **argv)
 {
     setenv("CMOCKA_TEST_ABORT", "1", 1); /* a rank that went on alone would hang the others */
     MPI_Init(&argc, &argv);
-    assert_int_equal(argc, 2);
-    assert_ok(sbp_comm_create(&world.comm, MPI_COMM_WORLD, &test_error));
+    assert_true(argc == 2 || (argc == 3 && strcmp(argv[2], "nccl") == 0));
+    world.options.transport = argc == 3 ? SBP_TRANSPORT_NCCL : SBP_TRANSPORT_MPI;
+    assert_ok(sbp_comm_create(&world.comm, MPI_COMM_WORLD, &world.options, &test_error));
     world.mesh_text = argv[1];
     world.mesh = mesh_of(argv[1]);
-    if (world.comm->rank != 0)
+    if (world.comm && world.comm->rank != 0)
         assert_non_null(freopen("/dev/null", "w", stdout));
 }
 

@@ -1,0 +1,52 @@
+#include <stdlib.h>
+
+#include "cli/ranks.h"
+
+#ifdef SBP_WITH_RUNTIME
+
+static sbp_status write_text(FILE *out, const void *text, sbp_error *err)
+{
+    return fputs(text, out) >= 0 && fflush(out) == 0
+               ? SBP_OK
+               : cli_fail(err, SBP_ERR_IO, "cannot write the cluster file");
+}
+
+static sbp_status calibrate(const cli_ranks *ranks, const cli_args *args, sbp_error *err)
+{
+    const char *path = cli_value(args, "-o", 0);
+    char *text = NULL;
+    size_t size = 0;
+    FILE *memory = open_memstream(&text, &size);
+    sbp_status status = sbp_comm_agree(
+        ranks->comm, memory ? SBP_OK : cli_fail(err, SBP_ERR_NOMEM, "out of memory"), err);
+    if (status == SBP_OK && ranks->rank == 0)
+        fprintf(stderr, "measuring %d rank%s\n", ranks->ranks, ranks->ranks == 1 ? "" : "s");
+    if (status == SBP_OK)
+        status = sbp_calibrate(memory, ranks->comm, err);
+    if (memory)
+        fclose(memory);
+    if (status == SBP_OK)
+        status = sbp_comm_agree(
+            ranks->comm,
+            ranks->rank == 0 ? cli_save(path ? path : "-", write_text, text, err) : SBP_OK, err);
+    free(text);
+    return status;
+}
+
+#endif
+
+static int run(const cli_args *args)
+{
+    return cli_run_on_ranks(args, CLI_JOB(calibrate));
+}
+
+const cli_command cli_calibrate = {
+    "calibrate",
+    NULL,
+    "Measure products and collectives, and write a cluster file.",
+    "  mpirun -n 8 sbp calibrate -o cluster.yaml\n"
+    "  sbp plan config.json --set cluster.from=cluster.yaml\n",
+    (const cli_option[]){{"-o", "CLUSTER.yaml", "save the file instead of printing it", false},
+                         CLI_TRANSPORT_OPTION,
+                         {0}},
+    run};

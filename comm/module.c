@@ -1,0 +1,40 @@
+/* Finds the GPU module: where SBP_GPU_MODULE says, beside the program, or on the library path. */
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "comm/transport.h"
+
+#define MODULE_FILE "libsbp_gpu.so"
+
+static void find_beside_program(char *path, size_t size)
+{
+    ssize_t length = readlink("/proc/self/exe", path, size - sizeof MODULE_FILE);
+    path[length > 0 ? length : 0] = '\0';
+    char *slash = strrchr(path, '/');
+    if (slash)
+        memcpy(slash + 1, MODULE_FILE, sizeof MODULE_FILE);
+    if (!slash || access(path, F_OK) != 0)
+        memcpy(path, MODULE_FILE, sizeof MODULE_FILE);
+}
+
+/* It is never unloaded, since CUDA leaves threads behind. */
+sbp_status sbp_gpu_module_load(const sbp_gpu_module **out, sbp_error *err)
+{
+    char beside[PATH_MAX];
+    find_beside_program(beside, sizeof beside);
+    const char *path = getenv("SBP_GPU_MODULE") ? getenv("SBP_GPU_MODULE") : beside;
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return SBP_BAD_INPUT(err,
+                             "NCCL is not available: %s; install the CUDA Toolkit and NCCL and "
+                             "build again, or use the MPI transport",
+                             dlerror());
+    *out = dlsym(library, SBP_GPU_MODULE_SYMBOL);
+    if (!*out || (*out)->version != SBP_GPU_MODULE_VERSION)
+        return SBP_BAD_INPUT(
+            err, "%s is not the GPU module of this version of sbp; build both together", path);
+    return SBP_OK;
+}

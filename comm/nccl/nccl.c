@@ -1,0 +1,284 @@
+/* Collectives on NCCL, over device memory. They are queued on the device's own stream, between its
+ * packing and unpacking, so only wait() blocks the host.
+ *
+ * NCCL's collectives take one count for all ranks. Uneven pieces go as a group of sends and
+ * receives, or of reductions to each rank. A fault of the network never ends the operation and
+ * shows only as an asynchronous error, so waiting polls for that, and aborts. */
+#include <limits.h>
+#include <nccl.h>
+#include <sched.h>
+#include <stdlib.h>
+
+#include "comm/transport.h"
+#include "device/cuda/cuda.h"
+#include "libsbp/random.h"
+
+enum { DEFAULT_TIMEOUT_S = 600 };
+
+typedef struct channel {
+    ncclComm_t comm;
+    struct channel *older;
+} channel;
+
+typedef struct {
+    sbp_transport table;
+    sbp_arena *arena;
+    sbp_cuda *cuda;
+    cudaStream_t callers_stream;
+    cudaEvent_t ready;
+    double timeout_s;
+    channel world, *newest;
+    sbp_error fault; /* once there is one, the communicators are gone */
+} nccl;
+
+/* Aborting frees what the stream is stuck on, so that memory can be freed afterwards. */
+static sbp_status give_up(nccl *n, sbp_error *err)
+{
+    for (channel *l = n->newest; l; l = l->older)
+        if (l->comm) {
+            ncclCommAbort(l->comm);
+            l->comm = NULL;
+        }
+    if (err)
+        *err = n->fault;
+    return SBP_ERR_COMM;
+}
+
+static sbp_status check(nccl *n, ncclResult_t code, const char *what, sbp_error *err)
+{
+    if (code == ncclSuccess)
+        return SBP_OK;
+    sbp_error_set(&n->fault, SBP_ERR_COMM, "NCCL failed in %s: %s: %s", what,
+                  ncclGetErrorString(code), ncclGetLastError(NULL));
+    return give_up(n, err);
+}
+
+/* NCCL refuses this too, with a message that does not say why. Counting GPUs would not tell, since
+ * a launcher may show each rank only its own. With NCCL_HOSTID, NCCL takes ranks for separate
+ * hosts. */
+static sbp_status check_sharing(const nccl *n, MPI_Comm world, sbp_error *err)
+{
+    MPI_Comm machine = MPI_COMM_NULL;
+    MPI_Comm sharers = MPI_COMM_NULL;
+    const char *host = getenv("NCCL_HOSTID");
+    uint64_t key = sbp_random_key(sbp_random_key(0, 0, host ? host : ""), 0, n->cuda->bus_id);
+    int most = 1;
+    SBP_TRY(
+        sbp_mpi_check(MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine),
+                      "finding this machine's ranks", err));
+    int code = MPI_Comm_split(machine, (int)(key % INT_MAX), 0, &sharers);
+    MPI_Comm_free(&machine);
+    SBP_TRY(sbp_mpi_check(code, "comparing GPUs", err));
+    MPI_Comm_size(sharers, &most);
+    MPI_Comm_free(&sharers);
+    SBP_TRY(sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, &most, 1, MPI_INT, MPI_MAX, world),
+                          "comparing GPUs", err));
+    return most == 1 ? SBP_OK
+                     : SBP_BAD_INPUT(err,
+                                     "%d ranks share one GPU, and NCCL needs one for each; start "
+                                     "no more ranks on a machine than it has GPUs",
+                                     most);
+}
+
+static sbp_status join(sbp_transport *t, MPI_Comm world, sbp_error *err)
+{
+    nccl *n = (nccl *)t;
+    int rank = 0;
+    int ranks = 0;
+    struct {
+        ncclUniqueId id;
+        ncclResult_t code;
+    } ticket = {0};
+    MPI_Comm_rank(world, &rank);
+    MPI_Comm_size(world, &ranks);
+    SBP_TRY(check_sharing(n, world, err));
+    if (rank == 0)
+        ticket.code = ncclGetUniqueId(&ticket.id);
+    SBP_TRY(sbp_mpi_check(MPI_Bcast(&ticket, sizeof ticket, MPI_BYTE, 0, world),
+                          "sharing NCCL's id", err));
+    SBP_TRY(check(n, ticket.code, "making its id", err));
+    return check(n, ncclCommInitRank(&n->world.comm, ranks, ticket.id, rank), "starting", err);
+}
+
+static sbp_status new_channel(channel **out, nccl *n)
+{
+    *out = SBP_NEW(n->arena, channel, 1);
+    (*out)->older = n->newest;
+    n->newest = *out;
+    return SBP_OK;
+}
+
+static sbp_status wait_for_stream(sbp_transport *t, sbp_error *err);
+
+/* A communicator may be split only while none of its operations is under way. */
+static sbp_status connect_group(sbp_transport *t, sbp_group *group, MPI_Comm world, sbp_error *err)
+{
+    (void)world;
+    nccl *n = (nccl *)t;
+    sbp_status status;
+    SBP_TRY(wait_for_stream(t, err));
+    SBP_GUARD(status, n->arena, err, new_channel((channel **)&group->state, n));
+    if (status != SBP_OK) /* the other ranks are in the split already */
+        return SBP_FAIL(err, SBP_ERR_COMM, "out of memory while making a group");
+    return check(n,
+                 ncclCommSplit(n->world.comm, group->index < 0 ? NCCL_SPLIT_NOCOLOR : group->color,
+                               group->index, &((channel *)group->state)->comm, NULL),
+                 "making a group", err);
+}
+
+static sbp_status prepare(sbp_exchange *x, sbp_arena *arena, sbp_error *err)
+{
+    (void)err;
+    bool even = sbp_pieces_are_even(x->collective == SBP_ALL_GATHER ? &x->receive : &x->send,
+                                    x->group->size);
+    x->state = sbp_copy(arena, &even, sizeof even);
+    return SBP_OK;
+}
+
+typedef struct {
+    const sbp_exchange *x;
+    char *receive;
+    const char *send;
+    ncclDataType_t type;
+    ncclRedOp_t op;
+    ncclComm_t comm;
+    cudaStream_t stream;
+} call;
+
+static ncclResult_t queue_for_peer(const call *c, int peer)
+{
+    const sbp_exchange *x = c->x;
+    int64_t width = sbp_dtype_bytes(x->dtype);
+    size_t sent = (size_t)x->send.count[peer];
+    size_t received = (size_t)x->receive.count[peer];
+    ncclResult_t code = ncclSuccess;
+    if (x->collective == SBP_REDUCE_SCATTER)
+        return sent ? ncclReduce(c->send + x->send.offset[peer] * width,
+                                 peer == x->group->index ? c->receive : NULL, sent, c->type, c->op,
+                                 peer, c->comm, c->stream)
+                    : code;
+    if (sent)
+        code = ncclSend(c->send + x->send.offset[peer] * width, sent, c->type, peer, c->comm,
+                        c->stream);
+    if (received && code == ncclSuccess)
+        code = ncclRecv(c->receive + x->receive.offset[peer] * width, received, c->type, peer,
+                        c->comm, c->stream);
+    return code;
+}
+
+static ncclResult_t queue(const call *c)
+{
+    const sbp_exchange *x = c->x;
+    size_t count = (size_t)x->send.count[0];
+    if (*(const bool *)x->state && x->collective < SBP_ALL_TO_ALL) {
+        if (count == 0)
+            return ncclSuccess;
+        if (x->collective == SBP_ALL_GATHER)
+            return ncclAllGather(c->send, c->receive, count, c->type, c->comm, c->stream);
+        return (x->collective == SBP_ALL_REDUCE ? ncclAllReduce : ncclReduceScatter)(
+            c->send, c->receive, count, c->type, c->op, c->comm, c->stream);
+    }
+    ncclResult_t code = ncclGroupStart();
+    if (code != ncclSuccess)
+        return code;
+    for (int peer = 0; peer < x->group->size && code == ncclSuccess; peer++)
+        code = queue_for_peer(c, peer);
+    ncclResult_t ended = ncclGroupEnd();
+    return code == ncclSuccess ? ended : code;
+}
+
+static sbp_status begin(sbp_transport *t, sbp_exchange *x, void *receive, const void *send,
+                        sbp_error *err)
+{
+    static const ncclDataType_t types[] = {
+        [SBP_FP32] = ncclFloat32, [SBP_FP16] = ncclFloat16, [SBP_BF16] = ncclBfloat16,
+        [SBP_INT32] = ncclInt32,  [SBP_INT64] = ncclInt64,  [SBP_BYTES] = ncclUint8};
+    nccl *n = (nccl *)t;
+    if (n->fault.status != SBP_OK)
+        return give_up(n, err);
+    const call c = {x,
+                    receive,
+                    send,
+                    types[x->dtype],
+                    x->takes_max ? ncclMax : ncclSum,
+                    ((channel *)x->group->state)->comm,
+                    n->cuda->stream};
+    return check(n, queue(&c), sbp_collective_name(x->collective), err);
+}
+
+/* The stream keeps the order. */
+static sbp_status end(sbp_transport *t, sbp_exchange *x, sbp_error *err)
+{
+    (void)t;
+    (void)x;
+    (void)err;
+    return SBP_OK;
+}
+
+static sbp_status enter(sbp_transport *t, sbp_error *err)
+{
+    nccl *n = (nccl *)t;
+    SBP_TRY(sbp_cuda_check(cudaEventRecord(n->ready, n->callers_stream),
+                           "marking the caller's stream", err));
+    return sbp_cuda_check(cudaStreamWaitEvent(n->cuda->stream, n->ready, 0),
+                          "waiting for the caller's stream", err);
+}
+
+static sbp_status wait_for_stream(sbp_transport *t, sbp_error *err)
+{
+    nccl *n = (nccl *)t;
+    double start = MPI_Wtime();
+    if (n->fault.status == SBP_OK)
+        n->fault = n->cuda->failure;
+    while (n->fault.status == SBP_OK) {
+        cudaError_t code = cudaStreamQuery(n->cuda->stream);
+        for (const channel *l = n->newest; l; l = l->older) {
+            ncclResult_t pending = ncclSuccess;
+            if (l->comm)
+                SBP_TRY(check(n, ncclCommGetAsyncError(l->comm, &pending), "polling", err));
+            SBP_TRY(check(n, pending, "an operation under way", err));
+        }
+        if (code == cudaSuccess)
+            return SBP_OK;
+        if (code != cudaErrorNotReady)
+            sbp_cuda_check(code, "its stream", &n->fault);
+        else if (MPI_Wtime() - start > n->timeout_s)
+            sbp_error_set(
+                &n->fault, SBP_ERR_COMM,
+                "NCCL did not finish within %g s; another rank may have failed or be out of step",
+                n->timeout_s);
+        sched_yield();
+    }
+    return give_up(n, err);
+}
+
+static void close_nccl(void *resource)
+{
+    nccl *n = resource;
+    for (const channel *l = n->newest; l; l = l->older)
+        if (l->comm)
+            ncclCommDestroy(l->comm);
+    cudaEventDestroy(n->ready);
+}
+
+static sbp_status open_module(const sbp_device **device, sbp_transport **transport,
+                              sbp_arena *arena, const sbp_comm_options *options, int local_rank,
+                              sbp_error *err)
+{
+    nccl *n = SBP_NEW(arena, nccl, 1);
+    *n = (nccl){{connect_group, prepare, begin, end, enter, wait_for_stream},
+                arena,
+                .callers_stream = options->cuda_stream,
+                .timeout_s = options->timeout_s > 0 ? options->timeout_s : DEFAULT_TIMEOUT_S,
+                .newest = &n->world};
+    SBP_TRY(sbp_cuda_open(&n->cuda, arena, options->keep_current_gpu ? -1 : local_rank, err));
+    if (sbp_cuda_check(cudaEventCreateWithFlags(&n->ready, cudaEventDisableTiming),
+                       "making an event", err) != SBP_OK)
+        return SBP_ERR_NOMEM; /* which the ranks can still agree on */
+    sbp_arena_defer(arena, close_nccl, n);
+    *device = &n->cuda->table;
+    *transport = &n->table;
+    return SBP_OK;
+}
+
+SBP_API const sbp_gpu_module sbp_gpu_module_table = {SBP_GPU_MODULE_VERSION, open_module, join};

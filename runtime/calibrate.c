@@ -1,0 +1,229 @@
+/* Measures a cluster, and writes the keys that cluster.from reads. All ranks work at once, as they
+ * do in a step, and the slowest sets each rate. */
+#include <inttypes.h>
+
+#include "comm/comm.h"
+#include "formats/file.h"
+#include "libsbp/number.h"
+#include "planner/cluster.h"
+
+enum { LARGE_BYTES = 32 << 20, LARGEST_SIDE = 8192 };
+
+#define LONG_ENOUGH_S 0.05
+
+typedef struct {
+    double bytes_per_s, latency_s, ramp_bytes;
+} speed;
+
+typedef struct {
+    sbp_comm *comm;
+    sbp_arena *arena;
+    void *buffer[3]; /* each holds the largest matrix */
+    int64_t side;
+    sbp_dtype dtype;
+    int64_t copied_bytes;
+    void *host; /* as large as a buffer */
+} bench;
+
+static void multiply(const bench *b)
+{
+    const sbp_device *dev = b->comm->device;
+    int64_t n = b->side;
+    dev->gemm(dev, &(sbp_gemm){{b->buffer[0], n, false},
+                               {b->buffer[1], n, false},
+                               {b->buffer[2], n, true},
+                               n,
+                               n,
+                               n,
+                               .scale = 1,
+                               .dtype = b->dtype});
+}
+
+static void copy(const bench *b)
+{
+    const sbp_shard all = {.shape = {1, {b->copied_bytes}}};
+    b->comm->device->copy(b->comm->device, b->buffer[0], b->buffer[1],
+                          &(sbp_region_copy){&all, &all, &all, 1});
+}
+
+/* The seconds of one call, from the first batch that is long enough to trust. */
+static sbp_status time_calls(double *out, const bench *b, void (*call)(const bench *),
+                             sbp_error *err)
+{
+    call(b); /* to warm up */
+    for (int64_t count = 1;; count *= 4) {
+        SBP_TRY(sbp_comm_wait(b->comm, err));
+        MPI_Barrier(b->comm->world);
+        double start = MPI_Wtime();
+        for (int64_t i = 0; i < count; i++)
+            call(b);
+        SBP_TRY(sbp_comm_wait(b->comm, err));
+        double taken = MPI_Wtime() - start;
+        SBP_TRY(sbp_mpi_check(
+            MPI_Allreduce(MPI_IN_PLACE, &taken, 1, MPI_DOUBLE, MPI_MAX, b->comm->world), "timing",
+            err));
+        *out = taken / (double)count;
+        if (taken >= LONG_ENOUGH_S)
+            return SBP_OK;
+    }
+}
+
+/* Larger and larger matrices, until one product takes long. Zeros would flatter a GPU, whose clock
+ * depends on the power that it draws. */
+static sbp_status measure_products(double *flops, bench *b, sbp_dtype dtype, sbp_error *err)
+{
+    const sbp_device *dev = b->comm->device;
+    double seconds = 0;
+    b->dtype = dtype;
+    *flops = 0;
+    for (b->side = 128; b->side <= (dev->has_half ? LARGEST_SIDE : LARGEST_SIDE / 4) &&
+                        seconds < LONG_ENOUGH_S / 4;
+         b->side *= 2) {
+        int64_t count = b->side * b->side;
+        for (int64_t i = 0; i < count; i++)
+            sbp_element_set(b->host, i, dtype, (double)(i * 7919 % 1009) / 1009 - 0.5);
+        for (int i = 1; i < 3; i++)
+            dev->upload(dev, b->buffer[i], b->host, (size_t)(count * sbp_dtype_bytes(dtype)));
+        SBP_TRY(time_calls(&seconds, b, multiply, err));
+        *flops = fmax(*flops, 2 * (double)count * (double)b->side / seconds);
+    }
+    return SBP_OK;
+}
+
+static sbp_status time_route(double *seconds, sbp_comm *comm, int axis, int64_t elements, int from,
+                             int to, sbp_error *err)
+{
+    const sbp_placement all = {.mesh = {2, {comm->nodes, comm->ranks / comm->nodes}}};
+    /* The other axis splits, so that nothing is gained by slicing first. */
+    sbp_layout ends[2] = {{2, {0, 0}}, {2, {0, 0}}};
+    ends[0].on[axis] = from;
+    ends[1].on[axis] = to;
+    sbp_route *route = NULL;
+    sbp_trial trial = {0};
+    sbp_status status = sbp_comm_agree(
+        comm,
+        sbp_route_create(&route, NULL, &(sbp_shape){2, {all.mesh.size[!axis], elements}}, SBP_FP32,
+                         &all, &ends[0], NULL, &ends[1], err),
+        err);
+    if (status == SBP_OK)
+        status = sbp_route_try(&trial, comm, route, 4 * LONG_ENOUGH_S, err);
+    sbp_route_free(route);
+    *seconds = trial.seconds;
+    if (status == SBP_OK && trial.wrong_elements)
+        return SBP_FAIL(err, SBP_ERR_COMM, "a collective gave %" PRId64 " wrong elements",
+                        trial.wrong_elements);
+    return status;
+}
+
+/* A gather, a scatter and an all-reduce together pass around the ring four times. Tiny ones give
+ * the latency of a hop. What b bytes a pass add to that is (4 b + (2 + sqrt 2) sqrt(b ramp)) /
+ * bandwidth, so two more sizes give the rest. A network has no ramp. */
+static sbp_status measure_links(speed *out, sbp_comm *comm, int axis, sbp_error *err)
+{
+    static const int kinds[][2] = {
+        {1, SBP_BROADCAST}, {SBP_PARTIAL, 1}, {SBP_PARTIAL, SBP_BROADCAST}};
+    int size = axis ? comm->ranks / comm->nodes : comm->nodes;
+    int64_t most = LARGE_BYTES / (int64_t)sizeof(float) * (comm->device->has_half ? 4 : 1);
+    const int64_t elements[] = {size, most / 128, most};
+    double total[3] = {0};
+    double bytes[3];
+    for (int i = 0; i < SBP_COUNT(total); i++) {
+        bytes[i] = (double)elements[i] * sizeof(float) * (1 - 1.0 / size);
+        for (int k = 0; k < SBP_COUNT(kinds); k++) {
+            double seconds = 0;
+            SBP_TRY(time_route(&seconds, comm, axis, elements[i], kinds[k][0], kinds[k][1], err));
+            total[i] += seconds;
+        }
+    }
+    double large = fmax(total[2] - total[0], total[2] / 2);
+    double share = fmin((total[1] - total[0]) / large, 0.05); /* a larger one is noise */
+    double root = 4 * (share * bytes[2] - bytes[1]) /
+                  ((2 + sqrt(2)) * (sqrt(bytes[1]) - share * sqrt(bytes[2])));
+    out->ramp_bytes = axis && share * bytes[2] > bytes[1] ? root * root : 0;
+    out->latency_s = total[0] / (4.0 * (size - 1));
+    out->bytes_per_s = (4 * bytes[2] + (2 + sqrt(2)) * sqrt(bytes[2] * out->ramp_bytes)) / large;
+    return SBP_OK;
+}
+
+typedef struct {
+    sbp_device_rates device;
+    speed link, network;
+    int64_t memory_bytes, used_bytes;
+} findings;
+
+static sbp_status make_room(bench *b, sbp_error *err)
+{
+    const sbp_device *dev = b->comm->device;
+    int64_t bytes =
+        dev->has_half ? INT64_C(4) * LARGEST_SIDE * LARGEST_SIDE : INT64_C(2) * LARGE_BYTES;
+    b->copied_bytes = bytes;
+    b->host = sbp_alloc(b->arena, 1, (size_t)bytes);
+    for (int i = 0; i < 3; i++) {
+        SBP_TRY(sbp_comm_alloc(&b->buffer[i], b->comm, b->arena, bytes, err));
+        dev->zero(dev, b->buffer[i], (size_t)bytes);
+    }
+    return SBP_OK;
+}
+
+static sbp_status measure(findings *f, bench *b, sbp_error *err)
+{
+    sbp_comm *comm = b->comm;
+    double seconds = 0;
+    SBP_TRY(time_calls(&seconds, b, copy, err));
+    f->device.memory_bytes_per_s = f->link.bytes_per_s = 2 * (double)b->copied_bytes / seconds;
+    b->copied_bytes = 64;
+    SBP_TRY(time_calls(&f->device.launch_s, b, copy, err));
+    SBP_TRY(measure_products(&f->device.fp32_flops, b, SBP_FP32, err));
+    if (comm->device->has_half)
+        SBP_TRY(measure_products(&f->device.half_flops, b, SBP_FP16, err));
+    if (comm->ranks > comm->nodes)
+        SBP_TRY(measure_links(&f->link, comm, 1, err));
+    return comm->nodes > 1 ? measure_links(&f->network, comm, 0, err) : SBP_OK;
+}
+
+/* Whole numbers only, so that the locale does not matter. */
+static void write_cluster(FILE *out, const findings *f, const sbp_comm *comm)
+{
+    int per_node = comm->ranks / comm->nodes;
+    fprintf(out, "# Measured by sbp calibrate on %d rank%s. Use it with cluster.from.\n",
+            comm->ranks, comm->ranks == 1 ? "" : "s");
+    fprintf(out, "device:\n  fp32_flops: %.0f MFLOP/s\n", ceil(f->device.fp32_flops / 1e6));
+    if (f->device.half_flops > 0)
+        fprintf(out, "  half_flops: %.0f MFLOP/s\n", ceil(f->device.half_flops / 1e6));
+    fprintf(out, "  memory_bandwidth: %.0f MB/s\n  launch_latency: %.0f ns\n",
+            ceil(f->device.memory_bytes_per_s / 1e6), f->device.launch_s * 1e9);
+    fprintf(out, "  link_bandwidth: %.0f MB/s%s\n", ceil(f->link.bytes_per_s / 1e6),
+            per_node == 1 ? " # not measured: a node had one rank" : "");
+    fprintf(out, "  link_ramp: %.0f kB\n", f->link.ramp_bytes / 1e3);
+    fprintf(out, "  link_latency: %.0f ns\n  collective_latency: 0 # it is part of the hops'\n",
+            f->link.latency_s * 1e9);
+    fprintf(out,
+            "nodes: %d\ndevices_per_node: %d\nmemory: %" PRId64 " MiB\nreserved: %" PRId64 " MiB\n",
+            comm->nodes, per_node, f->memory_bytes >> 20, f->used_bytes >> 20);
+    if (comm->nodes > 1)
+        fprintf(out, "network: %.0f MB/s\nnetwork_latency: %.0f ns\n",
+                ceil(f->network.bytes_per_s * per_node / SBP_NETWORK_EFFICIENCY / 1e6),
+                f->network.latency_s * 1e9);
+    else
+        fputs("# The network was not measured. Set `network` before planning for several nodes.\n",
+              out);
+}
+
+sbp_status sbp_calibrate(FILE *out, sbp_comm *comm, sbp_error *err)
+{
+    bench b = {comm, .arena = sbp_arena_create()};
+    findings f = {0};
+
+    sbp_status status;
+    sbp_cpu_share_cores(comm->neighbours);
+    sbp_comm_capacity(comm, &f.memory_bytes, &f.used_bytes);
+    SBP_GUARD(status, b.arena, err, make_room(&b, err));
+    status = sbp_comm_agree(comm, status, err);
+    if (status == SBP_OK && b.host)
+        status = measure(&f, &b, err);
+    sbp_arena_free(b.arena);
+    SBP_TRY(status);
+    if (comm->rank == 0)
+        write_cluster(out, &f, comm);
+    return sbp_comm_agree(comm, comm->rank == 0 ? sbp_file_finish(out, err) : SBP_OK, err);
+}

@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# Runs the reshard tests on this machine's GPUs over real NCCL, then times some reshards and
+# calibrates. With one GPU, two ranks share it; that checks results, and its times mean nothing.
+# usage: scripts/gpu-check.sh [BUILD_FOLDER]   Given a finished build, it installs and builds nothing.
+set -euo pipefail
+build=$(realpath "${1:-$(dirname "$0")/../build}")
+cd "$(dirname "$0")/.."
+
+gpus=$(nvidia-smi -L 2>/dev/null | grep -c '^GPU' || true)
+if [ "$gpus" -eq 0 ]; then
+    echo "nvidia-smi lists no GPU. scripts/test.sh runs the same tests on a stand-in." >&2
+    exit 2
+fi
+[ $# -gt 0 ] || scripts/setup.sh libcmocka-dev
+if [ ! -e "$build/bin/libsbp_gpu.so" ] || [ ! -x "$build/tests/test_reshard" ]; then
+    echo "$build lacks the GPU module or the tests: they need the CUDA Toolkit, NCCL and cmocka." >&2
+    exit 2
+fi
+export SBP_GPU_MODULE=${SBP_GPU_MODULE:-$build/bin/libsbp_gpu.so}
+nvidia-smi -L
+
+ranks=$((gpus < 2 ? 2 : gpus > 8 ? 8 : gpus))
+wrapper=()
+if [ "$gpus" -eq 1 ]; then
+    # NCCL lets two ranks use one GPU only if it takes them for two hosts.
+    export NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo
+    # shellcheck disable=SC2016 # each rank expands it
+    wrapper=(sh -c 'NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK exec "$@"' sh)
+fi
+
+on_ranks() {
+    local count=$1
+    shift
+    echo "== $count ranks: ${*#"$build/"}"
+    scripts/mpirun.sh -n "$count" "${wrapper[@]}" "$@"
+}
+
+on_ranks "$ranks" "$build/tests/test_reshard" "$ranks" nccl
+for mesh in 2 2x2 3x2 2x2x2; do
+    count=$((${mesh//x/*}))
+    if [ "$count" -le "$ranks" ]; then
+        on_ranks "$count" "$build/tests/test_every_pair" "$mesh" nccl
+    else
+        echo "== Skipped: mesh $mesh needs $count GPUs"
+    fi
+done
+on_ranks 2 "$build/tests/test_large" 2 nccl
+
+for ends in "S0 B" "P B" "P S0" "S0 S1"; do
+    on_ranks "$ranks" "$build/bin/sbp" reshard --shape 2048,2048 --mesh "$ranks" \
+        --from "${ends% *}" --to "${ends#* }" --run --transport nccl | grep -E '^(==|Measured)'
+done
+on_ranks "$ranks" "$build/bin/sbp" calibrate --transport nccl
+echo "Passed, with $SBP_GPU_MODULE."

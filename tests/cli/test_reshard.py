@@ -1,0 +1,102 @@
+"""sbp reshard and sbp calibrate, as users start them."""
+
+import os
+import unittest
+
+from support import BIN, ROOT, CommandTest
+
+TINY = ROOT / "configs/t5_tiny.yaml"
+
+
+def flags(shape, mesh, source, target, *more):
+    return ["reshard", "--shape", shape, "--mesh", mesh, "--from", source, "--to", target, *more]
+
+
+class WithStandIn(CommandTest):
+    def stand_in(self, **more):
+        if "SBP_STAND_IN" not in os.environ:
+            self.skipTest("CUDA and NCCL were not found")
+        return {**os.environ, "SBP_GPU_MODULE": os.environ["SBP_STAND_IN"], **more}
+
+
+class Reshard(WithStandIn):
+    def test_shows_the_route_and_each_ranks_slices(self):
+        route = self.json(*flags("3,4,5", "2", "S0", "S1"))
+        self.assertEqual([step["collective"] for step in route["steps"]], ["all_to_all"])
+        self.assertEqual(route["seconds"], route["steps"][0]["seconds"])
+        self.assertEqual(route["peak_bytes"], 2 * 4 * 5 * 4)
+        self.assertEqual(route["shards"]["from"][1], [[2, 3], [0, 4], [0, 5]])
+        self.assertEqual(route["shards"]["to"][1], [[0, 3], [2, 4], [0, 5]])
+        self.assertNotIn("verified", route)
+        self.assertIn("[0:3, 2:4, 0:5]", self.sbp(*flags("3,4,5", "2", "S0", "S1")).stdout)
+
+    def test_collectives_span_several_axes(self):
+        route = self.json(*flags("64,64", "2x2x2", "P,P,P", "B,B,B"))
+        self.assertEqual([step["axes"] for step in route["steps"]], [[0, 1, 2]])
+
+    def test_takes_eight_axes_and_many_ranks(self):
+        layouts = "S0,S1,P,B,S2,S0,P,S1", "S2,B,S0,S1,S1,P,B,S0"
+        route = self.json(*flags("64,64,64", "2x2x2x2x2x2x2x2", *layouts))
+        self.assertEqual(len(route["shards"]["to"]), 256)
+
+    def test_runs_between_placements_on_both_transports(self):
+        moved = "--to-mesh", "3", "--to-ranks", "4,0,3", "--dtype", "bf16", "--run"
+        for transport in ("mpi", "nccl"):
+            route = self.json(
+                *flags("101,37", "2x2", "P,S0", "S1", *moved, "--transport", transport),
+                ranks=5,
+                env=self.stand_in() if transport == "nccl" else None,
+            )
+            self.assertIs(route["verified"], True)
+            self.assertGreater(route["measured_seconds"], 0)
+            self.assertEqual(route["shards"]["to"][4], [[0, 101], [0, 13]])
+            self.assertIsNone(route["shards"]["to"][1])
+
+    def test_bad_input_names_the_cause(self):
+        for args, words in [
+            (flags("4,4", "2x2", "S0", "B,B"), "mesh 2x2 is 2-D"),
+            (flags("4,4", "2", "S2", "B"), "from"),
+            (flags("4,4", "2", "S0", "P(max)"), "no route"),
+            (flags("4,4", "2", "S0", "B", "--dtype", "fp8"), "bf16"),
+            (flags("4,4", "2", "S0", "B", "--ranks", "1,1"), "listed twice"),
+            (flags("4,4", "2", "S0", "B", "--to-ranks", "0-2"), "2 ranks"),
+            (flags("4,4", "2", "S0", "B", "--run"), "mpirun -n 2"),
+            (flags("4,4", "1", "S0", "B", "--run", "--transport", "gloo"), "mpi or nccl"),
+            (["reshard", "--shape", "4"], "--mesh is missing"),
+        ]:
+            with self.subTest(args):
+                self.assertIn(words, self.sbp(*args, status=2).stderr)
+
+    def test_nccl_without_a_gpu_is_one_clear_error(self):
+        args = flags("4,4", "2", "S0", "B", "--run", "--transport", "nccl")
+        built = (BIN / "libsbp_gpu.so").exists()
+        hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+        error = self.sbp(*args, status=2, ranks=2, env=hidden).stderr
+        self.assertEqual(error.count("NCCL needs a GPU" if built else "NCCL is not available"), 1)
+        absent = {**os.environ, "SBP_GPU_MODULE": str(self.folder / "absent.so")}
+        self.assertIn("NCCL is not available", self.sbp(*args, status=2, env=absent).stderr)
+
+
+class Calibrate(WithStandIn):
+    def check_cluster(self, *more, **options):
+        self.sbp("calibrate", "-o", "cluster.yaml", *more, ranks=2, **options)
+        cluster = "--set", "cluster.from=cluster.yaml"
+        plan = self.json("plan", TINY, *cluster)
+        self.assertEqual(plan["mesh"], [2])
+        route = self.json(*flags("2048,2048", "2", "P", "B", *cluster))
+        self.assertTrue(1e-4 < route["seconds"] < 100)
+        return (self.folder / "cluster.yaml").read_text()
+
+    def test_writes_a_cluster_that_plans(self):
+        self.assertNotIn("half_flops", self.check_cluster())
+
+    def test_measures_half_precision_on_gpus(self):
+        self.assertIn("half_flops", self.check_cluster("--transport", "nccl", env=self.stand_in()))
+
+    def test_a_path_that_cannot_be_written_is_an_error(self):
+        error = self.sbp("calibrate", "-o", "absent/cluster.yaml", status=2).stderr
+        self.assertIn("cannot write absent/cluster.yaml", error)
+
+
+if __name__ == "__main__":
+    unittest.main()

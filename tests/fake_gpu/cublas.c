@@ -1,0 +1,110 @@
+/* Matrix products, column-major, by three loops. */
+#include <cublas_v2.h>
+#include <stdlib.h>
+
+#include "libsbp/number.h"
+#include "tests/fake_gpu/fake.h"
+
+struct cublasContext {
+    cudaStream_t stream;
+};
+
+typedef struct {
+    void *data;
+    int rows, columns, leading; /* as it is stored */
+    bool transposed;
+    sbp_dtype dtype;
+} matrix;
+
+typedef struct {
+    matrix a, b, c;
+    int k;
+    float alpha, beta;
+} product;
+
+static int64_t index_of(const matrix *m, int64_t row, int64_t column)
+{
+    return m->transposed ? row * m->leading + column : column * m->leading + row;
+}
+
+static double at(const matrix *m, int row, int column)
+{
+    return sbp_element_get(m->data, index_of(m, row, column), m->dtype);
+}
+
+static bool multiply(void *work)
+{
+    const product *p = work;
+    for (int j = 0; j < p->c.columns; j++)
+        for (int i = 0; i < p->c.rows; i++) {
+            double sum = 0;
+            for (int l = 0; l < p->k; l++)
+                sum += at(&p->a, i, l) * at(&p->b, l, j);
+            sbp_element_set(p->c.data, index_of(&p->c, i, j), p->c.dtype,
+                            p->alpha * sum + (p->beta != 0 ? p->beta * at(&p->c, i, j) : 0));
+        }
+    return true;
+}
+
+static bool describe(matrix *out, const void *data, cudaDataType type, cublasOperation_t op,
+                     int rows, int columns, int leading)
+{
+    bool transposed = op != CUBLAS_OP_N;
+    *out = (matrix){(void *)data,
+                    transposed ? columns : rows,
+                    transposed ? rows : columns,
+                    leading,
+                    transposed,
+                    type == CUDA_R_32F   ? SBP_FP32
+                    : type == CUDA_R_16F ? SBP_FP16
+                                         : SBP_BF16};
+    if (rows < 0 || columns < 0 || leading < 1 || leading < out->rows)
+        return fake_violation("cublasGemmEx: a size or a leading dimension is too small");
+    size_t elements = (size_t)(out->columns - 1) * (size_t)leading + (size_t)out->rows;
+    return !rows || !columns ||
+           fake_on_device(data, elements * (type == CUDA_R_32F ? 4 : 2), "cublasGemmEx");
+}
+
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b,
+                            int m, int n, int k, const void *alpha, const void *a,
+                            cudaDataType a_type, int lda, const void *b, cudaDataType b_type,
+                            int ldb, const void *beta, void *c, cudaDataType c_type, int ldc,
+                            cublasComputeType_t compute, cublasGemmAlgo_t algorithm)
+{
+    (void)algorithm;
+    product p = {.k = k, .alpha = *(const float *)alpha, .beta = *(const float *)beta};
+    if ((compute != CUBLAS_COMPUTE_32F || a_type != b_type ||
+         (c_type != a_type && c_type != CUDA_R_32F)) &&
+        !fake_violation("cublasGemmEx: these types do not go together"))
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    if (!describe(&p.a, a, a_type, op_a, m, k, lda) ||
+        !describe(&p.b, b, b_type, op_b, k, n, ldb) ||
+        !describe(&p.c, c, c_type, CUBLAS_OP_N, m, n, ldc))
+        return CUBLAS_STATUS_INVALID_VALUE;
+    fake_enqueue(handle->stream, multiply, &p, sizeof p);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasCreate(cublasHandle_t *out)
+{
+    *out = fake_new(sizeof **out);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream)
+{
+    handle->stream = stream;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasDestroy(cublasHandle_t handle)
+{
+    free(handle);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+const char *cublasGetStatusString(cublasStatus_t code)
+{
+    (void)code;
+    return fake_gpu.violation;
+}

@@ -1,0 +1,146 @@
+/* Streams and events. A stream is a queue that moves on only while it is polled. */
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/fake_gpu/fake.h"
+
+typedef struct item {
+    bool (*poll)(void *work);
+    struct item *next;
+    max_align_t work[];
+} item;
+
+struct CUstream_st {
+    item *first, *last;
+    long queued, done;
+    struct CUstream_st *next;
+};
+
+/* A point in a stream. */
+struct CUevent_st {
+    cudaStream_t stream;
+    long position;
+};
+
+static struct CUstream_st default_stream; /* it heads the list of all */
+
+static cudaStream_t resolve(cudaStream_t stream)
+{
+    return stream ? stream : &default_stream;
+}
+
+void fake_enqueue(cudaStream_t stream, bool (*poll)(void *), const void *work, size_t size_bytes)
+{
+    stream = resolve(stream);
+    item *made = fake_new(sizeof *made + size_bytes);
+    made->poll = poll;
+    memcpy(made->work, work, size_bytes);
+    *(stream->first ? &stream->last->next : &stream->first) = made;
+    stream->last = made;
+    stream->queued++;
+}
+
+static bool advance(cudaStream_t stream)
+{
+    item *first = stream->first;
+    if (!first || !first->poll(first->work))
+        return false;
+    stream->first = first->next;
+    stream->done++;
+    free(first);
+    return true;
+}
+
+/* Work is never done by the time that it is first asked for. */
+cudaError_t cudaStreamQuery(cudaStream_t stream)
+{
+    stream = resolve(stream);
+    if (!stream->first)
+        return cudaSuccess;
+    fake_expose_memory(true);
+    while (advance(stream))
+        continue;
+    fake_expose_memory(false);
+    return cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream)
+{
+    stream = resolve(stream);
+    if (!stream->first)
+        return cudaSuccess;
+    fake_expose_memory(true);
+    while (stream->first)
+        if (!advance(stream))
+            sched_yield();
+    fake_expose_memory(false);
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize(void)
+{
+    for (cudaStream_t stream = &default_stream; stream; stream = stream->next)
+        cudaStreamSynchronize(stream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *out, unsigned flags)
+{
+    if (flags != cudaStreamNonBlocking && !fake_violation("only non-blocking streams are modelled"))
+        return cudaErrorInvalidValue;
+    *out = fake_new(sizeof **out);
+    (*out)->next = default_stream.next;
+    default_stream.next = *out;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream)
+{
+    cudaDeviceSynchronize(); /* other streams may wait for points in this one */
+    cudaStream_t *link = &default_stream.next;
+    while (*link && *link != stream)
+        link = &(*link)->next;
+    if (!*link) {
+        fake_violation("cudaStreamDestroy: not a stream");
+        return cudaErrorInvalidResourceHandle;
+    }
+    *link = stream->next;
+    free(stream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *out, unsigned flags)
+{
+    (void)flags;
+    *out = fake_new(sizeof **out);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event)
+{
+    free(event);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
+{
+    *event = (struct CUevent_st){resolve(stream), resolve(stream)->queued};
+    return cudaSuccess;
+}
+
+static bool reach(void *work)
+{
+    const struct CUevent_st *point = work;
+    if (point->stream->done < point->position)
+        advance(point->stream);
+    return point->stream->done >= point->position;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags)
+{
+    (void)flags;
+    if (event->stream && event->stream->done < event->position)
+        fake_enqueue(stream, reach, event, sizeof *event);
+    return cudaSuccess;
+}

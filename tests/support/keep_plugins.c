@@ -1,0 +1,10 @@
+/* Linked into sanitized programs. Open MPI unloads its plug-ins before the leak report, which could
+ * then tell their leaks from ours only by unwinding every allocation's whole stack, and that is
+ * slow. */
+#include <dlfcn.h>
+
+__attribute__((visibility("default"))) int dlclose(void *handle)
+{
+    (void)handle;
+    return 0;
+}
