@@ -19,7 +19,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 add_compile_definitions(_DEFAULT_SOURCE _XOPEN_SOURCE=700)
 # Without contraction, costs round alike on every processor, so plans are the same bytes.
-add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
+add_compile_options(-Wall -Wextra -Wshadow -Wvla "$<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes;-Wmissing-prototypes>"
                     -ffp-contract=off -fno-math-errno -fopenmp-simd)
 if(SBP_WERROR)
   add_compile_options(-Werror)
@@ -71,6 +71,22 @@ if(SBP_RUNTIME AND MPI_C_FOUND AND OPENBLAS_FOUND)
   target_compile_definitions(sbp_cli PRIVATE SBP_WITH_RUNTIME)
 else()
   message(STATUS "Running is left out: it needs libopenmpi-dev and libopenblas-dev")
+endif()
+
+# SentencePiece has only a C++ interface.
+if(TARGET sbp_run)
+  include(CheckLanguage)
+  check_language(CXX)
+  pkg_check_modules(SENTENCEPIECE IMPORTED_TARGET sentencepiece)
+endif()
+if(TARGET sbp_run AND CMAKE_CXX_COMPILER AND SENTENCEPIECE_FOUND)
+  enable_language(CXX)
+  target_sources(sbp_run PRIVATE runtime/data/sentencepiece.cc)
+  target_compile_features(sbp_run PRIVATE cxx_std_17)
+  target_compile_definitions(sbp_run PRIVATE SBP_WITH_SENTENCEPIECE)
+  target_link_libraries(sbp_run PRIVATE PkgConfig::SENTENCEPIECE stdc++)
+else()
+  message(STATUS "SentencePiece is left out: it needs libsentencepiece-dev and g++")
 endif()
 
 # CUDA and NCCL go into one module beside the program, which loads it on demand.

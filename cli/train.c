@@ -4,8 +4,12 @@
 
 #include <errno.h>
 #include <inttypes.h>
-
+#include <math.h>
+#include <signal.h>
+#include <stdlib.h>
 #include <string.h>
+
+static volatile sig_atomic_t signalled;
 
 typedef struct {
     const cli_args *args;
@@ -13,15 +17,22 @@ typedef struct {
     int rank, ranks;
     sbp_config *config;
     sbp_trainer *trainer;
-    FILE *metrics; /* on rank 0 */
+    FILE *metrics;   /* on rank 0 */
+    int64_t goal;    /* the step at which it is to end */
+    double pace_s;   /* of a step, smoothed */
+    double shown_at; /* when the last progress line was */
 } job;
 
 static void print_json(FILE *out, const sbp_metrics *m)
 {
     fprintf(out,
             "{\"step\": %" PRId64 ", \"loss\": %.9g, \"grad_norm\": %.9g, \"lr\": %.9g, "
-            "\"seconds\": %.6f, \"peak_bytes\": %" PRId64 "}",
+            "\"seconds\": %.6f, \"peak_bytes\": %" PRId64,
             m->step, m->loss, m->grad_norm, m->lr, m->seconds, m->peak_bytes);
+    if (isfinite(exp(m->validation_loss)))
+        fprintf(out, ", \"validation_loss\": %.9g, \"perplexity\": %.9g", m->validation_loss,
+                exp(m->validation_loss));
+    fputs("}\n", out);
 }
 
 static sbp_status metrics_failed(const job *j, sbp_status status, sbp_error *err)
@@ -30,45 +41,85 @@ static sbp_status metrics_failed(const job *j, sbp_status status, sbp_error *err
                     strerror(errno));
 }
 
+/* A resumed run adds to the metrics of the one before. */
 static sbp_status announce(job *j, sbp_error *err)
 {
     const sbp_plan *plan = sbp_trainer_plan(j->trainer);
     const char *path = cli_value(j->args, "--metrics", 0);
+    int64_t done = sbp_trainer_steps_done(j->trainer);
+    j->goal = done + sbp_trainer_steps_left(j->trainer);
     cli_print_warnings(plan);
-    fprintf(stderr, "training to step %" PRId64 " on %d rank%s, with %.1f MiB each\n",
-            sbp_trainer_steps_left(j->trainer), j->ranks, j->ranks == 1 ? "" : "s",
-            (double)sbp_plan_peak_bytes(plan) / (1 << 20));
-    if (path && !(j->metrics = strcmp(path, "-") == 0 ? stdout : fopen(path, "w")))
+    if (done)
+        fprintf(stderr, "resuming after step %" PRId64 "\n", done);
+    if (j->goal > done)
+        fprintf(stderr, "training to step %" PRId64 " on %d rank%s, with %.1f MiB each\n", j->goal,
+                j->ranks, j->ranks == 1 ? "" : "s", (double)sbp_plan_peak_bytes(plan) / (1 << 20));
+    if (path && !(j->metrics = strcmp(path, "-") == 0 ? stdout : fopen(path, done ? "a" : "w")))
         return metrics_failed(j, SBP_ERR_INPUT, err);
     return SBP_OK;
 }
 
-static sbp_status record(const job *j, const sbp_metrics *m, sbp_error *err)
+/* At most a line a second, besides those that have news. */
+static void show_progress(job *j, const sbp_metrics *m)
 {
-    fprintf(stderr, "step %" PRId64 "  loss %.6f  grad_norm %.6f  %.1f ms\n", m->step, m->loss,
-            m->grad_norm, m->seconds * 1e3);
+    bool first = j->pace_s == 0;
+    bool validated = !isnan(m->validation_loss);
+    j->pace_s = first ? m->seconds : 0.8 * j->pace_s + 0.2 * m->seconds;
+    if (!first && !validated && !m->saved && sbp_trainer_steps_left(j->trainer) &&
+        MPI_Wtime() - j->shown_at < 1)
+        return;
+    long left = lround(j->pace_s * (double)(j->goal - m->step));
+    j->shown_at = MPI_Wtime();
+    fprintf(stderr,
+            "step %" PRId64 "/%" PRId64
+            "  loss %.4f  grad_norm %.3f  %.1f samples/s  %ld:%02ld:%02ld left",
+            m->step, j->goal, m->loss, m->grad_norm, (double)m->samples / j->pace_s, left / 3600,
+            left / 60 % 60, left % 60);
+    if (validated)
+        fprintf(stderr, "  validation loss %.4f, perplexity %.2f", m->validation_loss,
+                exp(m->validation_loss));
+    fputs(m->saved ? "  saved\n" : "\n", stderr);
+}
+
+static sbp_status record(job *j, const sbp_metrics *m, sbp_error *err)
+{
+    show_progress(j, m);
     if (!j->metrics)
         return SBP_OK;
     print_json(j->metrics, m);
-    fputc('\n', j->metrics);
     return fflush(j->metrics) == 0 ? SBP_OK : metrics_failed(j, SBP_ERR_IO, err);
 }
 
 static sbp_status conclude(const job *j, const sbp_metrics *last, sbp_error *err)
 {
+    int64_t done = sbp_trainer_steps_done(j->trainer);
     if (j->metrics == stdout)
         return SBP_OK;
-    if (cli_value(j->args, "--json", 0))
+    if (cli_value(j->args, "--json", 0) && last->step)
         print_json(stdout, last);
+    else if (cli_value(j->args, "--json", 0))
+        printf("{\"step\": %" PRId64 "}\n", done);
+    else if (!last->step)
+        printf("nothing to do: the checkpoint is at step %" PRId64 "\n", done);
     else
-        printf("trained to step %" PRId64 "; last loss %.6f", last->step, last->loss);
-    putchar('\n');
+        printf("%s step %" PRId64 "; last loss %.6f; %s%s\n",
+               done < j->goal ? "stopped early, after" : "trained to", done, last->loss,
+               last->saved ? "saved in " : "not saved, since there was no --save",
+               last->saved ? cli_value(j->args, "--save", 0) : "");
     return fflush(stdout) == 0 ? SBP_OK
                                : cli_fail(err, SBP_ERR_IO, "cannot write: %s", strerror(errno));
 }
 
-static sbp_status load_config(job *j, sbp_error *err)
+static sbp_status read_arguments(sbp_trainer_options *options, job *j, sbp_error *err)
 {
+    const char *stop = cli_value(j->args, "--stop-after", 0);
+    char *end = NULL;
+    options->plan_path = cli_value(j->args, "--plan", 0);
+    options->save_folder = cli_value(j->args, "--save", 0);
+    options->resume_folder = cli_value(j->args, "--resume", 0);
+    if (stop && ((options->stop_after = strtoll(stop, &end, 10)) < 1 || *end))
+        return cli_fail(err, SBP_ERR_INPUT, "--stop-after %s: give the number of a step, from 1",
+                        stop);
     if (j->ranks > 1 && strcmp(j->args->operand, "-") == 0)
         return cli_fail(err, SBP_ERR_INPUT,
                         "mpirun gives standard input to one rank only; put the config in a file");
@@ -78,10 +129,11 @@ static sbp_status load_config(job *j, sbp_error *err)
 static sbp_status train(job *j, sbp_error *err)
 {
     sbp_metrics metrics = {0};
-    sbp_status status = sbp_comm_agree(j->comm, load_config(j, err), err);
+    sbp_trainer_options options = SBP_TRAINER_OPTIONS_INIT;
+    options.stop = &signalled;
+    sbp_status status = sbp_comm_agree(j->comm, read_arguments(&options, j, err), err);
     if (status == SBP_OK)
-        status = sbp_trainer_create(&j->trainer, j->comm, j->config,
-                                    cli_value(j->args, "--plan", 0), err);
+        status = sbp_trainer_create(&j->trainer, j->comm, j->config, &options, err);
     if (status == SBP_OK)
         status = sbp_comm_agree(j->comm, j->rank == 0 ? announce(j, err) : SBP_OK, err);
     while (status == SBP_OK && sbp_trainer_steps_left(j->trainer) > 0) {
@@ -105,10 +157,20 @@ static sbp_status run_job(const cli_ranks *ranks, const cli_args *args, sbp_erro
     return status;
 }
 
+static void note_signal(int number)
+{
+    signalled = number;
+}
+
 #endif
 
 static int run(const cli_args *args)
 {
+#ifdef SBP_WITH_RUNTIME
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = note_signal, .sa_flags = SA_RESTART},
+              NULL);
+    signal(SIGXFSZ, SIG_IGN); /* so that a limit on file sizes is an error, as a full disk is */
+#endif
     return cli_run_on_ranks(args, CLI_JOB(run_job));
 }
 
@@ -116,11 +178,15 @@ const cli_command cli_train = {
     "train",
     "CONFIG",
     "Train a T5 on its plan, alone or under mpirun.",
-    "  sbp train configs/t5_tiny.yaml\n"
-    "  mpirun -n 4 sbp train configs/t5_tiny.yaml --set parallel.mesh=2x2 --metrics run.jsonl\n",
+    "  mpirun -n 4 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run\n"
+    "  mpirun -n 3 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run --resume "
+    "run\n",
     (const cli_option[]){
         CLI_CONFIG_OPTIONS,
         {"--plan", "PLAN.json", "run this plan instead of searching for one", false},
+        {"--save", "DIR", "write checkpoints, which transformers loads too", false},
+        {"--resume", "DIR", "continue from its newest checkpoint", false},
+        {"--stop-after", "STEP", "save and stop there, as SIGUSR1 does at any step", false},
         {"--metrics", "FILE", "write a line of JSON a step", false},
         {"--json", NULL, "print the last step's metrics as JSON", false},
         {0}},

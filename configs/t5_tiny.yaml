@@ -1,8 +1,8 @@
-# A tiny T5 that learns one fixed batch from scratch, on any number of ranks.
-#   mpirun -n 4 sbp train configs/t5_tiny.yaml --set parallel.mesh=2x2
+# A tiny T5 that pretrains from scratch on the bytes of this project's manual, on any number of ranks.
+#   mpirun -n 4 sbp train configs/t5_tiny.yaml --save run
 model:
   model_type: t5
-  vocab_size: 96
+  vocab_size: 384
   d_model: 64
   d_kv: 16
   d_ff: 128
@@ -11,7 +11,11 @@ model:
   feed_forward_proj: gated-gelu
   dropout_rate: 0.1
 data:
-  batch: ../tests/data/t5-golden/gated/batch.safetensors
+  text: ../docs/*.md
+  validation: 0.05
 train:
-  steps: 20
+  global_batch: 16
+  sequence_length: 64
+  steps: 400
   optimizer: {type: adamw, lr: 1e-2, weight_decay: 0.01, clip_norm: 1.0}
+  schedule: {type: cosine, warmup_steps: 20}

@@ -81,6 +81,7 @@ typedef struct {
 
 typedef struct {
     double lr, beta[2], eps, weight_decay;
+    bool decays_gradient;  /* as Adam does, and not the weights */
     double gradient_scale; /* for clipping */
     int64_t step;          /* from 1 */
 } sbp_adamw;

@@ -4,7 +4,33 @@
 
 #include "formats/safetensors.h"
 
-enum { IGNORED_LABEL = -100 };
+sbp_batch sbp_batch_new(sbp_arena *arena, const sbp_t5_batch *sizes)
+{
+    static const char *const names[] = {
+        "input_ids",         "attention_mask",         "labels",
+        "decoder_input_ids", "decoder_attention_mask", "label_count"};
+    int64_t count = sizes->samples * (2 * sizes->source_length + 3 * sizes->target_length) + 1;
+    int32_t *values = SBP_NEW(arena, int32_t, count);
+    sbp_batch batch = {.size_bytes = (size_t)count * sizeof *values};
+    for (int i = 0; i < SBP_BATCH_INPUTS; i++) {
+        sbp_shape shape = {
+            2, {sizes->samples, i < SBP_LABELS ? sizes->source_length : sizes->target_length}};
+        batch.input[i] =
+            (sbp_input){names[i], i == SBP_LABEL_COUNT ? (sbp_shape){0} : shape, values};
+        for (int64_t left = sbp_shape_elements(&batch.input[i].shape); left > 0; left--)
+            *values++ = i == SBP_MASK || i == SBP_DECODER_MASK;
+    }
+    return batch;
+}
+
+int32_t sbp_batch_count_labels(sbp_batch *batch)
+{
+    const sbp_input *labels = &batch->input[SBP_LABELS];
+    int32_t count = 0;
+    for (int64_t i = sbp_shape_elements(&labels->shape) - 1; i >= 0; i--)
+        count += labels->values[i] >= 0;
+    return *batch->input[SBP_LABEL_COUNT].values = count;
+}
 
 static sbp_status open_batch(sbp_safetensors *file, sbp_t5_batch *sizes, sbp_arena *arena,
                              const char *path, sbp_error *err)
@@ -38,35 +64,25 @@ sbp_status sbp_batch_measure(sbp_t5_batch *out, sbp_arena *arena, const char *pa
 typedef enum { TOKENS, LABELS, MASK } meaning;
 
 typedef struct {
-    sbp_arena *arena;
-    sbp_batch *batch;
     sbp_safetensors file;
     int64_t vocabulary;
 } reader;
 
-static int32_t *add_input(const reader *r, const char *name, sbp_shape shape)
+static sbp_status read_input(const sbp_input *input, const reader *r, meaning kind, sbp_error *err)
 {
-    sbp_input *input = SBP_PUSH(r->arena, r->batch->inputs);
-    *input = (sbp_input){name, shape, SBP_NEW(r->arena, int32_t, sbp_shape_elements(&shape))};
-    return input->values;
-}
-
-/* An input that the file lacks is all ones. */
-static sbp_status read_input(int32_t **out, const reader *r, const char *name, sbp_shape shape,
-                             meaning kind, sbp_error *err)
-{
+    const char *name = input->name;
+    const sbp_shape shape = input->shape;
     const sbp_stored *stored = sbp_safetensors_find(&r->file, name);
     if (stored &&
         (!sbp_shape_equal(&stored->shape, &shape) || (!stored->is_integer && kind != MASK)))
         return SBP_BAD_INPUT(err, "%s: %s must be integers of shape %s", r->file.path, name,
                              sbp_shape_text(&shape).text);
-    int32_t *values = *out = add_input(r, name, shape);
-    for (int64_t i = 0; i < sbp_shape_elements(&shape); i++) {
-        double value = stored ? sbp_stored_value(stored, i) : 1;
+    for (int64_t i = 0; stored && i < sbp_shape_elements(&shape); i++) {
+        double value = sbp_stored_value(stored, i);
         bool valid = kind == MASK ? value == 0 || value == 1
                                   : (value >= 0 && value < (double)r->vocabulary) ||
-                                        (kind == LABELS && value == IGNORED_LABEL);
-        if (stored && !valid)
+                                        (kind == LABELS && value == SBP_IGNORED_LABEL);
+        if (!valid)
             return SBP_BAD_INPUT(
                 err, "%s: %s[%" PRId64 ", %" PRId64 "] is %g; use 0 to %" PRId64 "%s", r->file.path,
                 name, i / shape.extent[1], i % shape.extent[1], value,
@@ -74,15 +90,16 @@ static sbp_status read_input(int32_t **out, const reader *r, const char *name, s
                 kind == MASK     ? ""
                 : kind == LABELS ? " (the model's vocabulary), or -100 to ignore it"
                                  : " (the model's vocabulary)");
-        values[i] = (int32_t)value;
+        input->values[i] = (int32_t)value;
     }
     return SBP_OK;
 }
 
-/* The decoder reads the labels one position late. */
-static sbp_status shift_labels(int32_t *ids, const int32_t *labels, sbp_shape shape,
-                               const sbp_t5 *model, sbp_error *err)
+sbp_status sbp_batch_shift_labels(sbp_batch *batch, const sbp_t5 *model, sbp_error *err)
 {
+    const sbp_shape shape = batch->input[SBP_LABELS].shape;
+    const int32_t *labels = batch->input[SBP_LABELS].values;
+    int32_t *ids = batch->input[SBP_DECODER_IDS].values;
     if (sbp_max(model->decoder_start_token_id, model->pad_token_id) >= model->vocab_size)
         return SBP_BAD_INPUT(
             err,
@@ -97,33 +114,22 @@ static sbp_status shift_labels(int32_t *ids, const int32_t *labels, sbp_shape sh
 sbp_status sbp_batch_read(sbp_batch *out, sbp_arena *arena, const char *path, const sbp_t5 *model,
                           sbp_error *err)
 {
-    reader r = {arena, out, .vocabulary = model->vocab_size};
+    static const meaning kinds[] = {TOKENS, MASK, LABELS, TOKENS, MASK};
+    reader r = {.vocabulary = model->vocab_size};
     sbp_t5_batch sizes;
-    *out = (sbp_batch){0};
     SBP_TRY(open_batch(&r.file, &sizes, arena, path, err));
-    sbp_shape source = {2, {sizes.samples, sizes.source_length}};
-    sbp_shape target = {2, {sizes.samples, sizes.target_length}};
-    int32_t *ids = NULL;
-    int32_t *mask = NULL;
-    int32_t *labels = NULL;
-    SBP_TRY(read_input(&ids, &r, "input_ids", source, TOKENS, err));
-    SBP_TRY(read_input(&mask, &r, "attention_mask", source, MASK, err));
-    SBP_TRY(read_input(&labels, &r, "labels", target, LABELS, err));
-    SBP_TRY(read_input(&ids, &r, "decoder_input_ids", target, TOKENS, err));
-    SBP_TRY(read_input(&mask, &r, "decoder_attention_mask", target, MASK, err));
+    *out = sbp_batch_new(arena, &sizes);
+    for (int i = 0; i < SBP_COUNT(kinds); i++)
+        SBP_TRY(read_input(&out->input[i], &r, kinds[i], err));
     if (!sbp_safetensors_find(&r.file, "decoder_input_ids"))
-        SBP_TRY(shift_labels(ids, labels, target, model, err));
-
-    int32_t *count = add_input(&r, "label_count", (sbp_shape){0});
-    for (int64_t i = 0; i < sbp_shape_elements(&target); i++) {
-        if (labels[i] >= 0 && !mask[i])
+        SBP_TRY(sbp_batch_shift_labels(out, model, err));
+    for (int64_t i = 0; i < sizes.samples * sizes.target_length; i++)
+        if (out->input[SBP_LABELS].values[i] >= 0 && !out->input[SBP_DECODER_MASK].values[i])
             return SBP_BAD_INPUT(err,
                                  "%s: labels[%" PRId64 ", %" PRId64
                                  "] counts where decoder_attention_mask is 0; make it -100",
                                  path, i / sizes.target_length, i % sizes.target_length);
-        *count += labels[i] >= 0;
-    }
-    return *count
+    return sbp_batch_count_labels(out)
                ? SBP_OK
                : SBP_BAD_INPUT(err, "%s: every label is -100, so there is no loss to take", path);
 }

@@ -1,5 +1,4 @@
-/* A fixed T5 batch in a safetensors file: input_ids and labels, and optionally attention_mask,
- * decoder_input_ids and decoder_attention_mask, with the meanings that transformers gives them. */
+/* The inputs of a T5 for a whole step, with the names and meanings that transformers gives them. */
 #ifndef SBP_FORMATS_BATCH_H
 #define SBP_FORMATS_BATCH_H
 
@@ -12,9 +11,30 @@ typedef struct {
     int32_t *values;
 } sbp_input;
 
+enum {
+    SBP_INPUT_IDS,
+    SBP_MASK,
+    SBP_LABELS,
+    SBP_DECODER_IDS,
+    SBP_DECODER_MASK,
+    SBP_LABEL_COUNT,
+    SBP_BATCH_INPUTS
+};
+enum { SBP_IGNORED_LABEL = -100 };
+
+/* The values of all inputs follow each other in memory. */
 typedef struct {
-    SBP_LIST(sbp_input) inputs;
+    sbp_input input[SBP_BATCH_INPUTS];
+    size_t size_bytes;
 } sbp_batch;
+
+sbp_batch sbp_batch_new(sbp_arena *arena, const sbp_t5_batch *sizes); /* with masks of ones */
+int32_t sbp_batch_count_labels(sbp_batch *batch);                     /* also sets label_count */
+
+/* Sets the decoder's ids: it reads the labels one position late. */
+sbp_status sbp_batch_shift_labels(sbp_batch *batch, const sbp_t5 *model, sbp_error *err);
+
+/* A fixed batch is a safetensors file with input_ids and labels, and any of the other three. */
 
 /* Sets the samples and the lengths. */
 sbp_status sbp_batch_measure(sbp_t5_batch *out, sbp_arena *arena, const char *path, sbp_error *err);

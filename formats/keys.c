@@ -15,7 +15,6 @@
 #define BANDWIDTH QUANTITY(SBP_IN_BANDWIDTH, 1e3, 1e18)
 #define FLOPS QUANTITY(SBP_IN_FLOPS, 1e6, 1e21)
 #define LATENCY QUANTITY(SBP_IN_SECONDS, 0, 1)
-#define NOT_YET_IN_TRAINING .supported = LIST(NULL), .only_training_reads = true
 
 static const sbp_key keys[] = {
     {"model.from", .type = SBP_KEY_PATH},
@@ -43,12 +42,13 @@ static const sbp_key keys[] = {
     {"model.scale_decoder_outputs", .type = SBP_KEY_BOOL},
     {"model.decoder_start_token_id", INTEGER(0, 1 << 30)},
     {"model.pad_token_id", INTEGER(0, 1 << 30)},
+    {"model.eos_token_id", INTEGER(0, 1 << 30)},
     /* Hugging Face keys that do not change the pretraining model. */
     {.name = "model.architectures"},
     {.name = "model.bos_token_id"},
     {.name = "model.classifier_dropout"},
     {.name = "model.dtype"},
-    {.name = "model.eos_token_id"},
+
     {.name = "model.is_decoder"},
     {.name = "model.is_encoder_decoder"},
     {.name = "model.n_positions"},
@@ -68,25 +68,25 @@ static const sbp_key keys[] = {
     {"train.attention", CHOICE("fused", "plain"), .supported = LIST("fused")},
     {"train.steps", INTEGER(1, 1e15)},
     {"train.seed", SEED},
-    {"train.save_every", NOT_YET_IN_TRAINING},
-    {"train.keep", NOT_YET_IN_TRAINING},
-    {"train.time_limit", NOT_YET_IN_TRAINING},
-    {"train.optimizer.type", CHOICE("adamw", "adam"), .supported = LIST("adamw"),
-     .only_training_reads = true},
+    {"train.save_every", INTEGER(0, 1e15)},
+    {"train.keep", INTEGER(1, 1e9)},
+    {"train.time_limit", QUANTITY(SBP_IN_SECONDS, 1e-3, 1e9)},
+    {"train.validate_every", INTEGER(0, 1e15)},
+    {"train.optimizer.type", CHOICE("adamw", "adam")},
     {"train.optimizer.lr", NUMBER(0, 1e30)},
     {"train.optimizer.betas", .type = SBP_KEY_BETAS},
     {"train.optimizer.eps", NUMBER(1e-30, 1)},
     {"train.optimizer.weight_decay", NUMBER(0, 1e6)},
     {"train.optimizer.clip_norm", NUMBER(0, 1e30)},
-    {"train.schedule.type", CHOICE("constant", "linear", "cosine", "inverse_sqrt"),
-     .supported = LIST("constant"), .only_training_reads = true},
-    {"train.schedule.warmup_steps", INTEGER(0, 1e15), .supported = LIST("0"),
-     .only_training_reads = true},
+    {"train.schedule.type", CHOICE("constant", "linear", "cosine", "inverse_sqrt")},
+    {"train.schedule.warmup_steps", INTEGER(0, 1e15)},
 
     {"data.batch", .type = SBP_KEY_PATH},
-    {"data.text", NOT_YET_IN_TRAINING},
-    {"data.tokens", NOT_YET_IN_TRAINING},
-    {"data.tokenizer", NOT_YET_IN_TRAINING},
+    {"data.text", .type = SBP_KEY_PATHS},
+    {"data.tokens", .type = SBP_KEY_PATHS},
+    {"data.tokenizer", .type = SBP_KEY_PATH},
+    {"data.sentinel", INTEGER(0, 1 << 30)},
+    {"data.validation", NUMBER(0, 0.9)},
 
     {"cluster.from", .type = SBP_KEY_PATH},
     {"cluster.device",

@@ -13,6 +13,7 @@ typedef enum {
     SBP_KEY_BOOL,
     SBP_KEY_CHOICE,
     SBP_KEY_PATH,
+    SBP_KEY_PATHS, /* one, or a list */
     SBP_KEY_MESH,
     SBP_KEY_BETAS,
     SBP_KEY_LEVELS,
@@ -44,7 +45,8 @@ typedef struct sbp_setting {
     const sbp_value *value;
     const char *text; /* of a choice in its own spelling; of a path resolved; of a pin its glob */
     bool is_unset;    /* null or auto */
-    int64_t integer;  /* also a bool, a choice's index, or the number of levels */
+    int64_t integer;  /* also a bool, a choice's index, or the number of levels or paths */
+    const char **paths;
     double number[2];
     sbp_mesh mesh;
     sbp_layout layout;

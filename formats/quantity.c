@@ -77,7 +77,11 @@ static double unit_value(const char *unit, sbp_dimension dimension)
                  {SBP_IN_SECONDS, "us", 1e-6},
                  {SBP_IN_SECONDS, "\xc2\xb5s", 1e-6},
                  {SBP_IN_SECONDS, "ms", 1e-3},
-                 {SBP_IN_SECONDS, "s", 1}};
+                 {SBP_IN_SECONDS, "s", 1},
+                 {SBP_IN_SECONDS, "m", 60},
+                 {SBP_IN_SECONDS, "min", 60},
+                 {SBP_IN_SECONDS, "h", 3600},
+                 {SBP_IN_SECONDS, "d", 86400}};
     /* In a bandwidth the b's case tells bits from bytes, so a careless "gb/s" is refused. */
     bool careless =
         dimension == SBP_IN_BANDWIDTH && islower((unsigned char)*unit) && strstr(unit, "b/s");
@@ -99,7 +103,7 @@ sbp_status sbp_quantity_parse(double *out, const char *text, sbp_dimension dimen
         [SBP_IN_BANDWIDTH] =
             "a bandwidth with a unit; write it as 100Gb/s (bits) or 25GB/s (bytes)",
         [SBP_IN_FLOPS] = "a rate with a unit; write it as 270TFLOP/s",
-        [SBP_IN_SECONDS] = "a time with a unit; write it as 5us or 2ms"};
+        [SBP_IN_SECONDS] = "a time with a unit; write it as 5us, 90s, 30min or 4h"};
     const char *unit = read_number(out, text);
     double scale = !unit ? 0 : !*unit && *out == 0 ? 1 : unit_value(unit, dimension);
     if (scale == 0)

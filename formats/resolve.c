@@ -43,7 +43,7 @@ static sbp_status read_batch(sbp_t5_batch *out, sbp_plan *plan, const sbp_config
         read_size(plan, config, "train.sequence_length", fixed.source_length, ASSUMED_LENGTH);
     out->target_length = read_size(plan, config, "train.target_length", fixed.target_length, 0);
     if (!out->target_length)
-        out->target_length = sbp_t5_target_length(out->source_length);
+        out->target_length = sbp_t5_spans_for(out->source_length).targets;
     if (samples % request->accumulation != 0)
         return SBP_BAD_INPUT(err,
                              "%s: %" PRId64 " samples do not make %" PRId64

@@ -44,11 +44,9 @@ static bool ask_weights(bool *has_own_head, sbp_arena *arena, const sbp_config *
 {
     const sbp_setting *from = sbp_config_get(config, "model.from");
     sbp_arena *scratch = sbp_arena_child(arena);
-    sbp_safetensors file;
+    sbp_safetensors file = {0};
     bool found =
-        from && sbp_safetensors_open(&file, scratch,
-                                     sbp_path_beside(scratch, from->text, "model.safetensors"),
-                                     NULL) == SBP_OK;
+        from && sbp_safetensors_open_model(&file, scratch, from->text, NULL) == SBP_OK && file.path;
     *has_own_head = found && sbp_safetensors_find(&file, "lm_head.weight") &&
                     sbp_safetensors_find(&file, "shared.weight");
     sbp_arena_free(scratch);

@@ -2,10 +2,12 @@
  * {dtype, shape, data_offsets}; then the data, row-major and little-endian. */
 #include "formats/safetensors.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "formats/quantity.h"
 #include "formats/value.h"
+#include "libsbp/map.h"
 #include "libsbp/number.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "stored numbers are read as they lie");
@@ -120,6 +122,48 @@ sbp_status sbp_safetensors_open(sbp_safetensors *out, sbp_arena *arena, const ch
     return SBP_OK;
 }
 
+static sbp_status add_listed(sbp_safetensors *out, sbp_arena *arena, sbp_map *opened,
+                             const sbp_member *entry, sbp_error *err)
+{
+    const char *name = entry->value->text;
+    if (!entry->key || !*name || strchr(name, '/'))
+        return SBP_BAD_INPUT(err, "%s: \"%s\" is not the name of a file beside it", out->path,
+                             name);
+    sbp_safetensors **file = (sbp_safetensors **)sbp_map_slot(opened, name, strlen(name));
+    if (!*file) {
+        *file = SBP_NEW(arena, sbp_safetensors, 1);
+        SBP_TRY(sbp_safetensors_open(*file, arena, sbp_path_beside(arena, out->path, name), err));
+    }
+    const sbp_stored *tensor = sbp_safetensors_find(*file, entry->key);
+    if (!tensor)
+        return SBP_BAD_INPUT(err, "%s has no %s, which %s says it has; download both again",
+                             (*file)->path, entry->key, out->path);
+    *SBP_PUSH(arena, out->tensors) = *tensor;
+    return SBP_OK;
+}
+
+sbp_status sbp_safetensors_open_model(sbp_safetensors *out, sbp_arena *arena,
+                                      const char *config_path, sbp_error *err)
+{
+    const char *single = sbp_path_beside(arena, config_path, "model.safetensors");
+    const char *index = sbp_print(arena, "%s.index.json", single);
+    *out = (sbp_safetensors){0};
+    if (sbp_path_exists(single))
+        return sbp_safetensors_open(out, arena, single, err);
+    if (!sbp_path_exists(index))
+        return SBP_OK;
+    const sbp_value *root = NULL;
+    sbp_map opened = {.arena = arena};
+    sbp_bytes text;
+    out->path = index;
+    SBP_TRY(sbp_file_read(&text, arena, index, err));
+    SBP_TRY(sbp_json_parse(&root, arena, text, index, err));
+    const sbp_value *entries = sbp_value_get(root, "weight_map");
+    for (int i = 0; i < entries->members.count; i++)
+        SBP_TRY(add_listed(out, arena, &opened, &entries->members.at[i], err));
+    return SBP_OK;
+}
+
 const sbp_stored *sbp_safetensors_find(const sbp_safetensors *file, const char *name)
 {
     for (int t = 0; t < file->tensors.count; t++)
@@ -142,4 +186,36 @@ void sbp_stored_read(float *out, const sbp_stored *tensor, const sbp_shard *shar
         for (int64_t i = 0; i < length; i++)
             *out++ = (float)sbp_stored_value(tensor, first + i);
     }
+}
+
+/* transformers wants the format in the metadata. Spaces pad the header, so that the data is
+ * aligned. */
+sbp_bytes sbp_safetensors_header(int64_t *size_bytes, sbp_arena *arena, sbp_slot *slots, int count)
+{
+    enum { ALIGNMENT = 64, MOST_BESIDES_NAME = 256 };
+    size_t room = MOST_BESIDES_NAME;
+    for (int i = 0; i < count; i++)
+        room += strlen(slots[i].name) + MOST_BESIDES_NAME;
+    char *header = sbp_alloc(arena, room, 1);
+    char *at = stpcpy(header + sizeof(uint64_t), "{\"__metadata__\":{\"format\":\"pt\"}");
+    int64_t used = 0;
+    for (int i = 0; i < count; i++) {
+        sbp_text extents = {0};
+        for (int d = 0; d < slots[i].shape.dims; d++)
+            sbp_text_add(&extents, "%s%" PRId64, d ? "," : "", slots[i].shape.extent[d]);
+        slots[i].offset_bytes = used;
+        used += sbp_shape_elements(&slots[i].shape) * (int64_t)sizeof(float);
+        at += snprintf(at, (size_t)(header + room - at),
+                       ",\"%s\":{\"dtype\":\"F32\",\"shape\":[%s],\"data_offsets\":[%" PRId64
+                       ",%" PRId64 "]}",
+                       slots[i].name, extents.text, slots[i].offset_bytes, used);
+    }
+    for (*at++ = '}'; (at - header) % ALIGNMENT != 0;)
+        *at++ = ' ';
+    uint64_t length = (uint64_t)(at - header) - sizeof length;
+    memcpy(header, &length, sizeof length);
+    for (int i = 0; i < count; i++)
+        slots[i].offset_bytes += at - header;
+    *size_bytes = used + (at - header);
+    return (sbp_bytes){header, (size_t)(at - header)};
 }

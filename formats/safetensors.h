@@ -1,4 +1,4 @@
-/* Reads safetensors files. They are mapped, so a rank touches only the parts that it needs. */
+/* safetensors files. They are read by mapping, so a rank touches only the parts that it needs. */
 #ifndef SBP_FORMATS_SAFETENSORS_H
 #define SBP_FORMATS_SAFETENSORS_H
 
@@ -21,9 +21,25 @@ typedef struct {
 /* Checks that every tensor lies inside the file. The result lives as long as `arena`. */
 sbp_status sbp_safetensors_open(sbp_safetensors *out, sbp_arena *arena, const char *path,
                                 sbp_error *err);
+
+/* The weights beside a config.json: model.safetensors, or all the files that its index lists.
+ * Leaves `out->path` NULL if there are none. */
+sbp_status sbp_safetensors_open_model(sbp_safetensors *out, sbp_arena *arena,
+                                      const char *config_path, sbp_error *err);
+
 const sbp_stored *sbp_safetensors_find(const sbp_safetensors *file, const char *name); /* or NULL */
 
 double sbp_stored_value(const sbp_stored *tensor, int64_t index);
 void sbp_stored_read(float *out, const sbp_stored *tensor, const sbp_shard *shard);
+
+/* An fp32 tensor in a file that is to be written. */
+typedef struct {
+    const char *name; /* that needs no escapes */
+    sbp_shape shape;
+    int64_t offset_bytes; /* in the file */
+} sbp_slot;
+
+/* What the file starts with. Sets the slots' offsets, and the file's size. */
+sbp_bytes sbp_safetensors_header(int64_t *size_bytes, sbp_arena *arena, sbp_slot *slots, int count);
 
 #endif

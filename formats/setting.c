@@ -111,6 +111,21 @@ static sbp_status check_globs(const sbp_value *value, sbp_error *err)
     return plain ? SBP_OK : SBP_BAD_INPUT(err, "give a list of globs, as in [\"*.q.weight\"]");
 }
 
+static sbp_status parse_paths(sbp_setting *s, sbp_arena *arena, const char *file, sbp_error *err)
+{
+    bool listed = s->value->kind == SBP_VALUE_LIST && s->value->members.count > 0;
+    s->integer = listed ? s->value->members.count : 1;
+    s->paths = SBP_NEW(arena, const char *, s->integer);
+    for (int i = 0; i < s->integer; i++) {
+        const sbp_value *path = listed ? s->value->members.at[i].value : s->value;
+        if (!*path->text)
+            return SBP_BAD_INPUT(err, "\"%s\" will not do; give a path, or a list of paths",
+                                 s->text);
+        s->paths[i] = sbp_path_beside(arena, file, path->text);
+    }
+    return SBP_OK;
+}
+
 sbp_status sbp_setting_parse(sbp_setting *s, sbp_arena *arena, const char *file, sbp_error *err)
 {
     const sbp_key *key = s->key;
@@ -135,6 +150,8 @@ sbp_status sbp_setting_parse(sbp_setting *s, sbp_arena *arena, const char *file,
             return SBP_BAD_INPUT(err, "\"%s\" is not a path; give one", s->text);
         s->text = sbp_path_beside(arena, file, s->text);
         return SBP_OK;
+    case SBP_KEY_PATHS:
+        return parse_paths(s, arena, file, err);
     case SBP_KEY_MESH:
         return sbp_mesh_parse(&s->mesh, s->text, err);
     case SBP_KEY_BETAS:

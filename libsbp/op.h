@@ -20,6 +20,7 @@ typedef struct {
     const double *attr;
     uint64_t random_key;
     void *scratch;
+    bool is_evaluating; /* kernels drop nothing out */
 } sbp_call;
 
 /* Which of a device's rates an op's arithmetic runs at. */

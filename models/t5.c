@@ -24,15 +24,15 @@ sbp_t5 sbp_t5_defaults(bool multilingual)
 
 /* Span corruption hides 15% of the raw tokens in spans of 3 on average. Each span leaves a sentinel
  * on both sides, and both sides get an end token. Takes the longest raw text whose inputs fit. */
-int64_t sbp_t5_target_length(int64_t source_length)
+sbp_t5_spans sbp_t5_spans_for(int64_t source_length)
 {
-    int64_t targets = 1;
+    sbp_t5_spans found = {.targets = 1};
     for (int64_t raw = source_length - 1;; raw++) {
         int64_t hidden = llrint((double)raw * 0.15);
         int64_t spans = llrint((double)hidden / 3);
         if (raw - hidden + spans + 1 > source_length)
-            return targets;
-        targets = hidden + spans + 1;
+            return found;
+        found = (sbp_t5_spans){raw, hidden, spans, hidden + spans + 1};
     }
 }
 

@@ -22,8 +22,13 @@ typedef struct {
 /* The defaults of T5Config, or with `multilingual` those of MT5Config. */
 sbp_t5 sbp_t5_defaults(bool multilingual);
 
-/* The number of targets that span corruption leaves beside this many inputs. */
-int64_t sbp_t5_target_length(int64_t source_length);
+/* Span corruption: `hidden` of `raw` tokens go, in `spans` runs, and leave `targets` to predict. */
+typedef struct {
+    int64_t raw, hidden, spans, targets;
+} sbp_t5_spans;
+
+/* For inputs of this many tokens. */
+sbp_t5_spans sbp_t5_spans_for(int64_t source_length);
 
 /* The graph's inputs, all int32, are input_ids and attention_mask (samples, source);
  * decoder_input_ids, decoder_attention_mask and labels (samples, target); and the scalar

@@ -34,7 +34,7 @@ static tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int6
             (const int32_t *)operand[SBP_ATTENTION_Q_SEGMENTS].data + b * local[1] + q,
         .key_segments = (const int32_t *)operand[SBP_ATTENTION_K_SEGMENTS].data + b * keys,
         .causal = call->attr[SBP_ATTENTION_CAUSAL] != 0,
-        .dropout = {call->random_key, call->attr[SBP_ATTENTION_DROPOUT]},
+        .dropout = {call->random_key, call->is_evaluating ? 0 : call->attr[SBP_ATTENTION_DROPOUT]},
         .first_index =
             (((start[0] + b) * whole[2] + start[2] + h) * whole[1] + start[1] + q) * keys,
         .log_sum = offset_by(operand[call->inputs + 1].data, (b * local[2] + h) * local[1] + q),

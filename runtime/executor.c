@@ -89,10 +89,10 @@ static sbp_status prepare_pass(task *out, const sbp_executor *e, const sbp_instr
         sbp_group_index(mesh, sbp_layout_axes(layout, SBP_PARTIAL), e->comm->rank) == 0;
     if (instruction->action != SBP_DO_LOAD)
         return SBP_OK;
-    for (int i = 0; i < batch->inputs.count; i++)
-        if (strcmp(batch->inputs.at[i].name, name) == 0 &&
-            sbp_shape_equal(&batch->inputs.at[i].shape, &out->view.whole.shape))
-            out->input = &batch->inputs.at[i];
+    for (int i = 0; i < SBP_BATCH_INPUTS && batch; i++)
+        if (strcmp(batch->input[i].name, name) == 0 &&
+            sbp_shape_equal(&batch->input[i].shape, &out->view.whole.shape))
+            out->input = &batch->input[i];
     return out->input ? SBP_OK
                       : SBP_BAD_INPUT(err, "the batch has no %s of shape %s", name,
                                       sbp_shape_text(&out->view.whole.shape).text);
@@ -120,7 +120,7 @@ sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *c
     void *memory = NULL;
     SBP_TRY(sbp_comm_alloc(&memory, comm, arena, schedule->peak_bytes, err));
     comm->device->zero(comm->device, memory, (size_t)schedule->peak_bytes);
-    *out = (sbp_executor){comm, plan, memory,
+    *out = (sbp_executor){comm, plan, memory, schedule->peak_bytes,
                           .tasks = SBP_NEW(arena, task, schedule->instructions.count)};
     sbp_map begun = {.arena = sbp_arena_child(arena)};
     int64_t largest_input = 0;
@@ -149,6 +149,7 @@ sbp_status sbp_executor_connect(sbp_executor *executor, sbp_error *err)
 static void run_kernel(const sbp_executor *e, const task *t, const sbp_op *op, int64_t micro_batch)
 {
     sbp_call call = *t->call;
+    call.is_evaluating = e->is_evaluating;
     call.random_key = sbp_random_key(e->seed, (uint64_t)e->optimizer.step, op->name);
     for (int o = 0; o < op->rule->operands; o++)
         move_to(&call.operand[o], e, op->tensor[o], micro_batch);

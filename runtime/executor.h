@@ -11,11 +11,13 @@ typedef struct {
     sbp_comm *comm;
     const sbp_plan *plan;
     char *memory;
+    int64_t allocated_bytes;
     struct sbp_task *tasks; /* one for each instruction */
     int32_t *staging;       /* host memory for an input's shard */
 
     /* The caller keeps these current. */
     uint64_t seed;
+    bool is_evaluating;  /* nothing is dropped out */
     sbp_adamw optimizer; /* its step also keys the random numbers */
 } sbp_executor;
 

@@ -66,7 +66,7 @@ static void drop(const sbp_device *dev, const sbp_call *call, float *out, const 
 {
     const sbp_view *x = &call->operand[0];
     dev->dropout(dev, out, in, &x->shard, &x->whole,
-                 (sbp_dropout){call->random_key, call->attr[0]});
+                 (sbp_dropout){call->random_key, call->is_evaluating ? 0 : call->attr[0]});
 }
 
 static void dropout(const sbp_device *dev, const sbp_call *call)

@@ -1,145 +1,24 @@
-/* Rank 0 plans, or reads the plan file, and broadcasts it as that file's text. Setting up goes in
- * stages that are each local, and the ranks agree on how a stage went before the next collective.
- */
+/* A step, and what happens between steps. */
 #include "runtime/trainer.h"
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 
-#include "formats/plan_file.h"
-#include "runtime/weights.h"
+#include "runtime/checkpoint/checkpoint.h"
 
-typedef struct {
-    sbp_arena *arena, *scratch;
-    sbp_comm *comm;
-    const sbp_config *config;
-    const char *plan_path;
-    sbp_host host;
-    sbp_bytes text; /* of the plan file */
-    sbp_trainer *trainer;
-} setup;
+enum { MOST_HELD_OUT_SAMPLES = 256 }; /* rounded up to whole batches */
 
-/* The memory that rank 0 sees stands for all machines. */
-static sbp_status survey(setup *s, sbp_error *err)
+double sbp_lr_at(const sbp_lr_schedule *schedule, int64_t step)
 {
-    const sbp_comm *comm = s->comm;
-    int64_t used = 0;
-    if (comm->device != &sbp_cpu)
-        return SBP_BAD_INPUT(err, "this version trains on CPUs only; use the MPI transport");
-    s->host = (sbp_host){comm->nodes, .ranks_per_node = comm->ranks / comm->nodes};
-    sbp_comm_capacity(comm, &s->host.memory_bytes, &used);
-    sbp_cpu_share_cores(comm->neighbours);
-    return sbp_comm_broadcast(s->comm, &s->host, sizeof s->host, err);
-}
-
-static sbp_status search(setup *s, sbp_error *err)
-{
-    sbp_plan *plan = NULL;
-    SBP_TRY(sbp_plan_find(&plan, sbp_arena_child(s->scratch),
-                          &(sbp_plan_input){s->config, .host = &s->host}, err));
-    char *text = NULL;
-    FILE *memory = open_memstream(&text, &s->text.size);
-    if (!memory)
-        return SBP_OUT_OF_MEMORY(err);
-    sbp_plan_write_json(memory, plan);
-    bool failed = ferror(memory);
-    failed |= fclose(memory) != 0;
-    sbp_arena_defer(s->scratch, free, text);
-    sbp_arena_free(plan->arena);
-    s->text.data = text;
-    return failed || !text ? SBP_OUT_OF_MEMORY(err) : SBP_OK;
-}
-
-static sbp_status find_plan(setup *s, sbp_error *err)
-{
-    s->scratch = sbp_arena_child(s->arena);
-    SBP_TRY(sbp_config_check_supported(s->config, true, err));
-    if (!sbp_config_get(s->config, "data.batch"))
-        return SBP_BAD_INPUT(err,
-                             "%s: there is nothing to train on; set data.batch to a safetensors "
-                             "file with input_ids and labels",
-                             s->config->name);
-    if (s->comm->rank != 0)
-        return SBP_OK;
-    return s->plan_path ? sbp_file_read(&s->text, s->scratch, s->plan_path, err) : search(s, err);
-}
-
-static sbp_status make_room(setup *s, sbp_error *err)
-{
-    (void)err;
-    if (s->comm->rank != 0)
-        s->text.data = sbp_alloc(s->scratch, s->text.size, 1);
-    return SBP_OK;
-}
-
-static void read_settings(sbp_trainer *trainer, const sbp_config *config)
-{
-    const sbp_setting *betas = sbp_config_get(config, "train.optimizer.betas");
-    trainer->steps = sbp_config_integer(config, "train.steps", 10);
-    trainer->clip_norm = sbp_config_number(config, "train.optimizer.clip_norm", 1);
-    trainer->executor.seed = (uint64_t)sbp_config_integer(config, "train.seed", 0);
-    trainer->executor.optimizer = (sbp_adamw){
-        .lr = sbp_config_number(config, "train.optimizer.lr", 1e-3),
-        .beta = {betas ? betas->number[0] : 0.9, betas ? betas->number[1] : 0.999},
-        .eps = sbp_config_number(config, "train.optimizer.eps", 1e-8),
-        .weight_decay = sbp_config_number(config, "train.optimizer.weight_decay", 0.01)};
-}
-
-static sbp_status load(setup *s, sbp_error *err)
-{
-    sbp_trainer *trainer = s->trainer = SBP_NEW(s->arena, sbp_trainer, 1);
-    const sbp_setting *batch = sbp_config_get(s->config, "data.batch");
-    sbp_t5 model;
-    const char *doubt = NULL; /* the plan has it among its warnings */
-    trainer->arena = s->arena;
-    sbp_plan_input input = {s->config, .host = &s->host,
-                            .plan_file = s->plan_path ? s->plan_path : "rank 0's plan",
-                            .is_own_plan = !s->plan_path};
-    SBP_TRY(sbp_plan_read(&trainer->plan, s->arena, input, s->text, err));
-    SBP_TRY(sbp_resolve_t5(&model, &doubt, s->scratch, s->config, err));
-    SBP_TRY(sbp_error_at(batch->where,
-                         sbp_batch_read(&trainer->batch, s->arena, batch->text, &model, err), err));
-    SBP_TRY(sbp_executor_prepare(&trainer->executor, s->arena, s->comm, trainer->plan,
-                                 &trainer->batch, err));
-    read_settings(trainer, s->config);
-    return sbp_weights_load(&trainer->executor, trainer->plan, s->config, s->scratch, err);
-}
-
-static sbp_status run_stage(setup *s, sbp_status (*stage)(setup *, sbp_error *), sbp_error *err)
-{
-    sbp_status status;
-    SBP_GUARD(status, s->arena, err, stage(s, err));
-    return sbp_comm_agree(s->comm, status, err);
-}
-
-static sbp_status set_up(setup *s, sbp_error *err)
-{
-    SBP_TRY(survey(s, err));
-    SBP_TRY(run_stage(s, find_plan, err));
-    SBP_TRY(sbp_comm_broadcast(s->comm, &s->text.size, sizeof s->text.size, err));
-    SBP_TRY(run_stage(s, make_room, err));
-    SBP_TRY(sbp_comm_broadcast(s->comm, (void *)s->text.data, s->text.size, err));
-    SBP_TRY(run_stage(s, load, err));
-    sbp_arena_free(s->scratch);
-    return sbp_executor_connect(&s->trainer->executor, err);
-}
-
-sbp_status sbp_trainer_create(sbp_trainer **out, sbp_comm *comm, const sbp_config *config,
-                              const char *plan_path, sbp_error *err)
-{
-    setup s = {sbp_arena_create(), .comm = comm, .config = config, .plan_path = plan_path};
-    sbp_status status = set_up(&s, err);
-    *out = status == SBP_OK ? s.trainer : NULL;
-    if (status != SBP_OK)
-        sbp_arena_free(s.arena);
-    return status;
-}
-
-void sbp_trainer_free(sbp_trainer *trainer)
-{
-    if (trainer)
-        sbp_arena_free(trainer->arena);
+    double warmup = (double)schedule->warmup_steps;
+    if ((double)step <= warmup)
+        return schedule->peak * (double)step / warmup;
+    double done = ((double)step - 1 - warmup) / ((double)schedule->steps - warmup);
+    return schedule->peak * (schedule->type == SBP_LR_LINEAR   ? 1 - done
+                             : schedule->type == SBP_LR_COSINE ? (1 + cos(M_PI * done)) / 2
+                             : schedule->type == SBP_LR_INVERSE_SQRT
+                                 ? sqrt(fmax(warmup, 1) / (double)step)
+                                 : 1);
 }
 
 const sbp_plan *sbp_trainer_plan(const sbp_trainer *trainer)
@@ -147,27 +26,56 @@ const sbp_plan *sbp_trainer_plan(const sbp_trainer *trainer)
     return trainer->plan;
 }
 
+int64_t sbp_trainer_steps_done(const sbp_trainer *trainer)
+{
+    return trainer->steps_done;
+}
+
 int64_t sbp_trainer_steps_left(const sbp_trainer *trainer)
 {
-    return sbp_max(0, trainer->steps - trainer->steps_done);
+    return sbp_max(0, trainer->last_step - trainer->steps_done);
+}
+
+/* Rank 0 reads, and all get the batch. */
+static sbp_status next_batch(sbp_trainer *trainer, sbp_part part, sbp_error *err)
+{
+    sbp_comm *comm = trainer->executor.comm;
+    sbp_feed *feed = &trainer->feed;
+    sbp_status status;
+    if (feed->is_fixed)
+        return SBP_OK;
+    SBP_GUARD(status, trainer->arena, err,
+              comm->rank == 0 ? sbp_feed_next(feed, part, err) : SBP_OK);
+    SBP_TRY(sbp_comm_agree(comm, status, err));
+    return sbp_comm_broadcast(comm, feed->batch.input[0].values, feed->batch.size_bytes, err);
+}
+
+static void read_totals(float totals[2], const sbp_executor *e)
+{
+    e->comm->device->download(e->comm->device, totals,
+                              sbp_executor_buffer(e, e->plan->schedule.totals), 2 * sizeof(float));
 }
 
 sbp_status sbp_trainer_differentiate(sbp_metrics *out, sbp_trainer *trainer, sbp_error *err)
 {
     sbp_executor *executor = &trainer->executor;
-    const sbp_device *dev = executor->comm->device;
     executor->optimizer.step = trainer->steps_done + 1;
-    for (int64_t m = 0; m < trainer->plan->request.accumulation; m++)
-        SBP_TRY(sbp_executor_run(executor, SBP_PHASE_MICRO_BATCH, m, err));
+    executor->optimizer.lr = sbp_lr_at(&trainer->lr, executor->optimizer.step);
+    SBP_TRY(next_batch(trainer, SBP_TRAINING, err));
+    for (int64_t m = 0; m < trainer->plan->request.accumulation; m++) {
+        SBP_TRY(sbp_executor_run(executor, SBP_PHASE_FORWARD, m, err));
+        SBP_TRY(sbp_executor_run(executor, SBP_PHASE_BACKWARD, m, err));
+    }
     SBP_TRY(sbp_executor_run(executor, SBP_PHASE_REDUCE, 0, err));
     float totals[2];
-    dev->download(dev, totals, sbp_executor_buffer(executor, trainer->plan->schedule.totals),
-                  sizeof totals);
+    read_totals(totals, executor);
     *out = (sbp_metrics){.step = executor->optimizer.step,
                          .loss = totals[0],
                          .grad_norm = sqrt((double)totals[1]),
                          .lr = executor->optimizer.lr,
-                         .peak_bytes = trainer->plan->schedule.peak_bytes};
+                         .peak_bytes = executor->allocated_bytes,
+                         .samples = trainer->feed.sizes.samples,
+                         .validation_loss = NAN};
     if (!isfinite(out->loss) || !isfinite(out->grad_norm))
         return SBP_FAIL(err, SBP_ERR_DIVERGED,
                         "step %" PRId64 ": the loss is %g and the gradient norm %g; %s", out->step,
@@ -185,11 +93,94 @@ sbp_status sbp_trainer_update(const sbp_metrics *metrics, sbp_trainer *trainer, 
     return sbp_executor_run(&trainer->executor, SBP_PHASE_UPDATE, 0, err);
 }
 
+/* The loss of the current batch, without dropout. */
+static sbp_status evaluate(double *loss, sbp_trainer *trainer, sbp_error *err)
+{
+    sbp_executor *e = &trainer->executor;
+    sbp_status status = SBP_OK;
+    float totals[2];
+    e->is_evaluating = true;
+    for (int64_t m = 0; m < trainer->plan->request.accumulation && status == SBP_OK; m++)
+        status = sbp_executor_run(e, SBP_PHASE_FORWARD, m, err);
+    e->is_evaluating = false;
+    SBP_TRY(status);
+    read_totals(totals, e);
+    *loss = totals[0];
+    return sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, loss, 1, MPI_DOUBLE, MPI_SUM, e->comm->world),
+                         "summing the loss", err);
+}
+
+/* Always the same samples, with the same spans hidden. */
+static sbp_status validate(double *mean, sbp_trainer *trainer, sbp_error *err)
+{
+    sbp_feed *feed = &trainer->feed;
+    double sum = 0;
+    double labels = 0;
+    feed->stream[SBP_HELD_OUT].at = (sbp_position){0};
+    for (int64_t samples = 0; samples < MOST_HELD_OUT_SAMPLES; samples += feed->sizes.samples) {
+        double loss = 0;
+        SBP_TRY(next_batch(trainer, SBP_HELD_OUT, err));
+        int32_t count = *feed->batch.input[SBP_LABEL_COUNT].values;
+        if (count == 0)
+            break;
+        SBP_TRY(evaluate(&loss, trainer, err));
+        sum += loss * count;
+        labels += count;
+    }
+    *mean = sum / labels;
+    return SBP_OK;
+}
+
+/* An update can ruin the weights, and that shows only in the next loss. They must not replace good
+ * ones, so that loss is taken first. */
+static sbp_status save(sbp_trainer *trainer, sbp_error *err)
+{
+    double loss = 0;
+    SBP_TRY(evaluate(&loss, trainer, err));
+    if (!isfinite(loss))
+        return SBP_FAIL(err, SBP_ERR_DIVERGED,
+                        "after step %" PRId64
+                        " the loss is %g, so nothing was saved; lower train.optimizer.lr",
+                        trainer->steps_done, loss);
+    return sbp_checkpoint_save(trainer, err);
+}
+
+static bool is_due(const sbp_trainer *trainer, int64_t every)
+{
+    return trainer->steps_done >= trainer->last_step || (every && trainer->steps_done % every == 0);
+}
+
+/* It stops if there is no time for one more step and a pause. Until a pause has been timed, it
+ * counts as two steps. */
+static sbp_status decide_to_stop(bool *stops, sbp_trainer *t, sbp_error *err)
+{
+    double needed_s = t->longest_step_s + fmax(t->longest_pause_s, 2 * t->longest_step_s);
+    int wish = (t->stop && *t->stop) ||
+               (t->time_limit_s > 0 && MPI_Wtime() - t->started_s + needed_s > t->time_limit_s);
+    SBP_TRY(sbp_mpi_check(
+        MPI_Allreduce(MPI_IN_PLACE, &wish, 1, MPI_INT, MPI_MAX, t->executor.comm->world),
+        "deciding whether to stop", err));
+    *stops = wish && t->steps_done < t->last_step;
+    t->last_step = *stops ? t->steps_done : t->last_step;
+    return SBP_OK;
+}
+
 sbp_status sbp_trainer_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *err)
 {
     double start = MPI_Wtime();
+    bool hurries = false;
+    if (sbp_trainer_steps_left(trainer) == 0)
+        return SBP_BAD_INPUT(err, "the run has ended, after step %" PRId64, trainer->steps_done);
     SBP_TRY(sbp_trainer_differentiate(out, trainer, err));
     SBP_TRY(sbp_trainer_update(out, trainer, err));
     out->seconds = MPI_Wtime() - start;
+    trainer->longest_step_s = fmax(trainer->longest_step_s, out->seconds);
+    SBP_TRY(decide_to_stop(&hurries, trainer, err));
+    out->saved = trainer->save_folder && is_due(trainer, trainer->save_every);
+    if (out->saved)
+        SBP_TRY(save(trainer, err));
+    if (trainer->feed.has_held_out && !hurries && is_due(trainer, trainer->validate_every))
+        SBP_TRY(validate(&out->validation_loss, trainer, err));
+    trainer->longest_pause_s = fmax(trainer->longest_pause_s, MPI_Wtime() - start - out->seconds);
     return SBP_OK;
 }

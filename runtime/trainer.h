@@ -1,16 +1,34 @@
-/* Training: a plan, its executor, and the optimizer's settings. */
+/* Training: a plan, its executor, its data, and the run's settings. */
 #ifndef SBP_RUNTIME_TRAINER_H
 #define SBP_RUNTIME_TRAINER_H
 
+#include "runtime/data/feed.h"
 #include "runtime/executor.h"
+
+typedef enum { SBP_LR_CONSTANT, SBP_LR_LINEAR, SBP_LR_COSINE, SBP_LR_INVERSE_SQRT } sbp_lr_type;
+
+typedef struct {
+    sbp_lr_type type;
+    double peak;
+    int64_t warmup_steps, steps;
+} sbp_lr_schedule;
+
+double sbp_lr_at(const sbp_lr_schedule *schedule, int64_t step); /* from 1 */
 
 struct sbp_trainer {
     sbp_arena *arena;
     sbp_plan *plan;
-    sbp_batch batch;
+    sbp_feed feed;
     sbp_executor executor;
-    int64_t steps, steps_done;
-    double clip_norm; /* 0: none */
+    sbp_lr_schedule lr;
+    int64_t steps_done, last_step;     /* of this run, which may stop before the schedule ends */
+    const volatile sig_atomic_t *stop; /* may be NULL */
+    const char *save_folder;           /* NULL: nothing is saved */
+    int64_t keep;
+    /* For these, 0 is none. */
+    int64_t save_every, validate_every;
+    double clip_norm, time_limit_s;
+    double started_s, longest_step_s, longest_pause_s; /* a pause validates and saves */
 };
 
 /* The two halves of a step. Between them, the gradients lie in the layouts of the optimizer's

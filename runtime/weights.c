@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "formats/resolve.h"
-#include "formats/safetensors.h"
+
 #include "libsbp/random.h"
 
 /* A file holds a tied tensor under any one of its names. */
@@ -15,21 +15,17 @@ static const char *const embedding_names[] = {"shared.weight", "encoder.embed_to
 static sbp_status open_weights(sbp_safetensors *file, const sbp_config *config, sbp_arena *arena,
                                sbp_error *err)
 {
-    static const char *const unreadable[] = {"model.safetensors.index.json", "pytorch_model.bin",
-                                             "pytorch_model.bin.index.json", "tf_model.h5",
-                                             "flax_model.msgpack"};
+    static const char *const unreadable[] = {"pytorch_model.bin", "pytorch_model.bin.index.json",
+                                             "tf_model.h5", "flax_model.msgpack"};
     const sbp_setting *from = sbp_config_get(config, "model.from");
     if (!from)
         return SBP_OK;
-    const char *path = sbp_path_beside(arena, from->text, "model.safetensors");
-    if (sbp_path_exists(path))
-        return sbp_safetensors_open(file, arena, path, err);
-    for (int i = 0; i < SBP_COUNT(unreadable); i++)
+    SBP_TRY(sbp_safetensors_open_model(file, arena, from->text, err));
+    for (int i = 0; i < SBP_COUNT(unreadable) && !file->path; i++)
         if (sbp_path_exists(sbp_path_beside(arena, from->text, unreadable[i])))
             return SBP_BAD_INPUT(
                 err,
-                "%s: this version cannot read %s; save the weights as one model.safetensors, "
-                "with save_pretrained(folder, max_shard_size=\"1000GB\")",
+                "%s: cannot read %s; save the weights as safetensors, with save_pretrained(folder)",
                 from->where, sbp_path_beside(arena, from->text, unreadable[i]));
     return SBP_OK;
 }
@@ -106,8 +102,8 @@ static void draw(float *out, const sbp_tensor *tensor, const sbp_shard *shard, u
     }
 }
 
-static void fill(const sbp_executor *e, int t, sbp_station station, int buffer,
-                 const sbp_stored *stored, sbp_arena *arena)
+void sbp_weights_fill(const sbp_executor *e, int t, sbp_station station, int buffer, int nth,
+                      const sbp_stored *stored, sbp_arena *arena)
 {
     const sbp_request *request = &e->plan->request;
     const sbp_tensor *tensor = &request->graph->tensors.at[t];
@@ -120,15 +116,32 @@ static void fill(const sbp_executor *e, int t, sbp_station station, int buffer,
         sbp_stored_read(values, stored, &shard);
     else
         draw(values, tensor, &shard, e->seed);
-    e->comm->device->upload(e->comm->device, sbp_executor_buffer(e, buffer), values,
-                            (size_t)count * sizeof *values);
+    e->comm->device->upload(e->comm->device, (float *)sbp_executor_buffer(e, buffer) + nth * count,
+                            values, (size_t)count * sizeof *values);
     sbp_arena_free(scratch);
+}
+
+sbp_status sbp_weights_read(sbp_executor *executor, const sbp_safetensors *file, sbp_arena *scratch,
+                            sbp_error *err)
+{
+    const sbp_graph *graph = executor->plan->request.graph;
+    for (int t = 0; t < graph->tensors.count; t++) {
+        const sbp_parameter_buffers *own = &executor->plan->schedule.parameter[t];
+        const sbp_stored *stored = NULL;
+        if (own->stored < 0)
+            continue;
+        if (file->path)
+            SBP_TRY(find_stored(&stored, file, graph, &graph->tensors.at[t], err));
+        sbp_weights_fill(executor, t, SBP_AT_SOURCE, own->stored, 0, stored, scratch);
+        if (own->master >= 0 && own->master != own->stored)
+            sbp_weights_fill(executor, t, SBP_AT_STATE, own->master, 0, stored, scratch);
+    }
+    return SBP_OK;
 }
 
 sbp_status sbp_weights_load(sbp_executor *executor, sbp_plan *plan, const sbp_config *config,
                             sbp_arena *scratch, sbp_error *err)
 {
-    const sbp_graph *graph = plan->request.graph;
     const sbp_setting *from = sbp_config_get(config, "model.from");
     sbp_safetensors file = {0};
     SBP_TRY(open_weights(&file, config, scratch, err));
@@ -138,17 +151,7 @@ sbp_status sbp_weights_load(sbp_executor *executor, sbp_plan *plan, const sbp_co
             sbp_print(scratch,
                       "there is no model.safetensors beside %s, so the weights start at random",
                       from->text));
-    for (int t = 0; t < graph->tensors.count; t++) {
-        const sbp_parameter_buffers *own = &plan->schedule.parameter[t];
-        const sbp_stored *stored = NULL;
-        if (own->stored < 0)
-            continue;
-        if (file.path)
-            SBP_TRY(find_stored(&stored, &file, graph, &graph->tensors.at[t], err));
-        fill(executor, t, SBP_AT_SOURCE, own->stored, stored, scratch);
-        if (own->master >= 0 && own->master != own->stored)
-            fill(executor, t, SBP_AT_STATE, own->master, stored, scratch);
-    }
+    SBP_TRY(sbp_weights_read(executor, &file, scratch, err));
     warn_of_unread(plan, &file);
     return SBP_OK;
 }

@@ -11,12 +11,12 @@ files() {
     git ls-files -z --cached --others --exclude-standard -- "$@"
 }
 
-files '*.c' '*.h' | xargs -0 clang-format --dry-run --Werror
+files '*.c' '*.cc' '*.h' | xargs -0 clang-format --dry-run --Werror
 files '*.sh' .ci/run | xargs -0 shellcheck
 .venv/bin/ruff format --check --quiet .
 .venv/bin/ruff check --quiet .
 .venv/bin/mypy
-tidied=('*.c')
+tidied=('*.c' '*.cc')
 if [ ! -e build/bin/libsbp_gpu.so ]; then
     echo "clang-tidy skips the GPU code, since CUDA and NCCL were not found."
     tidied+=(':!device/cuda' ':!comm/nccl' ':!tests/fake_gpu')

@@ -4,8 +4,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(gcc libc6-dev make cmake pkg-config libyaml-dev libjansson-dev
-    libopenmpi-dev openmpi-bin libopenblas-dev "$@")
+packages=(gcc g++ libc6-dev make cmake pkg-config libyaml-dev libjansson-dev
+    libopenmpi-dev openmpi-bin libopenblas-dev libsentencepiece-dev "$@")
 
 install_missing() {
     local missing=() as_root=() package

@@ -75,12 +75,13 @@ void sbp_cpu_add_squares(SBP_CPU, float *total, const float *x, int64_t n)
     *total = (float)(*total + sum);
 }
 
-/* As torch.optim.AdamW does it. */
+/* As torch.optim.AdamW and Adam do it. */
 void sbp_cpu_adamw(SBP_CPU, float *weights, float *moments, const float *gradient, int64_t n,
                    const sbp_adamw *settings)
 {
     const double *beta = settings->beta;
-    float keep = (float)(1 - settings->lr * settings->weight_decay);
+    float decay = settings->decays_gradient ? (float)settings->weight_decay : 0;
+    float keep = settings->decays_gradient ? 1 : (float)(1 - settings->lr * settings->weight_decay);
     float rate = (float)(settings->lr / (1 - pow(beta[0], (double)settings->step)));
     float unbias = (float)(1 / sqrt(1 - pow(beta[1], (double)settings->step)));
     float fresh[2] = {(float)(1 - beta[0]), (float)(1 - beta[1])};
@@ -90,7 +91,7 @@ void sbp_cpu_adamw(SBP_CPU, float *weights, float *moments, const float *gradien
     float *second = moments + n;
 #pragma omp simd
     for (int64_t i = 0; i < n; i++) {
-        float g = gradient[i] * scale;
+        float g = gradient[i] * scale + decay * weights[i];
         first[i] += fresh[0] * (g - first[i]);
         second[i] += fresh[1] * (g * g - second[i]);
         weights[i] = weights[i] * keep - rate * first[i] / (sqrtf(second[i]) * unbias + eps);

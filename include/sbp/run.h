@@ -5,6 +5,7 @@
 #define SBP_RUN_H
 
 #include <mpi.h>
+#include <signal.h>
 
 #include "sbp/plan.h"
 
@@ -66,21 +67,41 @@ typedef struct {
     double loss;
     double grad_norm; /* before clipping */
     double lr;
-    double seconds;
+    double seconds;     /* without saving and validating */
     int64_t peak_bytes; /* the device memory that this rank allocated */
+    int64_t samples;
+    double validation_loss; /* NaN unless it was taken after this step */
+    int saved;              /* a checkpoint was written after this step */
 } sbp_metrics;
 
-/* Loads the config's model and batch. Runs the plan file at `plan_path`; with NULL, plans first. */
+typedef struct {
+    unsigned version;        /* new fields go last, and zero means the default */
+    const char *plan_path;   /* a plan file to run, in place of planning */
+    const char *save_folder; /* for checkpoints, on a filesystem that all ranks share */
+    const char
+        *resume_folder; /* if it is `save_folder` and has no checkpoint, the run starts anew */
+    int64_t stop_after; /* a step before train.steps at which to end */
+    const volatile sig_atomic_t *stop; /* once it is not 0 on any rank, the next step is the last */
+} sbp_trainer_options;
+// clang-format off
+#define SBP_TRAINER_OPTIONS_INIT {.version = 1}
+// clang-format on
+
+/* Plans, and loads the config's model and data. `options` may be NULL. Of the arguments it keeps
+ * only `comm` and `stop`. It limits OpenMP to this rank's share of the cores, and OpenBLAS to one
+ * thread. */
 SBP_API sbp_status sbp_trainer_create(sbp_trainer **out, sbp_comm *comm, const sbp_config *config,
-                                      const char *plan_path, sbp_error *err);
+                                      const sbp_trainer_options *options, sbp_error *err);
 SBP_API void sbp_trainer_free(sbp_trainer *trainer); /* accepts NULL */
 
-/* These two are local. The plan is borrowed. */
+/* These three are local. The plan is borrowed. */
 SBP_API const sbp_plan *sbp_trainer_plan(const sbp_trainer *trainer);
+SBP_API int64_t sbp_trainer_steps_done(const sbp_trainer *trainer);
 SBP_API int64_t sbp_trainer_steps_left(const sbp_trainer *trainer);
 
-/* One optimizer step. A loss or gradient norm that is not finite gives SBP_ERR_DIVERGED on every
- * rank, and leaves the weights as they were. */
+/* One optimizer step, and then the checkpoint and the validation that are due, as both are after
+ * the last step. A loss or gradient norm that is not finite gives SBP_ERR_DIVERGED on every rank,
+ * and is never saved. */
 SBP_API sbp_status sbp_trainer_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *err);
 
 #endif

@@ -293,6 +293,7 @@ static void lower_micro_batch(lowering *l)
     int loss = l->graph->loss;
     for (int o = 0; o < l->graph->ops.count; o++)
         lower_forward(l, o);
+    l->out.phase_start[SBP_PHASE_BACKWARD] = l->out.instructions.count;
     if (loss < 0)
         return;
     value seed = l->at[loss].gradient =

@@ -7,8 +7,9 @@
 #include "planner/space.h"
 
 typedef enum {
-    SBP_PHASE_MICRO_BATCH, /* forward and backward; runs once for each micro-batch */
-    SBP_PHASE_REDUCE,      /* gradients reach the optimizer's state, and their norm is taken */
+    SBP_PHASE_FORWARD, /* these two run once for each micro-batch */
+    SBP_PHASE_BACKWARD,
+    SBP_PHASE_REDUCE, /* gradients reach the optimizer's state, and their norm is taken */
     SBP_PHASE_UPDATE,
     SBP_PHASES
 } sbp_phase;

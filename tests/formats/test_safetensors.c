@@ -77,10 +77,10 @@ static void a_batch_is_completed_and_checked(void **state)
     (void)state;
     sbp_batch batch;
     assert_ok(read_batch(&batch, (int8_t[]){1, 2, 3, -100, 5, 6}));
-    assert_string_equal(batch.inputs.at[3].name, "decoder_input_ids");
-    assert_memory_equal(batch.inputs.at[3].values, ((int32_t[]){7, 3, 8, 5}), 16);
-    assert_memory_equal(batch.inputs.at[1].values, ((int32_t[]){1, 1}), 8);
-    assert_int_equal(batch.inputs.at[5].values[0], 3);
+    assert_string_equal(batch.input[3].name, "decoder_input_ids");
+    assert_memory_equal(batch.input[3].values, ((int32_t[]){7, 3, 8, 5}), 16);
+    assert_memory_equal(batch.input[1].values, ((int32_t[]){1, 1}), 8);
+    assert_int_equal(batch.input[5].values[0], 3);
     assert_refused(read_batch(&batch, (int8_t[]){1, 10, 3, 4, 5, 6}), SBP_ERR_INPUT,
                    "input_ids[0, 1] is 10; use 0 to 9");
     assert_refused(read_batch(&batch, (int8_t[]){1, 2, 3, -1, 5, 6}), SBP_ERR_INPUT,

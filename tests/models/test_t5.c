@@ -52,9 +52,10 @@ static void parameters_have_the_names_and_shapes_that_transformers_saves(void **
 static void span_corruption_gives_114_targets_for_512_inputs(void **state)
 {
     (void)state;
-    assert_int_equal(sbp_t5_target_length(512), 114);
-    assert_int_equal(sbp_t5_target_length(1024), 229);
-    assert_int_equal(sbp_t5_target_length(1), 1);
+    assert_int_equal(sbp_t5_spans_for(512).raw, 568);
+    assert_int_equal(sbp_t5_spans_for(512).targets, 114);
+    assert_int_equal(sbp_t5_spans_for(1024).targets, 229);
+    assert_int_equal(sbp_t5_spans_for(1).targets, 1);
 }
 
 int main(void)

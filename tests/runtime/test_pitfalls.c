@@ -70,12 +70,11 @@ static void check(sample *s, int result, const char *pins, outcome expected)
                       "cluster.device=cpu; parallel={mesh: 2, strategy: %s, seed: %d, pins: {%s}}",
                       seed ? "random" : "auto", seed, pins),
             s->graph));
-        assert_ok(
-            sbp_executor_prepare(&executor, arena, world.comm, plan, &(sbp_batch){0}, &test_error));
+        assert_ok(sbp_executor_prepare(&executor, arena, world.comm, plan, NULL, &test_error));
         assert_ok(sbp_executor_connect(&executor, &test_error));
         load_values(&executor, s);
-        assert_ok(sbp_executor_run(&executor, SBP_PHASE_MICRO_BATCH, 0, &test_error));
-        assert_ok(sbp_executor_run(&executor, SBP_PHASE_REDUCE, 0, &test_error));
+        for (sbp_phase phase = 0; phase <= SBP_PHASE_REDUCE; phase++)
+            assert_ok(sbp_executor_run(&executor, phase, 0, &test_error));
         const float *totals = sbp_executor_buffer(&executor, plan->schedule.totals);
         assert_true(fabs(totals[0] - expected.loss) < 1e-5);
         assert_true(fabs(sqrt((double)totals[1]) - expected.grad_norm) < 1e-3);

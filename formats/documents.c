@@ -1,0 +1,132 @@
+#include "formats/documents.h"
+
+#include <jansson.h>
+#include <string.h>
+
+enum { NEARBY_BYTES = 4096 };
+
+static bool has_records(const char *path)
+{
+    return sbp_path_ends_with(path, ".jsonl") || sbp_path_ends_with(path, ".ndjson") ||
+           sbp_path_ends_with(path, ".json");
+}
+
+static bool starts_with(sbp_bytes file, const char *magic)
+{
+    return file.size >= strlen(magic) && memcmp(file.data, magic, strlen(magic)) == 0;
+}
+
+sbp_status sbp_documents_check(sbp_bytes file, const char *path, sbp_error *err)
+{
+    static const char *const kinds[][2] = {
+        {"\x1f\x8b", "compressed; unpack it"},
+        {"\x28\xb5\x2f\xfd", "compressed; unpack it"},
+        {"PK\x03\x04", "an archive; unpack it"},
+        {"PAR1", "Parquet; export it as JSON Lines"},
+        {"\x93NUMPY", "an array; give it as data.tokens"},
+        {"version https://git-lfs", "a Git LFS pointer; run git lfs pull"}};
+    for (int k = 0; k < SBP_COUNT(kinds); k++)
+        if (starts_with(file, kinds[k][0]))
+            return SBP_BAD_INPUT(err, "%s is %s", path, kinds[k][1]);
+    if (starts_with(file, "\xff\xfe") || starts_with(file, "\xfe\xff") ||
+        memchr(file.data, 0, file.size < 64 ? file.size : 64))
+        return SBP_BAD_INPUT(err, "%s is UTF-16 or binary; save it as UTF-8", path);
+    return SBP_OK;
+}
+
+static size_t boundary(sbp_bytes file, size_t at, bool records)
+{
+    if (at == 0 || at >= file.size)
+        return at ? file.size : starts_with(file, "\xef\xbb\xbf") ? 3 : 0;
+    size_t reach = file.size - at;
+    bool bounded = !records && reach > NEARBY_BYTES;
+    const char *found = memchr(file.data + at, '\n', bounded ? NEARBY_BYTES : reach);
+    if (!found && !records)
+        found = memchr(file.data + at, ' ', bounded ? NEARBY_BYTES : reach);
+    if (found || records)
+        return found ? (size_t)(found + 1 - file.data) : file.size;
+    while (at < file.size && (file.data[at] & 0xc0) == 0x80)
+        at++;
+    return at;
+}
+
+/* Only errors need it, so it is counted late. */
+static long line_of(sbp_bytes file, const char *place)
+{
+    long line = 1;
+    for (const char *at = file.data; (at = memchr(at, '\n', (size_t)(place - at))); at++)
+        line++;
+    return line;
+}
+
+static bool is_utf8(const char *text, size_t size)
+{
+    json_t *checked = json_stringn(text, size);
+    json_decref(checked);
+    return checked != NULL;
+}
+
+static void release(void *json)
+{
+    json_decref(json);
+}
+
+static sbp_status read_record(sbp_documents *out, sbp_arena *arena, sbp_bytes line, sbp_error *err)
+{
+    sbp_arena *holder = sbp_arena_child(arena);
+    json_error_t problem;
+    json_t *record =
+        json_loadb(line.data, line.size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &problem);
+    if (!record)
+        return SBP_BAD_INPUT(
+            err, "not valid JSON: %s; JSON Lines has one whole record on each line", problem.text);
+    sbp_arena_defer(holder, release, record);
+    const json_t *text = json_object_get(record, "text");
+    if (!json_is_string(text))
+        return SBP_BAD_INPUT(
+            err, "this record has no \"text\" that is a string; write each as {\"text\": \"...\"}");
+    size_t size = json_string_length(text);
+    *SBP_PUSH(arena, *out) = (sbp_bytes){sbp_copy(arena, json_string_value(text), size), size};
+    sbp_arena_free(holder);
+    return SBP_OK;
+}
+
+/* Lines end in "\n" whatever system wrote them. */
+static sbp_status add_line(char *text, size_t *size, sbp_bytes line, bool ended, sbp_error *err)
+{
+    if (!is_utf8(line.data, line.size))
+        return SBP_BAD_INPUT(
+            err, "this line is not UTF-8; convert the file, as with iconv -f cp1252 -t utf-8");
+    memcpy(text + *size, line.data, line.size);
+    *size += line.size;
+    if (ended)
+        text[(*size)++] = '\n';
+    return SBP_OK;
+}
+
+sbp_status sbp_documents_read(sbp_documents *out, sbp_arena *arena, sbp_bytes file,
+                              const char *path, size_t start, size_t stop, sbp_error *err)
+{
+    bool records = has_records(path);
+    const char *at = file.data + boundary(file, start, records);
+    const char *end = file.data + boundary(file, stop, records);
+    char *text = sbp_alloc(arena, records || end < at ? 0 : (size_t)(end - at), 1);
+    size_t size = 0;
+    *out = (sbp_documents){0};
+    while (at < end) {
+        const char *newline = memchr(at, '\n', (size_t)(end - at));
+        sbp_bytes line = {at, (size_t)((newline ? newline : end) - at)};
+        line.size -= line.size && at[line.size - 1] == '\r';
+        while (records && line.size && (at[line.size - 1] == ' ' || at[line.size - 1] == '\t'))
+            line.size--;
+        sbp_status status = !records    ? add_line(text, &size, line, newline != NULL, err)
+                            : line.size ? read_record(out, arena, line, err)
+                                        : SBP_OK;
+        if (status != SBP_OK)
+            return sbp_error_at(sbp_print(arena, "%s:%ld", path, line_of(file, at)), status, err);
+        at = newline ? newline + 1 : end;
+    }
+    if (size)
+        *SBP_PUSH(arena, *out) = (sbp_bytes){text, size};
+    return SBP_OK;
+}

@@ -1,0 +1,19 @@
+/* The text of a corpus: plain UTF-8, or JSON Lines with a "text" in each record. A file is read in
+ * parts, which need no scan of what comes before them. */
+#ifndef SBP_FORMATS_DOCUMENTS_H
+#define SBP_FORMATS_DOCUMENTS_H
+
+#include "formats/file.h"
+
+typedef SBP_LIST(sbp_bytes) sbp_documents;
+
+/* Refuses a file whose first bytes show that it is not text. */
+sbp_status sbp_documents_check(sbp_bytes file, const char *path, sbp_error *err);
+
+/* The documents between two byte offsets. Each offset moves on to the end of a line, or in plain
+ * text without one nearby to the end of a word, so parts that meet lose and share nothing. Plain
+ * text gives one document. */
+sbp_status sbp_documents_read(sbp_documents *out, sbp_arena *arena, sbp_bytes file,
+                              const char *path, size_t start, size_t stop, sbp_error *err);
+
+#endif

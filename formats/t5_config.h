@@ -1,0 +1,16 @@
+/* A T5 as a Hugging Face config.json. */
+#ifndef SBP_FORMATS_T5_CONFIG_H
+#define SBP_FORMATS_T5_CONFIG_H
+
+#include "formats/file.h"
+#include "models/t5.h"
+
+/* The text lives in `arena`. */
+sbp_status sbp_t5_config_text(sbp_bytes *out, sbp_arena *arena, const sbp_t5 *model,
+                              bool multilingual, int64_t end_id, sbp_error *err);
+
+/* "d_ff is 48 there and 64 here, ..."; "" if they are the same model. Dropout and the scale of
+ * fresh weights are no part of that. */
+sbp_text sbp_t5_differences(const sbp_t5 *there, const sbp_t5 *here);
+
+#endif

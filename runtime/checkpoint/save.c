@@ -1,0 +1,223 @@
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "formats/safetensors.h"
+#include "formats/t5_config.h"
+#include "runtime/checkpoint/checkpoint.h"
+#include "runtime/checkpoint/folder.h"
+
+enum { CHUNK = 1 << 20 }; /* floats that pass through the host at a time */
+
+/* One of the two files of tensors. */
+typedef struct {
+    const char *path;
+    sbp_bytes header;
+    int64_t size_bytes;
+    SBP_LIST(sbp_slot) slots;
+    SBP_LIST(int) tensors; /* of each slot */
+} layout;
+
+typedef struct {
+    const sbp_trainer *trainer;
+    sbp_arena *arena;
+    const char *partial;
+    layout file[2]; /* the weights, and the moments */
+    float *chunk;
+} saving;
+
+static bool write_at(int fd, const void *data, size_t size, int64_t offset)
+{
+    for (size_t done = 0; done < size;) {
+        ssize_t written =
+            pwrite(fd, (const char *)data + done, size - done, offset + (int64_t)done);
+        if (written < 0 && errno != EINTR)
+            return false;
+        done += written < 0 ? 0 : (size_t)written;
+    }
+    return true;
+}
+
+static sbp_status finish(int fd, bool written, const char *path, sbp_error *err)
+{
+    sbp_status status = written && fsync(fd) == 0 ? SBP_OK : sbp_folder_failure(path, err);
+    return fd >= 0 && close(fd) != 0 && status == SBP_OK ? sbp_folder_failure(path, err) : status;
+}
+
+static sbp_status create(const saving *s, sbp_checkpoint_file file, sbp_bytes start,
+                         int64_t size_bytes, sbp_error *err)
+{
+    const char *path = sbp_folder_file(s->arena, s->partial, file);
+    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    return finish(fd,
+                  fd >= 0 && write_at(fd, start.data, start.size, 0) &&
+                      ftruncate(fd, sbp_max(size_bytes, (int64_t)start.size)) == 0,
+                  path, err);
+}
+
+static sbp_status create_text(const saving *s, sbp_checkpoint_file file, const char *text,
+                              sbp_error *err)
+{
+    return create(s, file, (sbp_bytes){text, strlen(text)}, 0, err);
+}
+
+static void lay_out(saving *s)
+{
+    const sbp_plan *plan = s->trainer->plan;
+    for (int t = 0; t < plan->request.graph->tensors.count; t++) {
+        const sbp_tensor *tensor = &plan->request.graph->tensors.at[t];
+        for (int part = 0; part < 3 && plan->schedule.parameter[t].master >= 0; part++) {
+            layout *file = &s->file[part > 0];
+            *SBP_PUSH(s->arena, file->slots) =
+                (sbp_slot){part ? sbp_moment_name(s->arena, tensor->name, part - 1) : tensor->name,
+                           .shape = tensor->shape};
+            *SBP_PUSH(s->arena, file->tensors) = t;
+        }
+    }
+    for (int f = 0; f < 2; f++) {
+        layout *file = &s->file[f];
+        file->path = sbp_folder_file(s->arena, s->partial, f ? SBP_FILE_MOMENTS : SBP_FILE_WEIGHTS);
+        file->header =
+            sbp_safetensors_header(&file->size_bytes, s->arena, file->slots.at, file->slots.count);
+    }
+}
+
+static sbp_status write_tokenizer(const saving *s, sbp_error *err)
+{
+    const sbp_tokenizer *tokenizer = &s->trainer->feed.tokenizer;
+    if (tokenizer->pieces)
+        SBP_TRY(create(s, SBP_FILE_PIECES, tokenizer->file, 0, err));
+    if (!tokenizer->pieces && !tokenizer->is_bytes)
+        return SBP_OK;
+    return create_text(s, SBP_FILE_TOKENIZER,
+                       sbp_print(s->arena, "{\"tokenizer_class\": \"%s\", \"extra_ids\": %d}\n",
+                                 tokenizer->is_bytes ? "ByT5Tokenizer" : "T5Tokenizer",
+                                 tokenizer->extra_ids),
+                       err);
+}
+
+/* Rank 0 makes every file, and leaves room for the tensors. */
+static sbp_status begin(saving *s, sbp_error *err)
+{
+    const sbp_trainer *t = s->trainer;
+    const sbp_position *at = &t->feed.stream[SBP_TRAINING].at;
+    s->partial = sbp_folder_partial(s->arena, t->save_folder, t->steps_done);
+    s->chunk = SBP_NEW(s->arena, float, CHUNK);
+    lay_out(s);
+    if (t->executor.comm->rank != 0)
+        return SBP_OK;
+    sbp_bytes config;
+    SBP_TRY(sbp_t5_config_text(&config, s->arena, &t->feed.model,
+                               strcmp(t->plan->model, "mt5") == 0, t->feed.tokenizer.end_id, err));
+    SBP_TRY(sbp_folder_begin(s->arena, t->save_folder, t->steps_done, err));
+    SBP_TRY(create(s, SBP_FILE_CONFIG, config, 0, err));
+    SBP_TRY(write_tokenizer(s, err));
+    SBP_TRY(create(s, SBP_FILE_WEIGHTS, s->file[0].header, s->file[0].size_bytes, err));
+    SBP_TRY(create(s, SBP_FILE_MOMENTS, s->file[1].header, s->file[1].size_bytes, err));
+    return create_text(s, SBP_FILE_STATE,
+                       sbp_print(s->arena,
+                                 "{\"format\": \"%s\", \"version\": %d, \"step\": %" PRId64
+                                 ", \"data\": {\"digest\": %" PRId64 ", \"epoch\": %" PRId64
+                                 ", \"group\": %" PRId64 ", \"window\": %" PRId64 "}}\n",
+                                 SBP_CHECKPOINT_FORMAT, SBP_CHECKPOINT_VERSION, t->steps_done,
+                                 sbp_feed_digest(&t->feed), at->epoch, at->group, at->window),
+                       err);
+}
+
+/* A shard lies in the file as runs of equal length. */
+static bool write_shard(const saving *s, int fd, const sbp_slot *slot, const sbp_shard *shard,
+                        const float *values)
+{
+    const sbp_device *dev = s->trainer->executor.comm->device;
+    sbp_flat_copy flat = sbp_copy_flatten(
+        &(sbp_region_copy){shard, &(sbp_shard){.shape = slot->shape}, shard, sizeof *values});
+    int64_t count = sbp_shape_elements(&shard->shape);
+    int64_t run = sbp_shard_row_length(&flat.region);
+    for (int64_t first = 0; first < count; first += CHUNK) {
+        int64_t stop = sbp_min(first + CHUNK, count);
+        dev->download(dev, s->chunk, values + first, (size_t)(stop - first) * sizeof *values);
+        for (int64_t at = first, length = 0; at < stop; at += length) {
+            int64_t place = sbp_shard_row_offset(&flat.region, &flat.to, at / run) + at % run;
+            length = sbp_min(run - at % run, stop - at);
+            if (!write_at(fd, s->chunk + (at - first), (size_t)length * sizeof *values,
+                          slot->offset_bytes + place * (int64_t)sizeof *values))
+                return false;
+        }
+    }
+    return true;
+}
+
+/* A shard's replicas take turns by tensor, so that all ranks have work. */
+static sbp_status write_tensors(saving *s, sbp_error *err)
+{
+    const sbp_executor *e = &s->trainer->executor;
+    const sbp_mesh *mesh = &e->plan->request.mesh;
+    for (int f = 0; f < 2; f++) {
+        const layout *file = &s->file[f];
+        int fd = open(file->path, O_WRONLY | O_CLOEXEC);
+        if (fd < 0 && errno == ENOENT)
+            return SBP_FAIL(err, SBP_ERR_IO,
+                            "%s is not there; save on a filesystem that all ranks share",
+                            file->path);
+        bool written = fd >= 0;
+        for (int i = 0; i < file->slots.count && written; i++) {
+            int t = file->tensors.at[i];
+            const sbp_parameter_buffers *own = &e->plan->schedule.parameter[t];
+            const sbp_layout *state = &e->plan->found.layouts.tensor[t][SBP_AT_STATE];
+            unsigned replicated = sbp_layout_axes(state, SBP_BROADCAST);
+            sbp_shard shard = sbp_shard_of(&file->slots.at[i].shape, mesh, state, e->comm->rank);
+            const float *values = sbp_executor_buffer(e, f ? own->moments : own->master);
+            if (sbp_group_index(mesh, replicated, e->comm->rank) ==
+                i % sbp_group_size(mesh, replicated))
+                written = write_shard(s, fd, &file->slots.at[i], &shard,
+                                      values + (f && i % 2 ? sbp_shape_elements(&shard.shape) : 0));
+        }
+        SBP_TRY(finish(fd, written, file->path, err));
+    }
+    return SBP_OK;
+}
+
+static sbp_status commit(saving *s, sbp_error *err)
+{
+    const sbp_trainer *t = s->trainer;
+    return t->executor.comm->rank == 0
+               ? sbp_folder_commit(s->arena, t->save_folder, t->steps_done, t->keep, err)
+               : SBP_OK;
+}
+
+static sbp_status discard(saving *s, sbp_error *err)
+{
+    sbp_folder_discard(s->arena, s->partial);
+    const char *last = sbp_folder_find(s->arena, s->trainer->save_folder);
+    sbp_error cause = *err;
+    if (last)
+        sbp_error_set(err, cause.status, "%s; %s is whole, and a run can resume from it",
+                      cause.message, last);
+    return cause.status;
+}
+
+static sbp_status run_stage(saving *s, sbp_status (*stage)(saving *, sbp_error *), sbp_error *err)
+{
+    sbp_status status;
+    SBP_GUARD(status, s->arena, err, stage(s, err));
+    return status;
+}
+
+sbp_status sbp_checkpoint_save(const sbp_trainer *trainer, sbp_error *err)
+{
+    static sbp_status (*const stages[])(saving *, sbp_error *) = {begin, write_tensors, commit};
+    sbp_comm *comm = trainer->executor.comm;
+    saving s = {trainer, .arena = sbp_arena_create()};
+    sbp_error cause = {0};
+    sbp_status status = SBP_OK;
+    for (int i = 0; i < SBP_COUNT(stages) && status == SBP_OK; i++)
+        status = sbp_comm_agree(comm, run_stage(&s, stages[i], &cause), &cause);
+    if (status != SBP_OK && comm->rank == 0 && s.partial)
+        run_stage(&s, discard, &cause);
+    sbp_arena_free(s.arena);
+    return status == SBP_OK ? SBP_OK
+                            : SBP_FAIL(err, status, "step %" PRId64 " was not saved: %s",
+                                       trainer->steps_done, cause.message);
+}

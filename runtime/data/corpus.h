@@ -1,0 +1,27 @@
+/* The files of data.text or data.tokens, as numbered blocks of ids. A block is read and tokenized
+ * only when it is asked for, so a corpus of any size opens at once and in little memory. */
+#ifndef SBP_RUNTIME_DATA_CORPUS_H
+#define SBP_RUNTIME_DATA_CORPUS_H
+
+#include "runtime/data/tokenizer.h"
+
+/* The end of each file is held out. */
+typedef enum { SBP_TRAINING, SBP_HELD_OUT, SBP_PARTS } sbp_part;
+
+typedef struct {
+    const sbp_tokenizer *tokenizer;
+    int64_t vocabulary;
+    bool is_text;
+    SBP_LIST(struct sbp_corpus_file) files;
+    int64_t blocks[SBP_PARTS];
+    int64_t length[SBP_PARTS]; /* in bytes of text, or in ids */
+} sbp_corpus;
+
+sbp_status sbp_corpus_open(sbp_corpus *out, sbp_arena *arena, const sbp_config *config,
+                           const sbp_tokenizer *tokenizer, int64_t vocabulary, sbp_error *err);
+
+/* Appends a block's ids. Each document ends with the end id. */
+sbp_status sbp_corpus_read(sbp_ids *ids, sbp_arena *arena, const sbp_corpus *corpus, sbp_part part,
+                           int64_t block, sbp_error *err);
+
+#endif

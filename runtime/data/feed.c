@@ -1,0 +1,132 @@
+#include "runtime/data/feed.h"
+
+#include <inttypes.h>
+
+#include "libsbp/random.h"
+
+sbp_status sbp_feed_check(const sbp_config *config, sbp_error *err)
+{
+    static const char *const sources[] = {"data.text", "data.tokens", "data.batch"};
+    const char *first = NULL;
+    for (int i = 0; i < SBP_COUNT(sources); i++) {
+        const sbp_setting *given = sbp_config_get(config, sources[i]);
+        if (given && first)
+            return SBP_BAD_INPUT(err, "%s: %s and %s are both set; remove one, as with --set %s=~",
+                                 given->where, first, sources[i], sources[i]);
+        first = given ? sources[i] : first;
+    }
+    return first ? SBP_OK
+                 : SBP_BAD_INPUT(
+                       err,
+                       "%s: there is nothing to train on; set data.text, data.tokens or data.batch",
+                       config->name);
+}
+
+static sbp_status open_corpus(sbp_feed *feed, sbp_arena *arena, const sbp_config *config,
+                              sbp_error *err)
+{
+    const sbp_t5_spans *spans = &feed->spans;
+    int64_t vocabulary = feed->model.vocab_size;
+    if (spans->spans == 0)
+        return SBP_BAD_INPUT(
+            err, "%s: %" PRId64 " tokens are too few to hide a span in; use 11 or more",
+            sbp_config_where(config, "train.sequence_length"), feed->sizes.source_length);
+    if (feed->sizes.target_length < spans->targets)
+        return SBP_BAD_INPUT(err,
+                             "%s: span corruption gives %" PRId64
+                             " targets; set train.target_length to that or more, or remove it",
+                             sbp_config_where(config, "train.target_length"), spans->targets);
+    SBP_TRY(sbp_tokenizer_open(&feed->tokenizer, arena, config, vocabulary, spans->spans, err));
+    SBP_TRY(sbp_corpus_open(&feed->corpus, arena, config, &feed->tokenizer, vocabulary, err));
+    for (sbp_part part = 0; part < SBP_PARTS; part++) {
+        uint64_t seed =
+            part == SBP_TRAINING ? (uint64_t)sbp_config_integer(config, "train.seed", 0) : 0;
+        feed->stream[part] = (sbp_stream){arena, &feed->corpus, part, spans->raw, .seed = seed};
+    }
+    sbp_window window; /* so that too small a share is found now, and not after hours */
+    return feed->has_held_out ? sbp_stream_next(&window, &feed->stream[SBP_HELD_OUT], err) : SBP_OK;
+}
+
+sbp_status sbp_feed_open(sbp_feed *out, sbp_arena *arena, const sbp_config *config,
+                         const sbp_t5 *model, sbp_t5_batch sizes, bool reads, sbp_error *err)
+{
+    const sbp_setting *fixed = sbp_config_get(config, "data.batch");
+    *out = (sbp_feed){.is_fixed = fixed != NULL,
+                      .has_held_out = sbp_config_number(config, "data.validation", 0) > 0,
+                      .model = *model,
+                      .sizes = sizes,
+                      .spans = sbp_t5_spans_for(sizes.source_length)};
+
+    if (fixed && out->has_held_out)
+        return SBP_BAD_INPUT(err, "%s: data.batch has nothing to hold out; remove data.validation",
+                             sbp_config_where(config, "data.validation"));
+    if (fixed && reads)
+        SBP_TRY(sbp_tokenizer_open(&out->tokenizer, arena, config, model->vocab_size, 0, err));
+    if (fixed)
+        return sbp_error_at(fixed->where,
+                            sbp_batch_read(&out->batch, arena, fixed->text, model, err), err);
+    out->batch = sbp_batch_new(arena, &sizes);
+    return reads ? open_corpus(out, arena, config, err) : SBP_OK;
+}
+
+/* The length of the next of `parts` runs that share `total` ids, with every split as likely: each
+ * gap between two ids is a cut with the chance that is left for it. */
+static int64_t draw_run(uint64_t key, uint64_t *draws, int64_t total, int64_t parts)
+{
+    int64_t length = 1;
+    while (length < total &&
+           (int64_t)(sbp_random(key, (*draws)++) % (uint64_t)(total - length)) >= parts - 1)
+        length++;
+    return length;
+}
+
+/* Kept and hidden runs alternate. The input has a sentinel in place of each hidden run, and the
+ * target has each sentinel followed by its run. */
+static void corrupt(int32_t *input, int32_t *target, const sbp_feed *feed, sbp_window window)
+{
+    const sbp_tokenizer *tokenizer = &feed->tokenizer;
+    int64_t left[2] = {feed->spans.raw - feed->spans.hidden, feed->spans.hidden};
+    uint64_t draws = 0;
+    for (int64_t span = 0; span < feed->spans.spans; span++) {
+        int32_t sentinel = (int32_t)(tokenizer->first_sentinel + span * tokenizer->sentinel_step);
+        *target++ = sentinel;
+        for (int hidden = 0; hidden < 2; hidden++) {
+            int64_t length = draw_run(window.key, &draws, left[hidden], feed->spans.spans - span);
+            for (left[hidden] -= length; length > 0; length--)
+                *(hidden ? target++ : input++) = *window.ids++;
+        }
+        *input++ = sentinel;
+    }
+    *input = *target = (int32_t)tokenizer->end_id;
+}
+
+sbp_status sbp_feed_next(sbp_feed *feed, sbp_part part, sbp_error *err)
+{
+    if (feed->is_fixed)
+        return SBP_OK;
+    const sbp_t5_batch *sizes = &feed->sizes;
+    int32_t *inputs = feed->batch.input[SBP_INPUT_IDS].values;
+    int32_t *labels = feed->batch.input[SBP_LABELS].values;
+    for (int64_t i = 0; i < sizes->samples * sizes->target_length; i++)
+        labels[i] = SBP_IGNORED_LABEL;
+    for (int64_t i = 0; i < sizes->samples; i++) {
+        sbp_window window;
+        SBP_TRY(sbp_stream_next(&window, &feed->stream[part], err));
+        if (part == SBP_HELD_OUT && window.epoch > 0)
+            break;
+        corrupt(inputs + i * sizes->source_length, labels + i * sizes->target_length, feed, window);
+    }
+    sbp_batch_count_labels(&feed->batch);
+    return sbp_batch_shift_labels(&feed->batch, &feed->model, err);
+}
+
+int64_t sbp_feed_digest(const sbp_feed *feed)
+{
+    const sbp_stream *stream = &feed->stream[SBP_TRAINING];
+    const int64_t facts[] = {feed->corpus.length[SBP_TRAINING], feed->corpus.blocks[SBP_TRAINING],
+                             stream->length, (int64_t)feed->tokenizer.file.size};
+    uint64_t digest = stream->seed;
+    for (int i = 0; i < SBP_COUNT(facts); i++)
+        digest = sbp_random(digest, (uint64_t)facts[i]);
+    return (int64_t)(digest >> 12); /* which JSON holds exactly */
+}
