@@ -1,7 +1,7 @@
 #include "comm/comm.h"
 
 #include <limits.h>
-
+#include <stdlib.h>
 #include <unistd.h>
 
 /* One reduction finds the lowest rank that failed, and the least and the greatest digest. */
@@ -81,6 +81,19 @@ static sbp_status survey(sbp_comm *comm, int *local_rank, MPI_Comm ranks, sbp_er
     return SBP_OK;
 }
 
+/* The launcher's number counts all ranks of the machine, also those of other communicators. */
+static int number_on_machine(int within_communicator)
+{
+    static const char *const names[] = {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
+                                        "SLURM_LOCALID"};
+    for (int i = 0; i < SBP_COUNT(names); i++) {
+        const char *given = getenv(names[i]);
+        if (given)
+            return (int)strtol(given, NULL, 10);
+    }
+    return within_communicator;
+}
+
 static sbp_status open_gpu(const sbp_gpu_module **module, sbp_comm *comm,
                            const sbp_comm_options *options, int local_rank, sbp_error *err)
 {
@@ -100,7 +113,8 @@ static sbp_status join(sbp_comm *comm, MPI_Comm ranks, const sbp_comm_options *o
     SBP_TRY(survey(comm, &local_rank, ranks, err));
     if (!options || options->transport == SBP_TRANSPORT_MPI)
         return SBP_OK;
-    SBP_TRY(agree(comm->world, open_gpu(&module, comm, options, local_rank, err), err));
+    SBP_TRY(agree(comm->world, open_gpu(&module, comm, options, number_on_machine(local_rank), err),
+                  err));
     return module ? module->join(comm->transport, comm->world, err) : SBP_ERR_COMM;
 }
 
@@ -150,28 +164,31 @@ static void free_group(void *resource)
         MPI_Comm_free(&group->mpi);
 }
 
-/* The key is the same on every rank, so all find a group, or all make it. */
+/* The key is each rank's place, so it is the same on every rank, and however the groups were named.
+ */
 static sbp_status find_group(sbp_group **out, sbp_comm *comm, const sbp_placement *placement,
                              unsigned axes)
 {
     const sbp_mesh *mesh = &placement->mesh;
-    int length = SBP_MAX_AXES + (placement->ranks ? sbp_mesh_devices(mesh) : 0);
     sbp_arena *scratch = sbp_arena_child(comm->arena);
-    int *key = SBP_NEW(scratch, int, length);
-    for (int a = 0; a < mesh->axes; a++)
-        key[a] = sbp_has(axes, a) ? mesh->size[a] : -mesh->size[a];
-    for (int i = SBP_MAX_AXES; i < length; i++)
-        key[i] = sbp_placement_rank(placement, i - SBP_MAX_AXES);
-    void **known = sbp_map_slot(&comm->groups, key, (size_t)length * sizeof *key);
+    const int *index = sbp_placement_indices(scratch, placement, comm->ranks);
+    struct {
+        int color, index;
+    } *place = sbp_alloc(scratch, (size_t)comm->ranks, sizeof *place);
+    sbp_group found = {sbp_group_size(mesh, axes), .is_world = true, .mpi = MPI_COMM_NULL};
+    for (int r = 0; r < comm->ranks; r++) {
+        place[r].color =
+            index[r] < 0 ? 0
+                         : sbp_placement_rank(placement, sbp_group_member(mesh, axes, index[r], 0));
+        place[r].index = index[r] < 0 ? -1 : sbp_group_index(mesh, axes, index[r]);
+        found.is_world &= place[r].index == r;
+    }
+    found.color = place[comm->rank].color;
+    found.index = place[comm->rank].index;
+    void **known = sbp_map_slot(&comm->groups, place, (size_t)comm->ranks * sizeof *place);
     sbp_arena_free(scratch);
     if (!*known) {
-        int index = sbp_placement_index(placement, comm->rank);
-        sbp_group *group = SBP_NEW(comm->arena, sbp_group, 1);
-        *group = (sbp_group){sbp_group_size(mesh, axes), -1, .mpi = MPI_COMM_NULL};
-        if (index >= 0) {
-            group->index = sbp_group_index(mesh, axes, index);
-            group->color = sbp_group_member(mesh, axes, index, 0);
-        }
+        sbp_group *group = sbp_copy(comm->arena, &found, sizeof found);
         sbp_arena_defer(comm->arena, free_group, group);
         *known = group;
     }

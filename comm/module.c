@@ -29,8 +29,9 @@ sbp_status sbp_gpu_module_load(const sbp_gpu_module **out, sbp_error *err)
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return SBP_BAD_INPUT(err,
-                             "NCCL is not available: %s; install the CUDA Toolkit and NCCL and "
-                             "build again, or use the MPI transport",
+                             "NCCL is not available: %s; put " MODULE_FILE
+                             " beside the program or set SBP_GPU_MODULE to it (it is built where "
+                             "CUDA and NCCL are found), or use the MPI transport",
                              dlerror());
     *out = dlsym(library, SBP_GPU_MODULE_SYMBOL);
     if (!*out || (*out)->version != SBP_GPU_MODULE_VERSION)

@@ -41,12 +41,15 @@ static sbp_status prepare(sbp_reshard **out, sbp_arena *arena, sbp_comm *comm,
     sbp_shard target = own_shard(comm, route, 1);
     r->from_bytes = (size_t)(sbp_shape_elements(&r->shard.shape) * r->element_bytes);
     r->to_bytes = (size_t)(sbp_shape_elements(&target.shape) * r->element_bytes);
-    for (int s = 0; s < r->steps; s++)
+    sbp_route_buffers buffers = {0};
+    for (int s = 0; s < r->steps; s++) {
         SBP_TRY(sbp_transfer_prepare(&r->transfer[s], arena, comm, route, s, err));
-    sbp_route_buffers buffers = sbp_route_buffers_of(route);
-    if (sbp_placement_index(&route->placement[0], comm->rank) < 0 &&
-        sbp_placement_index(&route->placement[1], comm->rank) < 0)
-        buffers = (sbp_route_buffers){0};
+        buffers.scratch_bytes =
+            sbp_max(buffers.scratch_bytes, sbp_transfer_scratch_bytes(r->transfer[s]));
+        if (s + 1 < r->steps)
+            buffers.between_bytes[s % 2] =
+                sbp_max(buffers.between_bytes[s % 2], sbp_transfer_result_bytes(r->transfer[s]));
+    }
     for (int i = 0; i < 2; i++)
         SBP_TRY(sbp_comm_alloc(&r->between[i], comm, arena, buffers.between_bytes[i], err));
     return sbp_comm_alloc(&r->scratch, comm, arena, buffers.scratch_bytes, err);
@@ -105,9 +108,9 @@ static sbp_status check_buffer(const sbp_reshard *r, const char *name, const voi
                                size_t size_bytes, sbp_error *err)
 {
     const sbp_device *device = r->comm->device;
-    if (size_bytes && (!memory || (device->reaches && !device->reaches(memory))))
+    if (size_bytes && (!memory || (device->reaches && !device->reaches(device, memory))))
         return SBP_BAD_INPUT(err, "`%s` is %s, and rank %d holds %s there", name,
-                             memory ? "not the GPU's memory" : "NULL", r->comm->rank,
+                             memory ? "not this rank's GPU's memory" : "NULL", r->comm->rank,
                              sbp_bytes_text((int64_t)size_bytes).text);
     return SBP_OK;
 }

@@ -8,6 +8,7 @@ typedef struct {
     sbp_shard *piece; /* by peer */
     bool *repeated;   /* an earlier peer gets the same piece */
     bool staged;      /* the pieces pass through scratch memory */
+    int64_t staged_elements;
 } flow;
 
 struct sbp_transfer {
@@ -60,6 +61,7 @@ static sbp_pieces lay_out(flow *f, int size, bool in_place, sbp_arena *arena)
         used += f->repeated[i] ? 0 : pieces.count[i];
         *earlier = &pieces.offset[i];
     }
+    f->staged_elements = f->staged ? used : 0;
     sbp_arena_free(seen.arena);
     return pieces;
 }
@@ -156,6 +158,16 @@ sbp_status sbp_transfer_prepare(sbp_transfer **out, sbp_arena *arena, sbp_comm *
     return SBP_OK;
 }
 
+int64_t sbp_transfer_result_bytes(const sbp_transfer *t)
+{
+    return sbp_shape_elements(&t->in.shard.shape) * t->element_bytes;
+}
+
+int64_t sbp_transfer_scratch_bytes(const sbp_transfer *t)
+{
+    return (t->out.staged_elements + t->in.staged_elements) * t->element_bytes;
+}
+
 sbp_status sbp_transfer_connect(sbp_transfer *transfer, sbp_error *err)
 {
     sbp_group *group = transfer->exchange.group;
@@ -187,7 +199,7 @@ static sbp_status begin_exchange(sbp_transfer *t, void *to, const void *from, ch
                  &out->shard, &out->piece[i]);
     t->target = t->staged = to;
     if (t->in.staged)
-        t->staged = scratch + (t->step.packs ? t->step.from_elements * t->element_bytes : 0);
+        t->staged = scratch + out->staged_elements * t->element_bytes;
     return t->comm->transport->begin(t->comm->transport, x, t->staged, out->staged ? scratch : from,
                                      err);
 }

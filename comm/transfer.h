@@ -11,11 +11,15 @@ typedef struct sbp_transfer sbp_transfer;
 sbp_status sbp_transfer_prepare(sbp_transfer **out, sbp_arena *arena, sbp_comm *comm,
                                 const sbp_route *route, int step, sbp_error *err);
 
+/* What this rank needs of `to` and of `scratch`, which is at most what the step names. */
+int64_t sbp_transfer_result_bytes(const sbp_transfer *transfer);
+int64_t sbp_transfer_scratch_bytes(const sbp_transfer *transfer);
+
 /* Collective: all ranks connect the same transfers, in the same order. */
 sbp_status sbp_transfer_connect(sbp_transfer *transfer, sbp_error *err);
 
-/* `from` and `to` are this rank's shards, and `scratch` has sbp_step_scratch_elements(). They are
- * apart, except that an all-reduce may be in place. All are the transfer's until it has ended. */
+/* `from` and `to` are this rank's shards. They and `scratch` are apart, except that an all-reduce
+ * may be in place. All are the transfer's until it has ended. */
 sbp_status sbp_transfer_begin(sbp_transfer *transfer, void *to, const void *from, void *scratch,
                               sbp_error *err);
 sbp_status sbp_transfer_end(sbp_transfer *transfer, sbp_error *err);

@@ -11,6 +11,7 @@
 typedef struct {
     int size, index; /* of this rank in it; -1 if it is outside the mesh */
     int color;       /* tells it from the other groups of those axes */
+    bool is_world;   /* it is all ranks, in their order */
     bool connected;
     MPI_Comm mpi;
     void *state; /* of another transport */

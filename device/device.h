@@ -94,7 +94,7 @@ struct sbp_device {
     void (*release)(void *memory);
     /* Both are NULL if its memory is the host's. */
     void (*capacity)(const sbp_device *dev, int64_t *total_bytes, int64_t *used_bytes);
-    bool (*reaches)(const void *memory);
+    bool (*reaches)(const sbp_device *dev, const void *memory);
     void (*upload)(const sbp_device *dev, void *to, const void *host, size_t size_bytes);
     void (*download)(const sbp_device *dev, void *host, const void *from, size_t size_bytes);
     void (*zero)(const sbp_device *dev, void *memory, size_t size_bytes);

@@ -41,13 +41,8 @@ static void write_heading(const report *r)
     if (samples)
         fprintf(r->out, "; %" PRId64 " micro-batch%s of %" PRId64, request->accumulation,
                 request->accumulation == 1 ? "" : "es", samples);
-    fprintf(r->out, "\nmesh %s on ", sbp_mesh_text(&request->mesh).text);
-    if (cluster->levels == 2)
-        fprintf(r->out, "%d node%s of %d", cluster->level[0].size,
-                cluster->level[0].size == 1 ? "" : "s", cluster->level[1].size);
-    else
-        fprintf(r->out, "%d", sbp_cluster_devices(cluster));
-    fprintf(r->out, " %s", cluster->device.name);
+    fprintf(r->out, "\nmesh %s on %s", sbp_mesh_text(&request->mesh).text,
+            sbp_cluster_text(cluster).text);
     if (r->plan->rivals.count)
         fprintf(r->out, "; strategy %s", sbp_strategy_names[request->strategy]);
     fputs("\n\n", r->out);

@@ -30,6 +30,10 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
                                const sbp_host *host, const sbp_mesh *mesh, const char *mesh_where,
                                sbp_error *err);
 
+/* The config's cluster; where its size is open, the fewest whole nodes that hold `devices`. */
+sbp_status sbp_resolve_cluster_around(sbp_cluster *out, const sbp_config *config, int devices,
+                                      sbp_error *err);
+
 /* `doubt` gets a warning if the config leaves the model open, and else NULL. */
 sbp_status sbp_resolve_t5(sbp_t5 *out, const char **doubt, sbp_arena *arena,
                           const sbp_config *config, sbp_error *err);

@@ -33,6 +33,7 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
         rates->name = "custom";
         rates->half_flops = rates->fp32_flops;
         out->reserved_bytes = 0;
+        out->network.bytes_per_s = 0;
         out->link.ramp_bytes = 0;
         out->precision = sbp_config_get(config, "cluster.device.half_flops") ? SBP_BF16 : SBP_FP32;
     }
@@ -71,19 +72,21 @@ static void complete_counts(int64_t *nodes, int64_t *per_node, const sbp_preset 
 }
 
 static sbp_status read_levels(sbp_cluster *out, const sbp_config *config, const sbp_preset *preset,
-                              const sbp_host *host, const sbp_mesh *mesh, sbp_error *err)
+                              int64_t nodes, int64_t per_node, sbp_error *err)
 {
     const sbp_setting *levels = sbp_config_get(config, "cluster.levels");
     const sbp_setting *network = sbp_config_get(config, "cluster.network");
-    int64_t nodes = sbp_config_integer(config, "cluster.nodes", 0);
-    int64_t per_node = sbp_config_integer(config, "cluster.devices_per_node", 0);
-    if (levels && (nodes || per_node || network))
+    if (levels && (network || sbp_config_get(config, "cluster.nodes") ||
+                   sbp_config_get(config, "cluster.devices_per_node")))
         return SBP_BAD_INPUT(
             err,
             "%s: cluster.levels describes the whole cluster; remove it, or remove nodes, "
             "devices_per_node and network",
             levels->where);
-    complete_counts(&nodes, &per_node, preset, host, mesh);
+    if (nodes > 1 && !levels && !network && preset->network.bytes_per_s == 0)
+        return SBP_BAD_INPUT(
+            err, "%s: several nodes of a device of your own need cluster.network, as in 100Gb/s",
+            sbp_config_where(config, "cluster.nodes"));
     if (nodes * per_node > SBP_MAX_DEVICES)
         return SBP_BAD_INPUT(err, "%s: a cluster has at most %d devices",
                              sbp_config_where(config, "cluster.nodes"), SBP_MAX_DEVICES);
@@ -132,7 +135,10 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
 {
     sbp_preset preset;
     SBP_TRY(read_device(&preset, config, host, err));
-    SBP_TRY(read_levels(out, config, &preset, host, mesh, err));
+    int64_t nodes = sbp_config_integer(config, "cluster.nodes", 0);
+    int64_t per_node = sbp_config_integer(config, "cluster.devices_per_node", 0);
+    complete_counts(&nodes, &per_node, &preset, host, mesh);
+    SBP_TRY(read_levels(out, config, &preset, nodes, per_node, err));
     SBP_TRY(check_counts(out, config, host, mesh, mesh_where, err));
     out->memory_bytes =
         (int64_t)sbp_config_number(config, "cluster.memory", (double)out->memory_bytes);
@@ -151,5 +157,24 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
         return SBP_BAD_INPUT(err, "%s: %s cannot train in %s; use train.precision: %s",
                              sbp_config_where(config, "train.precision"), preset.rates.name,
                              sbp_dtype_name(*precision), sbp_dtype_name(preset.precision));
+    return SBP_OK;
+}
+
+sbp_status sbp_resolve_cluster_around(sbp_cluster *out, const sbp_config *config, int devices,
+                                      sbp_error *err)
+{
+    sbp_preset preset;
+    SBP_TRY(read_device(&preset, config, NULL, err));
+    int64_t nodes = sbp_config_integer(config, "cluster.nodes", 0);
+    int64_t per_node = sbp_config_integer(config, "cluster.devices_per_node",
+                                          nodes ? (devices + nodes - 1) / nodes
+                                                : sbp_min(devices, preset.link.size));
+    SBP_TRY(read_levels(out, config, &preset, nodes ? nodes : (devices + per_node - 1) / per_node,
+                        per_node, err));
+    if (sbp_cluster_devices(out) < devices)
+        return SBP_BAD_INPUT(err,
+                             "the reshard needs %d devices, and the cluster has %d; raise "
+                             "cluster.nodes or cluster.devices_per_node",
+                             devices, sbp_cluster_devices(out));
     return SBP_OK;
 }

@@ -39,16 +39,7 @@ static sbp_status find_cluster(sbp_cluster *out, const sbp_config *config, int r
         *out = sbp_cluster_of(sbp_preset_find("cpu"), 1, ranks);
         return SBP_OK;
     }
-    sbp_dtype precision;
-    if (sbp_resolve_cluster(out, &precision, config, NULL, &(sbp_mesh){1, {ranks}}, config->name,
-                            NULL) == SBP_OK)
-        return SBP_OK;
-    SBP_TRY(sbp_resolve_cluster(out, &precision, config, NULL, NULL, NULL, err));
-    if (sbp_cluster_devices(out) < ranks)
-        return SBP_BAD_INPUT(
-            err, "the reshard needs %d devices, and the cluster has %d; raise cluster.nodes", ranks,
-            sbp_cluster_devices(out));
-    return SBP_OK;
+    return sbp_resolve_cluster_around(out, config, ranks, err);
 }
 
 static sbp_status make_route(sbp_route **out, sbp_arena *arena, const sbp_config *config,
@@ -71,7 +62,7 @@ static sbp_status make_route(sbp_route **out, sbp_arena *arena, const sbp_config
     }
     sbp_cluster cluster;
     SBP_TRY(find_cluster(&cluster, config, sbp_route_ranks(route), err));
-    route->device = cluster.device.name;
+    route->device = sbp_print(arena, "%s", sbp_cluster_text(&cluster).text);
     if (!sbp_route_search(route, arena, &cluster))
         return SBP_BAD_INPUT(
             err,

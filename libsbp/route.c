@@ -181,3 +181,22 @@ bool sbp_step_between(sbp_step *out, const sbp_stop *from, const sbp_stop *to)
     out->bytes = out->ns = out->side = 0;
     return true;
 }
+
+static unsigned split_dims(const sbp_layout *layout)
+{
+    unsigned dims = 0;
+    for (int a = 0; a < layout->axes; a++)
+        dims |= sbp_is_split(layout->on[a]) ? 1U << layout->on[a] : 0;
+    return dims;
+}
+
+sbp_step sbp_step_across(const sbp_stop *from, const sbp_stop *to)
+{
+    return (sbp_step){SBP_SEND_RECEIVE,
+                      .from = from->layout,
+                      .to = to->layout,
+                      .from_elements = from->elements,
+                      .to_elements = to->elements,
+                      .packs = scattered(split_dims(&to->layout), from),
+                      .unpacks = scattered(split_dims(&from->layout), to)};
+}

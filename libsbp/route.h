@@ -47,7 +47,8 @@ sbp_shard sbp_route_shard(const sbp_route *route, int side, const sbp_layout *la
 
 uint64_t sbp_route_digest(const sbp_route *route); /* of all that running it depends on */
 
-/* What running a route needs besides its ends. The layouts on the way take turns in two buffers. */
+/* The most that running a route needs besides its ends. The layouts on the way take turns in two
+ * buffers. */
 typedef struct {
     int64_t between_bytes[2], scratch_bytes;
 } sbp_route_buffers;
@@ -66,6 +67,8 @@ sbp_stop sbp_stop_at(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_lay
 
 /* The one step that leads from `from` to `to`, if there is one. It is not priced. */
 bool sbp_step_between(sbp_step *out, const sbp_stop *from, const sbp_stop *to);
+
+sbp_step sbp_step_across(const sbp_stop *from, const sbp_stop *to); /* to the other placement */
 
 static inline bool sbp_step_is_local(const sbp_step *step)
 {

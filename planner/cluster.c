@@ -95,3 +95,15 @@ int sbp_cluster_devices(const sbp_cluster *cluster)
         devices *= cluster->level[l].size;
     return devices;
 }
+
+sbp_text sbp_cluster_text(const sbp_cluster *cluster)
+{
+    sbp_text text = {0};
+    if (cluster->levels == 2)
+        sbp_text_add(&text, "%d node%s of ", cluster->level[0].size,
+                     cluster->level[0].size == 1 ? "" : "s");
+    sbp_text_add(&text, "%d %s",
+                 cluster->levels == 2 ? cluster->level[1].size : sbp_cluster_devices(cluster),
+                 cluster->device.name);
+    return text;
+}

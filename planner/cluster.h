@@ -48,6 +48,7 @@ const sbp_preset *sbp_preset_find(const char *name); /* in any letter case; NULL
 
 sbp_cluster sbp_cluster_of(const sbp_preset *preset, int nodes, int devices_per_node);
 int sbp_cluster_devices(const sbp_cluster *cluster);
+sbp_text sbp_cluster_text(const sbp_cluster *cluster); /* "2 nodes of 8 h100" */
 
 static inline int64_t sbp_cluster_usable_bytes(const sbp_cluster *cluster)
 {

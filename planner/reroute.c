@@ -89,13 +89,7 @@ static bool priced_step(sbp_step *out, search *s, const node *from, const node *
     }
     if (from->side == 1 || from->stop.sum || from->stop.max || to->stop.sum || to->stop.max)
         return false;
-    *out = (sbp_step){SBP_SEND_RECEIVE,
-                      .from = from->stop.layout,
-                      .to = to->stop.layout,
-                      .from_elements = from->stop.elements,
-                      .to_elements = to->stop.elements,
-                      .packs = true,
-                      .unpacks = true};
+    *out = sbp_step_across(&from->stop, &to->stop);
     sbp_crossing_price(&s->crossing, out, sampled);
     return true;
 }

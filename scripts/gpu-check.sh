@@ -7,8 +7,11 @@ build=$(realpath "${1:-$(dirname "$0")/../build}")
 cd "$(dirname "$0")/.."
 
 gpus=$(nvidia-smi -L 2>/dev/null | grep -c '^GPU' || true)
+if [ -n "${CUDA_VISIBLE_DEVICES+set}" ] && [ "$gpus" -gt 0 ]; then
+    gpus=$(tr , '\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -c . || true)
+fi
 if [ "$gpus" -eq 0 ]; then
-    echo "nvidia-smi lists no GPU. scripts/test.sh runs the same tests on a stand-in." >&2
+    echo "No GPU is visible. scripts/test.sh runs the same tests on a stand-in." >&2
     exit 2
 fi
 [ $# -gt 0 ] || scripts/setup.sh libcmocka-dev

@@ -1,5 +1,6 @@
 /* Collectives on NCCL, over device memory. They are queued on the device's own stream, between its
- * packing and unpacking, so only wait() blocks the host.
+ * packing and unpacking, so only wait() blocks the host, and NCCL itself when it first connects two
+ * ranks.
  *
  * NCCL's collectives take one count for all ranks. Uneven pieces go as a group of sends and
  * receives, or of reductions to each rank. A fault of the network never ends the operation and
@@ -31,14 +32,18 @@ typedef struct {
     sbp_error fault; /* once there is one, the communicators are gone */
 } nccl;
 
-/* Aborting frees what the stream is stuck on, so that memory can be freed afterwards. */
+/* Aborting frees what the stream is stuck on, so that memory can be freed afterwards. One abort may
+ * wait for a kernel of another communicator, so they go together, which NCCL allows from 2.22. */
 static sbp_status give_up(nccl *n, sbp_error *err)
 {
+    bool grouped = NCCL_VERSION_CODE >= NCCL_VERSION(2, 22, 0) && ncclGroupStart() == ncclSuccess;
     for (channel *l = n->newest; l; l = l->older)
         if (l->comm) {
             ncclCommAbort(l->comm);
             l->comm = NULL;
         }
+    if (grouped)
+        ncclGroupEnd();
     if (err)
         *err = n->fault;
     return SBP_ERR_COMM;
@@ -116,6 +121,9 @@ static sbp_status connect_group(sbp_transport *t, sbp_group *group, MPI_Comm wor
     (void)world;
     nccl *n = (nccl *)t;
     sbp_status status;
+    group->state = &n->world;
+    if (group->is_world)
+        return SBP_OK;
     SBP_TRY(wait_for_stream(t, err));
     SBP_GUARD(status, n->arena, err, new_channel((channel **)&group->state, n));
     if (status != SBP_OK) /* the other ranks are in the split already */

@@ -46,11 +46,12 @@ static void capacity(const sbp_device *dev, int64_t *total_bytes, int64_t *used_
     *used_bytes = (int64_t)(total - unused);
 }
 
-static bool reaches(const void *memory)
+static bool reaches(const sbp_device *dev, const void *memory)
 {
     struct cudaPointerAttributes about;
     return cudaPointerGetAttributes(&about, memory) == cudaSuccess &&
-           about.type != cudaMemoryTypeUnregistered;
+           about.type != cudaMemoryTypeUnregistered &&
+           (about.type != cudaMemoryTypeDevice || about.device == self(dev)->number);
 }
 
 /* The host's memory is its own again when this returns. */
@@ -152,13 +153,13 @@ static void close_cuda(void *resource)
 static cudaError_t start(sbp_cuda *cuda, int wanted)
 {
     int count = 0;
-    int number = 0;
+
     cudaError_t code = cudaGetDeviceCount(&count);
     if (code != cudaSuccess || count == 0)
         return code != cudaSuccess ? code : cudaErrorNoDevice;
     code = wanted >= 0 ? cudaSetDevice(wanted % count) : code;
-    code = code ? code : cudaGetDevice(&number);
-    code = code ? code : cudaDeviceGetPCIBusId(cuda->bus_id, sizeof cuda->bus_id, number);
+    code = code ? code : cudaGetDevice(&cuda->number);
+    code = code ? code : cudaDeviceGetPCIBusId(cuda->bus_id, sizeof cuda->bus_id, cuda->number);
     return code ? code : cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking);
 }
 

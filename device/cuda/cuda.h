@@ -10,6 +10,7 @@
 
 typedef struct {
     sbp_device table;
+    int number;
     char bus_id[32]; /* tells it from the other GPUs of its machine */
     cudaStream_t stream;
     struct cublasContext *blas; /* made at the first product */

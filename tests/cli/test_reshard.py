@@ -34,6 +34,15 @@ class Reshard(WithStandIn):
         route = self.json(*flags("64,64", "2x2x2", "P,P,P", "B,B,B"))
         self.assertEqual([step["axes"] for step in route["steps"]], [[0, 1, 2]])
 
+    def test_contiguous_pieces_need_no_buffers(self):
+        self.assertEqual(
+            self.json(*flags("64,64", "1", "B", "S0", "--to-mesh=8"))["buffer_bytes"], 0
+        )
+
+    def test_an_open_cluster_is_whole_nodes(self):
+        args = flags("64", "2", "S0", "B", "--ranks=0,10", "--set=cluster.device=h100")
+        self.assertIn("on 2 nodes of 8 h100", self.sbp(*args).stdout)
+
     def test_takes_eight_axes_and_many_ranks(self):
         layouts = "S0,S1,P,B,S2,S0,P,S1", "S2,B,S0,S1,S1,P,B,S0"
         route = self.json(*flags("64,64,64", "2x2x2x2x2x2x2x2", *layouts))
@@ -84,6 +93,8 @@ class Calibrate(WithStandIn):
         plan = self.json("plan", TINY, *cluster)
         self.assertEqual(plan["mesh"], [2])
         route = self.json(*flags("2048,2048", "2", "P", "B", *cluster))
+        nodes = flags("8", "4", "P", "B", *cluster, "--set=cluster.nodes=2")
+        self.assertIn("need cluster.network", self.sbp(*nodes, status=2).stderr)
         self.assertTrue(1e-4 < route["seconds"] < 100)
         return (self.folder / "cluster.yaml").read_text()
 

@@ -213,6 +213,11 @@ static void reshards_repeat_together_without_allocating(void **state)
     for (int i = 0; i < COUNT; i++)
         c[i] = check_prepare(comm,
                              route_of("130,70", SBP_FP32, world.mesh_text, ends[i][0], ends[i][1]));
+    static const int in_order[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    sbp_route renamed =
+        *route_of("4", SBP_FP32, sbp_print(test_arena(), "1x%d", comm->ranks), "B,P", "B,B");
+    renamed.placement[0].ranks = renamed.placement[1].ranks = comm->rank ? NULL : in_order;
+    check_route(comm, &renamed);
     assert_int_equal(splits, 1);
     assert_true(allocations > 0);
     for (int round = 0; round < 3; round++) {
@@ -238,10 +243,9 @@ static void a_communicator_of_some_ranks_works_alone(void **state)
     MPI_Comm half = MPI_COMM_NULL;
     sbp_comm *comm = NULL;
     sbp_text mesh = {0};
-    sbp_comm_options options = world.options;
-    options.keep_current_gpu = 1;
+
     MPI_Comm_split(MPI_COMM_WORLD, world.comm->rank % 2, -world.comm->rank, &half);
-    assert_ok(sbp_comm_create(&comm, half, &options, &test_error));
+    assert_ok(sbp_comm_create(&comm, half, &world.options, &test_error));
     MPI_Comm_free(&half);
     sbp_text_add(&mesh, "%d", comm->ranks);
     check_route(comm,
@@ -263,7 +267,7 @@ static void misuse_is_refused_and_spoils_nothing(void **state)
                    SBP_ERR_INPUT, "overlap");
     if (world.options.transport == SBP_TRANSPORT_NCCL)
         assert_refused(sbp_reshard_begin(c.reshard, c.to, host, &test_error), SBP_ERR_INPUT,
-                       "not the GPU's memory");
+                       "GPU's memory");
     assert_ok(sbp_reshard_begin(c.reshard, c.to, c.from, &test_error));
     assert_refused(sbp_reshard_begin(c.reshard, c.to, c.from, &test_error), SBP_ERR_INPUT,
                    "under way");

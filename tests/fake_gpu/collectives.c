@@ -38,7 +38,7 @@ typedef struct call {
 } call;
 
 static call *group, **group_end = &group;
-static int group_depth;
+int fake_group_depth, fake_calls_under_way;
 
 static const struct {
     sbp_dtype dtype;
@@ -226,6 +226,7 @@ static bool progress(void *work)
     for (call *next = NULL; first; first = next) {
         next = first->next;
         fake_release_communicator(first->comm);
+        fake_calls_under_way--;
         free(first);
     }
     return true;
@@ -236,15 +237,15 @@ static bool progress(void *work)
 
 ncclResult_t ncclGroupStart(void)
 {
-    group_depth++;
+    fake_group_depth++;
     return ncclSuccess;
 }
 
 ncclResult_t ncclGroupEnd(void)
 {
-    if (group_depth == 0 && !fake_violation("ncclGroupEnd: no group has started"))
+    if (fake_group_depth == 0 && !fake_violation("ncclGroupEnd: no group has started"))
         return ncclInvalidUsage;
-    if (--group_depth == 0 && group) {
+    if (--fake_group_depth == 0 && group) {
         fake_enqueue(group->stream, progress, &group, sizeof group);
         group = NULL;
         group_end = &group;
@@ -283,6 +284,7 @@ static ncclResult_t submit(kind what, const void *send, void *receive, size_t co
     if (!comm || !check_buffers(&c))
         return ncclInvalidArgument;
     comm->under_way++;
+    fake_calls_under_way++;
     ncclGroupStart();
     *group_end = memcpy(fake_new(sizeof c), &c, sizeof c);
     group_end = &(*group_end)->next;

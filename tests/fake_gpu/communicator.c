@@ -128,6 +128,8 @@ static ncclResult_t give_back(ncclComm_t comm)
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
+    if (!fake_group_depth && fake_calls_under_way > comm->under_way)
+        fake_violation("ncclCommAbort: outside a group, it may wait for another communicator");
     fake_gpu.aborts++;
     return give_back(comm);
 }

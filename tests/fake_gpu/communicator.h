@@ -20,6 +20,8 @@ struct ncclComm {
     ncclResult_t error;
 };
 
+extern int fake_group_depth, fake_calls_under_way;
+
 void fake_release_communicator(ncclComm_t comm); /* for a call that has ended */
 
 #endif

@@ -131,7 +131,8 @@ cudaError_t cudaMemGetInfo(size_t *unused, size_t *total)
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *out, const void *memory)
 {
     *out = (struct cudaPointerAttributes){
-        .type = fake_is_device_address(memory) ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered};
+        .type = fake_is_device_address(memory) ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered,
+        .device = fake_gpu.device};
     return cudaSuccess;
 }
 

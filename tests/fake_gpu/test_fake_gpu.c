@@ -47,8 +47,10 @@ static void drop_messages(void)
 
 static void close_gpu(void)
 {
+    ncclGroupStart();
     ncclCommAbort(gpu.comm);
     ncclCommAbort(gpu.other);
+    ncclGroupEnd();
     cudaFree(gpu.a);
     cudaFree(gpu.b);
     cudaStreamDestroy(gpu.stream);
@@ -185,7 +187,10 @@ static void check_abort(bool takes_part, double timeout_s, const char *words)
     sbp_comm_options options = world.options;
     options.timeout_s = timeout_s;
     assert_ok(sbp_comm_create(&comm, MPI_COMM_WORLD, &options, &test_error));
-    checked_reshard c = check_prepare(comm, route_of("4,4", SBP_FP32, "2", "S0", "S1"));
+    sbp_route reversed =
+        *route_of("4,4", SBP_FP32, "2", "S0", "S1"); /* for a second communicator */
+    reversed.placement[0].ranks = reversed.placement[1].ranks = (const int[]){1, 0};
+    checked_reshard c = check_prepare(comm, &reversed);
     if (takes_part) {
         assert_ok(sbp_reshard_begin(c.reshard, c.to, c.from, &test_error));
         assert_refused(sbp_reshard_end(c.reshard, &test_error), SBP_ERR_COMM, words);
