@@ -63,7 +63,8 @@ typedef struct {
 
 /* The scores (queries, keys) of some queries of one head. */
 typedef struct {
-    int64_t queries, keys;
+    int64_t queries, keys; /* under a causal mask, only the keys up to the last query */
+    int64_t all_keys;
     int64_t first_query; /* its position */
     const int32_t *query_segments, *key_segments;
     bool causal;
@@ -102,6 +103,11 @@ struct sbp_device {
 
     void (*gemm)(const sbp_device *dev, const sbp_gemm *gemm);
 
+    /* Calls `run` for each part, perhaps on several threads; `work` is about the elements of all. A
+     * device that has it also wants elementwise chains cut into blocks. It may be NULL. */
+    void (*spread)(const sbp_device *dev, int64_t parts, int64_t work,
+                   void (*run)(const void *context, int64_t part), const void *context);
+
     /* Elementwise. `out` may be one of the inputs. */
     void (*add)(const sbp_device *dev, float *out, const float *a, const float *b, int64_t n);
     void (*multiply)(const sbp_device *dev, float *out, const float *a, const float *b, int64_t n);
@@ -109,8 +115,9 @@ struct sbp_device {
     /* out = f(x); or with `dy`, out = f'(x) dy. */
     void (*activate)(const sbp_device *dev, float *out, const float *x, const float *dy,
                      sbp_activation f, int64_t n);
+    /* `out` and `x` start at element `first` of the shard. */
     void (*dropout)(const sbp_device *dev, float *out, const float *x, const sbp_shard *shard,
-                    const sbp_shard *whole, sbp_dropout dropout);
+                    const sbp_shard *whole, sbp_dropout dropout, int64_t first, int64_t n);
 
     /* By rows. Each backward overwrites its gradients, and skips those that are NULL. */
     void (*rms_norm)(const sbp_device *dev, float *out, const float *x, const float *gain,
@@ -156,7 +163,7 @@ struct sbp_device {
 
 extern const sbp_device sbp_cpu;
 
-/* Keeps the BLAS of this rank to its share of the cores. */
+/* Keeps the threads of this rank to its share of the cores. */
 void sbp_cpu_share_cores(int ranks_on_this_machine);
 
 #endif

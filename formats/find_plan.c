@@ -3,62 +3,81 @@
 
 #include "formats/resolve.h"
 
+enum { MOST_TRIED = 64 }; /* accumulations; each is half as large again, up to 2^20 */
+
 static sbp_status attempt(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
-                          sbp_error *err)
+                          bool squeezes, sbp_error *err)
 {
     SBP_TRY(sbp_resolve_plan(out, sbp_arena_child(arena), input, err));
-    return sbp_plan_search(*out, err);
+    return sbp_plan_search(*out, squeezes, err);
 }
 
-/* The next accumulation that is worth a search, or 0: at least half as much again, and enough for
- * the activations alone to fit. Nothing is assumed of the rest, since smaller micro-batches also
- * make the search split the weights. */
-static int64_t next_accumulation(const sbp_plan *plan)
+/* The next accumulation that is worth a search, or 0: at least half as much again. */
+static int64_t next_accumulation(int64_t samples, int64_t current)
 {
-    const sbp_request *request = &plan->request;
-    int64_t usable = sbp_cluster_usable_bytes(&request->cluster);
-    int64_t current = request->accumulation;
-    int64_t samples = sbp_plan_samples(plan) * current;
-    int64_t least_bytes_each = 16; /* a parameter's weights, gradient and two moments */
-    if (sbp_graph_parameter_count(request->graph) / sbp_mesh_devices(&request->mesh) >
-        usable / least_bytes_each)
-        return 0;
     for (int64_t next = current + (current + 1) / 2; next <= sbp_min(samples, SBP_MAX_ACCUMULATION);
          next++)
-        if (samples % next == 0 &&
-            (next == samples ||
-             plan->schedule.bytes_for[SBP_USE_ACTIVATIONS] / next * current <= usable))
+        if (samples % next == 0)
             return next;
     return 0;
 }
 
-/* Whether the strategy's own plan fits, so that smaller micro-batches could only be slower. */
-static bool is_final(const sbp_plan *plan)
+static bool is_hopeless(const sbp_request *request)
 {
-    return sbp_plan_fits(plan) && plan->winner == plan->request.strategy;
+    int64_t least_bytes_each = 16; /* a parameter's weights, gradient and two moments */
+    return sbp_graph_parameter_count(request->graph) / sbp_mesh_devices(&request->mesh) >
+           sbp_cluster_usable_bytes(&request->cluster) / least_bytes_each;
 }
 
-/* The best of `first` and the plans with smaller micro-batches. Frees the others, except `first`.
- */
-static sbp_plan *shrink_micro_batches(sbp_plan *first, sbp_arena *arena, sbp_plan_input input)
+/* Lists the accumulations from `first`'s up to the one beyond which smaller micro-batches are no
+ * help: the fastest plan fits there, or its activations are a small part of the memory. */
+static int list_accumulations(int64_t list[MOST_TRIED], const sbp_plan *first, sbp_arena *arena,
+                              sbp_plan_input input)
 {
-    sbp_plan *best = first;
-    for (input.accumulation = input.graph ? 0 : next_accumulation(first); input.accumulation;) {
+    int64_t samples = sbp_plan_samples(first) * first->request.accumulation;
+    int64_t usable = sbp_cluster_usable_bytes(&first->request.cluster);
+    int count = 0;
+    list[count++] = input.accumulation = first->request.accumulation;
+    for (bool helps = !input.graph && !is_hopeless(&first->request);
+         helps && (input.accumulation = next_accumulation(samples, input.accumulation));) {
         sbp_plan *plan = NULL;
-        bool found = attempt(&plan, arena, &input, NULL) == SBP_OK;
-        input.accumulation = found && !is_final(plan) ? next_accumulation(plan) : 0;
-        sbp_plan *worse = found && sbp_plan_is_beaten(best, &plan->schedule) ? best : plan;
-        best = worse == best ? plan : best;
-        if (worse != first)
-            sbp_arena_free(worse->arena);
+        if (attempt(&plan, arena, &input, false, NULL) != SBP_OK)
+            break;
+        list[count++] = input.accumulation;
+        helps = plan->is_squeezed && plan->schedule.bytes_for[SBP_USE_ACTIVATIONS] > usable / 16;
+        sbp_arena_free(plan->arena);
     }
-    return best;
+    return count;
+}
+
+/* Searches those from the smallest micro-batches to the largest, until a plan is worse than the
+ * last. */
+static sbp_status shrink_micro_batches(sbp_plan **best, const sbp_plan *first, sbp_arena *arena,
+                                       sbp_plan_input input, sbp_error *err)
+{
+    int64_t list[MOST_TRIED];
+    *best = NULL;
+    for (int i = list_accumulations(list, first, arena, input) - 1; i >= 0; i--) {
+        sbp_plan *plan = NULL;
+        input.accumulation = list[i];
+        SBP_TRY(attempt(&plan, arena, &input, true, err));
+        bool is_better = !*best || sbp_schedule_beats(&plan->schedule, &(*best)->schedule,
+                                                      &plan->request.cluster);
+        if (*best)
+            sbp_arena_free((is_better ? *best : plan)->arena);
+        if (!is_better)
+            break;
+        *best = plan;
+    }
+    return SBP_OK;
 }
 
 static sbp_status refuse(const sbp_plan *asked, const sbp_plan *best, sbp_error *err)
 {
     sbp_text fix = {0};
-    if (best != asked)
+    bool differs = best->request.accumulation != asked->request.accumulation;
+    const sbp_request *request = &asked->request;
+    if (differs)
         sbp_text_add(&fix, "with --set train.accumulation=%" PRId64 " it %s %s",
                      best->request.accumulation, sbp_plan_fits(best) ? "fits in" : "still needs",
                      sbp_bytes_text(best->schedule.peak_bytes).text);
@@ -66,10 +85,11 @@ static sbp_status refuse(const sbp_plan *asked, const sbp_plan *best, sbp_error 
         sbp_text_add(&fix, " and takes %s a step",
                      sbp_duration_text((double)sbp_schedule_step_ns(&best->schedule)).text);
     else
-        sbp_text_add(&fix,
-                     "%suse more devices, or split the weights further, with pins or with strategy "
-                     "megatron on a last mesh axis that divides the heads",
-                     best != asked ? ", so " : "");
+        sbp_text_add(&fix, "%suse more devices%s", differs ? ", so " : "",
+                     request->strategy != SBP_STRATEGY_AUTO || request->zero != SBP_AUTO ||
+                             request->recompute != SBP_AUTO || request->constraints.count
+                         ? ", or leave the strategy, zero, recompute and the pins to the search"
+                         : "");
     return sbp_plan_refuse_memory(asked, fix.text, err);
 }
 
@@ -77,13 +97,13 @@ sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input 
                          sbp_error *err)
 {
     bool given = sbp_config_get(input->config, "train.accumulation") != NULL;
-    SBP_TRY(attempt(out, arena, input, err));
-    if (given ? !sbp_plan_fits(*out) : !is_final(*out)) {
-        sbp_plan *best = shrink_micro_batches(*out, arena, *input);
+    SBP_TRY(attempt(out, arena, input, given, err));
+    if (given ? !sbp_plan_fits(*out) : (*out)->is_squeezed) {
+        sbp_plan *best = NULL;
+        SBP_TRY(shrink_micro_batches(&best, *out, arena, *input, err));
         if (given || !sbp_plan_fits(best))
             return refuse(given ? *out : best, best, err);
-        if (best != *out)
-            sbp_arena_free((*out)->arena);
+        sbp_arena_free((*out)->arena);
         *out = best;
     }
     (*out)->arena = arena;

@@ -114,9 +114,9 @@ static const sbp_key keys[] = {
     {"parallel.no_reshard", .type = SBP_KEY_GLOBS},
     {"parallel.stages", EXTENT, .may_be_auto = true, .supported = LIST("auto", "1")},
     {"parallel.interleave", EXTENT, .may_be_auto = true, .supported = LIST("auto", "1")},
-    {"parallel.zero", INTEGER(0, 3), .may_be_auto = true, .supported = LIST("auto")},
-    {"parallel.recompute", CHOICE("auto", "none", "selective", "full"),
-     .supported = LIST("auto", "none")},
+    {"parallel.zero", INTEGER(0, 3), .may_be_auto = true},
+    {"parallel.recompute", .type = SBP_KEY_CHOICE, .choices = sbp_recompute_names,
+     .may_be_auto = true},
     {"parallel.sequence_parallel", .type = SBP_KEY_BOOL, .supported = LIST("false")},
     {"parallel.target", CHOICE("sbp", "megatron"), .supported = LIST("sbp")},
 

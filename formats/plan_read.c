@@ -182,16 +182,35 @@ static sbp_status read_reshard(reader *r, const sbp_value *entry, sbp_error *err
     return SBP_OK;
 }
 
+static sbp_status read_recompute(const reader *r, const sbp_value *list, sbp_error *err)
+{
+    sbp_arena *arena = r->plan->arena;
+    sbp_recompute *modes = SBP_NEW(arena, sbp_recompute, r->graph->layers);
+    if (list->kind != SBP_VALUE_LIST || list->members.count != r->graph->layers)
+        return SBP_BAD_INPUT(err, "it must list the model's %d layers; %s", r->graph->layers,
+                             stale);
+    for (int layer = 0; layer < r->graph->layers; layer++) {
+        sbp_setting mode = {sbp_key_find("parallel.recompute"),
+                            .value = list->members.at[layer].value};
+        SBP_TRY(sbp_setting_parse(&mode, r->scratch, NULL, err));
+        modes[layer] = (sbp_recompute)mode.integer;
+    }
+    r->plan->found.layouts = sbp_layouts_new(arena, r->graph, sbp_flow_of(arena, r->graph, modes));
+    return SBP_OK;
+}
+
 static sbp_status read_layouts(reader *r, const sbp_value *root, sbp_error *err)
 {
     const sbp_graph *graph = r->graph;
     sbp_map ops = {.arena = r->scratch};
     sbp_map tensors = {.arena = r->scratch};
     const sbp_value *entry = NULL;
-    r->plan->found.layouts = sbp_layouts_new(r->plan->arena, graph);
+
     SBP_TRY(index_entries(&ops, r, sbp_value_get(root, "ops"), err));
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "parameters"), err));
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "tensors"), err));
+    SBP_TRY(
+        sbp_error_at("recompute", read_recompute(r, sbp_value_get(root, "recompute"), err), err));
     for (int o = 0; o < graph->ops.count; o++) {
         SBP_TRY(find_entry(&entry, &ops, graph->ops.at[o].name, err));
         SBP_TRY(sbp_error_at(graph->ops.at[o].name, read_op(r, o, entry, err), err));
@@ -219,8 +238,9 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
     SBP_TRY(sbp_plan_prepare(plan, err));
     reader r = {plan, plan->request.graph, scratch, {.arena = scratch}};
     SBP_TRY(sbp_error_at(name, read_layouts(&r, root, err), err));
-    plan->schedule = sbp_schedule_of(plan->space, &plan->found.layouts, &r.prescribed);
-    plan->found.objective_ns = sbp_schedule_step_ns(&plan->schedule);
+    plan->schedule = sbp_schedule_of(plan->arena, plan->space, &plan->found.layouts, &r.prescribed);
+    plan->found.objective_ns =
+        sbp_schedule_step_ns(&plan->schedule) + plan->schedule.merging_saves_ns;
     sbp_arena_free(scratch);
     return sbp_plan_fits(plan) ? SBP_OK
                                : sbp_plan_refuse_memory(plan, "plan again for this cluster", err);

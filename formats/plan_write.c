@@ -7,7 +7,7 @@ const char *const sbp_station_keys[SBP_STATIONS] = {"layout", "kept", "hub", "gr
 
 bool sbp_plan_has_station(const sbp_plan *plan, int tensor, sbp_station station)
 {
-    const sbp_tensor_flow *flow = &plan->space->flow.tensor[tensor];
+    const sbp_tensor_flow *flow = &plan->found.layouts.flow.tensor[tensor];
     const bool has[SBP_STATIONS] = {
         plan->request.graph->tensors.at[tensor].kind != SBP_TENSOR_ACTIVATION, flow->has_kept,
         flow->has_hub, flow->is_trained, flow->is_trained};
@@ -25,6 +25,10 @@ static void write_summary(sbp_json *json, const sbp_plan *plan)
     sbp_json_integers(json, "mesh", mesh, request->mesh.axes);
     sbp_json_integer(json, "stages", 1);
     sbp_json_integer(json, "accumulation", request->accumulation);
+    sbp_json_open(json, "recompute", '[');
+    for (int layer = 0; layer < request->graph->layers; layer++)
+        sbp_json_string(json, NULL, sbp_recompute_names[plan->found.layouts.flow.recompute[layer]]);
+    sbp_json_close(json, ']');
     sbp_json_integer(json, "parameter_count", sbp_graph_parameter_count(request->graph));
     sbp_json_seconds(json, "step_seconds", sbp_schedule_step_ns(&plan->schedule));
     sbp_json_seconds(json, "compute_seconds", plan->schedule.compute_ns);
@@ -63,6 +67,8 @@ static void write_op(sbp_json *json, const sbp_plan *plan, int index)
     sbp_json_open(json, NULL, '{');
     sbp_json_string(json, "name", op->name);
     sbp_json_string(json, "type", op->def->name);
+    if (op->layer >= 0)
+        sbp_json_integer(json, "layer", op->layer);
     sbp_json_open(json, "inputs", '[');
     for (int o = 0; o < op->rule->operands; o++) {
         if (o == op->rule->inputs) {

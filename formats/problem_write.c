@@ -71,6 +71,8 @@ sbp_status sbp_plan_write_problem(FILE *out, const sbp_plan *plan, sbp_error *er
     sbp_json_string(&json, "name", plan->model);
     write_nodes(&json, &plan->found.problem);
     write_edges(&json, &plan->found.problem);
+    if (plan->found.problem.usage_limit)
+        sbp_json_integer(&json, "usage_limit", plan->found.problem.usage_limit);
     sbp_json_close(&json, '}');
     sbp_json_close(&json, '}');
     return sbp_file_finish(out, err);

@@ -52,7 +52,8 @@ static void write_gap(const report *r)
 {
     const sbp_plan *plan = r->plan;
     const sbp_found *found = &plan->found;
-    const char *scope = plan->request.strategy != SBP_STRATEGY_AUTO ? "within this strategy"
+    const char *scope = plan->winner != SBP_STRATEGY_AUTO ? "within this strategy"
+                        : plan->is_squeezed ? "for this mesh, micro-batch and recomputation"
                         : plan->request.constraints.count ? "for this mesh, micro-batch and pins"
                                                           : "for this mesh and micro-batch";
     if (plan->request.strategy == SBP_STRATEGY_RANDOM)
@@ -63,11 +64,26 @@ static void write_gap(const report *r)
         fprintf(r->out, "Gap      at most %.2g%% above the best %s (lower bound %s)\n",
                 percent(found->objective_ns - found->lower_bound_ns, found->lower_bound_ns), scope,
                 sbp_duration_text((double)found->lower_bound_ns).text);
+    if (found->problem.usage_limit)
+        fprintf(r->out,
+                "         among plans that hold at most %s for backward, which leaves room to work "
+                "in\n",
+                sbp_bytes_text(found->problem.usage_limit).text);
     if (plan->winner != plan->request.strategy)
-        fprintf(
-            r->out,
-            "         this is the %s plan, since the fastest does not fit at this accumulation\n",
-            sbp_strategy_names[plan->winner]);
+        fprintf(r->out, "         this is the %s plan, which did best under the memory limit\n",
+                sbp_strategy_names[plan->winner]);
+}
+
+static void write_recomputation(const report *r)
+{
+    int layers = r->plan->request.graph->layers;
+    int count[SBP_RECOMPUTE_FULL + 1] = {0};
+    for (int layer = 0; layer < layers; layer++)
+        count[r->plan->found.layouts.flow.recompute[layer]]++;
+    if (count[SBP_RECOMPUTE_NONE] < layers)
+        fprintf(r->out, "         recomputation in %d layers: %d full, %d selective, %d none\n",
+                layers, count[SBP_RECOMPUTE_FULL], count[SBP_RECOMPUTE_SELECTIVE],
+                count[SBP_RECOMPUTE_NONE]);
 }
 
 static void write_totals(const report *r)
@@ -87,6 +103,7 @@ static void write_totals(const report *r)
     fprintf(r->out, "\nMemory   %s a device, of %s usable (%.0f%%)\n         %s\n",
             sbp_bytes_text(schedule->peak_bytes).text, sbp_bytes_text(limit).text,
             percent(schedule->peak_bytes, limit), sbp_memory_uses_text(schedule).text);
+    write_recomputation(r);
     if (r->plan->rivals.count)
         write_gap(r);
 }

@@ -95,6 +95,11 @@ static sbp_status read_parallel(sbp_plan *plan, const sbp_config *config, sbp_er
     request->strategy_where = sbp_print(
         plan->arena, "%s: strategy %s on mesh %s", sbp_config_where(config, "parallel.strategy"),
         sbp_strategy_names[request->strategy], sbp_mesh_text(&request->mesh).text);
+    request->zero = (int)sbp_config_integer(config, "parallel.zero", SBP_AUTO);
+    request->recompute = (int)sbp_config_integer(config, "parallel.recompute", SBP_AUTO);
+    if (request->strategy == SBP_STRATEGY_FSDP && request->zero != SBP_AUTO && request->zero != 3)
+        return SBP_BAD_INPUT(err, "%s: fsdp is ZeRO 3; remove parallel.zero, or use strategy data",
+                             sbp_config_where(config, "parallel.zero"));
     request->seed = (uint64_t)sbp_config_integer(config, "parallel.seed", 0);
     for (int i = 0; i < config->settings.count; i++) {
         const sbp_setting *pin = &config->settings.at[i];
@@ -130,7 +135,8 @@ static void warn_of_overruled(sbp_plan *plan, const sbp_plan_input *input)
                                             "train.sequence_length", "train.target_length",
                                             "train.precision"};
     static const char *const of_searches[] = {"parallel.strategy", "parallel.pins",
-                                              "parallel.no_reshard"};
+                                              "parallel.no_reshard", "parallel.zero",
+                                              "parallel.recompute"};
     const sbp_config *config = input->config;
     for (int k = 0; input->graph && k < SBP_COUNT(of_models); k++)
         warn_if_set(plan, config, of_models[k], "the graph settles it");

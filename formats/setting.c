@@ -27,7 +27,8 @@ static sbp_status parse_choice(sbp_setting *s, sbp_error *err)
         count++;
     for (int i = 0; i < count; i++)
         sbp_text_add_option(&options, i, count, choices[i]);
-    return SBP_BAD_INPUT(err, "\"%s\" is not supported; use %s", s->text, options.text);
+    return SBP_BAD_INPUT(err, "\"%s\" is not supported; use %s%s", s->text,
+                         s->key->may_be_auto ? "auto, " : "", options.text);
 }
 
 static sbp_status parse_bool(sbp_setting *s, sbp_error *err)

@@ -66,9 +66,17 @@ static void store_op(sbp_graph *graph, const sbp_op *op)
     stored->rule = sbp_intern(&graph->rules, op->rule, sizeof *op->rule);
 }
 
+void sbp_graph_end_layer(sbp_graph *graph, int first_op)
+{
+    for (int o = first_op; o < graph->ops.count; o++)
+        graph->ops.at[o].layer = graph->layers;
+    graph->layers++;
+}
+
 sbp_graph *sbp_graph_copy(sbp_arena *arena, const sbp_graph *graph)
 {
     sbp_graph *copy = sbp_graph_new(arena);
+    copy->layers = graph->layers;
     for (int t = 0; t < graph->tensors.count; t++)
         store_tensor(copy, &graph->tensors.at[t]);
     for (int o = 0; o < graph->ops.count; o++)
@@ -194,7 +202,7 @@ sbp_role sbp_graph_factor_role(const sbp_graph *graph, const sbp_op *op, int fac
 static sbp_status add_op(sbp_graph *graph, const sbp_op_spec *spec, sbp_error *err)
 {
     sbp_rule rule;
-    sbp_op op = {.rule = &rule};
+    sbp_op op = {.rule = &rule, .layer = -1};
     sbp_shape shapes[SBP_MAX_INPUTS];
     sbp_dtype dtype;
     SBP_TRY(check_name(graph, spec->name, err));

@@ -24,6 +24,7 @@ typedef struct {
     const sbp_rule *rule; /* interned: ops with the same shapes share it */
     int tensor[SBP_MAX_OPERANDS];
     double attr[SBP_MAX_ATTRS];
+    int layer; /* -1 outside all */
 } sbp_op;
 
 struct sbp_graph {
@@ -31,6 +32,7 @@ struct sbp_graph {
     SBP_LIST(sbp_tensor) tensors;
     SBP_LIST(sbp_op) ops;
     int loss; /* -1 for inference */
+    int layers;
     sbp_map names, rules;
     sbp_error error; /* the first one */
 };
@@ -38,6 +40,9 @@ struct sbp_graph {
 /* A graph that lives in `arena`, and not in one of its own. */
 sbp_graph *sbp_graph_new(sbp_arena *arena);
 sbp_graph *sbp_graph_copy(sbp_arena *arena, const sbp_graph *graph);
+
+/* Makes a new layer of the ops from `first_op` on. */
+void sbp_graph_end_layer(sbp_graph *graph, int first_op);
 
 int sbp_graph_find(const sbp_graph *graph, const char *name); /* a tensor, or -1 */
 const char *sbp_graph_nearest_name(const sbp_graph *graph, const char *name);

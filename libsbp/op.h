@@ -20,7 +20,8 @@ typedef struct {
     const double *attr;
     uint64_t random_key;
     void *scratch;
-    bool is_evaluating; /* kernels drop nothing out */
+    int64_t first, count; /* the elements that an elementwise kernel does; with no count, all */
+    bool is_evaluating;   /* kernels drop nothing out */
 } sbp_call;
 
 /* Which of a device's rates an op's arithmetic runs at. */
@@ -51,6 +52,7 @@ typedef struct {
     const char *second_output; /* its name, after the op's */
 
     unsigned saved_inputs, saved_outputs; /* what backward reads */
+    bool is_elementwise;                  /* in backward too */
     bool is_view;                         /* the output is the input's memory */
     bool passes_gradient; /* an input as large as the output gets the output's gradient as it is */
 

@@ -29,10 +29,29 @@ static inline uint64_t sbp_random_key(uint64_t seed, uint64_t step, const char *
     return key;
 }
 
+/* Dropout draws a number for every element, so it uses a hash that vector units can compute: rounds
+ * of 32-bit multiplication. Each block of elements has a key of its own. */
+enum { SBP_DROPOUT_BLOCK = 1 << 16 };
+
+static inline uint32_t sbp_random_32(uint64_t key, uint32_t index)
+{
+    uint32_t x = (uint32_t)key + index * 0x9e3779b9U;
+    x = (x ^ (x >> 16)) * 0x85ebca6bU;
+    x = (x ^ (x >> 13) ^ (uint32_t)(key >> 32)) * 0xc2b2ae35U;
+    return x ^ (x >> 16);
+}
+
+static inline uint32_t sbp_dropout_threshold(double rate)
+{
+    return (uint32_t)(rate * 0x1p32);
+}
+
 /* What dropout multiplies element `index` by. */
 static inline double sbp_dropout_factor(uint64_t key, int64_t index, double rate)
 {
-    return sbp_random_uniform(key, (uint64_t)index) >= rate ? 1 / (1 - rate) : 0;
+    uint32_t draw = sbp_random_32(sbp_random(key, (uint64_t)index / SBP_DROPOUT_BLOCK),
+                                  (uint32_t)(index % SBP_DROPOUT_BLOCK));
+    return draw >= sbp_dropout_threshold(rate) ? 1 / (1 - rate) : 0;
 }
 
 #endif

@@ -176,11 +176,13 @@ static int feed_forward(const builder *b, const char *module, int x)
     dimension wide = {m->d_ff, SBP_ROLE_FEED_FORWARD};
     const char *first = join(b, module, m->is_gated_act ? "wi_0" : "wi");
     int h = linear(b, first, x, wide, model_width(b), (double)m->d_model);
+    /* Both products come first, so that the elementwise ops follow each other. */
+    int gate = m->is_gated_act
+                   ? linear(b, join(b, module, "wi_1"), x, wide, model_width(b), (double)m->d_model)
+                   : -1;
     h = unary(b, m->dense_act_fn, join(b, module, "act"), h);
-    if (m->is_gated_act) {
-        int gate = linear(b, join(b, module, "wi_1"), x, wide, model_width(b), (double)m->d_model);
+    if (m->is_gated_act)
         h = binary(b, "mul", join(b, module, "gate"), h, gate);
-    }
     h = dropout(b, join(b, module, "dropout"), h);
     return linear(b, join(b, module, "wo"), h, model_width(b), wide, (double)m->d_ff);
 }
@@ -188,6 +190,7 @@ static int feed_forward(const builder *b, const char *module, int x)
 static void block(const builder *b, stack *s, int index, const stack *memory)
 {
     int sublayers = memory ? 3 : 2;
+    int first_op = b->graph->ops.count;
     for (int i = 0; i < sublayers; i++) {
         const char *layer = sbp_print(b->arena, "%s.block.%d.layer.%d", s->name, index, i);
         int x = norm(b, join(b, layer, "layer_norm"), s->hidden);
@@ -200,6 +203,7 @@ static void block(const builder *b, stack *s, int index, const stack *memory)
         x = dropout(b, join(b, layer, "dropout"), x);
         s->hidden = binary(b, "add", join(b, layer, "residual"), s->hidden, x);
     }
+    sbp_graph_end_layer(b->graph, first_op);
 }
 
 /* The first block owns the table, and every block uses the result. */

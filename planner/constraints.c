@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-const char *const sbp_strategy_names[] = {"auto", "data", "megatron", "random", NULL};
+const char *const sbp_strategy_names[] = {"auto", "data", "megatron", "fsdp", "random", NULL};
 
 static sbp_status pin(sbp_tensor_rules *rules, const sbp_constraint *constraint,
                       const sbp_tensor *tensor, const sbp_mesh *mesh, sbp_error *err)

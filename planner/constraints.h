@@ -18,7 +18,7 @@ extern const char *const sbp_strategy_names[]; /* ended by NULL */
 
 static inline bool sbp_strategy_is_by_hand(sbp_strategy strategy)
 {
-    return strategy == SBP_STRATEGY_DATA || strategy == SBP_STRATEGY_MEGATRON;
+    return strategy != SBP_STRATEGY_AUTO && strategy != SBP_STRATEGY_RANDOM;
 }
 
 /* What a hand strategy does on each mesh axis: for an op the factor that it splits, and for an

@@ -1,5 +1,7 @@
 #include "planner/flow.h"
 
+const char *const sbp_recompute_names[] = {"none", "selective", "full", NULL};
+
 static bool differentiable(const sbp_op *op, int operand)
 {
     const sbp_op_def *def = op->def;
@@ -42,6 +44,7 @@ static sbp_op_flow trace_op(const sbp_op *op, const bool *variable, sbp_tensor_f
         if (!op->def->passes_gradient ||
             sbp_shape_elements(&rule->shape[i]) != sbp_shape_elements(&rule->shape[rule->inputs]))
             flow.computed |= 1U << i;
+        input->shares_gradient = input->gradient_uses == 1 && !sbp_has(flow.computed, i);
     }
     if (flow.computed)
         flow.saved = (op->def->saved_inputs & ((1U << rule->inputs) - 1)) | op->def->saved_outputs
@@ -56,15 +59,52 @@ static sbp_op_flow trace_op(const sbp_op *op, const bool *variable, sbp_tensor_f
     return flow;
 }
 
-sbp_flow sbp_flow_of(sbp_arena *arena, const sbp_graph *graph)
+/* Which tensors an op of another layer than their producer's reads. */
+static bool *find_leaving(sbp_arena *arena, const sbp_graph *graph)
+{
+    bool *leaves = SBP_NEW(arena, bool, graph->tensors.count);
+    for (const sbp_op *op = graph->ops.at; op < graph->ops.at + graph->ops.count; op++)
+        for (int i = 0; i < op->rule->inputs; i++) {
+            const sbp_tensor *input = &graph->tensors.at[op->tensor[i]];
+            leaves[op->tensor[i]] |=
+                input->kind == SBP_TENSOR_ACTIVATION && graph->ops.at[input->op].layer != op->layer;
+        }
+    return leaves;
+}
+
+/* Replaying a sum or a view would hold its inputs in place of its output, and gain nothing. */
+static void decide_replay(sbp_flow *flow, const sbp_op *op, int index, const bool *leaves)
+{
+    sbp_recompute mode = op->layer >= 0 ? flow->recompute[op->layer] : SBP_RECOMPUTE_NONE;
+    bool is_cheap = op->def->unit == SBP_UNIT_VECTOR && !op->def->passes_gradient;
+    if (mode != SBP_RECOMPUTE_FULL && (mode != SBP_RECOMPUTE_SELECTIVE || !is_cheap))
+        return;
+    for (int o = op->rule->inputs; o < op->rule->operands; o++) {
+        sbp_tensor_flow *output = &flow->tensor[op->tensor[o]];
+        output->is_replayed =
+            !leaves[op->tensor[o]] && (output->saved_by_consumer || output->saved_by_producer);
+        flow->op[index].is_replayed |= output->is_replayed;
+    }
+    for (int o = 0; o < op->rule->operands && flow->op[index].is_replayed; o++)
+        if (o < op->rule->inputs)
+            flow->tensor[op->tensor[o]].saved_by_consumer = true;
+        else
+            flow->tensor[op->tensor[o]].saved_by_producer = false;
+}
+
+sbp_flow sbp_flow_of(sbp_arena *arena, const sbp_graph *graph, const sbp_recompute *recompute)
 {
     sbp_flow flow = {SBP_NEW(arena, sbp_tensor_flow, graph->tensors.count),
-                     SBP_NEW(arena, sbp_op_flow, graph->ops.count)};
+                     SBP_NEW(arena, sbp_op_flow, graph->ops.count),
+                     recompute ? recompute : SBP_NEW(arena, sbp_recompute, graph->layers)};
+    const bool *leaves = find_leaving(arena, graph);
     const bool *variable = find_variable(arena, graph);
     if (graph->loss >= 0)
         flow.tensor[graph->loss].has_gradient = variable[graph->loss];
-    for (int o = graph->ops.count - 1; o >= 0; o--)
+    for (int o = graph->ops.count - 1; o >= 0; o--) {
         flow.op[o] = trace_op(&graph->ops.at[o], variable, flow.tensor);
+        decide_replay(&flow, &graph->ops.at[o], o, leaves);
+    }
     for (int t = 0; t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
         sbp_tensor_flow *f = &flow.tensor[t];

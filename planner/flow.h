@@ -6,17 +6,29 @@
  *   hub   serves several consumers, so that a reshard that they share is paid once. Their gradients
  *         are summed in its dual.
  * A gradient goes back along the same arrows, between the dual layouts. A parameter's leaves at the
- * hub (or the one consumer) for a gradient buffer, and goes from there to the optimizer's state. */
+ * hub (or the one consumer) for a gradient buffer, and goes from there to the optimizer's state.
+ *
+ * A layer that is recomputed holds less for backward, which replays ops to get it back. */
 #ifndef SBP_PLANNER_FLOW_H
 #define SBP_PLANNER_FLOW_H
 
 #include "libsbp/graph.h"
 
+typedef enum {
+    SBP_RECOMPUTE_NONE,
+    SBP_RECOMPUTE_SELECTIVE, /* the cheap ops: norms, activations, dropout */
+    SBP_RECOMPUTE_FULL       /* all ops; only what leaves the layer is held */
+} sbp_recompute;
+
+extern const char *const sbp_recompute_names[]; /* ended by NULL */
+
 typedef struct {
     int uses, gradient_uses;
     bool has_gradient;
-    bool is_trained; /* a parameter with a gradient */
+    bool is_trained;      /* a parameter with a gradient */
+    bool shares_gradient; /* it gets one that is not made for it alone */
     bool saved_by_consumer, saved_by_producer;
+    bool is_replayed;       /* its kept copy is made again in backward, and not held */
     bool is_result;         /* of inference: it must end up whole, and is kept to the end */
     bool has_kept, has_hub; /* layouts of their own */
     bool may_be_max;        /* it can be produced as P(max) */
@@ -26,15 +38,18 @@ typedef struct {
 typedef struct {
     unsigned wanted; /* inputs that get a gradient */
     unsigned
-        computed;   /* those of them that take a kernel, and not the output's gradient as it is */
-    unsigned saved; /* inputs and outputs that the kernel reads */
+        computed;     /* those of them that take a kernel, and not the output's gradient as it is */
+    unsigned saved;   /* inputs and outputs that the kernel reads */
+    bool is_replayed; /* backward runs it again, and so needs all its inputs */
 } sbp_op_flow;
 
 typedef struct {
     sbp_tensor_flow *tensor;
     sbp_op_flow *op;
+    const sbp_recompute *recompute; /* by layer */
 } sbp_flow;
 
-sbp_flow sbp_flow_of(sbp_arena *arena, const sbp_graph *graph);
+/* Keeps `recompute`, which may be NULL for none. */
+sbp_flow sbp_flow_of(sbp_arena *arena, const sbp_graph *graph, const sbp_recompute *recompute);
 
 #endif

@@ -12,52 +12,49 @@ sbp_status sbp_plan_prepare(sbp_plan *plan, sbp_error *err)
     return SBP_OK;
 }
 
-static bool fits(const sbp_plan *plan, const sbp_schedule *schedule)
+static void adopt(sbp_plan *plan, const sbp_candidate *candidate, sbp_strategy strategy)
 {
-    return schedule->peak_bytes <= sbp_cluster_usable_bytes(&plan->request.cluster);
+    plan->found = candidate->found;
+    plan->schedule = candidate->schedule;
+    plan->winner = strategy;
 }
 
-bool sbp_plan_is_beaten(const sbp_plan *plan, const sbp_schedule *schedule)
-{
-    if (fits(plan, schedule) && fits(plan, &plan->schedule))
-        return sbp_schedule_step_ns(schedule) < sbp_schedule_step_ns(&plan->schedule);
-    return schedule->peak_bytes < plan->schedule.peak_bytes;
-}
-
-static void try_rival(sbp_plan *plan, sbp_strategy strategy)
+static void try_rival(sbp_plan *plan, sbp_strategy strategy, bool squeezes)
 {
     sbp_rival *rival = SBP_PUSH(plan->arena, plan->rivals);
-    sbp_found found = plan->found;
-    sbp_schedule schedule = plan->schedule;
+    sbp_candidate own = {.schedule = plan->schedule};
     sbp_error err;
     rival->strategy = strategy;
-    if (strategy != plan->request.strategy) {
-        if (sbp_search(&found, plan->space, strategy, &err) != SBP_OK) {
-            rival->refusal = sbp_print(plan->arena, "%s", err.message);
-            return;
-        }
-        schedule = sbp_schedule_of(plan->space, &found.layouts, NULL);
+    if (strategy != plan->request.strategy &&
+        sbp_fit(&own, plan->space, strategy, squeezes, &err) != SBP_OK) {
+        rival->refusal = sbp_print(plan->arena, "%s", err.message);
+        return;
     }
-    rival->step_ns = sbp_schedule_step_ns(&schedule);
-    rival->peak_bytes = schedule.peak_bytes;
-    if (plan->request.strategy == SBP_STRATEGY_AUTO && sbp_plan_is_beaten(plan, &schedule)) {
-        /* A hand plan is one of auto's choices, so auto's problem and bound stay. */
-        plan->found.layouts = found.layouts;
-        plan->found.objective_ns = found.objective_ns;
-        plan->schedule = schedule;
-        plan->winner = strategy;
+    rival->step_ns = sbp_schedule_step_ns(&own.schedule);
+    rival->peak_bytes = own.schedule.peak_bytes;
+    bool may_win = plan->request.strategy == SBP_STRATEGY_AUTO &&
+                   (strategy != SBP_STRATEGY_FSDP || plan->request.zero == SBP_AUTO ||
+                    plan->request.zero == 3);
+    if (!may_win || !sbp_schedule_beats(&own.schedule, &plan->schedule, &plan->request.cluster))
+        return;
+    if (!plan->is_squeezed) { /* a hand plan is one of auto's choices, so auto's problem and bound
+                                 stay */
+        own.found.problem = plan->found.problem;
+        own.found.lower_bound_ns = plan->found.lower_bound_ns;
     }
+    adopt(plan, &own, plan->is_squeezed ? strategy : SBP_STRATEGY_AUTO);
 }
 
-sbp_status sbp_plan_search(sbp_plan *plan, sbp_error *err)
+sbp_status sbp_plan_search(sbp_plan *plan, bool squeezes, sbp_error *err)
 {
-    const sbp_request *request = &plan->request;
+    sbp_candidate own;
     SBP_TRY(sbp_plan_prepare(plan, err));
-    plan->winner = request->strategy;
-    SBP_TRY(sbp_search(&plan->found, plan->space, request->strategy, err));
-    plan->schedule = sbp_schedule_of(plan->space, &plan->found.layouts, NULL);
-    try_rival(plan, SBP_STRATEGY_DATA);
-    try_rival(plan, SBP_STRATEGY_MEGATRON);
+    SBP_TRY(sbp_fit(&own, plan->space, plan->request.strategy, squeezes, err));
+    adopt(plan, &own, plan->request.strategy);
+    plan->is_squeezed = own.is_squeezed;
+    for (sbp_strategy s = SBP_STRATEGY_DATA;
+         s <= SBP_STRATEGY_FSDP && (squeezes || !own.is_squeezed); s++)
+        try_rival(plan, s, squeezes);
     return SBP_OK;
 }
 
@@ -84,7 +81,7 @@ sbp_text sbp_memory_uses_text(const sbp_schedule *schedule)
 
 bool sbp_plan_fits(const sbp_plan *plan)
 {
-    return fits(plan, &plan->schedule);
+    return plan->schedule.peak_bytes <= sbp_cluster_usable_bytes(&plan->request.cluster);
 }
 
 sbp_status sbp_plan_refuse_memory(const sbp_plan *plan, const char *fix, sbp_error *err)

@@ -2,8 +2,7 @@
 #ifndef SBP_PLANNER_PLAN_H
 #define SBP_PLANNER_PLAN_H
 
-#include "planner/schedule/schedule.h"
-#include "planner/search.h"
+#include "planner/fit.h"
 
 /* What a hand strategy makes of the same request. */
 typedef struct {
@@ -19,20 +18,19 @@ struct sbp_plan {
     const char *warnings; /* a line each */
     sbp_space *space;
     sbp_found found;     /* read from a file, it has layouts only */
-    sbp_strategy winner; /* under auto, a hand strategy if only that fits */
+    sbp_strategy winner; /* under auto, a hand strategy if that did better under the limit */
+    bool is_squeezed;    /* the fastest plan does not fit */
     sbp_schedule schedule;
     SBP_LIST(sbp_rival) rivals;
 };
 
 /* Both expect the plan's arena and request. The first prepares the space, for a caller that brings
- * its own layouts; the second also searches it, and may end with a plan that does not fit. */
+ * its own layouts; the second also searches it, as sbp_fit() does, and may end with a plan that
+ * does not fit. */
 sbp_status sbp_plan_prepare(sbp_plan *plan, sbp_error *err);
-sbp_status sbp_plan_search(sbp_plan *plan, sbp_error *err);
+sbp_status sbp_plan_search(sbp_plan *plan, bool squeezes, sbp_error *err);
 
 bool sbp_plan_fits(const sbp_plan *plan);
-
-/* Of two that fit the faster is better, and otherwise the smaller. */
-bool sbp_plan_is_beaten(const sbp_plan *plan, const sbp_schedule *schedule);
 
 /* SBP_ERR_INFEASIBLE, with the figures of a plan that does not fit, and the `fix`. */
 sbp_status sbp_plan_refuse_memory(const sbp_plan *plan, const char *fix, sbp_error *err);

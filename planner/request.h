@@ -5,13 +5,16 @@
 #include "libsbp/graph.h"
 #include "libsbp/signature.h"
 #include "planner/cluster.h"
+#include "planner/flow.h"
 
 #define SBP_MAX_ACCUMULATION (1 << 20)
+#define SBP_AUTO (-1) /* in place of a ZeRO stage or a mode of recomputation */
 
 typedef enum {
     SBP_STRATEGY_AUTO,
     SBP_STRATEGY_DATA,
     SBP_STRATEGY_MEGATRON,
+    SBP_STRATEGY_FSDP,
     SBP_STRATEGY_RANDOM
 } sbp_strategy;
 
@@ -30,6 +33,7 @@ typedef struct {
     int64_t accumulation;
     sbp_strategy strategy;
     uint64_t seed;
+    int zero, recompute;
     SBP_LIST(sbp_constraint) constraints;    /* of two pins on a tensor, the later holds */
     const char *mesh_where, *strategy_where; /* may be NULL */
 } sbp_request;
@@ -47,15 +51,24 @@ typedef enum {
 /* Every decision of a plan. A tensor without a kept or a hub layout of its own has that of the
  * station before. */
 typedef struct {
+    sbp_flow flow; /* with what is recomputed */
     sbp_signature *op;
     sbp_layout (*tensor)[SBP_STATIONS];
 } sbp_layouts;
 
-static inline sbp_layouts sbp_layouts_new(sbp_arena *arena, const sbp_graph *graph)
+static inline sbp_layouts sbp_layouts_new(sbp_arena *arena, const sbp_graph *graph, sbp_flow flow)
 {
     return (sbp_layouts){
-        SBP_NEW(arena, sbp_signature, graph->ops.count),
+        flow, SBP_NEW(arena, sbp_signature, graph->ops.count),
         sbp_alloc(arena, (size_t)graph->tensors.count, SBP_STATIONS * sizeof(sbp_layout))};
+}
+
+/* Whether a parameter's gradient is written straight into its buffer, and not added to it. */
+static inline bool sbp_gradient_is_direct(const sbp_request *request, const sbp_flow *flow,
+                                          int tensor)
+{
+    return request->accumulation == 1 && request->graph->tensors.at[tensor].dtype == SBP_FP32 &&
+           !flow->tensor[tensor].shares_gradient;
 }
 
 #endif

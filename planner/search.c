@@ -17,19 +17,23 @@ typedef struct {
     const int *layout; /* under each choice; NULL if the tensor has no such station */
 } port;
 
+/* What may not happen between two ports. */
+enum { BAN_NOTHING, BAN_GATHERING, BAN_MOVING };
+
 /* How often a step moves a tensor between two ports. */
 typedef struct {
     int64_t forward;  /* from the first to the second */
     int64_t reverse;  /* and back */
     int64_t gradient; /* from the dual of the second to the dual of the first */
-    int64_t strict;   /* not 0: the layouts must be equal */
+    int64_t ban;
 } traffic;
 
 typedef struct {
     sbp_space *space;
     const sbp_request *request;
     sbp_strategy strategy;
-    sbp_arena *scratch;
+    sbp_flow flow;
+    sbp_arena *arena, *scratch;
     sbp_problem problem;
     port (*station)[SBP_STATIONS]; /* of each tensor */
     port *op;                      /* of each op; its `layout` holds numbers of signatures */
@@ -47,10 +51,12 @@ static const void *share(const builder *b, const void *values, size_t size_each,
 
 static const sbp_table *link_table(const builder *b, sbp_router *router, traffic t)
 {
-    int64_t key[] = {(int64_t)(intptr_t)router, t.forward, t.reverse, t.gradient, t.strict};
+    int64_t key[] = {(int64_t)(intptr_t)router, t.forward, t.reverse, t.gradient, t.ban};
     void **known = sbp_map_slot(&b->space->links, key, sizeof key);
     if (*known)
         return *known;
+    if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban)
+        return sbp_router_distances(router);
     int64_t n = router->count;
     const int64_t *ns = sbp_router_distances(router)->cost;
     int64_t *cost = SBP_NEW(b->space->arena, int64_t, n * n);
@@ -60,7 +66,11 @@ static const sbp_table *link_table(const builder *b, sbp_router *router, traffic
                 sbp_cost_times(ns[i * n + j], t.forward) + sbp_cost_times(ns[j * n + i], t.reverse);
             if (t.gradient)
                 sum += sbp_cost_times(ns[router->dual[j] * n + router->dual[i]], t.gradient);
-            cost[i * n + j] = t.strict && i != j ? SBP_FORBIDDEN : sbp_min(sum, SBP_FORBIDDEN);
+            bool banned =
+                t.ban == BAN_MOVING
+                    ? i != j
+                    : t.ban == BAN_GATHERING && router->stop[j].elements > router->stop[i].elements;
+            cost[i * n + j] = banned ? SBP_FORBIDDEN : sbp_min(sum, SBP_FORBIDDEN);
         }
     *known = sbp_copy(b->space->arena, &(sbp_table){{(int)n, (int)n}, cost}, sizeof(sbp_table));
     return *known;
@@ -68,9 +78,23 @@ static const sbp_table *link_table(const builder *b, sbp_router *router, traffic
 
 static void add_edge(builder *b, int tensor, port from, port to, const sbp_table *table)
 {
-    *SBP_PUSH(b->space->arena, b->problem.edges) =
+    *SBP_PUSH(b->arena, b->problem.edges) =
         (sbp_edge){{from.node, to.node}, table, {from.layout, to.layout}};
     *SBP_PUSH(b->scratch, b->edge_tensor) = tensor;
+}
+
+/* A ZeRO stage only narrows a parameter's choices:
+ *   0  the state lies as the weights do;      1  the state is split on every axis;
+ *   2  so is the gradient buffer;             3  so are the weights.
+ * Below 2 gradients are summed where they arise, and below 3 weights are not gathered. A pin
+ * overrules it. */
+static int zero_of(const builder *b, int t)
+{
+    const sbp_tensor_rules *rules = &b->space->rules[t];
+    if (!b->flow.tensor[t].is_trained || rules->pin || rules->no_reshard ||
+        b->space->router[t]->shape.dims == 0)
+        return SBP_AUTO;
+    return b->strategy == SBP_STRATEGY_FSDP ? 3 : b->request->zero;
 }
 
 /* One arrow of flow.h. */
@@ -78,8 +102,11 @@ static void add_link(builder *b, int tensor, port from, port to, bool repeated, 
                      bool gradient)
 {
     int64_t n = b->request->accumulation;
+    int zero = zero_of(b, tensor);
     traffic t = {n * (1 + repeated), n * reversed, n * gradient,
-                 b->space->rules[tensor].no_reshard != NULL};
+                 b->space->rules[tensor].no_reshard ? BAN_MOVING
+                 : zero != SBP_AUTO && zero < 3     ? BAN_GATHERING
+                                                    : BAN_NOTHING};
     add_edge(b, tensor, from, to, link_table(b, b->space->router[tensor], t));
 }
 
@@ -87,7 +114,7 @@ static void add_link(builder *b, int tensor, port from, port to, bool repeated, 
 static port add_node(builder *b)
 {
     int count = b->allowed.count;
-    *SBP_PUSH(b->space->arena, b->problem.nodes) =
+    *SBP_PUSH(b->arena, b->problem.nodes) =
         (sbp_node){.choices = count, .cost = share(b, b->cost, sizeof *b->cost, count)};
     return (port){b->problem.nodes.count - 1, share(b, b->allowed.at, sizeof(int), count)};
 }
@@ -102,27 +129,42 @@ static void draw(builder *b)
     b->allowed.count = 1;
 }
 
+static bool is_split_everywhere(const sbp_layout *layout, const sbp_layout *base,
+                                const sbp_mesh *mesh)
+{
+    for (int a = 0; a < mesh->axes; a++)
+        if (mesh->size[a] > 1 && (!sbp_is_split(layout->on[a]) ||
+                                  (sbp_is_split(base->on[a]) && base->on[a] != layout->on[a])))
+            return false;
+    return true;
+}
+
 static void allow_layouts(builder *b, int t, sbp_station station)
 {
     const sbp_router *router = b->space->router[t];
     const sbp_tensor_rules *rules = &b->space->rules[t];
+    const sbp_mesh *mesh = &b->request->mesh;
+    bool prescribed =
+        station == SBP_AT_SOURCE && (rules->pin || sbp_strategy_is_by_hand(b->strategy));
+    sbp_layout base =
+        !prescribed  ? sbp_layout_uniform(mesh, SBP_BROADCAST)
+        : rules->pin ? rules->layout
+                     : sbp_strategy_layout(b->strategy, &b->request->graph->tensors.at[t], mesh);
+    int zero = zero_of(b, t);
+    bool scattered = station == SBP_AT_SOURCE ? zero == 3 : station == SBP_AT_STATE && zero >= 1;
     b->allowed.count = 0;
-    if (station == SBP_AT_SOURCE && (rules->pin || sbp_strategy_is_by_hand(b->strategy))) {
-        sbp_layout layout =
-            rules->pin ? rules->layout
-                       : sbp_strategy_layout(b->strategy, &b->request->graph->tensors.at[t],
-                                             &b->request->mesh);
-        b->allowed.at[b->allowed.count++] = sbp_router_index(router, &layout);
+    if (prescribed && !scattered) {
+        b->allowed.at[b->allowed.count++] = sbp_router_index(router, &base);
         return;
     }
     /* A partial sum is as large as the whole tensor, so none is kept unless it may not move. */
-    bool partial =
-        station == SBP_AT_HUB || station == SBP_AT_GRADIENT ||
-        (station == SBP_AT_KEPT && rules->no_reshard && !b->space->flow.tensor[t].is_result);
+    bool partial = station == SBP_AT_HUB || station == SBP_AT_GRADIENT ||
+                   (station == SBP_AT_KEPT && rules->no_reshard && !b->flow.tensor[t].is_result);
     for (int i = 0; i < router->count; i++)
-        if (!router->stop[i].max && (partial || !router->stop[i].sum))
+        if (!router->stop[i].max && (partial || !router->stop[i].sum) &&
+            (!scattered || is_split_everywhere(&router->stop[i].layout, &base, mesh)))
             b->allowed.at[b->allowed.count++] = i;
-    if (!rules->no_reshard)
+    if (!rules->no_reshard && zero == SBP_AUTO)
         draw(b);
 }
 
@@ -135,9 +177,11 @@ static int64_t station_ns(const builder *b, int t, sbp_station station, int64_t 
     switch (station) {
     case SBP_AT_HUB:
         return sbp_cost_times(sbp_cost_pass(device, SBP_PASS_SUM, elements, dtype),
-                              n * sbp_max(0, b->space->flow.tensor[t].gradient_uses - 1));
+                              n * sbp_max(0, b->flow.tensor[t].gradient_uses - 1));
     case SBP_AT_GRADIENT:
-        return sbp_cost_times(sbp_cost_pass(device, SBP_PASS_ACCUMULATE, elements, dtype), n);
+        return sbp_gradient_is_direct(b->request, &b->flow, t)
+                   ? 0
+                   : sbp_cost_times(sbp_cost_pass(device, SBP_PASS_ACCUMULATE, elements, dtype), n);
     case SBP_AT_STATE:
         return sbp_cost_pass(device, SBP_PASS_SQUARE, elements, dtype) +
                sbp_cost_pass(device, SBP_PASS_UPDATE, elements, dtype);
@@ -151,8 +195,11 @@ static port add_station(builder *b, int t, sbp_station station)
     const sbp_graph *graph = b->request->graph;
     const sbp_router *router = b->space->router[t];
     int64_t own = sbp_dtype_bytes(router->dtype);
-    const int64_t bytes_each[SBP_STATIONS] = {
-        [SBP_AT_SOURCE] = own, [SBP_AT_KEPT] = own, [SBP_AT_GRADIENT] = 4, [SBP_AT_STATE] = 12};
+    const int64_t bytes_each[SBP_STATIONS] = {[SBP_AT_SOURCE] = own,
+                                              [SBP_AT_KEPT] =
+                                                  b->flow.tensor[t].is_replayed ? 0 : own,
+                                              [SBP_AT_GRADIENT] = 4,
+                                              [SBP_AT_STATE] = 12};
     allow_layouts(b, t, station);
     for (int x = 0; x < b->allowed.count; x++) {
         int64_t elements = router->stop[b->allowed.at[x]].elements;
@@ -179,12 +226,12 @@ static port tap(const builder *b, int t)
 
 static void add_kept_and_hub(builder *b, int t)
 {
-    const sbp_tensor_flow *flow = &b->space->flow.tensor[t];
+    const sbp_tensor_flow *flow = &b->flow.tensor[t];
     bool gradient = flow->has_gradient && !flow->is_trained;
     if (flow->has_kept) {
         port from = tap(b, t);
-        add_link(b, t, from, add_station(b, t, SBP_AT_KEPT), false, flow->saved_by_producer,
-                 gradient);
+        add_link(b, t, from, add_station(b, t, SBP_AT_KEPT), flow->is_replayed,
+                 flow->saved_by_producer, gradient);
     }
     if (flow->has_hub) {
         port from = tap(b, t);
@@ -204,10 +251,17 @@ static void add_optimizer(builder *b, int t, port last)
     port arriving = {last.node, share(b, b->index, sizeof(int), choices)};
     port gradient = add_station(b, t, SBP_AT_GRADIENT);
     port state = add_station(b, t, SBP_AT_STATE);
+    int zero = zero_of(b, t);
     add_edge(b, t, arriving, gradient,
-             link_table(b, router, (traffic){.forward = b->request->accumulation}));
-    add_edge(b, t, gradient, state, sbp_router_distances(sbp_space_gradient_router(b->space, t)));
-    add_edge(b, t, state, b->station[t][SBP_AT_SOURCE], sbp_router_distances(router));
+             link_table(b, router,
+                        (traffic){b->request->accumulation,
+                                  .ban = zero == 0 || zero == 1 ? BAN_MOVING : BAN_NOTHING}));
+    add_edge(b, t, gradient, state,
+             link_table(b, sbp_space_gradient_router(b->space, t),
+                        (traffic){1, .ban = zero >= 2 ? BAN_MOVING : BAN_NOTHING}));
+    add_edge(b, t, state, b->station[t][SBP_AT_SOURCE],
+             link_table(b, router,
+                        (traffic){1, .ban = zero == 0 || zero == 3 ? BAN_MOVING : BAN_NOTHING}));
 }
 
 /* Adds an input or a parameter. That happens beside its first use, since messages travel best along
@@ -218,7 +272,7 @@ static void add_source(builder *b, int t)
         return;
     add_station(b, t, SBP_AT_SOURCE);
     add_kept_and_hub(b, t);
-    if (b->space->flow.tensor[t].is_trained && b->space->flow.tensor[t].has_hub)
+    if (b->flow.tensor[t].is_trained && b->flow.tensor[t].has_hub)
         add_optimizer(b, t, tap(b, t));
 }
 
@@ -286,17 +340,20 @@ static sbp_status add_op(builder *b, int index, sbp_error *err)
 {
     const sbp_op *op = &b->request->graph->ops.at[index];
     const sbp_menu *menu = b->space->menu[index];
-    const sbp_op_flow *flow = &b->space->flow.op[index];
+    const sbp_op_flow *flow = &b->flow.op[index];
     for (int i = 0; i < op->rule->inputs; i++)
         add_source(b, op->tensor[i]);
     SBP_TRY(allow_signatures(b, op, menu, err));
     for (int x = 0; x < b->allowed.count; x++)
-        b->cost[x] = sbp_cost_times(menu->ns[b->allowed.at[x]], b->request->accumulation);
+        b->cost[x] =
+            sbp_cost_times(menu->ns[b->allowed.at[x]] +
+                               (flow->is_replayed ? menu->forward_ns[b->allowed.at[x]] : 0),
+                           b->request->accumulation);
     b->op[index] = add_node(b);
 
     for (int o = 0; o < op->rule->operands; o++) {
         int t = op->tensor[o];
-        const sbp_tensor_flow *tensor = &b->space->flow.tensor[t];
+        const sbp_tensor_flow *tensor = &b->flow.tensor[t];
         port own = operand_port(b, index, o);
         if (o >= op->rule->inputs) {
             b->station[t][SBP_AT_SOURCE] = own;
@@ -304,7 +361,7 @@ static sbp_status add_op(builder *b, int index, sbp_error *err)
             continue;
         }
         bool to_buffer = tensor->is_trained && !tensor->has_hub;
-        add_link(b, t, tap(b, t), own, sbp_has(flow->saved, o), false,
+        add_link(b, t, tap(b, t), own, sbp_has(flow->saved, o) || flow->is_replayed, false,
                  sbp_has(flow->wanted, o) && !to_buffer);
         if (to_buffer)
             add_optimizer(b, t, own);
@@ -371,7 +428,7 @@ static sbp_status explain_conflict(const builder *b, const sbp_solution *solutio
 static sbp_layouts read_layouts(const builder *b, const int *choice)
 {
     const sbp_graph *graph = b->request->graph;
-    sbp_layouts layouts = sbp_layouts_new(b->space->arena, graph);
+    sbp_layouts layouts = sbp_layouts_new(b->arena, graph, b->flow);
     for (int o = 0; o < graph->ops.count; o++)
         layouts.op[o] = b->space->menu[o]->signatures.at[b->op[o].layout[choice[b->op[o].node]]];
     for (int t = 0; t < graph->tensors.count; t++)
@@ -384,24 +441,32 @@ static sbp_layouts read_layouts(const builder *b, const int *choice)
     return layouts;
 }
 
-static sbp_status solve(sbp_found *out, builder *b, sbp_error *err)
+static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal, sbp_error *err)
 {
     SBP_TRY(build(b, err));
-    sbp_solution solution = sbp_solve(b->scratch, &b->problem, SBP_EFFORT_DEFAULT);
+    sbp_effort effort = SBP_EFFORT_DEFAULT;
+    effort.cutoff = goal->cutoff_ns;
+    b->problem.usage_limit = goal->limit_bytes;
+    sbp_solution solution = sbp_solve(b->scratch, &b->problem, effort);
     if (solution.cost >= SBP_LONGEST_NS)
         return explain_conflict(b, &solution, err);
-    *out = (sbp_found){read_layouts(b, solution.choice), b->problem, (int64_t)solution.cost,
-                       (int64_t)solution.lower_bound};
+    *out = (sbp_found){
+        read_layouts(b, solution.choice), b->problem, (int64_t)solution.cost,
+        (int64_t)(solution.lower_bound < solution.cost ? solution.lower_bound : solution.cost),
+        (int64_t)(solution.usage < INT64_MAX / 4 ? solution.usage : INT64_MAX / 4)};
     return SBP_OK;
 }
 
-sbp_status sbp_search(sbp_found *out, sbp_space *space, sbp_strategy strategy, sbp_error *err)
+sbp_status sbp_search(sbp_found *out, sbp_arena *arena, sbp_space *space,
+                      const sbp_search_goal *goal, sbp_error *err)
 {
     builder b = {.space = space,
                  .request = space->request,
-                 .strategy = strategy,
-                 .scratch = sbp_arena_child(space->arena)};
-    sbp_status status = solve(out, &b, err);
+                 .strategy = goal->strategy,
+                 .flow = goal->flow,
+                 .arena = arena,
+                 .scratch = sbp_arena_child(arena)};
+    sbp_status status = solve(out, &b, goal, err);
     sbp_arena_free(b.scratch);
     return status;
 }

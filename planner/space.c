@@ -23,6 +23,7 @@ static sbp_menu *make_menu(const sbp_space *space, const sbp_op *op, unsigned co
                          &(collector){space->arena, menu});
     int count = menu->signatures.count;
     menu->ns = SBP_NEW(space->arena, int64_t, count);
+    menu->forward_ns = SBP_NEW(space->arena, int64_t, count);
     for (int o = 0; o < op->rule->operands; o++)
         menu->layout[o] = SBP_NEW(space->arena, int, count);
     for (int s = 0; s < count; s++) {
@@ -32,8 +33,9 @@ static sbp_menu *make_menu(const sbp_space *space, const sbp_op *op, unsigned co
             local[o] = sbp_largest_shard(&op->rule->shape[o], &request->mesh, layout);
             menu->layout[o][s] = sbp_router_index(space->router[op->tensor[o]], layout);
         }
-        menu->ns[s] = sbp_cost_forward(device, request->graph, op, local) +
-                      sbp_cost_backward(device, request->graph, op, local, computed);
+        menu->forward_ns[s] = sbp_cost_forward(device, request->graph, op, local);
+        menu->ns[s] =
+            menu->forward_ns[s] + sbp_cost_backward(device, request->graph, op, local, computed);
     }
     return menu;
 }
@@ -63,7 +65,7 @@ sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *r
     sbp_space *space = *out = SBP_NEW(arena, sbp_space, 1);
     space->arena = space->vectors.arena = space->links.arena = arena;
     space->request = request;
-    space->flow = sbp_flow_of(arena, graph);
+    space->flow = sbp_flow_of(arena, graph, NULL);
     SBP_TRY(sbp_error_at(
         request->mesh_where,
         sbp_routers_new(&space->routers, arena, &request->cluster, &request->mesh, err), err));
@@ -85,12 +87,19 @@ sbp_router *sbp_space_gradient_router(const sbp_space *space, int tensor)
     return sbp_routers_get(space->routers, &space->router[tensor]->shape, SBP_FP32, false);
 }
 
+const sbp_route *sbp_space_sum_route(const sbp_space *space, int64_t count, unsigned axes)
+{
+    const sbp_layout whole = sbp_layout_uniform(&space->request->mesh, SBP_BROADCAST);
+    sbp_layout stops[2] = {whole, whole};
+    for (int a = 0; a < whole.axes; a++)
+        stops[0].on[a] = sbp_has(axes, a) ? SBP_PARTIAL : SBP_BROADCAST;
+    return sbp_router_route_via(
+        sbp_routers_get(space->routers, &(sbp_shape){1, {count}}, SBP_FP32, false), stops,
+        axes ? 2 : 1);
+}
+
 const sbp_route *sbp_space_totals_route(const sbp_space *space)
 {
-    const sbp_mesh *mesh = &space->request->mesh;
-    sbp_layout stops[2] = {sbp_layout_uniform(mesh, SBP_PARTIAL),
-                           sbp_layout_uniform(mesh, SBP_BROADCAST)};
-    return sbp_router_route_via(
-        sbp_routers_get(space->routers, &(sbp_shape){1, {2}}, SBP_FP32, false), stops,
-        sbp_mesh_devices(mesh) > 1 ? 2 : 1);
+    const sbp_layout terms = sbp_layout_uniform(&space->request->mesh, SBP_PARTIAL);
+    return sbp_space_sum_route(space, 2, sbp_layout_axes(&terms, SBP_PARTIAL));
 }

@@ -9,7 +9,7 @@
 /* One op's valid signatures, with what each costs a micro-batch. Ops that are alike share one. */
 typedef struct {
     SBP_LIST(sbp_signature) signatures;
-    int64_t *ns;
+    int64_t *ns, *forward_ns;
     int *layout[SBP_MAX_OPERANDS]; /* each signature's, as the operand's router numbers it */
 } sbp_menu;
 
@@ -17,7 +17,7 @@ typedef struct {
 typedef struct {
     sbp_arena *arena;
     const sbp_request *request;
-    sbp_flow flow;
+    sbp_flow flow; /* with nothing recomputed */
     sbp_routers *routers;
     sbp_router **router;     /* of each tensor */
     sbp_tensor_rules *rules; /* of each tensor */
@@ -30,6 +30,9 @@ sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *r
 
 /* The router of a parameter's gradient buffer, which is fp32. */
 sbp_router *sbp_space_gradient_router(const sbp_space *space, int tensor);
+
+/* One all-reduce of so many floats along `axes`; with none, a route without steps. */
+const sbp_route *sbp_space_sum_route(const sbp_space *space, int64_t count, unsigned axes);
 
 /* The step's loss and squared gradient norm are summed over all ranks, as two floats. */
 const sbp_route *sbp_space_totals_route(const sbp_space *space);

@@ -8,6 +8,7 @@ typedef struct {
     const sbp_device *dev;
     const sbp_call *call;
     sbp_score_tile scores;
+    float *scratch;
     int64_t query_offset,
         key_offset; /* of the tile's queries and the head's keys, in their operands */
 } tile;
@@ -29,6 +30,7 @@ static tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int6
     t.scores = (sbp_score_tile){
         .queries = sbp_min(SBP_ATTENTION_TILE, local[1] - q),
         .keys = keys,
+        .all_keys = keys,
         .first_query = start[1] + q,
         .query_segments =
             (const int32_t *)operand[SBP_ATTENTION_Q_SEGMENTS].data + b * local[1] + q,
@@ -42,6 +44,10 @@ static tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int6
         .output_gradient = offset_by(operand[call->inputs].gradient, t.query_offset),
         .depth = local[3],
         .stride = local[2] * local[3]};
+    if (t.scores.causal)
+        t.scores.keys = sbp_min(keys, t.scores.first_query + t.scores.queries);
+    t.scratch = offset_by(call->scratch, h % SBP_ATTENTION_LANES * 2 *
+                                             sbp_min(SBP_ATTENTION_TILE, local[1]) * keys);
     if (call->inputs > SBP_ATTENTION_BIAS) {
         t.scores.bias = operand[SBP_ATTENTION_BIAS].data;
         t.scores.bias_gradient = operand[SBP_ATTENTION_BIAS].gradient;
@@ -105,7 +111,7 @@ static void add_to_keys(const tile *t, void *by_key, float *pairs, void *by_quer
 static void forward(const tile *t)
 {
     const sbp_view *operand = t->call->operand;
-    float *weights = t->call->scratch;
+    float *weights = t->scratch;
     to_pairs(t, weights, operand[SBP_ATTENTION_Q].data, operand[SBP_ATTENTION_K].data,
              (float)t->call->attr[SBP_ATTENTION_SCALE]);
     t->dev->attention_weights(t->dev, weights, &t->scores);
@@ -119,7 +125,7 @@ static void backward(const tile *t)
     const sbp_view *v = &t->call->operand[SBP_ATTENTION_V];
     void *output_gradient = t->call->operand[t->call->inputs].gradient;
     float scale = (float)t->call->attr[SBP_ATTENTION_SCALE];
-    float *weights = t->call->scratch;
+    float *weights = t->scratch;
     float *gradients = weights + t->scores.queries * t->scores.keys;
     to_pairs(t, weights, q->data, k->data, scale);
     to_pairs(t, gradients, output_gradient, v->data, 1);
@@ -129,15 +135,34 @@ static void backward(const tile *t)
     to_queries(t, q->gradient, gradients, k->data, scale);
 }
 
+typedef struct {
+    const sbp_device *dev;
+    const sbp_call *call;
+    void (*run)(const tile *);
+} sweep;
+
+/* A head's tiles stay in one lane, since they add to the same gradients. */
+static void run_lane(const void *context, int64_t lane)
+{
+    const sweep *s = context;
+    const int64_t *local = s->call->operand[SBP_ATTENTION_Q].shard.shape.extent;
+    for (int64_t b = 0; b < local[0]; b++)
+        for (int64_t h = lane; h < local[2]; h += SBP_ATTENTION_LANES)
+            for (int64_t q = 0; q < local[1]; q += SBP_ATTENTION_TILE) {
+                tile t = tile_at(s->dev, s->call, b, h, q);
+                s->run(&t);
+            }
+}
+
 static void each_tile(const sbp_device *dev, const sbp_call *call, void (*run)(const tile *))
 {
-    const int64_t *local = call->operand[SBP_ATTENTION_Q].shard.shape.extent;
-    for (int64_t b = 0; b < local[0]; b++)
-        for (int64_t h = 0; h < local[2]; h++)
-            for (int64_t q = 0; q < local[1]; q += SBP_ATTENTION_TILE) {
-                tile t = tile_at(dev, call, b, h, q);
-                run(&t);
-            }
+    const sbp_view *queries = &call->operand[SBP_ATTENTION_Q];
+    const sweep s = {dev, call, run};
+    int64_t lanes = sbp_min(SBP_ATTENTION_LANES, queries->shard.shape.extent[2]);
+    if (dev->spread)
+        dev->spread(dev, lanes, 8 * sbp_view_elements(queries), run_lane, &s);
+    for (int64_t lane = 0; lane < lanes && !dev->spread; lane++)
+        run_lane(&s, lane);
 }
 
 void sbp_attention_forward(const sbp_device *dev, const sbp_call *call)

@@ -9,7 +9,8 @@
 /* An instruction, worked out for this rank. */
 typedef struct sbp_task {
     sbp_kernel_function *kernel;
-    sbp_call *call; /* as for the first micro-batch */
+    sbp_call *call;
+    int64_t micro_batch; /* that the call was last aimed at */
     sbp_transfer *transfer;
     const sbp_input *input;
     sbp_view view;                  /* of an instruction about a tensor */
@@ -146,14 +147,68 @@ sbp_status sbp_executor_connect(sbp_executor *executor, sbp_error *err)
     return SBP_OK;
 }
 
-static void run_kernel(const sbp_executor *e, const task *t, const sbp_op *op, int64_t micro_batch)
+static void aim(const sbp_executor *e, task *t, const sbp_instruction *instruction,
+                int64_t micro_batch)
 {
-    sbp_call call = *t->call;
-    call.is_evaluating = e->is_evaluating;
-    call.random_key = sbp_random_key(e->seed, (uint64_t)e->optimizer.step, op->name);
+    const sbp_op *op = &e->plan->request.graph->ops.at[instruction->op];
+    t->call->is_evaluating = e->is_evaluating;
+    t->call->random_key = sbp_random_key(e->seed, (uint64_t)e->optimizer.step, op->name);
     for (int o = 0; o < op->rule->operands; o++)
-        move_to(&call.operand[o], e, op->tensor[o], micro_batch);
-    t->kernel(e->comm->device, &call);
+        move_to(&t->call->operand[o], e, op->tensor[o], micro_batch - t->micro_batch);
+    t->micro_batch = micro_batch;
+}
+
+typedef struct {
+    const sbp_executor *executor;
+    int first; /* instruction */
+    int64_t elements, block, micro_batch;
+} chain;
+
+static void run_block(const void *context, int64_t block)
+{
+    const chain *c = context;
+    const sbp_executor *e = c->executor;
+    const sbp_device *dev = e->comm->device;
+    const sbp_instruction *links = &e->plan->schedule.instructions.at[c->first];
+    int64_t first = block * c->block;
+    int64_t count = sbp_min(c->block, c->elements - first);
+    for (int i = 0; i < links->chain; i++) {
+        const task *t = &e->tasks[c->first + i];
+        if (t->kernel) {
+            sbp_call call = *t->call;
+            call.first = first;
+            call.count = count;
+            t->kernel(dev, &call);
+            continue;
+        }
+        const int *buffer = links[i].buffer;
+        bool sums = links[i].action == SBP_DO_SUM;
+        const float *in = (float *)sbp_executor_buffer(e, buffer[SBP_SLOT_IN]) + first;
+        float *out = (float *)sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]) + first;
+        if (sums || c->micro_batch > 0)
+            dev->add(dev, out, in,
+                     sums ? (float *)sbp_executor_buffer(e, buffer[SBP_SLOT_OTHER]) + first : out,
+                     count);
+        else
+            dev->scale(dev, out, in, 1, count);
+    }
+}
+
+static void run_chain(const sbp_executor *e, int first, int64_t micro_batch)
+{
+    enum { BLOCK = 1 << 12 }; /* floats; a chain's operands then fit the first two caches */
+    const sbp_device *dev = e->comm->device;
+    const sbp_instruction *links = &e->plan->schedule.instructions.at[first];
+    const task *head = &e->tasks[first];
+    int64_t elements = sbp_view_elements(head->kernel ? &head->call->operand[0] : &head->view);
+    const chain c = {e, first, elements, dev->spread ? BLOCK : elements, micro_batch};
+    for (int i = 0; i < links->chain; i++)
+        if (e->tasks[first + i].kernel)
+            aim(e, &e->tasks[first + i], &links[i], micro_batch);
+    if (dev->spread)
+        dev->spread(dev, (elements + BLOCK - 1) / BLOCK, elements * links->chain, run_block, &c);
+    else if (elements)
+        run_block(&c, 0);
 }
 
 static void load(const sbp_executor *e, const task *t, int tensor, void *out, int64_t micro_batch)
@@ -182,15 +237,6 @@ static void run_pass(const sbp_executor *e, const task *t, const sbp_instruction
     case SBP_DO_SEED:
         dev->upload(dev, out, &(float){t->first_term ? 1.0F : 0.0F}, sizeof(float));
         break;
-    case SBP_DO_SUM:
-        dev->add(dev, out, in, other, n);
-        break;
-    case SBP_DO_ACCUMULATE:
-        if (micro_batch == 0)
-            dev->scale(dev, out, in, 1, n);
-        else
-            dev->add(dev, out, out, in, n);
-        break;
     case SBP_DO_ADD_LOSS:
         if (micro_batch == 0)
             dev->zero(dev, out, 2 * sizeof(float));
@@ -209,20 +255,28 @@ static void run_pass(const sbp_executor *e, const task *t, const sbp_instruction
 sbp_status sbp_executor_run(sbp_executor *e, sbp_phase phase, int64_t micro_batch, sbp_error *err)
 {
     const sbp_schedule *schedule = &e->plan->schedule;
-    for (int i = schedule->phase_start[phase]; i < schedule->phase_start[phase + 1]; i++) {
+    for (int i = schedule->phase_start[phase]; i < schedule->phase_start[phase + 1];
+         i += (int)sbp_max(1, schedule->instructions.at[i].chain)) {
         const sbp_instruction *instruction = &schedule->instructions.at[i];
         const int *buffer = instruction->buffer;
-        const task *t = &e->tasks[i];
-        if (instruction->action == SBP_DO_RESHARD_BEGIN)
+        task *t = &e->tasks[i];
+        if (instruction->once && phase < SBP_PHASE_REDUCE &&
+            micro_batch + 1 < e->plan->request.accumulation)
+            continue;
+        if (instruction->action == SBP_DO_RESHARD_BEGIN) {
             SBP_TRY(sbp_transfer_begin(t->transfer, sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]),
                                        sbp_executor_buffer(e, buffer[SBP_SLOT_IN]),
                                        sbp_executor_buffer(e, buffer[SBP_SLOT_SCRATCH]), err));
-        else if (instruction->action == SBP_DO_RESHARD_END)
+        } else if (instruction->action == SBP_DO_RESHARD_END) {
             SBP_TRY(sbp_transfer_end(t->transfer, err));
-        else if (t->kernel)
-            run_kernel(e, t, &e->plan->request.graph->ops.at[instruction->op], micro_batch);
-        else
+        } else if (instruction->chain) {
+            run_chain(e, i, micro_batch);
+        } else if (t->kernel) {
+            aim(e, t, instruction, micro_batch);
+            t->kernel(e->comm->device, t->call);
+        } else {
             run_pass(e, t, instruction, micro_batch);
+        }
     }
     return SBP_OK;
 }

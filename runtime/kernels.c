@@ -9,6 +9,10 @@
 #define GRADIENT(index) (call->operand[index].gradient)
 #define ELEMENTS(index) sbp_view_elements(&call->operand[index])
 
+/* The part that an elementwise kernel is to do. */
+#define PART(data) ((float *)(data) + call->first)
+#define LENGTH (call->count ? call->count : ELEMENTS(0))
+
 /* An operand as rows of its last dimension. The rows are counted even if they are empty. */
 static sbp_rows rows_of(const sbp_call *call, int operand)
 {
@@ -22,39 +26,40 @@ static sbp_rows rows_of(const sbp_call *call, int operand)
 
 static void add(const sbp_device *dev, const sbp_call *call)
 {
-    dev->add(dev, VALUE(2), VALUE(0), VALUE(1), ELEMENTS(2));
+    dev->add(dev, PART(VALUE(2)), PART(VALUE(0)), PART(VALUE(1)), LENGTH);
 }
 
 static void mul(const sbp_device *dev, const sbp_call *call)
 {
-    dev->multiply(dev, VALUE(2), VALUE(0), VALUE(1), ELEMENTS(2));
+    dev->multiply(dev, PART(VALUE(2)), PART(VALUE(0)), PART(VALUE(1)), LENGTH);
 }
 
 static void mul_backward(const sbp_device *dev, const sbp_call *call)
 {
     for (int i = 0; i < 2; i++)
         if (GRADIENT(i))
-            dev->multiply(dev, GRADIENT(i), GRADIENT(2), VALUE(1 - i), ELEMENTS(2));
+            dev->multiply(dev, PART(GRADIENT(i)), PART(GRADIENT(2)), PART(VALUE(1 - i)), LENGTH);
 }
 
 static void scale(const sbp_device *dev, const sbp_call *call)
 {
-    dev->scale(dev, VALUE(1), VALUE(0), (float)call->attr[0], ELEMENTS(0));
+    dev->scale(dev, PART(VALUE(1)), PART(VALUE(0)), (float)call->attr[0], LENGTH);
 }
 
 static void scale_backward(const sbp_device *dev, const sbp_call *call)
 {
-    dev->scale(dev, GRADIENT(0), GRADIENT(1), (float)call->attr[0], ELEMENTS(0));
+    dev->scale(dev, PART(GRADIENT(0)), PART(GRADIENT(1)), (float)call->attr[0], LENGTH);
 }
 
 #define ACTIVATION(name, function)                                                                 \
     static void name(const sbp_device *dev, const sbp_call *call)                                  \
     {                                                                                              \
-        dev->activate(dev, VALUE(1), VALUE(0), NULL, function, ELEMENTS(0));                       \
+        dev->activate(dev, PART(VALUE(1)), PART(VALUE(0)), NULL, function, LENGTH);                \
     }                                                                                              \
     static void name##_backward(const sbp_device *dev, const sbp_call *call)                       \
     {                                                                                              \
-        dev->activate(dev, GRADIENT(0), VALUE(0), GRADIENT(1), function, ELEMENTS(0));             \
+        dev->activate(dev, PART(GRADIENT(0)), PART(VALUE(0)), PART(GRADIENT(1)), function,         \
+                      LENGTH);                                                                     \
     }
 
 ACTIVATION(relu, SBP_RELU)
@@ -65,8 +70,9 @@ ACTIVATION(silu, SBP_SILU)
 static void drop(const sbp_device *dev, const sbp_call *call, float *out, const float *in)
 {
     const sbp_view *x = &call->operand[0];
-    dev->dropout(dev, out, in, &x->shard, &x->whole,
-                 (sbp_dropout){call->random_key, call->is_evaluating ? 0 : call->attr[0]});
+    dev->dropout(dev, PART(out), PART(in), &x->shard, &x->whole,
+                 (sbp_dropout){call->random_key, call->is_evaluating ? 0 : call->attr[0]},
+                 call->first, LENGTH);
 }
 
 static void dropout(const sbp_device *dev, const sbp_call *call)

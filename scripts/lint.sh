@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-scripts/setup.sh libcmocka-dev clang-format clang-tidy shellcheck python3-venv git
+scripts/setup.sh libcmocka-dev clang-format clang-tidy libomp-dev shellcheck python3-venv git
 [ -x .venv/bin/pip ] || /usr/bin/python3 -m venv .venv
 .venv/bin/pip install --quiet --disable-pip-version-check -r scripts/lint-requirements.txt
 

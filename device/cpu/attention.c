@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "device/cpu/cpu.h"
-#include "libsbp/random.h"
+#include "device/cpu/math.h"
 
 /* The table's local row for column `column` of the bias; -1 if another rank has it. */
 static int64_t bucket_row(const sbp_position_bias *range, int64_t column)
@@ -36,62 +36,74 @@ void sbp_cpu_position_bias_backward(SBP_CPU, float *dtable, const float *dbias,
 }
 
 /* Adds the bias to the scores of query `q`, and makes those that it must not see -inf. */
-static void mask_scores(float *scores, const sbp_score_tile *tile, int64_t q)
+SBP_INLINE void mask_scores(float *scores, const sbp_score_tile *tile, int64_t q)
 {
+    const int32_t *segments = tile->key_segments;
     int32_t segment = tile->query_segments[q];
-    int64_t seen = segment == 0 ? 0 : tile->causal ? tile->first_query + q + 1 : tile->keys;
-    for (int64_t k = 0; k < tile->keys; k++) {
-        float bias = tile->bias ? tile->bias[tile->first_bias - q + k] : 0;
-        scores[k] = k < seen && tile->key_segments[k] == segment ? scores[k] + bias : -INFINITY;
-    }
+    int64_t seen = segment == 0
+                       ? 0
+                       : sbp_min(tile->keys, tile->causal ? tile->first_query + q + 1 : tile->keys);
+    const float *bias = tile->bias ? tile->bias + tile->first_bias - q : NULL;
+    for (int64_t k = 0; bias && k < seen; k++)
+        scores[k] += bias[k];
+#pragma omp simd
+    for (int64_t k = 0; k < seen; k++)
+        scores[k] = segments[k] == segment ? scores[k] : -INFINITY;
+    for (int64_t k = seen; k < tile->keys; k++)
+        scores[k] = -INFINITY;
 }
 
-static float dropout_factor(const sbp_score_tile *tile, int64_t q, int64_t k)
+SBP_VECTORISED void sbp_cpu_attention_weights(SBP_CPU, float *scores, const sbp_score_tile *tile)
 {
-    if (tile->dropout.rate == 0)
-        return 1;
-    return (float)sbp_dropout_factor(tile->dropout.key, tile->first_index + q * tile->keys + k,
-                                     tile->dropout.rate);
-}
-
-void sbp_cpu_attention_weights(SBP_CPU, float *scores, const sbp_score_tile *tile)
-{
-    for (int64_t q = 0; q < tile->queries; q++, scores += tile->keys) {
-        float max = 0;
-        double sum = 0;
+    int64_t keys = tile->keys;
+    for (int64_t q = 0; q < tile->queries; q++, scores += keys) {
         mask_scores(scores, tile, q);
-        sbp_cpu_row_max(dev, &max, scores, (sbp_rows){.rows = 1, .columns = tile->keys});
+        float max = sbp_largest(scores, keys);
+        float sum = 0;
         if (max == -INFINITY) /* it sees no key */
             max = 0;
-        for (int64_t k = 0; k < tile->keys; k++)
-            sum += scores[k] = expf(scores[k] - max);
+#pragma omp simd reduction(+ : sum)
+        for (int64_t k = 0; k < keys; k++)
+            sum += scores[k] = sbp_exp(scores[k] - max);
         sum = sum == 0 ? 1 : sum;
-        tile->log_sum[q] = (float)(max + log(sum));
-        float share = (float)(1 / sum);
-        for (int64_t k = 0; k < tile->keys; k++)
-            scores[k] *= share * dropout_factor(tile, q, k);
+        tile->log_sum[q] = max + logf(sum);
+        sbp_drop(scores, scores, keys, tile->first_index + q * tile->all_keys, tile->dropout,
+                 1 / sum);
     }
 }
 
-/* Softmax's gradient is p (dp - sum of p dp), and that sum is the output times its gradient. */
-void sbp_cpu_attention_weights_backward(SBP_CPU, float *scores, float *gradients,
-                                        const sbp_score_tile *tile)
+/* Softmax's gradient is p (dp - sum of p dp), and that sum is the output times its gradient. With
+ * dropout's factor f, the weight is p f, and p dp is the weight times its own gradient. */
+SBP_VECTORISED void sbp_cpu_attention_weights_backward(SBP_CPU, float *scores, float *gradients,
+                                                       const sbp_score_tile *tile)
 {
-    for (int64_t q = 0; q < tile->queries; q++, scores += tile->keys, gradients += tile->keys) {
-        double mean = 0;
+    enum { BLOCK = 256 };
+    int64_t keys = tile->keys;
+    for (int64_t q = 0; q < tile->queries; q++, scores += keys, gradients += keys) {
+        const float *output = tile->output + q * tile->stride;
+        const float *output_gradient = tile->output_gradient + q * tile->stride;
+        float log_sum = tile->log_sum[q];
+        double sum = 0;
+#pragma omp simd reduction(+ : sum)
         for (int64_t d = 0; d < tile->depth; d++)
-            mean += (double)tile->output[q * tile->stride + d] *
-                    tile->output_gradient[q * tile->stride + d];
+            sum += (double)output[d] * output_gradient[d];
+        float mean = (float)sum;
         mask_scores(scores, tile, q);
-        for (int64_t k = 0; k < tile->keys; k++) {
-            float probability = expf(scores[k] - tile->log_sum[q]);
-            float factor = dropout_factor(tile, q, k);
-            scores[k] = probability * factor;
-            gradients[k] = probability * (gradients[k] * factor - (float)mean);
+        for (int64_t start = 0; start < keys; start += BLOCK) {
+            float probability[BLOCK];
+            int64_t n = sbp_min(BLOCK, keys - start);
+#pragma omp simd
+            for (int64_t k = 0; k < n; k++)
+                probability[k] = sbp_exp(scores[start + k] - log_sum);
+            sbp_drop(scores + start, probability, n, tile->first_index + q * tile->all_keys + start,
+                     tile->dropout, 1);
+#pragma omp simd
+            for (int64_t k = 0; k < n; k++)
+                gradients[start + k] =
+                    scores[start + k] * gradients[start + k] - probability[k] * mean;
         }
-        if (tile->bias_gradient) {
-            float *row = tile->bias_gradient + tile->first_bias - q;
-            sbp_cpu_add(dev, row, row, gradients, tile->keys);
-        }
+        float *bias = tile->bias_gradient ? tile->bias_gradient + tile->first_bias - q : NULL;
+        for (int64_t k = 0; bias && k < keys; k++)
+            bias[k] += gradients[k];
     }
 }

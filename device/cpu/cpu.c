@@ -6,21 +6,20 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
-
-void sbp_cpu_share_cores(int ranks_on_this_machine)
-{
-    int64_t share = sysconf(_SC_NPROCESSORS_ONLN) / ranks_on_this_machine;
-    openblas_set_num_threads((int)sbp_max(1, sbp_min(share, openblas_get_num_threads())));
-}
+#include <sys/mman.h>
 
 static sbp_status cpu_alloc(void **out, SBP_CPU, size_t size_bytes, sbp_error *err)
 {
-    enum { CACHE_LINE = 64 };
+    enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
+    bool is_large = size_bytes >= (size_t)4 * HUGE_PAGE;
     *out = NULL;
-    if (posix_memalign(out, CACHE_LINE, size_bytes ? size_bytes : 1) != 0)
+    if (posix_memalign(out, is_large ? HUGE_PAGE : CACHE_LINE, size_bytes ? size_bytes : 1) != 0)
         return SBP_FAIL(err, SBP_ERR_NOMEM, "out of memory: cannot allocate %s",
                         sbp_bytes_text((int64_t)size_bytes).text);
+#ifdef MADV_HUGEPAGE
+    if (is_large) /* strided products miss the TLB less */
+        madvise(*out, size_bytes, MADV_HUGEPAGE);
+#endif
     return SBP_OK;
 }
 
@@ -36,8 +35,11 @@ static void cpu_download(SBP_CPU, void *host, const void *from, size_t size_byte
 
 static void cpu_zero(SBP_CPU, void *memory, size_t size_bytes)
 {
-    if (size_bytes)
-        memset(memory, 0, size_bytes);
+    int64_t n = (int64_t)size_bytes;
+    if (n)
+        SBP_EACH(p, SBP_CPU_PARTS, n / 8,
+                 memset((char *)memory + sbp_cpu_part_start(n, p), 0,
+                        (size_t)(sbp_cpu_part_start(n, p + 1) - sbp_cpu_part_start(n, p))));
 }
 
 /* Works out where a plane of rows starts, and steps through its rows by their pitches. */
@@ -59,6 +61,30 @@ static void cpu_copy(SBP_CPU, void *to, const void *from, const sbp_region_copy 
     }
 }
 
+/* Moves an operand on by some rows, or by some columns. */
+static void skip(sbp_gemm_operand *operand, bool rows, int64_t count)
+{
+    operand->data =
+        (float *)operand->data + count * (rows != operand->transposed ? operand->stride : 1);
+}
+
+/* One of `parts` bands of the result, along its longer side. */
+static void multiply_band(sbp_gemm g, int64_t part, int64_t parts)
+{
+    bool by_rows = g.m > g.n;
+    int64_t *length = by_rows ? &g.m : &g.n;
+    int64_t each = ((*length + parts - 1) / parts + 7) / 8 * 8;
+    *length = sbp_min(each, *length - part * each);
+    if (*length <= 0)
+        return;
+    skip(&g.c, by_rows, part * each);
+    skip(by_rows ? &g.a : &g.b, by_rows, part * each);
+    cblas_sgemm(CblasRowMajor, g.a.transposed ? CblasTrans : CblasNoTrans,
+                g.b.transposed ? CblasTrans : CblasNoTrans, (int)g.m, (int)g.n, (int)g.k, g.scale,
+                g.a.data, (int)g.a.stride, g.b.data, (int)g.b.stride, g.adds ? 1.0F : 0.0F,
+                g.c.data, (int)g.c.stride);
+}
+
 static void cpu_gemm(SBP_CPU, const sbp_gemm *gemm)
 {
     if (gemm->m == 0 || gemm->n == 0)
@@ -69,10 +95,9 @@ static void cpu_gemm(SBP_CPU, const sbp_gemm *gemm)
         return;
     }
     assert(sbp_max(gemm->m, sbp_max(gemm->n, gemm->k)) <= INT_MAX);
-    cblas_sgemm(CblasRowMajor, gemm->a.transposed ? CblasTrans : CblasNoTrans,
-                gemm->b.transposed ? CblasTrans : CblasNoTrans, (int)gemm->m, (int)gemm->n,
-                (int)gemm->k, gemm->scale, gemm->a.data, (int)gemm->a.stride, gemm->b.data,
-                (int)gemm->b.stride, gemm->adds ? 1.0F : 0.0F, gemm->c.data, (int)gemm->c.stride);
+    int64_t work = gemm->m * gemm->n / 32 * gemm->k;
+    int parts = sbp_cpu_threads_for(work);
+    SBP_EACH(part, parts, work, multiply_band(*gemm, part, parts));
 }
 
 const sbp_device sbp_cpu = {
@@ -83,6 +108,7 @@ const sbp_device sbp_cpu = {
     .zero = cpu_zero,
     .copy = cpu_copy,
     .gemm = cpu_gemm,
+    .spread = sbp_cpu_spread,
     .add = sbp_cpu_add,
     .multiply = sbp_cpu_multiply,
     .scale = sbp_cpu_scale,

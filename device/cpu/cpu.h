@@ -7,13 +7,43 @@
 /* The first parameter of each. The CPU has no state, so none reads it. */
 #define SBP_CPU __attribute__((unused)) const sbp_device *dev
 
+int sbp_cpu_threads_for(int64_t work); /* on about so many elements */
+
+/* Runs `statement` for each `i` below `count`. One thread never enters OpenMP, which would
+ * allocate. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): `i` is declared */
+// clang-format off
+#define SBP_EACH(i, count, work, statement)                                                        \
+    do {                                                                                           \
+        if ((count) > 1 && sbp_cpu_threads_for(work) > 1) {                                        \
+            _Pragma("omp parallel for schedule(static)")                                           \
+            for (int64_t i = 0; i < (count); i++)                                                  \
+                statement;                                                                         \
+        } else {                                                                                   \
+            for (int64_t i = 0; i < (count); i++)                                                  \
+                statement;                                                                         \
+        }                                                                                          \
+    } while (0)
+// clang-format on
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+/* Long arrays are cut into this many parts whatever the threads, so that sums round alike. */
+enum { SBP_CPU_PARTS = 64 };
+
+static inline int64_t sbp_cpu_part_start(int64_t n, int64_t part)
+{
+    return part == SBP_CPU_PARTS ? n : n / SBP_CPU_PARTS / 16 * 16 * part;
+}
+
+void sbp_cpu_spread(SBP_CPU, int64_t parts, int64_t work, void (*run)(const void *, int64_t),
+                    const void *context);
 void sbp_cpu_add(SBP_CPU, float *out, const float *a, const float *b, int64_t n);
 void sbp_cpu_multiply(SBP_CPU, float *out, const float *a, const float *b, int64_t n);
 void sbp_cpu_scale(SBP_CPU, float *out, const float *x, float factor, int64_t n);
 void sbp_cpu_activate(SBP_CPU, float *out, const float *x, const float *dy, sbp_activation f,
                       int64_t n);
 void sbp_cpu_dropout(SBP_CPU, float *out, const float *x, const sbp_shard *shard,
-                     const sbp_shard *whole, sbp_dropout dropout);
+                     const sbp_shard *whole, sbp_dropout dropout, int64_t first, int64_t n);
 void sbp_cpu_rms_norm(SBP_CPU, float *out, const float *x, const float *gain, sbp_rows rows,
                       float epsilon);
 void sbp_cpu_rms_norm_backward(SBP_CPU, float *dx, float *dgain, const float *dy, const float *x,

@@ -3,8 +3,9 @@
 #include <string.h>
 
 #include "device/cpu/cpu.h"
+#include "device/cpu/math.h"
 
-static float inverse_rms(const float *x, int64_t n, float epsilon)
+SBP_INLINE float inverse_rms(const float *x, int64_t n, float epsilon)
 {
     double squares = 0;
 #pragma omp simd reduction(+ : squares)
@@ -15,23 +16,30 @@ static float inverse_rms(const float *x, int64_t n, float epsilon)
 
 static void clear(float *x, int64_t n)
 {
-    if (x && n)
-        memset(x, 0, (size_t)n * sizeof *x);
+    if (x)
+        sbp_cpu.zero(&sbp_cpu, x, (size_t)n * sizeof *x);
+}
+
+SBP_VECTORISED static void normalise(float *out, const float *x, const float *gain, int64_t n,
+                                     float epsilon)
+{
+    float scale = inverse_rms(x, n, epsilon);
+#pragma omp simd
+    for (int64_t j = 0; j < n; j++)
+        out[j] = gain[j] * (x[j] * scale);
 }
 
 void sbp_cpu_rms_norm(SBP_CPU, float *out, const float *x, const float *gain, sbp_rows rows,
                       float epsilon)
 {
     int64_t n = rows.columns;
-    for (int64_t r = 0; r < rows.rows; r++, out += n, x += n) {
-        float scale = inverse_rms(x, n, epsilon);
-        for (int64_t j = 0; j < n; j++)
-            out[j] = gain[j] * (x[j] * scale);
-    }
+    SBP_EACH(r, rows.rows, rows.rows * n, normalise(out + r * n, x + r * n, gain, n, epsilon));
 }
 
-void sbp_cpu_rms_norm_backward(SBP_CPU, float *dx, float *dgain, const float *dy, const float *x,
-                               const float *gain, sbp_rows rows, float epsilon)
+/* On one thread, since all rows add to the gain's gradient. */
+SBP_VECTORISED void sbp_cpu_rms_norm_backward(SBP_CPU, float *dx, float *dgain, const float *dy,
+                                              const float *x, const float *gain, sbp_rows rows,
+                                              float epsilon)
 {
     int64_t n = rows.columns;
     clear(dgain, n);
@@ -49,32 +57,52 @@ void sbp_cpu_rms_norm_backward(SBP_CPU, float *dx, float *dgain, const float *dy
     }
 }
 
+SBP_VECTORISED static float largest(const float *x, int64_t n)
+{
+    return sbp_largest(x, n);
+}
+
 void sbp_cpu_row_max(SBP_CPU, float *out, const float *x, sbp_rows rows)
 {
-    for (int64_t r = 0; r < rows.rows; r++, x += rows.columns) {
-        float max = -INFINITY;
-        for (int64_t j = 0; j < rows.columns; j++)
-            max = x[j] > max ? x[j] : max;
-        out[r] = max;
+    int64_t n = rows.columns;
+    SBP_EACH(r, rows.rows, rows.rows * n, out[r] = largest(x + r * n, n));
+}
+
+SBP_VECTORISED static float exponentials(const float *x, int64_t n, float shift)
+{
+    enum { BLOCK = 256 };
+    double total = 0;
+    for (int64_t start = 0; start < n; start += BLOCK) {
+        int64_t stop = sbp_min(n, start + BLOCK);
+        float sum = 0;
+#pragma omp simd reduction(+ : sum)
+        for (int64_t j = start; j < stop; j++)
+            sum += sbp_exp(x[j] - shift);
+        total += sum;
     }
+    return (float)total;
 }
 
 void sbp_cpu_sum_exp(SBP_CPU, float *out, const float *x, const float *shift, sbp_rows rows)
 {
-    for (int64_t r = 0; r < rows.rows; r++, x += rows.columns) {
-        double sum = 0;
-        for (int64_t j = 0; j < rows.columns; j++)
-            sum += expf(x[j] - shift[r]);
-        out[r] = (float)sum;
-    }
+    int64_t n = rows.columns;
+    SBP_EACH(r, rows.rows, rows.rows * n, out[r] = exponentials(x + r * n, n, shift[r]));
+}
+
+SBP_VECTORISED static void scale_exponentials(float *out, const float *x, int64_t n, float shift,
+                                              float factor)
+{
+#pragma omp simd
+    for (int64_t j = 0; j < n; j++)
+        out[j] = factor * sbp_exp(x[j] - shift);
 }
 
 void sbp_cpu_sum_exp_backward(SBP_CPU, float *dx, const float *dy, const float *x,
                               const float *shift, sbp_rows rows)
 {
-    for (int64_t r = 0; r < rows.rows; r++)
-        for (int64_t j = 0; j < rows.columns; j++)
-            *dx++ = dy[r] * expf(*x++ - shift[r]);
+    int64_t n = rows.columns;
+    SBP_EACH(r, rows.rows, rows.rows * n,
+             scale_exponentials(dx + r * n, x + r * n, n, shift[r], dy[r]));
 }
 
 void sbp_cpu_pick(SBP_CPU, float *out, const float *x, const int32_t *labels, sbp_rows rows)

@@ -157,7 +157,8 @@ static double attention_flops(const sbp_shape *local)
 /* A tile of scores, and one of their gradients. */
 static int64_t attention_scratch(const sbp_shape *local)
 {
-    return 2 * sbp_min(SBP_ATTENTION_TILE, local[SBP_ATTENTION_Q].extent[1]) *
+    return 2 * sbp_min(SBP_ATTENTION_LANES, local[SBP_ATTENTION_Q].extent[2]) *
+           sbp_min(SBP_ATTENTION_TILE, local[SBP_ATTENTION_Q].extent[1]) *
            local[SBP_ATTENTION_K].extent[1];
 }
 

@@ -16,8 +16,9 @@ enum {
 enum { SBP_ATTENTION_CAUSAL, SBP_ATTENTION_DROPOUT, SBP_ATTENTION_SCALE }; /* attributes */
 enum { SBP_BIAS_BIDIRECTIONAL, SBP_BIAS_MAX_DISTANCE };                    /* attributes */
 
-/* Scores exist for this many queries of one head at a time, so memory is linear in length. */
-enum { SBP_ATTENTION_TILE = 64 };
+/* Scores exist for a tile of queries at a time, in each of a few lanes that share out the heads. So
+ * memory is linear in length. */
+enum { SBP_ATTENTION_TILE = 128, SBP_ATTENTION_LANES = 8 };
 
 /* T5's bucket for a key that lies `offset` positions after its query: one bucket each for near
  * offsets, then logarithmically wider ones up to `max_distance`. */

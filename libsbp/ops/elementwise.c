@@ -61,7 +61,8 @@ static sbp_status bind_reshape(sbp_rule *rule, const sbp_rule_text *text, const 
 #define ACTIVATION(function, flops)                                                                \
     {                                                                                              \
         .name = #function, .inputs = 1, .rule = {"...->..."}, .saved_inputs = 1,                   \
-        .flops_each = (flops), .backward_flops = 2, .reference = (function)                        \
+        .is_elementwise = true, .flops_each = (flops), .backward_flops = 2,                        \
+        .reference = (function)                                                                    \
     }
 
 const sbp_op_def sbp_elementwise_ops[] = {
@@ -73,6 +74,7 @@ const sbp_op_def sbp_elementwise_ops[] = {
      .passes_gradient = true,
      .flops_each = 1,
      .backward_flops = 1,
+     .is_elementwise = true,
      .reference = add},
     {.name = "mul",
      .inputs = 2,
@@ -81,6 +83,7 @@ const sbp_op_def sbp_elementwise_ops[] = {
      .saved_inputs = 3,
      .flops_each = 1,
      .backward_flops = 2,
+     .is_elementwise = true,
      .reference = mul},
     {.name = "scale",
      .inputs = 1,
@@ -89,6 +92,7 @@ const sbp_op_def sbp_elementwise_ops[] = {
      .linear = 1,
      .flops_each = 1,
      .backward_flops = 1,
+     .is_elementwise = true,
      .reference = scale},
     ACTIVATION(relu, 1),
     ACTIVATION(gelu, 16),
@@ -102,6 +106,7 @@ const sbp_op_def sbp_elementwise_ops[] = {
      .linear = 1,
      .flops_each = 10,
      .backward_flops = 1,
+     .is_elementwise = true,
      .reference = dropout},
     {.name = "reshape",
      .inputs = 1,

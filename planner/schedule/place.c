@@ -1,11 +1,9 @@
 /* Lays all buffers out in one arena. Those that last the whole run come first. Each other lives
- * from the first instruction that names it to the last, and takes the smallest hole that it fits.
- */
+ * from the first instruction that names it to the last, and takes the smallest hole that it fits. A
+ * chain runs as one, so its buffers are freed at its end. */
 #include <string.h>
 
 #include "planner/schedule/schedule.h"
-
-enum { ALIGNMENT = 64 }; /* a cache line */
 
 typedef struct {
     int64_t start, stop;
@@ -17,11 +15,6 @@ typedef struct {
     int64_t peak;
 } heap;
 
-static int64_t padded_size(const sbp_buffer *buffer)
-{
-    return (buffer->size_bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
-}
-
 static void remove_hole(heap *h, int index)
 {
     h->holes.count--;
@@ -31,7 +24,7 @@ static void remove_hole(heap *h, int index)
 
 static void take(heap *h, sbp_buffer *buffer)
 {
-    int64_t size = padded_size(buffer);
+    int64_t size = sbp_buffer_padded_bytes(buffer);
     hole *holes = h->holes.at;
     int best = h->holes.count - 1;
     for (int i = best - 1; i >= 0; i--) {
@@ -48,7 +41,7 @@ static void take(heap *h, sbp_buffer *buffer)
 
 static void give_back(heap *h, const sbp_buffer *buffer)
 {
-    hole freed = {buffer->offset_bytes, buffer->offset_bytes + padded_size(buffer)};
+    hole freed = {buffer->offset_bytes, buffer->offset_bytes + sbp_buffer_padded_bytes(buffer)};
     SBP_PUSH(h->arena, h->holes);
     hole *holes = h->holes.at;
     int i = h->holes.count - 1;
@@ -73,27 +66,34 @@ void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena)
     for (int b = 0; b < schedule->buffers.count; b++) {
         placed[b] = buffers[b].use != SBP_USE_ACTIVATIONS;
         mentions_left[b] = placed[b] || buffers[b].is_result;
-        if (placed[b]) {
+        if (placed[b] && buffers[b].within < 0) {
             take(&h, &buffers[b]);
             schedule->bytes_for[buffers[b].use] += h.peak - buffers[b].offset_bytes;
         }
     }
+    for (int b = 0; b < schedule->buffers.count; b++)
+        if (buffers[b].within >= 0)
+            buffers[b].offset_bytes += buffers[buffers[b].within].offset_bytes;
     int64_t lasting = h.peak;
     for (int i = 0; i < schedule->instructions.count; i++)
         for (int slot = 0; slot < SBP_SLOTS; slot++)
             if (schedule->instructions.at[i].buffer[slot] >= 0)
                 mentions_left[schedule->instructions.at[i].buffer[slot]]++;
 
-    for (int i = 0; i < schedule->instructions.count; i++) {
-        const int *named = schedule->instructions.at[i].buffer;
-        for (int slot = 0; slot < SBP_SLOTS; slot++)
-            if (named[slot] >= 0 && !placed[named[slot]]) {
-                take(&h, &buffers[named[slot]]);
-                placed[named[slot]] = true;
+    for (int first = 0, stop = 0; first < schedule->instructions.count; first = stop) {
+        stop = first + (int)sbp_max(1, schedule->instructions.at[first].chain);
+        for (int i = first * SBP_SLOTS; i < stop * SBP_SLOTS; i++) {
+            int b = schedule->instructions.at[i / SBP_SLOTS].buffer[i % SBP_SLOTS];
+            if (b >= 0 && !placed[b]) {
+                take(&h, &buffers[b]);
+                placed[b] = true;
             }
-        for (int slot = 0; slot < SBP_SLOTS; slot++)
-            if (named[slot] >= 0 && --mentions_left[named[slot]] == 0)
-                give_back(&h, &buffers[named[slot]]);
+        }
+        for (int i = first * SBP_SLOTS; i < stop * SBP_SLOTS; i++) {
+            int b = schedule->instructions.at[i / SBP_SLOTS].buffer[i % SBP_SLOTS];
+            if (b >= 0 && --mentions_left[b] == 0)
+                give_back(&h, &buffers[b]);
+        }
     }
     schedule->peak_bytes = h.peak;
     schedule->bytes_for[SBP_USE_ACTIVATIONS] = h.peak - lasting;

@@ -9,7 +9,7 @@
 typedef enum {
     SBP_PHASE_FORWARD, /* these two run once for each micro-batch */
     SBP_PHASE_BACKWARD,
-    SBP_PHASE_REDUCE, /* gradients reach the optimizer's state, and their norm is taken */
+    SBP_PHASE_REDUCE, /* the loss and the gradient norm are summed over the ranks */
     SBP_PHASE_UPDATE,
     SBP_PHASES
 } sbp_phase;
@@ -48,6 +48,8 @@ typedef struct {
     int step;
     int buffer[SBP_SLOTS]; /* -1 where it has none */
     int64_t ns;
+    bool once; /* a step: in its last micro-batch, or after that */
+    int chain; /* how many elementwise instructions from this one on cover the same elements */
 } sbp_instruction;
 
 /* What memory is used for. All but the last stay for the whole run. */
@@ -63,7 +65,13 @@ typedef struct {
     int64_t size_bytes, offset_bytes; /* sized for the largest shard, so the same on every rank */
     sbp_use use;
     bool is_result; /* stays to the end of the step */
+    int within;     /* the buffer that it is a part of, or -1 */
 } sbp_buffer;
+
+static inline int64_t sbp_buffer_padded_bytes(const sbp_buffer *buffer)
+{
+    return (buffer->size_bytes + 63) / 64 * 64; /* to whole cache lines */
+}
 
 /* Why a tensor is resharded. */
 typedef enum {
@@ -100,7 +108,8 @@ typedef struct {
     int totals;                       /* the buffer of the loss and the squared gradient norm */
 
     int64_t compute_ns, reshard_ns; /* of a step */
-    int64_t *op_ns;                 /* of a step, forward and backward */
+    int64_t merging_saves_ns; /* against one all-reduce for each gradient, as the solver counts */
+    int64_t *op_ns;           /* of a step, forward and backward */
     int64_t peak_bytes, bytes_for[SBP_USES];
 } sbp_schedule;
 
@@ -109,12 +118,13 @@ void sbp_prescribe_route(sbp_map *prescribed, int tensor, sbp_purpose purpose,
                          const sbp_route *route);
 
 /* `prescribed` may be NULL. Every reshard that `layouts` imply must have a route. */
-sbp_schedule sbp_schedule_of(const sbp_space *space, const sbp_layouts *layouts,
+sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp_layouts *layouts,
                              const sbp_map *prescribed);
 
 /* The passes that finish a list of instructions. */
+void sbp_schedule_fuse(sbp_schedule *schedule, const sbp_graph *graph, const sbp_layouts *layouts);
 void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena);
-void sbp_schedule_time(sbp_schedule *schedule, const sbp_space *space);
+void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);
 
 static inline int64_t sbp_schedule_step_ns(const sbp_schedule *schedule)
 {

@@ -1,5 +1,7 @@
 #include "planner/solver/problem.h"
 
+#include <stdlib.h>
+
 sbp_total sbp_problem_cost(const sbp_problem *problem, const int *choice)
 {
     sbp_total total = 0;
@@ -10,6 +12,41 @@ sbp_total sbp_problem_cost(const sbp_problem *problem, const int *choice)
         total += sbp_edge_cost(edge, choice[edge->node[0]], choice[edge->node[1]]);
     }
     return total;
+}
+
+typedef struct {
+    int64_t time, change;
+} event;
+
+/* At one time, what ends goes before what begins. */
+static int in_order(const void *left, const void *right)
+{
+    const event *a = left;
+    const event *b = right;
+    return a->time != b->time ? (a->time > b->time) - (a->time < b->time)
+                              : (a->change > b->change) - (a->change < b->change);
+}
+
+sbp_peak sbp_problem_peak(sbp_arena *arena, const sbp_problem *problem, const int *choice)
+{
+    sbp_arena *scratch = sbp_arena_child(arena);
+    event *events = SBP_NEW(scratch, event, 2 * (int64_t)problem->nodes.count);
+    size_t count = 0;
+    for (int u = 0; u < problem->nodes.count; u++) {
+        const sbp_node *node = &problem->nodes.at[u];
+        if (node->usage && node->usage[choice[u]] && node->begin < node->end) {
+            events[count++] = (event){node->begin, node->usage[choice[u]]};
+            events[count++] = (event){node->end, -node->usage[choice[u]]};
+        }
+    }
+    qsort(events, count, sizeof *events, in_order);
+    sbp_peak peak = {0};
+    sbp_total held = 0;
+    for (size_t i = 0; i < count; i++)
+        if ((held += events[i].change) > peak.usage)
+            peak = (sbp_peak){held, events[i].time};
+    sbp_arena_free(scratch);
+    return peak;
 }
 
 sbp_incidence sbp_problem_incidence(sbp_arena *arena, const sbp_problem *problem)

@@ -36,6 +36,7 @@ typedef struct {
 typedef struct {
     SBP_LIST(sbp_node) nodes;
     SBP_LIST(sbp_edge) edges;
+    int64_t usage_limit; /* on the sum over the nodes, at every time; 0 for none */
 } sbp_problem;
 
 static inline int64_t sbp_cost_add(int64_t a, int64_t b)
@@ -64,6 +65,13 @@ static inline int64_t sbp_edge_cost_from(const sbp_edge *edge, int side, int own
 }
 
 sbp_total sbp_problem_cost(const sbp_problem *problem, const int *choice);
+
+typedef struct {
+    sbp_total usage;
+    int64_t time;
+} sbp_peak;
+
+sbp_peak sbp_problem_peak(sbp_arena *arena, const sbp_problem *problem, const int *choice);
 
 /* The edges at node u are ends[first[u]] up to ends[first[u + 1]], each as 2 * edge + side. */
 typedef struct {

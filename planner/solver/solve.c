@@ -236,7 +236,10 @@ sbp_solution sbp_solve(sbp_arena *arena, const sbp_problem *problem, sbp_effort 
     sbp_solution solution = {
         .choice = sbp_copy(arena, result.choice, (size_t)problem->nodes.count * sizeof(int)),
         .cost = sbp_problem_cost(problem, result.choice),
-        .lower_bound = result.bound};
+        .lower_bound = result.bound,
+        .usage = sbp_problem_peak(scratch, problem, result.choice).usage};
     sbp_arena_free(scratch);
-    return solution;
+    bool overflows = problem->usage_limit && solution.usage > problem->usage_limit &&
+                     solution.cost < SBP_FORBIDDEN;
+    return overflows ? sbp_solve_within_limit(arena, problem, effort, solution) : solution;
 }

@@ -1,0 +1,132 @@
+/* Buffers, instructions and reshards, as lowering makes them. */
+#include <assert.h>
+
+#include "planner/schedule/lowering.h"
+
+const char *const sbp_purpose_names[] = {"forward", "backward", "gradient",
+                                         "reduce",  "update",   NULL};
+
+typedef struct {
+    int tensor, purpose;
+    sbp_layout from, to;
+} route_key;
+
+void sbp_prescribe_route(sbp_map *prescribed, int tensor, sbp_purpose purpose,
+                         const sbp_route *route)
+{
+    route_key key = {tensor, (int)purpose, route->from, route->to};
+    *sbp_map_slot(prescribed, &key, sizeof key) = (void *)route;
+}
+
+int sbp_lower_buffer(sbp_lowering *l, int64_t elements, sbp_dtype dtype, sbp_use use)
+{
+    *SBP_PUSH(l->arena, l->out.buffers) = (sbp_buffer){
+        .size_bytes = elements * sbp_dtype_bytes(dtype), .use = use, .within = SBP_NONE};
+    return l->out.buffers.count - 1;
+}
+
+int64_t sbp_lower_elements(const sbp_lowering *l, int t, const sbp_layout *layout)
+{
+    return sbp_largest_elements(&l->graph->tensors.at[t].shape, l->mesh, layout);
+}
+
+sbp_placed sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout)
+{
+    sbp_dtype dtype = l->graph->tensors.at[t].dtype;
+    return (sbp_placed){
+        sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout), dtype, SBP_USE_ACTIVATIONS), layout};
+}
+
+sbp_instruction sbp_lower_blank(sbp_action action, int op, int tensor)
+{
+    sbp_instruction made = {.action = action, .op = op, .tensor = tensor};
+    for (int slot = 0; slot < SBP_SLOTS; slot++)
+        made.buffer[slot] = SBP_NONE;
+    return made;
+}
+
+sbp_instruction *sbp_lower_emit(sbp_lowering *l, const sbp_instruction *made)
+{
+    sbp_instruction *emitted = SBP_PUSH(l->arena, l->out.instructions);
+    *emitted = *made;
+    emitted->once = l->once;
+    return emitted;
+}
+
+sbp_instruction *sbp_lower_pass(sbp_lowering *l, sbp_action action, sbp_pass pass, int t,
+                                sbp_placed in, int out)
+{
+    sbp_instruction made = sbp_lower_blank(action, SBP_NONE, t);
+    sbp_dtype dtype = t == l->graph->loss ? SBP_FP32 : l->graph->tensors.at[t].dtype;
+    made.layout = in.layout;
+    made.buffer[SBP_SLOT_IN] = in.buffer;
+    made.buffer[SBP_SLOT_OUT] = out;
+    made.ns = sbp_cost_pass(l->device, pass, sbp_lower_elements(l, t, &in.layout), dtype);
+    return sbp_lower_emit(l, &made);
+}
+
+const sbp_route *sbp_lower_route(sbp_lowering *l, int t, sbp_layout from, sbp_layout to,
+                                 sbp_purpose purpose)
+{
+    if (sbp_layout_equal(&from, &to))
+        return NULL;
+    route_key key = {t, (int)purpose, from, to};
+    const sbp_route *route = l->prescribed ? sbp_map_find(l->prescribed, &key, sizeof key) : NULL;
+    if (!route)
+        route = sbp_router_route(purpose == SBP_FOR_REDUCE ? sbp_space_gradient_router(l->space, t)
+                                                           : l->space->router[t],
+                                 &from, &to);
+    assert(route);
+    int64_t count = purpose < SBP_FOR_REDUCE ? l->space->request->accumulation : 1;
+    *SBP_PUSH(l->arena, l->out.moves) = (sbp_move){t, purpose, route, count};
+    return route;
+}
+
+static void begin_step(sbp_lowering *l, sbp_flight *f, int s)
+{
+    const sbp_route *route = f->route;
+    const sbp_step *step = &route->steps.at[s];
+    sbp_instruction *made = &f->begun;
+    *made = sbp_lower_blank(SBP_DO_RESHARD_BEGIN, SBP_NONE, f->tensor);
+    made->route = route;
+    made->step = s;
+    made->ns = step->ns;
+    made->buffer[SBP_SLOT_IN] = f->buffer;
+    if (s == route->steps.count - 1 && f->into != SBP_NONE)
+        f->buffer = f->into;
+    else if (step->collective != SBP_ALL_REDUCE || (s == 0 && !f->expendable))
+        f->buffer = sbp_lower_buffer(l, step->to_elements, route->dtype, SBP_USE_ACTIVATIONS);
+    made->buffer[SBP_SLOT_OUT] = f->buffer;
+    if (sbp_step_scratch_elements(step))
+        made->buffer[SBP_SLOT_SCRATCH] =
+            sbp_lower_buffer(l, sbp_step_scratch_elements(step), route->dtype, SBP_USE_ACTIVATIONS);
+    sbp_lower_emit(l, made);
+}
+
+void sbp_lower_start(sbp_lowering *l, sbp_flight *flight)
+{
+    if (flight->route && flight->route->steps.count)
+        begin_step(l, flight, 0);
+}
+
+int sbp_lower_finish(sbp_lowering *l, sbp_flight *flight)
+{
+    for (int s = 0; flight->route && s < flight->route->steps.count; s++) {
+        if (s > 0)
+            begin_step(l, flight, s);
+        flight->begun.action = SBP_DO_RESHARD_END;
+        flight->begun.ns = 0;
+        sbp_lower_emit(l, &flight->begun);
+    }
+    return flight->buffer;
+}
+
+sbp_placed sbp_lower_move(sbp_lowering *l, int t, sbp_placed from, sbp_layout to,
+                          sbp_purpose purpose)
+{
+    sbp_flight flight = {t, sbp_lower_route(l, t, from.layout, to, purpose), from.buffer,
+                         purpose == SBP_FOR_UPDATE ? l->out.parameter[t].stored : SBP_NONE,
+                         .expendable = purpose == SBP_FOR_REDUCE};
+    sbp_lower_start(l, &flight);
+    return (sbp_placed){sbp_lower_finish(l, &flight), to};
+}

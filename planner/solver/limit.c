@@ -1,0 +1,230 @@
+/* Solving under a limit on usage, by Lagrangian relaxation.
+ *
+ * State: two plans, one above the limit and one within it, each the best at some price of usage.
+ *
+ * Recurrence: solve at the price at which the two cost the same, and replace the one on the
+ * result's side. The priced bound, less the price of the limit, bounds every plan that fits.
+ * Identical layers all flip at one price, so no price gives a plan that fills the limit. The two
+ * are therefore mixed: each connected region in which they differ can be taken from either,
+ * whatever the others do, which is a knapsack.
+ *
+ * The usage that is priced is the mean over the times at which some plan was seen to overflow. The
+ * gap closes when the regions are small against the limit. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "libsbp/mesh.h"
+#include "planner/solver/solve.h"
+
+enum { MOST_PRICES = 24, MOST_TIMES = 8, CLOSE_ENOUGH = 2000 /* a gap of one in this many */ };
+
+typedef struct {
+    int *choice;
+    sbp_total cost;
+    double usage; /* as it is priced */
+} point;
+
+typedef struct {
+    sbp_arena *arena;
+    const sbp_problem *problem;
+    sbp_effort effort;
+    sbp_incidence at;
+    int times;
+    int *live; /* of each node: at how many of those times */
+    sbp_solution best;
+} search;
+
+static double usage_of(const search *s, int u, int choice)
+{
+    return s->live[u] ? (double)s->problem->nodes.at[u].usage[choice] * s->live[u] / s->times : 0;
+}
+
+static void add_time(search *s, int64_t time)
+{
+    s->times++;
+    for (int u = 0; u < s->problem->nodes.count; u++) {
+        const sbp_node *node = &s->problem->nodes.at[u];
+        s->live[u] += node->usage && node->begin <= time && time < node->end;
+    }
+}
+
+/* A plan that fits beats one that does not, and of two that do not, the smaller is better. */
+static void offer(search *s, const int *choice)
+{
+    int64_t limit = s->problem->usage_limit;
+    sbp_total cost = sbp_problem_cost(s->problem, choice);
+    sbp_total usage = sbp_problem_peak(s->arena, s->problem, choice).usage;
+    if (cost >= SBP_FORBIDDEN ||
+        (s->best.usage <= limit ? usage > limit || cost >= s->best.cost : usage >= s->best.usage))
+        return;
+    memcpy(s->best.choice, choice, (size_t)s->problem->nodes.count * sizeof *choice);
+    s->best.cost = cost;
+    s->best.usage = usage;
+}
+
+static point point_of(const search *s, int *choice)
+{
+    point p = {choice, .cost = sbp_problem_cost(s->problem, choice)};
+    for (int u = 0; u < s->problem->nodes.count; u++)
+        p.usage += usage_of(s, u, choice[u]);
+    return p;
+}
+
+static point solve_at(search *s, double price)
+{
+    sbp_arena *scratch = sbp_arena_child(s->arena);
+    sbp_problem priced = *s->problem;
+    priced.usage_limit = 0;
+    priced.nodes.at =
+        sbp_copy(scratch, priced.nodes.at, (size_t)priced.nodes.count * sizeof(sbp_node));
+    for (int u = 0; u < priced.nodes.count; u++) {
+        sbp_node *node = &priced.nodes.at[u];
+        if (!s->live[u])
+            continue;
+        int64_t *cost = SBP_NEW(scratch, int64_t, node->choices);
+        for (int x = 0; x < node->choices; x++)
+            cost[x] = sbp_cost_add(node->cost[x], (int64_t)(price * usage_of(s, u, x)));
+        node->cost = cost;
+    }
+    sbp_solution solution = sbp_solve(s->arena, &priced, s->effort);
+    sbp_arena_free(scratch);
+    sbp_total bound = solution.lower_bound -
+                      (sbp_total)ceil(price * (double)s->problem->usage_limit * (1 + 1e-12));
+    s->best.lower_bound = bound > s->best.lower_bound ? bound : s->best.lower_bound;
+    offer(s, solution.choice);
+    return point_of(s, solution.choice);
+}
+
+/* What changes when a region is taken from the plan above the limit. */
+typedef struct {
+    int first, count; /* among the members */
+    double saving, usage;
+} region;
+
+static void grow_region(region *r, int *member, bool *seen, const search *s, const int *within,
+                        const int *above)
+{
+    const sbp_problem *problem = s->problem;
+    for (int i = r->first; i < r->first + r->count; i++) {
+        int u = member[i];
+        r->saving +=
+            (double)(problem->nodes.at[u].cost[within[u]] - problem->nodes.at[u].cost[above[u]]);
+        r->usage += usage_of(s, u, above[u]) - usage_of(s, u, within[u]);
+        for (int e = s->at.first[u]; e < s->at.first[u + 1]; e++) {
+            const sbp_edge *edge = &problem->edges.at[s->at.ends[e] / 2];
+            int side = s->at.ends[e] % 2;
+            int v = edge->node[!side];
+            if (within[v] == above[v] || side == 0) /* an inner edge counts once */
+                r->saving += (double)(sbp_edge_cost_from(edge, side, within[u], within[v]) -
+                                      sbp_edge_cost_from(edge, side, above[u], above[v]));
+            if (within[v] != above[v] && !seen[v]) {
+                seen[v] = true;
+                member[r->first + r->count++] = v;
+            }
+        }
+    }
+}
+
+static int by_saving_for_usage(const void *left, const void *right)
+{
+    const region *a = left;
+    const region *b = right;
+    double first = a->saving / fmax(a->usage, 1e-3);
+    double second = b->saving / fmax(b->usage, 1e-3);
+    return first != second ? (first < second) - (first > second) : a->first - b->first;
+}
+
+static void mix(search *s, const point *within, const point *above)
+{
+    int nodes = s->problem->nodes.count;
+    sbp_arena *scratch = sbp_arena_child(s->arena);
+    region *regions = SBP_NEW(scratch, region, nodes);
+    int *member = SBP_NEW(scratch, int, nodes);
+    bool *seen = SBP_NEW(scratch, bool, nodes);
+    int count = 0;
+    for (int u = 0, used = 0; u < nodes; u++)
+        if (within->choice[u] != above->choice[u] && !seen[u]) {
+            seen[member[used] = u] = true;
+            regions[count] = (region){used, .count = 1};
+            grow_region(&regions[count], member, seen, s, within->choice, above->choice);
+            used += regions[count++].count;
+        }
+    qsort(regions, (size_t)count, sizeof *regions, by_saving_for_usage);
+    int *choice = sbp_copy(scratch, within->choice, (size_t)nodes * sizeof *choice);
+    double room = (double)s->problem->usage_limit - within->usage;
+    for (const region *r = regions; r < regions + count; r++)
+        if (r->saving > 0 && r->usage <= room) {
+            room -= r->usage;
+            for (int i = r->first; i < r->first + r->count; i++)
+                choice[member[i]] = above->choice[member[i]];
+        }
+    offer(s, choice);
+    sbp_arena_free(scratch);
+}
+
+static bool is_settled(const search *s)
+{
+    const sbp_solution *best = &s->best;
+    return (s->effort.cutoff && best->lower_bound >= s->effort.cutoff) ||
+           (best->usage <= s->problem->usage_limit &&
+            best->cost - best->lower_bound <= best->cost / CLOSE_ENOUGH);
+}
+
+/* Returns the last plan on the limit's lower side; it has no choices if there is none. */
+static point search_prices(search *s, point above)
+{
+    double limit = (double)s->problem->usage_limit;
+    double least = 0;
+    double most = 1;
+    for (int u = 0; u < s->problem->nodes.count; u++) {
+        double low = INFINITY;
+        double high = 0;
+        for (int x = 0; x < s->problem->nodes.at[u].choices; x++) {
+            low = fmin(low, usage_of(s, u, x));
+            high = fmax(high, usage_of(s, u, x));
+        }
+        least += low;
+        most += high;
+    }
+    const double dearest = 1e16 / most; /* so that totals stay exact */
+    point within = {0};
+    double price =
+        least > limit ? dearest : fmax((double)above.cost, 1) / 64 / fmax(above.usage - limit, 1);
+    for (int i = 0; i < MOST_PRICES && !is_settled(s); i++) {
+        point found = solve_at(s, price = fmin(price, dearest));
+        if (within.choice ? found.usage >= above.usage || found.usage <= within.usage
+                          : found.usage > limit && price == dearest)
+            break;
+        *(found.usage > limit ? &above : &within) = found;
+        if (within.choice)
+            mix(s, &within, &above);
+        price = within.choice
+                    ? fmax(0, (double)(within.cost - above.cost)) / (above.usage - within.usage)
+                    : 16 * price;
+    }
+    return within;
+}
+
+sbp_solution sbp_solve_within_limit(sbp_arena *arena, const sbp_problem *problem, sbp_effort effort,
+                                    sbp_solution fastest)
+{
+    sbp_arena *scratch = sbp_arena_child(arena);
+    search s = {scratch,
+                problem,
+                effort,
+                sbp_problem_incidence(scratch, problem),
+                .live = SBP_NEW(scratch, int, problem->nodes.count),
+                .best = fastest};
+    int *first = sbp_copy(scratch, fastest.choice, (size_t)problem->nodes.count * sizeof(int));
+    for (const int *last = first; last && s.times < MOST_TIMES && !is_settled(&s);) {
+        sbp_peak peak = sbp_problem_peak(scratch, problem, last);
+        if (peak.usage <= problem->usage_limit)
+            break;
+        add_time(&s, peak.time);
+        point above = point_of(&s, first);
+        last = above.usage > (double)problem->usage_limit ? search_prices(&s, above).choice : first;
+    }
+    sbp_arena_free(scratch);
+    return s.best;
+}
