@@ -19,17 +19,34 @@ from statistics import median
 
 ROOT = Path(__file__).resolve().parent.parent
 STRATEGIES = ("auto", "data", "megatron")
-ENVIRONMENT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 def run(*command: str | Path) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, env={**os.environ, **ENVIRONMENT}, check=True, capture_output=True, text=True)
+    return subprocess.run(
+        command, env={**os.environ, **ENVIRONMENT}, check=True, capture_output=True, text=True
+    )
 
 
 def run_sbp(sbp: Path, config: Path, cluster: Path, strategy: str) -> dict[str, float]:
     flags = f"--set=cluster.from={cluster}", f"--set=parallel.strategy={strategy}"
     plan = json.loads(run(sbp, "plan", config, "--json", *flags).stdout)
-    done = run("mpirun", "-n", "2", "/usr/bin/time", "--format=resident %M", sbp, "train", config, "--metrics=-", *flags)
+    done = run(
+        "mpirun",
+        "-n",
+        "2",
+        "/usr/bin/time",
+        "--format=resident %M",
+        sbp,
+        "train",
+        config,
+        "--metrics=-",
+        *flags,
+    )
     steps = [json.loads(line)["seconds"] for line in done.stdout.splitlines()]
     return {
         "seconds": median(steps[2:]),
@@ -46,13 +63,25 @@ def run_round(sbp: Path, config: Path, gflop: float) -> dict[str, float]:
         rate = float(re.findall(r"fp32_flops: (\d+) M", cluster.read_text())[0]) / 1e3
         runs = {name: run_sbp(sbp, config, cluster, name) for name in reversed(STRATEGIES)}
     ours = runs["auto"]
-    figures = {"BLAS GFLOP/s a rank": rate, "share of the BLAS floor": gflop / 2 / rate / ours["seconds"], "sbp MiB a rank": ours["mib"]}
+    figures = {
+        "BLAS GFLOP/s a rank": rate,
+        "share of the BLAS floor": gflop / 2 / rate / ours["seconds"],
+        "sbp MiB a rank": ours["mib"],
+    }
     for name in STRATEGIES:
         figures[f"{name} seconds"] = runs[name]["seconds"]
         figures[f"{name} predicted / measured"] = runs[name]["predicted"] / runs[name]["seconds"]
     if importlib.util.find_spec("transformers"):
-        launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-        peer = json.loads(run(*launcher, "--local-addr=127.0.0.1", ROOT / "bench/train_ddp.py", config).stdout)
+        launcher = (
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--nproc-per-node=2",
+        )
+        peer = json.loads(
+            run(*launcher, "--local-addr=127.0.0.1", ROOT / "bench/train_ddp.py", config).stdout
+        )
         if peer["parameters"] != ours["parameters"]:
             sys.exit(f"PyTorch has {peer['parameters']} parameters, and sbp {ours['parameters']}")
         figures["PyTorch seconds"] = peer["seconds"]
@@ -66,7 +95,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sbp", type=Path, default=ROOT / "build/bin/sbp")
     parser.add_argument("--config", type=Path, default=ROOT / "bench/t5_bench.yaml")
-    parser.add_argument("--gflop", type=float, default=43.4, help="of the config's products, a step")
+    parser.add_argument(
+        "--gflop", type=float, default=43.4, help="of the config's products, a step"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     series = defaultdict(list)

@@ -25,7 +25,9 @@ def main() -> None:
     model = T5ForConditionalGeneration(T5Config(**shape, decoder_start_token_id=0))
     if not shape.get("tie_word_embeddings", True):  # transformers 5 ties them regardless
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
-    parallel = torch.nn.parallel.DistributedDataParallel(model.train(), gradient_as_bucket_view=True)
+    parallel = torch.nn.parallel.DistributedDataParallel(
+        model.train(), gradient_as_bucket_view=True
+    )
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.01, fused=True)
     samples = train["global_batch"] // dist.get_world_size()
     seconds = []
@@ -42,7 +44,11 @@ def main() -> None:
     dist.all_reduce(mib, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
         count = sum(p.numel() for p in model.parameters())
-        print(json.dumps({"seconds": statistics.median(seconds[2:]), "mib": float(mib), "parameters": count}))
+        print(
+            json.dumps(
+                {"seconds": statistics.median(seconds[2:]), "mib": float(mib), "parameters": count}
+            )
+        )
     dist.destroy_process_group()
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up and builds, plans an mT5 for eight GPUs, and trains a tiny T5 on four CPU ranks.
+# Sets up and builds, plans an mT5 for eight GPUs, and pretrains a tiny T5 on text, on four CPU ranks.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

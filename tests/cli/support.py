@@ -1,5 +1,6 @@
 import json
 import os
+import struct
 import subprocess
 import tempfile
 import unittest
@@ -9,6 +10,28 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("SBP_BIN", ROOT / "build/bin"))
 MT5 = ROOT / "configs/mt5_2x4.yaml"
 GOLDEN = ROOT / "tests/data/t5-golden"
+
+
+def read_tensors(path):
+    data = path.read_bytes()
+    (length,) = struct.unpack_from("<Q", data)
+    header = json.loads(data[8 : 8 + length])
+    header.pop("__metadata__", None)
+    body = data[8 + length :]
+    return {n: (t["dtype"], t["shape"], body[slice(*t["data_offsets"])]) for n, t in header.items()}
+
+
+def write_tensors(path, tensors):
+    header, body = {}, b""
+    for name, (dtype, shape, data) in tensors.items():
+        header[name] = {
+            "dtype": dtype,
+            "shape": shape,
+            "data_offsets": [len(body), len(body) + len(data)],
+        }
+        body += data
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + body)
 
 
 class CommandTest(unittest.TestCase):

@@ -51,7 +51,14 @@ class Plan(CommandTest):
 
     def test_no_plan_exits_1_with_findings_and_writes_no_file(self):
         answer = self.json(
-            "plan", MT5, "--set", "train.accumulation=1", "-o", "plan.json", status=1
+            "plan",
+            MT5,
+            "--set",
+            "train.accumulation=1",
+            "--set=parallel.recompute=none",
+            "-o",
+            "plan.json",
+            status=1,
         )
         (finding,) = answer["findings"]
         self.assertEqual(finding["verdict"], "failure")

@@ -6,31 +6,9 @@ import shutil
 import struct
 import unittest
 
-from support import GOLDEN, ROOT, CommandTest
+from support import GOLDEN, ROOT, CommandTest, read_tensors, write_tensors
 
 TINY = ROOT / "configs/t5_tiny.yaml"
-
-
-def read_tensors(path):
-    data = path.read_bytes()
-    (length,) = struct.unpack_from("<Q", data)
-    header = json.loads(data[8 : 8 + length])
-    header.pop("__metadata__", None)
-    body = data[8 + length :]
-    return {n: (t["dtype"], t["shape"], body[slice(*t["data_offsets"])]) for n, t in header.items()}
-
-
-def write_tensors(path, tensors):
-    header, body = {}, b""
-    for name, (dtype, shape, data) in tensors.items():
-        header[name] = {
-            "dtype": dtype,
-            "shape": shape,
-            "data_offsets": [len(body), len(body) + len(data)],
-        }
-        body += data
-    text = json.dumps(header).encode()
-    path.write_bytes(struct.pack("<Q", len(text)) + text + body)
 
 
 def packed(dtype, shape, values):
@@ -99,7 +77,7 @@ class Train(CommandTest):
             ("model.num_layers=3", "has no encoder.block.2"),
             ("model.vocab_size=50", "use 0 to 49"),
             ("data.batch=~", "nothing to train on"),
-            ("data.text=corpus.txt", "does not support data.text"),
+            ("data.text=corpus.txt", "data.text and data.batch are both set"),
             ("train.precision=bf16", "use train.precision: fp32"),
         ]:
             with self.subTest(setting):
@@ -147,17 +125,23 @@ class Train(CommandTest):
         )
 
     def test_an_odd_vocabulary_gives_the_one_rank_loss(self):
-        args = ("--set=model.vocab_size=50257", "--set=model.d_model=8", "--set=train.steps=2")
+        args = (
+            "--set=model.vocab_size=50257",
+            "--set=model.d_model=8",
+            "--set=train.steps=2",
+            "--set=data.validation=0",
+        )
         alone = self.metrics(*args, config=TINY)
         split = self.metrics(*args, "--set=parallel.strategy=megatron", config=TINY, ranks=2)
         for one, two in zip(alone, split, strict=False):
             self.assertAlmostEqual(two["loss"] / one["loss"], 1, delta=1e-5)
 
     def test_the_examples_run(self):
-        lines = self.run_program("train_t5", TINY, ranks=2).stdout.splitlines()
+        lines = self.run_program("train_t5", "c.yaml", ranks=2).stdout.splitlines()
         losses = [float(line.split()[-1]) for line in lines]
-        self.assertEqual(len(losses), 20)
-        self.assertLess(losses[-1], losses[0] / 2)
+        self.assertEqual(len(losses), 5)
+        expected = json.loads((GOLDEN / "gated/expected.json").read_text())
+        self.assertAlmostEqual(losses[-1], expected["loss"][-1], delta=1e-3)
         self.assertIn(
             "rank 1 has columns 3 to 4: 3 ... 32", self.run_program("reshard", ranks=3).stdout
         )

@@ -93,7 +93,7 @@ static void a_stale_or_edited_plan_is_refused(void **state)
         sbp_plan_warnings(plan),
         "--set train.accumulation: train.accumulation is ignored: the plan file settles it\n");
     assert_refused(read_plan(&plan, text, SETTINGS "model.num_layers=3"), SBP_ERR_INPUT,
-                   "is missing; the plan was made for another model");
+                   "5 layers; the plan was made for another model");
     assert_refused(read_plan(&plan, text, SETTINGS "model.num_layers=1"), SBP_ERR_INPUT,
                    "the model has no \"encoder.block.1");
     assert_refused(read_plan(&plan, text, SETTINGS "model.d_ff=50"), SBP_ERR_INPUT,

@@ -104,7 +104,7 @@ static void check_memory(const sbp_schedule *s)
             if (b >= 0 && !last[b])
                 first[b] = i + 1;
             if (b >= 0)
-                last[b] = i + 1;
+                last[b] = i + (int)sbp_max(1, s->instructions.at[i].chain);
         }
     int64_t peak = 0;
     for (int a = 0; a < s->buffers.count; a++) {
@@ -114,7 +114,7 @@ static void check_memory(const sbp_schedule *s)
         peak = sbp_max(peak, x->offset_bytes + x->size_bytes);
         for (int b = 0; b < a; b++) {
             const sbp_buffer *y = &s->buffers.at[b];
-            if (first[a] <= last[b] && first[b] <= last[a])
+            if (first[a] <= last[b] && first[b] <= last[a] && x->within != b && y->within != a)
                 assert_true(x->offset_bytes + x->size_bytes <= y->offset_bytes ||
                             y->offset_bytes + y->size_bytes <= x->offset_bytes);
         }
@@ -134,15 +134,33 @@ static void the_schedule_takes_what_the_solver_charged_and_buffers_never_collide
             m % 2 ? GOLDEN "/gated" : GOLDEN "/uneven",
             sbp_print(test_arena(),
                       "cluster.device=%s; model.dropout_rate=0.1; train={global_batch: 6, "
-                      "accumulation: 2, sequence_length: 40};"
-                      "parallel={mesh: %s, strategy: %s, seed: %d}",
-                      m < 2 ? "cpu" : "h100", meshes[m], seed == m ? "auto" : "random", seed));
-        assert_int_equal(step_ns(plan), plan->found.objective_ns);
+                      "accumulation: %d, sequence_length: 40};"
+                      "parallel={mesh: %s, strategy: %s, seed: %d, recompute: %s}",
+                      m < 2 ? "cpu" : "h100", m ? 2 : 1, meshes[m], seed == m ? "auto" : "random",
+                      seed, sbp_recompute_names[seed / 4 % 3]));
+        assert_int_equal(step_ns(plan) + plan->schedule.merging_saves_ns, plan->found.objective_ns);
         check_memory(&plan->schedule);
         if (seed == m)
             best[m] = plan->found.lower_bound_ns;
         else
-            assert_true(step_ns(plan) > best[m]);
+            assert_true(plan->found.objective_ns > best[m]);
+        sbp_plan_free(plan);
+    }
+}
+
+static void as_memory_falls_each_plan_fits_and_stays_near_its_bound(void **state)
+{
+    (void)state;
+    static const int limits_gib[] = {12, 5, 4, 3, 2};
+    int64_t last_ns = 0;
+    for (int i = 0; i < SBP_COUNT(limits_gib); i++) {
+        sbp_plan *plan =
+            plan_of(MT5_CONFIG, sbp_print(test_arena(), "cluster.memory=%dGiB", limits_gib[i]));
+        assert_true(sbp_plan_peak_bytes(plan) <= (int64_t)(limits_gib[i] - 1) << 30);
+        assert_in_range(plan->found.objective_ns, plan->found.lower_bound_ns,
+                        plan->found.lower_bound_ns * 101 / 100);
+        assert_true(step_ns(plan) > last_ns);
+        last_ns = step_ns(plan);
         sbp_plan_free(plan);
     }
 }
@@ -151,8 +169,9 @@ static void a_plan_that_does_not_fit_is_refused_with_a_fix_that_works(void **sta
 {
     (void)state;
     sbp_plan *plan = NULL;
-    assert_refused(try_plan(&plan, MT5_CONFIG, "train.accumulation=1", NULL), SBP_ERR_INFEASIBLE,
-                   "--set train.accumulation=2");
+    assert_refused(
+        try_plan(&plan, MT5_CONFIG, "train.accumulation=1; parallel.recompute=none", NULL),
+        SBP_ERR_INFEASIBLE, "--set train.accumulation=2");
     assert_null(plan);
     plan = plan_of(MT5_CONFIG, "train.accumulation=auto");
     assert_int_equal(plan->request.accumulation, 2);
@@ -162,38 +181,64 @@ static void a_plan_that_does_not_fit_is_refused_with_a_fix_that_works(void **sta
                    "does not fit");
 }
 
-static void an_open_accumulation_is_raised_as_far_as_it_helps(void **state)
+static void each_zero_stage_splits_one_more_kind_of_memory(void **state)
 {
     (void)state;
-    /* Only micro-batches so small that the search splits the weights fit here. */
-    sbp_plan *plan =
-        plan_of(MT5_CONFIG, "train.accumulation=auto; parallel.mesh=2x4; cluster.memory=1.95GiB");
-    assert_true(plan->request.accumulation >= 128);
-    sbp_plan_free(plan);
-    /* Megatron fits sooner, and is slower. */
-    plan = plan_of(MT5_CONFIG, "train.accumulation=auto; cluster.memory=5GiB");
-    assert_int_equal(plan->winner, SBP_STRATEGY_AUTO);
-    sbp_plan_free(plan);
-    assert_refused(
-        try_plan(&plan, MT5_CONFIG, "train.accumulation=auto; cluster.memory=1.6GiB", NULL),
-        SBP_ERR_INFEASIBLE, "micro-batches it needs 1.");
+    static const int64_t whole_bytes[] = {
+        [SBP_USE_WEIGHTS] = 2, [SBP_USE_GRADIENTS] = 4, [SBP_USE_OPTIMIZER] = 12};
+    for (int zero = 0; zero <= 3; zero++) {
+        sbp_plan *plan = plan_of(
+            MT5_CONFIG, sbp_print(test_arena(), "parallel={strategy: data, zero: %d}", zero));
+        for (int use = 0; use < SBP_USE_ACTIVATIONS; use++) {
+            int64_t expected = 274666752 * whole_bytes[use] / (use + zero >= 3 ? 8 : 1);
+            assert_in_range(plan->schedule.bytes_for[use], expected, expected + 100000);
+        }
+        assert_true(zero < 3 || step_ns(plan) == plan->rivals.at[2].step_ns);
+        sbp_plan_free(plan);
+    }
 }
 
-static void auto_takes_a_hand_plan_when_only_that_fits(void **state)
+static void recomputation_trades_time_for_memory(void **state)
 {
     (void)state;
-    sbp_plan *fastest = plan_of(MT5_CONFIG, "");
-    int64_t limit = sbp_plan_peak_bytes(fastest) - 1;
-    sbp_plan *plan =
-        plan_of(MT5_CONFIG,
-                sbp_print(test_arena(), "cluster={memory: %lldB, reserved: 0}", (long long)limit));
-    assert_int_equal(plan->winner, SBP_STRATEGY_MEGATRON);
-    assert_true(sbp_plan_peak_bytes(plan) <= limit);
-    assert_int_equal(plan->found.lower_bound_ns,
-                     fastest->found.lower_bound_ns); /* so the gap shows */
-    assert_int_equal(plan->found.objective_ns, step_ns(plan));
+    sbp_plan *plan[3];
+    for (int mode = 0; mode < 3; mode++)
+        plan[mode] = plan_of(MT5_CONFIG, sbp_print(test_arena(), "parallel.recompute=%s",
+                                                   sbp_recompute_names[mode]));
+    for (int mode = 1; mode < 3; mode++) {
+        assert_true(step_ns(plan[mode]) > step_ns(plan[mode - 1]));
+        assert_true(plan[mode]->schedule.bytes_for[SBP_USE_ACTIVATIONS] <
+                    plan[mode - 1]->schedule.bytes_for[SBP_USE_ACTIVATIONS] * 2 / 3);
+    }
+    assert_true(step_ns(plan[2]) < step_ns(plan[0]) * 4 / 3);
+    for (int mode = 0; mode < 3; mode++)
+        sbp_plan_free(plan[mode]);
+}
+
+static void gradients_are_reduced_in_buckets_under_backward_kernels(void **state)
+{
+    (void)state;
+    sbp_plan *plan = plan_of(MT5_CONFIG, "parallel={mesh: 8, strategy: data, zero: 0}; "
+                                         "cluster={device: h100, nodes: 1, devices_per_node: 8}");
+    const sbp_schedule *s = &plan->schedule;
+    int begun = 0;
+    int under_way = 0;
+    int covered = 0;
+    int kernels = 0;
+    int longest_chain = 0;
+    for (const sbp_instruction *i = s->instructions.at;
+         i < s->instructions.at + s->phase_start[SBP_PHASE_REDUCE]; i++) {
+        begun += i->action == SBP_DO_RESHARD_BEGIN;
+        under_way += (i->action == SBP_DO_RESHARD_BEGIN) - (i->action == SBP_DO_RESHARD_END);
+        kernels += i->action == SBP_DO_BACKWARD;
+        covered += i->action == SBP_DO_BACKWARD && under_way > 0;
+        longest_chain = (int)sbp_max(longest_chain, i->chain);
+    }
+    assert_in_range(begun, 30, 70); /* for 282 parameters */
+    assert_in_range(covered, kernels * 9 / 10, kernels);
+    assert_int_equal(under_way, 0);
+    assert_in_range(longest_chain, 3, 5);
     sbp_plan_free(plan);
-    sbp_plan_free(fastest);
 }
 
 static void pins_hold_and_the_later_one_wins(void **state)
@@ -277,7 +322,7 @@ static void hand_built_graphs_plan_for_training_and_inference(void **state)
                            "cluster.device=cpu; parallel={mesh: 4, pins: {x: S1, w: S0}}", graph));
         sbp_graph_free(graph);
         assert_layouts(plan, "xw", "(P)", 1);
-        assert_int_equal(step_ns(plan), plan->found.objective_ns);
+        assert_int_equal(step_ns(plan) + plan->schedule.merging_saves_ns, plan->found.objective_ns);
         assert_int_equal(plan->schedule.bytes_for[SBP_USE_GRADIENTS] > 0, training);
         if (!training)
             assert_false(sbp_layout_is_partial(&plan->found.layouts.tensor[sbp_graph_find(
@@ -296,8 +341,11 @@ int main(void)
         cmocka_unit_test(auto_beats_both_hand_strategies_when_samples_are_few),
         cmocka_unit_test(the_schedule_takes_what_the_solver_charged_and_buffers_never_collide),
         cmocka_unit_test(a_plan_that_does_not_fit_is_refused_with_a_fix_that_works),
-        cmocka_unit_test(an_open_accumulation_is_raised_as_far_as_it_helps),
-        cmocka_unit_test(auto_takes_a_hand_plan_when_only_that_fits),
+        cmocka_unit_test(as_memory_falls_each_plan_fits_and_stays_near_its_bound),
+        cmocka_unit_test(each_zero_stage_splits_one_more_kind_of_memory),
+        cmocka_unit_test(recomputation_trades_time_for_memory),
+        cmocka_unit_test(gradients_are_reduced_in_buckets_under_backward_kernels),
+
         cmocka_unit_test(pins_hold_and_the_later_one_wins),
         cmocka_unit_test(impossible_constraints_are_explained),
         cmocka_unit_test(a_tensor_that_may_not_move_is_consumed_as_it_is),

@@ -59,13 +59,27 @@ static sbp_problem draw_problem(sbp_arena *arena, uint64_t seed, const recipe *r
     return problem;
 }
 
+static int64_t peak_by_counting(const sbp_problem *problem, const int *choice)
+{
+    int64_t peak = 0;
+    for (int64_t time = 0; time < 8 && problem->usage_limit; time++) {
+        int64_t held = 0;
+        for (int u = 0; u < problem->nodes.count; u++)
+            if (problem->nodes.at[u].begin <= time && time < problem->nodes.at[u].end)
+                held += problem->nodes.at[u].usage[choice[u]];
+        peak = sbp_max(peak, held);
+    }
+    return peak;
+}
+
 static sbp_total enumerate(sbp_arena *arena, const sbp_problem *problem)
 {
     int *choice = SBP_NEW(arena, int, problem->nodes.count);
     sbp_total best = SBP_FORBIDDEN;
     for (int u = 0; u < problem->nodes.count;) {
         sbp_total cost = sbp_problem_cost(problem, choice);
-        best = cost < best ? cost : best;
+        best =
+            cost < best && peak_by_counting(problem, choice) <= problem->usage_limit ? cost : best;
         for (u = 0; u < problem->nodes.count && ++choice[u] == problem->nodes.at[u].choices; u++)
             choice[u] = 0;
     }
@@ -76,7 +90,7 @@ static sbp_total enumerate(sbp_arena *arena, const sbp_problem *problem)
 static void check_against(sbp_arena *arena, const sbp_problem *problem, sbp_total optimum)
 {
     static const sbp_effort efforts[] = {
-        {INT64_MAX / 2, 0, INT64_MAX / 2}, {0, 0, 0}, {0, 12, 0}, {1000, 30, 300000}};
+        {INT64_MAX / 2, 0, INT64_MAX / 2, 0}, {0}, {0, 12, 0, 0}, {1000, 30, 300000, 0}};
     for (int i = 0; i < SBP_COUNT(efforts); i++) {
         sbp_solution s = sbp_solve(arena, problem, efforts[i]);
         assert_true(s.cost == sbp_problem_cost(problem, s.choice));
@@ -197,9 +211,46 @@ static void plans_match_toulbar2(void **state)
     }
 }
 
+/* Even seeds have nested intervals, as a training step does, and then a plan that fits is always
+ * found. */
+static void under_a_limit_the_optimum_is_bracketed(void **state)
+{
+    (void)state;
+    int bound_by_limit = 0;
+    int optimal = 0;
+    for (uint64_t seed = 0, draws = 0; seed < 400; seed++) {
+        sbp_arena *arena = sbp_arena_child(test_arena());
+        sbp_problem problem = draw_problem(arena, seed, &(recipe){7, 7, 4, 0, 1000000});
+        sbp_total without = enumerate(arena, &problem);
+        for (sbp_node *node = problem.nodes.at; node < problem.nodes.at + problem.nodes.count;
+             node++) {
+            int64_t *usage = SBP_NEW(arena, int64_t, node->choices);
+            for (int x = 0; x < node->choices; x++)
+                usage[x] = (int64_t)(sbp_random(1, draws++) % 100);
+            node->usage = usage;
+            node->begin = (int64_t)(sbp_random(1, draws++) % 4);
+            node->end = seed % 2 ? node->begin + 4 : 8 - node->begin;
+        }
+        problem.usage_limit = 150 + (int64_t)(sbp_random(1, draws++) % 200);
+        sbp_total optimum = enumerate(arena, &problem);
+        sbp_solution s = sbp_solve(arena, &problem, SBP_EFFORT_DEFAULT);
+        assert_true(s.cost == sbp_problem_cost(&problem, s.choice) &&
+                    s.usage == peak_by_counting(&problem, s.choice));
+        assert_true(s.lower_bound <= optimum);
+        assert_true(s.usage <= problem.usage_limit || optimum == SBP_FORBIDDEN || seed % 2);
+        if (optimum > without && optimum < SBP_FORBIDDEN) {
+            bound_by_limit++;
+            optimal += s.usage <= problem.usage_limit && s.cost == optimum;
+        }
+        sbp_arena_free(arena);
+    }
+    assert_true(bound_by_limit > 100 && optimal > bound_by_limit / 2);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(under_a_limit_the_optimum_is_bracketed),
         cmocka_unit_test(small_problems_match_enumeration),
         cmocka_unit_test(larger_problems_match_toulbar2),
         cmocka_unit_test(plans_match_toulbar2),

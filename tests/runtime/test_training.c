@@ -19,6 +19,28 @@ typedef struct {
     double loss[STEPS], grad_norm[STEPS];
 } history;
 
+static long allocations;
+static size_t device_bytes;
+
+/* NOLINTBEGIN(*-reserved-identifier,cert-dcl*): the linker's --wrap gives these names */
+void *__real_sbp_alloc(sbp_arena *arena, size_t count, size_t size);
+void *__wrap_sbp_alloc(sbp_arena *arena, size_t count, size_t size);
+int __real_posix_memalign(void **out, size_t alignment, size_t size);
+int __wrap_posix_memalign(void **out, size_t alignment, size_t size);
+
+void *__wrap_sbp_alloc(sbp_arena *arena, size_t count, size_t size)
+{
+    allocations++;
+    return __real_sbp_alloc(arena, count, size);
+}
+
+int __wrap_posix_memalign(void **out, size_t alignment, size_t size)
+{
+    device_bytes += size;
+    return __real_posix_memalign(out, alignment, size);
+}
+/* NOLINTEND(*-reserved-identifier,cert-dcl*) */
+
 static int random_plans(void)
 {
     int64_t count = 20;
@@ -27,13 +49,14 @@ static int random_plans(void)
     return (int)count;
 }
 
-/* Plan 0 is auto's, and the others are random. */
+/* Plan 0 is auto's. The others are random, and take the modes of recomputation in turn. */
 static const char *plan_settings(int model, int plan, bool accumulates)
 {
-    return sbp_print(test_arena(),
-                     "parallel={mesh: %s, strategy: %s, seed: %d}; train.accumulation=%d",
-                     world.mesh_text, plan ? "random" : "auto", 2 * plan + accumulates,
-                     accumulates ? models[model].accumulation : 1);
+    return sbp_print(
+        test_arena(),
+        "parallel={mesh: %s, strategy: %s, seed: %d, recompute: %s}; train.accumulation=%d",
+        world.mesh_text, plan ? "random" : "auto", 2 * plan + accumulates,
+        sbp_recompute_names[plan % 3], accumulates ? models[model].accumulation : 1);
 }
 
 static sbp_trainer *start(sbp_comm *comm, const char *folder, const char *model,
@@ -47,6 +70,7 @@ static sbp_trainer *start(sbp_comm *comm, const char *folder, const char *model,
                                    "train.optimizer={lr: 1e-3, betas: [0.9, 0.999], eps: 1e-8, "
                                    "weight_decay: 0.01, clip_norm: 1}; %s",
                                    model, folder, settings)));
+    device_bytes = 0;
     assert_ok(sbp_trainer_create(&trainer, comm, config, NULL, &test_error));
     sbp_config_free(config);
     return trainer;
@@ -93,10 +117,14 @@ static history train(sbp_trainer *trainer, int steps, const sbp_safetensors *gra
     history h = {0};
     for (int step = 0; step < steps; step++) {
         sbp_metrics metrics;
+        allocations = 0;
         assert_ok(sbp_trainer_differentiate(&metrics, trainer, &test_error));
         if (step == 0 && gradients)
             check_gradients(trainer, gradients, settings);
         assert_ok(sbp_trainer_update(&metrics, trainer, &test_error));
+        assert_int_equal(allocations, 0);
+        assert_int_equal(device_bytes, sbp_plan_peak_bytes(trainer->plan));
+        assert_int_equal(device_bytes, metrics.peak_bytes);
         h.loss[step] = metrics.loss;
         h.grad_norm[step] = metrics.grad_norm;
     }
@@ -147,6 +175,28 @@ static void every_plan_gives_the_golden_losses_norms_and_gradients(void **state)
                 train(start(world.comm, folder, model, settings), STEPS, &gradients, settings);
             assert_same(&got, &expected, 1e-5, settings);
         }
+    }
+}
+
+static void every_zero_stage_and_recomputation_gives_the_golden_results(void **state)
+{
+    (void)state;
+    for (int run = 0; run < 4 * 3 + 1; run++) {
+        int m = run / 2 % 2;
+        const char *model = sbp_print(test_arena(), "from: '%s'", models[m].folder);
+        const char *settings = sbp_print(
+            test_arena(),
+            "parallel={mesh: %s, strategy: %s, zero: %d, recompute: %s}; train.accumulation=%d",
+            world.mesh_text,
+            run == 12 ? "fsdp"
+            : run % 2 ? "data"
+                      : "auto",
+            (int)sbp_min(run / 3, 3), sbp_recompute_names[run % 3],
+            run % 5 ? models[m].accumulation : 1);
+        history expected = read_expected(models[m].folder);
+        history got =
+            train(start(world.comm, models[m].folder, model, settings), STEPS, NULL, settings);
+        assert_same(&got, &expected, 1e-5, settings);
     }
 }
 
@@ -216,6 +266,7 @@ static void hand_strategies_and_rare_splits_match_one_rank_from_scratch(void **s
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_zero_stage_and_recomputation_gives_the_golden_results),
         cmocka_unit_test(every_plan_gives_the_golden_losses_norms_and_gradients),
         cmocka_unit_test(with_dropout_every_plan_gives_the_one_rank_losses),
         cmocka_unit_test(dropout_masks_change_with_the_step_and_the_seed),

@@ -1,0 +1,231 @@
+/* From files to batches. */
+#include <string.h>
+
+#include "runtime/data/feed.h"
+#include "tests/support/support.h"
+
+enum { SENTINEL = 999999, END = 1, FIRST_ID = 2 };
+
+static sbp_status try_feed(sbp_feed **out, const char *settings, int64_t samples, int64_t length)
+{
+    sbp_config *config = NULL;
+    sbp_t5 model = sbp_t5_defaults(false);
+    model.vocab_size = SENTINEL + 1;
+    *out = SBP_NEW(test_arena(), sbp_feed, 1);
+    assert_ok(try_config(&config, NULL, settings));
+    sbp_status status = sbp_feed_open(
+        *out, test_arena(), config, &model,
+        (sbp_t5_batch){samples, length, sbp_t5_spans_for(length).targets + 2, SBP_FP32}, true,
+        &test_error);
+    sbp_config_free(config);
+    return status == SBP_OK ? sbp_feed_next(*out, SBP_TRAINING, &test_error) : status;
+}
+
+static const char *npy_file(const char *name, const char *header, const void *data, size_t size)
+{
+    enum { HEADER = 128 };
+    char *bytes = sbp_alloc(test_arena(), HEADER + size + 1, 1);
+    snprintf(bytes, HEADER + 1, "\x93NUMPY\x01.%c.%-117s\n", HEADER - 10, header);
+    bytes[7] = bytes[9] = 0;
+    memcpy(bytes + HEADER, data, size);
+    return temp_file(name, bytes, HEADER + size);
+}
+
+/* Its ids count up, and wrap around below the sentinels. */
+static sbp_feed *counting_feed(int count, const char *more, int64_t samples, int64_t length)
+{
+    int32_t *ids = SBP_NEW(test_arena(), int32_t, count);
+    for (int i = 0; i < count; i++)
+        ids[i] = FIRST_ID + i % 900000;
+    const char *path =
+        npy_file(sbp_print(test_arena(), "%d.npy", count),
+                 sbp_print(test_arena(),
+                           "{'descr': '<i4', 'fortran_order': False, 'shape': (%d,), }", count),
+                 ids, (size_t)count * sizeof *ids);
+    sbp_feed *feed = NULL;
+    assert_ok(try_feed(
+        &feed,
+        sbp_print(test_arena(), "data={tokens: '%s', sentinel: %d}; %s", path, SENTINEL, more),
+        samples, length));
+    return feed;
+}
+
+static void inputs_and_targets_weave_back_into_the_raw_tokens(void **state)
+{
+    (void)state;
+    enum { SAMPLES = 64 };
+    const sbp_feed *feed = counting_feed(50000, "", SAMPLES, 512);
+    int single = 0;
+    for (int64_t s = 0; s < SAMPLES; s++) {
+        const int32_t *input = feed->batch.input[SBP_INPUT_IDS].values + s * 512;
+        const int32_t *labels = feed->batch.input[SBP_LABELS].values + s * 116;
+        const int32_t *decoder = feed->batch.input[SBP_DECODER_IDS].values + s * 116;
+        const int32_t *target = labels;
+        int32_t next = input[0];
+        int32_t sentinel = SENTINEL;
+        for (int i = 0; i < 511; i++) {
+            if (input[i] != sentinel) {
+                assert_int_equal(input[i], next++);
+                continue;
+            }
+            assert_int_equal(*target++, sentinel--);
+            assert_true(*target == next && input[i + 1] != sentinel); /* no run is empty */
+            single += target[1] != next + 1;
+            for (; *target == next; target++)
+                next++;
+        }
+        assert_int_equal(next - input[0], 568);
+        assert_int_equal(SENTINEL - sentinel, 28);
+        assert_true(input[511] == END && target == labels + 113 && *target == END);
+        assert_true(labels[114] == -100 && decoder[0] == 0 && decoder[114] == END &&
+                    decoder[115] == 0);
+    }
+    assert_int_equal(*feed->batch.input[SBP_LABEL_COUNT].values, SAMPLES * 114);
+    assert_in_range(single, 500, 650); /* 27 of 84 gaps are cuts, so that share of 1,792 spans */
+}
+
+static void an_epoch_has_each_training_token_at_most_once_and_nearly_all(void **state)
+{
+    (void)state;
+    enum { COUNT = 800000, HELD_FROM = 720000 };
+    sbp_feed *feed = counting_feed(COUNT, "data.validation=0.1", 1, 100);
+    char *seen = SBP_NEW(test_arena(), char, COUNT + FIRST_ID);
+    int64_t used[SBP_PARTS] = {0};
+    int ascents = 0;
+    for (sbp_part part = 0; part < SBP_PARTS; part++) {
+        sbp_window window;
+        feed->stream[part].at = (sbp_position){0};
+        for (int32_t last = 0;
+             sbp_stream_next(&window, &feed->stream[part], NULL) == SBP_OK && window.epoch == 0;
+             last = window.ids[0]) {
+            ascents += window.ids[0] > last;
+            for (int i = 0; i < feed->spans.raw; i++, used[part]++)
+                assert_true(seen[window.ids[i]]++ == 0 &&
+                            (window.ids[i] - FIRST_ID >= HELD_FROM) == part);
+        }
+    }
+    assert_true(used[SBP_TRAINING] > HELD_FROM - feed->spans.raw &&
+                used[SBP_HELD_OUT] > COUNT - HELD_FROM - feed->spans.raw);
+    assert_in_range(ascents, 3400, 3900); /* half of 7,272 windows */
+}
+
+static void a_large_corpus_is_held_a_group_at_a_time_and_resumes_anywhere(void **state)
+{
+    (void)state;
+    enum { COUNT = 9000000 };
+    sbp_feed *feed = counting_feed(COUNT, "", 700, 4000);
+    sbp_feed *resumed = counting_feed(COUNT, "", 700, 4000);
+    sbp_feed *reseeded = counting_feed(COUNT, "train.seed=1", 700, 4000);
+    assert_memory_not_equal(feed->batch.input[0].values, reseeded->batch.input[0].values, 400);
+    for (int step = 0; step < 2; step++)
+        assert_ok(sbp_feed_next(feed, SBP_TRAINING, &test_error));
+    resumed->stream[SBP_TRAINING].at = feed->stream[SBP_TRAINING].at;
+    assert_int_equal(feed->stream[SBP_TRAINING].at.epoch, 1);
+    assert_true(feed->stream[SBP_TRAINING].ids.count < COUNT / 3);
+    assert_ok(sbp_feed_next(feed, SBP_TRAINING, &test_error));
+    assert_ok(sbp_feed_next(resumed, SBP_TRAINING, &test_error));
+    assert_memory_equal(feed->batch.input[0].values, resumed->batch.input[0].values,
+                        feed->batch.size_bytes);
+}
+
+/* All blocks in order, with "|" for an end id. */
+static const char *text_of(const char *name, const char *content)
+{
+    sbp_feed *feed = NULL;
+    sbp_ids ids = {0};
+    assert_ok(try_feed(&feed, sbp_print(test_arena(), "data.text='%s'", temp_text(name, content)),
+                       1, 11));
+    for (int64_t b = 0; b < feed->corpus.blocks[SBP_TRAINING]; b++)
+        assert_ok(sbp_corpus_read(&ids, test_arena(), &feed->corpus, SBP_TRAINING, b, &test_error));
+    char *text = SBP_NEW(test_arena(), char, ids.count + 1);
+    for (int i = 0; i < ids.count; i++)
+        text[i] = (char)(ids.at[i] == END ? '|' : ids.at[i] - 3);
+    return text;
+}
+
+static void text_is_read_as_people_save_it(void **state)
+{
+    (void)state;
+    assert_string_equal(text_of("a.txt", "\xef\xbb\xbf"
+                                         "caf\xc3\xa9 one\r\n\r\nand two"),
+                        "caf\xc3\xa9 one\n\nand two|");
+    assert_string_equal(text_of("a.JSONL", "\xef\xbb\xbf{\"id\": 123456789012345678901, \"text\": "
+                                           "\"caf\\u00e9\\none\"}\r\n \r\n{\"text\": \"and two\"}"),
+                        "caf\xc3\xa9\none|and two|");
+}
+
+static void blocks_lose_and_repeat_nothing(void **state)
+{
+    (void)state;
+    static const char *const pieces[][3] = {{"a.txt", "a line\n", "a line\n"},
+                                            {"b.txt", "word ", "word "},
+                                            {"c.txt", "\xe6\x97\xa5", "\xe6\x97\xa5"},
+                                            {"d.jsonl", "{\"text\": \"one\"}\n", "one"}};
+    enum { COPIES = 50000 };
+    for (int p = 0; p < SBP_COUNT(pieces); p++) {
+        char *content = sbp_alloc(test_arena(), COPIES + 1, strlen(pieces[p][1]));
+        for (char *at = content; at < content + COPIES * strlen(pieces[p][1]);)
+            at = stpcpy(at, pieces[p][1]);
+        const char *text = text_of(pieces[p][0], content);
+        size_t length = strlen(pieces[p][2]);
+        for (int i = 0; i < COPIES; i++, text += length + (text[length] == '|'))
+            assert_memory_equal(text, pieces[p][2], length);
+        assert_string_equal(text, "");
+    }
+}
+
+static void bad_files_name_the_place_and_the_fix(void **state)
+{
+    (void)state;
+    static const char *const texts[][3] = {
+        {"e.txt", "fine\ncaf\xe9 in Latin-1\n", "e.txt:2: this line is not UTF-8"},
+        {"f.txt", "\xff\xfehi", "UTF-16"},
+        {"g.txt", "\x1f\x8b\x08", "compressed"},
+        {"h.txt", "short", "has 6 tokens, and one sample takes"},
+        {"i.txt", "", "is empty"},
+        {"j.jsonl", "{\"text\": \"a\"}\n\n{\"body\": \"b\"}\n",
+         "j.jsonl:3: this record has no \"text\""},
+        {"k.json", "[\n{\"text\": \"a\"}\n]\n", "k.json:1: not valid JSON"}};
+    static const char *const arrays[][2] = {
+        {"{'descr': '<f4', 'fortran_order': False, 'shape': (2,), }", "ids are integers"},
+        {"{'descr': '<i2', 'fortran_order': True, 'shape': (2, 2), }", "Fortran order"},
+        {"{'descr': '<i4', 'fortran_order': False, 'shape': (3,), }", "ends before its ids"},
+        {"{'descr': '<i4', 'fortran_order': False, 'shape': (-2,), }", "malformed"},
+        {"{'descr': '<i2', 'fortran_order': False, 'shape': (2, 2), }",
+         "id number 3 is -1, outside"},
+        {"{'descr': '>u4', 'fortran_order': False, 'shape': (2,), }",
+         "id number 1 is 16842751, outside"}};
+    sbp_feed *feed = NULL;
+    for (int i = 0; i < SBP_COUNT(texts); i++)
+        assert_refused(
+            try_feed(&feed,
+                     sbp_print(test_arena(), "data.text='%s'", temp_text(texts[i][0], texts[i][1])),
+                     1, 32),
+            SBP_ERR_INPUT, texts[i][2]);
+    for (int i = 0; i < SBP_COUNT(arrays); i++)
+        assert_refused(
+            try_feed(&feed,
+                     sbp_print(test_arena(), "data={tokens: '%s', sentinel: 99}",
+                               npy_file("bad.npy", arrays[i][0], "\0\0\0\5\1\0\xff\xff", 8)),
+                     1, 32),
+            SBP_ERR_INPUT, arrays[i][1]);
+    assert_refused(try_feed(&feed, "data.tokens=x.npy", 1, 32), SBP_ERR_INPUT, "data.sentinel");
+    assert_refused(try_feed(&feed, "data={tokens: x.npy, sentinel: 5}", 1, 512), SBP_ERR_INPUT,
+                   "hides 28 spans, and there are 6");
+    assert_refused(try_feed(&feed, "data.text=absent*.txt", 1, 32), SBP_ERR_INPUT,
+                   "no file matches");
+    assert_refused(try_feed(&feed, "data.text=x.txt", 1, 9), SBP_ERR_INPUT, "too few");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(inputs_and_targets_weave_back_into_the_raw_tokens),
+        cmocka_unit_test(an_epoch_has_each_training_token_at_most_once_and_nearly_all),
+        cmocka_unit_test(a_large_corpus_is_held_a_group_at_a_time_and_resumes_anywhere),
+        cmocka_unit_test(text_is_read_as_people_save_it),
+        cmocka_unit_test(blocks_lose_and_repeat_nothing),
+        cmocka_unit_test(bad_files_name_the_place_and_the_fix),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
