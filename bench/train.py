@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Time training on 2 ranks: against PyTorch DDP, against the BLAS, and against sbp's own prediction.
+"""Time training on 2 ranks: against PyTorch DDP, the BLAS, and sbp's own prediction.
 
-Each round calibrates, runs three strategies, and runs PyTorch if transformers is installed. Ratios are
-taken within a round, and every figure is the median over the rounds. Needs GNU time.
+Each round calibrates, runs three strategies, and runs PyTorch if transformers is installed. Ratios
+are taken within a round, and every figure is the median over the rounds. Needs GNU time.
 """
 
 import argparse

@@ -1,7 +1,7 @@
-"""Train a T5 with PyTorch DDP and fused AdamW for bench/train.py, which starts this under torchrun.
+"""Train a T5 with PyTorch DDP and fused AdamW. bench/train.py starts this under torchrun.
 
-The argument is sbp's config. It prints a JSON line with the median seconds of a step and the largest
-resident MiB of a rank. Its batch is random, so it is spared sbp's work on the data.
+The argument is sbp's config. It prints a JSON line with the median seconds of a step and the
+largest resident MiB of a rank. Its batch is random, so it is spared sbp's work on the data.
 """
 
 import json

@@ -56,15 +56,16 @@ static sbp_status shrink_micro_batches(sbp_plan **best, const sbp_plan *first, s
                                        sbp_plan_input input, sbp_error *err)
 {
     int64_t list[MOST_TRIED];
-    *best = NULL;
-    for (int i = list_accumulations(list, first, arena, input) - 1; i >= 0; i--) {
+    int count = list_accumulations(list, first, arena, input);
+    input.accumulation = list[count - 1];
+    SBP_TRY(attempt(best, arena, &input, true, err));
+    for (int i = count - 2; i >= 0; i--) {
         sbp_plan *plan = NULL;
         input.accumulation = list[i];
         SBP_TRY(attempt(&plan, arena, &input, true, err));
-        bool is_better = !*best || sbp_schedule_beats(&plan->schedule, &(*best)->schedule,
-                                                      &plan->request.cluster);
-        if (*best)
-            sbp_arena_free((is_better ? *best : plan)->arena);
+        bool is_better =
+            sbp_schedule_beats(&plan->schedule, &(*best)->schedule, &plan->request.cluster);
+        sbp_arena_free((is_better ? *best : plan)->arena);
         if (!is_better)
             break;
         *best = plan;
@@ -98,9 +99,13 @@ sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input 
 {
     bool given = sbp_config_get(input->config, "train.accumulation") != NULL;
     SBP_TRY(attempt(out, arena, input, given, err));
+    if (given || !(*out)->is_squeezed)
+        sbp_plan_compare(*out);
     if (given ? !sbp_plan_fits(*out) : (*out)->is_squeezed) {
         sbp_plan *best = NULL;
         SBP_TRY(shrink_micro_batches(&best, *out, arena, *input, err));
+        if (!given)
+            sbp_plan_compare(best);
         if (given || !sbp_plan_fits(best))
             return refuse(given ? *out : best, best, err);
         sbp_arena_free((*out)->arena);

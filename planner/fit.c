@@ -20,6 +20,7 @@ typedef struct {
     sbp_arena *best_arena;
     int best_rung;
     bool *squeezed; /* by rung */
+    int64_t limit;  /* that would just suit the best plan, as a guess for other rungs */
 } search;
 
 bool sbp_schedule_beats(const sbp_schedule *a, const sbp_schedule *b, const sbp_cluster *cluster)
@@ -57,7 +58,9 @@ static sbp_status attempt(outcome *out, search *s, int rung, int64_t limit, sbp_
     sbp_flow flow =
         sbp_flow_of(arena, request->graph, modes_on(arena, request->graph->layers, rung));
     SBP_TRY(sbp_search(&tried.found, arena, s->space,
-                       &(sbp_search_goal){s->strategy, flow, limit, time_to_beat(s)}, err));
+                       &(sbp_search_goal){s->strategy, flow, limit, time_to_beat(s),
+                                          time_to_beat(s) ? s->best.found.price : 0},
+                       err));
     tried.schedule = sbp_schedule_of(arena, s->space, &tried.found.layouts, NULL);
     *out =
         (outcome){tried.schedule.peak_bytes, tried.found.usage_bytes, tried.found.lower_bound_ns};
@@ -70,6 +73,8 @@ static sbp_status attempt(outcome *out, search *s, int rung, int64_t limit, sbp_
     s->best = tried;
     s->best_arena = arena;
     s->best_rung = rung;
+    s->limit =
+        time_to_beat(s) ? tried.found.usage_bytes + s->usable - tried.schedule.peak_bytes : 0;
     return SBP_OK;
 }
 
@@ -79,13 +84,13 @@ static sbp_status squeeze(search *s, int rung, sbp_error *err)
     if (s->squeezed[rung])
         return SBP_OK;
     s->squeezed[rung] = true;
-    SBP_TRY(attempt(&last, s, rung, 0, err));
-    int64_t limit = 0;
+    int64_t limit = s->limit;
+    SBP_TRY(attempt(&last, s, rung, limit, err));
     for (int i = 0; i < MOST_CORRECTIONS; i++) {
         int64_t spare = s->usable - last.peak_bytes;
-        bool is_smallest = i > 0 && last.usage > limit;
-        if (spare >= 0 ? i == 0 || spare < s->usable / SNUG
-                       : is_smallest || (time_to_beat(s) && last.bound_ns >= time_to_beat(s)))
+        bool is_smallest = limit && last.usage > limit;
+        bool is_hopeless = time_to_beat(s) && last.bound_ns >= time_to_beat(s);
+        if (is_hopeless || (spare >= 0 ? !limit || spare < s->usable / SNUG : is_smallest))
             break;
         /* Each miss is corrected by more, since the difference moves too. */
         int64_t next = sbp_max(1, last.usage + (spare < 0 ? spare * (1 + i) : spare) -
@@ -101,9 +106,13 @@ static sbp_status squeeze(search *s, int rung, sbp_error *err)
  * shorter strides, since time against the rung has roughly one valley. */
 static sbp_status climb(search *s, int lowest, int highest, sbp_error *err)
 {
+    const sbp_layout split = sbp_layout_uniform(&s->space->request->mesh, 0);
+    /* A solve on four axes takes most of a second, so there it stops at an eighth of the ladder. */
+    int shortest =
+        __builtin_popcount(sbp_layout_axes(&split, 0)) < 4 ? 1 : 1 + (highest - lowest) / 8;
     int top = highest;
-    for (int low = lowest; top - low > 1 || (top == highest && low < top);) {
-        int rung = top - low > 1 ? (low + top) / 2 : top;
+    for (int low = lowest; top - low > shortest || (top == highest && low < top);) {
+        int rung = top - low > shortest ? (low + top) / 2 : top;
         outcome result;
         SBP_TRY(attempt(&result, s, rung, 0, err));
         *(result.peak_bytes <= s->usable ? &top : &low) = rung;
@@ -111,7 +120,8 @@ static sbp_status climb(search *s, int lowest, int highest, sbp_error *err)
             break;
     }
     SBP_TRY(squeeze(s, top, err));
-    for (int stride = top - lowest; stride > 0; stride = stride > 1 ? (stride + 1) / 2 : 0) {
+    for (int stride = top - lowest; stride >= shortest;
+         stride = stride > 1 ? (stride + 1) / 2 : 0) {
         int from = s->best_rung;
         SBP_TRY(squeeze(s, (int)sbp_max(lowest, from - stride), err));
         if (s->best_rung == from)

@@ -19,14 +19,14 @@ static void adopt(sbp_plan *plan, const sbp_candidate *candidate, sbp_strategy s
     plan->winner = strategy;
 }
 
-static void try_rival(sbp_plan *plan, sbp_strategy strategy, bool squeezes)
+static void try_rival(sbp_plan *plan, sbp_strategy strategy)
 {
     sbp_rival *rival = SBP_PUSH(plan->arena, plan->rivals);
     sbp_candidate own = {.schedule = plan->schedule};
     sbp_error err;
     rival->strategy = strategy;
     if (strategy != plan->request.strategy &&
-        sbp_fit(&own, plan->space, strategy, squeezes, &err) != SBP_OK) {
+        sbp_fit(&own, plan->space, strategy, true, &err) != SBP_OK) {
         rival->refusal = sbp_print(plan->arena, "%s", err.message);
         return;
     }
@@ -52,10 +52,13 @@ sbp_status sbp_plan_search(sbp_plan *plan, bool squeezes, sbp_error *err)
     SBP_TRY(sbp_fit(&own, plan->space, plan->request.strategy, squeezes, err));
     adopt(plan, &own, plan->request.strategy);
     plan->is_squeezed = own.is_squeezed;
-    for (sbp_strategy s = SBP_STRATEGY_DATA;
-         s <= SBP_STRATEGY_FSDP && (squeezes || !own.is_squeezed); s++)
-        try_rival(plan, s, squeezes);
     return SBP_OK;
+}
+
+void sbp_plan_compare(sbp_plan *plan)
+{
+    for (sbp_strategy s = SBP_STRATEGY_DATA; s <= SBP_STRATEGY_FSDP; s++)
+        try_rival(plan, s);
 }
 
 int64_t sbp_plan_samples(const sbp_plan *plan)

@@ -30,6 +30,10 @@ struct sbp_plan {
 sbp_status sbp_plan_prepare(sbp_plan *plan, sbp_error *err);
 sbp_status sbp_plan_search(sbp_plan *plan, bool squeezes, sbp_error *err);
 
+/* Adds the hand strategies to a plan that has been searched. Under auto, a better one takes its
+ * place. */
+void sbp_plan_compare(sbp_plan *plan);
+
 bool sbp_plan_fits(const sbp_plan *plan);
 
 /* SBP_ERR_INFEASIBLE, with the figures of a plan that does not fit, and the `fix`. */

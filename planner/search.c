@@ -446,14 +446,18 @@ static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal,
     SBP_TRY(build(b, err));
     sbp_effort effort = SBP_EFFORT_DEFAULT;
     effort.cutoff = goal->cutoff_ns;
+    effort.price = goal->price;
     b->problem.usage_limit = goal->limit_bytes;
     sbp_solution solution = sbp_solve(b->scratch, &b->problem, effort);
     if (solution.cost >= SBP_LONGEST_NS)
         return explain_conflict(b, &solution, err);
     *out = (sbp_found){
-        read_layouts(b, solution.choice), b->problem, (int64_t)solution.cost,
+        read_layouts(b, solution.choice),
+        b->problem,
+        (int64_t)solution.cost,
         (int64_t)(solution.lower_bound < solution.cost ? solution.lower_bound : solution.cost),
-        (int64_t)(solution.usage < INT64_MAX / 4 ? solution.usage : INT64_MAX / 4)};
+        (int64_t)(solution.usage < INT64_MAX / 4 ? solution.usage : INT64_MAX / 4),
+        solution.price};
     return SBP_OK;
 }
 

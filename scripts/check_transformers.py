@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Check sbp against transformers on real models, on 4 ranks.
 
-For each model: sbp's loss on a batch must be transformers'. Then sbp pretrains it for a few steps on text,
-and transformers must load that checkpoint, with its tokenizer, and give sbp's loss again. A tiny model from
-scratch gets the second check too. Needs torch, transformers, sentencepiece and protobuf, and downloads the models.
+For each model: sbp's loss on a batch must be transformers'. Then sbp pretrains it for a few steps
+on text, and transformers must load that checkpoint, with its tokenizer, and give sbp's loss again.
+A tiny model from scratch gets the second check too. Needs torch, transformers, sentencepiece and
+protobuf, and downloads the models.
 """
 
 import argparse

@@ -91,7 +91,10 @@ static point solve_at(search *s, double price)
     sbp_arena_free(scratch);
     sbp_total bound = solution.lower_bound -
                       (sbp_total)ceil(price * (double)s->problem->usage_limit * (1 + 1e-12));
-    s->best.lower_bound = bound > s->best.lower_bound ? bound : s->best.lower_bound;
+    if (bound > s->best.lower_bound) {
+        s->best.lower_bound = bound;
+        s->best.price = price;
+    }
     offer(s, solution.choice);
     return point_of(s, solution.choice);
 }
@@ -189,8 +192,10 @@ static point search_prices(search *s, point above)
     }
     const double dearest = 1e16 / most; /* so that totals stay exact */
     point within = {0};
-    double price =
-        least > limit ? dearest : fmax((double)above.cost, 1) / 64 / fmax(above.usage - limit, 1);
+    double price = least > limit ? dearest
+                   : s->effort.price > 0
+                       ? s->effort.price
+                       : fmax((double)above.cost, 1) / 64 / fmax(above.usage - limit, 1);
     for (int i = 0; i < MOST_PRICES && !is_settled(s); i++) {
         point found = solve_at(s, price = fmin(price, dearest));
         if (within.choice ? found.usage >= above.usage || found.usage <= within.usage
@@ -201,7 +206,7 @@ static point search_prices(search *s, point above)
             mix(s, &within, &above);
         price = within.choice
                     ? fmax(0, (double)(within.cost - above.cost)) / (above.usage - within.usage)
-                    : 16 * price;
+                    : price * (2 << sbp_min(2 * (int64_t)i, 5));
     }
     return within;
 }

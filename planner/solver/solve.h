@@ -9,10 +9,12 @@ typedef struct {
     int64_t elimination; /* additions, for the first elimination */
     int64_t sweeps;      /* for all that follows: as much as this many sweeps over the core, */
     int64_t additions;   /* and this much more */
-    int64_t cutoff;      /* not 0: under a limit, give up once no plan can cost less */
+    /* Under a limit; each may be 0. */
+    int64_t cutoff; /* give up once no plan can cost less */
+    double price;   /* of usage, to start from: a like problem's */
 } sbp_effort;
 
-#define SBP_EFFORT_DEFAULT ((sbp_effort){INT64_C(200000000000), 200, 100000000, 0})
+#define SBP_EFFORT_DEFAULT ((sbp_effort){INT64_C(200000000000), 200, .additions = 100000000})
 
 typedef struct {
     int *choice;
@@ -20,6 +22,7 @@ typedef struct {
     sbp_total lower_bound; /* equal to `cost`: proved optimal. SBP_FORBIDDEN: none exist */
     sbp_total
         usage; /* at its peak. Above the limit: none that fits was found, and this is the least */
+    double price; /* that gave the bound */
 } sbp_solution;
 
 /* Exact claims hold while allowed plans cost less than 1e17. */

@@ -13,7 +13,6 @@ enum { CHUNK = 1 << 20 }; /* floats that pass through the host at a time */
 
 /* One of the two files of tensors. */
 typedef struct {
-    const char *path;
     sbp_bytes header;
     int64_t size_bytes;
     SBP_LIST(sbp_slot) slots;
@@ -78,7 +77,6 @@ static void lay_out(saving *s)
     }
     for (int f = 0; f < 2; f++) {
         layout *file = &s->file[f];
-        file->path = sbp_folder_file(s->arena, s->partial, f ? SBP_FILE_MOMENTS : SBP_FILE_WEIGHTS);
         file->header =
             sbp_safetensors_header(&file->size_bytes, s->arena, file->slots.at, file->slots.count);
     }
@@ -156,11 +154,12 @@ static sbp_status write_tensors(saving *s, sbp_error *err)
     const sbp_mesh *mesh = &e->plan->request.mesh;
     for (int f = 0; f < 2; f++) {
         const layout *file = &s->file[f];
-        int fd = open(file->path, O_WRONLY | O_CLOEXEC);
+        const char *path =
+            sbp_folder_file(s->arena, s->partial, f ? SBP_FILE_MOMENTS : SBP_FILE_WEIGHTS);
+        int fd = open(path, O_WRONLY | O_CLOEXEC);
         if (fd < 0 && errno == ENOENT)
             return SBP_FAIL(err, SBP_ERR_IO,
-                            "%s is not there; save on a filesystem that all ranks share",
-                            file->path);
+                            "%s is not there; save on a filesystem that all ranks share", path);
         bool written = fd >= 0;
         for (int i = 0; i < file->slots.count && written; i++) {
             int t = file->tensors.at[i];
@@ -174,7 +173,7 @@ static sbp_status write_tensors(saving *s, sbp_error *err)
                 written = write_shard(s, fd, &file->slots.at[i], &shard,
                                       values + (f && i % 2 ? sbp_shape_elements(&shard.shape) : 0));
         }
-        SBP_TRY(finish(fd, written, file->path, err));
+        SBP_TRY(finish(fd, written, path, err));
     }
     return SBP_OK;
 }

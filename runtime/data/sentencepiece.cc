@@ -12,7 +12,8 @@ sbp_pieces_model *sbp_pieces_open(const char *data, size_t size)
 {
     try {
         auto model = std::make_unique<sbp_pieces_model>();
-        return model->processor.LoadFromSerializedProto({data, size}).ok() ? model.release() : nullptr;
+        return model->processor.LoadFromSerializedProto({data, size}).ok() ? model.release()
+                                                                           : nullptr;
     } catch (...) {
         return nullptr;
     }

@@ -89,8 +89,10 @@ static sbp_total enumerate(sbp_arena *arena, const sbp_problem *problem)
 /* With full effort the solver must prove the optimum; with less, it must still bracket it. */
 static void check_against(sbp_arena *arena, const sbp_problem *problem, sbp_total optimum)
 {
-    static const sbp_effort efforts[] = {
-        {INT64_MAX / 2, 0, INT64_MAX / 2, 0}, {0}, {0, 12, 0, 0}, {1000, 30, 300000, 0}};
+    static const sbp_effort efforts[] = {{INT64_MAX / 2, .additions = INT64_MAX / 2},
+                                         {0},
+                                         {.sweeps = 12},
+                                         {1000, 30, .additions = 300000}};
     for (int i = 0; i < SBP_COUNT(efforts); i++) {
         sbp_solution s = sbp_solve(arena, problem, efforts[i]);
         assert_true(s.cost == sbp_problem_cost(problem, s.choice));
