@@ -169,6 +169,7 @@ static int run(const cli_args *args)
 #ifdef SBP_WITH_RUNTIME
     sigaction(SIGUSR1, &(struct sigaction){.sa_handler = note_signal, .sa_flags = SA_RESTART},
               NULL);
+    setvbuf(stderr, NULL, _IOLBF, BUFSIZ); /* so that mpirun passes lines on whole */
     signal(SIGXFSZ, SIG_IGN); /* so that a limit on file sizes is an error, as a full disk is */
 #endif
     return cli_run_on_ranks(args, CLI_JOB(run_job));

@@ -2,6 +2,7 @@
 
 #include <limits.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 /* One reduction finds the lowest rank that failed, and the least and the greatest digest. */
@@ -209,9 +210,33 @@ sbp_status sbp_comm_wait(sbp_comm *comm, sbp_error *err)
     return comm->transport->wait ? comm->transport->wait(comm->transport, err) : SBP_OK;
 }
 
+/* A container or a batch scheduler may allow less than the machine has, on any level of cgroup v2.
+ */
+static int64_t host_memory_bytes(void)
+{
+    int64_t least = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    char group[PATH_MAX] = "";
+    FILE *file = fopen("/proc/self/cgroup", "re");
+    while (file && fgets(group, sizeof group, file) && strncmp(group, "0::", 3) != 0)
+        continue;
+    if (file)
+        fclose(file);
+    for (char *end = strchr(group, '\n'); end; end = strrchr(group, '/')) {
+        char text[PATH_MAX + 32];
+        *end = '\0';
+        snprintf(text, sizeof text, "/sys/fs/cgroup%s/memory.max", group + 3);
+        if (!(file = fopen(text, "re")))
+            continue;
+        int64_t limit = fgets(text, sizeof text, file) ? strtoll(text, NULL, 10) : 0;
+        least = limit > 0 ? sbp_min(least, limit) : least;
+        fclose(file);
+    }
+    return least;
+}
+
 void sbp_comm_capacity(const sbp_comm *comm, int64_t *total_bytes, int64_t *used_bytes)
 {
-    *total_bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / comm->neighbours;
+    *total_bytes = host_memory_bytes() / comm->neighbours;
     *used_bytes = 0;
     if (comm->device->capacity)
         comm->device->capacity(comm->device, total_bytes, used_bytes);

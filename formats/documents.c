@@ -34,8 +34,9 @@ sbp_status sbp_documents_check(sbp_bytes file, const char *path, sbp_error *err)
     return SBP_OK;
 }
 
-static size_t boundary(sbp_bytes file, size_t at, bool records)
+size_t sbp_documents_boundary(sbp_bytes file, const char *path, size_t at)
 {
+    bool records = has_records(path);
     if (at == 0 || at >= file.size)
         return at ? file.size : starts_with(file, "\xef\xbb\xbf") ? 3 : 0;
     size_t reach = file.size - at;
@@ -71,22 +72,56 @@ static void release(void *json)
     json_decref(json);
 }
 
+static bool is_surrogate(const char *at, const char *second_digits)
+{
+    return at[0] == '\\' && at[1] == 'u' && at[2] && strchr("dD", at[2]) && at[3] &&
+           strchr(second_digits, at[3]) && at[4] && at[5];
+}
+
+/* Python's json.dumps writes NaN, Infinity and halves of surrogate pairs, which JSON forbids. They
+ * become a zero and U+FFFD, in a copy. */
+static const char *mend(sbp_arena *arena, sbp_bytes line)
+{
+    char *text = memcpy(sbp_alloc(arena, line.size + 1, 1), line.data, line.size);
+    bool quoted = false;
+    for (char *at = text; *at; at++) {
+        size_t word = quoted                            ? 0
+                      : strncmp(at, "NaN", 3) == 0      ? 3
+                      : strncmp(at, "Infinity", 8) == 0 ? 8
+                                                        : 0;
+        if (word)
+            *(char *)memset(at, ' ', word) = '0';
+        else if (is_surrogate(at, "89abAB") && is_surrogate(at + 6, "cdefCDEF"))
+            at += 11;
+        else if (is_surrogate(at, "89abcdefABCDEF"))
+            ((char *)memset(at + 2, 'f', 4))[3] = 'd';
+        else if (*at == '\\' && at[1])
+            at++;
+        else
+            quoted ^= *at == '"';
+    }
+    return text;
+}
+
 static sbp_status read_record(sbp_documents *out, sbp_arena *arena, sbp_bytes line, sbp_error *err)
 {
     sbp_arena *holder = sbp_arena_child(arena);
+    const size_t flags = JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL;
     json_error_t problem;
-    json_t *record =
-        json_loadb(line.data, line.size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &problem);
+    json_t *record = json_loadb(line.data, line.size, flags, &problem);
+    if (!record)
+        record = json_loadb(mend(holder, line), line.size, flags, &problem);
     if (!record)
         return SBP_BAD_INPUT(
             err, "not valid JSON: %s; JSON Lines has one whole record on each line", problem.text);
     sbp_arena_defer(holder, release, record);
     const json_t *text = json_object_get(record, "text");
-    if (!json_is_string(text))
+    if (!json_is_string(text) && !json_is_null(text))
         return SBP_BAD_INPUT(
             err, "this record has no \"text\" that is a string; write each as {\"text\": \"...\"}");
     size_t size = json_string_length(text);
-    *SBP_PUSH(arena, *out) = (sbp_bytes){sbp_copy(arena, json_string_value(text), size), size};
+    if (size)
+        *SBP_PUSH(arena, *out) = (sbp_bytes){sbp_copy(arena, json_string_value(text), size), size};
     sbp_arena_free(holder);
     return SBP_OK;
 }
@@ -108,8 +143,8 @@ sbp_status sbp_documents_read(sbp_documents *out, sbp_arena *arena, sbp_bytes fi
                               const char *path, size_t start, size_t stop, sbp_error *err)
 {
     bool records = has_records(path);
-    const char *at = file.data + boundary(file, start, records);
-    const char *end = file.data + boundary(file, stop, records);
+    const char *at = file.data + start;
+    const char *end = file.data + stop;
     char *text = sbp_alloc(arena, records || end < at ? 0 : (size_t)(end - at), 1);
     size_t size = 0;
     *out = (sbp_documents){0};

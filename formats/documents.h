@@ -10,9 +10,11 @@ typedef SBP_LIST(sbp_bytes) sbp_documents;
 /* Refuses a file whose first bytes show that it is not text. */
 sbp_status sbp_documents_check(sbp_bytes file, const char *path, sbp_error *err);
 
-/* The documents between two byte offsets. Each offset moves on to the end of a line, or in plain
- * text without one nearby to the end of a word, so parts that meet lose and share nothing. Plain
- * text gives one document. */
+/* Moves an offset on to the end of a line, or in plain text without one nearby to the end of a
+ * word. */
+size_t sbp_documents_boundary(sbp_bytes file, const char *path, size_t offset);
+
+/* The documents between two such boundaries. Plain text gives one. */
 sbp_status sbp_documents_read(sbp_documents *out, sbp_arena *arena, sbp_bytes file,
                               const char *path, size_t start, size_t stop, sbp_error *err);
 

@@ -1,5 +1,6 @@
 /* From a config to a plan that fits. */
 #include <inttypes.h>
+#include <math.h>
 
 #include "formats/resolve.h"
 
@@ -22,11 +23,21 @@ static int64_t next_accumulation(int64_t samples, int64_t current)
     return 0;
 }
 
-static bool is_hopeless(const sbp_request *request)
+/* What no layout and no micro-batch size can go below. */
+static sbp_status check_hope(const sbp_request *request, sbp_error *err)
 {
-    int64_t least_bytes_each = 16; /* a parameter's weights, gradient and two moments */
-    return sbp_graph_parameter_count(request->graph) / sbp_mesh_devices(&request->mesh) >
-           sbp_cluster_usable_bytes(&request->cluster) / least_bytes_each;
+    double least = 16.0 * (double)sbp_graph_parameter_count(
+                              request->graph); /* weight, gradient, two moments */
+    int64_t usable = sbp_cluster_usable_bytes(&request->cluster);
+    int64_t each = (int64_t)(least / sbp_mesh_devices(&request->mesh));
+    if (request->graph->loss < 0 || each <= usable)
+        return SBP_OK;
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                    "the model does not fit: split over all devices, its weights, gradients and "
+                    "optimizer state alone need %s a device, and %s are usable; use more than %.0f "
+                    "devices, or more memory",
+                    sbp_bytes_text(each).text, sbp_bytes_text(usable).text,
+                    floor(least / (double)usable));
 }
 
 /* Lists the accumulations from `first`'s up to the one beyond which smaller micro-batches are no
@@ -38,7 +49,7 @@ static int list_accumulations(int64_t list[MOST_TRIED], const sbp_plan *first, s
     int64_t usable = sbp_cluster_usable_bytes(&first->request.cluster);
     int count = 0;
     list[count++] = input.accumulation = first->request.accumulation;
-    for (bool helps = !input.graph && !is_hopeless(&first->request);
+    for (bool helps = !input.graph;
          helps && (input.accumulation = next_accumulation(samples, input.accumulation));) {
         sbp_plan *plan = NULL;
         if (attempt(&plan, arena, &input, false, NULL) != SBP_OK)
@@ -99,6 +110,8 @@ sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input 
 {
     bool given = sbp_config_get(input->config, "train.accumulation") != NULL;
     SBP_TRY(attempt(out, arena, input, given, err));
+    if (!sbp_plan_fits(*out))
+        SBP_TRY(check_hope(&(*out)->request, err));
     if (given || !(*out)->is_squeezed)
         sbp_plan_compare(*out);
     if (given ? !sbp_plan_fits(*out) : (*out)->is_squeezed) {

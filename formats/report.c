@@ -61,9 +61,8 @@ static void write_gap(const report *r)
     else if (found->objective_ns == found->lower_bound_ns)
         fprintf(r->out, "Gap      0%%: proved optimal %s\n", scope);
     else
-        fprintf(r->out, "Gap      at most %.2g%% above the best %s (lower bound %s)\n",
-                percent(found->objective_ns - found->lower_bound_ns, found->lower_bound_ns), scope,
-                sbp_duration_text((double)found->lower_bound_ns).text);
+        fprintf(r->out, "Gap      at most %.2g%% above the best %s\n",
+                percent(found->objective_ns - found->lower_bound_ns, found->lower_bound_ns), scope);
     if (found->problem.usage_limit)
         fprintf(r->out,
                 "         among plans that hold at most %s for backward, which leaves room to work "

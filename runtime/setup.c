@@ -52,6 +52,13 @@ static sbp_status search(setup *s, sbp_error *err)
     return failed || !text ? SBP_OUT_OF_MEMORY(err) : SBP_OK;
 }
 
+static bool name_one_folder(const char *a, const char *b)
+{
+    for (; *a && *a == *b; a++)
+        b++;
+    return !a[strspn(a, "/")] && !b[strspn(b, "/")];
+}
+
 static sbp_status find_checkpoint(setup *s, sbp_error *err)
 {
     const char *save = s->options.save_folder;
@@ -63,7 +70,7 @@ static sbp_status find_checkpoint(setup *s, sbp_error *err)
     SBP_TRY(sbp_config_check_supported(s->config, true, err));
     SBP_TRY(sbp_feed_check(s->config, err));
     s->checkpoint = resume ? sbp_folder_find(s->scratch, resume) : NULL;
-    if (resume && !s->checkpoint && (!save || strcmp(save, resume) != 0))
+    if (resume && !s->checkpoint && (!save || !name_one_folder(save, resume)))
         return SBP_BAD_INPUT(err,
                              "%s holds no checkpoint; give a folder that --save wrote, or for "
                              "weights alone set model.from",
@@ -107,6 +114,9 @@ static void read_settings(sbp_trainer *trainer, const setup *s)
     trainer->clip_norm = sbp_config_number(config, "train.optimizer.clip_norm", 1);
     trainer->time_limit_s = sbp_config_number(config, "train.time_limit", 0);
     trainer->started_s = s->started_s;
+    /* Until a save has been timed: 12 bytes a parameter, to a slow disk. */
+    trainer->pause_s =
+        save ? 12 * (double)sbp_graph_parameter_count(trainer->plan->request.graph) / 100e6 : 0;
     trainer->executor.seed = (uint64_t)sbp_config_integer(config, "train.seed", 0);
     bool is_adam = sbp_config_integer(config, "train.optimizer.type", 0);
     trainer->executor.optimizer =
@@ -170,7 +180,7 @@ static sbp_status load(setup *s, sbp_error *err)
 static sbp_status claim_folder(setup *s, sbp_error *err)
 {
     const char *folder = s->options.save_folder;
-    return folder && s->comm->rank == 0 ? sbp_folder_claim(s->scratch, folder, s->checkpoint, err)
+    return folder && s->comm->rank == 0 ? sbp_folder_claim(s->arena, folder, s->checkpoint, err)
                                         : SBP_OK;
 }
 

@@ -136,13 +136,17 @@ static sbp_status validate(double *mean, sbp_trainer *trainer, sbp_error *err)
 static sbp_status save(sbp_trainer *trainer, sbp_error *err)
 {
     double loss = 0;
+    double start = MPI_Wtime();
     SBP_TRY(evaluate(&loss, trainer, err));
     if (!isfinite(loss))
         return SBP_FAIL(err, SBP_ERR_DIVERGED,
                         "after step %" PRId64
                         " the loss is %g, so nothing was saved; lower train.optimizer.lr",
                         trainer->steps_done, loss);
-    return sbp_checkpoint_save(trainer, err);
+    SBP_TRY(sbp_checkpoint_save(trainer, err));
+    trainer->last_saved = trainer->steps_done;
+    trainer->pause_s = MPI_Wtime() - start;
+    return SBP_OK;
 }
 
 static bool is_due(const sbp_trainer *trainer, int64_t every)
@@ -150,11 +154,10 @@ static bool is_due(const sbp_trainer *trainer, int64_t every)
     return trainer->steps_done >= trainer->last_step || (every && trainer->steps_done % every == 0);
 }
 
-/* It stops if there is no time for one more step and a pause. Until a pause has been timed, it
- * counts as two steps. */
+/* It stops if there is no time for one more step and a save, with as much again to spare. */
 static sbp_status decide_to_stop(bool *stops, sbp_trainer *t, sbp_error *err)
 {
-    double needed_s = t->longest_step_s + fmax(t->longest_pause_s, 2 * t->longest_step_s);
+    double needed_s = 2 * (t->longest_step_s + t->pause_s);
     int wish = (t->stop && *t->stop) ||
                (t->time_limit_s > 0 && MPI_Wtime() - t->started_s + needed_s > t->time_limit_s);
     SBP_TRY(sbp_mpi_check(
@@ -165,12 +168,10 @@ static sbp_status decide_to_stop(bool *stops, sbp_trainer *t, sbp_error *err)
     return SBP_OK;
 }
 
-sbp_status sbp_trainer_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *err)
+static sbp_status take_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *err)
 {
     double start = MPI_Wtime();
     bool hurries = false;
-    if (sbp_trainer_steps_left(trainer) == 0)
-        return SBP_BAD_INPUT(err, "the run has ended, after step %" PRId64, trainer->steps_done);
     SBP_TRY(sbp_trainer_differentiate(out, trainer, err));
     SBP_TRY(sbp_trainer_update(out, trainer, err));
     out->seconds = MPI_Wtime() - start;
@@ -181,6 +182,24 @@ sbp_status sbp_trainer_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *e
         SBP_TRY(save(trainer, err));
     if (trainer->feed.has_held_out && !hurries && is_due(trainer, trainer->validate_every))
         SBP_TRY(validate(&out->validation_loss, trainer, err));
-    trainer->longest_pause_s = fmax(trainer->longest_pause_s, MPI_Wtime() - start - out->seconds);
     return SBP_OK;
+}
+
+/* A fault in the data may turn up after hours. The weights are still good, so they are saved. */
+sbp_status sbp_trainer_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *err)
+{
+    sbp_error fault = {0};
+    if (sbp_trainer_steps_left(trainer) == 0)
+        return SBP_BAD_INPUT(err, "the run has ended, after step %" PRId64, trainer->steps_done);
+    sbp_status status = take_step(out, trainer, &fault);
+    if (status == SBP_OK)
+        return SBP_OK;
+    if (status != SBP_ERR_INPUT || !trainer->save_folder ||
+        trainer->steps_done == trainer->last_saved)
+        return SBP_FAIL(err, status, "%s", fault.message);
+    sbp_error failure = {0};
+    if (save(trainer, &failure) != SBP_OK)
+        return SBP_FAIL(err, failure.status, "%s; and %s", fault.message, failure.message);
+    return SBP_FAIL(err, status, "%s; step %" PRId64 " is saved in %s", fault.message,
+                    trainer->steps_done, trainer->save_folder);
 }

@@ -24,11 +24,11 @@ struct sbp_trainer {
     int64_t steps_done, last_step;     /* of this run, which may stop before the schedule ends */
     const volatile sig_atomic_t *stop; /* may be NULL */
     const char *save_folder;           /* NULL: nothing is saved */
-    int64_t keep;
+    int64_t keep, last_saved;          /* the step */
     /* For these, 0 is none. */
     int64_t save_every, validate_every;
     double clip_norm, time_limit_s;
-    double started_s, longest_step_s, longest_pause_s; /* a pause validates and saves */
+    double started_s, longest_step_s, pause_s; /* what the last save took */
 };
 
 /* The two halves of a step. Between them, the gradients lie in the layouts of the optimizer's

@@ -110,14 +110,24 @@ void sbp_weights_fill(const sbp_executor *e, int t, sbp_station station, int buf
     sbp_shard shard = sbp_shard_of(&tensor->shape, &request->mesh,
                                    &e->plan->found.layouts.tensor[t][station], e->comm->rank);
     int64_t count = sbp_shape_elements(&shard.shape);
+    int64_t slices = shard.shape.dims ? shard.shape.extent[0] : 1;
+    if (count == 0)
+        return;
+    /* It passes through the host a few slices at a time. */
+    int64_t each = count / slices;
+    int64_t stride = sbp_min(slices, 1 + (1 << 20) / each);
     sbp_arena *scratch = sbp_arena_child(arena);
-    float *values = SBP_NEW(scratch, float, count);
-    if (stored)
-        sbp_stored_read(values, stored, &shard);
-    else
-        draw(values, tensor, &shard, e->seed);
-    e->comm->device->upload(e->comm->device, (float *)sbp_executor_buffer(e, buffer) + nth * count,
-                            values, (size_t)count * sizeof *values);
+    float *values = SBP_NEW(scratch, float, stride *each);
+    float *out = (float *)sbp_executor_buffer(e, buffer) + nth * count;
+    for (int64_t done = 0; done < slices; done += stride, shard.start[0] += stride) {
+        shard.shape.extent[0] = sbp_min(stride, slices - done);
+        if (stored)
+            sbp_stored_read(values, stored, &shard);
+        else
+            draw(values, tensor, &shard, e->seed);
+        e->comm->device->upload(e->comm->device, out + done * each, values,
+                                (size_t)(shard.shape.extent[0] * each) * sizeof *values);
+    }
     sbp_arena_free(scratch);
 }
 

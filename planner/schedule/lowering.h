@@ -40,7 +40,8 @@ typedef struct {
     sbp_whereabouts *at;
     int (*recalled)[SBP_MAX_OPERANDS]; /* by op: the buffers that backward has brought back */
     sbp_bucket filling, under_way;
-    bool once; /* for the instructions that are emitted now */
+    int64_t parameters; /* the elements of all */
+    bool once;          /* for the instructions that are emitted now */
     sbp_schedule out;
 } sbp_lowering;
 

@@ -7,7 +7,9 @@
  * the same axes become one, over buffers that lie side by side. */
 #include "planner/schedule/lowering.h"
 
-enum { BUCKET_BYTES = 16 << 20 }; /* enough to hide a network's latency; two are held at a time */
+/* Enough to hide a network's latency. Two are held at a time, so a small model's are an eighth of
+ * it. */
+enum { BUCKET_BYTES = 16 << 20 };
 
 typedef struct sbp_bucket_entry {
     int tensor;
@@ -27,6 +29,7 @@ void sbp_lower_parameter(sbp_lowering *l, int t)
     const sbp_layout *layout = l->layouts->tensor[t];
     sbp_dtype dtype = l->graph->tensors.at[t].dtype;
     sbp_parameter_buffers *own = &l->out.parameter[t];
+    l->parameters += sbp_shape_elements(&l->graph->tensors.at[t].shape);
     own->stored = sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout[SBP_AT_SOURCE]), dtype,
                                    SBP_USE_WEIGHTS);
     if (!l->layouts->flow.tensor[t].is_trained)
@@ -134,7 +137,7 @@ void sbp_lower_gradient(sbp_lowering *l, int t, sbp_placed gradient)
     }
     *SBP_PUSH(l->scratch, l->filling.entries) = e;
     l->filling.size_bytes += sbp_lower_elements(l, t, &gradient.layout) * (int64_t)sizeof(float);
-    if (l->filling.size_bytes >= sbp_min(BUCKET_BYTES, sbp_graph_parameter_count(l->graph) / 2))
+    if (l->filling.size_bytes >= sbp_min(BUCKET_BYTES, l->parameters / 2))
         turn_buckets(l);
 }
 

@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -110,6 +111,25 @@ static sbp_status make_folder(sbp_arena *arena, const char *folder, sbp_error *e
     return SBP_OK;
 }
 
+static void close_descriptor(void *fd)
+{
+    close(*(int *)fd);
+}
+
+/* The system drops the lock of a process that dies. A filesystem without locks goes unguarded. */
+static sbp_status lock(sbp_arena *arena, const char *folder, sbp_error *err)
+{
+    int *fd = SBP_NEW(arena, int, 1);
+    *fd = open(sbp_print(arena, "%s/.lock", folder), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (*fd < 0)
+        return SBP_BAD_INPUT(err, "cannot save in %s: %s", folder, strerror(errno));
+    sbp_arena_defer(arena, close_descriptor, fd);
+    return flock(*fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK
+               ? SBP_BAD_INPUT(
+                     err, "another run is saving in %s; stop it, or save in another folder", folder)
+               : SBP_OK;
+}
+
 sbp_status sbp_folder_claim(sbp_arena *arena, const char *folder, const char *resumed,
                             sbp_error *err)
 {
@@ -127,6 +147,7 @@ sbp_status sbp_folder_claim(sbp_arena *arena, const char *folder, const char *re
                                  sbp_folder_file(arena, folder, f));
     }
     SBP_TRY(make_folder(arena, folder, err));
+    SBP_TRY(lock(arena, folder, err));
     const char *probe = sbp_print(arena, "%s/link.partial", folder);
     unlink(probe);
     if (symlink("latest", probe) != 0 || unlink(probe) != 0)
@@ -138,8 +159,8 @@ sbp_status sbp_folder_claim(sbp_arena *arena, const char *folder, const char *re
 
 void sbp_folder_discard(sbp_arena *arena, const char *checkpoint)
 {
-    for (sbp_checkpoint_file f = 0; f < SBP_FILES; f++)
-        unlink(sbp_folder_file(arena, checkpoint, f));
+    for (int f = SBP_FILES - 1; f >= 0; f--) /* the state first */
+        unlink(sbp_folder_file(arena, checkpoint, (sbp_checkpoint_file)f));
     rmdir(checkpoint);
 }
 

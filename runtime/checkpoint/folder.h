@@ -28,7 +28,8 @@ const char *sbp_folder_file(sbp_arena *arena, const char *checkpoint, sbp_checkp
 /* The newest checkpoint in `folder`, or `folder` if it is one; NULL if there is none. */
 const char *sbp_folder_find(sbp_arena *arena, const char *folder);
 
-/* Makes the folder. Refuses one that holds a model or checkpoint, unless that is `resumed`. */
+/* Makes the folder, and locks it for as long as `arena` lives. Refuses one that holds a model or
+ * checkpoint, unless that is `resumed`. */
 sbp_status sbp_folder_claim(sbp_arena *arena, const char *folder, const char *resumed,
                             sbp_error *err);
 

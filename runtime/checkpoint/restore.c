@@ -67,14 +67,20 @@ static sbp_status restore_data(sbp_trainer *trainer, const state *saved, const c
                                sbp_arena *scratch, sbp_error *err)
 {
     sbp_feed *feed = &trainer->feed;
-    const sbp_tokenizer *tokenizer = &feed->tokenizer;
+    sbp_tokenizer *tokenizer = &feed->tokenizer;
     const char *path = sbp_folder_file(scratch, checkpoint, SBP_FILE_PIECES);
     sbp_bytes pieces = {"", 0};
+    sbp_bytes description = {0};
+    const char *described_in = sbp_folder_file(scratch, checkpoint, SBP_FILE_TOKENIZER);
     if (sbp_path_exists(path))
-        SBP_TRY(sbp_file_read(&pieces, scratch, path, err));
-    bool both_known = (tokenizer->pieces || tokenizer->is_bytes) &&
-                      sbp_path_exists(sbp_folder_file(scratch, checkpoint, SBP_FILE_TOKENIZER));
-    if (both_known &&
+        SBP_TRY(sbp_file_read(&pieces, trainer->arena, path, err));
+    if (sbp_path_exists(described_in))
+        SBP_TRY(sbp_file_read(&description, trainer->arena, described_in, err));
+    if (!tokenizer->description) { /* a run on ids hands it on */
+        tokenizer->file = pieces;
+        tokenizer->description = description.data;
+    }
+    if (description.data &&
         (pieces.size != tokenizer->file.size ||
          (pieces.size && memcmp(pieces.data, tokenizer->file.data, pieces.size) != 0)))
         return SBP_BAD_INPUT(err, "%s was trained with another tokenizer; set data.tokenizer to %s",
@@ -82,8 +88,9 @@ static sbp_status restore_data(sbp_trainer *trainer, const state *saved, const c
     if (saved->digest == sbp_feed_digest(feed))
         feed->stream[SBP_TRAINING].at = saved->at;
     else
-        sbp_plan_warn(trainer->plan, "the data, its length or the seed is not the checkpoint's, so "
-                                     "reading starts again at its beginning");
+        sbp_plan_warn(trainer->plan,
+                      "the data, its length, its sentinels or the seed is not the checkpoint's, so "
+                      "reading starts again at its beginning");
     return SBP_OK;
 }
 
@@ -113,6 +120,6 @@ sbp_status sbp_checkpoint_restore(sbp_trainer *trainer, const char *checkpoint, 
             sbp_weights_fill(e, t, SBP_AT_STATE, trainer->plan->schedule.parameter[t].moments,
                              moment, stored, scratch);
         }
-    trainer->steps_done = saved.step;
+    trainer->steps_done = trainer->last_saved = saved.step;
     return e->comm->rank == 0 ? restore_data(trainer, &saved, checkpoint, scratch, err) : SBP_OK;
 }

@@ -85,22 +85,17 @@ static void lay_out(saving *s)
 static sbp_status write_tokenizer(const saving *s, sbp_error *err)
 {
     const sbp_tokenizer *tokenizer = &s->trainer->feed.tokenizer;
-    if (tokenizer->pieces)
+    if (tokenizer->file.size)
         SBP_TRY(create(s, SBP_FILE_PIECES, tokenizer->file, 0, err));
-    if (!tokenizer->pieces && !tokenizer->is_bytes)
-        return SBP_OK;
-    return create_text(s, SBP_FILE_TOKENIZER,
-                       sbp_print(s->arena, "{\"tokenizer_class\": \"%s\", \"extra_ids\": %d}\n",
-                                 tokenizer->is_bytes ? "ByT5Tokenizer" : "T5Tokenizer",
-                                 tokenizer->extra_ids),
-                       err);
+    return tokenizer->description ? create_text(s, SBP_FILE_TOKENIZER, tokenizer->description, err)
+                                  : SBP_OK;
 }
 
-/* Rank 0 makes every file, and leaves room for the tensors. */
+/* Rank 0 makes the files, and leaves room for the tensors. */
 static sbp_status begin(saving *s, sbp_error *err)
 {
     const sbp_trainer *t = s->trainer;
-    const sbp_position *at = &t->feed.stream[SBP_TRAINING].at;
+
     s->partial = sbp_folder_partial(s->arena, t->save_folder, t->steps_done);
     s->chunk = SBP_NEW(s->arena, float, CHUNK);
     lay_out(s);
@@ -113,15 +108,7 @@ static sbp_status begin(saving *s, sbp_error *err)
     SBP_TRY(create(s, SBP_FILE_CONFIG, config, 0, err));
     SBP_TRY(write_tokenizer(s, err));
     SBP_TRY(create(s, SBP_FILE_WEIGHTS, s->file[0].header, s->file[0].size_bytes, err));
-    SBP_TRY(create(s, SBP_FILE_MOMENTS, s->file[1].header, s->file[1].size_bytes, err));
-    return create_text(s, SBP_FILE_STATE,
-                       sbp_print(s->arena,
-                                 "{\"format\": \"%s\", \"version\": %d, \"step\": %" PRId64
-                                 ", \"data\": {\"digest\": %" PRId64 ", \"epoch\": %" PRId64
-                                 ", \"group\": %" PRId64 ", \"window\": %" PRId64 "}}\n",
-                                 SBP_CHECKPOINT_FORMAT, SBP_CHECKPOINT_VERSION, t->steps_done,
-                                 sbp_feed_digest(&t->feed), at->epoch, at->group, at->window),
-                       err);
+    return create(s, SBP_FILE_MOMENTS, s->file[1].header, s->file[1].size_bytes, err);
 }
 
 /* A shard lies in the file as runs of equal length. */
@@ -178,12 +165,22 @@ static sbp_status write_tensors(saving *s, sbp_error *err)
     return SBP_OK;
 }
 
+/* The state goes last, so that nothing takes a part of a checkpoint for one. */
 static sbp_status commit(saving *s, sbp_error *err)
 {
     const sbp_trainer *t = s->trainer;
-    return t->executor.comm->rank == 0
-               ? sbp_folder_commit(s->arena, t->save_folder, t->steps_done, t->keep, err)
-               : SBP_OK;
+    const sbp_position *at = &t->feed.stream[SBP_TRAINING].at;
+    if (t->executor.comm->rank != 0)
+        return SBP_OK;
+    const char *data = sbp_print(s->arena,
+                                 "{\"digest\": %" PRId64 ", \"epoch\": %" PRId64
+                                 ", \"group\": %" PRId64 ", \"window\": %" PRId64 "}",
+                                 sbp_feed_digest(&t->feed), at->epoch, at->group, at->window);
+    const char *state = sbp_print(
+        s->arena, "{\"format\": \"%s\", \"version\": %d, \"step\": %" PRId64 ", \"data\": %s}\n",
+        SBP_CHECKPOINT_FORMAT, SBP_CHECKPOINT_VERSION, t->steps_done, data);
+    SBP_TRY(create_text(s, SBP_FILE_STATE, state, err));
+    return sbp_folder_commit(s->arena, t->save_folder, t->steps_done, t->keep, err);
 }
 
 static sbp_status discard(saving *s, sbp_error *err)

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "formats/documents.h"
 #include "formats/npy.h"
@@ -21,15 +22,22 @@ typedef struct sbp_corpus_file {
 static sbp_status add_file(sbp_corpus *corpus, sbp_arena *arena, const char *path, double held_out,
                            sbp_error *err)
 {
+    struct stat about;
+    if (stat(path, &about) == 0 && S_ISREG(about.st_mode) && about.st_size == 0)
+        return SBP_OK;
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_bytes bytes;
     SBP_TRY(sbp_file_map(&bytes, scratch, path, err));
     file f = {sbp_print(arena, "%s", path), .size_bytes = bytes.size};
     SBP_TRY(corpus->is_text ? sbp_documents_check(bytes, path, err)
                             : sbp_error_at(path, sbp_npy_parse(&f.npy, bytes, err), err));
+    int64_t own = f.edge[SBP_PARTS] = corpus->is_text ? (int64_t)bytes.size : f.npy.count;
+    int64_t all = corpus->length[SBP_TRAINING] + corpus->length[SBP_HELD_OUT] + own;
+    int64_t owed = (int64_t)((double)all * held_out) - corpus->length[SBP_HELD_OUT];
+    f.edge[SBP_HELD_OUT] = own - sbp_max(0, sbp_min(owed, own));
+    for (int part = 0; part < SBP_PARTS && corpus->is_text; part++)
+        f.edge[part] = (int64_t)sbp_documents_boundary(bytes, path, (size_t)f.edge[part]);
     sbp_arena_free(scratch);
-    f.edge[SBP_PARTS] = corpus->is_text ? (int64_t)bytes.size : f.npy.count;
-    f.edge[SBP_HELD_OUT] = f.edge[SBP_PARTS] - (int64_t)((double)f.edge[SBP_PARTS] * held_out);
     for (int part = 0; part < SBP_PARTS; part++) {
         int64_t length = f.edge[part + 1] - f.edge[part];
         f.first_block[part] = corpus->blocks[part];
@@ -82,6 +90,15 @@ sbp_status sbp_corpus_open(sbp_corpus *out, sbp_arena *arena, const sbp_config *
     return SBP_OK;
 }
 
+/* A block's edge inside a part moves on to a boundary, and never past the part's end. */
+static size_t text_edge(const file *f, sbp_bytes bytes, sbp_part part, int64_t offset)
+{
+    return (size_t)(offset == f->edge[part]
+                        ? offset
+                        : sbp_min(f->edge[part + 1],
+                                  (int64_t)sbp_documents_boundary(bytes, f->path, (size_t)offset)));
+}
+
 static sbp_status read_ids(sbp_ids *ids, sbp_arena *arena, const sbp_corpus *corpus, const file *f,
                            sbp_bytes bytes, int64_t start, int64_t stop, sbp_error *err)
 {
@@ -113,8 +130,9 @@ sbp_status sbp_corpus_read(sbp_ids *ids, sbp_arena *arena, const sbp_corpus *cor
     SBP_TRY(sbp_file_map(&bytes, scratch, f->path, err));
     if (bytes.size != f->size_bytes)
         return SBP_BAD_INPUT(err, "%s changed during the run", f->path);
-    SBP_TRY(corpus->is_text ? sbp_documents_read(&documents, scratch, bytes, f->path, (size_t)start,
-                                                 (size_t)stop, err)
+    SBP_TRY(corpus->is_text ? sbp_documents_read(&documents, scratch, bytes, f->path,
+                                                 text_edge(f, bytes, part, start),
+                                                 text_edge(f, bytes, part, stop), err)
                             : read_ids(ids, arena, corpus, f, bytes, start, stop, err));
     for (int d = 0; d < documents.count; d++) {
         SBP_TRY(sbp_tokenizer_encode(ids, arena, corpus->tokenizer, documents.at[d], err));

@@ -5,7 +5,8 @@
 
 #include "runtime/data/tokenizer.h"
 
-/* The end of each file is held out. */
+/* The end of each file is held out. What a file cannot give, since it is cut only between records,
+ * the next ones make up. */
 typedef enum { SBP_TRAINING, SBP_HELD_OUT, SBP_PARTS } sbp_part;
 
 typedef struct {

@@ -109,9 +109,14 @@ sbp_status sbp_feed_next(sbp_feed *feed, sbp_part part, sbp_error *err)
     int32_t *labels = feed->batch.input[SBP_LABELS].values;
     for (int64_t i = 0; i < sizes->samples * sizes->target_length; i++)
         labels[i] = SBP_IGNORED_LABEL;
+    const sbp_position start = feed->stream[part].at;
     for (int64_t i = 0; i < sizes->samples; i++) {
         sbp_window window;
-        SBP_TRY(sbp_stream_next(&window, &feed->stream[part], err));
+        sbp_status status = sbp_stream_next(&window, &feed->stream[part], err);
+        if (status != SBP_OK) {
+            feed->stream[part].at = start;
+            return status;
+        }
         if (part == SBP_HELD_OUT && window.epoch > 0)
             break;
         corrupt(inputs + i * sizes->source_length, labels + i * sizes->target_length, feed, window);
@@ -124,7 +129,7 @@ int64_t sbp_feed_digest(const sbp_feed *feed)
 {
     const sbp_stream *stream = &feed->stream[SBP_TRAINING];
     const int64_t facts[] = {feed->corpus.length[SBP_TRAINING], feed->corpus.blocks[SBP_TRAINING],
-                             stream->length, (int64_t)feed->tokenizer.file.size};
+                             stream->length, feed->tokenizer.first_sentinel};
     uint64_t digest = stream->seed;
     for (int i = 0; i < SBP_COUNT(facts); i++)
         digest = sbp_random(digest, (uint64_t)facts[i]);

@@ -7,6 +7,12 @@
 /* ByT5 has padding, the end and an unknown, then the bytes, then its sentinels. */
 enum { FIRST_BYTE = 3, BYTE_IDS = FIRST_BYTE + 256, T5_SENTINELS = 100, BYT5_SENTINELS = 125 };
 
+static const char *describe(sbp_arena *arena, const char *class, int64_t added_sentinels)
+{
+    return sbp_print(arena, "{\"tokenizer_class\": \"%s\", \"extra_ids\": %" PRId64 "}\n", class,
+                     added_sentinels);
+}
+
 #ifdef SBP_WITH_SENTENCEPIECE
 
 /* T5's sentinels follow the model's pieces, and mT5's are its last ones. */
@@ -28,7 +34,7 @@ static sbp_status open_pieces(sbp_tokenizer *out, sbp_arena *arena, const char *
     out->first_sentinel = own >= 0 ? own : count + T5_SENTINELS - 1;
     out->sentinel_step = ascends ? 1 : -1;
     out->sentinels = T5_SENTINELS;
-    out->extra_ids = own >= 0 ? 0 : T5_SENTINELS;
+    out->description = describe(arena, "T5Tokenizer", own >= 0 ? 0 : T5_SENTINELS);
     if (out->end_id < 0)
         return SBP_BAD_INPUT(err, "%s has no end-of-text piece; train it with --eos_id=1", path);
     if (count > vocabulary)
@@ -89,13 +95,14 @@ sbp_status sbp_tokenizer_open(sbp_tokenizer *out, sbp_arena *arena, const sbp_co
     const sbp_setting *sentinel = sbp_config_get(config, "data.sentinel");
     const sbp_setting *tokens = sbp_config_get(config, "data.tokens");
     bool is_bytes = !model && sbp_config_get(config, "data.text");
-    *out = (sbp_tokenizer){.is_bytes = is_bytes,
-                           .end_id =
-                               is_bytes ? 1 : sbp_config_integer(config, "model.eos_token_id", 1),
-                           .extra_ids = (int)sbp_max(spans, BYT5_SENTINELS),
-                           .first_sentinel = BYTE_IDS,
-                           .sentinel_step = 1,
-                           .sentinels = spans};
+    *out = (sbp_tokenizer){
+        .is_bytes = is_bytes,
+        .end_id = is_bytes ? 1 : sbp_config_integer(config, "model.eos_token_id", 1),
+        .description =
+            is_bytes ? describe(arena, "ByT5Tokenizer", sbp_max(spans, BYT5_SENTINELS)) : NULL,
+        .first_sentinel = BYTE_IDS,
+        .sentinel_step = 1,
+        .sentinels = spans};
     if (model)
         SBP_TRY(
             sbp_error_at(model->where, open_pieces(out, arena, model->text, vocabulary, err), err));

@@ -11,7 +11,7 @@ typedef struct {
     sbp_bytes file;                  /* of that model */
     bool is_bytes;
     int64_t end_id;
-    int extra_ids; /* the sentinels that transformers must add to it */
+    const char *description; /* for transformers; NULL if ids came without one */
     /* Sentinel k is first_sentinel + k * sentinel_step, for k below `sentinels`. */
     int64_t first_sentinel, sentinel_step, sentinels;
 } sbp_tokenizer;

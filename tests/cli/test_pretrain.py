@@ -130,6 +130,16 @@ class Pretrain(CommandTest):
         )
         self.assertEqual(self.steps_saved(), ["step-2"])
 
+    def test_a_late_fault_in_the_data_saves_first(self):
+        corpus = self.folder / "corpus.txt"
+        corpus.write_text("some words to learn\n" * 50)
+        process = self.start("--set=data={text: corpus.txt, validation: 0}")
+        self.assertIn("another run is saving", self.refusal("--save=run"))
+        with corpus.open("r+b") as file:
+            file.write(b"so\xe9")
+        self.assertEqual(process.wait(120), 2)
+        self.assertEqual(self.steps_saved(), [f"step-{self.metrics()[-1]['step']}"])
+
     def test_sigusr1_to_mpirun_saves_and_stops(self):
         process = self.start(launcher=(ROOT / "scripts/mpirun.sh", "-n", "2"))
         process.send_signal(signal.SIGUSR1)
@@ -167,6 +177,9 @@ class Pretrain(CommandTest):
             self.assertEqual(given[0]["loss"] == implied[0]["loss"], same)
         saved = (self.folder / "run/spiece.model").read_bytes()
         self.assertEqual(saved, (self.folder / "own.model").read_bytes())
+        batch = f"--set=data={{text: ~, validation: 0, batch: '{GOLDEN}/gated/batch.safetensors'}}"
+        self.train(batch, larger, "--save=run", "--resume=run/", "--stop-after=3")
+        self.assertEqual(saved, (self.folder / "run/spiece.model").read_bytes())
         self.assertIn("another tokenizer", self.refusal(larger, "--resume=run"))
         self.assertIn("not a SentencePiece model", self.refusal("--set=data.tokenizer=own.vocab"))
 

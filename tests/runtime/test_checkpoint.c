@@ -13,7 +13,7 @@
 enum { STEPS = 4 };
 
 static int (*before_call)(void); /* gives the error with which the call fails, or 0 */
-static int calls, failing_call, resumed_at[STEPS + 1];
+static int whole_partials, calls, failing_call, resumed_at[STEPS + 1];
 static double losses[STEPS + 1];
 static const char *folder, *copy;
 
@@ -73,6 +73,8 @@ static int check_resumes(void)
     sbp_metrics metrics;
     run_program((const char *[]){"cp", "-a", folder, copy, NULL});
     assert_true(sbp_path_exists(sbp_folder_file(test_arena(), copy, SBP_FILE_WEIGHTS)));
+    if (sbp_folder_find(test_arena(), sbp_folder_partial(test_arena(), copy, 2)))
+        whole_partials++;
     sbp_trainer *trainer = open_run(copy);
     resumed_at[trainer->steps_done]++;
     while (sbp_trainer_steps_left(trainer) > 0) {
@@ -114,6 +116,7 @@ static void a_kill_at_any_moment_of_a_save_leaves_a_checkpoint_that_resumes(void
     (void)state;
     assert_ok(save_second(check_resumes));
     assert_true(resumed_at[0] == 0 && resumed_at[1] > 50 && resumed_at[2] > 10);
+    assert_in_range(whole_partials, 1, 4); /* only once all tensors are written */
 }
 
 static int fill_disk(void)

@@ -154,6 +154,30 @@ static void text_is_read_as_people_save_it(void **state)
                         "caf\xc3\xa9\none|and two|");
 }
 
+static void records_are_read_as_python_writes_them(void **state)
+{
+    (void)state;
+    assert_string_equal(text_of("b.jsonl",
+                                "{\"text\": null}\n{\"a\": NaN, \"b\": [-Infinity], \"text\": "
+                                "\"\\\"NaN\\\" \\ud83d\\ude00 \\ud83d \\\\ud83d\"}"),
+                        "\"NaN\" \xf0\x9f\x98\x80 \xef\xbf\xbd \\ud83d|");
+}
+
+static void files_of_one_record_are_held_out_whole(void **state)
+{
+    (void)state;
+    const char *path = NULL;
+    sbp_feed *feed = NULL;
+    for (int i = 0; i < 41; i++)
+        path = temp_text(sbp_print(test_arena(), "one%d.jsonl", i),
+                         i ? "{\"text\": \"just one record\"}" : "");
+    assert_ok(try_feed(&feed,
+                       sbp_print(test_arena(), "data={text: '%s', validation: 0.25}",
+                                 sbp_path_beside(test_arena(), path, "one*.jsonl")),
+                       1, 16));
+    assert_true(feed->corpus.blocks[SBP_TRAINING] == 30 && feed->corpus.blocks[SBP_HELD_OUT] == 10);
+}
+
 static void blocks_lose_and_repeat_nothing(void **state)
 {
     (void)state;
@@ -182,7 +206,7 @@ static void bad_files_name_the_place_and_the_fix(void **state)
         {"f.txt", "\xff\xfehi", "UTF-16"},
         {"g.txt", "\x1f\x8b\x08", "compressed"},
         {"h.txt", "short", "has 6 tokens, and one sample takes"},
-        {"i.txt", "", "is empty"},
+        {"i.txt", "", "has 0 tokens"},
         {"j.jsonl", "{\"text\": \"a\"}\n\n{\"body\": \"b\"}\n",
          "j.jsonl:3: this record has no \"text\""},
         {"k.json", "[\n{\"text\": \"a\"}\n]\n", "k.json:1: not valid JSON"}};
@@ -220,6 +244,8 @@ static void bad_files_name_the_place_and_the_fix(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(records_are_read_as_python_writes_them),
+        cmocka_unit_test(files_of_one_record_are_held_out_whole),
         cmocka_unit_test(inputs_and_targets_weave_back_into_the_raw_tokens),
         cmocka_unit_test(an_epoch_has_each_training_token_at_most_once_and_nearly_all),
         cmocka_unit_test(a_large_corpus_is_held_a_group_at_a_time_and_resumes_anywhere),
