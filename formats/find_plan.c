@@ -112,12 +112,14 @@ sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input 
     SBP_TRY(attempt(out, arena, input, given, err));
     if (!sbp_plan_fits(*out))
         SBP_TRY(check_hope(&(*out)->request, err));
-    if (given || !(*out)->is_squeezed)
+    /* A run shows no comparison, so there it matters only if a hand plan may win. */
+    bool compares = !input->host || (*out)->request.strategy == SBP_STRATEGY_AUTO;
+    if (compares && (given || !(*out)->is_squeezed))
         sbp_plan_compare(*out);
     if (given ? !sbp_plan_fits(*out) : (*out)->is_squeezed) {
         sbp_plan *best = NULL;
         SBP_TRY(shrink_micro_batches(&best, *out, arena, *input, err));
-        if (!given)
+        if (compares && !given)
             sbp_plan_compare(best);
         if (given || !sbp_plan_fits(best))
             return refuse(given ? *out : best, best, err);

@@ -74,6 +74,7 @@ if(TARGET sbp_run)
   sbp_test_program(comm/test_large reshard_check)
   reshard_tests()
   mpi_test(test_large 3)
+  set_tests_properties(test_large_3 PROPERTIES LABELS long)
 endif()
 
 # The module's own objects, linked with the stand-in in place of CUDA, cuBLAS and NCCL.
@@ -91,6 +92,7 @@ if(TARGET sbp_gpu)
   mpi_test(test_fake_gpu 2 nccl)
   reshard_tests(nccl)
   mpi_test(test_large 2 nccl)
+  set_tests_properties(test_large_2_nccl test_every_pair_2x2x2_nccl PROPERTIES LABELS long)
   set(stand_in_module SBP_STAND_IN=$<TARGET_FILE:fake_gpu_module>)
 endif()
 

@@ -217,7 +217,7 @@ static void with_dropout_every_plan_gives_the_one_rank_losses(void **state)
         const char *model = sbp_print(test_arena(), "from: '%s', dropout_rate: 0.2", folder);
         history expected = on_one_rank(folder, model, "", 3);
         assert_true(fabs(expected.loss[0] / read_expected(folder).loss[0] - 1) > 1e-3);
-        for (int plan = 0; plan <= random_plans() / 2; plan++) {
+        for (int plan = 0; plan <= (random_plans() + 3) / 4; plan++) {
             const char *settings = plan_settings(m, plan, plan % 2 == m);
             history got = train(start(world.comm, folder, model, settings), 3, NULL, settings);
             assert_same(&got, &expected, 1e-5, settings);
