@@ -3,6 +3,8 @@
 #include <jansson.h>
 #include <string.h>
 
+#include "formats/value.h"
+
 enum { NEARBY_BYTES = 4096 };
 
 static bool has_records(const char *path)
@@ -67,11 +69,6 @@ static bool is_utf8(const char *text, size_t size)
     return checked != NULL;
 }
 
-static void release(void *json)
-{
-    json_decref(json);
-}
-
 static bool is_surrogate(const char *at, const char *second_digits)
 {
     return at[0] == '\\' && at[1] == 'u' && at[2] && strchr("dD", at[2]) && at[3] &&
@@ -114,7 +111,7 @@ static sbp_status read_record(sbp_documents *out, sbp_arena *arena, sbp_bytes li
     if (!record)
         return SBP_BAD_INPUT(
             err, "not valid JSON: %s; JSON Lines has one whole record on each line", problem.text);
-    sbp_arena_defer(holder, release, record);
+    sbp_arena_defer(holder, sbp_json_release, record);
     const json_t *text = json_object_get(record, "text");
     if (!json_is_string(text) && !json_is_null(text))
         return SBP_BAD_INPUT(

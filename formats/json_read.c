@@ -4,7 +4,7 @@
 
 #include "formats/value.h"
 
-static void release(void *json)
+void sbp_json_release(void *json)
 {
     json_decref(json);
 }
@@ -60,7 +60,7 @@ sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes tex
                 ? "the text is empty or cut short"
                 : "JSON has no comments, trailing commas, repeated keys, NaN or Infinity");
     }
-    sbp_arena_defer(holder, release, json);
+    sbp_arena_defer(holder, sbp_json_release, json);
     *out = convert(arena, json);
     sbp_arena_free(holder);
     return SBP_OK;

@@ -4,6 +4,8 @@
 #include <jansson.h>
 #include <string.h>
 
+#include "formats/value.h"
+
 typedef enum { INTEGER, NUMBER, BOOLEAN, WORD } field_type;
 
 #define FIELD(name, type)                                                                          \
@@ -41,11 +43,6 @@ static json_t *value_of(const sbp_t5 *model, int f)
                                        : json_string(*(const char *const *)at);
 }
 
-static void release(void *json)
-{
-    json_decref(json);
-}
-
 /* transformers 5 never scales the output of an mT5, so one that is scaled is written as a T5. */
 sbp_status sbp_t5_config_text(sbp_bytes *out, sbp_arena *arena, const sbp_t5 *model,
                               bool multilingual, int64_t end_id, sbp_error *err)
@@ -60,7 +57,7 @@ sbp_status sbp_t5_config_text(sbp_bytes *out, sbp_arena *arena, const sbp_t5 *mo
         multilingual ? "mt5" : "t5", "is_encoder_decoder", 1, "eos_token_id", (json_int_t)end_id,
         "dropout_rate", model->dropout_rate, "initializer_factor", model->initializer_factor,
         "feed_forward_proj", strcmp(projection, "gated-gelu_new") == 0 ? "gated-gelu" : projection);
-    sbp_arena_defer(arena, release, root);
+    sbp_arena_defer(arena, sbp_json_release, root);
     for (int f = 0; f < SBP_COUNT(fields); f++)
         if (json_object_set_new(root, fields[f].name, value_of(model, f)) != 0)
             return SBP_OUT_OF_MEMORY(err);

@@ -28,6 +28,8 @@ sbp_status sbp_yaml_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes tex
 sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes text, const char *name,
                           sbp_error *err);
 
+void sbp_json_release(void *json); /* a jansson value, for sbp_arena_defer() */
+
 /* What to do about a syntax error on `line` (from 1) that comes from pasting or from an editor: a
  * Markdown fence, a no-break space, curly quotes. NULL if it is none of those. */
 const char *sbp_paste_advice(sbp_bytes text, size_t line);

@@ -121,7 +121,7 @@ sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *c
     void *memory = NULL;
     SBP_TRY(sbp_comm_alloc(&memory, comm, arena, schedule->peak_bytes, err));
     comm->device->zero(comm->device, memory, (size_t)schedule->peak_bytes);
-    *out = (sbp_executor){comm, plan, memory, schedule->peak_bytes,
+    *out = (sbp_executor){comm, plan, memory,
                           .tasks = SBP_NEW(arena, task, schedule->instructions.count)};
     sbp_map begun = {.arena = sbp_arena_child(arena)};
     int64_t largest_input = 0;

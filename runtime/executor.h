@@ -11,7 +11,6 @@ typedef struct {
     sbp_comm *comm;
     const sbp_plan *plan;
     char *memory;
-    int64_t allocated_bytes;
     struct sbp_task *tasks; /* one for each instruction */
     int32_t *staging;       /* host memory for an input's shard */
 

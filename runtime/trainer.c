@@ -73,7 +73,7 @@ sbp_status sbp_trainer_differentiate(sbp_metrics *out, sbp_trainer *trainer, sbp
                          .loss = totals[0],
                          .grad_norm = sqrt((double)totals[1]),
                          .lr = executor->optimizer.lr,
-                         .peak_bytes = executor->allocated_bytes,
+                         .peak_bytes = trainer->plan->schedule.peak_bytes,
                          .samples = trainer->feed.sizes.samples,
                          .validation_loss = NAN};
     if (!isfinite(out->loss) || !isfinite(out->grad_norm))
