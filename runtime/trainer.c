@@ -121,8 +121,10 @@ static sbp_status validate(double *mean, sbp_trainer *trainer, sbp_error *err)
         double loss = 0;
         SBP_TRY(next_batch(trainer, SBP_HELD_OUT, err));
         int32_t count = *feed->batch.input[SBP_LABEL_COUNT].values;
-        if (count == 0)
+        if (count == 0) { /* a save may take this batch's loss, which must not be 0 / 0 */
+            *feed->batch.input[SBP_LABEL_COUNT].values = 1;
             break;
+        }
         SBP_TRY(evaluate(&loss, trainer, err));
         sum += loss * count;
         labels += count;

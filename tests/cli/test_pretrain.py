@@ -131,9 +131,15 @@ class Pretrain(CommandTest):
         self.assertEqual(self.steps_saved(), ["step-2"])
 
     def test_a_late_fault_in_the_data_saves_first(self):
+        self.check_late_fault("--set=data.validation=0")
+
+    def test_a_fault_right_after_a_validation_saves_too(self):
+        self.check_late_fault("--set=data.validation=0.3", "--set=train.validate_every=1")
+
+    def check_late_fault(self, *settings):
         corpus = self.folder / "corpus.txt"
         corpus.write_text("some words to learn\n" * 50)
-        process = self.start("--set=data={text: corpus.txt, validation: 0}")
+        process = self.start("--set=data.text=corpus.txt", *settings)
         self.assertIn("another run is saving", self.refusal("--save=run"))
         with corpus.open("r+b") as file:
             file.write(b"so\xe9")
