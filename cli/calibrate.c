@@ -42,7 +42,7 @@ static int run(const cli_args *args)
 
 const cli_command cli_calibrate = {
     "calibrate",
-    NULL,
+    {NULL},
     "Measure products and collectives, and write a cluster file.",
     "  mpirun -n 8 sbp calibrate -o cluster.yaml\n"
     "  sbp plan config.json --set cluster.from=cluster.yaml\n",

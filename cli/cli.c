@@ -25,6 +25,22 @@ sbp_status cli_fail(sbp_error *err, sbp_status status, const char *format, ...)
     return err->status = status;
 }
 
+sbp_format cli_format(const cli_args *args)
+{
+    return cli_value(args, "--json", 0) ? SBP_FORMAT_JSON : SBP_FORMAT_TEXT;
+}
+
+sbp_status cli_read_shapes(sbp_shape *out, int *count, int most, const cli_args *args,
+                           sbp_error *err)
+{
+    sbp_status status = SBP_OK;
+    if (cli_value(args, "--shape", most))
+        return cli_fail(err, SBP_ERR_INPUT, "no op has more than %d inputs", most);
+    for (*count = 0; status == SBP_OK && cli_value(args, "--shape", *count); ++*count)
+        status = sbp_shape_parse(&out[*count], cli_value(args, "--shape", *count), err);
+    return status;
+}
+
 static sbp_status apply(sbp_config *config, const char *flag, const char *assignment,
                         sbp_error *err)
 {
@@ -45,7 +61,7 @@ static sbp_status apply(sbp_config *config, const char *flag, const char *assign
 
 sbp_status cli_load_config(sbp_config **out, const cli_args *args, sbp_error *err)
 {
-    sbp_status status = sbp_config_create(out, args->operand, err);
+    sbp_status status = sbp_config_create(out, args->operand[0], err);
     for (int i = 0; i < args->count && status == SBP_OK; i++)
         status = apply(*out, args->given[i].flag, args->given[i].value, err);
     return status;
@@ -67,6 +83,39 @@ void cli_print_warnings(const sbp_plan *plan)
 {
     for (const char *line = sbp_plan_warnings(plan); *line; line = strchr(line, '\n') + 1)
         fprintf(stderr, "sbp: warning: %.*s\n", (int)strcspn(line, "\n"), line);
+}
+
+static int report_findings(const sbp_config *config, const cli_args *args, const sbp_error *refusal)
+{
+    sbp_findings *findings = NULL;
+    sbp_error err;
+    bool as_json = cli_format(args) == SBP_FORMAT_JSON;
+    fprintf(stderr, "sbp: %s\n", as_json ? refusal->message : "there is no plan; trying fixes");
+    sbp_status status = sbp_diagnose_config(&findings, config, NULL, &err);
+    if (status == SBP_OK)
+        status = sbp_findings_write(as_json ? stdout : stderr, findings, cli_format(args), &err);
+    else if (!as_json)
+        cli_finish(refusal->status, refusal);
+    sbp_findings_free(findings);
+    cli_finish(status, &err);
+    return CLI_NO;
+}
+
+int cli_run_on_plan(const cli_args *args,
+                    sbp_status (*use)(const sbp_plan *, const cli_args *, sbp_error *))
+{
+    sbp_config *config = NULL;
+    sbp_plan *plan = NULL;
+    sbp_error err;
+    sbp_status status = cli_load_config(&config, args, &err);
+    if (status == SBP_OK)
+        status = sbp_plan_create(&plan, config, NULL, &err);
+    int exit_status = status == SBP_ERR_INFEASIBLE && config
+                          ? report_findings(config, args, &err)
+                          : cli_finish(status == SBP_OK ? use(plan, args, &err) : status, &err);
+    sbp_plan_free(plan);
+    sbp_config_free(config);
+    return exit_status;
 }
 
 sbp_status cli_save(const char *path, cli_writer *writer, const void *content, sbp_error *err)

@@ -4,9 +4,10 @@
 
 #include <stdbool.h>
 
-#include "sbp/plan.h"
+#include "sbp/diagnose.h"
 
 enum { CLI_DONE = 0, CLI_NO = 1, CLI_BAD_USAGE = 2 };
+enum { CLI_MOST_OPERANDS = 2 };
 
 typedef struct {
     const char *flag;
@@ -25,16 +26,17 @@ typedef struct cli_args cli_args;
 
 typedef struct {
     const char *name;
-    const char *operand; /* its name in the help; NULL if it takes none */
+    const char *operand[CLI_MOST_OPERANDS]; /* their names in the help; then NULL */
     const char *summary, *examples;
     const cli_option *options; /* ended by a row without a flag */
     int (*run)(const cli_args *args);
 } cli_command;
 
-extern const cli_command cli_plan, cli_signatures, cli_reshard, cli_train, cli_calibrate;
+extern const cli_command cli_plan, cli_explain, cli_diagnose, cli_signatures, cli_reshard,
+    cli_train, cli_calibrate;
 
 struct cli_args {
-    const char *operand;
+    const char *operand[CLI_MOST_OPERANDS];
     int count;
     struct cli_given {
         const char *flag, *value;
@@ -44,7 +46,13 @@ struct cli_args {
 /* The value of the flag's `nth` use; "" for a flag without a value; NULL if it was not given. */
 const char *cli_value(const cli_args *args, const char *flag, int nth);
 
-/* The operand as a config, with every --set and --pin applied in order. */
+sbp_format cli_format(const cli_args *args); /* by --json */
+
+/* Every --shape. */
+sbp_status cli_read_shapes(sbp_shape *out, int *count, int most, const cli_args *args,
+                           sbp_error *err);
+
+/* The first operand as a config, with every --set and --pin applied in order. */
 sbp_status cli_load_config(sbp_config **out, const cli_args *args, sbp_error *err);
 
 __attribute__((format(printf, 3, 4))) sbp_status cli_fail(sbp_error *err, sbp_status status,
@@ -54,6 +62,11 @@ int cli_exit_status(sbp_status status);
 int cli_finish(sbp_status status,
                const sbp_error *err); /* prints a failure, and gives the exit status */
 void cli_print_warnings(const sbp_plan *plan);
+
+/* Plans the config and hands the plan to `use`; without one, prints the findings. Gives the exit
+ * status. */
+int cli_run_on_plan(const cli_args *args,
+                    sbp_status (*use)(const sbp_plan *, const cli_args *, sbp_error *));
 
 typedef sbp_status cli_writer(FILE *out, const void *content, sbp_error *err);
 

@@ -4,8 +4,9 @@
 
 #include "cli/cli.h"
 
-static const cli_command *const commands[] = {&cli_plan,  &cli_signatures, &cli_reshard,
-                                              &cli_train, &cli_calibrate,  NULL};
+static const cli_command *const commands[] = {&cli_plan,       &cli_explain, &cli_diagnose,
+                                              &cli_signatures, &cli_reshard, &cli_train,
+                                              &cli_calibrate,  NULL};
 
 static void print_overview(FILE *out)
 {
@@ -15,15 +16,18 @@ static void print_overview(FILE *out)
     for (int c = 0; commands[c]; c++)
         fprintf(out, "  %-11s %s\n", commands[c]->name, commands[c]->summary);
     fputs("\n`sbp COMMAND --help` has each one's flags and examples.\n"
-          "Exit status: 0 done; 1 no plan exists or a run failed; 2 bad usage or input.\n",
+          "Exit status: 0 done; 1 no plan exists, a run failed, or a log shows a fault; 2 bad "
+          "usage or input.\n",
           out);
 }
 
 static void print_help(const cli_command *command)
 {
     enum { COLUMN = 24 };
-    printf("usage: sbp %s %s%s[flags]\n\n%s\n\n", command->name,
-           command->operand ? command->operand : "", command->operand ? " " : "", command->summary);
+    printf("usage: sbp %s ", command->name);
+    for (int i = 0; i < CLI_MOST_OPERANDS && command->operand[i]; i++)
+        printf("%s ", command->operand[i]);
+    printf("[flags]\n\n%s\n\n", command->summary);
     for (const cli_option *o = command->options; o->flag; o++) {
         int used = printf("  %s %s", o->flag, o->value ? o->value : "");
         printf("%*s%s%s\n", COLUMN - used, "", o->help, o->repeats ? "; repeatable" : "");
@@ -63,23 +67,24 @@ static sbp_status read_flag(cli_args *args, const cli_command *command, char **a
 static sbp_status read_args(cli_args *args, const cli_command *command, int argc, char **argv,
                             sbp_error *err)
 {
+    int count = 0;
     for (int at = 2; at < argc; at++) {
         if (argv[at][0] == '-' && argv[at][1]) {
             if (read_flag(args, command, argv, &at, err) != SBP_OK)
                 return err->status;
-        } else if (!command->operand) {
+        } else if (!command->operand[0]) {
             return cli_fail(err, SBP_ERR_INPUT, "%s takes only flags, and \"%s\" is none",
                             command->name, argv[at]);
-        } else if (args->operand) {
+        } else if (count == CLI_MOST_OPERANDS || !command->operand[count]) {
             return cli_fail(err, SBP_ERR_INPUT, "%s takes one %s, and \"%s\" would be a second",
-                            command->name, command->operand, argv[at]);
+                            command->name, command->operand[count - 1], argv[at]);
         } else {
-            args->operand = argv[at];
+            args->operand[count++] = argv[at];
         }
     }
-    return args->operand || !command->operand
+    return count == CLI_MOST_OPERANDS || !command->operand[count]
                ? SBP_OK
-               : cli_fail(err, SBP_ERR_INPUT, "%s is missing", command->operand);
+               : cli_fail(err, SBP_ERR_INPUT, "%s is missing", command->operand[count]);
 }
 
 static int run(const cli_command *command, int argc, char **argv)

@@ -32,32 +32,20 @@ static sbp_status show(const sbp_plan *plan, const cli_args *args, sbp_error *er
         status = cli_save(problem, write_problem, plan, err);
     if (status != SBP_OK || is_stdout(file) || is_stdout(problem))
         return status;
-    return sbp_plan_write(stdout, plan,
-                          cli_value(args, "--json", 0) ? SBP_FORMAT_JSON : SBP_FORMAT_TEXT, err);
+    return sbp_plan_write(stdout, plan, cli_format(args), err);
 }
 
 static int run(const cli_args *args)
 {
-    sbp_config *config = NULL;
-    sbp_plan *plan = NULL;
-    sbp_error err;
-    sbp_status status = cli_load_config(&config, args, &err);
-    if (status == SBP_OK)
-        status = sbp_plan_create(&plan, config, NULL, &err);
-    if (status == SBP_OK)
-        status = show(plan, args, &err);
-    if (status == SBP_ERR_INFEASIBLE && cli_value(args, "--json", 0))
-        sbp_findings_write(stdout, &err, NULL);
-    sbp_plan_free(plan);
-    sbp_config_free(config);
-    return cli_finish(status, &err);
+    return cli_run_on_plan(args, show);
 }
 
 const cli_command cli_plan = {
     "plan",
-    "CONFIG",
+    {"CONFIG"},
     "Find the fastest way to shard a model, with a proof of how good it is.",
-    "CONFIG is a YAML file, a Hugging Face config.json or folder, or - for standard input.\n\n"
+    "CONFIG is a YAML file, a LiBai config.yaml, a Hugging Face config.json or folder, or -\n"
+    "for standard input.\n\n"
     "  sbp plan configs/mt5_2x4.yaml -o plan.json\n"
     "  sbp plan configs/mt5_2x4.yaml --set parallel.strategy=megatron --pin 'lm_head.weight=(B, "
     "B)'\n"

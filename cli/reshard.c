@@ -86,8 +86,7 @@ static sbp_status find_route(sbp_route **out, const cli_args *args, sbp_error *e
 static sbp_status show(const sbp_route *route, const sbp_trial *trial, const cli_args *args,
                        sbp_error *err)
 {
-    return sbp_route_write(stdout, route, trial,
-                           cli_value(args, "--json", 0) ? SBP_FORMAT_JSON : SBP_FORMAT_TEXT, err);
+    return sbp_route_write(stdout, route, trial, cli_format(args), err);
 }
 
 #ifdef SBP_WITH_RUNTIME
@@ -128,7 +127,7 @@ static int run(const cli_args *args)
 
 const cli_command cli_reshard = {
     "reshard",
-    NULL,
+    {NULL},
     "Show the cheapest route from one layout to another, or run and check it.",
     "  sbp reshard --shape 16,16,16 --mesh 4x2 --from S2,S0 --to S1,S1 --set cluster.device=h100\n"
     "  mpirun -n 6 sbp reshard --shape 1000,1000 --mesh 2x2 --from P,S0 --to-mesh 3 --to-ranks 3-5 "

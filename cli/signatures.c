@@ -10,19 +10,16 @@ static sbp_status list(const cli_args *args, sbp_error *err)
     if (!mesh_text || !cli_value(args, "--shape", 0))
         return cli_fail(err, SBP_ERR_INPUT,
                         "give --mesh, and a --shape for each input; see sbp signatures --help");
-    if (cli_value(args, "--shape", SBP_MAX_INPUTS))
-        return cli_fail(err, SBP_ERR_INPUT, "no op has more than %d inputs", SBP_MAX_INPUTS);
     sbp_status status = sbp_mesh_parse(&mesh, mesh_text, err);
     if (status == SBP_OK && to_text)
         status = sbp_shape_parse(&to, to_text, err);
     int count = 0;
-    for (; status == SBP_OK && cli_value(args, "--shape", count); count++)
-        status = sbp_shape_parse(&inputs[count], cli_value(args, "--shape", count), err);
+    if (status == SBP_OK)
+        status = cli_read_shapes(inputs, &count, SBP_MAX_INPUTS, args, err);
     if (status != SBP_OK)
         return status;
-    return sbp_signatures_write(stdout, args->operand, inputs, count, to_text ? &to : NULL, &mesh,
-                                cli_value(args, "--json", 0) ? SBP_FORMAT_JSON : SBP_FORMAT_TEXT,
-                                err);
+    return sbp_signatures_write(stdout, args->operand[0], inputs, count, to_text ? &to : NULL,
+                                &mesh, cli_format(args), err);
 }
 
 static int run(const cli_args *args)
@@ -33,7 +30,7 @@ static int run(const cli_args *args)
 
 const cli_command cli_signatures = {
     "signatures",
-    "OP",
+    {"OP"},
     "List the valid layouts of an op, and why others are rejected.",
     "  sbp signatures matmul --shape 512,768 --shape 768,3072 --mesh 8\n"
     "  sbp signatures reshape --shape 64,512,2304 --to 64,512,12,192 --mesh 4x2\n",

@@ -120,7 +120,7 @@ static sbp_status read_arguments(sbp_trainer_options *options, job *j, sbp_error
     if (stop && ((options->stop_after = strtoll(stop, &end, 10)) < 1 || *end))
         return cli_fail(err, SBP_ERR_INPUT, "--stop-after %s: give the number of a step, from 1",
                         stop);
-    if (j->ranks > 1 && strcmp(j->args->operand, "-") == 0)
+    if (j->ranks > 1 && strcmp(j->args->operand[0], "-") == 0)
         return cli_fail(err, SBP_ERR_INPUT,
                         "mpirun gives standard input to one rank only; put the config in a file");
     return cli_load_config(&j->config, j->args, err);
@@ -177,7 +177,7 @@ static int run(const cli_args *args)
 
 const cli_command cli_train = {
     "train",
-    "CONFIG",
+    {"CONFIG"},
     "Train a T5 on its plan, alone or under mpirun.",
     "  mpirun -n 4 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run\n"
     "  mpirun -n 3 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run --resume "

@@ -2,7 +2,9 @@
 
 #include <assert.h>
 #include <string.h>
+#include <strings.h>
 
+#include "formats/libai.h"
 #include "libsbp/layout.h"
 
 /* Where a tree of values comes from, and where its settings go. */
@@ -12,7 +14,7 @@ typedef struct {
     const char *name; /* for messages */
     const char *file; /* that paths are relative to; NULL for the command line */
     bool has_lines;
-    bool is_foreign; /* a Hugging Face file, whose other keys are not ours to judge */
+    bool is_foreign; /* another tool's file, whose other keys are not ours to judge */
     bool is_import;
 } origin;
 
@@ -27,9 +29,13 @@ static const char *where_in(const origin *from, int line)
 static sbp_status add_pin(const origin *from, const char *glob, const char *layout, int line,
                           sbp_error *err)
 {
-    sbp_setting pin = {sbp_key_find("parallel.pins"), where_in(from, line),
-                       .text = sbp_print(from->arena, "%s", glob)};
-    if (sbp_layout_parse(&pin.layout, layout, err) != SBP_OK) {
+    sbp_setting pin = {sbp_key_find("parallel.pins"),
+                       where_in(from, line),
+                       from->name,
+                       from->has_lines ? line : 0,
+                       .text = sbp_print(from->arena, "%s", glob),
+                       .is_unset = strcasecmp(layout, "auto") == 0};
+    if (!pin.is_unset && sbp_layout_parse(&pin.layout, layout, err) != SBP_OK) {
         if (err && layout[0] == '(' && !strchr(layout, ',') && strlen(layout) < sizeof "(S(0))")
             sbp_error_set(
                 err, SBP_ERR_INPUT,
@@ -127,7 +133,7 @@ static void clear_section(const origin *from, const char *section)
 static sbp_status check_unrepeated(const origin *from, const sbp_key *key, const char *where,
                                    sbp_error *err)
 {
-    for (int i = 0; from->has_lines && i < from->settings->count; i++)
+    for (int i = 0; from->has_lines && !from->is_foreign && i < from->settings->count; i++)
         if (from->settings->at[i].key == key)
             return SBP_BAD_INPUT(err, "%s: %s is given twice, first at %s; keep one", where,
                                  key->name, from->settings->at[i].where);
@@ -155,11 +161,26 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
                    ? SBP_OK
                    : sbp_error_at(where, sbp_key_refuse(name, err), err);
     SBP_TRY(check_unrepeated(from, key, where, err));
-    sbp_setting setting = {key, where, .value = value};
+    sbp_setting setting = {key, where, from->name, from->has_lines ? line : 0, .value = value};
     sbp_status status = parse(&setting, from, err);
     SBP_TRY(sbp_error_at(
         where, from->file || from->has_lines ? sbp_error_at(name, status, err) : status, err));
     *SBP_PUSH(from->arena, *from->settings) = setting;
+    return SBP_OK;
+}
+
+static sbp_status import_libai(sbp_config *config, origin from, const sbp_value *root,
+                               sbp_error *err)
+{
+    sbp_libai libai;
+    SBP_TRY(sbp_libai_read(&libai, config->arena, root, config->name, err));
+    config->warnings = libai.warnings;
+    from.is_foreign = true;
+    for (int i = 0; i < libai.settings.count; i++) {
+        const sbp_libai_setting *setting = &libai.settings.at[i];
+        from.settings = setting->is_hand ? &config->hand_plan : &config->settings;
+        SBP_TRY(add(&from, setting->key, setting->value, setting->line, err));
+    }
     return SBP_OK;
 }
 
@@ -168,6 +189,7 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
     sbp_config *config = *out = SBP_NEW(arena, sbp_config, 1);
     bool piped = path && strcmp(path, "-") == 0;
     config->arena = arena;
+    config->warnings = "";
     config->name = !path ? "config" : piped ? "standard input" : sbp_print(arena, "%s", path);
     if (!path)
         return SBP_OK;
@@ -184,6 +206,8 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
             return SBP_BAD_INPUT(
                 err, "%s is empty; a config names a model and a cluster, as those in configs/ do",
                 config->name);
+        if (sbp_is_libai(root))
+            return import_libai(config, from, root, err);
         bool is_json = !from.has_lines || (piped && text.data[strspn(text.data, " \t\r\n")] == '{');
         if (!is_json || !sbp_value_get(root, "model_type")->kind)
             return add(&from, "", root, 1, err);
@@ -248,6 +272,51 @@ sbp_status sbp_config_pin(sbp_config *config, const char *glob, const char *layo
     sbp_status status;
     SBP_GUARD(status, config->arena, err, pin(config, glob, layout, err));
     return status;
+}
+
+sbp_config *sbp_config_copy(sbp_arena *arena, const sbp_config *config)
+{
+    sbp_config *copy = sbp_copy(arena, config, sizeof *config);
+    copy->arena = arena;
+    copy->settings.capacity = config->settings.count;
+    copy->settings.at =
+        sbp_copy(arena, config->settings.at, (size_t)config->settings.count * sizeof(sbp_setting));
+    return copy;
+}
+
+/* A pin replaces an earlier one of the same glob, and an unset key all earlier ones. */
+sbp_settings sbp_config_pins(sbp_arena *arena, const sbp_config *config)
+{
+    sbp_settings pins = {0};
+    for (int i = 0; i < config->settings.count; i++) {
+        const sbp_setting *pin = &config->settings.at[i];
+        if (pin->key->type != SBP_KEY_PINS)
+            continue;
+        int kept = 0;
+        for (int p = 0; p < pins.count && !pin->value; p++)
+            if (strcmp(pins.at[p].text, pin->text) != 0)
+                pins.at[kept++] = pins.at[p];
+        pins.count = kept;
+        if (!pin->is_unset)
+            *SBP_PUSH(arena, pins) = *pin;
+    }
+    return pins;
+}
+
+sbp_settings sbp_config_globs(sbp_arena *arena, const sbp_config *config, const char *key)
+{
+    const sbp_setting *list = sbp_config_get(config, key);
+    sbp_settings globs = {0};
+    if (list && list->value->kind == SBP_VALUE_SCALAR)
+        *SBP_PUSH(arena, globs) = *list;
+    for (int i = 0; list && i < list->value->members.count; i++) {
+        sbp_setting *glob = SBP_PUSH(arena, globs);
+        *glob = *list;
+        glob->text = list->value->members.at[i].value->text;
+        glob->line = list->line ? list->value->members.at[i].line : 0;
+        glob->where = sbp_where(arena, list->file, glob->line);
+    }
+    return globs;
 }
 
 /* A value for a key also replaces what was set below it, as a preset does a map of rates. */

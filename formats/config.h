@@ -13,9 +13,19 @@ typedef struct sbp_settings {
 
 struct sbp_config {
     sbp_arena *arena;
-    const char *name; /* for messages */
+    const char *name;     /* for messages */
+    const char *warnings; /* a line each */
     sbp_settings settings;
+    sbp_settings
+        hand_plan; /* of an imported config: on top of the others, they give its own plan */
 };
+
+/* A copy that can be changed. It shares the values, so the original must outlive it. */
+sbp_config *sbp_config_copy(sbp_arena *arena, const sbp_config *config);
+
+/* The pins that hold, in order; and a setting for each glob of a key. `text` is the glob. */
+sbp_settings sbp_config_pins(sbp_arena *arena, const sbp_config *config);
+sbp_settings sbp_config_globs(sbp_arena *arena, const sbp_config *config, const char *key);
 
 /* The setting, from the config itself or else from a `from` file; NULL if it is absent or unset. */
 const sbp_setting *sbp_config_get(const sbp_config *config, const char *key);

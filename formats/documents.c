@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "formats/value.h"
+#include "libsbp/text.h"
 
 enum { NEARBY_BYTES = 4096 };
 
@@ -60,13 +61,6 @@ static long line_of(sbp_bytes file, const char *place)
     for (const char *at = file.data; (at = memchr(at, '\n', (size_t)(place - at))); at++)
         line++;
     return line;
-}
-
-static bool is_utf8(const char *text, size_t size)
-{
-    json_t *checked = json_stringn(text, size);
-    json_decref(checked);
-    return checked != NULL;
 }
 
 static bool is_surrogate(const char *at, const char *second_digits)
@@ -126,7 +120,7 @@ static sbp_status read_record(sbp_documents *out, sbp_arena *arena, sbp_bytes li
 /* Lines end in "\n" whatever system wrote them. */
 static sbp_status add_line(char *text, size_t *size, sbp_bytes line, bool ended, sbp_error *err)
 {
-    if (!is_utf8(line.data, line.size))
+    if (!sbp_is_utf8(line.data, line.size))
         return SBP_BAD_INPUT(
             err, "this line is not UTF-8; convert the file, as with iconv -f cp1252 -t utf-8");
     memcpy(text + *size, line.data, line.size);

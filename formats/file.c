@@ -6,10 +6,11 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-static sbp_status unreadable(const char *path, sbp_error *err)
+sbp_status sbp_file_unreadable(const char *path, sbp_error *err)
 {
-    return errno == ENOMEM ? SBP_OUT_OF_MEMORY(err)
-                           : SBP_BAD_INPUT(err, "cannot read %s: %s", path, strerror(errno));
+    return errno == ENOMEM
+               ? SBP_OUT_OF_MEMORY(err)
+               : SBP_BAD_INPUT(err, "cannot read %s: %s", sbp_path_name(path), strerror(errno));
 }
 
 static void close_file(void *file)
@@ -29,7 +30,7 @@ static sbp_status read_all(sbp_bytes *out, sbp_arena *arena, FILE *file, const c
         data = larger;
         size += fread(data + size, 1, capacity - size, file);
         if (ferror(file))
-            return unreadable(path, err);
+            return sbp_file_unreadable(path, err);
         if (size < capacity) {
             *out = (sbp_bytes){data, size};
             return SBP_OK;
@@ -38,16 +39,22 @@ static sbp_status read_all(sbp_bytes *out, sbp_arena *arena, FILE *file, const c
     return SBP_BAD_INPUT(err, "%s is larger than 1 GiB; is it the right file?", path);
 }
 
+sbp_status sbp_file_open(FILE **out, sbp_arena *arena, const char *path, sbp_error *err)
+{
+    *out = strcmp(path, "-") == 0 ? stdin : fopen(path, "rb");
+    if (!*out)
+        return sbp_file_unreadable(path, err);
+    if (*out != stdin)
+        sbp_arena_defer(arena, close_file, *out);
+    return SBP_OK;
+}
+
 sbp_status sbp_file_read(sbp_bytes *out, sbp_arena *arena, const char *path, sbp_error *err)
 {
-    if (strcmp(path, "-") == 0)
-        return read_all(out, arena, stdin, "standard input", err);
     sbp_arena *holder = sbp_arena_child(arena);
-    FILE *file = fopen(path, "rb");
-    if (!file)
-        return unreadable(path, err);
-    sbp_arena_defer(holder, close_file, file);
-    sbp_status status = read_all(out, arena, file, path, err);
+    FILE *file = NULL;
+    SBP_TRY(sbp_file_open(&file, holder, path, err));
+    sbp_status status = read_all(out, arena, file, sbp_path_name(path), err);
     sbp_arena_free(holder);
     return status;
 }
@@ -63,15 +70,15 @@ sbp_status sbp_file_map(sbp_bytes *out, sbp_arena *arena, const char *path, sbp_
     sbp_bytes *mapped = SBP_NEW(arena, sbp_bytes, 1);
     struct stat about;
     if (stat(path, &about) != 0)
-        return unreadable(path, err);
+        return sbp_file_unreadable(path, err);
     if (!S_ISREG(about.st_mode) || about.st_size == 0)
         return SBP_BAD_INPUT(err, "%s is %s", path,
                              S_ISREG(about.st_mode) ? "empty" : "not a file");
     FILE *file = fopen(path, "rb");
     if (!file)
-        return unreadable(path, err);
+        return sbp_file_unreadable(path, err);
     void *data = mmap(NULL, (size_t)about.st_size, PROT_READ, MAP_PRIVATE, fileno(file), 0);
-    sbp_status status = data == MAP_FAILED ? unreadable(path, err) : SBP_OK;
+    sbp_status status = data == MAP_FAILED ? sbp_file_unreadable(path, err) : SBP_OK;
     fclose(file);
     SBP_TRY(status);
     *out = *mapped = (sbp_bytes){data, (size_t)about.st_size};
@@ -84,6 +91,11 @@ sbp_status sbp_file_finish(FILE *file, sbp_error *err)
     if (fflush(file) != 0 || ferror(file))
         return SBP_FAIL(err, SBP_ERR_IO, "cannot write: %s", strerror(errno));
     return SBP_OK;
+}
+
+const char *sbp_path_name(const char *path)
+{
+    return strcmp(path, "-") == 0 ? "standard input" : path;
 }
 
 bool sbp_path_exists(const char *path)

@@ -12,6 +12,10 @@ typedef struct {
     size_t size;
 } sbp_bytes;
 
+/* A file to read until the arena is freed, or standard input for "-". */
+sbp_status sbp_file_open(FILE **out, sbp_arena *arena, const char *path, sbp_error *err);
+sbp_status sbp_file_unreadable(const char *path, sbp_error *err); /* from errno */
+
 /* A text file of up to 1 GiB, or standard input for "-". A NUL follows the data. */
 sbp_status sbp_file_read(sbp_bytes *out, sbp_arena *arena, const char *path, sbp_error *err);
 
@@ -21,6 +25,7 @@ sbp_status sbp_file_map(sbp_bytes *out, sbp_arena *arena, const char *path, sbp_
 /* Flushes `file`, and reports any write to it that failed. */
 sbp_status sbp_file_finish(FILE *file, sbp_error *err);
 
+const char *sbp_path_name(const char *path); /* for messages */
 bool sbp_path_exists(const char *path);
 bool sbp_path_is_folder(const char *path);
 bool sbp_path_ends_with(const char *path, const char *suffix); /* in any letter case */

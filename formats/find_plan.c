@@ -24,14 +24,16 @@ static int64_t next_accumulation(int64_t samples, int64_t current)
 }
 
 /* What no layout and no micro-batch size can go below. */
-static sbp_status check_hope(const sbp_request *request, sbp_error *err)
+static sbp_status check_hope(sbp_plan *plan, sbp_error *err)
 {
+    const sbp_request *request = &plan->request;
     double least = 16.0 * (double)sbp_graph_parameter_count(
                               request->graph); /* weight, gradient, two moments */
     int64_t usable = sbp_cluster_usable_bytes(&request->cluster);
     int64_t each = (int64_t)(least / sbp_mesh_devices(&request->mesh));
     if (request->graph->loss < 0 || each <= usable)
         return SBP_OK;
+    plan->shortfall = (sbp_shortfall){each, true};
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
                     "the model does not fit: split over all devices, its weights, gradients and "
                     "optimizer state alone need %s a device, and %s are usable; use more than %.0f "
@@ -84,50 +86,67 @@ static sbp_status shrink_micro_batches(sbp_plan **best, const sbp_plan *first, s
     return SBP_OK;
 }
 
-static sbp_status refuse(const sbp_plan *asked, const sbp_plan *best, sbp_error *err)
-{
-    sbp_text fix = {0};
-    bool differs = best->request.accumulation != asked->request.accumulation;
-    const sbp_request *request = &asked->request;
-    if (differs)
-        sbp_text_add(&fix, "with --set train.accumulation=%" PRId64 " it %s %s",
-                     best->request.accumulation, sbp_plan_fits(best) ? "fits in" : "still needs",
-                     sbp_bytes_text(best->schedule.peak_bytes).text);
-    if (sbp_plan_fits(best))
-        sbp_text_add(&fix, " and takes %s a step",
-                     sbp_duration_text((double)sbp_schedule_step_ns(&best->schedule)).text);
-    else
-        sbp_text_add(&fix, "%suse more devices%s", differs ? ", so " : "",
-                     request->strategy != SBP_STRATEGY_AUTO || request->zero != SBP_AUTO ||
-                             request->recompute != SBP_AUTO || request->constraints.count
-                         ? ", or leave the strategy, zero, recompute and the pins to the search"
-                         : "");
-    return sbp_plan_refuse_memory(asked, fix.text, err);
-}
-
 sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
                          sbp_error *err)
 {
     bool given = sbp_config_get(input->config, "train.accumulation") != NULL;
     SBP_TRY(attempt(out, arena, input, given, err));
     if (!sbp_plan_fits(*out))
-        SBP_TRY(check_hope(&(*out)->request, err));
-    /* A run shows no comparison, so there it matters only if a hand plan may win. */
-    bool compares = !input->host || (*out)->request.strategy == SBP_STRATEGY_AUTO;
-    if (compares && (given || !(*out)->is_squeezed))
-        sbp_plan_compare(*out);
-    if (given ? !sbp_plan_fits(*out) : (*out)->is_squeezed) {
-        sbp_plan *best = NULL;
-        SBP_TRY(shrink_micro_batches(&best, *out, arena, *input, err));
-        if (compares && !given)
-            sbp_plan_compare(best);
-        if (given || !sbp_plan_fits(best))
-            return refuse(given ? *out : best, best, err);
-        sbp_arena_free((*out)->arena);
-        *out = best;
+        SBP_TRY(check_hope(*out, err));
+    if (!given && (*out)->is_squeezed) {
+        sbp_plan *first = *out;
+        SBP_TRY(shrink_micro_batches(out, first, arena, *input, err));
+        sbp_arena_free(first->arena);
     }
-    (*out)->arena = arena;
+    sbp_plan *plan = *out;
+    /* A run shows no comparison, so there it matters only if a hand plan may win. */
+    if (!input->host || plan->request.strategy == SBP_STRATEGY_AUTO)
+        sbp_plan_compare(plan);
+    if (!sbp_plan_fits(plan)) {
+        plan->shortfall.need_bytes = plan->schedule.peak_bytes;
+        return sbp_plan_refuse_memory(
+            plan, given ? "use more micro-batches or more devices" : "use more devices", err);
+    }
+    plan->arena = arena;
     return SBP_OK;
+}
+
+/* The plan that an imported config describes, whatever memory it takes. */
+static sbp_status add_hand_plan(sbp_plan *plan, const sbp_config *config, sbp_error *err)
+{
+    sbp_arena *scratch = sbp_arena_child(plan->arena);
+    sbp_config *own = sbp_config_copy(scratch, config);
+    for (int i = 0; i < config->hand_plan.count; i++)
+        *SBP_PUSH(scratch, own->settings) = config->hand_plan.at[i];
+    sbp_plan *hand = NULL;
+    sbp_error refusal;
+    sbp_status status = attempt(&hand, scratch, &(sbp_plan_input){.config = own}, false, &refusal);
+    if (status == SBP_ERR_NOMEM)
+        return SBP_OUT_OF_MEMORY(err);
+    sbp_rival *rival = SBP_PUSH(plan->arena, plan->rivals);
+    rival->name = "libai";
+    if (status != SBP_OK) {
+        rival->refusal = sbp_print(plan->arena, "%s", refusal.message);
+    } else {
+        const sbp_request *request = &hand->request;
+        rival->step_ns = sbp_schedule_step_ns(&hand->schedule);
+        rival->peak_bytes = hand->schedule.peak_bytes;
+        rival->about = sbp_print(plan->arena,
+                                 "the file's own plan: mesh %s, %" PRId64
+                                 " micro-batches, ZeRO %d, recompute %s",
+                                 sbp_mesh_text(&request->mesh).text, request->accumulation,
+                                 request->zero, sbp_recompute_names[request->recompute]);
+    }
+    sbp_arena_free(scratch);
+    return SBP_OK;
+}
+
+static sbp_status create(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
+                         sbp_error *err)
+{
+    SBP_TRY(sbp_plan_find(out, arena, input, err));
+    return input->config->hand_plan.count && !input->graph ? add_hand_plan(*out, input->config, err)
+                                                           : SBP_OK;
 }
 
 sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_graph *graph,
@@ -139,7 +158,7 @@ sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_g
         return SBP_BAD_INPUT(err, "a plan needs a config that names cluster.device");
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
-    SBP_GUARD(status, arena, err, sbp_plan_find(out, arena, &input, err));
+    SBP_GUARD(status, arena, err, create(out, arena, &input, err));
     if (status != SBP_OK) {
         sbp_arena_free(arena);
         *out = NULL;

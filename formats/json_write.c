@@ -52,7 +52,10 @@ void sbp_json_close(sbp_json *json, char bracket)
 void sbp_json_string(sbp_json *json, const char *key, const char *text)
 {
     begin_member(json, key);
-    quote(json->file, text);
+    if (text)
+        quote(json->file, text);
+    else
+        fputs("null", json->file);
 }
 
 void sbp_json_integer(sbp_json *json, const char *key, int64_t value)
@@ -108,5 +111,30 @@ void sbp_json_steps(sbp_json *json, const sbp_route *route)
     sbp_json_open(json, "steps", '[');
     for (int s = 0; s < route->steps.count; s++)
         write_step(json, &route->steps.at[s]);
+    sbp_json_close(json, ']');
+}
+
+void sbp_json_signature(sbp_json *json, const sbp_layout *layouts, int inputs, int operands,
+                        const char *reason)
+{
+    for (int side = 0, o = 0; side < 2; side++) {
+        sbp_json_open(json, side ? "outputs" : "inputs", '[');
+        for (; o < (side ? operands : inputs); o++)
+            sbp_json_layout(json, NULL, &layouts[o]);
+        sbp_json_close(json, ']');
+    }
+    if (reason)
+        sbp_json_string(json, "reason", reason);
+}
+
+void sbp_json_rows(sbp_json *json, const char *key, const sbp_row_list *rows)
+{
+    sbp_json_open(json, key, '[');
+    for (int r = 0; r < rows->count; r++) {
+        const sbp_row *row = &rows->at[r];
+        sbp_json_open(json, NULL, '{');
+        sbp_json_signature(json, row->layout, row->inputs, row->operands, row->reason);
+        sbp_json_close(json, '}');
+    }
     sbp_json_close(json, ']');
 }

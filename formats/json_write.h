@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "libsbp/route.h"
+#include "planner/diagnose/finding.h"
 
 typedef struct {
     FILE *file;
@@ -16,7 +17,7 @@ typedef struct {
 void sbp_json_open(sbp_json *json, const char *key, char bracket); /* '{' or '[' */
 void sbp_json_close(sbp_json *json, char bracket);
 
-void sbp_json_string(sbp_json *json, const char *key, const char *text);
+void sbp_json_string(sbp_json *json, const char *key, const char *text); /* NULL is null */
 void sbp_json_integer(sbp_json *json, const char *key, int64_t value);
 void sbp_json_seconds(sbp_json *json, const char *key, int64_t ns);
 void sbp_json_integers(sbp_json *json, const char *key, const int64_t *values, int count);
@@ -24,5 +25,10 @@ void sbp_json_layout(sbp_json *json, const char *key, const sbp_layout *layout);
 
 void sbp_json_word(sbp_json *json, const char *key, const char *word); /* true, false or null */
 void sbp_json_steps(sbp_json *json, const sbp_route *route);
+
+/* The members `inputs`, `outputs` and, unless it is NULL, `reason`. */
+void sbp_json_signature(sbp_json *json, const sbp_layout *layouts, int inputs, int operands,
+                        const char *reason);
+void sbp_json_rows(sbp_json *json, const char *key, const sbp_row_list *rows);
 
 #endif

@@ -42,6 +42,8 @@ sbp_status sbp_key_refuse(const char *name, sbp_error *err); /* suggests the nea
 typedef struct sbp_setting {
     const sbp_key *key;
     const char *where; /* "file:line" */
+    const char *file;
+    int line; /* 0 if it has none */
     const sbp_value *value;
     const char *text; /* of a choice in its own spelling; of a path resolved; of a pin its glob */
     bool is_unset;    /* null or auto */

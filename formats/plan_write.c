@@ -1,4 +1,4 @@
-#include <string.h>
+
 
 #include "formats/json_write.h"
 #include "formats/plan_file.h"
@@ -37,6 +37,23 @@ static void write_summary(sbp_json *json, const sbp_plan *plan)
     sbp_json_integer(json, "limit_bytes", sbp_cluster_usable_bytes(&request->cluster));
     sbp_json_integer(json, "objective", plan->found.objective_ns);
     sbp_json_integer(json, "lower_bound", plan->found.lower_bound_ns);
+}
+
+static void write_rivals(sbp_json *json, const sbp_plan *plan)
+{
+    sbp_json_open(json, "hand_plans", '{');
+    for (int r = 0; r < plan->rivals.count; r++) {
+        const sbp_rival *rival = &plan->rivals.at[r];
+        sbp_json_open(json, rival->name, '{');
+        if (rival->refusal) {
+            sbp_json_string(json, "refusal", rival->refusal);
+        } else {
+            sbp_json_seconds(json, "step_seconds", rival->step_ns);
+            sbp_json_integer(json, "peak_bytes", rival->peak_bytes);
+        }
+        sbp_json_close(json, '}');
+    }
+    sbp_json_close(json, '}');
 }
 
 /* The parameters, or all other tensors. */
@@ -85,7 +102,7 @@ static void write_op(sbp_json *json, const sbp_plan *plan, int index)
     sbp_json_close(json, '}');
 }
 
-static void write_move(sbp_json *json, const sbp_plan *plan, const sbp_move *move)
+void sbp_plan_write_move(sbp_json *json, const sbp_plan *plan, const sbp_move *move)
 {
     sbp_json_open(json, NULL, '{');
     sbp_json_string(json, "tensor", plan->request.graph->tensors.at[move->tensor].name);
@@ -102,6 +119,7 @@ void sbp_plan_write_json(FILE *out, const sbp_plan *plan)
     sbp_json json = {.file = out, .broken_depth = 2};
     sbp_json_open(&json, NULL, '{');
     write_summary(&json, plan);
+    write_rivals(&json, plan);
     write_tensors(&json, plan, true);
     write_tensors(&json, plan, false);
     sbp_json_open(&json, "ops", '[');
@@ -110,7 +128,7 @@ void sbp_plan_write_json(FILE *out, const sbp_plan *plan)
     sbp_json_close(&json, ']');
     sbp_json_open(&json, "reshards", '[');
     for (int m = 0; m < plan->schedule.moves.count; m++)
-        write_move(&json, plan, &plan->schedule.moves.at[m]);
+        sbp_plan_write_move(&json, plan, &plan->schedule.moves.at[m]);
     sbp_json_close(&json, ']');
     sbp_json_close(&json, '}');
 }
@@ -132,28 +150,4 @@ sbp_status sbp_plan_write(FILE *out, const sbp_plan *plan, sbp_format format, sb
     SBP_GUARD(status, scratch, err, write_plan(out, plan, format, scratch, err));
     sbp_arena_free(scratch);
     return status;
-}
-
-/* A refusal reads "cause; fix". */
-sbp_status sbp_findings_write(FILE *out, const sbp_error *refusal, sbp_error *err)
-{
-    sbp_error cause = *refusal;
-    char *fix = strstr(cause.message, "; ");
-    if (fix)
-        *fix = '\0';
-    sbp_json json = {.file = out, .broken_depth = 3};
-    sbp_json_open(&json, NULL, '{');
-    sbp_json_open(&json, "findings", '[');
-    sbp_json_open(&json, NULL, '{');
-    sbp_json_integer(&json, "count", 1);
-    sbp_json_string(&json, "verdict", "failure");
-    sbp_json_string(&json, "cause", cause.message);
-    sbp_json_open(&json, "fixes", '[');
-    if (fix)
-        sbp_json_string(&json, NULL, fix + 2);
-    sbp_json_close(&json, ']');
-    sbp_json_close(&json, '}');
-    sbp_json_close(&json, ']');
-    sbp_json_close(&json, '}');
-    return sbp_file_finish(out, err);
 }

@@ -8,6 +8,9 @@
 
 enum { WIDTH = 100, MOST_LAYOUTS = 5, MOST_LINES_EACH = 2, MOST_RESHARDS = 4 };
 
+const char *const sbp_purpose_words[SBP_PURPOSES] = {"", "for backward, ", "gradient of ",
+                                                     "summed gradient of ", "updated "};
+
 typedef struct {
     FILE *out;
     const sbp_plan *plan;
@@ -241,21 +244,9 @@ static void write_state(report *r)
     fputc('\n', r->out);
 }
 
-static sbp_text route_text(const sbp_route *route)
-{
-    sbp_text text = {0};
-    sbp_text_add(&text, "%s -> %s by", sbp_layout_text(&route->from).text,
-                 sbp_layout_text(&route->to).text);
-    for (int s = 0; s < route->steps.count; s++)
-        sbp_text_add(&text, "%s %s", s ? "," : "", sbp_step_text(&route->steps.at[s]).text);
-    return text;
-}
-
 /* Reshards of the same shape, route and purpose make one entry. */
 static void write_reshards(report *r)
 {
-    static const char *const purposes[SBP_PURPOSES] = {"", "for backward, ", "gradient of ",
-                                                       "summed gradient of ", "updated "};
     const sbp_schedule *schedule = &r->plan->schedule;
     const sbp_tensor *tensors = r->plan->request.graph->tensors.at;
     const void **keys = SBP_NEW(r->arena, const void *, schedule->moves.count);
@@ -264,7 +255,7 @@ static void write_reshards(report *r)
         const sbp_move *move = &schedule->moves.at[m];
         keys[m] = intern(r, sbp_print(r->arena, "%d%s%s", move->purpose,
                                       sbp_shape_text(&move->route->shape).text,
-                                      route_text(move->route).text));
+                                      sbp_route_text(move->route).text));
         ns[m] = move->route->ns * move->count;
     }
     groups found = group_by(r, keys, ns, schedule->moves.count);
@@ -275,8 +266,8 @@ static void write_reshards(report *r)
         const sbp_move *move = &schedule->moves.at[same->first];
         fprintf(r->out, "  %8s  %" PRId64 " x %s %s\n            %s%s",
                 sbp_duration_text((double)same->weight).text, same->count * move->count,
-                sbp_shape_text(&move->route->shape).text, route_text(move->route).text,
-                purposes[move->purpose], tensors[move->tensor].name);
+                sbp_shape_text(&move->route->shape).text, sbp_route_text(move->route).text,
+                sbp_purpose_words[move->purpose], tensors[move->tensor].name);
         if (same->count > 1)
             fprintf(r->out, " and %" PRId64 " like it", same->count - 1);
         fputc('\n', r->out);
@@ -291,7 +282,7 @@ static void write_rivals(const report *r)
                 plan->request.constraints.count ? ", with the same pins" : "");
     for (int i = 0; i < plan->rivals.count; i++) {
         const sbp_rival *rival = &plan->rivals.at[i];
-        fprintf(r->out, "  %-9s", sbp_strategy_names[rival->strategy]);
+        fprintf(r->out, "  %-9s", rival->name);
         if (rival->refusal) {
             fprintf(r->out, " no plan: %s\n", rival->refusal);
             continue;
@@ -303,6 +294,8 @@ static void write_rivals(const report *r)
                 rival->peak_bytes > sbp_cluster_usable_bytes(&plan->request.cluster)
                     ? "  does not fit"
                     : "");
+        if (rival->about)
+            fprintf(r->out, "  %-9s %s\n", "", rival->about);
     }
 }
 

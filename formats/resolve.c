@@ -80,11 +80,15 @@ static sbp_status build_model(sbp_plan *plan, const sbp_config *config, sbp_dtyp
     return SBP_OK;
 }
 
-static void constrain(sbp_plan *plan, const char *glob, const sbp_setting *setting)
+static void constrain(sbp_plan *plan, sbp_settings settings)
 {
-    *SBP_PUSH(plan->arena, plan->request.constraints) = (sbp_constraint){
-        sbp_print(plan->arena, "%s", glob), sbp_print(plan->arena, "%s", setting->where),
-        setting->key->type == SBP_KEY_GLOBS, setting->layout};
+    for (int i = 0; i < settings.count; i++) {
+        const sbp_setting *setting = &settings.at[i];
+        *SBP_PUSH(plan->arena, plan->request.constraints) =
+            (sbp_constraint){sbp_print(plan->arena, "%s", setting->text),
+                             sbp_print(plan->arena, "%s", setting->where),
+                             setting->key->type == SBP_KEY_GLOBS, setting->layout};
+    }
 }
 
 static sbp_status read_parallel(sbp_plan *plan, const sbp_config *config, sbp_error *err)
@@ -101,22 +105,12 @@ static sbp_status read_parallel(sbp_plan *plan, const sbp_config *config, sbp_er
         return SBP_BAD_INPUT(err, "%s: fsdp is ZeRO 3; remove parallel.zero, or use strategy data",
                              sbp_config_where(config, "parallel.zero"));
     request->seed = (uint64_t)sbp_config_integer(config, "parallel.seed", 0);
-    for (int i = 0; i < config->settings.count; i++) {
-        const sbp_setting *pin = &config->settings.at[i];
-        if (pin->key->type == SBP_KEY_PINS && pin->is_unset)
-            request->constraints.count = 0;
-        else if (pin->key->type == SBP_KEY_PINS)
-            constrain(plan, pin->text, pin);
-    }
+    constrain(plan, sbp_config_pins(plan->arena, config));
     if (request->constraints.count && !sbp_config_get(config, "parallel.mesh"))
         return SBP_BAD_INPUT(
             err, "%s: a pin needs a given mesh; set parallel.mesh, as in --set parallel.mesh=%s",
             request->constraints.at[0].where, sbp_mesh_text(&request->mesh).text);
-    const sbp_setting *globs = sbp_config_get(config, "parallel.no_reshard");
-    if (globs && globs->value->kind == SBP_VALUE_SCALAR)
-        constrain(plan, globs->text, globs);
-    for (int i = 0; globs && i < globs->value->members.count; i++)
-        constrain(plan, globs->value->members.at[i].value->text, globs);
+    constrain(plan, sbp_config_globs(plan->arena, config, "parallel.no_reshard"));
     return SBP_OK;
 }
 
@@ -160,7 +154,8 @@ sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_inp
     const char *file = input->plan_file;
     sbp_plan *plan = *out = SBP_NEW(arena, sbp_plan, 1);
     sbp_request *request = &plan->request;
-    *plan = (sbp_plan){arena, .model = "graph", .warnings = ""};
+    *plan =
+        (sbp_plan){arena, .model = "graph", .warnings = sbp_print(arena, "%s", config->warnings)};
     SBP_TRY(sbp_config_check_supported(config, input->host != NULL, err));
 
     const sbp_setting *given = sbp_config_get(config, "parallel.mesh");

@@ -43,9 +43,16 @@ sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_inp
                             sbp_error *err);
 
 /* The same, searched. If the config leaves the accumulation open, it is raised until the plan fits.
- */
+ * On failure `*out` is the attempt that failed. */
 sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
                          sbp_error *err);
+
+/* sbp_diagnose_config(), with the findings in `arena`. */
+sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_plan_input *input,
+                              sbp_error *err);
+
+/* A failure's text, as much of it as a message holds. */
+sbp_status sbp_findings_raise(const sbp_findings *findings, sbp_error *err);
 
 void sbp_plan_warn(sbp_plan *plan, const char *line);
 

@@ -33,14 +33,7 @@ static void measure(void *context, const sbp_signature *signature, const char *r
 static void write_json(listing *l, const sbp_signature *signature, const char *rejection)
 {
     sbp_json_open(&l->json, NULL, '{');
-    for (int side = 0, o = 0; side < 2; side++) {
-        sbp_json_open(&l->json, side ? "outputs" : "inputs", '[');
-        for (; o < (side ? l->rule->operands : l->rule->inputs); o++)
-            sbp_json_layout(&l->json, NULL, &signature->layout[o]);
-        sbp_json_close(&l->json, ']');
-    }
-    if (rejection)
-        sbp_json_string(&l->json, "reason", rejection);
+    sbp_json_signature(&l->json, signature->layout, l->rule->inputs, l->rule->operands, rejection);
     sbp_json_close(&l->json, '}');
 }
 

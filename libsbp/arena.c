@@ -164,17 +164,24 @@ void *sbp_copy(sbp_arena *arena, const void *data, size_t size_bytes)
     return copy;
 }
 
+char *sbp_vprint(sbp_arena *arena, const char *format, va_list args)
+{
+    va_list again;
+    va_copy(again, args);
+    int length = vsnprintf(NULL, 0, format, again);
+    va_end(again);
+    if (length < 0)
+        unwind(arena);
+    char *text = sbp_alloc(arena, (size_t)length + 1, 1);
+    vsnprintf(text, (size_t)length + 1, format, args);
+    return text;
+}
+
 char *sbp_print(sbp_arena *arena, const char *format, ...)
 {
     va_list args;
     va_start(args, format);
-    int length = vsnprintf(NULL, 0, format, args);
-    va_end(args);
-    if (length < 0)
-        unwind(arena);
-    char *text = sbp_alloc(arena, (size_t)length + 1, 1);
-    va_start(args, format);
-    vsnprintf(text, (size_t)length + 1, format, args);
+    char *text = sbp_vprint(arena, format, args);
     va_end(args);
     return text;
 }

@@ -7,6 +7,7 @@
 #define SBP_LIBSBP_ARENA_H
 
 #include <setjmp.h>
+#include <stdarg.h>
 #include <stddef.h>
 
 #include "libsbp/error.h"
@@ -26,6 +27,8 @@ __attribute__((returns_nonnull)) void *sbp_copy(sbp_arena *arena, const void *da
                                                 size_t size_bytes);
 __attribute__((returns_nonnull)) char *sbp_print(sbp_arena *arena, const char *format, ...)
     SBP_PRINTF(2);
+__attribute__((returns_nonnull, format(printf, 2, 0))) char *
+sbp_vprint(sbp_arena *arena, const char *format, va_list args);
 
 #define SBP_NEW(arena, type, count) ((type *)sbp_alloc(arena, (size_t)(count), sizeof(type)))
 

@@ -85,21 +85,9 @@ sbp_graph *sbp_graph_copy(sbp_arena *arena, const sbp_graph *graph)
     return copy;
 }
 
-/* Whether each byte that starts a character is followed by the right number that continue it. */
-static bool is_utf8(const char *text)
-{
-    int due = 0;
-    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
-        if (((*c & 0xc0) == 0x80) != (due > 0) || *c > 0xf4)
-            return false;
-        due = due ? due - 1 : (*c >= 0xc0) + (*c >= 0xe0) + (*c >= 0xf0);
-    }
-    return due == 0;
-}
-
 static sbp_status check_name(const sbp_graph *graph, const char *name, sbp_error *err)
 {
-    if (!name || !*name || !is_utf8(name))
+    if (!name || !*name || !sbp_is_utf8(name, strlen(name)))
         return SBP_BAD_INPUT(err, "every tensor and op needs a name, in UTF-8");
     if (sbp_graph_find(graph, name) >= 0)
         return SBP_BAD_INPUT(err, "the graph has a tensor named %s already", name);

@@ -54,6 +54,14 @@ unsigned sbp_layout_axes(const sbp_layout *layout, int state)
     return axes;
 }
 
+int sbp_layout_dims(const sbp_layout *layout)
+{
+    int dims = 0;
+    for (int a = 0; a < layout->axes; a++)
+        dims = (int)sbp_max(dims, layout->on[a] + 1);
+    return dims;
+}
+
 bool sbp_layout_is_partial(const sbp_layout *layout)
 {
     return sbp_layout_axes(layout, SBP_PARTIAL) || sbp_layout_axes(layout, SBP_PARTIAL_MAX);

@@ -29,6 +29,11 @@ unsigned sbp_layout_axes(const sbp_layout *layout, int state); /* where it is `s
 bool sbp_layout_is_partial(const sbp_layout *layout);
 bool sbp_layout_equal(const sbp_layout *a, const sbp_layout *b);
 sbp_text sbp_layout_text(const sbp_layout *layout);
+sbp_text sbp_state_text(int state);            /* on one axis */
+int sbp_layout_dims(const sbp_layout *layout); /* the fewest that a tensor in it can have */
+
+/* Moves past a layout in brackets, or one state without them. */
+bool sbp_layout_take(const char **at, sbp_layout *out);
 
 /* sbp_shard_find() for arguments that are known to be valid. */
 sbp_shard sbp_shard_of(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_layout *layout,

@@ -6,20 +6,24 @@
 #include "libsbp/arena.h"
 #include "libsbp/layout.h"
 
+sbp_text sbp_state_text(int state)
+{
+    sbp_text text = {0};
+    if (sbp_is_split(state))
+        sbp_text_add(&text, "S(%d)", state);
+    else
+        sbp_text_add(&text, "%s",
+                     state == SBP_BROADCAST ? "B"
+                     : state == SBP_PARTIAL ? "P"
+                                            : "P(max)");
+    return text;
+}
+
 sbp_text sbp_layout_text(const sbp_layout *layout)
 {
     sbp_text text = {"("};
-    for (int a = 0; a < layout->axes; a++) {
-        int state = layout->on[a];
-        const char *comma = a ? ", " : "";
-        if (sbp_is_split(state))
-            sbp_text_add(&text, "%sS(%d)", comma, state);
-        else
-            sbp_text_add(&text, "%s%s", comma,
-                         state == SBP_BROADCAST ? "B"
-                         : state == SBP_PARTIAL ? "P"
-                                                : "P(max)");
-    }
+    for (int a = 0; a < layout->axes; a++)
+        sbp_text_add(&text, "%s%s", a ? ", " : "", sbp_state_text(layout->on[a]).text);
     sbp_text_add(&text, ")");
     return text;
 }
@@ -33,10 +37,11 @@ static void skip_spaces(const char **at)
 /* Moves past `token` if it comes next. */
 static bool take(const char **at, const char *token)
 {
-    skip_spaces(at);
-    if (strncasecmp(*at, token, strlen(token)) != 0)
+    const char *next = *at;
+    skip_spaces(&next);
+    if (tolower((unsigned char)*next) != *token || strncasecmp(next, token, strlen(token)) != 0)
         return false;
-    *at += strlen(token);
+    *at = next + strlen(token);
     return true;
 }
 
@@ -99,6 +104,14 @@ static bool take_layout(const char **at, sbp_layout *out)
         if (!comma)
             return !close;
     }
+}
+
+bool sbp_layout_take(const char **at, sbp_layout *out)
+{
+    *out = (sbp_layout){0};
+    skip_spaces(at);
+    return **at == '(' || **at == '[' ? take_layout(at, out)
+                                      : take_state(at, &out->on[out->axes++]);
 }
 
 sbp_status sbp_layout_parse(sbp_layout *out, const char *text, sbp_error *err)

@@ -200,3 +200,13 @@ sbp_step sbp_step_across(const sbp_stop *from, const sbp_stop *to)
                       .packs = scattered(split_dims(&to->layout), from),
                       .unpacks = scattered(split_dims(&from->layout), to)};
 }
+
+sbp_text sbp_route_text(const sbp_route *route)
+{
+    sbp_text text = {0};
+    sbp_text_add(&text, "%s -> %s by", sbp_layout_text(&route->from).text,
+                 sbp_layout_text(&route->to).text);
+    for (int s = 0; s < route->steps.count; s++)
+        sbp_text_add(&text, "%s %s", s ? "," : "", sbp_step_text(&route->steps.at[s]).text);
+    return text;
+}

@@ -82,6 +82,7 @@ static inline int64_t sbp_step_scratch_elements(const sbp_step *step)
 
 const char *sbp_collective_name(sbp_collective collective);
 
-sbp_text sbp_step_text(const sbp_step *step); /* "all_gather[0,1]", with its mesh axes */
+sbp_text sbp_step_text(const sbp_step *step);    /* "all_gather[0,1]", with its mesh axes */
+sbp_text sbp_route_text(const sbp_route *route); /* its ends and steps */
 
 #endif

@@ -75,6 +75,29 @@ sbp_text sbp_divisors_text(int64_t n, int64_t least)
     return text;
 }
 
+/* Overlong forms, surrogates and what lies past U+10FFFF are not. */
+bool sbp_is_utf8(const char *text, size_t size)
+{
+    static const uint32_t least[] = {0, 0x80, 0x800, 0x10000};
+    const unsigned char *end = (const unsigned char *)text + size;
+    for (const unsigned char *c = (const unsigned char *)text; c < end;) {
+        uint32_t code = *c++;
+        if (code < 0x80)
+            continue;
+        int more = 1 + (code >= 0xe0) + (code >= 0xf0);
+        if (code < 0xc0 || code > 0xf4 || end - c < more)
+            return false;
+        code &= 0x3fU >> more;
+        for (int i = 0; i < more; code = code << 6 | (c[i++] & 0x3fU))
+            if ((c[i] & 0xc0) != 0x80)
+                return false;
+        if (code < least[more] || code > 0x10ffff || code >> 11 == 0xd800 >> 11)
+            return false;
+        c += more;
+    }
+    return true;
+}
+
 /* Levenshtein distance, ignoring case, over the first LONGEST characters. */
 static int edit_distance(const char *a, const char *b)
 {

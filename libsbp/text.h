@@ -3,6 +3,8 @@
 #ifndef SBP_LIBSBP_TEXT_H
 #define SBP_LIBSBP_TEXT_H
 
+#include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "libsbp/error.h"
@@ -20,6 +22,8 @@ sbp_text sbp_count_text(int64_t count);               /* 274,666,752 */
 sbp_text sbp_bytes_text(int64_t bytes);               /* 1.50 GiB */
 sbp_text sbp_duration_text(double ns);                /* 12.3 ms */
 sbp_text sbp_divisors_text(int64_t n, int64_t least); /* 2, 3, 4, 6 or 12 */
+
+bool sbp_is_utf8(const char *text, size_t size);
 
 /* Finds the known word that a mistyped one is closest to. */
 typedef struct {

@@ -17,7 +17,7 @@ typedef struct {
     sbp_strategy strategy;
     int64_t usable;
     sbp_candidate best;
-    sbp_arena *best_arena;
+
     int best_rung;
     bool *squeezed; /* by rung */
     int64_t limit;  /* that would just suit the best plan, as a guess for other rungs */
@@ -45,7 +45,7 @@ typedef struct {
 
 static int64_t time_to_beat(const search *s)
 {
-    return s->best_arena && s->best.schedule.peak_bytes <= s->usable ? s->best.found.objective_ns
+    return s->best.arena && s->best.schedule.peak_bytes <= s->usable ? s->best.found.objective_ns
                                                                      : 0;
 }
 
@@ -54,7 +54,7 @@ static sbp_status attempt(outcome *out, search *s, int rung, int64_t limit, sbp_
 {
     const sbp_request *request = s->space->request;
     sbp_arena *arena = sbp_arena_child(s->space->arena);
-    sbp_candidate tried = {0};
+    sbp_candidate tried = {.arena = arena};
     sbp_flow flow =
         sbp_flow_of(arena, request->graph, modes_on(arena, request->graph->layers, rung));
     SBP_TRY(sbp_search(&tried.found, arena, s->space,
@@ -64,14 +64,14 @@ static sbp_status attempt(outcome *out, search *s, int rung, int64_t limit, sbp_
     tried.schedule = sbp_schedule_of(arena, s->space, &tried.found.layouts, NULL);
     *out =
         (outcome){tried.schedule.peak_bytes, tried.found.usage_bytes, tried.found.lower_bound_ns};
-    if (s->best_arena &&
+    if (s->best.arena &&
         !sbp_schedule_beats(&tried.schedule, &s->best.schedule, &request->cluster)) {
         sbp_arena_free(arena);
         return SBP_OK;
     }
-    sbp_arena_free(s->best_arena);
+    sbp_arena_free(s->best.arena);
     s->best = tried;
-    s->best_arena = arena;
+
     s->best_rung = rung;
     s->limit =
         time_to_beat(s) ? tried.found.usage_bytes + s->usable - tried.schedule.peak_bytes : 0;

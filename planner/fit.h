@@ -6,6 +6,7 @@
 #include "planner/search.h"
 
 typedef struct {
+    sbp_arena *arena; /* that holds it, inside the space's */
     sbp_found found;
     sbp_schedule schedule;
     bool is_squeezed; /* the fastest plan of all does not fit */

@@ -24,7 +24,7 @@ static void try_rival(sbp_plan *plan, sbp_strategy strategy)
     sbp_rival *rival = SBP_PUSH(plan->arena, plan->rivals);
     sbp_candidate own = {.schedule = plan->schedule};
     sbp_error err;
-    rival->strategy = strategy;
+    rival->name = sbp_strategy_names[strategy];
     if (strategy != plan->request.strategy &&
         sbp_fit(&own, plan->space, strategy, true, &err) != SBP_OK) {
         rival->refusal = sbp_print(plan->arena, "%s", err.message);

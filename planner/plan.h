@@ -6,10 +6,17 @@
 
 /* What a hand strategy makes of the same request. */
 typedef struct {
-    sbp_strategy strategy;
+    const char *name;
+    const char *about;   /* what it is, unless the name says so */
     const char *refusal; /* NULL if it has a plan */
     int64_t step_ns, peak_bytes;
 } sbp_rival;
+
+/* The memory that a device would need, where nothing fits. */
+typedef struct {
+    int64_t need_bytes;
+    bool is_bound; /* no plan needs less, and none was tried; else it is the smallest plan's */
+} sbp_shortfall;
 
 struct sbp_plan {
     sbp_arena *arena;
@@ -22,6 +29,7 @@ struct sbp_plan {
     bool is_squeezed;    /* the fastest plan does not fit */
     sbp_schedule schedule;
     SBP_LIST(sbp_rival) rivals;
+    sbp_shortfall shortfall;
 };
 
 /* Both expect the plan's arena and request. The first prepares the space, for a caller that brings

@@ -5,10 +5,9 @@
  * number. */
 #include "planner/search.h"
 
-#include <string.h>
-
 #include "libsbp/random.h"
 #include "planner/cost.h"
+#include "planner/obstacle.h"
 #include "planner/solver/solve.h"
 
 /* A node, as one tensor sees it. */
@@ -276,56 +275,15 @@ static void add_source(builder *b, int t)
         add_optimizer(b, t, tap(b, t));
 }
 
-static sbp_status refuse_pin(const builder *b, const sbp_op *op, int operand, sbp_error *err)
+static void allow_signatures(builder *b, int index)
 {
-    const sbp_tensor_rules *rules = &b->space->rules[op->tensor[operand]];
-    return SBP_FAIL(
-        err, SBP_ERR_INFEASIBLE,
-        "%s: can't find available sbp signature for %s: no signature of %s produces %s as "
-        "%s on mesh %s; `sbp signatures %s` lists those that exist",
-        rules->pin->where, op->name, op->def->name, sbp_shape_text(&op->rule->shape[operand]).text,
-        sbp_layout_text(&rules->layout).text, sbp_mesh_text(&b->request->mesh).text, op->def->name);
-}
-
-/* A pin on an output takes the place of the strategy. */
-static sbp_status allow_signatures(builder *b, const sbp_op *op, const sbp_menu *menu,
-                                   sbp_error *err)
-{
-    const sbp_mesh *mesh = &b->request->mesh;
-    bool pinned = false;
+    const sbp_op *op = &b->request->graph->ops.at[index];
     bool tied = false;
-    b->allowed.count = 0;
-    for (int s = 0; s < menu->signatures.count; s++)
-        b->allowed.at[b->allowed.count++] = s;
-    for (int o = 0; o < op->rule->operands; o++) {
-        const sbp_tensor_rules *rules = &b->space->rules[op->tensor[o]];
-        tied |= rules->no_reshard != NULL;
-        if (o < op->rule->inputs || !rules->pin)
-            continue;
-        int kept = 0;
-        for (int x = 0; x < b->allowed.count; x++)
-            if (sbp_layout_equal(&menu->signatures.at[b->allowed.at[x]].layout[o], &rules->layout))
-                b->allowed.at[kept++] = b->allowed.at[x];
-        if (kept == 0)
-            return refuse_pin(b, op, o, err);
-        b->allowed.count = kept;
-        pinned = true;
-    }
+    for (int o = 0; o < op->rule->operands; o++)
+        tied |= b->space->rules[op->tensor[o]].no_reshard != NULL;
+    b->allowed.count = sbp_allowed_signatures(b->allowed.at, b->space, b->strategy, index);
     if (!tied)
         draw(b);
-    if (pinned || !sbp_strategy_is_by_hand(b->strategy))
-        return SBP_OK;
-    int factor[SBP_MAX_AXES];
-    sbp_strategy_factors(factor, b->strategy, b->request->graph, op, mesh);
-    for (int s = 0; s < menu->signatures.count; s++)
-        if (memcmp(menu->signatures.at[s].factor, factor, (size_t)mesh->axes * sizeof *factor) ==
-            0) {
-            b->allowed.at[0] = s;
-            b->allowed.count = 1;
-            return SBP_OK;
-        }
-    return sbp_error_at(b->strategy == b->request->strategy ? b->request->strategy_where : NULL,
-                        sbp_strategy_refuse(b->strategy, b->request->graph, op, mesh, err), err);
 }
 
 static port operand_port(const builder *b, int op, int operand)
@@ -336,14 +294,14 @@ static port operand_port(const builder *b, int op, int operand)
     return (port){b->op[op].node, share(b, b->index, sizeof(int), choices)};
 }
 
-static sbp_status add_op(builder *b, int index, sbp_error *err)
+static void add_op(builder *b, int index)
 {
     const sbp_op *op = &b->request->graph->ops.at[index];
     const sbp_menu *menu = b->space->menu[index];
     const sbp_op_flow *flow = &b->flow.op[index];
     for (int i = 0; i < op->rule->inputs; i++)
         add_source(b, op->tensor[i]);
-    SBP_TRY(allow_signatures(b, op, menu, err));
+    allow_signatures(b, index);
     for (int x = 0; x < b->allowed.count; x++)
         b->cost[x] =
             sbp_cost_times(menu->ns[b->allowed.at[x]] +
@@ -366,7 +324,6 @@ static sbp_status add_op(builder *b, int index, sbp_error *err)
         if (to_buffer)
             add_optimizer(b, t, own);
     }
-    return SBP_OK;
 }
 
 /* What no choice changes: seeding the loss's gradient, and adding up the loss and the norm. */
@@ -381,14 +338,10 @@ static void add_constant(builder *b)
     add_node(b);
 }
 
-static sbp_status build(builder *b, sbp_error *err)
+static void build(builder *b)
 {
     const sbp_graph *graph = b->request->graph;
-    int64_t most = 1;
-    for (int t = 0; t < graph->tensors.count; t++)
-        most = sbp_max(most, b->space->router[t]->count);
-    for (int o = 0; o < graph->ops.count; o++)
-        most = sbp_max(most, b->space->menu[o]->signatures.count);
+    int most = b->space->most_choices;
     b->allowed.at = SBP_NEW(b->scratch, int, most);
     b->index = SBP_NEW(b->scratch, int, most);
     b->cost = SBP_NEW(b->scratch, int64_t, most);
@@ -396,12 +349,11 @@ static sbp_status build(builder *b, sbp_error *err)
     b->station = sbp_alloc(b->scratch, (size_t)graph->tensors.count, sizeof *b->station);
     b->op = SBP_NEW(b->scratch, port, graph->ops.count);
     for (int o = 0; o < graph->ops.count; o++)
-        SBP_TRY(add_op(b, o, err));
+        add_op(b, o);
     for (int t = 0; t < graph->tensors.count; t++)
         add_source(b, t); /* those that no op uses */
     if (graph->loss >= 0)
         add_constant(b);
-    return SBP_OK;
 }
 
 static sbp_status explain_conflict(const builder *b, const sbp_solution *solution, sbp_error *err)
@@ -409,17 +361,10 @@ static sbp_status explain_conflict(const builder *b, const sbp_solution *solutio
     for (int e = 0; e < b->problem.edges.count; e++) {
         const sbp_edge *edge = &b->problem.edges.at[e];
         int t = b->edge_tensor.at[e];
-        const sbp_constraint *constraint = b->space->rules[t].no_reshard;
-        if (constraint && sbp_edge_cost(edge, solution->choice[edge->node[0]],
-                                        solution->choice[edge->node[1]]) == SBP_FORBIDDEN)
-            return SBP_FAIL(
-                err, SBP_ERR_INFEASIBLE,
-                "%s: can't find available sbp signature: %s that the strategy and the pins "
-                "allow without moving a tensor such as %s; remove \"%s\" from no_reshard, or "
-                "loosen the pins",
-                constraint->where,
-                solution->lower_bound >= SBP_FORBIDDEN ? "there is no plan" : "no plan was found",
-                b->request->graph->tensors.at[t].name, constraint->glob);
+        if (b->space->rules[t].no_reshard &&
+            sbp_edge_cost(edge, solution->choice[edge->node[0]], solution->choice[edge->node[1]]) ==
+                SBP_FORBIDDEN)
+            return sbp_obstacle_at_tensor(b->space, t, solution->lower_bound >= SBP_FORBIDDEN, err);
     }
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
                     "a step would take years; check the sizes and the cluster's rates");
@@ -443,7 +388,8 @@ static sbp_layouts read_layouts(const builder *b, const int *choice)
 
 static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal, sbp_error *err)
 {
-    SBP_TRY(build(b, err));
+    SBP_TRY(sbp_obstacle_check(b->space, b->scratch, b->strategy, err));
+    build(b);
     sbp_effort effort = SBP_EFFORT_DEFAULT;
     effort.cutoff = goal->cutoff_ns;
     effort.price = goal->price;

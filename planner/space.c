@@ -55,6 +55,7 @@ static void find_menus(sbp_space *space)
         if (!*menu)
             *menu = make_menu(space, op, computed);
         space->menu[i] = *menu;
+        space->most_choices = (int)sbp_max(space->most_choices, space->menu[i]->signatures.count);
     }
 }
 
@@ -65,6 +66,7 @@ sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *r
     sbp_space *space = *out = SBP_NEW(arena, sbp_space, 1);
     space->arena = space->vectors.arena = space->links.arena = arena;
     space->request = request;
+    space->forced_op = -1;
     space->flow = sbp_flow_of(arena, graph, NULL);
     SBP_TRY(sbp_error_at(
         request->mesh_where,
@@ -77,6 +79,7 @@ sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *r
                              err));
         space->router[t] = sbp_routers_get(space->routers, &tensor->shape, tensor->dtype,
                                            space->flow.tensor[t].may_be_max);
+        space->most_choices = (int)sbp_max(space->most_choices, space->router[t]->count);
     }
     find_menus(space);
     return SBP_OK;

@@ -3,6 +3,7 @@
 #define SBP_PLANNER_SPACE_H
 
 #include "planner/constraints.h"
+#include "planner/diagnose/finding.h"
 #include "planner/flow.h"
 #include "planner/router.h"
 
@@ -13,16 +14,26 @@ typedef struct {
     int *layout[SBP_MAX_OPERANDS]; /* each signature's, as the operand's router numbers it */
 } sbp_menu;
 
+/* The op that the constraints leave without a signature. */
+typedef struct {
+    int op;
+    const char *cause; /* NULL if there is none */
+    sbp_row_list nearest;
+} sbp_obstacle;
+
 /* What all strategies share. */
 typedef struct {
     sbp_arena *arena;
     const sbp_request *request;
     sbp_flow flow; /* with nothing recomputed */
     sbp_routers *routers;
-    sbp_router **router;     /* of each tensor */
-    sbp_tensor_rules *rules; /* of each tensor */
-    const sbp_menu **menu;   /* of each op */
-    sbp_map vectors, links;  /* shared by the problems */
+    sbp_router **router;             /* of each tensor */
+    sbp_tensor_rules *rules;         /* of each tensor */
+    const sbp_menu **menu;           /* of each op */
+    sbp_map vectors, links;          /* shared by the problems */
+    int most_choices;                /* of any tensor or op */
+    int forced_op, forced_signature; /* one op may be held to a signature; else -1 */
+    sbp_obstacle obstacle;           /* of the last search that failed */
 } sbp_space;
 
 sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,

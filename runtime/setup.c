@@ -37,8 +37,14 @@ static sbp_status survey(setup *s, sbp_error *err)
 static sbp_status search(setup *s, sbp_error *err)
 {
     sbp_plan *plan = NULL;
-    SBP_TRY(sbp_plan_find(&plan, sbp_arena_child(s->scratch),
-                          &(sbp_plan_input){s->config, .host = &s->host}, err));
+    const sbp_plan_input input = {s->config, .host = &s->host};
+    sbp_status status = sbp_plan_find(&plan, sbp_arena_child(s->scratch), &input, err);
+    if (status == SBP_ERR_INFEASIBLE) {
+        sbp_findings *findings = NULL;
+        SBP_TRY(sbp_find_conflicts(&findings, s->scratch, &input, err));
+        return findings->list.count ? sbp_findings_raise(findings, err) : status;
+    }
+    SBP_TRY(status);
     char *text = NULL;
     FILE *memory = open_memstream(&text, &s->text.size);
     if (!memory)

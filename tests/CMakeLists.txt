@@ -30,6 +30,7 @@ sbp_test(planner/test_plan)
 sbp_test(planner/test_out_of_memory -Wl,--wrap=calloc)
 sbp_test(formats/test_config)
 sbp_test(formats/test_plan_file)
+sbp_test(formats/test_log)
 sbp_test(formats/test_safetensors)
 
 # mpi_test(PROGRAM MESH [nccl]). With `nccl`, the program loads the module of the stand-in.
@@ -97,7 +98,7 @@ if(TARGET sbp_gpu)
 endif()
 
 if(Python3_FOUND)
-  set(commands plan)
+  set(commands plan diagnose conflicts explain libai)
   if(TARGET sbp_run)
     list(APPEND commands train pretrain reshard)
   endif()

@@ -6,8 +6,8 @@
 
 typedef struct sbp_config sbp_config;
 
-/* `path` is a YAML file, a Hugging Face config.json or folder, "-" for standard input, or NULL for
- * an empty config. On failure `*out` is NULL. */
+/* `path` is a YAML file, a LiBai config.yaml, a Hugging Face config.json or folder, "-" for
+ * standard input, or NULL for an empty config. On failure `*out` is NULL. */
 SBP_API sbp_status sbp_config_create(sbp_config **out, const char *path, sbp_error *err);
 SBP_API void sbp_config_free(sbp_config *config); /* accepts NULL */
 
@@ -15,7 +15,8 @@ SBP_API void sbp_config_free(sbp_config *config); /* accepts NULL */
 SBP_API sbp_status sbp_config_set(sbp_config *config, const char *key, const char *value,
                                   sbp_error *err);
 
-/* Fixes the layout in which the tensors that match `glob` are stored or produced. */
+/* Fixes the layout in which the tensors that match `glob` are stored or produced. A layout of
+ * "auto" removes the pin of that glob. */
 SBP_API sbp_status sbp_config_pin(sbp_config *config, const char *glob, const char *layout,
                                   sbp_error *err);
 

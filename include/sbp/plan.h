@@ -14,8 +14,8 @@ typedef enum { SBP_FORMAT_TEXT, SBP_FORMAT_JSON } sbp_format;
 
 /* Chooses a layout for every tensor of `graph`, or of the config's model if `graph` is NULL. A
  * graph of your own is one micro-batch. Keeps no pointer to either argument.
- * Returns SBP_ERR_INFEASIBLE if the constraints leave no plan, or the plan does not fit in memory.
- * On failure `*out` is NULL. */
+ * Returns SBP_ERR_INFEASIBLE if the constraints leave no plan, or the plan does not fit in memory;
+ * sbp/diagnose.h then finds fixes. On failure `*out` is NULL. */
 SBP_API sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_graph *graph,
                                    sbp_error *err);
 SBP_API void sbp_plan_free(sbp_plan *plan); /* accepts NULL */
@@ -37,8 +37,13 @@ SBP_API sbp_status sbp_plan_write(FILE *out, const sbp_plan *plan, sbp_format fo
 /* Writes the problem that the solver solved, as IOPDDL JSON with costs in nanoseconds. */
 SBP_API sbp_status sbp_plan_write_problem(FILE *out, const sbp_plan *plan, sbp_error *err);
 
-/* Writes an SBP_ERR_INFEASIBLE error as the JSON document that stands in for a plan. */
-SBP_API sbp_status sbp_findings_write(FILE *out, const sbp_error *refusal, sbp_error *err);
+/* On 3 or more mesh axes, or under a binding memory limit, BEST plans again only for the most
+ * promising alternatives. In text it also lists only those. */
+typedef enum { SBP_EXPLAIN_BEST, SBP_EXPLAIN_ALL } sbp_explain_scope;
+
+/* Writes why an op or a tensor has its layout, and what a step would take with each other. */
+SBP_API sbp_status sbp_plan_explain(FILE *out, const sbp_plan *plan, const char *name,
+                                    sbp_explain_scope scope, sbp_format format, sbp_error *err);
 
 /* Lists the valid signatures of an op on `mesh`, and the rejected ones with reasons.
  * `to` is as in sbp_op_spec. */

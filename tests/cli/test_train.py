@@ -71,6 +71,12 @@ class Train(CommandTest):
         done = self.sbp("train", "c.yaml", "--set=parallel.mesh=2x2", ranks=3, status=2)
         self.assertEqual(done.stderr.count("mesh 2x2 needs 4 ranks, and this run has 3"), 1)
 
+    def test_a_conflict_is_said_once_with_a_fix(self):
+        flags = ("--set=parallel.mesh=2", "--pin=*.act=P")
+        done = self.sbp("train", "c.yaml", *flags, ranks=2, status=1)
+        self.assertEqual(done.stderr.count("can't find available sbp signature"), 1)
+        self.assertIn("--pin '*.act=auto'", done.stderr)
+
     def test_bad_input_is_refused_before_training(self):
         for setting, words in [
             ("model.d_ff=50", "is (48,32), and the model needs (50,32)"),

@@ -1,5 +1,6 @@
 /* Fails each of planning's own allocations in turn. Under ASan this also finds leaks on those
  * paths. */
+#include "sbp/diagnose.h"
 #include "tests/support/support.h"
 
 static long allocations_left = -1; /* negative: none fails */
@@ -14,38 +15,78 @@ void *__wrap_calloc(size_t count, size_t size)
 }
 /* NOLINTEND(*-reserved-identifier,cert-dcl*) */
 
-static void planning_reports_every_allocation_failure(void **state)
+static sbp_status plan_and_explain(FILE *sink, bool explains)
 {
-    (void)state;
+    sbp_plan *plan = NULL;
+    sbp_status status = try_plan(&plan, GOLDEN "/uneven",
+                                 "cluster.device=cpu; parallel={mesh: 2, pins: {labels: B}}", NULL);
+    assert_true((status == SBP_OK) == (plan != NULL));
+    if (status == SBP_OK)
+        status = explains ? sbp_plan_explain(sink, plan, "labels", SBP_EXPLAIN_BEST,
+                                             SBP_FORMAT_TEXT, &test_error)
+                          : sbp_plan_write(sink, plan, SBP_FORMAT_TEXT, &test_error);
+    sbp_plan_free(plan);
+    return status;
+}
+
+static sbp_status diagnose(FILE *sink, bool reads_log)
+{
+    sbp_config *config = NULL;
+    sbp_findings *findings = NULL;
+    sbp_status status = try_config(&config, GOLDEN "/uneven",
+                                   "cluster.device=cpu; parallel={mesh: 2, pins: {'*.act': P}}");
+    if (status == SBP_OK)
+        status = reads_log ? sbp_diagnose_log(&findings,
+                                              SBP_SOURCE_DIR "/tests/data/logs/matmul-1d-rows.log",
+                                              NULL, &test_error)
+                           : sbp_diagnose_config(&findings, config, NULL, &test_error);
+    assert_true((status == SBP_OK) == (findings != NULL));
+    if (status == SBP_OK)
+        status = sbp_findings_write(sink, findings, SBP_FORMAT_TEXT, &test_error);
+    sbp_findings_free(findings);
+    sbp_config_free(config);
+    return status;
+}
+
+/* Under ASan every object is an allocation of its own, so the steps grow: by one `part`. */
+static void fail_in_turn(sbp_status (*job)(FILE *, bool), bool variant, long part)
+{
     FILE *sink = fopen("/dev/null", "w");
     int failures = 0;
-    /* Under ASan every object is an allocation of its own, so the steps grow. */
-    for (long nth = 0;; nth += 1 + nth / 200, failures++) {
-        sbp_plan *plan = NULL;
+    for (long nth = 0;; nth += 1 + nth / part, failures++) {
         allocations_left = nth;
-        sbp_status status =
-            try_plan(&plan, GOLDEN "/uneven",
-                     "cluster.device=cpu; parallel={mesh: 2, pins: {labels: B}}", NULL);
-        assert_true((status == SBP_OK) == (plan != NULL));
-        if (status == SBP_OK)
-            status = sbp_plan_write(sink, plan, SBP_FORMAT_TEXT, &test_error);
+        sbp_status status = job(sink, variant);
         bool fired = allocations_left < 0;
         allocations_left = -1;
-        sbp_plan_free(plan);
         if (!fired) {
             assert_ok(status);
             break;
         }
         assert_refused(status, SBP_ERR_NOMEM, "out of memory");
     }
-    assert_true(failures > 100);
+    assert_true(failures > 20);
     fclose(sink);
+}
+
+static void planning_reports_every_allocation_failure(void **state)
+{
+    (void)state;
+    fail_in_turn(plan_and_explain, false, 200);
+    fail_in_turn(plan_and_explain, true, 10);
+}
+
+static void diagnosis_reports_every_allocation_failure(void **state)
+{
+    (void)state;
+    fail_in_turn(diagnose, true, 50);
+    fail_in_turn(diagnose, false, 10);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(planning_reports_every_allocation_failure),
+        cmocka_unit_test(diagnosis_reports_every_allocation_failure),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

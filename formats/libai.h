@@ -1,0 +1,25 @@
+/* LiBai's saved config.yaml, in our keys. docs/libai.md has the mapping. */
+#ifndef SBP_FORMATS_LIBAI_H
+#define SBP_FORMATS_LIBAI_H
+
+#include "formats/value.h"
+
+typedef struct {
+    const char *key;
+    const sbp_value *value;
+    int line;
+    bool is_hand; /* it describes LiBai's own plan, and not the model, the batch or the cluster */
+} sbp_libai_setting;
+
+typedef struct {
+    SBP_LIST(sbp_libai_setting) settings;
+    const char *warnings; /* a line each */
+} sbp_libai;
+
+bool sbp_is_libai(const sbp_value *root);
+
+/* `name` is for messages. Values are checked later, as those of our keys. */
+sbp_status sbp_libai_read(sbp_libai *out, sbp_arena *arena, const sbp_value *root, const char *name,
+                          sbp_error *err);
+
+#endif
