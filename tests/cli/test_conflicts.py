@@ -10,7 +10,8 @@ from support import BIN, MT5, CommandTest
 
 SEEDS = int(os.environ.get("SBP_TEST_SEEDS", "20"))
 PHRASE = "can't find available sbp signature"
-SMALL = """model: {model_type: mt5, vocab_size: 64, d_model: 32, d_kv: 8, d_ff: 64, num_heads: 6, num_layers: 1}
+SMALL = """model: {model_type: mt5, vocab_size: 64, d_model: 32, d_kv: 8, d_ff: 64,
+  num_heads: 6, num_layers: 1}
 train: {global_batch: 8, sequence_length: 16}
 cluster: {device: a100-80gb}
 parallel:
@@ -94,7 +95,7 @@ class Conflicts(CommandTest):
         done = self.sbp("plan", "c.yaml", status=1)
         self.assertEqual(done.stdout, "")
         self.assertIn(f"{PHRASE} for encoder.block.0.layer.1.DenseReluDense.act", done.stderr)
-        self.assertEqual(re.findall(r"c.yaml:(\d+)", done.stderr), ["8", "10"])
+        self.assertEqual(re.findall(r"c.yaml:(\d+)", done.stderr), ["9", "11"])
         self.assertIn("wi_0 is P on mesh axis 0", done.stderr)
         self.assertRegex(done.stderr, r"for a step of .* [mu]s\n +--pin '\*.wi_0=auto'")
 

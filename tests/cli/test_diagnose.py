@@ -140,8 +140,8 @@ class Verdicts(Diagnose):
                 "2, 3, 4, 6 or 12",
             ),
             (
-                "Reshape infer ERROR! in op_name: a-reshape-2 input shape is : (8,128,160) , output "
-                "shape is : (8,128,3,64) , output logical shape is (32,128,10,64) , And",
+                "Reshape infer ERROR! in op_name: a-reshape-2 input shape is : (8,128,160) , "
+                "output shape is : (8,128,3,64) , output logical shape is (32,128,10,64) , And",
                 "a-reshape-2",
                 "10 heads do not split 4 ways",
                 "2, 5 or 10",
@@ -151,10 +151,12 @@ class Verdicts(Diagnose):
                 None,
                 "from (S(1), P) on mesh 2x2 to (B) on mesh 4",
                 "x = x.to_global(sbp=[flow.sbp.broadcast, flow.sbp.broadcast])\nx = x.to_global("
-                'placement=flow.placement(type="cuda", ranks=[0, 1, 2, 3]), sbp=[flow.sbp.broadcast])',
+                'placement=flow.placement(type="cuda", ranks=[0, 1, 2, 3]), '
+                "sbp=[flow.sbp.broadcast])",
             ),
             (
-                "consistent-to-consistent not supported. from_nd_sbp: (oneflow.sbp.split(axis=0),), "
+                "consistent-to-consistent not supported. "
+                "from_nd_sbp: (oneflow.sbp.split(axis=0),), "
                 f"to_nd_sbp: (P, B), from_placement: {at([0, 1])}, to_placement: {at([[2], [3]])}",
                 None,
                 "from (S(0)) on mesh 2 to (P, B) on mesh 2x1",
@@ -176,7 +178,8 @@ class Verdicts(Diagnose):
             (f"{blob} parallel_num: 4 at axis 0", "m-relu-1", "over 4 devices", "(S(1))"),
             (
                 "Expected size at split axis (1) of logical shape must be be greater than or equal "
-                f"to parallel num, but got logical_shape: (8,1), placement: {at([0, 1])}, nd_sbp: (S(1))",
+                f"to parallel num, but got logical_shape: (8,1), placement: {at([0, 1])}, "
+                "nd_sbp: (S(1))",
                 None,
                 "the 1 of dimension 1 over 2 devices",
                 "(S(0))",

@@ -21,8 +21,10 @@ train:
   train_micro_batch_size: 4
   zero_optimization: {enabled: false, stage: 1}
 """
-OURS = """model: {model_type: mt5, d_kv: 16, num_layers: 2, d_model: 96, d_ff: 128, num_heads: 4, vocab_size: 500}
-train: {global_batch: 24, accumulation: 3, sequence_length: 64, target_length: 16, precision: fp16}
+OURS = """model: {model_type: mt5, d_kv: 16, num_layers: 2, d_model: 96, d_ff: 128,
+  num_heads: 4, vocab_size: 500}
+train: {global_batch: 24, accumulation: 3, sequence_length: 64, target_length: 16,
+  precision: fp16}
 parallel: {mesh: 2x2}
 """
 BY_HAND = (
