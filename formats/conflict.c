@@ -185,18 +185,27 @@ static void offer_other_pin(inquiry *q, sbp_finding *finding, const sbp_change *
         offer(q, finding, best);
 }
 
-/* The same devices, with a shorter last axis. */
-static void offer_other_meshes(inquiry *q, sbp_finding *finding, const sbp_mesh *mesh)
+/* The same devices, with a shorter last axis and a longer first one. */
+static void offer_other_meshes(inquiry *q, sbp_finding *finding, const sbp_change *conflict,
+                               const sbp_mesh *given)
 {
-    int devices = sbp_mesh_devices(mesh);
-    for (int last = mesh->size[mesh->axes - 1] - 1, offered = 0; last > 0 && offered < 2; last--) {
-        if (devices % last != 0)
+    sbp_mesh mesh = given->axes > 1 ? *given : (sbp_mesh){2, {1, given->size[0]}};
+    int *last = &mesh.size[mesh.axes - 1];
+    int both = mesh.size[0] * *last;
+    for (int offered = 0; offered < 2 && --*last > 0;) {
+        if (both % *last != 0)
             continue;
-        sbp_change change = sbp_change_none(&q->trials);
-        sbp_change_edit(&change, false, "parallel.mesh",
-                        sbp_print(q->arena, "%dx%d", devices / last, last));
-        if (sbp_try(&q->trials, &change, false)->status == SBP_OK) {
-            offer(q, finding, change);
+        mesh.size[0] = both / *last;
+        const char *text = sbp_print(q->arena, "%s", sbp_mesh_text(&mesh).text);
+        sbp_change alone = sbp_change_copy(&q->trials, conflict);
+        sbp_change whole = sbp_change_none(&q->trials);
+        sbp_change_edit(&alone, false, "parallel.mesh", text);
+        sbp_change_edit(&whole, false, "parallel.mesh", text);
+        for (int r = 0; r < q->count; r++) /* a pin is for a number of axes */
+            whole.lifted[r] =
+                mesh.axes != given->axes && q->restriction[r].setting->key->type == SBP_KEY_PINS;
+        if (sbp_try(&q->trials, &alone, true)->status == SBP_OK && complete(q, &whole)) {
+            offer(q, finding, whole);
             offered++;
         }
     }
@@ -272,7 +281,7 @@ static void find_layout_conflict(inquiry *q, sbp_finding *finding, const sbp_cha
         return;
     blame_key(q, finding, "parallel.mesh");
     blame_key(q, finding, "model.num_heads");
-    offer_other_meshes(q, finding, &outcome->mesh);
+    offer_other_meshes(q, finding, conflict, &outcome->mesh);
 }
 
 static void find_memory_conflict(inquiry *q, sbp_finding *finding)
@@ -280,9 +289,9 @@ static void find_memory_conflict(inquiry *q, sbp_finding *finding)
     sbp_change change = sbp_change_none(&q->trials);
     const sbp_outcome *asked = sbp_try(&q->trials, &change, false);
     sbp_change conflict = isolate(q, &change, true);
-    const char *advice = strstr(asked->message, "; ");
-    finding->cause = sbp_print(q->arena, "%.*s",
-                               advice ? (int)(advice - asked->message) : INT32_MAX, asked->message);
+    const char *cause = strstr(asked->message, "no plan fits"); /* past the setting's place */
+    cause = cause ? cause : asked->message;
+    finding->cause = sbp_print(q->arena, "%.*s", (int)strcspn(cause, ";"), cause);
     blame(q, finding, &conflict);
     if (!finding->conflict.count)
         *SBP_PUSH(q->arena, finding->notes) =

@@ -49,7 +49,8 @@ static const char *reason(const page *p)
     int64_t more = next == end ? 0
                                : sbp_alternative_price(next).step_ns -
                                      sbp_schedule_step_ns(&p->plan->schedule);
-    const char *margin = next == end ? "no alternative has a plan that fits"
+    const char *margin = p->e.alternatives.count == 1 ? "there is no alternative"
+                         : next == end                ? "no alternative has a plan that fits"
                          : more == 0
                              ? "the best alternative takes the same time"
                              : sbp_print(p->arena, "the best alternative %s %s a step",
@@ -108,7 +109,9 @@ static void write_alternative(const page *p, const sbp_alternative *a, int width
     }
     fprintf(p->out, "  %8s  %9s  %9s  %9s", sbp_duration_text((double)price.step_ns).text,
             a->is_chosen ? "chosen" : difference_text(p, a->replanned.step_ns),
-            a->is_chosen ? "" : difference_text(p, a->alone.step_ns),
+            a->is_chosen                             ? ""
+            : a->alone.step_ns && !fits(p, a->alone) ? "too large"
+                                                     : difference_text(p, a->alone.step_ns),
             sbp_bytes_text(price.peak_bytes).text);
     if (p->op)
         fprintf(p->out, "  %8s", sbp_duration_text((double)a->own_ns).text);
@@ -130,7 +133,8 @@ static void write_alternatives(const page *p)
         write_alternative(p, &list[x], width);
     if (shown < count)
         fprintf(p->out, "  and %d more; --all lists them\n", count - shown);
-    fputs("Replanned: the rest of the plan adapts. Alone: it stays, and reshards make up for it.\n",
+    fputs("Replanned: the rest adapts, at this micro-batch size. Alone: it stays, and reshards "
+          "make up.\n",
           p->out);
     const sbp_row_list *rejected = &p->e.rejected;
     if (rejected->count)
@@ -178,7 +182,7 @@ static void json_alternative(sbp_json *json, const page *p, const sbp_alternativ
     sbp_json_word(json, "chosen", a->is_chosen ? "true" : "false");
     sbp_json_word(json, "replanned", a->is_replanned ? "true" : "false");
     json_seconds(json, "step_seconds", price.step_ns);
-    json_seconds(json, "alone_seconds", a->alone.step_ns);
+    json_seconds(json, "alone_seconds", fits(p, a->alone) ? a->alone.step_ns : 0);
     if (price.step_ns)
         sbp_json_integer(json, "peak_bytes", price.peak_bytes);
     sbp_json_word(json, "fits", fits(p, price) ? "true" : "false");

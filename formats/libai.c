@@ -139,6 +139,12 @@ static sbp_status read_model(const reader *r, sbp_error *err)
                              "%s: this LiBai config is for %s, and sbp builds only T5 and mT5; "
                              "plan other models through the C API",
                              where_at(r, "model._target_"), target);
+    if (!sbp_path_ends_with(type, "T5ForPreTraining"))
+        warn(r, "model._target_",
+             sbp_print(r->arena,
+                       "the model is %s, and this plan is for the whole pretraining model: "
+                       "encoder, decoder and output head",
+                       type));
     if (!copy(r, "model.model_type", "model.cfg.model_type")) {
         derive(r, "model.model_type", "model._target_", is_multilingual(r) ? "mt5" : "t5");
         warn(r, "model.cfg",
@@ -189,6 +195,10 @@ static sbp_status read_training(const reader *r, sbp_error *err)
            strstr(scheduler, "Cosine")       ? "cosine"
            : strstr(scheduler, "Polynomial") ? "linear"
                                              : "constant");
+    if (*optimizer && !sbp_path_ends_with(optimizer, ".Adam") &&
+        !sbp_path_ends_with(optimizer, ".AdamW"))
+        warn(r, "optim",
+             sbp_print(r->arena, "the optimizer is %s, and this plan is for AdamW", optimizer));
     derive(r, "train.optimizer.type", "optim",
            sbp_path_ends_with(optimizer, ".Adam") ? "adam" : "adamw");
     copy(r, "train.seed", "train.seed");

@@ -210,35 +210,48 @@ static const char *blame_pins(const char **where, const narrowing *n, const sbp_
                      text, sbp_mesh_text(mesh).text, query.why.text);
 }
 
-static const char *blame_fixed(const char **where, const narrowing *n, const sbp_op *op)
+static const sbp_layout *only_layout(const narrowing *n, int t)
+{
+    const sbp_router *router = n->space->router[t];
+    const sbp_layout *only = NULL;
+    for (int i = 0; i < router->count; i++) {
+        if (only && n->possible[t][i])
+            return NULL;
+        only = n->possible[t][i] ? &router->stop[i].layout : only;
+    }
+    return only;
+}
+
+/* Names each operand that rules out one of the `count` allowed signatures. */
+static const char *blame_fixed(const char **where, const narrowing *n, int index, int count)
 {
     sbp_arena *arena = n->space->arena;
+    const sbp_op *op = &n->graph->ops.at[index];
+    const sbp_menu *menu = n->space->menu[index];
+    const sbp_tensor_rules *output = &n->space->rules[op->tensor[op->rule->inputs]];
     const char *text = "";
     for (int o = 0; o < op->rule->operands; o++) {
         int t = op->tensor[o];
-        const sbp_router *router = n->space->router[t];
-        int count = 0;
-        int last = 0;
-        for (int i = 0; n->possible[t] && i < router->count; i++)
-            if (n->possible[t][i]) {
-                count++;
-                last = i;
-            }
-        if (!count || count == router->count)
+        int x = 0;
+        while (n->possible[t] && x < count && n->possible[t][menu->layout[o][n->allowed[x]]])
+            x++;
+        if (!n->possible[t] || x == count)
             continue;
+        const sbp_layout *only = only_layout(n, t);
         *where = n->space->rules[t].no_reshard->where;
-        text = sbp_join(arena, text, " and ",
-                        sbp_print(arena, "%s in %s", n->graph->tensors.at[t].name,
-                                  count == 1 ? sbp_layout_text(&router->stop[last].layout).text
-                                             : sbp_print(arena, "one of %d layouts", count)));
+        text = sbp_join(
+            arena, text, " and ",
+            sbp_print(
+                arena, only ? "%s in %s" : "%s, for its other uses, out of %s",
+                n->graph->tensors.at[t].name,
+                sbp_layout_text(only ? only : &menu->signatures.at[n->allowed[x]].layout[o]).text));
     }
-    return sbp_print(
-        arena, "no_reshard keeps %s, which no%s signature of %s takes", text,
-        sbp_allowed_signatures(n->allowed, n->space, n->strategy, (int)(op - n->graph->ops.at)) <
-                n->space->menu[op - n->graph->ops.at]->signatures.count
-            ? " allowed"
-            : "",
-        op->def->name);
+    return sbp_print(arena, "no_reshard keeps %s, which leaves %s no signature%s", text,
+                     op->def->name,
+                     output->pin ? sbp_print(arena, " for its pinned output, %s",
+                                             sbp_layout_text(&output->layout).text)
+                     : count < menu->signatures.count ? " that is allowed"
+                                                      : "");
 }
 
 static sbp_status refuse(const narrowing *n, int index, sbp_error *err)
@@ -251,8 +264,9 @@ static sbp_status refuse(const narrowing *n, int index, sbp_error *err)
     const char *advice = "; loosen a pin or no_reshard";
     sbp_error by_hand;
     space->obstacle = (sbp_obstacle){.op = index};
-    if (sbp_allowed_signatures(n->allowed, space, n->strategy, index)) {
-        reason = blame_fixed(&where, n, op);
+    int allowed = sbp_allowed_signatures(n->allowed, space, n->strategy, index);
+    if (allowed) {
+        reason = blame_fixed(&where, n, index, allowed);
     } else if (has_pinned_output(space, op)) {
         reason = blame_pins(&where, n, op);
         advice = "; `sbp signatures` lists those that exist";

@@ -117,7 +117,7 @@ static bool read_tail(sbp_block *block, const char *text)
                     (block->has_names || m->rows.count) &&
                     (input->is_marked || m->rows_are_1d || sbp_scan_word(&at, ";"));
     }
-    return has_ended;
+    return m->has_ending = has_ended;
 }
 
 bool sbp_block_read_text(sbp_block *block)
@@ -138,6 +138,11 @@ void sbp_block_read_choice(sbp_block *block, int index)
     sbp_mismatch *m = &block->incident.mismatch;
     m->is_debug_print = true;
     m->choice = index < 0 ? SBP_CHOICE_NONE : SBP_CHOICE_MADE;
+    bool was_tried = index == block->tried_index && block->tried.axes && m->inputs.count == 1;
+    m->chose_its_input = was_tried && sbp_layout_equal(&block->tried, &m->inputs.at[0].layout);
+    if (was_tried && index < m->rows.count &&
+        !sbp_layout_equal(&block->tried, m->rows.at[index]->layout))
+        block->rows_in_order = 0;
     if (index >= m->rows.count)
         sbp_block_mark_gap(block);
     if (index >= 0 && block->has_names && index < block->rows_in_order)

@@ -7,7 +7,7 @@
 /* The parts of a mismatch, in the order in which they are printed. */
 typedef enum {
     SBP_PART_PRODUCER, /* this and the next are of the debug print only */
-    SBP_PART_SHAPE,
+    SBP_PART_SHAPE,    /* and the candidates that were tried */
 
     SBP_PART_HEAD,
     SBP_PART_INTRO,
@@ -25,7 +25,9 @@ typedef struct {
     int64_t last_line;
     sbp_incident incident;
     SBP_LIST(sbp_logged_input) producers;
-    sbp_map listed; /* the rows */
+    sbp_map listed;  /* the rows */
+    int tried_index; /* the last candidate that the debug print tried, and its first input */
+    sbp_layout tried;
     int64_t intro_line;
     bool has_names;
     bool is_steady;    /* two of its lines had the same source */

@@ -8,6 +8,13 @@
 #define AT(position) (&(const char *){position})
 #define AFTER(text, label) AT(sbp_scan_after(text, label))
 
+/* A name may have run into the label that follows it, where a line was wrapped. */
+static void scan_name_before(const char **out, const char *at, const char *label, sbp_arena *arena)
+{
+    const char *end = at ? strstr(at, label) : NULL;
+    sbp_scan_name(AT(end ? sbp_print(arena, "%.*s", (int)(end - at), at) : at), out, arena);
+}
+
 static bool scan_too_small(sbp_incident *out, sbp_arena *arena, const char *text,
                            const char *phrase)
 {
@@ -20,8 +27,8 @@ static bool scan_too_small(sbp_incident *out, sbp_arena *arena, const char *text
         is_whole = sbp_scan_layout(AFTER(phrase, "nd_sbp:"), &out->layout[0]);
     } else {
         sbp_mesh line = {.axes = 1};
-        sbp_scan_name(AT(sbp_scan_back(text, phrase, "op_name:")), &out->op, arena);
-        sbp_scan_name(AT(sbp_scan_back(text, phrase, "blob_name:")), &out->tensor, arena);
+        scan_name_before(&out->op, sbp_scan_back(text, phrase, "op_name:"), "blob_name:", arena);
+        scan_name_before(&out->tensor, sbp_scan_back(text, phrase, "blob_name:"), "shape:", arena);
         sbp_scan_shape(AT(sbp_scan_back(text, phrase, "shape:")), &out->shape);
         sbp_scan_layout(AFTER(phrase, "nd sbp:"), &out->layout[0]);
         sbp_scan_mesh(AFTER(phrase, "parallel_hierarchy:"), &out->mesh);
@@ -54,7 +61,7 @@ static bool scan_no_route(sbp_incident *out, sbp_arena *arena, const char *phras
 
 static bool scan_reshape(sbp_incident *out, sbp_arena *arena, const char *phrase)
 {
-    sbp_scan_name(AFTER(phrase, "op_name:"), &out->op, arena);
+    scan_name_before(&out->op, sbp_scan_after(phrase, "op_name:"), "input shape", arena);
     sbp_scan_shape(AFTER(phrase, "input shape is :"), &out->local[0]);
     sbp_scan_shape(AFTER(phrase, "output shape is :"), &out->local[1]);
     const char *at = sbp_scan_after(phrase, "logical shape is");

@@ -36,6 +36,8 @@ struct reader {
     const phrase *phrase;            /* that is being read */
     char source[LONGEST_SOURCE + 2]; /* of this line, once it has had a part */
     bool has_source;
+    char held[2 * LOOK_BACK + 1];  /* the end of the last line, if the next may go on with it */
+    const char *unfinished, *rest; /* a phrase that it breaks off in, and what that lacks */
     int64_t raised_at, compared_at;
     sbp_shape compared[2];
     int version;
@@ -98,7 +100,8 @@ static bool follows(const sbp_block *block, sbp_part part, bool is_same_source)
     if (part == SBP_PART_SIBLING || block->part == SBP_PART_SIBLING)
         return false;
     if (part <= SBP_PART_SHAPE) /* each input has these two */
-        return is_same_source ? block->part <= SBP_PART_SHAPE : block->part < part;
+        return block->part <= SBP_PART_SHAPE &&
+               (is_same_source || (part == SBP_PART_SHAPE && !block->is_steady));
     if (part == SBP_PART_HEAD)
         return block->part < part &&
                (is_same_source || (block->part == SBP_PART_SHAPE && !block->is_steady));
@@ -187,21 +190,41 @@ static void read_producer(reader *r, const char *at)
         sbp_scan_mesh(&next, &block->incident.mesh);
 }
 
+/* The block for a line that means something only after a "Producer" line; else NULL. */
+static sbp_block *debug_block(reader *r, const char *at)
+{
+    for (int b = r->open.count - 1; b >= 0; b--)
+        if (r->open.at[b]->part <= SBP_PART_SHAPE)
+            return block_for(r, SBP_PART_SHAPE, at);
+    return NULL;
+}
+
 static void read_shape(reader *r, const char *at)
 {
-    bool is_awaited = false;
-    for (int b = 0; b < r->open.count; b++)
-        is_awaited |= r->open.at[b]->part == SBP_PART_PRODUCER;
-    sbp_block *block = is_awaited ? block_for(r, SBP_PART_SHAPE, at) : NULL;
+    sbp_block *block = debug_block(r, at);
     const char *next = past(r, at) - 1;
     if (block && block->producers.count)
         sbp_scan_shape(&next, &block->producers.at[block->producers.count - 1].shape);
 }
 
+static void read_tried(reader *r, const char *at)
+{
+    const char *next = past(r, at);
+    int index = 0;
+    sbp_layout layout;
+    bool is_tried = sbp_scan_integer(&next, &index) && sbp_scan_word(&next, ", sbp:") &&
+                    sbp_scan_layout(&next, &layout);
+    sbp_block *block = is_tried ? debug_block(r, at) : NULL;
+    if (block) {
+        block->tried_index = index;
+        block->tried = layout;
+    }
+}
+
 static bool is_raised(const reader *r, const char *at)
 {
     const char *from = earliest(r, at);
-    return sbp_scan_back(from, at, "Error") || sbp_scan_back(from, at, "Exception") ||
+    return sbp_scan_back(from, at, "Error:") || sbp_scan_back(from, at, "Exception") ||
            sbp_scan_back(from, at, "Check failed") || r->number - r->raised_at <= 1;
 }
 
@@ -229,14 +252,15 @@ static void read_head(reader *r, const char *at)
     sbp_block *block = block_for(r, SBP_PART_HEAD, start);
     block->incident.line = r->number;
     block->incident.mismatch.has_head = true;
-    block->incident.mismatch.is_raised = is_raised(r, at);
+    block->incident.mismatch.is_raised = is_raised(r, start);
     sbp_scan_name(&name, &block->incident.op, block->arena);
 }
 
 static void read_intro(reader *r, const char *at)
 {
-    const char *word = sbp_scan_back(earliest(r, at), at, " ");
-    sbp_block *block = block_for(r, SBP_PART_INTRO, word ? word : r->line);
+    /* The phrase leaves out "can", which was once "Con". */
+    sbp_block *block =
+        block_for(r, SBP_PART_INTRO, *at == 'S' ? at : at - sbp_min(at - r->line, 3));
     block->intro_line = block->has_names ? block->intro_line : r->number;
     block->incident.mismatch.rows_are_1d = *at == 'S';
 }
@@ -336,9 +360,19 @@ static void read_fatal(reader *r, const char *at)
             r->raised_at = r->number;
 }
 
+/* The message that a name belongs to may come only on the next line. */
+static void read_name(reader *r, const char *at)
+{
+    r->unfinished = at + strlen(at);
+    r->rest = "";
+}
+
 static const phrase phrases[] = {
     {"Producer (", read_producer, 0},
     {"Shape: (", read_shape, 0},
+    {"idx: ", read_tried, 0},
+    {"op: `", read_name, 0},
+    {"op_name: ", read_name, 0},
     {"find available sbp signature", read_head, 0},
     {"didate nd sbp signature are", read_intro, 0},
     {"Supported SBP signatures are", read_intro, 0},
@@ -369,38 +403,91 @@ static unsigned pair_at(const char *at)
     return (unsigned)(unsigned char)at[0] << 8 | (unsigned char)at[1];
 }
 
+static bool tells_of_gap(const char *line)
+{
+    static const char *const words[] = {"...",     "\u2026", "->",   "snip", "omit",
+                                        "truncat", "skip",   "more", "cut"};
+    for (int w = 0; w < SBP_COUNT(words); w++)
+        if (strstr(line, words[w]))
+            return true;
+    return false;
+}
+
 /* A line without a part may stand for rows that were left out, or go on with a wrapped message. */
-static void read_plain(reader *r)
+static void read_plain(reader *r, const char *line)
 {
     sbp_block *block = r->open.at[r->open.count - 1];
-    bool is_in_rows = block->part == SBP_PART_NAMES || block->part == SBP_PART_ROW;
-    const char *dots = is_in_rows ? strstr(r->line, "...") : NULL;
-    if (is_in_rows && r->number == block->last_line + 1 &&
-        ((dots && strlen(dots) < 32) || strstr(r->line, "\u2026") || strstr(r->line, "->")))
+    if ((block->part == SBP_PART_NAMES || block->part == SBP_PART_ROW) && tells_of_gap(line))
         sbp_block_mark_gap(block);
     if (!block->lines_awaited)
         return;
-    block->text = sbp_print(block->arena, "%s %.*s", block->text, LOOK_AHEAD,
-                            r->line + strspn(r->line, "> "));
+    block->text =
+        sbp_print(block->arena, "%s%.*s", block->text, LOOK_AHEAD, line + strspn(line, "> "));
     block->lines_awaited = sbp_block_read_text(block) ? 0 : block->lines_awaited - 1;
+}
+
+static void find_phrases(reader *r, const char *at)
+{
+    for (; *at; at++) {
+        if (!r->starts_phrase[pair_at(at)])
+            continue;
+        for (r->phrase = phrases; r->phrase < phrases + SBP_COUNT(phrases); r->phrase++) {
+            const char *words = r->phrase->words;
+            size_t same = 0;
+            while (words[same] && words[same] == at[same])
+                same++;
+            if (!words[same]) {
+                r->phrase->read(r, at);
+            } else if (!at[same] && (!r->unfinished || !*r->rest)) {
+                r->unfinished = at;
+                r->rest = words + same;
+            }
+        }
+    }
+}
+
+/* Puts a line behind the held one, if it finishes that one's phrase. Gives where to read on. */
+static const char *rejoin(reader *r, const char *line)
+{
+    const char *own = line + strspn(line, "> ");
+    bool lacks_space = r->unfinished && *r->rest == ' ';
+    if (!r->unfinished ||
+        strncmp(own, r->rest + lacks_space, sbp_min(8, (int64_t)strlen(r->rest + lacks_space))) !=
+            0 ||
+        strlen(own) >= LOOK_BACK)
+        return r->line = line;
+    size_t length = strlen(r->held);
+    snprintf(r->held + length, sizeof r->held - length, "%s%s", lacks_space ? " " : "", own);
+    r->line = r->held;
+    return r->unfinished;
+}
+
+static void hold(reader *r)
+{
+    const char *end = r->unfinished + strlen(r->unfinished);
+    const char *start = earliest(r, end);
+    memmove(r->held, start, (size_t)(end - start) + 1);
+    r->unfinished = r->held + (r->unfinished - start);
 }
 
 static void read_line(void *context, const char *line, int64_t number)
 {
     reader *r = context;
-    r->line = line;
+    const char *at = rejoin(r, line);
     r->number = number;
     r->has_source = false;
-    for (const char *at = line; *at; at++) {
-        if (!r->starts_phrase[pair_at(at)])
-            continue;
-        for (r->phrase = phrases; r->phrase < phrases + SBP_COUNT(phrases); r->phrase++)
-            if (pair_at(r->phrase->words) == pair_at(at) && r->phrase->words[2] == at[2] &&
-                strncmp(at, r->phrase->words, strlen(r->phrase->words)) == 0)
-                r->phrase->read(r, at);
-    }
+    r->unfinished = NULL;
+    find_phrases(r, at);
+    if (r->unfinished && !*r->rest && (r->has_source || r->line == r->held))
+        r->unfinished = NULL;
+    if (r->unfinished)
+        hold(r);
     if (r->open.count && !r->has_source)
-        read_plain(r);
+        read_plain(r, line);
+    const sbp_block *last = r->open.count ? r->open.at[r->open.count - 1] : NULL;
+    if (last && last->part == SBP_PART_SIBLING && !last->lines_awaited &&
+        last->incident.kind != SBP_INCIDENT_LOCAL_SHAPE)
+        close_block(r, r->open.count - 1);
     while (r->open.count && number - r->open.at[0]->last_line > PATIENCE)
         close_block(r, 0);
 }

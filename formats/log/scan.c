@@ -8,18 +8,29 @@
 
 enum { LONGEST_NAME = 1024 };
 
+static const char *past_label(const char *at, const char *label)
+{
+    for (; *label; label++)
+        if (*at == *label)
+            at++;
+        else if (*label != ' ')
+            return NULL;
+    return at;
+}
+
 const char *sbp_scan_after(const char *text, const char *label)
 {
-    const char *found = text ? strstr(text, label) : NULL;
-    return found ? found + strlen(label) : NULL;
+    for (; text && (text = strchr(text, *label)); text++)
+        if (past_label(text, label))
+            return past_label(text, label);
+    return NULL;
 }
 
 const char *sbp_scan_back(const char *text, const char *end, const char *label)
 {
-    size_t length = strlen(label);
     for (const char *at = end; at > text; at--)
-        if (at[-1] == label[0] && strncmp(at - 1, label, length) == 0)
-            return at - 1 + length;
+        if (at[-1] == *label && past_label(at - 1, label))
+            return past_label(at - 1, label);
     return NULL;
 }
 
@@ -101,7 +112,8 @@ bool sbp_scan_layout(const char **at, sbp_layout *out)
     const char *next = *at;
     sbp_layout layout;
     if (!next || !sbp_layout_take(&next, &layout) || sbp_layout_dims(&layout) > SBP_MAX_DIMS ||
-        sbp_layout_axes(&layout, SBP_PARTIAL_MAX) || isalnum((unsigned char)*next) || *next == '_')
+        sbp_layout_axes(&layout, SBP_PARTIAL_MAX) ||
+        (isalnum((unsigned char)next[-1]) && (isalnum((unsigned char)*next) || *next == '_')))
         return false;
     *out = layout;
     *at = next;

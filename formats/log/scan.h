@@ -5,7 +5,8 @@
 
 #include "planner/diagnose/incident.h"
 
-/* What follows the first `label` in `text`, or the last one that starts before `end`; or NULL. */
+/* What follows the first `label` in `text`, or the last one that starts before `end`; or NULL.
+ * Spaces may be lost where a line was wrapped, so those of a label count for nothing. */
 const char *sbp_scan_after(const char *text, const char *label);
 const char *sbp_scan_back(const char *text, const char *end, const char *label);
 

@@ -6,6 +6,8 @@
 
 #include "libsbp/random.h"
 
+enum { MOST_PEERS = 256 }; /* that a message which is cut short is compared with */
+
 const sbp_row *sbp_tally_row(sbp_tally *tally, const sbp_layout *layouts, int inputs, int operands)
 {
     signed char key[1 + SBP_MAX_LOGGED_OPERANDS * (1 + SBP_MAX_AXES)];
@@ -44,7 +46,7 @@ static const char *key_of(const sbp_incident *in, sbp_arena *arena)
                   in->shape.dims, sbp_shape_text(&in->shape).text,
                   sbp_layout_text(&in->layout[0]).text, sbp_layout_text(&in->layout[1]).text,
                   or_empty(in->placement[0].code), or_empty(in->placement[1].code), rows, m->choice,
-                  (const void *)m->chosen, m->rows_are_whole, m->has_tail);
+                  (const void *)m->chosen, m->rows_are_whole, m->has_tail + m->has_ending);
     for (const sbp_logged_input *i = m->inputs.at; i < m->inputs.at + m->inputs.count; i++)
         key = sbp_print(arena, "%s %s%s%s%d", key, i->name, sbp_layout_text(&i->layout).text,
                         sbp_shape_text(&i->shape).text, i->is_marked);
@@ -99,7 +101,8 @@ static int64_t parts_of(const sbp_incident *in)
 {
     const sbp_mismatch *m = &in->mismatch;
     int64_t parts = (in->op != NULL) + (in->mesh.axes > 0) + (in->shape.dims >= 0) + m->has_tail +
-                    (m->choice != SBP_CHOICE_UNSAID) + (m->chosen != NULL) + m->rows_are_whole;
+                    m->has_ending + (m->choice != SBP_CHOICE_UNSAID) + (m->chosen != NULL) +
+                    m->rows_are_whole;
     for (int side = 0; side < 2; side++)
         parts += (in->layout[side].axes > 0) + (in->placement[side].code != NULL);
     return parts + m->rows.count;
@@ -190,10 +193,10 @@ sbp_incidents sbp_tally_finish(sbp_tally *tally)
         sbp_incident *in = tally->incidents.at[i];
         peers *same = peers_of(&by_op, in->op);
         int p = 0;
-        while (p < same->count &&
-               (parts_of(in) == parts_of(same->at[p]) || !agrees(in, same->at[p])))
+        int count = (int)sbp_min(same->count, MOST_PEERS);
+        while (p < count && (parts_of(in) == parts_of(same->at[p]) || !agrees(in, same->at[p])))
             p++;
-        if (p < same->count) {
+        if (p < count) {
             merge(same->at[p], in, in->count);
             continue;
         }

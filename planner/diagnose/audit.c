@@ -43,9 +43,15 @@ bool sbp_audit_knows(const char *type)
     return likeness_of(type) != NULL;
 }
 
-bool sbp_audit_is_elementwise(const char *type)
+bool sbp_audit_has_one_shape(const char *type)
 {
-    return sbp_audit_knows(type) && likeness_of(type)->family == ELEMENTWISE;
+    return strcmp(type, "add_n") == 0 || fnmatch("*_update", type, 0) == 0;
+}
+
+bool sbp_has_empty_shard(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_layout *layout)
+{
+    sbp_shard last = sbp_shard_of(shape, mesh, layout, sbp_mesh_devices(mesh) - 1);
+    return sbp_shape_elements(&last.shape) == 0;
 }
 
 /* The last part between dashes that is no number, without the numbers between its underscores. */
@@ -119,13 +125,9 @@ static void **slot(const audit *a, sbp_map *map, const sbp_layout *layouts)
 /* OneFlow has no empty shards, so it is right to leave those signatures out. */
 static bool has_empty_shard(const audit *a, const sbp_signature *signature)
 {
-    const sbp_mesh *mesh = &a->c->mesh;
-    for (int o = 0; o < a->operands; o++) {
-        sbp_shard last = sbp_shard_of(&a->rule->shape[o], mesh, &signature->layout[o],
-                                      sbp_mesh_devices(mesh) - 1);
-        if (sbp_shape_elements(&last.shape) == 0)
+    for (int o = 0; o < a->operands; o++)
+        if (sbp_has_empty_shard(&a->rule->shape[o], &a->c->mesh, &signature->layout[o]))
             return true;
-    }
     return false;
 }
 
@@ -187,7 +189,7 @@ void sbp_case_audit(sbp_case *c, const sbp_row_list *rows, bool rows_are_whole)
 {
     static const char *const readings[] = {"neither input", "a", "b", "both inputs"};
     const likeness *like = likeness_of(c->type);
-    if (!rows->count || !can_audit(c, like, rows))
+    if (!rows->count || c->skips_audit || !can_audit(c, like, rows))
         return;
     sbp_finding *finding = c->finding;
     sbp_error err = {0};
@@ -208,6 +210,7 @@ void sbp_case_audit(sbp_case *c, const sbp_row_list *rows, bool rows_are_whole)
         c->misfit = sbp_print(c->arena, "%s", err.message);
         return;
     }
+    c->is_audited = rows_are_whole;
     if (like->family == PRODUCT)
         sbp_case_note(c, "read as a product that transposes %s, which suits the log best",
                       readings[best]);
@@ -215,6 +218,6 @@ void sbp_case_audit(sbp_case *c, const sbp_row_list *rows, bool rows_are_whole)
         finding->missing.count = 0;
         sbp_case_note(c, "some candidates are cut off, so missing ones cannot be named");
     } else if (!finding->invalid.count && !finding->missing.count) {
-        sbp_case_note(c, "checked: the candidates are exactly the valid signatures");
+        sbp_case_note(c, "checked: no candidate is unsound, and none is missing");
     }
 }

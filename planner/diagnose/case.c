@@ -38,7 +38,7 @@ void sbp_case_ask(sbp_case *c, const char *what)
         names = sbp_join(c->scratch, names, ", ", mismatch->inputs.at[i].name);
     if (!c->shapes)
         flags = sbp_join(c->scratch, flags, " and ",
-                         mismatch->inputs.count > 1 && !sbp_audit_is_elementwise(c->type)
+                         mismatch->inputs.count > 1 && !sbp_audit_has_one_shape(c->type)
                              ? sbp_print(c->scratch, "a --shape for each of %s", names)
                              : "--shape");
     if (*flags)
@@ -122,7 +122,7 @@ static void read_flags(sbp_case *c, const sbp_diagnose_options *options)
     }
     if (c->misfit || !options->input_count || !count)
         return;
-    bool is_shared = options->input_count == 1 && sbp_audit_is_elementwise(c->type);
+    bool is_shared = options->input_count == 1 && sbp_audit_has_one_shape(c->type);
     if (options->input_count != count && !is_shared) {
         c->misfit =
             sbp_print(c->arena, "it takes %d --shape, and not %d", count, options->input_count);
@@ -130,7 +130,10 @@ static void read_flags(sbp_case *c, const sbp_diagnose_options *options)
     }
     sbp_shape *shapes = SBP_NEW(c->scratch, sbp_shape, count);
     for (int i = 0; i < count; i++)
-        shapes[i] = options->inputs[is_shared ? 0 : i];
+        shapes[i] = is_shared && !dims_needed(c->incident, i) ? (sbp_shape){0}
+                                                              : options->inputs[is_shared ? 0 : i];
+    if (is_shared && count > 1)
+        sbp_case_note(c, "--shape stands for every input that a candidate splits");
     if ((c->misfit = check_shapes(c, shapes)))
         return;
     for (int i = 0; c->shapes && i < count; i++)
@@ -140,12 +143,14 @@ static void read_flags(sbp_case *c, const sbp_diagnose_options *options)
     c->shapes = shapes;
 }
 
+/* `type` is for an op whose name shows none that is known. */
 static void diagnose(sbp_case *c, const sbp_diagnose_options *options, const char *type)
 {
     const sbp_incident *incident = c->incident;
     *c->finding = (sbp_finding){incident->op ? sbp_print(c->arena, "%s", incident->op) : NULL,
                                 incident->count, incident->line, .verdict = SBP_VERDICT_FAILURE};
-    c->type = type ? type : sbp_oneflow_type(c->scratch, incident->op ? incident->op : "");
+    c->type = sbp_oneflow_type(c->scratch, incident->op ? incident->op : "");
+    c->type = type && !sbp_audit_knows(c->type) ? type : c->type;
     read_log_facts(c);
     read_flags(c, options);
     if (!c->misfit)
@@ -171,15 +176,23 @@ static bool any_is_named(const sbp_incidents *incidents, const char *pattern, bo
     return false;
 }
 
+static bool all_have_types(const sbp_incidents *incidents, sbp_arena *arena)
+{
+    for (int i = 0; i < incidents->count; i++)
+        if (!incidents->at[i].op || !sbp_audit_knows(sbp_oneflow_type(arena, incidents->at[i].op)))
+            return false;
+    return true;
+}
+
 static sbp_status refuse_op(const sbp_incidents *incidents, const char *op, sbp_error *err)
 {
     sbp_nearest nearest = {.typed = op};
     for (int i = 0; i < incidents->count; i++)
         if (incidents->at[i].op)
             sbp_nearest_offer(&nearest, incidents->at[i].op);
-    return SBP_BAD_INPUT(
-        err, "--op %s: no message is about such an op, and it is no known type; %s%s", op,
-        nearest.best ? "the nearest is " : "leave the flag out", nearest.best ? nearest.best : "");
+    return SBP_BAD_INPUT(err, "--op %s: no message is about such an op; %s%s", op,
+                         nearest.best ? "the nearest is " : "leave the flag out",
+                         nearest.best ? nearest.best : "");
 }
 
 sbp_status sbp_diagnose_incidents(sbp_findings *findings, const sbp_incidents *incidents,
@@ -190,9 +203,11 @@ sbp_status sbp_diagnose_incidents(sbp_findings *findings, const sbp_incidents *i
     const char *op = incidents->count ? options->op : NULL;
     bool exactly = op && any_is_named(incidents, op, true);
     bool selects = op && any_is_named(incidents, op, false);
-    if (op && !selects && !sbp_audit_knows(op))
+    const char *type = op && sbp_audit_knows(op) ? op : NULL;
+    bool has_flags = options->mesh || options->input_count || options->to;
+    if (op && !selects && (!type || all_have_types(incidents, arena)))
         return refuse_op(incidents, op, err);
-    const char *type = selects ? NULL : op;
+
     const char *misfit = NULL;
     bool some_fit = false;
     for (const sbp_incident *in = incidents->at; in < incidents->at + incidents->count; in++) {
@@ -202,12 +217,15 @@ sbp_status sbp_diagnose_incidents(sbp_findings *findings, const sbp_incidents *i
                           .finding = SBP_PUSH(arena, findings->list)};
         sbp_case c = fresh;
         diagnose(&c, options, type);
-        some_fit |= !c.misfit;
+        some_fit |= !c.misfit || !has_flags;
         if (c.misfit) {
             misfit = sbp_print(arena, "the flags do not fit %s: %s",
                                in->op ? in->op : "the message", c.misfit);
+            fresh.skips_audit = true;
             diagnose(&fresh, &(sbp_diagnose_options){0}, type);
-            sbp_case_note(&fresh, "the flags were not used, since %s", c.misfit);
+            sbp_case_note(&fresh, "%s, since %s",
+                          has_flags ? "the flags were not used" : "the candidates were not checked",
+                          c.misfit);
         }
         sbp_arena_free(c.scratch);
     }

@@ -16,6 +16,7 @@ typedef struct {
     const sbp_shape *to;     /* or NULL */
     const sbp_dtype *dtype;  /* or NULL */
     const char *misfit;      /* why the flags cannot be about this op; or NULL */
+    bool skips_audit, is_audited;
 } sbp_case;
 
 void sbp_diagnose_mismatch(sbp_case *c);
@@ -37,7 +38,10 @@ const char *sbp_oneflow_type(sbp_arena *arena, const char *name);
  * for the whole mesh. */
 void sbp_case_audit(sbp_case *c, const sbp_row_list *rows, bool rows_are_whole);
 bool sbp_audit_knows(const char *type);
-bool sbp_audit_is_elementwise(const char *type);
+bool sbp_audit_has_one_shape(const char *type); /* for all inputs but the scalars */
+
+/* OneFlow allows none. */
+bool sbp_has_empty_shard(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_layout *layout);
 
 /* One reshard. A log names no network, so routes are ranked by bytes. Without the shape or the
  * mesh, those are for stand-ins: they rank routes, and are never shown. */

@@ -49,6 +49,8 @@ typedef struct {
     bool rows_are_1d;      /* each holds for any one mesh axis */
     bool rows_are_whole;
     bool has_head, has_tail; /* the op's name; the layouts of all inputs */
+    bool has_ending;         /* the tail goes on past where a last marker would stand */
+    bool chose_its_input;    /* the debug print shows that, even if the row is left out */
     bool is_debug_print, is_raised;
     bool has_old_header; /* that of 0.7 and 0.8 */
 } sbp_mismatch;

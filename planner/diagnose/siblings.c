@@ -76,8 +76,9 @@ static void too_small(sbp_case *c)
 {
     const sbp_incident *in = c->incident;
     const char *tensor = in->tensor ? in->tensor : "a tensor";
-    sbp_layout layout =
-        in->layout[0].axes || in->dim < 0 ? in->layout[0] : sbp_layout_uniform(&c->mesh, in->dim);
+    sbp_layout layout = in->layout[0].axes || in->dim < 0 || c->mesh.axes != 1
+                            ? in->layout[0]
+                            : sbp_layout_uniform(&c->mesh, in->dim);
     int64_t parts = in->dim >= 0 && c->mesh.axes ? parts_of(&c->mesh, &layout, in->dim) : 0;
     if (!c->shapes || !parts || parts <= c->shapes->extent[in->dim]) {
         c->finding->cause =
@@ -86,6 +87,8 @@ static void too_small(sbp_case *c)
                       tensor, "OneFlow allows no empty shard");
         sbp_case_fix(c, "broadcast it on that mesh axis, or make the dimension larger");
         sbp_case_ask(c, "for the layouts that work");
+        if (!layout.axes && c->mesh.axes > 1)
+            sbp_case_note(c, "the log lacks the layout: give the message up to \"nd_sbp:\"");
         return;
     }
     c->finding->cause =
@@ -170,6 +173,28 @@ static void offer_detour(sbp_case *c, const detour *d)
     fix->traffic_bytes = d->total.is_measured ? d->total.bytes : -1;
 }
 
+/* For a reshard that starts or ends whole. Splits are made from the first axis, and undone from the
+ * last. */
+static void offer_axis_by_axis(sbp_case *c)
+{
+    const sbp_layout *ends = c->incident->layout;
+    sbp_layout whole = everywhere(ends[0].axes, SBP_BROADCAST);
+    sbp_layout at = ends[0];
+    detour d = {{.is_measured = true}, "", "", 0};
+    for (int i = 0; i < at.axes && at.axes == ends[1].axes; i++) {
+        int axis = sbp_layout_equal(&ends[0], &whole) ? i : at.axes - 1 - i;
+        sbp_layout next = at;
+        next.on[axis] = ends[1].on[axis];
+        add_call(&d, c, &at, &next, NULL, NULL);
+        at = next;
+    }
+    if (d.calls > 1)
+        offer_detour(c, &d);
+    else
+        sbp_case_fix(c, "this is one step already, so make each split size a multiple of its "
+                        "devices, or use a later OneFlow");
+}
+
 static void no_route(sbp_case *c)
 {
     const sbp_layout *layout = c->incident->layout;
@@ -199,7 +224,7 @@ static void no_route(sbp_case *c)
     if (whole.calls > 1)
         offer_detour(c, &whole);
     else
-        sbp_case_fix(c, "change one mesh axis a call, the last first, and the placement apart");
+        offer_axis_by_axis(c);
     sbp_case_ask(c, "for the bytes, and for a route that keeps the tensor split");
 }
 

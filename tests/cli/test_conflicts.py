@@ -107,6 +107,15 @@ class Conflicts(CommandTest):
         self.assertIn("parallel.mesh=4x2", finding["fixes"][1])
         self.check_fixes(finding, *command)
 
+    def test_another_mesh_suits_the_pins(self):
+        (self.folder / "c.yaml").write_text(SMALL)
+        for mesh, pin, other in (("1x2x4", "B,B,B", "2x2x2"), ("4", "B", "2x2")):
+            command = ("plan", "c.yaml", f"--set=parallel={{mesh: {mesh}, strategy: megatron}}")
+            command += (f"--pin=lm_head.weight={pin}",)
+            (finding,) = self.json(*command, status=1)["findings"]
+            self.assertIn(f"parallel.mesh={other}", " ".join(finding["fixes"]))
+            self.check_fixes(finding, *command)
+
     def test_too_little_memory_blames_only_what_takes_it(self):
         (self.folder / "c.yaml").write_text(SMALL.replace("vocab_size: 64", "vocab_size: 400000"))
         for settings, blamed in (

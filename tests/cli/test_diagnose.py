@@ -2,6 +2,7 @@ import gzip
 import json
 import resource
 import subprocess
+import textwrap
 import unittest
 
 from support import BIN, ROOT, CommandTest
@@ -263,6 +264,7 @@ class Flags(Diagnose):
             (("--mesh", "8"), "2-D mesh"),
             (("--shape", "64,512"), "dimension 2"),
             (("--shape=4,4,4", "--shape=4,4,4"), "takes 1 --shape"),
+            (("--op", "relu"), "no message is about such an op"),
             (("--op", "reshape-92"), "the nearest is model.encoder"),
             (("--dtype", "fp8"), "not a type"),
         ):
@@ -273,6 +275,26 @@ class Flags(Diagnose):
         first, second = self.findings(HIDDEN + other, *HEADS)
         self.assertEqual(len(first["missing_candidates"]), 8)
         self.assertIn("the flags were not used", second["notes"][-1])
+
+    def test_one_shape_leaves_scalars_alone(self):
+        rows = "".join(f"(({s}), ({s}), (B)) -> (),\n" for s in ("S(0)", "S(1)", "B"))
+        log = (
+            "op: `MeanError.w-sgd_update` can't find available sbp signature.\n"
+            f"(model_0, model_diff_0, learning_rate_0) -> (): [\n{rows}"
+            "], but inputs sbp are: model_0: (S(0)); model_diff_0: (S(0)); learning_rate_0: (B);"
+        )
+        found = self.finding(log, "--mesh=4", "--shape=64,128", status=0)
+        self.assertEqual(found["invalid_candidates"] + found["missing_candidates"], [])
+
+    def test_no_fix_leaves_a_shard_empty(self):
+        flags = ("--mesh=4x2", "--shape=4,1000", "--shape=4,768")
+        found = self.finding(LOGS / "matmul-1d-rows.log", *flags)
+        self.assertNotIn("b_0 to (S(0), S(0))", str(found["fixes"]))
+
+    def test_a_name_that_misleads_costs_only_the_check(self):
+        found = self.finding(HIDDEN.replace("self_attention-reshape-29", "linear"))
+        self.assertEqual(found["verdict"], "hidden_reshard")
+        self.assertIn("not checked", found["notes"][-1])
 
     def test_files_that_cannot_be_read_are_refused(self):
         (self.folder / "log.gz").write_bytes(gzip.compress(HIDDEN.encode()))
@@ -311,17 +333,28 @@ class Pastes(Diagnose):
                     self.assertEqual({**found, "line": 0}, {**clean, "line": 0})
 
     def test_a_wrapped_line_is_joined(self):
-        for name, place in (
-            ("heads-do-not-divide", " , output shape"),
-            ("no-route-between-meshes", " to_placement"),
-            ("update-transfer-disabled", " momentum_0: (B"),
-        ):
-            log = (LOGS / f"{name}.log").read_text()
-            self.assertEqual(self.finding(log.replace(place, "\n" + place)), self.finding(log))
+        for name in ("heads-do-not-divide", "no-route-between-meshes", "update-transfer-disabled"):
+            lines = (LOGS / f"{name}.log").read_text().splitlines()
+            clean = self.finding("\n".join(lines))
+            for width in range(72, 133, 4):
+                by_words = [textwrap.fill(s, width, break_on_hyphens=False) for s in lines]
+                anywhere = [s[i : i + width] for s in lines for i in range(0, len(s), width)]
+                for wrapped in (by_words, anywhere):
+                    with self.subTest(name=name, width=width, by_words=wrapped is by_words):
+                        found = self.finding("\n".join(wrapped))
+                        self.assertEqual(
+                            (found["op"], found["cause"]), (clean["op"], clean["cause"])
+                        )
 
     def test_interleaved_ranks_are_told_apart(self):
         logs = [HIDDEN, debug_print(), UPDATE, HIDDEN, (LOGS / "matmul-1d-rows.log").read_text()]
-        for prefix in ("[rank{}]: ", "{}: ", "[12:00:{1:02}] node{0} | "):
+        for prefix in (
+            "[rank{}]: ",
+            "[default{}]:",
+            "[1,{}]<stdout>:",
+            "{}: ",
+            "[12:00:{1:02}] node{0} | ",
+        ):
             mixed = "".join(
                 prefix.format(rank * 4 + 1, n) + log.splitlines(True)[n]
                 for n in range(40)
@@ -356,6 +389,20 @@ class Pastes(Diagnose):
         lines = HIDDEN.splitlines(True)
         found = self.finding("".join([*lines[:7], "...\n", *lines[18:]]), *HEADS)
         self.assertEqual((found["verdict"], found["missing_candidates"]), ("hidden_reshard", []))
+
+    def test_a_false_alarm_whose_row_is_left_out_is_no_reshard(self):
+        lines = debug_print().splitlines(True)
+        for gap in ("[snip]\n", "\n...\n\n", "(20 more rows omitted for brevity)\n"):
+            found = self.finding("".join([*lines[:5], gap, *lines[25:]]), *HEADS)
+            self.assertEqual((found["verdict"], found["missing_candidates"]), ("unknown", []))
+        tried = "idx: 1, sbp: (S(0), S(2)), placement: hierarchy: (4,2), device: cuda\n"
+        self.finding("".join([*lines[:2], tried, *lines[2:5], *lines[25:]]), status=0)
+        self.assertIn("misread", str(self.finding("".join(lines[:5] + lines[7:]))["notes"]))
+
+    def test_a_marker_that_is_cut_off_is_said(self):
+        found = self.finding(UPDATE.rsplit(" [", 1)[0])
+        self.assertEqual(found["cause"], self.finding(UPDATE)["cause"])
+        self.assertIn("cut short", str(found["notes"]))
 
     def test_a_long_log_takes_no_more_memory_than_a_short_one(self):
         if b"libasan" in (BIN / "sbp").read_bytes():

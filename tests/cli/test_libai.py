@@ -66,6 +66,10 @@ class LiBai(CommandTest):
         self.assertIn("plans no pipeline", done.stderr)
         self.assertRegex(done.stdout, r"(?s)mesh 4x2.*libai +no plan: .*stages")
 
+    def test_what_is_planned_in_place_of_something_else_is_said(self):
+        saved = SAVED.replace("MT5ForPreTraining", "T5EncoderModel") + "optim: {_target_: a.SGD}"
+        self.assertRegex(self.sbp("plan", "-", GPU, input=saved).stderr, "(?s)T5EncoderModel.*SGD")
+
     def test_faults_are_refused_with_their_line(self):
         for old, new, words in (
             ("MT5ForPreTraining", "Llama", ":6: this LiBai config is for"),
