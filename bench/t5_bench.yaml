@@ -19,3 +19,4 @@ train:
   steps: 10
   precision: fp32
   optimizer: {type: adamw, lr: 1e-3, weight_decay: 0.01}
+device: cpu

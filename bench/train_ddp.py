@@ -1,7 +1,7 @@
 """Train a T5 with PyTorch DDP and fused AdamW. bench/train.py starts this under torchrun.
 
 The argument is sbp's config. It prints a JSON line with the median seconds of a step and the
-largest resident MiB of a rank. Its batch is random, so it is spared sbp's work on the data.
+largest resident MiB of a rank.
 """
 
 import json
@@ -14,26 +14,20 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import yaml
-from transformers import T5Config, T5ForConditionalGeneration
+from pytorch_t5 import build_t5, random_batch
 
 
 def main() -> None:
     config = yaml.safe_load(Path(sys.argv[1]).read_text())
-    shape, train = config["model"], config["train"]
+    train = config["train"]
     dist.init_process_group("gloo")
-    del shape["model_type"]
-    model = T5ForConditionalGeneration(T5Config(**shape, decoder_start_token_id=0))
-    if not shape.get("tie_word_embeddings", True):  # transformers 5 ties them regardless
-        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
-    parallel = torch.nn.parallel.DistributedDataParallel(
-        model.train(), gradient_as_bucket_view=True
-    )
+    model = build_t5(config)
+    parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.01, fused=True)
     samples = train["global_batch"] // dist.get_world_size()
     seconds = []
     for _ in range(train["steps"]):
-        ids = torch.randint(3, 259, (samples, train["sequence_length"]))
-        labels = torch.randint(3, 259, (samples, train["target_length"]))
+        ids, labels = random_batch(config, samples)
         start = time.perf_counter()
         parallel(input_ids=ids, labels=labels, use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

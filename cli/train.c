@@ -14,6 +14,7 @@ static volatile sig_atomic_t signalled;
 typedef struct {
     const cli_args *args;
     sbp_comm *comm;
+    sbp_comm *devices; /* the same ranks, on the device that the config asks for */
     int rank, ranks;
     sbp_config *config;
     sbp_trainer *trainer;
@@ -29,6 +30,8 @@ static void print_json(FILE *out, const sbp_metrics *m)
             "{\"step\": %" PRId64 ", \"loss\": %.9g, \"grad_norm\": %.9g, \"lr\": %.9g, "
             "\"seconds\": %.6f, \"peak_bytes\": %" PRId64,
             m->step, m->loss, m->grad_norm, m->lr, m->seconds, m->peak_bytes);
+    if (m->loss_scale > 0)
+        fprintf(out, ", \"loss_scale\": %.0f", m->loss_scale);
     if (isfinite(exp(m->validation_loss)))
         fprintf(out, ", \"validation_loss\": %.9g, \"perplexity\": %.9g", m->validation_loss,
                 exp(m->validation_loss));
@@ -52,8 +55,9 @@ static sbp_status announce(job *j, sbp_error *err)
     if (done)
         fprintf(stderr, "resuming after step %" PRId64 "\n", done);
     if (j->goal > done)
-        fprintf(stderr, "training to step %" PRId64 " on %d rank%s, with %.1f MiB each\n", j->goal,
-                j->ranks, j->ranks == 1 ? "" : "s", (double)sbp_plan_peak_bytes(plan) / (1 << 20));
+        fprintf(stderr, "training to step %" PRId64 " on %d rank%s (%s), with %.1f MiB each\n",
+                j->goal, j->ranks, j->ranks == 1 ? "" : "s", sbp_comm_device(j->devices),
+                (double)sbp_plan_peak_bytes(plan) / (1 << 20));
     if (path && !(j->metrics = strcmp(path, "-") == 0 ? stdout : fopen(path, done ? "a" : "w")))
         return metrics_failed(j, SBP_ERR_INPUT, err);
     return SBP_OK;
@@ -126,6 +130,18 @@ static sbp_status read_arguments(sbp_trainer_options *options, job *j, sbp_error
     return cli_load_config(&j->config, j->args, err);
 }
 
+static sbp_status open_devices(job *j, sbp_error *err)
+{
+    sbp_comm_options options = SBP_COMM_OPTIONS_INIT;
+    sbp_error cause;
+    options.transport = sbp_config_transport(j->config);
+    sbp_status status = sbp_comm_create(&j->devices, MPI_COMM_WORLD, &options, &cause);
+    if (status != SBP_OK)
+        cli_fail(err, status, "%.900s%s", cause.message,
+                 status == SBP_ERR_COMM ? "" : "; --set device=cpu trains without GPUs");
+    return status;
+}
+
 static sbp_status train(job *j, sbp_error *err)
 {
     sbp_metrics metrics = {0};
@@ -133,7 +149,9 @@ static sbp_status train(job *j, sbp_error *err)
     options.stop = &signalled;
     sbp_status status = sbp_comm_agree(j->comm, read_arguments(&options, j, err), err);
     if (status == SBP_OK)
-        status = sbp_trainer_create(&j->trainer, j->comm, j->config, &options, err);
+        status = open_devices(j, err);
+    if (status == SBP_OK)
+        status = sbp_trainer_create(&j->trainer, j->devices, j->config, &options, err);
     if (status == SBP_OK)
         status = sbp_comm_agree(j->comm, j->rank == 0 ? announce(j, err) : SBP_OK, err);
     while (status == SBP_OK && sbp_trainer_steps_left(j->trainer) > 0) {
@@ -148,11 +166,14 @@ static sbp_status train(job *j, sbp_error *err)
 
 static sbp_status run_job(const cli_ranks *ranks, const cli_args *args, sbp_error *err)
 {
-    job j = {args, ranks->comm, ranks->rank, .ranks = ranks->ranks};
+    job j = {args, ranks->comm, .rank = ranks->rank, .ranks = ranks->ranks};
     sbp_status status = train(&j, err);
     if (j.metrics && j.metrics != stdout)
         fclose(j.metrics);
+    if (status == SBP_ERR_COMM) /* freeing would wait for the other ranks; the job is aborted */
+        return status;
     sbp_trainer_free(j.trainer);
+    sbp_comm_free(j.devices);
     sbp_config_free(j.config);
     return status;
 }
@@ -180,6 +201,8 @@ const cli_command cli_train = {
     {"CONFIG"},
     "Train a T5 on its plan, alone or under mpirun.",
     "  mpirun -n 4 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run\n"
+    "  mpirun -n 8 sbp train configs/mt5_2x4.yaml --set device=cuda --set cluster=~ --set "
+    "data.text=corpus.txt\n"
     "  mpirun -n 3 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run --resume "
     "run\n",
     (const cli_option[]){

@@ -106,13 +106,37 @@ static sbp_status open_gpu(const sbp_gpu_module **module, sbp_comm *comm,
     return status;
 }
 
+static sbp_status look_for_gpu(int *found, sbp_comm *comm)
+{
+    const sbp_gpu_module *module = NULL;
+    sbp_error why;
+    if (!sbp_gpu_is_likely())
+        return SBP_OK;
+    *found = sbp_gpu_module_load(&module, &why) == SBP_OK && module->probe(&why) == SBP_OK;
+    comm->unused_gpu = *found ? NULL : sbp_print(comm->arena, "%s", why.message);
+    return SBP_OK;
+}
+
+/* If only some ranks have a GPU, the others then fail to open one, and say why. */
+static sbp_status any_has_gpu(int *found, sbp_comm *comm, sbp_error *err)
+{
+    sbp_status status;
+    SBP_GUARD(status, comm->arena, err, look_for_gpu(found, comm));
+    SBP_TRY(agree(comm->world, status, err));
+    return sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, found, 1, MPI_INT, MPI_MAX, comm->world),
+                         "looking for GPUs", err);
+}
+
 static sbp_status join(sbp_comm *comm, MPI_Comm ranks, const sbp_comm_options *options,
                        sbp_error *err)
 {
     int local_rank = 0;
     const sbp_gpu_module *module = NULL;
     SBP_TRY(survey(comm, &local_rank, ranks, err));
-    if (!options || options->transport == SBP_TRANSPORT_MPI)
+    int uses_gpus = options && options->transport == SBP_TRANSPORT_NCCL;
+    if (options && options->transport == SBP_TRANSPORT_AUTO)
+        SBP_TRY(any_has_gpu(&uses_gpus, comm, err));
+    if (!uses_gpus || !options)
         return SBP_OK;
     SBP_TRY(agree(comm->world, open_gpu(&module, comm, options, number_on_machine(local_rank), err),
                   err));
@@ -128,7 +152,7 @@ sbp_status sbp_comm_create(sbp_comm **out, MPI_Comm ranks, const sbp_comm_option
     if (!started || ranks == MPI_COMM_NULL)
         return SBP_BAD_INPUT(err,
                              "call MPI_Init first, and pass a communicator that holds this rank");
-    if (options && (options->version != 1 || (unsigned)options->transport > SBP_TRANSPORT_NCCL))
+    if (options && (options->version != 1 || (unsigned)options->transport > SBP_TRANSPORT_AUTO))
         return SBP_BAD_INPUT(err,
                              "the options are not valid; start them from SBP_COMM_OPTIONS_INIT");
     sbp_arena *arena = sbp_arena_create();
@@ -156,6 +180,11 @@ void sbp_comm_free(sbp_comm *comm)
     sbp_arena_free(comm->arena);
     if (world != MPI_COMM_NULL)
         MPI_Comm_free(&world);
+}
+
+const char *sbp_comm_device(const sbp_comm *comm)
+{
+    return comm->device->gpu ? comm->device->gpu : "CPU";
 }
 
 static void free_group(void *resource)

@@ -16,6 +16,7 @@ struct sbp_comm {
     const sbp_device *device;
     sbp_transport *transport;
     sbp_map groups;
+    const char *unused_gpu; /* why auto took the CPU where a GPU was likely; or NULL */
 };
 
 /* sbp_comm_agree(), which also fails unless all ranks have the same digest of `what`. */

@@ -20,6 +20,13 @@ static void find_beside_program(char *path, size_t size)
         memcpy(path, MODULE_FILE, sizeof MODULE_FILE);
 }
 
+bool sbp_gpu_is_likely(void)
+{
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    return getenv("SBP_GPU_MODULE") ||
+           ((!visible || *visible) && dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL));
+}
+
 /* It is never unloaded, since CUDA leaves threads behind. */
 sbp_status sbp_gpu_module_load(const sbp_gpu_module **out, sbp_error *err)
 {
@@ -29,9 +36,9 @@ sbp_status sbp_gpu_module_load(const sbp_gpu_module **out, sbp_error *err)
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return SBP_BAD_INPUT(err,
-                             "NCCL is not available: %s; put " MODULE_FILE
+                             "the GPU module does not load: %s; put " MODULE_FILE
                              " beside the program or set SBP_GPU_MODULE to it (it is built where "
-                             "CUDA and NCCL are found), or use the MPI transport",
+                             "CUDA and NCCL are found)",
                              dlerror());
     *out = dlsym(library, SBP_GPU_MODULE_SYMBOL);
     if (!*out || (*out)->version != SBP_GPU_MODULE_VERSION)

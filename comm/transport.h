@@ -56,8 +56,9 @@ struct sbp_transport {
                         sbp_error *err);
     sbp_status (*end)(sbp_transport *t, sbp_exchange *exchange, sbp_error *err);
     /* Both are NULL if work is complete when its call returns. Otherwise the transport and its
-     * device only queue it, in order: `enter` makes the queue wait for the caller's own, and `wait`
-     * blocks until it is empty, and reports what failed in it. */
+     * device only queue it: begin comes after what the device has queued, and end before what it
+     * queues next. `enter` makes the queue wait for the caller's own, and `wait` blocks until it is
+     * empty, and reports what failed in it. */
     sbp_status (*enter)(sbp_transport *t, sbp_error *err);
     sbp_status (*wait)(sbp_transport *t, sbp_error *err);
 };
@@ -76,17 +77,20 @@ static inline sbp_status sbp_mpi_check(int code, const char *what, sbp_error *er
 
 /* CUDA and NCCL are one shared library, loaded on demand, so that one binary runs everywhere. It
  * exports this table. Raise the version with any change to it or to the types that it reaches. */
-#define SBP_GPU_MODULE_VERSION 1
+#define SBP_GPU_MODULE_VERSION 2
 #define SBP_GPU_MODULE_SYMBOL "sbp_gpu_module_table"
 
 typedef struct {
     unsigned version;
-    /* Local. Both results live as long as `arena`. */
+    sbp_status (*probe)(sbp_error *err); /* SBP_OK if this process sees a GPU */
+                                         /* Local. Both results live as long as `arena`. */
     sbp_status (*open)(const sbp_device **device, sbp_transport **transport, sbp_arena *arena,
                        const sbp_comm_options *options, int local_rank, sbp_error *err);
     sbp_status (*join)(sbp_transport *transport, MPI_Comm world, sbp_error *err); /* collective */
 } sbp_gpu_module;
 
+/* Whether loading is worth its time: there is a driver, or a module was named. */
+bool sbp_gpu_is_likely(void);
 sbp_status sbp_gpu_module_load(const sbp_gpu_module **out, sbp_error *err);
 
 #endif

@@ -19,3 +19,4 @@ train:
   steps: 400
   optimizer: {type: adamw, lr: 1e-2, weight_decay: 0.01, clip_norm: 1.0}
   schedule: {type: cosine, warmup_steps: 20}
+device: cpu # so that 4 ranks need no 4 GPUs

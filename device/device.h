@@ -1,6 +1,9 @@
 /* A device is a table of primitives. They know nothing of meshes or layouts: where a result depends
  * on a position in the logical tensor, they are told it. All pointers are the device's memory
- * unless named `host`. Every primitive accepts empty operands, and none allocates. */
+ * unless named `host`. Every primitive accepts empty operands, and none allocates.
+ *
+ * A device has a table for each type that it computes in. An operand that is `void *` has the
+ * table's type, and the arithmetic on it is fp32 all the same. */
 #ifndef SBP_DEVICE_DEVICE_H
 #define SBP_DEVICE_DEVICE_H
 
@@ -80,24 +83,57 @@ typedef struct {
     int64_t depth, stride;
 } sbp_score_tile;
 
+/* All of one rank's attention. Operands are (samples, positions, heads, depth). */
+typedef struct {
+    const void *q, *k, *v;
+    const void *bias; /* (heads, all_queries + keys - 1); or NULL */
+    const int32_t *query_segments, *key_segments;
+    void *output;
+    float *log_sum; /* (samples, heads, queries) */
+    /* With the first of these the call is backward, and overwrites the others that are not NULL. */
+    const void *output_gradient;
+    void *q_gradient, *k_gradient, *v_gradient, *bias_gradient;
+    float *scratch;
+    int64_t samples, queries, keys, heads, depth;
+    int64_t first_sample, first_query, first_head, all_queries, all_heads;
+    bool causal;
+    float scale;
+    sbp_dropout dropout;
+} sbp_attention;
+
 typedef struct {
     double lr, beta[2], eps, weight_decay;
     bool decays_gradient;  /* as Adam does, and not the weights */
-    double gradient_scale; /* for clipping */
+    double gradient_scale; /* for clipping, and to undo the loss's scale */
     int64_t step;          /* from 1 */
 } sbp_adamw;
+
+#define SBP_FLOAT_TYPES (SBP_BF16 + 1)
 
 typedef struct sbp_device sbp_device;
 
 struct sbp_device {
-    bool has_half; /* its products take fp16 and bf16 too */
+    const char *gpu; /* its model; NULL for the CPU */
+    sbp_dtype dtype;
+    const sbp_device *of_type[SBP_FLOAT_TYPES]; /* NULL for a type that it lacks */
+
     sbp_status (*alloc)(void **out, const sbp_device *dev, size_t size_bytes, sbp_error *err);
     void (*release)(void *memory);
+    /* Host memory for `stage`. */
+    sbp_status (*alloc_staging)(void **out, const sbp_device *dev, size_t size_bytes,
+                                sbp_error *err);
+    void (*release_staging)(void *memory);
     /* Both are NULL if its memory is the host's. */
     void (*capacity)(const sbp_device *dev, int64_t *total_bytes, int64_t *used_bytes);
     bool (*reaches)(const sbp_device *dev, const void *memory);
+    /* These two wait for the device. */
     void (*upload)(const sbp_device *dev, void *to, const void *host, size_t size_bytes);
     void (*download)(const sbp_device *dev, void *host, const void *from, size_t size_bytes);
+    /* This one may only queue the copy. The host's side is staging memory, and is the device's
+     * until sbp_comm_wait(). */
+    void (*stage)(const sbp_device *dev, void *to, const void *from, size_t size_bytes,
+                  bool to_host);
+    void (*set)(const sbp_device *dev, void *out, float value); /* one element */
     void (*zero)(const sbp_device *dev, void *memory, size_t size_bytes);
     void (*copy)(const sbp_device *dev, void *to, const void *from, const sbp_region_copy *copy);
 
@@ -109,29 +145,29 @@ struct sbp_device {
                    void (*run)(const void *context, int64_t part), const void *context);
 
     /* Elementwise. `out` may be one of the inputs. */
-    void (*add)(const sbp_device *dev, float *out, const float *a, const float *b, int64_t n);
-    void (*multiply)(const sbp_device *dev, float *out, const float *a, const float *b, int64_t n);
-    void (*scale)(const sbp_device *dev, float *out, const float *x, float factor, int64_t n);
+    void (*add)(const sbp_device *dev, void *out, const void *a, const void *b, int64_t n);
+    void (*multiply)(const sbp_device *dev, void *out, const void *a, const void *b, int64_t n);
+    void (*scale)(const sbp_device *dev, void *out, const void *x, float factor, int64_t n);
     /* out = f(x); or with `dy`, out = f'(x) dy. */
-    void (*activate)(const sbp_device *dev, float *out, const float *x, const float *dy,
+    void (*activate)(const sbp_device *dev, void *out, const void *x, const void *dy,
                      sbp_activation f, int64_t n);
     /* `out` and `x` start at element `first` of the shard. */
-    void (*dropout)(const sbp_device *dev, float *out, const float *x, const sbp_shard *shard,
+    void (*dropout)(const sbp_device *dev, void *out, const void *x, const sbp_shard *shard,
                     const sbp_shard *whole, sbp_dropout dropout, int64_t first, int64_t n);
 
     /* By rows. Each backward overwrites its gradients, and skips those that are NULL. */
-    void (*rms_norm)(const sbp_device *dev, float *out, const float *x, const float *gain,
+    void (*rms_norm)(const sbp_device *dev, void *out, const void *x, const void *gain,
                      sbp_rows rows, float epsilon);
-    void (*rms_norm_backward)(const sbp_device *dev, float *dx, float *dgain, const float *dy,
-                              const float *x, const float *gain, sbp_rows rows, float epsilon);
-    void (*row_max)(const sbp_device *dev, float *out, const float *x, sbp_rows rows);
-    void (*sum_exp)(const sbp_device *dev, float *out, const float *x, const float *shift,
+    void (*rms_norm_backward)(const sbp_device *dev, void *dx, void *dgain, const void *dy,
+                              const void *x, const void *gain, sbp_rows rows, float epsilon);
+    void (*row_max)(const sbp_device *dev, float *out, const void *x, sbp_rows rows);
+    void (*sum_exp)(const sbp_device *dev, float *out, const void *x, const float *shift,
                     sbp_rows rows);
-    void (*sum_exp_backward)(const sbp_device *dev, float *dx, const float *dy, const float *x,
+    void (*sum_exp_backward)(const sbp_device *dev, void *dx, const float *dy, const void *x,
                              const float *shift, sbp_rows rows);
-    void (*pick)(const sbp_device *dev, float *out, const float *x, const int32_t *labels,
+    void (*pick)(const sbp_device *dev, float *out, const void *x, const int32_t *labels,
                  sbp_rows rows);
-    void (*pick_backward)(const sbp_device *dev, float *dx, const float *dy, const int32_t *labels,
+    void (*pick_backward)(const sbp_device *dev, void *dx, const float *dy, const int32_t *labels,
                           sbp_rows rows);
     void (*cross_entropy)(const sbp_device *dev, float *loss, const float *shift, const float *sum,
                           const float *picked, const int32_t *labels, const int32_t *count,
@@ -140,25 +176,33 @@ struct sbp_device {
                                    const float *dloss, const float *sum, const int32_t *labels,
                                    const int32_t *count, int64_t n);
 
-    void (*lookup)(const sbp_device *dev, float *out, const float *table, const int32_t *ids,
+    void (*lookup)(const sbp_device *dev, void *out, const void *table, const int32_t *ids,
                    sbp_lookup lookup);
-    void (*lookup_backward)(const sbp_device *dev, float *dtable, const float *dy,
-                            const int32_t *ids, sbp_lookup lookup);
-    void (*position_bias)(const sbp_device *dev, float *bias, const float *table,
+    void (*lookup_backward)(const sbp_device *dev, void *dtable, const void *dy, const int32_t *ids,
+                            sbp_lookup lookup);
+    void (*position_bias)(const sbp_device *dev, void *bias, const void *table,
                           const sbp_position_bias *range);
-    void (*position_bias_backward)(const sbp_device *dev, float *dtable, const float *dbias,
+    void (*position_bias_backward)(const sbp_device *dev, void *dtable, const void *dbias,
                                    const sbp_position_bias *range);
 
+    /* A device has either the next two, around which the runtime multiplies, or the fused one after
+     * them. */
     /* Turns scores into attention weights: bias, mask, softmax, dropout. Writes `log_sum`. */
     void (*attention_weights)(const sbp_device *dev, float *scores, const sbp_score_tile *tile);
     /* The same from `log_sum`; and turns the weights' gradients into the scores'. */
     void (*attention_weights_backward)(const sbp_device *dev, float *scores, float *gradients,
                                        const sbp_score_tile *tile);
 
+    void (*attention)(const sbp_device *dev, const sbp_attention *operands);
+    int64_t deepest_head; /* that it takes */
+
+    /* total = x; or with `adds`, total += x. */
+    void (*accumulate)(const sbp_device *dev, float *total, const void *x, bool adds, int64_t n);
     void (*add_squares)(const sbp_device *dev, float *total, const float *x, int64_t n);
-    /* `moments` is n first moments, then n second ones. */
-    void (*adamw)(const sbp_device *dev, float *weights, float *moments, const float *gradient,
-                  int64_t n, const sbp_adamw *settings);
+    /* `moments` is n first moments, then n second ones. `narrow`, unless it is NULL, gets the new
+     * weights too. */
+    void (*adamw)(const sbp_device *dev, float *weights, float *moments, void *narrow,
+                  const float *gradient, int64_t n, const sbp_adamw *settings);
 };
 
 extern const sbp_device sbp_cpu;

@@ -371,11 +371,11 @@ const char *sbp_config_where(const sbp_config *config, const char *key)
     return setting ? setting->where : config->name;
 }
 
-sbp_status sbp_config_check_supported(const sbp_config *config, bool training, sbp_error *err)
+sbp_status sbp_config_check_supported(const sbp_config *config, sbp_error *err)
 {
     const sbp_key *key = NULL;
     for (int k = 0; (key = sbp_key_at(k)); k++) {
-        if (!key->supported || (key->only_training_reads && !training))
+        if (!key->supported)
             continue;
         const sbp_setting *setting = sbp_config_get(config, key->name);
         bool supported = !setting;

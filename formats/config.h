@@ -39,6 +39,6 @@ const char *sbp_config_where(const sbp_config *config,
                              const char *key); /* else the config's name */
 
 /* Refuses settings that ask for what this version cannot do. */
-sbp_status sbp_config_check_supported(const sbp_config *config, bool training, sbp_error *err);
+sbp_status sbp_config_check_supported(const sbp_config *config, sbp_error *err);
 
 #endif

@@ -83,7 +83,7 @@ static bool complete(inquiry *q, sbp_change *change)
         sbp_change conflict = isolate(q, change, for_memory);
         int member = last_member(q, &conflict);
         if (member < 0)
-            return for_memory && add_memory(q, change);
+            return for_memory && !q->trials.input.host && add_memory(q, change);
         change->lifted[member] = true;
     }
 }
@@ -293,13 +293,18 @@ static void find_memory_conflict(inquiry *q, sbp_finding *finding)
     cause = cause ? cause : asked->message;
     finding->cause = sbp_print(q->arena, "%.*s", (int)strcspn(cause, ";"), cause);
     blame(q, finding, &conflict);
-    if (!finding->conflict.count)
+    if (q->trials.input.host && q->trials.input.host->gpu[0])
+        *SBP_PUSH(q->arena, finding->notes) =
+            "what other processes hold of a GPU counts as reserved; nvidia-smi shows them";
+    else if (!finding->conflict.count)
         *SBP_PUSH(q->arena, finding->notes) =
             "it does not fit with every restriction lifted, either";
     blame_key(q, finding,
               sbp_config_get(q->trials.input.config, "cluster.memory") ? "cluster.memory"
                                                                        : "cluster.device");
     blame_key(q, finding, "cluster.reserved");
+    if (q->trials.input.host) /* a run has the hardware that it has */
+        return;
     offer_more_nodes(q, finding, asked);
     if (add_memory(q, &change))
         offer(q, finding, change);

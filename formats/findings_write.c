@@ -127,6 +127,8 @@ sbp_status sbp_findings_raise(const sbp_findings *findings, sbp_error *err)
     for (int c = 0; c < f->conflict.count; c++)
         text = sbp_print(findings->arena, "%s\n  %-*s%s: %s", text, LABEL, c ? "" : "Conflict",
                          f->conflict.at[c].where, f->conflict.at[c].text);
+    for (int n = 0; n < f->notes.count; n++)
+        text = sbp_print(findings->arena, "%s\n  %-*s%s", text, LABEL, "Note", f->notes.at[n]);
     for (int x = 0; x < f->fixes.count; x++) {
         const char *more = sbp_print(findings->arena, "%s\n  Fix %-*d%s\n  %*s%s", text, LABEL - 4,
                                      x + 1, f->fixes.at[x].text, LABEL, "", f->fixes.at[x].code);

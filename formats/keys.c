@@ -120,8 +120,7 @@ static const sbp_key keys[] = {
     {"parallel.sequence_parallel", .type = SBP_KEY_BOOL, .supported = LIST("false")},
     {"parallel.target", CHOICE("sbp", "megatron"), .supported = LIST("sbp")},
 
-    {"device", CHOICE("auto", "cpu", "cuda"), .supported = LIST("auto", "cpu"),
-     .only_training_reads = true},
+    {"device", CHOICE("auto", "cpu", "cuda")},
 };
 
 const sbp_key *sbp_key_at(int index)

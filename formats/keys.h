@@ -30,7 +30,7 @@ typedef struct {
     bool may_be_auto;
     /* For keys whose feature this version lacks: the values that ask for nothing, ended by NULL. */
     const char *const *supported;
-    bool only_training_reads;
+
 } sbp_key;
 
 const sbp_key *sbp_key_at(int index); /* NULL past the last */

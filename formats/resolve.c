@@ -156,7 +156,7 @@ sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_inp
     sbp_request *request = &plan->request;
     *plan =
         (sbp_plan){arena, .model = "graph", .warnings = sbp_print(arena, "%s", config->warnings)};
-    SBP_TRY(sbp_config_check_supported(config, input->host != NULL, err));
+    SBP_TRY(sbp_config_check_supported(config, err));
 
     const sbp_setting *given = sbp_config_get(config, "parallel.mesh");
     const sbp_mesh *mesh = file ? &input->mesh : given ? &given->mesh : NULL;
@@ -165,6 +165,13 @@ sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_inp
         sbp_print(arena, "%s", file ? file : sbp_config_where(config, "parallel.mesh"));
     SBP_TRY(sbp_resolve_cluster(&request->cluster, &precision, config, input->host, mesh,
                                 request->mesh_where, err));
+    if (input->host && input->host->gpu[0] &&
+        !sbp_preset_of_gpu(input->host->gpu, input->host->memory_bytes) &&
+        !sbp_config_get(config, "cluster.device.half_flops"))
+        sbp_plan_warn(plan, sbp_print(arena,
+                                      "there is no preset for %s, so the plan assumes an A100's "
+                                      "rates; sbp calibrate --transport nccl measures its own",
+                                      input->host->gpu));
     request->mesh = mesh ? *mesh : (sbp_mesh){1, {sbp_cluster_devices(&request->cluster)}};
     request->accumulation = input->accumulation
                                 ? input->accumulation

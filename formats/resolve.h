@@ -6,10 +6,12 @@
 #include "models/t5.h"
 #include "planner/plan.h"
 
-/* The CPUs that a run was started on. They replace the config's device. */
+/* The devices that a run was started on. They replace the config's device. */
 typedef struct {
     int nodes, ranks_per_node;
     int64_t memory_bytes; /* a rank's share */
+    int64_t reserved_bytes;
+    char gpu[128]; /* the model; "" for CPUs */
 } sbp_host;
 
 /* What a plan is made from. All but the config may be left zero. */

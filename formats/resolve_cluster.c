@@ -26,7 +26,10 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
             return SBP_BAD_INPUT(err, "%s: a device of your own also needs %s", own->where,
                                  needed[k]);
 
-    *out = *sbp_preset_find(host ? "cpu" : named ? named->text : "a100-80gb");
+    const sbp_preset *preset = !host          ? (named ? sbp_preset_find(named->text) : NULL)
+                               : host->gpu[0] ? sbp_preset_of_gpu(host->gpu, host->memory_bytes)
+                                              : sbp_preset_find("cpu");
+    *out = *(preset ? preset : sbp_preset_find("a100-80gb"));
     sbp_device_rates *rates = &out->rates;
     rates->fp32_flops = sbp_config_number(config, needed[0], rates->fp32_flops);
     if (!host && !named) {
@@ -49,8 +52,10 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
         sbp_config_number(config, "cluster.device.collective_latency", rates->collective_s);
     out->network.latency_s =
         sbp_config_number(config, "cluster.network_latency", out->network.latency_s);
-    if (host)
+    if (host) {
         out->memory_bytes = host->memory_bytes;
+        out->reserved_bytes = host->reserved_bytes;
+    }
     return SBP_OK;
 }
 
@@ -147,13 +152,16 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
     if (out->reserved_bytes >= out->memory_bytes)
         return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
                         "%s: no plan fits: %s of memory leaves nothing once %s is reserved; "
-                        "raise cluster.memory or lower cluster.reserved",
+                        "%s",
                         sbp_config_where(config, "cluster.memory"),
                         sbp_bytes_text(out->memory_bytes).text,
-                        sbp_bytes_text(out->reserved_bytes).text);
+                        sbp_bytes_text(out->reserved_bytes).text,
+                        host && host->gpu[0] ? "see what else nvidia-smi shows on the GPUs"
+                                             : "raise cluster.memory or lower cluster.reserved");
 
     *precision = (sbp_dtype)sbp_config_integer(config, "train.precision", preset.precision);
-    if ((host && *precision != SBP_FP32) || (preset.lacks_bf16 && *precision == SBP_BF16))
+    if ((host && !host->gpu[0] && *precision != SBP_FP32) ||
+        (preset.lacks_bf16 && *precision == SBP_BF16))
         return SBP_BAD_INPUT(err, "%s: %s cannot train in %s; use train.precision: %s",
                              sbp_config_where(config, "train.precision"), preset.rates.name,
                              sbp_dtype_name(*precision), sbp_dtype_name(preset.precision));

@@ -6,8 +6,13 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+/* A device that calls these from its kernels says how they are declared. */
+#ifndef SBP_PURE
+#define SBP_PURE static inline
+#endif
+
 /* Output number `index` of the SplitMix64 generator started at `key`. */
-static inline uint64_t sbp_random(uint64_t key, uint64_t index)
+SBP_PURE uint64_t sbp_random(uint64_t key, uint64_t index)
 {
     uint64_t z = key + (index + 1) * 0x9e3779b97f4a7c15U;
     z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9U;
@@ -16,12 +21,12 @@ static inline uint64_t sbp_random(uint64_t key, uint64_t index)
 }
 
 /* In [0, 1). */
-static inline double sbp_random_uniform(uint64_t key, uint64_t index)
+SBP_PURE double sbp_random_uniform(uint64_t key, uint64_t index)
 {
     return (double)(sbp_random(key, index) >> 11) * 0x1p-53;
 }
 
-static inline uint64_t sbp_random_key(uint64_t seed, uint64_t step, const char *name)
+SBP_PURE uint64_t sbp_random_key(uint64_t seed, uint64_t step, const char *name)
 {
     uint64_t key = sbp_random(sbp_random(0, seed), step);
     for (; *name; name++)
@@ -33,7 +38,7 @@ static inline uint64_t sbp_random_key(uint64_t seed, uint64_t step, const char *
  * of 32-bit multiplication. Each block of elements has a key of its own. */
 enum { SBP_DROPOUT_BLOCK = 1 << 16 };
 
-static inline uint32_t sbp_random_32(uint64_t key, uint32_t index)
+SBP_PURE uint32_t sbp_random_32(uint64_t key, uint32_t index)
 {
     uint32_t x = (uint32_t)key + index * 0x9e3779b9U;
     x = (x ^ (x >> 16)) * 0x85ebca6bU;
@@ -41,13 +46,13 @@ static inline uint32_t sbp_random_32(uint64_t key, uint32_t index)
     return x ^ (x >> 16);
 }
 
-static inline uint32_t sbp_dropout_threshold(double rate)
+SBP_PURE uint32_t sbp_dropout_threshold(double rate)
 {
     return (uint32_t)(rate * 0x1p32);
 }
 
 /* What dropout multiplies element `index` by. */
-static inline double sbp_dropout_factor(uint64_t key, int64_t index, double rate)
+SBP_PURE double sbp_dropout_factor(uint64_t key, int64_t index, double rate)
 {
     uint32_t draw = sbp_random_32(sbp_random(key, (uint64_t)index / SBP_DROPOUT_BLOCK),
                                   (uint32_t)(index % SBP_DROPOUT_BLOCK));

@@ -1,5 +1,6 @@
 #include "planner/cluster.h"
 
+#include <string.h>
 #include <strings.h>
 
 #include "libsbp/arena.h"
@@ -72,6 +73,19 @@ const sbp_preset *sbp_preset_find(const char *name)
     for (int i = 0; i < SBP_COUNT(presets); i++)
         if (strcasecmp(presets[i].rates.name, name) == 0)
             return &presets[i];
+    return NULL;
+}
+
+const sbp_preset *sbp_preset_of_gpu(const char *model, int64_t memory_bytes)
+{
+    const char *const known[][2] = {{"3080 Ti", "rtx3080ti"},
+                                    {" A100", memory_bytes > 48 * GIB ? "a100-80gb" : "a100-40gb"},
+                                    {" H100", "h100"},
+                                    {"H200", "h200"},
+                                    {"B200", "b200"}};
+    for (int k = 0; k < SBP_COUNT(known); k++)
+        if (strstr(model, known[k][0]))
+            return sbp_preset_find(known[k][1]);
     return NULL;
 }
 

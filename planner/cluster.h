@@ -46,6 +46,9 @@ typedef struct {
 const sbp_preset *sbp_preset_at(int index);          /* NULL past the last */
 const sbp_preset *sbp_preset_find(const char *name); /* in any letter case; NULL if unknown */
 
+/* By the name that the driver gives, such as "NVIDIA A100-SXM4-80GB"; NULL if there is none. */
+const sbp_preset *sbp_preset_of_gpu(const char *model, int64_t memory_bytes);
+
 sbp_cluster sbp_cluster_of(const sbp_preset *preset, int nodes, int devices_per_node);
 int sbp_cluster_devices(const sbp_cluster *cluster);
 sbp_text sbp_cluster_text(const sbp_cluster *cluster); /* "2 nodes of 8 h100" */

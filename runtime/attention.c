@@ -1,6 +1,6 @@
-/* Attention over any device's products, a tile of queries at a time. Scores exist only in scratch
- * memory, and backward computes them again. Operands are (samples, positions, heads, depth), so a
- * head is a strided matrix and nothing is transposed. */
+/* Attention by a device's fused kernel, or else over its products, a tile of queries at a time.
+ * Scores exist only in scratch memory, and backward computes them again. Operands are (samples,
+ * positions, heads, depth), so a head is a strided matrix and nothing is transposed. */
 #include "libsbp/ops/attention.h"
 #include "runtime/kernels.h"
 
@@ -16,6 +16,12 @@ typedef struct {
 static float *offset_by(void *data, int64_t offset)
 {
     return data ? (float *)data + offset : NULL;
+}
+
+static sbp_dropout dropout_of(const sbp_call *call)
+{
+    return (sbp_dropout){call->random_key,
+                         call->is_evaluating ? 0 : call->attr[SBP_ATTENTION_DROPOUT]};
 }
 
 static tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int64_t h, int64_t q)
@@ -36,7 +42,7 @@ static tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int6
             (const int32_t *)operand[SBP_ATTENTION_Q_SEGMENTS].data + b * local[1] + q,
         .key_segments = (const int32_t *)operand[SBP_ATTENTION_K_SEGMENTS].data + b * keys,
         .causal = call->attr[SBP_ATTENTION_CAUSAL] != 0,
-        .dropout = {call->random_key, call->is_evaluating ? 0 : call->attr[SBP_ATTENTION_DROPOUT]},
+        .dropout = dropout_of(call),
         .first_index =
             (((start[0] + b) * whole[2] + start[2] + h) * whole[1] + start[1] + q) * keys,
         .log_sum = offset_by(operand[call->inputs + 1].data, (b * local[2] + h) * local[1] + q),
@@ -165,13 +171,58 @@ static void each_tile(const sbp_device *dev, const sbp_call *call, void (*run)(c
         run_lane(&s, lane);
 }
 
+static void run_fused(const sbp_device *dev, const sbp_call *call, bool is_backward)
+{
+    const sbp_view *q = &call->operand[SBP_ATTENTION_Q];
+    const sbp_view *k = &call->operand[SBP_ATTENTION_K];
+    const sbp_view *v = &call->operand[SBP_ATTENTION_V];
+    const sbp_view *bias =
+        call->inputs > SBP_ATTENTION_BIAS ? &call->operand[SBP_ATTENTION_BIAS] : &(sbp_view){0};
+    const sbp_view *output = &call->operand[call->inputs];
+    dev->attention(dev,
+                   &(sbp_attention){.q = q->data,
+                                    .k = k->data,
+                                    .v = v->data,
+                                    .bias = bias->data,
+                                    .query_segments = call->operand[SBP_ATTENTION_Q_SEGMENTS].data,
+                                    .key_segments = call->operand[SBP_ATTENTION_K_SEGMENTS].data,
+                                    .output = output->data,
+                                    .log_sum = output[1].data,
+                                    .output_gradient = is_backward ? output->gradient : NULL,
+                                    .q_gradient = q->gradient,
+                                    .k_gradient = k->gradient,
+                                    .v_gradient = v->gradient,
+                                    .bias_gradient = bias->gradient,
+                                    .scratch = call->scratch,
+                                    .samples = q->shard.shape.extent[0],
+                                    .queries = q->shard.shape.extent[1],
+                                    .keys = k->shard.shape.extent[1],
+                                    .heads = q->shard.shape.extent[2],
+                                    .depth = q->shard.shape.extent[3],
+                                    .first_sample = q->shard.start[0],
+                                    .first_query = q->shard.start[1],
+                                    .first_head = q->shard.start[2],
+                                    .all_queries = q->whole.shape.extent[1],
+                                    .all_heads = q->whole.shape.extent[2],
+                                    .causal = call->attr[SBP_ATTENTION_CAUSAL] != 0,
+                                    .scale = (float)call->attr[SBP_ATTENTION_SCALE],
+                                    .dropout = dropout_of(call)});
+}
+
 void sbp_attention_forward(const sbp_device *dev, const sbp_call *call)
 {
-    each_tile(dev, call, forward);
+    if (dev->attention)
+        run_fused(dev, call, false);
+    else
+        each_tile(dev, call, forward);
 }
 
 void sbp_attention_backward(const sbp_device *dev, const sbp_call *call)
 {
+    if (dev->attention) {
+        run_fused(dev, call, true);
+        return;
+    }
     for (int i = SBP_ATTENTION_K; i < call->inputs; i++)
         if (call->operand[i].gradient)
             dev->zero(dev, call->operand[i].gradient,

@@ -76,8 +76,8 @@ static sbp_status measure_products(double *flops, bench *b, sbp_dtype dtype, sbp
     double seconds = 0;
     b->dtype = dtype;
     *flops = 0;
-    for (b->side = 128; b->side <= (dev->has_half ? LARGEST_SIDE : LARGEST_SIDE / 4) &&
-                        seconds < LONG_ENOUGH_S / 4;
+    for (b->side = 128;
+         b->side <= (dev->gpu ? LARGEST_SIDE : LARGEST_SIDE / 4) && seconds < LONG_ENOUGH_S / 4;
          b->side *= 2) {
         int64_t count = b->side * b->side;
         for (int64_t i = 0; i < count; i++)
@@ -123,7 +123,7 @@ static sbp_status measure_links(speed *out, sbp_comm *comm, int axis, sbp_error 
     static const int kinds[][2] = {
         {1, SBP_BROADCAST}, {SBP_PARTIAL, 1}, {SBP_PARTIAL, SBP_BROADCAST}};
     int size = axis ? comm->ranks / comm->nodes : comm->nodes;
-    int64_t most = LARGE_BYTES / (int64_t)sizeof(float) * (comm->device->has_half ? 4 : 1);
+    int64_t most = LARGE_BYTES / (int64_t)sizeof(float) * (comm->device->gpu ? 4 : 1);
     const int64_t elements[] = {size, most / 128, most};
     double total[3] = {0};
     double bytes[3];
@@ -154,8 +154,7 @@ typedef struct {
 static sbp_status make_room(bench *b, sbp_error *err)
 {
     const sbp_device *dev = b->comm->device;
-    int64_t bytes =
-        dev->has_half ? INT64_C(4) * LARGEST_SIDE * LARGEST_SIDE : INT64_C(2) * LARGE_BYTES;
+    int64_t bytes = dev->gpu ? INT64_C(4) * LARGEST_SIDE * LARGEST_SIDE : INT64_C(2) * LARGE_BYTES;
     b->copied_bytes = bytes;
     b->host = sbp_alloc(b->arena, 1, (size_t)bytes);
     for (int i = 0; i < 3; i++) {
@@ -174,7 +173,7 @@ static sbp_status measure(findings *f, bench *b, sbp_error *err)
     b->copied_bytes = 64;
     SBP_TRY(time_calls(&f->device.launch_s, b, copy, err));
     SBP_TRY(measure_products(&f->device.fp32_flops, b, SBP_FP32, err));
-    if (comm->device->has_half)
+    if (comm->device->of_type[SBP_FP16])
         SBP_TRY(measure_products(&f->device.half_flops, b, SBP_FP16, err));
     if (comm->ranks > comm->nodes)
         SBP_TRY(measure_links(&f->link, comm, 1, err));

@@ -8,12 +8,14 @@
 
 /* An instruction, worked out for this rank. */
 typedef struct sbp_task {
+    const sbp_device *device; /* the table of its type */
     sbp_kernel_function *kernel;
     sbp_call *call;
     int64_t micro_batch; /* that the call was last aimed at */
     sbp_transfer *transfer;
     const sbp_input *input;
-    sbp_view view;                  /* of an instruction about a tensor */
+    int64_t staged_at; /* where its micro-batches start in the staging memory, in elements */
+    sbp_view view;     /* of an instruction about a tensor */
     bool first_replica, first_term; /* along the layout's B axes, and along its P axes */
 } task;
 
@@ -52,6 +54,14 @@ static void move_to(sbp_view *view, const sbp_executor *e, int t, int64_t micro_
         view->shard.start[d] += micro_batch * tensor->shape.extent[d];
 }
 
+static sbp_status find_table(task *out, const sbp_executor *e, sbp_dtype dtype, sbp_error *err)
+{
+    out->device = e->comm->device->of_type[sbp_dtype_is_integer(dtype) ? SBP_FP32 : dtype];
+    return out->device
+               ? SBP_OK
+               : SBP_BAD_INPUT(err, "this device does not compute in %s", sbp_dtype_name(dtype));
+}
+
 static sbp_status prepare_kernel(task *out, const sbp_executor *e, sbp_arena *arena,
                                  const sbp_instruction *instruction, sbp_error *err)
 {
@@ -63,6 +73,16 @@ static sbp_status prepare_kernel(task *out, const sbp_executor *e, sbp_arena *ar
     if (!out->kernel)
         return SBP_BAD_INPUT(err, "%s: this %s can be planned, and there is no kernel to run it",
                              op->name, op->def->name);
+    sbp_dtype types[SBP_MAX_OPERANDS] = {0};
+    for (int o = 0; o < op->rule->operands; o++)
+        types[o] = e->plan->request.graph->tensors.at[op->tensor[o]].dtype;
+    SBP_TRY(find_table(out, e, sbp_kernel_type(op->def, types), err));
+    if (out->kernel == sbp_attention_forward && out->device->attention &&
+        op->rule->shape[0].extent[3] > out->device->deepest_head)
+        return SBP_BAD_INPUT(err,
+                             "%s: on a GPU a head has a depth of at most %d; lower model.d_kv, or "
+                             "use --set device=cpu",
+                             op->name, (int)out->device->deepest_head);
     sbp_call *call = out->call = SBP_NEW(arena, sbp_call, 1);
     call->inputs = op->rule->inputs;
     call->attr = op->attr;
@@ -83,6 +103,7 @@ static sbp_status prepare_pass(task *out, const sbp_executor *e, const sbp_instr
     const sbp_mesh *mesh = &e->plan->request.mesh;
     const sbp_layout *layout = &instruction->layout;
     const char *name = e->plan->request.graph->tensors.at[instruction->tensor].name;
+    SBP_TRY(find_table(out, e, e->plan->request.graph->tensors.at[instruction->tensor].dtype, err));
     out->view = view_of(e, instruction->tensor, layout);
     out->first_replica =
         sbp_group_index(mesh, sbp_layout_axes(layout, SBP_BROADCAST), e->comm->rank) == 0;
@@ -122,20 +143,23 @@ sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *c
     SBP_TRY(sbp_comm_alloc(&memory, comm, arena, schedule->peak_bytes, err));
     comm->device->zero(comm->device, memory, (size_t)schedule->peak_bytes);
     *out = (sbp_executor){comm, plan, memory,
-                          .tasks = SBP_NEW(arena, task, schedule->instructions.count)};
+                          .tasks = SBP_NEW(arena, task, schedule->instructions.count),
+                          .loss_scale = 1};
     sbp_map begun = {.arena = sbp_arena_child(arena)};
-    int64_t largest_input = 0;
+    int64_t staged = 2; /* the totals */
     for (int i = 0; i < schedule->instructions.count; i++) {
         const sbp_instruction *instruction = &schedule->instructions.at[i];
         task *t = &out->tasks[i];
         SBP_TRY(instruction->route     ? prepare_transfer(t, out, arena, &begun, instruction, err)
                 : instruction->op >= 0 ? prepare_kernel(t, out, arena, instruction, err)
                                        : prepare_pass(t, out, instruction, batch, err));
-        if (t->input)
-            largest_input = sbp_max(largest_input, sbp_view_elements(&t->view));
+        t->staged_at = staged;
+        staged += t->input ? sbp_view_elements(&t->view) * plan->request.accumulation : 0;
     }
     sbp_arena_free(begun.arena);
-    out->staging = SBP_NEW(arena, int32_t, largest_input);
+    const sbp_device *dev = comm->device;
+    SBP_TRY(dev->alloc_staging((void **)&out->totals, dev, (size_t)staged * sizeof(int32_t), err));
+    sbp_arena_defer(arena, dev->release_staging, out->totals);
     return SBP_OK;
 }
 
@@ -168,12 +192,12 @@ static void run_block(const void *context, int64_t block)
 {
     const chain *c = context;
     const sbp_executor *e = c->executor;
-    const sbp_device *dev = e->comm->device;
     const sbp_instruction *links = &e->plan->schedule.instructions.at[c->first];
     int64_t first = block * c->block;
     int64_t count = sbp_min(c->block, c->elements - first);
     for (int i = 0; i < links->chain; i++) {
         const task *t = &e->tasks[c->first + i];
+        const sbp_device *dev = t->device;
         if (t->kernel) {
             sbp_call call = *t->call;
             call.first = first;
@@ -182,15 +206,14 @@ static void run_block(const void *context, int64_t block)
             continue;
         }
         const int *buffer = links[i].buffer;
-        bool sums = links[i].action == SBP_DO_SUM;
-        const float *in = (float *)sbp_executor_buffer(e, buffer[SBP_SLOT_IN]) + first;
-        float *out = (float *)sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]) + first;
-        if (sums || c->micro_batch > 0)
-            dev->add(dev, out, in,
-                     sums ? (float *)sbp_executor_buffer(e, buffer[SBP_SLOT_OTHER]) + first : out,
-                     count);
+        int64_t skipped = first * sbp_dtype_bytes(dev->dtype);
+        const char *in = (char *)sbp_executor_buffer(e, buffer[SBP_SLOT_IN]) + skipped;
+        void *out = sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]);
+        if (links[i].action == SBP_DO_SUM)
+            dev->add(dev, (char *)out + skipped, in,
+                     (char *)sbp_executor_buffer(e, buffer[SBP_SLOT_OTHER]) + skipped, count);
         else
-            dev->scale(dev, out, in, 1, count);
+            dev->accumulate(dev, (float *)out + first, in, c->micro_batch > 0, count);
     }
 }
 
@@ -216,16 +239,18 @@ static void load(const sbp_executor *e, const task *t, int tensor, void *out, in
     const sbp_device *dev = e->comm->device;
     sbp_view view = t->view;
     move_to(&view, e, tensor, micro_batch);
-    sbp_cpu.copy(&sbp_cpu, e->staging, t->input->values,
-                 &(sbp_region_copy){&view.shard, &view.shard, &view.whole, sizeof(int32_t)});
-    dev->upload(dev, out, e->staging, (size_t)sbp_view_elements(&view) * sizeof(int32_t));
+    int64_t count = sbp_view_elements(&view);
+    int32_t *staged = (int32_t *)e->totals + t->staged_at + micro_batch * count;
+    sbp_cpu.copy(&sbp_cpu, staged, t->input->values,
+                 &(sbp_region_copy){&view.shard, &view.shard, &view.whole, sizeof *staged});
+    dev->stage(dev, out, staged, (size_t)count * sizeof *staged, false);
 }
 
 /* The totals are summed over all ranks, so only the first of a value's replicas adds it. */
 static void run_pass(const sbp_executor *e, const task *t, const sbp_instruction *instruction,
                      int64_t micro_batch)
 {
-    const sbp_device *dev = e->comm->device;
+    const sbp_device *dev = t->device;
     const float *in = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_IN]);
     float *other = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_OTHER]);
     float *out = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_OUT]);
@@ -235,20 +260,21 @@ static void run_pass(const sbp_executor *e, const task *t, const sbp_instruction
         load(e, t, instruction->tensor, out, micro_batch);
         break;
     case SBP_DO_SEED:
-        dev->upload(dev, out, &(float){t->first_term ? 1.0F : 0.0F}, sizeof(float));
+        dev->set(dev, out, t->first_term ? e->loss_scale : 0);
         break;
     case SBP_DO_ADD_LOSS:
         if (micro_batch == 0)
             dev->zero(dev, out, 2 * sizeof(float));
         if (t->first_replica)
-            dev->add(dev, out, out, in, 1);
+            dev->accumulate(dev, out, in, true, 1);
         break;
     case SBP_DO_SQUARE:
         if (t->first_replica)
             dev->add_squares(dev, out + 1, in, n);
         break;
     default:
-        dev->adamw(dev, out, other, in, n, &e->optimizer);
+        dev->adamw(dev, out, other, sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_NARROW]),
+                   in, n, &e->optimizer);
     }
 }
 
@@ -273,10 +299,18 @@ sbp_status sbp_executor_run(sbp_executor *e, sbp_phase phase, int64_t micro_batc
             run_chain(e, i, micro_batch);
         } else if (t->kernel) {
             aim(e, t, instruction, micro_batch);
-            t->kernel(e->comm->device, t->call);
+            t->kernel(t->device, t->call);
         } else {
             run_pass(e, t, instruction, micro_batch);
         }
     }
     return SBP_OK;
+}
+
+sbp_status sbp_executor_read_totals(sbp_executor *e, sbp_error *err)
+{
+    const sbp_device *dev = e->comm->device;
+    dev->stage(dev, e->totals, sbp_executor_buffer(e, e->plan->schedule.totals), 2 * sizeof(float),
+               true);
+    return sbp_comm_wait(e->comm, err);
 }

@@ -10,7 +10,7 @@
 #define ELEMENTS(index) sbp_view_elements(&call->operand[index])
 
 /* The part that an elementwise kernel is to do. */
-#define PART(data) ((float *)(data) + call->first)
+#define PART(data) ((char *)(data) + call->first * sbp_dtype_bytes(dev->dtype))
 #define LENGTH (call->count ? call->count : ELEMENTS(0))
 
 /* An operand as rows of its last dimension. The rows are counted even if they are empty. */
@@ -67,7 +67,7 @@ ACTIVATION(gelu, SBP_GELU)
 ACTIVATION(gelu_new, SBP_GELU_TANH)
 ACTIVATION(silu, SBP_SILU)
 
-static void drop(const sbp_device *dev, const sbp_call *call, float *out, const float *in)
+static void drop(const sbp_device *dev, const sbp_call *call, void *out, const void *in)
 {
     const sbp_view *x = &call->operand[0];
     dev->dropout(dev, PART(out), PART(in), &x->shard, &x->whole,
@@ -96,7 +96,8 @@ static void linear(const sbp_device *dev, const sbp_call *call)
                                y.rows,
                                y.columns,
                                k,
-                               .scale = 1});
+                               .scale = 1,
+                               .dtype = dev->dtype});
 }
 
 static void linear_backward(const sbp_device *dev, const sbp_call *call)
@@ -111,7 +112,8 @@ static void linear_backward(const sbp_device *dev, const sbp_call *call)
                                    m,
                                    k,
                                    n,
-                                   .scale = 1});
+                                   .scale = 1,
+                                   .dtype = dev->dtype});
     if (GRADIENT(1))
         dev->gemm(dev, &(sbp_gemm){{GRADIENT(1), k, false},
                                    {GRADIENT(2), n, true},
@@ -119,7 +121,8 @@ static void linear_backward(const sbp_device *dev, const sbp_call *call)
                                    n,
                                    k,
                                    m,
-                                   .scale = 1});
+                                   .scale = 1,
+                                   .dtype = dev->dtype});
 }
 
 static sbp_lookup lookup_of(const sbp_call *call)
@@ -238,6 +241,11 @@ static const sbp_kernel kernels[] = {
     BOTH(label_pick),
     BOTH(cross_entropy),
 };
+
+sbp_dtype sbp_kernel_type(const sbp_op_def *def, const sbp_dtype *types)
+{
+    return types[__builtin_ctz(~def->index_inputs)];
+}
 
 const sbp_kernel *sbp_kernel_find(const sbp_op_def *def, const sbp_rule *rule)
 {

@@ -9,6 +9,10 @@
 #include "runtime/checkpoint/folder.h"
 #include "runtime/weights.h"
 
+/* What a GPU loses after it is measured: NCCL takes about 0.4 GB as it connects, and kernels load
+ * at their first use. */
+#define LATE_BYTES (INT64_C(768) << 20)
+
 typedef struct {
     sbp_arena *arena, *scratch;
     sbp_comm *comm;
@@ -21,17 +25,43 @@ typedef struct {
     sbp_trainer *trainer;
 } setup;
 
-/* The memory that rank 0 sees stands for all machines. */
+/* Rank 0's device stands for all, with the least memory that any rank has and the most that is in
+ * use. */
 static sbp_status survey(setup *s, sbp_error *err)
 {
     const sbp_comm *comm = s->comm;
-    int64_t used = 0;
-    if (comm->device != &sbp_cpu)
-        return SBP_BAD_INPUT(err, "this version trains on CPUs only; use the MPI transport");
-    s->host = (sbp_host){comm->nodes, .ranks_per_node = comm->ranks / comm->nodes};
-    sbp_comm_capacity(comm, &s->host.memory_bytes, &used);
+    int64_t most[2] = {0};
+    sbp_comm_capacity(comm, &most[0], &most[1]);
+    most[0] = -most[0];
+    SBP_TRY(sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, most, 2, MPI_INT64_T, MPI_MAX, comm->world),
+                          "comparing memory", err));
+    s->host =
+        (sbp_host){comm->nodes, comm->ranks / comm->nodes, -most[0], .reserved_bytes = most[1]};
+    if (comm->device->gpu) {
+        snprintf(s->host.gpu, sizeof s->host.gpu, "%s", comm->device->gpu);
+        s->host.reserved_bytes += LATE_BYTES;
+    }
     sbp_cpu_share_cores(comm->neighbours);
     return sbp_comm_broadcast(s->comm, &s->host, sizeof s->host, err);
+}
+
+sbp_transport_kind sbp_config_transport(const sbp_config *config)
+{
+    static const sbp_transport_kind by_device[] = {SBP_TRANSPORT_AUTO, SBP_TRANSPORT_MPI,
+                                                   SBP_TRANSPORT_NCCL};
+    return by_device[sbp_config_integer(config, "device", 0)];
+}
+
+static sbp_status check_device(const setup *s, sbp_error *err)
+{
+    bool is_gpu = s->comm->device->gpu != NULL;
+    if (sbp_config_transport(s->config) == (is_gpu ? SBP_TRANSPORT_MPI : SBP_TRANSPORT_NCCL))
+        return SBP_BAD_INPUT(err,
+                             "%s: the device is %s, and these ranks are on %s; make them with "
+                             "sbp_config_transport()",
+                             sbp_config_where(s->config, "device"), is_gpu ? "cpu" : "cuda",
+                             is_gpu ? "GPUs" : "CPUs");
+    return SBP_OK;
 }
 
 static sbp_status search(setup *s, sbp_error *err)
@@ -73,7 +103,8 @@ static sbp_status find_checkpoint(setup *s, sbp_error *err)
     if (s->options.version != 1 || (save && !*save))
         return SBP_BAD_INPUT(err,
                              "the options are not valid; start them from SBP_TRAINER_OPTIONS_INIT");
-    SBP_TRY(sbp_config_check_supported(s->config, true, err));
+    SBP_TRY(check_device(s, err));
+    SBP_TRY(sbp_config_check_supported(s->config, err));
     SBP_TRY(sbp_feed_check(s->config, err));
     s->checkpoint = resume ? sbp_folder_find(s->scratch, resume) : NULL;
     if (resume && !s->checkpoint && (!save || !name_one_folder(save, resume)))
@@ -123,6 +154,9 @@ static void read_settings(sbp_trainer *trainer, const setup *s)
     /* Until a save has been timed: 12 bytes a parameter, to a slow disk. */
     trainer->pause_s =
         save ? 12 * (double)sbp_graph_parameter_count(trainer->plan->request.graph) / 100e6 : 0;
+    const sbp_graph *graph = trainer->plan->request.graph;
+    if (graph->tensors.at[sbp_graph_find(graph, "shared.weight")].dtype == SBP_FP16)
+        trainer->scale = (sbp_loss_scale){true, SBP_FIRST_SCALE_EXPONENT, 0};
     trainer->executor.seed = (uint64_t)sbp_config_integer(config, "train.seed", 0);
     bool is_adam = sbp_config_integer(config, "train.optimizer.type", 0);
     trainer->executor.optimizer =
@@ -140,6 +174,10 @@ static void warn_of_slips(const setup *s)
     const char *pieces = from ? sbp_path_beside(s->scratch, from->text, "spiece.model") : NULL;
     if (!s->trainer->save_folder && (s->trainer->save_every || s->trainer->time_limit_s > 0))
         sbp_plan_warn(plan, "nothing will be saved; add --save DIR");
+    if (s->comm->unused_gpu)
+        sbp_plan_warn(plan, sbp_print(s->scratch,
+                                      "training on CPUs, though there is an NVIDIA driver: %s",
+                                      s->comm->unused_gpu));
     if (s->options.resume_folder && !s->checkpoint)
         sbp_plan_warn(plan,
                       sbp_print(s->scratch, "%s holds no checkpoint yet, so the run starts anew",
@@ -210,7 +248,8 @@ static sbp_status set_up(setup *s, sbp_error *err)
         sbp_comm_agree_on(s->comm, SBP_OK, (uint64_t)s->trainer->steps_done, "checkpoints", err));
     SBP_TRY(run_stage(s, claim_folder, err));
     sbp_arena_free(s->scratch);
-    return sbp_executor_connect(&s->trainer->executor, err);
+    SBP_TRY(sbp_executor_connect(&s->trainer->executor, err));
+    return sbp_comm_wait(s->comm, err);
 }
 
 sbp_status sbp_trainer_create(sbp_trainer **out, sbp_comm *comm, const sbp_config *config,

@@ -50,37 +50,59 @@ static sbp_status next_batch(sbp_trainer *trainer, sbp_part part, sbp_error *err
     return sbp_comm_broadcast(comm, feed->batch.input[0].values, feed->batch.size_bytes, err);
 }
 
-static void read_totals(float totals[2], const sbp_executor *e)
-{
-    e->comm->device->download(e->comm->device, totals,
-                              sbp_executor_buffer(e, e->plan->schedule.totals), 2 * sizeof(float));
-}
-
-sbp_status sbp_trainer_differentiate(sbp_metrics *out, sbp_trainer *trainer, sbp_error *err)
+static sbp_status run_passes(sbp_trainer *trainer, sbp_error *err)
 {
     sbp_executor *executor = &trainer->executor;
-    executor->optimizer.step = trainer->steps_done + 1;
-    executor->optimizer.lr = sbp_lr_at(&trainer->lr, executor->optimizer.step);
-    SBP_TRY(next_batch(trainer, SBP_TRAINING, err));
+    executor->loss_scale = ldexpf(1, (int)trainer->scale.exponent);
     for (int64_t m = 0; m < trainer->plan->request.accumulation; m++) {
         SBP_TRY(sbp_executor_run(executor, SBP_PHASE_FORWARD, m, err));
         SBP_TRY(sbp_executor_run(executor, SBP_PHASE_BACKWARD, m, err));
     }
     SBP_TRY(sbp_executor_run(executor, SBP_PHASE_REDUCE, 0, err));
-    float totals[2];
-    read_totals(totals, executor);
+    return sbp_executor_read_totals(executor, err);
+}
+
+/* A batch whose gradients overflow is run again, so none is skipped, and the steps are those of any
+ * other precision. */
+static sbp_status run_scaled(sbp_trainer *trainer, sbp_error *err)
+{
+    const float *totals = trainer->executor.totals;
+    sbp_loss_scale *scale = &trainer->scale;
+    if (scale->is_dynamic && scale->calm_steps >= SBP_CALM_STEPS_TO_GROW)
+        *scale = (sbp_loss_scale){true, sbp_min(scale->exponent + 1, SBP_MOST_SCALE_EXPONENT), 0};
+    SBP_TRY(run_passes(trainer, err));
+    while (scale->exponent > 0 && isfinite(totals[0]) && !isfinite(totals[1])) {
+        *scale = (sbp_loss_scale){true, scale->exponent - 1, 0};
+        SBP_TRY(run_passes(trainer, err));
+    }
+    scale->calm_steps++;
+    return SBP_OK;
+}
+
+sbp_status sbp_trainer_differentiate(sbp_metrics *out, sbp_trainer *trainer, sbp_error *err)
+{
+    sbp_executor *executor = &trainer->executor;
+    const float *totals = executor->totals;
+    executor->optimizer.step = trainer->steps_done + 1;
+    executor->optimizer.lr = sbp_lr_at(&trainer->lr, executor->optimizer.step);
+    SBP_TRY(next_batch(trainer, SBP_TRAINING, err));
+    SBP_TRY(run_scaled(trainer, err));
     *out = (sbp_metrics){.step = executor->optimizer.step,
                          .loss = totals[0],
-                         .grad_norm = sqrt((double)totals[1]),
+                         .grad_norm = sqrt((double)totals[1]) / executor->loss_scale,
                          .lr = executor->optimizer.lr,
                          .peak_bytes = trainer->plan->schedule.peak_bytes,
                          .samples = trainer->feed.sizes.samples,
-                         .validation_loss = NAN};
+                         .validation_loss = NAN,
+                         .loss_scale = trainer->scale.is_dynamic ? executor->loss_scale : 0};
     if (!isfinite(out->loss) || !isfinite(out->grad_norm))
-        return SBP_FAIL(err, SBP_ERR_DIVERGED,
-                        "step %" PRId64 ": the loss is %g and the gradient norm %g; %s", out->step,
-                        out->loss, out->grad_norm,
-                        out->step == 1 ? "check the weights" : "lower train.optimizer.lr");
+        return SBP_FAIL(
+            err, SBP_ERR_DIVERGED, "step %" PRId64 ": the loss is %g and the gradient norm %g; %s",
+            out->step, out->loss, out->grad_norm,
+            trainer->scale.is_dynamic
+                ? "fp16 ends at 65504, so try train.precision: bf16, or a lower train.optimizer.lr"
+            : out->step == 1 ? "check the weights"
+                             : "lower train.optimizer.lr");
     return SBP_OK;
 }
 
@@ -89,6 +111,7 @@ sbp_status sbp_trainer_update(const sbp_metrics *metrics, sbp_trainer *trainer, 
     /* As torch.nn.utils.clip_grad_norm_ does it. */
     trainer->executor.optimizer.gradient_scale =
         trainer->clip_norm > 0 ? fmin(1, trainer->clip_norm / (metrics->grad_norm + 1e-6)) : 1;
+    trainer->executor.optimizer.gradient_scale /= trainer->executor.loss_scale;
     trainer->steps_done++;
     return sbp_executor_run(&trainer->executor, SBP_PHASE_UPDATE, 0, err);
 }
@@ -98,14 +121,13 @@ static sbp_status evaluate(double *loss, sbp_trainer *trainer, sbp_error *err)
 {
     sbp_executor *e = &trainer->executor;
     sbp_status status = SBP_OK;
-    float totals[2];
     e->is_evaluating = true;
     for (int64_t m = 0; m < trainer->plan->request.accumulation && status == SBP_OK; m++)
         status = sbp_executor_run(e, SBP_PHASE_FORWARD, m, err);
     e->is_evaluating = false;
     SBP_TRY(status);
-    read_totals(totals, e);
-    *loss = totals[0];
+    SBP_TRY(sbp_executor_read_totals(e, err));
+    *loss = e->totals[0];
     return sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, loss, 1, MPI_DOUBLE, MPI_SUM, e->comm->world),
                          "summing the loss", err);
 }
@@ -179,6 +201,8 @@ static sbp_status take_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *e
     out->seconds = MPI_Wtime() - start;
     trainer->longest_step_s = fmax(trainer->longest_step_s, out->seconds);
     SBP_TRY(decide_to_stop(&hurries, trainer, err));
+    if (!sbp_trainer_steps_left(trainer)) /* no later step would wait for this update */
+        SBP_TRY(sbp_comm_wait(trainer->executor.comm, err));
     out->saved = trainer->save_folder && is_due(trainer, trainer->save_every);
     if (out->saved)
         SBP_TRY(save(trainer, err));

@@ -15,12 +15,24 @@ typedef struct {
 
 double sbp_lr_at(const sbp_lr_schedule *schedule, int64_t step); /* from 1 */
 
+/* In fp16 the loss is scaled up, so that small gradients survive. After an overflow the scale is
+ * halved, and after a run of steps without one it is doubled. All ranks see the same summed norm,
+ * and so keep the same scale. */
+typedef struct {
+    bool is_dynamic; /* else the scale is 1 */
+    int64_t exponent;
+    int64_t calm_steps; /* since it last changed */
+} sbp_loss_scale;
+
+enum { SBP_FIRST_SCALE_EXPONENT = 16, SBP_MOST_SCALE_EXPONENT = 32, SBP_CALM_STEPS_TO_GROW = 1000 };
+
 struct sbp_trainer {
     sbp_arena *arena;
     sbp_plan *plan;
     sbp_feed feed;
     sbp_executor executor;
     sbp_lr_schedule lr;
+    sbp_loss_scale scale;
     int64_t steps_done, last_step;     /* of this run, which may stop before the schedule ends */
     const volatile sig_atomic_t *stop; /* may be NULL */
     const char *save_folder;           /* NULL: nothing is saved */

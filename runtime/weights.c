@@ -5,6 +5,7 @@
 
 #include "formats/resolve.h"
 
+#include "libsbp/number.h"
 #include "libsbp/random.h"
 
 /* A file holds a tied tensor under any one of its names. */
@@ -118,15 +119,22 @@ void sbp_weights_fill(const sbp_executor *e, int t, sbp_station station, int buf
     int64_t stride = sbp_min(slices, 1 + (1 << 20) / each);
     sbp_arena *scratch = sbp_arena_child(arena);
     float *values = SBP_NEW(scratch, float, stride *each);
-    float *out = (float *)sbp_executor_buffer(e, buffer) + nth * count;
+    sbp_dtype dtype = station == SBP_AT_SOURCE ? tensor->dtype : SBP_FP32;
+    int64_t width = sbp_dtype_bytes(dtype);
+    void *narrow =
+        dtype == SBP_FP32 ? values : sbp_alloc(scratch, (size_t)(stride * each), (size_t)width);
+    char *out = (char *)sbp_executor_buffer(e, buffer) + nth * count * width;
     for (int64_t done = 0; done < slices; done += stride, shard.start[0] += stride) {
         shard.shape.extent[0] = sbp_min(stride, slices - done);
         if (stored)
             sbp_stored_read(values, stored, &shard);
         else
             draw(values, tensor, &shard, e->seed);
-        e->comm->device->upload(e->comm->device, out + done * each, values,
-                                (size_t)(shard.shape.extent[0] * each) * sizeof *values);
+        int64_t n = shard.shape.extent[0] * each;
+        for (int64_t i = 0; narrow != values && i < n; i++)
+            sbp_element_set(narrow, i, dtype, values[i]);
+        e->comm->device->upload(e->comm->device, out + done * each * width, narrow,
+                                (size_t)(n * width));
     }
     sbp_arena_free(scratch);
 }

@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
-# Runs the reshard tests on this machine's GPUs over real NCCL, then times some reshards and
-# calibrates. With one GPU, two ranks share it; that checks results, and its times mean nothing.
+# Runs the tests of kernels, training and reshards on this machine's GPUs, and the kernels under
+# compute-sanitizer. Then it times reshards, calibrates, and times the mT5 step beside PyTorch.
+# With one GPU, two ranks share it; that checks results, and those times mean nothing.
 # usage: scripts/gpu-check.sh [BUILD_FOLDER]   Given a finished build, it installs and builds nothing.
+# PYTHON names an interpreter that has torch, transformers and pyyaml, and SBP_BENCH_CONFIG another model.
 set -euo pipefail
 build=$(realpath "${1:-$(dirname "$0")/../build}")
 cd "$(dirname "$0")/.."
@@ -38,13 +40,38 @@ on_ranks() {
     scripts/mpirun.sh -n "$count" "${wrapper[@]}" "$@"
 }
 
+skipped=0
+skip() {
+    echo "== Skipped: $1"
+    skipped=$((skipped + 1))
+}
+
+SBP_TEST_LARGE=1 on_ranks 1 "$build/tests/test_gpu_kernels" 1 nccl
+for mesh in 1 2 2x2; do
+    count=$((${mesh//x/*}))
+    if [ "$count" -le "$ranks" ]; then
+        on_ranks "$count" "$build/tests/test_training" "$mesh" nccl
+    else
+        skip "training on mesh $mesh needs $count GPUs"
+    fi
+done
+sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer || true)
+for tool in memcheck racecheck initcheck synccheck; do
+    if [ -n "$sanitizer" ]; then
+        on_ranks 1 "$sanitizer" --tool "$tool" --error-exitcode 1 --report-api-errors no \
+            "$build/tests/test_gpu_kernels" 1 nccl
+    else
+        skip "$tool needs compute-sanitizer"
+    fi
+done
+
 on_ranks "$ranks" "$build/tests/test_reshard" "$ranks" nccl
 for mesh in 2 2x2 3x2 2x2x2; do
     count=$((${mesh//x/*}))
     if [ "$count" -le "$ranks" ]; then
         on_ranks "$count" "$build/tests/test_every_pair" "$mesh" nccl
     else
-        echo "== Skipped: mesh $mesh needs $count GPUs"
+        skip "reshards on mesh $mesh need $count GPUs"
     fi
 done
 on_ranks 2 "$build/tests/test_large" 2 nccl
@@ -54,4 +81,6 @@ for ends in "S0 B" "P B" "P S0" "S0 S1"; do
         --from "${ends% *}" --to "${ends#* }" --run --transport nccl | grep -E '^(==|Measured)'
 done
 on_ranks "$ranks" "$build/bin/sbp" calibrate --transport nccl
-echo "Passed, with $SBP_GPU_MODULE."
+echo "== The mT5 step"
+"${PYTHON:-python3}" bench/train_gpu.py --sbp "$build/bin/sbp" ${SBP_BENCH_CONFIG:+"$SBP_BENCH_CONFIG"}
+echo "Passed, with $SBP_GPU_MODULE; $skipped checks were skipped."

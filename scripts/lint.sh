@@ -11,12 +11,12 @@ files() {
     git ls-files -z --cached --others --exclude-standard -- "$@"
 }
 
-files '*.c' '*.cc' '*.h' | xargs -0 clang-format --dry-run --Werror
+files '*.c' '*.cc' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
 files '*.sh' .ci/run | xargs -0 shellcheck
 .venv/bin/ruff format --check --quiet .
 .venv/bin/ruff check --quiet .
 .venv/bin/mypy
-tidied=('*.c' '*.cc')
+tidied=('*.c' '*.cc') # the kernels come with tests/fake_gpu/kernels/
 if [ ! -e build/bin/libsbp_gpu.so ]; then
     echo "clang-tidy skips the GPU code, since CUDA and NCCL were not found."
     tidied+=(':!device/cuda' ':!comm/nccl' ':!tests/fake_gpu')

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian or Ubuntu packages that are missing, as root or through sudo, and builds.
-# usage: scripts/setup.sh [MORE_PACKAGES...]
+# usage: scripts/setup.sh [MORE_PACKAGES...]   SBP_CMAKE_FLAGS may hold options for cmake.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -34,5 +34,7 @@ else
 fi
 
 echo "Building in build/"
-cmake -S . -B build --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF
+read -ra flags <<<"${SBP_CMAKE_FLAGS:-}"
+cmake -S . -B build --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF \
+    "${flags[@]}"
 cmake --build build --parallel "$(nproc)"

@@ -1,6 +1,6 @@
-/* Collectives on NCCL, over device memory. They are queued on the device's own stream, between its
- * packing and unpacking, so only wait() blocks the host, and NCCL itself when it first connects two
- * ranks.
+/* Collectives on NCCL, over device memory. They have a stream of their own, so kernels run beside
+ * them. An event at a collective's begin orders it after its packing, and one at its end before its
+ * use, so only wait() blocks the host, and NCCL itself when it first connects two ranks.
  *
  * NCCL's collectives take one count for all ranks. Uneven pieces go as a group of sends and
  * receives, or of reductions to each rank. A fault of the network never ends the operation and
@@ -25,7 +25,7 @@ typedef struct {
     sbp_transport table;
     sbp_arena *arena;
     sbp_cuda *cuda;
-    cudaStream_t callers_stream;
+    cudaStream_t stream, callers_stream;
     cudaEvent_t ready;
     double timeout_s;
     channel world, *newest;
@@ -134,13 +134,42 @@ static sbp_status connect_group(sbp_transport *t, sbp_group *group, MPI_Comm wor
                  "making a group", err);
 }
 
+typedef struct {
+    bool is_even;
+    cudaEvent_t done;
+} prepared;
+
+static void destroy_event(void *event)
+{
+    cudaEventDestroy(event);
+}
+
+/* It fails as out of memory, which the ranks can still agree on. */
+static sbp_status make_event(cudaEvent_t *out, sbp_arena *arena, sbp_error *err)
+{
+    cudaError_t code = cudaEventCreateWithFlags(out, cudaEventDisableTiming);
+    if (code != cudaSuccess)
+        return SBP_FAIL(err, SBP_ERR_NOMEM, "cannot make a CUDA event: %s",
+                        cudaGetErrorString(code));
+    sbp_arena_defer(arena, destroy_event, *out);
+    return SBP_OK;
+}
+
 static sbp_status prepare(sbp_exchange *x, sbp_arena *arena, sbp_error *err)
 {
-    (void)err;
-    bool even = sbp_pieces_are_even(x->collective == SBP_ALL_GATHER ? &x->receive : &x->send,
-                                    x->group->size);
-    x->state = sbp_copy(arena, &even, sizeof even);
-    return SBP_OK;
+    prepared *own = x->state = SBP_NEW(arena, prepared, 1);
+    own->is_even = sbp_pieces_are_even(x->collective == SBP_ALL_GATHER ? &x->receive : &x->send,
+                                       x->group->size);
+    return make_event(&own->done, arena, err);
+}
+
+/* What `later` is given from now on comes after what `earlier` has been given. A wait takes the
+ * event as it was last recorded, so one event serves all. */
+static sbp_status order(const nccl *n, cudaStream_t earlier, cudaStream_t later, sbp_error *err)
+{
+    cudaError_t code = cudaEventRecord(n->ready, earlier);
+    return sbp_cuda_check(code ? code : cudaStreamWaitEvent(later, n->ready, 0),
+                          "ordering two streams", err);
 }
 
 typedef struct {
@@ -178,7 +207,7 @@ static ncclResult_t queue(const call *c)
 {
     const sbp_exchange *x = c->x;
     size_t count = (size_t)x->send.count[0];
-    if (*(const bool *)x->state && x->collective < SBP_ALL_TO_ALL) {
+    if (((const prepared *)x->state)->is_even && x->collective < SBP_ALL_TO_ALL) {
         if (count == 0)
             return ncclSuccess;
         if (x->collective == SBP_ALL_GATHER)
@@ -210,28 +239,27 @@ static sbp_status begin(sbp_transport *t, sbp_exchange *x, void *receive, const 
                     types[x->dtype],
                     x->takes_max ? ncclMax : ncclSum,
                     ((channel *)x->group->state)->comm,
-                    n->cuda->stream};
-    return check(n, queue(&c), sbp_collective_name(x->collective), err);
+                    n->stream};
+    SBP_TRY(order(n, n->cuda->stream, n->stream, err));
+    SBP_TRY(check(n, queue(&c), sbp_collective_name(x->collective), err));
+    return sbp_cuda_check(cudaEventRecord(((prepared *)x->state)->done, n->stream),
+                          "marking a collective", err);
 }
 
-/* The stream keeps the order. */
 static sbp_status end(sbp_transport *t, sbp_exchange *x, sbp_error *err)
 {
-    (void)t;
-    (void)x;
-    (void)err;
-    return SBP_OK;
+    return sbp_cuda_check(
+        cudaStreamWaitEvent(((nccl *)t)->cuda->stream, ((prepared *)x->state)->done, 0),
+        "ending a collective", err);
 }
 
 static sbp_status enter(sbp_transport *t, sbp_error *err)
 {
     nccl *n = (nccl *)t;
-    SBP_TRY(sbp_cuda_check(cudaEventRecord(n->ready, n->callers_stream),
-                           "marking the caller's stream", err));
-    return sbp_cuda_check(cudaStreamWaitEvent(n->cuda->stream, n->ready, 0),
-                          "waiting for the caller's stream", err);
+    return order(n, n->callers_stream, n->cuda->stream, err);
 }
 
+/* The compute stream waits for every collective that has ended, so it alone is watched. */
 static sbp_status wait_for_stream(sbp_transport *t, sbp_error *err)
 {
     nccl *n = (nccl *)t;
@@ -266,7 +294,7 @@ static void close_nccl(void *resource)
     for (const channel *l = n->newest; l; l = l->older)
         if (l->comm)
             ncclCommDestroy(l->comm);
-    cudaEventDestroy(n->ready);
+    cudaStreamDestroy(n->stream);
 }
 
 static sbp_status open_module(const sbp_device **device, sbp_transport **transport,
@@ -280,13 +308,20 @@ static sbp_status open_module(const sbp_device **device, sbp_transport **transpo
                 .timeout_s = options->timeout_s > 0 ? options->timeout_s : DEFAULT_TIMEOUT_S,
                 .newest = &n->world};
     SBP_TRY(sbp_cuda_open(&n->cuda, arena, options->keep_current_gpu ? -1 : local_rank, err));
-    if (sbp_cuda_check(cudaEventCreateWithFlags(&n->ready, cudaEventDisableTiming),
-                       "making an event", err) != SBP_OK)
-        return SBP_ERR_NOMEM; /* which the ranks can still agree on */
+    SBP_TRY(make_event(&n->ready, arena, err));
+    /* With priority, a collective's few blocks start as soon as any of a kernel's end. */
+    int lowest = 0;
+    int highest = 0;
+    cudaError_t code = cudaDeviceGetStreamPriorityRange(&lowest, &highest);
+    code = code ? code : cudaStreamCreateWithPriority(&n->stream, cudaStreamNonBlocking, highest);
+    if (code != cudaSuccess)
+        return SBP_FAIL(err, SBP_ERR_NOMEM, "cannot make a CUDA stream: %s",
+                        cudaGetErrorString(code));
     sbp_arena_defer(arena, close_nccl, n);
-    *device = &n->cuda->table;
+    *device = &n->cuda->typed[SBP_FP32].table;
     *transport = &n->table;
     return SBP_OK;
 }
 
-SBP_API const sbp_gpu_module sbp_gpu_module_table = {SBP_GPU_MODULE_VERSION, open_module, join};
+SBP_API const sbp_gpu_module sbp_gpu_module_table = {SBP_GPU_MODULE_VERSION, sbp_cuda_probe,
+                                                     open_module, join};

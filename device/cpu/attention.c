@@ -15,8 +15,11 @@ static int64_t bucket_row(const sbp_position_bias *range, int64_t column)
     return row >= 0 && row < range->buckets ? row : -1;
 }
 
-void sbp_cpu_position_bias(SBP_CPU, float *bias, const float *table, const sbp_position_bias *range)
+void sbp_cpu_position_bias(SBP_CPU, void *bias_data, const void *table_data,
+                           const sbp_position_bias *range)
 {
+    float *bias = bias_data;
+    const float *table = table_data;
     for (int64_t j = 0; j < range->offsets; j++) {
         int64_t row = bucket_row(range, j);
         for (int64_t h = 0; h < range->heads; h++)
@@ -24,9 +27,11 @@ void sbp_cpu_position_bias(SBP_CPU, float *bias, const float *table, const sbp_p
     }
 }
 
-void sbp_cpu_position_bias_backward(SBP_CPU, float *dtable, const float *dbias,
+void sbp_cpu_position_bias_backward(SBP_CPU, void *dtable_data, const void *dbias_data,
                                     const sbp_position_bias *range)
 {
+    float *dtable = dtable_data;
+    const float *dbias = dbias_data;
     dev->zero(dev, dtable, (size_t)(range->buckets * range->heads) * sizeof *dtable);
     for (int64_t j = 0; j < range->offsets; j++) {
         int64_t row = bucket_row(range, j);

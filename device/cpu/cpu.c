@@ -33,6 +33,23 @@ static void cpu_download(SBP_CPU, void *host, const void *from, size_t size_byte
     memcpy(host, from, size_bytes);
 }
 
+static sbp_status cpu_alloc_staging(void **out, SBP_CPU, size_t size_bytes, sbp_error *err)
+{
+    *out = malloc(size_bytes ? size_bytes : 1);
+    return *out ? SBP_OK : SBP_OUT_OF_MEMORY(err);
+}
+
+static void cpu_stage(SBP_CPU, void *to, const void *from, size_t size_bytes, bool to_host)
+{
+    (void)to_host;
+    memcpy(to, from, size_bytes);
+}
+
+static void cpu_set(SBP_CPU, void *out, float value)
+{
+    *(float *)out = value;
+}
+
 static void cpu_zero(SBP_CPU, void *memory, size_t size_bytes)
 {
     int64_t n = (int64_t)size_bytes;
@@ -101,10 +118,15 @@ static void cpu_gemm(SBP_CPU, const sbp_gemm *gemm)
 }
 
 const sbp_device sbp_cpu = {
+    .of_type = {[SBP_FP32] = &sbp_cpu},
     .alloc = cpu_alloc,
     .release = free,
+    .alloc_staging = cpu_alloc_staging,
+    .release_staging = free,
     .upload = cpu_upload,
     .download = cpu_download,
+    .stage = cpu_stage,
+    .set = cpu_set,
     .zero = cpu_zero,
     .copy = cpu_copy,
     .gemm = cpu_gemm,
@@ -129,6 +151,7 @@ const sbp_device sbp_cpu = {
     .position_bias_backward = sbp_cpu_position_bias_backward,
     .attention_weights = sbp_cpu_attention_weights,
     .attention_weights_backward = sbp_cpu_attention_weights_backward,
+    .accumulate = sbp_cpu_accumulate,
     .add_squares = sbp_cpu_add_squares,
     .adamw = sbp_cpu_adamw,
 };

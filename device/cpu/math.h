@@ -2,12 +2,13 @@
 #ifndef SBP_DEVICE_CPU_MATH_H
 #define SBP_DEVICE_CPU_MATH_H
 
+#define SBP_INLINE static inline __attribute__((always_inline))
+#define SBP_PURE SBP_INLINE
+
 #include "device/device.h"
 #include "libsbp/number.h"
 #include "libsbp/random.h"
 #include "libsbp/vector.h"
-
-#define SBP_INLINE static inline __attribute__((always_inline))
 
 /* e^x = 2^k e^r, with |r| <= ln(2) / 2 and Taylor's series for e^r: within 2e-7 of the truth. It is
  * 0 below -80, which keeps slow subnormal numbers out of the products that follow. NaN stays NaN.

@@ -29,18 +29,26 @@ SBP_VECTORISED static void normalise(float *out, const float *x, const float *ga
         out[j] = gain[j] * (x[j] * scale);
 }
 
-void sbp_cpu_rms_norm(SBP_CPU, float *out, const float *x, const float *gain, sbp_rows rows,
-                      float epsilon)
+void sbp_cpu_rms_norm(SBP_CPU, void *out_data, const void *x_data, const void *gain_data,
+                      sbp_rows rows, float epsilon)
 {
+    float *out = out_data;
+    const float *x = x_data;
+    const float *gain = gain_data;
     int64_t n = rows.columns;
     SBP_EACH(r, rows.rows, rows.rows * n, normalise(out + r * n, x + r * n, gain, n, epsilon));
 }
 
 /* On one thread, since all rows add to the gain's gradient. */
-SBP_VECTORISED void sbp_cpu_rms_norm_backward(SBP_CPU, float *dx, float *dgain, const float *dy,
-                                              const float *x, const float *gain, sbp_rows rows,
-                                              float epsilon)
+SBP_VECTORISED void sbp_cpu_rms_norm_backward(SBP_CPU, void *dx_data, void *dgain_data,
+                                              const void *dy_data, const void *x_data,
+                                              const void *gain_data, sbp_rows rows, float epsilon)
 {
+    float *dx = dx_data;
+    float *dgain = dgain_data;
+    const float *dy = dy_data;
+    const float *x = x_data;
+    const float *gain = gain_data;
     int64_t n = rows.columns;
     clear(dgain, n);
     for (int64_t r = 0; r < rows.rows; r++, dy += n, x += n) {
@@ -62,8 +70,9 @@ SBP_VECTORISED static float largest(const float *x, int64_t n)
     return sbp_largest(x, n);
 }
 
-void sbp_cpu_row_max(SBP_CPU, float *out, const float *x, sbp_rows rows)
+void sbp_cpu_row_max(SBP_CPU, float *out, const void *x_data, sbp_rows rows)
 {
+    const float *x = x_data;
     int64_t n = rows.columns;
     SBP_EACH(r, rows.rows, rows.rows * n, out[r] = largest(x + r * n, n));
 }
@@ -83,8 +92,9 @@ SBP_VECTORISED static float exponentials(const float *x, int64_t n, float shift)
     return (float)total;
 }
 
-void sbp_cpu_sum_exp(SBP_CPU, float *out, const float *x, const float *shift, sbp_rows rows)
+void sbp_cpu_sum_exp(SBP_CPU, float *out, const void *x_data, const float *shift, sbp_rows rows)
 {
+    const float *x = x_data;
     int64_t n = rows.columns;
     SBP_EACH(r, rows.rows, rows.rows * n, out[r] = exponentials(x + r * n, n, shift[r]));
 }
@@ -97,25 +107,29 @@ SBP_VECTORISED static void scale_exponentials(float *out, const float *x, int64_
         out[j] = factor * sbp_exp(x[j] - shift);
 }
 
-void sbp_cpu_sum_exp_backward(SBP_CPU, float *dx, const float *dy, const float *x,
+void sbp_cpu_sum_exp_backward(SBP_CPU, void *dx_data, const float *dy, const void *x_data,
                               const float *shift, sbp_rows rows)
 {
+    float *dx = dx_data;
+    const float *x = x_data;
     int64_t n = rows.columns;
     SBP_EACH(r, rows.rows, rows.rows * n,
              scale_exponentials(dx + r * n, x + r * n, n, shift[r], dy[r]));
 }
 
-void sbp_cpu_pick(SBP_CPU, float *out, const float *x, const int32_t *labels, sbp_rows rows)
+void sbp_cpu_pick(SBP_CPU, float *out, const void *x_data, const int32_t *labels, sbp_rows rows)
 {
+    const float *x = x_data;
     for (int64_t r = 0; r < rows.rows; r++) {
         int64_t j = labels[r] - rows.first_column;
         out[r] = j >= 0 && j < rows.columns ? x[r * rows.columns + j] : 0;
     }
 }
 
-void sbp_cpu_pick_backward(SBP_CPU, float *dx, const float *dy, const int32_t *labels,
+void sbp_cpu_pick_backward(SBP_CPU, void *dx_data, const float *dy, const int32_t *labels,
                            sbp_rows rows)
 {
+    float *dx = dx_data;
     clear(dx, rows.rows * rows.columns);
     for (int64_t r = 0; r < rows.rows; r++) {
         int64_t j = labels[r] - rows.first_column;
@@ -148,8 +162,11 @@ void sbp_cpu_cross_entropy_backward(SBP_CPU, float *dsum, float *dpicked, const 
     }
 }
 
-void sbp_cpu_lookup(SBP_CPU, float *out, const float *table, const int32_t *ids, sbp_lookup lookup)
+void sbp_cpu_lookup(SBP_CPU, void *out_data, const void *table_data, const int32_t *ids,
+                    sbp_lookup lookup)
 {
+    float *out = out_data;
+    const float *table = table_data;
     for (int64_t i = 0; i < lookup.count; i++, out += lookup.width) {
         int64_t row = ids[i] - lookup.first_row;
         if (row >= 0 && row < lookup.rows)
@@ -159,9 +176,11 @@ void sbp_cpu_lookup(SBP_CPU, float *out, const float *table, const int32_t *ids,
     }
 }
 
-void sbp_cpu_lookup_backward(SBP_CPU, float *dtable, const float *dy, const int32_t *ids,
+void sbp_cpu_lookup_backward(SBP_CPU, void *dtable_data, const void *dy_data, const int32_t *ids,
                              sbp_lookup lookup)
 {
+    float *dtable = dtable_data;
+    const float *dy = dy_data;
     clear(dtable, lookup.rows * lookup.width);
     for (int64_t i = 0; i < lookup.count; i++, dy += lookup.width) {
         int64_t row = ids[i] - lookup.first_row;

@@ -14,8 +14,9 @@ typedef struct sbp_reshard sbp_reshard;
 typedef struct sbp_trainer sbp_trainer;
 
 typedef enum {
-    SBP_TRANSPORT_MPI, /* moves host memory */
-    SBP_TRANSPORT_NCCL /* moves a GPU's memory; it does not train */
+    SBP_TRANSPORT_MPI,  /* moves host memory */
+    SBP_TRANSPORT_NCCL, /* moves a GPU's memory */
+    SBP_TRANSPORT_AUTO  /* NCCL if the ranks have GPUs */
 } sbp_transport_kind;
 
 typedef struct {
@@ -30,11 +31,17 @@ typedef struct {
 #define SBP_COMM_OPTIONS_INIT {.version = 1}
 // clang-format on
 
+/* The transport that the config's `device` asks for. It is local. */
+SBP_API sbp_transport_kind sbp_config_transport(const sbp_config *config);
+
 /* Works on a duplicate of `ranks`. `options` may be NULL. Free it after all that was made from it,
  * and before MPI_Finalize. */
 SBP_API sbp_status sbp_comm_create(sbp_comm **out, MPI_Comm ranks, const sbp_comm_options *options,
                                    sbp_error *err);
 SBP_API void sbp_comm_free(sbp_comm *comm); /* accepts NULL */
+
+/* "CPU", or the model of this rank's GPU. It is local, and the text is borrowed. */
+SBP_API const char *sbp_comm_device(const sbp_comm *comm);
 
 /* Returns SBP_OK if `status` is SBP_OK on every rank. Otherwise every rank gets the status and the
  * message of the lowest rank that failed. */
@@ -72,6 +79,7 @@ typedef struct {
     int64_t samples;
     double validation_loss; /* NaN unless it was taken after this step */
     int saved;              /* a checkpoint was written after this step */
+    double loss_scale;      /* in fp16; else 0 */
 } sbp_metrics;
 
 typedef struct {
@@ -87,9 +95,9 @@ typedef struct {
 #define SBP_TRAINER_OPTIONS_INIT {.version = 1}
 // clang-format on
 
-/* Plans, and loads the config's model and data. `options` may be NULL. Of the arguments it keeps
- * only `comm` and `stop`. It limits OpenMP to this rank's share of the cores, and OpenBLAS to one
- * thread. */
+/* Plans, and loads the config's model and data, on the devices of `comm`. `options` may be NULL. Of
+ * the arguments it keeps only `comm` and `stop`. It limits OpenMP to this rank's share of the
+ * cores, and OpenBLAS to one thread. */
 SBP_API sbp_status sbp_trainer_create(sbp_trainer **out, sbp_comm *comm, const sbp_config *config,
                                       const sbp_trainer_options *options, sbp_error *err);
 SBP_API void sbp_trainer_free(sbp_trainer *trainer); /* accepts NULL */

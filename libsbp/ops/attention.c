@@ -154,12 +154,16 @@ static double attention_flops(const sbp_shape *local)
            (double)local[SBP_ATTENTION_K].extent[1];
 }
 
-/* A tile of scores, and one of their gradients. */
+/* Either a tile of scores and one of their gradients for each lane, or what a fused kernel keeps.
+ */
 static int64_t attention_scratch(const sbp_shape *local)
 {
-    return 2 * sbp_min(SBP_ATTENTION_LANES, local[SBP_ATTENTION_Q].extent[2]) *
-           sbp_min(SBP_ATTENTION_TILE, local[SBP_ATTENTION_Q].extent[1]) *
-           local[SBP_ATTENTION_K].extent[1];
+    const int64_t *q = local[SBP_ATTENTION_Q].extent;
+    const sbp_shape *bias = &local[SBP_ATTENTION_BIAS]; /* without one, that is the 4-D output */
+    int64_t offsets = bias->dims == 2 ? bias->extent[1] : 0;
+    return sbp_max(2 * sbp_min(SBP_ATTENTION_LANES, q[2]) * sbp_min(SBP_ATTENTION_TILE, q[1]) *
+                       local[SBP_ATTENTION_K].extent[1],
+                   q[0] * q[2] * (q[1] + sbp_attention_bias_parts(q[1]) * offsets));
 }
 
 const sbp_op_def sbp_attention_ops[] = {

@@ -20,6 +20,13 @@ enum { SBP_BIAS_BIDIRECTIONAL, SBP_BIAS_MAX_DISTANCE };                    /* at
  * memory is linear in length. */
 enum { SBP_ATTENTION_TILE = 128, SBP_ATTENTION_LANES = 8 };
 
+/* A fused kernel keeps a number for each query, and for each head a few partial sums of the bias's
+ * gradient: about one for every 64 queries, up to 8. */
+static inline int64_t sbp_attention_bias_parts(int64_t queries)
+{
+    return queries > 512 ? 8 : (queries + 63) / 64;
+}
+
 /* T5's bucket for a key that lies `offset` positions after its query: one bucket each for near
  * offsets, then logarithmically wider ones up to `max_distance`. */
 int64_t sbp_relative_bucket(int64_t offset, bool bidirectional, int64_t buckets,

@@ -9,6 +9,7 @@
 typedef struct {
     int64_t step, digest;
     sbp_position at;
+    sbp_loss_scale scale;
 } state;
 
 static bool read_count(int64_t *out, const sbp_value *map, const char *key)
@@ -25,13 +26,18 @@ static sbp_status read_state(state *out, const char *checkpoint, sbp_arena *aren
     SBP_TRY(sbp_file_read(&text, arena, path, err));
     SBP_TRY(sbp_json_parse(&root, arena, text, path, err));
     const sbp_value *data = sbp_value_get(root, "data");
+    const sbp_value *scale = sbp_value_get(root, "loss_scale");
+    out->scale.is_dynamic = scale->kind != SBP_VALUE_NULL;
     if (read_count(&version, root, "version") && version > SBP_CHECKPOINT_VERSION)
         return SBP_BAD_INPUT(err, "%s has version %d, and this sbp reads up to %d; upgrade sbp",
                              path, (int)version, SBP_CHECKPOINT_VERSION);
     if (strcmp(sbp_value_get(root, "format")->text, SBP_CHECKPOINT_FORMAT) != 0 || version < 1 ||
         !read_count(&out->step, root, "step") || !read_count(&out->digest, data, "digest") ||
         !read_count(&out->at.epoch, data, "epoch") || !read_count(&out->at.group, data, "group") ||
-        !read_count(&out->at.window, data, "window"))
+        !read_count(&out->at.window, data, "window") ||
+        (out->scale.is_dynamic && (!read_count(&out->scale.exponent, scale, "exponent") ||
+                                   out->scale.exponent > SBP_MOST_SCALE_EXPONENT ||
+                                   !read_count(&out->scale.calm_steps, scale, "calm_steps"))))
         return SBP_BAD_INPUT(err, "%s is damaged; resume from an earlier step's folder", path);
     return SBP_OK;
 }
@@ -120,6 +126,8 @@ sbp_status sbp_checkpoint_restore(sbp_trainer *trainer, const char *checkpoint, 
             sbp_weights_fill(e, t, SBP_AT_STATE, trainer->plan->schedule.parameter[t].moments,
                              moment, stored, scratch);
         }
+    if (saved.scale.is_dynamic && trainer->scale.is_dynamic)
+        trainer->scale = saved.scale;
     trainer->steps_done = trainer->last_saved = saved.step;
     return e->comm->rank == 0 ? restore_data(trainer, &saved, checkpoint, scratch, err) : SBP_OK;
 }

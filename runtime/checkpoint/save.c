@@ -162,7 +162,7 @@ static sbp_status write_tensors(saving *s, sbp_error *err)
         }
         SBP_TRY(finish(fd, written, path, err));
     }
-    return SBP_OK;
+    return sbp_comm_wait(e->comm, err); /* a copy from a GPU may have failed */
 }
 
 /* The state goes last, so that nothing takes a part of a checkpoint for one. */
@@ -176,9 +176,14 @@ static sbp_status commit(saving *s, sbp_error *err)
                                  "{\"digest\": %" PRId64 ", \"epoch\": %" PRId64
                                  ", \"group\": %" PRId64 ", \"window\": %" PRId64 "}",
                                  sbp_feed_digest(&t->feed), at->epoch, at->group, at->window);
+    const char *scale = !t->scale.is_dynamic ? ""
+                                             : sbp_print(s->arena,
+                                                         ", \"loss_scale\": {\"exponent\": %" PRId64
+                                                         ", \"calm_steps\": %" PRId64 "}",
+                                                         t->scale.exponent, t->scale.calm_steps);
     const char *state = sbp_print(
-        s->arena, "{\"format\": \"%s\", \"version\": %d, \"step\": %" PRId64 ", \"data\": %s}\n",
-        SBP_CHECKPOINT_FORMAT, SBP_CHECKPOINT_VERSION, t->steps_done, data);
+        s->arena, "{\"format\": \"%s\", \"version\": %d, \"step\": %" PRId64 ", \"data\": %s%s}\n",
+        SBP_CHECKPOINT_FORMAT, SBP_CHECKPOINT_VERSION, t->steps_done, data, scale);
     SBP_TRY(create_text(s, SBP_FILE_STATE, state, err));
     return sbp_folder_commit(s->arena, t->save_folder, t->steps_done, t->keep, err);
 }

@@ -12,6 +12,11 @@ MT5 = ROOT / "configs/mt5_2x4.yaml"
 GOLDEN = ROOT / "tests/data/t5-golden"
 
 
+# These tests are for the CPU or the stand-in, also on a machine with GPUs.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.pop("SBP_GPU_MODULE", None)
+
+
 def read_tensors(path):
     data = path.read_bytes()
     (length,) = struct.unpack_from("<Q", data)
@@ -60,6 +65,11 @@ class CommandTest(unittest.TestCase):
 
     def json(self, *args, **options):
         return json.loads(self.sbp(*args, "--json", **options).stdout)
+
+    def stand_in(self, **more):
+        if "SBP_STAND_IN" not in os.environ:
+            self.skipTest("CUDA and NCCL were not found")
+        return {**os.environ, "SBP_GPU_MODULE": os.environ["SBP_STAND_IN"], **more}
 
     def public_data(self, path):
         if "SBP_TEST_DATA" not in os.environ:

@@ -12,14 +12,7 @@ def flags(shape, mesh, source, target, *more):
     return ["reshard", "--shape", shape, "--mesh", mesh, "--from", source, "--to", target, *more]
 
 
-class WithStandIn(CommandTest):
-    def stand_in(self, **more):
-        if "SBP_STAND_IN" not in os.environ:
-            self.skipTest("CUDA and NCCL were not found")
-        return {**os.environ, "SBP_GPU_MODULE": os.environ["SBP_STAND_IN"], **more}
-
-
-class Reshard(WithStandIn):
+class Reshard(CommandTest):
     def test_shows_the_route_and_each_ranks_slices(self):
         route = self.json(*flags("3,4,5", "2", "S0", "S1"))
         self.assertEqual([step["collective"] for step in route["steps"]], ["all_to_all"])
@@ -81,12 +74,12 @@ class Reshard(WithStandIn):
         built = (BIN / "libsbp_gpu.so").exists()
         hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
         error = self.sbp(*args, status=2, ranks=2, env=hidden).stderr
-        self.assertEqual(error.count("NCCL needs a GPU" if built else "NCCL is not available"), 1)
+        self.assertEqual(error.count("no GPU can be used" if built else "does not load"), 1)
         absent = {**os.environ, "SBP_GPU_MODULE": str(self.folder / "absent.so")}
-        self.assertIn("NCCL is not available", self.sbp(*args, status=2, env=absent).stderr)
+        self.assertIn("does not load", self.sbp(*args, status=2, env=absent).stderr)
 
 
-class Calibrate(WithStandIn):
+class Calibrate(CommandTest):
     def check_cluster(self, *more, **options):
         self.sbp("calibrate", "-o", "cluster.yaml", *more, ranks=2, **options)
         cluster = "--set", "cluster.from=cluster.yaml"

@@ -37,6 +37,9 @@ static cudaError_t queue_copy(const struct cudaMemcpy3DParms *p, cudaStream_t st
     if (!check_side(&p->srcPtr, p->extent, p->kind != cudaMemcpyHostToDevice) ||
         !check_side(&p->dstPtr, p->extent, p->kind != cudaMemcpyDeviceToHost))
         return cudaErrorInvalidValue;
+    if (p->kind != cudaMemcpyDeviceToDevice) /* with pageable memory, the real call may wait */
+        fake_gpu.stalls +=
+            !fake_is_pinned(p->kind == cudaMemcpyHostToDevice ? p->srcPtr.ptr : p->dstPtr.ptr);
     fake_enqueue(stream, copy, p, sizeof *p);
     return cudaSuccess;
 }

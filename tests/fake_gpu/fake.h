@@ -2,8 +2,11 @@
  * headers. It is as strict as their documentation allows:
  *   - queued work runs only while its stream is waited on, so a missing wait gives stale data;
  *   - the first MiB of device memory is unreadable in between, so a host that touches it crashes;
+ *   - on GPUs of odd numbers, a stream with priority runs as early as it can, which catches the
+ * opposite fault;
+ *   - kernels run from their own source (threads.h);
  *   - a broken contract aborts the process, with a line that says which.
- * It has one thread, and says nothing of speed or of races inside a GPU. */
+ * It has one thread, and says nothing of speed. */
 #ifndef SBP_TESTS_FAKE_GPU_FAKE_H
 #define SBP_TESTS_FAKE_GPU_FAKE_H
 
@@ -21,6 +24,8 @@ typedef struct {
     int gpus;            /* 8, or SBP_FAKE_GPUS */
     int device;          /* the current one */
     int allocations, communicators, aborts; /* the first two are those that exist now */
+    long kernels;
+    long stalls; /* how often the host has waited for work that was queued since it last did */
 } fake_gpu_state;
 
 extern fake_gpu_state fake_gpu;
@@ -31,6 +36,7 @@ __attribute__((format(printf, 1, 2))) bool fake_violation(const char *format, ..
 /* Whether the range lies inside one live allocation. It is a violation if not. */
 bool fake_on_device(const void *memory, size_t size_bytes, const char *what);
 bool fake_is_device_address(const void *memory);
+bool fake_is_pinned(const void *memory);
 void fake_expose_memory(bool exposed);
 
 void *fake_new(size_t size_bytes); /* zeroed; aborts if there is none */

@@ -23,7 +23,13 @@ typedef struct block {
 fake_gpu_state fake_gpu = {.gpus = 8};
 static char *pool;
 
-static block *blocks;
+static block *blocks, *pinned;
+
+/* SBP_FAKE_MIB gives the memory, and SBP_FAKE_TAKEN_MIB a part of it that others take in secret. */
+static size_t mib_from(const char *variable, size_t fallback_bytes)
+{
+    return getenv(variable) ? (size_t)strtol(getenv(variable), NULL, 10) << 20 : fallback_bytes;
+}
 
 bool fake_violation(const char *format, ...)
 {
@@ -74,7 +80,8 @@ static size_t padded(size_t size_bytes)
     return (size_bytes / ALIGNMENT + 2) * ALIGNMENT;
 }
 
-/* The first gap that is large enough. New memory starts with all bits set, which is NaN. */
+/* The first gap that is large enough; the guarded part is kept for what fits in it. New memory
+ * starts with all bits set, which is NaN. */
 cudaError_t cudaMalloc(void **out, size_t size_bytes)
 {
     if (!pool)
@@ -82,11 +89,14 @@ cudaError_t cudaMalloc(void **out, size_t size_bytes)
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (pool == MAP_FAILED)
         abort();
-    char *start = pool;
+    char *start = pool + (size_bytes > GUARDED_BYTES ? GUARDED_BYTES : 0);
     block **link = &blocks;
-    for (; *link && (size_t)((*link)->start - start) < padded(size_bytes); link = &(*link)->next)
-        start = (*link)->start + padded((*link)->size_bytes);
-    if (size_bytes > POOL_BYTES || (size_t)(start - pool) + padded(size_bytes) > POOL_BYTES)
+    for (; *link && (*link)->start - start < (ptrdiff_t)padded(size_bytes); link = &(*link)->next)
+        if ((*link)->start + padded((*link)->size_bytes) > start)
+            start = (*link)->start + padded((*link)->size_bytes);
+    if (size_bytes > POOL_BYTES ||
+        (size_t)(start - pool) + padded(size_bytes) + mib_from("SBP_FAKE_TAKEN_MIB", 0) >
+            mib_from("SBP_FAKE_MIB", POOL_BYTES))
         return cudaErrorMemoryAllocation;
     block *made = fake_new(sizeof *made);
     *made = (block){start, size_bytes, *link};
@@ -120,9 +130,41 @@ cudaError_t cudaFree(void *memory)
     return cudaSuccess;
 }
 
+cudaError_t cudaMallocHost(void **out, size_t size_bytes)
+{
+    block *made = fake_new(sizeof *made);
+    *made = (block){fake_new(size_bytes), size_bytes, pinned};
+    pinned = made;
+    *out = made->start;
+    return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void *memory)
+{
+    cudaDeviceSynchronize();
+    for (block **link = &pinned; *link; link = &(*link)->next) {
+        block *found = *link;
+        if (found->start == memory) {
+            *link = found->next;
+            free(memory);
+            free(found);
+            return cudaSuccess;
+        }
+    }
+    return fake_violation("cudaFreeHost: not an allocation") ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+bool fake_is_pinned(const void *memory)
+{
+    for (const block *b = pinned; b; b = b->next)
+        if ((uintptr_t)memory - (uintptr_t)b->start < b->size_bytes)
+            return true;
+    return false;
+}
+
 cudaError_t cudaMemGetInfo(size_t *unused, size_t *total)
 {
-    *unused = *total = POOL_BYTES;
+    *unused = *total = mib_from("SBP_FAKE_MIB", POOL_BYTES);
     for (const block *b = blocks; b; b = b->next)
         *unused -= b->size_bytes;
     return cudaSuccess;
@@ -134,38 +176,4 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *out, const vo
         .type = fake_is_device_address(memory) ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered,
         .device = fake_gpu.device};
     return cudaSuccess;
-}
-
-cudaError_t cudaGetDeviceCount(int *count)
-{
-    const char *given = getenv("SBP_FAKE_GPUS");
-    *count = fake_gpu.gpus = given ? (int)strtol(given, NULL, 10) : fake_gpu.gpus;
-    return *count ? cudaSuccess : cudaErrorNoDevice;
-}
-
-cudaError_t cudaSetDevice(int device)
-{
-    if (device < 0 || device >= fake_gpu.gpus)
-        return cudaErrorInvalidDevice;
-    fake_gpu.device = device;
-    return cudaSuccess;
-}
-
-cudaError_t cudaGetDevice(int *device)
-{
-    *device = fake_gpu.device;
-    return cudaSuccess;
-}
-
-cudaError_t cudaDeviceGetPCIBusId(char *out, int size, int device)
-{
-    snprintf(out, (size_t)size, "0000:%02x:00.0", device);
-    return cudaSuccess;
-}
-
-const char *cudaGetErrorString(cudaError_t code)
-{
-    return code == cudaErrorNoDevice           ? "no CUDA-capable device is detected"
-           : code == cudaErrorMemoryAllocation ? "out of memory"
-                                               : fake_gpu.violation;
 }

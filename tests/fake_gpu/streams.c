@@ -14,6 +14,7 @@ typedef struct item {
 struct CUstream_st {
     item *first, *last;
     long queued, done;
+    bool is_eager;
     struct CUstream_st *next;
 };
 
@@ -24,6 +25,8 @@ struct CUevent_st {
 };
 
 static struct CUstream_st default_stream; /* it heads the list of all */
+
+static bool has_new_work;
 
 static cudaStream_t resolve(cudaStream_t stream)
 {
@@ -39,6 +42,7 @@ void fake_enqueue(cudaStream_t stream, bool (*poll)(void *), const void *work, s
     *(stream->first ? &stream->last->next : &stream->first) = made;
     stream->last = made;
     stream->queued++;
+    has_new_work = true;
 }
 
 static bool advance(cudaStream_t stream)
@@ -52,6 +56,16 @@ static bool advance(cudaStream_t stream)
     return true;
 }
 
+static bool advance_after_eager_ones(cudaStream_t stream)
+{
+    fake_gpu.stalls += has_new_work;
+    has_new_work = false;
+    for (cudaStream_t other = &default_stream; other; other = other->next)
+        while (other != stream && other->is_eager && advance(other))
+            continue;
+    return advance(stream);
+}
+
 /* Work is never done by the time that it is first asked for. */
 cudaError_t cudaStreamQuery(cudaStream_t stream)
 {
@@ -59,7 +73,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream)
     if (!stream->first)
         return cudaSuccess;
     fake_expose_memory(true);
-    while (advance(stream))
+    while (advance_after_eager_ones(stream))
         continue;
     fake_expose_memory(false);
     return cudaErrorNotReady;
@@ -72,7 +86,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream)
         return cudaSuccess;
     fake_expose_memory(true);
     while (stream->first)
-        if (!advance(stream))
+        if (!advance_after_eager_ones(stream))
             sched_yield();
     fake_expose_memory(false);
     return cudaSuccess;
@@ -93,6 +107,21 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *out, unsigned flags)
     (*out)->next = default_stream.next;
     default_stream.next = *out;
     return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int *lowest, int *highest)
+{
+    *lowest = 0;
+    *highest = -5;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *out, unsigned flags, int priority)
+{
+    cudaError_t code = cudaStreamCreateWithFlags(out, flags);
+    if (code == cudaSuccess)
+        (*out)->is_eager = priority < 0 && fake_gpu.device % 2;
+    return code;
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream)

@@ -229,7 +229,7 @@ static void ranks_take_the_gpus_of_their_numbers(void **state)
                    SBP_ERR_INPUT, "2 ranks share one GPU");
     fake_gpu.gpus = world.comm->rank ? 0 : 8;
     assert_refused(sbp_comm_create(&comm, MPI_COMM_WORLD, &world.options, &test_error),
-                   SBP_ERR_INPUT, "rank 1: NCCL needs a GPU");
+                   SBP_ERR_INPUT, "rank 1: no GPU can be used here");
     fake_gpu.gpus = 8;
 }
 

@@ -40,7 +40,7 @@ static int64_t scratch_floats(int64_t length, int64_t depth)
     const sbp_op_def *def = NULL;
     const sbp_shape heads = {4, {1, length, HEADS, depth}};
     assert_ok(sbp_op_find(&def, "attention", &test_error));
-    return def ? def->scratch_floats((sbp_shape[]){heads, heads, heads}) : 0;
+    return def ? def->scratch_floats((sbp_shape[SBP_MAX_OPERANDS]){heads, heads, heads}) : 0;
 }
 
 static void set_up(trial *t, mask kind)

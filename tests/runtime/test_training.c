@@ -41,12 +41,28 @@ int __wrap_posix_memalign(void **out, size_t alignment, size_t size)
 }
 /* NOLINTEND(*-reserved-identifier,cert-dcl*) */
 
+static bool on_gpus(void)
+{
+    return world.comm->device->gpu != NULL;
+}
+
+static bool on_stand_in(void)
+{
+    return strstr(sbp_comm_device(world.comm), "Stand-in") != NULL;
+}
+
+/* The stand-in is slow, so it takes only every Nth run. */
+static int every(int nth)
+{
+    return on_stand_in() ? nth : 1;
+}
+
 static int random_plans(void)
 {
     int64_t count = 20;
     if (getenv("SBP_TEST_SEEDS"))
         assert_true(sbp_integer_parse(&count, getenv("SBP_TEST_SEEDS")));
-    return (int)count;
+    return on_stand_in() ? 2 : (int)count;
 }
 
 /* Plan 0 is auto's. The others are random, and take the modes of recomputation in turn. */
@@ -68,7 +84,7 @@ static sbp_trainer *start(sbp_comm *comm, const char *folder, const char *model,
                          sbp_print(test_arena(),
                                    "model={%s}; data.batch='%s/batch.safetensors';"
                                    "train.optimizer={lr: 1e-3, betas: [0.9, 0.999], eps: 1e-8, "
-                                   "weight_decay: 0.01, clip_norm: 1}; %s",
+                                   "weight_decay: 0.01, clip_norm: 1}; train.precision=fp32; %s",
                                    model, folder, settings)));
     device_bytes = 0;
     assert_ok(sbp_trainer_create(&trainer, comm, config, NULL, &test_error));
@@ -99,7 +115,10 @@ static void check_gradients(const sbp_trainer *trainer, const sbp_safetensors *e
         sbp_shard shard =
             sbp_shard_of(&stored->shape, &request->mesh,
                          &trainer->plan->found.layouts.tensor[t][SBP_AT_STATE], world.comm->rank);
-        const float *got = gradient_of(trainer, t);
+        const sbp_device *dev = world.comm->device;
+        float *got = SBP_NEW(test_arena(), float, sbp_shape_elements(&shard.shape));
+        dev->download(dev, got, gradient_of(trainer, t),
+                      (size_t)sbp_shape_elements(&shard.shape) * sizeof *got);
         double largest = 0;
         for (int64_t i = 0; i < sbp_shape_elements(&stored->shape); i++)
             largest = fmax(largest, fabs(sbp_stored_value(stored, i)));
@@ -119,26 +138,29 @@ static history train(sbp_trainer *trainer, int steps, const sbp_safetensors *gra
         sbp_metrics metrics;
         allocations = 0;
         assert_ok(sbp_trainer_differentiate(&metrics, trainer, &test_error));
+        assert_int_equal(allocations, 0);
         if (step == 0 && gradients)
             check_gradients(trainer, gradients, settings);
+        allocations = 0;
         assert_ok(sbp_trainer_update(&metrics, trainer, &test_error));
         assert_int_equal(allocations, 0);
-        assert_int_equal(device_bytes, sbp_plan_peak_bytes(trainer->plan));
-        assert_int_equal(device_bytes, metrics.peak_bytes);
+        assert_int_equal(metrics.peak_bytes, sbp_plan_peak_bytes(trainer->plan));
+        assert_int_equal(device_bytes,
+                         trainer->executor.comm->device->gpu ? 0 : metrics.peak_bytes);
         h.loss[step] = metrics.loss;
         h.grad_norm[step] = metrics.grad_norm;
     }
+    assert_ok(sbp_comm_wait(trainer->executor.comm, &test_error));
     sbp_trainer_free(trainer);
     return h;
 }
 
-static void assert_same(const history *got, const history *expected, double tolerance,
-                        const char *settings)
+static void assert_within(const history *got, const history *expected, double of_loss,
+                          double of_norm, const char *settings)
 {
     for (int s = 0; s < STEPS; s++)
-        if (!(fabs(got->loss[s] - expected->loss[s]) <= tolerance * expected->loss[s] &&
-              fabs(got->grad_norm[s] - expected->grad_norm[s]) <=
-                  tolerance * expected->grad_norm[s]))
+        if (!(fabs(got->loss[s] - expected->loss[s]) <= of_loss * expected->loss[s] &&
+              fabs(got->grad_norm[s] - expected->grad_norm[s]) <= of_norm * expected->grad_norm[s]))
             fail_msg("%s: step %d has loss %.9g and norm %.9g, not %.9g and %.9g", settings, s + 1,
                      got->loss[s], got->grad_norm[s], expected->loss[s], expected->grad_norm[s]);
 }
@@ -169,11 +191,11 @@ static void every_plan_gives_the_golden_losses_norms_and_gradients(void **state)
         assert_ok(sbp_safetensors_open(&gradients, test_arena(),
                                        sbp_print(test_arena(), "%s/grads.safetensors", folder),
                                        &test_error));
-        for (int run = 0; run < 2 * (1 + random_plans()); run++) {
+        for (int run = m * (every(2) - 1); run < 2 * (1 + random_plans()); run += every(3)) {
             const char *settings = plan_settings(m, run / 2, run % 2);
             history got =
                 train(start(world.comm, folder, model, settings), STEPS, &gradients, settings);
-            assert_same(&got, &expected, 1e-5, settings);
+            assert_within(&got, &expected, 1e-5, 1e-5, settings);
         }
     }
 }
@@ -181,7 +203,7 @@ static void every_plan_gives_the_golden_losses_norms_and_gradients(void **state)
 static void every_zero_stage_and_recomputation_gives_the_golden_results(void **state)
 {
     (void)state;
-    for (int run = 0; run < 4 * 3 + 1; run++) {
+    for (int run = 0; run < 4 * 3 + 1; run += every(11)) {
         int m = run / 2 % 2;
         const char *model = sbp_print(test_arena(), "from: '%s'", models[m].folder);
         const char *settings = sbp_print(
@@ -196,7 +218,32 @@ static void every_zero_stage_and_recomputation_gives_the_golden_results(void **s
         history expected = read_expected(models[m].folder);
         history got =
             train(start(world.comm, models[m].folder, model, settings), STEPS, NULL, settings);
-        assert_same(&got, &expected, 1e-5, settings);
+        assert_within(&got, &expected, 1e-5, 1e-5, settings);
+    }
+}
+
+/* The bound on the loss is about one rounding of the type: 2^-8 in bf16, and 2^-11 in fp16. */
+static void half_precision_stays_close_to_the_golden_results(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *name;
+        double loss, grad_norm;
+    } types[] = {{"bf16", 5e-3, 1.5e-2}, {"fp16", 5e-4, 2e-3}};
+    if (!on_gpus())
+        return;
+    for (int run = 0; run < 4 * (1 + random_plans()); run += every(3)) {
+        int m = run % 2;
+        int t = run / 2 % 2;
+        const char *settings =
+            sbp_print(test_arena(), "%s; train.precision=%s",
+                      plan_settings(m, run / 4, run / 4 % 2 != m), types[t].name);
+        history expected = read_expected(models[m].folder);
+        history got =
+            train(start(world.comm, models[m].folder,
+                        sbp_print(test_arena(), "from: '%s'", models[m].folder), settings),
+                  STEPS, NULL, settings);
+        assert_within(&got, &expected, types[t].loss, types[t].grad_norm, settings);
     }
 }
 
@@ -217,10 +264,10 @@ static void with_dropout_every_plan_gives_the_one_rank_losses(void **state)
         const char *model = sbp_print(test_arena(), "from: '%s', dropout_rate: 0.2", folder);
         history expected = on_one_rank(folder, model, "", 3);
         assert_true(fabs(expected.loss[0] / read_expected(folder).loss[0] - 1) > 1e-3);
-        for (int plan = 0; plan <= (random_plans() + 3) / 4; plan++) {
+        for (int plan = every(2) - 1; plan <= (random_plans() + 3) / 4; plan++) {
             const char *settings = plan_settings(m, plan, plan % 2 == m);
             history got = train(start(world.comm, folder, model, settings), 3, NULL, settings);
-            assert_same(&got, &expected, 1e-5, settings);
+            assert_within(&got, &expected, 1e-5, 1e-5, settings);
         }
     }
 }
@@ -254,12 +301,12 @@ static void hand_strategies_and_rare_splits_match_one_rank_from_scratch(void **s
     }
     sbp_text_add(&pins, "}");
     const char *const plans[] = {"parallel.strategy=data", "parallel.strategy=megatron", pins.text};
-    for (int p = 0; p < SBP_COUNT(plans); p++) {
+    for (int p = every(3) - 1; p < SBP_COUNT(plans); p++) {
         const char *settings =
             sbp_print(test_arena(), "parallel.mesh=%s; %s", world.mesh_text, plans[p]);
         history got =
             train(start(world.comm, GOLDEN "/uneven", model, settings), 3, NULL, settings);
-        assert_same(&got, &expected, 1e-5, settings);
+        assert_within(&got, &expected, 1e-5, 1e-5, settings);
     }
 }
 
@@ -268,6 +315,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_zero_stage_and_recomputation_gives_the_golden_results),
         cmocka_unit_test(every_plan_gives_the_golden_losses_norms_and_gradients),
+        cmocka_unit_test(half_precision_stays_close_to_the_golden_results),
         cmocka_unit_test(with_dropout_every_plan_gives_the_one_rank_losses),
         cmocka_unit_test(dropout_masks_change_with_the_step_and_the_seed),
         cmocka_unit_test(hand_strategies_and_rare_splits_match_one_rank_from_scratch),

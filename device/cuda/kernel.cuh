@@ -1,0 +1,255 @@
+/* What all kernels share: launching, wide accesses, and reductions. A kernel is a template over its
+ * storage type T, and computes in fp32. */
+#ifndef SBP_DEVICE_CUDA_KERNEL_CUH
+#define SBP_DEVICE_CUDA_KERNEL_CUH
+
+#include <math.h>
+
+#include "device/cuda/platform.cuh"
+
+#define SBP_PURE static __host__ __device__ inline
+
+SBP_PURE float sbp_exp(float x)
+{
+    return expf(x);
+}
+
+extern "C" {
+#include "device/cuda/cuda.h"
+#include "device/formulas.h"
+#include "libsbp/random.h"
+}
+
+/* Calls `function<T>(table)`, with the table's type for T. */
+#define SBP_FOR_TYPE(function, table)                                                              \
+    ((table)->dtype == SBP_FP32   ? function<float>(table)                                         \
+     : (table)->dtype == SBP_FP16 ? function<__half>(table)                                        \
+                                  : function<__nv_bfloat16>(table))
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffU;
+constexpr int THREADS = 256;           /* of a block, unless a kernel says otherwise */
+constexpr int BLOCKS_A_PROCESSOR = 16; /* twice what one holds; kernels stride over the rest */
+
+template <typename T> constexpr int WIDTH = 16 / sizeof(T); /* the elements of the widest access */
+
+__host__ __device__ inline int64_t ceiling(int64_t n, int64_t each)
+{
+    return (n + each - 1) / each;
+}
+
+template <typename T> __host__ __device__ inline T least(T a, T b)
+{
+    return a < b ? a : b;
+}
+
+struct grid {
+    int64_t blocks;
+    int threads = THREADS;
+    size_t shared_bytes = 0;
+};
+
+/* For a kernel whose blocks stride over `tasks`. */
+inline grid grid_over(const sbp_device *dev, int64_t tasks, int threads = THREADS)
+{
+    int64_t most = int64_t{sbp_cuda_of(dev)->processors} * BLOCKS_A_PROCESSOR * THREADS / threads;
+    return {least(tasks, most), threads};
+}
+
+/* Arguments are converted as by a cast, so the table's void pointers get their types here. An empty
+ * grid, which CUDA refuses, does nothing. */
+template <typename... Parameters, typename... Arguments>
+void launch(const sbp_device *dev, const char *what, void (*kernel)(Parameters...), grid g,
+            Arguments... arguments)
+{
+    constexpr size_t shared_by_default = 48 << 10;
+    if (g.blocks == 0)
+        return;
+    if (g.shared_bytes > shared_by_default)
+        sbp_cuda_note(dev,
+                      cudaFuncSetAttribute(reinterpret_cast<const void *>(kernel),
+                                           cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                           static_cast<int>(g.shared_bytes)),
+                      what);
+    sbp_cuda_note(dev,
+                  queue_kernel(kernel, static_cast<unsigned>(g.blocks), g.threads, g.shared_bytes,
+                               sbp_cuda_of(dev)->stream, static_cast<Parameters>(arguments)...),
+                  what);
+}
+
+__device__ inline int64_t thread_in_grid()
+{
+    return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+__device__ inline int64_t threads_in_grid()
+{
+    return int64_t{gridDim.x} * blockDim.x;
+}
+
+__device__ inline int lane_in_warp()
+{
+    return static_cast<int>(threadIdx.x) % WARP;
+}
+
+__device__ inline int warp_in_block()
+{
+    return static_cast<int>(threadIdx.x) / WARP;
+}
+
+template <typename T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
+    T at[N];
+};
+
+template <int N, typename T> __device__ inline bool is_packed(const T *at, int64_t count)
+{
+    return count >= N && reinterpret_cast<uintptr_t>(at) % alignof(pack<T, N>) == 0;
+}
+
+/* Reads N elements, of which `count` exist; the others are `fill`. They come in one access where
+ * their address allows it, and else in halves. */
+template <int N, typename T>
+__device__ inline void load(float *out, const T *from, int64_t count, float fill = 0)
+{
+    if constexpr (N == 1) {
+        *out = count > 0 ? static_cast<float>(*from) : fill;
+    } else if (is_packed<N>(from, count)) {
+        const pack<T, N> wide = *reinterpret_cast<const pack<T, N> *>(from);
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            out[i] = static_cast<float>(wide.at[i]);
+    } else {
+        load<N / 2>(out, from, count, fill);
+        load<N / 2>(out + N / 2, from + N / 2, count - N / 2, fill);
+    }
+}
+
+template <int N, typename T> __device__ inline void store(T *to, const float *values, int64_t count)
+{
+    if constexpr (N == 1) {
+        if (count > 0)
+            *to = static_cast<T>(*values);
+    } else if (is_packed<N>(to, count)) {
+        pack<T, N> wide;
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            wide.at[i] = static_cast<T>(values[i]);
+        *reinterpret_cast<pack<T, N> *>(to) = wide;
+    } else {
+        store<N / 2>(to, values, count);
+        store<N / 2>(to + N / 2, values + N / 2, count - N / 2);
+    }
+}
+
+struct summing {
+    static constexpr float nothing = 0;
+    __device__ static float join(float a, float b)
+    {
+        return a + b;
+    }
+};
+
+struct maximising {
+    static constexpr float nothing = -INFINITY;
+    __device__ static float join(float a, float b)
+    {
+        return fmaxf(a, b);
+    }
+};
+
+/* Over each group of LANES neighbours, all of which get the result. */
+template <typename Reduction, int LANES = WARP> __device__ inline float reduce_lanes(float value)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        value = Reduction::join(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+/* Every thread of the block calls it, and gets the result. */
+template <typename Reduction> __device__ inline float reduce_block(float value)
+{
+    __shared__ float of_warp[WARP];
+    int warps = static_cast<int>(blockDim.x) / WARP;
+    value = reduce_lanes<Reduction>(value);
+    if (warps == 1)
+        return value;
+    __syncthreads(); /* the last call's readers are done */
+    if (lane_in_warp() == 0)
+        of_warp[warp_in_block()] = value;
+    __syncthreads();
+    return reduce_lanes<Reduction>(lane_in_warp() < warps ? of_warp[lane_in_warp()]
+                                                          : Reduction::nothing);
+}
+
+/* out (columns) = the sum of the rows of `partials` (parts, columns), in a fixed order. A block
+ * takes a warp's width of columns, and its warps share out the rows. */
+template <typename T>
+static __global__ void sum_parts_kernel(T *out, const float *partials, int64_t parts,
+                                        int64_t columns)
+{
+    constexpr int WARPS = THREADS / WARP;
+    __shared__ float of_warp[WARPS][WARP];
+    int lane = lane_in_warp();
+    for (int64_t first = int64_t{blockIdx.x} * WARP; first < columns;
+         first += int64_t{gridDim.x} * WARP) {
+        int64_t column = first + lane;
+        float sum = 0;
+#pragma unroll 4
+        for (int64_t part = warp_in_block(); part < parts && column < columns; part += WARPS)
+            sum += partials[part * columns + column];
+        of_warp[warp_in_block()][lane] = sum;
+        __syncthreads();
+        if (warp_in_block() == 0 && column < columns) {
+            for (int warp = 1; warp < WARPS; warp++)
+                sum += of_warp[warp][lane];
+            out[column] = static_cast<T>(sum);
+        }
+        __syncthreads();
+    }
+}
+
+template <typename T>
+void sum_parts(const sbp_device *dev, void *out, const float *partials, int64_t parts,
+               int64_t columns)
+{
+    launch(dev, "summing parts", sum_parts_kernel<T>, grid_over(dev, ceiling(columns, WARP)), out,
+           partials, parts, columns);
+}
+
+/* Dropout as libsbp/random.h defines it. */
+struct dropping {
+    uint64_t key;
+    uint32_t threshold; /* 0: nothing is dropped */
+    float kept;
+};
+
+inline dropping dropping_of(sbp_dropout dropout)
+{
+    return {dropout.key, sbp_dropout_threshold(dropout.rate),
+            static_cast<float>(1 / (1 - dropout.rate))};
+}
+
+/* Its factors for a short run of elements, which lies in one block of draws or in two. */
+struct draws {
+    uint64_t key, next_key;
+    uint32_t place;
+
+    __device__ float factor(const dropping &d, int offset) const
+    {
+        uint32_t at = place + offset;
+        uint32_t draw =
+            sbp_random_32(at < SBP_DROPOUT_BLOCK ? key : next_key, at % SBP_DROPOUT_BLOCK);
+        return draw >= d.threshold ? d.kept : 0;
+    }
+};
+
+__device__ inline draws draws_from(const dropping &d, int64_t first, int count)
+{
+    uint64_t block = static_cast<uint64_t>(first) / SBP_DROPOUT_BLOCK;
+    auto place = static_cast<uint32_t>(static_cast<uint64_t>(first) % SBP_DROPOUT_BLOCK);
+    return {sbp_random(d.key, block),
+            place + count > SBP_DROPOUT_BLOCK ? sbp_random(d.key, block + 1) : 0, place};
+}
+
+#endif

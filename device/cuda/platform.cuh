@@ -1,0 +1,75 @@
+/* All that the kernels use beyond plain CUDA C++: launching, dynamic shared memory, copies into it,
+ * and two tensor-core instructions. The tests' stand-in has a header of the same name, and so runs
+ * the same kernels on the host. */
+#ifndef SBP_DEVICE_CUDA_PLATFORM_CUH
+#define SBP_DEVICE_CUDA_PLATFORM_CUH
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#include <stdint.h>
+
+template <typename... Parameters>
+cudaError_t queue_kernel(void (*kernel)(Parameters...), unsigned blocks, unsigned threads,
+                         size_t shared_bytes, cudaStream_t stream, Parameters... arguments)
+{
+    void *addresses[] = {&arguments...};
+    return cudaLaunchKernel(reinterpret_cast<const void *>(kernel), blocks, threads, addresses,
+                            shared_bytes, stream);
+}
+
+__device__ inline void *dynamic_shared_memory()
+{
+    extern __shared__ __align__(16) char memory[];
+    return memory;
+}
+
+/* cp.async: starts a copy of 16 aligned bytes to shared memory, which passes no register. */
+__device__ inline void start_copy(void *to, const void *from)
+{
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                 :
+                 : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
+                   "l"(__cvta_generic_to_global(from))
+                 : "memory");
+}
+
+/* Those that this thread has started. */
+__device__ inline void finish_copies()
+{
+    asm volatile("cp.async.wait_all;" : : : "memory");
+}
+
+/* ldmatrix: lanes 8 i to 8 i + 7 give the rows of matrix i, which is 8 by 8 halves in shared
+ * memory. Lane l gets elements 2 (l % 4) and the next of row l / 4 of each, or of its transpose. */
+template <bool TRANSPOSED> __device__ inline void load_matrices(uint32_t (&out)[4], const void *row)
+{
+    auto address = static_cast<uint32_t>(__cvta_generic_to_shared(row));
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                     : "r"(address)
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                     : "r"(address)
+                     : "memory");
+}
+
+/* mma.m16n8k16: c (16, 8) += a (16, 16) b (16, 8), summed in fp32. The last argument gives the
+ * type. */
+#define SBP_DEFINE_MMA(type, name)                                                                 \
+    __device__ inline void multiply_add(float(&c)[4], const uint32_t(&a)[4], uint32_t b0,          \
+                                        uint32_t b1, const type *)                                 \
+    {                                                                                              \
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." name "." name ".f32 "                \
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                              \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));              \
+    }
+
+SBP_DEFINE_MMA(__half, "f16")
+SBP_DEFINE_MMA(__nv_bfloat16, "bf16")
+
+#endif

@@ -1,0 +1,300 @@
+/* Primitives that reduce rows. A block takes a row at a time, with about a thread for each 16 bytes
+ * of it. */
+#include "device/cuda/kernel.cuh"
+
+namespace
+{
+
+constexpr int MOST_THREADS = 512;
+
+template <typename T> grid grid_for(const sbp_device *dev, sbp_rows rows)
+{
+    int64_t warps = ceiling(rows.columns, int64_t{WARP} * WIDTH<T>);
+    return grid_over(dev, rows.rows,
+                     warps ? static_cast<int>(least<int64_t>(warps * WARP, MOST_THREADS)) : WARP);
+}
+
+/* This thread's part of each of its block's rows starts at these columns. */
+template <typename T> __device__ int64_t first_column()
+{
+    return int64_t{threadIdx.x} * WIDTH<T>;
+}
+
+template <typename T> __device__ int64_t column_stride()
+{
+    return int64_t{blockDim.x} * WIDTH<T>;
+}
+
+/* The row is read twice, and the second time comes from the cache. */
+template <typename T>
+__global__ void __launch_bounds__(MOST_THREADS)
+    rms_norm_kernel(T *out, const T *x, const T *gain, sbp_rows rows, float epsilon)
+{
+    constexpr int N = WIDTH<T>;
+    const int64_t n = rows.columns;
+    for (int64_t r = blockIdx.x; r < rows.rows; r += gridDim.x) {
+        float values[N];
+        float gains[N];
+        float squares = 0;
+        for (int64_t c = first_column<T>(); c < n; c += column_stride<T>()) {
+            load<N>(values, x + r * n + c, n - c);
+#pragma unroll
+            for (int j = 0; j < N; j++)
+                squares += values[j] * values[j];
+        }
+        float scale = 1 / sqrtf(reduce_block<summing>(squares) / static_cast<float>(n) + epsilon);
+        for (int64_t c = first_column<T>(); c < n; c += column_stride<T>()) {
+            load<N>(values, x + r * n + c, n - c);
+            load<N>(gains, gain + c, n - c);
+#pragma unroll
+            for (int j = 0; j < N; j++)
+                values[j] = gains[j] * (values[j] * scale);
+            store<N>(out + r * n + c, values, n - c);
+        }
+    }
+}
+
+template <typename T>
+void rms_norm(const sbp_device *dev, void *out, const void *x, const void *gain, sbp_rows rows,
+              float epsilon)
+{
+    launch(dev, "rms_norm", rms_norm_kernel<T>, grid_for<T>(dev, rows), out, x, gain, rows,
+           epsilon);
+}
+
+template <typename T> struct norm_operands {
+    float x[WIDTH<T>], dy[WIDTH<T>], gain[WIDTH<T>];
+
+    __device__ norm_operands(const T *xs, const T *dys, const T *gains, int64_t count)
+    {
+        load<WIDTH<T>>(x, xs, count);
+        load<WIDTH<T>>(dy, dys, count);
+        load<WIDTH<T>>(gain, gains, count);
+    }
+};
+
+/* Each block adds its rows' terms of the gain's gradient to its own row of `partials`. A thread
+ * keeps those of its first columns in registers, and in most models it has no others. */
+template <typename T>
+__global__ void __launch_bounds__(MOST_THREADS)
+    rms_norm_backward_kernel(T *dx, float *partials, const T *dy, const T *x, const T *gain,
+                             sbp_rows rows, float epsilon)
+{
+    constexpr int N = WIDTH<T>;
+    const int64_t n = rows.columns;
+    const int64_t first = first_column<T>();
+    float *own = partials + blockIdx.x * n;
+    float first_terms[N] = {};
+    for (int64_t r = blockIdx.x; r < rows.rows; r += gridDim.x) {
+        float squares = 0;
+        float along = 0;
+        for (int64_t c = first; c < n; c += column_stride<T>()) {
+            const norm_operands<T> in(x + r * n + c, dy + r * n + c, gain + c, n - c);
+#pragma unroll
+            for (int j = 0; j < N; j++) {
+                squares += in.x[j] * in.x[j];
+                along += in.dy[j] * in.gain[j] * in.x[j];
+            }
+        }
+        float scale = 1 / sqrtf(reduce_block<summing>(squares) / static_cast<float>(n) + epsilon);
+        float pull = reduce_block<summing>(along) / static_cast<float>(n) * scale * scale;
+        for (int64_t c = first; c < n; c += column_stride<T>()) {
+            const norm_operands<T> in(x + r * n + c, dy + r * n + c, gain + c, n - c);
+            float result[N];
+            float terms[N] = {};
+            if (c != first && r != blockIdx.x)
+                load<N>(terms, own + c, n - c);
+#pragma unroll
+            for (int j = 0; j < N; j++) {
+                result[j] = scale * (in.dy[j] * in.gain[j] - in.x[j] * pull);
+                terms[j] += in.dy[j] * in.x[j] * scale;
+                first_terms[j] += c == first ? terms[j] : 0;
+            }
+            if (dx)
+                store<N>(dx + r * n + c, result, n - c);
+            if (c != first)
+                store<N>(own + c, terms, n - c);
+        }
+    }
+    store<N>(own + first, first_terms, n - first);
+}
+
+template <typename T>
+void rms_norm_backward(const sbp_device *dev, void *dx, void *dgain, const void *dy, const void *x,
+                       const void *gain, sbp_rows rows, float epsilon)
+{
+    constexpr int PARTS_A_PROCESSOR = 8; /* more would make summing them the longer kernel */
+    const sbp_cuda *cuda = sbp_cuda_of(dev);
+    int64_t room = SBP_CUDA_PARTIAL_FLOATS / (rows.columns ? rows.columns : 1);
+    grid g = grid_for<T>(dev, rows);
+    g.blocks = least(g.blocks, least(room, int64_t{cuda->processors} * PARTS_A_PROCESSOR));
+    if (room == 0)
+        sbp_cuda_note(dev, cudaErrorInvalidValue,
+                      "rms_norm, whose rows have over 4 million elements");
+    launch(dev, "rms_norm's gradient", rms_norm_backward_kernel<T>, g, dx, cuda->partials, dy, x,
+           gain, rows, epsilon);
+    if (dgain)
+        sum_parts<T>(dev, dgain, cuda->partials, g.blocks, rows.columns);
+}
+
+/* Without `shift`, each row's maximum; with it, the sum of its shifted exponentials. */
+template <typename T, typename Reduction>
+__global__ void __launch_bounds__(MOST_THREADS)
+    reduce_rows_kernel(float *out, const T *x, const float *shift, sbp_rows rows)
+{
+    constexpr int N = WIDTH<T>;
+    const int64_t n = rows.columns;
+    for (int64_t r = blockIdx.x; r < rows.rows; r += gridDim.x) {
+        float by = shift ? shift[r] : 0;
+        float result = Reduction::nothing;
+        for (int64_t c = first_column<T>(); c < n; c += column_stride<T>()) {
+            float values[N];
+            load<N>(values, x + r * n + c, n - c, -INFINITY);
+#pragma unroll
+            for (int j = 0; j < N; j++)
+                result = Reduction::join(result, shift ? expf(values[j] - by) : values[j]);
+        }
+        result = reduce_block<Reduction>(result);
+        if (threadIdx.x == 0)
+            out[r] = result;
+    }
+}
+
+template <typename T> void row_max(const sbp_device *dev, float *out, const void *x, sbp_rows rows)
+{
+    launch(dev, "row_max", reduce_rows_kernel<T, maximising>, grid_for<T>(dev, rows), out, x,
+           nullptr, rows);
+}
+
+template <typename T>
+void sum_exp(const sbp_device *dev, float *out, const void *x, const float *shift, sbp_rows rows)
+{
+    launch(dev, "sum_exp", reduce_rows_kernel<T, summing>, grid_for<T>(dev, rows), out, x, shift,
+           rows);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(MOST_THREADS)
+    sum_exp_backward_kernel(T *dx, const float *dy, const T *x, const float *shift, sbp_rows rows)
+{
+    constexpr int N = WIDTH<T>;
+    const int64_t n = rows.columns;
+    for (int64_t r = blockIdx.x; r < rows.rows; r += gridDim.x) {
+        float factor = dy[r];
+        float by = shift[r];
+        for (int64_t c = first_column<T>(); c < n; c += column_stride<T>()) {
+            float values[N];
+            load<N>(values, x + r * n + c, n - c);
+#pragma unroll
+            for (int j = 0; j < N; j++)
+                values[j] = factor * expf(values[j] - by);
+            store<N>(dx + r * n + c, values, n - c);
+        }
+    }
+}
+
+template <typename T>
+void sum_exp_backward(const sbp_device *dev, void *dx, const float *dy, const void *x,
+                      const float *shift, sbp_rows rows)
+{
+    launch(dev, "sum_exp's gradient", sum_exp_backward_kernel<T>, grid_for<T>(dev, rows), dx, dy, x,
+           shift, rows);
+}
+
+/* The rest take a thread for each row. */
+
+template <typename T>
+__global__ void pick_kernel(float *out, const T *x, const int32_t *labels, sbp_rows rows)
+{
+    for (int64_t r = thread_in_grid(); r < rows.rows; r += threads_in_grid()) {
+        int64_t j = labels[r] - rows.first_column;
+        out[r] = j >= 0 && j < rows.columns ? static_cast<float>(x[r * rows.columns + j]) : 0;
+    }
+}
+
+template <typename T>
+void pick(const sbp_device *dev, float *out, const void *x, const int32_t *labels, sbp_rows rows)
+{
+    launch(dev, "label_pick", pick_kernel<T>, grid_over(dev, ceiling(rows.rows, THREADS)), out, x,
+           labels, rows);
+}
+
+template <typename T>
+__global__ void pick_backward_kernel(T *dx, const float *dy, const int32_t *labels, sbp_rows rows)
+{
+    for (int64_t r = thread_in_grid(); r < rows.rows; r += threads_in_grid()) {
+        int64_t j = labels[r] - rows.first_column;
+        if (j >= 0 && j < rows.columns)
+            dx[r * rows.columns + j] = static_cast<T>(dy[r]);
+    }
+}
+
+template <typename T>
+void pick_backward(const sbp_device *dev, void *dx, const float *dy, const int32_t *labels,
+                   sbp_rows rows)
+{
+    dev->zero(dev, dx, rows.rows * rows.columns * sizeof(T));
+    launch(dev, "label_pick's gradient", pick_backward_kernel<T>,
+           grid_over(dev, ceiling(rows.rows, THREADS)), dx, dy, labels, rows);
+}
+
+/* One block, since there are only as many terms as labels. */
+__global__ void cross_entropy_kernel(float *loss, const float *shift, const float *sum,
+                                     const float *picked, const int32_t *labels,
+                                     const int32_t *count, int64_t n)
+{
+    float total = 0;
+    for (int64_t i = threadIdx.x; i < n; i += blockDim.x)
+        total += labels[i] >= 0 ? shift[i] - picked[i] + logf(sum[i]) : 0;
+    total = reduce_block<summing>(total);
+    if (threadIdx.x == 0)
+        *loss = total / static_cast<float>(*count);
+}
+
+void cross_entropy(const sbp_device *dev, float *loss, const float *shift, const float *sum,
+                   const float *picked, const int32_t *labels, const int32_t *count, int64_t n)
+{
+    launch(dev, "cross_entropy", cross_entropy_kernel, grid{1}, loss, shift, sum, picked, labels,
+           count, n);
+}
+
+__global__ void cross_entropy_backward_kernel(float *dsum, float *dpicked, const float *dloss,
+                                              const float *sum, const int32_t *labels,
+                                              const int32_t *count, int64_t n)
+{
+    float weight = *dloss / static_cast<float>(*count);
+    for (int64_t i = thread_in_grid(); i < n; i += threads_in_grid()) {
+        if (dsum)
+            dsum[i] = labels[i] >= 0 ? weight / sum[i] : 0;
+        if (dpicked)
+            dpicked[i] = labels[i] >= 0 ? -weight : 0;
+    }
+}
+
+void cross_entropy_backward(const sbp_device *dev, float *dsum, float *dpicked, const float *dloss,
+                            const float *sum, const int32_t *labels, const int32_t *count,
+                            int64_t n)
+{
+    launch(dev, "cross_entropy's gradient", cross_entropy_backward_kernel,
+           grid_over(dev, ceiling(n, THREADS)), dsum, dpicked, dloss, sum, labels, count, n);
+}
+
+template <typename T> void bind(sbp_device *table)
+{
+    table->rms_norm = rms_norm<T>;
+    table->rms_norm_backward = rms_norm_backward<T>;
+    table->row_max = row_max<T>;
+    table->sum_exp = sum_exp<T>;
+    table->sum_exp_backward = sum_exp_backward<T>;
+    table->pick = pick<T>;
+    table->pick_backward = pick_backward<T>;
+    table->cross_entropy = cross_entropy;
+    table->cross_entropy_backward = cross_entropy_backward;
+}
+
+} // namespace
+
+void sbp_cuda_bind_rows(sbp_device *table)
+{
+    SBP_FOR_TYPE(bind, table);
+}

@@ -1,0 +1,324 @@
+/* Every GPU kernel against its CPU twin, in every type, on real GPUs or on the stand-in. The CPU
+ * gets the same rounded inputs. Each operand is an allocation of its own, so overruns are seen. */
+#include <math.h>
+
+#include "libsbp/number.h"
+#include "libsbp/random.h"
+#include "libsbp/signature.h"
+#include "runtime/kernels.h"
+#include "tests/support/ranks.h"
+
+typedef struct {
+    const char *op;
+    const char *shape[SBP_MAX_INPUTS];
+    const char *to;
+    double attr[SBP_MAX_ATTRS];
+    const char *mesh; /* the last rank of every split is tried too; NULL for none */
+    int low, high;    /* of the indices */
+} twin_case;
+
+#define HEADS(b, q, k, h, d)                                                                       \
+#b "," #q "," #h "," #d, #b "," #k "," #h "," #d, #b "," #k "," #h "," #d, #b "," #q, #b "," #k
+
+/* Sizes are odd, or cross a pack, a warp, a block, a tile or the stand-in's grid. */
+static const twin_case cases[] = {
+    {"add", .shape = {"3,23001", "3,23001"}, .mesh = "4"},
+    {"mul", .shape = {"5,77", "5,77"}},
+    {"scale", .shape = {"1001"}, .attr = {-1.5}},
+    {"relu", .shape = {"1001"}},
+    {"gelu", .shape = {"1001"}},
+    {"gelu_new", .shape = {"1001"}},
+    {"silu", .shape = {"1001"}},
+    {"dropout", .shape = {"3,7,45"}, .attr = {0.3}, .mesh = "2x2"},
+    {"dropout", .shape = {"1,70001"}, .attr = {0.1}, .mesh = "2"},
+    {"dropout", .shape = {"33"}, .attr = {0}},
+    {"linear", .shape = {"2,3,19", "2,19"}, .mesh = "4"},
+    {"linear", .shape = {"5,2", "7,2"}, .mesh = "3"},
+    {"embedding", .shape = {"3,50", "9,300"}, .mesh = "4", .high = 9},
+    {"embedding", .shape = {"2", "2,3"}, .mesh = "3", .high = 2},
+    {"relative_bias", .shape = {"32,3"}, .to = "3,399", .attr = {1, 128}, .mesh = "4"},
+    {"relative_bias", .shape = {"200,2"}, .to = "2,801", .attr = {0, 300}},
+    {"rms_norm", .shape = {"41,22", "22"}, .attr = {1e-6}},
+    {"rms_norm", .shape = {"2,770", "770"}, .attr = {1e-6}, .mesh = "3"},
+    {"rms_norm", .shape = {"19,4203", "4203"}, .attr = {1e-6}},
+    {"row_max", .shape = {"3,2"}, .mesh = "4"},
+    {"row_max", .shape = {"18,4203"}},
+    {"sum_exp", .shape = {"3,2", "3"}, .mesh = "4"},
+    {"sum_exp", .shape = {"18,4203", "18"}},
+    {"label_pick", .shape = {"300,3", "300"}, .mesh = "4", .low = -1, .high = 3},
+    {"cross_entropy",
+     {"2,301", "2,301", "2,301", "2,301", "()"},
+     .mesh = "3",
+     .low = -1,
+     .high = 5},
+    {"attention", .shape = {HEADS(2, 2, 9, 2, 7), "2,10"}, .attr = {1, 0.2, 1}, .mesh = "3",
+     .high = 3},
+    {"attention", .shape = {HEADS(1, 150, 150, 2, 24), "2,299"}, .attr = {1, 0.1, 0.3}, .mesh = "2",
+     .high = 3},
+    {"attention", .shape = {HEADS(2, 70, 131, 1, 64)}, .attr = {0, 0.1, 0.1}, .low = 1, .high = 2},
+    {"attention", .shape = {HEADS(1, 600, 3, 1, 8), "1,602"}, .attr = {0, 0, 1}, .high = 3},
+    {"attention", .shape = {HEADS(1, 35, 67, 1, 100), "1,101"}, .attr = {0, 0, 0.1}, .high = 3},
+    {"attention", .shape = {HEADS(1, 35, 35, 1, 256), "1,69"}, .attr = {1, 0.5, 0.06}, .low = 1,
+     .high = 2},
+};
+
+/* Of the largest value in a result. Half types round the result, and attention its weights too. */
+static const double tolerance[SBP_FLOAT_TYPES] = {
+    [SBP_FP32] = 3e-6, [SBP_FP16] = 0x1p-10, [SBP_BF16] = 0x1p-7};
+
+static sbp_arena *arena; /* of one comparison */
+static uint64_t drawn;
+static int64_t compared;
+
+/* One buffer on both devices. */
+typedef struct {
+    void *cpu, *gpu;
+    sbp_dtype dtype;
+    int64_t count;
+} twin;
+
+/* Uniform in [low, high); with both 0, NaN. `skipped` elements before it make it unaligned. */
+static twin twin_of(sbp_dtype dtype, int64_t count, double low, double high, int skipped)
+{
+    const sbp_device *dev = world.comm->device;
+    int64_t width = sbp_dtype_bytes(dtype);
+    twin t = {SBP_NEW(arena, float, count), NULL, dtype, count};
+    void *own = SBP_NEW(arena, float, count);
+    for (int64_t i = 0; i < count; i++) {
+        double value = low < high ? low + (high - low) * sbp_random_uniform(1, drawn++) : NAN;
+        sbp_element_set(own, i, dtype, dtype == SBP_INT32 ? floor(value) : value);
+        sbp_element_set(t.cpu, i, dtype == SBP_INT32 ? dtype : SBP_FP32,
+                        sbp_element_get(own, i, dtype));
+    }
+    assert_ok(sbp_comm_alloc(&t.gpu, world.comm, arena, sbp_max(1, (skipped + count) * width),
+                             &test_error));
+    t.gpu = (char *)t.gpu + skipped * width;
+    dev->upload(dev, t.gpu, own, (size_t)(count * width));
+    return t;
+}
+
+static void *fetch(const twin *t)
+{
+    const sbp_device *dev = world.comm->device;
+    void *own = SBP_NEW(arena, float, t->count);
+    assert_ok(sbp_comm_wait(world.comm, &test_error));
+    dev->download(dev, own, t->gpu, (size_t)(t->count * sbp_dtype_bytes(t->dtype)));
+    return own;
+}
+
+/* Afterwards the CPU has the GPU's values, for what follows. */
+static void compare(const twin *t, double relative, const char *what)
+{
+    const void *got = fetch(t);
+    float *expected = t->cpu;
+    double largest = strstr(what, "of attention") ? 1 : 0; /* such terms may cancel to nothing */
+    for (int64_t i = 0; i < t->count; i++)
+        largest = isfinite(expected[i]) ? fmax(largest, fabsf(expected[i])) : largest;
+    for (int64_t i = 0; i < t->count; i++, compared++) {
+        double value = sbp_element_get(got, i, t->dtype);
+        if (value != expected[i] && !(fabs(value - expected[i]) <= relative * largest))
+            fail_msg("%s in %s: element %lld is %.9g, not %.9g; the largest is %g", what,
+                     sbp_dtype_name(t->dtype), (long long)i, value, expected[i], largest);
+        expected[i] = (float)value;
+    }
+}
+
+typedef struct {
+    const twin_case *spec;
+    const sbp_op_def *def;
+    sbp_rule rule;
+    sbp_mesh mesh;
+    sbp_dtype dtype;
+} trial;
+
+/* The loss's own operands are fp32 whatever the model's type. */
+static sbp_dtype type_of(const trial *t, int o)
+{
+    bool is_loss = strcmp(t->def->name, "cross_entropy") == 0;
+    if (o >= t->rule.inputs)
+        return sbp_has(t->def->fp32_outputs, o - t->rule.inputs) ? SBP_FP32 : t->dtype;
+    return sbp_has(t->def->index_inputs, o)                 ? SBP_INT32
+           : is_loss || sbp_has(t->def->constant_inputs, o) ? SBP_FP32
+                                                            : t->dtype;
+}
+
+static twin make_input(const trial *t, int o, int64_t count)
+{
+    bool is_positive = strcmp(t->def->name, "cross_entropy") == 0 && (o == 1 || o == 4);
+    sbp_dtype dtype = type_of(t, o);
+    return is_positive          ? twin_of(dtype, count, 1, 9, 0)
+           : dtype == SBP_INT32 ? twin_of(dtype, count, t->spec->low, t->spec->high, 0)
+                                : twin_of(dtype, count, -2, 2, 0);
+}
+
+static void run_twins(const trial *t, const sbp_signature *signature)
+{
+    const sbp_rule *rule = &t->rule;
+    const sbp_kernel *kernel = sbp_kernel_find(t->def, rule);
+    sbp_call cpu = {rule->inputs, .attr = t->spec->attr, .random_key = 7};
+    sbp_call gpu = cpu;
+    twin data[SBP_MAX_OPERANDS];
+    twin gradient[SBP_MAX_OPERANDS] = {0};
+    sbp_shape local[SBP_MAX_OPERANDS] = {0};
+    sbp_dtype types[SBP_MAX_OPERANDS] = {0};
+    unsigned constant =
+        t->def->index_inputs | t->def->constant_inputs | t->def->constant_outputs << rule->inputs;
+    for (int o = 0; o < rule->operands; o++) {
+        sbp_view view = {.shard = sbp_shard_of(&rule->shape[o], &t->mesh, &signature->layout[o],
+                                               sbp_mesh_devices(&t->mesh) - 1),
+                         .whole.shape = rule->shape[o]};
+        int64_t count = sbp_view_elements(&view);
+        bool is_input = o < rule->inputs;
+        if (strcmp(t->def->name, "dropout") == 0 || strcmp(t->def->name, "attention") == 0) {
+            view.shard.start[0] += INT64_C(1) << 33; /* a late micro-batch: draws past 32 bits */
+            view.whole.shape.extent[0] += INT64_C(1) << 33;
+        }
+        local[o] = view.shard.shape;
+        types[o] = type_of(t, o);
+        data[o] = is_input ? make_input(t, o, count) : twin_of(types[o], count, 0, 0, 0);
+        if (kernel->backward && !sbp_has(constant, o))
+            gradient[o] = twin_of(types[o], count, is_input ? 0 : -1, is_input ? 0 : 1, 0);
+        cpu.operand[o] = (sbp_view){data[o].cpu, gradient[o].cpu, view.shard, view.whole};
+        gpu.operand[o] = (sbp_view){data[o].gpu, gradient[o].gpu, view.shard, view.whole};
+    }
+    twin scratch =
+        twin_of(SBP_FP32, t->def->scratch_floats ? t->def->scratch_floats(local) : 0, 0, 0, 0);
+    cpu.scratch = scratch.cpu;
+    gpu.scratch = scratch.gpu;
+    const sbp_device *dev = world.comm->device->of_type[sbp_kernel_type(t->def, types)];
+    kernel->forward(&sbp_cpu, &cpu);
+    kernel->forward(dev, &gpu);
+    for (int o = rule->inputs; o < rule->operands; o++)
+        compare(&data[o], tolerance[types[o]],
+                sbp_print(arena, "%s of %s", t->def->name, t->spec->shape[0]));
+    if (!kernel->backward)
+        return;
+    kernel->backward(&sbp_cpu, &cpu);
+    kernel->backward(dev, &gpu);
+    for (int i = 0; i < rule->inputs; i++)
+        if (gradient[i].cpu)
+            compare(
+                &gradient[i], tolerance[types[i]],
+                sbp_print(arena, "gradient %d of %s of %s", i, t->def->name, t->spec->shape[0]));
+}
+
+/* A partial sum is run as a whole tensor is. */
+static void try_signature(void *context, const sbp_signature *signature, const char *rejection)
+{
+    (void)rejection;
+    const trial *t = context;
+    for (int a = 0; a < t->mesh.axes; a++)
+        if (signature->factor[a] == SBP_PARTIAL)
+            return;
+    arena = sbp_arena_child(test_arena());
+    run_twins(t, signature);
+    sbp_arena_free(arena);
+}
+
+static void every_op_matches_its_cpu_twin(void **state)
+{
+    (void)state;
+    for (const twin_case *c = cases; c < cases + SBP_COUNT(cases); c++) {
+        trial t = {c, .mesh = mesh_of(c->mesh ? c->mesh : "1")};
+        sbp_shape shapes[SBP_MAX_INPUTS];
+        sbp_shape to = shape_of(c->to ? c->to : "()");
+        int count = 0;
+        for (; count < SBP_MAX_INPUTS && c->shape[count]; count++)
+            shapes[count] = shape_of(c->shape[count]);
+        assert_ok(sbp_op_find(&t.def, c->op, &test_error));
+        assert_ok(
+            sbp_op_bind(&t.rule, t.def, shapes, count, c->to ? &to : NULL, c->attr, &test_error));
+        for (t.dtype = SBP_FP32; t.dtype < SBP_FLOAT_TYPES; t.dtype++)
+            sbp_signatures_visit(&t.rule, &t.mesh, false, try_signature, &t);
+    }
+    assert_true(compared > 1000000);
+}
+
+static void every_op_with_a_kernel_has_a_case(void **state)
+{
+    (void)state;
+    for (int i = 0; sbp_op_at(i); i++) {
+        bool found = !sbp_kernel_find(sbp_op_at(i), &(sbp_rule){0});
+        for (int c = 0; c < SBP_COUNT(cases); c++)
+            found |= strcmp(cases[c].op, sbp_op_at(i)->name) == 0;
+        if (!found)
+            fail_msg("%s has no case", sbp_op_at(i)->name);
+    }
+}
+
+static void check_optimizer(const sbp_device *dev, int64_t n, int skipped)
+{
+    const sbp_adamw settings = {1e-2, {0.9, 0.99}, 1e-8, 0.1, skipped % 2, 0.5, 3};
+    twin x = twin_of(dev->dtype, n, -2, 2, skipped);
+    twin sum = twin_of(SBP_FP32, n, 0, 0, skipped);
+    twin squares = twin_of(SBP_FP32, 1, 0, 9, skipped);
+    twin weights = twin_of(SBP_FP32, n, -1, 1, 0);
+    twin moments = twin_of(SBP_FP32, 2 * n, 0.1, 1, 0);
+    twin narrow = twin_of(dev->dtype, n, 0, 0, skipped);
+    twin one = twin_of(dev->dtype, 1, 0, 0, skipped);
+    for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
+        const sbp_device *d = on_gpu ? dev : &sbp_cpu;
+#define OWN(t) (on_gpu ? (t).gpu : (t).cpu)
+        d->accumulate(d, OWN(sum), OWN(x), false, n);
+        d->accumulate(d, OWN(sum), OWN(x), true, n);
+        d->add_squares(d, OWN(squares), OWN(sum), n);
+        d->adamw(d, OWN(weights), OWN(moments), OWN(narrow), OWN(sum), n, &settings);
+        d->scale(d, OWN(x), OWN(x), 2, n);
+        d->set(d, OWN(one), 3);
+#undef OWN
+    }
+    compare(&sum, 0, "accumulate");
+    compare(&squares, tolerance[SBP_FP32], "add_squares");
+    compare(&weights, tolerance[SBP_FP32], "adamw's weights");
+    compare(&moments, tolerance[SBP_FP32], "adamw's moments");
+    compare(&narrow, tolerance[dev->dtype], "adamw's narrow weights");
+    compare(&x, 0, "scale in place");
+    compare(&one, 0, "set");
+}
+
+static void the_optimizer_matches_its_cpu_twin_at_any_alignment(void **state)
+{
+    (void)state;
+    static const int64_t sizes[] = {0, 1, 1023, 40001};
+    for (int i = 0; i < SBP_FLOAT_TYPES * SBP_COUNT(sizes); i++) {
+        arena = sbp_arena_child(test_arena());
+        check_optimizer(world.comm->device->of_type[i % SBP_FLOAT_TYPES],
+                        sizes[i / SBP_FLOAT_TYPES], i % 5);
+        sbp_arena_free(arena);
+    }
+}
+
+/* It takes 4 GiB, and on the stand-in a minute, so only scripts/gpu-check.sh asks for it. */
+static void indices_pass_32_bits(void **state)
+{
+    (void)state;
+    const sbp_device *dev = world.comm->device->of_type[SBP_BF16];
+    const int64_t n = (INT64_C(1) << 31) + 4099;
+    const sbp_rows rows = {n / 4096, 4096, 0};
+    if (!getenv("SBP_TEST_LARGE"))
+        skip();
+    arena = sbp_arena_child(test_arena());
+    uint16_t *x = NULL;
+    twin largest = twin_of(SBP_FP32, rows.rows, 0, 0, 0);
+    assert_ok(sbp_comm_alloc((void **)&x, world.comm, arena, n * 2, &test_error));
+    dev->zero(dev, x, (size_t)n * 2);
+    dev->set(dev, x + n - 4, 3);
+    dev->scale(dev, x, x, 2, n);
+    dev->row_max(dev, largest.gpu, x, rows);
+    const float *got = fetch(&largest);
+    for (int64_t r = 0; r < rows.rows; r++)
+        assert_true(got[r] == (r + 1 == rows.rows ? 6 : 0));
+    sbp_arena_free(arena);
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_op_matches_its_cpu_twin),
+        cmocka_unit_test(every_op_with_a_kernel_has_a_case),
+        cmocka_unit_test(the_optimizer_matches_its_cpu_twin_at_any_alignment),
+        cmocka_unit_test(indices_pass_32_bits),
+    };
+    start_ranks(argc, argv);
+    return stop_ranks(cmocka_run_group_tests(tests, NULL, NULL));
+}

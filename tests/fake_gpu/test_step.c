@@ -1,0 +1,133 @@
+/* What only the stand-in can see of a step, and that it catches faulty kernels. On 2 ranks. */
+#include <math.h>
+
+#include "runtime/trainer.h"
+#include "tests/fake_gpu/fake.h"
+#include "tests/fake_gpu/threads.h"
+#include "tests/support/ranks.h"
+
+static sbp_trainer *start(const char *settings)
+{
+    sbp_config *config = NULL;
+    sbp_trainer *trainer = NULL;
+    assert_ok(try_config(
+        &config, GOLDEN "/uneven",
+        sbp_print(test_arena(), "data.batch='" GOLDEN "/uneven/batch.safetensors'; %s", settings)));
+    assert_ok(sbp_trainer_create(&trainer, world.comm, config, NULL, &test_error));
+    sbp_config_free(config);
+    return trainer;
+}
+
+static void stop(sbp_trainer *trainer)
+{
+    assert_ok(sbp_comm_wait(world.comm, &test_error));
+    sbp_trainer_free(trainer);
+}
+
+static void a_step_waits_once_and_allocates_nothing(void **state)
+{
+    (void)state;
+    int before = fake_gpu.allocations;
+    sbp_trainer *trainer =
+        start("train.accumulation=5; parallel={strategy: fsdp, recompute: full}");
+    assert_int_equal(fake_gpu.allocations, before + 1);
+    for (int step = 0; step < 2; step++) {
+        sbp_metrics metrics;
+        const fake_gpu_state earlier = fake_gpu;
+        assert_ok(sbp_trainer_step(&metrics, trainer, &test_error));
+        assert_int_equal(fake_gpu.stalls - earlier.stalls, 1);
+        assert_int_equal(fake_gpu.allocations, earlier.allocations);
+        assert_true(fake_gpu.kernels - earlier.kernels > 100);
+    }
+    stop(trainer);
+}
+
+static void assert_all_ranks_have(double value)
+{
+    double most[2] = {value, -value};
+    MPI_Allreduce(MPI_IN_PLACE, most, 2, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    assert_true(most[0] == -most[1]);
+}
+
+static void an_overflow_lowers_the_scale_on_all_ranks_and_costs_no_step(void **state)
+{
+    (void)state;
+    sbp_metrics first[2];
+    for (int is_high = 0; is_high < 2; is_high++) {
+        sbp_trainer *trainer = start("train.precision=fp16; parallel.strategy=data");
+        trainer->scale.exponent = is_high ? 24 : 8;
+        assert_ok(sbp_trainer_step(&first[is_high], trainer, &test_error));
+        assert_all_ranks_have(first[is_high].loss_scale);
+        stop(trainer);
+    }
+    assert_true(first[0].loss_scale == 256 && first[1].loss_scale < 0x1p24 &&
+                first[1].loss_scale > 256);
+    assert_true(first[1].step == 1 && first[1].loss == first[0].loss);
+    assert_true(fabs(first[1].grad_norm / first[0].grad_norm - 1) < 1e-3);
+}
+
+static void the_scale_grows_after_calm_steps(void **state)
+{
+    (void)state;
+    sbp_trainer *trainer = start("train.precision=fp16");
+    trainer->scale = (sbp_loss_scale){true, 4, SBP_CALM_STEPS_TO_GROW - 1};
+    for (int step = 0; step < 3; step++) {
+        sbp_metrics metrics;
+        assert_ok(sbp_trainer_step(&metrics, trainer, &test_error));
+        assert_true(metrics.loss_scale == (step ? 32 : 16));
+    }
+    stop(trainer);
+}
+
+static int wrong;
+
+/* Each thread reads what a thread of the other warp wrote. */
+static void swap_halves(const void *has_barrier)
+{
+    int *shared = fake_place.shared;
+    unsigned own = fake_place.thread.x;
+    shared[own] = (int)own;
+    if (*(const bool *)has_barrier)
+        fake_meet_block();
+    wrong += shared[own ^ 32] != (int)(own ^ 32);
+}
+
+static void a_missing_barrier_gives_wrong_numbers(void **state)
+{
+    (void)state;
+    for (int run = 0; run < 2; run++) {
+        const bool has_barrier = run;
+        wrong = 0;
+        fake_queue_kernel(NULL, &(fake_launch){NULL, swap_halves, 2, 64, 64 * sizeof(int)},
+                          &has_barrier, sizeof has_barrier);
+        cudaStreamSynchronize(NULL);
+        assert_int_equal(wrong, has_barrier ? 0 : 64);
+    }
+}
+
+static void a_launch_that_a_gpu_would_refuse_is_refused(void **state)
+{
+    (void)state;
+    const fake_launch refused[] = {{NULL, swap_halves, 0, 64, 0},
+                                   {NULL, swap_halves, 1, 2048, 0},
+                                   {&wrong, swap_halves, 1, 64, 49 << 10}};
+    fake_gpu.tolerant = true;
+    for (int r = 0; r < SBP_COUNT(refused); r++)
+        assert_int_equal(fake_queue_kernel(NULL, &refused[r], &wrong, 1),
+                         cudaErrorInvalidConfiguration);
+    fake_gpu.tolerant = false;
+    fake_gpu.violation[0] = '\0';
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_step_waits_once_and_allocates_nothing),
+        cmocka_unit_test(an_overflow_lowers_the_scale_on_all_ranks_and_costs_no_step),
+        cmocka_unit_test(the_scale_grows_after_calm_steps),
+        cmocka_unit_test(a_missing_barrier_gives_wrong_numbers),
+        cmocka_unit_test(a_launch_that_a_gpu_would_refuse_is_refused),
+    };
+    start_ranks(argc, argv);
+    return stop_ranks(cmocka_run_group_tests(tests, NULL, NULL));
+}
