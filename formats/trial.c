@@ -96,7 +96,7 @@ static edits edits_of(const sbp_trials *trials, sbp_arena *arena, const sbp_chan
         if (key->type == SBP_KEY_GLOBS && change->lifted[r])
             lifts_a_glob = true;
         else if (key->type == SBP_KEY_GLOBS)
-            globs = sbp_join(arena, globs, ", ", yaml_string(arena, restriction->glob));
+            globs = sbp_join(arena, globs, ", ", yaml_string(arena, restriction->setting->text));
         else if (change->lifted[r] && find_edit(change, lift.is_pin, lift.key) == change->edits)
             *SBP_PUSH(arena, list) = lift;
     }

@@ -21,10 +21,12 @@ extern "C" {
 }
 
 /* Calls `function<T>(table)`, with the table's type for T. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a template takes none */
 #define SBP_FOR_TYPE(function, table)                                                              \
     ((table)->dtype == SBP_FP32   ? function<float>(table)                                         \
      : (table)->dtype == SBP_FP16 ? function<__half>(table)                                        \
                                   : function<__nv_bfloat16>(table))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffU;

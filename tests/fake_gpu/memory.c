@@ -28,7 +28,8 @@ static block *blocks, *pinned;
 /* SBP_FAKE_MIB gives the memory, and SBP_FAKE_TAKEN_MIB a part of it that others take in secret. */
 static size_t mib_from(const char *variable, size_t fallback_bytes)
 {
-    return getenv(variable) ? (size_t)strtol(getenv(variable), NULL, 10) << 20 : fallback_bytes;
+    const char *given = getenv(variable);
+    return given ? (size_t)strtol(given, NULL, 10) << 20 : fallback_bytes;
 }
 
 bool fake_violation(const char *format, ...)
