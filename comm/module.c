@@ -20,10 +20,16 @@ static void find_beside_program(char *path, size_t size)
         memcpy(path, MODULE_FILE, sizeof MODULE_FILE);
 }
 
+static const char *named_module(void)
+{
+    const char *path = getenv("SBP_GPU_MODULE");
+    return path && *path ? path : NULL;
+}
+
 bool sbp_gpu_is_likely(void)
 {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-    return getenv("SBP_GPU_MODULE") ||
+    return named_module() ||
            ((!visible || *visible) && dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL));
 }
 
@@ -32,7 +38,7 @@ sbp_status sbp_gpu_module_load(const sbp_gpu_module **out, sbp_error *err)
 {
     char beside[PATH_MAX];
     find_beside_program(beside, sizeof beside);
-    const char *path = getenv("SBP_GPU_MODULE") ? getenv("SBP_GPU_MODULE") : beside;
+    const char *path = named_module() ? named_module() : beside;
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return SBP_BAD_INPUT(err,

@@ -82,8 +82,9 @@ static inline sbp_status sbp_mpi_check(int code, const char *what, sbp_error *er
 
 typedef struct {
     unsigned version;
-    sbp_status (*probe)(sbp_error *err); /* SBP_OK if this process sees a GPU */
-                                         /* Local. Both results live as long as `arena`. */
+    /* SBP_OK if this process sees a GPU. */
+    sbp_status (*probe)(sbp_error *err);
+    /* Local. Both results live as long as `arena`. */
     sbp_status (*open)(const sbp_device **device, sbp_transport **transport, sbp_arena *arena,
                        const sbp_comm_options *options, int local_rank, sbp_error *err);
     sbp_status (*join)(sbp_transport *transport, MPI_Comm world, sbp_error *err); /* collective */

@@ -163,12 +163,12 @@ struct sbp_device {
     void (*row_max)(const sbp_device *dev, float *out, const void *x, sbp_rows rows);
     void (*sum_exp)(const sbp_device *dev, float *out, const void *x, const float *shift,
                     sbp_rows rows);
-    void (*sum_exp_backward)(const sbp_device *dev, void *dx, const float *dy, const void *x,
-                             const float *shift, sbp_rows rows);
     void (*pick)(const sbp_device *dev, float *out, const void *x, const int32_t *labels,
                  sbp_rows rows);
-    void (*pick_backward)(const sbp_device *dev, void *dx, const float *dy, const int32_t *labels,
-                          sbp_rows rows);
+    /* Of those two together, rounded once. */
+    void (*logits_backward)(const sbp_device *dev, void *dx, const float *dsum,
+                            const float *dpicked, const void *x, const float *shift,
+                            const int32_t *labels, sbp_rows rows);
     void (*cross_entropy)(const sbp_device *dev, float *loss, const float *shift, const float *sum,
                           const float *picked, const int32_t *labels, const int32_t *count,
                           int64_t n);

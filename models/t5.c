@@ -239,8 +239,9 @@ static int loss(const builder *b, int logits)
     int count =
         sbp_graph_input(b->graph, &(sbp_tensor_spec){.name = "label_count", .dtype = SBP_INT32});
     int max = unary(b, "row_max", "loss.max", logits);
-    int sum = binary(b, "sum_exp", "loss.sum_exp", logits, max);
-    int picked = binary(b, "label_pick", "loss.label_logit", logits, labels);
+    int sum = sbp_graph_op(b->graph, &(sbp_op_spec){"softmax_terms", "loss.terms", .inputs = 3,
+                                                    .input = {logits, max, labels}});
+    int picked = sbp_graph_find(b->graph, "loss.terms.label_logit");
     return sbp_graph_op(b->graph, &(sbp_op_spec){"cross_entropy", "loss", .inputs = 5,
                                                  .input = {max, sum, picked, labels, count}});
 }

@@ -185,24 +185,16 @@ static void row_max(const sbp_device *dev, const sbp_call *call)
     dev->row_max(dev, VALUE(1), VALUE(0), rows_of(call, 0));
 }
 
-static void sum_exp(const sbp_device *dev, const sbp_call *call)
+static void softmax_terms(const sbp_device *dev, const sbp_call *call)
 {
-    dev->sum_exp(dev, VALUE(2), VALUE(0), VALUE(1), rows_of(call, 0));
+    dev->sum_exp(dev, VALUE(3), VALUE(0), VALUE(1), rows_of(call, 0));
+    dev->pick(dev, VALUE(4), VALUE(0), VALUE(2), rows_of(call, 0));
 }
 
-static void sum_exp_backward(const sbp_device *dev, const sbp_call *call)
+static void softmax_terms_backward(const sbp_device *dev, const sbp_call *call)
 {
-    dev->sum_exp_backward(dev, GRADIENT(0), GRADIENT(2), VALUE(0), VALUE(1), rows_of(call, 0));
-}
-
-static void label_pick(const sbp_device *dev, const sbp_call *call)
-{
-    dev->pick(dev, VALUE(2), VALUE(0), VALUE(1), rows_of(call, 0));
-}
-
-static void label_pick_backward(const sbp_device *dev, const sbp_call *call)
-{
-    dev->pick_backward(dev, GRADIENT(0), GRADIENT(2), VALUE(1), rows_of(call, 0));
+    dev->logits_backward(dev, GRADIENT(0), GRADIENT(3), GRADIENT(4), VALUE(0), VALUE(1), VALUE(2),
+                         rows_of(call, 0));
 }
 
 static void cross_entropy(const sbp_device *dev, const sbp_call *call)
@@ -237,8 +229,7 @@ static const sbp_kernel kernels[] = {
     BOTH(embedding),
     BOTH(relative_bias),
     BOTH(rms_norm),
-    BOTH(sum_exp),
-    BOTH(label_pick),
+    BOTH(softmax_terms),
     BOTH(cross_entropy),
 };
 

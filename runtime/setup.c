@@ -9,9 +9,10 @@
 #include "runtime/checkpoint/folder.h"
 #include "runtime/weights.h"
 
-/* What a GPU loses after it is measured: NCCL takes about 0.4 GB as it connects, and kernels load
- * at their first use. */
-#define LATE_BYTES (INT64_C(768) << 20)
+/* What a GPU loses after it is measured: kernels load at their first use, and NCCL takes buffers as
+ * it connects, about 0.6 GB for collectives and more for sends. */
+#define KERNEL_BYTES (INT64_C(512) << 20)
+#define CONNECTION_BYTES (INT64_C(1024) << 20)
 
 typedef struct {
     sbp_arena *arena, *scratch;
@@ -39,7 +40,7 @@ static sbp_status survey(setup *s, sbp_error *err)
         (sbp_host){comm->nodes, comm->ranks / comm->nodes, -most[0], .reserved_bytes = most[1]};
     if (comm->device->gpu) {
         snprintf(s->host.gpu, sizeof s->host.gpu, "%s", comm->device->gpu);
-        s->host.reserved_bytes += LATE_BYTES;
+        s->host.reserved_bytes += KERNEL_BYTES + (comm->ranks > 1 ? CONNECTION_BYTES : 0);
     }
     sbp_cpu_share_cores(comm->neighbours);
     return sbp_comm_broadcast(s->comm, &s->host, sizeof s->host, err);
@@ -61,6 +62,10 @@ static sbp_status check_device(const setup *s, sbp_error *err)
                              "sbp_config_transport()",
                              sbp_config_where(s->config, "device"), is_gpu ? "cpu" : "cuda",
                              is_gpu ? "GPUs" : "CPUs");
+    if (s->comm->unused_gpu &&
+        sbp_config_integer(s->config, "train.precision", SBP_FP32) != SBP_FP32)
+        return SBP_BAD_INPUT(err, "%s: half precision needs GPUs, and %s",
+                             sbp_config_where(s->config, "train.precision"), s->comm->unused_gpu);
     return SBP_OK;
 }
 

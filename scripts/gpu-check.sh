@@ -64,6 +64,10 @@ for tool in memcheck racecheck initcheck synccheck; do
         skip "$tool needs compute-sanitizer"
     fi
 done
+if [ -n "$sanitizer" ]; then
+    on_ranks 1 "$sanitizer" --error-exitcode 1 --report-api-errors no \
+        "$build/bin/sbp" train configs/t5_tiny.yaml --set device=cuda --set train.steps=2
+fi
 
 on_ranks "$ranks" "$build/tests/test_reshard" "$ranks" nccl
 for mesh in 2 2x2 3x2 2x2x2; do
@@ -82,5 +86,7 @@ for ends in "S0 B" "P B" "P S0" "S0 S1"; do
 done
 on_ranks "$ranks" "$build/bin/sbp" calibrate --transport nccl
 echo "== The mT5 step"
+"${PYTHON:-python3}" -c 'import torch, transformers, yaml' 2>/dev/null ||
+    skip "timing PyTorch needs torch, transformers and pyyaml"
 "${PYTHON:-python3}" bench/train_gpu.py --sbp "$build/bin/sbp" ${SBP_BENCH_CONFIG:+"$SBP_BENCH_CONFIG"}
 echo "Passed, with $SBP_GPU_MODULE; $skipped checks were skipped."

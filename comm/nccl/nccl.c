@@ -102,7 +102,12 @@ static sbp_status join(sbp_transport *t, MPI_Comm world, sbp_error *err)
     SBP_TRY(sbp_mpi_check(MPI_Bcast(&ticket, sizeof ticket, MPI_BYTE, 0, world),
                           "sharing NCCL's id", err));
     SBP_TRY(check(n, ticket.code, "making its id", err));
-    return check(n, ncclCommInitRank(&n->world.comm, ranks, ticket.id, rank), "starting", err);
+    /* Each group would have about 0.6 GB of buffers of its own. They can share, since all use one
+     * stream and are aborted together. */
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.splitShare = 1;
+    return check(n, ncclCommInitRankConfig(&n->world.comm, ranks, ticket.id, rank, &config),
+                 "starting", err);
 }
 
 static sbp_status new_channel(channel **out, nccl *n)

@@ -140,9 +140,9 @@ const sbp_device sbp_cpu = {
     .rms_norm_backward = sbp_cpu_rms_norm_backward,
     .row_max = sbp_cpu_row_max,
     .sum_exp = sbp_cpu_sum_exp,
-    .sum_exp_backward = sbp_cpu_sum_exp_backward,
+
     .pick = sbp_cpu_pick,
-    .pick_backward = sbp_cpu_pick_backward,
+    .logits_backward = sbp_cpu_logits_backward,
     .cross_entropy = sbp_cpu_cross_entropy,
     .cross_entropy_backward = sbp_cpu_cross_entropy_backward,
     .lookup = sbp_cpu_lookup,

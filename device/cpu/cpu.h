@@ -51,11 +51,10 @@ void sbp_cpu_rms_norm_backward(SBP_CPU, void *dx_data, void *dgain_data, const v
                                float epsilon);
 void sbp_cpu_row_max(SBP_CPU, float *out, const void *x_data, sbp_rows rows);
 void sbp_cpu_sum_exp(SBP_CPU, float *out, const void *x_data, const float *shift, sbp_rows rows);
-void sbp_cpu_sum_exp_backward(SBP_CPU, void *dx_data, const float *dy, const void *x_data,
-                              const float *shift, sbp_rows rows);
 void sbp_cpu_pick(SBP_CPU, float *out, const void *x_data, const int32_t *labels, sbp_rows rows);
-void sbp_cpu_pick_backward(SBP_CPU, void *dx_data, const float *dy, const int32_t *labels,
-                           sbp_rows rows);
+void sbp_cpu_logits_backward(SBP_CPU, void *dx_data, const float *dsum, const float *dpicked,
+                             const void *x_data, const float *shift, const int32_t *labels,
+                             sbp_rows rows);
 void sbp_cpu_cross_entropy(SBP_CPU, float *loss, const float *shift, const float *sum,
                            const float *picked, const int32_t *labels, const int32_t *count,
                            int64_t n);

@@ -107,16 +107,6 @@ SBP_VECTORISED static void scale_exponentials(float *out, const float *x, int64_
         out[j] = factor * sbp_exp(x[j] - shift);
 }
 
-void sbp_cpu_sum_exp_backward(SBP_CPU, void *dx_data, const float *dy, const void *x_data,
-                              const float *shift, sbp_rows rows)
-{
-    float *dx = dx_data;
-    const float *x = x_data;
-    int64_t n = rows.columns;
-    SBP_EACH(r, rows.rows, rows.rows * n,
-             scale_exponentials(dx + r * n, x + r * n, n, shift[r], dy[r]));
-}
-
 void sbp_cpu_pick(SBP_CPU, float *out, const void *x_data, const int32_t *labels, sbp_rows rows)
 {
     const float *x = x_data;
@@ -126,15 +116,19 @@ void sbp_cpu_pick(SBP_CPU, float *out, const void *x_data, const int32_t *labels
     }
 }
 
-void sbp_cpu_pick_backward(SBP_CPU, void *dx_data, const float *dy, const int32_t *labels,
-                           sbp_rows rows)
+void sbp_cpu_logits_backward(SBP_CPU, void *dx_data, const float *dsum, const float *dpicked,
+                             const void *x_data, const float *shift, const int32_t *labels,
+                             sbp_rows rows)
 {
     float *dx = dx_data;
-    clear(dx, rows.rows * rows.columns);
+    const float *x = x_data;
+    int64_t n = rows.columns;
+    SBP_EACH(r, rows.rows, rows.rows * n,
+             scale_exponentials(dx + r * n, x + r * n, n, shift[r], dsum[r]));
     for (int64_t r = 0; r < rows.rows; r++) {
         int64_t j = labels[r] - rows.first_column;
-        if (j >= 0 && j < rows.columns)
-            dx[r * rows.columns + j] = dy[r];
+        if (j >= 0 && j < n)
+            dx[r * n + j] += dpicked[r];
     }
 }
 

@@ -52,6 +52,11 @@ struct head {
     }
 };
 
+__device__ inline int own_row(int element)
+{
+    return warp_in_block() * BAND_ROWS + band_row(element);
+}
+
 /* All that a tile of scores needs besides the products. Queries and keys past the end get segment
  * 0, and so are masked like padding. */
 template <int ROWS> struct surroundings {
@@ -92,26 +97,50 @@ template <int ROWS> struct surroundings {
         return k0 - p.first_query - q0 + p.all_queries - ROWS + threadIdx.x;
     }
 
-    /* `reach` is the most that a key's number in the tile may exceed its query's. */
+    /* `reach` is the most that a key's number in the tile may exceed its query's. It reads
+     * before it tests, so that it compiles to selects and no branches. */
     __device__ float score(const problem &p, float product, int q, int k, int reach) const
     {
-        bool is_seen =
-            query_segment[q] != 0 && query_segment[q] == key_segment[k] && k - q <= reach;
-        return is_seen ? product * (p.scale * LOG2_E) + bias[k - q + ROWS - 1] : -INFINITY;
+        int32_t segment = query_segment[q];
+        int32_t other = key_segment[k];
+        float seen = product * (p.scale * LOG2_E) + bias[k - q + ROWS - 1];
+        return segment != 0 && segment == other && k - q <= reach ? seen : -INFINITY;
     }
 
-    __device__ float dropped(const problem &p, int q, int k) const
+    /* A bit for each of this lane's elements of a band, set if dropout keeps it. */
+    template <bool ROWS_ARE_KEYS> __device__ uint32_t kept(const problem &p) const
     {
-        return p.drop.threshold ? draw[q].factor(p.drop, k) : 1;
+        uint32_t bits = 0;
+        if (!p.drop.threshold)
+            return ~bits;
+#pragma unroll
+        for (int i = 0; i < ROWS / 2; i++) {
+            int row = own_row(i % 4);
+            int column = band_column(i / 4, i);
+            bool keeps =
+                ROWS_ARE_KEYS ? draw[column].keeps(p.drop, row) : draw[row].keeps(p.drop, column);
+            bits |= static_cast<uint32_t>(keeps) << i;
+        }
+        return bits;
     }
 
-    /* Turns a product into its weight, and the weight's gradient into the score's. */
-    __device__ void differentiate(const problem &p, float &product, float &gradient, int q, int k,
+    /* Turns a band's products into weights, and the weights' gradients into the scores'. */
+    template <bool ROWS_ARE_KEYS>
+    __device__ void differentiate(const problem &p, band<ROWS> &products, band<ROWS> &gradients,
                                   int reach) const
     {
-        float probability = exp2f(score(p, product, q, k, reach) - log_sum[q]);
-        product = probability * dropped(p, q, k);
-        gradient = probability > 0 ? product * gradient - probability * delta[q] : 0;
+        const uint32_t bits = kept<ROWS_ARE_KEYS>(p);
+#pragma unroll
+        for (int i = 0; i < ROWS / 2; i++) {
+            int q = ROWS_ARE_KEYS ? band_column(i / 4, i) : own_row(i % 4);
+            int k = ROWS_ARE_KEYS ? own_row(i % 4) : band_column(i / 4, i);
+            float &x = products.at[i / 4][i % 4];
+            float &gradient = gradients.at[i / 4][i % 4];
+            float probability = exp2f(score(p, x, q, k, reach) - log_sum[q]);
+            x = bits >> i & 1 ? probability * p.drop.kept : 0;
+            float change = x * gradient - probability * delta[q];
+            gradient = probability > 0 ? change : 0;
+        }
     }
 };
 
@@ -162,11 +191,6 @@ template <typename T, int DEPTH> struct kernels {
         m.v.fill(static_cast<const T *>(p.v) + first, h.stride, rows, static_cast<int>(p.depth));
     }
 
-    __device__ static int own_row(int element)
-    {
-        return warp_in_block() * BAND_ROWS + band_row(element);
-    }
-
     /* Softmax over one more tile of keys, for one of a lane's two rows. `sum` is the lane's share.
      */
     __device__ static void soften(band<ROWS> &s, band<DEPTH> &out, float &max, float &sum, int half,
@@ -193,7 +217,6 @@ template <typename T, int DEPTH> struct kernels {
             float &x = s.at[i / 2][2 * half + i % 2];
             x = exp2f(x - shift);
             sum += x;
-            x *= around.dropped(p, q, band_column(i / 2, i));
         }
     }
 
@@ -216,6 +239,10 @@ template <typename T, int DEPTH> struct kernels {
             add_product_transposed(s, m.q, m.k, rows_from(k0, p.keys));
             soften(s, out, max[0], sum[0], 0, p, m.around, reach(p, q0, k0));
             soften(s, out, max[1], sum[1], 1, p, m.around, reach(p, q0, k0));
+            const uint32_t bits = m.around.template kept<false>(p);
+#pragma unroll
+            for (int i = 0; i < ROWS / 2; i++)
+                s.at[i / 4][i % 4] *= bits >> i & 1 ? p.drop.kept : 0;
             add_product(out, s, m.v, rows_from(k0, p.keys));
         }
 #pragma unroll
@@ -290,10 +317,7 @@ template <typename T, int DEPTH> struct kernels {
                 band<ROWS> s;
                 add_product_transposed(s, m.q, m.k, keys);
                 add_product_transposed(gradients, m.output_gradient, m.v, keys);
-#pragma unroll
-                for (int i = 0; i < ROWS / 2; i++)
-                    m.around.differentiate(p, s.at[i / 4][i % 4], gradients.at[i / 4][i % 4],
-                                           own_row(i % 4), band_column(i / 4, i), reach(p, q0, k0));
+                m.around.template differentiate<false>(p, s, gradients, reach(p, q0, k0));
                 add_product(dq, gradients, m.k, keys);
             }
             if (p.bias_partials)
@@ -326,10 +350,7 @@ template <typename T, int DEPTH> struct kernels {
             band<ROWS> gradients;
             add_product_transposed(weights, m.k, m.q, queries);
             add_product_transposed(gradients, m.v, m.output_gradient, queries);
-#pragma unroll
-            for (int i = 0; i < ROWS / 2; i++)
-                m.around.differentiate(p, weights.at[i / 4][i % 4], gradients.at[i / 4][i % 4],
-                                       band_column(i / 4, i), own_row(i % 4), reach(p, q0, k0));
+            m.around.template differentiate<true>(p, weights, gradients, reach(p, q0, k0));
             add_product(dv, weights, m.output_gradient, queries);
             add_product(dk, gradients, m.q, queries);
         }

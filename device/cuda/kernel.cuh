@@ -237,12 +237,18 @@ struct draws {
     uint64_t key, next_key;
     uint32_t place;
 
-    __device__ float factor(const dropping &d, int offset) const
+    __device__ bool keeps(const dropping &d, int offset) const
     {
         uint32_t at = place + offset;
-        uint32_t draw =
-            sbp_random_32(at < SBP_DROPOUT_BLOCK ? key : next_key, at % SBP_DROPOUT_BLOCK);
-        return draw >= d.threshold ? d.kept : 0;
+        uint64_t first = key; /* both are read, so that the choice is no branch */
+        uint64_t second = next_key;
+        return sbp_random_32(at < SBP_DROPOUT_BLOCK ? first : second, at % SBP_DROPOUT_BLOCK) >=
+               d.threshold;
+    }
+
+    __device__ float factor(const dropping &d, int offset) const
+    {
+        return keeps(d, offset) ? d.kept : 0;
     }
 };
 

@@ -175,30 +175,33 @@ void sum_exp(const sbp_device *dev, float *out, const void *x, const float *shif
 
 template <typename T>
 __global__ void __launch_bounds__(MOST_THREADS)
-    sum_exp_backward_kernel(T *dx, const float *dy, const T *x, const float *shift, sbp_rows rows)
+    logits_backward_kernel(T *dx, const float *dsum, const float *dpicked, const T *x,
+                           const float *shift, const int32_t *labels, sbp_rows rows)
 {
     constexpr int N = WIDTH<T>;
     const int64_t n = rows.columns;
     for (int64_t r = blockIdx.x; r < rows.rows; r += gridDim.x) {
-        float factor = dy[r];
+        float factor = dsum[r];
+        float at_label = dpicked[r];
+        int64_t label = labels[r] - rows.first_column;
         float by = shift[r];
         for (int64_t c = first_column<T>(); c < n; c += column_stride<T>()) {
             float values[N];
             load<N>(values, x + r * n + c, n - c);
 #pragma unroll
             for (int j = 0; j < N; j++)
-                values[j] = factor * expf(values[j] - by);
+                values[j] = factor * expf(values[j] - by) + (label - c == j ? at_label : 0);
             store<N>(dx + r * n + c, values, n - c);
         }
     }
 }
 
 template <typename T>
-void sum_exp_backward(const sbp_device *dev, void *dx, const float *dy, const void *x,
-                      const float *shift, sbp_rows rows)
+void logits_backward(const sbp_device *dev, void *dx, const float *dsum, const float *dpicked,
+                     const void *x, const float *shift, const int32_t *labels, sbp_rows rows)
 {
-    launch(dev, "sum_exp's gradient", sum_exp_backward_kernel<T>, grid_for<T>(dev, rows), dx, dy, x,
-           shift, rows);
+    launch(dev, "the logits' gradient", logits_backward_kernel<T>, grid_for<T>(dev, rows), dx, dsum,
+           dpicked, x, shift, labels, rows);
 }
 
 /* The rest take a thread for each row. */
@@ -217,25 +220,6 @@ void pick(const sbp_device *dev, float *out, const void *x, const int32_t *label
 {
     launch(dev, "label_pick", pick_kernel<T>, grid_over(dev, ceiling(rows.rows, THREADS)), out, x,
            labels, rows);
-}
-
-template <typename T>
-__global__ void pick_backward_kernel(T *dx, const float *dy, const int32_t *labels, sbp_rows rows)
-{
-    for (int64_t r = thread_in_grid(); r < rows.rows; r += threads_in_grid()) {
-        int64_t j = labels[r] - rows.first_column;
-        if (j >= 0 && j < rows.columns)
-            dx[r * rows.columns + j] = static_cast<T>(dy[r]);
-    }
-}
-
-template <typename T>
-void pick_backward(const sbp_device *dev, void *dx, const float *dy, const int32_t *labels,
-                   sbp_rows rows)
-{
-    dev->zero(dev, dx, rows.rows * rows.columns * sizeof(T));
-    launch(dev, "label_pick's gradient", pick_backward_kernel<T>,
-           grid_over(dev, ceiling(rows.rows, THREADS)), dx, dy, labels, rows);
 }
 
 /* One block, since there are only as many terms as labels. */
@@ -285,9 +269,9 @@ template <typename T> void bind(sbp_device *table)
     table->rms_norm_backward = rms_norm_backward<T>;
     table->row_max = row_max<T>;
     table->sum_exp = sum_exp<T>;
-    table->sum_exp_backward = sum_exp_backward<T>;
+
     table->pick = pick<T>;
-    table->pick_backward = pick_backward<T>;
+    table->logits_backward = logits_backward<T>;
     table->cross_entropy = cross_entropy;
     table->cross_entropy_backward = cross_entropy_backward;
 }

@@ -1,7 +1,9 @@
 /* Ops that reduce rows: normalisations, and the parts of a loss.
  *
- * Cross entropy is four ops, so that the vocabulary may be split: row_max, sum_exp and label_pick
- * each reduce a row of logits to one number, and cross_entropy combines those. */
+ * Cross entropy is three ops, so that the vocabulary may be split: row_max and softmax_terms reduce
+ * a row of logits to three numbers, and cross_entropy combines those. The sum and the label's logit
+ * come from one op because their gradients cancel at a confident label, so they must be added
+ * before they are rounded to a half type. */
 #include <math.h>
 
 #include "libsbp/ops/families.h"
@@ -60,23 +62,16 @@ static void row_max(const sbp_call *call)
         sbp_values(call, 1)[r] = largest(sbp_values(call, 0) + r * n, n);
 }
 
-/* logits, shift */
-static void sum_exp(const sbp_call *call)
-{
-    int64_t n = sbp_extent(call, 0, -1);
-    for (int64_t r = 0; r < sbp_view_elements(&call->operand[2]); r++)
-        sbp_values(call, 2)[r] =
-            exponentials(sbp_values(call, 0) + r * n, n, sbp_values(call, 1)[r]);
-}
-
-/* logits, labels */
-static void label_pick(const sbp_call *call)
+/* logits, shift, labels -> the sum of exponentials, the label's logit */
+static void softmax_terms(const sbp_call *call)
 {
     const sbp_shard *logits = &call->operand[0].shard;
     int64_t n = sbp_extent(call, 0, -1);
-    for (int64_t r = 0; r < sbp_view_elements(&call->operand[2]); r++) {
-        int64_t j = (int64_t)sbp_values(call, 1)[r] - logits->start[logits->shape.dims - 1];
-        sbp_values(call, 2)[r] = j >= 0 && j < n ? sbp_values(call, 0)[r * n + j] : 0;
+    for (int64_t r = 0; r < sbp_view_elements(&call->operand[3]); r++) {
+        const double *row = sbp_values(call, 0) + r * n;
+        int64_t j = (int64_t)sbp_values(call, 2)[r] - logits->start[logits->shape.dims - 1];
+        sbp_values(call, 3)[r] = exponentials(row, n, sbp_values(call, 1)[r]);
+        sbp_values(call, 4)[r] = j >= 0 && j < n ? row[j] : 0;
     }
 }
 
@@ -123,24 +118,17 @@ const sbp_op_def sbp_reduction_ops[] = {
      .fp32_outputs = 1,
      .flops_each = 1,
      .reference = row_max},
-    {.name = "sum_exp",
-     .inputs = 2,
-     .rule = {"...v,...->...", .summed = "v"},
+    {.name = "softmax_terms",
+     .inputs = 3,
+     .rule = {"...v,...,...->...,...", .summed = "v"},
      .constant_inputs = 2,
-     .fp32_outputs = 1,
-     .saved_inputs = 3,
+     .index_inputs = 4,
+     .fp32_outputs = 3,
+     .second_output = "label_logit",
+     .saved_inputs = 7,
      .flops_each = 10,
      .backward_flops = 1,
-     .reference = sum_exp},
-    {.name = "label_pick",
-     .inputs = 2,
-     .rule = {"...v,...->...", .summed = "v"},
-     .linear = 1,
-     .index_inputs = 2,
-     .fp32_outputs = 1,
-     .saved_inputs = 2,
-     .gathered_inputs = 1,
-     .reference = label_pick},
+     .reference = softmax_terms},
     {.name = "cross_entropy",
      .inputs = 5,
      .rule = {"...,...,...,...,->", .summed = "."},

@@ -70,7 +70,7 @@ typedef struct {
 
 static inline int64_t sbp_buffer_padded_bytes(const sbp_buffer *buffer)
 {
-    return (buffer->size_bytes + 63) / 64 * 64; /* to whole cache lines */
+    return (buffer->size_bytes + 127) / 128 * 128; /* to a GPU's cache lines */
 }
 
 /* Why a tensor is resharded. */

@@ -54,7 +54,7 @@ class Explain(CommandTest):
         self.assertTrue(all(c["step_seconds"] for c in candidates))
 
     def test_a_name_must_settle_on_one(self):
-        self.assertEqual(self.json("explain", *SMALL, "sum_exp")["name"], "loss.sum_exp")
+        self.assertEqual(self.json("explain", *SMALL, "terms")["name"], "loss.terms")
         for name, words in (("q.weight", "matches 3 names"), ("lm_haed", "did you mean lm_head?")):
             self.assertIn(words, self.sbp("explain", *SMALL, name, status=2).stderr)
         self.assertIn("NAME is missing", self.sbp("explain", MT5, status=2).stderr)

@@ -40,6 +40,10 @@ class Gpu(CommandTest):
             "no GPU can be used", self.refusal("--set=device=cuda", status=2, SBP_FAKE_GPUS="0")
         )
 
+    def test_half_precision_on_auto_says_why_there_is_no_gpu(self):
+        error = self.refusal("--set=train.precision=bf16", status=2, SBP_FAKE_GPUS="0")
+        self.assertIn("half precision needs GPUs, and no GPU can be used", error)
+
     def test_a_missing_driver_is_said_by_the_real_module(self):
         if not (BIN / "libsbp_gpu.so").exists() or os.path.exists("/dev/nvidiactl"):
             self.skipTest("this needs the module, and a machine without a driver")

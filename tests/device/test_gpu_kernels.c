@@ -43,9 +43,8 @@ static const twin_case cases[] = {
     {"rms_norm", .shape = {"19,4203", "4203"}, .attr = {1e-6}},
     {"row_max", .shape = {"3,2"}, .mesh = "4"},
     {"row_max", .shape = {"18,4203"}},
-    {"sum_exp", .shape = {"3,2", "3"}, .mesh = "4"},
-    {"sum_exp", .shape = {"18,4203", "18"}},
-    {"label_pick", .shape = {"300,3", "300"}, .mesh = "4", .low = -1, .high = 3},
+    {"softmax_terms", .shape = {"300,3", "300", "300"}, .mesh = "4", .low = -1, .high = 3},
+    {"softmax_terms", .shape = {"18,4203", "18", "18"}, .high = 4203},
     {"cross_entropy",
      {"2,301", "2,301", "2,301", "2,301", "()"},
      .mesh = "3",
@@ -56,10 +55,25 @@ static const twin_case cases[] = {
     {"attention", .shape = {HEADS(1, 150, 150, 2, 24), "2,299"}, .attr = {1, 0.1, 0.3}, .mesh = "2",
      .high = 3},
     {"attention", .shape = {HEADS(2, 70, 131, 1, 64)}, .attr = {0, 0.1, 0.1}, .low = 1, .high = 2},
-    {"attention", .shape = {HEADS(1, 600, 3, 1, 8), "1,602"}, .attr = {0, 0, 1}, .high = 3},
+    {"attention", .shape = {HEADS(1, 600, 3, 1, 8), "1,602"}, .attr = {0, 0, 1}, .low = 1,
+     .high = 2},
     {"attention", .shape = {HEADS(1, 35, 67, 1, 100), "1,101"}, .attr = {0, 0, 0.1}, .high = 3},
     {"attention", .shape = {HEADS(1, 35, 35, 1, 256), "1,69"}, .attr = {1, 0.5, 0.06}, .low = 1,
      .high = 2},
+};
+
+/* The sizes of mT5, at which a real GPU's blocks take several turns. */
+static const twin_case large_cases[] = {
+    {"mul", .shape = {"4096,2048", "4096,2048"}},
+    {"gelu_new", .shape = {"4096,2048"}},
+    {"dropout", .shape = {"8,512,2048"}, .attr = {0.1}},
+    {"linear", .shape = {"1024,768", "2048,768"}},
+    {"embedding", .shape = {"16,512", "12900,768"}, .high = 12900},
+    {"rms_norm", .shape = {"8192,768", "768"}, .attr = {1e-6}},
+    {"row_max", .shape = {"1200,12900"}},
+    {"softmax_terms", .shape = {"1200,12900", "1200", "1200"}, .high = 12900},
+    {"attention", .shape = {HEADS(2, 512, 512, 12, 64), "12,1023"}, .attr = {0, 0.1, 0.1},
+     .high = 3},
 };
 
 /* Of the largest value in a result. Half types round the result, and attention its weights too. */
@@ -215,10 +229,10 @@ static void try_signature(void *context, const sbp_signature *signature, const c
     sbp_arena_free(arena);
 }
 
-static void every_op_matches_its_cpu_twin(void **state)
+static void run_cases(const twin_case *first, const twin_case *end)
 {
-    (void)state;
-    for (const twin_case *c = cases; c < cases + SBP_COUNT(cases); c++) {
+    compared = 0;
+    for (const twin_case *c = first; c < end; c++) {
         trial t = {c, .mesh = mesh_of(c->mesh ? c->mesh : "1")};
         sbp_shape shapes[SBP_MAX_INPUTS];
         sbp_shape to = shape_of(c->to ? c->to : "()");
@@ -232,6 +246,37 @@ static void every_op_matches_its_cpu_twin(void **state)
             sbp_signatures_visit(&t.rule, &t.mesh, false, try_signature, &t);
     }
     assert_true(compared > 1000000);
+}
+
+static void every_op_matches_its_cpu_twin(void **state)
+{
+    (void)state;
+    run_cases(cases, cases + SBP_COUNT(cases));
+}
+
+static void twins_match_at_a_real_models_sizes(void **state)
+{
+    (void)state;
+    if (!getenv("SBP_TEST_LARGE"))
+        skip();
+    run_cases(large_cases, large_cases + SBP_COUNT(large_cases));
+}
+
+/* Rounding the two terms apart would leave only their error, and training would stall. */
+static void a_confident_label_keeps_its_small_gradient(void **state)
+{
+    (void)state;
+    const sbp_device *dev = world.comm->device->of_type[SBP_BF16];
+    arena = sbp_arena_child(test_arena());
+    const sbp_rows row = {1, 1, 0};
+    twin zero = twin_of(SBP_INT32, 1, 0, 1, 0); /* the logit, its shift and its label */
+    twin dsum = twin_of(SBP_FP32, 1, 0.999, 0.9991, 0);
+    twin dpicked = twin_of(SBP_FP32, 1, -1, -0.9999, 0);
+    twin dx = twin_of(SBP_BF16, 1, 0, 0, 0);
+    dev->logits_backward(dev, dx.gpu, dsum.gpu, dpicked.gpu, zero.gpu, zero.gpu, zero.gpu, row);
+    *(float *)dx.cpu = *(float *)dsum.cpu + *(float *)dpicked.cpu;
+    compare(&dx, tolerance[SBP_BF16], "the label's gradient");
+    sbp_arena_free(arena);
 }
 
 static void every_op_with_a_kernel_has_a_case(void **state)
@@ -315,6 +360,8 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_op_matches_its_cpu_twin),
+        cmocka_unit_test(twins_match_at_a_real_models_sizes),
+        cmocka_unit_test(a_confident_label_keeps_its_small_gradient),
         cmocka_unit_test(every_op_with_a_kernel_has_a_case),
         cmocka_unit_test(the_optimizer_matches_its_cpu_twin_at_any_alignment),
         cmocka_unit_test(indices_pass_32_bits),

@@ -56,8 +56,12 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *out)
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t *out, int size, ncclUniqueId id, int rank)
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config)
 {
+    if (config && config->size != sizeof *config &&
+        !fake_violation("the config was not initialised"))
+        return ncclInvalidArgument;
     ticket host;
     ticket all[FAKE_MOST_RANKS] = {0};
     memcpy(&host, id.internal, sizeof host);

@@ -23,7 +23,7 @@ static void open_gpu(void)
     gpu.peer = 1 - gpu.rank;
     ncclGetUniqueId(&id);
     MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
-    assert_int_equal(ncclCommInitRank(&gpu.comm, 2, id, gpu.rank), ncclSuccess);
+    assert_int_equal(ncclCommInitRankConfig(&gpu.comm, 2, id, gpu.rank, NULL), ncclSuccess);
     assert_int_equal(ncclCommSplit(gpu.comm, 0, gpu.rank, &gpu.other, NULL), ncclSuccess);
     cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking);
     cudaMalloc((void **)&gpu.a, COUNT * sizeof(float));

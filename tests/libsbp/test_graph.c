@@ -50,7 +50,7 @@ static void the_first_mistake_is_named_and_sticks(void **state)
         {{"relu", "y", .inputs = 1, .input = {7}}, "not a tensor of this graph"},
         {{"relu", "y", .inputs = 1, .input = {IDS}}, "must hold floats"},
         {{"embedding", "y", .inputs = 2, .input = {X, W}}, "must hold integers"},
-        {{"label_pick", "y", .inputs = 2, .input = {X, IDS}}, "dimension 0 to be 4"},
+        {{"softmax_terms", "y", .inputs = 3, .input = {X, X, IDS}}, "needs it to be 3-D"},
         {{"reshape", "y", .inputs = 1, .to = &(sbp_shape){1, {25}}}, "24 elements"},
         {{"dropout", "y", .inputs = 1, .attr = {{"rate", 1.5}}}, "rate is 1.5"},
         {{"dropout", "y", .inputs = 1, .attr = {{"p", 0.5}}}, "no attribute \"p\""},

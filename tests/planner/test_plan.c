@@ -119,7 +119,7 @@ static void check_memory(const sbp_schedule *s)
                             y->offset_bytes + y->size_bytes <= x->offset_bytes);
         }
     }
-    assert_in_range(s->peak_bytes, peak, peak + 63);
+    assert_in_range(s->peak_bytes, peak, peak + 127);
     sbp_arena_free(arena);
 }
 

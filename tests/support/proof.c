@@ -39,8 +39,7 @@ static const op_case cases[] = {
     {"rms_norm", .shape = {"2,3,5", "5"}, .attr = {1e-3}},
     {"row_max", .shape = {"2,3,5"}},
     {"row_max", .shape = {"2,3"}, .range = {{-202, -198}}}, /* an empty shard must not give 0 */
-    {"sum_exp", .shape = {"2,3,3", "2,3"}},
-    {"label_pick", .shape = {"2,3,3", "2,3"}, .range = {[1] = {-1, 3}}},
+    {"softmax_terms", .shape = {"2,3,3", "2,3", "2,3"}, .range = {[2] = {-1, 3}}},
     {"cross_entropy", .shape = {"3,2", "3,2", "3,2", "3,2", "()"},
      .range = {[1] = {0.5, 3}, [3] = {-1, 3}, [4] = {3, 9}}},
     {"relative_bias", .shape = {"8,3"}, .to = "3,11", .attr = {1, 4}},
@@ -68,14 +67,16 @@ static bool has_gradient(const proof *p, int operand)
            !sbp_has(def->constant_outputs, 0);
 }
 
-/* The first output, weighted by its gradient. */
+/* The outputs, weighted by their gradients. */
 static double weighted_output(const proof *p, const sbp_call *call)
 {
-    const sbp_view *out = &call->operand[call->inputs];
     double sum = 0;
     p->def->reference(call);
-    for (int64_t i = 0; i < sbp_view_elements(out); i++)
-        sum += ((double *)out->data)[i] * ((double *)out->gradient)[i];
+    for (int o = call->inputs; o < p->rule.operands; o++) {
+        const sbp_view *out = &call->operand[o];
+        for (int64_t i = 0; out->gradient && i < sbp_view_elements(out); i++)
+            sum += ((double *)out->data)[i] * ((double *)out->gradient)[i];
+    }
     return sum;
 }
 
