@@ -1,6 +1,7 @@
 #include "formats/config.h"
 
 #include <assert.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -98,9 +99,26 @@ static sbp_status parse(sbp_setting *setting, const origin *from, sbp_error *err
                                                                              err);
 }
 
+/* Their other keys would make a dense model, of a fraction of the size. */
+static sbp_status refuse_experts(const origin *from, const sbp_value *model, sbp_error *err)
+{
+    for (int i = 0; i < model->members.count; i++) {
+        const sbp_member *member = &model->members.at[i];
+        if (sbp_path_ends_with(member->key, "_experts") &&
+            member->value->kind == SBP_VALUE_SCALAR && strtol(member->value->text, NULL, 10) > 1)
+            return SBP_BAD_INPUT(
+                err,
+                "%s: %s is %s, so this is a mixture of experts, and sbp plans only dense models",
+                where_in(from, member->line), member->key, member->value->text);
+    }
+    return SBP_OK;
+}
+
 static sbp_status add_members(const origin *from, const char *section, const sbp_value *map,
                               sbp_error *err)
 {
+    if (strcmp(section, "model") == 0)
+        SBP_TRY(refuse_experts(from, map, err));
     /* The model's type goes first: if it is not one of ours, its other keys are beside the point.
      */
     for (int pass = 0; pass < 2; pass++)
@@ -146,6 +164,9 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
     static const char pins[] = "parallel.pins.";
     const sbp_key *key = sbp_key_find(name);
     const char *where = where_in(from, line);
+    unsigned model = sbp_config_model(&(sbp_config){.settings = *from->settings});
+    if (key && !sbp_key_suits(key, model) && (from->is_foreign || key->is_harmless))
+        return SBP_OK;
     if (strncmp(name, pins, strlen(pins)) == 0)
         return add_pin(from, name + strlen(pins), sbp_value_flat(from->arena, value), line, err);
     if (value->kind == SBP_VALUE_MAP &&
@@ -159,7 +180,7 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
     if (!key)
         return from->is_foreign || sbp_key_is_section(name)
                    ? SBP_OK
-                   : sbp_error_at(where, sbp_key_refuse(name, err), err);
+                   : sbp_error_at(where, sbp_key_refuse(name, model, err), err);
     SBP_TRY(check_unrepeated(from, key, where, err));
     sbp_setting setting = {key, where, from->name, from->has_lines ? line : 0, .value = value};
     sbp_status status = parse(&setting, from, err);
@@ -371,10 +392,20 @@ const char *sbp_config_where(const sbp_config *config, const char *key)
     return setting ? setting->where : config->name;
 }
 
+unsigned sbp_config_model(const sbp_config *config)
+{
+    const sbp_setting *type = sbp_config_get(config, "model.model_type");
+    return type ? 1U << type->integer : 0;
+}
+
 sbp_status sbp_config_check_supported(const sbp_config *config, sbp_error *err)
 {
     const sbp_key *key = NULL;
+    unsigned model = sbp_config_model(config);
     for (int k = 0; (key = sbp_key_at(k)); k++) {
+        if (!sbp_key_suits(key, model) && !key->is_harmless && sbp_config_get(config, key->name))
+            return sbp_error_at(sbp_config_where(config, key->name),
+                                sbp_key_refuse(key->name, model, err), err);
         if (!key->supported)
             continue;
         const sbp_setting *setting = sbp_config_get(config, key->name);

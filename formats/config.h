@@ -38,7 +38,9 @@ double sbp_config_number(const sbp_config *config, const char *key, double fallb
 const char *sbp_config_where(const sbp_config *config,
                              const char *key); /* else the config's name */
 
-/* Refuses settings that ask for what this version cannot do. */
+unsigned sbp_config_model(const sbp_config *config); /* a set of one model type, or 0 */
+
+/* Refuses another model's keys, and settings that ask for what this version cannot do. */
 sbp_status sbp_config_check_supported(const sbp_config *config, sbp_error *err);
 
 #endif

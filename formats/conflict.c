@@ -262,8 +262,11 @@ static void blame(inquiry *q, sbp_finding *finding, const sbp_change *conflict)
 static bool depends_on_heads(inquiry *q, const sbp_change *conflict, const sbp_mesh *mesh)
 {
     sbp_change change = sbp_change_copy(&q->trials, conflict);
-    sbp_change_edit(&change, false, "model.num_heads",
-                    sbp_print(q->arena, "%d", sbp_mesh_devices(mesh)));
+    const sbp_config *config = q->trials.input.config;
+    const char *heads = sbp_print(q->arena, "%d", sbp_mesh_devices(mesh));
+    sbp_change_edit(&change, false, sbp_heads_key(config), heads);
+    if (sbp_config_model(config) & SBP_FOR_LLAMA)
+        sbp_change_edit(&change, false, "model.num_key_value_heads", heads);
     return sbp_try(&q->trials, &change, true)->status == SBP_OK;
 }
 
@@ -280,7 +283,10 @@ static void find_layout_conflict(inquiry *q, sbp_finding *finding, const sbp_cha
     if (!depends_on_heads(q, conflict, &outcome->mesh))
         return;
     blame_key(q, finding, "parallel.mesh");
-    blame_key(q, finding, "model.num_heads");
+    const sbp_config *config = q->trials.input.config;
+    blame_key(q, finding,
+              sbp_config_get(config, "model.num_key_value_heads") ? "model.num_key_value_heads"
+                                                                  : sbp_heads_key(config));
     offer_other_meshes(q, finding, conflict, &outcome->mesh);
 }
 

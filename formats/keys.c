@@ -11,6 +11,16 @@
 #define NUMBER(low, high) QUANTITY(SBP_IN_NUMBER, low, high)
 #define CHOICE(...) .type = SBP_KEY_CHOICE, .choices = LIST(__VA_ARGS__)
 #define EXTENT INTEGER(1, 1 << 30)
+#define BOOL .type = SBP_KEY_BOOL
+#define LAYERS INTEGER(1, 4096)
+#define RATE NUMBER(0, 0.999)
+#define ACTIVATION CHOICE("relu", "gelu", "gelu_new", "gelu_pytorch_tanh", "silu", "swish")
+#define T5 .models = SBP_FOR_T5
+#define GPT2 .models = SBP_FOR_GPT2
+#define LLAMA .models = SBP_FOR_LLAMA
+#define BERT .models = SBP_FOR_BERT
+#define LLAMA_AND_BERT .models = SBP_FOR_LLAMA | SBP_FOR_BERT
+#define TOKEN INTEGER(0, 1 << 30), T5, .is_harmless = true
 #define SEED INTEGER(0, 9e15)
 #define BANDWIDTH QUANTITY(SBP_IN_BANDWIDTH, 1e3, 1e18)
 #define FLOPS QUANTITY(SBP_IN_FLOPS, 1e6, 1e21)
@@ -18,41 +28,97 @@
 
 static const sbp_key keys[] = {
     {"model.from", .type = SBP_KEY_PATH},
-    {"model.model_type", CHOICE("t5", "mt5")},
+    {"model.model_type",
+     CHOICE("t5", "mt5", "gpt2", "llama", "mistral", "qwen2", "bert", "albert")},
     {"model.inputs", .supported = LIST(NULL)},
     {"model.vocab_size", EXTENT},
-    {"model.d_model", EXTENT},
-    {"model.d_kv", EXTENT},
-    {"model.d_ff", EXTENT},
-    {"model.num_heads", EXTENT},
-    {"model.num_layers", INTEGER(1, 4096)},
-    {"model.num_decoder_layers", INTEGER(1, 4096)},
-    {"model.relative_attention_num_buckets", INTEGER(4, 1 << 20)},
-    {"model.relative_attention_max_distance", INTEGER(1, 1e9)},
-    {"model.dropout_rate", NUMBER(0, 0.999)},
-    {"model.layer_norm_epsilon", NUMBER(0, 1)},
-    {"model.initializer_factor", NUMBER(0, 1e6)},
+    {"model.tie_word_embeddings", BOOL},
+    {"model.add_cross_attention", BOOL, .supported = LIST("false")},
+
+    {"model.d_model", EXTENT, T5},
+    {"model.d_kv", EXTENT, T5},
+    {"model.d_ff", EXTENT, T5},
+    {"model.num_heads", EXTENT, T5},
+    {"model.num_layers", LAYERS, T5},
+    {"model.num_decoder_layers", LAYERS, T5},
+    {"model.relative_attention_num_buckets", INTEGER(4, 1 << 20), T5},
+    {"model.relative_attention_max_distance", INTEGER(1, 1e9), T5},
+    {"model.dropout_rate", RATE, T5},
+    {"model.layer_norm_epsilon", NUMBER(0, 1), .models = SBP_FOR_T5 | SBP_FOR_GPT2},
+    {"model.initializer_factor", NUMBER(0, 1e6), T5},
     {"model.feed_forward_proj",
      CHOICE("relu", "gelu", "gelu_new", "silu", "swish", "gated-relu", "gated-gelu",
-            "gated-gelu_new", "gated-silu", "gated-swish")},
-    {"model.dense_act_fn",
-     CHOICE("relu", "gelu", "gelu_new", "gelu_pytorch_tanh", "silu", "swish")},
-    {"model.is_gated_act", .type = SBP_KEY_BOOL},
-    {"model.tie_word_embeddings", .type = SBP_KEY_BOOL},
-    {"model.scale_decoder_outputs", .type = SBP_KEY_BOOL},
-    {"model.decoder_start_token_id", INTEGER(0, 1 << 30)},
-    {"model.pad_token_id", INTEGER(0, 1 << 30)},
-    {"model.eos_token_id", INTEGER(0, 1 << 30)},
-    /* Hugging Face keys that do not change the pretraining model. */
+            "gated-gelu_new", "gated-silu", "gated-swish"),
+     T5},
+    {"model.dense_act_fn", ACTIVATION, T5},
+    {"model.is_gated_act", BOOL, T5},
+    {"model.scale_decoder_outputs", BOOL, T5},
+    {"model.decoder_start_token_id", TOKEN},
+    {"model.pad_token_id", TOKEN},
+    {"model.eos_token_id", TOKEN},
+
+    {"model.n_embd", EXTENT, GPT2},
+    {"model.n_inner", EXTENT, GPT2},
+    {"model.n_head", EXTENT, GPT2},
+    {"model.n_layer", LAYERS, GPT2},
+    {"model.n_positions", EXTENT, GPT2, .is_harmless = true},
+    {"model.activation_function", ACTIVATION, GPT2},
+    {"model.resid_pdrop", RATE, GPT2},
+    {"model.embd_pdrop", RATE, GPT2},
+    {"model.attn_pdrop", RATE, GPT2},
+
+    {"model.hidden_size", EXTENT, LLAMA_AND_BERT},
+    {"model.intermediate_size", EXTENT, LLAMA_AND_BERT},
+    {"model.num_attention_heads", EXTENT, LLAMA_AND_BERT},
+    {"model.num_hidden_layers", LAYERS, LLAMA_AND_BERT},
+    {"model.max_position_embeddings", EXTENT, LLAMA_AND_BERT},
+    {"model.hidden_act", ACTIVATION, LLAMA_AND_BERT},
+
+    {"model.num_key_value_heads", EXTENT, LLAMA},
+    {"model.head_dim", EXTENT, LLAMA},
+    {"model.attention_dropout", RATE, LLAMA},
+    {"model.rms_norm_eps", NUMBER(0, 1), LLAMA},
+    {"model.attention_bias", BOOL, .models = 1 << SBP_MODEL_LLAMA},
+    {"model.mlp_bias", BOOL, .models = 1 << SBP_MODEL_LLAMA},
+    {"model.sliding_window", INTEGER(0, 1e15), LLAMA},
+    {"model.use_sliding_window", BOOL, LLAMA},
+
+    {"model.type_vocab_size", EXTENT, BERT},
+    {"model.hidden_dropout_prob", RATE, BERT},
+    {"model.attention_probs_dropout_prob", RATE, BERT},
+    {"model.layer_norm_eps", NUMBER(0, 1), BERT},
+    {"model.position_embedding_type", CHOICE("absolute"), BERT},
+    {"model.embedding_size", EXTENT, .models = SBP_FOR_ALBERT},
+    {"model.num_hidden_groups", LAYERS, .models = SBP_FOR_ALBERT},
+    {"model.inner_group_num", LAYERS, .models = SBP_FOR_ALBERT},
+
+    /* Hugging Face keys that do not change a plan. */
     {.name = "model.architectures"},
     {.name = "model.bos_token_id"},
     {.name = "model.classifier_dropout"},
+    {.name = "model.classifier_dropout_prob"},
     {.name = "model.dtype"},
-
+    {.name = "model.gradient_checkpointing"},
+    {.name = "model.initializer_range"},
     {.name = "model.is_decoder"},
     {.name = "model.is_encoder_decoder"},
-    {.name = "model.n_positions"},
+    {.name = "model.layer_types"},
+    {.name = "model.max_window_layers"},
+    {.name = "model.n_ctx"},
     {.name = "model.output_past"},
+    {.name = "model.pretraining_tp"},
+    {.name = "model.reorder_and_upcast_attn"},
+    {.name = "model.return_dict"},
+    {.name = "model.rope_parameters"},
+    {.name = "model.rope_scaling"},
+    {.name = "model.rope_theta"},
+    {.name = "model.scale_attn_by_inverse_layer_idx"},
+    {.name = "model.scale_attn_weights"},
+    {.name = "model.summary_activation"},
+    {.name = "model.summary_first_dropout"},
+    {.name = "model.summary_proj_to_labels"},
+    {.name = "model.summary_type"},
+    {.name = "model.summary_use_proj"},
     {.name = "model.task_specific_params"},
     {.name = "model.tokenizer_class"},
     {.name = "model.torch_dtype"},
@@ -117,7 +183,7 @@ static const sbp_key keys[] = {
     {"parallel.zero", INTEGER(0, 3), .may_be_auto = true},
     {"parallel.recompute", .type = SBP_KEY_CHOICE, .choices = sbp_recompute_names,
      .may_be_auto = true},
-    {"parallel.sequence_parallel", .type = SBP_KEY_BOOL, .supported = LIST("false")},
+    {"parallel.sequence_parallel", BOOL, .supported = LIST("false")},
     {"parallel.target", CHOICE("sbp", "megatron"), .supported = LIST("sbp")},
 
     {"device", CHOICE("auto", "cpu", "cuda")},
@@ -151,33 +217,50 @@ static const char *last_part(const char *name)
     return dot ? dot + 1 : name;
 }
 
-/* The key that a typed word stands for: the right word in the wrong section, another tool's word,
- * or a part of ours. NULL if there is none. */
-static const char *key_by_meaning(const char *word)
+/* Keys that are accepted and not read are never suggested. */
+static bool is_offered(const sbp_key *key, unsigned model)
 {
-    static const char *const synonyms[][2] = {{"hidden_size", "d_model"},
-                                              {"num_attention_heads", "num_heads"},
-                                              {"num_hidden_layers", "num_layers"},
-                                              {"intermediate_size", "d_ff"},
-                                              {"batch_size", "global_batch"},
-                                              {"seq_len", "sequence_length"},
-                                              {"learning_rate", "lr"},
-                                              {"gpus_per_node", "devices_per_node"}};
-    for (int s = 0; s < SBP_COUNT(synonyms); s++)
-        if (strcmp(word, synonyms[s][0]) == 0)
-            word = synonyms[s][1];
-    for (int exact = 1; exact >= 0; exact--)
-        for (int k = 0; k < SBP_COUNT(keys); k++) {
-            const char *known = last_part(keys[k].name);
-            if (keys[k].type != SBP_KEY_ANY &&
-                (exact ? strcmp(known, word) == 0 : strlen(word) > 3 && strstr(known, word)))
-                return keys[k].name;
-        }
+    return key->type != SBP_KEY_ANY && sbp_key_suits(key, model);
+}
+
+static const char *key_by_word(const char *word, unsigned model, bool exact)
+{
+    for (int k = 0; k < SBP_COUNT(keys); k++) {
+        const char *known = last_part(keys[k].name);
+        if (is_offered(&keys[k], model) &&
+            (exact ? strcmp(known, word) == 0 : strlen(word) > 3 && strstr(known, word)))
+            return keys[k].name;
+    }
     return NULL;
 }
 
-/* Keys that are accepted and not read are never suggested. */
-sbp_status sbp_key_refuse(const char *name, sbp_error *err)
+/* The key that another model's or another tool's word stands for, or NULL. */
+static const char *key_by_synonym(const char *word, unsigned model)
+{
+    static const char *const synonyms[][3] = {{"d_model", "n_embd", "hidden_size"},
+                                              {"num_heads", "n_head", "num_attention_heads"},
+                                              {"num_layers", "n_layer", "num_hidden_layers"},
+                                              {"d_ff", "n_inner", "intermediate_size"},
+                                              {"d_kv", "head_dim"},
+                                              {"n_positions", "max_position_embeddings"},
+                                              {"global_batch", "batch_size"},
+                                              {"sequence_length", "seq_len"},
+                                              {"lr", "learning_rate"},
+                                              {"devices_per_node", "gpus_per_node"}};
+    for (int s = 0; s < SBP_COUNT(synonyms); s++) {
+        bool has_word = false;
+        const char *key = NULL;
+        for (int w = 0; w < 3 && synonyms[s][w]; w++) {
+            has_word |= strcmp(word, synonyms[s][w]) == 0;
+            key = key ? key : key_by_word(synonyms[s][w], model, true);
+        }
+        if (has_word)
+            return key;
+    }
+    return NULL;
+}
+
+sbp_status sbp_key_refuse(const char *name, unsigned model, sbp_error *err)
 {
     static const char *const sections[] = {"model", "train",   "train.optimizer", "train.schedule",
                                            "data",  "cluster", "parallel"};
@@ -188,18 +271,21 @@ sbp_status sbp_key_refuse(const char *name, sbp_error *err)
         sbp_nearest_offer(&nearest, sections[s]);
     for (int k = 0; k < SBP_COUNT(keys); k++) {
         const char *key = keys[k].name;
-        if (keys[k].type == SBP_KEY_ANY)
+        if (!is_offered(&keys[k], model))
             continue;
         sbp_nearest_offer(&nearest, key);
         if (!inside && word > name && strlen(word) > 3 &&
             strncmp(key, name, (size_t)(word - name)) == 0 && strstr(last_part(key), word))
             inside = key;
     }
-    const char *meant = nearest.distance <= 1 + (int)strlen(word) / 5 ? nearest.best
-                        : inside                                      ? inside
-                                                                      : key_by_meaning(word);
-    if (!meant)
-        return SBP_BAD_INPUT(err, "unknown key %s; the nearest is %s, and docs/config.md lists all",
-                             name, nearest.best);
-    return SBP_BAD_INPUT(err, "unknown key %s; did you mean %s?", name, meant);
+    const char *const guesses[] = {
+        key_by_synonym(word, model),
+        nearest.distance <= 1 + (int)strlen(word) / 5 ? nearest.best : NULL, inside,
+        key_by_word(word, model, true), key_by_word(word, model, false)};
+    const char *fault = sbp_key_find(name) ? "this model_type has no key" : "unknown key";
+    for (int g = 0; g < SBP_COUNT(guesses); g++)
+        if (guesses[g])
+            return SBP_BAD_INPUT(err, "%s %s; did you mean %s?", fault, name, guesses[g]);
+    return SBP_BAD_INPUT(err, "%s %s; the nearest is %s, and docs/config.md lists all", fault, name,
+                         nearest.best);
 }

@@ -21,6 +21,27 @@ typedef enum {
     SBP_KEY_GLOBS
 } sbp_key_type;
 
+/* In the order of model.model_type's choices. */
+typedef enum {
+    SBP_MODEL_T5,
+    SBP_MODEL_MT5,
+    SBP_MODEL_GPT2,
+    SBP_MODEL_LLAMA,
+    SBP_MODEL_MISTRAL,
+    SBP_MODEL_QWEN2,
+    SBP_MODEL_BERT,
+    SBP_MODEL_ALBERT
+} sbp_model_type;
+
+/* Sets of them. */
+enum {
+    SBP_FOR_T5 = 1 << SBP_MODEL_T5 | 1 << SBP_MODEL_MT5,
+    SBP_FOR_GPT2 = 1 << SBP_MODEL_GPT2,
+    SBP_FOR_LLAMA = 1 << SBP_MODEL_LLAMA | 1 << SBP_MODEL_MISTRAL | 1 << SBP_MODEL_QWEN2,
+    SBP_FOR_ALBERT = 1 << SBP_MODEL_ALBERT,
+    SBP_FOR_BERT = 1 << SBP_MODEL_BERT | SBP_FOR_ALBERT
+};
+
 typedef struct {
     const char *name;
     sbp_key_type type;
@@ -30,13 +51,22 @@ typedef struct {
     bool may_be_auto;
     /* For keys whose feature this version lacks: the values that ask for nothing, ended by NULL. */
     const char *const *supported;
-
+    unsigned models;  /* that read it; 0 for all */
+    bool is_harmless; /* the others accept it, and do not read it */
 } sbp_key;
 
 const sbp_key *sbp_key_at(int index); /* NULL past the last */
 const sbp_key *sbp_key_find(const char *name);
 bool sbp_key_is_section(const char *name);
-sbp_status sbp_key_refuse(const char *name, sbp_error *err); /* suggests the nearest */
+
+/* `model` is a set of one, or 0 if it is not known. */
+static inline bool sbp_key_suits(const sbp_key *key, unsigned model)
+{
+    return !key->models || !model || key->models & model;
+}
+
+sbp_status sbp_key_refuse(const char *name, unsigned model,
+                          sbp_error *err); /* suggests the nearest */
 
 /* A key's value, parsed. */
 typedef struct sbp_setting {

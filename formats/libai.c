@@ -13,6 +13,7 @@ typedef struct {
     const sbp_value *root;
     const char *name;
     bool is_hand; /* of the settings that are being added */
+    bool is_t5;
 } reader;
 
 /* The member at a dotted path; a list stands for its first element. NULL if it is absent or null.
@@ -125,36 +126,95 @@ static bool is_multilingual(const reader *r)
                : strstr(text_at(r, "model._target_"), "MT5") != NULL;
 }
 
-static sbp_status read_model(const reader *r, sbp_error *err)
+enum { MOST_KEYS = 12 };
+
+typedef struct {
+    const char *prefix;             /* of the class */
+    const char *whole;              /* the class that has the pretraining loss */
+    const char *type;               /* ours; NULL for T5, whose config says it */
+    int needed;                     /* the first of the keys */
+    const char *keys[MOST_KEYS][2]; /* ours under `model`, and LiBai's under `model.cfg` */
+} family;
+
+#define T5_KEYS                                                                                    \
+    {                                                                                              \
+        {"vocab_size", "vocab_size"}, {"d_model", "hidden_size"}, {"d_ff", "intermediate_size"},   \
+            {"num_heads", "num_attention_heads"}, {"num_layers", "hidden_layers"},                 \
+            {"dropout_rate", "hidden_dropout_prob"},                                               \
+        {                                                                                          \
+            "layer_norm_epsilon", "layernorm_eps"                                                  \
+        }                                                                                          \
+    }
+#define SIZES                                                                                      \
+    {"vocab_size", "vocab_size"}, {"hidden_size", "hidden_size"},                                  \
+        {"intermediate_size", "intermediate_size"},                                                \
+        {"num_attention_heads", "num_attention_heads"}, {"num_hidden_layers", "hidden_layers"},    \
+    {                                                                                              \
+        "max_position_embeddings", "max_position_embeddings"                                       \
+    }
+
+static const family families[] = {
+    {"T5", "T5ForPreTraining", NULL, 5, T5_KEYS},
+    {"MT5", "MT5ForPreTraining", NULL, 5, T5_KEYS},
+    {"GPT",
+     "GPTForPreTraining",
+     "gpt2",
+     6,
+     {{"vocab_size", "vocab_size"},
+      {"n_embd", "hidden_size"},
+      {"n_inner", "ffn_hidden_size"},
+      {"n_head", "num_attention_heads"},
+      {"n_layer", "hidden_layers"},
+      {"n_positions", "max_seq_length"},
+      {"embd_pdrop", "embedding_dropout_prob"},
+      {"attn_pdrop", "attention_dropout_prob"},
+      {"resid_pdrop", "output_dropout_prob"},
+      {"layer_norm_epsilon", "layernorm_epsilon"}}},
+    {"Bert",
+     "BertForPreTraining",
+     "bert",
+     6,
+     {SIZES,
+      {"type_vocab_size", "num_tokentypes"},
+      {"hidden_dropout_prob", "hidden_dropout_prob"},
+      {"attention_probs_dropout_prob", "attention_probs_dropout_prob"},
+      {"layer_norm_eps", "layernorm_eps"}}},
+    {"Llama", "LlamaForCausalLM", "llama", 6, {SIZES, {"rms_norm_eps", "rms_norm_eps"}}},
+};
+
+static sbp_status find_family(const family **out, const reader *r, sbp_error *err)
 {
-    static const char *const needed[][2] = {{"model.vocab_size", "model.cfg.vocab_size"},
-                                            {"model.d_model", "model.cfg.hidden_size"},
-                                            {"model.d_ff", "model.cfg.intermediate_size"},
-                                            {"model.num_heads", "model.cfg.num_attention_heads"},
-                                            {"model.num_layers", "model.cfg.hidden_layers"}};
     const char *target = text_at(r, "model._target_");
     const char *type = strrchr(target, '.') ? strrchr(target, '.') + 1 : target;
-    if (strncmp(type, "T5", 2) != 0 && strncmp(type, "MT5", 3) != 0)
-        return SBP_BAD_INPUT(err,
-                             "%s: this LiBai config is for %s, and sbp builds only T5 and mT5; "
-                             "plan other models through the C API",
-                             where_at(r, "model._target_"), target);
-    if (!sbp_path_ends_with(type, "T5ForPreTraining"))
-        warn(r, "model._target_",
-             sbp_print(r->arena,
-                       "the model is %s, and this plan is for the whole pretraining model: "
-                       "encoder, decoder and output head",
-                       type));
-    if (!copy(r, "model.model_type", "model.cfg.model_type")) {
-        derive(r, "model.model_type", "model._target_", is_multilingual(r) ? "mt5" : "t5");
-        warn(r, "model.cfg",
-             sbp_print(r->arena, "model.cfg has no model_type; assuming %s",
-                       is_multilingual(r) ? "mt5" : "t5"));
+    for (const family *f = families; f < families + SBP_COUNT(families); f++) {
+        if (strncmp(type, f->prefix, strlen(f->prefix)) != 0)
+            continue;
+        if (strcmp(type, f->whole) != 0)
+            warn(r, "model._target_",
+                 sbp_print(r->arena,
+                           "the model is %s, and this plan is for the whole pretraining model, %s",
+                           type, f->whole));
+        *out = f;
+        return SBP_OK;
     }
-    for (int k = 0; k < SBP_COUNT(needed); k++)
-        if (!copy(r, needed[k][0], needed[k][1]))
-            return SBP_BAD_INPUT(err, "%s: %s is missing; give the config.yaml that LiBai saved",
-                                 where_at(r, needed[k][1]), needed[k][1]);
+    return SBP_BAD_INPUT(
+        err,
+        "%s: this LiBai config is for %s, and sbp builds only its T5, mT5, GPT, BERT and Llama; "
+        "plan other models through the C API",
+        where_at(r, "model._target_"), target);
+}
+
+static void read_t5_type(const reader *r)
+{
+    const char *assumed = is_multilingual(r) ? "mt5" : "t5";
+    if (copy(r, "model.model_type", "model.cfg.model_type"))
+        return;
+    derive(r, "model.model_type", "model._target_", assumed);
+    warn(r, "model.cfg", sbp_print(r->arena, "model.cfg has no model_type; assuming %s", assumed));
+}
+
+static sbp_status read_t5_rest(const reader *r, sbp_error *err)
+{
     int64_t width = 1;
     int64_t heads = 1;
     SBP_TRY(read_count(&width, r, "model.cfg.hidden_size", err));
@@ -166,13 +226,29 @@ static sbp_status read_model(const reader *r, sbp_error *err)
         warn(r, "model.cfg",
              "this T5 has learned positions and biases; it is planned as Hugging Face's T5 of the "
              "same sizes");
-    copy(r, "model.dropout_rate", "model.cfg.hidden_dropout_prob");
-    copy(r, "model.layer_norm_epsilon", "model.cfg.layernorm_eps");
-    (void)(copy(r, "train.sequence_length", "dataloader.train.collate_fn.max_seq_length") ||
-           copy(r, "train.sequence_length", "dataloader.train.dataset.max_seq_length"));
     (void)(copy(r, "train.target_length", "dataloader.train.collate_fn.targets_length") ||
            copy(r, "train.target_length", "dataloader.train.dataset.max_seq_length_dec"));
     return SBP_OK;
+}
+
+static sbp_status read_model(reader *r, sbp_error *err)
+{
+    const family *f = NULL;
+    SBP_TRY(find_family(&f, r, err));
+    r->is_t5 = !f->type;
+    if (r->is_t5)
+        read_t5_type(r);
+    else
+        derive(r, "model.model_type", "model._target_", f->type);
+    for (int k = 0; k < MOST_KEYS && f->keys[k][0]; k++) {
+        const char *path = sbp_print(r->arena, "model.cfg.%s", f->keys[k][1]);
+        if (!copy(r, sbp_print(r->arena, "model.%s", f->keys[k][0]), path) && k < f->needed)
+            return SBP_BAD_INPUT(err, "%s: %s is missing; give the config.yaml that LiBai saved",
+                                 where_at(r, path), path);
+    }
+    (void)(copy(r, "train.sequence_length", "dataloader.train.collate_fn.max_seq_length") ||
+           copy(r, "train.sequence_length", "dataloader.train.dataset.max_seq_length"));
+    return r->is_t5 ? read_t5_rest(r, err) : SBP_OK;
 }
 
 static sbp_status read_training(const reader *r, sbp_error *err)
@@ -253,7 +329,7 @@ static sbp_status read_sizes(sizes *out, const reader *r, sbp_error *err)
     return SBP_OK;
 }
 
-/* Megatron's layout, except that the position tables are whole, and so is an untied head. */
+/* Megatron's layout, except that T5's position tables are whole, and so is an untied head. */
 static sbp_status read_hand_plan(reader *r, const sizes *s, sbp_error *err)
 {
     bool has_zero = false;
@@ -272,6 +348,8 @@ static sbp_status read_hand_plan(reader *r, const sizes *s, sbp_error *err)
         derive_count(r, "parallel.zero", "train.zero_optimization", has_zero);
     derive(r, "parallel.no_reshard", "train.dist", NULL);
     derive(r, "parallel.pins", "train.dist", NULL);
+    if (!r->is_t5)
+        return SBP_OK;
     derive(r, "parallel.pins.*.relative_attention_bias.weight", "train.dist", "(B, B)");
     if (is_multilingual(r)) {
         derive(r, "parallel.pins.lm_head.weight", "train.dist", "(B, B)");
@@ -284,7 +362,7 @@ static sbp_status read_hand_plan(reader *r, const sizes *s, sbp_error *err)
 sbp_status sbp_libai_read(sbp_libai *out, sbp_arena *arena, const sbp_value *root, const char *name,
                           sbp_error *err)
 {
-    reader r = {out, arena, root, name, false};
+    reader r = {out, arena, root, .name = name};
     sizes s = {0};
     *out = (sbp_libai){.warnings = ""};
     SBP_TRY(read_model(&r, err));

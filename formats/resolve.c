@@ -1,83 +1,10 @@
 #include "formats/resolve.h"
 
-#include <inttypes.h>
 #include <string.h>
-
-#include "formats/batch.h"
-
-enum { ASSUMED_LENGTH = 512, ASSUMED_SAMPLES_A_DEVICE = 8 };
 
 void sbp_plan_warn(sbp_plan *plan, const char *line)
 {
     plan->warnings = sbp_print(plan->arena, "%s%s\n", plan->warnings, line);
-}
-
-/* One of the batch's sizes: the batch file's (if not 0), else the key's, else `assumed`. */
-static int64_t read_size(sbp_plan *plan, const sbp_config *config, const char *key, int64_t fixed,
-                         int64_t assumed)
-{
-    const sbp_setting *given = sbp_config_get(config, key);
-    if (fixed && given && given->integer != fixed)
-        sbp_plan_warn(plan,
-                      sbp_print(plan->arena, "%s: %s is ignored: data.batch makes it %" PRId64,
-                                given->where, key, fixed));
-    if (!fixed && !given && assumed)
-        sbp_plan_warn(plan,
-                      sbp_print(plan->arena, "%s is not set; assuming %" PRId64, key, assumed));
-    return fixed ? fixed : given ? given->integer : assumed;
-}
-
-static sbp_status read_batch(sbp_t5_batch *out, sbp_plan *plan, const sbp_config *config,
-                             const char *accumulation_where, sbp_error *err)
-{
-    const sbp_setting *file = sbp_config_get(config, "data.batch");
-    const sbp_request *request = &plan->request;
-    sbp_t5_batch fixed = {0};
-    if (file)
-        SBP_TRY(sbp_error_at(file->where, sbp_batch_measure(&fixed, plan->arena, file->text, err),
-                             err));
-    int64_t samples = read_size(plan, config, "train.global_batch", fixed.samples,
-                                sbp_config_integer(config, "train.accumulation", 1) *
-                                    ASSUMED_SAMPLES_A_DEVICE * sbp_mesh_devices(&request->mesh));
-    out->source_length =
-        read_size(plan, config, "train.sequence_length", fixed.source_length, ASSUMED_LENGTH);
-    out->target_length = read_size(plan, config, "train.target_length", fixed.target_length, 0);
-    if (!out->target_length)
-        out->target_length = sbp_t5_spans_for(out->source_length).targets;
-    if (samples % request->accumulation != 0)
-        return SBP_BAD_INPUT(err,
-                             "%s: %" PRId64 " samples do not make %" PRId64
-                             " equal micro-batches; set train.accumulation to %s",
-                             accumulation_where, samples, request->accumulation,
-                             sbp_divisors_text(samples, 1).text);
-    out->samples = samples / request->accumulation;
-    return SBP_OK;
-}
-
-static sbp_status build_model(sbp_plan *plan, const sbp_config *config, sbp_dtype precision,
-                              const char *accumulation_where, sbp_error *err)
-{
-    sbp_t5 model;
-    sbp_t5_batch batch = {.precision = precision};
-    sbp_graph *graph = NULL;
-    const char *doubt = NULL;
-    SBP_TRY(sbp_resolve_t5(&model, &doubt, plan->arena, config, err));
-    if (doubt)
-        sbp_plan_warn(plan, doubt);
-    SBP_TRY(read_batch(&batch, plan, config, accumulation_where, err));
-    SBP_TRY(
-        sbp_error_at(config->name, sbp_t5_build(&graph, plan->arena, &model, &batch, err), err));
-    plan->request.graph = graph;
-    plan->model = sbp_config_get(config, "model.model_type")->text;
-
-    const sbp_setting *named = sbp_config_get(config, "model.architectures");
-    if (named && !strstr(named->text, "ForConditionalGeneration") &&
-        !strstr(named->text, "WithLMHead"))
-        sbp_plan_warn(plan, sbp_print(plan->arena,
-                                      "%s: architectures is %s, and this plan is for the whole "
-                                      "pretraining model: encoder, decoder and output head",
-                                      named->where, named->text));
-    return SBP_OK;
 }
 
 static void constrain(sbp_plan *plan, sbp_settings settings)
@@ -114,8 +41,8 @@ static sbp_status read_parallel(sbp_plan *plan, const sbp_config *config, sbp_er
     return SBP_OK;
 }
 
-static void warn_if_set(sbp_plan *plan, const sbp_config *config, const char *key,
-                        const char *reason)
+void sbp_plan_warn_if_set(sbp_plan *plan, const sbp_config *config, const char *key,
+                          const char *reason)
 {
     const sbp_setting *setting = sbp_config_get(config, key);
     if (setting)
@@ -133,18 +60,18 @@ static void warn_of_overruled(sbp_plan *plan, const sbp_plan_input *input)
                                               "parallel.recompute"};
     const sbp_config *config = input->config;
     for (int k = 0; input->graph && k < SBP_COUNT(of_models); k++)
-        warn_if_set(plan, config, of_models[k], "the graph settles it");
+        sbp_plan_warn_if_set(plan, config, of_models[k], "the graph settles it");
     if (!input->plan_file)
         return;
     const char *reason = "the plan file settles it";
     const sbp_setting *mesh = sbp_config_get(config, "parallel.mesh");
     for (int k = 0; k < SBP_COUNT(of_searches); k++)
-        warn_if_set(plan, config, of_searches[k], reason);
+        sbp_plan_warn_if_set(plan, config, of_searches[k], reason);
     if (mesh && memcmp(&mesh->mesh, &input->mesh, sizeof input->mesh) != 0)
-        warn_if_set(plan, config, "parallel.mesh", reason);
+        sbp_plan_warn_if_set(plan, config, "parallel.mesh", reason);
     if (sbp_config_integer(config, "train.accumulation", input->accumulation) !=
         input->accumulation)
-        warn_if_set(plan, config, "train.accumulation", reason);
+        sbp_plan_warn_if_set(plan, config, "train.accumulation", reason);
 }
 
 sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
@@ -181,8 +108,9 @@ sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_inp
         SBP_TRY(sbp_graph_check(input->graph, err));
         request->graph = sbp_graph_copy(arena, input->graph);
     } else {
-        SBP_TRY(build_model(plan, config, precision,
-                            file ? file : sbp_config_where(config, "train.accumulation"), err));
+        SBP_TRY(sbp_resolve_model(plan, config, precision,
+                                  file ? file : sbp_config_where(config, "train.accumulation"),
+                                  err));
     }
     if (!input->is_own_plan)
         warn_of_overruled(plan, input);

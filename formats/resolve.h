@@ -4,6 +4,7 @@
 
 #include "formats/config.h"
 #include "models/t5.h"
+#include "models/transformer.h"
 #include "planner/plan.h"
 
 /* The devices that a run was started on. They replace the config's device. */
@@ -40,6 +41,17 @@ sbp_status sbp_resolve_cluster_around(sbp_cluster *out, const sbp_config *config
 sbp_status sbp_resolve_t5(sbp_t5 *out, const char **doubt, sbp_arena *arena,
                           const sbp_config *config, sbp_error *err);
 
+/* For a config whose model is not a T5. */
+sbp_status sbp_resolve_transformer(sbp_transformer *out, sbp_architecture **architecture,
+                                   const sbp_config *config, sbp_error *err);
+
+/* Gives the plan its graph. The plan has its mesh and accumulation. */
+sbp_status sbp_resolve_model(sbp_plan *plan, const sbp_config *config, sbp_dtype precision,
+                             const char *accumulation_where, sbp_error *err);
+
+const char *sbp_activation_op(const char *name);     /* for one of transformers' names */
+const char *sbp_heads_key(const sbp_config *config); /* what its model calls their number */
+
 /* Makes a plan that has its request and nothing else yet. It lives in `arena`, and frees it. */
 sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
                             sbp_error *err);
@@ -57,5 +69,7 @@ sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_pl
 sbp_status sbp_findings_raise(const sbp_findings *findings, sbp_error *err);
 
 void sbp_plan_warn(sbp_plan *plan, const char *line);
+void sbp_plan_warn_if_set(sbp_plan *plan, const sbp_config *config, const char *key,
+                          const char *reason);
 
 #endif

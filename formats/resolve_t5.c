@@ -4,14 +4,6 @@
 #include "formats/resolve.h"
 #include "formats/safetensors.h"
 
-/* The op for one of transformers' activation names. */
-static const char *activation(const char *name)
-{
-    return strcmp(name, "swish") == 0               ? "silu"
-           : strcmp(name, "gelu_pytorch_tanh") == 0 ? "gelu_new"
-                                                    : name;
-}
-
 /* A saved config.json repeats what follows from some keys. When such a key is overridden, what the
  * file derived from its old value no longer holds. */
 static const sbp_setting *derived(const sbp_config *config, const char *key, const char *source)
@@ -29,12 +21,12 @@ static void read_feed_forward(sbp_t5 *t5, const sbp_config *config)
         /* "gated-gelu" has always meant the tanh approximation. */
         t5->dense_act_fn = strcmp(text, "gated-gelu") == 0
                                ? "gelu_new"
-                               : activation(text + (t5->is_gated_act ? strlen(gated) : 0));
+                               : sbp_activation_op(text + (t5->is_gated_act ? strlen(gated) : 0));
     }
     const sbp_setting *function = derived(config, "model.dense_act_fn", "model.feed_forward_proj");
     const sbp_setting *is_gated = derived(config, "model.is_gated_act", "model.feed_forward_proj");
     if (function)
-        t5->dense_act_fn = activation(function->text);
+        t5->dense_act_fn = sbp_activation_op(function->text);
     if (is_gated)
         t5->is_gated_act = is_gated->integer;
 }
@@ -83,10 +75,14 @@ sbp_status sbp_resolve_t5(sbp_t5 *out, const char **doubt, sbp_arena *arena,
 {
     const sbp_setting *type = sbp_config_get(config, "model.model_type");
     if (!type)
-        return SBP_BAD_INPUT(err,
-                             "%s: the model is missing; set model.model_type to t5 or mt5, or "
-                             "model.from to a Hugging Face folder",
-                             config->name);
+        return SBP_BAD_INPUT(
+            err,
+            "%s: the model is missing; set model.model_type, as to t5 or llama, or "
+            "model.from to a Hugging Face folder",
+            config->name);
+    if (!(sbp_config_model(config) & SBP_FOR_T5))
+        return SBP_BAD_INPUT(err, "%s: %s can be planned, and only t5 and mt5 can be trained",
+                             type->where, type->text);
     bool multilingual = strcmp(type->text, "mt5") == 0;
     sbp_t5 t5 = sbp_t5_defaults(multilingual);
 #define READ(as, field) (t5.field = sbp_config_##as(config, "model." #field, t5.field))

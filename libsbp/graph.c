@@ -210,7 +210,8 @@ static sbp_status add_op(sbp_graph *graph, const sbp_op_spec *spec, sbp_error *e
                              .op = graph->ops.count,
                              .operand = o};
         if (o > rule.inputs) {
-            output.name = sbp_print(graph->arena, "%s.%s", spec->name, op.def->second_output);
+            output.name = sbp_print(graph->arena, "%s.%s", spec->name,
+                                    op.def->later_outputs[o - rule.inputs - 1]);
             SBP_TRY(check_name(graph, output.name, err));
         }
         for (int f = 0; f < rule.factors; f++)

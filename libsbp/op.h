@@ -48,8 +48,8 @@ typedef struct {
     unsigned index_inputs;    /* integers: ids, labels, masks */
     unsigned constant_inputs; /* floats that get no gradient */
     unsigned constant_outputs;
-    unsigned fp32_outputs;     /* the others have the type of the first float input */
-    const char *second_output; /* its name, after the op's */
+    unsigned fp32_outputs; /* the others have the type of the first float input */
+    const char *later_outputs[SBP_MAX_OUTPUTS - 1]; /* their names, after the op's */
 
     unsigned saved_inputs, saved_outputs; /* what backward reads */
     bool is_elementwise;                  /* in backward too */

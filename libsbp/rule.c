@@ -10,18 +10,25 @@ static sbp_factor *add_factor(sbp_rule *rule, int64_t size, sbp_factor_kind kind
     sbp_factor *factor = &rule->factor[rule->factors++];
     factor->size = size;
     factor->kind = kind;
+    factor->variant = 0;
     for (int o = 0; o < SBP_MAX_OPERANDS; o++)
         factor->dim[o] = -1;
     return factor;
 }
 
+bool sbp_rule_are_beside(const sbp_rule *rule, int operand, int factor, int other)
+{
+    const sbp_factor *a = &rule->factor[factor];
+    const sbp_factor *b = &rule->factor[other];
+    return a->dim[operand] >= 0 && a->dim[operand] == b->dim[operand] && a->variant == b->variant;
+}
+
 bool sbp_rule_leads(const sbp_rule *rule, int operand, int factor)
 {
-    int dim = rule->factor[factor].dim[operand];
     for (int f = 0; f < factor; f++)
-        if (rule->factor[f].dim[operand] == dim)
+        if (sbp_rule_are_beside(rule, operand, factor, f))
             return false;
-    return dim >= 0;
+    return rule->factor[factor].dim[operand] >= 0;
 }
 
 /* One operand's part of the text. */

@@ -8,7 +8,7 @@
 #include "libsbp/mesh.h"
 #include "sbp/graph.h"
 
-#define SBP_MAX_OUTPUTS 2
+#define SBP_MAX_OUTPUTS 3
 #define SBP_MAX_OPERANDS (SBP_MAX_INPUTS + SBP_MAX_OUTPUTS) /* inputs first, then outputs */
 #define SBP_MAX_FACTORS 24
 
@@ -24,10 +24,14 @@ typedef struct {
     int64_t size;
     sbp_factor_kind kind;
     int dim[SBP_MAX_OPERANDS]; /* in each operand, or -1 */
+    /* Where a dimension can be factored in several ways, each is a variant, counted from 1. A
+     * signature splits factors of at most one. */
+    int variant;
 } sbp_factor;
 
 typedef struct {
     int inputs, operands, factors;
+
     unsigned linear;     /* the inputs through which a partial sum may pass */
     bool linear_jointly; /* all of them at once (add), and not one at a time (matmul) */
     sbp_shape shape[SBP_MAX_OPERANDS];
@@ -46,6 +50,9 @@ typedef struct {
 sbp_status sbp_rule_bind(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
                          sbp_error *err);
 sbp_status sbp_rule_bind_reshape(sbp_rule *rule, const sbp_shape *to, sbp_error *err);
+
+/* Whether two factors are parts of one dimension of `operand`, in some variant. */
+bool sbp_rule_are_beside(const sbp_rule *rule, int operand, int factor, int other);
 
 /* Whether `factor` is the outermost one of its dimension in `operand`. */
 bool sbp_rule_leads(const sbp_rule *rule, int operand, int factor);

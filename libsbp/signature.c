@@ -33,7 +33,7 @@ static extents beside(const walk *w, int operand, int factor, int first, int sto
 {
     extents product = {1, 1};
     for (int f = first; f < stop; f++)
-        if (w->rule->factor[f].dim[operand] == w->rule->factor[factor].dim[operand]) {
+        if (sbp_rule_are_beside(w->rule, operand, factor, f)) {
             product.least *= w->local[f].least;
             product.most *= w->local[f].most;
         }
@@ -129,6 +129,19 @@ static bool split_is_candidate(const walk *w, int factor)
     return !in_an_input;
 }
 
+/* The first split of a variant's factor settles the variant. */
+static bool suits_variant(const walk *w, int axis, int factor)
+{
+    int own = w->rule->factor[factor].variant;
+    for (int a = 0; a < axis && own; a++) {
+        int earlier = w->signature.factor[a];
+        if (earlier >= 0 && w->rule->factor[earlier].variant &&
+            w->rule->factor[earlier].variant != own)
+            return false;
+    }
+    return true;
+}
+
 static void walk_axis(walk *w, int axis, const char *rejection);
 
 static void try_split(walk *w, int axis, int factor, const char *rejection)
@@ -176,7 +189,7 @@ static void walk_axis(walk *w, int axis, const char *rejection)
         return;
     }
     for (int f = 0; f < rule->factors; f++)
-        if (split_is_candidate(w, f))
+        if (suits_variant(w, axis, f) && split_is_candidate(w, f))
             try_split(w, axis, f, rejection);
     try_unsplit(w, axis, 0, rejection);
     if (rule->linear_jointly && rule->linear)

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "models/build.h"
+
 sbp_t5 sbp_t5_defaults(bool multilingual)
 {
     return (sbp_t5){.vocab_size = multilingual ? 250112 : 32128,
@@ -37,10 +39,8 @@ sbp_t5_spans sbp_t5_spans_for(int64_t source_length)
 }
 
 typedef struct {
-    sbp_arena *arena;
-    sbp_graph *graph;
+    sbp_builder base;
     const sbp_t5 *model;
-    const sbp_t5_batch *batch;
 } builder;
 
 /* A sequence on its way through the encoder or the decoder. */
@@ -51,100 +51,62 @@ typedef struct {
     int hidden, mask, bias; /* tensors */
 } stack;
 
-typedef struct {
-    int64_t extent;
-    sbp_role role;
-} dimension;
-
 static const char *join(const builder *b, const char *module, const char *name)
 {
-    return sbp_print(b->arena, "%s.%s", module, name);
+    return sbp_build_name(&b->base, module, name);
 }
 
-static int tokens(const builder *b, const char *name, int64_t length)
-{
-    return sbp_graph_input(b->graph, &(sbp_tensor_spec){name,
-                                                        SBP_INT32,
-                                                        {2, {b->batch->samples, length}},
-                                                        {SBP_ROLE_BATCH, SBP_ROLE_SEQUENCE}});
-}
-
-static int weight(const builder *b, const char *module, sbp_tensor_spec spec, double mean,
+static int weight(const builder *b, const char *module, sbp_dim rows, sbp_dim columns, double mean,
                   double std)
 {
-    spec.name = join(b, module, "weight");
-    spec.dtype = b->batch->precision;
-    int tensor = sbp_graph_parameter(b->graph, &spec);
+    int tensor = sbp_build_parameter(&b->base, join(b, module, "weight"), rows, columns);
     if (tensor >= 0) {
-        b->graph->tensors.at[tensor].initial_mean = mean * b->model->initializer_factor;
-        b->graph->tensors.at[tensor].initial_std = std * b->model->initializer_factor;
+        b->base.graph->tensors.at[tensor].initial_mean = mean * b->model->initializer_factor;
+        b->base.graph->tensors.at[tensor].initial_std = std * b->model->initializer_factor;
     }
     return tensor;
 }
 
 /* Drawn with a variance of 1 / `fan`. */
-static int matrix(const builder *b, const char *module, dimension rows, dimension columns,
-                  double fan)
+static int matrix(const builder *b, const char *module, sbp_dim rows, sbp_dim columns, double fan)
 {
-    sbp_tensor_spec spec = {.shape = {2, {rows.extent, columns.extent}},
-                            .role = {rows.role, columns.role}};
-    return weight(b, module, spec, 0, 1 / sqrt(fan));
+    return weight(b, module, rows, columns, 0, 1 / sqrt(fan));
 }
 
-static int unary(const builder *b, const char *type, const char *name, int x)
+static int linear(const builder *b, const char *name, int x, sbp_dim out, sbp_dim in, double fan)
 {
-    return sbp_graph_op(b->graph, &(sbp_op_spec){type, name, .inputs = 1, .input = {x}});
-}
-
-static int binary(const builder *b, const char *type, const char *name, int x, int y)
-{
-    return sbp_graph_op(b->graph, &(sbp_op_spec){type, name, .inputs = 2, .input = {x, y}});
-}
-
-static int reshape(const builder *b, const char *name, int x, sbp_shape to)
-{
-    return sbp_graph_op(b->graph,
-                        &(sbp_op_spec){"reshape", name, .inputs = 1, .input = {x}, .to = &to});
-}
-
-static int linear(const builder *b, const char *name, int x, dimension out, dimension in,
-                  double fan)
-{
-    return binary(b, "linear", name, x, matrix(b, name, out, in, fan));
+    return sbp_build_binary(&b->base, "linear", name, x, matrix(b, name, out, in, fan));
 }
 
 static int dropout(const builder *b, const char *name, int x)
 {
-    if (b->model->dropout_rate == 0)
-        return x;
-    return sbp_graph_op(b->graph, &(sbp_op_spec){"dropout", name, .inputs = 1, .input = {x},
-                                                 .attr = {{"rate", b->model->dropout_rate}}});
+    return sbp_build_dropout(&b->base, name, x, b->model->dropout_rate);
 }
 
 static int norm(const builder *b, const char *name, int x)
 {
-    int gain = weight(b, name, (sbp_tensor_spec){.shape = {1, {b->model->d_model}}}, 1, 0);
-    return sbp_graph_op(b->graph,
+    int gain = weight(b, name, (sbp_dim){b->model->d_model, SBP_ROLE_NONE}, (sbp_dim){0}, 1, 0);
+    return sbp_graph_op(b->base.graph,
                         &(sbp_op_spec){"rms_norm", name, .inputs = 2, .input = {x, gain},
                                        .attr = {{"epsilon", b->model->layer_norm_epsilon}}});
 }
 
-static dimension model_width(const builder *b)
+static sbp_dim model_width(const builder *b)
 {
-    return (dimension){b->model->d_model, SBP_ROLE_NONE};
+    return (sbp_dim){b->model->d_model, SBP_ROLE_NONE};
 }
 
-static dimension heads_width(const builder *b)
+static sbp_dim heads_width(const builder *b)
 {
-    return (dimension){b->model->num_heads * b->model->d_kv, SBP_ROLE_HEADS};
+    return (sbp_dim){b->model->num_heads * b->model->d_kv, SBP_ROLE_HEADS};
 }
 
 /* (samples, length, d_model) -> (samples, length, heads, d_kv) */
 static int project_heads(const builder *b, const char *name, int x, int64_t length, double fan)
 {
     int flat = linear(b, name, x, heads_width(b), model_width(b), fan);
-    sbp_shape heads = {4, {b->batch->samples, length, b->model->num_heads, b->model->d_kv}};
-    return reshape(b, join(b, name, "heads"), flat, heads);
+    sbp_shape heads = {4, {b->base.samples, length, b->model->num_heads, b->model->d_kv}};
+    return sbp_build_reshape(&b->base, join(b, name, "heads"), flat, heads);
 }
 
 /* `x` attends to itself with the stack's position bias, or else to `memory` with none. T5 does not
@@ -158,31 +120,31 @@ static int attention(const builder *b, const char *module, int x, const stack *s
     int q = project_heads(b, join(b, module, "q"), x, s->length, d_model * (double)b->model->d_kv);
     int k = project_heads(b, join(b, module, "k"), context, source->length, d_model);
     int v = project_heads(b, join(b, module, "v"), context, source->length, d_model);
-    int heads =
-        sbp_graph_op(b->graph, &(sbp_op_spec){"attention", join(b, module, "attention"),
-                                              .inputs = memory ? 5 : 6,
-                                              .input = {q, k, v, s->mask, source->mask, s->bias},
-                                              .attr = {{"causal", !memory && s->causal},
-                                                       {"dropout", b->model->dropout_rate}}});
-    dimension inner = heads_width(b);
-    int flat = reshape(b, join(b, module, "merge"), heads,
-                       (sbp_shape){3, {b->batch->samples, s->length, inner.extent}});
+    int heads = sbp_graph_op(b->base.graph,
+                             &(sbp_op_spec){"attention", join(b, module, "attention"),
+                                            .inputs = memory ? 5 : 6,
+                                            .input = {q, k, v, s->mask, source->mask, s->bias},
+                                            .attr = {{"causal", !memory && s->causal},
+                                                     {"dropout", b->model->dropout_rate}}});
+    sbp_dim inner = heads_width(b);
+    int flat = sbp_build_reshape(&b->base, join(b, module, "merge"), heads,
+                                 (sbp_shape){3, {b->base.samples, s->length, inner.extent}});
     return linear(b, join(b, module, "o"), flat, model_width(b), inner, (double)inner.extent);
 }
 
 static int feed_forward(const builder *b, const char *module, int x)
 {
     const sbp_t5 *m = b->model;
-    dimension wide = {m->d_ff, SBP_ROLE_FEED_FORWARD};
+    sbp_dim wide = {m->d_ff, SBP_ROLE_FEED_FORWARD};
     const char *first = join(b, module, m->is_gated_act ? "wi_0" : "wi");
     int h = linear(b, first, x, wide, model_width(b), (double)m->d_model);
     /* Both products come first, so that the elementwise ops follow each other. */
     int gate = m->is_gated_act
                    ? linear(b, join(b, module, "wi_1"), x, wide, model_width(b), (double)m->d_model)
                    : -1;
-    h = unary(b, m->dense_act_fn, join(b, module, "act"), h);
+    h = sbp_build_unary(&b->base, m->dense_act_fn, join(b, module, "act"), h);
     if (m->is_gated_act)
-        h = binary(b, "mul", join(b, module, "gate"), h, gate);
+        h = sbp_build_binary(&b->base, "mul", join(b, module, "gate"), h, gate);
     h = dropout(b, join(b, module, "dropout"), h);
     return linear(b, join(b, module, "wo"), h, model_width(b), wide, (double)m->d_ff);
 }
@@ -190,9 +152,9 @@ static int feed_forward(const builder *b, const char *module, int x)
 static void block(const builder *b, stack *s, int index, const stack *memory)
 {
     int sublayers = memory ? 3 : 2;
-    int first_op = b->graph->ops.count;
+    int first_op = b->base.graph->ops.count;
     for (int i = 0; i < sublayers; i++) {
-        const char *layer = sbp_print(b->arena, "%s.block.%d.layer.%d", s->name, index, i);
+        const char *layer = sbp_print(b->base.arena, "%s.block.%d.layer.%d", s->name, index, i);
         int x = norm(b, join(b, layer, "layer_norm"), s->hidden);
         if (i == 0)
             x = attention(b, join(b, layer, "SelfAttention"), x, s, NULL);
@@ -201,9 +163,9 @@ static void block(const builder *b, stack *s, int index, const stack *memory)
         else
             x = feed_forward(b, join(b, layer, "DenseReluDense"), x);
         x = dropout(b, join(b, layer, "dropout"), x);
-        s->hidden = binary(b, "add", join(b, layer, "residual"), s->hidden, x);
+        s->hidden = sbp_build_binary(&b->base, "add", join(b, layer, "residual"), s->hidden, x);
     }
-    sbp_graph_end_layer(b->graph, first_op);
+    sbp_graph_end_layer(b->base.graph, first_op);
 }
 
 /* The first block owns the table, and every block uses the result. */
@@ -212,10 +174,10 @@ static int position_bias(const builder *b, const stack *s)
     const sbp_t5 *m = b->model;
     const char *module = join(b, s->name, "block.0.layer.0.SelfAttention");
     int table = matrix(b, join(b, module, "relative_attention_bias"),
-                       (dimension){m->relative_attention_num_buckets, SBP_ROLE_NONE},
-                       (dimension){m->num_heads, SBP_ROLE_HEADS}, (double)m->d_model);
+                       (sbp_dim){m->relative_attention_num_buckets, SBP_ROLE_NONE},
+                       (sbp_dim){m->num_heads, SBP_ROLE_HEADS}, (double)m->d_model);
     return sbp_graph_op(
-        b->graph,
+        b->base.graph,
         &(sbp_op_spec){"relative_bias", join(b, module, "position_bias"), .inputs = 1,
                        .input = {table}, .to = &(sbp_shape){2, {m->num_heads, 2 * s->length - 1}},
                        .attr = {{"bidirectional", !s->causal},
@@ -225,7 +187,8 @@ static int position_bias(const builder *b, const stack *s)
 static void run_stack(const builder *b, stack *s, int ids, int embeddings, const stack *memory)
 {
     s->bias = position_bias(b, s);
-    s->hidden = binary(b, "embedding", join(b, s->name, "embed_tokens"), ids, embeddings);
+    s->hidden =
+        sbp_build_binary(&b->base, "embedding", join(b, s->name, "embed_tokens"), ids, embeddings);
     s->hidden = dropout(b, join(b, s->name, "embed_dropout"), s->hidden);
     for (int i = 0; i < s->layers; i++)
         block(b, s, i, memory);
@@ -233,44 +196,32 @@ static void run_stack(const builder *b, stack *s, int ids, int embeddings, const
     s->hidden = dropout(b, join(b, s->name, "dropout"), s->hidden);
 }
 
-static int loss(const builder *b, int logits)
-{
-    int labels = tokens(b, "labels", b->batch->target_length);
-    int count =
-        sbp_graph_input(b->graph, &(sbp_tensor_spec){.name = "label_count", .dtype = SBP_INT32});
-    int max = unary(b, "row_max", "loss.max", logits);
-    int sum = sbp_graph_op(b->graph, &(sbp_op_spec){"softmax_terms", "loss.terms", .inputs = 3,
-                                                    .input = {logits, max, labels}});
-    int picked = sbp_graph_find(b->graph, "loss.terms.label_logit");
-    return sbp_graph_op(b->graph, &(sbp_op_spec){"cross_entropy", "loss", .inputs = 5,
-                                                 .input = {max, sum, picked, labels, count}});
-}
-
 sbp_status sbp_t5_build(sbp_graph **out, sbp_arena *arena, const sbp_t5 *model,
                         const sbp_t5_batch *batch, sbp_error *err)
 {
-    const builder b = {sbp_arena_child(arena), sbp_graph_new(arena), model, batch};
-    dimension vocabulary = {model->vocab_size, SBP_ROLE_VOCABULARY};
+    const builder b = {sbp_build_start(arena, batch->samples, batch->precision), model};
+    sbp_dim vocabulary = {model->vocab_size, SBP_ROLE_VOCABULARY};
     int embeddings = matrix(&b, "shared", vocabulary, model_width(&b), 1);
 
     stack encoder = {"encoder", batch->source_length, model->num_layers, .causal = false};
-    encoder.mask = tokens(&b, "attention_mask", encoder.length);
-    run_stack(&b, &encoder, tokens(&b, "input_ids", encoder.length), embeddings, NULL);
+    encoder.mask = sbp_build_tokens(&b.base, "attention_mask", encoder.length);
+    run_stack(&b, &encoder, sbp_build_tokens(&b.base, "input_ids", encoder.length), embeddings,
+              NULL);
 
     stack decoder = {"decoder", batch->target_length, model->num_decoder_layers, .causal = true};
-    decoder.mask = tokens(&b, "decoder_attention_mask", decoder.length);
-    run_stack(&b, &decoder, tokens(&b, "decoder_input_ids", decoder.length), embeddings, &encoder);
+    decoder.mask = sbp_build_tokens(&b.base, "decoder_attention_mask", decoder.length);
+    run_stack(&b, &decoder, sbp_build_tokens(&b.base, "decoder_input_ids", decoder.length),
+              embeddings, &encoder);
 
     int x = decoder.hidden;
     if (model->scale_decoder_outputs)
-        x = sbp_graph_op(b.graph,
+        x = sbp_graph_op(b.base.graph,
                          &(sbp_op_spec){"scale", "decoder.scale", .inputs = 1, .input = {x},
                                         .attr = {{"factor", 1 / sqrt((double)model->d_model)}}});
     int head = model->tie_word_embeddings ? embeddings
                                           : matrix(&b, "lm_head", vocabulary, model_width(&b), 1);
-    sbp_graph_minimize(b.graph, loss(&b, binary(&b, "linear", "lm_head", x, head)));
-
-    sbp_arena_free(b.arena);
-    *out = b.graph;
-    return sbp_graph_check(b.graph, err);
+    x = sbp_build_binary(&b.base, "linear", "lm_head", x, head);
+    int labels = sbp_build_tokens(&b.base, "labels", decoder.length);
+    return sbp_build_finish(out, &b.base, sbp_build_loss(&b.base, "loss", x, labels, "label_count"),
+                            err);
 }

@@ -112,8 +112,7 @@ static bool counts_blocks(const sbp_rule *rule, int factor)
 {
     for (int o = 0; o < rule->operands; o++)
         for (int f = factor + 1; f < rule->factors; f++)
-            if (rule->factor[f].dim[o] >= 0 &&
-                rule->factor[f].dim[o] == rule->factor[factor].dim[o])
+            if (sbp_rule_are_beside(rule, o, factor, f))
                 return true;
     return false;
 }

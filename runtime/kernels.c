@@ -242,6 +242,9 @@ const sbp_kernel *sbp_kernel_find(const sbp_op_def *def, const sbp_rule *rule)
 {
     if (def->rule.broadcasts && !sbp_shape_equal(&rule->shape[0], &rule->shape[1]))
         return NULL;
+    if (def->unit == SBP_UNIT_ATTENTION &&
+        rule->shape[SBP_ATTENTION_K].extent[2] != rule->shape[SBP_ATTENTION_Q].extent[2])
+        return NULL;
     for (int k = 0; k < SBP_COUNT(kernels); k++)
         if (strcmp(kernels[k].op, def->name) == 0)
             return &kernels[k];

@@ -110,6 +110,7 @@ static sbp_status find_checkpoint(setup *s, sbp_error *err)
                              "the options are not valid; start them from SBP_TRAINER_OPTIONS_INIT");
     SBP_TRY(check_device(s, err));
     SBP_TRY(sbp_config_check_supported(s->config, err));
+    SBP_TRY(sbp_resolve_t5(&(sbp_t5){0}, &(const char *){NULL}, s->scratch, s->config, err));
     SBP_TRY(sbp_feed_check(s->config, err));
     s->checkpoint = resume ? sbp_folder_find(s->scratch, resume) : NULL;
     if (resume && !s->checkpoint && (!save || !name_one_folder(save, resume)))

@@ -65,6 +65,17 @@ typedef struct {
     int64_t b, q, h;
 } query;
 
+/* Where key or value `k` starts, in the head that the query's group shares. */
+static int64_t key_offset(const sbp_call *call, query at, int64_t k)
+{
+    const sbp_view *queries = &call->operand[SBP_ATTENTION_Q];
+    const sbp_view *keys = &call->operand[SBP_ATTENTION_K];
+    const int64_t *extent = keys->shard.shape.extent;
+    int64_t group = queries->whole.shape.extent[2] / keys->whole.shape.extent[2];
+    int64_t head = (queries->shard.start[2] + at.h) / group - keys->shard.start[2];
+    return ((at.b * extent[1] + k) * extent[2] + head) * extent[3];
+}
+
 /* -inf for a key that the query does not see. Masks select, and are never added. */
 static double score(const sbp_call *call, query at, int64_t k)
 {
@@ -82,8 +93,7 @@ static double score(const sbp_call *call, query at, int64_t k)
             sbp_values(
                 call,
                 SBP_ATTENTION_Q)[((at.b * extent[1] + at.q) * extent[2] + at.h) * extent[3] + d] *
-            sbp_values(call,
-                       SBP_ATTENTION_K)[((at.b * keys + k) * extent[2] + at.h) * extent[3] + d];
+            sbp_values(call, SBP_ATTENTION_K)[key_offset(call, at, k) + d];
     sum *= call->attr[SBP_ATTENTION_SCALE];
     if (call->inputs > SBP_ATTENTION_BIAS)
         sum +=
@@ -118,10 +128,7 @@ static void attend(const sbp_call *call, query at)
             exp(score(call, at, k) - log_sum) *
             sbp_dropout_factor(call->random_key, row * keys + k, call->attr[SBP_ATTENTION_DROPOUT]);
         for (int64_t d = 0; d < extent[3]; d++)
-            out[d] +=
-                weight *
-                sbp_values(call,
-                           SBP_ATTENTION_V)[((at.b * keys + k) * extent[2] + at.h) * extent[3] + d];
+            out[d] += weight * sbp_values(call, SBP_ATTENTION_V)[key_offset(call, at, k) + d];
     }
 }
 
@@ -134,11 +141,41 @@ static void attention(const sbp_call *call)
                 attend(call, (query){b, q, h});
 }
 
+/* With fewer key-value heads than query heads, the heads split in two ways. Variant 1 splits the
+ * groups, and once each rank has a single one, the queries inside it. Variant 2 splits the query
+ * heads, and every rank has all keys and values. */
+static sbp_status bind_groups(sbp_rule *rule, const sbp_shape *to, sbp_error *err)
+{
+    static const sbp_rule_text text = {"bqhd,bkgd,bkgd,bq,bk,hr->bqhd,bhq", .whole = "kdrg"};
+    enum { H = 2, G = 5 }; /* as the text numbers them */
+    SBP_TRY(sbp_rule_bind(rule, &text, to, err));
+    sbp_factor heads = rule->factor[H];
+    int64_t groups = rule->factor[G].size;
+    if (heads.size % groups)
+        return SBP_BAD_INPUT(
+            err, "%" PRId64 " query heads cannot share %" PRId64 " key-value heads equally",
+            heads.size, groups);
+    if (groups == 1)
+        return SBP_OK;
+    rule->factor[G] = heads;
+    rule->factor[G].variant = 2;
+    heads.variant = 1;
+    heads.size /= groups;
+    rule->factor[rule->factors++] = heads;
+    heads.size = groups;
+    heads.dim[SBP_ATTENTION_K] = heads.dim[SBP_ATTENTION_V] = 2;
+    rule->factor[H] = heads;
+    return SBP_OK;
+}
+
 static sbp_status bind_attention(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
                                  const double *attr, sbp_error *err)
 {
     (void)attr;
-    SBP_TRY(sbp_rule_bind(rule, text, to, err));
+    const sbp_shape *q = &rule->shape[SBP_ATTENTION_Q];
+    const sbp_shape *k = &rule->shape[SBP_ATTENTION_K];
+    bool has_groups = q->dims == 4 && k->dims == 4 && k->extent[2] < q->extent[2];
+    SBP_TRY(has_groups ? bind_groups(rule, to, err) : sbp_rule_bind(rule, text, to, err));
     int64_t offsets =
         rule->shape[SBP_ATTENTION_Q].extent[1] + rule->shape[SBP_ATTENTION_K].extent[1] - 1;
     if (rule->inputs > SBP_ATTENTION_BIAS && rule->shape[SBP_ATTENTION_BIAS].extent[1] != offsets)
@@ -187,7 +224,7 @@ const sbp_op_def sbp_attention_ops[] = {
      .index_inputs = 8 | 16,
      .constant_outputs = 2,
      .fp32_outputs = 2,
-     .second_output = "log_sum",
+     .later_outputs = {"log_sum"},
      .saved_inputs = 63,
      .saved_outputs = 3,
      .unit = SBP_UNIT_ATTENTION,

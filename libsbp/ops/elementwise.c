@@ -38,6 +38,7 @@ UNARY(relu, fmax(x, 0))
 UNARY(gelu, x / 2 * (1 + erf(x / M_SQRT2)))
 UNARY(gelu_new, x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))))
 UNARY(silu, x / (1 + exp(-x)))
+UNARY(hyperbolic_tangent, tanh(x))
 
 static void dropout(const sbp_call *call)
 {
@@ -98,6 +99,14 @@ const sbp_op_def sbp_elementwise_ops[] = {
     ACTIVATION(gelu, 16),
     ACTIVATION(gelu_new, 16),
     ACTIVATION(silu, 12),
+    {.name = "tanh",
+     .inputs = 1,
+     .rule = {"...->..."},
+     .saved_outputs = 1,
+     .is_elementwise = true,
+     .flops_each = 12,
+     .backward_flops = 0.25,
+     .reference = hyperbolic_tangent},
     /* The mask is drawn again in backward, so nothing is saved. */
     {.name = "dropout",
      .inputs = 1,

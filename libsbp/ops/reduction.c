@@ -55,6 +55,24 @@ static void rms_norm(const sbp_call *call)
     }
 }
 
+/* x, gain, bias */
+static void layer_norm(const sbp_call *call)
+{
+    int64_t n = sbp_extent(call, 0, -1);
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[3]); i++) {
+        const double *row = sbp_values(call, 0) + i / n * n;
+        double mean = 0;
+        double variance = 0;
+        for (int64_t j = 0; j < n; j++)
+            mean += row[j] / (double)n;
+        for (int64_t j = 0; j < n; j++)
+            variance += (row[j] - mean) * (row[j] - mean) / (double)n;
+        sbp_values(call, 3)[i] =
+            sbp_values(call, 1)[i % n] * (row[i % n] - mean) / sqrt(variance + call->attr[0]) +
+            sbp_values(call, 2)[i % n];
+    }
+}
+
 static void row_max(const sbp_call *call)
 {
     int64_t n = sbp_extent(call, 0, -1);
@@ -111,6 +129,16 @@ const sbp_op_def sbp_reduction_ops[] = {
      .flops_each = 4,
      .backward_flops = 2.5,
      .reference = rms_norm},
+    {.name = "layer_norm",
+     .inputs = 3,
+     .attr = {{"epsilon", 1e-5, 0, 1}},
+     .rule = {"...d,d,d->...d", .whole = "d"},
+     .linear = 2 | 4,
+     .linear_jointly = true,
+     .saved_inputs = 3,
+     .flops_each = 7,
+     .backward_flops = 2,
+     .reference = layer_norm},
     {.name = "row_max",
      .inputs = 1,
      .rule = {"...v->...", .maxed = "v"},
@@ -124,7 +152,7 @@ const sbp_op_def sbp_reduction_ops[] = {
      .constant_inputs = 2,
      .index_inputs = 4,
      .fp32_outputs = 3,
-     .second_output = "label_logit",
+     .later_outputs = {"label_logit"},
      .saved_inputs = 7,
      .flops_each = 10,
      .backward_flops = 1,

@@ -53,12 +53,20 @@ class LiBai(CommandTest):
         self.assertEqual(plan, self.json("plan", MT5))
         self.assertRegex(self.sbp("plan", saved, GPU).stdout, r"libai .*\n.*mesh 4x2, .* ZeRO 2")
 
-    def test_other_models_are_refused_by_name(self):
-        for name, model in (("bert", "Bert"), ("gpt2", "GPT"), ("vision-python-tags", "Vision")):
-            done = self.sbp("plan", self.public_data(f"libai/{name}.yaml"), GPU, status=2)
-            self.assertRegex(
-                done.stderr, rf"yaml:\d+: .* is for \S*{model}\S*, and sbp builds only"
-            )
+    def test_gpt_and_bert_are_planned_and_others_refused_by_name(self):
+        # The counts are those of transformers at these files' sizes.
+        for name, count in (("gpt2", 124_439_808), ("bert", 94_346_044)):
+            plan = self.json("plan", self.public_data(f"libai/{name}.yaml"), GPU)
+            self.assertEqual(plan["parameter_count"], count)
+            self.assertGreater(plan["hand_plans"]["libai"]["peak_bytes"], plan["peak_bytes"])
+        done = self.sbp("plan", self.public_data("libai/vision-python-tags.yaml"), GPU, status=2)
+        self.assertRegex(done.stderr, r"yaml:\d+: .* is for \S*Vision\S*, and sbp builds only")
+
+    def test_a_llama_takes_its_sizes_from_the_file(self):
+        saved = SAVED.replace("MT5ForPreTraining", "LlamaForCausalLM")
+        saved = saved.replace("head_size", "max_position_embeddings")
+        parameters = self.json("plan", "-", GPU, input=saved)["parameters"]
+        self.assertEqual(parameters["model.layers.1.mlp.up_proj.weight"]["shape"], [128, 96])
 
     def test_a_pipeline_is_planned_without_one(self):
         saved = SAVED.replace("pipeline_parallel_size: 1", "pipeline_parallel_size: 2")
@@ -72,7 +80,7 @@ class LiBai(CommandTest):
 
     def test_faults_are_refused_with_their_line(self):
         for old, new, words in (
-            ("MT5ForPreTraining", "Llama", ":6: this LiBai config is for"),
+            ("MT5ForPreTraining", "Swin", ":6: this LiBai config is for"),
             ("hidden_size: 96, ", "", ":7: model.cfg.hidden_size is missing"),
             ("vocab_size: 500", "vocab_size: many", ':8: model.vocab_size: "many"'),
             ("num_nodes: 1", "num_nodes: 2", ":12: train.dist has 8 GPUs"),

@@ -165,6 +165,27 @@ static void as_memory_falls_each_plan_fits_and_stays_near_its_bound(void **state
     }
 }
 
+static void the_same_holds_for_the_models_that_are_only_planned(void **state)
+{
+    (void)state;
+#define SIZES "hidden_size: 24, intermediate_size: 20, num_attention_heads: 6, num_hidden_layers: 2"
+    static const char *const models[] = {
+        "gpt2, n_embd: 24, n_head: 6, n_layer: 2", "qwen2, num_key_value_heads: 2, " SIZES,
+        "bert, tie_word_embeddings: false, " SIZES, "albert, embedding_size: 8, " SIZES};
+    for (int seed = 0; seed < 24; seed++) {
+        sbp_plan *plan =
+            plan_of(NULL, sbp_print(test_arena(),
+                                    "cluster.device=h100; model={vocab_size: 50, model_type: %s};"
+                                    "train={global_batch: 6, accumulation: 2, sequence_length: 10};"
+                                    "parallel={mesh: 2x3, strategy: %s, seed: %d, recompute: %s}",
+                                    models[seed % 4], seed < 12 ? "auto" : "random", seed,
+                                    sbp_recompute_names[seed % 3]));
+        assert_int_equal(step_ns(plan) + plan->schedule.merging_saves_ns, plan->found.objective_ns);
+        check_memory(&plan->schedule);
+        sbp_plan_free(plan);
+    }
+}
+
 static void a_plan_that_does_not_fit_is_refused(void **state)
 {
     (void)state;
@@ -340,6 +361,7 @@ int main(void)
         cmocka_unit_test(heads_that_do_not_divide_stop_megatron_and_not_auto),
         cmocka_unit_test(auto_beats_both_hand_strategies_when_samples_are_few),
         cmocka_unit_test(the_schedule_takes_what_the_solver_charged_and_buffers_never_collide),
+        cmocka_unit_test(the_same_holds_for_the_models_that_are_only_planned),
         cmocka_unit_test(a_plan_that_does_not_fit_is_refused),
         cmocka_unit_test(as_memory_falls_each_plan_fits_and_stays_near_its_bound),
         cmocka_unit_test(each_zero_stage_splits_one_more_kind_of_memory),

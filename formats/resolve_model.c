@@ -1,0 +1,162 @@
+/* From a config to its model's graph, for one micro-batch. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "formats/batch.h"
+#include "formats/resolve.h"
+
+enum { ASSUMED_T5_LENGTH = 512, LONGEST_ASSUMED_LENGTH = 4096, ASSUMED_SAMPLES_A_DEVICE = 8 };
+
+typedef struct {
+    sbp_plan *plan;
+    const sbp_config *config;
+    const char *accumulation_where;
+    sbp_dtype precision;
+} context;
+
+const char *sbp_activation_op(const char *name)
+{
+    return strcmp(name, "swish") == 0               ? "silu"
+           : strcmp(name, "gelu_pytorch_tanh") == 0 ? "gelu_new"
+                                                    : name;
+}
+
+const char *sbp_heads_key(const sbp_config *config)
+{
+    unsigned model = sbp_config_model(config);
+    return model & SBP_FOR_T5     ? "model.num_heads"
+           : model & SBP_FOR_GPT2 ? "model.n_head"
+                                  : "model.num_attention_heads";
+}
+
+/* One of the batch's sizes: the batch file's (if not 0), else the key's, else `assumed`. */
+static int64_t read_size(const context *c, const char *key, int64_t fixed, int64_t assumed)
+{
+    sbp_plan *plan = c->plan;
+    const sbp_setting *given = sbp_config_get(c->config, key);
+    if (fixed && given && given->integer != fixed)
+        sbp_plan_warn(plan,
+                      sbp_print(plan->arena, "%s: %s is ignored: data.batch makes it %" PRId64,
+                                given->where, key, fixed));
+    if (!fixed && !given && assumed)
+        sbp_plan_warn(plan,
+                      sbp_print(plan->arena, "%s is not set; assuming %" PRId64, key, assumed));
+    return fixed ? fixed : given ? given->integer : assumed;
+}
+
+/* Of one micro-batch. */
+static sbp_status read_samples(int64_t *out, const context *c, int64_t fixed, sbp_error *err)
+{
+    const sbp_request *request = &c->plan->request;
+    int64_t samples = read_size(c, "train.global_batch", fixed,
+                                sbp_config_integer(c->config, "train.accumulation", 1) *
+                                    ASSUMED_SAMPLES_A_DEVICE * sbp_mesh_devices(&request->mesh));
+    if (samples % request->accumulation != 0)
+        return SBP_BAD_INPUT(err,
+                             "%s: %" PRId64 " samples do not make %" PRId64
+                             " equal micro-batches; set train.accumulation to %s",
+                             c->accumulation_where, samples, request->accumulation,
+                             sbp_divisors_text(samples, 1).text);
+    *out = samples / request->accumulation;
+    return SBP_OK;
+}
+
+static sbp_status build_t5(sbp_graph **out, const context *c, sbp_error *err)
+{
+    sbp_arena *arena = c->plan->arena;
+    const sbp_setting *file = sbp_config_get(c->config, "data.batch");
+    const char *doubt = NULL;
+    sbp_t5 model;
+    sbp_t5_batch fixed = {0};
+    sbp_t5_batch batch = {.precision = c->precision};
+    SBP_TRY(sbp_resolve_t5(&model, &doubt, arena, c->config, err));
+    if (doubt)
+        sbp_plan_warn(c->plan, doubt);
+    if (file)
+        SBP_TRY(sbp_error_at(file->where, sbp_batch_measure(&fixed, arena, file->text, err), err));
+    SBP_TRY(read_samples(&batch.samples, c, fixed.samples, err));
+    batch.source_length =
+        read_size(c, "train.sequence_length", fixed.source_length, ASSUMED_T5_LENGTH);
+    batch.target_length = read_size(c, "train.target_length", fixed.target_length, 0);
+    if (!batch.target_length)
+        batch.target_length = sbp_t5_spans_for(batch.source_length).targets;
+    return sbp_error_at(c->config->name, sbp_t5_build(out, arena, &model, &batch, err), err);
+}
+
+static void warn_of_window(const context *c, int64_t length)
+{
+    const sbp_setting *window = sbp_config_get(c->config, "model.sliding_window");
+    bool is_mistral = sbp_config_model(c->config) == 1U << SBP_MODEL_MISTRAL;
+    if (window && window->integer < length &&
+        (is_mistral || sbp_config_integer(c->config, "model.use_sliding_window", false)))
+        sbp_plan_warn(c->plan,
+                      sbp_print(c->plan->arena,
+                                "%s: attention is costed without its sliding window of %" PRId64,
+                                window->where, window->integer));
+}
+
+static sbp_status build_transformer(sbp_graph **out, const context *c, sbp_error *err)
+{
+    const sbp_config *config = c->config;
+    sbp_transformer model;
+    sbp_architecture *architecture = NULL;
+    int64_t samples = 0;
+    SBP_TRY(sbp_resolve_transformer(&model, &architecture, config, err));
+    SBP_TRY(read_samples(&samples, c, 0, err));
+    int64_t length =
+        read_size(c, "train.sequence_length", 0, sbp_min(model.positions, LONGEST_ASSUMED_LENGTH));
+    if (architecture != sbp_llama && length > model.positions)
+        return SBP_BAD_INPUT(err,
+                             "%s: the model has %" PRId64 " positions, and the length is %" PRId64
+                             "; lower train.sequence_length, or raise model.%s",
+                             sbp_config_where(config, "train.sequence_length"), model.positions,
+                             length,
+                             architecture == sbp_gpt2 ? "n_positions" : "max_position_embeddings");
+    warn_of_window(c, length);
+    sbp_plan_warn_if_set(c->plan, config, "train.target_length",
+                         "only T5 has targets of their own");
+    sbp_plan_warn_if_set(c->plan, config, "data.batch", "it is read only for T5");
+    const sbp_builder b = sbp_build_start(c->plan->arena, samples, c->precision);
+    return sbp_error_at(config->name,
+                        sbp_transformer_build(out, b, architecture, &model, length, err), err);
+}
+
+static void warn_of_other_heads(const context *c)
+{
+    static const struct {
+        unsigned models;
+        const char *endings[2], *parts;
+    } wholes[] = {
+        {SBP_FOR_T5,
+         {"ForConditionalGeneration", "WithLMHead"},
+         "encoder, decoder and output head"},
+        {SBP_FOR_GPT2 | SBP_FOR_LLAMA, {"ForCausalLM", "LMHeadModel"}, "decoder and output head"},
+        {SBP_FOR_BERT,
+         {"ForPreTraining"},
+         "encoder, pooler, and the heads for tokens and for sentences"},
+    };
+    const sbp_setting *named = sbp_config_get(c->config, "model.architectures");
+    for (int w = 0; named && w < SBP_COUNT(wholes); w++)
+        if (wholes[w].models & sbp_config_model(c->config) &&
+            !strstr(named->text, wholes[w].endings[0]) &&
+            !(wholes[w].endings[1] && strstr(named->text, wholes[w].endings[1])))
+            sbp_plan_warn(
+                c->plan,
+                sbp_print(
+                    c->plan->arena,
+                    "%s: architectures is %s, and this plan is for the whole pretraining model: %s",
+                    named->where, named->text, wholes[w].parts));
+}
+
+sbp_status sbp_resolve_model(sbp_plan *plan, const sbp_config *config, sbp_dtype precision,
+                             const char *accumulation_where, sbp_error *err)
+{
+    const context c = {plan, config, accumulation_where, precision};
+    unsigned model = sbp_config_model(config);
+    sbp_graph *graph = NULL;
+    SBP_TRY((!model || model & SBP_FOR_T5 ? build_t5 : build_transformer)(&graph, &c, err));
+    plan->request.graph = graph;
+    plan->model = sbp_config_get(config, "model.model_type")->text;
+    warn_of_other_heads(&c);
+    return SBP_OK;
+}

@@ -1,0 +1,87 @@
+/* Ops that move or turn elements by their position. All are linear. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "libsbp/ops/families.h"
+
+/* (samples, positions, heads, depth). Element j turns with element j + depth / 2, as in Llama. */
+static void rotary(const sbp_call *call)
+{
+    const double *x = sbp_values(call, 0);
+    int64_t depth = sbp_extent(call, 0, 3);
+    int64_t half = depth / 2;
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++) {
+        int64_t position = call->operand[0].shard.start[1] +
+                           i / depth / sbp_extent(call, 0, 2) % sbp_extent(call, 0, 1);
+        double angle = (double)position * pow(call->attr[0], -(double)(i % half) / (double)half);
+        double partner = i % depth < half ? -x[i + half] : x[i - half];
+        sbp_values(call, 1)[i] = x[i] * cos(angle) + partner * sin(angle);
+    }
+}
+
+static sbp_status bind_rotary(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
+                              const double *attr, sbp_error *err)
+{
+    (void)attr;
+    SBP_TRY(sbp_rule_bind(rule, text, to, err));
+    int64_t depth = rule->shape[0].extent[3];
+    return depth % 2 ? SBP_BAD_INPUT(err, "a head's depth is %" PRId64 ", and must be even", depth)
+                     : SBP_OK;
+}
+
+/* A rank without position 0 gives zeros. */
+static void first_token(const sbp_call *call)
+{
+    int64_t positions = sbp_extent(call, 0, 1);
+    int64_t width = sbp_extent(call, 0, 2);
+    bool held = call->operand[0].shard.start[1] == 0 && positions > 0;
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++)
+        sbp_values(call, 1)[i] =
+            held ? sbp_values(call, 0)[i / width * positions * width + i % width] : 0;
+}
+
+static void unpack(const sbp_call *call)
+{
+    int64_t depth = sbp_extent(call, 0, -1);
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++)
+        sbp_values(call, 1 + (int)(i / depth % 3))[i / depth / 3 * depth + i % depth] =
+            sbp_values(call, 0)[i];
+}
+
+static sbp_status bind_unpack(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
+                              const double *attr, sbp_error *err)
+{
+    (void)attr;
+    SBP_TRY(sbp_rule_bind(rule, text, to, err));
+    const sbp_shape *shape = &rule->shape[0];
+    if (shape->extent[shape->dims - 2] != 3)
+        return SBP_BAD_INPUT(err, "the input has shape %s, and needs (..., 3, depth)",
+                             sbp_shape_text(shape).text);
+    return SBP_OK;
+}
+
+const sbp_op_def sbp_position_ops[] = {
+    {.name = "rotary",
+     .inputs = 1,
+     .attr = {{"theta", 1e4, 1, 1e30}},
+     .rule = {"bshd->bshd", .whole = "d"},
+     .bind = bind_rotary,
+     .linear = 1,
+     .flops_each = 3,
+     .backward_flops = 1,
+     .reference = rotary},
+    {.name = "first_token",
+     .inputs = 1,
+     .rule = {"bsd->bd", .summed = "s"},
+     .linear = 1,
+     .gathered_inputs = 1,
+     .reference = first_token},
+    {.name = "unpack",
+     .inputs = 1,
+     .rule = {"...nd->...d,...d,...d", .whole = "n"},
+     .bind = bind_unpack,
+     .linear = 1,
+     .later_outputs = {"key", "value"},
+     .reference = unpack},
+    {0},
+};

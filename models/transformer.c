@@ -1,0 +1,89 @@
+#include "models/transformer.h"
+
+#include <math.h>
+
+sbp_status sbp_transformer_build(sbp_graph **out, sbp_builder b, sbp_architecture *architecture,
+                                 const sbp_transformer *model, int64_t length, sbp_error *err)
+{
+    const sbp_stack s = {b, model, length, sbp_build_tokens(&b, "attention_mask", length)};
+    return sbp_build_finish(out, &b, architecture(&s), err);
+}
+
+int sbp_stack_weight(const sbp_stack *s, const char *module, sbp_dim rows, sbp_dim columns)
+{
+    return sbp_build_parameter(&s->b, sbp_build_name(&s->b, module, "weight"), rows, columns);
+}
+
+static int bias(const sbp_stack *s, const char *module, sbp_dim out)
+{
+    return sbp_build_parameter(&s->b, sbp_build_name(&s->b, module, "bias"), out, (sbp_dim){0});
+}
+
+int sbp_stack_add_bias(const sbp_stack *s, const char *module, int x, sbp_dim out)
+{
+    return sbp_build_binary(&s->b, "add", sbp_build_name(&s->b, module, "biased"), x,
+                            bias(s, module, out));
+}
+
+int sbp_stack_linear(const sbp_stack *s, const char *module, int x, sbp_dim out, sbp_dim in,
+                     bool has_bias)
+{
+    x = sbp_build_binary(&s->b, "linear", module, x, sbp_stack_weight(s, module, out, in));
+    return has_bias ? sbp_stack_add_bias(s, module, x, out) : x;
+}
+
+int sbp_stack_layer_norm(const sbp_stack *s, const char *module, int x, sbp_dim width)
+{
+    int gain = sbp_stack_weight(s, module, width, (sbp_dim){0});
+    return sbp_build_op(&s->b, (sbp_op_spec){"layer_norm", module, .inputs = 3,
+                                             .input = {x, gain, bias(s, module, width)},
+                                             .attr = {{"epsilon", s->model->epsilon}}});
+}
+
+int sbp_stack_embed(const sbp_stack *s, const char *module, int ids, sbp_dim rows, sbp_dim width)
+{
+    return sbp_build_binary(&s->b, "embedding", module, ids,
+                            sbp_stack_weight(s, module, rows, width));
+}
+
+int sbp_stack_add_positions(const sbp_stack *s, const char *module, int x, sbp_dim width)
+{
+    const sbp_tensor_spec ids = {"position_ids", SBP_INT32, {1, {s->length}}, {SBP_ROLE_SEQUENCE}};
+    int positions = sbp_stack_embed(s, module, sbp_graph_input(s->b.graph, &ids),
+                                    (sbp_dim){s->model->positions, SBP_ROLE_NONE}, width);
+    return sbp_build_binary(&s->b, "add", sbp_build_name(&s->b, module, "added"), x, positions);
+}
+
+int sbp_stack_project(const sbp_stack *s, const char *module, int x, int64_t heads, bool has_bias)
+{
+    x = sbp_stack_linear(s, module, x, sbp_stack_heads(s, heads), sbp_stack_width(s), has_bias);
+    return sbp_build_reshape(
+        &s->b, sbp_build_name(&s->b, module, "heads"), x,
+        (sbp_shape){4, {s->b.samples, s->length, heads, s->model->head_depth}});
+}
+
+int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], bool causal)
+{
+    const sbp_transformer *m = s->model;
+    int heads = sbp_build_op(
+        &s->b, (sbp_op_spec){"attention", sbp_build_name(&s->b, module, "attention"), .inputs = 5,
+                             .input = {qkv[0], qkv[1], qkv[2], s->mask, s->mask},
+                             .attr = {{"causal", causal},
+                                      {"dropout", m->attention_dropout},
+                                      {"scale", 1 / sqrt((double)m->head_depth)}}});
+    return sbp_build_reshape(&s->b, sbp_build_name(&s->b, module, "merge"), heads,
+                             (sbp_shape){3, {s->b.samples, s->length, m->heads * m->head_depth}});
+}
+
+int sbp_stack_head(const sbp_stack *s, const char *module, int x, const char *table, sbp_dim width)
+{
+    return sbp_build_binary(
+        &s->b, "linear", module, x,
+        sbp_stack_weight(s, s->model->is_tied ? table : module, sbp_stack_vocabulary(s), width));
+}
+
+int sbp_stack_loss(const sbp_stack *s, const char *name, int logits)
+{
+    return sbp_build_loss(&s->b, name, logits, sbp_build_tokens(&s->b, "labels", s->length),
+                          "label_count");
+}

@@ -1,0 +1,91 @@
+import json
+import unittest
+
+from support import BIN, CommandTest
+
+H100 = "--set=cluster.device=h100"
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "vocab_size": 100,
+}
+# As transformers counts them.
+PUBLIC = {
+    "albert-base-v2": 11_813_810,
+    "bert-base-uncased": 110_106_428,
+    "gpt2": 124_439_808,
+    "llama-2-7b": 6_738_415_616,
+    "llama-3.1-8b": 8_030_261_248,
+    "llama-3.1-405b": 405_853_388_800,
+    "mistral-7b-instruct-v0.3": 7_248_023_552,
+}
+
+
+class Models(CommandTest):
+    def saved(self, model):
+        (self.folder / "config.json").write_text(json.dumps(model))
+        return "config.json"
+
+    def test_public_configs_have_exact_counts_and_auto_beats_the_hand_plans(self):
+        flags = (H100, "--set=cluster.memory=10TB", "--set=parallel.mesh=2x4")
+        for name, count in PUBLIC.items():
+            plan = self.json("plan", self.public_data(f"hf/{name}.json"), *flags)
+            self.assertEqual(plan["parameter_count"], count)
+            for hand in ("data", "megatron", "fsdp"):
+                self.assertLessEqual(plan["step_seconds"], plan["hand_plans"][hand]["step_seconds"])
+
+    def test_what_is_assumed_is_said(self):
+        for more, words in (
+            ({}, "train.sequence_length is not set; assuming 2048"),
+            ({"max_position_embeddings": 9000}, "train.sequence_length is not set; assuming 4096"),
+            ({"model_type": "mistral", "sliding_window": 16}, "without its sliding window of 16"),
+            ({"architectures": ["LlamaModel"]}, "this plan is for the whole pretraining model"),
+        ):
+            self.assertIn(words, self.sbp("plan", self.saved(LLAMA | more), H100).stderr)
+
+    def test_another_models_keys_are_skipped_in_a_saved_file_and_refused_in_ours(self):
+        model = LLAMA | {"eos_token_id": [1, 2], "d_model": "any", "rope_scaling": {"factor": 8}}
+        plain = self.json("plan", self.saved(LLAMA), H100)
+        self.assertEqual(self.json("plan", self.saved(model), H100), plain)
+        del model["d_model"]
+        self.assertEqual(self.json("plan", "-", H100, input=f"model: {json.dumps(model)}"), plain)
+        error = self.sbp("plan", "config.json", H100, "--set=model.n_layer=1", status=2).stderr
+        self.assertIn("no key model.n_layer; did you mean model.num_hidden_layers?", error)
+
+    def test_impossible_and_unsupported_models_are_refused(self):
+        for more, words in (
+            ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
+            ({"n_routed_experts": 64}, "n_routed_experts is 64"),
+            ({"num_key_value_heads": 3}, "set model.num_key_value_heads to 1, 2, 4 or 8"),
+            ({"num_attention_heads": 6}, "a width of 64 does not make 6 equal heads"),
+            ({"head_dim": 7}, "depth is 7, and must be even"),
+            ({"model_type": "bert"}, "has 512 positions.*raise model.max_position_embeddings"),
+            ({"model_type": "gpt2", "add_cross_attention": True}, "not support model.add_cross"),
+            ({"model_type": "bert", "position_embedding_type": "relative_key"}, "use absolute"),
+            ({"model_type": "albert", "num_hidden_groups": 3}, "at most num_hidden_layers"),
+        ):
+            flags = (H100, "--set=train.sequence_length=600")
+            error = self.sbp("plan", self.saved(LLAMA | more), *flags, status=2).stderr
+            self.assertRegex(error, words)
+
+    def test_more_devices_than_key_value_heads_fail_megatron_and_not_auto(self):
+        config = (self.saved(LLAMA), H100, "--set=parallel.mesh=4")
+        done = self.sbp("plan", *config, "--set=parallel.strategy=megatron", status=1)
+        self.assertRegex(done.stdout + done.stderr, r"(?s)2 heads do not split over 4.*mesh=2x2")
+        plan = self.json("plan", *config, "--pin=*.attention=S2")
+        op = next(op for op in plan["ops"] if op["type"] == "attention")
+        self.assertEqual([i["layout"] for i in op["inputs"][:3]], ["(S(2))", "(B)", "(B)"])
+
+    def test_only_t5_is_trained(self):
+        if not (BIN / "reshard").exists():
+            self.skipTest("the runtime is not built")
+        error = self.sbp("train", self.saved(LLAMA), status=2).stderr
+        self.assertIn("llama can be planned, and only t5 and mt5 can be trained", error)
+
+
+if __name__ == "__main__":
+    unittest.main()
