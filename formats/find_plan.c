@@ -133,9 +133,10 @@ static sbp_status add_hand_plan(sbp_plan *plan, const sbp_config *config, sbp_er
         rival->peak_bytes = hand->schedule.peak_bytes;
         rival->about = sbp_print(plan->arena,
                                  "the file's own plan: mesh %s, %" PRId64
-                                 " micro-batches, ZeRO %d, recompute %s",
+                                 " micro-batch%s, ZeRO %d, recompute %s",
                                  sbp_mesh_text(&request->mesh).text, request->accumulation,
-                                 request->zero, sbp_recompute_names[request->recompute]);
+                                 request->accumulation == 1 ? "" : "es", request->zero,
+                                 sbp_recompute_names[request->recompute]);
     }
     sbp_arena_free(scratch);
     return SBP_OK;
