@@ -131,7 +131,7 @@ static const sbp_key keys[] = {
     {"train.target_length", INTEGER(1, 1 << 24)},
     {"train.accumulation", INTEGER(1, SBP_MAX_ACCUMULATION), .may_be_auto = true},
     {"train.precision", CHOICE("fp32", "fp16", "bf16")}, /* in the order of sbp_dtype */
-    {"train.attention", CHOICE("fused", "plain"), .supported = LIST("fused")},
+    {"train.attention", CHOICE("fused", "plain")},
     {"train.steps", INTEGER(1, 1e15)},
     {"train.seed", SEED},
     {"train.save_every", INTEGER(0, 1e15)},

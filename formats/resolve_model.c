@@ -12,6 +12,7 @@ typedef struct {
     const sbp_config *config;
     const char *accumulation_where;
     sbp_dtype precision;
+    bool is_plain;
 } context;
 
 const char *sbp_activation_op(const char *name)
@@ -68,7 +69,7 @@ static sbp_status build_t5(sbp_graph **out, const context *c, sbp_error *err)
     const char *doubt = NULL;
     sbp_t5 model;
     sbp_t5_batch fixed = {0};
-    sbp_t5_batch batch = {.precision = c->precision};
+    sbp_t5_batch batch = {.precision = c->precision, .is_plain = c->is_plain};
     SBP_TRY(sbp_resolve_t5(&model, &doubt, arena, c->config, err));
     if (doubt)
         sbp_plan_warn(c->plan, doubt);
@@ -116,7 +117,7 @@ static sbp_status build_transformer(sbp_graph **out, const context *c, sbp_error
     sbp_plan_warn_if_set(c->plan, config, "train.target_length",
                          "only T5 has targets of their own");
     sbp_plan_warn_if_set(c->plan, config, "data.batch", "it is read only for T5");
-    const sbp_builder b = sbp_build_start(c->plan->arena, samples, c->precision);
+    const sbp_builder b = sbp_build_start(c->plan->arena, samples, c->precision, c->is_plain);
     return sbp_error_at(config->name,
                         sbp_transformer_build(out, b, architecture, &model, length, err), err);
 }
@@ -151,7 +152,8 @@ static void warn_of_other_heads(const context *c)
 sbp_status sbp_resolve_model(sbp_plan *plan, const sbp_config *config, sbp_dtype precision,
                              const char *accumulation_where, sbp_error *err)
 {
-    const context c = {plan, config, accumulation_where, precision};
+    const context c = {plan, config, accumulation_where, precision,
+                       sbp_config_integer(config, "train.attention", 0)};
     unsigned model = sbp_config_model(config);
     sbp_graph *graph = NULL;
     SBP_TRY((!model || model & SBP_FOR_T5 ? build_t5 : build_transformer)(&graph, &c, err));

@@ -190,7 +190,7 @@ sbp_role sbp_graph_factor_role(const sbp_graph *graph, const sbp_op *op, int fac
 static sbp_status add_op(sbp_graph *graph, const sbp_op_spec *spec, sbp_error *err)
 {
     sbp_rule rule;
-    sbp_op op = {.rule = &rule, .layer = -1};
+    sbp_op op = {.rule = &rule, .layer = -1, .block = graph->layers};
     sbp_shape shapes[SBP_MAX_INPUTS];
     sbp_dtype dtype;
     SBP_TRY(check_name(graph, spec->name, err));
@@ -204,8 +204,9 @@ static sbp_status add_op(sbp_graph *graph, const sbp_op_spec *spec, sbp_error *e
     for (int o = rule.inputs; o < rule.operands; o++) {
         sbp_tensor output = {.name = spec->name,
                              .kind = SBP_TENSOR_ACTIVATION,
-                             .dtype =
-                                 sbp_has(op.def->fp32_outputs, o - rule.inputs) ? SBP_FP32 : dtype,
+                             .dtype = sbp_has(op.def->fp32_outputs, o - rule.inputs)   ? SBP_FP32
+                                      : sbp_has(op.def->mask_outputs, o - rule.inputs) ? SBP_BYTES
+                                                                                       : dtype,
                              .shape = rule.shape[o],
                              .op = graph->ops.count,
                              .operand = o};

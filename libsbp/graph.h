@@ -25,6 +25,8 @@ typedef struct {
     int tensor[SBP_MAX_OPERANDS];
     double attr[SBP_MAX_ATTRS];
     int layer; /* -1 outside all */
+    int block; /* a layer with the ops that lead up to it; the last block has those that follow all
+                */
 } sbp_op;
 
 struct sbp_graph {

@@ -8,8 +8,8 @@
 const sbp_op_def *sbp_op_at(int index)
 {
     static const sbp_op_def *const families[] = {sbp_elementwise_ops, sbp_matrix_ops,
-                                                 sbp_reduction_ops, sbp_attention_ops,
-                                                 sbp_position_ops};
+                                                 sbp_reduction_ops,   sbp_attention_ops,
+                                                 sbp_scores_ops,      sbp_position_ops};
     for (int f = 0; f < SBP_COUNT(families); f++)
         for (const sbp_op_def *def = families[f]; def->name; def++)
             if (index-- == 0)

@@ -48,7 +48,7 @@ typedef struct {
     unsigned index_inputs;    /* integers: ids, labels, masks */
     unsigned constant_inputs; /* floats that get no gradient */
     unsigned constant_outputs;
-    unsigned fp32_outputs; /* the others have the type of the first float input */
+    unsigned fp32_outputs, mask_outputs; /* the others have the first float input's type */
     const char *later_outputs[SBP_MAX_OUTPUTS - 1]; /* their names, after the op's */
 
     unsigned saved_inputs, saved_outputs; /* what backward reads */
@@ -57,10 +57,10 @@ typedef struct {
     bool passes_gradient; /* an input as large as the output gets the output's gradient as it is */
 
     sbp_unit unit;
-    double flops_each;                       /* for each element of the largest operand, */
-    double (*flops)(const sbp_shape *local); /* or from the operands' local shapes */
-    double backward_flops;                   /* as a multiple of forward's */
-    unsigned gathered_inputs;                /* forward reads only what it outputs */
+    double flops_each; /* for each element of the largest operand, */
+    double (*flops)(const sbp_shape *local, const double *attr); /* or from the local shapes */
+    double backward_flops;                                       /* as a multiple of forward's */
+    unsigned gathered_inputs; /* forward reads only what it outputs */
     int64_t (*scratch_floats)(const sbp_shape *local);
 
     /* The op's meaning, written to be read. All operands are doubles, indices too. */

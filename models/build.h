@@ -10,6 +10,7 @@ typedef struct {
     sbp_graph *graph;
     int64_t samples; /* of one micro-batch */
     sbp_dtype precision;
+    bool is_plain;         /* attention stores its scores, and dropout its masks */
     const char *op_prefix; /* tells apart the ops of a module that runs several times */
 } sbp_builder;
 
@@ -18,7 +19,7 @@ typedef struct {
     sbp_role role;
 } sbp_dim;
 
-sbp_builder sbp_build_start(sbp_arena *arena, int64_t samples, sbp_dtype precision);
+sbp_builder sbp_build_start(sbp_arena *arena, int64_t samples, sbp_dtype precision, bool is_plain);
 sbp_status sbp_build_finish(sbp_graph **out, const sbp_builder *b, int loss, sbp_error *err);
 
 const char *sbp_build_name(const sbp_builder *b, const char *module, const char *name);
@@ -34,6 +35,15 @@ int sbp_build_unary(const sbp_builder *b, const char *type, const char *name, in
 int sbp_build_binary(const sbp_builder *b, const char *type, const char *name, int x, int y);
 int sbp_build_reshape(const sbp_builder *b, const char *name, int x, sbp_shape to);
 int sbp_build_dropout(const sbp_builder *b, const char *name, int x, double rate);
+
+typedef struct {
+    int q, k, v, q_segments, k_segments;
+    int bias; /* -1 for none */
+    bool causal;
+    double dropout, scale;
+} sbp_attention_spec;
+
+int sbp_build_attention(const sbp_builder *b, const char *name, sbp_attention_spec a);
 
 /* The mean cross entropy of `logits`, over as many labels as the scalar input `count` says. */
 int sbp_build_loss(const sbp_builder *b, const char *name, int logits, int labels,

@@ -120,12 +120,10 @@ static int attention(const builder *b, const char *module, int x, const stack *s
     int q = project_heads(b, join(b, module, "q"), x, s->length, d_model * (double)b->model->d_kv);
     int k = project_heads(b, join(b, module, "k"), context, source->length, d_model);
     int v = project_heads(b, join(b, module, "v"), context, source->length, d_model);
-    int heads = sbp_graph_op(b->base.graph,
-                             &(sbp_op_spec){"attention", join(b, module, "attention"),
-                                            .inputs = memory ? 5 : 6,
-                                            .input = {q, k, v, s->mask, source->mask, s->bias},
-                                            .attr = {{"causal", !memory && s->causal},
-                                                     {"dropout", b->model->dropout_rate}}});
+    int heads = sbp_build_attention(
+        &b->base, join(b, module, "attention"),
+        (sbp_attention_spec){q, k, v, s->mask, source->mask, memory ? -1 : s->bias,
+                             !memory && s->causal, b->model->dropout_rate, 1});
     sbp_dim inner = heads_width(b);
     int flat = sbp_build_reshape(&b->base, join(b, module, "merge"), heads,
                                  (sbp_shape){3, {b->base.samples, s->length, inner.extent}});
@@ -199,7 +197,8 @@ static void run_stack(const builder *b, stack *s, int ids, int embeddings, const
 sbp_status sbp_t5_build(sbp_graph **out, sbp_arena *arena, const sbp_t5 *model,
                         const sbp_t5_batch *batch, sbp_error *err)
 {
-    const builder b = {sbp_build_start(arena, batch->samples, batch->precision), model};
+    const builder b = {sbp_build_start(arena, batch->samples, batch->precision, batch->is_plain),
+                       model};
     sbp_dim vocabulary = {model->vocab_size, SBP_ROLE_VOCABULARY};
     int embeddings = matrix(&b, "shared", vocabulary, model_width(&b), 1);
 

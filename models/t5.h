@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     int64_t samples, source_length, target_length; /* of one micro-batch */
     sbp_dtype precision;
+    bool is_plain; /* as in sbp_builder */
 } sbp_t5_batch;
 
 /* The defaults of T5Config, or with `multilingual` those of MT5Config. */

@@ -65,12 +65,10 @@ int sbp_stack_project(const sbp_stack *s, const char *module, int x, int64_t hea
 int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], bool causal)
 {
     const sbp_transformer *m = s->model;
-    int heads = sbp_build_op(
-        &s->b, (sbp_op_spec){"attention", sbp_build_name(&s->b, module, "attention"), .inputs = 5,
-                             .input = {qkv[0], qkv[1], qkv[2], s->mask, s->mask},
-                             .attr = {{"causal", causal},
-                                      {"dropout", m->attention_dropout},
-                                      {"scale", 1 / sqrt((double)m->head_depth)}}});
+    int heads = sbp_build_attention(&s->b, sbp_build_name(&s->b, module, "attention"),
+                                    (sbp_attention_spec){qkv[0], qkv[1], qkv[2], s->mask, s->mask,
+                                                         -1, causal, m->attention_dropout,
+                                                         1 / sqrt((double)m->head_depth)});
     return sbp_build_reshape(&s->b, sbp_build_name(&s->b, module, "merge"), heads,
                              (sbp_shape){3, {s->b.samples, s->length, m->heads * m->head_depth}});
 }

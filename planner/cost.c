@@ -17,7 +17,7 @@ static double bytes_of(const sbp_graph *graph, const sbp_op *op, const sbp_shape
 static double forward_flops(const sbp_op *op, const sbp_shape *local)
 {
     if (op->def->flops)
-        return op->def->flops(local);
+        return op->def->flops(local, op->attr);
     int64_t largest = 0;
     for (int o = 0; o < op->rule->operands; o++)
         largest = sbp_max(largest, sbp_shape_elements(&local[o]));

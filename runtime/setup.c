@@ -111,6 +111,11 @@ static sbp_status find_checkpoint(setup *s, sbp_error *err)
     SBP_TRY(check_device(s, err));
     SBP_TRY(sbp_config_check_supported(s->config, err));
     SBP_TRY(sbp_resolve_t5(&(sbp_t5){0}, &(const char *){NULL}, s->scratch, s->config, err));
+    if (sbp_config_integer(s->config, "train.attention", 0))
+        return SBP_BAD_INPUT(
+            err,
+            "%s: plain attention is for planning other frameworks' runs; remove train.attention",
+            sbp_config_where(s->config, "train.attention"));
     SBP_TRY(sbp_feed_check(s->config, err));
     s->checkpoint = resume ? sbp_folder_find(s->scratch, resume) : NULL;
     if (resume && !s->checkpoint && (!save || !name_one_folder(save, resume)))
@@ -200,7 +205,8 @@ static sbp_t5_batch step_sizes(const sbp_request *request)
     const sbp_tensor *tensors = request->graph->tensors.at;
     const int64_t *source = tensors[sbp_graph_find(request->graph, "input_ids")].shape.extent;
     const int64_t *target = tensors[sbp_graph_find(request->graph, "labels")].shape.extent;
-    return (sbp_t5_batch){source[0] * request->accumulation, source[1], target[1], SBP_FP32};
+    return (sbp_t5_batch){source[0] * request->accumulation, source[1], target[1],
+                          .precision = SBP_FP32};
 }
 
 static sbp_status load(setup *s, sbp_error *err)

@@ -141,54 +141,74 @@ static void attention(const sbp_call *call)
                 attend(call, (query){b, q, h});
 }
 
+static int factor_at(const sbp_rule *rule, int operand, int dim)
+{
+    int f = 0;
+    while (rule->factor[f].dim[operand] != dim)
+        f++;
+    return f;
+}
+
 /* With fewer key-value heads than query heads, the heads split in two ways. Variant 1 splits the
  * groups, and once each rank has a single one, the queries inside it. Variant 2 splits the query
  * heads, and every rank has all keys and values. */
-static sbp_status bind_groups(sbp_rule *rule, const sbp_shape *to, sbp_error *err)
+sbp_status sbp_attention_bind_heads(sbp_rule *rule, const sbp_rule_text *text,
+                                    const sbp_rule_text *grouped, int dim, const sbp_shape *to,
+                                    sbp_error *err)
 {
-    static const sbp_rule_text text = {"bqhd,bkgd,bkgd,bq,bk,hr->bqhd,bhq", .whole = "kdrg"};
-    enum { H = 2, G = 5 }; /* as the text numbers them */
-    SBP_TRY(sbp_rule_bind(rule, &text, to, err));
-    sbp_factor heads = rule->factor[H];
-    int64_t groups = rule->factor[G].size;
-    if (heads.size % groups)
+    const sbp_shape *shape = rule->shape;
+    if (shape[0].dims != 4 || shape[1].dims != 4 || shape[1].extent[2] >= shape[0].extent[dim])
+        return sbp_rule_bind(rule, text, to, err);
+    SBP_TRY(sbp_rule_bind(rule, grouped, to, err));
+    int h = factor_at(rule, 0, dim);
+    int g = factor_at(rule, 1, 2);
+    sbp_factor heads = rule->factor[h];
+    const sbp_factor groups = rule->factor[g];
+    if (heads.size % groups.size)
         return SBP_BAD_INPUT(
             err, "%" PRId64 " query heads cannot share %" PRId64 " key-value heads equally",
-            heads.size, groups);
-    if (groups == 1)
+            heads.size, groups.size);
+    if (groups.size == 1)
         return SBP_OK;
-    rule->factor[G] = heads;
-    rule->factor[G].variant = 2;
+    rule->factor[g] = heads;
+    rule->factor[g].variant = 2;
     heads.variant = 1;
-    heads.size /= groups;
+    heads.size /= groups.size;
     rule->factor[rule->factors++] = heads;
-    heads.size = groups;
-    heads.dim[SBP_ATTENTION_K] = heads.dim[SBP_ATTENTION_V] = 2;
-    rule->factor[H] = heads;
+    heads.size = groups.size;
+    for (int i = 0; i < rule->inputs; i++)
+        heads.dim[i] = (int)sbp_max(heads.dim[i], groups.dim[i]);
+    rule->factor[h] = heads;
+    return SBP_OK;
+}
+
+sbp_status sbp_attention_check_bias(const sbp_rule *rule, int bias, sbp_error *err)
+{
+    int64_t offsets = rule->shape[0].extent[1] + rule->shape[1].extent[1] - 1;
+    if (rule->inputs > bias && rule->shape[bias].extent[1] != offsets)
+        return SBP_BAD_INPUT(
+            err, "the bias has shape %s, and needs queries + keys - 1 = %" PRId64 " columns",
+            sbp_shape_text(&rule->shape[bias]).text, offsets);
     return SBP_OK;
 }
 
 static sbp_status bind_attention(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
                                  const double *attr, sbp_error *err)
 {
+    static const sbp_rule_text grouped = {"bqhd,bkgd,bkgd,bq,bk,hr->bqhd,bhq", .whole = "kdrg"};
     (void)attr;
-    const sbp_shape *q = &rule->shape[SBP_ATTENTION_Q];
-    const sbp_shape *k = &rule->shape[SBP_ATTENTION_K];
-    bool has_groups = q->dims == 4 && k->dims == 4 && k->extent[2] < q->extent[2];
-    SBP_TRY(has_groups ? bind_groups(rule, to, err) : sbp_rule_bind(rule, text, to, err));
-    int64_t offsets =
-        rule->shape[SBP_ATTENTION_Q].extent[1] + rule->shape[SBP_ATTENTION_K].extent[1] - 1;
-    if (rule->inputs > SBP_ATTENTION_BIAS && rule->shape[SBP_ATTENTION_BIAS].extent[1] != offsets)
-        return SBP_BAD_INPUT(
-            err, "the bias has shape %s, and needs queries + keys - 1 = %" PRId64 " columns",
-            sbp_shape_text(&rule->shape[SBP_ATTENTION_BIAS]).text, offsets);
-    return SBP_OK;
+    SBP_TRY(sbp_attention_bind_heads(rule, text, &grouped, 2, to, err));
+    return sbp_attention_check_bias(rule, SBP_ATTENTION_BIAS, err);
 }
 
-static double attention_flops(const sbp_shape *local)
+/* A causal kernel skips the tiles that the mask hides. The rank with the last queries skips least.
+ */
+static double attention_flops(const sbp_shape *local, const double *attr)
 {
-    return 4.0 * (double)sbp_shape_elements(&local[SBP_ATTENTION_Q]) *
-           (double)local[SBP_ATTENTION_K].extent[1];
+    double keys = (double)local[SBP_ATTENTION_K].extent[1];
+    double queries = fmin((double)local[SBP_ATTENTION_Q].extent[1], keys);
+    double skipped = attr[SBP_ATTENTION_CAUSAL] * fmax(0, queries - SBP_ATTENTION_TILE) / 2;
+    return 4.0 * (double)sbp_shape_elements(&local[SBP_ATTENTION_Q]) * (keys - skipped);
 }
 
 /* Either a tile of scores and one of their gradients for each lane, or what a fused kernel keeps.

@@ -40,15 +40,25 @@ UNARY(gelu_new, x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))))
 UNARY(silu, x / (1 + exp(-x)))
 UNARY(hyperbolic_tangent, tanh(x))
 
-static void dropout(const sbp_call *call)
+static double dropout_factor(const sbp_call *call, int64_t i)
 {
     const sbp_view *x = &call->operand[0];
     int64_t length = sbp_shard_row_length(&x->shard);
-    for (int64_t i = 0; i < sbp_view_elements(x); i++) {
-        int64_t index = sbp_shard_row_offset(&x->shard, &x->whole, i / length) + i % length;
-        sbp_values(call, 1)[i] =
-            sbp_values(call, 0)[i] * sbp_dropout_factor(call->random_key, index, call->attr[0]);
-    }
+    int64_t index = sbp_shard_row_offset(&x->shard, &x->whole, i / length) + i % length;
+    return sbp_dropout_factor(call->random_key, index, call->attr[0]);
+}
+
+static void dropout(const sbp_call *call)
+{
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++)
+        sbp_values(call, 1)[i] = sbp_values(call, 0)[i] * dropout_factor(call, i);
+}
+
+static void stored_dropout(const sbp_call *call)
+{
+    dropout(call);
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++)
+        sbp_values(call, 2)[i] = dropout_factor(call, i) != 0;
 }
 
 static sbp_status bind_reshape(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
@@ -117,6 +127,18 @@ const sbp_op_def sbp_elementwise_ops[] = {
      .backward_flops = 1,
      .is_elementwise = true,
      .reference = dropout},
+    {.name = "stored_dropout",
+     .inputs = 1,
+     .attr = {{"rate", 0.1, 0, 1 - FLT_EPSILON}},
+     .rule = {"...->...,..."},
+     .constant_outputs = 2,
+     .mask_outputs = 2,
+     .later_outputs = {"mask"},
+     .saved_outputs = 2,
+     .flops_each = 10,
+     .backward_flops = 0.1,
+     .is_elementwise = true,
+     .reference = stored_dropout},
     {.name = "reshape",
      .inputs = 1,
      .bind = bind_reshape,

@@ -8,6 +8,7 @@ extern const sbp_op_def sbp_elementwise_ops[];
 extern const sbp_op_def sbp_matrix_ops[];
 extern const sbp_op_def sbp_reduction_ops[];
 extern const sbp_op_def sbp_attention_ops[];
+extern const sbp_op_def sbp_scores_ops[];
 extern const sbp_op_def sbp_position_ops[];
 
 /* For reference functions. */

@@ -32,8 +32,9 @@ static void linear(const sbp_call *call)
     }
 }
 
-static double product_flops(const sbp_shape *local)
+static double product_flops(const sbp_shape *local, const double *attr)
 {
+    (void)attr;
     return 2.0 * (double)sbp_shape_elements(&local[2]) * (double)local[0].extent[local[0].dims - 1];
 }
 

@@ -1,0 +1,141 @@
+/* Attention in parts, as frameworks without a fused kernel run it. Its scores are a tensor,
+ * (samples, heads, queries, keys), and so are stored. */
+#include <float.h>
+#include <math.h>
+
+#include "libsbp/ops/attention.h"
+#include "libsbp/ops/families.h"
+
+/* One score, by local indices. */
+typedef struct {
+    int64_t b, h, q, k;
+} place;
+
+static place place_of(const sbp_view *scores, int64_t i)
+{
+    const int64_t *n = scores->shard.shape.extent;
+    return (place){i / n[3] / n[2] / n[1], i / n[3] / n[2] % n[1], i / n[3] % n[2], i % n[3]};
+}
+
+/* Where a score's row starts in an operand (samples, positions, heads, depth). */
+static double *row_of(const sbp_view *view, const sbp_view *scores, place at, int64_t position)
+{
+    const int64_t *n = view->shard.shape.extent;
+    int64_t group = scores->whole.shape.extent[1] / view->whole.shape.extent[2];
+    int64_t head = (scores->shard.start[1] + at.h) / group - view->shard.start[2];
+    return (double *)view->data + ((at.b * n[1] + position) * n[2] + head) * n[3];
+}
+
+/* queries, keys, and maybe a bias by offset */
+static void scores(const sbp_call *call)
+{
+    const sbp_view *out = &call->operand[call->inputs];
+    for (int64_t i = 0; i < sbp_view_elements(out); i++) {
+        place at = place_of(out, i);
+        double sum = 0;
+        for (int64_t d = 0; d < sbp_extent(call, 0, 3); d++)
+            sum += row_of(&call->operand[0], out, at, at.q)[d] *
+                   row_of(&call->operand[1], out, at, at.k)[d];
+        int64_t offset = at.k - at.q - out->shard.start[2] + out->whole.shape.extent[2] - 1;
+        sbp_values(call, call->inputs)[i] =
+            sum * call->attr[0] +
+            (call->inputs > 2 ? sbp_values(call, 2)[at.h * sbp_extent(call, 2, 1) + offset] : 0);
+    }
+}
+
+static bool is_seen(const sbp_call *call, place at)
+{
+    double segment = sbp_values(call, 1)[at.b * sbp_extent(call, 0, 2) + at.q];
+    return segment != 0 && segment == sbp_values(call, 2)[at.b * sbp_extent(call, 0, 3) + at.k] &&
+           (call->attr[0] == 0 || at.k <= call->operand[0].shard.start[2] + at.q);
+}
+
+/* scores, and the segments of queries and keys */
+static void masked_softmax(const sbp_call *call)
+{
+    const double *x = sbp_values(call, 0);
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++) {
+        place own = place_of(&call->operand[0], i);
+        double total = 0;
+        for (place at = {own.b, own.h, own.q, 0}; at.k < sbp_extent(call, 0, 3); at.k++)
+            total += is_seen(call, at) ? exp(x[i - own.k + at.k] - x[i]) : 0;
+        sbp_values(call, 3)[i] = is_seen(call, own) ? 1 / total : 0;
+    }
+}
+
+/* weights, values */
+static void attend(const sbp_call *call)
+{
+    const sbp_view *weights = &call->operand[0];
+    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++)
+        sbp_values(call, 2)[i] = 0;
+    for (int64_t i = 0; i < sbp_view_elements(weights); i++) {
+        place at = place_of(weights, i);
+        for (int64_t d = 0; d < sbp_extent(call, 1, 3); d++)
+            row_of(&call->operand[2], weights, at, at.q)[d] +=
+                sbp_values(call, 0)[i] * row_of(&call->operand[1], weights, at, at.k)[d];
+    }
+}
+
+static sbp_status bind_scores(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
+                              const double *attr, sbp_error *err)
+{
+    static const sbp_rule_text grouped = {"bqhd,bkgd,hr->bhqk", .whole = "kdrg"};
+    (void)attr;
+    SBP_TRY(sbp_attention_bind_heads(rule, text, &grouped, 2, to, err));
+    return sbp_attention_check_bias(rule, 2, err);
+}
+
+static sbp_status bind_attend(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
+                              const double *attr, sbp_error *err)
+{
+    static const sbp_rule_text grouped = {"bhqk,bkgd->bqhd", .whole = "kdg"};
+    (void)attr;
+    return sbp_attention_bind_heads(rule, text, &grouped, 1, to, err);
+}
+
+static double scores_flops(const sbp_shape *local, const double *attr)
+{
+    (void)attr;
+    return 2.0 * (double)sbp_shape_elements(&local[0]) * (double)local[1].extent[1];
+}
+
+static double attend_flops(const sbp_shape *local, const double *attr)
+{
+    (void)attr;
+    return 2.0 * (double)sbp_shape_elements(&local[0]) * (double)local[1].extent[3];
+}
+
+const sbp_op_def sbp_scores_ops[] = {
+    {.name = "scores",
+     .inputs = 3,
+     .optional_inputs = 1,
+     .attr = {{"scale", 1, 0, DBL_MAX}},
+     .rule = {"bqhd,bkhd,hr->bhqk", .whole = "kdr"},
+     .bind = bind_scores,
+     .saved_inputs = 3,
+     .unit = SBP_UNIT_MATMUL,
+     .flops = scores_flops,
+     .backward_flops = 2,
+     .reference = scores},
+    {.name = "masked_softmax",
+     .inputs = 3,
+     .attr = {{"causal", 0, 0, 1}},
+     .rule = {"bhqk,bq,bk->bhqk", .whole = "k"},
+     .index_inputs = 2 | 4,
+     .saved_outputs = 1,
+     .flops_each = 12,
+     .backward_flops = 0.5,
+     .reference = masked_softmax},
+    {.name = "attend",
+     .inputs = 2,
+     .rule = {"bhqk,bkhd->bqhd", .whole = "kd"},
+     .bind = bind_attend,
+     .linear = 3,
+     .saved_inputs = 3,
+     .unit = SBP_UNIT_MATMUL,
+     .flops = attend_flops,
+     .backward_flops = 2,
+     .reference = attend},
+    {0},
+};
