@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 const char *cli_value(const cli_args *args, const char *flag, int nth)
@@ -59,9 +60,30 @@ static sbp_status apply(sbp_config *config, const char *flag, const char *assign
     return status;
 }
 
+static double seconds_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+/* A search that ends within a second says nothing. */
+static void show_progress(void *context, const char *line)
+{
+    double *last_s = context;
+    if (seconds_now() - *last_s < 1)
+        return;
+    *last_s = seconds_now();
+    fprintf(stderr, "sbp: %s\n", line);
+}
+
 sbp_status cli_load_config(sbp_config **out, const cli_args *args, sbp_error *err)
 {
+    static double last_s;
     sbp_status status = sbp_config_create(out, args->operand[0], err);
+    last_s = seconds_now();
+    if (status == SBP_OK)
+        sbp_config_watch(*out, show_progress, &last_s);
     for (int i = 0; i < args->count && status == SBP_OK; i++)
         status = apply(*out, args->given[i].flag, args->given[i].value, err);
     return status;

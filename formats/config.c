@@ -295,6 +295,12 @@ sbp_status sbp_config_pin(sbp_config *config, const char *glob, const char *layo
     return status;
 }
 
+void sbp_config_watch(sbp_config *config, sbp_progress *progress, void *context)
+{
+    config->progress = progress;
+    config->progress_context = context;
+}
+
 sbp_config *sbp_config_copy(sbp_arena *arena, const sbp_config *config)
 {
     sbp_config *copy = sbp_copy(arena, config, sizeof *config);

@@ -18,6 +18,8 @@ struct sbp_config {
     sbp_settings settings;
     sbp_settings
         hand_plan; /* of an imported config: on top of the others, they give its own plan */
+    sbp_progress *progress;
+    void *progress_context;
 };
 
 /* A copy that can be changed. It shares the values, so the original must outlive it. */

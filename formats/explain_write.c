@@ -60,7 +60,7 @@ static const char *reason(const page *p)
         p->e.pin
             ? sbp_print(p->arena, "it is pinned by \"%s\" (%s)", p->e.pin->glob, p->e.pin->where)
         : p->plan->winner != SBP_STRATEGY_AUTO
-            ? sbp_print(p->arena, "strategy %s lays it out so", sbp_strategy_names[p->plan->winner])
+            ? sbp_print(p->arena, "strategy %s lays it out so", sbp_strategy_name(p->plan->winner))
         : p->plan->is_squeezed ? "it is part of the fastest plan that was found to fit"
         : request->zero != SBP_AUTO && !p->op
             ? sbp_print(p->arena, "it is part of the fastest plan at ZeRO stage %d", request->zero)

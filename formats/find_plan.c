@@ -1,26 +1,18 @@
 /* From a config to a plan that fits. */
-#include <inttypes.h>
+
 #include <math.h>
 
 #include "formats/resolve.h"
 
-enum { MOST_TRIED = 64 }; /* accumulations; each is half as large again, up to 2^20 */
-
-static sbp_status attempt(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
-                          bool squeezes, sbp_error *err)
+static sbp_status build(const sbp_graph **out, const void *model, sbp_arena *arena,
+                        int64_t accumulation, sbp_error *err)
 {
-    SBP_TRY(sbp_resolve_plan(out, sbp_arena_child(arena), input, err));
-    return sbp_plan_search(*out, squeezes, err);
-}
-
-/* The next accumulation that is worth a search, or 0: at least half as much again. */
-static int64_t next_accumulation(int64_t samples, int64_t current)
-{
-    for (int64_t next = current + (current + 1) / 2; next <= sbp_min(samples, SBP_MAX_ACCUMULATION);
-         next++)
-        if (samples % next == 0)
-            return next;
-    return 0;
+    sbp_plan_input input = *(const sbp_plan_input *)model;
+    sbp_plan *plan = NULL;
+    input.accumulation = accumulation;
+    SBP_TRY(sbp_resolve_plan(&plan, arena, &input, err));
+    *out = plan->request.graph;
+    return SBP_OK;
 }
 
 /* What no layout and no micro-batch size can go below. */
@@ -30,7 +22,7 @@ static sbp_status check_hope(sbp_plan *plan, sbp_error *err)
     double least = 16.0 * (double)sbp_graph_parameter_count(
                               request->graph); /* weight, gradient, two moments */
     int64_t usable = sbp_cluster_usable_bytes(&request->cluster);
-    int64_t each = (int64_t)(least / sbp_mesh_devices(&request->mesh));
+    int64_t each = (int64_t)(least / sbp_cluster_devices(&request->cluster));
     if (request->graph->loss < 0 || each <= usable)
         return SBP_OK;
     plan->shortfall = (sbp_shortfall){each, true};
@@ -42,66 +34,24 @@ static sbp_status check_hope(sbp_plan *plan, sbp_error *err)
                     floor(least / (double)usable));
 }
 
-/* Lists the accumulations from `first`'s up to the one beyond which smaller micro-batches are no
- * help: the fastest plan fits there, or its activations are a small part of the memory. */
-static int list_accumulations(int64_t list[MOST_TRIED], const sbp_plan *first, sbp_arena *arena,
-                              sbp_plan_input input)
-{
-    int64_t samples = sbp_plan_samples(first) * first->request.accumulation;
-    int64_t usable = sbp_cluster_usable_bytes(&first->request.cluster);
-    int count = 0;
-    list[count++] = input.accumulation = first->request.accumulation;
-    for (bool helps = !input.graph;
-         helps && (input.accumulation = next_accumulation(samples, input.accumulation));) {
-        sbp_plan *plan = NULL;
-        if (attempt(&plan, arena, &input, false, NULL) != SBP_OK)
-            break;
-        list[count++] = input.accumulation;
-        helps = plan->is_squeezed && plan->schedule.bytes_for[SBP_USE_ACTIVATIONS] > usable / 16;
-        sbp_arena_free(plan->arena);
-    }
-    return count;
-}
-
-/* Searches those from the smallest micro-batches to the largest, until a plan is worse than the
- * last. */
-static sbp_status shrink_micro_batches(sbp_plan **best, const sbp_plan *first, sbp_arena *arena,
-                                       sbp_plan_input input, sbp_error *err)
-{
-    int64_t list[MOST_TRIED];
-    int count = list_accumulations(list, first, arena, input);
-    input.accumulation = list[count - 1];
-    SBP_TRY(attempt(best, arena, &input, true, err));
-    for (int i = count - 2; i >= 0; i--) {
-        sbp_plan *plan = NULL;
-        input.accumulation = list[i];
-        SBP_TRY(attempt(&plan, arena, &input, true, err));
-        bool is_better =
-            sbp_schedule_beats(&plan->schedule, &(*best)->schedule, &plan->request.cluster);
-        sbp_arena_free((is_better ? *best : plan)->arena);
-        if (!is_better)
-            break;
-        *best = plan;
-    }
-    return SBP_OK;
-}
-
 sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
                          sbp_error *err)
 {
-    bool given = sbp_config_get(input->config, "train.accumulation") != NULL;
-    SBP_TRY(attempt(out, arena, input, given, err));
-    if (!sbp_plan_fits(*out))
-        SBP_TRY(check_hope(*out, err));
-    if (!given && (*out)->is_squeezed) {
-        sbp_plan *first = *out;
-        SBP_TRY(shrink_micro_batches(out, first, arena, *input, err));
-        sbp_arena_free(first->arena);
-    }
+    const sbp_config *config = input->config;
+    bool given = sbp_config_get(config, "train.accumulation") != NULL;
+    const sbp_scope scope = {!sbp_config_get(config, "parallel.mesh"),
+                             !sbp_config_get(config, "parallel.stages"),
+                             !given && !input->graph,
+                             build,
+                             input,
+                             config->progress,
+                             config->progress_context};
+    SBP_TRY(sbp_resolve_plan(out, sbp_arena_child(arena), input, err));
     sbp_plan *plan = *out;
+    SBP_TRY(check_hope(plan, err));
     /* A run shows no comparison, so there it matters only if a hand plan may win. */
-    if (!input->host || plan->request.strategy == SBP_STRATEGY_AUTO)
-        sbp_plan_compare(plan);
+    SBP_TRY(sbp_plan_choose(plan, &scope,
+                            !input->host || plan->request.strategy == SBP_STRATEGY_AUTO, err));
     if (!sbp_plan_fits(plan)) {
         plan->shortfall.need_bytes = plan->schedule.peak_bytes;
         return sbp_plan_refuse_memory(
@@ -120,7 +70,9 @@ static sbp_status add_hand_plan(sbp_plan *plan, const sbp_config *config, sbp_er
         *SBP_PUSH(scratch, own->settings) = config->hand_plan.at[i];
     sbp_plan *hand = NULL;
     sbp_error refusal;
-    sbp_status status = attempt(&hand, scratch, &(sbp_plan_input){.config = own}, false, &refusal);
+    sbp_status status =
+        sbp_resolve_plan(&hand, scratch, &(sbp_plan_input){.config = own}, &refusal);
+    status = status == SBP_OK ? sbp_plan_solve_as_asked(hand, &refusal) : status;
     if (status == SBP_ERR_NOMEM)
         return SBP_OUT_OF_MEMORY(err);
     sbp_rival *rival = SBP_PUSH(plan->arena, plan->rivals);
@@ -129,13 +81,10 @@ static sbp_status add_hand_plan(sbp_plan *plan, const sbp_config *config, sbp_er
         rival->refusal = sbp_print(plan->arena, "%s", refusal.message);
     } else {
         const sbp_request *request = &hand->request;
-        rival->step_ns = sbp_schedule_step_ns(&hand->schedule);
-        rival->peak_bytes = hand->schedule.peak_bytes;
-        rival->about = sbp_print(plan->arena,
-                                 "the file's own plan: mesh %s, %" PRId64
-                                 " micro-batch%s, ZeRO %d, recompute %s",
-                                 sbp_mesh_text(&request->mesh).text, request->accumulation,
-                                 request->accumulation == 1 ? "" : "es", request->zero,
+        const sbp_frame frame = sbp_frame_of(request);
+        rival->price = sbp_price_of(&hand->schedule);
+        rival->about = sbp_print(plan->arena, "the file's own plan: %s, ZeRO %d, recompute %s",
+                                 sbp_frame_text(&frame, 1).text, request->zero,
                                  sbp_recompute_names[request->recompute]);
     }
     sbp_arena_free(scratch);

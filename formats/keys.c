@@ -19,7 +19,7 @@
 #define GPT2 .models = SBP_FOR_GPT2
 #define LLAMA .models = SBP_FOR_LLAMA
 #define BERT .models = SBP_FOR_BERT
-#define LLAMA_AND_BERT .models = SBP_FOR_LLAMA | SBP_FOR_BERT
+#define LLAMA_AND_BERT .models = (SBP_FOR_LLAMA | SBP_FOR_BERT)
 #define TOKEN INTEGER(0, 1 << 30), T5, .is_harmless = true
 #define SEED INTEGER(0, 9e15)
 #define BANDWIDTH QUANTITY(SBP_IN_BANDWIDTH, 1e3, 1e18)
@@ -178,12 +178,12 @@ static const sbp_key keys[] = {
     {"parallel.mesh", .type = SBP_KEY_MESH, .may_be_auto = true},
     {"parallel.pins", .type = SBP_KEY_PINS},
     {"parallel.no_reshard", .type = SBP_KEY_GLOBS},
-    {"parallel.stages", EXTENT, .may_be_auto = true, .supported = LIST("auto", "1")},
-    {"parallel.interleave", EXTENT, .may_be_auto = true, .supported = LIST("auto", "1")},
+    {"parallel.stages", LAYERS, .may_be_auto = true},
+    {"parallel.interleave", LAYERS, .may_be_auto = true},
     {"parallel.zero", INTEGER(0, 3), .may_be_auto = true},
     {"parallel.recompute", .type = SBP_KEY_CHOICE, .choices = sbp_recompute_names,
      .may_be_auto = true},
-    {"parallel.sequence_parallel", BOOL, .supported = LIST("false")},
+    {"parallel.sequence_parallel", BOOL},
     {"parallel.target", CHOICE("sbp", "megatron"), .supported = LIST("sbp")},
 
     {"device", CHOICE("auto", "cpu", "cuda")},

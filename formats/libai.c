@@ -342,6 +342,8 @@ static sbp_status read_hand_plan(reader *r, const sizes *s, sbp_error *err)
     derive(r, "parallel.mesh", "train.dist",
            sbp_print(r->arena, "%" PRId64 "x%" PRId64, s->data, s->tensor));
     derive_count(r, "parallel.stages", "train.dist", s->stages);
+    derive(r, "parallel.interleave", "train.dist", NULL);
+    derive(r, "parallel.sequence_parallel", "train.dist", NULL);
     derive_count(r, "train.accumulation", "train.num_accumulation_steps", s->accumulation);
     derive(r, "parallel.recompute", "train.activation_checkpoint", recomputes ? "full" : "none");
     if (!has_zero || !copy(r, "parallel.zero", "train.zero_optimization.stage"))
@@ -373,9 +375,6 @@ sbp_status sbp_libai_read(sbp_libai *out, sbp_arena *arena, const sbp_value *roo
     derive_count(&r, "train.global_batch", "train.global_batch_size", s.samples);
     derive_count(&r, "train.accumulation", "train.num_accumulation_steps", s.accumulation);
     derive(&r, "parallel.mesh", "train.dist",
-           sbp_print(arena, "%" PRId64 "x%" PRId64, s.data * s.stages, s.tensor));
-    if (s.stages > 1)
-        warn(&r, "train.dist",
-             "this version plans no pipeline, so the stages' devices join the data axis");
+           sbp_print(arena, "%" PRId64 "x%" PRId64, s.data, s.tensor));
     return read_hand_plan(&r, &s, err);
 }

@@ -25,15 +25,23 @@ static sbp_status read_heading(sbp_plan_input *out, const sbp_value *root, sbp_a
             err,
             "the plan has version \"%s\", and this sbp reads version %d; upgrade sbp or plan again",
             sbp_value_get(root, "version")->text, SBP_PLAN_VERSION);
-    if (strcmp(sbp_value_get(root, "stages")->text, "1") != 0)
-        return SBP_BAD_INPUT(err, "stages must be 1, since this version runs no pipelines");
+    static const char *const counts[][2] = {{"accumulation", "train.accumulation"},
+                                            {"stages", "parallel.stages"},
+                                            {"interleave", "parallel.interleave"}};
+    int64_t count[SBP_COUNT(counts)];
+    for (int i = 0; i < SBP_COUNT(counts); i++) {
+        sbp_setting setting = {sbp_key_find(counts[i][1]),
+                               .value = sbp_value_get(root, counts[i][0]), .integer = 1};
+        if (setting.value->kind)
+            SBP_TRY(
+                sbp_error_at(counts[i][0], sbp_setting_parse(&setting, scratch, NULL, err), err));
+        count[i] = setting.integer;
+    }
     if (!sbp_value_get(root, "mesh")->kind || !sbp_value_get(root, "accumulation")->kind)
         return SBP_BAD_INPUT(err, "the mesh or the accumulation is missing; plan again");
-    sbp_setting accumulation = {sbp_key_find("train.accumulation"),
-                                .value = sbp_value_get(root, "accumulation"), .integer = 1};
-    SBP_TRY(
-        sbp_error_at("accumulation", sbp_setting_parse(&accumulation, scratch, NULL, err), err));
-    out->accumulation = accumulation.integer;
+    out->accumulation = count[0];
+    out->stages = (int)count[1];
+    out->interleave = (int)count[2];
     return sbp_mesh_parse(&out->mesh, sbp_value_flat(scratch, sbp_value_get(root, "mesh")), err);
 }
 
@@ -121,9 +129,12 @@ static sbp_status read_tensor(const reader *r, int t, const sbp_value *entry, sb
     sbp_shape shape;
     SBP_TRY(
         sbp_shape_parse(&shape, sbp_value_flat(r->scratch, sbp_value_get(entry, "shape")), err));
+    int64_t stage = 0;
     if (tensor->kind == SBP_TENSOR_PARAMETER &&
-        strcmp(sbp_value_get(entry, "stage")->text, "0") != 0)
-        return SBP_BAD_INPUT(err, "its stage must be 0, since the plan has one");
+        (!sbp_integer_parse(&stage, sbp_value_get(entry, "stage")->text) ||
+         stage != sbp_plan_stage_of(r->plan, t)))
+        return SBP_BAD_INPUT(err, "its stage must be %d, as the boundaries have it",
+                             sbp_plan_stage_of(r->plan, t));
     /* Another batch size or length is fine, as long as the signatures hold. */
     if (tensor->kind == SBP_TENSOR_PARAMETER && !sbp_shape_equal(&shape, &tensor->shape))
         return SBP_BAD_INPUT(err, "its shape is %s here and %s in the model; %s",
@@ -182,6 +193,27 @@ static sbp_status read_reshard(reader *r, const sbp_value *entry, sbp_error *err
     return SBP_OK;
 }
 
+static sbp_status read_boundaries(const reader *r, const sbp_value *list, sbp_error *err)
+{
+    sbp_pipeline *pipeline = &r->plan->approach.pipeline;
+    *pipeline = (sbp_pipeline){r->plan->request.stages, r->plan->request.interleave, NULL};
+    int chunks = sbp_pipeline_chunks(pipeline);
+    int *first = SBP_NEW(r->plan->arena, int, chunks);
+    bool is_valid = list->members.count == chunks - 1;
+    for (int c = 1; c < chunks && is_valid; c++) {
+        int64_t layer = 0;
+        is_valid = sbp_integer_parse(&layer, list->members.at[c - 1].value->text) &&
+                   layer > first[c - 1] && layer <= r->graph->layers;
+        first[c] = is_valid ? (int)layer : 0;
+    }
+    pipeline->first_block = first;
+    return is_valid
+               ? SBP_OK
+               : SBP_BAD_INPUT(err,
+                               "it must list %d rising numbers of layers, from 1 to %d; plan again",
+                               chunks - 1, r->graph->layers);
+}
+
 static sbp_status read_recompute(const reader *r, const sbp_value *list, sbp_error *err)
 {
     sbp_arena *arena = r->plan->arena;
@@ -195,7 +227,8 @@ static sbp_status read_recompute(const reader *r, const sbp_value *list, sbp_err
         SBP_TRY(sbp_setting_parse(&mode, r->scratch, NULL, err));
         modes[layer] = (sbp_recompute)mode.integer;
     }
-    r->plan->found.layouts = sbp_layouts_new(arena, r->graph, sbp_flow_of(arena, r->graph, modes));
+    r->plan->found.layouts = sbp_layouts_new(
+        arena, r->graph, sbp_flow_of(arena, r->graph, modes, r->plan->approach.pipeline));
     return SBP_OK;
 }
 
@@ -209,6 +242,8 @@ static sbp_status read_layouts(reader *r, const sbp_value *root, sbp_error *err)
     SBP_TRY(index_entries(&ops, r, sbp_value_get(root, "ops"), err));
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "parameters"), err));
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "tensors"), err));
+    SBP_TRY(sbp_error_at("boundaries", read_boundaries(r, sbp_value_get(root, "boundaries"), err),
+                         err));
     SBP_TRY(
         sbp_error_at("recompute", read_recompute(r, sbp_value_get(root, "recompute"), err), err));
     for (int o = 0; o < graph->ops.count; o++) {
@@ -239,8 +274,7 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
     reader r = {plan, plan->request.graph, scratch, {.arena = scratch}};
     SBP_TRY(sbp_error_at(name, read_layouts(&r, root, err), err));
     plan->schedule = sbp_schedule_of(plan->arena, plan->space, &plan->found.layouts, &r.prescribed);
-    plan->found.objective_ns =
-        sbp_schedule_step_ns(&plan->schedule) + plan->schedule.merging_saves_ns;
+    plan->found.objective_ns = plan->schedule.serial_ns + plan->schedule.merging_saves_ns;
     sbp_arena_free(scratch);
     return sbp_plan_fits(plan) ? SBP_OK
                                : sbp_plan_refuse_memory(plan, "plan again for this cluster", err);

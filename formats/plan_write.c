@@ -1,5 +1,3 @@
-
-
 #include "formats/json_write.h"
 #include "formats/plan_file.h"
 
@@ -14,17 +12,40 @@ bool sbp_plan_has_station(const sbp_plan *plan, int tensor, sbp_station station)
     return has[station];
 }
 
+int sbp_plan_stage_of(const sbp_plan *plan, int tensor)
+{
+    return plan->found.layouts.flow.tensor[tensor].first_chunk % plan->request.stages;
+}
+
+static void write_frame(sbp_json *json, const sbp_frame *frame, int interleave)
+{
+    int64_t mesh[SBP_MAX_AXES];
+    for (int a = 0; a < frame->mesh.axes; a++)
+        mesh[a] = frame->mesh.size[a];
+    sbp_json_integers(json, "mesh", mesh, frame->mesh.axes);
+    sbp_json_integer(json, "stages", frame->stages);
+    sbp_json_integer(json, "interleave", interleave);
+    sbp_json_integer(json, "accumulation", frame->accumulation);
+}
+
+static void write_price(sbp_json *json, sbp_price price)
+{
+    sbp_json_seconds(json, "step_seconds", price.step_ns);
+    sbp_json_integer(json, "peak_bytes", price.peak_bytes);
+}
+
 static void write_summary(sbp_json *json, const sbp_plan *plan)
 {
     const sbp_request *request = &plan->request;
-    int64_t mesh[SBP_MAX_AXES];
-    for (int a = 0; a < request->mesh.axes; a++)
-        mesh[a] = request->mesh.size[a];
+    const sbp_pipeline *pipeline = &plan->schedule.pipeline;
+    const sbp_frame frame = sbp_frame_of(request);
     sbp_json_string(json, "format", SBP_PLAN_FORMAT);
     sbp_json_integer(json, "version", SBP_PLAN_VERSION);
-    sbp_json_integers(json, "mesh", mesh, request->mesh.axes);
-    sbp_json_integer(json, "stages", 1);
-    sbp_json_integer(json, "accumulation", request->accumulation);
+    write_frame(json, &frame, pipeline->interleave);
+    sbp_json_open(json, "boundaries", '[');
+    for (int c = 1; c < sbp_pipeline_chunks(pipeline); c++)
+        sbp_json_integer(json, NULL, pipeline->first_block[c]);
+    sbp_json_close(json, ']');
     sbp_json_open(json, "recompute", '[');
     for (int layer = 0; layer < request->graph->layers; layer++)
         sbp_json_string(json, NULL, sbp_recompute_names[plan->found.layouts.flow.recompute[layer]]);
@@ -33,7 +54,12 @@ static void write_summary(sbp_json *json, const sbp_plan *plan)
     sbp_json_seconds(json, "step_seconds", sbp_schedule_step_ns(&plan->schedule));
     sbp_json_seconds(json, "compute_seconds", plan->schedule.compute_ns);
     sbp_json_seconds(json, "communication_seconds", plan->schedule.reshard_ns);
+    sbp_json_seconds(json, "bubble_seconds", plan->schedule.bubble_ns);
     sbp_json_integer(json, "peak_bytes", plan->schedule.peak_bytes);
+    sbp_json_open(json, "memory", '{');
+    for (int use = 0; use < SBP_USES; use++)
+        sbp_json_integer(json, sbp_use_names[use], plan->schedule.bytes_for[use]);
+    sbp_json_close(json, '}');
     sbp_json_integer(json, "limit_bytes", sbp_cluster_usable_bytes(&request->cluster));
     sbp_json_integer(json, "objective", plan->found.objective_ns);
     sbp_json_integer(json, "lower_bound", plan->found.lower_bound_ns);
@@ -48,12 +74,24 @@ static void write_rivals(sbp_json *json, const sbp_plan *plan)
         if (rival->refusal) {
             sbp_json_string(json, "refusal", rival->refusal);
         } else {
-            sbp_json_seconds(json, "step_seconds", rival->step_ns);
-            sbp_json_integer(json, "peak_bytes", rival->peak_bytes);
+            write_price(json, rival->price);
         }
         sbp_json_close(json, '}');
     }
     sbp_json_close(json, '}');
+}
+
+static void write_runners_up(sbp_json *json, const sbp_plan *plan)
+{
+    sbp_json_open(json, "runners_up", '[');
+    for (int r = 0; r < plan->runners_up.count; r++) {
+        const sbp_entrant *entrant = &plan->runners_up.at[r];
+        sbp_json_open(json, NULL, '{');
+        write_frame(json, &entrant->frame, entrant->interleave);
+        write_price(json, entrant->price);
+        sbp_json_close(json, '}');
+    }
+    sbp_json_close(json, ']');
 }
 
 /* The parameters, or all other tensors. */
@@ -71,7 +109,7 @@ static void write_tensors(sbp_json *json, const sbp_plan *plan, bool parameters)
             if (sbp_plan_has_station(plan, t, (sbp_station)s))
                 sbp_json_layout(json, sbp_station_keys[s], &plan->found.layouts.tensor[t][s]);
         if (parameters)
-            sbp_json_integer(json, "stage", 0);
+            sbp_json_integer(json, "stage", sbp_plan_stage_of(plan, t));
         sbp_json_close(json, '}');
     }
     sbp_json_close(json, '}');
@@ -120,6 +158,7 @@ void sbp_plan_write_json(FILE *out, const sbp_plan *plan)
     sbp_json_open(&json, NULL, '{');
     write_summary(&json, plan);
     write_rivals(&json, plan);
+    write_runners_up(&json, plan);
     write_tensors(&json, plan, true);
     write_tensors(&json, plan, false);
     sbp_json_open(&json, "ops", '[');

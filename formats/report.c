@@ -6,7 +6,7 @@
 #include "formats/fold.h"
 #include "formats/plan_file.h"
 
-enum { WIDTH = 100, MOST_LAYOUTS = 5, MOST_LINES_EACH = 2, MOST_RESHARDS = 4 };
+enum { WIDTH = 100, NAME_WIDTH = 11, MOST_LAYOUTS = 5, MOST_LINES_EACH = 2, MOST_RESHARDS = 4 };
 
 const char *const sbp_purpose_words[SBP_PURPOSES] = {"", "for backward, ", "gradient of ",
                                                      "summed gradient of ", "updated "};
@@ -33,7 +33,7 @@ static void write_heading(const report *r)
     const sbp_request *request = &r->plan->request;
     const sbp_graph *graph = request->graph;
     const sbp_cluster *cluster = &request->cluster;
-    int64_t samples = sbp_plan_samples(r->plan);
+    int64_t samples = sbp_graph_samples(r->plan->request.graph);
     fprintf(r->out, "%s, %s parameters", r->plan->model,
             sbp_count_text(sbp_graph_parameter_count(graph)).text);
     for (int t = 0; t < graph->tensors.count; t++)
@@ -44,10 +44,13 @@ static void write_heading(const report *r)
     if (samples)
         fprintf(r->out, "; %" PRId64 " micro-batch%s of %" PRId64, request->accumulation,
                 request->accumulation == 1 ? "" : "es", samples);
-    fprintf(r->out, "\nmesh %s on %s", sbp_mesh_text(&request->mesh).text,
+    fputc('\n', r->out);
+    if (request->stages > 1)
+        fprintf(r->out, "%d stages of ", request->stages);
+    fprintf(r->out, "mesh %s on %s", sbp_mesh_text(&request->mesh).text,
             sbp_cluster_text(cluster).text);
     if (r->plan->rivals.count)
-        fprintf(r->out, "; strategy %s", sbp_strategy_names[request->strategy]);
+        fprintf(r->out, "; strategy %s", sbp_strategy_name(request->strategy));
     fputs("\n\n", r->out);
 }
 
@@ -55,10 +58,15 @@ static void write_gap(const report *r)
 {
     const sbp_plan *plan = r->plan;
     const sbp_found *found = &plan->found;
-    const char *scope = plan->winner != SBP_STRATEGY_AUTO ? "within this strategy"
-                        : plan->is_squeezed ? "for this mesh, micro-batch and recomputation"
-                        : plan->request.constraints.count ? "for this mesh, micro-batch and pins"
-                                                          : "for this mesh and micro-batch";
+    const char *more = plan->is_squeezed                 ? "recomputation"
+                       : plan->request.constraints.count ? "pins"
+                                                         : NULL;
+    const char *scope =
+        plan->winner != SBP_STRATEGY_AUTO
+            ? "within this strategy"
+            : sbp_print(r->arena, "for this mesh%s%s%s%s",
+                        plan->request.stages > 1 ? ", pipeline" : "", more ? ", micro-batch" : "",
+                        " and ", more ? more : "micro-batch");
     if (plan->request.strategy == SBP_STRATEGY_RANDOM)
         fputs("Gap      unknown: this plan was drawn at random\n", r->out);
     else if (found->objective_ns == found->lower_bound_ns)
@@ -72,8 +80,54 @@ static void write_gap(const report *r)
                 "in\n",
                 sbp_bytes_text(found->problem.usage_limit).text);
     if (plan->winner != plan->request.strategy)
-        fprintf(r->out, "         this is the %s plan, which did best under the memory limit\n",
-                sbp_strategy_names[plan->winner]);
+        fprintf(r->out, "         this is the %s plan, which did best in simulation\n",
+                sbp_strategy_name(plan->winner));
+}
+
+static void write_search(const report *r)
+{
+    const sbp_search_record *search = &r->plan->search;
+    fprintf(r->out, "Search   %s %s: %s ruled out by a bound, %s estimated; %d solves\n",
+            sbp_count_text(search->drafts).text,
+            search->of_meshes ? "ways to use the cluster" : "ways to use this mesh",
+            sbp_count_text(search->bounded).text,
+            sbp_count_text(search->drafts - search->bounded).text, search->solved);
+    fprintf(
+        r->out,
+        "         no layouts in any of them can beat %s, the kernels alone (%.0f%% of this step)\n",
+        sbp_duration_text((double)search->bound_ns).text,
+        percent(search->bound_ns, sbp_schedule_step_ns(&r->plan->schedule)));
+}
+
+static int layers_in(const report *r, int chunk)
+{
+    const sbp_pipeline *pipeline = &r->plan->schedule.pipeline;
+    return (chunk + 1 < sbp_pipeline_chunks(pipeline) ? pipeline->first_block[chunk + 1]
+                                                      : r->plan->request.graph->layers) -
+           pipeline->first_block[chunk];
+}
+
+static void write_pipeline(const report *r)
+{
+    const sbp_pipeline *pipeline = &r->plan->schedule.pipeline;
+    int chunks = sbp_pipeline_chunks(pipeline);
+    int column = pipeline->interleave == 1
+                     ? fprintf(r->out, "Pipeline 1F1B; layers a stage:")
+                     : fprintf(r->out, "Pipeline interleaved, %d chunks a stage; layers a chunk:",
+                               pipeline->interleave);
+    for (int c = 0, run = 1; c < chunks; c++, run++) {
+        int layers = layers_in(r, c);
+        if (c + 1 < chunks && layers_in(r, c + 1) == layers)
+            continue;
+        if (column > WIDTH - 16) {
+            fputs(" ...", r->out);
+            break;
+        }
+        column += fprintf(r->out, "%s %d", c + 1 > run ? "," : "", layers);
+        column += run > 1 ? fprintf(r->out, " (%d times)", run) : 0;
+        run = 0;
+    }
+    fputc('\n', r->out);
 }
 
 static void write_recomputation(const report *r)
@@ -93,21 +147,32 @@ static void write_totals(const report *r)
     const sbp_schedule *schedule = &r->plan->schedule;
     int64_t step = sbp_schedule_step_ns(schedule);
     int64_t limit = sbp_cluster_usable_bytes(&r->plan->request.cluster);
-    int64_t samples = sbp_plan_samples(r->plan) * r->plan->request.accumulation;
+    int64_t samples = sbp_graph_samples(r->plan->request.graph) * r->plan->request.accumulation;
     fprintf(
         r->out, "Step     %s = compute %s + communication %s (%.0f%%)",
         sbp_duration_text((double)step).text, sbp_duration_text((double)schedule->compute_ns).text,
         sbp_duration_text((double)schedule->reshard_ns).text, percent(schedule->reshard_ns, step));
+    if (schedule->pipeline.stages > 1)
+        fprintf(r->out, " + bubble %s (%.0f%%)",
+                sbp_duration_text((double)schedule->bubble_ns).text,
+                percent(schedule->bubble_ns, step));
     if (samples && step) {
         double rate = (double)samples * 1e9 / (double)step;
         fprintf(r->out, "; %.*f samples/s", rate < 100 ? 2 : 0, rate);
     }
+    if (schedule->hidden_ns > 0)
+        fprintf(r->out, "\n         another %s of communication runs under the compute",
+                sbp_duration_text((double)schedule->hidden_ns).text);
     fprintf(r->out, "\nMemory   %s a device, of %s usable (%.0f%%)\n         %s\n",
             sbp_bytes_text(schedule->peak_bytes).text, sbp_bytes_text(limit).text,
             percent(schedule->peak_bytes, limit), sbp_memory_uses_text(schedule).text);
     write_recomputation(r);
+    if (schedule->pipeline.stages > 1)
+        write_pipeline(r);
     if (r->plan->rivals.count)
         write_gap(r);
+    if (r->plan->search.drafts)
+        write_search(r);
 }
 
 /* Things that share a line of a table, the heaviest first. */
@@ -274,28 +339,43 @@ static void write_reshards(report *r)
     }
 }
 
+static void write_price(const report *r, sbp_price price, const char *about)
+{
+    int column = fprintf(r->out, "%8s  %5.2fx this plan's time  %9s%s",
+                         sbp_duration_text((double)price.step_ns).text,
+                         percent(price.step_ns, sbp_schedule_step_ns(&r->plan->schedule)) / 100,
+                         sbp_bytes_text(price.peak_bytes).text,
+                         price.peak_bytes > sbp_cluster_usable_bytes(&r->plan->request.cluster)
+                             ? "  does not fit"
+                             : "");
+    if (about)
+        fprintf(r->out, NAME_WIDTH + column + 5 + (int)strlen(about) > WIDTH ? "\n%*s%s" : "%*s%s",
+                NAME_WIDTH + column + 5 + (int)strlen(about) > WIDTH ? NAME_WIDTH + 4 : 2, "",
+                about);
+    fputc('\n', r->out);
+}
+
 static void write_rivals(const report *r)
 {
     const sbp_plan *plan = r->plan;
+    if (plan->runners_up.count)
+        fputs("\nRunners-up\n", r->out);
+    for (int i = 0; i < plan->runners_up.count; i++) {
+        const sbp_entrant *entrant = &plan->runners_up.at[i];
+        fprintf(r->out, "  %-*s ", NAME_WIDTH, sbp_strategy_name(entrant->strategy));
+        write_price(r, entrant->price, sbp_frame_text(&entrant->frame, entrant->interleave).text);
+    }
     if (plan->rivals.count)
-        fprintf(r->out, "\nHand strategies on this mesh%s\n",
+        fprintf(r->out, "\nHand strategies%s%s\n",
+                plan->search.of_meshes ? ", each at its best" : " on this mesh",
                 plan->request.constraints.count ? ", with the same pins" : "");
     for (int i = 0; i < plan->rivals.count; i++) {
         const sbp_rival *rival = &plan->rivals.at[i];
-        fprintf(r->out, "  %-9s", rival->name);
-        if (rival->refusal) {
-            fprintf(r->out, " no plan: %s\n", rival->refusal);
-            continue;
-        }
-        fprintf(r->out, "%8s  %5.2fx this plan's time  %9s%s\n",
-                sbp_duration_text((double)rival->step_ns).text,
-                percent(rival->step_ns, sbp_schedule_step_ns(&plan->schedule)) / 100,
-                sbp_bytes_text(rival->peak_bytes).text,
-                rival->peak_bytes > sbp_cluster_usable_bytes(&plan->request.cluster)
-                    ? "  does not fit"
-                    : "");
-        if (rival->about)
-            fprintf(r->out, "  %-9s %s\n", "", rival->about);
+        fprintf(r->out, "  %-*s ", NAME_WIDTH, rival->name);
+        if (rival->refusal)
+            fprintf(r->out, "no plan: %s\n", rival->refusal);
+        else
+            write_price(r, rival->price, rival->about);
     }
 }
 

@@ -22,16 +22,18 @@ typedef struct {
     const sbp_host *host;
     int64_t accumulation; /* in place of the config's */
     const char
-        *plan_file;   /* its name, if one settles the layouts in place of the `parallel` keys, */
-    sbp_mesh mesh;    /* and its mesh */
+        *plan_file; /* its name, if one settles the layouts in place of the `parallel` keys, */
+    sbp_mesh mesh;  /* with its mesh, */
+    int stages, interleave;
     bool is_own_plan; /* that file was just made from this config */
 } sbp_plan_input;
 
 /* `host` is NULL when only planning. `mesh` may be NULL; if given, it supplies the number of
- * devices where the config does not. `precision` gets the config's, or the device's usual one. */
+ * devices where the config does not, with `stages` unless that is 0. `precision` gets the config's,
+ * or the device's usual one. */
 sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp_config *config,
-                               const sbp_host *host, const sbp_mesh *mesh, const char *mesh_where,
-                               sbp_error *err);
+                               const sbp_host *host, const sbp_mesh *mesh, int stages,
+                               const char *mesh_where, sbp_error *err);
 
 /* The config's cluster; where its size is open, the fewest whole nodes that hold `devices`. */
 sbp_status sbp_resolve_cluster_around(sbp_cluster *out, const sbp_config *config, int devices,
@@ -56,7 +58,7 @@ const char *sbp_heads_key(const sbp_config *config); /* what its model calls the
 sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
                             sbp_error *err);
 
-/* The same, searched. If the config leaves the accumulation open, it is raised until the plan fits.
+/* The same, searched over all that the config leaves open.
  * On failure `*out` is the attempt that failed. */
 sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
                          sbp_error *err);

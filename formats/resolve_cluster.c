@@ -61,11 +61,9 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
 
 /* Fills in whichever of the two counts is 0. */
 static void complete_counts(int64_t *nodes, int64_t *per_node, const sbp_preset *preset,
-                            const sbp_host *host, const sbp_mesh *mesh)
+                            const sbp_host *host, int64_t wanted)
 {
-    int64_t devices = host   ? (int64_t)host->nodes * host->ranks_per_node
-                      : mesh ? sbp_mesh_devices(mesh)
-                             : 0;
+    int64_t devices = host ? (int64_t)host->nodes * host->ranks_per_node : wanted;
     int64_t usual = host ? host->ranks_per_node : preset->link.size;
     if (!*per_node && *nodes)
         *per_node = devices ? sbp_max(1, devices / *nodes) : usual;
@@ -105,19 +103,29 @@ static sbp_status read_levels(sbp_cluster *out, const sbp_config *config, const 
     return SBP_OK;
 }
 
+/* Without a number of stages, they are as many as the mesh fits into the cluster. */
 static sbp_status check_counts(const sbp_cluster *cluster, const sbp_config *config,
-                               const sbp_host *host, const sbp_mesh *mesh, const char *mesh_where,
-                               sbp_error *err)
+                               const sbp_host *host, const sbp_mesh *mesh, int stages,
+                               const char *mesh_where, sbp_error *err)
 {
     int devices = sbp_cluster_devices(cluster);
     int ranks = host ? host->nodes * host->ranks_per_node : devices;
-    int wanted = mesh ? sbp_mesh_devices(mesh) : ranks;
+    int each = mesh ? sbp_mesh_devices(mesh) : (int)sbp_max(1, ranks / sbp_max(1, stages));
+    int64_t wanted = stages ? (int64_t)each * stages : ranks % each ? each : ranks;
+    sbp_text what = {0};
+    if (stages > 1)
+        sbp_text_add(&what, "a pipeline of %d stages on ", stages);
+    sbp_text_add(&what, "mesh %s", mesh ? sbp_mesh_text(mesh).text : "");
+    if (!mesh && wanted != ranks)
+        return SBP_BAD_INPUT(err, "%s: %d device%s do not make %d equal stages; use %s",
+                             sbp_config_where(config, "parallel.stages"), ranks,
+                             ranks == 1 ? "" : "s", stages, sbp_divisors_text(ranks, 1).text);
     if (host && wanted != ranks)
         return SBP_BAD_INPUT(err,
-                             "%s: mesh %s needs %d rank%s, and this run has %d; start it with "
-                             "mpirun -n %d, or change the mesh",
-                             mesh_where, sbp_mesh_text(mesh).text, wanted, wanted == 1 ? "" : "s",
-                             ranks, wanted);
+                             "%s: %s needs %" PRId64
+                             " rank%s, and this run has %d; start it with mpirun -n %" PRId64
+                             ", or change the mesh",
+                             mesh_where, what.text, wanted, wanted == 1 ? "" : "s", ranks, wanted);
     if (devices != ranks)
         return SBP_BAD_INPUT(err,
                              "%s: the cluster has %d devices, and this run has %d rank%s; start it "
@@ -126,25 +134,26 @@ static sbp_status check_counts(const sbp_cluster *cluster, const sbp_config *con
                              config->name, devices, ranks, ranks == 1 ? "" : "s", devices);
     if (wanted != devices)
         return SBP_BAD_INPUT(err,
-                             "%s: mesh %s has %d devices, and the cluster has %d; make the mesh's "
-                             "sizes multiply to %d%s, "
-                             "or change cluster.nodes and cluster.devices_per_node",
-                             mesh_where, sbp_mesh_text(mesh).text, wanted, devices, devices,
-                             devices % wanted == 0 ? " (this version has no pipeline stages)" : "");
+                             "%s: %s has %" PRId64
+                             " devices, and the cluster has %d; make the mesh's sizes%s multiply "
+                             "to %d, or change cluster.nodes and cluster.devices_per_node",
+                             mesh_where, what.text, wanted, devices,
+                             stages ? " and the stages" : "", devices);
     return SBP_OK;
 }
 
 sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp_config *config,
-                               const sbp_host *host, const sbp_mesh *mesh, const char *mesh_where,
-                               sbp_error *err)
+                               const sbp_host *host, const sbp_mesh *mesh, int stages,
+                               const char *mesh_where, sbp_error *err)
 {
     sbp_preset preset;
     SBP_TRY(read_device(&preset, config, host, err));
     int64_t nodes = sbp_config_integer(config, "cluster.nodes", 0);
     int64_t per_node = sbp_config_integer(config, "cluster.devices_per_node", 0);
-    complete_counts(&nodes, &per_node, &preset, host, mesh);
+    complete_counts(&nodes, &per_node, &preset, host,
+                    mesh ? sbp_mesh_devices(mesh) * sbp_max(1, stages) : stages);
     SBP_TRY(read_levels(out, config, &preset, nodes, per_node, err));
-    SBP_TRY(check_counts(out, config, host, mesh, mesh_where, err));
+    SBP_TRY(check_counts(out, config, host, mesh, stages, mesh_where, err));
     out->memory_bytes =
         (int64_t)sbp_config_number(config, "cluster.memory", (double)out->memory_bytes);
     out->reserved_bytes =

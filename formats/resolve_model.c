@@ -49,9 +49,10 @@ static int64_t read_size(const context *c, const char *key, int64_t fixed, int64
 static sbp_status read_samples(int64_t *out, const context *c, int64_t fixed, sbp_error *err)
 {
     const sbp_request *request = &c->plan->request;
-    int64_t samples = read_size(c, "train.global_batch", fixed,
-                                sbp_config_integer(c->config, "train.accumulation", 1) *
-                                    ASSUMED_SAMPLES_A_DEVICE * sbp_mesh_devices(&request->mesh));
+    int64_t samples =
+        read_size(c, "train.global_batch", fixed,
+                  sbp_config_integer(c->config, "train.accumulation", 1) *
+                      ASSUMED_SAMPLES_A_DEVICE * sbp_cluster_devices(&request->cluster));
     if (samples % request->accumulation != 0)
         return SBP_BAD_INPUT(err,
                              "%s: %" PRId64 " samples do not make %" PRId64

@@ -36,6 +36,9 @@ sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input)
         *SBP_PUSH(arena, trials.restrictions) =
             (sbp_restriction){setting, setting->text, sbp_culprit_of(arena, setting)};
     }
+    if (!sbp_config_get(input->config, "parallel.mesh")) /* which settles them */
+        add_key(&trials, "parallel.stages");
+    add_key(&trials, "parallel.interleave");
     add_key(&trials, "parallel.zero");
     add_key(&trials, "parallel.recompute");
     if (!input->graph) /* whose size is its own */
@@ -146,7 +149,7 @@ static sbp_status run(sbp_outcome *out, sbp_trials *trials, sbp_arena *scratch, 
     sbp_status status = ignores_memory ? sbp_resolve_plan(&plan, scratch, &input, err)
                                        : sbp_plan_find(&plan, scratch, &input, err);
     if (ignores_memory && status == SBP_OK)
-        status = sbp_plan_search(plan, false, err);
+        status = sbp_plan_solve_as_asked(plan, err);
     out->cluster = plan->request.cluster;
     out->mesh = plan->request.mesh;
     out->accumulation = plan->request.accumulation;

@@ -265,3 +265,12 @@ int64_t sbp_graph_parameter_count(const sbp_graph *graph)
             count += sbp_shape_elements(&graph->tensors.at[t].shape);
     return count;
 }
+
+int64_t sbp_graph_samples(const sbp_graph *graph)
+{
+    for (int t = 0; t < graph->tensors.count; t++)
+        for (int d = 0; d < graph->tensors.at[t].shape.dims; d++)
+            if (graph->tensors.at[t].role[d] == SBP_ROLE_BATCH)
+                return graph->tensors.at[t].shape.extent[d];
+    return 0;
+}

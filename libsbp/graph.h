@@ -50,6 +50,8 @@ int sbp_graph_find(const sbp_graph *graph, const char *name); /* a tensor, or -1
 const char *sbp_graph_nearest_name(const sbp_graph *graph, const char *name);
 int64_t sbp_graph_parameter_count(const sbp_graph *graph);
 
+int64_t sbp_graph_samples(const sbp_graph *graph); /* 0 if no tensor has a batch dimension */
+
 /* A factor has the role of the input dimensions that it leads. */
 sbp_role sbp_graph_factor_role(const sbp_graph *graph, const sbp_op *op, int factor);
 

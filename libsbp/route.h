@@ -25,8 +25,9 @@ typedef struct {
     int64_t from_elements, to_elements; /* of the largest shards */
     /* Whether the peers' pieces lie scattered in the shard, and so pass through scratch memory. */
     bool packs, unpacks;
-    int64_t bytes; /* the most that a rank sends or receives; this and `ns` come from pricing */
+    int64_t bytes; /* the most that a rank sends or receives; these three come from pricing */
     int64_t ns;
+    int level; /* the outermost of the cluster that it crosses */
 } sbp_step;
 
 struct sbp_route {

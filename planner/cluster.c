@@ -24,6 +24,7 @@
               .fp32_flops = (fp32) * (product_share)*TERA,                                         \
               .half_flops = (half) * (product_share)*TERA,                                         \
               .attention_share = 0.6,                                                              \
+              .overlap = 0.85,                                                                     \
               .memory_bytes_per_s = (memory)*0.85 * GIGA,                                          \
               .launch_s = 4 * MICRO},                                                              \
     .memory_bytes = (gib)*GIB, .reserved_bytes = GIB

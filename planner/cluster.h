@@ -14,6 +14,7 @@ typedef struct {
     double memory_bytes_per_s;
     double launch_s;     /* added to every kernel, which is what makes small ones inefficient */
     double collective_s; /* added to every collective */
+    double overlap;      /* the share of a background transfer's time in which kernels get on */
 } sbp_device_rates;
 
 /* One tier of links: `size` members (devices, nodes, racks), joined by a switch. */

@@ -6,6 +6,13 @@
 
 const char *const sbp_strategy_names[] = {"auto", "data", "megatron", "fsdp", "random", NULL};
 
+const char *sbp_strategy_name(sbp_strategy strategy)
+{
+    return strategy == SBP_STRATEGY_SEQUENCE  ? "megatron+sp"
+           : strategy == SBP_STRATEGY_CONTEXT ? "context"
+                                              : sbp_strategy_names[strategy];
+}
+
 static sbp_status pin(sbp_tensor_rules *rules, const sbp_constraint *constraint,
                       const sbp_tensor *tensor, const sbp_mesh *mesh, sbp_error *err)
 {
@@ -73,36 +80,54 @@ sbp_status sbp_constraints_match(sbp_tensor_rules **out, sbp_arena *arena,
     return SBP_OK;
 }
 
-/* Whether `strategy` splits dimensions of this role along `axis`. */
-static bool splits(sbp_strategy strategy, const sbp_mesh *mesh, int axis, sbp_role role)
+/* How much `strategy` wants to split dimensions of this role along `axis`; 0 for not at all. */
+static int preference(sbp_strategy strategy, const sbp_mesh *mesh, int axis, sbp_role role)
 {
+    bool has_sequence = strategy == SBP_STRATEGY_SEQUENCE || strategy == SBP_STRATEGY_CONTEXT;
     if (mesh->size[axis] == 1)
-        return false;
-    if (strategy == SBP_STRATEGY_MEGATRON && axis == mesh->axes - 1)
+        return 0;
+    if ((has_sequence || strategy == SBP_STRATEGY_MEGATRON) && axis == mesh->axes - 1)
         return role == SBP_ROLE_HEADS || role == SBP_ROLE_FEED_FORWARD ||
-               role == SBP_ROLE_VOCABULARY;
-    return role == SBP_ROLE_BATCH;
+                       role == SBP_ROLE_VOCABULARY
+                   ? 2
+                   : has_sequence && role == SBP_ROLE_SEQUENCE;
+    return role == (strategy == SBP_STRATEGY_CONTEXT && axis == mesh->axes - 2 ? SBP_ROLE_SEQUENCE
+                                                                               : SBP_ROLE_BATCH);
+}
+
+/* The first of the roles that it wants most. */
+static int pick(sbp_strategy strategy, const sbp_mesh *mesh, int axis, const sbp_role *roles,
+                int count)
+{
+    int picked = SBP_BROADCAST;
+    for (int i = 0, most = 0; i < count; i++)
+        if (preference(strategy, mesh, axis, roles[i]) > most) {
+            most = preference(strategy, mesh, axis, roles[i]);
+            picked = i;
+        }
+    return picked;
 }
 
 void sbp_strategy_factors(int factor[SBP_MAX_AXES], sbp_strategy strategy, const sbp_graph *graph,
                           const sbp_op *op, const sbp_mesh *mesh)
 {
-    for (int a = 0; a < mesh->axes; a++) {
-        factor[a] = SBP_BROADCAST;
-        for (int f = op->rule->factors - 1; f >= 0; f--)
-            if (splits(strategy, mesh, a, sbp_graph_factor_role(graph, op, f)))
-                factor[a] = f;
-    }
+    sbp_role roles[SBP_MAX_FACTORS] = {0};
+    for (int f = 0; f < op->rule->factors; f++)
+        roles[f] = sbp_graph_factor_role(graph, op, f);
+    for (int a = 0; a < mesh->axes; a++)
+        factor[a] = pick(strategy, mesh, a, roles, op->rule->factors);
 }
 
+/* A rank loads whole samples. */
 sbp_layout sbp_strategy_layout(sbp_strategy strategy, const sbp_tensor *tensor,
                                const sbp_mesh *mesh)
 {
     sbp_layout layout = sbp_layout_uniform(mesh, SBP_BROADCAST);
-    for (int a = 0; a < mesh->axes; a++)
-        for (int d = tensor->shape.dims - 1; d >= 0; d--)
-            if (splits(strategy, mesh, a, tensor->role[d]))
-                layout.on[a] = d;
+    for (int a = 0; a < mesh->axes; a++) {
+        int d = pick(strategy, mesh, a, tensor->role, tensor->shape.dims);
+        if (d >= 0 && (tensor->kind != SBP_TENSOR_INPUT || tensor->role[d] != SBP_ROLE_SEQUENCE))
+            layout.on[a] = d;
+    }
     return layout;
 }
 
@@ -141,5 +166,5 @@ sbp_status sbp_strategy_refuse(sbp_strategy strategy, const sbp_graph *graph, co
     }
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
                     "%s (%s) cannot be split as %s would; use strategy auto", op->name,
-                    op->def->name, sbp_strategy_names[strategy]);
+                    op->def->name, sbp_strategy_name(strategy));
 }

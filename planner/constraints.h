@@ -14,15 +14,24 @@ typedef struct {
 sbp_status sbp_constraints_match(sbp_tensor_rules **out, sbp_arena *arena,
                                  const sbp_request *request, sbp_error *err);
 
-extern const char *const sbp_strategy_names[]; /* ended by NULL */
+extern const char *const sbp_strategy_names[]; /* those of the config, ended by NULL */
+const char *sbp_strategy_name(sbp_strategy strategy);
 
 static inline bool sbp_strategy_is_by_hand(sbp_strategy strategy)
 {
     return strategy != SBP_STRATEGY_AUTO && strategy != SBP_STRATEGY_RANDOM;
 }
 
-/* What a hand strategy does on each mesh axis: for an op the factor that it splits, and for an
- * input or a parameter the dimension; else SBP_BROADCAST. */
+/* Whether a plan of this strategy answers the request. */
+static inline bool sbp_strategy_may_win(sbp_strategy strategy, const sbp_request *request)
+{
+    return request->strategy != SBP_STRATEGY_AUTO
+               ? strategy == request->strategy
+               : strategy != SBP_STRATEGY_FSDP || request->zero == SBP_AUTO || request->zero == 3;
+}
+
+/* What a hand strategy does on each mesh axis: for an op the factor that it splits, and for a
+ * tensor the dimension; else SBP_BROADCAST. */
 void sbp_strategy_factors(int factor[SBP_MAX_AXES], sbp_strategy strategy, const sbp_graph *graph,
                           const sbp_op *op, const sbp_mesh *mesh);
 sbp_layout sbp_strategy_layout(sbp_strategy strategy, const sbp_tensor *tensor,

@@ -86,11 +86,6 @@ static void move_source(sbp_layouts *layouts, int t, const sbp_layout *layout)
         station[SBP_AT_HUB] = station[SBP_AT_KEPT];
 }
 
-static sbp_price price_of(const sbp_schedule *schedule)
-{
-    return (sbp_price){sbp_schedule_step_ns(schedule), schedule->peak_bytes};
-}
-
 /* Reshards make up for the change, unless one of them is forbidden. */
 static void price_alone(const study *s, sbp_alternative *alternative)
 {
@@ -112,7 +107,7 @@ static void price_alone(const study *s, sbp_alternative *alternative)
     for (int o = op >= 0 ? row->inputs : 0; o < row->operands; o++)
         move_source(&layouts, tensors[o], &row->layout[o]);
     sbp_schedule schedule = sbp_schedule_of(scratch, s->space, &layouts, NULL);
-    alternative->alone = price_of(&schedule);
+    alternative->alone = sbp_price_of(&schedule);
     sbp_arena_free(scratch);
 }
 
@@ -135,12 +130,15 @@ static void replan(const study *s, sbp_alternative *alternative)
     sbp_error err;
     space->obstacle.cause = NULL;
     alternative->is_replanned = true;
-    if (sbp_fit(&found, space, s->plan->request.strategy, true, &err) != SBP_OK) {
+    sbp_approach approach = s->plan->approach;
+    approach.strategy = s->plan->request.strategy;
+    approach.zero = s->plan->request.zero;
+    if (sbp_fit(&found, space, &approach, true, &err) != SBP_OK) {
         alternative->row.reason =
             sbp_print(s->arena, "%s", space->obstacle.cause ? space->obstacle.cause : err.message);
         return;
     }
-    alternative->replanned = price_of(&found.schedule);
+    alternative->replanned = sbp_price_of(&found.schedule);
     sbp_arena_free(found.arena);
 }
 
@@ -184,7 +182,7 @@ sbp_status sbp_explain(sbp_explanation *out, sbp_arena *arena, const sbp_plan *p
         price_alone(&s, &list[x]);
     qsort(list, count, sizeof *list, by_price);
     list[0].is_replanned = true;
-    list[0].alone = list[0].replanned = price_of(&plan->schedule);
+    list[0].alone = list[0].replanned = sbp_price_of(&plan->schedule);
     int searches = replans_all ? INT32_MAX : affordable_searches(plan);
     for (size_t x = 1; x < count && searches > 0; x++) {
         replan(&s, &list[x]);

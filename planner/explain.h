@@ -5,14 +5,10 @@
 #include "planner/plan.h"
 
 typedef struct {
-    int64_t step_ns, peak_bytes; /* 0 if there is no such plan */
-} sbp_price;
-
-typedef struct {
     sbp_row row;     /* of a tensor, its one layout; its reason says why there is no plan */
     int order;       /* as the engine lists it */
     int64_t own_ns;  /* of an op's kernels in a step */
-    sbp_price alone; /* with all other layouts as they are */
+    sbp_price alone; /* with all other layouts as they are; 0 if there is no such plan */
     sbp_price replanned;
     bool is_chosen, is_replanned;
 } sbp_alternative;

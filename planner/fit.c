@@ -1,46 +1,53 @@
 /* Memory is traded for time in two ways. The solver picks layouts under a limit, which gives ZeRO
- * and split activations. Around it, recomputation climbs a ladder: on rung k of L layers the first
- * k are selective, and past L the first k - L are full. Early layers go first, since they are held
- * longest.
+ * and split activations. Around it, recomputation climbs a ladder, a layer a rung.
  *
- * The solver counts only what lasts until the backward pass. The schedule knows the true peak, so
- * the solver's limit is corrected by the difference, and it solves again. */
+ * The solver's sums are corrected by the schedule, which knows better. It counts only what lasts
+ * until the backward pass, so its limits are lowered by what the true peaks have besides. And it
+ * first takes all background traffic to be hidden; if much is not, it is charged as it was found.
+ */
 #include "planner/fit.h"
+
+#include <math.h>
 
 enum {
     MOST_CORRECTIONS = 5,
-    SNUG = 256 /* a plan within this part of the limit is not loosened */
+    SNUG = 256,     /* a plan within this part of the limit is not loosened */
+    MISJUDGED = 100 /* an error of this part of the objective calls for another search */
 };
 
 typedef struct {
     sbp_space *space;
-    sbp_strategy strategy;
+    const sbp_approach *approach;
+    sbp_exposure exposure;
     int64_t usable;
     sbp_candidate best;
-
     int best_rung;
-    bool *squeezed; /* by rung */
-    int64_t limit;  /* that would just suit the best plan, as a guess for other rungs */
+    bool *squeezed;  /* by rung */
+    int64_t *suited; /* the limits that would just suit the best plan, as a guess for other rungs */
 } search;
 
-bool sbp_schedule_beats(const sbp_schedule *a, const sbp_schedule *b, const sbp_cluster *cluster)
+bool sbp_price_beats(sbp_price a, sbp_price b, const sbp_cluster *cluster)
 {
-    if (sbp_max(a->peak_bytes, b->peak_bytes) <= sbp_cluster_usable_bytes(cluster))
-        return sbp_schedule_step_ns(a) < sbp_schedule_step_ns(b);
-    return a->peak_bytes < b->peak_bytes;
+    if (sbp_max(a.peak_bytes, b.peak_bytes) <= sbp_cluster_usable_bytes(cluster))
+        return a.step_ns < b.step_ns;
+    return a.peak_bytes < b.peak_bytes;
 }
 
-static const sbp_recompute *modes_on(sbp_arena *arena, int layers, int rung)
+static const sbp_recompute *modes_on(sbp_arena *arena, const search *s, int rung)
 {
+    int layers = s->space->request->graph->layers;
+    const int *ladder = s->space->request->recompute == SBP_AUTO ? s->approach->ladder : NULL;
     sbp_recompute *modes = SBP_NEW(arena, sbp_recompute, layers);
-    for (int layer = 0; layer < layers; layer++)
-        modes[layer] = (sbp_recompute)((layer < rung) + (layer < rung - layers));
+    for (int i = 0; i < rung; i++)
+        modes[ladder ? ladder[i] : i % layers]++;
     return modes;
 }
 
 /* What one solve gave. */
 typedef struct {
-    int64_t peak_bytes, usage, bound_ns;
+    int64_t spare_bytes, bound_ns;
+    bool overflows;
+    int64_t *suited;
 } outcome;
 
 static int64_t time_to_beat(const search *s)
@@ -49,32 +56,38 @@ static int64_t time_to_beat(const search *s)
                                                                      : 0;
 }
 
-/* `limit` is the solver's; 0 for none. */
-static sbp_status attempt(outcome *out, search *s, int rung, int64_t limit, sbp_error *err)
+/* `limit` is the solver's. */
+static sbp_status attempt(outcome *out, search *s, int rung, const int64_t *limit, sbp_error *err)
 {
     const sbp_request *request = s->space->request;
+    const sbp_approach *approach = s->approach;
     sbp_arena *arena = sbp_arena_child(s->space->arena);
-    sbp_candidate tried = {.arena = arena};
-    sbp_flow flow =
-        sbp_flow_of(arena, request->graph, modes_on(arena, request->graph->layers, rung));
-    SBP_TRY(sbp_search(&tried.found, arena, s->space,
-                       &(sbp_search_goal){s->strategy, flow, limit, time_to_beat(s),
-                                          time_to_beat(s) ? s->best.found.price : 0},
-                       err));
+    sbp_candidate tried = {arena, .exposure = s->exposure};
+    const sbp_search_goal goal = {
+        approach->strategy,
+        approach->zero,
+        sbp_flow_of(arena, request->graph, modes_on(arena, s, rung), approach->pipeline),
+        s->exposure,
+        limit,
+        time_to_beat(s),
+        time_to_beat(s) ? s->best.found.price : 0};
+    SBP_TRY(sbp_search(&tried.found, arena, s->space, &goal, err));
     tried.schedule = sbp_schedule_of(arena, s->space, &tried.found.layouts, NULL);
-    *out =
-        (outcome){tried.schedule.peak_bytes, tried.found.usage_bytes, tried.found.lower_bound_ns};
-    if (s->best.arena &&
-        !sbp_schedule_beats(&tried.schedule, &s->best.schedule, &request->cluster)) {
+    *out = (outcome){s->usable - tried.schedule.peak_bytes, tried.found.lower_bound_ns,
+                     tried.found.overflows,
+                     SBP_NEW(s->space->arena, int64_t, approach->pipeline.stages)};
+    for (int stage = 0; stage < approach->pipeline.stages; stage++)
+        out->suited[stage] = sbp_max(1, tried.found.usage_bytes[stage] + s->usable -
+                                            tried.schedule.stage[stage].peak_bytes);
+    if (s->best.arena && !sbp_price_beats(sbp_price_of(&tried.schedule),
+                                          sbp_price_of(&s->best.schedule), &request->cluster)) {
         sbp_arena_free(arena);
         return SBP_OK;
     }
     sbp_arena_free(s->best.arena);
     s->best = tried;
-
     s->best_rung = rung;
-    s->limit =
-        time_to_beat(s) ? tried.found.usage_bytes + s->usable - tried.schedule.peak_bytes : 0;
+    s->suited = time_to_beat(s) ? out->suited : NULL;
     return SBP_OK;
 }
 
@@ -84,22 +97,33 @@ static sbp_status squeeze(search *s, int rung, sbp_error *err)
     if (s->squeezed[rung])
         return SBP_OK;
     s->squeezed[rung] = true;
-    int64_t limit = s->limit;
+    const int64_t *limit = s->suited;
     SBP_TRY(attempt(&last, s, rung, limit, err));
     for (int i = 0; i < MOST_CORRECTIONS; i++) {
-        int64_t spare = s->usable - last.peak_bytes;
-        bool is_smallest = limit && last.usage > limit;
+        int64_t spare = last.spare_bytes;
         bool is_hopeless = time_to_beat(s) && last.bound_ns >= time_to_beat(s);
-        if (is_hopeless || (spare >= 0 ? !limit || spare < s->usable / SNUG : is_smallest))
+        if (is_hopeless || (spare >= 0 ? !limit || spare < s->usable / SNUG : last.overflows))
             break;
         /* Each miss is corrected by more, since the difference moves too. */
-        int64_t next = sbp_max(1, last.usage + (spare < 0 ? spare * (1 + i) : spare) -
-                                      i * (s->usable / SNUG / 4));
-        if (spare >= 0 && next <= limit)
+        int64_t margin = i * (s->usable / SNUG / 4 - sbp_min(spare, 0));
+        int64_t *next = SBP_NEW(s->space->arena, int64_t, s->approach->pipeline.stages);
+        bool loosens = false;
+        for (int stage = 0; stage < s->approach->pipeline.stages; stage++) {
+            next[stage] = sbp_max(1, last.suited[stage] - margin);
+            loosens |= limit && next[stage] > limit[stage];
+        }
+        if (spare >= 0 && !loosens)
             break;
         SBP_TRY(attempt(&last, s, rung, limit = next, err));
     }
     return SBP_OK;
+}
+
+/* Such an approach leaves the solver no way to save memory. */
+static bool is_rigid(const sbp_approach *approach)
+{
+    return approach->strategy == SBP_STRATEGY_FSDP ||
+           (sbp_strategy_is_by_hand(approach->strategy) && approach->zero != SBP_AUTO);
 }
 
 /* Finds the lowest rung on which the fastest layouts fit. Then it walks from the best rung in ever
@@ -114,11 +138,13 @@ static sbp_status climb(search *s, int lowest, int highest, sbp_error *err)
     for (int low = lowest; top - low > shortest || (top == highest && low < top);) {
         int rung = top - low > shortest ? (low + top) / 2 : top;
         outcome result;
-        SBP_TRY(attempt(&result, s, rung, 0, err));
-        *(result.peak_bytes <= s->usable ? &top : &low) = rung;
+        SBP_TRY(attempt(&result, s, rung, NULL, err));
+        *(result.spare_bytes >= 0 ? &top : &low) = rung;
         if (rung == highest)
             break;
     }
+    if (is_rigid(s->approach))
+        return SBP_OK;
     SBP_TRY(squeeze(s, top, err));
     for (int stride = top - lowest; stride >= shortest;
          stride = stride > 1 ? (stride + 1) / 2 : 0) {
@@ -132,20 +158,51 @@ static sbp_status climb(search *s, int lowest, int highest, sbp_error *err)
     return SBP_OK;
 }
 
-sbp_status sbp_fit(sbp_candidate *out, sbp_space *space, sbp_strategy strategy, bool squeezes,
-                   sbp_error *err)
+static sbp_status fit_at(sbp_candidate *out, search s, bool squeezes, sbp_error *err)
 {
-    const sbp_request *request = space->request;
+    const sbp_request *request = s.space->request;
     int layers = request->graph->layers;
     int lowest = request->recompute == SBP_AUTO ? 0 : request->recompute * layers;
     int highest = request->recompute == SBP_AUTO ? 2 * layers : lowest;
-    search s = {space, strategy, sbp_cluster_usable_bytes(&request->cluster),
-                .squeezed = SBP_NEW(space->arena, bool, highest + 1)};
+    s.squeezed = SBP_NEW(s.space->arena, bool, highest + 1);
     outcome fastest;
-    SBP_TRY(attempt(&fastest, &s, lowest, 0, err));
-    if (fastest.peak_bytes > s.usable && squeezes)
+    SBP_TRY(attempt(&fastest, &s, lowest, NULL, err));
+    if (fastest.spare_bytes < 0 && squeezes)
         SBP_TRY(climb(&s, lowest, highest, err));
     *out = s.best;
-    out->is_squeezed = fastest.peak_bytes > s.usable;
+    out->is_squeezed = fastest.spare_bytes < 0;
+    return SBP_OK;
+}
+
+/* Returns whether it was far enough off to matter. */
+static bool correct_exposure(sbp_exposure *exposure, const sbp_candidate *candidate)
+{
+    const sbp_schedule *schedule = &candidate->schedule;
+    double uncharged = 0;
+    for (int lane = SBP_LANE_FRONT + 1; lane < SBP_LANES; lane++) {
+        double part = fmax(1, (double)schedule->lane_ns[lane]) / SBP_EXPOSURE_PARTS;
+        int found = (int)fmin(SBP_EXPOSURE_PARTS, ceil((double)schedule->exposed_ns[lane] / part));
+        uncharged += part * fmax(0, found - exposure->parts[lane]);
+        exposure->parts[lane] = (int)sbp_max(exposure->parts[lane], found);
+    }
+    return uncharged * MISJUDGED > (double)candidate->found.objective_ns;
+}
+
+sbp_status sbp_fit(sbp_candidate *out, sbp_space *space, const sbp_approach *approach,
+                   bool squeezes, sbp_error *err)
+{
+    const sbp_cluster *cluster = &space->request->cluster;
+    search s = {space, approach, sbp_least_exposure(&cluster->device),
+                .usable = sbp_cluster_usable_bytes(cluster)};
+    SBP_TRY(fit_at(out, s, squeezes, err));
+    if (!squeezes || is_rigid(approach) || approach->strategy == SBP_STRATEGY_RANDOM ||
+        out->schedule.peak_bytes > s.usable || !correct_exposure(&s.exposure, out))
+        return SBP_OK;
+    sbp_candidate second;
+    SBP_TRY(fit_at(&second, s, squeezes, err));
+    bool is_better =
+        sbp_price_beats(sbp_price_of(&second.schedule), sbp_price_of(&out->schedule), cluster);
+    sbp_arena_free((is_better ? out : &second)->arena);
+    *out = is_better ? second : *out;
     return SBP_OK;
 }

@@ -1,23 +1,44 @@
-/* The fastest plan of one strategy that fits in memory. */
+/* The fastest plan of one strategy that fits in memory, on one mesh and pipeline. */
 #ifndef SBP_PLANNER_FIT_H
 #define SBP_PLANNER_FIT_H
 
 #include "planner/schedule/schedule.h"
 #include "planner/search.h"
 
+/* What is settled before the layouts are. */
+typedef struct {
+    sbp_strategy strategy;
+    int zero;
+    sbp_pipeline pipeline;
+    /* The order in which layers recompute more: each is named twice. NULL: first all become
+     * selective and then all full, the early ones first, since they are held longest. */
+    const int *ladder;
+} sbp_approach;
+
 typedef struct {
     sbp_arena *arena; /* that holds it, inside the space's */
     sbp_found found;
     sbp_schedule schedule;
-    bool is_squeezed; /* the fastest plan of all does not fit */
+    sbp_exposure exposure; /* that the solver assumed */
+    bool is_squeezed;      /* the fastest plan of all does not fit */
 } sbp_candidate;
 
 /* If nothing fits, it gives the smallest plan that it saw. Without `squeezes` it gives the fastest,
  * whatever its size. */
-sbp_status sbp_fit(sbp_candidate *out, sbp_space *space, sbp_strategy strategy, bool squeezes,
-                   sbp_error *err);
+sbp_status sbp_fit(sbp_candidate *out, sbp_space *space, const sbp_approach *approach,
+                   bool squeezes, sbp_error *err);
+
+/* What a plan takes. */
+typedef struct {
+    int64_t step_ns, peak_bytes;
+} sbp_price;
+
+static inline sbp_price sbp_price_of(const sbp_schedule *schedule)
+{
+    return (sbp_price){sbp_schedule_step_ns(schedule), schedule->peak_bytes};
+}
 
 /* Of two that fit the faster is better, and otherwise the smaller. */
-bool sbp_schedule_beats(const sbp_schedule *a, const sbp_schedule *b, const sbp_cluster *cluster);
+bool sbp_price_beats(sbp_price a, sbp_price b, const sbp_cluster *cluster);
 
 #endif

@@ -72,11 +72,34 @@ static bool *find_leaving(sbp_arena *arena, const sbp_graph *graph)
     return leaves;
 }
 
-/* Replaying a sum or a view would hold its inputs in place of its output, and gain nothing. */
-static void decide_replay(sbp_flow *flow, const sbp_op *op, int index, const bool *leaves)
+/* Whether it makes something for each pair of positions. */
+static bool makes_scores(const sbp_graph *graph, const sbp_op *op)
+{
+    const sbp_tensor *output = &graph->tensors.at[op->tensor[op->rule->inputs]];
+    int sequences = 0;
+    for (int d = 0; d < output->shape.dims; d++)
+        sequences += output->role[d] == SBP_ROLE_SEQUENCE;
+    return sequences > 1;
+}
+
+/* What selective recomputation replays. A sum or a view would hold its inputs in place of its
+ * output, and gain nothing. */
+static bool *find_cheap(sbp_arena *arena, const sbp_graph *graph)
+{
+    bool *cheap = SBP_NEW(arena, bool, graph->ops.count);
+    bool has_scores = false;
+    for (int o = 0; o < graph->ops.count; o++)
+        has_scores |= cheap[o] = makes_scores(graph, &graph->ops.at[o]);
+    for (int o = 0; o < graph->ops.count && !has_scores; o++)
+        cheap[o] =
+            graph->ops.at[o].def->unit == SBP_UNIT_VECTOR && !graph->ops.at[o].def->passes_gradient;
+    return cheap;
+}
+
+static void decide_replay(sbp_flow *flow, const sbp_op *op, int index, bool is_cheap,
+                          const bool *leaves)
 {
     sbp_recompute mode = op->layer >= 0 ? flow->recompute[op->layer] : SBP_RECOMPUTE_NONE;
-    bool is_cheap = op->def->unit == SBP_UNIT_VECTOR && !op->def->passes_gradient;
     if (mode != SBP_RECOMPUTE_FULL && (mode != SBP_RECOMPUTE_SELECTIVE || !is_cheap))
         return;
     for (int o = op->rule->inputs; o < op->rule->operands; o++) {
@@ -92,19 +115,42 @@ static void decide_replay(sbp_flow *flow, const sbp_op *op, int index, const boo
             flow->tensor[op->tensor[o]].saved_by_producer = false;
 }
 
-sbp_flow sbp_flow_of(sbp_arena *arena, const sbp_graph *graph, const sbp_recompute *recompute)
+static void assign_chunks(const sbp_flow *flow, const sbp_graph *graph)
+{
+    for (int o = 0, chunk = 0; o < graph->ops.count; o++) {
+        const sbp_op *op = &graph->ops.at[o];
+        chunk += chunk + 1 < sbp_pipeline_chunks(&flow->pipeline) &&
+                 op->block == flow->pipeline.first_block[chunk + 1];
+        flow->op[o].chunk = chunk;
+        for (int i = 0; i < op->rule->operands; i++) {
+            sbp_tensor_flow *tensor = &flow->tensor[op->tensor[i]];
+            tensor->last_chunk = chunk;
+            if (sbp_has(flow->op[o].wanted, i))
+                tensor->last_gradient_chunk = chunk;
+        }
+    }
+    for (int o = graph->ops.count - 1; o >= 0; o--)
+        for (int i = 0; i < graph->ops.at[o].rule->operands; i++)
+            flow->tensor[graph->ops.at[o].tensor[i]].first_chunk = flow->op[o].chunk;
+}
+
+sbp_flow sbp_flow_of(sbp_arena *arena, const sbp_graph *graph, const sbp_recompute *recompute,
+                     sbp_pipeline pipeline)
 {
     sbp_flow flow = {SBP_NEW(arena, sbp_tensor_flow, graph->tensors.count),
                      SBP_NEW(arena, sbp_op_flow, graph->ops.count),
-                     recompute ? recompute : SBP_NEW(arena, sbp_recompute, graph->layers)};
+                     recompute ? recompute : SBP_NEW(arena, sbp_recompute, graph->layers),
+                     pipeline};
+    const bool *cheap = find_cheap(arena, graph);
     const bool *leaves = find_leaving(arena, graph);
     const bool *variable = find_variable(arena, graph);
     if (graph->loss >= 0)
         flow.tensor[graph->loss].has_gradient = variable[graph->loss];
     for (int o = graph->ops.count - 1; o >= 0; o--) {
         flow.op[o] = trace_op(&graph->ops.at[o], variable, flow.tensor);
-        decide_replay(&flow, &graph->ops.at[o], o, leaves);
+        decide_replay(&flow, &graph->ops.at[o], o, cheap[o], leaves);
     }
+    assign_chunks(&flow, graph);
     for (int t = 0; t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
         sbp_tensor_flow *f = &flow.tensor[t];
@@ -112,7 +158,9 @@ sbp_flow sbp_flow_of(sbp_arena *arena, const sbp_graph *graph, const sbp_recompu
         f->is_trained = f->has_gradient && tensor->kind == SBP_TENSOR_PARAMETER;
         f->is_result = graph->loss < 0 && produced && f->uses == 0 &&
                        tensor->operand == graph->ops.at[tensor->op].rule->inputs;
-        f->has_kept = produced && (f->saved_by_consumer || f->saved_by_producer || f->is_result);
+        f->crosses = produced && f->first_chunk < f->last_chunk;
+        f->has_kept = produced &&
+                      (f->crosses || f->saved_by_consumer || f->saved_by_producer || f->is_result);
         f->has_hub = f->uses > 1;
     }
     return flow;

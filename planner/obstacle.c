@@ -152,7 +152,7 @@ static int object(const char **text, const narrowing *n, int index, const sbp_si
         if (text && factor[a] != signature->factor[a])
             *text = sbp_join(arena, *text, "; ",
                              sbp_print(arena, "%s uses mesh axis %d otherwise",
-                                       sbp_strategy_names[n->strategy], a));
+                                       sbp_strategy_name(n->strategy), a));
     }
     return count;
 }

@@ -1,83 +1,53 @@
 #include "planner/plan.h"
 
-sbp_status sbp_plan_prepare(sbp_plan *plan, sbp_error *err)
+sbp_status sbp_plan_adopt_space(sbp_plan *plan, sbp_space *space, sbp_error *err)
 {
     const sbp_graph *graph = plan->request.graph;
+    plan->space = space;
     if (graph->ops.count == 0)
         return SBP_BAD_INPUT(err, "the graph has no ops");
-    SBP_TRY(sbp_space_new(&plan->space, plan->arena, &plan->request, err));
-    if (graph->loss >= 0 && !plan->space->flow.tensor[graph->loss].has_gradient)
+    if (graph->loss >= 0 && !space->flow.tensor[graph->loss].has_gradient)
         return SBP_BAD_INPUT(err, "the loss, %s, depends on no parameter",
                              graph->tensors.at[graph->loss].name);
     return SBP_OK;
 }
 
-static void adopt(sbp_plan *plan, const sbp_candidate *candidate, sbp_strategy strategy)
+sbp_status sbp_plan_prepare(sbp_plan *plan, sbp_error *err)
 {
-    plan->found = candidate->found;
-    plan->schedule = candidate->schedule;
-    plan->winner = strategy;
+    sbp_space *space = NULL;
+    SBP_TRY(sbp_space_new(&space, plan->arena, &plan->request, err));
+    return sbp_plan_adopt_space(plan, space, err);
 }
 
-static void try_rival(sbp_plan *plan, sbp_strategy strategy)
+sbp_approach sbp_approach_of(sbp_arena *arena, const sbp_request *request)
 {
-    sbp_rival *rival = SBP_PUSH(plan->arena, plan->rivals);
-    sbp_candidate own = {.schedule = plan->schedule};
-    sbp_error err;
-    rival->name = sbp_strategy_names[strategy];
-    if (strategy != plan->request.strategy &&
-        sbp_fit(&own, plan->space, strategy, true, &err) != SBP_OK) {
-        rival->refusal = sbp_print(plan->arena, "%s", err.message);
-        return;
-    }
-    rival->step_ns = sbp_schedule_step_ns(&own.schedule);
-    rival->peak_bytes = own.schedule.peak_bytes;
-    bool may_win = plan->request.strategy == SBP_STRATEGY_AUTO &&
-                   (strategy != SBP_STRATEGY_FSDP || plan->request.zero == SBP_AUTO ||
-                    plan->request.zero == 3);
-    if (!may_win || !sbp_schedule_beats(&own.schedule, &plan->schedule, &plan->request.cluster))
-        return;
-    if (!plan->is_squeezed) { /* a hand plan is one of auto's choices, so auto's problem and bound
-                                 stay */
-        own.found.problem = plan->found.problem;
-        own.found.lower_bound_ns = plan->found.lower_bound_ns;
-    }
-    adopt(plan, &own, plan->is_squeezed ? strategy : SBP_STRATEGY_AUTO);
+    sbp_pipeline pipeline = {request->stages,
+                             request->stages > 1 ? (int)sbp_max(1, request->interleave) : 1, NULL};
+    int chunks = sbp_pipeline_chunks(&pipeline);
+    int *first = SBP_NEW(arena, int, chunks);
+    for (int c = 0; c < chunks; c++)
+        first[c] = (int)sbp_max(c, c * request->graph->layers / chunks);
+    pipeline.first_block = first;
+    return (sbp_approach){request->strategy, request->zero, pipeline, NULL};
 }
 
-sbp_status sbp_plan_search(sbp_plan *plan, bool squeezes, sbp_error *err)
+sbp_status sbp_plan_solve_as_asked(sbp_plan *plan, sbp_error *err)
 {
     sbp_candidate own;
     SBP_TRY(sbp_plan_prepare(plan, err));
-    SBP_TRY(sbp_fit(&own, plan->space, plan->request.strategy, squeezes, err));
-    adopt(plan, &own, plan->request.strategy);
-    plan->is_squeezed = own.is_squeezed;
+    plan->approach = sbp_approach_of(plan->arena, &plan->request);
+    SBP_TRY(sbp_fit(&own, plan->space, &plan->approach, false, err));
+    plan->found = own.found;
+    plan->schedule = own.schedule;
     return SBP_OK;
-}
-
-void sbp_plan_compare(sbp_plan *plan)
-{
-    for (sbp_strategy s = SBP_STRATEGY_DATA; s <= SBP_STRATEGY_FSDP; s++)
-        try_rival(plan, s);
-}
-
-int64_t sbp_plan_samples(const sbp_plan *plan)
-{
-    const sbp_graph *graph = plan->request.graph;
-    for (int t = 0; t < graph->tensors.count; t++)
-        for (int d = 0; d < graph->tensors.at[t].shape.dims; d++)
-            if (graph->tensors.at[t].role[d] == SBP_ROLE_BATCH)
-                return graph->tensors.at[t].shape.extent[d];
-    return 0;
 }
 
 sbp_text sbp_memory_uses_text(const sbp_schedule *schedule)
 {
-    static const char *const names[SBP_USES] = {"weights", "gradients", "optimizer", "activations"};
     sbp_text text = {0};
     for (int use = 0; use < SBP_USES; use++)
         if (schedule->bytes_for[use])
-            sbp_text_add(&text, "%s%s %s", text.text[0] ? ", " : "", names[use],
+            sbp_text_add(&text, "%s%s %s", text.text[0] ? ", " : "", sbp_use_names[use],
                          sbp_bytes_text(schedule->bytes_for[use]).text);
     return text;
 }
@@ -91,11 +61,11 @@ sbp_status sbp_plan_refuse_memory(const sbp_plan *plan, const char *fix, sbp_err
 {
     const sbp_cluster *cluster = &plan->request.cluster;
     const sbp_schedule *schedule = &plan->schedule;
+    const sbp_frame frame = sbp_frame_of(&plan->request);
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
-                    "the plan does not fit: with %lld micro-batch%s it needs %s a device (%s), "
-                    "which is %s more than the %s that are usable (%s less %s reserved); %s",
-                    (long long)plan->request.accumulation,
-                    plan->request.accumulation == 1 ? "" : "es",
+                    "the plan does not fit: with %s, it needs %s a device (%s), which is %s more "
+                    "than the %s that are usable (%s less %s reserved); %s",
+                    sbp_frame_text(&frame, schedule->pipeline.interleave).text,
                     sbp_bytes_text(schedule->peak_bytes).text, sbp_memory_uses_text(schedule).text,
                     sbp_bytes_text(schedule->peak_bytes - sbp_cluster_usable_bytes(cluster)).text,
                     sbp_bytes_text(sbp_cluster_usable_bytes(cluster)).text,

@@ -2,15 +2,31 @@
 #ifndef SBP_PLANNER_PLAN_H
 #define SBP_PLANNER_PLAN_H
 
-#include "planner/fit.h"
+#include "planner/survey/survey.h"
 
 /* What a hand strategy makes of the same request. */
 typedef struct {
     const char *name;
     const char *about;   /* what it is, unless the name says so */
     const char *refusal; /* NULL if it has a plan */
-    int64_t step_ns, peak_bytes;
+    sbp_price price;
 } sbp_rival;
+
+/* A plan that was solved on the way. */
+typedef struct {
+    sbp_frame frame;
+    int interleave;
+    sbp_strategy strategy;
+    int zero;
+    sbp_price price;
+} sbp_entrant;
+
+/* All zero if the request settles the frame. */
+typedef struct {
+    bool of_meshes;
+    int drafts, bounded, solved;
+    int64_t bound_ns;
+} sbp_search_record;
 
 /* The memory that a device would need, where nothing fits. */
 typedef struct {
@@ -25,30 +41,36 @@ struct sbp_plan {
     const char *warnings; /* a line each */
     sbp_space *space;
     sbp_found found;     /* read from a file, it has layouts only */
-    sbp_strategy winner; /* under auto, a hand strategy if that did better under the limit */
-    bool is_squeezed;    /* the fastest plan does not fit */
+    sbp_strategy winner; /* under auto, a hand strategy if that did better */
+    sbp_approach approach;
+    bool is_squeezed; /* the fastest plan does not fit */
     sbp_schedule schedule;
     SBP_LIST(sbp_rival) rivals;
+    SBP_LIST(sbp_entrant) runners_up;
+    sbp_search_record search;
     sbp_shortfall shortfall;
 };
 
-/* Both expect the plan's arena and request. The first prepares the space, for a caller that brings
- * its own layouts; the second also searches it, as sbp_fit() does, and may end with a plan that
- * does not fit. */
+/* These three expect the plan's arena and request. The first prepares the space, for a caller that
+ * brings its own layouts. The second finds the fastest layouts in the request's own frame, with
+ * even cuts, whatever their size. */
 sbp_status sbp_plan_prepare(sbp_plan *plan, sbp_error *err);
-sbp_status sbp_plan_search(sbp_plan *plan, bool squeezes, sbp_error *err);
+sbp_status sbp_plan_solve_as_asked(sbp_plan *plan, sbp_error *err);
 
-/* Adds the hand strategies to a plan that has been searched. Under auto, a better one takes its
- * place. */
-void sbp_plan_compare(sbp_plan *plan);
+/* Searches the scope, and leaves the frame that it chose in the request. The plan may not fit. With
+ * `compares` it gets the hand strategies as rivals. */
+sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares, sbp_error *err);
+
+/* Fails if the graph cannot be planned in any space. */
+sbp_status sbp_plan_adopt_space(sbp_plan *plan, sbp_space *space, sbp_error *err);
+
+/* The request's own, with as many layers in each chunk as can be. */
+sbp_approach sbp_approach_of(sbp_arena *arena, const sbp_request *request);
 
 bool sbp_plan_fits(const sbp_plan *plan);
 
 /* SBP_ERR_INFEASIBLE, with the figures of a plan that does not fit, and the `fix`. */
 sbp_status sbp_plan_refuse_memory(const sbp_plan *plan, const char *fix, sbp_error *err);
-
-/* The samples in one micro-batch; 0 if no input has a batch dimension. */
-int64_t sbp_plan_samples(const sbp_plan *plan);
 
 sbp_text sbp_memory_uses_text(const sbp_schedule *schedule);
 

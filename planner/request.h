@@ -8,14 +8,17 @@
 #include "planner/flow.h"
 
 #define SBP_MAX_ACCUMULATION (1 << 20)
-#define SBP_AUTO (-1) /* in place of a ZeRO stage or a mode of recomputation */
+#define SBP_AUTO (-1) /* in place of a ZeRO stage, a mode of recomputation or an interleaving */
 
 typedef enum {
     SBP_STRATEGY_AUTO,
     SBP_STRATEGY_DATA,
     SBP_STRATEGY_MEGATRON,
     SBP_STRATEGY_FSDP,
-    SBP_STRATEGY_RANDOM
+    SBP_STRATEGY_RANDOM,
+    SBP_STRATEGY_SEQUENCE, /* megatron with sequence parallelism */
+    SBP_STRATEGY_CONTEXT,  /* the same, and the last axis but one splits the sequence throughout */
+    SBP_STRATEGIES
 } sbp_strategy;
 
 /* A constraint on the tensors whose names match `glob`. */
@@ -29,7 +32,8 @@ typedef struct {
 typedef struct {
     const sbp_graph *graph; /* of one micro-batch */
     sbp_cluster cluster;
-    sbp_mesh mesh;
+    sbp_mesh mesh; /* of one stage */
+    int stages, interleave;
     int64_t accumulation;
     sbp_strategy strategy;
     uint64_t seed;
@@ -37,6 +41,15 @@ typedef struct {
     SBP_LIST(sbp_constraint) constraints;    /* of two pins on a tensor, the later holds */
     const char *mesh_where, *strategy_where; /* may be NULL */
 } sbp_request;
+
+/* A reshard in the front lane is waited for at once. The others run under kernels. */
+typedef enum {
+    SBP_LANE_FRONT,
+    SBP_LANE_GATHER,  /* weights, on their way to their ops */
+    SBP_LANE_SCATTER, /* a micro-batch's gradients, to their buffers */
+    SBP_LANE_REDUCE,  /* a step's gradients, to the optimizer's state */
+    SBP_LANES
+} sbp_lane;
 
 /* The places on a tensor's way that have a layout (flow.h). */
 typedef enum {
@@ -67,7 +80,8 @@ static inline sbp_layouts sbp_layouts_new(sbp_arena *arena, const sbp_graph *gra
 static inline bool sbp_gradient_is_direct(const sbp_request *request, const sbp_flow *flow,
                                           int tensor)
 {
-    return request->accumulation == 1 && request->graph->tensors.at[tensor].dtype == SBP_FP32 &&
+    return request->accumulation == 1 && request->stages == 1 &&
+           request->graph->tensors.at[tensor].dtype == SBP_FP32 &&
            !flow->tensor[tensor].shares_gradient;
 }
 

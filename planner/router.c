@@ -30,7 +30,7 @@ sbp_status sbp_routers_new(sbp_routers **out, sbp_arena *arena, const sbp_cluste
         return SBP_BAD_INPUT(
             err, "mesh %s has %d axes, and planning takes at most %d; merge two of them",
             sbp_mesh_text(mesh).text, split_axes(mesh), SBP_MAX_PLANNED_AXES);
-    if (sbp_mesh_devices(mesh) != sbp_cluster_devices(cluster))
+    if (sbp_cluster_devices(cluster) % sbp_mesh_devices(mesh) != 0)
         return SBP_BAD_INPUT(err, "mesh %s has %d devices, and the cluster has %d",
                              sbp_mesh_text(mesh).text, sbp_mesh_devices(mesh),
                              sbp_cluster_devices(cluster));
@@ -38,6 +38,7 @@ sbp_status sbp_routers_new(sbp_routers **out, sbp_arena *arena, const sbp_cluste
     routers->topology.arena = routers->known.arena = arena;
     routers->topology.cluster = *cluster;
     routers->topology.mesh = *mesh;
+    routers->topology.stages = sbp_cluster_devices(cluster) / sbp_mesh_devices(mesh);
     return SBP_OK;
 }
 
@@ -53,15 +54,26 @@ sbp_status sbp_routers_check(const sbp_routers *routers, const sbp_shape *shape,
     return SBP_OK;
 }
 
-/* A layout's number has one digit for each axis of more than one device. */
-static int digit_of(int state, int dims)
+static int count_splits(const sbp_shape *shape, bool is_narrow)
 {
-    return state >= SBP_BROADCAST ? state + 1 : state == SBP_PARTIAL ? dims + 1 : dims + 2;
+    return is_narrow ? shape->dims > 0 : shape->dims;
 }
 
-static int state_of(int digit, int dims)
+/* A layout's number has one digit for each axis of more than one device. */
+static int digit_of(const sbp_router *router, int axis, int state)
 {
-    return digit <= dims ? digit - 1 : digit == dims + 1 ? SBP_PARTIAL : SBP_PARTIAL_MAX;
+    int splits = count_splits(&router->shape, router->only.axes);
+    if (router->only.axes && sbp_is_split(state))
+        return state == router->only.on[axis] ? 1 : router->states;
+    return state >= SBP_BROADCAST ? state + 1 : state == SBP_PARTIAL ? splits + 1 : splits + 2;
+}
+
+static int state_of(const sbp_router *router, int axis, int digit)
+{
+    int splits = count_splits(&router->shape, router->only.axes);
+    if (router->only.axes && digit == 1 && splits)
+        return router->only.on[axis];
+    return digit <= splits ? digit - 1 : digit == splits + 1 ? SBP_PARTIAL : SBP_PARTIAL_MAX;
 }
 
 int sbp_router_index(const sbp_router *router, const sbp_layout *layout)
@@ -69,7 +81,7 @@ int sbp_router_index(const sbp_router *router, const sbp_layout *layout)
     const sbp_mesh *mesh = &router->topology->mesh;
     int index = 0;
     for (int a = 0; a < mesh->axes; a++) {
-        int digit = digit_of(layout->on[a], router->shape.dims);
+        int digit = digit_of(router, a, layout->on[a]);
         if (digit >= router->states)
             return -1;
         if (mesh->size[a] > 1)
@@ -88,7 +100,7 @@ static void list_layouts(sbp_router *router, sbp_arena *arena)
         sbp_layout layout = sbp_layout_uniform(mesh, SBP_BROADCAST);
         for (int a = mesh->axes - 1, rest = i; a >= 0; a--)
             if (mesh->size[a] > 1) {
-                layout.on[a] = state_of(rest % router->states, router->shape.dims);
+                layout.on[a] = state_of(router, a, rest % router->states);
                 rest /= router->states;
             }
         sbp_layout dual = sbp_layout_dual(&layout, mesh);
@@ -100,15 +112,27 @@ static void list_layouts(sbp_router *router, sbp_arena *arena)
 sbp_router *sbp_routers_get(sbp_routers *routers, const sbp_shape *shape, sbp_dtype dtype,
                             bool with_max)
 {
-    int states = shape->dims + (sbp_dtype_is_integer(dtype) ? 1 : with_max ? 3 : 2);
-    int64_t key[2 + SBP_MAX_DIMS] = {dtype, states};
+    return sbp_routers_get_narrow(routers, shape, dtype, with_max, NULL);
+}
+
+sbp_router *sbp_routers_get_narrow(sbp_routers *routers, const sbp_shape *shape, sbp_dtype dtype,
+                                   bool with_max, const sbp_layout *only)
+{
+    const sbp_layout splits = only ? *only : (sbp_layout){0};
+    int states = count_splits(shape, splits.axes) + (sbp_dtype_is_integer(dtype) ? 1
+                                                     : with_max                  ? 3
+                                                                                 : 2);
+    int64_t key[3 + SBP_MAX_DIMS] = {dtype, states};
+    for (int a = 0; a < splits.axes; a++)
+        key[2] = key[2] * (SBP_MAX_DIMS + 1) + splits.on[a] + 1;
     for (int d = 0; d < shape->dims; d++)
-        key[2 + d] = shape->extent[d];
-    void **known = sbp_map_slot(&routers->known, key, (size_t)(2 + shape->dims) * sizeof *key);
+        key[3 + d] = shape->extent[d];
+    void **known = sbp_map_slot(&routers->known, key, (size_t)(3 + shape->dims) * sizeof *key);
     if (!*known) {
         sbp_arena *arena = routers->known.arena;
         sbp_router *router = SBP_NEW(arena, sbp_router, 1);
-        *router = (sbp_router){&routers->topology, *shape, dtype, states, .routes.arena = arena};
+        *router =
+            (sbp_router){&routers->topology, *shape, dtype, splits, states, .routes.arena = arena};
         list_layouts(router, arena);
         *known = router;
     }

@@ -13,7 +13,8 @@ typedef struct {
     sbp_topology *topology;
     sbp_shape shape;
     sbp_dtype dtype;
-    int states; /* on one axis: B, each S, P unless it holds integers, and maybe P(max) */
+    sbp_layout only; /* if it has axes: the one split that each may have */
+    int states;      /* on one axis: B, each S, P unless it holds integers, and maybe P(max) */
     int count;
     sbp_stop *stop;
     int *dual;          /* of each layout that a gradient can belong to */
@@ -27,7 +28,7 @@ typedef struct {
     sbp_map known;
 } sbp_routers;
 
-/* Fails if the mesh does not match the cluster or has too many axes. */
+/* Fails if copies of the mesh do not fill the cluster, or it has too many axes. */
 sbp_status sbp_routers_new(sbp_routers **out, sbp_arena *arena, const sbp_cluster *cluster,
                            const sbp_mesh *mesh, sbp_error *err);
 
@@ -35,6 +36,10 @@ sbp_status sbp_routers_new(sbp_routers **out, sbp_arena *arena, const sbp_cluste
 sbp_status sbp_routers_check(const sbp_routers *routers, const sbp_shape *shape, sbp_error *err);
 sbp_router *sbp_routers_get(sbp_routers *routers, const sbp_shape *shape, sbp_dtype dtype,
                             bool with_max);
+
+/* The same with `only`, which may be NULL. Its tables are tiny, and its routes may be dearer. */
+sbp_router *sbp_routers_get_narrow(sbp_routers *routers, const sbp_shape *shape, sbp_dtype dtype,
+                                   bool with_max, const sbp_layout *only);
 
 int sbp_router_index(const sbp_router *router, const sbp_layout *layout); /* -1 if it has none */
 const sbp_table *sbp_router_distances(sbp_router *router);

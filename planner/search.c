@@ -2,7 +2,7 @@
  * tensor, whose choices are layouts. Its edges are the reshards between them. Only the forward
  * graph is planned: the backward pass runs in the dual layouts, and is charged to the same nodes
  * and edges. Costs are those of a whole step, so what every micro-batch does is multiplied by their
- * number. */
+ * number, and in a pipeline they are summed over the stages. */
 #include "planner/search.h"
 
 #include "libsbp/random.h"
@@ -25,11 +25,13 @@ typedef struct {
     int64_t reverse;  /* and back */
     int64_t gradient; /* from the dual of the second to the dual of the first */
     int64_t ban;
+    sbp_lane lane; /* of all but the gradient */
 } traffic;
 
 typedef struct {
     sbp_space *space;
     const sbp_request *request;
+    const sbp_search_goal *goal;
     sbp_strategy strategy;
     sbp_flow flow;
     sbp_arena *arena, *scratch;
@@ -43,6 +45,12 @@ typedef struct {
     int64_t *cost, *usage;
 } builder;
 
+sbp_exposure sbp_least_exposure(const sbp_device_rates *device)
+{
+    int parts = SBP_EXPOSURE_PARTS - (int)(device->overlap * SBP_EXPOSURE_PARTS);
+    return (sbp_exposure){{SBP_EXPOSURE_PARTS, parts, parts, parts}};
+}
+
 static const void *share(const builder *b, const void *values, size_t size_each, int count)
 {
     return sbp_intern(&b->space->vectors, values, (size_t)count * size_each);
@@ -50,11 +58,12 @@ static const void *share(const builder *b, const void *values, size_t size_each,
 
 static const sbp_table *link_table(const builder *b, sbp_router *router, traffic t)
 {
-    int64_t key[] = {(int64_t)(intptr_t)router, t.forward, t.reverse, t.gradient, t.ban};
+    int parts = b->goal->exposure.parts[t.lane];
+    int64_t key[] = {(int64_t)(intptr_t)router, t.forward, t.reverse, t.gradient, t.ban, parts};
     void **known = sbp_map_slot(&b->space->links, key, sizeof key);
     if (*known)
         return *known;
-    if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban)
+    if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban && parts == SBP_EXPOSURE_PARTS)
         return sbp_router_distances(router);
     int64_t n = router->count;
     const int64_t *ns = sbp_router_distances(router)->cost;
@@ -63,6 +72,11 @@ static const sbp_table *link_table(const builder *b, sbp_router *router, traffic
         for (int64_t j = 0; j < n; j++) {
             int64_t sum =
                 sbp_cost_times(ns[i * n + j], t.forward) + sbp_cost_times(ns[j * n + i], t.reverse);
+            const sbp_stop *stop = router->stop;
+            bool is_local =
+                !((stop[i].sum & ~stop[j].sum) | (stop[j].elements >= stop[i].elements));
+            if (sum < SBP_FORBIDDEN && !is_local)
+                sum -= sum / SBP_EXPOSURE_PARTS * (SBP_EXPOSURE_PARTS - parts);
             if (t.gradient)
                 sum += sbp_cost_times(ns[router->dual[j] * n + router->dual[i]], t.gradient);
             bool banned =
@@ -93,7 +107,7 @@ static int zero_of(const builder *b, int t)
     if (!b->flow.tensor[t].is_trained || rules->pin || rules->no_reshard ||
         b->space->router[t]->shape.dims == 0)
         return SBP_AUTO;
-    return b->strategy == SBP_STRATEGY_FSDP ? 3 : b->request->zero;
+    return b->strategy == SBP_STRATEGY_FSDP ? 3 : b->goal->zero;
 }
 
 /* One arrow of flow.h. */
@@ -105,7 +119,11 @@ static void add_link(builder *b, int tensor, port from, port to, bool repeated, 
     traffic t = {n * (1 + repeated), n * reversed, n * gradient,
                  b->space->rules[tensor].no_reshard ? BAN_MOVING
                  : zero != SBP_AUTO && zero < 3     ? BAN_GATHERING
-                                                    : BAN_NOTHING};
+                                                    : BAN_NOTHING,
+                 b->request->graph->tensors.at[tensor].kind == SBP_TENSOR_PARAMETER &&
+                         from.node == b->station[tensor][SBP_AT_SOURCE].node
+                     ? SBP_LANE_GATHER
+                     : SBP_LANE_FRONT};
     add_edge(b, tensor, from, to, link_table(b, b->space->router[tensor], t));
 }
 
@@ -143,8 +161,12 @@ static void allow_layouts(builder *b, int t, sbp_station station)
     const sbp_router *router = b->space->router[t];
     const sbp_tensor_rules *rules = &b->space->rules[t];
     const sbp_mesh *mesh = &b->request->mesh;
-    bool prescribed =
-        station == SBP_AT_SOURCE && (rules->pin || sbp_strategy_is_by_hand(b->strategy));
+    bool by_hand = sbp_strategy_is_by_hand(b->strategy);
+    /* A hand strategy keeps an activation as it uses it, but may scatter one to hand it over. */
+    bool prescribed = station == SBP_AT_SOURCE
+                          ? rules->pin || by_hand
+                          : station == SBP_AT_KEPT && by_hand && !rules->pin &&
+                                !rules->no_reshard && !b->flow.tensor[t].crosses;
     sbp_layout base =
         !prescribed  ? sbp_layout_uniform(mesh, SBP_BROADCAST)
         : rules->pin ? rules->layout
@@ -167,13 +189,29 @@ static void allow_layouts(builder *b, int t, sbp_station station)
         draw(b);
 }
 
-/* The kernels that a station runs in a step, on shards of this size. */
+static int64_t hand_over_ns(const builder *b, int t, int64_t bytes)
+{
+    const sbp_tensor_flow *flow = &b->flow.tensor[t];
+    int stages = b->flow.pipeline.stages;
+    int64_t ns = 0;
+    for (int c = flow->first_chunk; c < flow->last_chunk; c++) {
+        sbp_step step = {.bytes = bytes};
+        sbp_topology_price_twins(&b->space->routers->topology, &step, c % stages, (c + 1) % stages,
+                                 1);
+        ns = sbp_cost_add(ns, step.ns * (1 + (c < flow->last_gradient_chunk)));
+    }
+    return ns;
+}
+
+/* What a station runs in a step, on shards of this size. */
 static int64_t station_ns(const builder *b, int t, sbp_station station, int64_t elements)
 {
     const sbp_device_rates *device = &b->request->cluster.device;
     sbp_dtype dtype = b->space->router[t]->dtype;
     int64_t n = b->request->accumulation;
     switch (station) {
+    case SBP_AT_KEPT:
+        return sbp_cost_times(hand_over_ns(b, t, elements * sbp_dtype_bytes(dtype)), n);
     case SBP_AT_HUB:
         return sbp_cost_times(sbp_cost_pass(device, SBP_PASS_SUM, elements, dtype),
                               n * sbp_max(0, b->flow.tensor[t].gradient_uses - 1));
@@ -194,23 +232,29 @@ static port add_station(builder *b, int t, sbp_station station)
     const sbp_graph *graph = b->request->graph;
     const sbp_router *router = b->space->router[t];
     int64_t own = sbp_dtype_bytes(router->dtype);
+    const sbp_tensor_flow *flow = &b->flow.tensor[t];
+    int chunk = station == SBP_AT_KEPT ? flow->last_chunk : flow->first_chunk;
+    int64_t copies = sbp_pipeline_in_flight(&b->flow.pipeline, b->request->accumulation, chunk);
     const int64_t bytes_each[SBP_STATIONS] = {[SBP_AT_SOURCE] = own,
-                                              [SBP_AT_KEPT] =
-                                                  b->flow.tensor[t].is_replayed ? 0 : own,
+                                              [SBP_AT_KEPT] = flow->is_replayed ? 0 : own * copies,
                                               [SBP_AT_GRADIENT] = 4,
                                               [SBP_AT_STATE] = 12};
     allow_layouts(b, t, station);
     for (int x = 0; x < b->allowed.count; x++) {
         int64_t elements = router->stop[b->allowed.at[x]].elements;
         b->cost[x] = station_ns(b, t, station, elements);
-        b->usage[x] = elements * bytes_each[station];
+        b->usage[x] = sbp_cost_times(elements, bytes_each[station]);
     }
     port added = b->station[t][station] = add_node(b);
-    /* Time counts the ops forward and then backward. */
+    /* Time counts the ops forward and then backward, or in a pipeline the stages. */
     sbp_node *node = &b->problem.nodes.at[added.node];
     node->usage = share(b, b->usage, sizeof *b->usage, b->allowed.count);
     node->begin = station == SBP_AT_KEPT ? graph->tensors.at[t].op : 0;
     node->end = 2 * (int64_t)graph->ops.count - node->begin;
+    if (b->flow.pipeline.stages > 1) {
+        node->begin = chunk % b->flow.pipeline.stages;
+        node->end = node->begin + 1;
+    }
     return added;
 }
 
@@ -254,10 +298,12 @@ static void add_optimizer(builder *b, int t, port last)
     add_edge(b, t, arriving, gradient,
              link_table(b, router,
                         (traffic){b->request->accumulation,
-                                  .ban = zero == 0 || zero == 1 ? BAN_MOVING : BAN_NOTHING}));
+                                  .ban = zero == 0 || zero == 1 ? BAN_MOVING : BAN_NOTHING,
+                                  .lane = SBP_LANE_SCATTER}));
     add_edge(b, t, gradient, state,
              link_table(b, sbp_space_gradient_router(b->space, t),
-                        (traffic){1, .ban = zero >= 2 ? BAN_MOVING : BAN_NOTHING}));
+                        (traffic){1, .ban = zero >= 2 ? BAN_MOVING : BAN_NOTHING,
+                                  .lane = SBP_LANE_REDUCE}));
     add_edge(b, t, state, b->station[t][SBP_AT_SOURCE],
              link_table(b, router,
                         (traffic){1, .ban = zero == 0 || zero == 3 ? BAN_MOVING : BAN_NOTHING}));
@@ -386,14 +432,42 @@ static sbp_layouts read_layouts(const builder *b, const int *choice)
     return layouts;
 }
 
+/* The problem has one limit. A stage with a lower one gets a node that takes up the difference. */
+static void add_limits(builder *b, const int64_t *limit)
+{
+    for (int s = 0; s < b->flow.pipeline.stages; s++)
+        b->problem.usage_limit = sbp_max(b->problem.usage_limit, limit[s]);
+    for (int s = 0; s < b->flow.pipeline.stages; s++) {
+        const int64_t cost = 0;
+        const int64_t usage = b->problem.usage_limit - limit[s];
+        if (usage)
+            *SBP_PUSH(b->arena, b->problem.nodes) = (sbp_node){
+                1, share(b, &cost, sizeof cost, 1), share(b, &usage, sizeof usage, 1), s, s + 1};
+    }
+}
+
+static int64_t *read_usage(const builder *b, int nodes, const int *choice)
+{
+    int stages = b->flow.pipeline.stages;
+    int64_t *usage = SBP_NEW(b->arena, int64_t, stages);
+    for (int u = 0; u < nodes; u++) {
+        const sbp_node *node = &b->problem.nodes.at[u];
+        int64_t *total = &usage[stages > 1 ? node->begin : 0];
+        *total = sbp_cost_add(*total, node->usage ? node->usage[choice[u]] : 0);
+    }
+    return usage;
+}
+
 static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal, sbp_error *err)
 {
     SBP_TRY(sbp_obstacle_check(b->space, b->scratch, b->strategy, err));
     build(b);
+    int nodes = b->problem.nodes.count;
     sbp_effort effort = SBP_EFFORT_DEFAULT;
     effort.cutoff = goal->cutoff_ns;
     effort.price = goal->price;
-    b->problem.usage_limit = goal->limit_bytes;
+    if (goal->limit_bytes)
+        add_limits(b, goal->limit_bytes);
     sbp_solution solution = sbp_solve(b->scratch, &b->problem, effort);
     if (solution.cost >= SBP_LONGEST_NS)
         return explain_conflict(b, &solution, err);
@@ -402,7 +476,8 @@ static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal,
         b->problem,
         (int64_t)solution.cost,
         (int64_t)(solution.lower_bound < solution.cost ? solution.lower_bound : solution.cost),
-        (int64_t)(solution.usage < INT64_MAX / 4 ? solution.usage : INT64_MAX / 4),
+        read_usage(b, nodes, solution.choice),
+        goal->limit_bytes && solution.usage > b->problem.usage_limit,
         solution.price};
     return SBP_OK;
 }
@@ -412,6 +487,7 @@ sbp_status sbp_search(sbp_found *out, sbp_arena *arena, sbp_space *space,
 {
     builder b = {.space = space,
                  .request = space->request,
+                 .goal = goal,
                  .strategy = goal->strategy,
                  .flow = goal->flow,
                  .arena = arena,

@@ -8,15 +8,29 @@ typedef struct {
     sbp_layouts layouts;
     sbp_problem problem;
     int64_t objective_ns, lower_bound_ns;
-    int64_t usage_bytes; /* as the solver counts; above its limit if nothing fits that */
+    int64_t *usage_bytes; /* of each stage, as the solver counts */
+    bool overflows;       /* nothing fits the limit, and this is the smallest */
     double price;
 } sbp_found;
 
+/* What the solver charges of each lane's traffic, in these parts. */
+#define SBP_EXPOSURE_PARTS 32
+
+typedef struct {
+    int parts[SBP_LANES];
+} sbp_exposure;
+
+/* That of a device on which all background traffic finds kernels to run under. */
+sbp_exposure sbp_least_exposure(const sbp_device_rates *device);
+
 typedef struct {
     sbp_strategy strategy;
+    int zero;
     sbp_flow flow;
-    int64_t limit_bytes; /* on what is held until the backward pass; 0 for none */
-    int64_t cutoff_ns;   /* these two are as in sbp_effort */
+    sbp_exposure exposure;
+    const int64_t
+        *limit_bytes;  /* on what each stage holds until the backward pass; NULL for none */
+    int64_t cutoff_ns; /* these two are as in sbp_effort */
     double price;
 } sbp_search_goal;
 

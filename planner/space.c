@@ -1,17 +1,29 @@
 #include "planner/space.h"
 
+#include <string.h>
+
 #include "planner/cost.h"
 
 typedef struct {
-    sbp_arena *arena;
+    const sbp_space *space;
+    const sbp_op *op;
     sbp_menu *menu;
+    int factor[SBP_MAX_AXES]; /* of the strategy, in a narrow space */
 } collector;
 
 static void collect(void *context, const sbp_signature *signature, const char *rejection)
 {
     const collector *c = context;
     (void)rejection;
-    *SBP_PUSH(c->arena, c->menu->signatures) = *signature;
+    if (c->space->narrowed_to) {
+        if (memcmp(signature->factor, c->factor,
+                   (size_t)c->space->request->mesh.axes * sizeof(int)) != 0)
+            return;
+        for (int o = 0; o < c->op->rule->operands; o++)
+            if (sbp_router_index(c->space->router[c->op->tensor[o]], &signature->layout[o]) < 0)
+                return;
+    }
+    *SBP_PUSH(c->space->arena, c->menu->signatures) = *signature;
 }
 
 static sbp_menu *make_menu(const sbp_space *space, const sbp_op *op, unsigned computed)
@@ -19,8 +31,9 @@ static sbp_menu *make_menu(const sbp_space *space, const sbp_op *op, unsigned co
     const sbp_request *request = space->request;
     const sbp_device_rates *device = &request->cluster.device;
     sbp_menu *menu = SBP_NEW(space->arena, sbp_menu, 1);
-    sbp_signatures_visit(op->rule, &request->mesh, false, collect,
-                         &(collector){space->arena, menu});
+    collector c = {space, op, .menu = menu};
+    sbp_strategy_factors(c.factor, space->narrowed_to, request->graph, op, &request->mesh);
+    sbp_signatures_visit(op->rule, &request->mesh, false, collect, &c);
     int count = menu->signatures.count;
     menu->ns = SBP_NEW(space->arena, int64_t, count);
     menu->forward_ns = SBP_NEW(space->arena, int64_t, count);
@@ -48,7 +61,9 @@ static void find_menus(sbp_space *space)
     for (int i = 0; i < graph->ops.count; i++) {
         const sbp_op *op = &graph->ops.at[i];
         unsigned computed = space->flow.op[i].computed;
-        uintptr_t key[3 + SBP_MAX_OPERANDS] = {(uintptr_t)op->def, (uintptr_t)op->rule, computed};
+        uint64_t key[3 + SBP_MAX_OPERANDS + SBP_MAX_ATTRS] = {(uintptr_t)op->def,
+                                                              (uintptr_t)op->rule, computed};
+        memcpy(&key[3 + SBP_MAX_OPERANDS], op->attr, sizeof op->attr);
         for (int o = 0; o < op->rule->operands; o++)
             key[3 + o] = (uintptr_t)space->router[op->tensor[o]];
         void **menu = sbp_map_slot(&known, key, sizeof key);
@@ -59,15 +74,36 @@ static void find_menus(sbp_space *space)
     }
 }
 
+/* Where the strategy splits nothing, the first dimension that it leaves whole, other than the
+ * batch. */
+static sbp_layout narrow_splits(sbp_strategy strategy, sbp_tensor tensor, const sbp_mesh *mesh)
+{
+    tensor.kind = SBP_TENSOR_ACTIVATION;
+    sbp_layout splits = sbp_strategy_layout(strategy, &tensor, mesh);
+    int spare = 0;
+    for (int d = tensor.shape.dims - 1; d >= 0; d--)
+        spare = !sbp_layout_axes(&splits, d) && tensor.role[d] != SBP_ROLE_BATCH ? d : spare;
+    for (int a = 0; a < mesh->axes; a++)
+        splits.on[a] = sbp_is_split(splits.on[a]) ? splits.on[a] : spare;
+    return splits;
+}
+
 sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
                          sbp_error *err)
+{
+    return sbp_space_new_narrow(out, arena, request, SBP_STRATEGY_AUTO, err);
+}
+
+sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                                sbp_strategy strategy, sbp_error *err)
 {
     const sbp_graph *graph = request->graph;
     sbp_space *space = *out = SBP_NEW(arena, sbp_space, 1);
     space->arena = space->vectors.arena = space->links.arena = arena;
     space->request = request;
     space->forced_op = -1;
-    space->flow = sbp_flow_of(arena, graph, NULL);
+    space->narrowed_to = strategy;
+    space->flow = sbp_flow_of(arena, graph, NULL, SBP_NO_PIPELINE);
     SBP_TRY(sbp_error_at(
         request->mesh_where,
         sbp_routers_new(&space->routers, arena, &request->cluster, &request->mesh, err), err));
@@ -77,8 +113,10 @@ sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *r
         const sbp_tensor *tensor = &graph->tensors.at[t];
         SBP_TRY(sbp_error_at(tensor->name, sbp_routers_check(space->routers, &tensor->shape, err),
                              err));
-        space->router[t] = sbp_routers_get(space->routers, &tensor->shape, tensor->dtype,
-                                           space->flow.tensor[t].may_be_max);
+        const sbp_layout only =
+            strategy ? narrow_splits(strategy, *tensor, &request->mesh) : (sbp_layout){0};
+        space->router[t] = sbp_routers_get_narrow(space->routers, &tensor->shape, tensor->dtype,
+                                                  space->flow.tensor[t].may_be_max, &only);
         space->most_choices = (int)sbp_max(space->most_choices, space->router[t]->count);
     }
     find_menus(space);
@@ -87,7 +125,8 @@ sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *r
 
 sbp_router *sbp_space_gradient_router(const sbp_space *space, int tensor)
 {
-    return sbp_routers_get(space->routers, &space->router[tensor]->shape, SBP_FP32, false);
+    const sbp_router *own = space->router[tensor];
+    return sbp_routers_get_narrow(space->routers, &own->shape, SBP_FP32, false, &own->only);
 }
 
 const sbp_route *sbp_space_sum_route(const sbp_space *space, int64_t count, unsigned axes)

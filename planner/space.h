@@ -25,7 +25,8 @@ typedef struct {
 typedef struct {
     sbp_arena *arena;
     const sbp_request *request;
-    sbp_flow flow; /* with nothing recomputed */
+    sbp_strategy narrowed_to; /* or auto */
+    sbp_flow flow;            /* with nothing recomputed, and no pipeline */
     sbp_routers *routers;
     sbp_router **router;             /* of each tensor */
     sbp_tensor_rules *rules;         /* of each tensor */
@@ -38,6 +39,12 @@ typedef struct {
 
 sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
                          sbp_error *err);
+
+/* The part of it that a hand strategy needs, which takes a hundredth of the time on three axes. An
+ * axis splits only one dimension of a tensor, and an op has only the strategy's signature, or none.
+ */
+sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                                sbp_strategy strategy, sbp_error *err);
 
 /* The router of a parameter's gradient buffer, which is fp32. */
 sbp_router *sbp_space_gradient_router(const sbp_space *space, int tensor);

@@ -23,12 +23,22 @@ static spread find_spread(const sbp_topology *topology, unsigned axes, int block
     int *leavers = SBP_NEW(scratch, int, sbp_cluster_devices(&topology->cluster) / block);
     int *member = SBP_NEW(scratch, int, size);
     spread worst = {.blocks = 1};
-    for (int group = 0; group < devices / size; group++) {
-        int first = sbp_group_member(mesh, ~axes, 0, group);
+    int groups = devices / size;
+    int stages = 1; /* until they lie over the blocks as the first does */
+    while (stages < topology->stages &&
+           stages * devices %
+                   (parent == sbp_cluster_devices(&topology->cluster) ? block : parent) !=
+               0)
+        stages++;
+    int *offset = SBP_NEW(scratch, int, size);
+    for (int i = 0; i < size; i++)
+        offset[i] = sbp_group_member(mesh, axes, 0, i);
+    for (int group = 0; group < stages * groups; group++) {
+        int first = group / groups * devices + sbp_group_member(mesh, ~axes, 0, group % groups);
         int blocks = 0;
         int parents = 0;
         for (int i = 0; i < size; i++) {
-            member[i] = sbp_placement_rank(&placement, sbp_group_member(mesh, axes, first, i));
+            member[i] = sbp_placement_rank(&placement, first + offset[i]);
             blocks += i == 0 || member[i] / block != member[i - 1] / block;
             parents += i == 0 || member[i] / parent != member[i - 1] / parent;
         }
@@ -68,7 +78,11 @@ static sbp_group_speed find_speed(const sbp_topology *topology, unsigned axes)
         spread s = find_spread(topology, axes, parent / level->size, parent);
         if (s.crosses) {
             double leaving = (1 - 1.0 / s.blocks) / (1 - 1.0 / size);
+            int members = (s.blocks + outer_blocks - 1) / outer_blocks;
+            speed.level = outer_blocks == 1 ? l : speed.level;
             speed.latency_s += (s.blocks - outer_blocks) * level->latency_s;
+            speed.tree_s += (l + 1 < topology->cluster.levels ? ceil(log2(members)) : members - 1) *
+                            level->latency_s;
             speed.ramp_s = fmax(speed.ramp_s, ramp_of(level));
             speed.ring_s = fmax(speed.ring_s, s.sharers / level->bytes_per_s);
             speed.scattered_s = fmax(speed.scattered_s, s.leavers * leaving / level->bytes_per_s);
@@ -117,10 +131,30 @@ void sbp_topology_price(sbp_topology *topology, sbp_step *step, sbp_dtype dtype)
     double packing =
         2 * (double)sbp_step_scratch_elements(step) * width / device->memory_bytes_per_s;
     step->bytes = (int64_t)fmin(bytes, 1e18);
-    step->ns = sbp_cost_ns(device->collective_s +
-                           speed->latency_s * (step->collective == SBP_ALL_REDUCE ? 2 : 1) +
-                           bytes * (ring ? speed->ring_s : speed->scattered_s) +
-                           sqrt(bytes) * speed->ramp_s + packing);
+    step->level = speed->level;
+    step->ns =
+        sbp_cost_ns(device->collective_s +
+                    (step->collective == SBP_ALL_REDUCE ? 2 * fmin(speed->tree_s, speed->latency_s)
+                                                        : speed->latency_s) +
+                    bytes * (ring ? speed->ring_s : speed->scattered_s) +
+                    sqrt(bytes) * speed->ramp_s + packing);
+}
+
+void sbp_topology_price_twins(const sbp_topology *topology, sbp_step *step, int stage, int other,
+                              int hops)
+{
+    const sbp_cluster *cluster = &topology->cluster;
+    int64_t each = sbp_mesh_devices(&topology->mesh);
+    int64_t first = sbp_min(stage, other) * each;
+    int64_t last = (sbp_max(stage, other) + 1) * each - 1;
+    int64_t block = sbp_cluster_devices(cluster) / cluster->level[0].size;
+    for (step->level = 0; first / block == last / block && block > 1;)
+        block /= cluster->level[++step->level].size;
+    const sbp_level *level = &cluster->level[step->level];
+    double bytes = (double)step->bytes;
+    step->ns = sbp_cost_ns(cluster->device.collective_s + hops * level->latency_s +
+                           bytes * (double)sbp_min(each, block) / level->bytes_per_s +
+                           sqrt(bytes) * ramp_of(level));
 }
 
 /* A level counts if the ranks of both placements together lie in more than one of its members, and

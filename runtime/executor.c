@@ -19,10 +19,18 @@ typedef struct sbp_task {
     bool first_replica, first_term; /* along the layout's B axes, and along its P axes */
 } task;
 
+static const sbp_stage *stage_of(const sbp_executor *e)
+{
+    return &e->plan->schedule.stage[e->stage];
+}
+
 void *sbp_executor_buffer(const sbp_executor *executor, int buffer)
 {
-    return buffer < 0 ? NULL
-                      : executor->memory + executor->plan->schedule.buffers.at[buffer].offset_bytes;
+    if (buffer < 0)
+        return NULL;
+    const sbp_buffer *own = &executor->plan->schedule.buffers.at[buffer];
+    return executor->memory + own->offset_bytes +
+           (own->use == SBP_USE_ACTIVATIONS ? executor->slot * stage_of(executor)->slot_bytes : 0);
 }
 
 static int batch_dim(const sbp_tensor *tensor)
@@ -39,7 +47,7 @@ static sbp_view view_of(const sbp_executor *e, int t, const sbp_layout *layout)
 {
     const sbp_request *request = &e->plan->request;
     const sbp_tensor *tensor = &request->graph->tensors.at[t];
-    sbp_view view = {.shard = sbp_shard_of(&tensor->shape, &request->mesh, layout, e->comm->rank),
+    sbp_view view = {.shard = sbp_shard_of(&tensor->shape, &request->mesh, layout, e->index),
                      .whole.shape = tensor->shape};
     if (batch_dim(tensor) >= 0)
         view.whole.shape.extent[batch_dim(tensor)] *= request->accumulation;
@@ -86,14 +94,10 @@ static sbp_status prepare_kernel(task *out, const sbp_executor *e, sbp_arena *ar
     sbp_call *call = out->call = SBP_NEW(arena, sbp_call, 1);
     call->inputs = op->rule->inputs;
     call->attr = op->attr;
-    call->scratch = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_SCRATCH]);
-    for (int o = 0; o < op->rule->operands; o++) {
+
+    for (int o = 0; o < op->rule->operands; o++)
         call->operand[o] =
             view_of(e, op->tensor[o], &e->plan->found.layouts.op[instruction->op].layout[o]);
-        call->operand[o].data = sbp_executor_buffer(e, instruction->buffer[o]);
-        call->operand[o].gradient =
-            sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_GRADIENTS + o]);
-    }
     return SBP_OK;
 }
 
@@ -106,9 +110,8 @@ static sbp_status prepare_pass(task *out, const sbp_executor *e, const sbp_instr
     SBP_TRY(find_table(out, e, e->plan->request.graph->tensors.at[instruction->tensor].dtype, err));
     out->view = view_of(e, instruction->tensor, layout);
     out->first_replica =
-        sbp_group_index(mesh, sbp_layout_axes(layout, SBP_BROADCAST), e->comm->rank) == 0;
-    out->first_term =
-        sbp_group_index(mesh, sbp_layout_axes(layout, SBP_PARTIAL), e->comm->rank) == 0;
+        sbp_group_index(mesh, sbp_layout_axes(layout, SBP_BROADCAST), e->index) == 0;
+    out->first_term = sbp_group_index(mesh, sbp_layout_axes(layout, SBP_PARTIAL), e->index) == 0;
     if (instruction->action != SBP_DO_LOAD)
         return SBP_OK;
     for (int i = 0; i < SBP_BATCH_INPUTS && batch; i++)
@@ -120,18 +123,29 @@ static sbp_status prepare_pass(task *out, const sbp_executor *e, const sbp_instr
                                       sbp_shape_text(&out->view.whole.shape).text);
 }
 
-/* The END of a reshard is prepared by the BEGIN before it. */
-static sbp_status prepare_transfer(task *out, const sbp_executor *e, sbp_arena *arena,
-                                   sbp_map *begun, const sbp_instruction *instruction,
-                                   sbp_error *err)
+/* All ranks connect the same groups, so each prepares the transfers of every stage. */
+static sbp_status prepare_transfers(const sbp_executor *e, sbp_arena *arena, sbp_error *err)
 {
-    void **slot = sbp_map_slot(begun, instruction->buffer, sizeof instruction->buffer);
-    if (instruction->action == SBP_DO_RESHARD_BEGIN) {
-        SBP_TRY(sbp_transfer_prepare(&out->transfer, arena, e->comm, instruction->route,
-                                     instruction->step, err));
-        *slot = out->transfer;
+    const sbp_schedule *schedule = &e->plan->schedule;
+    sbp_arena *scratch = sbp_arena_child(arena);
+    sbp_transfer **begun = SBP_NEW(scratch, sbp_transfer *, schedule->transfers);
+    int *ranks = SBP_NEW(scratch, int, e->comm->ranks);
+    for (int r = 0; r < e->comm->ranks; r++)
+        ranks[r] = r;
+    for (int i = 0, s = 0; i < schedule->instructions.count; i++) {
+        const sbp_instruction *instruction = &schedule->instructions.at[i];
+        s += i == schedule->stage[s].first_instruction + schedule->stage[s].instructions;
+        if (instruction->action == SBP_DO_RESHARD_BEGIN) {
+            sbp_route route = *instruction->route;
+            if (!route.placement[0].ranks) /* it is inside the stage */
+                route.placement[0].ranks = route.placement[1].ranks =
+                    ranks + (ptrdiff_t)s * sbp_mesh_devices(&route.placement[0].mesh);
+            SBP_TRY(sbp_transfer_prepare(&begun[instruction->transfer], arena, e->comm, &route,
+                                         instruction->step, err));
+        }
+        e->tasks[i].transfer = instruction->route ? begun[instruction->transfer] : NULL;
     }
-    out->transfer = *slot;
+    sbp_arena_free(scratch);
     return SBP_OK;
 }
 
@@ -139,24 +153,32 @@ sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *c
                                 const sbp_plan *plan, const sbp_batch *batch, sbp_error *err)
 {
     const sbp_schedule *schedule = &plan->schedule;
-    void *memory = NULL;
-    SBP_TRY(sbp_comm_alloc(&memory, comm, arena, schedule->peak_bytes, err));
-    comm->device->zero(comm->device, memory, (size_t)schedule->peak_bytes);
-    *out = (sbp_executor){comm, plan, memory,
-                          .tasks = SBP_NEW(arena, task, schedule->instructions.count),
-                          .loss_scale = 1};
-    sbp_map begun = {.arena = sbp_arena_child(arena)};
+    int each = sbp_mesh_devices(&plan->request.mesh);
+    *out = (sbp_executor){
+        comm,
+        plan,
+        comm->rank / each,
+        comm->rank % each,
+        SBP_NEW(arena, const sbp_parameter_buffers *, plan->request.graph->tensors.count),
+        .tasks = SBP_NEW(arena, task, schedule->instructions.count),
+        .loss_scale = 1};
+    const sbp_stage *stage = stage_of(out);
+    SBP_TRY(sbp_comm_alloc((void **)&out->memory, comm, arena, stage->peak_bytes, err));
+    comm->device->zero(comm->device, out->memory, (size_t)stage->peak_bytes);
+    for (int p = 0; p < stage->parameters.count; p++)
+        out->parameter[stage->parameters.at[p].tensor] = &stage->parameters.at[p];
+    SBP_TRY(prepare_transfers(out, arena, err));
     int64_t staged = 2; /* the totals */
-    for (int i = 0; i < schedule->instructions.count; i++) {
+    for (int i = stage->first_instruction; i < stage->first_instruction + stage->instructions;
+         i++) {
         const sbp_instruction *instruction = &schedule->instructions.at[i];
         task *t = &out->tasks[i];
-        SBP_TRY(instruction->route     ? prepare_transfer(t, out, arena, &begun, instruction, err)
-                : instruction->op >= 0 ? prepare_kernel(t, out, arena, instruction, err)
-                                       : prepare_pass(t, out, instruction, batch, err));
+        if (!instruction->route)
+            SBP_TRY(instruction->op >= 0 ? prepare_kernel(t, out, arena, instruction, err)
+                                         : prepare_pass(t, out, instruction, batch, err));
         t->staged_at = staged;
         staged += t->input ? sbp_view_elements(&t->view) * plan->request.accumulation : 0;
     }
-    sbp_arena_free(begun.arena);
     const sbp_device *dev = comm->device;
     SBP_TRY(dev->alloc_staging((void **)&out->totals, dev, (size_t)staged * sizeof(int32_t), err));
     sbp_arena_defer(arena, dev->release_staging, out->totals);
@@ -177,8 +199,13 @@ static void aim(const sbp_executor *e, task *t, const sbp_instruction *instructi
     const sbp_op *op = &e->plan->request.graph->ops.at[instruction->op];
     t->call->is_evaluating = e->is_evaluating;
     t->call->random_key = sbp_random_key(e->seed, (uint64_t)e->optimizer.step, op->name);
-    for (int o = 0; o < op->rule->operands; o++)
-        move_to(&t->call->operand[o], e, op->tensor[o], micro_batch - t->micro_batch);
+    t->call->scratch = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_SCRATCH]);
+    for (int o = 0; o < op->rule->operands; o++) {
+        sbp_view *view = &t->call->operand[o];
+        move_to(view, e, op->tensor[o], micro_batch - t->micro_batch);
+        view->data = sbp_executor_buffer(e, instruction->buffer[o]);
+        view->gradient = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_GRADIENTS + o]);
+    }
     t->micro_batch = micro_batch;
 }
 
@@ -263,8 +290,7 @@ static void run_pass(const sbp_executor *e, const task *t, const sbp_instruction
         dev->set(dev, out, t->first_term ? e->loss_scale : 0);
         break;
     case SBP_DO_ADD_LOSS:
-        if (micro_batch == 0)
-            dev->zero(dev, out, 2 * sizeof(float));
+
         if (t->first_replica)
             dev->accumulate(dev, out, in, true, 1);
         break;
@@ -278,16 +304,19 @@ static void run_pass(const sbp_executor *e, const task *t, const sbp_instruction
     }
 }
 
-sbp_status sbp_executor_run(sbp_executor *e, sbp_phase phase, int64_t micro_batch, sbp_error *err)
+/* The phases from `first` to `last`. */
+static sbp_status run(sbp_executor *e, sbp_phase first, sbp_phase last, int64_t micro_batch,
+                      sbp_error *err)
 {
     const sbp_schedule *schedule = &e->plan->schedule;
-    for (int i = schedule->phase_start[phase]; i < schedule->phase_start[phase + 1];
+    const int *start = schedule->chunk[e->stage].phase_start;
+    e->slot = micro_batch % stage_of(e)->slots;
+    for (int i = start[first]; i < start[last + 1];
          i += (int)sbp_max(1, schedule->instructions.at[i].chain)) {
         const sbp_instruction *instruction = &schedule->instructions.at[i];
         const int *buffer = instruction->buffer;
         task *t = &e->tasks[i];
-        if (instruction->once && phase < SBP_PHASE_REDUCE &&
-            micro_batch + 1 < e->plan->request.accumulation)
+        if (instruction->once && micro_batch + 1 < e->plan->request.accumulation)
             continue;
         if (instruction->action == SBP_DO_RESHARD_BEGIN) {
             SBP_TRY(sbp_transfer_begin(t->transfer, sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]),
@@ -307,10 +336,55 @@ sbp_status sbp_executor_run(sbp_executor *e, sbp_phase phase, int64_t micro_batc
     return SBP_OK;
 }
 
+static void clear_totals(const sbp_executor *e)
+{
+    e->comm->device->zero(e->comm->device, sbp_executor_buffer(e, stage_of(e)->totals),
+                          2 * sizeof(float));
+}
+
+sbp_status sbp_executor_evaluate(sbp_executor *e, sbp_error *err)
+{
+    sbp_status status = SBP_OK;
+    clear_totals(e);
+    e->is_evaluating = true;
+    for (int64_t m = 0; m < e->plan->request.accumulation && status == SBP_OK; m++)
+        status = run(e, SBP_PHASE_RECEIVE, SBP_PHASE_FORWARD, m, err);
+    e->is_evaluating = false;
+    return status;
+}
+
+/* A send may wait for its receiver. While a stage works backward, the one before it comes to send
+ * it the next micro-batch, and only then listens. So a stage takes that before it hands gradients
+ * back. */
+sbp_status sbp_executor_differentiate(sbp_executor *e, sbp_error *err)
+{
+    const sbp_pipeline *pipeline = &e->plan->schedule.pipeline;
+    int64_t count = e->plan->request.accumulation;
+    clear_totals(e);
+    SBP_TRY(run(e, SBP_PHASE_RECEIVE, SBP_PHASE_RECEIVE, 0, err));
+    for (int64_t i = 0; i < 2 * count; i++) {
+        sbp_turn turn = sbp_pipeline_turn(pipeline, count, e->stage, i);
+        sbp_turn next =
+            i + 1 < 2 * count ? sbp_pipeline_turn(pipeline, count, e->stage, i + 1) : turn;
+        sbp_phase pass = turn.is_backward ? SBP_PHASE_BACKWARD : SBP_PHASE_FORWARD;
+        SBP_TRY(run(e, pass, pass, turn.micro_batch, err));
+        if (!next.is_backward)
+            SBP_TRY(run(e, SBP_PHASE_RECEIVE, SBP_PHASE_RECEIVE, next.micro_batch, err));
+        if (turn.is_backward)
+            SBP_TRY(run(e, SBP_PHASE_RETURN, SBP_PHASE_DRAIN, turn.micro_batch, err));
+    }
+    return run(e, SBP_PHASE_REDUCE, SBP_PHASE_TOTAL, count - 1, err);
+}
+
+sbp_status sbp_executor_update(sbp_executor *e, sbp_error *err)
+{
+    return run(e, SBP_PHASE_UPDATE, SBP_PHASE_UPDATE, e->plan->request.accumulation - 1, err);
+}
+
 sbp_status sbp_executor_read_totals(sbp_executor *e, sbp_error *err)
 {
     const sbp_device *dev = e->comm->device;
-    dev->stage(dev, e->totals, sbp_executor_buffer(e, e->plan->schedule.totals), 2 * sizeof(float),
+    dev->stage(dev, e->totals, sbp_executor_buffer(e, stage_of(e)->totals), 2 * sizeof(float),
                true);
     return sbp_comm_wait(e->comm, err);
 }

@@ -10,13 +10,18 @@
 typedef struct {
     sbp_comm *comm;
     const sbp_plan *plan;
+    int stage, index;                        /* this rank's, and its place in that stage's mesh */
+    const sbp_parameter_buffers **parameter; /* by tensor; NULL where the stage has none */
     char *memory;
+    int64_t slot;           /* of the micro-batch that is running */
     struct sbp_task *tasks; /* one for each instruction */
     float *totals; /* staging memory: these two, and then the inputs' shards of every micro-batch */
 
+    bool is_evaluating; /* nothing is dropped out */
+
     /* The caller keeps these current. */
     uint64_t seed;
-    bool is_evaluating;  /* nothing is dropped out */
+
     float loss_scale;    /* the gradient that backward starts from; 1 at first */
     sbp_adamw optimizer; /* its step also keys the random numbers */
 } sbp_executor;
@@ -25,14 +30,15 @@ typedef struct {
 sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *comm,
                                 const sbp_plan *plan, const sbp_batch *batch, sbp_error *err);
 
-/* These are collective. `micro_batch` counts from 0, and matters to that phase only. On a GPU,
- * running a phase only queues it. */
+/* These are collective. On a GPU, running only queues the work. */
 sbp_status sbp_executor_connect(sbp_executor *executor, sbp_error *err);
-sbp_status sbp_executor_run(sbp_executor *executor, sbp_phase phase, int64_t micro_batch,
-                            sbp_error *err);
+sbp_status sbp_executor_evaluate(sbp_executor *executor,
+                                 sbp_error *err); /* leaves a term of the loss */
+sbp_status sbp_executor_differentiate(sbp_executor *executor, sbp_error *err);
+sbp_status sbp_executor_update(sbp_executor *executor, sbp_error *err);
 
 /* Waits for all that is queued, and leaves the loss and the squared gradient norm in `totals`. It
- * must come between two runs of a micro-batch's forward phase. */
+ * must come between two runs over the micro-batches. */
 sbp_status sbp_executor_read_totals(sbp_executor *executor, sbp_error *err);
 
 void *sbp_executor_buffer(const sbp_executor *executor, int buffer); /* NULL for -1 */

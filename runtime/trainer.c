@@ -54,11 +54,7 @@ static sbp_status run_passes(sbp_trainer *trainer, sbp_error *err)
 {
     sbp_executor *executor = &trainer->executor;
     executor->loss_scale = ldexpf(1, (int)trainer->scale.exponent);
-    for (int64_t m = 0; m < trainer->plan->request.accumulation; m++) {
-        SBP_TRY(sbp_executor_run(executor, SBP_PHASE_FORWARD, m, err));
-        SBP_TRY(sbp_executor_run(executor, SBP_PHASE_BACKWARD, m, err));
-    }
-    SBP_TRY(sbp_executor_run(executor, SBP_PHASE_REDUCE, 0, err));
+    SBP_TRY(sbp_executor_differentiate(executor, err));
     return sbp_executor_read_totals(executor, err);
 }
 
@@ -113,19 +109,14 @@ sbp_status sbp_trainer_update(const sbp_metrics *metrics, sbp_trainer *trainer, 
         trainer->clip_norm > 0 ? fmin(1, trainer->clip_norm / (metrics->grad_norm + 1e-6)) : 1;
     trainer->executor.optimizer.gradient_scale /= trainer->executor.loss_scale;
     trainer->steps_done++;
-    return sbp_executor_run(&trainer->executor, SBP_PHASE_UPDATE, 0, err);
+    return sbp_executor_update(&trainer->executor, err);
 }
 
 /* The loss of the current batch, without dropout. */
 static sbp_status evaluate(double *loss, sbp_trainer *trainer, sbp_error *err)
 {
     sbp_executor *e = &trainer->executor;
-    sbp_status status = SBP_OK;
-    e->is_evaluating = true;
-    for (int64_t m = 0; m < trainer->plan->request.accumulation && status == SBP_OK; m++)
-        status = sbp_executor_run(e, SBP_PHASE_FORWARD, m, err);
-    e->is_evaluating = false;
-    SBP_TRY(status);
+    SBP_TRY(sbp_executor_evaluate(e, err));
     SBP_TRY(sbp_executor_read_totals(e, err));
     *loss = e->totals[0];
     return sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, loss, 1, MPI_DOUBLE, MPI_SUM, e->comm->world),

@@ -109,7 +109,7 @@ void sbp_weights_fill(const sbp_executor *e, int t, sbp_station station, int buf
     const sbp_request *request = &e->plan->request;
     const sbp_tensor *tensor = &request->graph->tensors.at[t];
     sbp_shard shard = sbp_shard_of(&tensor->shape, &request->mesh,
-                                   &e->plan->found.layouts.tensor[t][station], e->comm->rank);
+                                   &e->plan->found.layouts.tensor[t][station], e->index);
     int64_t count = sbp_shape_elements(&shard.shape);
     int64_t slices = shard.shape.dims ? shard.shape.extent[0] : 1;
     if (count == 0)
@@ -144,9 +144,9 @@ sbp_status sbp_weights_read(sbp_executor *executor, const sbp_safetensors *file,
 {
     const sbp_graph *graph = executor->plan->request.graph;
     for (int t = 0; t < graph->tensors.count; t++) {
-        const sbp_parameter_buffers *own = &executor->plan->schedule.parameter[t];
+        const sbp_parameter_buffers *own = executor->parameter[t];
         const sbp_stored *stored = NULL;
-        if (own->stored < 0)
+        if (!own)
             continue;
         if (file->path)
             SBP_TRY(find_stored(&stored, file, graph, &graph->tensors.at[t], err));

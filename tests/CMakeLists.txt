@@ -34,9 +34,10 @@ sbp_test(formats/test_plan_file)
 sbp_test(formats/test_log)
 sbp_test(formats/test_safetensors)
 
-# mpi_test(PROGRAM MESH [nccl]). With `nccl`, the program loads the module of the stand-in.
+# mpi_test(PROGRAM MESH [nccl]). With `nccl`, the program loads the module of the stand-in. A MESH of
+# 2of3x2 is two stages of 3x2.
 function(mpi_test program mesh)
-  string(REPLACE x * product ${mesh})
+  string(REGEX REPLACE "x|of" * product ${mesh})
   math(EXPR ranks ${product})
   string(JOIN _ name ${ARGV})
   add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/scripts/mpirun.sh -n ${ranks}
@@ -65,7 +66,7 @@ if(TARGET sbp_run)
   sbp_test_program(runtime/test_training sbp_run -Wl,--wrap=sbp_alloc,--wrap=posix_memalign)
   sbp_test_program(runtime/test_pitfalls sbp_run)
   mpi_test(test_pitfalls 2)
-  foreach(mesh 1 2 3 4 2x2 3x2 2x2x2)
+  foreach(mesh 1 2 3 4 2x2 3x2 2x2x2 2of1 3of1 2of2 3of2 2of2x2)
     mpi_test(test_training ${mesh})
   endforeach()
 
@@ -102,6 +103,7 @@ if(TARGET sbp_gpu_objects)
   sbp_test_program(fake_gpu/test_step sbp_run fake_gpu)
   mpi_test(test_step 2 nccl)
   mpi_test(test_training 2 nccl)
+  mpi_test(test_training 2of2 nccl)
   if(SBP_SANITIZE)
     mpi_test(test_training 1 nccl)
     mpi_test(test_training 2x2 nccl)

@@ -6,6 +6,9 @@
 const char *const sbp_purpose_names[] = {"forward", "backward", "gradient",
                                          "reduce",  "update",   NULL};
 
+const char *const sbp_use_names[SBP_USES] = {"weights", "gradients", "optimizer", "activations",
+                                             "working"};
+
 typedef struct {
     int tensor, purpose;
     sbp_layout from, to;
@@ -18,10 +21,19 @@ void sbp_prescribe_route(sbp_map *prescribed, int tensor, sbp_purpose purpose,
     *sbp_map_slot(prescribed, &key, sizeof key) = (void *)route;
 }
 
+void sbp_lower_phase(sbp_lowering *l, sbp_phase phase)
+{
+    for (l->phase = phase; phase <= SBP_PHASES; phase++)
+        l->out.chunk[l->chunk].phase_start[phase] = l->out.instructions.count;
+}
+
 int sbp_lower_buffer(sbp_lowering *l, int64_t elements, sbp_dtype dtype, sbp_use use)
 {
-    *SBP_PUSH(l->arena, l->out.buffers) = (sbp_buffer){
-        .size_bytes = elements * sbp_dtype_bytes(dtype), .use = use, .within = SBP_NONE};
+    *SBP_PUSH(l->arena, l->out.buffers) =
+        (sbp_buffer){.size_bytes = elements * sbp_dtype_bytes(dtype),
+                     .use = use,
+                     .block = l->block,
+                     .within = SBP_NONE};
     return l->out.buffers.count - 1;
 }
 
@@ -34,7 +46,7 @@ sbp_placed sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout)
 {
     sbp_dtype dtype = l->graph->tensors.at[t].dtype;
     return (sbp_placed){
-        sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout), dtype, SBP_USE_ACTIVATIONS), layout};
+        sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout), dtype, SBP_USE_WORKING), layout};
 }
 
 sbp_instruction sbp_lower_blank(sbp_action action, int op, int tensor)
@@ -50,6 +62,7 @@ sbp_instruction *sbp_lower_emit(sbp_lowering *l, const sbp_instruction *made)
     sbp_instruction *emitted = SBP_PUSH(l->arena, l->out.instructions);
     *emitted = *made;
     emitted->once = l->once;
+    emitted->block = l->block;
     return emitted;
 }
 
@@ -90,16 +103,19 @@ static void begin_step(sbp_lowering *l, sbp_flight *f, int s)
     *made = sbp_lower_blank(SBP_DO_RESHARD_BEGIN, SBP_NONE, f->tensor);
     made->route = route;
     made->step = s;
+    made->transfer = l->out.transfers++;
+    made->lane = f->lane;
     made->ns = step->ns;
     made->buffer[SBP_SLOT_IN] = f->buffer;
-    if (s == route->steps.count - 1 && f->into != SBP_NONE)
+    if (step->collective == SBP_SEND_RECEIVE ||
+        (s == route->steps.count - 1 && f->into != SBP_NONE))
         f->buffer = f->into;
     else if (step->collective != SBP_ALL_REDUCE || (s == 0 && !f->expendable))
-        f->buffer = sbp_lower_buffer(l, step->to_elements, route->dtype, SBP_USE_ACTIVATIONS);
+        f->buffer = sbp_lower_buffer(l, step->to_elements, route->dtype, SBP_USE_WORKING);
     made->buffer[SBP_SLOT_OUT] = f->buffer;
     if (sbp_step_scratch_elements(step))
         made->buffer[SBP_SLOT_SCRATCH] =
-            sbp_lower_buffer(l, sbp_step_scratch_elements(step), route->dtype, SBP_USE_ACTIVATIONS);
+            sbp_lower_buffer(l, sbp_step_scratch_elements(step), route->dtype, SBP_USE_WORKING);
     sbp_lower_emit(l, made);
 }
 
@@ -109,24 +125,46 @@ void sbp_lower_start(sbp_lowering *l, sbp_flight *flight)
         begin_step(l, flight, 0);
 }
 
-int sbp_lower_finish(sbp_lowering *l, sbp_flight *flight)
+bool sbp_lower_advance(sbp_lowering *l, sbp_flight *flight)
 {
-    for (int s = 0; flight->route && s < flight->route->steps.count; s++) {
-        if (s > 0)
-            begin_step(l, flight, s);
+    while (flight->begun.action == SBP_DO_RESHARD_BEGIN) {
+        int next = flight->begun.step + 1;
         flight->begun.action = SBP_DO_RESHARD_END;
         flight->begun.ns = 0;
         sbp_lower_emit(l, &flight->begun);
+        if (next == flight->route->steps.count)
+            break;
+        begin_step(l, flight, next);
+        if (!sbp_step_is_local(&flight->route->steps.at[next]))
+            return true;
     }
+    return false;
+}
+
+int sbp_lower_finish(sbp_lowering *l, sbp_flight *flight)
+{
+    while (sbp_lower_advance(l, flight))
+        continue;
     return flight->buffer;
+}
+
+static bool communicates(const sbp_route *route)
+{
+    bool found = false;
+    for (int s = 0; route && s < route->steps.count; s++)
+        found |= !sbp_step_is_local(&route->steps.at[s]);
+    return found;
 }
 
 sbp_placed sbp_lower_move(sbp_lowering *l, int t, sbp_placed from, sbp_layout to,
                           sbp_purpose purpose)
 {
     sbp_flight flight = {t, sbp_lower_route(l, t, from.layout, to, purpose), from.buffer,
-                         purpose == SBP_FOR_UPDATE ? l->out.parameter[t].stored : SBP_NONE,
-                         .expendable = purpose == SBP_FOR_REDUCE};
+                         .into =
+                             purpose == SBP_FOR_UPDATE ? sbp_lower_own(l, t)->stored : SBP_NONE};
+    if (l->out.buffers.at[from.buffer].use == SBP_USE_WEIGHTS && purpose != SBP_FOR_UPDATE &&
+        communicates(flight.route))
+        flight.lane = SBP_LANE_GATHER;
     sbp_lower_start(l, &flight);
     return (sbp_placed){sbp_lower_finish(l, &flight), to};
 }

@@ -31,10 +31,10 @@ static bool are_same(domain a, domain b)
 
 void sbp_schedule_fuse(sbp_schedule *schedule, const sbp_graph *graph, const sbp_layouts *layouts)
 {
-    for (sbp_phase phase = 0; phase < SBP_PHASES; phase++) {
-        int start = schedule->phase_start[phase];
+    for (int p = 0; p < sbp_pipeline_chunks(&schedule->pipeline) * SBP_PHASES; p++) {
+        const int *start = &schedule->chunk[p / SBP_PHASES].phase_start[p % SBP_PHASES];
         domain next = {0};
-        for (int i = schedule->phase_start[phase + 1] - 1; i >= start; i--) {
+        for (int i = start[1] - 1; i >= start[0]; i--) {
             sbp_instruction *instruction = &schedule->instructions.at[i];
             domain own = domain_of(instruction, graph, layouts);
             instruction->chain = !own.shape            ? 0

@@ -1,4 +1,4 @@
-/* Lowers layouts to instructions. It walks the arrows of flow.h exactly as search.c charges them.
+/* Lowers a chunk to instructions. It walks the arrows of flow.h exactly as search.c charges them.
  */
 #include <string.h>
 
@@ -9,21 +9,24 @@ static sbp_layout dual(const sbp_lowering *l, sbp_layout layout)
     return sbp_layout_dual(&layout, l->mesh);
 }
 
-/* Takes a tensor that has just come into being on to its hub. */
+/* Takes a tensor that has just come into being to where it is kept. */
 static void publish(sbp_lowering *l, int t, sbp_placed made)
 {
     sbp_whereabouts *at = &l->at[t];
     at->kept = sbp_lower_move(l, t, made, l->layouts->tensor[t][SBP_AT_KEPT], SBP_FOR_FORWARD);
-    at->hub = sbp_lower_move(l, t, at->kept, l->layouts->tensor[t][SBP_AT_HUB], SBP_FOR_FORWARD);
+
     l->out.buffers.at[at->kept.buffer].is_result |= l->layouts->flow.tensor[t].is_result;
 }
 
 /* Inputs and parameters come into being at their first use. */
 static sbp_placed fetch(sbp_lowering *l, int t, sbp_layout layout)
 {
-    if (l->at[t].hub.buffer == SBP_NONE) {
-        sbp_placed source = {l->out.parameter[t].stored, l->layouts->tensor[t][SBP_AT_SOURCE]};
-        if (l->graph->tensors.at[t].kind == SBP_TENSOR_INPUT) {
+    sbp_whereabouts *at = &l->at[t];
+    if (at->kept.buffer == SBP_NONE) {
+        sbp_placed source = {.layout = l->layouts->tensor[t][SBP_AT_SOURCE]};
+        if (l->graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER) {
+            source.buffer = sbp_lower_own(l, t)->stored;
+        } else {
             source = sbp_lower_value(l, t, source.layout);
             sbp_instruction load = sbp_lower_blank(SBP_DO_LOAD, SBP_NONE, t);
             load.layout = source.layout;
@@ -32,7 +35,10 @@ static sbp_placed fetch(sbp_lowering *l, int t, sbp_layout layout)
         }
         publish(l, t, source);
     }
-    return sbp_lower_move(l, t, l->at[t].hub, layout, SBP_FOR_FORWARD);
+    if (at->hub.buffer == SBP_NONE)
+        at->hub =
+            sbp_lower_move(l, t, at->kept, l->layouts->tensor[t][SBP_AT_HUB], SBP_FOR_FORWARD);
+    return sbp_lower_move(l, t, at->hub, layout, SBP_FOR_FORWARD);
 }
 
 static void emit_kernel(sbp_lowering *l, sbp_instruction *kernel)
@@ -44,7 +50,7 @@ static void emit_kernel(sbp_lowering *l, sbp_instruction *kernel)
             sbp_largest_shard(&op->rule->shape[o], l->mesh, &l->layouts->op[kernel->op].layout[o]);
     if (op->def->scratch_floats)
         kernel->buffer[SBP_SLOT_SCRATCH] =
-            sbp_lower_buffer(l, op->def->scratch_floats(local), SBP_FP32, SBP_USE_ACTIVATIONS);
+            sbp_lower_buffer(l, op->def->scratch_floats(local), SBP_FP32, SBP_USE_WORKING);
     kernel->ns = kernel->action == SBP_DO_FORWARD
                      ? sbp_cost_forward(l->device, l->graph, op, local)
                      : sbp_cost_backward(l->device, l->graph, op, local,
@@ -78,9 +84,20 @@ static void lower_forward(sbp_lowering *l, int index)
         int t = op->tensor[o];
         sbp_placed made = {buffer[o], layout[o]};
         if (t == l->graph->loss)
-            sbp_lower_pass(l, SBP_DO_ADD_LOSS, SBP_PASS_ACCUMULATE, t, made, l->out.totals);
+            sbp_lower_pass(l, SBP_DO_ADD_LOSS, SBP_PASS_ACCUMULATE, t, made, l->stage->totals);
         publish(l, t, made);
     }
+}
+
+/* Either may be absent. */
+static sbp_placed add_gradients(sbp_lowering *l, int t, sbp_placed a, sbp_placed b)
+{
+    if (a.buffer == SBP_NONE || b.buffer == SBP_NONE)
+        return a.buffer == SBP_NONE ? b : a;
+    sbp_placed sum = sbp_lower_value(l, t, a.layout);
+    sbp_lower_pass(l, SBP_DO_SUM, SBP_PASS_SUM, t, a, sum.buffer)->buffer[SBP_SLOT_OTHER] =
+        b.buffer;
+    return sum;
 }
 
 /* Takes one consumer's gradient for tensor `t`. A parameter's last one sends the sum on. */
@@ -91,24 +108,27 @@ static void deliver(sbp_lowering *l, int t, sbp_placed gradient)
     sbp_whereabouts *at = &l->at[t];
     if (flow->has_hub || !flow->is_trained)
         gradient = sbp_lower_move(l, t, gradient, dual(l, layout[SBP_AT_HUB]), SBP_FOR_GRADIENT);
-    if (at->gradient.buffer != SBP_NONE) {
-        sbp_placed sum = sbp_lower_value(l, t, gradient.layout);
-        sbp_lower_pass(l, SBP_DO_SUM, SBP_PASS_SUM, t, gradient, sum.buffer)
-            ->buffer[SBP_SLOT_OTHER] = at->gradient.buffer;
-        gradient = sum;
-    }
-    at->gradient = gradient;
+    at->gradient = add_gradients(l, t, gradient, at->gradient);
     if (--at->gradients_due == 0 && flow->is_trained)
-        sbp_lower_gradient(l, t, gradient);
+        sbp_lower_gradient(l, t, at->gradient);
+}
+
+/* The gradient from this chunk's consumers and from all later ones, in the dual of kept. */
+static sbp_placed kept_gradient(sbp_lowering *l, int t)
+{
+    sbp_placed own = l->at[t].gradient;
+    if (own.buffer != SBP_NONE)
+        own = sbp_lower_move(l, t, own, dual(l, l->layouts->tensor[t][SBP_AT_KEPT]),
+                             SBP_FOR_GRADIENT);
+    return add_gradients(l, t, own, l->at[t].returned);
 }
 
 /* The gradient of an op's output, in the dual of the layout in which it was produced. */
 static int collect(sbp_lowering *l, int t)
 {
-    const sbp_layout *layout = l->layouts->tensor[t];
-    sbp_placed gradient =
-        sbp_lower_move(l, t, l->at[t].gradient, dual(l, layout[SBP_AT_KEPT]), SBP_FOR_GRADIENT);
-    return sbp_lower_move(l, t, gradient, dual(l, layout[SBP_AT_SOURCE]), SBP_FOR_GRADIENT).buffer;
+    return sbp_lower_move(l, t, kept_gradient(l, t), dual(l, l->layouts->tensor[t][SBP_AT_SOURCE]),
+                          SBP_FOR_GRADIENT)
+        .buffer;
 }
 
 static int recall(sbp_lowering *l, int index, int operand);
@@ -177,52 +197,84 @@ static void lower_backward(sbp_lowering *l, int index)
                                  dual(l, layout[i])});
 }
 
-static void lower_micro_batch(sbp_lowering *l)
+/* Whether the tensor, or its gradient, passes between `chunk` and the next. */
+static bool passes(const sbp_lowering *l, int t, int chunk, bool gradient)
 {
-    int loss = l->graph->loss;
-    for (int o = 0; o < l->graph->ops.count; o++)
+    const sbp_tensor_flow *flow = &l->layouts->flow.tensor[t];
+    return flow->first_chunk <= chunk &&
+           chunk < (gradient ? flow->last_gradient_chunk : flow->last_chunk);
+}
+
+static void forward_pass(sbp_lowering *l)
+{
+    const int *crossing = l->crossing.at;
+    l->block = l->graph->ops.at[l->first_op[l->chunk]].block;
+    sbp_lower_phase(l, SBP_PHASE_RECEIVE);
+    for (int i = 0; i < l->crossing.count; i++)
+        if (passes(l, crossing[i], l->chunk - 1, false))
+            l->at[crossing[i]].kept = sbp_lower_receive(
+                l, crossing[i], l->layouts->tensor[crossing[i]][SBP_AT_KEPT], l->chunk - 1);
+    sbp_lower_phase(l, SBP_PHASE_FORWARD);
+    for (int o = l->first_op[l->chunk]; o < l->first_op[l->chunk + 1]; o++) {
+        l->block = l->graph->ops.at[o].block;
         lower_forward(l, o);
-    l->out.phase_start[SBP_PHASE_BACKWARD] = l->out.instructions.count;
-    if (loss < 0)
-        return;
+    }
+    for (int i = 0; i < l->crossing.count; i++)
+        if (passes(l, crossing[i], l->chunk, false))
+            sbp_lower_send(l, crossing[i], l->at[crossing[i]].kept, l->chunk + 1);
+}
+
+static void seed_loss(sbp_lowering *l, int loss)
+{
     sbp_placed seed = l->at[loss].gradient =
         sbp_lower_value(l, loss, dual(l, l->layouts->tensor[loss][SBP_AT_HUB]));
     sbp_lower_pass(l, SBP_DO_SEED, SBP_PASS_FILL, loss, (sbp_placed){SBP_NONE, seed.layout},
                    seed.buffer);
-    for (int o = l->graph->ops.count - 1; o >= 0; o--)
-        if (l->layouts->flow.op[o].wanted)
-            lower_backward(l, o);
 }
 
-sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp_layouts *layouts,
-                             const sbp_map *prescribed)
+static void backward_pass(sbp_lowering *l)
 {
-    const sbp_request *request = space->request;
-    int tensors = request->graph->tensors.count;
-    size_t ops = (size_t)request->graph->ops.count;
-    sbp_arena *scratch = sbp_arena_child(arena);
-    sbp_lowering l = {
-        arena,          scratch,        space,
-        request->graph, &request->mesh, &request->cluster.device,
-        layouts,        prescribed,     .at = SBP_NEW(scratch, sbp_whereabouts, tensors)};
-    l.recalled =
-        memset(sbp_alloc(scratch, ops, sizeof *l.recalled), SBP_NONE, ops * sizeof *l.recalled);
-    l.out.parameter = SBP_NEW(arena, sbp_parameter_buffers, tensors);
-    l.out.totals =
-        l.graph->loss >= 0 ? sbp_lower_buffer(&l, 2, SBP_FP32, SBP_USE_OPTIMIZER) : SBP_NONE;
-    for (int t = 0; t < tensors; t++) {
-        l.at[t].hub.buffer = l.at[t].hub_again.buffer = l.at[t].gradient.buffer = SBP_NONE;
-        l.at[t].gradients_due = layouts->flow.tensor[t].gradient_uses;
-        l.out.parameter[t] = (sbp_parameter_buffers){SBP_NONE, SBP_NONE, SBP_NONE, SBP_NONE};
-        if (l.graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER)
-            sbp_lower_parameter(&l, t);
+    const int *crossing = l->crossing.at;
+    int loss = l->graph->loss;
+    sbp_lower_phase(l, SBP_PHASE_BACKWARD);
+    if (loss >= 0 && l->layouts->flow.tensor[loss].first_chunk == l->chunk)
+        seed_loss(l, loss);
+    for (int i = 0; i < l->crossing.count; i++)
+        if (passes(l, crossing[i], l->chunk, true))
+            l->at[crossing[i]].returned = sbp_lower_receive(
+                l, crossing[i], dual(l, l->at[crossing[i]].kept.layout), l->chunk + 1);
+    for (int o = l->first_op[l->chunk + 1] - 1; o >= l->first_op[l->chunk]; o--) {
+        if (l->block != l->graph->ops.at[o].block)
+            sbp_lower_block_end(l);
+        l->block = l->graph->ops.at[o].block;
+        if (l->layouts->flow.op[o].wanted)
+            lower_backward(l, o);
     }
-    lower_micro_batch(&l);
-    sbp_lower_step_end(&l);
+    for (int i = 0; i < l->crossing.count; i++)
+        if (passes(l, crossing[i], l->chunk - 1, true))
+            l->at[crossing[i]].gradient = kept_gradient(l, crossing[i]);
+    sbp_lower_phase(l, SBP_PHASE_RETURN);
+    for (int i = 0; i < l->crossing.count; i++)
+        if (passes(l, crossing[i], l->chunk - 1, true))
+            sbp_lower_send(l, crossing[i], l->at[crossing[i]].gradient, l->chunk - 1);
+    sbp_lower_phase(l, SBP_PHASE_DRAIN);
+    sbp_lower_drain(l);
+    sbp_lower_phase(l, SBP_PHASE_REDUCE);
+}
 
-    sbp_schedule_fuse(&l.out, l.graph, layouts);
-    sbp_schedule_place(&l.out, scratch);
-    sbp_schedule_time(&l.out, arena, request);
-    sbp_arena_free(scratch);
-    return l.out;
+void sbp_lower_chunk(sbp_lowering *l)
+{
+    const sbp_placed absent = {.buffer = SBP_NONE};
+    const sbp_whereabouts nowhere = {absent, absent, absent, absent, absent, 0};
+    const sbp_op *ops = l->graph->ops.at;
+    for (int i = 0; i < l->crossing.count; i++)
+        l->at[l->crossing.at[i]] = nowhere;
+    for (int o = l->first_op[l->chunk]; o < l->first_op[l->chunk + 1]; o++)
+        for (int i = 0; i < ops[o].rule->operands; i++)
+            l->at[ops[o].tensor[i]] = nowhere;
+    for (int o = l->first_op[l->chunk]; o < l->first_op[l->chunk + 1]; o++)
+        for (int i = 0; i < ops[o].rule->inputs; i++)
+            l->at[ops[o].tensor[i]].gradients_due += sbp_has(l->layouts->flow.op[o].wanted, i);
+    forward_pass(l);
+    backward_pass(l);
 }

@@ -15,19 +15,26 @@ typedef struct {
     sbp_layout layout;
 } sbp_placed;
 
-/* Where a tensor is, as the walk stands. */
+/* Where a tensor is, as the walk through a chunk stands. */
 typedef struct {
     sbp_placed kept, hub;
     sbp_placed hub_again; /* in backward */
     sbp_placed gradient;  /* in the dual of the hub, or of its one consumer's layout */
+    sbp_placed returned;  /* the next chunk's gradient, in the dual of kept */
     int gradients_due;
 } sbp_whereabouts;
 
-/* Gradients that are reduced together. */
+typedef SBP_LIST(int) sbp_stage_list;
+
+/* A parameter. All but `stages` is about the stage that is being lowered. */
 typedef struct {
-    SBP_LIST(struct sbp_bucket_entry) entries;
-    int64_t size_bytes;
-} sbp_bucket;
+    sbp_stage_list stages; /* that have it */
+    int index;             /* among the stage's parameters */
+    int last_chunk;        /* in backward's order */
+    int reduced;           /* the buffer of its gradient in the state's layout */
+} sbp_holding;
+
+typedef SBP_LIST(struct sbp_gradient_way) sbp_gradient_ways;
 
 typedef struct {
     sbp_arena *arena, *scratch;
@@ -38,13 +45,28 @@ typedef struct {
     const sbp_layouts *layouts;
     const sbp_map *prescribed;
     sbp_whereabouts *at;
+    sbp_holding *holding;              /* by tensor */
     int (*recalled)[SBP_MAX_OPERANDS]; /* by op: the buffers that backward has brought back */
-    sbp_bucket filling, under_way;
+    int *first_op;                     /* by chunk, and one past the last */
+    SBP_LIST(int) crossing;            /* the tensors that leave their chunk */
+    sbp_map placements;
+    sbp_gradient_ways bucket, under_way, put_off;
+    int64_t bucket_bytes;
     int64_t parameters; /* the elements of all */
-    bool once;          /* for the instructions that are emitted now */
+    /* For what is emitted now. */
+    sbp_stage *stage;
+    int chunk, block;
+    sbp_phase phase;
+    bool once;
     sbp_schedule out;
 } sbp_lowering;
 
+static inline sbp_parameter_buffers *sbp_lower_own(const sbp_lowering *l, int t)
+{
+    return &l->stage->parameters.at[l->holding[t].index];
+}
+
+void sbp_lower_phase(sbp_lowering *l, sbp_phase phase); /* begins it */
 int sbp_lower_buffer(sbp_lowering *l, int64_t elements, sbp_dtype dtype, sbp_use use);
 int64_t sbp_lower_elements(const sbp_lowering *l, int t, const sbp_layout *layout);
 sbp_placed sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout); /* in a new buffer */
@@ -64,20 +86,34 @@ typedef struct {
     const sbp_route *route; /* NULL: there is nothing to do */
     int buffer, into;
     bool expendable;
+    sbp_lane lane;
     sbp_instruction begun;
 } sbp_flight;
 
 /* Records the move. NULL if the layouts are equal. */
 const sbp_route *sbp_lower_route(sbp_lowering *l, int t, sbp_layout from, sbp_layout to,
                                  sbp_purpose purpose);
-void sbp_lower_start(sbp_lowering *l, sbp_flight *flight); /* begins its first step */
-int sbp_lower_finish(sbp_lowering *l, sbp_flight *flight); /* runs the rest; gives the buffer */
+void sbp_lower_start(sbp_lowering *l, sbp_flight *flight);   /* begins its first step */
+bool sbp_lower_advance(sbp_lowering *l, sbp_flight *flight); /* ends it; true if another begins */
+int sbp_lower_finish(sbp_lowering *l, sbp_flight *flight);   /* runs the rest; gives the buffer */
 sbp_placed sbp_lower_move(sbp_lowering *l, int t, sbp_placed from, sbp_layout to,
                           sbp_purpose purpose); /* all three */
 
-/* optimizer.c: a parameter's buffers, its finished gradient, and the end of the step. */
+/* lower.c: the forward and the backward pass of `l->chunk`. */
+void sbp_lower_chunk(sbp_lowering *l);
+
+/* handover.c. A sum is in place, and is over the stages' twin ranks. */
+void sbp_lower_send(sbp_lowering *l, int t, sbp_placed value, int to_chunk);
+sbp_placed sbp_lower_receive(sbp_lowering *l, int t, sbp_layout layout, int from_chunk);
+void sbp_lower_sum_stages(sbp_lowering *l, int t, int buffer, int64_t floats,
+                          const sbp_stage_list *stages);
+
+/* optimizer.c: a parameter's buffers, its finished gradient, and the ends of a block's backward
+ * pass, of a chunk's and of the step. */
 void sbp_lower_parameter(sbp_lowering *l, int t);
 void sbp_lower_gradient(sbp_lowering *l, int t, sbp_placed gradient);
+void sbp_lower_block_end(sbp_lowering *l);
+void sbp_lower_drain(sbp_lowering *l);
 void sbp_lower_step_end(sbp_lowering *l);
 
 #endif

@@ -1,17 +1,20 @@
 /* A gradient's way from the backward pass to its buffer, on to the optimizer's state, and back as
  * new weights.
  *
- * Gradients gather in a bucket as backward finishes them. A full bucket begins its reshards
- * together, and they end when the next is full, so a transport can run them under the kernels
- * between. The way to the state is taken in the last micro-batch only. A bucket's all-reduces along
- * the same axes become one, over buffers that lie side by side. */
+ * Gradients gather in a bucket as backward finishes them. When a block ends, a full bucket begins
+ * its reshards together, and those under way move on by a step. So each step runs under a block's
+ * kernels. The way to the state is taken in the last micro-batch only. A bucket's all-reduces along
+ * the same axes become one, over buffers that lie side by side.
+ *
+ * A stage's last backward pass holds up all stages before it. So but for the first stage, it puts
+ * the way to the state off until it has handed its gradients back. */
 #include "planner/schedule/lowering.h"
 
 /* Enough to hide a network's latency. Two are held at a time, so a small model's are an eighth of
  * it. */
 enum { BUCKET_BYTES = 16 << 20 };
 
-typedef struct sbp_bucket_entry {
+typedef struct sbp_gradient_way {
     int tensor;
     sbp_flight flight;
     bool is_early; /* the flight leads to the gradient buffer, and not from it */
@@ -28,8 +31,11 @@ void sbp_lower_parameter(sbp_lowering *l, int t)
 {
     const sbp_layout *layout = l->layouts->tensor[t];
     sbp_dtype dtype = l->graph->tensors.at[t].dtype;
-    sbp_parameter_buffers *own = &l->out.parameter[t];
-    l->parameters += sbp_shape_elements(&l->graph->tensors.at[t].shape);
+    l->holding[t].index = l->stage->parameters.count;
+    sbp_parameter_buffers *own = SBP_PUSH(l->arena, l->stage->parameters);
+    *own = (sbp_parameter_buffers){t,        l->stage != &l->out.stage[l->holding[t].stages.at[0]],
+                                   SBP_NONE, SBP_NONE,
+                                   SBP_NONE, SBP_NONE};
     own->stored = sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout[SBP_AT_SOURCE]), dtype,
                                    SBP_USE_WEIGHTS);
     if (!l->layouts->flow.tensor[t].is_trained)
@@ -46,7 +52,7 @@ void sbp_lower_parameter(sbp_lowering *l, int t)
 
 static int store(sbp_lowering *l, int t, int buffer)
 {
-    int *own = &l->out.parameter[t].gradient;
+    int *own = &sbp_lower_own(l, t)->gradient;
     if (is_direct(l, t))
         l->out.buffers.at[ *own = buffer].use = SBP_USE_GRADIENTS;
     else
@@ -86,65 +92,124 @@ static void merge(sbp_lowering *l, entry *first, const entry *end)
         e->flight.route = NULL;
     }
     l->out.buffers.at[whole].size_bytes = size_bytes;
+    l->out.buffers.at[whole].is_bucket = true;
     first->flight.route = sbp_space_sum_route(l->space, size_bytes / (int64_t)sizeof(float), axes);
     first->flight.buffer = whole;
     l->out.merging_saves_ns -= first->flight.route->ns;
 }
 
-static void finish_entry(sbp_lowering *l, entry *e)
+static void add_to_bucket(sbp_lowering *l, const entry *e, const sbp_layout *from)
+{
+    *SBP_PUSH(l->scratch, l->bucket) = *e;
+    l->bucket_bytes += sbp_lower_elements(l, e->tensor, from) * (int64_t)sizeof(float);
+}
+
+/* For a gradient that has reached its buffer. */
+static void send_to_state(sbp_lowering *l, int t)
+{
+    const sbp_layout *layout = l->layouts->tensor[t];
+    if (l->chunk != l->holding[t].last_chunk)
+        return;
+    const entry e = {t, .flight = {t,
+                                   sbp_lower_route(l, t, layout[SBP_AT_GRADIENT],
+                                                   layout[SBP_AT_STATE], SBP_FOR_REDUCE),
+                                   sbp_lower_own(l, t)->gradient, SBP_NONE, .expendable = true,
+                                   .lane = SBP_LANE_REDUCE}};
+    if (l->chunk > 0 && l->chunk < l->out.pipeline.stages)
+        *SBP_PUSH(l->scratch, l->put_off) = e;
+    else
+        add_to_bucket(l, &e, &layout[SBP_AT_GRADIENT]);
+}
+
+static sbp_placed reduced(const sbp_lowering *l, int t)
+{
+    return (sbp_placed){l->holding[t].reduced, l->layouts->tensor[t][SBP_AT_STATE]};
+}
+
+static void square(sbp_lowering *l, int t)
+{
+    sbp_lower_pass(l, SBP_DO_SQUARE, SBP_PASS_SQUARE, t, reduced(l, t), l->stage->totals);
+}
+
+static void arrive(sbp_lowering *l, const entry *e)
 {
     int t = e->tensor;
-    const sbp_layout *layout = l->layouts->tensor[t];
-    l->once = !e->is_early;
-    int buffer = sbp_lower_finish(l, &e->flight);
-    buffer = e->is_merged ? l->out.parameter[t].gradient : buffer;
-    sbp_placed *gradient = &l->at[t].gradient;
-    *gradient = (sbp_placed){e->is_early ? store(l, t, buffer) : buffer,
-                             layout[e->is_early ? SBP_AT_GRADIENT : SBP_AT_STATE]};
-    l->once = true;
-    *gradient = sbp_lower_move(l, t, *gradient, layout[SBP_AT_STATE], SBP_FOR_REDUCE);
-    sbp_lower_pass(l, SBP_DO_SQUARE, SBP_PASS_SQUARE, t, *gradient, l->out.totals);
+    int buffer = e->is_merged ? sbp_lower_own(l, t)->gradient : e->flight.buffer;
+    if (e->is_early) {
+        store(l, t, buffer);
+        send_to_state(l, t);
+        return;
+    }
+    l->holding[t].reduced = buffer;
+    if (l->holding[t].stages.count == 1)
+        square(l, t);
 }
 
 static void turn_buckets(sbp_lowering *l)
 {
-    for (int i = 0; i < l->filling.entries.count; i++) {
-        entry *e = &l->filling.entries.at[i];
+    sbp_gradient_ways old = l->under_way;
+    sbp_gradient_ways *ways = &l->under_way;
+    bool once = l->once;
+    *ways = l->bucket;
+    l->bucket = (sbp_gradient_ways){0};
+    l->bucket_bytes = 0;
+    for (int i = 0; i < ways->count; i++) {
+        entry *e = &ways->at[i];
         if (mergeable_axes(e))
-            merge(l, e, l->filling.entries.at + l->filling.entries.count);
+            merge(l, e, ways->at + ways->count);
         l->once = !e->is_early;
         sbp_lower_start(l, &e->flight);
     }
-    for (int i = 0; i < l->under_way.entries.count; i++)
-        finish_entry(l, &l->under_way.entries.at[i]);
-    l->once = false;
-    l->under_way = l->filling;
-    l->filling = (sbp_bucket){0};
+    for (int i = 0; i < old.count; i++) {
+        l->once = !old.at[i].is_early;
+        if (sbp_lower_advance(l, &old.at[i].flight))
+            *SBP_PUSH(l->scratch, *ways) = old.at[i];
+        else
+            arrive(l, &old.at[i]);
+    }
+    l->once = once;
+}
+
+static bool is_full(const sbp_lowering *l)
+{
+    return l->bucket_bytes >= sbp_min(BUCKET_BYTES, l->parameters / 2);
+}
+
+/* A sketch's blocks each stand for many, so they share no bucket. */
+void sbp_lower_block_end(sbp_lowering *l)
+{
+    if (is_full(l) || l->space->narrowed_to)
+        turn_buckets(l);
+}
+
+void sbp_lower_drain(sbp_lowering *l)
+{
+    while (l->bucket.count || l->under_way.count)
+        turn_buckets(l);
 }
 
 void sbp_lower_gradient(sbp_lowering *l, int t, sbp_placed gradient)
 {
-    const sbp_layout *layout = l->layouts->tensor[t];
-    const sbp_route *route =
-        sbp_lower_route(l, t, gradient.layout, layout[SBP_AT_GRADIENT], SBP_FOR_GRADIENT);
-    entry e = {t, {t, route, gradient.buffer, .into = SBP_NONE}, .is_early = route != NULL};
-    if (!route)
-        e.flight.route =
-            sbp_lower_route(l, t, gradient.layout, layout[SBP_AT_STATE], SBP_FOR_REDUCE);
-    if (!route || (is_direct(l, t) && all_reduce_axes(route))) {
-        e.flight.buffer = store(l, t, gradient.buffer);
-        e.flight.expendable = true;
-    }
-    *SBP_PUSH(l->scratch, l->filling.entries) = e;
-    l->filling.size_bytes += sbp_lower_elements(l, t, &gradient.layout) * (int64_t)sizeof(float);
-    if (l->filling.size_bytes >= sbp_min(BUCKET_BYTES, l->parameters / 2))
+    const sbp_route *route = sbp_lower_route(
+        l, t, gradient.layout, l->layouts->tensor[t][SBP_AT_GRADIENT], SBP_FOR_GRADIENT);
+    entry e = {
+        t, {t, route, gradient.buffer, SBP_NONE, .lane = SBP_LANE_SCATTER}, .is_early = true};
+    e.flight.expendable = is_direct(l, t) && all_reduce_axes(route);
+    if (!route || e.flight.expendable)
+        store(l, t, gradient.buffer);
+    if (route)
+        add_to_bucket(l, &e, &gradient.layout);
+    else
+        send_to_state(l, t);
+    bool waits = (l->device->overlap > 0 || l->space->narrowed_to) && l->graph->layers > 0;
+    if (!waits && is_full(l))
         turn_buckets(l);
 }
 
 static void update(sbp_lowering *l, int t)
 {
     const sbp_layout *layout = l->layouts->tensor[t];
-    const sbp_parameter_buffers *own = &l->out.parameter[t];
+    const sbp_parameter_buffers *own = sbp_lower_own(l, t);
     sbp_placed weights = {own->master, layout[SBP_AT_STATE]};
     int narrow = SBP_NONE;
     if (l->graph->tensors.at[t].dtype != SBP_FP32) {
@@ -153,27 +218,56 @@ static void update(sbp_lowering *l, int t)
             in_place ? own->stored : sbp_lower_value(l, t, weights.layout).buffer;
     }
     sbp_instruction *made =
-        sbp_lower_pass(l, SBP_DO_UPDATE, SBP_PASS_UPDATE, t, l->at[t].gradient, own->master);
+        sbp_lower_pass(l, SBP_DO_UPDATE, SBP_PASS_UPDATE, t, reduced(l, t), own->master);
     made->buffer[SBP_SLOT_OTHER] = own->moments;
     made->buffer[SBP_SLOT_NARROW] = narrow;
     sbp_lower_move(l, t, weights, layout[SBP_AT_SOURCE], SBP_FOR_UPDATE);
 }
 
+static void sum_totals(sbp_lowering *l)
+{
+    sbp_stage_list all = {0};
+    sbp_flight totals = {SBP_NONE, sbp_space_totals_route(l->space), l->stage->totals, SBP_NONE,
+                         .expendable = true};
+    sbp_lower_start(l, &totals);
+    sbp_lower_finish(l, &totals);
+    for (int stage = 0; stage < l->out.pipeline.stages; stage++)
+        *SBP_PUSH(l->scratch, all) = stage;
+    sbp_lower_sum_stages(l, SBP_NONE, l->stage->totals, 2, &all);
+}
+
 void sbp_lower_step_end(sbp_lowering *l)
 {
-    turn_buckets(l);
-    turn_buckets(l);
+    const sbp_parameter_buffers *own = l->stage->parameters.at;
     l->once = true;
-    l->out.phase_start[SBP_PHASE_REDUCE] = l->out.instructions.count;
-    if (l->graph->loss >= 0) {
-        sbp_flight totals = {SBP_NONE, sbp_space_totals_route(l->space), l->out.totals, SBP_NONE,
-                             .expendable = true};
-        sbp_lower_start(l, &totals);
-        sbp_lower_finish(l, &totals);
+    sbp_lower_phase(l, SBP_PHASE_REDUCE);
+    for (int i = 0; i < l->put_off.count; i++) {
+        add_to_bucket(l, &l->put_off.at[i],
+                      &l->layouts->tensor[l->put_off.at[i].tensor][SBP_AT_GRADIENT]);
+        sbp_lower_block_end(l);
     }
-    l->out.phase_start[SBP_PHASE_UPDATE] = l->out.instructions.count;
-    for (int t = 0; t < l->graph->tensors.count; t++)
-        if (l->layouts->flow.tensor[t].is_trained)
-            update(l, t);
-    l->out.phase_start[SBP_PHASES] = l->out.instructions.count;
+    l->put_off.count = 0;
+    sbp_lower_drain(l);
+
+    sbp_lower_phase(l, SBP_PHASE_TOTAL);
+    for (int i = 0; i < l->stage->parameters.count; i++) {
+        int t = own[i].tensor;
+        sbp_placed gradient = reduced(l, t);
+        if (own[i].master < 0 || l->holding[t].stages.count == 1)
+            continue;
+        sbp_lower_sum_stages(l, t, gradient.buffer, sbp_lower_elements(l, t, &gradient.layout),
+                             &l->holding[t].stages);
+        if (!own[i].is_copy)
+            square(l, t);
+    }
+    if (l->graph->loss >= 0)
+        sum_totals(l);
+
+    sbp_lower_phase(l, SBP_PHASE_UPDATE);
+    for (int i = 0; i < l->stage->parameters.count; i++) {
+        l->block = l->out.buffers.at[own[i].stored].block;
+        if (own[i].master >= 0)
+            update(l, own[i].tensor);
+    }
+    l->once = false;
 }

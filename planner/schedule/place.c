@@ -1,5 +1,6 @@
-/* Lays all buffers out in one arena. Those that last the whole run come first. Each other lives
- * from the first instruction that names it to the last, and takes the smallest hole that it fits. A
+/* Lays a stage's buffers out in one arena. Those that last the whole run come first. In a pipeline,
+ * a slot follows for the activations of each micro-batch in flight. Each other buffer lives from
+ * the first instruction that names it to the last, and takes the smallest hole that it fits. A
  * chain runs as one, so its buffers are freed at its end. */
 #include <string.h>
 
@@ -55,46 +56,91 @@ static void give_back(heap *h, const sbp_buffer *buffer)
         }
 }
 
-void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena)
-{
-    sbp_buffer *buffers = schedule->buffers.at;
-    int *mentions_left = SBP_NEW(arena, int, schedule->buffers.count);
-    bool *placed = SBP_NEW(arena, bool, schedule->buffers.count);
-    heap h = {.arena = arena};
-    *SBP_PUSH(arena, h.holes) = (hole){0, INT64_MAX};
+typedef struct {
+    sbp_schedule *schedule;
+    int *mentions_left; /* by buffer */
+    bool *placed;
+    heap heap;
+} placing;
 
-    for (int b = 0; b < schedule->buffers.count; b++) {
-        placed[b] = buffers[b].use != SBP_USE_ACTIVATIONS;
-        mentions_left[b] = placed[b] || buffers[b].is_result;
-        if (placed[b] && buffers[b].within < 0) {
-            take(&h, &buffers[b]);
-            schedule->bytes_for[buffers[b].use] += h.peak - buffers[b].offset_bytes;
+static void place_lasting(placing *p, sbp_stage *stage)
+{
+    sbp_buffer *buffers = p->schedule->buffers.at;
+    for (int b = stage->first_buffer; b < stage->first_buffer + stage->buffers; b++) {
+        p->placed[b] = buffers[b].use < SBP_USE_ACTIVATIONS;
+        p->mentions_left[b] = p->placed[b] || buffers[b].is_result;
+        if (p->placed[b] && buffers[b].within < 0) {
+            take(&p->heap, &buffers[b]);
+            stage->bytes_for[buffers[b].use] += p->heap.peak - buffers[b].offset_bytes;
         }
     }
-    for (int b = 0; b < schedule->buffers.count; b++)
+    for (int b = stage->first_buffer; b < stage->first_buffer + stage->buffers; b++)
         if (buffers[b].within >= 0)
             buffers[b].offset_bytes += buffers[buffers[b].within].offset_bytes;
-    int64_t lasting = h.peak;
-    for (int i = 0; i < schedule->instructions.count; i++)
-        for (int slot = 0; slot < SBP_SLOTS; slot++)
-            if (schedule->instructions.at[i].buffer[slot] >= 0)
-                mentions_left[schedule->instructions.at[i].buffer[slot]]++;
+}
 
-    for (int first = 0, stop = 0; first < schedule->instructions.count; first = stop) {
-        stop = first + (int)sbp_max(1, schedule->instructions.at[first].chain);
-        for (int i = first * SBP_SLOTS; i < stop * SBP_SLOTS; i++) {
-            int b = schedule->instructions.at[i / SBP_SLOTS].buffer[i % SBP_SLOTS];
-            if (b >= 0 && !placed[b]) {
-                take(&h, &buffers[b]);
-                placed[b] = true;
-            }
-        }
-        for (int i = first * SBP_SLOTS; i < stop * SBP_SLOTS; i++) {
-            int b = schedule->instructions.at[i / SBP_SLOTS].buffer[i % SBP_SLOTS];
-            if (b >= 0 && --mentions_left[b] == 0)
-                give_back(&h, &buffers[b]);
+static void place_slots(placing *p, int s, int64_t micro_batches)
+{
+    sbp_stage *stage = &p->schedule->stage[s];
+    sbp_buffer all = {.size_bytes = stage->bytes_for[SBP_USE_ACTIVATIONS]};
+    take(&p->heap, &all);
+    stage->slots = sbp_pipeline_in_flight(&p->schedule->pipeline, micro_batches, s);
+    for (int b = stage->first_buffer; b < stage->first_buffer + stage->buffers; b++) {
+        sbp_buffer *buffer = &p->schedule->buffers.at[b];
+        if (buffer->use != SBP_USE_ACTIVATIONS)
+            continue;
+        buffer->offset_bytes = all.offset_bytes + stage->slot_bytes;
+        stage->slot_bytes = sbp_cost_add(stage->slot_bytes, sbp_buffer_padded_bytes(buffer));
+        p->placed[b] = true;
+        p->mentions_left[b] = 1;
+    }
+}
+
+static void place_by_lifetime(placing *p, const sbp_stage *stage)
+{
+    sbp_buffer *buffers = p->schedule->buffers.at;
+    const sbp_instruction *list = p->schedule->instructions.at + stage->first_instruction;
+    for (int i = 0; i < stage->instructions; i++)
+        for (int slot = 0; slot < SBP_SLOTS; slot++)
+            if (list[i].buffer[slot] >= 0)
+                p->mentions_left[list[i].buffer[slot]]++;
+    for (int first = 0, stop = 0; first < stage->instructions; first = stop) {
+        stop = first + (int)sbp_max(1, list[first].chain);
+        for (int i = first; i < stop; i++)
+            for (const int *b = list[i].buffer; b < list[i].buffer + SBP_SLOTS; b++)
+                if (*b >= 0 && !p->placed[*b]) {
+                    take(&p->heap, &buffers[*b]);
+                    p->placed[*b] = true;
+                }
+        for (int i = first; i < stop; i++)
+            for (const int *b = list[i].buffer; b < list[i].buffer + SBP_SLOTS; b++)
+                if (*b >= 0 && --p->mentions_left[*b] == 0)
+                    give_back(&p->heap, &buffers[*b]);
+    }
+}
+
+void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, int64_t micro_batches)
+{
+    placing p = {schedule, SBP_NEW(arena, int, schedule->buffers.count),
+                 .placed = SBP_NEW(arena, bool, schedule->buffers.count)};
+    for (int s = 0; s < schedule->pipeline.stages; s++) {
+        sbp_stage *stage = &schedule->stage[s];
+        p.heap = (heap){.arena = arena};
+        *SBP_PUSH(arena, p.heap.holes) = (hole){0, INT64_MAX};
+        place_lasting(&p, stage);
+        int64_t held =
+            sbp_pipeline_held_bytes(&schedule->pipeline, micro_batches, s, schedule->chunk_cost);
+        stage->bytes_for[SBP_USE_ACTIVATIONS] = held;
+        stage->bytes_for[SBP_USE_WORKING] = -p.heap.peak - held;
+        stage->slots = 1;
+        if (schedule->pipeline.stages > 1)
+            place_slots(&p, s, micro_batches);
+        place_by_lifetime(&p, stage);
+        stage->peak_bytes = p.heap.peak;
+        stage->bytes_for[SBP_USE_WORKING] += p.heap.peak;
+        if (stage->peak_bytes > schedule->peak_bytes) {
+            schedule->peak_bytes = stage->peak_bytes;
+            memcpy(schedule->bytes_for, stage->bytes_for, sizeof stage->bytes_for);
         }
     }
-    schedule->peak_bytes = h.peak;
-    schedule->bytes_for[SBP_USE_ACTIVATIONS] = h.peak - lasting;
 }

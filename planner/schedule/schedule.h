@@ -7,9 +7,15 @@
 #include "planner/space.h"
 
 typedef enum {
-    SBP_PHASE_FORWARD, /* these two run once for each micro-batch */
-    SBP_PHASE_BACKWARD,
-    SBP_PHASE_REDUCE, /* the loss and the gradient norm are summed over the ranks */
+    /* For each micro-batch, a chunk */
+    SBP_PHASE_RECEIVE,  /* takes what the chunk before it made, */
+    SBP_PHASE_FORWARD,  /* computes, and hands on; */
+    SBP_PHASE_BACKWARD, /* takes gradients from the chunk after it, and computes, */
+    SBP_PHASE_RETURN,   /* hands gradients back, */
+    SBP_PHASE_DRAIN,    /* and ends its parameters' reshards. */
+    /* Once a step, a stage's first chunk */
+    SBP_PHASE_REDUCE, /* reduces the gradients that were put off, */
+    SBP_PHASE_TOTAL,  /* sums shared gradients, the loss and the norm with the other stages, */
     SBP_PHASE_UPDATE,
     SBP_PHASES
 } sbp_phase;
@@ -33,7 +39,7 @@ typedef enum {
     SBP_DO_SEED,       /* out = a logical 1 */
     SBP_DO_SUM,        /* out = in + other */
     SBP_DO_ACCUMULATE, /* out += in; the first micro-batch overwrites */
-    SBP_DO_ADD_LOSS,   /* out[0] += in; the first micro-batch starts both totals */
+    SBP_DO_ADD_LOSS,   /* out[0] += in; both totals start a step at 0 */
     SBP_DO_SQUARE,     /* out[1] += the sum of the squares of in */
     SBP_DO_UPDATE,     /* out, the master weights, take a step against the gradient in */
     SBP_DO_RESHARD_BEGIN,
@@ -46,26 +52,34 @@ typedef struct {
     sbp_layout layout;
     const sbp_route *route; /* of a reshard, which runs step number `step` of it */
     int step;
+    int transfer; /* the number that its beginning and its end share */
+    sbp_lane lane;
+    int block;             /* of the graph, that was being lowered */
     int buffer[SBP_SLOTS]; /* -1 where it has none */
     int64_t ns;
     bool once; /* a step: in its last micro-batch, or after that */
     int chain; /* how many elementwise instructions from this one on cover the same elements */
 } sbp_instruction;
 
-/* What memory is used for. All but the last stay for the whole run. */
+/* What memory is used for. The first three stay for the whole run. */
 typedef enum {
     SBP_USE_WEIGHTS,
     SBP_USE_GRADIENTS,
     SBP_USE_OPTIMIZER,
-    SBP_USE_ACTIVATIONS,
+    SBP_USE_ACTIVATIONS, /* held from a forward pass to its backward pass */
+    SBP_USE_WORKING,
     SBP_USES
 } sbp_use;
+
+extern const char *const sbp_use_names[SBP_USES];
 
 typedef struct {
     int64_t size_bytes, offset_bytes; /* sized for the largest shard, so the same on every rank */
     sbp_use use;
     bool is_result; /* stays to the end of the step */
-    int within;     /* the buffer that it is a part of, or -1 */
+    bool is_bucket; /* it is made of others */
+    int block;
+    int within; /* the buffer that it is a part of, or -1 */
 } sbp_buffer;
 
 static inline int64_t sbp_buffer_padded_bytes(const sbp_buffer *buffer)
@@ -92,25 +106,47 @@ typedef struct {
     int64_t count; /* a step */
 } sbp_move;
 
-/* The buffers that a parameter has for the whole run; -1 where it has none. */
+/* The buffers that a parameter has on one stage for the whole run; -1 where it has none. */
 typedef struct {
+    int tensor;
+    bool is_copy; /* an earlier stage has it too */
     int stored, gradient;
     int master;  /* is `stored` if that is fp32 and in the state's layout */
     int moments; /* the first, then the second, each as long as the rank's shard */
 } sbp_parameter_buffers;
 
 typedef struct {
-    SBP_LIST(sbp_instruction) instructions;
     int phase_start[SBP_PHASES + 1];
-    SBP_LIST(sbp_buffer) buffers;
-    SBP_LIST(sbp_move) moves;
-    sbp_parameter_buffers *parameter; /* by tensor */
-    int totals;                       /* the buffer of the loss and the squared gradient norm */
+} sbp_chunk;
 
-    int64_t compute_ns, reshard_ns; /* of a step */
+/* A stage's instructions and buffers follow each other, from its last chunk to its first. */
+typedef struct {
+    int first_instruction, instructions, first_buffer, buffers;
+    SBP_LIST(sbp_parameter_buffers) parameters;
+    int totals; /* the buffer of the loss and the squared gradient norm */
+    /* In a pipeline, the activations of micro-batch m lie (m mod slots) * slot_bytes further on. */
+    int64_t slots, slot_bytes;
+    int64_t busy_ns, peak_bytes, bytes_for[SBP_USES];
+} sbp_stage;
+
+typedef struct {
+    SBP_LIST(sbp_instruction) instructions;
+    SBP_LIST(sbp_buffer) buffers;
+    SBP_LIST(sbp_move) moves; /* inside the stages */
+    int transfers;
+    sbp_pipeline pipeline;
+    sbp_chunk *chunk;
+    sbp_chunk_cost *chunk_cost;
+    sbp_stage *stage;
+
+    /* A step, as the busiest stage spends it; and the reshards that ran under its kernels. */
+    int64_t compute_ns, reshard_ns, bubble_ns, hidden_ns;
+    /* Of a step, summed over the stages. */
+    int64_t lane_ns[SBP_LANES], exposed_ns[SBP_LANES];
+    int64_t serial_ns;        /* all instructions, one after another */
     int64_t merging_saves_ns; /* against one all-reduce for each gradient, as the solver counts */
-    int64_t *op_ns;           /* of a step, forward and backward */
-    int64_t peak_bytes, bytes_for[SBP_USES];
+    int64_t *op_ns;           /* forward and backward */
+    int64_t peak_bytes, bytes_for[SBP_USES]; /* of the fullest stage */
 } sbp_schedule;
 
 /* Routes that a plan file prescribes. Where there is none, the cheapest is taken. */
@@ -121,14 +157,17 @@ void sbp_prescribe_route(sbp_map *prescribed, int tensor, sbp_purpose purpose,
 sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp_layouts *layouts,
                              const sbp_map *prescribed);
 
-/* The passes that finish a list of instructions. */
+/* Only the instructions and buffers, with the uses of those. The passes below finish them. */
+sbp_schedule sbp_schedule_lower(sbp_arena *arena, const sbp_space *space,
+                                const sbp_layouts *layouts, const sbp_map *prescribed);
+void sbp_schedule_prefetch(sbp_schedule *schedule, sbp_arena *arena);
 void sbp_schedule_fuse(sbp_schedule *schedule, const sbp_graph *graph, const sbp_layouts *layouts);
-void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena);
+void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, int64_t micro_batches);
 void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);
 
 static inline int64_t sbp_schedule_step_ns(const sbp_schedule *schedule)
 {
-    return schedule->compute_ns + schedule->reshard_ns;
+    return schedule->compute_ns + schedule->reshard_ns + schedule->bubble_ns;
 }
 
 #endif

@@ -1,17 +1,116 @@
-/* Times a schedule. The step is the sum of its parts: no credit is given for reshards that run
- * under kernels. */
+/* Times a schedule, by simulating one device of each stage and then the pipeline.
+ *
+ * A device runs one kernel at a time, and each level of links one transfer. A transfer in a
+ * background lane queues for its link, and takes from the kernels only the share of its time that
+ * the device cannot overlap. One in the front lane goes at once, and holds up that queue. */
 #include "planner/schedule/schedule.h"
+
+typedef struct {
+    int64_t compute_ns, lane_ns[SBP_LANES], exposed_ns[SBP_LANES];
+} account;
+
+typedef struct {
+    sbp_schedule *schedule;
+    double overlap;
+    int64_t now;
+    /* A link's queue keeps its own time, which stands still while the front lane has the link. */
+    int64_t lag[SBP_MAX_LEVELS], free[SBP_MAX_LEVELS];
+    int64_t *done; /* by transfer, in its link's time */
+    account *account;
+} device;
+
+/* Returns how long the kernels are held up. */
+static int64_t run_transfer(device *d, const sbp_instruction *instruction)
+{
+    const sbp_step *step = &instruction->route->steps.at[instruction->step];
+    int link = step->level;
+    if (sbp_step_is_local(step))
+        return instruction->ns;
+    if (instruction->lane == SBP_LANE_FRONT) {
+        d->lag[link] = sbp_cost_add(d->lag[link], instruction->ns);
+        return instruction->ns;
+    }
+    int64_t now = d->now - d->lag[link];
+    if (instruction->action == SBP_DO_RESHARD_END)
+        return sbp_max(0, d->done[instruction->transfer] - now);
+    d->done[instruction->transfer] = d->free[link] =
+        sbp_cost_add(sbp_max(d->free[link], now), instruction->ns);
+    return instruction->ns - (int64_t)(d->overlap * (double)instruction->ns);
+}
+
+static void charge(int64_t *total, int64_t ns, int64_t repeats)
+{
+    *total = sbp_cost_add(*total, sbp_cost_times(ns, repeats));
+}
+
+/* Runs a phase for the last micro-batch, or for each of the `repeats` before it. */
+static int64_t run_phase(device *d, const sbp_chunk *chunk, sbp_phase phase, bool last,
+                         int64_t repeats)
+{
+    int64_t start = d->now;
+    for (int i = chunk->phase_start[phase]; i < chunk->phase_start[phase + 1]; i++) {
+        const sbp_instruction *instruction = &d->schedule->instructions.at[i];
+        if (instruction->once && !last)
+            continue;
+        int64_t ns = instruction->route ? run_transfer(d, instruction) : instruction->ns;
+        d->now = sbp_cost_add(d->now, ns);
+        charge(instruction->route ? &d->account->exposed_ns[instruction->lane]
+                                  : &d->account->compute_ns,
+               ns, repeats);
+        if (instruction->route)
+            charge(&d->account->lane_ns[instruction->lane], instruction->ns, repeats);
+        if (instruction->op >= 0)
+            charge(&d->schedule->op_ns[instruction->op], ns, repeats);
+    }
+    return d->now - start;
+}
+
+static void run_chunk(device *d, int c, int64_t micro_batches)
+{
+    const sbp_chunk *chunk = &d->schedule->chunk[c];
+    sbp_chunk_cost *cost = &d->schedule->chunk_cost[c];
+    cost->forward_ns = run_phase(d, chunk, SBP_PHASE_FORWARD, true, micro_batches);
+    for (int last = 0; last < 2; last++) {
+        int64_t repeats = last ? 1 : micro_batches - 1;
+        cost->backward_ns[last] = run_phase(d, chunk, SBP_PHASE_BACKWARD, last, repeats);
+        cost->backward_ns[last] += run_phase(d, chunk, SBP_PHASE_RETURN, last, repeats);
+        cost->after_ns[last] = run_phase(d, chunk, SBP_PHASE_DRAIN, last, repeats);
+    }
+    cost->reduce_ns = run_phase(d, chunk, SBP_PHASE_REDUCE, true, 1);
+    cost->update_ns = run_phase(d, chunk, SBP_PHASE_TOTAL, true, 1);
+    cost->update_ns += run_phase(d, chunk, SBP_PHASE_UPDATE, true, 1);
+}
 
 void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request)
 {
+    const sbp_pipeline *pipeline = &schedule->pipeline;
+    sbp_arena *scratch = sbp_arena_child(arena);
+    int64_t *done = SBP_NEW(scratch, int64_t, schedule->transfers);
+    int64_t busiest = -1;
     schedule->op_ns = SBP_NEW(arena, int64_t, request->graph->ops.count);
-    for (int i = 0; i < schedule->instructions.count; i++) {
-        const sbp_instruction *instruction = &schedule->instructions.at[i];
-        int64_t repeats = instruction->once ? 1 : request->accumulation;
-        int64_t ns = sbp_cost_times(instruction->ns, repeats);
-        int64_t *total = instruction->route ? &schedule->reshard_ns : &schedule->compute_ns;
-        *total = sbp_cost_add(*total, ns);
-        if (instruction->op >= 0)
-            schedule->op_ns[instruction->op] += ns;
+    for (int stage = 0; stage < pipeline->stages; stage++) {
+        account own = {0};
+        device d = {schedule, request->cluster.device.overlap, .done = done, .account = &own};
+        for (int c = stage; c < sbp_pipeline_chunks(pipeline); c += pipeline->stages)
+            run_chunk(&d, c, request->accumulation);
+        int64_t traffic = 0;
+        for (int lane = 0; lane < SBP_LANES; lane++) {
+            charge(&traffic, own.lane_ns[lane], 1);
+            charge(&schedule->lane_ns[lane], own.lane_ns[lane], 1);
+            charge(&schedule->exposed_ns[lane], own.exposed_ns[lane], 1);
+        }
+        charge(&schedule->serial_ns, own.compute_ns + traffic, 1);
+        int64_t busy = schedule->stage[stage].busy_ns =
+            sbp_pipeline_busy_ns(pipeline, request->accumulation, stage, schedule->chunk_cost);
+        if (busy > busiest) {
+            busiest = busy;
+            schedule->compute_ns = own.compute_ns;
+            schedule->reshard_ns = busy - own.compute_ns;
+            schedule->hidden_ns = traffic - schedule->reshard_ns;
+        }
     }
+    schedule->bubble_ns =
+        sbp_pipeline_step_ns(scratch, pipeline, request->accumulation, schedule->chunk_cost) -
+        busiest;
+    sbp_arena_free(scratch);
 }

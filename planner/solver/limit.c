@@ -8,8 +8,9 @@
  * are therefore mixed: each connected region in which they differ can be taken from either,
  * whatever the others do, which is a knapsack.
  *
- * The usage that is priced is the mean over the times at which some plan was seen to overflow. The
- * gap closes when the regions are small against the limit. */
+ * The usage that is priced is the mean over the times at which some plan was seen to overflow, and
+ * a plan is within the limit if it is at each of them. The gap closes when the regions are small
+ * against the limit, and those times overflow alike. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,12 +18,18 @@
 #include "libsbp/mesh.h"
 #include "planner/solver/solve.h"
 
-enum { MOST_PRICES = 24, MOST_TIMES = 8, CLOSE_ENOUGH = 2000 /* a gap of one in this many */ };
+enum {
+    MOST_PRICES = 24,
+    MOST_ROUNDS = 8,
+    MOST_TIMES = 256,
+    CLOSE_ENOUGH = 2000 /* a gap of one in this many */
+};
 
 typedef struct {
     int *choice;
     sbp_total cost;
     double usage; /* as it is priced */
+    bool fits;    /* at all the times */
 } point;
 
 typedef struct {
@@ -31,6 +38,7 @@ typedef struct {
     sbp_effort effort;
     sbp_incidence at;
     int times;
+    int64_t time[MOST_TIMES];
     int *live; /* of each node: at how many of those times */
     sbp_solution best;
 } search;
@@ -40,13 +48,57 @@ static double usage_of(const search *s, int u, int choice)
     return s->live[u] ? (double)s->problem->nodes.at[u].usage[choice] * s->live[u] / s->times : 0;
 }
 
-static void add_time(search *s, int64_t time)
+static bool is_live(const sbp_node *node, int64_t time)
 {
-    s->times++;
-    for (int u = 0; u < s->problem->nodes.count; u++) {
-        const sbp_node *node = &s->problem->nodes.at[u];
-        s->live[u] += node->usage && node->begin <= time && time < node->end;
+    return node->usage && node->begin <= time && time < node->end;
+}
+
+/* Adds the times at which the plan overflows. False if none is new. */
+static bool add_times(search *s, const int *choice)
+{
+    sbp_peaks peaks = sbp_problem_peaks(s->arena, s->problem, choice);
+    int known = s->times;
+    for (int p = 0;
+         p < peaks.count && peaks.at[p].usage > s->problem->usage_limit && s->times < MOST_TIMES;
+         p++) {
+        int t = 0;
+        while (t < known && s->time[t] != peaks.at[p].time)
+            t++;
+        if (t < known)
+            continue;
+        s->time[s->times++] = peaks.at[p].time;
+        for (int u = 0; u < s->problem->nodes.count; u++)
+            s->live[u] += is_live(&s->problem->nodes.at[u], peaks.at[p].time);
     }
+    return s->times > known;
+}
+
+/* Takes from the room at each time what node `u` uses under `choice`, or with a `sign` of -1 gives
+ * it back. */
+static void occupy(sbp_total *room, const search *s, int u, int choice, int sign)
+{
+    const sbp_node *node = &s->problem->nodes.at[u];
+    for (int t = 0, left = s->live[u]; left > 0; t++)
+        if (is_live(node, s->time[t])) {
+            room[t] -= (sbp_total)sign * node->usage[choice];
+            left--;
+        }
+}
+
+static void find_room(sbp_total *room, const search *s, const int *choice)
+{
+    for (int t = 0; t < s->times; t++)
+        room[t] = s->problem->usage_limit;
+    for (int u = 0; u < s->problem->nodes.count; u++)
+        occupy(room, s, u, choice[u], 1);
+}
+
+static bool has_room(const sbp_total *room, const search *s)
+{
+    bool has = true;
+    for (int t = 0; t < s->times; t++)
+        has &= room[t] >= 0;
+    return has;
 }
 
 /* A plan that fits beats one that does not, and of two that do not, the smaller is better. */
@@ -68,6 +120,9 @@ static point point_of(const search *s, int *choice)
     point p = {choice, .cost = sbp_problem_cost(s->problem, choice)};
     for (int u = 0; u < s->problem->nodes.count; u++)
         p.usage += usage_of(s, u, choice[u]);
+    sbp_total room[MOST_TIMES];
+    find_room(room, s, choice);
+    p.fits = has_room(room, s);
     return p;
 }
 
@@ -138,6 +193,16 @@ static int by_saving_for_usage(const void *left, const void *right)
     return first != second ? (first < second) - (first > second) : a->first - b->first;
 }
 
+static void take_region(int *choice, sbp_total *room, const search *s, const int *member, int count,
+                        const int *from)
+{
+    for (int i = 0; i < count; i++) {
+        int u = member[i];
+        occupy(room, s, u, choice[u], -1);
+        occupy(room, s, u, choice[u] = from[u], 1);
+    }
+}
+
 static void mix(search *s, const point *within, const point *above)
 {
     int nodes = s->problem->nodes.count;
@@ -155,13 +220,14 @@ static void mix(search *s, const point *within, const point *above)
         }
     qsort(regions, (size_t)count, sizeof *regions, by_saving_for_usage);
     int *choice = sbp_copy(scratch, within->choice, (size_t)nodes * sizeof *choice);
-    double room = (double)s->problem->usage_limit - within->usage;
-    for (const region *r = regions; r < regions + count; r++)
-        if (r->saving > 0 && r->usage <= room) {
-            room -= r->usage;
-            for (int i = r->first; i < r->first + r->count; i++)
-                choice[member[i]] = above->choice[member[i]];
-        }
+    sbp_total room[MOST_TIMES];
+    find_room(room, s, choice);
+    for (const region *r = regions; r < regions + count; r++) {
+        if (r->saving > 0)
+            take_region(choice, room, s, member + r->first, r->count, above->choice);
+        if (!has_room(room, s))
+            take_region(choice, room, s, member + r->first, r->count, within->choice);
+    }
     offer(s, choice);
     sbp_arena_free(scratch);
 }
@@ -199,9 +265,9 @@ static point search_prices(search *s, point above)
     for (int i = 0; i < MOST_PRICES && !is_settled(s); i++) {
         point found = solve_at(s, price = fmin(price, dearest));
         if (within.choice ? found.usage >= above.usage || found.usage <= within.usage
-                          : found.usage > limit && price == dearest)
+                          : !found.fits && price == dearest)
             break;
-        *(found.usage > limit ? &above : &within) = found;
+        *(found.fits ? &within : &above) = found;
         if (within.choice)
             mix(s, &within, &above);
         price = within.choice
@@ -222,13 +288,13 @@ sbp_solution sbp_solve_within_limit(sbp_arena *arena, const sbp_problem *problem
                 .live = SBP_NEW(scratch, int, problem->nodes.count),
                 .best = fastest};
     int *first = sbp_copy(scratch, fastest.choice, (size_t)problem->nodes.count * sizeof(int));
-    for (const int *last = first; last && s.times < MOST_TIMES && !is_settled(&s);) {
-        sbp_peak peak = sbp_problem_peak(scratch, problem, last);
-        if (peak.usage <= problem->usage_limit)
-            break;
-        add_time(&s, peak.time);
+    const int *last = first;
+    for (int round = 0; round < MOST_ROUNDS && last && !is_settled(&s) && add_times(&s, last);
+         round++) {
         point above = point_of(&s, first);
-        last = above.usage > (double)problem->usage_limit ? search_prices(&s, above).choice : first;
+        last = search_prices(&s, above).choice;
+        if (s.times > 1 && s.best.usage <= problem->usage_limit) /* some times have room to spare */
+            mix(&s, &(point){.choice = s.best.choice}, &above);
     }
     sbp_arena_free(scratch);
     return s.best;

@@ -27,7 +27,15 @@ static int in_order(const void *left, const void *right)
                               : (a->change > b->change) - (a->change < b->change);
 }
 
-sbp_peak sbp_problem_peak(sbp_arena *arena, const sbp_problem *problem, const int *choice)
+static int highest_first(const void *left, const void *right)
+{
+    const sbp_peak *a = left;
+    const sbp_peak *b = right;
+    return a->usage != b->usage ? (a->usage < b->usage) - (a->usage > b->usage)
+                                : (a->time > b->time) - (a->time < b->time);
+}
+
+sbp_peaks sbp_problem_peaks(sbp_arena *arena, const sbp_problem *problem, const int *choice)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
     event *events = SBP_NEW(scratch, event, 2 * (int64_t)problem->nodes.count);
@@ -40,13 +48,23 @@ sbp_peak sbp_problem_peak(sbp_arena *arena, const sbp_problem *problem, const in
         }
     }
     qsort(events, count, sizeof *events, in_order);
-    sbp_peak peak = {0};
+    sbp_peaks peaks = {0};
     sbp_total held = 0;
-    for (size_t i = 0; i < count; i++)
-        if ((held += events[i].change) > peak.usage)
-            peak = (sbp_peak){held, events[i].time};
+    for (size_t i = 0; i + 1 < count; i++) {
+        held += events[i].change;
+        if (events[i].change > 0 && events[i + 1].change < 0)
+            *SBP_PUSH(arena, peaks) = (sbp_peak){held, events[i].time};
+    }
     sbp_arena_free(scratch);
-    return peak;
+    if (peaks.count)
+        qsort(peaks.at, (size_t)peaks.count, sizeof *peaks.at, highest_first);
+    return peaks;
+}
+
+sbp_peak sbp_problem_peak(sbp_arena *arena, const sbp_problem *problem, const int *choice)
+{
+    sbp_peaks peaks = sbp_problem_peaks(arena, problem, choice);
+    return peaks.count ? peaks.at[0] : (sbp_peak){0};
 }
 
 sbp_incidence sbp_problem_incidence(sbp_arena *arena, const sbp_problem *problem)

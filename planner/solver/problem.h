@@ -71,6 +71,9 @@ typedef struct {
     int64_t time;
 } sbp_peak;
 
+/* Every time at which usage has risen and is about to fall, the highest first. */
+typedef SBP_LIST(sbp_peak) sbp_peaks;
+sbp_peaks sbp_problem_peaks(sbp_arena *arena, const sbp_problem *problem, const int *choice);
 sbp_peak sbp_problem_peak(sbp_arena *arena, const sbp_problem *problem, const int *choice);
 
 /* The edges at node u are ends[first[u]] up to ends[first[u + 1]], each as 2 * edge + side. */

@@ -115,7 +115,7 @@ sbp_status sbp_checkpoint_restore(sbp_trainer *trainer, const char *checkpoint, 
                                  sbp_folder_file(scratch, checkpoint, SBP_FILE_MOMENTS), err));
     SBP_TRY(sbp_weights_read(e, &weights, scratch, err));
     for (int t = 0; t < graph->tensors.count; t++)
-        for (int moment = 0; moment < 2 && trainer->plan->schedule.parameter[t].moments >= 0;
+        for (int moment = 0; moment < 2 && e->parameter[t] && e->parameter[t]->moments >= 0;
              moment++) {
             const char *name = sbp_moment_name(scratch, graph->tensors.at[t].name, moment);
             const sbp_stored *stored = sbp_safetensors_find(&moments, name);
@@ -123,8 +123,7 @@ sbp_status sbp_checkpoint_restore(sbp_trainer *trainer, const char *checkpoint, 
                 return SBP_BAD_INPUT(
                     err, "%s has no %s of the model's shape; resume from an earlier step's folder",
                     moments.path, name);
-            sbp_weights_fill(e, t, SBP_AT_STATE, trainer->plan->schedule.parameter[t].moments,
-                             moment, stored, scratch);
+            sbp_weights_fill(e, t, SBP_AT_STATE, e->parameter[t]->moments, moment, stored, scratch);
         }
     if (saved.scale.is_dynamic && trainer->scale.is_dynamic)
         trainer->scale = saved.scale;

@@ -67,7 +67,7 @@ static void lay_out(saving *s)
     const sbp_plan *plan = s->trainer->plan;
     for (int t = 0; t < plan->request.graph->tensors.count; t++) {
         const sbp_tensor *tensor = &plan->request.graph->tensors.at[t];
-        for (int part = 0; part < 3 && plan->schedule.parameter[t].master >= 0; part++) {
+        for (int part = 0; part < 3 && plan->found.layouts.flow.tensor[t].is_trained; part++) {
             layout *file = &s->file[part > 0];
             *SBP_PUSH(s->arena, file->slots) =
                 (sbp_slot){part ? sbp_moment_name(s->arena, tensor->name, part - 1) : tensor->name,
@@ -150,13 +150,14 @@ static sbp_status write_tensors(saving *s, sbp_error *err)
         bool written = fd >= 0;
         for (int i = 0; i < file->slots.count && written; i++) {
             int t = file->tensors.at[i];
-            const sbp_parameter_buffers *own = &e->plan->schedule.parameter[t];
+            const sbp_parameter_buffers *own = e->parameter[t];
+            if (!own || own->is_copy)
+                continue;
             const sbp_layout *state = &e->plan->found.layouts.tensor[t][SBP_AT_STATE];
             unsigned replicated = sbp_layout_axes(state, SBP_BROADCAST);
-            sbp_shard shard = sbp_shard_of(&file->slots.at[i].shape, mesh, state, e->comm->rank);
+            sbp_shard shard = sbp_shard_of(&file->slots.at[i].shape, mesh, state, e->index);
             const float *values = sbp_executor_buffer(e, f ? own->moments : own->master);
-            if (sbp_group_index(mesh, replicated, e->comm->rank) ==
-                i % sbp_group_size(mesh, replicated))
+            if (sbp_group_index(mesh, replicated, e->index) == i % sbp_group_size(mesh, replicated))
                 written = write_shard(s, fd, &file->slots.at[i], &shard,
                                       values + (f && i % 2 ? sbp_shape_elements(&shard.shape) : 0));
         }

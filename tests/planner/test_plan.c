@@ -32,8 +32,8 @@ static void the_mt5_plan_is_proved_and_beats_the_hand_strategies(void **state)
     assert_in_range(plan->found.objective_ns, plan->found.lower_bound_ns,
                     plan->found.lower_bound_ns * 1001 / 1000);
     assert_true(step_ns(plan) <= step_ns(data) && step_ns(plan) <= step_ns(megatron));
-    assert_int_equal(plan->rivals.at[0].step_ns, step_ns(data));
-    assert_int_equal(plan->rivals.at[1].step_ns, step_ns(megatron));
+    assert_int_equal(plan->rivals.at[0].price.step_ns, step_ns(data));
+    assert_int_equal(plan->rivals.at[1].price.step_ns, step_ns(megatron));
     assert_layouts(data, "*.weight", "(B, B)", 282);
     assert_layouts(data, "*.residual", "(S(0), S(0))", 60);
     sbp_plan_free(plan);
@@ -88,7 +88,7 @@ static void auto_beats_both_hand_strategies_when_samples_are_few(void **state)
     sbp_plan *plan = plan_of(
         MT5_CONFIG, "train.global_batch=2; train.accumulation=1; train.sequence_length=4096");
     for (int i = 0; i < plan->rivals.count; i++)
-        assert_true(step_ns(plan) < plan->rivals.at[i].step_ns * 9 / 10);
+        assert_true(step_ns(plan) < plan->rivals.at[i].price.step_ns * 9 / 10);
     sbp_plan_free(plan);
 }
 
@@ -109,8 +109,8 @@ static void check_memory(const sbp_schedule *s)
     int64_t peak = 0;
     for (int a = 0; a < s->buffers.count; a++) {
         const sbp_buffer *x = &s->buffers.at[a];
-        first[a] = x->use == SBP_USE_ACTIVATIONS ? first[a] : 0;
-        last[a] = x->use == SBP_USE_ACTIVATIONS && !x->is_result ? last[a] : s->instructions.count;
+        first[a] = x->use >= SBP_USE_ACTIVATIONS ? first[a] : 0;
+        last[a] = x->use >= SBP_USE_ACTIVATIONS && !x->is_result ? last[a] : s->instructions.count;
         peak = sbp_max(peak, x->offset_bytes + x->size_bytes);
         for (int b = 0; b < a; b++) {
             const sbp_buffer *y = &s->buffers.at[b];
@@ -138,7 +138,8 @@ static void the_schedule_takes_what_the_solver_charged_and_buffers_never_collide
                       "parallel={mesh: %s, strategy: %s, seed: %d, recompute: %s}",
                       m < 2 ? "cpu" : "h100", m ? 2 : 1, meshes[m], seed == m ? "auto" : "random",
                       seed, sbp_recompute_names[seed / 4 % 3]));
-        assert_int_equal(step_ns(plan) + plan->schedule.merging_saves_ns, plan->found.objective_ns);
+        assert_int_equal(plan->schedule.serial_ns + plan->schedule.merging_saves_ns,
+                         plan->found.objective_ns);
         check_memory(&plan->schedule);
         if (seed == m)
             best[m] = plan->found.lower_bound_ns;
@@ -180,7 +181,8 @@ static void the_same_holds_for_the_models_that_are_only_planned(void **state)
                                     "parallel={mesh: 2x3, strategy: %s, seed: %d, recompute: %s}",
                                     models[seed % 4], seed < 12 ? "auto" : "random", seed,
                                     sbp_recompute_names[seed % 3]));
-        assert_int_equal(step_ns(plan) + plan->schedule.merging_saves_ns, plan->found.objective_ns);
+        assert_int_equal(plan->schedule.serial_ns + plan->schedule.merging_saves_ns,
+                         plan->found.objective_ns);
         check_memory(&plan->schedule);
         sbp_plan_free(plan);
     }
@@ -214,7 +216,7 @@ static void each_zero_stage_splits_one_more_kind_of_memory(void **state)
             int64_t expected = 274666752 * whole_bytes[use] / (use + zero >= 3 ? 8 : 1);
             assert_in_range(plan->schedule.bytes_for[use], expected, expected + 100000);
         }
-        assert_true(zero < 3 || step_ns(plan) == plan->rivals.at[2].step_ns);
+        assert_true(zero < 3 || step_ns(plan) == plan->rivals.at[2].price.step_ns);
         sbp_plan_free(plan);
     }
 }
@@ -248,7 +250,7 @@ static void gradients_are_reduced_in_buckets_under_backward_kernels(void **state
     int kernels = 0;
     int longest_chain = 0;
     for (const sbp_instruction *i = s->instructions.at;
-         i < s->instructions.at + s->phase_start[SBP_PHASE_REDUCE]; i++) {
+         i < s->instructions.at + s->chunk->phase_start[SBP_PHASE_REDUCE]; i++) {
         begun += i->action == SBP_DO_RESHARD_BEGIN;
         under_way += (i->action == SBP_DO_RESHARD_BEGIN) - (i->action == SBP_DO_RESHARD_END);
         kernels += i->action == SBP_DO_BACKWARD;
@@ -343,7 +345,8 @@ static void hand_built_graphs_plan_for_training_and_inference(void **state)
                            "cluster.device=cpu; parallel={mesh: 4, pins: {x: S1, w: S0}}", graph));
         sbp_graph_free(graph);
         assert_layouts(plan, "xw", "(P)", 1);
-        assert_int_equal(step_ns(plan) + plan->schedule.merging_saves_ns, plan->found.objective_ns);
+        assert_int_equal(plan->schedule.serial_ns + plan->schedule.merging_saves_ns,
+                         plan->found.objective_ns);
         assert_int_equal(plan->schedule.bytes_for[SBP_USE_GRADIENTS] > 0, training);
         if (!training)
             assert_false(sbp_layout_is_partial(&plan->found.layouts.tensor[sbp_graph_find(

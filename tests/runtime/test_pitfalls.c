@@ -50,7 +50,7 @@ static void load_values(const sbp_executor *executor, const sample *s)
         const sbp_shape *shape = &s->graph->tensors.at[t].shape;
         sbp_shard shard = sbp_shard_of(
             shape, &world.mesh, &plan->found.layouts.tensor[t][SBP_AT_SOURCE], world.comm->rank);
-        float *stored = sbp_executor_buffer(executor, plan->schedule.parameter[t].stored);
+        float *stored = sbp_executor_buffer(executor, executor->parameter[t]->stored);
         for (int64_t i = 0; i < sbp_shape_elements(&shard.shape); i++)
             stored[i] = s->values[t][whole_index(&shard, shape, i)];
     }
@@ -73,9 +73,8 @@ static void check(sample *s, int result, const char *pins, outcome expected)
         assert_ok(sbp_executor_prepare(&executor, arena, world.comm, plan, NULL, &test_error));
         assert_ok(sbp_executor_connect(&executor, &test_error));
         load_values(&executor, s);
-        for (sbp_phase phase = 0; phase <= SBP_PHASE_REDUCE; phase++)
-            assert_ok(sbp_executor_run(&executor, phase, 0, &test_error));
-        const float *totals = sbp_executor_buffer(&executor, plan->schedule.totals);
+        assert_ok(sbp_executor_differentiate(&executor, &test_error));
+        const float *totals = sbp_executor_buffer(&executor, plan->schedule.stage->totals);
         assert_true(fabs(totals[0] - expected.loss) < 1e-5);
         assert_true(fabs(sqrt((double)totals[1]) - expected.grad_norm) < 1e-3);
         sbp_arena_free(arena);

@@ -96,7 +96,8 @@ static sbp_trainer *start(sbp_comm *comm, const char *folder, const char *model,
 static const float *gradient_of(const sbp_trainer *trainer, int tensor)
 {
     const sbp_schedule *schedule = &trainer->plan->schedule;
-    for (int i = 0; i < schedule->instructions.count; i++)
+    const int *start = schedule->chunk[trainer->executor.stage].phase_start;
+    for (int i = start[SBP_PHASE_UPDATE]; i < start[SBP_PHASES]; i++)
         if (schedule->instructions.at[i].action == SBP_DO_UPDATE &&
             schedule->instructions.at[i].tensor == tensor)
             return sbp_executor_buffer(&trainer->executor,
@@ -112,9 +113,11 @@ static void check_gradients(const sbp_trainer *trainer, const sbp_safetensors *e
     for (int s = 0; s < expected->tensors.count; s++) {
         const sbp_stored *stored = &expected->tensors.at[s];
         int t = sbp_graph_find(request->graph, stored->name);
-        sbp_shard shard =
-            sbp_shard_of(&stored->shape, &request->mesh,
-                         &trainer->plan->found.layouts.tensor[t][SBP_AT_STATE], world.comm->rank);
+        if (!trainer->executor.parameter[t])
+            continue;
+        sbp_shard shard = sbp_shard_of(&stored->shape, &request->mesh,
+                                       &trainer->plan->found.layouts.tensor[t][SBP_AT_STATE],
+                                       trainer->executor.index);
         const sbp_device *dev = world.comm->device;
         float *got = SBP_NEW(test_arena(), float, sbp_shape_elements(&shard.shape));
         dev->download(dev, got, gradient_of(trainer, t),
@@ -146,7 +149,9 @@ static history train(sbp_trainer *trainer, int steps, const sbp_safetensors *gra
         assert_int_equal(allocations, 0);
         assert_int_equal(metrics.peak_bytes, sbp_plan_peak_bytes(trainer->plan));
         assert_int_equal(device_bytes,
-                         trainer->executor.comm->device->gpu ? 0 : metrics.peak_bytes);
+                         trainer->executor.comm->device->gpu
+                             ? 0
+                             : trainer->plan->schedule.stage[trainer->executor.stage].peak_bytes);
         h.loss[step] = metrics.loss;
         h.grad_norm[step] = metrics.grad_norm;
     }

@@ -1,4 +1,5 @@
-/* For tests that run under mpirun. Their arguments are a mesh and, for that transport, "nccl". */
+/* For tests that run under mpirun. Their arguments are a mesh and, for that transport, "nccl". With
+ * "2of" before the mesh there are ranks for two stages. */
 #ifndef SBP_TESTS_SUPPORT_RANKS_H
 #define SBP_TESTS_SUPPORT_RANKS_H
 
@@ -22,8 +23,8 @@ static inline void start_ranks(int argc, char **argv)
     assert_true(argc == 2 || (argc == 3 && strcmp(argv[2], "nccl") == 0));
     world.options.transport = argc == 3 ? SBP_TRANSPORT_NCCL : SBP_TRANSPORT_MPI;
     assert_ok(sbp_comm_create(&world.comm, MPI_COMM_WORLD, &world.options, &test_error));
-    world.mesh_text = argv[1];
-    world.mesh = mesh_of(argv[1]);
+    world.mesh_text = strchr(argv[1], 'f') ? strchr(argv[1], 'f') + 1 : argv[1];
+    world.mesh = mesh_of(world.mesh_text);
     if (world.comm && world.comm->rank != 0)
         assert_non_null(freopen("/dev/null", "w", stdout));
 }

@@ -1,0 +1,300 @@
+/* Chooses the plan. The survey's best guesses are solved in full: first under the request's own
+ * strategy, and then under each hand strategy, for comparison. Under auto those may win too. */
+#include <stdlib.h>
+
+#include "planner/plan.h"
+
+enum {
+    /* What auto may spend. A mesh costs 1, 2 or 8, by its axes. */
+    AUTO_BUDGET = 12,
+    /* Of one hand strategy: the guesses that are solved as they are, and with ZeRO left open. */
+    MOST_BY_HAND = 8,
+    MOST_REOPENED = 2,
+    MOST_UNFIT = 2, /* where no guess fits */
+    MOST_RUNNERS_UP = 3
+};
+
+/* How much too high a guess may be: for its own strategy, and for auto, which may improve on it. */
+#define HAND_DOUBT 1.01
+#define AUTO_DOUBT 1.05
+
+/* A frame that has been prepared for solving. */
+typedef struct {
+    sbp_frame frame;
+    sbp_arena *arena;
+    sbp_request request;
+    sbp_space *space;
+} site;
+
+typedef struct {
+    sbp_plan *plan;
+    sbp_request asked;
+    const sbp_scope *scope;
+    sbp_survey survey;
+    SBP_LIST(site *) sites;
+    SBP_LIST(sbp_entrant) tried; /* with a price of 0 if there was no plan */
+    const site *site;            /* of the best plan, */
+    sbp_candidate best;          /* which has no arena until there is one */
+} chooser;
+
+static sbp_status find_site(site **out, chooser *c, const sbp_frame *frame, sbp_error *err)
+{
+    for (int i = 0; i < c->sites.count; i++)
+        if (sbp_frame_equal(&(*out = c->sites.at[i])->frame, frame))
+            return SBP_OK;
+    site *s = *out = SBP_NEW(c->plan->arena, site, 1);
+    *s = (site){*frame, .arena = sbp_arena_child(c->plan->arena)};
+    SBP_TRY(sbp_request_in(&s->request, s->arena, &c->asked, c->scope, frame, err));
+    SBP_TRY(sbp_space_new(&s->space, s->arena, &s->request, err));
+    *SBP_PUSH(c->plan->arena, c->sites) = s;
+    return SBP_OK;
+}
+
+static bool fits(const chooser *c, sbp_price price)
+{
+    return price.step_ns && price.peak_bytes <= sbp_cluster_usable_bytes(&c->asked.cluster);
+}
+
+/* A price of 0 is no plan. */
+static bool beats(const chooser *c, sbp_price a, sbp_price b)
+{
+    return a.step_ns && (!b.step_ns || sbp_price_beats(a, b, &c->asked.cluster));
+}
+
+static bool is_hopeful(const chooser *c, const sbp_guess *guess, sbp_price best, double doubt)
+{
+    return !fits(c, best) ||
+           (guess->fits && (double)guess->price.step_ns <= (double)best.step_ns * doubt);
+}
+
+/* Where a hand plan is one of the choices of auto's problem, that problem and its bound stay. */
+static void adopt(chooser *c, const site *s, const sbp_approach *approach, sbp_candidate *own)
+{
+    sbp_plan *plan = c->plan;
+    bool inherits = c->site == s && plan->winner == SBP_STRATEGY_AUTO && s->frame.stages == 1 &&
+                    !c->best.is_squeezed && !own->is_squeezed &&
+                    approach->strategy != SBP_STRATEGY_AUTO &&
+                    own->found.objective_ns >= c->best.found.lower_bound_ns;
+    if (inherits) {
+        own->found.problem = c->best.found.problem;
+        own->found.lower_bound_ns = c->best.found.lower_bound_ns;
+    } else {
+        sbp_arena_free(c->best.arena);
+        plan->winner = approach->strategy;
+    }
+    c->site = s;
+    c->best = *own;
+    plan->approach = *approach;
+}
+
+static const sbp_entrant *find_tried(const chooser *c, const sbp_entrant *wanted)
+{
+    for (const sbp_entrant *e = c->tried.at; e && e < c->tried.at + c->tried.count; e++)
+        if (sbp_frame_equal(&e->frame, &wanted->frame) && e->interleave == wanted->interleave &&
+            e->strategy == wanted->strategy && e->zero == wanted->zero)
+            return e;
+    return NULL;
+}
+
+static sbp_entrant entrant_of(const sbp_guess *guess)
+{
+    const sbp_approach *a = &guess->approach;
+    return (sbp_entrant){guess->frame, a->pipeline.interleave, a->strategy, .zero = a->zero};
+}
+
+/* The solves of one strategy. */
+typedef struct {
+    sbp_entrant best;
+    sbp_error refusal; /* the first */
+} heat;
+
+static void solve(chooser *c, heat *h, const sbp_guess *guess)
+{
+    sbp_entrant entrant = entrant_of(guess);
+    bool may_win = sbp_strategy_may_win(entrant.strategy, &c->asked);
+    sbp_candidate own;
+    sbp_error err = {0};
+    site *s = NULL;
+    if (c->survey.drafts)
+        sbp_scope_tell(c->scope, "solving %s: %s", sbp_strategy_name(entrant.strategy),
+                       sbp_frame_text(&entrant.frame, entrant.interleave).text);
+    if (find_site(&s, c, &guess->frame, &err) == SBP_OK &&
+        sbp_fit(&own, s->space, &guess->approach, true, &err) == SBP_OK) {
+        entrant.price = sbp_price_of(&own.schedule);
+        h->best = beats(c, entrant.price, h->best.price) ? entrant : h->best;
+        if (may_win && beats(c, entrant.price, sbp_price_of(&c->best.schedule)))
+            adopt(c, s, &guess->approach, &own);
+        else
+            sbp_arena_free(own.arena);
+    } else if (!h->refusal.status) {
+        h->refusal = err;
+        c->plan->space = c->tried.count ? c->plan->space : s->space; /* it has the obstacle */
+    }
+    *SBP_PUSH(c->plan->arena, c->tried) = entrant;
+}
+
+static bool is_new(const chooser *c, const sbp_guess *guess)
+{
+    sbp_entrant entrant = entrant_of(guess);
+    return !find_tried(c, &entrant);
+}
+
+/* Axes of one device serve only to place a hand strategy's roles. */
+static sbp_mesh mesh_for_auto(const chooser *c, const sbp_mesh *mesh)
+{
+    sbp_mesh kept = {0};
+    for (int a = 0; a < mesh->axes; a++)
+        if (mesh->size[a] > 1)
+            kept.size[kept.axes++] = mesh->size[a];
+    return !c->scope->mesh ? c->asked.mesh : kept.axes ? kept : (sbp_mesh){1, {1}};
+}
+
+static void run_auto(chooser *c, heat *h)
+{
+    int spent = 0;
+    for (int g = 0, unfit = 0; g < c->survey.guesses.count && unfit < MOST_UNFIT; g++) {
+        sbp_guess guess = c->survey.guesses.at[g];
+        guess.frame.mesh = mesh_for_auto(c, &guess.frame.mesh);
+        guess.approach.strategy = c->asked.strategy;
+        guess.approach.zero = c->asked.zero;
+        int cost = guess.frame.mesh.axes < 3 ? guess.frame.mesh.axes : 8;
+        if (!is_hopeful(c, &guess, h->best.price, AUTO_DOUBT) ||
+            (spent && c->asked.strategy == SBP_STRATEGY_RANDOM))
+            return;
+        if (!is_new(c, &guess) || (spent + cost > AUTO_BUDGET && fits(c, h->best.price)))
+            continue;
+        solve(c, h, &guess);
+        spent += cost;
+        unfit += !guess.fits || spent > AUTO_BUDGET;
+    }
+}
+
+/* A strategy that is far from winning gets one solve, for the comparison. */
+static void run_by_hand(chooser *c, heat *h, sbp_strategy strategy)
+{
+    for (int g = 0, solved = 0, reopened = 0; g < c->survey.guesses.count && solved < MOST_BY_HAND;
+         g++) {
+        sbp_guess guess = c->survey.guesses.at[g];
+        if (guess.approach.strategy != strategy)
+            continue;
+        bool may_win = sbp_strategy_may_win(strategy, &c->asked) &&
+                       is_hopeful(c, &guess, sbp_price_of(&c->best.schedule), HAND_DOUBT);
+        if (solved &&
+            ((!may_win && fits(c, h->best.price)) || (!guess.fits && solved >= MOST_UNFIT)))
+            return;
+        solve(c, h, &guess);
+        solved++;
+        guess.approach.zero = strategy == SBP_STRATEGY_FSDP ? 3 : c->asked.zero;
+        if ((may_win || !c->scope->mesh) && reopened < MOST_REOPENED && is_new(c, &guess)) {
+            solve(c, h, &guess);
+            reopened++;
+        }
+    }
+}
+
+/* Without a guess, the request's own frame gives the plan, or the reason why there is none. */
+static heat run_heat(chooser *c, sbp_strategy strategy)
+{
+    heat h = {.best.strategy = strategy};
+    int tried = c->tried.count;
+    if (sbp_strategy_is_by_hand(strategy))
+        run_by_hand(c, &h, strategy);
+    else
+        run_auto(c, &h);
+    if (c->tried.count == tried) {
+        sbp_guess own = {sbp_frame_of(&c->asked),
+                         .approach = sbp_approach_of(c->plan->arena, &c->asked)};
+        own.approach.strategy = strategy;
+        solve(c, &h, &own);
+    }
+    return h;
+}
+
+static void add_rival(const chooser *c, const heat *h)
+{
+    sbp_plan *plan = c->plan;
+    const sbp_entrant *best = &h->best;
+    sbp_rival *rival = SBP_PUSH(plan->arena, plan->rivals);
+    *rival = (sbp_rival){sbp_strategy_name(best->strategy), .price = best->price};
+    if (!best->price.step_ns)
+        rival->refusal = sbp_print(plan->arena, "%s", h->refusal.message);
+    else if (c->scope->mesh || c->scope->accumulation)
+        rival->about =
+            sbp_print(plan->arena, "%s", sbp_frame_text(&best->frame, best->interleave).text);
+}
+
+static bool is_listed(const chooser *c, const sbp_entrant *entrant)
+{
+    const sbp_plan *plan = c->plan;
+    sbp_frame own = entrant->frame;
+    own.mesh = mesh_for_auto(c, &own.mesh);
+    for (int i = -1; i < plan->runners_up.count; i++) {
+        sbp_frame other = i < 0 ? c->site->frame : plan->runners_up.at[i].frame;
+        other.mesh = mesh_for_auto(c, &other.mesh);
+        if (sbp_frame_equal(&own, &other))
+            return true;
+    }
+    return false;
+}
+
+/* The best plan in each of the next best frames. */
+static void list_runners_up(const chooser *c)
+{
+    sbp_plan *plan = c->plan;
+    while (plan->runners_up.count < MOST_RUNNERS_UP) {
+        const sbp_entrant *next = NULL;
+        for (const sbp_entrant *e = c->tried.at; e < c->tried.at + c->tried.count; e++)
+            if (fits(c, e->price) && sbp_strategy_may_win(e->strategy, &c->asked) &&
+                !is_listed(c, e) && (!next || beats(c, e->price, next->price)))
+                next = e;
+        if (!next)
+            return;
+        *SBP_PUSH(plan->arena, plan->runners_up) = *next;
+    }
+}
+
+static void finish(const chooser *c)
+{
+    sbp_plan *plan = c->plan;
+    plan->request = c->site->request;
+    plan->space = c->site->space;
+    plan->found = c->best.found;
+    plan->schedule = c->best.schedule;
+    plan->is_squeezed = c->best.is_squeezed;
+    if (c->scope->mesh || c->scope->accumulation)
+        plan->search = (sbp_search_record){c->scope->mesh, c->survey.drafts, c->survey.bounded,
+                                           c->tried.count, c->survey.bound_ns};
+    list_runners_up(c);
+    for (int i = 0; i < c->sites.count; i++)
+        if (c->sites.at[i] != c->site)
+            sbp_arena_free(c->sites.at[i]->arena);
+}
+
+sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares, sbp_error *err)
+{
+    static const sbp_strategy rivals[] = {SBP_STRATEGY_DATA, SBP_STRATEGY_MEGATRON,
+                                          SBP_STRATEGY_FSDP, SBP_STRATEGY_SEQUENCE};
+    chooser c = {plan, plan->request, .scope = scope};
+    site *first = NULL;
+    sbp_frame frame = sbp_frame_of(&c.asked);
+    SBP_TRY(find_site(&first, &c, &frame, err));
+    SBP_TRY(sbp_plan_adopt_space(plan, first->space, err));
+    if (scope->mesh || scope->accumulation || frame.stages > 1) {
+        SBP_TRY(sbp_survey_of(&c.survey, plan->arena, &c.asked, scope, err));
+        if (!c.survey.drafts)
+            return SBP_BAD_INPUT(err,
+                                 "no pipeline has %d chunks a stage: the stages must be at least "
+                                 "2, divide the devices and the micro-batches, and leave a layer "
+                                 "for each chunk; lower parallel.interleave",
+                                 c.asked.interleave);
+    }
+    heat own = run_heat(&c, c.asked.strategy);
+    if (!own.best.price.step_ns)
+        return SBP_FAIL(err, own.refusal.status, "%s", own.refusal.message);
+    for (int r = 0; r < SBP_COUNT(rivals) && compares; r++) {
+        heat rival = rivals[r] == c.asked.strategy ? own : run_heat(&c, rivals[r]);
+        add_rival(&c, &rival);
+    }
+    finish(&c);
+    return SBP_OK;
+}

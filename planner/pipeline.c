@@ -1,0 +1,158 @@
+#include "planner/pipeline.h"
+
+#include "planner/solver/problem.h"
+
+/* A pipeline repeats itself once it is full, which takes fewer rounds than this. A round is as many
+ * micro-batches as there are stages. */
+enum { ROUNDS_TO_FILL = 3 };
+
+/* The forward passes that come before the first pair of a forward and a backward one. */
+static int64_t warm_up(const sbp_pipeline *p, int64_t micro_batches, int stage)
+{
+    int64_t later = p->stages - 1 - stage;
+    return sbp_min(micro_batches * p->interleave,
+                   p->interleave == 1 ? later
+                                      : 2 * later + (int64_t)(p->interleave - 1) * p->stages);
+}
+
+/* A round of micro-batches goes through one chunk, and then through the stage's next. */
+static sbp_turn nth_pass(const sbp_pipeline *p, int stage, int64_t n, bool is_backward)
+{
+    if (p->interleave == 1)
+        return (sbp_turn){stage, n, is_backward};
+    int lap = (int)(n / p->stages % p->interleave);
+    return (sbp_turn){(is_backward ? p->interleave - 1 - lap : lap) * p->stages + stage,
+                      n / sbp_pipeline_chunks(p) * p->stages + n % p->stages, is_backward};
+}
+
+sbp_turn sbp_pipeline_turn(const sbp_pipeline *pipeline, int64_t micro_batches, int stage,
+                           int64_t index)
+{
+    int64_t passes = micro_batches * pipeline->interleave;
+    int64_t ahead = warm_up(pipeline, micro_batches, stage);
+    int64_t paired = index - ahead;
+    if (paired < 0)
+        return nth_pass(pipeline, stage, index, false);
+    if (paired >= 2 * (passes - ahead))
+        return nth_pass(pipeline, stage, index - passes, true);
+    return nth_pass(pipeline, stage, paired / 2 + (paired % 2 ? 0 : ahead), paired % 2);
+}
+
+int64_t sbp_pipeline_in_flight(const sbp_pipeline *pipeline, int64_t micro_batches, int chunk)
+{
+    int64_t stages = pipeline->stages;
+    int64_t round = sbp_pipeline_chunks(pipeline);
+    int64_t passes = sbp_min(micro_batches * pipeline->interleave,
+                             warm_up(pipeline, micro_batches, chunk % pipeline->stages) + 1);
+    return passes / round * stages +
+           sbp_min(stages, sbp_max(0, passes % round - chunk / stages * stages));
+}
+
+/* As few micro-batches as behave like so many. */
+static int64_t shortened(const sbp_pipeline *p, int64_t micro_batches)
+{
+    return sbp_min(micro_batches, (int64_t)ROUNDS_TO_FILL * p->stages + micro_batches % p->stages);
+}
+
+int64_t sbp_pipeline_held_bytes(const sbp_pipeline *pipeline, int64_t micro_batches, int stage,
+                                const sbp_chunk_cost *chunk)
+{
+    int64_t few = shortened(pipeline, micro_batches);
+    int64_t held = 0;
+    int64_t most = 0;
+    for (int64_t i = 0; i < 2 * few * pipeline->interleave && most < SBP_FORBIDDEN; i++) {
+        sbp_turn turn = sbp_pipeline_turn(pipeline, few, stage, i);
+        held += (turn.is_backward ? -1 : 1) * chunk[turn.chunk].held_bytes;
+        most = sbp_max(most, held);
+    }
+    return most;
+}
+
+int64_t sbp_pipeline_busy_ns(const sbp_pipeline *pipeline, int64_t micro_batches, int stage,
+                             const sbp_chunk_cost *chunk)
+{
+    int64_t ns = chunk[stage].reduce_ns + chunk[stage].update_ns;
+    for (int c = stage; c < sbp_pipeline_chunks(pipeline); c += pipeline->stages)
+        for (int last = 0; last < 2; last++)
+            ns = sbp_cost_add(ns, sbp_cost_times(chunk[c].forward_ns + chunk[c].backward_ns[last] +
+                                                     chunk[c].after_ns[last],
+                                                 last ? 1 : micro_batches - 1));
+    return ns;
+}
+
+typedef struct {
+    const sbp_pipeline *pipeline;
+    const sbp_chunk_cost *chunk;
+    int64_t micro_batches;
+    int64_t *next, *now;  /* by stage */
+    int64_t (*handed)[2]; /* when each forward and each backward pass gave its result, plus 1 */
+} simulation;
+
+/* False if the stage has finished, or must wait for a turn that another has not taken yet. */
+static bool take_turn(const simulation *s, int stage)
+{
+    int64_t m = s->micro_batches;
+    if (s->next[stage] == 2 * m * s->pipeline->interleave)
+        return false;
+    sbp_turn turn = sbp_pipeline_turn(s->pipeline, m, stage, s->next[stage]);
+    int source = turn.chunk + (turn.is_backward ? 1 : -1);
+    int64_t arrival = source < 0 || source == sbp_pipeline_chunks(s->pipeline)
+                          ? 0
+                          : s->handed[source * m + turn.micro_batch][turn.is_backward] - 1;
+    if (arrival < 0)
+        return false;
+    const sbp_chunk_cost *cost = &s->chunk[turn.chunk];
+    bool last = turn.micro_batch == m - 1;
+    int64_t done = sbp_cost_add(sbp_max(s->now[stage], arrival),
+                                turn.is_backward ? cost->backward_ns[last] : cost->forward_ns);
+    s->handed[turn.chunk * m + turn.micro_batch][turn.is_backward] = done + 1;
+    s->now[stage] = done + (turn.is_backward ? cost->after_ns[last] : 0);
+    s->next[stage]++;
+    return true;
+}
+
+static int64_t simulate(sbp_arena *arena, const sbp_pipeline *pipeline, int64_t micro_batches,
+                        const sbp_chunk_cost *chunk)
+{
+    sbp_arena *scratch = sbp_arena_child(arena);
+    int stages = pipeline->stages;
+    const simulation s = {pipeline,
+                          chunk,
+                          micro_batches,
+                          SBP_NEW(scratch, int64_t, stages),
+                          SBP_NEW(scratch, int64_t, stages),
+                          sbp_alloc(scratch,
+                                    (size_t)(sbp_pipeline_chunks(pipeline) * micro_batches),
+                                    sizeof *s.handed)};
+    for (bool moved = true, down = true; moved; down = !down) {
+        moved = false;
+        for (int i = 0; i < stages; i++)
+            while (take_turn(&s, down ? i : stages - 1 - i))
+                moved = true;
+    }
+    int64_t met = 0;
+    int64_t update = 0;
+    for (int stage = 0; stage < stages; stage++) {
+        met = sbp_max(met, s.now[stage] + chunk[stage].reduce_ns);
+        update = sbp_max(update, chunk[stage].update_ns);
+    }
+    sbp_arena_free(scratch);
+    return sbp_cost_add(met, update);
+}
+
+/* Every further round takes what the last simulated one took, and at least what a stage needs. */
+int64_t sbp_pipeline_step_ns(sbp_arena *arena, const sbp_pipeline *pipeline, int64_t micro_batches,
+                             const sbp_chunk_cost *chunk)
+{
+    int64_t few = shortened(pipeline, micro_batches);
+    int64_t ns = simulate(arena, pipeline, few, chunk);
+    if (few == micro_batches)
+        return ns;
+    int64_t more = few + pipeline->stages;
+    int64_t longer = simulate(arena, pipeline, more, chunk);
+    int64_t round = longer - ns;
+    for (int stage = 0; stage < pipeline->stages; stage++)
+        round = sbp_max(round, sbp_pipeline_busy_ns(pipeline, more, stage, chunk) -
+                                   sbp_pipeline_busy_ns(pipeline, few, stage, chunk));
+    return sbp_cost_add(longer, sbp_cost_times(round, (micro_batches - more) / pipeline->stages));
+}

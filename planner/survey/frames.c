@@ -1,0 +1,184 @@
+#include "planner/survey/frames.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "planner/constraints.h"
+
+typedef SBP_LIST(int64_t) numbers;
+
+typedef struct {
+    sbp_arena *arena;
+    const sbp_request *request;
+    int64_t samples; /* of a step; 0 if the graph has no batch */
+    numbers accumulations;
+    sbp_drafts drafts;
+} listing;
+
+/* In rising order. */
+static numbers divisors_of(sbp_arena *arena, int64_t n, int64_t most)
+{
+    numbers list = {0};
+    for (int64_t d = 1; d <= n / d && d <= most; d++)
+        if (n % d == 0)
+            *SBP_PUSH(arena, list) = d;
+    for (int i = list.count - 1; i >= 0; i--) {
+        int64_t other = n / list.at[i];
+        if (other != list.at[i] && other <= most)
+            *SBP_PUSH(arena, list) = other;
+    }
+    return list;
+}
+
+static int64_t common_divisor(int64_t a, int64_t b)
+{
+    return b ? common_divisor(b, a % b) : a;
+}
+
+bool sbp_frame_interleaves(const sbp_frame *frame, const sbp_request *request, int interleave)
+{
+    return (request->interleave == SBP_AUTO || request->interleave == interleave) &&
+           (int64_t)frame->stages * interleave <= request->graph->layers + 1 &&
+           (interleave == 1 || (frame->stages > 1 && frame->accumulation % frame->stages == 0));
+}
+
+/* Two kinds are left out, since a neighbour is never slower: micro-batches that leave devices
+ * without a sample, and a sequence that is split where the batch could be. */
+static void add(listing *l, int stages, sbp_mesh mesh, sbp_strategy strategy)
+{
+    int last = mesh.size[mesh.axes - 1];
+    int context = strategy == SBP_STRATEGY_CONTEXT ? mesh.size[mesh.axes - 2] : 1;
+    int parts = sbp_mesh_devices(&mesh) / context /
+                (strategy == SBP_STRATEGY_DATA || strategy == SBP_STRATEGY_FSDP ? 1 : last);
+    for (int i = 0, added = 0; i < l->accumulations.count; i++) {
+        const sbp_frame frame = {stages, mesh, l->accumulations.at[i]};
+        int64_t samples = l->samples / frame.accumulation;
+        if (!sbp_frame_interleaves(&frame, l->request, (int)sbp_max(1, l->request->interleave)) ||
+            (added && samples < parts))
+            continue;
+        added++;
+        if (context == 1 || common_divisor((samples + parts - 1) / parts, context) == 1)
+            *SBP_PUSH(l->arena, l->drafts) = (sbp_draft){frame, strategy, parts};
+    }
+}
+
+static void add_data(listing *l, int stages, sbp_mesh mesh)
+{
+    add(l, stages, mesh, SBP_STRATEGY_DATA);
+    add(l, stages, mesh, SBP_STRATEGY_FSDP);
+}
+
+static void add_megatron(listing *l, int stages, sbp_mesh mesh)
+{
+    add(l, stages, mesh, SBP_STRATEGY_MEGATRON);
+    add(l, stages, mesh, SBP_STRATEGY_SEQUENCE);
+}
+
+/* On two axes the batch's collectives can go in two steps, and ZeRO can stop at the inner one. With
+ * a tensor axis besides, that is tried only where the outer axis is that of the nodes. */
+static void add_meshes(listing *l, int stages, int devices)
+{
+    const sbp_cluster *cluster = &l->request->cluster;
+    sbp_strategy asked = l->request->strategy;
+    int node = cluster->level[cluster->levels - 1].size;
+    numbers sizes = divisors_of(l->arena, devices, devices);
+    add_data(l, stages, (sbp_mesh){1, {devices}});
+    for (int i = 0; i < sizes.count; i++) {
+        int inner = (int)sizes.at[i];
+        int outer = devices / inner;
+        if (inner > 1 && outer > 1)
+            add_data(l, stages, (sbp_mesh){2, {outer, inner}});
+        if (inner > 1 || devices == 1 || asked == SBP_STRATEGY_MEGATRON ||
+            asked == SBP_STRATEGY_SEQUENCE)
+            add_megatron(l, stages, (sbp_mesh){2, {outer, inner}});
+        if (inner > 1 && inner < node && node < devices && node % inner == 0 && devices % node == 0)
+            add_megatron(l, stages, (sbp_mesh){3, {devices / node, node / inner, inner}});
+        for (int j = 1; j < sizes.count && !sbp_strategy_is_by_hand(asked); j++)
+            if (outer % sizes.at[j] == 0)
+                add(l, stages, (sbp_mesh){3, {outer / (int)sizes.at[j], (int)sizes.at[j], inner}},
+                    SBP_STRATEGY_CONTEXT);
+    }
+}
+
+static void add_given_mesh(listing *l)
+{
+    sbp_mesh mesh = l->request->mesh;
+    int stages = l->request->stages;
+    add_data(l, stages, mesh);
+    add_megatron(l, stages, mesh);
+    if (sbp_strategy_is_by_hand(l->request->strategy))
+        return;
+    if (mesh.axes > 1)
+        add(l, stages, mesh, SBP_STRATEGY_CONTEXT);
+    if (mesh.axes < SBP_MAX_AXES) {
+        mesh.size[mesh.axes++] = 1;
+        add(l, stages, mesh, SBP_STRATEGY_CONTEXT);
+    }
+}
+
+sbp_drafts sbp_drafts_of(sbp_arena *arena, const sbp_request *request, const sbp_scope *scope)
+{
+    int devices = sbp_cluster_devices(&request->cluster);
+    listing l = {arena, request,
+                 .samples = sbp_graph_samples(request->graph) * request->accumulation};
+    if (scope->accumulation)
+        l.accumulations = divisors_of(arena, l.samples, SBP_MAX_ACCUMULATION);
+    else
+        *SBP_PUSH(arena, l.accumulations) = request->accumulation;
+    if (!scope->mesh)
+        add_given_mesh(&l);
+    for (int stages = 1; scope->mesh && stages <= request->graph->layers + 1; stages++)
+        if (scope->stages ? devices % stages == 0 : stages == request->stages)
+            add_meshes(&l, stages, devices / stages);
+    return l.drafts;
+}
+
+sbp_frame sbp_frame_of(const sbp_request *request)
+{
+    return (sbp_frame){request->stages, request->mesh, request->accumulation};
+}
+
+bool sbp_frame_equal(const sbp_frame *a, const sbp_frame *b)
+{
+    return a->stages == b->stages && a->accumulation == b->accumulation &&
+           a->mesh.axes == b->mesh.axes &&
+           memcmp(a->mesh.size, b->mesh.size, (size_t)a->mesh.axes * sizeof *a->mesh.size) == 0;
+}
+
+sbp_text sbp_frame_text(const sbp_frame *frame, int interleave)
+{
+    sbp_text text = {0};
+    if (frame->stages > 1)
+        sbp_text_add(&text, "%d stages of ", frame->stages);
+    sbp_text_add(&text, "mesh %s", sbp_mesh_text(&frame->mesh).text);
+    if (interleave > 1)
+        sbp_text_add(&text, ", interleave %d", interleave);
+    sbp_text_add(&text, ", %" PRId64 " micro-batch%s", frame->accumulation,
+                 frame->accumulation == 1 ? "" : "es");
+    return text;
+}
+
+sbp_status sbp_request_in(sbp_request *out, sbp_arena *arena, const sbp_request *request,
+                          const sbp_scope *scope, const sbp_frame *frame, sbp_error *err)
+{
+    *out = *request;
+    out->stages = frame->stages;
+    out->mesh = frame->mesh;
+    out->accumulation = frame->accumulation;
+    return frame->accumulation == request->accumulation
+               ? SBP_OK
+               : scope->build(&out->graph, scope->model, arena, frame->accumulation, err);
+}
+
+void sbp_scope_tell(const sbp_scope *scope, const char *format, ...)
+{
+    if (!scope->progress)
+        return;
+    sbp_text line;
+    va_list args;
+    va_start(args, format);
+    vsnprintf(line.text, sizeof line.text, format, args);
+    va_end(args);
+    scope->progress(scope->progress_context, line.text);
+}

@@ -1,0 +1,164 @@
+#include "planner/survey/profile.h"
+
+/* In bytes or nanoseconds. It keeps sums over all blocks in range. */
+#define MOST_OF_A_BLOCK (INT64_C(1) << 46)
+
+static bool are_alike(const sbp_op *a, const sbp_op *b, int count)
+{
+    for (int i = 0; i < count; i++)
+        if (a[i].def != b[i].def || a[i].rule != b[i].rule || (a[i].layer < 0) != (b[i].layer < 0))
+            return false;
+    return true;
+}
+
+/* `number` has each of the model's tensors' in the sketch, plus 1. */
+static void copy_op(sbp_graph *sketch, const sbp_graph *model, const sbp_op *original, int *number)
+{
+    sbp_op op = *original;
+    op.name = "";
+    op.rule = sbp_intern(&sketch->rules, op.rule, sizeof *op.rule);
+    op.block = sketch->layers;
+    op.layer = op.layer < 0 ? -1 : op.block;
+    for (int o = 0; o < op.rule->operands; o++) {
+        if (!number[op.tensor[o]]) {
+            sbp_tensor *tensor = SBP_PUSH(sketch->arena, sketch->tensors);
+            *tensor = model->tensors.at[op.tensor[o]];
+            tensor->name = "";
+            tensor->op = tensor->op < 0 ? -1 : sketch->ops.count;
+            number[op.tensor[o]] = sketch->tensors.count;
+        }
+        op.tensor[o] = number[op.tensor[o]] - 1;
+    }
+    *SBP_PUSH(sketch->arena, sketch->ops) = op;
+}
+
+sbp_sketch sbp_sketch_of(sbp_arena *arena, const sbp_graph *model)
+{
+    sbp_graph *graph = sbp_graph_new(arena);
+    sbp_sketch sketch = {graph, model->layers + 1, SBP_NEW(arena, int, model->layers + 1)};
+    sbp_arena *scratch = sbp_arena_child(arena);
+    int *number = SBP_NEW(scratch, int, model->tensors.count);
+    const sbp_op *ops = model->ops.at;
+    for (int first = 0, stop = 0, previous = 0; first < model->ops.count;
+         previous = first, first = stop) {
+        while (stop < model->ops.count && ops[stop].block == ops[first].block)
+            stop++;
+        bool repeats = stop - first == first - previous &&
+                       are_alike(ops + previous, ops + first, stop - first);
+        graph->layers += first > 0 && !repeats;
+        sketch.stand_in[ops[first].block] = graph->layers;
+        for (int o = first; o < stop && !repeats; o++)
+            copy_op(graph, model, &ops[o], number);
+        for (int o = first; o < stop && repeats; o++)
+            for (int i = ops[o].rule->inputs; i < ops[o].rule->operands; i++)
+                number[ops[o].tensor[i]] = number[ops[o - first + previous].tensor[i]];
+    }
+    graph->loss = model->loss < 0 ? -1 : number[model->loss] - 1;
+    sbp_arena_free(scratch);
+    return sketch;
+}
+
+/* A gradient's way and the update belong to the parameter's block, whenever they run. */
+static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const int *block_of)
+{
+    const int *start = schedule->chunk->phase_start;
+    for (int i = 0; i < schedule->instructions.count; i++) {
+        const sbp_instruction *in = &schedule->instructions.at[i];
+        bool is_backward = i >= start[SBP_PHASE_BACKWARD];
+        bool is_optimizer =
+            in->once || in->lane == SBP_LANE_SCATTER || in->action == SBP_DO_ACCUMULATE;
+        sbp_block_cost *own = &cost[!is_optimizer    ? in->block
+                                    : in->tensor < 0 ? 0
+                                                     : block_of[in->tensor]];
+        sbp_lane lane = in->route && !sbp_step_is_local(&in->route->steps.at[in->step])
+                            ? in->lane
+                            : SBP_LANE_FRONT;
+        int64_t *const totals[SBP_LANES] = {
+            in->once ? &own->update_ns : &own->front_ns[is_backward], &own->gather_ns[is_backward],
+            &own->scatter_ns, &own->reduce_ns};
+        *totals[lane] = sbp_min(*totals[lane] + in->ns, MOST_OF_A_BLOCK);
+    }
+}
+
+static void add_memory(sbp_block_cost *cost, const sbp_schedule *schedule, const int *block_of,
+                       sbp_arena *arena)
+{
+    const sbp_instruction *list = schedule->instructions.at;
+    int update = schedule->chunk->phase_start[SBP_PHASE_UPDATE];
+    int(*span)[2] = sbp_alloc(arena, (size_t)schedule->buffers.count, sizeof *span); /* plus 1 */
+    int64_t *change = SBP_NEW(arena, int64_t, schedule->instructions.count + 1);
+    for (int i = 0; i < schedule->instructions.count; i++)
+        for (const int *b = list[i].buffer; b < list[i].buffer + SBP_SLOTS; b++)
+            if (*b >= 0) {
+                span[*b][0] = span[*b][0] ? span[*b][0] : i + 1;
+                span[*b][1] = i + 1;
+            }
+    for (int b = 0; b < schedule->buffers.count; b++) {
+        const sbp_buffer *buffer = &schedule->buffers.at[b];
+        int64_t bytes = sbp_min(sbp_buffer_padded_bytes(buffer), MOST_OF_A_BLOCK);
+        int tensor = span[b][1] ? list[span[b][1] - 1].tensor : -1;
+        if (buffer->use < SBP_USE_ACTIVATIONS) {
+            cost[buffer->block].lasting_bytes += buffer->is_bucket ? 0 : bytes;
+        } else if (buffer->use == SBP_USE_ACTIVATIONS) {
+            cost[buffer->block].held_bytes += bytes;
+        } else if (span[b][1] > update && span[b][0] <= update) {
+            cost[block_of[tensor]].late_bytes += bytes;
+        } else if (span[b][0]) {
+            change[span[b][0] - 1] += bytes;
+            change[span[b][1]] -= bytes;
+        }
+    }
+    int64_t live = 0;
+    for (int i = 0; i < update; i++)
+        cost[list[i].block].working_bytes =
+            sbp_max(cost[list[i].block].working_bytes, live += change[i]);
+}
+
+/* Each rank is taken to hand over an equal part. */
+static void add_hand_overs(sbp_block_cost *cost, const sbp_request *request, sbp_arena *arena)
+{
+    const sbp_graph *graph = request->graph;
+    bool *seen = SBP_NEW(arena, bool, graph->tensors.count);
+    for (const sbp_op *op = graph->ops.at + graph->ops.count; op-- > graph->ops.at;)
+        for (int i = 0; i < op->rule->inputs; i++) {
+            const sbp_tensor *tensor = &graph->tensors.at[op->tensor[i]];
+            if (tensor->op < 0 || seen[op->tensor[i]])
+                continue;
+            seen[op->tensor[i]] = true;
+            for (int b = graph->ops.at[tensor->op].block; b < op->block; b++)
+                cost[b].hand_over_bytes += sbp_shape_elements(&tensor->shape) *
+                                           sbp_dtype_bytes(tensor->dtype) /
+                                           sbp_mesh_devices(&request->mesh);
+        }
+}
+
+const sbp_block_cost *sbp_profile_blocks(sbp_arena *arena, sbp_space *space, int zero,
+                                         sbp_recompute mode)
+{
+    const sbp_graph *graph = space->request->graph;
+    sbp_arena *scratch = sbp_arena_child(arena);
+    sbp_recompute *modes = SBP_NEW(scratch, sbp_recompute, graph->layers);
+    for (int layer = 0; layer < graph->layers; layer++)
+        modes[layer] = mode;
+    const sbp_search_goal goal = {space->narrowed_to, zero,
+                                  sbp_flow_of(scratch, graph, modes, SBP_NO_PIPELINE),
+                                  .exposure = sbp_least_exposure(&space->request->cluster.device)};
+    sbp_found found;
+    sbp_block_cost *cost = NULL;
+    if (sbp_search(&found, scratch, space, &goal, NULL) == SBP_OK) {
+        sbp_schedule schedule = sbp_schedule_lower(scratch, space, &found.layouts, NULL);
+        int *block_of = SBP_NEW(scratch, int, graph->tensors.count);
+        for (int p = 0; p < schedule.stage->parameters.count; p++) {
+            const sbp_parameter_buffers *own = &schedule.stage->parameters.at[p];
+            block_of[own->tensor] = schedule.buffers.at[own->stored].block;
+        }
+        if (space->request->cluster.device.overlap > 0)
+            sbp_schedule_prefetch(&schedule, scratch);
+        cost = SBP_NEW(arena, sbp_block_cost, graph->layers + 1);
+        add_times(cost, &schedule, block_of);
+        add_memory(cost, &schedule, block_of, scratch);
+        add_hand_overs(cost, space->request, scratch);
+    }
+    sbp_arena_free(scratch);
+    return cost;
+}

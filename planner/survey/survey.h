@@ -1,0 +1,28 @@
+/* Estimates the hand strategies in every frame, so that only the best frames need to be solved. */
+#ifndef SBP_PLANNER_SURVEY_SURVEY_H
+#define SBP_PLANNER_SURVEY_SURVEY_H
+
+#include "planner/fit.h"
+#include "planner/survey/frames.h"
+
+typedef struct {
+    sbp_frame frame;
+    sbp_approach approach;
+    sbp_price price;
+    bool fits;
+    int order; /* in which it was made */
+} sbp_guess;
+
+typedef struct {
+    /* Those near the best of all or of their strategy: the fastest that fit, and then the smallest.
+     */
+    SBP_LIST(sbp_guess) guesses;
+    int drafts, bounded; /* of those, the ones that a bound ruled out */
+    int64_t bound_ns;    /* that no plan in any frame can beat */
+} sbp_survey;
+
+/* Pins and no_reshard are left out of account. */
+sbp_status sbp_survey_of(sbp_survey *out, sbp_arena *arena, const sbp_request *request,
+                         const sbp_scope *scope, sbp_error *err);
+
+#endif
