@@ -24,15 +24,20 @@ static double forward_flops(const sbp_op *op, const sbp_shape *local)
     return op->def->flops_each * (double)largest;
 }
 
+/* A tile of a product is written when its arithmetic is done, and not under it. So a product is the
+ * less efficient, the shorter its sums are. */
 static int64_t roofline(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
-                        double flops, double bytes)
+                        double flops, double read, double written)
 {
     sbp_dtype dtype = graph->tensors.at[op->tensor[op->rule->inputs]].dtype;
     bool half = op->def->unit != SBP_UNIT_VECTOR && dtype != SBP_FP32;
     double rate = half ? device->half_flops : device->fp32_flops;
     if (op->def->unit == SBP_UNIT_ATTENTION)
         rate *= device->attention_share;
-    return sbp_cost_ns(device->launch_s + fmax(flops / rate, bytes / device->memory_bytes_per_s));
+    double after = op->def->unit == SBP_UNIT_MATMUL ? written : 0;
+    double bandwidth = device->memory_bytes_per_s;
+    return sbp_cost_ns(device->launch_s + fmax(flops / rate, (read + written - after) / bandwidth) +
+                       after / bandwidth);
 }
 
 int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
@@ -40,11 +45,11 @@ int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph,
 {
     if (op->def->is_view)
         return 0;
-    double bytes = 0;
+    double bytes[2] = {0}; /* read, written */
     for (int o = 0; o < op->rule->operands; o++)
-        bytes +=
+        bytes[o >= op->rule->inputs] +=
             bytes_of(graph, op, local, sbp_has(op->def->gathered_inputs, o) ? op->rule->inputs : o);
-    return roofline(device, graph, op, forward_flops(op, local), bytes);
+    return roofline(device, graph, op, forward_flops(op, local), bytes[0], bytes[1]);
 }
 
 int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
@@ -54,18 +59,20 @@ int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph
     int inputs = op->rule->inputs;
     if (!computed)
         return 0;
-    double bytes = 0;
+    double read = 0;
+    double written = 0;
     for (int o = 0; o < op->rule->operands; o++) {
         bool saved =
             o < inputs ? sbp_has(def->saved_inputs, o) : sbp_has(def->saved_outputs, o - inputs);
         bool gradient =
             o < inputs ? sbp_has(computed, o) : !sbp_has(def->constant_outputs, o - inputs);
-        bytes += (saved + gradient) * bytes_of(graph, op, local, o);
+        read += saved * bytes_of(graph, op, local, o);
+        *(o < inputs ? &written : &read) += gradient * bytes_of(graph, op, local, o);
     }
     unsigned differentiable = ((1U << inputs) - 1) & ~(def->index_inputs | def->constant_inputs);
     double share = (double)__builtin_popcount(computed) / __builtin_popcount(differentiable);
-    return roofline(device, graph, op, forward_flops(op, local) * def->backward_flops * share,
-                    bytes);
+    return roofline(device, graph, op, forward_flops(op, local) * def->backward_flops * share, read,
+                    written);
 }
 
 int64_t sbp_cost_pass(const sbp_device_rates *device, sbp_pass pass, int64_t elements,
