@@ -69,20 +69,23 @@ static unsigned all_reduce_axes(const sbp_route *route)
                : 0;
 }
 
-static unsigned mergeable_axes(const entry *e)
+/* A buffer can be a part of one bucket only. */
+static unsigned mergeable_axes(const sbp_lowering *l, const entry *e)
 {
-    return e->flight.expendable && !e->is_merged ? all_reduce_axes(e->flight.route) : 0;
+    return e->flight.expendable && !e->is_merged && l->out.buffers.at[e->flight.buffer].within < 0
+               ? all_reduce_axes(e->flight.route)
+               : 0;
 }
 
 /* Makes `first`'s flight that of all the entries from it on that can join. */
 static void merge(sbp_lowering *l, entry *first, const entry *end)
 {
-    unsigned axes = mergeable_axes(first);
+    unsigned axes = mergeable_axes(l, first);
     int whole = sbp_lower_buffer(l, 0, SBP_FP32, SBP_USE_GRADIENTS);
     int64_t size_bytes = 0;
     for (entry *e = first; e < end; e++) {
         sbp_buffer *part = &l->out.buffers.at[e->flight.buffer];
-        if (mergeable_axes(e) != axes)
+        if (mergeable_axes(l, e) != axes)
             continue;
         part->within = whole;
         part->offset_bytes = size_bytes;
@@ -155,7 +158,7 @@ static void turn_buckets(sbp_lowering *l)
     l->bucket_bytes = 0;
     for (int i = 0; i < ways->count; i++) {
         entry *e = &ways->at[i];
-        if (mergeable_axes(e))
+        if (mergeable_axes(l, e))
             merge(l, e, ways->at + ways->count);
         l->once = !e->is_early;
         sbp_lower_start(l, &e->flight);
