@@ -10,8 +10,7 @@
 enum {
     MOST_CONFLICTS = 4,
     MOST_FIXES = 6,
-    MOST_TRIED = 4, /* other layouts of a pin, meshes, sizes of memory or of the cluster */
-    MOST_DOUBLINGS = 16
+    MOST_TRIED = 4 /* other layouts of a pin, meshes, sizes of memory or of the cluster */
 };
 
 typedef struct {
@@ -211,30 +210,59 @@ static void offer_other_meshes(inquiry *q, sbp_finding *finding, const sbp_chang
     }
 }
 
-/* Doubles the nodes, and with them the mesh's outer axis. */
+/* A given mesh grows along its outer axis, and a given pipeline keeps its stages. */
+typedef struct {
+    const sbp_setting *mesh;
+    int64_t devices, per_node;
+    int64_t unit; /* of devices, by which the cluster can grow */
+} growth;
+
+static growth growth_of(const sbp_config *config, const sbp_cluster *cluster)
+{
+    growth g = {sbp_config_get(config, "parallel.mesh"), sbp_cluster_devices(cluster),
+                .per_node = cluster->level[cluster->levels - 1].size};
+    int64_t slice = g.mesh ? g.devices / g.mesh->mesh.size[0]
+                           : sbp_config_integer(config, "parallel.stages", 1);
+    for (g.unit = g.per_node; g.unit % slice != 0;)
+        g.unit += g.per_node;
+    return g;
+}
+
+static sbp_change grown(inquiry *q, const growth *g, int64_t units)
+{
+    sbp_change change = sbp_change_none(&q->trials);
+    sbp_change_edit(&change, false, "cluster.nodes",
+                    sbp_print(q->arena, "%" PRId64, units * g->unit / g->per_node));
+    if (!sbp_config_get(q->trials.input.config, "cluster.devices_per_node"))
+        sbp_change_edit(&change, false, "cluster.devices_per_node",
+                        sbp_print(q->arena, "%" PRId64, g->per_node));
+    if (g->mesh) {
+        sbp_mesh mesh = g->mesh->mesh;
+        mesh.size[0] = (int)(mesh.size[0] * units * g->unit / g->devices);
+        sbp_change_edit(&change, false, "parallel.mesh",
+                        sbp_print(q->arena, "%s", sbp_mesh_text(&mesh).text));
+    }
+    return change;
+}
+
+/* The fewest nodes that fit, by doubling and then bisection. A number below that may still fit, if
+ * it divides the model better than the next one up. */
 static void offer_more_nodes(inquiry *q, sbp_finding *finding, const sbp_outcome *asked)
 {
-    const sbp_config *config = q->trials.input.config;
-    int per_node = asked->cluster.level[asked->cluster.levels - 1].size;
-    sbp_mesh mesh = asked->mesh;
-    for (int i = 0, tried = 0; i < MOST_DOUBLINGS && tried < MOST_TRIED; i++) {
-        sbp_change change = sbp_change_none(&q->trials);
-        mesh.size[0] *= 2;
-        sbp_change_edit(&change, false, "cluster.nodes",
-                        sbp_print(q->arena, "%d", sbp_mesh_devices(&mesh) / per_node));
-        if (!sbp_config_get(config, "cluster.devices_per_node"))
-            sbp_change_edit(&change, false, "cluster.devices_per_node",
-                            sbp_print(q->arena, "%d", per_node));
-        if (sbp_config_get(config, "parallel.mesh"))
-            sbp_change_edit(&change, false, "parallel.mesh",
-                            sbp_print(q->arena, "%s", sbp_mesh_text(&mesh).text));
+    const growth g = growth_of(q->trials.input.config, &asked->cluster);
+    int64_t few = g.devices / g.unit;
+    int64_t enough = 0;
+    for (int tried = 0; enough ? enough - few > 1 : tried < MOST_TRIED;) {
+        int64_t units = enough ? (few + enough) / 2 : 2 * few;
+        sbp_change change = grown(q, &g, units);
         const sbp_outcome *outcome = sbp_try(&q->trials, &change, false);
-        if (outcome->status == SBP_OK)
-            offer(q, finding, change);
-        if (!outcome->shortfall.need_bytes)
+        if (outcome->status != SBP_OK && !outcome->shortfall.need_bytes && !enough)
             return;
+        *(outcome->status == SBP_OK ? &enough : &few) = units;
         tried += !outcome->shortfall.is_bound;
     }
+    if (enough)
+        offer(q, finding, grown(q, &g, enough));
 }
 
 static void blame_key(inquiry *q, sbp_finding *finding, const char *key)

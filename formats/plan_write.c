@@ -54,6 +54,7 @@ static void write_summary(sbp_json *json, const sbp_plan *plan)
     sbp_json_seconds(json, "step_seconds", sbp_schedule_step_ns(&plan->schedule));
     sbp_json_seconds(json, "compute_seconds", plan->schedule.compute_ns);
     sbp_json_seconds(json, "communication_seconds", plan->schedule.reshard_ns);
+    sbp_json_seconds(json, "hidden_seconds", plan->schedule.hidden_ns);
     sbp_json_seconds(json, "bubble_seconds", plan->schedule.bubble_ns);
     sbp_json_integer(json, "peak_bytes", plan->schedule.peak_bytes);
     sbp_json_open(json, "memory", '{');

@@ -142,6 +142,17 @@ static void write_recomputation(const report *r)
                 count[SBP_RECOMPUTE_NONE]);
 }
 
+static void write_uses(const report *r)
+{
+    enum { INDENT = 9 };
+    sbp_text uses = sbp_memory_uses_text(&r->plan->schedule);
+    int length = (int)strlen(uses.text);
+    int first = INDENT + length > WIDTH ? (int)(strrchr(uses.text, ',') + 1 - uses.text) : length;
+    fprintf(r->out, "%*s%.*s\n", INDENT, "", first, uses.text);
+    if (first < length)
+        fprintf(r->out, "%*s%s\n", INDENT - 1, "", uses.text + first);
+}
+
 static void write_totals(const report *r)
 {
     const sbp_schedule *schedule = &r->plan->schedule;
@@ -163,9 +174,10 @@ static void write_totals(const report *r)
     if (schedule->hidden_ns > 0)
         fprintf(r->out, "\n         another %s of communication runs under the compute",
                 sbp_duration_text((double)schedule->hidden_ns).text);
-    fprintf(r->out, "\nMemory   %s a device, of %s usable (%.0f%%)\n         %s\n",
+    fprintf(r->out, "\nMemory   %s a device, of %s usable (%.0f%%)\n",
             sbp_bytes_text(schedule->peak_bytes).text, sbp_bytes_text(limit).text,
-            percent(schedule->peak_bytes, limit), sbp_memory_uses_text(schedule).text);
+            percent(schedule->peak_bytes, limit));
+    write_uses(r);
     write_recomputation(r);
     if (schedule->pipeline.stages > 1)
         write_pipeline(r);
@@ -325,7 +337,8 @@ static void write_reshards(report *r)
     }
     groups found = group_by(r, keys, ns, schedule->moves.count);
     if (found.count)
-        fputs("\nCostliest reshards, a step (mesh axes in brackets)\n", r->out);
+        fprintf(r->out, "\nCostliest reshards, a step%s (mesh axes in brackets)\n",
+                schedule->pipeline.stages > 1 ? ", summed over the stages" : "");
     for (int g = 0; g < found.count && g < MOST_RESHARDS; g++) {
         const group *same = &found.at[g];
         const sbp_move *move = &schedule->moves.at[same->first];

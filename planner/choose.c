@@ -1,6 +1,7 @@
 /* Chooses the plan. The survey's best guesses are solved in full: first under the request's own
  * strategy, and then under each hand strategy, for comparison. Under auto those may win too. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "planner/plan.h"
 
@@ -17,6 +18,7 @@ enum {
 /* How much too high a guess may be: for its own strategy, and for auto, which may improve on it. */
 #define HAND_DOUBT 1.01
 #define AUTO_DOUBT 1.05
+#define FAR_BEHIND 1.5 /* a plan that is this much slower is no runner-up */
 
 /* A frame that has been prepared for solving. */
 typedef struct {
@@ -35,6 +37,7 @@ typedef struct {
     SBP_LIST(sbp_entrant) tried; /* with a price of 0 if there was no plan */
     const site *site;            /* of the best plan, */
     sbp_candidate best;          /* which has no arena until there is one */
+    bool ran_out;                /* of memory, in some solve */
 } chooser;
 
 static sbp_status find_site(site **out, chooser *c, const sbp_frame *frame, sbp_error *err)
@@ -67,17 +70,19 @@ static bool is_hopeful(const chooser *c, const sbp_guess *guess, sbp_price best,
            (guess->fits && (double)guess->price.step_ns <= (double)best.step_ns * doubt);
 }
 
-/* Where a hand plan is one of the choices of auto's problem, that problem and its bound stay. */
+/* Where a hand plan all but meets the bound of auto's problem, that problem and its bound stay. */
 static void adopt(chooser *c, const site *s, const sbp_approach *approach, sbp_candidate *own)
 {
     sbp_plan *plan = c->plan;
-    bool inherits = c->site == s && plan->winner == SBP_STRATEGY_AUTO && s->frame.stages == 1 &&
-                    !c->best.is_squeezed && !own->is_squeezed &&
-                    approach->strategy != SBP_STRATEGY_AUTO &&
-                    own->found.objective_ns >= c->best.found.lower_bound_ns;
+    int64_t bound = c->best.found.lower_bound_ns;
+    bool inherits =
+        c->site == s && plan->winner == SBP_STRATEGY_AUTO && s->frame.stages == 1 &&
+        !c->best.is_squeezed && !own->is_squeezed && approach->strategy != SBP_STRATEGY_AUTO &&
+        memcmp(&own->exposure, &c->best.exposure, sizeof own->exposure) == 0 &&
+        own->found.objective_ns >= bound && own->found.objective_ns <= bound + bound / 1000;
     if (inherits) {
         own->found.problem = c->best.found.problem;
-        own->found.lower_bound_ns = c->best.found.lower_bound_ns;
+        own->found.lower_bound_ns = bound;
     } else {
         sbp_arena_free(c->best.arena);
         plan->winner = approach->strategy;
@@ -87,11 +92,22 @@ static void adopt(chooser *c, const site *s, const sbp_approach *approach, sbp_c
     plan->approach = *approach;
 }
 
+/* Data parallelism with ZeRO 3 is FSDP. */
+static sbp_strategy kind_of(const sbp_entrant *e)
+{
+    return e->strategy == SBP_STRATEGY_FSDP ? SBP_STRATEGY_DATA : e->strategy;
+}
+
+static int zero_of(const sbp_entrant *e)
+{
+    return e->strategy == SBP_STRATEGY_FSDP ? 3 : e->zero;
+}
+
 static const sbp_entrant *find_tried(const chooser *c, const sbp_entrant *wanted)
 {
     for (const sbp_entrant *e = c->tried.at; e && e < c->tried.at + c->tried.count; e++)
         if (sbp_frame_equal(&e->frame, &wanted->frame) && e->interleave == wanted->interleave &&
-            e->strategy == wanted->strategy && e->zero == wanted->zero)
+            kind_of(e) == kind_of(wanted) && zero_of(e) == zero_of(wanted))
             return e;
     return NULL;
 }
@@ -106,6 +122,7 @@ static sbp_entrant entrant_of(const sbp_guess *guess)
 typedef struct {
     sbp_entrant best;
     sbp_error refusal; /* the first */
+    int solves;
 } heat;
 
 static void solve(chooser *c, heat *h, const sbp_guess *guess)
@@ -115,9 +132,15 @@ static void solve(chooser *c, heat *h, const sbp_guess *guess)
     sbp_candidate own;
     sbp_error err = {0};
     site *s = NULL;
-    if (c->survey.drafts)
-        sbp_scope_tell(c->scope, "solving %s: %s", sbp_strategy_name(entrant.strategy),
-                       sbp_frame_text(&entrant.frame, entrant.interleave).text);
+    const sbp_entrant *known = find_tried(c, &entrant);
+    h->solves++;
+    if (known && known->price.step_ns) {
+        entrant.price = known->price;
+        h->best = beats(c, entrant.price, h->best.price) ? entrant : h->best;
+        return;
+    }
+    sbp_scope_tell(c->scope, "solving %s: %s", sbp_strategy_name(entrant.strategy),
+                   sbp_frame_text(&entrant.frame, entrant.interleave).text);
     if (find_site(&s, c, &guess->frame, &err) == SBP_OK &&
         sbp_fit(&own, s->space, &guess->approach, true, &err) == SBP_OK) {
         entrant.price = sbp_price_of(&own.schedule);
@@ -126,6 +149,8 @@ static void solve(chooser *c, heat *h, const sbp_guess *guess)
             adopt(c, s, &guess->approach, &own);
         else
             sbp_arena_free(own.arena);
+    } else if (err.status == SBP_ERR_NOMEM) {
+        c->ran_out = true;
     } else if (!h->refusal.status) {
         h->refusal = err;
         c->plan->space = c->tried.count ? c->plan->space : s->space; /* it has the obstacle */
@@ -196,12 +221,11 @@ static void run_by_hand(chooser *c, heat *h, sbp_strategy strategy)
 static heat run_heat(chooser *c, sbp_strategy strategy)
 {
     heat h = {.best.strategy = strategy};
-    int tried = c->tried.count;
     if (sbp_strategy_is_by_hand(strategy))
         run_by_hand(c, &h, strategy);
     else
         run_auto(c, &h);
-    if (c->tried.count == tried) {
+    if (!h.solves) {
         sbp_guess own = {sbp_frame_of(&c->asked),
                          .approach = sbp_approach_of(c->plan->arena, &c->asked)};
         own.approach.strategy = strategy;
@@ -247,7 +271,8 @@ static void list_runners_up(const chooser *c)
             if (fits(c, e->price) && sbp_strategy_may_win(e->strategy, &c->asked) &&
                 !is_listed(c, e) && (!next || beats(c, e->price, next->price)))
                 next = e;
-        if (!next)
+        if (!next || (double)next->price.step_ns >
+                         FAR_BEHIND * (double)sbp_schedule_step_ns(&c->best.schedule))
             return;
         *SBP_PUSH(plan->arena, plan->runners_up) = *next;
     }
@@ -279,7 +304,7 @@ sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares
     sbp_frame frame = sbp_frame_of(&c.asked);
     SBP_TRY(find_site(&first, &c, &frame, err));
     SBP_TRY(sbp_plan_adopt_space(plan, first->space, err));
-    if (scope->mesh || scope->accumulation || frame.stages > 1) {
+    if (scope->mesh || scope->accumulation || frame.stages > 1 || c.asked.zero == SBP_AUTO) {
         SBP_TRY(sbp_survey_of(&c.survey, plan->arena, &c.asked, scope, err));
         if (!c.survey.drafts)
             return SBP_BAD_INPUT(err,
@@ -289,12 +314,14 @@ sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares
                                  c.asked.interleave);
     }
     heat own = run_heat(&c, c.asked.strategy);
-    if (!own.best.price.step_ns)
+    if (!own.best.price.step_ns && !c.ran_out)
         return SBP_FAIL(err, own.refusal.status, "%s", own.refusal.message);
     for (int r = 0; r < SBP_COUNT(rivals) && compares; r++) {
         heat rival = rivals[r] == c.asked.strategy ? own : run_heat(&c, rivals[r]);
         add_rival(&c, &rival);
     }
+    if (c.ran_out)
+        return SBP_OUT_OF_MEMORY(err);
     finish(&c);
     return SBP_OK;
 }

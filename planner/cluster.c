@@ -11,14 +11,14 @@
 #define GIB (INT64_C(1) << 30)
 
 /* Peak rates are the data sheets', as collected by stas00/ml-engineering and
- * ai-dynamo/aiconfigurator. Products reach the best share seen there (A100 271 of 312, H100 795 of
- * 989, B200 1745 of 2250), or 0.8.
- * The four constants of a link are fitted to aiconfigurator's nccl-tests timings for A100, H100
- * with H200, and B200; bench/nccl_model.py replays them. The V100 has the A100's, at half the
+ * ai-dynamo/aiconfigurator. Products reach the best share seen there (A100 271 of 312, B200 1745 of
+ * 2250), or 0.8. The H100's best, 795 of 989, makes nearly all its published runs too fast, so it
+ * has 700. The four constants of a link are fitted to aiconfigurator's nccl-tests timings for A100,
+ * H100 with H200, and B200; bench/nccl_model.py replays them. The V100 has the A100's, at half the
  * bandwidth. Other latencies lie inside the ranges of NCCL 2.28's own model
  * (src/graph/tuning.cc): 6.6 to 14 us a collective, and a hop 1 to 5.7 us on PCIe and 2.7 to 14 on
- * a network. Assumed, not measured: 0.85 of memory bandwidth, 0.6 for attention, 4 us a kernel, and
- * 1 GiB for the CUDA context and NCCL, of which NCCL keeps about 0.4 GB. */
+ * a network. Assumed, not measured: 0.85 of memory bandwidth, 0.6 for attention, 0.85 of overlap, 4
+ * us a kernel, and 1 GiB for the CUDA context and NCCL, of which NCCL keeps about 0.4 GB. */
 #define GPU(id, fp32, half, product_share, gib, memory)                                            \
     .rates = {.name = (id),                                                                        \
               .fp32_flops = (fp32) * (product_share)*TERA,                                         \
@@ -59,8 +59,8 @@ static const sbp_preset presets[] = {
      .precision = SBP_BF16},
     {GPU("a100-80gb", 19.5, 312, 271.0 / 312, 80, 2039), NVLINK_3, NETWORK(25),
      .precision = SBP_BF16},
-    {GPU("h100", 67, 989, 795.0 / 989, 80, 3350), NVLINK_4, NETWORK(50), .precision = SBP_BF16},
-    {GPU("h200", 67, 989, 795.0 / 989, 141, 4800), NVLINK_4, NETWORK(50), .precision = SBP_BF16},
+    {GPU("h100", 67, 989, 700.0 / 989, 80, 3350), NVLINK_4, NETWORK(50), .precision = SBP_BF16},
+    {GPU("h200", 67, 989, 700.0 / 989, 141, 4800), NVLINK_4, NETWORK(50), .precision = SBP_BF16},
     {GPU("b200", 80, 2250, 1745.0 / 2250, 180, 8000), NVLINK_5, NETWORK(50), .precision = SBP_BF16},
 };
 

@@ -11,7 +11,8 @@
 
 enum {
     MOST_CORRECTIONS = 5,
-    SNUG = 256,     /* a plan within this part of the limit is not loosened */
+    MOST_EXPOSURES = SBP_LANES - 1, /* after the first; traffic may flee to each lane in turn */
+    SNUG = 256,                     /* a plan within this part of the limit is not loosened */
     MISJUDGED = 100 /* an error of this part of the objective calls for another search */
 };
 
@@ -131,9 +132,10 @@ static bool is_rigid(const sbp_approach *approach)
 static sbp_status climb(search *s, int lowest, int highest, sbp_error *err)
 {
     const sbp_layout split = sbp_layout_uniform(&s->space->request->mesh, 0);
-    /* A solve on four axes takes most of a second, so there it stops at an eighth of the ladder. */
-    int shortest =
-        __builtin_popcount(sbp_layout_axes(&split, 0)) < 4 ? 1 : 1 + (highest - lowest) / 8;
+    int axes = __builtin_popcount(sbp_layout_axes(&split, 0));
+    /* A solve takes ten times as long with each axis, so on more of them it stops sooner. */
+    int finest = 1 + (highest - lowest) / (axes < 3 ? 128 : axes == 3 ? 24 : 8);
+    int shortest = axes < 4 ? 1 : finest;
     int top = highest;
     for (int low = lowest; top - low > shortest || (top == highest && low < top);) {
         int rung = top - low > shortest ? (low + top) / 2 : top;
@@ -146,8 +148,7 @@ static sbp_status climb(search *s, int lowest, int highest, sbp_error *err)
     if (is_rigid(s->approach))
         return SBP_OK;
     SBP_TRY(squeeze(s, top, err));
-    for (int stride = top - lowest; stride >= shortest;
-         stride = stride > 1 ? (stride + 1) / 2 : 0) {
+    for (int stride = top - lowest; stride >= finest; stride = stride > 1 ? (stride + 1) / 2 : 0) {
         int from = s->best_rung;
         SBP_TRY(squeeze(s, (int)sbp_max(lowest, from - stride), err));
         if (s->best_rung == from)
@@ -195,14 +196,16 @@ sbp_status sbp_fit(sbp_candidate *out, sbp_space *space, const sbp_approach *app
     search s = {space, approach, sbp_least_exposure(&cluster->device),
                 .usable = sbp_cluster_usable_bytes(cluster)};
     SBP_TRY(fit_at(out, s, squeezes, err));
-    if (!squeezes || is_rigid(approach) || approach->strategy == SBP_STRATEGY_RANDOM ||
-        out->schedule.peak_bytes > s.usable || !correct_exposure(&s.exposure, out))
-        return SBP_OK;
-    sbp_candidate second;
-    SBP_TRY(fit_at(&second, s, squeezes, err));
-    bool is_better =
-        sbp_price_beats(sbp_price_of(&second.schedule), sbp_price_of(&out->schedule), cluster);
-    sbp_arena_free((is_better ? out : &second)->arena);
-    *out = is_better ? second : *out;
+    bool is_open = squeezes && !is_rigid(approach) && approach->strategy != SBP_STRATEGY_RANDOM &&
+                   out->schedule.peak_bytes <= s.usable && correct_exposure(&s.exposure, out);
+    for (int left = out->is_squeezed ? 1 : MOST_EXPOSURES; is_open && left > 0; left--) {
+        sbp_candidate next;
+        SBP_TRY(fit_at(&next, s, squeezes, err));
+        is_open = correct_exposure(&s.exposure, &next);
+        bool is_better =
+            sbp_price_beats(sbp_price_of(&next.schedule), sbp_price_of(&out->schedule), cluster);
+        sbp_arena_free((is_better ? out : &next)->arena);
+        *out = is_better ? next : *out;
+    }
     return SBP_OK;
 }

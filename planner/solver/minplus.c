@@ -1,5 +1,7 @@
 #include "planner/solver/minplus.h"
 
+#include <string.h>
+
 #include "libsbp/vector.h"
 
 SBP_VECTORISED void sbp_minplus_relax(int64_t *restrict out, const int64_t *restrict row,
@@ -40,22 +42,37 @@ void sbp_minplus_send(int64_t *out, const int64_t *in, const sbp_table *table, i
  * results in registers. */
 enum { STRIP = 32 };
 
+/* AVX2 has a minimum of doubles, and none of 64-bit integers. Positive doubles are in the order of
+ * their bits, so sums are compared as such. This offset keeps them among the normal ones. */
+#define AS_DOUBLE (INT64_C(1) << 61)
+
+static inline double double_of(int64_t cost)
+{
+    double bits;
+    memcpy(&bits, &cost, sizeof bits);
+    return bits;
+}
+
 SBP_VECTORISED static void strip_product(int64_t *restrict out, const int64_t *restrict a,
                                          const int64_t *restrict strip, int64_t depth,
                                          int64_t width)
 {
-    int64_t least[STRIP];
+    double least[STRIP];
     for (int j = 0; j < STRIP; j++)
-        least[j] = SBP_FORBIDDEN;
+        least[j] = double_of(SBP_FORBIDDEN + AS_DOUBLE);
     for (int64_t k = 0; k < depth; k++) {
+        if (a[k] >= SBP_FORBIDDEN)
+            continue;
+        int64_t offset = a[k] + AS_DOUBLE;
 #pragma omp simd
         for (int j = 0; j < STRIP; j++) {
-            int64_t sum = a[k] + strip[k * STRIP + j];
-            least[j] = sum < least[j] ? sum : least[j];
+            double sum = double_of(offset + strip[k * STRIP + j]);
+            least[j] = least[j] < sum ? least[j] : sum;
         }
     }
+    memcpy(out, least, (size_t)width * sizeof *out);
     for (int64_t j = 0; j < width; j++)
-        out[j] = least[j];
+        out[j] -= AS_DOUBLE;
 }
 
 void sbp_minplus_product(int64_t *out, const int64_t *a, int64_t rows, const sbp_matrix *b,

@@ -68,11 +68,10 @@ class LiBai(CommandTest):
         parameters = self.json("plan", "-", GPU, input=saved)["parameters"]
         self.assertEqual(parameters["model.layers.1.mlp.up_proj.weight"]["shape"], [128, 96])
 
-    def test_a_pipeline_is_planned_without_one(self):
+    def test_a_pipeline_is_kept(self):
         saved = SAVED.replace("pipeline_parallel_size: 1", "pipeline_parallel_size: 2")
         done = self.sbp("plan", "-", GPU, input=saved.replace("num_nodes: 1", "num_nodes: 2"))
-        self.assertIn("plans no pipeline", done.stderr)
-        self.assertRegex(done.stdout, r"(?s)mesh 4x2.*libai +no plan: .*stages")
+        self.assertRegex(done.stdout, r"(?s)\n2 stages of mesh .*own plan: 2 stages of mesh")
 
     def test_what_is_planned_in_place_of_something_else_is_said(self):
         saved = SAVED.replace("MT5ForPreTraining", "T5EncoderModel") + "optim: {_target_: a.SGD}"

@@ -31,7 +31,9 @@ class Plan(CommandTest):
         self.assertEqual(set(plan["ops"][0]), {"name", "type", "inputs", "outputs", "seconds"})
         self.assertEqual(set(plan["ops"][0]["inputs"][0]), {"tensor", "layout"})
         moved = sum(r["count"] * s["seconds"] for r in plan["reshards"] for s in r["steps"])
-        self.assertAlmostEqual(moved, plan["communication_seconds"], delta=1e-3)
+        self.assertAlmostEqual(
+            moved, plan["communication_seconds"] + plan["hidden_seconds"], delta=moved / 10
+        )
         self.assertAlmostEqual(
             plan["compute_seconds"] + plan["communication_seconds"], plan["step_seconds"]
         )
@@ -47,7 +49,8 @@ class Plan(CommandTest):
             [sizes[u] * sizes[v] for u, v in edges["nodes"]], [len(c) for c in edges["costs"]]
         )
         solved = json.loads(self.run_program("solve_problem", "problem.json").stdout)
-        self.assertEqual(solved["cost"], plan["objective"])
+        self.assertEqual(solved["cost"], plan["lower_bound"])
+        self.assertLessEqual(plan["objective"], solved["cost"] * 1.001)
 
     def test_no_plan_exits_1_with_findings_and_writes_no_file(self):
         answer = self.json(

@@ -51,7 +51,7 @@ class Pretrain(CommandTest):
             time.sleep(0.02)
         return process
 
-    def test_a_run_resumed_on_another_mesh_matches_the_whole_run(self):
+    def test_a_run_resumed_on_other_meshes_and_stages_matches_the_whole_run(self):
         whole = self.train()
         self.assertLess(whole[-1]["loss"], whole[0]["loss"] * 0.75)
         self.assertAlmostEqual(whole[-1]["perplexity"], math.exp(whole[-1]["validation_loss"]), 3)
@@ -59,9 +59,9 @@ class Pretrain(CommandTest):
         first = self.train(
             "--save=run", "--stop-after=10", "--set=parallel={mesh: 2x2, strategy: random}", ranks=4
         )
-        second = self.train(
-            "--resume=run", "--set=train.accumulation=2", "--set=parallel.zero=3", ranks=3
-        )
+        piped = "--set=parallel.stages=2", "--set=train.accumulation=3", "--stop-after=15"
+        second = self.train("--resume=run", "--save=run", *piped, ranks=4)
+        second += self.train("--resume=run", "--set=parallel={mesh: 3, zero: 3}", ranks=3)
         self.assertEqual([m["step"] for m in first + second], list(range(1, 21)))
         for got, expected in zip(first + second, whole, strict=False):
             for key in set(expected) & {"loss", "grad_norm", "lr", "validation_loss"}:

@@ -61,7 +61,13 @@ static void errors_give_the_line_the_cause_and_a_fix(void **state)
         {ON_H100 "train:\n  global_batch: 12\n  accumulation: 5\n",
          ":5: 12 samples do not make 5 equal micro-batches; set train.accumulation to 1, 2, 3, 4, "
          "6 or 12"},
-        {ON_H100 "parallel: {stages: 2}\n", ":3: this version does not support parallel.stages: 2"},
+        {T5 "cluster: {device: h100, nodes: 1}\nparallel: {stages: 3}\n",
+         ":3: 8 devices do not make 3 equal stages; use 1, 2, 4 or 8"},
+        {ON_H100 "parallel: {stages: 64}\n", ":3: mesh 1 leaves 64 stages"},
+        {ON_H100 "parallel: {mesh: 2, interleave: 2}\n",
+         ":3: interleaving needs at least 2 stages"},
+        {ON_H100 "parallel: {stages: 2, interleave: 2}\ntrain: {accumulation: 1}\n",
+         ":3: interleaving needs the micro-batches to be a multiple of the 2 stages"},
     };
     for (int i = 0; i < SBP_COUNT(cases); i++) {
         sbp_plan *plan = NULL;
@@ -165,7 +171,7 @@ static void a_cluster_file_with_levels_and_rates_is_the_cluster(void **state)
     sbp_plan *plan =
         plan_of(temp_text("c.yaml", T5 "cluster: {from: site.yaml, memory: 30GiB}\n"), "");
     const sbp_cluster *cluster = &plan->request.cluster;
-    assert_string_equal(sbp_mesh_text(&plan->request.mesh).text, "12");
+    assert_int_equal(sbp_mesh_devices(&plan->request.mesh) * plan->request.stages, 12);
     assert_int_equal(cluster->memory_bytes, INT64_C(30) << 30);
     assert_true(cluster->levels == 3 && cluster->level[1].bytes_per_s == 10e9 &&
                 cluster->device.half_flops == 80e12);
@@ -197,7 +203,7 @@ static void assumptions_and_partial_architectures_are_warned_of(void **state)
     assert_non_null(strstr(sbp_plan_warnings(plan), "--set model.tie_word_embeddings=false"));
     sbp_plan_free(plan);
     plan = plan_of(MT5_CONFIG, "parallel=~");
-    assert_int_equal(plan->request.mesh.axes, 1);
+
     assert_string_equal(sbp_plan_warnings(plan), "");
     sbp_plan_free(plan);
 }

@@ -67,7 +67,7 @@ static void a_stale_or_edited_plan_is_refused(void **state)
     static const char *const edits[][3] = {
         {"sbp-plan", "other", "p.json: this is not a plan"},
         {"\"version\": 1", "\"version\": 2", "version \"2\""},
-        {"\"stages\": 1", "\"stages\": 2", "stages must be 1"},
+        {"\"stages\": 1", "\"stages\": 2", "boundaries: it must list 1"},
         {"\"accumulation\": 2", "\"accumulation\": 3", "8 samples do not make 3"},
         {"\"mesh\": [2]", "\"mesh\": [2, 2]", "mesh 2x2 is 2-D"},
         {"\"mesh\": [2]", "\"mesh\": [2", "p.json:5: not valid JSON"},

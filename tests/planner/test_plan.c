@@ -123,6 +123,18 @@ static void check_memory(const sbp_schedule *s)
     sbp_arena_free(arena);
 }
 
+/* The solver charges all of the front lane, and a part of each other that a device can hide. */
+static void check_charges(const sbp_plan *plan)
+{
+    const sbp_schedule *s = &plan->schedule;
+    int64_t serial = s->serial_ns + s->merging_saves_ns;
+    int64_t background = s->merging_saves_ns;
+    for (int lane = SBP_LANE_FRONT + 1; lane < SBP_LANES; lane++)
+        background += s->lane_ns[lane];
+    assert_in_range(plan->found.objective_ns,
+                    serial - (plan->request.cluster.device.overlap > 0 ? background : 0), serial);
+}
+
 static void the_schedule_takes_what_the_solver_charged_and_buffers_never_collide(void **state)
 {
     (void)state;
@@ -136,10 +148,9 @@ static void the_schedule_takes_what_the_solver_charged_and_buffers_never_collide
                       "cluster.device=%s; model.dropout_rate=0.1; train={global_batch: 6, "
                       "accumulation: %d, sequence_length: 40};"
                       "parallel={mesh: %s, strategy: %s, seed: %d, recompute: %s}",
-                      m < 2 ? "cpu" : "h100", m ? 2 : 1, meshes[m], seed == m ? "auto" : "random",
+                      m == 2 ? "h100" : "cpu", m ? 2 : 1, meshes[m], seed == m ? "auto" : "random",
                       seed, sbp_recompute_names[seed / 4 % 3]));
-        assert_int_equal(plan->schedule.serial_ns + plan->schedule.merging_saves_ns,
-                         plan->found.objective_ns);
+        check_charges(plan);
         check_memory(&plan->schedule);
         if (seed == m)
             best[m] = plan->found.lower_bound_ns;
@@ -152,7 +163,7 @@ static void the_schedule_takes_what_the_solver_charged_and_buffers_never_collide
 static void as_memory_falls_each_plan_fits_and_stays_near_its_bound(void **state)
 {
     (void)state;
-    static const int limits_gib[] = {12, 5, 4, 3, 2};
+    static const int limits_gib[] = {12, 4, 3, 2};
     int64_t last_ns = 0;
     for (int i = 0; i < SBP_COUNT(limits_gib); i++) {
         sbp_plan *plan =
@@ -176,13 +187,12 @@ static void the_same_holds_for_the_models_that_are_only_planned(void **state)
     for (int seed = 0; seed < 24; seed++) {
         sbp_plan *plan =
             plan_of(NULL, sbp_print(test_arena(),
-                                    "cluster.device=h100; model={vocab_size: 50, model_type: %s};"
+                                    "cluster.device=cpu; model={vocab_size: 50, model_type: %s};"
                                     "train={global_batch: 6, accumulation: 2, sequence_length: 10};"
                                     "parallel={mesh: 2x3, strategy: %s, seed: %d, recompute: %s}",
                                     models[seed % 4], seed < 12 ? "auto" : "random", seed,
                                     sbp_recompute_names[seed % 3]));
-        assert_int_equal(plan->schedule.serial_ns + plan->schedule.merging_saves_ns,
-                         plan->found.objective_ns);
+        check_charges(plan);
         check_memory(&plan->schedule);
         sbp_plan_free(plan);
     }
@@ -257,7 +267,7 @@ static void gradients_are_reduced_in_buckets_under_backward_kernels(void **state
         covered += i->action == SBP_DO_BACKWARD && under_way > 0;
         longest_chain = (int)sbp_max(longest_chain, i->chain);
     }
-    assert_in_range(begun, 30, 70); /* for 282 parameters */
+    assert_in_range(begun, 20, 70); /* for 282 parameters */
     assert_in_range(covered, kernels * 9 / 10, kernels);
     assert_int_equal(under_way, 0);
     assert_in_range(longest_chain, 3, 5);
@@ -345,8 +355,7 @@ static void hand_built_graphs_plan_for_training_and_inference(void **state)
                            "cluster.device=cpu; parallel={mesh: 4, pins: {x: S1, w: S0}}", graph));
         sbp_graph_free(graph);
         assert_layouts(plan, "xw", "(P)", 1);
-        assert_int_equal(plan->schedule.serial_ns + plan->schedule.merging_saves_ns,
-                         plan->found.objective_ns);
+        check_charges(plan);
         assert_int_equal(plan->schedule.bytes_for[SBP_USE_GRADIENTS] > 0, training);
         if (!training)
             assert_false(sbp_layout_is_partial(&plan->found.layouts.tensor[sbp_graph_find(

@@ -1,0 +1,106 @@
+"""sbp plan, when it is left to choose the mesh, the pipeline and the micro-batches."""
+
+import itertools
+import json
+import re
+import subprocess
+import unittest
+
+from support import BIN, CommandTest
+
+CONFIG = {
+    "model": {
+        "model_type": "llama",
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 6,
+        "vocab_size": 8000,
+    },
+    "train": {"global_batch": 8, "sequence_length": 2048},
+    "cluster": {"device": "a100-40gb", "nodes": 2, "devices_per_node": 2},
+}
+SLOW_NETWORK = "--set=cluster.network=5Gb/s"
+
+
+class Search(CommandTest):
+    def setUp(self):
+        super().setUp()
+        (self.folder / "c.yaml").write_text(json.dumps(CONFIG))
+
+    def plan(self, *flags, **options):
+        return self.json("plan", "c.yaml", *flags, **options)
+
+    def hand_plans(self, *flags):
+        meshes = (("data", "4"), ("data", "2"), ("megatron", "2x2"), ("megatron", "1x2"))
+        for (strategy, mesh), count, zero in itertools.product(meshes, (1, 2, 4, 8), (0, 1, 3)):
+            settings = (
+                f"--set=parallel={{strategy: {strategy}, mesh: {mesh}, zero: {zero}}}",
+                f"--set=train.accumulation={count}",
+            )
+            command = [BIN / "sbp", "plan", self.folder / "c.yaml", "--json", *settings, *flags]
+            plan = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+            if "step_seconds" in plan:
+                yield plan["step_seconds"]
+
+    def test_auto_is_no_slower_than_any_hand_plan_and_keeps_to_its_bound(self):
+        for flags in ((), (SLOW_NETWORK,)):
+            plan = self.plan(*flags)
+            self.assertLessEqual(plan["step_seconds"], min(self.hand_plans(*flags)))
+            for other in plan["runners_up"]:
+                self.assertLessEqual(plan["step_seconds"], other["step_seconds"])
+
+    def test_a_slow_network_gets_a_pipeline_that_fits_each_limit(self):
+        for mib in (8000, 2200, 1800):
+            plan = self.plan(SLOW_NETWORK, f"--set=cluster.memory={mib}MiB")
+            self.assertGreater(plan["stages"], 1)
+            self.assertLessEqual(plan["peak_bytes"], (mib - 1024) << 20)
+            stages = {parameter["stage"] for parameter in plan["parameters"].values()}
+            self.assertEqual(stages, set(range(plan["stages"])))
+            parts = ("compute_seconds", "communication_seconds", "bubble_seconds")
+            self.assertAlmostEqual(sum(plan[part] for part in parts), plan["step_seconds"])
+
+    def test_interleaving_shrinks_the_bubble(self):
+        flags = ("--set=parallel={mesh: 2, strategy: data}", "--set=train.accumulation=4")
+        plain, woven = (self.plan(*flags, f"--set=parallel.interleave={v}") for v in (1, 3))
+        self.assertEqual((plain["stages"], len(woven["boundaries"])), (2, 5))
+        self.assertLess(woven["bubble_seconds"], plain["bubble_seconds"] * 0.8)
+
+    def test_one_long_sample_is_split_along_its_sequence(self):
+        plan = self.plan("--set=train={global_batch: 1, sequence_length: 65536}")
+        attention = next(op for op in plan["ops"] if op["type"] == "attention")
+        self.assertIn("S(1)", attention["inputs"][0]["layout"])
+        for hand in plan["hand_plans"].values():
+            self.assertLess(plan["step_seconds"], hand["step_seconds"] * 0.9)
+
+    def test_the_report_says_what_was_searched_and_what_came_next(self):
+        report = self.sbp("plan", "c.yaml", SLOW_NETWORK).stdout
+        for part in ("Pipeline", "ways to use the cluster", "can beat", "Runners-up", "+ bubble"):
+            self.assertIn(part, report)
+
+    def test_what_does_not_fit_gets_the_fewest_nodes_that_do(self):
+        tight = "--set=cluster.memory=1400MiB"
+        (finding,) = self.plan(tight, status=1)["findings"]
+        self.assertIn("does not fit", finding["cause"])
+        nodes = int(re.search(r"cluster.nodes=(\d+)", json.dumps(finding["fixes"]))[1])
+        self.plan(tight, f"--set=cluster.nodes={nodes}")
+        self.plan(tight, f"--set=cluster.nodes={nodes - 1}", status=1)
+
+    def test_plain_attention_holds_its_scores_until_it_recomputes_them(self):
+        def held(attention, recompute):
+            parallel = f"--set=parallel={{mesh: 4, strategy: data, recompute: {recompute}}}"
+            train = f"--set=train={{attention: {attention}, accumulation: 2}}"
+            return self.plan(parallel, train)["memory"]["activations"]
+
+        scores = 6 * 8 * 2048**2 * 2
+        self.assertAlmostEqual(
+            held("plain", "none") - held("fused", "none"), scores, delta=scores / 10
+        )
+        self.assertAlmostEqual(
+            held("plain", "none") - held("plain", "selective"), scores, delta=scores / 10
+        )
+
+
+if __name__ == "__main__":
+    unittest.main()
