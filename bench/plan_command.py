@@ -9,35 +9,27 @@ import argparse
 import json
 import statistics
 import subprocess
-import time
 from pathlib import Path
+
+from planning import SBP, measure
 
 ROOT = Path(__file__).resolve().parent.parent
 MESHES = ("8", "4x2", "2x2x2", "2x2x2x2")
 
 
-def command(sbp: Path, mesh: str) -> list[str]:
+def arguments(mesh: str) -> list[str]:
     config = ROOT / "configs/mt5_2x4.yaml"
-    return [str(sbp), "plan", str(config), f"--set=parallel.mesh={mesh}", "--set=cluster.nodes=~"]
-
-
-def measure(sbp: Path, mesh: str) -> tuple[float, float]:
-    """Seconds and MiB."""
-    start = time.perf_counter()
-    timed = ["/usr/bin/time", "--format=%M", *command(sbp, mesh)]
-    done = subprocess.run(timed, check=True, capture_output=True)
-    return time.perf_counter() - start, int(done.stderr.split()[-1]) / 1024
+    return [str(config), f"--set=parallel.mesh={mesh}", "--set=cluster.nodes=~"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sbp", type=Path, default=ROOT / "build/bin/sbp")
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
-    rounds = [{mesh: measure(args.sbp, mesh) for mesh in MESHES} for _ in range(args.runs)]
+    rounds = [{mesh: measure(*arguments(mesh)) for mesh in MESHES} for _ in range(args.runs)]
     print("mesh      seconds     MiB     gap")
     for mesh in MESHES:
-        plan = json.loads(subprocess.check_output([*command(args.sbp, mesh), "--json"]))
+        plan = json.loads(subprocess.check_output([str(SBP), "plan", *arguments(mesh), "--json"]))
         seconds = statistics.median(results[mesh][0] for results in rounds)
         mib = max(results[mesh][1] for results in rounds)
         gap = plan["objective"] / plan["lower_bound"] - 1

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import time
 from pathlib import Path
 from typing import Any
 
@@ -30,3 +31,11 @@ def plan(settings: Settings, *flags: str) -> Settings:
     if found is None:
         raise RuntimeError(f"there is no plan for {settings}")
     return found
+
+
+def measure(*args: str) -> tuple[float, float]:
+    """The seconds and MiB that `sbp plan` takes."""
+    start = time.perf_counter()
+    timed = ["/usr/bin/time", "--format=%M", str(SBP), "plan", *args]
+    done = subprocess.run(timed, check=True, capture_output=True)
+    return time.perf_counter() - start, int(done.stderr.split()[-1]) / 1024

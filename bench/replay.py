@@ -1,6 +1,7 @@
+#!/usr/bin/env python3
 """Predicts published training runs, and compares with what was measured.
 
-    python3 bench/replay.py DATA/measured [--only runs|ultrascale] [--set KEY=VALUE ...]
+    bench/replay.py DATA/measured [--only runs|ultrascale] [--set KEY=VALUE ...]
 
 Each run is planned as the hand strategy that it used, with no memory limit.
 """

@@ -151,7 +151,9 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
     int64_t nodes = sbp_config_integer(config, "cluster.nodes", 0);
     int64_t per_node = sbp_config_integer(config, "cluster.devices_per_node", 0);
     complete_counts(&nodes, &per_node, &preset, host,
-                    mesh ? sbp_mesh_devices(mesh) * sbp_max(1, stages) : stages);
+                    mesh    ? sbp_mesh_devices(mesh) * sbp_max(1, stages)
+                    : nodes ? 0
+                            : stages);
     SBP_TRY(read_levels(out, config, &preset, nodes, per_node, err));
     SBP_TRY(check_counts(out, config, host, mesh, stages, mesh_where, err));
     out->memory_bytes =

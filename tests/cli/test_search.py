@@ -68,7 +68,8 @@ class Search(CommandTest):
         self.assertLess(woven["bubble_seconds"], plain["bubble_seconds"] * 0.8)
 
     def test_one_long_sample_is_split_along_its_sequence(self):
-        plan = self.plan("--set=train={global_batch: 1, sequence_length: 65536}")
+        one_head = "--set=model={hidden_size: 128, num_attention_heads: 1, num_key_value_heads: 1}"
+        plan = self.plan(one_head, "--set=train={global_batch: 1, sequence_length: 65536}")
         attention = next(op for op in plan["ops"] if op["type"] == "attention")
         self.assertIn("S(1)", attention["inputs"][0]["layout"])
         for hand in plan["hand_plans"].values():
