@@ -21,19 +21,20 @@ static uint64_t stir(uint64_t state, uint64_t word)
 static uint64_t hash_bytes(const unsigned char *bytes, size_t size)
 {
     uint64_t lane[4] = {size, 1, 2, 3};
-    while (size > 0) {
-        uint64_t words[4] = {0};
-        size_t taken = size < sizeof words ? size : sizeof words;
-        if (taken == sizeof words)
-            memcpy(words, bytes, sizeof words);
-        else
-            memcpy(words, bytes, taken);
+    uint64_t word[4];
+    for (; size >= sizeof word; bytes += sizeof word, size -= sizeof word) {
+        memcpy(word, bytes, sizeof word);
         for (int i = 0; i < 4; i++)
-            lane[i] = stir(lane[i], words[i]);
-        bytes += taken;
-        size -= taken;
+            lane[i] = stir(lane[i], word[i]);
     }
-    return stir(stir(stir(stir(0, lane[0]), lane[1]), lane[2]), lane[3]);
+    uint64_t hash = stir(stir(stir(stir(0, lane[0]), lane[1]), lane[2]), lane[3]);
+    for (uint32_t half; size >= sizeof half; bytes += sizeof half, size -= sizeof half) {
+        memcpy(&half, bytes, sizeof half);
+        hash = stir(hash, half);
+    }
+    for (; size > 0; size--)
+        hash = stir(hash, *bytes++);
+    return stir(hash, 0);
 }
 
 /* Open addressing: the key's place, or the empty one where it belongs. */

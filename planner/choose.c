@@ -12,7 +12,8 @@ enum {
     MOST_BY_HAND = 8,
     MOST_REOPENED = 2,
     MOST_UNFIT = 2, /* where no guess fits */
-    MOST_RUNNERS_UP = 3
+    MOST_RUNNERS_UP = 3,
+    MOST_OPS = 3000 /* that get all of those solves */
 };
 
 /* How much too high a guess may be: for its own strategy, and for auto, which may improve on it. */
@@ -174,9 +175,17 @@ static sbp_mesh mesh_for_auto(const chooser *c, const sbp_mesh *mesh)
     return !c->scope->mesh ? c->asked.mesh : kept.axes ? kept : (sbp_mesh){1, {1}};
 }
 
+/* The best guesses lie close together, so a larger graph makes do with fewer, down to a third. */
+static int afford(const chooser *c, int solves)
+{
+    return (int)sbp_max((solves + 2) / 3,
+                        solves * MOST_OPS / sbp_max(MOST_OPS, c->asked.graph->ops.count));
+}
+
 static void run_auto(chooser *c, heat *h)
 {
     int spent = 0;
+    int budget = afford(c, AUTO_BUDGET);
     for (int g = 0, unfit = 0; g < c->survey.guesses.count && unfit < MOST_UNFIT; g++) {
         sbp_guess guess = c->survey.guesses.at[g];
         guess.frame.mesh = mesh_for_auto(c, &guess.frame.mesh);
@@ -186,19 +195,19 @@ static void run_auto(chooser *c, heat *h)
         if (!is_hopeful(c, &guess, h->best.price, AUTO_DOUBT) ||
             (spent && c->asked.strategy == SBP_STRATEGY_RANDOM))
             return;
-        if (!is_new(c, &guess) || (spent + cost > AUTO_BUDGET && fits(c, h->best.price)))
+        if (!is_new(c, &guess) || (spent + cost > budget && fits(c, h->best.price)))
             continue;
         solve(c, h, &guess);
         spent += cost;
-        unfit += !guess.fits || spent > AUTO_BUDGET;
+        unfit += !guess.fits || spent > budget;
     }
 }
 
 /* A strategy that is far from winning gets one solve, for the comparison. */
 static void run_by_hand(chooser *c, heat *h, sbp_strategy strategy)
 {
-    for (int g = 0, solved = 0, reopened = 0; g < c->survey.guesses.count && solved < MOST_BY_HAND;
-         g++) {
+    for (int g = 0, solved = 0, reopened = 0;
+         g < c->survey.guesses.count && solved < afford(c, MOST_BY_HAND); g++) {
         sbp_guess guess = c->survey.guesses.at[g];
         if (guess.approach.strategy != strategy)
             continue;

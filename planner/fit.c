@@ -127,24 +127,43 @@ static bool is_rigid(const sbp_approach *approach)
            (sbp_strategy_is_by_hand(approach->strategy) && approach->zero != SBP_AUTO);
 }
 
-/* Finds the lowest rung on which the fastest layouts fit. Then it walks from the best rung in ever
- * shorter strides, since time against the rung has roughly one valley. */
-static sbp_status climb(search *s, int lowest, int highest, sbp_error *err)
+/* A rung, and the memory that the fastest layouts leave on it. */
+typedef struct {
+    int rung;
+    double spare;
+} sounding;
+
+/* The lowest rung on which the fastest layouts fit, give or take `slack`; else the highest. Memory
+ * falls about evenly over each half of the ladder, so it interpolates. Every third step bisects,
+ * in case it does not. */
+static sbp_status find_top(int *out, search *s, sounding low, int highest, int slack,
+                           sbp_error *err)
 {
+    sounding top = {highest, -1}; /* not tried yet */
+    for (int i = 0; top.rung - low.rung > (top.spare < 0 ? 0 : slack); i++) {
+        int span = top.rung - low.rung;
+        int rung = i % 3 == 0 && span > 1 ? low.rung + span / 2 : top.rung;
+        if (i % 3 && top.spare >= 0)
+            rung = low.rung + (int)fmin(span - 1, ceil(span * low.spare / (low.spare - top.spare)));
+        outcome result;
+        SBP_TRY(attempt(&result, s, rung, NULL, err));
+        *(result.spare_bytes >= 0 ? &top : &low) = (sounding){rung, (double)result.spare_bytes};
+    }
+    *out = top.rung;
+    return SBP_OK;
+}
+
+/* From the top rung that is needed, it walks from the best one in ever shorter strides, since time
+ * against the rung has roughly one valley. */
+static sbp_status climb(search *s, sounding start, int highest, sbp_error *err)
+{
+    int lowest = start.rung;
     const sbp_layout split = sbp_layout_uniform(&s->space->request->mesh, 0);
     int axes = __builtin_popcount(sbp_layout_axes(&split, 0));
     /* A solve takes ten times as long with each axis, so on more of them it stops sooner. */
-    int finest = 1 + (highest - lowest) / (axes < 3 ? 128 : axes == 3 ? 24 : 8);
-    int shortest = axes < 4 ? 1 : finest;
+    int finest = 1 + (highest - lowest) / (axes < 3 ? 64 : axes == 3 ? 24 : 8);
     int top = highest;
-    for (int low = lowest; top - low > shortest || (top == highest && low < top);) {
-        int rung = top - low > shortest ? (low + top) / 2 : top;
-        outcome result;
-        SBP_TRY(attempt(&result, s, rung, NULL, err));
-        *(result.spare_bytes >= 0 ? &top : &low) = rung;
-        if (rung == highest)
-            break;
-    }
+    SBP_TRY(find_top(&top, s, start, highest, axes < 4 ? 1 : finest, err));
     if (is_rigid(s->approach))
         return SBP_OK;
     SBP_TRY(squeeze(s, top, err));
@@ -169,7 +188,7 @@ static sbp_status fit_at(sbp_candidate *out, search s, bool squeezes, sbp_error 
     outcome fastest;
     SBP_TRY(attempt(&fastest, &s, lowest, NULL, err));
     if (fastest.spare_bytes < 0 && squeezes)
-        SBP_TRY(climb(&s, lowest, highest, err));
+        SBP_TRY(climb(&s, (sounding){lowest, (double)fastest.spare_bytes}, highest, err));
     *out = s.best;
     out->is_squeezed = fastest.spare_bytes < 0;
     return SBP_OK;
