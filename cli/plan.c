@@ -49,7 +49,8 @@ const cli_command cli_plan = {
     "  sbp plan configs/mt5_2x4.yaml -o plan.json\n"
     "  sbp plan configs/mt5_2x4.yaml --set parallel.strategy=megatron --pin 'lm_head.weight=(B, "
     "B)'\n"
-    "  sbp plan config.json --set cluster.device=h100 --set parallel.mesh=2x4\n",
+    "  sbp plan config.json --set cluster.device=h100 --set cluster.nodes=8 \\\n"
+    "      --set train.global_batch=512   # searches the mesh, pipeline and micro-batches\n",
     (const cli_option[]){
         CLI_CONFIG_OPTIONS,
         {"-o", "PLAN.json", "save the plan, for sbp train --plan", false},

@@ -1,5 +1,4 @@
-# T5 v1.1 XXL, 11 billion parameters, on four nodes of eight H100. The best plan is a mixture:
-# data parallelism in the encoder, and tensor parallelism in the decoder, whose sequences are short.
+# T5 v1.1 XXL, 11 billion parameters, on four nodes of eight H100.
 #   sbp plan configs/t5_11b_h100.yaml
 model:
   model_type: t5

@@ -165,6 +165,7 @@ static const sbp_key keys[] = {
     {"cluster.device.link_ramp", QUANTITY(SBP_IN_BYTES, 0, 1e12)},
     {"cluster.device.launch_latency", LATENCY},
     {"cluster.device.collective_latency", LATENCY},
+    {"cluster.device.overlap", NUMBER(0, 1)},
     {"cluster.nodes", INTEGER(1, SBP_MAX_DEVICES)},
     {"cluster.devices_per_node", INTEGER(1, SBP_MAX_DEVICES)},
     {"cluster.memory", QUANTITY(SBP_IN_BYTES, 1, 1e18)},

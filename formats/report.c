@@ -75,10 +75,10 @@ static void write_gap(const report *r)
         fprintf(r->out, "Gap      at most %.2g%% above the best %s\n",
                 percent(found->objective_ns - found->lower_bound_ns, found->lower_bound_ns), scope);
     if (found->problem.usage_limit)
-        fprintf(r->out,
-                "         among plans that hold at most %s for backward, which leaves room to work "
-                "in\n",
-                sbp_bytes_text(found->problem.usage_limit).text);
+        fprintf(r->out, "         among plans that hold at most %s for backward\n",
+                sbp_bytes_text(sbp_min(found->problem.usage_limit,
+                                       sbp_cluster_usable_bytes(&plan->request.cluster)))
+                    .text);
     if (plan->winner != plan->request.strategy)
         fprintf(r->out, "         this is the %s plan, which did best in simulation\n",
                 sbp_strategy_name(plan->winner));

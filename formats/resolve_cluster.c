@@ -50,6 +50,7 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
         sbp_config_number(config, "cluster.device.link_ramp", out->link.ramp_bytes);
     rates->collective_s =
         sbp_config_number(config, "cluster.device.collective_latency", rates->collective_s);
+    rates->overlap = sbp_config_number(config, "cluster.device.overlap", rates->overlap);
     out->network.latency_s =
         sbp_config_number(config, "cluster.network_latency", out->network.latency_s);
     if (host) {

@@ -196,6 +196,8 @@ static void write_cluster(FILE *out, const findings *f, const sbp_comm *comm)
     fprintf(out, "  link_ramp: %.0f kB\n", f->link.ramp_bytes / 1e3);
     fprintf(out, "  link_latency: %.0f ns\n  collective_latency: 0 # it is part of the hops'\n",
             f->link.latency_s * 1e9);
+    if (!comm->device->gpu)
+        fputs("  overlap: 0 # the cores that compute also move the data\n", out);
     fprintf(out,
             "nodes: %d\ndevices_per_node: %d\nmemory: %" PRId64 " MiB\nreserved: %" PRId64 " MiB\n",
             comm->nodes, per_node, f->memory_bytes >> 20, f->used_bytes >> 20);

@@ -290,7 +290,6 @@ static void run_pass(const sbp_executor *e, const task *t, const sbp_instruction
         dev->set(dev, out, t->first_term ? e->loss_scale : 0);
         break;
     case SBP_DO_ADD_LOSS:
-
         if (t->first_replica)
             dev->accumulate(dev, out, in, true, 1);
         break;

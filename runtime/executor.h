@@ -21,7 +21,6 @@ typedef struct {
 
     /* The caller keeps these current. */
     uint64_t seed;
-
     float loss_scale;    /* the gradient that backward starts from; 1 at first */
     sbp_adamw optimizer; /* its step also keys the random numbers */
 } sbp_executor;

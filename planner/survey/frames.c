@@ -89,7 +89,7 @@ static void add_meshes(listing *l, int stages, int devices)
         int outer = devices / inner;
         if (inner > 1 && outer > 1)
             add_data(l, stages, (sbp_mesh){2, {outer, inner}});
-        if (inner > 1 || devices == 1 || asked == SBP_STRATEGY_MEGATRON ||
+        if (inner > 1 || stages * devices == 1 || asked == SBP_STRATEGY_MEGATRON ||
             asked == SBP_STRATEGY_SEQUENCE)
             add_megatron(l, stages, (sbp_mesh){2, {outer, inner}});
         if (inner > 1 && inner < node && node < devices && node % inner == 0 && devices % node == 0)

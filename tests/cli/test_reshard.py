@@ -1,5 +1,6 @@
 """sbp reshard and sbp calibrate, as users start them."""
 
+import math
 import os
 import unittest
 
@@ -84,7 +85,7 @@ class Calibrate(CommandTest):
         self.sbp("calibrate", "-o", "cluster.yaml", *more, ranks=2, **options)
         cluster = "--set", "cluster.from=cluster.yaml"
         plan = self.json("plan", TINY, *cluster)
-        self.assertEqual(plan["mesh"], [2])
+        self.assertEqual(math.prod(plan["mesh"]) * plan["stages"], 2)
         route = self.json(*flags("2048,2048", "2", "P", "B", *cluster))
         nodes = flags("8", "4", "P", "B", *cluster, "--set=cluster.nodes=2")
         self.assertIn("need cluster.network", self.sbp(*nodes, status=2).stderr)
@@ -93,6 +94,8 @@ class Calibrate(CommandTest):
 
     def test_writes_a_cluster_that_plans(self):
         self.assertNotIn("half_flops", self.check_cluster())
+        fsdp = "--set=cluster.from=cluster.yaml", "--set=parallel={mesh: 2, strategy: fsdp}"
+        self.assertEqual(self.json("plan", TINY, *fsdp)["hidden_seconds"], 0)
 
     def test_measures_half_precision_on_gpus(self):
         self.assertIn("half_flops", self.check_cluster("--transport", "nccl", env=self.stand_in()))

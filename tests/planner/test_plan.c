@@ -142,14 +142,17 @@ static void the_schedule_takes_what_the_solver_charged_and_buffers_never_collide
     int64_t best[SBP_COUNT(meshes)];
     for (int seed = 0; seed < 24; seed++) {
         int m = seed % SBP_COUNT(meshes);
-        sbp_plan *plan = plan_of(
-            m % 2 ? GOLDEN "/gated" : GOLDEN "/uneven",
-            sbp_print(test_arena(),
-                      "cluster.device=%s; model.dropout_rate=0.1; train={global_batch: 6, "
-                      "accumulation: %d, sequence_length: 40};"
-                      "parallel={mesh: %s, strategy: %s, seed: %d, recompute: %s}",
-                      m == 2 ? "h100" : "cpu", m ? 2 : 1, meshes[m], seed == m ? "auto" : "random",
-                      seed, sbp_recompute_names[seed / 4 % 3]));
+        sbp_plan *plan =
+            plan_of(m % 2 ? GOLDEN "/gated" : GOLDEN "/uneven",
+                    sbp_print(test_arena(),
+                              "cluster.device=%s; model.dropout_rate=0.1; train={global_batch: 6, "
+                              "accumulation: %d, sequence_length: 40};"
+                              "parallel={mesh: %s, strategy: %s, seed: %d, recompute: %s}",
+                              m == 0   ? "cpu"
+                              : m == 2 ? "h100"
+                                       : "h100; cluster.device.overlap=0",
+                              m ? 2 : 1, meshes[m], seed == m ? "auto" : "random", seed,
+                              sbp_recompute_names[seed / 4 % 3]));
         check_charges(plan);
         check_memory(&plan->schedule);
         if (seed == m)
@@ -187,7 +190,8 @@ static void the_same_holds_for_the_models_that_are_only_planned(void **state)
     for (int seed = 0; seed < 24; seed++) {
         sbp_plan *plan =
             plan_of(NULL, sbp_print(test_arena(),
-                                    "cluster.device=cpu; model={vocab_size: 50, model_type: %s};"
+                                    "cluster.device=h100; cluster.device.overlap=0;"
+                                    "model={vocab_size: 50, model_type: %s};"
                                     "train={global_batch: 6, accumulation: 2, sequence_length: 10};"
                                     "parallel={mesh: 2x3, strategy: %s, seed: %d, recompute: %s}",
                                     models[seed % 4], seed < 12 ? "auto" : "random", seed,
