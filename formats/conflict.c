@@ -10,7 +10,8 @@
 enum {
     MOST_CONFLICTS = 4,
     MOST_FIXES = 6,
-    MOST_TRIED = 4 /* other layouts of a pin, meshes, sizes of memory or of the cluster */
+    MOST_TRIED = 4, /* other layouts of a pin, meshes or sizes of memory */
+    MOST_CLUSTERS = 8
 };
 
 typedef struct {
@@ -210,51 +211,55 @@ static void offer_other_meshes(inquiry *q, sbp_finding *finding, const sbp_chang
     }
 }
 
-/* A given mesh grows along its outer axis, and a given pipeline keeps its stages. */
-typedef struct {
-    const sbp_setting *mesh;
-    int64_t devices, per_node;
-    int64_t unit; /* of devices, by which the cluster can grow */
-} growth;
-
-static growth growth_of(const sbp_config *config, const sbp_cluster *cluster)
+/* The config on so many devices, with the batch that it had. A given mesh grows along its outer
+ * axis. */
+static sbp_change resized(inquiry *q, const sbp_outcome *asked, int64_t nodes, int64_t per_node)
 {
-    growth g = {sbp_config_get(config, "parallel.mesh"), sbp_cluster_devices(cluster),
-                .per_node = cluster->level[cluster->levels - 1].size};
-    int64_t slice = g.mesh ? g.devices / g.mesh->mesh.size[0]
-                           : sbp_config_integer(config, "parallel.stages", 1);
-    for (g.unit = g.per_node; g.unit % slice != 0;)
-        g.unit += g.per_node;
-    return g;
-}
-
-static sbp_change grown(inquiry *q, const growth *g, int64_t units)
-{
+    const sbp_config *config = q->trials.input.config;
+    const sbp_setting *given = sbp_config_get(config, "parallel.mesh");
+    int devices = sbp_cluster_devices(&asked->cluster);
     sbp_change change = sbp_change_none(&q->trials);
-    sbp_change_edit(&change, false, "cluster.nodes",
-                    sbp_print(q->arena, "%" PRId64, units * g->unit / g->per_node));
-    if (!sbp_config_get(q->trials.input.config, "cluster.devices_per_node"))
+    sbp_change_edit(&change, false, "cluster.nodes", sbp_print(q->arena, "%" PRId64, nodes));
+    if (!sbp_config_get(config, "cluster.devices_per_node"))
         sbp_change_edit(&change, false, "cluster.devices_per_node",
-                        sbp_print(q->arena, "%" PRId64, g->per_node));
-    if (g->mesh) {
-        sbp_mesh mesh = g->mesh->mesh;
-        mesh.size[0] = (int)(mesh.size[0] * units * g->unit / g->devices);
+                        sbp_print(q->arena, "%" PRId64, per_node));
+    if (given) {
+        sbp_mesh mesh = given->mesh;
+        mesh.size[0] = (int)(mesh.size[0] * nodes * per_node / devices);
         sbp_change_edit(&change, false, "parallel.mesh",
                         sbp_print(q->arena, "%s", sbp_mesh_text(&mesh).text));
     }
+    if (!q->trials.input.graph && asked->samples && !sbp_config_get(config, "train.global_batch") &&
+        !sbp_config_get(config, "data.batch"))
+        sbp_change_edit(&change, false, "train.global_batch",
+                        sbp_print(q->arena, "%" PRId64, asked->samples));
     return change;
 }
 
-/* The fewest nodes that fit, by doubling and then bisection. A number below that may still fit, if
- * it divides the model better than the next one up. */
-static void offer_more_nodes(inquiry *q, sbp_finding *finding, const sbp_outcome *asked)
+/* The fewest nodes by which the cluster can grow. A given pipeline keeps its stages. */
+static int64_t least_growth(const sbp_config *config, const sbp_cluster *cluster, int64_t per_node)
 {
-    const growth g = growth_of(q->trials.input.config, &asked->cluster);
-    int64_t few = g.devices / g.unit;
+    const sbp_setting *given = sbp_config_get(config, "parallel.mesh");
+    int64_t slice = given ? sbp_cluster_devices(cluster) / given->mesh.size[0]
+                          : sbp_config_integer(config, "parallel.stages", 1);
+    int64_t nodes = 1;
+    while (nodes * per_node % slice != 0)
+        nodes++;
+    return nodes;
+}
+
+/* The fewest nodes that fit, in growing strides and then by bisection. A number that it skips may
+ * still fit, if it divides the model better than its neighbours. */
+static void offer_more_nodes(inquiry *q, sbp_finding *finding, const sbp_outcome *asked,
+                             int64_t per_node)
+{
+    int64_t unit = least_growth(q->trials.input.config, &asked->cluster, per_node);
+    int64_t few = asked->cluster.level[0].size / unit;
     int64_t enough = 0;
-    for (int tried = 0; enough ? enough - few > 1 : tried < MOST_TRIED;) {
-        int64_t units = enough ? (few + enough) / 2 : 2 * few;
-        sbp_change change = grown(q, &g, units);
+    for (int tried = 0; enough ? enough - few > 1 : tried < MOST_CLUSTERS;) {
+        int64_t units =
+            enough ? (few + enough) / 2 : few + sbp_max(1, few * (1 + tried) / MOST_CLUSTERS);
+        sbp_change change = resized(q, asked, units * unit, per_node);
         const sbp_outcome *outcome = sbp_try(&q->trials, &change, false);
         if (outcome->status != SBP_OK && !outcome->shortfall.need_bytes && !enough)
             return;
@@ -262,7 +267,48 @@ static void offer_more_nodes(inquiry *q, sbp_finding *finding, const sbp_outcome
         tried += !outcome->shortfall.is_bound;
     }
     if (enough)
-        offer(q, finding, grown(q, &g, enough));
+        offer(q, finding, resized(q, asked, enough * unit, per_node));
+}
+
+/* A lone node whose size was assumed is first filled up. */
+static void offer_more_devices(inquiry *q, sbp_finding *finding, const sbp_outcome *asked)
+{
+    const sbp_cluster *cluster = &asked->cluster;
+    const sbp_preset *preset = sbp_preset_find(cluster->device.name);
+    int per_node = cluster->level[cluster->levels - 1].size;
+    while (preset && cluster->level[0].size == 1 && 2 * per_node <= preset->link.size &&
+           !sbp_config_get(q->trials.input.config, "cluster.devices_per_node")) {
+        sbp_change change = resized(q, asked, 1, per_node *= 2);
+        if (sbp_try(&q->trials, &change, false)->status == SBP_OK) {
+            offer(q, finding, change);
+            return;
+        }
+    }
+    offer_more_nodes(q, finding, asked, per_node);
+}
+
+/* Returns whether there is a plan when the mesh, too, is left to the search. */
+static bool offer_any_mesh(inquiry *q, sbp_finding *finding, const sbp_outcome *asked)
+{
+    const sbp_config *config = q->trials.input.config;
+    const sbp_cluster *cluster = &asked->cluster;
+    if (!sbp_config_get(config, "parallel.mesh") || asked->shortfall.is_bound)
+        return false;
+    bool is_sized = q->trials.input.host || sbp_config_get(config, "cluster.levels") ||
+                    (sbp_config_get(config, "cluster.nodes") &&
+                     sbp_config_get(config, "cluster.devices_per_node"));
+    sbp_change change = is_sized
+                            ? sbp_change_none(&q->trials)
+                            : resized(q, asked, cluster->level[0].size, cluster->level[1].size);
+    sbp_change_edit(&change, false, "parallel.mesh", "auto");
+    for (int r = 0; r < q->count; r++) /* a pin needs a mesh */
+        change.lifted[r] = q->restriction[r].setting->key->type == SBP_KEY_PINS;
+    sbp_change freed = sbp_change_copy(&q->trials, &change);
+    memset(freed.lifted, true, (size_t)q->count);
+    if (sbp_try(&q->trials, &freed, false)->status != SBP_OK || !complete(q, &change))
+        return false;
+    offer(q, finding, change);
+    return true;
 }
 
 static void blame_key(inquiry *q, sbp_finding *finding, const char *key)
@@ -327,6 +373,11 @@ static void find_memory_conflict(inquiry *q, sbp_finding *finding)
     cause = cause ? cause : asked->message;
     finding->cause = sbp_print(q->arena, "%.*s", (int)strcspn(cause, ";"), cause);
     blame(q, finding, &conflict);
+    if (!finding->conflict.count && offer_any_mesh(q, finding, asked))
+        blame_key(q, finding, "parallel.mesh");
+    for (const char *line = asked->warnings; *line; line += strcspn(line, "\n") + 1)
+        *SBP_PUSH(q->arena, finding->notes) =
+            sbp_print(q->arena, "%.*s", (int)strcspn(line, "\n"), line);
     if (q->trials.input.host && q->trials.input.host->gpu[0])
         *SBP_PUSH(q->arena, finding->notes) =
             "what other processes hold of a GPU counts as reserved; nvidia-smi shows them";
@@ -339,7 +390,7 @@ static void find_memory_conflict(inquiry *q, sbp_finding *finding)
     blame_key(q, finding, "cluster.reserved");
     if (q->trials.input.host) /* a run has the hardware that it has */
         return;
-    offer_more_nodes(q, finding, asked);
+    offer_more_devices(q, finding, asked);
     if (add_memory(q, &change))
         offer(q, finding, change);
 }

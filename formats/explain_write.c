@@ -60,7 +60,9 @@ static const char *reason(const page *p)
         p->e.pin
             ? sbp_print(p->arena, "it is pinned by \"%s\" (%s)", p->e.pin->glob, p->e.pin->where)
         : p->plan->winner != SBP_STRATEGY_AUTO
-            ? sbp_print(p->arena, "strategy %s lays it out so", sbp_strategy_name(p->plan->winner))
+            ? sbp_print(p->arena, "strategy %s%s lays it out so",
+                        sbp_strategy_name(p->plan->winner),
+                        p->plan->winner == request->strategy ? "" : ", which did best under auto,")
         : p->plan->is_squeezed ? "it is part of the fastest plan that was found to fit"
         : request->zero != SBP_AUTO && !p->op
             ? sbp_print(p->arena, "it is part of the fastest plan at ZeRO stage %d", request->zero)
@@ -82,8 +84,16 @@ static void write_heading(const page *p)
     const sbp_layouts *layouts = &p->plan->found.layouts;
     const sbp_row *chosen = &p->e.alternatives.at[0].row;
     const int *operands = p->op ? p->op->tensor : &p->e.tensor;
-    fprintf(p->out, "%s: %s on mesh %s\n", p->op ? p->op->name : tensors[p->e.tensor].name,
+    const sbp_pipeline *pipeline = &layouts->flow.pipeline;
+    fprintf(p->out, "%s: %s on mesh %s", p->op ? p->op->name : tensors[p->e.tensor].name,
             kind_of(p), sbp_mesh_text(&p->plan->request.mesh).text);
+    if (pipeline->stages > 1)
+        fprintf(p->out, ", in stage %d of 0 to %d",
+                (p->op ? layouts->flow.op[p->op - p->graph->ops.at].chunk
+                       : layouts->flow.tensor[p->e.tensor].first_chunk) %
+                    pipeline->stages,
+                pipeline->stages - 1);
+    fputc('\n', p->out);
     for (int o = 0; o < chosen->operands; o++)
         fprintf(p->out, "  %-8s %s  %s %s\n",
                 !p->op               ? "stored"

@@ -123,7 +123,8 @@ static void write_pipeline(const report *r)
             fputs(" ...", r->out);
             break;
         }
-        column += fprintf(r->out, "%s %d", c + 1 > run ? "," : "", layers);
+        column +=
+            fprintf(r->out, "%s %d%s", c + 1 > run ? "," : "", layers, layers ? "" : " (the head)");
         column += run > 1 ? fprintf(r->out, " (%d times)", run) : 0;
         run = 0;
     }

@@ -169,6 +169,14 @@ sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_inp
                                       "there is no preset for %s, so the plan assumes an A100's "
                                       "rates; sbp calibrate --transport nccl measures its own",
                                       input->host->gpu));
+    if (!input->host && !mesh && !sbp_config_get(config, "cluster.levels") &&
+        (!sbp_config_get(config, "cluster.nodes") ||
+         !sbp_config_get(config, "cluster.devices_per_node")))
+        sbp_plan_warn(plan,
+                      sbp_print(arena, "%s is not set; assuming %s",
+                                sbp_config_get(config, "cluster.nodes") ? "cluster.devices_per_node"
+                                                                        : "cluster.nodes",
+                                sbp_cluster_text(&request->cluster).text));
     set_frame(request, input, mesh, stages);
 
     if (input->graph) {

@@ -134,12 +134,12 @@ static sbp_status check_counts(const sbp_cluster *cluster, const sbp_config *con
                              "or leave the cluster's size out",
                              config->name, devices, ranks, ranks == 1 ? "" : "s", devices);
     if (wanted != devices)
-        return SBP_BAD_INPUT(err,
-                             "%s: %s has %" PRId64
-                             " devices, and the cluster has %d; make the mesh's sizes%s multiply "
-                             "to %d, or change cluster.nodes and cluster.devices_per_node",
-                             mesh_where, what.text, wanted, devices,
-                             stages ? " and the stages" : "", devices);
+        return SBP_BAD_INPUT(
+            err,
+            "%s: %s has %" PRId64 " devices, and the cluster has %d; make the mesh's sizes%s "
+            "%d, or change cluster.nodes and cluster.devices_per_node",
+            mesh_where, what.text, wanted, devices,
+            stages ? " and the stages multiply to" : " multiply to a divisor of", devices);
     return SBP_OK;
 }
 

@@ -17,7 +17,7 @@ typedef struct {
     const char *key, *value;
 } sbp_edit;
 
-#define SBP_MOST_EDITS 4
+#define SBP_MOST_EDITS 6
 
 typedef struct {
     bool *lifted; /* by restriction */
@@ -39,6 +39,8 @@ typedef struct {
     sbp_cluster cluster;
     sbp_mesh mesh;
     int64_t step_ns, accumulation;
+    int64_t samples; /* of a step */
+    const char *warnings;
     /* If the layouts are the trouble; else `cause` is NULL. */
     const char *op, *cause;
 

@@ -1,5 +1,6 @@
 /* Chooses the plan. The survey's best guesses are solved in full: first under the request's own
  * strategy, and then under each hand strategy, for comparison. Under auto those may win too. */
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,7 +12,8 @@ enum {
     /* Of one hand strategy: the guesses that are solved as they are, and with ZeRO left open. */
     MOST_BY_HAND = 8,
     MOST_REOPENED = 2,
-    MOST_UNFIT = 2, /* where no guess fits */
+    MOST_DOUBTFUL = 6, /* guesses that may not fit, and did not */
+    MOST_SMALLEST = 3, /* that are solved where nothing else fits */
     MOST_RUNNERS_UP = 3,
     MOST_OPS = 3000 /* that get all of those solves */
 };
@@ -122,9 +124,16 @@ static sbp_entrant entrant_of(const sbp_guess *guess)
 /* The solves of one strategy. */
 typedef struct {
     sbp_entrant best;
-    sbp_error refusal; /* the first */
-    int solves;
+    sbp_error refusal;  /* the first */
+    int solves, misses; /* which gave no plan that fits */
 } heat;
+
+static void record(const chooser *c, heat *h, const sbp_entrant *entrant)
+{
+    h->solves++;
+    h->misses += !fits(c, entrant->price);
+    h->best = beats(c, entrant->price, h->best.price) ? *entrant : h->best;
+}
 
 static void solve(chooser *c, heat *h, const sbp_guess *guess)
 {
@@ -134,10 +143,9 @@ static void solve(chooser *c, heat *h, const sbp_guess *guess)
     sbp_error err = {0};
     site *s = NULL;
     const sbp_entrant *known = find_tried(c, &entrant);
-    h->solves++;
     if (known && known->price.step_ns) {
         entrant.price = known->price;
-        h->best = beats(c, entrant.price, h->best.price) ? entrant : h->best;
+        record(c, h, &entrant);
         return;
     }
     sbp_scope_tell(c->scope, "solving %s: %s", sbp_strategy_name(entrant.strategy),
@@ -145,7 +153,7 @@ static void solve(chooser *c, heat *h, const sbp_guess *guess)
     if (find_site(&s, c, &guess->frame, &err) == SBP_OK &&
         sbp_fit(&own, s->space, &guess->approach, true, &err) == SBP_OK) {
         entrant.price = sbp_price_of(&own.schedule);
-        h->best = beats(c, entrant.price, h->best.price) ? entrant : h->best;
+
         if (may_win && beats(c, entrant.price, sbp_price_of(&c->best.schedule)))
             adopt(c, s, &guess->approach, &own);
         else
@@ -156,7 +164,13 @@ static void solve(chooser *c, heat *h, const sbp_guess *guess)
         h->refusal = err;
         c->plan->space = c->tried.count ? c->plan->space : s->space; /* it has the obstacle */
     }
+    record(c, h, &entrant);
     *SBP_PUSH(c->plan->arena, c->tried) = entrant;
+}
+
+static bool is_worth_trying(const heat *h, const sbp_guess *guess)
+{
+    return guess->fits && (guess->is_sure || h->misses < MOST_DOUBTFUL);
 }
 
 static bool is_new(const chooser *c, const sbp_guess *guess)
@@ -182,47 +196,78 @@ static int afford(const chooser *c, int solves)
                         solves * MOST_OPS / sbp_max(MOST_OPS, c->asked.graph->ops.count));
 }
 
+static sbp_guess for_auto(const chooser *c, sbp_guess guess)
+{
+    guess.frame.mesh = mesh_for_auto(c, &guess.frame.mesh);
+    guess.approach.strategy = c->asked.strategy;
+    guess.approach.zero = c->asked.zero;
+    return guess;
+}
+
+/* Until some plan fits, it may spend its budget twice over. */
 static void run_auto(chooser *c, heat *h)
 {
-    int spent = 0;
-    int budget = afford(c, AUTO_BUDGET);
-    for (int g = 0, unfit = 0; g < c->survey.guesses.count && unfit < MOST_UNFIT; g++) {
-        sbp_guess guess = c->survey.guesses.at[g];
-        guess.frame.mesh = mesh_for_auto(c, &guess.frame.mesh);
-        guess.approach.strategy = c->asked.strategy;
-        guess.approach.zero = c->asked.zero;
+    for (int g = 0, spent = 0; g < c->survey.guesses.count; g++) {
+        sbp_guess guess = for_auto(c, c->survey.guesses.at[g]);
         int cost = guess.frame.mesh.axes < 3 ? guess.frame.mesh.axes : 8;
+        int budget = afford(c, AUTO_BUDGET) * (fits(c, h->best.price) ? 1 : 2);
         if (!is_hopeful(c, &guess, h->best.price, AUTO_DOUBT) ||
             (spent && c->asked.strategy == SBP_STRATEGY_RANDOM))
             return;
-        if (!is_new(c, &guess) || (spent + cost > budget && fits(c, h->best.price)))
+        if (!is_worth_trying(h, &guess) || !is_new(c, &guess) || (spent && spent + cost > budget))
             continue;
         solve(c, h, &guess);
         spent += cost;
-        unfit += !guess.fits || spent > budget;
     }
 }
 
-/* A strategy that is far from winning gets one solve, for the comparison. */
+/* ZeRO is left to the solver. */
+static void reopen(chooser *c, heat *h, sbp_guess guess)
+{
+    guess.approach.zero = guess.approach.strategy == SBP_STRATEGY_FSDP ? 3 : c->asked.zero;
+    if (is_new(c, &guess))
+        solve(c, h, &guess);
+}
+
+/* A strategy that is far from winning gets one plan that fits, for the comparison. */
 static void run_by_hand(chooser *c, heat *h, sbp_strategy strategy)
 {
-    for (int g = 0, solved = 0, reopened = 0;
-         g < c->survey.guesses.count && solved < afford(c, MOST_BY_HAND); g++) {
-        sbp_guess guess = c->survey.guesses.at[g];
-        if (guess.approach.strategy != strategy)
+    for (int g = 0, solved = 0; g < c->survey.guesses.count && solved < afford(c, MOST_BY_HAND);
+         g++) {
+        const sbp_guess *guess = &c->survey.guesses.at[g];
+        if (guess->approach.strategy != strategy || !is_worth_trying(h, guess))
             continue;
         bool may_win = sbp_strategy_may_win(strategy, &c->asked) &&
-                       is_hopeful(c, &guess, sbp_price_of(&c->best.schedule), HAND_DOUBT);
-        if (solved &&
-            ((!may_win && fits(c, h->best.price)) || (!guess.fits && solved >= MOST_UNFIT)))
+                       is_hopeful(c, guess, sbp_price_of(&c->best.schedule), HAND_DOUBT);
+        if (!may_win && fits(c, h->best.price))
             return;
-        solve(c, h, &guess);
-        solved++;
-        guess.approach.zero = strategy == SBP_STRATEGY_FSDP ? 3 : c->asked.zero;
-        if ((may_win || !c->scope->mesh) && reopened < MOST_REOPENED && is_new(c, &guess)) {
-            solve(c, h, &guess);
-            reopened++;
+        int misses = h->misses;
+        solve(c, h, guess);
+        bool is_miss = h->misses > misses && !guess->is_sure;
+        if ((may_win || !c->scope->mesh) && solved < MOST_REOPENED && !is_miss)
+            reopen(c, h, *guess);
+        solved += !is_miss;
+    }
+}
+
+static void run_smallest(chooser *c, heat *h, sbp_strategy strategy)
+{
+    bool by_hand = sbp_strategy_is_by_hand(strategy);
+    for (int i = 0; i < MOST_SMALLEST && !fits(c, h->best.price); i++) {
+        sbp_guess smallest = {.least_bytes = INT64_MAX};
+        for (int g = 0; g < c->survey.guesses.count; g++) {
+            sbp_guess guess = c->survey.guesses.at[g];
+            if (by_hand && guess.approach.strategy != strategy)
+                continue;
+            guess = by_hand ? guess : for_auto(c, guess);
+            if (guess.least_bytes < smallest.least_bytes && (is_new(c, &guess) || !h->solves))
+                smallest = guess;
         }
+        if (smallest.least_bytes == INT64_MAX)
+            return;
+        solve(c, h, &smallest);
+        if (by_hand && i == 0)
+            reopen(c, h, smallest);
     }
 }
 
@@ -234,6 +279,7 @@ static heat run_heat(chooser *c, sbp_strategy strategy)
         run_by_hand(c, &h, strategy);
     else
         run_auto(c, &h);
+    run_smallest(c, &h, strategy);
     if (!h.solves) {
         sbp_guess own = {sbp_frame_of(&c->asked),
                          .approach = sbp_approach_of(c->plan->arena, &c->asked)};
@@ -304,6 +350,18 @@ static void finish(const chooser *c)
             sbp_arena_free(c->sites.at[i]->arena);
 }
 
+static sbp_status refuse_interleave(const sbp_request *request, sbp_error *err)
+{
+    return SBP_BAD_INPUT(
+        err,
+        "parallel.interleave: %d chunks a stage need 2 to %d stages, for the %d layers, and "
+        "their number must divide both the %d devices and the micro-batches of the %" PRId64
+        " samples; none does, so use --set parallel.interleave=auto",
+        request->interleave, (int)sbp_max(2, (request->graph->layers + 1) / request->interleave),
+        request->graph->layers, sbp_cluster_devices(&request->cluster),
+        sbp_graph_samples(request->graph) * request->accumulation);
+}
+
 sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares, sbp_error *err)
 {
     static const sbp_strategy rivals[] = {SBP_STRATEGY_DATA, SBP_STRATEGY_MEGATRON,
@@ -316,11 +374,7 @@ sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares
     if (scope->mesh || scope->accumulation || frame.stages > 1 || c.asked.zero == SBP_AUTO) {
         SBP_TRY(sbp_survey_of(&c.survey, plan->arena, &c.asked, scope, err));
         if (!c.survey.drafts)
-            return SBP_BAD_INPUT(err,
-                                 "no pipeline has %d chunks a stage: the stages must be at least "
-                                 "2, divide the devices and the micro-batches, and leave a layer "
-                                 "for each chunk; lower parallel.interleave",
-                                 c.asked.interleave);
+            return refuse_interleave(&c.asked, err);
     }
     heat own = run_heat(&c, c.asked.strategy);
     if (!own.best.price.step_ns && !c.ran_out)

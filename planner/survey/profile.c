@@ -32,10 +32,65 @@ static void copy_op(sbp_graph *sketch, const sbp_graph *model, const sbp_op *ori
     *SBP_PUSH(sketch->arena, sketch->ops) = op;
 }
 
+static void find_crossings(sbp_sketch *sketch, const sbp_graph *model, sbp_arena *scratch)
+{
+    bool *seen = SBP_NEW(scratch, bool, model->tensors.count);
+    for (const sbp_op *op = model->ops.at + model->ops.count; op-- > model->ops.at;)
+        for (int i = 0; i < op->rule->inputs; i++) {
+            const sbp_tensor *tensor = &model->tensors.at[op->tensor[i]];
+            if (tensor->op < 0 || seen[op->tensor[i]])
+                continue;
+            seen[op->tensor[i]] = true;
+            int made = model->ops.at[tensor->op].block;
+            int64_t bytes = sbp_min(sbp_shape_elements(&tensor->shape), MOST_OF_A_BLOCK) *
+                            sbp_dtype_bytes(tensor->dtype);
+            for (int b = made; b < op->block; b++) {
+                sketch->crossing[b].bytes += bytes;
+                sketch->crossing[b].far_bytes += op->block > made + 1 ? bytes : 0;
+            }
+        }
+}
+
+static void add_sharing(sbp_sketch *sketch, sbp_arena *arena, const int *users, int count)
+{
+    int *before = SBP_NEW(arena, int, sketch->blocks + 1);
+    for (int b = 0; b < sketch->blocks; b++)
+        before[b + 1] = before[b] + (before[b] < count && users[before[b]] == b);
+    *SBP_PUSH(arena, sketch->sharings) = (sbp_sharing){users[0], before};
+}
+
+static void find_sharings(sbp_sketch *sketch, sbp_arena *arena, const sbp_graph *model,
+                          const int *number)
+{
+    sbp_arena *scratch = sbp_arena_child(arena);
+    SBP_LIST(int) *users = sbp_alloc(scratch, (size_t)model->tensors.count, sizeof *users);
+    for (const sbp_op *op = model->ops.at; op < model->ops.at + model->ops.count; op++)
+        for (const int *t = op->tensor; t < op->tensor + op->rule->inputs; t++)
+            if (model->tensors.at[*t].kind == SBP_TENSOR_PARAMETER && number[*t] &&
+                (!users[*t].count || users[*t].at[users[*t].count - 1] != op->block))
+                *SBP_PUSH(scratch, users[*t]) = op->block;
+    sbp_map known = {.arena = scratch};
+    sketch->sharing_of = SBP_NEW(arena, int, sketch->graph->tensors.count);
+    for (int t = 0; t < model->tensors.count; t++) {
+        if (users[t].count < 2)
+            continue;
+        int *own = &sketch->sharing_of[number[t] - 1];
+        void **first = sbp_map_slot(&known, users[t].at, (size_t)users[t].count * sizeof(int));
+        if (!*first) {
+            add_sharing(sketch, arena, users[t].at, users[t].count);
+            *own = sketch->sharings.count;
+            *first = own;
+        }
+        *own = *(int *)*first;
+    }
+    sbp_arena_free(scratch);
+}
+
 sbp_sketch sbp_sketch_of(sbp_arena *arena, const sbp_graph *model)
 {
     sbp_graph *graph = sbp_graph_new(arena);
-    sbp_sketch sketch = {graph, model->layers + 1, SBP_NEW(arena, int, model->layers + 1)};
+    sbp_sketch sketch = {graph, model->layers + 1, SBP_NEW(arena, int, model->layers + 1),
+                         .crossing = SBP_NEW(arena, sbp_crossing_bytes, model->layers + 1)};
     sbp_arena *scratch = sbp_arena_child(arena);
     int *number = SBP_NEW(scratch, int, model->tensors.count);
     const sbp_op *ops = model->ops.at;
@@ -54,6 +109,8 @@ sbp_sketch sbp_sketch_of(sbp_arena *arena, const sbp_graph *model)
                 number[ops[o].tensor[i]] = number[ops[o - first + previous].tensor[i]];
     }
     graph->loss = model->loss < 0 ? -1 : number[model->loss] - 1;
+    find_crossings(&sketch, model, scratch);
+    find_sharings(&sketch, arena, model, number);
     sbp_arena_free(scratch);
     return sketch;
 }
@@ -114,26 +171,31 @@ static void add_memory(sbp_block_cost *cost, const sbp_schedule *schedule, const
             sbp_max(cost[list[i].block].working_bytes, live += change[i]);
 }
 
-/* Each rank is taken to hand over an equal part. */
-static void add_hand_overs(sbp_block_cost *cost, const sbp_request *request, sbp_arena *arena)
+static void add_copies(sbp_block_cost *copy, const sbp_schedule *schedule, const int *sharing_of)
 {
-    const sbp_graph *graph = request->graph;
-    bool *seen = SBP_NEW(arena, bool, graph->tensors.count);
-    for (const sbp_op *op = graph->ops.at + graph->ops.count; op-- > graph->ops.at;)
-        for (int i = 0; i < op->rule->inputs; i++) {
-            const sbp_tensor *tensor = &graph->tensors.at[op->tensor[i]];
-            if (tensor->op < 0 || seen[op->tensor[i]])
-                continue;
-            seen[op->tensor[i]] = true;
-            for (int b = graph->ops.at[tensor->op].block; b < op->block; b++)
-                cost[b].hand_over_bytes += sbp_shape_elements(&tensor->shape) *
-                                           sbp_dtype_bytes(tensor->dtype) /
-                                           sbp_mesh_devices(&request->mesh);
+    const sbp_buffer *buffers = schedule->buffers.at;
+    for (int p = 0; p < schedule->stage->parameters.count; p++) {
+        const sbp_parameter_buffers *own = &schedule->stage->parameters.at[p];
+        const int all[] = {own->moments, own->stored, own->gradient,
+                           own->master == own->stored ? -1 : own->master};
+        for (int i = 0; i < SBP_COUNT(all) && sharing_of[own->tensor]; i++) {
+            int64_t bytes = all[i] < 0 ? 0 : sbp_min(buffers[all[i]].size_bytes, MOST_OF_A_BLOCK);
+            copy[sharing_of[own->tensor] - 1].lasting_bytes += bytes;
+            copy[sharing_of[own->tensor] - 1].summed_bytes += i == 0 ? bytes / 2 : 0;
         }
+    }
+    for (int i = 0; i < schedule->instructions.count; i++) {
+        const sbp_instruction *in = &schedule->instructions.at[i];
+        if (in->once && in->tensor >= 0 && sharing_of[in->tensor]) {
+            sbp_block_cost *own = &copy[sharing_of[in->tensor] - 1];
+            int64_t *total = in->lane == SBP_LANE_REDUCE ? &own->reduce_ns : &own->update_ns;
+            *total = sbp_min(*total + in->ns, MOST_OF_A_BLOCK);
+        }
+    }
 }
 
-const sbp_block_cost *sbp_profile_blocks(sbp_arena *arena, sbp_space *space, int zero,
-                                         sbp_recompute mode)
+const sbp_block_cost *sbp_profile_blocks(sbp_arena *arena, const sbp_sketch *sketch,
+                                         sbp_space *space, int zero, sbp_recompute mode)
 {
     const sbp_graph *graph = space->request->graph;
     sbp_arena *scratch = sbp_arena_child(arena);
@@ -154,10 +216,10 @@ const sbp_block_cost *sbp_profile_blocks(sbp_arena *arena, sbp_space *space, int
         }
         if (space->request->cluster.device.overlap > 0)
             sbp_schedule_prefetch(&schedule, scratch);
-        cost = SBP_NEW(arena, sbp_block_cost, graph->layers + 1);
+        cost = SBP_NEW(arena, sbp_block_cost, graph->layers + 1 + sketch->sharings.count);
         add_times(cost, &schedule, block_of);
         add_memory(cost, &schedule, block_of, scratch);
-        add_hand_overs(cost, space->request, scratch);
+        add_copies(cost + graph->layers + 1, &schedule, sketch->sharing_of);
     }
     sbp_arena_free(scratch);
     return cost;

@@ -24,12 +24,41 @@ typedef struct {
     sbp_pipeline pipeline;
     struct sums {
         double ns[3], held_bytes[3], lasting_bytes;
-    } * before; /* each block */
+    } * before;             /* each block */
+    sbp_block_cost *copies; /* by stage: what it adds for parameters that it shares with others */
 } arranging;
 
 static const sbp_block_cost *block_at(const arranging *a, int mode, int block)
 {
     return &a->profile->cost[mode][a->profile->sketch->stand_in[block]];
+}
+
+static const sbp_block_cost *copy_of(const arranging *a, int sharing)
+{
+    return &a->profile->cost[0][a->profile->sketch->graph->layers + 1 + sharing];
+}
+
+/* Each rank is taken to have an equal part of what crosses. */
+static int64_t part_of(const arranging *a, int64_t bytes)
+{
+    return bytes / sbp_mesh_devices(&a->request->mesh);
+}
+
+/* What a chunk that starts with this block holds of a micro-batch, besides its blocks' own. */
+static double received_bytes(const arranging *a, int block)
+{
+    return block ? (double)part_of(a, a->profile->sketch->crossing[block - 1].far_bytes) : 0;
+}
+
+static double copied_bytes(const arranging *a, int first, int stop)
+{
+    double bytes = 0;
+    for (int i = 0; i < a->profile->sketch->sharings.count; i++) {
+        const sbp_sharing *s = &a->profile->sketch->sharings.at[i];
+        if (s->first_block < first && s->users_before[stop] > s->users_before[first])
+            bytes += (double)copy_of(a, i)->lasting_bytes;
+    }
+    return bytes;
 }
 
 /* Kernels, with traffic in the background. */
@@ -62,14 +91,15 @@ static double chunk_ns(const arranging *a, double in_flight, int first, int stop
     const struct sums *from = &a->before[first];
     const struct sums *to = &a->before[stop];
     double limit = (double)sbp_estimate_limit_bytes(&a->request->cluster);
+    double fixed = to->lasting_bytes - from->lasting_bytes + copied_bytes(a, first, stop) +
+                   in_flight * received_bytes(a, first);
     double ns = to->ns[0] - from->ns[0];
     bool may_squeeze = a->modes > 1 || a->request->recompute != SBP_AUTO;
     double excess = 0;
     for (int mode = 0; mode < a->modes; mode++) {
         double before = excess;
         double more_ns = to->ns[mode] - from->ns[mode] - ns;
-        excess = to->lasting_bytes - from->lasting_bytes +
-                 in_flight * (to->held_bytes[mode] - from->held_bytes[mode]) +
+        excess = fixed + in_flight * (to->held_bytes[mode] - from->held_bytes[mode]) +
                  (double)block_at(a, mode, stop - 1)->working_bytes - limit;
         if (excess <= 0 || !may_squeeze || a->pipeline.interleave > 1)
             return mode ? ns + more_ns * before / (before - excess) : ns;
@@ -121,6 +151,38 @@ static void cut(arranging *a)
     a->pipeline.first_block = first;
 }
 
+/* The blocks' own costs have one holder's copy: that of the first user. */
+static void add_copies(arranging *a, int sharing)
+{
+    const sbp_pipeline *p = &a->pipeline;
+    const sbp_sharing *s = &a->profile->sketch->sharings.at[sharing];
+    const sbp_block_cost *copy = copy_of(a, sharing);
+    bool *holds = SBP_NEW(a->arena, bool, p->stages);
+    int holders = 0;
+    int ends[2] = {p->stages, 0};
+    for (int c = 0; c < sbp_pipeline_chunks(p); c++) {
+        int stage = c % p->stages;
+        if (holds[stage] ||
+            s->users_before[p->first_block[c + 1]] == s->users_before[p->first_block[c]])
+            continue;
+        holds[stage] = true;
+        ends[0] = (int)sbp_min(ends[0], stage);
+        ends[1] = (int)sbp_max(ends[1], stage);
+        if (holders++ > 0) {
+            a->copies[stage].lasting_bytes += copy->lasting_bytes;
+            a->copies[stage].reduce_ns += copy->reduce_ns;
+            a->copies[stage].update_ns += copy->update_ns;
+        }
+    }
+    if (holders < 2)
+        return;
+    sbp_step sum = {.bytes = 2 * (copy->summed_bytes - copy->summed_bytes / holders)};
+    sbp_topology_price_twins(&a->profile->space->routers->topology, &sum, ends[0], ends[1],
+                             2 * (holders - 1));
+    for (int stage = 0; stage < p->stages; stage++)
+        a->copies[stage].update_ns += holds[stage] ? sum.ns : 0;
+}
+
 /* A stage on its way up the ladder. */
 typedef struct {
     double bytes;
@@ -152,12 +214,13 @@ static int *build_ladder(const arranging *a)
         const struct sums *to = &a->before[p->first_block[c + 1]];
         climber *own = &stage[c % p->stages];
         if (c < p->stages) {
-            *own = (climber){0, 1, c, p->first_block[c]};
+            *own = (climber){(double)a->copies[c].lasting_bytes, 1, c, p->first_block[c]};
             step_on(own, a, c);
         }
-        own->bytes += to->lasting_bytes - from->lasting_bytes +
-                      (to->held_bytes[0] - from->held_bytes[0]) *
-                          (double)sbp_pipeline_in_flight(p, a->request->accumulation, c);
+        own->bytes +=
+            to->lasting_bytes - from->lasting_bytes +
+            (to->held_bytes[0] - from->held_bytes[0] + received_bytes(a, p->first_block[c])) *
+                (double)sbp_pipeline_in_flight(p, a->request->accumulation, c);
         if (c + p->stages >= sbp_pipeline_chunks(p))
             own->bytes += (double)block_at(a, 0, p->first_block[c + 1] - 1)->working_bytes;
     }
@@ -192,11 +255,12 @@ static int64_t peak_bytes(const arranging *a, const sbp_block_cost *const *cost)
     const sbp_pipeline *p = &a->pipeline;
     double peak = 0;
     for (int s = 0; s < p->stages; s++) {
-        double lasting = 0;
+        double lasting = (double)a->copies[s].lasting_bytes;
         double varying = 0;
         double most = 0;
         for (int c = s; c < sbp_pipeline_chunks(p); c += p->stages) {
             double in_flight = (double)sbp_pipeline_in_flight(p, a->request->accumulation, c);
+            lasting += in_flight * received_bytes(a, p->first_block[c]);
             for (int b = p->first_block[c]; b < p->first_block[c + 1]; b++) {
                 lasting += (double)(cost[b]->lasting_bytes + cost[b]->late_bytes);
                 *(p->stages > 1 ? &lasting : &varying) += in_flight * (double)cost[b]->held_bytes;
@@ -209,12 +273,13 @@ static int64_t peak_bytes(const arranging *a, const sbp_block_cost *const *cost)
     return (int64_t)fmin(peak, 1e18);
 }
 
-static int64_t hand_over_ns(const arranging *a, const sbp_block_cost *const *cost, int chunk)
+static int64_t hand_over_ns(const arranging *a, int chunk)
 {
     if (chunk < 0 || chunk + 1 == sbp_pipeline_chunks(&a->pipeline))
         return 0;
     int stages = a->pipeline.stages;
-    sbp_step step = {.bytes = cost[a->pipeline.first_block[chunk + 1] - 1]->hand_over_bytes};
+    int last = a->pipeline.first_block[chunk + 1] - 1;
+    sbp_step step = {.bytes = part_of(a, a->profile->sketch->crossing[last].bytes)};
     sbp_topology_price_twins(&a->profile->space->routers->topology, &step, chunk % stages,
                              (chunk + 1) % stages, 1);
     return step.ns;
@@ -230,9 +295,8 @@ static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_
     int last = a->pipeline.first_block[c + 1] - 1;
     bool puts_off = c > 0 && c < a->pipeline.stages;
     sbp_chunk_cost *own = &all[c];
-    own->forward_ns = cost[first]->gather_ns[0] + hand_over_ns(a, cost, c);
-    own->backward_ns[0] = own->backward_ns[1] =
-        cost[last]->gather_ns[1] + hand_over_ns(a, cost, c - 1);
+    own->forward_ns = cost[first]->gather_ns[0] + hand_over_ns(a, c);
+    own->backward_ns[0] = own->backward_ns[1] = cost[last]->gather_ns[1] + hand_over_ns(a, c - 1);
     own->after_ns[0] = cost[first]->scatter_ns;
     own->after_ns[1] = cost[first]->scatter_ns + (puts_off ? 0 : cost[first]->reduce_ns);
     for (int b = first; b <= last; b++) {
@@ -256,6 +320,8 @@ static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, in
     int64_t bound = 0;
     int64_t lead = 0; /* a stage waits for the first micro-batch, and the last one goes back */
     for (int s = 0; s < p->stages; s++) {
+        chunk[s].reduce_ns += a->copies[s].reduce_ns;
+        chunk[s].update_ns += a->copies[s].update_ns;
         bound = sbp_max(bound, lead + sbp_pipeline_busy_ns(p, a->request->accumulation, s, chunk) -
                                    chunk[s].reduce_ns - chunk[s].after_ns[1]);
         lead += chunk[s].forward_ns + chunk[s].backward_ns[1];
@@ -273,12 +339,17 @@ sbp_staging sbp_stages_arrange(sbp_arena *arena, const sbp_profile *profile, int
                    arena,
                    profile->sketch->blocks,
                    profile->cost[1] ? 3 : 1,
-                   .pipeline = {request->stages, interleave, NULL}};
+                   .pipeline = {request->stages, interleave, NULL},
+                   .copies = SBP_NEW(arena, sbp_block_cost, request->stages)};
     const sbp_block_cost **cost = SBP_NEW(arena, const sbp_block_cost *, a.blocks);
     add_up(&a);
     cut(&a);
+    for (int i = 0; i < profile->sketch->sharings.count; i++)
+        add_copies(&a, i);
     const int *ladder = a.modes > 1 ? build_ladder(&a) : NULL;
     int high = ladder ? 2 * (a.blocks - 1) : 0;
+    choose_modes(cost, &a, ladder, high);
+    int64_t least_bytes = peak_bytes(&a, cost);
     for (int low = -1; high - low > 1;) {
         int rung = (low + high) / 2;
         choose_modes(cost, &a, ladder, rung);
@@ -286,5 +357,6 @@ sbp_staging sbp_stages_arrange(sbp_arena *arena, const sbp_profile *profile, int
             rung;
     }
     choose_modes(cost, &a, ladder, high);
-    return (sbp_staging){a.pipeline, ladder, {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)}};
+    return (sbp_staging){
+        a.pipeline, ladder, {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)}, least_bytes};
 }

@@ -17,6 +17,7 @@ typedef struct {
     sbp_pipeline pipeline;
     const int *ladder; /* as in sbp_approach */
     sbp_price price;
+    int64_t least_bytes; /* the peak at the top of the ladder */
 } sbp_staging;
 
 /* A step that must take more than `cutoff_ns` is not simulated, and gets a lower bound. */

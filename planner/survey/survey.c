@@ -15,6 +15,7 @@
 /* How far above the best of all, and above its own strategy's, an estimate is still kept. */
 #define NEAR_BEST 1.05
 #define NEAR_OWN 1.02
+#define MEMORY_DOUBT 1.06 /* how far off an estimate of memory may be */
 
 /* The model at one size of micro-batch. */
 typedef struct {
@@ -35,7 +36,7 @@ typedef struct {
     const sbp_scope *scope;
     sbp_survey *out;
     sbp_map models, speeds, refused;
-    double best_ns[SBP_STRATEGIES]; /* of those that fit; under auto, of all */
+    double best_ns[SBP_STRATEGIES]; /* of those that surely fit; under auto, of all */
 } surveyor;
 
 static void add_kernels(model *m, const sbp_device_rates *device, sbp_arena *arena)
@@ -109,10 +110,14 @@ static bool fits(const surveyor *s, sbp_price price)
 
 static void keep(surveyor *s, const sbp_draft *draft, int zero, const sbp_staging *staging)
 {
+    double limit = (double)sbp_cluster_usable_bytes(&s->request->cluster);
     sbp_guess guess = {draft->frame,
                        {draft->strategy, zero, staging->pipeline, NULL},
                        staging->price,
-                       fits(s, staging->price),
+                       staging->least_bytes,
+                       (double)staging->price.peak_bytes <= limit * MEMORY_DOUBT,
+                       fits(s, staging->price) &&
+                           (double)staging->least_bytes * MEMORY_DOUBT <= limit,
                        s->out->guesses.count};
     double ns = (double)guess.price.step_ns;
     if (guess.fits ? ns > cutoff_ns(s, draft->strategy) : s->best_ns[draft->strategy] < INFINITY)
@@ -124,7 +129,7 @@ static void keep(surveyor *s, const sbp_draft *draft, int zero, const sbp_stagin
         guess.approach.ladder = sbp_copy(s->arena, staging->ladder,
                                          2 * (size_t)s->request->graph->layers * sizeof(int));
     *SBP_PUSH(s->arena, s->out->guesses) = guess;
-    if (!guess.fits)
+    if (!guess.is_sure)
         return;
     s->best_ns[draft->strategy] = fmin(s->best_ns[draft->strategy], ns);
     if (sbp_strategy_may_win(draft->strategy, s->request) ||
@@ -149,14 +154,15 @@ static sbp_profile profile_of(study *t, int zero, bool climbs)
         int mode = given == SBP_AUTO ? i : given;
         if (!t->known[zero][mode])
             t->known[zero][mode] =
-                sbp_profile_blocks(t->arena, t->space, zero, (sbp_recompute)mode);
+                sbp_profile_blocks(t->arena, t->sketch, t->space, zero, (sbp_recompute)mode);
         if (!(profile.cost[i] = t->known[zero][mode]))
             return (sbp_profile){0};
     }
     return profile;
 }
 
-/* Recomputation is looked into only where the step without it is fast enough, and does not fit. */
+/* Recomputation is looked into only where the step without it is fast enough, and has no room to
+ * spare. */
 static void estimate(surveyor *s, study *t, int zero)
 {
     const sbp_draft *draft = t->draft;
@@ -167,12 +173,14 @@ static void estimate(surveyor *s, study *t, int zero)
         sbp_staging staging = sbp_stages_arrange(t->arena, &plain, v, cutoff);
         if (staging.price.step_ns > cutoff)
             continue;
-        sbp_profile climbing = fits(s, staging.price) ? plain : profile_of(t, zero, true);
+        bool is_roomy = (double)staging.price.peak_bytes * MEMORY_DOUBT <=
+                        (double)sbp_cluster_usable_bytes(&s->request->cluster);
+        sbp_profile climbing = is_roomy ? plain : profile_of(t, zero, true);
         if (climbing.cost[1])
             staging = sbp_stages_arrange(t->arena, &climbing, v, cutoff);
         keep(s, draft, zero, &staging);
-        if (!fits(s, staging.price) && v == 1) /* interleaving holds more */
-            return;
+        if (v == 1 && staging.least_bytes > sbp_estimate_limit_bytes(&s->request->cluster) / 2 * 3)
+            return; /* finer chunks may balance the weights, but hold more activations */
     }
 }
 
@@ -201,7 +209,9 @@ static bool look_into(surveyor *s, study *t)
     bool splits_state = draft->data_parts > 1 || draft->strategy == SBP_STRATEGY_CONTEXT;
     int guesses = s->out->guesses.count;
     estimate(s, t, highest);
-    bool is_too_large = s->out->guesses.count == guesses + 1 && !s->out->guesses.at[guesses].fits;
+    bool is_too_large = s->out->guesses.count > guesses;
+    for (int g = guesses; g < s->out->guesses.count; g++)
+        is_too_large &= !s->out->guesses.at[g].fits;
     for (int zero = splits_state ? 2 : 0; zero >= 0 && given == SBP_AUTO && !is_too_large; zero--)
         estimate(s, t, zero);
     return true;
@@ -246,8 +256,8 @@ static int by_promise(const void *left, const void *right)
 {
     const sbp_guess *a = left;
     const sbp_guess *b = right;
-    int64_t first = a->fits ? a->price.step_ns : a->price.peak_bytes;
-    int64_t second = b->fits ? b->price.step_ns : b->price.peak_bytes;
+    int64_t first = a->fits ? a->price.step_ns : a->least_bytes;
+    int64_t second = b->fits ? b->price.step_ns : b->least_bytes;
     return a->fits != b->fits ? b->fits - a->fits
            : first != second  ? (first > second ? 1 : -1)
                               : a->order - b->order;

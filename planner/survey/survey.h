@@ -9,8 +9,10 @@ typedef struct {
     sbp_frame frame;
     sbp_approach approach;
     sbp_price price;
-    bool fits;
-    int order; /* in which it was made */
+    int64_t least_bytes; /* with all the recomputation that was looked into */
+    bool fits;           /* or nearly, since estimates of memory are some percent off */
+    bool is_sure;        /* it fits with room, or can recompute more */
+    int order;           /* in which it was made */
 } sbp_guess;
 
 typedef struct {
