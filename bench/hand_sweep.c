@@ -5,6 +5,7 @@
  * traffic that cannot be hidden are least under ZeRO 3, and recomputation only adds to them. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "formats/resolve.h"
 
@@ -37,14 +38,15 @@ static sbp_plan *plan_with(sweep *s, const sbp_frame *frame, const char *paralle
     return plan;
 }
 
-static void try_recomputation(sweep *s, const sbp_frame *frame, const char *strategy, int zero,
-                              int interleave)
+static void try_recomputation(sweep *s, const sbp_frame *frame, const char *strategy,
+                              const char *zero, int interleave)
 {
     static const char *const modes[] = {"none", "selective", "full", "auto"};
     bool is_settled = false;
-    for (int m = 0; m < SBP_COUNT(modes) && !is_settled; m++) {
+    /* With ZeRO open, a plan can be made to fit without recomputation, and be the slower for it. */
+    for (int m = strcmp(zero, "auto") == 0 ? 3 : 0; m < SBP_COUNT(modes) && !is_settled; m++) {
         sbp_text parallel = {0};
-        sbp_text_add(&parallel, "%s, zero: %d, interleave: %d, recompute: %s", strategy, zero,
+        sbp_text_add(&parallel, "%s, zero: %s, interleave: %d, recompute: %s", strategy, zero,
                      interleave, modes[m]);
         sbp_plan *plan = plan_with(s, frame, parallel.text, false);
         if (!plan)
@@ -63,6 +65,7 @@ static void try_recomputation(sweep *s, const sbp_frame *frame, const char *stra
 
 static void try_frame(sweep *s, const sbp_frame *frame, const char *strategy)
 {
+    static const char *const zeros[] = {"0", "1", "2", "3", "auto"};
     sbp_text least = {0};
     sbp_text_add(&least, "%s, zero: 3, interleave: 1, recompute: none", strategy);
     sbp_plan *plan = plan_with(s, frame, least.text, true);
@@ -73,9 +76,9 @@ static void try_frame(sweep *s, const sbp_frame *frame, const char *strategy)
         ns += plan->schedule.op_ns[o];
     sbp_plan_free(plan);
     for (int v = 1; v * frame->stages <= s->asked.graph->layers + 1; v++)
-        for (int zero = 0; zero <= 3; zero++)
+        for (int z = 0; z < SBP_COUNT(zeros); z++)
             if (ns / frame->stages < s->best_ns && sbp_frame_interleaves(frame, &s->asked, v))
-                try_recomputation(s, frame, strategy, zero, v);
+                try_recomputation(s, frame, strategy, zeros[z], v);
 }
 
 static void try_all(sweep *s, int64_t batch)

@@ -74,17 +74,24 @@ static void find_menus(sbp_space *space)
     }
 }
 
-/* Where the strategy splits nothing, the first dimension that it leaves whole, other than the
- * batch. */
+/* Where the strategy splits nothing, a dimension that it leaves whole, other than the batch. Inner
+ * axes take the first ones. A parameter's axes take one each while they last, so that it can be
+ * gathered along them in any order. */
 static sbp_layout narrow_splits(sbp_strategy strategy, sbp_tensor tensor, const sbp_mesh *mesh)
 {
+    bool spreads = tensor.kind == SBP_TENSOR_PARAMETER;
     tensor.kind = SBP_TENSOR_ACTIVATION;
     sbp_layout splits = sbp_strategy_layout(strategy, &tensor, mesh);
-    int spare = 0;
-    for (int d = tensor.shape.dims - 1; d >= 0; d--)
-        spare = !sbp_layout_axes(&splits, d) && tensor.role[d] != SBP_ROLE_BATCH ? d : spare;
-    for (int a = 0; a < mesh->axes; a++)
-        splits.on[a] = sbp_is_split(splits.on[a]) ? splits.on[a] : spare;
+    int spare[SBP_MAX_DIMS] = {0};
+    int count = 0;
+    for (int d = 0; d < tensor.shape.dims; d++)
+        if (!sbp_layout_axes(&splits, d) && tensor.role[d] != SBP_ROLE_BATCH)
+            spare[count++] = d;
+    for (int a = mesh->axes - 1, next = 0; a >= 0; a--)
+        if (!sbp_is_split(splits.on[a])) {
+            splits.on[a] = spare[next];
+            next += spreads && mesh->size[a] > 1 && next + 1 < count;
+        }
     return splits;
 }
 

@@ -43,21 +43,20 @@ bool sbp_frame_interleaves(const sbp_frame *frame, const sbp_request *request, i
            (interleave == 1 || (frame->stages > 1 && frame->accumulation % frame->stages == 0));
 }
 
-/* Two kinds are left out, since a neighbour is never slower: micro-batches that leave devices
- * without a sample, and a sequence that is split where the batch could be. */
+/* Two kinds are left out, since a neighbour is never slower: more micro-batches where devices have
+ * one sample at most, and a sequence that is split where the batch could be. */
 static void add(listing *l, int stages, sbp_mesh mesh, sbp_strategy strategy)
 {
     int last = mesh.size[mesh.axes - 1];
     int context = strategy == SBP_STRATEGY_CONTEXT ? mesh.size[mesh.axes - 2] : 1;
     int parts = sbp_mesh_devices(&mesh) / context /
                 (strategy == SBP_STRATEGY_DATA || strategy == SBP_STRATEGY_FSDP ? 1 : last);
-    for (int i = 0, added = 0; i < l->accumulations.count; i++) {
+    for (int64_t i = 0, least = INT64_MAX; i < l->accumulations.count && least > parts; i++) {
         const sbp_frame frame = {stages, mesh, l->accumulations.at[i]};
         int64_t samples = l->samples / frame.accumulation;
-        if (!sbp_frame_interleaves(&frame, l->request, (int)sbp_max(1, l->request->interleave)) ||
-            (added && samples < parts))
+        if (!sbp_frame_interleaves(&frame, l->request, (int)sbp_max(1, l->request->interleave)))
             continue;
-        added++;
+        least = samples;
         if (context == 1 || common_divisor((samples + parts - 1) / parts, context) == 1)
             *SBP_PUSH(l->arena, l->drafts) = (sbp_draft){frame, strategy, parts};
     }

@@ -1,5 +1,7 @@
 #include "planner/survey/profile.h"
 
+#include <math.h>
+
 /* In bytes or nanoseconds. It keeps sums over all blocks in range. */
 #define MOST_OF_A_BLOCK (INT64_C(1) << 46)
 
@@ -116,7 +118,8 @@ sbp_sketch sbp_sketch_of(sbp_arena *arena, const sbp_graph *model)
 }
 
 /* A gradient's way and the update belong to the parameter's block, whenever they run. */
-static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const int *block_of)
+static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const int *block_of,
+                      double (*level_ns)[SBP_MAX_LEVELS])
 {
     const int *start = schedule->chunk->phase_start;
     for (int i = 0; i < schedule->instructions.count; i++) {
@@ -134,7 +137,20 @@ static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const 
             in->once ? &own->update_ns : &own->front_ns[is_backward], &own->gather_ns[is_backward],
             &own->scatter_ns, &own->reduce_ns};
         *totals[lane] = sbp_min(*totals[lane] + in->ns, MOST_OF_A_BLOCK);
+        if (lane != SBP_LANE_FRONT)
+            level_ns[own - cost][in->route->steps.at[in->step].level] += (double)in->ns;
     }
+}
+
+static double busiest_share(const double level_ns[SBP_MAX_LEVELS])
+{
+    double most = 1;
+    double all = 1;
+    for (int l = 0; l < SBP_MAX_LEVELS; l++) {
+        most = fmax(most, level_ns[l]);
+        all += level_ns[l];
+    }
+    return most / all;
 }
 
 static void add_memory(sbp_block_cost *cost, const sbp_schedule *schedule, const int *block_of,
@@ -217,7 +233,11 @@ const sbp_block_cost *sbp_profile_blocks(sbp_arena *arena, const sbp_sketch *ske
         if (space->request->cluster.device.overlap > 0)
             sbp_schedule_prefetch(&schedule, scratch);
         cost = SBP_NEW(arena, sbp_block_cost, graph->layers + 1 + sketch->sharings.count);
-        add_times(cost, &schedule, block_of);
+        double(*level_ns)[SBP_MAX_LEVELS] =
+            sbp_alloc(scratch, (size_t)graph->layers + 1, sizeof *level_ns);
+        add_times(cost, &schedule, block_of, level_ns);
+        for (int b = 0; b <= graph->layers; b++)
+            cost[b].busiest = busiest_share(level_ns[b]);
         add_memory(cost, &schedule, block_of, scratch);
         add_copies(cost + graph->layers + 1, &schedule, sketch->sharing_of);
     }

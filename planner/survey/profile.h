@@ -33,6 +33,7 @@ typedef struct {
     /* Of a micro-batch, forward and backward: kernels with the front lane, and the gather lane. */
     int64_t front_ns[2], gather_ns[2];
     int64_t scatter_ns;
+    double busiest; /* the share of its background traffic that is on one level of links */
     int64_t reduce_ns, update_ns; /* of a step */
     int64_t lasting_bytes, held_bytes, working_bytes;
     int64_t late_bytes;   /* made in the last backward pass, for the update */

@@ -61,11 +61,14 @@ static double copied_bytes(const arranging *a, int first, int stop)
     return bytes;
 }
 
-/* Kernels, with traffic in the background. */
-static int64_t covered(const arranging *a, int64_t front_ns, int64_t background_ns)
+/* A block's pass, with traffic in the background. Levels of links work side by side. */
+static int64_t covered(const arranging *a, const sbp_block_cost *block, int pass,
+                       int64_t background_ns)
 {
-    return sbp_max(background_ns, front_ns + (int64_t)((1 - a->request->cluster.device.overlap) *
-                                                       (double)background_ns));
+    double ns = (double)background_ns;
+    return sbp_max((int64_t)(ns * block->busiest),
+                   block->front_ns[pass] +
+                       (int64_t)((1 - a->request->cluster.device.overlap) * ns));
 }
 
 static void add_up(arranging *a)
@@ -78,8 +81,8 @@ static void add_up(arranging *a)
             (double)(block_at(a, 0, b)->lasting_bytes + block_at(a, 0, b)->late_bytes);
         for (int mode = 0; mode < a->modes; mode++) {
             const sbp_block_cost *c = block_at(a, mode, b);
-            sums->ns[mode] += (double)(covered(a, c->front_ns[0], c->gather_ns[0]) +
-                                       covered(a, c->front_ns[1], c->gather_ns[1] + c->scatter_ns));
+            sums->ns[mode] += (double)(covered(a, c, 0, c->gather_ns[0]) +
+                                       covered(a, c, 1, c->gather_ns[1] + c->scatter_ns));
             sums->held_bytes[mode] += (double)c->held_bytes;
         }
     }
@@ -302,10 +305,10 @@ static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_
     for (int b = first; b <= last; b++) {
         const sbp_block_cost *later = b < last ? cost[b + 1] : &nothing;
         int64_t background = (b > first ? cost[b - 1]->gather_ns[1] : 0) + later->scatter_ns;
-        own->forward_ns += covered(a, cost[b]->front_ns[0], later->gather_ns[0]);
-        own->backward_ns[0] += covered(a, cost[b]->front_ns[1], background);
+        own->forward_ns += covered(a, cost[b], 0, later->gather_ns[0]);
+        own->backward_ns[0] += covered(a, cost[b], 1, background);
         own->backward_ns[1] +=
-            covered(a, cost[b]->front_ns[1], background + (puts_off ? 0 : later->reduce_ns));
+            covered(a, cost[b], 1, background + (puts_off ? 0 : later->reduce_ns));
         own->reduce_ns += puts_off ? cost[b]->reduce_ns : 0;
         all[c % a->pipeline.stages].update_ns += cost[b]->update_ns;
     }

@@ -108,6 +108,12 @@ static bool fits(const surveyor *s, sbp_price price)
     return price.peak_bytes <= sbp_estimate_limit_bytes(&s->request->cluster);
 }
 
+/* No interleaving saves so much. */
+static bool is_far_too_large(const surveyor *s, int64_t bytes)
+{
+    return bytes / 3 * 2 > sbp_estimate_limit_bytes(&s->request->cluster);
+}
+
 static void keep(surveyor *s, const sbp_draft *draft, int zero, const sbp_staging *staging)
 {
     double limit = (double)sbp_cluster_usable_bytes(&s->request->cluster);
@@ -143,7 +149,7 @@ typedef struct {
     const sbp_sketch *sketch;
     sbp_arena *arena;
     sbp_space *space;
-    const sbp_block_cost *known[4][3]; /* by ZeRO stage and mode */
+    const sbp_block_cost *known[5][3]; /* by ZeRO stage, from auto on, and mode */
 } study;
 
 static sbp_profile profile_of(study *t, int zero, bool climbs)
@@ -152,10 +158,10 @@ static sbp_profile profile_of(study *t, int zero, bool climbs)
     sbp_profile profile = {t->space, .sketch = t->sketch};
     for (int i = 0; i < (climbs && given == SBP_AUTO ? 3 : 1); i++) {
         int mode = given == SBP_AUTO ? i : given;
-        if (!t->known[zero][mode])
-            t->known[zero][mode] =
+        if (!t->known[zero - SBP_AUTO][mode])
+            t->known[zero - SBP_AUTO][mode] =
                 sbp_profile_blocks(t->arena, t->sketch, t->space, zero, (sbp_recompute)mode);
-        if (!(profile.cost[i] = t->known[zero][mode]))
+        if (!(profile.cost[i] = t->known[zero - SBP_AUTO][mode]))
             return (sbp_profile){0};
     }
     return profile;
@@ -179,7 +185,7 @@ static void estimate(surveyor *s, study *t, int zero)
         if (climbing.cost[1])
             staging = sbp_stages_arrange(t->arena, &climbing, v, cutoff);
         keep(s, draft, zero, &staging);
-        if (v == 1 && staging.least_bytes > sbp_estimate_limit_bytes(&s->request->cluster) / 2 * 3)
+        if (v == 1 && is_far_too_large(s, staging.least_bytes))
             return; /* finer chunks may balance the weights, but hold more activations */
     }
 }
@@ -207,13 +213,11 @@ static bool look_into(surveyor *s, study *t)
         cutoff_ns(s, draft->strategy) * NEAR_OWN)
         return true;
     bool splits_state = draft->data_parts > 1 || draft->strategy == SBP_STRATEGY_CONTEXT;
-    int guesses = s->out->guesses.count;
-    estimate(s, t, highest);
-    bool is_too_large = s->out->guesses.count > guesses;
-    for (int g = guesses; g < s->out->guesses.count; g++)
-        is_too_large &= !s->out->guesses.at[g].fits;
-    for (int zero = splits_state ? 2 : 0; zero >= 0 && given == SBP_AUTO && !is_too_large; zero--)
+    for (int zero = highest; zero >= (given == SBP_AUTO ? 0 : given); zero -= splits_state ? 1 : 3)
         estimate(s, t, zero);
+    /* On two axes of the batch, a mixture may beat each stage. */
+    if (given == SBP_AUTO && draft->data_parts > draft->frame.mesh.size[0])
+        estimate(s, t, SBP_AUTO);
     return true;
 }
 
