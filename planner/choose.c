@@ -371,7 +371,8 @@ sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares
     sbp_frame frame = sbp_frame_of(&c.asked);
     SBP_TRY(find_site(&first, &c, &frame, err));
     SBP_TRY(sbp_plan_adopt_space(plan, first->space, err));
-    if (scope->mesh || scope->accumulation || frame.stages > 1 || c.asked.zero == SBP_AUTO) {
+    if (scope->mesh || scope->accumulation || frame.stages > 1 ||
+        (c.asked.zero == SBP_AUTO && (compares || c.asked.strategy != SBP_STRATEGY_RANDOM))) {
         SBP_TRY(sbp_survey_of(&c.survey, plan->arena, &c.asked, scope, err));
         if (!c.survey.drafts)
             return refuse_interleave(&c.asked, err);

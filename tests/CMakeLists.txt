@@ -70,7 +70,7 @@ if(TARGET sbp_run)
   foreach(mesh 1 2 3 4 2x2 3x2 2x2x2 2of1 3of1 2of2 3of2 2of2x2)
     mpi_test(test_training ${mesh})
   endforeach()
-  set_tests_properties(test_training_4 test_training_2x2x2 test_training_2of2x2
+  set_tests_properties(test_training_4 test_training_3x2 test_training_2x2x2 test_training_2of2x2
                        PROPERTIES LABELS long)
 
   add_library(reshard_check STATIC comm/check.c)
@@ -80,7 +80,7 @@ if(TARGET sbp_run)
   sbp_test_program(comm/test_large reshard_check)
   reshard_tests()
   mpi_test(test_large 3)
-  set_tests_properties(test_large_3 PROPERTIES LABELS long)
+  set_tests_properties(test_large_3 test_every_pair_2x2x2 PROPERTIES LABELS long)
 endif()
 
 # The module's own objects and kernel sources, with the stand-in in place of CUDA, cuBLAS and NCCL.

@@ -73,7 +73,7 @@ class Search(CommandTest):
         attention = next(op for op in plan["ops"] if op["type"] == "attention")
         self.assertIn("S(1)", attention["inputs"][0]["layout"])
         for hand in plan["hand_plans"].values():
-            self.assertLess(plan["step_seconds"], hand["step_seconds"] * 0.9)
+            self.assertLess(plan["step_seconds"], hand.get("step_seconds", 1e9) * 0.9)
 
     def test_the_report_says_what_was_searched_and_what_came_next(self):
         report = self.sbp("plan", "c.yaml", SLOW_NETWORK).stdout
@@ -87,6 +87,25 @@ class Search(CommandTest):
         nodes = int(re.search(r"cluster.nodes=(\d+)", json.dumps(finding["fixes"]))[1])
         self.plan(tight, f"--set=cluster.nodes={nodes}")
         self.plan(tight, f"--set=cluster.nodes={nodes - 1}", status=1)
+
+    def test_a_mesh_that_does_not_fit_is_blamed_if_another_does(self):
+        wide = ("--set=model={hidden_size: 128, vocab_size: 400000}", "--set=parallel.mesh=1")
+        done = self.sbp("plan", "c.yaml", *wide, "--set=cluster.memory=4GiB", status=1)
+        self.assertIn("--set parallel.mesh=auto", done.stderr)
+
+    def test_a_failure_says_what_it_assumed_and_fills_the_node_first(self):
+        (self.folder / "config.json").write_text(json.dumps(CONFIG["model"]))
+        cluster = "--set=cluster={device: h100, memory: 2GiB}"
+        error = self.sbp("plan", "config.json", cluster, status=1).stderr
+        self.assertIn("cluster.nodes is not set; assuming 1 node of 1 h100", error)
+        self.assertRegex(error, r"nodes=1 .*devices_per_node=[248] --set train.global_batch=8")
+
+    def test_a_tied_head_is_counted_on_the_last_stage(self):
+        tied = ("--set=model={tie_word_embeddings: true, vocab_size: 60000}", SLOW_NETWORK)
+        free = self.plan(*tied)
+        for setting in ("stages=1", "stages=2", "stages=4", "interleave=2", "zero=1"):
+            narrowed = self.plan(*tied, f"--set=parallel.{setting}")
+            self.assertLessEqual(free["step_seconds"], narrowed["step_seconds"] * 1.01)
 
     def test_plain_attention_holds_its_scores_until_it_recomputes_them(self):
         def held(attention, recompute):

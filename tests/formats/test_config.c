@@ -66,7 +66,8 @@ static void errors_give_the_line_the_cause_and_a_fix(void **state)
         {ON_H100 "parallel: {stages: 64}\n", ":3: mesh 1 leaves 64 stages"},
         {ON_H100 "parallel: {mesh: 2, interleave: 2}\n",
          ":3: interleaving needs at least 2 stages"},
-        {ON_H100 "parallel: {stages: 2, interleave: 2}\ntrain: {accumulation: 1}\n",
+        {"model: {model_type: t5}\ncluster: {device: h100}\nparallel: {stages: 2, interleave: 2}\n"
+         "train: {accumulation: 1}\n",
          ":3: interleaving needs the micro-batches to be a multiple of the 2 stages"},
     };
     for (int i = 0; i < SBP_COUNT(cases); i++) {
