@@ -2,7 +2,8 @@
  * micro-batches, ZeRO stage, interleaving and recomputation. bench/auto_vs_hand.py runs it.
  *
  * It skips only what a plan that it has made shows to be slower than the best so far: kernels and
- * traffic that cannot be hidden are least under ZeRO 3, and recomputation only adds to them. */
+ * traffic that cannot be hidden are least under ZeRO 3, and recomputation only adds to them. It
+ * also skips a frame whose stages on average overflow with ZeRO 3 and full recomputation. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -63,6 +64,22 @@ static void try_recomputation(sweep *s, const sbp_frame *frame, const char *stra
     }
 }
 
+static bool is_too_large(sweep *s, const sbp_frame *frame, const char *strategy)
+{
+    sbp_text least = {0};
+    sbp_text_add(&least, "%s, zero: 3, interleave: 1, recompute: full", strategy);
+    sbp_plan *plan = plan_with(s, frame, least.text, true);
+    if (!plan)
+        return false;
+    const sbp_schedule *schedule = &plan->schedule;
+    double held = 0;
+    for (int stage = 0; stage < frame->stages; stage++)
+        for (int use = 0; use <= SBP_USE_ACTIVATIONS; use++)
+            held += (double)schedule->stage[stage].bytes_for[use];
+    sbp_plan_free(plan);
+    return held / frame->stages > (double)sbp_cluster_usable_bytes(&s->asked.cluster);
+}
+
 static void try_frame(sweep *s, const sbp_frame *frame, const char *strategy)
 {
     static const char *const zeros[] = {"0", "1", "2", "3", "auto"};
@@ -75,6 +92,8 @@ static void try_frame(sweep *s, const sbp_frame *frame, const char *strategy)
     for (int o = 0; o < plan->request.graph->ops.count; o++)
         ns += plan->schedule.op_ns[o];
     sbp_plan_free(plan);
+    if (ns / frame->stages >= s->best_ns || is_too_large(s, frame, strategy))
+        return;
     for (int v = 1; v * frame->stages <= s->asked.graph->layers + 1; v++)
         for (int z = 0; z < SBP_COUNT(zeros); z++)
             if (ns / frame->stages < s->best_ns && sbp_frame_interleaves(frame, &s->asked, v))
