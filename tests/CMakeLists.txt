@@ -70,7 +70,8 @@ if(TARGET sbp_run)
   foreach(mesh 1 2 3 4 2x2 3x2 2x2x2 2of1 3of1 2of2 3of2 2of2x2)
     mpi_test(test_training ${mesh})
   endforeach()
-  set_tests_properties(test_training_4 test_training_3x2 test_training_2x2x2 test_training_2of2x2
+  set_tests_properties(test_training_3 test_training_4 test_training_3x2 test_training_2x2x2
+                       test_training_3of2 test_training_2of2x2
                        PROPERTIES LABELS long)
 
   add_library(reshard_check STATIC comm/check.c)
