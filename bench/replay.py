@@ -135,7 +135,9 @@ def replay_memory(rows: list[Row], flags: list[str]) -> None:
         rows_of_both = ({**row, "recompute": "none", "seq_parallel": "0"}, row)
         for both, gib in zip(rows_of_both, published, strict=True):
             held = plan(settings_of(both), *flags)["memory"]["activations"] / 2**30
-            print(f"{size + ' ' + both['recompute']:28}{gib:10.2f}{held:11.2f}{held / gib - 1:+8.1%}")
+            print(
+                f"{size + ' ' + both['recompute']:28}{gib:10.2f}{held:11.2f}{held / gib - 1:+8.1%}"
+            )
 
 
 def ultrascale_tokens(row: Row, flags: list[str]) -> float:
