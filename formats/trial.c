@@ -160,7 +160,8 @@ static sbp_status run(sbp_outcome *out, sbp_trials *trials, sbp_arena *scratch, 
     out->shortfall = plan->shortfall;
     out->lacks_memory =
         status == SBP_ERR_INFEASIBLE && (!plan->space || plan->shortfall.need_bytes);
-    if (status == SBP_ERR_INFEASIBLE && !out->lacks_memory && plan->space->obstacle.cause)
+    if (status == SBP_ERR_INFEASIBLE && !out->lacks_memory && plan->request.graph &&
+        plan->space->obstacle.cause)
         keep_obstacle(out, trials->arena, plan);
     return status;
 }

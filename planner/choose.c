@@ -193,7 +193,7 @@ static sbp_mesh mesh_for_auto(const chooser *c, const sbp_mesh *mesh)
 static int afford(const chooser *c, int solves)
 {
     return (int)sbp_max((solves + 2) / 3,
-                        solves * MOST_OPS / sbp_max(MOST_OPS, c->asked.graph->ops.count));
+                        (int64_t)solves * MOST_OPS / sbp_max(MOST_OPS, c->asked.graph->ops.count));
 }
 
 static sbp_guess for_auto(const chooser *c, sbp_guess guess)

@@ -74,6 +74,9 @@ if(TARGET sbp_run)
                        test_training_3of2 test_training_2of2x2
                        PROPERTIES LABELS long)
 
+  set_property(TEST test_training_2of2 test_training_3of2 test_training_2of2x2
+               PROPERTY ENVIRONMENT SBP_TEST_SEEDS=$<IF:$<BOOL:${SBP_SANITIZE}>,2,8>)
+
   add_library(reshard_check STATIC comm/check.c)
   target_link_libraries(reshard_check PUBLIC test_support sbp_run)
   sbp_test_program(comm/test_every_pair reshard_check)

@@ -78,7 +78,7 @@ static bool add_times(search *s, const int *choice)
 static void occupy(sbp_total *room, const search *s, int u, int choice, int sign)
 {
     const sbp_node *node = &s->problem->nodes.at[u];
-    for (int t = 0, left = s->live[u]; left > 0; t++)
+    for (int t = 0, left = s->live[u]; left > 0 && t < s->times; t++)
         if (is_live(node, s->time[t])) {
             room[t] -= (sbp_total)sign * node->usage[choice];
             left--;
