@@ -211,16 +211,17 @@ static void add_copies(sbp_block_cost *copy, const sbp_schedule *schedule, const
 }
 
 const sbp_block_cost *sbp_profile_blocks(sbp_arena *arena, const sbp_sketch *sketch,
-                                         sbp_space *space, int zero, sbp_recompute mode)
+                                         sbp_space *space, const sbp_recipe *recipe,
+                                         sbp_recompute mode)
 {
     const sbp_graph *graph = space->request->graph;
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_recompute *modes = SBP_NEW(scratch, sbp_recompute, graph->layers);
     for (int layer = 0; layer < graph->layers; layer++)
         modes[layer] = mode;
-    const sbp_search_goal goal = {space->narrowed_to, zero,
+    const sbp_search_goal goal = {space->narrowed_to, recipe->zero,
                                   sbp_flow_of(scratch, graph, modes, SBP_NO_PIPELINE),
-                                  .exposure = sbp_least_exposure(&space->request->cluster.device)};
+                                  .exposure = recipe->exposure};
     sbp_found found;
     sbp_block_cost *cost = NULL;
     if (sbp_search(&found, scratch, space, &goal, NULL) == SBP_OK) {

@@ -40,9 +40,16 @@ typedef struct {
     int64_t summed_bytes; /* of a sharing: the gradients that its copies add up */
 } sbp_block_cost;
 
+/* What the sketch is planned for. Where ZeRO is open, the exposure decides the mixture. */
+typedef struct {
+    int zero;
+    sbp_exposure exposure;
+} sbp_recipe;
+
 /* `space` is the sketch's, and narrow. Gives an entry for each of its blocks, and then one for a
  * copy of each sharing; or NULL if the strategy has no plan there. */
 const sbp_block_cost *sbp_profile_blocks(sbp_arena *arena, const sbp_sketch *sketch,
-                                         sbp_space *space, int zero, sbp_recompute mode);
+                                         sbp_space *space, const sbp_recipe *recipe,
+                                         sbp_recompute mode);
 
 #endif

@@ -149,19 +149,24 @@ typedef struct {
     const sbp_sketch *sketch;
     sbp_arena *arena;
     sbp_space *space;
-    const sbp_block_cost *known[5][3]; /* by ZeRO stage, from auto on, and mode */
 } study;
 
-static sbp_profile profile_of(study *t, int zero, bool climbs)
+/* A recipe, and its profiles as far as they are known. */
+typedef struct {
+    sbp_recipe recipe;
+    const sbp_block_cost *known[3]; /* by mode */
+} variant;
+
+static sbp_profile profile_of(const study *t, variant *v, bool climbs)
 {
     int given = t->space->request->recompute;
     sbp_profile profile = {t->space, .sketch = t->sketch};
     for (int i = 0; i < (climbs && given == SBP_AUTO ? 3 : 1); i++) {
         int mode = given == SBP_AUTO ? i : given;
-        if (!t->known[zero - SBP_AUTO][mode])
-            t->known[zero - SBP_AUTO][mode] =
-                sbp_profile_blocks(t->arena, t->sketch, t->space, zero, (sbp_recompute)mode);
-        if (!(profile.cost[i] = t->known[zero - SBP_AUTO][mode]))
+        if (!v->known[mode])
+            v->known[mode] =
+                sbp_profile_blocks(t->arena, t->sketch, t->space, &v->recipe, (sbp_recompute)mode);
+        if (!(profile.cost[i] = v->known[mode]))
             return (sbp_profile){0};
     }
     return profile;
@@ -169,10 +174,10 @@ static sbp_profile profile_of(study *t, int zero, bool climbs)
 
 /* Recomputation is looked into only where the step without it is fast enough, and has no room to
  * spare. */
-static void estimate(surveyor *s, study *t, int zero)
+static void estimate(surveyor *s, const study *t, variant way)
 {
     const sbp_draft *draft = t->draft;
-    sbp_profile plain = profile_of(t, zero, false);
+    sbp_profile plain = profile_of(t, &way, false);
     for (int v = next_interleave(s, &draft->frame, 0); v && plain.space;
          v = next_interleave(s, &draft->frame, v)) {
         int64_t cutoff = (int64_t)cutoff_ns(s, draft->strategy);
@@ -181,10 +186,10 @@ static void estimate(surveyor *s, study *t, int zero)
             continue;
         bool is_roomy = (double)staging.price.peak_bytes * MEMORY_DOUBT <=
                         (double)sbp_cluster_usable_bytes(&s->request->cluster);
-        sbp_profile climbing = is_roomy ? plain : profile_of(t, zero, true);
+        sbp_profile climbing = is_roomy ? plain : profile_of(t, &way, true);
         if (climbing.cost[1])
             staging = sbp_stages_arrange(t->arena, &climbing, v, cutoff);
-        keep(s, draft, zero, &staging);
+        keep(s, draft, way.recipe.zero, &staging);
         if (v == 1 && is_far_too_large(s, staging.least_bytes))
             return; /* finer chunks may balance the weights, but hold more activations */
     }
@@ -206,7 +211,9 @@ static bool look_into(surveyor *s, study *t)
     const sbp_draft *draft = t->draft;
     int given = draft->strategy == SBP_STRATEGY_FSDP ? 3 : s->request->zero;
     int highest = given == SBP_AUTO ? 3 : given;
-    sbp_profile first = profile_of(t, highest, false); /* the least is accumulated there */
+    sbp_exposure least = sbp_least_exposure(&s->request->cluster.device);
+    variant most = {.recipe = {highest, least}};
+    sbp_profile first = profile_of(t, &most, false); /* the least is accumulated there */
     if (!first.space)
         return false;
     if (least_step_ns(s, &draft->frame, front_ns(&first)) >
@@ -214,10 +221,14 @@ static bool look_into(surveyor *s, study *t)
         return true;
     bool splits_state = draft->data_parts > 1 || draft->strategy == SBP_STRATEGY_CONTEXT;
     for (int zero = highest; zero >= (given == SBP_AUTO ? 0 : given); zero -= splits_state ? 1 : 3)
-        estimate(s, t, zero);
-    /* On two axes of the batch, a mixture may beat each stage. */
-    if (given == SBP_AUTO && draft->data_parts > draft->frame.mesh.size[0])
-        estimate(s, t, SBP_AUTO);
+        estimate(s, t, zero == highest ? most : (variant){.recipe = {zero, least}});
+    /* On two axes of the batch, a mixture may beat each stage. One is made for kernels that hide
+     * the traffic, and one for short ones, which hide only some of what goes in buckets. */
+    const int all = SBP_EXPOSURE_PARTS;
+    const sbp_exposure exposures[] = {least, {{all, all, all, [SBP_LANE_REDUCE] = all / 2}}};
+    for (int i = 0; i < SBP_COUNT(exposures); i++)
+        if (given == SBP_AUTO && draft->data_parts > draft->frame.mesh.size[0])
+            estimate(s, t, (variant){.recipe = {SBP_AUTO, exposures[i]}});
     return true;
 }
 

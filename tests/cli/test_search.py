@@ -51,6 +51,18 @@ class Search(CommandTest):
             for other in plan["runners_up"]:
                 self.assertLessEqual(plan["step_seconds"], other["step_seconds"])
 
+    def test_short_kernels_on_many_nodes_get_a_mixture_of_zero_stages(self):
+        many = (
+            "--set=model={hidden_size: 512, intermediate_size: 2048, vocab_size: 50000}",
+            "--set=train={global_batch: 512, sequence_length: 512}",
+            "--set=cluster={device: h100, nodes: 64, devices_per_node: 8}",
+        )
+        auto = self.plan(*many)["step_seconds"]
+        for mesh in ("8x64", "16x32", "8x32", "4x64", "4x32"):
+            by_hand = f"--set=parallel={{strategy: data, mesh: {mesh}}}"
+            hand = self.plan(*many, by_hand, "--set=train.accumulation=1")
+            self.assertLessEqual(auto, hand["step_seconds"])
+
     def test_a_slow_network_gets_a_pipeline_that_fits_each_limit(self):
         for mib in (8000, 2200, 1800):
             plan = self.plan(SLOW_NETWORK, f"--set=cluster.memory={mib}MiB")
