@@ -108,14 +108,31 @@ static int pick(sbp_strategy strategy, const sbp_mesh *mesh, int axis, const sbp
     return picked;
 }
 
+/* Scalars that are added up to the loss stay partial, since the step totals the loss anyway. */
+static bool adds_losses(const sbp_graph *graph, const sbp_op *op)
+{
+    const sbp_rule *rule = op->rule;
+    if (rule->factors > 0 || !rule->linear_jointly || !rule->linear)
+        return false;
+    int sum = op->tensor[rule->inputs];
+    for (const sbp_op *later = op + 1; later < graph->ops.at + graph->ops.count; later++)
+        for (int i = 0; i < later->rule->inputs; i++)
+            if (later->tensor[i] == sum)
+                return adds_losses(graph, later);
+    return sum == graph->loss;
+}
+
 void sbp_strategy_factors(int factor[SBP_MAX_AXES], sbp_strategy strategy, const sbp_graph *graph,
                           const sbp_op *op, const sbp_mesh *mesh)
 {
     sbp_role roles[SBP_MAX_FACTORS] = {0};
     for (int f = 0; f < op->rule->factors; f++)
         roles[f] = sbp_graph_factor_role(graph, op, f);
+    bool is_partial = adds_losses(graph, op);
     for (int a = 0; a < mesh->axes; a++)
-        factor[a] = pick(strategy, mesh, a, roles, op->rule->factors);
+        factor[a] = is_partial && mesh->size[a] > 1
+                        ? SBP_PARTIAL
+                        : pick(strategy, mesh, a, roles, op->rule->factors);
 }
 
 /* A rank loads whole samples. */

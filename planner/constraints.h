@@ -31,7 +31,7 @@ static inline bool sbp_strategy_may_win(sbp_strategy strategy, const sbp_request
 }
 
 /* What a hand strategy does on each mesh axis: for an op the factor that it splits, and for a
- * tensor the dimension; else SBP_BROADCAST. */
+ * tensor the dimension; else SBP_BROADCAST, or SBP_PARTIAL for a sum of losses. */
 void sbp_strategy_factors(int factor[SBP_MAX_AXES], sbp_strategy strategy, const sbp_graph *graph,
                           const sbp_op *op, const sbp_mesh *mesh);
 sbp_layout sbp_strategy_layout(sbp_strategy strategy, const sbp_tensor *tensor,

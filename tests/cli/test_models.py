@@ -80,6 +80,18 @@ class Models(CommandTest):
         op = next(op for op in plan["ops"] if op["type"] == "attention")
         self.assertEqual([i["layout"] for i in op["inputs"][:3]], ["(S(2))", "(B)", "(B)"])
 
+    def test_hand_strategies_add_two_losses_before_they_reduce_them(self):
+        config = (self.saved({"model_type": "bert", "num_hidden_layers": 1}), H100)
+        for strategy in ("data", "megatron", "megatron, sequence_parallel: true"):
+            plan = self.json("plan", *config, f"--set=parallel={{mesh: 2x2, strategy: {strategy}}}")
+            moved = {
+                reshard["tensor"]
+                for reshard in plan["reshards"]
+                if any(step["collective"] == "all_reduce" for step in reshard["steps"])
+            }
+            self.assertTrue(moved)
+            self.assertFalse(moved & {"loss.tokens", "loss.sentences"}, strategy)
+
     def test_only_t5_is_trained(self):
         if not (BIN / "reshard").exists():
             self.skipTest("the runtime is not built")
