@@ -123,7 +123,7 @@ if(TARGET sbp_gpu_objects)
 endif()
 
 if(Python3_FOUND)
-  set(commands plan search models diagnose conflicts explain libai)
+  set(commands plan four_axes search models diagnose conflicts explain libai)
   if(TARGET sbp_run)
     list(APPEND commands train pretrain reshard gpu)
   endif()
@@ -132,6 +132,7 @@ if(Python3_FOUND)
              COMMAND ${CMAKE_COMMAND} -E env SBP_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${stand_in_module}
                      ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/cli/test_${command}.py -v)
   endforeach()
+  set_tests_properties(test_cli_four_axes PROPERTIES LABELS long)
 endif()
 
 if(SBP_SANITIZE)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import struct
 import subprocess
 import tempfile
@@ -10,6 +11,8 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("SBP_BIN", ROOT / "build/bin"))
 MT5 = ROOT / "configs/mt5_2x4.yaml"
 GOLDEN = ROOT / "tests/data/t5-golden"
+# Whether these lines appear depends on the speed of the machine.
+PROGRESS = re.compile(r"^sbp: (solving \S+: |estimating \d+ of ).*\n", re.MULTILINE)
 
 
 # These tests are for the CPU or the stand-in, also on a machine with GPUs.
@@ -58,6 +61,7 @@ class CommandTest(unittest.TestCase):
             **options,
         )
         self.assertEqual(done.returncode, status, done.stderr)
+        done.stderr = PROGRESS.sub("", done.stderr)
         return done
 
     def sbp(self, *args, **options):

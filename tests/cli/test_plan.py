@@ -113,17 +113,6 @@ class Plan(CommandTest):
         self.assertIn("11,135,332,352", self.sbp("plan", ROOT / "configs/t5_11b_h100.yaml").stdout)
         self.assertIn("proved optimal", self.run_program("plan_graph").stdout)
 
-    def test_four_axes_are_planned_to_within_a_thousandth(self):
-        plan = self.json(
-            "plan",
-            MT5,
-            "--set=parallel.mesh=2x2x2x2",
-            "--set=cluster.nodes=4",
-            "--set=model={num_layers: 2, num_decoder_layers: 1}",
-            "--set=train.global_batch=32",
-        )
-        self.assertLessEqual(plan["objective"], plan["lower_bound"] * 1.001)
-
     def test_public_hugging_face_configs_have_their_parameter_counts(self):
         for name, count in [
             ("t5-small", 60_506_624),
