@@ -369,6 +369,27 @@ static void hand_built_graphs_plan_for_training_and_inference(void **state)
     }
 }
 
+static void count_progress(void *context, const char *line)
+{
+    int *lines = context;
+    lines[0] += strstr(line, "estimating ") == line;
+    lines[1] += strstr(line, "solving ") == line;
+}
+
+static void a_watcher_hears_of_both_phases_of_a_search(void **state)
+{
+    (void)state;
+    sbp_config *config = NULL;
+    sbp_plan *plan = NULL;
+    int lines[2] = {0};
+    assert_ok(try_config(&config, GOLDEN "/uneven", "cluster={device: cpu, devices_per_node: 2}"));
+    sbp_config_watch(config, count_progress, lines);
+    assert_ok(sbp_plan_create(&plan, config, NULL, &test_error));
+    assert_true(lines[0] > 0 && lines[1] > 0);
+    sbp_plan_free(plan);
+    sbp_config_free(config);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -388,6 +409,7 @@ int main(void)
         cmocka_unit_test(impossible_constraints_are_explained),
         cmocka_unit_test(a_tensor_that_may_not_move_is_consumed_as_it_is),
         cmocka_unit_test(hand_built_graphs_plan_for_training_and_inference),
+        cmocka_unit_test(a_watcher_hears_of_both_phases_of_a_search),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
