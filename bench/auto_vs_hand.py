@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compare auto with the best plan of an exhaustive sweep over the hand strategies.
 
-    bench/auto_vs_hand.py CONFIG.json ... [--gpus 8 64 512]
+    bench/auto_vs_hand.py CONFIG.json ... [--gpus 8 64 512] [--coarse]
 
 Each Hugging Face config is planned on H100s, with a batch of 512. Exits 1 if auto is ever slower,
 or over the memory limit.
@@ -27,12 +27,12 @@ def settings_of(path: Path, gpus: int) -> Settings:
     }
 
 
-def compare(path: Path, gpus: int) -> bool:
+def compare(path: Path, gpus: int, flags: list[str]) -> bool:
     settings = settings_of(path, gpus)
     start = time.perf_counter()
     auto = try_plan(settings)
     seconds = time.perf_counter() - start
-    sweep = [str(SBP.with_name("hand_sweep")), "-"]
+    sweep = [str(SBP.with_name("hand_sweep")), "-", *flags]
     hand = json.loads(subprocess.check_output(sweep, input=json.dumps(settings), text=True))
     best = hand["step_seconds"] or float("inf")
     print(f"{path.stem} on {gpus}: searched in {seconds:.1f} s; {hand['plans']} hand plans")
@@ -50,8 +50,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configs", type=Path, nargs="+")
     parser.add_argument("--gpus", type=int, nargs="+", default=[8, 64, 512])
+    parser.add_argument("--coarse", action="store_true", help="sweep fewer settings of each mesh")
     args = parser.parse_args()
-    lost = [(p.stem, gpus) for p in args.configs for gpus in args.gpus if not compare(p, gpus)]
+    flags = ["--coarse"] if args.coarse else []
+    lost = [(p.stem, n) for p in args.configs for n in args.gpus if not compare(p, n, flags)]
     sys.exit(f"auto loses on {lost}" if lost else 0)
 
 

@@ -3,7 +3,9 @@
  *
  * It skips only what a plan that it has made shows to be slower than the best so far: kernels and
  * traffic that cannot be hidden are least under ZeRO 3, and recomputation only adds to them. It
- * also skips a frame whose stages on average overflow with ZeRO 3 and full recomputation. */
+ * also skips a frame whose stages on average overflow with ZeRO 3 and full recomputation.
+ *
+ * --coarse tries only `auto` for ZeRO and recomputation, and interleaves by 1, 2, 4 or 8. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -14,6 +16,7 @@ typedef struct {
     sbp_arena *arena;
     const sbp_config *config;
     sbp_request asked;
+    bool is_coarse;
     int64_t best_ns, plans;
     sbp_text best;
 } sweep;
@@ -94,8 +97,9 @@ static void try_frame(sweep *s, const sbp_frame *frame, const char *strategy)
     sbp_plan_free(plan);
     if (ns / frame->stages >= s->best_ns || is_too_large(s, frame, strategy))
         return;
-    for (int v = 1; v * frame->stages <= s->asked.graph->layers + 1; v++)
-        for (int z = 0; z < SBP_COUNT(zeros); z++)
+    int most = s->is_coarse ? 8 : (s->asked.graph->layers + 1) / frame->stages;
+    for (int v = 1; v <= most; v += s->is_coarse ? v : 1)
+        for (int z = s->is_coarse ? SBP_COUNT(zeros) - 1 : 0; z < SBP_COUNT(zeros); z++)
             if (ns / frame->stages < s->best_ns && sbp_frame_interleaves(frame, &s->asked, v))
                 try_recomputation(s, frame, strategy, zeros[z], v);
 }
@@ -114,11 +118,11 @@ static void try_all(sweep *s, int64_t batch)
                               strategies[i]);
 }
 
-static sbp_status run(sbp_arena *arena, const sbp_config *config, sbp_error *err)
+static sbp_status run(sbp_arena *arena, const sbp_config *config, bool is_coarse, sbp_error *err)
 {
     sbp_plan *plan = NULL;
     SBP_TRY(sbp_resolve_plan(&plan, arena, &(sbp_plan_input){.config = config}, err));
-    sweep s = {arena, config, plan->request, .best_ns = INT64_MAX};
+    sweep s = {arena, config, plan->request, is_coarse, .best_ns = INT64_MAX};
     try_all(&s, sbp_graph_samples(s.asked.graph) * s.asked.accumulation);
     printf("{\"plans\": %" PRId64 ", \"about\": \"%s\", \"step_seconds\": %.9f}\n", s.plans,
            s.best.text, s.best_ns < INT64_MAX ? (double)s.best_ns / 1e9 : 0);
@@ -127,12 +131,14 @@ static sbp_status run(sbp_arena *arena, const sbp_config *config, sbp_error *err
 
 int main(int argc, char **argv)
 {
-    sbp_error err = {.message = "usage: hand_sweep CONFIG"};
+    sbp_error err = {.message = "usage: hand_sweep CONFIG [--coarse]"};
     sbp_config *config = NULL;
-    sbp_status status = argc == 2 ? sbp_config_create(&config, argv[1], &err) : SBP_ERR_INPUT;
+    bool is_coarse = argc == 3 && strcmp(argv[2], "--coarse") == 0;
+    sbp_status status =
+        argc == 2 || is_coarse ? sbp_config_create(&config, argv[1], &err) : SBP_ERR_INPUT;
     sbp_arena *arena = sbp_arena_create();
     if (status == SBP_OK)
-        SBP_GUARD(status, arena, &err, run(arena, config, &err));
+        SBP_GUARD(status, arena, &err, run(arena, config, argc == 3, &err));
     if (status != SBP_OK)
         fprintf(stderr, "%s\n", err.message);
     sbp_arena_free(arena);
