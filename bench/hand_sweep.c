@@ -133,12 +133,12 @@ int main(int argc, char **argv)
 {
     sbp_error err = {.message = "usage: hand_sweep CONFIG [--coarse]"};
     sbp_config *config = NULL;
-    bool is_coarse = argc == 3 && strcmp(argv[2], "--coarse") == 0;
+    volatile bool is_coarse = argc == 3 && strcmp(argv[2], "--coarse") == 0;
     sbp_status status =
         argc == 2 || is_coarse ? sbp_config_create(&config, argv[1], &err) : SBP_ERR_INPUT;
     sbp_arena *arena = sbp_arena_create();
     if (status == SBP_OK)
-        SBP_GUARD(status, arena, &err, run(arena, config, argc == 3, &err));
+        SBP_GUARD(status, arena, &err, run(arena, config, is_coarse, &err));
     if (status != SBP_OK)
         fprintf(stderr, "%s\n", err.message);
     sbp_arena_free(arena);
