@@ -19,6 +19,9 @@ static sbp_status calibrate(const cli_ranks *ranks, const cli_args *args, sbp_er
     FILE *memory = open_memstream(&text, &size);
     sbp_status status = sbp_comm_agree(
         ranks->comm, memory ? SBP_OK : cli_fail(err, SBP_ERR_NOMEM, "out of memory"), err);
+    if (status == SBP_OK)
+        status = sbp_comm_agree(ranks->comm,
+                                ranks->rank == 0 ? cli_check_writable(path, err) : SBP_OK, err);
     if (status == SBP_OK && ranks->rank == 0)
         fprintf(stderr, "measuring %d rank%s\n", ranks->ranks, ranks->ranks == 1 ? "" : "s");
     if (status == SBP_OK)

@@ -1,6 +1,7 @@
 #include "cli/cli.h"
 
 #include <errno.h>
+#include <libgen.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdlib.h>
@@ -101,9 +102,9 @@ int cli_finish(sbp_status status, const sbp_error *err)
     return cli_exit_status(status);
 }
 
-void cli_print_warnings(const sbp_plan *plan)
+void cli_print_warnings(const char *lines)
 {
-    for (const char *line = sbp_plan_warnings(plan); *line; line = strchr(line, '\n') + 1)
+    for (const char *line = lines; *line; line = strchr(line, '\n') + 1)
         fprintf(stderr, "sbp: warning: %.*s\n", (int)strcspn(line, "\n"), line);
 }
 
@@ -138,6 +139,21 @@ int cli_run_on_plan(const cli_args *args,
     sbp_plan_free(plan);
     sbp_config_free(config);
     return exit_status;
+}
+
+sbp_status cli_check_writable(const char *path, sbp_error *err)
+{
+    char target[PATH_MAX];
+    struct stat about;
+    if (!path || strcmp(path, "-") == 0)
+        return SBP_OK;
+    bool is_special = stat(path, &about) == 0 && !S_ISREG(about.st_mode);
+    if (!realpath(path, target))
+        snprintf(target, sizeof target, "%s", path);
+    errno = EISDIR;
+    if (is_special ? S_ISDIR(about.st_mode) : access(dirname(target), W_OK | X_OK) != 0)
+        return cli_fail(err, SBP_ERR_INPUT, "cannot write %s: %s", path, strerror(errno));
+    return SBP_OK;
 }
 
 sbp_status cli_save(const char *path, cli_writer *writer, const void *content, sbp_error *err)

@@ -32,8 +32,12 @@ typedef struct {
     int (*run)(const cli_args *args);
 } cli_command;
 
-extern const cli_command cli_plan, cli_explain, cli_diagnose, cli_signatures, cli_reshard,
-    cli_train, cli_calibrate;
+extern const cli_command cli_plan, cli_explain, cli_diff, cli_export, cli_diagnose, cli_signatures,
+    cli_reshard, cli_train, cli_calibrate;
+
+/* For the help and the manual page. The list is ended by NULL. */
+extern const cli_command *const cli_commands[];
+extern const char cli_purpose[], cli_exit_statuses[];
 
 struct cli_args {
     const char *operand[CLI_MOST_OPERANDS];
@@ -61,12 +65,15 @@ __attribute__((format(printf, 3, 4))) sbp_status cli_fail(sbp_error *err, sbp_st
 int cli_exit_status(sbp_status status);
 int cli_finish(sbp_status status,
                const sbp_error *err); /* prints a failure, and gives the exit status */
-void cli_print_warnings(const sbp_plan *plan);
+void cli_print_warnings(const char *lines);
 
 /* Plans the config and hands the plan to `use`; without one, prints the findings. Gives the exit
  * status. */
 int cli_run_on_plan(const cli_args *args,
                     sbp_status (*use)(const sbp_plan *, const cli_args *, sbp_error *));
+
+/* Fails if cli_save() is sure to, so that this shows before the work. `path` may be NULL. */
+sbp_status cli_check_writable(const char *path, sbp_error *err);
 
 typedef sbp_status cli_writer(FILE *out, const void *content, sbp_error *err);
 

@@ -2,7 +2,7 @@
 
 static sbp_status explain(const sbp_plan *plan, const cli_args *args, sbp_error *err)
 {
-    cli_print_warnings(plan);
+    cli_print_warnings(sbp_plan_warnings(plan));
     return sbp_plan_explain(stdout, plan, args->operand[1],
                             cli_value(args, "--all", 0) ? SBP_EXPLAIN_ALL : SBP_EXPLAIN_BEST,
                             cli_format(args), err);

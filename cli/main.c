@@ -1,24 +1,35 @@
 /* Finds the subcommand, and reads its flags. */
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/cli.h"
 
-static const cli_command *const commands[] = {&cli_plan,       &cli_explain, &cli_diagnose,
-                                              &cli_signatures, &cli_reshard, &cli_train,
-                                              &cli_calibrate,  NULL};
+/* The help's examples name files of an installation, which lie beside its bin/. */
+static void print_place_of_examples(FILE *out)
+{
+    static const char beside[] = "/../share/sbp";
+    char path[PATH_MAX] = "";
+    char folder[PATH_MAX];
+    char *slash = readlink("/proc/self/exe", path, sizeof path - sizeof beside) > 0
+                      ? strrchr(path, '/')
+                      : NULL;
+    if (!slash)
+        return;
+    memcpy(slash, beside, sizeof beside);
+    if (realpath(path, folder))
+        fprintf(out, "\nconfigs/ and docs/ are in %s\n", folder);
+}
 
 static void print_overview(FILE *out)
 {
-    fputs("sbp decides how a neural network is sharded over a cluster, and runs it.\n\n"
-          "usage: sbp COMMAND ...\n\n",
-          out);
-    for (int c = 0; commands[c]; c++)
-        fprintf(out, "  %-11s %s\n", commands[c]->name, commands[c]->summary);
-    fputs("\n`sbp COMMAND --help` has each one's flags and examples.\n"
-          "Exit status: 0 done; 1 no plan exists, a run failed, or a log shows a fault; 2 bad "
-          "usage or input.\n",
-          out);
+    fprintf(out, "sbp %s.\n\nusage: sbp COMMAND ...\n\n", cli_purpose);
+    for (int c = 0; cli_commands[c]; c++)
+        fprintf(out, "  %-11s %s\n", cli_commands[c]->name, cli_commands[c]->summary);
+    fprintf(out, "\n`sbp COMMAND --help` has each one's flags and examples.\nExit status: %s\n",
+            cli_exit_statuses);
+    print_place_of_examples(out);
 }
 
 static void print_help(const cli_command *command)
@@ -33,6 +44,8 @@ static void print_help(const cli_command *command)
         printf("%*s%s%s\n", COLUMN - used, "", o->help, o->repeats ? "; repeatable" : "");
     }
     printf("\n%s", command->examples);
+    if (strstr(command->examples, "configs/"))
+        print_place_of_examples(stdout);
 }
 
 static bool is_help(const char *word)
@@ -117,9 +130,9 @@ int main(int argc, char **argv)
         puts("sbp " SBP_VERSION);
         return CLI_DONE;
     }
-    for (int c = 0; argc > 1 && commands[c]; c++)
-        if (strcmp(argv[1], commands[c]->name) == 0)
-            return run(commands[c], argc, argv);
+    for (int c = 0; argc > 1 && cli_commands[c]; c++)
+        if (strcmp(argv[1], cli_commands[c]->name) == 0)
+            return run(cli_commands[c], argc, argv);
     if (argc > 1)
         fprintf(stderr, "sbp: there is no command \"%s\"\n\n", argv[1]);
     print_overview(stderr);

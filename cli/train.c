@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { TRACED_STEPS = 3 }; /* the first is slowed by cold caches and connections */
+
 static volatile sig_atomic_t signalled;
 
 typedef struct {
@@ -20,6 +22,7 @@ typedef struct {
     sbp_trainer *trainer;
     FILE *metrics;   /* on rank 0 */
     int64_t goal;    /* the step at which it is to end */
+    int steps;       /* that this start has taken */
     double pace_s;   /* of a step, smoothed */
     double shown_at; /* when the last progress line was */
 } job;
@@ -51,7 +54,7 @@ static sbp_status announce(job *j, sbp_error *err)
     const char *path = cli_value(j->args, "--metrics", 0);
     int64_t done = sbp_trainer_steps_done(j->trainer);
     j->goal = done + sbp_trainer_steps_left(j->trainer);
-    cli_print_warnings(plan);
+    cli_print_warnings(sbp_plan_warnings(plan));
     if (done)
         fprintf(stderr, "resuming after step %" PRId64 "\n", done);
     if (j->goal > done)
@@ -85,9 +88,19 @@ static void show_progress(job *j, const sbp_metrics *m)
     fputs(m->saved ? "  saved\n" : "\n", stderr);
 }
 
+static sbp_status write_trace(FILE *out, const void *trainer, sbp_error *err)
+{
+    return sbp_trainer_write_trace(out, trainer, err);
+}
+
 static sbp_status record(job *j, const sbp_metrics *m, sbp_error *err)
 {
+    const char *trace = cli_value(j->args, "--trace", 0);
+    bool is_last = ++j->steps == TRACED_STEPS || !sbp_trainer_steps_left(j->trainer);
     show_progress(j, m);
+    if (trace && is_last && j->steps <= TRACED_STEPS &&
+        cli_save(trace, write_trace, j->trainer, err) != SBP_OK)
+        return err->status;
     if (!j->metrics)
         return SBP_OK;
     print_json(j->metrics, m);
@@ -117,10 +130,17 @@ static sbp_status conclude(const job *j, const sbp_metrics *last, sbp_error *err
 static sbp_status read_arguments(sbp_trainer_options *options, job *j, sbp_error *err)
 {
     const char *stop = cli_value(j->args, "--stop-after", 0);
+    const char *trace = cli_value(j->args, "--trace", 0);
     char *end = NULL;
     options->plan_path = cli_value(j->args, "--plan", 0);
     options->save_folder = cli_value(j->args, "--save", 0);
     options->resume_folder = cli_value(j->args, "--resume", 0);
+    options->traced_steps = trace ? TRACED_STEPS : 0;
+    if (trace && strcmp(trace, "-") == 0)
+        return cli_fail(err, SBP_ERR_INPUT,
+                        "--trace needs a file, since the run prints its result");
+    if (j->rank == 0 && cli_check_writable(trace, err) != SBP_OK)
+        return err->status;
     if (stop && ((options->stop_after = strtoll(stop, &end, 10)) < 1 || *end))
         return cli_fail(err, SBP_ERR_INPUT, "--stop-after %s: give the number of a step, from 1",
                         stop);
@@ -212,6 +232,7 @@ const cli_command cli_train = {
         {"--resume", "DIR", "continue from its newest checkpoint", false},
         {"--stop-after", "STEP", "save and stop there, as SIGUSR1 does at any step", false},
         {"--metrics", "FILE", "write a line of JSON a step", false},
+        {"--trace", "FILE", "write the first 3 steps as a Chrome trace, for Perfetto", false},
         {"--json", NULL, "print the last step's metrics as JSON", false},
         {0}},
     run};

@@ -129,7 +129,9 @@ static const char *describe(const inquiry *q, const sbp_change *change, const sb
         text = sbp_join(arena, text, " and ",
                         key->type == SBP_KEY_PINS ? sbp_print(arena, "unpin \"%s\"", lifted->glob)
                         : lifted->glob ? sbp_print(arena, "let \"%s\" be resharded", lifted->glob)
-                                       : sbp_print(arena, "leave %s to the search", key->name));
+                        : key == sbp_key_find("parallel.target")
+                            ? "do without Megatron-LM"
+                            : sbp_print(arena, "leave %s to the search", key->name));
     }
     return text;
 }

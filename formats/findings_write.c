@@ -137,14 +137,6 @@ sbp_status sbp_findings_raise(const sbp_findings *findings, sbp_error *err)
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s", text);
 }
 
-static void json_words(sbp_json *json, const char *key, const sbp_words *words)
-{
-    sbp_json_open(json, key, '[');
-    for (int w = 0; w < words->count; w++)
-        sbp_json_string(json, NULL, words->at[w]);
-    sbp_json_close(json, ']');
-}
-
 static void json_count(sbp_json *json, const char *key, int64_t count, bool is_known)
 {
     if (is_known)
@@ -164,7 +156,7 @@ static void json_fixes(sbp_json *json, sbp_arena *arena, const sbp_finding *f)
     for (const sbp_fix *fix = f->fixes.at; fix < f->fixes.at + f->fixes.count; fix++) {
         sbp_json_open(json, NULL, '{');
         if (fix->flags.count) {
-            json_words(json, "flags", &fix->flags);
+            sbp_json_strings(json, "flags", fix->flags);
             sbp_json_seconds(json, "step_seconds", fix->step_ns);
         } else {
             sbp_json_string(json, "code", fix->code);
@@ -197,7 +189,7 @@ static void json_finding(sbp_json *json, sbp_arena *arena, const sbp_finding *f)
     sbp_json_rows(json, "nearest_candidates", &f->nearest);
     sbp_json_rows(json, "invalid_candidates", &f->invalid);
     sbp_json_rows(json, "missing_candidates", &f->missing);
-    json_words(json, "notes", &f->notes);
+    sbp_json_strings(json, "notes", f->notes);
     sbp_json_close(json, '}');
 }
 

@@ -1,14 +1,16 @@
 #include "formats/json_write.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
-static void quote(FILE *file, const char *text)
+void sbp_json_quote(const sbp_json *json, const char *text)
 {
+    FILE *file = json->file;
     putc('"', file);
     for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
         if (*c == '"' || *c == '\\')
             putc('\\', file);
-        if (*c < ' ')
+        if (*c < ' ' || (*c == '<' && json->is_in_html))
             fprintf(file, "\\u%04x", *c);
         else
             putc(*c, file);
@@ -25,7 +27,7 @@ static void begin_member(sbp_json *json, const char *key)
     else if (json->follows)
         putc(' ', json->file);
     if (key) {
-        quote(json->file, key);
+        sbp_json_quote(json, key);
         fputs(": ", json->file);
     }
     json->follows = true;
@@ -53,7 +55,7 @@ void sbp_json_string(sbp_json *json, const char *key, const char *text)
 {
     begin_member(json, key);
     if (text)
-        quote(json->file, text);
+        sbp_json_quote(json, text);
     else
         fputs("null", json->file);
 }
@@ -67,7 +69,8 @@ void sbp_json_integer(sbp_json *json, const char *key, int64_t value)
 void sbp_json_seconds(sbp_json *json, const char *key, int64_t ns)
 {
     begin_member(json, key);
-    fprintf(json->file, "%" PRId64 ".%09" PRId64, ns / 1000000000, ns % 1000000000);
+    fprintf(json->file, "%s%lld.%09lld", ns < 0 ? "-" : "", llabs(ns) / 1000000000,
+            llabs(ns) % 1000000000);
 }
 
 void sbp_json_integers(sbp_json *json, const char *key, const int64_t *values, int count)
@@ -77,6 +80,14 @@ void sbp_json_integers(sbp_json *json, const char *key, const int64_t *values, i
     for (int i = 0; i < count; i++)
         fprintf(json->file, "%s%" PRId64, i ? ", " : "", values[i]);
     putc(']', json->file);
+}
+
+void sbp_json_strings(sbp_json *json, const char *key, sbp_words words)
+{
+    sbp_json_open(json, key, '[');
+    for (int i = 0; i < words.count; i++)
+        sbp_json_string(json, NULL, words.at[i]);
+    sbp_json_close(json, ']');
 }
 
 void sbp_json_layout(sbp_json *json, const char *key, const sbp_layout *layout)

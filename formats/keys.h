@@ -44,6 +44,7 @@ enum {
 
 typedef struct {
     const char *name;
+    const char *about; /* for the schema; NULL for Hugging Face's keys */
     sbp_key_type type;
     sbp_dimension dimension;
     double least, most;

@@ -17,8 +17,24 @@ bool sbp_plan_has_station(const sbp_plan *plan, int tensor, sbp_station station)
 int sbp_plan_stage_of(const sbp_plan *plan, int tensor); /* that makes it, or first uses it */
 
 void sbp_plan_write_json(FILE *out, const sbp_plan *plan);
+void sbp_plan_write_members(sbp_json *json, const sbp_plan *plan); /* of the open map */
+void sbp_plan_write_frame(sbp_json *json, const sbp_frame *frame, int interleave);
 void sbp_plan_write_move(sbp_json *json, const sbp_plan *plan, const sbp_move *move);
 void sbp_plan_write_report(FILE *out, const sbp_plan *plan, sbp_arena *scratch);
+
+/* Checks the format and the version, and fills in the mesh, the pipeline and the accumulation. */
+sbp_status sbp_plan_read_heading(sbp_plan_input *out, const sbp_value *root, sbp_arena *scratch,
+                                 sbp_error *err);
+
+/* Checks it against the tensor and the mesh. */
+sbp_status sbp_plan_read_layout(sbp_layout *out, const sbp_value *value, const sbp_shape *shape,
+                                const sbp_mesh *mesh, sbp_arena *scratch, sbp_error *err);
+
+/* Expects the pipeline's stages and interleaving. */
+sbp_status sbp_plan_read_boundaries(sbp_pipeline *pipeline, sbp_arena *arena, const sbp_value *list,
+                                    int layers, sbp_error *err);
+sbp_status sbp_plan_read_modes(sbp_recompute **out, sbp_arena *arena, const sbp_value *list,
+                               sbp_error *err);
 
 /* Applies a plan file's layouts and routes to the config's model, checking each. `input` names the
  * file, which supplies its mesh, pipeline and accumulation. */

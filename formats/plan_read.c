@@ -12,8 +12,8 @@ typedef struct {
     sbp_map prescribed;
 } reader;
 
-static sbp_status read_heading(sbp_plan_input *out, const sbp_value *root, sbp_arena *scratch,
-                               sbp_error *err)
+sbp_status sbp_plan_read_heading(sbp_plan_input *out, const sbp_value *root, sbp_arena *scratch,
+                                 sbp_error *err)
 {
     int64_t version = 0;
     if (strcmp(sbp_value_get(root, "format")->text, SBP_PLAN_FORMAT) != 0 ||
@@ -45,15 +45,21 @@ static sbp_status read_heading(sbp_plan_input *out, const sbp_value *root, sbp_a
     return sbp_mesh_parse(&out->mesh, sbp_value_flat(scratch, sbp_value_get(root, "mesh")), err);
 }
 
-static sbp_status read_layout(sbp_layout *out, const reader *r, int t, const sbp_value *value,
-                              sbp_error *err)
+sbp_status sbp_plan_read_layout(sbp_layout *out, const sbp_value *value, const sbp_shape *shape,
+                                const sbp_mesh *mesh, sbp_arena *scratch, sbp_error *err)
 {
     sbp_layout layout;
     if (!value->kind)
         return SBP_BAD_INPUT(err, "a layout is missing; add it, or plan again");
-    SBP_TRY(sbp_layout_parse(&layout, sbp_value_flat(r->scratch, value), err));
-    return sbp_layout_adopt(out, &layout, &r->graph->tensors.at[t].shape, &r->plan->request.mesh,
-                            err);
+    SBP_TRY(sbp_layout_parse(&layout, sbp_value_flat(scratch, value), err));
+    return sbp_layout_adopt(out, &layout, shape, mesh, err);
+}
+
+static sbp_status read_layout(sbp_layout *out, const reader *r, int t, const sbp_value *value,
+                              sbp_error *err)
+{
+    return sbp_plan_read_layout(out, value, &r->graph->tensors.at[t].shape, &r->plan->request.mesh,
+                                r->scratch, err);
 }
 
 static sbp_status read_op(const reader *r, int index, const sbp_value *entry, sbp_error *err)
@@ -193,40 +199,47 @@ static sbp_status read_reshard(reader *r, const sbp_value *entry, sbp_error *err
     return SBP_OK;
 }
 
-static sbp_status read_boundaries(const reader *r, const sbp_value *list, sbp_error *err)
+sbp_status sbp_plan_read_boundaries(sbp_pipeline *pipeline, sbp_arena *arena, const sbp_value *list,
+                                    int layers, sbp_error *err)
 {
-    sbp_pipeline *pipeline = &r->plan->approach.pipeline;
-    *pipeline = (sbp_pipeline){r->plan->request.stages, r->plan->request.interleave, NULL};
     int chunks = sbp_pipeline_chunks(pipeline);
-    int *first = SBP_NEW(r->plan->arena, int, chunks);
+    int *first = SBP_NEW(arena, int, chunks);
     bool is_valid = list->members.count == chunks - 1;
     for (int c = 1; c < chunks && is_valid; c++) {
         int64_t layer = 0;
         is_valid = sbp_integer_parse(&layer, list->members.at[c - 1].value->text) &&
-                   layer > first[c - 1] && layer <= r->graph->layers;
+                   layer > first[c - 1] && layer <= layers;
         first[c] = is_valid ? (int)layer : 0;
     }
     pipeline->first_block = first;
-    return is_valid
-               ? SBP_OK
-               : SBP_BAD_INPUT(err,
-                               "it must list %d rising numbers of layers, from 1 to %d; plan again",
-                               chunks - 1, r->graph->layers);
+    return is_valid ? SBP_OK
+                    : SBP_BAD_INPUT(err,
+                                    "boundaries: it must list %d rising numbers of layers, from 1 "
+                                    "to %d; plan again",
+                                    chunks - 1, layers);
+}
+
+sbp_status sbp_plan_read_modes(sbp_recompute **out, sbp_arena *arena, const sbp_value *list,
+                               sbp_error *err)
+{
+    *out = SBP_NEW(arena, sbp_recompute, list->members.count);
+    for (int layer = 0; layer < list->members.count; layer++) {
+        sbp_setting mode = {sbp_key_find("parallel.recompute"),
+                            .value = list->members.at[layer].value};
+        SBP_TRY(sbp_setting_parse(&mode, arena, NULL, err));
+        (*out)[layer] = (sbp_recompute)mode.integer;
+    }
+    return SBP_OK;
 }
 
 static sbp_status read_recompute(const reader *r, const sbp_value *list, sbp_error *err)
 {
     sbp_arena *arena = r->plan->arena;
-    sbp_recompute *modes = SBP_NEW(arena, sbp_recompute, r->graph->layers);
+    sbp_recompute *modes = NULL;
     if (list->kind != SBP_VALUE_LIST || list->members.count != r->graph->layers)
         return SBP_BAD_INPUT(err, "it must list the model's %d layers; %s", r->graph->layers,
                              stale);
-    for (int layer = 0; layer < r->graph->layers; layer++) {
-        sbp_setting mode = {sbp_key_find("parallel.recompute"),
-                            .value = list->members.at[layer].value};
-        SBP_TRY(sbp_setting_parse(&mode, r->scratch, NULL, err));
-        modes[layer] = (sbp_recompute)mode.integer;
-    }
+    SBP_TRY(sbp_plan_read_modes(&modes, arena, list, err));
     r->plan->found.layouts = sbp_layouts_new(
         arena, r->graph, sbp_flow_of(arena, r->graph, modes, r->plan->approach.pipeline));
     return SBP_OK;
@@ -242,8 +255,10 @@ static sbp_status read_layouts(reader *r, const sbp_value *root, sbp_error *err)
     SBP_TRY(index_entries(&ops, r, sbp_value_get(root, "ops"), err));
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "parameters"), err));
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "tensors"), err));
-    SBP_TRY(sbp_error_at("boundaries", read_boundaries(r, sbp_value_get(root, "boundaries"), err),
-                         err));
+    sbp_pipeline *pipeline = &r->plan->approach.pipeline;
+    *pipeline = (sbp_pipeline){r->plan->request.stages, r->plan->request.interleave, NULL};
+    SBP_TRY(sbp_plan_read_boundaries(pipeline, r->plan->arena, sbp_value_get(root, "boundaries"),
+                                     graph->layers, err));
     SBP_TRY(
         sbp_error_at("recompute", read_recompute(r, sbp_value_get(root, "recompute"), err), err));
     for (int o = 0; o < graph->ops.count; o++) {
@@ -267,7 +282,7 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
     const sbp_value *root = NULL;
     const char *name = input.plan_file;
     SBP_TRY(sbp_json_parse(&root, scratch, text, name, err));
-    SBP_TRY(sbp_error_at(name, read_heading(&input, root, scratch, err), err));
+    SBP_TRY(sbp_error_at(name, sbp_plan_read_heading(&input, root, scratch, err), err));
     SBP_TRY(sbp_resolve_plan(out, arena, &input, err));
     sbp_plan *plan = *out;
     SBP_TRY(sbp_plan_prepare(plan, err));

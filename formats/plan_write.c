@@ -1,5 +1,6 @@
-#include "formats/json_write.h"
+#include "formats/model_facts.h"
 #include "formats/plan_file.h"
+#include "planner/target.h"
 
 const char *const sbp_station_keys[SBP_STATIONS] = {"layout", "kept", "hub", "gradient", "state"};
 
@@ -17,7 +18,7 @@ int sbp_plan_stage_of(const sbp_plan *plan, int tensor)
     return plan->found.layouts.flow.tensor[tensor].first_chunk % plan->request.stages;
 }
 
-static void write_frame(sbp_json *json, const sbp_frame *frame, int interleave)
+void sbp_plan_write_frame(sbp_json *json, const sbp_frame *frame, int interleave)
 {
     int64_t mesh[SBP_MAX_AXES];
     for (int a = 0; a < frame->mesh.axes; a++)
@@ -34,6 +35,34 @@ static void write_price(sbp_json *json, sbp_price price)
     sbp_json_integer(json, "peak_bytes", price.peak_bytes);
 }
 
+/* What the plan was made for. */
+static void write_subject(sbp_json *json, const sbp_plan *plan)
+{
+    const sbp_cluster *cluster = &plan->request.cluster;
+    int node = cluster->level[cluster->levels - 1].size;
+    sbp_json_open(json, "model", '{');
+    sbp_json_string(json, "type", plan->model);
+    if (plan->facts)
+        sbp_model_facts_write(json, plan->facts);
+    sbp_json_close(json, '}');
+    sbp_json_open(json, "cluster", '{');
+    sbp_json_string(json, "device", cluster->device.name);
+    sbp_json_integer(json, "nodes", sbp_cluster_devices(cluster) / node);
+    sbp_json_integer(json, "devices_per_node", node);
+    sbp_json_close(json, '}');
+    if (!plan->request.target.is_megatron)
+        return;
+    sbp_strategy strategy = plan->approach.strategy;
+    const sbp_degrees degrees = sbp_degrees_of(strategy, &plan->request.mesh);
+    bool splits = strategy == SBP_STRATEGY_SEQUENCE || strategy == SBP_STRATEGY_CONTEXT;
+    sbp_json_open(json, "megatron", '{');
+    sbp_json_integer(json, "tensor", degrees.tensor);
+    sbp_json_integer(json, "context", degrees.context);
+    sbp_json_word(json, "sequence_parallel", splits && degrees.tensor > 1 ? "true" : "false");
+    sbp_json_integer(json, "zero", strategy == SBP_STRATEGY_FSDP ? 3 : plan->approach.zero);
+    sbp_json_close(json, '}');
+}
+
 static void write_summary(sbp_json *json, const sbp_plan *plan)
 {
     const sbp_request *request = &plan->request;
@@ -41,7 +70,7 @@ static void write_summary(sbp_json *json, const sbp_plan *plan)
     const sbp_frame frame = sbp_frame_of(request);
     sbp_json_string(json, "format", SBP_PLAN_FORMAT);
     sbp_json_integer(json, "version", SBP_PLAN_VERSION);
-    write_frame(json, &frame, pipeline->interleave);
+    sbp_plan_write_frame(json, &frame, pipeline->interleave);
     sbp_json_open(json, "boundaries", '[');
     for (int c = 1; c < sbp_pipeline_chunks(pipeline); c++)
         sbp_json_integer(json, NULL, pipeline->first_block[c]);
@@ -88,11 +117,39 @@ static void write_runners_up(sbp_json *json, const sbp_plan *plan)
     for (int r = 0; r < plan->runners_up.count; r++) {
         const sbp_entrant *entrant = &plan->runners_up.at[r];
         sbp_json_open(json, NULL, '{');
-        write_frame(json, &entrant->frame, entrant->interleave);
+        sbp_plan_write_frame(json, &entrant->frame, entrant->interleave);
         write_price(json, entrant->price);
         sbp_json_close(json, '}');
     }
     sbp_json_close(json, ']');
+}
+
+/* What a device holds of a tensor for the backward pass, or for the whole run. */
+static int64_t held_bytes(const sbp_plan *plan, int t)
+{
+    const sbp_request *request = &plan->request;
+    const sbp_tensor *tensor = &request->graph->tensors.at[t];
+    const sbp_flow *flow = &plan->found.layouts.flow;
+    const sbp_layout *layout = plan->found.layouts.tensor[t];
+    const sbp_tensor_flow *own = &flow->tensor[t];
+    int64_t size = sbp_dtype_bytes(tensor->dtype);
+    bool is_master = tensor->dtype == SBP_FP32 && sbp_layout_equal(layout, &layout[SBP_AT_STATE]);
+    const int64_t each[SBP_STATIONS] = {
+        [SBP_AT_SOURCE] = size,
+        [SBP_AT_KEPT] = own->is_replayed
+                            ? 0
+                            : size * sbp_pipeline_in_flight(&flow->pipeline, request->accumulation,
+                                                            own->last_chunk),
+        [SBP_AT_GRADIENT] = 4,
+        [SBP_AT_STATE] = is_master ? 8 : 12};
+    int64_t bytes = 0;
+    for (int s = 0; s < SBP_STATIONS; s++)
+        if (sbp_plan_has_station(plan, t, (sbp_station)s))
+            bytes = sbp_cost_add(
+                bytes,
+                sbp_cost_times(sbp_largest_elements(&tensor->shape, &request->mesh, &layout[s]),
+                               each[s]));
+    return bytes;
 }
 
 /* The parameters, or all other tensors. */
@@ -111,6 +168,7 @@ static void write_tensors(sbp_json *json, const sbp_plan *plan, bool parameters)
                 sbp_json_layout(json, sbp_station_keys[s], &plan->found.layouts.tensor[t][s]);
         if (parameters)
             sbp_json_integer(json, "stage", sbp_plan_stage_of(plan, t));
+        sbp_json_integer(json, "held_bytes", held_bytes(plan, t));
         sbp_json_close(json, '}');
     }
     sbp_json_close(json, '}');
@@ -153,23 +211,29 @@ void sbp_plan_write_move(sbp_json *json, const sbp_plan *plan, const sbp_move *m
     sbp_json_close(json, '}');
 }
 
+void sbp_plan_write_members(sbp_json *json, const sbp_plan *plan)
+{
+    write_summary(json, plan);
+    write_subject(json, plan);
+    write_rivals(json, plan);
+    write_runners_up(json, plan);
+    write_tensors(json, plan, true);
+    write_tensors(json, plan, false);
+    sbp_json_open(json, "ops", '[');
+    for (int o = 0; o < plan->request.graph->ops.count; o++)
+        write_op(json, plan, o);
+    sbp_json_close(json, ']');
+    sbp_json_open(json, "reshards", '[');
+    for (int m = 0; m < plan->schedule.moves.count; m++)
+        sbp_plan_write_move(json, plan, &plan->schedule.moves.at[m]);
+    sbp_json_close(json, ']');
+}
+
 void sbp_plan_write_json(FILE *out, const sbp_plan *plan)
 {
     sbp_json json = {.file = out, .broken_depth = 2};
     sbp_json_open(&json, NULL, '{');
-    write_summary(&json, plan);
-    write_rivals(&json, plan);
-    write_runners_up(&json, plan);
-    write_tensors(&json, plan, true);
-    write_tensors(&json, plan, false);
-    sbp_json_open(&json, "ops", '[');
-    for (int o = 0; o < plan->request.graph->ops.count; o++)
-        write_op(&json, plan, o);
-    sbp_json_close(&json, ']');
-    sbp_json_open(&json, "reshards", '[');
-    for (int m = 0; m < plan->schedule.moves.count; m++)
-        sbp_plan_write_move(&json, plan, &plan->schedule.moves.at[m]);
-    sbp_json_close(&json, ']');
+    sbp_plan_write_members(&json, plan);
     sbp_json_close(&json, '}');
 }
 

@@ -101,10 +101,7 @@ static void write_search(const report *r)
 
 static int layers_in(const report *r, int chunk)
 {
-    const sbp_pipeline *pipeline = &r->plan->schedule.pipeline;
-    return (chunk + 1 < sbp_pipeline_chunks(pipeline) ? pipeline->first_block[chunk + 1]
-                                                      : r->plan->request.graph->layers) -
-           pipeline->first_block[chunk];
+    return sbp_pipeline_layers(&r->plan->schedule.pipeline, r->plan->request.graph->layers, chunk);
 }
 
 static void write_pipeline(const report *r)

@@ -49,7 +49,7 @@ static sbp_status read_parallel(sbp_plan *plan, const sbp_config *config, sbp_er
             err, "%s: a pin needs a given mesh; set parallel.mesh, as in --set parallel.mesh=%s",
             request->constraints.at[0].where, sbp_mesh_text(&request->mesh).text);
     constrain(plan, sbp_config_globs(plan->arena, config, "parallel.no_reshard"));
-    return SBP_OK;
+    return sbp_resolve_target(plan, config, err);
 }
 
 void sbp_plan_warn_if_set(sbp_plan *plan, const sbp_config *config, const char *key,
@@ -68,7 +68,8 @@ static void warn_of_overruled(sbp_plan *plan, const sbp_plan_input *input)
                                             "train.precision"};
     static const char *const of_searches[] = {"parallel.strategy",   "parallel.pins",
                                               "parallel.no_reshard", "parallel.zero",
-                                              "parallel.recompute",  "parallel.sequence_parallel"};
+                                              "parallel.recompute",  "parallel.sequence_parallel",
+                                              "parallel.target"};
     const sbp_config *config = input->config;
     for (int k = 0; input->graph && k < SBP_COUNT(of_models); k++)
         sbp_plan_warn_if_set(plan, config, of_models[k], "the graph settles it");

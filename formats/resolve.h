@@ -51,6 +51,9 @@ sbp_status sbp_resolve_transformer(sbp_transformer *out, sbp_architecture **arch
 sbp_status sbp_resolve_model(sbp_plan *plan, const sbp_config *config, sbp_dtype precision,
                              const char *accumulation_where, sbp_error *err);
 
+/* Expects the plan's graph, strategy and constraints. */
+sbp_status sbp_resolve_target(sbp_plan *plan, const sbp_config *config, sbp_error *err);
+
 const char *sbp_activation_op(const char *name);     /* for one of transformers' names */
 const char *sbp_heads_key(const sbp_config *config); /* what its model calls their number */
 

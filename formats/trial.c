@@ -31,6 +31,8 @@ sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input)
     sbp_settings pins = sbp_config_pins(arena, input->config);
     sbp_settings globs = sbp_config_globs(arena, input->config, "parallel.no_reshard");
     add_key(&trials, "parallel.strategy");
+    if (sbp_config_integer(input->config, "parallel.target", 0))
+        add_key(&trials, "parallel.target");
     for (int i = 0; i < pins.count + globs.count; i++) {
         const sbp_setting *setting = i < pins.count ? &pins.at[i] : &globs.at[i - pins.count];
         *SBP_PUSH(arena, trials.restrictions) =
@@ -95,7 +97,8 @@ static edits edits_of(const sbp_trials *trials, sbp_arena *arena, const sbp_chan
         const sbp_restriction *restriction = &trials->restrictions.at[r];
         const sbp_key *key = restriction->setting->key;
         sbp_edit lift = {key->type == SBP_KEY_PINS,
-                         restriction->glob ? restriction->glob : key->name, "auto"};
+                         restriction->glob ? restriction->glob : key->name,
+                         key == sbp_key_find("parallel.target") ? "sbp" : "auto"};
         if (key->type == SBP_KEY_GLOBS && change->lifted[r])
             lifts_a_glob = true;
         else if (key->type == SBP_KEY_GLOBS)

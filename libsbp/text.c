@@ -34,6 +34,17 @@ sbp_text sbp_count_text(int64_t count)
     return text;
 }
 
+sbp_text sbp_number_text(double number)
+{
+    char local[64];
+    sbp_text text = {0};
+    snprintf(local, sizeof local, "%.15g", number);
+    size_t whole = strspn(local, "-0123456789");
+    size_t point = strcspn(local + whole, "0123456789e");
+    sbp_text_add(&text, "%.*s%s%s", (int)whole, local, point ? "." : "", local + whole + point);
+    return text;
+}
+
 /* Three significant digits in the largest unit that leaves at least 1. */
 static sbp_text scaled(double value, double step, const char *const *units, int unit_count)
 {

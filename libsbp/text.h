@@ -22,6 +22,7 @@ sbp_text sbp_count_text(int64_t count);               /* 274,666,752 */
 sbp_text sbp_bytes_text(int64_t bytes);               /* 1.50 GiB */
 sbp_text sbp_duration_text(double ns);                /* 12.3 ms */
 sbp_text sbp_divisors_text(int64_t n, int64_t least); /* 2, 3, 4, 6 or 12 */
+sbp_text sbp_number_text(double number);              /* 1e-05, with a point in any locale */
 
 bool sbp_is_utf8(const char *text, size_t size);
 

@@ -1,10 +1,12 @@
 /* Chooses the plan. The survey's best guesses are solved in full: first under the request's own
- * strategy, and then under each hand strategy, for comparison. Under auto those may win too. */
+ * strategy, and then under each hand strategy, for comparison. Under auto those may win too, and
+ * for Megatron-LM only they do. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "planner/plan.h"
+#include "planner/target.h"
 
 enum {
     /* What auto may spend. A mesh costs 1, 2 or 8, by its axes. */
@@ -225,7 +227,7 @@ static void run_auto(chooser *c, heat *h)
 static void reopen(chooser *c, heat *h, sbp_guess guess)
 {
     guess.approach.zero = guess.approach.strategy == SBP_STRATEGY_FSDP ? 3 : c->asked.zero;
-    if (is_new(c, &guess))
+    if (!c->asked.target.is_megatron && is_new(c, &guess))
         solve(c, h, &guess);
 }
 
@@ -280,7 +282,7 @@ static heat run_heat(chooser *c, sbp_strategy strategy)
     else
         run_auto(c, &h);
     run_smallest(c, &h, strategy);
-    if (!h.solves) {
+    if (!h.solves && sbp_target_refuse(&c->asked, strategy, c->scope->mesh, &h.refusal) == SBP_OK) {
         sbp_guess own = {sbp_frame_of(&c->asked),
                          .approach = sbp_approach_of(c->plan->arena, &c->asked)};
         own.approach.strategy = strategy;
@@ -350,8 +352,13 @@ static void finish(const chooser *c)
             sbp_arena_free(c->sites.at[i]->arena);
 }
 
-static sbp_status refuse_interleave(const sbp_request *request, sbp_error *err)
+/* Why there is no way at all to use the cluster. */
+static sbp_status refuse_frames(const sbp_request *request, bool is_mesh_open, sbp_error *err)
 {
+    sbp_strategy strategy =
+        sbp_strategy_is_by_hand(request->strategy) ? request->strategy : SBP_STRATEGY_MEGATRON;
+    SBP_TRY(sbp_error_at("parallel.target", sbp_target_refuse(request, strategy, is_mesh_open, err),
+                         err));
     return SBP_BAD_INPUT(
         err,
         "parallel.interleave: %d chunks a stage need 2 to %d stages, for the %d layers, and "
@@ -371,21 +378,28 @@ sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares
     sbp_frame frame = sbp_frame_of(&c.asked);
     SBP_TRY(find_site(&first, &c, &frame, err));
     SBP_TRY(sbp_plan_adopt_space(plan, first->space, err));
-    if (scope->mesh || scope->accumulation || frame.stages > 1 ||
+    if (scope->mesh || scope->accumulation || frame.stages > 1 || c.asked.target.is_megatron ||
         (c.asked.zero == SBP_AUTO && (compares || c.asked.strategy != SBP_STRATEGY_RANDOM))) {
         SBP_TRY(sbp_survey_of(&c.survey, plan->arena, &c.asked, scope, err));
         if (!c.survey.drafts)
-            return refuse_interleave(&c.asked, err);
+            return refuse_frames(&c.asked, scope->mesh, err);
     }
-    heat own = run_heat(&c, c.asked.strategy);
-    if (!own.best.price.step_ns && !c.ran_out)
-        return SBP_FAIL(err, own.refusal.status, "%s", own.refusal.message);
+    bool is_among_rivals = c.asked.target.is_megatron && c.asked.strategy == SBP_STRATEGY_AUTO;
+    heat own = {0};
+    if (is_among_rivals)
+        run_by_hand(&c, &own, SBP_STRATEGY_CONTEXT);
+    else
+        own = run_heat(&c, c.asked.strategy);
+    compares = is_among_rivals || (compares && own.best.price.step_ns);
     for (int r = 0; r < SBP_COUNT(rivals) && compares; r++) {
         heat rival = rivals[r] == c.asked.strategy ? own : run_heat(&c, rivals[r]);
         add_rival(&c, &rival);
+        own.refusal = own.refusal.status ? own.refusal : rival.refusal;
     }
     if (c.ran_out)
         return SBP_OUT_OF_MEMORY(err);
+    if (!c.site)
+        return SBP_FAIL(err, own.refusal.status, "%s", own.refusal.message);
     finish(&c);
     return SBP_OK;
 }

@@ -9,6 +9,8 @@
 
 #include <math.h>
 
+#include "planner/target.h"
+
 enum {
     MOST_CORRECTIONS = 5,
     MOST_EXPOSURES = SBP_LANES - 1, /* after the first; traffic may flee to each lane in turn */
@@ -36,11 +38,17 @@ bool sbp_price_beats(sbp_price a, sbp_price b, const sbp_cluster *cluster)
 
 static const sbp_recompute *modes_on(sbp_arena *arena, const search *s, int rung)
 {
-    int layers = s->space->request->graph->layers;
-    const int *ladder = s->space->request->recompute == SBP_AUTO ? s->approach->ladder : NULL;
+    const sbp_request *request = s->space->request;
+    int layers = request->graph->layers;
+    const int *ladder = request->recompute == SBP_AUTO ? s->approach->ladder : NULL;
     sbp_recompute *modes = SBP_NEW(arena, sbp_recompute, layers);
-    for (int i = 0; i < rung; i++)
-        modes[ladder ? ladder[i] : i % layers]++;
+    if (sbp_target_has_ladder(request))
+        for (int i = 0; i < layers; i++)
+            modes[i] =
+                sbp_target_mode(&s->approach->pipeline, request->target.encoder_layers, rung, i);
+    else
+        for (int i = 0; i < rung; i++)
+            modes[ladder ? ladder[i] : i % layers]++;
     return modes;
 }
 
@@ -184,11 +192,18 @@ static sbp_status fit_at(sbp_candidate *out, search s, bool squeezes, sbp_error 
     int layers = request->graph->layers;
     int lowest = request->recompute == SBP_AUTO ? 0 : request->recompute * layers;
     int highest = request->recompute == SBP_AUTO ? 2 * layers : lowest;
+    if (sbp_target_has_ladder(request))
+        highest =
+            sbp_target_top_rung(&s.approach->pipeline, layers, request->target.encoder_layers);
     s.squeezed = SBP_NEW(s.space->arena, bool, highest + 1);
     outcome fastest;
     SBP_TRY(attempt(&fastest, &s, lowest, NULL, err));
-    if (fastest.spare_bytes < 0 && squeezes)
+    if (fastest.spare_bytes < 0 && squeezes) {
+        outcome scores;
         SBP_TRY(climb(&s, (sounding){lowest, (double)fastest.spare_bytes}, highest, err));
+        if (sbp_target_has_ladder(request) && request->target.has_scores)
+            SBP_TRY(attempt(&scores, &s, SBP_RUNG_OF_SCORES, NULL, err));
+    }
     *out = s.best;
     out->is_squeezed = fastest.spare_bytes < 0;
     return SBP_OK;

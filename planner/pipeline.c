@@ -84,8 +84,9 @@ typedef struct {
     const sbp_pipeline *pipeline;
     const sbp_chunk_cost *chunk;
     int64_t micro_batches;
-    int64_t *next, *now;  /* by stage */
-    int64_t (*handed)[2]; /* when each forward and each backward pass gave its result, plus 1 */
+    int64_t *next, *now;    /* by stage */
+    int64_t (*handed)[2];   /* when each forward and each backward pass gave its result, plus 1 */
+    sbp_timeline *timeline; /* to fill in, or NULL */
 } simulation;
 
 /* False if the stage has finished, or must wait for a turn that another has not taken yet. */
@@ -103,8 +104,11 @@ static bool take_turn(const simulation *s, int stage)
         return false;
     const sbp_chunk_cost *cost = &s->chunk[turn.chunk];
     bool last = turn.micro_batch == m - 1;
-    int64_t done = sbp_cost_add(sbp_max(s->now[stage], arrival),
-                                turn.is_backward ? cost->backward_ns[last] : cost->forward_ns);
+    int64_t start = sbp_max(s->now[stage], arrival);
+    if (s->timeline)
+        s->timeline->start_ns[stage * s->timeline->turns + s->next[stage]] = start;
+    int64_t done =
+        sbp_cost_add(start, turn.is_backward ? cost->backward_ns[last] : cost->forward_ns);
     s->handed[turn.chunk * m + turn.micro_batch][turn.is_backward] = done + 1;
     s->now[stage] = done + (turn.is_backward ? cost->after_ns[last] : 0);
     s->next[stage]++;
@@ -112,7 +116,7 @@ static bool take_turn(const simulation *s, int stage)
 }
 
 static int64_t simulate(sbp_arena *arena, const sbp_pipeline *pipeline, int64_t micro_batches,
-                        const sbp_chunk_cost *chunk)
+                        const sbp_chunk_cost *chunk, sbp_timeline *timeline)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
     int stages = pipeline->stages;
@@ -120,10 +124,11 @@ static int64_t simulate(sbp_arena *arena, const sbp_pipeline *pipeline, int64_t 
                           chunk,
                           micro_batches,
                           SBP_NEW(scratch, int64_t, stages),
-                          SBP_NEW(scratch, int64_t, stages),
+                          timeline ? timeline->finished_ns : SBP_NEW(scratch, int64_t, stages),
                           sbp_alloc(scratch,
                                     (size_t)(sbp_pipeline_chunks(pipeline) * micro_batches),
-                                    sizeof *s.handed)};
+                                    sizeof *s.handed),
+                          timeline};
     for (bool moved = true, down = true; moved; down = !down) {
         moved = false;
         for (int i = 0; i < stages; i++)
@@ -137,7 +142,22 @@ static int64_t simulate(sbp_arena *arena, const sbp_pipeline *pipeline, int64_t 
         update = sbp_max(update, chunk[stage].update_ns);
     }
     sbp_arena_free(scratch);
+    if (timeline)
+        timeline->met_ns = met;
     return sbp_cost_add(met, update);
+}
+
+sbp_timeline sbp_pipeline_timeline(sbp_arena *arena, const sbp_pipeline *pipeline,
+                                   int64_t micro_batches, const sbp_chunk_cost *chunk)
+{
+    enum { MOST_SHOWN_IN_FULL = 32 };
+    int64_t few =
+        micro_batches <= MOST_SHOWN_IN_FULL ? micro_batches : shortened(pipeline, micro_batches);
+    int64_t turns = 2 * few * pipeline->interleave;
+    sbp_timeline timeline = {few, turns, SBP_NEW(arena, int64_t, turns * pipeline->stages),
+                             .finished_ns = SBP_NEW(arena, int64_t, pipeline->stages)};
+    timeline.step_ns = simulate(arena, pipeline, few, chunk, &timeline);
+    return timeline;
 }
 
 /* Every further round takes what the last simulated one took, and at least what a stage needs. */
@@ -145,11 +165,11 @@ int64_t sbp_pipeline_step_ns(sbp_arena *arena, const sbp_pipeline *pipeline, int
                              const sbp_chunk_cost *chunk)
 {
     int64_t few = shortened(pipeline, micro_batches);
-    int64_t ns = simulate(arena, pipeline, few, chunk);
+    int64_t ns = simulate(arena, pipeline, few, chunk, NULL);
     if (few == micro_batches)
         return ns;
     int64_t more = few + pipeline->stages;
-    int64_t longer = simulate(arena, pipeline, more, chunk);
+    int64_t longer = simulate(arena, pipeline, more, chunk, NULL);
     int64_t round = longer - ns;
     for (int stage = 0; stage < pipeline->stages; stage++)
         round = sbp_max(round, sbp_pipeline_busy_ns(pipeline, more, stage, chunk) -

@@ -20,6 +20,13 @@ static inline int sbp_pipeline_chunks(const sbp_pipeline *pipeline)
     return pipeline->stages * pipeline->interleave;
 }
 
+/* In a chunk, of a model's `layers`. */
+static inline int sbp_pipeline_layers(const sbp_pipeline *pipeline, int layers, int chunk)
+{
+    return (chunk + 1 < sbp_pipeline_chunks(pipeline) ? pipeline->first_block[chunk + 1] : layers) -
+           pipeline->first_block[chunk];
+}
+
 typedef struct {
     int chunk;
     int64_t micro_batch;
@@ -52,5 +59,16 @@ int64_t sbp_pipeline_busy_ns(const sbp_pipeline *pipeline, int64_t micro_batches
 
 int64_t sbp_pipeline_step_ns(sbp_arena *arena, const sbp_pipeline *pipeline, int64_t micro_batches,
                              const sbp_chunk_cost *chunk);
+
+/* When each turn is taken. A long step is shown with fewer micro-batches, which behave alike. */
+typedef struct {
+    int64_t micro_batches, turns; /* of a stage */
+    int64_t *start_ns;            /* [stage * turns + index] */
+    int64_t *finished_ns;         /* by stage: the end of its last turn */
+    int64_t met_ns, step_ns;      /* when all have reduced their gradients, and updated */
+} sbp_timeline;
+
+sbp_timeline sbp_pipeline_timeline(sbp_arena *arena, const sbp_pipeline *pipeline,
+                                   int64_t micro_batches, const sbp_chunk_cost *chunk);
 
 #endif

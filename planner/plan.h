@@ -37,8 +37,9 @@ typedef struct {
 struct sbp_plan {
     sbp_arena *arena;
     sbp_request request;
-    const char *model;    /* its type, for reports */
-    const char *warnings; /* a line each */
+    const char *model;                   /* its type, for reports */
+    const char *warnings;                /* a line each */
+    const struct sbp_model_facts *facts; /* NULL for a caller's graph */
     sbp_space *space;
     sbp_found found;     /* read from a file, it has layouts only */
     sbp_strategy winner; /* under auto, a hand strategy if that did better */

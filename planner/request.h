@@ -29,6 +29,15 @@ typedef struct {
     sbp_layout layout;
 } sbp_constraint;
 
+/* Who is to run the plan, and what that needs to know of the model (target.h). All zero for sbp. */
+typedef struct {
+    bool is_megatron;
+    bool is_gpt;                                      /* a decoder-only model */
+    bool has_scores;                                  /* attention stores them */
+    int encoder_layers;                               /* of a T5; else 0 */
+    int64_t heads, feed_forward, samples, lengths[2]; /* these must split evenly */
+} sbp_target;
+
 typedef struct {
     const sbp_graph *graph; /* of one micro-batch */
     sbp_cluster cluster;
@@ -38,6 +47,7 @@ typedef struct {
     sbp_strategy strategy;
     uint64_t seed;
     int zero, recompute;
+    sbp_target target;
     SBP_LIST(sbp_constraint) constraints;    /* of two pins on a tensor, the later holds */
     const char *mesh_where, *strategy_where; /* may be NULL */
 } sbp_request;

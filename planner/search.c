@@ -162,11 +162,13 @@ static void allow_layouts(builder *b, int t, sbp_station station)
     const sbp_tensor_rules *rules = &b->space->rules[t];
     const sbp_mesh *mesh = &b->request->mesh;
     bool by_hand = sbp_strategy_is_by_hand(b->strategy);
-    /* A hand strategy keeps an activation as it uses it, but may scatter one to hand it over. */
+    /* A hand strategy keeps an activation as it uses it, but sbp may scatter one to hand it over.
+     */
     bool prescribed = station == SBP_AT_SOURCE
                           ? rules->pin || by_hand
                           : station == SBP_AT_KEPT && by_hand && !rules->pin &&
-                                !rules->no_reshard && !b->flow.tensor[t].crosses;
+                                !rules->no_reshard &&
+                                (!b->flow.tensor[t].crosses || b->request->target.is_megatron);
     sbp_layout base =
         !prescribed  ? sbp_layout_uniform(mesh, SBP_BROADCAST)
         : rules->pin ? rules->layout

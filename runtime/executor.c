@@ -303,6 +303,16 @@ static void run_pass(const sbp_executor *e, const task *t, const sbp_instruction
     }
 }
 
+/* A GPU only queues its work. A download waits for the kernels, and leaves transfers under way. */
+static void record(const sbp_executor *e, int instruction, int64_t micro_batch, double start_s)
+{
+    const sbp_device *dev = e->comm->device;
+    char byte = 0;
+    if (dev->gpu)
+        dev->download(dev, &byte, e->memory, 1);
+    sbp_trace_add(e->trace, instruction, micro_batch, start_s);
+}
+
 /* The phases from `first` to `last`. */
 static sbp_status run(sbp_executor *e, sbp_phase first, sbp_phase last, int64_t micro_batch,
                       sbp_error *err)
@@ -317,6 +327,7 @@ static sbp_status run(sbp_executor *e, sbp_phase first, sbp_phase last, int64_t 
         task *t = &e->tasks[i];
         if (instruction->once && micro_batch + 1 < e->plan->request.accumulation)
             continue;
+        double start_s = e->trace ? MPI_Wtime() : 0;
         if (instruction->action == SBP_DO_RESHARD_BEGIN) {
             SBP_TRY(sbp_transfer_begin(t->transfer, sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]),
                                        sbp_executor_buffer(e, buffer[SBP_SLOT_IN]),
@@ -331,6 +342,8 @@ static sbp_status run(sbp_executor *e, sbp_phase first, sbp_phase last, int64_t 
         } else {
             run_pass(e, t, instruction, micro_batch);
         }
+        if (e->trace)
+            record(e, i, micro_batch, start_s);
     }
     return SBP_OK;
 }

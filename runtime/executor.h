@@ -6,6 +6,7 @@
 #include "comm/comm.h"
 #include "formats/batch.h"
 #include "planner/plan.h"
+#include "runtime/trace.h"
 
 typedef struct {
     sbp_comm *comm;
@@ -20,6 +21,7 @@ typedef struct {
     bool is_evaluating; /* nothing is dropped out */
 
     /* The caller keeps these current. */
+    sbp_trace *trace; /* NULL unless this step is traced */
     uint64_t seed;
     float loss_scale;    /* the gradient that backward starts from; 1 at first */
     sbp_adamw optimizer; /* its step also keys the random numbers */

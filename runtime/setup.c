@@ -227,6 +227,8 @@ static sbp_status load(setup *s, sbp_error *err)
     SBP_TRY(sbp_executor_prepare(&trainer->executor, s->arena, s->comm, trainer->plan,
                                  &trainer->feed.batch, err));
     read_settings(trainer, s);
+    if (s->options.traced_steps > 0)
+        trainer->trace = sbp_trace_of(s->arena, s->comm, trainer->plan, s->options.traced_steps);
     warn_of_slips(s);
     return s->checkpoint
                ? sbp_checkpoint_restore(trainer, s->checkpoint, s->scratch, err)

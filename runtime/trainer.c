@@ -36,6 +36,14 @@ int64_t sbp_trainer_steps_left(const sbp_trainer *trainer)
     return sbp_max(0, trainer->last_step - trainer->steps_done);
 }
 
+sbp_status sbp_trainer_write_trace(FILE *out, const sbp_trainer *trainer, sbp_error *err)
+{
+    if (!trainer->trace.gathered)
+        return SBP_BAD_INPUT(err, "only rank 0 has a trace, and only with traced_steps");
+    sbp_trace_write(out, &trainer->trace, trainer->plan);
+    return sbp_file_finish(out, err);
+}
+
 /* Rank 0 reads, and all get the batch. */
 static sbp_status next_batch(sbp_trainer *trainer, sbp_part part, sbp_error *err)
 {
@@ -185,11 +193,18 @@ static sbp_status decide_to_stop(bool *stops, sbp_trainer *t, sbp_error *err)
 
 static sbp_status take_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *err)
 {
-    double start = MPI_Wtime();
+    sbp_executor *executor = &trainer->executor;
     bool hurries = false;
+    executor->trace = sbp_trace_has_room(&trainer->trace) ? &trainer->trace : NULL;
+    if (executor->trace)
+        SBP_TRY(sbp_trace_begin_step(executor->trace, err));
+    double start = MPI_Wtime();
     SBP_TRY(sbp_trainer_differentiate(out, trainer, err));
     SBP_TRY(sbp_trainer_update(out, trainer, err));
     out->seconds = MPI_Wtime() - start;
+    if (executor->trace)
+        SBP_TRY(sbp_trace_end_step(executor->trace, out->step, start, err));
+    executor->trace = NULL;
     trainer->longest_step_s = fmax(trainer->longest_step_s, out->seconds);
     SBP_TRY(decide_to_stop(&hurries, trainer, err));
     if (!sbp_trainer_steps_left(trainer)) /* no later step would wait for this update */
@@ -209,6 +224,7 @@ sbp_status sbp_trainer_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *e
     if (sbp_trainer_steps_left(trainer) == 0)
         return SBP_BAD_INPUT(err, "the run has ended, after step %" PRId64, trainer->steps_done);
     sbp_status status = take_step(out, trainer, &fault);
+    trainer->executor.trace = NULL;
     if (status == SBP_OK)
         return SBP_OK;
     if (status != SBP_ERR_INPUT || !trainer->save_folder ||

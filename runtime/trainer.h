@@ -31,6 +31,7 @@ struct sbp_trainer {
     sbp_plan *plan;
     sbp_feed feed;
     sbp_executor executor;
+    sbp_trace trace;
     sbp_lr_schedule lr;
     sbp_loss_scale scale;
     int64_t steps_done, last_step;     /* of this run, which may stop before the schedule ends */

@@ -23,10 +23,9 @@ typedef struct {
     const sbp_shape *to; /* the output's shape */
     const sbp_dtype *dtype;
 } sbp_diagnose_options;
-#define SBP_DIAGNOSE_OPTIONS_INIT                                                                  \
-    {                                                                                              \
-        .version = 1                                                                               \
-    }
+// clang-format off
+#define SBP_DIAGNOSE_OPTIONS_INIT {1, NULL, NULL, NULL, 0, NULL, NULL}
+// clang-format on
 
 /* Streams the log at `path`, or standard input for "-". `options` may be NULL. On failure `*out` is
  * NULL. */

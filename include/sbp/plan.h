@@ -34,6 +34,9 @@ SBP_API const char *sbp_plan_warnings(const sbp_plan *plan);
 SBP_API sbp_status sbp_plan_write(FILE *out, const sbp_plan *plan, sbp_format format,
                                   sbp_error *err);
 
+/* Writes one HTML page that shows the plan, and needs no network. */
+SBP_API sbp_status sbp_plan_write_html(FILE *out, const sbp_plan *plan, sbp_error *err);
+
 /* Writes the problem that the solver solved, as IOPDDL JSON with costs in nanoseconds. */
 SBP_API sbp_status sbp_plan_write_problem(FILE *out, const sbp_plan *plan, sbp_error *err);
 

@@ -28,7 +28,7 @@ typedef struct {
     double timeout_s;  /* of a wait, after which it aborts; 600 by default */
 } sbp_comm_options;
 // clang-format off
-#define SBP_COMM_OPTIONS_INIT {.version = 1}
+#define SBP_COMM_OPTIONS_INIT {1, SBP_TRANSPORT_MPI, 0, NULL, 0}
 // clang-format on
 
 /* The transport that the config's `device` asks for. It is local. */
@@ -90,9 +90,10 @@ typedef struct {
         *resume_folder; /* if it is `save_folder` and has no checkpoint, the run starts anew */
     int64_t stop_after; /* a step before train.steps at which to end */
     const volatile sig_atomic_t *stop; /* once it is not 0 on any rank, the next step is the last */
+    int traced_steps;                  /* the first ones, for sbp_trainer_write_trace() */
 } sbp_trainer_options;
 // clang-format off
-#define SBP_TRAINER_OPTIONS_INIT {.version = 1}
+#define SBP_TRAINER_OPTIONS_INIT {1, NULL, NULL, NULL, 0, NULL, 0}
 // clang-format on
 
 /* Plans, and loads the config's model and data, on the devices of `comm`. `options` may be NULL. Of
@@ -111,5 +112,8 @@ SBP_API int64_t sbp_trainer_steps_left(const sbp_trainer *trainer);
  * the last step. A loss or gradient norm that is not finite gives SBP_ERR_DIVERGED on every rank,
  * and is never saved. */
 SBP_API sbp_status sbp_trainer_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *err);
+
+/* Local, on rank 0: writes what every rank did in the traced steps so far, as a Chrome trace. */
+SBP_API sbp_status sbp_trainer_write_trace(FILE *out, const sbp_trainer *trainer, sbp_error *err);
 
 #endif

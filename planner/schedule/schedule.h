@@ -57,7 +57,8 @@ typedef struct {
     int block;             /* of the graph, that was being lowered */
     int buffer[SBP_SLOTS]; /* -1 where it has none */
     int64_t ns;
-    bool once; /* a step: in its last micro-batch, or after that */
+    int64_t took_ns[2]; /* how long it holds up the kernels; [1] is for the last micro-batch */
+    bool once;          /* a step: in its last micro-batch, or after that */
     int chain; /* how many elementwise instructions from this one on cover the same elements */
 } sbp_instruction;
 
@@ -141,6 +142,7 @@ typedef struct {
 
     /* A step, as the busiest stage spends it; and the reshards that ran under its kernels. */
     int64_t compute_ns, reshard_ns, bubble_ns, hidden_ns;
+    int busiest;
     /* Of a step, summed over the stages. */
     int64_t lane_ns[SBP_LANES], exposed_ns[SBP_LANES];
     int64_t serial_ns;        /* all instructions, one after another */
@@ -164,6 +166,21 @@ void sbp_schedule_prefetch(sbp_schedule *schedule, sbp_arena *arena);
 void sbp_schedule_fuse(sbp_schedule *schedule, const sbp_graph *graph, const sbp_layouts *layouts);
 void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, int64_t micro_batches);
 void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);
+
+/* What kind of work an instruction is: "forward", "recomputation", "optimizer", "reshard"... */
+const char *sbp_schedule_work(const sbp_schedule *schedule, int stage, int instruction);
+
+/* "all_gather[0,1]", or "send_receive between stages". */
+sbp_text sbp_transfer_text(const sbp_instruction *instruction);
+
+/* What a stage holds besides its weights, gradients and optimizer state: the most in each of
+ * `count` equal parts of the timeline. */
+typedef struct {
+    int64_t activations_bytes, working_bytes;
+} sbp_footprint;
+
+sbp_footprint *sbp_schedule_footprint(sbp_arena *arena, const sbp_schedule *schedule, int stage,
+                                      const sbp_timeline *timeline, int count);
 
 static inline int64_t sbp_schedule_step_ns(const sbp_schedule *schedule)
 {

@@ -49,11 +49,14 @@ static int64_t run_phase(device *d, const sbp_chunk *chunk, sbp_phase phase, boo
 {
     int64_t start = d->now;
     for (int i = chunk->phase_start[phase]; i < chunk->phase_start[phase + 1]; i++) {
-        const sbp_instruction *instruction = &d->schedule->instructions.at[i];
+        sbp_instruction *instruction = &d->schedule->instructions.at[i];
         if (instruction->once && !last)
             continue;
         int64_t ns = instruction->route ? run_transfer(d, instruction) : instruction->ns;
         d->now = sbp_cost_add(d->now, ns);
+        instruction->took_ns[last] = ns;
+        if (phase == SBP_PHASE_FORWARD) /* which is the same each time */
+            instruction->took_ns[0] = ns;
         charge(instruction->route ? &d->account->exposed_ns[instruction->lane]
                                   : &d->account->compute_ns,
                ns, repeats);
@@ -104,6 +107,7 @@ void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_reque
             sbp_pipeline_busy_ns(pipeline, request->accumulation, stage, schedule->chunk_cost);
         if (busy > busiest) {
             busiest = busy;
+            schedule->busiest = stage;
             schedule->compute_ns = own.compute_ns;
             schedule->reshard_ns = busy - own.compute_ns;
             schedule->hidden_ns = traffic - schedule->reshard_ns;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "planner/constraints.h"
+#include "planner/target.h"
 
 typedef SBP_LIST(int64_t) numbers;
 
@@ -38,7 +39,9 @@ static int64_t common_divisor(int64_t a, int64_t b)
 
 bool sbp_frame_interleaves(const sbp_frame *frame, const sbp_request *request, int interleave)
 {
+    const sbp_target *target = &request->target;
     return (request->interleave == SBP_AUTO || request->interleave == interleave) &&
+           (interleave == 1 || !target->is_megatron || target->is_gpt) &&
            (int64_t)frame->stages * interleave <= request->graph->layers + 1 &&
            (interleave == 1 || (frame->stages > 1 && frame->accumulation % frame->stages == 0));
 }
@@ -47,17 +50,16 @@ bool sbp_frame_interleaves(const sbp_frame *frame, const sbp_request *request, i
  * one sample at most, and a sequence that is split where the batch could be. */
 static void add(listing *l, int stages, sbp_mesh mesh, sbp_strategy strategy)
 {
-    int last = mesh.size[mesh.axes - 1];
-    int context = strategy == SBP_STRATEGY_CONTEXT ? mesh.size[mesh.axes - 2] : 1;
-    int parts = sbp_mesh_devices(&mesh) / context /
-                (strategy == SBP_STRATEGY_DATA || strategy == SBP_STRATEGY_FSDP ? 1 : last);
+    const sbp_degrees degrees = sbp_degrees_of(strategy, &mesh);
+    int parts = degrees.data;
     for (int64_t i = 0, least = INT64_MAX; i < l->accumulations.count && least > parts; i++) {
         const sbp_frame frame = {stages, mesh, l->accumulations.at[i]};
         int64_t samples = l->samples / frame.accumulation;
-        if (!sbp_frame_interleaves(&frame, l->request, (int)sbp_max(1, l->request->interleave)))
+        if (!sbp_frame_interleaves(&frame, l->request, (int)sbp_max(1, l->request->interleave)) ||
+            sbp_target_check(l->request, &frame, strategy, NULL) != SBP_OK)
             continue;
         least = samples;
-        if (context == 1 || common_divisor((samples + parts - 1) / parts, context) == 1)
+        if (common_divisor((samples + parts - 1) / parts, degrees.context) == 1)
             *SBP_PUSH(l->arena, l->drafts) = (sbp_draft){frame, strategy, parts};
     }
 }
@@ -75,23 +77,26 @@ static void add_megatron(listing *l, int stages, sbp_mesh mesh)
 }
 
 /* On two axes the batch's collectives can go in two steps, and ZeRO can stop at the inner one. With
- * a tensor axis besides, that is tried only where the outer axis is that of the nodes. */
+ * a tensor axis besides, that is tried only where the outer axis is that of the nodes. Megatron-LM
+ * has one such axis. */
 static void add_meshes(listing *l, int stages, int devices)
 {
     const sbp_cluster *cluster = &l->request->cluster;
     sbp_strategy asked = l->request->strategy;
     int node = cluster->level[cluster->levels - 1].size;
+    bool nests = !l->request->target.is_megatron;
     numbers sizes = divisors_of(l->arena, devices, devices);
     add_data(l, stages, (sbp_mesh){1, {devices}});
     for (int i = 0; i < sizes.count; i++) {
         int inner = (int)sizes.at[i];
         int outer = devices / inner;
-        if (inner > 1 && outer > 1)
+        if (nests && inner > 1 && outer > 1)
             add_data(l, stages, (sbp_mesh){2, {outer, inner}});
         if (inner > 1 || stages * devices == 1 || asked == SBP_STRATEGY_MEGATRON ||
             asked == SBP_STRATEGY_SEQUENCE)
             add_megatron(l, stages, (sbp_mesh){2, {outer, inner}});
-        if (inner > 1 && inner < node && node < devices && node % inner == 0 && devices % node == 0)
+        if (nests && inner > 1 && inner < node && node < devices && node % inner == 0 &&
+            devices % node == 0)
             add_megatron(l, stages, (sbp_mesh){3, {devices / node, node / inner, inner}});
         for (int j = 1; j < sizes.count && !sbp_strategy_is_by_hand(asked); j++)
             if (outer % sizes.at[j] == 0)
@@ -110,7 +115,7 @@ static void add_given_mesh(listing *l)
         return;
     if (mesh.axes > 1)
         add(l, stages, mesh, SBP_STRATEGY_CONTEXT);
-    if (mesh.axes < SBP_MAX_AXES) {
+    if (mesh.axes < SBP_MAX_AXES && !l->request->target.is_megatron) {
         mesh.size[mesh.axes++] = 1;
         add(l, stages, mesh, SBP_STRATEGY_CONTEXT);
     }

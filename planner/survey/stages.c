@@ -13,6 +13,7 @@
 #include <math.h>
 
 #include "planner/cost.h"
+#include "planner/target.h"
 
 enum { BAND = 4, WIDTH = 2 * BAND + 1 }; /* blocks */
 
@@ -242,12 +243,16 @@ static int *build_ladder(const arranging *a)
     return ladder;
 }
 
+/* Without a ladder, the rung is on the target's. */
 static void choose_modes(const sbp_block_cost **cost, const arranging *a, const int *ladder,
                          int rung)
 {
     for (int b = 0; b < a->blocks; b++)
         cost[b] = block_at(a, 0, b);
-    for (int i = 0; i < rung; i++)
+    for (int b = 0; b < a->blocks - 1 && rung && !ladder; b++)
+        cost[b] = block_at(
+            a, (int)sbp_target_mode(&a->pipeline, a->request->target.encoder_layers, rung, b), b);
+    for (int i = 0; i < rung && ladder; i++)
         cost[ladder[i]] =
             block_at(a, cost[ladder[i]] == block_at(a, 0, ladder[i]) ? 1 : 2, ladder[i]);
 }
@@ -349,8 +354,11 @@ sbp_staging sbp_stages_arrange(sbp_arena *arena, const sbp_profile *profile, int
     cut(&a);
     for (int i = 0; i < profile->sketch->sharings.count; i++)
         add_copies(&a, i);
-    const int *ladder = a.modes > 1 ? build_ladder(&a) : NULL;
-    int high = ladder ? 2 * (a.blocks - 1) : 0;
+    const int *ladder = a.modes > 1 && !sbp_target_has_ladder(request) ? build_ladder(&a) : NULL;
+    int high = ladder ? 2 * (a.blocks - 1)
+               : a.modes > 1
+                   ? sbp_target_top_rung(&a.pipeline, a.blocks - 1, request->target.encoder_layers)
+                   : 0;
     choose_modes(cost, &a, ladder, high);
     int64_t least_bytes = peak_bytes(&a, cost);
     for (int low = -1; high - low > 1;) {
@@ -360,6 +368,11 @@ sbp_staging sbp_stages_arrange(sbp_arena *arena, const sbp_profile *profile, int
             rung;
     }
     choose_modes(cost, &a, ladder, high);
-    return (sbp_staging){
-        a.pipeline, ladder, {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)}, least_bytes};
+    sbp_price price = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
+    if (high && request->target.has_scores) {
+        choose_modes(cost, &a, NULL, SBP_RUNG_OF_SCORES);
+        const sbp_price other = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
+        price = sbp_price_beats(other, price, &request->cluster) ? other : price;
+    }
+    return (sbp_staging){a.pipeline, ladder, price, least_bytes};
 }

@@ -11,6 +11,7 @@
 
 #include "planner/cost.h"
 #include "planner/survey/stages.h"
+#include "planner/target.h"
 
 /* How far above the best of all, and above its own strategy's, an estimate is still kept. */
 #define NEAR_BEST 1.05
@@ -210,7 +211,9 @@ static bool look_into(surveyor *s, study *t)
 {
     const sbp_draft *draft = t->draft;
     int given = draft->strategy == SBP_STRATEGY_FSDP ? 3 : s->request->zero;
-    int highest = given == SBP_AUTO ? 3 : given;
+    int highest = given == SBP_AUTO
+                      ? sbp_target_most_zero(s->request, &draft->frame, draft->strategy)
+                      : given;
     sbp_exposure least = sbp_least_exposure(&s->request->cluster.device);
     variant most = {.recipe = {highest, least}};
     sbp_profile first = profile_of(t, &most, false); /* the least is accumulated there */
@@ -227,7 +230,8 @@ static bool look_into(surveyor *s, study *t)
     const int all = SBP_EXPOSURE_PARTS;
     const sbp_exposure exposures[] = {least, {{all, all, all, [SBP_LANE_REDUCE] = all / 2}}};
     for (int i = 0; i < SBP_COUNT(exposures); i++)
-        if (given == SBP_AUTO && draft->data_parts > draft->frame.mesh.size[0])
+        if (given == SBP_AUTO && draft->data_parts > draft->frame.mesh.size[0] &&
+            !s->request->target.is_megatron)
             estimate(s, t, (variant){.recipe = {SBP_AUTO, exposures[i]}});
     return true;
 }

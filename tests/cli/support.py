@@ -60,7 +60,8 @@ class CommandTest(unittest.TestCase):
             check=False,
             **options,
         )
-        self.assertEqual(done.returncode, status, done.stderr)
+        if status is not None:
+            self.assertEqual(done.returncode, status, done.stderr)
         done.stderr = PROGRESS.sub("", done.stderr)
         return done
 

@@ -32,6 +32,20 @@ class Gpu(CommandTest):
             self.assertEqual("training on CPUs, though" in progress, gpus == "0")
             self.assertTrue(least <= abs(metrics[0]["loss"] / golden - 1) < most)
 
+    def test_a_trace_leaves_the_numbers_as_they_are(self):
+        runs = [
+            self.metrics(
+                *TRAIN,
+                "--set=parallel={mesh: 2, strategy: fsdp}",
+                *flags,
+                ranks=2,
+                env=self.stand_in(),
+            )[0]
+            for flags in ([], ["--trace=t.json"])
+        ]
+        self.assertEqual(*([m["loss"] for m in metrics] for metrics in runs))
+        self.assertIn("all_gather[0] (wait)", (self.folder / "t.json").read_text())
+
     def test_too_few_gpus_are_said_once(self):
         self.assertRegex(
             self.refusal(status=2, SBP_FAKE_GPUS="1"), "2 ranks share one GPU.*device=cpu"

@@ -1,5 +1,6 @@
 """sbp train and the MPI examples, as users start them."""
 
+import itertools
 import json
 import math
 import shutil
@@ -41,6 +42,37 @@ class Train(CommandTest):
         self.assertEqual(
             set(metrics[0]), {"step", "loss", "grad_norm", "lr", "seconds", "peak_bytes"}
         )
+
+    def test_a_trace_shows_each_ranks_first_steps_and_changes_no_number(self):
+        parallel = "--set=parallel={mesh: 2, stages: 2, strategy: fsdp, recompute: full}"
+        flags = parallel, "--set=train.accumulation=2", "--trace=t.json"
+        self.assert_golden(self.metrics(*flags, ranks=4))
+        events = json.loads((self.folder / "t.json").read_text())["traceEvents"]
+        names = [e["args"]["name"] for e in events if e["ph"] == "M"]
+        self.assertEqual(names, [f"rank {r}, stage {r // 2}" for r in range(4)])
+        for pid in range(1, 5):
+            own = [e for e in events if e["pid"] == pid]
+            steps = [e for e in own if e["cat"] == "step"]
+            spans = [e for e in own if e["ph"] == "X" and e["cat"] != "step"]
+            self.assertEqual([e["name"] for e in steps], ["step 1", "step 2", "step 3"])
+            self.assertLessEqual(
+                {"forward", "backward", "recomputation", "reshard", "optimizer"},
+                {e["cat"] for e in spans},
+            )
+            for first, second in itertools.pairwise(spans):
+                self.assertLessEqual(first["ts"] + first["dur"], second["ts"] + 1e-3)
+            for span in spans:
+                self.assertTrue(any(0 <= span["ts"] - step["ts"] <= step["dur"] for step in steps))
+            ends = [sorted(e["id2"]["local"] for e in own if e["ph"] == phase) for phase in "be"]
+            self.assertEqual(ends[0], ends[1])
+            self.assertEqual(len(set(ends[0])), len(ends[0]))
+        self.assertIn("send_receive between stages", {e["name"] for e in events if e["ph"] == "b"})
+
+    def test_a_trace_is_written_after_a_short_run_and_its_path_is_checked_first(self):
+        self.sbp("train", "c.yaml", "--trace=t.json", "--stop-after=1")
+        self.assertIn('"step 1"', (self.folder / "t.json").read_text())
+        said = self.sbp("train", "c.yaml", "--trace=absent/t.json", status=2).stderr
+        self.assertRegex(said, "^sbp: cannot write absent/t.json")
 
     def test_a_saved_plan_runs_in_the_memory_that_it_names(self):
         plan = self.json(

@@ -1,6 +1,9 @@
 /* Fails each of planning's own allocations in turn. Under ASan this also finds leaks on those
  * paths. */
+#include <stdlib.h>
+
 #include "sbp/diagnose.h"
+#include "sbp/saved.h"
 #include "tests/support/support.h"
 
 static long allocations_left = -1; /* negative: none fails */
@@ -48,6 +51,25 @@ static sbp_status diagnose(FILE *sink, bool reads_log)
     return status;
 }
 
+static sbp_plan *made; /* once, with its file */
+static char *saved;
+
+static sbp_status show_and_export(FILE *sink, bool as_json)
+{
+    sbp_format format = as_json ? SBP_FORMAT_JSON : SBP_FORMAT_TEXT;
+    sbp_saved_plan *plan = NULL;
+    sbp_status status = sbp_plan_write_html(sink, made, &test_error);
+    if (status == SBP_OK)
+        status = sbp_saved_plan_create(&plan, "plan", saved, &test_error);
+    for (int i = 0; i < 2 && status == SBP_OK; i++)
+        status =
+            sbp_saved_plan_export(sink, sink, plan, i ? "megatron" : "jax", format, &test_error);
+    if (status == SBP_OK)
+        status = sbp_saved_plan_diff(sink, plan, plan, format, &test_error);
+    sbp_saved_plan_free(plan);
+    return status;
+}
+
 /* Under ASan every object is an allocation of its own, so the steps grow: by one `part`. */
 static void fail_in_turn(sbp_status (*job)(FILE *, bool), bool variant, long part)
 {
@@ -82,11 +104,26 @@ static void diagnosis_reports_every_allocation_failure(void **state)
     fail_in_turn(diagnose, false, 10);
 }
 
+static void pages_and_exports_report_every_allocation_failure(void **state)
+{
+    size_t size = 0;
+    FILE *file = open_memstream(&saved, &size);
+    (void)state;
+    assert_ok(try_plan(&made, GOLDEN "/uneven",
+                       "cluster.device=cpu; parallel={mesh: 2, target: megatron}", NULL));
+    assert_ok(sbp_plan_write(file, made, SBP_FORMAT_JSON, &test_error));
+    fclose(file);
+    fail_in_turn(show_and_export, false, 50);
+    sbp_plan_free(made);
+    free(saved);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(planning_reports_every_allocation_failure),
         cmocka_unit_test(diagnosis_reports_every_allocation_failure),
+        cmocka_unit_test(pages_and_exports_report_every_allocation_failure),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,12 @@
+# Makes the C file OUT of the page PAGE. A line `/* include FILE */` there stands for that file.
+get_filename_component(folder ${PAGE} DIRECTORY)
+file(READ ${PAGE} text)
+string(REGEX MATCHALL "/[*] include [a-z.]+ [*]/" lines "${text}")
+foreach(line ${lines})
+  string(REGEX REPLACE "/[*] include ([a-z.]+) [*]/" "\\1" name ${line})
+  file(READ ${folder}/${name} part)
+  string(REPLACE "${line}" "${part}" text "${text}")
+endforeach()
+string(HEX "${text}" digits)
+string(REGEX REPLACE "(..)" "0x\\1," bytes ${digits})
+file(WRITE ${OUT} "const unsigned char sbp_page_text[] = {${bytes}0};\n")

@@ -1,0 +1,33 @@
+/* The frameworks that take a layout for each parameter and input. They differ in how they spell it,
+ * and in what they make of an uneven split. */
+#ifndef SBP_FORMATS_EXPORT_DIALECT_H
+#define SBP_FORMATS_EXPORT_DIALECT_H
+
+#include "formats/export/export.h"
+
+/* One mesh axis splits a dimension, or what the earlier axes left of it. */
+typedef struct {
+    int64_t extent;
+    int parts;
+    const sbp_mesh *mesh;
+} sbp_split;
+
+typedef struct {
+    /* What the framework does in place of our split, to follow the tensors' names; else NULL. */
+    const char *(*objection)(sbp_arena *arena, sbp_split split);
+    bool places_stages;
+    void (*write_preamble)(const sbp_export *e);
+    void (*write_layout)(const sbp_export *e, const sbp_saved_tensor *tensor); /* as Python */
+    void (*write_member)(sbp_json *json, const sbp_saved_tensor *tensor);
+} sbp_dialect;
+
+/* The other two expect the first to have run. */
+void sbp_dialect_study(sbp_export *e, const sbp_dialect *dialect);
+void sbp_dialect_write_code(const sbp_export *e);
+void sbp_dialect_write_members(const sbp_export *e, sbp_json *json);
+
+/* Python's: (4,) or (4, 2). */
+void sbp_write_tuple_item(FILE *out, int index, int count, const char *item);
+void sbp_write_mesh_shape(const sbp_export *e);
+
+#endif

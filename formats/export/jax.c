@@ -1,0 +1,86 @@
+/* JAX's PartitionSpecs, which list for each dimension the mesh axes that split it, outermost first.
+ */
+#include <inttypes.h>
+
+#include "formats/export/dialect.h"
+
+static const char *objection(sbp_arena *arena, sbp_split split)
+{
+    return split.extent % split.parts == 0
+               ? NULL
+               : sbp_print(arena,
+                           "JAX refuses to split %" PRId64
+                           " over %d devices; pad it, or pin another layout",
+                           split.extent, split.parts);
+}
+
+static void write_axes(const sbp_export *e, unsigned axes)
+{
+    for (int a = 0, index = 0; a < SBP_MAX_AXES; a++)
+        if (sbp_has(axes, a))
+            sbp_write_tuple_item(e->out, index++, __builtin_popcount(axes),
+                                 sbp_print(e->arena, "\"axis%d\"", a));
+}
+
+static void write_preamble(const sbp_export *e)
+{
+    fputs("#\n"
+          "# Dimensions are in PyTorch's order. A Flax kernel is the transpose: reverse its spec.\n"
+          "#\n"
+          "#     mesh = Mesh(numpy.reshape(jax.devices(), MESH_SHAPE), AXIS_NAMES)\n"
+          "#     jax.device_put(weight, NamedSharding(mesh, PARAMETERS[name]))\n"
+          "from jax.sharding import PartitionSpec as P\n\n",
+          e->out);
+    sbp_write_mesh_shape(e);
+    fputs("AXIS_NAMES = ", e->out);
+    write_axes(e, (1U << e->plan->frame.mesh.axes) - 1);
+    fputc('\n', e->out);
+}
+
+static void write_layout(const sbp_export *e, const sbp_saved_tensor *tensor)
+{
+    fputs("P(", e->out);
+    for (int d = 0; d < tensor->shape.dims; d++) {
+        unsigned axes = sbp_layout_axes(tensor->layout, d);
+        fputs(d ? ", " : "", e->out);
+        if (__builtin_popcount(axes) == 1)
+            fprintf(e->out, "\"axis%d\"", __builtin_ctz(axes));
+        else if (axes)
+            write_axes(e, axes);
+        else
+            fputs("None", e->out);
+    }
+    fputc(')', e->out);
+}
+
+static void write_member(sbp_json *json, const sbp_saved_tensor *tensor)
+{
+    sbp_json_open(json, "spec", '[');
+    for (int d = 0; d < tensor->shape.dims; d++) {
+        if (!sbp_layout_axes(tensor->layout, d)) {
+            sbp_json_string(json, NULL, NULL);
+            continue;
+        }
+        sbp_json_open(json, NULL, '[');
+        for (int a = 0; a < tensor->layout->axes; a++) {
+            sbp_text name = {0};
+            sbp_text_add(&name, "axis%d", a);
+            if (tensor->layout->on[a] == d)
+                sbp_json_string(json, NULL, name.text);
+        }
+        sbp_json_close(json, ']');
+    }
+    sbp_json_close(json, ']');
+}
+
+static sbp_status study(sbp_export *e, sbp_error *err)
+{
+    static const sbp_dialect dialect = {objection, false, write_preamble, write_layout,
+                                        write_member};
+    (void)err;
+    sbp_dialect_study(e, &dialect);
+    return SBP_OK;
+}
+
+const sbp_framework sbp_export_jax = {"jax", study, sbp_dialect_write_code,
+                                      sbp_dialect_write_members};

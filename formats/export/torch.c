@@ -1,0 +1,63 @@
+/* DTensor's placements. It nests splits as we do, and cuts each as torch.chunk does. */
+#include <inttypes.h>
+
+#include "formats/export/dialect.h"
+
+static const char *objection(sbp_arena *arena, sbp_split split)
+{
+    int64_t small = split.extent / split.parts;
+    int64_t large = split.extent % split.parts;
+    if (!small || !large || large == split.parts - 1)
+        return NULL;
+    int64_t full = split.extent / (small + 1);
+    return sbp_print(arena,
+                     "DTensor cuts %" PRId64 " over %d devices otherwise: %" PRId64 " get %" PRId64
+                     " and the others share %" PRId64 ", where the plan gives %" PRId64
+                     " of them %" PRId64 " and each other %" PRId64,
+                     split.extent, split.parts, full, small + 1, split.extent % (small + 1), large,
+                     small + 1, small);
+}
+
+static sbp_text placement_text(int state)
+{
+    sbp_text text = {0};
+    sbp_text_add(&text, sbp_is_split(state) ? "Shard(%d)" : "Replicate()", state);
+    return text;
+}
+
+static void write_preamble(const sbp_export *e)
+{
+    fputs("#\n"
+          "#     mesh = init_device_mesh(\"cuda\", MESH_SHAPE)\n"
+          "#     distribute_tensor(weight, mesh, PARAMETERS[name])\n"
+          "from torch.distributed.tensor import Replicate, Shard\n\n",
+          e->out);
+    sbp_write_mesh_shape(e);
+}
+
+static void write_layout(const sbp_export *e, const sbp_saved_tensor *tensor)
+{
+    const sbp_layout *layout = tensor->layout;
+    for (int a = 0; a < layout->axes; a++)
+        sbp_write_tuple_item(e->out, a, layout->axes, placement_text(layout->on[a]).text);
+}
+
+static void write_member(sbp_json *json, const sbp_saved_tensor *tensor)
+{
+    sbp_json_open(json, "placements", '[');
+    for (int a = 0; a < tensor->layout->axes; a++)
+        sbp_json_string(json, NULL, placement_text(tensor->layout->on[a]).text);
+    sbp_json_close(json, ']');
+}
+
+static sbp_status study(sbp_export *e, sbp_error *err)
+{
+    static const sbp_dialect dialect = {objection, false, write_preamble, write_layout,
+                                        write_member};
+    (void)err;
+    sbp_dialect_study(e, &dialect);
+    return SBP_OK;
+}
+
+const sbp_framework sbp_export_torch = {"torch", study, sbp_dialect_write_code,
+                                        sbp_dialect_write_members};

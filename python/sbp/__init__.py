@@ -1,0 +1,33 @@
+"""Decides how a neural network is sharded over a cluster.
+
+>>> plan = sbp.plan("configs/mt5_2x4.yaml", {"parallel.strategy": "megatron"})
+>>> plan.parameters["lm_head.weight"]["layout"]
+'(B, S(0))'
+
+`sbp.torch.apply` shards a Hugging Face model by a plan.
+"""
+
+from ._errors import Error, InputError, NoPlanError, PlanWarning
+from ._plans import Plan, SavedPlan, load, plan
+from ._queries import diagnose, reshard, signatures
+from ._results import Finding, Parameter, Route, Signature, Signatures, Step
+
+__all__ = [
+    "Error",
+    "Finding",
+    "InputError",
+    "NoPlanError",
+    "Parameter",
+    "Plan",
+    "PlanWarning",
+    "Route",
+    "SavedPlan",
+    "Signature",
+    "Signatures",
+    "Step",
+    "diagnose",
+    "load",
+    "plan",
+    "reshard",
+    "signatures",
+]

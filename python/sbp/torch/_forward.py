@@ -1,0 +1,110 @@
+"""Runs a model's own forward code on DTensors.
+
+Tensors keep their logical shapes, so that code needs no change. Modules that are ops of the plan
+take and give their tensors as it says. Between them, DTensor's own rules pick the layouts.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_any_only, tree_map_only
+
+from ._functions import FUNCTIONS, Site, linear
+from ._shards import draw_seed, evened, seeded, whole
+
+_QUESTIONS = {"__get__", "size", "dim", "numel", "is_floating_point", "is_contiguous"}
+
+
+class _Running(threading.local):
+    """The sites of the modules that have been entered, innermost last."""
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []
+
+
+_running = _Running()
+
+
+class _OnShards(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_question = getattr(func, "__name__", "") in _QUESTIONS
+        if is_question or not tree_any_only(DTensor, lambda _: True, (args, kwargs)):
+            return func(*args, **kwargs)
+        site = _running.sites[-1]
+        own = FUNCTIONS.get(func)
+
+        def prepare(tensor: torch.Tensor) -> torch.Tensor:
+            if isinstance(tensor, torch.nn.Parameter) and isinstance(tensor, DTensor) and not own:
+                return tensor.redistribute(placements=[Replicate()] * site.mesh.ndim)
+            return whole(tensor, site.mesh)
+
+        args, kwargs = tree_map_only(torch.Tensor, prepare, (args, kwargs))
+        return own(site, *args, **kwargs) if own else func(*args, **kwargs)
+
+
+def _at(site: Site, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Any module may be the outermost, since recomputation calls a layer from backward."""
+    sites = _running.sites
+    sites.append(replace(site, attention=site.attention or sites[-1].attention) if sites else site)
+    try:
+        if len(sites) > 1:
+            return forward(*args, **kwargs)
+        with _OnShards():
+            return forward(*args, **kwargs)
+    finally:
+        sites.pop()
+
+
+def _as_op(site: Site, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if site.inputs and args and isinstance(args[0], DTensor):
+        wanted = evened(site.inputs[0], args[0].shape, site.mesh)
+        if wanted != list(args[0].placements):
+            args = (args[0].redistribute(placements=wanted), *args[1:])
+    result = forward(*args, **kwargs)
+    return site.settle(result) if isinstance(result, DTensor) else result
+
+
+def _as_conv1d(site: Site, module: Any, x: torch.Tensor) -> DTensor:
+    with torch._C.DisableTorchFunction():
+        return linear(site, whole(x, site.mesh), module.weight, module.bias, summed=0)
+
+
+def _as_model(mesh: DeviceMesh, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """All ranks draw the same numbers inside it, however they were seeded."""
+    args, kwargs = tree_map_only(DTensor, lambda tensor: tensor.full_tensor(), (args, kwargs))
+    seed = torch.tensor(draw_seed(), device=mesh.device_type)
+    for axis in range(mesh.ndim):
+        group = mesh.get_group(axis)
+        torch.distributed.broadcast(seed, torch.distributed.get_global_rank(group, 0), group)
+    with seeded(int(seed), torch.device("cpu")):
+        return forward(*args, **kwargs)
+
+
+def _wrap(module: torch.nn.Module, wrapper: Callable[..., Any], first: object) -> None:
+    wrapped = functools.partial(wrapper, first, module.forward)
+    module.forward = functools.update_wrapper(wrapped, module.forward)
+
+
+def install(model: torch.nn.Module, mesh: DeviceMesh, sites: dict[str, Site]) -> None:
+    for name, module in model.named_modules():
+        site = sites.get(name, Site(mesh))
+        if type(module).__name__ == "Conv1D":  # transformers' own
+            module.forward = functools.partial(_as_conv1d, site, module)
+        elif site.inputs and not isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+            _wrap(module, _as_op, site)
+        _wrap(module, _at, site)
+    _wrap(model, _as_model, mesh)

@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Checks the Python package, the exports, the schema and the page against PyTorch, JAX, Megatron-LM
+# and Chromium. It installs them first: about 6 GB, in build-frameworks/.
+# Arguments go to unittest: scripts/check-frameworks.sh -k Jax
+set -euo pipefail
+cd "$(dirname "$0")/.."
+folder=$PWD/build-frameworks
+
+scripts/setup.sh libcmocka-dev python3-venv chromium chromium-driver fonts-dejavu-core
+
+# Megatron-LM needs Python 3.12.
+if [ ! -x "$folder/venv/bin/python" ]; then
+    python=python3
+    if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then
+        if ! command -v micromamba >/dev/null; then
+            echo "This needs python3 to be 3.12 or later, or micromamba to get one." >&2
+            exit 1
+        fi
+        micromamba create -q -y -p "$folder/python" -c conda-forge python=3.12 >/dev/null
+        python=$folder/python/bin/python
+    fi
+    "$python" -m venv "$folder/venv"
+fi
+export VIRTUAL_ENV=$folder/venv PATH=$folder/venv/bin:$PATH PYTHONPYCACHEPREFIX=$folder/bytecode
+unset PYTHONDONTWRITEBYTECODE
+pip install --quiet --disable-pip-version-check uv
+uv pip install --quiet --system-certs --reinstall-package sbp -r tests/frameworks/requirements.txt .
+
+python -m unittest discover -v -s tests/frameworks "$@"

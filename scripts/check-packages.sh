@@ -1,0 +1,98 @@
+#!/usr/bin/env bash
+# Installs sbp in each way that a user can, outside the checkout, and plans the mT5 example with it.
+# The Debian package is unpacked; with --install, as root, it is installed and removed again.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+root=$PWD
+
+scripts/setup.sh python3-venv git dpkg-dev file man-db
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+export PIP_DISABLE_PIP_VERSION_CHECK=1
+build/bin/sbp plan configs/mt5_2x4.yaml >"$work/expected"
+
+# A repository of the working tree. It is deleted before anything that was built from it runs.
+mkdir "$work/source"
+git ls-files -z --cached --others --exclude-standard | xargs -0 cp --parents -t "$work/source"
+cp -r tests/packages examples/plan_config.c "$work"
+cd "$work"
+git -C source init -q
+git -C source add .
+git -C source -c user.name=sbp -c user.email=sbp@localhost commit -q -m source
+
+quietly() {
+    "$@" >log 2>&1 || { cat log >&2 && return 1; }
+}
+
+plans() {
+    echo "== $1"
+    shift
+    "$@" >planned
+    cmp planned expected
+}
+
+build_project() {
+    quietly cmake -S packages -B "$1" "-DEXAMPLE=$work/plan_config.c" "${@:2}"
+    quietly cmake --build "$1"
+}
+
+for way in wheel git; do
+    /usr/bin/python3 -m venv "$way"
+done
+quietly wheel/bin/pip wheel ./source -w wheels
+quietly wheel/bin/pip install --no-index wheels/sbp-*.whl
+quietly git/bin/pip install "git+file://$work/source"
+build_project fetching "-DREPOSITORY=file://$work/source" -DSBP_WERROR=ON
+rm -rf source
+quietly cmake --install "$root/build" --prefix "$work/first"
+mv first moved
+quietly cpack --config "$root/build/CPackConfig.cmake" -B "$work/debs"
+
+for way in wheel git; do
+    config=$way/share/sbp/configs/mt5_2x4.yaml
+    plans "pip, from $way: the command" "$way/bin/sbp" plan "$config"
+    plans "pip, from $way: the package" "$way/bin/python" -c "import sbp; print(sbp.plan('$config'), end='')"
+done
+ldd wheel/bin/sbp wheel/lib/*/site-packages/sbp/libsbp.so >needed
+if grep -E 'mpi|cuda|blas' needed; then exit 1; fi
+
+config=moved/share/sbp/configs/mt5_2x4.yaml
+plans "FetchContent" fetching/plan_config "$config"
+plans "cmake --install, moved" moved/bin/sbp plan "$config"
+build_project finding "-DCMAKE_PREFIX_PATH=$work/moved"
+plans "find_package, from C" finding/plan_config "$config"
+plans "find_package, from C++, with sbp::run" finding/plan_in_cxx "$config"
+PKG_CONFIG_PATH=$(dirname "$(find "$work/moved" -name sbp.pc)")
+export PKG_CONFIG_PATH
+libraries=$(pkg-config --variable=libdir sbp)
+read -ra flags < <(pkg-config --cflags --libs sbp)
+cc plan_config.c "${flags[@]}" "-Wl,-rpath,$libraries" -o plan_config
+plans "pkg-config" ./plan_config "$config"
+
+echo "== The libraries export the headers' functions, and nothing else"
+exports_just() {
+    local library=$libraries/$1.so
+    shift
+    readelf -d "$library" | grep "SONAME.*\[${library##*/}.0\]" >/dev/null
+    diff <(nm -D --defined-only -j "$library" | sort) \
+        <(cat "$@" | tr '\n' ' ' | grep -oP 'SBP_API [^;(#]*?\Ksbp_\w+(?=\()' | sort)
+}
+mapfile -t planning < <(find moved/include -name '*.h' ! -name run.h)
+exports_just libsbp "${planning[@]}"
+exports_just libsbp_run moved/include/sbp/*.h
+
+if [ "${1:-}" = --install ]; then
+    trap 'rm -rf "$work"; dpkg --purge sbp >/dev/null' EXIT
+    quietly apt-get install -y --no-install-recommends ./debs/sbp_*.deb
+    prefix=/usr
+else
+    dpkg-deb -x debs/sbp_*.deb unpacked
+    prefix=$work/unpacked/usr
+fi
+plans "the Debian package" "$prefix/bin/sbp" plan "$prefix/share/sbp/configs/mt5_2x4.yaml"
+"$prefix/bin/sbp" --help | grep "are in $prefix/share/sbp" >/dev/null
+quietly "$prefix/bin/sbp" train "$prefix/share/sbp/configs/t5_tiny.yaml" --set train.steps=1
+man --warnings -M moved/share/man sbp 2>warnings | grep 'sbp export' >/dev/null
+[ ! -s warnings ] || { cat warnings >&2 && exit 1; }
+echo "All packages work."

@@ -1,0 +1,142 @@
+/* Prints configs/config.schema.json from the table of keys. An editor offers what is canonical, and
+ * flags nothing that sbp reads: so a number may be text, and a choice may be in any letter case. */
+#include <ctype.h>
+#include <string.h>
+
+#include "formats/json_write.h"
+#include "formats/keys.h"
+
+static void write_types(sbp_json *json, const char *types)
+{
+    sbp_json_word(json, "type", types);
+}
+
+static void write_choices(sbp_json *json, const sbp_key *key, bool is_section)
+{
+    sbp_text pattern = {"^("};
+    sbp_json_open(json, "anyOf", '[');
+    sbp_json_open(json, NULL, '{');
+    sbp_json_open(json, "enum", '[');
+    for (int i = key->may_be_auto ? -1 : 0; i < 0 || key->choices[i]; i++) {
+        const char *choice = i < 0 ? "auto" : key->choices[i];
+        sbp_json_string(json, NULL, choice);
+        sbp_text_add(&pattern, pattern.text[2] ? "|" : "%s", "");
+        for (const char *c = choice; *c; c++)
+            sbp_text_add(&pattern, isalpha(*c) ? "[%c%c]" : "%c", *c, toupper(*c));
+    }
+    sbp_json_close(json, ']');
+    sbp_json_close(json, '}');
+    sbp_text_add(&pattern, ")$");
+    sbp_json_open(json, NULL, '{');
+    write_types(json, is_section ? "[\"string\", \"object\", \"null\"]" : "[\"string\", \"null\"]");
+    sbp_json_string(json, "pattern", pattern.text);
+    sbp_json_close(json, '}');
+    sbp_json_close(json, ']');
+}
+
+static void write_number(sbp_json *json, const sbp_key *key)
+{
+    static const char *const examples[] = {[SBP_IN_BYTES] = "[\"12GiB\"]",
+                                           [SBP_IN_BANDWIDTH] = "[\"100Gb/s\", \"25GB/s\"]",
+                                           [SBP_IN_FLOPS] = "[\"120TFLOP/s\"]",
+                                           [SBP_IN_SECONDS] = "[\"3us\", \"4h\"]"};
+    write_types(json, key->type == SBP_KEY_INTEGER ? "[\"integer\", \"string\", \"null\"]"
+                                                   : "[\"number\", \"string\", \"null\"]");
+    sbp_json_word(json, "minimum", sbp_number_text(key->least).text);
+    sbp_json_word(json, "maximum", sbp_number_text(key->most).text);
+    sbp_json_string(json, "pattern",
+                    key->may_be_auto ? "^([+.0-9]|[aA][uU][tT][oO]$)" : "^[+.0-9]");
+    if (key->may_be_auto || examples[key->dimension])
+        sbp_json_word(json, "examples", key->may_be_auto ? "[\"auto\"]" : examples[key->dimension]);
+}
+
+static void write_value(sbp_json *json, const sbp_key *key)
+{
+    static const char *const types[] = {
+        [SBP_KEY_BOOL] = "[\"boolean\", \"string\", \"integer\", \"null\"]",
+        [SBP_KEY_PATH] = "[\"string\", \"null\"]",
+        [SBP_KEY_PATHS] = "[\"string\", \"array\", \"null\"]",
+        [SBP_KEY_MESH] = "[\"array\", \"string\", \"integer\", \"null\"]",
+        [SBP_KEY_BETAS] = "[\"array\", \"null\"]",
+        [SBP_KEY_LEVELS] = "[\"array\", \"null\"]",
+        [SBP_KEY_PINS] = "[\"object\", \"null\"]",
+        [SBP_KEY_GLOBS] = "[\"array\", \"string\", \"null\"]"};
+    if (key->type == SBP_KEY_CHOICE)
+        write_choices(json, key, sbp_key_is_section(key->name));
+    else if (key->type == SBP_KEY_INTEGER || key->type == SBP_KEY_QUANTITY)
+        write_number(json, key);
+    else if (types[key->type])
+        write_types(json, types[key->type]);
+    if (key->type == SBP_KEY_MESH)
+        sbp_json_word(json, "examples", "[\"auto\", \"4x2\"]");
+    if (key->type == SBP_KEY_LEVELS)
+        sbp_json_word(
+            json, "items",
+            "{\"type\": \"object\", \"required\": [\"size\", \"bandwidth\", \"latency\"], "
+            "\"properties\": {\"size\": {}, \"bandwidth\": {}, \"latency\": {}}, "
+            "\"additionalProperties\": false}");
+}
+
+static sbp_text describe(const sbp_key *key)
+{
+    const char *const *models = sbp_key_find("model.model_type")->choices;
+    sbp_text text = {0};
+    sbp_text_add(&text, "%s",
+                 key->about                 ? key->about
+                 : key->type == SBP_KEY_ANY ? "Hugging Face's key; it does not change a plan"
+                                            : "As in Hugging Face's config");
+    for (int m = 0, listed = 0; key->models && models[m]; m++)
+        if (sbp_has(key->models, m)) {
+            sbp_text_add(&text, listed ? "%s" : ", for ", "");
+            sbp_text_add_option(&text, listed++, __builtin_popcount(key->models), models[m]);
+        }
+    return text;
+}
+
+/* `prefix` is "" or ends with a dot. The keys below one name follow each other in the table. */
+static void write_section(sbp_json *json, const char *prefix)
+{
+    size_t length = strlen(prefix);
+    sbp_text previous = {0};
+    const sbp_key *key = NULL;
+    json->broken_depth = json->depth + 1;
+    sbp_json_word(json, "additionalProperties", "false");
+    sbp_json_word(json, "patternProperties", "{\"[.]\": {}}"); /* dotted keys */
+    sbp_json_open(json, "properties", '{');
+    for (int k = 0; (key = sbp_key_at(k)); k++) {
+        sbp_text name = {0};
+        if (strncmp(key->name, prefix, length) != 0)
+            continue;
+        sbp_text_add(&name, "%.*s", (int)(length + strcspn(key->name + length, ".")), key->name);
+        if (strcmp(name.text, previous.text) == 0)
+            continue;
+        const sbp_key *own = sbp_key_find((previous = name).text);
+        sbp_json_open(json, previous.text + length, '{');
+        if (own) {
+            sbp_json_string(json, "description", describe(own).text);
+            write_value(json, own);
+        } else {
+            write_types(json, "[\"object\", \"null\"]");
+        }
+        if (sbp_key_is_section(name.text)) {
+            sbp_text_add(&name, ".");
+            write_section(json, name.text);
+        }
+        sbp_json_close(json, '}');
+        json->broken_depth = json->depth;
+    }
+    sbp_json_close(json, '}');
+}
+
+int main(void)
+{
+    sbp_json json = {.file = stdout, .broken_depth = 1};
+    sbp_json_open(&json, NULL, '{');
+    sbp_json_string(&json, "$schema", "http://json-schema.org/draft-07/schema#");
+    sbp_json_string(&json, "$comment", "Made by tools/write_schema.c");
+    sbp_json_string(&json, "title", "An sbp config");
+    sbp_json_string(&json, "type", "object");
+    write_section(&json, "");
+    sbp_json_close(&json, '}');
+    return sbp_file_finish(stdout, NULL) != SBP_OK;
+}
