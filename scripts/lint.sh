@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Checks formatting, and runs the linters and mypy, on all source, tests included.
+# SBP_LINT_NODES is how far clang's analyzer follows the paths of one function.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -21,5 +22,7 @@ if [ ! -e build/bin/libsbp_gpu.so ]; then
     echo "clang-tidy skips the GPU code, since CUDA and NCCL were not found."
     tidied+=(':!device/cuda' ':!comm/nccl' ':!tests/fake_gpu')
 fi
-files "${tidied[@]}" | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build --quiet 2> >(grep -v 'warnings\? generated' >&2)
+depth=(-Xclang -analyzer-config -Xclang "max-nodes=${SBP_LINT_NODES:-225000}")
+files "${tidied[@]}" | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build --quiet "${depth[@]/#/--extra-arg=}" \
+    2> >(grep -v 'warnings\? generated' >&2)
 echo "Lint is clean."

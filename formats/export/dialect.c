@@ -6,7 +6,7 @@
 /* Balanced splits leave pieces of at most two sizes. */
 static const char *find_objection(const sbp_export *e, const sbp_saved_tensor *tensor, int dim)
 {
-    const sbp_dialect *dialect = e->state;
+    const sbp_dialect *dialect = e->framework->dialect;
     const sbp_mesh *mesh = &e->plan->frame.mesh;
     int64_t piece[2] = {tensor->shape.extent[dim], tensor->shape.extent[dim]};
     for (int a = 0; a < mesh->axes; a++)
@@ -96,12 +96,13 @@ static void list_not_carried(sbp_export *e, const sbp_dialect *dialect)
                  plan->frame.accumulation);
 }
 
-void sbp_dialect_study(sbp_export *e, const sbp_dialect *dialect)
+sbp_status sbp_dialect_study(sbp_export *e, sbp_error *err)
 {
-    e->state = dialect;
+    (void)err;
     warn_of_uneven_splits(e);
     warn_of_packed_heads(e);
-    list_not_carried(e, dialect);
+    list_not_carried(e, e->framework->dialect);
+    return SBP_OK;
 }
 
 void sbp_write_tuple_item(FILE *out, int index, int count, const char *item)
@@ -145,7 +146,7 @@ static void write_dict(const sbp_export *e, const char *name, sbp_tensor_kind ki
 
 void sbp_dialect_write_code(const sbp_export *e)
 {
-    const sbp_dialect *dialect = e->state;
+    const sbp_dialect *dialect = e->framework->dialect;
     dialect->write_preamble(e);
     write_dict(e, "PARAMETERS", SBP_TENSOR_PARAMETER, dialect->write_layout);
     write_dict(e, "INPUTS", SBP_TENSOR_INPUT, dialect->write_layout);
@@ -155,7 +156,7 @@ void sbp_dialect_write_code(const sbp_export *e)
 
 void sbp_dialect_write_members(const sbp_export *e, sbp_json *json)
 {
-    const sbp_dialect *dialect = e->state;
+    const sbp_dialect *dialect = e->framework->dialect;
     for (int inputs = 0; inputs < 2; inputs++) {
         sbp_json_open(json, inputs ? "inputs" : "parameters", '{');
         for (int t = 0; t < e->plan->tensors.count; t++) {

@@ -12,7 +12,7 @@ typedef struct {
     const sbp_mesh *mesh;
 } sbp_split;
 
-typedef struct {
+typedef struct sbp_dialect {
     /* What the framework does in place of our split, to follow the tensors' names; else NULL. */
     const char *(*objection)(sbp_arena *arena, sbp_split split);
     bool places_stages;
@@ -21,8 +21,17 @@ typedef struct {
     void (*write_member)(sbp_json *json, const sbp_saved_tensor *tensor);
 } sbp_dialect;
 
-/* The other two expect the first to have run. */
-void sbp_dialect_study(sbp_export *e, const sbp_dialect *dialect);
+/* A framework's row, from the members above. */
+#define SBP_DIALECT(name, ...)                                                                     \
+    {                                                                                              \
+        name, sbp_dialect_study, sbp_dialect_write_code, sbp_dialect_write_members,                \
+            &(const sbp_dialect)                                                                   \
+        {                                                                                          \
+            __VA_ARGS__                                                                            \
+        }                                                                                          \
+    }
+
+sbp_status sbp_dialect_study(sbp_export *e, sbp_error *err);
 void sbp_dialect_write_code(const sbp_export *e);
 void sbp_dialect_write_members(const sbp_export *e, sbp_json *json);
 

@@ -13,7 +13,7 @@ typedef struct {
     const sbp_framework *framework;
     sbp_words warnings;    /* where the framework would do otherwise, or refuse */
     sbp_words not_carried; /* the parts of the plan that the export lacks */
-    const void *state;     /* the framework's own */
+    const void *state;     /* of the framework's study */
 } sbp_export;
 
 struct sbp_framework {
@@ -21,6 +21,7 @@ struct sbp_framework {
     sbp_status (*study)(sbp_export *e, sbp_error *err);
     void (*write_code)(const sbp_export *e);
     void (*write_members)(const sbp_export *e, sbp_json *json);
+    const struct sbp_dialect *dialect; /* or NULL */
 };
 
 extern const sbp_framework sbp_export_torch, sbp_export_jax, sbp_export_oneflow,

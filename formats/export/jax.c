@@ -73,14 +73,5 @@ static void write_member(sbp_json *json, const sbp_saved_tensor *tensor)
     sbp_json_close(json, ']');
 }
 
-static sbp_status study(sbp_export *e, sbp_error *err)
-{
-    static const sbp_dialect dialect = {objection, false, write_preamble, write_layout,
-                                        write_member};
-    (void)err;
-    sbp_dialect_study(e, &dialect);
-    return SBP_OK;
-}
-
-const sbp_framework sbp_export_jax = {"jax", study, sbp_dialect_write_code,
-                                      sbp_dialect_write_members};
+const sbp_framework sbp_export_jax =
+    SBP_DIALECT("jax", objection, false, write_preamble, write_layout, write_member);

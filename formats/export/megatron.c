@@ -266,4 +266,4 @@ static void write_members(const sbp_export *e, sbp_json *json)
     sbp_json_close(json, ']');
 }
 
-const sbp_framework sbp_export_megatron = {"megatron", study, write_code, write_members};
+const sbp_framework sbp_export_megatron = {"megatron", study, write_code, write_members, NULL};
