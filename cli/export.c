@@ -1,4 +1,5 @@
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "cli/cli.h"
 #include "sbp/saved.h"
@@ -16,15 +17,28 @@ static sbp_status write_export(FILE *out, const void *content, sbp_error *err)
                                  cli_format(j->args), err);
 }
 
+static sbp_status check_flags(const cli_args *args, sbp_error *err)
+{
+    const char *path = cli_value(args, "-o", 0);
+    struct stat in;
+    struct stat out;
+    if (!cli_value(args, "--to", 0))
+        return cli_fail(err, SBP_ERR_INPUT, "give --to torch, jax, oneflow or megatron");
+    if (path && stat(args->operand[0], &in) == 0 && stat(path, &out) == 0 &&
+        in.st_dev == out.st_dev && in.st_ino == out.st_ino)
+        return cli_fail(err, SBP_ERR_INPUT, "-o %s would replace the plan; name another file",
+                        path);
+    return SBP_OK;
+}
+
 static int run(const cli_args *args)
 {
     const char *path = cli_value(args, "-o", 0);
     char *warnings = NULL;
     size_t size = 0;
     sbp_error err;
-    if (!cli_value(args, "--to", 0))
-        return cli_finish(
-            cli_fail(&err, SBP_ERR_INPUT, "give --to torch, jax, oneflow or megatron"), &err);
+    if (check_flags(args, &err) != SBP_OK)
+        return cli_finish(err.status, &err);
     job j = {args, .warnings = open_memstream(&warnings, &size)};
     if (!j.warnings)
         return cli_finish(cli_fail(&err, SBP_ERR_NOMEM, "out of memory"), &err);

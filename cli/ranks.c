@@ -45,8 +45,9 @@ int cli_run_on_ranks(const cli_args *args, cli_job *job)
 {
     (void)args;
     (void)job;
-    fputs("sbp: this build only plans; install Open MPI and OpenBLAS (libopenmpi-dev, "
-          "libopenblas-dev) and build again\n",
+    fputs("sbp: this build only plans, as pip's always does; install Open MPI and OpenBLAS "
+          "(libopenmpi-dev, "
+          "libopenblas-dev) and build with CMake\n",
           stderr);
     return CLI_BAD_USAGE;
 }

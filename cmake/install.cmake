@@ -61,6 +61,7 @@ if(is_top_level)
   set(CPACK_PACKAGE_DESCRIPTION "A planner for tensor, data and pipeline parallelism: the command, and its C library.")
   set(CPACK_STRIP_FILES ON)
   set(CPACK_DEB_COMPONENT_INSTALL ON)
+  get_cmake_property(CPACK_COMPONENTS_ALL COMPONENTS) # which CPack leaves empty if there is one
   set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
   set(CPACK_DEBIAN_PACKAGE_SECTION science)
   set(CPACK_DEBIAN_MAIN_PACKAGE_NAME sbp)

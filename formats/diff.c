@@ -1,5 +1,5 @@
 /* What differs between two plans. A change is about one name: the op's signature, the tensor's
- * layouts, and its reshards. */
+ * layouts, its reshards, and its layer's recomputation. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,7 +7,7 @@
 #include "formats/fold.h"
 #include "formats/saved_plan.h"
 
-enum { MOST_PARTS = SBP_STATIONS + 2, WIDTH = 100, INDENT = 4 };
+enum { MOST_PARTS = SBP_STATIONS + 3, WIDTH = 100, INDENT = 4 };
 
 typedef struct {
     int64_t compute_ns, reshard_ns, held_bytes;
@@ -76,6 +76,10 @@ static change compare(const comparison *c, const sbp_saved_tensor *const t[2])
             reshards.side[i] =
                 sbp_join(c->arena, r ? reshards.side[i] : "", "\n", t[i]->reshards.at[r]);
     }
+    compare_part(
+        c, &own,
+        (part){"recompute", {sbp_recompute_names[t[0]->mode], sbp_recompute_names[t[1]->mode]}},
+        false);
     compare_part(c, &own, signature, true);
     for (int s = 0; s < SBP_STATIONS; s++) {
         part station = {.key = sbp_station_keys[s]};
@@ -182,10 +186,15 @@ static void write_heading(const comparison *c)
     const sbp_saved_plan *const *plan = c->plan;
     for (int i = 0; i < 2; i++) {
         const char *device = sbp_saved_plan_text(plan[i], "cluster", "device");
+        const char *samples = sbp_saved_plan_text(plan[i], "model", "global_batch");
         sbp_text modes = sbp_saved_plan_recompute_text(plan[i]);
-        fprintf(c->out, "%c %s: %s%s%s%s%s\n", "-+"[i], plan[i] -> name,
-                sbp_frame_text(&plan[i]->frame, plan[i]->pipeline.interleave).text,
-                *device ? ", on " : "", device, *modes.text ? "; recomputation " : "", modes.text);
+        fprintf(c->out, "%c %s: %s", "-+"[i], plan[i] -> name,
+                sbp_frame_text(&plan[i]->frame, plan[i]->pipeline.interleave).text);
+        if (*samples)
+            fprintf(c->out, ", %s samples of %s tokens", samples,
+                    sbp_saved_plan_text(plan[i], "model", "sequence_length"));
+        fprintf(c->out, "%s%s%s%s\n", *device ? ", on " : "", device,
+                *modes.text ? "; recomputation " : "", modes.text);
     }
     fputc('\n', c->out);
     write_figure(c, "Step", plan[0]->step_ns, plan[1]->step_ns, true);

@@ -27,8 +27,10 @@ sbp_status sbp_resolve_target(sbp_plan *plan, const sbp_config *config, sbp_erro
             "%s: Megatron-LM's selective recomputation replays attention's scores, "
             "which fused attention does not store; use auto, none or full",
             sbp_config_where(config, "parallel.recompute"));
+    bool is_gpt = sbp_config_model(config) & (SBP_FOR_GPT2 | SBP_FOR_LLAMA);
     request->target = (sbp_target){true,
-                                   sbp_config_model(config) & (SBP_FOR_GPT2 | SBP_FOR_LLAMA),
+                                   is_gpt,
+                                   is_gpt && !has_scores && strcmp(model->precision, "fp32") != 0,
                                    has_scores,
                                    model->decoder_layers ? (int)model->layers : 0,
                                    model->key_value_heads,

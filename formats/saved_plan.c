@@ -115,6 +115,9 @@ static sbp_status read_op(sbp_saved_plan *plan, const sbp_value *entry, sbp_erro
         return SBP_BAD_INPUT(err,
                              "%s: an op is listed once, with an output and at most %d operands",
                              own->name, SBP_MAX_OPERANDS);
+    int64_t layer = -1;
+    bool is_in_layer = sbp_integer_parse(&layer, sbp_value_get(entry, "layer")->text) &&
+                       layer >= 0 && layer < plan->layers;
     sbp_layout *layouts = SBP_NEW(plan->arena, sbp_layout, operands);
     for (int o = 0; o < operands; o++) {
         const sbp_value *operand =
@@ -123,7 +126,10 @@ static sbp_status read_op(sbp_saved_plan *plan, const sbp_value *entry, sbp_erro
         sbp_status status = find_named(&tensor, plan, operand, "tensor", err);
         if (status == SBP_OK)
             status = read_layout(&layouts[o], plan, tensor, sbp_value_get(operand, "layout"), err);
-        SBP_TRY(sbp_error_at(own->name, status, err));
+        if (status != SBP_OK)
+            return sbp_error_at(own->name, status, err);
+        if (o >= inputs && is_in_layer)
+            tensor->mode = plan->recompute[layer];
     }
     own->signature = (sbp_row){inputs, operands, .layout = layouts};
     return sbp_error_at(own->name, read_figure(&own->compute_ns, entry, "seconds", 1e9, err), err);

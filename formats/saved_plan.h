@@ -15,6 +15,7 @@ typedef struct {
     sbp_layout layout[SBP_STATIONS];
     int stage;          /* of a parameter */
     sbp_row signature;  /* without operands if no op has the name */
+    sbp_recompute mode; /* of the layer that makes it */
     sbp_words reshards; /* each as "purpose: from -> to by steps" */
     int64_t compute_ns, reshard_ns, held_bytes;
 } sbp_saved_tensor;

@@ -32,9 +32,10 @@ typedef struct {
 /* Who is to run the plan, and what that needs to know of the model (target.h). All zero for sbp. */
 typedef struct {
     bool is_megatron;
-    bool is_gpt;                                      /* a decoder-only model */
-    bool has_scores;                                  /* attention stores them */
-    int encoder_layers;                               /* of a T5; else 0 */
+    bool is_gpt;         /* a decoder-only model */
+    bool splits_context; /* only its fused attention in half precision can */
+    bool has_scores;     /* attention stores them */
+    int encoder_layers;  /* of a T5; else 0 */
     int64_t heads, feed_forward, samples, lengths[2]; /* these must split evenly */
 } sbp_target;
 

@@ -29,9 +29,11 @@ static sbp_status check_kind(const sbp_request *request, const sbp_frame *frame,
     if (frame->stages > 1 && (strategy == SBP_STRATEGY_FSDP || request->zero >= 2))
         return SBP_BAD_INPUT(err, "Megatron-LM's FSDP, which ZeRO 2 and 3 need, is not for "
                                   "pipelines; use one stage, or ZeRO 1");
-    if (!target->is_gpt && (request->interleave > 1 || strategy == SBP_STRATEGY_CONTEXT))
-        return SBP_BAD_INPUT(err, "Megatron-LM interleaves, and splits the context, only for "
-                                  "decoder-only models; use parallel.interleave=1");
+    if (request->interleave > 1 && !target->is_gpt)
+        return SBP_BAD_INPUT(
+            err, "Megatron-LM interleaves only decoder-only models; use parallel.interleave=1");
+    if (strategy == SBP_STRATEGY_CONTEXT && !target->splits_context)
+        return SBP_BAD_INPUT(err, "Megatron-LM cannot split this model's context");
     return SBP_OK;
 }
 

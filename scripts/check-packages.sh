@@ -82,6 +82,7 @@ mapfile -t planning < <(find moved/include -name '*.h' ! -name run.h)
 exports_just libsbp "${planning[@]}"
 exports_just libsbp_run moved/include/sbp/*.h
 
+dpkg-deb -f debs/sbp_*.deb Depends | grep libyaml >/dev/null
 if [ "${1:-}" = --install ]; then
     trap 'rm -rf "$work"; dpkg --purge sbp >/dev/null' EXIT
     quietly apt-get install -y --no-install-recommends ./debs/sbp_*.deb

@@ -83,9 +83,11 @@ static void list_not_carried(sbp_export *e, const sbp_dialect *dialect)
     if (*modes.text)
         SBP_NOTE(e, not_carried, "the layers' recomputation (%s)", modes.text);
     if (sbp_mesh_devices(&plan->frame.mesh) > 1)
-        SBP_NOTE(e, not_carried,
-                 "the layouts of activations, and the %d inner reshards of a forward pass",
-                 plan->inner_reshards);
+        SBP_NOTE(e, not_carried, "the layouts of activations%s",
+                 plan->inner_reshards
+                     ? sbp_print(e->arena, ", and the inner reshards (%d a forward pass)",
+                                 plan->inner_reshards)
+                     : "");
     if (split_state)
         SBP_NOTE(e, not_carried,
                  "ZeRO: the optimizer state of %d parameters lies otherwise than they do",

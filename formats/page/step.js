@@ -74,7 +74,9 @@ function drawMemory() {
         const level = (n, text, stroke, x, anchor) => [
             svg("line", {x1: xOf(0), x2: xOf(data.shown_time), y1: yOf(n), y2: yOf(n), stroke, "stroke-dasharray": "6 4"}),
             svg("text", {x, y: yOf(n) + (anchor === "start" && plan.limit_bytes - n < top / 10 ? 14 : -5), "text-anchor": anchor, style: `fill: ${stroke}`}, `${text} ${bytes(n)}`)];
-        replace(legend, uses.map(([name, kind], use) => key(kind, `${name} ${bytes(largest(columns, column => column[use]))}`)));
+        const fullest = columns.reduce((most, column) => sum(column, n => n) > sum(most, n => n) ? column : most);
+        replace(legend, html("span", {class: "faint"}, "At its highest:"),
+            uses.map(([name, kind], use) => key(kind, `${name} ${bytes(fullest[use])}`)));
         replace(holder, chart("A device's memory", HEIGHT, range(uses.length).reverse().map(area),
             ticks(top * 0.95, 2).map(n => axisLabel(yOf(n), bytes(n))),
             level(stage.peak, "allocated", "var(--ink)", xOf(0) + 6, "start"),

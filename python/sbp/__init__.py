@@ -12,6 +12,7 @@ from ._plans import Plan, SavedPlan, load, plan
 from ._queries import diagnose, reshard, signatures
 from ._results import Finding, Parameter, Route, Signature, Signatures, Step
 
+__version__ = "0.1.0"
 __all__ = [
     "Error",
     "Finding",

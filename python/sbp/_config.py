@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from . import _native
 from ._errors import InputError
@@ -18,7 +18,15 @@ class HuggingFaceConfig(Protocol):
     def to_json_string(self, use_diff: bool = ...) -> str: ...
 
 
-Source = str | os.PathLike[str] | Settings | HuggingFaceConfig
+@runtime_checkable
+class HuggingFaceModel(Protocol):
+    config: Any
+
+    def get_input_embeddings(self) -> Any: ...
+    def get_output_embeddings(self) -> Any: ...
+
+
+Source = str | os.PathLike[str] | Settings | HuggingFaceConfig | HuggingFaceModel
 
 
 def _plain(value: object) -> object:
@@ -34,6 +42,10 @@ def _plain(value: object) -> object:
 def create(source: Source, settings: Settings | None = None) -> _native.Handle:
     if isinstance(source, str | os.PathLike):
         config = _native.Handle("config", source)
+    elif isinstance(source, HuggingFaceModel):  # a T5's config does not tell if its head is tied
+        head = source.get_output_embeddings()
+        is_tied = head is None or head.weight is source.get_input_embeddings().weight
+        config = create(source.config, {"model.tie_word_embeddings": is_tied})
     elif isinstance(source, HuggingFaceConfig):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "config.json")
@@ -43,7 +55,7 @@ def create(source: Source, settings: Settings | None = None) -> _native.Handle:
         config = _native.Handle("config", None)
         _set(config, source)
     else:
-        raise TypeError(f"a config is a path, a dict or a Hugging Face config, not {type(source)}")
+        raise TypeError(f"a config is a path, a dict or a transformers model, not {type(source)}")
     _set(config, settings or {})
     return config
 

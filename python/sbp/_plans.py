@@ -61,8 +61,9 @@ class SavedPlan:
         """As `sbp export --json`. Read its `warnings` and `not_carried`."""
         return dict(_native.document("saved_plan_export", None, self._file, str(framework)))
 
-    def diff(self, after: "SavedPlan") -> dict[str, Any]:
+    def diff(self, after: "SavedPlan | str | os.PathLike[str]") -> dict[str, Any]:
         """As `sbp diff --json`."""
+        after = after if isinstance(after, SavedPlan) else load(after)
         return dict(_native.document("saved_plan_diff", self._file, after._file))
 
 
@@ -138,7 +139,7 @@ def plan(
     """Finds the fastest plan that fits, as `sbp plan` does.
 
     `config` is a path as the command takes it, a dict of a config's sections, or a transformers
-    config. `settings` overrides dotted keys, and `pins` maps globs of tensors to layouts.
+    model or config. `settings` overrides dotted keys, and `pins` maps globs of tensors to layouts.
     `progress` is called often, from another thread, with a line on what the search is doing.
 
     Raises InputError, or NoPlanError with findings. What was assumed is a PlanWarning.

@@ -97,6 +97,13 @@ class Target(CommandTest):
         parts = int(flags["--context-parallel-size"]), int(flags["--tensor-model-parallel-size"])
         self.assertEqual(parts[0] * parts[1], 8)
 
+    def test_only_fused_attention_in_half_precision_splits_it(self):
+        for key in "train.attention=plain", "train.precision=fp32":
+            _, flags = self.flags(
+                *LLAMA, *settings("train.global_batch=1", "model.num_hidden_layers=4", key)
+            )
+            self.assertNotIn("--context-parallel-size", flags)
+
     def test_the_script_starts_torchrun_with_those_flags(self):
         self.flags(*LLAMA, *settings("parallel={mesh: 2x2, strategy: megatron}", "cluster.nodes=2"))
         export = self.json("export", "plan.json", "--to", "megatron")

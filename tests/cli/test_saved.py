@@ -49,6 +49,16 @@ class Diff(SavedTest):
             text, r"-28.3 MiB  lm_head.weight\n +layout +- \(B, B\)\n +\+ \(B, S\(0\)\)"
         )
 
+    def test_what_recomputation_saves_is_a_change_of_its_own(self):
+        for mode in "none", "full":
+            self.plan(
+                mode, MT5, "--set", f"parallel={{strategy: data, zero: 1, recompute: {mode}}}"
+            )
+        diff = self.json("diff", "none", "full")
+        recomputed = [change for change in diff["changes"] if "recompute" in change]
+        self.assertLess(sum(change["held_bytes"] for change in recomputed), -(2**30))
+        self.assertEqual(set(diff["unchanged"].values()), {0})
+
     def test_a_parameters_bytes_are_those_of_the_schedule(self):
         plan = self.plan("a.json", MT5, "--set", "parallel.zero=2")
         lasting = sum(plan["memory"][use] for use in ("weights", "gradients", "optimizer"))
@@ -116,7 +126,12 @@ class Export(SavedTest):
             )
 
     def test_what_is_not_carried_is_listed(self):
-        self.plan("a.json", MT5, "--set", "parallel={mesh: 2x2, recompute: full, zero: 1}")
+        self.plan(
+            "a.json",
+            MT5,
+            "--set",
+            "parallel={mesh: 2x2, strategy: megatron, recompute: full, zero: 1}",
+        )
         done = self.sbp("export", "a.json", "--to", "oneflow")
         for part in "2 stages", "24 full", "inner reshards", "ZeRO", "8 micro", "no longer holds":
             self.assertIn(part, done.stderr)
@@ -152,6 +167,8 @@ class Export(SavedTest):
             self.assertIn(message, said)
             self.assertEqual(said.count("\n"), 1)
         self.assertEqual((self.folder / "old.py").read_text(), "old")
+        said = self.sbp("export", "a.json", "--to", "jax", "-o", "./a.json", status=2).stderr
+        self.assertIn("would replace the plan", said)
 
     def test_a_damaged_plan_is_read_or_refused_in_a_line(self):
         flags = ["--set", "model.num_layers=1", "--set", "parallel={mesh: 2, target: megatron}"]

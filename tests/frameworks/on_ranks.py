@@ -65,7 +65,7 @@ def plan_for(model, batch, parallel):
     train = {"global_batch": samples, "sequence_length": length, "accumulation": 1}
     if model.config.is_encoder_decoder:
         train["target_length"] = batch["labels"].shape[1]
-    return sbp.plan(model.config, {"cluster.device": "cpu", "train": train, "parallel": parallel})
+    return sbp.plan(model, {"cluster.device": "cpu", "train": train, "parallel": parallel})
 
 
 @functools.cache
@@ -111,6 +111,7 @@ class OnRanks(unittest.TestCase):
 
     def test_so_does_a_gated_t5_whose_sizes_divide_by_nothing(self):
         model = make("t5", feed_forward_proj="gated-gelu", **UNEVEN_T5)
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))  # untied
         self.check(model, BY_HAND + DRAWN, samples=5, length=7)
 
     def test_so_does_a_llama(self):
@@ -148,6 +149,30 @@ class OnRanks(unittest.TestCase):
         close(torch.stack(losses[3:]).detach(), torch.stack(losses[:3]).detach(), "losses")
         self.assertLess(losses[-1], losses[3] - 0.1)
 
+    def test_bad_ids_and_unlike_batches_raise_on_every_rank(self):
+        model = make("llama", **LLAMA)
+        batch = batch_for(model)
+        sharded = shard(model, plan_for(model, batch, BY_HAND[2]))
+        for name, value, error in (
+            ("input_ids", 96, IndexError),
+            ("labels", 96, IndexError),
+            ("labels", -1, IndexError),
+            ("input_ids", torch.distributed.get_rank() // 3, sbp.InputError),
+        ):
+            wrong = batch[name].clone()
+            wrong[1, 3] = value
+            with self.assertRaises(error):
+                sharded(**(batch | {name: wrong}))
+
+    def test_under_autocast_the_loss_is_fp32(self):
+        model = make("t5", **T5)
+        batch = batch_for(model)
+        sharded = shard(model, plan_for(model, batch, BY_HAND[2]))
+        with torch.autocast("cpu"):
+            torch.testing.assert_close(
+                sharded(**batch).loss, model(**batch).loss, rtol=1e-2, atol=0
+            )
+
     def test_the_work_is_split_as_planned(self):
         model = make("llama", **LLAMA)
         batch = batch_for(model)
@@ -167,7 +192,7 @@ class OnRanks(unittest.TestCase):
         batch = {name: rows[1:2].repeat(8, 1) for name, rows in batch_for(model).items()}
         sharded = shard(model, plan_for(model, batch, BY_HAND[2]))
         torch.manual_seed(torch.distributed.get_rank())
-        hidden = sharded(**batch).encoder_last_hidden_state
+        hidden = sharded.encoder(batch["input_ids"]).last_hidden_state
         self.assertIsInstance(hidden, DTensor)
         ranks = [torch.empty_like(hidden.to_local()) for _ in range(4)]
         torch.distributed.all_gather(ranks, hidden.to_local().detach())

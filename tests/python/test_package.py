@@ -55,6 +55,7 @@ class Package(unittest.TestCase):
         for same in sbp.load(path), pickle.loads(pickle.dumps(plan)):
             self.assertEqual(same.export("jax"), printed("export", path, "--to", "jax"))
             self.assertEqual(plan.diff(same)["changes"], [])
+        self.assertEqual(plan.diff(path)["changes"], [])
         with self.assertRaises(FileNotFoundError):
             plan.save(FOLDER / "absent/plan.json")
 
@@ -72,6 +73,9 @@ class Package(unittest.TestCase):
         )
         self.assertIn("train.global_batch is not set; assuming 64", plan.warnings)
         self.assertTrue(any(line.startswith("solving") for line in lines))
+
+    def test_its_version_is_the_commands(self):
+        self.assertEqual(f"sbp {sbp.__version__}\n", command("--version"))
 
     def test_failures_are_exceptions(self):
         for call, message in (

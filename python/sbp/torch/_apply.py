@@ -18,7 +18,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 def _match(plan: SavedPlan, model: torch.nn.Module) -> dict[str, list[str]]:
     """For each parameter of the plan, all its names in the model."""
-    stale = "plan for this model's own config"
+    stale = "plan with sbp.plan(model, ...)"
     groups: dict[torch.nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         groups.setdefault(parameter, []).append(name)
@@ -28,14 +28,10 @@ def _match(plan: SavedPlan, model: torch.nn.Module) -> dict[str, list[str]]:
         if isinstance(parameter, DTensor):
             raise InputError(f"{names[0]} is sharded already; apply a plan to a whole model")
         if len(known) > 1:
-            raise InputError(
-                f"the model ties {known[0]} and {known[1]}, and the plan does not; "
-                "plan with model.tie_word_embeddings=true"
-            )
+            raise InputError(f"the model ties {known[0]} and {known[1]}, unlike the plan; {stale}")
         if not known:
             raise InputError(
-                f"the plan has no {names[0]}; {stale}, with model.tie_word_embeddings=false if its "
-                "head has weights of its own, and use the class for pretraining"
+                f"the plan has no {names[0]}; {stale}, for a model's pretraining class"
             )
         planned = tuple(plan.parameters[known[0]]["shape"])
         if planned != tuple(parameter.shape):

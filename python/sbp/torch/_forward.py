@@ -14,8 +14,9 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_any_only, tree_map_only
+from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
+from .._errors import InputError
 from ._functions import FUNCTIONS, Site, linear
 from ._shards import draw_seed, evened, seeded, whole
 
@@ -83,14 +84,31 @@ def _as_conv1d(site: Site, module: Any, x: torch.Tensor) -> DTensor:
         return linear(site, whole(x, site.mesh), module.weight, module.bias, summed=0)
 
 
+def _checksum(inputs: object) -> int:
+    total = 0
+    for tensor in tree_leaves(inputs):
+        if isinstance(tensor, torch.Tensor) and not tensor.is_floating_point():
+            places = torch.arange(1, tensor.numel() + 1, device=tensor.device)
+            total = (31 * total + int((tensor.flatten() * places).sum())) % (2**61 - 1)
+    return total
+
+
 def _as_model(mesh: DeviceMesh, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """All ranks draw the same numbers inside it, however they were seeded."""
+    """All ranks have the same inputs, and draw the same numbers however they were seeded."""
+    if _running.sites:
+        return forward(*args, **kwargs)
     args, kwargs = tree_map_only(DTensor, lambda tensor: tensor.full_tensor(), (args, kwargs))
-    seed = torch.tensor(draw_seed(), device=mesh.device_type)
+    checksum = _checksum((args, sorted(kwargs.items())))
+    most = torch.tensor([draw_seed(), checksum, -checksum], device=mesh.device_type)
     for axis in range(mesh.ndim):
-        group = mesh.get_group(axis)
-        torch.distributed.broadcast(seed, torch.distributed.get_global_rank(group, 0), group)
-    with seeded(int(seed), torch.device("cpu")):
+        torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX, mesh.get_group(axis))
+    seed, highest, lowest = most.tolist()
+    if highest != -lowest:
+        raise InputError(
+            "the ranks have different inputs; give each the whole micro-batch, or make one of "
+            "their parts with DTensor.from_local()"
+        )
+    with seeded(seed, torch.device("cpu")):
         return forward(*args, **kwargs)
 
 
@@ -107,4 +125,5 @@ def install(model: torch.nn.Module, mesh: DeviceMesh, sites: dict[str, Site]) ->
         elif site.inputs and not isinstance(module, torch.nn.Linear | torch.nn.Embedding):
             _wrap(module, _as_op, site)
         _wrap(module, _at, site)
-    _wrap(model, _as_model, mesh)
+        if module is model or hasattr(module, "get_input_embeddings"):  # such as an encoder
+            _wrap(module, _as_model, mesh)

@@ -87,11 +87,17 @@ def linear(
     return joined(shard, site.mesh, out, result.shape)
 
 
+def _check_range(ids: torch.Tensor, count: int) -> None:
+    """Raises as a lookup in the whole table would, on every rank, and without waiting for a GPU."""
+    functional.embedding(ids, torch.zeros(1, 1, device=ids.device).expand(count, 1))
+
+
 def embedding(
     site: Site, input: DTensor, weight: DTensor, padding_idx: int | None = None, **options: Any
 ) -> DTensor:
     if options.get("max_norm") or options.get("scale_grad_by_freq") or options.get("sparse"):
         raise NotImplementedError("sbp shards only plain, dense embeddings")
+    _check_range(input.full_tensor(), weight.shape[0])
     of_ids, of_table, out = _signature(site, input, weight, input.ndim, 0, Replicate())
     table = local(weight, of_table, out)
     start, rows = start_of(weight.shape[0], 0, site.mesh, of_table), table.shape[0]
@@ -202,6 +208,9 @@ def cross_entropy(
         )
     placements = evened(input.placements, input.shape, mesh)
     logits = local(input, placements, placements)
+    logits = logits.float() if torch.is_autocast_enabled(logits.device.type) else logits
+    is_counted = labels != ignore_index
+    _check_range(labels.where(is_counted, 0), input.shape[1])
     rows, columns = logits.shape
     ids = labels.narrow(0, start_of(len(labels), 0, mesh, placements), rows)
     ids = ids - start_of(input.shape[1], 1, mesh, placements)
@@ -209,7 +218,6 @@ def cross_entropy(
     terms = torch.stack([logits.logsumexp(1), picked.where((ids >= 0) & (ids < columns), 0)], 1)
     shape = (len(labels), input.shape[1] // columns, 2)
     terms = joined(terms.unsqueeze(1), mesh, placements, shape).full_tensor()
-    is_counted = labels != ignore_index
     losses = (terms[..., 0].logsumexp(1) - terms[..., 1].sum(1)).where(is_counted, 0)
     if reduction == "none":
         return losses
