@@ -166,8 +166,7 @@ void sbp_trace_write(FILE *out, const sbp_trace *trace, const sbp_plan *plan)
     for (w.rank = 0; w.rank < trace->comm->ranks; w.rank++) {
         sbp_text name = {0};
         w.stage = w.rank / sbp_mesh_devices(&plan->request.mesh);
-        sbp_text_add(&name, plan->request.stages > 1 ? "rank %d, stage %d" : "rank %d", w.rank,
-                     w.stage);
+        sbp_text_add(&name, "rank %d (stage %d)", w.rank, w.stage); /* viewers append the pid */
         open_event(&w, "M", "", "process_name", 0);
         sbp_json_open(&w.json, "args", '{');
         sbp_json_string(&w.json, "name", name.text);

@@ -49,7 +49,7 @@ class Train(CommandTest):
         self.assert_golden(self.metrics(*flags, ranks=4))
         events = json.loads((self.folder / "t.json").read_text())["traceEvents"]
         names = [e["args"]["name"] for e in events if e["ph"] == "M"]
-        self.assertEqual(names, [f"rank {r}, stage {r // 2}" for r in range(4)])
+        self.assertEqual(names, [f"rank {r} (stage {r // 2})" for r in range(4)])
         for pid in range(1, 5):
             own = [e for e in events if e["pid"] == pid]
             steps = [e for e in own if e["cat"] == "step"]
