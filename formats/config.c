@@ -217,7 +217,7 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
     origin from = {arena, &config->settings, config->name, piped ? NULL : config->name,
                    .has_lines = true};
     const sbp_value *root = NULL;
-    if (!sbp_path_is_folder(path)) {
+    if (piped || !sbp_path_is_folder(path)) {
         sbp_bytes text;
         from.has_lines = !sbp_path_ends_with(path, ".json");
         SBP_TRY(sbp_file_read(&text, arena, path, err));

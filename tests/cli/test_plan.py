@@ -11,6 +11,10 @@ SMALL = (GOLDEN / "uneven", "--set=cluster.device=cpu", "--set=parallel.mesh=2")
 
 
 class Plan(CommandTest):
+    def test_a_dash_is_standard_input_even_beside_a_folder_of_that_name(self):
+        (self.folder / "-").mkdir()
+        self.assertEqual(self.json("plan", "-", input=MT5.read_text())["mesh"], [4, 2])
+
     def test_json_has_the_documented_keys(self):
         plan = self.json("plan", MT5, "-o", "plan.json", "--pin", "*.q.weight=(B, S(0))")
         self.assertEqual(plan, json.loads((self.folder / "plan.json").read_text()))
