@@ -4,7 +4,7 @@
 
 #include "formats/file.h"
 #include "formats/json_write.h"
-#include "libsbp/op.h"
+#include "formats/op_text.h"
 #include "libsbp/signature.h"
 #include "sbp/plan.h"
 
@@ -71,15 +71,16 @@ static void write_text(listing *l, const char *op, const sbp_mesh *mesh)
     }
 }
 
-sbp_status sbp_signatures_write(FILE *out, const char *op, const sbp_shape *inputs, int input_count,
-                                const sbp_shape *to, const sbp_mesh *mesh, sbp_format format,
-                                sbp_error *err)
+static sbp_status list(FILE *out, sbp_arena *arena, const char *op, const sbp_shape *inputs,
+                       int input_count, const sbp_shape *to, const sbp_mesh *mesh,
+                       sbp_format format, sbp_error *err)
 {
     const sbp_op_def *def = NULL;
+    sbp_attrs attrs;
     sbp_rule rule;
     SBP_TRY(sbp_mesh_check(mesh, err));
-    SBP_TRY(sbp_op_find(&def, op, err));
-    SBP_TRY(sbp_op_bind(&rule, def, inputs, input_count, to, NULL, err));
+    SBP_TRY(sbp_op_parse(&def, &attrs, arena, NULL, op, err));
+    SBP_TRY(sbp_op_bind(&rule, def, inputs, input_count, to, attrs.slot, err));
     listing l = {&rule, {.file = out, .broken_depth = 2}, .as_json = format == SBP_FORMAT_JSON};
     if (!l.as_json) {
         write_text(&l, op, mesh);
@@ -94,4 +95,15 @@ sbp_status sbp_signatures_write(FILE *out, const char *op, const sbp_shape *inpu
     }
     sbp_json_close(&l.json, '}');
     return sbp_file_finish(out, err);
+}
+
+sbp_status sbp_signatures_write(FILE *out, const char *op, const sbp_shape *inputs, int input_count,
+                                const sbp_shape *to, const sbp_mesh *mesh, sbp_format format,
+                                sbp_error *err)
+{
+    sbp_arena *arena = sbp_arena_create();
+    sbp_status status;
+    SBP_GUARD(status, arena, err, list(out, arena, op, inputs, input_count, to, mesh, format, err));
+    sbp_arena_free(arena);
+    return status;
 }

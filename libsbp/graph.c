@@ -64,6 +64,7 @@ static void store_op(sbp_graph *graph, const sbp_op *op)
     *stored = *op;
     stored->name = graph->tensors.at[op->tensor[op->rule->inputs]].name;
     stored->rule = sbp_intern(&graph->rules, op->rule, sizeof *op->rule);
+    stored->attr = sbp_intern(&graph->rules, op->attr, sizeof(sbp_attrs));
 }
 
 void sbp_graph_end_layer(sbp_graph *graph, int first_op)
@@ -94,22 +95,29 @@ static sbp_status check_name(const sbp_graph *graph, const char *name, sbp_error
     return SBP_OK;
 }
 
+sbp_status sbp_graph_add_source(sbp_graph *graph, const sbp_tensor *tensor, sbp_error *err)
+{
+    SBP_TRY(check_name(graph, tensor->name, err));
+    SBP_TRY(sbp_shape_check(&tensor->shape, err));
+    SBP_TRY(sbp_dtype_check(tensor->dtype, err));
+    if (tensor->kind == SBP_TENSOR_PARAMETER && sbp_dtype_is_integer(tensor->dtype) &&
+        !tensor->is_state)
+        return SBP_BAD_INPUT(err, "a parameter cannot hold integers; make it an input");
+    sbp_tensor *stored = store_tensor(graph, tensor);
+    stored->op = -1;
+    for (int d = tensor->shape.dims; d < SBP_MAX_DIMS; d++) {
+        stored->shape.extent[d] = 0;
+        stored->role[d] = SBP_ROLE_NONE;
+    }
+    return SBP_OK;
+}
+
 static sbp_status add_source(sbp_graph *graph, const sbp_tensor_spec *spec, sbp_tensor_kind kind,
                              sbp_error *err)
 {
-    SBP_TRY(check_name(graph, spec->name, err));
-    SBP_TRY(sbp_shape_check(&spec->shape, err));
-    SBP_TRY(sbp_dtype_check(spec->dtype, err));
-    if (kind == SBP_TENSOR_PARAMETER && sbp_dtype_is_integer(spec->dtype))
-        return SBP_BAD_INPUT(err, "a parameter cannot hold integers; make it an input");
-    sbp_tensor tensor = {.name = spec->name, .kind = kind, .dtype = spec->dtype, .op = -1};
-    tensor.shape.dims = spec->shape.dims;
-    for (int d = 0; d < spec->shape.dims; d++) {
-        tensor.shape.extent[d] = spec->shape.extent[d];
-        tensor.role[d] = spec->role[d];
-    }
-    store_tensor(graph, &tensor);
-    return SBP_OK;
+    sbp_tensor tensor = {spec->name, kind, spec->dtype, .shape = spec->shape};
+    memcpy(tensor.role, spec->role, sizeof tensor.role);
+    return sbp_graph_add_source(graph, &tensor, err);
 }
 
 static int source(sbp_graph *graph, const sbp_tensor_spec *spec, sbp_tensor_kind kind)
@@ -132,97 +140,114 @@ int sbp_graph_parameter(sbp_graph *graph, const sbp_tensor_spec *spec)
     return source(graph, spec, SBP_TENSOR_PARAMETER);
 }
 
-static sbp_status read_attrs(sbp_op *op, const sbp_op_spec *spec, sbp_error *err)
+/* Checks the inputs, and gives their shapes and types. */
+static sbp_status read_inputs(sbp_shape *shapes, sbp_dtype *types, const sbp_graph *graph,
+                              const sbp_op *op, int count, sbp_error *err)
 {
-    const sbp_attr_def *known = op->def->attr;
-    for (int a = 0; a < SBP_MAX_ATTRS; a++)
-        op->attr[a] = known[a].fallback;
-    for (int s = 0; s < SBP_MAX_ATTRS; s++) {
-        const char *name = spec->attr[s].name;
-        double value = spec->attr[s].value;
-        int a = 0;
-        if (!name)
-            continue;
-        while (a < SBP_MAX_ATTRS && !(known[a].name && strcmp(known[a].name, name) == 0))
-            a++;
-        if (a == SBP_MAX_ATTRS)
-            return SBP_BAD_INPUT(err, "%s has no attribute \"%s\"", op->def->name, name);
-        if (!(value >= known[a].least && value <= known[a].most))
-            return SBP_BAD_INPUT(err, "%s is %g; use %.7g to %.7g", name, value, known[a].least,
-                                 known[a].most);
-        op->attr[a] = value;
-    }
-    return SBP_OK;
-}
-
-/* Checks the inputs' types, and gives their shapes and the type of the first float among them. */
-static sbp_status read_inputs(sbp_op *op, sbp_shape *shapes, sbp_dtype *dtype,
-                              const sbp_graph *graph, const sbp_op_spec *spec, sbp_error *err)
-{
-    *dtype = SBP_INT32;
-    for (int i = 0; i < spec->inputs && i < op->def->inputs; i++) {
-        op->tensor[i] = spec->input[i];
-        if (spec->input[i] < 0 || spec->input[i] >= graph->tensors.count)
+    const sbp_op_def *def = op->def;
+    for (int i = 0; i < count && i < def->inputs; i++) {
+        if (op->tensor[i] < 0 || op->tensor[i] >= graph->tensors.count)
             return SBP_BAD_INPUT(err, "input %d is not a tensor of this graph", i);
-        const sbp_tensor *input = &graph->tensors.at[spec->input[i]];
-        bool index = sbp_has(op->def->index_inputs, i);
-        if (!op->def->is_view && index != (sbp_dtype_is_integer(input->dtype)))
-            return SBP_BAD_INPUT(err, "input %d of %s must hold %s, and %s is %s", i, op->def->name,
+        const sbp_tensor *input = &graph->tensors.at[op->tensor[i]];
+        bool index = sbp_has(def->index_inputs, i);
+        if ((index || !def->takes_any_type) && index != sbp_dtype_is_integer(input->dtype))
+            return SBP_BAD_INPUT(err, "input %d of %s must hold %s, and %s is %s", i, def->name,
                                  index ? "integers" : "floats", input->name,
                                  sbp_dtype_name(input->dtype));
+        if (i == 0 && def->updates && input->kind != SBP_TENSOR_PARAMETER)
+            return SBP_BAD_INPUT(err, "%s updates a parameter, and %s is none", def->name,
+                                 input->name);
         shapes[i] = input->shape;
-        if (sbp_dtype_is_integer(*dtype))
-            *dtype = input->dtype;
+        types[i] = input->dtype;
     }
     return SBP_OK;
 }
 
-sbp_role sbp_graph_factor_role(const sbp_graph *graph, const sbp_op *op, int factor)
+/* Integers are never partial. */
+static void keep_integers_whole(sbp_rule *rule, const sbp_dtype *types)
 {
-    for (int i = 0; i < op->rule->inputs; i++) {
-        const sbp_role *role = graph->tensors.at[op->tensor[i]].role;
-        if (sbp_rule_leads(op->rule, i, factor) && role[op->rule->factor[factor].dim[i]])
-            return role[op->rule->factor[factor].dim[i]];
+    for (int o = 0; o < rule->operands; o++) {
+        if (!sbp_dtype_is_integer(types[o]))
+            continue;
+        bool is_output = o >= rule->inputs;
+        if (is_output || (rule->linear_jointly && sbp_has(rule->linear, o)))
+            rule->linear = 0;
+        rule->linear &= ~(1U << o);
+        for (int f = 0; is_output && f < rule->factors; f++)
+            if (rule->factor[f].dim[o] < 0)
+                rule->factor[f].kind = SBP_FACTOR_WHOLE;
+    }
+}
+
+static sbp_role role_among(const sbp_graph *graph, const sbp_op *op, int factor, int operands)
+{
+    for (int o = 0; o < operands; o++) {
+        int dim = op->rule->factor[factor].dim[o];
+        const sbp_role *role = graph->tensors.at[op->tensor[o]].role;
+        if (dim >= 0 && role[dim] && sbp_rule_leads(op->rule, o, factor))
+            return role[dim];
     }
     return SBP_ROLE_NONE;
 }
 
-static sbp_status add_op(sbp_graph *graph, const sbp_op_spec *spec, sbp_error *err)
+sbp_role sbp_graph_factor_role(const sbp_graph *graph, const sbp_op *op, int factor)
+{
+    return role_among(graph, op, factor, op->rule->operands);
+}
+
+sbp_status sbp_graph_add_op(sbp_graph *graph, sbp_op op, int inputs, const sbp_shape *to,
+                            sbp_error *err)
 {
     sbp_rule rule;
-    sbp_op op = {.rule = &rule, .layer = -1, .block = graph->layers};
     sbp_shape shapes[SBP_MAX_INPUTS];
-    sbp_dtype dtype;
-    SBP_TRY(check_name(graph, spec->name, err));
-    SBP_TRY(sbp_op_find(&op.def, spec->type ? spec->type : "", err));
-    SBP_TRY(read_attrs(&op, spec, err));
-    SBP_TRY(read_inputs(&op, shapes, &dtype, graph, spec, err));
-    SBP_TRY(sbp_op_bind(&rule, op.def, shapes, spec->inputs, spec->to, op.attr, err));
-    if (sbp_dtype_is_integer(dtype)) /* integers are never partial sums */
-        rule.linear = 0;
-
-    for (int o = rule.inputs; o < rule.operands; o++) {
-        sbp_tensor output = {.name = spec->name,
+    sbp_dtype types[SBP_MAX_OPERANDS] = {0};
+    op.rule = &rule;
+    op.layer = -1;
+    op.block = graph->layers;
+    SBP_TRY(check_name(graph, op.name, err));
+    SBP_TRY(read_inputs(shapes, types, graph, &op, inputs, err));
+    SBP_TRY(sbp_op_bind(&rule, op.def, shapes, inputs, to, op.attr, err));
+    for (int o = inputs; o < rule.operands; o++) {
+        sbp_tensor output = {.name = op.name,
                              .kind = SBP_TENSOR_ACTIVATION,
-                             .dtype = sbp_has(op.def->fp32_outputs, o - rule.inputs)   ? SBP_FP32
-                                      : sbp_has(op.def->mask_outputs, o - rule.inputs) ? SBP_BYTES
-                                                                                       : dtype,
+                             .dtype =
+                                 sbp_op_output_type(op.def, o - inputs, types, inputs, op.attr),
                              .shape = rule.shape[o],
                              .op = graph->ops.count,
                              .operand = o};
-        if (o > rule.inputs) {
-            output.name = sbp_print(graph->arena, "%s.%s", spec->name,
-                                    op.def->later_outputs[o - rule.inputs - 1]);
+        if (o > inputs) {
+            output.name =
+                sbp_print(graph->arena, "%s.%s", op.name, op.def->later_outputs[o - inputs - 1]);
             SBP_TRY(check_name(graph, output.name, err));
         }
         for (int f = 0; f < rule.factors; f++)
             if (sbp_rule_leads(&rule, o, f))
-                output.role[rule.factor[f].dim[o]] = sbp_graph_factor_role(graph, &op, f);
+                output.role[rule.factor[f].dim[o]] = role_among(graph, &op, f, inputs);
         op.tensor[o] = graph->tensors.count;
+        types[o] = output.dtype;
         store_tensor(graph, &output);
     }
+    keep_integers_whole(&rule, types);
     store_op(graph, &op);
     return SBP_OK;
+}
+
+static sbp_status add_op(sbp_graph *graph, const sbp_op_spec *spec, sbp_error *err)
+{
+    sbp_op op = {.name = spec->name};
+    SBP_TRY(sbp_op_find(&op.def, spec->type ? spec->type : "", err));
+    sbp_attrs attrs = sbp_attrs_default(op.def);
+    for (int a = 0; a < SBP_MAX_ATTRS; a++)
+        if (spec->attr[a].name)
+            SBP_TRY(
+                sbp_attrs_set(&attrs, op.def, spec->attr[a].name, &spec->attr[a].value, 1, err));
+    for (int l = 0; l < SBP_MAX_LISTS; l++)
+        if (spec->list[l].name)
+            SBP_TRY(sbp_attrs_set(&attrs, op.def, spec->list[l].name, spec->list[l].item,
+                                  spec->list[l].count, err));
+    op.attr = attrs.slot;
+    memcpy(op.tensor, spec->input, sizeof spec->input);
+    return sbp_graph_add_op(graph, op, spec->inputs, spec->to, err);
 }
 
 int sbp_graph_op(sbp_graph *graph, const sbp_op_spec *spec)
@@ -261,7 +286,7 @@ int64_t sbp_graph_parameter_count(const sbp_graph *graph)
 {
     int64_t count = 0;
     for (int t = 0; t < graph->tensors.count; t++)
-        if (graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER)
+        if (graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER && !graph->tensors.at[t].is_state)
             count += sbp_shape_elements(&graph->tensors.at[t].shape);
     return count;
 }

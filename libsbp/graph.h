@@ -16,15 +16,27 @@ typedef struct {
     sbp_role role[SBP_MAX_DIMS];
     int op, operand;                  /* of an activation: what produces it */
     double initial_mean, initial_std; /* of a parameter that is trained from scratch */
+    bool is_constant;                 /* an input that the model itself holds or makes */
+    bool is_state;                    /* a parameter that belongs to the graph's own optimizer */
+    bool is_output; /* an activation that is a result, though ops may read it too */
+    bool is_fused;  /* it passes from op to op inside one kernel */
 } sbp_tensor;
+
+/* The node of a model file that an op comes from. */
+typedef struct {
+    const char *type, *name;
+} sbp_origin;
 
 typedef struct {
     const char *name;
     const sbp_op_def *def;
     const sbp_rule *rule; /* interned: ops with the same shapes share it */
     int tensor[SBP_MAX_OPERANDS];
-    double attr[SBP_MAX_ATTRS];
-    int layer; /* -1 outside all */
+    const double *attr;       /* interned too */
+    const sbp_origin *origin; /* may be NULL; the ops of one node share it */
+    bool is_fused;            /* it runs in the kernel of an earlier op */
+    unsigned unmoved; /* the operands that it therefore neither reads from memory nor writes */
+    int layer;        /* -1 outside all */
     int block; /* a layer with the ops that lead up to it; the last block has those that follow all
                 */
 } sbp_op;
@@ -35,6 +47,7 @@ struct sbp_graph {
     SBP_LIST(sbp_op) ops;
     int loss; /* -1 for inference */
     int layers;
+    bool is_imported; /* from a model file, or written out in a config */
     sbp_map names, rules;
     sbp_error error; /* the first one */
 };
@@ -42,6 +55,12 @@ struct sbp_graph {
 /* A graph that lives in `arena`, and not in one of its own. */
 sbp_graph *sbp_graph_new(sbp_arena *arena);
 sbp_graph *sbp_graph_copy(sbp_arena *arena, const sbp_graph *graph);
+
+/* What the public functions do, for a caller that is inside an SBP_GUARD. Both add their tensors at
+ * the end. `op` needs its name, definition, inputs and attributes, and may have an origin. */
+sbp_status sbp_graph_add_source(sbp_graph *graph, const sbp_tensor *tensor, sbp_error *err);
+sbp_status sbp_graph_add_op(sbp_graph *graph, sbp_op op, int inputs, const sbp_shape *to,
+                            sbp_error *err);
 
 /* Makes a new layer of the ops from `first_op` on. */
 void sbp_graph_end_layer(sbp_graph *graph, int first_op);
@@ -52,7 +71,7 @@ int64_t sbp_graph_parameter_count(const sbp_graph *graph);
 
 int64_t sbp_graph_samples(const sbp_graph *graph); /* 0 if no tensor has a batch dimension */
 
-/* A factor has the role of the input dimensions that it leads. */
+/* A factor has the role of the dimensions that it leads. */
 sbp_role sbp_graph_factor_role(const sbp_graph *graph, const sbp_op *op, int factor);
 
 #endif

@@ -197,38 +197,37 @@ sbp_text sbp_shape_text(const sbp_shape *shape)
     return text;
 }
 
-static const struct {
-    const char *name;
-    int64_t size_bytes;
-} dtypes[] = {[SBP_FP32] = {"fp32", 4},   [SBP_FP16] = {"fp16", 2},   [SBP_BF16] = {"bf16", 2},
-              [SBP_INT32] = {"int32", 4}, [SBP_INT64] = {"int64", 8}, [SBP_BYTES] = {"bytes", 1}};
+const char *const sbp_dtype_words[] = {"fp32", "fp16", "bf16", "int32", "int64", "bytes", NULL};
+
+enum { DTYPES = SBP_BYTES + 1 };
 
 sbp_status sbp_dtype_parse(sbp_dtype *out, const char *text, sbp_error *err)
 {
     sbp_text known = {0};
-    for (int d = 0; d < SBP_COUNT(dtypes); d++) {
-        if (strcasecmp(text, dtypes[d].name) == 0) {
+    for (int d = 0; d < DTYPES; d++) {
+        if (strcasecmp(text, sbp_dtype_words[d]) == 0) {
             *out = (sbp_dtype)d;
             return SBP_OK;
         }
-        sbp_text_add_option(&known, d, SBP_COUNT(dtypes), dtypes[d].name);
+        sbp_text_add_option(&known, d, DTYPES, sbp_dtype_words[d]);
     }
     return SBP_BAD_INPUT(err, "\"%s\" is not a type; use %s", text, known.text);
 }
 
 sbp_status sbp_dtype_check(sbp_dtype dtype, sbp_error *err)
 {
-    if ((unsigned)dtype >= (unsigned)SBP_COUNT(dtypes))
+    if ((unsigned)dtype >= (unsigned)DTYPES)
         return SBP_BAD_INPUT(err, "%d is not an sbp_dtype", (int)dtype);
     return SBP_OK;
 }
 
 int64_t sbp_dtype_bytes(sbp_dtype dtype)
 {
-    return dtypes[dtype].size_bytes;
+    static const int64_t size_bytes[DTYPES] = {4, 2, 2, 4, 8, 1};
+    return size_bytes[dtype];
 }
 
 const char *sbp_dtype_name(sbp_dtype dtype)
 {
-    return dtypes[dtype].name;
+    return sbp_dtype_words[dtype];
 }

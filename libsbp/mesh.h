@@ -46,6 +46,7 @@ sbp_status sbp_shape_check(const sbp_shape *shape, sbp_error *err);
 bool sbp_shape_equal(const sbp_shape *a, const sbp_shape *b);
 sbp_text sbp_shape_text(const sbp_shape *shape);
 
+extern const char *const sbp_dtype_words[]; /* ended by NULL */
 sbp_status sbp_dtype_check(sbp_dtype dtype, sbp_error *err);
 int64_t sbp_dtype_bytes(sbp_dtype dtype);
 const char *sbp_dtype_name(sbp_dtype dtype);

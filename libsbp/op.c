@@ -7,9 +7,11 @@
 
 const sbp_op_def *sbp_op_at(int index)
 {
-    static const sbp_op_def *const families[] = {sbp_elementwise_ops, sbp_matrix_ops,
-                                                 sbp_reduction_ops,   sbp_attention_ops,
-                                                 sbp_scores_ops,      sbp_position_ops};
+    static const sbp_op_def *const families[] = {
+        sbp_elementwise_ops,  sbp_matrix_ops,   sbp_reduction_ops, sbp_attention_ops,
+        sbp_scores_ops,       sbp_position_ops, sbp_function_ops,  sbp_movement_ops,
+        sbp_indexing_ops,     sbp_axis_ops,     sbp_window_ops,    sbp_resize_ops,
+        sbp_dot_attention_ops};
     for (int f = 0; f < SBP_COUNT(families); f++)
         for (const sbp_op_def *def = families[f]; def->name; def++)
             if (index-- == 0)
@@ -19,20 +21,98 @@ const sbp_op_def *sbp_op_at(int index)
 
 sbp_status sbp_op_find(const sbp_op_def **out, const char *name, sbp_error *err)
 {
-    int count = 0;
-    for (; (*out = sbp_op_at(count)); count++)
+    sbp_nearest nearest = {.typed = name};
+    for (int i = 0; (*out = sbp_op_at(i)); i++)
         if (strcmp((*out)->name, name) == 0)
             return SBP_OK;
-    sbp_text known = {0};
-    for (int i = 0; i < count; i++)
-        sbp_text_add_option(&known, i, count, sbp_op_at(i)->name);
-    return SBP_BAD_INPUT(err, "there is no op \"%s\"; use %s", name, known.text);
+    for (int i = 0; sbp_op_at(i); i++)
+        sbp_nearest_offer(&nearest, sbp_op_at(i)->name);
+    return SBP_BAD_INPUT(err, "there is no op \"%s\"; the nearest is %s, and docs/ops.md lists all",
+                         name, nearest.best);
 }
 
-static sbp_status bind(sbp_rule *rule, const sbp_op_def *def, const sbp_shape *inputs,
-                       const sbp_shape *to, const double *attr, sbp_error *err)
+static double *list_in(sbp_attrs *attrs, int list)
 {
-    int count = rule->inputs;
+    return attrs->slot + (sbp_attr_list(attrs->slot, list) - attrs->slot);
+}
+
+sbp_attrs sbp_attrs_default(const sbp_op_def *def)
+{
+    sbp_attrs attrs = {0};
+    for (int a = 0; a < SBP_MAX_ATTRS; a++)
+        attrs.slot[a] = def->attr[a].fallback;
+    for (int l = 0; l < SBP_MAX_LISTS && def->list[l].name; l++)
+        for (int i = 0; i < SBP_MAX_DIMS; i++)
+            list_in(&attrs, l)[i] = def->list[l].fallback;
+    return attrs;
+}
+
+static sbp_status store(double *slots, const sbp_attr_def *known, const double *values, int count,
+                        sbp_error *err)
+{
+    for (int i = 0; i < count; i++) {
+        if (!(values[i] >= known->least && values[i] <= known->most))
+            return SBP_BAD_INPUT(err, "%s is %g; use %.7g to %.7g", known->name, values[i],
+                                 known->least, known->most);
+        slots[i] = values[i];
+    }
+    return SBP_OK;
+}
+
+sbp_status sbp_attrs_set(sbp_attrs *attrs, const sbp_op_def *def, const char *name,
+                         const double *values, int count, sbp_error *err)
+{
+    const char *known[SBP_MAX_ATTRS + SBP_MAX_LISTS];
+    int names = 0;
+    for (int a = 0; a < SBP_MAX_ATTRS && def->attr[a].name; a++)
+        if (strcmp(known[names++] = def->attr[a].name, name) == 0)
+            return count == 1 ? store(&attrs->slot[a], &def->attr[a], values, 1, err)
+                              : SBP_BAD_INPUT(err, "%s takes one number", name);
+    for (int l = 0; l < SBP_MAX_LISTS && def->list[l].name; l++) {
+        if (strcmp(known[names++] = def->list[l].name, name) != 0)
+            continue;
+        if (count < 0 || count > SBP_MAX_DIMS)
+            return SBP_BAD_INPUT(err, "%s takes at most %d numbers", name, SBP_MAX_DIMS);
+        list_in(attrs, l)[-1] = count;
+        return store(list_in(attrs, l), &def->list[l], values, count, err);
+    }
+    sbp_text options = {0};
+    for (int i = 0; i < names; i++)
+        sbp_text_add_option(&options, i, names, known[i]);
+    return SBP_BAD_INPUT(err, "%s has no attribute \"%s\"; %s%s", def->name, name,
+                         names ? "use " : "it takes none", options.text);
+}
+
+sbp_dtype sbp_op_output_type(const sbp_op_def *def, int output, const sbp_dtype *inputs, int count,
+                             const double *attr)
+{
+    if (def->converts)
+        return (sbp_dtype)attr[0];
+    if (sbp_has(def->fp32_outputs | def->mask_outputs | def->index_outputs, output))
+        return sbp_has(def->fp32_outputs, output)   ? SBP_FP32
+               : sbp_has(def->mask_outputs, output) ? SBP_BYTES
+                                                    : SBP_INT64;
+    int chosen = -1;
+    for (int i = 0; i < count; i++)
+        if (!sbp_has(def->index_inputs, i) &&
+            (chosen < 0 || sbp_dtype_is_integer(inputs[chosen]) > sbp_dtype_is_integer(inputs[i])))
+            chosen = i;
+    return chosen < 0 ? SBP_FP32 : inputs[chosen];
+}
+
+static sbp_status check_shape(const sbp_shape *shape, bool may_be_empty, sbp_error *err)
+{
+    sbp_shape filled = *shape;
+    for (int d = 0; may_be_empty && d < shape->dims && d < SBP_MAX_DIMS; d++)
+        filled.extent[d] += filled.extent[d] == 0;
+    return sbp_shape_check(&filled, err);
+}
+
+static sbp_status bind(sbp_rule *rule, const sbp_op_def *def, const sbp_shape *inputs, int count,
+                       const sbp_shape *to, const double *attr, bool may_be_empty, sbp_error *err)
+{
+    memset(rule, 0, sizeof *rule); /* with its padding, since rules are compared as bytes */
+    rule->inputs = count;
     int least = def->inputs - def->optional_inputs;
     if (count < least || count > def->inputs) {
         sbp_text takes = {0};
@@ -42,25 +122,34 @@ static sbp_status bind(sbp_rule *rule, const sbp_op_def *def, const sbp_shape *i
                              def->inputs == 1 ? "" : "s", count);
     }
     for (int i = 0; i < count; i++) {
-        SBP_TRY(sbp_shape_check(&inputs[i], err));
+        SBP_TRY(check_shape(&inputs[i], may_be_empty, err));
         rule->shape[i].dims = inputs[i].dims;
         memcpy(rule->shape[i].extent, inputs[i].extent, (size_t)inputs[i].dims * sizeof(int64_t));
     }
     if (to)
-        SBP_TRY(sbp_shape_check(to, err));
-    rule->linear = def->linear;
+        SBP_TRY(check_shape(to, may_be_empty, err));
+    rule->linear = def->linear & ((1U << count) - 1);
     rule->linear_jointly = def->linear_jointly;
-    return def->bind ? def->bind(rule, &def->rule, to, attr, err)
-                     : sbp_rule_bind(rule, &def->rule, to, err);
+    SBP_TRY(def->bind ? def->bind(rule, &def->rule, to, attr, err)
+                      : sbp_rule_bind(rule, &def->rule, to, err));
+    if (to && !sbp_shape_equal(to, &rule->shape[count]))
+        return SBP_BAD_INPUT(err, "these inputs give an output of shape %s, not %s",
+                             sbp_shape_text(&rule->shape[count]).text, sbp_shape_text(to).text);
+    for (int o = count; o < rule->operands; o++)
+        SBP_TRY(check_shape(&rule->shape[o], may_be_empty, err));
+    return SBP_OK;
 }
 
 sbp_status sbp_op_bind(sbp_rule *out, const sbp_op_def *def, const sbp_shape *inputs, int count,
                        const sbp_shape *to, const double *attr, sbp_error *err)
 {
-    double defaults[SBP_MAX_ATTRS];
-    for (int a = 0; a < SBP_MAX_ATTRS; a++)
-        defaults[a] = def->attr[a].fallback;
-    memset(out, 0, sizeof *out); /* with its padding, since rules are compared as bytes */
-    out->inputs = count;
-    return sbp_error_at(def->name, bind(out, def, inputs, to, attr ? attr : defaults, err), err);
+    const sbp_attrs defaults = sbp_attrs_default(def);
+    return sbp_error_at(
+        def->name, bind(out, def, inputs, count, to, attr ? attr : defaults.slot, false, err), err);
+}
+
+sbp_status sbp_op_bind_empty(sbp_rule *out, const sbp_op_def *def, const sbp_shape *inputs,
+                             int count, const sbp_shape *to, const double *attr, sbp_error *err)
+{
+    return sbp_error_at(def->name, bind(out, def, inputs, count, to, attr, true, err), err);
 }

@@ -18,6 +18,7 @@ typedef struct {
     int inputs;
     sbp_view operand[SBP_MAX_OPERANDS];
     const double *attr;
+    const sbp_rule *rule; /* for the reference of an op that is made from a text */
     uint64_t random_key;
     void *scratch;
     int64_t first, count; /* the elements that an elementwise kernel does; with no count, all */
@@ -32,11 +33,28 @@ typedef struct {
     double fallback, least, most;
 } sbp_attr_def;
 
+/* An op's attributes, as functions get them in `attr`: the numbers, and then each list as its
+ * length and its items. Items past its length have the fallback. */
+typedef struct {
+    double slot[SBP_MAX_ATTRS + SBP_MAX_LISTS * (1 + SBP_MAX_DIMS)];
+} sbp_attrs;
+
+static inline const double *sbp_attr_list(const double *attr, int list)
+{
+    return &attr[SBP_MAX_ATTRS + list * (1 + SBP_MAX_DIMS) + 1];
+}
+
+static inline int sbp_attr_count(const double *attr, int list)
+{
+    return (int)sbp_attr_list(attr, list)[-1];
+}
+
 /* Sets of operands have a bit each. Inputs count from 0, and so do outputs. */
 typedef struct {
     const char *name;
     int inputs, optional_inputs; /* the optional ones are the last of `inputs` */
-    sbp_attr_def attr[SBP_MAX_ATTRS];
+    sbp_attr_def attr[SBP_MAX_ATTRS], list[SBP_MAX_LISTS];
+    const char *const *words[SBP_MAX_ATTRS]; /* for an attribute's values from 0; ended by NULL */
 
     sbp_rule_text rule;
     /* For ops whose rule or validity depends on more than the text; replaces sbp_rule_bind(). */
@@ -46,20 +64,24 @@ typedef struct {
     bool linear_jointly;
 
     unsigned index_inputs;    /* integers: ids, labels, masks */
+    bool takes_any_type;      /* else the other inputs are floats */
     unsigned constant_inputs; /* floats that get no gradient */
     unsigned constant_outputs;
-    unsigned fp32_outputs, mask_outputs; /* the others have the first float input's type */
-    const char *later_outputs[SBP_MAX_OUTPUTS - 1]; /* their names, after the op's */
+    unsigned fp32_outputs, mask_outputs, index_outputs; /* sbp_op_output_type() has the others */
+    bool converts;                                      /* attribute 0 is the output's type */
+    const char *later_outputs[SBP_MAX_OUTPUTS - 1];     /* their names, after the op's */
 
     unsigned saved_inputs, saved_outputs; /* what backward reads */
     bool is_elementwise;                  /* in backward too */
     bool is_view;                         /* the output is the input's memory */
+    bool updates;         /* the output replaces input 0, a parameter, where that is stored */
     bool passes_gradient; /* an input as large as the output gets the output's gradient as it is */
 
     sbp_unit unit;
     double flops_each; /* for each element of the largest operand, */
     double (*flops)(const sbp_shape *local, const double *attr); /* or from the local shapes */
-    double backward_flops;                                       /* as a multiple of forward's */
+    double flops_each_point;  /* or for each point in the product of the factors */
+    double backward_flops;    /* as a multiple of forward's */
     unsigned gathered_inputs; /* forward reads only what it outputs */
     int64_t (*scratch_floats)(const sbp_shape *local);
 
@@ -70,9 +92,36 @@ typedef struct {
 const sbp_op_def *sbp_op_at(int index); /* the built-in ops; NULL past the last */
 sbp_status sbp_op_find(const sbp_op_def **out, const char *name, sbp_error *err);
 
+sbp_attrs sbp_attrs_default(const sbp_op_def *def);
+
+/* Sets a number, from one value, or a list. */
+sbp_status sbp_attrs_set(sbp_attrs *attrs, const sbp_op_def *def, const char *name,
+                         const double *values, int count, sbp_error *err);
+
+/* Where the definition does not say, that of the first float input, or else of the first that is no
+ * index. */
+sbp_dtype sbp_op_output_type(const sbp_op_def *def, int output, const sbp_dtype *inputs, int count,
+                             const double *attr);
+
 /* Checks the inputs, and gives the rule with the outputs' shapes. `attr` NULL: the defaults. */
 sbp_status sbp_op_bind(sbp_rule *out, const sbp_op_def *def, const sbp_shape *inputs, int count,
                        const sbp_shape *to, const double *attr, sbp_error *err);
+
+/* The same, where extents may be 0. Such a rule serves only to run the reference. */
+sbp_status sbp_op_bind_empty(sbp_rule *out, const sbp_op_def *def, const sbp_shape *inputs,
+                             int count, const sbp_shape *to, const double *attr, sbp_error *err);
+
+/* Completes a definition that has its name and rule, and maybe `linear` and `flops_each_point`. It
+ * gets no reference. */
+sbp_status sbp_op_complete(sbp_op_def *def, sbp_error *err);
+
+/* The product of the inputs, summed over the letters that the output lacks. Keeps `text`. */
+sbp_status sbp_op_einsum(const sbp_op_def **out, sbp_arena *arena, const char *text,
+                         sbp_error *err);
+
+/* Stands for an op of which only the shapes are known: all its operands are whole. Keeps `name`. */
+const sbp_op_def *sbp_op_unknown(sbp_arena *arena, const char *name);
+bool sbp_op_is_unknown(const sbp_op_def *def);
 
 static inline int64_t sbp_view_elements(const sbp_view *view)
 {

@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-static sbp_factor *add_factor(sbp_rule *rule, int64_t size, sbp_factor_kind kind)
+sbp_factor *sbp_rule_add_factor(sbp_rule *rule, int64_t size, sbp_factor_kind kind)
 {
     assert(rule->factors < SBP_MAX_FACTORS);
     sbp_factor *factor = &rule->factor[rule->factors++];
@@ -31,155 +31,69 @@ bool sbp_rule_leads(const sbp_rule *rule, int operand, int factor)
     return rule->factor[factor].dim[operand] >= 0;
 }
 
-/* One operand's part of the text. */
-typedef struct {
-    bool ellipsis;
-    const char *letters;
-    int length;
-} term;
-
-typedef struct {
-    sbp_rule *rule;
-    const sbp_rule_text *text;
-    term term[SBP_MAX_OPERANDS];
-    int leading; /* the dimensions that "..." stands for: the first factors */
-    sbp_factor *by_letter[128];
-} binder;
-
-static void split_terms(binder *b)
+void sbp_rule_add_output(sbp_rule *rule, const sbp_shape *shape)
 {
-    sbp_rule *rule = b->rule;
-    bool outputs = false;
-    for (const char *at = b->text->text; *at;) {
-        term t = {.ellipsis = *at == '.'};
-        t.letters = at + (t.ellipsis ? 3 : 0);
-        t.length = (int)strcspn(t.letters, ",-");
-        if (outputs || rule->operands < rule->inputs)
-            b->term[rule->operands++] = t;
-        at = t.letters + t.length;
-        if (*at == '-') {
-            outputs = true;
-            at += 2;
-            if (!*at) /* a scalar output */
-                b->term[rule->operands++] = (term){.letters = at};
-        } else if (*at) {
-            at++;
+    rule->operands = (int)sbp_max(rule->operands, rule->inputs);
+    sbp_shape *own = &rule->shape[rule->operands++];
+    own->dims = shape->dims;
+    memcpy(own->extent, shape->extent, (size_t)shape->dims * sizeof *own->extent);
+}
+
+void sbp_rule_align(sbp_rule *rule, unsigned whole)
+{
+    const sbp_shape *out = &rule->shape[rule->inputs];
+    for (int d = 0; d < out->dims; d++) {
+        sbp_factor *factor = sbp_rule_add_factor(
+            rule, out->extent[d], sbp_has(whole, d) ? SBP_FACTOR_WHOLE : SBP_FACTOR_FREE);
+        for (int o = 0; o < rule->operands; o++) {
+            int own = d - out->dims + rule->shape[o].dims;
+            if (own >= 0 && rule->shape[o].extent[own] == factor->size)
+                factor->dim[o] = own;
         }
     }
 }
 
-static sbp_factor_kind kind_of(const sbp_rule_text *text, char letter)
+/* Gives the part of a dimension that is left to the first of its factors whose part is not known,
+ * if there are at most `most` of those. */
+static void share_out(double *part, const sbp_rule *rule, int operand, int dim, double left,
+                      int most)
 {
-    if (text->whole && strchr(text->whole, letter))
-        return SBP_FACTOR_WHOLE;
-    if (text->summed && strchr(text->summed, letter))
-        return SBP_FACTOR_SUMMED;
-    return text->maxed && strchr(text->maxed, letter) ? SBP_FACTOR_MAXED : SBP_FACTOR_FREE;
-}
-
-static sbp_status mismatch(const binder *b, int input, int dim, int64_t expected, sbp_error *err)
-{
-    return SBP_BAD_INPUT(
-        err, "input %d has shape %s, and rule %s needs its dimension %d to be %" PRId64, input,
-        sbp_shape_text(&b->rule->shape[input]).text, b->text->text, dim, expected);
-}
-
-static sbp_status wrong_dims(const binder *b, int input, int expected, sbp_error *err)
-{
-    return SBP_BAD_INPUT(err, "input %d has shape %s, and rule %s needs it to be %d-D", input,
-                         sbp_shape_text(&b->rule->shape[input]).text, b->text->text, expected);
-}
-
-static sbp_status bind_leading(binder *b, sbp_error *err)
-{
-    sbp_rule *rule = b->rule;
-    for (int i = 0; i < rule->inputs; i++) {
-        const term *t = &b->term[i];
-        int extra = rule->shape[i].dims - t->length;
-        if (extra < 0 || (extra > 0 && !t->ellipsis))
-            return wrong_dims(b, i, t->length, err);
-        b->leading = (int)sbp_max(b->leading, extra);
-    }
-    for (int f = 0; f < b->leading; f++) {
-        sbp_factor *factor = add_factor(rule, 1, kind_of(b->text, '.'));
-        int dim[SBP_MAX_INPUTS] = {0};
-        for (int i = 0; i < rule->inputs; i++) {
-            dim[i] = f - b->leading + rule->shape[i].dims - b->term[i].length;
-            if (dim[i] >= 0 && factor->size == 1)
-                factor->size = rule->shape[i].extent[dim[i]];
+    int unknown = 0;
+    for (int f = 0; f < rule->factors; f++)
+        if (rule->factor[f].dim[operand] == dim) {
+            unknown += part[f] == 0;
+            left /= part[f] == 0 ? 1 : part[f];
         }
-        for (int i = 0; i < rule->inputs; i++) {
-            if (dim[i] >= 0 && rule->shape[i].extent[dim[i]] == factor->size)
-                factor->dim[i] = dim[i];
-            else if (dim[i] >= 0 && (rule->shape[i].extent[dim[i]] != 1 || !b->text->broadcasts))
-                return mismatch(b, i, dim[i], factor->size, err);
-            else if (b->term[i].ellipsis && !b->text->broadcasts)
-                return wrong_dims(b, i, b->leading + b->term[i].length, err);
+    for (int f = 0; f < rule->factors && unknown <= most; f++)
+        if (rule->factor[f].dim[operand] == dim && part[f] == 0) {
+            part[f] = left;
+            left = 1;
         }
-    }
-    return SBP_OK;
 }
 
-static sbp_factor *letter_factor(binder *b, char letter, int64_t size_if_new)
+double sbp_rule_points(const sbp_rule *rule, const sbp_shape *local)
 {
-    sbp_factor **factor = &b->by_letter[letter & 127];
-    if (!*factor)
-        *factor = add_factor(b->rule, size_if_new, kind_of(b->text, letter));
-    return *factor;
+    double part[SBP_MAX_FACTORS] = {0};
+    double points = 1;
+    for (int pass = 0; pass < 2; pass++)
+        for (int o = 0; o < rule->operands; o++)
+            for (int d = 0; d < local[o].dims; d++)
+                share_out(part, rule, o, d,
+                          (double)local[o].extent[d] / (double)rule->shape[o].extent[d],
+                          pass ? SBP_MAX_FACTORS : 1);
+    for (int f = 0; f < rule->factors; f++)
+        points *= (double)rule->factor[f].size * part[f];
+    return points;
 }
 
-static sbp_status bind_input(binder *b, int input, sbp_error *err)
+sbp_status sbp_rule_check_to(const sbp_shape *to, int dims, sbp_error *err)
 {
-    const term *t = &b->term[input];
-    const sbp_shape *shape = &b->rule->shape[input];
-    for (int k = 0; k < t->length; k++) {
-        int dim = shape->dims - t->length + k;
-        sbp_factor *factor = letter_factor(b, t->letters[k], shape->extent[dim]);
-        if (factor->size != shape->extent[dim])
-            return mismatch(b, input, dim, factor->size, err);
-        factor->dim[input] = dim;
-    }
-    return SBP_OK;
-}
-
-static sbp_status bind_output(binder *b, int operand, const sbp_shape *to, sbp_error *err)
-{
-    const term *t = &b->term[operand];
-    sbp_shape *shape = &b->rule->shape[operand];
-    int leading = t->ellipsis ? b->leading : 0;
-    shape->dims = leading + t->length;
-    if (shape->dims > SBP_MAX_DIMS)
-        return sbp_shape_check(shape, err);
-    for (int dim = 0; dim < shape->dims; dim++) {
-        sbp_factor *factor = &b->rule->factor[dim];
-        if (dim >= leading) {
-            char letter = t->letters[dim - leading];
-            bool given = to && to->dims == shape->dims;
-            if (!b->by_letter[letter & 127] && !given)
-                return SBP_BAD_INPUT(err,
-                                     "rule %s needs the output's %d-D shape; give it with --to",
-                                     b->text->text, shape->dims);
-            factor = letter_factor(b, letter, given ? to->extent[dim] : 0);
-        }
-        factor->dim[operand] = dim;
-        shape->extent[dim] = factor->size;
-    }
-    if (to && !sbp_shape_equal(to, shape))
-        return SBP_BAD_INPUT(err, "these inputs give an output of shape %s, not %s",
-                             sbp_shape_text(shape).text, sbp_shape_text(to).text);
-    return sbp_shape_check(shape, err);
-}
-
-sbp_status sbp_rule_bind(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
-                         sbp_error *err)
-{
-    binder b = {.rule = rule, .text = text};
-    split_terms(&b);
-    SBP_TRY(bind_leading(&b, err));
-    for (int i = 0; i < rule->inputs; i++)
-        SBP_TRY(bind_input(&b, i, err));
-    for (int o = rule->inputs; o < rule->operands; o++)
-        SBP_TRY(bind_output(&b, o, o == rule->inputs ? to : NULL, err));
+    if (!to)
+        return SBP_BAD_INPUT(err, "the output's shape is missing; give it with --to, or in a "
+                                  "config as `to`");
+    if (dims >= 0 && to->dims != dims)
+        return SBP_BAD_INPUT(err, "the output must be %d-D, and not %s", dims,
+                             sbp_shape_text(to).text);
     return SBP_OK;
 }
 
@@ -205,7 +119,7 @@ static void next_dim(side *s)
 static int64_t take_whole(sbp_rule *rule, side *s)
 {
     int64_t size = s->left;
-    add_factor(rule, size, SBP_FACTOR_WHOLE)->dim[s->operand] = s->dim;
+    sbp_rule_add_factor(rule, size, SBP_FACTOR_WHOLE)->dim[s->operand] = s->dim;
     next_dim(s);
     return size;
 }
@@ -215,16 +129,13 @@ static int64_t take_whole(sbp_rule *rule, side *s)
  */
 sbp_status sbp_rule_bind_reshape(sbp_rule *rule, const sbp_shape *to, sbp_error *err)
 {
-    if (!to)
-        return SBP_BAD_INPUT(err, "the output's shape is missing; give it with --to");
+    SBP_TRY(sbp_rule_check_to(to, -1, err));
     if (sbp_shape_elements(to) != sbp_shape_elements(&rule->shape[0]))
         return SBP_BAD_INPUT(
             err, "%s has %" PRId64 " elements and %s has %" PRId64 "; they must be equal",
             sbp_shape_text(&rule->shape[0]).text, sbp_shape_elements(&rule->shape[0]),
             sbp_shape_text(to).text, sbp_shape_elements(to));
-    rule->operands = 2;
-    rule->shape[1].dims = to->dims;
-    memcpy(rule->shape[1].extent, to->extent, (size_t)to->dims * sizeof *to->extent);
+    sbp_rule_add_output(rule, to);
     side in = {&rule->shape[0], 0, -1, 0};
     side out = {&rule->shape[1], 1, -1, 0};
     next_dim(&in);
@@ -232,7 +143,7 @@ sbp_status sbp_rule_bind_reshape(sbp_rule *rule, const sbp_shape *to, sbp_error 
     while (in.left && out.left) {
         int64_t common = gcd(in.left, out.left);
         if (common > 1 || in.left == out.left) {
-            sbp_factor *factor = add_factor(rule, common, SBP_FACTOR_FREE);
+            sbp_factor *factor = sbp_rule_add_factor(rule, common, SBP_FACTOR_FREE);
             factor->dim[0] = in.dim;
             factor->dim[1] = out.dim;
             if ((in.left /= common) == 1)

@@ -1,7 +1,8 @@
 /* An op's rule, bound to shapes: which factors each operand's dimensions are made of.
  *
  * In "...k,nk->...n" a letter is a factor and "..." is any leading dimensions. A dimension is the
- * product of its factors, in the order of their numbers. One that is broadcast has none. */
+ * product of its factors, in the order of their numbers: "(hd)" has two, and one that is broadcast
+ * has none. A dimension without a factor is never split. */
 #ifndef SBP_LIBSBP_RULE_H
 #define SBP_LIBSBP_RULE_H
 
@@ -50,6 +51,18 @@ typedef struct {
 sbp_status sbp_rule_bind(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
                          sbp_error *err);
 sbp_status sbp_rule_bind_reshape(sbp_rule *rule, const sbp_shape *to, sbp_error *err);
+
+/* For ops that build their rule without a text. */
+void sbp_rule_add_output(sbp_rule *rule, const sbp_shape *shape);
+sbp_factor *sbp_rule_add_factor(sbp_rule *rule, int64_t size, sbp_factor_kind kind);
+sbp_status sbp_rule_check_to(const sbp_shape *to, int dims, sbp_error *err); /* -1: any dims */
+
+/* Makes a factor of each dimension of the first output. Counting from the last dimension, the
+ * operands with the same extent share it. Those in the set `whole` are never split. */
+void sbp_rule_align(sbp_rule *rule, unsigned whole);
+
+/* The product of all factors, as far as shards of these shapes have them. */
+double sbp_rule_points(const sbp_rule *rule, const sbp_shape *local);
 
 /* Whether two factors are parts of one dimension of `operand`, in some variant. */
 bool sbp_rule_are_beside(const sbp_rule *rule, int operand, int factor, int other);

@@ -213,3 +213,19 @@ void sbp_signatures_visit(const sbp_rule *rule, const sbp_mesh *mesh, bool rejec
         w.local[f] = (extents){rule->factor[f].size, rule->factor[f].size};
     walk_axis(&w, 0, NULL);
 }
+
+void sbp_signature_loosen(int factor[SBP_MAX_AXES], const sbp_rule *rule, const sbp_mesh *mesh)
+{
+    walk w = {.rule = rule, .mesh = mesh};
+    for (int f = 0; f < rule->factors; f++)
+        w.local[f] = (extents){rule->factor[f].size, rule->factor[f].size};
+    for (int a = 0; a < mesh->axes; a++) {
+        int f = factor[a];
+        if (f >= 0 && suits_variant(&w, a, f) && split_is_candidate(&w, f) &&
+            split_is_valid(&w, a, f, NULL))
+            w.local[f] = split_extents(w.local[f], mesh->size[a]);
+        else if (f >= 0)
+            factor[a] = SBP_BROADCAST;
+        w.signature.factor[a] = factor[a];
+    }
+}

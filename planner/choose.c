@@ -392,6 +392,8 @@ sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares
         own = run_heat(&c, c.asked.strategy);
     compares = is_among_rivals || (compares && own.best.price.step_ns);
     for (int r = 0; r < SBP_COUNT(rivals) && compares; r++) {
+        if (sbp_strategy_check(rivals[r], c.asked.graph, NULL) != SBP_OK)
+            continue;
         heat rival = rivals[r] == c.asked.strategy ? own : run_heat(&c, rivals[r]);
         add_rival(&c, &rival);
         own.refusal = own.refusal.status ? own.refusal : rival.refusal;

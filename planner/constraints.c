@@ -128,11 +128,40 @@ void sbp_strategy_factors(int factor[SBP_MAX_AXES], sbp_strategy strategy, const
     sbp_role roles[SBP_MAX_FACTORS] = {0};
     for (int f = 0; f < op->rule->factors; f++)
         roles[f] = sbp_graph_factor_role(graph, op, f);
-    bool is_partial = adds_losses(graph, op);
+    bool is_partial = !graph->is_imported && adds_losses(graph, op);
     for (int a = 0; a < mesh->axes; a++)
         factor[a] = is_partial && mesh->size[a] > 1
                         ? SBP_PARTIAL
                         : pick(strategy, mesh, a, roles, op->rule->factors);
+    if (graph->is_imported)
+        sbp_signature_loosen(factor, op->rule, mesh);
+}
+
+bool sbp_strategy_allows(const int factor[SBP_MAX_AXES], const sbp_signature *signature,
+                         const sbp_request *request)
+{
+    for (int a = 0; a < request->mesh.axes; a++)
+        if (signature->factor[a] != factor[a] &&
+            !(request->graph->is_imported && factor[a] < 0 && signature->factor[a] < 0))
+            return false;
+    return true;
+}
+
+sbp_status sbp_strategy_check(sbp_strategy strategy, const sbp_graph *graph, sbp_error *err)
+{
+    if (!graph->is_imported || !sbp_strategy_is_by_hand(strategy) || strategy == SBP_STRATEGY_DATA)
+        return SBP_OK;
+    if (strategy == SBP_STRATEGY_FSDP)
+        return graph->loss >= 0
+                   ? SBP_OK
+                   : SBP_BAD_INPUT(err, "fsdp is for a forward graph that is trained; set "
+                                        "model.training, or use strategy auto or data");
+    for (int t = 0; t < graph->tensors.count; t++)
+        for (int d = 0; d < graph->tensors.at[t].shape.dims; d++)
+            if (graph->tensors.at[t].role[d] >= SBP_ROLE_HEADS)
+                return SBP_OK;
+    return SBP_BAD_INPUT(err, "megatron splits heads, feed-forward units and the vocabulary, and "
+                              "this graph names none of them; use strategy auto or data");
 }
 
 /* A rank loads whole samples. */

@@ -37,6 +37,14 @@ void sbp_strategy_factors(int factor[SBP_MAX_AXES], sbp_strategy strategy, const
 sbp_layout sbp_strategy_layout(sbp_strategy strategy, const sbp_tensor *tensor,
                                const sbp_mesh *mesh);
 
+/* An imported graph was not written for a strategy. So an op of one that cannot be split as the
+ * strategy would is replicated, and where nothing is split, partial sums may pass through. */
+bool sbp_strategy_allows(const int factor[SBP_MAX_AXES], const sbp_signature *signature,
+                         const sbp_request *request);
+
+/* Fails if the strategy means nothing for this graph. */
+sbp_status sbp_strategy_check(sbp_strategy strategy, const sbp_graph *graph, sbp_error *err);
+
 /* Says why the op has no signature with those factors, and what would work. */
 sbp_status sbp_strategy_refuse(sbp_strategy strategy, const sbp_graph *graph, const sbp_op *op,
                                const sbp_mesh *mesh, sbp_error *err);

@@ -18,6 +18,8 @@ static double forward_flops(const sbp_op *op, const sbp_shape *local)
 {
     if (op->def->flops)
         return op->def->flops(local, op->attr);
+    if (op->def->flops_each_point > 0)
+        return op->def->flops_each_point * sbp_rule_points(op->rule, local);
     int64_t largest = 0;
     for (int o = 0; o < op->rule->operands; o++)
         largest = sbp_max(largest, sbp_shape_elements(&local[o]));
@@ -27,7 +29,7 @@ static double forward_flops(const sbp_op *op, const sbp_shape *local)
 /* A tile of a product is written when its arithmetic is done, and not under it. So a product is the
  * less efficient, the shorter its sums are. */
 static int64_t roofline(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
-                        double flops, double read, double written)
+                        double flops, double read, double written, bool launches)
 {
     sbp_dtype dtype = graph->tensors.at[op->tensor[op->rule->inputs]].dtype;
     bool half = op->def->unit != SBP_UNIT_VECTOR && dtype != SBP_FP32;
@@ -36,7 +38,8 @@ static int64_t roofline(const sbp_device_rates *device, const sbp_graph *graph, 
         rate *= device->attention_share;
     double after = op->def->unit == SBP_UNIT_MATMUL ? written : 0;
     double bandwidth = device->memory_bytes_per_s;
-    return sbp_cost_ns(device->launch_s + fmax(flops / rate, (read + written - after) / bandwidth) +
+    return sbp_cost_ns(launches * device->launch_s +
+                       fmax(flops / rate, (read + written - after) / bandwidth) +
                        after / bandwidth);
 }
 
@@ -46,10 +49,17 @@ int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph,
     if (op->def->is_view)
         return 0;
     double bytes[2] = {0}; /* read, written */
-    for (int o = 0; o < op->rule->operands; o++)
-        bytes[o >= op->rule->inputs] +=
-            bytes_of(graph, op, local, sbp_has(op->def->gathered_inputs, o) ? op->rule->inputs : o);
-    return roofline(device, graph, op, forward_flops(op, local), bytes[0], bytes[1]);
+    for (int o = op->def->updates; o < op->rule->operands; o++)
+        if (!sbp_has(op->unmoved, o))
+            bytes[o >= op->rule->inputs] += bytes_of(
+                graph, op, local, sbp_has(op->def->gathered_inputs, o) ? op->rule->inputs : o);
+    return roofline(device, graph, op, forward_flops(op, local), bytes[0], bytes[1], !op->is_fused);
+}
+
+int64_t sbp_cost_unfusing(const sbp_device_rates *device, int64_t from_elements,
+                          int64_t to_elements, sbp_dtype dtype)
+{
+    return sbp_cost_pass(device, SBP_PASS_FILL, from_elements + to_elements, dtype);
 }
 
 int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
@@ -72,7 +82,7 @@ int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph
     unsigned differentiable = ((1U << inputs) - 1) & ~(def->index_inputs | def->constant_inputs);
     double share = (double)__builtin_popcount(computed) / __builtin_popcount(differentiable);
     return roofline(device, graph, op, forward_flops(op, local) * def->backward_flops * share, read,
-                    written);
+                    written, true);
 }
 
 int64_t sbp_cost_pass(const sbp_device_rates *device, sbp_pass pass, int64_t elements,

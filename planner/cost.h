@@ -15,6 +15,10 @@ int64_t sbp_cost_ns(double seconds); /* at least 1 */
 int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
                          const sbp_shape *local);
 
+/* A reshard inside a fused kernel cuts it in two, and the tensor is written and read after all. */
+int64_t sbp_cost_unfusing(const sbp_device_rates *device, int64_t from_elements,
+                          int64_t to_elements, sbp_dtype dtype);
+
 /* `computed` is the inputs whose gradients the kernel writes. */
 int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
                           const sbp_shape *local, unsigned computed);

@@ -16,8 +16,8 @@ static bool *find_variable(sbp_arena *arena, const sbp_graph *graph)
     bool *variable = SBP_NEW(arena, bool, graph->tensors.count);
     for (int t = 0; t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
-        variable[t] = tensor->kind == SBP_TENSOR_PARAMETER;
-        if (tensor->kind != SBP_TENSOR_ACTIVATION)
+        variable[t] = tensor->kind == SBP_TENSOR_PARAMETER && !tensor->is_state;
+        if (tensor->kind != SBP_TENSOR_ACTIVATION || sbp_dtype_is_integer(tensor->dtype))
             continue;
         const sbp_op *op = &graph->ops.at[tensor->op];
         for (int i = 0; i < op->rule->inputs && differentiable(op, tensor->operand); i++)
@@ -35,7 +35,7 @@ static sbp_op_flow trace_op(const sbp_op *op, const bool *variable, sbp_tensor_f
         reached |= tensors[op->tensor[o]].has_gradient;
     for (int i = 0; i < rule->inputs; i++) {
         sbp_tensor_flow *input = &tensors[op->tensor[i]];
-        input->uses++;
+        input->uses += i > 0 || !op->def->updates;
         if (!reached || !differentiable(op, i) || !variable[op->tensor[i]])
             continue;
         input->has_gradient = true;
@@ -156,12 +156,14 @@ sbp_flow sbp_flow_of(sbp_arena *arena, const sbp_graph *graph, const sbp_recompu
         sbp_tensor_flow *f = &flow.tensor[t];
         bool produced = tensor->kind == SBP_TENSOR_ACTIVATION;
         f->is_trained = f->has_gradient && tensor->kind == SBP_TENSOR_PARAMETER;
-        f->is_result = graph->loss < 0 && produced && f->uses == 0 &&
-                       tensor->operand == graph->ops.at[tensor->op].rule->inputs;
+        f->is_result =
+            graph->loss < 0 && produced &&
+            (tensor->is_output || (!graph->is_imported && f->uses == 0 &&
+                                   tensor->operand == graph->ops.at[tensor->op].rule->inputs));
         f->crosses = produced && f->first_chunk < f->last_chunk;
         f->has_kept = produced &&
                       (f->crosses || f->saved_by_consumer || f->saved_by_producer || f->is_result);
-        f->has_hub = f->uses > 1;
+        f->has_hub = f->uses > 1 && !(tensor->is_constant && tensor->shape.dims == 0);
     }
     return flow;
 }

@@ -8,6 +8,8 @@
  * A gradient goes back along the same arrows, between the dual layouts. A parameter's leaves at the
  * hub (or the one consumer) for a gradient buffer, and goes from there to the optimizer's state.
  *
+ * An op that updates a parameter takes it as it is stored, with no reshard.
+ *
  * A layer that is recomputed holds less for backward, which replays ops to get it back.
  *
  * In a pipeline an activation goes from chunk to chunk as it is kept, up to its last consumer, and

@@ -35,10 +35,10 @@ int sbp_allowed_signatures(int *out, const sbp_space *space, sbp_strategy strate
     if (by_hand)
         sbp_strategy_factors(factor, strategy, request->graph, own, &request->mesh);
     int count = 0;
-    for (int s = 0; s < menu->signatures.count && !(by_hand && count); s++) {
+    for (int s = 0;
+         s < menu->signatures.count && !(by_hand && count && !request->graph->is_imported); s++) {
         const sbp_signature *signature = &menu->signatures.at[s];
-        bool allowed = !by_hand || memcmp(signature->factor, factor,
-                                          (size_t)request->mesh.axes * sizeof *factor) == 0;
+        bool allowed = !by_hand || sbp_strategy_allows(factor, signature, request);
         for (int o = own->rule->inputs; o < own->rule->operands; o++) {
             const sbp_tensor_rules *rules = &space->rules[own->tensor[o]];
             allowed &= !rules->pin || sbp_layout_equal(&signature->layout[o], &rules->layout);

@@ -25,7 +25,8 @@ typedef struct {
     int64_t reverse;  /* and back */
     int64_t gradient; /* from the dual of the second to the dual of the first */
     int64_t ban;
-    sbp_lane lane; /* of all but the gradient */
+    sbp_lane lane;    /* of all but the gradient */
+    int64_t unfusing; /* how often a move cuts a fused kernel */
 } traffic;
 
 typedef struct {
@@ -59,11 +60,13 @@ static const void *share(const builder *b, const void *values, size_t size_each,
 static const sbp_table *link_table(const builder *b, sbp_router *router, traffic t)
 {
     int parts = b->goal->exposure.parts[t.lane];
-    int64_t key[] = {(int64_t)(intptr_t)router, t.forward, t.reverse, t.gradient, t.ban, parts};
+    int64_t key[] = {
+        (int64_t)(intptr_t)router, t.forward, t.reverse, t.gradient, t.ban, parts, t.unfusing};
     void **known = sbp_map_slot(&b->space->links, key, sizeof key);
     if (*known)
         return *known;
-    if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban && parts == SBP_EXPOSURE_PARTS)
+    if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban && !t.unfusing &&
+        parts == SBP_EXPOSURE_PARTS)
         return sbp_router_distances(router);
     int64_t n = router->count;
     const int64_t *ns = sbp_router_distances(router)->cost;
@@ -79,6 +82,11 @@ static const sbp_table *link_table(const builder *b, sbp_router *router, traffic
                 sum -= sum / SBP_EXPOSURE_PARTS * (SBP_EXPOSURE_PARTS - parts);
             if (t.gradient)
                 sum += sbp_cost_times(ns[router->dual[j] * n + router->dual[i]], t.gradient);
+            if (t.unfusing && i != j)
+                sum +=
+                    sbp_cost_times(sbp_cost_unfusing(&b->request->cluster.device, stop[i].elements,
+                                                     stop[j].elements, router->dtype),
+                                   t.unfusing);
             bool banned =
                 t.ban == BAN_MOVING
                     ? i != j
@@ -116,14 +124,18 @@ static void add_link(builder *b, int tensor, port from, port to, bool repeated, 
 {
     int64_t n = b->request->accumulation;
     int zero = zero_of(b, tensor);
-    traffic t = {n * (1 + repeated), n * reversed, n * gradient,
+    const sbp_tensor *own = &b->request->graph->tensors.at[tensor];
+    traffic t = {n * (1 + repeated),
+                 n * reversed,
+                 n * gradient,
                  b->space->rules[tensor].no_reshard ? BAN_MOVING
                  : zero != SBP_AUTO && zero < 3     ? BAN_GATHERING
                                                     : BAN_NOTHING,
-                 b->request->graph->tensors.at[tensor].kind == SBP_TENSOR_PARAMETER &&
+                 own->kind == SBP_TENSOR_PARAMETER && !own->is_state &&
                          from.node == b->station[tensor][SBP_AT_SOURCE].node
                      ? SBP_LANE_GATHER
-                     : SBP_LANE_FRONT};
+                     : SBP_LANE_FRONT,
+                 n * own->is_fused};
     add_edge(b, tensor, from, to, link_table(b, b->space->router[tensor], t));
 }
 
@@ -364,6 +376,11 @@ static void add_op(builder *b, int index)
         if (o >= op->rule->inputs) {
             b->station[t][SBP_AT_SOURCE] = own;
             add_kept_and_hub(b, t);
+            continue;
+        }
+        if (o == 0 && op->def->updates) {
+            add_edge(b, t, b->station[t][SBP_AT_SOURCE], own,
+                     link_table(b, b->space->router[t], (traffic){.ban = BAN_MOVING}));
             continue;
         }
         bool to_buffer = tensor->is_trained && !tensor->has_hub;

@@ -16,8 +16,7 @@ static void collect(void *context, const sbp_signature *signature, const char *r
     const collector *c = context;
     (void)rejection;
     if (c->space->narrowed_to) {
-        if (memcmp(signature->factor, c->factor,
-                   (size_t)c->space->request->mesh.axes * sizeof(int)) != 0)
+        if (!sbp_strategy_allows(c->factor, signature, c->space->request))
             return;
         for (int o = 0; o < c->op->rule->operands; o++)
             if (sbp_router_index(c->space->router[c->op->tensor[o]], &signature->layout[o]) < 0)
@@ -61,11 +60,11 @@ static void find_menus(sbp_space *space)
     for (int i = 0; i < graph->ops.count; i++) {
         const sbp_op *op = &graph->ops.at[i];
         unsigned computed = space->flow.op[i].computed;
-        uint64_t key[3 + SBP_MAX_OPERANDS + SBP_MAX_ATTRS] = {(uintptr_t)op->def,
-                                                              (uintptr_t)op->rule, computed};
-        memcpy(&key[3 + SBP_MAX_OPERANDS], op->attr, sizeof op->attr);
+        uint64_t key[6 + SBP_MAX_OPERANDS] = {(uintptr_t)op->def,  (uintptr_t)op->rule,
+                                              (uintptr_t)op->attr, computed,
+                                              op->unmoved,         op->is_fused};
         for (int o = 0; o < op->rule->operands; o++)
-            key[3 + o] = (uintptr_t)space->router[op->tensor[o]];
+            key[6 + o] = (uintptr_t)space->router[op->tensor[o]];
         void **menu = sbp_map_slot(&known, key, sizeof key);
         if (!*menu)
             *menu = make_menu(space, op, computed);

@@ -26,6 +26,7 @@ typedef struct {
 
 #define SBP_MAX_INPUTS 6
 #define SBP_MAX_ATTRS 4
+#define SBP_MAX_LISTS 4
 
 typedef struct {
     const char *type; /* "matmul", "reshape", ... */
@@ -37,6 +38,11 @@ typedef struct {
         const char *name; /* NULL: unused */
         double value;
     } attr[SBP_MAX_ATTRS];
+    struct { /* attributes such as perm and strides */
+        const char *name;
+        int count;
+        const double *item;
+    } list[SBP_MAX_LISTS];
 } sbp_op_spec;
 
 SBP_API sbp_status sbp_graph_create(sbp_graph **out, sbp_error *err);

@@ -49,6 +49,7 @@ SBP_API sbp_status sbp_plan_explain(FILE *out, const sbp_plan *plan, const char 
                                     sbp_explain_scope scope, sbp_format format, sbp_error *err);
 
 /* Lists the valid signatures of an op on `mesh`, and the rejected ones with reasons.
+ * `op` is a name or a rule, with settings after it: "transpose perm=0,2,1", "mk,kn->mn sum=k".
  * `to` is as in sbp_op_spec. */
 SBP_API sbp_status sbp_signatures_write(FILE *out, const char *op, const sbp_shape *inputs,
                                         int input_count, const sbp_shape *to, const sbp_mesh *mesh,

@@ -47,8 +47,7 @@ static void relative_bias(const sbp_call *call)
     }
 }
 
-static sbp_status bind_relative_bias(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
-                                     const double *attr, sbp_error *err)
+SBP_BINDER(bind_relative_bias)
 {
     SBP_TRY(sbp_rule_bind(rule, text, to, err));
     int64_t exact = rule->shape[0].extent[0] / (attr[SBP_BIAS_BIDIRECTIONAL] != 0 ? 4 : 2);
@@ -153,18 +152,19 @@ static int factor_at(const sbp_rule *rule, int operand, int dim)
  * groups, and once each rank has a single one, the queries inside it. Variant 2 splits the query
  * heads, and every rank has all keys and values. */
 sbp_status sbp_attention_bind_heads(sbp_rule *rule, const sbp_rule_text *text,
-                                    const sbp_rule_text *grouped, int dim, const sbp_shape *to,
-                                    sbp_error *err)
+                                    const sbp_rule_text *grouped, int dim, int key_dim,
+                                    const sbp_shape *to, sbp_error *err)
 {
     const sbp_shape *shape = rule->shape;
-    if (shape[0].dims != 4 || shape[1].dims != 4 || shape[1].extent[2] >= shape[0].extent[dim])
+    if (shape[0].dims != 4 || shape[1].dims != 4 ||
+        shape[1].extent[key_dim] >= shape[0].extent[dim])
         return sbp_rule_bind(rule, text, to, err);
     SBP_TRY(sbp_rule_bind(rule, grouped, to, err));
     int h = factor_at(rule, 0, dim);
-    int g = factor_at(rule, 1, 2);
+    int g = factor_at(rule, 1, key_dim);
     sbp_factor heads = rule->factor[h];
     const sbp_factor groups = rule->factor[g];
-    if (heads.size % groups.size)
+    if (!groups.size || heads.size % groups.size)
         return SBP_BAD_INPUT(
             err, "%" PRId64 " query heads cannot share %" PRId64 " key-value heads equally",
             heads.size, groups.size);
@@ -192,23 +192,27 @@ sbp_status sbp_attention_check_bias(const sbp_rule *rule, int bias, sbp_error *e
     return SBP_OK;
 }
 
-static sbp_status bind_attention(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
-                                 const double *attr, sbp_error *err)
+SBP_BINDER(bind_attention)
 {
     static const sbp_rule_text grouped = {"bqhd,bkgd,bkgd,bq,bk,hr->bqhd,bhq", .whole = "kdrg"};
-    (void)attr;
-    SBP_TRY(sbp_attention_bind_heads(rule, text, &grouped, 2, to, err));
+    SBP_TRY(sbp_attention_bind_heads(rule, text, &grouped, 2, 2, to, err));
     return sbp_attention_check_bias(rule, SBP_ATTENTION_BIAS, err);
 }
 
 /* A causal kernel skips the tiles that the mask hides. The rank with the last queries skips least.
  */
+double sbp_attention_keys_seen(int64_t queries, int64_t keys, bool is_causal)
+{
+    return (double)keys -
+           is_causal * (double)sbp_max(0, sbp_min(queries, keys) - SBP_ATTENTION_TILE) / 2;
+}
+
 static double attention_flops(const sbp_shape *local, const double *attr)
 {
-    double keys = (double)local[SBP_ATTENTION_K].extent[1];
-    double queries = fmin((double)local[SBP_ATTENTION_Q].extent[1], keys);
-    double skipped = attr[SBP_ATTENTION_CAUSAL] * fmax(0, queries - SBP_ATTENTION_TILE) / 2;
-    return 4.0 * (double)sbp_shape_elements(&local[SBP_ATTENTION_Q]) * (keys - skipped);
+    return 4.0 * (double)sbp_shape_elements(&local[SBP_ATTENTION_Q]) *
+           sbp_attention_keys_seen(local[SBP_ATTENTION_Q].extent[1],
+                                   local[SBP_ATTENTION_K].extent[1],
+                                   attr[SBP_ATTENTION_CAUSAL] != 0);
 }
 
 /* Either a tile of scores and one of their gradients for each lane, or what a fused kernel keeps.

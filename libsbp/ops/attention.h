@@ -32,11 +32,13 @@ int64_t sbp_relative_bucket(int64_t offset, bool bidirectional, int64_t buckets,
                             int64_t max_distance);
 
 /* Binds an op whose input 0 has the query heads, in `dim`, and whose input 1 has the key-value
- * heads. If those are fewer it takes the text `grouped`, in which they are a whole factor of their
- * own. */
+ * heads, in `key_dim`. If those are fewer it takes the text `grouped`, in which they are a whole
+ * factor of their own. */
 sbp_status sbp_attention_bind_heads(sbp_rule *rule, const sbp_rule_text *text,
-                                    const sbp_rule_text *grouped, int dim, const sbp_shape *to,
-                                    sbp_error *err);
+                                    const sbp_rule_text *grouped, int dim, int key_dim,
+                                    const sbp_shape *to, sbp_error *err);
+
+double sbp_attention_keys_seen(int64_t queries, int64_t keys, bool is_causal); /* on average */
 
 /* For a rule whose first inputs are the queries and the keys. The input `bias` may be absent. */
 sbp_status sbp_attention_check_bias(const sbp_rule *rule, int bias, sbp_error *err);

@@ -61,11 +61,8 @@ static void stored_dropout(const sbp_call *call)
         sbp_values(call, 2)[i] = dropout_factor(call, i) != 0;
 }
 
-static sbp_status bind_reshape(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
-                               const double *attr, sbp_error *err)
+SBP_BINDER(bind_reshape)
 {
-    (void)text;
-    (void)attr;
     return sbp_rule_bind_reshape(rule, to, err);
 }
 
@@ -78,6 +75,7 @@ static sbp_status bind_reshape(sbp_rule *rule, const sbp_rule_text *text, const 
 
 const sbp_op_def sbp_elementwise_ops[] = {
     {.name = "add",
+     .takes_any_type = true,
      .inputs = 2,
      .rule = {"...,...->...", .broadcasts = true},
      .linear = 3,
@@ -88,6 +86,7 @@ const sbp_op_def sbp_elementwise_ops[] = {
      .is_elementwise = true,
      .reference = add},
     {.name = "mul",
+     .takes_any_type = true,
      .inputs = 2,
      .rule = {"...,...->...", .broadcasts = true},
      .linear = 3,
@@ -99,6 +98,7 @@ const sbp_op_def sbp_elementwise_ops[] = {
     {.name = "scale",
      .inputs = 1,
      .attr = {{"factor", 1, -DBL_MAX, DBL_MAX}},
+     .takes_any_type = true,
      .rule = {"...->..."},
      .linear = 1,
      .flops_each = 1,
@@ -140,6 +140,7 @@ const sbp_op_def sbp_elementwise_ops[] = {
      .is_elementwise = true,
      .reference = stored_dropout},
     {.name = "reshape",
+     .takes_any_type = true,
      .inputs = 1,
      .bind = bind_reshape,
      .linear = 1,

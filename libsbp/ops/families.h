@@ -2,6 +2,8 @@
 #ifndef SBP_LIBSBP_OPS_FAMILIES_H
 #define SBP_LIBSBP_OPS_FAMILIES_H
 
+#include <math.h>
+
 #include "libsbp/op.h"
 
 extern const sbp_op_def sbp_elementwise_ops[];
@@ -10,6 +12,46 @@ extern const sbp_op_def sbp_reduction_ops[];
 extern const sbp_op_def sbp_attention_ops[];
 extern const sbp_op_def sbp_scores_ops[];
 extern const sbp_op_def sbp_position_ops[];
+extern const sbp_op_def sbp_function_ops[];
+extern const sbp_op_def sbp_movement_ops[];
+extern const sbp_op_def sbp_indexing_ops[];
+extern const sbp_op_def sbp_axis_ops[];
+extern const sbp_op_def sbp_window_ops[];
+extern const sbp_op_def sbp_resize_ops[];
+extern const sbp_op_def sbp_dot_attention_ops[];
+
+/* For tables. */
+
+#define SBP_FLAG(name)                                                                             \
+    {                                                                                              \
+        name, 0, 0, 1                                                                              \
+    }
+#define SBP_AXIS(name, fallback)                                                                   \
+    {                                                                                              \
+        name, fallback, -SBP_MAX_DIMS, SBP_MAX_DIMS - 1                                            \
+    }
+#define SBP_COUNTER(name, fallback, least)                                                         \
+    {                                                                                              \
+        name, fallback, least, 0x1p48                                                              \
+    }
+#define SBP_REAL(name, fallback)                                                                   \
+    {                                                                                              \
+        name, fallback, -INFINITY, INFINITY                                                        \
+    }
+
+/* The head of a function for `bind`. */
+#define SBP_BINDER(name)                                                                           \
+    static sbp_status name(sbp_rule *rule, __attribute__((unused)) const sbp_rule_text *text,      \
+                           __attribute__((unused)) const sbp_shape *to,                            \
+                           __attribute__((unused)) const double *attr, sbp_error *err)
+
+/* An axis counts from the first dimension, or if it is negative from the end. */
+static inline int sbp_axis(double axis, const sbp_shape *shape)
+{
+    return (int)axis + (axis < 0 ? shape->dims : 0);
+}
+
+sbp_status sbp_axis_check(double axis, const sbp_shape *shape, sbp_error *err);
 
 /* For reference functions. */
 
@@ -23,6 +65,23 @@ static inline int64_t sbp_extent(const sbp_call *call, int operand, int dim) /* 
     const sbp_shape *shape = &call->operand[operand].shard.shape;
     return shape->extent[dim < 0 ? shape->dims + dim : dim];
 }
+
+/* An element's position in the whole tensor. */
+typedef struct {
+    int64_t at[SBP_MAX_DIMS];
+} sbp_place;
+
+sbp_place sbp_place_of(const sbp_view *view, int64_t index);   /* of an element of the shard */
+double *sbp_element_at(const sbp_view *view, sbp_place place); /* NULL if the shard lacks it */
+double sbp_value_at(const sbp_view *view, sbp_place place);    /* 0 if it does */
+void sbp_view_fill(const sbp_view *view, double value);
+
+/* The part of the shard that is at `place` in all dimensions but those in the set `open`. It serves
+ * only to list places. */
+sbp_view sbp_view_through(const sbp_view *view, sbp_place place, unsigned open);
+
+/* The value of `in` that broadcasts to `place` of a tensor of so many dimensions. */
+double sbp_broadcast_at(const sbp_view *in, sbp_place place, int dims);
 
 /* The block of `in` that broadcasts to block `index` of `out`, where the blocks of each leave out
  * its last `in_tail` and `out_tail` dimensions. */

@@ -1,22 +1,41 @@
 /* Matrix products. A table lookup is one too: a sum over the table's rows, of which one counts. */
 #include "libsbp/ops/families.h"
 
-/* (..., m, k) x (..., k, n) */
+/* (..., m, k) x (..., k, n), either of which may lie transposed. */
 static void matmul(const sbp_call *call)
 {
     const sbp_view *out = &call->operand[2];
+    bool turned[2] = {call->attr[0] != 0, call->attr[1] != 0};
     int64_t m = sbp_extent(call, 2, -2);
     int64_t n = sbp_extent(call, 2, -1);
-    int64_t k = sbp_extent(call, 0, -1);
+    int64_t k = sbp_extent(call, 0, turned[0] ? -2 : -1);
     for (int64_t i = 0; i < sbp_view_elements(out); i++) {
-        int64_t a = sbp_broadcast_index(&call->operand[0], 2, out, 2, i / (m * n)) * m * k;
-        int64_t b = sbp_broadcast_index(&call->operand[1], 2, out, 2, i / (m * n)) * k * n;
+        const double *a = sbp_values(call, 0) +
+                          sbp_broadcast_index(&call->operand[0], 2, out, 2, i / (m * n)) * m * k;
+        const double *b = sbp_values(call, 1) +
+                          sbp_broadcast_index(&call->operand[1], 2, out, 2, i / (m * n)) * k * n;
         double sum = 0;
-        for (int64_t j = 0; j < k; j++)
-            sum +=
-                sbp_values(call, 0)[a + i / n % m * k + j] * sbp_values(call, 1)[b + j * n + i % n];
+        for (int64_t j = 0, row = i / n % m, column = i % n; j < k; j++)
+            sum += a[turned[0] ? j * m + row : row * k + j] *
+                   b[turned[1] ? column * k + j : j * n + column];
         sbp_values(call, 2)[i] = sum;
     }
+}
+
+SBP_BINDER(bind_matmul)
+{
+    static const char *const turned[] = {"...km,...kn->...mn", "...mk,...nk->...mn",
+                                         "...km,...nk->...mn"};
+    int which = (attr[0] != 0) + 2 * (attr[1] != 0);
+    sbp_rule_text own = *text;
+    own.text = which ? turned[which - 1] : own.text;
+    return sbp_rule_bind(rule, &own, to, err);
+}
+
+static double matmul_flops(const sbp_shape *local, const double *attr)
+{
+    return 2.0 * (double)sbp_shape_elements(&local[2]) *
+           (double)local[0].extent[local[0].dims - (attr[0] != 0 ? 2 : 1)];
 }
 
 /* (..., k) x (n, k): the weight lies as PyTorch stores it. */
@@ -30,12 +49,6 @@ static void linear(const sbp_call *call)
             sum += sbp_values(call, 0)[i / n * k + j] * sbp_values(call, 1)[i % n * k + j];
         sbp_values(call, 2)[i] = sum;
     }
-}
-
-static double product_flops(const sbp_shape *local, const double *attr)
-{
-    (void)attr;
-    return 2.0 * (double)sbp_shape_elements(&local[2]) * (double)local[0].extent[local[0].dims - 1];
 }
 
 /* ids (...), table (v, d). An id whose row another rank holds gives zeros. */
@@ -52,11 +65,14 @@ static void embedding(const sbp_call *call)
 const sbp_op_def sbp_matrix_ops[] = {
     {.name = "matmul",
      .inputs = 2,
+     .attr = {SBP_FLAG("transpose_a"), SBP_FLAG("transpose_b")},
      .rule = {"...mk,...kn->...mn", .summed = "k", .broadcasts = true},
+     .bind = bind_matmul,
+     .takes_any_type = true,
      .linear = 3,
      .saved_inputs = 3,
      .unit = SBP_UNIT_MATMUL,
-     .flops = product_flops,
+     .flops = matmul_flops,
      .backward_flops = 2,
      .reference = matmul},
     {.name = "linear",
@@ -65,7 +81,7 @@ const sbp_op_def sbp_matrix_ops[] = {
      .linear = 3,
      .saved_inputs = 3,
      .unit = SBP_UNIT_MATMUL,
-     .flops = product_flops,
+     .flops = matmul_flops,
      .backward_flops = 2,
      .reference = linear},
     {.name = "embedding",

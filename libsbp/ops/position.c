@@ -19,10 +19,8 @@ static void rotary(const sbp_call *call)
     }
 }
 
-static sbp_status bind_rotary(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
-                              const double *attr, sbp_error *err)
+SBP_BINDER(bind_rotary)
 {
-    (void)attr;
     SBP_TRY(sbp_rule_bind(rule, text, to, err));
     int64_t depth = rule->shape[0].extent[3];
     return depth % 2 ? SBP_BAD_INPUT(err, "a head's depth is %" PRId64 ", and must be even", depth)
@@ -48,10 +46,8 @@ static void unpack(const sbp_call *call)
             sbp_values(call, 0)[i];
 }
 
-static sbp_status bind_unpack(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
-                              const double *attr, sbp_error *err)
+SBP_BINDER(bind_unpack)
 {
-    (void)attr;
     SBP_TRY(sbp_rule_bind(rule, text, to, err));
     const sbp_shape *shape = &rule->shape[0];
     if (shape->extent[shape->dims - 2] != 3)

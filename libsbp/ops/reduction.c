@@ -32,16 +32,6 @@ static double exponentials(const double *x, int64_t n, double shift)
     return total;
 }
 
-static void softmax(const sbp_call *call)
-{
-    int64_t n = sbp_extent(call, 0, -1);
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++) {
-        const double *row = sbp_values(call, 0) + i / n * n;
-        double max = largest(row, n);
-        sbp_values(call, 1)[i] = exp(row[i % n] - max) / exponentials(row, n, max);
-    }
-}
-
 static void rms_norm(const sbp_call *call)
 {
     int64_t n = sbp_extent(call, 0, -1);
@@ -113,13 +103,6 @@ const sbp_op_def sbp_reduction_ops[] = {
      .flops_each = 1,
      .backward_flops = 1,
      .reference = sum},
-    {.name = "softmax",
-     .inputs = 1,
-     .rule = {"...v->...v", .whole = "v"},
-     .saved_outputs = 1,
-     .flops_each = 12,
-     .backward_flops = 0.5,
-     .reference = softmax},
     {.name = "rms_norm",
      .inputs = 2,
      .attr = {{"epsilon", 1e-6, 0, 1}},

@@ -77,21 +77,17 @@ static void attend(const sbp_call *call)
     }
 }
 
-static sbp_status bind_scores(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
-                              const double *attr, sbp_error *err)
+SBP_BINDER(bind_scores)
 {
     static const sbp_rule_text grouped = {"bqhd,bkgd,hr->bhqk", .whole = "kdrg"};
-    (void)attr;
-    SBP_TRY(sbp_attention_bind_heads(rule, text, &grouped, 2, to, err));
+    SBP_TRY(sbp_attention_bind_heads(rule, text, &grouped, 2, 2, to, err));
     return sbp_attention_check_bias(rule, 2, err);
 }
 
-static sbp_status bind_attend(sbp_rule *rule, const sbp_rule_text *text, const sbp_shape *to,
-                              const double *attr, sbp_error *err)
+SBP_BINDER(bind_attend)
 {
     static const sbp_rule_text grouped = {"bhqk,bkgd->bqhd", .whole = "kdg"};
-    (void)attr;
-    return sbp_attention_bind_heads(rule, text, &grouped, 1, to, err);
+    return sbp_attention_bind_heads(rule, text, &grouped, 1, 2, to, err);
 }
 
 static double scores_flops(const sbp_shape *local, const double *attr)

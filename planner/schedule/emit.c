@@ -165,6 +165,10 @@ sbp_placed sbp_lower_move(sbp_lowering *l, int t, sbp_placed from, sbp_layout to
     if (l->out.buffers.at[from.buffer].use == SBP_USE_WEIGHTS && purpose != SBP_FOR_UPDATE &&
         communicates(flight.route))
         flight.lane = SBP_LANE_GATHER;
+    const sbp_tensor *tensor = &l->graph->tensors.at[t];
+    if (flight.route && tensor->is_fused && purpose == SBP_FOR_FORWARD)
+        l->unfusing_ns += sbp_cost_unfusing(l->device, sbp_lower_elements(l, t, &from.layout),
+                                            sbp_lower_elements(l, t, &to), tensor->dtype);
     sbp_lower_start(l, &flight);
     return (sbp_placed){sbp_lower_finish(l, &flight), to};
 }

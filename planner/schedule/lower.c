@@ -55,6 +55,8 @@ static void emit_kernel(sbp_lowering *l, sbp_instruction *kernel)
                      ? sbp_cost_forward(l->device, l->graph, op, local)
                      : sbp_cost_backward(l->device, l->graph, op, local,
                                          l->layouts->flow.op[kernel->op].computed);
+    kernel->ns += l->unfusing_ns;
+    l->unfusing_ns = 0;
     sbp_lower_emit(l, kernel);
 }
 
@@ -64,7 +66,7 @@ static void run_forward(sbp_lowering *l, int index, int buffer[SBP_MAX_OPERANDS]
     const sbp_op *op = &l->graph->ops.at[index];
     sbp_instruction kernel = sbp_lower_blank(SBP_DO_FORWARD, index, SBP_NONE);
     for (int o = op->rule->inputs; o < op->rule->operands; o++)
-        buffer[o] = op->def->is_view
+        buffer[o] = op->def->is_view || op->def->updates
                         ? buffer[0]
                         : sbp_lower_value(l, op->tensor[o], l->layouts->op[index].layout[o]).buffer;
     memcpy(kernel.buffer, buffer, (size_t)op->rule->operands * sizeof *buffer);
@@ -78,7 +80,8 @@ static void lower_forward(sbp_lowering *l, int index)
     const sbp_layout *layout = l->layouts->op[index].layout;
     int buffer[SBP_MAX_OPERANDS] = {0};
     for (int i = 0; i < op->rule->inputs; i++)
-        buffer[i] = fetch(l, op->tensor[i], layout[i]).buffer;
+        buffer[i] = i == 0 && op->def->updates ? sbp_lower_own(l, op->tensor[i])->stored
+                                               : fetch(l, op->tensor[i], layout[i]).buffer;
     run_forward(l, index, buffer);
     for (int o = op->rule->inputs; o < op->rule->operands; o++) {
         int t = op->tensor[o];

@@ -58,6 +58,7 @@ typedef struct {
     int chunk, block;
     sbp_phase phase;
     bool once;
+    int64_t unfusing_ns; /* that the next kernel takes on */
     sbp_schedule out;
 } sbp_lowering;
 

@@ -36,8 +36,9 @@ void sbp_lower_parameter(sbp_lowering *l, int t)
     *own = (sbp_parameter_buffers){t,        l->stage != &l->out.stage[l->holding[t].stages.at[0]],
                                    SBP_NONE, SBP_NONE,
                                    SBP_NONE, SBP_NONE};
-    own->stored = sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout[SBP_AT_SOURCE]), dtype,
-                                   SBP_USE_WEIGHTS);
+    own->stored =
+        sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout[SBP_AT_SOURCE]), dtype,
+                         l->graph->tensors.at[t].is_state ? SBP_USE_OPTIMIZER : SBP_USE_WEIGHTS);
     if (!l->layouts->flow.tensor[t].is_trained)
         return;
     int64_t state = sbp_lower_elements(l, t, &layout[SBP_AT_STATE]);

@@ -52,6 +52,8 @@ static void add(listing *l, int stages, sbp_mesh mesh, sbp_strategy strategy)
 {
     const sbp_degrees degrees = sbp_degrees_of(strategy, &mesh);
     int parts = degrees.data;
+    if (sbp_strategy_check(strategy, l->request->graph, NULL) != SBP_OK)
+        return;
     for (int64_t i = 0, least = INT64_MAX; i < l->accumulations.count && least > parts; i++) {
         const sbp_frame frame = {stages, mesh, l->accumulations.at[i]};
         int64_t samples = l->samples / frame.accumulation;

@@ -19,6 +19,8 @@ static void copy_op(sbp_graph *sketch, const sbp_graph *model, const sbp_op *ori
     sbp_op op = *original;
     op.name = "";
     op.rule = sbp_intern(&sketch->rules, op.rule, sizeof *op.rule);
+    op.attr = sbp_intern(&sketch->rules, op.attr, sizeof(sbp_attrs));
+    op.origin = NULL;
     op.block = sketch->layers;
     op.layer = op.layer < 0 ? -1 : op.block;
     for (int o = 0; o < op.rule->operands; o++) {
@@ -110,6 +112,7 @@ sbp_sketch sbp_sketch_of(sbp_arena *arena, const sbp_graph *model)
             for (int i = ops[o].rule->inputs; i < ops[o].rule->operands; i++)
                 number[ops[o].tensor[i]] = number[ops[o - first + previous].tensor[i]];
     }
+    graph->is_imported = model->is_imported;
     graph->loss = model->loss < 0 ? -1 : number[model->loss] - 1;
     find_crossings(&sketch, model, scratch);
     find_sharings(&sketch, arena, model, number);

@@ -41,7 +41,7 @@ static void the_first_mistake_is_named_and_sticks(void **state)
         const char *message;
     } mistakes[] = {
         {{"matmul", "y", .inputs = 2, .input = {X, W}}, "y: matmul: input 1 has shape (8,6)"},
-        {{"conv", "y", .inputs = 1}, "there is no op \"conv\"; use add"},
+        {{"conv2d", "y", .inputs = 1}, "there is no op \"conv2d\"; the nearest is conv"},
         {{"relu", "x", .inputs = 1}, "named x already"},
         {{"relu", "caf\xe9", .inputs = 1}, "in UTF-8"},
         {{"relu", NULL, .inputs = 1}, "needs a name"},

@@ -54,13 +54,14 @@ static void check_signature(const proof *p, const sbp_signature *signature)
 static void every_signature_gives_the_unsharded_result_and_gradients(void **state)
 {
     (void)state;
+    for (int c = 0; op_case_at(c); c++)
+        for_each_signature(op_case_at(c), check_signature);
     for (int i = 0; sbp_op_at(i); i++) {
+        const char *name = sbp_op_at(i)->name;
         int proofs = 0;
         for (int c = 0; op_case_at(c); c++)
-            if (strcmp(op_case_at(c)->op, sbp_op_at(i)->name) == 0) {
-                for_each_signature(op_case_at(c), check_signature);
-                proofs++;
-            }
+            proofs += strcspn(op_case_at(c)->op, " ") == strlen(name) &&
+                      strncmp(op_case_at(c)->op, name, strlen(name)) == 0;
         if (proofs == 0)
             fail_msg("%s has no case in tests/support/proof.c", sbp_op_at(i)->name);
     }

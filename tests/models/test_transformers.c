@@ -82,11 +82,13 @@ static double evaluate(const sbp_graph *graph)
     }
     for (int index = 0; index < graph->ops.count; index++) {
         sbp_op op = graph->ops.at[index];
-        sbp_call call = {op.rule->inputs, .attr = op.attr};
+        sbp_attrs attrs;
+        memcpy(&attrs, op.attr, sizeof attrs);
+        sbp_call call = {op.rule->inputs, .attr = attrs.slot};
         for (int a = 0; a < SBP_MAX_ATTRS && op.def->attr[a].name; a++)
             if (strcmp(op.def->attr[a].name, "rate") == 0 ||
                 strcmp(op.def->attr[a].name, "dropout") == 0)
-                op.attr[a] = 0;
+                attrs.slot[a] = 0;
         for (int o = 0; o < op.rule->operands; o++)
             call.operand[o] = (sbp_view){values[op.tensor[o]], .shard.shape = op.rule->shape[o],
                                          .whole.shape = op.rule->shape[o]};

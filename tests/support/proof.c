@@ -2,6 +2,9 @@
 
 #include <math.h>
 
+#include <string.h>
+
+#include "formats/op_text.h"
 #include "libsbp/random.h"
 
 #define SEGMENTS                                                                                   \
@@ -69,6 +72,97 @@ static const op_case cases[] = {
     {"attention", .shape = {"1,70,1,2", "1,9,1,2", "1,9,1,2", "1,70", "1,9", "1,78"},
      .attr = {1, 0.2, 1}, .range = {[3] = SEGMENTS, SEGMENTS},
      .large = true}, /* more than one tile */
+    {"cast", .shape = {"3,2"}},
+    {"shift by=3", .shape = {"3,2"}},
+    {"abs", .shape = {"3,2"}},
+    {"exp", .shape = {"3,2"}},
+    {"sin", .shape = {"3,2"}},
+    {"cos", .shape = {"3,2"}},
+    {"erf", .shape = {"3,2"}},
+    {"sigmoid", .shape = {"3,2"}},
+    {"softplus", .shape = {"3,2"}},
+    {"leaky_relu slope=0.1", .shape = {"3,2"}},
+    {"elu alpha=0.5", .shape = {"3,2"}},
+    {"clip min=-1 max=0.5", .shape = {"3,2"}},
+    {"hard_sigmoid slope=0.5", .shape = {"3,2"}},
+    {"floor", .shape = {"3,2"}},
+    {"ceil", .shape = {"3,2"}},
+    {"round", .shape = {"3,2"}},
+    {"sign", .shape = {"3,2"}},
+    {"power exponent=-0.5", .shape = {"3,2"}, .range = {{0.5, 2}}},
+    {"sqrt", .shape = {"3,2"}, .range = {{0.5, 2}}},
+    {"log", .shape = {"3,2"}, .range = {{0.5, 2}}},
+    {"sub", .shape = {"3,2", "2"}},
+    {"maximum", .shape = {"3,2", "2"}},
+    {"minimum", .shape = {"3,2", "2"}},
+    {"squared_difference", .shape = {"3,2", "2"}},
+    {"equal", .shape = {"3,2", "2"}},
+    {"not_equal", .shape = {"3,2", "2"}},
+    {"less", .shape = {"3,2", "2"}},
+    {"less_equal", .shape = {"3,2", "2"}},
+    {"and", .shape = {"3,2", "2"}},
+    {"or", .shape = {"3,2", "2"}},
+    {"relu_gradient", .shape = {"3,2", "2"}},
+    {"tanh_gradient", .shape = {"3,2", "2"}},
+    {"sigmoid_gradient", .shape = {"3,2", "2"}},
+    {"rsqrt_gradient", .shape = {"3,2", "2"}},
+    {"div", .shape = {"3,2", "2"}, .range = {{0.5, 2}, {0.5, 2}}},
+    {"pow", .shape = {"3,2", "2"}, .range = {{0.5, 2}, {0.5, 2}}},
+    {"floor_div", .shape = {"3,2", "2"}, .range = {{0.5, 2}, {0.5, 2}}},
+    {"mod", .shape = {"3,2", "2"}, .range = {{0.5, 2}, {0.5, 2}}},
+    {"select", .shape = {"3,1", "3,2", "2"}, .range = {{0, 2}}},
+    {"assign", .shape = {"3,2", "3,2"}},
+    {"bias_add axis=1", .shape = {"2,3,2", "3"}},
+    {"batch_norm axis=1", .shape = {"2,3,2", "3", "3", "3", "3"}, .range = {[4] = {0.5, 2}}},
+    {"matmul transpose_a=1", .shape = {"2,3,2", "3,4"}},
+    {"matmul transpose_a=1 transpose_b=1", .shape = {"3,2", "2,4,3"}},
+    {"bij,bjk,k->ib", .shape = {"2,3,2", "2,2,3", "3"}},
+    {"transpose perm=2,0,1", .shape = {"2,3,4"}},
+    {"expand", .shape = {"3,1"}, .to = "2,3,3"},
+    {"slice starts=0,4,1 steps=1,-2,1", .shape = {"3,5,3"}, .to = "3,2,2"},
+    {"slice starts=0,2 steps=1,-1", .shape = {"3,3"}, .to = "3,3"}, /* a reversal */
+    {"unslice starts=0,1 steps=1,2", .shape = {"3,2"}, .to = "3,5"},
+    {"pad before=0,1 after=0,2", .shape = {"3,3"}},
+    {"pad before=0,1 after=0,-1 value=5", .shape = {"3,3"}}, /* a shift, and not linear */
+    {"pad before=2,0 mode=reflect", .shape = {"3,3"}},
+    {"concat axis=1", .shape = {"3,2", "3,1", "3,2"}},
+    {"band lowest=-1 highest=0", .shape = {"2,3,4"}},
+    {"gather axis=1", .shape = {"2,4,2", "3"}, .range = {[1] = {-4, 4}}},
+    {"gather axis=1 batch_dims=1", .shape = {"3,4", "3,2"}, .range = {[1] = {0, 4}}},
+    {"gather_nd", .shape = {"3,3,2", "3,2"}, .range = {[1] = {0, 3}}},
+    {"gather_nd batch_dims=1", .shape = {"3,3,2", "3,2,1"}, .range = {[1] = {0, 3}}},
+    {"gather_elements axis=1", .shape = {"3,3,3", "3,3,2"}, .range = {[1] = {0, 3}}},
+    {"scatter_nd", .shape = {"4,3", "3,1", "3,3"}, .range = {[1] = {0, 4}}},
+    {"scatter_nd adds=1", .shape = {"3,3", "4,2", "4"}, .range = {[1] = {0, 3}}},
+    {"scatter_elements axis=1", .shape = {"3,3", "3,2", "3,2"}, .range = {[1] = {0, 3}}},
+    {"segment_sum segments=3", .shape = {"2,3,2", "2,3"}, .range = {[1] = {-1, 3}}},
+    {"one_hot depth=5 on=2 off=-1", .shape = {"3,2"}, .range = {{-1, 5}}},
+    {"reduce_sum axes=0,2", .shape = {"3,2,3"}},
+    {"reduce_mean axes=0 keep=1", .shape = {"3,4"}}, /* uneven shards weigh alike */
+    {"reduce_mean axes=0,1", .shape = {"1,4"}},
+    {"reduce_prod axes=1", .shape = {"3,3"}},
+    {"reduce_max axes=-1", .shape = {"3,3"}},
+    {"reduce_min axes=0 keep=1", .shape = {"3,3"}},
+    {"arg_max axis=0", .shape = {"4,3"}},
+    {"softmax axis=-1", .shape = {"3,4"}},
+    {"log_softmax axis=1", .shape = {"2,3,2"}},
+    {"cumsum axis=0 reverse=1", .shape = {"3,3"}},
+    {"top_k k=2", .shape = {"3,4"}},
+    {"normalize axes=0,2", .shape = {"2,3,2"}},
+    {"conv strides=2 pads=1,1", .shape = {"2,3,4", "3,3,2"}},
+    {"conv groups=2", .shape = {"1,4,2", "4,2,2"}},
+    {"conv groups=3 channels_last=1 dilations=2,1", .shape = {"2,3,1,3", "2,1,1,3"}},
+    {"conv_transpose strides=2", .shape = {"2,3,2", "3,2,2"}},
+    {"conv_transpose groups=2 channels_last=1", .shape = {"1,1,4", "2,2,4"}},
+    {"conv_filter_gradient pads=1,0", .shape = {"3,2,2", "3,3,2"}, .to = "3,2,2"},
+    {"conv_filter_gradient groups=2", .shape = {"2,4,2", "2,4,1"}, .to = "4,2,2"},
+    {"max_pool kernel=2 strides=2 ceil=1", .shape = {"2,3,3"}},
+    {"average_pool kernel=2,2 pads=1,0,0,1 channels_last=1", .shape = {"2,2,2,2"}},
+    {"max_pool_gradient kernel=2", .shape = {"2,3,3", "2,3,2"}},
+    {"average_pool_gradient kernel=2", .shape = {"2,3,2"}, .to = "2,3,3"},
+    {"resize mode=cubic", .shape = {"3,3"}, .to = "3,5"},
+    {"dot_attention causal=1 past=1", .shape = {"2,2,3,1", "2,2,4,1", "2,2,4,1", "2,1,1,4"}},
+    {"dot_attention heads_last=1", .shape = {"1,2,4,1", "1,2,2,1", "1,2,2,2", "4,2,2"}},
 };
 
 const op_case *op_case_at(int index)
@@ -119,7 +213,8 @@ static void run_both_ways(const proof *p, const sbp_call *call)
 static sbp_call empty_call(const proof *p, const sbp_signature *signature, int rank,
                            sbp_arena *arena)
 {
-    sbp_call call = {.inputs = p->rule.inputs, .attr = p->spec->attr, .random_key = 7};
+    sbp_call call = {
+        .inputs = p->rule.inputs, .attr = p->attrs.slot, .rule = &p->rule, .random_key = 7};
     for (int o = 0; o < p->rule.operands; o++) {
         sbp_view *view = &call.operand[o];
         view->whole.shape = p->rule.shape[o];
@@ -207,8 +302,13 @@ void for_each_signature(const op_case *spec, signature_check *check)
     int inputs = 0;
     for (; inputs < SBP_MAX_INPUTS && spec->shape[inputs]; inputs++)
         shapes[inputs] = shape_of(spec->shape[inputs]);
-    assert_ok(sbp_op_find(&p.def, spec->op, &test_error));
-    assert_ok(sbp_op_bind(&p.rule, p.def, shapes, inputs, spec->to ? &to : NULL, spec->attr,
+    if (strstr(spec->op, "->"))
+        assert_ok(sbp_op_einsum(&p.def, p.arena, spec->op, &test_error));
+    else
+        assert_ok(sbp_op_parse(&p.def, &p.attrs, p.arena, NULL, spec->op, &test_error));
+    if (!strchr(spec->op, '='))
+        memcpy(p.attrs.slot, spec->attr, sizeof spec->attr);
+    assert_ok(sbp_op_bind(&p.rule, p.def, shapes, inputs, spec->to ? &to : NULL, p.attrs.slot,
                           &test_error));
     run_whole(&p);
     for (int m = 0; m < (spec->large ? 1 : SBP_COUNT(meshes)); m++) {

@@ -7,10 +7,10 @@
 #include "tests/support/support.h"
 
 typedef struct {
-    const char *op;
+    const char *op; /* as sbp signatures takes it; a bare rule is an einsum */
     const char *shape[SBP_MAX_INPUTS];
     const char *to;
-    double attr[SBP_MAX_ATTRS];
+    double attr[SBP_MAX_ATTRS]; /* unless `op` has settings */
     /* Inputs are drawn from [low, high), which is [-2, 2) if it is left out. */
     struct {
         double low, high;
@@ -23,6 +23,7 @@ const op_case *op_case_at(int index); /* NULL past the last */
 typedef struct {
     const op_case *spec;
     const sbp_op_def *def;
+    sbp_attrs attrs;
     sbp_rule rule;
     sbp_mesh mesh;
     sbp_arena *arena;
