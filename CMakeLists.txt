@@ -86,9 +86,11 @@ add_custom_command(OUTPUT page_text.c DEPENDS ${page} ${page_parts} cmake/embed_
 
 # Planning needs neither MPI nor a BLAS.
 sbp_sources(planning libsbp models planner formats)
+list(FILTER planning EXCLUDE REGEX "/formats/import/(onnx|openvino)/[^/]*$")
 add_library(sbp_static STATIC ${planning} page_text.c)
 target_include_directories(sbp_static PUBLIC include PRIVATE .)
 target_link_libraries(sbp_static PRIVATE PkgConfig::SBP_PARSERS PUBLIC m)
+include(cmake/importers.cmake)
 file(GLOB headers CONFIGURE_DEPENDS include/sbp/*.h)
 list(FILTER headers EXCLUDE REGEX "/run[.]h$")
 sbp_shared_library(sbp sbp sbp_static ${headers})

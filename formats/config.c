@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "formats/import/model_file.h"
 #include "formats/libai.h"
 #include "libsbp/layout.h"
 
@@ -56,13 +57,12 @@ static sbp_status import_model(sbp_setting *setting, sbp_arena *arena, sbp_error
     if (sbp_path_is_folder(path))
         path = sbp_print(arena, "%s%sconfig.json", path, sbp_path_ends_with(path, "/") ? "" : "/");
     else if (!sbp_path_exists(path))
-        return SBP_BAD_INPUT(
-            err, "%s does not exist; give the path of a Hugging Face config.json or folder", path);
-    else if (!sbp_path_ends_with(path, ".json"))
         return SBP_BAD_INPUT(err,
-                             "%s is not a Hugging Face config.json or folder, and this version "
-                             "reads no other model files",
+                             "%s does not exist; give the path of a model file, or of a Hugging "
+                             "Face config.json or folder",
                              path);
+    else if (!sbp_path_ends_with(path, ".json"))
+        return sbp_model_file_read(&setting->model_file, arena, path, NULL, err);
     setting->text = path;
     SBP_TRY(sbp_file_read(&text, arena, path, err));
     SBP_TRY(sbp_json_parse(&root, arena, text, path, err));
@@ -158,19 +158,45 @@ static sbp_status check_unrepeated(const origin *from, const sbp_key *key, const
     return SBP_OK;
 }
 
+/* Returns false if `name` does not lie below a key of entries. */
+static bool add_entry(const origin *from, const char *name, const sbp_value *value, int line)
+{
+    const sbp_key *key = NULL;
+    for (int k = 0; (key = sbp_key_at(k)) && !from->is_foreign; k++) {
+        size_t length = key->type == SBP_KEY_ENTRIES ? strlen(key->name) : 0;
+        if (!length || strncmp(name, key->name, length) != 0 || name[length] != '.')
+            continue;
+        *SBP_PUSH(from->arena, *from->settings) =
+            (sbp_setting){key,
+                          where_in(from, line),
+                          from->name,
+                          from->has_lines ? line : 0,
+                          value,
+                          "",
+                          .entry = sbp_print(from->arena, "%s", name + length + 1)};
+        return true;
+    }
+    return false;
+}
+
 static sbp_status add(const origin *from, const char *name, const sbp_value *value, int line,
                       sbp_error *err)
 {
     static const char pins[] = "parallel.pins.";
+    if (add_entry(from, name, value, line))
+        return SBP_OK;
     const sbp_key *key = sbp_key_find(name);
     const char *where = where_in(from, line);
     unsigned model = sbp_config_model(&(sbp_config){.settings = *from->settings});
+    if (key && from->is_foreign && key->models == SBP_FOR_GRAPH)
+        return SBP_OK;
     if (key && !sbp_key_suits(key, model) && (from->is_foreign || key->is_harmless))
         return SBP_OK;
     if (strncmp(name, pins, strlen(pins)) == 0)
         return add_pin(from, name + strlen(pins), sbp_value_flat(from->arena, value), line, err);
     if (value->kind == SBP_VALUE_MAP &&
-        (sbp_key_is_section(name) || (key && key->type == SBP_KEY_PINS)))
+        (sbp_key_is_section(name) ||
+         (key && (key->type == SBP_KEY_PINS || key->type == SBP_KEY_ENTRIES))))
         return add_members(from, name, value, err);
     if (!key && sbp_key_is_section(name) && value->kind != SBP_VALUE_NULL)
         return SBP_BAD_INPUT(err, "%s: %s must be a map, with a `key: value` on each line%s", where,
@@ -216,11 +242,20 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
         return SBP_OK;
     origin from = {arena, &config->settings, config->name, piped ? NULL : config->name,
                    .has_lines = true};
+    sbp_setting model = {sbp_key_find("model.from"), config->name, .text = config->name,
+                         .imported = SBP_NEW(arena, sbp_settings, 1)};
     const sbp_value *root = NULL;
-    if (piped || !sbp_path_is_folder(path)) {
-        sbp_bytes text;
-        from.has_lines = !sbp_path_ends_with(path, ".json");
+    sbp_bytes text = {"", 0};
+    bool is_text = piped || !(sbp_path_is_folder(path) || sbp_is_model_path(path));
+    if (is_text)
         SBP_TRY(sbp_file_read(&text, arena, path, err));
+    if (sbp_is_model_content(text)) {
+        SBP_TRY(sbp_model_file_read(&model.model_file, arena, config->name, &text, err));
+        *SBP_PUSH(arena, config->settings) = model;
+        return SBP_OK;
+    }
+    if (is_text) {
+        from.has_lines = !sbp_path_ends_with(path, ".json");
         SBP_TRY((from.has_lines ? sbp_yaml_parse : sbp_json_parse)(&root, arena, text, config->name,
                                                                    err));
         if (root->kind == SBP_VALUE_NULL)
@@ -237,8 +272,6 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
         from.is_foreign = true;
         return add(&from, "model", root, 1, err);
     }
-    sbp_setting model = {sbp_key_find("model.from"), config->name, .text = config->name,
-                         .imported = SBP_NEW(arena, sbp_settings, 1)};
     SBP_TRY(import_model(&model, arena, err));
     *SBP_PUSH(arena, config->settings) = model;
     return SBP_OK;
@@ -330,6 +363,30 @@ sbp_settings sbp_config_pins(sbp_arena *arena, const sbp_config *config)
     return pins;
 }
 
+/* A null entry removes an earlier one of its name, and a null key all of them. */
+sbp_settings sbp_config_entries(sbp_arena *arena, const sbp_config *config, const char *key)
+{
+    const sbp_key *own = sbp_key_find(key);
+    sbp_map last = {.arena = arena};
+    sbp_settings entries = {0};
+    int first = 0;
+    for (int i = 0; i < config->settings.count; i++) {
+        const sbp_setting *setting = &config->settings.at[i];
+        if (setting->key == own && setting->entry)
+            *sbp_map_slot(&last, setting->entry, strlen(setting->entry)) = (void *)setting;
+        first = setting->key == own && !setting->entry ? i + 1 : first;
+    }
+    for (int i = first; i < config->settings.count; i++) {
+        const char *name = config->settings.at[i].key == own ? config->settings.at[i].entry : NULL;
+        void **place = name ? sbp_map_slot(&last, name, strlen(name)) : &(void *){NULL};
+        const sbp_setting *entry = *place;
+        if (entry && entry->value->kind != SBP_VALUE_NULL)
+            *SBP_PUSH(arena, entries) = *entry;
+        *place = NULL;
+    }
+    return entries;
+}
+
 sbp_settings sbp_config_globs(sbp_arena *arena, const sbp_config *config, const char *key)
 {
     const sbp_setting *list = sbp_config_get(config, key);
@@ -400,7 +457,10 @@ const char *sbp_config_where(const sbp_config *config, const char *key)
 
 unsigned sbp_config_model(const sbp_config *config)
 {
+    const sbp_setting *from = sbp_config_get(config, "model.from");
     const sbp_setting *type = sbp_config_get(config, "model.model_type");
+    if ((from && from->model_file) || sbp_config_get(config, "model.graph"))
+        return SBP_FOR_GRAPH;
     return type ? 1U << type->integer : 0;
 }
 

@@ -29,6 +29,9 @@ sbp_config *sbp_config_copy(sbp_arena *arena, const sbp_config *config);
 sbp_settings sbp_config_pins(sbp_arena *arena, const sbp_config *config);
 sbp_settings sbp_config_globs(sbp_arena *arena, const sbp_config *config, const char *key);
 
+/* The entries of a key that hold, in the order in which their names first came. */
+sbp_settings sbp_config_entries(sbp_arena *arena, const sbp_config *config, const char *key);
+
 /* The setting, from the config itself or else from a `from` file; NULL if it is absent or unset. */
 const sbp_setting *sbp_config_get(const sbp_config *config, const char *key);
 

@@ -41,7 +41,7 @@ sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input 
     bool given = sbp_config_get(config, "train.accumulation") != NULL;
     const sbp_scope scope = {!sbp_config_get(config, "parallel.mesh"),
                              !sbp_config_get(config, "parallel.stages"),
-                             !given && !input->graph,
+                             !given && !input->graph && sbp_config_model(config) != SBP_FOR_GRAPH,
                              build,
                              input,
                              config->progress,
@@ -54,9 +54,13 @@ sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input 
                             !input->host || plan->request.strategy == SBP_STRATEGY_AUTO, err));
     if (!sbp_plan_fits(plan)) {
         plan->shortfall.need_bytes = plan->schedule.peak_bytes;
-        return sbp_plan_refuse_memory(
-            plan, given ? "use more micro-batches or more devices" : "use more devices", err);
+        return sbp_plan_refuse_memory(plan,
+                                      plan->import ? "use more devices, or smaller model.inputs"
+                                      : given      ? "use more micro-batches or more devices"
+                                                   : "use more devices",
+                                      err);
     }
+    sbp_plan_warn_of_unknown_ops(plan);
     plan->arena = arena;
     return SBP_OK;
 }

@@ -20,6 +20,8 @@
 #define LLAMA .models = SBP_FOR_LLAMA
 #define BERT .models = SBP_FOR_BERT
 #define LLAMA_AND_BERT .models = (SBP_FOR_LLAMA | SBP_FOR_BERT)
+#define GRAPH .models = SBP_FOR_GRAPH
+#define ENTRIES .type = SBP_KEY_ENTRIES, GRAPH
 #define TOKEN INTEGER(0, 1 << 30), T5, .is_harmless = true
 #define SEED INTEGER(0, 9e15)
 #define BANDWIDTH QUANTITY(SBP_IN_BANDWIDTH, 1e3, 1e18)
@@ -27,11 +29,21 @@
 #define LATENCY QUANTITY(SBP_IN_SECONDS, 0, 1)
 
 static const sbp_key keys[] = {
-    {"model.from", "A Hugging Face config.json or its folder. The other keys override it",
+    {"model.from",
+     "A model file (.onnx, .pbtxt, .xml), or a Hugging Face config.json or its folder",
      .type = SBP_KEY_PATH},
     {"model.model_type", "The pretraining model",
      CHOICE("t5", "mt5", "gpt2", "llama", "mistral", "qwen2", "bert", "albert")},
-    {"model.inputs", "Reserved for imported graphs", .supported = LIST(NULL)},
+    {"model.inputs",
+     "The shapes of a graph's inputs in one micro-batch, or the extents of named dimensions",
+     ENTRIES},
+    {"model.parameters", "The shapes of model.graph's parameters", ENTRIES},
+    {"model.graph", "From each op's name to its op, its inputs and its attributes", ENTRIES},
+    {"model.rules", "From the names of new ops to their rules, as in mk,kn->mn sum=k", ENTRIES},
+    {"model.outputs", "The tensors to compute, in place of the graph's own results",
+     .type = SBP_KEY_NAMES, GRAPH},
+    {"model.loss", "The tensor that training minimises", .type = SBP_KEY_NAME, GRAPH},
+    {"model.training", "Whether a forward graph gets a backward pass and AdamW", BOOL, GRAPH},
     {"model.vocab_size", EXTENT},
     {"model.tie_word_embeddings", BOOL},
     {"model.add_cross_attention", BOOL, .supported = LIST("false")},
@@ -282,6 +294,14 @@ sbp_status sbp_key_refuse(const char *name, unsigned model, sbp_error *err)
 {
     static const char *const sections[] = {"model", "train",   "train.optimizer", "train.schedule",
                                            "data",  "cluster", "parallel"};
+    const sbp_key *known = sbp_key_find(name);
+    if (known && (known->models == SBP_FOR_GRAPH || model == SBP_FOR_GRAPH))
+        return SBP_BAD_INPUT(
+            err, "%s is %s a model file or model.graph%s", name,
+            model == SBP_FOR_GRAPH ? "not for" : "only for",
+            strcmp(name, "model.inputs")
+                ? ""
+                : "; a built-in model takes train.global_batch and train.sequence_length");
     const char *word = last_part(name);
     sbp_nearest nearest = {.typed = name};
     const char *inside = NULL; /* a key of the same section that contains the word */
@@ -300,7 +320,7 @@ sbp_status sbp_key_refuse(const char *name, unsigned model, sbp_error *err)
         key_by_synonym(word, model),
         nearest.distance <= 1 + (int)strlen(word) / 5 ? nearest.best : NULL, inside,
         key_by_word(word, model, true), key_by_word(word, model, false)};
-    const char *fault = sbp_key_find(name) ? "this model_type has no key" : "unknown key";
+    const char *fault = known ? "this model_type has no key" : "unknown key";
     for (int g = 0; g < SBP_COUNT(guesses); g++)
         if (guesses[g])
             return SBP_BAD_INPUT(err, "%s %s; did you mean %s?", fault, name, guesses[g]);

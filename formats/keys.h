@@ -17,8 +17,11 @@ typedef enum {
     SBP_KEY_MESH,
     SBP_KEY_BETAS,
     SBP_KEY_LEVELS,
-    SBP_KEY_PINS, /* each member becomes a setting of its own */
-    SBP_KEY_GLOBS
+    SBP_KEY_PINS,    /* each member becomes a setting of its own */
+    SBP_KEY_ENTRIES, /* likewise, and its reader checks it */
+    SBP_KEY_GLOBS,
+    SBP_KEY_NAME,
+    SBP_KEY_NAMES /* one, or a list */
 } sbp_key_type;
 
 /* In the order of model.model_type's choices. */
@@ -30,7 +33,8 @@ typedef enum {
     SBP_MODEL_MISTRAL,
     SBP_MODEL_QWEN2,
     SBP_MODEL_BERT,
-    SBP_MODEL_ALBERT
+    SBP_MODEL_ALBERT,
+    SBP_MODEL_GRAPH /* not a choice: a model file, or model.graph */
 } sbp_model_type;
 
 /* Sets of them. */
@@ -39,7 +43,8 @@ enum {
     SBP_FOR_GPT2 = 1 << SBP_MODEL_GPT2,
     SBP_FOR_LLAMA = 1 << SBP_MODEL_LLAMA | 1 << SBP_MODEL_MISTRAL | 1 << SBP_MODEL_QWEN2,
     SBP_FOR_ALBERT = 1 << SBP_MODEL_ALBERT,
-    SBP_FOR_BERT = 1 << SBP_MODEL_BERT | SBP_FOR_ALBERT
+    SBP_FOR_BERT = 1 << SBP_MODEL_BERT | SBP_FOR_ALBERT,
+    SBP_FOR_GRAPH = 1 << SBP_MODEL_GRAPH
 };
 
 typedef struct {
@@ -76,15 +81,17 @@ typedef struct sbp_setting {
     const char *file;
     int line; /* 0 if it has none */
     const sbp_value *value;
-    const char *text; /* of a choice in its own spelling; of a path resolved; of a pin its glob */
-    bool is_unset;    /* null or auto */
-    int64_t integer;  /* also a bool, a choice's index, or the number of levels or paths */
+    const char *text;  /* of a choice in its own spelling; of a path resolved; of a pin its glob */
+    const char *entry; /* its name, in a key of entries */
+    bool is_unset;     /* null or auto */
+    int64_t integer;   /* also a bool, a choice's index, or the number of levels or paths */
     const char **paths;
     double number[2];
     sbp_mesh mesh;
     sbp_layout layout;
     sbp_level level[SBP_MAX_LEVELS];
-    struct sbp_settings *imported; /* of a `from` key: what its file sets */
+    struct sbp_settings *imported;           /* of a `from` key: what its file sets */
+    const struct sbp_model_file *model_file; /* of model.from; may be NULL */
 } sbp_setting;
 
 /* Fills in a setting that has its key and value. Paths are relative to `file`, which may be NULL.

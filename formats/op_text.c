@@ -43,33 +43,14 @@ static sbp_status parse_numbers(double out[SBP_MAX_DIMS + 1], int *count, sbp_ar
     return SBP_OK;
 }
 
-static sbp_status parse_word(double *out, const char *const *words, const char *text,
-                             sbp_error *err)
-{
-    int count = 0;
-    for (; words[count]; count++)
-        if (strcasecmp(words[count], text) == 0) {
-            *out = count;
-            return SBP_OK;
-        }
-    sbp_text options = {0};
-    for (int i = 0; i < count; i++)
-        sbp_text_add_option(&options, i, count, words[i]);
-    return SBP_BAD_INPUT(err, "\"%s\" is not supported; use %s", text, options.text);
-}
-
 sbp_status sbp_attrs_parse(sbp_attrs *attrs, sbp_arena *arena, const sbp_op_def *def,
                            const char *name, const char *text, sbp_error *err)
 {
     double values[SBP_MAX_DIMS + 1];
-    int count = 1;
-    const char *const *words = NULL;
-    for (int a = 0; a < SBP_MAX_ATTRS && def->attr[a].name; a++)
-        words = strcmp(def->attr[a].name, name) == 0 ? def->words[a] : words;
-    SBP_TRY(sbp_error_at(name,
-                         words ? parse_word(values, words, text, err)
-                               : parse_numbers(values, &count, arena, text, err),
-                         err));
+    int count = 0;
+    if (sbp_attr_words(def, name))
+        return sbp_attrs_set_word(attrs, def, name, text, err);
+    SBP_TRY(sbp_error_at(name, parse_numbers(values, &count, arena, text, err), err));
     return sbp_attrs_set(attrs, def, name, values, count, err);
 }
 

@@ -42,6 +42,15 @@ static sbp_status read_parallel(sbp_plan *plan, const sbp_config *config, sbp_er
     if (request->strategy == SBP_STRATEGY_FSDP && request->zero != SBP_AUTO && request->zero != 3)
         return SBP_BAD_INPUT(err, "%s: fsdp is ZeRO 3; remove parallel.zero, or use strategy data",
                              sbp_config_where(config, "parallel.zero"));
+    if (request->graph->is_imported && request->graph->loss < 0) {
+        const char *reason = "sbp adds no backward pass or optimizer to this graph";
+        request->zero = 0;
+        request->recompute = SBP_RECOMPUTE_NONE;
+        sbp_plan_warn_if_set(plan, config, "parallel.zero", reason);
+        sbp_plan_warn_if_set(plan, config, "parallel.recompute", reason);
+    }
+    SBP_TRY(sbp_error_at(sbp_config_where(config, "parallel.strategy"),
+                         sbp_strategy_check(request->strategy, request->graph, err), err));
     request->seed = (uint64_t)sbp_config_integer(config, "parallel.seed", 0);
     constrain(plan, sbp_config_pins(plan->arena, config));
     if (request->constraints.count && !sbp_config_get(config, "parallel.mesh"))

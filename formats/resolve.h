@@ -51,6 +51,11 @@ sbp_status sbp_resolve_transformer(sbp_transformer *out, sbp_architecture **arch
 sbp_status sbp_resolve_model(sbp_plan *plan, const sbp_config *config, sbp_dtype precision,
                              const char *accumulation_where, sbp_error *err);
 
+/* The same for a model file or model.graph. `precision` is for a graph that has no types. */
+sbp_status sbp_resolve_import(sbp_plan *plan, const sbp_config *config, sbp_dtype precision,
+                              sbp_error *err);
+void sbp_plan_warn_of_unknown_ops(sbp_plan *plan); /* with their cost, so it needs the schedule */
+
 /* Expects the plan's graph, strategy and constraints. */
 sbp_status sbp_resolve_target(sbp_plan *plan, const sbp_config *config, sbp_error *err);
 

@@ -212,6 +212,8 @@ sbp_status sbp_resolve_model(sbp_plan *plan, const sbp_config *config, sbp_dtype
                        sbp_config_integer(config, "train.attention", 0)};
     unsigned model = sbp_config_model(config);
     sbp_graph *graph = NULL;
+    if (model == SBP_FOR_GRAPH)
+        return sbp_resolve_import(plan, config, precision, err);
     SBP_TRY((!model || model & SBP_FOR_T5 ? build_t5 : build_transformer)(&graph, &c, err));
     plan->request.graph = graph;
     plan->model = sbp_config_get(config, "model.model_type")->text;

@@ -74,11 +74,14 @@ sbp_status sbp_resolve_t5(sbp_t5 *out, const char **doubt, sbp_arena *arena,
                           const sbp_config *config, sbp_error *err)
 {
     const sbp_setting *type = sbp_config_get(config, "model.model_type");
+    if (sbp_config_model(config) == SBP_FOR_GRAPH)
+        return SBP_BAD_INPUT(err, "%s: a graph can be planned, and only t5 and mt5 can be trained",
+                             config->name);
     if (!type)
         return SBP_BAD_INPUT(
             err,
             "%s: the model is missing; set model.model_type, as to t5 or llama, or "
-            "model.from to a Hugging Face folder",
+            "model.from to a Hugging Face folder or a model file",
             config->name);
     if (!(sbp_config_model(config) & SBP_FOR_T5))
         return SBP_BAD_INPUT(err, "%s: %s can be planned, and only t5 and mt5 can be trained",

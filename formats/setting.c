@@ -104,12 +104,19 @@ static sbp_status parse_levels(sbp_setting *s, sbp_arena *arena, sbp_error *err)
     return SBP_OK;
 }
 
-static sbp_status check_globs(const sbp_value *value, sbp_error *err)
+static sbp_status check_names(const sbp_setting *s, sbp_error *err)
 {
-    bool plain = value->kind != SBP_VALUE_MAP;
+    const sbp_value *value = s->value;
+    bool plain = value->kind == SBP_VALUE_SCALAR ||
+                 (value->kind == SBP_VALUE_LIST && s->key->type != SBP_KEY_NAME);
     for (int i = 0; i < value->members.count; i++)
         plain &= value->members.at[i].value->kind == SBP_VALUE_SCALAR;
-    return plain ? SBP_OK : SBP_BAD_INPUT(err, "give a list of globs, as in [\"*.q.weight\"]");
+    return plain ? SBP_OK
+                 : SBP_BAD_INPUT(err, "give %s",
+                                 s->key->type == SBP_KEY_GLOBS
+                                     ? "a list of globs, as in [\"*.q.weight\"]"
+                                 : s->key->type == SBP_KEY_NAME ? "the name of one tensor"
+                                                                : "a list of tensors' names");
 }
 
 static sbp_status parse_paths(sbp_setting *s, sbp_arena *arena, const char *file, sbp_error *err)
@@ -162,8 +169,12 @@ sbp_status sbp_setting_parse(sbp_setting *s, sbp_arena *arena, const char *file,
     case SBP_KEY_PINS:
         return SBP_BAD_INPUT(
             err, "give a map from globs to layouts, as in {\"*.q.weight\": \"(B, S(0))\"}");
+    case SBP_KEY_ENTRIES:
+        return SBP_BAD_INPUT(err, "give a map from names to values, as docs/importing.md shows");
     case SBP_KEY_GLOBS:
-        return check_globs(s->value, err);
+    case SBP_KEY_NAME:
+    case SBP_KEY_NAMES:
+        return check_names(s, err);
     default:
         return SBP_OK;
     }

@@ -5,13 +5,13 @@
 #include "libsbp/arena.h"
 #include "libsbp/ops/families.h"
 
+static const sbp_op_def *const families[] = {
+    sbp_elementwise_ops, sbp_matrix_ops,   sbp_reduction_ops,    sbp_attention_ops, sbp_scores_ops,
+    sbp_position_ops,    sbp_function_ops, sbp_movement_ops,     sbp_indexing_ops,  sbp_axis_ops,
+    sbp_window_ops,      sbp_resize_ops,   sbp_dot_attention_ops};
+
 const sbp_op_def *sbp_op_at(int index)
 {
-    static const sbp_op_def *const families[] = {
-        sbp_elementwise_ops,  sbp_matrix_ops,   sbp_reduction_ops, sbp_attention_ops,
-        sbp_scores_ops,       sbp_position_ops, sbp_function_ops,  sbp_movement_ops,
-        sbp_indexing_ops,     sbp_axis_ops,     sbp_window_ops,    sbp_resize_ops,
-        sbp_dot_attention_ops};
     for (int f = 0; f < SBP_COUNT(families); f++)
         for (const sbp_op_def *def = families[f]; def->name; def++)
             if (index-- == 0)
@@ -22,9 +22,11 @@ const sbp_op_def *sbp_op_at(int index)
 sbp_status sbp_op_find(const sbp_op_def **out, const char *name, sbp_error *err)
 {
     sbp_nearest nearest = {.typed = name};
-    for (int i = 0; (*out = sbp_op_at(i)); i++)
-        if (strcmp((*out)->name, name) == 0)
-            return SBP_OK;
+    for (int f = 0; f < SBP_COUNT(families); f++)
+        for (*out = families[f]; (*out)->name; ++*out)
+            if (strcmp((*out)->name, name) == 0)
+                return SBP_OK;
+    *out = NULL;
     for (int i = 0; sbp_op_at(i); i++)
         sbp_nearest_offer(&nearest, sbp_op_at(i)->name);
     return SBP_BAD_INPUT(err, "there is no op \"%s\"; the nearest is %s, and docs/ops.md lists all",
@@ -81,6 +83,22 @@ sbp_status sbp_attrs_set(sbp_attrs *attrs, const sbp_op_def *def, const char *na
         sbp_text_add_option(&options, i, names, known[i]);
     return SBP_BAD_INPUT(err, "%s has no attribute \"%s\"; %s%s", def->name, name,
                          names ? "use " : "it takes none", options.text);
+}
+
+const char *const *sbp_attr_words(const sbp_op_def *def, const char *name)
+{
+    for (int a = 0; a < SBP_MAX_ATTRS && def->attr[a].name; a++)
+        if (strcmp(def->attr[a].name, name) == 0)
+            return def->words[a];
+    return NULL;
+}
+
+sbp_status sbp_attrs_set_word(sbp_attrs *attrs, const sbp_op_def *def, const char *name,
+                              const char *word, sbp_error *err)
+{
+    int index = 0;
+    SBP_TRY(sbp_error_at(name, sbp_word_find(&index, sbp_attr_words(def, name), word, err), err));
+    return sbp_attrs_set(attrs, def, name, &(double){index}, 1, err);
 }
 
 sbp_dtype sbp_op_output_type(const sbp_op_def *def, int output, const sbp_dtype *inputs, int count,

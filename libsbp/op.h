@@ -98,6 +98,11 @@ sbp_attrs sbp_attrs_default(const sbp_op_def *def);
 sbp_status sbp_attrs_set(sbp_attrs *attrs, const sbp_op_def *def, const char *name,
                          const double *values, int count, sbp_error *err);
 
+const char *const *sbp_attr_words(const sbp_op_def *def,
+                                  const char *name); /* NULL if it has none */
+sbp_status sbp_attrs_set_word(sbp_attrs *attrs, const sbp_op_def *def, const char *name,
+                              const char *word, sbp_error *err);
+
 /* Where the definition does not say, that of the first float input, or else of the first that is no
  * index. */
 sbp_dtype sbp_op_output_type(const sbp_op_def *def, int output, const sbp_dtype *inputs, int count,

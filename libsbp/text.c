@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
 
 #include "libsbp/arena.h"
 
@@ -107,6 +108,17 @@ bool sbp_is_utf8(const char *text, size_t size)
         c += more;
     }
     return true;
+}
+
+sbp_status sbp_word_find(int *out, const char *const *words, const char *text, sbp_error *err)
+{
+    for (*out = 0; words[*out]; ++*out)
+        if (strcasecmp(words[*out], text) == 0)
+            return SBP_OK;
+    sbp_text options = {0};
+    for (int i = 0; i < *out; i++)
+        sbp_text_add_option(&options, i, *out, words[i]);
+    return SBP_BAD_INPUT(err, "\"%s\" is not supported; use %s", text, options.text);
 }
 
 /* Levenshtein distance, ignoring case, over the first LONGEST characters. */

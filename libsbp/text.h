@@ -26,6 +26,10 @@ sbp_text sbp_number_text(double number);              /* 1e-05, with a point in 
 
 bool sbp_is_utf8(const char *text, size_t size);
 
+/* The index of `text` among `words`, which NULL ends, in any letter case. The failure lists them.
+ */
+sbp_status sbp_word_find(int *out, const char *const *words, const char *text, sbp_error *err);
+
 /* Finds the known word that a mistyped one is closest to. */
 typedef struct {
     const char *typed;

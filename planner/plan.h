@@ -39,7 +39,8 @@ struct sbp_plan {
     sbp_request request;
     const char *model;                   /* its type, for reports */
     const char *warnings;                /* a line each */
-    const struct sbp_model_facts *facts; /* NULL for a caller's graph */
+    const struct sbp_model_facts *facts; /* of a built-in model; else NULL */
+    const struct sbp_import *import;     /* of an imported or a written graph; else NULL */
     sbp_space *space;
     sbp_found found;     /* read from a file, it has layouts only */
     sbp_strategy winner; /* under auto, a hand strategy if that did better */

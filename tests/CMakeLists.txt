@@ -36,6 +36,11 @@ sbp_test(formats/test_plan_file)
 sbp_test(formats/test_log)
 sbp_test(formats/test_safetensors)
 sbp_test_program(formats/hostile_page)
+if(SBP_READS_ONNX)
+  set(SBP_ONNX_TESTS /usr/share/libonnx-testdata/data CACHE PATH "ONNX's own test cases")
+  sbp_test(formats/test_import_values)
+  target_compile_definitions(test_import_values PRIVATE SBP_ONNX_TESTS="${SBP_ONNX_TESTS}")
+endif()
 
 # mpi_test(PROGRAM MESH [nccl]). With `nccl`, the program loads the module of the stand-in. A MESH of
 # 2of3x2 is two stages of 3x2.

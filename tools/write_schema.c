@@ -60,6 +60,9 @@ static void write_value(sbp_json *json, const sbp_key *key)
         [SBP_KEY_BETAS] = "[\"array\", \"null\"]",
         [SBP_KEY_LEVELS] = "[\"array\", \"null\"]",
         [SBP_KEY_PINS] = "[\"object\", \"null\"]",
+        [SBP_KEY_ENTRIES] = "[\"object\", \"null\"]",
+        [SBP_KEY_NAME] = "[\"string\", \"integer\", \"null\"]",
+        [SBP_KEY_NAMES] = "[\"array\", \"string\", \"integer\", \"null\"]",
         [SBP_KEY_GLOBS] = "[\"array\", \"string\", \"null\"]"};
     if (key->type == SBP_KEY_CHOICE)
         write_choices(json, key, sbp_key_is_section(key->name));

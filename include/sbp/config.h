@@ -6,8 +6,9 @@
 
 typedef struct sbp_config sbp_config;
 
-/* `path` is a YAML file, a LiBai config.yaml, a Hugging Face config.json or folder, "-" for
- * standard input, or NULL for an empty config. On failure `*out` is NULL. */
+/* `path` is a YAML file, a LiBai config.yaml, a Hugging Face config.json or folder, a model file
+ * (ONNX, a text GraphDef, OpenVINO IR), "-" for standard input, or NULL for an empty config. On
+ * failure `*out` is NULL. */
 SBP_API sbp_status sbp_config_create(sbp_config **out, const char *path, sbp_error *err);
 SBP_API void sbp_config_free(sbp_config *config); /* accepts NULL */
 

@@ -48,6 +48,13 @@ typedef enum { SBP_EXPLAIN_BEST, SBP_EXPLAIN_ALL } sbp_explain_scope;
 SBP_API sbp_status sbp_plan_explain(FILE *out, const sbp_plan *plan, const char *name,
                                     sbp_explain_scope scope, sbp_format format, sbp_error *err);
 
+enum { SBP_INSPECT_NAMES = 1, SBP_INSPECT_FUSION = 2 };
+
+/* Summarises the config's model, with its warnings. `parts` is 0, or a sum of the lists above:
+ * every tensor, and the ops that run as one kernel. */
+SBP_API sbp_status sbp_inspect_write(FILE *out, const sbp_config *config, unsigned parts,
+                                     sbp_format format, sbp_error *err);
+
 /* Lists the valid signatures of an op on `mesh`, and the rejected ones with reasons.
  * `op` is a name or a rule, with settings after it: "transpose perm=0,2,1", "mk,kn->mn sum=k".
  * `to` is as in sbp_op_spec. */

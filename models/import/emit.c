@@ -1,0 +1,233 @@
+/* Puts the expressions that the results need into a graph. They keep the file's order, but what no
+ * input changes comes just before its first use. */
+#include <string.h>
+
+#include "models/import/importer.h"
+
+enum { NEEDED = -1 }; /* as an application's `visit` */
+
+typedef struct {
+    sbp_importer *im;
+    sbp_graph *graph;
+    sbp_map repeats; /* of a name */
+    int64_t batch;   /* 0 until an input has set it */
+} emitter;
+
+static const char *unique(emitter *e, const char *name)
+{
+    sbp_arena *arena = e->im->arena;
+    const char *base = sbp_name_copy(arena, name);
+    void **repeats = sbp_map_slot(&e->repeats, base, strlen(base));
+    int *count = *repeats = *repeats ? *repeats : SBP_NEW(arena, int, 1);
+    for (name = base; sbp_graph_find(e->graph, name) >= 0;)
+        name = sbp_print(arena, "%s#%d", base, ++*count + 1);
+    return name;
+}
+
+/* The dimension that the file calls so. Else the first, if it is as long as the first input's. */
+static void mark_batch(emitter *e, sbp_tensor *tensor, const sbp_record *record)
+{
+    int dim = 0;
+    for (int d = tensor->shape.dims - 1; d >= 0; d--) {
+        if (record->role[d])
+            return;
+        dim = sbp_symbol_is_batch(record->symbol[d]) ? d : dim;
+    }
+    if (tensor->shape.dims && (!e->batch || e->batch == tensor->shape.extent[dim])) {
+        tensor->role[dim] = SBP_ROLE_BATCH;
+        e->batch = tensor->shape.extent[dim];
+    }
+}
+
+static sbp_status emit_source(emitter *e, sbp_expr *x, const char *user, sbp_error *err)
+{
+    bool is_parameter = x->depends == SBP_ON_WEIGHTS;
+    sbp_tensor tensor = {
+        unique(e, x->name ? x->name : sbp_print(e->im->arena, "%s.constant", user)),
+        is_parameter ? SBP_TENSOR_PARAMETER : SBP_TENSOR_INPUT,
+        x->dtype,
+        x->shape,
+        .is_constant = !(x->depends & (SBP_ON_WEIGHTS | SBP_ON_INPUTS)),
+        .is_state = x->kind == SBP_FILE_SLOT};
+    if (x->record)
+        memcpy(tensor.role, x->record->role, sizeof tensor.role);
+    if (x->record && x->kind == SBP_FILE_INPUT)
+        mark_batch(e, &tensor, x->record);
+    SBP_TRY(sbp_error_at(tensor.name, sbp_graph_add_source(e->graph, &tensor, err), err));
+    x->tensor = e->graph->tensors.count;
+    return SBP_OK;
+}
+
+static const sbp_origin *origin_of(const emitter *e, sbp_run *run)
+{
+    sbp_arena *keep = e->im->keep;
+    if (!run->origin) {
+        run->origin = SBP_NEW(keep, sbp_origin, 1);
+        *run->origin = (sbp_origin){sbp_name_copy(keep, run->node->type),
+                                    sbp_name_copy(keep, run->node->name)};
+    }
+    return run->origin;
+}
+
+static sbp_status emit_op(emitter *e, const sbp_application *made, sbp_error *err)
+{
+    const sbp_expr *first = made->operand[made->inputs];
+    sbp_op op = {.def = made->def, .attr = made->attr, .origin = origin_of(e, made->run)};
+    const char *name = first->name ? first->name
+                                   : sbp_print(e->im->arena, "%s%s.%s", made->run->scope->prefix,
+                                               made->run->node->name, made->def->name);
+    for (int i = 0; i < made->inputs; i++) {
+        if (!made->operand[i]->tensor)
+            SBP_TRY(emit_source(e, made->operand[i], name, err));
+        op.tensor[i] = made->operand[i]->tensor - 1;
+    }
+    op.name = unique(e, name);
+    int line = made->run->node->line;
+    SBP_TRY(sbp_error_at(line ? sbp_print(e->im->arena, "%s:%d: %s", e->im->file->path, line, name)
+                              : sbp_print(e->im->arena, "%s: %s", e->im->file->path, name),
+                         sbp_graph_add_op(e->graph, op, made->inputs, &first->shape, err), err));
+    for (int o = made->inputs; o < made->operands; o++)
+        made->operand[o]->tensor = e->graph->tensors.count - made->operands + o + 1;
+    return SBP_OK;
+}
+
+static bool needs_no_op(const sbp_expr *x)
+{
+    return x->tensor || !x->depends || !x->made_by;
+}
+
+static sbp_status emit_with_ancestry(emitter *e, sbp_expr *x, sbp_error *err)
+{
+    const sbp_applications order = sbp_expr_ancestry(e->im, x, needs_no_op);
+    for (int i = 0; i < order.count; i++)
+        SBP_TRY(emit_op(e, order.at[i], err));
+    return SBP_OK;
+}
+
+static void need(const sbp_expr *x)
+{
+    if (x && !needs_no_op(x))
+        x->made_by->visit = NEEDED;
+}
+
+/* Inputs come first, in the file's order, so that the first sets the batch. */
+static sbp_status emit_inputs(emitter *e, sbp_import *out, sbp_error *err)
+{
+    for (int r = 0; r < e->im->runs.count; r++) {
+        const sbp_run *run = e->im->runs.at[r];
+        for (int o = 0; run->node->kind == SBP_FILE_INPUT && o < run->node->outputs.count; o++) {
+            sbp_expr *x = run->output[o];
+            if (x->fault)
+                continue;
+            *SBP_PUSH(e->im->keep, out->inputs) =
+                (sbp_port){sbp_name_copy(e->im->keep, x->name), x->shape, x->dtype};
+            if (run->is_needed && x->depends)
+                SBP_TRY(emit_source(e, x, NULL, err));
+        }
+    }
+    return SBP_OK;
+}
+
+static sbp_status emit_all(emitter *e, const sbp_results *results, sbp_error *err)
+{
+    const sbp_applications all = e->im->applications;
+    need(results->loss);
+    for (int i = 0; i < results->outputs.count; i++)
+        need(results->outputs.at[i].expr);
+    for (int i = 0; i < results->updates.count; i++)
+        need(results->updates.at[i].expr);
+    for (int a = all.count - 1; a >= 0; a--)
+        for (int i = 0; all.at[a]->visit == NEEDED && i < all.at[a]->inputs; i++)
+            need(all.at[a]->operand[i]);
+    for (int a = 0; a < all.count; a++) {
+        sbp_expr *x = all.at[a]->operand[all.at[a]->inputs];
+        if (all.at[a]->visit == NEEDED && x->depends != SBP_ON_WEIGHTS)
+            SBP_TRY(emit_with_ancestry(e, x, err));
+    }
+    for (int i = 0; i < results->outputs.count; i++) {
+        sbp_expr *x = results->outputs.at[i].expr;
+        SBP_TRY(emit_with_ancestry(e, x, err));
+        if (x->tensor)
+            e->graph->tensors.at[x->tensor - 1].is_output = true;
+    }
+    return results->loss ? emit_with_ancestry(e, results->loss, err) : SBP_OK;
+}
+
+static void warn(sbp_import *out, const sbp_importer *im, const char *line)
+{
+    out->warnings = sbp_print(im->keep, "%s%s\n", out->warnings, sbp_name_copy(im->arena, line));
+}
+
+static void take_stock(sbp_import *out, const sbp_importer *im)
+{
+    const char *mismatch = NULL;
+    int mismatches = 0;
+    for (int r = 0; r < im->runs.count; r++) {
+        const sbp_run *run = im->runs.at[r];
+        if (run->node->kind != SBP_FILE_OP)
+            continue;
+        out->nodes++;
+        out->folded += run->is_needed && !run->origin;
+        if (!run->is_needed)
+            *SBP_PUSH(im->keep, out->left_out) = (sbp_origin){
+                sbp_name_copy(im->keep, run->node->type), sbp_name_copy(im->keep, run->node->name)};
+        mismatches += run->mismatch != NULL;
+        mismatch = mismatch ? mismatch : run->mismatch;
+    }
+    out->records = im->records;
+    if (mismatch)
+        warn(out, im,
+             sbp_print(im->arena, "%s records %s%s; the plan has the inferred shapes",
+                       im->file->path, mismatch,
+                       mismatches > 1
+                           ? sbp_print(im->arena, " (and %d more differ)", mismatches - 1)
+                           : ""));
+    if (out->left_out.count)
+        warn(out, im,
+             sbp_print(im->arena,
+                       "%s: no result needs %s of its %s nodes, such as %s, so they are left out; "
+                       "sbp inspect --names lists them",
+                       im->file->path, sbp_count_text(out->left_out.count).text,
+                       sbp_count_text(out->nodes).text, out->left_out.at[0].name));
+}
+
+static sbp_status build(sbp_import *out, sbp_importer *im, sbp_error *err)
+{
+    sbp_results results;
+    SBP_TRY(sbp_results_find(&results, im, err));
+    emitter e = {im, out->graph, .repeats.arena = im->arena};
+    for (int i = results.outputs.count - 1; i >= 0; i--)
+        if (results.outputs.at[i].expr->made_by)
+            results.outputs.at[i].expr->name = results.outputs.at[i].name;
+    SBP_TRY(emit_inputs(&e, out, err));
+    SBP_TRY(emit_all(&e, &results, err));
+    if (!out->graph->ops.count)
+        return SBP_BAD_INPUT(
+            err, "%s computes nothing from its inputs; name its results in model.outputs",
+            im->file->path);
+    out->graph->loss = results.loss ? results.loss->tensor - 1 : -1;
+    out->updates = results.updates.count;
+    for (int i = 0; i < results.outputs.count; i++) {
+        const sbp_result *result = &results.outputs.at[i];
+        *SBP_PUSH(im->keep, out->outputs) = (sbp_port){sbp_name_copy(im->keep, result->name),
+                                                       result->expr->shape, result->expr->dtype};
+    }
+    sbp_graph_spread_batch(out->graph);
+    take_stock(out, im);
+    if (results.warning)
+        warn(out, im, results.warning);
+    return SBP_OK;
+}
+
+sbp_status sbp_import_graph(sbp_import *out, sbp_arena *arena, const sbp_model_file *file,
+                            const sbp_import_options *options, sbp_error *err)
+{
+    sbp_arena *scratch = sbp_arena_child(arena);
+    sbp_importer *im = NULL;
+    *out = (sbp_import){sbp_graph_new(arena), .warnings = ""};
+    out->graph->is_imported = true;
+    sbp_status status = sbp_importer_walk(&im, scratch, arena, file, options, err);
+    status = status == SBP_OK ? build(out, im, err) : status;
+    sbp_arena_free(scratch);
+    return status;
+}

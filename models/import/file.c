@@ -1,0 +1,104 @@
+#include "models/import/file.h"
+
+#include <string.h>
+
+#include "libsbp/number.h"
+
+static const struct {
+    int size_bytes;
+    sbp_dtype type;
+    bool is_signed;
+} items[] = {[SBP_ITEM_FP32] = {4, SBP_FP32, true},     [SBP_ITEM_FP16] = {2, SBP_FP16, true},
+             [SBP_ITEM_BF16] = {2, SBP_BF16, true},     [SBP_ITEM_FP64] = {8, SBP_FP32, true},
+             [SBP_ITEM_BOOL] = {1, SBP_BYTES, false},   [SBP_ITEM_INT8] = {1, SBP_BYTES, true},
+             [SBP_ITEM_UINT8] = {1, SBP_BYTES, false},  [SBP_ITEM_INT16] = {2, SBP_INT32, true},
+             [SBP_ITEM_UINT16] = {2, SBP_INT32, false}, [SBP_ITEM_INT32] = {4, SBP_INT32, true},
+             [SBP_ITEM_UINT32] = {4, SBP_INT32, false}, [SBP_ITEM_INT64] = {8, SBP_INT64, true},
+             [SBP_ITEM_UINT64] = {8, SBP_INT64, false}, [SBP_ITEM_PACKED] = {1, SBP_BYTES, false},
+             [SBP_ITEM_OTHER] = {1, SBP_BYTES, false}};
+
+int sbp_item_bytes(sbp_item item)
+{
+    return items[item].size_bytes;
+}
+
+sbp_dtype sbp_item_type(sbp_item item)
+{
+    return items[item].type;
+}
+
+double sbp_file_tensor_at(const sbp_file_tensor *stored, int64_t index)
+{
+    int size = sbp_item_bytes(stored->encoding);
+    uint64_t bits = 0;
+    double wide = 0;
+    if (stored->count == 0)
+        return 0;
+    const unsigned char *bytes =
+        (const unsigned char *)stored->data + sbp_min(index, stored->count - 1) * size;
+    bool is_negative = items[stored->encoding].is_signed && bytes[size - 1] >> 7;
+    for (int b = 7; b >= 0; b--)
+        bits = bits << 8 | (b < size ? bytes[b] : is_negative ? 0xff : 0);
+    switch (stored->encoding) {
+    case SBP_ITEM_FP32:
+        return sbp_float_of_bits((uint32_t)bits);
+    case SBP_ITEM_FP64:
+        memcpy(&wide, &bits, sizeof wide);
+        return wide;
+    default: /* halves may be stored as wider integers */
+        return stored->item == SBP_ITEM_FP16   ? sbp_from_fp16((uint16_t)bits)
+               : stored->item == SBP_ITEM_BF16 ? sbp_from_bf16((uint16_t)bits)
+               : is_negative                   ? (double)(int64_t)bits
+                                               : (double)bits;
+    }
+}
+
+sbp_file_node *sbp_file_add_node(sbp_arena *arena, sbp_file_graph *graph, sbp_file_kind kind,
+                                 const char *type, const char *name)
+{
+    sbp_file_node *node = SBP_PUSH(arena, graph->nodes);
+    *node = (sbp_file_node){kind, name, .type = type};
+    return node;
+}
+
+sbp_attribute *sbp_file_add_attribute(sbp_arena *arena, sbp_file_node *node, const char *name)
+{
+    sbp_attribute *attribute = SBP_PUSH(arena, node->attributes);
+    attribute->name = name;
+    return attribute;
+}
+
+sbp_record *sbp_file_add_record(sbp_arena *arena, sbp_file_graph *graph, const char *tensor)
+{
+    graph->records.arena = arena;
+    return *sbp_map_slot(&graph->records, tensor, strlen(tensor)) = SBP_NEW(arena, sbp_record, 1);
+}
+
+const sbp_record *sbp_file_record(const sbp_file_graph *graph, const char *tensor)
+{
+    static const sbp_record none;
+    const sbp_record *record = sbp_map_find(&graph->records, tensor, strlen(tensor));
+    return record ? record : &none;
+}
+
+const sbp_attribute *sbp_file_attribute(const sbp_file_node *node, const char *name)
+{
+    for (int a = 0; a < node->attributes.count; a++)
+        if (strcmp(node->attributes.at[a].name, name) == 0)
+            return &node->attributes.at[a];
+    return NULL;
+}
+
+sbp_numbers sbp_numbers_new(sbp_arena *arena, int64_t count)
+{
+    return (sbp_numbers){(int)count, SBP_NEW(arena, double, count)};
+}
+
+const char *sbp_name_copy(sbp_arena *arena, const char *name)
+{
+    char *copy = sbp_copy(arena, name, strlen(name) + 1);
+    bool is_utf8 = sbp_is_utf8(name, strlen(name));
+    for (unsigned char *c = (unsigned char *)copy; *c; c++)
+        *c = *c < ' ' || *c == 0x7f || (*c > 0x7f && !is_utf8) ? '?' : *c;
+    return copy;
+}
