@@ -93,7 +93,7 @@ sbp_expr *sbp_expr_apply(sbp_importer *im, const sbp_expr_spec *spec)
     sbp_rule rule;
     sbp_error err;
     if (read_spec(made, im, spec, &err) != SBP_OK || bind(&rule, made, spec->to, &err) != SBP_OK)
-        SBP_REFUSE(im, "%s", err.message);
+        SBP_REFUSE(im, "%s%s", err.message, sbp_sizes_hint(im));
     sbp_dtype types[SBP_MAX_INPUTS] = {0};
     unsigned depends = made->def->reference && !made->def->updates ? 0 : SBP_ON_RUN;
     for (int i = 0; i < made->inputs; i++) {

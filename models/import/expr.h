@@ -42,8 +42,9 @@ typedef struct sbp_expr {
     const sbp_record *record; /* of an input */
     const sbp_file_tensor *stored;
     struct sbp_application *made_by;
-    double *numbers; /* once they are known */
-    int tensor;      /* in the graph, plus 1 */
+    double *numbers;                   /* once they are known */
+    SBP_LIST(struct sbp_expr *) items; /* of a sequence, which has a fault for ops that take none */
+    int tensor;                        /* in the graph, plus 1 */
 } sbp_expr;
 
 typedef struct sbp_application {
@@ -61,6 +62,8 @@ _Noreturn void sbp_import_fail(sbp_importer *im, sbp_fault_kind kind, const char
     SBP_PRINTF(3);
 #define SBP_REFUSE(im, ...) sbp_import_fail(im, SBP_FAULT_ERROR, __VA_ARGS__)
 #define SBP_DECLINE(im, ...) sbp_import_fail(im, SBP_FAULT_UNKNOWN, __VA_ARGS__)
+
+const char *sbp_sizes_hint(const sbp_importer *im); /* ends a message about shapes that clash */
 
 typedef struct {
     const char *op;

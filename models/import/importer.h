@@ -31,6 +31,7 @@ typedef struct sbp_run {
     sbp_origin *origin;   /* once it has an op in the graph */
     int next_input;
     bool is_started, is_needed;
+    bool is_dead; /* all of it, and not only one output, lies in a branch that is not taken */
 } sbp_run;
 
 typedef SBP_LIST(sbp_run *) sbp_runs;

@@ -116,6 +116,15 @@ sbp_status sbp_inputs_check(sbp_importer *im, sbp_error *err)
     return SBP_OK;
 }
 
+const char *sbp_sizes_hint(const sbp_importer *im)
+{
+    return im->file->is_typed ? ""
+           : im->is_reshaped  ? "; the file fixes its inputs' shapes, and may not work with others"
+           : im->options->inputs.count ? "; either the model does not take the sizes in "
+                                         "model.inputs, or the file contradicts itself"
+                                       : "; the file contradicts itself";
+}
+
 sbp_expr *sbp_inputs_make(sbp_importer *im, const char *name)
 {
     static const sbp_fault unsized = {SBP_FAULT_UNSIZED, "an input has dynamic dimensions"};

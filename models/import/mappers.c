@@ -155,10 +155,14 @@ sbp_expr *sbp_map_expand(sbp_importer *im)
     return sbp_expr_expand(im, x, sbp_in_shape(im, 1));
 }
 
+/* Some older files have scalars among the parts of a shape. */
 sbp_expr *sbp_map_concat(sbp_importer *im)
 {
-    return sbp_expr_concat(im, sbp_in_range(im, 0, sbp_in_count(im)), sbp_in_count(im),
-                           sbp_get(im, "axis", 1));
+    sbp_expr **parts = sbp_in_range(im, 0, sbp_in_count(im));
+    for (int i = 0; i < sbp_in_count(im); i++)
+        if (!parts[i]->shape.dims && !parts[i]->depends)
+            parts[i] = sbp_expr_unsqueeze(im, parts[i], SBP_NUMBERS(0));
+    return sbp_expr_concat(im, parts, sbp_in_count(im), sbp_get(im, "axis", 1));
 }
 
 sbp_expr *sbp_map_matmul(sbp_importer *im)

@@ -100,10 +100,8 @@ static sbp_status check(const sbp_importer *im, const char *name, const sbp_expr
         return sbp_inputs_refuse(im, err);
     if (is_passed_over(x))
         return SBP_BAD_INPUT(err, "%s cannot be planned: %s", name, x->fault->message);
-    return SBP_BAD_INPUT(
-        err, "%s%s%s", x->fault->message,
-        im->is_reshaped ? "; the file fixes its inputs' shapes, and may not work with others" : "",
-        other_unknowns(im, x->fault->message).text);
+    return SBP_BAD_INPUT(err, "%s%s", x->fault->message,
+                         other_unknowns(im, x->fault->message).text);
 }
 
 /* A sum of squares, since a loss that is linear would spare the outputs their reductions. */

@@ -92,6 +92,9 @@ sbp_expr *sbp_expr_view(sbp_importer *im, sbp_expr *x, sbp_numbers to, bool copi
             extents.at[d] = (double)sbp_extent_of(im, x, d);
     sbp_shape shape = sbp_shape_from(im, extents);
     int64_t rest = sbp_shape_elements(&shape);
+    if (open >= 0 && rest && sbp_expr_elements(x) % rest)
+        SBP_REFUSE(im, "its input is %s, and its target needs a multiple of %" PRId64 " elements%s",
+                   sbp_shape_text(&x->shape).text, rest, sbp_sizes_hint(im));
     if (open >= 0 && rest)
         shape.extent[open] = sbp_expr_elements(x) / rest;
     else if (open >= 0) { /* of an empty tensor: as if its empty dimensions had one element */

@@ -84,7 +84,7 @@ static void map_node(sbp_importer *im, void *unused)
     (void)unused;
     for (int i = 0; i < node->after.count; i++) {
         const sbp_slot *slot = sbp_importer_slot(run->scope, node->after.at[i]);
-        if (slot && slot->expr && slot->expr->fault && slot->expr->fault->kind == SBP_FAULT_DEAD)
+        if (slot && slot->expr && slot->run && slot->run->is_dead)
             sbp_importer_unwind(im, slot->expr->fault);
     }
     if (node->kind == SBP_FILE_INPUT)
@@ -151,6 +151,7 @@ static void finish_run(sbp_importer *im, sbp_run *run)
     const sbp_fault *fault = sbp_importer_try(im, map_node, NULL);
     if (fault && fault->kind == SBP_FAULT_UNKNOWN)
         fault = sbp_importer_try(im, map_unknown, (void *)fault);
+    run->is_dead = fault && fault->kind == SBP_FAULT_DEAD;
     if (fault)
         need_all_inputs(im);
     for (int o = 0; fault && o <= outputs->count; o++)

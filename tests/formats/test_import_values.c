@@ -75,11 +75,8 @@ static void compare(sbp_importer *im, void *context)
                      sbp_shape_text(&c->expected->shape).text);
         return;
     }
-    if (c->found->made_by && c->found->made_by->def->updates) {
-        c->found = c->found->made_by->operand[1];
-        compare(im, c);
-        return;
-    }
+    if (c->found->made_by && c->found->made_by->def->updates) /* which is never folded */
+        c->found->depends = SBP_ON_WEIGHTS;
     const sbp_numbers found = sbp_expr_numbers(im, c->found);
     for (int i = 0; i < found.count && !*c->difference.text; i++) {
         double expected = sbp_file_tensor_at(c->expected, i);

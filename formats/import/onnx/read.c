@@ -265,8 +265,12 @@ sbp_status sbp_onnx_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes
     static const sbp_mapping *const tables[] = {sbp_onnx_arithmetic, sbp_onnx_tensors,
                                                 sbp_onnx_layers, sbp_onnx_fused, NULL};
     reader r = {arena, file, {.arena = arena}, __builtin_frame_address(0), .err = err};
-    const Onnx__ModelProto *model = onnx__model_proto__unpack(
-        &(ProtobufCAllocator){allocate, keep, &r}, bytes.size, (const uint8_t *)bytes.data);
+    sbp_onnx_parts parts;
+    const Onnx__ModelProto *model =
+        !sbp_onnx_split(&parts, arena, bytes)
+            ? NULL
+            : onnx__model_proto__unpack(&(ProtobufCAllocator){allocate, keep, &r}, parts.model.size,
+                                        (const uint8_t *)parts.model.data);
     if (r.is_too_deep)
         return SBP_BAD_INPUT(err, "%s nests its graphs too deeply", file->path);
     if (!model || !model->graph)
@@ -275,6 +279,9 @@ sbp_status sbp_onnx_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes
             sbp_is_model_content(bytes) && *bytes.data != '<'
                 ? "is cut short or damaged: it does not decode as an ONNX model; copy it again"
                 : "is not an ONNX model; was the download a web page, or an archive?");
+    for (size_t i = 0; i < model->graph->n_initializer && i < (size_t)parts.raw_data.count; i++)
+        model->graph->initializer[i]->raw_data =
+            (ProtobufCBinaryData){parts.raw_data.at[i].size, (uint8_t *)parts.raw_data.at[i].data};
     file->format = "onnx";
     file->mappings = tables;
     file->version = 1;

@@ -81,6 +81,57 @@ static sbp_expr *split(sbp_importer *im)
         parts);
 }
 
+static sbp_expr *sequence_of(sbp_importer *im, sbp_expr **items, int count)
+{
+    sbp_arena *arena = sbp_own_arena(im);
+    const sbp_fault fault = {
+        SBP_FAULT_ERROR,
+        sbp_print(arena, "%s makes a sequence, which sbp follows only into SequenceAt",
+                  sbp_own_node(im)->name)};
+    const sbp_expr sequence = {.fault = sbp_copy(arena, &fault, sizeof fault),
+                               .items = {items, count, count}};
+    return sbp_copy(arena, &sequence, sizeof sequence);
+}
+
+static sbp_expr *sequence_construct(sbp_importer *im)
+{
+    return sequence_of(im, sbp_in_range(im, 0, sbp_in_count(im)), sbp_in_count(im));
+}
+
+/* One size is that of every part but the last. */
+static sbp_expr *split_to_sequence(sbp_importer *im)
+{
+    enum { MOST_PARTS = 1 << 12 };
+    sbp_expr *x = sbp_in(im, 0);
+    const sbp_expr *given = sbp_in_optional(im, 1);
+    double axis = sbp_get(im, "axis", 0);
+    sbp_numbers sizes = sbp_in_numbers(im, 1);
+    if (!given || !given->shape.dims) {
+        double each = fmax(1, sbp_in_number(im, 1, 1));
+        sizes = sbp_numbers_new(
+            sbp_own_arena(im),
+            sbp_whole(fmin(ceil((double)sbp_extent_of(im, x, axis) / each), MOST_PARTS + 1)));
+        for (int i = 0; i < sizes.count; i++)
+            sizes.at[i] = i + 1 < sizes.count ? each : -1;
+    }
+    if (sizes.count > MOST_PARTS)
+        SBP_REFUSE(im, "a sequence has at most %d tensors", MOST_PARTS);
+    sbp_expr **parts = sbp_expr_split(im, x, axis, sizes, sizes.count);
+    for (int i = 0; i < sizes.count && !given && sbp_get(im, "keepdims", 1) == 0; i++)
+        parts[i] = sbp_expr_squeeze(im, parts[i], SBP_NUMBERS(axis));
+    return sequence_of(im, parts, sizes.count);
+}
+
+static sbp_expr *sequence_at(sbp_importer *im)
+{
+    const sbp_expr *sequence = sbp_in_unchecked(im, 0);
+    if (!sequence || !sequence->items.count) {
+        sbp_in(im, 0);
+        SBP_REFUSE(im, "its input is no sequence");
+    }
+    return sequence->items.at[sbp_axis_of(im, sbp_in_number(im, 1, 0), sequence->items.count)];
+}
+
 static sbp_expr *slice(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
@@ -155,6 +206,9 @@ const sbp_mapping sbp_onnx_tensors[] = {
     {"Tile", .map = sbp_map_tile},
     {"Concat", .map = sbp_map_concat},
     {"Split", .map = split},
+    {"SplitToSequence", .map = split_to_sequence},
+    {"SequenceConstruct", .map = sequence_construct},
+    {"SequenceAt", .map = sequence_at},
     {"Slice", .map = slice},
     {"Pad", .map = pad},
     {"Trilu", .map = trilu},
