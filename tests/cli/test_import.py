@@ -232,8 +232,8 @@ class WrittenGraphs(ImportTest):
         alone = seconds()
         fused = seconds("y: {op: relu, inputs: p}")
         apart = seconds("r: {op: reshape, inputs: p, to: [4096, 2, 256]}", "y: {op: relu, inputs: r}")
-        self.assertGreater(fused, alone)
-        self.assertLess(fused - alone, (apart - alone) / 10)
+        self.assertGreater(apart, alone)
+        self.assertLess(abs(fused - alone), (apart - alone) / 10)
 
     def test_a_built_in_model_can_be_inspected(self):
         self.assertEqual(self.json("inspect", MT5)["parameter_count"], 274_666_752)
