@@ -24,7 +24,12 @@ PUBLIC: dict[str, Settings] = {
     "graphdef/mlp-ps-worker-train.pbtxt": {"x-input": [256, 784], "y-input": [256, 10]},
     "onnx/bert-squad-pytorch-opset11.onnx": {},
     "onnx/bert-toy-pretraining-opset12.onnx": {"batch": 32, "max_seq_len_in_batch": 128},
-    "onnx/gpt2-tiny-fused-with-past.onnx": {"batch_size": 32, "seq_len": 16, "total_seq_len": 20, "past_seq_len": 4},
+    "onnx/gpt2-tiny-fused-with-past.onnx": {
+        "batch_size": 32,
+        "seq_len": 16,
+        "total_seq_len": 20,
+        "past_seq_len": 4,
+    },
 }
 
 
@@ -42,7 +47,9 @@ def export(path: Path, model: Any, shapes: Settings) -> Path:
         for shape in shapes.values()
     )
     axes = {name: {0: "batch"} for name in shapes}
-    torch.onnx.export(First().eval(), samples, path, input_names=list(shapes), dynamic_axes=axes, dynamo=False)
+    torch.onnx.export(
+        First().eval(), samples, path, input_names=list(shapes), dynamic_axes=axes, dynamo=False
+    )
     return path
 
 
@@ -50,9 +57,17 @@ def exports(folder: Path) -> Iterator[tuple[Path, Settings]]:
     t = transformers
     text: Settings = {"input_ids": [32, 128], "attention_mask": [32, 128]}
     for name, model, shapes in (
-        ("t5-small", t.T5ForConditionalGeneration(t.T5Config(use_cache=False)), text | {"decoder_input_ids": [32, 32]}),
+        (
+            "t5-small",
+            t.T5ForConditionalGeneration(t.T5Config(use_cache=False)),
+            text | {"decoder_input_ids": [32, 32]},
+        ),
         ("gpt2", t.GPT2LMHeadModel(t.GPT2Config(use_cache=False)), text),
-        ("resnet-50", t.ResNetForImageClassification(t.ResNetConfig(num_labels=1000)), {"pixel_values": [32, 3, 224, 224]}),
+        (
+            "resnet-50",
+            t.ResNetForImageClassification(t.ResNetConfig(num_labels=1000)),
+            {"pixel_values": [32, 3, 224, 224]},
+        ),
     ):
         yield export(folder / f"{name}.onnx", model, shapes), shapes
     shapes = {"input_ids": [32, 77]}
@@ -70,11 +85,17 @@ def report(path: Path, inputs: Settings, trains: bool) -> None:
     seconds = []
     for _ in range(5):
         start = time.perf_counter()
-        done = subprocess.run([SBP, "plan", "-", "--json"], input=json.dumps(config).encode(), capture_output=True, check=True)
+        done = subprocess.run(
+            [SBP, "plan", "-", "--json"],
+            input=json.dumps(config).encode(),
+            capture_output=True,
+            check=True,
+        )
         seconds.append(time.perf_counter() - start)
     plan = json.loads(done.stdout)
     print(
-        f"| {path.name}{', training' * trains} | {len(plan['ops']):,} | {statistics.median(seconds):.2f} "
+        f"| {path.name}{', training' * trains} | {len(plan['ops']):,} "
+        f"| {statistics.median(seconds):.2f} "
         f"| {plan['objective'] / plan['lower_bound'] - 1:.2%} | {plan['step_seconds'] * 1e3:.2f} "
         f"| {plan['hand_plans']['data']['step_seconds'] * 1e3:.2f} |"
     )

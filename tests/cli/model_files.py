@@ -23,7 +23,9 @@ def message(*fields):
 def onnx_node(op, inputs, output, domain="", **attributes):
     """An attribute is an integer, or a graph."""
     given = [
-        message((1, name), *([(3, value), (20, 2)] if isinstance(value, int) else [(6, value), (20, 5)]))
+        message(
+            (1, name), *([(3, value), (20, 2)] if isinstance(value, int) else [(6, value), (20, 5)])
+        )
         for name, value in attributes.items()
     ]
     names = [(1, name) for name in inputs.split()]
@@ -50,7 +52,10 @@ def onnx_weight(name, shape, location="absent.data", element=1):
 
 
 def onnx_integers(name, values):
-    return (5, message((1, len(values)), (2, 7), (8, name), (9, struct.pack(f"<{len(values)}q", *values))))
+    return (
+        5,
+        message((1, len(values)), (2, 7), (8, name), (9, struct.pack(f"<{len(values)}q", *values))),
+    )
 
 
 def onnx_model(*graph):
@@ -59,7 +64,9 @@ def onnx_model(*graph):
 
 def tf_node(name, op, inputs="", **attributes):
     reads = "".join(f'  input: "{tensor}"\n' for tensor in inputs.split())
-    given = "".join(f'  attr {{ key: "{key}" value {{ {value} }} }}\n' for key, value in attributes.items())
+    given = "".join(
+        f'  attr {{ key: "{key}" value {{ {value} }} }}\n' for key, value in attributes.items()
+    )
     return f'node {{\n  name: "{name}"\n  op: "{op}"\n{reads}{given}}}\n'
 
 
@@ -79,8 +86,13 @@ def openvino_ir(layers):
     for index, (name, kind, data, inputs, shape) in enumerate(layers):
         ports = "".join(f'<port id="{p}"/>' for p in range(len(inputs)))
         dims = "".join(f"<dim>{extent}</dim>" for extent in shape)
-        output = f'<output><port id="9" precision="FP32">{dims}</port></output>' * (kind != "Result")
-        body += f'<layer id="{index}" name="{name}" type="{kind}"><data {data}/><input>{ports}</input>{output}</layer>\n'
+        output = f'<output><port id="9" precision="FP32">{dims}</port></output>' * (
+            kind != "Result"
+        )
+        body += f'<layer id="{index}" name="{name}" type="{kind}">'
+        body += f"<data {data}/><input>{ports}</input>{output}</layer>\n"
         for port, source in enumerate(inputs):
-            edges += f'<edge from-layer="{names.index(source)}" from-port="9" to-layer="{index}" to-port="{port}"/>\n'
-    return f'<?xml version="1.0"?>\n<net version="11">\n<layers>\n{body}</layers><edges>\n{edges}</edges></net>\n'
+            edges += f'<edge from-layer="{names.index(source)}" from-port="9" '
+            edges += f'to-layer="{index}" to-port="{port}"/>\n'
+    content = f"<layers>\n{body}</layers><edges>\n{edges}</edges>"
+    return f'<?xml version="1.0"?>\n<net version="11">\n{content}</net>\n'

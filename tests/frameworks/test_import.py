@@ -52,7 +52,9 @@ class ImportTest(unittest.TestCase):
         shapes = json.dumps({name: value.shape for name, value in inputs.items()})
         done = subprocess.run(
             [BUILD / "bin/sbp", command, path, "--json", "--set", f"model.inputs={shapes}", *flags],
-            capture_output=True, text=True, check=False,
+            capture_output=True,
+            text=True,
+            check=False,
         )
         self.assertEqual(done.returncode, 0, done.stderr)
         return json.loads(done.stdout)
@@ -66,7 +68,9 @@ class ImportTest(unittest.TestCase):
             for index, (name, value) in enumerate(tensors.items()):
                 tensor = numpy_helper.from_array(np.asarray(value), name)
                 (data / f"{kind}_{index}.pb").write_bytes(tensor.SerializeToString())
-        done = subprocess.run([BUILD / "tests/test_import_values", path], capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [BUILD / "tests/test_import_values", path], capture_output=True, text=True, check=False
+        )
         self.assertEqual(done.returncode, 0, done.stderr)
 
     def check_plan(self, path, inputs, *more):
@@ -89,19 +93,29 @@ class SharedModels(ImportTest):
         results = [output.name for output in model.graph.output]
         del model.graph.output[:]
         for node in model.graph.node:
-            model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
+            model.graph.output.extend(
+                onnx.ValueInfoProto(name=name) for name in node.output if name
+            )
         expected = run_onnx(model, inputs)
         found = self.sbp("inspect", self.path, inputs, "--names")
-        shapes = {t["name"]: t["shape"] for t in found["tensors"] + found["outputs"] if t["name"] in expected}
+        shapes = {
+            t["name"]: t["shape"]
+            for t in found["tensors"] + found["outputs"]
+            if t["name"] in expected
+        }
         self.assertGreater(len(shapes), 30)
         self.assertEqual(shapes, {name: list(expected[name].shape) for name in shapes})
         (self.folder / "model.onnx").write_bytes(self.path.read_bytes())
-        self.check_values(self.folder / "model.onnx", inputs, {name: expected[name] for name in results})
+        self.check_values(
+            self.folder / "model.onnx", inputs, {name: expected[name] for name in results}
+        )
         self.check_plan(self.path, inputs)
 
     def test_squad(self):
         model = self.load("bert-squad-pytorch-opset11.onnx")
-        joined = {name for node in model.graph.node if node.op_type == "Concat" for name in node.input}
+        joined = {
+            name for node in model.graph.node if node.op_type == "Concat" for name in node.input
+        }
         for tensor in model.graph.initializer:  # onnxruntime joins no scalars
             if tensor.name in joined and not tensor.dims:
                 tensor.dims.append(1)
@@ -116,7 +130,11 @@ class SharedModels(ImportTest):
     def test_gpt2_with_a_past(self):
         model = self.load("gpt2-tiny-fused-with-past.onnx")
         ids = RANDOM.integers(0, 9, (4, 3), np.int32)
-        inputs = {"input_ids": ids, "position_ids": ids, "attention_mask": np.ones((4, 5), np.int32)}
+        inputs = {
+            "input_ids": ids,
+            "position_ids": ids,
+            "attention_mask": np.ones((4, 5), np.int32),
+        }
         inputs |= {i.name: floats(2, 4, 4, 2, 8) for i in model.graph.input if "past" in i.name}
         self.check(model, inputs)
 
@@ -126,7 +144,9 @@ class SharedModels(ImportTest):
         model.graph.initializer.append(numpy_helper.from_array(np.array([768]), "last_gate"))
         for node in model.graph.node:
             if node.name.startswith("lstm/"):
-                node.input[:] = ["last_gate" if name == "const_slice__91" else name for name in node.input]
+                node.input[:] = [
+                    "last_gate" if name == "const_slice__91" else name for name in node.input
+                ]
             if node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.INT32:
                 node.attribute[0].i = onnx.TensorProto.INT64
         for tensor in model.graph.initializer:
@@ -143,7 +163,13 @@ class SharedModels(ImportTest):
         self.path = self.folder / "mended.onnx"
         onnx.save(model, self.path)
         ids = RANDOM.integers(0, 9, (4, 3))
-        self.check(model, {"input_ids_tensor:0": ids, "external_feature_multihot_vectors_tensor:0": floats(4, 3 * 69)})
+        self.check(
+            model,
+            {
+                "input_ids_tensor:0": ids,
+                "external_feature_multihot_vectors_tensor:0": floats(4, 3 * 69),
+            },
+        )
 
 
 def fused_cases():
@@ -159,14 +185,47 @@ def fused_cases():
     own = "com.microsoft."
     yield own + "Attention", [*packed, mask], 1, {"num_heads": 2}
     yield own + "Attention", [*packed, mask.sum(1, np.int32)], 1, {"num_heads": 2}
-    yield own + "Attention", [*packed, None, np.stack(past)], 2, {"num_heads": 2, "unidirectional": 1}
+    yield (
+        own + "Attention",
+        [*packed, None, np.stack(past)],
+        2,
+        {"num_heads": 2, "unidirectional": 1},
+    )
     yield own + "MultiHeadAttention", [x, -x, x * x, floats(96), mask], 1, {"num_heads": 2}
-    yield own + "MultiHeadAttention", [x, -x, x, None, None, floats(1, 2, 3, 7), *past], 3, {"num_heads": 2}
-    yield own + "GroupQueryAttention", [x[:, :1], narrow[:, :1], -narrow[:, :1], floats(2, 1, 6, 16), floats(2, 1, 6, 16), *lengths, *angles], 3, groups | {"do_rotary": 1}
-    yield own + "GroupQueryAttention", [floats(2, 7, 64), None, None, None, None, *lengths], 3, groups
+    yield (
+        own + "MultiHeadAttention",
+        [x, -x, x, None, None, floats(1, 2, 3, 7), *past],
+        3,
+        {"num_heads": 2},
+    )
+    yield (
+        own + "GroupQueryAttention",
+        [
+            x[:, :1],
+            narrow[:, :1],
+            -narrow[:, :1],
+            floats(2, 1, 6, 16),
+            floats(2, 1, 6, 16),
+            *lengths,
+            *angles,
+        ],
+        3,
+        groups | {"do_rotary": 1},
+    )
+    yield (
+        own + "GroupQueryAttention",
+        [floats(2, 7, 64), None, None, None, None, *lengths],
+        3,
+        groups,
+    )
     yield own + "RotaryEmbedding", [x, np.array([2]), *angles], 1, {"interleaved": 1}
     yield own + "RotaryEmbedding", [past[0], RANDOM.integers(0, 9, (2, 4)), *angles], 1, {}
-    yield own + "EmbedLayerNormalization", [ids, ids, floats(5, 32), floats(4, 32), floats(3, 32), row, -row, mask], 3, {}
+    yield (
+        own + "EmbedLayerNormalization",
+        [ids, ids, floats(5, 32), floats(4, 32), floats(3, 32), row, -row, mask],
+        3,
+        {},
+    )
     yield own + "SkipLayerNormalization", [x, x * x, row, -row, row * row], 1, {}
     yield own + "SkipSimplifiedLayerNormalization", [x, x * x, row], 1, {}
     yield own + "FastGelu", [x, row], 1, {}
@@ -194,8 +253,14 @@ class FusedOps(ImportTest):
                 given = [f"x{i}" if v is not None else "" for i, v in enumerate(values)]
                 made = [f"y{o}" for o in range(count)]
                 graph = helper.make_graph(
-                    [helper.make_node(op, given, made, domain=domain, **attributes)], op,
-                    [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape) for n, v in inputs.items()],
+                    [helper.make_node(op, given, made, domain=domain, **attributes)],
+                    op,
+                    [
+                        helper.make_tensor_value_info(
+                            n, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape
+                        )
+                        for n, v in inputs.items()
+                    ],
                     [onnx.ValueInfoProto(name=n) for n in made],
                 )
                 versions = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
@@ -212,11 +277,29 @@ def tiny_models():
     image = {"pixel_values": floats(4, 3, 32, 32)}
     sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
     yield t.GPT2LMHeadModel(t.GPT2Config(**sizes, use_cache=False)), text
-    yield t.T5ForConditionalGeneration(t.T5Config(**sizes, d_kv=4, d_ff=32, use_cache=False)), text | {"decoder_input_ids": ids["input_ids"][:, :5]}
+    yield (
+        t.T5ForConditionalGeneration(t.T5Config(**sizes, d_kv=4, d_ff=32, use_cache=False)),
+        text | {"decoder_input_ids": ids["input_ids"][:, :5]},
+    )
     yield t.CLIPTextModel(t.CLIPTextConfig(**sizes, intermediate_size=32)), ids
-    yield t.LlamaForCausalLM(t.LlamaConfig(**sizes, intermediate_size=32, num_key_value_heads=2, use_cache=False)), text
-    yield t.ResNetModel(t.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 2])), image
-    yield t.SegformerForSemanticSegmentation(t.SegformerConfig(num_encoder_blocks=2, depths=[1, 1], hidden_sizes=[4, 8], decoder_hidden_size=8)), image
+    yield (
+        t.LlamaForCausalLM(
+            t.LlamaConfig(**sizes, intermediate_size=32, num_key_value_heads=2, use_cache=False)
+        ),
+        text,
+    )
+    yield (
+        t.ResNetModel(t.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 2])),
+        image,
+    )
+    yield (
+        t.SegformerForSemanticSegmentation(
+            t.SegformerConfig(
+                num_encoder_blocks=2, depths=[1, 1], hidden_sizes=[4, 8], decoder_hidden_size=8
+            )
+        ),
+        image,
+    )
 
 
 @needs("openvino")
@@ -233,8 +316,12 @@ class Exports(ImportTest):
                 return self.model(**dict(zip(inputs, values, strict=True)))[0]
 
         torch.onnx.export(
-            First().eval(), tuple(map(torch.tensor, inputs.values())), path := self.folder / "model.onnx",
-            input_names=list(inputs), output_names=["result"], dynamo=False,
+            First().eval(),
+            tuple(map(torch.tensor, inputs.values())),
+            path := self.folder / "model.onnx",
+            input_names=list(inputs),
+            output_names=["result"],
+            dynamo=False,
             dynamic_axes={name: {0: "batch"} for name in inputs},
         )
         return path
@@ -264,21 +351,36 @@ class GraphDefs(ImportTest):
     def network(self, x, labels):
         tf = self.tf
         weight = lambda name, *shape: tf.get_variable(name, initializer=floats(*shape) / 3)  # noqa: E731
-        x = tf.nn.bias_add(tf.nn.conv2d(x, weight("a", 3, 3, 3, 4), [1, 2, 1, 1], "SAME"), weight("b", 4))
+        x = tf.nn.bias_add(
+            tf.nn.conv2d(x, weight("a", 3, 3, 3, 4), [1, 2, 1, 1], "SAME"), weight("b", 4)
+        )
         x = tf.nn.fused_batch_norm(tf.nn.relu6(x), weight("c", 4), weight("d", 4))[0]
         x = tf.nn.depthwise_conv2d(x, weight("e", 2, 2, 4, 2), [1, 1, 1, 1], "VALID")
         x = tf.nn.avg_pool(tf.nn.max_pool(tf.tanh(x), 2, 1, "SAME"), 2, 2, "SAME")
         first, second = tf.split(tf.reshape(x, [tf.shape(x)[0], -1, 8]), 2, axis=2)
-        x = tf.concat([tf.sigmoid(first), tf.nn.softmax(second[:, ::-1]) + tf.gather(weight("f", 5, 4), labels)[:, None]], 2)
+        x = tf.concat(
+            [
+                tf.sigmoid(first),
+                tf.nn.softmax(second[:, ::-1]) + tf.gather(weight("f", 5, 4), labels)[:, None],
+            ],
+            2,
+        )
         x = tf.cond(tf.constant(True), lambda: tf.reduce_mean(x, 1), lambda: tf.reduce_max(x, 1))
         logits = tf.einsum("bi,io->bo", x, weight("g", 8, 5))
-        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits))
+        return tf.reduce_mean(
+            tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
+        )
 
     def check_step(self, optimizer):
         tf = self.tf
         inputs = {"x": floats(4, 8, 6, 3), "labels": RANDOM.integers(0, 5, 4, np.int32)}
-        loss = self.network(tf.placeholder(tf.float32, [None, 8, 6, 3], "x"), tf.placeholder(tf.int32, [None], "labels"))
-        gradients = [(tf.identity(tf.convert_to_tensor(g)), v) for g, v in optimizer.compute_gradients(loss)]
+        loss = self.network(
+            tf.placeholder(tf.float32, [None, 8, 6, 3], "x"),
+            tf.placeholder(tf.int32, [None], "labels"),
+        )
+        gradients = [
+            (tf.identity(tf.convert_to_tensor(g)), v) for g, v in optimizer.compute_gradients(loss)
+        ]
         step = optimizer.apply_gradients(gradients)
         tf.summary.scalar("loss", loss)
         tf.train.Saver()
