@@ -155,9 +155,9 @@ static void print_summary(const summary *s, unsigned parts)
     int most = parts & SBP_INSPECT_NAMES
                    ? s->graph->tensors.count + import->inputs.count + import->outputs.count
                    : MOST_PORTS;
-    fprintf(s->out, "%s, %s parameters, %s ops", s->plan->model,
+    fprintf(s->out, "%s, %s parameters, %s op%s", s->plan->model,
             sbp_count_text(sbp_graph_parameter_count(s->graph)).text,
-            sbp_count_text(s->graph->ops.count).text);
+            sbp_count_text(s->graph->ops.count).text, s->graph->ops.count == 1 ? "" : "s");
     if (s->graph->layers)
         fprintf(s->out, " in %d layers", s->graph->layers);
     fprintf(s->out, "; %s%s\n\n",

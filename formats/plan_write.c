@@ -166,6 +166,8 @@ static void write_tensors(sbp_json *json, const sbp_plan *plan, bool parameters)
         for (int s = 0; s < SBP_STATIONS; s++)
             if (sbp_plan_has_station(plan, t, (sbp_station)s))
                 sbp_json_layout(json, sbp_station_keys[s], &plan->found.layouts.tensor[t][s]);
+        if (tensor->is_constant)
+            sbp_json_word(json, "constant", "true");
         if (parameters)
             sbp_json_integer(json, "stage", sbp_plan_stage_of(plan, t));
         sbp_json_integer(json, "held_bytes", held_bytes(plan, t));

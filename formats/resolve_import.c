@@ -66,7 +66,7 @@ static void warn_of_unused_rules(sbp_plan *plan, const sbp_config *config, const
     }
 }
 
-static void warn_of_ignored(sbp_plan *plan, const sbp_config *config)
+static void warn_of_ignored(sbp_plan *plan, const sbp_config *config, bool updates)
 {
     static const char *const of_batches[] = {"train.global_batch", "train.sequence_length",
                                              "train.target_length", "data.batch"};
@@ -74,6 +74,10 @@ static void warn_of_ignored(sbp_plan *plan, const sbp_config *config)
         sbp_plan_warn_if_set(plan, config, of_batches[k],
                              "model.inputs has the shapes of one micro-batch");
     sbp_plan_warn_if_set(plan, config, "train.attention", "the graph settles it");
+    if (updates)
+        sbp_plan_warn_if_set(
+            plan, config, "model.training",
+            "the graph updates its own weights; for inference, name its results in model.outputs");
     if (plan->request.graph->loss < 0)
         sbp_plan_warn_if_set(plan, config, "model.loss", "model.training is false");
     else if (sbp_config_get(config, "model.loss"))
@@ -104,7 +108,7 @@ sbp_status sbp_resolve_import(sbp_plan *plan, const sbp_config *config, sbp_dtyp
     plan->model = file->format;
     plan->warnings = sbp_print(plan->arena, "%s%s", plan->warnings, import->warnings);
     warn_of_unused_rules(plan, config, &options.rules);
-    warn_of_ignored(plan, config);
+    warn_of_ignored(plan, config, import->updates);
     sbp_arena_free(scratch);
     return SBP_OK;
 }

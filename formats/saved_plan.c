@@ -65,7 +65,8 @@ static sbp_status read_tensor(sbp_saved_tensor *out, const sbp_saved_plan *plan,
     if (out->has[SBP_AT_SOURCE] && sbp_layout_is_partial(out->layout))
         return SBP_BAD_INPUT(err, "it cannot be stored as %s; use S or B",
                              sbp_layout_text(out->layout).text);
-    if (out->has[SBP_AT_SOURCE] && out->kind == SBP_TENSOR_ACTIVATION)
+    if (out->has[SBP_AT_SOURCE] && out->kind == SBP_TENSOR_ACTIVATION &&
+        !sbp_value_get(entry, "constant")->kind)
         out->kind = SBP_TENSOR_INPUT;
     SBP_TRY(read_figure(&stage, entry, "stage", 1, err));
     if (stage >= plan->frame.stages)

@@ -157,8 +157,9 @@ static sbp_status run(sbp_outcome *out, sbp_trials *trials, sbp_arena *scratch, 
     out->mesh = plan->request.mesh;
     out->accumulation = plan->request.accumulation;
     out->step_ns = sbp_schedule_step_ns(&plan->schedule);
-    out->samples =
-        plan->request.graph ? sbp_graph_samples(plan->request.graph) * out->accumulation : 0;
+    out->samples = plan->request.graph && !plan->request.graph->is_imported
+                       ? sbp_graph_samples(plan->request.graph) * out->accumulation
+                       : 0;
     out->warnings = sbp_print(trials->arena, "%s", plan->warnings);
     out->shortfall = plan->shortfall;
     out->lacks_memory =

@@ -39,7 +39,7 @@ typedef struct {
     sbp_cluster cluster;
     sbp_mesh mesh;
     int64_t step_ns, accumulation;
-    int64_t samples; /* of a step */
+    int64_t samples; /* of a step; 0 where the graph's own inputs settle it */
     const char *warnings;
     /* If the layouts are the trouble; else `cause` is NULL. */
     const char *op, *cause;

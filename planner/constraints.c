@@ -42,7 +42,9 @@ static sbp_text nearest_glob(const sbp_graph *graph, const char *glob)
         whole = nearest.best == ending ? ending == name : whole;
     }
     sbp_text text = {0};
-    sbp_text_add(&text, "%s%s", whole ? "" : "*.", nearest.best);
+    sbp_text_add(&text, "%s", whole ? "" : "*.");
+    for (const char *c = nearest.best; c && *c; c++)
+        sbp_text_add(&text, "%s%c", strchr("*?[\\", *c) ? "\\" : "", *c);
     return text;
 }
 
@@ -154,8 +156,9 @@ sbp_status sbp_strategy_check(sbp_strategy strategy, const sbp_graph *graph, sbp
     if (strategy == SBP_STRATEGY_FSDP)
         return graph->loss >= 0
                    ? SBP_OK
-                   : SBP_BAD_INPUT(err, "fsdp is for a forward graph that is trained; set "
-                                        "model.training, or use strategy auto or data");
+                   : SBP_BAD_INPUT(
+                         err, "fsdp needs sbp's own backward pass; use strategy auto or data, or "
+                              "set model.training (for a graph that updates itself, model.loss)");
     for (int t = 0; t < graph->tensors.count; t++)
         for (int d = 0; d < graph->tensors.at[t].shape.dims; d++)
             if (graph->tensors.at[t].role[d] >= SBP_ROLE_HEADS)

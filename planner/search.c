@@ -338,7 +338,7 @@ static void add_source(builder *b, int t)
 static void allow_signatures(builder *b, int index)
 {
     const sbp_op *op = &b->request->graph->ops.at[index];
-    bool tied = false;
+    bool tied = op->def->updates;
     for (int o = 0; o < op->rule->operands; o++)
         tied |= b->space->rules[op->tensor[o]].no_reshard != NULL;
     b->allowed.count = sbp_allowed_signatures(b->allowed.at, b->space, b->strategy, index);

@@ -159,6 +159,25 @@ static sbp_status read_node(reader *r, const sbp_setting *entry)
     return read_settings(r, node, def, entry->value);
 }
 
+/* An op that keeps its inputs' type makes ids from ids. A round reaches at least one op further
+ * back. */
+static void spread_indices(reader *r)
+{
+    for (size_t known = 0; known != r->is_index.count;) {
+        known = r->is_index.count;
+        for (int n = r->graph->nodes.count - 1; n >= 0; n--) {
+            const sbp_file_node *node = &r->graph->nodes.at[n];
+            const sbp_op_def *def = NULL;
+            if (!sbp_map_find(&r->is_index, node->name, strlen(node->name)) ||
+                sbp_op_find(&def, node->type, NULL) != SBP_OK || !def->takes_any_type ||
+                def->converts || def->index_outputs || def->mask_outputs)
+                continue;
+            for (int i = 0; i < node->inputs.count; i++)
+                mark(&r->is_index, node->inputs.at[i]);
+        }
+    }
+}
+
 /* One that an op reads as ids holds integers. */
 static sbp_status read_source(reader *r, const sbp_setting *entry, sbp_file_kind kind)
 {
@@ -191,12 +210,19 @@ sbp_status sbp_written_graph(sbp_model_file *out, sbp_arena *arena, const sbp_co
     *out = (sbp_model_file){config->name, "graph", tables, .is_typed = true};
     for (int i = 0; i < nodes.count; i++)
         SBP_TRY(at_entry(arena, &nodes.at[i], read_node(&r, &nodes.at[i]), err));
+    spread_indices(&r);
     for (int n = 0; n < out->graph.nodes.count; n++) {
         const sbp_names *outputs = &out->graph.nodes.at[n].outputs;
-        bool is_read = false;
-        for (int o = 0; o < outputs->count; o++)
-            is_read |= sbp_map_find(&r.is_read, outputs->at[o], strlen(outputs->at[o])) != NULL;
-        if (!is_read)
+        const char *type = out->graph.nodes.at[n].type;
+        bool is_rule = sbp_map_find(rules, type, strlen(type));
+        int read = 0;
+        for (int o = 0; o < outputs->count; o++) {
+            bool is_read = sbp_map_find(&r.is_read, outputs->at[o], strlen(outputs->at[o]));
+            read += is_read;
+            if (is_rule && !is_read)
+                *SBP_PUSH(arena, out->graph.outputs) = outputs->at[o];
+        }
+        if (!is_rule && !read) /* the later outputs of the table's ops are for backward */
             *SBP_PUSH(arena, out->graph.outputs) = outputs->at[0];
     }
     for (int k = 0; k < 2; k++) {

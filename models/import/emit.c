@@ -10,7 +10,7 @@ typedef struct {
     sbp_importer *im;
     sbp_graph *graph;
     sbp_map repeats; /* of a name */
-    int64_t batch;   /* 0 until an input has set it */
+    int64_t batch;
 } emitter;
 
 static const char *unique(emitter *e, const char *name)
@@ -24,19 +24,43 @@ static const char *unique(emitter *e, const char *name)
     return name;
 }
 
-/* The dimension that the file calls so. Else the first, if it is as long as the first input's. */
+/* The dimension that the file calls the batch, or -1. */
+static int named_batch(const sbp_record *record, int dims)
+{
+    for (int d = 0; d < dims; d++)
+        if (sbp_symbol_is_batch(record->symbol[d]))
+            return d;
+    return -1;
+}
+
+/* That dimension or else the first, if it is as long as the batch. */
 static void mark_batch(emitter *e, sbp_tensor *tensor, const sbp_record *record)
 {
-    int dim = 0;
-    for (int d = tensor->shape.dims - 1; d >= 0; d--) {
+    int dim = (int)sbp_max(0, named_batch(record, tensor->shape.dims));
+    for (int d = 0; d < tensor->shape.dims; d++)
         if (record->role[d])
             return;
-        dim = sbp_symbol_is_batch(record->symbol[d]) ? d : dim;
-    }
-    if (tensor->shape.dims && (!e->batch || e->batch == tensor->shape.extent[dim])) {
+    if (tensor->shape.dims && e->batch == tensor->shape.extent[dim])
         tensor->role[dim] = SBP_ROLE_BATCH;
-        e->batch = tensor->shape.extent[dim];
+}
+
+/* By a name if an input has one, and else by the first input. */
+static int64_t find_batch(const sbp_importer *im)
+{
+    int64_t rows = 0;
+    for (int r = 0; r < im->runs.count; r++) {
+        const sbp_run *run = im->runs.at[r];
+        bool is_input = run->is_needed && run->node->kind == SBP_FILE_INPUT;
+        for (int o = 0; is_input && o < run->node->outputs.count; o++) {
+            const sbp_expr *x = run->output[o];
+            int dim = x->fault || !x->depends ? -1 : named_batch(x->record, x->shape.dims);
+            if (dim >= 0)
+                return x->shape.extent[dim];
+            if (!x->fault && x->depends && x->shape.dims && !rows)
+                rows = x->shape.extent[0];
+        }
     }
+    return rows;
 }
 
 static sbp_status emit_source(emitter *e, sbp_expr *x, const char *user, sbp_error *err)
@@ -110,7 +134,7 @@ static void need(const sbp_expr *x)
         x->made_by->visit = NEEDED;
 }
 
-/* Inputs come first, in the file's order, so that the first sets the batch. */
+/* Inputs come first, in the file's order. */
 static sbp_status emit_inputs(emitter *e, sbp_import *out, sbp_error *err)
 {
     for (int r = 0; r < e->im->runs.count; r++) {
@@ -195,12 +219,18 @@ static sbp_status build(sbp_import *out, sbp_importer *im, sbp_error *err)
 {
     sbp_results results;
     SBP_TRY(sbp_results_find(&results, im, err));
-    emitter e = {im, out->graph, .repeats.arena = im->arena};
+    emitter e = {im, out->graph, .repeats.arena = im->arena, .batch = find_batch(im)};
     for (int i = results.outputs.count - 1; i >= 0; i--)
         if (results.outputs.at[i].expr->made_by)
             results.outputs.at[i].expr->name = results.outputs.at[i].name;
     SBP_TRY(emit_inputs(&e, out, err));
     SBP_TRY(emit_all(&e, &results, err));
+    for (int i = 0; !out->graph->ops.count && i < results.outputs.count; i++)
+        if (!sbp_expr_elements(results.outputs.at[i].expr))
+            return SBP_BAD_INPUT(err, "%s: the result %s has shape %s, and so no elements%s",
+                                 im->file->path, results.outputs.at[i].name,
+                                 sbp_shape_text(&results.outputs.at[i].expr->shape).text,
+                                 im->options->inputs.count ? "; check model.inputs" : "");
     if (!out->graph->ops.count)
         return SBP_BAD_INPUT(
             err, "%s computes nothing from its inputs; name its results in model.outputs",

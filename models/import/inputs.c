@@ -237,9 +237,13 @@ sbp_status sbp_inputs_refuse(const sbp_importer *im, sbp_error *err)
         }
     }
     bool by_symbol = l.is_all_named && l.by_input.count > 3;
+    sbp_names missing = by_symbol ? l.by_symbol : l.by_input;
+    bool is_all = missing.count <= MOST_SUGGESTED;
+    missing.count = is_all ? missing.count : MOST_SUGGESTED;
     return SBP_BAD_INPUT(err,
                          "%s has dynamic dimensions: %s; give them in model.inputs, with your own "
-                         "sizes in place of these:\n  --set 'model.inputs={%s}'",
+                         "sizes in place of these%s:\n  --set 'model.inputs={%s}'",
                          im->file->path, joined(im, l.inputs, 4),
-                         joined(im, by_symbol ? l.by_symbol : l.by_input, MOST_SUGGESTED));
+                         is_all ? "" : " (the next run lists the rest)",
+                         joined(im, missing, MOST_SUGGESTED));
 }

@@ -108,6 +108,10 @@ static sbp_status check(const sbp_importer *im, const char *name, const sbp_expr
 static void make_loss(sbp_importer *im, void *results)
 {
     sbp_results *out = results;
+    if (out->loss) { /* one element, with dimensions around it */
+        out->loss = SBP_APPLY(im, "sum", {out->loss});
+        return;
+    }
     for (int i = 0; i < out->outputs.count; i++) {
         sbp_expr *x = out->outputs.at[i].expr;
         if (!sbp_dtype_is_integer(x->dtype) && x->depends & SBP_ON_WEIGHTS)
@@ -142,7 +146,7 @@ static sbp_status find_loss(sbp_results *out, sbp_importer *im, sbp_error *err)
                              "set model.training alone to minimise the outputs' squares",
                              where, im->options->loss,
                              sbp_shape_text(&out->outputs.at[0].expr->shape).text);
-    out->loss = NULL;
+    out->loss = scalars == 1 ? out->loss : NULL;
     im->run = sbp_copy(im->arena, &(sbp_run){&node, .scope = &im->top}, sizeof(sbp_run));
     if (sbp_importer_try(im, make_loss, out) || !out->loss)
         return SBP_BAD_INPUT(err, "%s: no output of %s depends on a weight, so nothing is trained",

@@ -77,7 +77,7 @@ void sbp_map_unknown(sbp_importer *im, const sbp_fault *why)
         sbp_in_optional(im, i);
     if (sbp_own_rule(im))
         sbp_out(im, 0, sbp_map_definition(im, sbp_own_rule(im), NULL, is_recorded ? &shape : NULL));
-    else if (is_recorded)
+    else
         replicate(im);
     const char *type = im->run->node->type;
     const sbp_fault lack = {
@@ -86,14 +86,18 @@ void sbp_map_unknown(sbp_importer *im, const sbp_fault *why)
                   "%s, and %s; give its rule, as in --set 'model.rules={%s: \"...->...\"}' for an "
                   "elementwise op (docs/importing.md)",
                   why->message,
-                  sbp_own_rule(im)  ? "its rule has too few outputs"
-                  : im->is_reshaped ? "the file's shapes are not for these inputs"
-                                    : "the file does not record the shapes of its outputs",
+                  sbp_own_rule(im) ? "its rule has too few outputs"
+                  : im->is_reshaped
+                      ? "the file's shapes are not for these inputs"
+                      : "the file does not record the shape of an output that is needed",
                   type)};
     const sbp_fault *fault = sbp_copy(im->arena, &lack, sizeof lack);
-    if (!im->run->output[0])
+    bool has_any = false;
+    for (int o = 0; o < sbp_out_count(im); o++)
+        has_any |= im->run->output[o] != NULL;
+    if (!has_any)
         sbp_importer_unwind(im, fault);
-    for (int o = 1; o < sbp_out_count(im); o++)
+    for (int o = 0; o < sbp_out_count(im); o++)
         if (!im->run->output[o])
             sbp_out(im, o, sbp_copy(im->arena, &(sbp_expr){.fault = fault}, sizeof(sbp_expr)));
 }

@@ -77,6 +77,15 @@ static const sbp_mapping *find_mapping(sbp_importer *im, const sbp_file_node *no
     return *known == &none ? NULL : *known;
 }
 
+/* One stored float is mostly a scale or a bound. It is a parameter if it is named as one. */
+static sbp_file_kind stored_kind(const sbp_importer *im, const sbp_file_node *node)
+{
+    if (node->kind == SBP_FILE_WEIGHT && !sbp_dtype_is_integer(sbp_item_type(node->stored->item)) &&
+        (fnmatch("*bias", node->name, 0) == 0 || fnmatch("*weight", node->name, 0) == 0))
+        return SBP_FILE_VARIABLE;
+    return node->kind == SBP_FILE_CONSTANT && !im->has_weights ? SBP_FILE_WEIGHT : node->kind;
+}
+
 static void map_node(sbp_importer *im, void *unused)
 {
     sbp_run *run = im->run;
@@ -91,12 +100,7 @@ static void map_node(sbp_importer *im, void *unused)
         for (int o = 0; o < node->outputs.count; o++)
             sbp_out(im, o, sbp_inputs_make(im, node->outputs.at[o]));
     else if (node->kind != SBP_FILE_OP)
-        sbp_out(im, 0,
-                sbp_expr_stored(im,
-                                node->kind == SBP_FILE_CONSTANT && !im->has_weights
-                                    ? SBP_FILE_WEIGHT
-                                    : node->kind,
-                                node->stored));
+        sbp_out(im, 0, sbp_expr_stored(im, stored_kind(im, node), node->stored));
     else if (!run->mapping)
         SBP_DECLINE(im, "sbp does not know this op");
     else

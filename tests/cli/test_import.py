@@ -101,6 +101,49 @@ class Onnx(ImportTest):
         self.refused("give it 3 numbers", "m.onnx", "--set", "model.inputs.x=[8]")
         self.refused("not a shape", "m.onnx", "--set", "model.inputs.x=[8, -1, 512]")
 
+    def test_a_named_batch_goes_before_the_first_input(self):
+        inputs = onnx_input("mask", [1, 512]), onnx_input("x", ["batch", 512])
+        model = self.onnx(*inputs, *PRODUCT, onnx_node("Add", "p mask", "y"), onnx_output("y"))
+        sized = ("--set", "model.inputs.batch=64", "--set", "parallel.strategy=data")
+        tensors = self.json("plan", model, *CLUSTER, *sized)["tensors"]
+        self.assertEqual([tensors[n]["layout"] for n in ("x", "mask")], ["(S(0), S(0))", "(B, B)"])
+        self.refused("no elements", model, "--set", "model.inputs.batch=0")
+
+    def test_a_loss_may_have_dimensions_and_a_bias_one_element(self):
+        nodes = onnx_node("ReduceMean", "p", "mean"), onnx_node("Add", "mean head.bias", "y")
+        model = self.onnx(X, *PRODUCT, onnx_weight("head.bias", [1]), *nodes, onnx_output("y"))
+        plan = self.json("plan", model, *CLUSTER, "--set", "model.loss=y")
+        self.assertEqual(set(plan["parameters"]), {"w", "head.bias"})
+        self.assertEqual([op["type"] for op in plan["ops"]][-2:], ["add", "sum"])
+
+    def test_an_unknown_op_needs_the_shapes_of_the_outputs_that_are_read(self):
+        node = (1, message((1, "p"), (2, ""), (2, "y"), (4, "LSTM")))
+        model = self.onnx(X, *PRODUCT, node, onnx_output("y", [64, 8]))
+        self.assertEqual(self.json("inspect", model)["unsupported"], {"LSTM": 1})
+
+    def test_many_dynamic_inputs_are_asked_for_in_turns(self):
+        names = [f"x{i}" for i in range(14)]
+        inputs = [onnx_record(11, name) for name in names]
+        model = self.onnx(*inputs, onnx_node("Sum", " ".join(names), "y"), onnx_output("y"))
+        given = []
+        for _ in range(2):
+            given += ["--set", self.sbp("inspect", model, *given, status=2).stderr.split("'")[-2]]
+        self.assertEqual(self.shapes(model, *given)["y"], [8, 128])
+
+    def test_a_suggested_glob_matches(self):
+        model = self.onnx(X, onnx_node("Relu", "x", "b[0]"), onnx_output("b[0]"))
+        error = self.sbp("plan", model, *CLUSTER, "--pin", "b[0]=(B,B)", status=2).stderr
+        self.sbp("plan", model, *CLUSTER, "--pin", error.split()[-1] + "=(B,B)")
+
+    def test_a_graph_that_updates_itself(self):
+        model = (self.write("m.pbtxt", TRAINING), *BATCH, *CLUSTER)
+        for seed in range(4):
+            drawn = ("--set", "parallel.strategy=random", "--set", f"parallel.seed={seed}")
+            self.sbp("plan", *model, *drawn)
+        done = self.sbp("plan", *model, "--set", "model.training=false", "-o", "plan.json")
+        self.assertIn("model.outputs", done.stderr)
+        self.assertEqual(list(self.json("export", "plan.json", "--to", "torch")["inputs"]), ["x"])
+
     def test_a_config_names_it_and_may_ask_for_training(self):
         self.write("m.onnx", HEADS)
         config = self.write("c.yaml", "model: {from: m.onnx, inputs: {x: [64, 128, 512]}}")
@@ -287,7 +330,8 @@ class WrittenGraphs(ImportTest):
         )
         found = self.json("inspect", config, "--set", "model.inputs.ids=[3]")
         self.assertEqual(
-            [(o["name"], o["shape"]) for o in found["outputs"]], [("y", [8, 4096]), ("e", [3, 512])]
+            [(o["name"], o["shape"]) for o in found["outputs"]],
+            [("s", [8, 4096, 64]), ("y", [8, 4096]), ("e", [3, 512])],
         )
         self.assertEqual(found["inputs"][1]["dtype"], "int32")
 
@@ -330,6 +374,24 @@ class WrittenGraphs(ImportTest):
         )
         self.assertGreater(apart, alone)
         self.assertLess(abs(fused - alone), (apart - alone) / 10)
+
+    def test_ids_pass_through_a_reshape_and_every_unread_output_is_a_result(self):
+        config = self.write(
+            "c.yaml",
+            """model:
+  inputs: {ids: [8, 4]}
+  parameters: {w: [100, 16]}
+  rules: {twin: "ab->ab,ab"}
+  graph:
+    flat: {op: reshape, inputs: ids, to: [32]}
+    rows: {op: gather, inputs: [w, flat]}
+    t: {op: twin, inputs: rows}
+    y: {op: relu, inputs: t}
+""",
+        )
+        found = self.json("inspect", config)
+        self.assertEqual(found["inputs"][0]["dtype"], "int32")
+        self.assertEqual([output["name"] for output in found["outputs"]], ["t.1", "y"])
 
     def test_a_built_in_model_can_be_inspected(self):
         self.assertEqual(self.json("inspect", MT5)["parameter_count"], 274_666_752)
