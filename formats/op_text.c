@@ -69,7 +69,7 @@ static sbp_status set_linear(sbp_op_def *def, sbp_arena *arena, const char *text
     return SBP_OK;
 }
 
-static sbp_status set_trait(sbp_op_def *def, sbp_arena *arena, const char *key, const char *text,
+__attribute__((nonnull(1))) static sbp_status set_trait(sbp_op_def *def, sbp_arena *arena, const char *key, const char *text,
                             sbp_error *err)
 {
     const char **letters = strcmp(key, "sum") == 0     ? &def->rule.summed

@@ -78,7 +78,7 @@ static sbp_status read_spec(sbp_application *made, sbp_importer *im, const sbp_e
     return SBP_OK;
 }
 
-static sbp_status bind(sbp_rule *rule, const sbp_application *made, const sbp_shape *to,
+static sbp_status bind_rule(sbp_rule *rule, const sbp_application *made, const sbp_shape *to,
                        sbp_error *err)
 {
     sbp_shape shapes[SBP_MAX_INPUTS];
@@ -92,7 +92,7 @@ sbp_expr *sbp_expr_apply(sbp_importer *im, const sbp_expr_spec *spec)
     sbp_application *made = SBP_NEW(im->arena, sbp_application, 1);
     sbp_rule rule;
     sbp_error err;
-    if (read_spec(made, im, spec, &err) != SBP_OK || bind(&rule, made, spec->to, &err) != SBP_OK)
+    if (read_spec(made, im, spec, &err) != SBP_OK || bind_rule(&rule, made, spec->to, &err) != SBP_OK)
         SBP_REFUSE(im, "%s%s", err.message, sbp_sizes_hint(im));
     sbp_dtype types[SBP_MAX_INPUTS] = {0};
     unsigned depends = made->def->reference && !made->def->updates ? 0 : SBP_ON_RUN;
@@ -177,7 +177,7 @@ static const char *compute(sbp_importer *im, const sbp_application *made)
     }
     if (absence)
         return absence;
-    bind(&rule, made, &made->operand[made->inputs]->shape, NULL);
+    bind_rule(&rule, made, &made->operand[made->inputs]->shape, NULL);
     made->def->reference(&call);
     for (int o = made->inputs; o < made->operands; o++) {
         sbp_expr *x = made->operand[o];

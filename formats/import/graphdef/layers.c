@@ -35,7 +35,7 @@ static sbp_window window_of(sbp_importer *im)
     int spatial = (int)sbp_max(0, sbp_min(sbp_get_list(im, "strides").count - 2, SBP_MAX_DIMS));
     const sbp_numbers pairs = sbp_get_list(im, "explicit_paddings");
     sbp_numbers pads = sbp_numbers_new(sbp_own_arena(im), pairs.count ? 2 * spatial : 0);
-    for (int p = 0; p < pads.count; p++)
+    for (int p = 0; spatial && p < pads.count; p++)
         pads.at[p] = sbp_number_at(im, pairs, 2 * (first + p % spatial) + p / spatial);
     return (sbp_window){sbp_numbers_part(im, sbp_get_list(im, "ksize"), first, spatial, 1),
                         sbp_numbers_part(im, sbp_get_list(im, "strides"), first, spatial, 1),
