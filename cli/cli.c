@@ -61,7 +61,7 @@ static sbp_status apply(sbp_config *config, const char *flag, const char *assign
     return status;
 }
 
-static double seconds_now(void)
+double cli_seconds(void)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -72,9 +72,9 @@ static double seconds_now(void)
 static void show_progress(void *context, const char *line)
 {
     double *last_s = context;
-    if (seconds_now() - *last_s < 1)
+    if (cli_seconds() - *last_s < 1)
         return;
-    *last_s = seconds_now();
+    *last_s = cli_seconds();
     fprintf(stderr, "sbp: %s\n", line);
 }
 
@@ -82,7 +82,7 @@ sbp_status cli_load_config(sbp_config **out, const cli_args *args, sbp_error *er
 {
     static double last_s;
     sbp_status status = sbp_config_create(out, args->operand[0], err);
-    last_s = seconds_now();
+    last_s = cli_seconds();
     if (status == SBP_OK)
         sbp_config_watch(*out, show_progress, &last_s);
     for (int i = 0; i < args->count && status == SBP_OK; i++)

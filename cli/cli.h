@@ -33,7 +33,7 @@ typedef struct {
 } cli_command;
 
 extern const cli_command cli_plan, cli_inspect, cli_explain, cli_diff, cli_export, cli_diagnose,
-    cli_signatures, cli_reshard, cli_train, cli_calibrate;
+    cli_signatures, cli_reshard, cli_solve, cli_train, cli_calibrate;
 
 /* For the help and the manual page. The list is ended by NULL. */
 extern const cli_command *const cli_commands[];
@@ -51,6 +51,8 @@ struct cli_args {
 const char *cli_value(const cli_args *args, const char *flag, int nth);
 
 sbp_format cli_format(const cli_args *args); /* by --json */
+
+double cli_seconds(void); /* on a clock that never goes back */
 
 /* Every --shape. */
 sbp_status cli_read_shapes(sbp_shape *out, int *count, int most, const cli_args *args,

@@ -36,7 +36,7 @@ struct sbp_arena {
     sbp_trap *trap; /* on the root only */
 };
 
-static _Noreturn void unwind(sbp_arena *arena)
+_Noreturn void sbp_arena_unwind(sbp_arena *arena)
 {
     assert(arena->root->trap && "allocation outside SBP_GUARD");
     longjmp(arena->root->trap->jump, 1);
@@ -69,7 +69,7 @@ sbp_arena *sbp_arena_child(sbp_arena *parent)
 {
     sbp_arena *child = sbp_arena_create();
     if (!child)
-        unwind(parent);
+        sbp_arena_unwind(parent);
     child->root = parent->root;
     child->parent = parent;
     child->sibling = parent->first_child;
@@ -138,10 +138,10 @@ void *sbp_alloc(sbp_arena *arena, size_t count, size_t size_bytes)
 {
     size_t total = 0;
     if (__builtin_mul_overflow(count, size_bytes, &total) || total > SIZE_MAX / 4)
-        unwind(arena);
+        sbp_arena_unwind(arena);
     void *memory = try_alloc(arena, total);
     if (!memory)
-        unwind(arena);
+        sbp_arena_unwind(arena);
     return memory;
 }
 
@@ -150,7 +150,7 @@ void sbp_arena_defer(sbp_arena *arena, void (*release)(void *), void *resource)
     deferred *d = try_alloc(arena, sizeof *d);
     if (!d) {
         release(resource);
-        unwind(arena);
+        sbp_arena_unwind(arena);
     }
     *d = (deferred){arena->deferred, release, resource};
     arena->deferred = d;
@@ -171,7 +171,7 @@ char *sbp_vprint(sbp_arena *arena, const char *format, va_list args)
     int length = vsnprintf(NULL, 0, format, again);
     va_end(again);
     if (length < 0)
-        unwind(arena);
+        sbp_arena_unwind(arena);
     char *text = sbp_alloc(arena, (size_t)length + 1, 1);
     vsnprintf(text, (size_t)length + 1, format, args);
     return text;
@@ -193,7 +193,7 @@ void *sbp_grow(sbp_arena *arena, void *items, int count, int *capacity, size_t s
         return items;
     }
     if (count > INT_MAX / 2)
-        unwind(arena);
+        sbp_arena_unwind(arena);
     int larger = count ? 2 * count : 4;
     void *grown = sbp_alloc(arena, (size_t)larger, size_bytes);
     if (count)

@@ -21,6 +21,9 @@ void sbp_arena_free(sbp_arena *arena);         /* accepts NULL */
 /* Calls `release(resource)` when the arena is freed, last deferred first. */
 void sbp_arena_defer(sbp_arena *arena, void (*release)(void *), void *resource);
 
+/* What an allocation does when memory has run out. */
+__attribute__((noreturn)) void sbp_arena_unwind(sbp_arena *arena);
+
 /* Zeroed, and aligned for any type. */
 __attribute__((returns_nonnull)) void *sbp_alloc(sbp_arena *arena, size_t count, size_t size_bytes);
 __attribute__((returns_nonnull)) void *sbp_copy(sbp_arena *arena, const void *data,

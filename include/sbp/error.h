@@ -15,9 +15,10 @@ typedef enum {
     SBP_ERR_INPUT,      /* a bad argument, config or file */
     SBP_ERR_INFEASIBLE, /* the input is well formed, and no plan meets it */
     SBP_ERR_NOMEM,
-    SBP_ERR_IO,      /* a write failed */
-    SBP_ERR_COMM,    /* communication failed, perhaps on this rank alone: abort the job */
-    SBP_ERR_DIVERGED /* the loss or its gradient is not finite */
+    SBP_ERR_IO,       /* a write failed */
+    SBP_ERR_COMM,     /* communication failed, perhaps on this rank alone: abort the job */
+    SBP_ERR_DIVERGED, /* the loss or its gradient is not finite */
+    SBP_ERR_UNSOLVED  /* the search ended without an answer, though there may be one */
 } sbp_status;
 
 /* Filled in on failure only. Every `err` argument may be NULL. */

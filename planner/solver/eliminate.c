@@ -149,7 +149,7 @@ static void remove_vertex(graph *g, int id)
 }
 
 /* Removes the nodes whose product takes at most `limit`. Returns the least that was put off. */
-static int64_t remove_up_to(graph *g, int count, int64_t limit, int64_t budget)
+static int64_t remove_up_to(graph *g, int count, int64_t limit, const sbp_budget *budget)
 {
     int64_t put_off = INT64_MAX;
     g->queue.count = 0;
@@ -166,7 +166,7 @@ static int64_t remove_up_to(graph *g, int count, int64_t limit, int64_t budget)
         if (v->node.choices > 1 && v->degree == 2)
             work = sbp_tables_bridge_work(&g->edges.at[v->edges.at[0]],
                                           &g->edges.at[v->edges.at[1]], id, v->node.choices);
-        if (work > 0 && work > budget - g->tables.work)
+        if (work > 0 && (work > budget->left - g->tables.work || sbp_budget_is_spent(budget)))
             continue;
         if (work <= limit)
             remove_vertex(g, id);
@@ -196,7 +196,7 @@ static void collect_core(graph *g, int count)
     }
 }
 
-sbp_reduction sbp_eliminate(sbp_arena *arena, const sbp_problem *problem, int64_t budget)
+sbp_reduction sbp_eliminate(sbp_arena *arena, const sbp_problem *problem, sbp_budget *budget)
 {
     enum { BOOKKEEPING = 1000 }; /* what handling a node or an edge is worth, in additions */
     int count = problem->nodes.count;
@@ -207,7 +207,7 @@ sbp_reduction sbp_eliminate(sbp_arena *arena, const sbp_problem *problem, int64_
     for (int64_t cheapest = 0; cheapest < INT64_MAX;)
         cheapest = remove_up_to(&g, count, cheapest + cheapest / 2, budget);
     collect_core(&g, count);
-    g.result.work = g.tables.work + (int64_t)BOOKKEEPING * (count + problem->edges.count);
+    budget->left -= g.tables.work + (int64_t)BOOKKEEPING * (count + problem->edges.count);
     return g.result;
 }
 

@@ -2,6 +2,7 @@
 #ifndef SBP_PLANNER_SOLVER_ELIMINATE_H
 #define SBP_PLANNER_SOLVER_ELIMINATE_H
 
+#include "planner/solver/budget.h"
 #include "planner/solver/problem.h"
 
 typedef struct {
@@ -9,13 +10,12 @@ typedef struct {
      * join the same nodes. Its optimum plus `constant` is the original's. */
     sbp_problem core;
     int64_t constant;
-    int64_t work;  /* what it took */
     int *original; /* of each node of the core */
     SBP_LIST(struct sbp_removal) removals;
 } sbp_reduction;
 
-/* Does no product that would take the work past `budget`. The result points into `problem`. */
-sbp_reduction sbp_eliminate(sbp_arena *arena, const sbp_problem *problem, int64_t budget);
+/* Does no product that would overdraw the budget. The result points into `problem`. */
+sbp_reduction sbp_eliminate(sbp_arena *arena, const sbp_problem *problem, sbp_budget *budget);
 
 /* The best choices for the whole problem that agree with those of the core. */
 void sbp_reduction_expand(int *choice, const sbp_reduction *reduction, const int *core_choice);

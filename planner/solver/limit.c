@@ -1,4 +1,4 @@
-/* Solving under a limit on usage, by Lagrangian relaxation.
+/* Solving under a limit by Lagrangian relaxation, with one price for all usage.
  *
  * State: two plans, one above the limit and one within it, each the best at some price of usage.
  *
@@ -18,12 +18,7 @@
 #include "libsbp/mesh.h"
 #include "planner/solver/solve.h"
 
-enum {
-    MOST_PRICES = 24,
-    MOST_ROUNDS = 8,
-    MOST_TIMES = 256,
-    CLOSE_ENOUGH = 2000 /* a gap of one in this many */
-};
+enum { MOST_ROUNDS = 8, MOST_TIMES = 256 };
 
 typedef struct {
     int *choice;
@@ -101,20 +96,6 @@ static bool has_room(const sbp_total *room, const search *s)
     return has;
 }
 
-/* A plan that fits beats one that does not, and of two that do not, the smaller is better. */
-static void offer(search *s, const int *choice)
-{
-    int64_t limit = s->problem->usage_limit;
-    sbp_total cost = sbp_problem_cost(s->problem, choice);
-    sbp_total usage = sbp_problem_peak(s->arena, s->problem, choice).usage;
-    if (cost >= SBP_FORBIDDEN ||
-        (s->best.usage <= limit ? usage > limit || cost >= s->best.cost : usage >= s->best.usage))
-        return;
-    memcpy(s->best.choice, choice, (size_t)s->problem->nodes.count * sizeof *choice);
-    s->best.cost = cost;
-    s->best.usage = usage;
-}
-
 static point point_of(const search *s, int *choice)
 {
     point p = {choice, .cost = sbp_problem_cost(s->problem, choice)};
@@ -142,7 +123,7 @@ static point solve_at(search *s, double price)
             cost[x] = sbp_cost_add(node->cost[x], (int64_t)(price * usage_of(s, u, x)));
         node->cost = cost;
     }
-    sbp_solution solution = sbp_solve(s->arena, &priced, s->effort);
+    sbp_solution solution = sbp_solve_freely(s->arena, &priced, s->effort, NULL);
     sbp_arena_free(scratch);
     sbp_total bound = solution.lower_bound -
                       (sbp_total)ceil(price * (double)s->problem->usage_limit * (1 + 1e-12));
@@ -150,7 +131,7 @@ static point solve_at(search *s, double price)
         s->best.lower_bound = bound;
         s->best.price = price;
     }
-    offer(s, solution.choice);
+    sbp_solution_offer(&s->best, s->arena, s->problem, solution.choice);
     return point_of(s, solution.choice);
 }
 
@@ -228,16 +209,13 @@ static void mix(search *s, const point *within, const point *above)
         if (!has_room(room, s))
             take_region(choice, room, s, member + r->first, r->count, within->choice);
     }
-    offer(s, choice);
+    sbp_solution_offer(&s->best, s->arena, s->problem, choice);
     sbp_arena_free(scratch);
 }
 
 static bool is_settled(const search *s)
 {
-    const sbp_solution *best = &s->best;
-    return (s->effort.cutoff && best->lower_bound >= s->effort.cutoff) ||
-           (best->usage <= s->problem->usage_limit &&
-            best->cost - best->lower_bound <= best->cost / CLOSE_ENOUGH);
+    return sbp_solution_suffices(&s->best, s->problem, s->effort);
 }
 
 /* Returns the last plan on the limit's lower side; it has no choices if there is none. */
@@ -262,7 +240,7 @@ static point search_prices(search *s, point above)
                    : s->effort.price > 0
                        ? s->effort.price
                        : fmax((double)above.cost, 1) / 64 / fmax(above.usage - limit, 1);
-    for (int i = 0; i < MOST_PRICES && !is_settled(s); i++) {
+    for (int i = 0; i < s->effort.prices && !is_settled(s); i++) {
         point found = solve_at(s, price = fmin(price, dearest));
         if (within.choice ? found.usage >= above.usage || found.usage <= within.usage
                           : !found.fits && price == dearest)
@@ -277,7 +255,7 @@ static point search_prices(search *s, point above)
     return within;
 }
 
-sbp_solution sbp_solve_within_limit(sbp_arena *arena, const sbp_problem *problem, sbp_effort effort,
+sbp_solution sbp_solve_at_one_price(sbp_arena *arena, const sbp_problem *problem, sbp_effort effort,
                                     sbp_solution fastest)
 {
     sbp_arena *scratch = sbp_arena_child(arena);

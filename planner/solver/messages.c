@@ -13,6 +13,7 @@
 #include "planner/solver/messages.h"
 
 #include <stdbool.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "libsbp/mesh.h"
@@ -23,7 +24,8 @@ struct sbp_messages {
     sbp_incidence at;
     int64_t **into;   /* by edge end, then by that end's row or column */
     int64_t *removed; /* by edge: the minimum that its latest message was lowered by */
-    int64_t **excess;
+    int64_t **before; /* `into`, at the last push */
+    int64_t **excess; /* or after a sweep, the shares */
     int64_t *belief, *share, *source, *passed; /* scratch, each as long as the most choices */
     bool forward;                              /* the last sweep's direction */
     int64_t work;
@@ -62,6 +64,31 @@ sbp_messages *sbp_messages_new(sbp_arena *arena, const sbp_problem *core)
     m->source = SBP_NEW(arena, int64_t, most);
     m->passed = SBP_NEW(arena, int64_t, most);
     return m;
+}
+
+void sbp_messages_push(sbp_messages *m, sbp_arena *arena)
+{
+    enum { PARTS = 5 };                    /* of which all but one are kept */
+    const int64_t safe = INT64_C(1) << 52; /* sums of larger ones could pass for forbidden */
+    int ends = 2 * m->core->edges.count;
+    m->before = m->before ? m->before : SBP_NEW(arena, int64_t *, ends);
+    for (int end = 0; end < ends; end++) {
+        int size = m->core->edges.at[end / 2].table->size[end % 2];
+        int64_t *now = m->into[end];
+        if (!m->before[end])
+            m->before[end] = sbp_copy(arena, now, (size_t)size * sizeof *now);
+        for (int c = 0; c < size; c++) {
+            int64_t change = now[c] - m->before[end][c];
+            m->before[end][c] = now[c];
+            if (llabs(now[c]) < safe && llabs(change) < safe)
+                now[c] += change - change / PARTS;
+        }
+    }
+}
+
+int64_t *const *sbp_messages_shares(const sbp_messages *m)
+{
+    return m->excess;
 }
 
 int64_t sbp_messages_work(const sbp_messages *messages)
@@ -174,6 +201,7 @@ int64_t sbp_messages_sweep(sbp_messages *m, int *choice)
         bound += least;
         int64_t parts = sbp_max(1, sbp_max(count_ends(m, u, true), count_ends(m, u, false)));
         divide(m->share, m->belief, m->core->nodes.at[u].choices, parts);
+        memcpy(m->excess[u], m->share, (size_t)m->core->nodes.at[u].choices * sizeof *m->share);
         for (int i = m->at.first[u]; i < m->at.first[u + 1]; i++) {
             int end = m->at.ends[i];
             if (!leads_on(m, end))
@@ -214,4 +242,67 @@ int64_t *const *sbp_messages_excess(sbp_messages *m)
         }
     }
     return m->excess;
+}
+
+int64_t sbp_messages_remainder(const sbp_messages *m, int edge, int row, int column)
+{
+    const sbp_table *table = m->core->edges.at[edge].table;
+    int64_t cost = table->cost[(int64_t)row * table->size[1] + column];
+    int64_t *const *into = &m->into[2 * (int64_t)edge];
+    if (cost == SBP_FORBIDDEN || into[0][row] == SBP_FORBIDDEN || into[1][column] == SBP_FORBIDDEN)
+        return SBP_FORBIDDEN;
+    return cost - into[0][row] - into[1][column] - m->removed[edge];
+}
+
+/* Takes from edge e the message that its later end got, and then all that its earlier end can be
+ * given, which is added to that node's `cost`. */
+static const sbp_table *drain(sbp_arena *arena, const sbp_messages *m, int e, int64_t *const *cost,
+                              int64_t gap)
+{
+    const sbp_edge *edge = &m->core->edges.at[e];
+    int early = !leads_on(m, 2 * e);
+    const int64_t *got = m->into[2 * e + !early];
+    sbp_table table = *edge->table;
+    for (int c = 0; c < table.size[!early]; c++)
+        m->source[c] = got[c] == SBP_FORBIDDEN ? SBP_FORBIDDEN : -got[c];
+    sbp_minplus_send(m->passed, m->source, &table, !early);
+    const int64_t *taken[2] = {early ? got : m->passed, early ? m->passed : got};
+    for (int side = 0; side < 2; side++) {
+        int64_t *own = cost[edge->node[side]];
+        for (int x = 0; x < m->core->nodes.at[edge->node[side]].choices; x++)
+            own[x] = settle(own[x] + settle(taken[side][edge->index[side][x]]));
+    }
+    int64_t *left = SBP_NEW(arena, int64_t, (int64_t)table.size[0] * table.size[1]);
+    const int64_t *whole = table.cost;
+    table.cost = left;
+    for (int i = 0; i < table.size[0]; i++)
+        for (int j = 0; j < table.size[1]; j++, whole++, left++) {
+            *left = *whole - taken[0][i] - taken[1][j];
+            *left = *whole == SBP_FORBIDDEN || *left < 0 || *left >= gap ? SBP_FORBIDDEN : *left;
+        }
+    return sbp_copy(arena, &table, sizeof table);
+}
+
+sbp_problem sbp_messages_apply(int64_t *constant, sbp_arena *arena, const sbp_messages *m,
+                               const sbp_problem *graph, int64_t gap)
+{
+    sbp_problem result = *graph;
+    result.nodes.at = SBP_NEW(arena, sbp_node, graph->nodes.count);
+    result.edges.at =
+        sbp_copy(arena, graph->edges.at, (size_t)graph->edges.count * sizeof(sbp_edge));
+    int64_t **cost = SBP_NEW(arena, int64_t *, graph->nodes.count);
+    for (int u = 0; u < graph->nodes.count; u++) {
+        const sbp_node *node = &graph->nodes.at[u];
+        cost[u] = SBP_NEW(arena, int64_t, node->choices);
+        for (int x = 0; x < node->choices; x++)
+            cost[u][x] = m->excess[u][x] >= gap ? SBP_FORBIDDEN : node->cost[x];
+        result.nodes.at[u] = (sbp_node){node->choices, .cost = cost[u]};
+    }
+    for (int e = 0; e < graph->edges.count; e++)
+        result.edges.at[e].table = drain(arena, m, e, cost, gap);
+    for (int u = 0; u < graph->nodes.count; u++) {
+        int64_t least = normalise(cost[u], graph->nodes.at[u].choices);
+        *constant += least == SBP_FORBIDDEN ? 0 : least;
+    }
+    return result;
 }

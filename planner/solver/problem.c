@@ -2,6 +2,13 @@
 
 #include <stdlib.h>
 
+sbp_text sbp_total_text(sbp_total total, bool has_commas)
+{
+    sbp_text text = total < 1000 ? (sbp_text){0} : sbp_total_text(total / 1000, has_commas);
+    sbp_text_add(&text, total < 1000 ? "%d" : has_commas ? ",%03d" : "%03d", (int)(total % 1000));
+    return text;
+}
+
 sbp_total sbp_problem_cost(const sbp_problem *problem, const int *choice)
 {
     sbp_total total = 0;

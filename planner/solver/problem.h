@@ -7,23 +7,18 @@
 #include <stdint.h>
 
 #include "libsbp/arena.h"
+#include "libsbp/text.h"
+#include "sbp/solve.h"
 
 /* Costs lie in [0, SBP_FORBIDDEN]. A total that reaches SBP_FORBIDDEN means "not allowed". */
-#define SBP_FORBIDDEN INT64_C(1000000000000000000)
-
 __extension__ typedef __int128 sbp_total;
+
+sbp_text sbp_total_text(sbp_total total, bool has_commas); /* of one that is not negative */
 
 typedef struct {
     int size[2];         /* rows, columns */
     const int64_t *cost; /* row-major */
 } sbp_table;
-
-typedef struct {
-    int choices;
-    const int64_t *cost;
-    const int64_t *usage; /* memory under each choice, or NULL for none, */
-    int64_t begin, end;   /* held over this half-open interval */
-} sbp_node;
 
 /* Many choices of a node look alike to an edge (they give an operand the same layout), and many
  * edges are alike, so an edge is a shared table and a map into it for each end. */
@@ -33,11 +28,11 @@ typedef struct {
     const int *index[2]; /* choice -> row, and choice -> column; NULL: the choice itself */
 } sbp_edge;
 
-typedef struct {
+struct sbp_problem {
     SBP_LIST(sbp_node) nodes;
     SBP_LIST(sbp_edge) edges;
     int64_t usage_limit; /* on the sum over the nodes, at every time; 0 for none */
-} sbp_problem;
+};
 
 static inline int64_t sbp_cost_add(int64_t a, int64_t b)
 {

@@ -1,0 +1,190 @@
+/* The public solver: the search runs on other threads while the caller's watches the clock. */
+#include <inttypes.h>
+#include <math.h>
+#include <time.h>
+
+#include "libsbp/mesh.h"
+#include "planner/solver/loaded.h"
+#include "planner/solver/solve.h"
+#include "planner/solver/store.h"
+#include "planner/solver/team.h"
+
+enum { MOST_THREADS = 1024, EXACT_BITS = 56 };
+
+typedef struct {
+    sbp_answer answer; /* first: the public handle points here */
+    sbp_arena *arena;
+} owned_answer;
+
+typedef struct {
+    const sbp_problem *given;
+    sbp_solve_options options;
+    int shift; /* the solver's costs are the given ones over 2^shift */
+    sbp_board *board;
+    sbp_effort effort;
+    double start_s;
+    int *choice;
+    atomic_bool has_ended;
+} job;
+
+static double now_s(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+static sbp_wide wide_of(sbp_total total)
+{
+    return (sbp_wide){(uint64_t)(total >> 64), (uint64_t)total};
+}
+
+/* A limit of 0 means none to the solver, so here it forbids what uses anything. */
+static void forbid_usage(sbp_problem *problem, sbp_arena *arena)
+{
+    for (int u = 0; u < problem->nodes.count; u++) {
+        sbp_node *node = &problem->nodes.at[u];
+        int64_t *cost = sbp_copy(arena, node->cost, (size_t)node->choices * sizeof *cost);
+        for (int x = 0; node->usage && node->begin < node->end && x < node->choices; x++)
+            cost[x] = node->usage[x] ? SBP_FORBIDDEN : cost[x];
+        node->cost = cost;
+    }
+}
+
+static void prepare(job *j, sbp_arena *arena)
+{
+    enum { FIRST_SWEEPS = 12, FIRST_ADDITIONS = 10000000 };
+    int64_t limit = ((const sbp_store *)j->given)->usage_limit;
+    for (sbp_total ceiling = sbp_problem_ceiling(arena, j->given);
+         ceiling >> j->shift >> EXACT_BITS;)
+        j->shift++;
+    sbp_problem *problem = SBP_NEW(arena, sbp_problem, 1);
+    *problem = sbp_problem_scale(arena, j->given, -j->shift);
+    problem->usage_limit = sbp_max(limit, 0);
+    if (limit == 0)
+        forbid_usage(problem, arena);
+    j->board = sbp_board_new(arena, problem);
+    int64_t work = j->options.work ? sbp_min(j->options.work, INT64_MAX / 2) : INT64_MAX / 2;
+    double elimination = j->options.seconds ? fmin(j->options.seconds, 1e6) * 1e9 : 1e15;
+    j->effort = (sbp_effort){sbp_min(work, (int64_t)elimination), FIRST_SWEEPS, FIRST_ADDITIONS,
+                             .deepen = work,
+                             .threads = j->options.threads ? j->options.threads : sbp_team_cores()};
+}
+
+static sbp_answer answer_of(job *j, sbp_solution *best)
+{
+    *best = sbp_board_read(j->board, j->choice);
+    sbp_answer answer = {sbp_solution_is_feasible(best, j->board->problem),
+                         .lower_bound = wide_of(best->lower_bound << j->shift),
+                         .seconds = now_s() - j->start_s, .nodes = j->given->nodes.count};
+    if (answer.found)
+        answer.cost = wide_of(j->shift ? sbp_problem_cost(j->given, j->choice) : best->cost);
+    return answer;
+}
+
+static void watch(job *j)
+{
+    const double between_calls_s = 0.05;
+    double next_s = between_calls_s;
+    while (!atomic_load(&j->has_ended) && !atomic_load(&j->board->stop)) {
+        double seconds = now_s() - j->start_s;
+        nanosleep(&(struct timespec){0, (long)(1e9 * fmin(1e-4 + seconds / 16, 0.01))}, NULL);
+        bool goes_on = !j->options.seconds || now_s() - j->start_s < j->options.seconds;
+        if (goes_on && j->options.watch && seconds >= next_s) {
+            sbp_solution best;
+            sbp_answer so_far = answer_of(j, &best);
+            goes_on =
+                best.lower_bound >= SBP_FORBIDDEN || j->options.watch(j->options.context, &so_far);
+            next_s = seconds + between_calls_s;
+        }
+        if (!goes_on)
+            atomic_store(&j->board->stop, true);
+    }
+}
+
+static void search_or_watch(void *context, sbp_arena *arena, int index)
+{
+    job *j = context;
+    if (index == 0) {
+        watch(j);
+        return;
+    }
+    sbp_solve_on(j->board, arena, j->effort);
+    atomic_store(&j->has_ended, true);
+}
+
+/* The peak of usage if every node took its least. */
+static sbp_peak least_peak(sbp_arena *arena, const sbp_problem *problem)
+{
+    int *lightest = SBP_NEW(arena, int, problem->nodes.count);
+    for (int u = 0; u < problem->nodes.count; u++) {
+        const sbp_node *node = &problem->nodes.at[u];
+        for (int x = 0; node->usage && x < node->choices; x++)
+            lightest[u] = node->usage[x] < node->usage[lightest[u]] ? x : lightest[u];
+    }
+    return sbp_problem_peak(arena, problem, lightest);
+}
+
+static sbp_status explain_failure(const job *j, sbp_arena *arena, const sbp_solution *best,
+                                  sbp_error *err)
+{
+    int64_t limit = ((const sbp_store *)j->given)->usage_limit;
+    sbp_peak least = least_peak(arena, j->given);
+    if (limit != SBP_NO_LIMIT && least.usage > limit)
+        return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                        "no feasible choice exists: at time %" PRId64
+                        " the live nodes use at least %s, and the limit is %s",
+                        least.time, sbp_total_text(least.usage, true).text,
+                        sbp_count_text(limit).text);
+    if (best->lower_bound >= SBP_FORBIDDEN)
+        return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                        "no feasible choice exists: each has a forbidden cost%s",
+                        limit == SBP_NO_LIMIT ? "" : " or passes the limit on usage");
+    return SBP_FAIL(err, SBP_ERR_UNSOLVED,
+                    "no feasible choice was found in %s, though one may exist; search for longer",
+                    sbp_duration_text((now_s() - j->start_s) * 1e9).text);
+}
+
+static sbp_status solve(sbp_answer **out, sbp_arena *arena, job *j, sbp_error *err)
+{
+    const sbp_solve_options *o = &j->options;
+    if (o->version != 1)
+        return SBP_BAD_INPUT(err, "start the options from SBP_SOLVE_OPTIONS_INIT");
+    if (!(o->seconds >= 0) || o->work < 0 || o->threads < 0 || o->threads > MOST_THREADS)
+        return SBP_BAD_INPUT(err,
+                             "seconds and work may not be negative, and threads lie from 0 to %d",
+                             MOST_THREADS);
+    sbp_arena *scratch = sbp_arena_child(arena);
+    j->choice = SBP_NEW(arena, int, j->given->nodes.count);
+    prepare(j, scratch);
+    sbp_team_run(scratch, 2, 2, search_or_watch, j, &j->board->stop);
+    sbp_solution best;
+    owned_answer *own = SBP_NEW(arena, owned_answer, 1);
+    *own = (owned_answer){answer_of(j, &best), arena};
+    if (!own->answer.found)
+        return explain_failure(j, scratch, &best, err);
+    own->answer.choices = j->choice;
+    own->answer.peak_usage = best.usage < INT64_MAX ? (int64_t)best.usage : INT64_MAX;
+    sbp_arena_free(scratch);
+    *out = &own->answer;
+    return SBP_OK;
+}
+
+sbp_status sbp_problem_solve(sbp_answer **out, const sbp_problem *problem,
+                             const sbp_solve_options *opts, sbp_error *err)
+{
+    job j = {problem, opts ? *opts : (sbp_solve_options)SBP_SOLVE_OPTIONS_INIT, .start_s = now_s()};
+    sbp_arena *arena = sbp_arena_create();
+    sbp_status status;
+    *out = NULL;
+    SBP_GUARD(status, arena, err, solve(out, arena, &j, err));
+    if (status != SBP_OK)
+        sbp_arena_free(arena);
+    return status;
+}
+
+void sbp_answer_free(sbp_answer *answer)
+{
+    if (answer)
+        sbp_arena_free(((owned_answer *)answer)->arena);
+}
