@@ -15,6 +15,7 @@ enum {
     MOST_CORRECTIONS = 5,
     MOST_EXPOSURES = SBP_LANES - 1, /* after the first; traffic may flee to each lane in turn */
     SNUG = 256,                     /* a plan within this part of the limit is not loosened */
+    LOOSE = 200,    /* a gap of this part of the objective calls for a thorough search */
     MISJUDGED = 100 /* an error of this part of the objective calls for another search */
 };
 
@@ -25,6 +26,8 @@ typedef struct {
     int64_t usable;
     sbp_candidate best;
     int best_rung;
+    const int64_t *best_limit;
+    bool is_thorough;
     bool *squeezed;  /* by rung */
     int64_t *suited; /* the limits that would just suit the best plan, as a guess for other rungs */
 } search;
@@ -79,7 +82,8 @@ static sbp_status attempt(outcome *out, search *s, int rung, const int64_t *limi
         s->exposure,
         limit,
         time_to_beat(s),
-        time_to_beat(s) ? s->best.found.price : 0};
+        time_to_beat(s) ? s->best.found.price : 0,
+        s->is_thorough};
     SBP_TRY(sbp_search(&tried.found, arena, s->space, &goal, err));
     tried.schedule = sbp_schedule_of(arena, s->space, &tried.found.layouts, NULL);
     *out = (outcome){s->usable - tried.schedule.peak_bytes, tried.found.lower_bound_ns,
@@ -96,6 +100,7 @@ static sbp_status attempt(outcome *out, search *s, int rung, const int64_t *limi
     sbp_arena_free(s->best.arena);
     s->best = tried;
     s->best_rung = rung;
+    s->best_limit = limit;
     s->suited = time_to_beat(s) ? out->suited : NULL;
     return SBP_OK;
 }
@@ -186,6 +191,22 @@ static sbp_status climb(search *s, sounding start, int highest, sbp_error *err)
     return SBP_OK;
 }
 
+/* Solves the best plan's problem again, if one price for all usage has left a wide gap. Whichever
+ * plan wins, the better bound holds for it. */
+static sbp_status close_gap(search *s, sbp_error *err)
+{
+    sbp_found *best = &s->best.found;
+    if (!s->best_limit || s->approach->strategy != SBP_STRATEGY_AUTO ||
+        time_to_beat(s) - best->lower_bound_ns <= time_to_beat(s) / LOOSE)
+        return SBP_OK;
+    outcome again;
+    int64_t bound_ns = best->lower_bound_ns;
+    s->is_thorough = true;
+    SBP_TRY(attempt(&again, s, s->best_rung, s->best_limit, err));
+    best->lower_bound_ns = sbp_min(best->objective_ns, sbp_max(bound_ns, again.bound_ns));
+    return SBP_OK;
+}
+
 static sbp_status fit_at(sbp_candidate *out, search s, bool squeezes, sbp_error *err)
 {
     const sbp_request *request = s.space->request;
@@ -203,6 +224,7 @@ static sbp_status fit_at(sbp_candidate *out, search s, bool squeezes, sbp_error 
         SBP_TRY(climb(&s, (sounding){lowest, (double)fastest.spare_bytes}, highest, err));
         if (sbp_target_has_ladder(request) && request->target.has_scores)
             SBP_TRY(attempt(&scores, &s, SBP_RUNG_OF_SCORES, NULL, err));
+        SBP_TRY(close_gap(&s, err));
     }
     *out = s.best;
     out->is_squeezed = fastest.spare_bytes < 0;

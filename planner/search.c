@@ -479,12 +479,14 @@ static int64_t *read_usage(const builder *b, int nodes, const int *choice)
 
 static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal, sbp_error *err)
 {
+    enum { THOROUGH_WORK = 120000 }; /* for each node: about as much as 30 quick solves */
     SBP_TRY(sbp_obstacle_check(b->space, b->scratch, b->strategy, err));
     build(b);
     int nodes = b->problem.nodes.count;
     sbp_effort effort = SBP_EFFORT_DEFAULT;
     effort.cutoff = goal->cutoff_ns;
     effort.price = goal->price;
+    effort.deepen = goal->is_thorough ? (int64_t)THOROUGH_WORK * nodes : 0;
     if (goal->limit_bytes)
         add_limits(b, goal->limit_bytes);
     sbp_solution solution = sbp_solve(b->scratch, &b->problem, effort);

@@ -32,6 +32,7 @@ typedef struct {
         *limit_bytes;  /* on what each stage holds until the backward pass; NULL for none */
     int64_t cutoff_ns; /* these two are as in sbp_effort */
     double price;
+    bool is_thorough; /* worth branch and bound under the limit */
 } sbp_search_goal;
 
 /* Returns SBP_ERR_INFEASIBLE, with the cause, if the strategy and the constraints allow no plan. */

@@ -12,7 +12,7 @@ bool sbp_solution_is_feasible(const sbp_solution *solution, const sbp_problem *p
     return solution->cost < SBP_FORBIDDEN && fits(problem, solution->usage);
 }
 
-static sbp_solution measure(sbp_arena *arena, const sbp_problem *problem, const int *choice)
+sbp_solution sbp_solution_of(sbp_arena *arena, const sbp_problem *problem, const int *choice)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_solution own = {(int *)choice, sbp_problem_cost(problem, choice),
@@ -38,7 +38,7 @@ static void keep_better(sbp_solution *best, const sbp_problem *problem, const sb
 void sbp_solution_offer(sbp_solution *best, sbp_arena *arena, const sbp_problem *problem,
                         const int *choice)
 {
-    sbp_solution other = measure(arena, problem, choice);
+    sbp_solution other = sbp_solution_of(arena, problem, choice);
     keep_better(best, problem, &other);
 }
 
@@ -59,19 +59,14 @@ sbp_board *sbp_board_new(sbp_arena *arena, const sbp_problem *problem)
 }
 
 /* Nothing allocates under the lock, since running out of memory unwinds. */
-void sbp_board_offer(sbp_board *board, sbp_arena *arena, const int *choice)
-{
-    sbp_solution other = measure(arena, board->problem, choice);
-    pthread_mutex_lock(&board->lock);
-    keep_better(&board->best, board->problem, &other);
-    pthread_mutex_unlock(&board->lock);
-}
-
-void sbp_board_bound(sbp_board *board, sbp_total lower_bound)
+void sbp_board_post(sbp_board *board, const sbp_solution *news)
 {
     pthread_mutex_lock(&board->lock);
-    if (lower_bound > board->best.lower_bound)
-        board->best.lower_bound = lower_bound;
+    if (news->choice)
+        keep_better(&board->best, board->problem, news);
+    if (news->lower_bound > board->best.lower_bound)
+        board->best.lower_bound = news->lower_bound;
+    board->best.price = news->price > 0 ? news->price : board->best.price;
     pthread_mutex_unlock(&board->lock);
 }
 

@@ -16,6 +16,7 @@ typedef struct {
     double price; /* that gave the bound, if one did */
 } sbp_solution;
 
+sbp_solution sbp_solution_of(sbp_arena *arena, const sbp_problem *problem, const int *choice);
 bool sbp_solution_is_feasible(const sbp_solution *solution, const sbp_problem *problem);
 
 /* Keeps the choices if they are better: a plan that fits beats one that does not, and of two that
@@ -32,9 +33,8 @@ typedef struct {
 
 sbp_board *sbp_board_new(sbp_arena *arena, const sbp_problem *problem);
 
-/* These may be called at once, each with an arena of its own thread. */
-void sbp_board_offer(sbp_board *board, sbp_arena *arena, const int *choice);
-void sbp_board_bound(sbp_board *board, sbp_total lower_bound);
+/* Keeps what is better of a plan and a bound. Without choices it is a bound alone. */
+void sbp_board_post(sbp_board *board, const sbp_solution *news);
 sbp_solution sbp_board_read(sbp_board *board, int *choice); /* `choice` may be NULL */
 
 #endif

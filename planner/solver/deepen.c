@@ -1,5 +1,5 @@
-/* The search that goes on for as long as it may. The problem is tied once (tie.c). Each thread then
- * works in rounds, each a little longer than the last:
+/* The search that goes on for as long as it may. The problem is reduced once (eliminate.c, tie.c).
+ * Each thread then works in rounds, each a little longer than the last:
  *   1. it moves the prices and messages of the whole problem on (prices.c), for a bound;
  *   2. it branches from there (branch.c), which ends small problems, and leads to new plans;
  *   3. it walks from such a lead or from the best plan (walk.c), which improves large ones;
@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "libsbp/mesh.h"
+#include "planner/solver/eliminate.h"
 #include "planner/solver/solve.h"
 #include "planner/solver/team.h"
 #include "planner/solver/tie.h"
@@ -23,7 +24,8 @@ enum {
 typedef struct {
     sbp_board *board;
     sbp_effort effort;
-    const sbp_loaded *root;
+    sbp_reduction reduction;
+    const sbp_loaded *root; /* made from its core */
 } task;
 
 typedef struct {
@@ -37,6 +39,21 @@ typedef struct {
     double region_size;
 } worker;
 
+static const int *expand(sbp_arena *scratch, const task *t, const int *choice)
+{
+    int *whole = SBP_NEW(scratch, int, t->board->problem->nodes.count);
+    sbp_reduction_expand(whole, &t->reduction, sbp_loaded_expand(scratch, t->root, choice, NULL));
+    return whole;
+}
+
+static const int *contract(sbp_arena *scratch, const task *t, const int *whole)
+{
+    int *core = SBP_NEW(scratch, int, t->reduction.core.nodes.count);
+    for (int u = 0; u < t->reduction.core.nodes.count; u++)
+        core[u] = whole[t->reduction.original[u]];
+    return sbp_loaded_contract(scratch, t->root, core);
+}
+
 /* Trades plans and bounds with the board. Returns whether the search goes on. */
 static bool confer(worker *w)
 {
@@ -44,14 +61,16 @@ static bool confer(worker *w)
     sbp_board *board = w->task->board;
     sbp_hunt *hunt = &w->hunt;
     sbp_arena *scratch = sbp_arena_child(w->arena);
+    sbp_solution news = {0};
     if (hunt->cost < w->shared_cost)
-        sbp_board_offer(board, scratch, sbp_loaded_expand(scratch, root, hunt->choice, NULL));
+        news = sbp_solution_of(scratch, board->problem, expand(scratch, w->task, hunt->choice));
     int64_t bound = sbp_min(w->bound, hunt->cost);
-    sbp_board_bound(board,
-                    bound < root->ceiling ? (bound + root->unit - 1) / root->unit : SBP_FORBIDDEN);
+    news.lower_bound =
+        bound < root->ceiling ? (bound + root->unit - 1) / root->unit : SBP_FORBIDDEN;
+    sbp_board_post(board, &news);
     sbp_solution best = sbp_board_read(board, SBP_NEW(scratch, int, board->problem->nodes.count));
     if (sbp_solution_is_feasible(&best, board->problem) && best.cost * root->unit < hunt->cost)
-        sbp_hunt_offer(hunt, scratch, root, sbp_loaded_contract(scratch, root, best.choice));
+        sbp_hunt_offer(hunt, scratch, root, contract(scratch, w->task, best.choice));
     w->shared_cost = hunt->cost;
     sbp_arena_free(scratch);
     if (sbp_solution_suffices(&best, board->problem, w->task->effort))
@@ -150,12 +169,16 @@ void sbp_deepen(sbp_board *board, sbp_arena *arena, sbp_effort effort)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_budget budget = {effort.deepen, &board->stop};
-    task t = {board, effort,
-              sbp_tie(scratch, sbp_loaded_new(scratch, board->problem), NULL, &budget)};
+    sbp_budget first = sbp_budget_take(&budget, effort.elimination);
+    task t = {board, effort, .reduction = sbp_eliminate(scratch, board->problem, &first)};
+    sbp_budget_return(&budget, &first);
+    if (t.reduction.constant < SBP_FORBIDDEN)
+        t.root = sbp_tie(scratch, sbp_loaded_new(scratch, &t.reduction.core, t.reduction.constant),
+                         NULL, &budget);
     t.effort.deepen = budget.left;
     if (t.root)
         sbp_team_run(scratch, 1, effort.threads, work_on, &t, &board->stop);
     else
-        sbp_board_bound(board, SBP_FORBIDDEN);
+        sbp_board_post(board, &(sbp_solution){.lower_bound = SBP_FORBIDDEN});
     sbp_arena_free(scratch);
 }

@@ -25,7 +25,7 @@ typedef struct {
     sbp_node node;
     SBP_LIST(int) edges; /* may hold dead ones */
     int degree;
-    bool removed, queued;
+    bool removed, queued, stays;
 } vertex;
 
 typedef struct {
@@ -91,7 +91,8 @@ static void load(graph *g, const sbp_problem *problem)
     g->vertices = SBP_NEW(g->arena, vertex, problem->nodes.count);
     for (int u = 0; u < problem->nodes.count; u++) {
         const sbp_node *node = &problem->nodes.at[u];
-        g->vertices[u].node.choices = node->choices;
+        g->vertices[u].stays = problem->usage_limit && sbp_node_holds_something(node);
+        g->vertices[u].node = *node;
         g->vertices[u].node.cost = sbp_tables_intern(&g->tables, node->cost, node->choices);
     }
     for (int e = 0; e < problem->edges.count; e++) {
@@ -110,7 +111,7 @@ static void load(graph *g, const sbp_problem *problem)
 static void enqueue(graph *g, int id)
 {
     vertex *v = &g->vertices[id];
-    if (!v->removed && !v->queued && (v->degree <= 2 || v->node.choices == 1)) {
+    if (!v->removed && !v->queued && !v->stays && (v->degree <= 2 || v->node.choices == 1)) {
         v->queued = true;
         *SBP_PUSH(g->arena, g->queue) = id;
     }
@@ -207,6 +208,7 @@ sbp_reduction sbp_eliminate(sbp_arena *arena, const sbp_problem *problem, sbp_bu
     for (int64_t cheapest = 0; cheapest < INT64_MAX;)
         cheapest = remove_up_to(&g, count, cheapest + cheapest / 2, budget);
     collect_core(&g, count);
+    g.result.core.usage_limit = problem->usage_limit;
     budget->left -= g.tables.work + (int64_t)BOOKKEEPING * (count + problem->edges.count);
     return g.result;
 }

@@ -1,4 +1,5 @@
-/* Exact elimination of the nodes that have at most two neighbours, or only one choice. */
+/* Exact elimination of the nodes that have at most two neighbours, or only one choice. Under a
+ * limit, the nodes that use something stay. */
 #ifndef SBP_PLANNER_SOLVER_ELIMINATE_H
 #define SBP_PLANNER_SOLVER_ELIMINATE_H
 

@@ -116,6 +116,7 @@ static point solve_at(search *s, double price)
         sbp_copy(scratch, priced.nodes.at, (size_t)priced.nodes.count * sizeof(sbp_node));
     for (int u = 0; u < priced.nodes.count; u++) {
         sbp_node *node = &priced.nodes.at[u];
+        node->usage = NULL;
         if (!s->live[u])
             continue;
         int64_t *cost = SBP_NEW(scratch, int64_t, node->choices);

@@ -71,11 +71,6 @@ sbp_problem sbp_problem_scale(sbp_arena *arena, const sbp_problem *problem, int 
     return result;
 }
 
-static bool holds_something(const sbp_node *node)
-{
-    return node->usage && node->begin < node->end;
-}
-
 static int earliest_first(const void *left, const void *right)
 {
     const sbp_peak *a = left;
@@ -87,13 +82,7 @@ static int earliest_first(const void *left, const void *right)
  * live at another time is live at some peak too. */
 static sbp_peaks find_moments(sbp_arena *arena, const sbp_problem *problem)
 {
-    int *heaviest = SBP_NEW(arena, int, problem->nodes.count);
-    for (int u = 0; u < problem->nodes.count; u++) {
-        const sbp_node *node = &problem->nodes.at[u];
-        for (int x = 0; node->usage && x < node->choices; x++)
-            heaviest[u] = node->usage[x] > node->usage[heaviest[u]] ? x : heaviest[u];
-    }
-    sbp_peaks peaks = sbp_problem_peaks(arena, problem, heaviest);
+    sbp_peaks peaks = sbp_problem_extreme_peaks(arena, problem, true);
     while (peaks.count &&
            (!problem->usage_limit || peaks.at[peaks.count - 1].usage <= problem->usage_limit))
         peaks.count--;
@@ -128,7 +117,7 @@ static void add_loads(sbp_loaded *out, sbp_arena *arena, const sbp_problem *prob
         sbp_load load = {moments_before(&moments, node->begin), moments_before(&moments, node->end),
                          node->usage};
         loads[first[u]] = load;
-        first[u + 1] = first[u] + (holds_something(node) && load.begin < load.end);
+        first[u + 1] = first[u] + (sbp_node_holds_something(node) && load.begin < load.end);
     }
     out->moments = moments.count;
     out->room = room;
@@ -136,16 +125,17 @@ static void add_loads(sbp_loaded *out, sbp_arena *arena, const sbp_problem *prob
     out->loads = loads;
 }
 
-const sbp_loaded *sbp_loaded_new(sbp_arena *arena, const sbp_problem *problem)
+const sbp_loaded *sbp_loaded_new(sbp_arena *arena, const sbp_problem *problem, int64_t constant)
 {
     enum { FINEST = 12, WIDEST = 50 }; /* in bits: of a unit, and of the ceiling for it */
-    sbp_total ceiling = sbp_problem_ceiling(arena, problem) + 1;
+    sbp_total ceiling = sbp_problem_ceiling(arena, problem) + constant + 1;
     int power = 0;
     while (problem->usage_limit && power < FINEST && ceiling << power >> WIDEST == 0)
         power++;
     sbp_loaded *out = SBP_NEW(arena, sbp_loaded, 1);
     out->graph = sbp_problem_scale(arena, problem, power);
     out->graph.usage_limit = 0;
+    out->constant = constant << power;
     out->unit = INT64_C(1) << power;
     out->ceiling = ceiling < SBP_FORBIDDEN ? (int64_t)ceiling << power : SBP_FORBIDDEN;
     sbp_tables tables = sbp_tables_in(arena);

@@ -38,7 +38,7 @@ sbp_total sbp_problem_ceiling(sbp_arena *arena, const sbp_problem *problem);
 /* The problem with its allowed costs times 2^`power`, rounded down. */
 sbp_problem sbp_problem_scale(sbp_arena *arena, const sbp_problem *problem, int power);
 
-const sbp_loaded *sbp_loaded_new(sbp_arena *arena, const sbp_problem *problem);
+const sbp_loaded *sbp_loaded_new(sbp_arena *arena, const sbp_problem *problem, int64_t constant);
 
 /* SBP_FORBIDDEN if the choices are not allowed. */
 int64_t sbp_loaded_cost(const sbp_loaded *problem, const int *choice);

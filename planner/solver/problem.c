@@ -25,13 +25,32 @@ typedef struct {
     int64_t time, change;
 } event;
 
-/* At one time, what ends goes before what begins. */
-static int in_order(const void *left, const void *right)
+static uint8_t digit_of(int64_t time, int shift)
 {
-    const event *a = left;
-    const event *b = right;
-    return a->time != b->time ? (a->time > b->time) - (a->time < b->time)
-                              : (a->change > b->change) - (a->change < b->change);
+    return (uint8_t)((uint64_t)(time ^ INT64_MIN) >> shift);
+}
+
+/* A stable radix sort, since the planner's times are few and small, and it asks often. */
+static const event *sort_by_time(sbp_arena *scratch, event *events, size_t count)
+{
+    enum { BITS = 8, DIGITS = 1 << BITS };
+    event *sorted = SBP_NEW(scratch, event, count);
+    uint64_t varying = 0;
+    for (size_t i = 0; i < count; i++)
+        varying |= (uint64_t)(events[i].time ^ events[0].time);
+    for (int shift = 0; shift < 64 && varying >> shift; shift += BITS) {
+        size_t next[DIGITS + 1] = {0};
+        for (size_t i = 0; i < count; i++)
+            next[digit_of(events[i].time, shift) + 1]++;
+        for (int digit = 0; digit < DIGITS; digit++)
+            next[digit + 1] += next[digit];
+        for (size_t i = 0; i < count; i++)
+            sorted[next[digit_of(events[i].time, shift)]++] = events[i];
+        event *spare = events;
+        events = sorted;
+        sorted = spare;
+    }
+    return events;
 }
 
 static int highest_first(const void *left, const void *right)
@@ -45,16 +64,16 @@ static int highest_first(const void *left, const void *right)
 sbp_peaks sbp_problem_peaks(sbp_arena *arena, const sbp_problem *problem, const int *choice)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
-    event *events = SBP_NEW(scratch, event, 2 * (int64_t)problem->nodes.count);
+    event *unsorted = SBP_NEW(scratch, event, 2 * (int64_t)problem->nodes.count);
     size_t count = 0;
-    for (int u = 0; u < problem->nodes.count; u++) {
-        const sbp_node *node = &problem->nodes.at[u];
-        if (node->usage && node->usage[choice[u]] && node->begin < node->end) {
-            events[count++] = (event){node->begin, node->usage[choice[u]]};
-            events[count++] = (event){node->end, -node->usage[choice[u]]};
+    for (int sign = -1; sign <= 1; sign += 2) /* at one time, what ends goes before what begins */
+        for (int u = 0; u < problem->nodes.count; u++) {
+            const sbp_node *node = &problem->nodes.at[u];
+            if (node->usage && node->usage[choice[u]] && node->begin < node->end)
+                unsorted[count++] =
+                    (event){sign < 0 ? node->end : node->begin, sign * node->usage[choice[u]]};
         }
-    }
-    qsort(events, count, sizeof *events, in_order);
+    const event *events = sort_by_time(scratch, unsorted, count);
     sbp_peaks peaks = {0};
     sbp_total held = 0;
     for (size_t i = 0; i + 1 < count; i++) {
@@ -85,4 +104,23 @@ sbp_incidence sbp_problem_incidence(sbp_arena *arena, const sbp_problem *problem
     for (int end = 0; end < ends; end++)
         at.ends[at.first[problem->edges.at[end / 2].node[end % 2] + 1]++] = end;
     return at;
+}
+
+bool sbp_node_holds_something(const sbp_node *node)
+{
+    for (int x = 0; node->usage && node->begin < node->end && x < node->choices; x++)
+        if (node->usage[x])
+            return true;
+    return false;
+}
+
+sbp_peaks sbp_problem_extreme_peaks(sbp_arena *arena, const sbp_problem *problem, bool at_most)
+{
+    int *choice = SBP_NEW(arena, int, problem->nodes.count);
+    for (int u = 0; u < problem->nodes.count; u++) {
+        const sbp_node *node = &problem->nodes.at[u];
+        for (int x = 0; node->usage && x < node->choices; x++)
+            choice[u] = (node->usage[x] > node->usage[choice[u]]) == at_most ? x : choice[u];
+    }
+    return sbp_problem_peaks(arena, problem, choice);
 }

@@ -71,6 +71,11 @@ typedef SBP_LIST(sbp_peak) sbp_peaks;
 sbp_peaks sbp_problem_peaks(sbp_arena *arena, const sbp_problem *problem, const int *choice);
 sbp_peak sbp_problem_peak(sbp_arena *arena, const sbp_problem *problem, const int *choice);
 
+/* Those if every node uses its most, or else its least. */
+sbp_peaks sbp_problem_extreme_peaks(sbp_arena *arena, const sbp_problem *problem, bool at_most);
+
+bool sbp_node_holds_something(const sbp_node *node); /* under some choice, at some time */
+
 /* The edges at node u are ends[first[u]] up to ends[first[u + 1]], each as 2 * edge + side. */
 typedef struct {
     int *first, *ends;

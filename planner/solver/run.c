@@ -113,23 +113,12 @@ static void search_or_watch(void *context, sbp_arena *arena, int index)
     atomic_store(&j->has_ended, true);
 }
 
-/* The peak of usage if every node took its least. */
-static sbp_peak least_peak(sbp_arena *arena, const sbp_problem *problem)
-{
-    int *lightest = SBP_NEW(arena, int, problem->nodes.count);
-    for (int u = 0; u < problem->nodes.count; u++) {
-        const sbp_node *node = &problem->nodes.at[u];
-        for (int x = 0; node->usage && x < node->choices; x++)
-            lightest[u] = node->usage[x] < node->usage[lightest[u]] ? x : lightest[u];
-    }
-    return sbp_problem_peak(arena, problem, lightest);
-}
-
 static sbp_status explain_failure(const job *j, sbp_arena *arena, const sbp_solution *best,
                                   sbp_error *err)
 {
     int64_t limit = ((const sbp_store *)j->given)->usage_limit;
-    sbp_peak least = least_peak(arena, j->given);
+    const sbp_peaks peaks = sbp_problem_extreme_peaks(arena, j->given, false);
+    sbp_peak least = peaks.count ? peaks.at[0] : (sbp_peak){0};
     if (limit != SBP_NO_LIMIT && least.usage > limit)
         return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
                         "no feasible choice exists: at time %" PRId64

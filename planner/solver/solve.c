@@ -6,13 +6,13 @@ sbp_solution sbp_solve_freely(sbp_arena *arena, const sbp_problem *problem, sbp_
                               atomic_bool *stop)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
-    sbp_outcome best = sbp_beat_all(scratch, problem, effort.elimination, effort.sweeps,
+    sbp_problem unlimited = *problem;
+    unlimited.usage_limit = 0;
+    sbp_outcome best = sbp_beat_all(scratch, &unlimited, effort.elimination, effort.sweeps,
                                     &(sbp_budget){effort.additions, stop});
-    sbp_solution solution = {
-        .choice = sbp_copy(arena, best.choice, (size_t)problem->nodes.count * sizeof(int)),
-        .cost = sbp_problem_cost(problem, best.choice),
-        .lower_bound = best.bound,
-        .usage = sbp_problem_peak(scratch, problem, best.choice).usage};
+    sbp_solution solution = sbp_solution_of(
+        scratch, problem, sbp_copy(arena, best.choice, (size_t)problem->nodes.count * sizeof(int)));
+    solution.lower_bound = best.bound;
     sbp_arena_free(scratch);
     return solution;
 }
@@ -30,12 +30,9 @@ void sbp_solve_on(sbp_board *board, sbp_arena *arena, sbp_effort effort)
 {
     const sbp_problem *problem = board->problem;
     sbp_solution best = sbp_solve_freely(arena, problem, effort, &board->stop);
-    if (effort.prices && best.cost < SBP_FORBIDDEN && !sbp_solution_is_feasible(&best, problem)) {
+    if (effort.prices && best.cost < SBP_FORBIDDEN && !sbp_solution_is_feasible(&best, problem))
         best = sbp_solve_at_one_price(arena, problem, effort, best);
-        board->best.price = best.price;
-    }
-    sbp_board_offer(board, arena, best.choice);
-    sbp_board_bound(board, best.lower_bound);
+    sbp_board_post(board, &best);
     if (effort.deepen && !sbp_solution_suffices(&best, problem, effort))
         sbp_deepen(board, arena, effort);
 }

@@ -244,6 +244,12 @@ static void under_a_limit_the_optimum_is_bracketed(void **state)
             bound_by_limit++;
             optimal += s.usage <= problem.usage_limit && s.cost == optimum;
         }
+        sbp_effort thorough = SBP_EFFORT_DEFAULT;
+        thorough.deepen = INT64_MAX / 2;
+        thorough.gap_one_in = 0;
+        s = sbp_solve(arena, &problem, thorough);
+        assert_true(optimum == SBP_FORBIDDEN ? s.lower_bound >= optimum
+                                             : s.lower_bound == optimum && s.cost == optimum);
         sbp_arena_free(arena);
     }
     assert_true(bound_by_limit > 100 && optimal > bound_by_limit / 2);
