@@ -192,7 +192,7 @@ endif()
 include(cmake/install.cmake)
 
 if(SBP_TESTS)
-  foreach(example plan_graph plan_config)
+  foreach(example plan_graph plan_config solve_tables)
     add_executable(${example} examples/${example}.c)
     target_link_libraries(${example} PRIVATE sbp::sbp)
   endforeach()

@@ -74,6 +74,10 @@ static sbp_status solve(const sbp_problem *problem, const sbp_solve_options *opt
         status = print_choices(answer, err) == SBP_OK ? status : SBP_ERR_IO;
     else if (answer)
         status = sbp_answer_write(stdout, answer, cli_format(args), err);
+    else if (cli_value(args, "--json", 0) &&
+             (status == SBP_ERR_INFEASIBLE || status == SBP_ERR_UNSOLVED))
+        printf("{\"cost\": null, \"choices\": null, \"is_infeasible\": %s}\n",
+               status == SBP_ERR_INFEASIBLE ? "true" : "null");
     sbp_answer_free(answer);
     return status;
 }
@@ -103,7 +107,7 @@ const cli_command cli_solve = {
     "Solve a sharding problem that is given as tables, with a bound on the best cost.",
     "PROBLEM is in the format of the IOPDDL contest, plain or gzip, or - for standard input. The\n"
     "search ends when the answer is proved optimal, when the time is up, or at Ctrl-C.\n\n"
-    "  sbp solve problem.json.gz --seconds 10\n"
+    "  sbp solve problem.json.gz --seconds 10 --contest\n"
     "  sbp plan configs/mt5_2x4.yaml --dump-problem problem.json && sbp solve problem.json "
     "--json\n",
     (const cli_option[]){

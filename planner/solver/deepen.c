@@ -165,6 +165,16 @@ static void work_on(void *context, sbp_arena *arena, int index)
     }
 }
 
+/* Each thread holds a few copies of every edge's table, so very large problems get fewer. */
+static int affordable_threads(const sbp_problem *graph, int threads)
+{
+    const int64_t most_entries = INT64_C(1) << 27;
+    int64_t entries = 1;
+    for (int e = 0; e < graph->edges.count; e++)
+        entries += (int64_t)graph->edges.at[e].table->size[0] * graph->edges.at[e].table->size[1];
+    return (int)sbp_max(1, sbp_min(threads, most_entries / entries));
+}
+
 void sbp_deepen(sbp_board *board, sbp_arena *arena, sbp_effort effort)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
@@ -176,9 +186,11 @@ void sbp_deepen(sbp_board *board, sbp_arena *arena, sbp_effort effort)
         t.root = sbp_tie(scratch, sbp_loaded_new(scratch, &t.reduction.core, t.reduction.constant),
                          NULL, &budget);
     t.effort.deepen = budget.left;
-    if (t.root)
-        sbp_team_run(scratch, 1, effort.threads, work_on, &t, &board->stop);
-    else
+    if (t.root) {
+        t.effort.threads = affordable_threads(&t.root->graph, effort.threads);
+        sbp_team_run(scratch, 1, t.effort.threads, work_on, &t, &board->stop);
+    } else {
         sbp_board_post(board, &(sbp_solution){.lower_bound = SBP_FORBIDDEN});
+    }
     sbp_arena_free(scratch);
 }

@@ -3,13 +3,17 @@
 #include <inttypes.h>
 
 #include "libsbp/mesh.h"
+#include "planner/solver/minplus.h"
 
 static sbp_status create(sbp_problem **out, sbp_arena *arena, int64_t usage_limit, sbp_error *err)
 {
     if (usage_limit < SBP_NO_LIMIT)
         return SBP_BAD_INPUT(err, "the limit on usage is negative; for none, give SBP_NO_LIMIT");
     sbp_store *store = SBP_NEW(arena, sbp_store, 1);
-    *store = (sbp_store){.arena = arena, .arrays.arena = arena, .usage_limit = usage_limit};
+    *store = (sbp_store){.arena = arena,
+                         .arrays.arena = arena,
+                         .condensed.arena = arena,
+                         .usage_limit = usage_limit};
     *out = &store->problem;
     return SBP_OK;
 }
@@ -88,6 +92,51 @@ static sbp_status size_table(sbp_table *out, const sbp_problem *problem, const i
     return SBP_OK;
 }
 
+/* Maps the choices at one end to the distinct rows or columns, of which `*first` gets the first. */
+static const int *find_alike(int *count, int **first, sbp_store *store, sbp_arena *scratch,
+                             const sbp_table *table, int side)
+{
+    const sbp_matrix m = sbp_matrix_from(table, side);
+    sbp_map seen = {.arena = scratch};
+    int64_t *line = SBP_NEW(scratch, int64_t, m.columns);
+    int *index = SBP_NEW(scratch, int, m.rows);
+    *first = SBP_NEW(scratch, int, m.rows);
+    for (int x = 0; x < m.rows; x++) {
+        for (int y = 0; y < m.columns; y++)
+            line[y] = sbp_matrix_at(&m, x, y);
+        void **earlier = sbp_map_slot(&seen, line, (size_t)m.columns * sizeof *line);
+        if (!*earlier) {
+            (*first)[*count] = x;
+            index[x] = (*count)++;
+            *earlier = &index[x];
+        }
+        index[x] = *(int *)*earlier;
+    }
+    return sbp_intern(&store->arrays, index, (size_t)m.rows * sizeof *index);
+}
+
+/* An edge without its nodes, whose table has no row or column twice. Many choices of an op give an
+ * operand the same layout, so this shrinks tables a lot. */
+static const sbp_edge *condense(sbp_store *store, const sbp_table *whole)
+{
+    sbp_arena *scratch = sbp_arena_child(store->arena);
+    sbp_edge *edge = SBP_NEW(store->arena, sbp_edge, 1);
+    sbp_table table = {0};
+    int *first[2];
+    for (int side = 0; side < 2; side++)
+        edge->index[side] =
+            find_alike(&table.size[side], &first[side], store, scratch, whole, side);
+    int64_t *cost = SBP_NEW(scratch, int64_t, (int64_t)table.size[0] * table.size[1]);
+    int64_t count = 0;
+    for (int i = 0; i < table.size[0]; i++)
+        for (int j = 0; j < table.size[1]; j++)
+            cost[count++] = whole->cost[(int64_t)first[0][i] * whole->size[1] + first[1][j]];
+    table.cost = keep(store, cost, count);
+    edge->table = sbp_intern(&store->arrays, &table, sizeof table);
+    sbp_arena_free(scratch);
+    return edge;
+}
+
 sbp_status sbp_store_add_edge(sbp_store *store, const int64_t node[2], const int64_t *cost,
                               int64_t count, sbp_error *err)
 {
@@ -98,12 +147,15 @@ sbp_status sbp_store_add_edge(sbp_store *store, const int64_t node[2], const int
         return SBP_BAD_INPUT(err,
                              "edge %d has %" PRId64 " costs, but its nodes have %d and %d choices",
                              id, count, table.size[0], table.size[1]);
-    table.cost = capped(store, cost, count);
-    if (!table.cost)
+    table.cost = cost;
+    void **known = sbp_map_slot(&store->condensed, &table, sizeof table);
+    if (!*known && !(table.cost = capped(store, cost, count)))
         return SBP_BAD_INPUT(err, "edge %d has a negative cost; add one amount to all its costs",
                              id);
-    sbp_edge edge = {{(int)node[0], (int)node[1]},
-                     .table = sbp_intern(&store->arrays, &table, sizeof table)};
+    *known = *known ? *known : (void *)condense(store, &table);
+    sbp_edge edge = *(const sbp_edge *)*known;
+    edge.node[0] = (int)node[0];
+    edge.node[1] = (int)node[1];
     *SBP_PUSH(store->arena, store->problem.edges) = edge;
     return SBP_OK;
 }

@@ -9,6 +9,7 @@ typedef struct {
     sbp_problem problem; /* first: the public handle points here. Its own limit is not set. */
     sbp_arena *arena;
     sbp_map arrays;
+    sbp_map condensed;   /* from a table as it was given, to an edge */
     int64_t usage_limit; /* may be 0, or SBP_NO_LIMIT */
 } sbp_store;
 

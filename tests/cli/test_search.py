@@ -6,7 +6,7 @@ import re
 import subprocess
 import unittest
 
-from support import BIN, CommandTest
+from support import BIN, MT5, CommandTest
 
 CONFIG = {
     "model": {
@@ -31,6 +31,13 @@ class Search(CommandTest):
 
     def plan(self, *flags, **options):
         return self.json("plan", "c.yaml", *flags, **options)
+
+    def test_stages_under_a_limit_get_a_price_each(self):
+        """One price for both leaves a gap of 2.4%."""
+        flags = (MT5, "--set=parallel={mesh: 2x2, stages: 2}", "--set=cluster.memory=2.6GiB")
+        plan = self.json("plan", *flags)
+        self.assertLess(plan["objective"], 1.005 * plan["lower_bound"])
+        self.assertEqual(plan, self.json("plan", *flags))
 
     def hand_plans(self, *flags):
         meshes = (("data", "4"), ("data", "2"), ("megatron", "2x2"), ("megatron", "1x2"))

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import unittest
 
-from support import BIN, CommandTest
+from support import BIN, ROOT, CommandTest
 
 FORBIDDEN = 10**18
 SMALL = {
@@ -104,6 +104,7 @@ class Solve(CommandTest):
         done = self.sbp("solve", self.write({**SMALL, "usage_limit": 3}), "--contest", status=1)
         self.assertIn("no feasible choice exists: at time 5", done.stderr)
         self.assertEqual(done.stdout, "[]\n")
+        self.assertTrue(self.json("solve", "p", status=1)["is_infeasible"])
 
         def pigeons(holes):
             table = [FORBIDDEN * (x == y) for x in range(holes) for y in range(holes)]
@@ -127,6 +128,11 @@ class Solve(CommandTest):
         self.assertIn(b"gap", progress)
         choices = answer["choices"]
         self.assertEqual(answer["cost"], sum(choices[u] == choices[v] for u, v in pairs))
+
+    def test_the_examples(self):
+        answer = self.json("solve", ROOT / "examples/problem.json")
+        self.assertEqual((answer["cost"], answer["choices"]), (93, [1, 0, 1, 1]))
+        self.assertIn("choices 1 0, cost 37", self.run_program("solve_tables").stdout)
 
     def test_a_dumped_plan_has_the_same_optimum(self):
         config = self.write("model: {model_type: t5, num_layers: 1}\ncluster: {device: v100}")

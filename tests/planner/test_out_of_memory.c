@@ -4,9 +4,10 @@
 
 #include "sbp/diagnose.h"
 #include "sbp/saved.h"
+#include "sbp/solve.h"
 #include "tests/support/support.h"
 
-static long allocations_left = -1; /* negative: none fails */
+static _Atomic long allocations_left = -1; /* negative: none fails */
 
 /* NOLINTBEGIN(*-reserved-identifier,cert-dcl*): the linker's --wrap gives these names */
 void *__real_calloc(size_t count, size_t size);
@@ -70,6 +71,24 @@ static sbp_status show_and_export(FILE *sink, bool as_json)
     return status;
 }
 
+/* Its search runs on other threads. The limit takes branching to settle. */
+static sbp_status read_and_solve(FILE *sink, bool has_two_threads)
+{
+    sbp_problem *problem = NULL;
+    sbp_answer *answer = NULL;
+    sbp_status status =
+        sbp_problem_read(&problem, SBP_SOURCE_DIR "/examples/problem.json", &test_error);
+    if (status == SBP_OK)
+        status = sbp_problem_solve(
+            &answer, problem, &(sbp_solve_options){1, .threads = 1 + has_two_threads}, &test_error);
+    assert_true((status == SBP_OK) == (answer != NULL));
+    if (status == SBP_OK)
+        status = sbp_answer_write(sink, answer, SBP_FORMAT_JSON, &test_error);
+    sbp_answer_free(answer);
+    sbp_problem_free(problem);
+    return status;
+}
+
 /* Under ASan every object is an allocation of its own, so the steps grow: by one `part`. */
 static void fail_in_turn(sbp_status (*job)(FILE *, bool), bool variant, long part)
 {
@@ -118,10 +137,18 @@ static void pages_and_exports_report_every_allocation_failure(void **state)
     free(saved);
 }
 
+static void solving_reports_every_allocation_failure(void **state)
+{
+    (void)state;
+    fail_in_turn(read_and_solve, false, 200);
+    fail_in_turn(read_and_solve, true, 20);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(planning_reports_every_allocation_failure),
+        cmocka_unit_test(solving_reports_every_allocation_failure),
         cmocka_unit_test(diagnosis_reports_every_allocation_failure),
         cmocka_unit_test(pages_and_exports_report_every_allocation_failure),
     };

@@ -1,4 +1,6 @@
-/* The public solver, against enumeration in the test's own arithmetic. */
+/* The public solver, against enumeration in the test's own arithmetic. SBP_TEST_STRIDE=N checks
+ * every Nth seed. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "libsbp/random.h"
@@ -161,7 +163,9 @@ static void small_problems_match_enumeration(void **state)
                                      {10, 50, 4, 0, 0, SBP_FORBIDDEN, 100}};
     int infeasible = 0;
     int limited = 0;
-    for (uint64_t seed = 0; seed < 1800; seed++) {
+    const char *given = getenv("SBP_TEST_STRIDE");
+    uint64_t stride = given ? strtoul(given, NULL, 10) : 1;
+    for (uint64_t seed = 0; seed < 1800; seed += stride) {
         sbp_arena *arena = sbp_arena_child(test_arena());
         instance in = draw(arena, seed, recipes[seed % SBP_COUNT(recipes)]);
         sbp_total optimum = enumerate(arena, &in);
@@ -186,8 +190,8 @@ static void small_problems_match_enumeration(void **state)
         limited += optimum > enumerate(arena, &in);
         sbp_arena_free(arena);
     }
-    assert_in_range(infeasible, 100, 800);
-    assert_in_range(limited, 400, 1800);
+    assert_in_range(infeasible * stride, 100, 800);
+    assert_in_range(limited * stride, 400, 1800);
 }
 
 static const recipe hard = {300, 900, 6, 0, 0, 1000, 1000};
