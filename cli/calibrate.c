@@ -51,5 +51,6 @@ const cli_command cli_calibrate = {
     "  sbp plan config.json --set cluster.from=cluster.yaml\n",
     (const cli_option[]){{"-o", "CLUSTER.yaml", "save the file instead of printing it", false},
                          CLI_TRANSPORT_OPTION,
+                         CLI_TIMEOUT_OPTION,
                          {0}},
     run};

@@ -40,6 +40,7 @@ extern const cli_command *const cli_commands[];
 extern const char cli_purpose[], cli_exit_statuses[];
 
 struct cli_args {
+    const char *command;
     const char *operand[CLI_MOST_OPERANDS];
     int count;
     struct cli_given {

@@ -1,5 +1,6 @@
 /* Finds the subcommand, and reads its flags. */
 #include <limits.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -108,7 +109,7 @@ static int run(const cli_command *command, int argc, char **argv)
             return CLI_DONE;
         }
     sbp_error err;
-    cli_args args = {.given = calloc((size_t)argc, sizeof *args.given)};
+    cli_args args = {command->name, .given = calloc((size_t)argc, sizeof *args.given)};
     if (!args.given)
         return cli_finish(cli_fail(&err, SBP_ERR_NOMEM, "out of memory"), &err);
     int status = CLI_BAD_USAGE;
@@ -122,6 +123,7 @@ static int run(const cli_command *command, int argc, char **argv)
 
 int main(int argc, char **argv)
 {
+    signal(SIGXFSZ, SIG_IGN); /* so that a limit on file sizes is an error, as a full disk is */
     if (argc > 1 && (is_help(argv[1]) || strcmp(argv[1], "help") == 0)) {
         print_overview(stdout);
         return CLI_DONE;

@@ -1,31 +1,66 @@
 #include "cli/ranks.h"
 
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
+#include "cli/watchdog.h"
+
 #ifdef SBP_WITH_RUNTIME
+
+enum { USUAL_TIMEOUT_S = 600, TRANSPORTS_GRACE_S = 10 };
 
 static sbp_status read_options(sbp_comm_options *options, const cli_args *args, sbp_error *err)
 {
     const char *name = cli_value(args, "--transport", 0);
+    const char *timeout = cli_value(args, "--timeout", 0);
+    char *end = NULL;
+    double timeout_s = timeout ? strtod(timeout, &end) : USUAL_TIMEOUT_S;
     if (name && strcasecmp(name, "nccl") == 0)
         options->transport = SBP_TRANSPORT_NCCL;
     else if (name && strcasecmp(name, "mpi") != 0)
         return cli_fail(err, SBP_ERR_INPUT, "there is no transport \"%s\"; use mpi or nccl", name);
-    return SBP_OK;
+    if (timeout && (*end || !(timeout_s >= 0)))
+        return cli_fail(err, SBP_ERR_INPUT,
+                        "--timeout %s: give a number of seconds, or 0 for no limit", timeout);
+    options->heartbeat = cli_watchdog_feed;
+    options->timeout_s = timeout_s > 0 ? timeout_s + TRANSPORTS_GRACE_S : INFINITY;
+    return timeout_s > 0 ? cli_watchdog_start(timeout_s, err) : SBP_OK;
+}
+
+/* Before there is an sbp_comm, a failure is shared by the simplest means. */
+static sbp_status agree_to_start(const cli_ranks *ranks, const cli_args *args, sbp_status status,
+                                 sbp_error *err)
+{
+    char first[32] = "";
+    snprintf(first, sizeof first, "%s", args->command);
+    MPI_Bcast(first, sizeof first, MPI_CHAR, 0, MPI_COMM_WORLD);
+    if (status == SBP_OK && strcmp(first, args->command) != 0)
+        status = cli_fail(err, SBP_ERR_INPUT,
+                          "rank %d runs sbp %s, and rank 0 sbp %s; start all ranks alike",
+                          ranks->rank, args->command, first);
+    int failed = status == SBP_OK ? ranks->ranks : ranks->rank;
+    MPI_Allreduce(MPI_IN_PLACE, &failed, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
+    if (failed == ranks->ranks)
+        return SBP_OK;
+    MPI_Bcast(err, sizeof *err, MPI_BYTE, failed, MPI_COMM_WORLD);
+    return err->status;
 }
 
 int cli_run_on_ranks(const cli_args *args, cli_job *job)
 {
-    cli_ranks ranks = {0};
     sbp_comm_options options = SBP_COMM_OPTIONS_INIT;
-    sbp_error err;
+    cli_ranks ranks = {.options = &options};
+    sbp_error err = {SBP_OK, ""};
     int provided = 0;
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0); /* without mpirun, start no daemon */
-    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided); /* the BLAS has threads */
+    sbp_status status = read_options(&options, args, &err);
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided); /* other threads call no MPI */
     MPI_Comm_rank(MPI_COMM_WORLD, &ranks.rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks.ranks);
-    sbp_status status = read_options(&options, args, &err);
+    cli_watchdog_set_rank(ranks.rank);
+    status = agree_to_start(&ranks, args, status, &err);
     if (status == SBP_OK)
         status = sbp_comm_create(&ranks.comm, MPI_COMM_WORLD, &options, &err);
     if (status == SBP_OK)

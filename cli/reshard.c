@@ -144,6 +144,7 @@ const cli_command cli_reshard = {
         {"--set", "KEY=VALUE", "a key of the cluster; else it is CPUs in one machine", true},
         {"--run", NULL, "under mpirun: run it, check every element, and time it", false},
         CLI_TRANSPORT_OPTION,
+        CLI_TIMEOUT_OPTION,
         {"--json", NULL, "print JSON", false},
         {0}},
     run};

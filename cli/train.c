@@ -16,6 +16,7 @@ static volatile sig_atomic_t signalled;
 typedef struct {
     const cli_args *args;
     sbp_comm *comm;
+    const sbp_comm_options *options;
     sbp_comm *devices; /* the same ranks, on the device that the config asks for */
     int rank, ranks;
     sbp_config *config;
@@ -152,7 +153,7 @@ static sbp_status read_arguments(sbp_trainer_options *options, job *j, sbp_error
 
 static sbp_status open_devices(job *j, sbp_error *err)
 {
-    sbp_comm_options options = SBP_COMM_OPTIONS_INIT;
+    sbp_comm_options options = *j->options;
     sbp_error cause;
     options.transport = sbp_config_transport(j->config);
     sbp_status status = sbp_comm_create(&j->devices, MPI_COMM_WORLD, &options, &cause);
@@ -186,7 +187,7 @@ static sbp_status train(job *j, sbp_error *err)
 
 static sbp_status run_job(const cli_ranks *ranks, const cli_args *args, sbp_error *err)
 {
-    job j = {args, ranks->comm, .rank = ranks->rank, .ranks = ranks->ranks};
+    job j = {args, ranks->comm, ranks->options, .rank = ranks->rank, .ranks = ranks->ranks};
     sbp_status status = train(&j, err);
     if (j.metrics && j.metrics != stdout)
         fclose(j.metrics);
@@ -211,7 +212,6 @@ static int run(const cli_args *args)
     sigaction(SIGUSR1, &(struct sigaction){.sa_handler = note_signal, .sa_flags = SA_RESTART},
               NULL);
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ); /* so that mpirun passes lines on whole */
-    signal(SIGXFSZ, SIG_IGN); /* so that a limit on file sizes is an error, as a full disk is */
 #endif
     return cli_run_on_ranks(args, CLI_JOB(run_job));
 }
@@ -233,6 +233,7 @@ const cli_command cli_train = {
         {"--stop-after", "STEP", "save and stop there, as SIGUSR1 does at any step", false},
         {"--metrics", "FILE", "write a line of JSON a step", false},
         {"--trace", "FILE", "write the first 3 steps as a Chrome trace, for Perfetto", false},
+        CLI_TIMEOUT_OPTION,
         {"--json", NULL, "print the last step's metrics as JSON", false},
         {0}},
     run};

@@ -43,12 +43,15 @@ static sbp_status agree(MPI_Comm world, sbp_status status, sbp_error *err)
 sbp_status sbp_comm_agree_on(sbp_comm *comm, sbp_status status, uint64_t digest, const char *what,
                              sbp_error *err)
 {
-    return agree_on(comm->world, status, digest, what, err);
+    sbp_comm_beat(comm);
+    status = agree_on(comm->world, status, digest, what, err);
+    sbp_comm_beat(comm);
+    return status;
 }
 
 sbp_status sbp_comm_agree(sbp_comm *comm, sbp_status status, sbp_error *err)
 {
-    return agree(comm->world, status, err);
+    return sbp_comm_agree_on(comm, status, 0, "", err);
 }
 
 static sbp_status new_comm(sbp_comm **out, sbp_arena *arena)
@@ -132,6 +135,8 @@ static sbp_status join(sbp_comm *comm, MPI_Comm ranks, const sbp_comm_options *o
 {
     int local_rank = 0;
     const sbp_gpu_module *module = NULL;
+    comm->heartbeat = options ? options->heartbeat : NULL;
+    comm->context = options ? options->context : NULL;
     SBP_TRY(survey(comm, &local_rank, ranks, err));
     int uses_gpus = options && options->transport == SBP_TRANSPORT_NCCL;
     if (options && options->transport == SBP_TRANSPORT_AUTO)
@@ -263,12 +268,22 @@ static int64_t host_memory_bytes(void)
     return least;
 }
 
-void sbp_comm_capacity(const sbp_comm *comm, int64_t *total_bytes, int64_t *used_bytes)
+/* What a GPU loses after it is measured. Kernels load at their first use. NCCL takes buffers as it
+ * connects: about 0.6 GB for collectives, and more for each neighbour that it sends to. */
+static int64_t gpu_margin_bytes(const sbp_comm *comm)
+{
+    enum { KERNELS_MIB = 512, COLLECTIVES_MIB = 640, NEIGHBOUR_MIB = 384 };
+    int64_t connections = COLLECTIVES_MIB + NEIGHBOUR_MIB * sbp_max(1, comm->neighbours - 1);
+    return (KERNELS_MIB + (comm->ranks > 1 ? connections : 0)) << 20;
+}
+
+void sbp_comm_capacity(const sbp_comm *comm, int64_t *total_bytes, int64_t *reserved_bytes)
 {
     *total_bytes = host_memory_bytes() / comm->neighbours;
-    *used_bytes = 0;
+    *reserved_bytes = 0;
     if (comm->device->capacity)
-        comm->device->capacity(comm->device, total_bytes, used_bytes);
+        comm->device->capacity(comm->device, total_bytes, reserved_bytes);
+    *reserved_bytes += comm->device->gpu ? gpu_margin_bytes(comm) : 0;
 }
 
 sbp_status sbp_comm_broadcast(sbp_comm *comm, void *host, size_t size_bytes, sbp_error *err)

@@ -17,7 +17,15 @@ struct sbp_comm {
     sbp_transport *transport;
     sbp_map groups;
     const char *unused_gpu; /* why auto took the CPU where a GPU was likely; or NULL */
+    void (*heartbeat)(void *context);
+    void *context;
 };
+
+static inline void sbp_comm_beat(const sbp_comm *comm)
+{
+    if (comm->heartbeat)
+        comm->heartbeat(comm->context);
+}
 
 /* sbp_comm_agree(), which also fails unless all ranks have the same digest of `what`. */
 sbp_status sbp_comm_agree_on(sbp_comm *comm, sbp_status status, uint64_t digest, const char *what,
@@ -33,8 +41,8 @@ sbp_status sbp_comm_broadcast(sbp_comm *comm, void *host, size_t size_bytes,
 /* Until the device and the transport have done all that they were given. */
 sbp_status sbp_comm_wait(sbp_comm *comm, sbp_error *err);
 
-/* This rank's share of its device's memory. */
-void sbp_comm_capacity(const sbp_comm *comm, int64_t *total_bytes, int64_t *used_bytes);
+/* This rank's share of its device's memory, and how much of that a plan cannot have. */
+void sbp_comm_capacity(const sbp_comm *comm, int64_t *total_bytes, int64_t *reserved_bytes);
 
 /* Device memory that lives as long as `arena`. */
 sbp_status sbp_comm_alloc(void **out, const sbp_comm *comm, sbp_arena *arena, int64_t size_bytes,

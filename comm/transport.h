@@ -77,7 +77,7 @@ static inline sbp_status sbp_mpi_check(int code, const char *what, sbp_error *er
 
 /* CUDA and NCCL are one shared library, loaded on demand, so that one binary runs everywhere. It
  * exports this table. Raise the version with any change to it or to the types that it reaches. */
-#define SBP_GPU_MODULE_VERSION 2
+#define SBP_GPU_MODULE_VERSION 3
 #define SBP_GPU_MODULE_SYMBOL "sbp_gpu_module_table"
 
 typedef struct {

@@ -41,6 +41,8 @@ static sbp_status open_batch(sbp_safetensors *file, sbp_t5_batch *sizes, sbp_are
     if (!ids || !labels)
         return SBP_BAD_INPUT(err, "%s has no tensor %s; a batch needs input_ids and labels", path,
                              ids ? "labels" : "input_ids");
+    SBP_TRY(sbp_stored_check(ids, err));
+    SBP_TRY(sbp_stored_check(labels, err));
     if (ids->shape.dims != 2 || labels->shape.dims != 2 ||
         ids->shape.extent[0] != labels->shape.extent[0])
         return SBP_BAD_INPUT(
@@ -73,6 +75,7 @@ static sbp_status read_input(const sbp_input *input, const reader *r, meaning ki
     const char *name = input->name;
     const sbp_shape shape = input->shape;
     const sbp_stored *stored = sbp_safetensors_find(&r->file, name);
+    SBP_TRY(sbp_stored_check(stored, err));
     if (stored &&
         (!sbp_shape_equal(&stored->shape, &shape) || (!stored->is_integer && kind != MASK)))
         return SBP_BAD_INPUT(err, "%s: %s must be integers of shape %s", r->file.path, name,

@@ -43,6 +43,9 @@ double sbp_config_number(const sbp_config *config, const char *key, double fallb
 const char *sbp_config_where(const sbp_config *config,
                              const char *key); /* else the config's name */
 
+/* Equal for two configs that give the key the same value. */
+uint64_t sbp_config_digest(sbp_arena *scratch, const sbp_config *config, const sbp_key *key);
+
 unsigned sbp_config_model(const sbp_config *config); /* a set of one model type, or 0 */
 
 /* Refuses another model's keys, and settings that ask for what this version cannot do. */

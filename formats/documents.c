@@ -3,10 +3,11 @@
 #include <jansson.h>
 #include <string.h>
 
+#include "formats/encoding.h"
 #include "formats/value.h"
 #include "libsbp/text.h"
 
-enum { NEARBY_BYTES = 4096 };
+enum { NEARBY_BYTES = 4096, LONG_LINE_BYTES = 1 << 20, LONGEST_RECORD_BYTES = 128 << 20 };
 
 static bool has_records(const char *path)
 {
@@ -31,9 +32,35 @@ sbp_status sbp_documents_check(sbp_bytes file, const char *path, sbp_error *err)
     for (int k = 0; k < SBP_COUNT(kinds); k++)
         if (starts_with(file, kinds[k][0]))
             return SBP_BAD_INPUT(err, "%s is %s", path, kinds[k][1]);
-    if (starts_with(file, "\xff\xfe") || starts_with(file, "\xfe\xff") ||
-        memchr(file.data, 0, file.size < 64 ? file.size : 64))
-        return SBP_BAD_INPUT(err, "%s is UTF-16 or binary; save it as UTF-8", path);
+    if (!sbp_encoding_take(&file) && memchr(file.data, 0, file.size < 64 ? file.size : 64))
+        return SBP_BAD_INPUT(
+            err, "%s is binary, or UTF-16 without a byte-order mark; save it as UTF-8", path);
+    return SBP_OK;
+}
+
+sbp_status sbp_documents_clean(sbp_bytes *out, sbp_arena *arena, sbp_bytes file, const char *path,
+                               size_t most_bytes, sbp_error *err)
+{
+    sbp_bytes text = file;
+    const char *encoding = sbp_encoding_take(&text);
+    const char *end =
+        memchr(text.data, '\n', text.size < LONG_LINE_BYTES ? text.size : LONG_LINE_BYTES);
+    bool has_returns = end && end > text.data && end[-1] == '\r';
+    *out = (sbp_bytes){0};
+    if (encoding && file.size > most_bytes)
+        return SBP_BAD_INPUT(
+            err,
+            "%s is %s, of which a corpus may hold %d MiB; convert it with iconv -f %.6s -t UTF-8",
+            path, encoding, SBP_MOST_FILE_BYTES >> 20, encoding);
+    if ((text.data == file.data && !has_returns) || file.size > most_bytes)
+        return SBP_OK;
+    SBP_TRY(sbp_text_decode(&file, arena, path, err));
+    char *clean = encoding ? (char *)file.data : sbp_alloc(arena, file.size, 1);
+    size_t size = 0;
+    for (size_t i = 0; i < file.size; i++)
+        if (file.data[i] != '\r' || i + 1 == file.size || file.data[i + 1] != '\n')
+            clean[size++] = file.data[i];
+    *out = (sbp_bytes){clean, size};
     return SBP_OK;
 }
 
@@ -97,11 +124,18 @@ static const char *mend(sbp_arena *arena, sbp_bytes line)
 static sbp_status read_record(sbp_documents *out, sbp_arena *arena, sbp_bytes line, sbp_error *err)
 {
     sbp_arena *holder = sbp_arena_child(arena);
-    const size_t flags = JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL;
+    const size_t flags = JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL | JSON_REJECT_DUPLICATES;
     json_error_t problem;
+    if (line.size > LONGEST_RECORD_BYTES)
+        return SBP_BAD_INPUT(
+            err, "this record is longer than %d MiB; JSON Lines has one record on each line",
+            LONGEST_RECORD_BYTES >> 20);
+    SBP_TRY(sbp_json_check_size(line, "this record", err));
     json_t *record = json_loadb(line.data, line.size, flags, &problem);
     if (!record)
         record = json_loadb(mend(holder, line), line.size, flags, &problem);
+    if (!record && json_error_code(&problem) == json_error_out_of_memory)
+        return SBP_OUT_OF_MEMORY(err);
     if (!record)
         return SBP_BAD_INPUT(
             err, "not valid JSON: %s; JSON Lines has one whole record on each line", problem.text);

@@ -1,6 +1,8 @@
 #include "formats/file.h"
 
 #include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/mman.h>
@@ -18,27 +20,6 @@ static void close_file(void *file)
     fclose(file);
 }
 
-static sbp_status read_all(sbp_bytes *out, sbp_arena *arena, FILE *file, const char *path,
-                           sbp_error *err)
-{
-    char *data = NULL;
-    size_t size = 0;
-    for (size_t capacity = 4096; capacity <= (size_t)1 << 30; capacity *= 4) {
-        char *larger = sbp_alloc(arena, capacity + 1, 1);
-        if (size)
-            memcpy(larger, data, size);
-        data = larger;
-        size += fread(data + size, 1, capacity - size, file);
-        if (ferror(file))
-            return sbp_file_unreadable(path, err);
-        if (size < capacity) {
-            *out = (sbp_bytes){data, size};
-            return SBP_OK;
-        }
-    }
-    return SBP_BAD_INPUT(err, "%s is larger than 1 GiB; is it the right file?", path);
-}
-
 sbp_status sbp_file_open(FILE **out, sbp_arena *arena, const char *path, sbp_error *err)
 {
     *out = strcmp(path, "-") == 0 ? stdin : fopen(path, "rb");
@@ -49,14 +30,61 @@ sbp_status sbp_file_open(FILE **out, sbp_arena *arena, const char *path, sbp_err
     return SBP_OK;
 }
 
-sbp_status sbp_file_read(sbp_bytes *out, sbp_arena *arena, const char *path, sbp_error *err)
+static void free_content(void *content)
+{
+    free(*(char **)content);
+}
+
+/* `most_for` may be NULL. */
+static sbp_status read_all(sbp_bytes *out, sbp_arena *arena, FILE *file, const char *path,
+                           size_t most, size_t (*most_for)(sbp_bytes), sbp_error *err)
+{
+    char **data = SBP_NEW(arena, char *, 1);
+    size_t size = 0;
+    struct stat about;
+    size_t known =
+        fstat(fileno(file), &about) == 0 && S_ISREG(about.st_mode) ? (size_t)about.st_size : 0;
+    sbp_arena_defer(arena, free_content, (void *)data);
+    for (size_t room = 4096;; room = 2 * size > most ? most + 1 : 2 * size) {
+        char *larger = realloc(*data, room + 1);
+        if (!larger)
+            return SBP_OUT_OF_MEMORY(err);
+        *data = larger;
+        size += fread(larger + size, 1, room - size, file);
+        larger[size] = '\0';
+        *out = (sbp_bytes){larger, size};
+        if (ferror(file))
+            return sbp_file_unreadable(path, err);
+        most = most_for ? most_for(*out) : most;
+        if (size > most || known > most)
+            return SBP_BAD_INPUT(err, "%s is larger than %zu MiB; is it the right file?",
+                                 sbp_path_name(path), most >> 20);
+        if (size < room)
+            return SBP_OK;
+    }
+}
+
+static sbp_status read_path(sbp_bytes *out, sbp_arena *arena, const char *path, size_t most,
+                            size_t (*most_for)(sbp_bytes), sbp_error *err)
 {
     sbp_arena *holder = sbp_arena_child(arena);
     FILE *file = NULL;
     SBP_TRY(sbp_file_open(&file, holder, path, err));
-    sbp_status status = read_all(out, arena, file, sbp_path_name(path), err);
+    sbp_status status = read_all(out, arena, file, path, most, most_for, err);
     sbp_arena_free(holder);
     return status;
+}
+
+sbp_status sbp_file_read(sbp_bytes *out, sbp_arena *arena, const char *path, size_t most_bytes,
+                         sbp_error *err)
+{
+    return read_path(out, arena, path, most_bytes, NULL, err);
+}
+
+sbp_status sbp_file_read_by(sbp_bytes *out, sbp_arena *arena, const char *path,
+                            size_t (*most_bytes)(sbp_bytes start), sbp_error *err)
+{
+    return read_path(out, arena, path, 0, most_bytes, err);
 }
 
 static void unmap(void *resource)
@@ -120,4 +148,25 @@ const char *sbp_path_beside(sbp_arena *arena, const char *file, const char *path
 {
     const char *slash = file && path[0] != '/' ? strrchr(file, '/') : NULL;
     return sbp_print(arena, "%.*s%s", slash ? (int)(slash + 1 - file) : 0, slash ? file : "", path);
+}
+
+/* Both are real paths. */
+static bool is_in_folder_of(const char *path, const char *file)
+{
+    return strncmp(path, file, (size_t)(strrchr(file, '/') + 1 - file)) == 0;
+}
+
+const char *sbp_path_inside(sbp_arena *arena, const char *file, const char *name)
+{
+    if (*name == '/' || strstr(sbp_print(arena, "/%s/", name), "/../"))
+        return NULL;
+    const char *path = sbp_path_beside(arena, file, name);
+    char real[PATH_MAX];
+    char home[PATH_MAX];
+    if (!realpath(path, real))
+        return sbp_path_exists(path) ? NULL : path; /* whoever opens it says that it is missing */
+    bool is_inside = (realpath(sbp_path_beside(arena, file, "."), home) &&
+                      is_in_folder_of(real, sbp_print(arena, "%s/", home[1] ? home : ""))) ||
+                     (realpath(file, home) && is_in_folder_of(real, home));
+    return is_inside ? path : NULL;
 }

@@ -16,8 +16,15 @@ typedef struct {
 sbp_status sbp_file_open(FILE **out, sbp_arena *arena, const char *path, sbp_error *err);
 sbp_status sbp_file_unreadable(const char *path, sbp_error *err); /* from errno */
 
-/* A text file of up to 1 GiB, or standard input for "-". A NUL follows the data. */
-sbp_status sbp_file_read(sbp_bytes *out, sbp_arena *arena, const char *path, sbp_error *err);
+enum { SBP_MOST_CONFIG_BYTES = 16 << 20, SBP_MOST_FILE_BYTES = 512 << 20 };
+
+/* All of a file, or of standard input for "-". A NUL follows the data. */
+sbp_status sbp_file_read(sbp_bytes *out, sbp_arena *arena, const char *path, size_t most_bytes,
+                         sbp_error *err);
+
+/* The same, with a limit that depends on how the file starts. */
+sbp_status sbp_file_read_by(sbp_bytes *out, sbp_arena *arena, const char *path,
+                            size_t (*most_bytes)(sbp_bytes start), sbp_error *err);
 
 /* A file of any size, mapped until the arena is freed. */
 sbp_status sbp_file_map(sbp_bytes *out, sbp_arena *arena, const char *path, sbp_error *err);
@@ -32,5 +39,9 @@ bool sbp_path_ends_with(const char *path, const char *suffix); /* in any letter 
 
 /* `path` as seen from the folder that holds `file`; with a NULL `file`, as it is. */
 const char *sbp_path_beside(sbp_arena *arena, const char *file, const char *path);
+
+/* The path of a file that `file` names, or NULL if that leads out of its folder, also by a link. If
+ * `file` is a link itself, as in Hugging Face's cache, the folder of its target will do too. */
+const char *sbp_path_inside(sbp_arena *arena, const char *file, const char *name);
 
 #endif

@@ -2,7 +2,10 @@
 #include <jansson.h>
 #include <string.h>
 
+#include "formats/encoding.h"
 #include "formats/value.h"
+
+enum { BYTES_A_FURTHER_VALUE = 12 }; /* a plan file has about 25 */
 
 void sbp_json_release(void *json)
 {
@@ -39,14 +42,36 @@ static const sbp_value *convert(sbp_arena *arena, json_t *json)
     return value;
 }
 
+sbp_status sbp_json_check_size(sbp_bytes text, const char *name, sbp_error *err)
+{
+    size_t most = SBP_MOST_VALUES + text.size / BYTES_A_FURTHER_VALUE;
+    size_t values = 0;
+    int64_t depth = 0;
+    bool is_quoted = false;
+    for (size_t i = 0; i < text.size && values <= most && depth <= SBP_DEEPEST_VALUE; i++) {
+        char c = text.data[i];
+        is_quoted ^= c == '"';
+        i += is_quoted && c == '\\';
+        values += !is_quoted && (c == ',' || c == '[' || c == '{');
+        depth += is_quoted ? 0 : (c == '[' || c == '{') - (c == ']' || c == '}');
+    }
+    if (depth > SBP_DEEPEST_VALUE)
+        return SBP_BAD_INPUT(err, "%s: nested more than %d deep", name, SBP_DEEPEST_VALUE);
+    return values <= most
+               ? SBP_OK
+               : SBP_BAD_INPUT(err, "%s holds more than %zu values; is it the right file?", name,
+                               most);
+}
+
 sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes text, const char *name,
                           sbp_error *err)
 {
-    if (text.size >= 3 && memcmp(text.data, "\xef\xbb\xbf", 3) == 0) /* a byte-order mark */
-        text = (sbp_bytes){text.data + 3, text.size - 3};
-    if (text.size >= 4 && memchr(text.data, 0, 4))
-        return SBP_BAD_INPUT(err, "%s is UTF-16 or binary; save it as UTF-8", name);
     sbp_arena *holder = sbp_arena_child(arena);
+    SBP_TRY(sbp_text_decode(&text, holder, name, err));
+    if (text.size >= 4 && memchr(text.data, 0, 4))
+        return SBP_BAD_INPUT(
+            err, "%s is binary, or UTF-16 without a byte-order mark; save it as UTF-8", name);
+    SBP_TRY(sbp_json_check_size(text, name, err));
     json_error_t problem;
     json_t *json = json_loadb(text.data, text.size, JSON_REJECT_DUPLICATES, &problem);
     if (!json && json_error_code(&problem) == json_error_out_of_memory)

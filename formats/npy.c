@@ -68,6 +68,8 @@ sbp_status sbp_npy_parse(sbp_npy *out, sbp_bytes file, sbp_error *err)
         return SBP_BAD_INPUT(err, "it is in Fortran order; save np.ascontiguousarray(ids)");
     if (out->count > ((int64_t)file.size - out->offset_bytes) / out->width_bytes)
         return SBP_BAD_INPUT(err, "the file ends before its ids do; copy it again");
+    if (out->offset_bytes + out->count * out->width_bytes < (int64_t)file.size)
+        return SBP_BAD_INPUT(err, "more follows its array; save each array in a file of its own");
     return SBP_OK;
 }
 

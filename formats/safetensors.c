@@ -3,11 +3,11 @@
 #include "formats/safetensors.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "formats/quantity.h"
 #include "formats/value.h"
-#include "libsbp/map.h"
 #include "libsbp/number.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "stored numbers are read as they lie");
@@ -70,23 +70,61 @@ static sbp_status read_entry(sbp_stored *out, const sbp_value *entry, sbp_bytes 
     for (int t = 0; t < SBP_COUNT(types); t++)
         if (strcmp(types[t].name, type) == 0)
             out->type = &types[t];
-    if (!out->type)
-        return SBP_BAD_INPUT(err, "type \"%s\" is not supported; save it as F32, F16, BF16 or I64",
-                             type);
     if (!read_integers(out->shape.extent, shape, SBP_MAX_DIMS) ||
-        !read_integers(offsets, sbp_value_get(entry, "data_offsets"), 2))
+        !read_integers(offsets, sbp_value_get(entry, "data_offsets"), 2) || offsets[1] < offsets[0])
         return SBP_BAD_INPUT(err, "its shape or data_offsets are malformed");
     out->shape.dims = shape->members.count;
-    SBP_TRY(sbp_shape_check(&out->shape, err));
-    if (offsets[1] - offsets[0] != sbp_shape_elements(&out->shape) * out->type->size_bytes)
+    out->type_name = type;
+    out->size_bytes = offsets[1] - offsets[0];
+    bool is_empty = false;
+    for (int d = 0; d < out->shape.dims; d++)
+        is_empty |= out->shape.extent[d] == 0;
+    if (!is_empty)
+        SBP_TRY(sbp_shape_check(&out->shape, err));
+    if (out->type &&
+        out->size_bytes != (is_empty ? 0 : sbp_shape_elements(&out->shape) * out->type->size_bytes))
         return SBP_BAD_INPUT(err, "its data_offsets do not match its shape, %s",
                              sbp_shape_text(&out->shape).text);
     if ((size_t)offsets[1] > data.size)
         return SBP_BAD_INPUT(err,
                              "the file ends before this tensor does; copy or download it again");
-    out->is_integer = out->type->is_integer;
+    out->is_integer = out->type && out->type->is_integer;
     out->data = (const unsigned char *)data.data + offsets[0];
     return SBP_OK;
+}
+
+static int by_place(const void *a, const void *b)
+{
+    const sbp_stored *x = a;
+    const sbp_stored *y = b;
+    int64_t gap = x->data == y->data ? x->size_bytes - y->size_bytes : x->data - y->data;
+    return (gap > 0) - (gap < 0);
+}
+
+/* The format allows no byte that belongs to no tensor, or to two. */
+static sbp_status check_tiling(const sbp_safetensors *file, sbp_arena *arena, sbp_bytes data,
+                               sbp_error *err)
+{
+    size_t count = (size_t)file->tensors.count;
+    sbp_stored *sorted = sbp_copy(arena, file->tensors.at, count * sizeof *sorted);
+    const unsigned char *at = (const unsigned char *)data.data;
+    size_t tiled = 0;
+    qsort(sorted, count, sizeof *sorted, by_place);
+    for (; tiled < count && sorted[tiled].data == at; tiled++)
+        at += sorted[tiled].size_bytes;
+    return tiled == count && (const char *)at == data.data + data.size
+               ? SBP_OK
+               : SBP_BAD_INPUT(err,
+                               "%s is damaged: its tensors overlap, or leave a gap; save it again",
+                               file->path);
+}
+
+static void add_tensor(sbp_safetensors *file, sbp_arena *arena, const sbp_stored *tensor)
+{
+    file->places.arena = arena;
+    *sbp_map_slot(&file->places, tensor->name, strlen(tensor->name)) =
+        sbp_copy(arena, &file->tensors.count, sizeof(int));
+    *SBP_PUSH(arena, file->tensors) = *tensor;
 }
 
 sbp_status sbp_safetensors_open(sbp_safetensors *out, sbp_arena *arena, const char *path,
@@ -113,32 +151,32 @@ sbp_status sbp_safetensors_open(sbp_safetensors *out, sbp_arena *arena, const ch
         const sbp_member *member = &header->members.at[i];
         if (strcmp(member->key, "__metadata__") == 0)
             continue;
-        sbp_stored *tensor = SBP_PUSH(arena, out->tensors);
-        tensor->name = member->key;
+        sbp_stored tensor = {.name = member->key, .path = path};
         SBP_TRY(sbp_error_at(
-            path, sbp_error_at(member->key, read_entry(tensor, member->value, data, err), err),
+            path, sbp_error_at(member->key, read_entry(&tensor, member->value, data, err), err),
             err));
+        add_tensor(out, arena, &tensor);
     }
-    return SBP_OK;
+    return check_tiling(out, arena, data, err);
 }
 
 static sbp_status add_listed(sbp_safetensors *out, sbp_arena *arena, sbp_map *opened,
                              const sbp_member *entry, sbp_error *err)
 {
     const char *name = entry->value->text;
-    if (!entry->key || !*name || strchr(name, '/'))
-        return SBP_BAD_INPUT(err, "%s: \"%s\" is not the name of a file beside it", out->path,
-                             name);
+    const char *path = sbp_path_inside(arena, out->path, name);
+    if (!entry->key || !*name || !path)
+        return SBP_BAD_INPUT(err, "%s: \"%s\" is not a file in its folder", out->path, name);
     sbp_safetensors **file = (sbp_safetensors **)sbp_map_slot(opened, name, strlen(name));
     if (!*file) {
         *file = SBP_NEW(arena, sbp_safetensors, 1);
-        SBP_TRY(sbp_safetensors_open(*file, arena, sbp_path_beside(arena, out->path, name), err));
+        SBP_TRY(sbp_safetensors_open(*file, arena, path, err));
     }
     const sbp_stored *tensor = sbp_safetensors_find(*file, entry->key);
     if (!tensor)
         return SBP_BAD_INPUT(err, "%s has no %s, which %s says it has; download both again",
                              (*file)->path, entry->key, out->path);
-    *SBP_PUSH(arena, out->tensors) = *tensor;
+    add_tensor(out, arena, tensor);
     return SBP_OK;
 }
 
@@ -156,7 +194,7 @@ sbp_status sbp_safetensors_open_model(sbp_safetensors *out, sbp_arena *arena,
     sbp_map opened = {.arena = arena};
     sbp_bytes text;
     out->path = index;
-    SBP_TRY(sbp_file_read(&text, arena, index, err));
+    SBP_TRY(sbp_file_read(&text, arena, index, SBP_MOST_FILE_BYTES, err));
     SBP_TRY(sbp_json_parse(&root, arena, text, index, err));
     const sbp_value *entries = sbp_value_get(root, "weight_map");
     for (int i = 0; i < entries->members.count; i++)
@@ -166,10 +204,19 @@ sbp_status sbp_safetensors_open_model(sbp_safetensors *out, sbp_arena *arena,
 
 const sbp_stored *sbp_safetensors_find(const sbp_safetensors *file, const char *name)
 {
-    for (int t = 0; t < file->tensors.count; t++)
-        if (strcmp(file->tensors.at[t].name, name) == 0)
-            return &file->tensors.at[t];
-    return NULL;
+    const int *place = sbp_map_find(&file->places, name, strlen(name));
+    return place ? &file->tensors.at[*place] : NULL;
+}
+
+sbp_status sbp_stored_check(const sbp_stored *tensor, sbp_error *err)
+{
+    if (tensor && !tensor->type)
+        return SBP_BAD_INPUT(
+            err, "%s: %s: type \"%s\" is not supported; save it as F32, F16, BF16 or I64",
+            tensor->path, tensor->name, tensor->type_name);
+    return tensor && !tensor->size_bytes
+               ? SBP_BAD_INPUT(err, "%s: %s is empty", tensor->path, tensor->name)
+               : SBP_OK;
 }
 
 double sbp_stored_value(const sbp_stored *tensor, int64_t index)

@@ -4,18 +4,21 @@
 
 #include "formats/file.h"
 #include "libsbp/layout.h"
+#include "libsbp/map.h"
 
 typedef struct {
-    const char *name;
-    const struct sbp_stored_type *type;
+    const char *name, *path, *type_name;
+    const struct sbp_stored_type *type; /* NULL if it is not read */
     bool is_integer;
     sbp_shape shape;
     const unsigned char *data;
+    int64_t size_bytes;
 } sbp_stored;
 
 typedef struct {
     const char *path;
     SBP_LIST(sbp_stored) tensors;
+    sbp_map places; /* in that list, by name */
 } sbp_safetensors;
 
 /* Checks that every tensor lies inside the file. The result lives as long as `arena`. */
@@ -28,6 +31,9 @@ sbp_status sbp_safetensors_open_model(sbp_safetensors *out, sbp_arena *arena,
                                       const char *config_path, sbp_error *err);
 
 const sbp_stored *sbp_safetensors_find(const sbp_safetensors *file, const char *name); /* or NULL */
+
+/* Call it before reading a tensor; one that goes unread may be of any kind. Accepts NULL. */
+sbp_status sbp_stored_check(const sbp_stored *tensor, sbp_error *err);
 
 double sbp_stored_value(const sbp_stored *tensor, int64_t index);
 void sbp_stored_read(float *out, const sbp_stored *tensor, const sbp_shard *shard);

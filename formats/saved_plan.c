@@ -202,7 +202,7 @@ static sbp_status load(sbp_saved_plan **out, sbp_arena *arena, const char *path,
     *plan =
         (sbp_saved_plan){arena, sbp_print(arena, "%s", sbp_path_name(path)), .names.arena = arena};
     if (!text)
-        SBP_TRY(sbp_file_read(&bytes, scratch, path, err));
+        SBP_TRY(sbp_file_read(&bytes, scratch, path, SBP_MOST_FILE_BYTES, err));
     if (sbp_path_ends_with(path, ".yaml") || sbp_path_ends_with(path, ".yml"))
         return SBP_BAD_INPUT(err, "%s is a config; make a plan of it with sbp plan %s -o PLAN.json",
                              path, path);

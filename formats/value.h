@@ -21,13 +21,18 @@ struct sbp_value {
     SBP_LIST(sbp_member) members;
 };
 
-/* `name` is for messages. Both refuse duplicate keys. YAML's aliases and merge keys are resolved.
- */
+enum { SBP_DEEPEST_VALUE = 64, SBP_MOST_VALUES = 1 << 20 };
+
+/* `name` is for messages. Both refuse duplicate keys. YAML's aliases and merge keys are resolved,
+ * and the limits hold for what they expand to. */
 sbp_status sbp_yaml_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes text, const char *name,
                           sbp_error *err);
 sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes text, const char *name,
                           sbp_error *err);
 
+/* jansson builds its whole tree at once, so the limits are checked before it starts. A large file
+ * may have more values. */
+sbp_status sbp_json_check_size(sbp_bytes text, const char *name, sbp_error *err);
 void sbp_json_release(void *json); /* a jansson value, for sbp_arena_defer() */
 
 /* What to do about a syntax error on `line` (from 1) that comes from pasting or from an editor: a

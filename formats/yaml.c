@@ -2,10 +2,22 @@
 #include <string.h>
 #include <yaml.h>
 
+#include "formats/encoding.h"
 #include "formats/value.h"
 #include "libsbp/map.h"
 
-enum { DEEPEST = 64, MOST_MERGED = 1 << 16 };
+enum { MOST_TEXT_BYTES = 4 * SBP_MOST_CONFIG_BYTES };
+
+/* Of a tree, with each alias in it written out. */
+typedef struct {
+    int64_t values, text_bytes;
+    int depth;
+} extent;
+
+typedef struct {
+    const sbp_value *value; /* NULL until it is complete */
+    extent size;
+} anchor;
 
 typedef struct {
     sbp_arena *arena, *scratch;
@@ -14,7 +26,7 @@ typedef struct {
     yaml_parser_t parser;
     yaml_event_t event; /* the current one */
     sbp_map anchors;
-    int merged; /* members that merge keys have copied */
+    extent read; /* so far; the depth is the greatest inside the value that is being read */
 } reader;
 
 static void close_reader(void *resource)
@@ -65,6 +77,16 @@ static int line_of(const reader *r)
     return (int)r->event.start_mark.line + 1;
 }
 
+/* Neither quotes nor a tag say that it is text. */
+static bool is_plain(const yaml_event_t *event)
+{
+    if (event->type != YAML_SCALAR_EVENT)
+        return false;
+    const char *tag = (const char *)event->data.scalar.tag;
+    return tag ? strcmp(tag, YAML_STR_TAG) != 0 && strcmp(tag, "!") != 0
+               : event->data.scalar.style == YAML_PLAIN_SCALAR_STYLE;
+}
+
 static sbp_status read_value(const sbp_value **out, reader *r, int depth, sbp_error *err);
 
 /* `<<: *other` brings in the keys that this map does not have itself. */
@@ -74,9 +96,6 @@ static sbp_status merge(sbp_value *map, sbp_map *keys, const sbp_member *from, r
     const sbp_value *source = from->value;
     for (int i = 0; i < source->members.count; i++) {
         const sbp_member *member = &source->members.at[i];
-        if (++r->merged > MOST_MERGED)
-            return SBP_BAD_INPUT(err, "%s:%d: merge keys expand to more than %d entries", r->name,
-                                 from->line, MOST_MERGED);
         if (source->kind == SBP_VALUE_LIST) {
             SBP_TRY(merge(map, keys, member, r, err));
         } else if (!sbp_map_find(keys, member->key, strlen(member->key))) {
@@ -92,12 +111,14 @@ static sbp_status merge(sbp_value *map, sbp_map *keys, const sbp_member *from, r
 static sbp_status read_map(sbp_value *map, reader *r, int depth, sbp_error *err)
 {
     sbp_map keys = {.arena = r->scratch};
+    const sbp_member *merged = NULL;
     for (;;) {
         SBP_TRY(advance(r, err));
         if (r->event.type == YAML_MAPPING_END_EVENT)
             break;
         sbp_member member = {.line = line_of(r)};
         const sbp_value *key = NULL;
+        bool may_merge = is_plain(&r->event);
         SBP_TRY(read_value(&key, r, depth, err));
         if (key->kind != SBP_VALUE_SCALAR)
             return SBP_BAD_INPUT(err, "%s:%d: a key must be plain text; put it in quotes", r->name,
@@ -111,10 +132,11 @@ static sbp_status read_map(sbp_value *map, reader *r, int depth, sbp_error *err)
         SBP_TRY(advance(r, err));
         SBP_TRY(read_value(&member.value, r, depth, err));
         *earlier = sbp_copy(r->scratch, &member, sizeof member);
-        if (strcmp(member.key, "<<") != 0)
+        if (may_merge && strcmp(member.key, "<<") == 0)
+            merged = *earlier;
+        else
             *SBP_PUSH(r->arena, map->members) = member;
     }
-    const sbp_member *merged = sbp_map_find(&keys, "<<", 2);
     return merged ? merge(map, &keys, merged, r, err) : SBP_OK;
 }
 
@@ -138,32 +160,60 @@ static sbp_status read_scalar(sbp_value *value, const reader *r, sbp_error *err)
         return SBP_BAD_INPUT(err, "%s:%d: this value holds a NUL character; remove it", r->name,
                              line_of(r));
     for (int i = 0; i < SBP_COUNT(nulls); i++)
-        if (r->event.data.scalar.style == YAML_PLAIN_SCALAR_STYLE && strcmp(text, nulls[i]) == 0)
+        if (is_plain(&r->event) && strcmp(text, nulls[i]) == 0)
             return SBP_OK;
     value->kind = SBP_VALUE_SCALAR;
     value->text = sbp_print(r->arena, "%s", text);
     return SBP_OK;
 }
 
-/* An anchor is known only once its value is complete, so the tree has no cycles. */
+static sbp_status count(reader *r, extent more, int depth, sbp_error *err)
+{
+    r->read.values += more.values;
+    r->read.text_bytes += more.text_bytes;
+    r->read.depth = depth + more.depth > r->read.depth ? depth + more.depth : r->read.depth;
+    if (r->read.depth > SBP_DEEPEST_VALUE)
+        return SBP_BAD_INPUT(err, "%s:%d: nested more than %d deep", r->name, line_of(r),
+                             SBP_DEEPEST_VALUE);
+    if (r->read.values > SBP_MOST_VALUES || r->read.text_bytes > MOST_TEXT_BYTES)
+        return SBP_BAD_INPUT(
+            err, "%s:%d: with its aliases written out, the file has more than %d values or %d MiB",
+            r->name, line_of(r), SBP_MOST_VALUES, MOST_TEXT_BYTES >> 20);
+    return SBP_OK;
+}
+
+/* A value cannot hold itself, so the tree has no cycles. */
+static sbp_status read_alias(const sbp_value **out, reader *r, int depth, sbp_error *err)
+{
+    const char *name = (const char *)r->event.data.alias.anchor;
+    const anchor *found = sbp_map_find(&r->anchors, name, strlen(name));
+    if (!found)
+        return SBP_BAD_INPUT(err, "%s:%d: *%s names no earlier anchor; %s", r->name, line_of(r),
+                             name, quote_globs);
+    if (!found->value)
+        return SBP_BAD_INPUT(err, "%s:%d: *%s lies inside its own anchor", r->name, line_of(r),
+                             name);
+    *out = found->value;
+    return count(r, found->size, depth, err);
+}
+
 static sbp_status read_value(const sbp_value **out, reader *r, int depth, sbp_error *err)
 {
     const yaml_event_t *event = &r->event;
-    if (depth > DEEPEST)
-        return SBP_BAD_INPUT(err, "%s:%d: nested more than %d deep", r->name, line_of(r), DEEPEST);
-    if (event->type == YAML_ALIAS_EVENT) {
-        const char *alias = (const char *)event->data.alias.anchor;
-        *out = sbp_map_find(&r->anchors, alias, strlen(alias));
-        return *out ? SBP_OK
-                    : SBP_BAD_INPUT(err, "%s:%d: *%s names no earlier anchor; %s", r->name,
-                                    line_of(r), alias, quote_globs);
-    }
+    if (event->type == YAML_ALIAS_EVENT)
+        return read_alias(out, r, depth, err);
     bool is_scalar = event->type == YAML_SCALAR_EVENT;
     bool is_map = event->type == YAML_MAPPING_START_EVENT;
-    const char *anchor = (const char *)(is_scalar ? event->data.scalar.anchor
-                                        : is_map  ? event->data.mapping_start.anchor
-                                                  : event->data.sequence_start.anchor);
-    void **anchored = anchor ? sbp_map_slot(&r->anchors, anchor, strlen(anchor)) : NULL;
+    const char *name = (const char *)(is_scalar ? event->data.scalar.anchor
+                                      : is_map  ? event->data.mapping_start.anchor
+                                                : event->data.sequence_start.anchor);
+    anchor *own = name ? SBP_NEW(r->scratch, anchor, 1) : &(anchor){0};
+    if (name)
+        *sbp_map_slot(&r->anchors, name, strlen(name)) = own;
+    const extent before = r->read;
+    r->read.depth = 0;
+    SBP_TRY(
+        count(r, (extent){1, is_scalar ? (int64_t)event->data.scalar.length : 0, 0}, depth, err));
     sbp_value *value = SBP_NEW(r->arena, sbp_value, 1);
     *value = (sbp_value){is_scalar ? SBP_VALUE_NULL
                          : is_map  ? SBP_VALUE_MAP
@@ -172,10 +222,11 @@ static sbp_status read_value(const sbp_value **out, reader *r, int depth, sbp_er
     SBP_TRY(is_scalar ? read_scalar(value, r, err)
             : is_map  ? read_map(value, r, depth + 1, err)
                       : read_list(value, r, depth + 1, err));
-    if (anchored)
-        *anchored = value;
+    *own = (anchor){value,
+                    {r->read.values - before.values, r->read.text_bytes - before.text_bytes,
+                     r->read.depth - depth}};
     *out = value;
-    return SBP_OK;
+    return count(r, (extent){0}, before.depth, err);
 }
 
 static sbp_status read_stream(const sbp_value **out, reader *r, sbp_error *err)
@@ -203,6 +254,7 @@ sbp_status sbp_yaml_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes tex
                           sbp_error *err)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
+    SBP_TRY(sbp_text_decode(&text, scratch, name, err));
     reader *r = SBP_NEW(scratch, reader, 1);
     *r = (reader){arena, scratch, name, text, .anchors.arena = scratch};
     if (!yaml_parser_initialize(&r->parser))

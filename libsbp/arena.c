@@ -10,7 +10,7 @@
 #include <string.h>
 
 /* Under AddressSanitizer each allocation is a block of its own, so that overruns are seen. */
-#ifdef __SANITIZE_ADDRESS__
+#ifdef SBP_SANITIZED
 enum { BLOCK_BYTES = 0 };
 #else
 enum { BLOCK_BYTES = 32 * 1024 };
@@ -33,7 +33,8 @@ struct sbp_arena {
     size_t unused_bytes;
     deferred *deferred;
     sbp_arena *root, *parent, *first_child, *sibling;
-    sbp_trap *trap; /* on the root only */
+    sbp_trap *trap; /* on the root only, as is the next */
+    double *ration; /* what is left of it, or NULL */
 };
 
 _Noreturn void sbp_arena_unwind(sbp_arena *arena)
@@ -134,9 +135,35 @@ static void *try_alloc(sbp_arena *arena, size_t size_bytes)
     return memory;
 }
 
+void sbp_arena_spend(sbp_arena *arena, double bytes)
+{
+    if (arena->root->ration && (*arena->root->ration -= bytes) < 0)
+        sbp_arena_unwind(arena);
+}
+
+static sbp_status guarded(sbp_arena *arena, sbp_status (*work)(void *, sbp_error *), void *context,
+                          sbp_error *err)
+{
+    sbp_status status;
+    SBP_GUARD(status, arena, err, work(context, err));
+    return status;
+}
+
+sbp_status sbp_arena_ration(bool *ran_out, sbp_arena *arena, double bytes,
+                            sbp_status (*work)(void *, sbp_error *), void *context, sbp_error *err)
+{
+    double *outer = arena->root->ration;
+    arena->root->ration = &bytes;
+    sbp_status status = guarded(arena, work, context, err);
+    arena->root->ration = outer;
+    *ran_out = bytes < 0;
+    return *ran_out ? SBP_ERR_INPUT : status;
+}
+
 void *sbp_alloc(sbp_arena *arena, size_t count, size_t size_bytes)
 {
     size_t total = 0;
+    sbp_arena_spend(arena, (double)count * (double)size_bytes);
     if (__builtin_mul_overflow(count, size_bytes, &total) || total > SIZE_MAX / 4)
         sbp_arena_unwind(arena);
     void *memory = try_alloc(arena, total);

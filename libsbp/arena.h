@@ -8,6 +8,7 @@
 
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 #include "libsbp/error.h"
@@ -20,6 +21,13 @@ void sbp_arena_free(sbp_arena *arena);         /* accepts NULL */
 
 /* Calls `release(resource)` when the arena is freed, last deferred first. */
 void sbp_arena_defer(sbp_arena *arena, void (*release)(void *), void *resource);
+
+/* Calls `work`, and stops it once it has allocated or spent `bytes` in all from this arena's root.
+ * Then it sets `*ran_out` and returns SBP_ERR_INPUT, for the caller to word. That bounds what a
+ * small file can be made to expand to, whichever way it does so. */
+sbp_status sbp_arena_ration(bool *ran_out, sbp_arena *arena, double bytes,
+                            sbp_status (*work)(void *, sbp_error *), void *context, sbp_error *err);
+void sbp_arena_spend(sbp_arena *arena, double bytes); /* for work that allocates nothing */
 
 /* What an allocation does when memory has run out. */
 __attribute__((noreturn)) void sbp_arena_unwind(sbp_arena *arena);

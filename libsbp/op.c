@@ -171,3 +171,16 @@ sbp_status sbp_op_bind_empty(sbp_rule *out, const sbp_op_def *def, const sbp_sha
 {
     return sbp_error_at(def->name, bind(out, def, inputs, count, to, attr, true, err), err);
 }
+
+double sbp_op_flops(const sbp_op_def *def, const sbp_rule *rule, const sbp_shape *local,
+                    const double *attr)
+{
+    if (def->flops)
+        return def->flops(local, attr);
+    if (def->flops_each_point > 0)
+        return def->flops_each_point * sbp_rule_points(rule, local);
+    int64_t largest = 0;
+    for (int o = 0; o < rule->operands; o++)
+        largest = sbp_max(largest, sbp_shape_elements(&local[o]));
+    return def->flops_each * (double)largest;
+}

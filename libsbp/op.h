@@ -116,6 +116,10 @@ sbp_status sbp_op_bind(sbp_rule *out, const sbp_op_def *def, const sbp_shape *in
 sbp_status sbp_op_bind_empty(sbp_rule *out, const sbp_op_def *def, const sbp_shape *inputs,
                              int count, const sbp_shape *to, const double *attr, sbp_error *err);
 
+/* Of the forward pass, on operands with the shapes `local`. */
+double sbp_op_flops(const sbp_op_def *def, const sbp_rule *rule, const sbp_shape *local,
+                    const double *attr);
+
 /* Completes a definition that has its name and rule, and maybe `linear` and `flops_each_point`. It
  * gets no reference. */
 sbp_status sbp_op_complete(sbp_op_def *def, sbp_error *err);

@@ -14,18 +14,6 @@ static double bytes_of(const sbp_graph *graph, const sbp_op *op, const sbp_shape
     return (double)(sbp_shape_elements(&local[operand]) * sbp_dtype_bytes(dtype));
 }
 
-static double forward_flops(const sbp_op *op, const sbp_shape *local)
-{
-    if (op->def->flops)
-        return op->def->flops(local, op->attr);
-    if (op->def->flops_each_point > 0)
-        return op->def->flops_each_point * sbp_rule_points(op->rule, local);
-    int64_t largest = 0;
-    for (int o = 0; o < op->rule->operands; o++)
-        largest = sbp_max(largest, sbp_shape_elements(&local[o]));
-    return op->def->flops_each * (double)largest;
-}
-
 /* A tile of a product is written when its arithmetic is done, and not under it. So a product is the
  * less efficient, the shorter its sums are. */
 static int64_t roofline(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
@@ -53,7 +41,8 @@ int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph,
         if (!sbp_has(op->unmoved, o))
             bytes[o >= op->rule->inputs] += bytes_of(
                 graph, op, local, sbp_has(op->def->gathered_inputs, o) ? op->rule->inputs : o);
-    return roofline(device, graph, op, forward_flops(op, local), bytes[0], bytes[1], !op->is_fused);
+    return roofline(device, graph, op, sbp_op_flops(op->def, op->rule, local, op->attr), bytes[0],
+                    bytes[1], !op->is_fused);
 }
 
 int64_t sbp_cost_unfusing(const sbp_device_rates *device, int64_t from_elements,
@@ -81,8 +70,9 @@ int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph
     }
     unsigned differentiable = ((1U << inputs) - 1) & ~(def->index_inputs | def->constant_inputs);
     double share = (double)__builtin_popcount(computed) / __builtin_popcount(differentiable);
-    return roofline(device, graph, op, forward_flops(op, local) * def->backward_flops * share, read,
-                    written, true);
+    return roofline(device, graph, op,
+                    sbp_op_flops(op->def, op->rule, local, op->attr) * def->backward_flops * share,
+                    read, written, true);
 }
 
 int64_t sbp_cost_pass(const sbp_device_rates *device, sbp_pass pass, int64_t elements,

@@ -94,6 +94,18 @@ static sbp_layout narrow_splits(sbp_strategy strategy, sbp_tensor tensor, const 
     return splits;
 }
 
+/* So no sum of bytes overflows, with gradients, optimizer state and copies. */
+static sbp_status check_size(const sbp_graph *graph, sbp_error *err)
+{
+    double elements = 0;
+    for (int t = 0; t < graph->tensors.count; t++)
+        elements += (double)sbp_shape_elements(&graph->tensors.at[t].shape);
+    return elements <= 0x1p54
+               ? SBP_OK
+               : SBP_BAD_INPUT(err, "the model's tensors have more than 2^54 elements together; "
+                                    "check its sizes and the batch");
+}
+
 sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
                          sbp_error *err)
 {
@@ -105,6 +117,7 @@ sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_req
 {
     const sbp_graph *graph = request->graph;
     sbp_space *space = *out = SBP_NEW(arena, sbp_space, 1);
+    SBP_TRY(check_size(graph, err));
     space->arena = space->vectors.arena = space->links.arena = arena;
     space->request = request;
     space->forced_op = -1;

@@ -53,6 +53,7 @@ static sbp_status time_calls(double *out, const bench *b, void (*call)(const ben
     call(b); /* to warm up */
     for (int64_t count = 1;; count *= 4) {
         SBP_TRY(sbp_comm_wait(b->comm, err));
+        sbp_comm_beat(b->comm);
         MPI_Barrier(b->comm->world);
         double start = MPI_Wtime();
         for (int64_t i = 0; i < count; i++)
@@ -148,7 +149,7 @@ static sbp_status measure_links(speed *out, sbp_comm *comm, int axis, sbp_error 
 typedef struct {
     sbp_device_rates device;
     speed link, network;
-    int64_t memory_bytes, used_bytes;
+    int64_t memory_bytes, reserved_bytes;
 } findings;
 
 static sbp_status make_room(bench *b, sbp_error *err)
@@ -200,7 +201,7 @@ static void write_cluster(FILE *out, const findings *f, const sbp_comm *comm)
         fputs("  overlap: 0 # the cores that compute also move the data\n", out);
     fprintf(out,
             "nodes: %d\ndevices_per_node: %d\nmemory: %" PRId64 " MiB\nreserved: %" PRId64 " MiB\n",
-            comm->nodes, per_node, f->memory_bytes >> 20, f->used_bytes >> 20);
+            comm->nodes, per_node, f->memory_bytes >> 20, f->reserved_bytes >> 20);
     if (comm->nodes > 1)
         fprintf(out, "network: %.0f MB/s\nnetwork_latency: %.0f ns\n",
                 ceil(f->network.bytes_per_s * per_node / SBP_NETWORK_EFFICIENCY / 1e6),
@@ -217,7 +218,7 @@ sbp_status sbp_calibrate(FILE *out, sbp_comm *comm, sbp_error *err)
 
     sbp_status status;
     sbp_cpu_share_cores(comm->neighbours);
-    sbp_comm_capacity(comm, &f.memory_bytes, &f.used_bytes);
+    sbp_comm_capacity(comm, &f.memory_bytes, &f.reserved_bytes);
     SBP_GUARD(status, b.arena, err, make_room(&b, err));
     status = sbp_comm_agree(comm, status, err);
     if (status == SBP_OK && b.host)

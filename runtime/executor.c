@@ -342,6 +342,7 @@ static sbp_status run(sbp_executor *e, sbp_phase first, sbp_phase last, int64_t 
         } else {
             run_pass(e, t, instruction, micro_batch);
         }
+        sbp_comm_beat(e->comm);
         if (e->trace)
             record(e, i, micro_batch, start_s);
     }

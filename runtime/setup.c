@@ -7,12 +7,8 @@
 #include "formats/plan_file.h"
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/checkpoint/folder.h"
+#include "runtime/sameness.h"
 #include "runtime/weights.h"
-
-/* What a GPU loses after it is measured: kernels load at their first use, and NCCL takes buffers as
- * it connects, about 0.6 GB for collectives and more for sends. */
-#define KERNEL_BYTES (INT64_C(512) << 20)
-#define CONNECTION_BYTES (INT64_C(1024) << 20)
 
 typedef struct {
     sbp_arena *arena, *scratch;
@@ -38,10 +34,8 @@ static sbp_status survey(setup *s, sbp_error *err)
                           "comparing memory", err));
     s->host =
         (sbp_host){comm->nodes, comm->ranks / comm->nodes, -most[0], .reserved_bytes = most[1]};
-    if (comm->device->gpu) {
+    if (comm->device->gpu)
         snprintf(s->host.gpu, sizeof s->host.gpu, "%s", comm->device->gpu);
-        s->host.reserved_bytes += KERNEL_BYTES + (comm->ranks > 1 ? CONNECTION_BYTES : 0);
-    }
     sbp_cpu_share_cores(comm->neighbours);
     return sbp_comm_broadcast(s->comm, &s->host, sizeof s->host, err);
 }
@@ -130,8 +124,9 @@ static sbp_status find_plan(setup *s, sbp_error *err)
 {
     if (s->comm->rank != 0)
         return SBP_OK;
-    return s->options.plan_path ? sbp_file_read(&s->text, s->scratch, s->options.plan_path, err)
-                                : search(s, err);
+    return s->options.plan_path
+               ? sbp_file_read(&s->text, s->scratch, s->options.plan_path, SBP_MOST_FILE_BYTES, err)
+               : search(s, err);
 }
 
 static sbp_status make_room(setup *s, sbp_error *err)
@@ -215,6 +210,8 @@ static sbp_status load(setup *s, sbp_error *err)
     sbp_t5 model;
     const char *doubt = NULL; /* the plan has it among its warnings */
     trainer->arena = s->arena;
+    if (s->options.plan_path && s->comm->rank != 0)
+        SBP_TRY(sbp_plan_compare_copy(s->scratch, s->options.plan_path, s->text, err));
     sbp_plan_input input = {s->config, .host = &s->host,
                             .plan_file =
                                 s->options.plan_path ? s->options.plan_path : "rank 0's plan",
@@ -251,6 +248,7 @@ static sbp_status run_stage(setup *s, sbp_status (*stage)(setup *, sbp_error *),
 
 static sbp_status set_up(setup *s, sbp_error *err)
 {
+    SBP_TRY(sbp_ranks_compare(s->comm, s->config, &s->options, err));
     SBP_TRY(survey(s, err));
     SBP_TRY(run_stage(s, find_checkpoint, err));
     SBP_TRY(run_stage(s, find_plan, err));

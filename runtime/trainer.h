@@ -15,16 +15,7 @@ typedef struct {
 
 double sbp_lr_at(const sbp_lr_schedule *schedule, int64_t step); /* from 1 */
 
-/* In fp16 the loss is scaled up, so that small gradients survive. After an overflow the scale is
- * halved, and after a run of steps without one it is doubled. All ranks see the same summed norm,
- * and so keep the same scale. */
-typedef struct {
-    bool is_dynamic; /* else the scale is 1 */
-    int64_t exponent;
-    int64_t calm_steps; /* since it last changed */
-} sbp_loss_scale;
-
-enum { SBP_FIRST_SCALE_EXPONENT = 16, SBP_MOST_SCALE_EXPONENT = 32, SBP_CALM_STEPS_TO_GROW = 1000 };
+enum { SBP_FIRST_SCALE_EXPONENT = 16, SBP_CALM_STEPS_TO_GROW = 1000 };
 
 struct sbp_trainer {
     sbp_arena *arena;

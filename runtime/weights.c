@@ -43,6 +43,7 @@ static sbp_status find_stored(const sbp_stored **out, const sbp_safetensors *fil
     if (!*out)
         return SBP_BAD_INPUT(err, "%s has no %s; make the model's keys match the weights",
                              file->path, tensor->name);
+    SBP_TRY(sbp_stored_check(*out, err));
     if (!sbp_shape_equal(&(*out)->shape, &tensor->shape) || (*out)->is_integer)
         return SBP_BAD_INPUT(
             err, "%s: %s is %s%s, and the model needs %s; make the model's keys match the weights",
@@ -61,7 +62,8 @@ static bool repeats_embeddings(const sbp_safetensors *file, const sbp_stored *st
         first = found ? found : first;
         is_one |= found == stored;
     }
-    if (!is_one || !first || !sbp_shape_equal(&first->shape, &stored->shape))
+    if (!is_one || !first || sbp_stored_check(first, NULL) != SBP_OK ||
+        sbp_stored_check(stored, NULL) != SBP_OK || !sbp_shape_equal(&first->shape, &stored->shape))
         return false;
     int64_t count = sbp_shape_elements(&first->shape);
     for (int64_t i = 0; i < count; i += count / 1024 + 1) /* a sample tells trained tensors apart */
@@ -126,6 +128,7 @@ void sbp_weights_fill(const sbp_executor *e, int t, sbp_station station, int buf
     char *out = (char *)sbp_executor_buffer(e, buffer) + nth * count * width;
     for (int64_t done = 0; done < slices; done += stride, shard.start[0] += stride) {
         shard.shape.extent[0] = sbp_min(stride, slices - done);
+        sbp_comm_beat(e->comm);
         if (stored)
             sbp_stored_read(values, stored, &shard);
         else

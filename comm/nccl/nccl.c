@@ -28,6 +28,7 @@ typedef struct {
     cudaStream_t stream, callers_stream;
     cudaEvent_t ready;
     double timeout_s;
+    MPI_Comm ranks;
     channel world, *newest;
     sbp_error fault; /* once there is one, the communicators are gone */
 } nccl;
@@ -94,6 +95,7 @@ static sbp_status join(sbp_transport *t, MPI_Comm world, sbp_error *err)
         ncclUniqueId id;
         ncclResult_t code;
     } ticket = {0};
+    n->ranks = world;
     MPI_Comm_rank(world, &rank);
     MPI_Comm_size(world, &ranks);
     SBP_TRY(check_sharing(n, world, err));
@@ -288,6 +290,8 @@ static sbp_status wait_for_stream(sbp_transport *t, sbp_error *err)
                 &n->fault, SBP_ERR_COMM,
                 "NCCL did not finish within %g s; another rank may have failed or be out of step",
                 n->timeout_s);
+        /* Another rank may need a message of ours to move before it can join the collective. */
+        MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, n->ranks, &(int){0}, MPI_STATUS_IGNORE);
         sched_yield();
     }
     return give_up(n, err);

@@ -56,8 +56,8 @@ static bool reaches(const sbp_device *dev, const void *memory)
 {
     struct cudaPointerAttributes about;
     return cudaPointerGetAttributes(&about, memory) == cudaSuccess &&
-           about.type != cudaMemoryTypeUnregistered &&
-           (about.type != cudaMemoryTypeDevice || about.device == sbp_cuda_of(dev)->number);
+           (about.type == cudaMemoryTypeManaged ||
+            (about.type == cudaMemoryTypeDevice && about.device == sbp_cuda_of(dev)->number));
 }
 
 static void stage(const sbp_device *dev, void *to, const void *from, size_t size_bytes,

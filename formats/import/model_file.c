@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "formats/encoding.h"
+
 #ifndef SBP_WITH_ONNX
 sbp_status sbp_onnx_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes, sbp_error *err)
 {
@@ -64,6 +66,12 @@ static bool begins(sbp_bytes bytes, const char *start)
 /* An ONNX file begins with the tag of its field 1. */
 static const kind *kind_by_content(sbp_bytes bytes)
 {
+    char start[32];
+    const char *encoding = sbp_encoding_take(&bytes);
+    if (encoding) {
+        bytes.size = bytes.size < sizeof start / 2 ? bytes.size : sizeof start / 2;
+        bytes = (sbp_bytes){start, sbp_text_decode_part(start, encoding, bytes)};
+    }
     const char *ending = begins(bytes, "\x08")                             ? ".onnx"
                          : begins(bytes, "node {")                         ? ".pbtxt"
                          : begins(bytes, "<?xml") || begins(bytes, "<net") ? ".xml"
@@ -79,6 +87,19 @@ bool sbp_is_model_path(const char *path)
 bool sbp_is_model_content(sbp_bytes bytes)
 {
     return kind_by_content(bytes);
+}
+
+typedef struct {
+    sbp_model_reader *read;
+    sbp_model_file *file;
+    sbp_arena *arena;
+    sbp_bytes bytes;
+} job;
+
+static sbp_status run(void *context, sbp_error *err)
+{
+    const job *j = context;
+    return j->read(j->file, j->arena, j->bytes, err);
 }
 
 sbp_status sbp_model_file_read(const sbp_model_file **out, sbp_arena *arena, const char *path,
@@ -99,5 +120,12 @@ sbp_status sbp_model_file_read(const sbp_model_file **out, sbp_arena *arena, con
                              own ? own->advice
                                  : "no model file that sbp reads; give a .onnx, a .pbtxt, an .xml, "
                                    "or a Hugging Face config.json or folder");
-    return own->read(file, arena, bytes, err);
+    enum { BASE_BYTES = 256 << 20, BYTES_A_BYTE = 64 };
+    double ration = BASE_BYTES + (double)BYTES_A_BYTE * (double)bytes.size;
+    bool ran_out = false;
+    sbp_status status =
+        sbp_arena_ration(&ran_out, arena, ration, run, &(job){own->read, file, arena, bytes}, err);
+    return ran_out ? SBP_BAD_INPUT(err, "%s expands to more than %s; is it damaged?", path,
+                                   sbp_bytes_text((int64_t)ration).text)
+                   : status;
 }

@@ -24,7 +24,7 @@ static sbp_status parse_shape(sbp_shape *out, sbp_arena *arena, const sbp_value 
          at += strcspn(at, between)) {
         int64_t extent = 0;
         is_plain =
-            out->dims < SBP_MAX_DIMS &&
+            out->dims < SBP_MAX_DIMS && strncmp(at, "0x", 2) != 0 &&
             sbp_integer_parse(&extent, sbp_print(arena, "%.*s", (int)strcspn(at, between), at)) &&
             extent >= 0;
         if (is_plain)

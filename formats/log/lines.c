@@ -3,7 +3,9 @@
 #include <ctype.h>
 #include <string.h>
 
-enum { CHUNK = 1 << 16, LONGEST = 1 << 20 };
+#include "formats/encoding.h"
+
+enum { CHUNK = 1 << 17, LONGEST = 1 << 20 };
 
 /* What a byte does to a line. */
 enum { PLAIN, SPACE, ESCAPES, DROPPED, ENDS };
@@ -101,8 +103,7 @@ static void take_chunk(reader *r, const unsigned char *at, const unsigned char *
     }
 }
 
-static sbp_status check_unpacked(const unsigned char *data, size_t size, const char *path,
-                                 sbp_error *err)
+static sbp_status check_unpacked(sbp_bytes start, const char *path, sbp_error *err)
 {
     static const char *const packers[][2] = {{"\x1f\x8b", "zcat"},
                                              {"\xfd\x37zXZ", "xzcat"},
@@ -110,11 +111,20 @@ static sbp_status check_unpacked(const unsigned char *data, size_t size, const c
                                              {"BZh91AY", "bzcat"},
                                              {"PK\x03\x04", "unzip -p"}};
     for (int p = 0; p < SBP_COUNT(packers); p++)
-        if (size >= strlen(packers[p][0]) &&
-            memcmp(data, packers[p][0], strlen(packers[p][0])) == 0)
+        if (start.size >= strlen(packers[p][0]) &&
+            memcmp(start.data, packers[p][0], strlen(packers[p][0])) == 0)
             return SBP_BAD_INPUT(err, "%s is compressed; use %s FILE | sbp diagnose -", path,
                                  packers[p][1]);
     return SBP_OK;
+}
+
+/* Binary output may begin as a byte-order mark does. */
+static bool has_wide_letters(sbp_bytes start)
+{
+    size_t zeros = 0;
+    for (size_t i = 0; i < start.size; i++)
+        zeros += !start.data[i];
+    return zeros > start.size / 16;
 }
 
 sbp_status sbp_lines_visit(sbp_arena *arena, const char *path, sbp_line_visitor *visit,
@@ -122,18 +132,27 @@ sbp_status sbp_lines_visit(sbp_arena *arena, const char *path, sbp_line_visitor 
 {
     FILE *file = NULL;
     SBP_TRY(sbp_file_open(&file, arena, path, err));
-    unsigned char *chunk = sbp_alloc(arena, CHUNK, 1);
+    char *chunk = sbp_alloc(arena, CHUNK / 2, 1);
+    char *decoded = sbp_alloc(arena, CHUNK, 1);
     reader r = {visit, context, .line = sbp_alloc(arena, LONGEST + CHUNK + 1, 1), .number = 1};
     memset(r.kind, SPACE, ' ' + 1);
     for (const char *c = "\033\\^&\xc2\xe2"; *c; c++)
         r.kind[(unsigned char)*c] = ESCAPES;
     r.kind['\0'] = DROPPED;
     r.kind['\n'] = r.kind['\r'] = ENDS;
+    const char *encoding = NULL;
     bool is_first = true;
-    for (size_t size = 0; (size = fread(chunk, 1, CHUNK, file)); is_first = false) {
-        if (is_first)
-            SBP_TRY(check_unpacked(chunk, size, sbp_path_name(path), err));
-        take_chunk(&r, chunk, chunk + size);
+    for (size_t size = 0; (size = fread(chunk, 1, CHUNK / 2, file)); is_first = false) {
+        sbp_bytes part = {chunk, size};
+        if (is_first) {
+            SBP_TRY(check_unpacked(part, sbp_path_name(path), err));
+            encoding = sbp_encoding_take(&part);
+            encoding = has_wide_letters(part) ? encoding : NULL;
+        }
+        if (encoding)
+            part = (sbp_bytes){decoded, sbp_text_decode_part(decoded, encoding, part)};
+        take_chunk(&r, (const unsigned char *)part.data,
+                   (const unsigned char *)part.data + part.size);
     }
     if (ferror(file))
         return sbp_file_unreadable(path, err);

@@ -22,13 +22,17 @@ typedef enum {
 typedef struct {
     unsigned version; /* new fields go last, and zero means the default */
     sbp_transport_kind transport;
-    /* The rest is for NCCL. */
+    /* Called after each kernel, tensor and agreement, on the calling thread. Waits on MPI have no
+     * limit, so a watchdog of yours can end the job when these stop. */
+    void (*heartbeat)(void *context);
+    void *context;
+    /* These are for NCCL. */
     int keep_current_gpu; /* else a rank takes the GPU of its number on its machine */
     void *cuda_stream; /* a reshard begins after the work queued here; NULL: the default stream */
     double timeout_s;  /* of a wait, after which it aborts; 600 by default */
 } sbp_comm_options;
 // clang-format off
-#define SBP_COMM_OPTIONS_INIT {1, SBP_TRANSPORT_MPI, 0, NULL, 0}
+#define SBP_COMM_OPTIONS_INIT {1, SBP_TRANSPORT_MPI, NULL, NULL, 0, NULL, 0}
 // clang-format on
 
 /* The transport that the config's `device` asks for. It is local. */

@@ -45,6 +45,12 @@ sbp_expr *sbp_expr_swish(sbp_importer *im, sbp_expr *x, double steepness)
                               SBP_APPLY(im, "sigmoid", {sbp_expr_with(im, "mul", x, steepness)}));
 }
 
+sbp_expr *sbp_expr_prelu(sbp_importer *im, sbp_expr *x, sbp_expr *slopes)
+{
+    sbp_expr *below = sbp_expr_mul(im, sbp_expr_with(im, "minimum", x, 0), slopes);
+    return sbp_expr_add(im, SBP_APPLY(im, "relu", {x}), below);
+}
+
 sbp_expr *sbp_expr_band(sbp_importer *im, sbp_expr *x, double lowest, double highest)
 {
     return SBP_APPLY(im, "band", {x}, .attr = {{"lowest", lowest}, {"highest", highest}});
@@ -138,13 +144,30 @@ sbp_expr *sbp_expr_convert(sbp_importer *im, sbp_expr *x, sbp_dtype dtype)
     return x->dtype == dtype ? x : sbp_expr_unary(im, "cast", x, dtype);
 }
 
+/* A plan has fewer types than a file. Only a constant's numbers can show the difference. */
+static sbp_expr *cast_constant(sbp_importer *im, sbp_expr *x, sbp_item item)
+{
+    sbp_dtype dtype = sbp_import_type(im, sbp_item_type(item));
+    if (item >= SBP_ITEM_INT8 && item <= SBP_ITEM_UINT16) {
+        double range = exp2(8 * sbp_item_bytes(item));
+        double half = item == SBP_ITEM_INT8 || item == SBP_ITEM_INT16 ? range / 2 : 0;
+        x = sbp_expr_with(im, "add", sbp_expr_convert(im, x, SBP_INT64), half);
+        x = sbp_expr_with(im, "sub", sbp_expr_with(im, "mod", x, range), half);
+    }
+    if (x->dtype == dtype && x->is_double == (item == SBP_ITEM_FP64))
+        return x;
+    x = sbp_expr_unary(im, "cast", x, dtype);
+    x->is_double = item == SBP_ITEM_FP64;
+    return x;
+}
+
 sbp_expr *sbp_expr_cast(sbp_importer *im, sbp_expr *x, sbp_item item)
 {
     if (item == SBP_ITEM_OTHER)
         SBP_DECLINE(im, "it converts to what is no number");
-    if (item == SBP_ITEM_BOOL && x->dtype != SBP_BYTES)
+    if (item == SBP_ITEM_BOOL && (x->dtype != SBP_BYTES || !x->depends))
         return sbp_expr_with(im, "not_equal", x, 0);
-    return sbp_expr_convert(im, x, sbp_item_type(item));
+    return x->depends ? sbp_expr_convert(im, x, sbp_item_type(item)) : cast_constant(im, x, item);
 }
 
 sbp_expr *sbp_expr_range(sbp_importer *im, double start, double stop, double step, sbp_dtype dtype)

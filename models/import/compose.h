@@ -73,6 +73,7 @@ sbp_expr *sbp_expr_with(sbp_importer *im, const char *op, sbp_expr *a, double b)
 sbp_expr *sbp_expr_add(sbp_importer *im, sbp_expr *a, sbp_expr *b); /* either may be NULL */
 sbp_expr *sbp_expr_mul(sbp_importer *im, sbp_expr *a, sbp_expr *b); /* here too */
 sbp_expr *sbp_expr_clip(sbp_importer *im, sbp_expr *x, double least, double most);
+sbp_expr *sbp_expr_prelu(sbp_importer *im, sbp_expr *x, sbp_expr *slopes);
 sbp_expr *sbp_expr_swish(sbp_importer *im, sbp_expr *x, double steepness);
 sbp_expr *sbp_expr_band(sbp_importer *im, sbp_expr *x, double lowest, double highest);
 sbp_expr *sbp_expr_select(sbp_importer *im, sbp_expr *condition, sbp_expr *a, sbp_expr *b);

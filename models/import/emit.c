@@ -249,15 +249,36 @@ static sbp_status build(sbp_import *out, sbp_importer *im, sbp_error *err)
     return SBP_OK;
 }
 
+typedef struct {
+    sbp_import *out;
+    sbp_arena *arena, *scratch;
+    const sbp_model_file *file;
+    const sbp_import_options *options;
+} job;
+
+static sbp_status walk_and_build(void *context, sbp_error *err)
+{
+    const job *j = context;
+    sbp_importer *im = NULL;
+    SBP_TRY(sbp_importer_walk(&im, j->scratch, j->arena, j->file, j->options, err));
+    return build(j->out, im, err);
+}
+
 sbp_status sbp_import_graph(sbp_import *out, sbp_arena *arena, const sbp_model_file *file,
                             const sbp_import_options *options, sbp_error *err)
 {
-    sbp_arena *scratch = sbp_arena_child(arena);
-    sbp_importer *im = NULL;
+    enum { BASE_BYTES = 512 << 20, BYTES_A_NODE = 32 << 10 };
+    job j = {out, arena, sbp_arena_child(arena), file, options};
+    double ration = BASE_BYTES + (double)BYTES_A_NODE * file->graph.nodes.count;
+    bool ran_out = false;
     *out = (sbp_import){sbp_graph_new(arena), .warnings = ""};
     out->graph->is_imported = true;
-    sbp_status status = sbp_importer_walk(&im, scratch, arena, file, options, err);
-    status = status == SBP_OK ? build(out, im, err) : status;
-    sbp_arena_free(scratch);
-    return status;
+    sbp_status status = sbp_arena_ration(&ran_out, arena, ration, walk_and_build, &j, err);
+    sbp_arena_free(j.scratch);
+    return ran_out
+               ? SBP_BAD_INPUT(err,
+                               "%s: its calls and folded constants expand to more than %s; inline "
+                               "its functions, and fold its constants, with the tool that made it",
+                               file->path, sbp_bytes_text((int64_t)ration).text)
+               : status;
 }

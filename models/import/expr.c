@@ -41,6 +41,7 @@ sbp_expr *sbp_expr_stored(sbp_importer *im, sbp_file_kind kind, const sbp_file_t
     if (kind == SBP_FILE_WEIGHT && (sbp_dtype_is_integer(x->dtype) || sbp_expr_elements(x) < 2))
         return sbp_expr_stored(im, SBP_FILE_CONSTANT, stored);
     x->stored = stored;
+    x->is_double = stored->item == SBP_ITEM_FP64;
     return x;
 }
 
@@ -79,7 +80,7 @@ static sbp_status read_spec(sbp_application *made, sbp_importer *im, const sbp_e
 }
 
 static sbp_status bind_rule(sbp_rule *rule, const sbp_application *made, const sbp_shape *to,
-                       sbp_error *err)
+                            sbp_error *err)
 {
     sbp_shape shapes[SBP_MAX_INPUTS];
     for (int i = 0; i < made->inputs; i++)
@@ -92,11 +93,14 @@ sbp_expr *sbp_expr_apply(sbp_importer *im, const sbp_expr_spec *spec)
     sbp_application *made = SBP_NEW(im->arena, sbp_application, 1);
     sbp_rule rule;
     sbp_error err;
-    if (read_spec(made, im, spec, &err) != SBP_OK || bind_rule(&rule, made, spec->to, &err) != SBP_OK)
+    if (read_spec(made, im, spec, &err) != SBP_OK ||
+        bind_rule(&rule, made, spec->to, &err) != SBP_OK)
         SBP_REFUSE(im, "%s%s", err.message, sbp_sizes_hint(im));
     sbp_dtype types[SBP_MAX_INPUTS] = {0};
     unsigned depends = made->def->reference && !made->def->updates ? 0 : SBP_ON_RUN;
+    bool is_double = false;
     for (int i = 0; i < made->inputs; i++) {
+        is_double |= made->operand[i]->is_double;
         types[i] = made->operand[i]->dtype;
         depends |= made->operand[i]->depends;
     }
@@ -107,7 +111,8 @@ sbp_expr *sbp_expr_apply(sbp_importer *im, const sbp_expr_spec *spec)
         *x = (sbp_expr){
             rule.shape[o],
             sbp_op_output_type(made->def, o - made->inputs, types, made->inputs, made->attr),
-            sbp_shape_elements(&rule.shape[o]) ? depends : 0, .made_by = made};
+            .depends = sbp_shape_elements(&rule.shape[o]) ? depends : 0, .made_by = made};
+        x->is_double = is_double && !sbp_dtype_is_integer(x->dtype);
     }
     *SBP_PUSH(im->arena, im->applications) = made;
     return made->operand[made->inputs];
@@ -178,12 +183,15 @@ static const char *compute(sbp_importer *im, const sbp_application *made)
     if (absence)
         return absence;
     bind_rule(&rule, made, &made->operand[made->inputs]->shape, NULL);
+    sbp_arena_spend(im->arena,
+                    sizeof(double) * sbp_op_flops(made->def, &rule, rule.shape, made->attr));
     made->def->reference(&call);
     for (int o = made->inputs; o < made->operands; o++) {
         sbp_expr *x = made->operand[o];
         for (int64_t i = 0; i < sbp_expr_elements(x); i++)
-            x->numbers[i] =
-                sbp_dtype_is_integer(x->dtype) ? trunc(x->numbers[i]) : (float)x->numbers[i];
+            x->numbers[i] = sbp_dtype_is_integer(x->dtype) ? trunc(x->numbers[i])
+                            : x->is_double                 ? x->numbers[i]
+                                                           : (float)x->numbers[i];
     }
     return NULL;
 }

@@ -35,6 +35,7 @@ enum {
 typedef struct sbp_expr {
     sbp_shape shape; /* an extent may be 0 */
     sbp_dtype dtype;
+    bool is_double; /* a plan takes it for fp32, and folding does not */
     unsigned depends;
     const sbp_fault *fault; /* with one, the rest means nothing */
     sbp_file_kind kind;

@@ -55,6 +55,8 @@ typedef struct {
 
 typedef struct sbp_file_graph sbp_file_graph;
 
+enum { SBP_MOST_ATTRIBUTES = 1024 }; /* of a node */
+
 typedef struct {
     const char *name;
     const char *text; /* may be NULL, as may the pointers below */
@@ -88,7 +90,8 @@ struct sbp_file_graph {
     SBP_LIST(sbp_file_node) nodes;
     sbp_names inputs; /* of a branch or a function, which its caller gives */
     sbp_names outputs;
-    sbp_map records; /* by tensor */
+    sbp_map records;        /* by tensor */
+    sbp_file_node defaults; /* of a function: the attributes that its caller may leave out */
 };
 
 typedef struct sbp_model_file {

@@ -89,8 +89,7 @@ sbp_expr *sbp_map_prelu(sbp_importer *im)
     if (x[1]->shape.dims == 1 && x[0]->shape.dims > 2 &&
         sbp_expr_elements(x[1]) != sbp_extent_of(im, x[0], -1))
         x[1] = sbp_expr_along(im, x[1], x[0], 1);
-    sbp_expr *below = sbp_expr_mul(im, sbp_expr_with(im, "minimum", x[0], 0), x[1]);
-    return sbp_expr_add(im, SBP_APPLY(im, "relu", {x[0]}), below);
+    return sbp_expr_prelu(im, x[0], x[1]);
 }
 
 sbp_expr *sbp_map_clamp(sbp_importer *im)

@@ -94,15 +94,21 @@ double sbp_in_number(sbp_importer *im, int index, double fallback)
     return x ? sbp_expr_number(im, x) : fallback;
 }
 
+static const sbp_attribute *attribute_of(const sbp_run *run, const char *name)
+{
+    const sbp_attribute *own = run ? sbp_file_attribute(run->node, name) : NULL;
+    if (!own || !own->reference)
+        return own;
+    const sbp_import_scope *function = run->scope;
+    while (function->outer)
+        function = function->outer;
+    const sbp_attribute *given = attribute_of(function->caller, own->reference);
+    return given ? given : sbp_file_attribute(&function->graph->defaults, own->reference);
+}
+
 const sbp_attribute *sbp_get_attribute(const sbp_importer *im, const char *name)
 {
-    for (const sbp_run *run = im->run; run; run = run->scope->caller) {
-        const sbp_attribute *attribute = sbp_file_attribute(run->node, name);
-        if (!attribute || !attribute->reference)
-            return attribute;
-        name = attribute->reference;
-    }
-    return NULL;
+    return attribute_of(im->run, name);
 }
 
 sbp_numbers sbp_get_list(const sbp_importer *im, const char *name)

@@ -14,6 +14,7 @@ typedef struct sbp_mapping {
     const char *op; /* these two are for the mapper */
     double value;
     bool updates; /* the node is a result in itself */
+    int since;    /* the version of the file's ops before which the op meant something else */
 } sbp_mapping;
 
 #define SBP_ACTIVATION(type, name)                                                                 \

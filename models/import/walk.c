@@ -5,10 +5,7 @@
 
 #include "models/import/importer.h"
 
-enum {
-    DEEPEST_CALL = 64,
-    MOST_RUNS = 1 << 22 /* functions that call others may multiply */
-};
+enum { DEEPEST_CALL = 64 };
 
 _Noreturn void sbp_importer_unwind(sbp_importer *im, const sbp_fault *fault)
 {
@@ -103,6 +100,9 @@ static void map_node(sbp_importer *im, void *unused)
         sbp_out(im, 0, sbp_expr_stored(im, stored_kind(im, node), node->stored));
     else if (!run->mapping)
         SBP_DECLINE(im, "sbp does not know this op");
+    else if (im->file->version < run->mapping->since)
+        SBP_DECLINE(im, "sbp maps this op from opset %d on; export the model with a later opset",
+                    run->mapping->since);
     else
         sbp_out(im, 0, run->mapping->map(im));
     for (int o = 0; o < node->outputs.count; o++)
@@ -237,10 +237,9 @@ sbp_expr *sbp_inline(sbp_importer *im, const sbp_file_graph *graph, int first)
     sbp_error err;
     if (!graph || graph->outputs.count < sbp_out_count(im) || !graph->outputs.count)
         SBP_REFUSE(im, "its body is missing, or has too few outputs");
-    if (run->scope->depth >= DEEPEST_CALL || im->runs.count > MOST_RUNS)
-        SBP_REFUSE(im, "its calls nest more than %d deep, or make more than %s nodes", DEEPEST_CALL,
-                   sbp_count_text(MOST_RUNS).text);
-    bool is_branch = !graph->inputs.count;
+    if (run->scope->depth >= DEEPEST_CALL)
+        SBP_REFUSE(im, "its calls nest more than %d deep", DEEPEST_CALL);
+    bool is_branch = !graph->inputs.count && run->mapping->map != map_call;
     *scope = (sbp_import_scope){
         graph,
         {.arena = im->arena},

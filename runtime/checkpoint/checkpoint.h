@@ -5,9 +5,6 @@
 
 #include "runtime/trainer.h"
 
-#define SBP_CHECKPOINT_FORMAT "sbp-checkpoint"
-#define SBP_CHECKPOINT_VERSION 1
-
 /* Collective. On failure the folder is as it was. */
 sbp_status sbp_checkpoint_save(const sbp_trainer *trainer, sbp_error *err);
 

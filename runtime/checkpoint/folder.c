@@ -120,7 +120,8 @@ static void close_descriptor(void *fd)
 static sbp_status lock(sbp_arena *arena, const char *folder, sbp_error *err)
 {
     int *fd = SBP_NEW(arena, int, 1);
-    *fd = open(sbp_print(arena, "%s/.lock", folder), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    *fd =
+        open(sbp_print(arena, "%s/.lock", folder), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
     if (*fd < 0)
         return SBP_BAD_INPUT(err, "cannot save in %s: %s", folder, strerror(errno));
     sbp_arena_defer(arena, close_descriptor, fd);
@@ -159,6 +160,8 @@ sbp_status sbp_folder_claim(sbp_arena *arena, const char *folder, const char *re
 
 void sbp_folder_discard(sbp_arena *arena, const char *checkpoint)
 {
+    if (unlink(checkpoint) == 0) /* it was a link, and what that leads to is not ours */
+        return;
     for (int f = SBP_FILES - 1; f >= 0; f--) /* the state first */
         unlink(sbp_folder_file(arena, checkpoint, (sbp_checkpoint_file)f));
     rmdir(checkpoint);

@@ -6,40 +6,24 @@
 #include "runtime/checkpoint/folder.h"
 #include "runtime/weights.h"
 
-typedef struct {
-    int64_t step, digest;
-    sbp_position at;
-    sbp_loss_scale scale;
-} state;
-
-static bool read_count(int64_t *out, const sbp_value *map, const char *key)
+static sbp_status read_state(sbp_training_state *out, const char *checkpoint, sbp_arena *arena,
+                             sbp_error *err)
 {
-    return sbp_integer_parse(out, sbp_value_get(map, key)->text) && *out >= 0;
+    return sbp_training_state_read(out, arena, sbp_folder_file(arena, checkpoint, SBP_FILE_STATE),
+                                   err);
 }
 
-static sbp_status read_state(state *out, const char *checkpoint, sbp_arena *arena, sbp_error *err)
+/* Later checkpoints get a copy, so it must be the checkpoint's own. `out` stays if it is absent. */
+static sbp_status read_kept(sbp_bytes *out, sbp_arena *arena, const char *checkpoint,
+                            sbp_checkpoint_file file, sbp_error *err)
 {
-    const char *path = sbp_folder_file(arena, checkpoint, SBP_FILE_STATE);
-    const sbp_value *root = NULL;
-    sbp_bytes text;
-    int64_t version = 0;
-    SBP_TRY(sbp_file_read(&text, arena, path, err));
-    SBP_TRY(sbp_json_parse(&root, arena, text, path, err));
-    const sbp_value *data = sbp_value_get(root, "data");
-    const sbp_value *scale = sbp_value_get(root, "loss_scale");
-    out->scale.is_dynamic = scale->kind != SBP_VALUE_NULL;
-    if (read_count(&version, root, "version") && version > SBP_CHECKPOINT_VERSION)
-        return SBP_BAD_INPUT(err, "%s has version %d, and this sbp reads up to %d; upgrade sbp",
-                             path, (int)version, SBP_CHECKPOINT_VERSION);
-    if (strcmp(sbp_value_get(root, "format")->text, SBP_CHECKPOINT_FORMAT) != 0 || version < 1 ||
-        !read_count(&out->step, root, "step") || !read_count(&out->digest, data, "digest") ||
-        !read_count(&out->at.epoch, data, "epoch") || !read_count(&out->at.group, data, "group") ||
-        !read_count(&out->at.window, data, "window") ||
-        (out->scale.is_dynamic && (!read_count(&out->scale.exponent, scale, "exponent") ||
-                                   out->scale.exponent > SBP_MOST_SCALE_EXPONENT ||
-                                   !read_count(&out->scale.calm_steps, scale, "calm_steps"))))
-        return SBP_BAD_INPUT(err, "%s is damaged; resume from an earlier step's folder", path);
-    return SBP_OK;
+    const char *path = sbp_folder_file(arena, checkpoint, file);
+    if (!sbp_path_inside(arena, sbp_folder_file(arena, checkpoint, SBP_FILE_STATE),
+                         strrchr(path, '/') + 1))
+        return SBP_BAD_INPUT(
+            err, "%s is a link that leads out of the checkpoint; put a copy in its place", path);
+    return sbp_path_exists(path) ? sbp_file_read(out, arena, path, SBP_MOST_FILE_BYTES, err)
+                                 : SBP_OK;
 }
 
 static void free_config(void *config)
@@ -52,7 +36,7 @@ sbp_status sbp_checkpoint_check(const char *checkpoint, const sbp_config *config
 {
     sbp_config *saved = NULL;
     sbp_t5 model[2];
-    state unused;
+    sbp_training_state unused;
     const char *doubt = NULL;
     SBP_TRY(read_state(&unused, checkpoint, scratch, err));
     SBP_TRY(sbp_config_create(&saved, checkpoint, err));
@@ -69,19 +53,16 @@ sbp_status sbp_checkpoint_check(const char *checkpoint, const sbp_config *config
 
 /* Other text is a choice, and the run goes on. Another tokenizer would make the weights senseless.
  */
-static sbp_status restore_data(sbp_trainer *trainer, const state *saved, const char *checkpoint,
-                               sbp_arena *scratch, sbp_error *err)
+static sbp_status restore_data(sbp_trainer *trainer, const sbp_training_state *saved,
+                               const char *checkpoint, sbp_arena *scratch, sbp_error *err)
 {
     sbp_feed *feed = &trainer->feed;
     sbp_tokenizer *tokenizer = &feed->tokenizer;
     const char *path = sbp_folder_file(scratch, checkpoint, SBP_FILE_PIECES);
     sbp_bytes pieces = {"", 0};
     sbp_bytes description = {0};
-    const char *described_in = sbp_folder_file(scratch, checkpoint, SBP_FILE_TOKENIZER);
-    if (sbp_path_exists(path))
-        SBP_TRY(sbp_file_read(&pieces, trainer->arena, path, err));
-    if (sbp_path_exists(described_in))
-        SBP_TRY(sbp_file_read(&description, trainer->arena, described_in, err));
+    SBP_TRY(read_kept(&pieces, trainer->arena, checkpoint, SBP_FILE_PIECES, err));
+    SBP_TRY(read_kept(&description, trainer->arena, checkpoint, SBP_FILE_TOKENIZER, err));
     if (!tokenizer->description) { /* a run on ids hands it on */
         tokenizer->file = pieces;
         tokenizer->description = description.data;
@@ -107,7 +88,7 @@ sbp_status sbp_checkpoint_restore(sbp_trainer *trainer, const char *checkpoint, 
     const sbp_graph *graph = trainer->plan->request.graph;
     sbp_safetensors weights;
     sbp_safetensors moments;
-    state saved;
+    sbp_training_state saved;
     SBP_TRY(read_state(&saved, checkpoint, scratch, err));
     SBP_TRY(sbp_safetensors_open(&weights, scratch,
                                  sbp_folder_file(scratch, checkpoint, SBP_FILE_WEIGHTS), err));
@@ -119,6 +100,7 @@ sbp_status sbp_checkpoint_restore(sbp_trainer *trainer, const char *checkpoint, 
              moment++) {
             const char *name = sbp_moment_name(scratch, graph->tensors.at[t].name, moment);
             const sbp_stored *stored = sbp_safetensors_find(&moments, name);
+            SBP_TRY(sbp_stored_check(stored, err));
             if (!stored || !sbp_shape_equal(&stored->shape, &graph->tensors.at[t].shape))
                 return SBP_BAD_INPUT(
                     err, "%s has no %s of the model's shape; resume from an earlier step's folder",

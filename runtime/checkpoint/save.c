@@ -122,6 +122,7 @@ static bool write_shard(const saving *s, int fd, const sbp_slot *slot, const sbp
     int64_t run = sbp_shard_row_length(&flat.region);
     for (int64_t first = 0; first < count; first += CHUNK) {
         int64_t stop = sbp_min(first + CHUNK, count);
+        sbp_comm_beat(s->trainer->executor.comm);
         dev->download(dev, s->chunk, values + first, (size_t)(stop - first) * sizeof *values);
         for (int64_t at = first, length = 0; at < stop; at += length) {
             int64_t place = sbp_shard_row_offset(&flat.region, &flat.to, at / run) + at % run;
@@ -170,22 +171,11 @@ static sbp_status write_tensors(saving *s, sbp_error *err)
 static sbp_status commit(saving *s, sbp_error *err)
 {
     const sbp_trainer *t = s->trainer;
-    const sbp_position *at = &t->feed.stream[SBP_TRAINING].at;
     if (t->executor.comm->rank != 0)
         return SBP_OK;
-    const char *data = sbp_print(s->arena,
-                                 "{\"digest\": %" PRId64 ", \"epoch\": %" PRId64
-                                 ", \"group\": %" PRId64 ", \"window\": %" PRId64 "}",
-                                 sbp_feed_digest(&t->feed), at->epoch, at->group, at->window);
-    const char *scale = !t->scale.is_dynamic ? ""
-                                             : sbp_print(s->arena,
-                                                         ", \"loss_scale\": {\"exponent\": %" PRId64
-                                                         ", \"calm_steps\": %" PRId64 "}",
-                                                         t->scale.exponent, t->scale.calm_steps);
-    const char *state = sbp_print(
-        s->arena, "{\"format\": \"%s\", \"version\": %d, \"step\": %" PRId64 ", \"data\": %s%s}\n",
-        SBP_CHECKPOINT_FORMAT, SBP_CHECKPOINT_VERSION, t->steps_done, data, scale);
-    SBP_TRY(create_text(s, SBP_FILE_STATE, state, err));
+    const sbp_training_state state = {t->steps_done, sbp_feed_digest(&t->feed),
+                                      t->feed.stream[SBP_TRAINING].at, t->scale};
+    SBP_TRY(create_text(s, SBP_FILE_STATE, sbp_training_state_text(s->arena, &state), err));
     return sbp_folder_commit(s->arena, t->save_folder, t->steps_done, t->keep, err);
 }
 

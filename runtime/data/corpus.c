@@ -14,6 +14,7 @@ enum { BLOCK = 1 << 16 }; /* bytes of text, or ids */
 typedef struct sbp_corpus_file {
     const char *path;
     size_t size_bytes;
+    sbp_bytes clean; /* if it has data, it is read in place of the file */
     sbp_npy npy;
     int64_t edge[SBP_PARTS + 1]; /* where the parts start and end */
     int64_t first_block[SBP_PARTS];
@@ -31,6 +32,11 @@ static sbp_status add_file(sbp_corpus *corpus, sbp_arena *arena, const char *pat
     file f = {sbp_print(arena, "%s", path), .size_bytes = bytes.size};
     SBP_TRY(corpus->is_text ? sbp_documents_check(bytes, path, err)
                             : sbp_error_at(path, sbp_npy_parse(&f.npy, bytes, err), err));
+    if (corpus->is_text)
+        SBP_TRY(sbp_documents_clean(&f.clean, arena, bytes, path,
+                                    SBP_MOST_FILE_BYTES - corpus->cleaned_bytes, err));
+    corpus->cleaned_bytes += f.clean.data ? bytes.size : 0;
+    bytes = f.clean.data ? f.clean : bytes;
     int64_t own = f.edge[SBP_PARTS] = corpus->is_text ? (int64_t)bytes.size : f.npy.count;
     int64_t all = corpus->length[SBP_TRAINING] + corpus->length[SBP_HELD_OUT] + own;
     int64_t owed = (int64_t)((double)all * held_out) - corpus->length[SBP_HELD_OUT];
@@ -126,9 +132,10 @@ sbp_status sbp_corpus_read(sbp_ids *ids, sbp_arena *arena, const sbp_corpus *cor
     int64_t stop = sbp_min(start + BLOCK, f->edge[part + 1]);
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_documents documents = {0};
-    sbp_bytes bytes;
-    SBP_TRY(sbp_file_map(&bytes, scratch, f->path, err));
-    if (bytes.size != f->size_bytes)
+    sbp_bytes bytes = f->clean;
+    if (!f->clean.data)
+        SBP_TRY(sbp_file_map(&bytes, scratch, f->path, err));
+    if (!f->clean.data && bytes.size != f->size_bytes)
         return SBP_BAD_INPUT(err, "%s changed during the run", f->path);
     SBP_TRY(corpus->is_text ? sbp_documents_read(&documents, scratch, bytes, f->path,
                                                  text_edge(f, bytes, part, start),

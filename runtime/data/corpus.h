@@ -16,6 +16,7 @@ typedef struct {
     SBP_LIST(struct sbp_corpus_file) files;
     int64_t blocks[SBP_PARTS];
     int64_t length[SBP_PARTS]; /* in bytes of text, or in ids */
+    size_t cleaned_bytes;      /* of the files that are held in memory */
 } sbp_corpus;
 
 sbp_status sbp_corpus_open(sbp_corpus *out, sbp_arena *arena, const sbp_config *config,

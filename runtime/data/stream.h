@@ -4,11 +4,8 @@
 #ifndef SBP_RUNTIME_DATA_STREAM_H
 #define SBP_RUNTIME_DATA_STREAM_H
 
+#include "formats/training_state.h"
 #include "runtime/data/corpus.h"
-
-typedef struct {
-    int64_t epoch, group, window;
-} sbp_position;
 
 /* Set the first five, and leave the rest zero. */
 typedef struct {

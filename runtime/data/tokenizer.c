@@ -21,7 +21,7 @@ static sbp_status open_pieces(sbp_tokenizer *out, sbp_arena *arena, const char *
 {
     if (sbp_path_is_folder(path))
         path = sbp_print(arena, "%s/spiece.model", path);
-    SBP_TRY(sbp_file_read(&out->file, arena, path, err));
+    SBP_TRY(sbp_file_read(&out->file, arena, path, SBP_MOST_FILE_BYTES, err));
     if (!(out->pieces = sbp_pieces_open(out->file.data, out->file.size)))
         return SBP_BAD_INPUT(
             err, "%s is not a SentencePiece model; give a file such as spiece.model", path);

@@ -5,6 +5,7 @@ import struct
 import subprocess
 import tempfile
 import unittest
+import zlib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -44,6 +45,16 @@ def write_tensors(path, tensors):
     path.write_bytes(struct.pack("<Q", len(text)) + text + body)
 
 
+def keep_for_fuzzing(paths):
+    """What the tests give to the command is where scripts/fuzz.sh starts from."""
+    kept = BIN.parent / "tests/inputs"
+    for path in paths:
+        if os.path.isfile(path) and os.access(path, os.R_OK) and path.stat().st_size < 1 << 16:
+            data = path.read_bytes()
+            kept.mkdir(parents=True, exist_ok=True)
+            (kept / f"{zlib.crc32(data):08x}{path.suffix}").write_bytes(data)
+
+
 class CommandTest(unittest.TestCase):
     def setUp(self):
         folder = tempfile.TemporaryDirectory(prefix="sbp test é ")
@@ -53,6 +64,7 @@ class CommandTest(unittest.TestCase):
     def run_program(self, program, *args, status=0, ranks=None, **options):
         launcher = [ROOT / "scripts/mpirun.sh", "-n", str(ranks)] if ranks else []
         options.setdefault("input", "")
+        keep_for_fuzzing(self.folder / arg for arg in args if len(str(arg)) < 200)
         done = subprocess.run(
             [*launcher, BIN / program, *args],
             capture_output=True,

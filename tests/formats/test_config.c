@@ -43,7 +43,12 @@ static void errors_give_the_line_the_cause_and_a_fix(void **state)
         {"cluster:\n  device: a100\n", "a100-40gb, a100-80gb"},
         {"cluster:\n  levels: [{size: 2}]\n", "level 1: a level has three keys"},
         {"model:\n  from: nowhere\n", "nowhere does not exist"},
-        {"a: &a [*a]\n", "names no earlier anchor"},
+        {"a: &a [*a]\n", "lies inside its own anchor"},
+        {"a: [*b]\n", "names no earlier anchor"},
+        {"train: {'<<': {steps: 1}}\n", "unknown key train.<<"},
+        {"train: {steps: !!str null}\n", "\"null\" will not do"},
+        {"parallel:\n  pins: {a: B}\nparallel.pins.a: S0\n", ":3: parallel.pins.a is given twice"},
+        {"model:\n  inputs: {a: [1]}\n  inputs.a: [2]\n", ":3: model.inputs.a is given twice"},
         {"model: {}\n---\ntrain: {}\n", ":3: a second YAML document"},
         {"model: {}\n# caf\xe9\n", ":2: not valid YAML"},
         {"# nothing\n", "c.yaml is empty"},
@@ -148,7 +153,7 @@ static void the_head_is_tied_and_scaled_as_the_saving_transformers_meant(void **
         assert_ok(sbp_file_read(&weights, test_arena(),
                                 cases[i].has_head ? GOLDEN "/gated/model.safetensors"
                                                   : GOLDEN "/uneven/model.safetensors",
-                                &test_error));
+                                SBP_MOST_FILE_BYTES, &test_error));
         const char *weights_path = temp_file("model.safetensors", weights.data, weights.size);
         const char *json = sbp_print(
             test_arena(), "{\"tie_word_embeddings\": true, \"model_type\": %s}", cases[i].keys);

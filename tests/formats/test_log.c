@@ -21,7 +21,7 @@ static sbp_bytes read_log(int index)
     assert_ok(sbp_file_read(
         &text, test_arena(),
         sbp_print(test_arena(), SBP_SOURCE_DIR "/tests/data/logs/%s.log", logs[index]),
-        &test_error));
+        SBP_MOST_FILE_BYTES, &test_error));
     return text;
 }
 

@@ -46,7 +46,11 @@ static void malformed_files_are_refused(void **state)
         {"\"dtype\": \"F32\", \"shape\": [1]", "malformed"},
         {"\"dtype\": \"F32\", \"shape\": [4294967296, 4294967296], \"data_offsets\": [0, 0]",
          "too large"},
-        {"\"dtype\": \"F8\", \"shape\": [1], \"data_offsets\": [0, 1]", "type \"F8\""},
+        {"\"dtype\": \"F32\", \"shape\": [1], \"data_offsets\": [0, 4]", "leave a gap"},
+        {"\"dtype\": \"F32\", \"shape\": [1], \"data_offsets\": [4, 8]", "leave a gap"},
+        {"\"dtype\": \"F64\", \"shape\": [1], \"data_offsets\": [0, 8]}, \"u\": {"
+         "\"dtype\": \"F64\", \"shape\": [1], \"data_offsets\": [0, 8]",
+         "overlap"},
         {"\"dtype\": ", "not valid JSON"}};
     sbp_safetensors file;
     for (int i = 0; i < SBP_COUNT(entries); i++) {
@@ -60,6 +64,22 @@ static void malformed_files_are_refused(void **state)
     assert_refused(sbp_safetensors_open(&file, test_arena(),
                                         temp_text("lfs", "version 1\noid sha256:0\n"), &test_error),
                    SBP_ERR_INPUT, "Git LFS");
+}
+
+static void a_tensor_that_cannot_be_read_fails_only_when_it_is_used(void **state)
+{
+    (void)state;
+    sbp_safetensors file;
+    assert_ok(sbp_safetensors_open(
+        &file, test_arena(),
+        file_with("{\"small\": {\"dtype\": \"F8_E4M3\", \"shape\": [2], \"data_offsets\": [0, 2]}, "
+                  "\"none\": {\"dtype\": \"F32\", \"shape\": [0, 3], \"data_offsets\": [0, 0]}}",
+                  "12", 2),
+        &test_error));
+    assert_refused(sbp_stored_check(sbp_safetensors_find(&file, "small"), &test_error),
+                   SBP_ERR_INPUT, "type \"F8_E4M3\"");
+    assert_refused(sbp_stored_check(sbp_safetensors_find(&file, "none"), &test_error),
+                   SBP_ERR_INPUT, "none is empty");
 }
 
 static sbp_status read_batch(sbp_batch *out, const int8_t ids_and_labels[6])
@@ -94,6 +114,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(half_precision_values_and_shards_are_read),
         cmocka_unit_test(malformed_files_are_refused),
+        cmocka_unit_test(a_tensor_that_cannot_be_read_fails_only_when_it_is_used),
         cmocka_unit_test(a_batch_is_completed_and_checked),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

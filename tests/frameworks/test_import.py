@@ -218,6 +218,13 @@ def fused_cases():
         3,
         groups,
     )
+    yield (
+        own + "GroupQueryAttention",
+        [x[:, :1], narrow[:, :1], -narrow[:, :1], *[floats(2, 1, 6, 16)] * 2, *lengths, *angles]
+        + [np.array([[2], [9]])],
+        3,
+        groups | {"do_rotary": 1},
+    )
     yield own + "RotaryEmbedding", [x, np.array([2]), *angles], 1, {"interleaved": 1}
     yield own + "RotaryEmbedding", [past[0], RANDOM.integers(0, 9, (2, 4)), *angles], 1, {}
     yield (
@@ -235,6 +242,8 @@ def fused_cases():
     yield own + "FusedGemm", [x[0], floats(32, 32), row], 1, {"activation": "Relu"}
     yield own + "FusedConv", [past[0], floats(3, 2, 2, 2), floats(3)], 1, {"activation": "Tanh"}
     yield "SimplifiedLayerNormalization", [x, row], 1, {}
+    yield "Pow", [ids + 1, np.array(1.5, np.float32)], 1, {}
+    yield "OneHot", [np.array([-9, -1, 2, 7]), np.array(4), np.array([0, 1], np.float32)], 1, {}
     yield "RMSNormalization", [x, row], 1, {}
     yield "Gelu", [x], 1, {"approximate": "tanh"}
     yield "GroupNormalization", [floats(2, 6, 5), floats(6), floats(6)], 1, {"num_groups": 2}
@@ -267,6 +276,28 @@ class FusedOps(ImportTest):
                 model = helper.make_model(graph, opset_imports=versions, ir_version=10)
                 onnx.save(model, path := self.folder / "model.onnx")
                 self.check_values(path, inputs, run_onnx(model, inputs))
+
+
+@needs("onnxruntime")
+class Folding(ImportTest):
+    def test_constants_fold_in_the_files_own_types(self):
+        head = '<ir_version: 10, opset_import: ["": 21, "own": 1]> g () => (int64[N] y)'
+        leaky = """<domain: "own", opset_import: ["": 21]> Leaky <slope: float = 0.5> (x) => (y)
+            { y = LeakyRelu <alpha: float = @slope> (x) }"""
+        bodies = [
+            "<int64[3] c = {-1, 130, 300}> { b = Cast <to = 2> (c) y = Cast <to = 7> (b) }",
+            "<int64[3] c = {-1, 130, 300}> { b = Cast <to = 3> (c) y = Cast <to = 7> (b) }",
+            "<uint8[2] c = {0, 7}> { b = Cast <to = 9> (c) y = Cast <to = 7> (b) }",
+            """<int64[1] c = {16777217}, double d = {16777216}>
+            { w = Cast <to = 11> (c) s = Sub (w, d) y = Cast <to = 7> (s) }""",
+            "<float c = {-8}> { s = own.Leaky (c) y = Cast <to = 7> (s) }" + leaky,
+        ]
+        for body in bodies:
+            with self.subTest(body=body):
+                model = onnx.parser.parse_model(f"{head} {body}")
+                model.graph.output[0].type.tensor_type.ClearField("shape")
+                onnx.save(model, path := self.folder / "model.onnx")
+                self.check_values(path, {}, run_onnx(model, {}))
 
 
 def tiny_models():

@@ -16,7 +16,7 @@ static void for_each_model(void (*check)(const char *settings, const sbp_value *
     const char *path = SBP_SOURCE_DIR "/tests/data/models/expected.json";
     const sbp_value *models = NULL;
     sbp_bytes text;
-    assert_ok(sbp_file_read(&text, test_arena(), path, &test_error));
+    assert_ok(sbp_file_read(&text, test_arena(), path, SBP_MOST_FILE_BYTES, &test_error));
     assert_ok(sbp_json_parse(&models, test_arena(), text, path, &test_error));
     assert_true(models->members.count >= 10);
     for (int m = 0; m < models->members.count; m++) {

@@ -203,7 +203,7 @@ static void bad_files_name_the_place_and_the_fix(void **state)
     (void)state;
     static const char *const texts[][3] = {
         {"e.txt", "fine\ncaf\xe9 in Latin-1\n", "e.txt:2: this line is not UTF-8"},
-        {"f.txt", "\xff\xfehi", "UTF-16"},
+        {"f.txt", "\xff\xfehi!", "UTF-16"},
         {"g.txt", "\x1f\x8b\x08", "compressed"},
         {"h.txt", "short", "has 6 tokens, and one sample takes"},
         {"i.txt", "", "has 0 tokens"},

@@ -176,7 +176,7 @@ static history read_expected(const char *folder)
     const sbp_value *root = NULL;
     sbp_bytes text;
     history h;
-    assert_ok(sbp_file_read(&text, test_arena(), path, &test_error));
+    assert_ok(sbp_file_read(&text, test_arena(), path, SBP_MOST_FILE_BYTES, &test_error));
     assert_ok(sbp_json_parse(&root, test_arena(), text, path, &test_error));
     for (int s = 0; s < STEPS; s++) {
         h.loss[s] = strtod(sbp_value_get(root, "loss")->members.at[s].value->text, NULL);

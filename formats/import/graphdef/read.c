@@ -91,6 +91,23 @@ static const char *note_read(reader *r, const char *tensor, const sbp_tree *node
     return tensor_name(r, tensor, output_index(tensor));
 }
 
+/* Whether a field that takes one value has two, here or further in. */
+static sbp_status check_single(const sbp_tree *tree, sbp_error *err)
+{
+    static const char *const single[] = {"name",           "op",   "key",    "value",
+                                         "dtype",          "size", "tensor", "tensor_shape",
+                                         "tensor_content", "list"};
+    for (int i = 0; i < SBP_COUNT(single) && tree->first; i++)
+        if (sbp_tree_count(tree, single[i]) > 1)
+            return SBP_BAD_INPUT(err, "%s is given twice in the %s on line %d; keep one", single[i],
+                                 tree->name, tree->line);
+    if (strcmp(tree->name, "value") == 0 && tree->first != tree->last)
+        return SBP_BAD_INPUT(err, "the value on line %d is given twice; keep one", tree->line);
+    for (const sbp_tree *child = tree->first; child; child = child->next)
+        SBP_TRY(check_single(child, err));
+    return SBP_OK;
+}
+
 static sbp_status start_node(reader *r, const sbp_tree *tree)
 {
     sbp_file_node *node = sbp_file_add_node(r->arena, r->graph, SBP_FILE_OP,
@@ -98,6 +115,7 @@ static sbp_status start_node(reader *r, const sbp_tree *tree)
     node->line = tree->line;
     if (!*node->name || !*node->type)
         return SBP_BAD_INPUT(r->err, "a node needs a name and an op");
+    SBP_TRY(check_single(tree, r->err));
     SBP_EACH_CHILD (input, tree, "input")
         if (*input->text == '^')
             *SBP_PUSH(r->arena, node->after) = input->text + 1;
@@ -105,6 +123,10 @@ static sbp_status start_node(reader *r, const sbp_tree *tree)
             *SBP_PUSH(r->arena, node->inputs) = note_read(r, input->text, tree);
     SBP_EACH_CHILD (attribute, tree, "attr") {
         const char *key = sbp_tree_text(attribute, "key");
+        if (node->attributes.count == SBP_MOST_ATTRIBUTES)
+            return SBP_BAD_INPUT(r->err, "it has more than %d attributes", SBP_MOST_ATTRIBUTES);
+        if (sbp_file_attribute(node, key))
+            return SBP_BAD_INPUT(r->err, "the attribute %s is given twice; keep one", key);
         if (*key != '_')
             SBP_TRY(sbp_graphdef_attribute(sbp_file_add_attribute(r->arena, node, key), r->arena,
                                            sbp_tree_child(attribute, "value"), r->err));

@@ -2,6 +2,7 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "formats/encoding.h"
 #include "formats/import/tree.h"
 
 typedef struct {
@@ -162,9 +163,8 @@ sbp_status sbp_textproto_parse(const sbp_tree **out, sbp_arena *arena, sbp_bytes
                                const char *path, sbp_error *err)
 {
     sbp_tree *root = SBP_NEW(arena, sbp_tree, 1);
+    SBP_TRY(sbp_text_decode(&text, arena, path, err));
     parser p = {arena, text.data, text.data + text.size, path, 1, err};
     *out = root;
-    if (text.size >= 3 && memcmp(text.data, "\xef\xbb\xbf", 3) == 0)
-        p.at += 3;
     return read_fields(&p, root, -1, 0);
 }

@@ -4,13 +4,29 @@
 
 #include "formats/import/onnx/onnx.h"
 
-/* Before version 7, the second input could broadcast from an axis on. */
+/* Before version 7, the second input could broadcast from an axis on. The row's value says whether
+ * the inputs change places. */
 static sbp_expr *binary(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 2);
     if (sbp_get(im, "broadcast", 0) != 0 && sbp_get_attribute(im, "axis"))
         x[1] = sbp_expr_along(im, x[1], x[0], sbp_get(im, "axis", 0));
-    return sbp_expr_binary(im, sbp_own_mapping(im)->op, x[0], x[1]);
+    bool swaps = sbp_own_mapping(im)->value != 0;
+    return sbp_expr_binary(im, sbp_own_mapping(im)->op, x[swaps], x[!swaps]);
+}
+
+static sbp_expr *power(sbp_importer *im)
+{
+    return sbp_expr_convert(im, binary(im), sbp_in(im, 0)->dtype);
+}
+
+/* Before version 7, a list of slopes is by channel. */
+static sbp_expr *prelu(sbp_importer *im)
+{
+    sbp_expr **x = sbp_in_range(im, 0, 2);
+    if (sbp_own_version(im) < 7 && x[1]->shape.dims == 1 && x[0]->shape.dims > 2)
+        x[1] = sbp_expr_along(im, x[1], x[0], 1);
+    return sbp_expr_prelu(im, x[0], x[1]);
 }
 
 static sbp_expr *mod(sbp_importer *im)
@@ -79,12 +95,15 @@ static sbp_expr *cast(sbp_importer *im)
 static sbp_expr *dropout(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
-    if (sbp_in_number(im, 2, 0) == 0 || sbp_in_number(im, 1, 0.5) == 0) {
+    bool trains =
+        sbp_own_version(im) < 7 ? sbp_get(im, "is_test", 0) == 0 : sbp_in_number(im, 2, 0) != 0;
+    double ratio = trains ? sbp_in_number(im, 1, sbp_get(im, "ratio", 0.5)) : 0;
+    if (ratio == 0) {
         sbp_out(im, 1, sbp_expr_filled(im, x->shape, 1, SBP_BYTES));
         return x;
     }
-    sbp_expr *y = sbp_expr_unary(im, sbp_out_is_named(im, 1) ? "stored_dropout" : "dropout", x,
-                                 sbp_in_number(im, 1, 0.5));
+    sbp_expr *y =
+        sbp_expr_unary(im, sbp_out_is_named(im, 1) ? "stored_dropout" : "dropout", x, ratio);
     y->depends |= SBP_ON_RUN;
     return sbp_out_made(im, y);
 }
@@ -184,13 +203,13 @@ const sbp_mapping sbp_onnx_arithmetic[] = {
     {"Elu", with_alpha, "elu", .value = 1},
     {"Selu", selu, "elu", .value = 1.67326319217682},
     {"HardSigmoid", .map = hard_sigmoid},
-    {"PRelu", .map = sbp_map_prelu},
+    {"PRelu", .map = prelu},
     {"Gelu", .map = gelu},
     {"Swish", swish, .value = 1},
     {"com.microsoft.QuickGelu", swish, .value = 1.702},
     {"IsInf", is_inf, .op = "is_inf"},
     {"Clip", .map = clip},
-    {"Cast", .map = cast},
+    {"Cast", .map = cast, .since = 6},
     {"CastLike", .map = sbp_map_cast_like},
     {"Dropout", .map = dropout},
 
@@ -198,12 +217,12 @@ const sbp_mapping sbp_onnx_arithmetic[] = {
     {"Sub", binary, .op = "sub"},
     {"Mul", binary, .op = "mul"},
     {"Div", binary, .op = "div"},
-    {"Pow", binary, .op = "pow"},
+    {"Pow", power, .op = "pow"},
     {"Equal", binary, .op = "equal"},
     {"Less", binary, .op = "less"},
     {"LessOrEqual", binary, .op = "less_equal"},
-    {"Greater", sbp_map_swapped, .op = "less"},
-    {"GreaterOrEqual", sbp_map_swapped, .op = "less_equal"},
+    {"Greater", binary, "less", .value = 1},
+    {"GreaterOrEqual", binary, "less_equal", .value = 1},
     {"And", binary, .op = "and"},
     {"Or", binary, .op = "or"},
     {"Xor", binary, .op = "not_equal"},

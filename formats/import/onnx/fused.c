@@ -116,8 +116,11 @@ static sbp_expr *scores_to_add(sbp_importer *im, const sbp_attending *a, int mas
 
 static sbp_attending attending(sbp_importer *im, sbp_expr **qkv, sbp_expr **present)
 {
-    if (sbp_get(im, "softcap", 0) != 0 || sbp_get(im, "past_present_share_buffer", 0) != 0)
-        SBP_DECLINE(im, "sbp does not map this op with softcap or past_present_share_buffer");
+    static const char *const unmapped[] = {"softcap", "past_present_share_buffer", "smooth_softmax",
+                                           "sliding_window_cache"};
+    for (int i = 0; i < SBP_COUNT(unmapped); i++)
+        if (sbp_get(im, unmapped[i], 0) > 0)
+            SBP_DECLINE(im, "sbp does not map this op with %s", unmapped[i]);
     return (sbp_attending){qkv[0],
                            qkv[1],
                            qkv[2],
@@ -127,6 +130,14 @@ static sbp_attending attending(sbp_importer *im, sbp_expr **qkv, sbp_expr **pres
                            .is_causal =
                                sbp_get(im, "unidirectional", sbp_get(im, "is_causal", 0)) != 0,
                            .present = sbp_out_is_named(im, 1) ? present : NULL};
+}
+
+static void decline_inputs_from(sbp_importer *im, int first)
+{
+    for (int i = first; i < sbp_in_count(im); i++)
+        if (sbp_in_unchecked(im, i))
+            SBP_DECLINE(im, "sbp does not map this op with its input %d, %s", i,
+                        sbp_own_node(im)->inputs.at[i]);
 }
 
 /* With the projection, and with keys and values stacked in one past. */
@@ -171,6 +182,7 @@ static sbp_expr *multi_head_attention(sbp_importer *im)
     sbp_expr *qkv[3];
     sbp_expr *present[2];
     sbp_expr *bias = sbp_in_optional(im, 3);
+    decline_inputs_from(im, 8);
     for (int i = 0, source = 0; i < 3; i++) {
         sbp_expr *x = sbp_in(im, source);
         qkv[i] = x->shape.dims != 5 ? x
@@ -216,10 +228,14 @@ static sbp_expr *rotary_embedding(sbp_importer *im)
     int place = (int)sbp_own_mapping(im)->value;
     sbp_expr *x = sbp_in(im, 0);
     sbp_expr *positions = sbp_in_optional(im, place);
+    sbp_expr **table = sbp_in_range(im, place == 1 ? 2 : 1, 2);
+    double half = sbp_get(im, "rotary_embedding_dim", 0) / 2;
+    for (int i = 0; i < 2 && half > 0; i++)
+        table[i] = sbp_expr_cut(im, table[i], -1, 0, half);
     if (positions && positions->shape.dims < 2)
         positions = sbp_expr_add(im, positions_from(im, 0, sbp_extent_of(im, x, -2)), positions);
-    return rotate(im, x, sbp_in_range(im, place == 1 ? 2 : 1, 2), positions,
-                  sbp_get(im, "num_heads", 0), sbp_get(im, "interleaved", 0) != 0);
+    return rotate(im, x, table, positions, sbp_get(im, "num_heads", 0),
+                  sbp_get(im, "interleaved", 0) != 0);
 }
 
 /* Every sample is taken to fill its past, so the lengths are not read. */
@@ -234,13 +250,18 @@ static sbp_expr *group_query_attention(sbp_importer *im)
         sbp_in_optional(im, 1)
             ? sbp_in_range(im, 0, 3)
             : sbp_expr_split(im, x, 2, SBP_NUMBERS(heads[0] * depth, heads[1] * depth, -1), 3);
+    double seen = past ? (double)sbp_extent_of(im, past, 2) : 0;
+    double total = 0;
+    sbp_expr *positions = sbp_in_optional(im, 9);
+    decline_inputs_from(im, 11);
+    if (sbp_in_optional(im, 6) && sbp_expr_is_number(&total, im, sbp_in(im, 6)) && total <= seen)
+        SBP_DECLINE(im, "sbp does not map this op with one buffer for the past and the present");
     for (int i = 0; i < 2 && sbp_get(im, "do_rotary", 0) != 0; i++)
-        qkv[i] = rotate(
-            im, qkv[i], sbp_in_range(im, 7, 2),
-            positions_from(im, past ? (double)sbp_extent_of(im, past, 2) : 0, x->shape.extent[1]),
-            heads[i], sbp_get(im, "rotary_interleaved", 0) != 0);
+        qkv[i] = rotate(im, qkv[i], sbp_in_range(im, 7, 2),
+                        positions ? positions : positions_from(im, seen, x->shape.extent[1]),
+                        heads[i], sbp_get(im, "rotary_interleaved", 0) != 0);
     sbp_attending a = attending(im, qkv, present);
-    a.is_causal = true;
+    a.is_causal = sbp_get(im, "causal", 1) != 0;
     a.mask = sbp_in_optional(im, 10);
     return attend_with_past(im, a, 3, 0);
 }
@@ -249,9 +270,17 @@ static sbp_expr *attention(sbp_importer *im)
 {
     sbp_expr *present[2];
     sbp_attending a = attending(im, sbp_in_range(im, 0, 3), present);
-    if (sbp_in_optional(im, 6))
-        SBP_DECLINE(im, "sbp does not map this op with nonpad_kv_seqlen");
+    const sbp_expr *past = sbp_in_optional(im, 4);
+    decline_inputs_from(im, 6);
     a.mask = sbp_in_optional(im, 3);
+    int64_t keys = sbp_extent_of(im, a.k, -2) + (past ? sbp_extent_of(im, past, 2) : 0);
+    if (a.mask && sbp_own_version(im) >= 24 && sbp_extent_of(im, a.mask, -1) < keys) {
+        sbp_numbers none = sbp_numbers_new(sbp_own_arena(im), a.mask->shape.dims);
+        sbp_numbers after = sbp_numbers_new(sbp_own_arena(im), none.count);
+        after.at[none.count - 1] = (double)(keys - sbp_extent_of(im, a.mask, -1));
+        a.mask = sbp_expr_pad(im, a.mask, none, after, "constant",
+                              sbp_dtype_is_integer(a.mask->dtype) ? 0 : -INFINITY);
+    }
     return attend_with_past(im, a, 4, 0);
 }
 

@@ -63,6 +63,8 @@ static sbp_expr *batch_norm(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 5);
     sbp_expr *used[2] = {x[3], x[4]};
+    if (sbp_get(im, "spatial", 1) == 0)
+        SBP_DECLINE(im, "sbp does not map this op with spatial 0");
     if (sbp_get(im, "training_mode", sbp_out_is_named(im, 1)) != 0) {
         double momentum = sbp_get(im, "momentum", 0.9);
         used[0] = sbp_expr_batch_statistics(im, x[0], 1, &used[1]);
@@ -95,9 +97,11 @@ static sbp_expr *layer_norm(sbp_importer *im)
     if (sbp_out_count(im) > 1) {
         sbp_numbers axes =
             sbp_axes_from(im, sbp_axis_of(im, axis, x[0]->shape.dims), x[0]->shape.dims);
-        sbp_expr *mean = sbp_expr_reduce(im, "reduce_mean", x[0], axes, true);
+        sbp_expr *wide =
+            sbp_expr_cast(im, x[0], sbp_onnx_item(sbp_whole(sbp_get(im, "stash_type", 1))));
+        sbp_expr *mean = sbp_expr_reduce(im, "reduce_mean", wide, axes, true);
         sbp_expr *squares =
-            sbp_expr_with(im, "pow", centers ? sbp_expr_binary(im, "sub", x[0], mean) : x[0], 2);
+            sbp_expr_with(im, "pow", centers ? sbp_expr_binary(im, "sub", wide, mean) : wide, 2);
         sbp_expr *variance = sbp_expr_reduce(im, "reduce_mean", squares, axes, true);
         sbp_out(im, 1, mean);
         sbp_out(im, 1 + centers,
@@ -193,7 +197,7 @@ const sbp_mapping sbp_onnx_layers[] = {
     {"SimplifiedLayerNormalization", .map = layer_norm},
     {"LpNormalization", .map = lp_norm},
     {"Resize", .map = resize},
-    {"Upsample", .map = resize},
+    {"Upsample", .map = resize, .since = 7},
     {"NegativeLogLikelihoodLoss", .map = negative_log_likelihood},
     {"SoftmaxCrossEntropyLoss", .map = cross_entropy},
     {0},

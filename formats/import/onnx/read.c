@@ -67,9 +67,9 @@ static const char *find_external(sbp_file_tensor *stored, reader *r,
                                  const Onnx__TensorProto *tensor)
 {
     const char *name = external_key(tensor, "location");
-    if (*name == '/' || strstr(sbp_print(r->arena, "/%s/", name), "/../"))
+    const char *path = sbp_path_inside(r->arena, r->file->path, name);
+    if (!path)
         return sbp_print(r->arena, "they are in %s, which lies outside the model's folder", name);
-    const char *path = sbp_path_beside(r->arena, r->file->path, name);
     void **known = sbp_map_slot(&r->external, path, strlen(path));
     if (!*known)
         sbp_file_map(*known = SBP_NEW(r->arena, sbp_bytes, 1), r->arena, path, NULL);
@@ -77,8 +77,11 @@ static const char *find_external(sbp_file_tensor *stored, reader *r,
     unsigned long long offset = strtoull(external_key(tensor, "offset"), NULL, 10);
     if (offset >= bytes->size)
         return sbp_print(r->arena, "they are in %s, which is missing or cut short", path);
+    unsigned long long length = strtoull(external_key(tensor, "length"), NULL, 10);
+    length = length && length < bytes->size - offset ? length : bytes->size - offset;
     stored->data = bytes->data + offset;
-    stored->count = (int64_t)(bytes->size - offset) / sbp_item_bytes(stored->item);
+    stored->encoding = stored->item;
+    stored->count = (int64_t)length / sbp_item_bytes(stored->item);
     return NULL;
 }
 
@@ -242,7 +245,27 @@ static void read_graph(sbp_file_graph *graph, reader *r, const Onnx__GraphProto 
     read_nodes(graph, r, proto->node, proto->n_node);
 }
 
-static sbp_status read_function(reader *r, const Onnx__FunctionProto *proto)
+/* These two fields are newer than the onnx.proto of many systems, so they are found by number. */
+static void read_function_extras(sbp_file_graph *graph, reader *r, sbp_bytes encoded)
+{
+    enum { DEFAULTS = 11, RECORDS = 12 };
+    ProtobufCAllocator allocator = {allocate, keep, r};
+    sbp_bytes field;
+    for (sbp_bytes rest = encoded; sbp_onnx_next_field(&field, &rest, DEFAULTS);) {
+        const Onnx__AttributeProto *a =
+            onnx__attribute_proto__unpack(&allocator, field.size, (const uint8_t *)field.data);
+        if (a)
+            read_attribute(sbp_file_add_attribute(r->arena, &graph->defaults, text_of(a->name)), r,
+                           a);
+    }
+    for (sbp_bytes rest = encoded; sbp_onnx_next_field(&field, &rest, RECORDS);) {
+        Onnx__ValueInfoProto *record =
+            onnx__value_info_proto__unpack(&allocator, field.size, (const uint8_t *)field.data);
+        read_records(graph, r, &record, record != NULL);
+    }
+}
+
+static sbp_status read_function(reader *r, const Onnx__FunctionProto *proto, sbp_bytes encoded)
 {
     const char *domain = domain_of(proto->domain);
     const char *name =
@@ -257,6 +280,7 @@ static sbp_status read_function(reader *r, const Onnx__FunctionProto *proto)
     graph->inputs = names_of(proto->input, proto->n_input);
     graph->outputs = names_of(proto->output, proto->n_output);
     read_nodes(graph, r, proto->node, proto->n_node);
+    read_function_extras(graph, r, encoded);
     return SBP_OK;
 }
 
@@ -288,8 +312,11 @@ sbp_status sbp_onnx_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes
     for (size_t i = 0; i < model->n_opset_import; i++)
         if (!domain_of(model->opset_import[i]->domain))
             file->version = model->opset_import[i]->version;
-    for (size_t f = 0; f < model->n_functions; f++)
-        SBP_TRY(read_function(&r, model->functions[f]));
+    enum { FUNCTIONS = 25 };
+    sbp_bytes encoded;
+    for (size_t f = 0;
+         f < model->n_functions && sbp_onnx_next_field(&encoded, &parts.model, FUNCTIONS); f++)
+        SBP_TRY(read_function(&r, model->functions[f], encoded));
     read_graph(&file->graph, &r, model->graph);
     return SBP_OK;
 }

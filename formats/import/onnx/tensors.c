@@ -167,8 +167,11 @@ static sbp_expr *one_hot(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 3);
     double depth = trunc(sbp_expr_number(im, x[1]));
-    if (sbp_own_version(im) >= 11) /* a negative index counts from the end */
-        x[0] = sbp_expr_with(im, "mod", x[0], depth);
+    if (sbp_own_version(im) >= 11) { /* a negative index counts from the end */
+        x[0] = sbp_dtype_is_integer(x[0]->dtype) ? x[0] : sbp_expr_convert(im, x[0], SBP_INT64);
+        sbp_expr *wrapped = sbp_expr_with(im, "add", x[0], depth);
+        x[0] = sbp_expr_select(im, sbp_expr_with(im, "less", x[0], 0), wrapped, x[0]);
+    }
     return sbp_expr_one_hot(im, x[0], depth, sbp_expr_pick(im, x[2], 0, 1),
                             sbp_expr_pick(im, x[2], 0, 0), sbp_get(im, "axis", -1));
 }
@@ -203,14 +206,14 @@ const sbp_mapping sbp_onnx_tensors[] = {
     {"Unsqueeze", .map = sbp_map_unsqueeze},
     {"Transpose", .map = sbp_map_transpose},
     {"Expand", .map = sbp_map_expand},
-    {"Tile", .map = sbp_map_tile},
+    {"Tile", .map = sbp_map_tile, .since = 6},
     {"Concat", .map = sbp_map_concat},
     {"Split", .map = split},
     {"SplitToSequence", .map = split_to_sequence},
     {"SequenceConstruct", .map = sequence_construct},
     {"SequenceAt", .map = sequence_at},
     {"Slice", .map = slice},
-    {"Pad", .map = pad},
+    {"Pad", .map = pad, .since = 2},
     {"Trilu", .map = trilu},
     {"DepthToSpace", .map = shuffle},
     {"SpaceToDepth", shuffle, .value = 1},

@@ -51,6 +51,14 @@ static bool read_field(uint64_t *tag, sbp_bytes *content, sbp_bytes *rest)
     return type == VARINT || skip(rest, size);
 }
 
+bool sbp_onnx_next_field(sbp_bytes *content, sbp_bytes *rest, unsigned number)
+{
+    for (uint64_t tag = 0; read_field(&tag, content, rest);)
+        if (tag == (number << 3 | SIZED))
+            return true;
+    return false;
+}
+
 static void put(splitter *s, const void *data, size_t size)
 {
     if (s->out)

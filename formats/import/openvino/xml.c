@@ -2,6 +2,7 @@
 #include <expat.h>
 #include <string.h>
 
+#include "formats/encoding.h"
 #include "formats/import/tree.h"
 
 enum { CHUNK_BYTES = 1 << 20, LONGEST_TEXT = 64 }; /* of an element; the rest is cut */
@@ -89,7 +90,14 @@ sbp_status sbp_xml_parse(const sbp_tree **out, sbp_arena *arena, sbp_bytes text,
                          sbp_error *err)
 {
     sbp_tree document = {0};
-    parser p = {arena, XML_ParserCreate(NULL), {&document}, .path = path, .err = err};
+    const char *start = text.data;
+    SBP_TRY(sbp_text_decode(&text, arena, path, err));
+    /* An editor that adds a mark leaves the declared encoding as it was. */
+    parser p = {arena,
+                XML_ParserCreate(text.data == start ? NULL : "UTF-8"),
+                {&document},
+                .path = path,
+                .err = err};
     if (!p.expat)
         return SBP_OUT_OF_MEMORY(err);
     sbp_arena_defer(arena, free_parser, p.expat);

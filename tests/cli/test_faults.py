@@ -1,0 +1,114 @@
+"""A rank that dies, stalls or was started differently ends the whole job, with one message."""
+
+import json
+import os
+import signal
+import subprocess
+import unittest
+from pathlib import Path
+
+from support import BIN, ROOT, CommandTest
+
+RUN = ROOT / "tests/data/stored/run.yaml"
+PLAN = ROOT / "tests/data/stored/plan-1.json"
+MPIRUN = ROOT / "scripts/mpirun.sh"
+
+
+def said(stderr):
+    return [line for line in stderr.splitlines() if line.startswith("sbp: ")]
+
+
+def ranks_of(launcher):
+    """Their process ids, by rank."""
+    found = {}
+    for child in Path(f"/proc/{launcher.pid}/task").glob("*/children"):
+        for pid in child.read_text().split():
+            for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                if entry.startswith(b"OMPI_COMM_WORLD_RANK="):
+                    found[int(entry.partition(b"=")[2])] = int(pid)
+    return found
+
+
+class Failing(CommandTest):
+    def interrupt(self, rank, how, *flags):
+        """Gives the job's standard error."""
+        endless = "--set=train.steps=100000000", "--metrics=-"
+        job = subprocess.Popen(
+            [MPIRUN, "-n", "3", BIN / "sbp", "train", RUN, *endless, *flags],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.addCleanup(job.terminate)
+        self.assertEqual(json.loads(job.stdout.readline())["step"], 1)
+        ranks = ranks_of(job)
+        os.kill(ranks[rank], how)
+        _, stderr = job.communicate(timeout=120)
+        self.assertNotEqual(job.returncode, 0)
+        for pid in ranks.values():
+            status = Path(f"/proc/{pid}/status")
+            self.assertTrue(not status.exists() or "zombie" in status.read_text())
+        return stderr
+
+    def test_a_rank_that_dies_is_named(self):
+        self.assertRegex(self.interrupt(2, signal.SIGKILL), r"rank 2 .*exited on\s+signal 9")
+
+    def test_a_rank_that_stalls_is_noticed_by_one_other(self):
+        for stalled, speaker in ((1, 0), (0, 1)):
+            (line,) = said(self.interrupt(stalled, signal.SIGSTOP, "--timeout=4"))
+            self.assertIn(f"rank {speaker} has made no progress for 4 s", line)
+
+    def test_a_run_may_last_longer_than_its_timeout(self):
+        limit = "--set=train={steps: 100000000, time_limit: 4s}"
+        self.assertIn("stopped early", self.sbp("train", RUN, limit, "--timeout=3").stdout)
+
+    def test_a_bad_timeout_is_said_once(self):
+        (line,) = said(self.sbp("train", RUN, "--timeout=soon", ranks=2, status=2).stderr)
+        self.assertIn("give a number of seconds", line)
+
+
+class Differing(CommandTest):
+    def start(self, most, last, status=2):
+        """Ranks 0 to 2 run in a/, and rank 3 in b/."""
+        for name in "ab":
+            (self.folder / name).mkdir(exist_ok=True)
+        command = [MPIRUN, "-n", "3", "--wdir", self.folder / "a", BIN / "sbp", *most, ":"]
+        command += ["-n", "1", "--wdir", self.folder / "b", BIN / "sbp", *last]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+        self.assertEqual(done.returncode, status, done.stderr)
+        return said(done.stderr)
+
+    def test_the_rank_and_the_difference_are_named(self):
+        for flag, name in (
+            ("--set=train.optimizer.lr=0.5", "train.optimizer.lr"),
+            ("--set=model.d_ff=16", "model.d_ff"),
+            ("--pin=labels=B", "parallel.pins"),
+            (f"--plan={PLAN}", "--plan"),
+            ("--stop-after=2", "--stop-after"),
+        ):
+            (line,) = self.start(["train", RUN], ["train", RUN, flag])
+            self.assertIn(f"rank 3: its {name} differs from rank 0's", line)
+
+    def test_another_spelling_is_no_difference(self):
+        self.start(["train", RUN], ["train", RUN, "--set=train.optimizer.lr=0.010"], status=0)
+
+    def test_another_command(self):
+        (line,) = self.start(["train", RUN], ["calibrate"])
+        self.assertIn("rank 3 runs sbp calibrate, and rank 0 sbp train", line)
+
+    def test_another_plan_under_the_same_name(self):
+        for name, mode in (("a", "full"), ("b", "none")):
+            (self.folder / name).mkdir()
+            (self.folder / name / "p.json").write_text(PLAN.read_text().replace("full", mode))
+        command = ["train", RUN, "--plan=p.json"]
+        (line,) = self.start(command, command)
+        self.assertIn("rank 3: its p.json differs from rank 0's", line)
+
+    def test_a_plan_for_another_number_of_ranks(self):
+        (line,) = said(self.sbp("train", RUN, "--plan", PLAN, ranks=3, status=2).stderr)
+        self.assertIn("4 ranks, and this run has 3", line)
+
+
+if __name__ == "__main__":
+    unittest.main()

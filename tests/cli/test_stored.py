@@ -1,0 +1,43 @@
+"""Files that released versions wrote. They never change; a new version of a format adds one."""
+
+import json
+import unittest
+
+from support import BIN, ROOT, CommandTest
+
+STORED = ROOT / "tests/data/stored"
+RUN = STORED / "run.yaml"
+LOSSES = [6.42246, 6.30535, 6.34685, 6.25990, 6.15056, 5.96991]
+runs = unittest.skipUnless((BIN / "train_t5").exists(), "this build only plans")
+
+
+class Stored(CommandTest):
+    def check_losses(self, expected, *flags, **options):
+        lines = self.sbp("train", RUN, "--metrics=-", *flags, **options).stdout.splitlines()
+        for line, loss in zip(lines, expected, strict=True):
+            self.assertAlmostEqual(json.loads(line)["loss"], loss, delta=1e-4)
+
+    def test_plans_are_compared_and_exported(self):
+        for path in (STORED / "plan-1.json", STORED / "graph-plan-1.json"):
+            exported = self.json("export", path, "--to", "torch")
+            stored = json.loads(path.read_text())["parameters"]
+            self.assertEqual(exported["parameters"].keys(), stored.keys())
+            self.assertEqual(self.json("diff", path, path)["changes"], [])
+
+    @runs
+    def test_a_plan_trains(self):
+        self.check_losses(LOSSES, "--plan", STORED / "plan-1.json", ranks=4)
+
+    @runs
+    def test_a_checkpoint_resumes_with_its_optimizer_and_its_place_in_the_data(self):
+        self.check_losses(LOSSES[3:], "--resume", STORED / "checkpoint-1", ranks=2)
+
+    def test_a_cluster_file_means_what_it_says(self):
+        model = ROOT / "tests/fuzz/model.yaml"
+        plan = self.json("plan", model, "--set", f"cluster.from={STORED / 'cluster-1.yaml'}")
+        self.assertEqual(plan["cluster"]["devices_per_node"], 2)
+        self.assertEqual(plan["limit_bytes"], 12051 << 20)
+
+
+if __name__ == "__main__":
+    unittest.main()

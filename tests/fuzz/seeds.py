@@ -1,0 +1,140 @@
+"""Writes each reader's first inputs and its dictionary: seeds.py BUILD OUT.
+
+They are the files that the tests use, ONNX's own test cases, and a small model for each op.
+"""
+
+import gzip
+import json
+import re
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "tests/cli"))
+import model_files as m  # noqa: E402
+
+BUILD, OUT = map(Path, sys.argv[1:])
+MODEL = ROOT / "tests/fuzz/model.yaml"
+ONNX_TESTS = Path("/usr/share/libonnx-testdata/data")
+OPERANDS = ["x", "x x", "x i", "x x x", "x i i", "x i i i", "i", "i x", "x r r r r", "x x i"]
+
+
+def read(pattern, *words, root=ROOT):
+    found = [path.read_bytes() for path in sorted(root.glob(pattern))]
+    return [data for data in found if all(word.encode() in data for word in words)]
+
+
+def tested(suffix, *words):
+    return read(f"tests/inputs/*{suffix}", *words, root=BUILD)
+
+
+def literals(*patterns):
+    text = b"".join(data for pattern in patterns for data in read(pattern)).decode()
+    return sorted(set(re.findall(r'"([!#-\[\]-~]{2,40})"', text)))
+
+
+def op_types(folder):
+    return [word for word in literals(f"formats/import/{folder}/*.c") if re.fullmatch(r"[A-Z]\w+", word) and not word.isupper()]
+
+
+def onnx_models():
+    tensors = [m.onnx_input("x", [2, 4, 4, 4]), m.onnx_weight("r", [4]), m.onnx_integers("i", [1])]
+    fused = literals("formats/import/onnx/fused.c")
+    for op in op_types("onnx"):
+        for inputs in OPERANDS:
+            node = m.onnx_node(op, inputs, "y", "com.microsoft" * (op in fused), axis=1, num_heads=2)
+            yield m.onnx_model(*tensors, node, m.onnx_output("y"))
+
+
+def graphdefs():
+    one = "tensor { dtype: DT_INT32 tensor_shape { dim { size: 4 } } int_val: 1 }"
+    tensors = m.tf_source("x", "Placeholder", [2, 4, 4, 4]) + m.tf_source("r", "VariableV2", [4])
+    tensors += m.tf_node("i", "Const", value=one)
+    window = {name: "list { i: 1 i: 2 i: 2 i: 1 }" for name in ("strides", "ksize")}
+    for op in op_types("graphdef"):
+        for inputs in OPERANDS:
+            yield tensors + m.tf_node("y", op, inputs, axis="i: 1", padding='s: "SAME"', **window)
+
+
+def openvino_models():
+    shape = [2, 4, 4, 4]
+    tensors = [
+        ("x", "Parameter", 'shape="2,4,4,4" element_type="f32"', [], shape),
+        ("r", "Const", 'element_type="f32" offset="0" size="16"', [], [4]),
+        ("i", "Const", 'element_type="i64" offset="8" size="8"', [], [1]),
+    ]
+    data = 'axis="1" strides="1,1" kernel="2,2" pads_begin="0,0" pads_end="0,0"'
+    for op in op_types("openvino"):
+        for inputs in OPERANDS:
+            node = ("y", op, data, inputs.split(), shape)
+            yield m.openvino_ir([*tensors, node, ("z", "Result", "", ["y"], [])])
+
+
+def written_graphs():
+    for op in re.findall(r"`([a-z_]+)`", (ROOT / "docs/ops.md").read_text()):
+        for inputs in ("x", "x, x", "x, i", "x, x, x"):
+            yield f"model:\n  inputs: {{x: [4, 4], i: [4]}}\n  graph:\n    y: {{op: {op}, inputs: [{inputs}]}}\n"
+
+
+def plans():
+    for more in ("mesh=2", "mesh=2x2", "stages=2", "zero=3", "recompute=full"):
+        settings = ["cluster.device=h100", "train.accumulation=2", "parallel.mesh=2", f"parallel.{more}"]
+        flags = [word for setting in settings for word in ("--set", setting)]
+        command = [BUILD / "bin/sbp", "plan", MODEL, "--json", *flags]
+        text = subprocess.run(command, capture_output=True, check=True).stdout
+        yield json.dumps(json.loads(text), separators=(",", ":"))
+
+
+def npy(kind, shape, data):
+    header = f"{{'descr': '{kind}', 'fortran_order': False, 'shape': {shape}, }}\n".encode()
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header + data
+
+
+def batch():
+    entries = {
+        name: {"dtype": "I8", "shape": [1, 2], "data_offsets": [2 * i, 2 * i + 2]}
+        for i, name in enumerate(["input_ids", "labels", "attention_mask"])
+    }
+    header = json.dumps(entries).encode()
+    return struct.pack("<Q", len(header)) + header + bytes([1] * 6)
+
+
+def huggingface_configs():
+    sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    for kind in ("llama", "mistral", "bert", "albert", "gpt2"):
+        yield json.dumps({"model_type": kind, "intermediate_size": 32, **sizes})
+
+
+PLANS = list(plans())
+PROBLEMS = read("examples/problem.json") + tested(".json", "usages")
+RECORDS = '{"text": "caf\\u00e9", "id": [1]}\r\n\n{"text": "b\\ud83d"}\n'
+FORMATS = "formats/*.c"
+READERS = {  # its inputs, and the sources whose words make its dictionary
+    "config": (read("configs/*.yaml") + tested(".yaml"), FORMATS),
+    "graph": ([*written_graphs(), *tested(".yaml", "graph"), MODEL.read_bytes()], "libsbp/ops/*.c"),
+    "cluster": (read("tests/data/stored/cluster*") + ["device: h100\nnodes: 2\n"], "formats/keys.c"),
+    "huggingface": ([*read("tests/data/t5-golden/*/config.json"), *huggingface_configs()], "formats/keys.c"),
+    "onnx": ([*onnx_models(), *tested(".onnx"), *read("[nps]*/*/model.onnx", root=ONNX_TESTS)], "formats/import/onnx/*.c"),
+    "graphdef": ([*graphdefs(), *tested(".pbtxt")], "formats/import/graphdef/*.c"),
+    "openvino": ([*openvino_models(), *tested(".xml")], "formats/import/openvino/*.c"),
+    "log": (read("tests/data/logs/*") + tested(".log"), "formats/log/*.c"),
+    "saved_plan": (PLANS, "formats/plan_write.c"),
+    "plan": (PLANS, "formats/plan_write.c"),
+    "problem": (PROBLEMS + [gzip.compress(PROBLEMS[0], mtime=0)], "formats/problem_read.c"),
+    "safetensors": ([batch()], "formats/safetensors.c"),
+    "index": (['{"weight_map": {"w": "part.safetensors"}}'], "formats/safetensors.c"),
+    "npy": ([npy("<u2", (2, 2), bytes(8)), npy(">i8", (1,), bytes(8))], "formats/npy.c"),
+    "corpus": ([RECORDS, RECORDS.encode("utf-16"), "plain words\n"], "formats/documents.c"),
+    "state": (read("tests/data/stored/checkpoint*/**/training.json"), "formats/training_state.c"),
+    "flags": (["4x2\n(S(0), P)\nS1,B\nfp16\nmatmul\n8,8\n8,8", "[2]\nShard(dim=0)\nReplicate()\nfp32\n(hd)k,k->hd sum=k\n8,8\n8", "2\nB\nP\nint32\ntranspose perm=1,0\n4,4"], "libsbp/**/*.c"),
+}
+
+for reader, (inputs, sources) in READERS.items():
+    (OUT / reader).mkdir(parents=True, exist_ok=True)
+    (OUT / f"{reader}.dict").write_text("".join(f'"{word}"\n' for word in literals(sources)))
+    for index, seed in enumerate(inputs):
+        data = seed.encode() if isinstance(seed, str) else seed
+        if len(data) < 1 << 15:
+            (OUT / reader / f"seed-{index}").write_bytes(data)
