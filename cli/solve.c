@@ -68,8 +68,8 @@ static sbp_status solve(const sbp_problem *problem, const sbp_solve_options *opt
     sigaction(SIGTERM, &once, NULL);
     sbp_answer *answer = NULL;
     sbp_status status = sbp_problem_solve(&answer, problem, options, err);
-    if (answer && is_interrupted)
-        fputs("sbp: interrupted; this is the best so far\n", stderr);
+    if (is_interrupted)
+        fprintf(stderr, "sbp: interrupted%s\n", answer ? "; this is the best so far" : "");
     if (cli_value(args, "--contest", 0))
         status = print_choices(answer, err) == SBP_OK ? status : SBP_ERR_IO;
     else if (answer)

@@ -19,7 +19,8 @@ static sbp_text gap_text(const sbp_answer *answer)
         return text;
     }
     int thousandths = (int)(((cost - bound) * 100000 + cost - 1) / cost); /* of a percent */
-    sbp_text_add(&text, "%d.%03d%%", thousandths / 1000, thousandths % 1000);
+    sbp_text_add(&text, "%s%d.%03d%%", thousandths == 1 ? "under " : "", thousandths / 1000,
+                 thousandths % 1000);
     return text;
 }
 

@@ -132,7 +132,7 @@ static void write_json(const comparison *c)
         sbp_json_close(&json, '}');
     }
     sbp_json_open(&json, "changes", '[');
-    for (const change *own = c->common.at; own < c->common.at + c->common.count; own++) {
+    for (const change *own = c->common.at; own < SBP_END(c->common); own++) {
         if (!own->parts)
             continue;
         sbp_json_open(&json, NULL, '{');

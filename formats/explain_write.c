@@ -43,7 +43,7 @@ static const char *reason(const page *p)
 {
     const sbp_request *request = &p->plan->request;
     const sbp_alternative *next = p->e.alternatives.at + 1;
-    const sbp_alternative *end = p->e.alternatives.at + p->e.alternatives.count;
+    const sbp_alternative *end = SBP_END(p->e.alternatives);
     while (next < end && !fits(p, sbp_alternative_price(next)))
         next++;
     int64_t more = next == end ? 0
@@ -158,8 +158,7 @@ static void write_reshards(const page *p)
 {
     const sbp_schedule *schedule = &p->plan->schedule;
     int count = 0;
-    for (const sbp_move *m = schedule->moves.at; m < schedule->moves.at + schedule->moves.count;
-         m++)
+    for (const sbp_move *m = schedule->moves.at; m < SBP_END(schedule->moves); m++)
         if (touches(p, m))
             fprintf(p->out, "%s  %8s  %" PRId64 " x %s\n            %s\n",
                     count++ ? "" : "\nReshards around it, a step (mesh axes in brackets)\n",

@@ -148,12 +148,12 @@ static void json_count(sbp_json *json, const char *key, int64_t count, bool is_k
 static void json_fixes(sbp_json *json, sbp_arena *arena, const sbp_finding *f)
 {
     sbp_json_open(json, "fixes", '[');
-    for (const sbp_fix *fix = f->fixes.at; fix < f->fixes.at + f->fixes.count; fix++)
+    for (const sbp_fix *fix = f->fixes.at; fix < SBP_END(f->fixes); fix++)
         sbp_json_string(json, NULL,
                         fix->code ? sbp_print(arena, "%s: %s", fix->text, fix->code) : fix->text);
     sbp_json_close(json, ']');
     sbp_json_open(json, "fix_details", '[');
-    for (const sbp_fix *fix = f->fixes.at; fix < f->fixes.at + f->fixes.count; fix++) {
+    for (const sbp_fix *fix = f->fixes.at; fix < SBP_END(f->fixes); fix++) {
         sbp_json_open(json, NULL, '{');
         if (fix->flags.count) {
             sbp_json_strings(json, "flags", fix->flags);
@@ -177,7 +177,7 @@ static void json_finding(sbp_json *json, sbp_arena *arena, const sbp_finding *f)
     sbp_json_string(json, "cause", f->cause);
     json_count(json, "wasted_bytes", f->wasted_bytes, f->wasted_bytes > 0);
     sbp_json_open(json, "conflict", '[');
-    for (const sbp_culprit *c = f->conflict.at; c < f->conflict.at + f->conflict.count; c++) {
+    for (const sbp_culprit *c = f->conflict.at; c < SBP_END(f->conflict); c++) {
         sbp_json_open(json, NULL, '{');
         sbp_json_string(json, "setting", c->text);
         sbp_json_string(json, "where", c->where);

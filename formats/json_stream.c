@@ -91,18 +91,22 @@ sbp_status sbp_stream_open(sbp_stream **out, sbp_arena *arena, const char *path,
     return SBP_OK;
 }
 
-sbp_status sbp_stream_blame(const sbp_stream *s, sbp_status status, sbp_error *err)
+sbp_status sbp_stream_blame(sbp_stream *s, sbp_status status, sbp_error *err)
 {
+    enum { MOST_BUFFERS = 1 << 13 };
     const char *name = sbp_path_name(s->path);
+    char place[512];
+    snprintf(place, sizeof place, "%s:%" PRId64 ":%" PRId64, name, s->line,
+             s->passed + s->at - s->line_start + 1);
+    /* Damage to packed data may show only in the checksum at its end. */
+    for (int left = MOST_BUFFERS; left && !gzdirect(s->file) && refill(s) != END;)
+        left--;
     errno = s->fault == Z_MEM_ERROR ? ENOMEM : s->fault_errno;
     if (s->fault == Z_ERRNO || s->fault == Z_MEM_ERROR)
         return sbp_file_unreadable(s->path, err);
     if (s->fault)
         return SBP_BAD_INPUT(err, "%s: its gzip data is %s", name,
                              s->fault == Z_BUF_ERROR ? "cut short" : "damaged");
-    char place[512];
-    snprintf(place, sizeof place, "%s:%" PRId64 ":%" PRId64, name, s->line,
-             s->passed + s->at - s->line_start + 1);
     return sbp_error_at(place, status, err);
 }
 

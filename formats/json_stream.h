@@ -15,7 +15,7 @@ sbp_status sbp_stream_open(sbp_stream **out, sbp_arena *arena, const char *path,
 
 /* Puts the file and the place in it before the message of a failure. A fault of the file itself,
  * such as damaged compression, replaces the message. */
-sbp_status sbp_stream_blame(const sbp_stream *stream, sbp_status status, sbp_error *err);
+sbp_status sbp_stream_blame(sbp_stream *stream, sbp_status status, sbp_error *err);
 
 /* The next character, which stays; -1 at the end. */
 int sbp_stream_peek(sbp_stream *stream);

@@ -23,6 +23,7 @@ typedef struct {
     rows node[3], edge[2];     /* in the order of their keys */
 } reader;
 
+enum { MOST_NUMBERS = 1 << 25, MOST_ROWS = 1 << 23 }; /* gzip packs a thousandfold */
 enum { COSTS, USAGES, INTERVALS, ENDS = 1 };
 enum { NAME, NODES, EDGES, LIMIT };
 static const char *const file_keys[] = {"problem", NULL};
@@ -53,6 +54,9 @@ static sbp_status read_row(row *out, reader *r, bool holds_costs, sbp_error *err
         SBP_TRY(sbp_stream_member(&more, r->stream, '[', r->numbers.count, err));
         if (!more)
             break;
+        if (r->numbers.count == MOST_NUMBERS)
+            return SBP_BAD_INPUT(err, "a table has at most %s numbers",
+                                 sbp_count_text(MOST_NUMBERS).text);
         int64_t *number = SBP_PUSH(r->scratch, r->numbers);
         SBP_TRY((holds_costs ? read_cost : read_exact)(number, r, err));
     }
@@ -68,6 +72,9 @@ static sbp_status read_rows(rows *out, reader *r, bool holds_costs, sbp_error *e
         SBP_TRY(sbp_stream_member(&more, r->stream, '[', out->count, err));
         if (!more)
             return SBP_OK;
+        if (out->count == MOST_ROWS)
+            return SBP_BAD_INPUT(err, "a problem has at most %s nodes, and as many edges",
+                                 sbp_count_text(MOST_ROWS).text);
         SBP_TRY(read_row(SBP_PUSH(r->scratch, *out), r, holds_costs, err));
     }
 }
@@ -94,7 +101,9 @@ static sbp_status read_object(reader *r, const char *const *keys, int required,
         sbp_status status = read_member(r, key, err);
         SBP_TRY(keys == file_keys ? status : sbp_error_at(keys[key], status, err));
     }
-    return seen >> required & 1 ? SBP_OK : SBP_BAD_INPUT(err, "\"%s\" is missing", keys[required]);
+    return seen >> required & 1 || (!seen && keys == edge_keys)
+               ? SBP_OK
+               : SBP_BAD_INPUT(err, "\"%s\" is missing", keys[required]);
 }
 
 static sbp_status read_of_nodes(reader *r, int key, sbp_error *err)
@@ -117,7 +126,7 @@ static sbp_status read_of_problem(reader *r, int key, sbp_error *err)
     if (key != LIMIT)
         return key == NODES ? read_object(r, node_keys, COSTS, read_of_nodes, err)
                             : read_object(r, edge_keys, COSTS, read_of_edges, err);
-    SBP_TRY(sbp_stream_integer(&r->store->usage_limit, r->stream, err));
+    SBP_TRY(read_exact(&r->store->usage_limit, r, err));
     return r->store->usage_limit < 0 ? SBP_BAD_INPUT(err, "it is negative; for none, leave it out")
                                      : SBP_OK;
 }

@@ -54,6 +54,10 @@ sbp_vprint(sbp_arena *arena, const char *format, va_list args);
     ((list).at = sbp_grow(arena, (list).at, (list).count, &(list).capacity, sizeof *(list).at),    \
      &(list).at[(list).count++])
 
+/* Past the last element. An empty list's `at` is NULL, to which C allows adding nothing, not even
+ * 0. */
+#define SBP_END(list) ((list).count ? (list).at + (list).count : (list).at)
+
 __attribute__((returns_nonnull)) void *sbp_grow(sbp_arena *arena, void *items, int count,
                                                 int *capacity, size_t size_bytes);
 

@@ -53,8 +53,7 @@ uint64_t sbp_route_digest(const sbp_route *route)
         for (int i = sbp_mesh_devices(&placement->mesh) - 1; i >= 0; i--)
             digest = sbp_random(digest, (uint64_t)sbp_placement_rank(placement, i));
     }
-    for (const sbp_step *step = route->steps.at;
-         step && step < route->steps.at + route->steps.count; step++)
+    for (const sbp_step *step = route->steps.at; step < SBP_END(route->steps); step++)
         digest = mix(digest + step->collective, step->to.on, step->to.axes);
     return digest;
 }

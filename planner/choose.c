@@ -110,7 +110,7 @@ static int zero_of(const sbp_entrant *e)
 
 static const sbp_entrant *find_tried(const chooser *c, const sbp_entrant *wanted)
 {
-    for (const sbp_entrant *e = c->tried.at; e && e < c->tried.at + c->tried.count; e++)
+    for (const sbp_entrant *e = c->tried.at; e < SBP_END(c->tried); e++)
         if (sbp_frame_equal(&e->frame, &wanted->frame) && e->interleave == wanted->interleave &&
             kind_of(e) == kind_of(wanted) && zero_of(e) == zero_of(wanted))
             return e;
@@ -324,7 +324,7 @@ static void list_runners_up(const chooser *c)
     sbp_plan *plan = c->plan;
     while (plan->runners_up.count < MOST_RUNNERS_UP) {
         const sbp_entrant *next = NULL;
-        for (const sbp_entrant *e = c->tried.at; e < c->tried.at + c->tried.count; e++)
+        for (const sbp_entrant *e = c->tried.at; e < SBP_END(c->tried); e++)
             if (fits(c, e->price) && sbp_strategy_may_win(e->strategy, &c->asked) &&
                 !is_listed(c, e) && (!next || beats(c, e->price, next->price)))
                 next = e;

@@ -53,7 +53,9 @@ static sbp_status match(sbp_tensor_rules *rules, const sbp_constraint *constrain
 {
     const sbp_graph *graph = request->graph;
     bool matched = false;
-    for (int t = 0; t < graph->tensors.count; t++) {
+    bool is_name = !strpbrk(constraint->glob, "*?[\\"); /* which needs no scan */
+    int first = is_name ? (int)sbp_max(0, sbp_graph_find(graph, constraint->glob)) : 0;
+    for (int t = first; t < graph->tensors.count && (t == first || !is_name); t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
         if (fnmatch(constraint->glob, tensor->name, 0) != 0)
             continue;
@@ -117,7 +119,7 @@ static bool adds_losses(const sbp_graph *graph, const sbp_op *op)
     if (rule->factors > 0 || !rule->linear_jointly || !rule->linear)
         return false;
     int sum = op->tensor[rule->inputs];
-    for (const sbp_op *later = op + 1; later < graph->ops.at + graph->ops.count; later++)
+    for (const sbp_op *later = op + 1; later < SBP_END(graph->ops); later++)
         for (int i = 0; i < later->rule->inputs; i++)
             if (later->tensor[i] == sum)
                 return adds_losses(graph, later);

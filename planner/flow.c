@@ -63,7 +63,7 @@ static sbp_op_flow trace_op(const sbp_op *op, const bool *variable, sbp_tensor_f
 static bool *find_leaving(sbp_arena *arena, const sbp_graph *graph)
 {
     bool *leaves = SBP_NEW(arena, bool, graph->tensors.count);
-    for (const sbp_op *op = graph->ops.at; op < graph->ops.at + graph->ops.count; op++)
+    for (const sbp_op *op = graph->ops.at; op < SBP_END(graph->ops); op++)
         for (int i = 0; i < op->rule->inputs; i++) {
             const sbp_tensor *input = &graph->tensors.at[op->tensor[i]];
             leaves[op->tensor[i]] |=

@@ -3,7 +3,9 @@ find_package(Python3 COMPONENTS Interpreter)
 
 add_library(test_support STATIC support/support.c support/proof.c)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR})
-target_compile_definitions(test_support PUBLIC SBP_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+set(SBP_ONNX_TESTS /usr/share/libonnx-testdata/data CACHE PATH "ONNX's own test cases")
+target_compile_definitions(test_support PUBLIC SBP_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+                           SBP_ONNX_TESTS="${SBP_ONNX_TESTS}")
 target_link_libraries(test_support PUBLIC sbp_static PkgConfig::CMOCKA)
 
 function(sbp_test_program path)
@@ -31,16 +33,14 @@ sbp_test(planner/test_solve_api)
 sbp_test(planner/test_router)
 sbp_test(planner/test_plan)
 sbp_test(planner/test_pipeline)
-sbp_test(planner/test_out_of_memory -Wl,--wrap=calloc)
+sbp_test(planner/test_out_of_memory -Wl,--wrap=calloc,--wrap=realloc)
 sbp_test(formats/test_config)
 sbp_test(formats/test_plan_file)
 sbp_test(formats/test_log)
 sbp_test(formats/test_safetensors)
 sbp_test_program(formats/hostile_page)
 if(SBP_READS_ONNX)
-  set(SBP_ONNX_TESTS /usr/share/libonnx-testdata/data CACHE PATH "ONNX's own test cases")
   sbp_test(formats/test_import_values)
-  target_compile_definitions(test_import_values PRIVATE SBP_ONNX_TESTS="${SBP_ONNX_TESTS}")
 endif()
 
 # mpi_test(PROGRAM MESH [nccl]). With `nccl`, the program loads the module of the stand-in. A MESH of

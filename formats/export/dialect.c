@@ -71,8 +71,7 @@ static void list_not_carried(sbp_export *e, const sbp_dialect *dialect)
     const sbp_saved_plan *plan = e->plan;
     sbp_text modes = sbp_saved_plan_recompute_text(plan);
     int split_state = 0;
-    for (const sbp_saved_tensor *t = plan->tensors.at; t < plan->tensors.at + plan->tensors.count;
-         t++)
+    for (const sbp_saved_tensor *t = plan->tensors.at; t < SBP_END(plan->tensors); t++)
         split_state +=
             t->has[SBP_AT_STATE] && !sbp_layout_equal(t->layout, &t->layout[SBP_AT_STATE]);
     if (plan->frame.stages > 1)

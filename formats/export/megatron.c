@@ -239,7 +239,7 @@ static void write_code(const sbp_export *e)
               "    --master-addr \"${MASTER_ADDR:?}\" --master-port \"${MASTER_PORT:-29500}\"",
               e->out);
     fprintf(e->out, " %s \\\n", l->script);
-    for (const flag *f = l->flags.at; f < l->flags.at + l->flags.count; f++)
+    for (const flag *f = l->flags.at; f < SBP_END(l->flags); f++)
         fprintf(e->out,
                 !f->value               ? "    %s \\\n"
                 : strchr(f->value, '|') ? "    %s '%s' \\\n"
@@ -259,7 +259,7 @@ static void write_members(const sbp_export *e, sbp_json *json)
         sbp_json_string(json, "CUDA_DEVICE_MAX_CONNECTIONS", "1");
     sbp_json_close(json, '}');
     sbp_json_open(json, "flags", '[');
-    for (const flag *f = l->flags.at; f < l->flags.at + l->flags.count; f++) {
+    for (const flag *f = l->flags.at; f < SBP_END(l->flags); f++) {
         sbp_json_string(json, NULL, f->name);
         if (f->value)
             sbp_json_string(json, NULL, f->value);

@@ -47,7 +47,7 @@ static const char *key_of(const sbp_incident *in, sbp_arena *arena)
                   sbp_layout_text(&in->layout[0]).text, sbp_layout_text(&in->layout[1]).text,
                   or_empty(in->placement[0].code), or_empty(in->placement[1].code), rows, m->choice,
                   (const void *)m->chosen, m->rows_are_whole, m->has_tail + m->has_ending);
-    for (const sbp_logged_input *i = m->inputs.at; i < m->inputs.at + m->inputs.count; i++)
+    for (const sbp_logged_input *i = m->inputs.at; i < SBP_END(m->inputs); i++)
         key = sbp_print(arena, "%s %s%s%s%d", key, i->name, sbp_layout_text(&i->layout).text,
                         sbp_shape_text(&i->shape).text, i->is_marked);
     return key;

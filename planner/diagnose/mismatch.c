@@ -73,7 +73,7 @@ static const char *noun(const sbp_study *s, int input)
 
 static bool some_row_takes(const sbp_study *s, int first, int second, int axis)
 {
-    for (const sbp_row *row = s->rows.at; row < s->rows.at + s->rows.count; row++)
+    for (const sbp_row *row = s->rows.at; row < SBP_END(s->rows); row++)
         if (!sbp_case_differs(s->c, &s->input[first].layout, &row->layout[first], axis) &&
             !sbp_case_differs(s->c, &s->input[second].layout, &row->layout[second], axis))
             return true;

@@ -116,5 +116,7 @@ void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_reque
     schedule->bubble_ns =
         sbp_pipeline_step_ns(scratch, pipeline, request->accumulation, schedule->chunk_cost) -
         busiest;
+    schedule->compute_ns +=
+        !sbp_schedule_step_ns(schedule); /* a time of 0 means that there is no plan */
     sbp_arena_free(scratch);
 }

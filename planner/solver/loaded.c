@@ -11,25 +11,25 @@ static int64_t entries_of(const sbp_table *table)
     return (int64_t)table->size[0] * table->size[1];
 }
 
-static int64_t dearest(const int64_t *cost, int64_t count)
+static int64_t dearest(const int64_t *cost, int64_t count, int64_t clip)
 {
     int64_t most = 0;
     for (int64_t i = 0; i < count; i++)
         most = cost[i] < SBP_FORBIDDEN ? sbp_max(most, cost[i]) : most;
-    return most;
+    return sbp_min(most, clip);
 }
 
-sbp_total sbp_problem_ceiling(sbp_arena *arena, const sbp_problem *problem)
+sbp_total sbp_problem_ceiling(sbp_arena *arena, const sbp_problem *problem, int64_t clip)
 {
     sbp_map seen = {.arena = sbp_arena_child(arena)};
     sbp_total total = 0;
     for (int u = 0; u < problem->nodes.count; u++)
-        total += dearest(problem->nodes.at[u].cost, problem->nodes.at[u].choices);
+        total += dearest(problem->nodes.at[u].cost, problem->nodes.at[u].choices, clip);
     for (int e = 0; e < problem->edges.count; e++) {
         const sbp_table *table = problem->edges.at[e].table;
         void **known = sbp_map_slot(&seen, &(uintptr_t){(uintptr_t)table}, sizeof(uintptr_t));
         if (!*known)
-            *known = sbp_copy(seen.arena, &(int64_t){dearest(table->cost, entries_of(table))},
+            *known = sbp_copy(seen.arena, &(int64_t){dearest(table->cost, entries_of(table), clip)},
                               sizeof(int64_t));
         total += *(int64_t *)*known;
     }
@@ -37,33 +37,35 @@ sbp_total sbp_problem_ceiling(sbp_arena *arena, const sbp_problem *problem)
     return total;
 }
 
-static const int64_t *scaled(sbp_arena *arena, const int64_t *cost, int64_t count, int power)
+static const int64_t *scaled(sbp_arena *arena, const int64_t *cost, int64_t count, int64_t clip,
+                             int power)
 {
     int64_t *result = SBP_NEW(arena, int64_t, count);
     for (int64_t i = 0; i < count; i++)
         result[i] = cost[i] == SBP_FORBIDDEN ? cost[i]
-                    : power < 0              ? cost[i] >> -power
-                                             : cost[i] << power;
+                    : power < 0              ? sbp_min(cost[i], clip) >> -power
+                                             : sbp_min(cost[i], clip) << power;
     return result;
 }
 
-sbp_problem sbp_problem_scale(sbp_arena *arena, const sbp_problem *problem, int power)
+sbp_problem sbp_problem_scale(sbp_arena *arena, const sbp_problem *problem, int64_t clip, int power)
 {
+    bool changes = power || clip < SBP_FORBIDDEN;
     sbp_map seen = {.arena = arena};
     sbp_problem result = *problem;
     result.nodes.at =
         sbp_copy(arena, problem->nodes.at, (size_t)problem->nodes.count * sizeof(sbp_node));
     result.edges.at =
         sbp_copy(arena, problem->edges.at, (size_t)problem->edges.count * sizeof(sbp_edge));
-    for (int u = 0; power && u < result.nodes.count; u++) {
+    for (int u = 0; changes && u < result.nodes.count; u++) {
         sbp_node *node = &result.nodes.at[u];
-        node->cost = scaled(arena, node->cost, node->choices, power);
+        node->cost = scaled(arena, node->cost, node->choices, clip, power);
     }
-    for (int e = 0; power && e < result.edges.count; e++) {
+    for (int e = 0; changes && e < result.edges.count; e++) {
         sbp_table table = *result.edges.at[e].table;
         void **known = sbp_map_slot(&seen, &table, sizeof table);
         if (!*known) {
-            table.cost = scaled(arena, table.cost, entries_of(&table), power);
+            table.cost = scaled(arena, table.cost, entries_of(&table), clip, power);
             *known = sbp_copy(arena, &table, sizeof table);
         }
         result.edges.at[e].table = *known;
@@ -128,12 +130,12 @@ static void add_loads(sbp_loaded *out, sbp_arena *arena, const sbp_problem *prob
 const sbp_loaded *sbp_loaded_new(sbp_arena *arena, const sbp_problem *problem, int64_t constant)
 {
     enum { FINEST = 12, WIDEST = 50 }; /* in bits: of a unit, and of the ceiling for it */
-    sbp_total ceiling = sbp_problem_ceiling(arena, problem) + constant + 1;
+    sbp_total ceiling = sbp_problem_ceiling(arena, problem, SBP_FORBIDDEN) + constant + 1;
     int power = 0;
     while (problem->usage_limit && power < FINEST && ceiling << power >> WIDEST == 0)
         power++;
     sbp_loaded *out = SBP_NEW(arena, sbp_loaded, 1);
-    out->graph = sbp_problem_scale(arena, problem, power);
+    out->graph = sbp_problem_scale(arena, problem, SBP_FORBIDDEN, power);
     out->graph.usage_limit = 0;
     out->constant = constant << power;
     out->unit = INT64_C(1) << power;

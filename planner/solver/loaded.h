@@ -32,11 +32,12 @@ typedef struct sbp_loaded {
     const int *moment_of; /* for each of the parent's; -1 if it can no longer overflow */
 } sbp_loaded;
 
-/* The sum of each node's and edge's dearest allowed cost. */
-sbp_total sbp_problem_ceiling(sbp_arena *arena, const sbp_problem *problem);
+/* The sum of each node's and edge's dearest allowed cost, each at most `clip`. */
+sbp_total sbp_problem_ceiling(sbp_arena *arena, const sbp_problem *problem, int64_t clip);
 
-/* The problem with its allowed costs times 2^`power`, rounded down. */
-sbp_problem sbp_problem_scale(sbp_arena *arena, const sbp_problem *problem, int power);
+/* The problem with its allowed costs cut to `clip`, and then times 2^`power`, rounded down. */
+sbp_problem sbp_problem_scale(sbp_arena *arena, const sbp_problem *problem, int64_t clip,
+                              int power);
 
 const sbp_loaded *sbp_loaded_new(sbp_arena *arena, const sbp_problem *problem, int64_t constant);
 

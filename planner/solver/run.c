@@ -1,6 +1,12 @@
-/* The public solver: the search runs on other threads while the caller's watches the clock. */
+/* The public solver: the search runs on other threads while the caller's watches the clock.
+ *
+ * The search needs costs whose sum fits in 56 bits. Rounding them all for a few that are huge would
+ * lose the small ones, so those few are clipped. That changes no answer which costs less than the
+ * clip. If the bound reaches it, the search starts again with a higher clip, and only then rounds.
+ */
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 #include <time.h>
 
 #include "libsbp/mesh.h"
@@ -9,7 +15,7 @@
 #include "planner/solver/store.h"
 #include "planner/solver/team.h"
 
-enum { MOST_THREADS = 1024, EXACT_BITS = 56 };
+enum { MOST_THREADS = 1024, EXACT_BITS = 56, CLIP_OVER_BOUND = 16 };
 
 typedef struct {
     sbp_answer answer; /* first: the public handle points here */
@@ -19,11 +25,14 @@ typedef struct {
 typedef struct {
     const sbp_problem *given;
     sbp_solve_options options;
-    int shift; /* the solver's costs are the given ones over 2^shift */
+    int64_t clip; /* the search's costs are the given ones cut to this, */
+    int shift;    /* over 2^shift */
     sbp_board *board;
     sbp_effort effort;
     double start_s;
-    int *choice;
+    int *latest;       /* room for the board's choices */
+    sbp_solution best; /* of all searches, in the given costs */
+    bool is_found, is_impossible, is_stopped;
     atomic_bool has_ended;
 } job;
 
@@ -55,31 +64,46 @@ static void prepare(job *j, sbp_arena *arena)
 {
     enum { FIRST_SWEEPS = 12, FIRST_ADDITIONS = 10000000 };
     int64_t limit = ((const sbp_store *)j->given)->usage_limit;
-    for (sbp_total ceiling = sbp_problem_ceiling(arena, j->given);
+    j->shift = 0;
+    j->has_ended = false;
+    for (sbp_total ceiling = sbp_problem_ceiling(arena, j->given, j->clip);
          ceiling >> j->shift >> EXACT_BITS;)
         j->shift++;
     sbp_problem *problem = SBP_NEW(arena, sbp_problem, 1);
-    *problem = sbp_problem_scale(arena, j->given, -j->shift);
+    *problem = sbp_problem_scale(arena, j->given, j->clip, -j->shift);
     problem->usage_limit = sbp_max(limit, 0);
     if (limit == 0)
         forbid_usage(problem, arena);
     j->board = sbp_board_new(arena, problem);
     int64_t work = j->options.work ? sbp_min(j->options.work, INT64_MAX / 2) : INT64_MAX / 2;
     double elimination = j->options.seconds ? fmin(j->options.seconds, 1e6) * 1e9 : 1e15;
-    j->effort = (sbp_effort){sbp_min(work, (int64_t)elimination), FIRST_SWEEPS, FIRST_ADDITIONS,
+    j->effort = (sbp_effort){sbp_min(work, (int64_t)elimination),
+                             FIRST_SWEEPS,
+                             FIRST_ADDITIONS,
                              .deepen = work,
-                             .threads = j->options.threads ? j->options.threads : sbp_team_cores()};
+                             .threads = j->options.threads ? j->options.threads : sbp_team_cores(),
+                             .cutoff = j->clip < SBP_FORBIDDEN ? j->clip >> j->shift : 0};
 }
 
-static sbp_answer answer_of(job *j, sbp_solution *best)
+static sbp_answer answer_of(job *j)
 {
-    *best = sbp_board_read(j->board, j->choice);
-    sbp_answer answer = {sbp_solution_is_feasible(best, j->board->problem),
-                         .lower_bound = wide_of(best->lower_bound << j->shift),
-                         .seconds = now_s() - j->start_s, .nodes = j->given->nodes.count};
-    if (answer.found)
-        answer.cost = wide_of(j->shift ? sbp_problem_cost(j->given, j->choice) : best->cost);
-    return answer;
+    sbp_solution *best = &j->best;
+    const sbp_solution news = sbp_board_read(j->board, j->latest);
+    bool is_exact = !j->shift && j->clip == SBP_FORBIDDEN;
+    j->is_impossible = news.lower_bound >= SBP_FORBIDDEN;
+    if (news.lower_bound << j->shift > best->lower_bound)
+        best->lower_bound = news.lower_bound << j->shift;
+    if (sbp_solution_is_feasible(&news, j->board->problem)) {
+        sbp_total cost = is_exact ? news.cost : sbp_problem_cost(j->given, j->latest);
+        if (!j->is_found || cost < best->cost) {
+            memcpy(best->choice, j->latest, (size_t)j->given->nodes.count * sizeof(int));
+            best->cost = cost;
+            best->usage = news.usage;
+        }
+        j->is_found = true;
+    }
+    return (sbp_answer){j->is_found, wide_of(best->cost), wide_of(best->lower_bound),
+                        now_s() - j->start_s, .nodes = j->given->nodes.count};
 }
 
 static void watch(job *j)
@@ -91,12 +115,11 @@ static void watch(job *j)
         nanosleep(&(struct timespec){0, (long)(1e9 * fmin(1e-4 + seconds / 16, 0.01))}, NULL);
         bool goes_on = !j->options.seconds || now_s() - j->start_s < j->options.seconds;
         if (goes_on && j->options.watch && seconds >= next_s) {
-            sbp_solution best;
-            sbp_answer so_far = answer_of(j, &best);
-            goes_on =
-                best.lower_bound >= SBP_FORBIDDEN || j->options.watch(j->options.context, &so_far);
+            sbp_answer so_far = answer_of(j);
+            goes_on = j->is_impossible || j->options.watch(j->options.context, &so_far);
             next_s = seconds + between_calls_s;
         }
+        j->is_stopped = !goes_on;
         if (!goes_on)
             atomic_store(&j->board->stop, true);
     }
@@ -113,8 +136,33 @@ static void search_or_watch(void *context, sbp_arena *arena, int index)
     atomic_store(&j->has_ended, true);
 }
 
-static sbp_status explain_failure(const job *j, sbp_arena *arena, const sbp_solution *best,
-                                  sbp_error *err)
+static sbp_answer search(job *j, sbp_arena *arena)
+{
+    const sbp_problem *given = j->given;
+    bool fits = !(sbp_problem_ceiling(arena, given, SBP_FORBIDDEN) >> EXACT_BITS);
+    j->clip =
+        fits ? SBP_FORBIDDEN
+             : (INT64_C(1) << EXACT_BITS) / (INT64_C(1) + given->nodes.count + given->edges.count);
+    j->latest = SBP_NEW(arena, int, given->nodes.count);
+    j->best.choice = SBP_NEW(arena, int, given->nodes.count);
+    for (;;) {
+        sbp_arena *scratch = sbp_arena_child(arena);
+        prepare(j, scratch);
+        sbp_team_run(scratch, 2, 2, search_or_watch, j, &j->board->stop);
+        const sbp_answer answer = answer_of(j);
+        sbp_total bound = j->best.lower_bound;
+        bool is_done = j->is_stopped || j->is_impossible || j->clip == SBP_FORBIDDEN ||
+                       bound >> j->shift < j->effort.cutoff ||
+                       (j->is_found && bound == j->best.cost);
+        sbp_arena_free(scratch);
+        if (is_done)
+            return answer;
+        j->clip = bound < SBP_FORBIDDEN / CLIP_OVER_BOUND ? (int64_t)bound * CLIP_OVER_BOUND
+                                                          : SBP_FORBIDDEN;
+    }
+}
+
+static sbp_status explain_failure(const job *j, sbp_arena *arena, sbp_error *err)
 {
     int64_t limit = ((const sbp_store *)j->given)->usage_limit;
     const sbp_peaks peaks = sbp_problem_extreme_peaks(arena, j->given, false);
@@ -125,13 +173,15 @@ static sbp_status explain_failure(const job *j, sbp_arena *arena, const sbp_solu
                         " the live nodes use at least %s, and the limit is %s",
                         least.time, sbp_total_text(least.usage, true).text,
                         sbp_count_text(limit).text);
-    if (best->lower_bound >= SBP_FORBIDDEN)
+    if (j->is_impossible)
         return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
                         "no feasible choice exists: each has a forbidden cost%s",
                         limit == SBP_NO_LIMIT ? "" : " or passes the limit on usage");
     return SBP_FAIL(err, SBP_ERR_UNSOLVED,
-                    "no feasible choice was found in %s, though one may exist; search for longer",
-                    sbp_duration_text((now_s() - j->start_s) * 1e9).text);
+                    "no feasible choice was found in %s, though one may exist, at a cost of at "
+                    "least %s; search for longer",
+                    sbp_duration_text((now_s() - j->start_s) * 1e9).text,
+                    sbp_total_text(j->best.lower_bound, true).text);
 }
 
 static sbp_status solve(sbp_answer **out, sbp_arena *arena, job *j, sbp_error *err)
@@ -143,18 +193,12 @@ static sbp_status solve(sbp_answer **out, sbp_arena *arena, job *j, sbp_error *e
         return SBP_BAD_INPUT(err,
                              "seconds and work may not be negative, and threads lie from 0 to %d",
                              MOST_THREADS);
-    sbp_arena *scratch = sbp_arena_child(arena);
-    j->choice = SBP_NEW(arena, int, j->given->nodes.count);
-    prepare(j, scratch);
-    sbp_team_run(scratch, 2, 2, search_or_watch, j, &j->board->stop);
-    sbp_solution best;
     owned_answer *own = SBP_NEW(arena, owned_answer, 1);
-    *own = (owned_answer){answer_of(j, &best), arena};
+    *own = (owned_answer){search(j, arena), arena};
     if (!own->answer.found)
-        return explain_failure(j, scratch, &best, err);
-    own->answer.choices = j->choice;
-    own->answer.peak_usage = best.usage < INT64_MAX ? (int64_t)best.usage : INT64_MAX;
-    sbp_arena_free(scratch);
+        return explain_failure(j, arena, err);
+    own->answer.choices = j->best.choice;
+    own->answer.peak_usage = j->best.usage < INT64_MAX ? (int64_t)j->best.usage : INT64_MAX;
     *out = &own->answer;
     return SBP_OK;
 }

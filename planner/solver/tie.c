@@ -218,10 +218,10 @@ static void move_loads(tier *t, int most_choices)
     sbp_total *room = SBP_NEW(t->scratch, sbp_total, t->from->moments + 1);
     int *first = SBP_NEW(t->scratch, int, nodes + 1);
     SBP_LIST(sbp_load) loads = {0};
-    for (const event *e = all.at; e < all.at + all.count; e++) {
+    for (const event *e = all.at; e < SBP_END(all); e++) {
         for (int x = 0; x < choices_of(t, e->node); x++)
             held[x] += (sbp_total)e->sign * e->usage[t->source[e->node][x]];
-        if (e + 1 == all.at + all.count || e[1].owner != e->owner || e[1].moment == e->moment)
+        if (e + 1 == SBP_END(all) || e[1].owner != e->owner || e[1].moment == e->moment)
             continue;
         sbp_total least = 0;
         sbp_load load = {e->moment, e[1].moment, above_least(&least, t, held, e->node)};

@@ -39,7 +39,7 @@ static void copy_op(sbp_graph *sketch, const sbp_graph *model, const sbp_op *ori
 static void find_crossings(sbp_sketch *sketch, const sbp_graph *model, sbp_arena *scratch)
 {
     bool *seen = SBP_NEW(scratch, bool, model->tensors.count);
-    for (const sbp_op *op = model->ops.at + model->ops.count; op-- > model->ops.at;)
+    for (const sbp_op *op = SBP_END(model->ops); op-- > model->ops.at;)
         for (int i = 0; i < op->rule->inputs; i++) {
             const sbp_tensor *tensor = &model->tensors.at[op->tensor[i]];
             if (tensor->op < 0 || seen[op->tensor[i]])
@@ -68,7 +68,7 @@ static void find_sharings(sbp_sketch *sketch, sbp_arena *arena, const sbp_graph 
 {
     sbp_arena *scratch = sbp_arena_child(arena);
     SBP_LIST(int) *users = sbp_alloc(scratch, (size_t)model->tensors.count, sizeof *users);
-    for (const sbp_op *op = model->ops.at; op < model->ops.at + model->ops.count; op++)
+    for (const sbp_op *op = model->ops.at; op < SBP_END(model->ops); op++)
         for (const int *t = op->tensor; t < op->tensor + op->rule->inputs; t++)
             if (model->tensors.at[*t].kind == SBP_TENSOR_PARAMETER && number[*t] &&
                 (!users[*t].count || users[*t].at[users[*t].count - 1] != op->block))

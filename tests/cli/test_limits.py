@@ -1,5 +1,6 @@
 """Past each limit of docs/limits.md the input is refused, under a cap on memory and on time."""
 
+import gzip
 import json
 import resource
 import unittest
@@ -69,11 +70,24 @@ class Limits(CommandTest):
         self.refuse_file("aliases written out", "c.yaml", laughs("{k: v}", "{{<<: [{0}, {0}]}}"))
         self.refuse_file("aliases written out", "c.yaml", f"a: &a {'x' * 10**6}\nb: [{'*a,' * 999}]")
 
+    def test_packed_problems(self):
+        for words, item, count in (("a table has", b"0,", 33), ("a problem has", b"0],[", 9)):
+            packed = gzip.compress(b'{"problem": {"nodes": {"costs": [[')
+            packed += gzip.compress(item * (1 << 20)) * count
+            self.refuse_file(words, "p.json.gz", packed, "solve")
+
     def test_extents(self):
         self.refuse_file("too large", "c.yaml", chain([1 << 32, 1 << 32], 1))
         self.refuse_file("2^54 elements together", "c.yaml", chain([1 << 24, 1 << 24], 100))
         for key in ("model.num_layers", "model.d_ff", "train.global_batch", "cluster.nodes"):
             self.refuse("will not do", "plan", MT5, f"--set={key}={2**62}")
+
+    def test_a_step_may_take_no_time(self):
+        view = "{inputs: {x: [4, 4]}, graph: {y: {op: reshape, inputs: [x], to: [4, 2, 2]}}}"
+        (self.folder / "c.yaml").write_text(f"model: {view}")
+        self.assertEqual(self.json("plan", "c.yaml", *CLUSTER)["step_seconds"], 1e-9)
+        for command in (["plan", "c.yaml", "--html=-"], ["explain", "c.yaml", "y"], ["plan", "c.yaml"]):
+            self.assertNotRegex(self.sbp(*command, *CLUSTER).stdout, r"\b(nan|inf)\b")
 
     def test_meshes(self):
         self.refuse("devices", "plan", MT5, "--set=parallel.mesh=65536x65536")

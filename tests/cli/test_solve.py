@@ -69,6 +69,12 @@ class Solve(CommandTest):
         problem = {"nodes": {"costs": [[FORBIDDEN - 1, FORBIDDEN]] * 40}}
         self.assertEqual(self.json("solve", self.write(problem))["cost"], 40 * (FORBIDDEN - 1))
 
+    def test_huge_costs_that_go_unused_do_not_blur_the_others(self):
+        draw = random.Random(1)
+        costs = [[draw.randrange(20), draw.randrange(20), FORBIDDEN - 1] for _ in range(99)]
+        answer = self.json("solve", self.write({"nodes": {"costs": costs}, "edges": {}}))
+        self.assertEqual([answer["cost"], answer["lower_bound"]], [sum(map(min, costs))] * 2)
+
     def test_a_fault_is_named(self):
         def changed(section, key, row):
             problem = copy.deepcopy(SMALL)
@@ -88,6 +94,8 @@ class Solve(CommandTest):
             (TEXT.replace("30", "30.5"), "p:26:10: nodes: costs: a number is not whole"),
             ({"edges": SMALL["edges"]}, '"nodes" is missing'),
             ({**SMALL, "usage_limit": -1}, "negative"),
+            ({**SMALL, "usage_limit": 2**64}, "too large"),
+            (gzip.compress(b"x" * (1 << 20))[:-8] + bytes(8), "damaged"),
             (changed("nodes", "costs", [2, -1]), "node 1 has a negative cost"),
             (changed("nodes", "usages", [2]), "node 1 has 2 costs, but 1 usages"),
             (changed("nodes", "usages", [2, 10**19]), "too large"),

@@ -13,9 +13,22 @@ static _Atomic long allocations_left = -1; /* negative: none fails */
 void *__real_calloc(size_t count, size_t size);
 void *__wrap_calloc(size_t count, size_t size);
 
+void *__real_realloc(void *memory, size_t size);
+void *__wrap_realloc(void *memory, size_t size);
+
+static bool fails(void)
+{
+    return allocations_left >= 0 && allocations_left-- == 0;
+}
+
 void *__wrap_calloc(size_t count, size_t size)
 {
-    return allocations_left >= 0 && allocations_left-- == 0 ? NULL : __real_calloc(count, size);
+    return fails() ? NULL : __real_calloc(count, size);
+}
+
+void *__wrap_realloc(void *memory, size_t size)
+{
+    return fails() ? NULL : __real_realloc(memory, size);
 }
 /* NOLINTEND(*-reserved-identifier,cert-dcl*) */
 
@@ -30,6 +43,35 @@ static sbp_status plan_and_explain(FILE *sink, bool explains)
                                              SBP_FORMAT_TEXT, &test_error)
                           : sbp_plan_write(sink, plan, SBP_FORMAT_TEXT, &test_error);
     sbp_plan_free(plan);
+    return status;
+}
+
+/* The search chooses the mesh and the stages. */
+static sbp_status search(FILE *sink, bool is_built_in)
+{
+    sbp_plan *plan = NULL;
+    sbp_status status =
+        try_plan(&plan, is_built_in ? GOLDEN "/uneven" : SBP_SOURCE_DIR "/tests/fuzz/model.yaml",
+                 "cluster={device: h100, devices_per_node: 2}", NULL);
+    if (status == SBP_OK)
+        status = sbp_plan_write_problem(sink, plan, &test_error);
+    sbp_plan_free(plan);
+    return status;
+}
+
+static const char *model_file;
+
+static sbp_status import(FILE *sink, bool plans)
+{
+    sbp_config *config = NULL;
+    sbp_plan *plan = NULL;
+    sbp_status status = try_config(&config, model_file, "cluster.device=cpu; parallel.mesh=2");
+    if (status == SBP_OK)
+        status = plans ? sbp_plan_create(&plan, config, NULL, &test_error)
+                       : sbp_inspect_write(sink, config, SBP_INSPECT_NAMES | SBP_INSPECT_FUSION,
+                                           SBP_FORMAT_JSON, &test_error);
+    sbp_plan_free(plan);
+    sbp_config_free(config);
     return status;
 }
 
@@ -105,7 +147,7 @@ static void fail_in_turn(sbp_status (*job)(FILE *, bool), bool variant, long par
         }
         assert_refused(status, SBP_ERR_NOMEM, "out of memory");
     }
-    assert_true(failures > 20);
+    assert_true(failures > 5);
     fclose(sink);
 }
 
@@ -114,6 +156,45 @@ static void planning_reports_every_allocation_failure(void **state)
     (void)state;
     fail_in_turn(plan_and_explain, false, 200);
     fail_in_turn(plan_and_explain, true, 10);
+}
+
+static void searching_reports_every_allocation_failure(void **state)
+{
+    (void)state;
+    fail_in_turn(search, false, 100);
+    fail_in_turn(search, true, 10);
+}
+
+static void importing_reports_every_allocation_failure(void **state)
+{
+    (void)state;
+    const char *const files[] = {
+        temp_text(
+            "m.pbtxt",
+            "node {name: 'x' op: 'Placeholder' attr {key: 'shape' value {shape {dim {size: 8}}}}}"
+            "node {name: 'y' op: 'Relu' input: 'x'}"),
+        temp_text(
+            "m.xml",
+            "<net version='11'><layers><layer id='0' name='x' type='Parameter'><data shape='8'/>"
+            "<output><port id='0' precision='FP32'><dim>8</dim></port></output></layer>"
+            "<layer id='1' name='y' type='ReLU'><input><port id='0'/></input><output><port "
+            "id='1'><dim>8</dim></port></output></layer>"
+            "<layer id='2' name='z' type='Result'><input><port "
+            "id='0'/></input></layer></layers><edges>"
+            "<edge from-layer='0' from-port='0' to-layer='1' to-port='0'/>"
+            "<edge from-layer='1' from-port='1' to-layer='2' to-port='0'/></edges></net>"),
+        SBP_ONNX_TESTS "/pytorch-converted/test_Linear/model.onnx"};
+    for (int f = 0; f < SBP_COUNT(files); f++) {
+        sbp_config *config = NULL;
+        model_file = files[f];
+        if (f > 0 && sbp_config_create(&config, model_file, &test_error) != SBP_OK) {
+            print_message("skipped: %s\n", test_error.message);
+            continue;
+        }
+        sbp_config_free(config);
+        fail_in_turn(import, false, 1000);
+        fail_in_turn(import, true, 1000);
+    }
 }
 
 static void diagnosis_reports_every_allocation_failure(void **state)
@@ -148,6 +229,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(planning_reports_every_allocation_failure),
+        cmocka_unit_test(searching_reports_every_allocation_failure),
+        cmocka_unit_test(importing_reports_every_allocation_failure),
         cmocka_unit_test(solving_reports_every_allocation_failure),
         cmocka_unit_test(diagnosis_reports_every_allocation_failure),
         cmocka_unit_test(pages_and_exports_report_every_allocation_failure),

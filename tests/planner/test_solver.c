@@ -224,8 +224,7 @@ static void under_a_limit_the_optimum_is_bracketed(void **state)
         sbp_arena *arena = sbp_arena_child(test_arena());
         sbp_problem problem = draw_problem(arena, seed, &(recipe){7, 7, 4, 0, 1000000});
         sbp_total without = enumerate(arena, &problem);
-        for (sbp_node *node = problem.nodes.at; node < problem.nodes.at + problem.nodes.count;
-             node++) {
+        for (sbp_node *node = problem.nodes.at; node < SBP_END(problem.nodes); node++) {
             int64_t *usage = SBP_NEW(arena, int64_t, node->choices);
             for (int x = 0; x < node->choices; x++)
                 usage[x] = (int64_t)(sbp_random(1, draws++) % 100);
