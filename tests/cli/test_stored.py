@@ -1,6 +1,7 @@
 """Files that released versions wrote. They never change; a new version of a format adds one."""
 
 import json
+import re
 import unittest
 
 from support import BIN, ROOT, CommandTest
@@ -9,6 +10,29 @@ STORED = ROOT / "tests/data/stored"
 RUN = STORED / "run.yaml"
 LOSSES = [6.42246, 6.30535, 6.34685, 6.25990, 6.15056, 5.96991]
 runs = unittest.skipUnless((BIN / "train_t5").exists(), "this build only plans")
+
+
+def keys_of(schema, prefix=""):
+    for choice in schema.get("anyOf", ()):
+        yield from keys_of(choice, prefix)
+    for name, inner in schema.get("properties", {}).items():
+        yield prefix + name
+        yield from keys_of(inner, f"{prefix}{name}.")
+
+
+class Released(CommandTest):
+    def names(self):
+        for command in re.findall(r"^  (\w+) ", self.sbp("--help").stdout, re.MULTILINE):
+            for flag in re.findall(r"^  (-\S+)", self.sbp(command, "--help").stdout, re.MULTILINE):
+                yield f"sbp {command} {flag}"
+        yield from keys_of(json.loads((ROOT / "configs/config.schema.json").read_text()))
+        for header in (ROOT / "include/sbp").glob("*.h"):
+            for declaration in re.findall(r"^SBP_API ([^;]*)", header.read_text(), re.MULTILINE):
+                yield re.sub(r" ?\b(?!void\b)\w+(?=[,)])", "", " ".join(declaration.split()))
+
+    def test_no_function_flag_or_key_is_gone(self):
+        released = (STORED / "names.txt").read_text().splitlines()
+        self.assertEqual(set(released) - set(self.names()), set())
 
 
 class Stored(CommandTest):
