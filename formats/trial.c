@@ -144,7 +144,7 @@ static sbp_status run(sbp_outcome *out, sbp_trials *trials, sbp_arena *scratch, 
                       bool ignores_memory, sbp_error *err)
 {
     sbp_config *config = sbp_config_copy(scratch, trials->input.config);
-    for (const sbp_edit *e = list->at; e < list->at + list->count; e++)
+    for (const sbp_edit *e = list->at; e < SBP_END(*list); e++)
         SBP_TRY((e->is_pin ? sbp_config_pin : sbp_config_set)(config, e->key, e->value, err));
     sbp_plan_input input = trials->input;
     input.config = config;

@@ -9,7 +9,7 @@ folder=$PWD/build-fuzz
 
 case ${1:-} in
 seeded) length="-seed=1 -runs=4000" ;;
-[1-9]*) length=-max_total_time=$1 ;;
+[1-9]*) length="-max_total_time=$1 -entropic_scale_per_exec_time=1" ;;
 *)
     echo "usage: scripts/fuzz.sh SECONDS|seeded [READER...]" >&2
     exit 2

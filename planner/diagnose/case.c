@@ -210,7 +210,7 @@ sbp_status sbp_diagnose_incidents(sbp_findings *findings, const sbp_incidents *i
 
     const char *misfit = NULL;
     bool some_fit = false;
-    for (const sbp_incident *in = incidents->at; in < incidents->at + incidents->count; in++) {
+    for (const sbp_incident *in = incidents->at; in < SBP_END(*incidents); in++) {
         if (selects && !is_named(in, op, exactly))
             continue;
         sbp_case fresh = {arena, sbp_arena_child(arena), &routes, in,

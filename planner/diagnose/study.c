@@ -171,7 +171,7 @@ static const char *objection(const sbp_study *s, const sbp_row *row)
 
 const sbp_row *sbp_study_find_row(const sbp_study *s, const sbp_row_list *rows, const sbp_row *like)
 {
-    for (const sbp_row *row = rows->at; row < rows->at + rows->count; row++)
+    for (const sbp_row *row = rows->at; row < SBP_END(*rows); row++)
         if (like ? memcmp(row->layout, like->layout, (size_t)like->operands * sizeof(sbp_layout)) ==
                        0
                  : sbp_study_measure(s, row, 0).mismatches == 0)

@@ -160,7 +160,7 @@ static void turn_buckets(sbp_lowering *l)
     for (int i = 0; i < ways->count; i++) {
         entry *e = &ways->at[i];
         if (mergeable_axes(l, e))
-            merge(l, e, ways->at + ways->count);
+            merge(l, e, SBP_END(*ways));
         l->once = !e->is_early;
         sbp_lower_start(l, &e->flight);
     }

@@ -92,6 +92,9 @@ static void a_stale_or_edited_plan_is_refused(void **state)
         assert_refused(read_plan(&plan, replaced(text, edits[i][0], edits[i][1]), SETTINGS),
                        SBP_ERR_INPUT, edits[i][2]);
     assert_ok(read_plan(&plan, text, SETTINGS "parallel.mesh=2; train.accumulation=4"));
+    assert_non_null(
+        strstr(plan_text(plan, SBP_FORMAT_JSON),
+               sbp_print(test_arena(), "\"step_seconds\": %.9f,", sbp_plan_step_seconds(plan))));
     assert_string_equal(
         sbp_plan_warnings(plan),
         "--set train.accumulation: train.accumulation is ignored: the plan file settles it\n");

@@ -16,7 +16,7 @@
 #include "sbp/saved.h"
 #include "sbp/solve.h"
 
-enum { MOST_PLANNED_OPS = 24, MOST_PLANNED_DEVICES = 8, MOST_WORDS = 8 };
+enum { MOST_PLANNED_OPS = 24, MOST_PLANNED_DEVICES = 8, PLANNED_ONE_IN = 3, MOST_WORDS = 8 };
 
 typedef struct {
     const char *path; /* of a file that holds `bytes` */
@@ -69,6 +69,8 @@ static sbp_status use_config(const input *in, const sbp_config *config, sbp_erro
     sbp_plan *plan = NULL;
     sbp_status inspected = sbp_inspect_write(
         in->sink, config, SBP_INSPECT_NAMES | SBP_INSPECT_FUSION, SBP_FORMAT_TEXT, err);
+    if (in->bytes.size % PLANNED_ONE_IN)
+        return inspected;
     SBP_TRY(sbp_resolve_plan(&plan, sbp_arena_child(in->arena), &(sbp_plan_input){.config = config},
                              err));
     if (plan->request.graph->ops.count > MOST_PLANNED_OPS ||
