@@ -81,7 +81,9 @@ def log(n: int) -> str:
 
 def plan(n: int) -> bytes:
     command = [str(SBP), "plan", "-", "--json", *CLUSTER]
-    return subprocess.run(command, input=written(n).encode(), capture_output=True, check=True).stdout
+    return subprocess.run(
+        command, input=written(n).encode(), capture_output=True, check=True
+    ).stdout
 
 
 def problem(n: int) -> str:

@@ -43,15 +43,24 @@ class AsSaved(CommandTest):
             ("m.pbtxt", GRAPHDEF),
             ("m.xml", IR),
         ):
-            if name != "m.xml" or "expat" not in self.sbp("inspect", "-", input=IR, status=None).stderr:
+            if (
+                name != "m.xml"
+                or "expat" not in self.sbp("inspect", "-", input=IR, status=None).stderr
+            ):
                 self.check(name, text, lambda path: self.json("plan", path, *CLUSTER))
 
     def test_clusters_plans_logs_and_problems(self):
         model = ROOT / "tests/fuzz/model.yaml"
         for source, result in (
-            (STORED / "cluster-1.yaml", lambda p: self.json("plan", model, f"--set=cluster.from={p}")),
+            (
+                STORED / "cluster-1.yaml",
+                lambda p: self.json("plan", model, f"--set=cluster.from={p}"),
+            ),
             (STORED / "plan-1.json", lambda p: self.json("export", p, "--to=jax")),
-            (ROOT / "tests/data/logs/matmul-1d-rows.log", lambda p: self.json("diagnose", p, status=1)),
+            (
+                ROOT / "tests/data/logs/matmul-1d-rows.log",
+                lambda p: self.json("diagnose", p, status=1),
+            ),
         ):
             self.check(source.name, source.read_text(), result)
 

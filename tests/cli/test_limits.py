@@ -68,7 +68,9 @@ class Limits(CommandTest):
     def test_aliases(self):
         self.refuse_file("aliases written out", "c.yaml", laughs("[x]", "[{0}, {0}]"))
         self.refuse_file("aliases written out", "c.yaml", laughs("{k: v}", "{{<<: [{0}, {0}]}}"))
-        self.refuse_file("aliases written out", "c.yaml", f"a: &a {'x' * 10**6}\nb: [{'*a,' * 999}]")
+        self.refuse_file(
+            "aliases written out", "c.yaml", f"a: &a {'x' * 10**6}\nb: [{'*a,' * 999}]"
+        )
 
     def test_packed_problems(self):
         for words, item, count in (("a table has", b"0,", 33), ("a problem has", b"0],[", 9)):
@@ -86,7 +88,11 @@ class Limits(CommandTest):
         view = "{inputs: {x: [4, 4]}, graph: {y: {op: reshape, inputs: [x], to: [4, 2, 2]}}}"
         (self.folder / "c.yaml").write_text(f"model: {view}")
         self.assertEqual(self.json("plan", "c.yaml", *CLUSTER)["step_seconds"], 1e-9)
-        for command in (["plan", "c.yaml", "--html=-"], ["explain", "c.yaml", "y"], ["plan", "c.yaml"]):
+        for command in (
+            ["plan", "c.yaml", "--html=-"],
+            ["explain", "c.yaml", "y"],
+            ["plan", "c.yaml"],
+        ):
             self.assertNotRegex(self.sbp(*command, *CLUSTER).stdout, r"\b(nan|inf)\b")
 
     def test_meshes(self):
@@ -96,12 +102,16 @@ class Limits(CommandTest):
     def test_xml(self):
         self.skip_without("m.xml")
         entities = "".join(f'<!ENTITY e{i + 1} "&e{i};&e{i};">' for i in range(40))
-        self.refuse_file("m.xml", "m.xml", f'<!DOCTYPE net [<!ENTITY e0 "x">{entities}]><net>&e40;</net>')
+        self.refuse_file(
+            "m.xml", "m.xml", f'<!DOCTYPE net [<!ENTITY e0 "x">{entities}]><net>&e40;</net>'
+        )
         self.refuse_file("deep", "m.xml", "<net>" * 100_000)
 
     def test_onnx_functions_that_multiply(self):
         self.skip_without("m.onnx")
-        model = onnx_model(onnx_input("x", [4]), onnx_node("F40", "x", "y", "own"), onnx_output("y"))
+        model = onnx_model(
+            onnx_input("x", [4]), onnx_node("F40", "x", "y", "own"), onnx_output("y")
+        )
         for i in range(41):
             inner = (f"F{i - 1}", "own") if i else ("Relu", "")
             nodes = [(7, onnx_node(inner[0], a, b, inner[1])[1]) for a, b in ("xm", "my")]

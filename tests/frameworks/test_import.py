@@ -220,8 +220,15 @@ def fused_cases():
     )
     yield (
         own + "GroupQueryAttention",
-        [x[:, :1], narrow[:, :1], -narrow[:, :1], *[floats(2, 1, 6, 16)] * 2, *lengths, *angles]
-        + [np.array([[2], [9]])],
+        [
+            x[:, :1],
+            narrow[:, :1],
+            -narrow[:, :1],
+            *([floats(2, 1, 6, 16)] * 2),
+            *lengths,
+            *angles,
+            np.array([[2], [9]]),
+        ],
         3,
         groups | {"do_rotary": 1},
     )

@@ -36,7 +36,11 @@ def literals(*patterns):
 
 
 def op_types(folder):
-    return [word for word in literals(f"formats/import/{folder}/*.c") if re.fullmatch(r"[A-Z]\w+", word) and not word.isupper()]
+    return [
+        word
+        for word in literals(f"formats/import/{folder}/*.c")
+        if re.fullmatch(r"[A-Z]\w+", word) and not word.isupper()
+    ]
 
 
 def onnx_models():
@@ -44,7 +48,9 @@ def onnx_models():
     fused = literals("formats/import/onnx/fused.c")
     for op in op_types("onnx"):
         for inputs in OPERANDS:
-            node = m.onnx_node(op, inputs, "y", "com.microsoft" * (op in fused), axis=1, num_heads=2)
+            node = m.onnx_node(
+                op, inputs, "y", "com.microsoft" * (op in fused), axis=1, num_heads=2
+            )
             yield m.onnx_model(*tensors, node, m.onnx_output("y"))
 
 
@@ -75,12 +81,18 @@ def openvino_models():
 def written_graphs():
     for op in re.findall(r"`([a-z_]+)`", (ROOT / "docs/ops.md").read_text()):
         for inputs in ("x", "x, x", "x, i", "x, x, x"):
-            yield f"model:\n  inputs: {{x: [4, 4], i: [4]}}\n  graph:\n    y: {{op: {op}, inputs: [{inputs}]}}\n"
+            entry = f"y: {{op: {op}, inputs: [{inputs}]}}"
+            yield f"model:\n  inputs: {{x: [4, 4], i: [4]}}\n  graph:\n    {entry}\n"
 
 
 def plans():
     for more in ("mesh=2", "mesh=2x2", "stages=2", "zero=3", "recompute=full"):
-        settings = ["cluster.device=h100", "train.accumulation=2", "parallel.mesh=2", f"parallel.{more}"]
+        settings = [
+            "cluster.device=h100",
+            "train.accumulation=2",
+            "parallel.mesh=2",
+            f"parallel.{more}",
+        ]
         flags = [word for setting in settings for word in ("--set", setting)]
         command = [BUILD / "bin/sbp", "plan", MODEL, "--json", *flags]
         text = subprocess.run(command, capture_output=True, check=True).stdout
@@ -114,21 +126,37 @@ FORMATS = "formats/*.c"
 READERS = {  # its inputs, and the sources whose words make its dictionary
     "config": (read("configs/*.yaml") + tested(".yaml"), FORMATS),
     "graph": ([*written_graphs(), *tested(".yaml", "graph"), MODEL.read_bytes()], "libsbp/ops/*.c"),
-    "cluster": (read("tests/data/stored/cluster*") + ["device: h100\nnodes: 2\n"], "formats/keys.c"),
-    "huggingface": ([*read("tests/data/t5-golden/*/config.json"), *huggingface_configs()], "formats/keys.c"),
-    "onnx": ([*onnx_models(), *tested(".onnx"), *read("[nps]*/*/model.onnx", root=ONNX_TESTS)], "formats/import/onnx/*.c"),
+    "cluster": (
+        [*read("tests/data/stored/cluster*"), "device: h100\nnodes: 2\n"],
+        "formats/keys.c",
+    ),
+    "huggingface": (
+        [*read("tests/data/t5-golden/*/config.json"), *huggingface_configs()],
+        "formats/keys.c",
+    ),
+    "onnx": (
+        [*onnx_models(), *tested(".onnx"), *read("[nps]*/*/model.onnx", root=ONNX_TESTS)],
+        "formats/import/onnx/*.c",
+    ),
     "graphdef": ([*graphdefs(), *tested(".pbtxt")], "formats/import/graphdef/*.c"),
     "openvino": ([*openvino_models(), *tested(".xml")], "formats/import/openvino/*.c"),
     "log": (read("tests/data/logs/*") + tested(".log"), "formats/log/*.c"),
     "saved_plan": (PLANS, "formats/plan_write.c"),
     "plan": (PLANS, "formats/plan_write.c"),
-    "problem": (PROBLEMS + [gzip.compress(PROBLEMS[0], mtime=0)], "formats/problem_read.c"),
+    "problem": ([*PROBLEMS, gzip.compress(PROBLEMS[0], mtime=0)], "formats/problem_read.c"),
     "safetensors": ([batch()], "formats/safetensors.c"),
     "index": (['{"weight_map": {"w": "part.safetensors"}}'], "formats/safetensors.c"),
     "npy": ([npy("<u2", (2, 2), bytes(8)), npy(">i8", (1,), bytes(8))], "formats/npy.c"),
     "corpus": ([RECORDS, RECORDS.encode("utf-16"), "plain words\n"], "formats/documents.c"),
     "state": (read("tests/data/stored/checkpoint*/**/training.json"), "formats/training_state.c"),
-    "flags": (["4x2\n(S(0), P)\nS1,B\nfp16\nmatmul\n8,8\n8,8", "[2]\nShard(dim=0)\nReplicate()\nfp32\n(hd)k,k->hd sum=k\n8,8\n8", "2\nB\nP\nint32\ntranspose perm=1,0\n4,4"], "libsbp/**/*.c"),
+    "flags": (
+        [
+            "4x2\n(S(0), P)\nS1,B\nfp16\nmatmul\n8,8\n8,8",
+            "[2]\nShard(dim=0)\nReplicate()\nfp32\n(hd)k,k->hd sum=k\n8,8\n8",
+            "2\nB\nP\nint32\ntranspose perm=1,0\n4,4",
+        ],
+        "libsbp/**/*.c",
+    ),
 }
 
 for reader, (inputs, sources) in READERS.items():
