@@ -26,14 +26,13 @@ static sbp_status calibrate(const cli_ranks *ranks, const cli_args *args, sbp_er
         fprintf(stderr, "measuring %d rank%s\n", ranks->ranks, ranks->ranks == 1 ? "" : "s");
     if (status == SBP_OK)
         status = sbp_calibrate(memory, ranks->comm, err);
-    if (memory)
-        fclose(memory);
-    if (status == SBP_OK)
-        status = sbp_comm_agree(
-            ranks->comm,
-            ranks->rank == 0 ? cli_save(path ? path : "-", write_text, text, err) : SBP_OK, err);
+    sbp_status saved = SBP_OK;
+    bool is_whole = cli_close_memory(memory, &text);
+    if (status == SBP_OK && ranks->rank == 0)
+        saved = is_whole ? cli_save(path ? path : "-", write_text, text, err)
+                         : cli_fail(err, SBP_ERR_NOMEM, "out of memory");
     free(text);
-    return status;
+    return status == SBP_OK ? sbp_comm_agree(ranks->comm, saved, err) : status;
 }
 
 #endif

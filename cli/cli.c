@@ -27,6 +27,12 @@ sbp_status cli_fail(sbp_error *err, sbp_status status, const char *format, ...)
     return err->status = status;
 }
 
+bool cli_close_memory(FILE *memory, char *const *text)
+{
+    bool is_whole = memory && !ferror(memory);
+    return memory && fclose(memory) == 0 && is_whole && *text;
+}
+
 sbp_format cli_format(const cli_args *args)
 {
     return cli_value(args, "--json", 0) ? SBP_FORMAT_JSON : SBP_FORMAT_TEXT;

@@ -78,6 +78,9 @@ int cli_run_on_plan(const cli_args *args,
 /* Fails if cli_save() is sure to, so that this shows before the work. `path` may be NULL. */
 sbp_status cli_check_writable(const char *path, sbp_error *err);
 
+/* Closes what open_memstream(text, ...) gave. False if memory ran out at any time. */
+bool cli_close_memory(FILE *memory, char *const *text);
+
 typedef sbp_status cli_writer(FILE *out, const void *content, sbp_error *err);
 
 /* Writes to `path`, or standard output for "-". A file is replaced only once all of it is written.

@@ -45,7 +45,9 @@ static int run(const cli_args *args)
     sbp_status status = sbp_saved_plan_create(&j.plan, args->operand[0], NULL, &err);
     if (status == SBP_OK)
         status = cli_save(path ? path : "-", write_export, &j, &err);
-    if (fclose(j.warnings) == 0 && status == SBP_OK)
+    if (!cli_close_memory(j.warnings, &warnings) && status == SBP_OK)
+        status = cli_fail(&err, SBP_ERR_NOMEM, "out of memory");
+    if (status == SBP_OK)
         cli_print_warnings(warnings);
     free(warnings);
     sbp_saved_plan_free(j.plan);

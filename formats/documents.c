@@ -1,9 +1,9 @@
 #include "formats/documents.h"
 
-#include <jansson.h>
 #include <string.h>
 
 #include "formats/encoding.h"
+#include "formats/json_memory.h"
 #include "formats/value.h"
 #include "libsbp/text.h"
 
@@ -131,15 +131,12 @@ static sbp_status read_record(sbp_documents *out, sbp_arena *arena, sbp_bytes li
             err, "this record is longer than %d MiB; JSON Lines has one record on each line",
             LONGEST_RECORD_BYTES >> 20);
     SBP_TRY(sbp_json_check_size(line, "this record", err));
-    json_t *record = json_loadb(line.data, line.size, flags, &problem);
+    json_t *record = sbp_json_load(holder, line, flags, &problem);
     if (!record)
-        record = json_loadb(mend(holder, line), line.size, flags, &problem);
-    if (!record && json_error_code(&problem) == json_error_out_of_memory)
-        return SBP_OUT_OF_MEMORY(err);
+        record = sbp_json_load(holder, (sbp_bytes){mend(holder, line), line.size}, flags, &problem);
     if (!record)
         return SBP_BAD_INPUT(
             err, "not valid JSON: %s; JSON Lines has one whole record on each line", problem.text);
-    sbp_arena_defer(holder, sbp_json_release, record);
     const json_t *text = json_object_get(record, "text");
     if (!json_is_string(text) && !json_is_null(text))
         return SBP_BAD_INPUT(

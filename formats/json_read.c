@@ -1,27 +1,22 @@
 /* JSON, through jansson. */
-#include <jansson.h>
 #include <string.h>
 
 #include "formats/encoding.h"
+#include "formats/json_memory.h"
 #include "formats/value.h"
 
 enum { BYTES_A_FURTHER_VALUE = 12 }; /* a plan file has about 25 */
 
-void sbp_json_release(void *json)
+static const char *scalar_text(sbp_arena *arena, sbp_arena *scratch, const json_t *json)
 {
-    json_decref(json);
-}
-
-static const char *scalar_text(sbp_arena *arena, const json_t *json)
-{
-    char digits[64];
     if (json_is_string(json))
         return sbp_print(arena, "%s", json_string_value(json));
-    size_t length = json_dumpb(json, digits, sizeof digits, JSON_ENCODE_ANY);
-    return sbp_print(arena, "%.*s", (int)(length < sizeof digits ? length : 0), digits);
+    if (json_is_integer(json))
+        return sbp_print(arena, "%" JSON_INTEGER_FORMAT, json_integer_value(json));
+    return sbp_print(arena, "%s", sbp_json_scalar_text(scratch, json).text);
 }
 
-static const sbp_value *convert(sbp_arena *arena, json_t *json)
+static const sbp_value *convert(sbp_arena *arena, sbp_arena *scratch, json_t *json)
 {
     sbp_value *value = SBP_NEW(arena, sbp_value, 1);
     value->text = "";
@@ -30,14 +25,15 @@ static const sbp_value *convert(sbp_arena *arena, json_t *json)
         for (void *at = json_object_iter(json); at; at = json_object_iter_next(json, at))
             *SBP_PUSH(arena, value->members) =
                 (sbp_member){.key = sbp_print(arena, "%s", json_object_iter_key(at)),
-                             .value = convert(arena, json_object_iter_value(at))};
+                             .value = convert(arena, scratch, json_object_iter_value(at))};
     } else if (json_is_array(json)) {
         value->kind = SBP_VALUE_LIST;
         for (size_t i = 0; i < json_array_size(json); i++)
-            SBP_PUSH(arena, value->members)->value = convert(arena, json_array_get(json, i));
+            SBP_PUSH(arena, value->members)->value =
+                convert(arena, scratch, json_array_get(json, i));
     } else if (!json_is_null(json)) {
         value->kind = SBP_VALUE_SCALAR;
-        value->text = scalar_text(arena, json);
+        value->text = scalar_text(arena, scratch, json);
     }
     return value;
 }
@@ -73,9 +69,7 @@ sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes tex
             err, "%s is binary, or UTF-16 without a byte-order mark; save it as UTF-8", name);
     SBP_TRY(sbp_json_check_size(text, name, err));
     json_error_t problem;
-    json_t *json = json_loadb(text.data, text.size, JSON_REJECT_DUPLICATES, &problem);
-    if (!json && json_error_code(&problem) == json_error_out_of_memory)
-        return SBP_OUT_OF_MEMORY(err);
+    json_t *json = sbp_json_load(holder, text, JSON_REJECT_DUPLICATES, &problem);
     if (!json) {
         const char *pasted = sbp_paste_advice(text, (size_t)problem.line);
         return SBP_BAD_INPUT(
@@ -85,8 +79,7 @@ sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes tex
                 ? "the text is empty or cut short"
                 : "JSON has no comments, trailing commas, repeated keys, NaN or Infinity");
     }
-    sbp_arena_defer(holder, sbp_json_release, json);
-    *out = convert(arena, json);
+    *out = convert(arena, holder, json);
     sbp_arena_free(holder);
     return SBP_OK;
 }

@@ -43,6 +43,11 @@ static json_t *value_of(const sbp_t5 *model, int f)
                                        : json_string(*(const char *const *)at);
 }
 
+static void release(void *json)
+{
+    json_decref(json);
+}
+
 /* transformers 5 never scales the output of an mT5, so one that is scaled is written as a T5. */
 sbp_status sbp_t5_config_text(sbp_bytes *out, sbp_arena *arena, const sbp_t5 *model,
                               bool multilingual, int64_t end_id, sbp_error *err)
@@ -57,7 +62,7 @@ sbp_status sbp_t5_config_text(sbp_bytes *out, sbp_arena *arena, const sbp_t5 *mo
         multilingual ? "mt5" : "t5", "is_encoder_decoder", 1, "eos_token_id", (json_int_t)end_id,
         "dropout_rate", model->dropout_rate, "initializer_factor", model->initializer_factor,
         "feed_forward_proj", strcmp(projection, "gated-gelu_new") == 0 ? "gated-gelu" : projection);
-    sbp_arena_defer(arena, sbp_json_release, root);
+    sbp_arena_defer(arena, release, root);
     for (int f = 0; f < SBP_COUNT(fields); f++)
         if (json_object_set_new(root, fields[f].name, value_of(model, f)) != 0)
             return SBP_OUT_OF_MEMORY(err);
@@ -73,9 +78,15 @@ sbp_status sbp_t5_config_text(sbp_bytes *out, sbp_arena *arena, const sbp_t5 *mo
 static sbp_text text_of(const sbp_t5 *model, int f)
 {
     sbp_text text = {0};
-    json_t *value = value_of(model, f);
-    json_dumpb(value, text.text, sizeof text.text - 1, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
-    json_decref(value);
+    const void *at = (const char *)model + fields[f].offset;
+    if (fields[f].type == INTEGER)
+        sbp_text_add(&text, "%lld", (long long)*(const int64_t *)at);
+    else if (fields[f].type == NUMBER)
+        sbp_text_add(&text, "%.15g", *(const double *)at);
+    else if (fields[f].type == BOOLEAN)
+        sbp_text_add(&text, "%s", *(const bool *)at ? "true" : "false");
+    else
+        sbp_text_add(&text, "\"%s\"", *(const char *const *)at);
     return text;
 }
 

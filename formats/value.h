@@ -33,7 +33,6 @@ sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes tex
 /* jansson builds its whole tree at once, so the limits are checked before it starts. A large file
  * may have more values. */
 sbp_status sbp_json_check_size(sbp_bytes text, const char *name, sbp_error *err);
-void sbp_json_release(void *json); /* a jansson value, for sbp_arena_defer() */
 
 /* What to do about a syntax error on `line` (from 1) that comes from pasting or from an editor: a
  * Markdown fence, a no-break space, curly quotes. NULL if it is none of those. */
