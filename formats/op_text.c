@@ -69,8 +69,8 @@ static sbp_status set_linear(sbp_op_def *def, sbp_arena *arena, const char *text
     return SBP_OK;
 }
 
-__attribute__((nonnull(1))) static sbp_status set_trait(sbp_op_def *def, sbp_arena *arena, const char *key, const char *text,
-                            sbp_error *err)
+__attribute__((nonnull(1))) static sbp_status
+set_trait(sbp_op_def *def, sbp_arena *arena, const char *key, const char *text, sbp_error *err)
 {
     const char **letters = strcmp(key, "sum") == 0     ? &def->rule.summed
                            : strcmp(key, "max") == 0   ? &def->rule.maxed
