@@ -135,7 +135,7 @@ if(SBP_RUNTIME AND MPI_C_FOUND AND OPENBLAS_FOUND AND OpenMP_C_FOUND)
     endforeach()
   endif()
 else()
-  message(STATUS "Running is left out: it needs libopenmpi-dev, libopenblas-dev and OpenMP")
+  message(NOTICE "Running is left out: it needs libopenmpi-dev, libopenblas-dev and OpenMP")
 endif()
 
 # SentencePiece has only a C++ interface.
@@ -153,7 +153,7 @@ if(TARGET sbp_run AND CMAKE_CXX_COMPILER AND SENTENCEPIECE_FOUND)
   target_compile_definitions(sbp_run_static PRIVATE SBP_WITH_SENTENCEPIECE)
   target_link_libraries(sbp_run_static PRIVATE PkgConfig::SENTENCEPIECE stdc++)
 else()
-  message(STATUS "SentencePiece is left out: it needs libsentencepiece-dev and g++")
+  message(NOTICE "SentencePiece is left out: it needs libsentencepiece-dev and g++")
 endif()
 
 # CUDA and NCCL go into one module beside the program, which loads it on demand.
@@ -172,7 +172,7 @@ if(TARGET CUDA::cublas AND CUDAToolkit_NVCC_EXECUTABLE AND nccl_can_split AND NC
   target_include_directories(sbp_gpu_objects SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
   target_link_libraries(sbp_gpu_objects PUBLIC sbp_static MPI::MPI_C)
 else()
-  message(STATUS "GPUs are left out: they need the CUDA Toolkit 12, NCCL 2.18 or later, and g++")
+  message(NOTICE "GPUs are left out: they need the CUDA Toolkit 12, NCCL 2.18 or later, and g++")
 endif()
 # The sanitizers see the kernels on the tests' stand-in, and have no use for nvcc's build.
 if(TARGET sbp_gpu_objects AND NOT SBP_SANITIZE)

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Plans model files on 4x2 A100s: the public ones in FOLDER, and full-size exports.
 
 usage: python bench/import_models.py FOLDER   (it holds graphdef/ and onnx/)

@@ -1,5 +1,7 @@
+#!/usr/bin/env python3
 """What ten times the input costs: CPU time and peak memory of each reader, at n and at 10n."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -118,10 +120,13 @@ def cost(command: list[str]) -> tuple[float, float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", default="", help="a part of the names of the inputs")
+    only = parser.parse_args().only
     print("| Input | n | Seconds | At 10n | Ratio | MiB | At 10n |\n|---|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         for name, n, make, file, flags in CASES:
-            if sys.argv[1:] and sys.argv[1] not in name:
+            if only not in name:
                 continue
             commands = []
             for size in (n, 10 * n):

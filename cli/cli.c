@@ -84,6 +84,30 @@ static void show_progress(void *context, const char *line)
     fprintf(stderr, "sbp: %s\n", line);
 }
 
+sbp_status cli_check_spared(const char *plan, const char *flag, const char *path, sbp_error *err)
+{
+    struct stat in;
+    struct stat out;
+    return plan && path && stat(plan, &in) == 0 && stat(path, &out) == 0 &&
+                   in.st_dev == out.st_dev && in.st_ino == out.st_ino
+               ? cli_fail(err, SBP_ERR_INPUT, "%s %s would replace the plan; name another file",
+                          flag, path)
+               : SBP_OK;
+}
+
+static sbp_status check_outputs(const sbp_config *config, const cli_args *args, sbp_error *err)
+{
+    static const char *const flags[] = {"-o", "--html", "--dump-problem", "--metrics", "--trace"};
+    for (size_t i = 0; i < sizeof flags / sizeof *flags; i++) {
+        const char *path = cli_value(args, flags[i], 0);
+        if (path && strcmp(path, "-") != 0 &&
+            (sbp_config_check_output(config, path, err) != SBP_OK ||
+             cli_check_spared(cli_value(args, "--plan", 0), flags[i], path, err) != SBP_OK))
+            return err->status;
+    }
+    return SBP_OK;
+}
+
 sbp_status cli_load_config(sbp_config **out, const cli_args *args, sbp_error *err)
 {
     static double last_s;
@@ -93,7 +117,7 @@ sbp_status cli_load_config(sbp_config **out, const cli_args *args, sbp_error *er
         sbp_config_watch(*out, show_progress, &last_s);
     for (int i = 0; i < args->count && status == SBP_OK; i++)
         status = apply(*out, args->given[i].flag, args->given[i].value, err);
-    return status;
+    return status == SBP_OK ? check_outputs(*out, args, err) : status;
 }
 
 int cli_exit_status(sbp_status status)
@@ -147,11 +171,24 @@ int cli_run_on_plan(const cli_args *args,
     return exit_status;
 }
 
+FILE *cli_standard_stream(const char *path)
+{
+    static const char *const names[][2] = {{"-", "-"},
+                                           {"/dev/stdout", "/dev/stderr"},
+                                           {"/dev/fd/1", "/dev/fd/2"},
+                                           {"/proc/self/fd/1", "/proc/self/fd/2"}};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        for (int is_error = 0; is_error < 2; is_error++)
+            if (strcmp(path, names[i][is_error]) == 0)
+                return is_error ? stderr : stdout;
+    return NULL;
+}
+
 sbp_status cli_check_writable(const char *path, sbp_error *err)
 {
     char target[PATH_MAX];
     struct stat about;
-    if (!path || strcmp(path, "-") == 0)
+    if (!path || cli_standard_stream(path))
         return SBP_OK;
     bool is_special = stat(path, &about) == 0 && !S_ISREG(about.st_mode);
     if (!realpath(path, target))
@@ -164,14 +201,15 @@ sbp_status cli_check_writable(const char *path, sbp_error *err)
 
 sbp_status cli_save(const char *path, cli_writer *writer, const void *content, sbp_error *err)
 {
-    if (strcmp(path, "-") == 0)
-        return writer(stdout, content, err);
+    if (cli_standard_stream(path))
+        return writer(cli_standard_stream(path), content, err);
     char target[PATH_MAX];
     char partial[PATH_MAX + 32];
     struct stat about;
     bool exists = stat(path, &about) == 0;
-    bool direct = exists && !S_ISREG(about.st_mode); /* a pipe or a device cannot be replaced */
-    if (direct || !realpath(path, target))           /* a link is written through */
+    /* A pipe or a device cannot be replaced, and behind a dangling link is nothing to lose. */
+    bool direct = exists ? !S_ISREG(about.st_mode) : lstat(path, &about) == 0;
+    if (direct || !realpath(path, target)) /* a link is written through */
         snprintf(target, sizeof target, "%s", path);
     snprintf(partial, sizeof partial, "%s.%ld.tmp", target, (long)getpid());
     FILE *file = fopen(direct ? path : partial, direct ? "w" : "wx");

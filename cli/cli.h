@@ -46,6 +46,7 @@ struct cli_args {
     struct cli_given {
         const char *flag, *value;
     } * given;
+    const sbp_error *refusal; /* if they could not be read */
 };
 
 /* The value of the flag's `nth` use; "" for a flag without a value; NULL if it was not given. */
@@ -59,7 +60,8 @@ double cli_seconds(void); /* on a clock that never goes back */
 sbp_status cli_read_shapes(sbp_shape *out, int *count, int most, const cli_args *args,
                            sbp_error *err);
 
-/* The first operand as a config, with every --set and --pin applied in order. */
+/* The first operand as a config, with every --set and --pin applied in order. Fails if an
+ * output flag names one of its files. */
 sbp_status cli_load_config(sbp_config **out, const cli_args *args, sbp_error *err);
 
 __attribute__((format(printf, 3, 4))) sbp_status cli_fail(sbp_error *err, sbp_status status,
@@ -74,6 +76,12 @@ void cli_print_warnings(const char *lines);
  * status. */
 int cli_run_on_plan(const cli_args *args,
                     sbp_status (*use)(const sbp_plan *, const cli_args *, sbp_error *));
+
+/* Fails if the `path` that `flag` writes is the file `plan`. Either may be NULL. */
+sbp_status cli_check_spared(const char *plan, const char *flag, const char *path, sbp_error *err);
+
+/* The stream that "-", /dev/stdout and the like name, which must not be opened anew; else NULL. */
+FILE *cli_standard_stream(const char *path);
 
 /* Fails if cli_save() is sure to, so that this shows before the work. `path` may be NULL. */
 sbp_status cli_check_writable(const char *path, sbp_error *err);

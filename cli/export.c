@@ -1,5 +1,4 @@
 #include <stdlib.h>
-#include <sys/stat.h>
 
 #include "cli/cli.h"
 #include "sbp/saved.h"
@@ -19,16 +18,9 @@ static sbp_status write_export(FILE *out, const void *content, sbp_error *err)
 
 static sbp_status check_flags(const cli_args *args, sbp_error *err)
 {
-    const char *path = cli_value(args, "-o", 0);
-    struct stat in;
-    struct stat out;
     if (!cli_value(args, "--to", 0))
         return cli_fail(err, SBP_ERR_INPUT, "give --to torch, jax, oneflow or megatron");
-    if (path && stat(args->operand[0], &in) == 0 && stat(path, &out) == 0 &&
-        in.st_dev == out.st_dev && in.st_ino == out.st_ino)
-        return cli_fail(err, SBP_ERR_INPUT, "-o %s would replace the plan; name another file",
-                        path);
-    return SBP_OK;
+    return cli_check_spared(args->operand[0], "-o", cli_value(args, "-o", 0), err);
 }
 
 static int run(const cli_args *args)

@@ -1,11 +1,12 @@
 /* Finds the subcommand, and reads its flags. */
+#include <errno.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/cli.h"
+#include "cli/ranks.h"
 
 /* The help's examples name files of an installation, which lie beside its bin/. */
 static void print_place_of_examples(FILE *out)
@@ -101,22 +102,39 @@ static sbp_status read_args(cli_args *args, const cli_command *command, int argc
                : cli_fail(err, SBP_ERR_INPUT, "%s is missing", command->operand[count]);
 }
 
+/* Under mpirun the ranks meet even after a bad flag, so that one of them reports it. */
+static bool is_launched(const cli_command *command)
+{
+    return getenv("OMPI_COMM_WORLD_RANK") && (command == &cli_train || command == &cli_calibrate);
+}
+
+static int finish_printing(void)
+{
+    sbp_error err;
+    return fflush(stdout) == 0 && !ferror(stdout)
+               ? CLI_DONE
+               : cli_finish(cli_fail(&err, SBP_ERR_IO, "cannot write: %s", strerror(errno)), &err);
+}
+
 static int run(const cli_command *command, int argc, char **argv)
 {
     for (int at = 2; at < argc; at++)
         if (is_help(argv[at])) {
             print_help(command);
-            return CLI_DONE;
+            return finish_printing();
         }
     sbp_error err;
     cli_args args = {command->name, .given = calloc((size_t)argc, sizeof *args.given)};
     if (!args.given)
         return cli_finish(cli_fail(&err, SBP_ERR_NOMEM, "out of memory"), &err);
-    int status = CLI_BAD_USAGE;
-    if (read_args(&args, command, argc, argv, &err) == SBP_OK)
-        status = command->run(&args);
-    else
-        fprintf(stderr, "sbp: %s; see sbp %s --help\n", err.message, command->name);
+    sbp_error cause;
+    if (read_args(&args, command, argc, argv, &cause) != SBP_OK) {
+        cli_fail(&err, SBP_ERR_INPUT, "%.900s; see sbp %s --help", cause.message, command->name);
+        args.refusal = &err;
+    }
+    int status = !args.refusal          ? command->run(&args)
+                 : is_launched(command) ? cli_run_on_ranks(&args, NULL)
+                                        : cli_finish(err.status, &err);
     free(args.given);
     return status;
 }
@@ -126,11 +144,11 @@ int main(int argc, char **argv)
     signal(SIGXFSZ, SIG_IGN); /* so that a limit on file sizes is an error, as a full disk is */
     if (argc > 1 && (is_help(argv[1]) || strcmp(argv[1], "help") == 0)) {
         print_overview(stdout);
-        return CLI_DONE;
+        return finish_printing();
     }
     if (argc > 1 && strcmp(argv[1], "--version") == 0) {
         puts("sbp " SBP_VERSION);
-        return CLI_DONE;
+        return finish_printing();
     }
     for (int c = 0; argc > 1 && cli_commands[c]; c++)
         if (strcmp(argv[1], cli_commands[c]->name) == 0)

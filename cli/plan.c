@@ -49,7 +49,7 @@ static sbp_status show(const sbp_plan *plan, const cli_args *args, sbp_error *er
         const char *path = cli_value(args, outputs[i].flag, 0);
         if (path && cli_save(path, outputs[i].writer, plan, err) != SBP_OK)
             return err->status;
-        has_printed |= path && strcmp(path, "-") == 0;
+        has_printed |= path && cli_standard_stream(path) == stdout;
     }
     return has_printed ? SBP_OK : sbp_plan_write(stdout, plan, cli_format(args), err);
 }

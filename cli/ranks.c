@@ -17,6 +17,8 @@ static sbp_status read_options(sbp_comm_options *options, const cli_args *args, 
     const char *timeout = cli_value(args, "--timeout", 0);
     char *end = NULL;
     double timeout_s = timeout ? strtod(timeout, &end) : USUAL_TIMEOUT_S;
+    if (args->refusal)
+        return (*err = *args->refusal).status;
     if (name && strcasecmp(name, "nccl") == 0)
         options->transport = SBP_TRANSPORT_NCCL;
     else if (name && strcasecmp(name, "mpi") != 0)

@@ -62,7 +62,8 @@ static sbp_status announce(job *j, sbp_error *err)
         fprintf(stderr, "training to step %" PRId64 " on %d rank%s (%s), with %.1f MiB each\n",
                 j->goal, j->ranks, j->ranks == 1 ? "" : "s", sbp_comm_device(j->devices),
                 (double)sbp_plan_peak_bytes(plan) / (1 << 20));
-    if (path && !(j->metrics = strcmp(path, "-") == 0 ? stdout : fopen(path, done ? "a" : "w")))
+    j->metrics = path ? cli_standard_stream(path) : NULL;
+    if (path && !j->metrics && !(j->metrics = fopen(path, done ? "a" : "w")))
         return metrics_failed(j, SBP_ERR_INPUT, err);
     return SBP_OK;
 }
@@ -156,7 +157,16 @@ static sbp_status open_devices(job *j, sbp_error *err)
     sbp_comm_options options = *j->options;
     sbp_error cause;
     options.transport = sbp_config_transport(j->config);
-    sbp_status status = sbp_comm_create(&j->devices, MPI_COMM_WORLD, &options, &cause);
+    int first = (int)options.transport;
+    MPI_Bcast(&first, 1, MPI_INT, 0, MPI_COMM_WORLD);
+    sbp_status status = first == (int)options.transport
+                            ? SBP_OK
+                            : cli_fail(err, SBP_ERR_INPUT,
+                                       "its device differs from rank 0's; start all ranks with the "
+                                       "same config and flags");
+    if (sbp_comm_agree(j->comm, status, err) != SBP_OK)
+        return err->status;
+    status = sbp_comm_create(&j->devices, MPI_COMM_WORLD, &options, &cause);
     if (status != SBP_OK)
         cli_fail(err, status, "%.900s%s", cause.message,
                  status == SBP_ERR_COMM ? "" : "; --set device=cpu trains without GPUs");
@@ -189,7 +199,7 @@ static sbp_status run_job(const cli_ranks *ranks, const cli_args *args, sbp_erro
 {
     job j = {args, ranks->comm, ranks->options, .rank = ranks->rank, .ranks = ranks->ranks};
     sbp_status status = train(&j, err);
-    if (j.metrics && j.metrics != stdout)
+    if (j.metrics && j.metrics != stdout && j.metrics != stderr)
         fclose(j.metrics);
     if (status == SBP_ERR_COMM) /* freeing would wait for the other ranks; the job is aborted */
         return status;
@@ -221,7 +231,7 @@ const cli_command cli_train = {
     {"CONFIG"},
     "Train a T5 on its plan, alone or under mpirun.",
     "  mpirun -n 4 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run\n"
-    "  mpirun -n 8 sbp train configs/mt5_2x4.yaml --set device=cuda --set cluster=~ --set "
+    "  mpirun -n 8 sbp train configs/mt5_2x4.yaml --set device=cuda --set cluster=null --set "
     "data.text=corpus.txt\n"
     "  mpirun -n 3 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run --resume "
     "run\n",

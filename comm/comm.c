@@ -157,9 +157,10 @@ sbp_status sbp_comm_create(sbp_comm **out, MPI_Comm ranks, const sbp_comm_option
     if (!started || ranks == MPI_COMM_NULL)
         return SBP_BAD_INPUT(err,
                              "call MPI_Init first, and pass a communicator that holds this rank");
-    if (options && (options->version != 1 || (unsigned)options->transport > SBP_TRANSPORT_AUTO))
-        return SBP_BAD_INPUT(err,
-                             "the options are not valid; start them from SBP_COMM_OPTIONS_INIT");
+    if (options) {
+        SBP_TRY(sbp_version_check(options->version, "SBP_COMM_OPTIONS_INIT", err));
+        SBP_TRY(sbp_enum_check(options->transport, SBP_TRANSPORT_AUTO, "transport", err));
+    }
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
     SBP_GUARD(status, arena, err, new_comm(out, arena));

@@ -61,6 +61,7 @@ static void write_json(FILE *out, const sbp_answer *answer)
 
 sbp_status sbp_answer_write(FILE *out, const sbp_answer *answer, sbp_format format, sbp_error *err)
 {
+    SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
     (format == SBP_FORMAT_JSON ? write_json : write_text)(out, answer);
     return sbp_file_finish(out, err);
 }

@@ -122,6 +122,26 @@ static sbp_status refuse_experts(const origin *from, const sbp_value *model, sbp
     return SBP_OK;
 }
 
+/* For T5 and GPT-2, transformers lets these override the model's own keys, but not the defaults
+ * that it derives from those. */
+static sbp_status refuse_aliases(const origin *from, const sbp_value *model, sbp_error *err)
+{
+    static const char *const aliases[][3] = {{"hidden_size", "d_model", "n_embd"},
+                                             {"num_attention_heads", "num_heads", "n_head"},
+                                             {"num_hidden_layers", "num_layers", "n_layer"},
+                                             {"head_dim", "d_kv", NULL},
+                                             {"max_position_embeddings", NULL, "n_positions"}};
+    unsigned type = sbp_config_model(&(sbp_config){.settings = *from->settings});
+    for (int a = 0; a < SBP_COUNT(aliases) && type & (SBP_FOR_T5 | SBP_FOR_GPT2); a++) {
+        const char *own = aliases[a][type & SBP_FOR_T5 ? 1 : 2];
+        const sbp_value *value = sbp_value_get(model, aliases[a][0]);
+        if (own && value->kind && strcmp(value->text, sbp_value_get(model, own)->text) != 0)
+            return SBP_BAD_INPUT(err, "%s: %s stands for %s in this model_type; give only %s",
+                                 from->name, aliases[a][0], own, own);
+    }
+    return SBP_OK;
+}
+
 static sbp_status add_members(const origin *from, const char *section, const sbp_value *map,
                               sbp_error *err)
 {
@@ -139,7 +159,8 @@ static sbp_status add_members(const origin *from, const char *section, const sbp
                         sbp_print(from->arena, "%s%s%s", section, *section ? "." : "", member->key),
                         member->value, member->line, err));
         }
-    return SBP_OK;
+    return from->is_foreign && strcmp(section, "model") == 0 ? refuse_aliases(from, map, err)
+                                                             : SBP_OK;
 }
 
 /* Leaves the old list as it was, for sbp_config_set() to fall back on. */
@@ -192,6 +213,8 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
                       sbp_error *err)
 {
     static const char pins[] = "parallel.pins.";
+    if (from->seen && strncmp(name, "x-", 2) == 0) /* a place for anchors */
+        return SBP_OK;
     const sbp_key *key = sbp_key_find(name);
     bool has_members = sbp_key_is_section(name) ||
                        (key && (key->type == SBP_KEY_PINS || key->type == SBP_KEY_ENTRIES));
@@ -224,6 +247,12 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
     SBP_TRY(sbp_error_at(
         where, from->file || from->has_lines ? sbp_error_at(name, status, err) : status, err));
     *SBP_PUSH(from->arena, *from->settings) = setting;
+    /* A preset replaces the rates before it, but within one file order means nothing. */
+    if (from->seen && has_members && key->type == SBP_KEY_CHOICE) {
+        memmove(from->settings->at + 1, from->settings->at,
+                (size_t)(from->settings->count - 1) * sizeof setting);
+        from->settings->at[0] = setting;
+    }
     return SBP_OK;
 }
 
@@ -322,11 +351,16 @@ static sbp_status set(sbp_config *config, const char *key, const char *text, sbp
                    .name = sbp_print(config->arena, "--set %s", key)};
     const sbp_value *value = NULL;
     SBP_TRY(sbp_yaml_parse(&value, config->arena, (sbp_bytes){text, strlen(text)}, from.name, err));
+    if (!value->members.count && (*text == '#' || strstr(text, " #")) && !strchr(value->text, '#'))
+        return SBP_BAD_INPUT(err, "%s: in YAML, # starts a comment; put the value in quotes",
+                             from.name);
     return add(&from, key, value, 0, err);
 }
 
 sbp_status sbp_config_set(sbp_config *config, const char *key, const char *value, sbp_error *err)
 {
+    if (!key || !value)
+        return SBP_BAD_INPUT(err, "give a key and a value; \"null\" unsets the key");
     sbp_settings before = config->settings;
     sbp_status status;
     SBP_GUARD(status, config->arena, err, set(config, key, value, err));

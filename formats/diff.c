@@ -331,6 +331,7 @@ static sbp_status diff(comparison *c, sbp_format format, sbp_error *err)
 sbp_status sbp_saved_plan_diff(FILE *out, const sbp_saved_plan *before, const sbp_saved_plan *after,
                                sbp_format format, sbp_error *err)
 {
+    SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
     SBP_GUARD(status, arena, err,

@@ -239,6 +239,8 @@ static sbp_status explain(page *p, const char *name, sbp_format format, sbp_erro
 sbp_status sbp_plan_explain(FILE *out, const sbp_plan *plan, const char *name,
                             sbp_explain_scope scope, sbp_format format, sbp_error *err)
 {
+    SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
+    SBP_TRY(sbp_enum_check(scope, SBP_EXPLAIN_ALL, "scope", err));
     page p = {out, sbp_arena_create(), plan, plan->request.graph,
               .shows_all = scope == SBP_EXPLAIN_ALL};
     sbp_status status;

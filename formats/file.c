@@ -144,6 +144,15 @@ bool sbp_path_ends_with(const char *path, const char *suffix)
     return length >= strlen(suffix) && strcasecmp(path + length - strlen(suffix), suffix) == 0;
 }
 
+bool sbp_path_is_same(const char *a, const char *b)
+{
+    struct stat first;
+    struct stat second;
+    return a && b && stat(a, &first) == 0 && stat(b, &second) == 0 &&
+           (S_ISREG(first.st_mode) || S_ISDIR(first.st_mode)) && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
 const char *sbp_path_beside(sbp_arena *arena, const char *file, const char *path)
 {
     const char *slash = file && path[0] != '/' ? strrchr(file, '/') : NULL;

@@ -34,6 +34,7 @@ sbp_status sbp_file_finish(FILE *file, sbp_error *err);
 
 const char *sbp_path_name(const char *path); /* for messages */
 bool sbp_path_exists(const char *path);
+bool sbp_path_is_same(const char *a, const char *b); /* both exist, and are no pipe or device */
 bool sbp_path_is_folder(const char *path);
 bool sbp_path_ends_with(const char *path, const char *suffix); /* in any letter case */
 

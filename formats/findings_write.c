@@ -213,6 +213,7 @@ static sbp_status write_findings(FILE *out, const sbp_findings *findings, sbp_fo
 sbp_status sbp_findings_write(FILE *out, const sbp_findings *findings, sbp_format format,
                               sbp_error *err)
 {
+    SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
     sbp_arena *scratch = sbp_arena_create();
     sbp_status status;
     SBP_GUARD(status, scratch, err, write_findings(out, findings, format, scratch, err));

@@ -302,6 +302,8 @@ static sbp_status inspect(FILE *out, sbp_arena *arena, const sbp_config *config,
 sbp_status sbp_inspect_write(FILE *out, const sbp_config *config, unsigned parts, sbp_format format,
                              sbp_error *err)
 {
+    SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
+    SBP_TRY(sbp_enum_check(parts, SBP_INSPECT_NAMES | SBP_INSPECT_FUSION, "parts", err));
     if (!config)
         return SBP_BAD_INPUT(err, "inspecting needs a config that names a model");
     sbp_arena *arena = sbp_arena_create();

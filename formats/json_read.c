@@ -70,6 +70,9 @@ sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes tex
     SBP_TRY(sbp_json_check_size(text, name, err));
     json_error_t problem;
     json_t *json = sbp_json_load(holder, text, JSON_REJECT_DUPLICATES, &problem);
+    if (!json && json_error_code(&problem) == json_error_numeric_overflow)
+        json =
+            sbp_json_load(holder, text, JSON_REJECT_DUPLICATES | JSON_DECODE_INT_AS_REAL, &problem);
     if (!json) {
         const char *pasted = sbp_paste_advice(text, (size_t)problem.line);
         return SBP_BAD_INPUT(

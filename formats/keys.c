@@ -303,6 +303,10 @@ sbp_status sbp_key_refuse(const char *name, unsigned model, sbp_error *err)
                 ? ""
                 : "; a built-in model takes train.global_batch and train.sequence_length");
     const char *word = last_part(name);
+    if (*word && !word[strspn(word, "0123456789")])
+        return SBP_BAD_INPUT(
+            err, "unknown key %s; inside {...} a comma ends a value, so write 1_024 or 0.001",
+            name);
     sbp_nearest nearest = {.typed = name};
     const char *inside = NULL; /* a key of the same section that contains the word */
     for (int s = 0; s < SBP_COUNT(sections); s++)

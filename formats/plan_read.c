@@ -12,6 +12,35 @@ typedef struct {
     sbp_map prescribed;
 } reader;
 
+/* A slip in an edit would otherwise go unread. */
+static sbp_status check_form(const sbp_value *root, sbp_error *err)
+{
+    static const char *const lists[] = {"boundaries", "recompute", "ops", "reshards"};
+    static const char *const others[] = {"shape", "constant", "stage", "held_bytes"};
+    for (int i = 0; i < SBP_COUNT(lists); i++) {
+        const sbp_value *list = sbp_value_get(root, lists[i]);
+        if (list->kind && list->kind != SBP_VALUE_LIST)
+            return SBP_BAD_INPUT(err, "%s must be a list; plan again", lists[i]);
+    }
+    for (int m = 0; m < 2; m++) {
+        const sbp_value *map = sbp_value_get(root, m ? "tensors" : "parameters");
+        for (int t = 0; map->kind == SBP_VALUE_MAP && t < map->members.count; t++) {
+            const sbp_value *entry = map->members.at[t].value;
+            for (int i = 0; entry->kind == SBP_VALUE_MAP && i < entry->members.count; i++) {
+                const char *key = entry->members.at[i].key;
+                bool is_known = false;
+                for (int k = 0; k < SBP_STATIONS + SBP_COUNT(others); k++)
+                    is_known |= !strcmp(key, k < SBP_STATIONS ? sbp_station_keys[k]
+                                                              : others[k - SBP_STATIONS]);
+                if (!is_known)
+                    return SBP_BAD_INPUT(err, "%s: unknown key %s; docs/plan-file.md lists all",
+                                         map->members.at[t].key, key);
+            }
+        }
+    }
+    return SBP_OK;
+}
+
 sbp_status sbp_plan_read_heading(sbp_plan_input *out, const sbp_value *root, sbp_arena *scratch,
                                  sbp_error *err)
 {
@@ -25,6 +54,7 @@ sbp_status sbp_plan_read_heading(sbp_plan_input *out, const sbp_value *root, sbp
             err,
             "the plan has version \"%s\", and this sbp reads version %d; upgrade sbp or plan again",
             sbp_value_get(root, "version")->text, SBP_PLAN_VERSION);
+    SBP_TRY(check_form(root, err));
     static const char *const counts[][2] = {{"accumulation", "train.accumulation"},
                                             {"stages", "parallel.stages"},
                                             {"interleave", "parallel.interleave"}};
@@ -35,6 +65,8 @@ sbp_status sbp_plan_read_heading(sbp_plan_input *out, const sbp_value *root, sbp
         if (setting.value->kind)
             SBP_TRY(
                 sbp_error_at(counts[i][0], sbp_setting_parse(&setting, scratch, NULL, err), err));
+        if (setting.is_unset)
+            return SBP_BAD_INPUT(err, "%s must be a number in a plan; plan again", counts[i][0]);
         count[i] = setting.integer;
     }
     if (!sbp_value_get(root, "mesh")->kind || !sbp_value_get(root, "accumulation")->kind)

@@ -251,6 +251,7 @@ static sbp_status write_plan(FILE *out, const sbp_plan *plan, sbp_format format,
 
 sbp_status sbp_plan_write(FILE *out, const sbp_plan *plan, sbp_format format, sbp_error *err)
 {
+    SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
     sbp_arena *scratch = sbp_arena_create();
     sbp_status status;
     SBP_GUARD(status, scratch, err, write_plan(out, plan, format, scratch, err));

@@ -82,6 +82,13 @@ static void warn_of_overruled(sbp_plan *plan, const sbp_plan_input *input)
     const sbp_config *config = input->config;
     for (int k = 0; input->graph && k < SBP_COUNT(of_models); k++)
         sbp_plan_warn_if_set(plan, config, of_models[k], "the graph settles it");
+    const sbp_setting *preset = sbp_config_get_own(config, "cluster.device");
+    const sbp_setting *file = sbp_config_get(config, "cluster.from");
+    if (preset && file)
+        sbp_plan_warn(plan, sbp_print(plan->arena,
+                                      "%s: cluster.device replaces the rates in %s; to use those, "
+                                      "remove it",
+                                      preset->where, file->text));
     if (!input->plan_file)
         return;
     const char *reason = "the plan file settles it";

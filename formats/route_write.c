@@ -125,6 +125,7 @@ static void write_text(FILE *out, const sbp_route *route, const sbp_trial *trial
 sbp_status sbp_route_write(FILE *out, const sbp_route *route, const sbp_trial *trial,
                            sbp_format format, sbp_error *err)
 {
+    SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
     (format == SBP_FORMAT_JSON ? write_json : write_text)(out, route, trial);
     return sbp_file_finish(out, err);
 }

@@ -101,6 +101,7 @@ sbp_status sbp_signatures_write(FILE *out, const char *op, const sbp_shape *inpu
                                 const sbp_shape *to, const sbp_mesh *mesh, sbp_format format,
                                 sbp_error *err)
 {
+    SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
     SBP_GUARD(status, arena, err, list(out, arena, op, inputs, input_count, to, mesh, format, err));

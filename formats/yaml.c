@@ -6,7 +6,7 @@
 #include "formats/value.h"
 #include "libsbp/map.h"
 
-enum { MOST_TEXT_BYTES = 4 * SBP_MOST_CONFIG_BYTES };
+enum { MOST_TEXT_BYTES = 4 * SBP_MOST_CONFIG_BYTES, MOST_DIRECTIVES = 64 };
 
 /* Of a tree, with each alias in it written out. */
 typedef struct {
@@ -89,23 +89,37 @@ static bool is_plain(const yaml_event_t *event)
 
 static sbp_status read_value(const sbp_value **out, reader *r, int depth, sbp_error *err);
 
-/* `<<: *other` brings in the keys that this map does not have itself. */
-static sbp_status merge(sbp_value *map, sbp_map *keys, const sbp_member *from, reader *r,
-                        sbp_error *err)
+/* Adds the members of a map to `map`. One whose key is there already takes that place. Of a list of
+ * maps, the first has the last word. */
+static sbp_status overlay(sbp_value *map, sbp_map *places, const sbp_member *from, reader *r,
+                          sbp_error *err)
 {
     const sbp_value *source = from->value;
-    for (int i = 0; i < source->members.count; i++) {
+    if (source->kind != SBP_VALUE_MAP && source->kind != SBP_VALUE_LIST)
+        return SBP_BAD_INPUT(err, "%s:%d: << takes a map, or a list of maps", r->name, from->line);
+    for (int i = source->members.count - 1; i >= 0 && source->kind == SBP_VALUE_LIST; i--)
+        SBP_TRY(overlay(map, places, &source->members.at[i], r, err));
+    for (int i = 0; i < source->members.count && source->kind == SBP_VALUE_MAP; i++) {
         const sbp_member *member = &source->members.at[i];
-        if (source->kind == SBP_VALUE_LIST) {
-            SBP_TRY(merge(map, keys, member, r, err));
-        } else if (!sbp_map_find(keys, member->key, strlen(member->key))) {
-            *sbp_map_slot(keys, member->key, strlen(member->key)) = (void *)member;
+        void **place = sbp_map_slot(places, member->key, strlen(member->key));
+        if (*place) {
+            map->members.at[*(int *)*place] = *member;
+        } else {
+            *place = sbp_copy(r->scratch, &map->members.count, sizeof(int));
             *SBP_PUSH(r->arena, map->members) = *member;
         }
     }
-    if (source->kind != SBP_VALUE_MAP && source->kind != SBP_VALUE_LIST)
-        return SBP_BAD_INPUT(err, "%s:%d: << takes a map, or a list of maps", r->name, from->line);
     return SBP_OK;
+}
+
+/* What `<<: *other` brings in goes first, since later pins override earlier ones. */
+static sbp_status merge(sbp_value *map, const sbp_member *other, reader *r, sbp_error *err)
+{
+    const sbp_value own = *map;
+    sbp_map places = {.arena = r->scratch};
+    *map = (sbp_value){SBP_VALUE_MAP, .text = ""};
+    SBP_TRY(overlay(map, &places, other, r, err));
+    return overlay(map, &places, &(sbp_member){.value = &own}, r, err);
 }
 
 static sbp_status read_map(sbp_value *map, reader *r, int depth, sbp_error *err)
@@ -137,7 +151,7 @@ static sbp_status read_map(sbp_value *map, reader *r, int depth, sbp_error *err)
         else
             *SBP_PUSH(r->arena, map->members) = member;
     }
-    return merged ? merge(map, &keys, merged, r, err) : SBP_OK;
+    return merged ? merge(map, merged, r, err) : SBP_OK;
 }
 
 static sbp_status read_list(sbp_value *list, reader *r, int depth, sbp_error *err)
@@ -152,6 +166,14 @@ static sbp_status read_list(sbp_value *list, reader *r, int depth, sbp_error *er
     }
 }
 
+/* As 010 is, and 007 and 09 are not. */
+static bool is_octal_or_decimal(const char *text)
+{
+    const char *digits = text + (*text == '-' || *text == '+');
+    return *digits == '0' && !digits[strspn(digits, "01234567_")] &&
+           strlen(digits + strspn(digits, "0_")) > 1;
+}
+
 static sbp_status read_scalar(sbp_value *value, const reader *r, sbp_error *err)
 {
     static const char *const nulls[] = {"", "~", "null", "Null", "NULL"};
@@ -159,6 +181,10 @@ static sbp_status read_scalar(sbp_value *value, const reader *r, sbp_error *err)
     if (strlen(text) != r->event.data.scalar.length)
         return SBP_BAD_INPUT(err, "%s:%d: this value holds a NUL character; remove it", r->name,
                              line_of(r));
+    if (is_plain(&r->event) && is_octal_or_decimal(text))
+        return SBP_BAD_INPUT(
+            err, "%s:%d: some YAML readers take %s as octal; remove its leading zero, or quote it",
+            r->name, line_of(r), text);
     for (int i = 0; i < SBP_COUNT(nulls); i++)
         if (is_plain(&r->event) && strcmp(text, nulls[i]) == 0)
             return SBP_OK;
@@ -207,6 +233,12 @@ static sbp_status read_value(const sbp_value **out, reader *r, int depth, sbp_er
     const char *name = (const char *)(is_scalar ? event->data.scalar.anchor
                                       : is_map  ? event->data.mapping_start.anchor
                                                 : event->data.sequence_start.anchor);
+    const char *tag = (const char *)(is_scalar ? event->data.scalar.tag
+                                     : is_map  ? event->data.mapping_start.tag
+                                               : event->data.sequence_start.tag);
+    if (tag && tag[0] == '!' && tag[1])
+        return SBP_BAD_INPUT(err, "%s:%d: the tag %s is another program's; write out its value",
+                             r->name, line_of(r), tag);
     anchor *own = name ? SBP_NEW(r->scratch, anchor, 1) : &(anchor){0};
     if (name)
         *sbp_map_slot(&r->anchors, name, strlen(name)) = own;
@@ -250,11 +282,24 @@ static sbp_status read_stream(const sbp_value **out, reader *r, sbp_error *err)
     return SBP_OK;
 }
 
+/* libyaml compares each with all before it. */
+static sbp_status check_directives(sbp_bytes text, const char *name, sbp_error *err)
+{
+    int count = 0;
+    for (size_t i = 0; i + 4 <= text.size; i++)
+        count += memcmp(text.data + i, "%TAG", 4) == 0;
+    return count <= MOST_DIRECTIVES
+               ? SBP_OK
+               : SBP_BAD_INPUT(err, "%s has more than %d %%TAG lines; sbp needs none", name,
+                               MOST_DIRECTIVES);
+}
+
 sbp_status sbp_yaml_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes text, const char *name,
                           sbp_error *err)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
     SBP_TRY(sbp_text_decode(&text, scratch, name, err));
+    SBP_TRY(check_directives(text, name, err));
     reader *r = SBP_NEW(scratch, reader, 1);
     *r = (reader){arena, scratch, name, text, .anchors.arena = scratch};
     if (!yaml_parser_initialize(&r->parser))

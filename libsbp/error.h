@@ -22,4 +22,8 @@ sbp_status sbp_error_at(const char *where, sbp_status status, sbp_error *err);
             return tried_;                                                                         \
     } while (0)
 
+/* Refuse what a later release's headers may define. `initializer` names the options' _INIT. */
+sbp_status sbp_version_check(unsigned version, const char *initializer, sbp_error *err);
+sbp_status sbp_enum_check(unsigned value, unsigned last, const char *what, sbp_error *err);
+
 #endif

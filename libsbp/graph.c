@@ -117,6 +117,8 @@ static sbp_status add_source(sbp_graph *graph, const sbp_tensor_spec *spec, sbp_
 {
     sbp_tensor tensor = {spec->name, kind, spec->dtype, .shape = spec->shape};
     memcpy(tensor.role, spec->role, sizeof tensor.role);
+    for (int d = 0; d < spec->shape.dims && d < SBP_MAX_DIMS; d++)
+        SBP_TRY(sbp_enum_check(spec->role[d], SBP_ROLE_VOCABULARY, "role", err));
     return sbp_graph_add_source(graph, &tensor, err);
 }
 

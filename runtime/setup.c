@@ -99,9 +99,9 @@ static sbp_status find_checkpoint(setup *s, sbp_error *err)
     const char *save = s->options.save_folder;
     const char *resume = s->options.resume_folder;
     s->scratch = sbp_arena_child(s->arena);
-    if (s->options.version != 1 || (save && !*save))
-        return SBP_BAD_INPUT(err,
-                             "the options are not valid; start them from SBP_TRAINER_OPTIONS_INIT");
+    SBP_TRY(sbp_version_check(s->options.version, "SBP_TRAINER_OPTIONS_INIT", err));
+    if (save && !*save)
+        return SBP_BAD_INPUT(err, "the folder to save in has no name; give one, or NULL");
     SBP_TRY(check_device(s, err));
     SBP_TRY(sbp_config_check_supported(s->config, err));
     SBP_TRY(sbp_resolve_t5(&(sbp_t5){0}, &(const char *){NULL}, s->scratch, s->config, err));
@@ -239,6 +239,12 @@ static sbp_status claim_folder(setup *s, sbp_error *err)
                                         : SBP_OK;
 }
 
+static sbp_status share_folder(setup *s, sbp_error *err)
+{
+    const char *folder = s->options.save_folder;
+    return folder && s->comm->rank != 0 ? sbp_folder_check_shared(s->scratch, folder, err) : SBP_OK;
+}
+
 static sbp_status run_stage(setup *s, sbp_status (*stage)(setup *, sbp_error *), sbp_error *err)
 {
     sbp_status status;
@@ -259,6 +265,7 @@ static sbp_status set_up(setup *s, sbp_error *err)
     SBP_TRY(
         sbp_comm_agree_on(s->comm, SBP_OK, (uint64_t)s->trainer->steps_done, "checkpoints", err));
     SBP_TRY(run_stage(s, claim_folder, err));
+    SBP_TRY(run_stage(s, share_folder, err));
     sbp_arena_free(s->scratch);
     SBP_TRY(sbp_executor_connect(&s->trainer->executor, err));
     return sbp_comm_wait(s->comm, err);

@@ -36,6 +36,6 @@ fi
 
 echo "Building in build/"
 read -ra flags <<<"${SBP_CMAKE_FLAGS:-}"
-cmake -S . -B build --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF \
+cmake -S . -B build --log-level=NOTICE -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF \
     "${flags[@]}"
 cmake --build build --parallel "$(nproc)"

@@ -104,7 +104,8 @@ static void write_section(sbp_json *json, const char *prefix)
     const sbp_key *key = NULL;
     json->broken_depth = json->depth + 1;
     sbp_json_word(json, "additionalProperties", "false");
-    sbp_json_word(json, "patternProperties", "{\"[.]\": {}}"); /* dotted keys */
+    /* Dotted keys, and at the top those that hold anchors. */
+    sbp_json_word(json, "patternProperties", length ? "{\"[.]\": {}}" : "{\"[.]|^x-\": {}}");
     sbp_json_open(json, "properties", '{');
     for (int k = 0; (key = sbp_key_at(k)); k++) {
         sbp_text name = {0};

@@ -69,6 +69,7 @@ static sbp_status export_to(sbp_export *e, FILE *warnings, const char *name, sbp
 sbp_status sbp_saved_plan_export(FILE *out, FILE *warnings, const sbp_saved_plan *plan,
                                  const char *framework, sbp_format format, sbp_error *err)
 {
+    SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
     SBP_GUARD(status, arena, err,

@@ -198,9 +198,9 @@ static sbp_status study(sbp_export *e, sbp_error *err)
     l->export = e;
     e->state = l;
     if (!sbp_value_get(e->plan->root, "megatron")->kind)
-        return SBP_BAD_INPUT(
-            err, "this plan may use what Megatron-LM cannot run; plan a built-in GPT or "
-                 "Llama again with --set parallel.target=megatron");
+        return SBP_BAD_INPUT(err,
+                             "this plan may use what Megatron-LM cannot run; plan a built-in model "
+                             "again with --set parallel.target=megatron");
     for (int i = 0; i < SBP_COUNT(counts); i++)
         if (!sbp_integer_parse(counts[i].count,
                                sbp_saved_plan_text(e->plan, counts[i].section, counts[i].key)) ||

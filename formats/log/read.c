@@ -102,10 +102,9 @@ static void read_line(void *context, const char *line, int64_t number)
 
 static sbp_status check_options(const sbp_diagnose_options *options, sbp_error *err)
 {
-    if (options->version != 1 || options->input_count < 0 ||
-        (options->input_count && !options->inputs))
-        return SBP_BAD_INPUT(
-            err, "the options are not valid; start them from SBP_DIAGNOSE_OPTIONS_INIT");
+    SBP_TRY(sbp_version_check(options->version, "SBP_DIAGNOSE_OPTIONS_INIT", err));
+    if (options->input_count < 0 || (options->input_count && !options->inputs))
+        return SBP_BAD_INPUT(err, "the options' input_count does not match their inputs");
     for (int i = 0; i < options->input_count; i++)
         SBP_TRY(sbp_shape_check(&options->inputs[i], err));
     SBP_TRY(options->to ? sbp_shape_check(options->to, err) : SBP_OK);

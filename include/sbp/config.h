@@ -21,6 +21,10 @@ SBP_API sbp_status sbp_config_set(sbp_config *config, const char *key, const cha
 SBP_API sbp_status sbp_config_pin(sbp_config *config, const char *glob, const char *layout,
                                   sbp_error *err);
 
+/* Fails if writing to `path` would replace the config's own file, or one that it names. */
+SBP_API sbp_status sbp_config_check_output(const sbp_config *config, const char *path,
+                                           sbp_error *err);
+
 /* A search calls it often, with a line on what it is doing. The line holds only during the call. */
 typedef void sbp_progress(void *context, const char *line);
 SBP_API void sbp_config_watch(sbp_config *config, sbp_progress *progress, void *context);

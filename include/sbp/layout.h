@@ -61,6 +61,7 @@ SBP_API sbp_status sbp_layout_parse(sbp_layout *out, const char *text, sbp_error
 SBP_API sbp_status sbp_shard_find(sbp_shard *out, const sbp_shape *shape, const sbp_mesh *mesh,
                                   const sbp_layout *layout, int rank, sbp_error *err);
 
+/* Of a shape that another function has accepted or made, whose elements are at most 2^48. */
 SBP_API int64_t sbp_shape_elements(const sbp_shape *shape);
 
 #endif

@@ -84,6 +84,7 @@ typedef struct {
     double validation_loss; /* NaN unless it was taken after this step */
     int saved;              /* a checkpoint was written after this step */
     double loss_scale;      /* in fp16; else 0 */
+    int64_t reserved[8];    /* room for later releases */
 } sbp_metrics;
 
 typedef struct {

@@ -187,8 +187,7 @@ static sbp_status explain_failure(const job *j, sbp_arena *arena, sbp_error *err
 static sbp_status solve(sbp_answer **out, sbp_arena *arena, job *j, sbp_error *err)
 {
     const sbp_solve_options *o = &j->options;
-    if (o->version != 1)
-        return SBP_BAD_INPUT(err, "start the options from SBP_SOLVE_OPTIONS_INIT");
+    SBP_TRY(sbp_version_check(o->version, "SBP_SOLVE_OPTIONS_INIT", err));
     if (!(o->seconds >= 0) || o->work < 0 || o->threads < 0 || o->threads > MOST_THREADS)
         return SBP_BAD_INPUT(err,
                              "seconds and work may not be negative, and threads lie from 0 to %d",

@@ -62,14 +62,6 @@ const char *sbp_folder_find(sbp_arena *arena, const char *folder)
                                                                              : NULL;
 }
 
-static bool is_same(const char *a, const char *b)
-{
-    struct stat first;
-    struct stat second;
-    return a && b && stat(a, &first) == 0 && stat(b, &second) == 0 &&
-           first.st_dev == second.st_dev && first.st_ino == second.st_ino;
-}
-
 static sbp_status sync_folder(const char *path, sbp_error *err)
 {
     int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -116,12 +108,16 @@ static void close_descriptor(void *fd)
     close(*(int *)fd);
 }
 
+static const char *lock_path(sbp_arena *arena, const char *folder)
+{
+    return sbp_print(arena, "%s/.lock", folder);
+}
+
 /* The system drops the lock of a process that dies. A filesystem without locks goes unguarded. */
 static sbp_status lock(sbp_arena *arena, const char *folder, sbp_error *err)
 {
     int *fd = SBP_NEW(arena, int, 1);
-    *fd =
-        open(sbp_print(arena, "%s/.lock", folder), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+    *fd = open(lock_path(arena, folder), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
     if (*fd < 0)
         return SBP_BAD_INPUT(err, "cannot save in %s: %s", folder, strerror(errno));
     sbp_arena_defer(arena, close_descriptor, fd);
@@ -135,7 +131,7 @@ sbp_status sbp_folder_claim(sbp_arena *arena, const char *folder, const char *re
                             sbp_error *err)
 {
     int64_t step = newest(folder, INT64_MAX, "");
-    if (step >= 0 && !is_same(step_path(arena, folder, step), resumed))
+    if (step >= 0 && !sbp_path_is_same(step_path(arena, folder, step), resumed))
         return SBP_BAD_INPUT(err,
                              "%s holds a checkpoint of step %" PRId64
                              " already; continue it with --resume %s, or save in another folder",
@@ -156,6 +152,21 @@ sbp_status sbp_folder_claim(sbp_arena *arena, const char *folder, const char *re
                              strerror(errno));
     return step >= 0 ? link_step(arena, folder, step, err)
                      : SBP_OK; /* a kill may have come between */
+}
+
+/* It tries to create rank 0's lock, since NFS may answer a mere look from its cache. */
+sbp_status sbp_folder_check_shared(sbp_arena *arena, const char *folder, sbp_error *err)
+{
+    const char *path = lock_path(arena, folder);
+    SBP_TRY(make_folder(arena, folder, err));
+    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (fd < 0)
+        return errno == EEXIST ? SBP_OK : sbp_folder_failure(path, err);
+    close(fd);
+    unlink(path);
+    rmdir(folder);
+    return SBP_BAD_INPUT(err, "its %s is not rank 0's; save on a filesystem that all ranks share",
+                         folder);
 }
 
 void sbp_folder_discard(sbp_arena *arena, const char *checkpoint)

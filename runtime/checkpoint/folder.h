@@ -33,6 +33,9 @@ const char *sbp_folder_find(sbp_arena *arena, const char *folder);
 sbp_status sbp_folder_claim(sbp_arena *arena, const char *folder, const char *resumed,
                             sbp_error *err);
 
+/* On the other ranks, after that. */
+sbp_status sbp_folder_check_shared(sbp_arena *arena, const char *folder, sbp_error *err);
+
 const char *sbp_folder_partial(sbp_arena *arena, const char *folder, int64_t step);
 sbp_status sbp_folder_begin(sbp_arena *arena, const char *folder, int64_t step, sbp_error *err);
 sbp_status sbp_folder_commit(sbp_arena *arena, const char *folder, int64_t step, int64_t keep,

@@ -1,11 +1,11 @@
 #include "runtime/data/corpus.h"
 
-#include <glob.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
+#include "formats/config_files.h"
 #include "formats/documents.h"
 #include "formats/npy.h"
 
@@ -54,33 +54,16 @@ static sbp_status add_file(sbp_corpus *corpus, sbp_arena *arena, const char *pat
     return SBP_OK;
 }
 
-static void free_matches(void *matches)
+static sbp_status add_path(sbp_corpus *corpus, sbp_arena *arena, const sbp_setting *setting,
+                           int index, double held_out, sbp_error *err)
 {
-    globfree(matches);
-}
-
-static int by_bytes(const void *a, const void *b)
-{
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
-/* A path that does not exist is taken as a pattern. Matches are in the same order in every locale.
- */
-static sbp_status add_path(sbp_corpus *corpus, sbp_arena *arena, const char *path, double held_out,
-                           sbp_error *err)
-{
+    const char *path = setting->paths[index];
     if (sbp_path_is_folder(path))
         return SBP_BAD_INPUT(err, "%s is a folder; name its files, as in \"%s/*.txt\"", path, path);
-    if (sbp_path_exists(path) || !strpbrk(path, "*?["))
-        return add_file(corpus, arena, path, held_out, err);
-    glob_t *matches = SBP_NEW(arena, glob_t, 1);
-    sbp_arena_defer(arena, free_matches, matches);
-    if (glob(path, GLOB_NOSORT, NULL, matches) != 0)
-        return SBP_BAD_INPUT(err, "no file matches %s", path);
-    qsort(matches->gl_pathv, matches->gl_pathc, sizeof *matches->gl_pathv, by_bytes);
-    for (size_t i = 0; i < matches->gl_pathc; i++)
-        SBP_TRY(add_file(corpus, arena, matches->gl_pathv[i], held_out, err));
-    return SBP_OK;
+    sbp_paths files = sbp_setting_files(arena, setting, index);
+    for (int i = 0; i < files.count; i++)
+        SBP_TRY(add_file(corpus, arena, files.at[i], held_out, err));
+    return files.count ? SBP_OK : SBP_BAD_INPUT(err, "no file matches %s", path);
 }
 
 sbp_status sbp_corpus_open(sbp_corpus *out, sbp_arena *arena, const sbp_config *config,
@@ -90,9 +73,8 @@ sbp_status sbp_corpus_open(sbp_corpus *out, sbp_arena *arena, const sbp_config *
     const sbp_setting *paths = text ? text : sbp_config_get(config, "data.tokens");
     double held_out = sbp_config_number(config, "data.validation", 0);
     *out = (sbp_corpus){tokenizer, vocabulary, .is_text = text != NULL};
-    for (int64_t i = 0; i < paths->integer; i++)
-        SBP_TRY(
-            sbp_error_at(paths->where, add_path(out, arena, paths->paths[i], held_out, err), err));
+    for (int i = 0; i < paths->integer; i++)
+        SBP_TRY(sbp_error_at(paths->where, add_path(out, arena, paths, i, held_out, err), err));
     return SBP_OK;
 }
 

@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import shutil
+import subprocess
 import unittest
 
 from model_files import openvino_ir, tf_node, tf_source
@@ -94,6 +96,73 @@ class AsSaved(CommandTest):
         hexadecimal = "--set=model.inputs.x=[0x10, 16]"
         error = self.sbp("inspect", ROOT / "tests/fuzz/model.yaml", hexadecimal, status=2).stderr
         self.assertIn("is not a shape", error)
+
+    def plan_of(self, text):
+        (self.folder / "c.yaml").write_text(f"model.from: {GOLDEN}/uneven\n{text}")
+        return self.json("plan", "c.yaml", "--set=parallel.mesh=2")
+
+    def test_own_keys_win_over_merged_ones_in_any_order(self):
+        rate = "device.memory_bandwidth: 1GB/s"
+        slow = self.plan_of(f"cluster: {{device: h100, {rate}}}")
+        self.assertNotEqual(slow, self.plan_of("cluster: {device: h100}"))
+        self.assertEqual(slow, self.plan_of(f"cluster: {{{rate}, device: h100}}"))
+        self.assertEqual(
+            slow, self.plan_of(f"x-a: &a {{device: h100}}\ncluster: {{{rate}, <<: *a}}")
+        )
+        name = "encoder.block.0.layer.0.SelfAttention.q.weight"
+        merged = "[{'*.k.weight': S1}, {'*.k.weight': B, '*.q.weight': S0}]"
+        plan = self.plan_of(f"cluster.device: h100\nparallel.pins: {{{name}: B, <<: {merged}}}")
+        self.assertEqual(plan["parameters"][name]["layout"], "(B)")
+        self.assertEqual(plan["parameters"][name.replace(".q.", ".k.")]["layout"], "(S(1))")
+
+    def test_what_would_be_dropped_is_refused(self):
+        error = self.sbp("inspect", STORED / "run.yaml", "--set=data.text=x #1.txt", status=2)
+        self.assertIn("# starts a comment", error.stderr)
+        config = {"model_type": "gpt2", "hidden_size": 96, "unread": 10**30}
+        (self.folder / "config.json").write_text(json.dumps(config))
+        error = self.sbp("inspect", "config.json", status=2)
+        self.assertIn("hidden_size stands for n_embd", error.stderr)
+        (self.folder / "config.json").write_text(json.dumps(config | {"n_embd": 96}))
+        self.sbp("inspect", "config.json")
+        (self.folder / "c.yaml").write_text("".join(f"%TAG !a{i}! b\n" for i in range(65)))
+        self.assertIn("more than 64 %TAG", self.sbp("inspect", "c.yaml", status=2).stderr)
+
+    def test_slips_in_an_edited_plan(self):
+        text = (STORED / "plan-1.json").read_text()
+        plan = json.loads(text)
+        for edited, cause in (
+            (text.replace('"layout"', '"Layout": "(B)", "layout"', 1), "unknown key Layout"),
+            (json.dumps(plan | {"reshards": "x"}), "reshards must be a list"),
+            (json.dumps(plan | {"accumulation": "auto"}), "accumulation must be a number"),
+        ):
+            self.assertIn(cause, self.sbp("export", "-", "--to=jax", input=edited, status=2).stderr)
+
+
+class Outputs(CommandTest):
+    def test_an_input_is_never_replaced(self):
+        for name in ("run.yaml", "corpus.txt", "cluster-1.yaml"):
+            shutil.copy(STORED / name, self.folder)
+        (self.folder / "link").symlink_to("cluster-1.yaml")
+        flags = "--set=cluster.from=cluster-1.yaml", "--set=data.text=c*.txt"
+        for flag, name, role in (
+            ("-o", "run.yaml", "the config"),
+            ("--html", "link", "cluster.from"),
+            ("--dump-problem", "corpus.txt", "data.text"),
+        ):
+            before = (self.folder / name).read_bytes()
+            error = self.sbp("plan", "run.yaml", *flags, flag, name, status=2).stderr
+            self.assertIn(f"writing {name} would replace {role}", error)
+            self.assertEqual((self.folder / name).read_bytes(), before)
+
+    def test_links_and_standard_output_are_written_through(self):
+        command = ["plan", ROOT / "tests/fuzz/model.yaml", *CLUSTER, "-o"]
+        (self.folder / "link").symlink_to("plan.json")
+        self.sbp(*command, "link")
+        log = self.folder / "log"
+        log.write_text("earlier\n")
+        with log.open("a") as out:
+            subprocess.run([BIN / "sbp", *command, "/dev/stdout"], stdout=out, check=True)
+        self.assertEqual(log.read_text(), "earlier\n" + (self.folder / "plan.json").read_text())
 
 
 if __name__ == "__main__":

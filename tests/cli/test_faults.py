@@ -86,12 +86,33 @@ class Differing(CommandTest):
             ("--pin=labels=B", "parallel.pins"),
             (f"--plan={PLAN}", "--plan"),
             ("--stop-after=2", "--stop-after"),
+            ("--set=device=auto", "device"),
         ):
             (line,) = self.start(["train", RUN], ["train", RUN, flag])
             self.assertIn(f"rank 3: its {name} differs from rank 0's", line)
 
     def test_another_spelling_is_no_difference(self):
         self.start(["train", RUN], ["train", RUN, "--set=train.optimizer.lr=0.010"], status=0)
+
+    def test_a_bad_flag_is_said_once(self):
+        for most in (["--bogus"], []):
+            (line,) = self.start(["train", RUN, *most], ["train", RUN, "--bogus"])
+            self.assertIn("train has no flag --bogus", line)
+
+    def test_a_folder_that_is_not_shared_is_found_before_training(self):
+        command = ["train", RUN, "--save=run", "--metrics=m"]
+        (line,) = self.start(command, command)
+        self.assertIn("rank 3: its run is not rank 0's", line)
+        self.assertFalse((self.folder / "a/m").exists() or (self.folder / "b/run").exists())
+
+    def test_a_pattern_beside_a_config_whose_folder_looks_like_one(self):
+        folder = self.folder / "run [v2]"
+        folder.mkdir()
+        (folder / "corpus.txt").write_bytes((RUN.parent / "corpus.txt").read_bytes())
+        (folder / "run.yaml").write_text(RUN.read_text().replace("corpus.txt", "c*.txt"))
+        self.sbp("train", folder / "run.yaml", "--stop-after=1")
+        error = self.sbp("train", folder / "run.yaml", "--metrics", folder / "corpus.txt", status=2)
+        self.assertIn("would replace data.text", error.stderr)
 
     def test_another_command(self):
         (line,) = self.start(["train", RUN], ["calibrate"])

@@ -61,6 +61,8 @@ class Stored(CommandTest):
         plan = self.json("plan", model, "--set", f"cluster.from={STORED / 'cluster-1.yaml'}")
         self.assertEqual(plan["cluster"]["devices_per_node"], 2)
         self.assertEqual(plan["limit_bytes"], 12051 << 20)
+        flags = f"--set=cluster.from={STORED / 'cluster-1.yaml'}", "--set=cluster.device=h100"
+        self.assertIn("cluster.device replaces the rates", self.sbp("plan", model, *flags).stderr)
 
 
 if __name__ == "__main__":

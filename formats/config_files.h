@@ -1,0 +1,13 @@
+/* The files that a config names. */
+#ifndef SBP_FORMATS_CONFIG_FILES_H
+#define SBP_FORMATS_CONFIG_FILES_H
+
+#include "formats/config.h"
+
+typedef SBP_LIST(const char *) sbp_paths;
+
+/* What one of a setting's paths stands for. One that does not exist is taken as a pattern, whose
+ * matches are in the same order in every locale. */
+sbp_paths sbp_setting_files(sbp_arena *arena, const sbp_setting *setting, int index);
+
+#endif
