@@ -25,6 +25,7 @@ typedef struct {
     sbp_bytes text;
     yaml_parser_t parser;
     yaml_event_t event; /* the current one */
+    bool is_at_key;
     sbp_map anchors;
     extent read; /* so far; the depth is the greatest inside the value that is being read */
 } reader;
@@ -133,7 +134,9 @@ static sbp_status read_map(sbp_value *map, reader *r, int depth, sbp_error *err)
         sbp_member member = {.line = line_of(r)};
         const sbp_value *key = NULL;
         bool may_merge = is_plain(&r->event);
+        r->is_at_key = true;
         SBP_TRY(read_value(&key, r, depth, err));
+        r->is_at_key = false;
         if (key->kind != SBP_VALUE_SCALAR)
             return SBP_BAD_INPUT(err, "%s:%d: a key must be plain text; put it in quotes", r->name,
                                  member.line);
@@ -181,7 +184,7 @@ static sbp_status read_scalar(sbp_value *value, const reader *r, sbp_error *err)
     if (strlen(text) != r->event.data.scalar.length)
         return SBP_BAD_INPUT(err, "%s:%d: this value holds a NUL character; remove it", r->name,
                              line_of(r));
-    if (is_plain(&r->event) && is_octal_or_decimal(text))
+    if (!r->is_at_key && is_plain(&r->event) && is_octal_or_decimal(text))
         return SBP_BAD_INPUT(
             err, "%s:%d: some YAML readers take %s as octal; remove its leading zero, or quote it",
             r->name, line_of(r), text);

@@ -64,7 +64,7 @@ class Models(CommandTest):
             ({"num_attention_heads": 6}, "a width of 64 does not make 6 equal heads"),
             ({"head_dim": 7}, "depth is 7, and must be even"),
             ({"model_type": "bert"}, "has 512 positions.*raise model.max_position_embeddings"),
-            ({"model_type": "gpt2", "add_cross_attention": True}, "not support model.add_cross"),
+            ({"model_type": "bert", "add_cross_attention": True}, "not support model.add_cross"),
             ({"model_type": "bert", "position_embedding_type": "relative_key"}, "use absolute"),
             ({"model_type": "albert", "num_hidden_groups": 3}, "at most num_hidden_layers"),
         ):

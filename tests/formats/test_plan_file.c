@@ -72,7 +72,7 @@ static void a_stale_or_edited_plan_is_refused(void **state)
         {"\"mesh\": [2]", "\"mesh\": [2, 2]", "mesh 2x2 is 2-D"},
         {"\"mesh\": [2]", "\"mesh\": [2", "p.json:5: not valid JSON"},
         {"\"layout\": \"(B)\"", "\"layout\": \"(P)\"", "shared.weight: layout cannot be (P)"},
-        {"\"kept\"", "\"keep\"", "kept: a layout is missing"},
+        {"\"kept\"", "\"keep\"", "unknown key keep"},
         {"\"accumulation\"", "\"accumulate\"", "accumulation is missing"},
         {"\"stage\": 0", "\"stage\": 3", "its stage must be 0"},
         {"\"tensor\": \"input_ids\"", "\"tensor\": \"labels\"", "operand 0 is input_ids"},
