@@ -73,6 +73,7 @@ static void a_stale_or_edited_plan_is_refused(void **state)
         {"\"mesh\": [2]", "\"mesh\": [2", "p.json:5: not valid JSON"},
         {"\"layout\": \"(B)\"", "\"layout\": \"(P)\"", "shared.weight: layout cannot be (P)"},
         {"\"kept\"", "\"keep\"", "unknown key keep"},
+        {"\"kept\"", "\"constant\"", "kept: a layout is missing"},
         {"\"accumulation\"", "\"accumulate\"", "accumulation is missing"},
         {"\"stage\": 0", "\"stage\": 3", "its stage must be 0"},
         {"\"tensor\": \"input_ids\"", "\"tensor\": \"labels\"", "operand 0 is input_ids"},
@@ -152,6 +153,18 @@ static void the_report_is_one_screen_with_every_part(void **state)
     }
 }
 
+static void a_later_releases_values_are_refused(void **state)
+{
+    (void)state;
+    sbp_plan *plan = plan_of(MODEL, RANDOM);
+    assert_refused(sbp_plan_write(stdout, plan, SBP_FORMAT_JSON + 1, &test_error), SBP_ERR_INPUT,
+                   "knows no format 2; is the program built for a later release?");
+    assert_refused(
+        sbp_plan_explain(stdout, plan, "labels", SBP_EXPLAIN_ALL + 1, SBP_FORMAT_TEXT, &test_error),
+        SBP_ERR_INPUT, "knows no scope 2");
+    sbp_plan_free(plan);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -160,6 +173,7 @@ int main(void)
         cmocka_unit_test(a_stale_or_edited_plan_is_refused),
         cmocka_unit_test(names_fold_into_globs_that_match_one_layout),
         cmocka_unit_test(the_report_is_one_screen_with_every_part),
+        cmocka_unit_test(a_later_releases_values_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
