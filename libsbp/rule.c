@@ -136,6 +136,8 @@ sbp_status sbp_rule_bind_reshape(sbp_rule *rule, const sbp_shape *to, sbp_error 
             sbp_shape_text(&rule->shape[0]).text, sbp_shape_elements(&rule->shape[0]),
             sbp_shape_text(to).text, sbp_shape_elements(to));
     sbp_rule_add_output(rule, to);
+    if (sbp_shape_elements(to) == 0) /* an importer folds it away, and it has no factors */
+        return SBP_OK;
     side in = {&rule->shape[0], 0, -1, 0};
     side out = {&rule->shape[1], 1, -1, 0};
     next_dim(&in);

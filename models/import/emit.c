@@ -143,6 +143,8 @@ static sbp_status emit_inputs(emitter *e, sbp_import *out, sbp_error *err)
             sbp_expr *x = run->output[o];
             if (x->fault)
                 continue;
+            if (!x->name)
+                return SBP_BAD_INPUT(err, "an input of the model has no name; export it again");
             *SBP_PUSH(e->im->keep, out->inputs) =
                 (sbp_port){sbp_name_copy(e->im->keep, x->name), x->shape, x->dtype};
             if (run->is_needed && x->depends)

@@ -12,6 +12,9 @@ from model_files import (
     onnx_node,
     onnx_output,
     onnx_weight,
+    tf_node,
+    tf_scalar,
+    tf_source,
 )
 from support import BIN, MT5, CommandTest, write_tensors
 
@@ -94,6 +97,21 @@ class Limits(CommandTest):
             ["plan", "c.yaml"],
         ):
             self.assertNotRegex(self.sbp(*command, *CLUSTER).stdout, r"\b(nan|inf)\b")
+
+    def test_an_empty_tensor_may_be_reshaped(self):
+        text = tf_source("x", "Placeholder", [4]) + tf_node("y", "Relu", "x")
+        text += tf_source("empty", "Placeholder", [2, 4, 3, 0]) + tf_scalar(
+            "i", "DT_INT32", "int_val: 1"
+        )
+        text += tf_node("none", "Prod", "empty i") + tf_node("size", "Size", "none")
+        (self.folder / "m.pbtxt").write_text(text)
+        self.sbp("inspect", "m.pbtxt")
+
+    def test_an_input_needs_a_name(self):
+        self.skip_without("m.onnx")
+        inputs = onnx_input("x", [4]), onnx_input("", [4])
+        model = onnx_model(*inputs, onnx_node("Relu", "x", "y"), onnx_output("y"))
+        self.refuse_file("has no name", "m.onnx", model)
 
     def test_meshes(self):
         self.refuse("devices", "plan", MT5, "--set=parallel.mesh=65536x65536")
