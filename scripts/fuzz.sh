@@ -30,7 +30,7 @@ fuzz() {
     if ! SBP_FUZZ_READER=$1 "$folder/bin/fuzz_readers" $length -max_len=32768 -len_control=100 -timeout=60 \
         -rss_limit_mb=4096 -dict="$folder/corpus/$1.dict" -artifact_prefix="$folder/$1-" \
         "$folder/corpus/$1" >"$log" 2>&1; then
-        tail -n 60 "$log"
+        grep -av '^#[0-9]' "$log" | tail -n 60
         echo "$1: FAILED. To run the input again: SBP_FUZZ_READER=$1 $folder/bin/fuzz_readers FILE"
         return 1
     fi

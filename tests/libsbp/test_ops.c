@@ -112,12 +112,45 @@ static void dropout_masks_keep_the_mean_and_are_independent(void **state)
     }
 }
 
+/* Importers bind ops to empty tensors, to fold them. Shapes are near each other, so that many fit.
+ */
+static void every_op_binds_or_refuses_empty_tensors(void **state)
+{
+    static const int64_t extents[] = {0, 0, 1, 2, 3, 4, 6};
+    const sbp_op_def *def = NULL;
+    uint64_t draws = 0;
+    int bound = 0;
+    (void)state;
+    for (int op = 0; (def = sbp_op_at(op)); op++)
+        for (int trial = 0; trial < 5000; trial++) {
+            sbp_shape shape[SBP_MAX_INPUTS + 1] = {{.dims = (int)(sbp_random(1, draws++) % 5)}};
+            for (int i = 0; i < SBP_COUNT(shape); i++) {
+                shape[i] = shape[0];
+                if (sbp_random(1, draws++) % 4 == 0)
+                    shape[i].dims = (int)(sbp_random(1, draws++) % 5);
+                for (int d = 0; d < 4; d++)
+                    if (i == 0 || sbp_random(1, draws++) % 4 == 0)
+                        shape[i].extent[d] = extents[sbp_random(1, draws++) % SBP_COUNT(extents)];
+            }
+            sbp_rule rule;
+            int count = 1 + (int)(sbp_random(1, draws++) % (uint64_t)sbp_max(1, def->inputs));
+            sbp_status status = sbp_op_bind_empty(&rule, def, shape, count,
+                                                  trial % 2 ? &shape[SBP_MAX_INPUTS] : NULL,
+                                                  sbp_attrs_default(def).slot, NULL);
+            assert_true(status == SBP_ERR_INPUT ||
+                        (status == SBP_OK && rule.factors <= SBP_MAX_FACTORS));
+            bound += status == SBP_OK;
+        }
+    assert_true(bound > 50000);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_signature_gives_the_unsharded_result_and_gradients),
         cmocka_unit_test(position_buckets_have_the_edges_of_transformers),
         cmocka_unit_test(dropout_masks_keep_the_mean_and_are_independent),
+        cmocka_unit_test(every_op_binds_or_refuses_empty_tensors),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
