@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 import unittest
 from pathlib import Path
 
@@ -29,6 +30,13 @@ def ranks_of(launcher):
     return found
 
 
+def lives(pid):
+    try:
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
 class Failing(CommandTest):
     def interrupt(self, rank, how, *flags):
         """Gives the job's standard error."""
@@ -46,9 +54,10 @@ class Failing(CommandTest):
         os.kill(ranks[rank], how)
         _, stderr = job.communicate(timeout=120)
         self.assertNotEqual(job.returncode, 0)
-        for pid in ranks.values():
-            status = Path(f"/proc/{pid}/status")
-            self.assertTrue(not status.exists() or "zombie" in status.read_text())
+        deadline = time.monotonic() + 30  # mpirun does not wait for the ranks that it kills
+        while living := list(filter(lives, ranks.values())):
+            self.assertLess(time.monotonic(), deadline, f"{living} outlived the job")
+            time.sleep(0.01)
         return stderr
 
     def test_a_rank_that_dies_is_named(self):
