@@ -2,8 +2,10 @@
 #ifndef SBP_FORMATS_MODEL_FACTS_H
 #define SBP_FORMATS_MODEL_FACTS_H
 
+#include "formats/config.h"
 #include "formats/json_write.h"
-#include "formats/value.h"
+#include "models/t5.h"
+#include "models/transformer.h"
 
 /* The members have the names of their keys. */
 typedef struct sbp_model_facts {
@@ -15,6 +17,11 @@ typedef struct sbp_model_facts {
     bool gated, tied, qkv_bias, output_bias, feed_forward_bias;
     double epsilon, dropout, attention_dropout;
 } sbp_model_facts;
+
+/* All but the precision, the attention and the global batch. */
+sbp_model_facts sbp_facts_of_t5(const sbp_t5 *m, const sbp_t5_batch *batch);
+sbp_model_facts sbp_facts_of_transformer(const sbp_transformer *m, const sbp_config *config,
+                                         int64_t length);
 
 /* As members of the open map. */
 void sbp_model_facts_write(sbp_json *json, const sbp_model_facts *facts);

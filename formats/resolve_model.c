@@ -74,48 +74,6 @@ static void keep_facts(const context *c, sbp_model_facts facts, int64_t samples)
     c->plan->facts = sbp_copy(c->plan->arena, &facts, sizeof facts);
 }
 
-static sbp_model_facts facts_of_t5(const sbp_t5 *m, const sbp_t5_batch *batch)
-{
-    return (sbp_model_facts){.activation = m->dense_act_fn,
-                             .sequence_length = batch->source_length,
-                             .target_length = batch->target_length,
-                             .decoder_layers = m->num_decoder_layers,
-                             .layers = m->num_layers,
-                             .vocabulary = m->vocab_size,
-                             .width = m->d_model,
-                             .feed_forward = m->d_ff,
-                             .heads = m->num_heads,
-                             .key_value_heads = m->num_heads,
-                             .head_depth = m->d_kv,
-                             .gated = m->is_gated_act,
-                             .tied = m->tie_word_embeddings,
-                             .epsilon = m->layer_norm_epsilon,
-                             .dropout = m->dropout_rate,
-                             .attention_dropout = m->dropout_rate};
-}
-
-static sbp_model_facts facts_of_transformer(const sbp_transformer *m, bool is_llama, int64_t length)
-{
-    return (sbp_model_facts){.activation = m->activation,
-                             .sequence_length = length,
-                             .layers = m->layers,
-                             .vocabulary = m->vocabulary,
-                             .width = m->width,
-                             .feed_forward = m->feed_forward,
-                             .heads = m->heads,
-                             .key_value_heads = m->key_value_heads,
-                             .head_depth = m->head_depth,
-                             .positions = m->positions,
-                             .gated = is_llama,
-                             .tied = m->is_tied,
-                             .qkv_bias = !is_llama || m->has_qkv_bias,
-                             .output_bias = !is_llama || m->has_output_bias,
-                             .feed_forward_bias = !is_llama || m->has_feed_forward_bias,
-                             .epsilon = m->epsilon,
-                             .dropout = m->residual_dropout,
-                             .attention_dropout = m->attention_dropout};
-}
-
 static sbp_status build_t5(sbp_graph **out, const context *c, sbp_error *err)
 {
     sbp_arena *arena = c->plan->arena;
@@ -135,7 +93,7 @@ static sbp_status build_t5(sbp_graph **out, const context *c, sbp_error *err)
     batch.target_length = read_size(c, "train.target_length", fixed.target_length, 0);
     if (!batch.target_length)
         batch.target_length = sbp_t5_spans_for(batch.source_length).targets;
-    keep_facts(c, facts_of_t5(&model, &batch), batch.samples);
+    keep_facts(c, sbp_facts_of_t5(&model, &batch), batch.samples);
     return sbp_error_at(c->config->name, sbp_t5_build(out, arena, &model, &batch, err), err);
 }
 
@@ -172,7 +130,7 @@ static sbp_status build_transformer(sbp_graph **out, const context *c, sbp_error
     sbp_plan_warn_if_set(c->plan, config, "train.target_length",
                          "only T5 has targets of their own");
     sbp_plan_warn_if_set(c->plan, config, "data.batch", "it is read only for T5");
-    keep_facts(c, facts_of_transformer(&model, architecture == sbp_llama, length), samples);
+    keep_facts(c, sbp_facts_of_transformer(&model, config, length), samples);
     const sbp_builder b = sbp_build_start(c->plan->arena, samples, c->precision, c->is_plain);
     return sbp_error_at(config->name,
                         sbp_transformer_build(out, b, architecture, &model, length, err), err);

@@ -12,6 +12,7 @@ typedef struct {
     int64_t embedding_width, groups, group_layers; /* ALBERT */
     double embedding_dropout, attention_dropout, residual_dropout, epsilon;
     const char *activation; /* the name of an op */
+    const int64_t *windows; /* of each layer's attention, 0 for none; NULL if no layer has one */
     bool is_tied;
     bool has_qkv_bias, has_output_bias, has_feed_forward_bias; /* Llama; the others have all */
 } sbp_transformer;
