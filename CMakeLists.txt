@@ -48,9 +48,9 @@ if(SBP_FUZZ)
 endif()
 
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(SBP_PARSERS IMPORTED_TARGET yaml-0.1 jansson zlib)
+pkg_check_modules(SBP_PARSERS IMPORTED_TARGET yaml-0.1 yajl zlib)
 if(NOT SBP_PARSERS_FOUND)
-  message(FATAL_ERROR "sbp needs libyaml, jansson and zlib: install libyaml-dev, libjansson-dev "
+  message(FATAL_ERROR "sbp needs libyaml, yajl and zlib: install libyaml-dev, libyajl-dev "
                       "and zlib1g-dev, or run scripts/setup.sh")
 endif()
 find_package(Threads REQUIRED)

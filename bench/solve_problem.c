@@ -4,10 +4,11 @@
  * repeat, which the planner knows without looking.
  */
 #include <inttypes.h>
-#include <jansson.h>
 #include <stdio.h>
 #include <time.h>
+#include <yajl/yajl_tree.h>
 
+#include "formats/file.h"
 #include "libsbp/map.h"
 #include "planner/solver/solve.h"
 
@@ -18,29 +19,39 @@ static double now_s(void)
     return (double)t.tv_sec + 1e-9 * (double)t.tv_nsec;
 }
 
-static int64_t *integers(sbp_arena *arena, const json_t *list)
+static yajl_val member(yajl_val map, const char *key)
 {
-    int64_t *values = SBP_NEW(arena, int64_t, json_array_size(list));
-    for (size_t i = 0; i < json_array_size(list); i++)
-        values[i] = json_integer_value(json_array_get(list, i));
+    return yajl_tree_get(map, (const char *[]){key, NULL}, yajl_t_any);
+}
+
+static size_t length(yajl_val list)
+{
+    return YAJL_IS_ARRAY(list) ? list->u.array.len : 0;
+}
+
+static int64_t *integers(sbp_arena *arena, yajl_val list)
+{
+    int64_t *values = SBP_NEW(arena, int64_t, length(list));
+    for (size_t i = 0; i < length(list); i++)
+        values[i] = YAJL_GET_INTEGER(list->u.array.values[i]);
     return values;
 }
 
-static sbp_problem read_dense(sbp_arena *arena, const json_t *file)
+static sbp_problem read_dense(sbp_arena *arena, yajl_val file)
 {
-    const json_t *costs = json_object_get(json_object_get(file, "nodes"), "costs");
-    const json_t *edges = json_object_get(file, "edges");
+    yajl_val costs = member(member(file, "nodes"), "costs");
+    yajl_val pairs = member(member(file, "edges"), "nodes");
+    yajl_val tables = member(member(file, "edges"), "costs");
     sbp_problem problem = {0};
-    for (size_t u = 0; u < json_array_size(costs); u++) {
-        const json_t *cost = json_array_get(costs, u);
+    for (size_t u = 0; u < length(costs); u++) {
+        yajl_val cost = costs->u.array.values[u];
         *SBP_PUSH(arena, problem.nodes) =
-            (sbp_node){(int)json_array_size(cost), .cost = integers(arena, cost)};
+            (sbp_node){(int)length(cost), .cost = integers(arena, cost)};
     }
-    for (size_t e = 0; problem.nodes.count && e < json_array_size(json_object_get(edges, "nodes"));
-         e++) {
-        const int64_t *ends = integers(arena, json_array_get(json_object_get(edges, "nodes"), e));
+    for (size_t e = 0; problem.nodes.count && e < length(pairs) && e < length(tables); e++) {
+        const int64_t *ends = integers(arena, pairs->u.array.values[e]);
         sbp_table table = {{problem.nodes.at[ends[0]].choices, problem.nodes.at[ends[1]].choices},
-                           integers(arena, json_array_get(json_object_get(edges, "costs"), e))};
+                           integers(arena, tables->u.array.values[e])};
         *SBP_PUSH(arena, problem.edges) = (sbp_edge){
             {(int)ends[0], (int)ends[1]}, .table = sbp_copy(arena, &table, sizeof table)};
     }
@@ -62,10 +73,21 @@ static sbp_problem share_tables(sbp_arena *arena, const sbp_problem *dense)
     return problem;
 }
 
-static sbp_status run(sbp_arena *arena, const json_t *file)
+static void free_tree(void *tree)
+{
+    yajl_tree_free(tree);
+}
+
+static sbp_status run(sbp_arena *arena, const char *path, sbp_error *err)
 {
     enum { RUNS = 11 };
-    sbp_problem dense = read_dense(arena, json_object_get(file, "problem"));
+    sbp_bytes text;
+    SBP_TRY(sbp_file_read(&text, arena, path, INT32_MAX, err));
+    yajl_val file = yajl_tree_parse(text.data, NULL, 0);
+    if (!file)
+        return SBP_BAD_INPUT(err, "%s is not valid JSON", path);
+    sbp_arena_defer(arena, free_tree, file);
+    sbp_problem dense = read_dense(arena, member(file, "problem"));
     sbp_solution solution = {0};
     printf("{\"seconds\": [");
     for (int i = 0; i < RUNS; i++) {
@@ -83,16 +105,16 @@ static sbp_status run(sbp_arena *arena, const json_t *file)
 
 int main(int argc, char **argv)
 {
-    json_error_t problem = {.text = "usage: solve_problem PROBLEM.json"};
-    json_t *file = argc == 2 ? json_load_file(argv[1], 0, &problem) : NULL;
-    if (!file) {
-        fprintf(stderr, "%s\n", problem.text);
+    if (argc != 2) {
+        fputs("usage: solve_problem PROBLEM.json\n", stderr);
         return 2;
     }
     sbp_arena *arena = sbp_arena_create();
+    sbp_error err;
     sbp_status status;
-    SBP_GUARD(status, arena, NULL, run(arena, file));
+    SBP_GUARD(status, arena, &err, run(arena, argv[1], &err));
     sbp_arena_free(arena);
-    json_decref(file);
+    if (status != SBP_OK)
+        fprintf(stderr, "%s\n", err.message);
     return status != SBP_OK;
 }

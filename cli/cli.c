@@ -95,15 +95,37 @@ sbp_status cli_check_spared(const char *plan, const char *flag, const char *path
                : SBP_OK;
 }
 
+/* Its real path, also if only its folder exists. Empty for a stream, a device or a pipe. */
+static void find_place(char place[2 * PATH_MAX], const char *path)
+{
+    char folder[PATH_MAX];
+    struct stat about;
+    *place = '\0';
+    if (!path || cli_standard_stream(path) ||
+        (stat(path, &about) == 0 && !S_ISREG(about.st_mode)) || realpath(path, place))
+        return;
+    snprintf(folder, sizeof folder, "%s", path);
+    if (!realpath(dirname(folder), place))
+        *place = '\0';
+    snprintf(place + strlen(place), PATH_MAX, "/%s",
+             strrchr(path, '/') ? strrchr(path, '/') + 1 : path);
+}
+
 static sbp_status check_outputs(const sbp_config *config, const cli_args *args, sbp_error *err)
 {
     static const char *const flags[] = {"-o", "--html", "--dump-problem", "--metrics", "--trace"};
+    char place[sizeof flags / sizeof *flags][2 * PATH_MAX];
     for (size_t i = 0; i < sizeof flags / sizeof *flags; i++) {
         const char *path = cli_value(args, flags[i], 0);
         if (path && strcmp(path, "-") != 0 &&
             (sbp_config_check_output(config, path, err) != SBP_OK ||
              cli_check_spared(cli_value(args, "--plan", 0), flags[i], path, err) != SBP_OK))
             return err->status;
+        find_place(place[i], path);
+        for (size_t k = 0; k < i && *place[i]; k++)
+            if (strcmp(place[k], place[i]) == 0)
+                return cli_fail(err, SBP_ERR_INPUT, "%s and %s both write %s; name another file",
+                                flags[k], flags[i], path);
     }
     return SBP_OK;
 }

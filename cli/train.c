@@ -1,17 +1,15 @@
 #include "cli/ranks.h"
+#include "cli/signals.h"
 
 #ifdef SBP_WITH_RUNTIME
 
 #include <errno.h>
 #include <inttypes.h>
 #include <math.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { TRACED_STEPS = 3 }; /* the first is slowed by cold caches and connections */
-
-static volatile sig_atomic_t signalled;
 
 typedef struct {
     const cli_args *args;
@@ -19,6 +17,10 @@ typedef struct {
     const sbp_comm_options *options;
     sbp_comm *devices; /* the same ranks, on the device that the config asks for */
     int rank, ranks;
+    size_t warned;  /* the length of the warnings that it has printed */
+    bool is_saving; /* and it has said where */
+    int64_t skipped_lines;
+    sbp_error fault; /* of an output, which ends the run once it is saved */
     sbp_config *config;
     sbp_trainer *trainer;
     FILE *metrics;   /* on rank 0 */
@@ -39,6 +41,8 @@ static void print_json(FILE *out, const sbp_metrics *m)
     if (isfinite(exp(m->validation_loss)))
         fprintf(out, ", \"validation_loss\": %.9g, \"perplexity\": %.9g", m->validation_loss,
                 exp(m->validation_loss));
+    if (m->skipped_lines)
+        fprintf(out, ", \"skipped_lines\": %" PRId64, m->skipped_lines);
     fputs("}\n", out);
 }
 
@@ -48,6 +52,32 @@ static sbp_status metrics_failed(const job *j, sbp_status status, sbp_error *err
                     strerror(errno));
 }
 
+static void show_news(job *j)
+{
+    const char *warnings = sbp_plan_warnings(sbp_trainer_plan(j->trainer));
+    const char *folder = sbp_trainer_save_folder(j->trainer);
+    cli_print_warnings(warnings + j->warned);
+    j->warned = strlen(warnings);
+    if (folder && !j->is_saving && !cli_value(j->args, "--save", 0))
+        fprintf(
+            stderr,
+            "saving in %s, since there was no --save; to go on later, add --save %s --resume %s\n",
+            folder, folder, folder);
+    j->is_saving = folder != NULL;
+}
+
+static sbp_status check_outputs(const job *j, sbp_error *err)
+{
+    static const char *const flags[] = {"--metrics", "--trace"};
+    for (size_t i = 0; i < sizeof flags / sizeof *flags; i++) {
+        const char *path = cli_value(j->args, flags[i], 0);
+        if (path && !cli_standard_stream(path) &&
+            sbp_trainer_check_output(j->trainer, path, err) != SBP_OK)
+            return err->status;
+    }
+    return SBP_OK;
+}
+
 /* A resumed run adds to the metrics of the one before. */
 static sbp_status announce(job *j, sbp_error *err)
 {
@@ -55,7 +85,10 @@ static sbp_status announce(job *j, sbp_error *err)
     const char *path = cli_value(j->args, "--metrics", 0);
     int64_t done = sbp_trainer_steps_done(j->trainer);
     j->goal = done + sbp_trainer_steps_left(j->trainer);
-    cli_print_warnings(sbp_plan_warnings(plan));
+    if (check_outputs(j, err) != SBP_OK)
+        return err->status;
+    show_news(j);
+    fprintf(stderr, "data: %s\n", sbp_trainer_data(j->trainer));
     if (done)
         fprintf(stderr, "resuming after step %" PRId64 "\n", done);
     if (j->goal > done)
@@ -99,6 +132,8 @@ static sbp_status record(job *j, const sbp_metrics *m, sbp_error *err)
 {
     const char *trace = cli_value(j->args, "--trace", 0);
     bool is_last = ++j->steps == TRACED_STEPS || !sbp_trainer_steps_left(j->trainer);
+    j->skipped_lines = m->skipped_lines;
+    show_news(j);
     show_progress(j, m);
     if (trace && is_last && j->steps <= TRACED_STEPS &&
         cli_save(trace, write_trace, j->trainer, err) != SBP_OK)
@@ -112,6 +147,9 @@ static sbp_status record(job *j, const sbp_metrics *m, sbp_error *err)
 static sbp_status conclude(const job *j, const sbp_metrics *last, sbp_error *err)
 {
     int64_t done = sbp_trainer_steps_done(j->trainer);
+    if (j->skipped_lines)
+        fprintf(stderr, "sbp: warning: skipped %" PRId64 " line%s of the corpus in all\n",
+                j->skipped_lines, j->skipped_lines == 1 ? "" : "s");
     if (j->metrics == stdout)
         return SBP_OK;
     if (cli_value(j->args, "--json", 0) && last->step)
@@ -124,7 +162,7 @@ static sbp_status conclude(const job *j, const sbp_metrics *last, sbp_error *err
         printf("%s step %" PRId64 "; last loss %.6f; %s%s\n",
                done < j->goal ? "stopped early, after" : "trained to", done, last->loss,
                last->saved ? "saved in " : "not saved, since there was no --save",
-               last->saved ? cli_value(j->args, "--save", 0) : "");
+               last->saved ? sbp_trainer_save_folder(j->trainer) : "");
     return fflush(stdout) == 0 ? SBP_OK
                                : cli_fail(err, SBP_ERR_IO, "cannot write: %s", strerror(errno));
 }
@@ -146,6 +184,8 @@ static sbp_status read_arguments(sbp_trainer_options *options, job *j, sbp_error
     if (stop && ((options->stop_after = strtoll(stop, &end, 10)) < 1 || *end))
         return cli_fail(err, SBP_ERR_INPUT, "--stop-after %s: give the number of a step, from 1",
                         stop);
+    if (options->save_folder && cli_value(j->args, "--no-save", 0))
+        return cli_fail(err, SBP_ERR_INPUT, "give --save or --no-save, and not both");
     if (j->ranks > 1 && strcmp(j->args->operand[0], "-") == 0)
         return cli_fail(err, SBP_ERR_INPUT,
                         "mpirun gives standard input to one rank only; put the config in a file");
@@ -173,23 +213,40 @@ static sbp_status open_devices(job *j, sbp_error *err)
     return status;
 }
 
+/* An output that fails, as a full disk or a closed pipe does, ends the run as a signal would. */
+static sbp_status take_steps(sbp_metrics *last, job *j, sbp_error *err)
+{
+    while (sbp_trainer_steps_left(j->trainer) > 0) {
+        if (sbp_trainer_step(last, j->trainer, err) != SBP_OK)
+            return err->status;
+        if (j->rank == 0 && !j->fault.status && record(j, last, &j->fault) != SBP_OK)
+            cli_stop_wish = 1;
+    }
+    if (j->fault.status && last->saved)
+        cli_fail(err, j->fault.status, "%.600s; step %" PRId64 " is saved in %.300s",
+                 j->fault.message, last->step, sbp_trainer_save_folder(j->trainer));
+    else if (j->fault.status)
+        *err = j->fault;
+    return sbp_comm_agree(j->comm, j->fault.status, err);
+}
+
 static sbp_status train(job *j, sbp_error *err)
 {
     sbp_metrics metrics = {0};
     sbp_trainer_options options = SBP_TRAINER_OPTIONS_INIT;
-    options.stop = &signalled;
+    options.stop = &cli_stop_wish;
     sbp_status status = sbp_comm_agree(j->comm, read_arguments(&options, j, err), err);
     if (status == SBP_OK)
         status = open_devices(j, err);
     if (status == SBP_OK)
         status = sbp_trainer_create(&j->trainer, j->devices, j->config, &options, err);
+    cli_signals_catch_all();
+    if (status == SBP_OK && !cli_value(j->args, "--no-save", 0))
+        status = sbp_trainer_save_if_long(j->trainer, err);
     if (status == SBP_OK)
         status = sbp_comm_agree(j->comm, j->rank == 0 ? announce(j, err) : SBP_OK, err);
-    while (status == SBP_OK && sbp_trainer_steps_left(j->trainer) > 0) {
-        status = sbp_trainer_step(&metrics, j->trainer, err);
-        if (status == SBP_OK)
-            status = sbp_comm_agree(j->comm, j->rank == 0 ? record(j, &metrics, err) : SBP_OK, err);
-    }
+    if (status == SBP_OK)
+        status = take_steps(&metrics, j, err);
     if (status == SBP_OK && j->rank == 0)
         status = conclude(j, &metrics, err);
     return status;
@@ -209,21 +266,15 @@ static sbp_status run_job(const cli_ranks *ranks, const cli_args *args, sbp_erro
     return status;
 }
 
-static void note_signal(int number)
-{
-    signalled = number;
-}
-
 #endif
 
 static int run(const cli_args *args)
 {
 #ifdef SBP_WITH_RUNTIME
-    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = note_signal, .sa_flags = SA_RESTART},
-              NULL);
+    cli_signals_start();
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ); /* so that mpirun passes lines on whole */
 #endif
-    return cli_run_on_ranks(args, CLI_JOB(run_job));
+    return cli_signals_exit_status(cli_run_on_ranks(args, CLI_JOB(run_job)));
 }
 
 const cli_command cli_train = {
@@ -239,8 +290,10 @@ const cli_command cli_train = {
         CLI_CONFIG_OPTIONS,
         {"--plan", "PLAN.json", "run this plan instead of searching for one", false},
         {"--save", "DIR", "write checkpoints, which transformers loads too", false},
+        {"--no-save", NULL, "write none; else a run of over 2 minutes gets a folder of its own",
+         false},
         {"--resume", "DIR", "continue from its newest checkpoint", false},
-        {"--stop-after", "STEP", "save and stop there, as SIGUSR1 does at any step", false},
+        {"--stop-after", "STEP", "save and stop there, as a signal does at any step", false},
         {"--metrics", "FILE", "write a line of JSON a step", false},
         {"--trace", "FILE", "write the first 3 steps as a Chrome trace, for Perfetto", false},
         CLI_TIMEOUT_OPTION,

@@ -148,6 +148,32 @@ static sbp_status join(sbp_comm *comm, MPI_Comm ranks, const sbp_comm_options *o
     return module ? module->join(comm->transport, comm->world, err) : SBP_ERR_COMM;
 }
 
+/* Under another MPI's launcher, each process finds itself alone, and would do all the work. */
+static sbp_status check_launcher(sbp_error *err)
+{
+    static const char *const launchers[][2] = {{"PMI_SIZE", "MPICH's mpiexec, or one like it,"},
+                                               {"OMPI_COMM_WORLD_SIZE", "Open MPI's mpirun"},
+                                               {"SLURM_STEP_NUM_TASKS", "srun"}};
+    char library[MPI_MAX_LIBRARY_VERSION_STRING] = "";
+    int ranks = 0;
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    for (int i = 0; i < SBP_COUNT(launchers) && ranks == 1; i++) {
+        const char *given = getenv(launchers[i][0]);
+        long started = given ? strtol(given, NULL, 10) : 0;
+        if (started == 1) /* the innermost launcher counts */
+            break;
+        if (started < 1)
+            continue;
+        MPI_Get_library_version(library, &(int){0});
+        return SBP_BAD_INPUT(
+            err,
+            "%s started %ld processes, and each is alone, since sbp was built with %.*s; use that "
+            "MPI's own launcher, or srun --mpi=pmix. For separate runs, unset %s",
+            launchers[i][1], started, (int)strcspn(library, ",\n"), library, launchers[i][0]);
+    }
+    return SBP_OK;
+}
+
 sbp_status sbp_comm_create(sbp_comm **out, MPI_Comm ranks, const sbp_comm_options *options,
                            sbp_error *err)
 {
@@ -157,6 +183,7 @@ sbp_status sbp_comm_create(sbp_comm **out, MPI_Comm ranks, const sbp_comm_option
     if (!started || ranks == MPI_COMM_NULL)
         return SBP_BAD_INPUT(err,
                              "call MPI_Init first, and pass a communicator that holds this rank");
+    SBP_TRY(check_launcher(err));
     if (options) {
         SBP_TRY(sbp_version_check(options->version, "SBP_COMM_OPTIONS_INIT", err));
         SBP_TRY(sbp_enum_check(options->transport, SBP_TRANSPORT_AUTO, "transport", err));
@@ -269,22 +296,12 @@ static int64_t host_memory_bytes(void)
     return least;
 }
 
-/* What a GPU loses after it is measured. Kernels load at their first use. NCCL takes buffers as it
- * connects: about 0.6 GB for collectives, and more for each neighbour that it sends to. */
-static int64_t gpu_margin_bytes(const sbp_comm *comm)
-{
-    enum { KERNELS_MIB = 512, COLLECTIVES_MIB = 640, NEIGHBOUR_MIB = 384 };
-    int64_t connections = COLLECTIVES_MIB + NEIGHBOUR_MIB * sbp_max(1, comm->neighbours - 1);
-    return (KERNELS_MIB + (comm->ranks > 1 ? connections : 0)) << 20;
-}
-
-void sbp_comm_capacity(const sbp_comm *comm, int64_t *total_bytes, int64_t *reserved_bytes)
+void sbp_comm_capacity(const sbp_comm *comm, int64_t *total_bytes, int64_t *used_bytes)
 {
     *total_bytes = host_memory_bytes() / comm->neighbours;
-    *reserved_bytes = 0;
+    *used_bytes = 0;
     if (comm->device->capacity)
-        comm->device->capacity(comm->device, total_bytes, reserved_bytes);
-    *reserved_bytes += comm->device->gpu ? gpu_margin_bytes(comm) : 0;
+        comm->device->capacity(comm->device, total_bytes, used_bytes);
 }
 
 sbp_status sbp_comm_broadcast(sbp_comm *comm, void *host, size_t size_bytes, sbp_error *err)

@@ -41,8 +41,8 @@ sbp_status sbp_comm_broadcast(sbp_comm *comm, void *host, size_t size_bytes,
 /* Until the device and the transport have done all that they were given. */
 sbp_status sbp_comm_wait(sbp_comm *comm, sbp_error *err);
 
-/* This rank's share of its device's memory, and how much of that a plan cannot have. */
-void sbp_comm_capacity(const sbp_comm *comm, int64_t *total_bytes, int64_t *reserved_bytes);
+/* This rank's share of its device's memory, and how much of that is in use. */
+void sbp_comm_capacity(const sbp_comm *comm, int64_t *total_bytes, int64_t *used_bytes);
 
 /* Device memory that lives as long as `arena`. */
 sbp_status sbp_comm_alloc(void **out, const sbp_comm *comm, sbp_arena *arena, int64_t size_bytes,

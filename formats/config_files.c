@@ -1,30 +1,92 @@
 #include "formats/config_files.h"
 
 #include <glob.h>
-#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+
+#include "formats/model_folder.h"
+#include "models/import/file.h"
 
 static void free_matches(void *matches)
 {
     globfree(matches);
 }
 
-static int by_bytes(const void *a, const void *b)
+static const char *escaped(sbp_arena *arena, const char *path, size_t length)
 {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
-/* The config's own folder, which goes before what was typed, is no pattern. */
-static const char *pattern_of(sbp_arena *arena, const char *path, const char *typed)
-{
-    size_t folder = strlen(path) - strlen(typed);
-    char *pattern = sbp_alloc(arena, 2 * strlen(path) + 1, 1);
-    for (size_t i = 0, length = 0; path[i]; i++) {
-        if (i < folder && strchr("*?[\\", path[i]))
-            pattern[length++] = '\\';
-        pattern[length++] = path[i];
+    char *pattern = sbp_alloc(arena, 2 * length + 1, 1);
+    for (size_t i = 0, used = 0; i < length; i++) {
+        if (strchr("*?[\\", path[i]))
+            pattern[used++] = '\\';
+        pattern[used++] = path[i];
     }
     return pattern;
+}
+
+static sbp_paths matches_of(sbp_arena *arena, const char *pattern)
+{
+    sbp_paths paths = {0};
+    glob_t *matches = SBP_NEW(arena, glob_t, 1);
+    sbp_arena_defer(arena, free_matches, matches);
+    if (glob(pattern, GLOB_NOSORT, NULL, matches) == GLOB_NOSPACE)
+        sbp_arena_unwind(arena);
+    for (size_t i = 0; i < matches->gl_pathc; i++)
+        *SBP_PUSH(arena, paths) = matches->gl_pathv[i];
+    sbp_paths_sort(paths);
+    return paths;
+}
+
+/* The folders that match `start`, and all below them but the hidden ones. Links are followed, and
+ * no folder is listed twice. Each is "" or ends in a slash. */
+static sbp_paths folders_below(sbp_arena *arena, const char *start)
+{
+    sbp_map seen = {.arena = arena};
+    sbp_paths found = {0};
+    sbp_paths waiting = {0};
+    if (*start)
+        waiting = matches_of(arena, start);
+    else
+        *SBP_PUSH(arena, waiting) = "";
+    for (int i = 0; i < waiting.count; i++) {
+        const char *folder = waiting.at[i];
+        struct stat about;
+        if (stat(*folder ? folder : ".", &about) != 0 || !S_ISDIR(about.st_mode))
+            continue;
+        const uint64_t identity[] = {about.st_dev, about.st_ino};
+        void **known = sbp_map_slot(&seen, identity, sizeof identity);
+        if (*known)
+            continue;
+        *known = &seen;
+        *SBP_PUSH(arena, found) = folder;
+        const sbp_paths names = sbp_folder_list(arena, folder);
+        for (int n = 0; n < names.count; n++)
+            if (names.at[n][0] != '.')
+                *SBP_PUSH(arena, waiting) = sbp_print(arena, "%s%s/", folder, names.at[n]);
+    }
+    return found;
+}
+
+/* glob() takes ** for *. */
+static void add_matches(sbp_paths *files, sbp_arena *arena, const char *pattern, bool is_deep)
+{
+    const char *stars = strstr(pattern, "**");
+    while (stars && stars > pattern && stars[-1] != '/')
+        stars = strstr(stars + 1, "**");
+    if (!stars) {
+        const sbp_paths matches = matches_of(arena, pattern);
+        for (int i = 0; i < matches.count; i++)
+            if (!is_deep || !sbp_path_is_folder(matches.at[i]))
+                *SBP_PUSH(arena, *files) = matches.at[i];
+        return;
+    }
+    const char *rest = stars[2] == '/' ? stars + 3 : stars + 1;
+    const sbp_paths folders =
+        folders_below(arena, sbp_print(arena, "%.*s", (int)(stars - pattern), pattern));
+    for (int i = 0; i < folders.count; i++)
+        add_matches(
+            files, arena,
+            sbp_print(arena, "%s%s", escaped(arena, folders.at[i], strlen(folders.at[i])), rest),
+            true);
 }
 
 sbp_paths sbp_setting_files(sbp_arena *arena, const sbp_setting *setting, int index)
@@ -37,14 +99,14 @@ sbp_paths sbp_setting_files(sbp_arena *arena, const sbp_setting *setting, int in
         *SBP_PUSH(arena, files) = path;
         return files;
     }
-    glob_t *matches = SBP_NEW(arena, glob_t, 1);
-    sbp_arena_defer(arena, free_matches, matches);
-    if (glob(pattern_of(arena, path, typed), GLOB_NOSORT, NULL, matches) == GLOB_NOSPACE)
-        sbp_arena_unwind(arena);
-    for (size_t i = 0; i < matches->gl_pathc; i++)
-        *SBP_PUSH(arena, files) = matches->gl_pathv[i];
-    if (files.count)
-        qsort(files.at, (size_t)files.count, sizeof *files.at, by_bytes);
+    /* The config's own folder, which goes before what was typed, is no pattern. */
+    const char *folder = escaped(arena, path, strlen(path) - strlen(typed));
+    sbp_paths matches = {0};
+    add_matches(&matches, arena, sbp_print(arena, "%s%s", folder, typed), false);
+    sbp_paths_sort(matches);
+    for (int i = 0; i < matches.count; i++)
+        if (i == 0 || strcmp(matches.at[i], matches.at[i - 1]) != 0)
+            *SBP_PUSH(arena, files) = matches.at[i];
     return files;
 }
 
@@ -56,7 +118,17 @@ static bool names_file(sbp_arena *scratch, const sbp_setting *setting, const cha
             if (sbp_path_is_same(files.at[f], path))
                 return true;
     }
-    return setting->key->type == SBP_KEY_PATH && sbp_path_is_same(setting->text, path);
+    if (setting->key->type != SBP_KEY_PATH)
+        return false;
+    const sbp_model_file *model = setting->model_file;
+    for (int i = 0; model && i < model->side_files.count; i++)
+        if (sbp_path_is_same(model->side_files.at[i], path))
+            return true;
+    if (sbp_path_is_same(setting->text, path))
+        return true;
+    if (strcmp(setting->key->name, "model.from") == 0)
+        return sbp_folder_holds(scratch, sbp_path_beside(scratch, setting->text, ""), path);
+    return sbp_folder_holds(scratch, setting->text, path);
 }
 
 static sbp_status check_output(sbp_arena *scratch, const sbp_config *config, const char *path,

@@ -1,5 +1,6 @@
 #include "formats/file.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -10,9 +11,13 @@
 
 sbp_status sbp_file_unreadable(const char *path, sbp_error *err)
 {
-    return errno == ENOMEM
-               ? SBP_OUT_OF_MEMORY(err)
-               : SBP_BAD_INPUT(err, "cannot read %s: %s", sbp_path_name(path), strerror(errno));
+    int cause = errno;
+    if (cause == ENOMEM)
+        return SBP_OUT_OF_MEMORY(err);
+    return SBP_BAD_INPUT(err, "cannot read %s: %s", sbp_path_name(path),
+                         cause == ENOENT && sbp_path_is_taken(path)
+                             ? "it is a link to a file that is missing"
+                             : strerror(cause));
 }
 
 static void close_file(void *file)
@@ -121,6 +126,69 @@ sbp_status sbp_file_finish(FILE *file, sbp_error *err)
     return SBP_OK;
 }
 
+typedef struct {
+    FILE *file;
+    char *data;
+    size_t size;
+} capture;
+
+static void free_capture(void *resource)
+{
+    capture *c = resource;
+    if (c->file)
+        fclose(c->file);
+    free(c->data);
+}
+
+sbp_status sbp_file_capture(sbp_bytes *out, sbp_arena *arena, void (*write)(FILE *, const void *),
+                            const void *content, sbp_error *err)
+{
+    capture *c = SBP_NEW(arena, capture, 1);
+    sbp_arena_defer(arena, free_capture, c);
+    c->file = open_memstream(&c->data, &c->size);
+    if (!c->file)
+        return SBP_OUT_OF_MEMORY(err);
+    write(c->file, content);
+    bool failed = ferror(c->file);
+    failed |= fclose(c->file) != 0;
+    c->file = NULL;
+    *out = (sbp_bytes){c->data, c->size};
+    return failed || !c->data ? SBP_OUT_OF_MEMORY(err) : SBP_OK;
+}
+
+static int by_bytes(const void *a, const void *b)
+{
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+void sbp_paths_sort(sbp_paths paths)
+{
+    if (paths.count)
+        qsort(paths.at, (size_t)paths.count, sizeof *paths.at, by_bytes);
+}
+
+static void close_listing(void *listing)
+{
+    closedir(listing);
+}
+
+sbp_paths sbp_folder_list(sbp_arena *arena, const char *folder)
+{
+    sbp_paths names = {0};
+    sbp_arena *holder = sbp_arena_child(arena);
+    DIR *listing = opendir(*folder ? folder : ".");
+    if (listing)
+        sbp_arena_defer(holder, close_listing, listing);
+    else if (errno == ENOMEM)
+        sbp_arena_unwind(arena);
+    for (const struct dirent *entry; listing && (entry = readdir(listing));)
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            *SBP_PUSH(arena, names) = sbp_print(arena, "%s", entry->d_name);
+    sbp_arena_free(holder);
+    sbp_paths_sort(names);
+    return names;
+}
+
 const char *sbp_path_name(const char *path)
 {
     return strcmp(path, "-") == 0 ? "standard input" : path;
@@ -130,6 +198,12 @@ bool sbp_path_exists(const char *path)
 {
     struct stat about;
     return stat(path, &about) == 0;
+}
+
+bool sbp_path_is_taken(const char *path)
+{
+    struct stat about;
+    return lstat(path, &about) == 0;
 }
 
 bool sbp_path_is_folder(const char *path)
@@ -151,6 +225,12 @@ bool sbp_path_is_same(const char *a, const char *b)
     return a && b && stat(a, &first) == 0 && stat(b, &second) == 0 &&
            (S_ISREG(first.st_mode) || S_ISDIR(first.st_mode)) && first.st_dev == second.st_dev &&
            first.st_ino == second.st_ino;
+}
+
+const char *sbp_path_join(sbp_arena *arena, const char *folder, const char *name)
+{
+    return sbp_print(arena, "%s%s%s", folder,
+                     !*folder || sbp_path_ends_with(folder, "/") ? "" : "/", name);
 }
 
 const char *sbp_path_beside(sbp_arena *arena, const char *file, const char *path)

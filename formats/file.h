@@ -32,11 +32,26 @@ sbp_status sbp_file_map(sbp_bytes *out, sbp_arena *arena, const char *path, sbp_
 /* Flushes `file`, and reports any write to it that failed. */
 sbp_status sbp_file_finish(FILE *file, sbp_error *err);
 
+/* What `write` writes, until the arena is freed. */
+sbp_status sbp_file_capture(sbp_bytes *out, sbp_arena *arena, void (*write)(FILE *, const void *),
+                            const void *content, sbp_error *err);
+
+typedef SBP_LIST(const char *) sbp_paths;
+
+void sbp_paths_sort(sbp_paths paths); /* alike in every locale */
+
+/* The names in a folder, sorted; none if it cannot be read. */
+sbp_paths sbp_folder_list(sbp_arena *arena, const char *folder);
+
 const char *sbp_path_name(const char *path); /* for messages */
 bool sbp_path_exists(const char *path);
+bool sbp_path_is_taken(const char *path);            /* also by a link that leads nowhere */
 bool sbp_path_is_same(const char *a, const char *b); /* both exist, and are no pipe or device */
 bool sbp_path_is_folder(const char *path);
 bool sbp_path_ends_with(const char *path, const char *suffix); /* in any letter case */
+
+/* A `folder` of "" is the working one. */
+const char *sbp_path_join(sbp_arena *arena, const char *folder, const char *name);
 
 /* `path` as seen from the folder that holds `file`; with a NULL `file`, as it is. */
 const char *sbp_path_beside(sbp_arena *arena, const char *file, const char *path);

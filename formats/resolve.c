@@ -82,13 +82,6 @@ static void warn_of_overruled(sbp_plan *plan, const sbp_plan_input *input)
     const sbp_config *config = input->config;
     for (int k = 0; input->graph && k < SBP_COUNT(of_models); k++)
         sbp_plan_warn_if_set(plan, config, of_models[k], "the graph settles it");
-    const sbp_setting *preset = sbp_config_get_own(config, "cluster.device");
-    const sbp_setting *file = sbp_config_get(config, "cluster.from");
-    if (preset && file)
-        sbp_plan_warn(plan, sbp_print(plan->arena,
-                                      "%s: cluster.device replaces the rates in %s; to use those, "
-                                      "remove it",
-                                      preset->where, file->text));
     if (!input->plan_file)
         return;
     const char *reason = "the plan file settles it";
@@ -179,13 +172,6 @@ sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_inp
         sbp_print(arena, "%s", file ? file : sbp_config_where(config, "parallel.mesh"));
     SBP_TRY(sbp_resolve_cluster(&request->cluster, &precision, config, input->host, mesh, stages,
                                 request->mesh_where, err));
-    if (input->host && input->host->gpu[0] &&
-        !sbp_preset_of_gpu(input->host->gpu, input->host->memory_bytes) &&
-        !sbp_config_get(config, "cluster.device.half_flops"))
-        sbp_plan_warn(plan, sbp_print(arena,
-                                      "there is no preset for %s, so the plan assumes an A100's "
-                                      "rates; sbp calibrate --transport nccl measures its own",
-                                      input->host->gpu));
     if (!input->host && !mesh && !sbp_config_get(config, "cluster.levels") &&
         (!sbp_config_get(config, "cluster.nodes") ||
          !sbp_config_get(config, "cluster.devices_per_node")))

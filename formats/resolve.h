@@ -13,6 +13,8 @@ typedef struct {
     int64_t memory_bytes; /* a rank's share */
     int64_t reserved_bytes;
     char gpu[128]; /* the model; "" for CPUs */
+    bool is_measured;
+    sbp_measured measured;
 } sbp_host;
 
 /* What a plan is made from. All but the config may be left zero. */

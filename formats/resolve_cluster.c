@@ -3,6 +3,54 @@
 
 #include "formats/resolve.h"
 
+/* The first of the device's rates that is set, or NULL. */
+static const sbp_setting *any_rate(const sbp_config *config)
+{
+    const sbp_setting *rate = NULL;
+    for (int k = 0; sbp_key_at(k) && !rate; k++)
+        if (strstr(sbp_key_at(k)->name, "cluster.device."))
+            rate = sbp_config_get(config, sbp_key_at(k)->name);
+    return rate;
+}
+
+/* A preset in the config would replace the rates in its cluster.from, and leave that file's memory.
+ */
+static sbp_status check_one_device(const sbp_config *config, sbp_error *err)
+{
+    const sbp_setting *named = sbp_config_get_own(config, "cluster.device");
+    const sbp_setting *file = sbp_config_get(config, "cluster.from");
+    if (named && file && any_rate(&(sbp_config){.settings = *file->imported}))
+        return SBP_BAD_INPUT(
+            err,
+            "%s: cluster.device is %s, and %s describes a device too; to use that one, add --set "
+            "cluster.device=~, and else remove cluster.from",
+            named->where, named->text, file->text);
+    return SBP_OK;
+}
+
+/* What was not measured is an A100's. */
+static sbp_preset preset_of_host(const sbp_host *host)
+{
+    const sbp_preset *known = host->gpu[0] ? sbp_preset_of_gpu(host->gpu) : sbp_preset_find("cpu");
+    if (known)
+        return *known;
+    sbp_preset preset = *sbp_preset_find("a100-80gb");
+    const sbp_measured *m = &host->measured;
+    preset.rates.name = "gpu";
+    if (!host->is_measured)
+        return preset;
+    preset.rates.fp32_flops = m->device.fp32_flops;
+    preset.rates.half_flops = m->device.half_flops;
+    preset.rates.memory_bytes_per_s = m->device.memory_bytes_per_s;
+    preset.rates.launch_s = m->device.launch_s;
+    preset.rates.collective_s = 0; /* it is part of the hops' */
+    preset.link = m->link;
+    preset.link.size = host->ranks_per_node;
+    if (host->nodes > 1)
+        preset.network = m->network;
+    return preset;
+}
+
 /* A map of rates starts from a named preset, if there is one. Otherwise it must be complete, and
  * only latencies come from a preset. */
 static sbp_status read_device(sbp_preset *out, const sbp_config *config, const sbp_host *host,
@@ -12,10 +60,8 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
                                          "cluster.device.memory_bandwidth",
                                          "cluster.device.link_bandwidth", "cluster.memory"};
     const sbp_setting *named = sbp_config_get(config, "cluster.device");
-    const sbp_setting *own = NULL;
-    for (int k = 0; sbp_key_at(k) && !own; k++)
-        if (strstr(sbp_key_at(k)->name, "cluster.device."))
-            own = sbp_config_get(config, sbp_key_at(k)->name);
+    const sbp_setting *own = any_rate(config);
+    SBP_TRY(check_one_device(config, err));
     if (!host && !named && !own)
         return SBP_BAD_INPUT(err,
                              "%s: cluster.device is missing; name the device to plan for, as in "
@@ -26,16 +72,14 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
             return SBP_BAD_INPUT(err, "%s: a device of your own also needs %s", own->where,
                                  needed[k]);
 
-    const sbp_preset *preset = !host          ? (named ? sbp_preset_find(named->text) : NULL)
-                               : host->gpu[0] ? sbp_preset_of_gpu(host->gpu, host->memory_bytes)
-                                              : sbp_preset_find("cpu");
-    *out = *(preset ? preset : sbp_preset_find("a100-80gb"));
+    *out = host ? preset_of_host(host) : *sbp_preset_find(named ? named->text : "a100-80gb");
     sbp_device_rates *rates = &out->rates;
     rates->fp32_flops = sbp_config_number(config, needed[0], rates->fp32_flops);
     if (!host && !named) {
         rates->name = "custom";
         rates->half_flops = rates->fp32_flops;
-        out->reserved_bytes = 0;
+        if (sbp_config_number(config, "cluster.device.overlap", 1) == 0) /* as for CPUs */
+            out->gpu = NULL;
         out->network.bytes_per_s = 0;
         out->link.ramp_bytes = 0;
         out->precision = sbp_config_get(config, "cluster.device.half_flops") ? SBP_BF16 : SBP_FP32;
@@ -53,10 +97,6 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
     rates->overlap = sbp_config_number(config, "cluster.device.overlap", rates->overlap);
     out->network.latency_s =
         sbp_config_number(config, "cluster.network_latency", out->network.latency_s);
-    if (host) {
-        out->memory_bytes = host->memory_bytes;
-        out->reserved_bytes = host->reserved_bytes;
-    }
     return SBP_OK;
 }
 
@@ -143,6 +183,22 @@ static sbp_status check_counts(const sbp_cluster *cluster, const sbp_config *con
     return SBP_OK;
 }
 
+/* A run cannot have more than its GPUs do, whatever the config was written for. */
+static void read_memory(sbp_cluster *out, const sbp_config *config, const sbp_preset *preset,
+                        const sbp_host *host)
+{
+    int64_t total_bytes = host ? host->memory_bytes : preset->memory_bytes;
+    int64_t reserved_bytes = host ? host->reserved_bytes : 0;
+    if (!host && preset->gpu)
+        reserved_bytes =
+            sbp_gpu_reserved_bytes(sbp_cluster_devices(out), out->level[out->levels - 1].size);
+    out->memory_bytes = (int64_t)sbp_config_number(config, "cluster.memory", (double)total_bytes);
+    out->reserved_bytes =
+        (int64_t)sbp_config_number(config, "cluster.reserved", (double)reserved_bytes);
+    if (host && host->gpu[0])
+        out->memory_bytes = sbp_min(out->memory_bytes, total_bytes);
+}
+
 sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp_config *config,
                                const sbp_host *host, const sbp_mesh *mesh, int stages,
                                const char *mesh_where, sbp_error *err)
@@ -157,10 +213,7 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
                             : stages);
     SBP_TRY(read_levels(out, config, &preset, nodes, per_node, err));
     SBP_TRY(check_counts(out, config, host, mesh, stages, mesh_where, err));
-    out->memory_bytes =
-        (int64_t)sbp_config_number(config, "cluster.memory", (double)out->memory_bytes);
-    out->reserved_bytes =
-        (int64_t)sbp_config_number(config, "cluster.reserved", (double)out->reserved_bytes);
+    read_memory(out, config, &preset, host);
     if (out->reserved_bytes >= out->memory_bytes)
         return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
                         "%s: no plan fits: %s of memory leaves nothing once %s is reserved; "

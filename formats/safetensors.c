@@ -146,7 +146,7 @@ sbp_status sbp_safetensors_open(sbp_safetensors *out, sbp_arena *arena, const ch
     SBP_TRY(
         sbp_json_parse(&header, arena, (sbp_bytes){file.data + LENGTH_BYTES, length}, path, err));
     sbp_bytes data = {file.data + LENGTH_BYTES + length, file.size - LENGTH_BYTES - length};
-    *out = (sbp_safetensors){.path = path};
+    *out = (sbp_safetensors){.path = path, .header = {file.data, LENGTH_BYTES + length}};
     for (int i = 0; i < header->members.count; i++) {
         const sbp_member *member = &header->members.at[i];
         if (strcmp(member->key, "__metadata__") == 0)
@@ -186,9 +186,9 @@ sbp_status sbp_safetensors_open_model(sbp_safetensors *out, sbp_arena *arena,
     const char *single = sbp_path_beside(arena, config_path, "model.safetensors");
     const char *index = sbp_print(arena, "%s.index.json", single);
     *out = (sbp_safetensors){0};
-    if (sbp_path_exists(single))
+    if (sbp_path_is_taken(single))
         return sbp_safetensors_open(out, arena, single, err);
-    if (!sbp_path_exists(index))
+    if (!sbp_path_is_taken(index))
         return SBP_OK;
     const sbp_value *root = NULL;
     sbp_map opened = {.arena = arena};
@@ -230,8 +230,13 @@ void sbp_stored_read(float *out, const sbp_stored *tensor, const sbp_shard *shar
     int64_t length = sbp_shard_row_length(shard);
     for (int64_t row = 0, rows = sbp_shard_rows(shard); row < rows; row++) {
         int64_t first = sbp_shard_row_offset(shard, &whole, row);
-        for (int64_t i = 0; i < length; i++)
-            *out++ = (float)sbp_stored_value(tensor, first + i);
+        if (tensor->type->read == read_f32)
+            memcpy(out, tensor->data + first * tensor->type->size_bytes,
+                   (size_t)length * sizeof *out);
+        else
+            for (int64_t i = 0; i < length; i++)
+                out[i] = (float)sbp_stored_value(tensor, first + i);
+        out += length;
     }
 }
 

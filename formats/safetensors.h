@@ -17,6 +17,7 @@ typedef struct {
 
 typedef struct {
     const char *path;
+    sbp_bytes header; /* with its length; none for an index */
     SBP_LIST(sbp_stored) tensors;
     sbp_map places; /* in that list, by name */
 } sbp_safetensors;

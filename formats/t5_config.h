@@ -5,9 +5,7 @@
 #include "formats/file.h"
 #include "models/t5.h"
 
-/* The text lives in `arena`. */
-sbp_status sbp_t5_config_text(sbp_bytes *out, sbp_arena *arena, const sbp_t5 *model,
-                              bool multilingual, int64_t end_id, sbp_error *err);
+void sbp_t5_config_write(FILE *out, const sbp_t5 *model, bool multilingual, int64_t end_id);
 
 /* "d_ff is 48 there and 64 here, ..."; "" if they are the same model. Dropout and the scale of
  * fresh weights are no part of that. */

@@ -19,20 +19,23 @@ struct sbp_value {
     sbp_value_kind kind;
     const char *text; /* "" unless it is a scalar */
     SBP_LIST(sbp_member) members;
+    bool is_string;    /* of JSON, */
+    size_t size_bytes; /* and how long */
 };
 
 enum { SBP_DEEPEST_VALUE = 64, SBP_MOST_VALUES = 1 << 20 };
 
 /* `name` is for messages. Both refuse duplicate keys. YAML's aliases and merge keys are resolved,
- * and the limits hold for what they expand to. */
+ * and the limits hold for what they expand to. JSON is read as Python writes it, with NaN and
+ * Infinity, and a large file may have more values. */
 sbp_status sbp_yaml_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes text, const char *name,
                           sbp_error *err);
 sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes text, const char *name,
                           sbp_error *err);
 
-/* jansson builds its whole tree at once, so the limits are checked before it starts. A large file
- * may have more values. */
-sbp_status sbp_json_check_size(sbp_bytes text, const char *name, sbp_error *err);
+/* One line of JSON Lines. Its strings may hold NUL. */
+sbp_status sbp_json_parse_record(const sbp_value **out, sbp_arena *arena, sbp_bytes line,
+                                 sbp_error *err);
 
 /* What to do about a syntax error on `line` (from 1) that comes from pasting or from an editor: a
  * Markdown fence, a no-break space, curly quotes. NULL if it is none of those. */

@@ -9,6 +9,7 @@
 #define GIGA 1e9
 #define MICRO 1e-6
 #define GIB (INT64_C(1) << 30)
+#define MIB (INT64_C(1) << 20)
 
 /* Peak rates are the data sheets', as collected by stas00/ml-engineering and
  * ai-dynamo/aiconfigurator. Products reach the best share seen there (A100 271 of 312, B200 1745 of
@@ -17,8 +18,9 @@
  * H100 with H200, and B200; bench/nccl_model.py replays them. The V100 has the A100's, at half the
  * bandwidth. Other latencies lie inside the ranges of NCCL 2.28's own model
  * (src/graph/tuning.cc): 6.6 to 14 us a collective, and a hop 1 to 5.7 us on PCIe and 2.7 to 14 on
- * a network. Assumed, not measured: 0.85 of memory bandwidth, 0.6 for attention, 0.85 of overlap, 4
- * us a kernel, and 1 GiB for the CUDA context and NCCL, of which NCCL keeps about 0.4 GB. */
+ * a network. Assumed, not measured: 0.85 of memory bandwidth, 0.6 for attention, 0.85 of overlap,
+ * and 4 us a kernel. The memory is the total that CUDA reports, which is less than the name says.
+ */
 #define GPU(id, fp32, half, product_share, gib, memory)                                            \
     .rates = {.name = (id),                                                                        \
               .fp32_flops = (fp32) * (product_share)*TERA,                                         \
@@ -27,7 +29,7 @@
               .overlap = 0.85,                                                                     \
               .memory_bytes_per_s = (memory)*0.85 * GIGA,                                          \
               .launch_s = 4 * MICRO},                                                              \
-    .memory_bytes = (gib)*GIB, .reserved_bytes = GIB
+    .memory_bytes = (int64_t)((gib)*1024) * MIB
 #define LINK(devices, gigabytes, collective_us, hop_us, ramp_megabytes)                            \
     .rates.collective_s = (collective_us)*MICRO,                                                   \
     .link = {devices, (gigabytes)*GIGA, (hop_us)*MICRO, (ramp_megabytes)*1e6}
@@ -51,17 +53,20 @@ static const sbp_preset presets[] = {
      .network = {1, 0.25 * SBP_NETWORK_EFFICIENCY *GIGA, 20 * MICRO, 0},
      .precision = SBP_FP32},
     /* PCIe 4 without peer access: each byte crosses the bus twice, so half of 0.7 of 31 GB/s. */
-    {GPU("rtx3080ti", 34.1, 68.2, 0.8, 12, 912), LINK(4, 31 * 0.35, 8, 3, 0), NETWORK(3.125),
+    {GPU("rtx3080ti", 34.1, 68.2, 0.8, 11.61, 912), LINK(4, 31 * 0.35, 8, 3, 0), NETWORK(3.125),
+     .gpu = "GeForce RTX 3080 Ti", .precision = SBP_BF16},
+    {GPU("v100", 15.7, 125, 0.8, 31.73, 900), LINK(8, 116, 8, 0.9, 8), NETWORK(6.25),
+     .gpu = "V100-SXM2-32GB", .precision = SBP_FP16, .lacks_bf16 = true},
+    {GPU("a100-40gb", 19.5, 312, 271.0 / 312, 39.38, 1555), NVLINK_3, NETWORK(25),
+     .gpu = "A100-SXM4-40GB", .precision = SBP_BF16},
+    {GPU("a100-80gb", 19.5, 312, 271.0 / 312, 79.14, 2039), NVLINK_3, NETWORK(25),
+     .gpu = "A100-SXM4-80GB", .precision = SBP_BF16},
+    {GPU("h100", 67, 989, 700.0 / 989, 79.1, 3350), NVLINK_4, NETWORK(50), .gpu = "H100 80GB HBM3",
      .precision = SBP_BF16},
-    {GPU("v100", 15.7, 125, 0.8, 32, 900), LINK(8, 116, 8, 0.9, 8), NETWORK(6.25),
-     .precision = SBP_FP16, .lacks_bf16 = true},
-    {GPU("a100-40gb", 19.5, 312, 271.0 / 312, 40, 1555), NVLINK_3, NETWORK(25),
+    {GPU("h200", 67, 989, 700.0 / 989, 139.7, 4800), NVLINK_4, NETWORK(50), .gpu = "H200",
      .precision = SBP_BF16},
-    {GPU("a100-80gb", 19.5, 312, 271.0 / 312, 80, 2039), NVLINK_3, NETWORK(25),
+    {GPU("b200", 80, 2250, 1745.0 / 2250, 178.3, 8000), NVLINK_5, NETWORK(50), .gpu = "B200",
      .precision = SBP_BF16},
-    {GPU("h100", 67, 989, 700.0 / 989, 80, 3350), NVLINK_4, NETWORK(50), .precision = SBP_BF16},
-    {GPU("h200", 67, 989, 700.0 / 989, 141, 4800), NVLINK_4, NETWORK(50), .precision = SBP_BF16},
-    {GPU("b200", 80, 2250, 1745.0 / 2250, 180, 8000), NVLINK_5, NETWORK(50), .precision = SBP_BF16},
 };
 
 const sbp_preset *sbp_preset_at(int index)
@@ -77,24 +82,36 @@ const sbp_preset *sbp_preset_find(const char *name)
     return NULL;
 }
 
-const sbp_preset *sbp_preset_of_gpu(const char *model, int64_t memory_bytes)
+const sbp_preset *sbp_preset_of_gpu(const char *model)
 {
-    const char *const known[][2] = {{"3080 Ti", "rtx3080ti"},
-                                    {" A100", memory_bytes > 48 * GIB ? "a100-80gb" : "a100-40gb"},
-                                    {" H100", "h100"},
-                                    {"H200", "h200"},
-                                    {"B200", "b200"}};
-    for (int k = 0; k < SBP_COUNT(known); k++)
-        if (strstr(model, known[k][0]))
-            return sbp_preset_find(known[k][1]);
+    for (const char *words = model; words; words = strchr(words, ' ')) {
+        words += *words == ' ';
+        for (int i = 0; i < SBP_COUNT(presets); i++)
+            if (presets[i].gpu && strcmp(words, presets[i].gpu) == 0)
+                return &presets[i];
+    }
     return NULL;
+}
+
+/* Kernels load at their first use. NCCL takes buffers as it connects: about 0.6 GB for collectives,
+ * and more for each neighbour that it sends to. All three sizes are assumed. */
+int64_t sbp_gpu_margin_bytes(int devices, int devices_per_node)
+{
+    enum { KERNELS_MIB = 512, COLLECTIVES_MIB = 640, NEIGHBOUR_MIB = 384, MOST_NEIGHBOURS = 15 };
+    int64_t neighbours = sbp_max(1, sbp_min(devices_per_node - 1, MOST_NEIGHBOURS));
+    return (KERNELS_MIB + (devices > 1 ? COLLECTIVES_MIB + NEIGHBOUR_MIB * neighbours : 0)) * MIB;
+}
+
+int64_t sbp_gpu_reserved_bytes(int devices, int devices_per_node)
+{
+    enum { CONTEXT_MIB = 768 }; /* assumed, with cuBLAS and its workspace */
+    return CONTEXT_MIB * MIB + sbp_gpu_margin_bytes(devices, devices_per_node);
 }
 
 sbp_cluster sbp_cluster_of(const sbp_preset *preset, int nodes, int devices_per_node)
 {
     sbp_cluster cluster = {.device = preset->rates,
                            .memory_bytes = preset->memory_bytes,
-                           .reserved_bytes = preset->reserved_bytes,
                            .levels = 2,
                            .level = {preset->network, preset->link}};
     cluster.level[0].size = nodes;

@@ -34,12 +34,19 @@ typedef struct {
 
 typedef struct {
     sbp_device_rates rates;
-    int64_t memory_bytes, reserved_bytes;
+    int64_t memory_bytes;
+    const char *gpu;   /* the driver's name for it; NULL for a CPU */
     sbp_level link;    /* inside a node, whose usual number of devices is its `size` */
     sbp_level network; /* its bandwidth is for each device of a node */
     sbp_dtype precision;
     bool lacks_bf16;
 } sbp_preset;
+
+/* What a run or sbp calibrate has timed. Each link's bandwidth is one device's. */
+typedef struct {
+    sbp_device_rates device;
+    sbp_level link, network;
+} sbp_measured;
 
 /* The share of a network's line rate that collectives reach. */
 #define SBP_NETWORK_EFFICIENCY 0.9
@@ -47,8 +54,15 @@ typedef struct {
 const sbp_preset *sbp_preset_at(int index);          /* NULL past the last */
 const sbp_preset *sbp_preset_find(const char *name); /* in any letter case; NULL if unknown */
 
-/* By the name that the driver gives, such as "NVIDIA A100-SXM4-80GB"; NULL if there is none. */
-const sbp_preset *sbp_preset_of_gpu(const char *model, int64_t memory_bytes);
+/* By the name that the driver gives, such as "NVIDIA A100-SXM4-80GB"; NULL if there is none. A PCIe
+ * card, a laptop's and a MIG slice are other devices. */
+const sbp_preset *sbp_preset_of_gpu(const char *model);
+
+/* What a GPU loses after a run has started on it, among so many devices in all and in its node. */
+int64_t sbp_gpu_margin_bytes(int devices, int devices_per_node);
+
+/* That, and what it has lost by then. A run measures the latter. */
+int64_t sbp_gpu_reserved_bytes(int devices, int devices_per_node);
 
 sbp_cluster sbp_cluster_of(const sbp_preset *preset, int nodes, int devices_per_node);
 int sbp_cluster_devices(const sbp_cluster *cluster);

@@ -2,18 +2,13 @@
  * do in a step, and the slowest sets each rate. */
 #include <inttypes.h>
 
-#include "comm/comm.h"
 #include "formats/file.h"
 #include "libsbp/number.h"
-#include "planner/cluster.h"
+#include "runtime/host.h"
 
 enum { LARGE_BYTES = 32 << 20, LARGEST_SIDE = 8192 };
 
 #define LONG_ENOUGH_S 0.05
-
-typedef struct {
-    double bytes_per_s, latency_s, ramp_bytes;
-} speed;
 
 typedef struct {
     sbp_comm *comm;
@@ -119,7 +114,7 @@ static sbp_status time_route(double *seconds, sbp_comm *comm, int axis, int64_t 
 /* A gather, a scatter and an all-reduce together pass around the ring four times. Tiny ones give
  * the latency of a hop. What b bytes a pass add to that is (4 b + (2 + sqrt 2) sqrt(b ramp)) /
  * bandwidth, so two more sizes give the rest. A network has no ramp. */
-static sbp_status measure_links(speed *out, sbp_comm *comm, int axis, sbp_error *err)
+static sbp_status measure_links(sbp_level *out, sbp_comm *comm, int axis, sbp_error *err)
 {
     static const int kinds[][2] = {
         {1, SBP_BROADCAST}, {SBP_PARTIAL, 1}, {SBP_PARTIAL, SBP_BROADCAST}};
@@ -146,12 +141,6 @@ static sbp_status measure_links(speed *out, sbp_comm *comm, int axis, sbp_error 
     return SBP_OK;
 }
 
-typedef struct {
-    sbp_device_rates device;
-    speed link, network;
-    int64_t memory_bytes, reserved_bytes;
-} findings;
-
 static sbp_status make_room(bench *b, sbp_error *err)
 {
     const sbp_device *dev = b->comm->device;
@@ -165,7 +154,7 @@ static sbp_status make_room(bench *b, sbp_error *err)
     return SBP_OK;
 }
 
-static sbp_status measure(findings *f, bench *b, sbp_error *err)
+static sbp_status measure(sbp_measured *f, bench *b, sbp_error *err)
 {
     sbp_comm *comm = b->comm;
     double seconds = 0;
@@ -182,7 +171,8 @@ static sbp_status measure(findings *f, bench *b, sbp_error *err)
 }
 
 /* Whole numbers only, so that the locale does not matter. */
-static void write_cluster(FILE *out, const findings *f, const sbp_comm *comm)
+static void write_cluster(FILE *out, const sbp_measured *f, const sbp_host *host,
+                          const sbp_comm *comm)
 {
     int per_node = comm->ranks / comm->nodes;
     fprintf(out, "# Measured by sbp calibrate on %d rank%s. Use it with cluster.from.\n",
@@ -201,7 +191,7 @@ static void write_cluster(FILE *out, const findings *f, const sbp_comm *comm)
         fputs("  overlap: 0 # the cores that compute also move the data\n", out);
     fprintf(out,
             "nodes: %d\ndevices_per_node: %d\nmemory: %" PRId64 " MiB\nreserved: %" PRId64 " MiB\n",
-            comm->nodes, per_node, f->memory_bytes >> 20, f->reserved_bytes >> 20);
+            comm->nodes, per_node, host->memory_bytes >> 20, host->reserved_bytes >> 20);
     if (comm->nodes > 1)
         fprintf(out, "network: %.0f MB/s\nnetwork_latency: %.0f ns\n",
                 ceil(f->network.bytes_per_s * per_node / SBP_NETWORK_EFFICIENCY / 1e6),
@@ -211,21 +201,26 @@ static void write_cluster(FILE *out, const findings *f, const sbp_comm *comm)
               out);
 }
 
-sbp_status sbp_calibrate(FILE *out, sbp_comm *comm, sbp_error *err)
+sbp_status sbp_host_measure(sbp_measured *out, sbp_comm *comm, sbp_error *err)
 {
     bench b = {comm, .arena = sbp_arena_create()};
-    findings f = {0};
-
     sbp_status status;
-    sbp_cpu_share_cores(comm->neighbours);
-    sbp_comm_capacity(comm, &f.memory_bytes, &f.reserved_bytes);
+    *out = (sbp_measured){0};
     SBP_GUARD(status, b.arena, err, make_room(&b, err));
     status = sbp_comm_agree(comm, status, err);
     if (status == SBP_OK && b.host)
-        status = measure(&f, &b, err);
+        status = measure(out, &b, err);
     sbp_arena_free(b.arena);
-    SBP_TRY(status);
+    return status;
+}
+
+sbp_status sbp_calibrate(FILE *out, sbp_comm *comm, sbp_error *err)
+{
+    sbp_host host;
+    sbp_measured measured;
+    SBP_TRY(sbp_host_survey(&host, comm, NULL, false, err));
+    SBP_TRY(sbp_host_measure(&measured, comm, err));
     if (comm->rank == 0)
-        write_cluster(out, &f, comm);
+        write_cluster(out, &measured, &host, comm);
     return sbp_comm_agree(comm, comm->rank == 0 ? sbp_file_finish(out, err) : SBP_OK, err);
 }

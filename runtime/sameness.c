@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "formats/config.h"
+#include "formats/training_state.h"
 #include "libsbp/random.h"
 
 enum { MOST_FACTS = 256 }; /* fixed, so that two versions of sbp can find that they differ */
@@ -58,6 +59,18 @@ sbp_status sbp_ranks_compare(sbp_comm *comm, const sbp_config *config,
             status = SBP_BAD_INPUT(
                 err, "its %s differs from rank 0's; start all ranks with the same config and flags",
                 own.name[i]);
+    return sbp_comm_agree(comm, status, err);
+}
+
+sbp_status sbp_batch_compare(sbp_comm *comm, const sbp_batch *batch, sbp_error *err)
+{
+    int64_t own = sbp_crc_of((sbp_bytes){(const char *)batch->input[0].values, batch->size_bytes});
+    int64_t first = own;
+    SBP_TRY(sbp_comm_broadcast(comm, &first, sizeof first, err));
+    sbp_status status = SBP_OK;
+    if (own != first)
+        status = SBP_BAD_INPUT(
+            err, "its data.batch differs from rank 0's; copy the same file to every machine");
     return sbp_comm_agree(comm, status, err);
 }
 

@@ -4,7 +4,9 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "formats/resolve.h"
 #include "runtime/checkpoint/checkpoint.h"
+#include "runtime/checkpoint/saving.h"
 
 enum { MOST_HELD_OUT_SAMPLES = 256 }; /* rounded up to whole batches */
 
@@ -36,12 +38,66 @@ int64_t sbp_trainer_steps_left(const sbp_trainer *trainer)
     return sbp_max(0, trainer->last_step - trainer->steps_done);
 }
 
+const char *sbp_trainer_data(const sbp_trainer *trainer)
+{
+    return trainer->data;
+}
+
+const char *sbp_trainer_save_folder(const sbp_trainer *trainer)
+{
+    return trainer->save_folder;
+}
+
+sbp_status sbp_trainer_save_if_long(sbp_trainer *trainer, sbp_error *err)
+{
+    trainer->saves_if_long = true;
+    bool starts =
+        trainer->is_saving_asked && !trainer->save_folder && sbp_trainer_steps_left(trainer);
+    return starts ? sbp_saving_start_anew(trainer, err) : SBP_OK;
+}
+
+static sbp_status check_output(const sbp_trainer *trainer, sbp_arena *scratch, const char *path,
+                               sbp_error *err)
+{
+    const char *const folders[] = {trainer->resume_folder, trainer->save_folder};
+    for (int i = 0; i < SBP_COUNT(folders); i++)
+        if (folders[i] && sbp_folder_owns(scratch, folders[i], path))
+            return SBP_BAD_INPUT(
+                err, "writing %s would replace a file of the checkpoints in %s; name another file",
+                path, folders[i]);
+    return SBP_OK;
+}
+
+sbp_status sbp_trainer_check_output(const sbp_trainer *trainer, const char *path, sbp_error *err)
+{
+    sbp_arena *scratch = sbp_arena_create();
+    sbp_status status;
+    SBP_GUARD(status, scratch, err, check_output(trainer, scratch, path, err));
+    sbp_arena_free(scratch);
+    return status;
+}
+
 sbp_status sbp_trainer_write_trace(FILE *out, const sbp_trainer *trainer, sbp_error *err)
 {
     if (!trainer->trace.gathered)
         return SBP_BAD_INPUT(err, "only rank 0 has a trace, and only with traced_steps");
     sbp_trace_write(out, &trainer->trace, trainer->plan);
     return sbp_file_finish(out, err);
+}
+
+void sbp_trainer_pass_on_skips(sbp_trainer *trainer)
+{
+    sbp_skips *skips = &trainer->feed.corpus.skips;
+    for (int i = 0; i < skips->news.count; i++)
+        sbp_plan_warn(trainer->plan, skips->news.at[i]);
+    skips->news.count = 0;
+}
+
+static sbp_status read_batch(sbp_trainer *trainer, sbp_part part, sbp_error *err)
+{
+    SBP_TRY(sbp_feed_next(&trainer->feed, part, err));
+    sbp_trainer_pass_on_skips(trainer);
+    return SBP_OK;
 }
 
 /* Rank 0 reads, and all get the batch. */
@@ -53,7 +109,7 @@ static sbp_status next_batch(sbp_trainer *trainer, sbp_part part, sbp_error *err
     if (feed->is_fixed)
         return SBP_OK;
     SBP_GUARD(status, trainer->arena, err,
-              comm->rank == 0 ? sbp_feed_next(feed, part, err) : SBP_OK);
+              comm->rank == 0 ? read_batch(trainer, part, err) : SBP_OK);
     SBP_TRY(sbp_comm_agree(comm, status, err));
     return sbp_comm_broadcast(comm, feed->batch.input[0].values, feed->batch.size_bytes, err);
 }
@@ -168,7 +224,8 @@ static sbp_status save(sbp_trainer *trainer, sbp_error *err)
                         trainer->steps_done, loss);
     SBP_TRY(sbp_checkpoint_save(trainer, err));
     trainer->last_saved = trainer->steps_done;
-    trainer->pause_s = MPI_Wtime() - start;
+    trainer->saved_at_s = MPI_Wtime();
+    trainer->last_pause_s = trainer->saved_at_s - start;
     return SBP_OK;
 }
 
@@ -177,24 +234,47 @@ static bool is_due(const sbp_trainer *trainer, int64_t every)
     return trainer->steps_done >= trainer->last_step || (every && trainer->steps_done % every == 0);
 }
 
+/* What follows a step. Clocks and signals differ by rank, so the ranks vote. */
+enum { STOPS, STARTS_SAVING, SAVES, DECISIONS };
+
 /* It stops if there is no time for one more step and a save, with as much again to spare. */
-static sbp_status decide_to_stop(bool *stops, sbp_trainer *t, sbp_error *err)
+static sbp_status vote(int wish[DECISIONS], sbp_trainer *t)
 {
-    double needed_s = 2 * (t->longest_step_s + t->pause_s);
-    int wish = (t->stop && *t->stop) ||
-               (t->time_limit_s > 0 && MPI_Wtime() - t->started_s + needed_s > t->time_limit_s);
+    /* Until a save has been timed: 12 bytes a parameter, to a slow disk. */
+    double guess_s =
+        t->save_folder ? 12 * (double)sbp_graph_parameter_count(t->plan->request.graph) / 100e6 : 0;
+    double needed_s = 2 * (t->longest_step_s + (t->last_pause_s > 0 ? t->last_pause_s : guess_s));
+    bool is_time = false;
+    wish[STOPS] = (t->stop && *t->stop) ||
+                  (t->time_limit_s > 0 && MPI_Wtime() - t->started_s + needed_s > t->time_limit_s);
+    if (t->executor.comm->rank != 0)
+        return SBP_OK;
+    wish[STARTS_SAVING] = !t->save_folder && t->saves_if_long && sbp_saving_is_long(t);
+    if (t->save_folder && !wish[STOPS] && !is_due(t, t->save_every))
+        SBP_TRY(sbp_saving_is_time(&is_time, t));
+    wish[SAVES] = is_time;
+    return SBP_OK;
+}
+
+/* A vote that runs out of memory only puts off a save. */
+static sbp_status decide(int decision[DECISIONS], sbp_trainer *t, sbp_error *err)
+{
+    sbp_status status;
+    SBP_GUARD(status, t->arena, err, vote(decision, t));
+    decision[SAVES] = decision[SAVES] && status == SBP_OK;
     SBP_TRY(sbp_mpi_check(
-        MPI_Allreduce(MPI_IN_PLACE, &wish, 1, MPI_INT, MPI_MAX, t->executor.comm->world),
+        MPI_Allreduce(MPI_IN_PLACE, decision, DECISIONS, MPI_INT, MPI_MAX, t->executor.comm->world),
         "deciding whether to stop", err));
-    *stops = wish && t->steps_done < t->last_step;
-    t->last_step = *stops ? t->steps_done : t->last_step;
+    decision[STOPS] = decision[STOPS] && t->steps_done < t->last_step;
+    if (decision[STOPS])
+        t->last_step = t->steps_done;
     return SBP_OK;
 }
 
 static sbp_status take_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *err)
 {
     sbp_executor *executor = &trainer->executor;
-    bool hurries = false;
+    int decision[DECISIONS] = {0};
     executor->trace = sbp_trace_has_room(&trainer->trace) ? &trainer->trace : NULL;
     if (executor->trace)
         SBP_TRY(sbp_trace_begin_step(executor->trace, err));
@@ -206,14 +286,19 @@ static sbp_status take_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *e
         SBP_TRY(sbp_trace_end_step(executor->trace, out->step, start, err));
     executor->trace = NULL;
     trainer->longest_step_s = fmax(trainer->longest_step_s, out->seconds);
-    SBP_TRY(decide_to_stop(&hurries, trainer, err));
+    trainer->shortest_step_s =
+        trainer->steps_taken++ ? fmin(trainer->shortest_step_s, out->seconds) : out->seconds;
+    SBP_TRY(decide(decision, trainer, err));
+    if (decision[STARTS_SAVING])
+        SBP_TRY(sbp_saving_start_anew(trainer, err));
     if (!sbp_trainer_steps_left(trainer)) /* no later step would wait for this update */
         SBP_TRY(sbp_comm_wait(trainer->executor.comm, err));
-    out->saved = trainer->save_folder && is_due(trainer, trainer->save_every);
+    out->saved = trainer->save_folder && (decision[SAVES] || is_due(trainer, trainer->save_every));
     if (out->saved)
         SBP_TRY(save(trainer, err));
-    if (trainer->feed.has_held_out && !hurries && is_due(trainer, trainer->validate_every))
+    if (trainer->feed.has_held_out && !decision[STOPS] && is_due(trainer, trainer->validate_every))
         SBP_TRY(validate(&out->validation_loss, trainer, err));
+    out->skipped_lines = trainer->feed.corpus.skips.count;
     return SBP_OK;
 }
 

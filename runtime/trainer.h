@@ -2,6 +2,7 @@
 #ifndef SBP_RUNTIME_TRAINER_H
 #define SBP_RUNTIME_TRAINER_H
 
+#include "runtime/checkpoint/folder.h"
 #include "runtime/data/feed.h"
 #include "runtime/executor.h"
 
@@ -27,13 +28,23 @@ struct sbp_trainer {
     sbp_loss_scale scale;
     int64_t steps_done, last_step;     /* of this run, which may stop before the schedule ends */
     const volatile sig_atomic_t *stop; /* may be NULL */
-    const char *save_folder;           /* NULL: nothing is saved */
-    int64_t keep, last_saved;          /* the step */
+    sbp_recorded_list settings;
+    const char *data;                        /* what it reads, in words */
+    const char *save_folder, *resume_folder; /* each may be NULL */
+    bool saves_if_long;                      /* in a new folder, while it has none */
+    bool is_saving_asked, is_interval_given; /* by the config */
+    sbp_keep keep;
+    int64_t last_saved;  /* the step */
+    int64_t steps_taken; /* since this start */
     /* For these, 0 is none. */
     int64_t save_every, validate_every;
-    double clip_norm, time_limit_s;
-    double started_s, longest_step_s, pause_s; /* what the last save took */
+    double clip_norm, time_limit_s, save_interval_s;
+    double started_s, saved_at_s;
+    double shortest_step_s, longest_step_s, last_pause_s; /* the last is what a save took */
 };
+
+/* Adds the lines that reading has skipped to the plan's warnings. */
+void sbp_trainer_pass_on_skips(sbp_trainer *trainer);
 
 /* The two halves of a step. Between them, the gradients lie in the layouts of the optimizer's
  * state. */

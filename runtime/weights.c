@@ -1,10 +1,11 @@
 #include "runtime/weights.h"
 
+#include <limits.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "formats/resolve.h"
-
 #include "libsbp/number.h"
 #include "libsbp/random.h"
 
@@ -12,22 +13,38 @@
 static const char *const embedding_names[] = {"shared.weight", "encoder.embed_tokens.weight",
                                               "decoder.embed_tokens.weight", "lm_head.weight"};
 
-/* Leaves `file->path` NULL if there are no weights. */
-static sbp_status open_weights(sbp_safetensors *file, const sbp_config *config, sbp_arena *arena,
-                               sbp_error *err)
+static bool is_random_asked(const sbp_config *config)
 {
-    static const char *const unreadable[] = {"pytorch_model.bin", "pytorch_model.bin.index.json",
-                                             "tf_model.h5", "flax_model.msgpack"};
+    return sbp_config_integer(config, "train.weights", 0) != 0;
+}
+
+sbp_status sbp_weights_open(sbp_safetensors *out, sbp_arena *arena, const sbp_config *config,
+                            sbp_error *err)
+{
     const sbp_setting *from = sbp_config_get(config, "model.from");
-    if (!from)
+    const sbp_setting *batch = sbp_config_get(config, "data.batch");
+    *out = (sbp_safetensors){0};
+    if (!from || is_random_asked(config))
         return SBP_OK;
-    SBP_TRY(sbp_safetensors_open_model(file, arena, from->text, err));
-    for (int i = 0; i < SBP_COUNT(unreadable) && !file->path; i++)
-        if (sbp_path_exists(sbp_path_beside(arena, from->text, unreadable[i])))
-            return SBP_BAD_INPUT(
-                err,
-                "%s: cannot read %s; save the weights as safetensors, with save_pretrained(folder)",
-                from->where, sbp_path_beside(arena, from->text, unreadable[i]));
+    SBP_TRY(sbp_safetensors_open_model(out, arena, from->text, err));
+    const char *other = sbp_folder_any_weights(arena, sbp_path_beside(arena, from->text, ""),
+                                               batch ? batch->text : NULL);
+    if (other && !out->path)
+        return SBP_BAD_INPUT(
+            err,
+            "%s: cannot read %s: weights are a model.safetensors, or its shards with their "
+            "model.safetensors.index.json. %s; or to start anew, set train.weights=random",
+            from->where, other,
+            strstr(other, "-of-") && strstr(other, ".safetensors") ? "Fetch that index"
+            : sbp_path_ends_with(other, ".safetensors")
+                ? "Rename it, if it holds them all"
+                : "Save them so, with save_pretrained(folder)");
+    const sbp_setting *quantized = sbp_config_get(config, "model.quantization_config");
+    if (out->path && quantized)
+        return SBP_BAD_INPUT(err,
+                             "%s: it has a quantization_config, and quantised weights cannot be "
+                             "trained; use the unquantised model",
+                             quantized->where);
     return SBP_OK;
 }
 
@@ -72,14 +89,36 @@ static bool repeats_embeddings(const sbp_safetensors *file, const sbp_stored *st
     return true;
 }
 
-static void warn_of_unread(sbp_plan *plan, const sbp_safetensors *file)
+/* The first T5 checkpoints have a bias in cross-attention, which transformers drops too. */
+static bool is_left_out(const sbp_plan *plan, const sbp_safetensors *file, const sbp_stored *stored)
 {
+    return sbp_graph_find(plan->request.graph, stored->name) < 0 &&
+           !repeats_embeddings(file, stored) &&
+           !strstr(stored->name, "EncDecAttention.relative_attention_bias");
+}
+
+/* A part of the network goes unread only if the user's own keys cut it away. Another task's head
+ * is no part of it. */
+static sbp_status check_unread(sbp_plan *plan, const sbp_config *config,
+                               const sbp_safetensors *file, sbp_error *err)
+{
+    static const char *const cutting[] = {"model.num_layers", "model.num_decoder_layers",
+                                          "model.tie_word_embeddings"};
+    bool is_cut = false;
     const char *example = NULL;
     int count = 0;
-    for (int t = 0; t < file->tensors.count; t++) {
-        const sbp_stored *stored = &file->tensors.at[t];
-        if (sbp_graph_find(plan->request.graph, stored->name) < 0 &&
-            !repeats_embeddings(file, stored) && count++ == 0)
+    for (int k = 0; k < SBP_COUNT(cutting); k++)
+        is_cut |= sbp_config_get_own(config, cutting[k]) != NULL;
+    for (const sbp_stored *stored = file->tensors.at; stored < SBP_END(file->tensors); stored++) {
+        if (!is_left_out(plan, file, stored))
+            continue;
+        if (!is_cut && (strncmp(stored->name, "encoder.", 8) == 0 ||
+                        strncmp(stored->name, "decoder.", 8) == 0))
+            return SBP_BAD_INPUT(err,
+                                 "%s holds %s, which the model does not have; make the model's "
+                                 "keys match the weights",
+                                 file->path, stored->name);
+        if (count++ == 0)
             example = stored->name;
     }
     if (example)
@@ -87,6 +126,7 @@ static void warn_of_unread(sbp_plan *plan, const sbp_safetensors *file)
                       sbp_print(plan->arena,
                                 "%s holds %d tensor%s that the model does not use, such as %s",
                                 file->path, count, count == 1 ? "" : "s", example));
+    return SBP_OK;
 }
 
 /* Normal values by Box and Muller's method, keyed by each element's place in the whole tensor. */
@@ -106,7 +146,7 @@ static void draw(float *out, const sbp_tensor *tensor, const sbp_shard *shard, u
 }
 
 void sbp_weights_fill(const sbp_executor *e, int t, sbp_station station, int buffer, int nth,
-                      const sbp_stored *stored, sbp_arena *arena)
+                      sbp_reading *reading, sbp_arena *arena)
 {
     const sbp_request *request = &e->plan->request;
     const sbp_tensor *tensor = &request->graph->tensors.at[t];
@@ -129,10 +169,12 @@ void sbp_weights_fill(const sbp_executor *e, int t, sbp_station station, int buf
     for (int64_t done = 0; done < slices; done += stride, shard.start[0] += stride) {
         shard.shape.extent[0] = sbp_min(stride, slices - done);
         sbp_comm_beat(e->comm);
-        if (stored)
-            sbp_stored_read(values, stored, &shard);
-        else
+        if (reading) {
+            sbp_stored_read(values, reading->stored, &shard);
+            sbp_reading_add(reading, values, &shard);
+        } else {
             draw(values, tensor, &shard, e->seed);
+        }
         int64_t n = shard.shape.extent[0] * each;
         for (int64_t i = 0; narrow != values && i < n; i++)
             sbp_element_set(narrow, i, dtype, values[i]);
@@ -142,37 +184,52 @@ void sbp_weights_fill(const sbp_executor *e, int t, sbp_station station, int buf
     sbp_arena_free(scratch);
 }
 
-sbp_status sbp_weights_read(sbp_executor *executor, const sbp_safetensors *file, sbp_arena *scratch,
-                            sbp_error *err)
+sbp_status sbp_weights_read(sbp_readings *readings, sbp_executor *executor,
+                            const sbp_safetensors *file, sbp_arena *scratch, sbp_error *err)
 {
     const sbp_graph *graph = executor->plan->request.graph;
     for (int t = 0; t < graph->tensors.count; t++) {
         const sbp_parameter_buffers *own = executor->parameter[t];
-        const sbp_stored *stored = NULL;
+        sbp_reading *reading = NULL;
+        if (file->path && graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER) {
+            reading = SBP_PUSH(scratch, *readings);
+            SBP_TRY(find_stored(&reading->stored, file, graph, &graph->tensors.at[t], err));
+        }
         if (!own)
             continue;
-        if (file->path)
-            SBP_TRY(find_stored(&stored, file, graph, &graph->tensors.at[t], err));
-        sbp_weights_fill(executor, t, SBP_AT_SOURCE, own->stored, 0, stored, scratch);
+        sbp_weights_fill(executor, t, SBP_AT_SOURCE, own->stored, 0, reading, scratch);
         if (own->master >= 0 && own->master != own->stored)
-            sbp_weights_fill(executor, t, SBP_AT_STATE, own->master, 0, stored, scratch);
+            sbp_weights_fill(executor, t, SBP_AT_STATE, own->master, 0, reading, scratch);
     }
     return SBP_OK;
 }
 
-sbp_status sbp_weights_load(sbp_executor *executor, sbp_plan *plan, const sbp_config *config,
+/* Weights that are a checkpoint's have its checksums, unless another program has saved them again.
+ */
+static void expect_checksums(sbp_readings *readings, const sbp_safetensors *file,
+                             sbp_arena *scratch)
+{
+    char real[PATH_MAX];
+    sbp_training_state state;
+    if (realpath(file->path, real) &&
+        sbp_training_state_read(&state, scratch,
+                                sbp_path_beside(scratch, real, sbp_file_names[SBP_FILE_STATE]),
+                                NULL) == SBP_OK &&
+        sbp_crc_of(file->header) == state.crc[SBP_FILE_WEIGHTS])
+        sbp_readings_expect(readings, scratch, &state);
+}
+
+sbp_status sbp_weights_load(sbp_readings *readings, sbp_executor *executor, sbp_plan *plan,
+                            const sbp_config *config, const sbp_safetensors *file,
                             sbp_arena *scratch, sbp_error *err)
 {
     const sbp_setting *from = sbp_config_get(config, "model.from");
-    sbp_safetensors file = {0};
-    SBP_TRY(open_weights(&file, config, scratch, err));
-    if (from && !file.path)
-        sbp_plan_warn(
-            plan,
-            sbp_print(scratch,
-                      "there is no model.safetensors beside %s, so the weights start at random",
-                      from->text));
-    SBP_TRY(sbp_weights_read(executor, &file, scratch, err));
-    warn_of_unread(plan, &file);
-    return SBP_OK;
+    if (from && !file->path && !is_random_asked(config))
+        sbp_plan_warn(plan,
+                      sbp_print(scratch, "there are no weights beside %s, so they start at random",
+                                from->text));
+    SBP_TRY(sbp_weights_read(readings, executor, file, scratch, err));
+    if (file->path)
+        expect_checksums(readings, file, scratch);
+    return check_unread(plan, config, file, err);
 }

@@ -3,19 +3,25 @@
 #define SBP_RUNTIME_WEIGHTS_H
 
 #include "formats/config.h"
-#include "formats/safetensors.h"
+#include "runtime/checksum.h"
 #include "runtime/executor.h"
 
-/* Reads the weights beside the config's `model.from`. Without any weights there, draws them
- * from the executor's seed. Adds to the plan's warnings. */
-sbp_status sbp_weights_load(sbp_executor *executor, sbp_plan *plan, const sbp_config *config,
-                            sbp_arena *scratch, sbp_error *err);
-
-sbp_status sbp_weights_read(sbp_executor *executor, const sbp_safetensors *file, sbp_arena *scratch,
+/* The weights beside the config's `model.from`. `out->path` is NULL if the run is to start at
+ * random. Weights in a form that is not read are an error. */
+sbp_status sbp_weights_open(sbp_safetensors *out, sbp_arena *arena, const sbp_config *config,
                             sbp_error *err);
 
-/* Sets shard number `nth` in `buffer` from `stored`, or with NULL at random. */
+/* Reads those, or without any draws them from the executor's seed. Adds to the plan's warnings. */
+sbp_status sbp_weights_load(sbp_readings *readings, sbp_executor *executor, sbp_plan *plan,
+                            const sbp_config *config, const sbp_safetensors *file,
+                            sbp_arena *scratch, sbp_error *err);
+
+/* Adds a reading for every parameter, also for those of other stages. */
+sbp_status sbp_weights_read(sbp_readings *readings, sbp_executor *executor,
+                            const sbp_safetensors *file, sbp_arena *scratch, sbp_error *err);
+
+/* Sets shard number `nth` in `buffer` from the reading's tensor, or with NULL at random. */
 void sbp_weights_fill(const sbp_executor *executor, int tensor, sbp_station station, int buffer,
-                      int nth, const sbp_stored *stored, sbp_arena *scratch);
+                      int nth, sbp_reading *reading, sbp_arena *scratch);
 
 #endif

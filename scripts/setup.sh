@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(gcc g++ libc6-dev make cmake pkg-config libyaml-dev libjansson-dev zlib1g-dev
+packages=(gcc g++ libc6-dev make cmake pkg-config libyaml-dev libyajl-dev zlib1g-dev
     protobuf-c-compiler libprotobuf-c-dev libonnx-dev libexpat1-dev
     libopenmpi-dev openmpi-bin libopenblas-dev libsentencepiece-dev "$@")
 

@@ -84,7 +84,8 @@ typedef struct {
     double validation_loss; /* NaN unless it was taken after this step */
     int saved;              /* a checkpoint was written after this step */
     double loss_scale;      /* in fp16; else 0 */
-    int64_t reserved[8];    /* room for later releases */
+    int64_t skipped_lines;  /* on rank 0: those of the corpus that this start could not read */
+    int64_t reserved[7];    /* room for later releases */
 } sbp_metrics;
 
 typedef struct {
@@ -108,10 +109,22 @@ SBP_API sbp_status sbp_trainer_create(sbp_trainer **out, sbp_comm *comm, const s
                                       const sbp_trainer_options *options, sbp_error *err);
 SBP_API void sbp_trainer_free(sbp_trainer *trainer); /* accepts NULL */
 
-/* These three are local. The plan is borrowed. */
+/* These five are local, and what they point to is borrowed. Steps may add to the plan's warnings.
+ */
 SBP_API const sbp_plan *sbp_trainer_plan(const sbp_trainer *trainer);
 SBP_API int64_t sbp_trainer_steps_done(const sbp_trainer *trainer);
 SBP_API int64_t sbp_trainer_steps_left(const sbp_trainer *trainer);
+SBP_API const char *sbp_trainer_data(const sbp_trainer *trainer); /* in words, on rank 0; else "" */
+SBP_API const char *sbp_trainer_save_folder(const sbp_trainer *trainer); /* or NULL */
+
+/* For a trainer without a `save_folder`: once the run shows that it will take over two minutes, or
+ * now if the config asks for checkpoints, it saves in a new folder in the working one. */
+SBP_API sbp_status sbp_trainer_save_if_long(sbp_trainer *trainer, sbp_error *err);
+
+/* Local. Fails if writing to `path` would replace a file of the checkpoints that it resumes or
+ * saves. */
+SBP_API sbp_status sbp_trainer_check_output(const sbp_trainer *trainer, const char *path,
+                                            sbp_error *err);
 
 /* One optimizer step, and then the checkpoint and the validation that are due, as both are after
  * the last step. A loss or gradient norm that is not finite gives SBP_ERR_DIVERGED on every rank,

@@ -100,7 +100,8 @@ typedef struct sbp_model_file {
     const struct sbp_mapping *const *mappings; /* tables, ended by NULL; see mapping.h */
     int64_t version;                           /* of the format's ops */
     sbp_file_graph graph;
-    sbp_map functions; /* graphs, by name */
+    sbp_names side_files; /* that hold its weights */
+    sbp_map functions;    /* graphs, by name */
     /* A format that names no results offers the tensors that nothing reads. Those that no input
      * changes are passed over, and so are the spare ones if the graph updates its weights. */
     bool guesses_outputs;

@@ -3,15 +3,38 @@
 #ifndef SBP_RUNTIME_CHECKPOINT_CHECKPOINT_H
 #define SBP_RUNTIME_CHECKPOINT_CHECKPOINT_H
 
+#include "runtime/checksum.h"
 #include "runtime/trainer.h"
 
 /* Collective. On failure the folder is as it was. */
 sbp_status sbp_checkpoint_save(const sbp_trainer *trainer, sbp_error *err);
 
-/* Both are local. The first refuses what is not a checkpoint of the config's model. */
-sbp_status sbp_checkpoint_check(const char *checkpoint, const sbp_config *config,
-                                sbp_arena *scratch, sbp_error *err);
-sbp_status sbp_checkpoint_restore(sbp_trainer *trainer, const char *checkpoint, sbp_arena *scratch,
+/* On rank 0: about what a save takes on disk, and its largest file. */
+int64_t sbp_checkpoint_bytes(int64_t *largest_bytes, const sbp_trainer *trainer);
+
+typedef struct {
+    const char *path;
+    sbp_training_state state;
+    sbp_safetensors weights, moments;
+    sbp_tokenizer_files tokenizer;
+} sbp_checkpoint;
+
+/* Local. It verifies all but the two files of tensors. */
+sbp_status sbp_checkpoint_open(sbp_checkpoint *out, sbp_arena *arena, const char *path,
+                               sbp_error *err);
+
+/* Local. Their tensors come first, since a name tells more than a header does. */
+sbp_status sbp_checkpoint_verify_headers(const sbp_checkpoint *checkpoint, sbp_error *err);
+
+/* Collective. Adds to the message of a damaged checkpoint which one beside it is whole. */
+sbp_status sbp_checkpoint_advise(sbp_comm *comm, sbp_arena *scratch, const char *damaged,
+                                 sbp_error *err);
+
+/* Both are local. The first refuses a checkpoint of another model than the config's. */
+sbp_status sbp_checkpoint_check_model(const char *checkpoint, const sbp_config *config,
+                                      sbp_arena *scratch, sbp_error *err);
+sbp_status sbp_checkpoint_restore(sbp_readings *readings, sbp_trainer *trainer,
+                                  const sbp_checkpoint *checkpoint, sbp_arena *scratch,
                                   sbp_error *err);
 
 /* The name of a parameter's first (0) or second moment, as PyTorch's Adam calls it. */

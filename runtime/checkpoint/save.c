@@ -7,7 +7,6 @@
 #include "formats/safetensors.h"
 #include "formats/t5_config.h"
 #include "runtime/checkpoint/checkpoint.h"
-#include "runtime/checkpoint/folder.h"
 
 enum { CHUNK = 1 << 20 }; /* floats that pass through the host at a time */
 
@@ -16,7 +15,8 @@ typedef struct {
     sbp_bytes header;
     int64_t size_bytes;
     SBP_LIST(sbp_slot) slots;
-    SBP_LIST(int) tensors; /* of each slot */
+    SBP_LIST(int) tensors; /* of each slot, */
+    uint64_t *checksums;   /* and the checksum of what this rank wrote of it; then of all */
 } layout;
 
 typedef struct {
@@ -25,6 +25,7 @@ typedef struct {
     const char *partial;
     layout file[2]; /* the weights, and the moments */
     float *chunk;
+    sbp_training_state state;
 } saving;
 
 static bool write_at(int fd, const void *data, size_t size, int64_t offset)
@@ -45,21 +46,19 @@ static sbp_status finish(int fd, bool written, const char *path, sbp_error *err)
     return fd >= 0 && close(fd) != 0 && status == SBP_OK ? sbp_folder_failure(path, err) : status;
 }
 
-static sbp_status create(const saving *s, sbp_checkpoint_file file, sbp_bytes start,
-                         int64_t size_bytes, sbp_error *err)
+static sbp_status create(saving *s, sbp_checkpoint_file file, sbp_bytes start, int64_t size_bytes,
+                         sbp_error *err)
 {
     const char *path = sbp_folder_file(s->arena, s->partial, file);
+    if (file != SBP_FILE_STATE) {
+        s->state.files |= 1U << file;
+        s->state.crc[file] = sbp_crc_of(start);
+    }
     int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     return finish(fd,
                   fd >= 0 && write_at(fd, start.data, start.size, 0) &&
                       ftruncate(fd, sbp_max(size_bytes, (int64_t)start.size)) == 0,
                   path, err);
-}
-
-static sbp_status create_text(const saving *s, sbp_checkpoint_file file, const char *text,
-                              sbp_error *err)
-{
-    return create(s, file, (sbp_bytes){text, strlen(text)}, 0, err);
 }
 
 static void lay_out(saving *s)
@@ -79,16 +78,15 @@ static void lay_out(saving *s)
         layout *file = &s->file[f];
         file->header =
             sbp_safetensors_header(&file->size_bytes, s->arena, file->slots.at, file->slots.count);
+        file->checksums = SBP_NEW(s->arena, uint64_t, file->slots.count);
     }
 }
 
-static sbp_status write_tokenizer(const saving *s, sbp_error *err)
+static void write_config(FILE *out, const void *trainer)
 {
-    const sbp_tokenizer *tokenizer = &s->trainer->feed.tokenizer;
-    if (tokenizer->file.size)
-        SBP_TRY(create(s, SBP_FILE_PIECES, tokenizer->file, 0, err));
-    return tokenizer->description ? create_text(s, SBP_FILE_TOKENIZER, tokenizer->description, err)
-                                  : SBP_OK;
+    const sbp_trainer *t = trainer;
+    sbp_t5_config_write(out, &t->feed.model, strcmp(t->plan->model, "mt5") == 0,
+                        t->feed.tokenizer.end_id);
 }
 
 /* Rank 0 makes the files, and leaves room for the tensors. */
@@ -102,18 +100,19 @@ static sbp_status begin(saving *s, sbp_error *err)
     if (t->executor.comm->rank != 0)
         return SBP_OK;
     sbp_bytes config;
-    SBP_TRY(sbp_t5_config_text(&config, s->arena, &t->feed.model,
-                               strcmp(t->plan->model, "mt5") == 0, t->feed.tokenizer.end_id, err));
+    SBP_TRY(sbp_file_capture(&config, s->arena, write_config, t, err));
     SBP_TRY(sbp_folder_begin(s->arena, t->save_folder, t->steps_done, err));
     SBP_TRY(create(s, SBP_FILE_CONFIG, config, 0, err));
-    SBP_TRY(write_tokenizer(s, err));
+    for (sbp_checkpoint_file f = SBP_FILE_PIECES; f < SBP_FILE_MOMENTS; f++)
+        if (t->feed.tokenizer.files.file[f].data)
+            SBP_TRY(create(s, f, t->feed.tokenizer.files.file[f], 0, err));
     SBP_TRY(create(s, SBP_FILE_WEIGHTS, s->file[0].header, s->file[0].size_bytes, err));
     return create(s, SBP_FILE_MOMENTS, s->file[1].header, s->file[1].size_bytes, err);
 }
 
 /* A shard lies in the file as runs of equal length. */
-static bool write_shard(const saving *s, int fd, const sbp_slot *slot, const sbp_shard *shard,
-                        const float *values)
+static bool write_shard(uint64_t *checksum, const saving *s, int fd, const sbp_slot *slot,
+                        const sbp_shard *shard, const float *values)
 {
     const sbp_device *dev = s->trainer->executor.comm->device;
     sbp_flat_copy flat = sbp_copy_flatten(
@@ -127,6 +126,7 @@ static bool write_shard(const saving *s, int fd, const sbp_slot *slot, const sbp
         for (int64_t at = first, length = 0; at < stop; at += length) {
             int64_t place = sbp_shard_row_offset(&flat.region, &flat.to, at / run) + at % run;
             length = sbp_min(run - at % run, stop - at);
+            *checksum += sbp_checksum_run(s->chunk + (at - first), place, length);
             if (!write_at(fd, s->chunk + (at - first), (size_t)length * sizeof *values,
                           slot->offset_bytes + place * (int64_t)sizeof *values))
                 return false;
@@ -159,12 +159,22 @@ static sbp_status write_tensors(saving *s, sbp_error *err)
             sbp_shard shard = sbp_shard_of(&file->slots.at[i].shape, mesh, state, e->index);
             const float *values = sbp_executor_buffer(e, f ? own->moments : own->master);
             if (sbp_group_index(mesh, replicated, e->index) == i % sbp_group_size(mesh, replicated))
-                written = write_shard(s, fd, &file->slots.at[i], &shard,
+                written = write_shard(&file->checksums[i], s, fd, &file->slots.at[i], &shard,
                                       values + (f && i % 2 ? sbp_shape_elements(&shard.shape) : 0));
         }
         SBP_TRY(finish(fd, written, path, err));
     }
     return sbp_comm_wait(e->comm, err); /* a copy from a GPU may have failed */
+}
+
+static sbp_status add_up_checksums(saving *s, sbp_error *err)
+{
+    for (const layout *file = s->file; file < s->file + SBP_COUNT(s->file); file++)
+        SBP_TRY(
+            sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, file->checksums, file->slots.count,
+                                        MPI_UINT64_T, MPI_SUM, s->trainer->executor.comm->world),
+                          "adding up checksums", err));
+    return SBP_OK;
 }
 
 /* The state goes last, so that nothing takes a part of a checkpoint for one. */
@@ -173,9 +183,17 @@ static sbp_status commit(saving *s, sbp_error *err)
     const sbp_trainer *t = s->trainer;
     if (t->executor.comm->rank != 0)
         return SBP_OK;
-    const sbp_training_state state = {t->steps_done, sbp_feed_digest(&t->feed),
-                                      t->feed.stream[SBP_TRAINING].at, t->scale};
-    SBP_TRY(create_text(s, SBP_FILE_STATE, sbp_training_state_text(s->arena, &state), err));
+    sbp_bytes text;
+    s->state.step = t->steps_done;
+    s->state.data = sbp_feed_place(&t->feed);
+    s->state.scale = t->scale;
+    s->state.settings = t->settings;
+    for (const layout *file = s->file; file < s->file + SBP_COUNT(s->file); file++)
+        for (int i = 0; i < file->slots.count; i++)
+            *SBP_PUSH(s->arena, s->state.tensors) = (sbp_tensor_checksum){
+                .name = file->slots.at[i].name, .checksum = file->checksums[i]};
+    SBP_TRY(sbp_training_state_text(&text, s->arena, &s->state, err));
+    SBP_TRY(create(s, SBP_FILE_STATE, text, 0, err));
     return sbp_folder_commit(s->arena, t->save_folder, t->steps_done, t->keep, err);
 }
 
@@ -197,9 +215,30 @@ static sbp_status run_stage(saving *s, sbp_status (*stage)(saving *, sbp_error *
     return status;
 }
 
+int64_t sbp_checkpoint_bytes(int64_t *largest_bytes, const sbp_trainer *trainer)
+{
+    enum {
+        BYTES_A_TENSOR = 256,
+        SMALL_FILES_BYTES = 32 << 10
+    }; /* for headers, and whole disk blocks */
+    const sbp_graph *graph = trainer->plan->request.graph;
+    int64_t weights_bytes = sbp_graph_parameter_count(graph) * (int64_t)sizeof(float);
+    for (int t = 0; t < graph->tensors.count; t++)
+        weights_bytes += graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER ? BYTES_A_TENSOR : 0;
+    int64_t all_bytes = 3 * weights_bytes + SMALL_FILES_BYTES;
+    *largest_bytes = 2 * weights_bytes;
+    for (sbp_checkpoint_file f = SBP_FILE_PIECES; f < SBP_FILE_MOMENTS; f++) {
+        int64_t size_bytes = (int64_t)trainer->feed.tokenizer.files.file[f].size;
+        all_bytes += size_bytes;
+        *largest_bytes = sbp_max(*largest_bytes, size_bytes);
+    }
+    return all_bytes;
+}
+
 sbp_status sbp_checkpoint_save(const sbp_trainer *trainer, sbp_error *err)
 {
-    static sbp_status (*const stages[])(saving *, sbp_error *) = {begin, write_tensors, commit};
+    static sbp_status (*const stages[])(saving *, sbp_error *) = {begin, write_tensors,
+                                                                  add_up_checksums, commit};
     sbp_comm *comm = trainer->executor.comm;
     saving s = {trainer, .arena = sbp_arena_create()};
     sbp_error cause = {0};

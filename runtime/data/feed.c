@@ -23,7 +23,7 @@ sbp_status sbp_feed_check(const sbp_config *config, sbp_error *err)
 }
 
 static sbp_status open_corpus(sbp_feed *feed, sbp_arena *arena, const sbp_config *config,
-                              sbp_error *err)
+                              const sbp_run_origin *origin, sbp_error *err)
 {
     const sbp_t5_spans *spans = &feed->spans;
     int64_t vocabulary = feed->model.vocab_size;
@@ -36,7 +36,8 @@ static sbp_status open_corpus(sbp_feed *feed, sbp_arena *arena, const sbp_config
                              "%s: span corruption gives %" PRId64
                              " targets; set train.target_length to that or more, or remove it",
                              sbp_config_where(config, "train.target_length"), spans->targets);
-    SBP_TRY(sbp_tokenizer_open(&feed->tokenizer, arena, config, vocabulary, spans->spans, err));
+    SBP_TRY(
+        sbp_tokenizer_open(&feed->tokenizer, arena, config, origin, vocabulary, spans->spans, err));
     SBP_TRY(sbp_corpus_open(&feed->corpus, arena, config, &feed->tokenizer, vocabulary, err));
     for (sbp_part part = 0; part < SBP_PARTS; part++) {
         uint64_t seed =
@@ -48,7 +49,8 @@ static sbp_status open_corpus(sbp_feed *feed, sbp_arena *arena, const sbp_config
 }
 
 sbp_status sbp_feed_open(sbp_feed *out, sbp_arena *arena, const sbp_config *config,
-                         const sbp_t5 *model, sbp_t5_batch sizes, bool reads, sbp_error *err)
+                         const sbp_t5 *model, sbp_t5_batch sizes, const sbp_run_origin *origin,
+                         sbp_error *err)
 {
     const sbp_setting *fixed = sbp_config_get(config, "data.batch");
     *out = (sbp_feed){.is_fixed = fixed != NULL,
@@ -60,13 +62,14 @@ sbp_status sbp_feed_open(sbp_feed *out, sbp_arena *arena, const sbp_config *conf
     if (fixed && out->has_held_out)
         return SBP_BAD_INPUT(err, "%s: data.batch has nothing to hold out; remove data.validation",
                              sbp_config_where(config, "data.validation"));
-    if (fixed && reads)
-        SBP_TRY(sbp_tokenizer_open(&out->tokenizer, arena, config, model->vocab_size, 0, err));
+    if (fixed && origin)
+        SBP_TRY(
+            sbp_tokenizer_open(&out->tokenizer, arena, config, origin, model->vocab_size, 0, err));
     if (fixed)
         return sbp_error_at(fixed->where,
                             sbp_batch_read(&out->batch, arena, fixed->text, model, err), err);
     out->batch = sbp_batch_new(arena, &sizes);
-    return reads ? open_corpus(out, arena, config, err) : SBP_OK;
+    return origin ? open_corpus(out, arena, config, origin, err) : SBP_OK;
 }
 
 /* The length of the next of `parts` runs that share `total` ids, with every split as likely: each
@@ -88,7 +91,7 @@ static void corrupt(int32_t *input, int32_t *target, const sbp_feed *feed, sbp_w
     int64_t left[2] = {feed->spans.raw - feed->spans.hidden, feed->spans.hidden};
     uint64_t draws = 0;
     for (int64_t span = 0; span < feed->spans.spans; span++) {
-        int32_t sentinel = (int32_t)(tokenizer->first_sentinel + span * tokenizer->sentinel_step);
+        int32_t sentinel = (int32_t)(tokenizer->sentinels.first + span * tokenizer->sentinels.step);
         *target++ = sentinel;
         for (int hidden = 0; hidden < 2; hidden++) {
             int64_t length = draw_run(window.key, &draws, left[hidden], feed->spans.spans - span);
@@ -125,13 +128,73 @@ sbp_status sbp_feed_next(sbp_feed *feed, sbp_part part, sbp_error *err)
     return sbp_batch_shift_labels(&feed->batch, &feed->model, err);
 }
 
-int64_t sbp_feed_digest(const sbp_feed *feed)
+static int64_t digest_of(const sbp_feed *feed, int64_t size)
 {
     const sbp_stream *stream = &feed->stream[SBP_TRAINING];
-    const int64_t facts[] = {feed->corpus.length[SBP_TRAINING], feed->corpus.blocks[SBP_TRAINING],
-                             stream->length, feed->tokenizer.first_sentinel};
+    const int64_t facts[] = {size, feed->corpus.blocks[SBP_TRAINING], stream->length,
+                             feed->tokenizer.sentinels.first};
     uint64_t digest = stream->seed;
     for (int i = 0; i < SBP_COUNT(facts); i++)
         digest = sbp_random(digest, (uint64_t)facts[i]);
     return (int64_t)(digest >> 12); /* which JSON holds exactly */
+}
+
+sbp_data_place sbp_feed_place(const sbp_feed *feed)
+{
+    const sbp_stream *stream = &feed->stream[SBP_TRAINING];
+    return (sbp_data_place){.at = stream->at,
+                            .digest = digest_of(feed, feed->corpus.length[SBP_TRAINING]),
+                            .has_content = true,
+                            .order =
+                                digest_of(feed, feed->is_fixed ? 0 : sbp_stream_groups(stream)),
+                            .content = feed->corpus.content};
+}
+
+/* Files whose beginnings or ends are all as they were, and which make the same blocks, were edited
+ * and not replaced. Starting again would repeat all that was read. */
+sbp_status sbp_feed_seek(const char **warning, sbp_feed *feed, const sbp_data_place *saved,
+                         sbp_error *err)
+{
+    const sbp_data_place own = sbp_feed_place(feed);
+    sbp_stream *stream = &feed->stream[SBP_TRAINING];
+    bool is_same = saved->digest == own.digest &&
+                   (!saved->has_content || saved->content.all == own.content.all);
+    bool is_edited =
+        saved->has_content && saved->order == own.order &&
+        (saved->content.heads == own.content.heads || saved->content.tails == own.content.tails);
+    bool is_inside = true;
+    *warning = NULL;
+    if (feed->is_fixed)
+        return SBP_OK;
+    if (!is_same && !is_edited) {
+        *warning = "the data, its length, its sentinels or the seed is not the checkpoint's, so "
+                   "reading starts again at its beginning";
+        return SBP_OK;
+    }
+    stream->at = saved->at;
+    if (is_same)
+        SBP_TRY(sbp_stream_check_place(&is_inside, stream, err));
+    else
+        *warning = "the data is not the checkpoint's: it was changed in places. Reading goes on "
+                   "from where it was";
+    if (!is_inside) {
+        stream->at = (sbp_position){0};
+        *warning = "the checkpoint's position lies past the data's end, so reading starts again at "
+                   "its beginning";
+    }
+    return SBP_OK;
+}
+
+const char *sbp_feed_describe(sbp_arena *arena, const sbp_feed *feed)
+{
+    const sbp_corpus *corpus = &feed->corpus;
+    if (feed->is_fixed)
+        return sbp_print(arena, "one fixed batch of %" PRId64 " samples", feed->sizes.samples);
+    const char *files =
+        sbp_print(arena, "%s file%s of %s, %s bytes", sbp_count_text(corpus->files.count).text,
+                  corpus->files.count == 1 ? "" : "s", corpus->is_text ? "text" : "ids",
+                  sbp_count_text(corpus->size_bytes).text);
+    return corpus->is_text
+               ? sbp_print(arena, "%s; tokenizer: %s", files, feed->tokenizer.files.name)
+               : files;
 }

@@ -19,14 +19,24 @@ typedef struct {
 
 sbp_status sbp_feed_check(const sbp_config *config, sbp_error *err); /* that it has one source */
 
-/* Without `reads`, it only makes room for batches that another rank reads. `out` must not move. */
+/* Without an `origin`, it only makes room for batches that another rank reads. `out` must not move.
+ */
 sbp_status sbp_feed_open(sbp_feed *out, sbp_arena *arena, const sbp_config *config,
-                         const sbp_t5 *model, sbp_t5_batch sizes, bool reads, sbp_error *err);
+                         const sbp_t5 *model, sbp_t5_batch sizes, const sbp_run_origin *origin,
+                         sbp_error *err);
 
 /* Fills the batch. The held-out part ends after one epoch: samples past that have no labels. */
 sbp_status sbp_feed_next(sbp_feed *feed, sbp_part part, sbp_error *err);
 
-/* Differs if a position would mean something else. */
-int64_t sbp_feed_digest(const sbp_feed *feed);
+/* Where reading stands, and in what. */
+sbp_data_place sbp_feed_place(const sbp_feed *feed);
+
+/* Goes on from that place if it is one in this data. Else, or if the data was changed, `warning`
+ * says so. */
+sbp_status sbp_feed_seek(const char **warning, sbp_feed *feed, const sbp_data_place *saved,
+                         sbp_error *err);
+
+/* "3 files of text, 120,512 bytes; tokenizer: spiece.model" */
+const char *sbp_feed_describe(sbp_arena *arena, const sbp_feed *feed);
 
 #endif

@@ -34,6 +34,21 @@ int sbp_pieces_end_id(const sbp_pieces_model *model)
     return model->processor.eos_id();
 }
 
+int sbp_pieces_unknown_id(const sbp_pieces_model *model)
+{
+    return model->processor.PieceToId("");
+}
+
+const char *sbp_pieces_text(const sbp_pieces_model *model, int id)
+{
+    return model->processor.IdToPiece(id).c_str();
+}
+
+bool sbp_pieces_is_special(const sbp_pieces_model *model, int id)
+{
+    return model->processor.IsControl(id) || model->processor.IsUnknown(id);
+}
+
 int sbp_pieces_find(const sbp_pieces_model *model, const char *piece)
 {
     int id = model->processor.PieceToId(piece);

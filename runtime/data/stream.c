@@ -23,7 +23,7 @@ static int64_t shuffled(uint64_t key, int64_t index, int64_t count)
     return (int64_t)value;
 }
 
-static int64_t group_count(const sbp_stream *s)
+int64_t sbp_stream_groups(const sbp_stream *s)
 {
     return sbp_max(1, s->corpus->length[s->part] / GROUP_LENGTH);
 }
@@ -38,7 +38,7 @@ static sbp_status load_group(sbp_stream *s, sbp_error *err)
     if (s->loaded && s->loaded_at.epoch == s->at.epoch && s->loaded_at.group == s->at.group)
         return SBP_OK;
     int64_t blocks = s->corpus->blocks[s->part];
-    int64_t groups = group_count(s);
+    int64_t groups = sbp_stream_groups(s);
     sbp_arena_free(s->loaded);
     s->loaded = NULL;
     s->ids = (sbp_ids){0};
@@ -47,7 +47,17 @@ static sbp_status load_group(sbp_stream *s, sbp_error *err)
     for (int64_t b = s->at.group; b < blocks; b += groups)
         SBP_TRY(sbp_corpus_read(&s->ids, s->loaded, s->corpus, s->part,
                                 shuffled(epoch_key(s), b, blocks), err));
+    SBP_TRY(sbp_corpus_check_skips(s->corpus, err));
     s->loaded_at = s->at;
+    return SBP_OK;
+}
+
+sbp_status sbp_stream_check_place(bool *is_inside, sbp_stream *s, sbp_error *err)
+{
+    *is_inside = s->at.group < sbp_stream_groups(s);
+    if (*is_inside)
+        SBP_TRY(load_group(s, err));
+    *is_inside = *is_inside && s->at.window <= s->ids.count / s->length;
     return SBP_OK;
 }
 
@@ -55,8 +65,8 @@ static sbp_status load_group(sbp_stream *s, sbp_error *err)
  */
 sbp_status sbp_stream_next(sbp_window *out, sbp_stream *s, sbp_error *err)
 {
-    for (int64_t empty = 0; empty <= 2 * group_count(s); empty++) {
-        if (s->at.group >= group_count(s))
+    for (int64_t empty = 0; empty <= 2 * sbp_stream_groups(s); empty++) {
+        if (s->at.group >= sbp_stream_groups(s))
             s->at = (sbp_position){.epoch = s->at.epoch + 1};
         SBP_TRY(load_group(s, err));
         uint64_t key = sbp_random(epoch_key(s), (uint64_t)s->at.group);

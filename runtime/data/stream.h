@@ -10,7 +10,7 @@
 /* Set the first five, and leave the rest zero. */
 typedef struct {
     sbp_arena *arena;
-    const sbp_corpus *corpus;
+    sbp_corpus *corpus;
     sbp_part part;
     int64_t length; /* of a window */
     uint64_t seed;
@@ -28,5 +28,10 @@ typedef struct {
 } sbp_window;
 
 sbp_status sbp_stream_next(sbp_window *out, sbp_stream *stream, sbp_error *err);
+
+int64_t sbp_stream_groups(const sbp_stream *stream); /* of an epoch */
+
+/* Whether `at` is a place that reading can have reached. */
+sbp_status sbp_stream_check_place(bool *is_inside, sbp_stream *stream, sbp_error *err);
 
 #endif

@@ -1,81 +1,193 @@
 #include "runtime/data/tokenizer.h"
 
 #include <inttypes.h>
-
-#include "runtime/data/sentencepiece.h"
+#include <string.h>
 
 /* ByT5 has padding, the end and an unknown, then the bytes, then its sentinels. */
-enum { FIRST_BYTE = 3, BYTE_IDS = FIRST_BYTE + 256, T5_SENTINELS = 100, BYT5_SENTINELS = 125 };
+enum { BYTES_END_ID = 1, FIRST_BYTE = 3, BYTE_IDS = FIRST_BYTE + 256, BYT5_SENTINELS = 125 };
 
-static const char *describe(sbp_arena *arena, const char *class, int64_t added_sentinels)
+static sbp_bytes describe(sbp_arena *arena, const char *class, int64_t added_sentinels)
 {
-    return sbp_print(arena, "{\"tokenizer_class\": \"%s\", \"extra_ids\": %" PRId64 "}\n", class,
-                     added_sentinels);
+    const char *text =
+        sbp_print(arena, "{\"tokenizer_class\": \"%s\", \"extra_ids\": %" PRId64 "}\n", class,
+                  added_sentinels);
+    return (sbp_bytes){text, strlen(text)};
 }
 
-#ifdef SBP_WITH_SENTENCEPIECE
-
-/* T5's sentinels follow the model's pieces, and mT5's are its last ones. */
-static sbp_status open_pieces(sbp_tokenizer *out, sbp_arena *arena, const char *path,
-                              int64_t vocabulary, sbp_error *err)
+static sbp_tokenizer_files bytes_files(sbp_arena *arena, int64_t spans)
 {
-    if (sbp_path_is_folder(path))
-        path = sbp_print(arena, "%s/spiece.model", path);
-    SBP_TRY(sbp_file_read(&out->file, arena, path, SBP_MOST_FILE_BYTES, err));
-    if (!(out->pieces = sbp_pieces_open(out->file.data, out->file.size)))
-        return SBP_BAD_INPUT(
-            err, "%s is not a SentencePiece model; give a file such as spiece.model", path);
-    sbp_arena_defer(arena, sbp_pieces_close, out->pieces);
-    int count = sbp_pieces_count(out->pieces);
-    int own = (int)sbp_max(sbp_pieces_find(out->pieces, "<extra_id_0>"),
-                           sbp_pieces_find(out->pieces, "\xe2\x96\x81<extra_id_0>"));
-    bool ascends = own >= 0 && sbp_pieces_find(out->pieces, "<extra_id_1>") == own + 1;
-    out->end_id = sbp_pieces_end_id(out->pieces);
-    out->first_sentinel = own >= 0 ? own : count + T5_SENTINELS - 1;
-    out->sentinel_step = ascends ? 1 : -1;
-    out->sentinels = T5_SENTINELS;
-    out->description = describe(arena, "T5Tokenizer", own >= 0 ? 0 : T5_SENTINELS);
-    if (out->end_id < 0)
-        return SBP_BAD_INPUT(err, "%s has no end-of-text piece; train it with --eos_id=1", path);
-    if (count > vocabulary)
-        return SBP_BAD_INPUT(err,
-                             "%s has %d pieces, and the model's vocabulary is %" PRId64
-                             "; set model.vocab_size to %" PRId64 " or more",
-                             path, count, vocabulary, sbp_max(count, out->first_sentinel + 1));
+    return (sbp_tokenizer_files){.name = "bytes",
+                                 .file[SBP_FILE_TOKENIZER_CONFIG] = describe(
+                                     arena, "ByT5Tokenizer", sbp_max(spans, BYT5_SENTINELS))};
+}
+
+static bool has_pieces(const sbp_tokenizer_files *files)
+{
+    return files->file[SBP_FILE_TOKENIZER].data || files->file[SBP_FILE_PIECES].data;
+}
+
+static bool is_bytes(const sbp_tokenizer_files *files)
+{
+    const char *config = files->file[SBP_FILE_TOKENIZER_CONFIG].data;
+    return !has_pieces(files) && config && strstr(config, "\"ByT5Tokenizer\"");
+}
+
+static bool is_there(const sbp_tokenizer_files *files)
+{
+    return files && (has_pieces(files) || is_bytes(files));
+}
+
+/* Links must lead to where that of `anchor` does. */
+static sbp_status read_folder(sbp_tokenizer_files *out, sbp_arena *arena, const char *folder,
+                              sbp_checkpoint_file anchor, sbp_error *err)
+{
+    *out = (sbp_tokenizer_files){0};
+    for (sbp_checkpoint_file f = SBP_FILE_PIECES; f < SBP_FILE_MOMENTS; f++)
+        SBP_TRY(sbp_folder_read(&out->file[f], arena, folder, f, anchor, err));
+    if (has_pieces(out))
+        out->name = sbp_folder_file(arena, folder,
+                                    out->file[SBP_FILE_TOKENIZER].data ? SBP_FILE_TOKENIZER
+                                                                       : SBP_FILE_PIECES);
+    else if (is_bytes(out))
+        out->name = "bytes";
     return SBP_OK;
 }
 
-static sbp_status encode_pieces(sbp_ids *ids, sbp_arena *arena, sbp_pieces_model *pieces,
-                                sbp_bytes text, sbp_error *err)
+static sbp_status read_given(sbp_tokenizer_files *out, sbp_arena *arena, const sbp_setting *given,
+                             sbp_error *err)
 {
-    const int *found = NULL;
-    long count = sbp_pieces_encode(&found, pieces, text.data, text.size);
-    for (long i = 0; i < count; i++)
-        *SBP_PUSH(arena, *ids) = found[i];
-    return count < 0 ? SBP_OUT_OF_MEMORY(err) : SBP_OK;
+    const char *path = sbp_print(arena, "%s", given->text);
+    if (strcmp(given->value->text, "bytes") == 0) {
+        *out = bytes_files(arena, 0);
+        return SBP_OK;
+    }
+    if (!sbp_path_is_folder(path)) {
+        *out = (sbp_tokenizer_files){.name = path};
+        return sbp_file_read(
+            &out->file[sbp_path_ends_with(path, ".json") ? SBP_FILE_TOKENIZER : SBP_FILE_PIECES],
+            arena, path, SBP_MOST_FILE_BYTES, err);
+    }
+    bool is_whole = sbp_path_exists(sbp_folder_file(arena, path, SBP_FILE_TOKENIZER));
+    SBP_TRY(read_folder(out, arena, path, is_whole ? SBP_FILE_TOKENIZER : SBP_FILE_PIECES, err));
+    return is_there(out)
+               ? SBP_OK
+               : SBP_BAD_INPUT(err, "%s holds neither a tokenizer.json nor a spiece.model", path);
 }
 
-#else
+static sbp_status read_models(sbp_tokenizer_files *out, sbp_arena *arena, const sbp_config *config,
+                              sbp_error *err)
+{
+    const sbp_setting *from = sbp_config_get(config, "model.from");
+    *out = (sbp_tokenizer_files){0};
+    if (!from)
+        return SBP_OK;
+    return sbp_error_at(
+        from->where,
+        read_folder(out, arena, sbp_path_beside(arena, from->text, ""), SBP_FILE_CONFIG, err), err);
+}
 
-#define open_pieces(out, arena, path, vocabulary, err)                                             \
-    SBP_BAD_INPUT(                                                                                 \
-        err,                                                                                       \
-        "this build has no SentencePiece; install libsentencepiece-dev and g++, and build again")
-#define encode_pieces(ids, arena, pieces, text, err)                                               \
-    SBP_BAD_INPUT(err, "this build has no SentencePiece")
+/* Whether `other` is known to give other ids. */
+static bool differs(const sbp_tokenizer *t, sbp_arena *arena, const sbp_tokenizer_files *other,
+                    int64_t vocabulary)
+{
+    if (!is_there(other) || t->is_bytes || is_bytes(other))
+        return is_there(other) && t->is_bytes != is_bytes(other);
+    sbp_arena *scratch = sbp_arena_child(arena);
+    sbp_piece_tokenizer pieces;
+    bool is_known = sbp_pieces_load(&pieces, scratch, other->file, "", vocabulary, NULL) == SBP_OK;
+    sbp_arena_free(scratch);
+    return is_known && pieces.digest != t->pieces.digest;
+}
 
-#endif
+/* `needs_ids` is false where the tokenizer is only handed on to checkpoints. */
+static sbp_status choose(sbp_tokenizer_files *out, sbp_arena *arena, const sbp_config *config,
+                         const sbp_run_origin *origin, bool needs_ids, sbp_error *err)
+{
+    const sbp_setting *given = sbp_config_get(config, "data.tokenizer");
+    const sbp_setting *text = sbp_config_get(config, "data.text");
+    if (given)
+        return sbp_error_at(given->where, read_given(out, arena, given, err), err);
+    if (is_there(origin->own)) {
+        *out = (sbp_tokenizer_files){
+            .name = is_bytes(origin->own) ? "bytes" : sbp_print(arena, "%s", origin->own->name)};
+        for (sbp_checkpoint_file f = SBP_FILE_PIECES; f < SBP_FILE_MOMENTS; f++) {
+            const sbp_bytes file = origin->own->file[f];
+            out->file[f] = (sbp_bytes){file.data ? sbp_copy(arena, file.data, file.size + 1) : NULL,
+                                       file.size};
+        }
+        return SBP_OK;
+    }
+    sbp_status status = read_models(out, arena, config, err);
+    if (status != SBP_OK && (needs_ids || status != SBP_ERR_INPUT))
+        return status;
+    if (is_there(out))
+        return SBP_OK;
+    if (text && origin->weights)
+        return SBP_BAD_INPUT(
+            err,
+            "%s: the weights of %s came without a tokenizer.json or a spiece.model; set "
+            "data.tokenizer to the one that they were trained with, or to bytes",
+            text->where, origin->weights);
+    if (!text && needs_ids)
+        return SBP_BAD_INPUT(err,
+                             "%s: ids need sentinels; set data.tokenizer, or data.sentinel to the "
+                             "id of <extra_id_0>, which is 32099 for T5",
+                             sbp_config_where(config, "data.tokens"));
+    *out = text ? bytes_files(arena, 0) : (sbp_tokenizer_files){0};
+    return SBP_OK;
+}
+
+static sbp_status load_pieces(sbp_tokenizer *t, sbp_arena *arena, int64_t vocabulary,
+                              sbp_error *err)
+{
+    sbp_piece_tokenizer *pieces = &t->pieces;
+    SBP_TRY(sbp_pieces_load(pieces, arena, t->files.file, t->files.name, vocabulary, err));
+    t->end_id = pieces->end_id;
+    t->sentinels = pieces->sentinels;
+    if (!t->files.file[SBP_FILE_TOKENIZER_CONFIG].data)
+        t->files.file[SBP_FILE_TOKENIZER_CONFIG] =
+            describe(arena, "T5Tokenizer", pieces->added_sentinels);
+    if (pieces->ids > vocabulary)
+        return SBP_BAD_INPUT(err,
+                             "%s has %" PRId64 " pieces, and the model's vocabulary is %" PRId64
+                             "; set model.vocab_size to %" PRId64 " or more",
+                             t->files.name, pieces->ids, vocabulary,
+                             sbp_max(pieces->ids, t->sentinels.first + 1));
+    return SBP_OK;
+}
+
+/* With another tokenizer the weights make no sense. That may be meant for a model's, which the
+ * config can replace, and never for a checkpoint's. */
+static sbp_status compare(sbp_tokenizer *t, sbp_arena *arena, const sbp_config *config,
+                          const sbp_run_origin *origin, int64_t vocabulary, sbp_error *err)
+{
+    const sbp_setting *given = sbp_config_get(config, "data.tokenizer");
+    if (given && differs(t, arena, origin->own, vocabulary))
+        return SBP_BAD_INPUT(err,
+                             "%s: %s was trained with another tokenizer; to keep that one, use "
+                             "--set data.tokenizer=~",
+                             given->where, origin->weights);
+    sbp_arena *scratch = sbp_arena_child(arena);
+    sbp_tokenizer_files models;
+    if ((given || origin->own) && origin->weights &&
+        read_models(&models, scratch, config, NULL) == SBP_OK &&
+        differs(t, scratch, &models, vocabulary))
+        t->warning = sbp_print(arena, "the tokenizer, %s, is not the model's own, %s",
+                               t->files.name, models.name);
+    sbp_arena_free(scratch);
+    return SBP_OK;
+}
 
 static sbp_status check_sentinels(const sbp_tokenizer *t, const sbp_config *config,
                                   int64_t vocabulary, int64_t spans, sbp_error *err)
 {
-    int64_t highest = t->first_sentinel + (t->sentinel_step > 0 ? spans - 1 : 0);
-    if (spans > t->sentinels)
+    int64_t highest = t->sentinels.first + (t->sentinels.step > 0 ? spans - 1 : 0);
+    if (spans > t->sentinels.count)
         return SBP_BAD_INPUT(
             err,
             "%s: a sample hides %" PRId64 " spans, and there are %" PRId64
             " sentinels; shorten it, or set data.sentinel to the highest of that many spare ids",
-            sbp_config_where(config, "train.sequence_length"), spans, t->sentinels);
+            sbp_config_where(config, "train.sequence_length"), spans, t->sentinels.count);
     if (sbp_max(highest, t->end_id) >= vocabulary)
         return SBP_BAD_INPUT(
             err,
@@ -89,41 +201,38 @@ static sbp_status check_sentinels(const sbp_tokenizer *t, const sbp_config *conf
 }
 
 sbp_status sbp_tokenizer_open(sbp_tokenizer *out, sbp_arena *arena, const sbp_config *config,
-                              int64_t vocabulary, int64_t spans, sbp_error *err)
+                              const sbp_run_origin *origin, int64_t vocabulary, int64_t spans,
+                              sbp_error *err)
 {
-    const sbp_setting *model = sbp_config_get(config, "data.tokenizer");
     const sbp_setting *sentinel = sbp_config_get(config, "data.sentinel");
-    const sbp_setting *tokens = sbp_config_get(config, "data.tokens");
-    bool is_bytes = !model && sbp_config_get(config, "data.text");
-    *out = (sbp_tokenizer){
-        .is_bytes = is_bytes,
-        .end_id = is_bytes ? 1 : sbp_config_integer(config, "model.eos_token_id", 1),
-        .description =
-            is_bytes ? describe(arena, "ByT5Tokenizer", sbp_max(spans, BYT5_SENTINELS)) : NULL,
-        .first_sentinel = BYTE_IDS,
-        .sentinel_step = 1,
-        .sentinels = spans};
-    if (model)
-        SBP_TRY(
-            sbp_error_at(model->where, open_pieces(out, arena, model->text, vocabulary, err), err));
-    if (tokens && !model && !sentinel)
-        return SBP_BAD_INPUT(err,
-                             "%s: ids need sentinels; set data.tokenizer, or data.sentinel to the "
-                             "id of <extra_id_0>, which is 32099 for T5",
-                             tokens->where);
-    if (sentinel) {
-        out->first_sentinel = sentinel->integer;
-        out->sentinel_step = -1;
-        out->sentinels = sbp_max(0, sentinel->integer + 1 - (out->is_bytes ? BYTE_IDS : 0));
+    bool needs_ids = sbp_config_get(config, "data.text") ||
+                     sbp_config_get(config, "data.tokenizer") ||
+                     (sbp_config_get(config, "data.tokens") && !sentinel);
+    *out = (sbp_tokenizer){.end_id = sbp_config_integer(config, "model.eos_token_id", 1)};
+    SBP_TRY(choose(&out->files, arena, config, origin, needs_ids, err));
+    out->is_bytes = needs_ids && is_bytes(&out->files);
+    if (out->is_bytes) {
+        out->files = bytes_files(arena, spans);
+        out->end_id = BYTES_END_ID;
+        out->sentinels = (sbp_sentinels){.first = BYTE_IDS, .step = 1, .count = spans};
+    } else if (needs_ids) {
+        SBP_TRY(load_pieces(out, arena, vocabulary, err));
     }
+    if (needs_ids)
+        SBP_TRY(compare(out, arena, config, origin, vocabulary, err));
+    if (sentinel)
+        out->sentinels = (sbp_sentinels){
+            .first = sentinel->integer,
+            .step = -1,
+            .count = sbp_max(0, sentinel->integer + 1 - (out->is_bytes ? BYTE_IDS : 0))};
     return spans == 0 ? SBP_OK : check_sentinels(out, config, vocabulary, spans, err);
 }
 
 sbp_status sbp_tokenizer_encode(sbp_ids *ids, sbp_arena *arena, const sbp_tokenizer *tokenizer,
                                 sbp_bytes text, sbp_error *err)
 {
-    if (tokenizer->pieces)
-        return encode_pieces(ids, arena, tokenizer->pieces, text, err);
+    if (!tokenizer->is_bytes)
+        return sbp_pieces_append(ids, arena, &tokenizer->pieces, text, err);
     for (size_t i = 0; i < text.size; i++)
         *SBP_PUSH(arena, *ids) = FIRST_BYTE + (unsigned char)text.data[i];
     return SBP_OK;

@@ -1,25 +1,36 @@
-/* From text to ids: a SentencePiece model, or bytes as ByT5 numbers them. */
+/* Which tokenizer a run has: the config's, else its checkpoint's, else its model's. Only a run from
+ * random weights falls back on bytes, numbered as ByT5's. */
 #ifndef SBP_RUNTIME_DATA_TOKENIZER_H
 #define SBP_RUNTIME_DATA_TOKENIZER_H
 
 #include "formats/config.h"
+#include "runtime/data/pieces.h"
 
-typedef SBP_LIST(int32_t) sbp_ids;
+/* A tokenizer as it is stored. Files that are absent have no data. */
+typedef struct {
+    const char *name; /* for messages; NULL if there is none */
+    sbp_bytes file[SBP_FILES];
+} sbp_tokenizer_files;
+
+/* What a run starts from. */
+typedef struct {
+    const char *weights;            /* their path; NULL if they are random */
+    const sbp_tokenizer_files *own; /* of the checkpoint that is resumed, or NULL */
+} sbp_run_origin;
 
 typedef struct {
-    struct sbp_pieces_model *pieces; /* NULL for bytes, and for ids that came without a tokenizer */
-    sbp_bytes file;                  /* of that model */
+    sbp_tokenizer_files files; /* that checkpoints get */
+    sbp_piece_tokenizer pieces;         /* it has no encoder for bytes, or where ids need none */
     bool is_bytes;
     int64_t end_id;
-    const char *description; /* for transformers; NULL if ids came without one */
-    /* Sentinel k is first_sentinel + k * sentinel_step, for k below `sentinels`. */
-    int64_t first_sentinel, sentinel_step, sentinels;
+    sbp_sentinels sentinels;
+    const char *warning; /* or NULL */
 } sbp_tokenizer;
 
-/* Reads data.tokenizer and data.sentinel, and checks that a model of this vocabulary can take the
- * ids and `spans` sentinels. */
+/* Checks that a model of this vocabulary can take the ids and `spans` sentinels. */
 sbp_status sbp_tokenizer_open(sbp_tokenizer *out, sbp_arena *arena, const sbp_config *config,
-                              int64_t vocabulary, int64_t spans, sbp_error *err);
+                              const sbp_run_origin *origin, int64_t vocabulary, int64_t spans,
+                              sbp_error *err);
 
 /* Appends the ids of `text`. */
 sbp_status sbp_tokenizer_encode(sbp_ids *ids, sbp_arena *arena, const sbp_tokenizer *tokenizer,

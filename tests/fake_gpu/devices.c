@@ -8,7 +8,9 @@
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *out, int device)
 {
     (void)device;
-    *out = (struct cudaDeviceProp){.name = "Stand-in A100", .major = 8, .multiProcessorCount = 2};
+    const char *name = getenv("SBP_FAKE_NAME");
+    *out = (struct cudaDeviceProp){.major = 8, .multiProcessorCount = 2};
+    snprintf(out->name, sizeof out->name, "%s", name ? name : "Stand-in A100-SXM4-40GB");
     return cudaSuccess;
 }
 

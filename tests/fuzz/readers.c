@@ -7,10 +7,12 @@
 #include <string.h>
 
 #include "formats/batch.h"
+#include "formats/corpus_form.h"
 #include "formats/documents.h"
 #include "formats/npy.h"
 #include "formats/plan_file.h"
 #include "formats/safetensors.h"
+#include "formats/tokenizer_json.h"
 #include "formats/training_state.h"
 #include "sbp/diagnose.h"
 #include "sbp/saved.h"
@@ -209,17 +211,22 @@ static sbp_status read_ids(const input *in, sbp_error *err)
 
 static sbp_status read_documents(const input *in, const char *name, sbp_error *err)
 {
-    sbp_bytes text;
-    SBP_TRY(sbp_documents_check(in->bytes, name, err));
-    SBP_TRY(sbp_documents_clean(&text, in->arena, in->bytes, name, 256, err));
-    text = text.data ? text : in->bytes;
-    const size_t edges[] = {0, sbp_documents_boundary(text, name, text.size / 2), text.size};
+    sbp_text_file file = {.path = name};
+    sbp_corpus_form form = SBP_FORM_AUTO;
+    SBP_TRY(sbp_corpus_check_text(in->bytes, name, err));
+    SBP_TRY(sbp_documents_clean(&file.bytes, in->arena, in->bytes, name, 256, err));
+    file.bytes = file.bytes.data ? file.bytes : in->bytes;
+    SBP_TRY(sbp_corpus_find_form(&form, file.bytes, name, err));
+    file.has_records = form == SBP_FORM_JSON_LINES;
+    const size_t edges[] = {0, sbp_documents_boundary(&file, file.bytes.size / 2), file.bytes.size};
     for (int part = 0; part < 2; part++) {
-        sbp_documents documents = {0};
-        SBP_TRY(sbp_documents_read(&documents, in->arena, text, name, edges[part], edges[part + 1],
-                                   err));
-        for (int d = 0; d < documents.count; d++)
-            fwrite(documents.at[d].data, 1, documents.at[d].size, in->sink);
+        const sbp_documents documents =
+            sbp_documents_read(in->arena, &file, edges[part], edges[part + 1]);
+        for (int d = 0; d < documents.texts.count; d++)
+            fwrite(documents.texts.at[d].data, 1, documents.texts.at[d].size, in->sink);
+        for (int b = 0; b < documents.bad_lines.count && b < 4; b++)
+            fputs(sbp_documents_where(in->arena, &file, documents.bad_lines.at[b].offset),
+                  in->sink);
     }
     return SBP_OK;
 }
@@ -230,11 +237,24 @@ static sbp_status read_corpus(const input *in, sbp_error *err)
     return read_documents(in, "corpus.jsonl", err);
 }
 
+static sbp_status read_tokenizer(const input *in, sbp_error *err)
+{
+    const sbp_value *root = NULL;
+    sbp_added_tokens added = {0};
+    sbp_bytes model;
+    SBP_TRY(sbp_json_parse(&root, in->arena, in->bytes, in->path, err));
+    SBP_TRY(sbp_tokenizer_json_read(&model, &added, in->arena, root, err));
+    fwrite(model.data, 1, model.size, in->sink);
+    return sbp_added_tokens_read(&added, in->arena, root, sbp_value_get(root, "listed"), err);
+}
+
 static sbp_status read_state(const input *in, sbp_error *err)
 {
     sbp_training_state state;
     SBP_TRY(sbp_training_state_read(&state, in->arena, in->path, err));
-    fputs(sbp_training_state_text(in->arena, &state), in->sink);
+    sbp_bytes text;
+    SBP_TRY(sbp_training_state_text(&text, in->arena, &state, err));
+    fputs(text.data, in->sink);
     return SBP_OK;
 }
 
@@ -289,6 +309,7 @@ static const reader readers[] = {
     {"index", "model.safetensors.index.json", read_index},
     {"npy", "ids.npy", read_ids},
     {"corpus", "corpus", read_corpus},
+    {"tokenizer", "tokenizer.json", read_tokenizer},
     {"state", "training.json", read_state},
     {"flags", "flags", read_flags},
 };

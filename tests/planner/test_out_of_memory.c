@@ -1,6 +1,5 @@
 /* Fails each of planning's own allocations in turn. Under ASan this also finds leaks on those
  * paths. */
-#include <jansson.h>
 #include <stdlib.h>
 
 #include "sbp/diagnose.h"
@@ -32,11 +31,6 @@ void *__wrap_realloc(void *memory, size_t size)
     return fails() ? NULL : __real_realloc(memory, size);
 }
 /* NOLINTEND(*-reserved-identifier,cert-dcl*) */
-
-static void *allocate_for_jansson(size_t size)
-{
-    return fails() ? NULL : malloc(size);
-}
 
 static sbp_status plan_and_explain(FILE *sink, bool explains)
 {
@@ -231,19 +225,8 @@ static void solving_reports_every_allocation_failure(void **state)
     fail_in_turn(read_and_solve, true, 20);
 }
 
-static void the_program_keeps_its_own_allocator_for_jansson(void **state)
-{
-    (void)state;
-    allocations_left = 0;
-    assert_null(json_integer(1));
-    json_t *mine = json_integer(1);
-    assert_non_null(mine);
-    json_decref(mine);
-}
-
 int main(void)
 {
-    json_set_alloc_funcs(allocate_for_jansson, free);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(planning_reports_every_allocation_failure),
         cmocka_unit_test(searching_reports_every_allocation_failure),
@@ -251,7 +234,6 @@ int main(void)
         cmocka_unit_test(solving_reports_every_allocation_failure),
         cmocka_unit_test(diagnosis_reports_every_allocation_failure),
         cmocka_unit_test(pages_and_exports_report_every_allocation_failure),
-        cmocka_unit_test(the_program_keeps_its_own_allocator_for_jansson),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -16,7 +16,7 @@ static sbp_status try_feed(sbp_feed **out, const char *settings, int64_t samples
     sbp_status status = sbp_feed_open(
         *out, test_arena(), config, &model,
         (sbp_t5_batch){samples, length, sbp_t5_spans_for(length).targets + 2, SBP_FP32, false},
-        true, &test_error);
+        &(sbp_run_origin){0}, &test_error);
     sbp_config_free(config);
     return status == SBP_OK ? sbp_feed_next(*out, SBP_TRAINING, &test_error) : status;
 }

@@ -71,8 +71,11 @@ static const char *find_external(sbp_file_tensor *stored, reader *r,
     if (!path)
         return sbp_print(r->arena, "they are in %s, which lies outside the model's folder", name);
     void **known = sbp_map_slot(&r->external, path, strlen(path));
-    if (!*known)
-        sbp_file_map(*known = SBP_NEW(r->arena, sbp_bytes, 1), r->arena, path, NULL);
+    if (!*known) {
+        *known = SBP_NEW(r->arena, sbp_bytes, 1);
+        sbp_file_map(*known, r->arena, path, NULL);
+        *SBP_PUSH(r->arena, r->file->side_files) = path;
+    }
     const sbp_bytes *bytes = *known;
     unsigned long long offset = strtoull(external_key(tensor, "offset"), NULL, 10);
     if (offset >= bytes->size)

@@ -314,5 +314,6 @@ sbp_status sbp_openvino_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes b
                              path, sbp_tree_text(net, "version"));
     reader r = {arena, path, sbp_print(arena, "%.*sbin", (int)(strlen(path) - strlen("xml")), path),
                 .names.arena = arena, .err = err};
+    *SBP_PUSH(arena, file->side_files) = r.bin_path;
     return read_body(&(body){.graph = &file->graph}, &r, net, true);
 }

@@ -1,0 +1,36 @@
+/* The files of a Hugging Face model's folder. A checkpoint is one, with two files more. */
+#ifndef SBP_FORMATS_MODEL_FOLDER_H
+#define SBP_FORMATS_MODEL_FOLDER_H
+
+#include "formats/file.h"
+
+typedef enum {
+    SBP_FILE_CONFIG,
+    SBP_FILE_WEIGHTS,
+    SBP_FILE_PIECES, /* the tokenizer's, up to the moments */
+    SBP_FILE_TOKENIZER,
+    SBP_FILE_TOKENIZER_CONFIG,
+    SBP_FILE_SPECIAL_TOKENS,
+    SBP_FILE_ADDED_TOKENS,
+    SBP_FILE_MOMENTS, /* from here on, transformers does not read them */
+    SBP_FILE_STATE,
+    SBP_FILES
+} sbp_checkpoint_file;
+
+extern const char *const sbp_file_names[SBP_FILES];
+
+const char *sbp_folder_file(sbp_arena *arena, const char *folder, sbp_checkpoint_file file);
+
+/* Reads a file whose copy will go into checkpoints, so it must lie beside `anchor`, and not be a
+ * link to elsewhere. `out` stays as it is if the file is absent. */
+sbp_status sbp_folder_read(sbp_bytes *out, sbp_arena *arena, const char *folder,
+                           sbp_checkpoint_file file, sbp_checkpoint_file anchor, sbp_error *err);
+
+/* The first file whose name is one that weights have, in any format; NULL if there is none. It
+ * passes over `spared`, which may be NULL. */
+const char *sbp_folder_any_weights(sbp_arena *arena, const char *folder, const char *spared);
+
+/* Whether `path` is one of the model's files, under any name. */
+bool sbp_folder_holds(sbp_arena *arena, const char *folder, const char *path);
+
+#endif

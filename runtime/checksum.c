@@ -1,0 +1,119 @@
+#include "runtime/checksum.h"
+
+#include <string.h>
+
+#include "libsbp/number.h"
+#include "libsbp/random.h"
+#include "libsbp/vector.h"
+
+enum { BLOCK = 1 << 16 }; /* elements that share the 64-bit factor of their weights */
+
+#define ODD_FACTOR 0x9e3779b1U
+
+SBP_VECTORISED static uint64_t weigh(const float *values, uint32_t first, int64_t count)
+{
+    uint64_t sum = 0;
+    uint32_t weight = (2 * first + 1) * ODD_FACTOR;
+    for (int64_t i = 0; i < count; i++, weight += 2 * ODD_FACTOR)
+        sum += (uint64_t)sbp_bits_of_float(values[i]) * weight;
+    return sum;
+}
+
+uint64_t sbp_checksum_run(const float *values, int64_t first, int64_t count)
+{
+    uint64_t sum = 0;
+    for (int64_t done = 0, length = 0; done < count; done += length) {
+        int64_t at = first + done;
+        length = sbp_min(count - done, BLOCK - at % BLOCK);
+        sum += weigh(values + done, (uint32_t)(at % BLOCK), length) *
+               (sbp_random(0, (uint64_t)(at / BLOCK)) | 1);
+    }
+    return sum;
+}
+
+uint64_t sbp_checksum_stored(const sbp_stored *stored, const sbp_comm *comm)
+{
+    float values[4096];
+    int64_t count = sbp_shape_elements(&stored->shape);
+    sbp_stored flat = *stored;
+    uint64_t sum = 0;
+    flat.shape = (sbp_shape){1, {count}};
+    for (int64_t first = 0; first < count; first += SBP_COUNT(values)) {
+        const sbp_shard part = {.shape = {1, {sbp_min(SBP_COUNT(values), count - first)}},
+                                .start = {first}};
+        sbp_comm_beat(comm);
+        sbp_stored_read(values, &flat, &part);
+        sum += sbp_checksum_run(values, first, part.shape.extent[0]);
+    }
+    return sum;
+}
+
+void sbp_reading_add(sbp_reading *reading, const float *values, const sbp_shard *shard)
+{
+    const sbp_shard whole = {.shape = reading->stored->shape};
+    int64_t length = sbp_shard_row_length(shard);
+    for (int64_t row = 0, rows = sbp_shard_rows(shard); row < rows; row++) {
+        reading->checksum += sbp_checksum_run(values + row * length,
+                                              sbp_shard_row_offset(shard, &whole, row), length);
+        reading->elements += (uint64_t)length;
+    }
+}
+
+void sbp_readings_expect(sbp_readings *readings, sbp_arena *scratch,
+                         const sbp_training_state *state)
+{
+    sbp_map recorded = {.arena = scratch};
+    for (sbp_tensor_checksum *t = state->tensors.at; t < SBP_END(state->tensors); t++)
+        *sbp_map_slot(&recorded, t->name, strlen(t->name)) = &t->checksum;
+    for (sbp_reading *r = readings->at; r < SBP_END(*readings); r++)
+        r->recorded = sbp_map_find(&recorded, r->stored->name, strlen(r->stored->name));
+}
+
+/* The sums do not say who read something else, so each rank looks at all of the tensor. */
+static sbp_status blame(bool *is_damaged, sbp_comm *comm, const sbp_stored *stored,
+                        uint64_t expected, sbp_error *err)
+{
+    int differs = sbp_checksum_stored(stored, comm) != expected;
+    sbp_status status = SBP_OK;
+    if (differs && comm->rank == 0)
+        status = SBP_BAD_INPUT(err, "%s is damaged: %s does not match its checksum", stored->path,
+                               stored->name);
+    else if (differs)
+        status = SBP_BAD_INPUT(
+            err, "its %s differs from rank 0's, in %s; copy the same files to every machine",
+            stored->path, stored->name);
+    SBP_TRY(sbp_comm_broadcast(comm, &differs, sizeof differs, err));
+    *is_damaged = differs;
+    SBP_TRY(sbp_comm_agree(comm, status, err));
+    return SBP_BAD_INPUT(err, "%s changed while the ranks were reading %s; start again",
+                         stored->path, stored->name);
+}
+
+sbp_status sbp_readings_verify(bool *is_damaged, sbp_comm *comm, const sbp_readings *readings,
+                               sbp_error *err)
+{
+    int first_count = readings->count;
+    *is_damaged = false;
+    SBP_TRY(sbp_comm_broadcast(comm, &first_count, sizeof first_count, err));
+    sbp_status status = SBP_OK;
+    if (readings->count != first_count)
+        status = SBP_BAD_INPUT(err, "it finds other weights than rank 0, or only one of them finds "
+                                    "any; copy the same files to every machine");
+    SBP_TRY(sbp_comm_agree(comm, status, err));
+    for (const sbp_reading *r = readings->at; r < SBP_END(*readings); r++) {
+        if (comm->ranks == 1 && !r->recorded)
+            continue;
+        enum { READ, ELEMENTS, EXPECTED };
+        uint64_t sums[] = {[READ] = r->checksum, [ELEMENTS] = r->elements, [EXPECTED] = 0};
+        if (comm->rank == 0)
+            sums[EXPECTED] = r->recorded ? *r->recorded : sbp_checksum_stored(r->stored, comm);
+        SBP_TRY(sbp_mpi_check(
+            MPI_Allreduce(MPI_IN_PLACE, sums, SBP_COUNT(sums), MPI_UINT64_T, MPI_SUM, comm->world),
+            "comparing the weights", err));
+        sbp_comm_beat(comm);
+        uint64_t copies = sums[ELEMENTS] / (uint64_t)sbp_shape_elements(&r->stored->shape);
+        if (sums[READ] != copies * sums[EXPECTED])
+            return blame(is_damaged, comm, r->stored, sums[EXPECTED], err);
+    }
+    return SBP_OK;
+}

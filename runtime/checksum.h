@@ -1,0 +1,38 @@
+/* A tensor's checksum is a sum over its elements, modulo 2^64: the bits of each as an fp32, times
+ * an odd weight that depends on its place in the whole tensor. So the shards' sums add up to the
+ * same under any layout, and a change of one element always shows. docs/checkpoints.md has the
+ * weights. */
+#ifndef SBP_RUNTIME_CHECKSUM_H
+#define SBP_RUNTIME_CHECKSUM_H
+
+#include "comm/comm.h"
+#include "formats/safetensors.h"
+#include "formats/training_state.h"
+
+/* Of `count` elements, from number `first` on. */
+uint64_t sbp_checksum_run(const float *values, int64_t first, int64_t count);
+
+uint64_t sbp_checksum_stored(const sbp_stored *stored, const sbp_comm *comm);
+
+/* What a rank has read of a stored tensor, in any number of shards. */
+typedef struct {
+    const sbp_stored *stored;
+    uint64_t checksum, elements;
+    const uint64_t *recorded; /* the whole tensor's, or NULL */
+} sbp_reading;
+
+typedef SBP_LIST(sbp_reading) sbp_readings;
+
+void sbp_reading_add(sbp_reading *reading, const float *values, const sbp_shard *shard);
+
+/* Gives each reading the checksum that `state` has for it, if any. */
+void sbp_readings_expect(sbp_readings *readings, sbp_arena *scratch,
+                         const sbp_training_state *state);
+
+/* Collective. Checks that what the ranks have read adds up to the recorded checksums, or without
+ * those to the tensors that rank 0 sees. `is_damaged` tells a fault of rank 0's file from a rank
+ * that sees another. */
+sbp_status sbp_readings_verify(bool *is_damaged, sbp_comm *comm, const sbp_readings *readings,
+                               sbp_error *err);
+
+#endif

@@ -1,0 +1,223 @@
+#include "runtime/data/pieces.h"
+
+#ifdef SBP_WITH_SENTENCEPIECE
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "formats/quantity.h"
+#include "formats/tokenizer_json.h"
+#include "libsbp/map.h"
+#include "libsbp/random.h"
+#include "runtime/data/sentencepiece.h"
+
+enum { T5_SENTINELS = 100, MOST_SENTINELS = 1 << 16 };
+
+#define WORD_MARK "\xe2\x96\x81"
+
+typedef struct sbp_encoder {
+    sbp_pieces_model *model;
+    sbp_map added;       /* tokens, by their text */
+    size_t longest[256]; /* of those that start with each byte */
+} encoder;
+
+static bool is_sentinel(const char *text)
+{
+    return strstr(text, "<extra_id_") != NULL;
+}
+
+/* The first token of a text holds. */
+static bool add_token(encoder *e, sbp_added_token token)
+{
+    size_t length = strlen(token.text);
+    void **known = sbp_map_slot(&e->added, token.text, length);
+    size_t *longest = &e->longest[(unsigned char)token.text[0]];
+    if (*known)
+        return false;
+    *known = sbp_copy(e->added.arena, &token.id, sizeof token.id);
+    *longest = length > *longest ? length : *longest;
+    return true;
+}
+
+static void count_in(sbp_piece_tokenizer *pieces, const char *text, int64_t id)
+{
+    if (is_sentinel(text))
+        return;
+    pieces->ids = id < pieces->ids ? pieces->ids : id + 1;
+    pieces->digest += sbp_random_key(0, (uint64_t)id, text);
+}
+
+/* mT5's are pieces with the word mark, and come before any that were added. -1 if there is none. */
+static int64_t find_sentinel(const encoder *e, const sbp_map *added, int64_t number)
+{
+    char marked[64];
+    snprintf(marked, sizeof marked, WORD_MARK "<extra_id_%" PRId64 ">", number);
+    const char *plain = marked + strlen(WORD_MARK);
+    const int32_t *id = sbp_map_find(added, plain, strlen(plain));
+    if (sbp_pieces_find(e->model, marked) >= 0)
+        return sbp_pieces_find(e->model, marked);
+    return id ? *id : sbp_pieces_find(e->model, plain);
+}
+
+/* Without any, transformers adds `extra_ids` of them after the pieces, counting down. */
+static void find_sentinels(sbp_piece_tokenizer *pieces, sbp_added_tokens *added, sbp_arena *scratch,
+                           const sbp_value *config)
+{
+    const encoder *e = pieces->encoder;
+    sbp_sentinels *s = &pieces->sentinels;
+    sbp_map ids = {.arena = scratch};
+    for (int i = 0; i < added->count; i++)
+        *sbp_map_slot(&ids, added->at[i].text, strlen(added->at[i].text)) = &added->at[i].id;
+    s->first = find_sentinel(e, &ids, 0);
+    s->step = find_sentinel(e, &ids, 1) == s->first + 1 ? 1 : -1;
+    if (s->first >= 0) {
+        while (s->first + s->count * s->step >= 0 &&
+               find_sentinel(e, &ids, s->count) == s->first + s->count * s->step)
+            s->count++;
+        pieces->added_sentinels =
+            sbp_map_find(&ids, "<extra_id_0>", strlen("<extra_id_0>")) ? s->count : 0;
+        return;
+    }
+    if (!sbp_integer_parse(&s->count, sbp_value_get(config, "extra_ids")->text) || s->count < 1 ||
+        s->count > MOST_SENTINELS)
+        s->count = T5_SENTINELS;
+    *s = (sbp_sentinels){
+        .first = sbp_pieces_count(e->model) + s->count - 1, .step = -1, .count = s->count};
+    pieces->added_sentinels = s->count;
+    for (int64_t k = 0; k < s->count; k++)
+        *SBP_PUSH(scratch, *added) = (sbp_added_token){
+            .text = sbp_print(scratch, "<extra_id_%" PRId64 ">", k), .id = (int32_t)(s->first - k)};
+}
+
+static void list_tokens(sbp_piece_tokenizer *pieces, const sbp_added_tokens *added, int64_t vocabulary)
+{
+    encoder *e = pieces->encoder;
+    int count = sbp_pieces_count(e->model);
+    for (const sbp_added_token *token = added->at; token < SBP_END(*added); token++)
+        if ((token->id < vocabulary || !is_sentinel(token->text)) && add_token(e, *token) &&
+            token->id >= count)
+            count_in(pieces, token->text, token->id);
+    for (int id = 0; id < count; id++) {
+        const char *text = sbp_pieces_text(e->model, id);
+        count_in(pieces, text, id);
+        if (sbp_pieces_is_special(e->model, id) && id < vocabulary)
+            add_token(e, (sbp_added_token){.text = text, .id = id});
+    }
+}
+
+/* An absent file is a null value. */
+static sbp_status parse(const sbp_value **out, sbp_arena *arena, const sbp_bytes file[SBP_FILES],
+                        sbp_checkpoint_file which, sbp_error *err)
+{
+    static const sbp_value absent = {.text = ""};
+    *out = &absent;
+    return file[which].data ? sbp_json_parse(out, arena, file[which], sbp_file_names[which], err)
+                            : SBP_OK;
+}
+
+static sbp_status load(sbp_piece_tokenizer *out, sbp_arena *arena, const sbp_bytes file[SBP_FILES],
+                       int64_t vocabulary, sbp_error *err)
+{
+    sbp_arena *scratch = sbp_arena_child(arena);
+    sbp_bytes model = file[SBP_FILE_PIECES];
+    sbp_added_tokens added = {0};
+    const sbp_value *whole = NULL;
+    const sbp_value *config = NULL;
+    const sbp_value *listed = NULL;
+    SBP_TRY(parse(&whole, scratch, file, SBP_FILE_TOKENIZER, err));
+    SBP_TRY(parse(&config, scratch, file, SBP_FILE_TOKENIZER_CONFIG, err));
+    SBP_TRY(parse(&listed, scratch, file, SBP_FILE_ADDED_TOKENS, err));
+    sbp_error cause;
+    if (file[SBP_FILE_TOKENIZER].data &&
+        sbp_tokenizer_json_read(&model, &added, scratch, whole, &cause) != SBP_OK)
+        return SBP_BAD_INPUT(err,
+                             "%s; set data.tokenizer to a spiece.model, or give ids as data.tokens",
+                             cause.message);
+    SBP_TRY(sbp_added_tokens_read(&added, scratch, config, listed, err));
+
+    encoder *e = SBP_NEW(arena, encoder, 1);
+    e->added.arena = arena;
+    e->model = sbp_pieces_open(model.data, model.size);
+    if (!e->model)
+        return SBP_BAD_INPUT(err, "this is not a SentencePiece model, or is damaged; give a "
+                                  "spiece.model or a T5's tokenizer.json");
+    sbp_arena_defer(arena, sbp_pieces_close, e->model);
+    *out = (sbp_piece_tokenizer){.end_id = sbp_pieces_end_id(e->model),
+                        .unknown_id = sbp_pieces_unknown_id(e->model),
+                        .encoder = e};
+    if (out->end_id < 0)
+        return SBP_BAD_INPUT(err, "it has no end-of-text piece; train it with --eos_id=1");
+    find_sentinels(out, &added, scratch, config);
+    list_tokens(out, &added, vocabulary);
+    sbp_arena_free(scratch);
+    return SBP_OK;
+}
+
+sbp_status sbp_pieces_load(sbp_piece_tokenizer *out, sbp_arena *arena, const sbp_bytes file[SBP_FILES],
+                           const char *name, int64_t vocabulary, sbp_error *err)
+{
+    return sbp_error_at(name, load(out, arena, file, vocabulary, err), err);
+}
+
+static sbp_status append_plain(sbp_ids *ids, sbp_arena *arena, encoder *e, const char *text,
+                               size_t size, sbp_error *err)
+{
+    const int *found = NULL;
+    long count = size ? sbp_pieces_encode(&found, e->model, text, size) : 0;
+    for (long i = 0; i < count; i++)
+        *SBP_PUSH(arena, *ids) = found[i];
+    return count < 0 ? SBP_OUT_OF_MEMORY(err) : SBP_OK;
+}
+
+/* The longest added token that `text` starts with, or NULL. */
+static const int32_t *match(size_t *length, const encoder *e, const char *text, size_t size)
+{
+    size_t longest = e->longest[(unsigned char)*text];
+    for (*length = longest < size ? longest : size; *length > 0; --*length) {
+        const int32_t *id = sbp_map_find(&e->added, text, *length);
+        if (id)
+            return id;
+    }
+    return NULL;
+}
+
+sbp_status sbp_pieces_append(sbp_ids *ids, sbp_arena *arena, const sbp_piece_tokenizer *pieces,
+                             sbp_bytes text, sbp_error *err)
+{
+    size_t start = 0;
+    for (size_t at = 0; at < text.size;) {
+        size_t length = 0;
+        const int32_t *id = match(&length, pieces->encoder, text.data + at, text.size - at);
+        if (!id) {
+            at++;
+            continue;
+        }
+        SBP_TRY(append_plain(ids, arena, pieces->encoder, text.data + start, at - start, err));
+        if (*id != SBP_NO_ID)
+            *SBP_PUSH(arena, *ids) = *id;
+        at += length;
+        start = at;
+    }
+    return append_plain(ids, arena, pieces->encoder, text.data + start, text.size - start, err);
+}
+
+#else
+
+sbp_status sbp_pieces_load(sbp_piece_tokenizer *out, sbp_arena *arena, const sbp_bytes file[SBP_FILES],
+                           const char *name, int64_t vocabulary, sbp_error *err)
+{
+    (void)out, (void)arena, (void)file, (void)vocabulary;
+    return SBP_BAD_INPUT(err,
+                         "%s: this build has no SentencePiece; install libsentencepiece-dev and "
+                         "g++, and build again",
+                         name);
+}
+
+sbp_status sbp_pieces_append(sbp_ids *ids, sbp_arena *arena, const sbp_piece_tokenizer *pieces,
+                             sbp_bytes text, sbp_error *err)
+{
+    (void)ids, (void)arena, (void)pieces, (void)text;
+    return SBP_BAD_INPUT(err, "this build has no SentencePiece");
+}
+
+#endif

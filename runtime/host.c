@@ -1,0 +1,29 @@
+#include "runtime/host.h"
+
+sbp_status sbp_host_survey(sbp_host *out, sbp_comm *comm, const sbp_config *config,
+                           bool needs_rates, sbp_error *err)
+{
+    int64_t total_bytes = 0;
+    int64_t used_bytes = 0;
+    sbp_comm_capacity(comm, &total_bytes, &used_bytes);
+    if (comm->device->gpu)
+        used_bytes += sbp_gpu_margin_bytes(comm->ranks, comm->neighbours);
+    int64_t most[] = {-total_bytes, used_bytes};
+    SBP_TRY(sbp_mpi_check(
+        MPI_Allreduce(MPI_IN_PLACE, most, SBP_COUNT(most), MPI_INT64_T, MPI_MAX, comm->world),
+        "comparing memory", err));
+    *out = (sbp_host){.nodes = comm->nodes,
+                      .ranks_per_node = comm->ranks / comm->nodes,
+                      .memory_bytes = -most[0],
+                      .reserved_bytes = most[1]};
+    if (comm->device->gpu)
+        snprintf(out->gpu, sizeof out->gpu, "%s", comm->device->gpu);
+    sbp_cpu_share_cores(comm->neighbours);
+    SBP_TRY(sbp_comm_broadcast(comm, out, sizeof *out, err));
+    out->is_measured = needs_rates && out->gpu[0] && !sbp_preset_of_gpu(out->gpu) &&
+                       !sbp_config_get(config, "cluster.device.half_flops");
+    if (!out->is_measured)
+        return SBP_OK;
+    SBP_TRY(sbp_host_measure(&out->measured, comm, err));
+    return sbp_comm_broadcast(comm, &out->measured, sizeof out->measured, err);
+}
