@@ -99,10 +99,12 @@ static const sbp_setting *if_set(const sbp_setting *setting, const char *key)
 
 const sbp_setting *sbp_config_get_own(const sbp_config *config, const char *key)
 {
-    return if_set(last_for(&config->settings, key), key);
+    const sbp_setting *setting = if_set(last_for(&config->settings, key), key);
+    return setting && !setting->is_foreign ? setting : NULL;
 }
 
-const sbp_setting *sbp_config_get(const sbp_config *config, const char *key)
+/* The setting that holds, though it may be unset. */
+static const sbp_setting *find(const sbp_config *config, const char *key)
 {
     static const char *const imports[] = {"model.from", "cluster.from"};
     const sbp_setting *setting = last_for(&config->settings, key);
@@ -110,7 +112,18 @@ const sbp_setting *sbp_config_get(const sbp_config *config, const char *key)
         const sbp_setting *from = sbp_config_get_own(config, imports[i]);
         setting = from ? last_for(from->imported, key) : NULL;
     }
-    return if_set(setting, key);
+    return setting;
+}
+
+const sbp_setting *sbp_config_get(const sbp_config *config, const char *key)
+{
+    return if_set(find(config, key), key);
+}
+
+const sbp_setting *sbp_config_get_null(const sbp_config *config, const char *key)
+{
+    const sbp_setting *setting = find(config, key);
+    return setting && setting->is_unset ? setting : NULL;
 }
 
 int64_t sbp_config_integer(const sbp_config *config, const char *key, int64_t fallback)
@@ -177,6 +190,12 @@ unsigned sbp_config_model(const sbp_config *config)
     if ((from && from->model_file) || sbp_config_get(config, "model.graph"))
         return SBP_FOR_GRAPH;
     return type ? 1U << type->integer : 0;
+}
+
+bool sbp_config_is_for_megatron(const sbp_config *config)
+{
+    const sbp_setting *target = sbp_config_get(config, "parallel.target");
+    return target && strcmp(target->text, "megatron") == 0;
 }
 
 sbp_status sbp_config_check_supported(const sbp_config *config, sbp_error *err)

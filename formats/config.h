@@ -35,8 +35,11 @@ sbp_settings sbp_config_entries(sbp_arena *arena, const sbp_config *config, cons
 /* The setting, from the config itself or else from a `from` file; NULL if it is absent or unset. */
 const sbp_setting *sbp_config_get(const sbp_config *config, const char *key);
 
-/* The same, without looking in `from` files. */
+/* The same, without looking in `from` files or in another tool's config. */
 const sbp_setting *sbp_config_get_own(const sbp_config *config, const char *key);
+
+/* The setting, if it is null. To some of Hugging Face's keys that is not the default. */
+const sbp_setting *sbp_config_get_null(const sbp_config *config, const char *key);
 
 int64_t sbp_config_integer(const sbp_config *config, const char *key, int64_t fallback);
 double sbp_config_number(const sbp_config *config, const char *key, double fallback);
@@ -47,6 +50,7 @@ const char *sbp_config_where(const sbp_config *config,
 uint64_t sbp_config_digest(sbp_arena *scratch, const sbp_config *config, const sbp_key *key);
 
 unsigned sbp_config_model(const sbp_config *config); /* a set of one model type, or 0 */
+bool sbp_config_is_for_megatron(const sbp_config *config);
 
 /* Refuses another model's keys, and settings that ask for what this version cannot do. */
 sbp_status sbp_config_check_supported(const sbp_config *config, sbp_error *err);

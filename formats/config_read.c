@@ -242,7 +242,12 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
         return from->is_foreign || sbp_key_is_section(name)
                    ? SBP_OK
                    : sbp_error_at(where, sbp_key_refuse(name, model, err), err);
-    sbp_setting setting = {key, where, from->name, from->has_lines ? line : 0, .value = value};
+    sbp_setting setting = {key,
+                           where,
+                           from->name,
+                           from->has_lines ? line : 0,
+                           .value = value,
+                           .is_foreign = from->is_foreign};
     sbp_status status = parse(&setting, from, err);
     SBP_TRY(sbp_error_at(
         where, from->file || from->has_lines ? sbp_error_at(name, status, err) : status, err));

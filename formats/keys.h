@@ -12,6 +12,7 @@ typedef enum {
     SBP_KEY_QUANTITY,
     SBP_KEY_BOOL,
     SBP_KEY_CHOICE,
+    SBP_KEY_CHOICES, /* a list of them */
     SBP_KEY_PATH,
     SBP_KEY_PATHS, /* one, or a list */
     SBP_KEY_MESH,
@@ -83,6 +84,7 @@ typedef struct sbp_setting {
     const sbp_value *value;
     const char *text;  /* of a choice in its own spelling; of a path resolved; of a pin its glob */
     const char *entry; /* its name, in a key of entries */
+    bool is_foreign;   /* it is from another tool's file, and not what the user wrote for sbp */
     bool is_unset;     /* null or auto */
     int64_t integer;   /* also a bool, a choice's index, or the number of levels or paths */
     const char **paths;

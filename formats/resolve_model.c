@@ -5,6 +5,7 @@
 #include "formats/batch.h"
 #include "formats/model_facts.h"
 #include "formats/resolve.h"
+#include "formats/resolve_windows.h"
 
 enum { ASSUMED_T5_LENGTH = 512, LONGEST_ASSUMED_LENGTH = 4096, ASSUMED_SAMPLES_A_DEVICE = 8 };
 
@@ -97,18 +98,6 @@ static sbp_status build_t5(sbp_graph **out, const context *c, sbp_error *err)
     return sbp_error_at(c->config->name, sbp_t5_build(out, arena, &model, &batch, err), err);
 }
 
-static void warn_of_window(const context *c, int64_t length)
-{
-    const sbp_setting *window = sbp_config_get(c->config, "model.sliding_window");
-    bool is_mistral = sbp_config_model(c->config) == 1U << SBP_MODEL_MISTRAL;
-    if (window && window->integer < length &&
-        (is_mistral || sbp_config_integer(c->config, "model.use_sliding_window", false)))
-        sbp_plan_warn(c->plan,
-                      sbp_print(c->plan->arena,
-                                "%s: attention is costed without its sliding window of %" PRId64,
-                                window->where, window->integer));
-}
-
 static sbp_status build_transformer(sbp_graph **out, const context *c, sbp_error *err)
 {
     const sbp_config *config = c->config;
@@ -116,6 +105,7 @@ static sbp_status build_transformer(sbp_graph **out, const context *c, sbp_error
     sbp_architecture *architecture = NULL;
     int64_t samples = 0;
     SBP_TRY(sbp_resolve_transformer(&model, &architecture, config, err));
+    SBP_TRY(sbp_resolve_windows(&model, c->plan->arena, config, err));
     SBP_TRY(read_samples(&samples, c, 0, err));
     int64_t length =
         read_size(c, "train.sequence_length", 0, sbp_min(model.positions, LONGEST_ASSUMED_LENGTH));
@@ -126,12 +116,12 @@ static sbp_status build_transformer(sbp_graph **out, const context *c, sbp_error
                              sbp_config_where(config, "train.sequence_length"), model.positions,
                              length,
                              architecture == sbp_gpt2 ? "n_positions" : "max_position_embeddings");
-    warn_of_window(c, length);
     sbp_plan_warn_if_set(c->plan, config, "train.target_length",
                          "only T5 has targets of their own");
     sbp_plan_warn_if_set(c->plan, config, "data.batch", "it is read only for T5");
     keep_facts(c, sbp_facts_of_transformer(&model, config, length), samples);
-    const sbp_builder b = sbp_build_start(c->plan->arena, samples, c->precision, c->is_plain);
+    sbp_builder b = sbp_build_start(c->plan->arena, samples, c->precision, c->is_plain);
+    b.balances_context = sbp_config_is_for_megatron(config);
     return sbp_error_at(config->name,
                         sbp_transformer_build(out, b, architecture, &model, length, err), err);
 }

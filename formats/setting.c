@@ -31,6 +31,18 @@ static sbp_status parse_choice(sbp_setting *s, sbp_error *err)
                          s->key->may_be_auto ? "auto, " : "", options.text);
 }
 
+static sbp_status check_choices(const sbp_setting *s, sbp_error *err)
+{
+    if (s->value->kind != SBP_VALUE_LIST || !s->value->members.count)
+        return SBP_BAD_INPUT(err, "\"%s\" will not do; give a list, as in [%s, %s]", s->text,
+                             s->key->choices[0], s->key->choices[1]);
+    for (int i = 0; i < s->value->members.count; i++) {
+        sbp_setting item = {s->key, .text = s->value->members.at[i].value->text};
+        SBP_TRY(parse_choice(&item, err));
+    }
+    return SBP_OK;
+}
+
 static sbp_status parse_bool(sbp_setting *s, sbp_error *err)
 {
     static const char *const words[] = {"false", "true", "no", "yes", "off", "on", "0", "1", NULL};
@@ -153,6 +165,8 @@ sbp_status sbp_setting_parse(sbp_setting *s, sbp_arena *arena, const char *file,
         return parse_bool(s, err);
     case SBP_KEY_CHOICE:
         return parse_choice(s, err);
+    case SBP_KEY_CHOICES:
+        return check_choices(s, err);
     case SBP_KEY_PATH:
         if (s->value->kind != SBP_VALUE_SCALAR || !*s->text)
             return SBP_BAD_INPUT(err, "\"%s\" is not a path; give one", s->text);

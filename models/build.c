@@ -1,9 +1,15 @@
 #include "models/build.h"
 
+#include "libsbp/ops/attention.h"
+
 sbp_builder sbp_build_start(sbp_arena *arena, int64_t samples, sbp_dtype precision, bool is_plain)
 {
-    return (sbp_builder){
-        sbp_arena_child(arena), sbp_graph_new(arena), samples, precision, is_plain, ""};
+    return (sbp_builder){.arena = sbp_arena_child(arena),
+                         .graph = sbp_graph_new(arena),
+                         .samples = samples,
+                         .precision = precision,
+                         .is_plain = is_plain,
+                         .op_prefix = ""};
 }
 
 sbp_status sbp_build_finish(sbp_graph **out, const sbp_builder *b, int loss, sbp_error *err)
@@ -70,18 +76,22 @@ int sbp_build_dropout(const sbp_builder *b, const char *name, int x, double rate
 int sbp_build_attention(const sbp_builder *b, const char *name, sbp_attention_spec a)
 {
     int biases = a.bias >= 0;
+    sbp_causality causal = b->balances_context ? SBP_CAUSAL_BALANCED : SBP_CAUSAL;
     if (!b->is_plain)
         return sbp_build_op(
-            b, (sbp_op_spec){
-                   "attention", name, .inputs = 5 + biases,
-                   .input = {a.q, a.k, a.v, a.q_segments, a.k_segments, a.bias},
-                   .attr = {{"causal", a.causal}, {"dropout", a.dropout}, {"scale", a.scale}}});
+            b, (sbp_op_spec){"attention", name, .inputs = 5 + biases,
+                             .input = {a.q, a.k, a.v, a.q_segments, a.k_segments, a.bias},
+                             .attr = {{"causal", a.causal ? causal : SBP_NOT_CAUSAL},
+                                      {"dropout", a.dropout},
+                                      {"scale", a.scale},
+                                      {"window", (double)b->window}}});
     int x = sbp_build_op(b, (sbp_op_spec){"scores", sbp_build_name(b, name, "scores"),
                                           .inputs = 2 + biases, .input = {a.q, a.k, a.bias},
                                           .attr = {{"scale", a.scale}}});
-    x = sbp_build_op(b, (sbp_op_spec){"masked_softmax", sbp_build_name(b, name, "weights"),
-                                      .inputs = 3, .input = {x, a.q_segments, a.k_segments},
-                                      .attr = {{"causal", a.causal}}});
+    x = sbp_build_op(b,
+                     (sbp_op_spec){"masked_softmax", sbp_build_name(b, name, "weights"),
+                                   .inputs = 3, .input = {x, a.q_segments, a.k_segments},
+                                   .attr = {{"causal", a.causal}, {"window", (double)b->window}}});
     x = sbp_build_dropout(b, sbp_build_name(b, name, "dropped"), x, a.dropout);
     return sbp_build_binary(b, "attend", name, x, a.v);
 }

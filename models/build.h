@@ -11,6 +11,8 @@ typedef struct {
     int64_t samples; /* of one micro-batch */
     sbp_dtype precision;
     bool is_plain;         /* attention stores its scores, and dropout its masks */
+    bool balances_context; /* split queries share a causal mask's work evenly, as in Megatron-LM */
+    int64_t window;        /* of attention; 0 for none */
     const char *op_prefix; /* tells apart the ops of a module that runs several times */
 } sbp_builder;
 

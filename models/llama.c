@@ -1,4 +1,4 @@
-/* LlamaForCausalLM. Mistral and Qwen2 differ from it only in their biases and defaults. */
+/* LlamaForCausalLM. Mistral and Qwen2 differ from it only in biases, windows and defaults. */
 #include "models/transformer.h"
 
 static int norm(const sbp_stack *s, const char *module, int x)

@@ -62,13 +62,29 @@ int sbp_stack_project(const sbp_stack *s, const char *module, int x, int64_t hea
         (sbp_shape){4, {s->b.samples, s->length, heads, s->model->head_depth}});
 }
 
+/* A window that hides nothing is left out, so that its layer is like those without one. */
+static int64_t window_of(const sbp_stack *s, int layer)
+{
+    const int64_t *windows = s->model->windows;
+    return windows && windows[layer] < s->length ? windows[layer] : 0;
+}
+
 int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], bool causal)
 {
     const sbp_transformer *m = s->model;
-    int heads = sbp_build_attention(&s->b, sbp_build_name(&s->b, module, "attention"),
-                                    (sbp_attention_spec){qkv[0], qkv[1], qkv[2], s->mask, s->mask,
-                                                         -1, causal, m->attention_dropout,
-                                                         1 / sqrt((double)m->head_depth)});
+    int layer = s->b.graph->layers; /* those before it have ended */
+    const sbp_attention_spec spec = {.q = qkv[0],
+                                     .k = qkv[1],
+                                     .v = qkv[2],
+                                     .q_segments = s->mask,
+                                     .k_segments = s->mask,
+                                     .bias = -1,
+                                     .causal = causal,
+                                     .dropout = m->attention_dropout,
+                                     .scale = 1 / sqrt((double)m->head_depth)};
+    sbp_builder b = s->b;
+    b.window = window_of(s, layer);
+    int heads = sbp_build_attention(&b, sbp_build_name(&b, module, "attention"), spec);
     return sbp_build_reshape(&s->b, sbp_build_name(&s->b, module, "merge"), heads,
                              (sbp_shape){3, {s->b.samples, s->length, m->heads * m->head_depth}});
 }

@@ -75,6 +75,12 @@ static int64_t key_offset(const sbp_call *call, query at, int64_t k)
     return ((at.b * extent[1] + k) * extent[2] + head) * extent[3];
 }
 
+static sbp_attention_mask mask_of(const double *attr)
+{
+    return (sbp_attention_mask){(sbp_causality)ceil(attr[SBP_ATTENTION_CAUSAL]),
+                                (int64_t)attr[SBP_ATTENTION_WINDOW]};
+}
+
 /* -inf for a key that the query does not see. Masks select, and are never added. */
 static double score(const sbp_call *call, query at, int64_t k)
 {
@@ -84,7 +90,7 @@ static double score(const sbp_call *call, query at, int64_t k)
     int64_t position = queries->shard.start[1] + at.q;
     double segment = sbp_values(call, SBP_ATTENTION_Q_SEGMENTS)[at.b * extent[1] + at.q];
     if (segment == 0 || segment != sbp_values(call, SBP_ATTENTION_K_SEGMENTS)[at.b * keys + k] ||
-        (call->attr[SBP_ATTENTION_CAUSAL] != 0 && k > position))
+        sbp_attention_hides(mask_of(call->attr), position, k))
         return -INFINITY;
     double sum = 0;
     for (int64_t d = 0; d < extent[3]; d++)
@@ -199,20 +205,35 @@ SBP_BINDER(bind_attention)
     return sbp_attention_check_bias(rule, SBP_ATTENTION_BIAS, err);
 }
 
-/* A causal kernel skips the tiles that the mask hides. The rank with the last queries skips least.
- */
-double sbp_attention_keys_seen(int64_t queries, int64_t keys, bool is_causal)
+/* The mean of min(x, window), for x from `first` to `first + count`. */
+static double mean_reach(double first, double count, int64_t window)
 {
-    return (double)keys -
-           is_causal * (double)sbp_max(0, sbp_min(queries, keys) - SBP_ATTENTION_TILE) / 2;
+    double mean = first + count / 2;
+    if (!window)
+        return mean;
+    double cut_first = fmax(0, first - (double)window);
+    double cut_last = fmax(0, first + count - (double)window);
+    return mean - (cut_last * cut_last - cut_first * cut_first) / (2 * count);
+}
+
+/* A kernel skips the tiles that the mask hides. So a query meets its own tile, the keys before it,
+ * and unless the mask is causal those after it. A causal mask leaves most work to the last queries.
+ * Otherwise the middle ones have most, and a balanced split gives those to one device. */
+double sbp_attention_keys_seen(int64_t queries, int64_t keys, sbp_attention_mask mask)
+{
+    double count = (double)sbp_max(1, sbp_min(queries, keys));
+    double others = (double)keys - count;
+    double first = mask.causality == SBP_CAUSAL ? others : others / 2;
+    double one_side = mean_reach(first - SBP_ATTENTION_TILE / 2.0, count, mask.window);
+    int sides = mask.causality == SBP_NOT_CAUSAL ? 2 : 1;
+    return fmin((double)keys, SBP_ATTENTION_TILE + sides * one_side);
 }
 
 static double attention_flops(const sbp_shape *local, const double *attr)
 {
     return 4.0 * (double)sbp_shape_elements(&local[SBP_ATTENTION_Q]) *
            sbp_attention_keys_seen(local[SBP_ATTENTION_Q].extent[1],
-                                   local[SBP_ATTENTION_K].extent[1],
-                                   attr[SBP_ATTENTION_CAUSAL] != 0);
+                                   local[SBP_ATTENTION_K].extent[1], mask_of(attr));
 }
 
 /* Either a tile of scores and one of their gradients for each lane, or what a fused kernel keeps.
@@ -242,7 +263,10 @@ const sbp_op_def sbp_attention_ops[] = {
     {.name = "attention",
      .inputs = 6,
      .optional_inputs = 1,
-     .attr = {{"causal", 0, 0, 1}, {"dropout", 0, 0, 1 - FLT_EPSILON}, {"scale", 1, 0, DBL_MAX}},
+     .attr = {{"causal", SBP_NOT_CAUSAL, SBP_NOT_CAUSAL, SBP_CAUSAL_BALANCED},
+              {"dropout", 0, 0, 1 - FLT_EPSILON},
+              {"scale", 1, 0, DBL_MAX},
+              SBP_COUNTER("window", 0, 0)},
      .rule = {"bqhd,bkhd,bkhd,bq,bk,hr->bqhd,bhq", .whole = "kdr"},
      .bind = bind_attention,
      .index_inputs = 8 | 16,

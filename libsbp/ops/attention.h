@@ -12,8 +12,25 @@ enum {
     SBP_ATTENTION_K_SEGMENTS,
     SBP_ATTENTION_BIAS
 };
-enum { SBP_ATTENTION_CAUSAL, SBP_ATTENTION_DROPOUT, SBP_ATTENTION_SCALE }; /* attributes */
-enum { SBP_BIAS_BIDIRECTIONAL, SBP_BIAS_MAX_DISTANCE };                    /* attributes */
+/* Attributes. */
+enum { SBP_ATTENTION_CAUSAL, SBP_ATTENTION_DROPOUT, SBP_ATTENTION_SCALE, SBP_ATTENTION_WINDOW };
+enum { SBP_BIAS_BIDIRECTIONAL, SBP_BIAS_MAX_DISTANCE };
+
+/* The values of `causal`. The last hides the same keys, and is priced as Megatron-LM splits the
+ * queries: into two pieces a device, one from each end of the sequence. */
+typedef enum { SBP_NOT_CAUSAL, SBP_CAUSAL, SBP_CAUSAL_BALANCED } sbp_causality;
+
+typedef struct {
+    sbp_causality causality;
+    int64_t window; /* a query sees only keys that are less far from it; 0 for no limit */
+} sbp_attention_mask;
+
+static inline bool sbp_attention_hides(sbp_attention_mask mask, int64_t query, int64_t key)
+{
+    int64_t distance = key > query ? key - query : query - key;
+    return (mask.causality != SBP_NOT_CAUSAL && key > query) ||
+           (mask.window && distance >= mask.window);
+}
 
 /* Scores exist for a tile of queries at a time, in each of a few lanes that share out the heads. So
  * memory is linear in length. */
@@ -38,7 +55,8 @@ sbp_status sbp_attention_bind_heads(sbp_rule *rule, const sbp_rule_text *text,
                                     const sbp_rule_text *grouped, int dim, int key_dim,
                                     const sbp_shape *to, sbp_error *err);
 
-double sbp_attention_keys_seen(int64_t queries, int64_t keys, bool is_causal); /* on average */
+/* How many keys a fused kernel goes through for a query, on average, on the slowest shard. */
+double sbp_attention_keys_seen(int64_t queries, int64_t keys, sbp_attention_mask mask);
 
 /* For a rule whose first inputs are the queries and the keys. The input `bias` may be absent. */
 sbp_status sbp_attention_check_bias(const sbp_rule *rule, int bias, sbp_error *err);

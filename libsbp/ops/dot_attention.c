@@ -91,8 +91,9 @@ static double dot_attention_flops(const sbp_shape *local, const double *attr)
 {
     const int64_t *q = local[Q].extent;
     int p = positions_dim(attr);
+    const sbp_attention_mask mask = {.causality = attr[CAUSAL] != 0 ? SBP_CAUSAL : SBP_NOT_CAUSAL};
     return 2.0 * (double)(q[0] * q[1] * q[2]) * (double)(q[3] + local[V].extent[3]) *
-           sbp_attention_keys_seen(q[p], local[K].extent[p], attr[CAUSAL] != 0);
+           sbp_attention_keys_seen(q[p], local[K].extent[p], mask);
 }
 
 const sbp_op_def sbp_dot_attention_ops[] = {

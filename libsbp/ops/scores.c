@@ -6,6 +6,8 @@
 #include "libsbp/ops/attention.h"
 #include "libsbp/ops/families.h"
 
+enum { CAUSAL, WINDOW }; /* the attributes of masked_softmax */
+
 /* One score, by local indices. */
 typedef struct {
     int64_t b, h, q, k;
@@ -45,9 +47,11 @@ static void scores(const sbp_call *call)
 
 static bool is_seen(const sbp_call *call, place at)
 {
+    const sbp_attention_mask mask = {call->attr[CAUSAL] != 0 ? SBP_CAUSAL : SBP_NOT_CAUSAL,
+                                     (int64_t)call->attr[WINDOW]};
     double segment = sbp_values(call, 1)[at.b * sbp_extent(call, 0, 2) + at.q];
     return segment != 0 && segment == sbp_values(call, 2)[at.b * sbp_extent(call, 0, 3) + at.k] &&
-           (call->attr[0] == 0 || at.k <= call->operand[0].shard.start[2] + at.q);
+           !sbp_attention_hides(mask, call->operand[0].shard.start[2] + at.q, at.k);
 }
 
 /* scores, and the segments of queries and keys */
@@ -116,7 +120,7 @@ const sbp_op_def sbp_scores_ops[] = {
      .reference = scores},
     {.name = "masked_softmax",
      .inputs = 3,
-     .attr = {{"causal", 0, 0, 1}},
+     .attr = {SBP_FLAG("causal"), SBP_COUNTER("window", 0, 0)},
      .rule = {"bhqk,bq,bk->bhqk", .whole = "k"},
      .index_inputs = 2 | 4,
      .saved_outputs = 1,

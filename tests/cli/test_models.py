@@ -42,10 +42,51 @@ class Models(CommandTest):
         for more, words in (
             ({}, "train.sequence_length is not set; assuming 2048"),
             ({"max_position_embeddings": 9000}, "train.sequence_length is not set; assuming 4096"),
-            ({"model_type": "mistral", "sliding_window": 16}, "without its sliding window of 16"),
             ({"architectures": ["LlamaModel"]}, "this plan is for the whole pretraining model"),
         ):
             self.assertIn(words, self.sbp("plan", self.saved(LLAMA | more), H100).stderr)
+
+    def step(self, model, *flags):
+        """Of a long sequence, where attention takes most of the time."""
+        train = "--set=train={global_batch: 1, sequence_length: 524288}"
+        one = "--set=parallel={mesh: 1, recompute: none}"
+        done = self.sbp("plan", self.saved(LLAMA | model), H100, train, one, *flags, "--json")
+        self.assertEqual(done.stderr, "")
+        return json.loads(done.stdout)["step_seconds"]
+
+    def test_a_sliding_window_is_priced_whether_it_is_set_or_the_default(self):
+        mistral = {"model_type": "mistral"}
+        windowed = self.step(mistral | {"sliding_window": 4096})
+        self.assertLess(windowed, self.step({}) / 3)
+        self.assertEqual(self.step(mistral), windowed)
+        self.assertEqual(self.step(mistral | {"sliding_window": None}), self.step({}))
+        self.assertEqual(self.step(mistral, "--set=model.sliding_window=null"), self.step({}))
+
+    def test_saved_layer_types_give_way_to_the_keys_that_they_came_from(self):
+        qwen = {"model_type": "qwen2", "sliding_window": 512, "max_window_layers": 1}
+        sliding = qwen | {"use_sliding_window": True}
+        full = qwen | {"layer_types": ["full_attention"] * 2}
+        mixed = sliding | {"layer_types": ["full_attention", "sliding_attention"]}
+        self.assertLess(self.step(sliding), self.step(qwen))
+        self.assertEqual(self.step(full, "--set=model.use_sliding_window=true"), self.step(sliding))
+        for flag in (
+            "use_sliding_window=false",
+            "max_window_layers=0",
+            "sliding_window=null",
+            "sliding_window=1024",
+            "num_hidden_layers=1",
+            "num_hidden_layers=3",
+        ):
+            flag = f"--set=model.{flag}"
+            self.assertEqual(self.step(mixed, flag), self.step(sliding, flag), flag)
+
+    def test_megatrons_context_parallelism_is_balanced_and_our_own_is_not(self):
+        whole = self.step({})
+        split = ("--set=parallel.mesh=4x1",)
+        megatron = self.step({}, *split, "--set=parallel.target=megatron")
+        self.assertAlmostEqual(megatron / whole, 1 / 4, delta=0.02)
+        ours = self.step({}, *split, "--pin=*.attention=S1,B")
+        self.assertAlmostEqual(ours / whole, 1.75 / 4, delta=0.02)
 
     def test_another_models_keys_are_skipped_in_a_saved_file_and_refused_in_ours(self):
         model = LLAMA | {"eos_token_id": [1, 2], "d_model": "any", "rope_scaling": {"factor": 8}}
@@ -62,6 +103,10 @@ class Models(CommandTest):
             ({"n_routed_experts": 64}, "n_routed_experts is 64"),
             ({"num_key_value_heads": 3}, "set model.num_key_value_heads to 1, 2, 4 or 8"),
             ({"num_attention_heads": 6}, "a width of 64 does not make 6 equal heads"),
+            ({"model_type": "mistral", "sliding_window": 0}, "window of 0 hides every key"),
+            ({"model_type": "mistral", "layer_types": ["full_attention"]}, "lists 1, .* 2 layers"),
+            ({"model_type": "qwen2", "layer_types": ["mamba"] * 2}, '"mamba" is not supported'),
+            ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "is no window"),
             ({"head_dim": 7}, "depth is 7, and must be even"),
             ({"model_type": "bert"}, "has 512 positions.*raise model.max_position_embeddings"),
             ({"model_type": "bert", "add_cross_attention": True}, "not support model.add_cross"),

@@ -112,6 +112,63 @@ static void dropout_masks_keep_the_mean_and_are_independent(void **state)
     }
 }
 
+static int64_t keys_of_unhidden_tiles(sbp_attention_mask mask, int64_t first, int64_t keys)
+{
+    enum { TILE = SBP_ATTENTION_TILE };
+    int64_t seen = 0;
+    for (int64_t tile = 0; tile < keys; tile += TILE) {
+        bool is_hidden = true;
+        for (int64_t k = tile; k < tile + TILE; k++)
+            is_hidden &= sbp_attention_hides(mask, first, k) &&
+                         sbp_attention_hides(mask, first + TILE - 1, k);
+        seen += is_hidden ? 0 : TILE;
+    }
+    return seen;
+}
+
+/* The queries are in two pieces a device: neighbours, or for balance one from each end. */
+static double keys_on_slowest_device(sbp_attention_mask mask, int64_t length, int devices)
+{
+    int64_t piece = length / devices / 2;
+    int64_t most = 0;
+    for (int64_t d = 0; d < devices; d++) {
+        bool is_balanced = mask.causality == SBP_CAUSAL_BALANCED;
+        int64_t first = is_balanced ? d * piece : 2 * d * piece;
+        int64_t second = is_balanced ? length - first - piece : first + piece;
+        int64_t seen = 0;
+        for (int64_t q = 0; q < piece; q += SBP_ATTENTION_TILE)
+            seen += keys_of_unhidden_tiles(mask, first + q, length) +
+                    keys_of_unhidden_tiles(mask, second + q, length);
+        most = sbp_max(most, seen);
+    }
+    return (double)(most * SBP_ATTENTION_TILE) / (double)(2 * piece);
+}
+
+static void attention_is_priced_by_the_tiles_of_its_slowest_device(void **state)
+{
+    enum { LENGTH = 4096 };
+    static const int64_t windows[] = {0, 128, 512, 1024, 3072, LENGTH};
+    const sbp_op_def *def = NULL;
+    (void)state;
+    assert_ok(sbp_op_find(&def, "attention", &test_error));
+    for (int causal = SBP_NOT_CAUSAL; causal <= SBP_CAUSAL_BALANCED; causal++)
+        for (int w = 0; w < SBP_COUNT(windows); w++)
+            for (int devices = 1; devices <= 8; devices *= 2) {
+                const sbp_attention_mask mask = {(sbp_causality)causal, windows[w]};
+                const sbp_shape local[] = {{4, {1, LENGTH / devices, 1, 1}},
+                                           {4, {1, LENGTH, 1, 1}}};
+                const double attr[] = {
+                    [SBP_ATTENTION_CAUSAL] = causal, [SBP_ATTENTION_WINDOW] = (double)mask.window};
+                double priced = def->flops(local, attr) * devices / (4 * LENGTH);
+                double counted = keys_on_slowest_device(mask, LENGTH, devices);
+                /* Under a window on both sides, no shard need lie right in the middle. */
+                double excess = causal == SBP_NOT_CAUSAL && mask.window ? 1.2 : 1.01;
+                if (priced < 0.99 * counted || priced > excess * counted)
+                    fail_msg("causal %d, window %d, %d devices: %g keys, not %g", causal,
+                             (int)mask.window, devices, priced, counted);
+            }
+}
+
 /* Importers bind ops to empty tensors, to fold them. Shapes are near each other, so that many fit.
  */
 static void every_op_binds_or_refuses_empty_tensors(void **state)
@@ -150,6 +207,7 @@ int main(void)
         cmocka_unit_test(every_signature_gives_the_unsharded_result_and_gradients),
         cmocka_unit_test(position_buckets_have_the_edges_of_transformers),
         cmocka_unit_test(dropout_masks_keep_the_mean_and_are_independent),
+        cmocka_unit_test(attention_is_priced_by_the_tiles_of_its_slowest_device),
         cmocka_unit_test(every_op_binds_or_refuses_empty_tensors),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

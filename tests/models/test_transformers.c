@@ -100,12 +100,16 @@ static double evaluate(const sbp_graph *graph)
 /* transformers computes Llama's norms and angles in fp32. */
 static void check_loss(const char *settings, const sbp_value *expected)
 {
-    sbp_plan *plan = plan_of(NULL, settings);
-    double loss = evaluate(plan->request.graph);
+    static const char *const kinds[] = {"fused", "plain"};
     const char *theirs = sbp_value_get(expected, "loss")->text;
-    if (!(fabs(loss - strtod(theirs, NULL)) < 3e-7))
-        fail_msg("%s has a loss of %.12g, not %s", settings, loss, theirs);
-    sbp_plan_free(plan);
+    for (int k = 0; k < SBP_COUNT(kinds); k++) {
+        sbp_plan *plan =
+            plan_of(NULL, sbp_print(test_arena(), "train.attention=%s; %s", kinds[k], settings));
+        double loss = evaluate(plan->request.graph);
+        if (!(fabs(loss - strtod(theirs, NULL)) < 3e-7))
+            fail_msg("%s, %s, has a loss of %.12g, not %s", settings, kinds[k], loss, theirs);
+        sbp_plan_free(plan);
+    }
 }
 
 static void graphs_compute_the_loss_of_transformers(void **state)

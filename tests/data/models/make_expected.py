@@ -4,6 +4,7 @@ Weights and inputs come from the formulas of tests/models/test_transformers.c, s
 """
 
 import json
+import tempfile
 from pathlib import Path
 
 import torch
@@ -20,6 +21,8 @@ SIZES = {
 }
 GPT2 = {"vocab_size": VOCABULARY, "n_embd": 6, "n_head": 2, "n_layer": 2, "n_positions": 7}
 GROUPS = {"num_hidden_layers": 3, "num_hidden_groups": 2, "inner_group_num": 2}
+WINDOW = SIZES | {"num_key_value_heads": 2, "head_dim": 2, "sliding_window": 2}
+FIRST_SLIDES = {"layer_types": ["sliding_attention", "full_attention"]}
 MODELS = [
     ("gpt2", GPT2),
     ("gpt2", GPT2 | {"n_inner": 5, "tie_word_embeddings": False, "activation_function": "relu"}),
@@ -27,6 +30,12 @@ MODELS = [
     ("llama", SIZES | {"num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True}),
     ("mistral", SIZES | {"num_key_value_heads": 2, "head_dim": 6}),
     ("qwen2", SIZES | {"num_key_value_heads": 2, "tie_word_embeddings": True}),
+    ("llama", WINDOW),
+    ("mistral", WINDOW),
+    ("mistral", WINDOW | FIRST_SLIDES),
+    ("qwen2", WINDOW | {"max_window_layers": 1}),
+    ("qwen2", WINDOW | {"max_window_layers": 1, "use_sliding_window": True}),
+    ("qwen2", WINDOW | FIRST_SLIDES | {"use_sliding_window": True}),
     ("bert", SIZES),
     ("bert", SIZES | {"tie_word_embeddings": False, "type_vocab_size": 3}),
     ("albert", SIZES | {"embedding_size": 3}),
@@ -65,14 +74,17 @@ def loss_of(model, is_bert):
 
 def describe(model_type, keys):
     is_bert = "bert" in model_type
-    config = transformers.AutoConfig.for_model(model_type, **keys)
+    text = json.dumps({"model_type": model_type} | keys)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(text)
+        config = transformers.AutoConfig.from_pretrained(folder)
     auto = transformers.AutoModelForPreTraining if is_bert else transformers.AutoModelForCausalLM
     model = auto.from_config(config).double().eval()
     for name, parameter in model.named_parameters():
         fill(name, parameter, config)
     loss = loss_of(model, is_bert)
     shapes = {n: ",".join(map(str, p.shape)) for n, p in model.named_parameters()}
-    return {"model": json.dumps({"model_type": model_type} | keys), "loss": loss, "shapes": shapes}
+    return {"model": text, "loss": loss, "shapes": shapes}
 
 
 if __name__ == "__main__":
