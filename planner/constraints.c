@@ -193,6 +193,40 @@ static bool counts_blocks(const sbp_rule *rule, int factor)
     return false;
 }
 
+static int parts_of(const int factor[SBP_MAX_AXES], const sbp_mesh *mesh, int f)
+{
+    int parts = 1;
+    for (int a = 0; a < mesh->axes; a++)
+        parts *= factor[a] == f ? mesh->size[a] : 1;
+    return parts;
+}
+
+static int64_t common_divisor(int64_t a, int64_t b)
+{
+    return b ? common_divisor(b, a % b) : a;
+}
+
+/* The most parts into which every op can split what has this role, as the key-value heads limit the
+ * heads. Its divisors will do as well. */
+static int64_t most_parts(sbp_strategy strategy, const sbp_graph *graph, const sbp_mesh *mesh,
+                          sbp_role role)
+{
+    int64_t most = 0;
+    for (const sbp_op *op = graph->ops.at; op < SBP_END(graph->ops); op++) {
+        int factor[SBP_MAX_AXES] = {0};
+        sbp_strategy_factors(factor, strategy, graph, op, mesh);
+        for (int f = 0; f < op->rule->factors; f++) {
+            if (parts_of(factor, mesh, f) == 1 || sbp_graph_factor_role(graph, op, f) != role)
+                continue;
+            if (op->rule->factor[f].kind == SBP_FACTOR_WHOLE)
+                return 1;
+            if (counts_blocks(op->rule, f))
+                most = common_divisor(most, op->rule->factor[f].size);
+        }
+    }
+    return most;
+}
+
 sbp_status sbp_strategy_refuse(sbp_strategy strategy, const sbp_graph *graph, const sbp_op *op,
                                const sbp_mesh *mesh, sbp_error *err)
 {
@@ -201,19 +235,19 @@ sbp_status sbp_strategy_refuse(sbp_strategy strategy, const sbp_graph *graph, co
     int factor[SBP_MAX_AXES] = {0};
     sbp_strategy_factors(factor, strategy, graph, op, mesh);
     for (int f = 0; f < op->rule->factors; f++) {
-        int parts = 1;
-        for (int a = 0; a < mesh->axes; a++)
-            parts *= factor[a] == f ? mesh->size[a] : 1;
+        int parts = parts_of(factor, mesh, f);
+        sbp_role role = sbp_graph_factor_role(graph, op, f);
         int64_t size = op->rule->factor[f].size;
         if (parts > 1 && op->rule->factor[f].kind == SBP_FACTOR_WHOLE)
             return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
                             "%s has too few %s to split over %d devices; use strategy auto",
-                            op->name, nouns[sbp_graph_factor_role(graph, op, f)], parts);
-        if (size % parts != 0 && counts_blocks(op->rule, f))
-            return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
-                            "%" PRId64 " %s do not split over %d devices; use %s", size,
-                            nouns[sbp_graph_factor_role(graph, op, f)], parts,
-                            sbp_divisors_text(size, 2).text);
+                            op->name, nouns[role], parts);
+        if (size % parts == 0 || !counts_blocks(op->rule, f))
+            continue;
+        int64_t most = most_parts(strategy, graph, mesh, role);
+        return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                        "%" PRId64 " %s do not split over %d devices; use %s", size, nouns[role],
+                        parts, most > 1 ? sbp_divisors_text(most, 2).text : "strategy auto");
     }
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
                     "%s (%s) cannot be split as %s would; use strategy auto", op->name,
