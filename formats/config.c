@@ -103,8 +103,7 @@ const sbp_setting *sbp_config_get_own(const sbp_config *config, const char *key)
     return setting && !setting->is_foreign ? setting : NULL;
 }
 
-/* The setting that holds, though it may be unset. */
-static const sbp_setting *find(const sbp_config *config, const char *key)
+const sbp_setting *sbp_config_last(const sbp_config *config, const char *key)
 {
     static const char *const imports[] = {"model.from", "cluster.from"};
     const sbp_setting *setting = last_for(&config->settings, key);
@@ -115,15 +114,23 @@ static const sbp_setting *find(const sbp_config *config, const char *key)
     return setting;
 }
 
+bool sbp_config_passes_over(const sbp_config *config, const sbp_setting *setting)
+{
+    const sbp_key *key = setting->key;
+    return key->models && (setting->is_foreign || key->is_harmless) &&
+           !sbp_key_suits(key, sbp_config_model(config));
+}
+
 const sbp_setting *sbp_config_get(const sbp_config *config, const char *key)
 {
-    return if_set(find(config, key), key);
+    const sbp_setting *setting = if_set(sbp_config_last(config, key), key);
+    return setting && !sbp_config_passes_over(config, setting) ? setting : NULL;
 }
 
 const sbp_setting *sbp_config_get_null(const sbp_config *config, const char *key)
 {
-    const sbp_setting *setting = find(config, key);
-    return setting && setting->is_unset ? setting : NULL;
+    const sbp_setting *setting = sbp_config_last(config, key);
+    return setting && setting->is_unset && !setting->fault ? setting : NULL;
 }
 
 int64_t sbp_config_integer(const sbp_config *config, const char *key, int64_t fallback)
@@ -149,6 +156,7 @@ static uint64_t digest_of(uint64_t digest, sbp_arena *scratch, const sbp_setting
     const char *meaning = setting->text;
     switch (setting->key->type) {
     case SBP_KEY_INTEGER:
+    case SBP_KEY_IDS:
     case SBP_KEY_BOOL:
         meaning = sbp_print(scratch, "%lld", (long long)setting->integer);
         break;
@@ -196,27 +204,4 @@ bool sbp_config_is_for_megatron(const sbp_config *config)
 {
     const sbp_setting *target = sbp_config_get(config, "parallel.target");
     return target && strcmp(target->text, "megatron") == 0;
-}
-
-sbp_status sbp_config_check_supported(const sbp_config *config, sbp_error *err)
-{
-    const sbp_key *key = NULL;
-    unsigned model = sbp_config_model(config);
-    for (int k = 0; (key = sbp_key_at(k)); k++) {
-        if (!sbp_key_suits(key, model) && !key->is_harmless && sbp_config_get(config, key->name))
-            return sbp_error_at(sbp_config_where(config, key->name),
-                                sbp_key_refuse(key->name, model, err), err);
-        if (!key->supported)
-            continue;
-        const sbp_setting *setting = sbp_config_get(config, key->name);
-        bool supported = !setting;
-        for (int i = 0; setting && key->supported[i]; i++)
-            supported |= strcmp(key->supported[i], setting->text) == 0;
-        if (!supported)
-            return SBP_BAD_INPUT(err, "%s: this version does not support %s: %s; %s%s",
-                                 setting->where, key->name, setting->text,
-                                 key->supported[0] ? "use " : "remove the key",
-                                 key->supported[0] ? key->supported[0] : "");
-    }
-    return SBP_OK;
 }

@@ -107,6 +107,24 @@ static sbp_status parse(sbp_setting *setting, const origin *from, sbp_error *err
                                                                              err);
 }
 
+static sbp_status parse_in_place(sbp_setting *setting, const origin *from, sbp_error *err)
+{
+    sbp_status status = parse(setting, from, err);
+    if (from->file || from->has_lines)
+        status = sbp_error_at(setting->key->name, status, err);
+    return sbp_error_at(setting->where, status, err);
+}
+
+/* For a setting that may be overridden, or turn out to be another model's. */
+static void parse_or_keep_fault(sbp_setting *setting, const origin *from)
+{
+    sbp_error fault;
+    if (parse_in_place(setting, from, &fault) == SBP_OK)
+        return;
+    setting->fault = sbp_print(from->arena, "%s", fault.message);
+    setting->is_unset = true;
+}
+
 /* Their other keys would make a dense model, of a fraction of the size. */
 static sbp_status refuse_experts(const origin *from, const sbp_value *model, sbp_error *err)
 {
@@ -118,26 +136,6 @@ static sbp_status refuse_experts(const origin *from, const sbp_value *model, sbp
                 err,
                 "%s: %s is %s, so this is a mixture of experts, and sbp plans only dense models",
                 where_in(from, member->line), member->key, member->value->text);
-    }
-    return SBP_OK;
-}
-
-/* For T5 and GPT-2, transformers lets these override the model's own keys, but not the defaults
- * that it derives from those. */
-static sbp_status refuse_aliases(const origin *from, const sbp_value *model, sbp_error *err)
-{
-    static const char *const aliases[][3] = {{"hidden_size", "d_model", "n_embd"},
-                                             {"num_attention_heads", "num_heads", "n_head"},
-                                             {"num_hidden_layers", "num_layers", "n_layer"},
-                                             {"head_dim", "d_kv", NULL},
-                                             {"max_position_embeddings", NULL, "n_positions"}};
-    unsigned type = sbp_config_model(&(sbp_config){.settings = *from->settings});
-    for (int a = 0; a < SBP_COUNT(aliases) && type & (SBP_FOR_T5 | SBP_FOR_GPT2); a++) {
-        const char *own = aliases[a][type & SBP_FOR_T5 ? 1 : 2];
-        const sbp_value *value = sbp_value_get(model, aliases[a][0]);
-        if (own && value->kind && strcmp(value->text, sbp_value_get(model, own)->text) != 0)
-            return SBP_BAD_INPUT(err, "%s: %s stands for %s in this model_type; give only %s",
-                                 from->name, aliases[a][0], own, own);
     }
     return SBP_OK;
 }
@@ -159,8 +157,7 @@ static sbp_status add_members(const origin *from, const char *section, const sbp
                         sbp_print(from->arena, "%s%s%s", section, *section ? "." : "", member->key),
                         member->value, member->line, err));
         }
-    return from->is_foreign && strcmp(section, "model") == 0 ? refuse_aliases(from, map, err)
-                                                             : SBP_OK;
+    return SBP_OK;
 }
 
 /* Leaves the old list as it was, for sbp_config_set() to fall back on. */
@@ -229,8 +226,6 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
     if (key && from->is_foreign &&
         (key->models == SBP_FOR_GRAPH || strcmp(name, "model.from") == 0))
         return SBP_OK;
-    if (key && !sbp_key_suits(key, model) && (from->is_foreign || key->is_harmless))
-        return SBP_OK;
     if (value->kind == SBP_VALUE_MAP && has_members)
         return add_members(from, name, value, err);
     if (!key && sbp_key_is_section(name) && value->kind != SBP_VALUE_NULL)
@@ -248,9 +243,10 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
                            from->has_lines ? line : 0,
                            .value = value,
                            .is_foreign = from->is_foreign};
-    sbp_status status = parse(&setting, from, err);
-    SBP_TRY(sbp_error_at(
-        where, from->file || from->has_lines ? sbp_error_at(name, status, err) : status, err));
+    if (from->is_foreign || (key->is_harmless && !sbp_key_suits(key, model)))
+        parse_or_keep_fault(&setting, from);
+    else
+        SBP_TRY(parse_in_place(&setting, from, err));
     *SBP_PUSH(from->arena, *from->settings) = setting;
     /* A preset replaces the rates before it, but within one file order means nothing. */
     if (from->seen && has_members && key->type == SBP_KEY_CHOICE) {

@@ -7,8 +7,10 @@
 #include "planner/cluster.h"
 
 typedef enum {
-    SBP_KEY_ANY, /* accepted and not read */
+    SBP_KEY_ANY,    /* accepted and not read */
+    SBP_KEY_OPAQUE, /* all that counts is whether it is there, and not empty */
     SBP_KEY_INTEGER,
+    SBP_KEY_IDS, /* an integer, or a list of them whose first is the setting's */
     SBP_KEY_QUANTITY,
     SBP_KEY_BOOL,
     SBP_KEY_CHOICE,
@@ -56,6 +58,7 @@ typedef struct {
     double least, most;
     const char *const *choices; /* ended by NULL */
     bool may_be_auto;
+    bool may_be_null; /* in a Hugging Face file */
     /* For keys whose feature this version lacks: the values that ask for nothing, ended by NULL. */
     const char *const *supported;
     unsigned models;  /* that read it; 0 for all */
@@ -85,7 +88,8 @@ typedef struct sbp_setting {
     const char *text;  /* of a choice in its own spelling; of a path resolved; of a pin its glob */
     const char *entry; /* its name, in a key of entries */
     bool is_foreign;   /* it is from another tool's file, and not what the user wrote for sbp */
-    bool is_unset;     /* null or auto */
+    const char *fault; /* why the value will not do, where that matters only if it holds */
+    bool is_unset;     /* null, auto or faulty */
     int64_t integer;   /* also a bool, a choice's index, or the number of levels or paths */
     const char **paths;
     double number[2];

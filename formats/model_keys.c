@@ -10,7 +10,10 @@
 #define LLAMA_AND_BERT .models = (SBP_FOR_LLAMA | SBP_FOR_BERT)
 #define GRAPH .models = SBP_FOR_GRAPH
 #define ENTRIES .type = SBP_KEY_ENTRIES, GRAPH
-#define TOKEN INTEGER(0, 1 << 30), T5, .is_harmless = true
+#define OR_NULL .may_be_null = true
+#define TOKEN .most = 1 << 30, T5, .is_harmless = true, OR_NULL
+#define UNSUPPORTED .type = SBP_KEY_OPAQUE, .supported = (const char *const[]){NULL}, OR_NULL
+#define BUILT_IN .models = (SBP_FOR_GRAPH - 1)
 
 const sbp_key sbp_model_keys[] = {
     {"model.from",
@@ -30,14 +33,23 @@ const sbp_key sbp_model_keys[] = {
     {"model.training", "Whether a forward graph gets a backward pass and AdamW", BOOL, GRAPH},
     {"model.vocab_size", EXTENT},
     {"model.tie_word_embeddings", BOOL},
-    {"model.add_cross_attention", BOOL, .supported = LIST("false")},
+    {"model.is_causal", BOOL, BUILT_IN},
+    {"model.quantization_config", .type = SBP_KEY_OPAQUE, OR_NULL},
+
+    /* Hugging Face keys that make a model which sbp does not build. */
+    {"model.add_cross_attention", BOOL, .supported = LIST("false"), OR_NULL},
+    {"model.tie_encoder_decoder", BOOL, .supported = LIST("false"), T5, .is_harmless = true,
+     OR_NULL},
+    {"model.pruned_heads", UNSUPPORTED},
+    {"model.per_layer_config", UNSUPPORTED},
+    {"model.configuration_files", UNSUPPORTED},
 
     {"model.d_model", EXTENT, T5},
     {"model.d_kv", EXTENT, T5},
     {"model.d_ff", EXTENT, T5},
     {"model.num_heads", EXTENT, T5},
     {"model.num_layers", LAYERS, T5},
-    {"model.num_decoder_layers", LAYERS, T5},
+    {"model.num_decoder_layers", LAYERS, T5, OR_NULL},
     {"model.relative_attention_num_buckets", INTEGER(4, 1 << 20), T5},
     {"model.relative_attention_max_distance", INTEGER(1, 1e9), T5},
     {"model.dropout_rate", RATE, T5},
@@ -50,12 +62,12 @@ const sbp_key sbp_model_keys[] = {
     {"model.dense_act_fn", ACTIVATION, T5},
     {"model.is_gated_act", BOOL, T5},
     {"model.scale_decoder_outputs", BOOL, T5},
-    {"model.decoder_start_token_id", TOKEN},
-    {"model.pad_token_id", TOKEN},
-    {"model.eos_token_id", TOKEN},
+    {"model.decoder_start_token_id", .type = SBP_KEY_INTEGER, TOKEN},
+    {"model.pad_token_id", .type = SBP_KEY_INTEGER, TOKEN},
+    {"model.eos_token_id", .type = SBP_KEY_IDS, TOKEN},
 
     {"model.n_embd", EXTENT, GPT2},
-    {"model.n_inner", EXTENT, GPT2},
+    {"model.n_inner", EXTENT, GPT2, OR_NULL},
     {"model.n_head", EXTENT, GPT2},
     {"model.n_layer", LAYERS, GPT2},
     {"model.n_positions", EXTENT, GPT2, .is_harmless = true},
@@ -63,6 +75,8 @@ const sbp_key sbp_model_keys[] = {
     {"model.resid_pdrop", RATE, GPT2},
     {"model.embd_pdrop", RATE, GPT2},
     {"model.attn_pdrop", RATE, GPT2},
+    {"model.scale_attn_weights", BOOL, GPT2, .is_harmless = true},
+    {"model.scale_attn_by_inverse_layer_idx", BOOL, GPT2, .is_harmless = true, OR_NULL},
 
     {"model.hidden_size", EXTENT, LLAMA_AND_BERT},
     {"model.intermediate_size", EXTENT, LLAMA_AND_BERT},
@@ -71,25 +85,26 @@ const sbp_key sbp_model_keys[] = {
     {"model.max_position_embeddings", EXTENT, LLAMA_AND_BERT},
     {"model.hidden_act", ACTIVATION, LLAMA_AND_BERT},
 
-    {"model.num_key_value_heads", EXTENT, LLAMA},
-    {"model.head_dim", EXTENT, LLAMA},
-    {"model.attention_dropout", RATE, LLAMA},
+    {"model.num_key_value_heads", EXTENT, LLAMA, OR_NULL},
+    {"model.head_dim", EXTENT, LLAMA, OR_NULL},
+    {"model.attention_dropout", RATE, LLAMA, OR_NULL},
     {"model.rms_norm_eps", NUMBER(0, 1), LLAMA},
-    {"model.attention_bias", BOOL, .models = 1 << SBP_MODEL_LLAMA},
-    {"model.mlp_bias", BOOL, .models = 1 << SBP_MODEL_LLAMA},
-    {"model.sliding_window", INTEGER(0, 1e15), LLAMA},
-    {"model.use_sliding_window", BOOL, LLAMA},
+    {"model.attention_bias", BOOL, .models = 1 << SBP_MODEL_LLAMA, OR_NULL},
+    {"model.mlp_bias", BOOL, .models = 1 << SBP_MODEL_LLAMA, OR_NULL},
+    {"model.sliding_window", INTEGER(0, 1e15), LLAMA, OR_NULL},
+    {"model.use_sliding_window", BOOL, LLAMA, OR_NULL},
     {"model.max_window_layers", INTEGER(0, 1 << 30), .models = 1 << SBP_MODEL_QWEN2,
-     .is_harmless = true},
+     .is_harmless = true, OR_NULL},
     {"model.layer_types", .type = SBP_KEY_CHOICES,
      .choices = LIST("full_attention", "sliding_attention", "attention"),
-     .models = 1 << SBP_MODEL_MISTRAL | 1 << SBP_MODEL_QWEN2, .is_harmless = true},
+     .models = 1 << SBP_MODEL_MISTRAL | 1 << SBP_MODEL_QWEN2, .is_harmless = true, OR_NULL},
 
     {"model.type_vocab_size", EXTENT, BERT},
     {"model.hidden_dropout_prob", RATE, BERT},
     {"model.attention_probs_dropout_prob", RATE, BERT},
     {"model.layer_norm_eps", NUMBER(0, 1), BERT},
-    {"model.position_embedding_type", CHOICE("absolute"), BERT},
+    {"model.position_embedding_type", CHOICE("absolute"), BERT, OR_NULL},
+    {"model.is_decoder", BOOL, .models = 1 << SBP_MODEL_BERT, .is_harmless = true, OR_NULL},
     {"model.embedding_size", EXTENT, .models = SBP_FOR_ALBERT},
     {"model.num_hidden_groups", LAYERS, .models = SBP_FOR_ALBERT},
     {"model.inner_group_num", LAYERS, .models = SBP_FOR_ALBERT},
@@ -102,7 +117,6 @@ const sbp_key sbp_model_keys[] = {
     {.name = "model.dtype"},
     {.name = "model.gradient_checkpointing"},
     {.name = "model.initializer_range"},
-    {.name = "model.is_decoder"},
     {.name = "model.is_encoder_decoder"},
     {.name = "model.n_ctx"},
     {.name = "model.output_past"},
@@ -112,8 +126,6 @@ const sbp_key sbp_model_keys[] = {
     {.name = "model.rope_parameters"},
     {.name = "model.rope_scaling"},
     {.name = "model.rope_theta"},
-    {.name = "model.scale_attn_by_inverse_layer_idx"},
-    {.name = "model.scale_attn_weights"},
     {.name = "model.summary_activation"},
     {.name = "model.summary_first_dropout"},
     {.name = "model.summary_proj_to_labels"},

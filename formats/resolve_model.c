@@ -153,6 +153,18 @@ static void warn_of_other_heads(const context *c)
                     named->where, named->text, wholes[w].parts));
 }
 
+static void warn_of_quantization(const context *c)
+{
+    const sbp_setting *quantized = sbp_config_get(c->config, "model.quantization_config");
+    if (quantized)
+        sbp_plan_warn(
+            c->plan,
+            sbp_print(
+                c->plan->arena,
+                "%s: the weights are quantised, and this plan is for the unquantised model, in %s",
+                quantized->where, sbp_dtype_name(c->precision)));
+}
+
 sbp_status sbp_resolve_model(sbp_plan *plan, const sbp_config *config, sbp_dtype precision,
                              const char *accumulation_where, sbp_error *err)
 {
@@ -166,5 +178,6 @@ sbp_status sbp_resolve_model(sbp_plan *plan, const sbp_config *config, sbp_dtype
     plan->request.graph = graph;
     plan->model = sbp_config_get(config, "model.model_type")->text;
     warn_of_other_heads(&c);
+    warn_of_quantization(&c);
     return SBP_OK;
 }

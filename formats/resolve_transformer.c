@@ -28,6 +28,8 @@ static sbp_transformer read_gpt2(const sbp_config *config)
         .epsilon = NUMBER("layer_norm_epsilon", 1e-5),
         .activation = activation(config, "model.activation_function", "gelu_new"),
         .is_tied = COUNT("tie_word_embeddings", true),
+        .is_unscaled = !COUNT("scale_attn_weights", true),
+        .is_scaled_by_layer = COUNT("scale_attn_by_inverse_layer_idx", false),
     };
 }
 
@@ -40,6 +42,11 @@ static sbp_transformer read_llama(const sbp_config *config, sbp_model_type type)
                     [SBP_MODEL_QWEN2] = {151936, 22016, 32768, 32}};
     bool is_llama = type == SBP_MODEL_LLAMA;
     bool has_bias = is_llama && COUNT("attention_bias", false);
+    /* Where the key is null, or Llama's is absent, settle_heads() makes them as many as the heads.
+     */
+    int64_t shared = sbp_config_get_null(config, "model.num_key_value_heads")
+                         ? 0
+                         : defaults[type].key_value_heads;
     return (sbp_transformer){
         .vocabulary = COUNT("vocab_size", defaults[type].vocabulary),
         .width = COUNT("hidden_size", 4096),
@@ -47,7 +54,7 @@ static sbp_transformer read_llama(const sbp_config *config, sbp_model_type type)
         .layers = COUNT("num_hidden_layers", 32),
         .positions = COUNT("max_position_embeddings", defaults[type].positions),
         .heads = COUNT("num_attention_heads", 32),
-        .key_value_heads = COUNT("num_key_value_heads", defaults[type].key_value_heads),
+        .key_value_heads = COUNT("num_key_value_heads", shared),
         .head_depth = COUNT("head_dim", 0),
         .attention_dropout = NUMBER("attention_dropout", 0),
         .epsilon = NUMBER("rms_norm_eps", 1e-6),
@@ -78,18 +85,40 @@ static sbp_transformer read_bert(const sbp_config *config, bool is_albert)
         .epsilon = NUMBER("layer_norm_eps", 1e-12),
         .activation = activation(config, "model.hidden_act", is_albert ? "gelu_new" : "gelu"),
         .is_tied = COUNT("tie_word_embeddings", true),
+        .is_decoder = COUNT("is_decoder", false),
     };
+}
+
+/* Names the numbers of heads that share the key-value heads equally, and leave rotary embeddings an
+ * even depth. */
+static sbp_status refuse_heads(const sbp_transformer *m, const sbp_config *config, sbp_error *err)
+{
+    enum { MOST_OFFERED = 16, MOST_HEADS = 1 << 20 };
+    const char *key = sbp_heads_key(config);
+    int64_t step = sbp_max(1, m->key_value_heads);
+    int64_t least_depth = sbp_config_model(config) & SBP_FOR_LLAMA ? 2 : 1;
+    int64_t offered[MOST_OFFERED];
+    int count = 0;
+    for (int64_t heads = step; heads <= sbp_min(m->width, MOST_HEADS) && count < MOST_OFFERED;
+         heads += step)
+        if (m->width % (heads * least_depth) == 0)
+            offered[count++] = heads;
+    sbp_text fix = {0};
+    sbp_text_add(&fix, "%s%s", count ? key : "model.head_dim", count ? " to " : "");
+    for (int i = 0; i < count; i++) {
+        sbp_text_add_option(&fix, i, count, "");
+        sbp_text_add(&fix, "%" PRId64, offered[i]);
+    }
+    return SBP_BAD_INPUT(err,
+                         "%s: a width of %" PRId64 " does not make %" PRId64 " equal heads; set %s",
+                         sbp_config_where(config, key), m->width, m->heads, fix.text);
 }
 
 static sbp_status settle_heads(sbp_transformer *m, const sbp_config *config, sbp_error *err)
 {
-    const char *key = sbp_heads_key(config);
     const char *shared = "model.num_key_value_heads";
     if (!m->head_depth && m->width % m->heads)
-        return SBP_BAD_INPUT(
-            err, "%s: a width of %" PRId64 " does not make %" PRId64 " equal heads; set %s to %s",
-            sbp_config_where(config, key), m->width, m->heads, key,
-            sbp_divisors_text(m->width, 1).text);
+        return refuse_heads(m, config, err);
     m->head_depth = m->head_depth ? m->head_depth : m->width / m->heads;
     m->key_value_heads = m->key_value_heads ? m->key_value_heads : m->heads;
     if (m->heads % m->key_value_heads)
@@ -98,6 +127,27 @@ static sbp_status settle_heads(sbp_transformer *m, const sbp_config *config, sbp
                              " key-value heads equally; set %s to %s",
                              sbp_config_where(config, shared), m->heads, m->key_value_heads, shared,
                              sbp_divisors_text(m->heads, 1).text);
+    return SBP_OK;
+}
+
+static sbp_status check_megatron(const sbp_transformer *m, const sbp_config *config, sbp_error *err)
+{
+    const struct {
+        const char *key;
+        bool is_unusual;
+    } kinds[] = {
+        {"model.is_decoder", m->is_decoder},
+        {"model.is_causal", m->is_bidirectional && !(sbp_config_model(config) & SBP_FOR_BERT)},
+        {"model.scale_attn_weights", m->is_unscaled},
+        {"model.scale_attn_by_inverse_layer_idx", m->is_scaled_by_layer}};
+    for (int k = 0; k < SBP_COUNT(kinds); k++) {
+        const sbp_setting *setting = sbp_config_get(config, kinds[k].key);
+        if (kinds[k].is_unusual)
+            return SBP_BAD_INPUT(err,
+                                 "%s: Megatron-LM would build this model without its %s: %s; "
+                                 "remove that key, or parallel.target",
+                                 setting->where, kinds[k].key, setting->text);
+    }
     return SBP_OK;
 }
 
@@ -116,6 +166,9 @@ sbp_status sbp_resolve_transformer(sbp_transformer *out, sbp_architecture **arch
         *out = read_llama(config, type);
         *architecture = sbp_llama;
     }
+    out->is_bidirectional = !COUNT("is_causal", true);
+    if (sbp_config_is_for_megatron(config))
+        SBP_TRY(check_megatron(out, config, err));
     if (out->groups > out->layers || out->layers * out->group_layers > MOST_BLOCKS)
         return SBP_BAD_INPUT(err,
                              "%s: num_hidden_groups must be at most num_hidden_layers, and "

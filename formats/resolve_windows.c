@@ -84,7 +84,8 @@ sbp_status sbp_resolve_windows(sbp_transformer *model, sbp_arena *arena, const s
     int64_t *windows = SBP_NEW(arena, int64_t, model->layers);
     for (int64_t layer = 0; layer < model->layers; layer++)
         if (types ? slides(types, layer) : layer >= first) {
-            windows[layer] = window;
+            /* Without a causal mask, transformers' window reaches one key further. */
+            windows[layer] = model->is_bidirectional ? window + 1 : window;
             model->windows = windows;
         }
     if (model->windows && window == 0)

@@ -63,6 +63,16 @@ static sbp_status parse_integer(int64_t *out, const char *text, const sbp_key *k
     return SBP_OK;
 }
 
+static sbp_status parse_ids(sbp_setting *s, sbp_error *err)
+{
+    if (s->value->kind != SBP_VALUE_LIST)
+        return parse_integer(&s->integer, s->text, s->key, err);
+    s->is_unset = s->value->members.count == 0;
+    for (int i = s->value->members.count - 1; i >= 0; i--)
+        SBP_TRY(parse_integer(&s->integer, s->value->members.at[i].value->text, s->key, err));
+    return SBP_OK;
+}
+
 static sbp_status parse_quantity(double *out, const char *text, const sbp_key *key, sbp_error *err)
 {
     static const char *const units[] = {"", " B", " B/s", " FLOP/s", " s"};
@@ -158,6 +168,11 @@ sbp_status sbp_setting_parse(sbp_setting *s, sbp_arena *arena, const char *file,
     case SBP_KEY_INTEGER:
         SBP_TRY(parse_integer(&s->integer, s->text, key, err));
         s->text = sbp_print(arena, "%" PRId64, s->integer);
+        return SBP_OK;
+    case SBP_KEY_IDS:
+        return parse_ids(s, err);
+    case SBP_KEY_OPAQUE:
+        s->is_unset = s->value->kind != SBP_VALUE_SCALAR && s->value->members.count == 0;
         return SBP_OK;
     case SBP_KEY_QUANTITY:
         return parse_quantity(&s->number[0], s->text, key, err);

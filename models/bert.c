@@ -71,7 +71,7 @@ static int attention(const sbp_stack *s, const char *module, int x)
     for (int i = 0; i < 3; i++)
         qkv[i] =
             sbp_stack_project(s, sbp_build_name(&s->b, module, names[i]), x, s->model->heads, true);
-    return sbp_stack_attend(s, module, qkv, false);
+    return sbp_stack_attend(s, module, qkv, s->model->is_decoder);
 }
 
 static int activated(const sbp_stack *s, const char *module, int x, sbp_dim out,

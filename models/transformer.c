@@ -69,7 +69,13 @@ static int64_t window_of(const sbp_stack *s, int layer)
     return windows && windows[layer] < s->length ? windows[layer] : 0;
 }
 
-int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], bool causal)
+static double scale_of(const sbp_transformer *m, int layer)
+{
+    double scale = m->is_unscaled ? 1 : 1 / sqrt((double)m->head_depth);
+    return m->is_scaled_by_layer ? scale / (layer + 1) : scale;
+}
+
+int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], bool is_decoder)
 {
     const sbp_transformer *m = s->model;
     int layer = s->b.graph->layers; /* those before it have ended */
@@ -79,9 +85,9 @@ int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], b
                                      .q_segments = s->mask,
                                      .k_segments = s->mask,
                                      .bias = -1,
-                                     .causal = causal,
+                                     .causal = is_decoder && !m->is_bidirectional,
                                      .dropout = m->attention_dropout,
-                                     .scale = 1 / sqrt((double)m->head_depth)};
+                                     .scale = scale_of(m, layer)};
     sbp_builder b = s->b;
     b.window = window_of(s, layer);
     int heads = sbp_build_attention(&b, sbp_build_name(&b, module, "attention"), spec);

@@ -14,6 +14,10 @@ typedef struct {
     const char *activation; /* the name of an op */
     const int64_t *windows; /* of each layer's attention, 0 for none; NULL if no layer has one */
     bool is_tied;
+    bool is_decoder;       /* BERT, with a causal mask */
+    bool is_bidirectional; /* a decoder without its causal mask */
+    bool is_unscaled,
+        is_scaled_by_layer; /* GPT-2's scores: not over sqrt(depth); over the layer's number */
     bool has_qkv_bias, has_output_bias, has_feed_forward_bias; /* Llama; the others have all */
 } sbp_transformer;
 
@@ -66,7 +70,7 @@ int sbp_stack_add_positions(const sbp_stack *s, const char *module, int x, sbp_d
 int sbp_stack_project(const sbp_stack *s, const char *module, int x, int64_t heads, bool has_bias);
 
 /* Gives (samples, length, heads * depth). */
-int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], bool causal);
+int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], bool is_decoder);
 
 /* `table` is the embedding's, which a tied head uses. Gives the logits. */
 int sbp_stack_head(const sbp_stack *s, const char *module, int x, const char *table, sbp_dim width);

@@ -42,6 +42,7 @@ class Models(CommandTest):
         for more, words in (
             ({}, "train.sequence_length is not set; assuming 2048"),
             ({"max_position_embeddings": 9000}, "train.sequence_length is not set; assuming 4096"),
+            ({"quantization_config": {"bits": 4}}, "plan is for the unquantised model, in bf16"),
             ({"architectures": ["LlamaModel"]}, "this plan is for the whole pretraining model"),
         ):
             self.assertIn(words, self.sbp("plan", self.saved(LLAMA | more), H100).stderr)
@@ -102,7 +103,14 @@ class Models(CommandTest):
             ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
             ({"n_routed_experts": 64}, "n_routed_experts is 64"),
             ({"num_key_value_heads": 3}, "set model.num_key_value_heads to 1, 2, 4 or 8"),
-            ({"num_attention_heads": 6}, "a width of 64 does not make 6 equal heads"),
+            ({"num_attention_heads": 6}, "64 does not make 6 equal heads.* to 2, 4, 8, 16 or 32\n"),
+            ({"num_attention_heads": 6, "num_key_value_heads": 3}, "heads; set model.head_dim"),
+            ({"hidden_size": None}, "model.hidden_size is null"),
+            ({"is_causal": None}, "model.is_causal is null"),
+            ({"model_type": "bert", "is_causal": True}, "is_causal: true .* set model.is_decoder"),
+            ({"pruned_heads": {"0": [1]}}, "not support model.pruned_heads"),
+            ({"per_layer_config": {"0": {"head_dim": 4}}}, "not support model.per_layer_config"),
+            ({"configuration_files": ["config.5.json"]}, "not support model.configuration_files"),
             ({"model_type": "mistral", "sliding_window": 0}, "window of 0 hides every key"),
             ({"model_type": "mistral", "layer_types": ["full_attention"]}, "lists 1, .* 2 layers"),
             ({"model_type": "qwen2", "layer_types": ["mamba"] * 2}, '"mamba" is not supported'),
@@ -116,6 +124,92 @@ class Models(CommandTest):
             flags = (H100, "--set=train.sequence_length=600")
             error = self.sbp("plan", self.saved(LLAMA | more), *flags, status=2).stderr
             self.assertRegex(error, words)
+
+    def test_keys_that_make_another_t5_are_refused(self):
+        for key, value in (
+            ("is_causal", False),
+            ("is_causal", True),
+            ("tie_encoder_decoder", True),
+        ):
+            config = self.saved({"model_type": "t5", key: value})
+            self.assertIn(f"model.{key}", self.sbp("plan", config, H100, status=2).stderr)
+
+    def test_keys_that_ask_for_nothing_change_nothing(self):
+        idle = {
+            "pruned_heads": {},
+            "quantization_config": None,
+            "head_dim": None,
+            "is_causal": True,
+        }
+        plain = self.sbp("plan", self.saved(LLAMA), H100)
+        done = self.sbp("plan", self.saved(LLAMA | idle), H100)
+        self.assertEqual((done.stdout, done.stderr), (plain.stdout, plain.stderr))
+
+    def test_megatron_is_not_given_a_model_that_it_would_build_otherwise(self):
+        for model_type, key, value in (
+            ("llama", "is_causal", False),
+            ("bert", "is_decoder", True),
+            ("gpt2", "scale_attn_weights", False),
+            ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+        ):
+            config = self.saved({"model_type": model_type, key: value})
+            done = self.sbp("plan", config, H100, "--set=parallel.target=megatron", status=2)
+            self.assertIn(f"without its model.{key}", done.stderr)
+
+    def test_null_key_value_heads_are_as_many_as_the_heads(self):
+        for model_type in ("llama", "mistral", "qwen2"):
+            model = LLAMA | {"model_type": model_type, "num_attention_heads": 16}
+            plan = self.json("plan", self.saved(model | {"num_key_value_heads": None}), H100)
+            keys = plan["parameters"]["model.layers.0.self_attn.k_proj.weight"]
+            self.assertEqual(keys["shape"], [64, 64])
+
+    def test_a_saved_value_is_overridden_even_if_it_would_be_refused(self):
+        biased = LLAMA | {"attention_bias": True, "hidden_act": "silu"}
+        expected = self.json("plan", self.saved(biased), H100)
+        for key, saved in (
+            ("model_type", "qwen3"),
+            ("model_type", "mistral"),
+            ("model_type", "gpt2"),
+            ("hidden_act", "relu2"),
+            ("hidden_size", None),
+        ):
+            config = self.saved(biased | {key: saved})
+            flag = f"--set=model.{key}={biased[key]}"
+            piped = json.dumps(biased | {key: saved})
+            ours = f"model: {{from: {config}, {key}: {biased[key]}}}"
+            self.assertEqual(self.json("plan", config, H100, flag), expected)
+            self.assertEqual(self.json("plan", "-", H100, flag, input=piped), expected)
+            self.assertEqual(self.json("plan", "-", H100, input=ours), expected)
+
+    def test_another_model_type_neither_trips_over_saved_keys_nor_drops_saved_sizes(self):
+        mistral = "--set=model.model_type=mistral"
+        expected = self.json("plan", self.saved(LLAMA), H100, mistral)
+        config = self.saved(LLAMA | {"attention_bias": False})
+        self.assertEqual(self.json("plan", config, H100, mistral), expected)
+        config = self.saved({"model_type": "gpt2", "n_embd": 64})
+        done = self.sbp("plan", config, H100, mistral, status=2)
+        self.assertIn("n_embd stands for hidden_size", done.stderr)
+
+    def test_a_piped_t5_is_overridden_as_its_file_is(self):
+        t5 = {"model_type": "t5", "num_layers": 1, "is_gated_act": True, "hidden_size": 32}
+        flags = (H100, "--set=model.feed_forward_proj=relu", "--set=model.d_model=64")
+        plan = self.json("plan", "-", *flags, input=json.dumps(t5))
+        self.assertEqual(plan, self.json("plan", self.saved(t5), *flags))
+        self.assertIn("encoder.block.0.layer.1.DenseReluDense.wi.weight", plan["parameters"])
+
+    def test_advice_names_only_sizes_that_divide_the_key_value_heads_too(self):
+        model = LLAMA | {"hidden_size": 56, "num_attention_heads": 28}
+        flags = (H100, "--set=parallel.strategy=megatron", "--set=train.sequence_length=8")
+        for shared, advice, sizes in (
+            (4, "2 or 4", (2, 4)),
+            (7, "7", (7,)),
+            (1, "strategy auto", ()),
+        ):
+            config = self.saved(model | {"num_key_value_heads": shared})
+            done = self.sbp("plan", config, *flags, "--set=parallel.mesh=1x8", status=1)
+            self.assertIn(f"over 8 devices; use {advice}.", done.stdout + done.stderr)
+            for size in sizes:
+                self.sbp("plan", config, *flags, f"--set=parallel.mesh=1x{size}")
 
     def test_more_devices_than_key_value_heads_fail_megatron_and_not_auto(self):
         config = (self.saved(LLAMA), H100, "--set=parallel.mesh=4")

@@ -137,6 +137,21 @@ static void own_keys_override_the_model_file_and_what_it_derived(void **state)
     sbp_config_free(config);
 }
 
+static void a_list_of_ids_gives_its_first(void **state)
+{
+    (void)state;
+    sbp_config *config = NULL;
+    assert_ok(try_config(
+        &config, temp_text("hf.json", "{\"model_type\": \"t5\", \"eos_token_id\": [7, 2]}"), ""));
+    assert_ok(sbp_config_check_supported(config, &test_error));
+    assert_int_equal(sbp_config_integer(config, "model.eos_token_id", 1), 7);
+    assert_refused(sbp_config_set(config, "model.eos_token_id", "[3, end]", &test_error),
+                   SBP_ERR_INPUT, "\"end\" will not do");
+    assert_ok(sbp_config_set(config, "model.eos_token_id", "[]", &test_error));
+    assert_null(sbp_config_get(config, "model.eos_token_id"));
+    sbp_config_free(config);
+}
+
 static void the_head_is_tied_and_scaled_as_the_saving_transformers_meant(void **state)
 {
     (void)state;
@@ -233,6 +248,7 @@ int main(void)
         cmocka_unit_test(errors_give_the_line_the_cause_and_a_fix),
         cmocka_unit_test(values_are_read_as_people_write_them),
         cmocka_unit_test(own_keys_override_the_model_file_and_what_it_derived),
+        cmocka_unit_test(a_list_of_ids_gives_its_first),
         cmocka_unit_test(the_head_is_tied_and_scaled_as_the_saving_transformers_meant),
         cmocka_unit_test(a_cluster_file_with_levels_and_rates_is_the_cluster),
         cmocka_unit_test(a_mesh_alone_fills_nodes_of_the_usual_size),
