@@ -161,13 +161,14 @@ static sbp_status add_members(const origin *from, const char *section, const sbp
 }
 
 /* Leaves the old list as it was, for sbp_config_set() to fall back on. */
-static void clear_section(const origin *from, const char *section)
+static void clear_section(const origin *from, const char *section, bool only_foreign)
 {
     sbp_settings kept = {0};
     size_t length = strlen(section);
     for (int i = 0; i < from->settings->count; i++) {
         const char *name = from->settings->at[i].key->name;
-        if (strncmp(name, section, length) != 0 || name[length] != '.')
+        if (strncmp(name, section, length) != 0 || name[length] != '.' ||
+            (only_foreign && !from->settings->at[i].is_foreign))
             *SBP_PUSH(from->arena, kept) = from->settings->at[i];
     }
     *from->settings = kept;
@@ -232,7 +233,7 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
         return SBP_BAD_INPUT(err, "%s: %s must be a map, with a `key: value` on each line%s", where,
                              *name ? name : "a config", *name ? ", indented below it" : "");
     if (!key && sbp_key_is_section(name) && !from->has_lines)
-        clear_section(from, name);
+        clear_section(from, name, false);
     if (!key)
         return from->is_foreign || sbp_key_is_section(name)
                    ? SBP_OK
@@ -247,6 +248,8 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
         parse_or_keep_fault(&setting, from);
     else
         SBP_TRY(parse_in_place(&setting, from, err));
+    if (!setting.is_unset && strcmp(name, "model.from") == 0) /* replaces another tool's model */
+        clear_section(from, "model", true);
     *SBP_PUSH(from->arena, *from->settings) = setting;
     /* A preset replaces the rates before it, but within one file order means nothing. */
     if (from->seen && has_members && key->type == SBP_KEY_CHOICE) {
@@ -261,13 +264,15 @@ static sbp_status import_libai(sbp_config *config, origin from, const sbp_value 
                                sbp_error *err)
 {
     sbp_libai libai;
-    SBP_TRY(sbp_libai_read(&libai, config->arena, root, config->name, err));
+    SBP_TRY(sbp_libai_read(&libai, config->arena, root, config->name, from.file, err));
     config->warnings = libai.warnings;
     from.is_foreign = true;
     for (int i = 0; i < libai.settings.count; i++) {
         const sbp_libai_setting *setting = &libai.settings.at[i];
         from.settings = setting->is_hand ? &config->hand_plan : &config->settings;
         SBP_TRY(add(&from, setting->key, setting->value, setting->line, err));
+        if (setting->fault)
+            SBP_END(*from.settings)[-1].fault = setting->fault;
     }
     return SBP_OK;
 }

@@ -6,14 +6,17 @@
 #include <strings.h>
 
 #include "formats/keys.h"
+#include "formats/libai_tokenizer.h"
 
 typedef struct {
     sbp_libai *out;
     sbp_arena *arena;
     const sbp_value *root;
     const char *name;
-    bool is_hand; /* of the settings that are being added */
-    bool is_t5;
+    const char *file; /* NULL for standard input */
+    bool is_hand;     /* of the settings that are being added */
+    bool is_t5, has_whole_head;
+    bool is_graph; /* only nn.Graph heeds amp, ZeRO and activation checkpointing */
 } reader;
 
 /* The member at a dotted path; a list stands for its first element. NULL if it is absent or null.
@@ -67,7 +70,7 @@ static void derive(const reader *r, const char *key, const char *path, const cha
 {
     sbp_value value = {text ? SBP_VALUE_SCALAR : SBP_VALUE_NULL, .text = text ? text : ""};
     *SBP_PUSH(r->arena, r->out->settings) = (sbp_libai_setting){
-        key, sbp_copy(r->arena, &value, sizeof value), line_at(r, path), r->is_hand};
+        key, sbp_copy(r->arena, &value, sizeof value), line_at(r, path), .is_hand = r->is_hand};
 }
 
 static void derive_count(const reader *r, const char *key, const char *path, int64_t count)
@@ -75,12 +78,19 @@ static void derive_count(const reader *r, const char *key, const char *path, int
     derive(r, key, path, sbp_print(r->arena, "%" PRId64, count));
 }
 
+/* Leaves our key for the user to set; without that, `cause` refuses the config. */
+static void ask(const reader *r, const char *key, const char *path, const char *cause)
+{
+    derive(r, key, path, NULL);
+    SBP_END(r->out->settings)[-1].fault = sbp_print(r->arena, "%s: %s", where_at(r, path), cause);
+}
+
 static bool copy(const reader *r, const char *key, const char *path)
 {
     const sbp_member *member = find(r, path);
     if (member)
         *SBP_PUSH(r->arena, r->out->settings) =
-            (sbp_libai_setting){key, member->value, member->line, r->is_hand};
+            (sbp_libai_setting){key, member->value, member->line, .is_hand = r->is_hand};
     return member != NULL;
 }
 
@@ -119,98 +129,178 @@ bool sbp_is_libai(const sbp_value *root)
     return sbp_value_get(sbp_value_get(root, "model"), "_target_")->kind != SBP_VALUE_NULL;
 }
 
+static const char *class_at(const reader *r, const char *path)
+{
+    const char *target = text_at(r, path);
+    return strrchr(target, '.') ? strrchr(target, '.') + 1 : target;
+}
+
+/* The T5s with relative positions are mT5s, unless their config says otherwise. */
 static bool is_multilingual(const reader *r)
 {
     return find(r, "model.cfg.model_type")
                ? strcasecmp(text_at(r, "model.cfg.model_type"), "mt5") == 0
-               : strstr(text_at(r, "model._target_"), "MT5") != NULL;
+               : find(r, "model.cfg.relative_attention_num_buckets") != NULL;
 }
 
 enum { MOST_KEYS = 12 };
 
 typedef struct {
-    const char *prefix;             /* of the class */
-    const char *whole;              /* the class that has the pretraining loss */
-    const char *type;               /* ours; NULL for T5, whose config says it */
-    int needed;                     /* the first of the keys */
-    const char *keys[MOST_KEYS][2]; /* ours under `model`, and LiBai's under `model.cfg` */
+    const char *prefix; /* of the class */
+    const char *whole;  /* the class that has the pretraining loss */
+    const char *type;   /* ours; NULL for T5, whose config says it */
+    int needed;         /* the first of the keys */
+    const char
+        *keys[MOST_KEYS][2]; /* ours, which is Hugging Face's, and LiBai's under `model.cfg` */
+    bool has_whole_head;
 } family;
 
-#define T5_KEYS                                                                                    \
-    {                                                                                              \
-        {"vocab_size", "vocab_size"}, {"d_model", "hidden_size"}, {"d_ff", "intermediate_size"},   \
-            {"num_heads", "num_attention_heads"}, {"num_layers", "hidden_layers"},                 \
-            {"dropout_rate", "hidden_dropout_prob"},                                               \
-        {                                                                                          \
-            "layer_norm_epsilon", "layernorm_eps"                                                  \
-        }                                                                                          \
-    }
-#define SIZES                                                                                      \
-    {"vocab_size", "vocab_size"}, {"hidden_size", "hidden_size"},                                  \
-        {"intermediate_size", "intermediate_size"},                                                \
-        {"num_attention_heads", "num_attention_heads"}, {"num_hidden_layers", "hidden_layers"},    \
-    {                                                                                              \
-        "max_position_embeddings", "max_position_embeddings"                                       \
-    }
+/* clang-format off */
+#define T5_KEYS \
+    {"vocab_size", "vocab_size"}, {"d_model", "hidden_size"}, {"d_ff", "intermediate_size"}, \
+    {"num_heads", "num_attention_heads"}, {"num_layers", "hidden_layers"}, {"d_kv", "head_size"}, \
+    {"relative_attention_num_buckets", "relative_attention_num_buckets"}, \
+    {"dropout_rate", "hidden_dropout_prob"}, {"layer_norm_epsilon", "layernorm_eps"}
+#define SIZES \
+    {"vocab_size", "vocab_size"}, {"hidden_size", "hidden_size"}, \
+    {"intermediate_size", "intermediate_size"}, {"num_attention_heads", "num_attention_heads"}, \
+    {"num_hidden_layers", "hidden_layers"}, {"max_position_embeddings", "max_position_embeddings"}
+#define LLAMA_KEYS SIZES, {"rms_norm_eps", "rms_norm_eps"}
+/* clang-format on */
 
 static const family families[] = {
-    {"T5", "T5ForPreTraining", NULL, 5, T5_KEYS},
-    {"MT5", "MT5ForPreTraining", NULL, 5, T5_KEYS},
-    {"GPT",
-     "GPTForPreTraining",
-     "gpt2",
-     6,
-     {{"vocab_size", "vocab_size"},
-      {"n_embd", "hidden_size"},
-      {"n_inner", "ffn_hidden_size"},
-      {"n_head", "num_attention_heads"},
-      {"n_layer", "hidden_layers"},
-      {"n_positions", "max_seq_length"},
-      {"embd_pdrop", "embedding_dropout_prob"},
-      {"attn_pdrop", "attention_dropout_prob"},
-      {"resid_pdrop", "output_dropout_prob"},
-      {"layer_norm_epsilon", "layernorm_epsilon"}}},
-    {"Bert",
-     "BertForPreTraining",
-     "bert",
-     6,
-     {SIZES,
-      {"type_vocab_size", "num_tokentypes"},
-      {"hidden_dropout_prob", "hidden_dropout_prob"},
-      {"attention_probs_dropout_prob", "attention_probs_dropout_prob"},
-      {"layer_norm_eps", "layernorm_eps"}}},
-    {"Llama", "LlamaForCausalLM", "llama", 6, {SIZES, {"rms_norm_eps", "rms_norm_eps"}}},
+    {"T5", "T5ForPreTraining", NULL, 5, .keys = {T5_KEYS}},
+    {"MT5", "MT5ForPreTraining", NULL, 5, .keys = {T5_KEYS}},
+    {"GPT", "GPTForPreTraining", "gpt2", 6,
+     .keys = {{"vocab_size", "vocab_size"},
+              {"n_embd", "hidden_size"},
+              {"n_inner", "ffn_hidden_size"},
+              {"n_head", "num_attention_heads"},
+              {"n_layer", "hidden_layers"},
+              {"n_positions", "max_seq_length"},
+              {"embd_pdrop", "embedding_dropout_prob"},
+              {"attn_pdrop", "attention_dropout_prob"},
+              {"resid_pdrop", "output_dropout_prob"},
+              {"layer_norm_epsilon", "layernorm_epsilon"}}},
+    {"Bert", "BertForPreTraining", "bert", 6,
+     .keys = {SIZES,
+              {"type_vocab_size", "num_tokentypes"},
+              {"hidden_dropout_prob", "hidden_dropout_prob"},
+              {"attention_probs_dropout_prob", "attention_probs_dropout_prob"},
+              {"layer_norm_eps", "layernorm_eps"}}},
+    {"Llama", "LlamaForCausalLM", "llama", 6, .keys = {LLAMA_KEYS}, .has_whole_head = true},
+    {"Qwen2", "Qwen2ForCausalLM", "qwen2", 6, .keys = {LLAMA_KEYS}, .has_whole_head = true},
 };
 
+/* All of LiBai's own models that we build take a `cfg`. */
 static sbp_status find_family(const family **out, const reader *r, sbp_error *err)
 {
-    const char *target = text_at(r, "model._target_");
-    const char *type = strrchr(target, '.') ? strrchr(target, '.') + 1 : target;
-    for (const family *f = families; f < families + SBP_COUNT(families); f++) {
-        if (strncmp(type, f->prefix, strlen(f->prefix)) != 0)
-            continue;
-        if (strcmp(type, f->whole) != 0)
-            warn(r, "model._target_",
-                 sbp_print(r->arena,
-                           "the model is %s, and this plan is for the whole pretraining model, %s",
-                           type, f->whole));
-        *out = f;
-        return SBP_OK;
-    }
-    return SBP_BAD_INPUT(
-        err,
-        "%s: this LiBai config is for %s, and sbp builds only its T5, mT5, GPT, BERT and Llama; "
-        "plan other models through the C API",
-        where_at(r, "model._target_"), target);
+    const char *name = class_at(r, "model._target_");
+    for (const family *f = families; f < families + SBP_COUNT(families); f++)
+        if (strncmp(name, f->prefix, strlen(f->prefix)) == 0 && find(r, "model.cfg")) {
+            *out = f;
+            return SBP_OK;
+        }
+    return SBP_BAD_INPUT(err,
+                         "%s: this LiBai config is for %s, and sbp builds only its T5, mT5, GPT, "
+                         "BERT, Llama and Qwen2; "
+                         "plan other models through the C API",
+                         where_at(r, "model._target_"), text_at(r, "model._target_"));
 }
 
-static void read_t5_type(const reader *r)
+static void read_type(const reader *r, const family *f)
 {
-    const char *assumed = is_multilingual(r) ? "mt5" : "t5";
-    if (copy(r, "model.model_type", "model.cfg.model_type"))
+    const char *type = f->type ? f->type : is_multilingual(r) ? "mt5" : "t5";
+    if (strcmp(class_at(r, "model._target_"), f->whole) != 0 || find(r, "model.cfg.adapter_layer"))
+        ask(r, "model.model_type", "model._target_",
+            sbp_print(r->arena,
+                      "the model is %s, and sbp builds only the whole pretraining model; to plan "
+                      "that, add --set model.model_type=%s",
+                      text_at(r, "model._target_"), type));
+    else if (f->type || !copy(r, "model.model_type", "model.cfg.model_type"))
+        derive(r, "model.model_type", "model._target_", type);
+}
+
+/* LiBai's paths start where it ran: we take that to be beside the config, or else where we run. */
+static sbp_status open_file(sbp_bytes *out, const reader *r, sbp_arena *scratch, const char *path,
+                            sbp_error *err)
+{
+    const char *beside = sbp_path_beside(scratch, r->file, path);
+    SBP_TRY(sbp_file_map(out, scratch, sbp_path_exists(beside) ? beside : path, err));
+    return out->size <= SBP_MOST_CONFIG_BYTES ? SBP_OK
+                                              : SBP_BAD_INPUT(err, "%s is too large", path);
+}
+
+static sbp_status count_tokens(int64_t *out, const reader *r, sbp_arena *scratch,
+                               const sbp_libai_tokenizer *tokenizer, sbp_error *err)
+{
+    static const sbp_key count = {.type = SBP_KEY_INTEGER, .most = 1 << 30};
+    const char *path = text_at(r, "tokenization.tokenizer.vocab_file");
+    sbp_setting extra_ids = {.integer = 100};
+    sbp_bytes file;
+    if (!tokenizer || !*path)
+        return SBP_BAD_INPUT(err, "sbp cannot count this tokenizer's");
+    SBP_TRY(open_file(&file, r, scratch, path, err));
+    *out = tokenizer->count(scratch, file);
+    if (!*out)
+        return SBP_BAD_INPUT(err, "%s is not the vocabulary of a %s", path, tokenizer->name);
+    SBP_TRY(read_as(&extra_ids, r, "tokenization.tokenizer.extra_ids", &count, err));
+    *out += tokenizer->has_extra_ids ? extra_ids.integer : 0;
+    return SBP_OK;
+}
+
+static sbp_status read_vocabulary(const reader *r, int64_t tensor_size, sbp_error *err)
+{
+    const char *path = "tokenization.tokenizer";
+    const sbp_libai_tokenizer *tokenizer =
+        sbp_libai_tokenizer_find(class_at(r, "tokenization.tokenizer._target_"));
+    if (!find(r, path) || (tokenizer && !tokenizer->count))
+        return SBP_OK;
+    int64_t multiple = 1;
+    SBP_TRY(read_count(&multiple, r, "tokenization.make_vocab_size_divisible_by", err));
+    multiple *= tensor_size;
+    sbp_arena *scratch = sbp_arena_child(r->arena);
+    sbp_error cause;
+    int64_t tokens = 0;
+    if (count_tokens(&tokens, r, scratch, tokenizer, &cause) == SBP_OK)
+        derive_count(r, "model.vocab_size", path, (tokens + multiple - 1) / multiple * multiple);
+    else
+        ask(r, "model.vocab_size", path,
+            sbp_print(r->arena,
+                      "LiBai replaces vocab_size by the number of its tokenizer's tokens, and %s; "
+                      "add --set model.vocab_size=N, with that number rounded up to a multiple of "
+                      "%" PRId64,
+                      cause.message, multiple));
+    sbp_arena_free(scratch);
+    return SBP_OK;
+}
+
+/* A project that starts from Hugging Face's weights also takes the sizes of their config.json. */
+static void read_pretrained(const reader *r, const family *f)
+{
+    const char *path = "model.cfg.pretrained_model_path";
+    const char *name = sbp_print(r->arena, "%s/config.json", text_at(r, path));
+    const sbp_value *saved = NULL;
+    sbp_bytes file;
+    if (open_file(&file, r, r->arena, name, NULL) != SBP_OK ||
+        sbp_json_parse(&saved, r->arena, file, name, NULL) != SBP_OK ||
+        !sbp_value_get(saved, "vocab_size")->kind) {
+        ask(r, "model.model_type", path,
+            sbp_print(r->arena,
+                      "LiBai replaces the sizes in model.cfg by those in %s, which cannot be read "
+                      "as a Hugging Face config; "
+                      "add --set model.from=PATH with that file, or to keep the sizes make "
+                      "pretrained_model_path null",
+                      name));
         return;
-    derive(r, "model.model_type", "model._target_", assumed);
-    warn(r, "model.cfg", sbp_print(r->arena, "model.cfg has no model_type; assuming %s", assumed));
+    }
+    for (int k = 0; k < MOST_KEYS && f->keys[k][0]; k++) {
+        const sbp_value *value = sbp_value_get(saved, f->keys[k][0]);
+        if (value->kind ||
+            strcmp(f->keys[k][0], "n_inner") == 0) /* whose default follows the width */
+            derive(r, sbp_print(r->arena, "model.%s", f->keys[k][0]), path,
+                   value->kind ? value->text : NULL);
+    }
 }
 
 static sbp_status read_t5_rest(const reader *r, sbp_error *err)
@@ -219,42 +309,48 @@ static sbp_status read_t5_rest(const reader *r, sbp_error *err)
     int64_t heads = 1;
     SBP_TRY(read_count(&width, r, "model.cfg.hidden_size", err));
     SBP_TRY(read_count(&heads, r, "model.cfg.num_attention_heads", err));
-    if (!copy(r, "model.d_kv", "model.cfg.head_size"))
+    if (!find(r, "model.cfg.head_size"))
         derive_count(r, "model.d_kv", "model.cfg.hidden_size", width / heads);
-    if (!copy(r, "model.relative_attention_num_buckets",
-              "model.cfg.relative_attention_num_buckets"))
+    if (!find(r, "model.cfg.relative_attention_num_buckets")) {
+        derive(r, "model.feed_forward_proj", "model._target_", "gelu");
         warn(r, "model.cfg",
              "this T5 has learned positions and biases; it is planned as Hugging Face's T5 of the "
              "same sizes");
+    }
     (void)(copy(r, "train.target_length", "dataloader.train.collate_fn.targets_length") ||
            copy(r, "train.target_length", "dataloader.train.dataset.max_seq_length_dec"));
     return SBP_OK;
 }
 
-static sbp_status read_model(reader *r, sbp_error *err)
+/* Later settings replace earlier ones, in the order in which LiBai replaces them. */
+static sbp_status read_model(reader *r, const family *f, int64_t tensor_size, sbp_error *err)
 {
-    const family *f = NULL;
-    SBP_TRY(find_family(&f, r, err));
     r->is_t5 = !f->type;
-    if (r->is_t5)
-        read_t5_type(r);
-    else
-        derive(r, "model.model_type", "model._target_", f->type);
+    r->has_whole_head = r->is_t5 ? is_multilingual(r) : f->has_whole_head;
+    read_type(r, f);
     for (int k = 0; k < MOST_KEYS && f->keys[k][0]; k++) {
+        const char *key = sbp_print(r->arena, "model.%s", f->keys[k][0]);
         const char *path = sbp_print(r->arena, "model.cfg.%s", f->keys[k][1]);
-        if (!copy(r, sbp_print(r->arena, "model.%s", f->keys[k][0]), path) && k < f->needed)
-            return SBP_BAD_INPUT(err, "%s: %s is missing; give the config.yaml that LiBai saved",
-                                 where_at(r, path), path);
+        if (!copy(r, key, path) && k < f->needed)
+            ask(r, key, path, sbp_print(r->arena, "%s is missing; add it, or --set %s", path, key));
     }
+    /* LiBai's Llama and Qwen2 have as many as heads, whatever model.cfg says. */
+    derive(r, "model.num_key_value_heads", "model._target_", NULL);
     (void)(copy(r, "train.sequence_length", "dataloader.train.collate_fn.max_seq_length") ||
            copy(r, "train.sequence_length", "dataloader.train.dataset.max_seq_length"));
-    return r->is_t5 ? read_t5_rest(r, err) : SBP_OK;
+    if (r->is_t5)
+        SBP_TRY(read_t5_rest(r, err));
+    bool is_project = strncmp(text_at(r, "model._target_"), "libai.", strlen("libai.")) != 0;
+    if (!is_project || !*text_at(r, "model.cfg.pretrained_model_path"))
+        return read_vocabulary(r, tensor_size, err);
+    read_pretrained(r, f);
+    return SBP_OK;
 }
 
 static sbp_status read_training(const reader *r, sbp_error *err)
 {
     static const sbp_key share = {.type = SBP_KEY_QUANTITY, .most = 1e15};
-    const char *optimizer = text_at(r, "optim._target_");
+    const char *optimizer = class_at(r, "optim._target_");
     const char *scheduler = text_at(r, "train.scheduler._target_");
     sbp_setting steps = {0};
     sbp_setting warmup = {0};
@@ -262,7 +358,7 @@ static sbp_status read_training(const reader *r, sbp_error *err)
     SBP_TRY(read_switch(&is_mixed, r, "train.amp.enabled", err));
     SBP_TRY(read_as(&steps, r, "train.train_iter", &share, err));
     SBP_TRY(read_as(&warmup, r, "train.warmup_ratio", &share, err));
-    derive(r, "train.precision", "train.amp", is_mixed ? "fp16" : "fp32");
+    derive(r, "train.precision", "train.amp", is_mixed && r->is_graph ? "fp16" : "fp32");
     if (steps.number[0] >= 1)
         copy(r, "train.steps", "train.train_iter");
     derive(r, "train.schedule.warmup_steps", "train.warmup_ratio",
@@ -271,12 +367,14 @@ static sbp_status read_training(const reader *r, sbp_error *err)
            strstr(scheduler, "Cosine")       ? "cosine"
            : strstr(scheduler, "Polynomial") ? "linear"
                                              : "constant");
-    if (*optimizer && !sbp_path_ends_with(optimizer, ".Adam") &&
-        !sbp_path_ends_with(optimizer, ".AdamW"))
-        warn(r, "optim",
-             sbp_print(r->arena, "the optimizer is %s, and this plan is for AdamW", optimizer));
-    derive(r, "train.optimizer.type", "optim",
-           sbp_path_ends_with(optimizer, ".Adam") ? "adam" : "adamw");
+    if (!*optimizer || strcmp(optimizer, "AdamW") == 0 || strcmp(optimizer, "Adam") == 0)
+        derive(r, "train.optimizer.type", "optim", *optimizer ? optimizer : "adamw");
+    else
+        ask(r, "train.optimizer.type", "optim",
+            sbp_print(r->arena,
+                      "the optimizer is %s, and sbp has only Adam and AdamW; to plan for one, add "
+                      "--set train.optimizer.type=adamw",
+                      optimizer));
     copy(r, "train.seed", "train.seed");
     copy(r, "train.optimizer.lr", "optim.lr");
     copy(r, "train.optimizer.betas", "optim.betas");
@@ -337,6 +435,8 @@ static sbp_status read_hand_plan(reader *r, const sizes *s, sbp_error *err)
     SBP_TRY(read_switch(&has_zero, r, "train.zero_optimization.enabled", err));
     SBP_TRY(read_switch(&recomputes, r, "train.recompute_grad.enabled", err));
     SBP_TRY(read_switch(&recomputes, r, "train.activation_checkpoint.enabled", err));
+    has_zero &= r->is_graph;
+    recomputes &= r->is_graph;
     r->is_hand = true;
     derive(r, "parallel.strategy", "train.dist", "megatron");
     derive(r, "parallel.mesh", "train.dist",
@@ -350,10 +450,9 @@ static sbp_status read_hand_plan(reader *r, const sizes *s, sbp_error *err)
         derive_count(r, "parallel.zero", "train.zero_optimization", has_zero);
     derive(r, "parallel.no_reshard", "train.dist", NULL);
     derive(r, "parallel.pins", "train.dist", NULL);
-    if (!r->is_t5)
-        return SBP_OK;
-    derive(r, "parallel.pins.*.relative_attention_bias.weight", "train.dist", "(B, B)");
-    if (is_multilingual(r)) {
+    if (r->is_t5)
+        derive(r, "parallel.pins.*.relative_attention_bias.weight", "train.dist", "(B, B)");
+    if (r->has_whole_head) {
         derive(r, "parallel.pins.lm_head.weight", "train.dist", "(B, B)");
         derive(r, "parallel.pins.lm_head", "train.dist", "(S(0), B)");
         derive(r, "parallel.pins.loss.*", "train.dist", "(S(0), B)");
@@ -362,14 +461,17 @@ static sbp_status read_hand_plan(reader *r, const sizes *s, sbp_error *err)
 }
 
 sbp_status sbp_libai_read(sbp_libai *out, sbp_arena *arena, const sbp_value *root, const char *name,
-                          sbp_error *err)
+                          const char *file, sbp_error *err)
 {
-    reader r = {out, arena, root, .name = name};
+    reader r = {out, arena, root, .name = name, .file = file, .is_graph = true};
+    const family *f = NULL;
     sizes s = {0};
     *out = (sbp_libai){.warnings = ""};
-    SBP_TRY(read_model(&r, err));
-    SBP_TRY(read_training(&r, err));
+    SBP_TRY(find_family(&f, &r, err));
+    SBP_TRY(read_switch(&r.is_graph, &r, "graph.enabled", err));
     SBP_TRY(read_sizes(&s, &r, err));
+    SBP_TRY(read_model(&r, f, s.tensor, err));
+    SBP_TRY(read_training(&r, err));
     derive_count(&r, "cluster.nodes", "train.dist", s.nodes);
     derive_count(&r, "cluster.devices_per_node", "train.dist", s.per_node);
     derive_count(&r, "train.global_batch", "train.global_batch_size", s.samples);

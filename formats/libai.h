@@ -9,6 +9,7 @@ typedef struct {
     const sbp_value *value;
     int line;
     bool is_hand; /* it describes LiBai's own plan, and not the model, the batch or the cluster */
+    const char *fault; /* refuses the config, unless the user sets the key; may be NULL */
 } sbp_libai_setting;
 
 typedef struct {
@@ -18,8 +19,9 @@ typedef struct {
 
 bool sbp_is_libai(const sbp_value *root);
 
-/* `name` is for messages. Values are checked later, as those of our keys. */
+/* `name` is for messages, and `file` is NULL for standard input. Values are checked later, as those
+ * of our keys. */
 sbp_status sbp_libai_read(sbp_libai *out, sbp_arena *arena, const sbp_value *root, const char *name,
-                          sbp_error *err);
+                          const char *file, sbp_error *err);
 
 #endif
