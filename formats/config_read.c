@@ -107,6 +107,24 @@ static sbp_status parse(sbp_setting *setting, const origin *from, sbp_error *err
                                                                              err);
 }
 
+static sbp_status parse_in_place(sbp_setting *setting, const origin *from, sbp_error *err)
+{
+    sbp_status status = parse(setting, from, err);
+    if (from->file || from->has_lines)
+        status = sbp_error_at(setting->key->name, status, err);
+    return sbp_error_at(setting->where, status, err);
+}
+
+/* For a setting that may be overridden, or turn out to be another model's. */
+static void parse_or_keep_fault(sbp_setting *setting, const origin *from)
+{
+    sbp_error fault;
+    if (parse_in_place(setting, from, &fault) == SBP_OK)
+        return;
+    setting->fault = sbp_print(from->arena, "%s", fault.message);
+    setting->is_unset = true;
+}
+
 /* Their other keys would make a dense model, of a fraction of the size. */
 static sbp_status refuse_experts(const origin *from, const sbp_value *model, sbp_error *err)
 {
@@ -118,26 +136,6 @@ static sbp_status refuse_experts(const origin *from, const sbp_value *model, sbp
                 err,
                 "%s: %s is %s, so this is a mixture of experts, and sbp plans only dense models",
                 where_in(from, member->line), member->key, member->value->text);
-    }
-    return SBP_OK;
-}
-
-/* For T5 and GPT-2, transformers lets these override the model's own keys, but not the defaults
- * that it derives from those. */
-static sbp_status refuse_aliases(const origin *from, const sbp_value *model, sbp_error *err)
-{
-    static const char *const aliases[][3] = {{"hidden_size", "d_model", "n_embd"},
-                                             {"num_attention_heads", "num_heads", "n_head"},
-                                             {"num_hidden_layers", "num_layers", "n_layer"},
-                                             {"head_dim", "d_kv", NULL},
-                                             {"max_position_embeddings", NULL, "n_positions"}};
-    unsigned type = sbp_config_model(&(sbp_config){.settings = *from->settings});
-    for (int a = 0; a < SBP_COUNT(aliases) && type & (SBP_FOR_T5 | SBP_FOR_GPT2); a++) {
-        const char *own = aliases[a][type & SBP_FOR_T5 ? 1 : 2];
-        const sbp_value *value = sbp_value_get(model, aliases[a][0]);
-        if (own && value->kind && strcmp(value->text, sbp_value_get(model, own)->text) != 0)
-            return SBP_BAD_INPUT(err, "%s: %s stands for %s in this model_type; give only %s",
-                                 from->name, aliases[a][0], own, own);
     }
     return SBP_OK;
 }
@@ -159,18 +157,18 @@ static sbp_status add_members(const origin *from, const char *section, const sbp
                         sbp_print(from->arena, "%s%s%s", section, *section ? "." : "", member->key),
                         member->value, member->line, err));
         }
-    return from->is_foreign && strcmp(section, "model") == 0 ? refuse_aliases(from, map, err)
-                                                             : SBP_OK;
+    return SBP_OK;
 }
 
 /* Leaves the old list as it was, for sbp_config_set() to fall back on. */
-static void clear_section(const origin *from, const char *section)
+static void clear_section(const origin *from, const char *section, bool only_foreign)
 {
     sbp_settings kept = {0};
     size_t length = strlen(section);
     for (int i = 0; i < from->settings->count; i++) {
         const char *name = from->settings->at[i].key->name;
-        if (strncmp(name, section, length) != 0 || name[length] != '.')
+        if (strncmp(name, section, length) != 0 || name[length] != '.' ||
+            (only_foreign && !from->settings->at[i].is_foreign))
             *SBP_PUSH(from->arena, kept) = from->settings->at[i];
     }
     *from->settings = kept;
@@ -229,23 +227,29 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
     if (key && from->is_foreign &&
         (key->models == SBP_FOR_GRAPH || strcmp(name, "model.from") == 0))
         return SBP_OK;
-    if (key && !sbp_key_suits(key, model) && (from->is_foreign || key->is_harmless))
-        return SBP_OK;
     if (value->kind == SBP_VALUE_MAP && has_members)
         return add_members(from, name, value, err);
     if (!key && sbp_key_is_section(name) && value->kind != SBP_VALUE_NULL)
         return SBP_BAD_INPUT(err, "%s: %s must be a map, with a `key: value` on each line%s", where,
                              *name ? name : "a config", *name ? ", indented below it" : "");
     if (!key && sbp_key_is_section(name) && !from->has_lines)
-        clear_section(from, name);
+        clear_section(from, name, false);
     if (!key)
         return from->is_foreign || sbp_key_is_section(name)
                    ? SBP_OK
                    : sbp_error_at(where, sbp_key_refuse(name, model, err), err);
-    sbp_setting setting = {key, where, from->name, from->has_lines ? line : 0, .value = value};
-    sbp_status status = parse(&setting, from, err);
-    SBP_TRY(sbp_error_at(
-        where, from->file || from->has_lines ? sbp_error_at(name, status, err) : status, err));
+    sbp_setting setting = {key,
+                           where,
+                           from->name,
+                           from->has_lines ? line : 0,
+                           .value = value,
+                           .is_foreign = from->is_foreign};
+    if (from->is_foreign || (key->is_harmless && !sbp_key_suits(key, model)))
+        parse_or_keep_fault(&setting, from);
+    else
+        SBP_TRY(parse_in_place(&setting, from, err));
+    if (!setting.is_unset && strcmp(name, "model.from") == 0) /* replaces another tool's model */
+        clear_section(from, "model", true);
     *SBP_PUSH(from->arena, *from->settings) = setting;
     /* A preset replaces the rates before it, but within one file order means nothing. */
     if (from->seen && has_members && key->type == SBP_KEY_CHOICE) {
@@ -260,13 +264,15 @@ static sbp_status import_libai(sbp_config *config, origin from, const sbp_value 
                                sbp_error *err)
 {
     sbp_libai libai;
-    SBP_TRY(sbp_libai_read(&libai, config->arena, root, config->name, err));
+    SBP_TRY(sbp_libai_read(&libai, config->arena, root, config->name, from.file, err));
     config->warnings = libai.warnings;
     from.is_foreign = true;
     for (int i = 0; i < libai.settings.count; i++) {
         const sbp_libai_setting *setting = &libai.settings.at[i];
         from.settings = setting->is_hand ? &config->hand_plan : &config->settings;
         SBP_TRY(add(&from, setting->key, setting->value, setting->line, err));
+        if (setting->fault)
+            SBP_END(*from.settings)[-1].fault = setting->fault;
     }
     return SBP_OK;
 }

@@ -31,6 +31,18 @@ static sbp_status parse_choice(sbp_setting *s, sbp_error *err)
                          s->key->may_be_auto ? "auto, " : "", options.text);
 }
 
+static sbp_status check_choices(const sbp_setting *s, sbp_error *err)
+{
+    if (s->value->kind != SBP_VALUE_LIST || !s->value->members.count)
+        return SBP_BAD_INPUT(err, "\"%s\" will not do; give a list, as in [%s, %s]", s->text,
+                             s->key->choices[0], s->key->choices[1]);
+    for (int i = 0; i < s->value->members.count; i++) {
+        sbp_setting item = {s->key, .text = s->value->members.at[i].value->text};
+        SBP_TRY(parse_choice(&item, err));
+    }
+    return SBP_OK;
+}
+
 static sbp_status parse_bool(sbp_setting *s, sbp_error *err)
 {
     static const char *const words[] = {"false", "true", "no", "yes", "off", "on", "0", "1", NULL};
@@ -48,6 +60,16 @@ static sbp_status parse_integer(int64_t *out, const char *text, const sbp_key *k
         return SBP_BAD_INPUT(err, "\"%s\" will not do; use a whole number from %.0f to %s%s", text,
                              key->least, sbp_count_text((int64_t)key->most).text,
                              key->may_be_auto ? ", or auto" : "");
+    return SBP_OK;
+}
+
+static sbp_status parse_ids(sbp_setting *s, sbp_error *err)
+{
+    if (s->value->kind != SBP_VALUE_LIST)
+        return parse_integer(&s->integer, s->text, s->key, err);
+    s->is_unset = s->value->members.count == 0;
+    for (int i = s->value->members.count - 1; i >= 0; i--)
+        SBP_TRY(parse_integer(&s->integer, s->value->members.at[i].value->text, s->key, err));
     return SBP_OK;
 }
 
@@ -147,12 +169,19 @@ sbp_status sbp_setting_parse(sbp_setting *s, sbp_arena *arena, const char *file,
         SBP_TRY(parse_integer(&s->integer, s->text, key, err));
         s->text = sbp_print(arena, "%" PRId64, s->integer);
         return SBP_OK;
+    case SBP_KEY_IDS:
+        return parse_ids(s, err);
+    case SBP_KEY_OPAQUE:
+        s->is_unset = s->value->kind != SBP_VALUE_SCALAR && s->value->members.count == 0;
+        return SBP_OK;
     case SBP_KEY_QUANTITY:
         return parse_quantity(&s->number[0], s->text, key, err);
     case SBP_KEY_BOOL:
         return parse_bool(s, err);
     case SBP_KEY_CHOICE:
         return parse_choice(s, err);
+    case SBP_KEY_CHOICES:
+        return check_choices(s, err);
     case SBP_KEY_PATH:
         if (s->value->kind != SBP_VALUE_SCALAR || !*s->text)
             return SBP_BAD_INPUT(err, "\"%s\" is not a path; give one", s->text);
