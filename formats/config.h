@@ -17,6 +17,7 @@ struct sbp_config {
     const char *name;     /* for messages */
     const char *warnings; /* a line each */
     sbp_settings settings;
+    sbp_paths files; /* that were read for it, and that no setting names */
     sbp_settings
         hand_plan; /* of an imported config: on top of the others, they give its own plan */
     sbp_progress *progress;

@@ -135,6 +135,9 @@ static sbp_status check_output(sbp_arena *scratch, const sbp_config *config, con
                                sbp_error *err)
 {
     const char *input = sbp_path_is_same(config->name, path) ? "the config" : NULL;
+    for (int i = 0; i < config->files.count; i++)
+        if (sbp_path_is_same(config->files.at[i], path))
+            input = "a file that the config names";
     for (int i = 0; i < config->settings.count && !input && sbp_path_exists(path); i++) {
         const sbp_setting *setting = &config->settings.at[i];
         if (!setting->is_unset && names_file(scratch, setting, path))

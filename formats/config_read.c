@@ -266,6 +266,7 @@ static sbp_status import_libai(sbp_config *config, origin from, const sbp_value 
     sbp_libai libai;
     SBP_TRY(sbp_libai_read(&libai, config->arena, root, config->name, from.file, err));
     config->warnings = libai.warnings;
+    config->files = libai.files;
     from.is_foreign = true;
     for (int i = 0; i < libai.settings.count; i++) {
         const sbp_libai_setting *setting = &libai.settings.at[i];

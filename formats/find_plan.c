@@ -40,7 +40,8 @@ sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input 
     const sbp_config *config = input->config;
     bool given = sbp_config_get(config, "train.accumulation") != NULL;
     const sbp_scope scope = {!sbp_config_get(config, "parallel.mesh"),
-                             !sbp_config_get(config, "parallel.stages"),
+                             !sbp_config_get(config, "parallel.stages") &&
+                                 (!input->graph || input->graph->layers),
                              !given && !input->graph && sbp_config_model(config) != SBP_FOR_GRAPH,
                              build,
                              input,

@@ -95,6 +95,8 @@ static const sbp_key keys[] = {
      INTEGER(0, 3), .may_be_auto = true},
     {"parallel.recompute", "What the backward pass computes again, to save memory",
      .type = SBP_KEY_CHOICE, .choices = sbp_recompute_names, .may_be_auto = true},
+    {"parallel.headroom",
+     "The share of memory that stays free, if that costs at most 1% of the step", NUMBER(0, 0.9)},
     {"parallel.sequence_parallel", "For strategy megatron", BOOL},
     {"parallel.target", "megatron keeps to what Megatron-LM can run", CHOICE("sbp", "megatron")},
 

@@ -226,7 +226,9 @@ static sbp_status open_file(sbp_bytes *out, const reader *r, sbp_arena *scratch,
                             sbp_error *err)
 {
     const char *beside = sbp_path_beside(scratch, r->file, path);
-    SBP_TRY(sbp_file_map(out, scratch, sbp_path_exists(beside) ? beside : path, err));
+    const char *found = sbp_print(r->arena, "%s", sbp_path_exists(beside) ? beside : path);
+    *SBP_PUSH(r->arena, r->out->files) = found;
+    SBP_TRY(sbp_file_map(out, scratch, found, err));
     return out->size <= SBP_MOST_CONFIG_BYTES ? SBP_OK
                                               : SBP_BAD_INPUT(err, "%s is too large", path);
 }

@@ -14,6 +14,7 @@ typedef struct {
 
 typedef struct {
     SBP_LIST(sbp_libai_setting) settings;
+    sbp_paths files;      /* that it has read besides */
     const char *warnings; /* a line each */
 } sbp_libai;
 

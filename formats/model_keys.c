@@ -135,6 +135,7 @@ const sbp_key sbp_model_keys[] = {
     {.name = "model.tokenizer_class"},
     {.name = "model.torch_dtype"},
     {.name = "model.transformers_version"},
+    {.name = "model.transformers_weights"},
     {.name = "model.use_cache"},
     {.name = "model._name_or_path"},
 };

@@ -1,5 +1,6 @@
 /* The one screen that `sbp plan` prints. */
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -54,10 +55,28 @@ static void write_heading(const report *r)
     fputs("\n\n", r->out);
 }
 
+/* What is proved of the step. */
 static void write_gap(const report *r)
 {
     const sbp_plan *plan = r->plan;
+    double gap = percent(sbp_schedule_step_ns(&plan->schedule) - plan->bound_ns, plan->bound_ns);
+    fprintf(r->out, "Gap      at most %.*f%%: no layouts %s can beat %s, the kernels alone\n",
+            gap < 10 ? 1 : 0, gap < 10 ? ceil(10 * gap) / 10 : ceil(gap),
+            !plan->search.drafts     ? "for this mesh and micro-batch"
+            : plan->search.of_meshes ? "on any mesh searched"
+                                     : "on this mesh",
+            sbp_duration_text((double)plan->bound_ns).text);
+}
+
+/* The objective is a sum of kernels and transfers. The step also waits, for a queue of transfers or
+ * for another stage, and where it waits much the objective's optimum says little. */
+static void write_solver(const report *r)
+{
+    enum { MOST_UNCOUNTED_PERCENT = 10 };
+    const sbp_plan *plan = r->plan;
     const sbp_found *found = &plan->found;
+    int64_t step_ns = sbp_schedule_step_ns(&plan->schedule);
+    int64_t counted_ns = found->objective_ns / plan->request.stages;
     const char *more = plan->is_squeezed                 ? "recomputation"
                        : plan->request.constraints.count ? "pins"
                                                          : NULL;
@@ -67,18 +86,26 @@ static void write_gap(const report *r)
             : sbp_print(r->arena, "for this mesh%s%s%s%s",
                         plan->request.stages > 1 ? ", pipeline" : "", more ? ", micro-batch" : "",
                         " and ", more ? more : "micro-batch");
+    bool is_telling = percent(step_ns - counted_ns, step_ns) <= MOST_UNCOUNTED_PERCENT;
     if (plan->request.strategy == SBP_STRATEGY_RANDOM)
-        fputs("Gap      unknown: this plan was drawn at random\n", r->out);
+        fputs("Solver   this plan was drawn at random\n", r->out);
+    else if (!is_telling)
+        fprintf(
+            r->out,
+            "Solver   its objective counts only %s of the step, so other layouts may be faster\n",
+            sbp_duration_text((double)counted_ns).text);
     else if (found->objective_ns == found->lower_bound_ns)
-        fprintf(r->out, "Gap      0%%: proved optimal %s\n", scope);
+        fprintf(r->out, "Solver   its objective, %s, is proved optimal %s\n",
+                sbp_duration_text((double)counted_ns).text, scope);
     else
-        fprintf(r->out, "Gap      at most %.2g%% above the best %s\n",
+        fprintf(r->out, "Solver   its objective, %s, is within %.2g%% of the best %s\n",
+                sbp_duration_text((double)counted_ns).text,
                 percent(found->objective_ns - found->lower_bound_ns, found->lower_bound_ns), scope);
-    if (found->problem.usage_limit)
+    if (is_telling && found->problem.usage_limit)
         fprintf(r->out, "         among plans that hold at most %s for backward\n",
-                sbp_bytes_text(sbp_min(found->problem.usage_limit,
-                                       sbp_cluster_usable_bytes(&plan->request.cluster)))
-                    .text);
+                sbp_bytes_text(sbp_min(found->problem.usage_limit, plan->room_bytes)).text);
+    if (is_telling && found->is_narrowed)
+        fputs("         and whose ops keep to small operands\n", r->out);
     if (plan->winner != plan->request.strategy)
         fprintf(r->out, "         this is the %s plan, which did best in simulation\n",
                 sbp_strategy_name(plan->winner));
@@ -92,11 +119,6 @@ static void write_search(const report *r)
             search->of_meshes ? "ways to use the cluster" : "ways to use this mesh",
             sbp_count_text(search->bounded).text,
             sbp_count_text(search->drafts - search->bounded).text, search->solved);
-    fprintf(
-        r->out,
-        "         no layouts in any of them can beat %s, the kernels alone (%.0f%% of this step)\n",
-        sbp_duration_text((double)search->bound_ns).text,
-        percent(search->bound_ns, sbp_schedule_step_ns(&r->plan->schedule)));
 }
 
 static int layers_in(const report *r, int chunk)
@@ -177,10 +199,18 @@ static void write_totals(const report *r)
             percent(schedule->peak_bytes, limit));
     write_uses(r);
     write_recomputation(r);
+    if (r->plan->fastest.step_ns && r->plan->fastest.step_ns < step)
+        fprintf(
+            r->out,
+            "         filling %s would save %.2g%% of the step; --set parallel.headroom=0 does\n",
+            sbp_bytes_text(r->plan->fastest.peak_bytes).text,
+            percent(step - r->plan->fastest.step_ns, step));
     if (schedule->pipeline.stages > 1)
         write_pipeline(r);
-    if (r->plan->rivals.count)
+    if (r->plan->rivals.count) {
         write_gap(r);
+        write_solver(r);
+    }
     if (r->plan->search.drafts)
         write_search(r);
 }

@@ -3,10 +3,14 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "models/import/import.h"
+
 void sbp_plan_warn(sbp_plan *plan, const char *line)
 {
     plan->warnings = sbp_print(plan->arena, "%s%s\n", plan->warnings, line);
 }
+
+#define USUAL_HEADROOM 0.1
 
 static void constrain(sbp_plan *plan, sbp_settings settings)
 {
@@ -42,13 +46,19 @@ static sbp_status read_parallel(sbp_plan *plan, const sbp_config *config, sbp_er
     if (request->strategy == SBP_STRATEGY_FSDP && request->zero != SBP_AUTO && request->zero != 3)
         return SBP_BAD_INPUT(err, "%s: fsdp is ZeRO 3; remove parallel.zero, or use strategy data",
                              sbp_config_where(config, "parallel.zero"));
-    if (request->graph->is_imported && request->graph->loss < 0) {
+    request->headroom = sbp_config_number(config, "parallel.headroom", USUAL_HEADROOM);
+    if (request->graph->loss < 0) {
         const char *reason = "sbp adds no backward pass or optimizer to this graph";
         request->zero = 0;
         request->recompute = SBP_RECOMPUTE_NONE;
         sbp_plan_warn_if_set(plan, config, "parallel.zero", reason);
         sbp_plan_warn_if_set(plan, config, "parallel.recompute", reason);
     }
+    if (request->recompute > SBP_RECOMPUTE_NONE && !request->graph->layers)
+        return SBP_BAD_INPUT(err,
+                             "%s: recomputation goes by layers, and this graph has no run of "
+                             "products that repeats; remove parallel.recompute",
+                             sbp_config_where(config, "parallel.recompute"));
     SBP_TRY(sbp_error_at(sbp_config_where(config, "parallel.strategy"),
                          sbp_strategy_check(request->strategy, request->graph, err), err));
     request->seed = (uint64_t)sbp_config_integer(config, "parallel.seed", 0);
@@ -78,7 +88,7 @@ static void warn_of_overruled(sbp_plan *plan, const sbp_plan_input *input)
     static const char *const of_searches[] = {"parallel.strategy",   "parallel.pins",
                                               "parallel.no_reshard", "parallel.zero",
                                               "parallel.recompute",  "parallel.sequence_parallel",
-                                              "parallel.target"};
+                                              "parallel.target",     "parallel.headroom"};
     const sbp_config *config = input->config;
     for (int k = 0; input->graph && k < SBP_COUNT(of_models); k++)
         sbp_plan_warn_if_set(plan, config, of_models[k], "the graph settles it");
@@ -184,7 +194,12 @@ sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_inp
 
     if (input->graph) {
         SBP_TRY(sbp_graph_check(input->graph, err));
-        request->graph = sbp_graph_copy(arena, input->graph);
+        sbp_graph *graph = sbp_graph_copy(arena, input->graph);
+        if (!graph->layers && graph->ops.count &&
+            sbp_config_integer(config, "parallel.recompute", SBP_RECOMPUTE_NONE) !=
+                SBP_RECOMPUTE_NONE)
+            sbp_graph_find_layers(graph);
+        request->graph = graph;
     } else {
         SBP_TRY(sbp_resolve_model(plan, config, precision,
                                   file ? file : sbp_config_where(config, "train.accumulation"),

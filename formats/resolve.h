@@ -41,9 +41,7 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
 sbp_status sbp_resolve_cluster_around(sbp_cluster *out, const sbp_config *config, int devices,
                                       sbp_error *err);
 
-/* `doubt` gets a warning if the config leaves the model open, and else NULL. */
-sbp_status sbp_resolve_t5(sbp_t5 *out, const char **doubt, sbp_arena *arena,
-                          const sbp_config *config, sbp_error *err);
+sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *config, sbp_error *err);
 
 /* For a config whose model is not a T5. */
 sbp_status sbp_resolve_transformer(sbp_transformer *out, sbp_architecture **architecture,

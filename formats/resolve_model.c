@@ -79,13 +79,10 @@ static sbp_status build_t5(sbp_graph **out, const context *c, sbp_error *err)
 {
     sbp_arena *arena = c->plan->arena;
     const sbp_setting *file = sbp_config_get(c->config, "data.batch");
-    const char *doubt = NULL;
     sbp_t5 model;
     sbp_t5_batch fixed = {0};
     sbp_t5_batch batch = {.precision = c->precision, .is_plain = c->is_plain};
-    SBP_TRY(sbp_resolve_t5(&model, &doubt, arena, c->config, err));
-    if (doubt)
-        sbp_plan_warn(c->plan, doubt);
+    SBP_TRY(sbp_resolve_t5(&model, arena, c->config, err));
     if (file)
         SBP_TRY(sbp_error_at(file->where, sbp_batch_measure(&fixed, arena, file->text, err), err));
     SBP_TRY(read_samples(&batch.samples, c, fixed.samples, err));

@@ -31,7 +31,7 @@ static void read_feed_forward(sbp_t5 *t5, const sbp_config *config)
         t5->is_gated_act = is_gated->integer;
 }
 
-/* False if there are no weights to ask. */
+/* False if there are no weights to ask. A copy of the embeddings is no head of its own. */
 static bool ask_weights(bool *has_own_head, sbp_arena *arena, const sbp_config *config)
 {
     const sbp_setting *from = sbp_config_get(config, "model.from");
@@ -39,39 +39,36 @@ static bool ask_weights(bool *has_own_head, sbp_arena *arena, const sbp_config *
     sbp_safetensors file = {0};
     bool found =
         from && sbp_safetensors_open_model(&file, scratch, from->text, NULL) == SBP_OK && file.path;
-    *has_own_head = found && sbp_safetensors_find(&file, "lm_head.weight") &&
-                    sbp_safetensors_find(&file, "shared.weight");
+    const sbp_stored *head = found ? sbp_safetensors_find(&file, "lm_head.weight") : NULL;
+    const sbp_stored *embeddings = found ? sbp_safetensors_find(&file, "shared.weight") : NULL;
+    *has_own_head = head && embeddings && !sbp_stored_look_alike(head, embeddings);
     sbp_arena_free(scratch);
     return found;
 }
 
 /* Up to transformers 4, tie_word_embeddings both ties the head and scales its input. Version 5
- * always writes true there: the head is untied if the weights have one, T5 has a key of its own for
- * the scale, and mT5 is never scaled. */
-static void read_head(sbp_t5 *t5, const char **doubt, sbp_arena *arena, const sbp_config *config,
-                      bool multilingual)
+ * always writes true there, has a key of its own for T5's scale, and never scales mT5. Then the
+ * unscaled models, mT5 and T5 v1.1, are untied, as all their checkpoints are. Weights know better
+ * than a config.json, and the user better than both. */
+static void read_head(sbp_t5 *t5, sbp_arena *arena, const sbp_config *config, bool multilingual)
 {
     const sbp_setting *version = sbp_config_get(config, "model.transformers_version");
     const sbp_setting *scale =
         derived(config, "model.scale_decoder_outputs", "model.tie_word_embeddings");
-    bool always_true = version && strtol(version->text, NULL, 10) >= 5 &&
-                       !sbp_config_get_own(config, "model.tie_word_embeddings");
+    bool is_given = sbp_config_get_own(config, "model.tie_word_embeddings") != NULL;
+    bool always_true = version && strtol(version->text, NULL, 10) >= 5 && !is_given;
+    bool has_own_head = false;
     t5->scale_decoder_outputs =
         scale ? scale->integer : t5->tie_word_embeddings && !(always_true && multilingual);
-    bool has_own_head = false;
-    *doubt = NULL;
-    if (always_true && t5->tie_word_embeddings && !ask_weights(&has_own_head, arena, config) &&
-        !t5->scale_decoder_outputs)
-        *doubt = sbp_print(
-            arena,
-            "%s: transformers 5 calls every output head tied, and so does this plan; for mT5 and "
-            "T5 v1.1 checkpoints add --set model.tie_word_embeddings=false",
-            version->where);
-    t5->tie_word_embeddings &= !has_own_head;
+    if (is_given || !t5->tie_word_embeddings)
+        return;
+    if (ask_weights(&has_own_head, arena, config))
+        t5->tie_word_embeddings = !has_own_head;
+    else if (always_true)
+        t5->tie_word_embeddings = t5->scale_decoder_outputs;
 }
 
-sbp_status sbp_resolve_t5(sbp_t5 *out, const char **doubt, sbp_arena *arena,
-                          const sbp_config *config, sbp_error *err)
+sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *config, sbp_error *err)
 {
     const sbp_setting *type = sbp_config_get(config, "model.model_type");
     if (sbp_config_model(config) == SBP_FOR_GRAPH)
@@ -105,7 +102,7 @@ sbp_status sbp_resolve_t5(sbp_t5 *out, const char **doubt, sbp_arena *arena,
     READ(number, initializer_factor);
     READ(integer, tie_word_embeddings);
 #undef READ
-    read_head(&t5, doubt, arena, config, multilingual);
+    read_head(&t5, arena, config, multilingual);
     read_feed_forward(&t5, config);
     *out = t5;
     return SBP_OK;

@@ -224,6 +224,18 @@ double sbp_stored_value(const sbp_stored *tensor, int64_t index)
     return tensor->type->read(tensor->data + index * tensor->type->size_bytes);
 }
 
+bool sbp_stored_look_alike(const sbp_stored *a, const sbp_stored *b)
+{
+    if (sbp_stored_check(a, NULL) != SBP_OK || sbp_stored_check(b, NULL) != SBP_OK ||
+        !sbp_shape_equal(&a->shape, &b->shape))
+        return false;
+    int64_t count = sbp_shape_elements(&a->shape);
+    for (int64_t i = 0; i < count; i += count / 1024 + 1)
+        if (sbp_stored_value(a, i) != sbp_stored_value(b, i))
+            return false;
+    return true;
+}
+
 void sbp_stored_read(float *out, const sbp_stored *tensor, const sbp_shard *shard)
 {
     const sbp_shard whole = {.shape = tensor->shape};

@@ -36,6 +36,9 @@ const sbp_stored *sbp_safetensors_find(const sbp_safetensors *file, const char *
 /* Call it before reading a tensor; one that goes unread may be of any kind. Accepts NULL. */
 sbp_status sbp_stored_check(const sbp_stored *tensor, sbp_error *err);
 
+/* By a sample of their values, which tells trained tensors apart. */
+bool sbp_stored_look_alike(const sbp_stored *a, const sbp_stored *b);
+
 double sbp_stored_value(const sbp_stored *tensor, int64_t index);
 void sbp_stored_read(float *out, const sbp_stored *tensor, const sbp_shard *shard);
 

@@ -16,6 +16,7 @@ enum {
     MOST_REOPENED = 2,
     MOST_DOUBTFUL = 6, /* guesses that may not fit, and did not */
     MOST_SMALLEST = 3, /* that are solved where nothing else fits */
+    MOST_LOOSENED = 2, /* of the fastest plans, which are solved again to leave headroom */
     MOST_RUNNERS_UP = 3,
     MOST_OPS = 3000 /* that get all of those solves */
 };
@@ -23,7 +24,8 @@ enum {
 /* How much too high a guess may be: for its own strategy, and for auto, which may improve on it. */
 #define HAND_DOUBT 1.01
 #define AUTO_DOUBT 1.05
-#define FAR_BEHIND 1.5 /* a plan that is this much slower is no runner-up */
+#define NEARLY_EQUAL 1.01 /* what headroom may cost */
+#define FAR_BEHIND 1.5    /* a plan that is this much slower is no runner-up */
 
 /* A frame that has been prepared for solving. */
 typedef struct {
@@ -42,6 +44,8 @@ typedef struct {
     SBP_LIST(sbp_entrant) tried; /* with a price of 0 if there was no plan */
     const site *site;            /* of the best plan, */
     sbp_candidate best;          /* which has no arena until there is one */
+    int64_t room_bytes;          /* that a plan may take */
+    int solved_again;            /* for headroom */
     bool ran_out;                /* of memory, in some solve */
 } chooser;
 
@@ -60,13 +64,13 @@ static sbp_status find_site(site **out, chooser *c, const sbp_frame *frame, sbp_
 
 static bool fits(const chooser *c, sbp_price price)
 {
-    return price.step_ns && price.peak_bytes <= sbp_cluster_usable_bytes(&c->asked.cluster);
+    return price.step_ns && price.peak_bytes <= c->room_bytes;
 }
 
 /* A price of 0 is no plan. */
 static bool beats(const chooser *c, sbp_price a, sbp_price b)
 {
-    return a.step_ns && (!b.step_ns || sbp_price_beats(a, b, &c->asked.cluster));
+    return a.step_ns && (!b.step_ns || sbp_price_beats(a, b, c->room_bytes));
 }
 
 static bool is_hopeful(const chooser *c, const sbp_guess *guess, sbp_price best, double doubt)
@@ -120,7 +124,8 @@ static const sbp_entrant *find_tried(const chooser *c, const sbp_entrant *wanted
 static sbp_entrant entrant_of(const sbp_guess *guess)
 {
     const sbp_approach *a = &guess->approach;
-    return (sbp_entrant){guess->frame, a->pipeline.interleave, a->strategy, .zero = a->zero};
+    return (sbp_entrant){guess->frame, a->pipeline.interleave, a->strategy, .zero = a->zero,
+                         .approach = *a};
 }
 
 /* The solves of one strategy. */
@@ -153,7 +158,7 @@ static void solve(chooser *c, heat *h, const sbp_guess *guess)
     sbp_scope_tell(c->scope, "solving %s: %s", sbp_strategy_name(entrant.strategy),
                    sbp_frame_text(&entrant.frame, entrant.interleave).text);
     if (find_site(&s, c, &guess->frame, &err) == SBP_OK &&
-        sbp_fit(&own, s->space, &guess->approach, true, &err) == SBP_OK) {
+        sbp_fit(&own, s->space, &guess->approach, c->room_bytes, &err) == SBP_OK) {
         entrant.price = sbp_price_of(&own.schedule);
 
         if (may_win && beats(c, entrant.price, sbp_price_of(&c->best.schedule)))
@@ -291,6 +296,103 @@ static heat run_heat(chooser *c, sbp_strategy strategy)
     return h;
 }
 
+/* The fastest plan of `earlier` that may win, is no slower than `slowest_ns` and has not been
+ * solved again; with `is_roomy`, of those that fit as they are. */
+static const sbp_entrant *next_to_loosen(const chooser *c, const chooser *earlier,
+                                         double slowest_ns, bool is_roomy)
+{
+    const sbp_entrant *next = NULL;
+    for (const sbp_entrant *e = earlier->tried.at; e < SBP_END(earlier->tried); e++)
+        if (fits(is_roomy ? c : earlier, e->price) && (double)e->price.step_ns <= slowest_ns &&
+            sbp_strategy_may_win(e->strategy, &c->asked) && !find_tried(c, e) &&
+            (!next || e->price.step_ns < next->price.step_ns))
+            next = e;
+    return next;
+}
+
+static void solve_again(chooser *c, heat *h, const sbp_entrant *entrant)
+{
+    if (entrant)
+        solve(c, h, &(sbp_guess){.frame = entrant->frame, .approach = entrant->approach});
+}
+
+/* Less memory makes no plan faster, so only those near the best are solved again, with the best
+ * guess that has the room already. */
+static void loosen(chooser *roomy, const chooser *c, double slowest_ns)
+{
+    heat h = {0};
+    for (int i = 0; i < MOST_LOOSENED; i++)
+        solve_again(roomy, &h, next_to_loosen(roomy, c, slowest_ns, false));
+    solve_again(roomy, &h, next_to_loosen(roomy, c, slowest_ns, true));
+    bool is_open = c->asked.strategy == SBP_STRATEGY_AUTO && !c->asked.target.is_megatron;
+    for (const sbp_guess *g = c->survey.guesses.at; g < SBP_END(c->survey.guesses); g++) {
+        const sbp_guess guess = is_open ? for_auto(c, *g) : *g;
+        if (fits(roomy, g->price) && sbp_strategy_may_win(guess.approach.strategy, &c->asked) &&
+            (double)g->price.step_ns <= slowest_ns * HAND_DOUBT) {
+            solve(roomy, &h, &guess);
+            return;
+        }
+    }
+}
+
+/* A hand strategy that filled the memory is compared with the same headroom, if it can leave that.
+ */
+static void loosen_rivals(chooser *roomy, heat *rivals, int count)
+{
+    for (heat *rival = rivals; rival < rivals + count; rival++) {
+        heat again = {0};
+        if (!rival->best.price.step_ns || fits(roomy, rival->best.price) ||
+            rival->best.price.step_ns >= sbp_schedule_step_ns(&roomy->best.schedule))
+            continue;
+        solve_again(roomy, &again, &rival->best);
+        if (fits(roomy, again.best.price))
+            rival->best = again.best;
+    }
+}
+
+/* Predictions of memory are a little off, and running out ends a job. So of nearly equal plans it
+ * takes one that leaves the headroom free, or else half of that. */
+static void make_room(chooser *c, heat *rivals, int count)
+{
+    sbp_plan *plan = c->plan;
+    const sbp_price fastest = sbp_price_of(&c->best.schedule);
+    const sbp_strategy winner = plan->winner;
+    const sbp_approach approach = plan->approach;
+    double slowest_ns = (double)fastest.step_ns * NEARLY_EQUAL;
+    bool is_near = fits(c, fastest) && c->asked.strategy != SBP_STRATEGY_RANDOM;
+    for (int part = 1; part <= 2 && is_near; part++) {
+        chooser roomy = {.plan = plan,
+                         .asked = c->asked,
+                         .scope = c->scope,
+                         .sites = c->sites,
+                         .room_bytes =
+                             (int64_t)((double)c->room_bytes * (1 - c->asked.headroom / part))};
+        if (c->asked.headroom == 0 || fits(&roomy, fastest))
+            break;
+        loosen(&roomy, c, slowest_ns);
+        const sbp_price found = sbp_price_of(&roomy.best.schedule);
+        bool is_taken = fits(&roomy, found) && (double)found.step_ns <= slowest_ns;
+        if (is_taken)
+            loosen_rivals(&roomy, rivals, count);
+        c->sites = roomy.sites;
+        c->ran_out |= roomy.ran_out;
+        c->solved_again += roomy.tried.count;
+        if (is_taken) {
+            sbp_arena_free(c->best.arena);
+            c->best = roomy.best;
+            c->site = roomy.site;
+            plan->room_bytes = roomy.room_bytes;
+            plan->fastest = fastest;
+            return;
+        }
+        is_near = !fits(&roomy, found) ||
+                  (double)found.step_ns <= slowest_ns * NEARLY_EQUAL * NEARLY_EQUAL;
+        sbp_arena_free(roomy.best.arena);
+    }
+    plan->winner = winner;
+    plan->approach = approach;
+}
+
 static void add_rival(const chooser *c, const heat *h)
 {
     sbp_plan *plan = c->plan;
@@ -326,7 +428,8 @@ static void list_runners_up(const chooser *c)
         const sbp_entrant *next = NULL;
         for (const sbp_entrant *e = c->tried.at; e < SBP_END(c->tried); e++)
             if (fits(c, e->price) && sbp_strategy_may_win(e->strategy, &c->asked) &&
-                !is_listed(c, e) && (!next || beats(c, e->price, next->price)))
+                e->price.step_ns >= sbp_schedule_step_ns(&c->best.schedule) && !is_listed(c, e) &&
+                (!next || beats(c, e->price, next->price)))
                 next = e;
         if (!next || (double)next->price.step_ns >
                          FAR_BEHIND * (double)sbp_schedule_step_ns(&c->best.schedule))
@@ -345,7 +448,10 @@ static void finish(const chooser *c)
     plan->is_squeezed = c->best.is_squeezed;
     if (c->scope->mesh || c->scope->accumulation)
         plan->search = (sbp_search_record){c->scope->mesh, c->survey.drafts, c->survey.bounded,
-                                           c->tried.count, c->survey.bound_ns};
+                                           c->tried.count + c->solved_again};
+    plan->bound_ns = sbp_survey_bound_ns(plan->arena, &plan->request);
+    if (c->survey.drafts)
+        plan->bound_ns = sbp_min(plan->bound_ns, c->survey.bound_ns);
     list_runners_up(c);
     for (int i = 0; i < c->sites.count; i++)
         if (c->sites.at[i] != c->site)
@@ -373,7 +479,10 @@ sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares
 {
     static const sbp_strategy rivals[] = {SBP_STRATEGY_DATA, SBP_STRATEGY_MEGATRON,
                                           SBP_STRATEGY_FSDP, SBP_STRATEGY_SEQUENCE};
-    chooser c = {plan, plan->request, .scope = scope};
+    plan->room_bytes = sbp_cluster_usable_bytes(&plan->request.cluster);
+    chooser c = {plan, plan->request, .scope = scope, .room_bytes = plan->room_bytes};
+    heat heats[SBP_COUNT(rivals)];
+    int compared = 0;
     site *first = NULL;
     sbp_frame frame = sbp_frame_of(&c.asked);
     SBP_TRY(find_site(&first, &c, &frame, err));
@@ -395,9 +504,12 @@ sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares
         if (sbp_strategy_check(rivals[r], c.asked.graph, NULL) != SBP_OK)
             continue;
         heat rival = rivals[r] == c.asked.strategy ? own : run_heat(&c, rivals[r]);
-        add_rival(&c, &rival);
+        heats[compared++] = rival;
         own.refusal = own.refusal.status ? own.refusal : rival.refusal;
     }
+    make_room(&c, heats, compared);
+    for (int r = 0; r < compared; r++)
+        add_rival(&c, &heats[r]);
     if (c.ran_out)
         return SBP_OUT_OF_MEMORY(err);
     if (!c.site)

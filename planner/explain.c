@@ -133,7 +133,7 @@ static void replan(const study *s, sbp_alternative *alternative)
     sbp_approach approach = s->plan->approach;
     approach.strategy = s->plan->request.strategy;
     approach.zero = s->plan->request.zero;
-    if (sbp_fit(&found, space, &approach, true, &err) != SBP_OK) {
+    if (sbp_fit(&found, space, &approach, s->plan->room_bytes, &err) != SBP_OK) {
         alternative->row.reason =
             sbp_print(s->arena, "%s", space->obstacle.cause ? space->obstacle.cause : err.message);
         return;

@@ -4,6 +4,9 @@
  * The solver's sums are corrected by the schedule, which knows better. It counts only what lasts
  * until the backward pass, so its limits are lowered by what the true peaks have besides. And it
  * first takes all background traffic to be hidden; if much is not, it is charged as it was found.
+ *
+ * Working buffers may be what does not fit, as when a weight is stored split and gathered for its
+ * op. No limit helps then, so ops are held to ever smaller operands.
  */
 #include "planner/fit.h"
 
@@ -13,6 +16,7 @@
 
 enum {
     MOST_CORRECTIONS = 5,
+    MOST_NARROWINGS = 6,
     MOST_EXPOSURES = SBP_LANES - 1, /* after the first; traffic may flee to each lane in turn */
     SNUG = 256,                     /* a plan within this part of the limit is not loosened */
     LOOSE = 200,    /* a gap of this part of the objective calls for a thorough search */
@@ -28,13 +32,15 @@ typedef struct {
     int best_rung;
     const int64_t *best_limit;
     bool is_thorough;
-    bool *squeezed;  /* by rung */
+    int64_t widest_bytes;      /* as in the goal */
+    int64_t least_usage_bytes; /* of the fullest stage, in any plan so far */
+    bool *squeezed;            /* by rung */
     int64_t *suited; /* the limits that would just suit the best plan, as a guess for other rungs */
 } search;
 
-bool sbp_price_beats(sbp_price a, sbp_price b, const sbp_cluster *cluster)
+bool sbp_price_beats(sbp_price a, sbp_price b, int64_t usable_bytes)
 {
-    if (sbp_max(a.peak_bytes, b.peak_bytes) <= sbp_cluster_usable_bytes(cluster))
+    if (sbp_max(a.peak_bytes, b.peak_bytes) <= usable_bytes)
         return a.step_ns < b.step_ns;
     return a.peak_bytes < b.peak_bytes;
 }
@@ -83,17 +89,22 @@ static sbp_status attempt(outcome *out, search *s, int rung, const int64_t *limi
         limit,
         time_to_beat(s),
         time_to_beat(s) ? s->best.found.price : 0,
-        s->is_thorough};
+        s->is_thorough,
+        s->widest_bytes};
     SBP_TRY(sbp_search(&tried.found, arena, s->space, &goal, err));
     tried.schedule = sbp_schedule_of(arena, s->space, &tried.found.layouts, NULL);
     *out = (outcome){s->usable - tried.schedule.peak_bytes, tried.found.lower_bound_ns,
                      tried.found.overflows,
                      SBP_NEW(s->space->arena, int64_t, approach->pipeline.stages)};
-    for (int stage = 0; stage < approach->pipeline.stages; stage++)
+    int64_t usage_bytes = 0;
+    for (int stage = 0; stage < approach->pipeline.stages; stage++) {
         out->suited[stage] = sbp_max(1, tried.found.usage_bytes[stage] + s->usable -
                                             tried.schedule.stage[stage].peak_bytes);
+        usage_bytes = sbp_max(usage_bytes, tried.found.usage_bytes[stage]);
+    }
+    s->least_usage_bytes = sbp_min(s->least_usage_bytes, usage_bytes);
     if (s->best.arena && !sbp_price_beats(sbp_price_of(&tried.schedule),
-                                          sbp_price_of(&s->best.schedule), &request->cluster)) {
+                                          sbp_price_of(&s->best.schedule), s->usable)) {
         sbp_arena_free(arena);
         return SBP_OK;
     }
@@ -191,12 +202,28 @@ static sbp_status climb(search *s, sounding start, int highest, sbp_error *err)
     return SBP_OK;
 }
 
+/* Where what lasts would fit, and no plan does. A conflict with the pins only ends it. */
+static sbp_status narrow(search *s, int rung, sbp_error *err)
+{
+    int64_t widest_bytes = s->best.found.widest_bytes;
+    bool may_help = s->approach->strategy == SBP_STRATEGY_AUTO && s->least_usage_bytes < s->usable;
+    for (int i = 0; i < MOST_NARROWINGS && may_help && !time_to_beat(s) && widest_bytes > 1; i++) {
+        s->widest_bytes = widest_bytes / 2;
+        s->squeezed[rung] = false;
+        sbp_status status = squeeze(s, rung, err);
+        if (status != SBP_OK)
+            return status == SBP_ERR_INFEASIBLE ? SBP_OK : status;
+        widest_bytes = sbp_min(s->widest_bytes, s->best.found.widest_bytes);
+    }
+    return SBP_OK;
+}
+
 /* Solves the best plan's problem again, if one price for all usage has left a wide gap. Whichever
  * plan wins, the better bound holds for it. */
 static sbp_status close_gap(search *s, sbp_error *err)
 {
     sbp_found *best = &s->best.found;
-    if (!s->best_limit || s->approach->strategy != SBP_STRATEGY_AUTO ||
+    if (!s->best_limit || !time_to_beat(s) || s->approach->strategy != SBP_STRATEGY_AUTO ||
         time_to_beat(s) - best->lower_bound_ns <= time_to_beat(s) / LOOSE)
         return SBP_OK;
     outcome again;
@@ -224,6 +251,7 @@ static sbp_status fit_at(sbp_candidate *out, search s, bool squeezes, sbp_error 
         SBP_TRY(climb(&s, (sounding){lowest, (double)fastest.spare_bytes}, highest, err));
         if (sbp_target_has_ladder(request) && request->target.has_scores)
             SBP_TRY(attempt(&scores, &s, SBP_RUNG_OF_SCORES, NULL, err));
+        SBP_TRY(narrow(&s, highest, err));
         SBP_TRY(close_gap(&s, err));
     }
     *out = s.best;
@@ -246,11 +274,13 @@ static bool correct_exposure(sbp_exposure *exposure, const sbp_candidate *candid
 }
 
 sbp_status sbp_fit(sbp_candidate *out, sbp_space *space, const sbp_approach *approach,
-                   bool squeezes, sbp_error *err)
+                   int64_t usable_bytes, sbp_error *err)
 {
     const sbp_cluster *cluster = &space->request->cluster;
+    bool squeezes = usable_bytes > 0;
     search s = {space, approach, sbp_least_exposure(&cluster->device),
-                .usable = sbp_cluster_usable_bytes(cluster)};
+                .usable = squeezes ? usable_bytes : sbp_cluster_usable_bytes(cluster),
+                .least_usage_bytes = INT64_MAX};
     SBP_TRY(fit_at(out, s, squeezes, err));
     bool is_open = squeezes && !is_rigid(approach) && approach->strategy != SBP_STRATEGY_RANDOM &&
                    out->schedule.peak_bytes <= s.usable && correct_exposure(&s.exposure, out);
@@ -259,7 +289,7 @@ sbp_status sbp_fit(sbp_candidate *out, sbp_space *space, const sbp_approach *app
         SBP_TRY(fit_at(&next, s, squeezes, err));
         is_open = correct_exposure(&s.exposure, &next);
         bool is_better =
-            sbp_price_beats(sbp_price_of(&next.schedule), sbp_price_of(&out->schedule), cluster);
+            sbp_price_beats(sbp_price_of(&next.schedule), sbp_price_of(&out->schedule), s.usable);
         sbp_arena_free((is_better ? out : &next)->arena);
         *out = is_better ? next : *out;
     }

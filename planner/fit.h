@@ -23,10 +23,10 @@ typedef struct {
     bool is_squeezed;      /* the fastest plan of all does not fit */
 } sbp_candidate;
 
-/* If nothing fits, it gives the smallest plan that it saw. Without `squeezes` it gives the fastest,
- * whatever its size. */
+/* If nothing fits, it gives the smallest plan that it saw. With `usable_bytes` of 0 it gives the
+ * fastest, whatever its size. */
 sbp_status sbp_fit(sbp_candidate *out, sbp_space *space, const sbp_approach *approach,
-                   bool squeezes, sbp_error *err);
+                   int64_t usable_bytes, sbp_error *err);
 
 /* What a plan takes. */
 typedef struct {
@@ -39,6 +39,6 @@ static inline sbp_price sbp_price_of(const sbp_schedule *schedule)
 }
 
 /* Of two that fit the faster is better, and otherwise the smaller. */
-bool sbp_price_beats(sbp_price a, sbp_price b, const sbp_cluster *cluster);
+bool sbp_price_beats(sbp_price a, sbp_price b, int64_t usable_bytes);
 
 #endif

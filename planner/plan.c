@@ -36,7 +36,7 @@ sbp_status sbp_plan_solve_as_asked(sbp_plan *plan, sbp_error *err)
     sbp_candidate own;
     SBP_TRY(sbp_plan_prepare(plan, err));
     plan->approach = sbp_approach_of(plan->arena, &plan->request);
-    SBP_TRY(sbp_fit(&own, plan->space, &plan->approach, false, err));
+    SBP_TRY(sbp_fit(&own, plan->space, &plan->approach, 0, err));
     plan->found = own.found;
     plan->schedule = own.schedule;
     return SBP_OK;

@@ -19,13 +19,13 @@ typedef struct {
     sbp_strategy strategy;
     int zero;
     sbp_price price;
+    sbp_approach approach;
 } sbp_entrant;
 
 /* All zero if the request settles the frame. */
 typedef struct {
     bool of_meshes;
     int drafts, bounded, solved;
-    int64_t bound_ns;
 } sbp_search_record;
 
 /* The memory that a device would need, where nothing fits. */
@@ -47,6 +47,9 @@ struct sbp_plan {
     sbp_approach approach;
     bool is_squeezed; /* the fastest plan does not fit */
     sbp_schedule schedule;
+    int64_t room_bytes; /* that it was made to fit: the usable memory, or that less the headroom */
+    sbp_price fastest;  /* of the plan that was given up for that headroom; else 0 */
+    int64_t bound_ns; /* a step that no layouts can beat, in its frame or in any that was listed */
     SBP_LIST(sbp_rival) rivals;
     SBP_LIST(sbp_entrant) runners_up;
     sbp_search_record search;

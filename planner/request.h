@@ -48,6 +48,7 @@ typedef struct {
     sbp_strategy strategy;
     uint64_t seed;
     int zero, recompute;
+    double headroom; /* the share of the usable memory that stays free, if that costs little */
     sbp_target target;
     SBP_LIST(sbp_constraint) constraints;    /* of two pins on a tensor, the later holds */
     const char *mesh_where, *strategy_where; /* may be NULL */

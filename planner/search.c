@@ -335,6 +335,37 @@ static void add_source(builder *b, int t)
         add_optimizer(b, t, tap(b, t));
 }
 
+static int64_t operand_bytes(const builder *b, int index, int signature)
+{
+    const sbp_op *op = &b->request->graph->ops.at[index];
+    int64_t bytes = 0;
+    for (int o = 0; o < op->rule->operands; o++) {
+        const sbp_router *router = b->space->router[op->tensor[o]];
+        int64_t elements = router->stop[b->space->menu[index]->layout[o][signature]].elements;
+        bytes = sbp_cost_add(bytes, sbp_cost_times(elements, sbp_dtype_bytes(router->dtype)));
+    }
+    return bytes;
+}
+
+static int64_t least_operand_bytes(const builder *b, int index, const int *signatures, int count)
+{
+    int64_t least = INT64_MAX;
+    for (int x = 0; x < count; x++)
+        least = sbp_min(least, operand_bytes(b, index, signatures[x]));
+    return least;
+}
+
+static void drop_wide_signatures(builder *b, int index)
+{
+    int64_t most = sbp_max(b->goal->widest_bytes,
+                           least_operand_bytes(b, index, b->allowed.at, b->allowed.count));
+    int kept = 0;
+    for (int x = 0; x < b->allowed.count; x++)
+        if (operand_bytes(b, index, b->allowed.at[x]) <= most)
+            b->allowed.at[kept++] = b->allowed.at[x];
+    b->allowed.count = kept;
+}
+
 static void allow_signatures(builder *b, int index)
 {
     const sbp_op *op = &b->request->graph->ops.at[index];
@@ -342,6 +373,8 @@ static void allow_signatures(builder *b, int index)
     for (int o = 0; o < op->rule->operands; o++)
         tied |= b->space->rules[op->tensor[o]].no_reshard != NULL;
     b->allowed.count = sbp_allowed_signatures(b->allowed.at, b->space, b->strategy, index);
+    if (!tied && b->goal->widest_bytes)
+        drop_wide_signatures(b, index);
     if (!tied)
         draw(b);
 }
@@ -477,6 +510,19 @@ static int64_t *read_usage(const builder *b, int nodes, const int *choice)
     return usage;
 }
 
+static int64_t read_widest(const builder *b, const int *choice)
+{
+    int64_t widest = 0;
+    for (int o = 0; o < b->request->graph->ops.count; o++) {
+        const port own = b->op[o];
+        int64_t bytes = operand_bytes(b, o, own.layout[choice[own.node]]);
+        if (bytes > widest &&
+            bytes > least_operand_bytes(b, o, own.layout, b->problem.nodes.at[own.node].choices))
+            widest = bytes;
+    }
+    return widest;
+}
+
 static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal, sbp_error *err)
 {
     enum { THOROUGH_WORK = 120000 }; /* for each node: about as much as 30 quick solves */
@@ -499,7 +545,9 @@ static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal,
         (int64_t)(solution.lower_bound < solution.cost ? solution.lower_bound : solution.cost),
         read_usage(b, nodes, solution.choice),
         goal->limit_bytes && solution.usage > b->problem.usage_limit,
-        solution.price};
+        solution.price,
+        read_widest(b, solution.choice),
+        goal->widest_bytes > 0};
     return SBP_OK;
 }
 

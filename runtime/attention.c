@@ -1,8 +1,6 @@
 /* Attention by a device's fused kernel, or else over its products, a tile of queries at a time.
  * Scores exist only in scratch memory, and backward computes them again. Operands are (samples,
  * positions, heads, depth), so a head is a strided matrix and nothing is transposed. */
-#include <assert.h>
-
 #include "libsbp/ops/attention.h"
 #include "runtime/kernels.h"
 
@@ -211,10 +209,8 @@ static void run_fused(const sbp_device *dev, const sbp_call *call, bool is_backw
                                     .dropout = dropout_of(call)});
 }
 
-/* No kernel has a window, and no model that is trained has one. */
 void sbp_attention_forward(const sbp_device *dev, const sbp_call *call)
 {
-    assert(call->attr[SBP_ATTENTION_WINDOW] == 0);
     if (dev->attention)
         run_fused(dev, call, false);
     else

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "comm/transfer.h"
+#include "libsbp/ops/attention.h"
 #include "libsbp/random.h"
 #include "runtime/kernels.h"
 
@@ -78,7 +79,8 @@ static sbp_status prepare_kernel(task *out, const sbp_executor *e, sbp_arena *ar
     out->kernel = !kernel                                 ? NULL
                   : instruction->action == SBP_DO_FORWARD ? kernel->forward
                                                           : kernel->backward;
-    if (!out->kernel)
+    if (!out->kernel ||
+        (op->def->unit == SBP_UNIT_ATTENTION && op->attr[SBP_ATTENTION_WINDOW] != 0))
         return SBP_BAD_INPUT(err, "%s: this %s can be planned, and there is no kernel to run it",
                              op->name, op->def->name);
     sbp_dtype types[SBP_MAX_OPERANDS] = {0};

@@ -1,5 +1,9 @@
 #include "runtime/host.h"
 
+/* On CPUs, one of these is for the system, the process, and the copies that MPI's reductions make.
+ */
+enum { HOST_PARTS = 8 };
+
 sbp_status sbp_host_survey(sbp_host *out, sbp_comm *comm, const sbp_config *config,
                            bool needs_rates, sbp_error *err)
 {
@@ -8,6 +12,8 @@ sbp_status sbp_host_survey(sbp_host *out, sbp_comm *comm, const sbp_config *conf
     sbp_comm_capacity(comm, &total_bytes, &used_bytes);
     if (comm->device->gpu)
         used_bytes += sbp_gpu_margin_bytes(comm->ranks, comm->neighbours);
+    else if (config && !sbp_config_get(config, "cluster.memory"))
+        used_bytes += total_bytes / HOST_PARTS;
     int64_t most[] = {-total_bytes, used_bytes};
     SBP_TRY(sbp_mpi_check(
         MPI_Allreduce(MPI_IN_PLACE, most, SBP_COUNT(most), MPI_INT64_T, MPI_MAX, comm->world),

@@ -88,7 +88,7 @@ static sbp_status find_checkpoint(setup *s, sbp_error *err)
         return SBP_BAD_INPUT(err, "the folder to save in has no name; give one, or NULL");
     SBP_TRY(check_device(s, err));
     SBP_TRY(sbp_config_check_supported(s->config, err));
-    SBP_TRY(sbp_resolve_t5(&(sbp_t5){0}, &(const char *){NULL}, s->scratch, s->config, err));
+    SBP_TRY(sbp_resolve_t5(&(sbp_t5){0}, s->scratch, s->config, err));
     if (sbp_config_integer(s->config, "train.attention", 0))
         return SBP_BAD_INPUT(
             err,
@@ -178,7 +178,6 @@ static sbp_status load(setup *s, sbp_error *err)
 {
     sbp_trainer *trainer = s->trainer = SBP_NEW(s->arena, sbp_trainer, 1);
     sbp_t5 model;
-    const char *doubt = NULL; /* the plan has it among its warnings */
     trainer->arena = s->arena;
     if (s->options.plan_path && s->comm->rank != 0)
         SBP_TRY(sbp_plan_compare_copy(s->scratch, s->options.plan_path, s->text, err));
@@ -187,10 +186,10 @@ static sbp_status load(setup *s, sbp_error *err)
                                 s->options.plan_path ? s->options.plan_path : "rank 0's plan",
                             .is_own_plan = !s->options.plan_path};
     SBP_TRY(sbp_plan_read(&trainer->plan, s->arena, input, s->text, err));
-    SBP_TRY(sbp_resolve_t5(&model, &doubt, s->scratch, s->config, err));
+    SBP_TRY(sbp_resolve_t5(&model, s->scratch, s->config, err));
     model.dense_act_fn = sbp_print(s->arena, "%s", model.dense_act_fn);
     const sbp_run_origin origin = {.weights = s->resumed ? s->resumed : s->weights.path,
-                               .own = s->resumed ? &s->checkpoint.tokenizer : NULL};
+                                   .own = s->resumed ? &s->checkpoint.tokenizer : NULL};
     bool reads = s->comm->rank == 0;
     SBP_TRY(sbp_feed_open(&trainer->feed, s->arena, s->config, &model,
                           step_sizes(&trainer->plan->request), reads ? &origin : NULL, err));

@@ -26,6 +26,14 @@ sbp_status sbp_weights_open(sbp_safetensors *out, sbp_arena *arena, const sbp_co
     *out = (sbp_safetensors){0};
     if (!from || is_random_asked(config))
         return SBP_OK;
+    const sbp_setting *named = sbp_config_get(config, "model.transformers_weights");
+    if (named && strcmp(named->text, "model.safetensors") != 0 &&
+        strcmp(named->text, "model.safetensors.index.json") != 0)
+        return SBP_BAD_INPUT(err,
+                             "%s: transformers_weights is %s, and weights are read from "
+                             "model.safetensors or its index; "
+                             "rename the file, and remove that key",
+                             named->where, named->text);
     SBP_TRY(sbp_safetensors_open_model(out, arena, from->text, err));
     const char *other = sbp_folder_any_weights(arena, sbp_path_beside(arena, from->text, ""),
                                                batch ? batch->text : NULL);
@@ -79,14 +87,7 @@ static bool repeats_embeddings(const sbp_safetensors *file, const sbp_stored *st
         first = found ? found : first;
         is_one |= found == stored;
     }
-    if (!is_one || !first || sbp_stored_check(first, NULL) != SBP_OK ||
-        sbp_stored_check(stored, NULL) != SBP_OK || !sbp_shape_equal(&first->shape, &stored->shape))
-        return false;
-    int64_t count = sbp_shape_elements(&first->shape);
-    for (int64_t i = 0; i < count; i += count / 1024 + 1) /* a sample tells trained tensors apart */
-        if (sbp_stored_value(first, i) != sbp_stored_value(stored, i))
-            return false;
-    return true;
+    return is_one && first && sbp_stored_look_alike(first, stored);
 }
 
 /* The first T5 checkpoints have a bias in cross-attention, which transformers drops too. */

@@ -1,10 +1,8 @@
 function drawSummary() {
     const {model, cluster} = plan;
     const figure = (label, value, about) => html("div", {class: "figure"}, label, html("b", {}, value), about);
-    const gap = plan.objective - plan.lower_bound;
+    const gap = Math.ceil(100 * (plan.step_seconds / data.bound_seconds - 1));
     const rate = model.global_batch / plan.step_seconds;
-    const scope = data.strategy === "auto" ? "for this mesh, pipeline, micro-batch and recomputation"
-        : `within the ${data.strategy} strategy`;
     const modes = [...groupBy(plan.recompute, mode => mode)].filter(([mode]) => mode !== "none");
     document.title = `${model.type}: sbp plan`;
     section("summary",
@@ -20,8 +18,8 @@ function drawSummary() {
             figure("Communication that is not hidden", percent(plan.communication_seconds, plan.step_seconds),
                 `${seconds(plan.communication_seconds)}; ${seconds(plan.hidden_seconds)} more is hidden`),
             figure("Memory a device", bytes(plan.peak_bytes), `of ${bytes(plan.limit_bytes)} usable`),
-            data.strategy === "random" ? figure("Gap", "unknown", "this plan was drawn at random")
-                : figure("Gap", gap ? `at most ${(100 * gap / plan.lower_bound).toPrecision(2)}%` : "proved optimal", scope)));
+            data.bound_seconds > 0 && figure("Gap", `at most ${gap}%`,
+                `no layouts that were searched can beat ${seconds(data.bound_seconds)}, the kernels alone`)));
 }
 
 function drawTime() {

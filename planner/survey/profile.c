@@ -5,11 +5,25 @@
 /* In bytes or nanoseconds. It keeps sums over all blocks in range. */
 #define MOST_OF_A_BLOCK (INT64_C(1) << 46)
 
-static bool are_alike(const sbp_op *a, const sbp_op *b, int count)
+static bool are_tensors_alike(const sbp_tensor *a, const sbp_tensor *b)
 {
-    for (int i = 0; i < count; i++)
-        if (a[i].def != b[i].def || a[i].rule != b[i].rule || (a[i].layer < 0) != (b[i].layer < 0))
+    return a->dtype == b->dtype &&
+           (a->kind == SBP_TENSOR_PARAMETER) == (b->kind == SBP_TENSOR_PARAMETER) &&
+           a->is_state == b->is_state && a->is_fused == b->is_fused;
+}
+
+/* In all that an op's cost depends on. Rules and attributes are interned. */
+static bool are_alike(const sbp_graph *graph, const sbp_op *a, const sbp_op *b, int count)
+{
+    for (int i = 0; i < count; i++) {
+        if (a[i].def != b[i].def || a[i].rule != b[i].rule || a[i].attr != b[i].attr ||
+            a[i].is_fused != b[i].is_fused || (a[i].layer < 0) != (b[i].layer < 0))
             return false;
+        for (int o = 0; o < a[i].rule->operands; o++)
+            if (!are_tensors_alike(&graph->tensors.at[a[i].tensor[o]],
+                                   &graph->tensors.at[b[i].tensor[o]]))
+                return false;
+    }
     return true;
 }
 
@@ -103,7 +117,7 @@ sbp_sketch sbp_sketch_of(sbp_arena *arena, const sbp_graph *model)
         while (stop < model->ops.count && ops[stop].block == ops[first].block)
             stop++;
         bool repeats = stop - first == first - previous &&
-                       are_alike(ops + previous, ops + first, stop - first);
+                       are_alike(model, ops + previous, ops + first, stop - first);
         graph->layers += first > 0 && !repeats;
         sketch.stand_in[ops[first].block] = graph->layers;
         for (int o = first; o < stop && !repeats; o++)

@@ -372,7 +372,8 @@ sbp_staging sbp_stages_arrange(sbp_arena *arena, const sbp_profile *profile, int
     if (high && request->target.has_scores) {
         choose_modes(cost, &a, NULL, SBP_RUNG_OF_SCORES);
         const sbp_price other = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
-        price = sbp_price_beats(other, price, &request->cluster) ? other : price;
+        price = sbp_price_beats(other, price, sbp_cluster_usable_bytes(&request->cluster)) ? other
+                                                                                           : price;
     }
     return (sbp_staging){a.pipeline, ladder, price, least_bytes};
 }

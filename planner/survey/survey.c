@@ -96,6 +96,17 @@ static double least_step_ns(const surveyor *s, const sbp_frame *frame, double al
                                         : all_ns / (1 - pow(1 - 1 / m, frame->stages));
 }
 
+int64_t sbp_survey_bound_ns(sbp_arena *arena, const sbp_request *request)
+{
+    sbp_arena *scratch = sbp_arena_child(arena);
+    const sbp_frame frame = sbp_frame_of(request);
+    model m = {.sketch = sbp_sketch_of(scratch, request->graph)};
+    add_kernels(&m, &request->cluster.device, scratch);
+    sbp_arena_free(scratch);
+    double all_ns = m.launches_ns + m.work_ns / sbp_mesh_devices(&frame.mesh);
+    return sbp_cost_ns(least_step_ns(&(surveyor){.request = request}, &frame, all_ns) / 1e9);
+}
+
 static double cutoff_ns(const surveyor *s, sbp_strategy strategy)
 {
     double near_best = s->best_ns[SBP_STRATEGY_AUTO] * NEAR_BEST;

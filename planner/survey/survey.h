@@ -27,4 +27,7 @@ typedef struct {
 sbp_status sbp_survey_of(sbp_survey *out, sbp_arena *arena, const sbp_request *request,
                          const sbp_scope *scope, sbp_error *err);
 
+/* The same bound, for the request's own frame. */
+int64_t sbp_survey_bound_ns(sbp_arena *arena, const sbp_request *request);
+
 #endif

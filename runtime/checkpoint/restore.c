@@ -13,11 +13,11 @@ sbp_status sbp_checkpoint_check_model(const char *checkpoint, const sbp_config *
 {
     sbp_config *saved = NULL;
     sbp_t5 model[2];
-    const char *doubt = NULL;
     SBP_TRY(sbp_config_create(&saved, checkpoint, err));
     sbp_arena_defer(scratch, free_config, saved);
-    SBP_TRY(sbp_resolve_t5(&model[0], &doubt, scratch, saved, err));
-    SBP_TRY(sbp_resolve_t5(&model[1], &doubt, scratch, config, err));
+    SBP_TRY(sbp_config_check_supported(saved, err));
+    SBP_TRY(sbp_resolve_t5(&model[0], scratch, saved, err));
+    SBP_TRY(sbp_resolve_t5(&model[1], scratch, config, err));
     sbp_text differences = sbp_t5_differences(&model[0], &model[1]);
     if (differences.text[0])
         return SBP_BAD_INPUT(

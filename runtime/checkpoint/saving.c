@@ -88,9 +88,9 @@ static sbp_status claim(sbp_trainer *t, const char *folder, const char *resumed,
     return SBP_OK;
 }
 
-static sbp_status join(const char **own, sbp_trainer *t, const char *folder, sbp_error *err)
+static sbp_status join(sbp_trainer *t, const char *folder, sbp_error *err)
 {
-    *own = sbp_print(t->arena, "%s", folder);
+    t->save_folder = sbp_print(t->arena, "%s", folder);
     return t->executor.comm->rank == 0 ? SBP_OK : sbp_folder_check_shared(t->arena, folder, err);
 }
 
@@ -98,15 +98,15 @@ sbp_status sbp_saving_start(sbp_trainer *trainer, const char *folder, const char
                             sbp_error *err)
 {
     sbp_comm *comm = trainer->executor.comm;
-    const char *own = NULL;
     sbp_status status;
     SBP_GUARD(status, trainer->arena, err,
               comm->rank == 0 ? claim(trainer, folder, resumed, err) : SBP_OK);
     SBP_TRY(sbp_comm_agree(comm, status, err));
-    SBP_GUARD(status, trainer->arena, err, join(&own, trainer, folder, err));
-    SBP_TRY(sbp_comm_agree(comm, status, err));
-    trainer->save_folder = own;
-    return SBP_OK;
+    SBP_GUARD(status, trainer->arena, err, join(trainer, folder, err));
+    status = sbp_comm_agree(comm, status, err);
+    if (status != SBP_OK)
+        trainer->save_folder = NULL;
+    return status;
 }
 
 /* sbp-run-20260131-235959, and a number if that is taken. */

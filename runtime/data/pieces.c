@@ -89,7 +89,8 @@ static void find_sentinels(sbp_piece_tokenizer *pieces, sbp_added_tokens *added,
             .text = sbp_print(scratch, "<extra_id_%" PRId64 ">", k), .id = (int32_t)(s->first - k)};
 }
 
-static void list_tokens(sbp_piece_tokenizer *pieces, const sbp_added_tokens *added, int64_t vocabulary)
+static void list_tokens(sbp_piece_tokenizer *pieces, const sbp_added_tokens *added,
+                        int64_t vocabulary)
 {
     encoder *e = pieces->encoder;
     int count = sbp_pieces_count(e->model);
@@ -143,8 +144,8 @@ static sbp_status load(sbp_piece_tokenizer *out, sbp_arena *arena, const sbp_byt
                                   "spiece.model or a T5's tokenizer.json");
     sbp_arena_defer(arena, sbp_pieces_close, e->model);
     *out = (sbp_piece_tokenizer){.end_id = sbp_pieces_end_id(e->model),
-                        .unknown_id = sbp_pieces_unknown_id(e->model),
-                        .encoder = e};
+                                 .unknown_id = sbp_pieces_unknown_id(e->model),
+                                 .encoder = e};
     if (out->end_id < 0)
         return SBP_BAD_INPUT(err, "it has no end-of-text piece; train it with --eos_id=1");
     find_sentinels(out, &added, scratch, config);
@@ -153,8 +154,9 @@ static sbp_status load(sbp_piece_tokenizer *out, sbp_arena *arena, const sbp_byt
     return SBP_OK;
 }
 
-sbp_status sbp_pieces_load(sbp_piece_tokenizer *out, sbp_arena *arena, const sbp_bytes file[SBP_FILES],
-                           const char *name, int64_t vocabulary, sbp_error *err)
+sbp_status sbp_pieces_load(sbp_piece_tokenizer *out, sbp_arena *arena,
+                           const sbp_bytes file[SBP_FILES], const char *name, int64_t vocabulary,
+                           sbp_error *err)
 {
     return sbp_error_at(name, load(out, arena, file, vocabulary, err), err);
 }
@@ -203,8 +205,9 @@ sbp_status sbp_pieces_append(sbp_ids *ids, sbp_arena *arena, const sbp_piece_tok
 
 #else
 
-sbp_status sbp_pieces_load(sbp_piece_tokenizer *out, sbp_arena *arena, const sbp_bytes file[SBP_FILES],
-                           const char *name, int64_t vocabulary, sbp_error *err)
+sbp_status sbp_pieces_load(sbp_piece_tokenizer *out, sbp_arena *arena,
+                           const sbp_bytes file[SBP_FILES], const char *name, int64_t vocabulary,
+                           sbp_error *err)
 {
     (void)out, (void)arena, (void)file, (void)vocabulary;
     return SBP_BAD_INPUT(err,

@@ -25,8 +25,9 @@ typedef struct {
 
 /* `file` has a tokenizer.json or a spiece.model, and what goes with it; absent ones have no data.
  * `name` is for messages. Added sentinels past the `vocabulary` stay plain text. */
-sbp_status sbp_pieces_load(sbp_piece_tokenizer *out, sbp_arena *arena, const sbp_bytes file[SBP_FILES],
-                           const char *name, int64_t vocabulary, sbp_error *err);
+sbp_status sbp_pieces_load(sbp_piece_tokenizer *out, sbp_arena *arena,
+                           const sbp_bytes file[SBP_FILES], const char *name, int64_t vocabulary,
+                           sbp_error *err);
 
 sbp_status sbp_pieces_append(sbp_ids *ids, sbp_arena *arena, const sbp_piece_tokenizer *pieces,
                              sbp_bytes text, sbp_error *err);

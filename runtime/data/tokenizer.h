@@ -19,8 +19,8 @@ typedef struct {
 } sbp_run_origin;
 
 typedef struct {
-    sbp_tokenizer_files files; /* that checkpoints get */
-    sbp_piece_tokenizer pieces;         /* it has no encoder for bytes, or where ids need none */
+    sbp_tokenizer_files files;  /* that checkpoints get */
+    sbp_piece_tokenizer pieces; /* it has no encoder for bytes, or where ids need none */
     bool is_bytes;
     int64_t end_id;
     sbp_sentinels sentinels;

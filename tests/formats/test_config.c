@@ -124,14 +124,14 @@ static void own_keys_override_the_model_file_and_what_it_derived(void **state)
                          "\"is_gated_act\": true}");
     assert_ok(
         try_config(&config, temp_text("c.yaml", "model: {d_model: 64, from: hf.json}\n"), ""));
-    assert_ok(sbp_resolve_t5(&t5, &(const char *){NULL}, test_arena(), config, &test_error));
+    assert_ok(sbp_resolve_t5(&t5, test_arena(), config, &test_error));
     assert_true(t5.d_model == 64 && t5.num_decoder_layers == 3 && t5.is_gated_act);
     assert_string_equal(t5.dense_act_fn, "gelu_new");
 
     assert_ok(sbp_config_set(config, "model.feed_forward_proj", "swish", &test_error));
     assert_refused(sbp_config_set(config, "model", "{d_model: 8, d_ff: no}", &test_error),
                    SBP_ERR_INPUT, "--set model");
-    assert_ok(sbp_resolve_t5(&t5, &(const char *){NULL}, test_arena(), config, &test_error));
+    assert_ok(sbp_resolve_t5(&t5, test_arena(), config, &test_error));
     assert_true(t5.d_model == 64 && !t5.is_gated_act); /* the failed setting left nothing behind */
     assert_string_equal(t5.dense_act_fn, "silu");
     sbp_config_free(config);
@@ -176,7 +176,7 @@ static void the_head_is_tied_and_scaled_as_the_saving_transformers_meant(void **
         const char *json = sbp_print(
             test_arena(), "{\"tie_word_embeddings\": true, \"model_type\": %s}", cases[i].keys);
         assert_ok(try_config(&config, temp_text("config.json", json), ""));
-        assert_ok(sbp_resolve_t5(&t5, &(const char *){NULL}, test_arena(), config, &test_error));
+        assert_ok(sbp_resolve_t5(&t5, test_arena(), config, &test_error));
         assert_int_equal(t5.tie_word_embeddings, cases[i].tied);
         assert_int_equal(t5.scale_decoder_outputs, cases[i].scaled);
         sbp_config_free(config);

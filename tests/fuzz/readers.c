@@ -183,7 +183,7 @@ static sbp_status read_tensors(const input *in, sbp_error *err)
     read_ends(in, &file);
     SBP_TRY(sbp_batch_measure(&(sbp_t5_batch){0}, in->arena, in->path, err));
     SBP_TRY(open_config(&config, in, SBP_SOURCE_DIR "/tests/data/t5-golden/uneven", err));
-    SBP_TRY(sbp_resolve_t5(&model, &(const char *){NULL}, in->arena, config, err));
+    SBP_TRY(sbp_resolve_t5(&model, in->arena, config, err));
     return sbp_batch_read(&batch, in->arena, in->path, &model, err);
 }
 

@@ -99,7 +99,7 @@ static void the_chosen_cuts_are_as_good_as_any(void **state)
             const sbp_approach approach = {SBP_STRATEGY_DATA, 0,
                                            .pipeline = {3, 1, (const int[]){0, second, third}}};
             sbp_candidate cut;
-            assert_ok(sbp_fit(&cut, space, &approach, false, &test_error));
+            assert_ok(sbp_fit(&cut, space, &approach, 0, &test_error));
             best = sbp_min(best, sbp_schedule_step_ns(&cut.schedule));
             even = second == 4 && third == 8 ? sbp_schedule_step_ns(&cut.schedule) : even;
         }
