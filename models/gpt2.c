@@ -9,7 +9,8 @@ static int conv(const sbp_stack *s, const char *module, int x, sbp_dim in, sbp_d
 }
 
 /* The columns of c_attn are taken head by head, (heads, 3, depth), as Megatron-LM and LiBai store
- * them. In Hugging Face's order, (3, heads, depth), no range of columns is a range of heads. */
+ * them. In Hugging Face's order, (3, heads, depth), no range of columns is a range of heads, so an
+ * export restates such a split (formats/export/placed.c). */
 static int attention(const sbp_stack *s, const char *module, int x)
 {
     const sbp_builder *b = &s->b;

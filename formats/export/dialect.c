@@ -1,70 +1,6 @@
 #include "formats/export/dialect.h"
 
 #include <inttypes.h>
-#include <string.h>
-
-/* Balanced splits leave pieces of at most two sizes. */
-static const char *find_objection(const sbp_export *e, const sbp_saved_tensor *tensor, int dim)
-{
-    const sbp_dialect *dialect = e->framework->dialect;
-    const sbp_mesh *mesh = &e->plan->frame.mesh;
-    int64_t piece[2] = {tensor->shape.extent[dim], tensor->shape.extent[dim]};
-    for (int a = 0; a < mesh->axes; a++)
-        for (int i = 0; i < 2 && tensor->layout->on[a] == dim; i++) {
-            const char *objection =
-                dialect->objection(e->arena, (sbp_split){piece[i], mesh->size[a], mesh});
-            if (objection)
-                return objection;
-            piece[i] = (piece[i] + (i ? 0 : mesh->size[a] - 1)) / mesh->size[a];
-        }
-    return NULL;
-}
-
-/* Tensors of one shape and layout share a warning. */
-static void warn_of_uneven_splits(sbp_export *e)
-{
-    typedef struct {
-        const char *first, *rest;
-        int others;
-    } warning;
-    warning *all = SBP_NEW(e->arena, warning, (size_t)e->plan->tensors.count * SBP_MAX_DIMS);
-    int count = 0;
-    sbp_map known = {.arena = e->arena};
-    for (int t = 0; t < e->plan->tensors.count; t++) {
-        const sbp_saved_tensor *tensor = &e->plan->tensors.at[t];
-        for (int d = 0; d < tensor->shape.dims && tensor->has[SBP_AT_SOURCE]; d++) {
-            const char *objection = find_objection(e, tensor, d);
-            if (!objection)
-                continue;
-            const char *rest = sbp_print(e->arena, "%s as %s: in dimension %d, %s",
-                                         sbp_shape_text(&tensor->shape).text,
-                                         sbp_layout_text(tensor->layout).text, d, objection);
-            void **slot = sbp_map_slot(&known, rest, strlen(rest));
-            if (!*slot)
-                *(warning *)(*slot = &all[count++]) = (warning){tensor->name, rest, -1};
-            ((warning *)*slot)->others++;
-        }
-    }
-    for (const warning *w = all; w < all + count; w++)
-        SBP_NOTE(e, warnings, "%s%s, %s", w->first,
-                 w->others ? sbp_print(e->arena, " and %d like it", w->others) : "", w->rest);
-}
-
-static void warn_of_packed_heads(sbp_export *e)
-{
-    for (int t = 0; t < e->plan->tensors.count; t++) {
-        const sbp_saved_tensor *tensor = &e->plan->tensors.at[t];
-        if (tensor->kind == SBP_TENSOR_PARAMETER &&
-            sbp_path_ends_with(tensor->name, ".c_attn.weight") &&
-            sbp_layout_axes(tensor->layout, 1)) {
-            SBP_NOTE(
-                e, warnings,
-                "the plan takes the columns of c_attn as (heads, 3, depth); Hugging Face stores "
-                "(3, heads, depth), in which a shard holds no whole heads");
-            return;
-        }
-    }
-}
 
 static void list_not_carried(sbp_export *e, const sbp_dialect *dialect)
 {
@@ -100,8 +36,8 @@ static void list_not_carried(sbp_export *e, const sbp_dialect *dialect)
 sbp_status sbp_dialect_study(sbp_export *e, sbp_error *err)
 {
     (void)err;
-    warn_of_uneven_splits(e);
-    warn_of_packed_heads(e);
+    sbp_placed_list placed = sbp_place_tensors(e);
+    e->state = sbp_copy(e->arena, &placed, sizeof placed);
     list_not_carried(e, e->framework->dialect);
     return SBP_OK;
 }
@@ -123,23 +59,61 @@ void sbp_write_mesh_shape(const sbp_export *e)
     fputc('\n', e->out);
 }
 
-static void write_stage(const sbp_export *e, const sbp_saved_tensor *tensor)
+const char *sbp_device_kind(const sbp_export *e)
 {
-    fprintf(e->out, "%d", tensor->stage);
+    return sbp_path_ends_with(sbp_saved_plan_text(e->plan, "cluster", "device"), "cpu") ? "cpu"
+                                                                                        : "cuda";
 }
 
-static void write_dict(const sbp_export *e, const char *name, sbp_tensor_kind kind,
-                       void (*write_value)(const sbp_export *, const sbp_saved_tensor *))
+static void write_stored(const sbp_export *e, const sbp_placed *placed)
 {
-    fprintf(e->out, "\n%s = {\n", name);
-    for (int t = 0; t < e->plan->tensors.count; t++) {
-        const sbp_saved_tensor *tensor = &e->plan->tensors.at[t];
-        if (tensor->kind != kind)
+    e->framework->dialect->write_layout(e, &placed->stored);
+}
+
+static void write_stage(const sbp_export *e, const sbp_placed *placed)
+{
+    fprintf(e->out, "%d", placed->tensor->stage);
+}
+
+static void write_by_heads(const sbp_export *e, const sbp_placed *placed)
+{
+    const sbp_shape *shape = &placed->by_heads.shape;
+    fputc('(', e->out);
+    for (int d = 0; d < shape->dims; d++)
+        sbp_write_tuple_item(e->out, d, shape->dims,
+                             sbp_print(e->arena, "%" PRId64, shape->extent[d]));
+    fputs(", ", e->out);
+    e->framework->dialect->write_layout(e, &placed->by_heads);
+    fputc(')', e->out);
+}
+
+static bool is_parameter(const sbp_placed *placed)
+{
+    return placed->tensor->kind == SBP_TENSOR_PARAMETER;
+}
+
+static bool is_input(const sbp_placed *placed)
+{
+    return !is_parameter(placed);
+}
+
+static bool has_heads(const sbp_placed *placed)
+{
+    return placed->by_heads.shape.dims > 0;
+}
+
+static void write_dict(const sbp_export *e, const char *name, bool (*lists)(const sbp_placed *),
+                       void (*write_value)(const sbp_export *, const sbp_placed *))
+{
+    const sbp_placed_list *all = e->state;
+    fprintf(e->out, "%s = {\n", name);
+    for (int t = 0; t < all->count; t++) {
+        if (!lists(&all->at[t]))
             continue;
         fputs("    ", e->out);
-        sbp_json_quote(&(sbp_json){.file = e->out}, tensor->name);
+        sbp_json_quote(&(sbp_json){.file = e->out}, all->at[t].tensor->name);
         fputs(": ", e->out);
-        write_value(e, tensor);
+        write_value(e, &all->at[t]);
         fputs(",\n", e->out);
     }
     fputs("}\n", e->out);
@@ -147,30 +121,55 @@ static void write_dict(const sbp_export *e, const char *name, sbp_tensor_kind ki
 
 void sbp_dialect_write_code(const sbp_export *e)
 {
-    const sbp_dialect *dialect = e->framework->dialect;
-    dialect->write_preamble(e);
-    write_dict(e, "PARAMETERS", SBP_TENSOR_PARAMETER, dialect->write_layout);
-    write_dict(e, "INPUTS", SBP_TENSOR_INPUT, dialect->write_layout);
+    const sbp_placed_list *all = e->state;
+    bool any_has_heads = false;
+    for (int t = 0; t < all->count; t++)
+        any_has_heads |= has_heads(&all->at[t]);
+    e->framework->dialect->write_preamble(e);
+    write_dict(e, "\nPARAMETERS", is_parameter, write_stored);
+    write_dict(e, "\nINPUTS", is_input, write_stored);
     if (e->plan->frame.stages > 1)
-        write_dict(e, "STAGES", SBP_TENSOR_PARAMETER, write_stage);
+        write_dict(e, "\nSTAGES", is_parameter, write_stage);
+    if (!any_has_heads)
+        return;
+    fputs("\n# The plan splits these between heads, and no range of their columns is a range of "
+          "heads.\n"
+          "# Reshape one as given here, and that layout gives each device its heads' q, k and v.\n",
+          e->out);
+    write_dict(e, "BY_HEADS", has_heads, write_by_heads);
 }
 
-void sbp_dialect_write_members(const sbp_export *e, sbp_json *json)
+static void write_sharding(const sbp_export *e, sbp_json *json, const sbp_sharding *sharding)
 {
-    const sbp_dialect *dialect = e->framework->dialect;
-    for (int inputs = 0; inputs < 2; inputs++) {
-        sbp_json_open(json, inputs ? "inputs" : "parameters", '{');
-        for (int t = 0; t < e->plan->tensors.count; t++) {
-            const sbp_saved_tensor *tensor = &e->plan->tensors.at[t];
-            if (tensor->kind != (inputs ? SBP_TENSOR_INPUT : SBP_TENSOR_PARAMETER))
-                continue;
-            sbp_json_open(json, tensor->name, '{');
-            sbp_json_integers(json, "shape", tensor->shape.extent, tensor->shape.dims);
-            dialect->write_member(json, tensor);
-            if (!inputs)
-                sbp_json_integer(json, "stage", tensor->stage);
+    sbp_json_integers(json, "shape", sharding->shape.extent, sharding->shape.dims);
+    e->framework->dialect->write_member(json, sharding);
+}
+
+static void write_map(const sbp_export *e, sbp_json *json, const char *key,
+                      bool (*lists)(const sbp_placed *))
+{
+    const sbp_placed_list *all = e->state;
+    sbp_json_open(json, key, '{');
+    for (int t = 0; t < all->count; t++) {
+        const sbp_placed *placed = &all->at[t];
+        if (!lists(placed))
+            continue;
+        sbp_json_open(json, placed->tensor->name, '{');
+        write_sharding(e, json, &placed->stored);
+        if (is_parameter(placed))
+            sbp_json_integer(json, "stage", placed->tensor->stage);
+        if (has_heads(placed)) {
+            sbp_json_open(json, "by_heads", '{');
+            write_sharding(e, json, &placed->by_heads);
             sbp_json_close(json, '}');
         }
         sbp_json_close(json, '}');
     }
+    sbp_json_close(json, '}');
+}
+
+void sbp_dialect_write_members(const sbp_export *e, sbp_json *json)
+{
+    write_map(e, json, "parameters", is_parameter);
+    write_map(e, json, "inputs", is_input);
 }

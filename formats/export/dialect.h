@@ -3,7 +3,7 @@
 #ifndef SBP_FORMATS_EXPORT_DIALECT_H
 #define SBP_FORMATS_EXPORT_DIALECT_H
 
-#include "formats/export/export.h"
+#include "formats/export/placed.h"
 
 /* One mesh axis splits a dimension, or what the earlier axes left of it. */
 typedef struct {
@@ -12,13 +12,17 @@ typedef struct {
     const sbp_mesh *mesh;
 } sbp_split;
 
+typedef struct {
+    const char *text; /* what the framework does in place of our split; NULL if it does the same */
+    bool is_refusal;
+} sbp_split_objection;
+
 typedef struct sbp_dialect {
-    /* What the framework does in place of our split, to follow the tensors' names; else NULL. */
-    const char *(*objection)(sbp_arena *arena, sbp_split split);
+    sbp_split_objection (*objection)(sbp_arena *arena, sbp_split split);
     bool places_stages;
     void (*write_preamble)(const sbp_export *e);
-    void (*write_layout)(const sbp_export *e, const sbp_saved_tensor *tensor); /* as Python */
-    void (*write_member)(sbp_json *json, const sbp_saved_tensor *tensor);
+    void (*write_layout)(const sbp_export *e, const sbp_sharding *sharding); /* as Python */
+    void (*write_member)(sbp_json *json, const sbp_sharding *sharding);
 } sbp_dialect;
 
 /* A framework's row, from the members above. */
@@ -38,5 +42,7 @@ void sbp_dialect_write_members(const sbp_export *e, sbp_json *json);
 /* Python's: (4,) or (4, 2). */
 void sbp_write_tuple_item(FILE *out, int index, int count, const char *item);
 void sbp_write_mesh_shape(const sbp_export *e);
+
+const char *sbp_device_kind(const sbp_export *e); /* "cpu" or "cuda" */
 
 #endif

@@ -4,14 +4,14 @@
 
 #include "formats/export/dialect.h"
 
-static const char *objection(sbp_arena *arena, sbp_split split)
+static sbp_split_objection objection(sbp_arena *arena, sbp_split split)
 {
-    return split.extent % split.parts == 0
-               ? NULL
-               : sbp_print(arena,
-                           "JAX refuses to split %" PRId64
-                           " over %d devices; pad it, or pin another layout",
-                           split.extent, split.parts);
+    if (split.extent % split.parts == 0)
+        return (sbp_split_objection){0};
+    return (sbp_split_objection){
+        .text = sbp_print(arena, "JAX refuses to split %" PRId64 " over %d devices", split.extent,
+                          split.parts),
+        .is_refusal = true};
 }
 
 static void write_axes(const sbp_export *e, unsigned axes)
@@ -24,24 +24,26 @@ static void write_axes(const sbp_export *e, unsigned axes)
 
 static void write_preamble(const sbp_export *e)
 {
-    fputs("#\n"
-          "# Dimensions are in PyTorch's order. A Flax kernel is the transpose: reverse its spec.\n"
-          "#\n"
-          "#     mesh = Mesh(numpy.reshape(jax.devices(), MESH_SHAPE), AXIS_NAMES)\n"
-          "#     jax.device_put(weight, NamedSharding(mesh, PARAMETERS[name]))\n"
-          "from jax.sharding import PartitionSpec as P\n\n",
-          e->out);
+    fprintf(
+        e->out,
+        "#\n"
+        "# Dimensions are in PyTorch's order. A Flax kernel is the transpose: reverse its spec.\n"
+        "#\n"
+        "#     mesh = Mesh(numpy.reshape(jax.devices(), %s, AXIS_NAMES)\n"
+        "#     jax.device_put(weight, NamedSharding(mesh, PARAMETERS[name]))\n"
+        "from jax.sharding import PartitionSpec as P\n\n",
+        e->plan->frame.stages > 1 ? "(-1, *MESH_SHAPE))[STAGES[name]]" : "MESH_SHAPE)");
     sbp_write_mesh_shape(e);
     fputs("AXIS_NAMES = ", e->out);
     write_axes(e, (1U << e->plan->frame.mesh.axes) - 1);
     fputc('\n', e->out);
 }
 
-static void write_layout(const sbp_export *e, const sbp_saved_tensor *tensor)
+static void write_layout(const sbp_export *e, const sbp_sharding *sharding)
 {
     fputs("P(", e->out);
-    for (int d = 0; d < tensor->shape.dims; d++) {
-        unsigned axes = sbp_layout_axes(tensor->layout, d);
+    for (int d = 0; d < sharding->shape.dims; d++) {
+        unsigned axes = sbp_layout_axes(&sharding->layout, d);
         fputs(d ? ", " : "", e->out);
         if (__builtin_popcount(axes) == 1)
             fprintf(e->out, "\"axis%d\"", __builtin_ctz(axes));
@@ -53,19 +55,19 @@ static void write_layout(const sbp_export *e, const sbp_saved_tensor *tensor)
     fputc(')', e->out);
 }
 
-static void write_member(sbp_json *json, const sbp_saved_tensor *tensor)
+static void write_member(sbp_json *json, const sbp_sharding *sharding)
 {
     sbp_json_open(json, "spec", '[');
-    for (int d = 0; d < tensor->shape.dims; d++) {
-        if (!sbp_layout_axes(tensor->layout, d)) {
+    for (int d = 0; d < sharding->shape.dims; d++) {
+        if (!sbp_layout_axes(&sharding->layout, d)) {
             sbp_json_string(json, NULL, NULL);
             continue;
         }
         sbp_json_open(json, NULL, '[');
-        for (int a = 0; a < tensor->layout->axes; a++) {
+        for (int a = 0; a < sharding->layout.axes; a++) {
             sbp_text name = {0};
             sbp_text_add(&name, "axis%d", a);
-            if (tensor->layout->on[a] == d)
+            if (sharding->layout.on[a] == d)
                 sbp_json_string(json, NULL, name.text);
         }
         sbp_json_close(json, ']');

@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import json
 import os
+import re
+import subprocess
 import unittest
 import warnings
 
@@ -77,6 +80,17 @@ def shard(model, plan):
     return sbp.torch.apply(plan, copy.deepcopy(model), mesh_of(plan.mesh))
 
 
+def export(plan):
+    """The names of the exported module, and the lines of its comment that show its use."""
+    command = ["sbp", "export", "-", "--to", "torch"]
+    text = subprocess.run(
+        command, input=json.dumps(plan.data), text=True, capture_output=True, check=True
+    ).stdout
+    code = {}
+    exec(text, code)
+    return code, re.findall("^#     (.*)", text, re.MULTILINE)
+
+
 def close(actual, expected, name):
     scale = max(float(expected.abs().max()), 1e-2)
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5 * scale, msg=lambda m: name + m)
@@ -117,12 +131,14 @@ class OnRanks(unittest.TestCase):
     def test_so_does_a_llama(self):
         self.check(make("llama", **LLAMA), BY_HAND + DRAWN)
 
+    def test_so_does_gpt2(self):
+        self.check(make("gpt2", **GPT2), BY_HAND + DRAWN)
+
     def test_so_do_eager_attention_biases_and_tied_heads(self):
         some = [BY_HAND[3], *DRAWN[1::2]]
         self.check(make("t5", attn_implementation="eager", **T5), some)
         self.check(make("llama", attn_implementation="eager", **LLAMA), some)
         self.check(make("qwen2", tie_word_embeddings=True, **LLAMA), some)
-        self.check(make("gpt2", **GPT2), some)
         self.check(make("bert", **BERT), some)
 
     def test_so_does_recomputation(self):
@@ -186,6 +202,49 @@ class OnRanks(unittest.TestCase):
         self.assertEqual(seen["up_proj"][1].to_local().shape, (4, 12, 24))
         self.assertEqual(seen[".o_proj"][0].to_local().shape, (4, 12, 16))
         self.assertEqual(seen["lm_head"][1].to_local().shape, (4, 12, 48))
+
+    def test_gpt2_makes_only_a_ranks_own_heads(self):
+        model = make("gpt2", **GPT2)
+        batch = batch_for(model)
+        sharded = shard(model, plan_for(model, batch, BY_HAND[2]))
+        seen = []
+        sharded.transformer.h[0].attn.c_attn.register_forward_hook(
+            lambda _, inputs, output: seen.extend(output.split(32, dim=2))
+        )
+        sharded(**batch)
+        self.assertEqual([part.to_local().shape for part in seen], [(4, 12, 16)] * 3)
+
+    def test_gpt2s_own_attention_runs_on_the_exported_shards_of_its_heads(self):
+        model = make("gpt2", **GPT2)
+        code, _ = export(plan_for(model, batch_for(model), BY_HAND[2] | {"zero": 0}))
+        mesh, prefix = mesh_of((2, 2)), "transformer.h.0.attn."
+        whole = model.get_submodule(prefix[:-1])
+        own = copy.deepcopy(whole)
+        for name in "c_attn.weight", "c_attn.bias":
+            shape, layout = code["BY_HEADS"][prefix + name]
+            shards = distribute_tensor(whole.get_parameter(name).data.reshape(shape), mesh, layout)
+            own.get_parameter(name).data = shards.to_local().flatten(-3)
+        layout = code["PARAMETERS"][prefix + "c_proj.weight"]
+        own.c_proj.weight.data = distribute_tensor(whole.c_proj.weight, mesh, layout).to_local()
+        own.c_proj.bias.data /= 2
+        own.split_size, own.num_heads, own.c_attn.nf = 16, 2, 48
+        x = torch.randn(2, 12, 32)
+        with torch.no_grad():
+            term = own(x)[0]
+            torch.distributed.all_reduce(term, group=mesh.get_group(1))
+            close(term, whole(x)[0], "attention")
+
+    def test_the_exports_comment_runs_as_it_stands(self):
+        model = make("llama", **LLAMA)
+        pins = {"strategy": "data", "pins": {"lm_head.weight": "S0"}}
+        for stages, rows in (1, [24] * 4), (2, [0, 0, 48, 48]):
+            parallel = pins | {"mesh": 4 // stages, "stages": stages}
+            code, usage = export(plan_for(model, batch_for(model), parallel))
+            code |= vars(torch.distributed.tensor) | {"torch": torch, "name": "lm_head.weight"}
+            code["weight"] = model.lm_head.weight.detach()
+            exec("\n".join(usage[:-1]), code)
+            local = eval(usage[-1], code).to_local()
+            self.assertEqual(len(local), rows[torch.distributed.get_rank()])
 
     def test_dropout_agrees_between_copies_and_differs_between_shards(self):
         model = make("t5", **(T5 | {"dropout_rate": 0.3})).train()

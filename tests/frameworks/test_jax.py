@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import unittest
 import warnings
@@ -20,9 +21,32 @@ SMALL = {
 SMALL["train"] = {"global_batch": 16, "accumulation": 2, "sequence_length": 8, "target_length": 8}
 
 
+def export(plan):
+    """The module's names, and a function that puts a parameter on devices as its comment says."""
+    done = subprocess.run(
+        ["sbp", "export", "-", "--to", "jax"],
+        input=json.dumps(plan.data),
+        text=True,
+        capture_output=True,
+        check=True,
+    )
+    code = {"jax": jax, "numpy": numpy, "Mesh": Mesh, "NamedSharding": NamedSharding}
+    exec(done.stdout, code)
+    make_mesh, place = re.findall("^#     (.*)", done.stdout, re.MULTILINE)
+
+    def put(name, weight, spec):
+        own = code | {"name": name, "weight": weight, "PARAMETERS": {name: spec}}
+        exec(make_mesh, own)
+        return eval(place, own)
+
+    return code, put, done.stderr
+
+
 class Jax(unittest.TestCase):
-    def test_each_device_gets_the_slice_that_the_plan_names_or_there_is_a_warning(self):
+    def setUp(self):
         warnings.simplefilter("ignore", sbp.PlanWarning)
+
+    def test_each_device_gets_the_plans_slice_unless_jax_would_refuse_it(self):
         by_hand = [{"mesh": "4x2", "strategy": s} for s in ("auto", "megatron", "fsdp")]
         drawn = [
             {"mesh": m, "strategy": "random", "seed": s}
@@ -32,30 +56,20 @@ class Jax(unittest.TestCase):
         placed, refused = set(), 0
         for parallel in by_hand + drawn:
             plan = sbp.plan(MT5, SMALL | {"parallel": parallel})
-            done = subprocess.run(
-                ["sbp", "export", "-", "--to", "jax"],
-                input=json.dumps(plan.data),
-                text=True,
-                capture_output=True,
-                check=True,
-            )
-            code = {}
-            exec(done.stdout, code)
+            code, put, said = export(plan)
             devices = jax.devices("cpu")
-            mesh = Mesh(numpy.reshape(devices, code["MESH_SHAPE"]), code["AXIS_NAMES"])
             self.assertEqual(code["PARAMETERS"].keys(), plan.parameters.keys())
             for name, spec in (code["PARAMETERS"] | code["INPUTS"]).items():
                 entry = plan.parameters.get(name) or plan.data["tensors"][name]
                 shape, layout = entry["shape"], entry["layout"]
                 whole = numpy.arange(numpy.prod(shape, dtype=int)).reshape(shape)
-                is_warned = f"({','.join(map(str, shape))}) as {layout}:" in done.stderr
-                try:
-                    array = jax.device_put(whole, NamedSharding(mesh, spec))
-                except ValueError:
-                    self.assertTrue(is_warned, name)
+                array = put(name, whole, spec)
+                if f"({','.join(map(str, shape))}) as {layout}:" in said:
+                    slices = sbp.reshard(shape, plan.mesh, layout, layout)["shards"]["from"]
+                    sizes = {tuple(end - start for start, end in own) for own in slices}
+                    self.assertGreater(len(sizes), 1, name)
                     refused += 1
                     continue
-                self.assertFalse(is_warned, name)
                 slices = sbp.reshard(shape, plan.mesh, layout, layout)["shards"]["from"]
                 self.assertEqual(len(array.addressable_shards), 8)
                 for shard in array.addressable_shards:
@@ -64,3 +78,25 @@ class Jax(unittest.TestCase):
                 placed.add(layout)
         self.assertGreater(len(placed), 30)
         self.assertGreater(refused, 0)
+
+    def test_a_stages_parameters_lie_on_its_devices(self):
+        plan = sbp.plan(MT5, SMALL | {"parallel": {"mesh": "2x2", "strategy": "data"}})
+        code, put, _ = export(plan)
+        array = put("lm_head.weight", numpy.zeros((100, 16)), code["PARAMETERS"]["lm_head.weight"])
+        self.assertEqual(array.devices(), set(jax.devices()[4:]))
+
+    def test_a_device_gets_whole_heads_of_gpt2(self):
+        model = {"model_type": "gpt2", "n_embd": 32, "n_head": 4, "n_layer": 1}
+        parallel = {"mesh": "4x2", "strategy": "megatron", "zero": 0}
+        code, put, _ = export(
+            sbp.plan({"model": model, "cluster.device": "h100", "parallel": parallel})
+        )
+        name = "transformer.h.0.attn.c_attn.weight"
+        weight = numpy.arange(32 * 96).reshape(32, 96)
+        shape, spec = code["BY_HEADS"][name]
+        for shard in put(name, weight.reshape(shape), spec).addressable_shards:
+            half = jax.devices().index(shard.device) % 2
+            own = [numpy.hsplit(part, 2)[half] for part in numpy.hsplit(weight, 3)]
+            numpy.testing.assert_array_equal(shard.data.reshape(32, -1), numpy.hstack(own))
+        for shard in put(name, weight, code["PARAMETERS"][name]).addressable_shards:
+            self.assertEqual(shard.data.shape, (16, 96))

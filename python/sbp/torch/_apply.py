@@ -76,13 +76,13 @@ def _find_sites(data: dict[str, Any], mesh: DeviceMesh) -> dict[str, Site]:
     return sites
 
 
-def _departures(plan: SavedPlan) -> list[str]:
+def _departures(plan: SavedPlan, export: dict[str, Any]) -> list[str]:
     lacking = []
     if any(mode != "none" for mode in plan.data.get("recompute", ())):
         lacking.append("recomputation (turn on the model's own checkpointing for that)")
     if any(p.get("state", p["layout"]) != p["layout"] for p in plan.data["parameters"].values()):
         lacking.append("optimizer state that is split beyond the weights (ZeRO 1 and 2)")
-    lines: list[str] = plan.export("torch")["warnings"]
+    lines: list[str] = export["warnings"]
     if lacking:
         lines.append(f"not applied, so a step needs more memory: {' and '.join(lacking)}")
     return lines
@@ -105,11 +105,13 @@ def apply(
         )
     matched = _match(plan, model)
     mesh = _find_mesh(plan, model, mesh)
-    for line in _departures(plan):
+    export = plan.export("torch")
+    for line in _departures(plan, export):
         warnings.warn(line, PlanWarning, stacklevel=2)
     for planned, names in matched.items():
         whole = model.get_parameter(planned)
-        shards = distribute_tensor(whole.detach(), mesh, parse(plan.parameters[planned]["layout"]))
+        placements = parse(" ".join(export["parameters"][planned]["placements"]))
+        shards = distribute_tensor(whole.detach(), mesh, placements)
         parameter = torch.nn.Parameter(shards, whole.requires_grad)
         for name in names:
             module, _, own = name.rpartition(".")

@@ -8,7 +8,7 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -84,6 +84,30 @@ def _as_conv1d(site: Site, module: Any, x: torch.Tensor) -> DTensor:
         return linear(site, whole(x, site.mesh), module.weight, module.bias, summed=0)
 
 
+class _Packed(NamedTuple):
+    """Stands for the output of GPT-2's c_attn, which its attention does nothing with but split."""
+
+    query: DTensor
+    key: DTensor
+    value: DTensor
+
+    def split(self, size: int, dim: int) -> "_Packed":
+        return self
+
+
+def _thirds(parameter: DTensor) -> list[Any]:
+    """Of its columns. The redistribution moves nothing, and its backward sums the gradient."""
+    return list(parameter.redistribute(placements=parameter.placements).chunk(3, -1))
+
+
+def _as_packed(site: Site, module: Any, x: torch.Tensor) -> _Packed:
+    """A range of its columns holds no whole heads, and a range of each third's does."""
+    with torch._C.DisableTorchFunction():
+        x = whole(x, site.mesh)
+        thirds = zip(_thirds(module.weight), _thirds(module.bias), strict=True)
+        return _Packed(*(linear(site, x, weight, bias, summed=0) for weight, bias in thirds))
+
+
 def _checksum(inputs: object) -> int:
     total = 0
     for tensor in tree_leaves(inputs):
@@ -121,7 +145,8 @@ def install(model: torch.nn.Module, mesh: DeviceMesh, sites: dict[str, Site]) ->
     for name, module in model.named_modules():
         site = sites.get(name, Site(mesh))
         if type(module).__name__ == "Conv1D":  # transformers' own
-            module.forward = functools.partial(_as_conv1d, site, module)
+            run = _as_packed if name.endswith(".c_attn") else _as_conv1d
+            module.forward = functools.partial(run, site, module)
         elif site.inputs and not isinstance(module, torch.nn.Linear | torch.nn.Embedding):
             _wrap(module, _as_op, site)
         _wrap(module, _at, site)

@@ -12,8 +12,8 @@ Placements = Sequence[Placement]
 
 
 def parse(layout: str) -> list[Placement]:
-    """A partial sum is summed at once, so it reads as a copy."""
-    states = re.findall(r"S\((\d)\)|[BP]", layout)
+    """In a plan's words or DTensor's. A partial sum is summed at once, so it reads as a copy."""
+    states = re.findall(r"S(?:hard)?\((\d)\)|[BPR]", layout)
     return [Shard(int(dim)) if dim else Replicate() for dim in states]
 
 
