@@ -19,7 +19,8 @@ static sbp_status write_export(FILE *out, const void *content, sbp_error *err)
 static sbp_status check_flags(const cli_args *args, sbp_error *err)
 {
     if (!cli_value(args, "--to", 0))
-        return cli_fail(err, SBP_ERR_INPUT, "give --to torch, jax, oneflow or megatron");
+        return cli_fail(err, SBP_ERR_INPUT,
+                        "give --to torch, jax, oneflow, megatron or megatron-nearest");
     return cli_check_spared(args->operand[0], "-o", cli_value(args, "-o", 0), err);
 }
 
@@ -53,12 +54,15 @@ const cli_command cli_export = {
     "PLAN is a file from `sbp plan -o`, or - for standard input. The export is a Python module, "
     "or\n"
     "for Megatron-LM a launch script. Warnings say where the framework would depart from the "
-    "plan.\n\n"
+    "plan.\n"
+    "megatron refuses a model that Megatron-LM would build otherwise, such as T5 or BERT;\n"
+    "megatron-nearest launches Megatron-LM's own variant of it.\n\n"
     "  sbp export plan.json --to torch -o sharding.py\n"
     "  sbp plan configs/llama_8b_64xh100.yaml --set parallel.target=megatron --json |\n"
     "      sbp export - --to megatron\n",
-    (const cli_option[]){{"--to", "FRAMEWORK", "torch, jax, oneflow or megatron", false},
-                         {"-o", "FILE", "save it instead of printing it", false},
-                         {"--json", NULL, "write JSON instead of code", false},
-                         {0}},
+    (const cli_option[]){
+        {"--to", "FRAMEWORK", "torch, jax, oneflow, megatron or megatron-nearest", false},
+        {"-o", "FILE", "save it instead of printing it", false},
+        {"--json", NULL, "write JSON instead of code", false},
+        {0}},
     run};

@@ -7,6 +7,16 @@
 #include "models/t5.h"
 #include "models/transformer.h"
 
+/* Rotary position embedding, in transformers' terms, with its defaults filled in. */
+typedef struct {
+    const char *type; /* NULL without RoPE; "unknown" for keys that sbp cannot make sense of */
+    double base, factor;
+    double original_positions;                     /* llama3 and yarn */
+    double low_freq_factor, high_freq_factor;      /* llama3 */
+    double beta_fast, beta_slow, attention_factor; /* yarn */
+    bool truncate;                                 /* yarn */
+} sbp_rope;
+
 /* The members have the names of their keys. */
 typedef struct sbp_model_facts {
     const char *precision, *attention, *activation;
@@ -16,16 +26,28 @@ typedef struct sbp_model_facts {
     int64_t positions; /* 0 for a T5 */
     bool gated, tied, qkv_bias, output_bias, feed_forward_bias;
     double epsilon, dropout, attention_dropout;
+
+    /* The first release's plans have none of the rest, which is then zero. */
+    bool has_details; /* no key */
+    double embedding_dropout;
+    double initializer_range;                    /* 0 for a T5 */
+    int64_t relative_buckets, relative_distance; /* of a T5; else 0 */
+    sbp_rope rope;
+    const int64_t *windows; /* of each layer's attention, 0 for none; NULL if no layer has one */
 } sbp_model_facts;
 
-/* All but the precision, the attention and the global batch. */
+/* All but the precision, the attention and the global batch. The windows are borrowed. */
 sbp_model_facts sbp_facts_of_t5(const sbp_t5 *m, const sbp_t5_batch *batch);
 sbp_model_facts sbp_facts_of_transformer(const sbp_transformer *m, const sbp_config *config,
                                          int64_t length);
 
+/* `positions` is the model's max_position_embeddings. */
+sbp_rope sbp_resolve_rope(const sbp_config *config, int64_t positions);
+
 /* As members of the open map. */
 void sbp_model_facts_write(sbp_json *json, const sbp_model_facts *facts);
 
-sbp_status sbp_model_facts_read(sbp_model_facts *out, const sbp_value *map, sbp_error *err);
+sbp_status sbp_model_facts_read(sbp_model_facts *out, sbp_arena *arena, const sbp_value *map,
+                                sbp_error *err);
 
 #endif

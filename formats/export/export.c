@@ -51,7 +51,8 @@ static sbp_status export_to(sbp_export *e, FILE *warnings, const char *name, sbp
                             sbp_error *err)
 {
     static const sbp_framework *const all[] = {&sbp_export_torch, &sbp_export_jax,
-                                               &sbp_export_oneflow, &sbp_export_megatron};
+                                               &sbp_export_oneflow, &sbp_export_megatron,
+                                               &sbp_export_megatron_nearest};
     sbp_text known = {0};
     for (int f = 0; f < SBP_COUNT(all); f++) {
         sbp_text_add_option(&known, f, SBP_COUNT(all), all[f]->name);

@@ -25,7 +25,7 @@ struct sbp_framework {
 };
 
 extern const sbp_framework sbp_export_torch, sbp_export_jax, sbp_export_oneflow,
-    sbp_export_megatron;
+    sbp_export_megatron, sbp_export_megatron_nearest;
 
 #define SBP_NOTE(e, list, ...)                                                                     \
     (*SBP_PUSH((e)->arena, (e)->list) = sbp_print((e)->arena, __VA_ARGS__))

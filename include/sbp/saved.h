@@ -19,7 +19,8 @@ SBP_API sbp_status sbp_saved_plan_diff(FILE *out, const sbp_saved_plan *before,
 
 /* Writes the plan for "torch", "jax", "oneflow" or "megatron". TEXT is Python, or for Megatron-LM
  * shell. `warnings` may be NULL; it gets a line for each place where the framework would depart
- * from the plan, as does the export itself. */
+ * from the plan, as does the export itself. "megatron" fails with SBP_ERR_INPUT if Megatron-LM
+ * would train another model; "megatron-nearest" accepts that, and warns of each difference. */
 SBP_API sbp_status sbp_saved_plan_export(FILE *out, FILE *warnings, const sbp_saved_plan *plan,
                                          const char *framework, sbp_format format, sbp_error *err);
 

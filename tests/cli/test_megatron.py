@@ -10,16 +10,17 @@ from support import MT5, ROOT, CommandTest
 LLAMA = [ROOT / "configs/llama_8b_64xh100.yaml", "--set", "model.num_hidden_layers=8"]
 LLAMA += ["--set", "cluster.nodes=1", "--set", "train.global_batch=16"]
 TARGET = ["--set", "parallel.target=megatron"]
+NEAREST = "megatron-nearest"
 
 
 def settings(*pairs):
     return [word for pair in pairs for word in ("--set", pair)]
 
 
-class Target(CommandTest):
-    def flags(self, *args):
+class MegatronTest(CommandTest):
+    def flags(self, *args, to="megatron"):
         plan = self.json("plan", *args, *TARGET, "-o", "plan.json")
-        words = self.json("export", "plan.json", "--to", "megatron")["flags"]
+        words = self.json("export", "plan.json", "--to", to)["flags"]
         values = [*words[1:], "--"]
         return plan, {
             w: v.startswith("--") or v
@@ -27,6 +28,8 @@ class Target(CommandTest):
             if w.startswith("--")
         }
 
+
+class Target(MegatronTest):
     def test_the_search_finds_the_best_of_all_that_megatron_runs(self):
         tight = [*LLAMA, *settings("cluster.memory=16GiB", "parallel.interleave=1")]
         found = self.json("plan", *tight, *TARGET)
@@ -65,12 +68,12 @@ class Target(CommandTest):
         self.assertNotIn("--use-megatron-fsdp", flags)
 
     def test_recomputation_is_the_first_layers_of_each_block(self):
-        plan, flags = self.flags(MT5, "--set", "cluster.memory=3500MiB")
+        plan, flags = self.flags(MT5, "--set", "cluster.memory=3500MiB", to=NEAREST)
         first = int(flags["--recompute-num-layers"])
         self.assertEqual(flags["--recompute-method"], "block")
         self.assertEqual(plan["recompute"], (["full"] * first + ["none"] * (12 - first)) * 2)
         plan["recompute"][11] = "full"
-        done = self.sbp("export", "-", "--to", "megatron", input=json.dumps(plan), status=2)
+        done = self.sbp("export", "-", "--to", NEAREST, input=json.dumps(plan), status=2)
         self.assertIn("cannot recompute these layers", done.stderr)
 
     def test_stored_scores_are_recomputed_selectively(self):
@@ -103,6 +106,23 @@ class Target(CommandTest):
                 *LLAMA, *settings("train.global_batch=1", "model.num_hidden_layers=4", key)
             )
             self.assertNotIn("--context-parallel-size", flags)
+
+    def test_a_split_context_with_a_window_is_gathered(self):
+        long = settings("train={global_batch: 1, sequence_length: 65536}", "parallel.stages=1")
+        for family, kind in ("mistral", "all_gather"), ("llama", None):
+            model = f"model={{model_type: {family}, num_key_value_heads: 2}}"
+            _, flags = self.flags(*LLAMA, *long, "--set", model)
+            self.assertIn("--context-parallel-size", flags)
+            self.assertEqual(flags.get("--cp-comm-type"), kind)
+            self.assertIn("--no-create-attention-mask-in-dataloader", flags)
+
+    def test_sharded_weights_are_never_built_whole(self):
+        large = "model={hidden_size: 8192, intermediate_size: 28672, num_hidden_layers: 80}"
+        given = settings(
+            large, "cluster.nodes=8", "train.global_batch=64", "parallel.strategy=fsdp"
+        )
+        _, flags = self.flags(*LLAMA, *given)
+        self.assertIn("--init-model-with-meta-device", flags)
 
     def test_the_script_starts_torchrun_with_those_flags(self):
         self.flags(*LLAMA, *settings("parallel={mesh: 2x2, strategy: megatron}", "cluster.nodes=2"))
@@ -151,6 +171,121 @@ class Target(CommandTest):
         ]
         findings = self.json("plan", *given, *TARGET, status=1)["findings"]
         self.assertTrue(any("parallel.target=sbp" in fix for fix in findings[0]["fixes"]), findings)
+
+
+class Model(MegatronTest):
+    def given(self, model, *more):
+        (self.folder / "run.yaml").write_text(
+            f"model: {{{model}}}\n"
+            "cluster: {device: h100, nodes: 1, devices_per_node: 2}\n"
+            "train: {global_batch: 2, sequence_length: 128}\n"
+            "parallel: {mesh: 1x2, strategy: megatron}\n"
+        )
+        return ["run.yaml", *settings(*more)]
+
+    def check_refused(self, difference):
+        said = self.sbp("export", "plan.json", "--to", "megatron", status=2).stderr
+        self.assertIn(difference, said)
+        self.assertIn(NEAREST, said)
+        done = self.sbp("export", "plan.json", "--to", NEAREST)
+        self.assertIn(difference, done.stderr)
+        self.assertIn(difference, done.stdout)
+
+    def test_another_model_is_launched_only_on_request(self):
+        llama = "model_type: llama, num_hidden_layers: 1"
+        gpt2 = "model_type: gpt2, n_layer: 1, vocab_size: 64"
+        for model, difference in (
+            ("model_type: t5", "scales attention's scores, and its tied head has a bias"),
+            ("model_type: mt5", "gated quick GELU in place of gated gelu_new"),
+            ("model_type: t5, num_decoder_layers: 2", "the encoder's 6 layers, in place of 2"),
+            ("model_type: bert", "normalises before"),
+            ("model_type: gpt2", "model.vocab_size=50432"),
+            (f"{gpt2}, embd_pdrop: 0", "dropout of 0.1, in place of 0"),
+            (f"{gpt2}, activation_function: silu", "GELU in place of silu"),
+            (f"{llama}, attention_bias: true", "biases to the feed-forward"),
+            (f"{llama}, mlp_bias: true", "biases to attention"),
+            (f"{llama}, rope_theta: 100.5", "base of 100.5"),
+            (f"{llama}, rope_scaling: {{rope_type: longrope}}", "no longrope"),
+            (f"{llama}, rope_scaling: {{rope_type: yarn, factor: 1, attention_factor: 2}}", "YaRN"),
+            (f"{llama}, rope_theta: many", "cannot make sense"),
+            (f"{llama}, rope_scaling: 4", "cannot make sense"),
+            (f"{llama}, rope_scaling: {{type: linear}}", "cannot make sense"),
+            (f"{llama}, rope_scaling: {{type: new}}", "cannot make sense"),
+            (f"{llama}, rope_parameters: {{full_attention: {{}}}}", "cannot make sense"),
+        ):
+            with self.subTest(model):
+                self.flags(*self.given(model), to=NEAREST)
+                self.check_refused(difference)
+
+    def test_learned_positions_keep_their_initial_values_or_that_is_a_difference(self):
+        fsdp = "parallel={strategy: fsdp, mesh: 8}", "cluster.devices_per_node=8"
+        roomy = self.given("model_type: gpt2", *fsdp, "train.global_batch=8")
+        self.assertNotIn("--init-model-with-meta-device", self.flags(*roomy)[1])
+        large = self.given("model_type: gpt2, n_embd: 6144, n_layer: 48", *fsdp)
+        _, flags = self.flags(*large, "--set", "train.global_batch=8", to=NEAREST)
+        self.assertIn("--init-model-with-meta-device", flags)
+        self.check_refused("position embeddings")
+
+    def test_the_vocabulary_is_the_models_and_not_the_tokenizers(self):
+        _, flags = self.flags(*self.given("model_type: gpt2, vocab_size: 50258"))
+        self.assertEqual(flags["--padded-vocab-size"], "50258")
+
+    def test_t5_and_bert_are_started_where_they_are(self):
+        _, flags = self.flags(
+            *self.given("model_type: t5, relative_attention_num_buckets: 16"), to=NEAREST
+        )
+        self.assertEqual(flags["--relative-attention-num-buckets"], "16")
+        script = self.sbp("export", "plan.json", "--to", NEAREST).stdout
+        self.assertRegex(script, r'(?s)export PYTHONPATH="\..* examples/t5/pretrain_t5.py ')
+        self.flags(*self.given("model_type: bert"), to=NEAREST)
+        export = self.json("export", "plan.json", "--to", NEAREST)
+        self.assertEqual(export["script"], "examples/bert/pretrain_bert.py")
+
+    def test_ones_own_rope_keys_override_a_files(self):
+        linear = {"rope_type": "linear", "factor": 2}
+        for saved in (
+            {"rope_theta": 5e5, "rope_scaling": linear},
+            {"rope_parameters": linear | {"rope_theta": 5e5}},
+        ):
+            config = {"model_type": "llama", "num_hidden_layers": 1} | saved
+            (self.folder / "config.json").write_text(json.dumps(config))
+            for own, base, factor in (
+                ("num_hidden_layers: 1", "500000", "2"),
+                ("rope_theta: 300", "300", "2"),
+                ("rope_scaling: {type: linear, factor: 8}", "500000", "8"),
+                ("rope_parameters: {rope_theta: 300}", "300", None),
+            ):
+                _, flags = self.flags(*self.given(f"from: config.json, {own}"))
+                scale = flags.get("--rotary-seq-len-interpolation-factor")
+                self.assertEqual((flags["--rotary-base"], scale), (base, factor), (saved, own))
+
+    def test_a_plan_of_the_first_release_lacks_what_the_model_needs(self):
+        released = json.loads((ROOT / "tests/data/stored/plan-1.json").read_text())["model"]
+        for family, size in ("llama", "num_hidden_layers"), ("gpt2", "n_layer"):
+            plan, _ = self.flags(*self.given(f"model_type: {family}, {size}: 1, vocab_size: 64"))
+            plan["model"] = {key: plan["model"][key] for key in released}
+            (self.folder / "plan.json").write_text(json.dumps(plan))
+            self.check_refused("plan again")
+
+    def test_damaged_facts_are_refused(self):
+        plan, _ = self.flags(*self.given("model_type: mistral, num_hidden_layers: 2"))
+        for damage in (
+            {"windows": [8]},
+            {"windows": [8, 9]},
+            {"windows": [8, "x"]},
+            {"rope": None},
+            {"rope": {"type": "yarn"}},
+            {"type": "albert"},
+        ):
+            text = json.dumps(plan | {"model": plan["model"] | damage})
+            said = self.sbp("export", "-", "--to", NEAREST, input=text, status=2).stderr
+            self.assertIn("plan again", said)
+
+    def test_the_script_passes_a_list_of_layers_as_one_word(self):
+        model = "model_type: qwen2, num_hidden_layers: 2, use_sliding_window: true"
+        self.flags(*self.given(f"{model}, sliding_window: 8, max_window_layers: 1"))
+        script = self.sbp("export", "plan.json", "--to", "megatron").stdout
+        self.assertIn("--window-size 7,0 \\\n    --window-attn-skip-freq '[0,1]' ", script)
 
 
 if __name__ == "__main__":

@@ -125,6 +125,33 @@ class Export(SavedTest):
                 {to for to in said if "warning: shared.weight" in said[to]}, warned, rows
             )
 
+    def test_a_split_that_the_framework_refuses_goes_to_another_dimension_or_none(self):
+        parallel = "parallel={mesh: 4, strategy: data, pins: {shared.weight: S0}}"
+        for width, spec, sbp in (8, [None, ["axis0"]], "split(1)"), (6, [None, None], "broadcast"):
+            model = f"model={{vocab_size: 3, d_model: {width}}}"
+            self.plan("a.json", *TINY, "--set", model, "--set", parallel)
+            for to, key, layout in ("jax", "spec", spec), ("oneflow", "sbp", [sbp]):
+                export = self.json("export", "a.json", "--to", to)
+                self.assertEqual(export["parameters"]["shared.weight"][key], layout)
+                self.assertIn("so it is exported as", export["warnings"][0])
+
+    def test_gpt2s_packed_columns_are_split_only_between_heads(self):
+        config = "{model: {model_type: gpt2, n_layer: 1}, cluster: {device: h100}}"
+        (self.folder / "gpt2.yaml").write_text(config)
+        self.plan("a.json", "gpt2.yaml", "--set", "parallel={mesh: 2x2, strategy: megatron}")
+        self.plan(
+            "b.json", "gpt2.yaml", "--set", "parallel={mesh: 8, pins: {'*c_attn.weight': S1}}"
+        )
+        name = "transformer.h.0.attn.c_attn"
+        parameters = self.json("export", "a.json", "--to", "oneflow")["parameters"]
+        weight, bias = parameters[f"{name}.weight"], parameters[f"{name}.bias"]
+        self.assertEqual((weight["sbp"][1], bias["sbp"][1]), ("split(0)", "broadcast"))
+        self.assertEqual(weight["by_heads"]["shape"], [768, 3, 12, 64])
+        self.assertEqual(weight["by_heads"]["sbp"][1], "split(2)")
+        self.assertEqual(bias["by_heads"]["sbp"][1], "split(1)")
+        weight = self.json("export", "b.json", "--to", "torch")["parameters"][f"{name}.weight"]
+        self.assertEqual(weight, {"shape": [768, 2304], "placements": ["Shard(0)"], "stage": 0})
+
     def test_what_is_not_carried_is_listed(self):
         self.plan(
             "a.json",
@@ -157,7 +184,10 @@ class Export(SavedTest):
         (self.folder / "old.py").write_text("old")
         for args, message in (
             (["a.json"], "give --to"),
-            (["a.json", "--to", "tensorflow"], "use torch, jax, oneflow or megatron"),
+            (
+                ["a.json", "--to", "tensorflow"],
+                "use torch, jax, oneflow, megatron or megatron-nearest",
+            ),
             (["a.json", "--to", "megatron"], "--set parallel.target=megatron"),
             ([MT5, "--to", "jax"], "is a config"),
             ([GOLDEN / "uneven/config.json", "--to", "jax"], "this is not a plan"),
@@ -184,7 +214,7 @@ class Export(SavedTest):
             holder[key] = draw.choice([None, -1, 0, 1e18, 2**40, "S(7)", "x\n", [], {}, [[1]]])
             for args in (
                 ["diff", "a.json", "-"],
-                ["export", "-", "--to", draw.choice(["torch", "megatron"])],
+                ["export", "-", "--to", draw.choice(["jax", "megatron-nearest"])],
             ):
                 done = self.sbp(*args, input=json.dumps(plan), status=None)
                 self.assertIn(done.returncode, (0, 2), done.stderr)
