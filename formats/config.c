@@ -191,6 +191,15 @@ uint64_t sbp_config_digest(sbp_arena *scratch, const sbp_config *config, const s
     return digest;
 }
 
+const sbp_setting *sbp_config_any_rate(const sbp_config *config)
+{
+    const sbp_setting *rate = NULL;
+    for (int k = 0; sbp_key_at(k) && !rate; k++)
+        if (strstr(sbp_key_at(k)->name, "cluster.device."))
+            rate = sbp_config_get(config, sbp_key_at(k)->name);
+    return rate;
+}
+
 unsigned sbp_config_model(const sbp_config *config)
 {
     const sbp_setting *from = sbp_config_get(config, "model.from");

@@ -58,6 +58,8 @@ const char *sbp_config_where(const sbp_config *config,
 /* Equal for two configs that give the key the same value. */
 uint64_t sbp_config_digest(sbp_arena *scratch, const sbp_config *config, const sbp_key *key);
 
+const sbp_setting *sbp_config_any_rate(const sbp_config *config); /* of cluster.device; or NULL */
+
 unsigned sbp_config_model(const sbp_config *config); /* a set of one model type, or 0 */
 bool sbp_config_is_for_megatron(const sbp_config *config);
 

@@ -79,7 +79,10 @@ static void add_matches(sbp_paths *files, sbp_arena *arena, const char *pattern,
                 *SBP_PUSH(arena, *files) = matches.at[i];
         return;
     }
-    const char *rest = stars[2] == '/' ? stars + 3 : stars + 1;
+    const char *last = stars;
+    while (strncmp(last, "**/**", strlen("**/**")) == 0)
+        last += strlen("**/");
+    const char *rest = last[2] == '/' ? last + 3 : last + 1;
     const sbp_paths folders =
         folders_below(arena, sbp_print(arena, "%.*s", (int)(stars - pattern), pattern));
     for (int i = 0; i < folders.count; i++)

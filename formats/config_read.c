@@ -174,6 +174,22 @@ static void clear_section(const origin *from, const char *section, bool only_for
     *from->settings = kept;
 }
 
+/* A cluster file with rates, given on top of a config, replaces that config's preset. */
+static void drop_preset(const origin *from, const sbp_settings *imported)
+{
+    const sbp_settings all = *from->settings;
+    int last = -1;
+    for (int i = 0; i < all.count; i++)
+        if (strcmp(all.at[i].key->name, "cluster.device") == 0)
+            last = i;
+    if (!sbp_config_any_rate(&(sbp_config){.settings = *imported}))
+        return;
+    *from->settings = (sbp_settings){0};
+    for (int i = 0; i < all.count; i++)
+        if (i > last || !strstr(all.at[i].key->name, "cluster.device"))
+            *SBP_PUSH(from->arena, *from->settings) = all.at[i];
+}
+
 /* Nested and dotted keys can name the same setting, which YAML itself does not see. */
 static sbp_status check_unrepeated(const origin *from, const char *name, int line, sbp_error *err)
 {
@@ -250,6 +266,8 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
         SBP_TRY(parse_in_place(&setting, from, err));
     if (!setting.is_unset && strcmp(name, "model.from") == 0) /* replaces another tool's model */
         clear_section(from, "model", true);
+    if (setting.imported && !from->seen && strcmp(name, "cluster.from") == 0)
+        drop_preset(from, setting.imported);
     *SBP_PUSH(from->arena, *from->settings) = setting;
     /* A preset replaces the rates before it, but within one file order means nothing. */
     if (from->seen && has_members && key->type == SBP_KEY_CHOICE) {

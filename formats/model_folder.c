@@ -32,13 +32,21 @@ sbp_status sbp_folder_read(sbp_bytes *out, sbp_arena *arena, const char *folder,
     return sbp_file_read(out, arena, path, SBP_MOST_FILE_BYTES, err);
 }
 
+/* The surest first. */
+static const char *const weights_patterns[] = {"model*.safetensors*",
+                                               "*model*.bin*",
+                                               "*model*.h5*",
+                                               "*.msgpack*",
+                                               "*.safetensors*",
+                                               "*.ckpt*",
+                                               "*.gguf*",
+                                               "*.pt",
+                                               "*.pth"};
+
 static bool names_weights(const char *name)
 {
-    static const char *const patterns[] = {"*.safetensors*", "*model*.bin*", "*model*.h5*",
-                                           "*.msgpack*",     "*.ckpt*",      "*.gguf*",
-                                           "*.pt",           "*.pth"};
-    for (int i = 0; i < SBP_COUNT(patterns); i++)
-        if (fnmatch(patterns[i], name, FNM_PERIOD) == 0)
+    for (int p = 0; p < SBP_COUNT(weights_patterns); p++)
+        if (fnmatch(weights_patterns[p], name, FNM_PERIOD) == 0)
             return true;
     return false;
 }
@@ -46,11 +54,11 @@ static bool names_weights(const char *name)
 const char *sbp_folder_any_weights(sbp_arena *arena, const char *folder, const char *spared)
 {
     const sbp_paths names = sbp_folder_list(arena, folder);
-    for (int i = 0; i < names.count; i++) {
-        const char *path = sbp_path_join(arena, folder, names.at[i]);
-        if (names_weights(names.at[i]) && !sbp_path_is_same(path, spared))
-            return path;
-    }
+    for (int p = 0; p < SBP_COUNT(weights_patterns); p++)
+        for (int i = 0; i < names.count; i++)
+            if (fnmatch(weights_patterns[p], names.at[i], FNM_PERIOD) == 0 &&
+                !sbp_path_is_same(sbp_path_join(arena, folder, names.at[i]), spared))
+                return sbp_path_join(arena, folder, names.at[i]);
     return NULL;
 }
 

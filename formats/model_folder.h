@@ -26,7 +26,7 @@ const char *sbp_folder_file(sbp_arena *arena, const char *folder, sbp_checkpoint
 sbp_status sbp_folder_read(sbp_bytes *out, sbp_arena *arena, const char *folder,
                            sbp_checkpoint_file file, sbp_checkpoint_file anchor, sbp_error *err);
 
-/* The first file whose name is one that weights have, in any format; NULL if there is none. It
+/* A file whose name is one that weights have, in any format; NULL if there is none. It
  * passes over `spared`, which may be NULL. */
 const char *sbp_folder_any_weights(sbp_arena *arena, const char *folder, const char *spared);
 

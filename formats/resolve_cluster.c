@@ -3,27 +3,17 @@
 
 #include "formats/resolve.h"
 
-/* The first of the device's rates that is set, or NULL. */
-static const sbp_setting *any_rate(const sbp_config *config)
-{
-    const sbp_setting *rate = NULL;
-    for (int k = 0; sbp_key_at(k) && !rate; k++)
-        if (strstr(sbp_key_at(k)->name, "cluster.device."))
-            rate = sbp_config_get(config, sbp_key_at(k)->name);
-    return rate;
-}
-
 /* A preset in the config would replace the rates in its cluster.from, and leave that file's memory.
  */
 static sbp_status check_one_device(const sbp_config *config, sbp_error *err)
 {
     const sbp_setting *named = sbp_config_get_own(config, "cluster.device");
     const sbp_setting *file = sbp_config_get(config, "cluster.from");
-    if (named && file && any_rate(&(sbp_config){.settings = *file->imported}))
+    if (named && file && sbp_config_any_rate(&(sbp_config){.settings = *file->imported}))
         return SBP_BAD_INPUT(
             err,
-            "%s: cluster.device is %s, and %s describes a device too; to use that one, add --set "
-            "cluster.device=~, and else remove cluster.from",
+            "%s: cluster.device is %s, and cluster.from has a device's rates too; remove one, "
+            "or for those rates end with --set cluster.from=%s",
             named->where, named->text, file->text);
     return SBP_OK;
 }
@@ -60,7 +50,7 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
                                          "cluster.device.memory_bandwidth",
                                          "cluster.device.link_bandwidth", "cluster.memory"};
     const sbp_setting *named = sbp_config_get(config, "cluster.device");
-    const sbp_setting *own = any_rate(config);
+    const sbp_setting *own = sbp_config_any_rate(config);
     SBP_TRY(check_one_device(config, err));
     if (!host && !named && !own)
         return SBP_BAD_INPUT(err,

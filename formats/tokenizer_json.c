@@ -3,8 +3,10 @@
  * sentencepiece_model.proto. */
 #include "formats/tokenizer_json.h"
 
+#include <math.h>
 #include <string.h>
 
+#include "formats/protobuf.h"
 #include "formats/quantity.h"
 #include "libsbp/map.h"
 
@@ -14,7 +16,6 @@ enum { MOST_IDS = 1 << 30 };
 enum { MODEL_PIECES = 1, MODEL_NORMALIZER = 3, NORMALIZER_TABLE = 2 };
 enum { PIECE_TEXT = 1, PIECE_SCORE = 2, PIECE_TYPE = 3 };
 enum { NORMAL = 1, UNKNOWN = 2, CONTROL = 3 };
-enum { VARINT = 0, SIZED = 2, FIXED32 = 5 };
 
 typedef SBP_LIST(char) buffer;
 
@@ -38,7 +39,7 @@ static void put_varint(buffer *out, sbp_arena *arena, size_t value)
 
 static void put_sized(buffer *out, sbp_arena *arena, size_t field, const char *data, size_t size)
 {
-    put_varint(out, arena, field << 3 | SIZED);
+    put_varint(out, arena, field << 3 | SBP_WIRE_SIZED);
     put_varint(out, arena, size);
     put_bytes(out, arena, data, size);
 }
@@ -117,17 +118,6 @@ sbp_status sbp_added_tokens_read(sbp_added_tokens *added, sbp_arena *arena, cons
     return SBP_OK;
 }
 
-/* Unicode's, at which transformers cuts words. The usual table deletes a vertical tab first. */
-static void add_white_space(sbp_added_tokens *added, sbp_arena *arena, bool has_table)
-{
-    static const char *const spaces[] = {
-        "\v",     "\t",     "\n",     "\f",     "\r",     "\xc2\x85", "\u00a0", "\u1680",
-        "\u2000", "\u2001", "\u2002", "\u2003", "\u2004", "\u2005",   "\u2006", "\u2007",
-        "\u2008", "\u2009", "\u200a", "\u2028", "\u2029", "\u202f",   "\u205f", "\u3000"};
-    for (int i = has_table ? 1 : 0; i < SBP_COUNT(spaces); i++)
-        *SBP_PUSH(arena, *added) = (sbp_added_token){.text = spaces[i], .id = SBP_NO_ID};
-}
-
 static sbp_status put_pieces(buffer *out, sbp_arena *arena, const sbp_value *model,
                              const sbp_added_tokens *added, sbp_error *err)
 {
@@ -154,9 +144,9 @@ static sbp_status put_pieces(buffer *out, sbp_arena *arena, const sbp_value *mod
                           : NORMAL;
         piece.count = 0;
         put_sized(&piece, arena, PIECE_TEXT, text, strlen(text));
-        put_varint(&piece, arena, PIECE_SCORE << 3 | FIXED32);
+        put_varint(&piece, arena, PIECE_SCORE << 3 | SBP_WIRE_FIXED32);
         put_bytes(&piece, arena, &(float){(float)score}, sizeof(float));
-        put_varint(&piece, arena, PIECE_TYPE << 3 | VARINT);
+        put_varint(&piece, arena, PIECE_TYPE << 3 | SBP_WIRE_VARINT);
         put_varint(&piece, arena, id == unknown ? UNKNOWN : type);
         put_sized(out, arena, MODEL_PIECES, piece.at, (size_t)piece.count);
     }
@@ -178,7 +168,26 @@ sbp_status sbp_tokenizer_json_read(sbp_bytes *model, sbp_added_tokens *added, sb
     SBP_TRY(read_steps(&table, arena, sbp_value_get(root, "pre_tokenizer"), err));
     put_sized(&normalizer, arena, NORMALIZER_TABLE, table.at, (size_t)table.count);
     put_sized(&proto, arena, MODEL_NORMALIZER, normalizer.at, (size_t)normalizer.count);
-    add_white_space(added, arena, table.count > 0);
     *model = (sbp_bytes){proto.at, (size_t)proto.count};
     return SBP_OK;
+}
+
+/* Pieces in another order, as "7" "77" and "77" "7", have the same score. transformers adds scores
+ * as doubles, finds the tie, and takes the first. SentencePiece's floats are as exact only for
+ * scores on a grid. This one holds sums up to 512, and a coarser one would make ties of its own. */
+sbp_bytes sbp_pieces_round_scores(sbp_arena *arena, sbp_bytes model)
+{
+    const float grid = 0x1p-15F;
+    char *copy = sbp_copy(arena, model.data, model.size);
+    sbp_bytes rest = model;
+    for (sbp_bytes piece; sbp_wire_find(&piece, &rest, MODEL_PIECES, SBP_WIRE_SIZED);) {
+        sbp_bytes field;
+        float score = 0;
+        if (!sbp_wire_find(&field, &piece, PIECE_SCORE, SBP_WIRE_FIXED32))
+            continue;
+        memcpy(&score, field.data, sizeof score);
+        score = grid * rintf(score / grid);
+        memcpy(copy + (field.data - model.data), &score, sizeof score);
+    }
+    return (sbp_bytes){copy, model.size};
 }

@@ -6,12 +6,10 @@
 
 #include "formats/value.h"
 
-enum { SBP_NO_ID = -1 };
-
 /* transformers cuts the text at these before it looks for pieces. */
 typedef struct {
     const char *text;
-    int32_t id; /* SBP_NO_ID for white space, which is dropped */
+    int32_t id;
 } sbp_added_token;
 
 typedef SBP_LIST(sbp_added_token) sbp_added_tokens;
@@ -25,5 +23,8 @@ sbp_status sbp_tokenizer_json_read(sbp_bytes *model, sbp_added_tokens *added, sb
  * spiece.model. */
 sbp_status sbp_added_tokens_read(sbp_added_tokens *added, sbp_arena *arena, const sbp_value *config,
                                  const sbp_value *listed, sbp_error *err);
+
+/* A copy of a SentencePiece model that breaks ties as transformers does. */
+sbp_bytes sbp_pieces_round_scores(sbp_arena *arena, sbp_bytes model);
 
 #endif

@@ -321,7 +321,7 @@ static void solve_again(chooser *c, heat *h, const sbp_entrant *entrant)
 static void loosen(chooser *roomy, const chooser *c, double slowest_ns)
 {
     heat h = {0};
-    for (int i = 0; i < MOST_LOOSENED; i++)
+    for (int i = 0; i < afford(c, MOST_LOOSENED); i++)
         solve_again(roomy, &h, next_to_loosen(roomy, c, slowest_ns, false));
     solve_again(roomy, &h, next_to_loosen(roomy, c, slowest_ns, true));
     bool is_open = c->asked.strategy == SBP_STRATEGY_AUTO && !c->asked.target.is_megatron;
@@ -385,8 +385,13 @@ static void make_room(chooser *c, heat *rivals, int count)
             plan->fastest = fastest;
             return;
         }
+        /* Time rises about evenly as memory falls, which tells what half would cost. */
+        double halfway_bytes = (double)(c->room_bytes + roomy.room_bytes) / 2;
+        double share = ((double)fastest.peak_bytes - halfway_bytes) /
+                       (double)(fastest.peak_bytes - roomy.room_bytes);
         is_near = !fits(&roomy, found) ||
-                  (double)found.step_ns <= slowest_ns * NEARLY_EQUAL * NEARLY_EQUAL;
+                  (double)fastest.step_ns + share * (double)(found.step_ns - fastest.step_ns) <=
+                      slowest_ns;
         sbp_arena_free(roomy.best.arena);
     }
     plan->winner = winner;

@@ -13,8 +13,8 @@ enum { BLOCK = 1 << 16 }; /* bytes of text, or ids */
 enum { TRIED_BLOCKS = 16 };
 
 #define USUAL_MOST_SKIPPED 0.01
-/* Unknown letters in a row make one token. t5-small's tokenizer has 1% of them in English and
- * German, under 10% in Markdown and code, and 20 to 50% in scripts that it does not know. */
+/* Unknown letters in a row make one token. t5-small's tokenizer has 0.3% of them in English and
+ * German, 3% in Markdown, and about 28% in Chinese and Russian. */
 #define USUAL_MOST_UNKNOWN 0.15
 
 typedef struct sbp_corpus_file {

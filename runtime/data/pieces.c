@@ -11,6 +11,8 @@
 #include "libsbp/random.h"
 #include "runtime/data/sentencepiece.h"
 
+enum { NO_ID = -1 }; /* of white space */
+enum { LONGEST_KNOWN_WORD = 32, MOST_KNOWN_WORDS = 1 << 18 };
 enum { T5_SENTINELS = 100, MOST_SENTINELS = 1 << 16 };
 
 #define WORD_MARK "\xe2\x96\x81"
@@ -19,6 +21,7 @@ typedef struct sbp_encoder {
     sbp_pieces_model *model;
     sbp_map added;       /* tokens, by their text */
     size_t longest[256]; /* of those that start with each byte */
+    sbp_map words;       /* that were encoded before: the number of their ids, and then those */
 } encoder;
 
 static bool is_sentinel(const char *text)
@@ -37,6 +40,17 @@ static bool add_token(encoder *e, sbp_added_token token)
     *known = sbp_copy(e->added.arena, &token.id, sizeof token.id);
     *longest = length > *longest ? length : *longest;
     return true;
+}
+
+/* Unicode's, but for the vertical tab, which T5's normaliser deletes first. */
+static void add_white_space(encoder *e)
+{
+    static const char *const spaces[] = {
+        " ",      "\t",     "\n",     "\f",     "\r",     "\xc2\x85", "\u00a0", "\u1680",
+        "\u2000", "\u2001", "\u2002", "\u2003", "\u2004", "\u2005",   "\u2006", "\u2007",
+        "\u2008", "\u2009", "\u200a", "\u2028", "\u2029", "\u202f",   "\u205f", "\u3000"};
+    for (int i = 0; i < SBP_COUNT(spaces); i++)
+        add_token(e, (sbp_added_token){.text = spaces[i], .id = NO_ID});
 }
 
 static void count_in(sbp_piece_tokenizer *pieces, const char *text, int64_t id)
@@ -138,6 +152,8 @@ static sbp_status load(sbp_piece_tokenizer *out, sbp_arena *arena, const sbp_byt
 
     encoder *e = SBP_NEW(arena, encoder, 1);
     e->added.arena = arena;
+    e->words.arena = sbp_arena_child(arena);
+    model = sbp_pieces_round_scores(scratch, model);
     e->model = sbp_pieces_open(model.data, model.size);
     if (!e->model)
         return SBP_BAD_INPUT(err, "this is not a SentencePiece model, or is damaged; give a "
@@ -150,6 +166,7 @@ static sbp_status load(sbp_piece_tokenizer *out, sbp_arena *arena, const sbp_byt
         return SBP_BAD_INPUT(err, "it has no end-of-text piece; train it with --eos_id=1");
     find_sentinels(out, &added, scratch, config);
     list_tokens(out, &added, vocabulary);
+    add_white_space(e);
     sbp_arena_free(scratch);
     return SBP_OK;
 }
@@ -161,14 +178,35 @@ sbp_status sbp_pieces_load(sbp_piece_tokenizer *out, sbp_arena *arena,
     return sbp_error_at(name, load(out, arena, file, vocabulary, err), err);
 }
 
-static sbp_status append_plain(sbp_ids *ids, sbp_arena *arena, encoder *e, const char *text,
-                               size_t size, sbp_error *err)
+static void remember(encoder *e, const char *text, size_t size, const int *found, long count)
 {
-    const int *found = NULL;
-    long count = size ? sbp_pieces_encode(&found, e->model, text, size) : 0;
+    if (e->words.count == MOST_KNOWN_WORDS) {
+        sbp_arena *fresh = sbp_arena_child(e->added.arena);
+        sbp_arena_free(e->words.arena);
+        e->words = (sbp_map){.arena = fresh};
+    }
+    int *known = SBP_NEW(e->words.arena, int, count + 1);
+    known[0] = (int)count;
+    for (long i = 0; i < count; i++)
+        known[i + 1] = found[i];
+    *sbp_map_slot(&e->words, text, size) = known;
+}
+
+static sbp_status append_word(sbp_ids *ids, sbp_arena *arena, encoder *e, const char *text,
+                              size_t size, sbp_error *err)
+{
+    if (size == 0)
+        return SBP_OK;
+    const int *known = sbp_map_find(&e->words, text, size);
+    const int *found = known ? known + 1 : NULL;
+    long count = known ? known[0] : sbp_pieces_encode(&found, e->model, text, size);
+    if (count < 0)
+        return SBP_OUT_OF_MEMORY(err);
+    if (!known && size <= LONGEST_KNOWN_WORD)
+        remember(e, text, size, found, count);
     for (long i = 0; i < count; i++)
         *SBP_PUSH(arena, *ids) = found[i];
-    return count < 0 ? SBP_OUT_OF_MEMORY(err) : SBP_OK;
+    return SBP_OK;
 }
 
 /* The longest added token that `text` starts with, or NULL. */
@@ -194,13 +232,13 @@ sbp_status sbp_pieces_append(sbp_ids *ids, sbp_arena *arena, const sbp_piece_tok
             at++;
             continue;
         }
-        SBP_TRY(append_plain(ids, arena, pieces->encoder, text.data + start, at - start, err));
-        if (*id != SBP_NO_ID)
+        SBP_TRY(append_word(ids, arena, pieces->encoder, text.data + start, at - start, err));
+        if (*id != NO_ID)
             *SBP_PUSH(arena, *ids) = *id;
         at += length;
         start = at;
     }
-    return append_plain(ids, arena, pieces->encoder, text.data + start, text.size - start, err);
+    return append_word(ids, arena, pieces->encoder, text.data + start, text.size - start, err);
 }
 
 #else

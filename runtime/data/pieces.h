@@ -1,5 +1,5 @@
-/* A T5 tokenizer with the ids that transformers gives: the text is cut at the added tokens, and
- * SentencePiece encodes what lies between them. */
+/* A T5 tokenizer with the ids that transformers gives: the text is cut at the added tokens and
+ * at white space, and SentencePiece encodes each word. */
 #ifndef SBP_RUNTIME_DATA_PIECES_H
 #define SBP_RUNTIME_DATA_PIECES_H
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -12,6 +13,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("SBP_BIN", ROOT / "build/bin"))
 MT5 = ROOT / "configs/mt5_2x4.yaml"
 GOLDEN = ROOT / "tests/data/t5-golden"
+RUN = ROOT / "tests/data/stored/run.yaml"
 # Whether these lines appear depends on the speed of the machine.
 PROGRESS = re.compile(r"^sbp: (solving \S+: |estimating \d+ of ).*\n", re.MULTILINE)
 
@@ -43,6 +45,16 @@ def write_tensors(path, tensors):
         body += data
     text = json.dumps(header).encode()
     path.write_bytes(struct.pack("<Q", len(text)) + text + body)
+
+
+@contextlib.contextmanager
+def edited_state(path):
+    """A training.json, which gets its checksum again."""
+    state = json.loads(path.read_text())
+    del state["crc"]
+    yield state
+    members = json.dumps(state)[:-1]
+    path.write_text(f'{members},\n  "crc": "{zlib.crc32(members.encode()):08x}"\n}}\n')
 
 
 def keep_for_fuzzing(paths):

@@ -8,9 +8,8 @@ import time
 import unittest
 from pathlib import Path
 
-from support import BIN, ROOT, CommandTest
+from support import BIN, ROOT, RUN, CommandTest
 
-RUN = ROOT / "tests/data/stored/run.yaml"
 PLAN = ROOT / "tests/data/stored/plan-1.json"
 MPIRUN = ROOT / "scripts/mpirun.sh"
 
@@ -40,7 +39,7 @@ def lives(pid):
 class Failing(CommandTest):
     def interrupt(self, rank, how, *flags):
         """Gives the job's standard error."""
-        endless = "--set=train.steps=100000000", "--metrics=-"
+        endless = "--set=train.steps=100000000", "--metrics=-", "--no-save"
         job = subprocess.Popen(
             [MPIRUN, "-n", "3", BIN / "sbp", "train", RUN, *endless, *flags],
             stdin=subprocess.DEVNULL,

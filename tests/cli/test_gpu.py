@@ -1,8 +1,9 @@
 import json
 import os
+import re
 import unittest
 
-from support import BIN, GOLDEN, ROOT, CommandTest
+from support import BIN, GOLDEN, ROOT, CommandTest, edited_state
 
 MODEL = GOLDEN / "uneven"
 TRAIN = ("train", MODEL, f"--set=data.batch='{MODEL}/batch.safetensors'", "--set=train.steps=2")
@@ -73,6 +74,23 @@ class Gpu(CommandTest):
         error = self.refusal(*large, status=1, SBP_FAKE_TAKEN_MIB="16300")
         self.assertRegex(error, r"cannot allocate \d+ MiB on GPU 0.*cluster.memory")
 
+    def test_a_gpu_without_a_preset_is_measured_and_none_gets_a_like_names_rates(self):
+        def predicted(name):
+            self.sbp(*TRAIN, "--trace=t.json", env=self.stand_in(SBP_FAKE_NAME=name))
+            events = json.loads((self.folder / "t.json").read_text())["traceEvents"]
+            return sum(e.get("args", {}).get("predicted_us", 0) for e in events)
+
+        by_preset = predicted("NVIDIA H100 80GB HBM3")
+        self.assertEqual(by_preset, predicted("NVIDIA H100 80GB HBM3"))
+        self.assertGreater(predicted("NVIDIA H100 PCIe"), 2 * by_preset)  # the stand-in is slow
+
+    def test_plan_leaves_the_margin_that_train_takes(self):
+        card = "--set=cluster={device: h100, nodes: 1, devices_per_node: 2}"
+        planned = self.json("plan", *TRAIN[1:], card, "--set=cluster.memory=16GiB")["limit_bytes"]
+        measured = self.sbp("calibrate", "--transport=nccl", ranks=2, env=self.stand_in()).stdout
+        reserved = int(re.search(r"reserved: (\d+) MiB", measured)[1])
+        self.assertTrue(1536 <= reserved <= 16384 - (planned >> 20), (reserved, planned))
+
     def test_a_head_that_is_too_deep_is_refused(self):
         deep = "--set=model={from: ~, model_type: t5, d_kv: 257, d_model: 8, num_layers: 1}"
         self.assertIn("at most 256", self.refusal(deep, status=2))
@@ -92,10 +110,9 @@ class Gpu(CommandTest):
         )
         self.assertAlmostEqual(on_cpu[0]["loss"] / rest[0]["loss"], 1, delta=2e-3)
         (state,) = {path.resolve() for path in self.folder.glob("run/*/training.json")}
-        saved = json.loads(state.read_text())
-        self.assertEqual(2 ** saved["loss_scale"]["exponent"], whole[1]["loss_scale"])
-        saved["loss_scale"]["exponent"] = 5
-        state.write_text(json.dumps(saved))
+        with edited_state(state) as saved:
+            self.assertEqual(2 ** saved["loss_scale"]["exponent"], whole[1]["loss_scale"])
+            saved["loss_scale"]["exponent"] = 5
         self.assertEqual(self.metrics(*gpu, "--resume=run", **options)[0][0]["loss_scale"], 32)
 
 

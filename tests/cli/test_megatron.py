@@ -68,7 +68,7 @@ class Target(MegatronTest):
         self.assertNotIn("--use-megatron-fsdp", flags)
 
     def test_recomputation_is_the_first_layers_of_each_block(self):
-        plan, flags = self.flags(MT5, "--set", "cluster.memory=3500MiB", to=NEAREST)
+        plan, flags = self.flags(MT5, "--set", "cluster.memory=5500MiB", to=NEAREST)
         first = int(flags["--recompute-num-layers"])
         self.assertEqual(flags["--recompute-method"], "block")
         self.assertEqual(plan["recompute"], (["full"] * first + ["none"] * (12 - first)) * 2)
@@ -164,7 +164,7 @@ class Target(MegatronTest):
         given = [
             *LLAMA,
             *settings(
-                "cluster={devices_per_node: 4, memory: 9GiB}",
+                "cluster={devices_per_node: 4, memory: 9GiB, reserved: 1GiB}",
                 "train={global_batch: 1, sequence_length: 1023}",
                 "model={num_key_value_heads: 1, num_hidden_layers: 3}",
             ),

@@ -70,7 +70,7 @@ class Plan(CommandTest):
         (finding,) = answer["findings"]
         self.assertEqual(finding["verdict"], "failure")
         self.assertIn("does not fit", finding["cause"])
-        self.assertIn("train.accumulation=2", finding["fixes"][0])
+        self.assertIn("train.accumulation=4", finding["fixes"][0])
         self.assertEqual(list(self.folder.iterdir()), [])
 
     def test_a_failed_write_keeps_the_earlier_file(self):

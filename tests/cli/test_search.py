@@ -24,6 +24,10 @@ CONFIG = {
 SLOW_NETWORK = "--set=cluster.network=5Gb/s"
 
 
+def memory(size):
+    return f"--set=cluster={{memory: {size}, reserved: 1GiB}}"
+
+
 class Search(CommandTest):
     def setUp(self):
         super().setUp()
@@ -34,7 +38,7 @@ class Search(CommandTest):
 
     def test_stages_under_a_limit_get_a_price_each(self):
         """One price for both leaves a gap of 2.4%."""
-        flags = (MT5, "--set=parallel={mesh: 2x2, stages: 2}", "--set=cluster.memory=2.6GiB")
+        flags = (MT5, "--set=parallel={mesh: 2x2, stages: 2}", memory("2.6GiB"))
         plan = self.json("plan", *flags)
         self.assertLess(plan["objective"], 1.005 * plan["lower_bound"])
         self.assertEqual(plan, self.json("plan", *flags))
@@ -72,7 +76,7 @@ class Search(CommandTest):
 
     def test_a_slow_network_gets_a_pipeline_that_fits_each_limit(self):
         for mib in (8000, 2200, 1800):
-            plan = self.plan(SLOW_NETWORK, f"--set=cluster.memory={mib}MiB")
+            plan = self.plan(SLOW_NETWORK, memory(f"{mib}MiB"))
             self.assertGreater(plan["stages"], 1)
             self.assertLessEqual(plan["peak_bytes"], (mib - 1024) << 20)
             stages = {parameter["stage"] for parameter in plan["parameters"].values()}
@@ -100,7 +104,7 @@ class Search(CommandTest):
             self.assertIn(part, report)
 
     def test_what_does_not_fit_gets_the_fewest_nodes_that_do(self):
-        tight = "--set=cluster.memory=1400MiB"
+        tight = memory("1400MiB")
         (finding,) = self.plan(tight, status=1)["findings"]
         self.assertIn("does not fit", finding["cause"])
         nodes = int(re.search(r"cluster.nodes=(\d+)", json.dumps(finding["fixes"]))[1])
@@ -109,12 +113,12 @@ class Search(CommandTest):
 
     def test_a_mesh_that_does_not_fit_is_blamed_if_another_does(self):
         wide = ("--set=model={hidden_size: 128, vocab_size: 400000}", "--set=parallel.mesh=1")
-        done = self.sbp("plan", "c.yaml", *wide, "--set=cluster.memory=4GiB", status=1)
+        done = self.sbp("plan", "c.yaml", *wide, memory("4GiB"), status=1)
         self.assertIn("--set parallel.mesh=auto", done.stderr)
 
     def test_a_failure_says_what_it_assumed_and_fills_the_node_first(self):
         (self.folder / "config.json").write_text(json.dumps(CONFIG["model"]))
-        cluster = "--set=cluster={device: h100, memory: 2GiB}"
+        cluster = "--set=cluster={device: h100, memory: 2GiB, reserved: 1GiB}"
         error = self.sbp("plan", "config.json", cluster, status=1).stderr
         self.assertIn("cluster.nodes is not set; assuming 1 node of 1 h100", error)
         self.assertRegex(error, r"nodes=1 .*devices_per_node=[248] --set train.global_batch=8")

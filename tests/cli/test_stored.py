@@ -4,10 +4,9 @@ import json
 import re
 import unittest
 
-from support import BIN, ROOT, CommandTest
+from support import BIN, ROOT, RUN, CommandTest
 
 STORED = ROOT / "tests/data/stored"
-RUN = STORED / "run.yaml"
 LOSSES = [6.42246, 6.30535, 6.34685, 6.25990, 6.15056, 5.96991]
 runs = unittest.skipUnless((BIN / "train_t5").exists(), "this build only plans")
 
@@ -56,13 +55,17 @@ class Stored(CommandTest):
     def test_a_checkpoint_resumes_with_its_optimizer_and_its_place_in_the_data(self):
         self.check_losses(LOSSES[3:], "--resume", STORED / "checkpoint-1", ranks=2)
 
+    @runs
+    def test_a_checkpoint_with_checksums_resumes_without_a_warning(self):
+        flags = "--resume", STORED / "checkpoint-2"
+        self.check_losses(LOSSES[3:], *flags, ranks=2)
+        self.assertNotIn("warning", self.sbp("train", RUN, *flags).stderr)
+
     def test_a_cluster_file_means_what_it_says(self):
         model = ROOT / "tests/fuzz/model.yaml"
         plan = self.json("plan", model, "--set", f"cluster.from={STORED / 'cluster-1.yaml'}")
         self.assertEqual(plan["cluster"]["devices_per_node"], 2)
         self.assertEqual(plan["limit_bytes"], 12051 << 20)
-        flags = f"--set=cluster.from={STORED / 'cluster-1.yaml'}", "--set=cluster.device=h100"
-        self.assertIn("cluster.device replaces the rates", self.sbp("plan", model, *flags).stderr)
 
 
 if __name__ == "__main__":

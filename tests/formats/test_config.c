@@ -221,11 +221,6 @@ static void assumptions_and_partial_architectures_are_warned_of(void **state)
     assert_non_null(
         strstr(sbp_plan_warnings(plan), "train.sequence_length is not set; assuming 512"));
     sbp_plan_free(plan);
-    plan = plan_of(temp_text("v5.json", "{\"model_type\": \"mt5\", \"tie_word_embeddings\": true, "
-                                        "\"transformers_version\": \"5.2\"}"),
-                   "cluster.device=h100");
-    assert_non_null(strstr(sbp_plan_warnings(plan), "--set model.tie_word_embeddings=false"));
-    sbp_plan_free(plan);
     plan = plan_of(MT5_CONFIG, "parallel=~");
 
     assert_string_equal(sbp_plan_warnings(plan), "");

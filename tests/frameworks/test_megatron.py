@@ -28,7 +28,7 @@ CASES = [
     (LLAMA, LONG),
     (LLAMA, LONG | {"model.model_type": "mistral", "parallel.stages": 1}),
     (CONFIGS / "llama_405b_16k_h100.yaml", {}),
-    (MT5, {"cluster.memory": "3500MiB"}),
+    (MT5, {"cluster.memory": "5500MiB"}),
     (MT5, {"parallel.strategy": "megatron"}),
     ({"model.model_type": "gpt2"}, CLUSTER | {"parallel": PIPELINE}),
     ({"model.model_type": "bert"}, CLUSTER | {"parallel": PIPELINE}),

@@ -124,7 +124,8 @@ static sbp_status read_log(const input *in, sbp_error *err)
 
 static sbp_status read_saved_plan(const input *in, sbp_error *err)
 {
-    static const char *const frameworks[] = {"torch", "jax", "oneflow", "megatron"};
+    static const char *const frameworks[] = {"torch", "jax", "oneflow", "megatron",
+                                             "megatron-nearest"};
     sbp_saved_plan *plans[2] = {NULL};
     for (int i = 0; i < 2; i++) {
         SBP_TRY(sbp_saved_plan_create(

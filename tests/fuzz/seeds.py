@@ -123,6 +123,17 @@ PLANS = list(plans())
 PROBLEMS = read("examples/problem.json") + tested(".json", "usages")
 RECORDS = '{"text": "caf\\u00e9", "id": [1]}\r\n\n{"text": "b\\ud83d"}\n'
 FORMATS = "formats/*.c"
+TOKENIZER = json.dumps(
+    {
+        "added_tokens": [{"id": 1, "content": "</s>"}],
+        "normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAECAw=="},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}]},
+        "model": {"unk_id": 0, "vocab": [["<unk>", 0], ["</s>", 0], ["a", -1.5]]},
+        "added_tokens_decoder": {"3": {"content": "b"}},
+        "listed": {"c": 4},
+    }
+)
+
 READERS = {  # its inputs, and the sources whose words make its dictionary
     "config": (read("configs/*.yaml") + tested(".yaml"), FORMATS),
     "graph": ([*written_graphs(), *tested(".yaml", "graph"), MODEL.read_bytes()], "libsbp/ops/*.c"),
@@ -148,6 +159,7 @@ READERS = {  # its inputs, and the sources whose words make its dictionary
     "index": (['{"weight_map": {"w": "part.safetensors"}}'], "formats/safetensors.c"),
     "npy": ([npy("<u2", (2, 2), bytes(8)), npy(">i8", (1,), bytes(8))], "formats/npy.c"),
     "corpus": ([RECORDS, RECORDS.encode("utf-16"), "plain words\n"], "formats/documents.c"),
+    "tokenizer": ([TOKENIZER], "formats/tokenizer_json.c"),
     "state": (read("tests/data/stored/checkpoint*/**/training.json"), "formats/training_state.c"),
     "flags": (
         [

@@ -105,8 +105,8 @@ static sbp_status show_and_export(FILE *sink, bool as_json)
     if (status == SBP_OK)
         status = sbp_saved_plan_create(&plan, "plan", saved, &test_error);
     for (int i = 0; i < 2 && status == SBP_OK; i++)
-        status =
-            sbp_saved_plan_export(sink, sink, plan, i ? "megatron" : "jax", format, &test_error);
+        status = sbp_saved_plan_export(sink, sink, plan, i ? "megatron-nearest" : "jax", format,
+                                       &test_error);
     if (status == SBP_OK)
         status = sbp_saved_plan_diff(sink, plan, plan, format, &test_error);
     sbp_saved_plan_free(plan);

@@ -170,7 +170,8 @@ static void as_memory_falls_each_plan_fits_and_stays_near_its_bound(void **state
     int64_t last_ns = 0;
     for (int i = 0; i < SBP_COUNT(limits_gib); i++) {
         sbp_plan *plan =
-            plan_of(MT5_CONFIG, sbp_print(test_arena(), "cluster.memory=%dGiB", limits_gib[i]));
+            plan_of(MT5_CONFIG, sbp_print(test_arena(), "cluster={memory: %dGiB, reserved: 1GiB}",
+                                          limits_gib[i]));
         assert_true(sbp_plan_peak_bytes(plan) <= (int64_t)(limits_gib[i] - 1) << 30);
         assert_in_range(plan->found.objective_ns, plan->found.lower_bound_ns,
                         plan->found.lower_bound_ns * 101 / 100);
@@ -210,12 +211,76 @@ static void a_plan_that_does_not_fit_is_refused(void **state)
         try_plan(&plan, MT5_CONFIG, "train.accumulation=1; parallel.recompute=none", NULL),
         SBP_ERR_INFEASIBLE, "use more micro-batches");
     assert_null(plan);
-    plan = plan_of(MT5_CONFIG, "train.accumulation=auto");
+    plan = plan_of(MT5_CONFIG, "train.accumulation=auto; cluster={memory: 12GiB, reserved: 1GiB}");
     assert_int_equal(plan->request.accumulation, 2);
     assert_true(sbp_plan_peak_bytes(plan) <= INT64_C(11) << 30);
     sbp_plan_free(plan);
-    assert_refused(try_plan(&plan, MT5_CONFIG, "cluster.memory=1100MiB", NULL), SBP_ERR_INFEASIBLE,
-                   "does not fit");
+    assert_refused(try_plan(&plan, MT5_CONFIG, "cluster={memory: 1100MiB, reserved: 1GiB}", NULL),
+                   SBP_ERR_INFEASIBLE, "does not fit");
+}
+
+static sbp_graph *perceptron(int layers)
+{
+    sbp_graph *g = NULL;
+    assert_ok(sbp_graph_create(&g, &test_error));
+    int x =
+        sbp_graph_input(g, &(sbp_tensor_spec){"x", SBP_BF16, {2, {65536, 256}}, {SBP_ROLE_BATCH}});
+    for (int i = 0; i < layers; i++) {
+        int w = sbp_graph_parameter(
+            g, &(sbp_tensor_spec){
+                   sbp_print(test_arena(), "w%d", i), SBP_BF16, {2, {256, 256}}, {SBP_ROLE_NONE}});
+        x = sbp_graph_op(g, &(sbp_op_spec){"matmul", sbp_print(test_arena(), "h%d", i), .inputs = 2,
+                                           .input = {x, w}});
+        x = sbp_graph_op(g, &(sbp_op_spec){"gelu", sbp_print(test_arena(), "a%d", i), .inputs = 1,
+                                           .input = {x}});
+    }
+    sbp_graph_minimize(g,
+                       sbp_graph_op(g, &(sbp_op_spec){"sum", "loss", .inputs = 1, .input = {x}}));
+    return g;
+}
+
+static void recomputation_on_a_callers_graph_is_applied_or_refused(void **state)
+{
+    (void)state;
+    const char *cluster = "cluster={device: h100, nodes: 2, devices_per_node: 1, network: 1Gb/s}";
+    const char *full = sbp_print(test_arena(), "%s; parallel.recompute=full", cluster);
+    sbp_graph *deep = perceptron(8);
+    sbp_graph *shallow = perceptron(1);
+    sbp_plan *plan[2] = {NULL, NULL};
+    assert_ok(try_plan(&plan[0], NULL, cluster, deep));
+    assert_ok(try_plan(&plan[1], NULL, full, deep));
+    assert_true(sbp_plan_peak_bytes(plan[1]) < sbp_plan_peak_bytes(plan[0]) * 4 / 5);
+    assert_true(sbp_plan_step_seconds(plan[1]) > sbp_plan_step_seconds(plan[0]));
+    assert_int_equal(plan[1]->request.stages, 1);
+    sbp_plan_free(plan[0]);
+    sbp_plan_free(plan[1]);
+    assert_refused(try_plan(&plan[0], NULL, full, shallow), SBP_ERR_INPUT,
+                   "recomputation goes by layers");
+    sbp_graph_free(deep);
+    sbp_graph_free(shallow);
+}
+
+static void only_the_same_card_gets_a_presets_rates(void **state)
+{
+    (void)state;
+    static const char *const names[][2] = {{"NVIDIA H100 80GB HBM3", "h100"},
+                                           {"NVIDIA H200", "h200"},
+                                           {"NVIDIA B200", "b200"},
+                                           {"NVIDIA A100-SXM4-40GB", "a100-40gb"},
+                                           {"NVIDIA A100-SXM4-80GB", "a100-80gb"},
+                                           {"NVIDIA GeForce RTX 3080 Ti", "rtx3080ti"},
+                                           {"NVIDIA H100 PCIe", ""},
+                                           {"NVIDIA H100 NVL", ""},
+                                           {"NVIDIA H100 80GB HBM3 MIG 1g.10gb", ""},
+                                           {"NVIDIA RTX A1000", ""},
+                                           {"NVIDIA A100 80GB PCIe", ""},
+                                           {"NVIDIA GH200", ""},
+                                           {"NVIDIA GB200", ""},
+                                           {"NVIDIA GeForce RTX 3080 Ti Laptop GPU", ""}};
+    for (int i = 0; i < SBP_COUNT(names); i++) {
+        const sbp_preset *preset = sbp_preset_of_gpu(names[i][0]);
+        assert_string_equal(preset ? preset->rates.name : "", names[i][1]);
+    }
 }
 
 static void each_zero_stage_splits_one_more_kind_of_memory(void **state)
@@ -393,6 +458,8 @@ static void a_watcher_hears_of_both_phases_of_a_search(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(recomputation_on_a_callers_graph_is_applied_or_refused),
+        cmocka_unit_test(only_the_same_card_gets_a_presets_rates),
         cmocka_unit_test(the_mt5_plan_is_proved_and_beats_the_hand_strategies),
         cmocka_unit_test(megatron_with_pins_gives_the_hand_layouts),
         cmocka_unit_test(heads_that_do_not_divide_stop_megatron_and_not_auto),

@@ -209,7 +209,7 @@ static void bad_files_name_the_place_and_the_fix(void **state)
         {"i.txt", "", "has 0 tokens"},
         {"j.jsonl", "{\"text\": \"a\"}\n\n{\"body\": \"b\"}\n",
          "j.jsonl:3: this record has no \"text\""},
-        {"k.json", "[\n{\"text\": \"a\"}\n]\n", "k.json:1: not valid JSON"}};
+        {"k.json", "[\n{\"text\": \"a\"}\n]\n", "k.json is one JSON array"}};
     static const char *const arrays[][2] = {
         {"{'descr': '<f4', 'fortran_order': False, 'shape': (2,), }", "ids are integers"},
         {"{'descr': '<i2', 'fortran_order': True, 'shape': (2, 2), }", "Fortran order"},

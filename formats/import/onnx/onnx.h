@@ -15,9 +15,6 @@ typedef struct {
 
 bool sbp_onnx_split(sbp_onnx_parts *out, sbp_arena *arena, sbp_bytes model); /* false if damaged */
 
-/* Moves on to the next sized field of that number in an encoded message; false at its end. */
-bool sbp_onnx_next_field(sbp_bytes *content, sbp_bytes *rest, unsigned number);
-
 sbp_item sbp_onnx_item(int64_t data_type);
 
 sbp_mapper sbp_onnx_gemm, sbp_onnx_conv;

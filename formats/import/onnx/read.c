@@ -4,6 +4,7 @@
 
 #include "formats/import/model_file.h"
 #include "formats/import/onnx/onnx.h"
+#include "formats/protobuf.h"
 #include "onnx.pb-c.h"
 
 enum { MOST_STACK_BYTES = 1 << 18 }; /* some hundred messages inside each other */
@@ -254,14 +255,14 @@ static void read_function_extras(sbp_file_graph *graph, reader *r, sbp_bytes enc
     enum { DEFAULTS = 11, RECORDS = 12 };
     ProtobufCAllocator allocator = {allocate, keep, r};
     sbp_bytes field;
-    for (sbp_bytes rest = encoded; sbp_onnx_next_field(&field, &rest, DEFAULTS);) {
+    for (sbp_bytes rest = encoded; sbp_wire_find(&field, &rest, DEFAULTS, SBP_WIRE_SIZED);) {
         const Onnx__AttributeProto *a =
             onnx__attribute_proto__unpack(&allocator, field.size, (const uint8_t *)field.data);
         if (a)
             read_attribute(sbp_file_add_attribute(r->arena, &graph->defaults, text_of(a->name)), r,
                            a);
     }
-    for (sbp_bytes rest = encoded; sbp_onnx_next_field(&field, &rest, RECORDS);) {
+    for (sbp_bytes rest = encoded; sbp_wire_find(&field, &rest, RECORDS, SBP_WIRE_SIZED);) {
         Onnx__ValueInfoProto *record =
             onnx__value_info_proto__unpack(&allocator, field.size, (const uint8_t *)field.data);
         read_records(graph, r, &record, record != NULL);
@@ -318,7 +319,8 @@ sbp_status sbp_onnx_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes
     enum { FUNCTIONS = 25 };
     sbp_bytes encoded;
     for (size_t f = 0;
-         f < model->n_functions && sbp_onnx_next_field(&encoded, &parts.model, FUNCTIONS); f++)
+         f < model->n_functions && sbp_wire_find(&encoded, &parts.model, FUNCTIONS, SBP_WIRE_SIZED);
+         f++)
         SBP_TRY(read_function(&r, model->functions[f], encoded));
     read_graph(&file->graph, &r, model->graph);
     return SBP_OK;

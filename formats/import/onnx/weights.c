@@ -3,12 +3,13 @@
 #include <string.h>
 
 #include "formats/import/onnx/onnx.h"
+#include "formats/protobuf.h"
 
-enum { VARINT, FIXED64, SIZED, FIXED32 = 5 }; /* wire types */
-enum { SIZE_BYTES = 5 };                      /* the longest that the decoder reads */
+enum { SIZE_BYTES = 5 }; /* the longest that the decoder reads */
 
 /* The tags of a model's graph, of its initializers, and of their raw data. */
-static const uint64_t path[] = {7 << 3 | SIZED, 5 << 3 | SIZED, 9 << 3 | SIZED};
+static const uint64_t path[] = {7 << 3 | SBP_WIRE_SIZED, 5 << 3 | SBP_WIRE_SIZED,
+                                9 << 3 | SBP_WIRE_SIZED};
 
 typedef struct {
     sbp_arena *arena;
@@ -16,48 +17,6 @@ typedef struct {
     char *out; /* NULL while it only measures */
     size_t size;
 } splitter;
-
-static bool skip(sbp_bytes *rest, uint64_t size)
-{
-    if (size > rest->size)
-        return false;
-    *rest = (sbp_bytes){rest->data + size, rest->size - size};
-    return true;
-}
-
-static bool read_varint(uint64_t *out, sbp_bytes *rest)
-{
-    *out = 0;
-    for (int shift = 0; shift < 64 && skip(rest, 1); shift += 7) {
-        *out |= (uint64_t)(rest->data[-1] & 0x7f) << shift;
-        if (!(rest->data[-1] & 0x80))
-            return true;
-    }
-    return false;
-}
-
-/* `content` is that of a sized field. */
-static bool read_field(uint64_t *tag, sbp_bytes *content, sbp_bytes *rest)
-{
-    uint64_t size = 0;
-    if (!read_varint(tag, rest))
-        return false;
-    unsigned type = *tag & 7;
-    if (type == FIXED64 || type == FIXED32)
-        return skip(rest, type == FIXED64 ? 8 : 4);
-    if ((type != VARINT && type != SIZED) || !read_varint(&size, rest))
-        return false;
-    *content = (sbp_bytes){rest->data, size};
-    return type == VARINT || skip(rest, size);
-}
-
-bool sbp_onnx_next_field(sbp_bytes *content, sbp_bytes *rest, unsigned number)
-{
-    for (uint64_t tag = 0; read_field(&tag, content, rest);)
-        if (tag == (number << 3 | SIZED))
-            return true;
-    return false;
-}
 
 static void put(splitter *s, const void *data, size_t size)
 {
@@ -72,7 +31,7 @@ static bool split(splitter *s, sbp_bytes rest, int depth)
     for (const char *start = rest.data; rest.size; start = rest.data) {
         uint64_t tag = 0;
         sbp_bytes content = {0};
-        if (!read_field(&tag, &content, &rest))
+        if (!sbp_wire_read(&tag, &content, &rest))
             return false;
         if (tag != path[depth]) {
             put(s, start, (size_t)(rest.data - start));
