@@ -8,14 +8,24 @@
 
 enum { BLOCK = 1 << 16 }; /* elements that share the 64-bit factor of their weights */
 
-#define ODD_FACTOR 0x9e3779b1U
-
-SBP_VECTORISED static uint64_t weigh(const float *values, uint32_t first, int64_t count)
+/* The sum of each value's bits times 2i + 1, with i from `first` on. As in Fletcher's checksum,
+ * sums of running sums take the place of the products, which would take three times as long. */
+SBP_VECTORISED static uint64_t weigh(const float *values, uint64_t first, uint64_t count)
 {
+    enum { LANES = 32 };
+    uint64_t running[LANES] = {0};
+    uint64_t summed[LANES] = {0};
+    uint64_t rows = count / LANES;
+    for (uint64_t row = 0; row < rows; row++)
+        for (uint64_t lane = 0; lane < LANES; lane++) {
+            running[lane] += sbp_bits_of_float(values[row * LANES + lane]);
+            summed[lane] += running[lane];
+        }
     uint64_t sum = 0;
-    uint32_t weight = (2 * first + 1) * ODD_FACTOR;
-    for (int64_t i = 0; i < count; i++, weight += 2 * ODD_FACTOR)
-        sum += (uint64_t)sbp_bits_of_float(values[i]) * weight;
+    for (uint64_t lane = 0; lane < LANES; lane++)
+        sum += (2 * (first + rows * LANES + lane) + 1) * running[lane] - summed[lane] * 2 * LANES;
+    for (uint64_t i = rows * LANES; i < count; i++)
+        sum += (2 * (first + i) + 1) * sbp_bits_of_float(values[i]);
     return sum;
 }
 
@@ -25,7 +35,7 @@ uint64_t sbp_checksum_run(const float *values, int64_t first, int64_t count)
     for (int64_t done = 0, length = 0; done < count; done += length) {
         int64_t at = first + done;
         length = sbp_min(count - done, BLOCK - at % BLOCK);
-        sum += weigh(values + done, (uint32_t)(at % BLOCK), length) *
+        sum += weigh(values + done, (uint64_t)(at % BLOCK), (uint64_t)length) *
                (sbp_random(0, (uint64_t)(at / BLOCK)) | 1);
     }
     return sum;
