@@ -3,8 +3,8 @@
 
     bench/auto_vs_hand.py CONFIG.json ... [--gpus 8 64 512] [--coarse]
 
-Each Hugging Face config is planned on H100s, with a batch of 512. Exits 1 if auto is ever slower,
-or over the memory limit.
+Each Hugging Face config is planned on H100s, with a batch of 512 and all their memory. Exits 1 if
+auto is ever slower, or over the memory limit.
 """
 
 import argparse
@@ -24,6 +24,7 @@ def settings_of(path: Path, gpus: int) -> Settings:
         "model": {"from": str(path.resolve())},
         "train": {"global_batch": 512, "sequence_length": min(own, 4096)},
         "cluster": {"device": "h100", "nodes": gpus // 8, "devices_per_node": 8},
+        "parallel": {"headroom": 0},
     }
 
 

@@ -18,7 +18,9 @@ def main() -> None:
     print("memory GiB  peak GiB  step s     gap  full  selective  planning s")
     for limit in LIMITS_GIB:
         start = time.perf_counter()
-        output = subprocess.check_output([*command, f"--set=cluster={{memory: {limit}GiB, reserved: 1GiB}}"])
+        output = subprocess.check_output(
+            [*command, f"--set=cluster={{memory: {limit}GiB, reserved: 1GiB}}"]
+        )
         seconds = time.perf_counter() - start
         plan = json.loads(output)
         gap = plan["objective"] / plan["lower_bound"] - 1

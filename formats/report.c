@@ -200,11 +200,10 @@ static void write_totals(const report *r)
     write_uses(r);
     write_recomputation(r);
     if (r->plan->fastest.step_ns && r->plan->fastest.step_ns < step)
-        fprintf(
-            r->out,
-            "         filling %s would save %.2g%% of the step; --set parallel.headroom=0 does\n",
-            sbp_bytes_text(r->plan->fastest.peak_bytes).text,
-            percent(step - r->plan->fastest.step_ns, step));
+        fprintf(r->out,
+                "         with parallel.headroom=0 it would take %s, and %.2g%% less time\n",
+                sbp_bytes_text(r->plan->fastest.peak_bytes).text,
+                percent(step - r->plan->fastest.step_ns, step));
     if (schedule->pipeline.stages > 1)
         write_pipeline(r);
     if (r->plan->rivals.count) {

@@ -28,7 +28,8 @@ sbp_approach sbp_approach_of(sbp_arena *arena, const sbp_request *request)
     for (int c = 0; c < chunks; c++)
         first[c] = (int)sbp_max(c, c * request->graph->layers / chunks);
     pipeline.first_block = first;
-    return (sbp_approach){request->strategy, request->zero, pipeline, NULL};
+    return (sbp_approach){
+        .strategy = request->strategy, .zero = request->zero, .pipeline = pipeline};
 }
 
 sbp_status sbp_plan_solve_as_asked(sbp_plan *plan, sbp_error *err)

@@ -130,7 +130,7 @@ static void keep(surveyor *s, const sbp_draft *draft, int zero, const sbp_stagin
 {
     double limit = (double)sbp_cluster_usable_bytes(&s->request->cluster);
     sbp_guess guess = {draft->frame,
-                       {draft->strategy, zero, staging->pipeline, NULL},
+                       {.strategy = draft->strategy, .zero = zero, .pipeline = staging->pipeline},
                        staging->price,
                        staging->least_bytes,
                        (double)staging->price.peak_bytes <= limit * MEMORY_DOUBT,

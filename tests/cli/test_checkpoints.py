@@ -33,9 +33,16 @@ class Checkpoints(CommandTest):
         return sorted(int(p.parent.name[5:]) for p in self.folder.glob("run/step-*/training.json"))
 
     def test_checksums_are_the_whole_tensors_whatever_mesh_wrote_or_reads_them(self):
-        self.train("--save=run", "--set=parallel={mesh: 2x2, strategy: random}", "--set=train.save_every=3", ranks=4)
+        self.train(
+            "--save=run",
+            "--set=parallel={mesh: 2x2, strategy: random}",
+            "--set=train.save_every=3",
+            ranks=4,
+        )
         step = self.folder / "run/step-6"
-        tensors = read_tensors(step / "model.safetensors") | read_tensors(step / "optimizer.safetensors")
+        tensors = read_tensors(step / "model.safetensors") | read_tensors(
+            step / "optimizer.safetensors"
+        )
         expected = {name: f"{checksum(data):016x}" for name, (_, _, data) in tensors.items()}
         self.assertEqual(json.loads((step / "training.json").read_text())["tensors"], expected)
         piped = "--set=parallel={stages: 2, mesh: 2, zero: 3}", "--set=train.accumulation=2"
@@ -48,7 +55,10 @@ class Checkpoints(CommandTest):
         spoil(step / "model.safetensors", WI)
         self.assertIn(f"{WI} does not match", self.train("--set=model.from=run", status=2))
         shutil.copy(self.folder / "run/step-3/model.safetensors", step)
-        self.assertIn("whole checkpoint is run/step-3", self.train("--resume", "run/step-6/", status=2).replace(str(self.folder) + "/", ""))
+        self.assertIn(
+            "whole checkpoint is run/step-3",
+            self.train("--resume", "run/step-6/", status=2).replace(str(self.folder) + "/", ""),
+        )
         shutil.copytree(self.folder / "run/step-3", step, dirs_exist_ok=True)
         self.assertIn("its training.json is of step 3", self.train(*AGAIN, status=2))
         shutil.rmtree(step)
@@ -59,7 +69,9 @@ class Checkpoints(CommandTest):
             command = [BIN / "sbp", "train", RUN, "--metrics=-", *flags]
             ranks = ["-n", "1", "--wdir", self.folder / "a", *command, ":"]
             ranks += ["-n", "1", "--wdir", self.folder / "b", *command]
-            done = subprocess.run([ROOT / "scripts/mpirun.sh", *ranks], capture_output=True, text=True, check=False)
+            done = subprocess.run(
+                [ROOT / "scripts/mpirun.sh", *ranks], capture_output=True, text=True, check=False
+            )
             self.assertEqual((done.returncode, done.stdout), (2, ""), done.stderr)
             return done.stderr
 
@@ -75,7 +87,9 @@ class Checkpoints(CommandTest):
             ("--resume=checkpoint-1", "--set=parallel={mesh: 2, strategy: fsdp}"),
             ("--resume=checkpoint-2", "--set=parallel={mesh: 2, strategy: data}"),
         ):
-            self.assertRegex(start(*flags), f"rank 1: its .*safetensors differs from rank 0's, in {WI}")
+            self.assertRegex(
+                start(*flags), f"rank 1: its .*safetensors differs from rank 0's, in {WI}"
+            )
         stale.unlink()
         stale.with_name("optimizer.safetensors").unlink()
         self.assertIn("rank 1: it finds other weights", start("--set=model.from=checkpoint-1"))
@@ -101,8 +115,11 @@ class Checkpoints(CommandTest):
 
     def test_each_changed_setting_is_stated(self):
         self.train("--save=run", "--stop-after=2", "--set=train.keep=5")
-        changes = "--set=train={steps: 4, keep: 3, optimizer: {type: adam, lr: 0.5}, schedule: {type: cosine}}"
-        said = self.train("--resume=run", changes, "--set=train.optimizer.eps=1e-8").partition("step 3/4")[0]
+        optimizer = "optimizer: {type: adam, lr: 0.5}, schedule: {type: cosine}"
+        changes = f"--set=train={{steps: 4, keep: 3, {optimizer}}}"
+        said = self.train("--resume=run", changes, "--set=train.optimizer.eps=1e-8").partition(
+            "step 3/4"
+        )[0]
         for key, before, now in (
             ("steps", 6, 4),
             ("keep", 5, 3),
@@ -111,7 +128,9 @@ class Checkpoints(CommandTest):
             ("optimizer.weight_decay", 0.01, 0),
             ("schedule.type", "constant", "cosine"),
         ):
-            self.assertIn(f"train.{key} was {before} in the checkpoint's run, and is now {now}\n", said)
+            self.assertIn(
+                f"train.{key} was {before} in the checkpoint's run, and is now {now}\n", said
+            )
         self.assertEqual(said.count("warning"), 6)
 
     def test_a_forgotten_flag_removes_nothing_that_was_kept(self):
@@ -119,15 +138,21 @@ class Checkpoints(CommandTest):
         self.train(*AGAIN)
         self.assertEqual(self.steps(), [2, 3, 4, 5, 6])
         shutil.copy(RUN.parent / "corpus.txt", self.folder)
-        (self.folder / "c.yaml").write_text(RUN.read_text().replace("steps: 6", "steps: 9, keep: 1"))
-        self.assertIn("5 checkpoints in run will not be removed", self.sbp("train", "c.yaml", *AGAIN).stderr)
+        (self.folder / "c.yaml").write_text(
+            RUN.read_text().replace("steps: 6", "steps: 9, keep: 1")
+        )
+        self.assertIn(
+            "5 checkpoints in run will not be removed", self.sbp("train", "c.yaml", *AGAIN).stderr
+        )
         self.assertEqual(self.steps(), [2, 3, 4, 5, 6, 9])
         self.train(*AGAIN, "--set=train={steps: 10, keep: 2}")
         self.assertEqual(self.steps(), [9, 10])
 
     def test_a_checkpoint_without_checksums_is_never_removed(self):
         shutil.copytree(RUN.parent / "checkpoint-1", self.folder / "run/step-3")
-        self.assertIn("has no checksums", self.train(*AGAIN, "--set=train={keep: 1, save_every: 1}"))
+        self.assertIn(
+            "has no checksums", self.train(*AGAIN, "--set=train={keep: 1, save_every: 1}")
+        )
         self.assertEqual(self.steps(), [3, 6])
 
     def test_a_users_files_stay_where_they_are(self):
@@ -144,7 +169,9 @@ class Checkpoints(CommandTest):
             shutil.rmtree(self.folder / "run")
             (self.folder / "run").mkdir()
             getattr(self.folder / "run" / name, make)()
-            self.assertRegex(self.train("--save=run", status=2), f"^sbp: saving would replace run/{name}")
+            self.assertRegex(
+                self.train("--save=run", status=2), f"^sbp: saving would replace run/{name}"
+            )
 
     def test_no_output_replaces_a_file_of_a_checkpoint(self):
         self.train("--save=run", "--stop-after=2", "--set=train.save_every=1")

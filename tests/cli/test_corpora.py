@@ -32,7 +32,11 @@ class Corpora(CommandTest):
         for name, content, cause in (
             ("a.csv", "text\n" + "\n".join(LINES), "is a table"),
             ("part-00000", "id,text\n" + "".join(rows), "is a table"),
-            ("b.txt", "".join(f"{i}\t{line}\r\n" for i, line in enumerate(LINES * 3)), "is a table"),
+            (
+                "b.txt",
+                "".join(f"{i}\t{line}\r\n" for i, line in enumerate(LINES * 3)),
+                "is a table",
+            ),
             ("dump", json.dumps([{"text": line} for line in LINES]), "is one JSON array"),
             ("c.txt", json.dumps({"text": LINES}, indent=1), "a record on several lines"),
             ("d.txt", "".join(RECORDS).replace('"text"', '"body"'), 'has no "text"'),
@@ -72,7 +76,10 @@ class Corpora(CommandTest):
         with (self.folder / "a.jsonl").open("w") as file:
             file.write("".join(RECORDS) + '{"text": "')
             file.truncate(133 << 20)
-        self.assertIn("a.jsonl:3001: this record is longer than 128 MiB", self.train("a.jsonl", status=2).stderr)
+        self.assertIn(
+            "a.jsonl:3001: this record is longer than 128 MiB",
+            self.train("a.jsonl", status=2).stderr,
+        )
 
 
 if __name__ == "__main__":

@@ -28,7 +28,11 @@ class Fit(CommandTest):
         self.assertEqual(usable(f"{{{RATES}, overlap: 0}}", ", memory: 24GiB"), 24)
 
     def test_of_nearly_equal_plans_the_one_with_room_wins(self):
-        llama = ROOT / "configs/llama_8b_64xh100.yaml", "--set=parallel.mesh=64", "--set=train.accumulation=1"
+        llama = (
+            ROOT / "configs/llama_8b_64xh100.yaml",
+            "--set=parallel.mesh=64",
+            "--set=train.accumulation=1",
+        )
         roomy = self.json("plan", *llama)
         full = self.json("plan", *llama, "--set=parallel.headroom=0")
         self.assertGreater(full["peak_bytes"], 0.97 * full["limit_bytes"])
@@ -66,15 +70,24 @@ class Fit(CommandTest):
         }
         cluster = {"device": "h100", "nodes": 1, "devices_per_node": 2}
         parallel = {"mesh": 1, "interleave": 1, "strategy": "data"}
-        plan = self.plan({"model": model, "cluster": cluster, "parallel": parallel}, "--set=train.accumulation=16")
+        plan = self.plan(
+            {"model": model, "cluster": cluster, "parallel": parallel},
+            "--set=train.accumulation=16",
+        )
         self.assertEqual(plan["boundaries"], [5])
 
     def test_an_unscaled_t5_that_transformers_5_wrote_is_untied(self):
         sizes = {"vocab_size": 1000, "d_model": 8, "num_layers": 1, "tie_word_embeddings": True}
-        five = sizes | {"transformers_version": "5.27.1", "max_length": float("inf"), "x": float("nan")}
+        five = sizes | {
+            "transformers_version": "5.27.1",
+            "max_length": float("inf"),
+            "x": float("nan"),
+        }
 
         def count(config, *flags):
-            return self.plan(config, "--set=cluster.device=cpu", *flags, name="config.json")["parameter_count"]
+            return self.plan(config, "--set=cluster.device=cpu", *flags, name="config.json")[
+                "parameter_count"
+            ]
 
         for kind in ({"model_type": "mt5"}, {"model_type": "t5", "scale_decoder_outputs": False}):
             tied = count(five | kind, "--set=model.tie_word_embeddings=true")
@@ -84,7 +97,9 @@ class Fit(CommandTest):
 
     def test_measured_rates_are_used_or_the_clash_is_an_error(self):
         measured, preset = f"--set=cluster.from={MEASURED}", "--set=cluster.device=h100"
-        self.assertEqual(self.json("plan", SMALL, preset, measured), self.json("plan", SMALL, measured))
+        self.assertEqual(
+            self.json("plan", SMALL, preset, measured), self.json("plan", SMALL, measured)
+        )
         error = self.sbp("plan", SMALL, measured, preset, status=2).stderr
         self.assertIn("cluster.device is h100, and cluster.from has a device's rates too", error)
 
@@ -95,10 +110,19 @@ class Fit(CommandTest):
         for flags, is_telling in (([MT5], True), (["c.yaml"], False)):
             report = self.sbp("plan", *flags).stdout
             plan = self.json("plan", *flags)
-            gap, bound = re.search(r"Gap +at most ([\d.]+)%.* can beat ([\d.]+) ms", report).groups()
-            self.assertAlmostEqual((1 + float(gap) / 100) * float(bound) / 1e3 / plan["step_seconds"], 1, delta=0.02)
+            gap, bound = re.search(
+                r"Gap +at most ([\d.]+)%.* can beat ([\d.]+) ms", report
+            ).groups()
+            self.assertAlmostEqual(
+                (1 + float(gap) / 100) * float(bound) / 1e3 / plan["step_seconds"], 1, delta=0.02
+            )
             self.assertEqual("proved optimal" in report, is_telling, report)
-            free = self.json("plan", *flags, "--set=cluster={network: 1PB/s}", "--set=cluster.device.link_bandwidth=1PB/s")
+            free = self.json(
+                "plan",
+                *flags,
+                "--set=cluster={network: 1PB/s}",
+                "--set=cluster.device.link_bandwidth=1PB/s",
+            )
             self.assertLess(float(bound) / 1e3, free["step_seconds"])
 
 

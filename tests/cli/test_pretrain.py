@@ -186,7 +186,9 @@ class Pretrain(CommandTest):
         batch = f"--set=data={{text: ~, validation: 0, batch: '{GOLDEN}/gated/batch.safetensors'}}"
         self.train(batch, larger, "--save=run", "--resume=run/", "--stop-after=3")
         self.assertEqual(saved, (self.folder / "run/spiece.model").read_bytes())
-        self.assertIn("another tokenizer", self.refusal(larger, "--resume=run", "--set=data.tokenizer=bytes"))
+        self.assertIn(
+            "another tokenizer", self.refusal(larger, "--resume=run", "--set=data.tokenizer=bytes")
+        )
         self.assertIn("not a SentencePiece model", self.refusal("--set=data.tokenizer=own.vocab"))
 
     def test_weights_in_several_files(self):

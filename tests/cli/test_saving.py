@@ -27,7 +27,7 @@ class Saving(CommandTest):
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            preexec_fn=set_signals,  # noqa: PLW1509
+            preexec_fn=set_signals,
             **options,
         )
         self.enterContext(job)
@@ -52,8 +52,24 @@ class Saving(CommandTest):
     def test_sigterm_to_mpirun_saves_in_the_time_that_it_gives(self):
         """mpirun passes on no output while it waits, so there are no metrics."""
         patient = {**os.environ, "OMPI_MCA_odls_base_sigkill_timeout": "3"}
-        command = [ROOT / "scripts/mpirun.sh", "-n", "2", BIN / "sbp", "train", RUN, ENDLESS[0], "--save=run"]
-        job = subprocess.Popen(command, cwd=self.folder, env=patient, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        command = [
+            ROOT / "scripts/mpirun.sh",
+            "-n",
+            "2",
+            BIN / "sbp",
+            "train",
+            RUN,
+            ENDLESS[0],
+            "--save=run",
+        ]
+        job = subprocess.Popen(
+            command,
+            cwd=self.folder,
+            env=patient,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
         self.enterContext(job)
         self.assertTrue(any(line.startswith("step 1/") for line in job.stderr))
         job.terminate()
@@ -75,7 +91,9 @@ class Saving(CommandTest):
 
         self.assertEqual(settings(), ("600s", 1))
         self.assertEqual(settings("--set=train={save_every: 4, keep: 9}"), ("0s", 2))
-        self.assertEqual(settings("--set=train.save_interval=1ns", "--set=train.keep=9"), ("1e-09s", 6))
+        self.assertEqual(
+            settings("--set=train.save_interval=1ns", "--set=train.keep=9"), ("1e-09s", 6)
+        )
 
     def test_a_long_run_gets_a_folder_and_a_short_one_does_not(self):
         self.assertIn("not saved", self.sbp("train", RUN).stdout)
@@ -83,9 +101,13 @@ class Saving(CommandTest):
         job = self.start(launcher=(ROOT / "scripts/mpirun.sh", "-n", "2"))
         (folder,) = self.folder.iterdir()
         job.send_signal(signal.SIGUSR1)
-        self.assertIn(f"saving in {folder.name}, since there was no --save", job.communicate(timeout=120)[1])
+        self.assertIn(
+            f"saving in {folder.name}, since there was no --save", job.communicate(timeout=120)[1]
+        )
         self.assertGreaterEqual(self.saved_step(folder), 10)
-        self.assertIn("saved in sbp-run-", self.sbp("train", RUN, "--set=train.save_every=5").stdout)
+        self.assertIn(
+            "saved in sbp-run-", self.sbp("train", RUN, "--set=train.save_every=5").stdout
+        )
 
     def test_metrics_that_cannot_be_written_end_the_run_with_a_save(self):
         error = self.sbp("train", RUN, "--save=full", "--metrics=/dev/full", status=1).stderr
@@ -104,7 +126,10 @@ class Saving(CommandTest):
         self.assertRegex(error, "^sbp: cannot save in run: .* ulimit -f allows 8.00 MiB")
 
     def test_another_mpis_launcher_is_refused(self):
-        for variable, launcher in (("PMI_SIZE", "MPICH's mpiexec"), ("SLURM_STEP_NUM_TASKS", "srun")):
+        for variable, launcher in (
+            ("PMI_SIZE", "MPICH's mpiexec"),
+            ("SLURM_STEP_NUM_TASKS", "srun"),
+        ):
             error = self.sbp("train", RUN, status=2, env={**os.environ, variable: "4"}).stderr
             self.assertRegex(error, f"{launcher}.* started 4 processes, and each is alone")
         self.sbp("train", RUN, ranks=1, env={**os.environ, "SLURM_STEP_NUM_TASKS": "4"})

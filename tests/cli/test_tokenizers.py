@@ -6,7 +6,9 @@ import unittest
 
 from support import RUN, CommandTest, read_tensors, write_tensors
 
-LETTERS = [[letter, -5.0] for letter in "\u2581abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.,"]
+LETTERS = [
+    [letter, -5.0] for letter in "\u2581abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.,"
+]
 SENTINELS = [f"<extra_id_{k}>" for k in reversed(range(10))]
 VOCABULARY = [[name, 0.0] for name in ("<pad>", "</s>", "<unk>")] + LETTERS
 TOKENIZER = {
@@ -113,7 +115,13 @@ class Weights(Pretrained):
         tensors = read_tensors(self.model / "model.safetensors")
         deeper = {n.replace("block.0", "block.1"): t for n, t in tensors.items()}
         write_tensors(self.model / "model.safetensors", deeper | tensors)
-        error = self.sbp("train", "c.yaml", "--set=train.sequence_length=16", "--set=data.max_unknown=1", status=2).stderr
+        error = self.sbp(
+            "train",
+            "c.yaml",
+            "--set=train.sequence_length=16",
+            "--set=data.max_unknown=1",
+            status=2,
+        ).stderr
         self.assertRegex(error, r"holds \w+.block.1.*which the model does not have")
 
     def test_no_output_replaces_a_file_of_the_model_or_another_output(self):
@@ -124,7 +132,9 @@ class Weights(Pretrained):
             self.assertIn("would replace model.from", self.refusal("--metrics", path))
             self.assertEqual(path.read_bytes(), before)
         given = "--set=data.tokenizer=model", "--trace=model/tokenizer.json"
-        self.assertIn("would replace data.tokenizer", self.sbp("train", RUN, *given, status=2).stderr)
+        self.assertIn(
+            "would replace data.tokenizer", self.sbp("train", RUN, *given, status=2).stderr
+        )
         self.assertIn("both write", self.refusal("--metrics=m", "--trace=./m"))
         self.train("--metrics=model/metrics.jsonl")
 

@@ -14,8 +14,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 TEXTS = [
-    "The house is wonderful, isn't it?  It cost $1,250,000 in 2019 \u2014 \u201cfar too much\u201d.",
-    "Größere Städte wie München übertreffen die Erwartungen; der Fußgängerübergang ist 3,5 m breit.",
+    "The house is wonderful, isn't it?  It cost $1,250,000 in 2019 \u2014 \u201ctoo much\u201d.",
+    "Größere Städte wie München übertreffen die Erwartungen; der Fußgängerübergang misst 3,5 m.",
     "张量在每个轴上被切分、广播或部分求和。它有 8 个 GPU\uff0c每个 80GB。",
     "Hmmm... 0x77777777 and 809999905 tie, as do **** and |----|.",
     " Lines\nand\ttabs\r\n\n and\u00a0other\u3000spaces ",
@@ -74,9 +74,13 @@ class T5Small(unittest.TestCase):
         command += [f"--set=data.text={ROOT}/docs/concepts.md", f"--save={run}"]
         self.assertLess(json.loads(subprocess.check_output(command))["loss"], 6)
         tokenizer = AutoTokenizer.from_pretrained(run)
-        prompt = tokenizer("translate English to German: The house is wonderful.", return_tensors="pt")
+        prompt = tokenizer(
+            "translate English to German: The house is wonderful.", return_tensors="pt"
+        )
         ids = AutoModelForSeq2SeqLM.from_pretrained(run).generate(**prompt, max_new_tokens=12)
-        self.assertEqual(tokenizer.decode(ids[0], skip_special_tokens=True), "Das Haus ist wunderbar.")
+        self.assertEqual(
+            tokenizer.decode(ids[0], skip_special_tokens=True), "Das Haus ist wunderbar."
+        )
         self.check_ids(run, TEXTS)
 
 
