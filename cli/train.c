@@ -63,6 +63,11 @@ static void show_news(job *j)
             stderr,
             "saving in %s, since there was no --save; to go on later, add --save %s --resume %s\n",
             folder, folder, folder);
+    if (folder && !j->is_saving && getenv("OMPI_COMM_WORLD_SIZE") &&
+        !getenv("OMPI_MCA_odls_base_sigkill_timeout"))
+        fputs("to save and stop, send mpirun SIGUSR1: after Ctrl-C or SIGTERM it gives its ranks "
+              "only a second\n",
+              stderr);
     j->is_saving = folder != NULL;
 }
 
@@ -161,7 +166,7 @@ static sbp_status conclude(const job *j, const sbp_metrics *last, sbp_error *err
     else
         printf("%s step %" PRId64 "; last loss %.6f; %s%s\n",
                done < j->goal ? "stopped early, after" : "trained to", done, last->loss,
-               last->saved ? "saved in " : "not saved, since there was no --save",
+               last->saved ? "saved in " : "not saved: that takes --save DIR",
                last->saved ? sbp_trainer_save_folder(j->trainer) : "");
     return fflush(stdout) == 0 ? SBP_OK
                                : cli_fail(err, SBP_ERR_IO, "cannot write: %s", strerror(errno));
@@ -293,7 +298,7 @@ const cli_command cli_train = {
         {"--no-save", NULL, "write none; else a run of over 2 minutes gets a folder of its own",
          false},
         {"--resume", "DIR", "continue from its newest checkpoint", false},
-        {"--stop-after", "STEP", "save and stop there, as a signal does at any step", false},
+        {"--stop-after", "STEP", "end there, as a signal does at any step", false},
         {"--metrics", "FILE", "write a line of JSON a step", false},
         {"--trace", "FILE", "write the first 3 steps as a Chrome trace, for Perfetto", false},
         CLI_TIMEOUT_OPTION,

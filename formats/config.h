@@ -16,6 +16,8 @@ struct sbp_config {
     sbp_arena *arena;
     const char *name;     /* for messages */
     const char *warnings; /* a line each */
+    const char
+        *departure; /* of the model that our keys give, from another tool's; static, or NULL */
     sbp_settings settings;
     sbp_paths files; /* that were read for it, and that no setting names */
     sbp_settings

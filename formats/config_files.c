@@ -146,6 +146,8 @@ static sbp_status check_output(sbp_arena *scratch, const sbp_config *config, con
         if (!setting->is_unset && names_file(scratch, setting, path))
             input = setting->key->name;
     }
+    if (!input && sbp_folder_checkpoint_of(scratch, path))
+        input = "a file of a checkpoint";
     return input ? SBP_BAD_INPUT(err, "writing %s would replace %s; name another file", path, input)
                  : SBP_OK;
 }

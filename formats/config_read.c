@@ -285,6 +285,7 @@ static sbp_status import_libai(sbp_config *config, origin from, const sbp_value 
     SBP_TRY(sbp_libai_read(&libai, config->arena, root, config->name, from.file, err));
     config->warnings = libai.warnings;
     config->files = libai.files;
+    config->departure = libai.departure;
     from.is_foreign = true;
     for (int i = 0; i < libai.settings.count; i++) {
         const sbp_libai_setting *setting = &libai.settings.at[i];

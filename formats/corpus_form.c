@@ -5,7 +5,7 @@
 
 #include "formats/encoding.h"
 
-enum { HEAD_BYTES = 1 << 20, MOST_LINES = 16, FEWEST_ROWS = 3 };
+enum { HEAD_BYTES = 1 << 20, MOST_LINES = 16, FEWEST_ROWS = 3, MOST_TITLE_LINES = 2 };
 
 static const char anyway[] = "or set data.format=text to train on its syntax too";
 
@@ -41,11 +41,11 @@ static bool has_ending(const char *path, const char *ending)
 {
     const char *slash = strrchr(path, '/');
     size_t length = strlen(ending);
-    for (const char *dot = slash ? slash : path; (dot = strchr(dot, '.')); dot++)
-        if (strncasecmp(dot, ending, length) == 0 &&
-            (!dot[length] ||
-             (strchr(".-_", dot[length]) && strspn(dot + length + 1, "0123456789"))))
+    for (const char *dot = slash ? slash : path; (dot = strchr(dot, '.')); dot++) {
+        const char *rest = strncasecmp(dot, ending, length) == 0 ? dot + length : "?";
+        if (!rest[strspn(rest, "0123456789.-_of")])
             return true;
+    }
     return false;
 }
 
@@ -66,6 +66,20 @@ static bool opens(const char *at, const char *end, char bracket, const char *bla
     return skip(at, end, followers) > at;
 }
 
+/* Of records or of strings. Prose may start with a bracket too. */
+static bool is_array(const char *at, const char *end)
+{
+    static const char blanks[] = " \t\r\n";
+    if (!opens(at, end, '[', blanks, "{\""))
+        return false;
+    at = skip(at + 1, end, blanks);
+    if (*at == '{')
+        return opens(at, end, '{', blanks, "\"");
+    for (at++; at < end && *at != '"'; at++)
+        at += *at == '\\' && at + 1 < end;
+    return opens(at, end, '"', blanks, ",]");
+}
+
 /* Half of the first lines will do, since a file may have been cut inside a record. */
 static bool has_records(const char *at, const char *end)
 {
@@ -78,16 +92,18 @@ static bool has_records(const char *at, const char *end)
     return records > 0 && 2 * records >= lines;
 }
 
-/* The first rows all have as many delimiters outside quotes. In prose or code, a blank would follow
- * those of the first. */
-static bool is_table(const char *at, const char *end, char delimiter)
+/* The first rows all have as many delimiters outside quotes. In prose, code or a log, the first one
+ * would come after a blank, or before one. */
+static bool has_rows(const char *at, const char *end, char delimiter)
 {
     int rows = 0;
     int first_count = 0;
     int count = 0;
     bool is_quoted = false;
     for (const char *row = at; at + 1 < end && rows < MOST_LINES; at++) {
-        is_quoted ^= *at == '"' && delimiter != '\t';
+        is_quoted ^= *at == '"' && delimiter != '\t' && (at == row || at[-1] != '\\');
+        if (!is_quoted && *at == ' ' && rows == 0 && count == 0 && delimiter != '\t')
+            return false;
         if (!is_quoted && *at == delimiter && (at > row || delimiter != '\t')) {
             if (rows == 0 && skip(at + 1, end, " \r\n") > at + 1)
                 return false;
@@ -106,6 +122,19 @@ static bool is_table(const char *at, const char *end, char delimiter)
     return rows >= FEWEST_ROWS;
 }
 
+/* A title may stand above it. */
+static bool is_table(const char *at, const char *end)
+{
+    for (int line = 0; at && line <= MOST_TITLE_LINES; line++) {
+        at = skip(at, end, "\r\n");
+        for (const char *delimiter = ",;\t|"; *delimiter; delimiter++)
+            if (has_rows(at, end, *delimiter))
+                return true;
+        at = memchr(at, '\n', (size_t)(end - at));
+    }
+    return false;
+}
+
 sbp_status sbp_corpus_find_form(sbp_corpus_form *form, sbp_bytes text, const char *path,
                                 sbp_error *err)
 {
@@ -116,18 +145,18 @@ sbp_status sbp_corpus_find_form(sbp_corpus_form *form, sbp_bytes text, const cha
     const char *start = skip(text.data, end, " \t\r\n");
     bool is_named_json = has_ending(path, ".jsonl") || has_ending(path, ".ndjson") ||
                          has_ending(path, ".json") || has_ending(path, ".jsonlines");
-    if (opens(start, end, '[', " \t\r\n", "{\""))
+    if (is_array(start, end))
         return SBP_BAD_INPUT(
             err, "%s is one JSON array; write a record on each line, as jq -c '.[]' does, %s", path,
             anyway);
     if (opens(start, end, '{', " \t\r\n", "\"") && !opens(start, end, '{', " ", "\""))
         return SBP_BAD_INPUT(
-            err, "%s is JSON with a record on several lines; put each on one, as jq -c does, %s",
+            err,
+            "%s is JSON with a record on several lines; write {\"text\": \"...\"} on each line, %s",
             path, anyway);
     *form = is_named_json || has_records(start, end) ? SBP_FORM_JSON_LINES : SBP_FORM_TEXT;
     if (*form == SBP_FORM_TEXT &&
-        (has_ending(path, ".csv") || has_ending(path, ".tsv") || is_table(start, end, ',') ||
-         is_table(start, end, ';') || is_table(start, end, '\t')))
+        (has_ending(path, ".csv") || has_ending(path, ".tsv") || is_table(start, end)))
         return SBP_BAD_INPUT(err,
                              "%s is a table, CSV or TSV; write its text as JSON Lines, each line "
                              "{\"text\": \"...\"}, %s",

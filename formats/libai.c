@@ -291,8 +291,9 @@ static void read_pretrained(const reader *r, const family *f)
             sbp_print(r->arena,
                       "LiBai replaces the sizes in model.cfg by those in %s, which cannot be read "
                       "as a Hugging Face config; "
-                      "add --set model.from=PATH with that file, or to keep the sizes make "
-                      "pretrained_model_path null",
+                      "put that folder there, or to keep the sizes remove pretrained_model_path "
+                      "from the file. "
+                      "For the model as transformers builds it, add --set model.from=PATH",
                       name));
         return;
     }
@@ -315,6 +316,7 @@ static sbp_status read_t5_rest(const reader *r, sbp_error *err)
         derive_count(r, "model.d_kv", "model.cfg.hidden_size", width / heads);
     if (!find(r, "model.cfg.relative_attention_num_buckets")) {
         derive(r, "model.feed_forward_proj", "model._target_", "gelu");
+        r->out->departure = "as Hugging Face's T5, without LiBai's learned positions and biases";
         warn(r, "model.cfg",
              "this T5 has learned positions and biases; it is planned as Hugging Face's T5 of the "
              "same sizes");
@@ -473,6 +475,11 @@ sbp_status sbp_libai_read(sbp_libai *out, sbp_arena *arena, const sbp_value *roo
     SBP_TRY(read_switch(&r.is_graph, &r, "graph.enabled", err));
     SBP_TRY(read_sizes(&s, &r, err));
     SBP_TRY(read_model(&r, f, s.tensor, err));
+    bool moves_residual = false;
+    SBP_TRY(read_switch(&moves_residual, &r, "model.cfg.apply_residual_post_layernorm", err));
+    if (moves_residual && !out->departure)
+        out->departure = "without LiBai's apply_residual_post_layernorm, which costs nothing";
+    copy(&r, "model.initializer_range", "model.cfg.initializer_range");
     SBP_TRY(read_training(&r, err));
     derive_count(&r, "cluster.nodes", "train.dist", s.nodes);
     derive_count(&r, "cluster.devices_per_node", "train.dist", s.per_node);

@@ -14,8 +14,9 @@ typedef struct {
 
 typedef struct {
     SBP_LIST(sbp_libai_setting) settings;
-    sbp_paths files;      /* that it has read besides */
-    const char *warnings; /* a line each */
+    sbp_paths files;       /* that it has read besides */
+    const char *departure; /* as in sbp_config */
+    const char *warnings;  /* a line each */
 } sbp_libai;
 
 bool sbp_is_libai(const sbp_value *root);

@@ -87,6 +87,8 @@ void sbp_model_facts_write(sbp_json *json, const sbp_model_facts *facts)
         write_facts(json, of_rope, &facts->rope);
         sbp_json_close(json, '}');
     }
+    if (facts->departures.count)
+        sbp_json_strings(json, "departures", facts->departures);
     if (facts->windows)
         sbp_json_integers(json, "windows", facts->windows, (int)facts->layers);
 }
@@ -139,5 +141,8 @@ sbp_status sbp_model_facts_read(sbp_model_facts *out, sbp_arena *arena, const sb
         SBP_TRY(read_facts(out, details, map, "model", err));
     if (rope->kind)
         SBP_TRY(read_facts(&out->rope, of_rope, rope, "model.rope", err));
+    const sbp_value *departures = sbp_value_get(map, "departures");
+    for (int i = 0; i < departures->members.count; i++)
+        *SBP_PUSH(arena, out->departures) = departures->members.at[i].value->text;
     return windows->kind ? read_windows(out, arena, windows, err) : SBP_OK;
 }

@@ -34,6 +34,7 @@ typedef struct sbp_model_facts {
     int64_t relative_buckets, relative_distance; /* of a T5; else 0 */
     sbp_rope rope;
     const int64_t *windows; /* of each layer's attention, 0 for none; NULL if no layer has one */
+    sbp_words departures; /* from the model that the config describes: "without its quantisation" */
 } sbp_model_facts;
 
 /* All but the precision, the attention and the global batch. The windows are borrowed. */

@@ -1,6 +1,8 @@
 #include "formats/model_folder.h"
 
 #include <fnmatch.h>
+#include <limits.h>
+#include <stdlib.h>
 
 #include "formats/safetensors.h"
 
@@ -35,7 +37,12 @@ sbp_status sbp_folder_read(sbp_bytes *out, sbp_arena *arena, const char *folder,
 /* The surest first. */
 static const char *const weights_patterns[] = {"model*.safetensors*",
                                                "*model*.bin*",
-                                               "*model*.h5*",
+                                               "*weights*.bin",
+                                               "*.h5",
+                                               "*.onnx",
+                                               "*.pdparams",
+                                               "model*.npz",
+                                               "model*.pkl",
                                                "*.msgpack*",
                                                "*.safetensors*",
                                                "*.ckpt*",
@@ -60,6 +67,22 @@ const char *sbp_folder_any_weights(sbp_arena *arena, const char *folder, const c
                 !sbp_path_is_same(sbp_path_join(arena, folder, names.at[i]), spared))
                 return sbp_path_join(arena, folder, names.at[i]);
     return NULL;
+}
+
+/* Another program may write a training.json too, but none with our optimizer's file beside it. */
+const char *sbp_folder_checkpoint_of(sbp_arena *arena, const char *path)
+{
+    char real[PATH_MAX];
+    if (!realpath(path, real))
+        return NULL;
+    const char *folder = sbp_path_beside(arena, real, "");
+    bool is_own = false;
+    for (sbp_checkpoint_file f = 0; f < SBP_FILES; f++)
+        is_own |= sbp_path_is_same(sbp_folder_file(arena, folder, f), real);
+    return is_own && sbp_path_exists(sbp_folder_file(arena, folder, SBP_FILE_STATE)) &&
+                   sbp_path_exists(sbp_folder_file(arena, folder, SBP_FILE_MOMENTS))
+               ? folder
+               : NULL;
 }
 
 bool sbp_folder_holds(sbp_arena *arena, const char *folder, const char *path)

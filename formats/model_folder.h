@@ -30,6 +30,9 @@ sbp_status sbp_folder_read(sbp_bytes *out, sbp_arena *arena, const char *folder,
  * passes over `spared`, which may be NULL. */
 const char *sbp_folder_any_weights(sbp_arena *arena, const char *folder, const char *spared);
 
+/* The real folder of `path`, if that is a file of a checkpoint under any name; else NULL. */
+const char *sbp_folder_checkpoint_of(sbp_arena *arena, const char *path);
+
 /* Whether `path` is one of the model's files, under any name. */
 bool sbp_folder_holds(sbp_arena *arena, const char *folder, const char *path);
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "formats/fold.h"
+#include "formats/model_facts.h"
 #include "formats/plan_file.h"
 
 enum { WIDTH = 100, NAME_WIDTH = 11, MOST_LAYOUTS = 5, MOST_LINES_EACH = 2, MOST_RESHARDS = 4 };
@@ -52,6 +53,8 @@ static void write_heading(const report *r)
             sbp_cluster_text(cluster).text);
     if (r->plan->rivals.count)
         fprintf(r->out, "; strategy %s", sbp_strategy_name(request->strategy));
+    for (int i = 0; r->plan->facts && i < r->plan->facts->departures.count; i++)
+        fprintf(r->out, "\nit is planned %s", r->plan->facts->departures.at[i]);
     fputs("\n\n", r->out);
 }
 
@@ -62,9 +65,7 @@ static void write_gap(const report *r)
     double gap = percent(sbp_schedule_step_ns(&plan->schedule) - plan->bound_ns, plan->bound_ns);
     fprintf(r->out, "Gap      at most %.*f%%: no layouts %s can beat %s, the kernels alone\n",
             gap < 10 ? 1 : 0, gap < 10 ? ceil(10 * gap) / 10 : ceil(gap),
-            !plan->search.drafts     ? "for this mesh and micro-batch"
-            : plan->search.of_meshes ? "on any mesh searched"
-                                     : "on this mesh",
+            plan->search.drafts ? "in the ways searched" : "for this mesh and micro-batch",
             sbp_duration_text((double)plan->bound_ns).text);
 }
 

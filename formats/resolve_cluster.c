@@ -68,7 +68,8 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
     if (!host && !named) {
         rates->name = "custom";
         rates->half_flops = rates->fp32_flops;
-        if (sbp_config_number(config, "cluster.device.overlap", 1) == 0) /* as for CPUs */
+        if (sbp_config_number(config, "cluster.device.overlap", 1) == 0 &&
+            !sbp_config_get(config, "cluster.device.half_flops")) /* a CPU */
             out->gpu = NULL;
         out->network.bytes_per_s = 0;
         out->link.ramp_bytes = 0;
@@ -179,9 +180,12 @@ static void read_memory(sbp_cluster *out, const sbp_config *config, const sbp_pr
 {
     int64_t total_bytes = host ? host->memory_bytes : preset->memory_bytes;
     int64_t reserved_bytes = host ? host->reserved_bytes : 0;
+    int devices = sbp_cluster_devices(out);
+    int per_node = out->level[out->levels - 1].size;
+    if (sbp_config_get(config, "cluster.levels")) /* which do not say where a node ends */
+        per_node = (int)sbp_min(devices, sbp_max(per_node, preset->link.size));
     if (!host && preset->gpu)
-        reserved_bytes =
-            sbp_gpu_reserved_bytes(sbp_cluster_devices(out), out->level[out->levels - 1].size);
+        reserved_bytes = sbp_gpu_reserved_bytes(devices, per_node);
     out->memory_bytes = (int64_t)sbp_config_number(config, "cluster.memory", (double)total_bytes);
     out->reserved_bytes =
         (int64_t)sbp_config_number(config, "cluster.reserved", (double)reserved_bytes);

@@ -123,7 +123,7 @@ static sbp_status build_transformer(sbp_graph **out, const context *c, sbp_error
                         sbp_transformer_build(out, b, architecture, &model, length, err), err);
 }
 
-static void warn_of_other_heads(const context *c)
+static void note_other_heads(sbp_words *departures, const context *c)
 {
     static const struct {
         unsigned models;
@@ -141,25 +141,30 @@ static void warn_of_other_heads(const context *c)
     for (int w = 0; named && w < SBP_COUNT(wholes); w++)
         if (wholes[w].models & sbp_config_model(c->config) &&
             !strstr(named->text, wholes[w].endings[0]) &&
-            !(wholes[w].endings[1] && strstr(named->text, wholes[w].endings[1])))
+            !(wholes[w].endings[1] && strstr(named->text, wholes[w].endings[1]))) {
+            *SBP_PUSH(c->plan->arena, *departures) =
+                "for pretraining, and not as its `architectures` says";
             sbp_plan_warn(
                 c->plan,
                 sbp_print(
                     c->plan->arena,
                     "%s: architectures is %s, and this plan is for the whole pretraining model: %s",
                     named->where, named->text, wholes[w].parts));
+        }
 }
 
-static void warn_of_quantization(const context *c)
+static void note_quantization(sbp_words *departures, const context *c)
 {
     const sbp_setting *quantized = sbp_config_get(c->config, "model.quantization_config");
-    if (quantized)
-        sbp_plan_warn(
-            c->plan,
-            sbp_print(
-                c->plan->arena,
-                "%s: the weights are quantised, and this plan is for the unquantised model, in %s",
-                quantized->where, sbp_dtype_name(c->precision)));
+    if (!quantized)
+        return;
+    *SBP_PUSH(c->plan->arena, *departures) = "unquantised, without its quantization_config";
+    sbp_plan_warn(
+        c->plan,
+        sbp_print(
+            c->plan->arena,
+            "%s: the weights are quantised, and this plan is for the unquantised model, in %s",
+            quantized->where, sbp_dtype_name(c->precision)));
 }
 
 sbp_status sbp_resolve_model(sbp_plan *plan, const sbp_config *config, sbp_dtype precision,
@@ -174,7 +179,11 @@ sbp_status sbp_resolve_model(sbp_plan *plan, const sbp_config *config, sbp_dtype
     SBP_TRY((!model || model & SBP_FOR_T5 ? build_t5 : build_transformer)(&graph, &c, err));
     plan->request.graph = graph;
     plan->model = sbp_config_get(config, "model.model_type")->text;
-    warn_of_other_heads(&c);
-    warn_of_quantization(&c);
+    sbp_model_facts *facts = sbp_copy(plan->arena, plan->facts, sizeof *facts);
+    note_other_heads(&facts->departures, &c);
+    note_quantization(&facts->departures, &c);
+    if (config->departure && !sbp_config_get(config, "model.from"))
+        *SBP_PUSH(plan->arena, facts->departures) = config->departure;
+    plan->facts = facts;
     return SBP_OK;
 }

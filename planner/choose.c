@@ -196,6 +196,22 @@ static void run_auto(sbp_chooser *c, sbp_heat *h)
     }
 }
 
+/* Without a hand strategy that splits weights, no guess shows what auto can do on all devices at
+ * once, and any pipeline looks better. */
+static void run_unpiped(sbp_chooser *c, sbp_heat *h)
+{
+    if (c->asked.strategy != SBP_STRATEGY_AUTO || c->asked.stages > 1 ||
+        sbp_strategy_check(SBP_STRATEGY_MEGATRON, c->asked.graph, NULL) == SBP_OK)
+        return;
+    for (const sbp_entrant *e = c->tried.at; e < SBP_END(c->tried); e++)
+        if (e->frame.stages == 1)
+            return;
+    if (h->solves)
+        sbp_chooser_solve(c, h,
+                          &(sbp_guess){.frame = sbp_frame_of(&c->asked),
+                                       .approach = sbp_approach_of(c->plan->arena, &c->asked)});
+}
+
 /* ZeRO is left to the solver. */
 static void reopen(sbp_chooser *c, sbp_heat *h, sbp_guess guess)
 {
@@ -250,10 +266,12 @@ static void run_smallest(sbp_chooser *c, sbp_heat *h, sbp_strategy strategy)
 static sbp_heat run_heat(sbp_chooser *c, sbp_strategy strategy)
 {
     sbp_heat h = {.best.strategy = strategy};
-    if (sbp_strategy_is_by_hand(strategy))
+    if (sbp_strategy_is_by_hand(strategy)) {
         run_by_hand(c, &h, strategy);
-    else
+    } else {
         run_auto(c, &h);
+        run_unpiped(c, &h);
+    }
     run_smallest(c, &h, strategy);
     if (!h.solves && sbp_target_refuse(&c->asked, strategy, c->scope->mesh, &h.refusal) == SBP_OK) {
         sbp_guess own = {sbp_frame_of(&c->asked),
@@ -291,6 +309,17 @@ static bool is_listed(const sbp_chooser *c, const sbp_entrant *entrant)
     return false;
 }
 
+/* Whether the frame had a faster plan, without the headroom. */
+static bool was_given_up(const sbp_chooser *c, const sbp_frame *frame)
+{
+    for (const sbp_entrant *e = c->tried.at; e < SBP_END(c->tried); e++)
+        if (sbp_frame_equal(&e->frame, frame) && sbp_chooser_fits(c, e->price) &&
+            sbp_strategy_may_win(e->strategy, &c->asked) &&
+            e->price.step_ns < sbp_schedule_step_ns(&c->best.schedule))
+            return true;
+    return false;
+}
+
 /* The best plan in each of the next best frames. */
 static void list_runners_up(const sbp_chooser *c)
 {
@@ -299,7 +328,7 @@ static void list_runners_up(const sbp_chooser *c)
         const sbp_entrant *next = NULL;
         for (const sbp_entrant *e = c->tried.at; e < SBP_END(c->tried); e++)
             if (sbp_chooser_fits(c, e->price) && sbp_strategy_may_win(e->strategy, &c->asked) &&
-                e->price.step_ns >= sbp_schedule_step_ns(&c->best.schedule) && !is_listed(c, e) &&
+                !was_given_up(c, &e->frame) && !is_listed(c, e) &&
                 (!next || beats(c, e->price, next->price)))
                 next = e;
         if (!next || (double)next->price.step_ns >

@@ -63,7 +63,7 @@ static sbp_status check_output(const sbp_trainer *trainer, sbp_arena *scratch, c
     for (int i = 0; i < SBP_COUNT(folders); i++)
         if (folders[i] && sbp_folder_owns(scratch, folders[i], path))
             return SBP_BAD_INPUT(
-                err, "writing %s would replace a file of the checkpoints in %s; name another file",
+                err, "writing %s would replace a file of a checkpoint in %s; name another file",
                 path, folders[i]);
     return SBP_OK;
 }

@@ -1,8 +1,6 @@
 #include "runtime/weights.h"
 
-#include <limits.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "formats/resolve.h"
@@ -207,17 +205,22 @@ sbp_status sbp_weights_read(sbp_readings *readings, sbp_executor *executor,
 
 /* Weights that are a checkpoint's have its checksums, unless another program has saved them again.
  */
-static void expect_checksums(sbp_readings *readings, const sbp_safetensors *file,
-                             sbp_arena *scratch)
+static sbp_status expect_checksums(sbp_readings *readings, const sbp_safetensors *file,
+                                   sbp_arena *scratch, sbp_error *err)
 {
-    char real[PATH_MAX];
+    const char *checkpoint = sbp_folder_checkpoint_of(scratch, file->path);
     sbp_training_state state;
-    if (realpath(file->path, real) &&
-        sbp_training_state_read(&state, scratch,
-                                sbp_path_beside(scratch, real, sbp_file_names[SBP_FILE_STATE]),
-                                NULL) == SBP_OK &&
-        sbp_crc_of(file->header) == state.crc[SBP_FILE_WEIGHTS])
+    sbp_error cause;
+    if (!checkpoint)
+        return SBP_OK;
+    if (sbp_training_state_read(&state, scratch,
+                                sbp_folder_file(scratch, checkpoint, SBP_FILE_STATE),
+                                &cause) != SBP_OK)
+        return SBP_FAIL(err, cause.status,
+                        "%s; to take the weights beside it unchecked, move it away", cause.message);
+    if (sbp_crc_of(file->header) == state.crc[SBP_FILE_WEIGHTS])
         sbp_readings_expect(readings, scratch, &state);
+    return SBP_OK;
 }
 
 sbp_status sbp_weights_load(sbp_readings *readings, sbp_executor *executor, sbp_plan *plan,
@@ -231,6 +234,6 @@ sbp_status sbp_weights_load(sbp_readings *readings, sbp_executor *executor, sbp_
                                 from->text));
     SBP_TRY(sbp_weights_read(readings, executor, file, scratch, err));
     if (file->path)
-        expect_checksums(readings, file, scratch);
+        SBP_TRY(expect_checksums(readings, file, scratch, err));
     return check_unread(plan, config, file, err);
 }

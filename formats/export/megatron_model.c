@@ -201,6 +201,8 @@ sbp_status sbp_launch_add_model(sbp_launch *l, sbp_error *err)
         return SBP_BAD_INPUT(err, "model.type is missing or damaged; plan again");
     if (families[f].add == add_llama && m->has_details && !m->rope.type)
         return SBP_BAD_INPUT(err, "model.rope is missing; plan again");
+    for (int i = 0; i < m->departures.count; i++)
+        SBP_DIFFER(l, "it builds the model as it was planned, %s", m->departures.at[i]);
     add_sizes(l);
     families[f].add(l);
     add_vocabulary(l);

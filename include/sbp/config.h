@@ -21,7 +21,8 @@ SBP_API sbp_status sbp_config_set(sbp_config *config, const char *key, const cha
 SBP_API sbp_status sbp_config_pin(sbp_config *config, const char *glob, const char *layout,
                                   sbp_error *err);
 
-/* Fails if writing to `path` would replace the config's own file, or one that it names. */
+/* Fails if writing to `path` would replace the config's own file, one that it names, a file of its
+ * model's folder, or one of a checkpoint. */
 SBP_API sbp_status sbp_config_check_output(const sbp_config *config, const char *path,
                                            sbp_error *err);
 

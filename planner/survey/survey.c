@@ -53,7 +53,8 @@ static void add_kernels(model *m, const sbp_device_rates *device, sbp_arena *are
             sbp_cost_forward(device, graph, op, op->rule->shape),
             sbp_cost_backward(device, graph, op, op->rule->shape, flow.op[o].computed)};
         for (int pass = 0; pass < 2; pass++) {
-            double launch = fmin((double)ns[pass], device->launch_s * 1e9);
+            double launch =
+                pass == 0 && op->is_fused ? 0 : fmin((double)ns[pass], device->launch_s * 1e9);
             m->launches_ns += repeats[op->block] * launch;
             m->work_ns += repeats[op->block] * ((double)ns[pass] - launch);
         }
@@ -104,7 +105,9 @@ int64_t sbp_survey_bound_ns(sbp_arena *arena, const sbp_request *request)
     add_kernels(&m, &request->cluster.device, scratch);
     sbp_arena_free(scratch);
     double all_ns = m.launches_ns + m.work_ns / sbp_mesh_devices(&frame.mesh);
-    return sbp_cost_ns(least_step_ns(&(surveyor){.request = request}, &frame, all_ns) / 1e9);
+    sbp_request open = *request; /* so that it holds under any interleaving */
+    open.interleave = SBP_AUTO;
+    return sbp_cost_ns(least_step_ns(&(surveyor){.request = &open}, &frame, all_ns) / 1e9);
 }
 
 static double cutoff_ns(const surveyor *s, sbp_strategy strategy)

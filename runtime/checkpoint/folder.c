@@ -102,6 +102,11 @@ static const char *target_of(sbp_arena *arena, const char *path)
     return sbp_print(arena, "%.*s", length > 0 ? (int)length : 0, target);
 }
 
+static bool is_real_folder(sbp_arena *arena, const char *path)
+{
+    return sbp_path_is_folder(path) && !*target_of(arena, path);
+}
+
 static bool is_our_link(sbp_arena *arena, const char *folder, sbp_checkpoint_file file)
 {
     return strcmp(target_of(arena, sbp_folder_file(arena, folder, file)),
@@ -180,10 +185,12 @@ static sbp_status check_steps_are_free(sbp_arena *arena, const char *folder, int
                                        sbp_error *err)
 {
     const sbp_paths names = sbp_folder_list(arena, folder);
-    for (int i = 0; i < names.count; i++)
-        if (step_named(names.at[i], "") > newest)
-            return SBP_BAD_INPUT(err, "saving would replace %s; save in another folder",
-                                 sbp_path_join(arena, folder, names.at[i]));
+    for (int i = 0; i < names.count; i++) {
+        const char *path = sbp_path_join(arena, folder, names.at[i]);
+        if (step_named(names.at[i], "") > newest ||
+            (step_named(names.at[i], ".partial") > newest && !is_real_folder(arena, path)))
+            return SBP_BAD_INPUT(err, "saving would replace %s; save in another folder", path);
+    }
     return SBP_OK;
 }
 
@@ -295,12 +302,12 @@ sbp_status sbp_folder_begin(sbp_arena *arena, const char *folder, int64_t step, 
     const sbp_paths names = sbp_folder_list(arena, folder);
     for (int i = 0; i < names.count; i++) {
         const char *path = sbp_path_join(arena, folder, names.at[i]);
-        if (step_named(names.at[i], ".partial") >= 0 && sbp_path_is_folder(path) &&
-            !*target_of(arena, path))
+        if (step_named(names.at[i], ".partial") >= 0 && is_real_folder(arena, path))
             sbp_folder_discard(arena, path);
     }
     const char *partial = sbp_folder_partial(arena, folder, step);
-    return mkdir(partial, 0777) == 0 ? SBP_OK : sbp_folder_failure(partial, err);
+    /* An earlier one stays if it holds another program's file, as NFS leaves after a kill. */
+    return mkdir(partial, 0777) == 0 || errno == EEXIST ? SBP_OK : sbp_folder_failure(partial, err);
 }
 
 sbp_status sbp_folder_commit(sbp_arena *arena, const char *folder, int64_t step, sbp_keep keep,

@@ -13,8 +13,7 @@ enum { BLOCK = 1 << 16 }; /* bytes of text, or ids */
 enum { TRIED_BLOCKS = 16 };
 
 #define USUAL_MOST_SKIPPED 0.01
-/* Unknown letters in a row make one token. t5-small's tokenizer has 0.3% of them in English and
- * German, 3% in Markdown, and about 28% in Chinese and Russian. */
+/* t5-small's tokenizer has under 3% in English, German and Markdown, and over 25% in Russian. */
 #define USUAL_MOST_UNKNOWN 0.15
 
 typedef struct sbp_corpus_file {
@@ -77,6 +76,8 @@ static sbp_status add_file(sbp_corpus *corpus, sbp_arena *arena, const sbp_confi
                             : sbp_error_at(path, sbp_npy_parse(&f.npy, mapped.bytes, err), err));
     corpus->size_bytes += (int64_t)f.size_bytes;
     add_content(corpus, mapped.bytes);
+    if (mapped.has_records) /* as plain text, the same bytes are other data */
+        mix(&corpus->content.all, "{", 1);
     int64_t own = f.edge[SBP_PARTS] = corpus->is_text ? (int64_t)mapped.bytes.size : f.npy.count;
     int64_t all = corpus->length[SBP_TRAINING] + corpus->length[SBP_HELD_OUT] + own;
     double held_out = sbp_config_number(config, "data.validation", 0);
@@ -116,21 +117,24 @@ static sbp_status try_blocks(sbp_corpus *corpus, sbp_arena *arena, const sbp_con
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_ids ids = {0};
     int64_t tried = sbp_min(TRIED_BLOCKS, corpus->blocks[SBP_TRAINING]);
+    sbp_unknown_count *count = SBP_NEW(arena, sbp_unknown_count, 1);
+    corpus->unknown = corpus->is_text && !tokenizer->is_bytes ? count : NULL;
     for (int64_t i = 0; i < tried; i++)
         SBP_TRY(sbp_corpus_read(&ids, scratch, corpus, SBP_TRAINING,
                                 i * corpus->blocks[SBP_TRAINING] / tried, err));
-    SBP_TRY(sbp_corpus_check_skips(corpus, err));
-    int64_t unknown = 0;
-    for (int i = 0; i < ids.count && corpus->is_text && !tokenizer->is_bytes; i++)
-        unknown += ids.at[i] == tokenizer->pieces.unknown_id;
-    double most = sbp_config_number(config, "data.max_unknown", USUAL_MOST_UNKNOWN);
-    if ((double)unknown > most * ids.count)
-        return SBP_BAD_INPUT(
-            err,
-            "%.0f%% of the text's tokens are unknown to %s, and data.max_unknown allows %g%%; "
-            "use a tokenizer that knows its script, or raise that key",
-            100 * (double)unknown / ids.count, tokenizer->files.name, 100 * most);
+    corpus->unknown = NULL;
     sbp_arena_free(scratch);
+    SBP_TRY(sbp_corpus_check_skips(corpus, err));
+    sbp_skips_restart(&corpus->skips);
+    double of_ids = (double)count->unknown_ids / (double)sbp_max(1, count->ids);
+    double of_letters = (double)count->lost_letters / (double)sbp_max(1, count->letters);
+    double most = sbp_config_number(config, "data.max_unknown", USUAL_MOST_UNKNOWN);
+    if (of_ids > most || of_letters > most)
+        return SBP_BAD_INPUT(err,
+                             "%.0f%% of the text's tokens, with %.0f%% of its letters, are unknown "
+                             "to %s, and data.max_unknown allows %g%%; "
+                             "use a tokenizer that knows its script, or raise that key",
+                             100 * of_ids, 100 * of_letters, tokenizer->files.name, 100 * most);
     return SBP_OK;
 }
 
@@ -177,7 +181,11 @@ static sbp_status read_text(sbp_ids *ids, sbp_arena *arena, sbp_corpus *corpus, 
     const sbp_documents documents = sbp_documents_read(scratch, text, first, last);
     sbp_skips_add(&corpus->skips, text, &documents, last > first ? last - first : 0);
     for (int d = 0; d < documents.texts.count; d++) {
+        int before = ids->count;
         SBP_TRY(sbp_tokenizer_encode(ids, arena, corpus->tokenizer, documents.texts.at[d], err));
+        if (corpus->unknown && ids->count > before)
+            sbp_pieces_count_unknown(corpus->unknown, &corpus->tokenizer->pieces,
+                                     documents.texts.at[d], ids->at + before, ids->count - before);
         *SBP_PUSH(arena, *ids) = (int32_t)corpus->tokenizer->end_id;
     }
     sbp_arena_free(scratch);

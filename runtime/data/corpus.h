@@ -22,6 +22,7 @@ typedef struct {
     int64_t size_bytes;        /* of all files, as they lie */
     sbp_content content;
     sbp_skips skips;
+    sbp_unknown_count *unknown; /* while it is being counted; else NULL */
 } sbp_corpus;
 
 /* It tries a few blocks, so that text which the tokenizer does not know is refused at once. */

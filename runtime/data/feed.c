@@ -142,12 +142,16 @@ static int64_t digest_of(const sbp_feed *feed, int64_t size)
 sbp_data_place sbp_feed_place(const sbp_feed *feed)
 {
     const sbp_stream *stream = &feed->stream[SBP_TRAINING];
+    sbp_content content = feed->corpus.content;
+    if (feed->is_fixed)
+        content.all = sbp_crc_of(
+            (sbp_bytes){(const char *)feed->batch.input[0].values, feed->batch.size_bytes});
     return (sbp_data_place){.at = stream->at,
                             .digest = digest_of(feed, feed->corpus.length[SBP_TRAINING]),
                             .has_content = true,
                             .order =
                                 digest_of(feed, feed->is_fixed ? 0 : sbp_stream_groups(stream)),
-                            .content = feed->corpus.content};
+                            .content = content};
 }
 
 /* Files whose beginnings or ends are all as they were, and which make the same blocks, were edited
@@ -164,8 +168,10 @@ sbp_status sbp_feed_seek(const char **warning, sbp_feed *feed, const sbp_data_pl
         (saved->content.heads == own.content.heads || saved->content.tails == own.content.tails);
     bool is_inside = true;
     *warning = NULL;
-    if (feed->is_fixed)
+    if (feed->is_fixed) {
+        *warning = is_same ? NULL : "data.batch is not the data of the checkpoint's run";
         return SBP_OK;
+    }
     if (!is_same && !is_edited) {
         *warning = "the data, its length, its sentinels or the seed is not the checkpoint's, so "
                    "reading starts again at its beginning";

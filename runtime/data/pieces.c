@@ -42,15 +42,38 @@ static bool add_token(encoder *e, sbp_added_token token)
     return true;
 }
 
-/* Unicode's, but for the vertical tab, which T5's normaliser deletes first. */
-static void add_white_space(encoder *e)
+/* How many ids a text has; -1 if one is unknown. */
+static long count_known(const sbp_piece_tokenizer *pieces, const char *text)
+{
+    const int *ids = NULL;
+    long count = sbp_pieces_encode(&ids, pieces->encoder->model, text, strlen(text));
+    for (long i = 0; i < count; i++)
+        if (ids[i] == pieces->unknown_id)
+            return -1;
+    return count;
+}
+
+/* Words are encoded apart only if each gets the word mark by itself, and spaces mean nothing else.
+ */
+static bool marks_words(const sbp_piece_tokenizer *pieces)
+{
+    const int *ids = NULL;
+    sbp_pieces_model *model = pieces->encoder->model;
+    return count_known(pieces, "  ") == 0 && sbp_pieces_encode(&ids, model, "a", 1) > 0 &&
+           strncmp(sbp_pieces_text(model, ids[0]), WORD_MARK, strlen(WORD_MARK)) == 0;
+}
+
+/* Unicode's, but for the vertical tab, which T5's normaliser deletes first, and for those that the
+ * model has ids for. */
+static void add_white_space(const sbp_piece_tokenizer *pieces)
 {
     static const char *const spaces[] = {
         " ",      "\t",     "\n",     "\f",     "\r",     "\xc2\x85", "\u00a0", "\u1680",
         "\u2000", "\u2001", "\u2002", "\u2003", "\u2004", "\u2005",   "\u2006", "\u2007",
         "\u2008", "\u2009", "\u200a", "\u2028", "\u2029", "\u202f",   "\u205f", "\u3000"};
     for (int i = 0; i < SBP_COUNT(spaces); i++)
-        add_token(e, (sbp_added_token){.text = spaces[i], .id = NO_ID});
+        if (count_known(pieces, spaces[i]) <= 0)
+            add_token(pieces->encoder, (sbp_added_token){.text = spaces[i], .id = NO_ID});
 }
 
 static void count_in(sbp_piece_tokenizer *pieces, const char *text, int64_t id)
@@ -166,7 +189,8 @@ static sbp_status load(sbp_piece_tokenizer *out, sbp_arena *arena, const sbp_byt
         return SBP_BAD_INPUT(err, "it has no end-of-text piece; train it with --eos_id=1");
     find_sentinels(out, &added, scratch, config);
     list_tokens(out, &added, vocabulary);
-    add_white_space(e);
+    if (file[SBP_FILE_TOKENIZER].data || marks_words(out))
+        add_white_space(out);
     sbp_arena_free(scratch);
     return SBP_OK;
 }
@@ -241,7 +265,44 @@ sbp_status sbp_pieces_append(sbp_ids *ids, sbp_arena *arena, const sbp_piece_tok
     return append_word(ids, arena, pieces->encoder, text.data + start, text.size - start, err);
 }
 
+static int64_t count_letters(const char *text, size_t size)
+{
+    int64_t count = 0;
+    for (size_t i = 0; i < size; i++)
+        count += (unsigned char)text[i] > ' ' && (text[i] & 0xc0) != 0x80;
+    return count;
+}
+
+void sbp_pieces_count_unknown(sbp_unknown_count *out, const sbp_piece_tokenizer *pieces,
+                              sbp_bytes text, const int32_t *ids, int count)
+{
+    const sbp_pieces_model *model = pieces->encoder->model;
+    int64_t letters = count_letters(text.data, text.size);
+    int64_t known_letters = 0;
+    int64_t unknown_ids = 0;
+    for (int i = 0; i < count; i++) {
+        const char *piece =
+            ids[i] < sbp_pieces_count(model) ? sbp_pieces_text(model, ids[i]) : "added";
+        if (ids[i] == pieces->unknown_id)
+            unknown_ids++;
+        else
+            known_letters += count_letters(piece, strlen(piece)) -
+                             (strncmp(piece, WORD_MARK, strlen(WORD_MARK)) == 0);
+    }
+    out->ids += count;
+    out->unknown_ids += unknown_ids;
+    out->letters += letters;
+    if (unknown_ids && letters > known_letters)
+        out->lost_letters += letters - known_letters;
+}
+
 #else
+
+void sbp_pieces_count_unknown(sbp_unknown_count *out, const sbp_piece_tokenizer *pieces,
+                              sbp_bytes text, const int32_t *ids, int count)
+{
+    (void)out, (void)pieces, (void)text, (void)ids, (void)count;
+}
 
 sbp_status sbp_pieces_load(sbp_piece_tokenizer *out, sbp_arena *arena,
                            const sbp_bytes file[SBP_FILES], const char *name, int64_t vocabulary,

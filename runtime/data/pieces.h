@@ -32,4 +32,13 @@ sbp_status sbp_pieces_load(sbp_piece_tokenizer *out, sbp_arena *arena,
 sbp_status sbp_pieces_append(sbp_ids *ids, sbp_arena *arena, const sbp_piece_tokenizer *pieces,
                              sbp_bytes text, sbp_error *err);
 
+/* Unknown letters in a row make one id, so the letters are counted too. */
+typedef struct {
+    int64_t ids, unknown_ids, letters, lost_letters;
+} sbp_unknown_count;
+
+/* Adds a text, and the `ids` that it gave. */
+void sbp_pieces_count_unknown(sbp_unknown_count *out, const sbp_piece_tokenizer *pieces,
+                              sbp_bytes text, const int32_t *ids, int count);
+
 #endif

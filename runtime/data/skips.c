@@ -5,7 +5,7 @@
 
 enum {
     MOST_NAMED = 10,
-    FEWEST_JUDGED = 1000 /* lines, of a corpus that has so many; a share of fewer is chance */
+    FEWEST_JUDGED = 100000 /* lines, of a corpus that has so many, since bad ones come in runs */
 };
 
 static void note(sbp_skips *skips, const sbp_text_file *file, const sbp_bad_line *line)
@@ -52,6 +52,11 @@ sbp_status sbp_skips_check(sbp_skips *skips, int64_t corpus_bytes, sbp_error *er
                              skips->pass.example, skips->pass.lines, skips->pass.bad_lines,
                              100 * skips->most_share);
     if (skips->pass.bytes >= corpus_bytes)
-        skips->pass.bytes = skips->pass.lines = skips->pass.bad_lines = 0;
+        sbp_skips_restart(skips);
     return SBP_OK;
+}
+
+void sbp_skips_restart(sbp_skips *skips)
+{
+    skips->pass.bytes = skips->pass.lines = skips->pass.bad_lines = 0;
 }

@@ -25,4 +25,6 @@ void sbp_skips_add(sbp_skips *skips, const sbp_text_file *file, const sbp_docume
 /* Fails if too many were skipped, in a corpus of this size. */
 sbp_status sbp_skips_check(sbp_skips *skips, int64_t corpus_bytes, sbp_error *err);
 
+void sbp_skips_restart(sbp_skips *skips); /* before the same lines are read again */
+
 #endif

@@ -67,8 +67,11 @@ static sbp_status read_given(sbp_tokenizer_files *out, sbp_arena *arena, const s
             &out->file[sbp_path_ends_with(path, ".json") ? SBP_FILE_TOKENIZER : SBP_FILE_PIECES],
             arena, path, SBP_MOST_FILE_BYTES, err);
     }
-    bool is_whole = sbp_path_exists(sbp_folder_file(arena, path, SBP_FILE_TOKENIZER));
-    SBP_TRY(read_folder(out, arena, path, is_whole ? SBP_FILE_TOKENIZER : SBP_FILE_PIECES, err));
+    sbp_checkpoint_file first = SBP_FILE_PIECES;
+    while (first < SBP_FILE_TOKENIZER_CONFIG &&
+           !sbp_path_exists(sbp_folder_file(arena, path, first)))
+        first++;
+    SBP_TRY(read_folder(out, arena, path, first, err));
     return is_there(out)
                ? SBP_OK
                : SBP_BAD_INPUT(err, "%s holds neither a tokenizer.json nor a spiece.model", path);

@@ -54,6 +54,10 @@ class Checkpoints(CommandTest):
         )
         spoil(step / "model.safetensors", WI)
         self.assertIn(f"{WI} does not match", self.train("--set=model.from=run", status=2))
+        state = (step / "training.json").read_text()
+        (step / "training.json").write_text(state + "\n")
+        self.assertIn("training.json is damaged", self.train("--set=model.from=run", status=2))
+        (step / "training.json").write_text(state)
         shutil.copy(self.folder / "run/step-3/model.safetensors", step)
         self.assertIn(
             "whole checkpoint is run/step-3",
@@ -160,12 +164,19 @@ class Checkpoints(CommandTest):
         self.train(*AGAIN, every, "--stop-after=2")
         for name in ("notes.txt", "tokenizer.json"):
             (self.folder / "run/step-1" / name).write_text("mine")
+        (self.folder / "run/step-6.partial").mkdir()
+        (self.folder / "run/step-6.partial/.nfs0001").touch()
         self.train(*AGAIN, every)
         self.assertEqual(self.steps(), [5, 6])
         left = sorted(p.name for p in (self.folder / "run/step-1").iterdir())
         self.assertEqual(left, ["notes.txt", "tokenizer.json"])
         self.assertEqual(list(self.folder.glob("run/*.partial")), [])
-        for name, make in (("latest", "touch"), ("latest", "mkdir"), ("step-6", "touch")):
+        for name, make in (
+            ("latest", "touch"),
+            ("latest", "mkdir"),
+            ("step-6", "touch"),
+            ("step-6.partial", "touch"),
+        ):
             shutil.rmtree(self.folder / "run")
             (self.folder / "run").mkdir()
             getattr(self.folder / "run" / name, make)()
@@ -179,11 +190,12 @@ class Checkpoints(CommandTest):
             ("--metrics", "run", "run/step-2/optimizer.safetensors"),
             ("--trace", "run", "run/config.json"),
             ("--trace", "run", "run/step-1/training.json"),
+            ("--metrics", "run/step-1", "run/step-2/model.safetensors"),
             ("--trace", "run/step-1", "run/step-1/model.safetensors"),
         ):
             before = (self.folder / name).read_bytes()
             error = self.train("--resume", resumed, flag, name, status=2)
-            self.assertIn("would replace a file of the checkpoints", error)
+            self.assertIn("would replace a file of a checkpoint", error)
             self.assertEqual((self.folder / name).read_bytes(), before)
         self.assertIn("would replace", self.train("--save=new", "--metrics=new/latest", status=2))
         self.train(*AGAIN, "--metrics=run/metrics.jsonl")

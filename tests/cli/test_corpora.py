@@ -37,6 +37,8 @@ class Corpora(CommandTest):
                 "".join(f"{i}\t{line}\r\n" for i, line in enumerate(LINES * 3)),
                 "is a table",
             ),
+            ("titled", "My export\nsep=;\n" + "".join(rows).replace(',"', ';"'), "is a table"),
+            ("escaped", '7,"a \\"b, c"\n8,"d"\n' * 9, "is a table"),
             ("dump", json.dumps([{"text": line} for line in LINES]), "is one JSON array"),
             ("c.txt", json.dumps({"text": LINES}, indent=1), "a record on several lines"),
             ("d.txt", "".join(RECORDS).replace('"text"', '"body"'), 'has no "text"'),
@@ -44,6 +46,8 @@ class Corpora(CommandTest):
             self.assertIn(cause, self.train(name, content, status=2).stderr, name)
         self.train("a.csv", None, "--set=data.format=text")
         self.train("prose", "[1] Well, well.\n{Of} course, yes.\nOne, two.\n\tThree, four.\n" * 9)
+        self.train("log", "2026-01-31 12:00:00,123 INFO it has started\n" * 9)
+        self.train("notes.json.2.md", '["The Tempest" was first played in 1611]\n' * 9)
 
     def test_two_stars_match_every_level_once(self):
         for name in ("deep/a.jsonl", "deep/x/b.jsonl", "deep/x/[y]/z/c.jsonl", "deep/.git/d.jsonl"):
@@ -61,6 +65,7 @@ class Corpora(CommandTest):
         self.assertEqual(json.loads(done.stdout)["skipped_lines"], 1)
         mended = self.train("a.jsonl", "".join(RECORDS), "--resume=run")
         self.assertIn("Reading goes on from where it was", mended.stderr)
+        self.train("a.jsonl", "{\n" * 200 + "".join(RECORDS) * 9)
         latin = self.train("a.txt", "fine\n" * 500 + "caf\udce9\n").stderr
         self.assertIn("skipped a.txt:501: this line is not UTF-8", latin)
         many = "".join(r if i % 20 else "{\n" for i, r in enumerate(RECORDS, 1))

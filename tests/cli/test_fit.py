@@ -76,6 +76,26 @@ class Fit(CommandTest):
         )
         self.assertEqual(plan["boundaries"], [5])
 
+    def test_a_graph_is_tried_without_a_pipeline_and_fused_ops_keep_to_the_bound(self):
+        graph = {}
+        for i in range(4):
+            graph[f"h{i}"] = {"op": "matmul", "inputs": [f"b{i - 1}" if i else "x", f"w{i}"]}
+            graph[f"a{i}"] = {"op": "gelu", "inputs": [f"h{i}"]}
+            graph[f"b{i}"] = {"op": "relu", "inputs": [f"a{i}"]}
+        for width, device in ((64, "h100"), (12288, "rtx3080ti")):
+            weights = {f"w{i}": [width, width] for i in range(4)}
+            model = {"inputs": {"x": [1, 1024, width]}, "parameters": weights, "graph": graph}
+            config = {
+                "model": model,
+                "cluster": {"device": device, "nodes": 1, "devices_per_node": 4},
+            }
+            for flags in ((), ("--set=model.training=true",)):
+                flat = self.plan(config, *flags, "--set=parallel.mesh=4")
+                self.assertLessEqual(
+                    self.plan(config, *flags)["step_seconds"], flat["step_seconds"]
+                )
+                self.assertRegex(self.sbp("plan", "c.yaml", *flags).stdout, r"Gap +at most \d")
+
     def test_an_unscaled_t5_that_transformers_5_wrote_is_untied(self):
         sizes = {"vocab_size": 1000, "d_model": 8, "num_layers": 1, "tie_word_embeddings": True}
         five = sizes | {

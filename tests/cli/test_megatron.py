@@ -196,6 +196,11 @@ class Model(MegatronTest):
         gpt2 = "model_type: gpt2, n_layer: 1, vocab_size: 64"
         for model, difference in (
             ("model_type: t5", "scales attention's scores, and its tied head has a bias"),
+            (
+                f"{llama}, architectures: [LlamaForSequenceClassification]",
+                "not as its `architectures`",
+            ),
+            (f"{llama}, quantization_config: {{bits: 4}}", "unquantised"),
             ("model_type: mt5", "gated quick GELU in place of gated gelu_new"),
             ("model_type: t5, num_decoder_layers: 2", "the encoder's 6 layers, in place of 2"),
             ("model_type: bert", "normalises before"),

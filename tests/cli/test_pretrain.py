@@ -185,6 +185,7 @@ class Pretrain(CommandTest):
         self.assertEqual(saved, (self.folder / "own.model").read_bytes())
         batch = f"--set=data={{text: ~, validation: 0, batch: '{GOLDEN}/gated/batch.safetensors'}}"
         self.train(batch, larger, "--save=run", "--resume=run/", "--stop-after=3")
+        self.assertIn("data.batch is not the data of the checkpoint", self.done.stderr)
         self.assertEqual(saved, (self.folder / "run/spiece.model").read_bytes())
         self.assertIn(
             "another tokenizer", self.refusal(larger, "--resume=run", "--set=data.tokenizer=bytes")

@@ -83,8 +83,12 @@ class Tokenizers(Pretrained):
         self.add_tokenizer()
         (self.folder / "zh.txt").write_text("张量在每个轴上被切分, 广播或部分求和.\n" * 50)
         text = "--set=data.text=zh.txt"
-        self.assertRegex(self.refusal(text), r"33% of the text's tokens are unknown.*max_unknown")
-        self.train(text, "--set=data.max_unknown=0.5")
+        self.assertRegex(
+            self.refusal(text), r"33% of the text's tokens, .* are unknown.*max_unknown"
+        )
+        self.train(text, "--set=data.max_unknown=0.9")
+        (self.folder / "zh.txt").write_text(("some plain words of it " + "张量" * 10 + "\n") * 50)
+        self.assertRegex(self.refusal(text), r" 4% of the text's tokens, with 53% of its letters")
 
 
 class Weights(Pretrained):

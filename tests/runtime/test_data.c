@@ -154,6 +154,27 @@ static void text_is_read_as_people_save_it(void **state)
                         "caf\xc3\xa9\none|and two|");
 }
 
+static void a_model_that_keeps_its_own_spaces_gets_them(void **state)
+{
+    (void)state;
+    /* The pieces <unk>, </s>, a and the word mark, and a normaliser that puts no mark in front. */
+    static const char model[] = "\x0a\x09\x0a\x05<unk>\x18\x02"
+                                "\x0a\x08\x0a\x04</s>\x18\x03"
+                                "\x0a\x03\x0a\x01"
+                                "a"
+                                "\x0a\x05\x0a\x03\xe2\x96\x81"
+                                "\x1a\x02\x18\x00";
+    const sbp_bytes files[SBP_FILES] = {[SBP_FILE_PIECES] = {model, sizeof model - 1}};
+    sbp_piece_tokenizer pieces;
+    sbp_ids ids = {0};
+    if (sbp_pieces_load(&pieces, test_arena(), files, "m", 1000, &test_error) != SBP_OK &&
+        strstr(test_error.message, "this build has no"))
+        skip();
+    assert_ok(sbp_pieces_append(&ids, test_arena(), &pieces, (sbp_bytes){"a a", 3}, &test_error));
+    assert_int_equal(ids.count, 3);
+    assert_memory_equal(ids.at, ((int32_t[]){2, 3, 2}), 3 * sizeof(int32_t));
+}
+
 static void records_are_read_as_python_writes_them(void **state)
 {
     (void)state;
@@ -245,6 +266,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(records_are_read_as_python_writes_them),
+        cmocka_unit_test(a_model_that_keeps_its_own_spaces_gets_them),
         cmocka_unit_test(files_of_one_record_are_held_out_whole),
         cmocka_unit_test(inputs_and_targets_weave_back_into_the_raw_tokens),
         cmocka_unit_test(an_epoch_has_each_training_token_at_most_once_and_nearly_all),
