@@ -55,7 +55,9 @@ static void add_kernels(model *m, const sbp_device_rates *device, sbp_arena *are
         for (int pass = 0; pass < 2; pass++) {
             double launch =
                 pass == 0 && op->is_fused ? 0 : fmin((double)ns[pass], device->launch_s * 1e9);
-            m->launches_ns += repeats[op->block] * launch;
+            /* Both the whole and a device's share of it are rounded to a nanosecond. */
+            double rounding = ns[pass] > 0;
+            m->launches_ns += repeats[op->block] * (launch - rounding);
             m->work_ns += repeats[op->block] * ((double)ns[pass] - launch);
         }
     }
