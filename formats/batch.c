@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "formats/safetensors.h"
+#include "formats/training_state.h"
 
 sbp_batch sbp_batch_new(sbp_arena *arena, const sbp_t5_batch *sizes)
 {
@@ -135,4 +136,9 @@ sbp_status sbp_batch_read(sbp_batch *out, sbp_arena *arena, const char *path, co
     return sbp_batch_count_labels(out)
                ? SBP_OK
                : SBP_BAD_INPUT(err, "%s: every label is -100, so there is no loss to take", path);
+}
+
+int64_t sbp_batch_crc(const sbp_batch *batch)
+{
+    return sbp_crc_of((sbp_bytes){(const char *)batch->input[0].values, batch->size_bytes});
 }

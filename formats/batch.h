@@ -31,6 +31,8 @@ typedef struct {
 sbp_batch sbp_batch_new(sbp_arena *arena, const sbp_t5_batch *sizes); /* with masks of ones */
 int32_t sbp_batch_count_labels(sbp_batch *batch);                     /* also sets label_count */
 
+int64_t sbp_batch_crc(const sbp_batch *batch);
+
 /* Sets the decoder's ids: it reads the labels one position late. */
 sbp_status sbp_batch_shift_labels(sbp_batch *batch, const sbp_t5 *model, sbp_error *err);
 

@@ -211,6 +211,5 @@ unsigned sbp_config_model(const sbp_config *config)
 
 bool sbp_config_is_for_megatron(const sbp_config *config)
 {
-    const sbp_setting *target = sbp_config_get(config, "parallel.target");
-    return target && strcmp(target->text, "megatron") == 0;
+    return sbp_config_integer(config, "parallel.target", 0) != 0;
 }

@@ -177,13 +177,13 @@ static void clear_section(const origin *from, const char *section, bool only_for
 /* A cluster file with rates, given on top of a config, replaces that config's preset. */
 static void drop_preset(const origin *from, const sbp_settings *imported)
 {
+    if (!sbp_config_any_rate(&(sbp_config){.settings = *imported}))
+        return;
     const sbp_settings all = *from->settings;
     int last = -1;
     for (int i = 0; i < all.count; i++)
         if (strcmp(all.at[i].key->name, "cluster.device") == 0)
             last = i;
-    if (!sbp_config_any_rate(&(sbp_config){.settings = *imported}))
-        return;
     *from->settings = (sbp_settings){0};
     for (int i = 0; i < all.count; i++)
         if (i > last || !strstr(all.at[i].key->name, "cluster.device"))

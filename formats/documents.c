@@ -64,11 +64,7 @@ const char *sbp_documents_where(sbp_arena *arena, const sbp_text_file *file, siz
 {
     if (offset > MOST_COUNTED_BYTES)
         return sbp_print(arena, "%s, byte %zu", file->path, offset);
-    const char *place = file->bytes.data + offset;
-    int line = 1;
-    for (const char *at = file->bytes.data; (at = memchr(at, '\n', (size_t)(place - at))); at++)
-        line++;
-    return sbp_where(arena, file->path, line);
+    return sbp_where(arena, file->path, (int)sbp_line_at(file->bytes, offset));
 }
 
 sbp_status sbp_documents_check_lengths(const sbp_text_file *file, sbp_arena *scratch,

@@ -53,15 +53,25 @@ sbp_status sbp_text_decode(sbp_bytes *text, sbp_arena *arena, const char *name, 
         return SBP_OK;
     if (errno == ENOMEM)
         return SBP_OUT_OF_MEMORY(err);
-    long line = 1;
-    for (size_t i = 0; i < text->size; i++)
-        line += out[i] == '\n';
     return SBP_BAD_INPUT(
-        err, "%s:%ld: this cannot be read as %s, which the file says it is; save it as UTF-8", name,
-        line, encoding);
+        err, "%s:%zu: this cannot be read as %s, which the file says it is; save it as UTF-8", name,
+        sbp_line_at(*text, text->size), encoding);
 }
 
 size_t sbp_text_decode_part(char *out, const char *encoding, sbp_bytes part)
 {
     return convert(out, encoding, &part, true);
+}
+
+size_t sbp_line_at(sbp_bytes text, size_t offset)
+{
+    size_t stop = offset < text.size ? offset : text.size;
+    size_t line = 1;
+    for (size_t at = 0; at < stop; line++) {
+        const char *newline = memchr(text.data + at, '\n', stop - at);
+        if (!newline)
+            break;
+        at = (size_t)(newline - text.data) + 1;
+    }
+    return line;
 }

@@ -14,4 +14,7 @@ sbp_status sbp_text_decode(sbp_bytes *text, sbp_arena *arena, const char *name, 
  * size. Returns how much of that it has used. */
 size_t sbp_text_decode_part(char *out, const char *encoding, sbp_bytes part);
 
+/* The line, from 1, that `offset` lies on; past the text's end, the last. */
+size_t sbp_line_at(sbp_bytes text, size_t offset);
+
 #endif

@@ -210,14 +210,6 @@ static int on_end(void *b)
     return 1;
 }
 
-static int line_at(sbp_bytes text, size_t offset)
-{
-    int line = 1;
-    for (size_t i = 0; i < offset && i < text.size; i++)
-        line += text.data[i] == '\n';
-    return line;
-}
-
 /* A failure leaves its `line`. */
 static sbp_status build(builder *b, int *line, sbp_bytes text, const char *advice, sbp_error *err)
 {
@@ -244,7 +236,7 @@ static sbp_status build(builder *b, int *line, sbp_bytes text, const char *advic
                    ? SBP_OK
                    : SBP_BAD_INPUT(err, "not valid JSON: it is not UTF-8; save it as UTF-8");
     }
-    *line = line_at(text, read_bytes);
+    *line = (int)sbp_line_at(text, read_bytes);
     if (b->refusal)
         return SBP_BAD_INPUT(err, "%s", b->refusal);
     const char *problem = (const char *)yajl_get_error(parser, 0, NULL, 0);

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "formats/protobuf.h"
 #include "formats/value.h"
 #include "libsbp/map.h"
 #include "libsbp/text.h"
@@ -35,33 +36,19 @@ static int64_t count_lines(sbp_arena *scratch, sbp_bytes file)
     return (int64_t)tokens.count;
 }
 
-static bool read_varint(uint64_t *out, sbp_bytes file, size_t *at)
-{
-    *out = 0;
-    for (int shift = 0; shift < 64 && *at < file.size; shift += 7) {
-        unsigned char byte = (unsigned char)file.data[(*at)++];
-        *out |= (uint64_t)(byte & 0x7f) << shift;
-        if (byte < 0x80)
-            return true;
-    }
-    return false;
-}
-
 /* A SentencePiece model is a protobuf message. Its fields are all messages, and each piece is one.
  */
 static int64_t count_pieces(sbp_arena *scratch, sbp_bytes file)
 {
-    enum { PIECE_FIELD = 1, WIRE_TYPE_OF_MESSAGE = 2 };
+    enum { PIECE_FIELD = 1 };
     int64_t pieces = 0;
     (void)scratch;
-    for (size_t at = 0; at < file.size;) {
+    while (file.size) {
         uint64_t tag = 0;
-        uint64_t size = 0;
-        if (!read_varint(&tag, file, &at) || (tag & 7) != WIRE_TYPE_OF_MESSAGE ||
-            !read_varint(&size, file, &at) || size > file.size - at)
+        sbp_bytes content;
+        if (!sbp_wire_read(&tag, &content, &file) || (tag & 7) != SBP_WIRE_SIZED)
             return 0;
         pieces += tag >> 3 == PIECE_FIELD;
-        at += size;
     }
     return pieces;
 }

@@ -46,7 +46,6 @@ static const fact basics[] = {FACT(TEXT, precision),
 
 static const fact details[] = {FACT(NUMBER, embedding_dropout),
                                FACT(NUMBER, initializer_range),
-
                                FACT(COUNT, relative_buckets),
                                FACT(COUNT, relative_distance),
                                {0}};

@@ -8,7 +8,7 @@ sbp_status sbp_resolve_target(sbp_plan *plan, const sbp_config *config, sbp_erro
 {
     sbp_request *request = &plan->request;
     const sbp_model_facts *model = plan->facts;
-    if (!sbp_config_integer(config, "parallel.target", 0))
+    if (!sbp_config_is_for_megatron(config))
         return SBP_OK;
     const char *where = sbp_config_where(config, "parallel.target");
     if (!model || sbp_config_model(config) == SBP_FOR_ALBERT)

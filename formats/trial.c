@@ -31,7 +31,7 @@ sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input)
     sbp_settings pins = sbp_config_pins(arena, input->config);
     sbp_settings globs = sbp_config_globs(arena, input->config, "parallel.no_reshard");
     add_key(&trials, "parallel.strategy");
-    if (sbp_config_integer(input->config, "parallel.target", 0))
+    if (sbp_config_is_for_megatron(input->config))
         add_key(&trials, "parallel.target");
     for (int i = 0; i < pins.count + globs.count; i++) {
         const sbp_setting *setting = i < pins.count ? &pins.at[i] : &globs.at[i - pins.count];

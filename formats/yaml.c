@@ -65,9 +65,8 @@ static sbp_status advance(reader *r, sbp_error *err)
     /* What was opened and never closed is the fault, and not where that was noticed. */
     bool unclosed = parser->context && !strstr(parser->context, "block");
     size_t line = (unclosed ? parser->context_mark : parser->problem_mark).line;
-    for (size_t i = 0;
-         parser->error == YAML_READER_ERROR && i < parser->problem_offset && i < r->text.size; i++)
-        line += r->text.data[i] == '\n';
+    if (parser->error == YAML_READER_ERROR)
+        line += sbp_line_at(r->text, parser->problem_offset) - 1;
     const char *pasted = sbp_paste_advice(r->text, line + 1);
     return SBP_BAD_INPUT(err, "%s:%zu: not valid YAML: %s; %s", r->name, line + 1, parser->problem,
                          pasted ? pasted : advice(parser));

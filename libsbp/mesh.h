@@ -26,6 +26,11 @@ static inline int64_t sbp_max(int64_t a, int64_t b)
     return a > b ? a : b;
 }
 
+static inline int64_t sbp_gcd(int64_t a, int64_t b)
+{
+    return b ? sbp_gcd(b, a % b) : a;
+}
+
 sbp_status sbp_mesh_check(const sbp_mesh *mesh, sbp_error *err);
 int sbp_mesh_devices(const sbp_mesh *mesh);
 void sbp_mesh_coordinates(int coordinate[SBP_MAX_AXES], const sbp_mesh *mesh, int rank);

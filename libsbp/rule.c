@@ -97,11 +97,6 @@ sbp_status sbp_rule_check_to(const sbp_shape *to, int dims, sbp_error *err)
     return SBP_OK;
 }
 
-static int64_t gcd(int64_t a, int64_t b)
-{
-    return b ? gcd(b, a % b) : a;
-}
-
 /* One side of a reshape, consumed from its outermost dimension. */
 typedef struct {
     const sbp_shape *shape;
@@ -143,7 +138,7 @@ sbp_status sbp_rule_bind_reshape(sbp_rule *rule, const sbp_shape *to, sbp_error 
     next_dim(&in);
     next_dim(&out);
     while (in.left && out.left) {
-        int64_t common = gcd(in.left, out.left);
+        int64_t common = sbp_gcd(in.left, out.left);
         if (common > 1 || in.left == out.left) {
             sbp_factor *factor = sbp_rule_add_factor(rule, common, SBP_FACTOR_FREE);
             factor->dim[0] = in.dim;

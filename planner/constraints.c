@@ -201,11 +201,6 @@ static int parts_of(const int factor[SBP_MAX_AXES], const sbp_mesh *mesh, int f)
     return parts;
 }
 
-static int64_t common_divisor(int64_t a, int64_t b)
-{
-    return b ? common_divisor(b, a % b) : a;
-}
-
 /* The most parts into which every op can split what has this role, as the key-value heads limit the
  * heads. Its divisors will do as well. */
 static int64_t most_parts(sbp_strategy strategy, const sbp_graph *graph, const sbp_mesh *mesh,
@@ -221,7 +216,7 @@ static int64_t most_parts(sbp_strategy strategy, const sbp_graph *graph, const s
             if (op->rule->factor[f].kind == SBP_FACTOR_WHOLE)
                 return 1;
             if (counts_blocks(op->rule, f))
-                most = common_divisor(most, op->rule->factor[f].size);
+                most = sbp_gcd(most, op->rule->factor[f].size);
         }
     }
     return most;

@@ -237,16 +237,21 @@ static bool is_due(const sbp_trainer *trainer, int64_t every)
 /* What follows a step. Clocks and signals differ by rank, so the ranks vote. */
 enum { STOPS, STARTS_SAVING, SAVES, DECISIONS };
 
-/* It stops if there is no time for one more step and a save, with as much again to spare. */
+/* Whether there is no time for one more step and a save, with as much again to spare. */
+static bool is_out_of_time(const sbp_trainer *t)
+{
+    if (t->time_limit_s <= 0)
+        return false;
+    double pause_s = t->last_pause_s;
+    if (pause_s <= 0 && t->save_folder) /* until a save is timed: 12 bytes a parameter, slowly */
+        pause_s = 12 * (double)sbp_graph_parameter_count(t->plan->request.graph) / 100e6;
+    return MPI_Wtime() - t->started_s + 2 * (t->longest_step_s + pause_s) > t->time_limit_s;
+}
+
 static sbp_status vote(int wish[DECISIONS], sbp_trainer *t)
 {
-    /* Until a save has been timed: 12 bytes a parameter, to a slow disk. */
-    double guess_s =
-        t->save_folder ? 12 * (double)sbp_graph_parameter_count(t->plan->request.graph) / 100e6 : 0;
-    double needed_s = 2 * (t->longest_step_s + (t->last_pause_s > 0 ? t->last_pause_s : guess_s));
     bool is_time = false;
-    wish[STOPS] = (t->stop && *t->stop) ||
-                  (t->time_limit_s > 0 && MPI_Wtime() - t->started_s + needed_s > t->time_limit_s);
+    wish[STOPS] = (t->stop && *t->stop) || is_out_of_time(t);
     if (t->executor.comm->rank != 0)
         return SBP_OK;
     wish[STARTS_SAVING] = !t->save_folder && t->saves_if_long && sbp_saving_is_long(t);

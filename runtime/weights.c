@@ -33,9 +33,11 @@ sbp_status sbp_weights_open(sbp_safetensors *out, sbp_arena *arena, const sbp_co
                              "rename the file, and remove that key",
                              named->where, named->text);
     SBP_TRY(sbp_safetensors_open_model(out, arena, from->text, err));
-    const char *other = sbp_folder_any_weights(arena, sbp_path_beside(arena, from->text, ""),
-                                               batch ? batch->text : NULL);
-    if (other && !out->path)
+    const char *other = out->path
+                            ? NULL
+                            : sbp_folder_any_weights(arena, sbp_path_beside(arena, from->text, ""),
+                                                     batch ? batch->text : NULL);
+    if (other)
         return SBP_BAD_INPUT(
             err,
             "%s: cannot read %s: weights are a model.safetensors, or its shards with their "

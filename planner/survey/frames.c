@@ -32,11 +32,6 @@ static numbers divisors_of(sbp_arena *arena, int64_t n, int64_t most)
     return list;
 }
 
-static int64_t common_divisor(int64_t a, int64_t b)
-{
-    return b ? common_divisor(b, a % b) : a;
-}
-
 bool sbp_frame_interleaves(const sbp_frame *frame, const sbp_request *request, int interleave)
 {
     const sbp_target *target = &request->target;
@@ -61,7 +56,7 @@ static void add(listing *l, int stages, sbp_mesh mesh, sbp_strategy strategy)
             sbp_target_check(l->request, &frame, strategy, NULL) != SBP_OK)
             continue;
         least = samples;
-        if (common_divisor((samples + parts - 1) / parts, degrees.context) == 1)
+        if (sbp_gcd((samples + parts - 1) / parts, degrees.context) == 1)
             *SBP_PUSH(l->arena, l->drafts) = (sbp_draft){frame, strategy, parts};
     }
 }

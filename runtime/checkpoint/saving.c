@@ -28,7 +28,7 @@ static int64_t count_removable(const sbp_trainer *t, sbp_arena *scratch, const c
 }
 
 /* An old checkpoint goes only after the new one is there. */
-static sbp_status check_room(const sbp_trainer *t, sbp_arena *scratch, const char *folder,
+static sbp_status check_room(const sbp_trainer *t, const char *folder, int64_t removable,
                              sbp_error *err)
 {
     int64_t largest_bytes = 0;
@@ -37,8 +37,7 @@ static sbp_status check_room(const sbp_trainer *t, sbp_arena *scratch, const cha
     int64_t saves =
         1 +
         (t->save_every ? (t->last_step - 1) / t->save_every - t->steps_done / t->save_every : 0);
-    int64_t at_once =
-        sbp_max(1, sbp_min(saves, t->keep.count + 1 - count_removable(t, scratch, folder)));
+    int64_t at_once = sbp_max(1, sbp_min(saves, t->keep.count + 1 - removable));
     struct rlimit limit;
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < (rlim_t)largest_bytes)
         return SBP_BAD_INPUT(
@@ -61,9 +60,10 @@ static sbp_status check_room(const sbp_trainer *t, sbp_arena *scratch, const cha
                          sbp_bytes_text(free_bytes).text);
 }
 
-static void warn_of_spared(const sbp_trainer *t, sbp_arena *scratch, const char *folder)
+static void warn_of_spared(const sbp_trainer *t, sbp_arena *scratch, const char *folder,
+                           int64_t removable)
 {
-    int64_t spared = sbp_folder_steps(scratch, folder).count - count_removable(t, scratch, folder);
+    int64_t spared = sbp_folder_steps(scratch, folder).count - removable;
     if (spared)
         sbp_plan_warn(t->plan,
                       sbp_print(scratch,
@@ -81,9 +81,10 @@ static sbp_status claim(sbp_trainer *t, const char *folder, const char *resumed,
         files |= t->feed.tokenizer.files.file[f].data ? 1U << f : 0;
     SBP_TRY(sbp_folder_claim(t->arena, folder, resumed, files, err));
     sbp_arena *scratch = sbp_arena_child(t->arena);
+    int64_t removable = count_removable(t, scratch, folder);
     if (t->steps_done < t->last_step || t->steps_done > t->last_saved)
-        SBP_TRY(check_room(t, scratch, folder, err));
-    warn_of_spared(t, scratch, folder);
+        SBP_TRY(check_room(t, folder, removable, err));
+    warn_of_spared(t, scratch, folder, removable);
     sbp_arena_free(scratch);
     return SBP_OK;
 }

@@ -144,8 +144,7 @@ sbp_data_place sbp_feed_place(const sbp_feed *feed)
     const sbp_stream *stream = &feed->stream[SBP_TRAINING];
     sbp_content content = feed->corpus.content;
     if (feed->is_fixed)
-        content.all = sbp_crc_of(
-            (sbp_bytes){(const char *)feed->batch.input[0].values, feed->batch.size_bytes});
+        content.all = sbp_batch_crc(&feed->batch);
     return (sbp_data_place){.at = stream->at,
                             .digest = digest_of(feed, feed->corpus.length[SBP_TRAINING]),
                             .has_content = true,
