@@ -17,6 +17,6 @@ train:
   sequence_length: 512
   target_length: 114
   precision: bf16
-  steps: 25
+  steps: 40
   optimizer: {type: adamw, lr: 1e-4, weight_decay: 0.01}
 device: cuda

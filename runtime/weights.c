@@ -130,20 +130,52 @@ static sbp_status check_unread(sbp_plan *plan, const sbp_config *config,
     return SBP_OK;
 }
 
-/* Normal values by Box and Muller's method, keyed by each element's place in the whole tensor. */
-static void draw(float *out, const sbp_tensor *tensor, const sbp_shard *shard, uint64_t seed)
+/* Some slices of a tensor on their way to the device. Threads share them out in parts. */
+typedef struct {
+    const sbp_tensor *tensor;
+    const sbp_shard *shard;
+    uint64_t key;
+    float *values;
+    void *narrow;
+    sbp_dtype dtype;
+} slices;
+
+enum { PART_ELEMENTS = 1 << 12 };
+
+static int64_t part_stop(const slices *s, int64_t part)
 {
-    const sbp_shard whole = {.shape = tensor->shape};
-    uint64_t key = sbp_random_key(seed, 0, tensor->name);
-    for (int64_t row = 0, rows = sbp_shard_rows(shard); row < rows; row++) {
-        uint64_t index = (uint64_t)sbp_shard_row_offset(shard, &whole, row);
-        for (int64_t j = sbp_shard_row_length(shard); j > 0; j--, index++) {
-            double radius = sqrt(-2 * log(1 - sbp_random_uniform(key, 2 * index)));
-            *out++ = (float)(tensor->initial_mean +
-                             tensor->initial_std * radius *
-                                 cos(2 * M_PI * sbp_random_uniform(key, 2 * index + 1)));
-        }
+    return sbp_min((part + 1) * PART_ELEMENTS, sbp_shape_elements(&s->shard->shape));
+}
+
+/* Normal values by Box and Muller's method, keyed by each element's place in the whole tensor. */
+static void draw_part(const void *context, int64_t part)
+{
+    const slices *s = context;
+    const sbp_shard whole = {.shape = s->tensor->shape};
+    int64_t length = sbp_shard_row_length(s->shard);
+    uint64_t index = 0;
+    for (int64_t first = part * PART_ELEMENTS, i = first, stop = part_stop(s, part); i < stop;
+         i++, index++) {
+        if (i == first || i % length == 0)
+            index = (uint64_t)(sbp_shard_row_offset(s->shard, &whole, i / length) + i % length);
+        double radius = sqrt(-2 * log(1 - sbp_random_uniform(s->key, 2 * index)));
+        s->values[i] = (float)(s->tensor->initial_mean +
+                               s->tensor->initial_std * radius *
+                                   cos(2 * M_PI * sbp_random_uniform(s->key, 2 * index + 1)));
     }
+}
+
+static void narrow_part(const void *context, int64_t part)
+{
+    const slices *s = context;
+    for (int64_t i = part * PART_ELEMENTS, stop = part_stop(s, part); i < stop; i++)
+        sbp_element_set(s->narrow, i, s->dtype, s->values[i]);
+}
+
+static void each_part(const slices *s, void (*run)(const void *, int64_t))
+{
+    int64_t count = sbp_shape_elements(&s->shard->shape);
+    sbp_cpu.spread(&sbp_cpu, (count + PART_ELEMENTS - 1) / PART_ELEMENTS, count, run, s);
 }
 
 void sbp_weights_fill(const sbp_executor *e, int t, sbp_station station, int buffer, int nth,
@@ -154,31 +186,37 @@ void sbp_weights_fill(const sbp_executor *e, int t, sbp_station station, int buf
     sbp_shard shard = sbp_shard_of(&tensor->shape, &request->mesh,
                                    &e->plan->found.layouts.tensor[t][station], e->index);
     int64_t count = sbp_shape_elements(&shard.shape);
-    int64_t slices = shard.shape.dims ? shard.shape.extent[0] : 1;
+    int64_t outer = shard.shape.dims ? shard.shape.extent[0] : 1;
     if (count == 0)
         return;
     /* It passes through the host a few slices at a time. */
-    int64_t each = count / slices;
-    int64_t stride = sbp_min(slices, 1 + (1 << 20) / each);
+    int64_t each = count / outer;
+    int64_t stride = sbp_min(outer, 1 + (1 << 20) / each);
     sbp_arena *scratch = sbp_arena_child(arena);
     float *values = SBP_NEW(scratch, float, stride *each);
     sbp_dtype dtype = station == SBP_AT_SOURCE ? tensor->dtype : SBP_FP32;
     int64_t width = sbp_dtype_bytes(dtype);
     void *narrow =
         dtype == SBP_FP32 ? values : sbp_alloc(scratch, (size_t)(stride * each), (size_t)width);
+    const slices passing = {.tensor = tensor,
+                            .shard = &shard,
+                            .key = sbp_random_key(e->seed, 0, tensor->name),
+                            .values = values,
+                            .narrow = narrow,
+                            .dtype = dtype};
     char *out = (char *)sbp_executor_buffer(e, buffer) + nth * count * width;
-    for (int64_t done = 0; done < slices; done += stride, shard.start[0] += stride) {
-        shard.shape.extent[0] = sbp_min(stride, slices - done);
+    for (int64_t done = 0; done < outer; done += stride, shard.start[0] += stride) {
+        shard.shape.extent[0] = sbp_min(stride, outer - done);
         sbp_comm_beat(e->comm);
         if (reading) {
             sbp_stored_read(values, reading->stored, &shard);
             sbp_reading_add(reading, values, &shard);
         } else {
-            draw(values, tensor, &shard, e->seed);
+            each_part(&passing, draw_part);
         }
         int64_t n = shard.shape.extent[0] * each;
-        for (int64_t i = 0; narrow != values && i < n; i++)
-            sbp_element_set(narrow, i, dtype, values[i]);
+        if (narrow != values)
+            each_part(&passing, narrow_part);
         e->comm->device->upload(e->comm->device, out + done * each * width, narrow,
                                 (size_t)(n * width));
     }

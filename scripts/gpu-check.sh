@@ -1,92 +1,138 @@
 #!/usr/bin/env bash
-# Runs the tests of kernels, training and reshards on this machine's GPUs, and the kernels under
-# compute-sanitizer. Then it times reshards, calibrates, and times the mT5 step beside PyTorch.
-# With one GPU, two ranks share it; that checks results, and those times mean nothing.
-# usage: scripts/gpu-check.sh [BUILD_FOLDER]   Given a finished build, it installs and builds nothing.
-# PYTHON names an interpreter that has torch, transformers and pyyaml, and SBP_BENCH_CONFIG another model.
-set -euo pipefail
-build=$(realpath "${1:-$(dirname "$0")/../build}")
-cd "$(dirname "$0")/.."
+# Checks and times sbp on this machine's GPUs. docs/gpus.md says what each stage does.
+set -uo pipefail
 
-gpus=$(nvidia-smi -L 2>/dev/null | grep -c '^GPU' || true)
+usage() {
+    cat <<'USAGE'
+usage: gpu-check.sh [-o RESULTS] [--build FOLDER] [--stand-in] [STAGE...]
+       gpu-check.sh --pack [-o ARCHIVE] [--build FOLDER]
+
+Stages: step benchmark kernels nccl sanitizers. Without any, all run.
+  -o RESULTS      the file for all output; gpu-check.txt, or a free name like it
+  --build FOLDER  a finished build; without it, a checkout is built first
+  --stand-in      run on the tests' emulation of a GPU, with a tiny model
+  --pack          write an archive that runs this check with no network, MPI or compiler
+PYTHON names an interpreter with torch, transformers and pyyaml, SBP_BENCH_CONFIG another model,
+and SBP_STAGE_SECONDS how long a stage may take (600).
+USAGE
+}
+
+refuse() {
+    echo "gpu-check.sh: $1" >&2
+    exit 2
+}
+
+root=$(realpath "$(dirname "$0")/..")
+all_stages=(step benchmark kernels nccl sanitizers)
+stages=()
+build='' output='' packs='' emulates=''
+while [ $# -gt 0 ]; do
+    case $1 in
+    -h | --help) usage && exit ;;
+    --pack) packs=1 ;;
+    --stand-in) emulates=1 ;;
+    -o | --build)
+        [ -n "${2:-}" ] || refuse "$1 needs a path"
+        if [ "$1" = -o ]; then output=$(realpath -m -- "$2"); else build=$(realpath -m -- "$2"); fi
+        shift
+        ;;
+    *)
+        if [[ " ${all_stages[*]} " == *" $1 "* ]]; then
+            stages+=("$1")
+        elif [ -d "$1" ]; then
+            build=$(realpath -- "$1")
+        else
+            refuse "$1 is no option, stage or folder; the stages are ${all_stages[*]}"
+        fi
+        ;;
+    esac
+    shift
+done
+[ ${#stages[@]} -gt 0 ] || stages=("${all_stages[@]}")
+stage_seconds=${SBP_STAGE_SECONDS:-600}
+[[ $stage_seconds =~ ^[1-9][0-9]*$ ]] || refuse "SBP_STAGE_SECONDS is $stage_seconds; give whole seconds"
+
+gpus=$(nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 if [ -n "${CUDA_VISIBLE_DEVICES+set}" ] && [ "$gpus" -gt 0 ]; then
-    gpus=$(tr , '\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -c . || true)
+    gpus=$(tr , '\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -c .)
 fi
-if [ "$gpus" -eq 0 ]; then
-    echo "No GPU is visible. scripts/test.sh runs the same tests on a stand-in." >&2
-    exit 2
-fi
-[ $# -gt 0 ] || scripts/setup.sh libcmocka-dev
-if [ ! -e "$build/bin/libsbp_gpu.so" ] || [ ! -x "$build/tests/test_reshard" ]; then
-    echo "$build lacks the GPU module or the tests: they need the CUDA Toolkit, NCCL and cmocka." >&2
-    exit 2
-fi
-export SBP_GPU_MODULE=${SBP_GPU_MODULE:-$build/bin/libsbp_gpu.so}
-nvidia-smi -L
+[[ ${SBP_GPU_MODULE:-} != *fake_gpu_module.so ]] || emulates=1
+[ -z "$emulates" ] || gpus=${SBP_FAKE_GPUS:-1}
+[ "$gpus" -gt 0 ] || [ -n "$packs" ] ||
+    refuse "no GPU is visible. --pack makes an archive for a machine that has one"
 
-ranks=$((gpus < 2 ? 2 : gpus > 8 ? 8 : gpus))
+if [ -z "$build" ] && [ ! -d "$root/system" ]; then
+    "$root/scripts/setup.sh" libcmocka-dev >&2 || exit
+fi
+build=${build:-$root/build}
+if [ ! -e "$build/bin/libsbp_gpu.so" ] || [ ! -x "$build/tests/test_gpu_kernels" ]; then
+    refuse "$build lacks the GPU module or the tests: they need the CUDA Toolkit, NCCL and cmocka"
+fi
+[ -z "$packs" ] || exec "$root/scripts/gpu-pack.sh" "$build" "${output:-$build/sbp-gpu-check.tar.gz}"
+
+for ((n = 1; ${#output} == 0; n++)); do
+    name=$PWD/gpu-check$([ $n -eq 1 ] || echo "-$n").txt
+    [ -e "$name" ] || output=$name
+done
+: >"$output" || refuse "cannot write $output; name another file with -o"
+config=$root/bench/mt5_one_gpu.yaml module=$build/bin/libsbp_gpu.so
+[ -z "$emulates" ] || config=$root/tests/fake_gpu/t5_bench.yaml module=$build/tests/libfake_gpu_module.so
+config=$(realpath -m -- "${SBP_BENCH_CONFIG:-$config}")
+module=$(realpath -m -- "${SBP_GPU_MODULE:-$module}")
+python=$(command -v "${PYTHON:-python3}")
+python=${python:+$(realpath -s "$python")}
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$root" || exit
+
+# Only sbp's programs get these settings, so that PyTorch runs as it was installed.
+libraries=${LD_LIBRARY_PATH:-}
+while read -r folder; do
+    libraries+=${libraries:+:}$folder
+done < <(
+    [ -z "$python" ] || "$python" "$root/cmake/pip_folders.py" lib
+    echo "${CUDA_HOME:-/usr/local/cuda}/lib64"
+)
+settings=("SBP_GPU_MODULE=$module")
+if [ -d "$root/system" ]; then
+    libraries=$root/system/lib:$build/tests:$libraries
+    settings+=("PATH=$root/system/bin:$PATH" "OPAL_PREFIX=$root/system" "OPAL_LIBDIR=$root/system/lib"
+        "OPAL_SYSCONFDIR=$root/system/etc" "OPAL_PKGDATADIR=$root/system/help"
+        "OMPI_MCA_mca_base_component_path=$root/system/openmpi"
+        "PMIX_MCA_mca_base_component_path=$root/system/pmix" "HWLOC_PLUGINS_PATH=$root/system/etc"
+        OMPI_MCA_plm=isolated OMPI_MCA_pml=ob1 "OMPI_MCA_btl=self,vader" PMIX_MCA_gds=hash
+        OMPI_MCA_btl_vader_single_copy_mechanism=none)
+fi
+settings+=("LD_LIBRARY_PATH=$libraries")
 wrapper=()
 if [ "$gpus" -eq 1 ]; then
     # NCCL lets two ranks use one GPU only if it takes them for two hosts.
-    export NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo
+    settings+=(NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo)
     # shellcheck disable=SC2016 # each rank expands it
     wrapper=(sh -c 'NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK exec "$@"' sh)
 fi
+ranks=$((gpus < 2 ? 2 : gpus > 8 ? 8 : gpus))
 
-on_ranks() {
-    local count=$1
-    shift
-    echo "== $count ranks: ${*#"$build/"}"
-    scripts/mpirun.sh -n "$count" "${wrapper[@]}" "$@"
+# shellcheck source=scripts/gpu-stages.sh
+. "$root/scripts/gpu-stages.sh"
+
+run_stages() {
+    local summary=() status=0 stage start
+    describe_machine
+    for stage in "${stages[@]}"; do
+        echo "==== $stage"
+        failed=0 passed=0 skipped=0 start=$SECONDS deadline=$((SECONDS + stage_seconds))
+        "stage_$stage"
+        summary+=("$(printf '%-10s %-7s %4d s  %d passed, %d failed, %d skipped' "$stage" \
+            "$( ((failed)) && echo FAILED || { ((passed)) && echo passed || echo skipped; })" \
+            $((SECONDS - start)) "$passed" "$failed" "$skipped")")
+        ((failed == 0)) || status=1
+    done
+    printf '%s\n' "==== Summary" "${summary[@]}"
+    return $status
 }
 
-skipped=0
-skip() {
-    echo "== Skipped: $1"
-    skipped=$((skipped + 1))
-}
-
-SBP_TEST_LARGE=1 on_ranks 1 "$build/tests/test_gpu_kernels" 1 nccl
-for mesh in 1 2 2x2; do
-    count=$((${mesh//x/*}))
-    if [ "$count" -le "$ranks" ]; then
-        on_ranks "$count" "$build/tests/test_training" "$mesh" nccl
-    else
-        skip "training on mesh $mesh needs $count GPUs"
-    fi
-done
-sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer || true)
-for tool in memcheck racecheck initcheck synccheck; do
-    if [ -n "$sanitizer" ]; then
-        on_ranks 1 "$sanitizer" --tool "$tool" --error-exitcode 1 --report-api-errors no \
-            "$build/tests/test_gpu_kernels" 1 nccl
-    else
-        skip "$tool needs compute-sanitizer"
-    fi
-done
-if [ -n "$sanitizer" ]; then
-    on_ranks 1 "$sanitizer" --error-exitcode 1 --report-api-errors no \
-        "$build/bin/sbp" train configs/t5_tiny.yaml --set device=cuda --set train.steps=2
-fi
-
-on_ranks "$ranks" "$build/tests/test_reshard" "$ranks" nccl
-for mesh in 2 2x2 3x2 2x2x2; do
-    count=$((${mesh//x/*}))
-    if [ "$count" -le "$ranks" ]; then
-        on_ranks "$count" "$build/tests/test_every_pair" "$mesh" nccl
-    else
-        skip "reshards on mesh $mesh need $count GPUs"
-    fi
-done
-on_ranks 2 "$build/tests/test_large" 2 nccl
-
-for ends in "S0 B" "P B" "P S0" "S0 S1"; do
-    on_ranks "$ranks" "$build/bin/sbp" reshard --shape 2048,2048 --mesh "$ranks" \
-        --from "${ends% *}" --to "${ends#* }" --run --transport nccl | grep -E '^(==|Measured)'
-done
-on_ranks "$ranks" "$build/bin/sbp" calibrate --transport nccl
-echo "== The mT5 step"
-"${PYTHON:-python3}" -c 'import torch, transformers, yaml' 2>/dev/null ||
-    skip "timing PyTorch needs torch, transformers and pyyaml"
-"${PYTHON:-python3}" bench/train_gpu.py --sbp "$build/bin/sbp" ${SBP_BENCH_CONFIG:+"$SBP_BENCH_CONFIG"}
-echo "Passed, with $SBP_GPU_MODULE; $skipped checks were skipped."
+run_stages 2>&1 </dev/null | tee "$output"
+status=$?
+echo "The results are in $output"
+exit $status

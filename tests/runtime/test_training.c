@@ -8,12 +8,15 @@
 #include "runtime/trainer.h"
 #include "tests/support/ranks.h"
 
+/* From the top of the checkout or of gpu-check.sh's archive, where it runs. */
+#define MODELS "tests/data/t5-golden"
+
 enum { STEPS = 5 };
 
 static const struct {
     const char *folder;
     int accumulation;
-} models[] = {{GOLDEN "/gated", 2}, {GOLDEN "/uneven", 5}};
+} models[] = {{MODELS "/gated", 2}, {MODELS "/uneven", 5}};
 
 typedef struct {
     double loss[STEPS], grad_norm[STEPS];
@@ -280,9 +283,9 @@ static void with_dropout_every_plan_gives_the_one_rank_losses(void **state)
 static void dropout_masks_change_with_the_step_and_the_seed(void **state)
 {
     (void)state;
-    const char *model = "from: '" GOLDEN "/uneven', dropout_rate: 0.2";
-    history frozen = on_one_rank(GOLDEN "/uneven", model, "train.optimizer.lr=0", 2);
-    history reseeded = on_one_rank(GOLDEN "/uneven", model, "train.seed=1", 1);
+    const char *model = "from: '" MODELS "/uneven', dropout_rate: 0.2";
+    history frozen = on_one_rank(MODELS "/uneven", model, "train.optimizer.lr=0", 2);
+    history reseeded = on_one_rank(MODELS "/uneven", model, "train.seed=1", 1);
     assert_true(frozen.loss[0] != frozen.loss[1] && frozen.loss[0] != reseeded.loss[0]);
 }
 
@@ -296,7 +299,7 @@ static void hand_strategies_and_rare_splits_match_one_rank_from_scratch(void **s
                                             {"loss.max", "P(max)"}};
     const char *model = "model_type: t5, vocab_size: 101, d_model: 16, d_kv: 4, d_ff: 20, "
                         "num_heads: 12, num_layers: 1, feed_forward_proj: gated-silu";
-    history expected = on_one_rank(GOLDEN "/uneven", model, "", 3);
+    history expected = on_one_rank(MODELS "/uneven", model, "", 3);
     sbp_text pins = {"parallel.pins={"};
     for (int s = 0; s < SBP_COUNT(splits); s++) {
         sbp_text_add(&pins, "'%s': [", splits[s][0]);
@@ -310,7 +313,7 @@ static void hand_strategies_and_rare_splits_match_one_rank_from_scratch(void **s
         const char *settings =
             sbp_print(test_arena(), "parallel.mesh=%s; %s", world.mesh_text, plans[p]);
         history got =
-            train(start(world.comm, GOLDEN "/uneven", model, settings), 3, NULL, settings);
+            train(start(world.comm, MODELS "/uneven", model, settings), 3, NULL, settings);
         assert_within(&got, &expected, 1e-5, 1e-5, settings);
     }
 }

@@ -1,0 +1,146 @@
+# The stages of gpu-check.sh, which reads this file and sets the variables that it uses.
+# shellcheck shell=bash disable=SC2154
+
+# Runs a command in what is left of the stage's time.
+bounded() {
+    timeout --foreground --kill-after=10 $((deadline > SECONDS ? deadline - SECONDS : 1)) "$@"
+}
+
+on_ranks() {
+    local count=$1
+    shift
+    bounded env "${settings[@]}" scripts/mpirun.sh -n "$count" "${wrapper[@]}" "$@"
+}
+
+skip() {
+    echo "== Skipped: $1"
+    skipped=$((skipped + 1))
+}
+
+# check TITLE COMMAND...
+check() {
+    local title=$1 start=$SECONDS
+    shift
+    echo "== $title"
+    if ((SECONDS < deadline)) && "$@"; then
+        passed=$((passed + 1))
+        echo "== Passed in $((SECONDS - start)) s"
+    else
+        failed=$((failed + 1))
+        echo "== FAILED$( ((SECONDS < deadline)) || echo ", past the stage's $stage_seconds s"): $title"
+    fi
+}
+
+describe_machine() {
+    date -u
+    uname -srm
+    nvidia-smi --query-gpu=name,driver_version,memory.total,memory.used --format=csv 2>/dev/null
+    env "${settings[@]}" "$build/bin/sbp" --version
+    cat "$root/system/commit" 2>/dev/null || git describe --always --dirty 2>/dev/null
+    echo "$module${emulates:+ is an emulation on the CPU: no time below is that of a GPU}"
+    env "${settings[@]}" ldd "$module" | grep -E 'cuda|cublas|nccl|libmpi|not found'
+}
+
+# train NAME RANKS ARGUMENTS... leaves the metrics under that name.
+train() {
+    local name=$1 count=$2
+    shift 2
+    rm -f "$work/$name"
+    on_ranks "$count" "$build/bin/sbp" train "$@" --set data.validation=0 --metrics "$work/$name"
+}
+
+# trains_as_cpu LOSS NORM RANKS ARGUMENTS...: each step's loss and gradient norm are those of the
+# last run named `cpu`, within these shares.
+trains_as_cpu() {
+    local loss=$1 norm=$2
+    shift 2
+    train gpu "$@" --set device=cuda && awk -v loss="$loss" -v norm="$norm" '
+        function value(key) { return substr($0, index($0, "\"" key "\": ") + length(key) + 4) + 0 }
+        function apart(a, b) { return (a > b ? a - b : b - a) / b }
+        NR == FNR { losses[FNR] = value("loss"); norms[FNR] = value("grad_norm"); steps++; next }
+        {
+            x = apart(value("loss"), losses[FNR]); y = apart(value("grad_norm"), norms[FNR])
+            printf "step %d: the loss is %.1e from the CPU (at most %g), and the norm %.1e (%g)\n",
+                FNR, x, loss, y, norm
+            agreed += x <= loss && y <= norm
+        }
+        END { exit !(steps > 0 && agreed == steps) }' "$work/cpu" "$work/gpu"
+}
+
+stage_step() {
+    local run=("$config" --set train.steps=2 --set train.global_batch=2)
+    check "Two steps on the CPU" train cpu 1 "${run[@]}" --set device=cpu --set train.precision=fp32
+    check "The same on a GPU, in fp32" trains_as_cpu 1e-5 1e-4 1 "${run[@]}" --set train.precision=fp32
+    check "The same on a GPU, in bf16" trains_as_cpu 5e-3 3e-2 1 "${run[@]}" --set train.precision=bf16
+}
+
+stage_benchmark() {
+    local alone=()
+    if [ -z "$python" ]; then
+        skip "the benchmark needs Python"
+        return
+    fi
+    if [ -n "$emulates" ] || ! "$python" -c 'import torch, transformers, yaml
+assert torch.cuda.is_available()' 2>/dev/null; then
+        skip "timing PyTorch needs a GPU that torch sees, transformers and pyyaml"
+        alone=(--alone)
+    fi
+    check "The step of $config" bounded "$python" -u bench/train_gpu.py "${alone[@]}" "$config" -- \
+        env "${settings[@]}" scripts/mpirun.sh -n 1 "$build/bin/sbp"
+}
+
+stage_kernels() {
+    local large=(SBP_TEST_LARGE=1)
+    [ -z "$emulates" ] || large=()
+    check "Every kernel against its CPU twin" \
+        on_ranks 1 env "${large[@]}" "$build/tests/test_gpu_kernels" 1 nccl
+    check "Training against transformers in float64" \
+        on_ranks 1 env SBP_TEST_SEEDS=2 "$build/tests/test_training" 1 nccl
+}
+
+stage_nccl() {
+    local plan mesh ends run=(configs/t5_tiny.yaml --set train.steps=2 --set train.precision=fp32
+        --set train.global_batch=4 --set train.sequence_length=32)
+    check "Two steps on the CPU" train cpu 1 "${run[@]}" --set device=cpu
+    for plan in "stages: 2" "strategy: data" "strategy: fsdp" "strategy: megatron, mesh: 1x2" \
+        "strategy: random, mesh: 2, seed: 1"; do
+        check "The same on two ranks, with $plan" trains_as_cpu 1e-5 1e-4 2 "${run[@]}" \
+            --set "parallel={$plan}" --set train.accumulation=2
+    done
+    check "Every pair of layouts on two ranks" on_ranks 2 "$build/tests/test_every_pair" 2 nccl
+    if [ "$gpus" -eq 1 ]; then # each operation waits for the GPU to turn from one rank to the other
+        skip "the longer tests and the timings need two GPUs"
+        return
+    fi
+    for mesh in 2 2of1 2x2; do
+        if [ "$mesh" = 2x2 ] && [ "$ranks" -lt 4 ]; then
+            skip "mesh 2x2 needs four GPUs"
+        else
+            check "Training on $mesh against transformers" on_ranks "$([ $mesh = 2x2 ] && echo 4 || echo 2)" \
+                env SBP_TEST_SEEDS=2 "$build/tests/test_training" "$mesh" nccl
+        fi
+    done
+    check "Reshards between placements" \
+        on_ranks "$ranks" env SBP_TEST_SEEDS=5 "$build/tests/test_reshard" "$ranks" nccl
+    for ends in "S0 B" "P B" "P S0" "S0 S1"; do
+        check "A reshard from ${ends/ / to }" on_ranks "$ranks" "$build/bin/sbp" reshard --run \
+            --transport nccl --shape 2048,2048 --mesh "$ranks" --from "${ends% *}" --to "${ends#* }"
+    done
+    check "Calibration" on_ranks "$ranks" "$build/bin/sbp" calibrate --transport nccl
+}
+
+stage_sanitizers() {
+    local sanitizer tool
+    sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer)
+    if [ -z "$sanitizer" ] || [ -n "$emulates" ]; then
+        skip "these need compute-sanitizer and a real GPU"
+        return
+    fi
+    sanitizer=("$sanitizer" --error-exitcode 1 --report-api-errors no)
+    check "Two steps under memcheck" on_ranks 1 "${sanitizer[@]}" "$build/bin/sbp" train \
+        configs/t5_tiny.yaml --set device=cuda --set train.steps=2 --set data.validation=0
+    for tool in memcheck initcheck synccheck racecheck; do
+        check "The kernels under $tool" \
+            on_ranks 1 "${sanitizer[@]}" --tool "$tool" "$build/tests/test_gpu_kernels" 1 nccl
+    done
+}
