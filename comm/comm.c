@@ -59,7 +59,7 @@ static sbp_status new_comm(sbp_comm **out, sbp_arena *arena)
     *out = SBP_NEW(arena, sbp_comm, 1);
     **out = (sbp_comm){arena, MPI_COMM_NULL, .device = &sbp_cpu,
                        .transport = sbp_copy(arena, &sbp_mpi_transport, sizeof sbp_mpi_transport),
-                       .groups.arena = arena};
+                       .groups = {{.arena = arena}, {.arena = arena}}};
     return SBP_OK;
 }
 
@@ -230,7 +230,7 @@ static void free_group(void *resource)
 /* The key is each rank's place, so it is the same on every rank, and however the groups were named.
  */
 static sbp_status find_group(sbp_group **out, sbp_comm *comm, const sbp_placement *placement,
-                             unsigned axes)
+                             unsigned axes, bool is_background)
 {
     const sbp_mesh *mesh = &placement->mesh;
     sbp_arena *scratch = sbp_arena_child(comm->arena);
@@ -238,7 +238,8 @@ static sbp_status find_group(sbp_group **out, sbp_comm *comm, const sbp_placemen
     struct {
         int color, index;
     } *place = sbp_alloc(scratch, (size_t)comm->ranks, sizeof *place);
-    sbp_group found = {sbp_group_size(mesh, axes), .is_world = true, .mpi = MPI_COMM_NULL};
+    sbp_group found = {sbp_group_size(mesh, axes), .is_world = true, .is_background = is_background,
+                       .mpi = MPI_COMM_NULL};
     for (int r = 0; r < comm->ranks; r++) {
         place[r].color =
             index[r] < 0 ? 0
@@ -248,7 +249,8 @@ static sbp_status find_group(sbp_group **out, sbp_comm *comm, const sbp_placemen
     }
     found.color = place[comm->rank].color;
     found.index = place[comm->rank].index;
-    void **known = sbp_map_slot(&comm->groups, place, (size_t)comm->ranks * sizeof *place);
+    void **known =
+        sbp_map_slot(&comm->groups[is_background], place, (size_t)comm->ranks * sizeof *place);
     sbp_arena_free(scratch);
     if (!*known) {
         sbp_group *group = sbp_copy(comm->arena, &found, sizeof found);
@@ -260,10 +262,10 @@ static sbp_status find_group(sbp_group **out, sbp_comm *comm, const sbp_placemen
 }
 
 sbp_status sbp_comm_group(sbp_group **out, sbp_comm *comm, const sbp_placement *placement,
-                          unsigned axes, sbp_error *err)
+                          unsigned axes, bool is_background, sbp_error *err)
 {
     sbp_status status;
-    SBP_GUARD(status, comm->arena, err, find_group(out, comm, placement, axes));
+    SBP_GUARD(status, comm->arena, err, find_group(out, comm, placement, axes, is_background));
     return status;
 }
 

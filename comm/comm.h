@@ -15,7 +15,7 @@ struct sbp_comm {
     int nodes;      /* 1, unless every machine has as many ranks, numbered one after another */
     const sbp_device *device;
     sbp_transport *transport;
-    sbp_map groups;
+    sbp_map groups[2];      /* by `is_background` */
     const char *unused_gpu; /* why auto took the CPU where a GPU was likely; or NULL */
     void (*heartbeat)(void *context);
     void *context;
@@ -33,7 +33,7 @@ sbp_status sbp_comm_agree_on(sbp_comm *comm, sbp_status status, uint64_t digest,
 
 /* This rank's group along `axes`. Each is made once, and is not connected yet. */
 sbp_status sbp_comm_group(sbp_group **out, sbp_comm *comm, const sbp_placement *placement,
-                          unsigned axes, sbp_error *err);
+                          unsigned axes, bool is_background, sbp_error *err);
 
 sbp_status sbp_comm_broadcast(sbp_comm *comm, void *host, size_t size_bytes,
                               sbp_error *err); /* from rank 0 */

@@ -43,7 +43,7 @@ static sbp_status prepare(sbp_reshard **out, sbp_arena *arena, sbp_comm *comm,
     r->to_bytes = (size_t)(sbp_shape_elements(&target.shape) * r->element_bytes);
     sbp_route_buffers buffers = {0};
     for (int s = 0; s < r->steps; s++) {
-        SBP_TRY(sbp_transfer_prepare(&r->transfer[s], arena, comm, route, s, err));
+        SBP_TRY(sbp_transfer_prepare(&r->transfer[s], arena, comm, route, s, false, err));
         buffers.scratch_bytes =
             sbp_max(buffers.scratch_bytes, sbp_transfer_scratch_bytes(r->transfer[s]));
         if (s + 1 < r->steps)

@@ -104,7 +104,7 @@ static void find_crossing_pieces(sbp_transfer *t, const sbp_route *route, sbp_ar
 }
 
 static sbp_status prepare_exchange(sbp_transfer *t, sbp_arena *arena, const sbp_route *route,
-                                   int index, sbp_error *err)
+                                   int index, bool is_background, sbp_error *err)
 {
     const sbp_step *s = &t->step;
     sbp_exchange *x = &t->exchange;
@@ -113,7 +113,7 @@ static sbp_status prepare_exchange(sbp_transfer *t, sbp_arena *arena, const sbp_
                         .takes_max = sbp_layout_axes(&s->from, SBP_PARTIAL_MAX)};
     const sbp_placement everyone = {.mesh = {1, {t->comm->ranks}}};
     SBP_TRY(sbp_comm_group(&x->group, t->comm, crosses ? &everyone : &route->placement[s->side],
-                           crosses ? 1 : s->axes, err));
+                           crosses ? 1 : s->axes, is_background, err));
     if (t->idle)
         return SBP_OK;
     t->out.piece = SBP_NEW(arena, sbp_shard, x->group->size);
@@ -136,7 +136,8 @@ static sbp_status prepare_exchange(sbp_transfer *t, sbp_arena *arena, const sbp_
 }
 
 sbp_status sbp_transfer_prepare(sbp_transfer **out, sbp_arena *arena, sbp_comm *comm,
-                                const sbp_route *route, int step, sbp_error *err)
+                                const sbp_route *route, int step, bool is_background,
+                                sbp_error *err)
 {
     sbp_transfer *t = *out = SBP_NEW(arena, sbp_transfer, 1);
     const sbp_step *s = &route->steps.at[step];
@@ -149,7 +150,7 @@ sbp_status sbp_transfer_prepare(sbp_transfer **out, sbp_arena *arena, sbp_comm *
     t->in.shard = sbp_route_shard(route, to_side, &s->to,
                                   sbp_placement_index(&route->placement[to_side], comm->rank));
     if (!sbp_step_is_local(s))
-        return prepare_exchange(t, arena, route, index, err);
+        return prepare_exchange(t, arena, route, index, is_background, err);
     /* When replicas become the terms of a sum, all but the first hold zeros. */
     unsigned spent =
         sbp_layout_axes(&s->from, SBP_BROADCAST) & sbp_layout_axes(&s->to, SBP_PARTIAL);

@@ -9,7 +9,8 @@ typedef struct sbp_transfer sbp_transfer;
 /* Works out what this rank sends and receives. It is local, so that ranks can agree on a failure
  * before the first collective. Keeps no pointer to the route. */
 sbp_status sbp_transfer_prepare(sbp_transfer **out, sbp_arena *arena, sbp_comm *comm,
-                                const sbp_route *route, int step, sbp_error *err);
+                                const sbp_route *route, int step, bool is_background,
+                                sbp_error *err);
 
 /* What this rank needs of `to` and of `scratch`, which is at most what the step names. */
 int64_t sbp_transfer_result_bytes(const sbp_transfer *transfer);

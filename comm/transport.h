@@ -9,9 +9,10 @@
 
 /* The ranks that differ only along some mesh axes. */
 typedef struct {
-    int size, index; /* of this rank in it; -1 if it is outside the mesh */
-    int color;       /* tells it from the other groups of those axes */
-    bool is_world;   /* it is all ranks, in their order */
+    int size, index;    /* of this rank in it; -1 if it is outside the mesh */
+    int color;          /* tells it from the other groups of those axes */
+    bool is_world;      /* it is all ranks, in their order */
+    bool is_background; /* its traffic must not hold up that of the other groups */
     bool connected;
     MPI_Comm mpi;
     void *state; /* of another transport */
@@ -77,7 +78,7 @@ static inline sbp_status sbp_mpi_check(int code, const char *what, sbp_error *er
 
 /* CUDA and NCCL are one shared library, loaded on demand, so that one binary runs everywhere. It
  * exports this table. Raise the version with any change to it or to the types that it reaches. */
-#define SBP_GPU_MODULE_VERSION 3
+#define SBP_GPU_MODULE_VERSION 4
 #define SBP_GPU_MODULE_SYMBOL "sbp_gpu_module_table"
 
 typedef struct {

@@ -38,7 +38,15 @@ typedef struct {
     float scale;
     bool adds;
     sbp_dtype dtype; /* of all three; sums are in fp32 */
+    bool c_is_fp32;  /* whatever that is */
 } sbp_gemm;
+
+/* Where a backward primitive leaves a gradient. */
+typedef struct {
+    void *data; /* NULL if it is not wanted */
+    bool adds;
+    bool is_fp32; /* in place of the table's type */
+} sbp_gradient;
 
 typedef enum { SBP_RELU, SBP_GELU, SBP_GELU_TANH, SBP_SILU } sbp_activation;
 
@@ -64,11 +72,42 @@ typedef struct {
     double rate;
 } sbp_dropout;
 
+typedef enum {
+    SBP_LINK_ADD,
+    SBP_LINK_MULTIPLY,
+    SBP_LINK_SCALE,
+    SBP_LINK_ACTIVATE,
+    SBP_LINK_ACTIVATE_BACKWARD, /* f'(a) b */
+    SBP_LINK_DROPOUT
+} sbp_link_kind;
+
+enum { SBP_MOST_CHAIN_INPUTS = 12, SBP_MOST_LINKS = 12 };
+
+/* One elementwise operation. An operand is the number of an earlier link, or ~i for input i. */
+typedef struct {
+    sbp_link_kind kind;
+    int a, b;
+    void *out;
+    bool is_stored; /* if not, only later links see the result */
+    sbp_activation activation;
+    float factor;
+    sbp_dropout dropout;
+} sbp_link;
+
+/* Links that run in one pass over memory. Each result is rounded to the table's type, so the
+ * numbers are the same wherever a chain is cut. Only the last link may overwrite an input. */
+typedef struct {
+    int64_t elements;
+    const sbp_shard *shard, *whole; /* where they lie; NULL if no link drops out */
+    int inputs, links;
+    const void *input[SBP_MOST_CHAIN_INPUTS];
+    sbp_link link[SBP_MOST_LINKS];
+} sbp_chain;
+
 /* The scores (queries, keys) of some queries of one head. */
 typedef struct {
     int64_t queries, keys; /* under a causal mask, only the keys up to the last query */
-    int64_t all_keys;
-    int64_t first_query; /* its position */
+    int64_t first_query;   /* its position */
     const int32_t *query_segments, *key_segments;
     bool causal;
     /* Either may be NULL. Query q of the tile and key k use entry first_bias - q + k. */
@@ -76,8 +115,8 @@ typedef struct {
     float *bias_gradient; /* added to */
     int64_t first_bias;
     sbp_dropout dropout;
-    int64_t first_index; /* of the first score, for dropout */
-    float *log_sum;      /* of each query */
+    int64_t first_row; /* among the queries of all heads and samples, for dropout */
+    float *log_sum;    /* of each query */
     /* In backward: the queries' outputs and their gradients, (queries, depth). */
     const float *output, *output_gradient;
     int64_t depth, stride;
@@ -90,9 +129,10 @@ typedef struct {
     const int32_t *query_segments, *key_segments;
     void *output;
     float *log_sum; /* (samples, heads, queries) */
-    /* With the first of these the call is backward, and overwrites the others that are not NULL. */
+    /* With the first of these the call is backward, and leaves the others that are not NULL. */
     const void *output_gradient;
-    void *q_gradient, *k_gradient, *v_gradient, *bias_gradient;
+    void *q_gradient, *k_gradient, *v_gradient;
+    sbp_gradient bias_gradient;
     float *scratch;
     int64_t samples, queries, keys, heads, depth;
     int64_t first_sample, first_query, first_head, all_queries, all_heads;
@@ -107,6 +147,15 @@ typedef struct {
     double gradient_scale; /* for clipping, and to undo the loss's scale */
     int64_t step;          /* from 1 */
 } sbp_adamw;
+
+/* A rank's shard of a parameter, as the optimizer has it. */
+typedef struct {
+    int64_t elements;
+    const float *gradient;
+    float *weights;
+    float *moments; /* all the first, then all the second */
+    void *narrow;   /* gets the new weights too; or NULL */
+} sbp_trained;
 
 #define SBP_FLOAT_TYPES (SBP_BF16 + 1)
 
@@ -137,29 +186,24 @@ struct sbp_device {
     void (*zero)(const sbp_device *dev, void *memory, size_t size_bytes);
     void (*copy)(const sbp_device *dev, void *to, const void *from, const sbp_region_copy *copy);
 
+    /* Opens a named range for a profiler, or with NULL closes the newest. It may be NULL. */
+    void (*mark)(const sbp_device *dev, const char *name);
+
     void (*gemm)(const sbp_device *dev, const sbp_gemm *gemm);
 
-    /* Calls `run` for each part, perhaps on several threads; `work` is about the elements of all. A
-     * device that has it also wants elementwise chains cut into blocks. It may be NULL. */
+    /* Calls `run` for each part, perhaps on several threads; `work` is about the elements of all.
+     * It may be NULL. */
     void (*spread)(const sbp_device *dev, int64_t parts, int64_t work,
                    void (*run)(const void *context, int64_t part), const void *context);
 
-    /* Elementwise. `out` may be one of the inputs. */
-    void (*add)(const sbp_device *dev, void *out, const void *a, const void *b, int64_t n);
-    void (*multiply)(const sbp_device *dev, void *out, const void *a, const void *b, int64_t n);
-    void (*scale)(const sbp_device *dev, void *out, const void *x, float factor, int64_t n);
-    /* out = f(x); or with `dy`, out = f'(x) dy. */
-    void (*activate)(const sbp_device *dev, void *out, const void *x, const void *dy,
-                     sbp_activation f, int64_t n);
-    /* `out` and `x` start at element `first` of the shard. */
-    void (*dropout)(const sbp_device *dev, void *out, const void *x, const sbp_shard *shard,
-                    const sbp_shard *whole, sbp_dropout dropout, int64_t first, int64_t n);
+    void (*chain)(const sbp_device *dev, const sbp_chain *chain);
 
-    /* By rows. Each backward overwrites its gradients, and skips those that are NULL. */
+    /* By rows. A backward one skips the gradients that are NULL. */
     void (*rms_norm)(const sbp_device *dev, void *out, const void *x, const void *gain,
                      sbp_rows rows, float epsilon);
-    void (*rms_norm_backward)(const sbp_device *dev, void *dx, void *dgain, const void *dy,
-                              const void *x, const void *gain, sbp_rows rows, float epsilon);
+    void (*rms_norm_backward)(const sbp_device *dev, sbp_gradient dx, sbp_gradient dgain,
+                              const void *dy, const void *x, const void *gain, sbp_rows rows,
+                              float epsilon);
     void (*row_max)(const sbp_device *dev, float *out, const void *x, sbp_rows rows);
     void (*sum_exp)(const sbp_device *dev, float *out, const void *x, const float *shift,
                     sbp_rows rows);
@@ -178,8 +222,8 @@ struct sbp_device {
 
     void (*lookup)(const sbp_device *dev, void *out, const void *table, const int32_t *ids,
                    sbp_lookup lookup);
-    void (*lookup_backward)(const sbp_device *dev, void *dtable, const void *dy, const int32_t *ids,
-                            sbp_lookup lookup);
+    void (*lookup_backward)(const sbp_device *dev, sbp_gradient dtable, const void *dy,
+                            const int32_t *ids, sbp_lookup lookup);
     void (*position_bias)(const sbp_device *dev, void *bias, const void *table,
                           const sbp_position_bias *range);
     void (*position_bias_backward)(const sbp_device *dev, void *dtable, const void *dbias,
@@ -198,11 +242,10 @@ struct sbp_device {
 
     /* total = x; or with `adds`, total += x. */
     void (*accumulate)(const sbp_device *dev, float *total, const void *x, bool adds, int64_t n);
-    void (*add_squares)(const sbp_device *dev, float *total, const float *x, int64_t n);
-    /* `moments` is n first moments, then n second ones. `narrow`, unless it is NULL, gets the new
-     * weights too. */
-    void (*adamw)(const sbp_device *dev, float *weights, float *moments, void *narrow,
-                  const float *gradient, int64_t n, const sbp_adamw *settings);
+    /* These two take a list in staging memory. The first reads only the gradients. */
+    void (*add_squares)(const sbp_device *dev, float *total, const sbp_trained *staged, int count);
+    void (*adamw)(const sbp_device *dev, const sbp_trained *staged, int count,
+                  const sbp_adamw *settings);
 };
 
 extern const sbp_device sbp_cpu;

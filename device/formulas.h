@@ -1,5 +1,5 @@
 /* The arithmetic of one element, which every device shares. Before including this, a device defines
- * SBP_PURE (libsbp/random.h) and its own sbp_exp(). */
+ * SBP_PURE (libsbp/random.h) and its own sbp_exp() and sbp_reciprocal(). */
 #ifndef SBP_DEVICE_FORMULAS_H
 #define SBP_DEVICE_FORMULAS_H
 
@@ -21,11 +21,11 @@ SBP_PURE float sbp_gate(sbp_activation f, float x, float *slope)
         *slope = sbp_exp(-x * x / 2) * 0.3989422804F; /* 1 / sqrt(2 pi) */
         return erfcf(-x * (float)M_SQRT1_2) / 2;
     case SBP_GELU_TANH:
-        open = 1 / (1 + sbp_exp(-root * (x + cubic * x * x * x)));
+        open = sbp_reciprocal(1 + sbp_exp(-root * (x + cubic * x * x * x)));
         *slope = open * (1 - open) * root * (1 + 3 * cubic * x * x);
         return open;
     default:
-        open = 1 / (1 + sbp_exp(-x));
+        open = sbp_reciprocal(1 + sbp_exp(-x));
         *slope = open * (1 - open);
         return open;
     }

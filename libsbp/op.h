@@ -21,8 +21,10 @@ typedef struct {
     const sbp_rule *rule; /* for the reference of an op that is made from a text */
     uint64_t random_key;
     void *scratch;
-    int64_t first, count; /* the elements that an elementwise kernel does; with no count, all */
-    bool is_evaluating;   /* kernels drop nothing out */
+    /* The inputs whose gradients a kernel adds to, and those whose gradients are fp32 whatever
+     * their own type. Both are among the definition's `adds_gradients`. */
+    unsigned added_gradients, fp32_gradients;
+    bool is_evaluating; /* kernels drop nothing out */
 } sbp_call;
 
 /* Which of a device's rates an op's arithmetic runs at. */
@@ -72,6 +74,7 @@ typedef struct {
     const char *later_outputs[SBP_MAX_OUTPUTS - 1];     /* their names, after the op's */
 
     unsigned saved_inputs, saved_outputs; /* what backward reads */
+    unsigned adds_gradients;              /* backward can add these inputs' to an earlier one */
     bool is_elementwise;                  /* in backward too */
     bool is_view;                         /* the output is the input's memory */
     bool updates;         /* the output replaces input 0, a parameter, where that is stored */

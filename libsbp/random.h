@@ -59,4 +59,24 @@ SBP_PURE double sbp_dropout_factor(uint64_t key, int64_t index, double rate)
     return draw >= sbp_dropout_threshold(rate) ? 1 / (1 - rate) : 0;
 }
 
+/* Attention has a draw for every pair of a query and a key, and hashing each would cost more than
+ * its products. So each query and each key gets an odd random number, and a pair's draw is their
+ * product. An odd factor permutes the odd numbers, so the draws along any row or column of scores
+ * are independent and uniform. `row` counts the queries of all heads and samples. */
+SBP_PURE uint32_t sbp_query_draw(uint64_t key, int64_t row)
+{
+    return (uint32_t)sbp_random(key, (uint64_t)row) | 1;
+}
+
+SBP_PURE uint32_t sbp_key_draw(uint64_t key, uint32_t position)
+{
+    return sbp_random_32(key, position) | 1;
+}
+
+SBP_PURE double sbp_score_dropout_factor(uint64_t key, int64_t row, int64_t position, double rate)
+{
+    uint32_t draw = sbp_query_draw(key, row) * sbp_key_draw(key, (uint32_t)position);
+    return draw >= sbp_dropout_threshold(rate) ? 1 / (1 - rate) : 0;
+}
+
 #endif

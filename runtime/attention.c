@@ -36,15 +36,13 @@ static tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int6
     t.scores = (sbp_score_tile){
         .queries = sbp_min(SBP_ATTENTION_TILE, local[1] - q),
         .keys = keys,
-        .all_keys = keys,
         .first_query = start[1] + q,
         .query_segments =
             (const int32_t *)operand[SBP_ATTENTION_Q_SEGMENTS].data + b * local[1] + q,
         .key_segments = (const int32_t *)operand[SBP_ATTENTION_K_SEGMENTS].data + b * keys,
         .causal = call->attr[SBP_ATTENTION_CAUSAL] != 0,
         .dropout = dropout_of(call),
-        .first_index =
-            (((start[0] + b) * whole[2] + start[2] + h) * whole[1] + start[1] + q) * keys,
+        .first_row = ((start[0] + b) * whole[2] + start[2] + h) * whole[1] + start[1] + q,
         .log_sum = offset_by(operand[call->inputs + 1].data, (b * local[2] + h) * local[1] + q),
         .output = offset_by(operand[call->inputs].data, t.query_offset),
         .output_gradient = offset_by(operand[call->inputs].gradient, t.query_offset),
@@ -176,37 +174,37 @@ static void run_fused(const sbp_device *dev, const sbp_call *call, bool is_backw
     const sbp_view *q = &call->operand[SBP_ATTENTION_Q];
     const sbp_view *k = &call->operand[SBP_ATTENTION_K];
     const sbp_view *v = &call->operand[SBP_ATTENTION_V];
-    const sbp_view *bias =
-        call->inputs > SBP_ATTENTION_BIAS ? &call->operand[SBP_ATTENTION_BIAS] : &(sbp_view){0};
+    bool has_bias = call->inputs > SBP_ATTENTION_BIAS;
     const sbp_view *output = &call->operand[call->inputs];
-    dev->attention(dev,
-                   &(sbp_attention){.q = q->data,
-                                    .k = k->data,
-                                    .v = v->data,
-                                    .bias = bias->data,
-                                    .query_segments = call->operand[SBP_ATTENTION_Q_SEGMENTS].data,
-                                    .key_segments = call->operand[SBP_ATTENTION_K_SEGMENTS].data,
-                                    .output = output->data,
-                                    .log_sum = output[1].data,
-                                    .output_gradient = is_backward ? output->gradient : NULL,
-                                    .q_gradient = q->gradient,
-                                    .k_gradient = k->gradient,
-                                    .v_gradient = v->gradient,
-                                    .bias_gradient = bias->gradient,
-                                    .scratch = call->scratch,
-                                    .samples = q->shard.shape.extent[0],
-                                    .queries = q->shard.shape.extent[1],
-                                    .keys = k->shard.shape.extent[1],
-                                    .heads = q->shard.shape.extent[2],
-                                    .depth = q->shard.shape.extent[3],
-                                    .first_sample = q->shard.start[0],
-                                    .first_query = q->shard.start[1],
-                                    .first_head = q->shard.start[2],
-                                    .all_queries = q->whole.shape.extent[1],
-                                    .all_heads = q->whole.shape.extent[2],
-                                    .causal = call->attr[SBP_ATTENTION_CAUSAL] != 0,
-                                    .scale = (float)call->attr[SBP_ATTENTION_SCALE],
-                                    .dropout = dropout_of(call)});
+    dev->attention(dev, &(sbp_attention){
+                            .q = q->data,
+                            .k = k->data,
+                            .v = v->data,
+                            .bias = has_bias ? call->operand[SBP_ATTENTION_BIAS].data : NULL,
+                            .query_segments = call->operand[SBP_ATTENTION_Q_SEGMENTS].data,
+                            .key_segments = call->operand[SBP_ATTENTION_K_SEGMENTS].data,
+                            .output = output->data,
+                            .log_sum = output[1].data,
+                            .output_gradient = is_backward ? output->gradient : NULL,
+                            .q_gradient = q->gradient,
+                            .k_gradient = k->gradient,
+                            .v_gradient = v->gradient,
+                            .bias_gradient = has_bias ? sbp_call_gradient(call, SBP_ATTENTION_BIAS)
+                                                      : (sbp_gradient){0},
+                            .scratch = call->scratch,
+                            .samples = q->shard.shape.extent[0],
+                            .queries = q->shard.shape.extent[1],
+                            .keys = k->shard.shape.extent[1],
+                            .heads = q->shard.shape.extent[2],
+                            .depth = q->shard.shape.extent[3],
+                            .first_sample = q->shard.start[0],
+                            .first_query = q->shard.start[1],
+                            .first_head = q->shard.start[2],
+                            .all_queries = q->whole.shape.extent[1],
+                            .all_heads = q->whole.shape.extent[2],
+                            .causal = call->attr[SBP_ATTENTION_CAUSAL] != 0,
+                            .scale = (float)call->attr[SBP_ATTENTION_SCALE],
+                            .dropout = dropout_of(call)});
 }
 
 void sbp_attention_forward(const sbp_device *dev, const sbp_call *call)
@@ -224,7 +222,7 @@ void sbp_attention_backward(const sbp_device *dev, const sbp_call *call)
         return;
     }
     for (int i = SBP_ATTENTION_K; i < call->inputs; i++)
-        if (call->operand[i].gradient)
+        if (call->operand[i].gradient && !sbp_has(call->added_gradients, i))
             dev->zero(dev, call->operand[i].gradient,
                       (size_t)sbp_view_elements(&call->operand[i]) * sizeof(float));
     each_tile(dev, call, backward);

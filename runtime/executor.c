@@ -2,23 +2,9 @@
 
 #include <string.h>
 
-#include "comm/transfer.h"
 #include "libsbp/ops/attention.h"
 #include "libsbp/random.h"
-#include "runtime/kernels.h"
-
-/* An instruction, worked out for this rank. */
-typedef struct sbp_task {
-    const sbp_device *device; /* the table of its type */
-    sbp_kernel_function *kernel;
-    sbp_call *call;
-    int64_t micro_batch; /* that the call was last aimed at */
-    sbp_transfer *transfer;
-    const sbp_input *input;
-    int64_t staged_at; /* where its micro-batches start in the staging memory, in elements */
-    sbp_view view;     /* of an instruction about a tensor */
-    bool first_replica, first_term; /* along the layout's B axes, and along its P axes */
-} task;
+#include "runtime/task.h"
 
 static const sbp_stage *stage_of(const sbp_executor *e)
 {
@@ -63,7 +49,7 @@ static void move_to(sbp_view *view, const sbp_executor *e, int t, int64_t micro_
         view->shard.start[d] += micro_batch * tensor->shape.extent[d];
 }
 
-static sbp_status find_table(task *out, const sbp_executor *e, sbp_dtype dtype, sbp_error *err)
+static sbp_status find_table(sbp_task *out, const sbp_executor *e, sbp_dtype dtype, sbp_error *err)
 {
     out->device = e->comm->device->of_type[sbp_dtype_is_integer(dtype) ? SBP_FP32 : dtype];
     return out->device
@@ -71,15 +57,13 @@ static sbp_status find_table(task *out, const sbp_executor *e, sbp_dtype dtype, 
                : SBP_BAD_INPUT(err, "this device does not compute in %s", sbp_dtype_name(dtype));
 }
 
-static sbp_status prepare_kernel(task *out, const sbp_executor *e, sbp_arena *arena,
+static sbp_status prepare_kernel(sbp_task *out, const sbp_executor *e, sbp_arena *arena,
                                  const sbp_instruction *instruction, sbp_error *err)
 {
     const sbp_op *op = &e->plan->request.graph->ops.at[instruction->op];
-    const sbp_kernel *kernel = sbp_kernel_find(op->def, op->rule);
-    out->kernel = !kernel                                 ? NULL
-                  : instruction->action == SBP_DO_FORWARD ? kernel->forward
-                                                          : kernel->backward;
+    out->kernel = sbp_kernel_find(op->def, op->rule);
     if (!out->kernel ||
+        (instruction->action == SBP_DO_BACKWARD && !sbp_kernel_has_backward(out->kernel)) ||
         (op->def->unit == SBP_UNIT_ATTENTION && op->attr[SBP_ATTENTION_WINDOW] != 0))
         return SBP_BAD_INPUT(err, "%s: this %s can be planned, and there is no kernel to run it",
                              op->name, op->def->name);
@@ -87,7 +71,7 @@ static sbp_status prepare_kernel(task *out, const sbp_executor *e, sbp_arena *ar
     for (int o = 0; o < op->rule->operands; o++)
         types[o] = e->plan->request.graph->tensors.at[op->tensor[o]].dtype;
     SBP_TRY(find_table(out, e, sbp_kernel_type(op->def, types), err));
-    if (out->kernel == sbp_attention_forward && out->device->attention &&
+    if (out->kernel->forward == sbp_attention_forward && out->device->attention &&
         op->rule->shape[0].extent[3] > out->device->deepest_head)
         return SBP_BAD_INPUT(err,
                              "%s: on a GPU a head has a depth of at most %d; lower model.d_kv, or "
@@ -103,8 +87,9 @@ static sbp_status prepare_kernel(task *out, const sbp_executor *e, sbp_arena *ar
     return SBP_OK;
 }
 
-static sbp_status prepare_pass(task *out, const sbp_executor *e, const sbp_instruction *instruction,
-                               const sbp_batch *batch, sbp_error *err)
+static sbp_status prepare_pass(sbp_task *out, const sbp_executor *e,
+                               const sbp_instruction *instruction, const sbp_batch *batch,
+                               sbp_error *err)
 {
     const sbp_mesh *mesh = &e->plan->request.mesh;
     const sbp_layout *layout = &instruction->layout;
@@ -143,11 +128,54 @@ static sbp_status prepare_transfers(const sbp_executor *e, sbp_arena *arena, sbp
                 route.placement[0].ranks = route.placement[1].ranks =
                     ranks + (ptrdiff_t)s * sbp_mesh_devices(&route.placement[0].mesh);
             SBP_TRY(sbp_transfer_prepare(&begun[instruction->transfer], arena, e->comm, &route,
-                                         instruction->step, err));
+                                         instruction->step, instruction->lane != SBP_LANE_FRONT,
+                                         err));
         }
         e->tasks[i].transfer = instruction->route ? begun[instruction->transfer] : NULL;
     }
     sbp_arena_free(scratch);
+    return SBP_OK;
+}
+
+static sbp_trained trained_of(const sbp_executor *e, int instruction)
+{
+    const int *buffer = e->plan->schedule.instructions.at[instruction].buffer;
+    return (sbp_trained){.elements = sbp_view_elements(&e->tasks[instruction].view),
+                         .gradient = sbp_executor_buffer(e, buffer[SBP_SLOT_IN]),
+                         .weights = sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]),
+                         .moments = sbp_executor_buffer(e, buffer[SBP_SLOT_OTHER]),
+                         .narrow = sbp_executor_buffer(e, buffer[SBP_SLOT_NARROW])};
+}
+
+/* A chain of updates is one launch. So is the norm, when its last gradient is ready. */
+static sbp_status list_trained(const sbp_executor *e, sbp_arena *arena, sbp_error *err)
+{
+    const sbp_stage *stage = stage_of(e);
+    const sbp_device *dev = e->comm->device;
+    sbp_trained *squared = NULL;
+    sbp_task *last_square = NULL;
+    int squares = 0;
+    SBP_TRY(dev->alloc_staging((void **)&squared, dev,
+                               2 * (size_t)stage->parameters.count * sizeof *squared, err));
+    sbp_arena_defer(arena, dev->release_staging, squared);
+    sbp_trained *updated = squared + stage->parameters.count;
+    for (int i = stage->first_instruction; i < stage->first_instruction + stage->instructions;
+         i++) {
+        const sbp_instruction *instruction = &e->plan->schedule.instructions.at[i];
+        sbp_task *t = &e->tasks[i];
+        if (instruction->action == SBP_DO_UPDATE) {
+            t->trained = updated;
+            t->trained_count = instruction->chain;
+            *updated++ = trained_of(e, i);
+        } else if (instruction->action == SBP_DO_SQUARE && t->first_replica) {
+            last_square = t;
+            squared[squares++] = trained_of(e, i);
+        }
+    }
+    if (last_square) {
+        last_square->trained = squared;
+        last_square->trained_count = squares;
+    }
     return SBP_OK;
 }
 
@@ -162,7 +190,7 @@ sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *c
         comm->rank / each,
         comm->rank % each,
         SBP_NEW(arena, const sbp_parameter_buffers *, plan->request.graph->tensors.count),
-        .tasks = SBP_NEW(arena, task, schedule->instructions.count),
+        .tasks = SBP_NEW(arena, sbp_task, schedule->instructions.count),
         .loss_scale = 1};
     const sbp_stage *stage = stage_of(out);
     SBP_TRY(sbp_comm_alloc((void **)&out->memory, comm, arena, stage->peak_bytes, err));
@@ -174,13 +202,15 @@ sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *c
     for (int i = stage->first_instruction; i < stage->first_instruction + stage->instructions;
          i++) {
         const sbp_instruction *instruction = &schedule->instructions.at[i];
-        task *t = &out->tasks[i];
+        sbp_task *t = &out->tasks[i];
         if (!instruction->route)
             SBP_TRY(instruction->op >= 0 ? prepare_kernel(t, out, arena, instruction, err)
                                          : prepare_pass(t, out, instruction, batch, err));
         t->staged_at = staged;
         staged += t->input ? sbp_view_elements(&t->view) * plan->request.accumulation : 0;
     }
+    sbp_chains_prepare(out, arena);
+    SBP_TRY(list_trained(out, arena, err));
     const sbp_device *dev = comm->device;
     SBP_TRY(dev->alloc_staging((void **)&out->totals, dev, (size_t)staged * sizeof(int32_t), err));
     sbp_arena_defer(arena, dev->release_staging, out->totals);
@@ -195,13 +225,17 @@ sbp_status sbp_executor_connect(sbp_executor *executor, sbp_error *err)
     return SBP_OK;
 }
 
-static void aim(const sbp_executor *e, task *t, const sbp_instruction *instruction,
-                int64_t micro_batch)
+void sbp_task_aim(const sbp_executor *e, int index, int64_t micro_batch)
 {
+    const sbp_instruction *instruction = &e->plan->schedule.instructions.at[index];
     const sbp_op *op = &e->plan->request.graph->ops.at[instruction->op];
+    sbp_task *t = &e->tasks[index];
     t->call->is_evaluating = e->is_evaluating;
     t->call->random_key = sbp_random_key(e->seed, (uint64_t)e->optimizer.step, op->name);
     t->call->scratch = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_SCRATCH]);
+    t->call->added_gradients =
+        instruction->added | (micro_batch > 0 ? instruction->accumulated : 0);
+    t->call->fp32_gradients = instruction->accumulated;
     for (int o = 0; o < op->rule->operands; o++) {
         sbp_view *view = &t->call->operand[o];
         move_to(view, e, op->tensor[o], micro_batch - t->micro_batch);
@@ -211,59 +245,8 @@ static void aim(const sbp_executor *e, task *t, const sbp_instruction *instructi
     t->micro_batch = micro_batch;
 }
 
-typedef struct {
-    const sbp_executor *executor;
-    int first; /* instruction */
-    int64_t elements, block, micro_batch;
-} chain;
-
-static void run_block(const void *context, int64_t block)
-{
-    const chain *c = context;
-    const sbp_executor *e = c->executor;
-    const sbp_instruction *links = &e->plan->schedule.instructions.at[c->first];
-    int64_t first = block * c->block;
-    int64_t count = sbp_min(c->block, c->elements - first);
-    for (int i = 0; i < links->chain; i++) {
-        const task *t = &e->tasks[c->first + i];
-        const sbp_device *dev = t->device;
-        if (t->kernel) {
-            sbp_call call = *t->call;
-            call.first = first;
-            call.count = count;
-            t->kernel(dev, &call);
-            continue;
-        }
-        const int *buffer = links[i].buffer;
-        int64_t skipped = first * sbp_dtype_bytes(dev->dtype);
-        const char *in = (char *)sbp_executor_buffer(e, buffer[SBP_SLOT_IN]) + skipped;
-        void *out = sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]);
-        if (links[i].action == SBP_DO_SUM)
-            dev->add(dev, (char *)out + skipped, in,
-                     (char *)sbp_executor_buffer(e, buffer[SBP_SLOT_OTHER]) + skipped, count);
-        else
-            dev->accumulate(dev, (float *)out + first, in, c->micro_batch > 0, count);
-    }
-}
-
-static void run_chain(const sbp_executor *e, int first, int64_t micro_batch)
-{
-    enum { BLOCK = 1 << 12 }; /* floats; a chain's operands then fit the first two caches */
-    const sbp_device *dev = e->comm->device;
-    const sbp_instruction *links = &e->plan->schedule.instructions.at[first];
-    const task *head = &e->tasks[first];
-    int64_t elements = sbp_view_elements(head->kernel ? &head->call->operand[0] : &head->view);
-    const chain c = {e, first, elements, dev->spread ? BLOCK : elements, micro_batch};
-    for (int i = 0; i < links->chain; i++)
-        if (e->tasks[first + i].kernel)
-            aim(e, &e->tasks[first + i], &links[i], micro_batch);
-    if (dev->spread)
-        dev->spread(dev, (elements + BLOCK - 1) / BLOCK, elements * links->chain, run_block, &c);
-    else if (elements)
-        run_block(&c, 0);
-}
-
-static void load(const sbp_executor *e, const task *t, int tensor, void *out, int64_t micro_batch)
+static void load(const sbp_executor *e, const sbp_task *t, int tensor, void *out,
+                 int64_t micro_batch)
 {
     const sbp_device *dev = e->comm->device;
     sbp_view view = t->view;
@@ -276,14 +259,12 @@ static void load(const sbp_executor *e, const task *t, int tensor, void *out, in
 }
 
 /* The totals are summed over all ranks, so only the first of a value's replicas adds it. */
-static void run_pass(const sbp_executor *e, const task *t, const sbp_instruction *instruction,
+static void run_pass(const sbp_executor *e, const sbp_task *t, const sbp_instruction *instruction,
                      int64_t micro_batch)
 {
     const sbp_device *dev = t->device;
     const float *in = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_IN]);
-    float *other = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_OTHER]);
     float *out = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_OUT]);
-    int64_t n = sbp_view_elements(&t->view);
     switch (instruction->action) {
     case SBP_DO_LOAD:
         load(e, t, instruction->tensor, out, micro_batch);
@@ -295,13 +276,15 @@ static void run_pass(const sbp_executor *e, const task *t, const sbp_instruction
         if (t->first_replica)
             dev->accumulate(dev, out, in, true, 1);
         break;
+    case SBP_DO_ACCUMULATE:
+        dev->accumulate(dev, out, in, micro_batch > 0, sbp_view_elements(&t->view));
+        break;
     case SBP_DO_SQUARE:
-        if (t->first_replica)
-            dev->add_squares(dev, out + 1, in, n);
+        if (t->trained)
+            dev->add_squares(dev, out + 1, t->trained, t->trained_count);
         break;
     default:
-        dev->adamw(dev, out, other, sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_NARROW]),
-                   in, n, &e->optimizer);
+        dev->adamw(dev, t->trained, t->trained_count, &e->optimizer);
     }
 }
 
@@ -315,40 +298,76 @@ static void record(const sbp_executor *e, int instruction, int64_t micro_batch, 
     sbp_trace_add(e->trace, instruction, micro_batch, start_s);
 }
 
+/* With the rest of its chain. */
+static sbp_status run_instruction(const sbp_executor *e, int index, int64_t micro_batch,
+                                  sbp_error *err)
+{
+    const sbp_instruction *instruction = &e->plan->schedule.instructions.at[index];
+    const int *buffer = instruction->buffer;
+    const sbp_task *t = &e->tasks[index];
+    if (instruction->action == SBP_DO_RESHARD_BEGIN)
+        return sbp_transfer_begin(t->transfer, sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]),
+                                  sbp_executor_buffer(e, buffer[SBP_SLOT_IN]),
+                                  sbp_executor_buffer(e, buffer[SBP_SLOT_SCRATCH]), err);
+    if (instruction->action == SBP_DO_RESHARD_END)
+        return sbp_transfer_end(t->transfer, err);
+    if (instruction->chain && instruction->action != SBP_DO_UPDATE) {
+        sbp_chains_run(e, index, micro_batch);
+    } else if (t->kernel) {
+        sbp_task_aim(e, index, micro_batch);
+        sbp_kernel_run(t->kernel, instruction->action == SBP_DO_BACKWARD, t->device, t->call);
+    } else if (!instruction->is_absorbed) {
+        run_pass(e, t, instruction, micro_batch);
+    }
+    return SBP_OK;
+}
+
+static void mark(const sbp_executor *e, const char *name)
+{
+    const sbp_device *dev = e->comm->device;
+    if (dev->mark)
+        dev->mark(dev, name);
+}
+
+static const char *name_of(const sbp_executor *e, int index)
+{
+    const sbp_schedule *schedule = &e->plan->schedule;
+    const sbp_instruction *instruction = &schedule->instructions.at[index];
+    const sbp_graph *graph = e->plan->request.graph;
+    if (instruction->op >= 0)
+        return graph->ops.at[instruction->op].name;
+    return instruction->route && instruction->tensor >= 0
+               ? graph->tensors.at[instruction->tensor].name
+               : sbp_schedule_work(schedule, e->stage, index);
+}
+
 /* The phases from `first` to `last`. */
 static sbp_status run(sbp_executor *e, sbp_phase first, sbp_phase last, int64_t micro_batch,
                       sbp_error *err)
 {
+    static const char *const names[SBP_PHASES] = {
+        [SBP_PHASE_RECEIVE] = "receive",   [SBP_PHASE_FORWARD] = "forward",
+        [SBP_PHASE_BACKWARD] = "backward", [SBP_PHASE_DRAIN] = "send gradients",
+        [SBP_PHASE_TOTAL] = "reduce",      [SBP_PHASE_UPDATE] = "update"};
     const sbp_schedule *schedule = &e->plan->schedule;
     const int *start = schedule->chunk[e->stage].phase_start;
+    sbp_status status = SBP_OK;
     e->slot = micro_batch % stage_of(e)->slots;
-    for (int i = start[first]; i < start[last + 1];
+    mark(e, names[last]);
+    for (int i = start[first]; i < start[last + 1] && status == SBP_OK;
          i += (int)sbp_max(1, schedule->instructions.at[i].chain)) {
-        const sbp_instruction *instruction = &schedule->instructions.at[i];
-        const int *buffer = instruction->buffer;
-        task *t = &e->tasks[i];
-        if (instruction->once && micro_batch + 1 < e->plan->request.accumulation)
+        if (schedule->instructions.at[i].once && micro_batch + 1 < e->plan->request.accumulation)
             continue;
         double start_s = e->trace ? MPI_Wtime() : 0;
-        if (instruction->action == SBP_DO_RESHARD_BEGIN) {
-            SBP_TRY(sbp_transfer_begin(t->transfer, sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]),
-                                       sbp_executor_buffer(e, buffer[SBP_SLOT_IN]),
-                                       sbp_executor_buffer(e, buffer[SBP_SLOT_SCRATCH]), err));
-        } else if (instruction->action == SBP_DO_RESHARD_END) {
-            SBP_TRY(sbp_transfer_end(t->transfer, err));
-        } else if (instruction->chain) {
-            run_chain(e, i, micro_batch);
-        } else if (t->kernel) {
-            aim(e, t, instruction, micro_batch);
-            t->kernel(t->device, t->call);
-        } else {
-            run_pass(e, t, instruction, micro_batch);
-        }
+        mark(e, name_of(e, i));
+        status = run_instruction(e, i, micro_batch, err);
+        mark(e, NULL);
         sbp_comm_beat(e->comm);
         if (e->trace)
             record(e, i, micro_batch, start_s);
     }
-    return SBP_OK;
+    mark(e, NULL);
+    return status;
 }
 
 static void clear_totals(const sbp_executor *e)

@@ -1,5 +1,6 @@
 #include "runtime/kernels.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "libsbp/arena.h"
@@ -8,10 +9,6 @@
 #define VALUE(index) (call->operand[index].data)
 #define GRADIENT(index) (call->operand[index].gradient)
 #define ELEMENTS(index) sbp_view_elements(&call->operand[index])
-
-/* The part that an elementwise kernel is to do. */
-#define PART(data) ((char *)(data) + call->first * sbp_dtype_bytes(dev->dtype))
-#define LENGTH (call->count ? call->count : ELEMENTS(0))
 
 /* An operand as rows of its last dimension. The rows are counted even if they are empty. */
 static sbp_rows rows_of(const sbp_call *call, int operand)
@@ -24,42 +21,79 @@ static sbp_rows rows_of(const sbp_call *call, int operand)
     return rows;
 }
 
-static void add(const sbp_device *dev, const sbp_call *call)
+sbp_gradient sbp_call_gradient(const sbp_call *call, int input)
 {
-    dev->add(dev, PART(VALUE(2)), PART(VALUE(0)), PART(VALUE(1)), LENGTH);
+    return (sbp_gradient){.data = GRADIENT(input),
+                          .adds = sbp_has(call->added_gradients, input),
+                          .is_fp32 = sbp_has(call->fp32_gradients, input)};
 }
 
-static void mul(const sbp_device *dev, const sbp_call *call)
+static int operand_of(sbp_chain *chain, const void *data)
 {
-    dev->multiply(dev, PART(VALUE(2)), PART(VALUE(0)), PART(VALUE(1)), LENGTH);
+    for (int l = chain->links - 1; l >= 0; l--)
+        if (chain->link[l].out == data)
+            return l;
+    for (int i = 0; i < chain->inputs; i++)
+        if (chain->input[i] == data)
+            return ~i;
+    assert(chain->inputs < SBP_MOST_CHAIN_INPUTS);
+    chain->input[chain->inputs] = data;
+    return ~chain->inputs++;
 }
 
-static void mul_backward(const sbp_device *dev, const sbp_call *call)
+void sbp_chain_add(sbp_chain *chain, sbp_link link, void *out, const void *a, const void *b)
+{
+    assert(chain->links < SBP_MOST_LINKS);
+    link.a = operand_of(chain, a);
+    link.b = b ? operand_of(chain, b) : link.a;
+    link.out = out;
+    link.is_stored = true;
+    chain->link[chain->links++] = link;
+}
+
+static void add(sbp_chain *chain, const sbp_call *call)
+{
+    sbp_chain_add(chain, (sbp_link){.kind = SBP_LINK_ADD}, VALUE(2), VALUE(0), VALUE(1));
+}
+
+static void mul(sbp_chain *chain, const sbp_call *call)
+{
+    sbp_chain_add(chain, (sbp_link){.kind = SBP_LINK_MULTIPLY}, VALUE(2), VALUE(0), VALUE(1));
+}
+
+static void mul_backward(sbp_chain *chain, const sbp_call *call)
 {
     for (int i = 0; i < 2; i++)
         if (GRADIENT(i))
-            dev->multiply(dev, PART(GRADIENT(i)), PART(GRADIENT(2)), PART(VALUE(1 - i)), LENGTH);
+            sbp_chain_add(chain, (sbp_link){.kind = SBP_LINK_MULTIPLY}, GRADIENT(i), GRADIENT(2),
+                          VALUE(1 - i));
 }
 
-static void scale(const sbp_device *dev, const sbp_call *call)
+static sbp_link scaling(const sbp_call *call)
 {
-    dev->scale(dev, PART(VALUE(1)), PART(VALUE(0)), (float)call->attr[0], LENGTH);
+    return (sbp_link){.kind = SBP_LINK_SCALE, .factor = (float)call->attr[0]};
 }
 
-static void scale_backward(const sbp_device *dev, const sbp_call *call)
+static void scale(sbp_chain *chain, const sbp_call *call)
 {
-    dev->scale(dev, PART(GRADIENT(0)), PART(GRADIENT(1)), (float)call->attr[0], LENGTH);
+    sbp_chain_add(chain, scaling(call), VALUE(1), VALUE(0), NULL);
+}
+
+static void scale_backward(sbp_chain *chain, const sbp_call *call)
+{
+    sbp_chain_add(chain, scaling(call), GRADIENT(0), GRADIENT(1), NULL);
 }
 
 #define ACTIVATION(name, function)                                                                 \
-    static void name(const sbp_device *dev, const sbp_call *call)                                  \
+    static void name(sbp_chain *chain, const sbp_call *call)                                       \
     {                                                                                              \
-        dev->activate(dev, PART(VALUE(1)), PART(VALUE(0)), NULL, function, LENGTH);                \
+        const sbp_link link = {.kind = SBP_LINK_ACTIVATE, .activation = (function)};               \
+        sbp_chain_add(chain, link, VALUE(1), VALUE(0), NULL);                                      \
     }                                                                                              \
-    static void name##_backward(const sbp_device *dev, const sbp_call *call)                       \
+    static void name##_backward(sbp_chain *chain, const sbp_call *call)                            \
     {                                                                                              \
-        dev->activate(dev, PART(GRADIENT(0)), PART(VALUE(0)), PART(GRADIENT(1)), function,         \
-                      LENGTH);                                                                     \
+        const sbp_link link = {.kind = SBP_LINK_ACTIVATE_BACKWARD, .activation = (function)};      \
+        sbp_chain_add(chain, link, GRADIENT(0), VALUE(0), GRADIENT(1));                            \
     }
 
 ACTIVATION(relu, SBP_RELU)
@@ -67,22 +101,22 @@ ACTIVATION(gelu, SBP_GELU)
 ACTIVATION(gelu_new, SBP_GELU_TANH)
 ACTIVATION(silu, SBP_SILU)
 
-static void drop(const sbp_device *dev, const sbp_call *call, void *out, const void *in)
+static void drop(sbp_chain *chain, const sbp_call *call, void *out, const void *in)
 {
-    const sbp_view *x = &call->operand[0];
-    dev->dropout(dev, PART(out), PART(in), &x->shard, &x->whole,
-                 (sbp_dropout){call->random_key, call->is_evaluating ? 0 : call->attr[0]},
-                 call->first, LENGTH);
+    const sbp_dropout dropout = {call->random_key, call->is_evaluating ? 0 : call->attr[0]};
+    chain->shard = &call->operand[0].shard;
+    chain->whole = &call->operand[0].whole;
+    sbp_chain_add(chain, (sbp_link){.kind = SBP_LINK_DROPOUT, .dropout = dropout}, out, in, NULL);
 }
 
-static void dropout(const sbp_device *dev, const sbp_call *call)
+static void dropout(sbp_chain *chain, const sbp_call *call)
 {
-    drop(dev, call, VALUE(1), VALUE(0));
+    drop(chain, call, VALUE(1), VALUE(0));
 }
 
-static void dropout_backward(const sbp_device *dev, const sbp_call *call)
+static void dropout_backward(sbp_chain *chain, const sbp_call *call)
 {
-    drop(dev, call, GRADIENT(0), GRADIENT(1));
+    drop(chain, call, GRADIENT(0), GRADIENT(1));
 }
 
 /* y (m, n) = x (m, k) w (n, k) transposed */
@@ -100,29 +134,30 @@ static void linear(const sbp_device *dev, const sbp_call *call)
                                .dtype = dev->dtype});
 }
 
+/* Completes the product with where it goes: an input's gradient, whose rows are its own. */
+static void multiply_into(const sbp_device *dev, sbp_gradient out, sbp_gemm product)
+{
+    product.c = (sbp_gemm_operand){out.data, product.n, false};
+    product.scale = 1;
+    product.adds = out.adds;
+    product.dtype = dev->dtype;
+    product.c_is_fp32 = out.is_fp32;
+    if (out.data)
+        dev->gemm(dev, &product);
+}
+
 static void linear_backward(const sbp_device *dev, const sbp_call *call)
 {
     int64_t m = rows_of(call, 2).rows;
     int64_t n = rows_of(call, 2).columns;
     int64_t k = rows_of(call, 0).columns;
-    if (GRADIENT(0))
-        dev->gemm(dev, &(sbp_gemm){{GRADIENT(0), k, false},
-                                   {GRADIENT(2), n, false},
-                                   {VALUE(1), k, false},
-                                   m,
-                                   k,
-                                   n,
-                                   .scale = 1,
-                                   .dtype = dev->dtype});
-    if (GRADIENT(1))
-        dev->gemm(dev, &(sbp_gemm){{GRADIENT(1), k, false},
-                                   {GRADIENT(2), n, true},
-                                   {VALUE(0), k, false},
-                                   n,
-                                   k,
-                                   m,
-                                   .scale = 1,
-                                   .dtype = dev->dtype});
+    multiply_into(
+        dev, sbp_call_gradient(call, 0),
+        (sbp_gemm){
+            .a = {GRADIENT(2), n, false}, .b = {VALUE(1), k, false}, .m = m, .n = k, .k = n});
+    multiply_into(
+        dev, sbp_call_gradient(call, 1),
+        (sbp_gemm){.a = {GRADIENT(2), n, true}, .b = {VALUE(0), k, false}, .m = n, .n = k, .k = m});
 }
 
 static sbp_lookup lookup_of(const sbp_call *call)
@@ -139,7 +174,7 @@ static void embedding(const sbp_device *dev, const sbp_call *call)
 
 static void embedding_backward(const sbp_device *dev, const sbp_call *call)
 {
-    dev->lookup_backward(dev, GRADIENT(1), GRADIENT(2), VALUE(0), lookup_of(call));
+    dev->lookup_backward(dev, sbp_call_gradient(call, 1), GRADIENT(2), VALUE(0), lookup_of(call));
 }
 
 static sbp_position_bias bias_range(const sbp_call *call)
@@ -176,8 +211,8 @@ static void rms_norm(const sbp_device *dev, const sbp_call *call)
 
 static void rms_norm_backward(const sbp_device *dev, const sbp_call *call)
 {
-    dev->rms_norm_backward(dev, GRADIENT(0), GRADIENT(1), GRADIENT(2), VALUE(0), VALUE(1),
-                           rows_of(call, 0), (float)call->attr[0]);
+    dev->rms_norm_backward(dev, sbp_call_gradient(call, 0), sbp_call_gradient(call, 1), GRADIENT(2),
+                           VALUE(0), VALUE(1), rows_of(call, 0), (float)call->attr[0]);
 }
 
 static void row_max(const sbp_device *dev, const sbp_call *call)
@@ -209,22 +244,22 @@ static void cross_entropy_backward(const sbp_device *dev, const sbp_call *call)
                                 VALUE(4), ELEMENTS(0));
 }
 
-#define BOTH(name)                                                                                 \
-    {                                                                                              \
-#name, name, name##_backward                                                               \
-    }
+// clang-format off
+#define BOTH(name) {.op = #name, .forward = (name), .backward = name##_backward}
+#define LINKS(name) {.op = #name, .forward_links = (name), .backward_links = name##_backward}
+// clang-format on
 
 static const sbp_kernel kernels[] = {
-    {"add", add, NULL}, /* the gradient passes as it is */
-    {"row_max", row_max, NULL},
-    {"attention", sbp_attention_forward, sbp_attention_backward},
-    BOTH(mul),
-    BOTH(scale),
-    BOTH(relu),
-    BOTH(gelu),
-    BOTH(gelu_new),
-    BOTH(silu),
-    BOTH(dropout),
+    {.op = "add", .forward_links = add}, /* the gradient passes as it is */
+    {.op = "row_max", .forward = row_max},
+    {.op = "attention", .forward = sbp_attention_forward, .backward = sbp_attention_backward},
+    LINKS(mul),
+    LINKS(scale),
+    LINKS(relu),
+    LINKS(gelu),
+    LINKS(gelu_new),
+    LINKS(silu),
+    LINKS(dropout),
     BOTH(linear),
     BOTH(embedding),
     BOTH(relative_bias),
@@ -232,6 +267,18 @@ static const sbp_kernel kernels[] = {
     BOTH(softmax_terms),
     BOTH(cross_entropy),
 };
+
+void sbp_kernel_run(const sbp_kernel *kernel, bool is_backward, const sbp_device *dev,
+                    const sbp_call *call)
+{
+    if (kernel->forward) {
+        (is_backward ? kernel->backward : kernel->forward)(dev, call);
+        return;
+    }
+    sbp_chain chain = {.elements = ELEMENTS(0)};
+    (is_backward ? kernel->backward_links : kernel->forward_links)(&chain, call);
+    dev->chain(dev, &chain);
+}
 
 sbp_dtype sbp_kernel_type(const sbp_op_def *def, const sbp_dtype *types)
 {

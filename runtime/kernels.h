@@ -9,10 +9,14 @@
 
 typedef void sbp_kernel_function(const sbp_device *dev, const sbp_call *call);
 
+/* An elementwise op has no kernel of its own, and adds links to a chain. */
+typedef void sbp_link_function(sbp_chain *chain, const sbp_call *call);
+
+/* Backward leaves each input's gradient that is not NULL. */
 typedef struct {
     const char *op;
-    sbp_kernel_function *forward;
-    sbp_kernel_function *backward; /* overwrites each input's gradient that is not NULL */
+    sbp_kernel_function *forward, *backward;
+    sbp_link_function *forward_links, *backward_links;
 } sbp_kernel;
 
 /* The type of that input, among `types` of all. */
@@ -20,6 +24,20 @@ sbp_dtype sbp_kernel_type(const sbp_op_def *def, const sbp_dtype *types);
 
 /* NULL if no kernel runs this op on these shapes. */
 const sbp_kernel *sbp_kernel_find(const sbp_op_def *def, const sbp_rule *rule);
+
+static inline bool sbp_kernel_has_backward(const sbp_kernel *kernel)
+{
+    return kernel->backward || kernel->backward_links;
+}
+
+/* An elementwise op runs as a chain of its own. */
+void sbp_kernel_run(const sbp_kernel *kernel, bool is_backward, const sbp_device *dev,
+                    const sbp_call *call);
+
+/* Operands are named by their memory, which may be an earlier link's `out`. `b` may be NULL. */
+void sbp_chain_add(sbp_chain *chain, sbp_link link, void *out, const void *a, const void *b);
+
+sbp_gradient sbp_call_gradient(const sbp_call *call, int input);
 
 sbp_kernel_function sbp_attention_forward, sbp_attention_backward;
 

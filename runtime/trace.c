@@ -122,6 +122,8 @@ static void write_span(writer *w, const sbp_span *span)
     sbp_text name = {0};
     for (int i = 0; i < sbp_max(1, in->chain); i++) {
         predicted_ns += in[i].took_ns[last];
+        if (i > 0 && in->action == SBP_DO_UPDATE)
+            continue;
         sbp_text_add(&name, "%s%s", i ? " + " : "",
                      in[i].op >= 0 ? graph->ops.at[in[i].op].def->name
                      : in->route   ? sbp_transfer_text(in).text
@@ -136,7 +138,7 @@ static void write_span(writer *w, const sbp_span *span)
     sbp_json_open(&w->json, "args", '{');
     if (in->op >= 0)
         sbp_json_string(&w->json, "op", graph->ops.at[in->op].name);
-    else if (in->tensor >= 0)
+    else if (in->tensor >= 0 && (in->action != SBP_DO_UPDATE || in->chain == 1))
         sbp_json_string(&w->json, "tensor", graph->tensors.at[in->tensor].name);
     sbp_json_integer(&w->json, "micro_batch", span->micro_batch);
     write_microseconds(w, "predicted_us", predicted_ns);

@@ -37,18 +37,12 @@ static inline int64_t sbp_cpu_part_start(int64_t n, int64_t part)
 
 void sbp_cpu_spread(SBP_CPU, int64_t parts, int64_t work, void (*run)(const void *, int64_t),
                     const void *context);
-void sbp_cpu_add(SBP_CPU, void *out_data, const void *a_data, const void *b_data, int64_t n);
-void sbp_cpu_multiply(SBP_CPU, void *out_data, const void *a_data, const void *b_data, int64_t n);
-void sbp_cpu_scale(SBP_CPU, void *out_data, const void *x_data, float factor, int64_t n);
-void sbp_cpu_activate(SBP_CPU, void *out_data, const void *x_data, const void *dy_data,
-                      sbp_activation f, int64_t n);
-void sbp_cpu_dropout(SBP_CPU, void *out_data, const void *x_data, const sbp_shard *shard,
-                     const sbp_shard *whole, sbp_dropout dropout, int64_t first, int64_t n);
+void sbp_cpu_chain(SBP_CPU, const sbp_chain *chain);
 void sbp_cpu_rms_norm(SBP_CPU, void *out_data, const void *x_data, const void *gain_data,
                       sbp_rows rows, float epsilon);
-void sbp_cpu_rms_norm_backward(SBP_CPU, void *dx_data, void *dgain_data, const void *dy_data,
-                               const void *x_data, const void *gain_data, sbp_rows rows,
-                               float epsilon);
+void sbp_cpu_rms_norm_backward(SBP_CPU, sbp_gradient dx_out, sbp_gradient dgain_out,
+                               const void *dy_data, const void *x_data, const void *gain_data,
+                               sbp_rows rows, float epsilon);
 void sbp_cpu_row_max(SBP_CPU, float *out, const void *x_data, sbp_rows rows);
 void sbp_cpu_sum_exp(SBP_CPU, float *out, const void *x_data, const float *shift, sbp_rows rows);
 void sbp_cpu_pick(SBP_CPU, float *out, const void *x_data, const int32_t *labels, sbp_rows rows);
@@ -63,8 +57,8 @@ void sbp_cpu_cross_entropy_backward(SBP_CPU, float *dsum, float *dpicked, const 
                                     int64_t n);
 void sbp_cpu_lookup(SBP_CPU, void *out_data, const void *table_data, const int32_t *ids,
                     sbp_lookup lookup);
-void sbp_cpu_lookup_backward(SBP_CPU, void *dtable_data, const void *dy_data, const int32_t *ids,
-                             sbp_lookup lookup);
+void sbp_cpu_lookup_backward(SBP_CPU, sbp_gradient dtable_out, const void *dy_data,
+                             const int32_t *ids, sbp_lookup lookup);
 void sbp_cpu_position_bias(SBP_CPU, void *bias_data, const void *table_data,
                            const sbp_position_bias *range);
 void sbp_cpu_position_bias_backward(SBP_CPU, void *dtable_data, const void *dbias_data,
@@ -73,8 +67,7 @@ void sbp_cpu_attention_weights(SBP_CPU, float *scores, const sbp_score_tile *til
 void sbp_cpu_attention_weights_backward(SBP_CPU, float *scores, float *gradients,
                                         const sbp_score_tile *tile);
 void sbp_cpu_accumulate(SBP_CPU, float *total, const void *x, bool adds, int64_t n);
-void sbp_cpu_add_squares(SBP_CPU, float *total, const float *x, int64_t n);
-void sbp_cpu_adamw(SBP_CPU, float *weights, float *moments, void *narrow, const float *gradient,
-                   int64_t n, const sbp_adamw *settings);
+void sbp_cpu_add_squares(SBP_CPU, float *total, const sbp_trained *staged, int count);
+void sbp_cpu_adamw(SBP_CPU, const sbp_trained *staged, int count, const sbp_adamw *settings);
 
 #endif

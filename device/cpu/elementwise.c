@@ -1,138 +1,117 @@
+/* Elementwise chains. A thread takes a block of elements through all the links, so that what one
+ * link writes is still in the cache when the next reads it. */
 #include <math.h>
 
 #include "device/cpu/cpu.h"
 #include "device/cpu/math.h"
 #include "device/formulas.h"
 
-SBP_VECTORISED void sbp_cpu_add(SBP_CPU, void *out_data, const void *a_data, const void *b_data,
-                                int64_t n)
-{
-    float *out = out_data;
-    const float *a = a_data;
-    const float *b = b_data;
-#pragma omp simd
-    for (int64_t i = 0; i < n; i++)
-        out[i] = a[i] + b[i];
-}
+enum { BLOCK = 1 << 11 };
 
-SBP_VECTORISED void sbp_cpu_multiply(SBP_CPU, void *out_data, const void *a_data,
-                                     const void *b_data, int64_t n)
-{
-    float *out = out_data;
-    const float *a = a_data;
-    const float *b = b_data;
-#pragma omp simd
-    for (int64_t i = 0; i < n; i++)
-        out[i] = a[i] * b[i];
-}
+/* A link's work on one block. */
+typedef struct {
+    float *out;
+    const float *a, *b;
+    int64_t first; /* in the shard */
+    int count;
+} block;
 
-SBP_VECTORISED void sbp_cpu_scale(SBP_CPU, void *out_data, const void *x_data, float factor,
-                                  int64_t n)
+SBP_INLINE void activate_as(sbp_activation f, block x, bool is_backward)
 {
-    float *out = out_data;
-    const float *x = x_data;
-#pragma omp simd
-    for (int64_t i = 0; i < n; i++)
-        out[i] = factor * x[i];
-}
-
-SBP_INLINE void activate(float *out, const float *x, const float *dy, sbp_activation f, int64_t n)
-{
-    for (int64_t i = 0; i < n && !dy; i++) {
+    for (int i = 0; i < x.count && !is_backward; i++) {
         float slope = 0;
-        out[i] = x[i] * sbp_gate(f, x[i], &slope);
+        x.out[i] = x.a[i] * sbp_gate(f, x.a[i], &slope);
     }
-    for (int64_t i = 0; i < n && dy; i++) {
+    for (int i = 0; i < x.count && is_backward; i++) {
         float slope = 0;
-        float open = sbp_gate(f, x[i], &slope);
-        out[i] = dy[i] * (open + x[i] * slope);
+        float open = sbp_gate(f, x.a[i], &slope);
+        x.out[i] = x.b[i] * (open + x.a[i] * slope);
     }
 }
 
 /* Each call has a constant function, and so a loop of its own. */
-SBP_VECTORISED void sbp_cpu_activate(SBP_CPU, void *out_data, const void *x_data,
-                                     const void *dy_data, sbp_activation f, int64_t n)
+SBP_INLINE void activate(sbp_activation f, block x, bool is_backward)
 {
-    float *out = out_data;
-    const float *x = x_data;
-    const float *dy = dy_data;
     if (f == SBP_RELU)
-        activate(out, x, dy, SBP_RELU, n);
+        activate_as(SBP_RELU, x, is_backward);
     else if (f == SBP_GELU)
-        activate(out, x, dy, SBP_GELU, n);
+        activate_as(SBP_GELU, x, is_backward);
     else if (f == SBP_GELU_TANH)
-        activate(out, x, dy, SBP_GELU_TANH, n);
+        activate_as(SBP_GELU_TANH, x, is_backward);
     else
-        activate(out, x, dy, SBP_SILU, n);
+        activate_as(SBP_SILU, x, is_backward);
 }
 
-SBP_VECTORISED void sbp_cpu_dropout(SBP_CPU, void *out_data, const void *x_data,
-                                    const sbp_shard *shard, const sbp_shard *whole,
-                                    sbp_dropout dropout, int64_t first, int64_t n)
+/* It goes by runs that end with a row of the shard, or with a block of draws. */
+SBP_INLINE void drop(sbp_dropout dropout, block x, const sbp_flat_copy *place)
 {
-    float *out = out_data;
-    const float *x = x_data;
-    sbp_flat_copy flat = sbp_copy_flatten(&(sbp_region_copy){shard, whole, shard, sizeof *x});
-    int64_t row = sbp_shard_row_length(&flat.region);
-    for (int64_t done = 0, length = 0; done < n; done += length) {
-        int64_t at = first + done;
-        length = sbp_min(n - done, row - at % row);
-        sbp_drop(out + done, x + done, length,
-                 sbp_shard_row_offset(&flat.region, &flat.to, at / row) + at % row, dropout, 1);
+    uint32_t threshold = sbp_dropout_threshold(dropout.rate);
+    float kept = (float)(1 / (1 - dropout.rate));
+    int64_t row = sbp_shard_row_length(&place->region);
+    for (int done = 0, length = 0; done < x.count; done += length) {
+        int64_t at = x.first + done;
+        int64_t index = sbp_shard_row_offset(&place->region, &place->to, at / row) + at % row;
+        uint64_t key = sbp_random(dropout.key, (uint64_t)index / SBP_DROPOUT_BLOCK);
+        uint32_t first = (uint32_t)(index % SBP_DROPOUT_BLOCK);
+        length = (int)sbp_min(sbp_min(x.count - done, row - at % row), SBP_DROPOUT_BLOCK - first);
+#pragma omp simd
+        for (int i = 0; i < length; i++)
+            x.out[done + i] =
+                x.a[done + i] * (sbp_random_32(key, first + (uint32_t)i) >= threshold ? kept : 0);
     }
 }
 
-SBP_VECTORISED static double squares(const float *x, int64_t start, int64_t stop)
+SBP_VECTORISED static void run_link(const sbp_link *link, block x, const sbp_flat_copy *place)
 {
-    enum { LANES = 32 };
-    double lane[LANES] = {0};
-    double sum = 0;
-    for (; start + LANES <= stop; start += LANES)
+    float factor = link->factor;
+    switch (link->kind) {
+    case SBP_LINK_ADD:
 #pragma omp simd
-        for (int l = 0; l < LANES; l++)
-            lane[l] += (double)x[start + l] * x[start + l];
-    for (; start < stop; start++)
-        sum += (double)x[start] * x[start];
-    for (int l = 0; l < LANES; l++)
-        sum += lane[l];
-    return sum;
-}
-
-void sbp_cpu_add_squares(SBP_CPU, float *total, const float *x, int64_t n)
-{
-    double part[SBP_CPU_PARTS];
-    double sum = *total;
-    SBP_EACH(p, SBP_CPU_PARTS, n,
-             part[p] = squares(x, sbp_cpu_part_start(n, p), sbp_cpu_part_start(n, p + 1)));
-    for (int p = 0; p < SBP_CPU_PARTS; p++)
-        sum += part[p];
-    *total = (float)sum;
-}
-
-void sbp_cpu_accumulate(SBP_CPU, float *total, const void *x, bool adds, int64_t n)
-{
-    if (adds)
-        sbp_cpu_add(dev, total, x, total, n);
-    else
-        sbp_cpu_scale(dev, total, x, 1, n);
-}
-
-SBP_VECTORISED static void take_step(float *weights, float *first, float *second,
-                                     const float *gradient, int64_t start, int64_t stop,
-                                     sbp_adam_step s)
-{
+        for (int i = 0; i < x.count; i++)
+            x.out[i] = x.a[i] + x.b[i];
+        break;
+    case SBP_LINK_MULTIPLY:
 #pragma omp simd
-    for (int64_t i = start; i < stop; i++)
-        sbp_adam_update(&weights[i], &first[i], &second[i], gradient[i], &s);
+        for (int i = 0; i < x.count; i++)
+            x.out[i] = x.a[i] * x.b[i];
+        break;
+    case SBP_LINK_SCALE:
+#pragma omp simd
+        for (int i = 0; i < x.count; i++)
+            x.out[i] = factor * x.a[i];
+        break;
+    case SBP_LINK_DROPOUT:
+        drop(link->dropout, x, place);
+        break;
+    default:
+        activate(link->activation, x, link->kind == SBP_LINK_ACTIVATE_BACKWARD);
+    }
 }
 
-void sbp_cpu_adamw(SBP_CPU, float *weights, float *moments, void *narrow, const float *gradient,
-                   int64_t n, const sbp_adamw *settings)
+static void run_block(const sbp_chain *chain, const sbp_flat_copy *place, int64_t first)
 {
-    const sbp_adam_step s = sbp_adam_step_of(settings);
-    SBP_EACH(p, SBP_CPU_PARTS, n,
-             take_step(weights, moments, moments + n, gradient, sbp_cpu_part_start(n, p),
-                       sbp_cpu_part_start(n, p + 1), s));
-    if (narrow)
-        sbp_cpu_scale(dev, narrow, weights, 1, n);
+    _Alignas(64) float passing[SBP_MOST_LINKS][BLOCK];
+    const float *values[SBP_MOST_CHAIN_INPUTS + SBP_MOST_LINKS] = {0};
+    const float **value = values + SBP_MOST_CHAIN_INPUTS; /* by a link's operand */
+    for (int i = 0; i < chain->inputs; i++)
+        value[~i] = (const float *)chain->input[i] + first;
+    for (int l = 0; l < chain->links; l++) {
+        const sbp_link *link = &chain->link[l];
+        const block x = {.out = link->is_stored ? (float *)link->out + first : passing[l],
+                         .a = value[link->a],
+                         .b = value[link->b],
+                         .first = first,
+                         .count = (int)sbp_min(BLOCK, chain->elements - first)};
+        run_link(link, x, place);
+        value[l] = x.out;
+    }
+}
+
+void sbp_cpu_chain(SBP_CPU, const sbp_chain *chain)
+{
+    sbp_flat_copy place = {0};
+    if (chain->shard)
+        place = sbp_copy_flatten(&(sbp_region_copy){chain->shard, chain->whole, chain->shard, 1});
+    SBP_EACH(b, (chain->elements + BLOCK - 1) / BLOCK, chain->elements * chain->links,
+             run_block(chain, &place, b * BLOCK));
 }

@@ -14,10 +14,12 @@ SBP_INLINE float inverse_rms(const float *x, int64_t n, float epsilon)
     return (float)(1 / sqrt(squares / (double)n + epsilon));
 }
 
-static void clear(float *x, int64_t n)
+/* Gives a gradient that is ready to be added to. */
+static float *begin_sum(sbp_gradient gradient, int64_t n)
 {
-    if (x)
-        sbp_cpu.zero(&sbp_cpu, x, (size_t)n * sizeof *x);
+    if (gradient.data && !gradient.adds)
+        sbp_cpu.zero(&sbp_cpu, gradient.data, (size_t)n * sizeof(float));
+    return gradient.data;
 }
 
 SBP_VECTORISED static void normalise(float *out, const float *x, const float *gain, int64_t n,
@@ -40,17 +42,16 @@ void sbp_cpu_rms_norm(SBP_CPU, void *out_data, const void *x_data, const void *g
 }
 
 /* On one thread, since all rows add to the gain's gradient. */
-SBP_VECTORISED void sbp_cpu_rms_norm_backward(SBP_CPU, void *dx_data, void *dgain_data,
+SBP_VECTORISED void sbp_cpu_rms_norm_backward(SBP_CPU, sbp_gradient dx_out, sbp_gradient dgain_out,
                                               const void *dy_data, const void *x_data,
                                               const void *gain_data, sbp_rows rows, float epsilon)
 {
-    float *dx = dx_data;
-    float *dgain = dgain_data;
+    float *dx = dx_out.data;
+    float *dgain = begin_sum(dgain_out, rows.columns);
     const float *dy = dy_data;
     const float *x = x_data;
     const float *gain = gain_data;
     int64_t n = rows.columns;
-    clear(dgain, n);
     for (int64_t r = 0; r < rows.rows; r++, dy += n, x += n) {
         float scale = inverse_rms(x, n, epsilon);
         double along = 0;
@@ -58,8 +59,10 @@ SBP_VECTORISED void sbp_cpu_rms_norm_backward(SBP_CPU, void *dx_data, void *dgai
         for (int64_t j = 0; j < n; j++)
             along += (double)(dy[j] * gain[j]) * x[j];
         float pull = (float)(along / (double)n) * scale * scale;
-        for (int64_t j = 0; dx && j < n; j++)
+        for (int64_t j = 0; dx && !dx_out.adds && j < n; j++)
             dx[r * n + j] = scale * (dy[j] * gain[j] - x[j] * pull);
+        for (int64_t j = 0; dx && dx_out.adds && j < n; j++)
+            dx[r * n + j] += scale * (dy[j] * gain[j] - x[j] * pull);
         for (int64_t j = 0; dgain && j < n; j++)
             dgain[j] += dy[j] * x[j] * scale;
     }
@@ -170,16 +173,14 @@ void sbp_cpu_lookup(SBP_CPU, void *out_data, const void *table_data, const int32
     }
 }
 
-void sbp_cpu_lookup_backward(SBP_CPU, void *dtable_data, const void *dy_data, const int32_t *ids,
-                             sbp_lookup lookup)
+void sbp_cpu_lookup_backward(SBP_CPU, sbp_gradient dtable_out, const void *dy_data,
+                             const int32_t *ids, sbp_lookup lookup)
 {
-    float *dtable = dtable_data;
+    float *dtable = begin_sum(dtable_out, lookup.rows * lookup.width);
     const float *dy = dy_data;
-    clear(dtable, lookup.rows * lookup.width);
     for (int64_t i = 0; i < lookup.count; i++, dy += lookup.width) {
         int64_t row = ids[i] - lookup.first_row;
         if (row >= 0 && row < lookup.rows)
-            sbp_cpu_add(dev, dtable + row * lookup.width, dtable + row * lookup.width, dy,
-                        lookup.width);
+            sbp_cpu_accumulate(dev, dtable + row * lookup.width, dy, true, lookup.width);
     }
 }

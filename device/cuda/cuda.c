@@ -1,6 +1,7 @@
 /* Opens a GPU, and puts its tables together. */
 #include "device/cuda/cuda.h"
 
+#include <nvtx3/nvToolsExt.h>
 #include <stdio.h>
 
 enum { OLDEST_CAPABILITY = 8 }; /* Ampere: the first with bf16 and these tensor-core instructions */
@@ -45,11 +46,6 @@ sbp_status sbp_cuda_probe(sbp_error *err)
     return count_gpus(&count, err);
 }
 
-static void close_stream(void *stream)
-{
-    cudaStreamDestroy(stream);
-}
-
 /* A failure here is no SBP_ERR_COMM, since the ranks can still agree on it. */
 static sbp_status start(sbp_cuda *cuda, int wanted, sbp_error *err)
 {
@@ -64,7 +60,6 @@ static sbp_status start(sbp_cuda *cuda, int wanted, sbp_error *err)
         return SBP_BAD_INPUT(err,
                              "GPU %d, %s, has compute capability %d.%d, and the kernels need %d.0",
                              cuda->number, about.name, about.major, about.minor, OLDEST_CAPABILITY);
-    code = code ? code : cudaStreamCreateWithFlags(&cuda->stream, cudaStreamNonBlocking);
     if (code)
         return SBP_FAIL(err, code == cudaErrorMemoryAllocation ? SBP_ERR_NOMEM : SBP_ERR_INPUT,
                         "cannot start GPU %d: %s; see what else nvidia-smi shows on it",
@@ -74,12 +69,23 @@ static sbp_status start(sbp_cuda *cuda, int wanted, sbp_error *err)
     return SBP_OK;
 }
 
+/* Without a profiler, these return at once. */
+static void mark(const sbp_device *dev, const char *name)
+{
+    (void)dev;
+    if (name)
+        nvtxRangePushA(name);
+    else
+        nvtxRangePop();
+}
+
 static void bind(sbp_cuda *cuda, sbp_dtype dtype)
 {
     sbp_device *table = &cuda->typed[dtype].table;
     cuda->typed[dtype].cuda = cuda;
     table->gpu = cuda->name;
     table->dtype = dtype;
+    table->mark = mark;
     for (int t = 0; t < SBP_FLOAT_TYPES; t++)
         table->of_type[t] = &cuda->typed[t].table;
     sbp_cuda_bind_memory(table);
@@ -95,12 +101,14 @@ sbp_status sbp_cuda_open(sbp_cuda **out, sbp_arena *arena, int wanted, sbp_error
 {
     sbp_cuda *cuda = *out = SBP_NEW(arena, sbp_cuda, 1);
     SBP_TRY(start(cuda, wanted, err));
-    sbp_arena_defer(arena, close_stream, cuda->stream);
+    SBP_TRY(sbp_cuda_open_queue(&cuda->compute, arena, false, err));
     for (int t = 0; t < SBP_FLOAT_TYPES; t++)
         bind(cuda, (sbp_dtype)t);
     const sbp_device *dev = &cuda->typed[SBP_FP32].table;
-    SBP_TRY(
-        dev->alloc((void **)&cuda->partials, dev, SBP_CUDA_PARTIAL_FLOATS * sizeof(float), err));
+    SBP_TRY(dev->alloc((void **)&cuda->partials, dev,
+                       SBP_CUDA_PARTIAL_FLOATS * sizeof(float) + sizeof(unsigned), err));
     sbp_arena_defer(arena, dev->release, cuda->partials);
+    cuda->finished_blocks = (unsigned *)(cuda->partials + SBP_CUDA_PARTIAL_FLOATS);
+    dev->zero(dev, cuda->finished_blocks, sizeof(unsigned));
     return sbp_cuda_open_blas(cuda, arena, err);
 }

@@ -1,102 +1,12 @@
-/* Elementwise primitives. A thread takes 16 bytes of each operand at a time. */
+/* Elementwise chains. One kernel runs any chain: a thread takes 16 bytes of each input through all
+ * the links. Registers cannot be chosen by a number, so it keeps its values in shared memory, which
+ * is some ten times faster than the memory that bounds the kernel. */
 #include "device/cuda/kernel.cuh"
 
 namespace
 {
 
-/* out = f(a, b). Without `b`, f gets 0 for it. */
-template <typename T, typename Function>
-__global__ void map_kernel(T *out, const T *a, const T *b, int64_t n, Function f)
-{
-    constexpr int N = WIDTH<T>;
-    for (int64_t i = thread_in_grid() * N; i < n; i += threads_in_grid() * N) {
-        float x[N];
-        float y[N] = {};
-        load<N>(x, a + i, n - i);
-        if (b)
-            load<N>(y, b + i, n - i);
-#pragma unroll
-        for (int j = 0; j < N; j++)
-            x[j] = f(x[j], y[j]);
-        store<N>(out + i, x, n - i);
-    }
-}
-
-template <typename T> grid grid_for(const sbp_device *dev, int64_t n)
-{
-    return grid_over(dev, ceiling(n, int64_t{THREADS} * WIDTH<T>));
-}
-
-template <typename T, typename Function>
-void map(const sbp_device *dev, void *out, const void *a, const void *b, int64_t n, Function f)
-{
-    launch(dev, "an elementwise kernel", map_kernel<T, Function>, grid_for<T>(dev, n), out, a, b, n,
-           f);
-}
-
-struct adding {
-    __device__ float operator()(float a, float b) const
-    {
-        return a + b;
-    }
-};
-
-struct multiplying {
-    __device__ float operator()(float a, float b) const
-    {
-        return a * b;
-    }
-};
-
-struct scaling {
-    float factor;
-    __device__ float operator()(float x, float /*unused*/) const
-    {
-        return factor * x;
-    }
-};
-
-template <sbp_activation F> struct activating {
-    bool is_backward;
-    __device__ float operator()(float x, float dy) const
-    {
-        float slope = 0;
-        float open = sbp_gate(F, x, &slope);
-        return is_backward ? dy * (open + x * slope) : x * open;
-    }
-};
-
-template <typename T>
-void add(const sbp_device *dev, void *out, const void *a, const void *b, int64_t n)
-{
-    map<T>(dev, out, a, b, n, adding{});
-}
-
-template <typename T>
-void multiply(const sbp_device *dev, void *out, const void *a, const void *b, int64_t n)
-{
-    map<T>(dev, out, a, b, n, multiplying{});
-}
-
-template <typename T>
-void scale(const sbp_device *dev, void *out, const void *x, float factor, int64_t n)
-{
-    map<T>(dev, out, x, nullptr, n, scaling{factor});
-}
-
-template <typename T>
-void activate(const sbp_device *dev, void *out, const void *x, const void *dy, sbp_activation f,
-              int64_t n)
-{
-    if (f == SBP_RELU)
-        map<T>(dev, out, x, dy, n, activating<SBP_RELU>{dy != nullptr});
-    else if (f == SBP_GELU)
-        map<T>(dev, out, x, dy, n, activating<SBP_GELU>{dy != nullptr});
-    else if (f == SBP_GELU_TANH)
-        map<T>(dev, out, x, dy, n, activating<SBP_GELU_TANH>{dy != nullptr});
-    else
-        map<T>(dev, out, x, dy, n, activating<SBP_SILU>{dy != nullptr});
-}
+constexpr int CHAIN_THREADS = 128;
 
 /* Where a shard's elements lie in the whole tensor. Dimensions go from the innermost, and the
  * outermost needs no division, so a shard that is one range takes none. */
@@ -134,36 +44,158 @@ placing placing_of(const sbp_shard *shard, const sbp_shard *whole)
     return p;
 }
 
-template <typename T>
-__global__ void dropout_kernel(T *out, const T *x, int64_t first, int64_t n, placing place,
-                               dropping d)
+/* A chain as the kernel reads it. The slots of shared memory are its inputs, and then its links. */
+struct program {
+    int64_t elements;
+    int inputs, links;
+    const void *input[SBP_MOST_CHAIN_INPUTS];
+    struct step {
+        sbp_link_kind kind;
+        sbp_activation activation;
+        int a, b;  /* slots */
+        void *out; /* or NULL */
+        float factor;
+        dropping drop;
+    } link[SBP_MOST_LINKS];
+    placing place;
+};
+
+template <sbp_activation F, int N>
+__device__ void activate_as(float (&x)[N], const float (&dy)[N], bool is_backward)
 {
-    constexpr int N = WIDTH<T>;
-    for (int64_t i = thread_in_grid() * N; i < n; i += threads_in_grid() * N) {
-        int64_t start = place(first + i);
-        if (n - i < N || place(first + i + N - 1) != start + N - 1) { /* a row ends here */
-#pragma unroll 1
-            for (int64_t j = i; j < least(i + N, n); j++)
-                out[j] = static_cast<T>(static_cast<float>(x[j]) *
-                                        draws_from(d, place(first + j), 1).factor(d, 0));
-            continue;
+    float slope = 0;
+    if (is_backward) {
+#pragma unroll
+        for (int j = 0; j < N; j++) {
+            float open = sbp_gate(F, x[j], &slope);
+            x[j] = dy[j] * (open + x[j] * slope);
         }
-        float values[N];
-        draws run = draws_from(d, start, N);
-        load<N>(values, x + i, N);
+    } else {
 #pragma unroll
         for (int j = 0; j < N; j++)
-            values[j] *= run.factor(d, j);
-        store<N>(out + i, values, N);
+            x[j] *= sbp_gate(F, x[j], &slope);
+    }
+}
+
+template <int N>
+__device__ void activate(sbp_activation f, float (&x)[N], const float (&dy)[N], bool is_backward)
+{
+    if (f == SBP_GELU_TANH)
+        activate_as<SBP_GELU_TANH>(x, dy, is_backward);
+    else if (f == SBP_SILU)
+        activate_as<SBP_SILU>(x, dy, is_backward);
+    else if (f == SBP_RELU)
+        activate_as<SBP_RELU>(x, dy, is_backward);
+    else
+        activate_as<SBP_GELU>(x, dy, is_backward);
+}
+
+/* A bit for each of `count` elements that dropout keeps, wherever they lie. */
+__device__ unsigned kept_apart(const dropping &d, const placing &place, int64_t first, int count)
+{
+    unsigned bits = 0;
+#pragma unroll 1
+    for (int j = 0; j < count; j++) {
+        auto at = static_cast<uint64_t>(place(first + j));
+        uint32_t draw =
+            sbp_random_32(sbp_random(d.key, at / SBP_DROPOUT_BLOCK), at % SBP_DROPOUT_BLOCK);
+        bits |= static_cast<unsigned>(draw >= d.threshold) << j;
+    }
+    return bits;
+}
+
+template <int N>
+__device__ void drop(float (&x)[N], const dropping &d, const placing &place, int64_t first)
+{
+    auto start = static_cast<uint64_t>(place(first));
+    auto in_block = static_cast<uint32_t>(start % SBP_DROPOUT_BLOCK);
+    bool is_one_run =
+        place.dims <= 1 || static_cast<uint64_t>(place(first + N - 1)) == start + N - 1;
+    if (is_one_run && in_block + N <= SBP_DROPOUT_BLOCK) {
+        uint64_t key = sbp_random(d.key, start / SBP_DROPOUT_BLOCK);
+#pragma unroll
+        for (int j = 0; j < N; j++)
+            x[j] *= sbp_random_32(key, in_block + j) >= d.threshold ? d.kept : 0;
+    } else {
+        unsigned bits = kept_apart(d, place, first, N);
+#pragma unroll
+        for (int j = 0; j < N; j++)
+            x[j] *= bits >> j & 1 ? d.kept : 0;
+    }
+}
+
+/* Leaves the result in `x`. */
+template <typename T, int N>
+__device__ void run_link(float (&x)[N], const pack<T, N> *slots, const program::step &link,
+                         const placing &place, int64_t first)
+{
+    float y[N] = {};
+    widen(x, slots[link.a * CHAIN_THREADS]);
+    if (link.kind == SBP_LINK_DROPOUT) {
+        drop(x, link.drop, place, first);
+    } else if (link.kind == SBP_LINK_ACTIVATE) {
+        activate(link.activation, x, y, false);
+    } else if (link.kind == SBP_LINK_SCALE) {
+#pragma unroll
+        for (int j = 0; j < N; j++)
+            x[j] *= link.factor;
+    } else {
+        widen(y, slots[link.b * CHAIN_THREADS]);
+        if (link.kind == SBP_LINK_ACTIVATE_BACKWARD) {
+            activate(link.activation, x, y, true);
+            return;
+        }
+#pragma unroll
+        for (int j = 0; j < N; j++)
+            x[j] = link.kind == SBP_LINK_ADD ? x[j] + y[j] : x[j] * y[j];
     }
 }
 
 template <typename T>
-void dropout(const sbp_device *dev, void *out, const void *x, const sbp_shard *shard,
-             const sbp_shard *whole, sbp_dropout settings, int64_t first, int64_t n)
+__global__ void __launch_bounds__(CHAIN_THREADS, 10) chain_kernel(const __grid_constant__ program p)
 {
-    launch(dev, "dropout", dropout_kernel<T>, grid_for<T>(dev, n), out, x, first, n,
-           placing_of(shard, whole), dropping_of(settings));
+    constexpr int N = WIDTH<T>;
+    auto *slots = static_cast<pack<T, N> *>(dynamic_shared_memory()) + threadIdx.x;
+    for (int64_t first = thread_in_grid() * N; first < p.elements; first += threads_in_grid() * N) {
+        const int count = static_cast<int>(least<int64_t>(N, p.elements - first));
+#pragma unroll 1
+        for (int i = 0; i < p.inputs; i++)
+            fetch_pack(slots[i * CHAIN_THREADS].at, static_cast<const T *>(p.input[i]) + first,
+                       count);
+        finish_copies();
+#pragma unroll 1
+        for (int l = 0; l < p.links; l++) {
+            float x[N];
+            run_link(x, slots, p.link[l], p.place, first);
+            pack<T, N> &result = slots[(p.inputs + l) * CHAIN_THREADS];
+            result = narrow<N, T>(x);
+            if (p.link[l].out)
+                put_pack(static_cast<T *>(p.link[l].out) + first, result.at, count);
+        }
+    }
+}
+
+template <typename T> void chain(const sbp_device *dev, const sbp_chain *c)
+{
+    auto slot = [c](int operand) { return operand < 0 ? ~operand : c->inputs + operand; };
+    program p = {c->elements, c->inputs, c->links, {}, {}, {}};
+    for (int i = 0; i < c->inputs; i++)
+        p.input[i] = c->input[i];
+    for (int l = 0; l < c->links; l++) {
+        const sbp_link &link = c->link[l];
+        p.link[l] = {link.kind,
+                     link.activation,
+                     slot(link.a),
+                     slot(link.b),
+                     link.is_stored ? link.out : nullptr,
+                     link.factor,
+                     dropping_of(link.dropout)};
+    }
+    if (c->shard)
+        p.place = placing_of(c->shard, c->whole);
+    grid g = grid_over(dev, ceiling(c->elements, int64_t{CHAIN_THREADS} * WIDTH<T>), CHAIN_THREADS);
+    g.shared_bytes = sizeof(pack<T, WIDTH<T>>) * CHAIN_THREADS * (c->inputs + c->links);
+    launch(dev, "an elementwise chain", chain_kernel<T>, g, p);
 }
 
 template <typename T> __global__ void set_kernel(T *out, float value)
@@ -179,11 +211,7 @@ template <typename T> void set(const sbp_device *dev, void *out, float value)
 
 template <typename T> void bind(sbp_device *table)
 {
-    table->add = add<T>;
-    table->multiply = multiply<T>;
-    table->scale = scale<T>;
-    table->activate = activate<T>;
-    table->dropout = dropout<T>;
+    table->chain = chain<T>;
     table->set = set<T>;
 }
 

@@ -15,7 +15,7 @@ sbp_status sbp_cuda_open_blas(sbp_cuda *cuda, sbp_arena *arena, sbp_error *err)
     cublasStatus_t code = cublasCreate(&cuda->blas);
     if (code == CUBLAS_STATUS_SUCCESS) {
         sbp_arena_defer(arena, close_blas, cuda->blas);
-        code = cublasSetStream(cuda->blas, cuda->stream);
+        code = cublasSetStream(cuda->blas, cuda->compute.stream);
     }
     if (code == CUBLAS_STATUS_SUCCESS)
         code = cublasSetMathMode(cuda->blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
@@ -29,7 +29,7 @@ sbp_status sbp_cuda_open_blas(sbp_cuda *cuda, sbp_arena *arena, sbp_error *err)
 /* An empty sum. Its operands have no valid strides. */
 static void clear(const sbp_device *dev, const sbp_gemm *g)
 {
-    int64_t width = sbp_dtype_bytes(g->dtype);
+    int64_t width = sbp_dtype_bytes(g->c_is_fp32 ? SBP_FP32 : g->dtype);
     int64_t rows_each = g->c.stride == g->n ? g->m : 1;
     for (int64_t row = 0; row < g->m && !g->adds; row += rows_each)
         dev->zero(dev, (char *)g->c.data + row * g->c.stride * width,
@@ -50,14 +50,15 @@ static void gemm(const sbp_device *dev, const sbp_gemm *g)
         clear(dev, g);
         return;
     }
-    cublasStatus_t code =
-        cublasGemmEx_64(cuda->blas, g->b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
-                        g->a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, g->n, g->m, g->k, &g->scale,
-                        g->b.data, type, g->b.stride, g->a.data, type, g->a.stride, &beta,
-                        g->c.data, type, g->c.stride, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+    cublasStatus_t code = cublasGemmEx_64(
+        cuda->blas, g->b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
+        g->a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, g->n, g->m, g->k, &g->scale, g->b.data, type,
+        g->b.stride, g->a.data, type, g->a.stride, &beta, g->c.data,
+        g->c_is_fp32 ? CUDA_R_32F : type, g->c.stride, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
     if (code != CUBLAS_STATUS_SUCCESS && cuda->failure.status == SBP_OK)
         sbp_error_set(&cuda->failure, SBP_ERR_COMM, "cuBLAS failed: %s",
                       cublasGetStatusString(code));
+    sbp_cuda_queued(dev, cudaSuccess, "a product");
 }
 
 void sbp_cuda_bind_gemm(sbp_device *table)

@@ -9,15 +9,24 @@
 
 #define SBP_PURE static __host__ __device__ inline
 
-SBP_PURE float sbp_exp(float x)
+constexpr float LOG2_E = 1.4426950409F;
+
+__device__ inline float sbp_exp(float x)
 {
-    return expf(x);
+    return fast_exp2(x * LOG2_E);
+}
+
+__device__ inline float sbp_reciprocal(float x)
+{
+    return fast_reciprocal(x);
 }
 
 extern "C" {
 #include "device/cuda/cuda.h"
-#include "device/formulas.h"
 #include "libsbp/random.h"
+#undef SBP_PURE
+#define SBP_PURE static __device__ inline
+#include "device/formulas.h"
 }
 
 /* Calls `function<T>(table)`, with the table's type for T. */
@@ -73,10 +82,11 @@ void launch(const sbp_device *dev, const char *what, void (*kernel)(Parameters..
                                            cudaFuncAttributeMaxDynamicSharedMemorySize,
                                            static_cast<int>(g.shared_bytes)),
                       what);
-    sbp_cuda_note(dev,
-                  queue_kernel(kernel, static_cast<unsigned>(g.blocks), g.threads, g.shared_bytes,
-                               sbp_cuda_of(dev)->stream, static_cast<Parameters>(arguments)...),
-                  what);
+    sbp_cuda_queued(dev,
+                    queue_kernel(kernel, static_cast<unsigned>(g.blocks), g.threads, g.shared_bytes,
+                                 sbp_cuda_of(dev)->compute.stream,
+                                 static_cast<Parameters>(arguments)...),
+                    what);
 }
 
 __device__ inline int64_t thread_in_grid()
@@ -108,6 +118,13 @@ template <int N, typename T> __device__ inline bool is_packed(const T *at, int64
     return count >= N && reinterpret_cast<uintptr_t>(at) % alignof(pack<T, N>) == 0;
 }
 
+template <int N, typename T> __device__ inline void widen(float *out, const pack<T, N> packed)
+{
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        out[i] = static_cast<float>(packed.at[i]);
+}
+
 /* Reads N elements, of which `count` exist; the others are `fill`. They come in one access where
  * their address allows it, and else in halves. */
 template <int N, typename T>
@@ -116,14 +133,24 @@ __device__ inline void load(float *out, const T *from, int64_t count, float fill
     if constexpr (N == 1) {
         *out = count > 0 ? static_cast<float>(*from) : fill;
     } else if (is_packed<N>(from, count)) {
-        const pack<T, N> wide = *reinterpret_cast<const pack<T, N> *>(from);
-#pragma unroll
-        for (int i = 0; i < N; i++)
-            out[i] = static_cast<float>(wide.at[i]);
+        widen(out, *reinterpret_cast<const pack<T, N> *>(from));
     } else {
         load<N / 2>(out, from, count, fill);
         load<N / 2>(out + N / 2, from + N / 2, count - N / 2, fill);
     }
+}
+
+template <int N, typename T> __device__ inline pack<T, N> narrow(const float *values)
+{
+    pack<T, N> packed = {};
+#pragma unroll
+    for (int i = 0; i < N; i += sizeof(T) == 2 ? 2 : 1)
+        if constexpr (sizeof(T) == 2)
+            *reinterpret_cast<uint32_t *>(&packed.at[i]) =
+                pair_of(values[i], values[i + 1], packed.at);
+        else
+            packed.at[i] = values[i];
+    return packed;
 }
 
 template <int N, typename T> __device__ inline void store(T *to, const float *values, int64_t count)
@@ -132,15 +159,59 @@ template <int N, typename T> __device__ inline void store(T *to, const float *va
         if (count > 0)
             *to = static_cast<T>(*values);
     } else if (is_packed<N>(to, count)) {
-        pack<T, N> wide;
-#pragma unroll
-        for (int i = 0; i < N; i++)
-            wide.at[i] = static_cast<T>(values[i]);
-        *reinterpret_cast<pack<T, N> *>(to) = wide;
+        *reinterpret_cast<pack<T, N> *>(to) = narrow<N, T>(values);
     } else {
         store<N / 2>(to, values, count);
         store<N / 2>(to + N / 2, values + N / 2, count - N / 2);
     }
+}
+
+/* These two move 16 aligned bytes of shared memory, of whose elements `count` exist outside it. The
+ * first makes the others zeros, and is complete after finish_copies(). */
+template <typename T> __device__ inline void fetch_pack(T *shared, const T *from, int count)
+{
+    if (is_packed<WIDTH<T>>(from, count)) {
+        start_copy(shared, from);
+        return;
+    }
+#pragma unroll 1
+    for (int j = 0; j < WIDTH<T>; j++)
+        shared[j] = j < count ? from[j] : static_cast<T>(0.0F);
+}
+
+template <typename T> __device__ inline void put_pack(T *to, const T *shared, int count)
+{
+    using bytes = pack<T, WIDTH<T>>;
+    if (is_packed<WIDTH<T>>(to, count)) {
+        *reinterpret_cast<bytes *>(to) = *reinterpret_cast<const bytes *>(shared);
+        return;
+    }
+#pragma unroll 1
+    for (int j = 0; j < least(count, WIDTH<T>); j++)
+        to[j] = shared[j];
+}
+
+template <int N, typename T>
+__device__ inline void store_or_add(T *to, float *values, int64_t count, bool adds)
+{
+    if (adds) {
+        float earlier[N];
+        load<N>(earlier, to, count);
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            values[i] += earlier[i];
+    }
+    store<N>(to, values, count);
+}
+
+/* Leaves `values` from element `first` of a gradient on. They may be changed. */
+template <int N, typename T>
+__device__ inline void deliver(sbp_gradient to, int64_t first, float *values, int64_t count)
+{
+    if (to.is_fp32)
+        store_or_add<N>(static_cast<float *>(to.data) + first, values, count, to.adds);
+    else
+        store_or_add<N>(static_cast<T *>(to.data) + first, values, count, to.adds);
 }
 
 struct summing {
@@ -184,39 +255,42 @@ template <typename Reduction> __device__ inline float reduce_block(float value)
                                                           : Reduction::nothing);
 }
 
-/* out (columns) = the sum of the rows of `partials` (parts, columns), in a fixed order. A block
- * takes a warp's width of columns, and its warps share out the rows. */
+constexpr int SUMMED_COLUMNS = 8; /* a block's: the least that memory gives at once */
+
+/* out (columns) gets the sum of the rows of `partials` (parts, columns), in a fixed order. */
 template <typename T>
-static __global__ void sum_parts_kernel(T *out, const float *partials, int64_t parts,
+static __global__ void sum_parts_kernel(sbp_gradient out, const float *partials, int64_t parts,
                                         int64_t columns)
 {
-    constexpr int WARPS = THREADS / WARP;
-    __shared__ float of_warp[WARPS][WARP];
-    int lane = lane_in_warp();
-    for (int64_t first = int64_t{blockIdx.x} * WARP; first < columns;
-         first += int64_t{gridDim.x} * WARP) {
-        int64_t column = first + lane;
+    constexpr int SHARES = THREADS / SUMMED_COLUMNS; /* of the rows */
+    __shared__ float of_share[SHARES][SUMMED_COLUMNS];
+    const int share = static_cast<int>(threadIdx.x) / SUMMED_COLUMNS;
+    const int own = static_cast<int>(threadIdx.x) % SUMMED_COLUMNS;
+    for (int64_t first = int64_t{blockIdx.x} * SUMMED_COLUMNS; first < columns;
+         first += int64_t{gridDim.x} * SUMMED_COLUMNS) {
+        const int64_t column = first + own;
+        const int64_t rows = column < columns ? parts : 0;
         float sum = 0;
-#pragma unroll 4
-        for (int64_t part = warp_in_block(); part < parts && column < columns; part += WARPS)
+#pragma unroll 8
+        for (int64_t part = share; part < rows; part += SHARES)
             sum += partials[part * columns + column];
-        of_warp[warp_in_block()][lane] = sum;
+        of_share[share][own] = sum;
         __syncthreads();
-        if (warp_in_block() == 0 && column < columns) {
-            for (int warp = 1; warp < WARPS; warp++)
-                sum += of_warp[warp][lane];
-            out[column] = static_cast<T>(sum);
+        if (share == 0 && column < columns) {
+            for (int other = 1; other < SHARES; other++)
+                sum += of_share[other][own];
+            deliver<1, T>(out, column, &sum, 1);
         }
         __syncthreads();
     }
 }
 
 template <typename T>
-void sum_parts(const sbp_device *dev, void *out, const float *partials, int64_t parts,
+void sum_parts(const sbp_device *dev, sbp_gradient out, const float *partials, int64_t parts,
                int64_t columns)
 {
-    launch(dev, "summing parts", sum_parts_kernel<T>, grid_over(dev, ceiling(columns, WARP)), out,
-           partials, parts, columns);
+    launch(dev, "summing parts", sum_parts_kernel<T>,
+           grid_over(dev, ceiling(columns, SUMMED_COLUMNS)), out, partials, parts, columns);
 }
 
 /* Dropout as libsbp/random.h defines it. */
@@ -230,34 +304,6 @@ inline dropping dropping_of(sbp_dropout dropout)
 {
     return {dropout.key, sbp_dropout_threshold(dropout.rate),
             static_cast<float>(1 / (1 - dropout.rate))};
-}
-
-/* Its factors for a short run of elements, which lies in one block of draws or in two. */
-struct draws {
-    uint64_t key, next_key;
-    uint32_t place;
-
-    __device__ bool keeps(const dropping &d, int offset) const
-    {
-        uint32_t at = place + offset;
-        uint64_t first = key; /* both are read, so that the choice is no branch */
-        uint64_t second = next_key;
-        return sbp_random_32(at < SBP_DROPOUT_BLOCK ? first : second, at % SBP_DROPOUT_BLOCK) >=
-               d.threshold;
-    }
-
-    __device__ float factor(const dropping &d, int offset) const
-    {
-        return keeps(d, offset) ? d.kept : 0;
-    }
-};
-
-__device__ inline draws draws_from(const dropping &d, int64_t first, int count)
-{
-    uint64_t block = static_cast<uint64_t>(first) / SBP_DROPOUT_BLOCK;
-    auto place = static_cast<uint32_t>(static_cast<uint64_t>(first) % SBP_DROPOUT_BLOCK);
-    return {sbp_random(d.key, block),
-            place + count > SBP_DROPOUT_BLOCK ? sbp_random(d.key, block + 1) : 0, place};
 }
 
 #endif

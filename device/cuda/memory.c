@@ -64,30 +64,40 @@ static void stage(const sbp_device *dev, void *to, const void *from, size_t size
                   bool to_host)
 {
     if (size_bytes)
-        sbp_cuda_note(dev,
-                      cudaMemcpyAsync(to, from, size_bytes,
-                                      to_host ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice,
-                                      sbp_cuda_of(dev)->stream),
-                      "a copy to or from the host");
+        sbp_cuda_queued(dev,
+                        cudaMemcpyAsync(to, from, size_bytes,
+                                        to_host ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice,
+                                        sbp_cuda_of(dev)->compute.stream),
+                        "a copy to or from the host");
+}
+
+/* A copy with ordinary memory blocks until the stream is empty, so the wait that can time out comes
+ * first. */
+static void copy_now(const sbp_device *dev, void *to, const void *from, size_t size_bytes,
+                     bool to_host)
+{
+    sbp_cuda *cuda = sbp_cuda_of(dev);
+    cuda->wait(cuda->waiter, NULL);
+    stage(dev, to, from, size_bytes, to_host);
+    sbp_cuda_note(dev, cudaStreamSynchronize(cuda->compute.stream), "waiting for a copy");
 }
 
 static void upload(const sbp_device *dev, void *to, const void *host, size_t size_bytes)
 {
-    stage(dev, to, host, size_bytes, false);
-    sbp_cuda_note(dev, cudaStreamSynchronize(sbp_cuda_of(dev)->stream), "waiting for a copy");
+    copy_now(dev, to, host, size_bytes, false);
 }
 
 static void download(const sbp_device *dev, void *host, const void *from, size_t size_bytes)
 {
-    stage(dev, host, from, size_bytes, true);
-    sbp_cuda_note(dev, cudaStreamSynchronize(sbp_cuda_of(dev)->stream), "waiting for a copy");
+    copy_now(dev, host, from, size_bytes, true);
 }
 
 static void zero(const sbp_device *dev, void *memory, size_t size_bytes)
 {
     if (size_bytes)
-        sbp_cuda_note(dev, cudaMemsetAsync(memory, 0, size_bytes, sbp_cuda_of(dev)->stream),
-                      "clearing memory");
+        sbp_cuda_queued(dev,
+                        cudaMemsetAsync(memory, 0, size_bytes, sbp_cuda_of(dev)->compute.stream),
+                        "clearing memory");
 }
 
 static size_t extent_from_end(const sbp_shard *shard, int back)
@@ -117,12 +127,12 @@ static void copy(const sbp_device *dev, void *to, const void *from, const sbp_re
             .dstPtr = {target, to_pitch, to_pitch, extent_from_end(&flat.to, 1)},
             .extent = block,
             .kind = cudaMemcpyDeviceToDevice};
-        sbp_cuda_note(dev,
-                      rows_each == 1
-                          ? cudaMemcpyAsync(target, source, block.width, cudaMemcpyDeviceToDevice,
-                                            sbp_cuda_of(dev)->stream)
-                          : cudaMemcpy3DAsync(&parameters, sbp_cuda_of(dev)->stream),
-                      "packing");
+        sbp_cuda_queued(dev,
+                        rows_each == 1
+                            ? cudaMemcpyAsync(target, source, block.width, cudaMemcpyDeviceToDevice,
+                                              sbp_cuda_of(dev)->compute.stream)
+                            : cudaMemcpy3DAsync(&parameters, sbp_cuda_of(dev)->compute.stream),
+                        "packing");
     }
 }
 

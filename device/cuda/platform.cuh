@@ -1,6 +1,6 @@
 /* All that the kernels use beyond plain CUDA C++: launching, dynamic shared memory, copies into it,
- * and two tensor-core instructions. The tests' stand-in has a header of the same name, and so runs
- * the same kernels on the host. */
+ * two approximations, and two tensor-core instructions. The tests' stand-in has a header of the
+ * same name, and so runs the same kernels on the host. */
 #ifndef SBP_DEVICE_CUDA_PLATFORM_CUH
 #define SBP_DEVICE_CUDA_PLATFORM_CUH
 
@@ -24,13 +24,14 @@ __device__ inline void *dynamic_shared_memory()
     return memory;
 }
 
-/* cp.async: starts a copy of 16 aligned bytes to shared memory, which passes no register. */
-__device__ inline void start_copy(void *to, const void *from)
+/* cp.async: starts a copy of 16 aligned bytes to shared memory, which passes no register. Where
+ * they do not exist, it writes zeros and reads nothing. */
+__device__ inline void start_copy(void *to, const void *from, bool exists = true)
 {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :
                  : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
-                   "l"(__cvta_generic_to_global(from))
+                   "l"(__cvta_generic_to_global(from)), "r"(exists ? 16 : 0)
                  : "memory");
 }
 
@@ -38,6 +39,34 @@ __device__ inline void start_copy(void *to, const void *from)
 __device__ inline void finish_copies()
 {
     asm volatile("cp.async.wait_all;" : : : "memory");
+}
+
+/* Each is one instruction, within two units of the last place. What would be subnormal is 0. */
+__device__ inline float fast_exp2(float x)
+{
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+__device__ inline float fast_reciprocal(float x)
+{
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* Two values in one register, the first in its low half. The last argument gives the type. */
+__device__ inline uint32_t pair_of(float low, float high, const __half *)
+{
+    uint32_t bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
+__device__ inline uint32_t pair_of(float low, float high, const __nv_bfloat16 *)
+{
+    uint32_t bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
 }
 
 /* ldmatrix: lanes 8 i to 8 i + 7 give the rows of matrix i, which is 8 by 8 halves in shared

@@ -77,8 +77,8 @@ template <typename T> struct norm_operands {
  * keeps those of its first columns in registers, and in most models it has no others. */
 template <typename T>
 __global__ void __launch_bounds__(MOST_THREADS)
-    rms_norm_backward_kernel(T *dx, float *partials, const T *dy, const T *x, const T *gain,
-                             sbp_rows rows, float epsilon)
+    rms_norm_backward_kernel(sbp_gradient dx, float *partials, const T *dy, const T *x,
+                             const T *gain, sbp_rows rows, float epsilon)
 {
     constexpr int N = WIDTH<T>;
     const int64_t n = rows.columns;
@@ -110,8 +110,8 @@ __global__ void __launch_bounds__(MOST_THREADS)
                 terms[j] += in.dy[j] * in.x[j] * scale;
                 first_terms[j] += c == first ? terms[j] : 0;
             }
-            if (dx)
-                store<N>(dx + r * n + c, result, n - c);
+            if (dx.data)
+                deliver<N, T>(dx, r * n + c, result, n - c);
             if (c != first)
                 store<N>(own + c, terms, n - c);
         }
@@ -120,8 +120,8 @@ __global__ void __launch_bounds__(MOST_THREADS)
 }
 
 template <typename T>
-void rms_norm_backward(const sbp_device *dev, void *dx, void *dgain, const void *dy, const void *x,
-                       const void *gain, sbp_rows rows, float epsilon)
+void rms_norm_backward(const sbp_device *dev, sbp_gradient dx, sbp_gradient dgain, const void *dy,
+                       const void *x, const void *gain, sbp_rows rows, float epsilon)
 {
     constexpr int PARTS_A_PROCESSOR = 8; /* more would make summing them the longer kernel */
     const sbp_cuda *cuda = sbp_cuda_of(dev);
@@ -133,7 +133,7 @@ void rms_norm_backward(const sbp_device *dev, void *dx, void *dgain, const void 
                       "rms_norm, whose rows have over 4 million elements");
     launch(dev, "rms_norm's gradient", rms_norm_backward_kernel<T>, g, dx, cuda->partials, dy, x,
            gain, rows, epsilon);
-    if (dgain)
+    if (dgain.data)
         sum_parts<T>(dev, dgain, cuda->partials, g.blocks, rows.columns);
 }
 

@@ -1,4 +1,6 @@
 /* Lookups in tables: embeddings, and the position bias. */
+#include <utility>
+
 #include "device/cuda/kernel.cuh"
 
 extern "C" {
@@ -52,54 +54,130 @@ void lookup(const sbp_device *dev, void *out, const void *table, const int32_t *
     launch(dev, "embedding", lookup_kernel<T>, grid_for<T>(dev, range), out, table, ids, range);
 }
 
-/* A bit for each of the warp's width of ids from `first` on that equals `id`. */
-__device__ unsigned find_id(const int32_t *ids, int64_t first, int64_t stop, int32_t id)
+/* Backward sorts the lookups by their ids. The first of each id then sums the gradients of all, in
+ * their order and in fp32, so it needs no atomics. A lookup is its id above its position, which
+ * makes all of them differ. */
+constexpr int SORTED_BY_A_BLOCK = 1024;
+constexpr int64_t MOST_SORTED = SBP_CUDA_PARTIAL_FLOATS * sizeof(float) / sizeof(uint64_t) / 2;
+
+/* Where lookup `i` goes when sorted runs of `run` are merged in pairs. */
+__device__ int merged_place(const uint64_t *lookups, int count, int run, int i)
 {
-    int64_t at = first + lane_in_warp();
-    return __ballot_sync(ALL_LANES, at < stop && ids[at] == id);
+    const int other = (i / run ^ 1) * run;
+    int low = least(other, count);
+    for (int high = least(other + run, count); low < high;) {
+        int middle = (low + high) / 2;
+        if (lookups[middle] < lookups[i])
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return i / (2 * run) * 2 * run + i % run + low - least(other, count);
 }
 
-/* The first lookup of a row sums the gradients of all its lookups, in order and in fp32. Finding
- * them compares every pair of ids, a warp's width at a time; in return there are no atomics, no
- * sort and no fp32 copy of the table. */
+__global__ void sort_runs_kernel(uint64_t *out, const int32_t *ids, int count)
+{
+    __shared__ uint64_t lookups[2][SORTED_BY_A_BLOCK];
+    const int first = static_cast<int>(blockIdx.x) * SORTED_BY_A_BLOCK;
+    const int length = least(SORTED_BY_A_BLOCK, count - first);
+    int side = 0;
+    for (int i = static_cast<int>(threadIdx.x); i < length; i += THREADS)
+        lookups[side][i] = uint64_t{static_cast<uint32_t>(ids[first + i])} << 32 | (first + i);
+    for (int run = 1; run < length; run *= 2, side ^= 1) {
+        __syncthreads();
+        for (int i = static_cast<int>(threadIdx.x); i < length; i += THREADS)
+            lookups[side ^ 1][merged_place(lookups[side], length, run, i)] = lookups[side][i];
+    }
+    __syncthreads();
+    for (int i = static_cast<int>(threadIdx.x); i < length; i += THREADS)
+        out[first + i] = lookups[side][i];
+}
+
+__global__ void merge_runs_kernel(uint64_t *out, const uint64_t *lookups, int count, int run)
+{
+    const int i = static_cast<int>(thread_in_grid());
+    if (i < count)
+        out[merged_place(lookups, count, run, i)] = lookups[i];
+}
+
+const uint64_t *sort_lookups(const sbp_device *dev, const int32_t *ids, int count)
+{
+    auto *sorted = reinterpret_cast<uint64_t *>(sbp_cuda_of(dev)->partials);
+    uint64_t *spare = sorted + MOST_SORTED;
+    launch(dev, "sorting ids", sort_runs_kernel, grid{ceiling(count, SORTED_BY_A_BLOCK)}, sorted,
+           ids, count);
+    for (int run = SORTED_BY_A_BLOCK; run < count; run *= 2) {
+        launch(dev, "sorting ids", merge_runs_kernel, grid{ceiling(count, THREADS)}, spare, sorted,
+               count, run);
+        std::swap(sorted, spare);
+    }
+    return sorted;
+}
+
+__device__ int32_t id_of(uint64_t lookup)
+{
+    return static_cast<int32_t>(lookup >> 32);
+}
+
 template <typename T>
-__global__ void lookup_backward_kernel(T *dtable, const T *dy, const int32_t *ids,
+__global__ void lookup_backward_kernel(sbp_gradient dtable, const T *dy, const uint64_t *sorted,
                                        sbp_lookup lookup)
 {
     constexpr int N = WIDTH<T>;
+    constexpr int AT_ONCE =
+        8; /* a common id has thousands of lookups, and one warp waits for each */
     const slices<T> s(lookup);
     for (int64_t task = thread_in_grid() / WARP; task < lookup.count * s.each;
          task += threads_in_grid() / WARP) {
         int64_t i = task / s.each;
-        int64_t c = s.column(task);
-        int32_t id = ids[i];
-        int64_t row = id - lookup.first_row;
-        bool is_own = row >= 0 && row < lookup.rows;
-        for (int64_t first = 0; first < i && is_own; first += WARP)
-            is_own = !find_id(ids, first, i, id);
-        if (!is_own)
+        const int64_t c = s.column(task);
+        const int32_t id = id_of(sorted[i]);
+        const int64_t row = id - lookup.first_row;
+        if (row < 0 || row >= lookup.rows || c >= lookup.width ||
+            (i > 0 && id_of(sorted[i - 1]) == id))
             continue;
         float sum[N] = {};
-        for (int64_t first = i; first < lookup.count; first += WARP)
-            for (unsigned same = find_id(ids, first, lookup.count, id); same; same &= same - 1) {
-                float values[N];
-                load<N>(values, dy + (first + __ffs(static_cast<int>(same)) - 1) * lookup.width + c,
-                        lookup.width - c);
+        auto is_same = [&](int64_t other) {
+            return other < lookup.count && id_of(sorted[other]) == id;
+        };
+        auto row_of = [&](int64_t other) {
+            return dy + static_cast<uint32_t>(sorted[other]) * lookup.width + c;
+        };
+        const bool is_whole = lookup.width % N == 0 && is_packed<N>(dy, N);
+        for (; is_whole && is_same(i + AT_ONCE - 1); i += AT_ONCE) {
+            pack<T, N> rows[AT_ONCE];
 #pragma unroll
-                for (int j = 0; j < N; j++)
-                    sum[j] += values[j];
-            }
-        store<N>(dtable + row * lookup.width + c, sum, lookup.width - c);
+            for (int k = 0; k < AT_ONCE; k++)
+                rows[k] = *reinterpret_cast<const pack<T, N> *>(row_of(i + k));
+#pragma unroll
+            for (int k = 0; k < AT_ONCE * N; k++)
+                sum[k % N] += static_cast<float>(rows[k / N].at[k % N]);
+        }
+        for (; is_same(i); i++) {
+            float values[N];
+            load<N>(values, row_of(i), lookup.width - c);
+#pragma unroll
+            for (int j = 0; j < N; j++)
+                sum[j] += values[j];
+        }
+        deliver<N, T>(dtable, row * lookup.width + c, sum, lookup.width - c);
     }
 }
 
 template <typename T>
-void lookup_backward(const sbp_device *dev, void *dtable, const void *dy, const int32_t *ids,
+void lookup_backward(const sbp_device *dev, sbp_gradient dtable, const void *dy, const int32_t *ids,
                      sbp_lookup range)
 {
-    dev->zero(dev, dtable, range.rows * range.width * sizeof(T));
-    launch(dev, "embedding's gradient", lookup_backward_kernel<T>, grid_for<T>(dev, range), dtable,
-           dy, ids, range);
+    if (!dtable.adds)
+        dev->zero(dev, dtable.data,
+                  range.rows * range.width * (dtable.is_fp32 ? sizeof(float) : sizeof(T)));
+    for (int64_t first = 0, all = range.count; first < all; first += MOST_SORTED) {
+        range.count = least(MOST_SORTED, all - first);
+        dtable.adds |= first > 0;
+        const uint64_t *sorted = sort_lookups(dev, ids + first, static_cast<int>(range.count));
+        launch(dev, "embedding's gradient", lookup_backward_kernel<T>, grid_for<T>(dev, range),
+               dtable, static_cast<const T *>(dy) + first * range.width, sorted, range);
+    }
 }
 
 /* A bucket is one run of offsets. The host finds the runs, since a GPU's logarithm may round the

@@ -13,43 +13,130 @@ constexpr int BAND_ROWS = 16;
 template <int COLUMNS> struct band {
     static constexpr int GROUPS = COLUMNS / 8;
     float at[GROUPS][4] = {};
+
+    /* Calls `visit(element, side, column)`. Side 0 is the upper row, and columns count from the
+     * lane's first. */
+    template <typename Visit> __device__ void each(Visit visit)
+    {
+#pragma unroll
+        for (int i = 0; i < GROUPS * 4; i++)
+            visit(at[i / 4][i % 4], i / 2 % 2, i / 4 * 8 + i % 2);
+    }
+
+    __device__ float &operator()(int side, int column)
+    {
+        return at[column / 8][2 * side + column % 2];
+    }
 };
 
-__device__ inline int band_row(int element)
+/* In the block's tile. */
+__device__ inline int lane_row(int side)
 {
-    return lane_in_warp() / 4 + element / 2 * 8;
+    return warp_in_block() * BAND_ROWS + lane_in_warp() / 4 + side * 8;
 }
 
-__device__ inline int band_column(int group, int element)
+__device__ inline int lane_column()
 {
-    return group * 8 + lane_in_warp() % 4 * 2 + element % 2;
+    return lane_in_warp() % 4 * 2;
 }
+
+/* Rows of a matrix in the device's memory. */
+struct strided {
+    int stride, depth;
+    bool is_packed; /* every row is made of whole, aligned packs */
+};
 
 /* ROWS by DEPTH. Rows are 16 bytes longer than that, so eight of them lie in different banks. */
 template <typename T, int ROWS, int DEPTH> struct tile {
-    alignas(16) T at[ROWS][DEPTH + WIDTH<T>];
+    static constexpr int N = WIDTH<T>;
+    alignas(16) T at[ROWS][DEPTH + N];
 
-    /* The block reads `rows` by `depth` elements, and makes the rest zeros. All its reads are under
-     * way at once, until await_tiles(). */
-    __device__ void fill(const T *from, int64_t stride, int rows, int depth)
+    /* Writes this warp's band, times a factor for each of a lane's rows. It passes through the
+     * warp's own rows of the tile, so that it leaves in packs. */
+    __device__ void store(T *to, const strided &matrix, int rows, band<DEPTH> &values,
+                          float upper_factor, float lower_factor)
     {
-        constexpr int N = WIDTH<T>;
-        for (int i = static_cast<int>(threadIdx.x); i < ROWS * DEPTH / N;
-             i += static_cast<int>(blockDim.x)) {
-            int r = i / (DEPTH / N);
-            int c = i % (DEPTH / N) * N;
-            int count = r < rows ? depth - c : 0;
-            const T *source = count > 0 ? from + r * stride + c : from;
-            auto *target = reinterpret_cast<pack<T, N> *>(&at[r][c]);
-            if (is_packed<N>(source, count)) {
-                start_copy(target, source);
-                continue;
-            }
-            *target = pack<T, N>{};
-#pragma unroll 1
-            for (int j = 0; j < least(count, N); j++)
-                at[r][c + j] = source[j];
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < DEPTH / 4; i++) {
+            int side = i % 2;
+            int column = i / 2 * 8;
+            float factor = side ? lower_factor : upper_factor;
+            const float pair[2] = {values(side, column) * factor,
+                                   values(side, column + 1) * factor};
+            *reinterpret_cast<pack<T, 2> *>(&at[lane_row(side)][lane_column() + column]) =
+                narrow<2, T>(pair);
         }
+        __syncwarp();
+#pragma unroll 4
+        for (int i = lane_in_warp(); i < BAND_ROWS * DEPTH / N; i += WARP) {
+            int r = warp_in_block() * BAND_ROWS + i / (DEPTH / N);
+            int c = i % (DEPTH / N) * N;
+            if (r < rows)
+                put_pack(to + int64_t{r} * matrix.stride + c, &at[r][c], matrix.depth - c);
+        }
+    }
+};
+
+/* Reads COUNT matrices into as many tiles, ROWS rows after ROWS rows, with the BLOCK threads. */
+template <typename T, int ROWS, int DEPTH, int BLOCK, int COUNT> struct tile_reader {
+    static constexpr int N = WIDTH<T>;
+    static constexpr int ACROSS = DEPTH / N < BLOCK ? DEPTH / N : BLOCK; /* threads on a row */
+    static constexpr int DOWN = BLOCK / ACROSS;
+
+    const strided &matrix;
+    const int row = static_cast<int>(threadIdx.x / ACROSS);
+    const int column = static_cast<int>(threadIdx.x % ACROSS) * N;
+    const T *next[COUNT]; /* the thread's first pack */
+    int rows_left;        /* from that one on */
+
+    __device__ tile_reader(const strided &all, const void *first, const void *second, int64_t start,
+                           int rows)
+        : matrix(all), rows_left(rows - row)
+    {
+#pragma unroll
+        for (int t = 0; t < COUNT; t++)
+            next[t] = static_cast<const T *>(t ? second : first) + start +
+                      int64_t{row} * matrix.stride + column;
+    }
+
+    __device__ void fill_unpacked(tile<T, ROWS, DEPTH> *tiles) const
+    {
+        constexpr unsigned EACH_ROW = DEPTH / ACROSS; /* elements of the thread's */
+#pragma unroll 1
+        for (unsigned i = 0; i < ROWS / DOWN * EACH_ROW; i++) {
+            const int r = static_cast<int>(i / EACH_ROW) * DOWN;
+            const int c = static_cast<int>(i % EACH_ROW / N * ACROSS * N + i % N);
+#pragma unroll
+            for (int t = 0; t < COUNT; t++)
+                tiles[t].at[row + r][column + c] = r < rows_left && column + c < matrix.depth
+                                                       ? next[t][int64_t{r} * matrix.stride + c]
+                                                       : static_cast<T>(0.0F);
+        }
+    }
+
+    /* What does not exist is zeros. Reads of packs are all under way at once, until await_tiles().
+     */
+    __device__ void fill(tile<T, ROWS, DEPTH> *tiles)
+    {
+        if (__builtin_expect(matrix.is_packed, true)) {
+#pragma unroll
+            for (int c = 0; c < DEPTH; c += ACROSS * N) {
+                const int rows = column + c < matrix.depth ? rows_left : 0;
+#pragma unroll
+                for (int i = 0; i < ROWS / DOWN * COUNT; i++) {
+                    const int r = i / COUNT * DOWN;
+                    start_copy(&tiles[i % COUNT].at[row + r][column + c],
+                               next[i % COUNT] + int64_t{r} * matrix.stride + c, r < rows);
+                }
+            }
+        } else {
+            fill_unpacked(tiles);
+        }
+#pragma unroll
+        for (int t = 0; t < COUNT; t++)
+            next[t] += int64_t{ROWS} * matrix.stride;
+        rows_left -= ROWS;
     }
 };
 
@@ -61,36 +148,32 @@ __device__ inline void await_tiles()
 
 /* out += this warp's band of `a`, times the transpose of `b`, of which only `rows` are not zeros.
  */
-template <typename T, int ROWS, int DEPTH>
-__device__ inline void add_product_transposed(band<ROWS> &out, const tile<T, ROWS, DEPTH> &a,
-                                              const tile<T, ROWS, DEPTH> &b, int rows)
+template <typename T, int ROWS, int COLUMNS, int DEPTH>
+__device__ inline void add_product_transposed(band<COLUMNS> &out, const tile<T, ROWS, DEPTH> &a,
+                                              const tile<T, COLUMNS, DEPTH> &b, int rows)
 {
-    const int first = warp_in_block() * BAND_ROWS;
-    const int lane = lane_in_warp();
     if constexpr (sizeof(T) == 4) {
 #pragma unroll 1
         for (int d = 0; d < DEPTH; d += 4)
+            out.each([&](float &sum, int side, int column) {
+                if (column >= rows)
+                    return;
+                const auto x = *reinterpret_cast<const pack<T, 4> *>(&a.at[lane_row(side)][d]);
+                const auto y =
+                    *reinterpret_cast<const pack<T, 4> *>(&b.at[lane_column() + column][d]);
 #pragma unroll
-            for (int g = 0; g < ROWS / 8; g++)
-#pragma unroll
-                for (int e = 0; e < 4 && g * 8 < rows; e++) {
-                    const auto x =
-                        *reinterpret_cast<const pack<T, 4> *>(&a.at[first + band_row(e)][d]);
-                    const auto y =
-                        *reinterpret_cast<const pack<T, 4> *>(&b.at[band_column(g, e)][d]);
-#pragma unroll
-                    for (int j = 0; j < 4; j++)
-                        out.at[g][e] += x.at[j] * y.at[j];
-                }
+                for (int j = 0; j < 4; j++)
+                    sum += x.at[j] * y.at[j];
+            });
     } else {
+        const int first = warp_in_block() * BAND_ROWS;
+        const int lane = lane_in_warp();
 #pragma unroll
         for (int d = 0; d < DEPTH; d += 16) {
             uint32_t x[4];
             load_matrices<false>(x, &a.at[first + lane % 16][d + lane / 16 * 8]);
 #pragma unroll
-            for (int g = 0; g < ROWS / 8; g += 2) {
-                if (g * 8 >= rows)
-                    continue;
+            for (int g = 0; g < COLUMNS / 8; g += 2) {
                 uint32_t y[4];
                 load_matrices<false>(y,
                                      &b.at[g * 8 + lane % 8 + lane / 16 * 8][d + lane / 8 % 2 * 8]);
@@ -101,23 +184,15 @@ __device__ inline void add_product_transposed(band<ROWS> &out, const tile<T, ROW
     }
 }
 
-template <typename T> __device__ inline uint32_t pair_of(float low, float high)
-{
-    const pack<T, 2> pair = {{static_cast<T>(low), static_cast<T>(high)}};
-    uint32_t bits = 0;
-    memcpy(&bits, &pair, sizeof bits);
-    return bits;
-}
-
 /* out += a b, of which only `rows` are not zeros. `a` is rounded to T. */
-template <typename T, int ROWS, int DEPTH>
-__device__ inline void add_product(band<DEPTH> &out, const band<ROWS> &a,
-                                   const tile<T, ROWS, DEPTH> &b, int rows)
+template <typename T, int COLUMNS, int DEPTH>
+__device__ inline void add_product(band<DEPTH> &out, const band<COLUMNS> &a,
+                                   const tile<T, COLUMNS, DEPTH> &b, int rows)
 {
     const int lane = lane_in_warp();
     if constexpr (sizeof(T) == 4) {
 #pragma unroll
-        for (int k = 0; k < ROWS / 8; k++)
+        for (int k = 0; k < COLUMNS / 8; k++)
 #pragma unroll 1
             for (int j = 0; j < 8 && k * 8 + j < rows; j++) {
                 int holder = lane / 4 * 4 + j / 2;
@@ -125,49 +200,28 @@ __device__ inline void add_product(band<DEPTH> &out, const band<ROWS> &a,
                 float lower = __shfl_sync(ALL_LANES, j % 2 ? a.at[k][3] : a.at[k][2], holder);
 #pragma unroll
                 for (int g = 0; g < DEPTH / 8; g++) {
-                    const auto y =
-                        *reinterpret_cast<const pack<T, 2> *>(&b.at[k * 8 + j][band_column(g, 0)]);
+                    const auto y = *reinterpret_cast<const pack<T, 2> *>(
+                        &b.at[k * 8 + j][g * 8 + lane_column()]);
 #pragma unroll
                     for (int e = 0; e < 4; e++)
                         out.at[g][e] += (e < 2 ? upper : lower) * y.at[e % 2];
                 }
             }
     } else {
+        const T *type = &b.at[0][0];
 #pragma unroll
-        for (int k = 0; k < ROWS / 8; k += 2) {
-            if (k * 8 >= rows)
-                continue;
-            const uint32_t x[4] = {pair_of<T>(a.at[k][0], a.at[k][1]),
-                                   pair_of<T>(a.at[k][2], a.at[k][3]),
-                                   pair_of<T>(a.at[k + 1][0], a.at[k + 1][1]),
-                                   pair_of<T>(a.at[k + 1][2], a.at[k + 1][3])};
+        for (int k = 0; k < COLUMNS / 8; k += 2) {
+            const uint32_t x[4] = {pair_of(a.at[k][0], a.at[k][1], type),
+                                   pair_of(a.at[k][2], a.at[k][3], type),
+                                   pair_of(a.at[k + 1][0], a.at[k + 1][1], type),
+                                   pair_of(a.at[k + 1][2], a.at[k + 1][3], type)};
 #pragma unroll
             for (int g = 0; g < DEPTH / 8; g += 2) {
                 uint32_t y[4];
                 load_matrices<true>(y, &b.at[k * 8 + lane % 16][g * 8 + lane / 16 * 8]);
-                multiply_add(out.at[g], x, y[0], y[1], &b.at[0][0]);
-                multiply_add(out.at[g + 1], x, y[2], y[3], &b.at[0][0]);
+                multiply_add(out.at[g], x, y[0], y[1], type);
+                multiply_add(out.at[g + 1], x, y[2], y[3], type);
             }
-        }
-    }
-}
-
-/* Writes this warp's band of a tile of `rows` by `depth`, times a factor for each of a lane's rows.
- */
-template <typename T, int DEPTH>
-__device__ inline void store_band(T *to, int64_t stride, int rows, int depth,
-                                  const band<DEPTH> &values, float upper_factor, float lower_factor)
-{
-#pragma unroll
-    for (int e = 0; e < 4; e += 2) {
-        int r = warp_in_block() * BAND_ROWS + band_row(e);
-        float factor = e ? lower_factor : upper_factor;
-#pragma unroll
-        for (int g = 0; g < DEPTH / 8; g++) {
-            const float pair[2] = {values.at[g][e] * factor, values.at[g][e + 1] * factor};
-            int c = band_column(g, e);
-            if (r < rows && c < depth)
-                store<2>(to + r * stride + c, pair, depth - c);
         }
     }
 }

@@ -131,7 +131,7 @@ static void attend(const sbp_call *call, query at)
     for (int64_t k = 0; k < keys; k++) {
         double weight =
             exp(score(call, at, k) - log_sum) *
-            sbp_dropout_factor(call->random_key, row * keys + k, call->attr[SBP_ATTENTION_DROPOUT]);
+            sbp_score_dropout_factor(call->random_key, row, k, call->attr[SBP_ATTENTION_DROPOUT]);
         for (int64_t d = 0; d < extent[3]; d++)
             out[d] += weight * sbp_values(call, SBP_ATTENTION_V)[key_offset(call, at, k) + d];
     }
@@ -275,6 +275,7 @@ const sbp_op_def sbp_attention_ops[] = {
      .later_outputs = {"log_sum"},
      .saved_inputs = 63,
      .saved_outputs = 3,
+     .adds_gradients = 1 << SBP_ATTENTION_BIAS,
      .unit = SBP_UNIT_ATTENTION,
      .flops = attention_flops,
      .backward_flops = 2.5,

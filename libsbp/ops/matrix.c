@@ -83,6 +83,7 @@ const sbp_op_def sbp_matrix_ops[] = {
      .unit = SBP_UNIT_MATMUL,
      .flops = matmul_flops,
      .backward_flops = 2,
+     .adds_gradients = 3,
      .reference = linear},
     {.name = "embedding",
      .inputs = 2,
@@ -91,6 +92,7 @@ const sbp_op_def sbp_matrix_ops[] = {
      .index_inputs = 1,
      .saved_inputs = 1,
      .gathered_inputs = 2,
+     .adds_gradients = 2,
      .reference = embedding},
     {0},
 };

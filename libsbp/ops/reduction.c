@@ -111,6 +111,7 @@ const sbp_op_def sbp_reduction_ops[] = {
      .saved_inputs = 3,
      .flops_each = 4,
      .backward_flops = 2.5,
+     .adds_gradients = 3,
      .reference = rms_norm},
     {.name = "layer_norm",
      .inputs = 3,

@@ -57,6 +57,19 @@ sbp_instruction sbp_lower_blank(sbp_action action, int op, int tensor)
     return made;
 }
 
+bool sbp_instruction_writes(const sbp_instruction *instruction, const sbp_graph *graph, int slot)
+{
+    if (slot == SBP_SLOT_SCRATCH)
+        return true;
+    if (instruction->op < 0)
+        return slot >= SBP_SLOT_OUT ||
+               (instruction->action == SBP_DO_UPDATE && slot == SBP_SLOT_OTHER);
+    int inputs = graph->ops.at[instruction->op].rule->inputs;
+    return instruction->action == SBP_DO_FORWARD
+               ? slot >= inputs
+               : slot >= SBP_SLOT_GRADIENTS && slot < SBP_SLOT_GRADIENTS + inputs;
+}
+
 sbp_instruction *sbp_lower_emit(sbp_lowering *l, const sbp_instruction *made)
 {
     sbp_instruction *emitted = SBP_PUSH(l->arena, l->out.instructions);

@@ -1,6 +1,6 @@
 /* What the files that lower a plan share. Each buffer is written once, by the instruction that
  * makes it, so views and passed-on gradients can share memory freely. Only the buffers that last
- * the whole run are updated in place. */
+ * the whole run are updated in place, until absorb.c has run. */
 #ifndef SBP_PLANNER_SCHEDULE_LOWERING_H
 #define SBP_PLANNER_SCHEDULE_LOWERING_H
 

@@ -174,9 +174,14 @@ static void turn_buckets(sbp_lowering *l)
     l->once = once;
 }
 
+static int64_t bucket_limit_bytes(const sbp_lowering *l)
+{
+    return sbp_min(BUCKET_BYTES, l->parameters / 2);
+}
+
 static bool is_full(const sbp_lowering *l)
 {
-    return l->bucket_bytes >= sbp_min(BUCKET_BYTES, l->parameters / 2);
+    return l->bucket_bytes >= bucket_limit_bytes(l);
 }
 
 /* A sketch's blocks each stand for many, so they share no bucket. */
@@ -210,7 +215,8 @@ void sbp_lower_gradient(sbp_lowering *l, int t, sbp_placed gradient)
         turn_buckets(l);
 }
 
-static void update(sbp_lowering *l, int t)
+/* Gives the new weights, in the parameter's type. */
+static sbp_placed update(sbp_lowering *l, int t)
 {
     const sbp_layout *layout = l->layouts->tensor[t];
     const sbp_parameter_buffers *own = sbp_lower_own(l, t);
@@ -225,7 +231,34 @@ static void update(sbp_lowering *l, int t)
         sbp_lower_pass(l, SBP_DO_UPDATE, SBP_PASS_UPDATE, t, reduced(l, t), own->master);
     made->buffer[SBP_SLOT_OTHER] = own->moments;
     made->buffer[SBP_SLOT_NARROW] = narrow;
-    sbp_lower_move(l, t, weights, layout[SBP_AT_SOURCE], SBP_FOR_UPDATE);
+    return weights;
+}
+
+/* Updates follow each other, so that they form a chain, until the new weights that wait for their
+ * reshards fill a bucket. */
+static void update_all(sbp_lowering *l)
+{
+    const sbp_parameter_buffers *own = l->stage->parameters.at;
+    int count = l->stage->parameters.count;
+    sbp_placed *weights = SBP_NEW(l->scratch, sbp_placed, count);
+    for (int first = 0, stop = 0; first < count; first = stop) {
+        for (int64_t waiting_bytes = 0; stop < count && waiting_bytes <= bucket_limit_bytes(l);
+             stop++) {
+            l->block = l->out.buffers.at[own[stop].stored].block;
+            if (own[stop].master < 0)
+                continue;
+            weights[stop] = update(l, own[stop].tensor);
+            const sbp_buffer *made = &l->out.buffers.at[weights[stop].buffer];
+            waiting_bytes += made->use == SBP_USE_WORKING ? made->size_bytes : 0;
+        }
+        for (int i = first; i < stop; i++) {
+            int t = own[i].tensor;
+            l->block = l->out.buffers.at[own[i].stored].block;
+            if (own[i].master >= 0)
+                sbp_lower_move(l, t, weights[i], l->layouts->tensor[t][SBP_AT_SOURCE],
+                               SBP_FOR_UPDATE);
+        }
+    }
 }
 
 static void sum_totals(sbp_lowering *l)
@@ -268,10 +301,6 @@ void sbp_lower_step_end(sbp_lowering *l)
         sum_totals(l);
 
     sbp_lower_phase(l, SBP_PHASE_UPDATE);
-    for (int i = 0; i < l->stage->parameters.count; i++) {
-        l->block = l->out.buffers.at[own[i].stored].block;
-        if (own[i].master >= 0)
-            update(l, own[i].tensor);
-    }
+    update_all(l);
     l->once = false;
 }

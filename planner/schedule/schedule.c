@@ -137,6 +137,7 @@ sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp
     sbp_arena *scratch = sbp_arena_child(arena);
     if (request->cluster.device.overlap > 0)
         sbp_schedule_prefetch(&schedule, scratch);
+    sbp_schedule_absorb(&schedule, scratch, request->graph);
     sbp_schedule_fuse(&schedule, request->graph, layouts);
     sbp_schedule_place(&schedule, scratch, request->accumulation);
     sbp_schedule_time(&schedule, arena, request);

@@ -59,8 +59,19 @@ typedef struct {
     int64_t ns;
     int64_t took_ns[2]; /* how long it holds up the kernels; [1] is for the last micro-batch */
     bool once;          /* a step: in its last micro-batch, or after that */
-    int chain; /* how many elementwise instructions from this one on cover the same elements */
+    /* How many instructions from this one on run as one: elementwise ones over the same elements,
+     * or updates. It is 0 for any other. */
+    int chain;
+    /* BACKWARD: the inputs whose gradients it adds to what their buffers hold, and those whose
+     * buffers are a parameter's, in fp32. The first micro-batch overwrites one that is only that.
+     */
+    unsigned added, accumulated;
+    bool is_absorbed; /* SUM, ACCUMULATE: such a kernel does its work, so it has no buffers */
 } sbp_instruction;
+
+enum { SBP_LONGEST_CHAIN = 4 }; /* of elementwise instructions */
+
+bool sbp_instruction_writes(const sbp_instruction *instruction, const sbp_graph *graph, int slot);
 
 /* What memory is used for. The first three stay for the whole run. */
 typedef enum {
@@ -163,6 +174,7 @@ sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp
 sbp_schedule sbp_schedule_lower(sbp_arena *arena, const sbp_space *space,
                                 const sbp_layouts *layouts, const sbp_map *prescribed);
 void sbp_schedule_prefetch(sbp_schedule *schedule, sbp_arena *arena);
+void sbp_schedule_absorb(sbp_schedule *schedule, sbp_arena *arena, const sbp_graph *graph);
 void sbp_schedule_fuse(sbp_schedule *schedule, const sbp_graph *graph, const sbp_layouts *layouts);
 void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, int64_t micro_batches);
 void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);

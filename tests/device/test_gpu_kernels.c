@@ -35,6 +35,7 @@ static const twin_case cases[] = {
     {"linear", .shape = {"2,3,19", "2,19"}, .mesh = "4"},
     {"linear", .shape = {"5,2", "7,2"}, .mesh = "3"},
     {"embedding", .shape = {"3,50", "9,300"}, .mesh = "4", .high = 9},
+    {"embedding", .shape = {"2,2101", "50,8"}, .high = 50},
     {"embedding", .shape = {"2", "2,3"}, .mesh = "3", .high = 2},
     {"relative_bias", .shape = {"32,3"}, .to = "3,399", .attr = {1, 128}, .mesh = "4"},
     {"relative_bias", .shape = {"200,2"}, .to = "2,801", .attr = {0, 300}},
@@ -55,6 +56,8 @@ static const twin_case cases[] = {
     {"attention", .shape = {HEADS(1, 150, 150, 2, 24), "2,299"}, .attr = {1, 0.1, 0.3}, .mesh = "2",
      .high = 3},
     {"attention", .shape = {HEADS(2, 70, 131, 1, 64)}, .attr = {0, 0.1, 0.1}, .low = 1, .high = 2},
+    {"attention", .shape = {HEADS(1, 130, 130, 1, 64), "1,259"}, .attr = {1, 0, 0.1}, .mesh = "2",
+     .low = 1, .high = 2},
     {"attention", .shape = {HEADS(1, 600, 3, 1, 8), "1,602"}, .attr = {0, 0, 1}, .low = 1,
      .high = 2},
     {"attention", .shape = {HEADS(1, 35, 67, 1, 100), "1,101"}, .attr = {0, 0, 0.1}, .high = 3},
@@ -72,6 +75,9 @@ static const twin_case large_cases[] = {
     {"rms_norm", .shape = {"8192,768", "768"}, .attr = {1e-6}},
     {"row_max", .shape = {"1200,12900"}},
     {"softmax_terms", .shape = {"1200,12900", "1200", "1200"}, .high = 12900},
+    {"embedding", .shape = {"1100,1000", "100000,8"}, .high = 100000},
+    {"attention", .shape = {HEADS(1, 1100, 1100, 2, 128), "2,2199"}, .attr = {1, 0.1, 0.1},
+     .low = 1, .high = 2},
     {"attention", .shape = {HEADS(2, 512, 512, 12, 64), "12,1023"}, .attr = {0, 0.1, 0.1},
      .high = 3},
 };
@@ -165,6 +171,38 @@ static twin make_input(const trial *t, int o, int64_t count)
                                 : twin_of(dtype, count, -2, 2, 0);
 }
 
+static void run_backward(const trial *t, const sbp_device *dev, const sbp_call *cpu,
+                         const sbp_call *gpu, const twin *gradient)
+{
+    const sbp_kernel *kernel = sbp_kernel_find(t->def, &t->rule);
+    sbp_kernel_run(kernel, true, &sbp_cpu, cpu);
+    sbp_kernel_run(kernel, true, dev, gpu);
+    for (int i = 0; i < t->rule.inputs; i++)
+        if (gradient[i].cpu)
+            compare(&gradient[i], tolerance[type_of(t, i)],
+                    sbp_print(arena, "gradient %d of %s of %s%s", i, t->def->name,
+                              t->spec->shape[0],
+                              sbp_has(gpu->added_gradients, i) ? ", added" : ""));
+}
+
+/* Calls take the other three ways in turn: adding, in fp32, and both. */
+static void run_adding(const trial *t, const sbp_device *dev, sbp_call *cpu, sbp_call *gpu,
+                       twin *gradient)
+{
+    static int calls[SBP_FLOAT_TYPES];
+    int way = 1 + (calls[t->dtype]++ + (int)t->dtype) % 3;
+    cpu->added_gradients = gpu->added_gradients = way & 1 ? t->def->adds_gradients : 0;
+    gpu->fp32_gradients = way & 2 ? t->def->adds_gradients : 0;
+    for (int i = 0; i < t->rule.inputs; i++) {
+        if (!sbp_has(t->def->adds_gradients, i))
+            continue;
+        gradient[i] = twin_of(way & 2 ? SBP_FP32 : gradient[i].dtype, gradient[i].count, -3, 3, 0);
+        cpu->operand[i].gradient = gradient[i].cpu;
+        gpu->operand[i].gradient = gradient[i].gpu;
+    }
+    run_backward(t, dev, cpu, gpu, gradient);
+}
+
 static void run_twins(const trial *t, const sbp_signature *signature)
 {
     const sbp_rule *rule = &t->rule;
@@ -190,7 +228,7 @@ static void run_twins(const trial *t, const sbp_signature *signature)
         local[o] = view.shard.shape;
         types[o] = type_of(t, o);
         data[o] = is_input ? make_input(t, o, count) : twin_of(types[o], count, 0, 0, 0);
-        if (kernel->backward && !sbp_has(constant, o))
+        if (sbp_kernel_has_backward(kernel) && !sbp_has(constant, o))
             gradient[o] = twin_of(types[o], count, is_input ? 0 : -1, is_input ? 0 : 1, 0);
         cpu.operand[o] = (sbp_view){data[o].cpu, gradient[o].cpu, view.shard, view.whole};
         gpu.operand[o] = (sbp_view){data[o].gpu, gradient[o].gpu, view.shard, view.whole};
@@ -200,20 +238,16 @@ static void run_twins(const trial *t, const sbp_signature *signature)
     cpu.scratch = scratch.cpu;
     gpu.scratch = scratch.gpu;
     const sbp_device *dev = world.comm->device->of_type[sbp_kernel_type(t->def, types)];
-    kernel->forward(&sbp_cpu, &cpu);
-    kernel->forward(dev, &gpu);
+    sbp_kernel_run(kernel, false, &sbp_cpu, &cpu);
+    sbp_kernel_run(kernel, false, dev, &gpu);
     for (int o = rule->inputs; o < rule->operands; o++)
         compare(&data[o], tolerance[types[o]],
                 sbp_print(arena, "%s of %s", t->def->name, t->spec->shape[0]));
-    if (!kernel->backward)
+    if (!sbp_kernel_has_backward(kernel))
         return;
-    kernel->backward(&sbp_cpu, &cpu);
-    kernel->backward(dev, &gpu);
-    for (int i = 0; i < rule->inputs; i++)
-        if (gradient[i].cpu)
-            compare(
-                &gradient[i], tolerance[types[i]],
-                sbp_print(arena, "gradient %d of %s of %s", i, t->def->name, t->spec->shape[0]));
+    run_backward(t, dev, &cpu, &gpu, gradient);
+    if (t->def->adds_gradients)
+        run_adding(t, dev, &cpu, &gpu, gradient);
 }
 
 /* A partial sum is run as a whole tensor is. */
@@ -291,44 +325,108 @@ static void every_op_with_a_kernel_has_a_case(void **state)
     }
 }
 
-static void check_optimizer(const sbp_device *dev, int64_t n, int skipped)
+typedef struct {
+    twin x, sum, weights, moments, narrow;
+} parameter;
+
+static sbp_trained trained_of(const parameter *p, bool on_gpu)
 {
-    const sbp_adamw settings = {1e-2, {0.9, 0.99}, 1e-8, 0.1, skipped % 2, 0.5, 3};
-    twin x = twin_of(dev->dtype, n, -2, 2, skipped);
-    twin sum = twin_of(SBP_FP32, n, 0, 0, skipped);
-    twin squares = twin_of(SBP_FP32, 1, 0, 9, skipped);
-    twin weights = twin_of(SBP_FP32, n, -1, 1, 0);
-    twin moments = twin_of(SBP_FP32, 2 * n, 0.1, 1, 0);
-    twin narrow = twin_of(dev->dtype, n, 0, 0, skipped);
-    twin one = twin_of(dev->dtype, 1, 0, 0, skipped);
+#define OWN(t) (on_gpu ? (t).gpu : (t).cpu)
+    return (sbp_trained){p->x.count, OWN(p->sum), OWN(p->weights), OWN(p->moments), OWN(p->narrow)};
+}
+
+/* The tensors are of several sizes and alignments, and one launch takes them all. */
+static void check_optimizer(const sbp_device *dev, bool decays_gradient)
+{
+    static const int64_t sizes[] = {1023, 0, 40001, 1, 8192, 4097};
+    enum { COUNT = SBP_COUNT(sizes) };
+    const sbp_adamw settings = {1e-2, {0.9, 0.99}, 1e-8, 0.1, decays_gradient, 0.5, 3};
+    parameter all[COUNT];
+    sbp_trained *list = NULL;
+    twin squares = twin_of(SBP_FP32, 1, 0, 9, 1);
+    twin one = twin_of(dev->dtype, 1, 0, 0, 1);
+    assert_ok(dev->alloc_staging((void **)&list, dev, COUNT * sizeof *list, &test_error));
+    sbp_arena_defer(arena, dev->release_staging, list);
+    for (int i = 0; i < COUNT; i++) {
+        int64_t n = sizes[i];
+        int skipped = (i + decays_gradient) % 5;
+        all[i] =
+            (parameter){twin_of(dev->dtype, n, -2, 2, skipped), twin_of(SBP_FP32, n, 0, 0, skipped),
+                        twin_of(SBP_FP32, n, -1, 1, 0), twin_of(SBP_FP32, 2 * n, 0.1, 1, 0),
+                        twin_of(dev->dtype, n, 0, 0, skipped)};
+    }
     for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
         const sbp_device *d = on_gpu ? dev : &sbp_cpu;
-#define OWN(t) (on_gpu ? (t).gpu : (t).cpu)
-        d->accumulate(d, OWN(sum), OWN(x), false, n);
-        d->accumulate(d, OWN(sum), OWN(x), true, n);
-        d->add_squares(d, OWN(squares), OWN(sum), n);
-        d->adamw(d, OWN(weights), OWN(moments), OWN(narrow), OWN(sum), n, &settings);
-        d->scale(d, OWN(x), OWN(x), 2, n);
+        for (int i = 0; i < COUNT; i++) {
+            list[i] = trained_of(&all[i], on_gpu);
+            d->accumulate(d, OWN(all[i].sum), OWN(all[i].x), false, sizes[i]);
+            d->accumulate(d, OWN(all[i].sum), OWN(all[i].x), true, sizes[i]);
+        }
+        d->add_squares(d, OWN(squares), list, COUNT);
+        d->add_squares(d, OWN(squares), list, 1);
+        d->adamw(d, list, COUNT, &settings);
         d->set(d, OWN(one), 3);
 #undef OWN
     }
-    compare(&sum, 0, "accumulate");
+    for (const parameter *p = all; p < all + COUNT; p++) {
+        compare(&p->sum, 0, "accumulate");
+        compare(&p->weights, tolerance[SBP_FP32], "adamw's weights");
+        compare(&p->moments, tolerance[SBP_FP32], "adamw's moments");
+        compare(&p->narrow, tolerance[dev->dtype], "adamw's narrow weights");
+    }
     compare(&squares, tolerance[SBP_FP32], "add_squares");
-    compare(&weights, tolerance[SBP_FP32], "adamw's weights");
-    compare(&moments, tolerance[SBP_FP32], "adamw's moments");
-    compare(&narrow, tolerance[dev->dtype], "adamw's narrow weights");
-    compare(&x, 0, "scale in place");
     compare(&one, 0, "set");
 }
 
 static void the_optimizer_matches_its_cpu_twin_at_any_alignment(void **state)
 {
     (void)state;
-    static const int64_t sizes[] = {0, 1, 1023, 40001};
-    for (int i = 0; i < SBP_FLOAT_TYPES * SBP_COUNT(sizes); i++) {
+    for (int i = 0; i < SBP_FLOAT_TYPES * 2; i++) {
         arena = sbp_arena_child(test_arena());
-        check_optimizer(world.comm->device->of_type[i % SBP_FLOAT_TYPES],
-                        sizes[i / SBP_FLOAT_TYPES], i % 5);
+        check_optimizer(world.comm->device->of_type[i % SBP_FLOAT_TYPES], i / SBP_FLOAT_TYPES);
+        sbp_arena_free(arena);
+    }
+}
+
+/* Every kind of link, as long as a chain can be, with inputs that are not all aligned. */
+static void check_chain(const sbp_device *dev)
+{
+    enum { N = 2053, INPUTS = SBP_MOST_CHAIN_INPUTS };
+    const sbp_shard shard = {.shape = {1, {N}}};
+    sbp_chain whole = {.elements = N, .shard = &shard, .whole = &shard};
+    twin in[INPUTS];
+    twin fused[SBP_MOST_LINKS];
+    twin apart[SBP_MOST_LINKS];
+    for (int i = 0; i < INPUTS; i++)
+        in[i] = twin_of(dev->dtype, N, -2, 2, i % 3);
+    for (int l = 0; l < SBP_MOST_LINKS; l++) {
+        const sbp_link link = {.kind = (sbp_link_kind)(l % (SBP_LINK_DROPOUT + 1)),
+                               .activation = SBP_GELU_TANH,
+                               .factor = 1.5F,
+                               .dropout = {(uint64_t)l, 0.25}};
+        sbp_chain single = {.elements = N, .shard = &shard, .whole = &shard};
+        fused[l] = twin_of(dev->dtype, N, 7, 7.001, l % 2);
+        apart[l] = twin_of(dev->dtype, N, 0, 0, 0);
+        sbp_chain_add(&whole, link, fused[l].gpu, l ? fused[l - 1].gpu : in[1].gpu, in[l].gpu);
+        sbp_chain_add(&single, link, apart[l].gpu, l ? apart[l - 1].gpu : in[1].gpu, in[l].gpu);
+        whole.link[l].is_stored = l % 4 == 3;
+        dev->chain(dev, &single);
+    }
+    dev->chain(dev, &whole);
+    for (int l = 0; l < SBP_MOST_LINKS; l++)
+        if (whole.link[l].is_stored)
+            assert_memory_equal(fetch(&fused[l]), fetch(&apart[l]),
+                                N * sbp_dtype_bytes(dev->dtype));
+        else
+            compare(&fused[l], 0, "a result that is not stored");
+}
+
+static void a_chain_gives_what_its_links_give_one_by_one(void **state)
+{
+    (void)state;
+    for (int t = 0; t < SBP_FLOAT_TYPES; t++) {
+        arena = sbp_arena_child(test_arena());
+        check_chain(world.comm->device->of_type[t]);
         sbp_arena_free(arena);
     }
 }
@@ -348,7 +446,9 @@ static void indices_pass_32_bits(void **state)
     assert_ok(sbp_comm_alloc((void **)&x, world.comm, arena, n * 2, &test_error));
     dev->zero(dev, x, (size_t)n * 2);
     dev->set(dev, x + n - 4, 3);
-    dev->scale(dev, x, x, 2, n);
+    sbp_chain doubling = {.elements = n};
+    sbp_chain_add(&doubling, (sbp_link){.kind = SBP_LINK_SCALE, .factor = 2}, x, x, NULL);
+    dev->chain(dev, &doubling);
     dev->row_max(dev, largest.gpu, x, rows);
     const float *got = fetch(&largest);
     for (int64_t r = 0; r < rows.rows; r++)
@@ -364,6 +464,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(a_confident_label_keeps_its_small_gradient),
         cmocka_unit_test(every_op_with_a_kernel_has_a_case),
         cmocka_unit_test(the_optimizer_matches_its_cpu_twin_at_any_alignment),
+        cmocka_unit_test(a_chain_gives_what_its_links_give_one_by_one),
         cmocka_unit_test(indices_pass_32_bits),
     };
     start_ranks(argc, argv);

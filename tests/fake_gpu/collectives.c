@@ -1,7 +1,7 @@
 /* NCCL's operations. In each, a rank sends every peer one message a round: a header that describes
  * the call, and what that peer needs of its data. Messages between two ranks keep their order
- * whatever the communicator, so a header that differs from the receiver's own is a broken contract.
- * A send ends only once it is received, so calls that need a group hang without one. */
+ * within a family of communicators, so a header that differs from the receiver's own is a broken
+ * contract. A send ends only once it is received, so calls that need a group hang without one. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -87,9 +87,9 @@ static void start(call *c)
         if (bytes)
             memcpy(c->out[peer] + 1, c->send + offset_of(c, c->kind == REDUCE_SCATTER ? peer : 0),
                    bytes);
-        (c->kind == SEND ? MPI_Issend : MPI_Isend)(c->out[peer], (int)(sizeof(header) + bytes),
-                                                   MPI_BYTE, c->comm->world_rank[peer],
-                                                   FAKE_DATA_TAG, MPI_COMM_WORLD, &c->sent[peer]);
+        (c->kind == SEND ? MPI_Issend : MPI_Isend)(
+            c->out[peer], (int)(sizeof(header) + bytes), MPI_BYTE, c->comm->world_rank[peer],
+            FAKE_DATA_TAG + c->comm->family, MPI_COMM_WORLD, &c->sent[peer]);
     }
 }
 
@@ -117,8 +117,8 @@ static bool collect(call *c)
         int bytes = 0;
         MPI_Message message = MPI_MESSAGE_NULL;
         MPI_Status status;
-        MPI_Improbe(c->comm->world_rank[peer], FAKE_DATA_TAG, MPI_COMM_WORLD, &found, &message,
-                    &status);
+        MPI_Improbe(c->comm->world_rank[peer], FAKE_DATA_TAG + c->comm->family, MPI_COMM_WORLD,
+                    &found, &message, &status);
         if (!found)
             return false;
         MPI_Get_count(&status, MPI_BYTE, &bytes);
@@ -232,6 +232,15 @@ static bool progress(void *work)
     return true;
 }
 
+void fake_queue_operations(ncclComm_t comm)
+{
+    call *first = comm->unqueued;
+    comm->unqueued = NULL;
+    if (!first)
+        return;
+    fake_enqueue(first->stream, progress, &first, sizeof(call *));
+}
+
 /* nccl.h declares these two without prototypes. */
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 
@@ -245,12 +254,13 @@ ncclResult_t ncclGroupEnd(void)
 {
     if (fake_group_depth == 0 && !fake_violation("ncclGroupEnd: no group has started"))
         return ncclInvalidUsage;
-    if (--fake_group_depth == 0 && group) {
-        fake_enqueue(group->stream, progress, &group, sizeof group);
-        group = NULL;
-        group_end = &group;
-    }
-    return ncclSuccess;
+    if (--fake_group_depth > 0 || !group)
+        return ncclSuccess;
+    ncclComm_t comm = group->comm;
+    comm->unqueued = group;
+    group = NULL;
+    group_end = &group;
+    return fake_begin_call(comm);
 }
 
 static bool check_buffers(const call *c)

@@ -45,11 +45,28 @@ static ncclComm_t new_communicator(uint64_t id)
     return comm;
 }
 
+ncclResult_t fake_begin_call(ncclComm_t comm)
+{
+    if (comm->polls_left &&
+        !fake_violation("NCCL: the communicator's last call is still in progress"))
+        return ncclInvalidUsage;
+    if (comm->is_blocking && fake_gpu.peer_missing &&
+        !fake_violation("NCCL: it would connect for ever"))
+        return ncclSystemError;
+    if (comm->is_blocking) {
+        fake_queue_operations(comm);
+        return ncclSuccess;
+    }
+    comm->polls_left = 2;
+    return ncclInProgress;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *out)
 {
     static uint64_t made;
     ticket host = {0};
     MPI_Comm_rank(MPI_COMM_WORLD, &host.world_rank);
+    host.color = (int)(made % FAKE_FAMILIES);
     host.id = sbp_random((uint64_t)host.world_rank, made++);
     *out = (ncclUniqueId){0};
     memcpy(out->internal, &host, sizeof host);
@@ -79,7 +96,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, 
     (*out)->size = size;
     for (int i = 0; i < size; i++)
         (*out)->world_rank[i] = all[i].world_rank;
-    return ncclSuccess;
+    (*out)->family = host.color;
+    (*out)->is_blocking = !config || config->blocking != 0;
+    return fake_begin_call(*out);
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *out,
@@ -99,7 +118,7 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *ou
     if (!meet(all, &own, parent->world_rank[0]))
         return ncclInvalidUsage;
     if (color == NCCL_SPLIT_NOCOLOR)
-        return ncclSuccess;
+        return fake_begin_call(parent);
     ncclComm_t comm = *out = new_communicator(sbp_random(own.id, (uint64_t)color));
     for (int i = 0; i < parent->size; i++) {
         if (all[i].color != color)
@@ -112,7 +131,10 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *ou
         comm->rank = i == parent->rank ? place : comm->rank;
         comm->size++;
     }
-    return ncclSuccess;
+    comm->family = parent->family;
+    comm->is_blocking = parent->is_blocking;
+    fake_begin_call(comm);
+    return fake_begin_call(parent);
 }
 
 void fake_release_communicator(ncclComm_t comm)
@@ -126,6 +148,7 @@ static ncclResult_t give_back(ncclComm_t comm)
     fake_gpu.communicators--;
     comm->gone = true;
     comm->under_way++;
+    fake_queue_operations(comm); /* they end at once */
     fake_release_communicator(comm);
     return ncclSuccess;
 }
@@ -138,6 +161,11 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
     return give_back(comm);
 }
 
+ncclResult_t ncclCommFinalize(ncclComm_t comm)
+{
+    return fake_begin_call(comm);
+}
+
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
     if (comm->under_way && !fake_violation("ncclCommDestroy: operations are under way"))
@@ -147,7 +175,9 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *out)
 {
-    *out = comm->error;
+    if (comm->polls_left && !fake_gpu.peer_missing && --comm->polls_left == 0)
+        fake_queue_operations(comm);
+    *out = comm->polls_left ? ncclInProgress : comm->error;
     return ncclSuccess;
 }
 

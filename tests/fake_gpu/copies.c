@@ -40,6 +40,7 @@ static cudaError_t queue_copy(const struct cudaMemcpy3DParms *p, cudaStream_t st
     if (p->kind != cudaMemcpyDeviceToDevice) /* with pageable memory, the real call may wait */
         fake_gpu.stalls +=
             !fake_is_pinned(p->kind == cudaMemcpyHostToDevice ? p->srcPtr.ptr : p->dstPtr.ptr);
+    fake_gpu.copies++;
     fake_enqueue(stream, copy, p, sizeof *p);
     return cudaSuccess;
 }
@@ -80,6 +81,7 @@ cudaError_t cudaMemsetAsync(void *memory, int value, size_t size_bytes, cudaStre
 {
     if (!fake_on_device(memory, size_bytes, "cudaMemsetAsync"))
         return cudaErrorInvalidValue;
+    fake_gpu.copies++;
     fake_enqueue(stream, fill, &(filling){memory, value, size_bytes}, sizeof(filling));
     return cudaSuccess;
 }

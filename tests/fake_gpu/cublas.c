@@ -100,6 +100,7 @@ cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t op_a,
         !describe(&p.b, b, b_type, op_b, k, n, ldb) ||
         !describe(&p.c, c, c_type, CUBLAS_OP_N, m, n, ldc))
         return CUBLAS_STATUS_INVALID_VALUE;
+    fake_gpu.products++;
     fake_enqueue(handle->stream, multiply, &p, sizeof p);
     return CUBLAS_STATUS_SUCCESS;
 }

@@ -4,6 +4,8 @@
  *   - the first MiB of device memory is unreadable in between, so a host that touches it crashes;
  *   - on GPUs of odd numbers, a stream with priority runs as early as it can, which catches the
  * opposite fault;
+ *   - a stream that holds more than 1,024 launches, where a real host would block, is an error;
+ *   - a non-blocking communicator queues a call only once it has been polled;
  *   - kernels run from their own source (threads.h);
  *   - a broken contract aborts the process, with a line that says which.
  * It has one thread, and says nothing of speed. */
@@ -21,10 +23,12 @@ typedef struct {
     bool tolerant;       /* a broken contract is an error code, and does not abort */
     char violation[256]; /* the first one, if `tolerant` */
     bool network_down;   /* operations never end, and communicators report an error */
+    bool peer_missing;   /* NCCL never connects for a new operation */
+    bool is_dry;         /* work is counted, and not done */
     int gpus;            /* 8, or SBP_FAKE_GPUS */
     int device;          /* the current one */
     int allocations, communicators, aborts; /* the first two are those that exist now */
-    long kernels;
+    long kernels, products, copies;         /* that were queued; fills count as copies */
     long stalls; /* how often the host has waited for work that was queued since it last did */
 } fake_gpu_state;
 

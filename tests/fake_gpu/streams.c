@@ -5,6 +5,8 @@
 
 #include "tests/fake_gpu/fake.h"
 
+enum { MOST_QUEUED = 1024, PATIENCE = 200 };
+
 typedef struct item {
     bool (*poll)(void *work);
     struct item *next;
@@ -14,7 +16,7 @@ typedef struct item {
 struct CUstream_st {
     item *first, *last;
     long queued, done;
-    bool is_eager;
+    bool is_urgent, is_eager;
     struct CUstream_st *next;
 };
 
@@ -36,6 +38,10 @@ static cudaStream_t resolve(cudaStream_t stream)
 void fake_enqueue(cudaStream_t stream, bool (*poll)(void *), const void *work, size_t size_bytes)
 {
     stream = resolve(stream);
+    if (fake_gpu.is_dry)
+        return;
+    if (stream->queued - stream->done >= MOST_QUEUED)
+        fake_violation("a stream is full: the host would block, with no timeout");
     item *made = fake_new(sizeof *made + size_bytes);
     made->poll = poll;
     memcpy(made->work, work, size_bytes);
@@ -56,14 +62,24 @@ static bool advance(cudaStream_t stream)
     return true;
 }
 
+/* A stream that stays stuck may need a collective of another one, which a GPU would be running. */
 static bool advance_after_eager_ones(cudaStream_t stream)
+{
+    static int stuck;
+    for (cudaStream_t other = &default_stream; other; other = other->next)
+        while (other != stream && (other->is_eager || (other->is_urgent && stuck > PATIENCE)) &&
+               advance(other))
+            continue;
+    bool moved = advance(stream);
+    stuck = moved ? 0 : stuck + (stuck <= PATIENCE);
+    return moved;
+}
+
+static void begin_stall(void)
 {
     fake_gpu.stalls += has_new_work;
     has_new_work = false;
-    for (cudaStream_t other = &default_stream; other; other = other->next)
-        while (other != stream && other->is_eager && advance(other))
-            continue;
-    return advance(stream);
+    fake_expose_memory(true);
 }
 
 /* Work is never done by the time that it is first asked for. */
@@ -72,7 +88,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream)
     stream = resolve(stream);
     if (!stream->first)
         return cudaSuccess;
-    fake_expose_memory(true);
+    begin_stall();
     while (advance_after_eager_ones(stream))
         continue;
     fake_expose_memory(false);
@@ -84,7 +100,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream)
     stream = resolve(stream);
     if (!stream->first)
         return cudaSuccess;
-    fake_expose_memory(true);
+    begin_stall();
     while (stream->first)
         if (!advance_after_eager_ones(stream))
             sched_yield();
@@ -119,9 +135,11 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *lowest, int *highest)
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *out, unsigned flags, int priority)
 {
     cudaError_t code = cudaStreamCreateWithFlags(out, flags);
-    if (code == cudaSuccess)
-        (*out)->is_eager = priority < 0 && fake_gpu.device % 2;
-    return code;
+    if (code != cudaSuccess)
+        return code;
+    (*out)->is_urgent = priority < 0;
+    (*out)->is_eager = priority < 0 && fake_gpu.device % 2;
+    return cudaSuccess;
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream)
@@ -156,6 +174,18 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
     *event = (struct CUevent_st){resolve(stream), resolve(stream)->queued};
     return cudaSuccess;
+}
+
+/* No stall: the stream has later work. */
+cudaError_t cudaEventQuery(cudaEvent_t event)
+{
+    if (!event->stream || event->stream->done >= event->position)
+        return cudaSuccess;
+    fake_expose_memory(true);
+    while (event->stream->done < event->position && advance_after_eager_ones(event->stream))
+        continue;
+    fake_expose_memory(false);
+    return cudaErrorNotReady;
 }
 
 static bool reach(void *work)

@@ -20,13 +20,15 @@ void fake_load_matrices(uint32_t out[4], const void *row, bool transposed)
 }
 
 typedef struct {
-    uint32_t a[4], b[2];
+    float a[4][2], b[2][2];
 } fragments;
 
-static float half_of(uint32_t pair, unsigned k, bool is_bf16)
+static void widen(float out[2], uint32_t pair, bool is_bf16)
 {
-    uint16_t bits = (uint16_t)(pair >> k % 2 * 16);
-    return is_bf16 ? sbp_from_bf16(bits) : sbp_from_fp16(bits);
+    for (int i = 0; i < 2; i++) {
+        uint16_t bits = (uint16_t)(pair >> i * 16);
+        out[i] = is_bf16 ? sbp_from_bf16(bits) : sbp_from_fp16(bits);
+    }
 }
 
 /* a[r] has row group + 8 (r % 2), and columns 2 place + 8 (r / 2) and the next.
@@ -34,18 +36,19 @@ static float half_of(uint32_t pair, unsigned k, bool is_bf16)
  * c[e] has row group + 8 (e / 2), and column 2 place + e % 2. */
 void fake_multiply_add(float c[4], const uint32_t a[4], uint32_t b0, uint32_t b1, bool is_bf16)
 {
-    const fragments own = {{a[0], a[1], a[2], a[3]}, {b0, b1}};
+    fragments own;
+    for (int r = 0; r < 4; r++)
+        widen(own.a[r], a[r], is_bf16);
+    widen(own.b[0], b0, is_bf16);
+    widen(own.b[1], b1, is_bf16);
     const fragments *lanes = fake_meet_warp(~0U, FAKE_MULTIPLY, &own, sizeof own);
     unsigned group = fake_place.thread.x % 32 / 4;
     unsigned place = fake_place.thread.x % 4;
-    for (unsigned k = 0; k < 16; k++) {
-        float x[2];
-        float y[2];
-        for (unsigned i = 0; i < 2; i++) {
-            x[i] = half_of(lanes[group * 4 + k % 8 / 2].a[k / 8 * 2 + i], k, is_bf16);
-            y[i] = half_of(lanes[(2 * place + i) * 4 + k % 8 / 2].b[k / 8], k, is_bf16);
-        }
-        for (unsigned e = 0; e < 4; e++)
-            c[e] += x[e / 2] * y[e % 2];
+    for (unsigned e = 0; e < 4; e++) {
+        float sum = c[e];
+        for (unsigned k = 0; k < 16; k++)
+            sum += lanes[group * 4 + k % 8 / 2].a[k / 8 * 2 + e / 2][k % 2] *
+                   lanes[(2 * place + e % 2) * 4 + k % 8 / 2].b[k / 8][k % 2];
+        c[e] = sum;
     }
 }

@@ -39,7 +39,7 @@ static void drop_messages(void)
     MPI_Send(NULL, 0, MPI_BYTE, 1 - world.comm->rank, FAKE_DATA_TAG, MPI_COMM_WORLD);
     for (int size = 1; size > 0;) {
         MPI_Status status;
-        MPI_Recv(message, sizeof message, MPI_BYTE, 1 - world.comm->rank, FAKE_DATA_TAG,
+        MPI_Recv(message, sizeof message, MPI_BYTE, 1 - world.comm->rank, MPI_ANY_TAG,
                  MPI_COMM_WORLD, &status);
         MPI_Get_count(&status, MPI_BYTE, &size);
     }

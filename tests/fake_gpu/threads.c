@@ -11,10 +11,10 @@ enum {
     WARP = 32,
     MOST_THREADS = 1024,
     STACK_BYTES = 256 << 10,
-    MOST_MET_BYTES = 32,
+    MOST_MET_BYTES = 48,
     SHARED_BY_DEFAULT = 48 << 10,
     MOST_SHARED = 99 << 10, /* the least among the GPUs that are supported */
-    MOST_KERNELS = 64,
+    MOST_KERNELS = 128,
     MOST_COPIES = 128
 };
 
@@ -127,7 +127,7 @@ const void *fake_meet_warp(unsigned mask, fake_meeting kind, const void *own, si
 void fake_start_copy(void *to, const void *from)
 {
     unsigned own = fake_place.thread.x;
-    if (((uintptr_t)to | (uintptr_t)from) % 16 || !fake_is_device_address(from) ||
+    if (((uintptr_t)to | (uintptr_t)from) % 16 || (from && !fake_is_device_address(from)) ||
         threads[own].copies == MOST_COPIES) {
         fake_violation("cp.async: it takes 16 aligned bytes of device memory");
         return;
@@ -139,8 +139,11 @@ void fake_start_copy(void *to, const void *from)
 void fake_finish_copies(void)
 {
     unsigned own = fake_place.thread.x;
-    for (int *left = &threads[own].copies; *left > 0; --*left)
-        memcpy(copies[own][*left - 1].to, copies[own][*left - 1].from, 16);
+    static const char zeros[16];
+    for (int *left = &threads[own].copies; *left > 0; --*left) {
+        const void *from = copies[own][*left - 1].from;
+        memcpy(copies[own][*left - 1].to, from ? from : zeros, 16);
+    }
 }
 
 /* Up to its next barrier, or its end. */

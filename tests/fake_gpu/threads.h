@@ -39,7 +39,7 @@ void fake_meet_block(void);
 /* Gives all lanes' values, one after another. They hold until the lane's next meeting. */
 const void *fake_meet_warp(unsigned mask, fake_meeting kind, const void *own, size_t size_bytes);
 
-/* cp.async. The 16 bytes are NaN until the thread finishes its copies. */
+/* cp.async. The 16 bytes are NaN until the thread finishes its copies. NULL stands for zeros. */
 void fake_start_copy(void *to, const void *from);
 void fake_finish_copies(void);
 

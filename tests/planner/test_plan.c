@@ -98,23 +98,29 @@ static void check_memory(const sbp_schedule *s)
     sbp_arena *arena = sbp_arena_child(test_arena());
     int *first = SBP_NEW(arena, int, s->buffers.count);
     int *last = SBP_NEW(arena, int, s->buffers.count);
-    for (int i = 0; i < s->instructions.count; i++)
+    for (int i = 0, head = 0, stop = 0; i < s->instructions.count; i++) {
+        if (i == stop) { /* a chain runs as one */
+            head = i;
+            stop = i + (int)sbp_max(1, s->instructions.at[i].chain);
+        }
         for (int slot = 0; slot < SBP_SLOTS; slot++) {
             int b = s->instructions.at[i].buffer[slot];
             if (b >= 0 && !last[b])
-                first[b] = i + 1;
+                first[b] = head + 1;
             if (b >= 0)
-                last[b] = i + (int)sbp_max(1, s->instructions.at[i].chain);
+                last[b] = stop;
         }
+    }
     int64_t peak = 0;
     for (int a = 0; a < s->buffers.count; a++) {
         const sbp_buffer *x = &s->buffers.at[a];
         first[a] = x->use >= SBP_USE_ACTIVATIONS ? first[a] : 0;
         last[a] = x->use >= SBP_USE_ACTIVATIONS && !x->is_result ? last[a] : s->instructions.count;
-        peak = sbp_max(peak, x->offset_bytes + x->size_bytes);
-        for (int b = 0; b < a; b++) {
+        peak = sbp_max(peak, last[a] ? x->offset_bytes + x->size_bytes : 0);
+        for (int b = 0; b < a && last[a]; b++) { /* one that nothing names has no place */
             const sbp_buffer *y = &s->buffers.at[b];
-            if (first[a] <= last[b] && first[b] <= last[a] && x->within != b && y->within != a)
+            if (last[b] && first[a] <= last[b] && first[b] <= last[a] && x->within != b &&
+                y->within != a)
                 assert_true(x->offset_bytes + x->size_bytes <= y->offset_bytes ||
                             y->offset_bytes + y->size_bytes <= x->offset_bytes);
         }

@@ -49,17 +49,17 @@ static void check_rank(const proof *p, const sbp_signature *signature, const sbp
     }
     if (p->def->scratch_floats)
         call.scratch = SBP_NEW(arena, float, p->def->scratch_floats(local));
-    kernel->forward(&sbp_cpu, &call);
+    sbp_kernel_run(kernel, false, &sbp_cpu, &call);
     for (int o = call.inputs; o < p->rule.operands; o++)
         compare(p, signature, &call, &reference, o);
-    if (!kernel->backward)
+    if (!sbp_kernel_has_backward(kernel))
         return;
     /* Backward gets only what the definition says that it saves. */
     for (int o = 0; o < p->rule.operands; o++)
         if (!(o < call.inputs ? sbp_has(p->def->saved_inputs, o)
                               : sbp_has(p->def->saved_outputs, o - call.inputs)))
             call.operand[o].data = NULL;
-    kernel->backward(&sbp_cpu, &call);
+    sbp_kernel_run(kernel, true, &sbp_cpu, &call);
     for (int i = 0; i < call.inputs; i++)
         compare(p, signature, &call, &reference, i);
 }
@@ -89,8 +89,11 @@ static void activations_stay_finite_far_from_zero(void **state)
     for (sbp_activation f = SBP_RELU; f <= SBP_SILU; f++) {
         float y[4];
         float slope[4];
-        sbp_cpu.activate(&sbp_cpu, y, x, NULL, f, 4);
-        sbp_cpu.activate(&sbp_cpu, slope, x, ones, f, 4);
+        sbp_chain chain = {.elements = 4};
+        sbp_chain_add(&chain, (sbp_link){.kind = SBP_LINK_ACTIVATE, .activation = f}, y, x, NULL);
+        sbp_chain_add(&chain, (sbp_link){.kind = SBP_LINK_ACTIVATE_BACKWARD, .activation = f},
+                      slope, x, ones);
+        sbp_cpu.chain(&sbp_cpu, &chain);
         for (int i = 0; i < 4; i++) {
             assert_true(fabsf(y[i] - fmaxf(x[i], 0)) < 1e-6F);
             assert_true(fabsf(slope[i] - (x[i] > 0 ? 1.0F : 0.0F)) < 1e-6F);

@@ -5,6 +5,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime_api.h>
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 #include <type_traits>
@@ -41,7 +42,7 @@ template <typename T> const T *of_all_lanes(unsigned mask, fake_meeting kind, co
     return static_cast<const T *>(fake_meet_warp(mask, kind, &own, sizeof own));
 }
 
-inline float __shfl_sync(unsigned mask, float value, int lane)
+template <typename T> T __shfl_sync(unsigned mask, T value, int lane)
 {
     return of_all_lanes(mask, FAKE_SHUFFLE, value)[lane % 32];
 }
@@ -58,6 +59,32 @@ inline unsigned __ballot_sync(unsigned mask, bool vote)
     for (int lane = 0; lane < 32; lane++)
         bits |= static_cast<unsigned>(votes[lane]) << lane;
     return bits;
+}
+
+inline bool __all_sync(unsigned mask, bool vote)
+{
+    return __ballot_sync(mask, vote) == mask;
+}
+
+inline void __syncwarp()
+{
+    __ballot_sync(~0U, true);
+}
+
+inline void __threadfence()
+{
+}
+
+inline float __ldcg(const float *from)
+{
+    return *from;
+}
+
+inline unsigned atomicInc(unsigned *counter, unsigned last)
+{
+    unsigned old = *counter;
+    *counter = old >= last ? 0 : old + 1;
+    return old;
 }
 /* NOLINTEND(*-reserved-identifier,cert-dcl*) */
 
@@ -86,14 +113,32 @@ inline void *dynamic_shared_memory()
     return fake_place.shared;
 }
 
-inline void start_copy(void *to, const void *from)
+inline void start_copy(void *to, const void *from, bool exists = true)
 {
-    fake_start_copy(to, from);
+    fake_start_copy(to, exists ? from : nullptr);
 }
 
 inline void finish_copies()
 {
     fake_finish_copies();
+}
+
+inline float fast_exp2(float x)
+{
+    return x < -126 ? 0 : exp2f(x);
+}
+
+inline float fast_reciprocal(float x)
+{
+    return 1 / x;
+}
+
+template <typename T> uint32_t pair_of(float low, float high, const T * /*type*/)
+{
+    const T pair[2] = {static_cast<T>(low), static_cast<T>(high)};
+    uint32_t bits = 0;
+    memcpy(&bits, pair, sizeof bits);
+    return bits;
 }
 
 template <bool TRANSPOSED> void load_matrices(uint32_t (&out)[4], const void *row)
