@@ -42,7 +42,9 @@ def main() -> None:
         loop = shortest_loop(code)
         products = sum("HMMA" in text for text in loop)
         print(f"{name:22} {len(loop):5} instructions, {products:3} on tensor cores:", end=" ")
-        print(f"{len(loop) / products:.1f}", f"; the target is {TARGET}" * (name == "forward"), sep="")
+        print(
+            f"{len(loop) / products:.1f}", f"; the target is {TARGET}" * (name == "forward"), sep=""
+        )
 
 
 if __name__ == "__main__":

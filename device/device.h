@@ -107,7 +107,8 @@ typedef struct {
 /* The scores (queries, keys) of some queries of one head. */
 typedef struct {
     int64_t queries, keys; /* under a causal mask, only the keys up to the last query */
-    int64_t first_query;   /* its position */
+    int64_t all_keys;
+    int64_t first_query; /* its position */
     const int32_t *query_segments, *key_segments;
     bool causal;
     /* Either may be NULL. Query q of the tile and key k use entry first_bias - q + k. */
@@ -115,8 +116,8 @@ typedef struct {
     float *bias_gradient; /* added to */
     int64_t first_bias;
     sbp_dropout dropout;
-    int64_t first_row; /* among the queries of all heads and samples, for dropout */
-    float *log_sum;    /* of each query */
+    int64_t first_index; /* of the first score, for dropout */
+    float *log_sum;      /* of each query */
     /* In backward: the queries' outputs and their gradients, (queries, depth). */
     const float *output, *output_gradient;
     int64_t depth, stride;

@@ -38,11 +38,22 @@ SBP_PURE uint64_t sbp_random_key(uint64_t seed, uint64_t step, const char *name)
  * of 32-bit multiplication. Each block of elements has a key of its own. */
 enum { SBP_DROPOUT_BLOCK = 1 << 16 };
 
+/* The hash in three parts, since a kernel can share the first among neighbours and skip the last.
+ */
+SBP_PURE uint32_t sbp_hash_start(uint32_t low_key, uint32_t index)
+{
+    return low_key + index * 0x9e3779b9U;
+}
+
+SBP_PURE uint32_t sbp_hash_rounds(uint32_t x, uint32_t high_key)
+{
+    x = (x ^ (x >> 16)) * 0x85ebca6bU;
+    return (x ^ (x >> 13) ^ high_key) * 0xc2b2ae35U;
+}
+
 SBP_PURE uint32_t sbp_random_32(uint64_t key, uint32_t index)
 {
-    uint32_t x = (uint32_t)key + index * 0x9e3779b9U;
-    x = (x ^ (x >> 16)) * 0x85ebca6bU;
-    x = (x ^ (x >> 13) ^ (uint32_t)(key >> 32)) * 0xc2b2ae35U;
+    uint32_t x = sbp_hash_rounds(sbp_hash_start((uint32_t)key, index), (uint32_t)(key >> 32));
     return x ^ (x >> 16);
 }
 
@@ -56,26 +67,6 @@ SBP_PURE double sbp_dropout_factor(uint64_t key, int64_t index, double rate)
 {
     uint32_t draw = sbp_random_32(sbp_random(key, (uint64_t)index / SBP_DROPOUT_BLOCK),
                                   (uint32_t)(index % SBP_DROPOUT_BLOCK));
-    return draw >= sbp_dropout_threshold(rate) ? 1 / (1 - rate) : 0;
-}
-
-/* Attention has a draw for every pair of a query and a key, and hashing each would cost more than
- * its products. So each query and each key gets an odd random number, and a pair's draw is their
- * product. An odd factor permutes the odd numbers, so the draws along any row or column of scores
- * are independent and uniform. `row` counts the queries of all heads and samples. */
-SBP_PURE uint32_t sbp_query_draw(uint64_t key, int64_t row)
-{
-    return (uint32_t)sbp_random(key, (uint64_t)row) | 1;
-}
-
-SBP_PURE uint32_t sbp_key_draw(uint64_t key, uint32_t position)
-{
-    return sbp_random_32(key, position) | 1;
-}
-
-SBP_PURE double sbp_score_dropout_factor(uint64_t key, int64_t row, int64_t position, double rate)
-{
-    uint32_t draw = sbp_query_draw(key, row) * sbp_key_draw(key, (uint32_t)position);
     return draw >= sbp_dropout_threshold(rate) ? 1 / (1 - rate) : 0;
 }
 

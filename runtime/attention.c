@@ -36,13 +36,15 @@ static tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int6
     t.scores = (sbp_score_tile){
         .queries = sbp_min(SBP_ATTENTION_TILE, local[1] - q),
         .keys = keys,
+        .all_keys = keys,
         .first_query = start[1] + q,
         .query_segments =
             (const int32_t *)operand[SBP_ATTENTION_Q_SEGMENTS].data + b * local[1] + q,
         .key_segments = (const int32_t *)operand[SBP_ATTENTION_K_SEGMENTS].data + b * keys,
         .causal = call->attr[SBP_ATTENTION_CAUSAL] != 0,
         .dropout = dropout_of(call),
-        .first_row = ((start[0] + b) * whole[2] + start[2] + h) * whole[1] + start[1] + q,
+        .first_index =
+            (((start[0] + b) * whole[2] + start[2] + h) * whole[1] + start[1] + q) * keys,
         .log_sum = offset_by(operand[call->inputs + 1].data, (b * local[2] + h) * local[1] + q),
         .output = offset_by(operand[call->inputs].data, t.query_offset),
         .output_gradient = offset_by(operand[call->inputs].gradient, t.query_offset),

@@ -58,20 +58,6 @@ SBP_INLINE void mask_scores(float *scores, const sbp_score_tile *tile, int64_t q
         scores[k] = -INFINITY;
 }
 
-/* out = x times `scale` times dropout's factors, for query `q` and `n` keys from `first` on. */
-SBP_INLINE void drop_scores(float *out, const float *x, const sbp_score_tile *tile, int64_t q,
-                            int64_t first, int64_t n, float scale)
-{
-    uint64_t key = tile->dropout.key;
-    uint32_t threshold = sbp_dropout_threshold(tile->dropout.rate);
-    uint32_t draw = sbp_query_draw(key, tile->first_row + q);
-    float kept = (float)(scale / (1 - tile->dropout.rate));
-#pragma omp simd
-    for (int k = 0; k < (int)n; k++)
-        out[k] = x[k] *
-                 (draw * sbp_key_draw(key, (uint32_t)first + (uint32_t)k) >= threshold ? kept : 0);
-}
-
 SBP_VECTORISED void sbp_cpu_attention_weights(SBP_CPU, float *scores, const sbp_score_tile *tile)
 {
     int64_t keys = tile->keys;
@@ -86,7 +72,8 @@ SBP_VECTORISED void sbp_cpu_attention_weights(SBP_CPU, float *scores, const sbp_
             sum += scores[k] = sbp_exp(scores[k] - max);
         sum = sum == 0 ? 1 : sum;
         tile->log_sum[q] = max + logf(sum);
-        drop_scores(scores, scores, tile, q, 0, keys, 1 / sum);
+        sbp_drop(scores, scores, keys, tile->first_index + q * tile->all_keys, tile->dropout,
+                 1 / sum);
     }
 }
 
@@ -113,7 +100,8 @@ SBP_VECTORISED void sbp_cpu_attention_weights_backward(SBP_CPU, float *scores, f
 #pragma omp simd
             for (int64_t k = 0; k < n; k++)
                 probability[k] = sbp_exp(scores[start + k] - log_sum);
-            drop_scores(scores + start, probability, tile, q, start, n, 1);
+            sbp_drop(scores + start, probability, n, tile->first_index + q * tile->all_keys + start,
+                     tile->dropout, 1);
 #pragma omp simd
             for (int64_t k = 0; k < n; k++)
                 gradients[start + k] =

@@ -42,22 +42,15 @@ SBP_INLINE void activate(sbp_activation f, block x, bool is_backward)
         activate_as(SBP_SILU, x, is_backward);
 }
 
-/* It goes by runs that end with a row of the shard, or with a block of draws. */
+/* It goes by runs that end with a row of the shard. */
 SBP_INLINE void drop(sbp_dropout dropout, block x, const sbp_flat_copy *place)
 {
-    uint32_t threshold = sbp_dropout_threshold(dropout.rate);
-    float kept = (float)(1 / (1 - dropout.rate));
     int64_t row = sbp_shard_row_length(&place->region);
-    for (int done = 0, length = 0; done < x.count; done += length) {
+    for (int64_t done = 0, length = 0; done < x.count; done += length) {
         int64_t at = x.first + done;
-        int64_t index = sbp_shard_row_offset(&place->region, &place->to, at / row) + at % row;
-        uint64_t key = sbp_random(dropout.key, (uint64_t)index / SBP_DROPOUT_BLOCK);
-        uint32_t first = (uint32_t)(index % SBP_DROPOUT_BLOCK);
-        length = (int)sbp_min(sbp_min(x.count - done, row - at % row), SBP_DROPOUT_BLOCK - first);
-#pragma omp simd
-        for (int i = 0; i < length; i++)
-            x.out[done + i] =
-                x.a[done + i] * (sbp_random_32(key, first + (uint32_t)i) >= threshold ? kept : 0);
+        length = sbp_min(x.count - done, row - at % row);
+        sbp_drop(x.out + done, x.a + done, length,
+                 sbp_shard_row_offset(&place->region, &place->to, at / row) + at % row, dropout, 1);
     }
 }
 

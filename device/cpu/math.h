@@ -53,4 +53,21 @@ SBP_INLINE float sbp_largest(const float *x, int64_t n)
     return result;
 }
 
+/* out = x times `scale` times dropout's factors for the elements from `first` on. */
+SBP_INLINE void sbp_drop(float *out, const float *x, int64_t n, int64_t first, sbp_dropout dropout,
+                         float scale)
+{
+    uint32_t threshold = sbp_dropout_threshold(dropout.rate);
+    float kept = (float)(scale / (1 - dropout.rate));
+    for (int64_t done = 0, length = 0; done < n; done += length) {
+        uint32_t place = (uint32_t)((first + done) % SBP_DROPOUT_BLOCK);
+        uint64_t key = sbp_random(dropout.key, (uint64_t)(first + done) / SBP_DROPOUT_BLOCK);
+        length = sbp_min(n - done, SBP_DROPOUT_BLOCK - place);
+#pragma omp simd
+        for (int i = 0; i < (int)length; i++)
+            out[done + i] =
+                x[done + i] * (sbp_random_32(key, place + (uint32_t)i) >= threshold ? kept : 0);
+    }
+}
+
 #endif

@@ -55,15 +55,14 @@ template <typename T, int DEPTH, bool DROPS> struct forward {
     __device__ void run(memory &m, const problem &p, const head &h, int first_query)
     {
         along a(m, p, h, first_query);
-        a.run([&](const typename along::columns &keys, int, int count) {
+        a.run([&](const typename along::columns &keys, int first_key, int count) {
             if (!a.warp_has_rows())
                 return;
             auto s = a.scores(keys, count);
             soften(s);
             if constexpr (DROPS)
-                s.each([&](float &x, int side, int column) {
-                    x = a.keeps(keys.about, side, column) ? x : 0;
-                });
+                a.each_dropping(s, keys.about, first_key,
+                                [](float &x, int, int, bool keeps) { x = keeps ? x : 0; });
             add_product(out, s, keys.operand[1], count);
         });
 #pragma unroll
@@ -81,17 +80,17 @@ template <typename T, int DEPTH, bool DROPS> struct forward {
 /* Turns a band's scores into the weights that dropout leaves, without its factor, and the weights'
  * gradients into the scores'. The two functions give a query's statistics. */
 template <typename Sweep, typename Band, typename LogSum, typename Delta>
-__device__ void differentiate(const Sweep &a, const typename Sweep::facts &about, Band &scores,
-                              Band &gradients, LogSum log_sum, Delta delta)
+__device__ void differentiate(const Sweep &a, const typename Sweep::facts &about, int first_column,
+                              Band &scores, Band &gradients, LogSum log_sum, Delta delta)
 {
     scores.each([&](float &x, int side, int column) { x = fast_exp2(x - log_sum(side, column)); });
     if (a.drops())
-        scores.each([&](float &x, int side, int column) {
-            const bool keeps = a.keeps(about, side, column);
-            float &gradient = gradients(side, column);
-            gradient = x * ((keeps ? gradient : 0) * a.p.drop.kept - delta(side, column));
-            x = keeps ? x : 0;
-        });
+        a.each_dropping(
+            scores, about, first_column, [&](float &x, int side, int column, bool keeps) {
+                float &gradient = gradients(side, column);
+                gradient = x * ((keeps ? gradient : 0) * a.p.drop.kept - delta(side, column));
+                x = keeps ? x : 0;
+            });
     else
         gradients.each([&](float &gradient, int side, int column) {
             gradient = scores(side, column) * (gradient - delta(side, column));
@@ -196,7 +195,8 @@ template <typename T, int DEPTH> struct by_queries {
                 band<COLUMNS> gradients;
                 add_product_transposed(gradients, m.own[1], keys.operand[1], count);
                 differentiate(
-                    a, keys.about, s, gradients, [&](int side, int) { return log_sum[side]; },
+                    a, keys.about, first_key, s, gradients,
+                    [&](int side, int) { return log_sum[side]; },
                     [&](int side, int) { return delta[side]; });
                 if (partials)
                     leave_terms(m, gradients);
@@ -222,7 +222,7 @@ template <typename T, int DEPTH> struct by_keys {
         along a(m, p, h, first_key);
         band<DEPTH> dk;
         band<DEPTH> dv;
-        a.run([&](const typename along::columns &queries, int, int count) {
+        a.run([&](const typename along::columns &queries, int first_query, int count) {
             if (!a.warp_has_rows())
                 return;
             const auto &about = queries.about;
@@ -230,7 +230,7 @@ template <typename T, int DEPTH> struct by_keys {
             band<along::COLUMNS> gradients;
             add_product_transposed(gradients, m.own[1], queries.operand[1], count);
             differentiate(
-                a, about, weights, gradients,
+                a, about, first_query, weights, gradients,
                 [&](int, int column) { return about.log_sum[lane_column() + column]; },
                 [&](int, int column) { return about.delta[lane_column() + column]; });
             add_product(dv, weights, queries.operand[1], count);
@@ -303,10 +303,12 @@ template <typename T, int DEPTH> void attend(const sbp_device *dev, const sbp_at
 /* Other depths are filled up with zeros. */
 template <typename T> void attention(const sbp_device *dev, const sbp_attention *a)
 {
-    (a->depth <= 32    ? attend<T, 32>
-     : a->depth <= 64  ? attend<T, 64>
-     : a->depth <= 128 ? attend<T, 128>
-                       : attend<T, DEEPEST>)(dev, a);
+    if (a->depth <= 32)
+        attend<T, 32>(dev, a);
+    else if (a->depth > 128 || !matrix_of<T>(a).is_packed)
+        attend<T, DEEPEST>(dev, a);
+    else
+        (a->depth <= 64 ? attend<T, 64> : attend<T, 128>)(dev, a);
 }
 
 template <typename T> void bind(sbp_device *table)

@@ -1,7 +1,7 @@
 /* Elementwise chains. One kernel runs any chain: a thread takes 16 bytes of each input through all
  * the links. Registers cannot be chosen by a number, so it keeps its values in shared memory, which
  * is some ten times faster than the memory that bounds the kernel. */
-#include "device/cuda/kernel.cuh"
+#include "device/cuda/dropout.cuh"
 
 namespace
 {
@@ -90,34 +90,18 @@ __device__ void activate(sbp_activation f, float (&x)[N], const float (&dy)[N], 
         activate_as<SBP_GELU>(x, dy, is_backward);
 }
 
-/* A bit for each of `count` elements that dropout keeps, wherever they lie. */
-__device__ unsigned kept_apart(const dropping &d, const placing &place, int64_t first, int count)
-{
-    unsigned bits = 0;
-#pragma unroll 1
-    for (int j = 0; j < count; j++) {
-        auto at = static_cast<uint64_t>(place(first + j));
-        uint32_t draw =
-            sbp_random_32(sbp_random(d.key, at / SBP_DROPOUT_BLOCK), at % SBP_DROPOUT_BLOCK);
-        bits |= static_cast<unsigned>(draw >= d.threshold) << j;
-    }
-    return bits;
-}
-
 template <int N>
 __device__ void drop(float (&x)[N], const dropping &d, const placing &place, int64_t first)
 {
-    auto start = static_cast<uint64_t>(place(first));
-    auto in_block = static_cast<uint32_t>(start % SBP_DROPOUT_BLOCK);
-    bool is_one_run =
-        place.dims <= 1 || static_cast<uint64_t>(place(first + N - 1)) == start + N - 1;
-    if (is_one_run && in_block + N <= SBP_DROPOUT_BLOCK) {
-        uint64_t key = sbp_random(d.key, start / SBP_DROPOUT_BLOCK);
+    const int64_t start = place(first);
+    if ((place.dims <= 1 || place(first + N - 1) == start + N - 1) &&
+        dropping::is_one_block(start, N)) {
+        const draws run = d.from(start);
 #pragma unroll
         for (int j = 0; j < N; j++)
-            x[j] *= sbp_random_32(key, in_block + j) >= d.threshold ? d.kept : 0;
+            x[j] *= d.keeps(run.after(j)) ? d.kept : 0;
     } else {
-        unsigned bits = kept_apart(d, place, first, N);
+        const uint32_t bits = d.kept_apart(N, [&](int j) { return place(first + j); });
 #pragma unroll
         for (int j = 0; j < N; j++)
             x[j] *= bits >> j & 1 ? d.kept : 0;

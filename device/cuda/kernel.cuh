@@ -293,17 +293,4 @@ void sum_parts(const sbp_device *dev, sbp_gradient out, const float *partials, i
            grid_over(dev, ceiling(columns, SUMMED_COLUMNS)), out, partials, parts, columns);
 }
 
-/* Dropout as libsbp/random.h defines it. */
-struct dropping {
-    uint64_t key;
-    uint32_t threshold; /* 0: nothing is dropped */
-    float kept;
-};
-
-inline dropping dropping_of(sbp_dropout dropout)
-{
-    return {dropout.key, sbp_dropout_threshold(dropout.rate),
-            static_cast<float>(1 / (1 - dropout.rate))};
-}
-
 #endif

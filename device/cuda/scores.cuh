@@ -3,6 +3,7 @@
 #ifndef SBP_DEVICE_CUDA_SCORES_CUH
 #define SBP_DEVICE_CUDA_SCORES_CUH
 
+#include "device/cuda/dropout.cuh"
 #include "device/cuda/tiles.cuh"
 
 enum pass { FORWARD, BY_QUERIES, BY_KEYS };
@@ -56,12 +57,16 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
     using tiling<T, DEPTH>::COLUMNS;
     using tiling<T, DEPTH>::BLOCK;
     static constexpr bool ROWS_ARE_KEYS = PASS == BY_KEYS;
+    static constexpr int QUERIES = ROWS_ARE_KEYS ? COLUMNS : ROWS; /* of a tile */
     static constexpr int DIAGONALS = ROWS + COLUMNS - 1; /* numbered column - row + ROWS - 1 */
+
+    static constexpr int32_t NO_SEGMENT = INT32_MIN; /* for a row of padding; no column has it */
 
     /* All that a tile of scores needs besides the products. */
     struct facts {
         alignas(8) int32_t segment[COLUMNS]; /* past the end it is 0, like padding's */
-        alignas(8) uint32_t draw[COLUMNS];
+        draws run[QUERIES];                  /* along each query's keys in the tile, */
+        bool is_one_block[QUERIES];          /* if this holds */
         alignas(8) float log_sum[COLUMNS];
         alignas(8) float delta[COLUMNS];
         float bias[BLOCK]; /* by diagonal; -inf where the causal mask hides the key */
@@ -88,20 +93,19 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
     const problem &p;
     const head &h;
     const int first_row, rows, all_columns;
-    const int32_t *const column_segments;
-    const T *const bias;
+    const int32_t *next_segment; /* of this thread's column, in the tile that is fetched next */
+    const unsigned first_bias;
     int first_offset;
     int32_t segment[2]; /* of the lane's rows */
-    int32_t common;     /* the segment of all the warp's rows; else 0 */
-    uint32_t draw[2];
+    int32_t common;     /* that of all the warp's rows, or none */
 
     __device__ sweep(memory &shared, const problem &whole, const head &own, int first)
         : m(shared), p(whole), h(own), first_row(first),
           rows(least(ROWS, static_cast<int>(ROWS_ARE_KEYS ? p.keys : p.queries) - first)),
           all_columns(static_cast<int>(ROWS_ARE_KEYS ? p.queries : p.keys)),
-          column_segments((ROWS_ARE_KEYS ? p.query_segments : p.key_segments) +
-                          h.sample * all_columns),
-          bias(static_cast<const T *>(p.bias) + h.index * p.biased_offsets)
+          next_segment((ROWS_ARE_KEYS ? p.query_segments : p.key_segments) +
+                       h.sample * all_columns + threadIdx.x),
+          first_bias(static_cast<unsigned>(h.index) * p.biased_offsets)
     {
         __syncthreads(); /* the last sweep is over */
         reader<ROWS_ARE_KEYS, ROWS, PASS == FORWARD ? 1 : 2>(first_row, rows).fill(m.own);
@@ -114,7 +118,7 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
         for (int side = 0; side < 2;
              side++) { /* rows past the end are never stored, and ask for no mask */
             segment[side] = segments[first_row + least(lane_row(side), rows - 1)];
-            draw[side] = draw_of<ROWS_ARE_KEYS>(first_row + lane_row(side));
+            segment[side] = segment[side] ? segment[side] : NO_SEGMENT;
         }
     }
 
@@ -123,10 +127,12 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
         return MAY_DROP && p.drop.threshold;
     }
 
-    template <bool OF_KEY> __device__ uint32_t draw_of(int position) const
+    /* A score's place among all, for dropout. `row` is one of the tile's. */
+    __device__ int64_t index_of(int row, int column) const
     {
-        return OF_KEY ? sbp_key_draw(p.drop.key, position)
-                      : sbp_query_draw(p.drop.key, h.first_row + position);
+        row += first_row;
+        return (h.first_row + (ROWS_ARE_KEYS ? column : row)) * p.keys +
+               (ROWS_ARE_KEYS ? row : column);
     }
 
     template <bool OF_KEYS> __device__ int64_t start_of(int position) const
@@ -152,19 +158,20 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
         return static_cast<unsigned>(at) < p.biased_offsets;
     }
 
-    __device__ fetched fetch(int first_column) const
+    __device__ fetched fetch(int first_column)
     {
         const int column = first_column + static_cast<int>(threadIdx.x);
         fetched f = {0, INFINITY, 0, static_cast<T>(0.0F)};
         if (threadIdx.x < COLUMNS && column < all_columns) {
-            f.segment = column_segments[column];
+            f.segment = *next_segment;
             if constexpr (ROWS_ARE_KEYS) {
                 f.log_sum = p.log_sum[h.first_statistic + column];
                 f.delta = p.deltas[h.first_statistic + column];
             }
         }
         if (has_bias(offset(first_column)))
-            f.bias = bias[offset(first_column)];
+            f.bias = static_cast<const T *>(p.bias)[first_bias + offset(first_column)];
+        next_segment += COLUMNS;
         return f;
     }
 
@@ -174,11 +181,15 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
         about.bias[i] = offset(first_column) >= p.hidden_offset
                             ? -INFINITY
                             : static_cast<float>(f.bias) * LOG2_E;
+        if (const int query = BLOCK - 1 - static_cast<int>(i); drops() && query < QUERIES) {
+            const int64_t first =
+                ROWS_ARE_KEYS ? index_of(0, first_column + query) : index_of(query, first_column);
+            about.run[query] = p.drop.from(first);
+            about.is_one_block[query] = dropping::is_one_block(first, ROWS + COLUMNS - QUERIES);
+        }
         if (i >= COLUMNS)
             return;
         about.segment[i] = f.segment;
-        if (drops())
-            about.draw[i] = draw_of<!ROWS_ARE_KEYS>(first_column + static_cast<int>(i));
         if constexpr (ROWS_ARE_KEYS) {
             about.log_sum[i] = f.log_sum * LOG2_E;
             about.delta[i] = f.delta;
@@ -200,10 +211,12 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
                              ? least(all_columns, first_query + first_row + rows)
                              : all_columns;
         auto passing = reader<!ROWS_ARE_KEYS, COLUMNS, 2>(start, all_columns - start);
+        next_segment += start;
         passing.fill(m.turn[0].operand);
         keep(m.turn[0].about, fetch(start), start);
         common = __shfl_sync(ALL_LANES, segment[0], 0);
-        common = __all_sync(ALL_LANES, segment[0] == common && segment[1] == common) ? common : 0;
+        common = __all_sync(ALL_LANES, segment[0] == common && segment[1] == common) ? common
+                                                                                     : NO_SEGMENT;
 #pragma unroll 1
         for (int first = start, turn = 0; first < stop; first += COLUMNS, turn ^= 1) {
             const int next = first + COLUMNS;
@@ -222,19 +235,10 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
     __device__ void mask(band<COLUMNS> &scores, const facts &about) const
     {
         const int32_t *pair = &about.segment[lane_in_warp() * 2 % COLUMNS];
-        const bool is_inside = (common != 0) & (pair[0] == common) & (pair[1] == common);
-        if (__builtin_expect(__all_sync(ALL_LANES, is_inside), true))
+        if (__all_sync(ALL_LANES, (pair[0] == common) & (pair[1] == common)))
             return;
-        uint32_t seen[2] = {};
-#pragma unroll 1
-        for (int i = 0; i < COLUMNS / 4; i++) {
-            const int32_t other = about.segment[i / 2 * 8 + lane_column() + i % 2];
-            const uint32_t bit = static_cast<uint32_t>(other != 0) << i;
-            seen[0] |= other == segment[0] ? bit : 0;
-            seen[1] |= other == segment[1] ? bit : 0;
-        }
         scores.each([&](float &x, int side, int column) {
-            x = seen[side] >> (column / 8 * 2 + column % 2) & 1 ? x : -INFINITY;
+            x = about.segment[lane_column() + column] == segment[side] ? x : -INFINITY;
         });
     }
 
@@ -251,9 +255,28 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
         return s;
     }
 
-    __device__ bool keeps(const facts &about, int side, int column) const
+    /* As band::each(), and tells `visit` also whether dropout keeps the element. */
+    template <typename Visit>
+    __device__ void each_dropping(band<COLUMNS> &scores, const facts &about, int first_column,
+                                  Visit visit) const
     {
-        return draw[side] * about.draw[lane_column() + column] >= p.drop.threshold;
+        const int one = ROWS_ARE_KEYS ? lane_in_warp() * 2 % COLUMNS : lane_row(0);
+        const int other = ROWS_ARE_KEYS ? one + 1 : lane_row(1);
+        if (__all_sync(ALL_LANES, about.is_one_block[one] & about.is_one_block[other])) {
+            scores.each([&](float &x, int side, int column) {
+                const draws run =
+                    ROWS_ARE_KEYS ? about.run[lane_column() + column].after(lane_row(side))
+                                  : about.run[lane_row(side)].after(lane_column()).after(column);
+                visit(x, side, column, p.drop.keeps(run));
+            });
+            return;
+        }
+        const uint32_t bits = p.drop.kept_apart(COLUMNS / 2, [&](int i) {
+            return index_of(lane_row(i % 2), first_column + lane_column() + i / 4 * 8 + i / 2 % 2);
+        });
+        scores.each([&](float &x, int side, int column) {
+            visit(x, side, column, (bits >> (column / 8 * 4 + column % 2 * 2 + side) & 1) != 0);
+        });
     }
 
     /* Writes the warp's band of a result, through one of the tiles of the block's own rows. */

@@ -46,6 +46,9 @@ struct strided {
     bool is_packed; /* every row is made of whole, aligned packs */
 };
 
+/* The kernels for the usual depths have no code for other rows. */
+template <int DEPTH> constexpr bool NEEDS_PACKS = DEPTH == 64 || DEPTH == 128;
+
 /* ROWS by DEPTH. Rows are 16 bytes longer than that, so eight of them lie in different banks. */
 template <typename T, int ROWS, int DEPTH> struct tile {
     static constexpr int N = WIDTH<T>;
@@ -119,7 +122,7 @@ template <typename T, int ROWS, int DEPTH, int BLOCK, int COUNT> struct tile_rea
      */
     __device__ void fill(tile<T, ROWS, DEPTH> *tiles)
     {
-        if (__builtin_expect(matrix.is_packed, true)) {
+        if (NEEDS_PACKS<DEPTH> || matrix.is_packed) {
 #pragma unroll
             for (int c = 0; c < DEPTH; c += ACROSS * N) {
                 const int rows = column + c < matrix.depth ? rows_left : 0;

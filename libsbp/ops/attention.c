@@ -131,7 +131,7 @@ static void attend(const sbp_call *call, query at)
     for (int64_t k = 0; k < keys; k++) {
         double weight =
             exp(score(call, at, k) - log_sum) *
-            sbp_score_dropout_factor(call->random_key, row, k, call->attr[SBP_ATTENTION_DROPOUT]);
+            sbp_dropout_factor(call->random_key, row * keys + k, call->attr[SBP_ATTENTION_DROPOUT]);
         for (int64_t d = 0; d < extent[3]; d++)
             out[d] += weight * sbp_values(call, SBP_ATTENTION_V)[key_offset(call, at, k) + d];
     }

@@ -61,6 +61,9 @@ static const twin_case cases[] = {
     {"attention", .shape = {HEADS(1, 600, 3, 1, 8), "1,602"}, .attr = {0, 0, 1}, .low = 1,
      .high = 2},
     {"attention", .shape = {HEADS(1, 35, 67, 1, 100), "1,101"}, .attr = {0, 0, 0.1}, .high = 3},
+    {"attention", .shape = {HEADS(1, 67, 35, 1, 104), "1,101"}, .attr = {0, 0.1, 0.1}, .high = 3},
+    {"attention", .shape = {HEADS(1, 230, 301, 1, 8)}, .attr = {0, 0.3, 0.3}, .low = 1,
+     .high = 2}, /* past a block of draws */
     {"attention", .shape = {HEADS(1, 35, 35, 1, 256), "1,69"}, .attr = {1, 0.5, 0.06}, .low = 1,
      .high = 2},
 };

@@ -238,6 +238,11 @@ void fake_queue_operations(ncclComm_t comm)
     comm->unqueued = NULL;
     if (!first)
         return;
+    cudaStream_t *usual = &comm->root->stream;
+    if (*usual && *usual != first->stream)
+        fake_violation(
+            "NCCL: communicators that share buffers are on two streams, and would take turns");
+    *usual = first->stream;
     fake_enqueue(first->stream, progress, &first, sizeof(call *));
 }
 

@@ -97,6 +97,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, 
     for (int i = 0; i < size; i++)
         (*out)->world_rank[i] = all[i].world_rank;
     (*out)->family = host.color;
+    (*out)->root = *out;
     (*out)->is_blocking = !config || config->blocking != 0;
     return fake_begin_call(*out);
 }
@@ -132,6 +133,7 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *ou
         comm->size++;
     }
     comm->family = parent->family;
+    comm->root = parent->root;
     comm->is_blocking = parent->is_blocking;
     fake_begin_call(comm);
     return fake_begin_call(parent);

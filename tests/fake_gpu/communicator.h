@@ -19,7 +19,9 @@ struct ncclComm {
     int under_way; /* calls */
     bool gone;     /* aborted; it is freed with its last call */
     ncclResult_t error;
-    int family; /* the same for all that were split from one, and share its buffers */
+    int family;            /* the same for all that were split from one, and share its buffers */
+    struct ncclComm *root; /* that one */
+    cudaStream_t stream;   /* a root's: the one that its family uses, or NULL */
     bool is_blocking;
     int polls_left; /* until the last call has returned, as a blocking one would have */
     void *unqueued; /* that call's operations */

@@ -4,7 +4,8 @@
  *   - the first MiB of device memory is unreadable in between, so a host that touches it crashes;
  *   - on GPUs of odd numbers, a stream with priority runs as early as it can, which catches the
  * opposite fault;
- *   - a stream that holds more than 1,024 launches, where a real host would block, is an error;
+ *   - a stuck stream that gets more than 1,024 launches, where a real host would block, is an
+ * error;
  *   - a non-blocking communicator queues a call only once it has been polled;
  *   - kernels run from their own source (threads.h);
  *   - a broken contract aborts the process, with a line that says which.

@@ -40,8 +40,10 @@ void fake_enqueue(cudaStream_t stream, bool (*poll)(void *), const void *work, s
     stream = resolve(stream);
     if (fake_gpu.is_dry)
         return;
-    if (stream->queued - stream->done >= MOST_QUEUED)
-        fake_violation("a stream is full: the host would block, with no timeout");
+    if (stream->queued - stream->done >= MOST_QUEUED &&
+        cudaEventQuery(&(struct CUevent_st){stream, stream->done + 1}) &&
+        stream->queued - stream->done >= MOST_QUEUED)
+        fake_violation("a stream is full and stuck: the host would block, with no timeout");
     item *made = fake_new(sizeof *made + size_bytes);
     made->poll = poll;
     memcpy(made->work, work, size_bytes);

@@ -15,6 +15,7 @@ data:
 train:
   global_batch: 2
   sequence_length: 32
+  target_length: 16
   precision: bf16
   steps: 4
   optimizer: {type: adamw, lr: 1e-4, weight_decay: 0.01}

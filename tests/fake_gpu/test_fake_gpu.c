@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "comm/transfer.h"
 #include "tests/comm/check.h"
 #include "tests/fake_gpu/communicator.h"
 #include "tests/support/ranks.h"
@@ -219,6 +220,92 @@ static void a_rank_that_never_comes_aborts_after_the_timeout(void **state)
     check_abort(world.comm->rank == 0, 0.1, "did not finish within 0.1 s");
 }
 
+static sbp_comm *hasty_comm(void)
+{
+    sbp_comm *comm = NULL;
+    sbp_comm_options options = world.options;
+    options.timeout_s = 0.1;
+    assert_ok(sbp_comm_create(&comm, MPI_COMM_WORLD, &options, &test_error));
+    return comm;
+}
+
+static void connecting_ends_after_the_timeout(void **state)
+{
+    (void)state;
+    const fake_gpu_state before = fake_gpu;
+    sbp_comm *comm = hasty_comm();
+    checked_reshard c = check_prepare(comm, route_of("4", SBP_FP32, "2", "P", "B"));
+    fake_gpu.peer_missing = true;
+    assert_refused(sbp_reshard_begin(c.reshard, c.to, c.from, &test_error), SBP_ERR_COMM,
+                   "did not finish within 0.1 s, in all_reduce");
+    check_free(&c);
+    sbp_comm_free(comm);
+    sbp_comm_options options = world.options;
+    options.timeout_s = 0.1;
+    assert_refused(sbp_comm_create(&comm, MPI_COMM_WORLD, &options, &test_error), SBP_ERR_COMM,
+                   "did not finish within 0.1 s, in starting");
+    fake_gpu.peer_missing = false;
+    assert_int_equal(fake_gpu.communicators, before.communicators);
+    drop_messages();
+}
+
+static sbp_transfer *all_reduce(sbp_comm *comm, bool is_background)
+{
+    sbp_transfer *transfer = NULL;
+    assert_ok(sbp_transfer_prepare(&transfer, comm->arena, comm,
+                                   route_of("1", SBP_FP32, "2", "P", "B"), 0, is_background,
+                                   &test_error));
+    assert_ok(sbp_transfer_connect(transfer, &test_error));
+    return transfer;
+}
+
+/* The stand-in aborts where a real launch or copy would block for ever. */
+static void kernels_and_copies_behind_a_stuck_collective_end_after_the_timeout(void **state)
+{
+    (void)state;
+    for (int copies = 0; copies < 2; copies++) {
+        sbp_comm *comm = hasty_comm();
+        const sbp_device *dev = comm->device;
+        sbp_transfer *transfer = all_reduce(comm, false);
+        float *value = NULL;
+        assert_ok(sbp_comm_alloc((void **)&value, comm, comm->arena, sizeof *value, &test_error));
+        if (comm->rank == 0) {
+            assert_ok(sbp_transfer_begin(transfer, value, value, NULL, &test_error));
+            assert_ok(sbp_transfer_end(transfer, &test_error));
+            for (int i = 0; i < 2000 && !copies; i++)
+                dev->set(dev, value, 1);
+            dev->download(dev, &(float){0}, value, sizeof *value);
+            assert_refused(sbp_comm_wait(comm, &test_error), SBP_ERR_COMM, "did not finish");
+        }
+        sbp_comm_free(comm);
+        drop_messages();
+    }
+}
+
+/* Rank 1 comes to the background collective only when the other has ended on both. */
+static void background_traffic_holds_up_no_other(void **state)
+{
+    (void)state;
+    sbp_comm *comm = world.comm;
+    const sbp_device *dev = comm->device;
+    sbp_transfer *slow = all_reduce(comm, true);
+    sbp_transfer *urgent = all_reduce(comm, false);
+    float sums[2] = {1 + (float)comm->rank, 10 + (float)comm->rank};
+    float *values = NULL;
+    assert_ok(sbp_comm_alloc((void **)&values, comm, comm->arena, sizeof sums, &test_error));
+    dev->upload(dev, values, sums, sizeof sums);
+    if (comm->rank == 0)
+        assert_ok(sbp_transfer_begin(slow, values, values, NULL, &test_error));
+    assert_ok(sbp_transfer_begin(urgent, values + 1, values + 1, NULL, &test_error));
+    assert_ok(sbp_transfer_end(urgent, &test_error));
+    assert_ok(sbp_comm_wait(comm, &test_error));
+    if (comm->rank == 1)
+        assert_ok(sbp_transfer_begin(slow, values, values, NULL, &test_error));
+    assert_ok(sbp_transfer_end(slow, &test_error));
+    dev->download(dev, sums, values, sizeof sums);
+    assert_true(sums[0] == 3 && sums[1] == 21);
+}
+
 static void ranks_take_the_gpus_of_their_numbers(void **state)
 {
     (void)state;
@@ -245,6 +332,9 @@ int main(int argc, char **argv)
         cmocka_unit_test(a_reshard_begins_after_the_callers_stream),
         cmocka_unit_test(a_network_fault_aborts),
         cmocka_unit_test(a_rank_that_never_comes_aborts_after_the_timeout),
+        cmocka_unit_test(connecting_ends_after_the_timeout),
+        cmocka_unit_test(kernels_and_copies_behind_a_stuck_collective_end_after_the_timeout),
+        cmocka_unit_test(background_traffic_holds_up_no_other),
         cmocka_unit_test(ranks_take_the_gpus_of_their_numbers),
     };
     start_ranks(argc, argv);

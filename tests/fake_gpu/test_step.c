@@ -42,6 +42,32 @@ static void a_step_waits_once_and_allocates_nothing(void **state)
     stop(trainer);
 }
 
+static long kernels_in_a_step(int layers)
+{
+    sbp_metrics metrics;
+    sbp_trainer *trainer = start(sbp_print(
+        test_arena(),
+        "model={from: ~, model_type: t5, vocab_size: 101, d_model: 8, d_kv: 4, d_ff: 16, "
+        "num_heads: 2, "
+        "feed_forward_proj: gated-gelu, num_layers: %d}; train.precision=bf16; "
+        "parallel={strategy: data, zero: 0, stages: 1, recompute: none}; train.accumulation=1",
+        layers));
+    long before = fake_gpu.kernels;
+    assert_ok(sbp_trainer_step(&metrics, trainer, &test_error));
+    stop(trainer);
+    return fake_gpu.kernels - before;
+}
+
+/* An encoder's and a decoder's layer have five parts together. Each has three kernels for its norm,
+ * and a chain each way. So have the two feed-forward layers, and the three attentions have three
+ * kernels and two of them a sum for the bias. None is left for a parameter or a sum of gradients.
+ */
+static void a_layer_takes_no_kernel_that_another_could_do(void **state)
+{
+    (void)state;
+    assert_int_equal(kernels_in_a_step(3) - kernels_in_a_step(2), 5 * (3 + 2) + 2 * 2 + 3 * 3 + 2);
+}
+
 static void assert_all_ranks_have(double value)
 {
     double most[2] = {value, -value};
@@ -123,6 +149,7 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_step_waits_once_and_allocates_nothing),
+        cmocka_unit_test(a_layer_takes_no_kernel_that_another_could_do),
         cmocka_unit_test(an_overflow_lowers_the_scale_on_all_ranks_and_costs_no_step),
         cmocka_unit_test(the_scale_grows_after_calm_steps),
         cmocka_unit_test(a_missing_barrier_gives_wrong_numbers),

@@ -110,8 +110,8 @@ static void attend(const trial *t, int64_t h, int64_t q, double *p, double *dp)
     for (int64_t k = 0; k < n; k++) {
         if (p[k] == 0)
             continue;
-        double kept = sbp_score_dropout_factor(t->call.random_key, h * n + q, k,
-                                               t->attr[SBP_ATTENTION_DROPOUT]);
+        double kept = sbp_dropout_factor(t->call.random_key, (h * n + q) * n + k,
+                                         t->attr[SBP_ATTENTION_DROPOUT]);
         p[k] /= total;
         dp[k] = kept * dot(dy, values + k * HEADS * d, d);
         mean += p[k] * dp[k];
