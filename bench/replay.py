@@ -71,7 +71,12 @@ def llama(layers: int, width: int, wide: int, heads: int, groups: int, words: in
 
 
 def cluster_of(device: str, gpus: int) -> Settings:
-    return {"device": device, "nodes": gpus // 8, "devices_per_node": 8, "memory": "4TB"}
+    """These runs had the attention of FlashAttention or cuDNN, and not sbp's."""
+    return {"device": device, "device.attention_share": 0.6} | {
+        "nodes": gpus // 8,
+        "devices_per_node": 8,
+        "memory": "4TB",
+    }
 
 
 def settings_of(row: Row) -> Settings:

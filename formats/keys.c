@@ -63,6 +63,8 @@ static const sbp_key keys[] = {
      CHOICE("cpu", "rtx3080ti", "v100", "a100-40gb", "a100-80gb", "h100", "h200", "b200")},
     {"cluster.device.fp32_flops", "That large products sustain in fp32", FLOPS},
     {"cluster.device.half_flops", "That large products sustain in bf16 or fp16", FLOPS},
+    {"cluster.device.attention_share", "The share of a product's rate that fused attention reaches",
+     NUMBER(0.001, 1)},
     {"cluster.device.memory_bandwidth", "Of a device's own memory", BANDWIDTH},
     {"cluster.device.link_bandwidth", "Out of one device, inside a node", BANDWIDTH},
     {"cluster.device.link_latency", "Of one hop inside a node", LATENCY},

@@ -1,4 +1,5 @@
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 #include "formats/resolve.h"
@@ -76,6 +77,10 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
         out->precision = sbp_config_get(config, "cluster.device.half_flops") ? SBP_BF16 : SBP_FP32;
     }
     rates->half_flops = sbp_config_number(config, "cluster.device.half_flops", rates->half_flops);
+    if (out->gpu && !sbp_config_is_for_megatron(config))
+        rates->attention_share = fmin(rates->attention_share, out->own_attention_share);
+    rates->attention_share =
+        sbp_config_number(config, "cluster.device.attention_share", rates->attention_share);
     rates->memory_bytes_per_s = sbp_config_number(config, needed[1], rates->memory_bytes_per_s);
     rates->launch_s = sbp_config_number(config, "cluster.device.launch_latency", rates->launch_s);
     out->link.bytes_per_s = sbp_config_number(config, needed[2], out->link.bytes_per_s);

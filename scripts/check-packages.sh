@@ -96,4 +96,31 @@ plans "the Debian package" "$prefix/bin/sbp" plan "$prefix/share/sbp/configs/mt5
 quietly "$prefix/bin/sbp" train "$prefix/share/sbp/configs/t5_tiny.yaml" --set train.steps=1
 man --warnings -M moved/share/man sbp 2>warnings | grep 'sbp export' >/dev/null
 [ ! -s warnings ] || { cat warnings >&2 && exit 1; }
+
+if [ -e "$root/build/bin/libsbp_gpu.so" ]; then
+    echo "== The archive of the GPU check, on the stand-in"
+    archive=$("$root/scripts/gpu-check.sh" --pack --build "$root/build" -o check.tar.gz)
+    [ "$(stat -c %s "$archive")" -lt $((40 << 20)) ]
+    mkdir "any folder" loaded
+    tar -xzf "$archive" -C "any folder"
+    check=("any folder/sbp-gpu-check/scripts/gpu-check.sh" --stand-in)
+    quietly env LD_DEBUG=files "LD_DEBUG_OUTPUT=$work/loaded/by" "${check[@]}"
+    [ "$(grep -cE '^(step|benchmark|kernels|nccl) +passed' gpu-check.txt)" -eq 4 ]
+    grep -rh 'calling init:' loaded | grep -E 'mpi|open-|pmix|hwloc|mca_|blas|yaml|yajl|cmocka|fake_gpu' >libraries
+    if grep -v 'any folder/' libraries; then exit 1; fi
+    if SBP_BENCH_CONFIG=missing.yaml "${check[@]}" step nccl >log; then exit 1; fi
+    grep -A1 '^step  *FAILED' gpu-check-2.txt | grep '^nccl  *passed' >/dev/null
+
+    echo "== CMake finds pip's NCCL"
+    pip_nccl=$(echo "$work"/git/lib/*/site-packages)/nvidia/nccl
+    mkdir -p "$pip_nccl"/{include,lib} nccl
+    echo ncclCommSplit >"$pip_nccl/include/nccl.h"
+    touch "$pip_nccl/lib/libnccl.so.2"
+    printf '%s\n' 'cmake_minimum_required(VERSION 3.18)' 'project(nccl NONE)' \
+        "include(\"$root/cmake/nccl.cmake\")" >nccl/CMakeLists.txt
+    quietly env -u NCCL_ROOT cmake -S nccl -B nccl/build -DCMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF \
+        -DCMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH=OFF "-DCMAKE_MAKE_PROGRAM=$(command -v make)" \
+        "-DPython3_EXECUTABLE=$work/git/bin/python"
+    grep -xF "NCCL_LIBRARY:FILEPATH=$pip_nccl/lib/libnccl.so.2" nccl/build/CMakeCache.txt >/dev/null
+fi
 echo "All packages work."

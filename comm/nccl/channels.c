@@ -132,6 +132,14 @@ static sbp_status add_channel(sbp_nccl *n, sbp_error *err)
                             : SBP_FAIL(err, SBP_ERR_COMM, "out of memory while making a group");
 }
 
+/* PyTorch met random hangs of non-blocking communicators in 2.26 (its pull request 154055). */
+static bool hangs_unless_blocking(void)
+{
+    int version = 0;
+    return ncclGetVersion(&version) == ncclSuccess && version >= NCCL_VERSION(2, 26, 0) &&
+           version < NCCL_VERSION(2, 27, 0);
+}
+
 /* Without sharing, each group would have about 0.6 GB of buffers of its own. */
 static sbp_status open_lane(sbp_nccl *n, sbp_nccl_lane *lane, sbp_error *err)
 {
@@ -142,7 +150,7 @@ static sbp_status open_lane(sbp_nccl *n, sbp_nccl_lane *lane, sbp_error *err)
         ncclResult_t code;
     } ticket = {0};
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
+    config.blocking = hangs_unless_blocking();
     config.splitShare = 1;
     MPI_Comm_rank(n->ranks, &rank);
     MPI_Comm_size(n->ranks, &ranks);

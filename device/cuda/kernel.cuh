@@ -145,11 +145,12 @@ template <int N, typename T> __device__ inline pack<T, N> narrow(const float *va
     pack<T, N> packed = {};
 #pragma unroll
     for (int i = 0; i < N; i += sizeof(T) == 2 ? 2 : 1)
-        if constexpr (sizeof(T) == 2)
-            *reinterpret_cast<uint32_t *>(&packed.at[i]) =
-                pair_of(values[i], values[i + 1], packed.at);
-        else
+        if constexpr (sizeof(T) == 2) {
+            const uint32_t pair = pair_of(values[i], values[i + 1], packed.at);
+            memcpy(static_cast<void *>(&packed.at[i]), &pair, sizeof pair);
+        } else {
             packed.at[i] = values[i];
+        }
     return packed;
 }
 

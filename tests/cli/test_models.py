@@ -82,12 +82,20 @@ class Models(CommandTest):
             self.assertEqual(self.step(mixed, flag), self.step(sliding, flag), flag)
 
     def test_megatrons_context_parallelism_is_balanced_and_our_own_is_not(self):
-        whole = self.step({})
-        split = ("--set=parallel.mesh=4x1",)
+        same_kernel = "--set=cluster.device.attention_share=0.6"
+        whole = self.step({}, same_kernel)
+        split = (same_kernel, "--set=parallel.mesh=4x1")
         megatron = self.step({}, *split, "--set=parallel.target=megatron")
         self.assertAlmostEqual(megatron / whole, 1 / 4, delta=0.02)
         ours = self.step({}, *split, "--pin=*.attention=S1,B")
         self.assertAlmostEqual(ours / whole, 1.75 / 4, delta=0.02)
+
+    def test_our_own_attention_is_priced_below_the_one_that_megatron_has(self):
+        ours = self.step({})
+        theirs = self.step({}, "--set=parallel.target=megatron")
+        self.assertGreater(ours, 1.2 * theirs)
+        given = self.step({}, "--set=cluster.device.attention_share=0.6")
+        self.assertAlmostEqual(given / theirs, 1, delta=0.01)
 
     def test_another_models_keys_are_skipped_in_a_saved_file_and_refused_in_ours(self):
         model = LLAMA | {"eos_token_id": [1, 2], "d_model": "any", "rope_scaling": {"factor": 8}}

@@ -61,6 +61,12 @@ ncclResult_t fake_begin_call(ncclComm_t comm)
     return ncclInProgress;
 }
 
+ncclResult_t ncclGetVersion(int *version)
+{
+    *version = fake_gpu.nccl_version;
+    return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *out)
 {
     static uint64_t made;
@@ -99,6 +105,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, 
     (*out)->family = host.color;
     (*out)->root = *out;
     (*out)->is_blocking = !config || config->blocking != 0;
+    if (!(*out)->is_blocking && fake_gpu.nccl_version / 100 == 226)
+        fake_violation("NCCL 2.26: a non-blocking communicator may hang");
     return fake_begin_call(*out);
 }
 

@@ -26,8 +26,9 @@ typedef struct {
     bool network_down;   /* operations never end, and communicators report an error */
     bool peer_missing;   /* NCCL never connects for a new operation */
     bool is_dry;         /* work is counted, and not done */
-    int gpus;            /* 8, or SBP_FAKE_GPUS */
-    int device;          /* the current one */
+    int nccl_version;
+    int gpus;                               /* 8, or SBP_FAKE_GPUS */
+    int device;                             /* the current one */
     int allocations, communicators, aborts; /* the first two are those that exist now */
     long kernels, products, copies;         /* that were queued; fills count as copies */
     long stalls; /* how often the host has waited for work that was queued since it last did */

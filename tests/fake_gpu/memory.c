@@ -20,7 +20,7 @@ typedef struct block {
     struct block *next; /* at a higher address */
 } block;
 
-fake_gpu_state fake_gpu = {.gpus = 8};
+fake_gpu_state fake_gpu = {.nccl_version = NCCL_VERSION(2, 28, 0), .gpus = 8};
 static char *pool;
 
 static block *blocks, *pinned;

@@ -259,6 +259,16 @@ static sbp_transfer *all_reduce(sbp_comm *comm, bool is_background)
     return transfer;
 }
 
+static void the_version_that_hangs_gets_blocking_communicators(void **state)
+{
+    (void)state;
+    int usual = fake_gpu.nccl_version;
+    fake_gpu.nccl_version = NCCL_VERSION(2, 26, 2);
+    sbp_comm_free(hasty_comm());
+    fake_gpu.nccl_version = usual;
+    assert_string_equal(fake_gpu.violation, "");
+}
+
 /* The stand-in aborts where a real launch or copy would block for ever. */
 static void kernels_and_copies_behind_a_stuck_collective_end_after_the_timeout(void **state)
 {
@@ -334,6 +344,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(a_rank_that_never_comes_aborts_after_the_timeout),
         cmocka_unit_test(connecting_ends_after_the_timeout),
         cmocka_unit_test(kernels_and_copies_behind_a_stuck_collective_end_after_the_timeout),
+        cmocka_unit_test(the_version_that_hangs_gets_blocking_communicators),
         cmocka_unit_test(background_traffic_holds_up_no_other),
         cmocka_unit_test(ranks_take_the_gpus_of_their_numbers),
     };

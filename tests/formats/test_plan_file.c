@@ -132,7 +132,7 @@ static void the_report_is_one_screen_with_every_part(void **state)
     static const char *const parts[] = {"274,666,752 parameters",
                                         "= compute",
                                         "+ communication",
-                                        "of 8.61 GiB usable",
+                                        "of 7.98 GiB usable",
                                         "Gap",
                                         "are stored as",
                                         "optimizer state",

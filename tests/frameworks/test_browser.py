@@ -75,7 +75,7 @@ class Browser(unittest.TestCase):
         self.assertEqual(
             sum("micro-batch" in text for text in self.texts("#timeline rect")), 4 * 8 * 2
         )
-        self.assertIn("limit 8.61 GiB", self.texts("#memory text"))
+        self.assertIn("limit 7.98 GiB", self.texts("#memory text"))
         self.assertEqual(
             self.texts("#rivals tbody td:first-child"), ["this plan", *plan.data["hand_plans"]]
         )
