@@ -2,7 +2,7 @@
 """Count the instructions in the loops of attention's kernels, for bf16 and a depth of 64.
 
 A loop is all the sm_90 code from the target of a backward branch to that branch, so it includes the
-masking and the unaligned reads that most tiles jump over. It needs cuobjdump and nvdisasm on the
+masking and the slow way to dropout's draws, which most tiles jump over. It needs cuobjdump and nvdisasm on the
 path, which pip has as nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm, and no GPU.
 """
 
@@ -43,7 +43,7 @@ def main() -> None:
         products = sum("HMMA" in text for text in loop)
         print(f"{name:22} {len(loop):5} instructions, {products:3} on tensor cores:", end=" ")
         print(
-            f"{len(loop) / products:.1f}", f"; the target is {TARGET}" * (name == "forward"), sep=""
+            f"{len(loop) / products:.2f}", f"; the target is {TARGET}" * (name == "forward"), sep=""
         )
 
 

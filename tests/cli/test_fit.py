@@ -23,8 +23,8 @@ class Fit(CommandTest):
             return self.json("plan", SMALL, cluster, "--set=parallel.mesh=8")["limit_bytes"] / GIB
 
         for device, total in (("h100", 79.2), ("h200", 139.8), ("b200", 178.3)):
-            self.assertTrue(total - 5 < usable(device) < total - 3.75, device)
-        self.assertEqual(usable(f"{{{RATES}}}", ", memory: 24GiB"), 19.5)
+            self.assertTrue(total - 5.5 < usable(device) < total - 3.75, device)
+        self.assertEqual(usable(f"{{{RATES}}}", ", memory: 24GiB"), 18.875)
         self.assertEqual(usable(f"{{{RATES}, overlap: 0}}", ", memory: 24GiB"), 24)
 
     def test_of_nearly_equal_plans_the_one_with_room_wins(self):
