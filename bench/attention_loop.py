@@ -2,8 +2,8 @@
 """Count the instructions in the loops of attention's kernels, for bf16 and a depth of 64.
 
 A loop is all the sm_90 code from the target of a backward branch to that branch, so it includes the
-masking and the slow way to dropout's draws, which most tiles jump over. It needs cuobjdump and nvdisasm on the
-path, which pip has as nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm, and no GPU.
+masking and the slow way to dropout's draws, which most tiles jump over. It needs no GPU, but
+cuobjdump and nvdisasm on the path: pip has nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm.
 """
 
 import argparse

@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Train models of transformers on one GPU, and set the step and the memory beside sbp's plan.
 
-PyTorch runs eagerly, as transformers' Trainer does with `bf16`: fp32 weights under autocast, clipping
-and fused AdamW. Its memory is the peak in tensors, and what the whole process holds on the card. It
-needs torch and transformers. `--measure` only prints the runs as CSV, and `--runs` reads that, so
-the two halves can be on different machines.
+PyTorch runs eagerly, as transformers' Trainer does with `bf16`: fp32 weights under autocast,
+clipping and fused AdamW. Its memory is the peak in tensors, and what the whole process holds on the
+card. It needs torch and transformers. `--measure` only prints the runs as CSV, and `--runs` reads
+that, so the two halves can be on different machines.
 """
 
 import argparse

@@ -34,7 +34,7 @@
  * processor. With dropout it takes 16.3 for each 4,096 operations that are priced
  * (bench/attention_loop.py). */
 #define OWN_ATTENTION(processors, gigahertz, half_teraflops)                                       \
-    .own_attention_share = (processors) * (gigahertz)*4 * 4.096 / 16.3 / (half_teraflops)
+    .own_attention_share = ((processors) * (gigahertz)*4 * 4.096 / 16.3 / (half_teraflops))
 #define LINK(devices, gigabytes, collective_us, hop_us, ramp_megabytes)                            \
     .rates.collective_s = (collective_us)*MICRO,                                                   \
     .link = {devices, (gigabytes)*GIGA, (hop_us)*MICRO, (ramp_megabytes)*1e6}
@@ -105,10 +105,10 @@ const sbp_preset *sbp_preset_of_gpu(const char *model)
 int64_t sbp_gpu_margin_bytes(int devices, int devices_per_node)
 {
     enum { KERNELS_MIB = 512, COLLECTIVES_MIB = 640, NEIGHBOUR_MIB = 384, MOST_NEIGHBOURS = 15 };
-    enum { STREAMS = 2 };
+    const int64_t streams = 2;
     int64_t neighbours = sbp_max(1, sbp_min(devices_per_node - 1, MOST_NEIGHBOURS));
     return (KERNELS_MIB +
-            (devices > 1 ? STREAMS * COLLECTIVES_MIB + NEIGHBOUR_MIB * neighbours : 0)) *
+            (devices > 1 ? streams * COLLECTIVES_MIB + NEIGHBOUR_MIB * neighbours : 0)) *
            MIB;
 }
 

@@ -117,16 +117,17 @@ ranks=$((gpus < 2 ? 2 : gpus > 8 ? 8 : gpus))
 . "$root/scripts/gpu-stages.sh"
 
 run_stages() {
-    local summary=() status=0 stage start
+    local summary=() status=0 stage start verdict
     describe_machine
     for stage in "${stages[@]}"; do
         echo "==== $stage"
         failed=0 passed=0 skipped=0 start=$SECONDS deadline=$((SECONDS + stage_seconds))
         "stage_$stage"
-        summary+=("$(printf '%-10s %-7s %4d s  %d passed, %d failed, %d skipped' "$stage" \
-            "$( ((failed)) && echo FAILED || { ((passed)) && echo passed || echo skipped; })" \
+        verdict=skipped
+        ((passed == 0)) || verdict=passed
+        ((failed == 0)) || verdict=FAILED status=1
+        summary+=("$(printf '%-10s %-7s %4d s  %d passed, %d failed, %d skipped' "$stage" "$verdict" \
             $((SECONDS - start)) "$passed" "$failed" "$skipped")")
-        ((failed == 0)) || status=1
     done
     printf '%s\n' "==== Summary" "${summary[@]}"
     return $status

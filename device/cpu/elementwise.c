@@ -16,6 +16,27 @@ typedef struct {
     int count;
 } block;
 
+SBP_INLINE void add(block x)
+{
+#pragma omp simd
+    for (int i = 0; i < x.count; i++)
+        x.out[i] = x.a[i] + x.b[i];
+}
+
+SBP_INLINE void multiply(block x)
+{
+#pragma omp simd
+    for (int i = 0; i < x.count; i++)
+        x.out[i] = x.a[i] * x.b[i];
+}
+
+SBP_INLINE void scale(float factor, block x)
+{
+#pragma omp simd
+    for (int i = 0; i < x.count; i++)
+        x.out[i] = factor * x.a[i];
+}
+
 SBP_INLINE void activate_as(sbp_activation f, block x, bool is_backward)
 {
     for (int i = 0; i < x.count && !is_backward; i++) {
@@ -56,22 +77,15 @@ SBP_INLINE void drop(sbp_dropout dropout, block x, const sbp_flat_copy *place)
 
 SBP_VECTORISED static void run_link(const sbp_link *link, block x, const sbp_flat_copy *place)
 {
-    float factor = link->factor;
     switch (link->kind) {
     case SBP_LINK_ADD:
-#pragma omp simd
-        for (int i = 0; i < x.count; i++)
-            x.out[i] = x.a[i] + x.b[i];
+        add(x);
         break;
     case SBP_LINK_MULTIPLY:
-#pragma omp simd
-        for (int i = 0; i < x.count; i++)
-            x.out[i] = x.a[i] * x.b[i];
+        multiply(x);
         break;
     case SBP_LINK_SCALE:
-#pragma omp simd
-        for (int i = 0; i < x.count; i++)
-            x.out[i] = factor * x.a[i];
+        scale(link->factor, x);
         break;
     case SBP_LINK_DROPOUT:
         drop(link->dropout, x, place);

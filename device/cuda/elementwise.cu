@@ -108,13 +108,15 @@ __device__ void drop(float (&x)[N], const dropping &d, const placing &place, int
     }
 }
 
+template <typename T> using slot = pack<T, WIDTH<T>>[CHAIN_THREADS]; /* a value of each thread */
+
 /* Leaves the result in `x`. */
 template <typename T, int N>
-__device__ void run_link(float (&x)[N], const pack<T, N> *slots, const program::step &link,
+__device__ void run_link(float (&x)[N], const slot<T> *slots, const program::step &link,
                          const placing &place, int64_t first)
 {
     float y[N] = {};
-    widen(x, slots[link.a * CHAIN_THREADS]);
+    widen(x, slots[link.a][threadIdx.x]);
     if (link.kind == SBP_LINK_DROPOUT) {
         drop(x, link.drop, place, first);
     } else if (link.kind == SBP_LINK_ACTIVATE) {
@@ -124,7 +126,7 @@ __device__ void run_link(float (&x)[N], const pack<T, N> *slots, const program::
         for (int j = 0; j < N; j++)
             x[j] *= link.factor;
     } else {
-        widen(y, slots[link.b * CHAIN_THREADS]);
+        widen(y, slots[link.b][threadIdx.x]);
         if (link.kind == SBP_LINK_ACTIVATE_BACKWARD) {
             activate(link.activation, x, y, true);
             return;
@@ -139,19 +141,18 @@ template <typename T>
 __global__ void __launch_bounds__(CHAIN_THREADS, 10) chain_kernel(const __grid_constant__ program p)
 {
     constexpr int N = WIDTH<T>;
-    auto *slots = static_cast<pack<T, N> *>(dynamic_shared_memory()) + threadIdx.x;
+    auto *slots = static_cast<slot<T> *>(dynamic_shared_memory());
     for (int64_t first = thread_in_grid() * N; first < p.elements; first += threads_in_grid() * N) {
         const int count = static_cast<int>(least<int64_t>(N, p.elements - first));
 #pragma unroll 1
         for (int i = 0; i < p.inputs; i++)
-            fetch_pack(slots[i * CHAIN_THREADS].at, static_cast<const T *>(p.input[i]) + first,
-                       count);
+            fetch_pack(slots[i][threadIdx.x].at, static_cast<const T *>(p.input[i]) + first, count);
         finish_copies();
 #pragma unroll 1
         for (int l = 0; l < p.links; l++) {
             float x[N];
-            run_link(x, slots, p.link[l], p.place, first);
-            pack<T, N> &result = slots[(p.inputs + l) * CHAIN_THREADS];
+            run_link<T>(x, slots, p.link[l], p.place, first);
+            pack<T, N> &result = slots[p.inputs + l][threadIdx.x];
             result = narrow<N, T>(x);
             if (p.link[l].out)
                 put_pack(static_cast<T *>(p.link[l].out) + first, result.at, count);
@@ -161,7 +162,7 @@ __global__ void __launch_bounds__(CHAIN_THREADS, 10) chain_kernel(const __grid_c
 
 template <typename T> void chain(const sbp_device *dev, const sbp_chain *c)
 {
-    auto slot = [c](int operand) { return operand < 0 ? ~operand : c->inputs + operand; };
+    auto slot_of = [c](int operand) { return operand < 0 ? ~operand : c->inputs + operand; };
     program p = {c->elements, c->inputs, c->links, {}, {}, {}};
     for (int i = 0; i < c->inputs; i++)
         p.input[i] = c->input[i];
@@ -169,8 +170,8 @@ template <typename T> void chain(const sbp_device *dev, const sbp_chain *c)
         const sbp_link &link = c->link[l];
         p.link[l] = {link.kind,
                      link.activation,
-                     slot(link.a),
-                     slot(link.b),
+                     slot_of(link.a),
+                     slot_of(link.b),
                      link.is_stored ? link.out : nullptr,
                      link.factor,
                      dropping_of(link.dropout)};
@@ -178,7 +179,7 @@ template <typename T> void chain(const sbp_device *dev, const sbp_chain *c)
     if (c->shard)
         p.place = placing_of(c->shard, c->whole);
     grid g = grid_over(dev, ceiling(c->elements, int64_t{CHAIN_THREADS} * WIDTH<T>), CHAIN_THREADS);
-    g.shared_bytes = sizeof(pack<T, WIDTH<T>>) * CHAIN_THREADS * (c->inputs + c->links);
+    g.shared_bytes = sizeof(slot<T>) * (c->inputs + c->links);
     launch(dev, "an elementwise chain", chain_kernel<T>, g, p);
 }
 

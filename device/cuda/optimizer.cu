@@ -56,7 +56,7 @@ __device__ void each_piece(const sbp_trained *list, int count, Visit visit)
     for (int t = 0; t < count; t++) {
         const int64_t pieces = ceiling(list[t].elements, PIECE);
         for (; piece < pieces; piece += gridDim.x)
-            visit(sbp_trained{list[t]}, piece * PIECE + threadIdx.x * N);
+            visit(sbp_trained{list[t]}, piece * PIECE + int64_t{threadIdx.x} * N);
         piece -= pieces;
     }
 }
