@@ -19,13 +19,21 @@ static sbp_status check_one_device(const sbp_config *config, sbp_error *err)
     return SBP_OK;
 }
 
-/* What was not measured is an A100's. */
+/* For a GPU that has no preset: what is not given is an A100's, but for an H100's limit on
+ * attention. */
+static sbp_preset unknown_gpu(void)
+{
+    sbp_preset preset = *sbp_preset_find("a100-80gb");
+    preset.own_attention_flops = sbp_preset_find("h100")->own_attention_flops;
+    return preset;
+}
+
 static sbp_preset preset_of_host(const sbp_host *host)
 {
     const sbp_preset *known = host->gpu[0] ? sbp_preset_of_gpu(host->gpu) : sbp_preset_find("cpu");
     if (known)
         return *known;
-    sbp_preset preset = *sbp_preset_find("a100-80gb");
+    sbp_preset preset = unknown_gpu();
     const sbp_measured *m = &host->measured;
     preset.rates.name = "gpu";
     if (!host->is_measured)
@@ -63,7 +71,7 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
             return SBP_BAD_INPUT(err, "%s: a device of your own also needs %s", own->where,
                                  needed[k]);
 
-    *out = host ? preset_of_host(host) : *sbp_preset_find(named ? named->text : "a100-80gb");
+    *out = host ? preset_of_host(host) : named ? *sbp_preset_find(named->text) : unknown_gpu();
     sbp_device_rates *rates = &out->rates;
     rates->fp32_flops = sbp_config_number(config, needed[0], rates->fp32_flops);
     if (!host && !named) {
@@ -78,7 +86,8 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
     }
     rates->half_flops = sbp_config_number(config, "cluster.device.half_flops", rates->half_flops);
     if (out->gpu && !sbp_config_is_for_megatron(config))
-        rates->attention_share = fmin(rates->attention_share, out->own_attention_share);
+        rates->attention_share =
+            fmin(rates->attention_share, out->own_attention_flops / rates->half_flops);
     rates->attention_share =
         sbp_config_number(config, "cluster.device.attention_share", rates->attention_share);
     rates->memory_bytes_per_s = sbp_config_number(config, needed[1], rates->memory_bytes_per_s);

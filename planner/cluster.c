@@ -33,8 +33,8 @@
 /* sbp's own attention is bound by the instructions that a GPU can issue, four a clock on each
  * processor. With dropout it takes 16.3 for each 4,096 operations that are priced
  * (bench/attention_loop.py). */
-#define OWN_ATTENTION(processors, gigahertz, half_teraflops)                                       \
-    .own_attention_share = ((processors) * (gigahertz)*4 * 4.096 / 16.3 / (half_teraflops))
+#define OWN_ATTENTION(processors, gigahertz)                                                       \
+    .own_attention_flops = ((processors) * (gigahertz)*GIGA * 4 * 4096 / 16.3)
 #define LINK(devices, gigabytes, collective_us, hop_us, ramp_megabytes)                            \
     .rates.collective_s = (collective_us)*MICRO,                                                   \
     .link = {devices, (gigabytes)*GIGA, (hop_us)*MICRO, (ramp_megabytes)*1e6}
@@ -59,20 +59,19 @@ static const sbp_preset presets[] = {
      .precision = SBP_FP32},
     /* PCIe 4 without peer access: each byte crosses the bus twice, so half of 0.7 of 31 GB/s. */
     {GPU("rtx3080ti", 34.1, 68.2, 0.8, 11.61, 912), LINK(4, 31 * 0.35, 8, 3, 0), NETWORK(3.125),
-     OWN_ATTENTION(80, 1.67, 54.6), .gpu = "GeForce RTX 3080 Ti", .precision = SBP_BF16},
+     OWN_ATTENTION(80, 1.67), .gpu = "GeForce RTX 3080 Ti", .precision = SBP_BF16},
     {GPU("v100", 15.7, 125, 0.8, 31.73, 900), LINK(8, 116, 8, 0.9, 8), NETWORK(6.25),
-     OWN_ATTENTION(80, 1.53, 100), .gpu = "V100-SXM2-32GB", .precision = SBP_FP16,
-     .lacks_bf16 = true},
+     OWN_ATTENTION(80, 1.53), .gpu = "V100-SXM2-32GB", .precision = SBP_FP16, .lacks_bf16 = true},
     {GPU("a100-40gb", 19.5, 312, 271.0 / 312, 39.38, 1555), NVLINK_3, NETWORK(25),
-     OWN_ATTENTION(108, 1.41, 271), .gpu = "A100-SXM4-40GB", .precision = SBP_BF16},
+     OWN_ATTENTION(108, 1.41), .gpu = "A100-SXM4-40GB", .precision = SBP_BF16},
     {GPU("a100-80gb", 19.5, 312, 271.0 / 312, 79.14, 2039), NVLINK_3, NETWORK(25),
-     OWN_ATTENTION(108, 1.41, 271), .gpu = "A100-SXM4-80GB", .precision = SBP_BF16},
-    {GPU("h100", 67, 989, 700.0 / 989, 79.1, 3350), NVLINK_4, NETWORK(50),
-     OWN_ATTENTION(132, 1.76, 700), .gpu = "H100 80GB HBM3", .precision = SBP_BF16},
+     OWN_ATTENTION(108, 1.41), .gpu = "A100-SXM4-80GB", .precision = SBP_BF16},
+    {GPU("h100", 67, 989, 700.0 / 989, 79.1, 3350), NVLINK_4, NETWORK(50), OWN_ATTENTION(132, 1.76),
+     .gpu = "H100 80GB HBM3", .precision = SBP_BF16},
     {GPU("h200", 67, 989, 700.0 / 989, 139.7, 4800), NVLINK_4, NETWORK(50),
-     OWN_ATTENTION(132, 1.76, 700), .gpu = "H200", .precision = SBP_BF16},
+     OWN_ATTENTION(132, 1.76), .gpu = "H200", .precision = SBP_BF16},
     {GPU("b200", 80, 2250, 1745.0 / 2250, 178.3, 8000), NVLINK_5, NETWORK(50),
-     OWN_ATTENTION(148, 1.85, 1745), .gpu = "B200", .precision = SBP_BF16},
+     OWN_ATTENTION(148, 1.85), .gpu = "B200", .precision = SBP_BF16},
 };
 
 const sbp_preset *sbp_preset_at(int index)

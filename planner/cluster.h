@@ -34,8 +34,7 @@ typedef struct {
 
 typedef struct {
     sbp_device_rates rates;
-    double own_attention_share; /* of sbp's own kernel; `rates` has that of cuDNN's and
-                                   FlashAttention's */
+    double own_attention_flops; /* the most for sbp's kernel; `rates` is for cuDNN's */
     int64_t memory_bytes;
     const char *gpu;   /* the driver's name for it; NULL for a CPU */
     sbp_level link;    /* inside a node, whose usual number of devices is its `size` */

@@ -13,7 +13,7 @@ Stages: step benchmark kernels nccl sanitizers. Without any, all run.
   --stand-in      run on the tests' emulation of a GPU, with a tiny model
   --pack          write an archive that runs this check with no network, MPI or compiler
 PYTHON names an interpreter with torch, transformers and pyyaml, SBP_BENCH_CONFIG another model,
-and SBP_STAGE_SECONDS how long a stage may take (600).
+and SBP_STAGE_SECONDS how long a stage may take (300).
 USAGE
 }
 
@@ -22,7 +22,7 @@ refuse() {
     exit 2
 }
 
-root=$(realpath "$(dirname "$0")/..")
+root=$(dirname "$(dirname "$(realpath "$0")")")
 all_stages=(step benchmark kernels nccl sanitizers)
 stages=()
 build='' output='' packs='' emulates=''
@@ -37,7 +37,7 @@ while [ $# -gt 0 ]; do
         shift
         ;;
     *)
-        if [[ " ${all_stages[*]} " == *" $1 "* ]]; then
+        if [[ $1 != *" "* && " ${all_stages[*]} " == *" $1 "* ]]; then
             stages+=("$1")
         elif [ -d "$1" ]; then
             build=$(realpath -- "$1")
@@ -49,8 +49,16 @@ while [ $# -gt 0 ]; do
     shift
 done
 [ ${#stages[@]} -gt 0 ] || stages=("${all_stages[@]}")
-stage_seconds=${SBP_STAGE_SECONDS:-600}
+stage_seconds=${SBP_STAGE_SECONDS:-300}
 [[ $stage_seconds =~ ^[1-9][0-9]*$ ]] || refuse "SBP_STAGE_SECONDS is $stage_seconds; give whole seconds"
+
+if [ -d "$root/system" ]; then
+    [ -z "$packs" ] || refuse "this is the archive already; copy its folder to the machine"
+    [[ $root != *[:\;]* ]] || refuse "$root has a : or a ; in it, which a library path cannot; move it"
+    needed=$(<"$root/system/glibc") found=$(getconf GNU_LIBC_VERSION)
+    sort -CV <<<"$needed"$'\n'"$found" ||
+        refuse "the archive needs $needed, and this machine has $found; pack on an older system"
+fi
 
 gpus=$(nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 if [ -n "${CUDA_VISIBLE_DEVICES+set}" ] && [ "$gpus" -gt 0 ]; then
@@ -59,7 +67,7 @@ fi
 [[ ${SBP_GPU_MODULE:-} != *fake_gpu_module.so ]] || emulates=1
 [ -z "$emulates" ] || gpus=${SBP_FAKE_GPUS:-1}
 [ "$gpus" -gt 0 ] || [ -n "$packs" ] ||
-    refuse "no GPU is visible. --pack makes an archive for a machine that has one"
+    refuse "no GPU is visible; see nvidia-smi. From a checkout, --pack makes an archive for another machine"
 
 if [ -z "$build" ] && [ ! -d "$root/system" ]; then
     "$root/scripts/setup.sh" libcmocka-dev >&2 || exit
@@ -74,12 +82,15 @@ for ((n = 1; ${#output} == 0; n++)); do
     name=$PWD/gpu-check$([ $n -eq 1 ] || echo "-$n").txt
     [ -e "$name" ] || output=$name
 done
-: >"$output" || refuse "cannot write $output; name another file with -o"
+title="The GPU check of sbp"
+[ ! -s "$output" ] || [ "$(head -c ${#title} "$output" | tr -d '\0')" = "$title" ] ||
+    refuse "$output holds something else than this check's results; name another file"
+python=$(command -v "${PYTHON:-python3}") || [ -z "${PYTHON:-}" ] || refuse "PYTHON is $PYTHON, which is no program"
+echo "$title" >"$output" || refuse "cannot write $output; name another file with -o"
 config=$root/bench/mt5_one_gpu.yaml module=$build/bin/libsbp_gpu.so
 [ -z "$emulates" ] || config=$root/tests/fake_gpu/t5_bench.yaml module=$build/tests/libfake_gpu_module.so
 config=$(realpath -m -- "${SBP_BENCH_CONFIG:-$config}")
 module=$(realpath -m -- "${SBP_GPU_MODULE:-$module}")
-python=$(command -v "${PYTHON:-python3}")
 python=${python:+$(realpath -s "$python")}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -133,7 +144,13 @@ run_stages() {
     return $status
 }
 
-run_stages 2>&1 </dev/null | tee "$output"
+running=''
+trap '[ -z "$running" ] || { kill "$running" && wait "$running"; } 2>/dev/null; exit 130' INT TERM HUP
+exec 3> >(tee -a "$output")
+writer=$!
+run_stages </dev/null >&3 2>&1 3>&-
 status=$?
+exec 3>&-
+wait "$writer" || refuse "cannot write $output"
 echo "The results are in $output"
 exit $status

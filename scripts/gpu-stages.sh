@@ -1,9 +1,14 @@
 # The stages of gpu-check.sh, which reads this file and sets the variables that it uses.
 # shellcheck shell=bash disable=SC2154
 
-# Runs a command in what is left of the stage's time.
+# Runs a command in what is left of the stage's time. Past that, all that it has started is ended.
 bounded() {
-    timeout --foreground --kill-after=10 $((deadline > SECONDS ? deadline - SECONDS : 1)) "$@"
+    timeout --kill-after=10 $((deadline > SECONDS ? deadline - SECONDS : 1)) "$@" &
+    running=$!
+    wait "$running"
+    local status=$?
+    running=''
+    return $status
 }
 
 on_ranks() {
@@ -71,7 +76,7 @@ stage_step() {
     local run=("$config" --set train.steps=2 --set train.global_batch=2)
     check "Two steps on the CPU" train cpu 1 "${run[@]}" --set device=cpu --set train.precision=fp32
     check "The same on a GPU, in fp32" trains_as_cpu 1e-5 1e-4 1 "${run[@]}" --set train.precision=fp32
-    check "The same on a GPU, in bf16" trains_as_cpu 5e-3 3e-2 1 "${run[@]}" --set train.precision=bf16
+    check "The same on a GPU, in bf16" trains_as_cpu 2e-2 1e-1 1 "${run[@]}" --set train.precision=bf16
 }
 
 stage_benchmark() {

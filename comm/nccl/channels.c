@@ -1,7 +1,7 @@
-/* NCCL's communicators, and every wait. They are non-blocking: a call that has to reach another
- * rank, as the first collective does to connect, returns at once and goes on in a thread of NCCL's.
- * A fault of the network never ends an operation, and shows only as an asynchronous error. So each
- * wait polls for that and for its time limit, and then aborts. */
+/* NCCL's communicators, and every wait. They are non-blocking: a call returns at once and goes on
+ * in a thread of NCCL's, so one that has to reach another rank, as the first collective does to
+ * connect, can be given up. A fault of the network never ends an operation, and shows only as an
+ * asynchronous error. So each wait polls for that and for its time limit, and then aborts. */
 #include <limits.h>
 #include <sched.h>
 #include <stdlib.h>

@@ -22,7 +22,7 @@ typedef struct {
 /* A stream holds about 1,024 launches. With one more the host blocks, for ever if the stream is
  * stuck on a collective. So it marks the end of each lap, and waits in a way that can time out for
  * the lap before the last few. */
-enum { SBP_CUDA_LAP = 96, SBP_CUDA_LAPS = 4 };
+enum { SBP_CUDA_LAP = 96, SBP_CUDA_LAPS = 3 };
 
 typedef struct {
     cudaStream_t stream;

@@ -47,11 +47,11 @@ class Models(CommandTest):
         ):
             self.assertIn(words, self.sbp("plan", self.saved(LLAMA | more), H100).stderr)
 
-    def step(self, model, *flags):
+    def step(self, model, *flags, cluster=H100):
         """Of a long sequence, where attention takes most of the time."""
         train = "--set=train={global_batch: 1, sequence_length: 524288}"
         one = "--set=parallel={mesh: 1, recompute: none}"
-        done = self.sbp("plan", self.saved(LLAMA | model), H100, train, one, *flags, "--json")
+        done = self.sbp("plan", self.saved(LLAMA | model), cluster, train, one, *flags, "--json")
         self.assertEqual(done.stderr, "")
         return json.loads(done.stdout)["step_seconds"]
 
@@ -96,6 +96,11 @@ class Models(CommandTest):
         self.assertGreater(ours, 1.2 * theirs)
         given = self.step({}, "--set=cluster.device.attention_share=0.6")
         self.assertAlmostEqual(given / theirs, 1, delta=0.01)
+
+    def test_a_device_of_ones_own_has_the_same_limit_on_attention(self):
+        rates = "fp32_flops: 47.4TFLOP/s, half_flops: 700TFLOP/s, memory_bandwidth: 2847GB/s"
+        own = f"--set=cluster={{device: {{{rates}, link_bandwidth: 355GB/s}}, memory: 80GiB}}"
+        self.assertAlmostEqual(self.step({}, cluster=own) / self.step({}), 1, delta=0.01)
 
     def test_another_models_keys_are_skipped_in_a_saved_file_and_refused_in_ours(self):
         model = LLAMA | {"eos_token_id": [1, 2], "d_model": "any", "rope_scaling": {"factor": 8}}
