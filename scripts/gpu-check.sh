@@ -110,7 +110,7 @@ if [ -d "$root/system" ]; then
     settings+=("PATH=$root/system/bin:$PATH" "OPAL_PREFIX=$root/system" "OPAL_LIBDIR=$root/system/lib"
         "OPAL_SYSCONFDIR=$root/system/etc" "OPAL_PKGDATADIR=$root/system/help"
         "OMPI_MCA_mca_base_component_path=$root/system/openmpi"
-        "PMIX_MCA_mca_base_component_path=$root/system/pmix" "HWLOC_PLUGINS_PATH=$root/system/etc"
+        "PMIX_PKGLIBDIR=$root/system/pmix" "HWLOC_PLUGINS_PATH=$root/system/etc"
         OMPI_MCA_plm=isolated OMPI_MCA_pml=ob1 "OMPI_MCA_btl=self,vader" PMIX_MCA_gds=hash
         OMPI_MCA_btl_vader_single_copy_mechanism=none)
 fi

@@ -114,9 +114,9 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
                        static_cast<int>(p.all_queries - 1 - p.first_query);
         const int32_t *segments = ROWS_ARE_KEYS ? p.key_segments + h.sample * p.keys
                                                 : p.query_segments + h.sample * p.queries;
+        /* Rows past the end are never stored, and ask for no mask. */
 #pragma unroll
-        for (int side = 0; side < 2;
-             side++) { /* rows past the end are never stored, and ask for no mask */
+        for (int side = 0; side < 2; side++) {
             segment[side] = segments[first_row + least(lane_row(side), rows - 1)];
             segment[side] = segment[side] ? segment[side] : NO_SEGMENT;
         }
