@@ -67,7 +67,7 @@ void sbp_chains_prepare(const sbp_executor *executor, sbp_arena *arena)
                       SBP_NEW(scratch, use, schedule->buffers.count)};
     for (int first = stage->first_instruction, stop = 0;
          first < stage->first_instruction + stage->instructions; first = stop) {
-        bool is_elementwise = s.list[first].chain && s.list[first].action != SBP_DO_UPDATE;
+        bool is_elementwise = sbp_starts_elementwise_chain(&s.list[first]);
         stop = first + (is_elementwise ? s.list[first].chain : 1);
         for (int i = first; i < stop; i++)
             note_uses(&s, i, is_elementwise ? first : -1);

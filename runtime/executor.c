@@ -311,7 +311,7 @@ static sbp_status run_instruction(const sbp_executor *e, int index, int64_t micr
                                   sbp_executor_buffer(e, buffer[SBP_SLOT_SCRATCH]), err);
     if (instruction->action == SBP_DO_RESHARD_END)
         return sbp_transfer_end(t->transfer, err);
-    if (instruction->chain && instruction->action != SBP_DO_UPDATE) {
+    if (sbp_starts_elementwise_chain(instruction)) {
         sbp_chains_run(e, index, micro_batch);
     } else if (t->kernel) {
         sbp_task_aim(e, index, micro_batch);
@@ -359,7 +359,8 @@ static sbp_status run(sbp_executor *e, sbp_phase first, sbp_phase last, int64_t 
         if (schedule->instructions.at[i].once && micro_batch + 1 < e->plan->request.accumulation)
             continue;
         double start_s = e->trace ? MPI_Wtime() : 0;
-        mark(e, name_of(e, i));
+        if (e->comm->device->mark)
+            mark(e, name_of(e, i));
         status = run_instruction(e, i, micro_batch, err);
         mark(e, NULL);
         sbp_comm_beat(e->comm);

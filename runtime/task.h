@@ -32,7 +32,12 @@ typedef struct sbp_task {
 /* Points an op's call at its buffers for a micro-batch. */
 void sbp_task_aim(const sbp_executor *executor, int instruction, int64_t micro_batch);
 
-/* chains.c */
+/* chains.c runs the chains that are elementwise, and not those of updates. */
+static inline bool sbp_starts_elementwise_chain(const sbp_instruction *instruction)
+{
+    return instruction->chain && instruction->action != SBP_DO_UPDATE;
+}
+
 void sbp_chains_prepare(const sbp_executor *executor, sbp_arena *arena);
 void sbp_chains_run(const sbp_executor *executor, int first, int64_t micro_batch);
 

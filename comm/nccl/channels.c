@@ -28,7 +28,7 @@ static sbp_status give_up(sbp_nccl *n, sbp_error *err)
 
 static void note(sbp_nccl *n, ncclResult_t code, const char *what)
 {
-    if (code != ncclSuccess && code != ncclInProgress && n->fault.status == SBP_OK)
+    if (sbp_nccl_has_failed(code) && n->fault.status == SBP_OK)
         sbp_error_set(&n->fault, SBP_ERR_COMM, "NCCL failed in %s: %s: %s", what,
                       ncclGetErrorString(code), ncclGetLastError(NULL));
 }

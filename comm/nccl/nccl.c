@@ -39,11 +39,6 @@ typedef struct {
     cudaStream_t stream;
 } call;
 
-static bool has_failed(ncclResult_t code)
-{
-    return code != ncclSuccess && code != ncclInProgress;
-}
-
 static ncclResult_t queue_for_peer(const call *c, int peer)
 {
     const sbp_exchange *x = c->x;
@@ -59,7 +54,7 @@ static ncclResult_t queue_for_peer(const call *c, int peer)
     if (sent)
         code = ncclSend(c->send + x->send.offset[peer] * width, sent, c->type, peer, c->comm,
                         c->stream);
-    if (received && !has_failed(code))
+    if (received && !sbp_nccl_has_failed(code))
         code = ncclRecv(c->receive + x->receive.offset[peer] * width, received, c->type, peer,
                         c->comm, c->stream);
     return code;
@@ -80,10 +75,10 @@ static ncclResult_t queue(const call *c)
     ncclResult_t code = ncclGroupStart();
     if (code != ncclSuccess)
         return code;
-    for (int peer = 0; peer < x->group->size && !has_failed(code); peer++)
+    for (int peer = 0; peer < x->group->size && !sbp_nccl_has_failed(code); peer++)
         code = queue_for_peer(c, peer);
     ncclResult_t ended = ncclGroupEnd();
-    return has_failed(code) ? code : ended;
+    return sbp_nccl_has_failed(code) ? code : ended;
 }
 
 /* A wait takes an event as it was last recorded, so `ready` serves every collective. */

@@ -32,6 +32,11 @@ typedef struct {
     sbp_error fault; /* once there is one, the communicators are gone */
 } sbp_nccl;
 
+static inline bool sbp_nccl_has_failed(ncclResult_t code)
+{
+    return code != ncclSuccess && code != ncclInProgress;
+}
+
 /* channels.c. All but the last abort the communicators if they fail. */
 sbp_status sbp_nccl_join(sbp_transport *t, MPI_Comm world, sbp_error *err);
 sbp_status sbp_nccl_connect(sbp_transport *t, sbp_group *group, MPI_Comm world, sbp_error *err);

@@ -124,8 +124,8 @@ __global__ void lookup_backward_kernel(sbp_gradient dtable, const T *dy, const u
                                        sbp_lookup lookup)
 {
     constexpr int N = WIDTH<T>;
-    constexpr int AT_ONCE =
-        8; /* a common id has thousands of lookups, and one warp waits for each */
+    /* A common id has thousands of lookups, and one warp waits for each. */
+    constexpr int AT_ONCE = 8;
     const slices<T> s(lookup);
     for (int64_t task = thread_in_grid() / WARP; task < lookup.count * s.each;
          task += threads_in_grid() / WARP) {

@@ -74,6 +74,7 @@ static void note_mentions(const absorbing *a, const sbp_graph *graph, int index)
         h->mentions_left--;
         h->first = h->first < 0 ? index : h->first;
         h->last = index;
+        /* Where an optional input is absent, its slot is that of an output. */
         h->is_fixed |= !sbp_has(can_add, slot) || !sbp_instruction_writes(instruction, graph, slot);
     }
 }
