@@ -4,7 +4,7 @@
 
 #include "comm/transport.h"
 #include "device/device.h"
-#include "libsbp/map.h"
+#include "libsbp/base/map.h"
 #include "sbp/run.h"
 
 struct sbp_comm {

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 #include "comm/comm.h"
+#include "libsbp/base/random.h"
 #include "libsbp/number.h"
-#include "libsbp/random.h"
 
 enum { MOST_RUNS = 101, LEAST_RUNS = 3, CHUNK = 1 << 16 };
 

@@ -1,5 +1,5 @@
 /* The arithmetic of one element, which every device shares. Before including this, a device defines
- * SBP_PURE (libsbp/random.h) and its own sbp_exp() and sbp_reciprocal(). */
+ * SBP_PURE (libsbp/base/random.h) and its own sbp_exp() and sbp_reciprocal(). */
 #ifndef SBP_DEVICE_FORMULAS_H
 #define SBP_DEVICE_FORMULAS_H
 

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 
-#include "libsbp/arena.h"
+#include "libsbp/base/arena.h"
 
 typedef struct {
     const char *data;

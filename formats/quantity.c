@@ -7,7 +7,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "libsbp/arena.h"
+#include "libsbp/base/arena.h"
 
 /* Reads a decimal number whatever the locale, and returns what follows it; NULL if there is none.
  */

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "libsbp/error.h"
+#include "libsbp/base/error.h"
 
 /* Results are in bytes, bytes a second, operations a second and seconds. */
 typedef enum {

@@ -3,8 +3,8 @@
 #define SBP_FORMATS_SAFETENSORS_H
 
 #include "formats/file.h"
+#include "libsbp/base/map.h"
 #include "libsbp/layout.h"
-#include "libsbp/map.h"
 
 typedef struct {
     const char *name, *path, *type_name;

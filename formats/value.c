@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "libsbp/text.h"
+#include "libsbp/base/text.h"
 
 const char *sbp_paste_advice(sbp_bytes text, size_t line)
 {

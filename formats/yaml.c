@@ -4,7 +4,7 @@
 
 #include "formats/encoding.h"
 #include "formats/value.h"
-#include "libsbp/map.h"
+#include "libsbp/base/map.h"
 
 enum { MOST_TEXT_BYTES = 4 * SBP_MOST_CONFIG_BYTES, MOST_DIRECTIVES = 64 };
 

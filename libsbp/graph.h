@@ -3,7 +3,7 @@
 #ifndef SBP_LIBSBP_GRAPH_H
 #define SBP_LIBSBP_GRAPH_H
 
-#include "libsbp/map.h"
+#include "libsbp/base/map.h"
 #include "libsbp/op.h"
 
 typedef enum { SBP_TENSOR_INPUT, SBP_TENSOR_PARAMETER, SBP_TENSOR_ACTIVATION } sbp_tensor_kind;

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "libsbp/arena.h"
+#include "libsbp/base/arena.h"
 #include "libsbp/layout.h"
 
 sbp_text sbp_state_text(int state)

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "libsbp/arena.h"
+#include "libsbp/base/arena.h"
 
 static const char *skip_spaces(const char *at)
 {

@@ -4,8 +4,8 @@
 
 #include <stdbool.h>
 
-#include "libsbp/arena.h"
-#include "libsbp/text.h"
+#include "libsbp/base/arena.h"
+#include "libsbp/base/text.h"
 #include "sbp/layout.h"
 
 #define SBP_MAX_DEVICES (1 << 20)

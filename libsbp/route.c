@@ -1,6 +1,6 @@
 #include "libsbp/route.h"
 
-#include "libsbp/random.h"
+#include "libsbp/base/random.h"
 
 const char *sbp_collective_name(sbp_collective collective)
 {

@@ -229,3 +229,32 @@ void sbp_signature_loosen(int factor[SBP_MAX_AXES], const sbp_rule *rule, const 
         w.signature.factor[a] = factor[a];
     }
 }
+
+const char *sbp_row_part_text(sbp_arena *arena, const sbp_row *row, int first, int stop)
+{
+    const char *text = "";
+    for (int o = first; o < stop; o++)
+        text = sbp_join(arena, text, " ", sbp_layout_text(&row->layout[o]).text);
+    return text;
+}
+
+const char *sbp_row_text(sbp_arena *arena, const sbp_row *row)
+{
+    const char *inputs = sbp_row_part_text(arena, row, 0, row->inputs);
+    return row->operands == row->inputs
+               ? inputs
+               : sbp_print(arena, "%s -> %s", inputs,
+                           sbp_row_part_text(arena, row, row->inputs, row->operands));
+}
+
+const char *sbp_objection(sbp_arena *arena, const char *name, const sbp_layout *layout,
+                          unsigned axes)
+{
+    const char *text = "";
+    for (int a = 0; a < layout->axes; a++)
+        if (sbp_has(axes, a))
+            text = sbp_join(
+                arena, text, " and ",
+                sbp_print(arena, "%s on mesh axis %d", sbp_state_text(layout->on[a]).text, a));
+    return sbp_print(arena, "%s is %s", name, text);
+}

@@ -24,4 +24,23 @@ void sbp_signatures_visit(const sbp_rule *rule, const sbp_mesh *mesh, bool rejec
  * wherever that factor cannot be split. */
 void sbp_signature_loosen(int factor[SBP_MAX_AXES], const sbp_rule *rule, const sbp_mesh *mesh);
 
+/* A candidate signature of an op that need not be one of ours. */
+typedef struct {
+    int inputs, operands;
+    const sbp_layout *layout;
+    const char *reason; /* why it will not do; or NULL */
+} sbp_row;
+
+typedef SBP_LIST(sbp_row) sbp_row_list;
+
+#define SBP_MOST_NEAREST 2
+
+/* "(S(0), B) (B, S(1))": the layouts of operands [first, stop). */
+const char *sbp_row_part_text(sbp_arena *arena, const sbp_row *row, int first, int stop);
+const char *sbp_row_text(sbp_arena *arena, const sbp_row *row); /* inputs -> outputs */
+
+/* "x is B on mesh axis 0 and P on mesh axis 1": what rules a candidate out. */
+const char *sbp_objection(sbp_arena *arena, const char *name, const sbp_layout *layout,
+                          unsigned axes);
+
 #endif

@@ -62,11 +62,11 @@ sbp_status sbp_plan_refuse_memory(const sbp_plan *plan, const char *fix, sbp_err
 {
     const sbp_cluster *cluster = &plan->request.cluster;
     const sbp_schedule *schedule = &plan->schedule;
-    const sbp_frame frame = sbp_frame_of(&plan->request);
+    const sbp_parallel frame = sbp_parallel_of(&plan->request);
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
                     "the plan does not fit: with %s, it needs %s a device (%s), which is %s more "
                     "than the %s that are usable (%s less %s reserved); %s",
-                    sbp_frame_text(&frame, schedule->pipeline.interleave).text,
+                    sbp_parallel_text(&frame, schedule->pipeline.interleave).text,
                     sbp_bytes_text(schedule->peak_bytes).text, sbp_memory_uses_text(schedule).text,
                     sbp_bytes_text(schedule->peak_bytes - sbp_cluster_usable_bytes(cluster)).text,
                     sbp_bytes_text(sbp_cluster_usable_bytes(cluster)).text,

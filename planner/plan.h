@@ -2,23 +2,23 @@
 #ifndef SBP_PLANNER_PLAN_H
 #define SBP_PLANNER_PLAN_H
 
-#include "planner/survey/survey.h"
+#include "planner/search/survey.h"
 
 /* What a hand strategy makes of the same request. */
 typedef struct {
     const char *name;
     const char *about;   /* what it is, unless the name says so */
     const char *refusal; /* NULL if it has a plan */
-    sbp_price price;
+    sbp_step_cost price;
 } sbp_rival;
 
 /* A plan that was solved on the way. */
 typedef struct {
-    sbp_frame frame;
+    sbp_parallel frame;
     int interleave;
     sbp_strategy strategy;
     int zero;
-    sbp_price price;
+    sbp_step_cost price;
     sbp_approach approach;
 } sbp_entrant;
 
@@ -48,7 +48,7 @@ struct sbp_plan {
     bool is_squeezed; /* the fastest plan does not fit */
     sbp_schedule schedule;
     int64_t room_bytes; /* that it was made to fit: the usable memory, or that less the headroom */
-    sbp_price fastest;  /* of the plan that was given up for that headroom; else 0 */
+    sbp_step_cost fastest; /* of the plan that was given up for that headroom; else 0 */
     int64_t bound_ns; /* a step that no layouts can beat, in its frame or in any that was listed */
     SBP_LIST(sbp_rival) rivals;
     SBP_LIST(sbp_entrant) runners_up;

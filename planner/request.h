@@ -4,7 +4,7 @@
 
 #include "libsbp/graph.h"
 #include "libsbp/signature.h"
-#include "planner/cluster.h"
+#include "planner/cost/cluster.h"
 #include "planner/flow.h"
 
 #define SBP_MAX_ACCUMULATION (1 << 20)
@@ -54,14 +54,14 @@ typedef struct {
     const char *mesh_where, *strategy_where; /* may be NULL */
 } sbp_request;
 
-/* A reshard in the front lane is waited for at once. The others run under kernels. */
+/* A reshard in the compute stream is waited for at once. The others run under kernels. */
 typedef enum {
-    SBP_LANE_FRONT,
-    SBP_LANE_GATHER,  /* weights, on their way to their ops */
-    SBP_LANE_SCATTER, /* a micro-batch's gradients, to their buffers */
-    SBP_LANE_REDUCE,  /* a step's gradients, to the optimizer's state */
-    SBP_LANES
-} sbp_lane;
+    SBP_STREAM_COMPUTE,
+    SBP_STREAM_GATHER,  /* weights, on their way to their ops */
+    SBP_STREAM_SCATTER, /* a micro-batch's gradients, to their buffers */
+    SBP_STREAM_REDUCE,  /* a step's gradients, to the optimizer's state */
+    SBP_STREAMS
+} sbp_stream;
 
 /* The places on a tensor's way that have a layout (flow.h). */
 typedef enum {

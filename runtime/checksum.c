@@ -2,9 +2,9 @@
 
 #include <string.h>
 
+#include "libsbp/base/random.h"
+#include "libsbp/base/vector.h"
 #include "libsbp/number.h"
-#include "libsbp/random.h"
-#include "libsbp/vector.h"
 
 enum { BLOCK = 1 << 16 }; /* elements that share the 64-bit factor of their weights */
 

@@ -7,7 +7,7 @@
 
 #include "comm/comm.h"
 #include "formats/safetensors.h"
-#include "formats/training_state.h"
+#include "runtime/checkpoint/state.h"
 
 /* Of `count` elements, from number `first` on. */
 uint64_t sbp_checksum_run(const float *values, int64_t first, int64_t count);

@@ -3,7 +3,7 @@
 #define SBP_RUNTIME_HOST_H
 
 #include "comm/comm.h"
-#include "formats/resolve.h"
+#include "driver/request.h"
 
 /* Collective. Rank 0's device stands for all, with the least memory that any rank has and the most
  * that is in use. `needs_rates` measures a GPU that has no preset, unless the config has its rates;

@@ -3,8 +3,9 @@
 #include <assert.h>
 #include <string.h>
 
-#include "formats/config.h"
-#include "libsbp/random.h"
+#include "driver/config/config.h"
+#include "libsbp/base/random.h"
+#include "runtime/checkpoint/state.h"
 
 enum { MOST_FACTS = 256 }; /* fixed, so that two versions of sbp can find that they differ */
 
@@ -63,7 +64,7 @@ sbp_status sbp_ranks_compare(sbp_comm *comm, const sbp_config *config,
 
 sbp_status sbp_batch_compare(sbp_comm *comm, const sbp_batch *batch, sbp_error *err)
 {
-    int64_t own = sbp_batch_crc(batch);
+    int64_t own = sbp_crc_of(sbp_batch_bytes(batch));
     int64_t first = own;
     SBP_TRY(sbp_comm_broadcast(comm, &first, sizeof first, err));
     sbp_status status = SBP_OK;

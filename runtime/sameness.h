@@ -3,8 +3,8 @@
 #define SBP_RUNTIME_SAMENESS_H
 
 #include "comm/comm.h"
-#include "formats/batch.h"
 #include "formats/file.h"
+#include "models/families/t5_batch.h"
 
 /* Collective. Names the first rank that differs from rank 0, and the key or the option. */
 sbp_status sbp_ranks_compare(sbp_comm *comm, const sbp_config *config,

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "formats/resolve.h"
+#include "driver/request.h"
 
 enum { USUAL_KEEP = 2, USUAL_INTERVAL_S = 600 };
 

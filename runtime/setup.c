@@ -4,7 +4,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "formats/plan_file.h"
+#include "diagnose/finding.h"
+#include "report/plan_file/plan_file.h"
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/checkpoint/saving.h"
 #include "runtime/host.h"

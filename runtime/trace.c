@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "formats/json_write.h"
+#include "formats/json/write.h"
 
 enum { MOST_SPANS = 1 << 20 }; /* of all ranks and steps; about 200 MB of JSON */
 

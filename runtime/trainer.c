@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "formats/resolve.h"
+#include "driver/request.h"
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/checkpoint/saving.h"
 

@@ -4,7 +4,7 @@
 
 #include "runtime/checkpoint/folder.h"
 #include "runtime/data/feed.h"
-#include "runtime/executor.h"
+#include "runtime/executor/executor.h"
 
 typedef enum { SBP_LR_CONSTANT, SBP_LR_LINEAR, SBP_LR_COSINE, SBP_LR_INVERSE_SQRT } sbp_lr_type;
 

@@ -3,9 +3,9 @@
 #include <math.h>
 #include <string.h>
 
-#include "formats/resolve.h"
+#include "driver/request.h"
+#include "libsbp/base/random.h"
 #include "libsbp/number.h"
-#include "libsbp/random.h"
 
 /* A file holds a tied tensor under any one of its names. */
 static const char *const embedding_names[] = {"shared.weight", "encoder.embed_tokens.weight",

@@ -2,9 +2,9 @@
 #ifndef SBP_RUNTIME_WEIGHTS_H
 #define SBP_RUNTIME_WEIGHTS_H
 
-#include "formats/config.h"
+#include "driver/config/config.h"
 #include "runtime/checksum.h"
-#include "runtime/executor.h"
+#include "runtime/executor/executor.h"
 
 /* The weights beside the config's `model.from`. `out->path` is NULL if the run is to start at
  * random. Weights in a form that is not read are an error. */

@@ -13,23 +13,7 @@ files() {
 }
 
 files '*.c' '*.cc' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
-# What each folder may include, besides its own headers and the public ones.
-while read -r folder allowed; do
-    if grep -rnP "^#include \"(?!(sbp|$folder|$allowed)/)\w+/" "$folder"; then
-        echo "$folder/ may not use these; see docs/architecture.md" >&2
-        exit 1
-    fi
-done <<'LAYERS'
-include sbp
-libsbp sbp
-models libsbp
-planner libsbp
-formats libsbp|models|planner
-device libsbp
-comm libsbp|device
-runtime libsbp|models|planner|formats|device|comm
-cli sbp
-LAYERS
+.venv/bin/python scripts/check_calls.py build
 files '*.sh' .ci/run | xargs -0 shellcheck
 .venv/bin/ruff format --check --quiet .
 .venv/bin/ruff check --quiet .

@@ -3,8 +3,8 @@
 #include <ctype.h>
 #include <string.h>
 
-#include "formats/json_write.h"
-#include "formats/keys.h"
+#include "driver/config/keys.h"
+#include "formats/json/write.h"
 
 static void write_types(sbp_json *json, const char *types)
 {

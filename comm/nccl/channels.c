@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 #include "comm/nccl/transport.h"
-#include "libsbp/random.h"
+#include "libsbp/base/random.h"
 
 /* Aborting frees what the stream is stuck on, so that memory can be freed afterwards. One abort may
  * wait for a kernel of another communicator, so they go together, which NCCL allows from 2.22. */

@@ -6,9 +6,9 @@
 #define SBP_PURE SBP_INLINE
 
 #include "device/device.h"
+#include "libsbp/base/random.h"
+#include "libsbp/base/vector.h"
 #include "libsbp/number.h"
-#include "libsbp/random.h"
-#include "libsbp/vector.h"
 
 /* e^x = 2^k e^r, with |r| <= ln(2) / 2 and Taylor's series for e^r: within 2e-7 of the truth. It is
  * 0 below -80, which keeps slow subnormal numbers out of the products that follow. NaN stays NaN.

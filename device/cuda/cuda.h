@@ -7,7 +7,7 @@
 #include <cuda_runtime_api.h>
 
 #include "device/device.h"
-#include "libsbp/arena.h"
+#include "libsbp/base/arena.h"
 
 /* For the partial sums of kernels that reduce across blocks. It counts as reserved memory. */
 #define SBP_CUDA_PARTIAL_FLOATS (1 << 22)

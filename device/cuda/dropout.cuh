@@ -1,4 +1,4 @@
-/* Dropout as libsbp/random.h defines it, in as few instructions as its draws allow. */
+/* Dropout as libsbp/base/random.h defines it, in as few instructions as its draws allow. */
 #ifndef SBP_DEVICE_CUDA_DROPOUT_CUH
 #define SBP_DEVICE_CUDA_DROPOUT_CUH
 

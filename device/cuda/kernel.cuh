@@ -23,7 +23,7 @@ __device__ inline float sbp_reciprocal(float x)
 
 extern "C" {
 #include "device/cuda/cuda.h"
-#include "libsbp/random.h"
+#include "libsbp/base/random.h"
 #undef SBP_PURE
 #define SBP_PURE static __device__ inline
 #include "device/formulas.h"

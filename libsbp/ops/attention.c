@@ -8,8 +8,8 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "libsbp/base/random.h"
 #include "libsbp/ops/families.h"
-#include "libsbp/random.h"
 
 int64_t sbp_relative_bucket(int64_t offset, bool bidirectional, int64_t buckets,
                             int64_t max_distance)

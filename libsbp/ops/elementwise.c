@@ -2,8 +2,8 @@
 #include <float.h>
 #include <math.h>
 
+#include "libsbp/base/random.h"
 #include "libsbp/ops/families.h"
-#include "libsbp/random.h"
 
 static double broadcast_value(const sbp_call *call, int input, int64_t index)
 {

@@ -2,6 +2,7 @@
  * input changes comes just before its first use. */
 #include <string.h>
 
+#include "libsbp/passes/passes.h"
 #include "models/import/importer.h"
 
 enum { NEEDED = -1 }; /* as an application's `visit` */

@@ -42,10 +42,4 @@ typedef struct sbp_import {
 sbp_status sbp_import_graph(sbp_import *out, sbp_arena *arena, const sbp_model_file *file,
                             const sbp_import_options *options, sbp_error *err);
 
-/* Finds the runs of ops that repeat, and makes each repetition a layer. */
-void sbp_graph_find_layers(sbp_graph *graph);
-
-/* Gives the batch's role to every dimension that shares a factor with it, upstream too. */
-void sbp_graph_spread_batch(sbp_graph *graph);
-
 #endif

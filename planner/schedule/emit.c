@@ -42,10 +42,10 @@ int64_t sbp_lower_elements(const sbp_lowering *l, int t, const sbp_layout *layou
     return sbp_largest_elements(&l->graph->tensors.at[t].shape, l->mesh, layout);
 }
 
-sbp_placed sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout)
+sbp_resident sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout)
 {
     sbp_dtype dtype = l->graph->tensors.at[t].dtype;
-    return (sbp_placed){
+    return (sbp_resident){
         sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout), dtype, SBP_USE_WORKING), layout};
 }
 
@@ -80,7 +80,7 @@ sbp_instruction *sbp_lower_emit(sbp_lowering *l, const sbp_instruction *made)
 }
 
 sbp_instruction *sbp_lower_pass(sbp_lowering *l, sbp_action action, sbp_pass pass, int t,
-                                sbp_placed in, int out)
+                                sbp_resident in, int out)
 {
     sbp_instruction made = sbp_lower_blank(action, SBP_NONE, t);
     sbp_dtype dtype = t == l->graph->loss ? SBP_FP32 : l->graph->tensors.at[t].dtype;
@@ -117,7 +117,7 @@ static void begin_step(sbp_lowering *l, sbp_flight *f, int s)
     made->route = route;
     made->step = s;
     made->transfer = l->out.transfers++;
-    made->lane = f->lane;
+    made->stream = f->stream;
     made->ns = step->ns;
     made->buffer[SBP_SLOT_IN] = f->buffer;
     if (step->collective == SBP_SEND_RECEIVE ||
@@ -169,19 +169,19 @@ static bool communicates(const sbp_route *route)
     return found;
 }
 
-sbp_placed sbp_lower_move(sbp_lowering *l, int t, sbp_placed from, sbp_layout to,
-                          sbp_purpose purpose)
+sbp_resident sbp_lower_move(sbp_lowering *l, int t, sbp_resident from, sbp_layout to,
+                            sbp_purpose purpose)
 {
     sbp_flight flight = {t, sbp_lower_route(l, t, from.layout, to, purpose), from.buffer,
                          .into =
                              purpose == SBP_FOR_UPDATE ? sbp_lower_own(l, t)->stored : SBP_NONE};
     if (l->out.buffers.at[from.buffer].use == SBP_USE_WEIGHTS && purpose != SBP_FOR_UPDATE &&
         communicates(flight.route))
-        flight.lane = SBP_LANE_GATHER;
+        flight.stream = SBP_STREAM_GATHER;
     const sbp_tensor *tensor = &l->graph->tensors.at[t];
     if (flight.route && tensor->is_fused && purpose == SBP_FOR_FORWARD)
         l->unfusing_ns += sbp_cost_unfusing(l->device, sbp_lower_elements(l, t, &from.layout),
                                             sbp_lower_elements(l, t, &to), tensor->dtype);
     sbp_lower_start(l, &flight);
-    return (sbp_placed){sbp_lower_finish(l, &flight), to};
+    return (sbp_resident){sbp_lower_finish(l, &flight), to};
 }

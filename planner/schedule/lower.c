@@ -10,7 +10,7 @@ static sbp_layout dual(const sbp_lowering *l, sbp_layout layout)
 }
 
 /* Takes a tensor that has just come into being to where it is kept. */
-static void publish(sbp_lowering *l, int t, sbp_placed made)
+static void publish(sbp_lowering *l, int t, sbp_resident made)
 {
     sbp_whereabouts *at = &l->at[t];
     at->kept = sbp_lower_move(l, t, made, l->layouts->tensor[t][SBP_AT_KEPT], SBP_FOR_FORWARD);
@@ -19,11 +19,11 @@ static void publish(sbp_lowering *l, int t, sbp_placed made)
 }
 
 /* Inputs and parameters come into being at their first use. */
-static sbp_placed fetch(sbp_lowering *l, int t, sbp_layout layout)
+static sbp_resident fetch(sbp_lowering *l, int t, sbp_layout layout)
 {
     sbp_whereabouts *at = &l->at[t];
     if (at->kept.buffer == SBP_NONE) {
-        sbp_placed source = {.layout = l->layouts->tensor[t][SBP_AT_SOURCE]};
+        sbp_resident source = {.layout = l->layouts->tensor[t][SBP_AT_SOURCE]};
         if (l->graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER) {
             source.buffer = sbp_lower_own(l, t)->stored;
         } else {
@@ -85,7 +85,7 @@ static void lower_forward(sbp_lowering *l, int index)
     run_forward(l, index, buffer);
     for (int o = op->rule->inputs; o < op->rule->operands; o++) {
         int t = op->tensor[o];
-        sbp_placed made = {buffer[o], layout[o]};
+        sbp_resident made = {buffer[o], layout[o]};
         if (t == l->graph->loss)
             sbp_lower_pass(l, SBP_DO_ADD_LOSS, SBP_PASS_ACCUMULATE, t, made, l->stage->totals);
         publish(l, t, made);
@@ -93,18 +93,18 @@ static void lower_forward(sbp_lowering *l, int index)
 }
 
 /* Either may be absent. */
-static sbp_placed add_gradients(sbp_lowering *l, int t, sbp_placed a, sbp_placed b)
+static sbp_resident add_gradients(sbp_lowering *l, int t, sbp_resident a, sbp_resident b)
 {
     if (a.buffer == SBP_NONE || b.buffer == SBP_NONE)
         return a.buffer == SBP_NONE ? b : a;
-    sbp_placed sum = sbp_lower_value(l, t, a.layout);
+    sbp_resident sum = sbp_lower_value(l, t, a.layout);
     sbp_lower_pass(l, SBP_DO_SUM, SBP_PASS_SUM, t, a, sum.buffer)->buffer[SBP_SLOT_OTHER] =
         b.buffer;
     return sum;
 }
 
 /* Takes one consumer's gradient for tensor `t`. A parameter's last one sends the sum on. */
-static void deliver(sbp_lowering *l, int t, sbp_placed gradient)
+static void deliver(sbp_lowering *l, int t, sbp_resident gradient)
 {
     const sbp_tensor_flow *flow = &l->layouts->flow.tensor[t];
     const sbp_layout *layout = l->layouts->tensor[t];
@@ -117,9 +117,9 @@ static void deliver(sbp_lowering *l, int t, sbp_placed gradient)
 }
 
 /* The gradient from this chunk's consumers and from all later ones, in the dual of kept. */
-static sbp_placed kept_gradient(sbp_lowering *l, int t)
+static sbp_resident kept_gradient(sbp_lowering *l, int t)
 {
-    sbp_placed own = l->at[t].gradient;
+    sbp_resident own = l->at[t].gradient;
     if (own.buffer != SBP_NONE)
         own = sbp_lower_move(l, t, own, dual(l, l->layouts->tensor[t][SBP_AT_KEPT]),
                              SBP_FOR_GRADIENT);
@@ -150,7 +150,7 @@ static void replay(sbp_lowering *l, int index)
         int t = op->tensor[o];
         if (l->layouts->flow.tensor[t].is_replayed && l->layouts->flow.tensor[t].has_kept)
             l->at[t].kept =
-                sbp_lower_move(l, t, (sbp_placed){buffer[o], l->layouts->op[index].layout[o]},
+                sbp_lower_move(l, t, (sbp_resident){buffer[o], l->layouts->op[index].layout[o]},
                                l->at[t].kept.layout, SBP_FOR_BACKWARD);
     }
 }
@@ -196,8 +196,8 @@ static void lower_backward(sbp_lowering *l, int index)
     for (int i = 0; i < inputs; i++)
         if (sbp_has(flow->wanted, i))
             deliver(l, op->tensor[i],
-                    (sbp_placed){gradient[sbp_has(flow->computed, i) ? i : inputs],
-                                 dual(l, layout[i])});
+                    (sbp_resident){gradient[sbp_has(flow->computed, i) ? i : inputs],
+                                   dual(l, layout[i])});
 }
 
 /* Whether the tensor, or its gradient, passes between `chunk` and the next. */
@@ -229,9 +229,9 @@ static void forward_pass(sbp_lowering *l)
 
 static void seed_loss(sbp_lowering *l, int loss)
 {
-    sbp_placed seed = l->at[loss].gradient =
+    sbp_resident seed = l->at[loss].gradient =
         sbp_lower_value(l, loss, dual(l, l->layouts->tensor[loss][SBP_AT_HUB]));
-    sbp_lower_pass(l, SBP_DO_SEED, SBP_PASS_FILL, loss, (sbp_placed){SBP_NONE, seed.layout},
+    sbp_lower_pass(l, SBP_DO_SEED, SBP_PASS_FILL, loss, (sbp_resident){SBP_NONE, seed.layout},
                    seed.buffer);
 }
 
@@ -267,7 +267,7 @@ static void backward_pass(sbp_lowering *l)
 
 void sbp_lower_chunk(sbp_lowering *l)
 {
-    const sbp_placed absent = {.buffer = SBP_NONE};
+    const sbp_resident absent = {.buffer = SBP_NONE};
     const sbp_whereabouts nowhere = {absent, absent, absent, absent, absent, 0};
     const sbp_op *ops = l->graph->ops.at;
     for (int i = 0; i < l->crossing.count; i++)

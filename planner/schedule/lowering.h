@@ -4,7 +4,7 @@
 #ifndef SBP_PLANNER_SCHEDULE_LOWERING_H
 #define SBP_PLANNER_SCHEDULE_LOWERING_H
 
-#include "planner/cost.h"
+#include "planner/cost/cost.h"
 #include "planner/schedule/schedule.h"
 
 enum { SBP_NONE = -1 };
@@ -13,14 +13,14 @@ enum { SBP_NONE = -1 };
 typedef struct {
     int buffer;
     sbp_layout layout;
-} sbp_placed;
+} sbp_resident;
 
 /* Where a tensor is, as the walk through a chunk stands. */
 typedef struct {
-    sbp_placed kept, hub;
-    sbp_placed hub_again; /* in backward */
-    sbp_placed gradient;  /* in the dual of the hub, or of its one consumer's layout */
-    sbp_placed returned;  /* the next chunk's gradient, in the dual of kept */
+    sbp_resident kept, hub;
+    sbp_resident hub_again; /* in backward */
+    sbp_resident gradient;  /* in the dual of the hub, or of its one consumer's layout */
+    sbp_resident returned;  /* the next chunk's gradient, in the dual of kept */
     int gradients_due;
 } sbp_whereabouts;
 
@@ -70,7 +70,7 @@ static inline sbp_parameter_buffers *sbp_lower_own(const sbp_lowering *l, int t)
 void sbp_lower_phase(sbp_lowering *l, sbp_phase phase); /* begins it */
 int sbp_lower_buffer(sbp_lowering *l, int64_t elements, sbp_dtype dtype, sbp_use use);
 int64_t sbp_lower_elements(const sbp_lowering *l, int t, const sbp_layout *layout);
-sbp_placed sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout); /* in a new buffer */
+sbp_resident sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout); /* in a new buffer */
 
 sbp_instruction sbp_lower_blank(sbp_action action, int op, int tensor);
 
@@ -78,7 +78,7 @@ sbp_instruction sbp_lower_blank(sbp_action action, int op, int tensor);
  */
 sbp_instruction *sbp_lower_emit(sbp_lowering *l, const sbp_instruction *made);
 sbp_instruction *sbp_lower_pass(sbp_lowering *l, sbp_action action, sbp_pass pass, int t,
-                                sbp_placed in, int out);
+                                sbp_resident in, int out);
 
 /* A route on its way. It ends in the buffer `into`, or a new one. If its source is `expendable`, an
  * all-reduce works in place. */
@@ -87,7 +87,7 @@ typedef struct {
     const sbp_route *route; /* NULL: there is nothing to do */
     int buffer, into;
     bool expendable;
-    sbp_lane lane;
+    sbp_stream stream;
     sbp_instruction begun;
 } sbp_flight;
 
@@ -97,22 +97,22 @@ const sbp_route *sbp_lower_route(sbp_lowering *l, int t, sbp_layout from, sbp_la
 void sbp_lower_start(sbp_lowering *l, sbp_flight *flight);   /* begins its first step */
 bool sbp_lower_advance(sbp_lowering *l, sbp_flight *flight); /* ends it; true if another begins */
 int sbp_lower_finish(sbp_lowering *l, sbp_flight *flight);   /* runs the rest; gives the buffer */
-sbp_placed sbp_lower_move(sbp_lowering *l, int t, sbp_placed from, sbp_layout to,
-                          sbp_purpose purpose); /* all three */
+sbp_resident sbp_lower_move(sbp_lowering *l, int t, sbp_resident from, sbp_layout to,
+                            sbp_purpose purpose); /* all three */
 
 /* lower.c: the forward and the backward pass of `l->chunk`. */
 void sbp_lower_chunk(sbp_lowering *l);
 
-/* handover.c. A sum is in place, and is over the stages' twin ranks. */
-void sbp_lower_send(sbp_lowering *l, int t, sbp_placed value, int to_chunk);
-sbp_placed sbp_lower_receive(sbp_lowering *l, int t, sbp_layout layout, int from_chunk);
+/* handover.c. A sum is in place, and is over the stages' pipeline peers. */
+void sbp_lower_send(sbp_lowering *l, int t, sbp_resident value, int to_chunk);
+sbp_resident sbp_lower_receive(sbp_lowering *l, int t, sbp_layout layout, int from_chunk);
 void sbp_lower_sum_stages(sbp_lowering *l, int t, int buffer, int64_t floats,
                           const sbp_stage_list *stages);
 
 /* optimizer.c: a parameter's buffers, its finished gradient, and the ends of a block's backward
  * pass, of a chunk's and of the step. */
 void sbp_lower_parameter(sbp_lowering *l, int t);
-void sbp_lower_gradient(sbp_lowering *l, int t, sbp_placed gradient);
+void sbp_lower_gradient(sbp_lowering *l, int t, sbp_resident gradient);
 void sbp_lower_block_end(sbp_lowering *l);
 void sbp_lower_drain(sbp_lowering *l);
 void sbp_lower_step_end(sbp_lowering *l);

@@ -58,7 +58,7 @@ static int store(sbp_lowering *l, int t, int buffer)
         l->out.buffers.at[ *own = buffer].use = SBP_USE_GRADIENTS;
     else
         sbp_lower_pass(l, SBP_DO_ACCUMULATE, SBP_PASS_ACCUMULATE, t,
-                       (sbp_placed){buffer, l->layouts->tensor[t][SBP_AT_GRADIENT]}, *own);
+                       (sbp_resident){buffer, l->layouts->tensor[t][SBP_AT_GRADIENT]}, *own);
     return *own;
 }
 
@@ -118,16 +118,16 @@ static void send_to_state(sbp_lowering *l, int t)
                                    sbp_lower_route(l, t, layout[SBP_AT_GRADIENT],
                                                    layout[SBP_AT_STATE], SBP_FOR_REDUCE),
                                    sbp_lower_own(l, t)->gradient, SBP_NONE, .expendable = true,
-                                   .lane = SBP_LANE_REDUCE}};
+                                   .stream = SBP_STREAM_REDUCE}};
     if (l->chunk > 0 && l->chunk < l->out.pipeline.stages)
         *SBP_PUSH(l->scratch, l->put_off) = e;
     else
         add_to_bucket(l, &e, &layout[SBP_AT_GRADIENT]);
 }
 
-static sbp_placed reduced(const sbp_lowering *l, int t)
+static sbp_resident reduced(const sbp_lowering *l, int t)
 {
-    return (sbp_placed){l->holding[t].reduced, l->layouts->tensor[t][SBP_AT_STATE]};
+    return (sbp_resident){l->holding[t].reduced, l->layouts->tensor[t][SBP_AT_STATE]};
 }
 
 static void square(sbp_lowering *l, int t)
@@ -197,12 +197,12 @@ void sbp_lower_drain(sbp_lowering *l)
         turn_buckets(l);
 }
 
-void sbp_lower_gradient(sbp_lowering *l, int t, sbp_placed gradient)
+void sbp_lower_gradient(sbp_lowering *l, int t, sbp_resident gradient)
 {
     const sbp_route *route = sbp_lower_route(
         l, t, gradient.layout, l->layouts->tensor[t][SBP_AT_GRADIENT], SBP_FOR_GRADIENT);
     entry e = {
-        t, {t, route, gradient.buffer, SBP_NONE, .lane = SBP_LANE_SCATTER}, .is_early = true};
+        t, {t, route, gradient.buffer, SBP_NONE, .stream = SBP_STREAM_SCATTER}, .is_early = true};
     e.flight.expendable = is_direct(l, t) && all_reduce_axes(route);
     if (!route || e.flight.expendable)
         store(l, t, gradient.buffer);
@@ -216,11 +216,11 @@ void sbp_lower_gradient(sbp_lowering *l, int t, sbp_placed gradient)
 }
 
 /* Gives the new weights, in the parameter's type. */
-static sbp_placed update(sbp_lowering *l, int t)
+static sbp_resident update(sbp_lowering *l, int t)
 {
     const sbp_layout *layout = l->layouts->tensor[t];
     const sbp_parameter_buffers *own = sbp_lower_own(l, t);
-    sbp_placed weights = {own->master, layout[SBP_AT_STATE]};
+    sbp_resident weights = {own->master, layout[SBP_AT_STATE]};
     int narrow = SBP_NONE;
     if (l->graph->tensors.at[t].dtype != SBP_FP32) {
         bool in_place = sbp_layout_equal(&weights.layout, &layout[SBP_AT_SOURCE]);
@@ -240,7 +240,7 @@ static void update_all(sbp_lowering *l)
 {
     const sbp_parameter_buffers *own = l->stage->parameters.at;
     int count = l->stage->parameters.count;
-    sbp_placed *weights = SBP_NEW(l->scratch, sbp_placed, count);
+    sbp_resident *weights = SBP_NEW(l->scratch, sbp_resident, count);
     for (int first = 0, stop = 0; first < count; first = stop) {
         for (int64_t waiting_bytes = 0; stop < count && waiting_bytes <= bucket_limit_bytes(l);
              stop++) {
@@ -289,7 +289,7 @@ void sbp_lower_step_end(sbp_lowering *l)
     sbp_lower_phase(l, SBP_PHASE_TOTAL);
     for (int i = 0; i < l->stage->parameters.count; i++) {
         int t = own[i].tensor;
-        sbp_placed gradient = reduced(l, t);
+        sbp_resident gradient = reduced(l, t);
         if (own[i].master < 0 || l->holding[t].stages.count == 1)
             continue;
         sbp_lower_sum_stages(l, t, gradient.buffer, sbp_lower_elements(l, t, &gradient.layout),

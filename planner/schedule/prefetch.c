@@ -32,7 +32,7 @@ static void prefetch_pass(sbp_instruction *list, int count, sbp_arena *arena)
         }
         order[i] = (moved){i, true, i, list[i]};
         int done = list[i].step + (list[i].action == SBP_DO_RESHARD_END);
-        if (list[i].lane == SBP_LANE_GATHER && done < list[i].route->steps.count) {
+        if (list[i].stream == SBP_STREAM_GATHER && done < list[i].route->steps.count) {
             order[i].before = previous + (start - previous) * done / list[i].route->steps.count;
             order[i].stays = false;
             moves = true;

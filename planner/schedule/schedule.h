@@ -4,7 +4,7 @@
 #ifndef SBP_PLANNER_SCHEDULE_SCHEDULE_H
 #define SBP_PLANNER_SCHEDULE_SCHEDULE_H
 
-#include "planner/space.h"
+#include "planner/layouts/space.h"
 
 typedef enum {
     /* For each micro-batch, a chunk */
@@ -53,7 +53,7 @@ typedef struct {
     const sbp_route *route; /* of a reshard, which runs step number `step` of it */
     int step;
     int transfer; /* the number that its beginning and its end share */
-    sbp_lane lane;
+    sbp_stream stream;
     int block;             /* of the graph, that was being lowered */
     int buffer[SBP_SLOTS]; /* -1 where it has none */
     int64_t ns;
@@ -155,7 +155,7 @@ typedef struct {
     int64_t compute_ns, reshard_ns, bubble_ns, hidden_ns;
     int busiest;
     /* Of a step, summed over the stages. */
-    int64_t lane_ns[SBP_LANES], exposed_ns[SBP_LANES];
+    int64_t stream_ns[SBP_STREAMS], exposed_ns[SBP_STREAMS];
     int64_t serial_ns;        /* all instructions, one after another */
     int64_t merging_saves_ns; /* against one all-reduce for each gradient, as the solver counts */
     int64_t *op_ns;           /* forward and backward */

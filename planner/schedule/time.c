@@ -1,19 +1,20 @@
 /* Times a schedule, by simulating one device of each stage and then the pipeline.
  *
  * A device runs one kernel at a time, and each level of links one transfer. A transfer in a
- * background lane queues for its link, and takes from the kernels only the share of its time that
- * the device cannot overlap. One in the front lane goes at once, and holds up that queue. */
+ * background stream queues for its link, and takes from the kernels only the share of its time that
+ * the device cannot overlap. One in the compute stream goes at once, and holds up that queue. */
 #include "planner/schedule/schedule.h"
 
 typedef struct {
-    int64_t compute_ns, lane_ns[SBP_LANES], exposed_ns[SBP_LANES];
+    int64_t compute_ns, stream_ns[SBP_STREAMS], exposed_ns[SBP_STREAMS];
 } account;
 
 typedef struct {
     sbp_schedule *schedule;
     double overlap;
     int64_t now;
-    /* A link's queue keeps its own time, which stands still while the front lane has the link. */
+    /* A link's queue keeps its own time, which stands still while the compute stream has the link.
+     */
     int64_t lag[SBP_MAX_LEVELS], free[SBP_MAX_LEVELS];
     int64_t *done; /* by transfer, in its link's time */
     account *account;
@@ -26,7 +27,7 @@ static int64_t run_transfer(device *d, const sbp_instruction *instruction)
     int link = step->level;
     if (sbp_step_is_local(step))
         return instruction->ns;
-    if (instruction->lane == SBP_LANE_FRONT) {
+    if (instruction->stream == SBP_STREAM_COMPUTE) {
         d->lag[link] = sbp_cost_add(d->lag[link], instruction->ns);
         return instruction->ns;
     }
@@ -57,11 +58,11 @@ static int64_t run_phase(device *d, const sbp_chunk *chunk, sbp_phase phase, boo
         instruction->took_ns[last] = ns;
         if (phase == SBP_PHASE_FORWARD) /* which is the same each time */
             instruction->took_ns[0] = ns;
-        charge(instruction->route ? &d->account->exposed_ns[instruction->lane]
+        charge(instruction->route ? &d->account->exposed_ns[instruction->stream]
                                   : &d->account->compute_ns,
                ns, repeats);
         if (instruction->route)
-            charge(&d->account->lane_ns[instruction->lane], instruction->ns, repeats);
+            charge(&d->account->stream_ns[instruction->stream], instruction->ns, repeats);
         if (instruction->op >= 0)
             charge(&d->schedule->op_ns[instruction->op], ns, repeats);
     }
@@ -97,10 +98,10 @@ void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_reque
         for (int c = stage; c < sbp_pipeline_chunks(pipeline); c += pipeline->stages)
             run_chunk(&d, c, request->accumulation);
         int64_t traffic = 0;
-        for (int lane = 0; lane < SBP_LANES; lane++) {
-            charge(&traffic, own.lane_ns[lane], 1);
-            charge(&schedule->lane_ns[lane], own.lane_ns[lane], 1);
-            charge(&schedule->exposed_ns[lane], own.exposed_ns[lane], 1);
+        for (int stream = 0; stream < SBP_STREAMS; stream++) {
+            charge(&traffic, own.stream_ns[stream], 1);
+            charge(&schedule->stream_ns[stream], own.stream_ns[stream], 1);
+            charge(&schedule->exposed_ns[stream], own.exposed_ns[stream], 1);
         }
         charge(&schedule->serial_ns, own.compute_ns + traffic, 1);
         int64_t busy = schedule->stage[stage].busy_ns =

@@ -6,8 +6,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "libsbp/arena.h"
-#include "libsbp/text.h"
+#include "libsbp/base/arena.h"
+#include "libsbp/base/text.h"
 #include "sbp/solve.h"
 
 /* Costs lie in [0, SBP_FORBIDDEN]. A total that reaches SBP_FORBIDDEN means "not allowed". */

@@ -10,7 +10,7 @@
 #include <time.h>
 
 #include "libsbp/mesh.h"
-#include "planner/solver/loaded.h"
+#include "planner/solver/constrained/loaded.h"
 #include "planner/solver/solve.h"
 #include "planner/solver/store.h"
 #include "planner/solver/team.h"

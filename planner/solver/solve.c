@@ -1,6 +1,6 @@
 #include "planner/solver/solve.h"
 
-#include "planner/solver/beat.h"
+#include "planner/solver/unconstrained/unconstrained.h"
 
 sbp_solution sbp_solve_freely(sbp_arena *arena, const sbp_problem *problem, sbp_effort effort,
                               atomic_bool *stop)

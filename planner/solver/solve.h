@@ -5,7 +5,7 @@
 #ifndef SBP_PLANNER_SOLVER_SOLVE_H
 #define SBP_PLANNER_SOLVER_SOLVE_H
 
-#include "planner/solver/board.h"
+#include "planner/solver/incumbent.h"
 
 typedef struct {
     /* Of step 1, and of each price of step 2. */

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 #include "libsbp/mesh.h"
-#include "planner/solver/minplus.h"
+#include "planner/solver/unconstrained/minplus.h"
 
 static sbp_status create(sbp_problem **out, sbp_arena *arena, int64_t usage_limit, sbp_error *err)
 {

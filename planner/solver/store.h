@@ -2,7 +2,7 @@
 #ifndef SBP_PLANNER_SOLVER_STORE_H
 #define SBP_PLANNER_SOLVER_STORE_H
 
-#include "libsbp/map.h"
+#include "libsbp/base/map.h"
 #include "planner/solver/problem.h"
 
 typedef struct {

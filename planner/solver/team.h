@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include "libsbp/arena.h"
+#include "libsbp/base/arena.h"
 
 typedef void sbp_member(void *context, sbp_arena *arena, int index);
 

@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 #include "formats/quantity.h"
-#include "formats/training_state.h"
+#include "runtime/checkpoint/state.h"
 
 enum { ALL_FILES = (1 << SBP_FILES) - 1 };
 

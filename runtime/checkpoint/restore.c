@@ -1,6 +1,6 @@
-#include "formats/resolve.h"
-#include "formats/t5_config.h"
+#include "driver/request.h"
 #include "runtime/checkpoint/checkpoint.h"
+#include "runtime/checkpoint/t5_config.h"
 #include "runtime/weights.h"
 
 static void free_config(void *config)

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "formats/safetensors.h"
-#include "formats/t5_config.h"
 #include "runtime/checkpoint/checkpoint.h"
+#include "runtime/checkpoint/t5_config.h"
 
 enum { CHUNK = 1 << 20 }; /* floats that pass through the host at a time */
 

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <time.h>
 
-#include "formats/resolve.h"
+#include "driver/request.h"
 #include "runtime/checkpoint/checkpoint.h"
 
 enum {

@@ -5,9 +5,9 @@
 #include <sys/stat.h>
 #include <zlib.h>
 
-#include "formats/config_files.h"
-#include "formats/corpus_form.h"
+#include "driver/config/files.h"
 #include "formats/npy.h"
+#include "runtime/data/corpus_form.h"
 
 enum { BLOCK = 1 << 16 }; /* bytes of text, or ids */
 enum { TRIED_BLOCKS = 16 };

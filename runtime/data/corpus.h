@@ -3,7 +3,7 @@
 #ifndef SBP_RUNTIME_DATA_CORPUS_H
 #define SBP_RUNTIME_DATA_CORPUS_H
 
-#include "formats/training_state.h"
+#include "runtime/checkpoint/state.h"
 #include "runtime/data/skips.h"
 #include "runtime/data/tokenizer.h"
 

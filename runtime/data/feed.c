@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "libsbp/random.h"
+#include "libsbp/base/random.h"
 
 sbp_status sbp_feed_check(const sbp_config *config, sbp_error *err)
 {
@@ -42,10 +42,11 @@ static sbp_status open_corpus(sbp_feed *feed, sbp_arena *arena, const sbp_config
     for (sbp_part part = 0; part < SBP_PARTS; part++) {
         uint64_t seed =
             part == SBP_TRAINING ? (uint64_t)sbp_config_integer(config, "train.seed", 0) : 0;
-        feed->stream[part] = (sbp_stream){arena, &feed->corpus, part, spans->raw, .seed = seed};
+        feed->stream[part] = (sbp_shuffle){arena, &feed->corpus, part, spans->raw, .seed = seed};
     }
     sbp_window window; /* so that too small a share is found now, and not after hours */
-    return feed->has_held_out ? sbp_stream_next(&window, &feed->stream[SBP_HELD_OUT], err) : SBP_OK;
+    return feed->has_held_out ? sbp_shuffle_next(&window, &feed->stream[SBP_HELD_OUT], err)
+                              : SBP_OK;
 }
 
 sbp_status sbp_feed_open(sbp_feed *out, sbp_arena *arena, const sbp_config *config,
@@ -115,7 +116,7 @@ sbp_status sbp_feed_next(sbp_feed *feed, sbp_part part, sbp_error *err)
     const sbp_position start = feed->stream[part].at;
     for (int64_t i = 0; i < sizes->samples; i++) {
         sbp_window window;
-        sbp_status status = sbp_stream_next(&window, &feed->stream[part], err);
+        sbp_status status = sbp_shuffle_next(&window, &feed->stream[part], err);
         if (status != SBP_OK) {
             feed->stream[part].at = start;
             return status;
@@ -130,7 +131,7 @@ sbp_status sbp_feed_next(sbp_feed *feed, sbp_part part, sbp_error *err)
 
 static int64_t digest_of(const sbp_feed *feed, int64_t size)
 {
-    const sbp_stream *stream = &feed->stream[SBP_TRAINING];
+    const sbp_shuffle *stream = &feed->stream[SBP_TRAINING];
     const int64_t facts[] = {size, feed->corpus.blocks[SBP_TRAINING], stream->length,
                              feed->tokenizer.sentinels.first};
     uint64_t digest = stream->seed;
@@ -141,15 +142,15 @@ static int64_t digest_of(const sbp_feed *feed, int64_t size)
 
 sbp_data_place sbp_feed_place(const sbp_feed *feed)
 {
-    const sbp_stream *stream = &feed->stream[SBP_TRAINING];
+    const sbp_shuffle *stream = &feed->stream[SBP_TRAINING];
     sbp_content content = feed->corpus.content;
     if (feed->is_fixed)
-        content.all = sbp_batch_crc(&feed->batch);
+        content.all = sbp_crc_of(sbp_batch_bytes(&feed->batch));
     return (sbp_data_place){.at = stream->at,
                             .digest = digest_of(feed, feed->corpus.length[SBP_TRAINING]),
                             .has_content = true,
                             .order =
-                                digest_of(feed, feed->is_fixed ? 0 : sbp_stream_groups(stream)),
+                                digest_of(feed, feed->is_fixed ? 0 : sbp_shuffle_groups(stream)),
                             .content = content};
 }
 
@@ -159,7 +160,7 @@ sbp_status sbp_feed_seek(const char **warning, sbp_feed *feed, const sbp_data_pl
                          sbp_error *err)
 {
     const sbp_data_place own = sbp_feed_place(feed);
-    sbp_stream *stream = &feed->stream[SBP_TRAINING];
+    sbp_shuffle *stream = &feed->stream[SBP_TRAINING];
     bool is_same = saved->digest == own.digest &&
                    (!saved->has_content || saved->content.all == own.content.all);
     bool is_edited =
@@ -178,7 +179,7 @@ sbp_status sbp_feed_seek(const char **warning, sbp_feed *feed, const sbp_data_pl
     }
     stream->at = saved->at;
     if (is_same)
-        SBP_TRY(sbp_stream_check_place(&is_inside, stream, err));
+        SBP_TRY(sbp_shuffle_check_place(&is_inside, stream, err));
     else
         *warning = "the data is not the checkpoint's: it was changed in places. Reading goes on "
                    "from where it was";

@@ -3,7 +3,7 @@
 #ifndef SBP_RUNTIME_DATA_FEED_H
 #define SBP_RUNTIME_DATA_FEED_H
 
-#include "formats/batch.h"
+#include "models/families/t5_batch.h"
 #include "runtime/data/stream.h"
 
 typedef struct {
@@ -14,7 +14,7 @@ typedef struct {
     sbp_t5_spans spans;
     sbp_tokenizer tokenizer;
     sbp_corpus corpus;
-    sbp_stream stream[SBP_PARTS];
+    sbp_shuffle stream[SBP_PARTS];
 } sbp_feed;
 
 sbp_status sbp_feed_check(const sbp_config *config, sbp_error *err); /* that it has one source */

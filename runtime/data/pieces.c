@@ -6,10 +6,10 @@
 #include <string.h>
 
 #include "formats/quantity.h"
-#include "formats/tokenizer_json.h"
-#include "libsbp/map.h"
-#include "libsbp/random.h"
+#include "libsbp/base/map.h"
+#include "libsbp/base/random.h"
 #include "runtime/data/sentencepiece.h"
+#include "runtime/data/tokenizer_json.h"
 
 enum { NO_ID = -1 }; /* of white space */
 enum { LONGEST_KNOWN_WORD = 32, MOST_KNOWN_WORDS = 1 << 18 };

@@ -3,8 +3,8 @@
 #ifndef SBP_RUNTIME_DATA_SKIPS_H
 #define SBP_RUNTIME_DATA_SKIPS_H
 
-#include "formats/documents.h"
-#include "libsbp/map.h"
+#include "libsbp/base/map.h"
+#include "runtime/data/documents.h"
 
 /* Set the first two, and leave the rest zero. */
 typedef struct {

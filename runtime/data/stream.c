@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "libsbp/random.h"
+#include "libsbp/base/random.h"
 
 enum { GROUP_LENGTH = 1 << 21 };
 
@@ -23,22 +23,22 @@ static int64_t shuffled(uint64_t key, int64_t index, int64_t count)
     return (int64_t)value;
 }
 
-int64_t sbp_stream_groups(const sbp_stream *s)
+int64_t sbp_shuffle_groups(const sbp_shuffle *s)
 {
     return sbp_max(1, s->corpus->length[s->part] / GROUP_LENGTH);
 }
 
-static uint64_t epoch_key(const sbp_stream *s)
+static uint64_t epoch_key(const sbp_shuffle *s)
 {
     return sbp_random_key(s->seed, (uint64_t)s->at.epoch, "data");
 }
 
-static sbp_status load_group(sbp_stream *s, sbp_error *err)
+static sbp_status load_group(sbp_shuffle *s, sbp_error *err)
 {
     if (s->loaded && s->loaded_at.epoch == s->at.epoch && s->loaded_at.group == s->at.group)
         return SBP_OK;
     int64_t blocks = s->corpus->blocks[s->part];
-    int64_t groups = sbp_stream_groups(s);
+    int64_t groups = sbp_shuffle_groups(s);
     sbp_arena_free(s->loaded);
     s->loaded = NULL;
     s->ids = (sbp_ids){0};
@@ -52,9 +52,9 @@ static sbp_status load_group(sbp_stream *s, sbp_error *err)
     return SBP_OK;
 }
 
-sbp_status sbp_stream_check_place(bool *is_inside, sbp_stream *s, sbp_error *err)
+sbp_status sbp_shuffle_check_place(bool *is_inside, sbp_shuffle *s, sbp_error *err)
 {
-    *is_inside = s->at.group < sbp_stream_groups(s);
+    *is_inside = s->at.group < sbp_shuffle_groups(s);
     if (*is_inside)
         SBP_TRY(load_group(s, err));
     *is_inside = *is_inside && s->at.window <= s->ids.count / s->length;
@@ -63,10 +63,10 @@ sbp_status sbp_stream_check_place(bool *is_inside, sbp_stream *s, sbp_error *err
 
 /* The windows of a group start at a random offset, so the ids that are left over differ by epoch.
  */
-sbp_status sbp_stream_next(sbp_window *out, sbp_stream *s, sbp_error *err)
+sbp_status sbp_shuffle_next(sbp_window *out, sbp_shuffle *s, sbp_error *err)
 {
-    for (int64_t empty = 0; empty <= 2 * sbp_stream_groups(s); empty++) {
-        if (s->at.group >= sbp_stream_groups(s))
+    for (int64_t empty = 0; empty <= 2 * sbp_shuffle_groups(s); empty++) {
+        if (s->at.group >= sbp_shuffle_groups(s))
             s->at = (sbp_position){.epoch = s->at.epoch + 1};
         SBP_TRY(load_group(s, err));
         uint64_t key = sbp_random(epoch_key(s), (uint64_t)s->at.group);

@@ -4,7 +4,7 @@
 #ifndef SBP_RUNTIME_DATA_STREAM_H
 #define SBP_RUNTIME_DATA_STREAM_H
 
-#include "formats/training_state.h"
+#include "runtime/checkpoint/state.h"
 #include "runtime/data/corpus.h"
 
 /* Set the first five, and leave the rest zero. */
@@ -19,7 +19,7 @@ typedef struct {
     sbp_arena *loaded; /* the group in memory */
     sbp_position loaded_at;
     sbp_ids ids;
-} sbp_stream;
+} sbp_shuffle;
 
 typedef struct {
     const int32_t *ids; /* until the next call */
@@ -27,11 +27,11 @@ typedef struct {
     int64_t epoch;
 } sbp_window;
 
-sbp_status sbp_stream_next(sbp_window *out, sbp_stream *stream, sbp_error *err);
+sbp_status sbp_shuffle_next(sbp_window *out, sbp_shuffle *stream, sbp_error *err);
 
-int64_t sbp_stream_groups(const sbp_stream *stream); /* of an epoch */
+int64_t sbp_shuffle_groups(const sbp_shuffle *stream); /* of an epoch */
 
 /* Whether `at` is a place that reading can have reached. */
-sbp_status sbp_stream_check_place(bool *is_inside, sbp_stream *stream, sbp_error *err);
+sbp_status sbp_shuffle_check_place(bool *is_inside, sbp_shuffle *stream, sbp_error *err);
 
 #endif

@@ -3,7 +3,7 @@
 #ifndef SBP_RUNTIME_DATA_TOKENIZER_H
 #define SBP_RUNTIME_DATA_TOKENIZER_H
 
-#include "formats/config.h"
+#include "driver/config/config.h"
 #include "runtime/data/pieces.h"
 
 /* A tokenizer as it is stored. Files that are absent have no data. */

@@ -1,5 +1,5 @@
 /* Every pair of layouts on one mesh, element by element. SBP_TEST_STRIDE=N checks every Nth. */
-#include "planner/router.h"
+#include "planner/reshard/router.h"
 #include "tests/comm/check.h"
 #include "tests/support/ranks.h"
 

@@ -1,6 +1,6 @@
 /* Placements, types and the promises of the API. Cases that need more ranks than there are skip. */
+#include "libsbp/base/random.h"
 #include "libsbp/number.h"
-#include "libsbp/random.h"
 #include "tests/comm/check.h"
 #include "tests/support/ranks.h"
 

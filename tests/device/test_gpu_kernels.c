@@ -2,10 +2,10 @@
  * gets the same rounded inputs. Each operand is an allocation of its own, so overruns are seen. */
 #include <math.h>
 
+#include "libsbp/base/random.h"
 #include "libsbp/number.h"
-#include "libsbp/random.h"
 #include "libsbp/signature.h"
-#include "runtime/kernels.h"
+#include "runtime/executor/kernels.h"
 #include "tests/support/ranks.h"
 
 typedef struct {

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "libsbp/random.h"
+#include "libsbp/base/random.h"
 
 /* What a rank brings to the making of a communicator. */
 typedef struct {

@@ -1,7 +1,7 @@
 #include <string.h>
 
-#include "formats/batch.h"
 #include "formats/safetensors.h"
+#include "models/families/t5_batch.h"
 #include "tests/support/support.h"
 
 static const char *file_with(const char *header, const void *data, size_t size)

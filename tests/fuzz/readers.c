@@ -6,14 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "formats/batch.h"
-#include "formats/corpus_form.h"
-#include "formats/documents.h"
 #include "formats/npy.h"
-#include "formats/plan_file.h"
 #include "formats/safetensors.h"
-#include "formats/tokenizer_json.h"
-#include "formats/training_state.h"
+#include "models/families/t5_batch.h"
+#include "report/plan_file/plan_file.h"
+#include "runtime/checkpoint/state.h"
+#include "runtime/data/corpus_form.h"
+#include "runtime/data/documents.h"
+#include "runtime/data/tokenizer_json.h"
 #include "sbp/diagnose.h"
 #include "sbp/saved.h"
 #include "sbp/solve.h"

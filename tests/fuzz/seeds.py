@@ -38,14 +38,14 @@ def literals(*patterns):
 def op_types(folder):
     return [
         word
-        for word in literals(f"formats/import/{folder}/*.c")
+        for word in literals(f"models/import/{folder}/*.c")
         if re.fullmatch(r"[A-Z]\w+", word) and not word.isupper()
     ]
 
 
 def onnx_models():
     tensors = [m.onnx_input("x", [2, 4, 4, 4]), m.onnx_weight("r", [4]), m.onnx_integers("i", [1])]
-    fused = literals("formats/import/onnx/fused.c")
+    fused = literals("models/import/onnx/fused.c")
     for op in op_types("onnx"):
         for inputs in OPERANDS:
             node = m.onnx_node(
@@ -139,28 +139,28 @@ READERS = {  # its inputs, and the sources whose words make its dictionary
     "graph": ([*written_graphs(), *tested(".yaml", "graph"), MODEL.read_bytes()], "libsbp/ops/*.c"),
     "cluster": (
         [*read("tests/data/stored/cluster*"), "device: h100\nnodes: 2\n"],
-        "formats/keys.c",
+        "driver/config/keys.c",
     ),
     "huggingface": (
         [*read("tests/data/t5-golden/*/config.json"), *huggingface_configs()],
-        "formats/keys.c",
+        "driver/config/keys.c",
     ),
     "onnx": (
         [*onnx_models(), *tested(".onnx"), *read("[nps]*/*/model.onnx", root=ONNX_TESTS)],
-        "formats/import/onnx/*.c",
+        "models/import/onnx/*.c",
     ),
-    "graphdef": ([*graphdefs(), *tested(".pbtxt")], "formats/import/graphdef/*.c"),
-    "openvino": ([*openvino_models(), *tested(".xml")], "formats/import/openvino/*.c"),
+    "graphdef": ([*graphdefs(), *tested(".pbtxt")], "models/import/graphdef/*.c"),
+    "openvino": ([*openvino_models(), *tested(".xml")], "models/import/openvino/*.c"),
     "log": (read("tests/data/logs/*") + tested(".log"), "formats/log/*.c"),
-    "saved_plan": (PLANS, "formats/plan_write.c"),
-    "plan": (PLANS, "formats/plan_write.c"),
-    "problem": ([*PROBLEMS, gzip.compress(PROBLEMS[0], mtime=0)], "formats/problem_read.c"),
+    "saved_plan": (PLANS, "report/plan_file/write.c"),
+    "plan": (PLANS, "report/plan_file/write.c"),
+    "problem": ([*PROBLEMS, gzip.compress(PROBLEMS[0], mtime=0)], "planner/solver/read.c"),
     "safetensors": ([batch()], "formats/safetensors.c"),
     "index": (['{"weight_map": {"w": "part.safetensors"}}'], "formats/safetensors.c"),
     "npy": ([npy("<u2", (2, 2), bytes(8)), npy(">i8", (1,), bytes(8))], "formats/npy.c"),
-    "corpus": ([RECORDS, RECORDS.encode("utf-16"), "plain words\n"], "formats/documents.c"),
-    "tokenizer": ([TOKENIZER], "formats/tokenizer_json.c"),
-    "state": (read("tests/data/stored/checkpoint*/**/training.json"), "formats/training_state.c"),
+    "corpus": ([RECORDS, RECORDS.encode("utf-16"), "plain words\n"], "runtime/data/documents.c"),
+    "tokenizer": ([TOKENIZER], "runtime/data/tokenizer_json.c"),
+    "state": (read("tests/data/stored/checkpoint*/**/training.json"), "runtime/checkpoint/state.c"),
     "flags": (
         [
             "4x2\n(S(0), P)\nS1,B\nfp16\nmatmul\n8,8\n8,8",

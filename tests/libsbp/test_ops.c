@@ -2,8 +2,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "libsbp/base/random.h"
 #include "libsbp/ops/attention.h"
-#include "libsbp/random.h"
 #include "tests/support/proof.h"
 
 /* Each set of replicas must give the whole result by itself. */

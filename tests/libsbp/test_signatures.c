@@ -1,7 +1,7 @@
 #include <string.h>
 
+#include "libsbp/base/random.h"
 #include "libsbp/op.h"
-#include "libsbp/random.h"
 #include "libsbp/signature.h"
 #include "tests/support/support.h"
 

@@ -1,5 +1,5 @@
 #include "formats/safetensors.h"
-#include "models/t5.h"
+#include "models/families/t5.h"
 #include "planner/plan.h"
 #include "tests/support/support.h"
 

@@ -1,6 +1,6 @@
 /* Pipelines against the formulas of Narayanan et al. (arXiv 2104.04473), and their cuts against
  * enumeration. */
-#include "libsbp/random.h"
+#include "libsbp/base/random.h"
 #include "planner/plan.h"
 #include "tests/support/support.h"
 

@@ -129,14 +129,14 @@ static void check_memory(const sbp_schedule *s)
     sbp_arena_free(arena);
 }
 
-/* The solver charges all of the front lane, and a part of each other that a device can hide. */
+/* The solver charges all of the compute stream, and a part of each other that a device can hide. */
 static void check_charges(const sbp_plan *plan)
 {
     const sbp_schedule *s = &plan->schedule;
     int64_t serial = s->serial_ns + s->merging_saves_ns;
     int64_t background = s->merging_saves_ns;
-    for (int lane = SBP_LANE_FRONT + 1; lane < SBP_LANES; lane++)
-        background += s->lane_ns[lane];
+    for (int stream = SBP_STREAM_COMPUTE + 1; stream < SBP_STREAMS; stream++)
+        background += s->stream_ns[stream];
     assert_in_range(plan->found.objective_ns,
                     serial - (plan->request.cluster.device.overlap > 0 ? background : 0), serial);
 }

@@ -1,6 +1,6 @@
 #include <math.h>
 
-#include "planner/router.h"
+#include "planner/reshard/router.h"
 #include "tests/support/support.h"
 
 static sbp_router *router_on(const char *device, int nodes, const char *mesh_text,

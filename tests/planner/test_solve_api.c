@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "libsbp/random.h"
+#include "libsbp/base/random.h"
 #include "planner/solver/problem.h"
 #include "tests/support/support.h"
 

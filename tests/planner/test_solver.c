@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "libsbp/random.h"
+#include "libsbp/base/random.h"
 #include "planner/plan.h"
 #include "planner/solver/solve.h"
 #include "tests/support/support.h"

@@ -1,9 +1,9 @@
 /* The attention kernel at real sizes, against plain formulas in double that store all scores. */
 #include <math.h>
 
+#include "libsbp/base/random.h"
 #include "libsbp/ops/attention.h"
-#include "libsbp/random.h"
-#include "runtime/kernels.h"
+#include "runtime/executor/kernels.h"
 #include "tests/support/support.h"
 
 typedef enum { FULL, CAUSAL, PADDED, PACKED, MASKS } mask;

@@ -9,7 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "libsbp/random.h"
+#include "libsbp/base/random.h"
 #include "runtime/checkpoint/checkpoint.h"
 #include "tests/support/ranks.h"
 

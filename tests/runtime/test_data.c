@@ -96,7 +96,7 @@ static void an_epoch_has_each_training_token_at_most_once_and_nearly_all(void **
         sbp_window window;
         feed->stream[part].at = (sbp_position){0};
         for (int32_t last = 0;
-             sbp_stream_next(&window, &feed->stream[part], NULL) == SBP_OK && window.epoch == 0;
+             sbp_shuffle_next(&window, &feed->stream[part], NULL) == SBP_OK && window.epoch == 0;
              last = window.ids[0]) {
             ascents += window.ids[0] > last;
             for (int i = 0; i < feed->spans.raw; i++, used[part]++)

@@ -1,7 +1,7 @@
 /* Every kernel against its op's reference function, on every shard of every signature. */
 #include <math.h>
 
-#include "runtime/kernels.h"
+#include "runtime/executor/kernels.h"
 #include "tests/support/proof.h"
 
 static int checked;

@@ -1,7 +1,7 @@
 /* Small sums that other systems got wrong, planned and executed on two ranks. */
 #include <math.h>
 
-#include "runtime/executor.h"
+#include "runtime/executor/executor.h"
 #include "tests/support/ranks.h"
 
 enum { MOST_TENSORS = 16 };

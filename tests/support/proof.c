@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "formats/op_text.h"
-#include "libsbp/random.h"
+#include "libsbp/base/random.h"
 
 #define SEGMENTS                                                                                   \
     {                                                                                              \

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "libsbp/random.h"
+#include "libsbp/base/random.h"
 
 sbp_error test_error;
 

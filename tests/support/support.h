@@ -9,7 +9,7 @@
 
 #include <cmocka.h>
 
-#include "libsbp/arena.h"
+#include "libsbp/base/arena.h"
 #include "libsbp/layout.h"
 #include "sbp/plan.h"
 

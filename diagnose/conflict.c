@@ -1,0 +1,474 @@
+/* Why a config has no plan. A conflict is a set of restrictions that has no plan, and has one as
+ * soon as any of them is lifted. It is found by lifting restrictions for as long as there is still
+ * no plan: first many at a time, and at last each alone, until none can go. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "diagnose/trial.h"
+
+enum {
+    MOST_CONFLICTS = 4,
+    MOST_FIXES = 6,
+    MOST_TRIED = 4, /* other layouts of a pin, meshes or sizes of memory */
+    MOST_CLUSTERS = 8
+};
+
+typedef struct {
+    sbp_trials trials;
+    sbp_arena *arena;
+    const sbp_restriction *restriction;
+    int count;
+} inquiry;
+
+static bool fails(inquiry *q, const sbp_change *change, bool for_memory)
+{
+    const sbp_outcome *outcome = sbp_try(&q->trials, change, !for_memory);
+    return outcome->status == SBP_ERR_INFEASIBLE && (for_memory || !outcome->lacks_memory);
+}
+
+/* Lifts all from a failing change that is not part of one conflict. The earliest go first, since
+ * later pins hide earlier ones. */
+static sbp_change isolate(inquiry *q, const sbp_change *failing, bool for_memory)
+{
+    sbp_change least = sbp_change_copy(&q->trials, failing);
+    for (int size = q->count; size > 0;) {
+        bool shrank = false;
+        for (int first = 0; first < q->count; first += size) {
+            sbp_change fewer = sbp_change_copy(&q->trials, &least);
+            memset(fewer.lifted + first, true, (size_t)sbp_min(size, q->count - first));
+            if (memcmp(fewer.lifted, least.lifted, (size_t)q->count) != 0 &&
+                fails(q, &fewer, for_memory)) {
+                least = fewer;
+                shrank = true;
+            }
+        }
+        size = size > 1 ? (size + 1) / 2 : shrank;
+    }
+    return least;
+}
+
+static int last_member(const inquiry *q, const sbp_change *conflict)
+{
+    int r = q->count - 1;
+    while (r >= 0 && conflict->lifted[r])
+        r--;
+    return r;
+}
+
+/* The least memory that was seen to suffice, in round units. */
+static bool add_memory(inquiry *q, sbp_change *change)
+{
+    const sbp_outcome *outcome = sbp_try(&q->trials, change, false);
+    for (int tried = 0; tried <= MOST_TRIED && outcome->lacks_memory; tried++) {
+        int64_t need = outcome->shortfall.need_bytes + outcome->cluster.reserved_bytes + 1;
+        need += need / 64 * sbp_max(0, tried - 1);
+        int shift = need >> 35 ? 30 : 20;
+        sbp_change_edit(change, false, "cluster.memory",
+                        sbp_print(q->arena, "%" PRId64 "%s", ((need - 1) >> shift) + 1,
+                                  shift == 30 ? "GiB" : "MiB"));
+        outcome = sbp_try(&q->trials, change, false);
+    }
+    return outcome->status == SBP_OK;
+}
+
+/* Ends whatever other conflicts a change leaves. Returns whether it then has a plan. */
+static bool complete(inquiry *q, sbp_change *change)
+{
+    for (;;) {
+        bool for_memory = !fails(q, change, false);
+        const sbp_outcome *outcome = sbp_try(&q->trials, change, !for_memory);
+        if (outcome->status != SBP_ERR_INFEASIBLE)
+            return outcome->status == SBP_OK;
+        sbp_change conflict = isolate(q, change, for_memory);
+        int member = last_member(q, &conflict);
+        if (member < 0)
+            return for_memory && !q->trials.input.host && add_memory(q, change);
+        change->lifted[member] = true;
+    }
+}
+
+static const char *quote_for_shell(sbp_arena *arena, const char *word)
+{
+    static const char plain[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.=-";
+    if (!word[strspn(word, plain)])
+        return word;
+    const char *quoted = "";
+    for (const char *end = NULL; (end = strchr(word, '\'')); word = end + 1)
+        quoted = sbp_print(arena, "%s%.*s'\\''", quoted, (int)(end - word), word);
+    return sbp_print(arena, "'%s%s'", quoted, word);
+}
+
+static const char *describe(const inquiry *q, const sbp_change *change, const sbp_outcome *outcome)
+{
+    sbp_arena *arena = q->arena;
+    const char *text = "";
+    const char *replaced = NULL;
+    for (const sbp_edit *e = change->edit; e < change->edit + change->edits; e++) {
+        const char *part =
+            e->is_pin ? sbp_print(arena, "pin \"%s\" to %s", e->key, e->value)
+            : strcmp(e->key, "cluster.nodes") == 0
+                ? sbp_print(arena, "use %s", sbp_cluster_text(&outcome->cluster).text)
+            : strcmp(e->key, "cluster.memory") == 0
+                ? sbp_print(arena, "use devices of %s", e->value)
+            : strcmp(e->key, "parallel.mesh") == 0
+                ? sbp_print(arena, "%smesh %s", *text ? "" : "use ", e->value)
+            : strcmp(e->key, "train.accumulation") == 0
+                ? sbp_print(arena, "use %s micro-batches", e->value)
+                : NULL;
+        text = part ? sbp_join(arena, text, " and ", part) : text;
+        replaced = e->is_pin ? e->key : replaced;
+    }
+    for (int r = 0; r < q->count; r++) {
+        const sbp_restriction *lifted = &q->restriction[r];
+        const sbp_key *key = lifted->setting->key;
+        if (!change->lifted[r] || (replaced && lifted->glob == replaced) ||
+            strcmp(key->name, "train.accumulation") == 0)
+            continue;
+        text = sbp_join(arena, text, " and ",
+                        key->type == SBP_KEY_PINS ? sbp_print(arena, "unpin \"%s\"", lifted->glob)
+                        : lifted->glob ? sbp_print(arena, "let \"%s\" be resharded", lifted->glob)
+                        : key == sbp_key_find("parallel.target")
+                            ? "do without Megatron-LM"
+                            : sbp_print(arena, "leave %s to the search", key->name));
+    }
+    return text;
+}
+
+/* Adds a change that is known to plan. An accumulation that was lifted is given by its number. */
+static void offer(inquiry *q, sbp_finding *finding, sbp_change change)
+{
+    const sbp_outcome *outcome = sbp_try(&q->trials, &change, false);
+    for (int r = 0; r < q->count; r++)
+        if (change.lifted[r] &&
+            strcmp(q->restriction[r].setting->key->name, "train.accumulation") == 0) {
+            sbp_change_edit(&change, false, "train.accumulation",
+                            sbp_print(q->arena, "%" PRId64, outcome->accumulation));
+            outcome = sbp_try(&q->trials, &change, false);
+        }
+    sbp_fix fix = {sbp_print(q->arena, "%s, for a step of %s", describe(q, &change, outcome),
+                             sbp_duration_text((double)outcome->step_ns).text),
+                   "", sbp_change_flags(&q->trials, &change), outcome->step_ns, -1};
+    for (int f = 0; f < fix.flags.count; f++)
+        fix.code = sbp_join(q->arena, fix.code, " ", quote_for_shell(q->arena, fix.flags.at[f]));
+    for (int f = 0; f < finding->fixes.count; f++)
+        if (strcmp(finding->fixes.at[f].code, fix.code) == 0)
+            return;
+    if (outcome->status == SBP_OK)
+        *SBP_PUSH(q->arena, finding->fixes) = fix;
+}
+
+/* Of the layouts that differ from a pin's on one axis, the fastest that ends the conflict. */
+static void offer_other_pin(inquiry *q, sbp_finding *finding, const sbp_change *conflict, int pin)
+{
+    const sbp_layout *given = &q->restriction[pin].setting->layout;
+    sbp_change best = {0};
+    int64_t best_ns = INT64_MAX;
+    for (int i = 0, tried = 0; i < given->axes * (SBP_MAX_DIMS + 2) && tried < MOST_TRIED; i++) {
+        sbp_layout other = *given;
+        int state = i / given->axes - 1; /* B, each S, and last P */
+        other.on[i % given->axes] = state < SBP_MAX_DIMS ? state : SBP_PARTIAL;
+        const char *layout = sbp_print(q->arena, "%s", sbp_layout_text(&other).text);
+        sbp_change alone = sbp_change_copy(&q->trials, conflict);
+        sbp_change whole = sbp_change_none(&q->trials);
+        sbp_change_edit(&alone, true, q->restriction[pin].glob, layout);
+        sbp_change_edit(&whole, true, q->restriction[pin].glob, layout);
+        whole.lifted[pin] = true;
+        if (sbp_layout_equal(&other, given) || sbp_try(&q->trials, &alone, true)->status != SBP_OK)
+            continue;
+        tried++;
+        if (complete(q, &whole) && sbp_try(&q->trials, &whole, false)->step_ns < best_ns) {
+            best = whole;
+            best_ns = sbp_try(&q->trials, &whole, false)->step_ns;
+        }
+    }
+    if (best.lifted)
+        offer(q, finding, best);
+}
+
+/* The same devices, with a shorter last axis and a longer first one. */
+static void offer_other_meshes(inquiry *q, sbp_finding *finding, const sbp_change *conflict,
+                               const sbp_mesh *given)
+{
+    sbp_mesh mesh = given->axes > 1 ? *given : (sbp_mesh){2, {1, given->size[0]}};
+    int *last = &mesh.size[mesh.axes - 1];
+    int both = mesh.size[0] * *last;
+    for (int offered = 0; offered < 2 && --*last > 0;) {
+        if (both % *last != 0)
+            continue;
+        mesh.size[0] = both / *last;
+        const char *text = sbp_print(q->arena, "%s", sbp_mesh_text(&mesh).text);
+        sbp_change alone = sbp_change_copy(&q->trials, conflict);
+        sbp_change whole = sbp_change_none(&q->trials);
+        sbp_change_edit(&alone, false, "parallel.mesh", text);
+        sbp_change_edit(&whole, false, "parallel.mesh", text);
+        for (int r = 0; r < q->count; r++) /* a pin is for a number of axes */
+            whole.lifted[r] =
+                mesh.axes != given->axes && q->restriction[r].setting->key->type == SBP_KEY_PINS;
+        if (sbp_try(&q->trials, &alone, true)->status == SBP_OK && complete(q, &whole)) {
+            offer(q, finding, whole);
+            offered++;
+        }
+    }
+}
+
+/* The config on so many devices, with the batch that it had. A given mesh grows along its outer
+ * axis. */
+static sbp_change resized(inquiry *q, const sbp_outcome *asked, int64_t nodes, int64_t per_node)
+{
+    const sbp_config *config = q->trials.input.config;
+    const sbp_setting *given = sbp_config_get(config, "parallel.mesh");
+    int devices = sbp_cluster_devices(&asked->cluster);
+    sbp_change change = sbp_change_none(&q->trials);
+    sbp_change_edit(&change, false, "cluster.nodes", sbp_print(q->arena, "%" PRId64, nodes));
+    if (!sbp_config_get(config, "cluster.devices_per_node"))
+        sbp_change_edit(&change, false, "cluster.devices_per_node",
+                        sbp_print(q->arena, "%" PRId64, per_node));
+    if (given) {
+        sbp_mesh mesh = given->mesh;
+        mesh.size[0] = (int)(mesh.size[0] * nodes * per_node / devices);
+        sbp_change_edit(&change, false, "parallel.mesh",
+                        sbp_print(q->arena, "%s", sbp_mesh_text(&mesh).text));
+    }
+    if (!q->trials.input.graph && asked->samples && !sbp_config_get(config, "train.global_batch") &&
+        !sbp_config_get(config, "data.batch"))
+        sbp_change_edit(&change, false, "train.global_batch",
+                        sbp_print(q->arena, "%" PRId64, asked->samples));
+    return change;
+}
+
+/* The fewest nodes by which the cluster can grow. A given pipeline keeps its stages. */
+static int64_t least_growth(const sbp_config *config, const sbp_cluster *cluster, int64_t per_node)
+{
+    const sbp_setting *given = sbp_config_get(config, "parallel.mesh");
+    int64_t slice = given ? sbp_cluster_devices(cluster) / given->mesh.size[0]
+                          : sbp_config_integer(config, "parallel.stages", 1);
+    int64_t nodes = 1;
+    while (nodes * per_node % slice != 0)
+        nodes++;
+    return nodes;
+}
+
+/* The fewest nodes that fit, in growing strides and then by bisection. A number that it skips may
+ * still fit, if it divides the model better than its neighbours. */
+static void offer_more_nodes(inquiry *q, sbp_finding *finding, const sbp_outcome *asked,
+                             int64_t per_node)
+{
+    int64_t unit = least_growth(q->trials.input.config, &asked->cluster, per_node);
+    int64_t few = asked->cluster.level[0].size / unit;
+    int64_t enough = 0;
+    for (int tried = 0; enough ? enough - few > 1 : tried < MOST_CLUSTERS;) {
+        int64_t units =
+            enough ? (few + enough) / 2 : few + sbp_max(1, few * (1 + tried) / MOST_CLUSTERS);
+        sbp_change change = resized(q, asked, units * unit, per_node);
+        const sbp_outcome *outcome = sbp_try(&q->trials, &change, false);
+        if (outcome->status != SBP_OK && !outcome->shortfall.need_bytes && !enough)
+            return;
+        *(outcome->status == SBP_OK ? &enough : &few) = units;
+        tried += !outcome->shortfall.is_bound;
+    }
+    if (enough)
+        offer(q, finding, resized(q, asked, enough * unit, per_node));
+}
+
+/* A lone node whose size was assumed is first filled up. */
+static void offer_more_devices(inquiry *q, sbp_finding *finding, const sbp_outcome *asked)
+{
+    const sbp_cluster *cluster = &asked->cluster;
+    const sbp_preset *preset = sbp_preset_find(cluster->device.name);
+    int per_node = cluster->level[cluster->levels - 1].size;
+    while (preset && cluster->level[0].size == 1 && 2 * per_node <= preset->link.size &&
+           !sbp_config_get(q->trials.input.config, "cluster.devices_per_node")) {
+        sbp_change change = resized(q, asked, 1, per_node *= 2);
+        if (sbp_try(&q->trials, &change, false)->status == SBP_OK) {
+            offer(q, finding, change);
+            return;
+        }
+    }
+    offer_more_nodes(q, finding, asked, per_node);
+}
+
+/* Returns whether there is a plan when the mesh, too, is left to the search. */
+static bool offer_any_mesh(inquiry *q, sbp_finding *finding, const sbp_outcome *asked)
+{
+    const sbp_config *config = q->trials.input.config;
+    const sbp_cluster *cluster = &asked->cluster;
+    if (!sbp_config_get(config, "parallel.mesh") || asked->shortfall.is_bound)
+        return false;
+    bool is_sized = q->trials.input.host || sbp_config_get(config, "cluster.levels") ||
+                    (sbp_config_get(config, "cluster.nodes") &&
+                     sbp_config_get(config, "cluster.devices_per_node"));
+    sbp_change change = is_sized
+                            ? sbp_change_none(&q->trials)
+                            : resized(q, asked, cluster->level[0].size, cluster->level[1].size);
+    sbp_change_edit(&change, false, "parallel.mesh", "auto");
+    for (int r = 0; r < q->count; r++) /* a pin needs a mesh */
+        change.lifted[r] = q->restriction[r].setting->key->type == SBP_KEY_PINS;
+    sbp_change freed = sbp_change_copy(&q->trials, &change);
+    memset(freed.lifted, true, (size_t)q->count);
+    if (sbp_try(&q->trials, &freed, false)->status != SBP_OK || !complete(q, &change))
+        return false;
+    offer(q, finding, change);
+    return true;
+}
+
+static void blame_key(inquiry *q, sbp_finding *finding, const char *key)
+{
+    const sbp_setting *setting = sbp_config_get(q->trials.input.config, key);
+    if (setting)
+        *SBP_PUSH(q->arena, finding->conflict) = sbp_culprit_of(q->arena, setting);
+}
+
+/* Lists a conflict's members, and tries without each. */
+static void blame(inquiry *q, sbp_finding *finding, const sbp_change *conflict)
+{
+    for (int r = 0; r < q->count; r++) {
+        if (conflict->lifted[r])
+            continue;
+        *SBP_PUSH(q->arena, finding->conflict) = q->restriction[r].culprit;
+        sbp_change change = sbp_change_none(&q->trials);
+        change.lifted[r] = true;
+        if (complete(q, &change))
+            offer(q, finding, change);
+    }
+}
+
+/* Heads are the one size that must divide; all others may be split unevenly. */
+static bool depends_on_heads(inquiry *q, const sbp_change *conflict, const sbp_mesh *mesh)
+{
+    sbp_change change = sbp_change_copy(&q->trials, conflict);
+    const sbp_config *config = q->trials.input.config;
+    const char *heads = sbp_print(q->arena, "%d", sbp_mesh_devices(mesh));
+    sbp_change_edit(&change, false, sbp_heads_key(config), heads);
+    if (sbp_config_model(config) & SBP_FOR_LLAMA)
+        sbp_change_edit(&change, false, "model.num_key_value_heads", heads);
+    return sbp_try(&q->trials, &change, true)->status == SBP_OK;
+}
+
+static void find_layout_conflict(inquiry *q, sbp_finding *finding, const sbp_change *conflict)
+{
+    const sbp_outcome *outcome = sbp_try(&q->trials, conflict, true);
+    finding->op = outcome->op;
+    finding->cause = outcome->cause ? outcome->cause : outcome->message;
+    finding->nearest = outcome->nearest;
+    blame(q, finding, conflict);
+    for (int r = 0; r < q->count; r++)
+        if (!conflict->lifted[r] && q->restriction[r].setting->key->type == SBP_KEY_PINS)
+            offer_other_pin(q, finding, conflict, r);
+    if (!depends_on_heads(q, conflict, &outcome->mesh))
+        return;
+    blame_key(q, finding, "parallel.mesh");
+    const sbp_config *config = q->trials.input.config;
+    blame_key(q, finding,
+              sbp_config_get(config, "model.num_key_value_heads") ? "model.num_key_value_heads"
+                                                                  : sbp_heads_key(config));
+    offer_other_meshes(q, finding, conflict, &outcome->mesh);
+}
+
+static void find_memory_conflict(inquiry *q, sbp_finding *finding)
+{
+    sbp_change change = sbp_change_none(&q->trials);
+    const sbp_outcome *asked = sbp_try(&q->trials, &change, false);
+    sbp_change conflict = isolate(q, &change, true);
+    const char *cause = strstr(asked->message, "no plan fits"); /* past the setting's place */
+    cause = cause ? cause : asked->message;
+    finding->cause = sbp_print(q->arena, "%.*s", (int)strcspn(cause, ";"), cause);
+    blame(q, finding, &conflict);
+    if (!finding->conflict.count && offer_any_mesh(q, finding, asked))
+        blame_key(q, finding, "parallel.mesh");
+    for (const char *line = asked->warnings; *line; line += strcspn(line, "\n") + 1)
+        *SBP_PUSH(q->arena, finding->notes) =
+            sbp_print(q->arena, "%.*s", (int)strcspn(line, "\n"), line);
+    if (q->trials.input.host && q->trials.input.host->gpu[0])
+        *SBP_PUSH(q->arena, finding->notes) =
+            "what other processes hold of a GPU counts as reserved; nvidia-smi shows them";
+    else if (!finding->conflict.count)
+        *SBP_PUSH(q->arena, finding->notes) =
+            "it does not fit with every restriction lifted, either";
+    blame_key(q, finding,
+              sbp_config_get(q->trials.input.config, "cluster.memory") ? "cluster.memory"
+                                                                       : "cluster.device");
+    blame_key(q, finding, "cluster.reserved");
+    if (q->trials.input.host) /* a run has the hardware that it has */
+        return;
+    offer_more_devices(q, finding, asked);
+    if (add_memory(q, &change))
+        offer(q, finding, change);
+}
+
+static bool needs_hardware(const sbp_fix *fix)
+{
+    return strstr(fix->code, "--set cluster.") != NULL;
+}
+
+static int by_cost(const void *left, const void *right)
+{
+    const sbp_fix *a = left;
+    const sbp_fix *b = right;
+    return needs_hardware(a) != needs_hardware(b) ? needs_hardware(a) - needs_hardware(b)
+           : a->step_ns != b->step_ns             ? (a->step_ns > b->step_ns ? 1 : -1)
+           : a->flags.count != b->flags.count     ? a->flags.count - b->flags.count
+                                                  : strcmp(a->code, b->code);
+}
+
+static sbp_finding *add_finding(sbp_findings *findings)
+{
+    sbp_finding *finding = SBP_PUSH(findings->arena, findings->list);
+    *finding = (sbp_finding){.count = 1, .verdict = SBP_VERDICT_FAILURE};
+    return finding;
+}
+
+static void finish(sbp_finding *finding)
+{
+    if (finding->fixes.count)
+        qsort(finding->fixes.at, (size_t)finding->fixes.count, sizeof(sbp_fix), by_cost);
+    finding->fixes.count = (int)sbp_min(finding->fixes.count, MOST_FIXES);
+    for (int c = finding->conflict.count - 1; c >= 0; c--)
+        finding->line = finding->conflict.at[c].line ? finding->conflict.at[c].line : finding->line;
+}
+
+sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_plan_input *input,
+                              sbp_error *err)
+{
+    inquiry q = {sbp_trials_of(arena, input), .arena = arena};
+    q.restriction = q.trials.restrictions.at;
+    q.count = q.trials.restrictions.count;
+    sbp_findings *findings = *out = SBP_NEW(arena, sbp_findings, 1);
+    *findings = (sbp_findings){arena, .if_none = "No findings: the config has a plan."};
+    sbp_change rest = sbp_change_none(&q.trials);
+    for (int member = 0;
+         member >= 0 && findings->list.count < MOST_CONFLICTS && fails(&q, &rest, false);) {
+        sbp_change conflict = isolate(&q, &rest, false);
+        find_layout_conflict(&q, add_finding(findings), &conflict);
+        if ((member = last_member(&q, &conflict)) >= 0)
+            rest.lifted[member] = true;
+    }
+    if (!findings->list.count) {
+        const sbp_outcome *asked = sbp_try(&q.trials, &rest, false);
+        if (asked->status == SBP_ERR_INFEASIBLE)
+            find_memory_conflict(&q, add_finding(findings));
+        else if (asked->status != SBP_OK)
+            return SBP_FAIL(err, asked->status, "%s", asked->message);
+    }
+    for (int f = 0; f < findings->list.count; f++)
+        finish(&findings->list.at[f]);
+    return q.trials.ran_out ? SBP_OUT_OF_MEMORY(err) : SBP_OK;
+}
+
+sbp_status sbp_diagnose_config(sbp_findings **out, const sbp_config *config, const sbp_graph *graph,
+                               sbp_error *err)
+{
+    const sbp_plan_input input = {config, .graph = graph};
+    *out = NULL;
+    if (!config)
+        return SBP_BAD_INPUT(err, "a plan needs a config that names cluster.device");
+    sbp_arena *arena = sbp_arena_create();
+    sbp_status status;
+    SBP_GUARD(status, arena, err, sbp_find_conflicts(out, arena, &input, err));
+    if (status != SBP_OK) {
+        sbp_arena_free(arena);
+        *out = NULL;
+    }
+    return status;
+}

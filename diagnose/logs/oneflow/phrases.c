@@ -1,0 +1,236 @@
+/* The phrases of OneFlow's messages, and what is read around each. */
+#include <string.h>
+
+#include "diagnose/logs/oneflow/scan.h"
+#include "diagnose/logs/reader.h"
+
+enum { MOST_WRAPPED = 8 }; /* lines of a tail or a sibling */
+
+static const char *past(const sbp_log_reader *r, const char *at)
+{
+    return at + strlen(r->phrase->words);
+}
+
+static void read_producer(sbp_log_reader *r, const char *at)
+{
+    sbp_logged_input input = {.shape = SBP_NO_SHAPE};
+    const char *next = past(r, at) - 1;
+    if (!sbp_scan_layout(&next, &input.layout) || !sbp_scan_word(&next, ", placement:"))
+        return;
+    sbp_block *block = sbp_log_block_for(r, SBP_PART_PRODUCER, at);
+    if (block->producers.count == SBP_MAX_LOGGED_OPERANDS)
+        block->producers.count = 0;
+    *SBP_PUSH(block->arena, block->producers) = input;
+    block->incident.mismatch.is_debug_print = true;
+    if (sbp_scan_word(&next, "hierarchy:"))
+        sbp_scan_mesh(&next, &block->incident.mesh);
+}
+
+/* The block for a line that means something only after a "Producer" line; else NULL. */
+static sbp_block *debug_block(sbp_log_reader *r, const char *at)
+{
+    for (int b = r->open.count - 1; b >= 0; b--)
+        if (r->open.at[b]->part <= SBP_PART_SHAPE)
+            return sbp_log_block_for(r, SBP_PART_SHAPE, at);
+    return NULL;
+}
+
+static void read_shape(sbp_log_reader *r, const char *at)
+{
+    sbp_block *block = debug_block(r, at);
+    const char *next = past(r, at) - 1;
+    if (block && block->producers.count)
+        sbp_scan_shape(&next, &block->producers.at[block->producers.count - 1].shape);
+}
+
+static void read_tried(sbp_log_reader *r, const char *at)
+{
+    const char *next = past(r, at);
+    int index = 0;
+    sbp_layout layout;
+    bool is_tried = sbp_scan_integer(&next, &index) && sbp_scan_word(&next, ", sbp:") &&
+                    sbp_scan_layout(&next, &layout);
+    sbp_block *block = is_tried ? debug_block(r, at) : NULL;
+    if (block) {
+        block->tried_index = index;
+        block->tried = layout;
+    }
+}
+
+static bool is_raised(const sbp_log_reader *r, const char *at)
+{
+    const char *from = sbp_log_earliest(r, at);
+    return sbp_scan_back(from, at, "Error:") || sbp_scan_back(from, at, "Exception") ||
+           sbp_scan_back(from, at, "Check failed") || r->number - r->raised_at <= 1;
+}
+
+/* Counts a head in its source's block, if that is about the same op and has no tail yet. */
+static bool repeats_head(sbp_log_reader *r, const char *start, const char *name)
+{
+    sbp_log_find_source(r, start);
+    int index = sbp_log_own_block(r);
+    sbp_block *block = index >= 0 ? r->open.at[index] : NULL;
+    const char *op = NULL;
+    if (!block || block->part >= SBP_PART_TAIL || !block->incident.op ||
+        !sbp_scan_name(&name, &op, block->arena) || strcmp(op, block->incident.op) != 0)
+        return false;
+    block->incident.count++;
+    block->rows_in_order = INT32_MAX;
+    return true;
+}
+
+static void read_head(sbp_log_reader *r, const char *at)
+{
+    const char *name = sbp_scan_back(sbp_log_earliest(r, at), at, "op:");
+    const char *start = name ? name - strlen("op:") : at;
+    if (repeats_head(r, start, name))
+        return;
+    sbp_block *block = sbp_log_block_for(r, SBP_PART_HEAD, start);
+    block->incident.line = r->number;
+    block->incident.mismatch.has_head = true;
+    block->incident.mismatch.is_raised = is_raised(r, start);
+    sbp_scan_name(&name, &block->incident.op, block->arena);
+}
+
+static void read_intro(sbp_log_reader *r, const char *at)
+{
+    /* The phrase leaves out "can", which was once "Con". */
+    sbp_block *block =
+        sbp_log_block_for(r, SBP_PART_INTRO, *at == 'S' ? at : at - sbp_min(at - r->line, 3));
+    block->intro_line = block->has_names ? block->intro_line : r->number;
+    block->incident.mismatch.rows_are_1d = *at == 'S';
+}
+
+static void read_arrow(sbp_log_reader *r, const char *at)
+{
+    const char *start = sbp_scan_opening(sbp_log_earliest(r, at), at);
+    sbp_scanned_row row;
+    if (start && sbp_row_scan(&row, start)) {
+        sbp_block *block = sbp_log_block_for(r, SBP_PART_ROW, start);
+        if (sbp_block_takes_row(block, &row))
+            sbp_block_add_row(block, &r->tally, &row);
+    } else if (start && sbp_names_follow(at)) {
+        sbp_block_read_names(sbp_log_block_for(r, SBP_PART_NAMES, start), start, r->number);
+    }
+}
+
+/* Keeps the text around a phrase, up to its next use, and reads it. */
+static void read_text(const sbp_log_reader *r, sbp_block *block, const char *at)
+{
+    const char *from = sbp_log_earliest(r, at);
+    char *text = sbp_print(block->arena, "%.*s", (int)(at - from) + SBP_LOG_LOOK_AHEAD, from);
+    char *next = strstr(text + (past(r, at) - from), r->phrase->words);
+    if (next)
+        *next = '\0';
+    block->text = text;
+    block->phrase_at = (size_t)(at - from);
+    block->lines_awaited = sbp_block_read_text(block) ? 0 : MOST_WRAPPED;
+}
+
+static void read_tail(sbp_log_reader *r, const char *at)
+{
+    const char *start = sbp_scan_back(sbp_log_earliest(r, at), at, "], but");
+    sbp_block *block = sbp_log_block_for(r, SBP_PART_TAIL, start ? start - strlen("], but") : at);
+    block->tails++;
+    read_text(r, block, at);
+}
+
+static void read_choice(sbp_log_reader *r, const char *at)
+{
+    const char *next = past(r, at);
+    int index = 0;
+    if (sbp_scan_integer(&next, &index))
+        sbp_block_read_choice(sbp_log_block_for(r, SBP_PART_CHOICE, at), index);
+}
+
+static void read_sibling(sbp_log_reader *r, const char *at)
+{
+    const char *first_space = strchr(r->line, ' ');
+    sbp_block *block =
+        sbp_log_block_for(r, SBP_PART_SIBLING, first_space && first_space < at ? first_space : at);
+    block->incident.kind = r->phrase->kind;
+    if (r->phrase->kind == SBP_INCIDENT_LOCAL_SHAPE && r->number - r->compared_at <= SBP_LOG_NEAR)
+        memcpy(block->incident.local, r->compared, sizeof r->compared);
+    read_text(r, block, at);
+}
+
+/* "(SHAPE vs SHAPE)" may stand some lines before or after the message that it belongs to. */
+static void read_comparison(sbp_log_reader *r, const char *at)
+{
+    const char *next = sbp_scan_opening(sbp_log_earliest(r, at), at);
+    sbp_shape pair[2];
+    if (!sbp_scan_shape(&next, &pair[0]) || !sbp_scan_word(&next, "vs") ||
+        !sbp_scan_shape(&next, &pair[1]))
+        return;
+    memcpy(r->compared, pair, sizeof pair);
+    r->compared_at = r->number;
+    for (int b = 0; b < r->open.count; b++) {
+        sbp_incident *in = &r->open.at[b]->incident;
+        if (in->kind == SBP_INCIDENT_LOCAL_SHAPE && in->local[0].dims < 0 &&
+            r->number - in->line <= SBP_LOG_NEAR)
+            memcpy(in->local, pair, sizeof pair);
+    }
+}
+
+/* "oneflow version: 0.8.0", "OneFlow 0.9.1", "oneflow==0.8.0", "oneflow.__version__ = '0.7.0'" */
+static void read_version(sbp_log_reader *r, const char *at)
+{
+    static const char *const fillers[] = {
+        ".__version__", "version", "Version", ":", "=", "=", "-", "'", "\"", "v"};
+    int part[3] = {0};
+    const char *next = past(r, at);
+    for (int f = 0; f < SBP_COUNT(fillers); f++)
+        sbp_scan_word(&next, fillers[f]);
+    for (int p = 0; p < 3; p++)
+        if ((p && *next++ != '.') || !sbp_scan_integer(&next, &part[p]) || part[p] < 0 ||
+            part[p] > 99)
+            return;
+    r->version = (part[0] * 100 + part[1]) * 100 + part[2];
+}
+
+/* glog's "F0114 09:12:03.120331 4101 op_graph.cpp:313]", or the frames after it. */
+static void read_fatal(sbp_log_reader *r, const char *at)
+{
+    for (const char *c = sbp_log_earliest(r, at); c < at; c++)
+        if (*c == 'F' && strspn(c + 1, "0123456789") >= 4)
+            r->raised_at = r->number;
+}
+
+/* The message that a name belongs to may come only on the next line. */
+static void read_name(sbp_log_reader *r, const char *at)
+{
+    r->unfinished = at + strlen(at);
+    r->rest = "";
+}
+
+const sbp_phrase sbp_phrases[] = {
+    {"Producer (", read_producer, 0},
+    {"Shape: (", read_shape, 0},
+    {"idx: ", read_tried, 0},
+    {"op: `", read_name, 0},
+    {"op_name: ", read_name, 0},
+    {"find available sbp signature", read_head, 0},
+    {"didate nd sbp signature are", read_intro, 0},
+    {"Supported SBP signatures are", read_intro, 0},
+    {") -> (", read_arrow, 0},
+    {"inputs sbp are", read_tail, 0},
+    {"SBP of inputs are", read_tail, 0},
+    {"select idx:", read_choice, 0},
+    {") vs (", read_comparison, 0},
+    {"oneflow", read_version, 0},
+    {"OneFlow", read_version, 0},
+    {".cpp:", read_fatal, 0},
+    {"matched_sbp_signature != nullptr", read_sibling, SBP_INCIDENT_BARE_CHECK},
+    {"Empty sbp signature after filtering", read_sibling, SBP_INCIDENT_FILTERED},
+    {"has no maching sbp after", read_sibling, SBP_INCIDENT_FILTERED},
+    {"has no matching sbp after", read_sibling, SBP_INCIDENT_FILTERED},
+    {"cannot be splitted by", read_sibling, SBP_INCIDENT_TOO_SMALL},
+    {"Expected size at split axis", read_sibling, SBP_INCIDENT_TOO_SMALL},
+    {"Boxing does not support", read_sibling, SBP_INCIDENT_NO_ROUTE},
+    {"global-to-global not supported", read_sibling, SBP_INCIDENT_NO_ROUTE},
+    {"consistent-to-consistent not supported", read_sibling, SBP_INCIDENT_NO_ROUTE},
+    {"Expected all tensors to be on the same placement", read_sibling, SBP_INCIDENT_TWO_PLACEMENTS},
+    {"The input sbp is not valid for an inplace", read_sibling, SBP_INCIDENT_IN_PLACE},
+    {"Reshape infer ERROR!", read_sibling, SBP_INCIDENT_RESHAPE},
+    {"check physical shape failed", read_sibling, SBP_INCIDENT_LOCAL_SHAPE},
+    {0}};

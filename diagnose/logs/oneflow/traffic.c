@@ -1,0 +1,115 @@
+/* What a reshard in OneFlow costs, and the call that asks for it. */
+#include <string.h>
+
+#include "diagnose/logs/case.h"
+#include "planner/reshard/reroute.h"
+
+enum { STAND_IN_BITS = 40 }; /* every stand-in tensor has 2^40 elements */
+
+static sbp_shape stand_in_shape(int dims)
+{
+    sbp_shape shape = {.dims = dims};
+    for (int d = 0; d < dims; d++)
+        shape.extent[d] = (int64_t)1 << (STAND_IN_BITS / dims + (d ? 0 : STAND_IN_BITS % dims));
+    return shape;
+}
+
+static sbp_mesh stand_in_mesh(int axes)
+{
+    sbp_mesh mesh = {.axes = axes};
+    for (int a = 0; a < axes; a++)
+        mesh.size[a] = 2;
+    return mesh;
+}
+
+/* One switch that passes a byte a nanosecond. Local copies and the number of steps only break ties.
+ */
+static sbp_cluster flat_cluster(const sbp_route *route)
+{
+    double start_s = (double)sbp_shape_elements(&route->shape) * 1e-12 /
+                     sbp_mesh_devices(&route->placement[0].mesh);
+    return (sbp_cluster){
+        .device = {.name = "flat", .memory_bytes_per_s = 1e14, .collective_s = start_s},
+        .levels = 1,
+        .level = {{sbp_route_ranks(route), .bytes_per_s = 1e9}}};
+}
+
+static const char *step_text(sbp_arena *arena, const sbp_step *step)
+{
+    const char *axes = "";
+    for (int a = 0; a < step->from.axes; a++)
+        if (sbp_has(step->axes, a))
+            axes = sbp_join(arena, axes, " and ", sbp_print(arena, "%d", a));
+    const char *name = sbp_collective_name(step->collective);
+    return sbp_step_is_local(step) || step->collective == SBP_SEND_RECEIVE || step->from.axes == 1
+               ? name
+               : sbp_print(arena, "%s on mesh %s %s", name, strlen(axes) > 1 ? "axes" : "axis",
+                           axes);
+}
+
+static sbp_traffic search(sbp_case *c, sbp_route *route)
+{
+    sbp_traffic traffic = {.how = ""};
+    sbp_cluster cluster = flat_cluster(route);
+    sbp_route_search(route, c->scratch, &cluster); /* a log has no P(max), so there is one */
+    for (int s = 0; s < route->steps.count; s++) {
+        const sbp_step *step = &route->steps.at[s];
+        traffic.bytes += step->bytes;
+        if (step->collective != SBP_SEND_RECEIVE || step->bytes)
+            traffic.how = sbp_join(c->arena, traffic.how, ", then ", step_text(c->arena, step));
+    }
+    traffic.makes_partial =
+        sbp_layout_axes(&route->to, SBP_PARTIAL) & ~sbp_layout_axes(&route->from, SBP_PARTIAL);
+    return traffic;
+}
+
+sbp_traffic sbp_case_traffic(sbp_case *c, const sbp_shape *shape, const sbp_layout *from,
+                             const sbp_layout *to, const sbp_placement *ends)
+{
+    bool has_mesh = ends || c->mesh.axes == from->axes;
+    sbp_placement own = {.mesh = has_mesh ? c->mesh : stand_in_mesh(from->axes)};
+    int dims = (int)sbp_max(1, sbp_max(sbp_layout_dims(from), sbp_layout_dims(to)));
+    sbp_route route = {.shape = shape ? *shape : stand_in_shape(dims),
+                       .dtype = c->dtype ? *c->dtype : SBP_FP32,
+                       .placement = {ends ? ends[0] : own, ends ? ends[1] : own}};
+    sbp_layout_adopt(&route.from, from, &route.shape, &route.placement[0].mesh, NULL);
+    sbp_layout_adopt(&route.to, to, &route.shape, &route.placement[1].mesh, NULL);
+
+    const char *key = sbp_print(c->scratch, "%s %s %d %s %s", sbp_shape_text(&route.shape).text,
+                                sbp_mesh_text(&own.mesh).text, route.dtype,
+                                sbp_layout_text(from).text, sbp_layout_text(to).text);
+    void *unshared = NULL;
+    void **known = ends ? &unshared : sbp_map_slot(c->routes, key, strlen(key));
+    if (!*known) {
+        sbp_traffic found = search(c, &route);
+        *known = sbp_copy(c->arena, &found, sizeof found);
+    }
+    sbp_traffic traffic = *(const sbp_traffic *)*known;
+    traffic.is_measured = (shape && has_mesh) || !traffic.bytes;
+    return traffic;
+}
+
+const char *sbp_traffic_text(sbp_case *c, int64_t bytes, bool is_measured)
+{
+    if (!bytes || !is_measured)
+        return bytes ? "some traffic" : "no traffic";
+    if (!c->dtype)
+        sbp_case_note(c, "bytes are for fp32; --dtype gives another type");
+    return sbp_print(c->scratch, "%s a device", sbp_bytes_text(bytes).text);
+}
+
+const char *sbp_to_global(sbp_arena *arena, const char *name, const char *placement,
+                          const sbp_layout *layout)
+{
+    const char *arguments = placement ? sbp_print(arena, "placement=%s", placement) : "";
+    const char *states = "";
+    for (int a = 0; layout && a < layout->axes; a++)
+        states = sbp_join(arena, states, ", ",
+                          sbp_is_split(layout->on[a])
+                              ? sbp_print(arena, "flow.sbp.split(%d)", layout->on[a])
+                          : layout->on[a] == SBP_BROADCAST ? "flow.sbp.broadcast"
+                                                           : "flow.sbp.partial_sum");
+    if (layout)
+        arguments = sbp_join(arena, arguments, ", ", sbp_print(arena, "sbp=[%s]", states));
+    return sbp_print(arena, "%s = %s.to_global(%s)", name, name, arguments);
+}

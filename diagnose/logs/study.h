@@ -1,0 +1,41 @@
+/* A mismatch's candidates, each with what it would take to bring the inputs to it. */
+#ifndef SBP_DIAGNOSE_LOGS_STUDY_H
+#define SBP_DIAGNOSE_LOGS_STUDY_H
+
+#include "diagnose/logs/case.h"
+
+/* A candidate, and what it takes to bring the inputs to it. */
+typedef struct {
+    const sbp_row *row;
+    int order;
+    int mismatches, fixed_moves, moves;
+    sbp_traffic total;
+} sbp_option;
+
+typedef struct {
+    sbp_case *c;
+    const sbp_mismatch *m;
+    const sbp_logged_input *input;
+    int inputs, axes;
+    bool is_fixed[SBP_MAX_LOGGED_OPERANDS]; /* the input may not move */
+    sbp_row_list rows;                      /* for the whole mesh */
+    bool rows_are_whole;
+    sbp_option *options;
+} sbp_study;
+
+void sbp_study_list_rows(sbp_study *s); /* also sets `axes` */
+
+/* The rest need every input's layout, on that many axes. */
+sbp_option sbp_study_measure(const sbp_study *s, const sbp_row *row,
+                             int order); /* all but `total` */
+sbp_traffic sbp_study_price(const sbp_study *s, const sbp_row *row);
+
+/* The row that is `like` another, or with NULL the one that takes the inputs as they are; or NULL.
+ */
+const sbp_row *sbp_study_find_row(const sbp_study *s, const sbp_row_list *rows,
+                                  const sbp_row *like);
+
+/* Adds the cheapest sound candidates to the finding, as its fixes and its nearest candidates. */
+void sbp_study_offer_fixes(sbp_study *s, int most);
+
+#endif

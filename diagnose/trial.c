@@ -1,0 +1,191 @@
+#include "diagnose/trial.h"
+
+#include <assert.h>
+#include <string.h>
+
+typedef SBP_LIST(sbp_edit) edits;
+
+sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_setting *setting)
+{
+    const char *value = setting->key->type == SBP_KEY_PINS
+                            ? sbp_print(arena, "{\"%s\": \"%s\"}", setting->text,
+                                        sbp_layout_text(&setting->layout).text)
+                            : setting->text;
+    return (sbp_culprit){
+        sbp_print(arena, "%s",
+                  strncmp(setting->where, "--", 2) == 0 ? "command line" : setting->where),
+        sbp_print(arena, "%s: %s", setting->key->name, value), setting->line};
+}
+
+static void add_key(sbp_trials *trials, const char *key)
+{
+    const sbp_setting *setting = sbp_config_get(trials->input.config, key);
+    if (setting && strcmp(setting->text, "auto") != 0)
+        *SBP_PUSH(trials->arena, trials->restrictions) =
+            (sbp_restriction){setting, .culprit = sbp_culprit_of(trials->arena, setting)};
+}
+
+sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input)
+{
+    sbp_trials trials = {arena, *input, .known.arena = arena};
+    sbp_settings pins = sbp_config_pins(arena, input->config);
+    sbp_settings globs = sbp_config_globs(arena, input->config, "parallel.no_reshard");
+    add_key(&trials, "parallel.strategy");
+    if (sbp_config_is_for_megatron(input->config))
+        add_key(&trials, "parallel.target");
+    for (int i = 0; i < pins.count + globs.count; i++) {
+        const sbp_setting *setting = i < pins.count ? &pins.at[i] : &globs.at[i - pins.count];
+        *SBP_PUSH(arena, trials.restrictions) =
+            (sbp_restriction){setting, setting->text, sbp_culprit_of(arena, setting)};
+    }
+    if (!sbp_config_get(input->config, "parallel.mesh")) /* which settles them */
+        add_key(&trials, "parallel.stages");
+    add_key(&trials, "parallel.interleave");
+    add_key(&trials, "parallel.zero");
+    add_key(&trials, "parallel.recompute");
+    if (!input->graph) /* whose size is its own */
+        add_key(&trials, "train.accumulation");
+    return trials;
+}
+
+sbp_change sbp_change_none(const sbp_trials *trials)
+{
+    return (sbp_change){.lifted = SBP_NEW(trials->arena, bool, trials->restrictions.count)};
+}
+
+sbp_change sbp_change_copy(const sbp_trials *trials, const sbp_change *change)
+{
+    sbp_change copy = *change;
+    copy.lifted = sbp_copy(trials->arena, change->lifted, (size_t)trials->restrictions.count);
+    return copy;
+}
+
+static int find_edit(const sbp_change *change, bool is_pin, const char *key)
+{
+    int e = 0;
+    while (e < change->edits &&
+           (change->edit[e].is_pin != is_pin || strcmp(change->edit[e].key, key) != 0))
+        e++;
+    return e;
+}
+
+void sbp_change_edit(sbp_change *change, bool is_pin, const char *key, const char *value)
+{
+    int e = find_edit(change, is_pin, key);
+    assert(e < SBP_MOST_EDITS);
+    change->edit[e] = (sbp_edit){is_pin, key, value};
+    change->edits += e == change->edits;
+}
+
+static const char *yaml_string(sbp_arena *arena, const char *text)
+{
+    char *quoted = sbp_alloc(arena, 2 * strlen(text) + 3, 1);
+    char *out = quoted;
+    for (*out++ = '"'; *text; *out++ = *text++)
+        if (*text == '"' || *text == '\\')
+            *out++ = '\\';
+    *out = '"';
+    return quoted;
+}
+
+static edits edits_of(const sbp_trials *trials, sbp_arena *arena, const sbp_change *change)
+{
+    edits list = {0};
+    const char *globs = "";
+    bool lifts_a_glob = false;
+    for (int r = 0; r < trials->restrictions.count; r++) {
+        const sbp_restriction *restriction = &trials->restrictions.at[r];
+        const sbp_key *key = restriction->setting->key;
+        sbp_edit lift = {key->type == SBP_KEY_PINS,
+                         restriction->glob ? restriction->glob : key->name,
+                         key == sbp_key_find("parallel.target") ? "sbp" : "auto"};
+        if (key->type == SBP_KEY_GLOBS && change->lifted[r])
+            lifts_a_glob = true;
+        else if (key->type == SBP_KEY_GLOBS)
+            globs = sbp_join(arena, globs, ", ", yaml_string(arena, restriction->setting->text));
+        else if (change->lifted[r] && find_edit(change, lift.is_pin, lift.key) == change->edits)
+            *SBP_PUSH(arena, list) = lift;
+    }
+    if (lifts_a_glob)
+        *SBP_PUSH(arena, list) =
+            (sbp_edit){false, "parallel.no_reshard", sbp_print(arena, "[%s]", globs)};
+    for (int e = 0; e < change->edits; e++)
+        *SBP_PUSH(arena, list) = change->edit[e];
+    return list;
+}
+
+sbp_words sbp_change_flags(const sbp_trials *trials, const sbp_change *change)
+{
+    sbp_words flags = {0};
+    edits list = edits_of(trials, trials->arena, change);
+    for (int e = 0; e < list.count; e++) {
+        *SBP_PUSH(trials->arena, flags) = list.at[e].is_pin ? "--pin" : "--set";
+        *SBP_PUSH(trials->arena, flags) =
+            sbp_print(trials->arena, "%s=%s", list.at[e].key, list.at[e].value);
+    }
+    return flags;
+}
+
+static void keep_obstacle(sbp_outcome *out, sbp_arena *arena, const sbp_plan *plan)
+{
+    const sbp_infeasible *obstacle = &plan->space->infeasible;
+    const sbp_op *op = &plan->request.graph->ops.at[obstacle->op];
+    out->op = sbp_print(arena, "%s", op->name);
+    out->cause = sbp_print(arena, "%s", obstacle->cause);
+    for (int r = 0; r < obstacle->nearest.count; r++) {
+        sbp_row row = obstacle->nearest.at[r];
+        row.layout = sbp_copy(arena, row.layout, (size_t)row.operands * sizeof *row.layout);
+        row.reason = sbp_print(arena, "%s", row.reason);
+        *SBP_PUSH(arena, out->nearest) = row;
+    }
+}
+
+static sbp_status run(sbp_outcome *out, sbp_trials *trials, sbp_arena *scratch, const edits *list,
+                      bool ignores_memory, sbp_error *err)
+{
+    sbp_config *config = sbp_config_copy(scratch, trials->input.config);
+    for (const sbp_edit *e = list->at; e < SBP_END(*list); e++)
+        SBP_TRY((e->is_pin ? sbp_config_pin : sbp_config_set)(config, e->key, e->value, err));
+    sbp_plan_input input = trials->input;
+    input.config = config;
+    sbp_plan *plan = NULL;
+    sbp_status status = ignores_memory ? sbp_resolve_plan(&plan, scratch, &input, err)
+                                       : sbp_plan_find(&plan, scratch, &input, err);
+    if (ignores_memory && status == SBP_OK)
+        status = sbp_plan_solve_as_asked(plan, err);
+    out->cluster = plan->request.cluster;
+    out->mesh = plan->request.mesh;
+    out->accumulation = plan->request.accumulation;
+    out->step_ns = sbp_schedule_step_ns(&plan->schedule);
+    out->samples = plan->request.graph && !plan->request.graph->is_imported
+                       ? sbp_graph_samples(plan->request.graph) * out->accumulation
+                       : 0;
+    out->warnings = sbp_print(trials->arena, "%s", plan->warnings);
+    out->shortfall = plan->shortfall;
+    out->lacks_memory =
+        status == SBP_ERR_INFEASIBLE && (!plan->space || plan->shortfall.need_bytes);
+    if (status == SBP_ERR_INFEASIBLE && !out->lacks_memory && plan->request.graph &&
+        plan->space->infeasible.cause)
+        keep_obstacle(out, trials->arena, plan);
+    return status;
+}
+
+const sbp_outcome *sbp_try(sbp_trials *trials, const sbp_change *change, bool ignores_memory)
+{
+    sbp_arena *scratch = sbp_arena_child(trials->arena);
+    edits list = edits_of(trials, scratch, change);
+    const char *key = ignores_memory ? "layouts" : "all";
+    for (int e = 0; e < list.count; e++)
+        key = sbp_print(scratch, "%s\n%s=%s", key, list.at[e].key, list.at[e].value);
+    void **known = sbp_map_slot(&trials->known, key, strlen(key));
+    if (!*known) {
+        sbp_error err = {0};
+        sbp_outcome *outcome = SBP_NEW(trials->arena, sbp_outcome, 1);
+        outcome->status = run(outcome, trials, scratch, &list, ignores_memory, &err);
+        outcome->message = sbp_print(trials->arena, "%s", err.message);
+        trials->ran_out |= outcome->status == SBP_ERR_NOMEM;
+        *known = outcome;
+    }
+    sbp_arena_free(scratch);
+    return *known;
+}

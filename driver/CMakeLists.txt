@@ -1,0 +1,3 @@
+# Config keys, and the way from a config to a plan: sbp_plan_create().
+sbp_folder(USES planner)
+target_include_directories(sbp_driver PRIVATE ..)

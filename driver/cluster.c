@@ -1,0 +1,261 @@
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#include "driver/request.h"
+
+/* A preset in the config would replace the rates in its cluster.from, and leave that file's memory.
+ */
+static sbp_status check_one_device(const sbp_config *config, sbp_error *err)
+{
+    const sbp_setting *named = sbp_config_get_own(config, "cluster.device");
+    const sbp_setting *file = sbp_config_get(config, "cluster.from");
+    if (named && file && sbp_config_any_rate(&(sbp_config){.settings = *file->imported}))
+        return SBP_BAD_INPUT(
+            err,
+            "%s: cluster.device is %s, and cluster.from has a device's rates too; remove one, "
+            "or for those rates end with --set cluster.from=%s",
+            named->where, named->text, file->text);
+    return SBP_OK;
+}
+
+/* For a GPU that has no preset: what is not given is an A100's, but for an H100's limit on
+ * attention. */
+static sbp_preset unknown_gpu(void)
+{
+    sbp_preset preset = *sbp_preset_find("a100-80gb");
+    preset.own_attention_flops = sbp_preset_find("h100")->own_attention_flops;
+    return preset;
+}
+
+static sbp_preset preset_of_host(const sbp_host *host)
+{
+    const sbp_preset *known = host->gpu[0] ? sbp_preset_of_gpu(host->gpu) : sbp_preset_find("cpu");
+    if (known)
+        return *known;
+    sbp_preset preset = unknown_gpu();
+    const sbp_measured *m = &host->measured;
+    preset.rates.name = "gpu";
+    if (!host->is_measured)
+        return preset;
+    preset.rates.fp32_flops = m->device.fp32_flops;
+    preset.rates.half_flops = m->device.half_flops;
+    preset.rates.memory_bytes_per_s = m->device.memory_bytes_per_s;
+    preset.rates.launch_s = m->device.launch_s;
+    preset.rates.collective_s = 0; /* it is part of the hops' */
+    preset.link = m->link;
+    preset.link.size = host->ranks_per_node;
+    if (host->nodes > 1)
+        preset.network = m->network;
+    return preset;
+}
+
+/* A map of rates starts from a named preset, if there is one. Otherwise it must be complete, and
+ * only latencies come from a preset. */
+static sbp_status read_device(sbp_preset *out, const sbp_config *config, const sbp_host *host,
+                              sbp_error *err)
+{
+    static const char *const needed[] = {"cluster.device.fp32_flops",
+                                         "cluster.device.memory_bandwidth",
+                                         "cluster.device.link_bandwidth", "cluster.memory"};
+    const sbp_setting *named = sbp_config_get(config, "cluster.device");
+    const sbp_setting *own = sbp_config_any_rate(config);
+    SBP_TRY(check_one_device(config, err));
+    if (!host && !named && !own)
+        return SBP_BAD_INPUT(err,
+                             "%s: cluster.device is missing; name the device to plan for, as in "
+                             "--set cluster.device=a100-80gb",
+                             config->name);
+    for (int k = 0; k < SBP_COUNT(needed) && !host && !named; k++)
+        if (!sbp_config_get(config, needed[k]))
+            return SBP_BAD_INPUT(err, "%s: a device of your own also needs %s", own->where,
+                                 needed[k]);
+
+    *out = host ? preset_of_host(host) : named ? *sbp_preset_find(named->text) : unknown_gpu();
+    sbp_device_rates *rates = &out->rates;
+    rates->fp32_flops = sbp_config_number(config, needed[0], rates->fp32_flops);
+    if (!host && !named) {
+        rates->name = "custom";
+        rates->half_flops = rates->fp32_flops;
+        if (sbp_config_number(config, "cluster.device.overlap", 1) == 0 &&
+            !sbp_config_get(config, "cluster.device.half_flops")) /* a CPU */
+            out->gpu = NULL;
+        out->network.bytes_per_s = 0;
+        out->link.ramp_bytes = 0;
+        out->precision = sbp_config_get(config, "cluster.device.half_flops") ? SBP_BF16 : SBP_FP32;
+    }
+    rates->half_flops = sbp_config_number(config, "cluster.device.half_flops", rates->half_flops);
+    if (out->gpu && !sbp_config_is_for_megatron(config))
+        rates->attention_share =
+            fmin(rates->attention_share, out->own_attention_flops / rates->half_flops);
+    rates->attention_share =
+        sbp_config_number(config, "cluster.device.attention_share", rates->attention_share);
+    rates->memory_bytes_per_s = sbp_config_number(config, needed[1], rates->memory_bytes_per_s);
+    rates->launch_s = sbp_config_number(config, "cluster.device.launch_latency", rates->launch_s);
+    out->link.bytes_per_s = sbp_config_number(config, needed[2], out->link.bytes_per_s);
+    out->link.latency_s =
+        sbp_config_number(config, "cluster.device.link_latency", out->link.latency_s);
+    out->link.ramp_bytes =
+        sbp_config_number(config, "cluster.device.link_ramp", out->link.ramp_bytes);
+    rates->collective_s =
+        sbp_config_number(config, "cluster.device.collective_latency", rates->collective_s);
+    rates->overlap = sbp_config_number(config, "cluster.device.overlap", rates->overlap);
+    out->network.latency_s =
+        sbp_config_number(config, "cluster.network_latency", out->network.latency_s);
+    return SBP_OK;
+}
+
+/* Fills in whichever of the two counts is 0. */
+static void complete_counts(int64_t *nodes, int64_t *per_node, const sbp_preset *preset,
+                            const sbp_host *host, int64_t wanted)
+{
+    int64_t devices = host ? (int64_t)host->nodes * host->ranks_per_node : wanted;
+    int64_t usual = host ? host->ranks_per_node : preset->link.size;
+    if (!*per_node && *nodes)
+        *per_node = devices ? sbp_max(1, devices / *nodes) : usual;
+    if (!*per_node)
+        for (*per_node = devices ? usual : 1; devices % *per_node != 0;)
+            --*per_node;
+    if (!*nodes)
+        *nodes = sbp_max(1, devices / *per_node);
+}
+
+static sbp_status read_levels(sbp_cluster *out, const sbp_config *config, const sbp_preset *preset,
+                              int64_t nodes, int64_t per_node, sbp_error *err)
+{
+    const sbp_setting *levels = sbp_config_get(config, "cluster.levels");
+    const sbp_setting *network = sbp_config_get(config, "cluster.network");
+    if (levels && (network || sbp_config_get(config, "cluster.nodes") ||
+                   sbp_config_get(config, "cluster.devices_per_node")))
+        return SBP_BAD_INPUT(
+            err,
+            "%s: cluster.levels describes the whole cluster; remove it, or remove nodes, "
+            "devices_per_node and network",
+            levels->where);
+    if (nodes > 1 && !levels && !network && preset->network.bytes_per_s == 0)
+        return SBP_BAD_INPUT(
+            err, "%s: several nodes of a device of your own need cluster.network, as in 100Gb/s",
+            sbp_config_where(config, "cluster.nodes"));
+    if (nodes * per_node > SBP_MAX_DEVICES)
+        return SBP_BAD_INPUT(err, "%s: a cluster has at most %d devices",
+                             sbp_config_where(config, "cluster.nodes"), SBP_MAX_DEVICES);
+    *out = sbp_cluster_of(preset, (int)nodes, (int)per_node);
+    if (network)
+        out->level[0].bytes_per_s = network->number[0] * SBP_NETWORK_EFFICIENCY;
+    if (levels) {
+        out->levels = (int)levels->integer;
+        memcpy(out->level, levels->level, sizeof out->level);
+    }
+    return SBP_OK;
+}
+
+/* Without a number of stages, they are as many as the mesh fits into the cluster. */
+static sbp_status check_counts(const sbp_cluster *cluster, const sbp_config *config,
+                               const sbp_host *host, const sbp_mesh *mesh, int stages,
+                               const char *mesh_where, sbp_error *err)
+{
+    int devices = sbp_cluster_devices(cluster);
+    int ranks = host ? host->nodes * host->ranks_per_node : devices;
+    int each = mesh ? sbp_mesh_devices(mesh) : (int)sbp_max(1, ranks / sbp_max(1, stages));
+    int64_t wanted = stages ? (int64_t)each * stages : ranks % each ? each : ranks;
+    sbp_text what = {0};
+    if (stages > 1)
+        sbp_text_add(&what, "a pipeline of %d stages on ", stages);
+    sbp_text_add(&what, "mesh %s", mesh ? sbp_mesh_text(mesh).text : "");
+    if (!mesh && wanted != ranks)
+        return SBP_BAD_INPUT(err, "%s: %d device%s do not make %d equal stages; use %s",
+                             sbp_config_where(config, "parallel.stages"), ranks,
+                             ranks == 1 ? "" : "s", stages, sbp_divisors_text(ranks, 1).text);
+    if (host && wanted != ranks)
+        return SBP_BAD_INPUT(err,
+                             "%s: %s needs %" PRId64
+                             " rank%s, and this run has %d; start it with mpirun -n %" PRId64
+                             ", or change the mesh",
+                             mesh_where, what.text, wanted, wanted == 1 ? "" : "s", ranks, wanted);
+    if (devices != ranks)
+        return SBP_BAD_INPUT(err,
+                             "%s: the cluster has %d devices, and this run has %d rank%s; start it "
+                             "with mpirun -n %d, "
+                             "or leave the cluster's size out",
+                             config->name, devices, ranks, ranks == 1 ? "" : "s", devices);
+    if (wanted != devices)
+        return SBP_BAD_INPUT(
+            err,
+            "%s: %s has %" PRId64 " devices, and the cluster has %d; make the mesh's sizes%s "
+            "%d, or change cluster.nodes and cluster.devices_per_node",
+            mesh_where, what.text, wanted, devices,
+            stages ? " and the stages multiply to" : " multiply to a divisor of", devices);
+    return SBP_OK;
+}
+
+/* A run cannot have more than its GPUs do, whatever the config was written for. */
+static void read_memory(sbp_cluster *out, const sbp_config *config, const sbp_preset *preset,
+                        const sbp_host *host)
+{
+    int64_t total_bytes = host ? host->memory_bytes : preset->memory_bytes;
+    int64_t reserved_bytes = host ? host->reserved_bytes : 0;
+    int devices = sbp_cluster_devices(out);
+    int per_node = out->level[out->levels - 1].size;
+    if (sbp_config_get(config, "cluster.levels")) /* which do not say where a node ends */
+        per_node = (int)sbp_min(devices, sbp_max(per_node, preset->link.size));
+    if (!host && preset->gpu)
+        reserved_bytes = sbp_gpu_reserved_bytes(devices, per_node);
+    out->memory_bytes = (int64_t)sbp_config_number(config, "cluster.memory", (double)total_bytes);
+    out->reserved_bytes =
+        (int64_t)sbp_config_number(config, "cluster.reserved", (double)reserved_bytes);
+    if (host && host->gpu[0])
+        out->memory_bytes = sbp_min(out->memory_bytes, total_bytes);
+}
+
+sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp_config *config,
+                               const sbp_host *host, const sbp_mesh *mesh, int stages,
+                               const char *mesh_where, sbp_error *err)
+{
+    sbp_preset preset;
+    SBP_TRY(read_device(&preset, config, host, err));
+    int64_t nodes = sbp_config_integer(config, "cluster.nodes", 0);
+    int64_t per_node = sbp_config_integer(config, "cluster.devices_per_node", 0);
+    complete_counts(&nodes, &per_node, &preset, host,
+                    mesh    ? sbp_mesh_devices(mesh) * sbp_max(1, stages)
+                    : nodes ? 0
+                            : stages);
+    SBP_TRY(read_levels(out, config, &preset, nodes, per_node, err));
+    SBP_TRY(check_counts(out, config, host, mesh, stages, mesh_where, err));
+    read_memory(out, config, &preset, host);
+    if (out->reserved_bytes >= out->memory_bytes)
+        return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                        "%s: no plan fits: %s of memory leaves nothing once %s is reserved; "
+                        "%s",
+                        sbp_config_where(config, "cluster.memory"),
+                        sbp_bytes_text(out->memory_bytes).text,
+                        sbp_bytes_text(out->reserved_bytes).text,
+                        host && host->gpu[0] ? "see what else nvidia-smi shows on the GPUs"
+                                             : "raise cluster.memory or lower cluster.reserved");
+
+    *precision = (sbp_dtype)sbp_config_integer(config, "train.precision", preset.precision);
+    if ((host && !host->gpu[0] && *precision != SBP_FP32) ||
+        (preset.lacks_bf16 && *precision == SBP_BF16))
+        return SBP_BAD_INPUT(err, "%s: %s cannot train in %s; use train.precision: %s",
+                             sbp_config_where(config, "train.precision"), preset.rates.name,
+                             sbp_dtype_name(*precision), sbp_dtype_name(preset.precision));
+    return SBP_OK;
+}
+
+sbp_status sbp_resolve_cluster_around(sbp_cluster *out, const sbp_config *config, int devices,
+                                      sbp_error *err)
+{
+    sbp_preset preset;
+    SBP_TRY(read_device(&preset, config, NULL, err));
+    int64_t nodes = sbp_config_integer(config, "cluster.nodes", 0);
+    int64_t per_node = sbp_config_integer(config, "cluster.devices_per_node",
+                                          nodes ? (devices + nodes - 1) / nodes
+                                                : sbp_min(devices, preset.link.size));
+    SBP_TRY(read_levels(out, config, &preset, nodes ? nodes : (devices + per_node - 1) / per_node,
+                        per_node, err));
+    if (sbp_cluster_devices(out) < devices)
+        return SBP_BAD_INPUT(err,
+                             "the reshard needs %d devices, and the cluster has %d; raise "
+                             "cluster.nodes or cluster.devices_per_node",
+                             devices, sbp_cluster_devices(out));
+    return SBP_OK;
+}

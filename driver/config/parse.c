@@ -1,0 +1,210 @@
+/* Parses one value by its key's type. */
+#include <inttypes.h>
+#include <string.h>
+#include <strings.h>
+
+#include "driver/config/keys.h"
+
+static int find_word(const char *const *words, const char *text)
+{
+    for (int i = 0; words[i]; i++)
+        if (strcasecmp(words[i], text) == 0)
+            return i;
+    return -1;
+}
+
+static sbp_status parse_choice(sbp_setting *s, sbp_error *err)
+{
+    const char *const *choices = s->key->choices;
+    s->integer = find_word(choices, s->text);
+    if (s->integer >= 0) {
+        s->text = choices[s->integer];
+        return SBP_OK;
+    }
+    int count = 0;
+    sbp_text options = {0};
+    while (choices[count])
+        count++;
+    for (int i = 0; i < count; i++)
+        sbp_text_add_option(&options, i, count, choices[i]);
+    return SBP_BAD_INPUT(err, "\"%s\" is not supported; use %s%s", s->text,
+                         s->key->may_be_auto ? "auto, " : "", options.text);
+}
+
+static sbp_status check_choices(const sbp_setting *s, sbp_error *err)
+{
+    if (s->value->kind != SBP_VALUE_LIST || !s->value->members.count)
+        return SBP_BAD_INPUT(err, "\"%s\" will not do; give a list, as in [%s, %s]", s->text,
+                             s->key->choices[0], s->key->choices[1]);
+    for (int i = 0; i < s->value->members.count; i++) {
+        sbp_setting item = {s->key, .text = s->value->members.at[i].value->text};
+        SBP_TRY(parse_choice(&item, err));
+    }
+    return SBP_OK;
+}
+
+static sbp_status parse_bool(sbp_setting *s, sbp_error *err)
+{
+    static const char *const words[] = {"false", "true", "no", "yes", "off", "on", "0", "1", NULL};
+    int found = find_word(words, s->text);
+    if (found < 0)
+        return SBP_BAD_INPUT(err, "\"%s\" is neither true nor false", s->text);
+    s->integer = found % 2;
+    s->text = words[s->integer];
+    return SBP_OK;
+}
+
+static sbp_status parse_integer(int64_t *out, const char *text, const sbp_key *key, sbp_error *err)
+{
+    if (!sbp_integer_parse(out, text) || (double)*out < key->least || (double)*out > key->most)
+        return SBP_BAD_INPUT(err, "\"%s\" will not do; use a whole number from %.0f to %s%s", text,
+                             key->least, sbp_count_text((int64_t)key->most).text,
+                             key->may_be_auto ? ", or auto" : "");
+    return SBP_OK;
+}
+
+static sbp_status parse_ids(sbp_setting *s, sbp_error *err)
+{
+    if (s->value->kind != SBP_VALUE_LIST)
+        return parse_integer(&s->integer, s->text, s->key, err);
+    s->is_unset = s->value->members.count == 0;
+    for (int i = s->value->members.count - 1; i >= 0; i--)
+        SBP_TRY(parse_integer(&s->integer, s->value->members.at[i].value->text, s->key, err));
+    return SBP_OK;
+}
+
+static sbp_status parse_quantity(double *out, const char *text, const sbp_key *key, sbp_error *err)
+{
+    static const char *const units[] = {"", " B", " B/s", " FLOP/s", " s"};
+    SBP_TRY(sbp_quantity_parse(out, text, key->dimension, err));
+    if (*out < key->least || *out > key->most)
+        return SBP_BAD_INPUT(err, "%s is out of range; use %g to %g%s", text, key->least, key->most,
+                             units[key->dimension]);
+    return SBP_OK;
+}
+
+static sbp_status parse_betas(sbp_setting *s, sbp_error *err)
+{
+    if (s->value->kind != SBP_VALUE_LIST || s->value->members.count != 2)
+        return SBP_BAD_INPUT(err, "\"%s\" is not two numbers; write them as [0.9, 0.999]", s->text);
+    for (int i = 0; i < 2; i++)
+        SBP_TRY(parse_quantity(&s->number[i], s->value->members.at[i].value->text,
+                               &(sbp_key){.most = 0.999999}, err));
+    return SBP_OK;
+}
+
+static sbp_status parse_level(sbp_level *out, const sbp_value *level, sbp_error *err)
+{
+    const sbp_value *size = sbp_value_get(level, "size");
+    const sbp_value *bandwidth = sbp_value_get(level, "bandwidth");
+    const sbp_value *latency = sbp_value_get(level, "latency");
+    int64_t members = 0;
+    if (!size->kind || !bandwidth->kind || !latency->kind || level->members.count != 3)
+        return SBP_BAD_INPUT(
+            err, "a level has three keys, as in {size: 8, bandwidth: 200GB/s, latency: 2us}");
+    SBP_TRY(parse_integer(&members, size->text, sbp_key_find("cluster.nodes"), err));
+    out->size = (int)members;
+    SBP_TRY(
+        parse_quantity(&out->bytes_per_s, bandwidth->text, sbp_key_find("cluster.network"), err));
+    return parse_quantity(&out->latency_s, latency->text,
+                          sbp_key_find("cluster.device.link_latency"), err);
+}
+
+static sbp_status parse_levels(sbp_setting *s, sbp_arena *arena, sbp_error *err)
+{
+    int64_t devices = 1;
+    s->integer = s->value->members.count;
+    if (s->value->kind != SBP_VALUE_LIST || s->integer < 1 || s->integer > SBP_MAX_LEVELS)
+        return SBP_BAD_INPUT(err, "give a list of 1 to %d levels, outermost first", SBP_MAX_LEVELS);
+    for (int l = 0; l < s->integer; l++) {
+        SBP_TRY(sbp_error_at(sbp_print(arena, "level %d", l + 1),
+                             parse_level(&s->level[l], s->value->members.at[l].value, err), err));
+        devices *= s->level[l].size;
+        if (devices > SBP_MAX_DEVICES)
+            return SBP_BAD_INPUT(err, "a cluster has at most %d devices", SBP_MAX_DEVICES);
+    }
+    return SBP_OK;
+}
+
+static sbp_status check_names(const sbp_setting *s, sbp_error *err)
+{
+    const sbp_value *value = s->value;
+    bool plain = value->kind == SBP_VALUE_SCALAR ||
+                 (value->kind == SBP_VALUE_LIST && s->key->type != SBP_KEY_NAME);
+    for (int i = 0; i < value->members.count; i++)
+        plain &= value->members.at[i].value->kind == SBP_VALUE_SCALAR;
+    return plain ? SBP_OK
+                 : SBP_BAD_INPUT(err, "give %s",
+                                 s->key->type == SBP_KEY_GLOBS
+                                     ? "a list of globs, as in [\"*.q.weight\"]"
+                                 : s->key->type == SBP_KEY_NAME ? "the name of one tensor"
+                                                                : "a list of tensors' names");
+}
+
+static sbp_status parse_paths(sbp_setting *s, sbp_arena *arena, const char *file, sbp_error *err)
+{
+    bool listed = s->value->kind == SBP_VALUE_LIST && s->value->members.count > 0;
+    s->integer = listed ? s->value->members.count : 1;
+    s->paths = SBP_NEW(arena, const char *, s->integer);
+    for (int i = 0; i < s->integer; i++) {
+        const sbp_value *path = listed ? s->value->members.at[i].value : s->value;
+        if (!*path->text)
+            return SBP_BAD_INPUT(err, "\"%s\" will not do; give a path, or a list of paths",
+                                 s->text);
+        s->paths[i] = sbp_path_beside(arena, file, path->text);
+    }
+    return SBP_OK;
+}
+
+sbp_status sbp_setting_parse(sbp_setting *s, sbp_arena *arena, const char *file, sbp_error *err)
+{
+    const sbp_key *key = s->key;
+    s->text = sbp_value_flat(arena, s->value);
+    s->is_unset =
+        s->value->kind == SBP_VALUE_NULL || (key->may_be_auto && strcasecmp(s->text, "auto") == 0);
+    if (s->is_unset)
+        return SBP_OK;
+    switch (key->type) {
+    case SBP_KEY_INTEGER:
+        SBP_TRY(parse_integer(&s->integer, s->text, key, err));
+        s->text = sbp_print(arena, "%" PRId64, s->integer);
+        return SBP_OK;
+    case SBP_KEY_IDS:
+        return parse_ids(s, err);
+    case SBP_KEY_OPAQUE:
+        s->is_unset = s->value->kind != SBP_VALUE_SCALAR && s->value->members.count == 0;
+        return SBP_OK;
+    case SBP_KEY_QUANTITY:
+        return parse_quantity(&s->number[0], s->text, key, err);
+    case SBP_KEY_BOOL:
+        return parse_bool(s, err);
+    case SBP_KEY_CHOICE:
+        return parse_choice(s, err);
+    case SBP_KEY_CHOICES:
+        return check_choices(s, err);
+    case SBP_KEY_PATH:
+        if (s->value->kind != SBP_VALUE_SCALAR || !*s->text)
+            return SBP_BAD_INPUT(err, "\"%s\" is not a path; give one", s->text);
+        s->text = sbp_path_beside(arena, file, s->text);
+        return SBP_OK;
+    case SBP_KEY_PATHS:
+        return parse_paths(s, arena, file, err);
+    case SBP_KEY_MESH:
+        return sbp_mesh_parse(&s->mesh, s->text, err);
+    case SBP_KEY_BETAS:
+        return parse_betas(s, err);
+    case SBP_KEY_LEVELS:
+        return parse_levels(s, arena, err);
+    case SBP_KEY_PINS:
+        return SBP_BAD_INPUT(
+            err, "give a map from globs to layouts, as in {\"*.q.weight\": \"(B, S(0))\"}");
+    case SBP_KEY_ENTRIES:
+        return SBP_BAD_INPUT(err, "give a map from names to values, as docs/importing.md shows");
+    case SBP_KEY_GLOBS:
+    case SBP_KEY_NAME:
+    case SBP_KEY_NAMES:
+        return check_names(s, err);
+    default:
+        return SBP_OK;
+    }
+}

@@ -1,0 +1,416 @@
+/* From files and assignments to a config's settings. */
+#include "driver/config/config.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "driver/libai/libai.h"
+#include "formats/encoding.h"
+#include "libsbp/base/map.h"
+#include "libsbp/layout.h"
+#include "models/import/model_file.h"
+
+/* Where a tree of values comes from, and where its settings go. */
+typedef struct {
+    sbp_arena *arena;
+    sbp_settings *settings;
+    const char *name; /* for messages */
+    const char *file; /* that paths are relative to; NULL for the command line */
+    bool has_lines;
+    bool is_foreign; /* another tool's file, whose other keys are not ours to judge */
+    bool is_import;
+    sbp_map *seen; /* where a file of ours gave each name; NULL for anything else */
+} origin;
+
+static sbp_status add(const origin *from, const char *name, const sbp_value *value, int line,
+                      sbp_error *err);
+
+static const char *where_in(const origin *from, int line)
+{
+    return sbp_where(from->arena, from->name, from->has_lines ? line : 0);
+}
+
+static sbp_status add_pin(const origin *from, const char *glob, const char *layout, int line,
+                          sbp_error *err)
+{
+    sbp_setting pin = {sbp_key_find("parallel.pins"),
+                       where_in(from, line),
+                       from->name,
+                       from->has_lines ? line : 0,
+                       .text = sbp_print(from->arena, "%s", glob),
+                       .is_unset = strcasecmp(layout, "auto") == 0};
+    if (!pin.is_unset && sbp_layout_parse(&pin.layout, layout, err) != SBP_OK) {
+        if (err && layout[0] == '(' && !strchr(layout, ',') && strlen(layout) < sizeof "(S(0))")
+            sbp_error_set(
+                err, SBP_ERR_INPUT,
+                "\"%s\" is not a layout; inside {...}, put a layout in quotes, as in \"(B, S(0))\"",
+                layout);
+        return sbp_error_at(pin.where, SBP_ERR_INPUT, err);
+    }
+    *SBP_PUSH(from->arena, *from->settings) = pin;
+    return SBP_OK;
+}
+
+static sbp_status import_model(sbp_setting *setting, sbp_arena *arena, sbp_error *err)
+{
+    const char *path = setting->text;
+    const sbp_value *root = NULL;
+    sbp_bytes text;
+    if (sbp_path_is_folder(path))
+        path = sbp_print(arena, "%s%sconfig.json", path, sbp_path_ends_with(path, "/") ? "" : "/");
+    else if (!sbp_path_exists(path))
+        return SBP_BAD_INPUT(err,
+                             "%s does not exist; give the path of a model file, or of a Hugging "
+                             "Face config.json or folder",
+                             path);
+    else if (!sbp_path_ends_with(path, ".json"))
+        return sbp_model_file_read(&setting->model_file, arena, path, NULL, err);
+    setting->text = path;
+    SBP_TRY(sbp_file_read(&text, arena, path, SBP_MOST_CONFIG_BYTES, err));
+    SBP_TRY(sbp_json_parse(&root, arena, text, path, err));
+    if (!sbp_value_get(root, "model_type")->kind && !sbp_value_get(root, "d_model")->kind)
+        return SBP_BAD_INPUT(err, "%s has no model_type, so it is not a Hugging Face config", path);
+    origin from = {arena, setting->imported, path, path, .is_foreign = true, .is_import = true};
+    return add(&from, "model", root, 0, err);
+}
+
+static sbp_status import_cluster(sbp_setting *setting, sbp_arena *arena, sbp_error *err)
+{
+    const sbp_value *root = NULL;
+    sbp_bytes text;
+    SBP_TRY(sbp_file_read(&text, arena, setting->text, SBP_MOST_CONFIG_BYTES, err));
+    SBP_TRY(sbp_yaml_parse(&root, arena, text, setting->text, err));
+    if (root->members.count == 1 && sbp_value_get(root, "cluster")->kind)
+        root = sbp_value_get(root, "cluster");
+    origin from = {arena,
+                   setting->imported,
+                   setting->text,
+                   setting->text,
+                   .has_lines = true,
+                   .is_import = true,
+                   .seen = &(sbp_map){.arena = arena}};
+    return add(&from, "cluster", root, 1, err);
+}
+
+static sbp_status parse(sbp_setting *setting, const origin *from, sbp_error *err)
+{
+    const char *name = setting->key->name;
+    SBP_TRY(sbp_setting_parse(setting, from->arena, from->file, err));
+    if (setting->is_unset || !sbp_path_ends_with(name, ".from"))
+        return SBP_OK;
+    if (from->is_import)
+        return SBP_BAD_INPUT(
+            err, "a file that is read by `from` cannot name another; copy its keys here");
+    setting->imported = SBP_NEW(from->arena, sbp_settings, 1);
+    return (strcmp(name, "model.from") == 0 ? import_model : import_cluster)(setting, from->arena,
+                                                                             err);
+}
+
+static sbp_status parse_in_place(sbp_setting *setting, const origin *from, sbp_error *err)
+{
+    sbp_status status = parse(setting, from, err);
+    if (from->file || from->has_lines)
+        status = sbp_error_at(setting->key->name, status, err);
+    return sbp_error_at(setting->where, status, err);
+}
+
+/* For a setting that may be overridden, or turn out to be another model's. */
+static void parse_or_keep_fault(sbp_setting *setting, const origin *from)
+{
+    sbp_error fault;
+    if (parse_in_place(setting, from, &fault) == SBP_OK)
+        return;
+    setting->fault = sbp_print(from->arena, "%s", fault.message);
+    setting->is_unset = true;
+}
+
+/* Their other keys would make a dense model, of a fraction of the size. */
+static sbp_status refuse_experts(const origin *from, const sbp_value *model, sbp_error *err)
+{
+    for (int i = 0; i < model->members.count; i++) {
+        const sbp_member *member = &model->members.at[i];
+        if (sbp_path_ends_with(member->key, "_experts") &&
+            member->value->kind == SBP_VALUE_SCALAR && strtol(member->value->text, NULL, 10) > 1)
+            return SBP_BAD_INPUT(
+                err,
+                "%s: %s is %s, so this is a mixture of experts, and sbp plans only dense models",
+                where_in(from, member->line), member->key, member->value->text);
+    }
+    return SBP_OK;
+}
+
+static sbp_status add_members(const origin *from, const char *section, const sbp_value *map,
+                              sbp_error *err)
+{
+    if (strcmp(section, "model") == 0)
+        SBP_TRY(refuse_experts(from, map, err));
+    /* The model's type goes first: if it is not one of ours, its other keys are beside the point.
+     */
+    for (int pass = 0; pass < 2; pass++)
+        for (int i = 0; i < map->members.count; i++) {
+            const sbp_member *member = &map->members.at[i];
+            bool first = strcmp(member->key, "model_type") == 0 || strcmp(member->key, "from") == 0;
+            if (first == (pass == 0))
+                SBP_TRY(
+                    add(from,
+                        sbp_print(from->arena, "%s%s%s", section, *section ? "." : "", member->key),
+                        member->value, member->line, err));
+        }
+    return SBP_OK;
+}
+
+/* Leaves the old list as it was, for sbp_config_set() to fall back on. */
+static void clear_section(const origin *from, const char *section, bool only_foreign)
+{
+    sbp_settings kept = {0};
+    size_t length = strlen(section);
+    for (int i = 0; i < from->settings->count; i++) {
+        const char *name = from->settings->at[i].key->name;
+        if (strncmp(name, section, length) != 0 || name[length] != '.' ||
+            (only_foreign && !from->settings->at[i].is_foreign))
+            *SBP_PUSH(from->arena, kept) = from->settings->at[i];
+    }
+    *from->settings = kept;
+}
+
+/* A cluster file with rates, given on top of a config, replaces that config's preset. */
+static void drop_preset(const origin *from, const sbp_settings *imported)
+{
+    if (!sbp_config_any_rate(&(sbp_config){.settings = *imported}))
+        return;
+    const sbp_settings all = *from->settings;
+    int last = -1;
+    for (int i = 0; i < all.count; i++)
+        if (strcmp(all.at[i].key->name, "cluster.device") == 0)
+            last = i;
+    *from->settings = (sbp_settings){0};
+    for (int i = 0; i < all.count; i++)
+        if (i > last || !strstr(all.at[i].key->name, "cluster.device"))
+            *SBP_PUSH(from->arena, *from->settings) = all.at[i];
+}
+
+/* Nested and dotted keys can name the same setting, which YAML itself does not see. */
+static sbp_status check_unrepeated(const origin *from, const char *name, int line, sbp_error *err)
+{
+    void **first = from->seen && !from->is_foreign ? sbp_map_slot(from->seen, name, strlen(name))
+                                                   : &(void *){NULL};
+    if (*first)
+        return SBP_BAD_INPUT(err, "%s: %s is given twice, first at %s; keep one",
+                             where_in(from, line), name, (const char *)*first);
+    *first = (void *)where_in(from, line);
+    return SBP_OK;
+}
+
+/* Returns false if `name` does not lie below a key of entries. */
+static bool add_entry(const origin *from, const char *name, const sbp_value *value, int line)
+{
+    const sbp_key *key = NULL;
+    for (int k = 0; (key = sbp_key_at(k)) && !from->is_foreign; k++) {
+        size_t length = key->type == SBP_KEY_ENTRIES ? strlen(key->name) : 0;
+        if (!length || strncmp(name, key->name, length) != 0 || name[length] != '.')
+            continue;
+        *SBP_PUSH(from->arena, *from->settings) =
+            (sbp_setting){key,
+                          where_in(from, line),
+                          from->name,
+                          from->has_lines ? line : 0,
+                          value,
+                          "",
+                          .entry = sbp_print(from->arena, "%s", name + length + 1)};
+        return true;
+    }
+    return false;
+}
+
+static sbp_status add(const origin *from, const char *name, const sbp_value *value, int line,
+                      sbp_error *err)
+{
+    static const char pins[] = "parallel.pins.";
+    if (from->seen && strncmp(name, "x-", 2) == 0) /* a place for anchors */
+        return SBP_OK;
+    const sbp_key *key = sbp_key_find(name);
+    bool has_members = sbp_key_is_section(name) ||
+                       (key && (key->type == SBP_KEY_PINS || key->type == SBP_KEY_ENTRIES));
+    if (!has_members || (key && value->kind != SBP_VALUE_MAP))
+        SBP_TRY(check_unrepeated(from, name, line, err));
+    if (add_entry(from, name, value, line))
+        return SBP_OK;
+    if (strncmp(name, pins, strlen(pins)) == 0)
+        return add_pin(from, name + strlen(pins), sbp_value_flat(from->arena, value), line, err);
+    const char *where = where_in(from, line);
+    unsigned model = sbp_config_model(&(sbp_config){.settings = *from->settings});
+    if (key && from->is_foreign &&
+        (key->models == SBP_FOR_GRAPH || strcmp(name, "model.from") == 0))
+        return SBP_OK;
+    if (value->kind == SBP_VALUE_MAP && has_members)
+        return add_members(from, name, value, err);
+    if (!key && sbp_key_is_section(name) && value->kind != SBP_VALUE_NULL)
+        return SBP_BAD_INPUT(err, "%s: %s must be a map, with a `key: value` on each line%s", where,
+                             *name ? name : "a config", *name ? ", indented below it" : "");
+    if (!key && sbp_key_is_section(name) && !from->has_lines)
+        clear_section(from, name, false);
+    if (!key)
+        return from->is_foreign || sbp_key_is_section(name)
+                   ? SBP_OK
+                   : sbp_error_at(where, sbp_key_refuse(name, model, err), err);
+    sbp_setting setting = {key,
+                           where,
+                           from->name,
+                           from->has_lines ? line : 0,
+                           .value = value,
+                           .is_foreign = from->is_foreign};
+    if (from->is_foreign || (key->is_harmless && !sbp_key_suits(key, model)))
+        parse_or_keep_fault(&setting, from);
+    else
+        SBP_TRY(parse_in_place(&setting, from, err));
+    if (!setting.is_unset && strcmp(name, "model.from") == 0) /* replaces another tool's model */
+        clear_section(from, "model", true);
+    if (setting.imported && !from->seen && strcmp(name, "cluster.from") == 0)
+        drop_preset(from, setting.imported);
+    *SBP_PUSH(from->arena, *from->settings) = setting;
+    /* A preset replaces the rates before it, but within one file order means nothing. */
+    if (from->seen && has_members && key->type == SBP_KEY_CHOICE) {
+        memmove(from->settings->at + 1, from->settings->at,
+                (size_t)(from->settings->count - 1) * sizeof setting);
+        from->settings->at[0] = setting;
+    }
+    return SBP_OK;
+}
+
+static sbp_status import_libai(sbp_config *config, origin from, const sbp_value *root,
+                               sbp_error *err)
+{
+    sbp_libai libai;
+    SBP_TRY(sbp_libai_read(&libai, config->arena, root, config->name, from.file, err));
+    config->warnings = libai.warnings;
+    config->files = libai.files;
+    config->departure = libai.departure;
+    from.is_foreign = true;
+    for (int i = 0; i < libai.settings.count; i++) {
+        const sbp_libai_setting *setting = &libai.settings.at[i];
+        from.settings = setting->is_hand ? &config->hand_plan : &config->settings;
+        SBP_TRY(add(&from, setting->key, setting->value, setting->line, err));
+        if (setting->fault)
+            SBP_END(*from.settings)[-1].fault = setting->fault;
+    }
+    return SBP_OK;
+}
+
+static size_t most_bytes(sbp_bytes start)
+{
+    return sbp_is_model_content(start) ? SBP_MOST_FILE_BYTES : SBP_MOST_CONFIG_BYTES;
+}
+
+static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp_error *err)
+{
+    sbp_config *config = *out = SBP_NEW(arena, sbp_config, 1);
+    bool piped = path && strcmp(path, "-") == 0;
+    config->arena = arena;
+    config->warnings = "";
+    config->name = !path ? "config" : piped ? "standard input" : sbp_print(arena, "%s", path);
+    if (!path)
+        return SBP_OK;
+    origin from = {arena,
+                   &config->settings,
+                   config->name,
+                   piped ? NULL : config->name,
+                   .has_lines = true,
+                   .seen = &(sbp_map){.arena = arena}};
+    sbp_setting model = {sbp_key_find("model.from"), config->name, .text = config->name,
+                         .imported = SBP_NEW(arena, sbp_settings, 1)};
+    const sbp_value *root = NULL;
+    sbp_bytes text = {"", 0};
+    bool is_text = piped || !(sbp_path_is_folder(path) || sbp_is_model_path(path));
+    if (is_text)
+        SBP_TRY(sbp_file_read_by(&text, arena, path, most_bytes, err));
+    if (sbp_is_model_content(text)) {
+        SBP_TRY(sbp_model_file_read(&model.model_file, arena, config->name, &text, err));
+        *SBP_PUSH(arena, config->settings) = model;
+        return SBP_OK;
+    }
+    if (is_text) {
+        SBP_TRY(sbp_text_decode(&text, arena, config->name, err));
+        from.has_lines = !sbp_path_ends_with(path, ".json");
+        SBP_TRY((from.has_lines ? sbp_yaml_parse : sbp_json_parse)(&root, arena, text, config->name,
+                                                                   err));
+        if (root->kind == SBP_VALUE_NULL)
+            return SBP_BAD_INPUT(
+                err, "%s is empty; a config names a model and a cluster, as those in configs/ do",
+                config->name);
+        if (sbp_is_libai(root))
+            return import_libai(config, from, root, err);
+        bool is_json = !from.has_lines || (piped && text.data[strspn(text.data, " \t\r\n")] == '{');
+        if (!is_json || !sbp_value_get(root, "model_type")->kind)
+            return add(&from, "", root, 1, err);
+    }
+    if (piped) { /* a Hugging Face config */
+        from.is_foreign = true;
+        return add(&from, "model", root, 1, err);
+    }
+    SBP_TRY(import_model(&model, arena, err));
+    *SBP_PUSH(arena, config->settings) = model;
+    return SBP_OK;
+}
+
+sbp_status sbp_config_create(sbp_config **out, const char *path, sbp_error *err)
+{
+    sbp_arena *arena = sbp_arena_create();
+    sbp_status status;
+    SBP_GUARD(status, arena, err, load(out, arena, path, err));
+    if (status != SBP_OK) {
+        sbp_arena_free(arena);
+        *out = NULL;
+    }
+    return status;
+}
+
+void sbp_config_free(sbp_config *config)
+{
+    if (config)
+        sbp_arena_free(config->arena);
+}
+
+static sbp_status set(sbp_config *config, const char *key, const char *text, sbp_error *err)
+{
+    origin from = {config->arena, &config->settings,
+                   .name = sbp_print(config->arena, "--set %s", key)};
+    const sbp_value *value = NULL;
+    SBP_TRY(sbp_yaml_parse(&value, config->arena, (sbp_bytes){text, strlen(text)}, from.name, err));
+    if (!value->members.count && (*text == '#' || strstr(text, " #")) && !strchr(value->text, '#'))
+        return SBP_BAD_INPUT(err, "%s: in YAML, # starts a comment; put the value in quotes",
+                             from.name);
+    return add(&from, key, value, 0, err);
+}
+
+sbp_status sbp_config_set(sbp_config *config, const char *key, const char *value, sbp_error *err)
+{
+    if (!key || !value)
+        return SBP_BAD_INPUT(err, "give a key and a value; \"null\" unsets the key");
+    sbp_settings before = config->settings;
+    sbp_status status;
+    SBP_GUARD(status, config->arena, err, set(config, key, value, err));
+    if (status != SBP_OK)
+        config->settings = before;
+    return status;
+}
+
+static sbp_status pin(sbp_config *config, const char *glob, const char *layout, sbp_error *err)
+{
+    origin from = {config->arena, &config->settings,
+                   .name = sbp_print(config->arena, "--pin %s", glob)};
+    return add_pin(&from, glob, layout, 0, err);
+}
+
+sbp_status sbp_config_pin(sbp_config *config, const char *glob, const char *layout, sbp_error *err)
+{
+    sbp_status status;
+    SBP_GUARD(status, config->arena, err, pin(config, glob, layout, err));
+    return status;
+}
+
+void sbp_config_watch(sbp_config *config, sbp_progress *progress, void *context)
+{
+    config->progress = progress;
+    config->progress_context = context;
+}

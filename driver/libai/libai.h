@@ -1,0 +1,29 @@
+/* LiBai's saved config.yaml, in our keys. docs/libai.md has the mapping. */
+#ifndef SBP_DRIVER_LIBAI_LIBAI_H
+#define SBP_DRIVER_LIBAI_LIBAI_H
+
+#include "formats/value.h"
+
+typedef struct {
+    const char *key;
+    const sbp_value *value;
+    int line;
+    bool is_hand; /* it describes LiBai's own plan, and not the model, the batch or the cluster */
+    const char *fault; /* refuses the config, unless the user sets the key; may be NULL */
+} sbp_libai_setting;
+
+typedef struct {
+    SBP_LIST(sbp_libai_setting) settings;
+    sbp_paths files;       /* that it has read besides */
+    const char *departure; /* as in sbp_config */
+    const char *warnings;  /* a line each */
+} sbp_libai;
+
+bool sbp_is_libai(const sbp_value *root);
+
+/* `name` is for messages, and `file` is NULL for standard input. Values are checked later, as those
+ * of our keys. */
+sbp_status sbp_libai_read(sbp_libai *out, sbp_arena *arena, const sbp_value *root, const char *name,
+                          const char *file, sbp_error *err);
+
+#endif

@@ -1,0 +1,90 @@
+/* Memory by lifetime. All that an object or a call allocates lives in its arena and dies with it.
+ *
+ * Allocation never returns NULL. When memory runs out it unwinds to the innermost SBP_GUARD on the
+ * arena's root, which every public function sets up. That is safe because the arena owns
+ * everything: files, parsers and other foreign resources are tied to it with sbp_arena_defer(). */
+#ifndef SBP_LIBSBP_BASE_ARENA_H
+#define SBP_LIBSBP_BASE_ARENA_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "libsbp/base/error.h"
+
+typedef struct sbp_arena sbp_arena;
+
+sbp_arena *sbp_arena_create(void);             /* a root; NULL if out of memory */
+sbp_arena *sbp_arena_child(sbp_arena *parent); /* dies with `parent`, unless it is freed earlier */
+void sbp_arena_free(sbp_arena *arena);         /* accepts NULL */
+
+/* Calls `release(resource)` when the arena is freed, last deferred first. */
+void sbp_arena_defer(sbp_arena *arena, void (*release)(void *), void *resource);
+
+/* Calls `work`, and stops it once it has allocated or spent `bytes` in all from this arena's root.
+ * Then it sets `*ran_out` and returns SBP_ERR_INPUT, for the caller to word. That bounds what a
+ * small file can be made to expand to, whichever way it does so. */
+sbp_status sbp_arena_ration(bool *ran_out, sbp_arena *arena, double bytes,
+                            sbp_status (*work)(void *, sbp_error *), void *context, sbp_error *err);
+void sbp_arena_spend(sbp_arena *arena, double bytes); /* for work that allocates nothing */
+
+/* What an allocation does when memory has run out. */
+__attribute__((noreturn)) void sbp_arena_unwind(sbp_arena *arena);
+
+/* Zeroed, and aligned for any type. */
+__attribute__((returns_nonnull)) void *sbp_alloc(sbp_arena *arena, size_t count, size_t size_bytes);
+__attribute__((returns_nonnull)) void *sbp_copy(sbp_arena *arena, const void *data,
+                                                size_t size_bytes);
+__attribute__((returns_nonnull)) char *sbp_print(sbp_arena *arena, const char *format, ...)
+    SBP_PRINTF(2);
+__attribute__((returns_nonnull, format(printf, 2, 0))) char *
+sbp_vprint(sbp_arena *arena, const char *format, va_list args);
+
+#define SBP_NEW(arena, type, count) ((type *)sbp_alloc(arena, (size_t)(count), sizeof(type)))
+
+/* A growing array. SBP_PUSH appends a zeroed element and gives its address, which holds until the
+ * next push. */
+#define SBP_LIST(type)                                                                             \
+    struct {                                                                                       \
+        type *at; /* NOLINT(bugprone-macro-parentheses): a type takes none */                      \
+        int count, capacity;                                                                       \
+    }
+#define SBP_PUSH(arena, list)                                                                      \
+    ((list).at = sbp_grow(arena, (list).at, (list).count, &(list).capacity, sizeof *(list).at),    \
+     &(list).at[(list).count++])
+
+/* Past the last element. An empty list's `at` is NULL, to which C allows adding nothing, not even
+ * 0. */
+#define SBP_END(list) ((list).count ? (list).at + (list).count : (list).at)
+
+__attribute__((returns_nonnull)) void *sbp_grow(sbp_arena *arena, void *items, int count,
+                                                int *capacity, size_t size_bytes);
+
+#define SBP_COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+
+/* Sets `status` to the result of `call`, or to SBP_ERR_NOMEM if `arena` is NULL or runs out. */
+#define SBP_GUARD(status, arena, err, call)                                                        \
+    do {                                                                                           \
+        sbp_trap trap_;                                                                            \
+        if (!sbp_trap_enter(&trap_, arena)) {                                                      \
+            (status) = SBP_OUT_OF_MEMORY(err);                                                     \
+            break;                                                                                 \
+        }                                                                                          \
+        if (setjmp(trap_.jump) == 0)                                                               \
+            (status) = (call);                                                                     \
+        else                                                                                       \
+            (status) = SBP_OUT_OF_MEMORY(err);                                                     \
+        sbp_trap_leave(&trap_);                                                                    \
+    } while (0)
+
+typedef struct sbp_trap {
+    jmp_buf jump;
+    sbp_arena *root;
+    struct sbp_trap *outer;
+} sbp_trap;
+
+sbp_arena *sbp_trap_enter(sbp_trap *trap, sbp_arena *arena); /* returns `arena` */
+void sbp_trap_leave(sbp_trap *trap);
+
+#endif

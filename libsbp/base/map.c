@@ -1,0 +1,97 @@
+#include "libsbp/base/map.h"
+
+#include <stdalign.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef struct sbp_map_entry {
+    uint64_t hash;
+    size_t size_bytes;
+    void *value;
+    alignas(max_align_t) unsigned char key[];
+} entry;
+
+static uint64_t stir(uint64_t state, uint64_t word)
+{
+    state = (state ^ word) * 0x9e3779b97f4a7c15U;
+    return state ^ (state >> 29);
+}
+
+/* Keys can be whole cost tables, so four independent lanes keep the multiplier busy. */
+static uint64_t hash_bytes(const unsigned char *bytes, size_t size)
+{
+    uint64_t lane[4] = {size, 1, 2, 3};
+    uint64_t word[4];
+    for (; size >= sizeof word; bytes += sizeof word, size -= sizeof word) {
+        memcpy(word, bytes, sizeof word);
+        for (int i = 0; i < 4; i++)
+            lane[i] = stir(lane[i], word[i]);
+    }
+    uint64_t hash = stir(stir(stir(stir(0, lane[0]), lane[1]), lane[2]), lane[3]);
+    for (uint32_t half; size >= sizeof half; bytes += sizeof half, size -= sizeof half) {
+        memcpy(&half, bytes, sizeof half);
+        hash = stir(hash, half);
+    }
+    for (; size > 0; size--)
+        hash = stir(hash, *bytes++);
+    return stir(hash, 0);
+}
+
+/* Open addressing: the key's place, or the empty one where it belongs. */
+static entry **probe(const sbp_map *map, uint64_t hash, const void *key, size_t size)
+{
+    for (size_t i = hash;; i++) {
+        entry **place = &map->entries[i & (map->capacity - 1)];
+        const entry *e = *place;
+        if (!e || (e->hash == hash && e->size_bytes == size &&
+                   (size == 0 || memcmp(e->key, key, size) == 0)))
+            return place;
+    }
+}
+
+static void grow(sbp_map *map)
+{
+    sbp_map larger = *map;
+    larger.capacity = map->capacity ? 4 * map->capacity : 32;
+    larger.entries = SBP_NEW(map->arena, entry *, larger.capacity);
+    for (size_t i = 0; i < map->capacity; i++) {
+        entry *e = map->entries[i];
+        if (e)
+            *probe(&larger, e->hash, e->key, e->size_bytes) = e;
+    }
+    *map = larger;
+}
+
+static entry *find_or_add(sbp_map *map, const void *key, size_t size)
+{
+    if (2 * map->count >= map->capacity)
+        grow(map);
+    uint64_t hash = hash_bytes(key, size);
+    entry **place = probe(map, hash, key, size);
+    if (!*place) {
+        entry *e = sbp_alloc(map->arena, 1, sizeof *e + size);
+        e->hash = hash;
+        e->size_bytes = size;
+        if (size)
+            memcpy(e->key, key, size);
+        *place = e;
+        map->count++;
+    }
+    return *place;
+}
+
+void **sbp_map_slot(sbp_map *map, const void *key, size_t size_bytes)
+{
+    return &find_or_add(map, key, size_bytes)->value;
+}
+
+void *sbp_map_find(const sbp_map *map, const void *key, size_t size_bytes)
+{
+    const entry *e = map->count ? *probe(map, hash_bytes(key, size_bytes), key, size_bytes) : NULL;
+    return e ? e->value : NULL;
+}
+
+const void *sbp_intern(sbp_map *map, const void *data, size_t size_bytes)
+{
+    return find_or_add(map, data, size_bytes)->key;
+}

@@ -1,0 +1,21 @@
+/* The passes that find what a graph's source has not declared: roles, fused kernels and layers. */
+#ifndef SBP_LIBSBP_PASSES_PASSES_H
+#define SBP_LIBSBP_PASSES_PASSES_H
+
+#include "libsbp/graph.h"
+
+/* Gives the batch's role to every dimension that shares a factor with it, upstream too. */
+void sbp_graph_spread_batch(sbp_graph *graph);
+
+/* Which ops a compiler would run as one kernel: the elementwise ops behind a product or a
+ * convolution, through forks that merge again; and those that make up one node of a model file.
+ * For each op it gives the first of its group. That is the op itself if it is in none. */
+int *sbp_fusion_groups(sbp_arena *arena, const sbp_graph *graph);
+
+/* Marks what stays inside a group, so that the cost model charges no traffic for it. */
+void sbp_graph_fuse(sbp_graph *graph);
+
+/* Finds the runs of ops that repeat, and makes each repetition a layer. */
+void sbp_graph_find_layers(sbp_graph *graph);
+
+#endif

@@ -1,0 +1,110 @@
+#include "models/families/build.h"
+
+#include "libsbp/ops/attention.h"
+
+sbp_builder sbp_build_start(sbp_arena *arena, int64_t samples, sbp_dtype precision, bool is_plain)
+{
+    return (sbp_builder){.arena = sbp_arena_child(arena),
+                         .graph = sbp_graph_new(arena),
+                         .samples = samples,
+                         .precision = precision,
+                         .is_plain = is_plain,
+                         .op_prefix = ""};
+}
+
+sbp_status sbp_build_finish(sbp_graph **out, const sbp_builder *b, int loss, sbp_error *err)
+{
+    sbp_graph_minimize(b->graph, loss);
+    sbp_arena_free(b->arena);
+    *out = b->graph;
+    return sbp_graph_check(b->graph, err);
+}
+
+const char *sbp_build_name(const sbp_builder *b, const char *module, const char *name)
+{
+    return sbp_print(b->arena, "%s.%s", module, name);
+}
+
+int sbp_build_tokens(const sbp_builder *b, const char *name, int64_t length)
+{
+    return sbp_graph_input(b->graph, &(sbp_tensor_spec){name,
+                                                        SBP_INT32,
+                                                        {2, {b->samples, length}},
+                                                        {SBP_ROLE_BATCH, SBP_ROLE_SEQUENCE}});
+}
+
+int sbp_build_parameter(const sbp_builder *b, const char *name, sbp_dim rows, sbp_dim columns)
+{
+    int known = sbp_graph_find(b->graph, name);
+    sbp_tensor_spec spec = {name,
+                            b->precision,
+                            {columns.extent ? 2 : 1, {rows.extent, columns.extent}},
+                            {rows.role, columns.role}};
+    return known >= 0 ? known : sbp_graph_parameter(b->graph, &spec);
+}
+
+int sbp_build_op(const sbp_builder *b, sbp_op_spec spec)
+{
+    if (*b->op_prefix)
+        spec.name = sbp_build_name(b, b->op_prefix, spec.name);
+    return sbp_graph_op(b->graph, &spec);
+}
+
+int sbp_build_unary(const sbp_builder *b, const char *type, const char *name, int x)
+{
+    return sbp_build_op(b, (sbp_op_spec){type, name, .inputs = 1, .input = {x}});
+}
+
+int sbp_build_binary(const sbp_builder *b, const char *type, const char *name, int x, int y)
+{
+    return sbp_build_op(b, (sbp_op_spec){type, name, .inputs = 2, .input = {x, y}});
+}
+
+int sbp_build_reshape(const sbp_builder *b, const char *name, int x, sbp_shape to)
+{
+    return sbp_build_op(b, (sbp_op_spec){"reshape", name, .inputs = 1, .input = {x}, .to = &to});
+}
+
+int sbp_build_dropout(const sbp_builder *b, const char *name, int x, double rate)
+{
+    if (rate == 0)
+        return x;
+    return sbp_build_op(b, (sbp_op_spec){b->is_plain ? "stored_dropout" : "dropout", name,
+                                         .inputs = 1, .input = {x}, .attr = {{"rate", rate}}});
+}
+
+int sbp_build_attention(const sbp_builder *b, const char *name, sbp_attention_spec a)
+{
+    int biases = a.bias >= 0;
+    sbp_causality causal = b->balances_context ? SBP_CAUSAL_BALANCED : SBP_CAUSAL;
+    if (!b->is_plain)
+        return sbp_build_op(
+            b, (sbp_op_spec){"attention", name, .inputs = 5 + biases,
+                             .input = {a.q, a.k, a.v, a.q_segments, a.k_segments, a.bias},
+                             .attr = {{"causal", a.causal ? causal : SBP_NOT_CAUSAL},
+                                      {"dropout", a.dropout},
+                                      {"scale", a.scale},
+                                      {"window", (double)b->window}}});
+    int x = sbp_build_op(b, (sbp_op_spec){"scores", sbp_build_name(b, name, "scores"),
+                                          .inputs = 2 + biases, .input = {a.q, a.k, a.bias},
+                                          .attr = {{"scale", a.scale}}});
+    x = sbp_build_op(b,
+                     (sbp_op_spec){"masked_softmax", sbp_build_name(b, name, "weights"),
+                                   .inputs = 3, .input = {x, a.q_segments, a.k_segments},
+                                   .attr = {{"causal", a.causal}, {"window", (double)b->window}}});
+    x = sbp_build_dropout(b, sbp_build_name(b, name, "dropped"), x, a.dropout);
+    return sbp_build_binary(b, "attend", name, x, a.v);
+}
+
+int sbp_build_loss(const sbp_builder *b, const char *name, int logits, int labels,
+                   const char *count)
+{
+    const char *terms = sbp_build_name(b, name, "terms");
+    int total = sbp_graph_input(b->graph, &(sbp_tensor_spec){.name = count, .dtype = SBP_INT32});
+    int max = sbp_build_unary(b, "row_max", sbp_build_name(b, name, "max"), logits);
+    int sum = sbp_build_op(
+        b, (sbp_op_spec){"softmax_terms", terms, .inputs = 3, .input = {logits, max, labels}});
+    int picked = sbp_graph_find(b->graph, sbp_build_name(b, terms, "label_logit"));
+    return sbp_build_op(b, (sbp_op_spec){"cross_entropy", name, .inputs = 5,
+                                         .input = {max, sum, picked, labels, total}});
+}

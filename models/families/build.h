@@ -1,0 +1,54 @@
+/* What the builders share. Each function adds to the graph and returns the new tensor; a failure
+ * sticks to the graph, and sbp_build_finish() reports it. */
+#ifndef SBP_MODELS_FAMILIES_BUILD_H
+#define SBP_MODELS_FAMILIES_BUILD_H
+
+#include "libsbp/graph.h"
+
+typedef struct {
+    sbp_arena *arena; /* for names */
+    sbp_graph *graph;
+    int64_t samples; /* of one micro-batch */
+    sbp_dtype precision;
+    bool is_plain;         /* attention stores its scores, and dropout its masks */
+    bool balances_context; /* split queries share a causal mask's work evenly, as in Megatron-LM */
+    int64_t window;        /* of attention; 0 for none */
+    const char *op_prefix; /* tells apart the ops of a module that runs several times */
+} sbp_builder;
+
+typedef struct {
+    int64_t extent;
+    sbp_role role;
+} sbp_dim;
+
+sbp_builder sbp_build_start(sbp_arena *arena, int64_t samples, sbp_dtype precision, bool is_plain);
+sbp_status sbp_build_finish(sbp_graph **out, const sbp_builder *b, int loss, sbp_error *err);
+
+const char *sbp_build_name(const sbp_builder *b, const char *module, const char *name);
+
+/* An int32 input (samples, length). */
+int sbp_build_tokens(const sbp_builder *b, const char *name, int64_t length);
+
+/* A vector if `columns` is empty. A name that exists gives that parameter again. */
+int sbp_build_parameter(const sbp_builder *b, const char *name, sbp_dim rows, sbp_dim columns);
+
+int sbp_build_op(const sbp_builder *b, sbp_op_spec spec);
+int sbp_build_unary(const sbp_builder *b, const char *type, const char *name, int x);
+int sbp_build_binary(const sbp_builder *b, const char *type, const char *name, int x, int y);
+int sbp_build_reshape(const sbp_builder *b, const char *name, int x, sbp_shape to);
+int sbp_build_dropout(const sbp_builder *b, const char *name, int x, double rate);
+
+typedef struct {
+    int q, k, v, q_segments, k_segments;
+    int bias; /* -1 for none */
+    bool causal;
+    double dropout, scale;
+} sbp_attention_spec;
+
+int sbp_build_attention(const sbp_builder *b, const char *name, sbp_attention_spec a);
+
+/* The mean cross entropy of `logits`, over as many labels as the scalar input `count` says. */
+int sbp_build_loss(const sbp_builder *b, const char *name, int logits, int labels,
+                   const char *count);
+
+#endif

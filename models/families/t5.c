@@ -1,0 +1,226 @@
+#include "models/families/t5.h"
+
+#include <math.h>
+
+#include "models/families/build.h"
+
+sbp_t5 sbp_t5_defaults(bool multilingual)
+{
+    return (sbp_t5){.vocab_size = multilingual ? 250112 : 32128,
+                    .d_model = 512,
+                    .d_kv = 64,
+                    .d_ff = multilingual ? 1024 : 2048,
+                    .num_heads = multilingual ? 6 : 8,
+                    .num_layers = multilingual ? 8 : 6,
+                    .num_decoder_layers = multilingual ? 8 : 6,
+                    .relative_attention_num_buckets = 32,
+                    .relative_attention_max_distance = 128,
+                    .dropout_rate = 0.1,
+                    .layer_norm_epsilon = 1e-6,
+                    .initializer_factor = 1,
+                    .dense_act_fn = multilingual ? "gelu_new" : "relu",
+                    .is_gated_act = multilingual,
+                    .tie_word_embeddings = !multilingual,
+                    .scale_decoder_outputs = !multilingual};
+}
+
+/* Span corruption hides 15% of the raw tokens in spans of 3 on average. Each span leaves a sentinel
+ * on both sides, and both sides get an end token. Takes the longest raw text whose inputs fit. */
+sbp_t5_spans sbp_t5_spans_for(int64_t source_length)
+{
+    sbp_t5_spans found = {.targets = 1};
+    for (int64_t raw = source_length - 1;; raw++) {
+        int64_t hidden = llrint((double)raw * 0.15);
+        int64_t spans = llrint((double)hidden / 3);
+        if (raw - hidden + spans + 1 > source_length)
+            return found;
+        found = (sbp_t5_spans){raw, hidden, spans, hidden + spans + 1};
+    }
+}
+
+typedef struct {
+    sbp_builder base;
+    const sbp_t5 *model;
+} builder;
+
+/* A sequence on its way through the encoder or the decoder. */
+typedef struct {
+    const char *name;
+    int64_t length, layers;
+    bool causal;
+    int hidden, mask, bias; /* tensors */
+} stack;
+
+static const char *join(const builder *b, const char *module, const char *name)
+{
+    return sbp_build_name(&b->base, module, name);
+}
+
+static int weight(const builder *b, const char *module, sbp_dim rows, sbp_dim columns, double mean,
+                  double std)
+{
+    int tensor = sbp_build_parameter(&b->base, join(b, module, "weight"), rows, columns);
+    if (tensor >= 0) {
+        b->base.graph->tensors.at[tensor].initial_mean = mean * b->model->initializer_factor;
+        b->base.graph->tensors.at[tensor].initial_std = std * b->model->initializer_factor;
+    }
+    return tensor;
+}
+
+/* Drawn with a variance of 1 / `fan`. */
+static int matrix(const builder *b, const char *module, sbp_dim rows, sbp_dim columns, double fan)
+{
+    return weight(b, module, rows, columns, 0, 1 / sqrt(fan));
+}
+
+static int linear(const builder *b, const char *name, int x, sbp_dim out, sbp_dim in, double fan)
+{
+    return sbp_build_binary(&b->base, "linear", name, x, matrix(b, name, out, in, fan));
+}
+
+static int dropout(const builder *b, const char *name, int x)
+{
+    return sbp_build_dropout(&b->base, name, x, b->model->dropout_rate);
+}
+
+static int norm(const builder *b, const char *name, int x)
+{
+    int gain = weight(b, name, (sbp_dim){b->model->d_model, SBP_ROLE_NONE}, (sbp_dim){0}, 1, 0);
+    return sbp_graph_op(b->base.graph,
+                        &(sbp_op_spec){"rms_norm", name, .inputs = 2, .input = {x, gain},
+                                       .attr = {{"epsilon", b->model->layer_norm_epsilon}}});
+}
+
+static sbp_dim model_width(const builder *b)
+{
+    return (sbp_dim){b->model->d_model, SBP_ROLE_NONE};
+}
+
+static sbp_dim heads_width(const builder *b)
+{
+    return (sbp_dim){b->model->num_heads * b->model->d_kv, SBP_ROLE_HEADS};
+}
+
+/* (samples, length, d_model) -> (samples, length, heads, d_kv) */
+static int project_heads(const builder *b, const char *name, int x, int64_t length, double fan)
+{
+    int flat = linear(b, name, x, heads_width(b), model_width(b), fan);
+    sbp_shape heads = {4, {b->base.samples, length, b->model->num_heads, b->model->d_kv}};
+    return sbp_build_reshape(&b->base, join(b, name, "heads"), flat, heads);
+}
+
+/* `x` attends to itself with the stack's position bias, or else to `memory` with none. T5 does not
+ * scale the scores: the small initial query weights stand in for that. */
+static int attention(const builder *b, const char *module, int x, const stack *s,
+                     const stack *memory)
+{
+    const stack *source = memory ? memory : s;
+    int context = memory ? memory->hidden : x;
+    double d_model = (double)b->model->d_model;
+    int q = project_heads(b, join(b, module, "q"), x, s->length, d_model * (double)b->model->d_kv);
+    int k = project_heads(b, join(b, module, "k"), context, source->length, d_model);
+    int v = project_heads(b, join(b, module, "v"), context, source->length, d_model);
+    int heads = sbp_build_attention(
+        &b->base, join(b, module, "attention"),
+        (sbp_attention_spec){q, k, v, s->mask, source->mask, memory ? -1 : s->bias,
+                             !memory && s->causal, b->model->dropout_rate, 1});
+    sbp_dim inner = heads_width(b);
+    int flat = sbp_build_reshape(&b->base, join(b, module, "merge"), heads,
+                                 (sbp_shape){3, {b->base.samples, s->length, inner.extent}});
+    return linear(b, join(b, module, "o"), flat, model_width(b), inner, (double)inner.extent);
+}
+
+static int feed_forward(const builder *b, const char *module, int x)
+{
+    const sbp_t5 *m = b->model;
+    sbp_dim wide = {m->d_ff, SBP_ROLE_FEED_FORWARD};
+    const char *first = join(b, module, m->is_gated_act ? "wi_0" : "wi");
+    int h = linear(b, first, x, wide, model_width(b), (double)m->d_model);
+    /* Both products come first, so that the elementwise ops follow each other. */
+    int gate = m->is_gated_act
+                   ? linear(b, join(b, module, "wi_1"), x, wide, model_width(b), (double)m->d_model)
+                   : -1;
+    h = sbp_build_unary(&b->base, m->dense_act_fn, join(b, module, "act"), h);
+    if (m->is_gated_act)
+        h = sbp_build_binary(&b->base, "mul", join(b, module, "gate"), h, gate);
+    h = dropout(b, join(b, module, "dropout"), h);
+    return linear(b, join(b, module, "wo"), h, model_width(b), wide, (double)m->d_ff);
+}
+
+static void block(const builder *b, stack *s, int index, const stack *memory)
+{
+    int sublayers = memory ? 3 : 2;
+    int first_op = b->base.graph->ops.count;
+    for (int i = 0; i < sublayers; i++) {
+        const char *layer = sbp_print(b->base.arena, "%s.block.%d.layer.%d", s->name, index, i);
+        int x = norm(b, join(b, layer, "layer_norm"), s->hidden);
+        if (i == 0)
+            x = attention(b, join(b, layer, "SelfAttention"), x, s, NULL);
+        else if (i < sublayers - 1)
+            x = attention(b, join(b, layer, "EncDecAttention"), x, s, memory);
+        else
+            x = feed_forward(b, join(b, layer, "DenseReluDense"), x);
+        x = dropout(b, join(b, layer, "dropout"), x);
+        s->hidden = sbp_build_binary(&b->base, "add", join(b, layer, "residual"), s->hidden, x);
+    }
+    sbp_graph_end_layer(b->base.graph, first_op);
+}
+
+/* The first block owns the table, and every block uses the result. */
+static int position_bias(const builder *b, const stack *s)
+{
+    const sbp_t5 *m = b->model;
+    const char *module = join(b, s->name, "block.0.layer.0.SelfAttention");
+    int table = matrix(b, join(b, module, "relative_attention_bias"),
+                       (sbp_dim){m->relative_attention_num_buckets, SBP_ROLE_NONE},
+                       (sbp_dim){m->num_heads, SBP_ROLE_HEADS}, (double)m->d_model);
+    return sbp_graph_op(
+        b->base.graph,
+        &(sbp_op_spec){"relative_bias", join(b, module, "position_bias"), .inputs = 1,
+                       .input = {table}, .to = &(sbp_shape){2, {m->num_heads, 2 * s->length - 1}},
+                       .attr = {{"bidirectional", !s->causal},
+                                {"max_distance", (double)m->relative_attention_max_distance}}});
+}
+
+static void run_stack(const builder *b, stack *s, int ids, int embeddings, const stack *memory)
+{
+    s->bias = position_bias(b, s);
+    s->hidden =
+        sbp_build_binary(&b->base, "embedding", join(b, s->name, "embed_tokens"), ids, embeddings);
+    s->hidden = dropout(b, join(b, s->name, "embed_dropout"), s->hidden);
+    for (int i = 0; i < s->layers; i++)
+        block(b, s, i, memory);
+    s->hidden = norm(b, join(b, s->name, "final_layer_norm"), s->hidden);
+    s->hidden = dropout(b, join(b, s->name, "dropout"), s->hidden);
+}
+
+sbp_status sbp_t5_build(sbp_graph **out, sbp_arena *arena, const sbp_t5 *model,
+                        const sbp_t5_batch *batch, sbp_error *err)
+{
+    const builder b = {sbp_build_start(arena, batch->samples, batch->precision, batch->is_plain),
+                       model};
+    sbp_dim vocabulary = {model->vocab_size, SBP_ROLE_VOCABULARY};
+    int embeddings = matrix(&b, "shared", vocabulary, model_width(&b), 1);
+
+    stack encoder = {"encoder", batch->source_length, model->num_layers, .causal = false};
+    encoder.mask = sbp_build_tokens(&b.base, "attention_mask", encoder.length);
+    run_stack(&b, &encoder, sbp_build_tokens(&b.base, "input_ids", encoder.length), embeddings,
+              NULL);
+
+    stack decoder = {"decoder", batch->target_length, model->num_decoder_layers, .causal = true};
+    decoder.mask = sbp_build_tokens(&b.base, "decoder_attention_mask", decoder.length);
+    run_stack(&b, &decoder, sbp_build_tokens(&b.base, "decoder_input_ids", decoder.length),
+              embeddings, &encoder);
+
+    int x = decoder.hidden;
+    if (model->scale_decoder_outputs)
+        x = sbp_graph_op(b.base.graph,
+                         &(sbp_op_spec){"scale", "decoder.scale", .inputs = 1, .input = {x},
+                                        .attr = {{"factor", 1 / sqrt((double)model->d_model)}}});
+    int head = model->tie_word_embeddings ? embeddings
+                                          : matrix(&b, "lm_head", vocabulary, model_width(&b), 1);
+    x = sbp_build_binary(&b.base, "linear", "lm_head", x, head);
+    int labels = sbp_build_tokens(&b.base, "labels", decoder.length);
+    return sbp_build_finish(out, &b.base, sbp_build_loss(&b.base, "loss", x, labels, "label_count"),
+                            err);
+}

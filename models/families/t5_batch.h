@@ -1,0 +1,52 @@
+/* The inputs of a T5 for a whole step, with the names and meanings that transformers gives them. */
+#ifndef SBP_MODELS_FAMILIES_T5_BATCH_H
+#define SBP_MODELS_FAMILIES_T5_BATCH_H
+
+#include "formats/file.h"
+#include "models/families/t5.h"
+
+/* One input of the graph, for the whole step. */
+typedef struct {
+    const char *name;
+    sbp_shape shape;
+    int32_t *values;
+} sbp_input;
+
+enum {
+    SBP_INPUT_IDS,
+    SBP_MASK,
+    SBP_LABELS,
+    SBP_DECODER_IDS,
+    SBP_DECODER_MASK,
+    SBP_LABEL_COUNT,
+    SBP_BATCH_INPUTS
+};
+enum { SBP_IGNORED_LABEL = -100 };
+
+/* The values of all inputs follow each other in memory. */
+typedef struct {
+    sbp_input input[SBP_BATCH_INPUTS];
+    size_t size_bytes;
+} sbp_batch;
+
+sbp_batch sbp_batch_new(sbp_arena *arena, const sbp_t5_batch *sizes); /* with masks of ones */
+int32_t sbp_batch_count_labels(sbp_batch *batch);                     /* also sets label_count */
+
+static inline sbp_bytes sbp_batch_bytes(const sbp_batch *batch)
+{
+    return (sbp_bytes){(const char *)batch->input[0].values, batch->size_bytes};
+}
+
+/* Sets the decoder's ids: it reads the labels one position late. */
+sbp_status sbp_batch_shift_labels(sbp_batch *batch, const sbp_t5 *model, sbp_error *err);
+
+/* A fixed batch is a safetensors file with input_ids and labels, and any of the other three. */
+
+/* Sets the samples and the lengths. */
+sbp_status sbp_batch_measure(sbp_t5_batch *out, sbp_arena *arena, const char *path, sbp_error *err);
+
+/* Checks every value against the model, and gives all the inputs that its graph has. */
+sbp_status sbp_batch_read(sbp_batch *out, sbp_arena *arena, const char *path, const sbp_t5 *model,
+                          sbp_error *err);
+
+#endif

@@ -1,0 +1,109 @@
+#include "models/families/transformer.h"
+
+#include <math.h>
+
+sbp_status sbp_transformer_build(sbp_graph **out, sbp_builder b, sbp_architecture *architecture,
+                                 const sbp_transformer *model, int64_t length, sbp_error *err)
+{
+    const sbp_stack s = {b, model, length, sbp_build_tokens(&b, "attention_mask", length)};
+    return sbp_build_finish(out, &b, architecture(&s), err);
+}
+
+int sbp_stack_weight(const sbp_stack *s, const char *module, sbp_dim rows, sbp_dim columns)
+{
+    return sbp_build_parameter(&s->b, sbp_build_name(&s->b, module, "weight"), rows, columns);
+}
+
+static int bias(const sbp_stack *s, const char *module, sbp_dim out)
+{
+    return sbp_build_parameter(&s->b, sbp_build_name(&s->b, module, "bias"), out, (sbp_dim){0});
+}
+
+int sbp_stack_add_bias(const sbp_stack *s, const char *module, int x, sbp_dim out)
+{
+    return sbp_build_binary(&s->b, "add", sbp_build_name(&s->b, module, "biased"), x,
+                            bias(s, module, out));
+}
+
+int sbp_stack_linear(const sbp_stack *s, const char *module, int x, sbp_dim out, sbp_dim in,
+                     bool has_bias)
+{
+    x = sbp_build_binary(&s->b, "linear", module, x, sbp_stack_weight(s, module, out, in));
+    return has_bias ? sbp_stack_add_bias(s, module, x, out) : x;
+}
+
+int sbp_stack_layer_norm(const sbp_stack *s, const char *module, int x, sbp_dim width)
+{
+    int gain = sbp_stack_weight(s, module, width, (sbp_dim){0});
+    return sbp_build_op(&s->b, (sbp_op_spec){"layer_norm", module, .inputs = 3,
+                                             .input = {x, gain, bias(s, module, width)},
+                                             .attr = {{"epsilon", s->model->epsilon}}});
+}
+
+int sbp_stack_embed(const sbp_stack *s, const char *module, int ids, sbp_dim rows, sbp_dim width)
+{
+    return sbp_build_binary(&s->b, "embedding", module, ids,
+                            sbp_stack_weight(s, module, rows, width));
+}
+
+int sbp_stack_add_positions(const sbp_stack *s, const char *module, int x, sbp_dim width)
+{
+    const sbp_tensor_spec ids = {"position_ids", SBP_INT32, {1, {s->length}}, {SBP_ROLE_SEQUENCE}};
+    int positions = sbp_stack_embed(s, module, sbp_graph_input(s->b.graph, &ids),
+                                    (sbp_dim){s->model->positions, SBP_ROLE_NONE}, width);
+    return sbp_build_binary(&s->b, "add", sbp_build_name(&s->b, module, "added"), x, positions);
+}
+
+int sbp_stack_project(const sbp_stack *s, const char *module, int x, int64_t heads, bool has_bias)
+{
+    x = sbp_stack_linear(s, module, x, sbp_stack_heads(s, heads), sbp_stack_width(s), has_bias);
+    return sbp_build_reshape(
+        &s->b, sbp_build_name(&s->b, module, "heads"), x,
+        (sbp_shape){4, {s->b.samples, s->length, heads, s->model->head_depth}});
+}
+
+/* A window that hides nothing is left out, so that its layer is like those without one. */
+static int64_t window_of(const sbp_stack *s, int layer)
+{
+    const int64_t *windows = s->model->windows;
+    return windows && windows[layer] < s->length ? windows[layer] : 0;
+}
+
+static double scale_of(const sbp_transformer *m, int layer)
+{
+    double scale = m->is_unscaled ? 1 : 1 / sqrt((double)m->head_depth);
+    return m->is_scaled_by_layer ? scale / (layer + 1) : scale;
+}
+
+int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], bool is_decoder)
+{
+    const sbp_transformer *m = s->model;
+    int layer = s->b.graph->layers; /* those before it have ended */
+    const sbp_attention_spec spec = {.q = qkv[0],
+                                     .k = qkv[1],
+                                     .v = qkv[2],
+                                     .q_segments = s->mask,
+                                     .k_segments = s->mask,
+                                     .bias = -1,
+                                     .causal = is_decoder && !m->is_bidirectional,
+                                     .dropout = m->attention_dropout,
+                                     .scale = scale_of(m, layer)};
+    sbp_builder b = s->b;
+    b.window = window_of(s, layer);
+    int heads = sbp_build_attention(&b, sbp_build_name(&b, module, "attention"), spec);
+    return sbp_build_reshape(&s->b, sbp_build_name(&s->b, module, "merge"), heads,
+                             (sbp_shape){3, {s->b.samples, s->length, m->heads * m->head_depth}});
+}
+
+int sbp_stack_head(const sbp_stack *s, const char *module, int x, const char *table, sbp_dim width)
+{
+    return sbp_build_binary(
+        &s->b, "linear", module, x,
+        sbp_stack_weight(s, s->model->is_tied ? table : module, sbp_stack_vocabulary(s), width));
+}
+
+int sbp_stack_loss(const sbp_stack *s, const char *name, int logits)
+{
+    return sbp_build_loss(&s->b, name, logits, sbp_build_tokens(&s->b, "labels", s->length),
+                          "label_count");
+}

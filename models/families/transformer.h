@@ -1,0 +1,79 @@
+/* The models that are one stack of layers, with their pretraining losses, as Hugging Face
+ * transformers defines them. They are planned and not trained, so nothing here is initialised. */
+#ifndef SBP_MODELS_FAMILIES_TRANSFORMER_H
+#define SBP_MODELS_FAMILIES_TRANSFORMER_H
+
+#include "models/families/build.h"
+
+typedef struct {
+    int64_t vocabulary, width, feed_forward, layers, positions;
+    int64_t heads, key_value_heads, head_depth;
+    int64_t token_types;                           /* BERT and ALBERT */
+    int64_t embedding_width, groups, group_layers; /* ALBERT */
+    double embedding_dropout, attention_dropout, residual_dropout, epsilon;
+    const char *activation; /* the name of an op */
+    const int64_t *windows; /* of each layer's attention, 0 for none; NULL if no layer has one */
+    bool is_tied;
+    bool is_decoder;       /* BERT, with a causal mask */
+    bool is_bidirectional; /* a decoder without its causal mask */
+    bool is_unscaled,
+        is_scaled_by_layer; /* GPT-2's scores: not over sqrt(depth); over the layer's number */
+    bool has_qkv_bias, has_output_bias, has_feed_forward_bias; /* Llama; the others have all */
+} sbp_transformer;
+
+/* A model on its way into a graph. */
+typedef struct {
+    sbp_builder b;
+    const sbp_transformer *model;
+    int64_t length;
+    int mask; /* a tensor */
+} sbp_stack;
+
+/* Each adds a whole model, and returns its loss. */
+typedef int sbp_architecture(const sbp_stack *s);
+sbp_architecture sbp_gpt2, sbp_llama, sbp_bert, sbp_albert;
+
+sbp_status sbp_transformer_build(sbp_graph **out, sbp_builder b, sbp_architecture *architecture,
+                                 const sbp_transformer *model, int64_t length, sbp_error *err);
+
+/* The modules that they are made of. Parameters are MODULE.weight and MODULE.bias. */
+
+static inline sbp_dim sbp_stack_width(const sbp_stack *s)
+{
+    return (sbp_dim){s->model->width, SBP_ROLE_NONE};
+}
+
+static inline sbp_dim sbp_stack_heads(const sbp_stack *s, int64_t heads)
+{
+    return (sbp_dim){heads * s->model->head_depth, SBP_ROLE_HEADS};
+}
+
+static inline sbp_dim sbp_stack_feed_forward(const sbp_stack *s)
+{
+    return (sbp_dim){s->model->feed_forward, SBP_ROLE_FEED_FORWARD};
+}
+
+static inline sbp_dim sbp_stack_vocabulary(const sbp_stack *s)
+{
+    return (sbp_dim){s->model->vocabulary, SBP_ROLE_VOCABULARY};
+}
+
+int sbp_stack_weight(const sbp_stack *s, const char *module, sbp_dim rows, sbp_dim columns);
+int sbp_stack_add_bias(const sbp_stack *s, const char *module, int x, sbp_dim out);
+int sbp_stack_linear(const sbp_stack *s, const char *module, int x, sbp_dim out, sbp_dim in,
+                     bool has_bias);
+int sbp_stack_layer_norm(const sbp_stack *s, const char *module, int x, sbp_dim width);
+int sbp_stack_embed(const sbp_stack *s, const char *module, int ids, sbp_dim rows, sbp_dim width);
+int sbp_stack_add_positions(const sbp_stack *s, const char *module, int x, sbp_dim width);
+
+/* (samples, length, width) -> (samples, length, heads, depth) */
+int sbp_stack_project(const sbp_stack *s, const char *module, int x, int64_t heads, bool has_bias);
+
+/* Gives (samples, length, heads * depth). */
+int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], bool is_decoder);
+
+/* `table` is the embedding's, which a tied head uses. Gives the logits. */
+int sbp_stack_head(const sbp_stack *s, const char *module, int x, const char *table, sbp_dim width);
+int sbp_stack_loss(const sbp_stack *s, const char *name, int logits);
+
+#endif

@@ -1,0 +1,208 @@
+/* TensorFlow's variables, optimizers and control flow, and the ops that are no part of a step. */
+#include <string.h>
+
+#include "models/import/graphdef/graphdef.h"
+
+static sbp_expr *store(sbp_importer *im, sbp_expr *variable, sbp_expr *value)
+{
+    while (variable->made_by && variable->made_by->def->updates)
+        variable = variable->made_by->operand[0];
+    if (variable->kind < SBP_FILE_VARIABLE)
+        SBP_REFUSE(im, "it updates %s, which is no variable", variable->name);
+    return SBP_APPLY(im, "assign", {variable, value});
+}
+
+/* An initialiser is named after its variable, or stores what no op of a step computes. */
+static sbp_expr *assign(sbp_importer *im)
+{
+    const sbp_file_node *node = sbp_own_node(im);
+    sbp_expr *variable = sbp_in(im, 0);
+    if (strcmp(node->name, sbp_print(sbp_own_arena(im), "%s/Assign", node->inputs.at[0])) == 0)
+        return sbp_map_idle(im);
+    const sbp_expr *given = sbp_in_unchecked(im, 1);
+    if (given && given->kind == SBP_FILE_INPUT)
+        return sbp_map_idle(im);
+    sbp_expr *value = sbp_in(im, 1);
+    return value->depends & (SBP_ON_WEIGHTS | SBP_ON_INPUTS) ? store(im, variable, value)
+                                                             : sbp_map_idle(im);
+}
+
+static sbp_expr *assign_with(sbp_importer *im)
+{
+    return store(im, sbp_in(im, 0), sbp_map_binary(im));
+}
+
+/* Of the slices that the indices name. The row's value is the sign. */
+static sbp_expr *scatter_add(sbp_importer *im)
+{
+    sbp_expr **x = sbp_in_range(im, 0, 3);
+    sbp_expr *sum = SBP_APPLY(im, "segment_sum",
+                              {sbp_expr_with(im, "mul", x[2], sbp_own_mapping(im)->value), x[1]},
+                              .attr = {{"segments", (double)sbp_extent_of(im, x[0], 0)}});
+    return store(im, x[0], sbp_expr_add(im, x[0], sum));
+}
+
+static sbp_expr *descend(sbp_importer *im, sbp_expr *variable, sbp_expr *rate, sbp_expr *direction)
+{
+    return store(im, variable,
+                 sbp_expr_binary(im, "sub", variable, sbp_expr_mul(im, direction, rate)));
+}
+
+static sbp_expr *one_minus(sbp_importer *im, sbp_expr *x)
+{
+    return sbp_expr_with(im, "add", sbp_expr_with(im, "mul", x, -1), 1);
+}
+
+static sbp_expr *store_average(sbp_importer *im, sbp_expr *average, sbp_expr *decay,
+                               sbp_expr *value)
+{
+    sbp_expr *kept = sbp_expr_mul(im, average, decay);
+    return store(im, average,
+                 sbp_expr_add(im, kept, sbp_expr_mul(im, value, one_minus(im, decay))));
+}
+
+static sbp_expr *over_root(sbp_importer *im, sbp_expr *x, sbp_expr *squares, sbp_expr *epsilon)
+{
+    return sbp_expr_binary(im, "div", x,
+                           sbp_expr_add(im, SBP_APPLY(im, "sqrt", {squares}), epsilon));
+}
+
+static sbp_expr *gradient_descent(sbp_importer *im)
+{
+    sbp_expr **x = sbp_in_range(im, 0, 3);
+    return descend(im, x[0], x[1], x[2]);
+}
+
+static sbp_expr *momentum(sbp_importer *im)
+{
+    enum { VARIABLE, SUM, RATE, GRADIENT, MOMENTUM };
+    sbp_expr **x = sbp_in_range(im, 0, 5);
+    sbp_expr *sum =
+        store(im, x[SUM], sbp_expr_add(im, sbp_expr_mul(im, x[SUM], x[MOMENTUM]), x[GRADIENT]));
+    if (sbp_get(im, "use_nesterov", 0) != 0)
+        sum = sbp_expr_add(im, sbp_expr_mul(im, sum, x[MOMENTUM]), x[GRADIENT]);
+    return descend(im, x[VARIABLE], x[RATE], sum);
+}
+
+static sbp_expr *adagrad(sbp_importer *im)
+{
+    sbp_expr **x = sbp_in_range(im, 0, 4);
+    sbp_expr *gradient = sbp_in(im, sbp_in_count(im) - 1);
+    sbp_expr *squares =
+        store(im, x[1], sbp_expr_add(im, x[1], sbp_expr_mul(im, gradient, gradient)));
+    return descend(im, x[0], x[2],
+                   over_root(im, gradient, squares, sbp_in_count(im) > 4 ? x[3] : NULL));
+}
+
+static sbp_expr *rms_prop(sbp_importer *im)
+{
+    enum { VARIABLE, SQUARES, SUM, RATE, DECAY, MOMENTUM, EPSILON, GRADIENT };
+    sbp_expr **x = sbp_in_range(im, 0, 8);
+    sbp_expr *squares =
+        store_average(im, x[SQUARES], x[DECAY], sbp_expr_mul(im, x[GRADIENT], x[GRADIENT]));
+    sbp_expr *step = sbp_expr_mul(
+        im, over_root(im, x[GRADIENT], sbp_expr_add(im, squares, x[EPSILON]), NULL), x[RATE]);
+    return descend(
+        im, x[VARIABLE], NULL,
+        store(im, x[SUM], sbp_expr_add(im, sbp_expr_mul(im, x[SUM], x[MOMENTUM]), step)));
+}
+
+static sbp_expr *adam(sbp_importer *im)
+{
+    enum { VARIABLE, MEAN, SQUARES, POWER1, POWER2, RATE, BETA1, BETA2, EPSILON, GRADIENT };
+    sbp_expr **x = sbp_in_range(im, 0, 10);
+    sbp_expr *rate = sbp_expr_mul(im, x[RATE], SBP_APPLY(im, "sqrt", {one_minus(im, x[POWER2])}));
+    rate = sbp_expr_binary(im, "div", rate, one_minus(im, x[POWER1]));
+    sbp_expr *mean = store_average(im, x[MEAN], x[BETA1], x[GRADIENT]);
+    sbp_expr *squares =
+        store_average(im, x[SQUARES], x[BETA2], sbp_expr_mul(im, x[GRADIENT], x[GRADIENT]));
+    return descend(im, x[VARIABLE], rate, over_root(im, mean, squares, x[EPSILON]));
+}
+
+/* An update that has no mapping must not pass for a node that no result needs. */
+static sbp_expr *other_update(sbp_importer *im)
+{
+    sbp_in_range(im, 0, sbp_in_count(im));
+    SBP_REFUSE(im,
+               "sbp does not know this way to update a variable; name the loss in model.loss, to "
+               "plan the forward pass with sbp's own backward pass and optimizer");
+}
+
+static sbp_expr *switch_by(sbp_importer *im)
+{
+    bool holds = sbp_condition(im, 1);
+    sbp_expr *outputs[2];
+    outputs[holds] = sbp_in(im, 0);
+    outputs[!holds] = sbp_expr_dead(im);
+    return sbp_out_all(im, outputs, 2);
+}
+
+static sbp_expr *merge(sbp_importer *im)
+{
+    for (int i = 0; i < sbp_in_count(im); i++) {
+        const sbp_expr *x = sbp_in_unchecked(im, i);
+        if (x && (!x->fault || x->fault->kind != SBP_FAULT_DEAD)) {
+            sbp_out(im, 1, sbp_expr_scalar(im, i, SBP_INT32));
+            return sbp_in(im, i);
+        }
+    }
+    return sbp_in(im, 0);
+}
+
+static sbp_expr *branch(sbp_importer *im)
+{
+    const char *taken = sbp_condition(im, 0) ? "then_branch" : "else_branch";
+    return sbp_inline(im, sbp_function(im, sbp_get_text(im, taken, "")), 1);
+}
+
+static sbp_expr *call(sbp_importer *im)
+{
+    return sbp_inline(im, sbp_function(im, sbp_get_text(im, "f", "")), 0);
+}
+
+const sbp_mapping sbp_graphdef_state[] = {
+    {"ReadVariableOp", .map = sbp_map_identity},
+    {"Assign", assign, .updates = true},
+    {"AssignVariableOp", assign, .updates = true},
+    {"AssignAdd*", assign_with, "add", .updates = true},
+    {"AssignSub*", assign_with, "sub", .updates = true},
+    {"*ScatterAdd", scatter_add, .value = 1, .updates = true},
+    {"*ScatterSub", scatter_add, .value = -1, .updates = true},
+    {"*SparseApply*", other_update, .updates = true},
+    {"*ApplyGradientDescent", gradient_descent, .updates = true},
+    {"*ApplyMomentum", momentum, .updates = true},
+    {"*ApplyKerasMomentum", momentum, .updates = true},
+    {"*ApplyAdagrad", adagrad, .updates = true},
+    {"*ApplyAdagradV2", adagrad, .updates = true},
+    {"*ApplyRMSProp", rms_prop, .updates = true},
+    {"*ApplyAdam", adam, .updates = true},
+    {"Apply*", other_update, .updates = true},
+    {"ResourceApply*", other_update, .updates = true},
+    {"ResourceScatter*", other_update, .updates = true},
+    {"Scatter[UMD]*", other_update, .updates = true},
+
+    {"Switch", .map = switch_by},
+    {"RefSwitch", .map = switch_by},
+    {"Merge", .map = merge},
+    {"If", .map = branch},
+    {"StatelessIf", .map = branch},
+    {"*PartitionedCall", .map = call},
+    {"*Enter", .map = sbp_map_loop},
+    {"*Exit", .map = sbp_map_loop},
+    {"*While", .map = sbp_map_loop},
+
+    {"NoOp", .map = sbp_map_idle},
+    {"Assert", .map = sbp_map_idle},
+    {"Print*", .map = sbp_map_idle},
+    {"Save*", .map = sbp_map_idle},
+    {"Restore*", .map = sbp_map_idle},
+    {"MergeV2Checkpoints", .map = sbp_map_idle},
+    {"*Summary*", .map = sbp_map_idle},
+    {"*Dataset*", .map = sbp_map_idle},
+    {"*Iterator*", .map = sbp_map_idle},
+    {"*Queue*", .map = sbp_map_idle},
+    {"*Reader*", .map = sbp_map_idle},
+    {"*Initialized*", .map = sbp_map_idle},
+    {"DisableCopyOnRead", .map = sbp_map_idle},
+    {0},
+};

@@ -1,0 +1,233 @@
+/* ONNX's ops that make, reshape and index tensors, and its control flow. */
+#include <math.h>
+
+#include "models/import/onnx/onnx.h"
+
+/* The reader has taken those that hold a tensor of their own. */
+static sbp_expr *constant(sbp_importer *im)
+{
+    static const char *const names[] = {"value_int", "value_float", "value_ints", "value_floats"};
+    const sbp_attribute *value = sbp_get_attribute(im, "value");
+    if (value && value->tensor)
+        return sbp_expr_stored(im, SBP_FILE_CONSTANT, value->tensor);
+    for (int n = 0; n < SBP_COUNT(names); n++) {
+        sbp_dtype dtype = n % 2 ? SBP_FP32 : SBP_INT64;
+        if (sbp_get_attribute(im, names[n]))
+            return n < 2 ? sbp_expr_scalar(im, sbp_get(im, names[n], 0), dtype)
+                         : sbp_expr_vector(im, sbp_get_list(im, names[n]), dtype);
+    }
+    return sbp_map_idle(im);
+}
+
+static sbp_expr *constant_of_shape(sbp_importer *im)
+{
+    const sbp_attribute *value = sbp_get_attribute(im, "value");
+    sbp_expr *one = value && value->tensor ? sbp_expr_stored(im, SBP_FILE_CONSTANT, value->tensor)
+                                           : sbp_expr_scalar(im, 0, SBP_FP32);
+    return sbp_expr_filled(im, sbp_in_shape(im, 0), sbp_expr_number(im, one), one->dtype);
+}
+
+static sbp_dtype type_or(sbp_importer *im, const sbp_expr *like)
+{
+    return like && !sbp_get_attribute(im, "dtype")
+               ? like->dtype
+               : sbp_item_type(sbp_onnx_item(sbp_whole(sbp_get(im, "dtype", 1))));
+}
+
+static sbp_expr *random_numbers(sbp_importer *im)
+{
+    const sbp_expr *like = sbp_in_optional(im, 0);
+    return sbp_expr_random(im, like ? like->shape : sbp_shape_from(im, sbp_get_list(im, "shape")),
+                           type_or(im, like));
+}
+
+static sbp_expr *eye_like(sbp_importer *im)
+{
+    const sbp_expr *like = sbp_in(im, 0);
+    double k = sbp_get(im, "k", 0);
+    return sbp_expr_band(im, sbp_expr_filled(im, like->shape, 1, type_or(im, like)), k, k);
+}
+
+static sbp_expr *trilu(sbp_importer *im)
+{
+    double k = sbp_in_number(im, 1, 0);
+    bool is_upper = sbp_get(im, "upper", 1) != 0;
+    return sbp_expr_band(im, sbp_in(im, 0), is_upper ? k : -INFINITY, is_upper ? INFINITY : k);
+}
+
+static sbp_expr *reshape(sbp_importer *im)
+{
+    sbp_expr *x = sbp_in(im, 0);
+    return sbp_expr_view(im, x, sbp_get_or_in(im, "shape", 1), sbp_get(im, "allowzero", 0) == 0);
+}
+
+static sbp_expr *flatten(sbp_importer *im)
+{
+    sbp_expr *x = sbp_in(im, 0);
+    double axis = sbp_get(im, "axis", 1);
+    int first = axis == x->shape.dims ? x->shape.dims : sbp_axis_of(im, axis, x->shape.dims);
+    sbp_shape flat = {2, {1, 1}};
+    for (int d = 0; d < x->shape.dims; d++)
+        flat.extent[d >= first] *= x->shape.extent[d];
+    return sbp_expr_reshape(im, x, flat);
+}
+
+static sbp_expr *split(sbp_importer *im)
+{
+    sbp_expr *x = sbp_in(im, 0);
+    int parts = sbp_out_count(im);
+    return sbp_out_all(
+        im, sbp_expr_split(im, x, sbp_get(im, "axis", 0), sbp_get_or_in(im, "split", 1), parts),
+        parts);
+}
+
+static sbp_expr *sequence_of(sbp_importer *im, sbp_expr **items, int count)
+{
+    sbp_arena *arena = sbp_own_arena(im);
+    const sbp_fault fault = {
+        SBP_FAULT_ERROR,
+        sbp_print(arena, "%s makes a sequence, which sbp follows only into SequenceAt",
+                  sbp_own_node(im)->name)};
+    const sbp_expr sequence = {.fault = sbp_copy(arena, &fault, sizeof fault),
+                               .items = {items, count, count}};
+    return sbp_copy(arena, &sequence, sizeof sequence);
+}
+
+static sbp_expr *sequence_construct(sbp_importer *im)
+{
+    return sequence_of(im, sbp_in_range(im, 0, sbp_in_count(im)), sbp_in_count(im));
+}
+
+/* One size is that of every part but the last. */
+static sbp_expr *split_to_sequence(sbp_importer *im)
+{
+    enum { MOST_PARTS = 1 << 12 };
+    sbp_expr *x = sbp_in(im, 0);
+    const sbp_expr *given = sbp_in_optional(im, 1);
+    double axis = sbp_get(im, "axis", 0);
+    sbp_numbers sizes = sbp_in_numbers(im, 1);
+    if (!given || !given->shape.dims) {
+        double each = fmax(1, sbp_in_number(im, 1, 1));
+        sizes = sbp_numbers_new(
+            sbp_own_arena(im),
+            sbp_whole(fmin(ceil((double)sbp_extent_of(im, x, axis) / each), MOST_PARTS + 1)));
+        for (int i = 0; i < sizes.count; i++)
+            sizes.at[i] = i + 1 < sizes.count ? each : -1;
+    }
+    if (sizes.count > MOST_PARTS)
+        SBP_REFUSE(im, "a sequence has at most %d tensors", MOST_PARTS);
+    sbp_expr **parts = sbp_expr_split(im, x, axis, sizes, sizes.count);
+    for (int i = 0; i < sizes.count && !given && sbp_get(im, "keepdims", 1) == 0; i++)
+        parts[i] = sbp_expr_squeeze(im, parts[i], SBP_NUMBERS(axis));
+    return sequence_of(im, parts, sizes.count);
+}
+
+static sbp_expr *sequence_at(sbp_importer *im)
+{
+    const sbp_expr *sequence = sbp_in_unchecked(im, 0);
+    if (!sequence || !sequence->items.count) {
+        sbp_in(im, 0);
+        SBP_REFUSE(im, "its input is no sequence");
+    }
+    return sequence->items.at[sbp_axis_of(im, sbp_in_number(im, 1, 0), sequence->items.count)];
+}
+
+static sbp_expr *slice(sbp_importer *im)
+{
+    sbp_expr *x = sbp_in(im, 0);
+    sbp_numbers starts = sbp_get_or_in(im, "starts", 1);
+    sbp_numbers stops = sbp_get_or_in(im, "ends", 2);
+    sbp_numbers axes = sbp_get_or_in(im, "axes", 3);
+    return sbp_expr_slice(im, x, starts, stops, axes, sbp_in_numbers(im, 4));
+}
+
+static sbp_expr *pad(sbp_importer *im)
+{
+    sbp_expr *x = sbp_in(im, 0);
+    sbp_numbers pads = sbp_get_or_in(im, "pads", 1);
+    sbp_numbers axes = sbp_in_numbers(im, 3);
+    sbp_numbers side[2];
+    axes = axes.count ? axes : sbp_axes_from(im, 0, x->shape.dims);
+    for (int s = 0; s < 2; s++) {
+        side[s] = sbp_numbers_new(sbp_own_arena(im), x->shape.dims);
+        for (int i = 0; i < axes.count; i++)
+            side[s].at[sbp_axis_of(im, axes.at[i], x->shape.dims)] =
+                sbp_number_at(im, pads, s * axes.count + i);
+    }
+    return sbp_expr_pad(im, x, side[0], side[1], sbp_get_text(im, "mode", "constant"),
+                        sbp_in_number(im, 2, sbp_get(im, "value", 0)));
+}
+
+static sbp_expr *scatter_elements(sbp_importer *im)
+{
+    return sbp_scatter_along(im, sbp_get(im, "axis", 0));
+}
+
+static sbp_expr *one_hot(sbp_importer *im)
+{
+    sbp_expr **x = sbp_in_range(im, 0, 3);
+    double depth = trunc(sbp_expr_number(im, x[1]));
+    if (sbp_own_version(im) >= 11) { /* a negative index counts from the end */
+        x[0] = sbp_dtype_is_integer(x[0]->dtype) ? x[0] : sbp_expr_convert(im, x[0], SBP_INT64);
+        sbp_expr *wrapped = sbp_expr_with(im, "add", x[0], depth);
+        x[0] = sbp_expr_select(im, sbp_expr_with(im, "less", x[0], 0), wrapped, x[0]);
+    }
+    return sbp_expr_one_hot(im, x[0], depth, sbp_expr_pick(im, x[2], 0, 1),
+                            sbp_expr_pick(im, x[2], 0, 0), sbp_get(im, "axis", -1));
+}
+
+static sbp_expr *shuffle(sbp_importer *im)
+{
+    return sbp_expr_shuffle(im, sbp_in(im, 0), sbp_get(im, "blocksize", 0),
+                            !sbp_get_is(im, "mode", "CRD"), sbp_own_mapping(im)->value != 0);
+}
+
+static sbp_expr *branch(sbp_importer *im)
+{
+    const sbp_attribute *taken =
+        sbp_get_attribute(im, sbp_condition(im, 0) ? "then_branch" : "else_branch");
+    return sbp_inline(im, taken ? taken->graph : NULL, 1);
+}
+
+const sbp_mapping sbp_onnx_tensors[] = {
+    {"Constant", .map = constant},
+    {"ConstantOfShape", .map = constant_of_shape},
+    {"RandomUniform*", .map = random_numbers},
+    {"RandomNormal*", .map = random_numbers},
+    {"EyeLike", .map = eye_like},
+    {"Range", .map = sbp_map_range},
+    {"Shape", .map = sbp_map_shape},
+    {"Size", .map = sbp_map_size},
+    {"NonZero", .map = sbp_map_nonzero},
+    {"Identity", .map = sbp_map_identity},
+    {"Reshape", .map = reshape},
+    {"Flatten", .map = flatten},
+    {"Squeeze", .map = sbp_map_squeeze},
+    {"Unsqueeze", .map = sbp_map_unsqueeze},
+    {"Transpose", .map = sbp_map_transpose},
+    {"Expand", .map = sbp_map_expand},
+    {"Tile", .map = sbp_map_tile, .since = 6},
+    {"Concat", .map = sbp_map_concat},
+    {"Split", .map = split},
+    {"SplitToSequence", .map = split_to_sequence},
+    {"SequenceConstruct", .map = sequence_construct},
+    {"SequenceAt", .map = sequence_at},
+    {"Slice", .map = slice},
+    {"Pad", .map = pad, .since = 2},
+    {"Trilu", .map = trilu},
+    {"DepthToSpace", .map = shuffle},
+    {"SpaceToDepth", shuffle, .value = 1},
+    {"Gather", .map = sbp_map_gather},
+    {"GatherND", .map = sbp_map_gather_nd},
+    {"GatherElements", .map = sbp_map_gather_elements},
+    {"ScatterND", .map = sbp_map_scatter_nd},
+    {"ScatterElements", .map = scatter_elements},
+    {"Scatter", .map = scatter_elements},
+    {"OneHot", .map = one_hot},
+    {"If", .map = branch},
+    {"Loop", .map = sbp_map_loop},
+    {"Scan", .map = sbp_map_loop},
+    {"SequenceMap", .map = sbp_map_loop},
+    {"com.microsoft.*Search", .map = sbp_map_loop},
+    {0},
+};

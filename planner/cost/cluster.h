@@ -1,0 +1,77 @@
+/* The machines that a plan is for. Every constant of the cost model lives here. */
+#ifndef SBP_PLANNER_COST_CLUSTER_H
+#define SBP_PLANNER_COST_CLUSTER_H
+
+#include "libsbp/mesh.h"
+
+#define SBP_MAX_LEVELS 8
+
+/* Rates are those that large kernels sustain, and not the data sheet's. */
+typedef struct {
+    const char *name;
+    double fp32_flops, half_flops; /* of matrix products, a second */
+    double attention_share;        /* of that rate, which fused attention reaches */
+    double memory_bytes_per_s;
+    double launch_s;     /* added to every kernel, which is what makes small ones inefficient */
+    double collective_s; /* added to every collective */
+    double overlap;      /* the share of a background transfer's time in which kernels get on */
+} sbp_device_rates;
+
+/* One tier of links: `size` members (devices, nodes, racks), joined by a switch. */
+typedef struct {
+    int size;
+    double bytes_per_s; /* out of one member, shared by all the devices inside it */
+    double latency_s;   /* of one hop */
+    double ramp_bytes;  /* the transfer that reaches half of the bandwidth, latency apart */
+} sbp_level;
+
+typedef struct {
+    sbp_device_rates device;
+    int64_t memory_bytes, reserved_bytes; /* of one device */
+    int levels;
+    sbp_level level[SBP_MAX_LEVELS]; /* outermost first */
+} sbp_cluster;
+
+typedef struct {
+    sbp_device_rates rates;
+    double own_attention_flops; /* the most for sbp's kernel; `rates` is for cuDNN's */
+    int64_t memory_bytes;
+    const char *gpu;   /* the driver's name for it; NULL for a CPU */
+    sbp_level link;    /* inside a node, whose usual number of devices is its `size` */
+    sbp_level network; /* its bandwidth is for each device of a node */
+    sbp_dtype precision;
+    bool lacks_bf16;
+} sbp_preset;
+
+/* What a run or sbp calibrate has timed. Each link's bandwidth is one device's. */
+typedef struct {
+    sbp_device_rates device;
+    sbp_level link, network;
+} sbp_measured;
+
+/* The share of a network's line rate that collectives reach. */
+#define SBP_NETWORK_EFFICIENCY 0.9
+
+const sbp_preset *sbp_preset_at(int index);          /* NULL past the last */
+const sbp_preset *sbp_preset_find(const char *name); /* in any letter case; NULL if unknown */
+
+/* By the name that the driver gives, such as "NVIDIA A100-SXM4-80GB"; NULL if there is none. A PCIe
+ * card, a laptop's and a MIG slice are other devices. */
+const sbp_preset *sbp_preset_of_gpu(const char *model);
+
+/* What a GPU loses after a run has started on it, among so many devices in all and in its node. */
+int64_t sbp_gpu_margin_bytes(int devices, int devices_per_node);
+
+/* That, and what it has lost by then. A run measures the latter. */
+int64_t sbp_gpu_reserved_bytes(int devices, int devices_per_node);
+
+sbp_cluster sbp_cluster_of(const sbp_preset *preset, int nodes, int devices_per_node);
+int sbp_cluster_devices(const sbp_cluster *cluster);
+sbp_text sbp_cluster_text(const sbp_cluster *cluster); /* "2 nodes of 8 h100" */
+
+static inline int64_t sbp_cluster_usable_bytes(const sbp_cluster *cluster)
+{
+    return cluster->memory_bytes - cluster->reserved_bytes;
+}
+
+#endif

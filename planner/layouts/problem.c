@@ -1,0 +1,568 @@
+/* The problem has a node for each op, whose choices are signatures, and one for each station of a
+ * tensor, whose choices are layouts. Its edges are the reshards between them. Only the forward
+ * graph is planned: the backward pass runs in the dual layouts, and is charged to the same nodes
+ * and edges. Costs are those of a whole step, so what every micro-batch does is multiplied by their
+ * number, and in a pipeline they are summed over the stages. */
+#include "planner/layouts/problem.h"
+
+#include "libsbp/base/random.h"
+#include "planner/cost/cost.h"
+#include "planner/layouts/infeasible.h"
+#include "planner/solver/solve.h"
+
+/* A node, as one tensor sees it. */
+typedef struct {
+    int node;
+    const int *layout; /* under each choice; NULL if the tensor has no such station */
+} port;
+
+/* What may not happen between two ports. */
+enum { BAN_NOTHING, BAN_GATHERING, BAN_MOVING };
+
+/* How often a step moves a tensor between two ports. */
+typedef struct {
+    int64_t forward;  /* from the first to the second */
+    int64_t reverse;  /* and back */
+    int64_t gradient; /* from the dual of the second to the dual of the first */
+    int64_t ban;
+    sbp_stream stream; /* of all but the gradient */
+    int64_t unfusing;  /* how often a move cuts a fused kernel */
+} traffic;
+
+typedef struct {
+    sbp_space *space;
+    const sbp_request *request;
+    const sbp_search_goal *goal;
+    sbp_strategy strategy;
+    sbp_flow flow;
+    sbp_arena *arena, *scratch;
+    sbp_problem problem;
+    port (*station)[SBP_STATIONS]; /* of each tensor */
+    port *op;                      /* of each op; its `layout` holds numbers of signatures */
+    SBP_LIST(int) edge_tensor;
+    /* Room for the node that is being made. */
+    SBP_LIST(int) allowed;
+    int *index;
+    int64_t *cost, *usage;
+} builder;
+
+sbp_exposure sbp_least_exposure(const sbp_device_rates *device)
+{
+    int parts = SBP_EXPOSURE_PARTS - (int)(device->overlap * SBP_EXPOSURE_PARTS);
+    return (sbp_exposure){{SBP_EXPOSURE_PARTS, parts, parts, parts}};
+}
+
+static const void *share(const builder *b, const void *values, size_t size_each, int count)
+{
+    return sbp_intern(&b->space->vectors, values, (size_t)count * size_each);
+}
+
+static const sbp_table *link_table(const builder *b, sbp_router *router, traffic t)
+{
+    int parts = b->goal->exposure.parts[t.stream];
+    int64_t key[] = {
+        (int64_t)(intptr_t)router, t.forward, t.reverse, t.gradient, t.ban, parts, t.unfusing};
+    void **known = sbp_map_slot(&b->space->links, key, sizeof key);
+    if (*known)
+        return *known;
+    if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban && !t.unfusing &&
+        parts == SBP_EXPOSURE_PARTS)
+        return sbp_router_distances(router);
+    int64_t n = router->count;
+    const int64_t *ns = sbp_router_distances(router)->cost;
+    int64_t *cost = SBP_NEW(b->space->arena, int64_t, n * n);
+    for (int64_t i = 0; i < n; i++)
+        for (int64_t j = 0; j < n; j++) {
+            int64_t sum =
+                sbp_cost_times(ns[i * n + j], t.forward) + sbp_cost_times(ns[j * n + i], t.reverse);
+            const sbp_stop *stop = router->stop;
+            bool is_local =
+                !((stop[i].sum & ~stop[j].sum) | (stop[j].elements >= stop[i].elements));
+            if (sum < SBP_FORBIDDEN && !is_local)
+                sum -= sum / SBP_EXPOSURE_PARTS * (SBP_EXPOSURE_PARTS - parts);
+            if (t.gradient)
+                sum += sbp_cost_times(ns[router->dual[j] * n + router->dual[i]], t.gradient);
+            if (t.unfusing && i != j)
+                sum +=
+                    sbp_cost_times(sbp_cost_unfusing(&b->request->cluster.device, stop[i].elements,
+                                                     stop[j].elements, router->dtype),
+                                   t.unfusing);
+            bool banned =
+                t.ban == BAN_MOVING
+                    ? i != j
+                    : t.ban == BAN_GATHERING && router->stop[j].elements > router->stop[i].elements;
+            cost[i * n + j] = banned ? SBP_FORBIDDEN : sbp_min(sum, SBP_FORBIDDEN);
+        }
+    *known = sbp_copy(b->space->arena, &(sbp_table){{(int)n, (int)n}, cost}, sizeof(sbp_table));
+    return *known;
+}
+
+static void add_edge(builder *b, int tensor, port from, port to, const sbp_table *table)
+{
+    *SBP_PUSH(b->arena, b->problem.edges) =
+        (sbp_edge){{from.node, to.node}, table, {from.layout, to.layout}};
+    *SBP_PUSH(b->scratch, b->edge_tensor) = tensor;
+}
+
+/* A ZeRO stage only narrows a parameter's choices:
+ *   0  the state lies as the weights do;      1  the state is split on every axis;
+ *   2  so is the gradient buffer;             3  so are the weights.
+ * Below 2 gradients are summed where they arise, and below 3 weights are not gathered. A pin
+ * overrules it. */
+static int zero_of(const builder *b, int t)
+{
+    const sbp_tensor_rules *rules = &b->space->rules[t];
+    if (!b->flow.tensor[t].is_trained || rules->pin || rules->no_reshard ||
+        b->space->router[t]->shape.dims == 0)
+        return SBP_AUTO;
+    return b->strategy == SBP_STRATEGY_FSDP ? 3 : b->goal->zero;
+}
+
+/* One arrow of flow.h. */
+static void add_link(builder *b, int tensor, port from, port to, bool repeated, bool reversed,
+                     bool gradient)
+{
+    int64_t n = b->request->accumulation;
+    int zero = zero_of(b, tensor);
+    const sbp_tensor *own = &b->request->graph->tensors.at[tensor];
+    traffic t = {n * (1 + repeated),
+                 n * reversed,
+                 n * gradient,
+                 b->space->rules[tensor].no_reshard ? BAN_MOVING
+                 : zero != SBP_AUTO && zero < 3     ? BAN_GATHERING
+                                                    : BAN_NOTHING,
+                 own->kind == SBP_TENSOR_PARAMETER && !own->is_state &&
+                         from.node == b->station[tensor][SBP_AT_SOURCE].node
+                     ? SBP_STREAM_GATHER
+                     : SBP_STREAM_COMPUTE,
+                 n * own->is_fused};
+    add_edge(b, tensor, from, to, link_table(b, b->space->router[tensor], t));
+}
+
+/* Makes a node of the `allowed` choices, whose costs have been filled in. */
+static port add_node(builder *b)
+{
+    int count = b->allowed.count;
+    *SBP_PUSH(b->arena, b->problem.nodes) =
+        (sbp_node){.choices = count, .cost = share(b, b->cost, sizeof *b->cost, count)};
+    return (port){b->problem.nodes.count - 1, share(b, b->allowed.at, sizeof(int), count)};
+}
+
+/* The random strategy leaves the solver one of the allowed choices. */
+static void draw(builder *b)
+{
+    if (b->strategy != SBP_STRATEGY_RANDOM || b->allowed.count < 2)
+        return;
+    uint64_t number = sbp_random(sbp_random(0, b->request->seed), (uint64_t)b->problem.nodes.count);
+    b->allowed.at[0] = b->allowed.at[number % (uint64_t)b->allowed.count];
+    b->allowed.count = 1;
+}
+
+static bool is_split_everywhere(const sbp_layout *layout, const sbp_layout *base,
+                                const sbp_mesh *mesh)
+{
+    for (int a = 0; a < mesh->axes; a++)
+        if (mesh->size[a] > 1 && (!sbp_is_split(layout->on[a]) ||
+                                  (sbp_is_split(base->on[a]) && base->on[a] != layout->on[a])))
+            return false;
+    return true;
+}
+
+static void allow_layouts(builder *b, int t, sbp_station station)
+{
+    const sbp_router *router = b->space->router[t];
+    const sbp_tensor_rules *rules = &b->space->rules[t];
+    const sbp_mesh *mesh = &b->request->mesh;
+    bool by_hand = sbp_strategy_is_by_hand(b->strategy);
+    /* A hand strategy keeps an activation as it uses it, but sbp may scatter one to hand it over.
+     */
+    bool prescribed = station == SBP_AT_SOURCE
+                          ? rules->pin || by_hand
+                          : station == SBP_AT_KEPT && by_hand && !rules->pin &&
+                                !rules->no_reshard &&
+                                (!b->flow.tensor[t].crosses || b->request->target.is_megatron);
+    sbp_layout base =
+        !prescribed  ? sbp_layout_uniform(mesh, SBP_BROADCAST)
+        : rules->pin ? rules->layout
+                     : sbp_strategy_layout(b->strategy, &b->request->graph->tensors.at[t], mesh);
+    int zero = zero_of(b, t);
+    bool scattered = station == SBP_AT_SOURCE ? zero == 3 : station == SBP_AT_STATE && zero >= 1;
+    b->allowed.count = 0;
+    if (prescribed && !scattered) {
+        b->allowed.at[b->allowed.count++] = sbp_router_index(router, &base);
+        return;
+    }
+    /* A partial sum is as large as the whole tensor, so none is kept unless it may not move. */
+    bool partial = station == SBP_AT_HUB || station == SBP_AT_GRADIENT ||
+                   (station == SBP_AT_KEPT && rules->no_reshard && !b->flow.tensor[t].is_result);
+    for (int i = 0; i < router->count; i++)
+        if (!router->stop[i].max && (partial || !router->stop[i].sum) &&
+            (!scattered || is_split_everywhere(&router->stop[i].layout, &base, mesh)))
+            b->allowed.at[b->allowed.count++] = i;
+    if (!rules->no_reshard && zero == SBP_AUTO)
+        draw(b);
+}
+
+static int64_t hand_over_ns(const builder *b, int t, int64_t bytes)
+{
+    const sbp_tensor_flow *flow = &b->flow.tensor[t];
+    int stages = b->flow.pipeline.stages;
+    int64_t ns = 0;
+    for (int c = flow->first_chunk; c < flow->last_chunk; c++) {
+        sbp_step step = {.bytes = bytes};
+        sbp_topology_price_peers(&b->space->routers->topology, &step, c % stages, (c + 1) % stages,
+                                 1);
+        ns = sbp_cost_add(ns, step.ns * (1 + (c < flow->last_gradient_chunk)));
+    }
+    return ns;
+}
+
+/* What a station runs in a step, on shards of this size. */
+static int64_t station_ns(const builder *b, int t, sbp_station station, int64_t elements)
+{
+    const sbp_device_rates *device = &b->request->cluster.device;
+    sbp_dtype dtype = b->space->router[t]->dtype;
+    int64_t n = b->request->accumulation;
+    switch (station) {
+    case SBP_AT_KEPT:
+        return sbp_cost_times(hand_over_ns(b, t, elements * sbp_dtype_bytes(dtype)), n);
+    case SBP_AT_HUB:
+        return sbp_cost_times(sbp_cost_pass(device, SBP_PASS_SUM, elements, dtype),
+                              n * sbp_max(0, b->flow.tensor[t].gradient_uses - 1));
+    case SBP_AT_GRADIENT:
+        return sbp_gradient_is_direct(b->request, &b->flow, t)
+                   ? 0
+                   : sbp_cost_times(sbp_cost_pass(device, SBP_PASS_ACCUMULATE, elements, dtype), n);
+    case SBP_AT_STATE:
+        return sbp_cost_pass(device, SBP_PASS_SQUARE, elements, dtype) +
+               sbp_cost_pass(device, SBP_PASS_UPDATE, elements, dtype);
+    default:
+        return 0;
+    }
+}
+
+static port add_station(builder *b, int t, sbp_station station)
+{
+    const sbp_graph *graph = b->request->graph;
+    const sbp_router *router = b->space->router[t];
+    int64_t own = sbp_dtype_bytes(router->dtype);
+    const sbp_tensor_flow *flow = &b->flow.tensor[t];
+    int chunk = station == SBP_AT_KEPT ? flow->last_chunk : flow->first_chunk;
+    int64_t copies = sbp_pipeline_in_flight(&b->flow.pipeline, b->request->accumulation, chunk);
+    const int64_t bytes_each[SBP_STATIONS] = {[SBP_AT_SOURCE] = own,
+                                              [SBP_AT_KEPT] = flow->is_replayed ? 0 : own * copies,
+                                              [SBP_AT_GRADIENT] = 4,
+                                              [SBP_AT_STATE] = 12};
+    allow_layouts(b, t, station);
+    for (int x = 0; x < b->allowed.count; x++) {
+        int64_t elements = router->stop[b->allowed.at[x]].elements;
+        b->cost[x] = station_ns(b, t, station, elements);
+        b->usage[x] = sbp_cost_times(elements, bytes_each[station]);
+    }
+    port added = b->station[t][station] = add_node(b);
+    /* Time counts the ops forward and then backward, or in a pipeline the stages. */
+    sbp_node *node = &b->problem.nodes.at[added.node];
+    node->usage = share(b, b->usage, sizeof *b->usage, b->allowed.count);
+    node->begin = station == SBP_AT_KEPT ? graph->tensors.at[t].op : 0;
+    node->end = 2 * (int64_t)graph->ops.count - node->begin;
+    if (b->flow.pipeline.stages > 1) {
+        node->begin = chunk % b->flow.pipeline.stages;
+        node->end = node->begin + 1;
+    }
+    return added;
+}
+
+/* The last station that consumers draw from. */
+static port tap(const builder *b, int t)
+{
+    int station = SBP_AT_HUB;
+    while (!b->station[t][station].layout)
+        station--;
+    return b->station[t][station];
+}
+
+static void add_kept_and_hub(builder *b, int t)
+{
+    const sbp_tensor_flow *flow = &b->flow.tensor[t];
+    bool gradient = flow->has_gradient && !flow->is_trained;
+    if (flow->has_kept) {
+        port from = tap(b, t);
+        add_link(b, t, from, add_station(b, t, SBP_AT_KEPT), flow->is_replayed,
+                 flow->saved_by_producer, gradient);
+    }
+    if (flow->has_hub) {
+        port from = tap(b, t);
+        add_link(b, t, from, add_station(b, t, SBP_AT_HUB), flow->saved_by_consumer, false,
+                 gradient);
+    }
+}
+
+/* The gradient leaves `last` for its buffer each micro-batch. Once a step it goes on to the state,
+ * and the new weights go from there to where they are stored. */
+static void add_optimizer(builder *b, int t, port last)
+{
+    sbp_router *router = b->space->router[t];
+    int choices = b->problem.nodes.at[last.node].choices;
+    for (int x = 0; x < choices; x++)
+        b->index[x] = router->dual[last.layout[x]];
+    port arriving = {last.node, share(b, b->index, sizeof(int), choices)};
+    port gradient = add_station(b, t, SBP_AT_GRADIENT);
+    port state = add_station(b, t, SBP_AT_STATE);
+    int zero = zero_of(b, t);
+    add_edge(b, t, arriving, gradient,
+             link_table(b, router,
+                        (traffic){b->request->accumulation,
+                                  .ban = zero == 0 || zero == 1 ? BAN_MOVING : BAN_NOTHING,
+                                  .stream = SBP_STREAM_SCATTER}));
+    add_edge(b, t, gradient, state,
+             link_table(b, sbp_space_gradient_router(b->space, t),
+                        (traffic){1, .ban = zero >= 2 ? BAN_MOVING : BAN_NOTHING,
+                                  .stream = SBP_STREAM_REDUCE}));
+    add_edge(b, t, state, b->station[t][SBP_AT_SOURCE],
+             link_table(b, router,
+                        (traffic){1, .ban = zero == 0 || zero == 3 ? BAN_MOVING : BAN_NOTHING}));
+}
+
+/* Adds an input or a parameter. That happens beside its first use, since messages travel best along
+ * the order of the nodes. */
+static void add_source(builder *b, int t)
+{
+    if (b->station[t][SBP_AT_SOURCE].layout)
+        return;
+    add_station(b, t, SBP_AT_SOURCE);
+    add_kept_and_hub(b, t);
+    if (b->flow.tensor[t].is_trained && b->flow.tensor[t].has_hub)
+        add_optimizer(b, t, tap(b, t));
+}
+
+static int64_t operand_bytes(const builder *b, int index, int signature)
+{
+    const sbp_op *op = &b->request->graph->ops.at[index];
+    int64_t bytes = 0;
+    for (int o = 0; o < op->rule->operands; o++) {
+        const sbp_router *router = b->space->router[op->tensor[o]];
+        int64_t elements = router->stop[b->space->menu[index]->layout[o][signature]].elements;
+        bytes = sbp_cost_add(bytes, sbp_cost_times(elements, sbp_dtype_bytes(router->dtype)));
+    }
+    return bytes;
+}
+
+static int64_t least_operand_bytes(const builder *b, int index, const int *signatures, int count)
+{
+    int64_t least = INT64_MAX;
+    for (int x = 0; x < count; x++)
+        least = sbp_min(least, operand_bytes(b, index, signatures[x]));
+    return least;
+}
+
+static void drop_wide_signatures(builder *b, int index)
+{
+    int64_t most = sbp_max(b->goal->widest_bytes,
+                           least_operand_bytes(b, index, b->allowed.at, b->allowed.count));
+    int kept = 0;
+    for (int x = 0; x < b->allowed.count; x++)
+        if (operand_bytes(b, index, b->allowed.at[x]) <= most)
+            b->allowed.at[kept++] = b->allowed.at[x];
+    b->allowed.count = kept;
+}
+
+static void allow_signatures(builder *b, int index)
+{
+    const sbp_op *op = &b->request->graph->ops.at[index];
+    bool tied = op->def->updates;
+    for (int o = 0; o < op->rule->operands; o++)
+        tied |= b->space->rules[op->tensor[o]].no_reshard != NULL;
+    b->allowed.count = sbp_allowed_signatures(b->allowed.at, b->space, b->strategy, index);
+    if (!tied && b->goal->widest_bytes)
+        drop_wide_signatures(b, index);
+    if (!tied)
+        draw(b);
+}
+
+static port operand_port(const builder *b, int op, int operand)
+{
+    int choices = b->problem.nodes.at[b->op[op].node].choices;
+    for (int x = 0; x < choices; x++)
+        b->index[x] = b->space->menu[op]->layout[operand][b->op[op].layout[x]];
+    return (port){b->op[op].node, share(b, b->index, sizeof(int), choices)};
+}
+
+static void add_op(builder *b, int index)
+{
+    const sbp_op *op = &b->request->graph->ops.at[index];
+    const sbp_menu *menu = b->space->menu[index];
+    const sbp_op_flow *flow = &b->flow.op[index];
+    for (int i = 0; i < op->rule->inputs; i++)
+        add_source(b, op->tensor[i]);
+    allow_signatures(b, index);
+    for (int x = 0; x < b->allowed.count; x++)
+        b->cost[x] =
+            sbp_cost_times(menu->ns[b->allowed.at[x]] +
+                               (flow->is_replayed ? menu->forward_ns[b->allowed.at[x]] : 0),
+                           b->request->accumulation);
+    b->op[index] = add_node(b);
+
+    for (int o = 0; o < op->rule->operands; o++) {
+        int t = op->tensor[o];
+        const sbp_tensor_flow *tensor = &b->flow.tensor[t];
+        port own = operand_port(b, index, o);
+        if (o >= op->rule->inputs) {
+            b->station[t][SBP_AT_SOURCE] = own;
+            add_kept_and_hub(b, t);
+            continue;
+        }
+        if (o == 0 && op->def->updates) {
+            add_edge(b, t, b->station[t][SBP_AT_SOURCE], own,
+                     link_table(b, b->space->router[t], (traffic){.ban = BAN_MOVING}));
+            continue;
+        }
+        bool to_buffer = tensor->is_trained && !tensor->has_hub;
+        add_link(b, t, tap(b, t), own, sbp_has(flow->saved, o) || flow->is_replayed, false,
+                 sbp_has(flow->wanted, o) && !to_buffer);
+        if (to_buffer)
+            add_optimizer(b, t, own);
+    }
+}
+
+/* What no choice changes: seeding the loss's gradient, and adding up the loss and the norm. */
+static void add_constant(builder *b)
+{
+    const sbp_device_rates *device = &b->request->cluster.device;
+    int64_t each = sbp_cost_pass(device, SBP_PASS_FILL, 1, SBP_FP32) +
+                   sbp_cost_pass(device, SBP_PASS_ACCUMULATE, 1, SBP_FP32);
+    b->allowed.count = 1;
+    b->cost[0] =
+        sbp_cost_times(each, b->request->accumulation) + sbp_space_totals_route(b->space)->ns;
+    add_node(b);
+}
+
+static void build(builder *b)
+{
+    const sbp_graph *graph = b->request->graph;
+    int most = b->space->most_choices;
+    b->allowed.at = SBP_NEW(b->scratch, int, most);
+    b->index = SBP_NEW(b->scratch, int, most);
+    b->cost = SBP_NEW(b->scratch, int64_t, most);
+    b->usage = SBP_NEW(b->scratch, int64_t, most);
+    b->station = sbp_alloc(b->scratch, (size_t)graph->tensors.count, sizeof *b->station);
+    b->op = SBP_NEW(b->scratch, port, graph->ops.count);
+    for (int o = 0; o < graph->ops.count; o++)
+        add_op(b, o);
+    for (int t = 0; t < graph->tensors.count; t++)
+        add_source(b, t); /* those that no op uses */
+    if (graph->loss >= 0)
+        add_constant(b);
+}
+
+static sbp_status explain_conflict(const builder *b, const sbp_solution *solution, sbp_error *err)
+{
+    for (int e = 0; e < b->problem.edges.count; e++) {
+        const sbp_edge *edge = &b->problem.edges.at[e];
+        int t = b->edge_tensor.at[e];
+        if (b->space->rules[t].no_reshard &&
+            sbp_edge_cost(edge, solution->choice[edge->node[0]], solution->choice[edge->node[1]]) ==
+                SBP_FORBIDDEN)
+            return sbp_infeasible_at_tensor(b->space, t, solution->lower_bound >= SBP_FORBIDDEN,
+                                            err);
+    }
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                    "a step would take years; check the sizes and the cluster's rates");
+}
+
+static sbp_layouts read_layouts(const builder *b, const int *choice)
+{
+    const sbp_graph *graph = b->request->graph;
+    sbp_layouts layouts = sbp_layouts_new(b->arena, graph, b->flow);
+    for (int o = 0; o < graph->ops.count; o++)
+        layouts.op[o] = b->space->menu[o]->signatures.at[b->op[o].layout[choice[b->op[o].node]]];
+    for (int t = 0; t < graph->tensors.count; t++)
+        for (int s = 0; s < SBP_STATIONS; s++) {
+            port p = b->station[t][s];
+            layouts.tensor[t][s] = p.layout
+                                       ? b->space->router[t]->stop[p.layout[choice[p.node]]].layout
+                                       : layouts.tensor[t][s ? s - 1 : 0];
+        }
+    return layouts;
+}
+
+/* The problem has one limit. A stage with a lower one gets a node that takes up the difference. */
+static void add_limits(builder *b, const int64_t *limit)
+{
+    for (int s = 0; s < b->flow.pipeline.stages; s++)
+        b->problem.usage_limit = sbp_max(b->problem.usage_limit, limit[s]);
+    for (int s = 0; s < b->flow.pipeline.stages; s++) {
+        const int64_t cost = 0;
+        const int64_t usage = b->problem.usage_limit - limit[s];
+        if (usage)
+            *SBP_PUSH(b->arena, b->problem.nodes) = (sbp_node){
+                1, share(b, &cost, sizeof cost, 1), share(b, &usage, sizeof usage, 1), s, s + 1};
+    }
+}
+
+static int64_t *read_usage(const builder *b, int nodes, const int *choice)
+{
+    int stages = b->flow.pipeline.stages;
+    int64_t *usage = SBP_NEW(b->arena, int64_t, stages);
+    for (int u = 0; u < nodes; u++) {
+        const sbp_node *node = &b->problem.nodes.at[u];
+        int64_t *total = &usage[stages > 1 ? node->begin : 0];
+        *total = sbp_cost_add(*total, node->usage ? node->usage[choice[u]] : 0);
+    }
+    return usage;
+}
+
+static int64_t read_widest(const builder *b, const int *choice)
+{
+    int64_t widest = 0;
+    for (int o = 0; o < b->request->graph->ops.count; o++) {
+        const port own = b->op[o];
+        int64_t bytes = operand_bytes(b, o, own.layout[choice[own.node]]);
+        if (bytes > widest &&
+            bytes > least_operand_bytes(b, o, own.layout, b->problem.nodes.at[own.node].choices))
+            widest = bytes;
+    }
+    return widest;
+}
+
+static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal, sbp_error *err)
+{
+    enum { THOROUGH_WORK = 120000 }; /* for each node: about as much as 30 quick solves */
+    SBP_TRY(sbp_infeasible_check(b->space, b->scratch, b->strategy, err));
+    build(b);
+    int nodes = b->problem.nodes.count;
+    sbp_effort effort = SBP_EFFORT_DEFAULT;
+    effort.cutoff = goal->cutoff_ns;
+    effort.price = goal->price;
+    effort.deepen = goal->is_thorough ? (int64_t)THOROUGH_WORK * nodes : 0;
+    if (goal->limit_bytes)
+        add_limits(b, goal->limit_bytes);
+    sbp_solution solution = sbp_solve(b->scratch, &b->problem, effort);
+    if (solution.cost >= SBP_LONGEST_NS)
+        return explain_conflict(b, &solution, err);
+    *out = (sbp_found){
+        read_layouts(b, solution.choice),
+        b->problem,
+        (int64_t)solution.cost,
+        (int64_t)(solution.lower_bound < solution.cost ? solution.lower_bound : solution.cost),
+        read_usage(b, nodes, solution.choice),
+        goal->limit_bytes && solution.usage > b->problem.usage_limit,
+        solution.price,
+        read_widest(b, solution.choice),
+        goal->widest_bytes > 0};
+    return SBP_OK;
+}
+
+sbp_status sbp_search(sbp_found *out, sbp_arena *arena, sbp_space *space,
+                      const sbp_search_goal *goal, sbp_error *err)
+{
+    builder b = {.space = space,
+                 .request = space->request,
+                 .goal = goal,
+                 .strategy = goal->strategy,
+                 .flow = goal->flow,
+                 .arena = arena,
+                 .scratch = sbp_arena_child(arena)};
+    sbp_status status = solve(out, &b, goal, err);
+    sbp_arena_free(b.scratch);
+    return status;
+}

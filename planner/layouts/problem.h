@@ -1,0 +1,47 @@
+/* Turns a request into the solver's problem, and the solver's choices into layouts. */
+#ifndef SBP_PLANNER_LAYOUTS_PROBLEM_H
+#define SBP_PLANNER_LAYOUTS_PROBLEM_H
+
+#include "planner/layouts/space.h"
+
+typedef struct {
+    sbp_layouts layouts;
+    sbp_problem problem;
+    int64_t objective_ns, lower_bound_ns;
+    int64_t *usage_bytes; /* of each stage, as the solver counts */
+    bool overflows;       /* nothing fits the limit, and this is the smallest */
+    double price;
+    int64_t
+        widest_bytes; /* the most that an op's operands take, of the ops that could do with less */
+    bool is_narrowed; /* the goal limited that */
+} sbp_found;
+
+/* What the solver charges of each stream's traffic, in these parts. */
+#define SBP_EXPOSURE_PARTS 32
+
+typedef struct {
+    int parts[SBP_STREAMS];
+} sbp_exposure;
+
+/* That of a device on which all background traffic finds kernels to run under. */
+sbp_exposure sbp_least_exposure(const sbp_device_rates *device);
+
+typedef struct {
+    sbp_strategy strategy;
+    int zero;
+    sbp_flow flow;
+    sbp_exposure exposure;
+    const int64_t
+        *limit_bytes;  /* on what each stage holds until the backward pass; NULL for none */
+    int64_t cutoff_ns; /* these two are as in sbp_effort */
+    double price;
+    bool is_thorough;     /* worth branch and bound under the limit */
+    int64_t widest_bytes; /* the most that an op's operands may take, if it can do with that; 0 for
+                             any */
+} sbp_search_goal;
+
+/* Returns SBP_ERR_INFEASIBLE, with the cause, if the strategy and the constraints allow no plan. */
+sbp_status sbp_search(sbp_found *out, sbp_arena *arena, sbp_space *space,
+                      const sbp_search_goal *goal, sbp_error *err);
+
+#endif

@@ -1,0 +1,166 @@
+#include "planner/layouts/space.h"
+
+#include <string.h>
+
+#include "planner/cost/cost.h"
+
+typedef struct {
+    const sbp_space *space;
+    const sbp_op *op;
+    sbp_menu *menu;
+    int factor[SBP_MAX_AXES]; /* of the strategy, in a narrow space */
+} collector;
+
+static void collect(void *context, const sbp_signature *signature, const char *rejection)
+{
+    const collector *c = context;
+    (void)rejection;
+    if (c->space->narrowed_to) {
+        if (!sbp_strategy_allows(c->factor, signature, c->space->request))
+            return;
+        for (int o = 0; o < c->op->rule->operands; o++)
+            if (sbp_router_index(c->space->router[c->op->tensor[o]], &signature->layout[o]) < 0)
+                return;
+    }
+    *SBP_PUSH(c->space->arena, c->menu->signatures) = *signature;
+}
+
+static sbp_menu *make_menu(const sbp_space *space, const sbp_op *op, unsigned computed)
+{
+    const sbp_request *request = space->request;
+    const sbp_device_rates *device = &request->cluster.device;
+    sbp_menu *menu = SBP_NEW(space->arena, sbp_menu, 1);
+    collector c = {space, op, .menu = menu};
+    sbp_strategy_factors(c.factor, space->narrowed_to, request->graph, op, &request->mesh);
+    sbp_signatures_visit(op->rule, &request->mesh, false, collect, &c);
+    int count = menu->signatures.count;
+    menu->ns = SBP_NEW(space->arena, int64_t, count);
+    menu->forward_ns = SBP_NEW(space->arena, int64_t, count);
+    for (int o = 0; o < op->rule->operands; o++)
+        menu->layout[o] = SBP_NEW(space->arena, int, count);
+    for (int s = 0; s < count; s++) {
+        sbp_shape local[SBP_MAX_OPERANDS];
+        for (int o = 0; o < op->rule->operands; o++) {
+            const sbp_layout *layout = &menu->signatures.at[s].layout[o];
+            local[o] = sbp_largest_shard(&op->rule->shape[o], &request->mesh, layout);
+            menu->layout[o][s] = sbp_router_index(space->router[op->tensor[o]], layout);
+        }
+        menu->forward_ns[s] = sbp_cost_forward(device, request->graph, op, local);
+        menu->ns[s] =
+            menu->forward_ns[s] + sbp_cost_backward(device, request->graph, op, local, computed);
+    }
+    return menu;
+}
+
+static void find_menus(sbp_space *space)
+{
+    const sbp_graph *graph = space->request->graph;
+    sbp_map known = {.arena = space->arena};
+    space->menu = SBP_NEW(space->arena, const sbp_menu *, graph->ops.count);
+    for (int i = 0; i < graph->ops.count; i++) {
+        const sbp_op *op = &graph->ops.at[i];
+        unsigned computed = space->flow.op[i].computed;
+        uint64_t key[6 + SBP_MAX_OPERANDS] = {(uintptr_t)op->def,  (uintptr_t)op->rule,
+                                              (uintptr_t)op->attr, computed,
+                                              op->unmoved,         op->is_fused};
+        for (int o = 0; o < op->rule->operands; o++)
+            key[6 + o] = (uintptr_t)space->router[op->tensor[o]];
+        void **menu = sbp_map_slot(&known, key, sizeof key);
+        if (!*menu)
+            *menu = make_menu(space, op, computed);
+        space->menu[i] = *menu;
+        space->most_choices = (int)sbp_max(space->most_choices, space->menu[i]->signatures.count);
+    }
+}
+
+/* Where the strategy splits nothing, a dimension that it leaves whole, other than the batch. Inner
+ * axes take the first ones. A parameter's axes take one each while they last, so that it can be
+ * gathered along them in any order. */
+static sbp_layout narrow_splits(sbp_strategy strategy, sbp_tensor tensor, const sbp_mesh *mesh)
+{
+    bool spreads = tensor.kind == SBP_TENSOR_PARAMETER;
+    tensor.kind = SBP_TENSOR_ACTIVATION;
+    sbp_layout splits = sbp_strategy_layout(strategy, &tensor, mesh);
+    int spare[SBP_MAX_DIMS] = {0};
+    int count = 0;
+    for (int d = 0; d < tensor.shape.dims; d++)
+        if (!sbp_layout_axes(&splits, d) && tensor.role[d] != SBP_ROLE_BATCH)
+            spare[count++] = d;
+    for (int a = mesh->axes - 1, next = 0; a >= 0; a--)
+        if (!sbp_is_split(splits.on[a])) {
+            splits.on[a] = spare[next];
+            next += spreads && mesh->size[a] > 1 && next + 1 < count;
+        }
+    return splits;
+}
+
+/* So no sum of bytes overflows, with gradients, optimizer state and copies. */
+static sbp_status check_size(const sbp_graph *graph, sbp_error *err)
+{
+    double elements = 0;
+    for (int t = 0; t < graph->tensors.count; t++)
+        elements += (double)sbp_shape_elements(&graph->tensors.at[t].shape);
+    return elements <= 0x1p54
+               ? SBP_OK
+               : SBP_BAD_INPUT(err, "the model's tensors have more than 2^54 elements together; "
+                                    "check its sizes and the batch");
+}
+
+sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                         sbp_error *err)
+{
+    return sbp_space_new_narrow(out, arena, request, SBP_STRATEGY_AUTO, err);
+}
+
+sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                                sbp_strategy strategy, sbp_error *err)
+{
+    const sbp_graph *graph = request->graph;
+    sbp_space *space = *out = SBP_NEW(arena, sbp_space, 1);
+    SBP_TRY(check_size(graph, err));
+    space->arena = space->vectors.arena = space->links.arena = arena;
+    space->request = request;
+    space->forced_op = -1;
+    space->narrowed_to = strategy;
+    space->flow = sbp_flow_of(arena, graph, NULL, SBP_NO_PIPELINE);
+    SBP_TRY(sbp_error_at(
+        request->mesh_where,
+        sbp_routers_new(&space->routers, arena, &request->cluster, &request->mesh, err), err));
+    SBP_TRY(sbp_constraints_match(&space->rules, arena, request, err));
+    space->router = SBP_NEW(arena, sbp_router *, graph->tensors.count);
+    for (int t = 0; t < graph->tensors.count; t++) {
+        const sbp_tensor *tensor = &graph->tensors.at[t];
+        SBP_TRY(sbp_error_at(tensor->name, sbp_routers_check(space->routers, &tensor->shape, err),
+                             err));
+        const sbp_layout only =
+            strategy ? narrow_splits(strategy, *tensor, &request->mesh) : (sbp_layout){0};
+        space->router[t] = sbp_routers_get_narrow(space->routers, &tensor->shape, tensor->dtype,
+                                                  space->flow.tensor[t].may_be_max, &only);
+        space->most_choices = (int)sbp_max(space->most_choices, space->router[t]->count);
+    }
+    find_menus(space);
+    return SBP_OK;
+}
+
+sbp_router *sbp_space_gradient_router(const sbp_space *space, int tensor)
+{
+    const sbp_router *own = space->router[tensor];
+    return sbp_routers_get_narrow(space->routers, &own->shape, SBP_FP32, false, &own->only);
+}
+
+const sbp_route *sbp_space_sum_route(const sbp_space *space, int64_t count, unsigned axes)
+{
+    const sbp_layout whole = sbp_layout_uniform(&space->request->mesh, SBP_BROADCAST);
+    sbp_layout stops[2] = {whole, whole};
+    for (int a = 0; a < whole.axes; a++)
+        stops[0].on[a] = sbp_has(axes, a) ? SBP_PARTIAL : SBP_BROADCAST;
+    return sbp_router_route_via(
+        sbp_routers_get(space->routers, &(sbp_shape){1, {count}}, SBP_FP32, false), stops,
+        axes ? 2 : 1);
+}
+
+const sbp_route *sbp_space_totals_route(const sbp_space *space)
+{
+    const sbp_layout terms = sbp_layout_uniform(&space->request->mesh, SBP_PARTIAL);
+    return sbp_space_sum_route(space, 2, sbp_layout_axes(&terms, SBP_PARTIAL));
+}

@@ -1,0 +1,57 @@
+/* The space that is searched: every layout of each tensor, and every signature of each op. */
+#ifndef SBP_PLANNER_LAYOUTS_SPACE_H
+#define SBP_PLANNER_LAYOUTS_SPACE_H
+
+#include "planner/flow.h"
+#include "planner/layouts/constraints.h"
+#include "planner/reshard/router.h"
+
+/* One op's valid signatures, with what each costs a micro-batch. Ops that are alike share one. */
+typedef struct {
+    SBP_LIST(sbp_signature) signatures;
+    int64_t *ns, *forward_ns;
+    int *layout[SBP_MAX_OPERANDS]; /* each signature's, as the operand's router numbers it */
+} sbp_menu;
+
+/* The op that the constraints leave without a signature. */
+typedef struct {
+    int op;
+    const char *cause; /* NULL if there is none */
+    sbp_row_list nearest;
+} sbp_infeasible;
+
+/* What all strategies share. */
+typedef struct {
+    sbp_arena *arena;
+    const sbp_request *request;
+    sbp_strategy narrowed_to; /* or auto */
+    sbp_flow flow;            /* with nothing recomputed, and no pipeline */
+    sbp_routers *routers;
+    sbp_router **router;             /* of each tensor */
+    sbp_tensor_rules *rules;         /* of each tensor */
+    const sbp_menu **menu;           /* of each op */
+    sbp_map vectors, links;          /* shared by the problems */
+    int most_choices;                /* of any tensor or op */
+    int forced_op, forced_signature; /* one op may be held to a signature; else -1 */
+    sbp_infeasible infeasible;       /* of the last search that failed */
+} sbp_space;
+
+sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                         sbp_error *err);
+
+/* The part of it that a hand strategy needs, which takes a hundredth of the time on three axes. An
+ * axis splits only one dimension of a tensor, and an op has only the strategy's signature, or none.
+ */
+sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                                sbp_strategy strategy, sbp_error *err);
+
+/* The router of a parameter's gradient buffer, which is fp32. */
+sbp_router *sbp_space_gradient_router(const sbp_space *space, int tensor);
+
+/* One all-reduce of so many floats along `axes`; with none, a route without steps. */
+const sbp_route *sbp_space_sum_route(const sbp_space *space, int64_t count, unsigned axes);
+
+/* The step's loss and squared gradient norm are summed over all ranks, as two floats. */
+const sbp_route *sbp_space_totals_route(const sbp_space *space);
+
+#endif

@@ -1,0 +1,53 @@
+/* Reshards are shortest paths. The nodes are a tensor's layouts, and the edges single steps. */
+#ifndef SBP_PLANNER_RESHARD_ROUTER_H
+#define SBP_PLANNER_RESHARD_ROUTER_H
+
+#include "libsbp/base/map.h"
+#include "planner/cost/topology.h"
+#include "planner/solver/problem.h"
+
+#define SBP_MAX_PLANNED_AXES 4 /* that have more than one device */
+
+/* All layouts of tensors of one shape and type, numbered. */
+typedef struct {
+    sbp_topology *topology;
+    sbp_shape shape;
+    sbp_dtype dtype;
+    sbp_layout only; /* if it has axes: the one split that each may have */
+    int states;      /* on one axis: B, each S, P unless it holds integers, and maybe P(max) */
+    int count;
+    sbp_stop *stop;
+    int *dual;          /* of each layout that a gradient can belong to */
+    sbp_table distance; /* in ns; empty until sbp_router_distances() is called */
+    sbp_map routes;
+} sbp_router;
+
+/* The routers of one mesh on one cluster, made on demand. */
+typedef struct {
+    sbp_topology topology;
+    sbp_map known;
+} sbp_routers;
+
+/* Fails if copies of the mesh do not fill the cluster, or it has too many axes. */
+sbp_status sbp_routers_new(sbp_routers **out, sbp_arena *arena, const sbp_cluster *cluster,
+                           const sbp_mesh *mesh, sbp_error *err);
+
+/* Fails if a tensor of this shape has more layouts than tables can hold. Check before getting. */
+sbp_status sbp_routers_check(const sbp_routers *routers, const sbp_shape *shape, sbp_error *err);
+sbp_router *sbp_routers_get(sbp_routers *routers, const sbp_shape *shape, sbp_dtype dtype,
+                            bool with_max);
+
+/* The same with `only`, which may be NULL. Its tables are tiny, and its routes may be dearer. */
+sbp_router *sbp_routers_get_narrow(sbp_routers *routers, const sbp_shape *shape, sbp_dtype dtype,
+                                   bool with_max, const sbp_layout *only);
+
+int sbp_router_index(const sbp_router *router, const sbp_layout *layout); /* -1 if it has none */
+const sbp_table *sbp_router_distances(sbp_router *router);
+
+/* The cheapest route; NULL if there is none, which needs P(max) at an end. */
+const sbp_route *sbp_router_route(sbp_router *router, const sbp_layout *from, const sbp_layout *to);
+
+/* The route that visits `count` given layouts; NULL if a step is missing between two of them. */
+const sbp_route *sbp_router_route_via(sbp_router *router, const sbp_layout *stops, int count);
+
+#endif

@@ -1,0 +1,380 @@
+/* The boundaries come from dynamic programming.
+ *
+ * State: the first c chunks, which end before block j.
+ *
+ * Recurrence: best(c + 1, j) = min over i of max(best(c, i), time of chunk c over blocks i to j),
+ * where that time has the recomputation that the chunk needs to fit its stage, with as many
+ * micro-batches in flight as the stage has. Ties go to the least sum of squares.
+ *
+ * Each boundary stays within a band around where it would share the time evenly, so the work is
+ * linear in the chunks. Within that band the slowest chunk is as fast as it can be. */
+#include "planner/search/stages.h"
+
+#include <math.h>
+
+#include "planner/cost/cost.h"
+#include "planner/frameworks/target.h"
+
+enum { BAND = 4, WIDTH = 2 * BAND + 1 }; /* blocks */
+
+typedef struct {
+    const sbp_profile *profile;
+    const sbp_request *request;
+    sbp_arena *arena;
+    int blocks, modes;
+    sbp_pipeline pipeline;
+    struct sums {
+        double ns[3], held_bytes[3], lasting_bytes;
+    } * before;             /* each block */
+    sbp_block_cost *copies; /* by stage: what it adds for parameters that it shares with others */
+} arranging;
+
+static const sbp_block_cost *block_at(const arranging *a, int mode, int block)
+{
+    return &a->profile->cost[mode][a->profile->sketch->stand_in[block]];
+}
+
+static const sbp_block_cost *copy_of(const arranging *a, int sharing)
+{
+    return &a->profile->cost[0][a->profile->sketch->graph->layers + 1 + sharing];
+}
+
+/* Each rank is taken to have an equal part of what crosses. */
+static int64_t part_of(const arranging *a, int64_t bytes)
+{
+    return bytes / sbp_mesh_devices(&a->request->mesh);
+}
+
+/* What a chunk that starts with this block holds of a micro-batch, besides its blocks' own. */
+static double received_bytes(const arranging *a, int block)
+{
+    return block ? (double)part_of(a, a->profile->sketch->crossing[block - 1].far_bytes) : 0;
+}
+
+static double copied_bytes(const arranging *a, int first, int stop)
+{
+    double bytes = 0;
+    for (int i = 0; i < a->profile->sketch->sharings.count; i++) {
+        const sbp_sharing *s = &a->profile->sketch->sharings.at[i];
+        if (s->first_block < first && s->users_before[stop] > s->users_before[first])
+            bytes += (double)copy_of(a, i)->lasting_bytes;
+    }
+    return bytes;
+}
+
+/* A block's pass, with traffic in the background. Levels of links work side by side. */
+static int64_t covered(const arranging *a, const sbp_block_cost *block, int pass,
+                       int64_t background_ns)
+{
+    double ns = (double)background_ns;
+    return sbp_max((int64_t)(ns * block->busiest),
+                   block->front_ns[pass] +
+                       (int64_t)((1 - a->request->cluster.device.overlap) * ns));
+}
+
+static void add_up(arranging *a)
+{
+    a->before = SBP_NEW(a->arena, struct sums, a->blocks + 1);
+    for (int b = 0; b < a->blocks; b++) {
+        struct sums *sums = &a->before[b + 1];
+        *sums = a->before[b];
+        sums->lasting_bytes +=
+            (double)(block_at(a, 0, b)->lasting_bytes + block_at(a, 0, b)->late_bytes);
+        for (int mode = 0; mode < a->modes; mode++) {
+            const sbp_block_cost *c = block_at(a, mode, b);
+            sums->ns[mode] += (double)(covered(a, c, 0, c->gather_ns[0]) +
+                                       covered(a, c, 1, c->gather_ns[1] + c->scatter_ns));
+            sums->held_bytes[mode] += (double)c->held_bytes;
+        }
+    }
+}
+
+/* Interleaved chunks share their stage's memory, so there only time counts. */
+static double chunk_ns(const arranging *a, double in_flight, int first, int stop)
+{
+    const struct sums *from = &a->before[first];
+    const struct sums *to = &a->before[stop];
+    double limit = (double)sbp_estimate_limit_bytes(&a->request->cluster);
+    double fixed = to->lasting_bytes - from->lasting_bytes + copied_bytes(a, first, stop) +
+                   in_flight * received_bytes(a, first);
+    double ns = to->ns[0] - from->ns[0];
+    bool may_squeeze = a->modes > 1 || a->request->recompute != SBP_AUTO;
+    double excess = 0;
+    for (int mode = 0; mode < a->modes; mode++) {
+        double before = excess;
+        double more_ns = to->ns[mode] - from->ns[mode] - ns;
+        excess = fixed + in_flight * (to->held_bytes[mode] - from->held_bytes[mode]) +
+                 (double)block_at(a, mode, stop - 1)->working_bytes - limit;
+        if (excess <= 0 || !may_squeeze || a->pipeline.interleave > 1)
+            return mode ? ns + more_ns * before / (before - excess) : ns;
+        ns += more_ns;
+    }
+    return a->before[a->blocks].ns[a->modes - 1] *
+           (1 + excess / limit); /* worse than all that fit */
+}
+
+typedef struct {
+    double most, squares;
+    int from; /* the chunk's first block */
+} state;
+
+static void cut(arranging *a)
+{
+    int chunks = sbp_pipeline_chunks(&a->pipeline);
+    int *lowest = SBP_NEW(a->arena, int, chunks + 1); /* of each boundary's band */
+    state(*best)[WIDTH] = sbp_alloc(a->arena, (size_t)chunks + 1, sizeof *best);
+    for (int c = 0, even = 0; c <= chunks; c++) {
+        int last = a->blocks - (chunks - c);
+        even += c > 0;
+        while (even < last && a->before[even].ns[0] < a->before[a->blocks].ns[0] * c / chunks)
+            even++;
+        lowest[c] = (c == chunks ? a->blocks : even) - BAND;
+        double in_flight =
+            c ? (double)sbp_pipeline_in_flight(&a->pipeline, a->request->accumulation, c - 1) : 0;
+        for (int j = 0; j < WIDTH; j++) {
+            int stop = lowest[c] + j;
+            state *own = &best[c][j];
+            *own = (state){.most = c == 0 && stop == 0 ? 0 : INFINITY};
+            for (int i = 0; c > 0 && stop <= last && i < WIDTH && lowest[c - 1] + i < stop; i++) {
+                const state *rest = &best[c - 1][i];
+                if (rest->most == INFINITY)
+                    continue;
+                double ns = chunk_ns(a, in_flight, lowest[c - 1] + i, stop);
+                state tried = {ns > rest->most ? ns : rest->most, rest->squares + ns * ns,
+                               lowest[c - 1] + i};
+                if (tried.most < own->most ||
+                    (tried.most == own->most && tried.squares < own->squares))
+                    *own = tried;
+            }
+        }
+    }
+    int *first = SBP_NEW(a->arena, int, chunks + 1);
+    first[chunks] = a->blocks;
+    for (int c = chunks; c > 0; c--)
+        first[c - 1] = best[c][first[c] - lowest[c]].from;
+    a->pipeline.first_block = first;
+}
+
+/* The blocks' own costs have one holder's copy: that of the first user. */
+static void add_copies(arranging *a, int sharing)
+{
+    const sbp_pipeline *p = &a->pipeline;
+    const sbp_sharing *s = &a->profile->sketch->sharings.at[sharing];
+    const sbp_block_cost *copy = copy_of(a, sharing);
+    bool *holds = SBP_NEW(a->arena, bool, p->stages);
+    int holders = 0;
+    int ends[2] = {p->stages, 0};
+    for (int c = 0; c < sbp_pipeline_chunks(p); c++) {
+        int stage = c % p->stages;
+        if (holds[stage] ||
+            s->users_before[p->first_block[c + 1]] == s->users_before[p->first_block[c]])
+            continue;
+        holds[stage] = true;
+        ends[0] = (int)sbp_min(ends[0], stage);
+        ends[1] = (int)sbp_max(ends[1], stage);
+        if (holders++ > 0) {
+            a->copies[stage].lasting_bytes += copy->lasting_bytes;
+            a->copies[stage].reduce_ns += copy->reduce_ns;
+            a->copies[stage].update_ns += copy->update_ns;
+        }
+    }
+    if (holders < 2)
+        return;
+    sbp_step sum = {.bytes = 2 * (copy->summed_bytes - copy->summed_bytes / holders)};
+    sbp_topology_price_peers(&a->profile->space->routers->topology, &sum, ends[0], ends[1],
+                             2 * (holders - 1));
+    for (int stage = 0; stage < p->stages; stage++)
+        a->copies[stage].update_ns += holds[stage] ? sum.ns : 0;
+}
+
+/* A stage on its way up the ladder. */
+typedef struct {
+    double bytes;
+    int mode, chunk, block; /* its next step */
+} climber;
+
+static void step_on(climber *c, const arranging *a, int stage)
+{
+    const int *first = a->pipeline.first_block;
+    while (c->mode < 3 && c->block >= sbp_min(first[c->chunk + 1], a->blocks - 1)) {
+        c->chunk += a->pipeline.stages;
+        if (c->chunk >= sbp_pipeline_chunks(&a->pipeline)) {
+            c->chunk = stage;
+            c->mode++;
+        }
+        c->block = first[c->chunk];
+    }
+}
+
+/* Each rung relieves the stage that is then the fullest. */
+static int *build_ladder(const arranging *a)
+{
+    const sbp_pipeline *p = &a->pipeline;
+    int rungs = 2 * (a->blocks - 1);
+    int *ladder = SBP_NEW(a->arena, int, rungs);
+    climber *stage = SBP_NEW(a->arena, climber, p->stages);
+    for (int c = 0; c < sbp_pipeline_chunks(p); c++) {
+        const struct sums *from = &a->before[p->first_block[c]];
+        const struct sums *to = &a->before[p->first_block[c + 1]];
+        climber *own = &stage[c % p->stages];
+        if (c < p->stages) {
+            *own = (climber){(double)a->copies[c].lasting_bytes, 1, c, p->first_block[c]};
+            step_on(own, a, c);
+        }
+        own->bytes +=
+            to->lasting_bytes - from->lasting_bytes +
+            (to->held_bytes[0] - from->held_bytes[0] + received_bytes(a, p->first_block[c])) *
+                (double)sbp_pipeline_in_flight(p, a->request->accumulation, c);
+        if (c + p->stages >= sbp_pipeline_chunks(p))
+            own->bytes += (double)block_at(a, 0, p->first_block[c + 1] - 1)->working_bytes;
+    }
+    for (int rung = 0; rung < rungs; rung++) {
+        climber *fullest = stage;
+        for (climber *c = stage; c < stage + p->stages; c++)
+            fullest =
+                c->mode < 3 && (fullest->mode == 3 || c->bytes > fullest->bytes) ? c : fullest;
+        int layer = ladder[rung] = fullest->block++;
+        fullest->bytes -=
+            (double)(block_at(a, fullest->mode - 1, layer)->held_bytes -
+                     block_at(a, fullest->mode, layer)->held_bytes) *
+            (double)sbp_pipeline_in_flight(p, a->request->accumulation, fullest->chunk);
+        step_on(fullest, a, (int)(fullest - stage));
+    }
+    return ladder;
+}
+
+/* Without a ladder, the rung is on the target's. */
+static void choose_modes(const sbp_block_cost **cost, const arranging *a, const int *ladder,
+                         int rung)
+{
+    for (int b = 0; b < a->blocks; b++)
+        cost[b] = block_at(a, 0, b);
+    for (int b = 0; b < a->blocks - 1 && rung && !ladder; b++)
+        cost[b] = block_at(
+            a, (int)sbp_target_mode(&a->pipeline, a->request->target.encoder_layers, rung, b), b);
+    for (int i = 0; i < rung && ladder; i++)
+        cost[ladder[i]] =
+            block_at(a, cost[ladder[i]] == block_at(a, 0, ladder[i]) ? 1 : 2, ladder[i]);
+}
+
+/* Alone, a stage frees a block's activations as it goes back. In a pipeline their slots stay. */
+static int64_t peak_bytes(const arranging *a, const sbp_block_cost *const *cost)
+{
+    const sbp_pipeline *p = &a->pipeline;
+    double peak = 0;
+    for (int s = 0; s < p->stages; s++) {
+        double lasting = (double)a->copies[s].lasting_bytes;
+        double varying = 0;
+        double most = 0;
+        for (int c = s; c < sbp_pipeline_chunks(p); c += p->stages) {
+            double in_flight = (double)sbp_pipeline_in_flight(p, a->request->accumulation, c);
+            lasting += in_flight * received_bytes(a, p->first_block[c]);
+            for (int b = p->first_block[c]; b < p->first_block[c + 1]; b++) {
+                lasting += (double)(cost[b]->lasting_bytes + cost[b]->late_bytes);
+                *(p->stages > 1 ? &lasting : &varying) += in_flight * (double)cost[b]->held_bytes;
+                varying -= p->stages > 1 ? 0 : (double)cost[b]->late_bytes;
+                most = fmax(most, varying + (double)cost[b]->working_bytes);
+            }
+        }
+        peak = fmax(peak, lasting + most);
+    }
+    return (int64_t)fmin(peak, 1e18);
+}
+
+static int64_t hand_over_ns(const arranging *a, int chunk)
+{
+    if (chunk < 0 || chunk + 1 == sbp_pipeline_chunks(&a->pipeline))
+        return 0;
+    int stages = a->pipeline.stages;
+    int last = a->pipeline.first_block[chunk + 1] - 1;
+    sbp_step step = {.bytes = part_of(a, a->profile->sketch->crossing[last].bytes)};
+    sbp_topology_price_peers(&a->profile->space->routers->topology, &step, chunk % stages,
+                             (chunk + 1) % stages, 1);
+    return step.ns;
+}
+
+/* As the schedule has it: a block's kernels cover the next one's gathers, and the gradients of the
+ * one before. */
+static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_cost *const *cost,
+                       int c)
+{
+    static const sbp_block_cost nothing;
+    int first = a->pipeline.first_block[c];
+    int last = a->pipeline.first_block[c + 1] - 1;
+    bool puts_off = c > 0 && c < a->pipeline.stages;
+    sbp_chunk_cost *own = &all[c];
+    own->forward_ns = cost[first]->gather_ns[0] + hand_over_ns(a, c);
+    own->backward_ns[0] = own->backward_ns[1] = cost[last]->gather_ns[1] + hand_over_ns(a, c - 1);
+    own->after_ns[0] = cost[first]->scatter_ns;
+    own->after_ns[1] = cost[first]->scatter_ns + (puts_off ? 0 : cost[first]->reduce_ns);
+    for (int b = first; b <= last; b++) {
+        const sbp_block_cost *later = b < last ? cost[b + 1] : &nothing;
+        int64_t background = (b > first ? cost[b - 1]->gather_ns[1] : 0) + later->scatter_ns;
+        own->forward_ns += covered(a, cost[b], 0, later->gather_ns[0]);
+        own->backward_ns[0] += covered(a, cost[b], 1, background);
+        own->backward_ns[1] +=
+            covered(a, cost[b], 1, background + (puts_off ? 0 : later->reduce_ns));
+        own->reduce_ns += puts_off ? cost[b]->reduce_ns : 0;
+        all[c % a->pipeline.stages].update_ns += cost[b]->update_ns;
+    }
+}
+
+static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, int64_t cutoff_ns)
+{
+    const sbp_pipeline *p = &a->pipeline;
+    sbp_chunk_cost *chunk = SBP_NEW(a->arena, sbp_chunk_cost, sbp_pipeline_chunks(p));
+    for (int c = 0; c < sbp_pipeline_chunks(p); c++)
+        time_chunk(chunk, a, cost, c);
+    int64_t bound = 0;
+    int64_t lead = 0; /* a stage waits for the first micro-batch, and the last one goes back */
+    for (int s = 0; s < p->stages; s++) {
+        chunk[s].reduce_ns += a->copies[s].reduce_ns;
+        chunk[s].update_ns += a->copies[s].update_ns;
+        bound = sbp_max(bound, lead + sbp_pipeline_busy_ns(p, a->request->accumulation, s, chunk) -
+                                   chunk[s].reduce_ns - chunk[s].after_ns[1]);
+        lead += chunk[s].forward_ns + chunk[s].backward_ns[1];
+    }
+    return bound > cutoff_ns ? bound
+                             : sbp_pipeline_step_ns(a->arena, p, a->request->accumulation, chunk);
+}
+
+sbp_staging sbp_stages_arrange(sbp_arena *arena, const sbp_profile *profile, int interleave,
+                               int64_t cutoff_ns)
+{
+    const sbp_request *request = profile->space->request;
+    arranging a = {profile,
+                   request,
+                   arena,
+                   profile->sketch->blocks,
+                   profile->cost[1] ? 3 : 1,
+                   .pipeline = {request->stages, interleave, NULL},
+                   .copies = SBP_NEW(arena, sbp_block_cost, request->stages)};
+    const sbp_block_cost **cost = SBP_NEW(arena, const sbp_block_cost *, a.blocks);
+    add_up(&a);
+    cut(&a);
+    for (int i = 0; i < profile->sketch->sharings.count; i++)
+        add_copies(&a, i);
+    const int *ladder = a.modes > 1 && !sbp_target_has_ladder(request) ? build_ladder(&a) : NULL;
+    int high = ladder ? 2 * (a.blocks - 1)
+               : a.modes > 1
+                   ? sbp_target_top_rung(&a.pipeline, a.blocks - 1, request->target.encoder_layers)
+                   : 0;
+    choose_modes(cost, &a, ladder, high);
+    int64_t least_bytes = peak_bytes(&a, cost);
+    for (int low = -1; high - low > 1;) {
+        int rung = (low + high) / 2;
+        choose_modes(cost, &a, ladder, rung);
+        *(peak_bytes(&a, cost) <= sbp_estimate_limit_bytes(&request->cluster) ? &high : &low) =
+            rung;
+    }
+    choose_modes(cost, &a, ladder, high);
+    sbp_step_cost price = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
+    if (high && request->target.has_scores) {
+        choose_modes(cost, &a, NULL, SBP_RUNG_OF_SCORES);
+        const sbp_step_cost other = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
+        price = sbp_step_cost_beats(other, price, sbp_cluster_usable_bytes(&request->cluster))
+                    ? other
+                    : price;
+    }
+    return (sbp_staging){a.pipeline, ladder, price, least_bytes};
+}

@@ -1,0 +1,196 @@
+/* The search that goes on for as long as it may. The problem is reduced once (eliminate.c, tie.c).
+ * Each thread then works in rounds, each a little longer than the last:
+ *   1. it moves the prices and messages of the whole problem on (prices.c), for a bound;
+ *   2. it branches from there (branch.c), which ends small problems, and leads to new plans;
+ *   3. it walks from such a lead or from the best plan (walk.c), which improves large ones;
+ *   4. after a walk from a lead, it searches the blends of the result with the best plan.
+ * Threads draw different numbers, and share their best plans and bounds between these steps. */
+#include <math.h>
+#include <string.h>
+
+#include "libsbp/mesh.h"
+#include "planner/solver/constrained/lns.h"
+#include "planner/solver/constrained/presolve.h"
+#include "planner/solver/solve.h"
+#include "planner/solver/team.h"
+#include "planner/solver/unconstrained/eliminate.h"
+
+enum {
+    FIRST_SWEEPS = 100,       /* the length of the first round */
+    BRANCH_BYTES = 768 << 20, /* for all threads, */
+    LEAST_BYTES = 128 << 20   /* unless each would get less than this */
+};
+
+typedef struct {
+    sbp_board *board;
+    sbp_effort effort;
+    sbp_reduction reduction;
+    const sbp_loaded *root; /* made from its core */
+} task;
+
+typedef struct {
+    const task *task;
+    sbp_arena *arena;
+    sbp_budget budget;
+    sbp_relaxation *relaxation;
+    sbp_hunt hunt; /* its root is the task's, or that with messages applied */
+    int64_t bound;
+    int64_t shared_cost; /* the best that the board has heard of */
+    double region_size;
+} worker;
+
+static const int *expand(sbp_arena *scratch, const task *t, const int *choice)
+{
+    int *whole = SBP_NEW(scratch, int, t->board->problem->nodes.count);
+    sbp_reduction_expand(whole, &t->reduction, sbp_loaded_expand(scratch, t->root, choice, NULL));
+    return whole;
+}
+
+static const int *contract(sbp_arena *scratch, const task *t, const int *whole)
+{
+    int *core = SBP_NEW(scratch, int, t->reduction.core.nodes.count);
+    for (int u = 0; u < t->reduction.core.nodes.count; u++)
+        core[u] = whole[t->reduction.original[u]];
+    return sbp_loaded_contract(scratch, t->root, core);
+}
+
+/* Trades plans and bounds with the board. Returns whether the search goes on. */
+static bool confer(worker *w)
+{
+    const sbp_loaded *root = w->task->root;
+    sbp_board *board = w->task->board;
+    sbp_hunt *hunt = &w->hunt;
+    sbp_arena *scratch = sbp_arena_child(w->arena);
+    sbp_solution news = {0};
+    if (hunt->cost < w->shared_cost)
+        news = sbp_solution_of(scratch, board->problem, expand(scratch, w->task, hunt->choice));
+    int64_t bound = sbp_min(w->bound, hunt->cost);
+    news.lower_bound =
+        bound < root->ceiling ? (bound + root->unit - 1) / root->unit : SBP_FORBIDDEN;
+    sbp_board_post(board, &news);
+    sbp_solution best = sbp_board_read(board, SBP_NEW(scratch, int, board->problem->nodes.count));
+    if (sbp_solution_is_feasible(&best, board->problem) && best.cost * root->unit < hunt->cost)
+        sbp_hunt_offer(hunt, scratch, root, contract(scratch, w->task, best.choice));
+    w->shared_cost = hunt->cost;
+    sbp_arena_free(scratch);
+    if (sbp_solution_suffices(&best, board->problem, w->task->effort))
+        atomic_store(&board->stop, true);
+    return !sbp_budget_is_spent(&w->budget);
+}
+
+static void begin_step(worker *w, int64_t work)
+{
+    w->hunt.budget = sbp_budget_take(&w->budget, work);
+}
+
+static bool end_step(worker *w)
+{
+    sbp_budget_return(&w->budget, &w->hunt.budget);
+    return confer(w);
+}
+
+static void relax(worker *w)
+{
+    sbp_relaxation *r = w->relaxation;
+    while (!sbp_budget_is_spent(&w->hunt.budget) && w->bound < w->hunt.cost) {
+        sbp_relaxation_step(r, fmax(0.02, 60.0 / (60 + r->sweeps)), w->hunt.cost);
+        w->hunt.budget.left -= r->work;
+        w->bound = sbp_max(w->bound, r->bound);
+        sbp_hunt_offer(&w->hunt, w->arena, r->problem, r->choice);
+    }
+}
+
+static void blend(worker *w, sbp_arena *scratch, const int *first, const int *second)
+{
+    int nodes = w->hunt.root->graph.nodes.count;
+    sbp_domain *domain = SBP_NEW(scratch, sbp_domain, nodes);
+    for (int u = 0; u < nodes; u++)
+        domain[u] = (sbp_domain){1 + (first[u] != second[u]),
+                                 sbp_copy(scratch, (int[]){first[u], second[u]}, 2 * sizeof(int))};
+    w->hunt.is_wide = false;
+    sbp_branch(&w->hunt, scratch, domain, w->relaxation->price);
+}
+
+/* Steps 2 to 4. `turn` varies them. */
+static bool search(worker *w, sbp_arena *scratch, int turn, int64_t work)
+{
+    sbp_hunt *hunt = &w->hunt;
+    const double *price = w->relaxation->price;
+    size_t plan_bytes = (size_t)hunt->root->graph.nodes.count * sizeof(int);
+    int *lead = hunt->lead = sbp_alloc(scratch, 1, plan_bytes);
+    hunt->root = sbp_relaxation_narrow(scratch, w->relaxation, hunt->cost + 1);
+    hunt->has_lead = false;
+    hunt->is_wide = turn % 3 != 0;
+    begin_step(w, work);
+    w->bound = sbp_max(w->bound, sbp_branch(hunt, scratch, NULL, price));
+    hunt->lead = NULL;
+    if (!end_step(w))
+        return false;
+    bool follows_lead = hunt->has_lead && (!hunt->found || turn % 2 == 0);
+    if (!follows_lead && !hunt->found)
+        return true;
+    int *best = hunt->found ? sbp_copy(scratch, hunt->choice, plan_bytes) : NULL;
+    begin_step(w, 3 * work);
+    sbp_walk(follows_lead ? lead : best, &w->region_size, hunt, scratch, price, w->bound);
+    bool goes_on = end_step(w);
+    if (!goes_on || !follows_lead || !best)
+        return goes_on;
+    begin_step(w, work / 2);
+    blend(w, scratch, best, lead);
+    return end_step(w);
+}
+
+static void work_on(void *context, sbp_arena *arena, int index)
+{
+    const task *t = context;
+    const sbp_loaded *root = t->root;
+    worker w = {t,
+                arena,
+                {t->effort.deepen, &t->board->stop},
+                sbp_relaxation_new(arena, root, NULL),
+                {root, SBP_NEW(arena, int, root->graph.nodes.count), root->ceiling,
+                 .margin = root->unit,
+                 .most_bytes = sbp_max(LEAST_BYTES, BRANCH_BYTES / t->effort.threads),
+                 .seed = sbp_random(0, (uint64_t)index)},
+                .shared_cost = root->ceiling};
+    int64_t work = FIRST_SWEEPS * (w.relaxation->work + 1);
+    for (int round = 0, goes_on = confer(&w); goes_on; round++) {
+        begin_step(&w, round ? work / 2 : work);
+        relax(&w);
+        sbp_arena *scratch = sbp_arena_child(arena);
+        goes_on = end_step(&w) && search(&w, scratch, round + index, work);
+        w.hunt.root = root;
+        sbp_arena_free(scratch);
+        work = sbp_min(work + work / 4, INT64_MAX / 8);
+    }
+}
+
+/* Each thread holds a few copies of every edge's table, so very large problems get fewer. */
+static int affordable_threads(const sbp_problem *graph, int threads)
+{
+    const int64_t most_entries = INT64_C(1) << 27;
+    int64_t entries = 1;
+    for (int e = 0; e < graph->edges.count; e++)
+        entries += (int64_t)graph->edges.at[e].table->size[0] * graph->edges.at[e].table->size[1];
+    return (int)sbp_max(1, sbp_min(threads, most_entries / entries));
+}
+
+void sbp_deepen(sbp_board *board, sbp_arena *arena, sbp_effort effort)
+{
+    sbp_arena *scratch = sbp_arena_child(arena);
+    sbp_budget budget = {effort.deepen, &board->stop};
+    sbp_budget first = sbp_budget_take(&budget, effort.elimination);
+    task t = {board, effort, .reduction = sbp_eliminate(scratch, board->problem, &first)};
+    sbp_budget_return(&budget, &first);
+    if (t.reduction.constant < SBP_FORBIDDEN)
+        t.root = sbp_tie(scratch, sbp_loaded_new(scratch, &t.reduction.core, t.reduction.constant),
+                         NULL, &budget);
+    t.effort.deepen = budget.left;
+    if (t.root) {
+        t.effort.threads = affordable_threads(&t.root->graph, effort.threads);
+        sbp_team_run(scratch, 1, t.effort.threads, work_on, &t, &board->stop);
+    } else {
+        sbp_board_post(board, &(sbp_solution){.lower_bound = SBP_FORBIDDEN});
+    }
+    sbp_arena_free(scratch);
+}

@@ -1,0 +1,317 @@
+/* A round prunes the choices, and then joins each node whose choice follows from a neighbour's to
+ * that neighbour: forbidden pairs leave it one partner for each of the neighbour's choices. Its
+ * edges keep their tables under new maps. Edges that become parallel are added up, which may tie
+ * further nodes in the next round.
+ *
+ * Unlike elimination, this keeps every usage a function of one node's choice. */
+#include "planner/solver/constrained/presolve.h"
+
+#include <stdlib.h>
+
+#include "libsbp/mesh.h"
+#include "planner/solver/constrained/prune.h"
+#include "planner/solver/unconstrained/tables.h"
+
+typedef struct {
+    sbp_arena *arena, *scratch;
+    const sbp_loaded *from;
+    const sbp_domain *domain;
+    sbp_loaded *to;
+    sbp_tables tables;
+    int *leader;   /* of each node: the neighbour that it follows, or itself */
+    int **follows; /* its choice under each of its leader's */
+    int *group;    /* a shortcut towards its last leader */
+    int *owner;
+    const int **source;
+    int64_t **cost; /* of the new nodes */
+} tier;
+
+static int last_leader(const tier *t, int u)
+{
+    while (t->group[u] != u)
+        u = t->group[u] = t->group[t->group[u]];
+    return u;
+}
+
+/* The only allowed partner of choice x, or -1 if it has several. */
+static int only_partner(const tier *t, const sbp_edge *edge, int side, int x)
+{
+    const sbp_domain *other = &t->domain[edge->node[!side]];
+    int partner = -1;
+    for (int i = 0; i < other->count; i++)
+        if (sbp_edge_cost_from(edge, side, x, other->choice[i]) < SBP_FORBIDDEN) {
+            if (partner >= 0)
+                return -1;
+            partner = other->choice[i];
+        }
+    return partner;
+}
+
+static void try_to_lead(tier *t, const sbp_edge *edge, int side)
+{
+    int u = edge->node[side];
+    int v = edge->node[!side];
+    const sbp_domain *own = &t->domain[u];
+    if (t->leader[v] != v || t->domain[v].count == 1 || last_leader(t, u) == v ||
+        only_partner(t, edge, side, own->choice[0]) < 0)
+        return;
+    int *partner = SBP_NEW(t->scratch, int, t->from->graph.nodes.at[u].choices);
+    for (int i = 0; i < own->count; i++)
+        if ((partner[own->choice[i]] = only_partner(t, edge, side, own->choice[i])) < 0)
+            return;
+    t->leader[v] = t->group[v] = u;
+    t->follows[v] = partner;
+}
+
+static int choices_of(const tier *t, int v)
+{
+    return t->owner[v] < 0 ? 1 : t->to->graph.nodes.at[t->owner[v]].choices;
+}
+
+static void number_nodes(tier *t)
+{
+    int count = t->from->graph.nodes.count;
+    int *path = SBP_NEW(t->scratch, int, count);
+    for (int v = 0; v < count; v++) {
+        const sbp_domain *own = &t->domain[v];
+        if (t->leader[v] != v)
+            continue;
+        t->owner[v] = own->count > 1 ? t->to->graph.nodes.count : -1;
+        t->source[v] =
+            sbp_intern(&t->tables.vectors, own->choice, (size_t)own->count * sizeof(int));
+        if (own->count > 1) {
+            int64_t *cost = t->cost[t->owner[v]] = SBP_NEW(t->arena, int64_t, own->count);
+            *SBP_PUSH(t->arena, t->to->graph.nodes) = (sbp_node){own->count, .cost = cost};
+        }
+    }
+    for (int first = 0; first < count; first++) {
+        int length = 0;
+        for (int v = first; !t->source[v]; v = t->leader[v])
+            path[length++] = v;
+        while (length > 0) {
+            int v = path[--length];
+            t->owner[v] = t->owner[t->leader[v]];
+            int *source = SBP_NEW(t->scratch, int, choices_of(t, v));
+            for (int x = 0; x < choices_of(t, v); x++)
+                source[x] = t->follows[v][t->source[t->leader[v]][x]];
+            t->source[v] =
+                sbp_intern(&t->tables.vectors, source, (size_t)choices_of(t, v) * sizeof(int));
+        }
+    }
+}
+
+static int64_t *cost_of(const tier *t, int owner)
+{
+    return owner < 0 ? &t->to->constant : t->cost[owner];
+}
+
+/* An edge within one new node, or to a settled one, goes into that node's costs. */
+static void absorb_edge(const tier *t, const sbp_edge *edge)
+{
+    const int *node = edge->node;
+    int open = node[t->owner[node[0]] < 0];
+    int64_t *cost = cost_of(t, t->owner[open]);
+    for (int x = 0; x < choices_of(t, open); x++)
+        cost[x] = sbp_cost_add(
+            cost[x], sbp_edge_cost(edge, t->source[node[0]][t->owner[node[0]] < 0 ? 0 : x],
+                                   t->source[node[1]][t->owner[node[1]] < 0 ? 0 : x]));
+}
+
+static void move_edge(tier *t, const sbp_edge *edge, sbp_map *between)
+{
+    sbp_edge moved = {{t->owner[edge->node[0]], t->owner[edge->node[1]]}, .table = edge->table};
+    int choices[2] = {choices_of(t, edge->node[0]), choices_of(t, edge->node[1])};
+    for (int side = 0; side < 2; side++) {
+        int *index = SBP_NEW(t->scratch, int, choices[side]);
+        for (int x = 0; x < choices[side]; x++)
+            index[x] = edge->index[side][t->source[edge->node[side]][x]];
+        moved.index[side] = index;
+    }
+    moved = sbp_tables_compact(&t->tables, &moved, choices);
+    int flip = moved.node[0] > moved.node[1];
+    void **known =
+        sbp_map_slot(between, (int[]){moved.node[flip], moved.node[!flip]}, sizeof choices);
+    sbp_edge *parallel = *known;
+    if (parallel)
+        *parallel = sbp_tables_merge(&t->tables, &moved, parallel, choices);
+    else
+        *(sbp_edge *)(*known = &t->to->graph.edges.at[t->to->graph.edges.count++]) = moved;
+}
+
+static void move_costs(tier *t)
+{
+    const sbp_problem *graph = &t->from->graph;
+    sbp_map between = {.arena = t->scratch};
+    for (int v = 0; v < graph->nodes.count; v++) {
+        int64_t *cost = cost_of(t, t->owner[v]);
+        for (int x = 0; x < choices_of(t, v); x++)
+            cost[x] = sbp_cost_add(cost[x], graph->nodes.at[v].cost[t->source[v][x]]);
+    }
+    t->to->graph.edges.at = SBP_NEW(t->arena, sbp_edge, graph->edges.count);
+    for (int e = 0; e < graph->edges.count; e++) {
+        const sbp_edge *edge = &graph->edges.at[e];
+        int first = t->owner[edge->node[0]];
+        int second = t->owner[edge->node[1]];
+        if (first == second || first < 0 || second < 0)
+            absorb_edge(t, edge);
+        else
+            move_edge(t, edge, &between);
+    }
+}
+
+/* A load of the parent's node begins or ends. */
+typedef struct {
+    int owner, moment, sign, node;
+    const int64_t *usage;
+} event;
+
+static int by_owner_and_moment(const void *left, const void *right)
+{
+    const event *a = left;
+    const event *b = right;
+    return a->owner != b->owner ? a->owner - b->owner : a->moment - b->moment;
+}
+
+typedef SBP_LIST(event) events;
+
+static events find_events(const tier *t)
+{
+    const sbp_loaded *from = t->from;
+    events all = {
+        SBP_NEW(t->scratch, event, 2 * (int64_t)from->first_load[from->graph.nodes.count]),
+        .count = 0};
+    for (int v = 0; v < from->graph.nodes.count; v++)
+        for (int l = from->first_load[v]; l < from->first_load[v + 1]; l++) {
+            const sbp_load *load = &from->loads[l];
+            all.at[all.count++] = (event){t->owner[v], load->begin, 1, v, load->usage};
+            all.at[all.count++] = (event){t->owner[v], load->end, -1, v, load->usage};
+        }
+    qsort(all.at, (size_t)all.count, sizeof *all.at, by_owner_and_moment);
+    return all;
+}
+
+/* What `held` has above its least, or NULL for nothing. A choice that holds more than any limit is
+ * forbidden. */
+static const int64_t *above_least(sbp_total *least, tier *t, const sbp_total *held, int v)
+{
+    int choices = choices_of(t, v);
+    int64_t *usage = SBP_NEW(t->scratch, int64_t, choices);
+    bool differs = false;
+    *least = held[0];
+    for (int x = 1; x < choices; x++)
+        *least = held[x] < *least ? held[x] : *least;
+    for (int x = 0; x < choices; x++) {
+        if (held[x] - *least > INT64_MAX)
+            cost_of(t, t->owner[v])[x] = SBP_FORBIDDEN;
+        else
+            usage[x] = (int64_t)(held[x] - *least);
+        differs |= usage[x] > 0;
+    }
+    return differs ? sbp_tables_intern(&t->tables, usage, choices) : NULL;
+}
+
+static void move_loads(tier *t, int most_choices)
+{
+    const events all = find_events(t);
+    int nodes = t->to->graph.nodes.count;
+    sbp_total *held = SBP_NEW(t->scratch, sbp_total, most_choices);
+    sbp_total *room = SBP_NEW(t->scratch, sbp_total, t->from->moments + 1);
+    int *first = SBP_NEW(t->scratch, int, nodes + 1);
+    SBP_LIST(sbp_load) loads = {0};
+    for (const event *e = all.at; e < SBP_END(all); e++) {
+        for (int x = 0; x < choices_of(t, e->node); x++)
+            held[x] += (sbp_total)e->sign * e->usage[t->source[e->node][x]];
+        if (e + 1 == SBP_END(all) || e[1].owner != e->owner || e[1].moment == e->moment)
+            continue;
+        sbp_total least = 0;
+        sbp_load load = {e->moment, e[1].moment, above_least(&least, t, held, e->node)};
+        room[load.begin] += least;
+        room[load.end] -= least;
+        if (!load.usage)
+            continue;
+        *SBP_PUSH(t->scratch, loads) = load;
+        first[e->owner + 1]++;
+    }
+    for (int u = 0; u < nodes; u++)
+        first[u + 1] += first[u];
+    sbp_total taken = 0;
+    for (int m = 0; m < t->from->moments; m++) {
+        taken += room[m];
+        room[m] = t->from->room[m] - taken;
+    }
+    t->to->room = room;
+    t->to->first_load = first;
+    t->to->loads = loads.at;
+    sbp_loaded_trim(t->to, t->arena, t->scratch);
+}
+
+static const sbp_loaded *tie_once(sbp_arena *arena, sbp_arena *scratch, const sbp_loaded *from,
+                                  const sbp_domain *domain)
+{
+    int count = from->graph.nodes.count;
+    tier t = {arena,
+              scratch,
+              from,
+              domain,
+              SBP_NEW(arena, sbp_loaded, 1),
+              sbp_tables_in(arena),
+              SBP_NEW(scratch, int, count),
+              SBP_NEW(scratch, int *, count),
+              SBP_NEW(scratch, int, count),
+              SBP_NEW(arena, int, count),
+              SBP_NEW(arena, const int *, count),
+              SBP_NEW(scratch, int64_t *, count)};
+    *t.to = (sbp_loaded){.unit = from->unit,
+                         .ceiling = from->ceiling,
+                         .moments = from->moments,
+                         .parent = from,
+                         .owner = t.owner,
+                         .source = t.source};
+    int64_t most_choices = 1;
+    for (int v = 0; v < count; v++) {
+        t.leader[v] = t.group[v] = v;
+        most_choices = sbp_max(most_choices, domain[v].count);
+    }
+    for (int end = 0; end < 2 * from->graph.edges.count; end++)
+        try_to_lead(&t, &from->graph.edges.at[end / 2], end % 2);
+    number_nodes(&t);
+    move_costs(&t);
+    move_loads(&t, (int)most_choices);
+    t.to->at = sbp_problem_incidence(arena, &t.to->graph);
+    bool is_possible = t.to->constant < SBP_FORBIDDEN;
+    for (int m = 0; m < t.to->moments; m++)
+        is_possible &= t.to->room[m] >= 0;
+    if (!is_possible)
+        return NULL;
+    t.to->constant += from->constant;
+    return t.to;
+}
+
+static int64_t count_choices(const sbp_problem *graph)
+{
+    int64_t count = 0;
+    for (int u = 0; u < graph->nodes.count; u++)
+        count += graph->nodes.at[u].choices;
+    return count;
+}
+
+const sbp_loaded *sbp_tie(sbp_arena *arena, const sbp_loaded *problem, sbp_domain *domain,
+                          sbp_budget *budget)
+{
+    enum { PER_CHOICE = 200, PER_MOMENT = 300, SMALL_SHARE = 16 };
+    for (bool shrank = true; shrank; domain = NULL) {
+        sbp_arena *scratch = sbp_arena_child(arena);
+        int64_t before = count_choices(&problem->graph);
+        budget->left -= PER_CHOICE * before +
+                        (int64_t)PER_MOMENT *
+                            (problem->moments + problem->first_load[problem->graph.nodes.count]);
+        domain = domain ? domain : sbp_domains_whole(scratch, &problem->graph);
+        problem =
+            sbp_prune(domain, scratch, problem) ? tie_once(arena, scratch, problem, domain) : NULL;
+        sbp_arena_free(scratch);
+        if (!problem)
+            return NULL;
+        shrank = count_choices(&problem->graph) < before - before / SMALL_SHARE;
+    }
+    return problem;
+}

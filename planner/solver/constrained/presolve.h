@@ -1,0 +1,15 @@
+/* Shrinks a problem without losing its best plans within the limit. */
+#ifndef SBP_PLANNER_SOLVER_CONSTRAINED_PRESOLVE_H
+#define SBP_PLANNER_SOLVER_CONSTRAINED_PRESOLVE_H
+
+#include "planner/solver/budget.h"
+#include "planner/solver/constrained/loaded.h"
+#include "planner/solver/unconstrained/subproblem.h"
+
+/* A descendant of `problem` within `domain`, which is used up, or NULL if no plan is left. It has
+ * no loops and no parallel edges. A node's loads do not overlap, and each has a least usage of 0.
+ */
+const sbp_loaded *sbp_tie(sbp_arena *arena, const sbp_loaded *problem, sbp_domain *domain,
+                          sbp_budget *budget);
+
+#endif

@@ -1,0 +1,233 @@
+/* State: the best plan so far, and a bound on all plans.
+ *
+ * Recurrence: to beat a cost on a problem,
+ *   1. eliminate what can be eliminated exactly (eliminate.c);
+ *   2. pass messages on the core for plans and a bound (messages.c);
+ *   3. if the bound stalls, improve the plan by solving small regions;
+ *   4. drop every choice that the bound shows cannot beat the plan, and solve what is left. If too
+ *      few drop out, split a node's choices in two and solve both halves.
+ * Nodes that are left with one choice vanish in the next elimination, so step 4 usually ends at
+ * once.
+ *
+ * With enough work this is exact, and exponential at worst. When the work runs out it returns the
+ * best plan and the least bound of the parts left open. */
+#include "planner/solver/unconstrained/unconstrained.h"
+
+#include <stdbool.h>
+#include <string.h>
+
+#include "libsbp/mesh.h"
+#include "planner/solver/unconstrained/eliminate.h"
+#include "planner/solver/unconstrained/subproblem.h"
+#include "planner/solver/unconstrained/trws.h"
+
+enum {
+    SWEEPS_A_ROUND = 4,
+    STALL_SHARE = 16, /* a round that closes less than this part of the gap has stalled */
+    DEEPEST = 256,    /* bounds the stack */
+    SMALLEST_REGION = 6,
+    LARGEST_REGION = 48
+};
+
+typedef struct {
+    sbp_arena *arena;
+    const sbp_problem *core;
+    sbp_budget *budget;
+    int depth;
+    sbp_outcome best;
+} search;
+
+static sbp_outcome beat(sbp_arena *arena, const sbp_problem *problem, int64_t cost,
+                        sbp_budget *budget, int depth);
+
+static bool is_over(const search *s)
+{
+    return s->best.bound >= s->best.cost || sbp_budget_is_spent(s->budget);
+}
+
+static void offer(search *s, const int *choice)
+{
+    sbp_total cost = sbp_problem_cost(s->core, choice);
+    if (cost < s->best.cost) {
+        s->best.cost = (int64_t)cost;
+        s->best.found = true;
+        memcpy(s->best.choice, choice, (size_t)s->core->nodes.count * sizeof *choice);
+    }
+}
+
+/* Solves the core within `domain`, and returns the bound on that part. */
+static int64_t solve_part(search *s, const sbp_domain *domain)
+{
+    if (is_over(s) || s->depth >= DEEPEST)
+        return s->best.bound;
+    sbp_arena *scratch = sbp_arena_child(s->arena);
+    sbp_problem part = sbp_problem_restrict(scratch, s->core, domain);
+    sbp_outcome result = beat(scratch, &part, s->best.cost, s->budget, s->depth + 1);
+    if (result.found) {
+        for (int u = 0; u < part.nodes.count; u++)
+            result.choice[u] = domain[u].choice[result.choice[u]];
+        offer(s, result.choice);
+    }
+    sbp_arena_free(scratch);
+    return sbp_max(s->best.bound, result.bound);
+}
+
+static void improve_region(search *s, const sbp_incidence *at, int seed, int size, int *place,
+                           sbp_budget *budget)
+{
+    sbp_arena *scratch = sbp_arena_child(s->arena);
+    sbp_region region = sbp_problem_region(scratch, s->core, at, s->best.choice, seed, size, place);
+    int count = region.problem.nodes.count;
+    int *current = SBP_NEW(scratch, int, count);
+    for (int i = 0; i < count; i++)
+        current[i] = s->best.choice[region.original[i]];
+    int64_t cost = (int64_t)sbp_problem_cost(&region.problem, current);
+    sbp_outcome result = beat(scratch, &region.problem, cost, budget, s->depth + 1);
+    if (result.found) {
+        for (int i = 0; i < count; i++)
+            s->best.choice[region.original[i]] = result.choice[i];
+        s->best.cost -= cost - result.cost;
+    }
+    sbp_arena_free(scratch);
+}
+
+/* Covers the core with ever larger regions, on half of the work that is left. */
+static void improve_regions(search *s)
+{
+    int count = s->core->nodes.count;
+    sbp_incidence at = sbp_problem_incidence(s->arena, s->core);
+    int *place = SBP_NEW(s->arena, int, count);
+    memset(place, -1, (size_t)count * sizeof *place);
+    sbp_budget half = sbp_budget_take(s->budget, s->budget->left / 2);
+    for (int size = SMALLEST_REGION; size <= LARGEST_REGION && size < count; size *= 2)
+        for (int seed = 0; seed < count && half.left > 0 && !is_over(s); seed += size / 2) {
+            sbp_budget part = sbp_budget_take(&half, half.left / 8 + 1);
+            improve_region(s, &at, seed, size, place, &part);
+            sbp_budget_return(&half, &part);
+        }
+    sbp_budget_return(s->budget, &half);
+}
+
+/* Keeps the choices that might beat the best plan, the most promising first. Returns the share of
+ * the tables' entries that they leave. */
+static double narrow(search *s, sbp_domain *domain, int64_t *const *excess, int64_t sweep_bound)
+{
+    const sbp_problem *core = s->core;
+    for (int u = 0; u < core->nodes.count; u++) {
+        int *kept = domain[u].choice;
+        int count = 0;
+        for (int x = 0; x < core->nodes.at[u].choices; x++) {
+            if (sweep_bound + excess[u][x] >= s->best.cost)
+                continue;
+            bool first = count > 0 && excess[u][x] < excess[u][kept[0]];
+            kept[count] = first ? kept[0] : x;
+            kept[first ? 0 : count] = x;
+            count++;
+        }
+        domain[u].count = count;
+        if (count == 0)
+            s->best.bound = s->best.cost;
+    }
+    double before = 1;
+    double after = 1;
+    for (int e = 0; e < core->edges.count; e++) {
+        const int *node = core->edges.at[e].node;
+        before += (double)core->nodes.at[node[0]].choices * core->nodes.at[node[1]].choices;
+        after += (double)domain[node[0]].count * domain[node[1]].count;
+    }
+    return after / before;
+}
+
+/* Tries the most promising choice of the best-connected open node, and then its others. */
+static int64_t branch(search *s, sbp_domain *domain)
+{
+    int *open_edges = SBP_NEW(s->arena, int, s->core->nodes.count);
+    int pivot = 0;
+    for (int end = 0; end < 2 * s->core->edges.count; end++) {
+        const int *node = s->core->edges.at[end / 2].node;
+        int u = node[end % 2];
+        open_edges[u] += domain[node[0]].count > 1 && domain[node[1]].count > 1;
+        pivot = open_edges[u] > open_edges[pivot] ? u : pivot;
+    }
+    if (open_edges[pivot] == 0)
+        return solve_part(s, domain);
+    sbp_domain all = domain[pivot];
+    domain[pivot].count = 1;
+    int64_t bound = solve_part(s, domain);
+    domain[pivot] = (sbp_domain){all.count - 1, all.choice + 1};
+    return sbp_min(bound, solve_part(s, domain));
+}
+
+static void search_core(search *s, sbp_messages *messages)
+{
+    int count = s->core->nodes.count;
+    int *choice = SBP_NEW(s->arena, int, count);
+    sbp_domain *domain = SBP_NEW(s->arena, sbp_domain, count);
+    for (int u = 0; u < count; u++)
+        domain[u].choice = SBP_NEW(s->arena, int, s->core->nodes.at[u].choices);
+    double share = 1;
+    for (bool stalled = false; !stalled && share > 0.25;) {
+        int64_t before = s->best.bound;
+        int64_t bound = 0;
+        for (int i = 0; i < SWEEPS_A_ROUND; i++) {
+            bound = sbp_messages_sweep(messages, choice);
+            s->budget->left -= sbp_messages_work(messages);
+            s->best.bound = sbp_max(s->best.bound, bound);
+            offer(s, choice);
+            if (is_over(s))
+                return;
+        }
+        stalled = s->best.bound - before <= (s->best.cost - s->best.bound) / STALL_SHARE;
+        if (stalled && s->depth == 0 && s->best.found)
+            improve_regions(s);
+        share = narrow(s, domain, sbp_messages_excess(messages), bound);
+        s->budget->left -= sbp_messages_work(messages);
+        if (is_over(s))
+            return;
+    }
+    s->best.bound = share <= 0.75 ? solve_part(s, domain) : branch(s, domain);
+}
+
+static sbp_outcome beat_reduced(sbp_arena *arena, const sbp_reduction *reduction,
+                                sbp_messages *messages, int64_t cost, sbp_budget *budget, int depth)
+{
+    const sbp_problem *core = &reduction->core;
+    search s = {
+        arena,
+        core,
+        budget,
+        depth,
+        {.choice = SBP_NEW(arena, int, core->nodes.count), .cost = cost - reduction->constant}};
+    if (s.best.cost > 0)
+        search_core(&s, messages);
+    sbp_outcome whole = {.choice =
+                             SBP_NEW(arena, int, core->nodes.count + reduction->removals.count),
+                         .cost = s.best.cost + reduction->constant,
+                         .bound = sbp_min(s.best.bound, s.best.cost) + reduction->constant,
+                         .found = s.best.found};
+    sbp_reduction_expand(whole.choice, reduction, s.best.choice);
+    return whole;
+}
+
+static sbp_outcome beat(sbp_arena *arena, const sbp_problem *problem, int64_t cost,
+                        sbp_budget *budget, int depth)
+{
+    sbp_reduction reduction = sbp_eliminate(arena, problem, budget);
+    return beat_reduced(arena, &reduction, sbp_messages_new(arena, &reduction.core), cost, budget,
+                        depth);
+}
+
+sbp_outcome sbp_beat(sbp_arena *arena, const sbp_problem *problem, int64_t cost, sbp_budget *budget)
+{
+    return beat(arena, problem, cost, budget, 0);
+}
+
+sbp_outcome sbp_beat_all(sbp_arena *arena, const sbp_problem *problem, int64_t elimination,
+                         int64_t sweeps, sbp_budget *budget)
+{
+    sbp_reduction reduction =
+        sbp_eliminate(arena, problem, &(sbp_budget){elimination, budget->stop});
+    sbp_messages *messages = sbp_messages_new(arena, &reduction.core);
+    budget->left += sweeps * sbp_messages_work(messages);
+    return beat_reduced(arena, &reduction, messages, SBP_FORBIDDEN, budget, 0);
+}

@@ -1,0 +1,33 @@
+/* A plan in another framework's terms. A framework is a row: it studies the plan, and writes it. */
+#ifndef SBP_REPORT_EXPORT_EXPORT_H
+#define SBP_REPORT_EXPORT_EXPORT_H
+
+#include "report/plan_file/saved.h"
+
+typedef struct sbp_framework sbp_framework;
+
+typedef struct {
+    FILE *out;
+    sbp_arena *arena;
+    const sbp_saved_plan *plan;
+    const sbp_framework *framework;
+    sbp_words warnings;    /* where the framework would do otherwise, or refuse */
+    sbp_words not_carried; /* the parts of the plan that the export lacks */
+    const void *state;     /* of the framework's study */
+} sbp_export;
+
+struct sbp_framework {
+    const char *name;
+    sbp_status (*study)(sbp_export *e, sbp_error *err);
+    void (*write_code)(const sbp_export *e);
+    void (*write_members)(const sbp_export *e, sbp_json *json);
+    const struct sbp_dialect *dialect; /* or NULL */
+};
+
+extern const sbp_framework sbp_export_torch, sbp_export_jax, sbp_export_oneflow,
+    sbp_export_megatron, sbp_export_megatron_nearest;
+
+#define SBP_NOTE(e, list, ...)                                                                     \
+    (*SBP_PUSH((e)->arena, (e)->list) = sbp_print((e)->arena, __VA_ARGS__))
+
+#endif

@@ -1,0 +1,54 @@
+/* What a plan file says of its model and batch, so that another framework can build the same. */
+#ifndef SBP_REPORT_PLAN_FILE_FACTS_H
+#define SBP_REPORT_PLAN_FILE_FACTS_H
+
+#include "driver/config/config.h"
+#include "formats/json/write.h"
+#include "models/families/t5.h"
+#include "models/families/transformer.h"
+
+/* Rotary position embedding, in transformers' terms, with its defaults filled in. */
+typedef struct {
+    const char *type; /* NULL without RoPE; "unknown" for keys that sbp cannot make sense of */
+    double base, factor;
+    double original_positions;                     /* llama3 and yarn */
+    double low_freq_factor, high_freq_factor;      /* llama3 */
+    double beta_fast, beta_slow, attention_factor; /* yarn */
+    bool truncate;                                 /* yarn */
+} sbp_rope;
+
+/* The members have the names of their keys. */
+typedef struct sbp_model_facts {
+    const char *precision, *attention, *activation;
+    int64_t global_batch, sequence_length;
+    int64_t target_length, decoder_layers; /* of a T5; else 0 */
+    int64_t layers, vocabulary, width, feed_forward, heads, key_value_heads, head_depth;
+    int64_t positions; /* 0 for a T5 */
+    bool gated, tied, qkv_bias, output_bias, feed_forward_bias;
+    double epsilon, dropout, attention_dropout;
+
+    /* The first release's plans have none of the rest, which is then zero. */
+    bool has_details; /* no key */
+    double embedding_dropout;
+    double initializer_range;                    /* 0 for a T5 */
+    int64_t relative_buckets, relative_distance; /* of a T5; else 0 */
+    sbp_rope rope;
+    const int64_t *windows; /* of each layer's attention, 0 for none; NULL if no layer has one */
+    sbp_words departures; /* from the model that the config describes: "without its quantisation" */
+} sbp_model_facts;
+
+/* All but the precision, the attention and the global batch. The windows are borrowed. */
+sbp_model_facts sbp_facts_of_t5(const sbp_t5 *m, const sbp_t5_batch *batch);
+sbp_model_facts sbp_facts_of_transformer(const sbp_transformer *m, const sbp_config *config,
+                                         int64_t length);
+
+/* `positions` is the model's max_position_embeddings. */
+sbp_rope sbp_resolve_rope(const sbp_config *config, int64_t positions);
+
+/* As members of the open map. */
+void sbp_model_facts_write(sbp_json *json, const sbp_model_facts *facts);
+
+sbp_status sbp_model_facts_read(sbp_model_facts *out, sbp_arena *arena, const sbp_value *map,
+                                sbp_error *err);
+
+#endif

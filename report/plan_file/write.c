@@ -1,0 +1,260 @@
+#include "planner/frameworks/target.h"
+#include "report/plan_file/facts.h"
+#include "report/plan_file/plan_file.h"
+
+const char *const sbp_station_keys[SBP_STATIONS] = {"layout", "kept", "hub", "gradient", "state"};
+
+bool sbp_plan_has_station(const sbp_plan *plan, int tensor, sbp_station station)
+{
+    const sbp_tensor_flow *flow = &plan->found.layouts.flow.tensor[tensor];
+    const bool has[SBP_STATIONS] = {
+        plan->request.graph->tensors.at[tensor].kind != SBP_TENSOR_ACTIVATION, flow->has_kept,
+        flow->has_hub, flow->is_trained, flow->is_trained};
+    return has[station];
+}
+
+int sbp_plan_stage_of(const sbp_plan *plan, int tensor)
+{
+    return plan->found.layouts.flow.tensor[tensor].first_chunk % plan->request.stages;
+}
+
+void sbp_plan_write_parallel(sbp_json *json, const sbp_parallel *frame, int interleave)
+{
+    int64_t mesh[SBP_MAX_AXES];
+    for (int a = 0; a < frame->mesh.axes; a++)
+        mesh[a] = frame->mesh.size[a];
+    sbp_json_integers(json, "mesh", mesh, frame->mesh.axes);
+    sbp_json_integer(json, "stages", frame->stages);
+    sbp_json_integer(json, "interleave", interleave);
+    sbp_json_integer(json, "accumulation", frame->accumulation);
+}
+
+static void write_price(sbp_json *json, sbp_step_cost price)
+{
+    sbp_json_seconds(json, "step_seconds", price.step_ns);
+    sbp_json_integer(json, "peak_bytes", price.peak_bytes);
+}
+
+/* What the plan was made for. */
+static void write_subject(sbp_json *json, const sbp_plan *plan)
+{
+    const sbp_cluster *cluster = &plan->request.cluster;
+    int node = cluster->level[cluster->levels - 1].size;
+    sbp_json_open(json, "model", '{');
+    sbp_json_string(json, "type", plan->model);
+    if (plan->facts)
+        sbp_model_facts_write(json, plan->facts);
+    sbp_json_close(json, '}');
+    sbp_json_open(json, "cluster", '{');
+    sbp_json_string(json, "device", cluster->device.name);
+    sbp_json_integer(json, "nodes", sbp_cluster_devices(cluster) / node);
+    sbp_json_integer(json, "devices_per_node", node);
+    sbp_json_close(json, '}');
+    if (!plan->request.target.is_megatron)
+        return;
+    sbp_strategy strategy = plan->approach.strategy;
+    const sbp_degrees degrees = sbp_degrees_of(strategy, &plan->request.mesh);
+    bool splits = strategy == SBP_STRATEGY_SEQUENCE || strategy == SBP_STRATEGY_CONTEXT;
+    sbp_json_open(json, "megatron", '{');
+    sbp_json_integer(json, "tensor", degrees.tensor);
+    sbp_json_integer(json, "context", degrees.context);
+    sbp_json_word(json, "sequence_parallel", splits && degrees.tensor > 1 ? "true" : "false");
+    sbp_json_integer(json, "zero", strategy == SBP_STRATEGY_FSDP ? 3 : plan->approach.zero);
+    sbp_json_close(json, '}');
+}
+
+static void write_summary(sbp_json *json, const sbp_plan *plan)
+{
+    const sbp_request *request = &plan->request;
+    const sbp_pipeline *pipeline = &plan->schedule.pipeline;
+    const sbp_parallel frame = sbp_parallel_of(request);
+    sbp_json_string(json, "format", SBP_PLAN_FORMAT);
+    sbp_json_integer(json, "version", SBP_PLAN_VERSION);
+    sbp_plan_write_parallel(json, &frame, pipeline->interleave);
+    sbp_json_open(json, "boundaries", '[');
+    for (int c = 1; c < sbp_pipeline_chunks(pipeline); c++)
+        sbp_json_integer(json, NULL, pipeline->first_block[c]);
+    sbp_json_close(json, ']');
+    sbp_json_open(json, "recompute", '[');
+    for (int layer = 0; layer < request->graph->layers; layer++)
+        sbp_json_string(json, NULL, sbp_recompute_names[plan->found.layouts.flow.recompute[layer]]);
+    sbp_json_close(json, ']');
+    sbp_json_integer(json, "parameter_count", sbp_graph_parameter_count(request->graph));
+    sbp_json_seconds(json, "step_seconds", sbp_schedule_step_ns(&plan->schedule));
+    sbp_json_seconds(json, "compute_seconds", plan->schedule.compute_ns);
+    sbp_json_seconds(json, "communication_seconds", plan->schedule.reshard_ns);
+    sbp_json_seconds(json, "hidden_seconds", plan->schedule.hidden_ns);
+    sbp_json_seconds(json, "bubble_seconds", plan->schedule.bubble_ns);
+    sbp_json_integer(json, "peak_bytes", plan->schedule.peak_bytes);
+    sbp_json_open(json, "memory", '{');
+    for (int use = 0; use < SBP_USES; use++)
+        sbp_json_integer(json, sbp_use_names[use], plan->schedule.bytes_for[use]);
+    sbp_json_close(json, '}');
+    sbp_json_integer(json, "limit_bytes", sbp_cluster_usable_bytes(&request->cluster));
+    sbp_json_integer(json, "objective", plan->found.objective_ns);
+    sbp_json_integer(json, "lower_bound", plan->found.lower_bound_ns);
+}
+
+static void write_rivals(sbp_json *json, const sbp_plan *plan)
+{
+    sbp_json_open(json, "hand_plans", '{');
+    for (int r = 0; r < plan->rivals.count; r++) {
+        const sbp_rival *rival = &plan->rivals.at[r];
+        sbp_json_open(json, rival->name, '{');
+        if (rival->refusal) {
+            sbp_json_string(json, "refusal", rival->refusal);
+        } else {
+            write_price(json, rival->price);
+        }
+        sbp_json_close(json, '}');
+    }
+    sbp_json_close(json, '}');
+}
+
+static void write_runners_up(sbp_json *json, const sbp_plan *plan)
+{
+    sbp_json_open(json, "runners_up", '[');
+    for (int r = 0; r < plan->runners_up.count; r++) {
+        const sbp_entrant *entrant = &plan->runners_up.at[r];
+        sbp_json_open(json, NULL, '{');
+        sbp_plan_write_parallel(json, &entrant->frame, entrant->interleave);
+        write_price(json, entrant->price);
+        sbp_json_close(json, '}');
+    }
+    sbp_json_close(json, ']');
+}
+
+/* What a device holds of a tensor for the backward pass, or for the whole run. */
+static int64_t held_bytes(const sbp_plan *plan, int t)
+{
+    const sbp_request *request = &plan->request;
+    const sbp_tensor *tensor = &request->graph->tensors.at[t];
+    const sbp_flow *flow = &plan->found.layouts.flow;
+    const sbp_layout *layout = plan->found.layouts.tensor[t];
+    const sbp_tensor_flow *own = &flow->tensor[t];
+    int64_t size = sbp_dtype_bytes(tensor->dtype);
+    bool is_master = tensor->dtype == SBP_FP32 && sbp_layout_equal(layout, &layout[SBP_AT_STATE]);
+    const int64_t each[SBP_STATIONS] = {
+        [SBP_AT_SOURCE] = size,
+        [SBP_AT_KEPT] = own->is_replayed
+                            ? 0
+                            : size * sbp_pipeline_in_flight(&flow->pipeline, request->accumulation,
+                                                            own->last_chunk),
+        [SBP_AT_GRADIENT] = 4,
+        [SBP_AT_STATE] = is_master ? 8 : 12};
+    int64_t bytes = 0;
+    for (int s = 0; s < SBP_STATIONS; s++)
+        if (sbp_plan_has_station(plan, t, (sbp_station)s))
+            bytes = sbp_cost_add(
+                bytes,
+                sbp_cost_times(sbp_largest_elements(&tensor->shape, &request->mesh, &layout[s]),
+                               each[s]));
+    return bytes;
+}
+
+/* The parameters, or all other tensors. */
+static void write_tensors(sbp_json *json, const sbp_plan *plan, bool parameters)
+{
+    const sbp_graph *graph = plan->request.graph;
+    sbp_json_open(json, parameters ? "parameters" : "tensors", '{');
+    for (int t = 0; t < graph->tensors.count; t++) {
+        const sbp_tensor *tensor = &graph->tensors.at[t];
+        if ((tensor->kind == SBP_TENSOR_PARAMETER) != parameters)
+            continue;
+        sbp_json_open(json, tensor->name, '{');
+        sbp_json_integers(json, "shape", tensor->shape.extent, tensor->shape.dims);
+        for (int s = 0; s < SBP_STATIONS; s++)
+            if (sbp_plan_has_station(plan, t, (sbp_station)s))
+                sbp_json_layout(json, sbp_station_keys[s], &plan->found.layouts.tensor[t][s]);
+        if (tensor->is_constant)
+            sbp_json_word(json, "constant", "true");
+        if (parameters)
+            sbp_json_integer(json, "stage", sbp_plan_stage_of(plan, t));
+        sbp_json_integer(json, "held_bytes", held_bytes(plan, t));
+        sbp_json_close(json, '}');
+    }
+    sbp_json_close(json, '}');
+}
+
+static void write_op(sbp_json *json, const sbp_plan *plan, int index)
+{
+    const sbp_graph *graph = plan->request.graph;
+    const sbp_op *op = &graph->ops.at[index];
+    sbp_json_open(json, NULL, '{');
+    sbp_json_string(json, "name", op->name);
+    sbp_json_string(json, "type", op->def->name);
+    if (op->layer >= 0)
+        sbp_json_integer(json, "layer", op->layer);
+    sbp_json_open(json, "inputs", '[');
+    for (int o = 0; o < op->rule->operands; o++) {
+        if (o == op->rule->inputs) {
+            sbp_json_close(json, ']');
+            sbp_json_open(json, "outputs", '[');
+        }
+        sbp_json_open(json, NULL, '{');
+        sbp_json_string(json, "tensor", graph->tensors.at[op->tensor[o]].name);
+        sbp_json_layout(json, "layout", &plan->found.layouts.op[index].layout[o]);
+        sbp_json_close(json, '}');
+    }
+    sbp_json_close(json, ']');
+    sbp_json_seconds(json, "seconds", plan->schedule.op_ns[index]);
+    sbp_json_close(json, '}');
+}
+
+void sbp_plan_write_move(sbp_json *json, const sbp_plan *plan, const sbp_move *move)
+{
+    sbp_json_open(json, NULL, '{');
+    sbp_json_string(json, "tensor", plan->request.graph->tensors.at[move->tensor].name);
+    sbp_json_string(json, "purpose", sbp_purpose_names[move->purpose]);
+    sbp_json_layout(json, "from", &move->route->from);
+    sbp_json_layout(json, "to", &move->route->to);
+    sbp_json_integer(json, "count", move->count);
+    sbp_json_steps(json, move->route);
+    sbp_json_close(json, '}');
+}
+
+void sbp_plan_write_members(sbp_json *json, const sbp_plan *plan)
+{
+    write_summary(json, plan);
+    write_subject(json, plan);
+    write_rivals(json, plan);
+    write_runners_up(json, plan);
+    write_tensors(json, plan, true);
+    write_tensors(json, plan, false);
+    sbp_json_open(json, "ops", '[');
+    for (int o = 0; o < plan->request.graph->ops.count; o++)
+        write_op(json, plan, o);
+    sbp_json_close(json, ']');
+    sbp_json_open(json, "reshards", '[');
+    for (int m = 0; m < plan->schedule.moves.count; m++)
+        sbp_plan_write_move(json, plan, &plan->schedule.moves.at[m]);
+    sbp_json_close(json, ']');
+}
+
+void sbp_plan_write_json(FILE *out, const sbp_plan *plan)
+{
+    sbp_json json = {.file = out, .broken_depth = 2};
+    sbp_json_open(&json, NULL, '{');
+    sbp_plan_write_members(&json, plan);
+    sbp_json_close(&json, '}');
+}
+
+static sbp_status write_plan(FILE *out, const sbp_plan *plan, sbp_format format, sbp_arena *scratch,
+                             sbp_error *err)
+{
+    if (format == SBP_FORMAT_JSON)
+        sbp_plan_write_json(out, plan);
+    else
+        sbp_plan_write_report(out, plan, scratch);
+    return sbp_file_finish(out, err);
+}
+
+sbp_status sbp_plan_write(FILE *out, const sbp_plan *plan, sbp_format format, sbp_error *err)
+{
+    SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
+    sbp_arena *scratch = sbp_arena_create();
+    sbp_status status;
+    SBP_GUARD(status, scratch, err, write_plan(out, plan, format, scratch, err));
+    sbp_arena_free(scratch);
+    return status;
+}

@@ -1,0 +1,97 @@
+#include "runtime/checkpoint/t5_config.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "formats/json/write.h"
+
+typedef enum { INTEGER, NUMBER, BOOLEAN, WORD } field_type;
+
+#define FIELD(name, type)                                                                          \
+    {                                                                                              \
+#name, offsetof(sbp_t5, name), type                                                        \
+    }
+
+static const struct {
+    const char *name;
+    size_t offset;
+    field_type type;
+} fields[] = {FIELD(vocab_size, INTEGER),
+              FIELD(d_model, INTEGER),
+              FIELD(d_kv, INTEGER),
+              FIELD(d_ff, INTEGER),
+              FIELD(num_heads, INTEGER),
+              FIELD(num_layers, INTEGER),
+              FIELD(num_decoder_layers, INTEGER),
+              FIELD(relative_attention_num_buckets, INTEGER),
+              FIELD(relative_attention_max_distance, INTEGER),
+              FIELD(decoder_start_token_id, INTEGER),
+              FIELD(pad_token_id, INTEGER),
+              FIELD(layer_norm_epsilon, NUMBER),
+              FIELD(dense_act_fn, WORD),
+              FIELD(is_gated_act, BOOLEAN),
+              FIELD(tie_word_embeddings, BOOLEAN),
+              FIELD(scale_decoder_outputs, BOOLEAN)};
+
+static sbp_text text_of(const sbp_t5 *model, int f)
+{
+    sbp_text text = {0};
+    const void *at = (const char *)model + fields[f].offset;
+    if (fields[f].type == INTEGER)
+        sbp_text_add(&text, "%lld", (long long)*(const int64_t *)at);
+    else if (fields[f].type == NUMBER)
+        text = sbp_number_text(*(const double *)at);
+    else if (fields[f].type == BOOLEAN)
+        sbp_text_add(&text, "%s", *(const bool *)at ? "true" : "false");
+    else
+        sbp_text_add(&text, "\"%s\"", *(const char *const *)at);
+    return text;
+}
+
+/* transformers refuses an integer where it expects a float. */
+static void write_number(sbp_json *json, const char *key, double number)
+{
+    sbp_text text = sbp_number_text(number);
+    if (!strpbrk(text.text, ".e"))
+        sbp_text_add(&text, ".0");
+    sbp_json_word(json, key, text.text);
+}
+
+/* transformers 5 never scales the output of an mT5, so one that is scaled is written as a T5. */
+void sbp_t5_config_write(FILE *out, const sbp_t5 *model, bool multilingual, int64_t end_id)
+{
+    sbp_json json = {.file = out, .broken_depth = 1};
+    sbp_text projection = {0};
+    sbp_text_add(&projection, "%s%s", model->is_gated_act ? "gated-" : "", model->dense_act_fn);
+    multilingual &= !model->scale_decoder_outputs;
+    sbp_json_open(&json, NULL, '{');
+    sbp_json_open(&json, "architectures", '[');
+    sbp_json_string(&json, NULL,
+                    multilingual ? "MT5ForConditionalGeneration" : "T5ForConditionalGeneration");
+    sbp_json_close(&json, ']');
+    sbp_json_string(&json, "model_type", multilingual ? "mt5" : "t5");
+    sbp_json_word(&json, "is_encoder_decoder", "true");
+    sbp_json_integer(&json, "eos_token_id", end_id);
+    write_number(&json, "dropout_rate", model->dropout_rate);
+    write_number(&json, "initializer_factor", model->initializer_factor);
+    sbp_json_string(&json, "feed_forward_proj",
+                    strcmp(projection.text, "gated-gelu_new") == 0 ? "gated-gelu"
+                                                                   : projection.text);
+    for (int f = 0; f < SBP_COUNT(fields); f++)
+        if (fields[f].type == NUMBER)
+            write_number(&json, fields[f].name,
+                         *(const double *)((const char *)model + fields[f].offset));
+        else
+            sbp_json_word(&json, fields[f].name, text_of(model, f).text);
+    sbp_json_close(&json, '}');
+}
+
+sbp_text sbp_t5_differences(const sbp_t5 *there, const sbp_t5 *here)
+{
+    sbp_text all = {0};
+    for (int f = 0; f < SBP_COUNT(fields); f++)
+        if (strcmp(text_of(there, f).text, text_of(here, f).text) != 0)
+            sbp_text_add(&all, "%s%s is %s there and %s here", all.text[0] ? ", " : "",
+                         fields[f].name, text_of(there, f).text, text_of(here, f).text);
+    return all;
+}

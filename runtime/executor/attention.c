@@ -1,0 +1,231 @@
+/* Attention by a device's fused kernel, or else over its products, a tile of queries at a time.
+ * Scores exist only in scratch memory, and backward computes them again. Operands are (samples,
+ * positions, heads, depth), so a head is a strided matrix and nothing is transposed. */
+#include "libsbp/ops/attention.h"
+#include "runtime/executor/kernels.h"
+
+typedef struct {
+    const sbp_device *dev;
+    const sbp_call *call;
+    sbp_score_tile scores;
+    float *scratch;
+    int64_t query_offset,
+        key_offset; /* of the tile's queries and the head's keys, in their operands */
+} tile;
+
+static float *offset_by(void *data, int64_t offset)
+{
+    return data ? (float *)data + offset : NULL;
+}
+
+static sbp_dropout dropout_of(const sbp_call *call)
+{
+    return (sbp_dropout){call->random_key,
+                         call->is_evaluating ? 0 : call->attr[SBP_ATTENTION_DROPOUT]};
+}
+
+static tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int64_t h, int64_t q)
+{
+    const sbp_view *operand = call->operand;
+    const int64_t *local = operand[SBP_ATTENTION_Q].shard.shape.extent;
+    const int64_t *start = operand[SBP_ATTENTION_Q].shard.start;
+    const int64_t *whole = operand[SBP_ATTENTION_Q].whole.shape.extent;
+    int64_t keys = operand[SBP_ATTENTION_K].shard.shape.extent[1];
+    tile t = {dev, call, .query_offset = ((b * local[1] + q) * local[2] + h) * local[3],
+              .key_offset = (b * keys * local[2] + h) * local[3]};
+    t.scores = (sbp_score_tile){
+        .queries = sbp_min(SBP_ATTENTION_TILE, local[1] - q),
+        .keys = keys,
+        .all_keys = keys,
+        .first_query = start[1] + q,
+        .query_segments =
+            (const int32_t *)operand[SBP_ATTENTION_Q_SEGMENTS].data + b * local[1] + q,
+        .key_segments = (const int32_t *)operand[SBP_ATTENTION_K_SEGMENTS].data + b * keys,
+        .causal = call->attr[SBP_ATTENTION_CAUSAL] != 0,
+        .dropout = dropout_of(call),
+        .first_index =
+            (((start[0] + b) * whole[2] + start[2] + h) * whole[1] + start[1] + q) * keys,
+        .log_sum = offset_by(operand[call->inputs + 1].data, (b * local[2] + h) * local[1] + q),
+        .output = offset_by(operand[call->inputs].data, t.query_offset),
+        .output_gradient = offset_by(operand[call->inputs].gradient, t.query_offset),
+        .depth = local[3],
+        .stride = local[2] * local[3]};
+    if (t.scores.causal)
+        t.scores.keys = sbp_min(keys, t.scores.first_query + t.scores.queries);
+    t.scratch = offset_by(call->scratch, h % SBP_ATTENTION_LANES * 2 *
+                                             sbp_min(SBP_ATTENTION_TILE, local[1]) * keys);
+    if (call->inputs > SBP_ATTENTION_BIAS) {
+        t.scores.bias = operand[SBP_ATTENTION_BIAS].data;
+        t.scores.bias_gradient = operand[SBP_ATTENTION_BIAS].gradient;
+        t.scores.first_bias = h * (whole[1] + keys - 1) + whole[1] - 1 - t.scores.first_query;
+    }
+    return t;
+}
+
+static sbp_gemm_operand of_queries(const tile *t, void *data)
+{
+    return (sbp_gemm_operand){offset_by(data, t->query_offset), t->scores.stride, false};
+}
+
+static sbp_gemm_operand of_keys(const tile *t, void *data, bool transposed)
+{
+    return (sbp_gemm_operand){offset_by(data, t->key_offset), t->scores.stride, transposed};
+}
+
+/* pairs (queries, keys) = scale * by_query by_key^T */
+static void to_pairs(const tile *t, float *pairs, void *by_query, void *by_key, float scale)
+{
+    const sbp_score_tile *s = &t->scores;
+    t->dev->gemm(t->dev, &(sbp_gemm){{pairs, s->keys, false},
+                                     of_queries(t, by_query),
+                                     of_keys(t, by_key, true),
+                                     s->queries,
+                                     s->keys,
+                                     s->depth,
+                                     .scale = scale});
+}
+
+/* by_query = scale * pairs by_key */
+static void to_queries(const tile *t, void *by_query, float *pairs, void *by_key, float scale)
+{
+    const sbp_score_tile *s = &t->scores;
+    if (by_query)
+        t->dev->gemm(t->dev, &(sbp_gemm){of_queries(t, by_query),
+                                         {pairs, s->keys, false},
+                                         of_keys(t, by_key, false),
+                                         s->queries,
+                                         s->depth,
+                                         s->keys,
+                                         .scale = scale});
+}
+
+/* by_key += scale * pairs^T by_query */
+static void add_to_keys(const tile *t, void *by_key, float *pairs, void *by_query, float scale)
+{
+    const sbp_score_tile *s = &t->scores;
+    if (by_key)
+        t->dev->gemm(t->dev, &(sbp_gemm){of_keys(t, by_key, false),
+                                         {pairs, s->keys, true},
+                                         of_queries(t, by_query),
+                                         s->keys,
+                                         s->depth,
+                                         s->queries,
+                                         scale,
+                                         .adds = true});
+}
+
+static void forward(const tile *t)
+{
+    const sbp_view *operand = t->call->operand;
+    float *weights = t->scratch;
+    to_pairs(t, weights, operand[SBP_ATTENTION_Q].data, operand[SBP_ATTENTION_K].data,
+             (float)t->call->attr[SBP_ATTENTION_SCALE]);
+    t->dev->attention_weights(t->dev, weights, &t->scores);
+    to_queries(t, operand[t->call->inputs].data, weights, operand[SBP_ATTENTION_V].data, 1);
+}
+
+static void backward(const tile *t)
+{
+    const sbp_view *q = &t->call->operand[SBP_ATTENTION_Q];
+    const sbp_view *k = &t->call->operand[SBP_ATTENTION_K];
+    const sbp_view *v = &t->call->operand[SBP_ATTENTION_V];
+    void *output_gradient = t->call->operand[t->call->inputs].gradient;
+    float scale = (float)t->call->attr[SBP_ATTENTION_SCALE];
+    float *weights = t->scratch;
+    float *gradients = weights + t->scores.queries * t->scores.keys;
+    to_pairs(t, weights, q->data, k->data, scale);
+    to_pairs(t, gradients, output_gradient, v->data, 1);
+    t->dev->attention_weights_backward(t->dev, weights, gradients, &t->scores);
+    add_to_keys(t, v->gradient, weights, output_gradient, 1);
+    add_to_keys(t, k->gradient, gradients, q->data, scale);
+    to_queries(t, q->gradient, gradients, k->data, scale);
+}
+
+typedef struct {
+    const sbp_device *dev;
+    const sbp_call *call;
+    void (*run)(const tile *);
+} sweep;
+
+/* A head's tiles stay in one lane, since they add to the same gradients. */
+static void run_lane(const void *context, int64_t lane)
+{
+    const sweep *s = context;
+    const int64_t *local = s->call->operand[SBP_ATTENTION_Q].shard.shape.extent;
+    for (int64_t b = 0; b < local[0]; b++)
+        for (int64_t h = lane; h < local[2]; h += SBP_ATTENTION_LANES)
+            for (int64_t q = 0; q < local[1]; q += SBP_ATTENTION_TILE) {
+                tile t = tile_at(s->dev, s->call, b, h, q);
+                s->run(&t);
+            }
+}
+
+static void each_tile(const sbp_device *dev, const sbp_call *call, void (*run)(const tile *))
+{
+    const sbp_view *queries = &call->operand[SBP_ATTENTION_Q];
+    const sweep s = {dev, call, run};
+    int64_t lanes = sbp_min(SBP_ATTENTION_LANES, queries->shard.shape.extent[2]);
+    if (dev->spread)
+        dev->spread(dev, lanes, 8 * sbp_view_elements(queries), run_lane, &s);
+    for (int64_t lane = 0; lane < lanes && !dev->spread; lane++)
+        run_lane(&s, lane);
+}
+
+static void run_fused(const sbp_device *dev, const sbp_call *call, bool is_backward)
+{
+    const sbp_view *q = &call->operand[SBP_ATTENTION_Q];
+    const sbp_view *k = &call->operand[SBP_ATTENTION_K];
+    const sbp_view *v = &call->operand[SBP_ATTENTION_V];
+    bool has_bias = call->inputs > SBP_ATTENTION_BIAS;
+    const sbp_view *output = &call->operand[call->inputs];
+    dev->attention(dev, &(sbp_attention){
+                            .q = q->data,
+                            .k = k->data,
+                            .v = v->data,
+                            .bias = has_bias ? call->operand[SBP_ATTENTION_BIAS].data : NULL,
+                            .query_segments = call->operand[SBP_ATTENTION_Q_SEGMENTS].data,
+                            .key_segments = call->operand[SBP_ATTENTION_K_SEGMENTS].data,
+                            .output = output->data,
+                            .log_sum = output[1].data,
+                            .output_gradient = is_backward ? output->gradient : NULL,
+                            .q_gradient = q->gradient,
+                            .k_gradient = k->gradient,
+                            .v_gradient = v->gradient,
+                            .bias_gradient = has_bias ? sbp_call_gradient(call, SBP_ATTENTION_BIAS)
+                                                      : (sbp_gradient){0},
+                            .scratch = call->scratch,
+                            .samples = q->shard.shape.extent[0],
+                            .queries = q->shard.shape.extent[1],
+                            .keys = k->shard.shape.extent[1],
+                            .heads = q->shard.shape.extent[2],
+                            .depth = q->shard.shape.extent[3],
+                            .first_sample = q->shard.start[0],
+                            .first_query = q->shard.start[1],
+                            .first_head = q->shard.start[2],
+                            .all_queries = q->whole.shape.extent[1],
+                            .all_heads = q->whole.shape.extent[2],
+                            .causal = call->attr[SBP_ATTENTION_CAUSAL] != 0,
+                            .scale = (float)call->attr[SBP_ATTENTION_SCALE],
+                            .dropout = dropout_of(call)});
+}
+
+void sbp_attention_forward(const sbp_device *dev, const sbp_call *call)
+{
+    if (dev->attention)
+        run_fused(dev, call, false);
+    else
+        each_tile(dev, call, forward);
+}
+
+void sbp_attention_backward(const sbp_device *dev, const sbp_call *call)
+{
+    if (dev->attention) {
+        run_fused(dev, call, true);
+        return;
+    }
+    for (int i = SBP_ATTENTION_K; i < call->inputs; i++)
+        if (call->operand[i].gradient && !sbp_has(call->added_gradients, i))
+            dev->zero(dev, call->operand[i].gradient,
+                      (size_t)sbp_view_elements(&call->operand[i]) * sizeof(float));
+    each_tile(dev, call, backward);
+}

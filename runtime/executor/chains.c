@@ -1,0 +1,120 @@
+/* Runs the schedule's elementwise chains, with as little traffic as they can have. A result that
+ * only its own chain reads is never written. A saved activation is made again, and not read, where
+ * the chain has its input anyway. */
+#include "runtime/executor/task.h"
+
+/* An instruction has at most three inputs and two links, and a replay is one more link. */
+_Static_assert(3 * SBP_LONGEST_CHAIN <= SBP_MOST_CHAIN_INPUTS &&
+                   3 * SBP_LONGEST_CHAIN <= SBP_MOST_LINKS,
+               "a chain of the schedule must fit one of the device");
+
+typedef struct {
+    int writer, slot; /* the instruction of a chain that makes it, or 0 */
+    int chain;        /* the first instruction of that chain */
+    bool is_needed;   /* in memory */
+} use;
+
+typedef struct {
+    const sbp_executor *executor;
+    const sbp_graph *graph;
+    const sbp_instruction *list;
+    use *of; /* by buffer */
+} survey;
+
+static bool chain_reads(const survey *s, int first, int buffer)
+{
+    for (int i = first; i < first + s->list[first].chain; i++)
+        for (int slot = 0; slot < SBP_SLOTS; slot++)
+            if (s->list[i].buffer[slot] == buffer &&
+                !sbp_instruction_writes(&s->list[i], s->graph, slot))
+                return true;
+    return false;
+}
+
+static bool can_replay(const survey *s, int first, int writer)
+{
+    const sbp_instruction *maker = &s->list[writer];
+    return writer && maker->action == SBP_DO_FORWARD &&
+           s->graph->ops.at[maker->op].rule->inputs == 1 && s->of[maker->buffer[0]].is_needed &&
+           chain_reads(s, first, maker->buffer[0]);
+}
+
+/* For an instruction of the chain that starts at `first`, or with -1 of none. */
+static void note_uses(const survey *s, int index, int first)
+{
+    sbp_task *task = &s->executor->tasks[index];
+    for (int slot = 0; slot < SBP_SLOTS; slot++) {
+        if (s->list[index].buffer[slot] < 0)
+            continue;
+        use *u = &s->of[s->list[index].buffer[slot]];
+        if (first >= 0 && sbp_instruction_writes(&s->list[index], s->graph, slot))
+            *u = (use){.writer = index, .slot = slot, .chain = first};
+        else if (first >= 0 && u->writer && u->chain == first)
+            continue;
+        else if (first >= 0 && !task->replayed && can_replay(s, first, u->writer))
+            task->replayed = u->writer;
+        else
+            u->is_needed = true;
+    }
+}
+
+void sbp_chains_prepare(const sbp_executor *executor, sbp_arena *arena)
+{
+    const sbp_schedule *schedule = &executor->plan->schedule;
+    const sbp_stage *stage = &schedule->stage[executor->stage];
+    sbp_arena *scratch = sbp_arena_child(arena);
+    const survey s = {executor, executor->plan->request.graph, schedule->instructions.at,
+                      SBP_NEW(scratch, use, schedule->buffers.count)};
+    for (int first = stage->first_instruction, stop = 0;
+         first < stage->first_instruction + stage->instructions; first = stop) {
+        bool is_elementwise = sbp_starts_elementwise_chain(&s.list[first]);
+        stop = first + (is_elementwise ? s.list[first].chain : 1);
+        for (int i = first; i < stop; i++)
+            note_uses(&s, i, is_elementwise ? first : -1);
+    }
+    for (int b = 0; b < schedule->buffers.count; b++) {
+        const sbp_buffer *buffer = &schedule->buffers.at[b];
+        if (s.of[b].writer && !s.of[b].is_needed && buffer->use >= SBP_USE_ACTIVATIONS &&
+            !buffer->is_result)
+            executor->tasks[s.of[b].writer].unstored |= 1U << s.of[b].slot;
+    }
+    sbp_arena_free(scratch);
+}
+
+/* Adds an instruction's links, of which those in the slots `unstored` stay out of memory. */
+static void add_links(sbp_chain *chain, const sbp_executor *e, int index, unsigned unstored,
+                      int64_t micro_batch)
+{
+    const sbp_instruction *instruction = &e->plan->schedule.instructions.at[index];
+    const sbp_task *task = &e->tasks[index];
+    const int *buffer = instruction->buffer;
+    int first = chain->links;
+    if (task->kernel) {
+        sbp_task_aim(e, index, micro_batch);
+        (instruction->action == SBP_DO_FORWARD ? task->kernel->forward_links
+                                               : task->kernel->backward_links)(chain, task->call);
+    } else {
+        sbp_chain_add(chain, (sbp_link){.kind = SBP_LINK_ADD},
+                      sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]),
+                      sbp_executor_buffer(e, buffer[SBP_SLOT_IN]),
+                      sbp_executor_buffer(e, buffer[SBP_SLOT_OTHER]));
+    }
+    for (int slot = 0; slot < SBP_SLOTS; slot++)
+        for (int l = first; sbp_has(unstored, slot) && l < chain->links; l++)
+            if (chain->link[l].out == sbp_executor_buffer(e, buffer[slot]))
+                chain->link[l].is_stored = false;
+}
+
+void sbp_chains_run(const sbp_executor *executor, int first, int64_t micro_batch)
+{
+    const sbp_task *head = &executor->tasks[first];
+    sbp_chain chain = {.elements =
+                           sbp_view_elements(head->kernel ? &head->call->operand[0] : &head->view)};
+    for (int i = first; i < first + executor->plan->schedule.instructions.at[first].chain; i++) {
+        const sbp_task *task = &executor->tasks[i];
+        if (task->replayed)
+            add_links(&chain, executor, task->replayed, ~0U, micro_batch);
+        add_links(&chain, executor, i, task->unstored, micro_batch);
+    }
+    head->device->chain(head->device, &chain);
+}

@@ -1,0 +1,47 @@
+/* Runs a plan's schedule on one rank. All memory is one arena of the plan's peak size, laid out by
+ * the schedule, and all calls are worked out beforehand. */
+#ifndef SBP_RUNTIME_EXECUTOR_EXECUTOR_H
+#define SBP_RUNTIME_EXECUTOR_EXECUTOR_H
+
+#include "comm/comm.h"
+#include "models/families/t5_batch.h"
+#include "planner/plan.h"
+#include "runtime/trace.h"
+
+typedef struct {
+    sbp_comm *comm;
+    const sbp_plan *plan;
+    int stage, index;                        /* this rank's, and its place in that stage's mesh */
+    const sbp_parameter_buffers **parameter; /* by tensor; NULL where the stage has none */
+    char *memory;
+    int64_t slot;           /* of the micro-batch that is running */
+    struct sbp_task *tasks; /* one for each instruction */
+    float *totals; /* staging memory: these two, and then the inputs' shards of every micro-batch */
+
+    bool is_evaluating; /* nothing is dropped out */
+
+    /* The caller keeps these current. */
+    sbp_trace *trace; /* NULL unless this step is traced */
+    uint64_t seed;
+    float loss_scale;    /* the gradient that backward starts from; 1 at first */
+    sbp_adamw optimizer; /* its step also keys the random numbers */
+} sbp_executor;
+
+/* Local. Buffers start as zeros. The plan and the batch must outlive the executor. */
+sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *comm,
+                                const sbp_plan *plan, const sbp_batch *batch, sbp_error *err);
+
+/* These are collective. On a GPU, running only queues the work. */
+sbp_status sbp_executor_connect(sbp_executor *executor, sbp_error *err);
+sbp_status sbp_executor_evaluate(sbp_executor *executor,
+                                 sbp_error *err); /* leaves a term of the loss */
+sbp_status sbp_executor_differentiate(sbp_executor *executor, sbp_error *err);
+sbp_status sbp_executor_update(sbp_executor *executor, sbp_error *err);
+
+/* Waits for all that is queued, and leaves the loss and the squared gradient norm in `totals`. It
+ * must come between two runs over the micro-batches. */
+sbp_status sbp_executor_read_totals(sbp_executor *executor, sbp_error *err);
+
+void *sbp_executor_buffer(const sbp_executor *executor, int buffer); /* NULL for -1 */
+
+#endif

@@ -1,0 +1,44 @@
+/* What the executor's files share. */
+#ifndef SBP_RUNTIME_EXECUTOR_TASK_H
+#define SBP_RUNTIME_EXECUTOR_TASK_H
+
+#include "comm/transfer.h"
+#include "runtime/executor/executor.h"
+#include "runtime/executor/kernels.h"
+
+/* An instruction, worked out for this rank. */
+typedef struct sbp_task {
+    const sbp_device *device; /* the table of its type */
+    const sbp_kernel *kernel;
+    sbp_call *call;
+    int64_t micro_batch; /* that the call was last aimed at */
+    sbp_transfer *transfer;
+    const sbp_input *input;
+    int64_t staged_at; /* where its micro-batches start in the staging memory, in elements */
+    sbp_view view;     /* of an instruction about a tensor */
+    bool first_replica, first_term; /* along the layout's B axes, and along its P axes */
+
+    /* In a chain: the slots whose buffers need not be written, and the forward instruction that
+     * makes one of its operands again, or 0. The first instruction of a stage is never such a one.
+     */
+    unsigned unstored;
+    int replayed;
+
+    /* The parameters that a SQUARE or an UPDATE does, for itself and for others. */
+    const sbp_trained *trained;
+    int trained_count;
+} sbp_task;
+
+/* Points an op's call at its buffers for a micro-batch. */
+void sbp_task_aim(const sbp_executor *executor, int instruction, int64_t micro_batch);
+
+/* chains.c runs the chains that are elementwise, and not those of updates. */
+static inline bool sbp_starts_elementwise_chain(const sbp_instruction *instruction)
+{
+    return instruction->chain && instruction->action != SBP_DO_UPDATE;
+}
+
+void sbp_chains_prepare(const sbp_executor *executor, sbp_arena *arena);
+void sbp_chains_run(const sbp_executor *executor, int first, int64_t micro_batch);
+
+#endif
