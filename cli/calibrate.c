@@ -43,13 +43,15 @@ static int run(const cli_args *args)
 }
 
 const cli_command cli_calibrate = {
-    "calibrate",
-    {NULL},
-    "Measure products and collectives, and write a cluster file.",
-    "  mpirun -n 8 sbp calibrate -o cluster.yaml\n"
-    "  sbp plan config.json --set cluster.from=cluster.yaml\n",
-    (const cli_option[]){{"-o", "CLUSTER.yaml", "save the file instead of printing it", false},
-                         CLI_TRANSPORT_OPTION,
-                         CLI_TIMEOUT_OPTION,
-                         {0}},
-    run};
+    .name = "calibrate",
+    .operand = {NULL},
+    .summary = "Measure products and collectives, and write a cluster file.",
+    .examples = "  mpirun -n 8 sbp calibrate -o cluster.yaml\n"
+                "  sbp plan config.json --set cluster.from=cluster.yaml\n",
+    .options =
+        (const cli_option[]){
+            {.flag = "-o", .value = "CLUSTER.yaml", .help = "save the file instead of printing it"},
+            CLI_TRANSPORT_OPTION,
+            CLI_TIMEOUT_OPTION,
+            {0}},
+    .run = run};

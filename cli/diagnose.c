@@ -42,19 +42,27 @@ static int run(const cli_args *args)
 }
 
 const cli_command cli_diagnose = {
-    "diagnose",
-    {"LOG"},
-    "Explain \"can't find available sbp signature\" and its kin in a OneFlow log.",
-    "LOG is a file of any size, or - for standard input. The flags supply what it leaves out.\n\n"
-    "  sbp diagnose train.log\n"
-    "  sbp diagnose train.log --op reshape-29 --to 64,512,12,192\n"
-    "  zcat train.log.gz | sbp diagnose - --mesh 4x2 --shape 512,1000 --shape 512,768\n",
-    (const cli_option[]){
-        {"--op", "NAME", "only ops whose names hold or match this; else the ops' type", false},
-        {"--mesh", "MESH", "such as 4x2", false},
-        {"--shape", "SHAPE", "the next input's shape, in the message's order", true},
-        {"--to", "SHAPE", "the output's shape, for a reshape", false},
-        {"--dtype", "TYPE", "for counting bytes; fp32 by default", false},
-        {"--json", NULL, "print JSON", false},
-        {0}},
-    run};
+    .name = "diagnose",
+    .operand = {"LOG"},
+    .summary = "Explain \"can't find available sbp signature\" and its kin in a OneFlow log.",
+    .examples =
+        "LOG is a file of any size, or - for standard input. The flags supply what it leaves "
+        "out.\n\n"
+        "  sbp diagnose train.log\n"
+        "  sbp diagnose train.log --op reshape-29 --to 64,512,12,192\n"
+        "  zcat train.log.gz | sbp diagnose - --mesh 4x2 --shape 512,1000 --shape 512,768\n",
+    .options =
+        (const cli_option[]){
+            {.flag = "--op",
+             .value = "NAME",
+             .help = "only ops whose names hold or match this; else the ops' type"},
+            {.flag = "--mesh", .value = "MESH", .help = "such as 4x2"},
+            {.flag = "--shape",
+             .value = "SHAPE",
+             .help = "the next input's shape, in the message's order",
+             .repeats = true},
+            {.flag = "--to", .value = "SHAPE", .help = "the output's shape, for a reshape"},
+            {.flag = "--dtype", .value = "TYPE", .help = "for counting bytes; fp32 by default"},
+            {.flag = "--json", .help = "print JSON"},
+            {0}},
+    .run = run};

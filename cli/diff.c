@@ -20,12 +20,15 @@ static int run(const cli_args *args)
 }
 
 const cli_command cli_diff = {
-    "diff",
-    {"BEFORE", "AFTER"},
-    "Show which layouts changed between two plans, and what each change costs.",
-    "Both are files from `sbp plan -o`, and one may be - for standard input.\n\n"
-    "  sbp diff before.json after.json\n"
-    "  sbp plan configs/mt5_2x4.yaml --pin 'lm_head.weight=(B, S(0))' --json | sbp diff plan.json "
-    "-\n",
-    (const cli_option[]){{"--json", NULL, "print JSON, with an entry for each name", false}, {0}},
-    run};
+    .name = "diff",
+    .operand = {"BEFORE", "AFTER"},
+    .summary = "Show which layouts changed between two plans, and what each change costs.",
+    .examples = "Both are files from `sbp plan -o`, and one may be - for standard input.\n\n"
+                "  sbp diff before.json after.json\n"
+                "  sbp plan configs/mt5_2x4.yaml --pin 'lm_head.weight=(B, S(0))' --json | sbp "
+                "diff plan.json "
+                "-\n",
+    .options =
+        (const cli_option[]){{.flag = "--json", .help = "print JSON, with an entry for each name"},
+                             {0}},
+    .run = run};

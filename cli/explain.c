@@ -14,14 +14,16 @@ static int run(const cli_args *args)
 }
 
 const cli_command cli_explain = {
-    "explain",
-    {"CONFIG", "NAME"},
-    "Show why an op or a tensor has its layout, and what each other would cost.",
-    "NAME is a name from `sbp plan --json`, or an ending or a glob that matches one.\n\n"
-    "  sbp explain configs/mt5_2x4.yaml lm_head\n"
-    "  sbp explain configs/mt5_2x4.yaml shared.weight --set parallel.strategy=megatron\n",
-    (const cli_option[]){CLI_CONFIG_OPTIONS,
-                         {"--all", NULL, "plan again for every candidate, and list all", false},
-                         {"--json", NULL, "print JSON", false},
-                         {0}},
-    run};
+    .name = "explain",
+    .operand = {"CONFIG", "NAME"},
+    .summary = "Show why an op or a tensor has its layout, and what each other would cost.",
+    .examples =
+        "NAME is a name from `sbp plan --json`, or an ending or a glob that matches one.\n\n"
+        "  sbp explain configs/mt5_2x4.yaml lm_head\n"
+        "  sbp explain configs/mt5_2x4.yaml shared.weight --set parallel.strategy=megatron\n",
+    .options = (const cli_option[]){CLI_CONFIG_OPTIONS,
+                                    {.flag = "--all",
+                                     .help = "plan again for every candidate, and list all"},
+                                    {.flag = "--json", .help = "print JSON"},
+                                    {0}},
+    .run = run};

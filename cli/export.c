@@ -32,7 +32,7 @@ static int run(const cli_args *args)
     sbp_error err;
     if (check_flags(args, &err) != SBP_OK)
         return cli_finish(err.status, &err);
-    job j = {args, .warnings = open_memstream(&warnings, &size)};
+    job j = {.args = args, .warnings = open_memstream(&warnings, &size)};
     if (!j.warnings)
         return cli_finish(cli_fail(&err, SBP_ERR_NOMEM, "out of memory"), &err);
     sbp_status status = sbp_saved_plan_create(&j.plan, args->operand[0], NULL, &err);
@@ -48,21 +48,26 @@ static int run(const cli_args *args)
 }
 
 const cli_command cli_export = {
-    "export",
-    {"PLAN"},
-    "Write a plan for PyTorch's DTensor, JAX, OneFlow or Megatron-LM.",
-    "PLAN is a file from `sbp plan -o`, or - for standard input. The export is a Python module, "
-    "or\n"
-    "for Megatron-LM a launch script. Warnings say where the framework would depart from the "
-    "plan.\n"
-    "megatron refuses a model that Megatron-LM would build otherwise, such as T5 or BERT;\n"
-    "megatron-nearest launches Megatron-LM's own variant of it.\n\n"
-    "  sbp export plan.json --to torch -o sharding.py\n"
-    "  sbp plan configs/llama_8b_64xh100.yaml --set parallel.target=megatron --json |\n"
-    "      sbp export - --to megatron\n",
-    (const cli_option[]){
-        {"--to", "FRAMEWORK", "torch, jax, oneflow, megatron or megatron-nearest", false},
-        {"-o", "FILE", "save it instead of printing it", false},
-        {"--json", NULL, "write JSON instead of code", false},
-        {0}},
-    run};
+    .name = "export",
+    .operand = {"PLAN"},
+    .summary = "Write a plan for PyTorch's DTensor, JAX, OneFlow or Megatron-LM.",
+    .examples =
+        "PLAN is a file from `sbp plan -o`, or - for standard input. The export is a Python "
+        "module, "
+        "or\n"
+        "for Megatron-LM a launch script. Warnings say where the framework would depart from the "
+        "plan.\n"
+        "megatron refuses a model that Megatron-LM would build otherwise, such as T5 or BERT;\n"
+        "megatron-nearest launches Megatron-LM's own variant of it.\n\n"
+        "  sbp export plan.json --to torch -o sharding.py\n"
+        "  sbp plan configs/llama_8b_64xh100.yaml --set parallel.target=megatron --json |\n"
+        "      sbp export - --to megatron\n",
+    .options =
+        (const cli_option[]){
+            {.flag = "--to",
+             .value = "FRAMEWORK",
+             .help = "torch, jax, oneflow, megatron or megatron-nearest"},
+            {.flag = "-o", .value = "FILE", .help = "save it instead of printing it"},
+            {.flag = "--json", .help = "write JSON instead of code"},
+            {0}},
+    .run = run};

@@ -14,17 +14,18 @@ static int run(const cli_args *args)
 }
 
 const cli_command cli_inspect = {
-    "inspect",
-    {"CONFIG"},
-    "Summarise a model: its inputs, outputs and ops, and what sbp does not know of it.",
-    "CONFIG is as for sbp plan, and needs no cluster.\n\n"
-    "  sbp inspect configs/mt5_2x4.yaml --names\n"
-    "  sbp inspect configs/experts.yaml --fusion\n"
-    "  sbp inspect model.onnx --set 'model.inputs={input_ids: [8, 128]}'\n",
-    (const cli_option[]){
-        CLI_CONFIG_OPTIONS,
-        {"--names", NULL, "list every tensor, and the nodes that are left out", false},
-        {"--fusion", NULL, "list the ops that run as one kernel", false},
-        {"--json", NULL, "print JSON", false},
-        {0}},
-    run};
+    .name = "inspect",
+    .operand = {"CONFIG"},
+    .summary = "Summarise a model: its inputs, outputs and ops, and what sbp does not know of it.",
+    .examples = "CONFIG is as for sbp plan, and needs no cluster.\n\n"
+                "  sbp inspect configs/mt5_2x4.yaml --names\n"
+                "  sbp inspect configs/experts.yaml --fusion\n"
+                "  sbp inspect model.onnx --set 'model.inputs={input_ids: [8, 128]}'\n",
+    .options =
+        (const cli_option[]){
+            CLI_CONFIG_OPTIONS,
+            {.flag = "--names", .help = "list every tensor, and the nodes that are left out"},
+            {.flag = "--fusion", .help = "list the ops that run as one kernel"},
+            {.flag = "--json", .help = "print JSON"},
+            {0}},
+    .run = run};

@@ -124,7 +124,7 @@ static int run(const cli_command *command, int argc, char **argv)
             return finish_printing();
         }
     sbp_error err;
-    cli_args args = {command->name, .given = calloc((size_t)argc, sizeof *args.given)};
+    cli_args args = {.command = command->name, .given = calloc((size_t)argc, sizeof *args.given)};
     if (!args.given)
         return cli_finish(cli_fail(&err, SBP_ERR_NOMEM, "out of memory"), &err);
     sbp_error cause;

@@ -62,22 +62,31 @@ static int run(const cli_args *args)
 }
 
 const cli_command cli_plan = {
-    "plan",
-    {"CONFIG"},
-    "Find the fastest way to shard a model, with a proof of how good it is.",
-    "CONFIG is a YAML file, a LiBai config.yaml, a Hugging Face config.json or folder, a\n"
-    "model file (.onnx, .pbtxt, .xml), or - for standard input.\n\n"
-    "  sbp plan configs/mt5_2x4.yaml -o plan.json --html plan.html\n"
-    "  sbp plan configs/mt5_2x4.yaml --set parallel.strategy=megatron --pin 'lm_head.weight=(B, "
-    "B)'\n"
-    "  sbp plan config.json --set cluster.device=h100 --set cluster.nodes=8 \\\n"
-    "      --set train.global_batch=512   # searches the mesh, pipeline and micro-batches\n"
-    "  sbp plan model.onnx --set 'model.inputs={input_ids: [8, 128]}' --set cluster.device=h100\n",
-    (const cli_option[]){
-        CLI_CONFIG_OPTIONS,
-        {"-o", "PLAN.json", "save the plan, for sbp train, diff and export", false},
-        {"--html", "FILE", "save a page that shows the plan, and works offline", false},
-        {"--dump-problem", "FILE", "save what the solver solved, as IOPDDL JSON", false},
-        {"--json", NULL, "print the plan file instead of the summary", false},
-        {0}},
-    run};
+    .name = "plan",
+    .operand = {"CONFIG"},
+    .summary = "Find the fastest way to shard a model, with a proof of how good it is.",
+    .examples =
+        "CONFIG is a YAML file, a LiBai config.yaml, a Hugging Face config.json or folder, a\n"
+        "model file (.onnx, .pbtxt, .xml), or - for standard input.\n\n"
+        "  sbp plan configs/mt5_2x4.yaml -o plan.json --html plan.html\n"
+        "  sbp plan configs/mt5_2x4.yaml --set parallel.strategy=megatron --pin "
+        "'lm_head.weight=(B, "
+        "B)'\n"
+        "  sbp plan config.json --set cluster.device=h100 --set cluster.nodes=8 \\\n"
+        "      --set train.global_batch=512   # searches the mesh, pipeline and micro-batches\n"
+        "  sbp plan model.onnx --set 'model.inputs={input_ids: [8, 128]}' --set "
+        "cluster.device=h100\n",
+    .options = (const cli_option[]){CLI_CONFIG_OPTIONS,
+                                    {.flag = "-o",
+                                     .value = "PLAN.json",
+                                     .help = "save the plan, for sbp train, diff and export"},
+                                    {.flag = "--html",
+                                     .value = "FILE",
+                                     .help = "save a page that shows the plan, and works offline"},
+                                    {.flag = "--dump-problem",
+                                     .value = "FILE",
+                                     .help = "save what the solver solved, as IOPDDL JSON"},
+                                    {.flag = "--json",
+                                     .help = "print the plan file instead of the summary"},
+                                    {0}},
+    .run = run};

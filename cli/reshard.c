@@ -126,25 +126,35 @@ static int run(const cli_args *args)
 }
 
 const cli_command cli_reshard = {
-    "reshard",
-    {NULL},
-    "Show the cheapest route from one layout to another, or run and check it.",
-    "  sbp reshard --shape 16,16,16 --mesh 4x2 --from S2,S0 --to S1,S1 --set cluster.device=h100\n"
-    "  mpirun -n 6 sbp reshard --shape 1000,1000 --mesh 2x2 --from P,S0 --to-mesh 3 --to-ranks 3-5 "
-    "--to S1 --run\n",
-    (const cli_option[]){
-        {"--shape", "SHAPE", "the whole tensor's, such as 16,16,16", false},
-        {"--mesh", "MESH", "such as 4x2", false},
-        {"--from", "LAYOUT", "such as '(S(0), B)' or S0,B", false},
-        {"--to", "LAYOUT", "on the target's mesh", false},
-        {"--to-mesh", "MESH", "the target's, if it is another", false},
-        {"--ranks", "LIST", "the source's, such as 0,2,4-7; else the first ones", false},
-        {"--to-ranks", "LIST", "the target's; else the source's, or the first ones", false},
-        {"--dtype", "TYPE", "fp32, fp16, bf16, int32, int64 or bytes", false},
-        {"--set", "KEY=VALUE", "a key of the cluster; else it is CPUs in one machine", true},
-        {"--run", NULL, "under mpirun: run it, check every element, and time it", false},
-        CLI_TRANSPORT_OPTION,
-        CLI_TIMEOUT_OPTION,
-        {"--json", NULL, "print JSON", false},
-        {0}},
-    run};
+    .name = "reshard",
+    .operand = {NULL},
+    .summary = "Show the cheapest route from one layout to another, or run and check it.",
+    .examples = "  sbp reshard --shape 16,16,16 --mesh 4x2 --from S2,S0 --to S1,S1 --set "
+                "cluster.device=h100\n"
+                "  mpirun -n 6 sbp reshard --shape 1000,1000 --mesh 2x2 --from P,S0 --to-mesh 3 "
+                "--to-ranks 3-5 "
+                "--to S1 --run\n",
+    .options =
+        (const cli_option[]){
+            {.flag = "--shape", .value = "SHAPE", .help = "the whole tensor's, such as 16,16,16"},
+            {.flag = "--mesh", .value = "MESH", .help = "such as 4x2"},
+            {.flag = "--from", .value = "LAYOUT", .help = "such as '(S(0), B)' or S0,B"},
+            {.flag = "--to", .value = "LAYOUT", .help = "on the target's mesh"},
+            {.flag = "--to-mesh", .value = "MESH", .help = "the target's, if it is another"},
+            {.flag = "--ranks",
+             .value = "LIST",
+             .help = "the source's, such as 0,2,4-7; else the first ones"},
+            {.flag = "--to-ranks",
+             .value = "LIST",
+             .help = "the target's; else the source's, or the first ones"},
+            {.flag = "--dtype", .value = "TYPE", .help = "fp32, fp16, bf16, int32, int64 or bytes"},
+            {.flag = "--set",
+             .value = "KEY=VALUE",
+             .help = "a key of the cluster; else it is CPUs in one machine",
+             .repeats = true},
+            {.flag = "--run", .help = "under mpirun: run it, check every element, and time it"},
+            CLI_TRANSPORT_OPTION,
+            CLI_TIMEOUT_OPTION,
+            {.flag = "--json", .help = "print JSON"},
+            {0}},
+    .run = run};

@@ -29,18 +29,24 @@ static int run(const cli_args *args)
 }
 
 const cli_command cli_signatures = {
-    "signatures",
-    {"OP"},
-    "List the valid layouts of an op, and why others are rejected.",
-    "OP is a name from docs/ops.md, or a rule of your own. Settings may follow it.\n\n"
-    "  sbp signatures matmul --shape 512,768 --shape 768,3072 --mesh 8\n"
-    "  sbp signatures 'transpose perm=0,2,1' --shape 8,512,768 --mesh 4\n"
-    "  sbp signatures 'ebk,ekn->ebn sum=k linear=0,1' --shape 8,64,32 --shape 8,32,16 --mesh 4x2\n"
-    "  sbp signatures reshape --shape 64,512,2304 --to 64,512,12,192 --mesh 4x2\n",
-    (const cli_option[]){
-        {"--shape", "SHAPE", "the next input's shape, such as 64,512,768", true},
-        {"--to", "SHAPE", "the output's shape, where the inputs do not settle it", false},
-        {"--mesh", "MESH", "such as 4x2", false},
-        {"--json", NULL, "print JSON", false},
-        {0}},
-    run};
+    .name = "signatures",
+    .operand = {"OP"},
+    .summary = "List the valid layouts of an op, and why others are rejected.",
+    .examples = "OP is a name from docs/ops.md, or a rule of your own. Settings may follow it.\n\n"
+                "  sbp signatures matmul --shape 512,768 --shape 768,3072 --mesh 8\n"
+                "  sbp signatures 'transpose perm=0,2,1' --shape 8,512,768 --mesh 4\n"
+                "  sbp signatures 'ebk,ekn->ebn sum=k linear=0,1' --shape 8,64,32 --shape 8,32,16 "
+                "--mesh 4x2\n"
+                "  sbp signatures reshape --shape 64,512,2304 --to 64,512,12,192 --mesh 4x2\n",
+    .options =
+        (const cli_option[]){{.flag = "--shape",
+                              .value = "SHAPE",
+                              .help = "the next input's shape, such as 64,512,768",
+                              .repeats = true},
+                             {.flag = "--to",
+                              .value = "SHAPE",
+                              .help = "the output's shape, where the inputs do not settle it"},
+                             {.flag = "--mesh", .value = "MESH", .help = "such as 4x2"},
+                             {.flag = "--json", .help = "print JSON"},
+                             {0}},
+    .run = run};

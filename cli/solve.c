@@ -102,18 +102,23 @@ static int run(const cli_args *args)
 }
 
 const cli_command cli_solve = {
-    "solve",
-    {"PROBLEM"},
-    "Solve a sharding problem that is given as tables, with a bound on the best cost.",
-    "PROBLEM is in the format of the IOPDDL contest, plain or gzip, or - for standard input. The\n"
-    "search ends when the answer is proved optimal, when the time is up, or at Ctrl-C.\n\n"
-    "  sbp solve problem.json.gz --seconds 10 --contest\n"
-    "  sbp plan configs/mt5_2x4.yaml --dump-problem problem.json && sbp solve problem.json "
-    "--json\n",
-    (const cli_option[]){
-        {"--seconds", "N", "the time to take, reading included; 60 by default", false},
-        {"--threads", "N", "by default, one for each core", false},
-        {"--json", NULL, "print JSON, with the choices", false},
-        {"--contest", NULL, "print only the choices, on one line", false},
-        {0}},
-    run};
+    .name = "solve",
+    .operand = {"PROBLEM"},
+    .summary = "Solve a sharding problem that is given as tables, with a bound on the best cost.",
+    .examples =
+        "PROBLEM is in the format of the IOPDDL contest, plain or gzip, or - for standard input. "
+        "The\n"
+        "search ends when the answer is proved optimal, when the time is up, or at Ctrl-C.\n\n"
+        "  sbp solve problem.json.gz --seconds 10 --contest\n"
+        "  sbp plan configs/mt5_2x4.yaml --dump-problem problem.json && sbp solve problem.json "
+        "--json\n",
+    .options =
+        (const cli_option[]){
+            {.flag = "--seconds",
+             .value = "N",
+             .help = "the time to take, reading included; 60 by default"},
+            {.flag = "--threads", .value = "N", .help = "by default, one for each core"},
+            {.flag = "--json", .help = "print JSON, with the choices"},
+            {.flag = "--contest", .help = "print only the choices, on one line"},
+            {0}},
+    .run = run};

@@ -259,7 +259,11 @@ static sbp_status train(job *j, sbp_error *err)
 
 static sbp_status run_job(const cli_ranks *ranks, const cli_args *args, sbp_error *err)
 {
-    job j = {args, ranks->comm, ranks->options, .rank = ranks->rank, .ranks = ranks->ranks};
+    job j = {.args = args,
+             .comm = ranks->comm,
+             .options = ranks->options,
+             .rank = ranks->rank,
+             .ranks = ranks->ranks};
     sbp_status status = train(&j, err);
     if (j.metrics && j.metrics != stdout && j.metrics != stderr)
         fclose(j.metrics);
@@ -283,25 +287,38 @@ static int run(const cli_args *args)
 }
 
 const cli_command cli_train = {
-    "train",
-    {"CONFIG"},
-    "Train a T5 on its plan, alone or under mpirun.",
-    "  mpirun -n 4 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run\n"
-    "  mpirun -n 8 sbp train configs/mt5_2x4.yaml --set device=cuda --set cluster=null --set "
-    "data.text=corpus.txt\n"
-    "  mpirun -n 3 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run --resume "
-    "run\n",
-    (const cli_option[]){
-        CLI_CONFIG_OPTIONS,
-        {"--plan", "PLAN.json", "run this plan instead of searching for one", false},
-        {"--save", "DIR", "write checkpoints, which transformers loads too", false},
-        {"--no-save", NULL, "write none; else a run of over 2 minutes gets a folder of its own",
-         false},
-        {"--resume", "DIR", "continue from its newest checkpoint", false},
-        {"--stop-after", "STEP", "end there, as a signal does at any step", false},
-        {"--metrics", "FILE", "write a line of JSON a step", false},
-        {"--trace", "FILE", "write the first 3 steps as a Chrome trace, for Perfetto", false},
-        CLI_TIMEOUT_OPTION,
-        {"--json", NULL, "print the last step's metrics as JSON", false},
-        {0}},
-    run};
+    .name = "train",
+    .operand = {"CONFIG"},
+    .summary = "Train a T5 on its plan, alone or under mpirun.",
+    .examples =
+        "  mpirun -n 4 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run\n"
+        "  mpirun -n 8 sbp train configs/mt5_2x4.yaml --set device=cuda --set cluster=null --set "
+        "data.text=corpus.txt\n"
+        "  mpirun -n 3 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run "
+        "--resume "
+        "run\n",
+    .options =
+        (const cli_option[]){
+            CLI_CONFIG_OPTIONS,
+            {.flag = "--plan",
+             .value = "PLAN.json",
+             .help = "run this plan instead of searching for one"},
+            {.flag = "--save",
+             .value = "DIR",
+             .help = "write checkpoints, which transformers loads too"},
+            {
+                .flag = "--no-save",
+                .help = "write none; else a run of over 2 minutes gets a folder of its own",
+            },
+            {.flag = "--resume", .value = "DIR", .help = "continue from its newest checkpoint"},
+            {.flag = "--stop-after",
+             .value = "STEP",
+             .help = "end there, as a signal does at any step"},
+            {.flag = "--metrics", .value = "FILE", .help = "write a line of JSON a step"},
+            {.flag = "--trace",
+             .value = "FILE",
+             .help = "write the first 3 steps as a Chrome trace, for Perfetto"},
+            CLI_TIMEOUT_OPTION,
+            {.flag = "--json", .help = "print the last step's metrics as JSON"},
+            {0}},
+    .run = run};

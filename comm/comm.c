@@ -57,7 +57,9 @@ sbp_status sbp_comm_agree(sbp_comm *comm, sbp_status status, sbp_error *err)
 static sbp_status new_comm(sbp_comm **out, sbp_arena *arena)
 {
     *out = SBP_NEW(arena, sbp_comm, 1);
-    **out = (sbp_comm){arena, MPI_COMM_NULL, .device = &sbp_cpu,
+    **out = (sbp_comm){.arena = arena,
+                       .world = MPI_COMM_NULL,
+                       .device = &sbp_cpu,
                        .transport = sbp_copy(arena, &sbp_mpi_transport, sizeof sbp_mpi_transport),
                        .groups = {{.arena = arena}, {.arena = arena}}};
     return SBP_OK;
@@ -238,7 +240,9 @@ static sbp_status find_group(sbp_group **out, sbp_comm *comm, const sbp_placemen
     struct {
         int color, index;
     } *place = sbp_alloc(scratch, (size_t)comm->ranks, sizeof *place);
-    sbp_group found = {sbp_group_size(mesh, axes), .is_world = true, .is_background = is_background,
+    sbp_group found = {.size = sbp_group_size(mesh, axes),
+                       .is_world = true,
+                       .is_background = is_background,
                        .mpi = MPI_COMM_NULL};
     for (int r = 0; r < comm->ranks; r++) {
         place[r].color =

@@ -32,11 +32,11 @@ static sbp_status prepare(sbp_reshard **out, sbp_arena *arena, sbp_comm *comm,
             needed, comm->ranks, needed);
 
     sbp_reshard *r = *out = SBP_NEW(arena, sbp_reshard, 1);
-    *r = (sbp_reshard){arena,
-                       comm,
-                       own_shard(comm, route, 0),
-                       sbp_dtype_bytes(route->dtype),
-                       route->steps.count,
+    *r = (sbp_reshard){.arena = arena,
+                       .comm = comm,
+                       .shard = own_shard(comm, route, 0),
+                       .element_bytes = sbp_dtype_bytes(route->dtype),
+                       .steps = route->steps.count,
                        .transfer = SBP_NEW(arena, sbp_transfer *, route->steps.count)};
     sbp_shard target = own_shard(comm, route, 1);
     r->from_bytes = (size_t)(sbp_shape_elements(&r->shard.shape) * r->element_bytes);
@@ -142,7 +142,10 @@ sbp_status sbp_reshard_begin(sbp_reshard *reshard, void *to, const void *from, s
     reshard->to = to;
     if (reshard->steps == 0) {
         device->copy(device, to, from,
-                     &(sbp_region_copy){shard, shard, shard, reshard->element_bytes});
+                     &(sbp_region_copy){.region = shard,
+                                        .to = shard,
+                                        .from = shard,
+                                        .element_bytes = reshard->element_bytes});
         return SBP_OK;
     }
     SBP_TRY(begin_step(reshard, from, err));

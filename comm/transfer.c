@@ -109,7 +109,8 @@ static sbp_status prepare_exchange(sbp_transfer *t, sbp_arena *arena, const sbp_
     const sbp_step *s = &t->step;
     sbp_exchange *x = &t->exchange;
     bool crosses = s->collective == SBP_SEND_RECEIVE;
-    *x = (sbp_exchange){s->collective, .dtype = route->dtype,
+    *x = (sbp_exchange){.collective = s->collective,
+                        .dtype = route->dtype,
                         .takes_max = sbp_layout_axes(&s->from, SBP_PARTIAL_MAX)};
     const sbp_placement everyone = {.mesh = {1, {t->comm->ranks}}};
     SBP_TRY(sbp_comm_group(&x->group, t->comm, crosses ? &everyone : &route->placement[s->side],
@@ -144,7 +145,10 @@ sbp_status sbp_transfer_prepare(sbp_transfer **out, sbp_arena *arena, sbp_comm *
     bool crosses = s->collective == SBP_SEND_RECEIVE;
     int to_side = crosses ? 1 : s->side;
     int index = sbp_placement_index(&route->placement[s->side], comm->rank);
-    *t = (sbp_transfer){comm, *s, sbp_dtype_bytes(route->dtype), .own = nothing,
+    *t = (sbp_transfer){.comm = comm,
+                        .step = *s,
+                        .element_bytes = sbp_dtype_bytes(route->dtype),
+                        .own = nothing,
                         .idle = index < 0 && !crosses};
     t->out.shard = sbp_route_shard(route, s->side, &s->from, index);
     t->in.shard = sbp_route_shard(route, to_side, &s->to,
@@ -185,8 +189,10 @@ static void copy(const sbp_transfer *t, void *to, const sbp_shard *target, const
 {
     const sbp_device *device = t->comm->device;
     if (sbp_shape_elements(&region->shape))
-        device->copy(device, to, from,
-                     &(sbp_region_copy){region, target, source, t->element_bytes});
+        device->copy(
+            device, to, from,
+            &(sbp_region_copy){
+                .region = region, .to = target, .from = source, .element_bytes = t->element_bytes});
 }
 
 static sbp_status begin_exchange(sbp_transfer *t, void *to, const void *from, char *scratch,

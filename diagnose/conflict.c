@@ -147,9 +147,13 @@ static void offer(inquiry *q, sbp_finding *finding, sbp_change change)
                             sbp_print(q->arena, "%" PRId64, outcome->accumulation));
             outcome = sbp_try(&q->trials, &change, false);
         }
-    sbp_fix fix = {sbp_print(q->arena, "%s, for a step of %s", describe(q, &change, outcome),
-                             sbp_duration_text((double)outcome->step_ns).text),
-                   "", sbp_change_flags(&q->trials, &change), outcome->step_ns, -1};
+    sbp_fix fix = {.text =
+                       sbp_print(q->arena, "%s, for a step of %s", describe(q, &change, outcome),
+                                 sbp_duration_text((double)outcome->step_ns).text),
+                   .code = "",
+                   .flags = sbp_change_flags(&q->trials, &change),
+                   .step_ns = outcome->step_ns,
+                   .traffic_bytes = -1};
     for (int f = 0; f < fix.flags.count; f++)
         fix.code = sbp_join(q->arena, fix.code, " ", quote_for_shell(q->arena, fix.flags.at[f]));
     for (int f = 0; f < finding->fixes.count; f++)
@@ -431,11 +435,11 @@ static void finish(sbp_finding *finding)
 sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_plan_input *input,
                               sbp_error *err)
 {
-    inquiry q = {sbp_trials_of(arena, input), .arena = arena};
+    inquiry q = {.trials = sbp_trials_of(arena, input), .arena = arena};
     q.restriction = q.trials.restrictions.at;
     q.count = q.trials.restrictions.count;
     sbp_findings *findings = *out = SBP_NEW(arena, sbp_findings, 1);
-    *findings = (sbp_findings){arena, .if_none = "No findings: the config has a plan."};
+    *findings = (sbp_findings){.arena = arena, .if_none = "No findings: the config has a plan."};
     sbp_change rest = sbp_change_none(&q.trials);
     for (int member = 0;
          member >= 0 && findings->list.count < MOST_CONFLICTS && fails(&q, &rest, false);) {
@@ -459,7 +463,7 @@ sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_pl
 sbp_status sbp_diagnose_config(sbp_findings **out, const sbp_config *config, const sbp_graph *graph,
                                sbp_error *err)
 {
-    const sbp_plan_input input = {config, .graph = graph};
+    const sbp_plan_input input = {.config = config, .graph = graph};
     *out = NULL;
     if (!config)
         return SBP_BAD_INPUT(err, "a plan needs a config that names cluster.device");

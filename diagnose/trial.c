@@ -12,22 +12,23 @@ sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_setting *setting)
                                         sbp_layout_text(&setting->layout).text)
                             : setting->text;
     return (sbp_culprit){
-        sbp_print(arena, "%s",
-                  strncmp(setting->where, "--", 2) == 0 ? "command line" : setting->where),
-        sbp_print(arena, "%s: %s", setting->key->name, value), setting->line};
+        .where = sbp_print(arena, "%s",
+                           strncmp(setting->where, "--", 2) == 0 ? "command line" : setting->where),
+        .text = sbp_print(arena, "%s: %s", setting->key->name, value),
+        .line = setting->line};
 }
 
 static void add_key(sbp_trials *trials, const char *key)
 {
     const sbp_setting *setting = sbp_config_get(trials->input.config, key);
     if (setting && strcmp(setting->text, "auto") != 0)
-        *SBP_PUSH(trials->arena, trials->restrictions) =
-            (sbp_restriction){setting, .culprit = sbp_culprit_of(trials->arena, setting)};
+        *SBP_PUSH(trials->arena, trials->restrictions) = (sbp_restriction){
+            .setting = setting, .culprit = sbp_culprit_of(trials->arena, setting)};
 }
 
 sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input)
 {
-    sbp_trials trials = {arena, *input, .known.arena = arena};
+    sbp_trials trials = {.arena = arena, .input = *input, .known.arena = arena};
     sbp_settings pins = sbp_config_pins(arena, input->config);
     sbp_settings globs = sbp_config_globs(arena, input->config, "parallel.no_reshard");
     add_key(&trials, "parallel.strategy");
@@ -35,8 +36,8 @@ sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input)
         add_key(&trials, "parallel.target");
     for (int i = 0; i < pins.count + globs.count; i++) {
         const sbp_setting *setting = i < pins.count ? &pins.at[i] : &globs.at[i - pins.count];
-        *SBP_PUSH(arena, trials.restrictions) =
-            (sbp_restriction){setting, setting->text, sbp_culprit_of(arena, setting)};
+        *SBP_PUSH(arena, trials.restrictions) = (sbp_restriction){
+            .setting = setting, .glob = setting->text, .culprit = sbp_culprit_of(arena, setting)};
     }
     if (!sbp_config_get(input->config, "parallel.mesh")) /* which settles them */
         add_key(&trials, "parallel.stages");
@@ -73,7 +74,7 @@ void sbp_change_edit(sbp_change *change, bool is_pin, const char *key, const cha
 {
     int e = find_edit(change, is_pin, key);
     assert(e < SBP_MOST_EDITS);
-    change->edit[e] = (sbp_edit){is_pin, key, value};
+    change->edit[e] = (sbp_edit){.is_pin = is_pin, .key = key, .value = value};
     change->edits += e == change->edits;
 }
 
@@ -96,9 +97,9 @@ static edits edits_of(const sbp_trials *trials, sbp_arena *arena, const sbp_chan
     for (int r = 0; r < trials->restrictions.count; r++) {
         const sbp_restriction *restriction = &trials->restrictions.at[r];
         const sbp_key *key = restriction->setting->key;
-        sbp_edit lift = {key->type == SBP_KEY_PINS,
-                         restriction->glob ? restriction->glob : key->name,
-                         key == sbp_key_find("parallel.target") ? "sbp" : "auto"};
+        sbp_edit lift = {.is_pin = key->type == SBP_KEY_PINS,
+                         .key = restriction->glob ? restriction->glob : key->name,
+                         .value = key == sbp_key_find("parallel.target") ? "sbp" : "auto"};
         if (key->type == SBP_KEY_GLOBS && change->lifted[r])
             lifts_a_glob = true;
         else if (key->type == SBP_KEY_GLOBS)
@@ -108,7 +109,7 @@ static edits edits_of(const sbp_trials *trials, sbp_arena *arena, const sbp_chan
     }
     if (lifts_a_glob)
         *SBP_PUSH(arena, list) =
-            (sbp_edit){false, "parallel.no_reshard", sbp_print(arena, "[%s]", globs)};
+            (sbp_edit){.key = "parallel.no_reshard", .value = sbp_print(arena, "[%s]", globs)};
     for (int e = 0; e < change->edits; e++)
         *SBP_PUSH(arena, list) = change->edit[e];
     return list;

@@ -39,14 +39,15 @@ sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input 
 {
     const sbp_config *config = input->config;
     bool given = sbp_config_get(config, "train.accumulation") != NULL;
-    const sbp_scope scope = {!sbp_config_get(config, "parallel.mesh"),
-                             !sbp_config_get(config, "parallel.stages") &&
-                                 (!input->graph || input->graph->layers),
-                             !given && !input->graph && sbp_config_model(config) != SBP_FOR_GRAPH,
-                             build,
-                             input,
-                             config->progress,
-                             config->progress_context};
+    const sbp_scope scope = {.mesh = !sbp_config_get(config, "parallel.mesh"),
+                             .stages = !sbp_config_get(config, "parallel.stages") &&
+                                       (!input->graph || input->graph->layers),
+                             .accumulation = !given && !input->graph &&
+                                             sbp_config_model(config) != SBP_FOR_GRAPH,
+                             .build = build,
+                             .model = input,
+                             .progress = config->progress,
+                             .progress_context = config->progress_context};
     SBP_TRY(sbp_resolve_plan(out, sbp_arena_child(arena), input, err));
     sbp_plan *plan = *out;
     SBP_TRY(check_hope(plan, err));
@@ -107,7 +108,7 @@ static sbp_status create(sbp_plan **out, sbp_arena *arena, const sbp_plan_input 
 sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_graph *graph,
                            sbp_error *err)
 {
-    const sbp_plan_input input = {config, .graph = graph};
+    const sbp_plan_input input = {.config = config, .graph = graph};
     *out = NULL;
     if (!config)
         return SBP_BAD_INPUT(err, "a plan needs a config that names cluster.device");

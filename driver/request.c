@@ -18,9 +18,10 @@ static void constrain(sbp_plan *plan, sbp_settings settings)
     for (int i = 0; i < settings.count; i++) {
         const sbp_setting *setting = &settings.at[i];
         *SBP_PUSH(plan->arena, plan->request.constraints) =
-            (sbp_constraint){sbp_print(plan->arena, "%s", setting->text),
-                             sbp_print(plan->arena, "%s", setting->where),
-                             setting->key->type == SBP_KEY_GLOBS, setting->layout};
+            (sbp_constraint){.glob = sbp_print(plan->arena, "%s", setting->text),
+                             .where = sbp_print(plan->arena, "%s", setting->where),
+                             .no_reshard = setting->key->type == SBP_KEY_GLOBS,
+                             .layout = setting->layout};
     }
 }
 
@@ -171,8 +172,8 @@ sbp_status sbp_resolve_plan(sbp_plan **out, sbp_arena *arena, const sbp_plan_inp
     const char *file = input->plan_file;
     sbp_plan *plan = *out = SBP_NEW(arena, sbp_plan, 1);
     sbp_request *request = &plan->request;
-    *plan =
-        (sbp_plan){arena, .model = "graph", .warnings = sbp_print(arena, "%s", config->warnings)};
+    *plan = (sbp_plan){
+        .arena = arena, .model = "graph", .warnings = sbp_print(arena, "%s", config->warnings)};
     SBP_TRY(sbp_config_check_supported(config, err));
 
     const sbp_setting *given = sbp_config_get(config, "parallel.mesh");

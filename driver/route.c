@@ -46,7 +46,7 @@ static sbp_status make_route(sbp_route **out, sbp_arena *arena, const sbp_config
                              const sbp_route *wanted, sbp_error *err)
 {
     sbp_route *route = *out = SBP_NEW(arena, sbp_route, 1);
-    *route = (sbp_route){arena, wanted->shape, .dtype = wanted->dtype};
+    *route = (sbp_route){.arena = arena, .shape = wanted->shape, .dtype = wanted->dtype};
     SBP_TRY(sbp_shape_check(&route->shape, err));
     SBP_TRY(sbp_dtype_check(route->dtype, err));
     for (int side = 0; side < 2; side++) {

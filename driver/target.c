@@ -28,14 +28,15 @@ sbp_status sbp_resolve_target(sbp_plan *plan, const sbp_config *config, sbp_erro
             "which fused attention does not store; use auto, none or full",
             sbp_config_where(config, "parallel.recompute"));
     bool is_gpt = sbp_config_model(config) & (SBP_FOR_GPT2 | SBP_FOR_LLAMA);
-    request->target = (sbp_target){true,
-                                   is_gpt,
-                                   is_gpt && !has_scores && strcmp(model->precision, "fp32") != 0,
-                                   has_scores,
-                                   model->decoder_layers ? (int)model->layers : 0,
-                                   model->key_value_heads,
-                                   model->feed_forward,
-                                   model->global_batch,
-                                   {model->sequence_length, model->target_length}};
+    request->target = (sbp_target){.is_megatron = true,
+                                   .is_gpt = is_gpt,
+                                   .splits_context = is_gpt && !has_scores &&
+                                                     strcmp(model->precision, "fp32") != 0,
+                                   .has_scores = has_scores,
+                                   .encoder_layers = model->decoder_layers ? (int)model->layers : 0,
+                                   .heads = model->key_value_heads,
+                                   .feed_forward = model->feed_forward,
+                                   .samples = model->global_batch,
+                                   .lengths = {model->sequence_length, model->target_length}};
     return SBP_OK;
 }

@@ -117,7 +117,7 @@ sbp_status sbp_op_parse(const sbp_op_def **out, sbp_attrs *attrs, sbp_arena *are
     const char *head = without(arena, text, (size_t)(at - text), spaces);
     sbp_op_def *own = name || strpbrk(head, ",>") ? SBP_NEW(arena, sbp_op_def, 1) : NULL;
     if (own)
-        *own = (sbp_op_def){name ? name : head, .rule.text = head};
+        *own = (sbp_op_def){.name = name ? name : head, .rule.text = head};
     *out = own;
     if (!own)
         SBP_TRY(sbp_op_find(out, head, err));

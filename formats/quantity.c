@@ -64,24 +64,24 @@ static double unit_value(const char *unit, sbp_dimension dimension)
         sbp_dimension dimension;
         const char *name;
         double value;
-    } units[] = {{SBP_IN_NUMBER, "", 1},
-                 {SBP_IN_BYTES, "B", 1},
-                 {SBP_IN_BANDWIDTH, "B/s", 1},
-                 {SBP_IN_BANDWIDTH, "Bps", 1},
-                 {SBP_IN_BANDWIDTH, "b/s", 0.125},
-                 {SBP_IN_BANDWIDTH, "bps", 0.125},
-                 {SBP_IN_BANDWIDTH, "bit/s", 0.125},
-                 {SBP_IN_FLOPS, "FLOP/s", 1},
-                 {SBP_IN_FLOPS, "FLOPS", 1},
-                 {SBP_IN_SECONDS, "ns", 1e-9},
-                 {SBP_IN_SECONDS, "us", 1e-6},
-                 {SBP_IN_SECONDS, "\xc2\xb5s", 1e-6},
-                 {SBP_IN_SECONDS, "ms", 1e-3},
-                 {SBP_IN_SECONDS, "s", 1},
-                 {SBP_IN_SECONDS, "m", 60},
-                 {SBP_IN_SECONDS, "min", 60},
-                 {SBP_IN_SECONDS, "h", 3600},
-                 {SBP_IN_SECONDS, "d", 86400}};
+    } units[] = {{.dimension = SBP_IN_NUMBER, .name = "", .value = 1},
+                 {.dimension = SBP_IN_BYTES, .name = "B", .value = 1},
+                 {.dimension = SBP_IN_BANDWIDTH, .name = "B/s", .value = 1},
+                 {.dimension = SBP_IN_BANDWIDTH, .name = "Bps", .value = 1},
+                 {.dimension = SBP_IN_BANDWIDTH, .name = "b/s", .value = 0.125},
+                 {.dimension = SBP_IN_BANDWIDTH, .name = "bps", .value = 0.125},
+                 {.dimension = SBP_IN_BANDWIDTH, .name = "bit/s", .value = 0.125},
+                 {.dimension = SBP_IN_FLOPS, .name = "FLOP/s", .value = 1},
+                 {.dimension = SBP_IN_FLOPS, .name = "FLOPS", .value = 1},
+                 {.dimension = SBP_IN_SECONDS, .name = "ns", .value = 1e-9},
+                 {.dimension = SBP_IN_SECONDS, .name = "us", .value = 1e-6},
+                 {.dimension = SBP_IN_SECONDS, .name = "\xc2\xb5s", .value = 1e-6},
+                 {.dimension = SBP_IN_SECONDS, .name = "ms", .value = 1e-3},
+                 {.dimension = SBP_IN_SECONDS, .name = "s", .value = 1},
+                 {.dimension = SBP_IN_SECONDS, .name = "m", .value = 60},
+                 {.dimension = SBP_IN_SECONDS, .name = "min", .value = 60},
+                 {.dimension = SBP_IN_SECONDS, .name = "h", .value = 3600},
+                 {.dimension = SBP_IN_SECONDS, .name = "d", .value = 86400}};
     /* In a bandwidth the b's case tells bits from bytes, so a careless "gb/s" is refused. */
     bool careless =
         dimension == SBP_IN_BANDWIDTH && islower((unsigned char)*unit) && strstr(unit, "b/s");

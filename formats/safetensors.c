@@ -48,10 +48,18 @@ static double read_f16(const unsigned char *bytes)
 }
 
 static const stored_type types[] = {
-    {"F64", 8, false, read_f64},   {"F32", 4, false, read_f32}, {"F16", 2, false, read_f16},
-    {"BF16", 2, false, read_bf16}, {"I64", 8, true, read_i64},  {"I32", 4, true, read_i32},
-    {"I16", 2, true, read_i16},    {"I8", 1, true, read_i8},    {"U32", 4, true, read_u32},
-    {"U16", 2, true, read_u16},    {"U8", 1, true, read_u8},    {"BOOL", 1, true, read_u8}};
+    {.name = "F64", .size_bytes = 8, .read = read_f64},
+    {.name = "F32", .size_bytes = 4, .read = read_f32},
+    {.name = "F16", .size_bytes = 2, .read = read_f16},
+    {.name = "BF16", .size_bytes = 2, .read = read_bf16},
+    {.name = "I64", .size_bytes = 8, .is_integer = true, .read = read_i64},
+    {.name = "I32", .size_bytes = 4, .is_integer = true, .read = read_i32},
+    {.name = "I16", .size_bytes = 2, .is_integer = true, .read = read_i16},
+    {.name = "I8", .size_bytes = 1, .is_integer = true, .read = read_i8},
+    {.name = "U32", .size_bytes = 4, .is_integer = true, .read = read_u32},
+    {.name = "U16", .size_bytes = 2, .is_integer = true, .read = read_u16},
+    {.name = "U8", .size_bytes = 1, .is_integer = true, .read = read_u8},
+    {.name = "BOOL", .size_bytes = 1, .is_integer = true, .read = read_u8}};
 
 static bool read_integers(int64_t *out, const sbp_value *list, int most)
 {

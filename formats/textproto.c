@@ -164,7 +164,12 @@ sbp_status sbp_textproto_parse(const sbp_tree **out, sbp_arena *arena, sbp_bytes
 {
     sbp_tree *root = SBP_NEW(arena, sbp_tree, 1);
     SBP_TRY(sbp_text_decode(&text, arena, path, err));
-    parser p = {arena, text.data, text.data + text.size, path, 1, err};
+    parser p = {.arena = arena,
+                .at = text.data,
+                .end = text.data + text.size,
+                .path = path,
+                .line = 1,
+                .err = err};
     *out = root;
     return read_fields(&p, root, -1, 0);
 }

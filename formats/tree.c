@@ -9,7 +9,7 @@
 sbp_tree *sbp_tree_add(sbp_arena *arena, sbp_tree *parent, const char *name, int line)
 {
     sbp_tree *child = SBP_NEW(arena, sbp_tree, 1);
-    *child = (sbp_tree){name, "", .line = line};
+    *child = (sbp_tree){.name = name, .text = "", .line = line};
     *(parent->last ? &parent->last->next : &parent->first) = child;
     return parent->last = child;
 }

@@ -93,9 +93,9 @@ sbp_status sbp_xml_parse(const sbp_tree **out, sbp_arena *arena, sbp_bytes text,
     const char *start = text.data;
     SBP_TRY(sbp_text_decode(&text, arena, path, err));
     /* An editor that adds a mark leaves the declared encoding as it was. */
-    parser p = {arena,
-                XML_ParserCreate(text.data == start ? NULL : "UTF-8"),
-                {&document},
+    parser p = {.arena = arena,
+                .expat = XML_ParserCreate(text.data == start ? NULL : "UTF-8"),
+                .open = {&document},
                 .path = path,
                 .err = err};
     if (!p.expat)

@@ -117,7 +117,7 @@ static sbp_status merge(sbp_value *map, const sbp_member *other, reader *r, sbp_
 {
     const sbp_value own = *map;
     sbp_map places = {.arena = r->scratch};
-    *map = (sbp_value){SBP_VALUE_MAP, .text = ""};
+    *map = (sbp_value){.kind = SBP_VALUE_MAP, .text = ""};
     SBP_TRY(overlay(map, &places, other, r, err));
     return overlay(map, &places, &(sbp_member){.value = &own}, r, err);
 }
@@ -246,19 +246,23 @@ static sbp_status read_value(const sbp_value **out, reader *r, int depth, sbp_er
         *sbp_map_slot(&r->anchors, name, strlen(name)) = own;
     const extent before = r->read;
     r->read.depth = 0;
-    SBP_TRY(
-        count(r, (extent){1, is_scalar ? (int64_t)event->data.scalar.length : 0, 0}, depth, err));
+    SBP_TRY(count(r,
+                  (extent){.values = 1,
+                           .text_bytes = is_scalar ? (int64_t)event->data.scalar.length : 0,
+                           .depth = 0},
+                  depth, err));
     sbp_value *value = SBP_NEW(r->arena, sbp_value, 1);
-    *value = (sbp_value){is_scalar ? SBP_VALUE_NULL
-                         : is_map  ? SBP_VALUE_MAP
-                                   : SBP_VALUE_LIST,
+    *value = (sbp_value){.kind = is_scalar ? SBP_VALUE_NULL
+                                 : is_map  ? SBP_VALUE_MAP
+                                           : SBP_VALUE_LIST,
                          .text = ""};
     SBP_TRY(is_scalar ? read_scalar(value, r, err)
             : is_map  ? read_map(value, r, depth + 1, err)
                       : read_list(value, r, depth + 1, err));
     *own = (anchor){value,
-                    {r->read.values - before.values, r->read.text_bytes - before.text_bytes,
-                     r->read.depth - depth}};
+                    {.values = r->read.values - before.values,
+                     .text_bytes = r->read.text_bytes - before.text_bytes,
+                     .depth = r->read.depth - depth}};
     *out = value;
     return count(r, (extent){0}, before.depth, err);
 }
@@ -303,7 +307,8 @@ sbp_status sbp_yaml_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes tex
     SBP_TRY(sbp_text_decode(&text, scratch, name, err));
     SBP_TRY(check_directives(text, name, err));
     reader *r = SBP_NEW(scratch, reader, 1);
-    *r = (reader){arena, scratch, name, text, .anchors.arena = scratch};
+    *r = (reader){
+        .arena = arena, .scratch = scratch, .name = name, .text = text, .anchors.arena = scratch};
     if (!yaml_parser_initialize(&r->parser))
         return SBP_OUT_OF_MEMORY(err);
     sbp_arena_defer(scratch, close_reader, r);

@@ -115,7 +115,8 @@ sbp_status sbp_graph_add_source(sbp_graph *graph, const sbp_tensor *tensor, sbp_
 static sbp_status add_source(sbp_graph *graph, const sbp_tensor_spec *spec, sbp_tensor_kind kind,
                              sbp_error *err)
 {
-    sbp_tensor tensor = {spec->name, kind, spec->dtype, .shape = spec->shape};
+    sbp_tensor tensor = {
+        .name = spec->name, .kind = kind, .dtype = spec->dtype, .shape = spec->shape};
     memcpy(tensor.role, spec->role, sizeof tensor.role);
     for (int d = 0; d < spec->shape.dims && d < SBP_MAX_DIMS; d++)
         SBP_TRY(sbp_enum_check(spec->role[d], SBP_ROLE_VOCABULARY, "role", err));

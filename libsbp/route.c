@@ -191,7 +191,7 @@ static unsigned split_dims(const sbp_layout *layout)
 
 sbp_step sbp_step_across(const sbp_stop *from, const sbp_stop *to)
 {
-    return (sbp_step){SBP_SEND_RECEIVE,
+    return (sbp_step){.collective = SBP_SEND_RECEIVE,
                       .from = from->layout,
                       .to = to->layout,
                       .from_elements = from->elements,

@@ -19,10 +19,11 @@ static int64_t warm_up(const sbp_pipeline *p, int64_t micro_batches, int stage)
 static sbp_turn nth_pass(const sbp_pipeline *p, int stage, int64_t n, bool is_backward)
 {
     if (p->interleave == 1)
-        return (sbp_turn){stage, n, is_backward};
+        return (sbp_turn){.chunk = stage, .micro_batch = n, .is_backward = is_backward};
     int lap = (int)(n / p->stages % p->interleave);
-    return (sbp_turn){(is_backward ? p->interleave - 1 - lap : lap) * p->stages + stage,
-                      n / sbp_pipeline_chunks(p) * p->stages + n % p->stages, is_backward};
+    return (sbp_turn){.chunk = (is_backward ? p->interleave - 1 - lap : lap) * p->stages + stage,
+                      .micro_batch = n / sbp_pipeline_chunks(p) * p->stages + n % p->stages,
+                      .is_backward = is_backward};
 }
 
 sbp_turn sbp_pipeline_turn(const sbp_pipeline *pipeline, int64_t micro_batches, int stage,
@@ -120,15 +121,15 @@ static int64_t simulate(sbp_arena *arena, const sbp_pipeline *pipeline, int64_t 
 {
     sbp_arena *scratch = sbp_arena_child(arena);
     int stages = pipeline->stages;
-    const simulation s = {pipeline,
-                          chunk,
-                          micro_batches,
-                          SBP_NEW(scratch, int64_t, stages),
-                          timeline ? timeline->finished_ns : SBP_NEW(scratch, int64_t, stages),
-                          sbp_alloc(scratch,
-                                    (size_t)(sbp_pipeline_chunks(pipeline) * micro_batches),
-                                    sizeof *s.handed),
-                          timeline};
+    const simulation s = {
+        .pipeline = pipeline,
+        .chunk = chunk,
+        .micro_batches = micro_batches,
+        .next = SBP_NEW(scratch, int64_t, stages),
+        .now = timeline ? timeline->finished_ns : SBP_NEW(scratch, int64_t, stages),
+        .handed = sbp_alloc(scratch, (size_t)(sbp_pipeline_chunks(pipeline) * micro_batches),
+                            sizeof *s.handed),
+        .timeline = timeline};
     for (bool moved = true, down = true; moved; down = !down) {
         moved = false;
         for (int i = 0; i < stages; i++)
@@ -154,7 +155,9 @@ sbp_timeline sbp_pipeline_timeline(sbp_arena *arena, const sbp_pipeline *pipelin
     int64_t few =
         micro_batches <= MOST_SHOWN_IN_FULL ? micro_batches : shortened(pipeline, micro_batches);
     int64_t turns = 2 * few * pipeline->interleave;
-    sbp_timeline timeline = {few, turns, SBP_NEW(arena, int64_t, turns * pipeline->stages),
+    sbp_timeline timeline = {.micro_batches = few,
+                             .turns = turns,
+                             .start_ns = SBP_NEW(arena, int64_t, turns * pipeline->stages),
                              .finished_ns = SBP_NEW(arena, int64_t, pipeline->stages)};
     timeline.step_ns = simulate(arena, pipeline, few, chunk, &timeline);
     return timeline;

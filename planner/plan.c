@@ -21,8 +21,9 @@ sbp_status sbp_plan_prepare(sbp_plan *plan, sbp_error *err)
 
 sbp_approach sbp_approach_of(sbp_arena *arena, const sbp_request *request)
 {
-    sbp_pipeline pipeline = {request->stages,
-                             request->stages > 1 ? (int)sbp_max(1, request->interleave) : 1, NULL};
+    sbp_pipeline pipeline = {.stages = request->stages,
+                             .interleave =
+                                 request->stages > 1 ? (int)sbp_max(1, request->interleave) : 1};
     int chunks = sbp_pipeline_chunks(&pipeline);
     int *first = SBP_NEW(arena, int, chunks);
     for (int c = 0; c < chunks; c++)

@@ -83,9 +83,10 @@ typedef struct {
 
 static inline sbp_layouts sbp_layouts_new(sbp_arena *arena, const sbp_graph *graph, sbp_flow flow)
 {
-    return (sbp_layouts){
-        flow, SBP_NEW(arena, sbp_signature, graph->ops.count),
-        sbp_alloc(arena, (size_t)graph->tensors.count, SBP_STATIONS * sizeof(sbp_layout))};
+    return (sbp_layouts){.flow = flow,
+                         .op = SBP_NEW(arena, sbp_signature, graph->ops.count),
+                         .tensor = sbp_alloc(arena, (size_t)graph->tensors.count,
+                                             SBP_STATIONS * sizeof(sbp_layout))};
 }
 
 /* Whether a parameter's gradient is written straight into its buffer, and not added to it. */

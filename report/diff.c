@@ -43,9 +43,9 @@ static int64_t add(int64_t a, int64_t b)
 
 static void add_cost(cost *total, cost more)
 {
-    *total =
-        (cost){add(total->compute_ns, more.compute_ns), add(total->reshard_ns, more.reshard_ns),
-               add(total->held_bytes, more.held_bytes)};
+    *total = (cost){.compute_ns = add(total->compute_ns, more.compute_ns),
+                    .reshard_ns = add(total->reshard_ns, more.reshard_ns),
+                    .held_bytes = add(total->held_bytes, more.held_bytes)};
 }
 
 /* On another mesh, the same split is another slice. */
@@ -64,9 +64,10 @@ static void compare_part(const comparison *c, change *own, part p, bool may_spli
 
 static change compare(const comparison *c, const sbp_saved_tensor *const t[2])
 {
-    change own = {t[0]->name,
-                  .cost = {t[1]->compute_ns - t[0]->compute_ns, t[1]->reshard_ns - t[0]->reshard_ns,
-                           t[1]->held_bytes - t[0]->held_bytes}};
+    change own = {.name = t[0]->name,
+                  .cost = {.compute_ns = t[1]->compute_ns - t[0]->compute_ns,
+                           .reshard_ns = t[1]->reshard_ns - t[0]->reshard_ns,
+                           .held_bytes = t[1]->held_bytes - t[0]->held_bytes}};
     part signature = {.key = "signature"};
     part reshards = {.key = "reshards"};
     for (int i = 0; i < 2; i++) {
@@ -334,8 +335,9 @@ sbp_status sbp_saved_plan_diff(FILE *out, const sbp_saved_plan *before, const sb
     SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
-    SBP_GUARD(status, arena, err,
-              diff(&(comparison){out, arena, .plan = {before, after}}, format, err));
+    SBP_GUARD(
+        status, arena, err,
+        diff(&(comparison){.out = out, .arena = arena, .plan = {before, after}}, format, err));
     sbp_arena_free(arena);
     return status;
 }

@@ -241,7 +241,10 @@ sbp_status sbp_plan_explain(FILE *out, const sbp_plan *plan, const char *name,
 {
     SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
     SBP_TRY(sbp_enum_check(scope, SBP_EXPLAIN_ALL, "scope", err));
-    page p = {out, sbp_arena_create(), plan, plan->request.graph,
+    page p = {.out = out,
+              .arena = sbp_arena_create(),
+              .plan = plan,
+              .graph = plan->request.graph,
               .shows_all = scope == SBP_EXPLAIN_ALL};
     sbp_status status;
     SBP_GUARD(status, p.arena, err, explain(&p, name, format, err));

@@ -88,7 +88,8 @@ static void gather(summary *s)
     const sbp_graph *graph = s->graph;
     for (int t = 0; !s->plan->import && t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
-        const sbp_port port = {tensor->name, tensor->shape, tensor->dtype};
+        const sbp_port port = {
+            .name = tensor->name, .shape = tensor->shape, .dtype = tensor->dtype};
         if (tensor->kind == SBP_TENSOR_INPUT)
             *SBP_PUSH(s->arena, s->import.inputs) = port;
         if (t == graph->loss)
@@ -228,7 +229,9 @@ static void write_names(sbp_json *json, const summary *s)
     sbp_json_open(json, "tensors", '[');
     for (int t = 0; t < s->graph->tensors.count; t++) {
         const sbp_tensor *tensor = &s->graph->tensors.at[t];
-        write_port(json, (sbp_port){tensor->name, tensor->shape, tensor->dtype}, kind_of(tensor));
+        write_port(json,
+                   (sbp_port){.name = tensor->name, .shape = tensor->shape, .dtype = tensor->dtype},
+                   kind_of(tensor));
     }
     sbp_json_close(json, ']');
     sbp_json_open(json, "left_out_nodes", '[');
@@ -239,7 +242,7 @@ static void write_names(sbp_json *json, const summary *s)
 
 static void write_summary(const summary *s, unsigned parts)
 {
-    sbp_json json = {s->out, .broken_depth = 2};
+    sbp_json json = {.file = s->out, .broken_depth = 2};
     sbp_json_open(&json, NULL, '{');
     sbp_json_string(&json, "type", s->plan->model);
     sbp_json_string(&json, "planned", purpose_of(s));
@@ -274,7 +277,7 @@ static void write_summary(const summary *s, unsigned parts)
 static sbp_status inspect(FILE *out, sbp_arena *arena, const sbp_config *config, unsigned parts,
                           sbp_format format, sbp_error *err)
 {
-    sbp_plan plan = {arena, .warnings = config->warnings};
+    sbp_plan plan = {.arena = arena, .warnings = config->warnings};
     sbp_dtype precision = SBP_FP32;
     SBP_TRY(sbp_config_check_supported(config, err));
     const sbp_setting *mesh = sbp_config_get(config, "parallel.mesh");
@@ -291,7 +294,7 @@ static sbp_status inspect(FILE *out, sbp_arena *arena, const sbp_config *config,
     plan.request.accumulation = sbp_config_integer(config, "train.accumulation", 1);
     SBP_TRY(sbp_resolve_model(&plan, config, precision,
                               sbp_config_where(config, "train.accumulation"), err));
-    summary s = {arena, out, &plan, .graph = plan.request.graph};
+    summary s = {.arena = arena, .out = out, .plan = &plan, .graph = plan.request.graph};
     if (plan.import)
         s.import = *plan.import;
     gather(&s);

@@ -81,7 +81,9 @@ static sbp_status list(FILE *out, sbp_arena *arena, const char *op, const sbp_sh
     SBP_TRY(sbp_mesh_check(mesh, err));
     SBP_TRY(sbp_op_parse(&def, &attrs, arena, NULL, op, err));
     SBP_TRY(sbp_op_bind(&rule, def, inputs, input_count, to, attrs.slot, err));
-    listing l = {&rule, {.file = out, .broken_depth = 2}, .as_json = format == SBP_FORMAT_JSON};
+    listing l = {.rule = &rule,
+                 .json = {.file = out, .broken_depth = 2},
+                 .as_json = format == SBP_FORMAT_JSON};
     if (!l.as_json) {
         write_text(&l, op, mesh);
         return sbp_file_finish(out, err);

@@ -293,8 +293,8 @@ static tensor_list list_tensors(report *r, sbp_tensor_kind kind, sbp_station sta
 {
     const sbp_graph *graph = r->plan->request.graph;
     int most = graph->tensors.count;
-    tensor_list list = {SBP_NEW(r->arena, const char *, most),
-                        SBP_NEW(r->arena, const void *, most),
+    tensor_list list = {.name = SBP_NEW(r->arena, const char *, most),
+                        .label = SBP_NEW(r->arena, const void *, most),
                         .elements = SBP_NEW(r->arena, int64_t, most)};
     for (int t = 0; t < most; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
@@ -423,7 +423,7 @@ static void write_rivals(const report *r)
 
 void sbp_plan_write_report(FILE *out, const sbp_plan *plan, sbp_arena *scratch)
 {
-    report r = {out, plan, scratch, {.arena = scratch}};
+    report r = {.out = out, .plan = plan, .arena = scratch, .texts = {.arena = scratch}};
     write_heading(&r);
     write_totals(&r);
     write_layouts(&r, "Parameters are stored as", SBP_TENSOR_PARAMETER);

@@ -24,12 +24,12 @@ static void multiply(const bench *b)
 {
     const sbp_device *dev = b->comm->device;
     int64_t n = b->side;
-    dev->gemm(dev, &(sbp_gemm){{b->buffer[0], n, false},
-                               {b->buffer[1], n, false},
-                               {b->buffer[2], n, true},
-                               n,
-                               n,
-                               n,
+    dev->gemm(dev, &(sbp_gemm){.c = {.data = b->buffer[0], .stride = n},
+                               .a = {.data = b->buffer[1], .stride = n},
+                               .b = {.data = b->buffer[2], .stride = n, .transposed = true},
+                               .m = n,
+                               .n = n,
+                               .k = n,
                                .scale = 1,
                                .dtype = b->dtype});
 }
@@ -37,8 +37,9 @@ static void multiply(const bench *b)
 static void copy(const bench *b)
 {
     const sbp_shard all = {.shape = {1, {b->copied_bytes}}};
-    b->comm->device->copy(b->comm->device, b->buffer[0], b->buffer[1],
-                          &(sbp_region_copy){&all, &all, &all, 1});
+    b->comm->device->copy(
+        b->comm->device, b->buffer[0], b->buffer[1],
+        &(sbp_region_copy){.region = &all, .to = &all, .from = &all, .element_bytes = 1});
 }
 
 /* The seconds of one call, from the first batch that is long enough to trust. */
@@ -203,7 +204,7 @@ static void write_cluster(FILE *out, const sbp_measured *f, const sbp_host *host
 
 sbp_status sbp_host_measure(sbp_measured *out, sbp_comm *comm, sbp_error *err)
 {
-    bench b = {comm, .arena = sbp_arena_create()};
+    bench b = {.comm = comm, .arena = sbp_arena_create()};
     sbp_status status;
     *out = (sbp_measured){0};
     SBP_GUARD(status, b.arena, err, make_room(&b, err));

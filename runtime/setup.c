@@ -59,7 +59,7 @@ static void write_plan(FILE *out, const void *plan)
 static sbp_status search(setup *s, sbp_error *err)
 {
     sbp_plan *plan = NULL;
-    const sbp_plan_input input = {s->config, .host = &s->host};
+    const sbp_plan_input input = {.config = s->config, .host = &s->host};
     sbp_status status = sbp_plan_find(&plan, sbp_arena_child(s->scratch), &input, err);
     if (status == SBP_ERR_INFEASIBLE) {
         sbp_findings *findings = NULL;
@@ -171,7 +171,9 @@ static sbp_t5_batch step_sizes(const sbp_request *request)
     const sbp_tensor *tensors = request->graph->tensors.at;
     const int64_t *source = tensors[sbp_graph_find(request->graph, "input_ids")].shape.extent;
     const int64_t *target = tensors[sbp_graph_find(request->graph, "labels")].shape.extent;
-    return (sbp_t5_batch){source[0] * request->accumulation, source[1], target[1],
+    return (sbp_t5_batch){.samples = source[0] * request->accumulation,
+                          .source_length = source[1],
+                          .target_length = target[1],
                           .precision = SBP_FP32};
 }
 
@@ -182,7 +184,8 @@ static sbp_status load(setup *s, sbp_error *err)
     trainer->arena = s->arena;
     if (s->options.plan_path && s->comm->rank != 0)
         SBP_TRY(sbp_plan_compare_copy(s->scratch, s->options.plan_path, s->text, err));
-    sbp_plan_input input = {s->config, .host = &s->host,
+    sbp_plan_input input = {.config = s->config,
+                            .host = &s->host,
                             .plan_file =
                                 s->options.plan_path ? s->options.plan_path : "rank 0's plan",
                             .is_own_plan = !s->options.plan_path};
@@ -262,7 +265,9 @@ static sbp_status set_up(setup *s, sbp_error *err)
 sbp_status sbp_trainer_create(sbp_trainer **out, sbp_comm *comm, const sbp_config *config,
                               const sbp_trainer_options *options, sbp_error *err)
 {
-    setup s = {sbp_arena_create(), .comm = comm, .config = config,
+    setup s = {.arena = sbp_arena_create(),
+               .comm = comm,
+               .config = config,
                .options = options ? *options : (sbp_trainer_options)SBP_TRAINER_OPTIONS_INIT,
                .started_s = MPI_Wtime()};
     sbp_error cause = {0};

@@ -21,7 +21,7 @@ static sbp_traced_step *gathered_step(const sbp_trace *trace, int step, int rank
 
 sbp_trace sbp_trace_of(sbp_arena *arena, sbp_comm *comm, const sbp_plan *plan, int steps)
 {
-    sbp_trace trace = {comm, .most_steps = steps};
+    sbp_trace trace = {.comm = comm, .most_steps = steps};
     for (int s = 0; s < plan->request.stages; s++)
         trace.capacity = sbp_max(trace.capacity,
                                  plan->schedule.stage[s].instructions * plan->request.accumulation);
@@ -48,8 +48,10 @@ sbp_status sbp_trace_begin_step(sbp_trace *trace, sbp_error *err)
 void sbp_trace_add(sbp_trace *trace, int instruction, int64_t micro_batch, double start_s)
 {
     if (trace->own->spans < trace->capacity)
-        trace->own->span[trace->own->spans] = (sbp_span){
-            ns_of(trace, start_s), ns_of(trace, MPI_Wtime()), instruction, (int32_t)micro_batch};
+        trace->own->span[trace->own->spans] = (sbp_span){.start_ns = ns_of(trace, start_s),
+                                                         .stop_ns = ns_of(trace, MPI_Wtime()),
+                                                         .instruction = instruction,
+                                                         .micro_batch = (int32_t)micro_batch};
     trace->own->spans++;
 }
 
@@ -162,7 +164,7 @@ static void write_step(writer *w, const sbp_traced_step *step, int64_t capacity)
 
 void sbp_trace_write(FILE *out, const sbp_trace *trace, const sbp_plan *plan)
 {
-    writer w = {{.file = out, .broken_depth = 2}, .plan = plan};
+    writer w = {.json = {.file = out, .broken_depth = 2}, .plan = plan};
     sbp_json_open(&w.json, NULL, '{');
     sbp_json_open(&w.json, "traceEvents", '[');
     for (w.rank = 0; w.rank < trace->comm->ranks; w.rank++) {

@@ -129,10 +129,13 @@ static sbp_status run_scaled(sbp_trainer *trainer, sbp_error *err)
     const float *totals = trainer->executor.totals;
     sbp_loss_scale *scale = &trainer->scale;
     if (scale->is_dynamic && scale->calm_steps >= SBP_CALM_STEPS_TO_GROW)
-        *scale = (sbp_loss_scale){true, sbp_min(scale->exponent + 1, SBP_MOST_SCALE_EXPONENT), 0};
+        *scale = (sbp_loss_scale){.is_dynamic = true,
+                                  .exponent = sbp_min(scale->exponent + 1, SBP_MOST_SCALE_EXPONENT),
+                                  .calm_steps = 0};
     SBP_TRY(run_passes(trainer, err));
     while (scale->exponent > 0 && isfinite(totals[0]) && !isfinite(totals[1])) {
-        *scale = (sbp_loss_scale){true, scale->exponent - 1, 0};
+        *scale =
+            (sbp_loss_scale){.is_dynamic = true, .exponent = scale->exponent - 1, .calm_steps = 0};
         SBP_TRY(run_passes(trainer, err));
     }
     scale->calm_steps++;

@@ -26,7 +26,7 @@ static sbp_plan *plan_with(sweep *s, const sbp_parallel *frame, const char *para
 {
     sbp_arena *arena = sbp_arena_child(s->arena);
     sbp_config *config = sbp_config_copy(arena, s->config);
-    const sbp_plan_input input = {config, .accumulation = frame->accumulation};
+    const sbp_plan_input input = {.config = config, .accumulation = frame->accumulation};
     const char *all = sbp_print(arena, "{mesh: %s, stages: %d, %s}",
                                 sbp_mesh_text(&frame->mesh).text, frame->stages, parallel);
     sbp_plan *plan = NULL;
@@ -113,16 +113,22 @@ static void try_all(sweep *s, int64_t batch)
         for (int inner = 1; devices % stages == 0 && inner <= devices / stages; inner++)
             for (int64_t count = 1; devices / stages % inner == 0 && count <= batch; count++)
                 for (int i = 0; batch % count == 0 && i < (inner > 1 ? 3 : 1); i++)
-                    try_frame(
-                        s, &(sbp_parallel){stages, {2, {devices / stages / inner, inner}}, count},
-                        strategies[i]);
+                    try_frame(s,
+                              &(sbp_parallel){.stages = stages,
+                                              .mesh = {2, {devices / stages / inner, inner}},
+                                              .accumulation = count},
+                              strategies[i]);
 }
 
 static sbp_status run(sbp_arena *arena, const sbp_config *config, bool is_coarse, sbp_error *err)
 {
     sbp_plan *plan = NULL;
     SBP_TRY(sbp_resolve_plan(&plan, arena, &(sbp_plan_input){.config = config}, err));
-    sweep s = {arena, config, plan->request, is_coarse, .best_ns = INT64_MAX};
+    sweep s = {.arena = arena,
+               .config = config,
+               .asked = plan->request,
+               .is_coarse = is_coarse,
+               .best_ns = INT64_MAX};
     try_all(&s, sbp_graph_samples(s.asked.graph) * s.asked.accumulation);
     printf("{\"plans\": %" PRId64 ", \"about\": \"%s\", \"step_seconds\": %.9f}\n", s.plans,
            s.best.text, s.best_ns < INT64_MAX ? (double)s.best_ns / 1e9 : 0);

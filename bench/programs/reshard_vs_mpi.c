@@ -71,18 +71,26 @@ static const struct {
     int from, to;
     contender contenders[MOST_CONTENDERS];
 } kinds[] = {
-    {"S->B",
-     0,
-     SBP_BROADCAST,
-     {{"sbp", ours}, {"MPI_Allgather", all_gather}, {"MPI_Allgatherv", all_gather_v}}},
-    {"P->B", SBP_PARTIAL, SBP_BROADCAST, {{"sbp", ours}, {"MPI_Allreduce", all_reduce}}},
-    {"P->S",
-     SBP_PARTIAL,
-     0,
-     {{"sbp", ours},
-      {"MPI_Reduce_scatter", reduce_scatter},
-      {"MPI_Reduce_scatter_block", reduce_scatter_block}}},
-    {"S->S", 0, 1, {{"sbp", ours}, {"pack + MPI_Alltoall", pack_and_all_to_all}}},
+    {.name = "S->B",
+     .from = 0,
+     .to = SBP_BROADCAST,
+     .contenders = {{"sbp", ours},
+                    {"MPI_Allgather", all_gather},
+                    {"MPI_Allgatherv", all_gather_v}}},
+    {.name = "P->B",
+     .from = SBP_PARTIAL,
+     .to = SBP_BROADCAST,
+     .contenders = {{"sbp", ours}, {"MPI_Allreduce", all_reduce}}},
+    {.name = "P->S",
+     .from = SBP_PARTIAL,
+     .to = 0,
+     .contenders = {{"sbp", ours},
+                    {"MPI_Reduce_scatter", reduce_scatter},
+                    {"MPI_Reduce_scatter_block", reduce_scatter_block}}},
+    {.name = "S->S",
+     .from = 0,
+     .to = 1,
+     .contenders = {{"sbp", ours}, {"pack + MPI_Alltoall", pack_and_all_to_all}}},
 };
 
 static int ascending(const void *a, const void *b)

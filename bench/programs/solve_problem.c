@@ -46,14 +46,14 @@ static sbp_problem read_dense(sbp_arena *arena, yajl_val file)
     for (size_t u = 0; u < length(costs); u++) {
         yajl_val cost = costs->u.array.values[u];
         *SBP_PUSH(arena, problem.nodes) =
-            (sbp_node){(int)length(cost), .cost = integers(arena, cost)};
+            (sbp_node){.choices = (int)length(cost), .cost = integers(arena, cost)};
     }
     for (size_t e = 0; problem.nodes.count && e < length(pairs) && e < length(tables); e++) {
         const int64_t *ends = integers(arena, pairs->u.array.values[e]);
         sbp_table table = {{problem.nodes.at[ends[0]].choices, problem.nodes.at[ends[1]].choices},
                            integers(arena, tables->u.array.values[e])};
         *SBP_PUSH(arena, problem.edges) = (sbp_edge){
-            {(int)ends[0], (int)ends[1]}, .table = sbp_copy(arena, &table, sizeof table)};
+            .node = {(int)ends[0], (int)ends[1]}, .table = sbp_copy(arena, &table, sizeof table)};
     }
     return problem;
 }

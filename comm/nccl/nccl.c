@@ -139,7 +139,12 @@ static sbp_status open_module(const sbp_device **device, sbp_transport **transpo
                               sbp_error *err)
 {
     sbp_nccl *n = SBP_NEW(arena, sbp_nccl, 1);
-    *n = (sbp_nccl){.table = {sbp_nccl_connect, prepare, begin, end, enter, wait_for_stream},
+    *n = (sbp_nccl){.table = {.connect = sbp_nccl_connect,
+                              .prepare = prepare,
+                              .begin = begin,
+                              .end = end,
+                              .enter = enter,
+                              .wait = wait_for_stream},
                     .arena = arena,
                     .callers_stream = options->cuda_stream,
                     .timeout_s = options->timeout_s > 0 ? options->timeout_s : DEFAULT_TIMEOUT_S,
@@ -156,5 +161,7 @@ static sbp_status open_module(const sbp_device **device, sbp_transport **transpo
     return SBP_OK;
 }
 
-SBP_API const sbp_gpu_module sbp_gpu_module_table = {SBP_GPU_MODULE_VERSION, sbp_cuda_probe,
-                                                     open_module, sbp_nccl_join};
+SBP_API const sbp_gpu_module sbp_gpu_module_table = {.version = SBP_GPU_MODULE_VERSION,
+                                                     .probe = sbp_cuda_probe,
+                                                     .open = open_module,
+                                                     .join = sbp_nccl_join};

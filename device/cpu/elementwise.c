@@ -118,7 +118,8 @@ void sbp_cpu_chain(SBP_CPU, const sbp_chain *chain)
 {
     sbp_flat_copy place = {0};
     if (chain->shard)
-        place = sbp_copy_flatten(&(sbp_region_copy){chain->shard, chain->whole, chain->shard, 1});
+        place = sbp_copy_flatten(&(sbp_region_copy){
+            .region = chain->shard, .to = chain->whole, .from = chain->shard, .element_bytes = 1});
     SBP_EACH(b, (chain->elements + BLOCK - 1) / BLOCK, chain->elements * chain->links,
              run_block(chain, &place, b * BLOCK));
 }

@@ -112,8 +112,9 @@ static void copy(const sbp_device *dev, void *to, const void *from, const sbp_re
     size_t width = (size_t)wanted->element_bytes;
     size_t to_pitch = extent_from_end(&flat.to, 0) * width;
     size_t from_pitch = extent_from_end(&flat.from, 0) * width;
-    struct cudaExtent block = {extent_from_end(&flat.region, 0) * width,
-                               extent_from_end(&flat.region, 1), extent_from_end(&flat.region, 2)};
+    struct cudaExtent block = {.width = extent_from_end(&flat.region, 0) * width,
+                               .height = extent_from_end(&flat.region, 1),
+                               .depth = extent_from_end(&flat.region, 2)};
     if (to_pitch > INT_MAX || from_pitch > INT_MAX)
         block.height = block.depth = 1;
     int64_t rows_each = (int64_t)(block.height * block.depth);
@@ -123,8 +124,14 @@ static void copy(const sbp_device *dev, void *to, const void *from, const sbp_re
         char *source = (char *)from +
                        sbp_shard_row_offset(&flat.region, &flat.from, row) * wanted->element_bytes;
         const struct cudaMemcpy3DParms parameters = {
-            .srcPtr = {source, from_pitch, from_pitch, extent_from_end(&flat.from, 1)},
-            .dstPtr = {target, to_pitch, to_pitch, extent_from_end(&flat.to, 1)},
+            .srcPtr = {.ptr = source,
+                       .pitch = from_pitch,
+                       .xsize = from_pitch,
+                       .ysize = extent_from_end(&flat.from, 1)},
+            .dstPtr = {.ptr = target,
+                       .pitch = to_pitch,
+                       .xsize = to_pitch,
+                       .ysize = extent_from_end(&flat.to, 1)},
             .extent = block,
             .kind = cudaMemcpyDeviceToDevice};
         sbp_cuda_queued(dev,

@@ -25,7 +25,7 @@ sbp_fix *sbp_case_fix(sbp_case *c, const char *format, ...)
     const char *text = sbp_vprint(c->arena, format, args);
     va_end(args);
     sbp_fix *fix = SBP_PUSH(c->arena, c->finding->fixes);
-    *fix = (sbp_fix){text, .traffic_bytes = -1};
+    *fix = (sbp_fix){.text = text, .traffic_bytes = -1};
     return fix;
 }
 
@@ -147,8 +147,10 @@ static void read_flags(sbp_case *c, const sbp_diagnose_options *options)
 static void diagnose(sbp_case *c, const sbp_diagnose_options *options, const char *type)
 {
     const sbp_incident *incident = c->incident;
-    *c->finding = (sbp_finding){incident->op ? sbp_print(c->arena, "%s", incident->op) : NULL,
-                                incident->count, incident->line, .verdict = SBP_VERDICT_FAILURE};
+    *c->finding = (sbp_finding){.op = incident->op ? sbp_print(c->arena, "%s", incident->op) : NULL,
+                                .count = incident->count,
+                                .line = incident->line,
+                                .verdict = SBP_VERDICT_FAILURE};
     c->type = sbp_oneflow_type(c->scratch, incident->op ? incident->op : "");
     c->type = type && !sbp_audit_knows(c->type) ? type : c->type;
     read_log_facts(c);
@@ -213,7 +215,10 @@ sbp_status sbp_diagnose_incidents(sbp_findings *findings, const sbp_incidents *i
     for (const sbp_incident *in = incidents->at; in < SBP_END(*incidents); in++) {
         if (selects && !is_named(in, op, exactly))
             continue;
-        sbp_case fresh = {arena, sbp_arena_child(arena), &routes, in,
+        sbp_case fresh = {.arena = arena,
+                          .scratch = sbp_arena_child(arena),
+                          .routes = &routes,
+                          .incident = in,
                           .finding = SBP_PUSH(arena, findings->list)};
         sbp_case c = fresh;
         diagnose(&c, options, type);

@@ -134,7 +134,10 @@ sbp_status sbp_lines_visit(sbp_arena *arena, const char *path, sbp_line_visitor 
     SBP_TRY(sbp_file_open(&file, arena, path, err));
     char *chunk = sbp_alloc(arena, CHUNK / 2, 1);
     char *decoded = sbp_alloc(arena, CHUNK, 1);
-    reader r = {visit, context, .line = sbp_alloc(arena, LONGEST + CHUNK + 1, 1), .number = 1};
+    reader r = {.visit = visit,
+                .context = context,
+                .line = sbp_alloc(arena, LONGEST + CHUNK + 1, 1),
+                .number = 1};
     memset(r.kind, SPACE, ' ' + 1);
     for (const char *c = "\033\\^&\xc2\xe2"; *c; c++)
         r.kind[(unsigned char)*c] = ESCAPES;

@@ -246,7 +246,7 @@ static bool judge_unreadable(sbp_study *s)
 void sbp_diagnose_mismatch(sbp_case *c)
 {
     const sbp_mismatch *m = &c->incident->mismatch;
-    sbp_study s = {c, m, m->inputs.at, .inputs = m->inputs.count};
+    sbp_study s = {.c = c, .m = m, .input = m->inputs.at, .inputs = m->inputs.count};
     sbp_study_list_rows(&s);
     sbp_case_audit(c, &s.rows, s.rows_are_whole);
     if (c->misfit || judge_unreadable(&s))
@@ -255,7 +255,7 @@ void sbp_diagnose_mismatch(sbp_case *c)
     const sbp_row *chosen =
         m->chosen && !m->rows_are_1d ? sbp_study_find_row(&s, &s.rows, m->chosen) : NULL;
     bool may_go_on = m->choice == SBP_CHOICE_MADE || (!m->choice && m->is_debug_print);
-    const sbp_row shown = {1, 1, .layout = &s.input[0].layout};
+    const sbp_row shown = {.inputs = 1, .operands = 1, .layout = &s.input[0].layout};
     exact = exact || !m->chose_its_input ? exact : &shown;
     if (exact && (!chosen || !sbp_study_measure(&s, chosen, 0).mismatches)) {
         judge_match(&s, exact);

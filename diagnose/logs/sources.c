@@ -96,7 +96,9 @@ static sbp_block *new_block(sbp_log_reader *r)
         sbp_log_close(r, 0);
     sbp_arena *arena = sbp_arena_child(r->arena);
     sbp_block *block = SBP_NEW(arena, sbp_block, 1);
-    *block = (sbp_block){arena, .listed.arena = arena, .rows_in_order = INT32_MAX,
+    *block = (sbp_block){.arena = arena,
+                         .listed.arena = arena,
+                         .rows_in_order = INT32_MAX,
                          .incident = {.line = r->number,
                                       .count = 1,
                                       .shape = SBP_NO_SHAPE,

@@ -27,7 +27,8 @@ static void expand(sbp_study *s, sbp_layout *layouts, int axis)
     const sbp_row *first = s->m->rows.at[0];
     if (axis == s->axes) {
         *SBP_PUSH(s->c->scratch, s->rows) = (sbp_row){
-            first->inputs, first->operands,
+            .inputs = first->inputs,
+            .operands = first->operands,
             .layout = sbp_copy(s->c->arena, layouts, (size_t)first->operands * sizeof *layouts)};
         return;
     }
@@ -76,7 +77,7 @@ static int mismatches(const sbp_study *s, const sbp_row *row, int input)
 
 sbp_option sbp_study_measure(const sbp_study *s, const sbp_row *row, int order)
 {
-    sbp_option o = {row, .order = order};
+    sbp_option o = {.row = row, .order = order};
     for (int i = 0; i < s->inputs; i++) {
         int count = mismatches(s, row, i);
         o.mismatches += count;
@@ -193,8 +194,10 @@ static void offer(const sbp_study *s, const sbp_option *o)
         if (mismatches(s, row, i) && (s->is_fixed[i] || !o->fixed_moves))
             fix->code = sbp_join(c->arena, fix->code, "\n",
                                  sbp_to_global(c->arena, s->input[i].name, NULL, &row->layout[i]));
-    *SBP_PUSH(c->arena, c->finding->nearest) =
-        (sbp_row){row->inputs, row->operands, row->layout, objection(s, row)};
+    *SBP_PUSH(c->arena, c->finding->nearest) = (sbp_row){.inputs = row->inputs,
+                                                         .operands = row->operands,
+                                                         .layout = row->layout,
+                                                         .reason = objection(s, row)};
 }
 
 static bool can_run(const sbp_study *s, const sbp_row *row)

@@ -21,7 +21,8 @@ const sbp_row *sbp_tally_row(sbp_tally *tally, const sbp_layout *layouts, int in
     void **row = sbp_map_slot(&tally->interned, key, size);
     if (!*row)
         *row = sbp_copy(tally->arena,
-                        &(sbp_row){inputs, operands,
+                        &(sbp_row){.inputs = inputs,
+                                   .operands = operands,
                                    .layout = sbp_copy(tally->arena, layouts,
                                                       (size_t)operands * sizeof *layouts)},
                         sizeof(sbp_row));
@@ -204,7 +205,9 @@ sbp_incidents sbp_tally_finish(sbp_tally *tally)
         if (in->op)
             *SBP_PUSH(tally->arena, *same) = in;
     }
-    sbp_incidents list = {SBP_NEW(tally->arena, sbp_incident, all->count), all->count, all->count};
+    sbp_incidents list = {.at = SBP_NEW(tally->arena, sbp_incident, all->count),
+                          .count = all->count,
+                          .capacity = all->count};
     for (int i = 0; i < all->count; i++)
         list.at[i] = *all->at[i];
     qsort(list.at, (size_t)list.count, sizeof *list.at, by_line);

@@ -37,7 +37,7 @@ static sbp_status check_choices(const sbp_setting *s, sbp_error *err)
         return SBP_BAD_INPUT(err, "\"%s\" will not do; give a list, as in [%s, %s]", s->text,
                              s->key->choices[0], s->key->choices[1]);
     for (int i = 0; i < s->value->members.count; i++) {
-        sbp_setting item = {s->key, .text = s->value->members.at[i].value->text};
+        sbp_setting item = {.key = s->key, .text = s->value->members.at[i].value->text};
         SBP_TRY(parse_choice(&item, err));
     }
     return SBP_OK;

@@ -34,10 +34,10 @@ static const char *where_in(const origin *from, int line)
 static sbp_status add_pin(const origin *from, const char *glob, const char *layout, int line,
                           sbp_error *err)
 {
-    sbp_setting pin = {sbp_key_find("parallel.pins"),
-                       where_in(from, line),
-                       from->name,
-                       from->has_lines ? line : 0,
+    sbp_setting pin = {.key = sbp_key_find("parallel.pins"),
+                       .where = where_in(from, line),
+                       .file = from->name,
+                       .line = from->has_lines ? line : 0,
                        .text = sbp_print(from->arena, "%s", glob),
                        .is_unset = strcasecmp(layout, "auto") == 0};
     if (!pin.is_unset && sbp_layout_parse(&pin.layout, layout, err) != SBP_OK) {
@@ -71,7 +71,12 @@ static sbp_status import_model(sbp_setting *setting, sbp_arena *arena, sbp_error
     SBP_TRY(sbp_json_parse(&root, arena, text, path, err));
     if (!sbp_value_get(root, "model_type")->kind && !sbp_value_get(root, "d_model")->kind)
         return SBP_BAD_INPUT(err, "%s has no model_type, so it is not a Hugging Face config", path);
-    origin from = {arena, setting->imported, path, path, .is_foreign = true, .is_import = true};
+    origin from = {.arena = arena,
+                   .settings = setting->imported,
+                   .name = path,
+                   .file = path,
+                   .is_foreign = true,
+                   .is_import = true};
     return add(&from, "model", root, 0, err);
 }
 
@@ -83,10 +88,10 @@ static sbp_status import_cluster(sbp_setting *setting, sbp_arena *arena, sbp_err
     SBP_TRY(sbp_yaml_parse(&root, arena, text, setting->text, err));
     if (root->members.count == 1 && sbp_value_get(root, "cluster")->kind)
         root = sbp_value_get(root, "cluster");
-    origin from = {arena,
-                   setting->imported,
-                   setting->text,
-                   setting->text,
+    origin from = {.arena = arena,
+                   .settings = setting->imported,
+                   .name = setting->text,
+                   .file = setting->text,
                    .has_lines = true,
                    .is_import = true,
                    .seen = &(sbp_map){.arena = arena}};
@@ -211,12 +216,12 @@ static bool add_entry(const origin *from, const char *name, const sbp_value *val
         if (!length || strncmp(name, key->name, length) != 0 || name[length] != '.')
             continue;
         *SBP_PUSH(from->arena, *from->settings) =
-            (sbp_setting){key,
-                          where_in(from, line),
-                          from->name,
-                          from->has_lines ? line : 0,
-                          value,
-                          "",
+            (sbp_setting){.key = key,
+                          .where = where_in(from, line),
+                          .file = from->name,
+                          .line = from->has_lines ? line : 0,
+                          .value = value,
+                          .text = "",
                           .entry = sbp_print(from->arena, "%s", name + length + 1)};
         return true;
     }
@@ -254,10 +259,10 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
         return from->is_foreign || sbp_key_is_section(name)
                    ? SBP_OK
                    : sbp_error_at(where, sbp_key_refuse(name, model, err), err);
-    sbp_setting setting = {key,
-                           where,
-                           from->name,
-                           from->has_lines ? line : 0,
+    sbp_setting setting = {.key = key,
+                           .where = where,
+                           .file = from->name,
+                           .line = from->has_lines ? line : 0,
                            .value = value,
                            .is_foreign = from->is_foreign};
     if (from->is_foreign || (key->is_harmless && !sbp_key_suits(key, model)))
@@ -311,13 +316,15 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
     config->name = !path ? "config" : piped ? "standard input" : sbp_print(arena, "%s", path);
     if (!path)
         return SBP_OK;
-    origin from = {arena,
-                   &config->settings,
-                   config->name,
-                   piped ? NULL : config->name,
+    origin from = {.arena = arena,
+                   .settings = &config->settings,
+                   .name = config->name,
+                   .file = piped ? NULL : config->name,
                    .has_lines = true,
                    .seen = &(sbp_map){.arena = arena}};
-    sbp_setting model = {sbp_key_find("model.from"), config->name, .text = config->name,
+    sbp_setting model = {.key = sbp_key_find("model.from"),
+                         .where = config->name,
+                         .text = config->name,
                          .imported = SBP_NEW(arena, sbp_settings, 1)};
     const sbp_value *root = NULL;
     sbp_bytes text = {"", 0};
@@ -373,7 +380,8 @@ void sbp_config_free(sbp_config *config)
 
 static sbp_status set(sbp_config *config, const char *key, const char *text, sbp_error *err)
 {
-    origin from = {config->arena, &config->settings,
+    origin from = {.arena = config->arena,
+                   .settings = &config->settings,
                    .name = sbp_print(config->arena, "--set %s", key)};
     const sbp_value *value = NULL;
     SBP_TRY(sbp_yaml_parse(&value, config->arena, (sbp_bytes){text, strlen(text)}, from.name, err));
@@ -397,7 +405,8 @@ sbp_status sbp_config_set(sbp_config *config, const char *key, const char *value
 
 static sbp_status pin(sbp_config *config, const char *glob, const char *layout, sbp_error *err)
 {
-    origin from = {config->arena, &config->settings,
+    origin from = {.arena = config->arena,
+                   .settings = &config->settings,
                    .name = sbp_print(config->arena, "--pin %s", glob)};
     return add_pin(&from, glob, layout, 0, err);
 }

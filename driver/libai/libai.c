@@ -68,9 +68,12 @@ static void warn(const reader *r, const char *path, const char *text)
 /* Sets our key to `text`, which follows from what stands at `path`. */
 static void derive(const reader *r, const char *key, const char *path, const char *text)
 {
-    sbp_value value = {text ? SBP_VALUE_SCALAR : SBP_VALUE_NULL, .text = text ? text : ""};
-    *SBP_PUSH(r->arena, r->out->settings) = (sbp_libai_setting){
-        key, sbp_copy(r->arena, &value, sizeof value), line_at(r, path), .is_hand = r->is_hand};
+    sbp_value value = {.kind = text ? SBP_VALUE_SCALAR : SBP_VALUE_NULL, .text = text ? text : ""};
+    *SBP_PUSH(r->arena, r->out->settings) =
+        (sbp_libai_setting){.key = key,
+                            .value = sbp_copy(r->arena, &value, sizeof value),
+                            .line = line_at(r, path),
+                            .is_hand = r->is_hand};
 }
 
 static void derive_count(const reader *r, const char *key, const char *path, int64_t count)
@@ -89,8 +92,8 @@ static bool copy(const reader *r, const char *key, const char *path)
 {
     const sbp_member *member = find(r, path);
     if (member)
-        *SBP_PUSH(r->arena, r->out->settings) =
-            (sbp_libai_setting){key, member->value, member->line, .is_hand = r->is_hand};
+        *SBP_PUSH(r->arena, r->out->settings) = (sbp_libai_setting){
+            .key = key, .value = member->value, .line = member->line, .is_hand = r->is_hand};
     return member != NULL;
 }
 
@@ -101,7 +104,7 @@ static sbp_status read_as(sbp_setting *out, const reader *r, const char *path, c
     const sbp_member *member = find(r, path);
     if (!member)
         return SBP_OK;
-    *out = (sbp_setting){key, .value = member->value};
+    *out = (sbp_setting){.key = key, .value = member->value};
     return sbp_error_at(where_at(r, path),
                         sbp_error_at(path, sbp_setting_parse(out, r->arena, NULL, err), err), err);
 }
@@ -169,9 +172,12 @@ typedef struct {
 /* clang-format on */
 
 static const family families[] = {
-    {"T5", "T5ForPreTraining", NULL, 5, .keys = {T5_KEYS}},
-    {"MT5", "MT5ForPreTraining", NULL, 5, .keys = {T5_KEYS}},
-    {"GPT", "GPTForPreTraining", "gpt2", 6,
+    {.prefix = "T5", .whole = "T5ForPreTraining", .needed = 5, .keys = {T5_KEYS}},
+    {.prefix = "MT5", .whole = "MT5ForPreTraining", .needed = 5, .keys = {T5_KEYS}},
+    {.prefix = "GPT",
+     .whole = "GPTForPreTraining",
+     .type = "gpt2",
+     .needed = 6,
      .keys = {{"vocab_size", "vocab_size"},
               {"n_embd", "hidden_size"},
               {"n_inner", "ffn_hidden_size"},
@@ -182,14 +188,27 @@ static const family families[] = {
               {"attn_pdrop", "attention_dropout_prob"},
               {"resid_pdrop", "output_dropout_prob"},
               {"layer_norm_epsilon", "layernorm_epsilon"}}},
-    {"Bert", "BertForPreTraining", "bert", 6,
+    {.prefix = "Bert",
+     .whole = "BertForPreTraining",
+     .type = "bert",
+     .needed = 6,
      .keys = {SIZES,
               {"type_vocab_size", "num_tokentypes"},
               {"hidden_dropout_prob", "hidden_dropout_prob"},
               {"attention_probs_dropout_prob", "attention_probs_dropout_prob"},
               {"layer_norm_eps", "layernorm_eps"}}},
-    {"Llama", "LlamaForCausalLM", "llama", 6, .keys = {LLAMA_KEYS}, .has_whole_head = true},
-    {"Qwen2", "Qwen2ForCausalLM", "qwen2", 6, .keys = {LLAMA_KEYS}, .has_whole_head = true},
+    {.prefix = "Llama",
+     .whole = "LlamaForCausalLM",
+     .type = "llama",
+     .needed = 6,
+     .keys = {LLAMA_KEYS},
+     .has_whole_head = true},
+    {.prefix = "Qwen2",
+     .whole = "Qwen2ForCausalLM",
+     .type = "qwen2",
+     .needed = 6,
+     .keys = {LLAMA_KEYS},
+     .has_whole_head = true},
 };
 
 /* All of LiBai's own models that we build take a `cfg`. */
@@ -467,7 +486,8 @@ static sbp_status read_hand_plan(reader *r, const sizes *s, sbp_error *err)
 sbp_status sbp_libai_read(sbp_libai *out, sbp_arena *arena, const sbp_value *root, const char *name,
                           const char *file, sbp_error *err)
 {
-    reader r = {out, arena, root, .name = name, .file = file, .is_graph = true};
+    reader r = {
+        .out = out, .arena = arena, .root = root, .name = name, .file = file, .is_graph = true};
     const family *f = NULL;
     sizes s = {0};
     *out = (sbp_libai){.warnings = ""};

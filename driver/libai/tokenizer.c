@@ -56,11 +56,11 @@ static int64_t count_pieces(sbp_arena *scratch, sbp_bytes file)
 const sbp_libai_tokenizer *sbp_libai_tokenizer_find(const char *name)
 {
     static const sbp_libai_tokenizer tokenizers[] = {
-        {"GPT2Tokenizer", .count = count_entries},
-        {"Qwen2Tokenizer", .count = count_entries},
-        {"BertTokenizer", .count = count_lines},
-        {"T5Tokenizer", .count = count_pieces, .has_extra_ids = true},
-        {"LlamaTokenizer", .count = NULL},
+        {.name = "GPT2Tokenizer", .count = count_entries},
+        {.name = "Qwen2Tokenizer", .count = count_entries},
+        {.name = "BertTokenizer", .count = count_lines},
+        {.name = "T5Tokenizer", .count = count_pieces, .has_extra_ids = true},
+        {.name = "LlamaTokenizer", .count = NULL},
     };
     for (int t = 0; t < SBP_COUNT(tokenizers); t++)
         if (strcmp(tokenizers[t].name, name) == 0)

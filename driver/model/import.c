@@ -21,7 +21,8 @@ static sbp_status read_options(sbp_import_options *o, sbp_arena *arena, const sb
     for (int i = 0; i < inputs.count; i++) {
         const sbp_setting *entry = &inputs.at[i];
         sbp_given_input *given = SBP_PUSH(arena, o->inputs);
-        *given = (sbp_given_input){tensor_name(arena, file, entry->entry), .where = entry->where};
+        *given = (sbp_given_input){.name = tensor_name(arena, file, entry->entry),
+                                   .where = entry->where};
         SBP_TRY(sbp_entry_shape(&given->shape, arena, entry, err));
         given->is_number = entry->value->kind == SBP_VALUE_SCALAR && given->shape.dims == 1;
     }

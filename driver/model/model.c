@@ -129,13 +129,15 @@ static void note_other_heads(sbp_words *departures, const context *c)
         unsigned models;
         const char *endings[2], *parts;
     } wholes[] = {
-        {SBP_FOR_T5,
-         {"ForConditionalGeneration", "WithLMHead"},
-         "encoder, decoder and output head"},
-        {SBP_FOR_GPT2 | SBP_FOR_LLAMA, {"ForCausalLM", "LMHeadModel"}, "decoder and output head"},
-        {SBP_FOR_BERT,
-         {"ForPreTraining"},
-         "encoder, pooler, and the heads for tokens and for sentences"},
+        {.models = SBP_FOR_T5,
+         .endings = {"ForConditionalGeneration", "WithLMHead"},
+         .parts = "encoder, decoder and output head"},
+        {.models = SBP_FOR_GPT2 | SBP_FOR_LLAMA,
+         .endings = {"ForCausalLM", "LMHeadModel"},
+         .parts = "decoder and output head"},
+        {.models = SBP_FOR_BERT,
+         .endings = {"ForPreTraining"},
+         .parts = "encoder, pooler, and the heads for tokens and for sentences"},
     };
     const sbp_setting *named = sbp_config_get(c->config, "model.architectures");
     for (int w = 0; named && w < SBP_COUNT(wholes); w++)
@@ -170,8 +172,11 @@ static void note_quantization(sbp_words *departures, const context *c)
 sbp_status sbp_resolve_model(sbp_plan *plan, const sbp_config *config, sbp_dtype precision,
                              const char *accumulation_where, sbp_error *err)
 {
-    const context c = {plan, config, accumulation_where, precision,
-                       sbp_config_integer(config, "train.attention", 0)};
+    const context c = {.plan = plan,
+                       .config = config,
+                       .accumulation_where = accumulation_where,
+                       .precision = precision,
+                       .is_plain = sbp_config_integer(config, "train.attention", 0)};
     unsigned model = sbp_config_model(config);
     sbp_graph *graph = NULL;
     if (model == SBP_FOR_GRAPH)

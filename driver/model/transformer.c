@@ -37,9 +37,18 @@ static sbp_transformer read_llama(const sbp_config *config, sbp_model_type type)
 {
     static const struct {
         int64_t vocabulary, feed_forward, positions, key_value_heads;
-    } defaults[] = {[SBP_MODEL_LLAMA] = {32000, 11008, 2048, 0},
-                    [SBP_MODEL_MISTRAL] = {32000, 14336, 131072, 8},
-                    [SBP_MODEL_QWEN2] = {151936, 22016, 32768, 32}};
+    } defaults[] = {[SBP_MODEL_LLAMA] = {.vocabulary = 32000,
+                                         .feed_forward = 11008,
+                                         .positions = 2048,
+                                         .key_value_heads = 0},
+                    [SBP_MODEL_MISTRAL] = {.vocabulary = 32000,
+                                           .feed_forward = 14336,
+                                           .positions = 131072,
+                                           .key_value_heads = 8},
+                    [SBP_MODEL_QWEN2] = {.vocabulary = 151936,
+                                         .feed_forward = 22016,
+                                         .positions = 32768,
+                                         .key_value_heads = 32}};
     bool is_llama = type == SBP_MODEL_LLAMA;
     bool has_bias = is_llama && COUNT("attention_bias", false);
     /* Where the key is null, or Llama's is absent, settle_heads() makes them as many as the heads.

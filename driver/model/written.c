@@ -193,7 +193,8 @@ static sbp_status read_source(reader *r, const sbp_setting *entry, sbp_file_kind
                         r->err);
     record->has_shape = record->has_item = true;
     record->item = sbp_map_find(&r->is_index, name, strlen(name)) ? SBP_ITEM_INT32 : SBP_ITEM_FP32;
-    *stored = (sbp_file_tensor){record->shape, record->item, .absence = "it is a parameter"};
+    *stored = (sbp_file_tensor){
+        .shape = record->shape, .item = record->item, .absence = "it is a parameter"};
     node->stored = stored;
     node->line = entry->line;
     *SBP_PUSH(r->arena, node->outputs) = name;
@@ -203,11 +204,17 @@ static sbp_status read_source(reader *r, const sbp_setting *entry, sbp_file_kind
 sbp_status sbp_written_graph(sbp_model_file *out, sbp_arena *arena, const sbp_config *config,
                              const sbp_map *rules, sbp_error *err)
 {
-    static const sbp_mapping any[] = {{"*", .map = map_node}, {0}};
+    static const sbp_mapping any[] = {{.type = "*", .map = map_node}, {0}};
     static const sbp_mapping *const tables[] = {any, NULL};
     const sbp_settings nodes = sbp_config_entries(arena, config, "model.graph");
-    reader r = {arena, rules, &out->graph, {.arena = arena}, {.arena = arena}, err};
-    *out = (sbp_model_file){config->name, "graph", tables, .is_typed = true};
+    reader r = {.arena = arena,
+                .rules = rules,
+                .graph = &out->graph,
+                .is_read = {.arena = arena},
+                .is_index = {.arena = arena},
+                .err = err};
+    *out = (sbp_model_file){
+        .path = config->name, .format = "graph", .mappings = tables, .is_typed = true};
     for (int i = 0; i < nodes.count; i++)
         SBP_TRY(at_entry(arena, &nodes.at[i], read_node(&r, &nodes.at[i]), err));
     spread_indices(&r);

@@ -224,7 +224,10 @@ static sbp_status build(builder *b, int *line, sbp_bytes text, const char *advic
                                              .yajl_end_array = on_end};
     sbp_arena *scratch = b->keys.arena;
     yajl_handle parser =
-        yajl_alloc(&callbacks, &(yajl_alloc_funcs){allocate, reallocate, keep, scratch}, b);
+        yajl_alloc(&callbacks,
+                   &(yajl_alloc_funcs){
+                       .malloc = allocate, .realloc = reallocate, .free = keep, .ctx = scratch},
+                   b);
     b->most_values = SBP_MOST_VALUES + text.size / BYTES_A_FURTHER_VALUE;
     text = from_python(scratch, text);
     bool is_read =

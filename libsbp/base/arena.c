@@ -179,7 +179,7 @@ void sbp_arena_defer(sbp_arena *arena, void (*release)(void *), void *resource)
         release(resource);
         sbp_arena_unwind(arena);
     }
-    *d = (deferred){arena->deferred, release, resource};
+    *d = (deferred){.next = arena->deferred, .release = release, .resource = resource};
     arena->deferred = d;
 }
 

@@ -143,7 +143,7 @@ static void attention(const sbp_call *call)
     for (int64_t b = 0; b < sbp_extent(call, SBP_ATTENTION_Q, 0); b++)
         for (int64_t q = 0; q < sbp_extent(call, SBP_ATTENTION_Q, 1); q++)
             for (int64_t h = 0; h < sbp_extent(call, SBP_ATTENTION_Q, 2); h++)
-                attend(call, (query){b, q, h});
+                attend(call, (query){.b = b, .q = q, .h = h});
 }
 
 static int factor_at(const sbp_rule *rule, int operand, int dim)
@@ -200,7 +200,8 @@ sbp_status sbp_attention_check_bias(const sbp_rule *rule, int bias, sbp_error *e
 
 SBP_BINDER(bind_attention)
 {
-    static const sbp_rule_text grouped = {"bqhd,bkgd,bkgd,bq,bk,hr->bqhd,bhq", .whole = "kdrg"};
+    static const sbp_rule_text grouped = {.text = "bqhd,bkgd,bkgd,bq,bk,hr->bqhd,bhq",
+                                          .whole = "kdrg"};
     SBP_TRY(sbp_attention_bind_heads(rule, text, &grouped, 2, 2, to, err));
     return sbp_attention_check_bias(rule, SBP_ATTENTION_BIAS, err);
 }
@@ -251,8 +252,9 @@ static int64_t attention_scratch(const sbp_shape *local)
 const sbp_op_def sbp_attention_ops[] = {
     {.name = "relative_bias",
      .inputs = 1,
-     .attr = {{"bidirectional", 1, 0, 1}, {"max_distance", 128, 1, 1e9}},
-     .rule = {"nh->hr", .summed = "n"},
+     .attr = {{.name = "bidirectional", .fallback = 1, .most = 1},
+              {.name = "max_distance", .fallback = 128, .least = 1, .most = 1e9}},
+     .rule = {.text = "nh->hr", .summed = "n"},
      .bind = bind_relative_bias,
      .linear = 1,
      .flops_each = 1,
@@ -263,11 +265,14 @@ const sbp_op_def sbp_attention_ops[] = {
     {.name = "attention",
      .inputs = 6,
      .optional_inputs = 1,
-     .attr = {{"causal", SBP_NOT_CAUSAL, SBP_NOT_CAUSAL, SBP_CAUSAL_BALANCED},
-              {"dropout", 0, 0, 1 - FLT_EPSILON},
-              {"scale", 1, 0, DBL_MAX},
+     .attr = {{.name = "causal",
+               .fallback = SBP_NOT_CAUSAL,
+               .least = SBP_NOT_CAUSAL,
+               .most = SBP_CAUSAL_BALANCED},
+              {.name = "dropout", .most = 1 - FLT_EPSILON},
+              {.name = "scale", .fallback = 1, .most = DBL_MAX},
               SBP_COUNTER("window", 0, 0)},
-     .rule = {"bqhd,bkhd,bkhd,bq,bk,hr->bqhd,bhq", .whole = "kdr"},
+     .rule = {.text = "bqhd,bkhd,bkhd,bq,bk,hr->bqhd,bhq", .whole = "kdr"},
      .bind = bind_attention,
      .index_inputs = 8 | 16,
      .constant_outputs = 2,

@@ -257,7 +257,9 @@ const sbp_op_def sbp_axis_ops[] = {
      .attr = {SBP_AXIS("axis", -1), SBP_COUNTER("k", 1, 1), SBP_FLAG("smallest")},
      .takes_any_type = true, .constant_outputs = 2, .index_outputs = 2,
      .later_outputs = {"indices"}, .saved_outputs = 2},
-    {ALONG(normalize, bind_normalize, 5), .attr = {{"epsilon", 1e-5, 0, 1}, {"centers", 1, 0, 1}},
+    {ALONG(normalize, bind_normalize, 5),
+     .attr = {{.name = "epsilon", .fallback = 1e-5, .most = 1},
+              {.name = "centers", .fallback = 1, .most = 1}},
      .list = {SBP_AXIS("axes", 0)}, .saved_inputs = 1, .backward_flops = 2},
     {0},
 };

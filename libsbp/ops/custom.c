@@ -85,7 +85,7 @@ sbp_status sbp_op_einsum(const sbp_op_def **out, sbp_arena *arena, const char *t
                 summed[strlen(summed)] = *c;
     sbp_op_def *def = SBP_NEW(arena, sbp_op_def, 1);
     *def = (sbp_op_def){.name = "einsum",
-                        .rule = {text, .summed = *summed ? summed : NULL},
+                        .rule = {.text = text, .summed = *summed ? summed : NULL},
                         .linear = (1U << terms.inputs) - 1,
                         .reference = einsum};
     *out = def;
@@ -104,7 +104,7 @@ const sbp_op_def *sbp_op_unknown(sbp_arena *arena, const char *name)
     const sbp_op_def def = {.name = name,
                             .inputs = SBP_MAX_INPUTS,
                             .optional_inputs = SBP_MAX_INPUTS,
-                            .attr = {{"type", 0, 0, SBP_BYTES}},
+                            .attr = {{.name = "type", .most = SBP_BYTES}},
                             .bind = bind_unknown,
                             .takes_any_type = true,
                             .converts = true,

@@ -82,8 +82,8 @@ SBP_BINDER(bind_dot_attention)
                                            : "bhqd,b%ckd,b%cke,%s->bhqe",
                      h, h, term);
     }
-    return sbp_attention_bind_heads(rule, &(sbp_rule_text){texts[0].text, .whole = "kde"},
-                                    &(sbp_rule_text){texts[1].text, .whole = "kdeg"},
+    return sbp_attention_bind_heads(rule, &(sbp_rule_text){.text = texts[0].text, .whole = "kde"},
+                                    &(sbp_rule_text){.text = texts[1].text, .whole = "kdeg"},
                                     heads_dim(attr), heads_dim(attr), to, err);
 }
 

@@ -152,7 +152,7 @@ SBP_BINDER(bind_channels)
 const sbp_op_def sbp_function_ops[] = {
     {.name = "assign",
      .inputs = 2,
-     .rule = {"...,...->..."},
+     .rule = {.text = "...,...->..."},
      .takes_any_type = true,
      .constant_outputs = 1,
      .is_elementwise = true,
@@ -171,7 +171,7 @@ const sbp_op_def sbp_function_ops[] = {
      .reference = bias_add},
     {.name = "batch_norm",
      .inputs = 5,
-     .attr = {SBP_AXIS("axis", 1), {"epsilon", 1e-5, 0, 1}},
+     .attr = {SBP_AXIS("axis", 1), {.name = "epsilon", .fallback = 1e-5, .most = 1}},
      .bind = bind_channels,
      .constant_inputs = 8 | 16,
      .saved_inputs = 1 | 2 | 8 | 16,

@@ -16,7 +16,10 @@ typedef struct {
 static place place_of(const sbp_view *scores, int64_t i)
 {
     const int64_t *n = scores->shard.shape.extent;
-    return (place){i / n[3] / n[2] / n[1], i / n[3] / n[2] % n[1], i / n[3] % n[2], i % n[3]};
+    return (place){.b = i / n[3] / n[2] / n[1],
+                   .h = i / n[3] / n[2] % n[1],
+                   .q = i / n[3] % n[2],
+                   .k = i % n[3]};
 }
 
 /* Where a score's row starts in an operand (samples, positions, heads, depth). */
@@ -61,7 +64,8 @@ static void masked_softmax(const sbp_call *call)
     for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++) {
         place own = place_of(&call->operand[0], i);
         double total = 0;
-        for (place at = {own.b, own.h, own.q, 0}; at.k < sbp_extent(call, 0, 3); at.k++)
+        for (place at = {.b = own.b, .h = own.h, .q = own.q, .k = 0}; at.k < sbp_extent(call, 0, 3);
+             at.k++)
             total += is_seen(call, at) ? exp(x[i - own.k + at.k] - x[i]) : 0;
         sbp_values(call, 3)[i] = is_seen(call, own) ? 1 / total : 0;
     }
@@ -83,14 +87,14 @@ static void attend(const sbp_call *call)
 
 SBP_BINDER(bind_scores)
 {
-    static const sbp_rule_text grouped = {"bqhd,bkgd,hr->bhqk", .whole = "kdrg"};
+    static const sbp_rule_text grouped = {.text = "bqhd,bkgd,hr->bhqk", .whole = "kdrg"};
     SBP_TRY(sbp_attention_bind_heads(rule, text, &grouped, 2, 2, to, err));
     return sbp_attention_check_bias(rule, 2, err);
 }
 
 SBP_BINDER(bind_attend)
 {
-    static const sbp_rule_text grouped = {"bhqk,bkgd->bqhd", .whole = "kdg"};
+    static const sbp_rule_text grouped = {.text = "bhqk,bkgd->bqhd", .whole = "kdg"};
     return sbp_attention_bind_heads(rule, text, &grouped, 1, 2, to, err);
 }
 
@@ -110,8 +114,8 @@ const sbp_op_def sbp_scores_ops[] = {
     {.name = "scores",
      .inputs = 3,
      .optional_inputs = 1,
-     .attr = {{"scale", 1, 0, DBL_MAX}},
-     .rule = {"bqhd,bkhd,hr->bhqk", .whole = "kdr"},
+     .attr = {{.name = "scale", .fallback = 1, .most = DBL_MAX}},
+     .rule = {.text = "bqhd,bkhd,hr->bhqk", .whole = "kdr"},
      .bind = bind_scores,
      .saved_inputs = 3,
      .unit = SBP_UNIT_MATMUL,
@@ -121,7 +125,7 @@ const sbp_op_def sbp_scores_ops[] = {
     {.name = "masked_softmax",
      .inputs = 3,
      .attr = {SBP_FLAG("causal"), SBP_COUNTER("window", 0, 0)},
-     .rule = {"bhqk,bq,bk->bhqk", .whole = "k"},
+     .rule = {.text = "bhqk,bq,bk->bhqk", .whole = "k"},
      .index_inputs = 2 | 4,
      .saved_outputs = 1,
      .flops_each = 12,
@@ -129,7 +133,7 @@ const sbp_op_def sbp_scores_ops[] = {
      .reference = masked_softmax},
     {.name = "attend",
      .inputs = 2,
-     .rule = {"bhqk,bkhd->bqhd", .whole = "kd"},
+     .rule = {.text = "bhqk,bkhd->bqhd", .whole = "kd"},
      .bind = bind_attend,
      .linear = 3,
      .saved_inputs = 3,

@@ -22,8 +22,20 @@ typedef struct {
 static form form_of(const sbp_shape *shape, const double *attr)
 {
     int spatial = shape->dims - 2;
-    return attr[CHANNELS_LAST] != 0 ? (form){spatial, 1, spatial + 1, 0, spatial, spatial + 1, attr}
-                                    : (form){spatial, 2, 1, 2, 1, 0, attr};
+    return attr[CHANNELS_LAST] != 0 ? (form){.spatial = spatial,
+                                             .first = 1,
+                                             .channel = spatial + 1,
+                                             .first_tap = 0,
+                                             .takes = spatial,
+                                             .gives = spatial + 1,
+                                             .attr = attr}
+                                    : (form){.spatial = spatial,
+                                             .first = 2,
+                                             .channel = 1,
+                                             .first_tap = 2,
+                                             .takes = 1,
+                                             .gives = 0,
+                                             .attr = attr};
 }
 
 static double item(const form *f, int list, int index)
@@ -158,8 +170,9 @@ static sbp_status bind_convolution(sbp_rule *rule, const int operand[3], const s
         terms[operand[part]] = term_of(&f, part);
     sbp_text_add(&text, "%s,%s->%s", terms[0].text, terms[1].text, terms[2].text);
     const char *summed = operand[IMAGE] == 2 ? "m" : operand[FILTER] == 2 ? "n" : "c";
-    return sbp_rule_bind(rule, &(sbp_rule_text){text.text, "hijuvwpqr", .summed = summed},
-                         &shape[2], err);
+    return sbp_rule_bind(
+        rule, &(sbp_rule_text){.text = text.text, .whole = "hijuvwpqr", .summed = summed},
+        &shape[2], err);
 }
 
 static double convolution_flops(const sbp_shape *filter, const sbp_shape *features,
@@ -199,7 +212,7 @@ static pooled pool_at(const sbp_call *call, const sbp_view *image, sbp_place win
 {
     const form f = form_of(&image->whole.shape, call->attr);
     sbp_view taps = {.shard.shape.dims = f.spatial};
-    pooled result = {window, .max = -INFINITY};
+    pooled result = {.largest = window, .max = -INFINITY};
     for (int s = 0; s < f.spatial; s++)
         taps.shard.shape.extent[s] = (int64_t)item(&f, KERNEL, s);
     for (int64_t j = 0; j < sbp_view_elements(&taps); j++) {

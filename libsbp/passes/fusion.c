@@ -64,7 +64,9 @@ static void join_own_node(const grouper *g, int index)
 int *sbp_fusion_groups(sbp_arena *arena, const sbp_graph *graph)
 {
     int count = graph->ops.count;
-    const grouper g = {graph, SBP_NEW(arena, op_list, count), SBP_NEW(arena, int, count)};
+    const grouper g = {.graph = graph,
+                       .readers = SBP_NEW(arena, op_list, count),
+                       .group = SBP_NEW(arena, int, count)};
     for (int o = 0; o < count; o++) {
         g.group[o] = o;
         for (int i = 0; i < graph->ops.at[o].rule->inputs; i++) {

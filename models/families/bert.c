@@ -122,8 +122,10 @@ static int token_loss(const sbp_stack *s, const dialect *d, int x)
 static int sentence_loss(const sbp_stack *s, const dialect *d, int x)
 {
     const sbp_builder *b = &s->b;
-    const sbp_tensor_spec labels = {
-        d->sentence_labels, SBP_INT32, {1, {b->samples}}, {SBP_ROLE_BATCH}};
+    const sbp_tensor_spec labels = {.name = d->sentence_labels,
+                                    .dtype = SBP_INT32,
+                                    .shape = {1, {b->samples}},
+                                    .role = {SBP_ROLE_BATCH}};
     x = sbp_build_unary(b, "first_token", sbp_build_name(b, d->pooler, "first_token"), x);
     x = activated(s, d->pooler, x, sbp_stack_width(s), "tanh");
     x = sbp_stack_linear(s, d->sentences, x, (sbp_dim){2, SBP_ROLE_NONE}, sbp_stack_width(s), true);

@@ -4,7 +4,10 @@
 static int norm(const sbp_stack *s, const char *module, int x)
 {
     int gain = sbp_stack_weight(s, module, sbp_stack_width(s), (sbp_dim){0});
-    return sbp_build_op(&s->b, (sbp_op_spec){"rms_norm", module, .inputs = 2, .input = {x, gain},
+    return sbp_build_op(&s->b, (sbp_op_spec){.type = "rms_norm",
+                                             .name = module,
+                                             .inputs = 2,
+                                             .input = {x, gain},
                                              .attr = {{"epsilon", s->model->epsilon}}});
 }
 

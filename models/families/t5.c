@@ -34,7 +34,8 @@ sbp_t5_spans sbp_t5_spans_for(int64_t source_length)
         int64_t spans = llrint((double)hidden / 3);
         if (raw - hidden + spans + 1 > source_length)
             return found;
-        found = (sbp_t5_spans){raw, hidden, spans, hidden + spans + 1};
+        found = (sbp_t5_spans){
+            .raw = raw, .hidden = hidden, .spans = spans, .targets = hidden + spans + 1};
     }
 }
 
@@ -87,7 +88,10 @@ static int norm(const builder *b, const char *name, int x)
 {
     int gain = weight(b, name, (sbp_dim){b->model->d_model, SBP_ROLE_NONE}, (sbp_dim){0}, 1, 0);
     return sbp_graph_op(b->base.graph,
-                        &(sbp_op_spec){"rms_norm", name, .inputs = 2, .input = {x, gain},
+                        &(sbp_op_spec){.type = "rms_norm",
+                                       .name = name,
+                                       .inputs = 2,
+                                       .input = {x, gain},
                                        .attr = {{"epsilon", b->model->layer_norm_epsilon}}});
 }
 
@@ -120,10 +124,16 @@ static int attention(const builder *b, const char *module, int x, const stack *s
     int q = project_heads(b, join(b, module, "q"), x, s->length, d_model * (double)b->model->d_kv);
     int k = project_heads(b, join(b, module, "k"), context, source->length, d_model);
     int v = project_heads(b, join(b, module, "v"), context, source->length, d_model);
-    int heads = sbp_build_attention(
-        &b->base, join(b, module, "attention"),
-        (sbp_attention_spec){q, k, v, s->mask, source->mask, memory ? -1 : s->bias,
-                             !memory && s->causal, b->model->dropout_rate, 1});
+    int heads = sbp_build_attention(&b->base, join(b, module, "attention"),
+                                    (sbp_attention_spec){.q = q,
+                                                         .k = k,
+                                                         .v = v,
+                                                         .q_segments = s->mask,
+                                                         .k_segments = source->mask,
+                                                         .bias = memory ? -1 : s->bias,
+                                                         .causal = !memory && s->causal,
+                                                         .dropout = b->model->dropout_rate,
+                                                         .scale = 1});
     sbp_dim inner = heads_width(b);
     int flat = sbp_build_reshape(&b->base, join(b, module, "merge"), heads,
                                  (sbp_shape){3, {b->base.samples, s->length, inner.extent}});
@@ -176,8 +186,11 @@ static int position_bias(const builder *b, const stack *s)
                        (sbp_dim){m->num_heads, SBP_ROLE_HEADS}, (double)m->d_model);
     return sbp_graph_op(
         b->base.graph,
-        &(sbp_op_spec){"relative_bias", join(b, module, "position_bias"), .inputs = 1,
-                       .input = {table}, .to = &(sbp_shape){2, {m->num_heads, 2 * s->length - 1}},
+        &(sbp_op_spec){.type = "relative_bias",
+                       .name = join(b, module, "position_bias"),
+                       .inputs = 1,
+                       .input = {table},
+                       .to = &(sbp_shape){2, {m->num_heads, 2 * s->length - 1}},
                        .attr = {{"bidirectional", !s->causal},
                                 {"max_distance", (double)m->relative_attention_max_distance}}});
 }
@@ -202,12 +215,18 @@ sbp_status sbp_t5_build(sbp_graph **out, sbp_arena *arena, const sbp_t5 *model,
     sbp_dim vocabulary = {model->vocab_size, SBP_ROLE_VOCABULARY};
     int embeddings = matrix(&b, "shared", vocabulary, model_width(&b), 1);
 
-    stack encoder = {"encoder", batch->source_length, model->num_layers, .causal = false};
+    stack encoder = {.name = "encoder",
+                     .length = batch->source_length,
+                     .layers = model->num_layers,
+                     .causal = false};
     encoder.mask = sbp_build_tokens(&b.base, "attention_mask", encoder.length);
     run_stack(&b, &encoder, sbp_build_tokens(&b.base, "input_ids", encoder.length), embeddings,
               NULL);
 
-    stack decoder = {"decoder", batch->target_length, model->num_decoder_layers, .causal = true};
+    stack decoder = {.name = "decoder",
+                     .length = batch->target_length,
+                     .layers = model->num_decoder_layers,
+                     .causal = true};
     decoder.mask = sbp_build_tokens(&b.base, "decoder_attention_mask", decoder.length);
     run_stack(&b, &decoder, sbp_build_tokens(&b.base, "decoder_input_ids", decoder.length),
               embeddings, &encoder);
@@ -215,7 +234,10 @@ sbp_status sbp_t5_build(sbp_graph **out, sbp_arena *arena, const sbp_t5 *model,
     int x = decoder.hidden;
     if (model->scale_decoder_outputs)
         x = sbp_graph_op(b.base.graph,
-                         &(sbp_op_spec){"scale", "decoder.scale", .inputs = 1, .input = {x},
+                         &(sbp_op_spec){.type = "scale",
+                                        .name = "decoder.scale",
+                                        .inputs = 1,
+                                        .input = {x},
                                         .attr = {{"factor", 1 / sqrt((double)model->d_model)}}});
     int head = model->tie_word_embeddings ? embeddings
                                           : matrix(&b, "lm_head", vocabulary, model_width(&b), 1);

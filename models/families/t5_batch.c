@@ -15,8 +15,9 @@ sbp_batch sbp_batch_new(sbp_arena *arena, const sbp_t5_batch *sizes)
     for (int i = 0; i < SBP_BATCH_INPUTS; i++) {
         sbp_shape shape = {
             2, {sizes->samples, i < SBP_LABELS ? sizes->source_length : sizes->target_length}};
-        batch.input[i] =
-            (sbp_input){names[i], i == SBP_LABEL_COUNT ? (sbp_shape){0} : shape, values};
+        batch.input[i] = (sbp_input){.name = names[i],
+                                     .shape = i == SBP_LABEL_COUNT ? (sbp_shape){0} : shape,
+                                     .values = values};
         for (int64_t left = sbp_shape_elements(&batch.input[i].shape); left > 0; left--)
             *values++ = i == SBP_MASK || i == SBP_DECODER_MASK;
     }

@@ -5,7 +5,10 @@
 sbp_status sbp_transformer_build(sbp_graph **out, sbp_builder b, sbp_architecture *architecture,
                                  const sbp_transformer *model, int64_t length, sbp_error *err)
 {
-    const sbp_stack s = {b, model, length, sbp_build_tokens(&b, "attention_mask", length)};
+    const sbp_stack s = {.b = b,
+                         .model = model,
+                         .length = length,
+                         .mask = sbp_build_tokens(&b, "attention_mask", length)};
     return sbp_build_finish(out, &b, architecture(&s), err);
 }
 
@@ -35,7 +38,9 @@ int sbp_stack_linear(const sbp_stack *s, const char *module, int x, sbp_dim out,
 int sbp_stack_layer_norm(const sbp_stack *s, const char *module, int x, sbp_dim width)
 {
     int gain = sbp_stack_weight(s, module, width, (sbp_dim){0});
-    return sbp_build_op(&s->b, (sbp_op_spec){"layer_norm", module, .inputs = 3,
+    return sbp_build_op(&s->b, (sbp_op_spec){.type = "layer_norm",
+                                             .name = module,
+                                             .inputs = 3,
                                              .input = {x, gain, bias(s, module, width)},
                                              .attr = {{"epsilon", s->model->epsilon}}});
 }
@@ -48,7 +53,10 @@ int sbp_stack_embed(const sbp_stack *s, const char *module, int ids, sbp_dim row
 
 int sbp_stack_add_positions(const sbp_stack *s, const char *module, int x, sbp_dim width)
 {
-    const sbp_tensor_spec ids = {"position_ids", SBP_INT32, {1, {s->length}}, {SBP_ROLE_SEQUENCE}};
+    const sbp_tensor_spec ids = {.name = "position_ids",
+                                 .dtype = SBP_INT32,
+                                 .shape = {1, {s->length}},
+                                 .role = {SBP_ROLE_SEQUENCE}};
     int positions = sbp_stack_embed(s, module, sbp_graph_input(s->b.graph, &ids),
                                     (sbp_dim){s->model->positions, SBP_ROLE_NONE}, width);
     return sbp_build_binary(&s->b, "add", sbp_build_name(&s->b, module, "added"), x, positions);

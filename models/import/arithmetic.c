@@ -26,7 +26,7 @@ const sbp_attrs *sbp_attrs_with(sbp_importer *im, const sbp_attrs *attrs, const 
 
 sbp_expr *sbp_expr_unary(sbp_importer *im, const char *op, sbp_expr *x, double attribute)
 {
-    sbp_expr_spec spec = {op, .input = {x}, .attr = {{NULL, attribute}}};
+    sbp_expr_spec spec = {.op = op, .input = {x}, .attr = {{NULL, attribute}}};
     if (sbp_op_find(&spec.def, op, NULL) == SBP_OK)
         spec.attr[0].name = spec.def->attr[0].name;
     return sbp_expr_apply(im, &spec);

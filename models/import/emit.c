@@ -68,10 +68,10 @@ static sbp_status emit_source(emitter *e, sbp_expr *x, const char *user, sbp_err
 {
     bool is_parameter = x->depends == SBP_ON_WEIGHTS;
     sbp_tensor tensor = {
-        unique(e, x->name ? x->name : sbp_print(e->im->arena, "%s.constant", user)),
-        is_parameter ? SBP_TENSOR_PARAMETER : SBP_TENSOR_INPUT,
-        x->dtype,
-        x->shape,
+        .name = unique(e, x->name ? x->name : sbp_print(e->im->arena, "%s.constant", user)),
+        .kind = is_parameter ? SBP_TENSOR_PARAMETER : SBP_TENSOR_INPUT,
+        .dtype = x->dtype,
+        .shape = x->shape,
         .is_constant = !(x->depends & (SBP_ON_WEIGHTS | SBP_ON_INPUTS)),
         .is_state = x->kind == SBP_FILE_SLOT};
     if (x->record)
@@ -146,8 +146,8 @@ static sbp_status emit_inputs(emitter *e, sbp_import *out, sbp_error *err)
                 continue;
             if (!x->name)
                 return SBP_BAD_INPUT(err, "an input of the model has no name; export it again");
-            *SBP_PUSH(e->im->keep, out->inputs) =
-                (sbp_port){sbp_name_copy(e->im->keep, x->name), x->shape, x->dtype};
+            *SBP_PUSH(e->im->keep, out->inputs) = (sbp_port){
+                .name = sbp_name_copy(e->im->keep, x->name), .shape = x->shape, .dtype = x->dtype};
             if (run->is_needed && x->depends)
                 SBP_TRY(emit_source(e, x, NULL, err));
         }
@@ -222,7 +222,8 @@ static sbp_status build(sbp_import *out, sbp_importer *im, sbp_error *err)
 {
     sbp_results results;
     SBP_TRY(sbp_results_find(&results, im, err));
-    emitter e = {im, out->graph, .repeats.arena = im->arena, .batch = find_batch(im)};
+    emitter e = {
+        .im = im, .graph = out->graph, .repeats.arena = im->arena, .batch = find_batch(im)};
     for (int i = results.outputs.count - 1; i >= 0; i--)
         if (results.outputs.at[i].expr->made_by)
             results.outputs.at[i].expr->name = results.outputs.at[i].name;
@@ -242,8 +243,10 @@ static sbp_status build(sbp_import *out, sbp_importer *im, sbp_error *err)
     out->updates = results.updates.count;
     for (int i = 0; i < results.outputs.count; i++) {
         const sbp_result *result = &results.outputs.at[i];
-        *SBP_PUSH(im->keep, out->outputs) = (sbp_port){sbp_name_copy(im->keep, result->name),
-                                                       result->expr->shape, result->expr->dtype};
+        *SBP_PUSH(im->keep, out->outputs) =
+            (sbp_port){.name = sbp_name_copy(im->keep, result->name),
+                       .shape = result->expr->shape,
+                       .dtype = result->expr->dtype};
     }
     sbp_graph_spread_batch(out->graph);
     take_stock(out, im);
@@ -271,10 +274,14 @@ sbp_status sbp_import_graph(sbp_import *out, sbp_arena *arena, const sbp_model_f
                             const sbp_import_options *options, sbp_error *err)
 {
     enum { BASE_BYTES = 512 << 20, BYTES_A_NODE = 32 << 10 };
-    job j = {out, arena, sbp_arena_child(arena), file, options};
+    job j = {.out = out,
+             .arena = arena,
+             .scratch = sbp_arena_child(arena),
+             .file = file,
+             .options = options};
     double ration = BASE_BYTES + (double)BYTES_A_NODE * file->graph.nodes.count;
     bool ran_out = false;
-    *out = (sbp_import){sbp_graph_new(arena), .warnings = ""};
+    *out = (sbp_import){.graph = sbp_graph_new(arena), .warnings = ""};
     out->graph->is_imported = true;
     sbp_status status = sbp_arena_ration(&ran_out, arena, ration, walk_and_build, &j, err);
     sbp_arena_free(j.scratch);

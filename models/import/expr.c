@@ -26,7 +26,7 @@ sbp_expr *sbp_expr_leaf(sbp_importer *im, sbp_file_kind kind, sbp_shape shape, s
     if (sbp_shape_check(&filled, &err) != SBP_OK)
         SBP_REFUSE(im, "%s", err.message);
     sbp_expr *x = SBP_NEW(im->arena, sbp_expr, 1);
-    *x = (sbp_expr){shape, sbp_import_type(im, dtype), .kind = kind};
+    *x = (sbp_expr){.shape = shape, .dtype = sbp_import_type(im, dtype), .kind = kind};
     if (kind != SBP_FILE_CONSTANT && sbp_expr_elements(x))
         x->depends = kind == SBP_FILE_INPUT ? SBP_ON_INPUTS : SBP_ON_WEIGHTS;
     return x;
@@ -108,10 +108,11 @@ sbp_expr *sbp_expr_apply(sbp_importer *im, const sbp_expr_spec *spec)
     made->operands = rule.operands;
     for (int o = made->inputs; o < rule.operands; o++) {
         sbp_expr *x = made->operand[o] = SBP_NEW(im->arena, sbp_expr, 1);
-        *x = (sbp_expr){
-            rule.shape[o],
-            sbp_op_output_type(made->def, o - made->inputs, types, made->inputs, made->attr),
-            .depends = sbp_shape_elements(&rule.shape[o]) ? depends : 0, .made_by = made};
+        *x = (sbp_expr){.shape = rule.shape[o],
+                        .dtype = sbp_op_output_type(made->def, o - made->inputs, types,
+                                                    made->inputs, made->attr),
+                        .depends = sbp_shape_elements(&rule.shape[o]) ? depends : 0,
+                        .made_by = made};
         x->is_double = is_double && !sbp_dtype_is_integer(x->dtype);
     }
     *SBP_PUSH(im->arena, im->applications) = made;
@@ -173,12 +174,13 @@ static const char *load(sbp_importer *im, sbp_expr *x)
 static const char *compute(sbp_importer *im, const sbp_application *made)
 {
     sbp_rule rule;
-    sbp_call call = {made->inputs, .attr = made->attr, .rule = &rule};
+    sbp_call call = {.inputs = made->inputs, .attr = made->attr, .rule = &rule};
     const char *absence = NULL;
     for (int o = 0; o < made->operands && !absence; o++) {
         sbp_expr *x = made->operand[o];
         absence = o < made->inputs ? load(im, x) : make_room(im, x);
-        call.operand[o] = (sbp_view){x->numbers, .shard.shape = x->shape, .whole.shape = x->shape};
+        call.operand[o] =
+            (sbp_view){.data = x->numbers, .shard.shape = x->shape, .whole.shape = x->shape};
     }
     if (absence)
         return absence;

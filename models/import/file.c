@@ -8,14 +8,21 @@ static const struct {
     int size_bytes;
     sbp_dtype type;
     bool is_signed;
-} items[] = {[SBP_ITEM_FP32] = {4, SBP_FP32, true},     [SBP_ITEM_FP16] = {2, SBP_FP16, true},
-             [SBP_ITEM_BF16] = {2, SBP_BF16, true},     [SBP_ITEM_FP64] = {8, SBP_FP32, true},
-             [SBP_ITEM_BOOL] = {1, SBP_BYTES, false},   [SBP_ITEM_INT8] = {1, SBP_BYTES, true},
-             [SBP_ITEM_UINT8] = {1, SBP_BYTES, false},  [SBP_ITEM_INT16] = {2, SBP_INT32, true},
-             [SBP_ITEM_UINT16] = {2, SBP_INT32, false}, [SBP_ITEM_INT32] = {4, SBP_INT32, true},
-             [SBP_ITEM_UINT32] = {4, SBP_INT32, false}, [SBP_ITEM_INT64] = {8, SBP_INT64, true},
-             [SBP_ITEM_UINT64] = {8, SBP_INT64, false}, [SBP_ITEM_PACKED] = {1, SBP_BYTES, false},
-             [SBP_ITEM_OTHER] = {1, SBP_BYTES, false}};
+} items[] = {[SBP_ITEM_FP32] = {.size_bytes = 4, .type = SBP_FP32, .is_signed = true},
+             [SBP_ITEM_FP16] = {.size_bytes = 2, .type = SBP_FP16, .is_signed = true},
+             [SBP_ITEM_BF16] = {.size_bytes = 2, .type = SBP_BF16, .is_signed = true},
+             [SBP_ITEM_FP64] = {.size_bytes = 8, .type = SBP_FP32, .is_signed = true},
+             [SBP_ITEM_BOOL] = {.size_bytes = 1, .type = SBP_BYTES},
+             [SBP_ITEM_INT8] = {.size_bytes = 1, .type = SBP_BYTES, .is_signed = true},
+             [SBP_ITEM_UINT8] = {.size_bytes = 1, .type = SBP_BYTES},
+             [SBP_ITEM_INT16] = {.size_bytes = 2, .type = SBP_INT32, .is_signed = true},
+             [SBP_ITEM_UINT16] = {.size_bytes = 2, .type = SBP_INT32},
+             [SBP_ITEM_INT32] = {.size_bytes = 4, .type = SBP_INT32, .is_signed = true},
+             [SBP_ITEM_UINT32] = {.size_bytes = 4, .type = SBP_INT32},
+             [SBP_ITEM_INT64] = {.size_bytes = 8, .type = SBP_INT64, .is_signed = true},
+             [SBP_ITEM_UINT64] = {.size_bytes = 8, .type = SBP_INT64},
+             [SBP_ITEM_PACKED] = {.size_bytes = 1, .type = SBP_BYTES},
+             [SBP_ITEM_OTHER] = {.size_bytes = 1, .type = SBP_BYTES}};
 
 int sbp_item_bytes(sbp_item item)
 {
@@ -57,7 +64,7 @@ sbp_file_node *sbp_file_add_node(sbp_arena *arena, sbp_file_graph *graph, sbp_fi
                                  const char *type, const char *name)
 {
     sbp_file_node *node = SBP_PUSH(arena, graph->nodes);
-    *node = (sbp_file_node){kind, name, .type = type};
+    *node = (sbp_file_node){.kind = kind, .name = name, .type = type};
     return node;
 }
 

@@ -38,16 +38,18 @@ static const char from_torch[] = "weights alone; give the folder with its config
                                  "the model with torch.onnx.export";
 
 static const kind kinds[] = {
-    {".onnx", .read = sbp_onnx_read},
-    {".pbtxt", .read = sbp_graphdef_read},
-    {".xml", .read = sbp_openvino_read},
-    {".pb", .advice = "binary, and sbp reads a GraphDef as text; write it with "
-                      "tf.io.write_graph(graph_def, \".\", \"model.pbtxt\", as_text=True)"},
-    {".bin", .advice = "weights alone; give the .xml of an OpenVINO IR, or the config.json of a "
-                       "Hugging Face model"},
-    {".safetensors", .advice = from_torch},
-    {".pt", .advice = from_torch},
-    {".pth", .advice = from_torch},
+    {.ending = ".onnx", .read = sbp_onnx_read},
+    {.ending = ".pbtxt", .read = sbp_graphdef_read},
+    {.ending = ".xml", .read = sbp_openvino_read},
+    {.ending = ".pb",
+     .advice = "binary, and sbp reads a GraphDef as text; write it with "
+               "tf.io.write_graph(graph_def, \".\", \"model.pbtxt\", as_text=True)"},
+    {.ending = ".bin",
+     .advice = "weights alone; give the .xml of an OpenVINO IR, or the config.json of a "
+               "Hugging Face model"},
+    {.ending = ".safetensors", .advice = from_torch},
+    {.ending = ".pt", .advice = from_torch},
+    {.ending = ".pth", .advice = from_torch},
 };
 
 static const kind *kind_by_name(const char *path)
@@ -107,7 +109,7 @@ sbp_status sbp_model_file_read(const sbp_model_file **out, sbp_arena *arena, con
 {
     sbp_model_file *file = SBP_NEW(arena, sbp_model_file, 1);
     sbp_bytes bytes = piped ? *piped : (sbp_bytes){0};
-    *file = (sbp_model_file){sbp_print(arena, "%s", path), .functions.arena = arena};
+    *file = (sbp_model_file){.path = sbp_print(arena, "%s", path), .functions.arena = arena};
     *out = file;
     if (!piped)
         SBP_TRY(sbp_file_map(&bytes, arena, path, err));
@@ -123,8 +125,9 @@ sbp_status sbp_model_file_read(const sbp_model_file **out, sbp_arena *arena, con
     enum { BASE_BYTES = 256 << 20, BYTES_A_BYTE = 64 };
     double ration = BASE_BYTES + (double)BYTES_A_BYTE * (double)bytes.size;
     bool ran_out = false;
-    sbp_status status =
-        sbp_arena_ration(&ran_out, arena, ration, run, &(job){own->read, file, arena, bytes}, err);
+    sbp_status status = sbp_arena_ration(
+        &ran_out, arena, ration, run,
+        &(job){.read = own->read, .file = file, .arena = arena, .bytes = bytes}, err);
     return ran_out ? SBP_BAD_INPUT(err, "%s expands to more than %s; is it damaged?", path,
                                    sbp_bytes_text((int64_t)ration).text)
                    : status;

@@ -129,8 +129,8 @@ sbp_expr *sbp_expr_window(sbp_importer *im, const char *op, sbp_expr *a, sbp_exp
     bool is_pool = strstr(op, "pool") != NULL;
     bool gives_filter = strstr(op, "filter") != NULL;
     const sbp_shape *image = to && !gives_filter ? to : &a->shape;
-    sbp_expr_spec spec = {op, .input = {a, b}, .to = to,
-                          .attr = {{"channels_last", window.channels_last}}};
+    sbp_expr_spec spec = {
+        .op = op, .input = {a, b}, .to = to, .attr = {{"channels_last", window.channels_last}}};
     if (is_pool) {
         spec.attr[1].name = "ceil";
         spec.attr[1].value = window.rounds_up;

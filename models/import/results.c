@@ -56,8 +56,9 @@ static sbp_status find_roots(sbp_results *out, sbp_importer *im, sbp_error *err)
     const sbp_import_options *options = im->options;
     const sbp_model_file *file = im->file;
     if (options->loss)
-        return add_outputs(out, im, (sbp_names){(const char **)&options->loss, 1, 1}, false,
-                           options->training_where, err);
+        return add_outputs(
+            out, im, (sbp_names){.at = (const char **)&options->loss, .count = 1, .capacity = 1},
+            false, options->training_where, err);
     if (options->outputs.count)
         return add_outputs(out, im, options->outputs, false, options->outputs_where, err);
     for (int u = 0; u < im->updates.count; u++) {
@@ -147,7 +148,7 @@ static sbp_status find_loss(sbp_results *out, sbp_importer *im, sbp_error *err)
                              where, im->options->loss,
                              sbp_shape_text(&out->outputs.at[0].expr->shape).text);
     out->loss = scalars == 1 ? out->loss : NULL;
-    im->run = sbp_copy(im->arena, &(sbp_run){&node, .scope = &im->top}, sizeof(sbp_run));
+    im->run = sbp_copy(im->arena, &(sbp_run){.node = &node, .scope = &im->top}, sizeof(sbp_run));
     if (sbp_importer_try(im, make_loss, out) || !out->loss)
         return SBP_BAD_INPUT(err, "%s: no output of %s depends on a weight, so nothing is trained",
                              where, im->file->path);

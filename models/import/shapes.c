@@ -215,7 +215,7 @@ sbp_expr *sbp_expr_concat(sbp_importer *im, sbp_expr **parts, int count, double 
         return kept ? filled[0] : parts[0];
     int joined = 0;
     for (int first = 0; first < kept; first += SBP_MAX_INPUTS) {
-        sbp_expr_spec spec = {"concat", .attr = {{"axis", axis}}};
+        sbp_expr_spec spec = {.op = "concat", .attr = {{"axis", axis}}};
         for (int i = 0; i < SBP_MAX_INPUTS && first + i < kept; i++)
             spec.input[i] = filled[first + i];
         filled[joined++] = spec.input[1] ? sbp_expr_apply(im, &spec) : spec.input[0];

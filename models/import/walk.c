@@ -219,7 +219,7 @@ static sbp_status walk(sbp_importer *im, sbp_import_scope *scope, sbp_error *err
     sbp_run *runs = SBP_NEW(im->arena, sbp_run, graph->nodes.count);
     for (int n = 0; n < graph->nodes.count; n++) {
         const sbp_file_node *node = &graph->nodes.at[n];
-        runs[n] = (sbp_run){node, .scope = scope};
+        runs[n] = (sbp_run){.node = node, .scope = scope};
         *SBP_PUSH(im->arena, im->runs) = &runs[n];
         for (int o = 0; o < node->outputs.count; o++)
             if (*node->outputs.at[o])
@@ -241,13 +241,13 @@ sbp_expr *sbp_inline(sbp_importer *im, const sbp_file_graph *graph, int first)
         SBP_REFUSE(im, "its calls nest more than %d deep", DEEPEST_CALL);
     bool is_branch = !graph->inputs.count && run->mapping->map != map_call;
     *scope = (sbp_import_scope){
-        graph,
-        {.arena = im->arena},
-        is_branch ? run->scope : NULL,
-        is_branch ? run->scope->caller : run,
-        is_branch ? run->scope->prefix
-                  : sbp_print(im->arena, "%s%s/", run->scope->prefix, run->node->name),
-        run->scope->depth + 1};
+        .graph = graph,
+        .slots = {.arena = im->arena},
+        .outer = is_branch ? run->scope : NULL,
+        .caller = is_branch ? run->scope->caller : run,
+        .prefix = is_branch ? run->scope->prefix
+                            : sbp_print(im->arena, "%s%s/", run->scope->prefix, run->node->name),
+        .depth = run->scope->depth + 1};
     for (int i = 0; i < graph->inputs.count; i++) {
         const sbp_slot *given = first + i < sbp_in_count(im)
                                     ? sbp_importer_slot(run->scope, run->node->inputs.at[first + i])
@@ -273,9 +273,9 @@ sbp_status sbp_importer_walk(sbp_importer **out, sbp_arena *arena, sbp_arena *ke
                              sbp_error *err)
 {
     sbp_importer *im = *out = SBP_NEW(arena, sbp_importer, 1);
-    *im = (sbp_importer){arena, keep, file, .options = options};
+    *im = (sbp_importer){.arena = arena, .keep = keep, .file = file, .options = options};
     im->mappings.arena = im->attrs.arena = im->symbols.arena = arena;
-    im->top = (sbp_import_scope){&file->graph, {.arena = arena}, .prefix = ""};
+    im->top = (sbp_import_scope){.graph = &file->graph, .slots = {.arena = arena}, .prefix = ""};
     for (int n = 0; n < file->graph.nodes.count; n++) {
         const sbp_file_node *node = &file->graph.nodes.at[n];
         im->has_weights |= node->kind >= SBP_FILE_VARIABLE ||

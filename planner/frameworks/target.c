@@ -7,7 +7,8 @@ sbp_degrees sbp_degrees_of(sbp_strategy strategy, const sbp_mesh *mesh)
     bool is_data = strategy == SBP_STRATEGY_DATA || strategy == SBP_STRATEGY_FSDP;
     int tensor = is_data ? 1 : mesh->size[mesh->axes - 1];
     int context = strategy == SBP_STRATEGY_CONTEXT ? mesh->size[mesh->axes - 2] : 1;
-    return (sbp_degrees){sbp_mesh_devices(mesh) / context / tensor, context, tensor};
+    return (sbp_degrees){
+        .data = sbp_mesh_devices(mesh) / context / tensor, .context = context, .tensor = tensor};
 }
 
 static sbp_status check_even(int64_t count, const char *things, int parts, sbp_error *err)

@@ -169,7 +169,10 @@ static void list_nearest(sbp_infeasible *out, const narrowing *n)
         for (int s = 0; s < menu->signatures.count && out->nearest.count < SBP_MOST_NEAREST; s++)
             if (n->allowed[s] == distance) {
                 sbp_row *row = SBP_PUSH(arena, out->nearest);
-                *row = (sbp_row){rule->inputs, rule->operands, menu->signatures.at[s].layout, ""};
+                *row = (sbp_row){.inputs = rule->inputs,
+                                 .operands = rule->operands,
+                                 .layout = menu->signatures.at[s].layout,
+                                 .reason = ""};
                 object(&row->reason, n, out->op, &menu->signatures.at[s]);
             }
 }
@@ -199,7 +202,7 @@ static const char *blame_pins(const char **where, const narrowing *n, const sbp_
         if (!rules->pin)
             continue;
         *where = rules->pin->where;
-        query = (rejection_query){o, .layout = &rules->layout};
+        query = (rejection_query){.operand = o, .layout = &rules->layout};
         text = sbp_join(n->space->arena, text, " and ",
                         sbp_print(n->space->arena, "%s as %s",
                                   sbp_shape_text(&op->rule->shape[o]).text,
@@ -288,12 +291,12 @@ sbp_status sbp_infeasible_check(sbp_space *space, sbp_arena *scratch, sbp_strate
                                 sbp_error *err)
 {
     const sbp_graph *graph = space->request->graph;
-    narrowing n = {space,
-                   graph,
-                   strategy,
-                   SBP_NEW(scratch, bool *, graph->tensors.count),
-                   SBP_NEW(scratch, int, space->most_choices),
-                   SBP_NEW(scratch, bool, space->most_choices)};
+    narrowing n = {.space = space,
+                   .graph = graph,
+                   .strategy = strategy,
+                   .possible = SBP_NEW(scratch, bool *, graph->tensors.count),
+                   .allowed = SBP_NEW(scratch, int, space->most_choices),
+                   .seen = SBP_NEW(scratch, bool, space->most_choices)};
     for (int t = 0; t < graph->tensors.count; t++)
         if (space->rules[t].no_reshard)
             n.possible[t] = start_layouts(&n, scratch, t);
@@ -316,11 +319,11 @@ sbp_status sbp_infeasible_at_tensor(sbp_space *space, int tensor, bool is_proved
         for (int o = 0; o < graph->ops.at[index].rule->operands; o++)
             last = graph->ops.at[index].tensor[o] == tensor ? index : last;
     space->infeasible = (sbp_infeasible){
-        last, .cause = sbp_print(space->arena,
-                                 "%s for %s: %s in which %s keeps one layout for all its uses",
-                                 phrase, graph->ops.at[last].name,
-                                 is_proved ? "there is no plan" : "no plan was found",
-                                 graph->tensors.at[tensor].name)};
+        .op = last,
+        .cause = sbp_print(
+            space->arena, "%s for %s: %s in which %s keeps one layout for all its uses", phrase,
+            graph->ops.at[last].name, is_proved ? "there is no plan" : "no plan was found",
+            graph->tensors.at[tensor].name)};
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s: %s; loosen a pin or no_reshard",
                     space->rules[tensor].no_reshard->where, space->infeasible.cause);
 }

@@ -100,7 +100,7 @@ static const sbp_table *link_table(const builder *b, sbp_router *router, traffic
 static void add_edge(builder *b, int tensor, port from, port to, const sbp_table *table)
 {
     *SBP_PUSH(b->arena, b->problem.edges) =
-        (sbp_edge){{from.node, to.node}, table, {from.layout, to.layout}};
+        (sbp_edge){.node = {from.node, to.node}, .table = table, .index = {from.layout, to.layout}};
     *SBP_PUSH(b->scratch, b->edge_tensor) = tensor;
 }
 
@@ -125,17 +125,17 @@ static void add_link(builder *b, int tensor, port from, port to, bool repeated, 
     int64_t n = b->request->accumulation;
     int zero = zero_of(b, tensor);
     const sbp_tensor *own = &b->request->graph->tensors.at[tensor];
-    traffic t = {n * (1 + repeated),
-                 n * reversed,
-                 n * gradient,
-                 b->space->rules[tensor].no_reshard ? BAN_MOVING
-                 : zero != SBP_AUTO && zero < 3     ? BAN_GATHERING
-                                                    : BAN_NOTHING,
-                 own->kind == SBP_TENSOR_PARAMETER && !own->is_state &&
-                         from.node == b->station[tensor][SBP_AT_SOURCE].node
-                     ? SBP_STREAM_GATHER
-                     : SBP_STREAM_COMPUTE,
-                 n * own->is_fused};
+    traffic t = {.forward = n * (1 + repeated),
+                 .reverse = n * reversed,
+                 .gradient = n * gradient,
+                 .ban = b->space->rules[tensor].no_reshard ? BAN_MOVING
+                        : zero != SBP_AUTO && zero < 3     ? BAN_GATHERING
+                                                           : BAN_NOTHING,
+                 .stream = own->kind == SBP_TENSOR_PARAMETER && !own->is_state &&
+                                   from.node == b->station[tensor][SBP_AT_SOURCE].node
+                               ? SBP_STREAM_GATHER
+                               : SBP_STREAM_COMPUTE,
+                 .unfusing = n * own->is_fused};
     add_edge(b, tensor, from, to, link_table(b, b->space->router[tensor], t));
 }
 
@@ -311,16 +311,18 @@ static void add_optimizer(builder *b, int t, port last)
     int zero = zero_of(b, t);
     add_edge(b, t, arriving, gradient,
              link_table(b, router,
-                        (traffic){b->request->accumulation,
+                        (traffic){.forward = b->request->accumulation,
                                   .ban = zero == 0 || zero == 1 ? BAN_MOVING : BAN_NOTHING,
                                   .stream = SBP_STREAM_SCATTER}));
     add_edge(b, t, gradient, state,
              link_table(b, sbp_space_gradient_router(b->space, t),
-                        (traffic){1, .ban = zero >= 2 ? BAN_MOVING : BAN_NOTHING,
+                        (traffic){.forward = 1,
+                                  .ban = zero >= 2 ? BAN_MOVING : BAN_NOTHING,
                                   .stream = SBP_STREAM_REDUCE}));
     add_edge(b, t, state, b->station[t][SBP_AT_SOURCE],
              link_table(b, router,
-                        (traffic){1, .ban = zero == 0 || zero == 3 ? BAN_MOVING : BAN_NOTHING}));
+                        (traffic){.forward = 1,
+                                  .ban = zero == 0 || zero == 3 ? BAN_MOVING : BAN_NOTHING}));
 }
 
 /* Adds an input or a parameter. That happens beside its first use, since messages travel best along
@@ -494,8 +496,12 @@ static void add_limits(builder *b, const int64_t *limit)
         const int64_t cost = 0;
         const int64_t usage = b->problem.usage_limit - limit[s];
         if (usage)
-            *SBP_PUSH(b->arena, b->problem.nodes) = (sbp_node){
-                1, share(b, &cost, sizeof cost, 1), share(b, &usage, sizeof usage, 1), s, s + 1};
+            *SBP_PUSH(b->arena, b->problem.nodes) =
+                (sbp_node){.choices = 1,
+                           .cost = share(b, &cost, sizeof cost, 1),
+                           .usage = share(b, &usage, sizeof usage, 1),
+                           .begin = s,
+                           .end = s + 1};
     }
 }
 
@@ -540,15 +546,16 @@ static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal,
     if (solution.cost >= SBP_LONGEST_NS)
         return explain_conflict(b, &solution, err);
     *out = (sbp_found){
-        read_layouts(b, solution.choice),
-        b->problem,
-        (int64_t)solution.cost,
-        (int64_t)(solution.lower_bound < solution.cost ? solution.lower_bound : solution.cost),
-        read_usage(b, nodes, solution.choice),
-        goal->limit_bytes && solution.usage > b->problem.usage_limit,
-        solution.price,
-        read_widest(b, solution.choice),
-        goal->widest_bytes > 0};
+        .layouts = read_layouts(b, solution.choice),
+        .problem = b->problem,
+        .objective_ns = (int64_t)solution.cost,
+        .lower_bound_ns =
+            (int64_t)(solution.lower_bound < solution.cost ? solution.lower_bound : solution.cost),
+        .usage_bytes = read_usage(b, nodes, solution.choice),
+        .overflows = goal->limit_bytes && solution.usage > b->problem.usage_limit,
+        .price = solution.price,
+        .widest_bytes = read_widest(b, solution.choice),
+        .is_narrowed = goal->widest_bytes > 0};
     return SBP_OK;
 }
 

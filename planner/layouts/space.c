@@ -30,7 +30,7 @@ static sbp_menu *make_menu(const sbp_space *space, const sbp_op *op, unsigned co
     const sbp_request *request = space->request;
     const sbp_device_rates *device = &request->cluster.device;
     sbp_menu *menu = SBP_NEW(space->arena, sbp_menu, 1);
-    collector c = {space, op, .menu = menu};
+    collector c = {.space = space, .op = op, .menu = menu};
     sbp_strategy_factors(c.factor, space->narrowed_to, request->graph, op, &request->mesh);
     sbp_signatures_visit(op->rule, &request->mesh, false, collect, &c);
     int count = menu->signatures.count;

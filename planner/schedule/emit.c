@@ -17,7 +17,8 @@ typedef struct {
 void sbp_prescribe_route(sbp_map *prescribed, int tensor, sbp_purpose purpose,
                          const sbp_route *route)
 {
-    route_key key = {tensor, (int)purpose, route->from, route->to};
+    route_key key = {
+        .tensor = tensor, .purpose = (int)purpose, .from = route->from, .to = route->to};
     *sbp_map_slot(prescribed, &key, sizeof key) = (void *)route;
 }
 
@@ -96,7 +97,7 @@ const sbp_route *sbp_lower_route(sbp_lowering *l, int t, sbp_layout from, sbp_la
 {
     if (sbp_layout_equal(&from, &to))
         return NULL;
-    route_key key = {t, (int)purpose, from, to};
+    route_key key = {.tensor = t, .purpose = (int)purpose, .from = from, .to = to};
     const sbp_route *route = l->prescribed ? sbp_map_find(l->prescribed, &key, sizeof key) : NULL;
     if (!route)
         route = sbp_router_route(purpose == SBP_FOR_REDUCE ? sbp_space_gradient_router(l->space, t)
@@ -104,7 +105,8 @@ const sbp_route *sbp_lower_route(sbp_lowering *l, int t, sbp_layout from, sbp_la
                                  &from, &to);
     assert(route);
     int64_t count = purpose < SBP_FOR_REDUCE ? l->space->request->accumulation : 1;
-    *SBP_PUSH(l->arena, l->out.moves) = (sbp_move){t, purpose, route, count};
+    *SBP_PUSH(l->arena, l->out.moves) =
+        (sbp_move){.tensor = t, .purpose = purpose, .route = route, .count = count};
     return route;
 }
 
@@ -172,7 +174,9 @@ static bool communicates(const sbp_route *route)
 sbp_resident sbp_lower_move(sbp_lowering *l, int t, sbp_resident from, sbp_layout to,
                             sbp_purpose purpose)
 {
-    sbp_flight flight = {t, sbp_lower_route(l, t, from.layout, to, purpose), from.buffer,
+    sbp_flight flight = {.tensor = t,
+                         .route = sbp_lower_route(l, t, from.layout, to, purpose),
+                         .buffer = from.buffer,
                          .into =
                              purpose == SBP_FOR_UPDATE ? sbp_lower_own(l, t)->stored : SBP_NONE};
     if (l->out.buffers.at[from.buffer].use == SBP_USE_WEIGHTS && purpose != SBP_FOR_UPDATE &&

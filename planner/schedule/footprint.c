@@ -75,8 +75,11 @@ sbp_footprint *sbp_schedule_footprint(sbp_arena *arena, const sbp_schedule *sche
                                       const sbp_timeline *timeline, int count)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
-    replay r = {schedule, &schedule->stage[stage], .most = SBP_NEW(arena, sbp_footprint, count),
-                .count = count, .ns_each = (double)sbp_max(1, timeline->step_ns) / count};
+    replay r = {.schedule = schedule,
+                .stage = &schedule->stage[stage],
+                .most = SBP_NEW(arena, sbp_footprint, count),
+                .count = count,
+                .ns_each = (double)sbp_max(1, timeline->step_ns) / count};
     find_lifetimes(&r, scratch, false);
     find_lifetimes(&r, scratch, true);
     for (int64_t i = 0; i < timeline->turns; i++) {

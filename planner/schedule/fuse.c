@@ -110,7 +110,10 @@ void sbp_schedule_fuse(sbp_schedule *schedule, const sbp_graph *graph, const sbp
         const int *start = &schedule->chunk[n / SBP_PHASES].phase_start[n % SBP_PHASES];
         if (start[0] == start[1])
             continue;
-        const phase p = {graph, layouts, schedule->instructions.at + start[0], start[1] - start[0]};
+        const phase p = {.graph = graph,
+                         .layouts = layouts,
+                         .list = schedule->instructions.at + start[0],
+                         .count = start[1] - start[0]};
         for (int i = 0; i < p.count; i++)
             join_producer(&p, i);
         count_chains(&p);

@@ -33,9 +33,12 @@ void sbp_lower_parameter(sbp_lowering *l, int t)
     sbp_dtype dtype = l->graph->tensors.at[t].dtype;
     l->holding[t].index = l->stage->parameters.count;
     sbp_parameter_buffers *own = SBP_PUSH(l->arena, l->stage->parameters);
-    *own = (sbp_parameter_buffers){t,        l->stage != &l->out.stage[l->holding[t].stages.at[0]],
-                                   SBP_NONE, SBP_NONE,
-                                   SBP_NONE, SBP_NONE};
+    *own = (sbp_parameter_buffers){.tensor = t,
+                                   .is_copy = l->stage != &l->out.stage[l->holding[t].stages.at[0]],
+                                   .stored = SBP_NONE,
+                                   .gradient = SBP_NONE,
+                                   .master = SBP_NONE,
+                                   .moments = SBP_NONE};
     own->stored =
         sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout[SBP_AT_SOURCE]), dtype,
                          l->graph->tensors.at[t].is_state ? SBP_USE_OPTIMIZER : SBP_USE_WEIGHTS);
@@ -114,11 +117,14 @@ static void send_to_state(sbp_lowering *l, int t)
     const sbp_layout *layout = l->layouts->tensor[t];
     if (l->chunk != l->holding[t].last_chunk)
         return;
-    const entry e = {t, .flight = {t,
-                                   sbp_lower_route(l, t, layout[SBP_AT_GRADIENT],
-                                                   layout[SBP_AT_STATE], SBP_FOR_REDUCE),
-                                   sbp_lower_own(l, t)->gradient, SBP_NONE, .expendable = true,
-                                   .stream = SBP_STREAM_REDUCE}};
+    const entry e = {.tensor = t,
+                     .flight = {.tensor = t,
+                                .route = sbp_lower_route(l, t, layout[SBP_AT_GRADIENT],
+                                                         layout[SBP_AT_STATE], SBP_FOR_REDUCE),
+                                .buffer = sbp_lower_own(l, t)->gradient,
+                                .into = SBP_NONE,
+                                .expendable = true,
+                                .stream = SBP_STREAM_REDUCE}};
     if (l->chunk > 0 && l->chunk < l->out.pipeline.stages)
         *SBP_PUSH(l->scratch, l->put_off) = e;
     else
@@ -201,8 +207,13 @@ void sbp_lower_gradient(sbp_lowering *l, int t, sbp_resident gradient)
 {
     const sbp_route *route = sbp_lower_route(
         l, t, gradient.layout, l->layouts->tensor[t][SBP_AT_GRADIENT], SBP_FOR_GRADIENT);
-    entry e = {
-        t, {t, route, gradient.buffer, SBP_NONE, .stream = SBP_STREAM_SCATTER}, .is_early = true};
+    entry e = {.tensor = t,
+               .flight = {.tensor = t,
+                          .route = route,
+                          .buffer = gradient.buffer,
+                          .into = SBP_NONE,
+                          .stream = SBP_STREAM_SCATTER},
+               .is_early = true};
     e.flight.expendable = is_direct(l, t) && all_reduce_axes(route);
     if (!route || e.flight.expendable)
         store(l, t, gradient.buffer);
@@ -264,7 +275,10 @@ static void update_all(sbp_lowering *l)
 static void sum_totals(sbp_lowering *l)
 {
     sbp_stage_list all = {0};
-    sbp_flight totals = {SBP_NONE, sbp_space_totals_route(l->space), l->stage->totals, SBP_NONE,
+    sbp_flight totals = {.tensor = SBP_NONE,
+                         .route = sbp_space_totals_route(l->space),
+                         .buffer = l->stage->totals,
+                         .into = SBP_NONE,
                          .expendable = true};
     sbp_lower_start(l, &totals);
     sbp_lower_finish(l, &totals);

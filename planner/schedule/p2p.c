@@ -36,14 +36,18 @@ static void hand_over(sbp_lowering *l, int t, sbp_resident value, int other_chun
                          (sends ? other_chunk : l->chunk) % stages};
     sbp_dtype dtype = l->graph->tensors.at[t].dtype;
     int64_t elements = sbp_lower_elements(l, t, &value.layout);
-    sbp_step step = {SBP_SEND_RECEIVE, .from = replicas, .to = replicas,
+    sbp_step step = {.collective = SBP_SEND_RECEIVE,
+                     .from = replicas,
+                     .to = replicas,
                      .bytes = elements * sbp_dtype_bytes(dtype)};
     if (sends)
         sbp_topology_price_peers(&l->space->routers->topology, &step, ends[0], ends[1], 1);
     sbp_route *route = route_of(l, elements, dtype, step);
     for (int side = 0; side < 2; side++)
         route->placement[side] = placement_of(l, &ends[side], 1);
-    sbp_flight flight = {t, route, sends ? value.buffer : SBP_NONE,
+    sbp_flight flight = {.tensor = t,
+                         .route = route,
+                         .buffer = sends ? value.buffer : SBP_NONE,
                          .into = sends ? SBP_NONE : value.buffer};
     sbp_lower_start(l, &flight);
     sbp_lower_finish(l, &flight);
@@ -67,14 +71,17 @@ void sbp_lower_sum_stages(sbp_lowering *l, int t, int buffer, int64_t floats,
     int count = stages->count;
     if (count < 2)
         return;
-    sbp_step step = {SBP_ALL_REDUCE, .axes = 1, .from = {2, {SBP_PARTIAL, SBP_BROADCAST}},
+    sbp_step step = {.collective = SBP_ALL_REDUCE,
+                     .axes = 1,
+                     .from = {2, {SBP_PARTIAL, SBP_BROADCAST}},
                      .to = replicas,
                      .bytes = 2 * (floats - floats / count) * (int64_t)sizeof(float)};
     sbp_topology_price_peers(&l->space->routers->topology, &step, stages->at[0],
                              stages->at[count - 1], 2 * (count - 1));
     sbp_route *route = route_of(l, floats, SBP_FP32, step);
     route->placement[0] = route->placement[1] = placement_of(l, stages->at, count);
-    sbp_flight flight = {t, route, buffer, SBP_NONE, .expendable = true};
+    sbp_flight flight = {
+        .tensor = t, .route = route, .buffer = buffer, .into = SBP_NONE, .expendable = true};
     sbp_lower_start(l, &flight);
     sbp_lower_finish(l, &flight);
 }

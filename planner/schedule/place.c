@@ -121,7 +121,8 @@ static void place_by_lifetime(placing *p, const sbp_stage *stage)
 
 void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, int64_t micro_batches)
 {
-    placing p = {schedule, SBP_NEW(arena, int, schedule->buffers.count),
+    placing p = {.schedule = schedule,
+                 .mentions_left = SBP_NEW(arena, int, schedule->buffers.count),
                  .placed = SBP_NEW(arena, bool, schedule->buffers.count)};
     for (int s = 0; s < schedule->pipeline.stages; s++) {
         sbp_stage *stage = &schedule->stage[s];

@@ -30,7 +30,7 @@ static void prefetch_pass(sbp_instruction *list, int count, sbp_arena *arena)
             previous = start;
             start = i;
         }
-        order[i] = (moved){i, true, i, list[i]};
+        order[i] = (moved){.before = i, .stays = true, .index = i, .instruction = list[i]};
         int done = list[i].step + (list[i].action == SBP_DO_RESHARD_END);
         if (list[i].stream == SBP_STREAM_GATHER && done < list[i].route->steps.count) {
             order[i].before = previous + (start - previous) * done / list[i].route->steps.count;

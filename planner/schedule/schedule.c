@@ -102,16 +102,16 @@ sbp_schedule sbp_schedule_lower(sbp_arena *arena, const sbp_space *space,
     const sbp_pipeline *pipeline = &layouts->flow.pipeline;
     size_t ops = (size_t)graph->ops.count;
     sbp_arena *scratch = sbp_arena_child(arena);
-    sbp_lowering l = {arena,
-                      scratch,
-                      space,
-                      graph,
-                      &request->mesh,
-                      &request->cluster.device,
-                      layouts,
-                      prescribed,
-                      SBP_NEW(scratch, sbp_whereabouts, graph->tensors.count),
-                      SBP_NEW(scratch, sbp_holding, graph->tensors.count),
+    sbp_lowering l = {.arena = arena,
+                      .scratch = scratch,
+                      .space = space,
+                      .graph = graph,
+                      .mesh = &request->mesh,
+                      .device = &request->cluster.device,
+                      .layouts = layouts,
+                      .prescribed = prescribed,
+                      .at = SBP_NEW(scratch, sbp_whereabouts, graph->tensors.count),
+                      .holding = SBP_NEW(scratch, sbp_holding, graph->tensors.count),
                       .placements.arena = scratch,
                       .parameters = sbp_graph_parameter_count(graph)};
     l.recalled =

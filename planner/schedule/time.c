@@ -94,7 +94,10 @@ void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_reque
     schedule->op_ns = SBP_NEW(arena, int64_t, request->graph->ops.count);
     for (int stage = 0; stage < pipeline->stages; stage++) {
         account own = {0};
-        device d = {schedule, request->cluster.device.overlap, .done = done, .account = &own};
+        device d = {.schedule = schedule,
+                    .overlap = request->cluster.device.overlap,
+                    .done = done,
+                    .account = &own};
         for (int c = stage; c < sbp_pipeline_chunks(pipeline); c += pipeline->stages)
             run_chunk(&d, c, request->accumulation);
         int64_t traffic = 0;

@@ -40,9 +40,10 @@ static void keep_rejected(void *context, const sbp_signature *signature, const c
     const sbp_rule *rule = s->graph->ops.at[s->out->op].rule;
     if (rejection)
         *SBP_PUSH(s->arena, s->out->rejected) =
-            (sbp_row){rule->inputs, rule->operands,
-                      sbp_copy(s->arena, signature->layout, sizeof signature->layout),
-                      sbp_print(s->arena, "%s", rejection)};
+            (sbp_row){.inputs = rule->inputs,
+                      .operands = rule->operands,
+                      .layout = sbp_copy(s->arena, signature->layout, sizeof signature->layout),
+                      .reason = sbp_print(s->arena, "%s", rejection)};
 }
 
 static void list_signatures(study *s)
@@ -54,12 +55,12 @@ static void list_signatures(study *s)
     for (int x = 0; x < menu->signatures.count; x++) {
         const sbp_layout *layout = menu->signatures.at[x].layout;
         int64_t ns = menu->ns[x] + (layouts->flow.op[op].is_replayed ? menu->forward_ns[x] : 0);
-        *SBP_PUSH(s->arena, s->out->alternatives) =
-            (sbp_alternative){{rule->inputs, rule->operands, .layout = layout},
-                              x,
-                              sbp_cost_times(ns, s->plan->request.accumulation),
-                              .is_chosen = memcmp(layout, layouts->op[op].layout,
-                                                  (size_t)rule->operands * sizeof *layout) == 0};
+        *SBP_PUSH(s->arena, s->out->alternatives) = (sbp_alternative){
+            .row = {.inputs = rule->inputs, .operands = rule->operands, .layout = layout},
+            .order = x,
+            .own_ns = sbp_cost_times(ns, s->plan->request.accumulation),
+            .is_chosen = memcmp(layout, layouts->op[op].layout,
+                                (size_t)rule->operands * sizeof *layout) == 0};
     }
     sbp_signatures_visit(rule, &s->plan->request.mesh, true, keep_rejected, s);
 }
@@ -71,8 +72,10 @@ static void list_layouts(const study *s)
     for (int x = 0; x < router->count; x++) {
         const sbp_layout *layout = &router->stop[x].layout;
         if (!sbp_layout_is_partial(layout))
-            *SBP_PUSH(s->arena, s->out->alternatives) = (sbp_alternative){
-                {1, 1, .layout = layout}, x, .is_chosen = sbp_layout_equal(layout, chosen)};
+            *SBP_PUSH(s->arena, s->out->alternatives) =
+                (sbp_alternative){.row = {.inputs = 1, .operands = 1, .layout = layout},
+                                  .order = x,
+                                  .is_chosen = sbp_layout_equal(layout, chosen)};
     }
 }
 
@@ -100,8 +103,10 @@ static void price_alone(const study *s, sbp_alternative *alternative)
             return;
     sbp_arena *scratch = sbp_arena_child(s->arena);
     sbp_layouts layouts = {
-        own->flow, sbp_copy(scratch, own->op, (size_t)s->graph->ops.count * sizeof *own->op),
-        sbp_copy(scratch, own->tensor, (size_t)s->graph->tensors.count * sizeof *own->tensor)};
+        .flow = own->flow,
+        .op = sbp_copy(scratch, own->op, (size_t)s->graph->ops.count * sizeof *own->op),
+        .tensor =
+            sbp_copy(scratch, own->tensor, (size_t)s->graph->tensors.count * sizeof *own->tensor)};
     if (op >= 0)
         layouts.op[op] = s->space->menu[op]->signatures.at[alternative->order];
     for (int o = op >= 0 ? row->inputs : 0; o < row->operands; o++)
@@ -166,7 +171,7 @@ static int affordable_searches(const sbp_plan *plan)
 sbp_status sbp_explain(sbp_explanation *out, sbp_arena *arena, const sbp_plan *plan,
                        const char *name, bool replans_all, sbp_error *err)
 {
-    study s = {out, arena, plan, .graph = plan->request.graph};
+    study s = {.out = out, .arena = arena, .plan = plan, .graph = plan->request.graph};
     *out = (sbp_explanation){0};
     SBP_TRY(find_tensor(&out->tensor, s.graph, arena, name, err));
     SBP_TRY(sbp_space_new(&s.space, arena, &plan->request, err));

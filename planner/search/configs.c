@@ -50,7 +50,8 @@ static void add(listing *l, int stages, sbp_mesh mesh, sbp_strategy strategy)
     if (sbp_strategy_check(strategy, l->request->graph, NULL) != SBP_OK)
         return;
     for (int64_t i = 0, least = INT64_MAX; i < l->accumulations.count && least > parts; i++) {
-        const sbp_parallel frame = {stages, mesh, l->accumulations.at[i]};
+        const sbp_parallel frame = {
+            .stages = stages, .mesh = mesh, .accumulation = l->accumulations.at[i]};
         int64_t samples = l->samples / frame.accumulation;
         if (!sbp_parallel_interleaves(&frame, l->request,
                                       (int)sbp_max(1, l->request->interleave)) ||
@@ -58,7 +59,8 @@ static void add(listing *l, int stages, sbp_mesh mesh, sbp_strategy strategy)
             continue;
         least = samples;
         if (sbp_gcd((samples + parts - 1) / parts, degrees.context) == 1)
-            *SBP_PUSH(l->arena, l->drafts) = (sbp_draft){frame, strategy, parts};
+            *SBP_PUSH(l->arena, l->drafts) =
+                (sbp_draft){.frame = frame, .strategy = strategy, .data_parts = parts};
     }
 }
 
@@ -122,7 +124,8 @@ static void add_given_mesh(listing *l)
 sbp_drafts sbp_drafts_of(sbp_arena *arena, const sbp_request *request, const sbp_scope *scope)
 {
     int devices = sbp_cluster_devices(&request->cluster);
-    listing l = {arena, request,
+    listing l = {.arena = arena,
+                 .request = request,
                  .samples = sbp_graph_samples(request->graph) * request->accumulation};
     if (scope->accumulation)
         l.accumulations = divisors_of(arena, l.samples, SBP_MAX_ACCUMULATION);
@@ -138,7 +141,8 @@ sbp_drafts sbp_drafts_of(sbp_arena *arena, const sbp_request *request, const sbp
 
 sbp_parallel sbp_parallel_of(const sbp_request *request)
 {
-    return (sbp_parallel){request->stages, request->mesh, request->accumulation};
+    return (sbp_parallel){
+        .stages = request->stages, .mesh = request->mesh, .accumulation = request->accumulation};
 }
 
 bool sbp_parallel_equal(const sbp_parallel *a, const sbp_parallel *b)

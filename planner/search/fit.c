@@ -80,22 +80,23 @@ static sbp_status attempt(outcome *out, search *s, int rung, const int64_t *limi
     const sbp_request *request = s->space->request;
     const sbp_approach *approach = s->approach;
     sbp_arena *arena = sbp_arena_child(s->space->arena);
-    sbp_candidate tried = {arena, .exposure = s->exposure};
+    sbp_candidate tried = {.arena = arena, .exposure = s->exposure};
     const sbp_search_goal goal = {
-        approach->strategy,
-        approach->zero,
-        sbp_flow_of(arena, request->graph, modes_on(arena, s, rung), approach->pipeline),
-        s->exposure,
-        limit,
-        time_to_beat(s),
-        time_to_beat(s) ? s->best.found.price : 0,
-        s->is_thorough,
-        s->widest_bytes};
+        .strategy = approach->strategy,
+        .zero = approach->zero,
+        .flow = sbp_flow_of(arena, request->graph, modes_on(arena, s, rung), approach->pipeline),
+        .exposure = s->exposure,
+        .limit_bytes = limit,
+        .cutoff_ns = time_to_beat(s),
+        .price = time_to_beat(s) ? s->best.found.price : 0,
+        .is_thorough = s->is_thorough,
+        .widest_bytes = s->widest_bytes};
     SBP_TRY(sbp_search(&tried.found, arena, s->space, &goal, err));
     tried.schedule = sbp_schedule_of(arena, s->space, &tried.found.layouts, NULL);
-    *out = (outcome){s->usable - tried.schedule.peak_bytes, tried.found.lower_bound_ns,
-                     tried.found.overflows,
-                     SBP_NEW(s->space->arena, int64_t, approach->pipeline.stages)};
+    *out = (outcome){.spare_bytes = s->usable - tried.schedule.peak_bytes,
+                     .bound_ns = tried.found.lower_bound_ns,
+                     .overflows = tried.found.overflows,
+                     .suited = SBP_NEW(s->space->arena, int64_t, approach->pipeline.stages)};
     int64_t usage_bytes = 0;
     for (int stage = 0; stage < approach->pipeline.stages; stage++) {
         out->suited[stage] = sbp_max(1, tried.found.usage_bytes[stage] + s->usable -
@@ -279,7 +280,9 @@ sbp_status sbp_fit(sbp_candidate *out, sbp_space *space, const sbp_approach *app
 {
     const sbp_cluster *cluster = &space->request->cluster;
     bool squeezes = usable_bytes > 0;
-    search s = {space, approach, sbp_least_exposure(&cluster->device),
+    search s = {.space = space,
+                .approach = approach,
+                .exposure = sbp_least_exposure(&cluster->device),
                 .usable = squeezes ? usable_bytes : sbp_cluster_usable_bytes(cluster),
                 .least_usage_bytes = INT64_MAX};
     SBP_TRY(fit_at(out, s, squeezes, err));

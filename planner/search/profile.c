@@ -107,7 +107,9 @@ static void find_sharings(sbp_sketch *sketch, sbp_arena *arena, const sbp_graph 
 sbp_sketch sbp_sketch_of(sbp_arena *arena, const sbp_graph *model)
 {
     sbp_graph *graph = sbp_graph_new(arena);
-    sbp_sketch sketch = {graph, model->layers + 1, SBP_NEW(arena, int, model->layers + 1),
+    sbp_sketch sketch = {.graph = graph,
+                         .blocks = model->layers + 1,
+                         .stand_in = SBP_NEW(arena, int, model->layers + 1),
                          .crossing = SBP_NEW(arena, sbp_crossing_bytes, model->layers + 1)};
     sbp_arena *scratch = sbp_arena_child(arena);
     int *number = SBP_NEW(scratch, int, model->tensors.count);
@@ -236,8 +238,9 @@ const sbp_block_cost *sbp_profile_blocks(sbp_arena *arena, const sbp_sketch *ske
     sbp_recompute *modes = SBP_NEW(scratch, sbp_recompute, graph->layers);
     for (int layer = 0; layer < graph->layers; layer++)
         modes[layer] = mode;
-    const sbp_search_goal goal = {space->narrowed_to, recipe->zero,
-                                  sbp_flow_of(scratch, graph, modes, SBP_NO_PIPELINE),
+    const sbp_search_goal goal = {.strategy = space->narrowed_to,
+                                  .zero = recipe->zero,
+                                  .flow = sbp_flow_of(scratch, graph, modes, SBP_NO_PIPELINE),
                                   .exposure = recipe->exposure};
     sbp_found found;
     sbp_block_cost *cost = NULL;

@@ -29,7 +29,7 @@ static sbp_status find_site(sbp_site **out, sbp_chooser *c, const sbp_parallel *
         if (sbp_parallel_equal(&(*out = c->sites.at[i])->frame, frame))
             return SBP_OK;
     sbp_site *s = *out = SBP_NEW(c->plan->arena, sbp_site, 1);
-    *s = (sbp_site){*frame, .arena = sbp_arena_child(c->plan->arena)};
+    *s = (sbp_site){.frame = *frame, .arena = sbp_arena_child(c->plan->arena)};
     SBP_TRY(sbp_request_in(&s->request, s->arena, &c->asked, c->scope, frame, err));
     SBP_TRY(sbp_space_new(&s->space, s->arena, &s->request, err));
     *SBP_PUSH(c->plan->arena, c->sites) = s;
@@ -100,7 +100,10 @@ const sbp_entrant *sbp_chooser_find_tried(const sbp_chooser *c, const sbp_entran
 static sbp_entrant entrant_of(const sbp_guess *guess)
 {
     const sbp_approach *a = &guess->approach;
-    return (sbp_entrant){guess->frame, a->pipeline.interleave, a->strategy, .zero = a->zero,
+    return (sbp_entrant){.frame = guess->frame,
+                         .interleave = a->pipeline.interleave,
+                         .strategy = a->strategy,
+                         .zero = a->zero,
                          .approach = *a};
 }
 
@@ -276,7 +279,7 @@ static sbp_heat run_heat(sbp_chooser *c, sbp_strategy strategy)
     }
     run_smallest(c, &h, strategy);
     if (!h.solves && sbp_target_refuse(&c->asked, strategy, c->scope->mesh, &h.refusal) == SBP_OK) {
-        sbp_guess own = {sbp_parallel_of(&c->asked),
+        sbp_guess own = {.frame = sbp_parallel_of(&c->asked),
                          .approach = sbp_approach_of(c->plan->arena, &c->asked)};
         own.approach.strategy = strategy;
         sbp_chooser_solve(c, &h, &own);
@@ -289,7 +292,7 @@ static void add_rival(const sbp_chooser *c, const sbp_heat *h)
     sbp_plan *plan = c->plan;
     const sbp_entrant *best = &h->best;
     sbp_rival *rival = SBP_PUSH(plan->arena, plan->rivals);
-    *rival = (sbp_rival){sbp_strategy_name(best->strategy), .price = best->price};
+    *rival = (sbp_rival){.name = sbp_strategy_name(best->strategy), .price = best->price};
     if (!best->price.step_ns)
         rival->refusal = sbp_print(plan->arena, "%s", h->refusal.message);
     else if (c->scope->mesh || c->scope->accumulation)
@@ -349,8 +352,10 @@ static void finish(const sbp_chooser *c)
     plan->schedule = c->best.schedule;
     plan->is_squeezed = c->best.is_squeezed;
     if (c->scope->mesh || c->scope->accumulation)
-        plan->search = (sbp_search_record){c->scope->mesh, c->survey.drafts, c->survey.bounded,
-                                           c->tried.count + c->solved_again};
+        plan->search = (sbp_search_record){.of_meshes = c->scope->mesh,
+                                           .drafts = c->survey.drafts,
+                                           .bounded = c->survey.bounded,
+                                           .solved = c->tried.count + c->solved_again};
     plan->bound_ns = sbp_survey_bound_ns(plan->arena, &plan->request);
     if (c->survey.drafts)
         plan->bound_ns = sbp_min(plan->bound_ns, c->survey.bound_ns);
@@ -382,7 +387,8 @@ sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares
     static const sbp_strategy rivals[] = {SBP_STRATEGY_DATA, SBP_STRATEGY_MEGATRON,
                                           SBP_STRATEGY_FSDP, SBP_STRATEGY_SEQUENCE};
     plan->room_bytes = sbp_cluster_usable_bytes(&plan->request.cluster);
-    sbp_chooser c = {plan, plan->request, .scope = scope, .room_bytes = plan->room_bytes};
+    sbp_chooser c = {
+        .plan = plan, .asked = plan->request, .scope = scope, .room_bytes = plan->room_bytes};
     sbp_heat heats[SBP_COUNT(rivals)];
     int compared = 0;
     sbp_site *first = NULL;

@@ -140,8 +140,9 @@ static void cut(arranging *a)
                 if (rest->most == INFINITY)
                     continue;
                 double ns = chunk_ns(a, in_flight, lowest[c - 1] + i, stop);
-                state tried = {ns > rest->most ? ns : rest->most, rest->squares + ns * ns,
-                               lowest[c - 1] + i};
+                state tried = {.most = ns > rest->most ? ns : rest->most,
+                               .squares = rest->squares + ns * ns,
+                               .from = lowest[c - 1] + i};
                 if (tried.most < own->most ||
                     (tried.most == own->most && tried.squares < own->squares))
                     *own = tried;
@@ -218,7 +219,10 @@ static int *build_ladder(const arranging *a)
         const struct sums *to = &a->before[p->first_block[c + 1]];
         climber *own = &stage[c % p->stages];
         if (c < p->stages) {
-            *own = (climber){(double)a->copies[c].lasting_bytes, 1, c, p->first_block[c]};
+            *own = (climber){.bytes = (double)a->copies[c].lasting_bytes,
+                             .mode = 1,
+                             .chunk = c,
+                             .block = p->first_block[c]};
             step_on(own, a, c);
         }
         own->bytes +=
@@ -342,12 +346,12 @@ sbp_staging sbp_stages_arrange(sbp_arena *arena, const sbp_profile *profile, int
                                int64_t cutoff_ns)
 {
     const sbp_request *request = profile->space->request;
-    arranging a = {profile,
-                   request,
-                   arena,
-                   profile->sketch->blocks,
-                   profile->cost[1] ? 3 : 1,
-                   .pipeline = {request->stages, interleave, NULL},
+    arranging a = {.profile = profile,
+                   .request = request,
+                   .arena = arena,
+                   .blocks = profile->sketch->blocks,
+                   .modes = profile->cost[1] ? 3 : 1,
+                   .pipeline = {.stages = request->stages, .interleave = interleave},
                    .copies = SBP_NEW(arena, sbp_block_cost, request->stages)};
     const sbp_block_cost **cost = SBP_NEW(arena, const sbp_block_cost *, a.blocks);
     add_up(&a);
@@ -376,5 +380,6 @@ sbp_staging sbp_stages_arrange(sbp_arena *arena, const sbp_profile *profile, int
                     ? other
                     : price;
     }
-    return (sbp_staging){a.pipeline, ladder, price, least_bytes};
+    return (sbp_staging){
+        .pipeline = a.pipeline, .ladder = ladder, .price = price, .least_bytes = least_bytes};
 }

@@ -135,14 +135,14 @@ static bool is_far_too_large(const surveyor *s, int64_t bytes)
 static void keep(surveyor *s, const sbp_draft *draft, int zero, const sbp_staging *staging)
 {
     double limit = (double)sbp_cluster_usable_bytes(&s->request->cluster);
-    sbp_guess guess = {draft->frame,
-                       {.strategy = draft->strategy, .zero = zero, .pipeline = staging->pipeline},
-                       staging->price,
-                       staging->least_bytes,
-                       (double)staging->price.peak_bytes <= limit * MEMORY_DOUBT,
-                       fits(s, staging->price) &&
-                           (double)staging->least_bytes * MEMORY_DOUBT <= limit,
-                       s->out->guesses.count};
+    sbp_guess guess = {
+        .frame = draft->frame,
+        .approach = {.strategy = draft->strategy, .zero = zero, .pipeline = staging->pipeline},
+        .price = staging->price,
+        .least_bytes = staging->least_bytes,
+        .fits = (double)staging->price.peak_bytes <= limit * MEMORY_DOUBT,
+        .is_sure = fits(s, staging->price) && (double)staging->least_bytes * MEMORY_DOUBT <= limit,
+        .order = s->out->guesses.count};
     double ns = (double)guess.price.step_ns;
     if (guess.fits ? ns > cutoff_ns(s, draft->strategy) : s->best_ns[draft->strategy] < INFINITY)
         return;
@@ -178,7 +178,7 @@ typedef struct {
 static sbp_profile profile_of(const study *t, variant *v, bool climbs)
 {
     int given = t->space->request->recompute;
-    sbp_profile profile = {t->space, .sketch = t->sketch};
+    sbp_profile profile = {.space = t->space, .sketch = t->sketch};
     for (int i = 0; i < (climbs && given == SBP_AUTO ? 3 : 1); i++) {
         int mode = given == SBP_AUTO ? i : given;
         if (!v->known[mode])
@@ -262,7 +262,8 @@ static void survey_draft(surveyor *s, const entry *e)
     void **refused = sbp_map_slot(&s->refused, key, sizeof key);
     if (*refused)
         return;
-    study t = {&e->draft, &e->model->sketch, .arena = sbp_arena_child(s->scratch)};
+    study t = {
+        .draft = &e->draft, .sketch = &e->model->sketch, .arena = sbp_arena_child(s->scratch)};
     sbp_request request = *s->request;
     request.graph = t.sketch->graph;
     request.stages = frame->stages;
@@ -303,11 +304,11 @@ sbp_status sbp_survey_of(sbp_survey *out, sbp_arena *arena, const sbp_request *r
                          const sbp_scope *scope, sbp_error *err)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
-    surveyor s = {arena,
-                  scratch,
-                  request,
-                  scope,
-                  out,
+    surveyor s = {.arena = arena,
+                  .scratch = scratch,
+                  .request = request,
+                  .scope = scope,
+                  .out = out,
                   .models.arena = scratch,
                   .speeds.arena = scratch,
                   .refused.arena = scratch};
@@ -319,7 +320,7 @@ sbp_status sbp_survey_of(sbp_survey *out, sbp_arena *arena, const sbp_request *r
     for (int i = 0; i < drafts.count; i++) {
         entry *e = &entries[i];
         const sbp_parallel *frame = &drafts.at[i].frame;
-        *e = (entry){drafts.at[i], .order = i};
+        *e = (entry){.draft = drafts.at[i], .order = i};
         SBP_TRY(find_model(&e->model, &s, frame, err));
         e->bound_ns = least_step_ns(
             &s, frame, e->model->launches_ns + e->model->work_ns / sbp_mesh_devices(&frame->mesh));

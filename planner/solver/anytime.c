@@ -144,14 +144,16 @@ static void work_on(void *context, sbp_arena *arena, int index)
 {
     const task *t = context;
     const sbp_loaded *root = t->root;
-    worker w = {t,
-                arena,
-                {t->effort.deepen, &t->board->stop},
-                sbp_relaxation_new(arena, root, NULL),
-                {root, SBP_NEW(arena, int, root->graph.nodes.count), root->ceiling,
-                 .margin = root->unit,
-                 .most_bytes = sbp_max(LEAST_BYTES, BRANCH_BYTES / t->effort.threads),
-                 .seed = sbp_random(0, (uint64_t)index)},
+    worker w = {.task = t,
+                .arena = arena,
+                .budget = {t->effort.deepen, &t->board->stop},
+                .relaxation = sbp_relaxation_new(arena, root, NULL),
+                .hunt = {.root = root,
+                         .choice = SBP_NEW(arena, int, root->graph.nodes.count),
+                         .cost = root->ceiling,
+                         .margin = root->unit,
+                         .most_bytes = sbp_max(LEAST_BYTES, BRANCH_BYTES / t->effort.threads),
+                         .seed = sbp_random(0, (uint64_t)index)},
                 .shared_cost = root->ceiling};
     int64_t work = FIRST_SWEEPS * (w.relaxation->work + 1);
     for (int round = 0, goes_on = confer(&w); goes_on; round++) {
@@ -180,7 +182,9 @@ void sbp_deepen(sbp_board *board, sbp_arena *arena, sbp_effort effort)
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_budget budget = {effort.deepen, &board->stop};
     sbp_budget first = sbp_budget_take(&budget, effort.elimination);
-    task t = {board, effort, .reduction = sbp_eliminate(scratch, board->problem, &first)};
+    task t = {.board = board,
+              .effort = effort,
+              .reduction = sbp_eliminate(scratch, board->problem, &first)};
     sbp_budget_return(&budget, &first);
     if (t.reduction.constant < SBP_FORBIDDEN)
         t.root = sbp_tie(scratch, sbp_loaded_new(scratch, &t.reduction.core, t.reduction.constant),

@@ -15,7 +15,8 @@ bool sbp_solution_is_feasible(const sbp_solution *solution, const sbp_problem *p
 sbp_solution sbp_solution_of(sbp_arena *arena, const sbp_problem *problem, const int *choice)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
-    sbp_solution own = {(int *)choice, sbp_problem_cost(problem, choice),
+    sbp_solution own = {.choice = (int *)choice,
+                        .cost = sbp_problem_cost(problem, choice),
                         .usage = sbp_problem_peak(scratch, problem, choice).usage};
     sbp_arena_free(scratch);
     return own;
@@ -50,10 +51,11 @@ static void destroy_lock(void *lock)
 sbp_board *sbp_board_new(sbp_arena *arena, const sbp_problem *problem)
 {
     sbp_board *board = SBP_NEW(arena, sbp_board, 1);
-    *board = (sbp_board){problem,
-                         false,
-                         PTHREAD_MUTEX_INITIALIZER,
-                         {SBP_NEW(arena, int, problem->nodes.count), .cost = SBP_FORBIDDEN}};
+    *board = (sbp_board){
+        .problem = problem,
+
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .best = {.choice = SBP_NEW(arena, int, problem->nodes.count), .cost = SBP_FORBIDDEN}};
     sbp_arena_defer(arena, destroy_lock, &board->lock);
     return board;
 }

@@ -98,7 +98,7 @@ static bool has_room(const sbp_total *room, const search *s)
 
 static point point_of(const search *s, int *choice)
 {
-    point p = {choice, .cost = sbp_problem_cost(s->problem, choice)};
+    point p = {.choice = choice, .cost = sbp_problem_cost(s->problem, choice)};
     for (int u = 0; u < s->problem->nodes.count; u++)
         p.usage += usage_of(s, u, choice[u]);
     sbp_total room[MOST_TIMES];
@@ -196,7 +196,7 @@ static void mix(search *s, const point *within, const point *above)
     for (int u = 0, used = 0; u < nodes; u++)
         if (within->choice[u] != above->choice[u] && !seen[u]) {
             seen[member[used] = u] = true;
-            regions[count] = (region){used, .count = 1};
+            regions[count] = (region){.first = used, .count = 1};
             grow_region(&regions[count], member, seen, s, within->choice, above->choice);
             used += regions[count++].count;
         }
@@ -260,10 +260,10 @@ sbp_solution sbp_solve_at_one_price(sbp_arena *arena, const sbp_problem *problem
                                     sbp_solution fastest)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
-    search s = {scratch,
-                problem,
-                effort,
-                sbp_problem_incidence(scratch, problem),
+    search s = {.arena = scratch,
+                .problem = problem,
+                .effort = effort,
+                .at = sbp_problem_incidence(scratch, problem),
                 .live = SBP_NEW(scratch, int, problem->nodes.count),
                 .best = fastest};
     int *first = sbp_copy(scratch, fastest.choice, (size_t)problem->nodes.count * sizeof(int));

@@ -147,7 +147,7 @@ static sbp_status add_nodes(const reader *r, sbp_error *err)
             return SBP_BAD_INPUT(err, "nodes: %d have costs, but %d have %s", list[COSTS].count,
                                  list[key].count, node_keys[key]);
     for (int u = 0; u < list[COSTS].count; u++) {
-        sbp_node node = {list[COSTS].at[u].count, .cost = list[COSTS].at[u].value};
+        sbp_node node = {.choices = list[COSTS].at[u].count, .cost = list[COSTS].at[u].value};
         if (has_usage && list[USAGES].at[u].count != node.choices)
             return SBP_BAD_INPUT(err, "node %d has %d costs, but %d usages", u, node.choices,
                                  list[USAGES].at[u].count);

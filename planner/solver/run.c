@@ -77,9 +77,9 @@ static void prepare(job *j, sbp_arena *arena)
     j->board = sbp_board_new(arena, problem);
     int64_t work = j->options.work ? sbp_min(j->options.work, INT64_MAX / 2) : INT64_MAX / 2;
     double elimination = j->options.seconds ? fmin(j->options.seconds, 1e6) * 1e9 : 1e15;
-    j->effort = (sbp_effort){sbp_min(work, (int64_t)elimination),
-                             FIRST_SWEEPS,
-                             FIRST_ADDITIONS,
+    j->effort = (sbp_effort){.elimination = sbp_min(work, (int64_t)elimination),
+                             .sweeps = FIRST_SWEEPS,
+                             .additions = FIRST_ADDITIONS,
                              .deepen = work,
                              .threads = j->options.threads ? j->options.threads : sbp_team_cores(),
                              .cutoff = j->clip < SBP_FORBIDDEN ? j->clip >> j->shift : 0};
@@ -102,8 +102,11 @@ static sbp_answer answer_of(job *j)
         }
         j->is_found = true;
     }
-    return (sbp_answer){j->is_found, wide_of(best->cost), wide_of(best->lower_bound),
-                        now_s() - j->start_s, .nodes = j->given->nodes.count};
+    return (sbp_answer){.found = j->is_found,
+                        .cost = wide_of(best->cost),
+                        .lower_bound = wide_of(best->lower_bound),
+                        .seconds = now_s() - j->start_s,
+                        .nodes = j->given->nodes.count};
 }
 
 static void watch(job *j)
@@ -205,7 +208,9 @@ static sbp_status solve(sbp_answer **out, sbp_arena *arena, job *j, sbp_error *e
 sbp_status sbp_problem_solve(sbp_answer **out, const sbp_problem *problem,
                              const sbp_solve_options *opts, sbp_error *err)
 {
-    job j = {problem, opts ? *opts : (sbp_solve_options)SBP_SOLVE_OPTIONS_INIT, .start_s = now_s()};
+    job j = {.given = problem,
+             .options = opts ? *opts : (sbp_solve_options)SBP_SOLVE_OPTIONS_INIT,
+             .start_s = now_s()};
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
     *out = NULL;

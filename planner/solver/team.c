@@ -57,7 +57,7 @@ void sbp_team_run(sbp_arena *arena, int least, int members, sbp_member *run, voi
     seat *seats = SBP_NEW(arena, seat, members);
     int started = 1;
     for (int i = 0; i < members; i++)
-        seats[i] = (seat){run, context, stop, .index = i};
+        seats[i] = (seat){.run = run, .context = context, .stop = stop, .index = i};
     while (started < members && start(&seats[started]))
         started++;
     if (started < least)

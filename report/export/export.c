@@ -74,7 +74,8 @@ sbp_status sbp_saved_plan_export(FILE *out, FILE *warnings, const sbp_saved_plan
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
     SBP_GUARD(status, arena, err,
-              export_to(&(sbp_export){out, arena, .plan = plan}, warnings, framework, format, err));
+              export_to(&(sbp_export){.out = out, .arena = arena, .plan = plan}, warnings,
+                        framework, format, err));
     sbp_arena_free(arena);
     return status;
 }

@@ -173,11 +173,11 @@ static sbp_status describe(sbp_launch *l, sbp_export *e, sbp_error *err)
     const struct {
         const char *section, *key;
         int64_t *count;
-    } counts[] = {{"megatron", "zero", &l->zero},
-                  {"megatron", "tensor", &l->tensor},
-                  {"megatron", "context", &l->context},
-                  {"cluster", "nodes", &l->nodes},
-                  {"cluster", "devices_per_node", &l->devices_per_node}};
+    } counts[] = {{.section = "megatron", .key = "zero", .count = &l->zero},
+                  {.section = "megatron", .key = "tensor", .count = &l->tensor},
+                  {.section = "megatron", .key = "context", .count = &l->context},
+                  {.section = "cluster", .key = "nodes", .count = &l->nodes},
+                  {.section = "cluster", .key = "devices_per_node", .count = &l->devices_per_node}};
     l->export = e;
     e->state = l;
     if (!sbp_value_get(e->plan->root, "megatron")->kind)
@@ -280,6 +280,11 @@ static void write_members(const sbp_export *e, sbp_json *json)
     sbp_json_close(json, ']');
 }
 
-const sbp_framework sbp_export_megatron = {"megatron", study_same, write_code, write_members, NULL};
-const sbp_framework sbp_export_megatron_nearest = {"megatron-nearest", study_nearest, write_code,
-                                                   write_members, NULL};
+const sbp_framework sbp_export_megatron = {.name = "megatron",
+                                           .study = study_same,
+                                           .write_code = write_code,
+                                           .write_members = write_members};
+const sbp_framework sbp_export_megatron_nearest = {.name = "megatron-nearest",
+                                                   .study = study_nearest,
+                                                   .write_code = write_code,
+                                                   .write_members = write_members};

@@ -15,7 +15,7 @@ static sbp_split_objection find_objection(const sbp_export *e, const sbp_shardin
     for (int a = 0; a < axes; a++)
         for (int i = 0; i < 2 && sharding->layout.on[a] == dim; i++) {
             sbp_split_objection own = e->framework->dialect->objection(
-                e->arena, (sbp_split){piece[i], mesh->size[a], mesh});
+                e->arena, (sbp_split){.extent = piece[i], .parts = mesh->size[a], .mesh = mesh});
             if (!gravest.text || (own.is_refusal && !gravest.is_refusal))
                 gravest = own;
             piece[i] = (piece[i] + (i ? 0 : mesh->size[a] - 1)) / mesh->size[a];

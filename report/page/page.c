@@ -45,7 +45,7 @@ static void write_expenses(sbp_json *json, const sbp_plan *plan, sbp_arena *aren
         const char *key = sbp_print(arena, "%s %s", work, name);
         void **slot = sbp_map_slot(&known, key, strlen(key));
         if (!*slot)
-            *(expense *)(*slot = &all[count++]) = (expense){work, .name = name};
+            *(expense *)(*slot = &all[count++]) = (expense){.work = work, .name = name};
         int64_t ns = in->took_ns[0] * earlier + in->took_ns[1];
         ((expense *)*slot)->ns += ns;
         ((expense *)*slot)->hidden_ns += in->route ? in->ns * (in->once ? 1 : earlier + 1) - ns : 0;

@@ -60,8 +60,9 @@ sbp_status sbp_plan_read_heading(sbp_plan_input *out, const sbp_value *root, sbp
                                             {"interleave", "parallel.interleave"}};
     int64_t count[SBP_COUNT(counts)];
     for (int i = 0; i < SBP_COUNT(counts); i++) {
-        sbp_setting setting = {sbp_key_find(counts[i][1]),
-                               .value = sbp_value_get(root, counts[i][0]), .integer = 1};
+        sbp_setting setting = {.key = sbp_key_find(counts[i][1]),
+                               .value = sbp_value_get(root, counts[i][0]),
+                               .integer = 1};
         if (setting.value->kind)
             SBP_TRY(
                 sbp_error_at(counts[i][0], sbp_setting_parse(&setting, scratch, NULL, err), err));
@@ -256,7 +257,7 @@ sbp_status sbp_plan_read_modes(sbp_recompute **out, sbp_arena *arena, const sbp_
 {
     *out = SBP_NEW(arena, sbp_recompute, list->members.count);
     for (int layer = 0; layer < list->members.count; layer++) {
-        sbp_setting mode = {sbp_key_find("parallel.recompute"),
+        sbp_setting mode = {.key = sbp_key_find("parallel.recompute"),
                             .value = list->members.at[layer].value};
         SBP_TRY(sbp_setting_parse(&mode, arena, NULL, err));
         (*out)[layer] = (sbp_recompute)mode.integer;
@@ -288,7 +289,8 @@ static sbp_status read_layouts(reader *r, const sbp_value *root, sbp_error *err)
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "parameters"), err));
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "tensors"), err));
     sbp_pipeline *pipeline = &r->plan->approach.pipeline;
-    *pipeline = (sbp_pipeline){r->plan->request.stages, r->plan->request.interleave, NULL};
+    *pipeline = (sbp_pipeline){.stages = r->plan->request.stages,
+                               .interleave = r->plan->request.interleave};
     SBP_TRY(sbp_plan_read_boundaries(pipeline, r->plan->arena, sbp_value_get(root, "boundaries"),
                                      graph->layers, err));
     SBP_TRY(
@@ -318,7 +320,10 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
     SBP_TRY(sbp_resolve_plan(out, arena, &input, err));
     sbp_plan *plan = *out;
     SBP_TRY(sbp_plan_prepare(plan, err));
-    reader r = {plan, plan->request.graph, scratch, {.arena = scratch}};
+    reader r = {.plan = plan,
+                .graph = plan->request.graph,
+                .scratch = scratch,
+                .prescribed = {.arena = scratch}};
     SBP_TRY(sbp_error_at(name, read_layouts(&r, root, err), err));
     plan->schedule = sbp_schedule_of(plan->arena, plan->space, &plan->found.layouts, &r.prescribed);
     plan->found.objective_ns = plan->schedule.serial_ns + plan->schedule.merging_saves_ns;

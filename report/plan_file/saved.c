@@ -90,7 +90,7 @@ static sbp_status read_tensors(sbp_saved_plan *plan, sbp_error *err)
             if (*slot)
                 return SBP_BAD_INPUT(err, "%s is listed twice; keep one", member->key);
             sbp_saved_tensor *tensor = *slot = &plan->tensors.at[plan->tensors.count++];
-            *tensor = (sbp_saved_tensor){member->key,
+            *tensor = (sbp_saved_tensor){.name = member->key,
                                          .kind = m ? SBP_TENSOR_ACTIVATION : SBP_TENSOR_PARAMETER};
             SBP_TRY(sbp_error_at(member->key, read_tensor(tensor, plan, member->value, err), err));
         }
@@ -132,7 +132,7 @@ static sbp_status read_op(sbp_saved_plan *plan, const sbp_value *entry, sbp_erro
         if (o >= inputs && is_in_layer)
             tensor->mode = plan->recompute[layer];
     }
-    own->signature = (sbp_row){inputs, operands, .layout = layouts};
+    own->signature = (sbp_row){.inputs = inputs, .operands = operands, .layout = layouts};
     return sbp_error_at(own->name, read_figure(&own->compute_ns, entry, "seconds", 1e9, err), err);
 }
 
@@ -170,8 +170,9 @@ static sbp_status read_plan(sbp_saved_plan *plan, sbp_error *err)
     const sbp_value *reshards = sbp_value_get(root, "reshards");
     sbp_plan_input heading = {0};
     SBP_TRY(sbp_plan_read_heading(&heading, root, plan->arena, err));
-    plan->frame = (sbp_parallel){heading.stages, heading.mesh, heading.accumulation};
-    plan->pipeline = (sbp_pipeline){heading.stages, heading.interleave, NULL};
+    plan->frame = (sbp_parallel){
+        .stages = heading.stages, .mesh = heading.mesh, .accumulation = heading.accumulation};
+    plan->pipeline = (sbp_pipeline){.stages = heading.stages, .interleave = heading.interleave};
     plan->layers = modes->members.count;
     if ((int64_t)heading.stages * sbp_mesh_devices(&heading.mesh) > SBP_MAX_DEVICES)
         return SBP_BAD_INPUT(err, "a plan has at most %d devices", SBP_MAX_DEVICES);
@@ -199,8 +200,8 @@ static sbp_status load(sbp_saved_plan **out, sbp_arena *arena, const char *path,
     sbp_saved_plan *plan = *out = SBP_NEW(arena, sbp_saved_plan, 1);
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_bytes bytes = {text, text ? strlen(text) : 0};
-    *plan =
-        (sbp_saved_plan){arena, sbp_print(arena, "%s", sbp_path_name(path)), .names.arena = arena};
+    *plan = (sbp_saved_plan){
+        .arena = arena, .name = sbp_print(arena, "%s", sbp_path_name(path)), .names.arena = arena};
     if (!text)
         SBP_TRY(sbp_file_read(&bytes, scratch, path, SBP_MOST_FILE_BYTES, err));
     if (sbp_path_ends_with(path, ".yaml") || sbp_path_ends_with(path, ".yml"))

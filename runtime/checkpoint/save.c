@@ -68,9 +68,9 @@ static void lay_out(saving *s)
         const sbp_tensor *tensor = &plan->request.graph->tensors.at[t];
         for (int part = 0; part < 3 && plan->found.layouts.flow.tensor[t].is_trained; part++) {
             layout *file = &s->file[part > 0];
-            *SBP_PUSH(s->arena, file->slots) =
-                (sbp_slot){part ? sbp_moment_name(s->arena, tensor->name, part - 1) : tensor->name,
-                           .shape = tensor->shape};
+            *SBP_PUSH(s->arena, file->slots) = (sbp_slot){
+                .name = part ? sbp_moment_name(s->arena, tensor->name, part - 1) : tensor->name,
+                .shape = tensor->shape};
             *SBP_PUSH(s->arena, file->tensors) = t;
         }
     }
@@ -115,8 +115,11 @@ static bool write_shard(uint64_t *checksum, const saving *s, int fd, const sbp_s
                         const sbp_shard *shard, const float *values)
 {
     const sbp_device *dev = s->trainer->executor.comm->device;
-    sbp_flat_copy flat = sbp_copy_flatten(
-        &(sbp_region_copy){shard, &(sbp_shard){.shape = slot->shape}, shard, sizeof *values});
+    sbp_flat_copy flat =
+        sbp_copy_flatten(&(sbp_region_copy){.region = shard,
+                                            .to = &(sbp_shard){.shape = slot->shape},
+                                            .from = shard,
+                                            .element_bytes = sizeof *values});
     int64_t count = sbp_shape_elements(&shard->shape);
     int64_t run = sbp_shard_row_length(&flat.region);
     for (int64_t first = 0; first < count; first += CHUNK) {
@@ -240,7 +243,7 @@ sbp_status sbp_checkpoint_save(const sbp_trainer *trainer, sbp_error *err)
     static sbp_status (*const stages[])(saving *, sbp_error *) = {begin, write_tensors,
                                                                   add_up_checksums, commit};
     sbp_comm *comm = trainer->executor.comm;
-    saving s = {trainer, .arena = sbp_arena_create()};
+    saving s = {.trainer = trainer, .arena = sbp_arena_create()};
     sbp_error cause = {0};
     sbp_status status = SBP_OK;
     for (int i = 0; i < SBP_COUNT(stages) && status == SBP_OK; i++)

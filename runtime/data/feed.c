@@ -42,7 +42,11 @@ static sbp_status open_corpus(sbp_feed *feed, sbp_arena *arena, const sbp_config
     for (sbp_part part = 0; part < SBP_PARTS; part++) {
         uint64_t seed =
             part == SBP_TRAINING ? (uint64_t)sbp_config_integer(config, "train.seed", 0) : 0;
-        feed->stream[part] = (sbp_shuffle){arena, &feed->corpus, part, spans->raw, .seed = seed};
+        feed->stream[part] = (sbp_shuffle){.arena = arena,
+                                           .corpus = &feed->corpus,
+                                           .part = part,
+                                           .length = spans->raw,
+                                           .seed = seed};
     }
     sbp_window window; /* so that too small a share is found now, and not after hours */
     return feed->has_held_out ? sbp_shuffle_next(&window, &feed->stream[SBP_HELD_OUT], err)

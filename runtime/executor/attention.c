@@ -31,7 +31,9 @@ static tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int6
     const int64_t *start = operand[SBP_ATTENTION_Q].shard.start;
     const int64_t *whole = operand[SBP_ATTENTION_Q].whole.shape.extent;
     int64_t keys = operand[SBP_ATTENTION_K].shard.shape.extent[1];
-    tile t = {dev, call, .query_offset = ((b * local[1] + q) * local[2] + h) * local[3],
+    tile t = {.dev = dev,
+              .call = call,
+              .query_offset = ((b * local[1] + q) * local[2] + h) * local[3],
               .key_offset = (b * keys * local[2] + h) * local[3]};
     t.scores = (sbp_score_tile){
         .queries = sbp_min(SBP_ATTENTION_TILE, local[1] - q),
@@ -64,24 +66,26 @@ static tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int6
 
 static sbp_gemm_operand of_queries(const tile *t, void *data)
 {
-    return (sbp_gemm_operand){offset_by(data, t->query_offset), t->scores.stride, false};
+    return (sbp_gemm_operand){.data = offset_by(data, t->query_offset), .stride = t->scores.stride};
 }
 
 static sbp_gemm_operand of_keys(const tile *t, void *data, bool transposed)
 {
-    return (sbp_gemm_operand){offset_by(data, t->key_offset), t->scores.stride, transposed};
+    return (sbp_gemm_operand){.data = offset_by(data, t->key_offset),
+                              .stride = t->scores.stride,
+                              .transposed = transposed};
 }
 
 /* pairs (queries, keys) = scale * by_query by_key^T */
 static void to_pairs(const tile *t, float *pairs, void *by_query, void *by_key, float scale)
 {
     const sbp_score_tile *s = &t->scores;
-    t->dev->gemm(t->dev, &(sbp_gemm){{pairs, s->keys, false},
-                                     of_queries(t, by_query),
-                                     of_keys(t, by_key, true),
-                                     s->queries,
-                                     s->keys,
-                                     s->depth,
+    t->dev->gemm(t->dev, &(sbp_gemm){.c = {.data = pairs, .stride = s->keys},
+                                     .a = of_queries(t, by_query),
+                                     .b = of_keys(t, by_key, true),
+                                     .m = s->queries,
+                                     .n = s->keys,
+                                     .k = s->depth,
                                      .scale = scale});
 }
 
@@ -90,12 +94,12 @@ static void to_queries(const tile *t, void *by_query, float *pairs, void *by_key
 {
     const sbp_score_tile *s = &t->scores;
     if (by_query)
-        t->dev->gemm(t->dev, &(sbp_gemm){of_queries(t, by_query),
-                                         {pairs, s->keys, false},
-                                         of_keys(t, by_key, false),
-                                         s->queries,
-                                         s->depth,
-                                         s->keys,
+        t->dev->gemm(t->dev, &(sbp_gemm){.c = of_queries(t, by_query),
+                                         .a = {.data = pairs, .stride = s->keys},
+                                         .b = of_keys(t, by_key, false),
+                                         .m = s->queries,
+                                         .n = s->depth,
+                                         .k = s->keys,
                                          .scale = scale});
 }
 
@@ -104,14 +108,15 @@ static void add_to_keys(const tile *t, void *by_key, float *pairs, void *by_quer
 {
     const sbp_score_tile *s = &t->scores;
     if (by_key)
-        t->dev->gemm(t->dev, &(sbp_gemm){of_keys(t, by_key, false),
-                                         {pairs, s->keys, true},
-                                         of_queries(t, by_query),
-                                         s->keys,
-                                         s->depth,
-                                         s->queries,
-                                         scale,
-                                         .adds = true});
+        t->dev->gemm(t->dev,
+                     &(sbp_gemm){.c = of_keys(t, by_key, false),
+                                 .a = {.data = pairs, .stride = s->keys, .transposed = true},
+                                 .b = of_queries(t, by_query),
+                                 .m = s->keys,
+                                 .n = s->depth,
+                                 .k = s->queries,
+                                 .scale = scale,
+                                 .adds = true});
 }
 
 static void forward(const tile *t)
@@ -163,7 +168,7 @@ static void run_lane(const void *context, int64_t lane)
 static void each_tile(const sbp_device *dev, const sbp_call *call, void (*run)(const tile *))
 {
     const sbp_view *queries = &call->operand[SBP_ATTENTION_Q];
-    const sweep s = {dev, call, run};
+    const sweep s = {.dev = dev, .call = call, .run = run};
     int64_t lanes = sbp_min(SBP_ATTENTION_LANES, queries->shard.shape.extent[2]);
     if (dev->spread)
         dev->spread(dev, lanes, 8 * sbp_view_elements(queries), run_lane, &s);

@@ -63,8 +63,10 @@ void sbp_chains_prepare(const sbp_executor *executor, sbp_arena *arena)
     const sbp_schedule *schedule = &executor->plan->schedule;
     const sbp_stage *stage = &schedule->stage[executor->stage];
     sbp_arena *scratch = sbp_arena_child(arena);
-    const survey s = {executor, executor->plan->request.graph, schedule->instructions.at,
-                      SBP_NEW(scratch, use, schedule->buffers.count)};
+    const survey s = {.executor = executor,
+                      .graph = executor->plan->request.graph,
+                      .list = schedule->instructions.at,
+                      .of = SBP_NEW(scratch, use, schedule->buffers.count)};
     for (int first = stage->first_instruction, stop = 0;
          first < stage->first_instruction + stage->instructions; first = stop) {
         bool is_elementwise = sbp_starts_elementwise_chain(&s.list[first]);

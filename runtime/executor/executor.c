@@ -184,14 +184,14 @@ sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *c
 {
     const sbp_schedule *schedule = &plan->schedule;
     int each = sbp_mesh_devices(&plan->request.mesh);
-    *out = (sbp_executor){
-        comm,
-        plan,
-        comm->rank / each,
-        comm->rank % each,
-        SBP_NEW(arena, const sbp_parameter_buffers *, plan->request.graph->tensors.count),
-        .tasks = SBP_NEW(arena, sbp_task, schedule->instructions.count),
-        .loss_scale = 1};
+    *out = (sbp_executor){.comm = comm,
+                          .plan = plan,
+                          .stage = comm->rank / each,
+                          .index = comm->rank % each,
+                          .parameter = SBP_NEW(arena, const sbp_parameter_buffers *,
+                                               plan->request.graph->tensors.count),
+                          .tasks = SBP_NEW(arena, sbp_task, schedule->instructions.count),
+                          .loss_scale = 1};
     const sbp_stage *stage = stage_of(out);
     SBP_TRY(sbp_comm_alloc((void **)&out->memory, comm, arena, stage->peak_bytes, err));
     comm->device->zero(comm->device, out->memory, (size_t)stage->peak_bytes);
@@ -254,7 +254,10 @@ static void load(const sbp_executor *e, const sbp_task *t, int tensor, void *out
     int64_t count = sbp_view_elements(&view);
     int32_t *staged = (int32_t *)e->totals + t->staged_at + micro_batch * count;
     sbp_cpu.copy(&sbp_cpu, staged, t->input->values,
-                 &(sbp_region_copy){&view.shard, &view.shard, &view.whole, sizeof *staged});
+                 &(sbp_region_copy){.region = &view.shard,
+                                    .to = &view.shard,
+                                    .from = &view.whole,
+                                    .element_bytes = sizeof *staged});
     dev->stage(dev, out, staged, (size_t)count * sizeof *staged, false);
 }
 

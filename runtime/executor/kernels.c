@@ -15,7 +15,8 @@ static sbp_rows rows_of(const sbp_call *call, int operand)
 {
     const sbp_shard *shard = &call->operand[operand].shard;
     int last = shard->shape.dims - 1;
-    sbp_rows rows = {1, shard->shape.extent[last], shard->start[last]};
+    sbp_rows rows = {
+        .rows = 1, .columns = shard->shape.extent[last], .first_column = shard->start[last]};
     for (int d = 0; d < last; d++)
         rows.rows *= shard->shape.extent[d];
     return rows;
@@ -124,12 +125,12 @@ static void linear(const sbp_device *dev, const sbp_call *call)
 {
     sbp_rows y = rows_of(call, 2);
     int64_t k = rows_of(call, 0).columns;
-    dev->gemm(dev, &(sbp_gemm){{VALUE(2), y.columns, false},
-                               {VALUE(0), k, false},
-                               {VALUE(1), k, true},
-                               y.rows,
-                               y.columns,
-                               k,
+    dev->gemm(dev, &(sbp_gemm){.c = {.data = VALUE(2), .stride = y.columns},
+                               .a = {.data = VALUE(0), .stride = k},
+                               .b = {.data = VALUE(1), .stride = k, .transposed = true},
+                               .m = y.rows,
+                               .n = y.columns,
+                               .k = k,
                                .scale = 1,
                                .dtype = dev->dtype});
 }
@@ -137,7 +138,7 @@ static void linear(const sbp_device *dev, const sbp_call *call)
 /* Completes the product with where it goes: an input's gradient, whose rows are its own. */
 static void multiply_into(const sbp_device *dev, sbp_gradient out, sbp_gemm product)
 {
-    product.c = (sbp_gemm_operand){out.data, product.n, false};
+    product.c = (sbp_gemm_operand){.data = out.data, .stride = product.n};
     product.scale = 1;
     product.adds = out.adds;
     product.dtype = dev->dtype;
@@ -151,20 +152,27 @@ static void linear_backward(const sbp_device *dev, const sbp_call *call)
     int64_t m = rows_of(call, 2).rows;
     int64_t n = rows_of(call, 2).columns;
     int64_t k = rows_of(call, 0).columns;
-    multiply_into(
-        dev, sbp_call_gradient(call, 0),
-        (sbp_gemm){
-            .a = {GRADIENT(2), n, false}, .b = {VALUE(1), k, false}, .m = m, .n = k, .k = n});
-    multiply_into(
-        dev, sbp_call_gradient(call, 1),
-        (sbp_gemm){.a = {GRADIENT(2), n, true}, .b = {VALUE(0), k, false}, .m = n, .n = k, .k = m});
+    multiply_into(dev, sbp_call_gradient(call, 0),
+                  (sbp_gemm){.a = {GRADIENT(2), n, false},
+                             .b = {.data = VALUE(1), .stride = k},
+                             .m = m,
+                             .n = k,
+                             .k = n});
+    multiply_into(dev, sbp_call_gradient(call, 1),
+                  (sbp_gemm){.a = {GRADIENT(2), n, true},
+                             .b = {.data = VALUE(0), .stride = k},
+                             .m = n,
+                             .n = k,
+                             .k = m});
 }
 
 static sbp_lookup lookup_of(const sbp_call *call)
 {
     const sbp_shard *table = &call->operand[1].shard;
-    return (sbp_lookup){table->start[0], table->shape.extent[0], table->shape.extent[1],
-                        ELEMENTS(0)};
+    return (sbp_lookup){.first_row = table->start[0],
+                        .rows = table->shape.extent[0],
+                        .width = table->shape.extent[1],
+                        .count = ELEMENTS(0)};
 }
 
 static void embedding(const sbp_device *dev, const sbp_call *call)

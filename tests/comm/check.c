@@ -14,7 +14,8 @@ typedef struct {
 static end end_of(const checked_reshard *c, int side)
 {
     const sbp_route *route = c->route;
-    end e = {&route->placement[side].mesh, side ? &route->to : &route->from,
+    end e = {.mesh = &route->placement[side].mesh,
+             .layout = side ? &route->to : &route->from,
              .index = sbp_placement_index(&route->placement[side], c->comm->rank)};
     if (e.index >= 0) {
         assert_ok(sbp_shard_find(&e.shard, &route->shape, e.mesh, e.layout, e.index, &test_error));
@@ -55,7 +56,7 @@ static void *download(const checked_reshard *c, const void *memory, size_t size_
 
 checked_reshard check_prepare(sbp_comm *comm, const sbp_route *route)
 {
-    checked_reshard c = {comm, route, .arena = sbp_arena_child(test_arena())};
+    checked_reshard c = {.comm = comm, .route = route, .arena = sbp_arena_child(test_arena())};
     for (int side = 0; side < 2; side++) {
         int64_t bytes = (int64_t)end_of(&c, side).size_bytes;
         if (bytes)

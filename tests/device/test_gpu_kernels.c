@@ -22,66 +22,100 @@ typedef struct {
 
 /* Sizes are odd, or cross a pack, a warp, a block, a tile or the stand-in's grid. */
 static const twin_case cases[] = {
-    {"add", .shape = {"3,23001", "3,23001"}, .mesh = "4"},
-    {"mul", .shape = {"5,77", "5,77"}},
-    {"scale", .shape = {"1001"}, .attr = {-1.5}},
-    {"relu", .shape = {"1001"}},
-    {"gelu", .shape = {"1001"}},
-    {"gelu_new", .shape = {"1001"}},
-    {"silu", .shape = {"1001"}},
-    {"dropout", .shape = {"3,7,45"}, .attr = {0.3}, .mesh = "2x2"},
-    {"dropout", .shape = {"1,70001"}, .attr = {0.1}, .mesh = "2"},
-    {"dropout", .shape = {"33"}, .attr = {0}},
-    {"linear", .shape = {"2,3,19", "2,19"}, .mesh = "4"},
-    {"linear", .shape = {"5,2", "7,2"}, .mesh = "3"},
-    {"embedding", .shape = {"3,50", "9,300"}, .mesh = "4", .high = 9},
-    {"embedding", .shape = {"2,2101", "50,8"}, .high = 50},
-    {"embedding", .shape = {"2", "2,3"}, .mesh = "3", .high = 2},
-    {"relative_bias", .shape = {"32,3"}, .to = "3,399", .attr = {1, 128}, .mesh = "4"},
-    {"relative_bias", .shape = {"200,2"}, .to = "2,801", .attr = {0, 300}},
-    {"rms_norm", .shape = {"41,22", "22"}, .attr = {1e-6}},
-    {"rms_norm", .shape = {"2,770", "770"}, .attr = {1e-6}, .mesh = "3"},
-    {"rms_norm", .shape = {"19,4203", "4203"}, .attr = {1e-6}},
-    {"row_max", .shape = {"3,2"}, .mesh = "4"},
-    {"row_max", .shape = {"18,4203"}},
-    {"softmax_terms", .shape = {"300,3", "300", "300"}, .mesh = "4", .low = -1, .high = 3},
-    {"softmax_terms", .shape = {"18,4203", "18", "18"}, .high = 4203},
-    {"cross_entropy",
-     {"2,301", "2,301", "2,301", "2,301", "()"},
+    {.op = "add", .shape = {"3,23001", "3,23001"}, .mesh = "4"},
+    {.op = "mul", .shape = {"5,77", "5,77"}},
+    {.op = "scale", .shape = {"1001"}, .attr = {-1.5}},
+    {.op = "relu", .shape = {"1001"}},
+    {.op = "gelu", .shape = {"1001"}},
+    {.op = "gelu_new", .shape = {"1001"}},
+    {.op = "silu", .shape = {"1001"}},
+    {.op = "dropout", .shape = {"3,7,45"}, .attr = {0.3}, .mesh = "2x2"},
+    {.op = "dropout", .shape = {"1,70001"}, .attr = {0.1}, .mesh = "2"},
+    {.op = "dropout", .shape = {"33"}, .attr = {0}},
+    {.op = "linear", .shape = {"2,3,19", "2,19"}, .mesh = "4"},
+    {.op = "linear", .shape = {"5,2", "7,2"}, .mesh = "3"},
+    {.op = "embedding", .shape = {"3,50", "9,300"}, .mesh = "4", .high = 9},
+    {.op = "embedding", .shape = {"2,2101", "50,8"}, .high = 50},
+    {.op = "embedding", .shape = {"2", "2,3"}, .mesh = "3", .high = 2},
+    {.op = "relative_bias", .shape = {"32,3"}, .to = "3,399", .attr = {1, 128}, .mesh = "4"},
+    {.op = "relative_bias", .shape = {"200,2"}, .to = "2,801", .attr = {0, 300}},
+    {.op = "rms_norm", .shape = {"41,22", "22"}, .attr = {1e-6}},
+    {.op = "rms_norm", .shape = {"2,770", "770"}, .attr = {1e-6}, .mesh = "3"},
+    {.op = "rms_norm", .shape = {"19,4203", "4203"}, .attr = {1e-6}},
+    {.op = "row_max", .shape = {"3,2"}, .mesh = "4"},
+    {.op = "row_max", .shape = {"18,4203"}},
+    {.op = "softmax_terms", .shape = {"300,3", "300", "300"}, .mesh = "4", .low = -1, .high = 3},
+    {.op = "softmax_terms", .shape = {"18,4203", "18", "18"}, .high = 4203},
+    {.op = "cross_entropy",
+     .shape = {"2,301", "2,301", "2,301", "2,301", "()"},
      .mesh = "3",
      .low = -1,
      .high = 5},
-    {"attention", .shape = {HEADS(2, 2, 9, 2, 7), "2,10"}, .attr = {1, 0.2, 1}, .mesh = "3",
+    {.op = "attention",
+     .shape = {HEADS(2, 2, 9, 2, 7), "2,10"},
+     .attr = {1, 0.2, 1},
+     .mesh = "3",
      .high = 3},
-    {"attention", .shape = {HEADS(1, 150, 150, 2, 24), "2,299"}, .attr = {1, 0.1, 0.3}, .mesh = "2",
+    {.op = "attention",
+     .shape = {HEADS(1, 150, 150, 2, 24), "2,299"},
+     .attr = {1, 0.1, 0.3},
+     .mesh = "2",
      .high = 3},
-    {"attention", .shape = {HEADS(2, 70, 131, 1, 64)}, .attr = {0, 0.1, 0.1}, .low = 1, .high = 2},
-    {"attention", .shape = {HEADS(1, 130, 130, 1, 64), "1,259"}, .attr = {1, 0, 0.1}, .mesh = "2",
-     .low = 1, .high = 2},
-    {"attention", .shape = {HEADS(1, 600, 3, 1, 8), "1,602"}, .attr = {0, 0, 1}, .low = 1,
+    {.op = "attention",
+     .shape = {HEADS(2, 70, 131, 1, 64)},
+     .attr = {0, 0.1, 0.1},
+     .low = 1,
      .high = 2},
-    {"attention", .shape = {HEADS(1, 35, 67, 1, 100), "1,101"}, .attr = {0, 0, 0.1}, .high = 3},
-    {"attention", .shape = {HEADS(1, 67, 35, 1, 104), "1,101"}, .attr = {0, 0.1, 0.1}, .high = 3},
-    {"attention", .shape = {HEADS(1, 230, 301, 1, 8)}, .attr = {0, 0.3, 0.3}, .low = 1,
+    {.op = "attention",
+     .shape = {HEADS(1, 130, 130, 1, 64), "1,259"},
+     .attr = {1, 0, 0.1},
+     .mesh = "2",
+     .low = 1,
+     .high = 2},
+    {.op = "attention",
+     .shape = {HEADS(1, 600, 3, 1, 8), "1,602"},
+     .attr = {0, 0, 1},
+     .low = 1,
+     .high = 2},
+    {.op = "attention",
+     .shape = {HEADS(1, 35, 67, 1, 100), "1,101"},
+     .attr = {0, 0, 0.1},
+     .high = 3},
+    {.op = "attention",
+     .shape = {HEADS(1, 67, 35, 1, 104), "1,101"},
+     .attr = {0, 0.1, 0.1},
+     .high = 3},
+    {.op = "attention",
+     .shape = {HEADS(1, 230, 301, 1, 8)},
+     .attr = {0, 0.3, 0.3},
+     .low = 1,
      .high = 2}, /* past a block of draws */
-    {"attention", .shape = {HEADS(1, 35, 35, 1, 256), "1,69"}, .attr = {1, 0.5, 0.06}, .low = 1,
+    {.op = "attention",
+     .shape = {HEADS(1, 35, 35, 1, 256), "1,69"},
+     .attr = {1, 0.5, 0.06},
+     .low = 1,
      .high = 2},
 };
 
 /* The sizes of mT5, at which a real GPU's blocks take several turns. */
 static const twin_case large_cases[] = {
-    {"mul", .shape = {"4096,2048", "4096,2048"}},
-    {"gelu_new", .shape = {"4096,2048"}},
-    {"dropout", .shape = {"8,512,2048"}, .attr = {0.1}},
-    {"linear", .shape = {"1024,768", "2048,768"}},
-    {"embedding", .shape = {"16,512", "12900,768"}, .high = 12900},
-    {"rms_norm", .shape = {"8192,768", "768"}, .attr = {1e-6}},
-    {"row_max", .shape = {"1200,12900"}},
-    {"softmax_terms", .shape = {"1200,12900", "1200", "1200"}, .high = 12900},
-    {"embedding", .shape = {"1100,1000", "100000,8"}, .high = 100000},
-    {"attention", .shape = {HEADS(1, 1100, 1100, 2, 128), "2,2199"}, .attr = {1, 0.1, 0.1},
-     .low = 1, .high = 2},
-    {"attention", .shape = {HEADS(2, 512, 512, 12, 64), "12,1023"}, .attr = {0, 0.1, 0.1},
+    {.op = "mul", .shape = {"4096,2048", "4096,2048"}},
+    {.op = "gelu_new", .shape = {"4096,2048"}},
+    {.op = "dropout", .shape = {"8,512,2048"}, .attr = {0.1}},
+    {.op = "linear", .shape = {"1024,768", "2048,768"}},
+    {.op = "embedding", .shape = {"16,512", "12900,768"}, .high = 12900},
+    {.op = "rms_norm", .shape = {"8192,768", "768"}, .attr = {1e-6}},
+    {.op = "row_max", .shape = {"1200,12900"}},
+    {.op = "softmax_terms", .shape = {"1200,12900", "1200", "1200"}, .high = 12900},
+    {.op = "embedding", .shape = {"1100,1000", "100000,8"}, .high = 100000},
+    {.op = "attention",
+     .shape = {HEADS(1, 1100, 1100, 2, 128), "2,2199"},
+     .attr = {1, 0.1, 0.1},
+     .low = 1,
+     .high = 2},
+    {.op = "attention",
+     .shape = {HEADS(2, 512, 512, 12, 64), "12,1023"},
+     .attr = {0, 0.1, 0.1},
      .high = 3},
 };
 
@@ -105,7 +139,7 @@ static twin twin_of(sbp_dtype dtype, int64_t count, double low, double high, int
 {
     const sbp_device *dev = world.comm->device;
     int64_t width = sbp_dtype_bytes(dtype);
-    twin t = {SBP_NEW(arena, float, count), NULL, dtype, count};
+    twin t = {.cpu = SBP_NEW(arena, float, count), .dtype = dtype, .count = count};
     void *own = SBP_NEW(arena, float, count);
     for (int64_t i = 0; i < count; i++) {
         double value = low < high ? low + (high - low) * sbp_random_uniform(1, drawn++) : NAN;
@@ -210,7 +244,7 @@ static void run_twins(const trial *t, const sbp_signature *signature)
 {
     const sbp_rule *rule = &t->rule;
     const sbp_kernel *kernel = sbp_kernel_find(t->def, rule);
-    sbp_call cpu = {rule->inputs, .attr = t->spec->attr, .random_key = 7};
+    sbp_call cpu = {.inputs = rule->inputs, .attr = t->spec->attr, .random_key = 7};
     sbp_call gpu = cpu;
     twin data[SBP_MAX_OPERANDS];
     twin gradient[SBP_MAX_OPERANDS] = {0};
@@ -233,8 +267,14 @@ static void run_twins(const trial *t, const sbp_signature *signature)
         data[o] = is_input ? make_input(t, o, count) : twin_of(types[o], count, 0, 0, 0);
         if (sbp_kernel_has_backward(kernel) && !sbp_has(constant, o))
             gradient[o] = twin_of(types[o], count, is_input ? 0 : -1, is_input ? 0 : 1, 0);
-        cpu.operand[o] = (sbp_view){data[o].cpu, gradient[o].cpu, view.shard, view.whole};
-        gpu.operand[o] = (sbp_view){data[o].gpu, gradient[o].gpu, view.shard, view.whole};
+        cpu.operand[o] = (sbp_view){.data = data[o].cpu,
+                                    .gradient = gradient[o].cpu,
+                                    .shard = view.shard,
+                                    .whole = view.whole};
+        gpu.operand[o] = (sbp_view){.data = data[o].gpu,
+                                    .gradient = gradient[o].gpu,
+                                    .shard = view.shard,
+                                    .whole = view.whole};
     }
     twin scratch =
         twin_of(SBP_FP32, t->def->scratch_floats ? t->def->scratch_floats(local) : 0, 0, 0, 0);
@@ -270,7 +310,7 @@ static void run_cases(const twin_case *first, const twin_case *end)
 {
     compared = 0;
     for (const twin_case *c = first; c < end; c++) {
-        trial t = {c, .mesh = mesh_of(c->mesh ? c->mesh : "1")};
+        trial t = {.spec = c, .mesh = mesh_of(c->mesh ? c->mesh : "1")};
         sbp_shape shapes[SBP_MAX_INPUTS];
         sbp_shape to = shape_of(c->to ? c->to : "()");
         int count = 0;
@@ -305,7 +345,7 @@ static void a_confident_label_keeps_its_small_gradient(void **state)
     (void)state;
     const sbp_device *dev = world.comm->device->of_type[SBP_BF16];
     arena = sbp_arena_child(test_arena());
-    const sbp_rows row = {1, 1, 0};
+    const sbp_rows row = {.rows = 1, .columns = 1, .first_column = 0};
     twin zero = twin_of(SBP_INT32, 1, 0, 1, 0); /* the logit, its shift and its label */
     twin dsum = twin_of(SBP_FP32, 1, 0.999, 0.9991, 0);
     twin dpicked = twin_of(SBP_FP32, 1, -1, -0.9999, 0);
@@ -335,7 +375,11 @@ typedef struct {
 static sbp_trained trained_of(const parameter *p, bool on_gpu)
 {
 #define OWN(t) (on_gpu ? (t).gpu : (t).cpu)
-    return (sbp_trained){p->x.count, OWN(p->sum), OWN(p->weights), OWN(p->moments), OWN(p->narrow)};
+    return (sbp_trained){.elements = p->x.count,
+                         .gradient = OWN(p->sum),
+                         .weights = OWN(p->weights),
+                         .moments = OWN(p->moments),
+                         .narrow = OWN(p->narrow)};
 }
 
 /* The tensors are of several sizes and alignments, and one launch takes them all. */
@@ -343,7 +387,13 @@ static void check_optimizer(const sbp_device *dev, bool decays_gradient)
 {
     static const int64_t sizes[] = {1023, 0, 40001, 1, 8192, 4097};
     enum { COUNT = SBP_COUNT(sizes) };
-    const sbp_adamw settings = {1e-2, {0.9, 0.99}, 1e-8, 0.1, decays_gradient, 0.5, 3};
+    const sbp_adamw settings = {.lr = 1e-2,
+                                .beta = {0.9, 0.99},
+                                .eps = 1e-8,
+                                .weight_decay = 0.1,
+                                .decays_gradient = decays_gradient,
+                                .gradient_scale = 0.5,
+                                .step = 3};
     parameter all[COUNT];
     sbp_trained *list = NULL;
     twin squares = twin_of(SBP_FP32, 1, 0, 9, 1);
@@ -353,10 +403,11 @@ static void check_optimizer(const sbp_device *dev, bool decays_gradient)
     for (int i = 0; i < COUNT; i++) {
         int64_t n = sizes[i];
         int skipped = (i + decays_gradient) % 5;
-        all[i] =
-            (parameter){twin_of(dev->dtype, n, -2, 2, skipped), twin_of(SBP_FP32, n, 0, 0, skipped),
-                        twin_of(SBP_FP32, n, -1, 1, 0), twin_of(SBP_FP32, 2 * n, 0.1, 1, 0),
-                        twin_of(dev->dtype, n, 0, 0, skipped)};
+        all[i] = (parameter){.x = twin_of(dev->dtype, n, -2, 2, skipped),
+                             .sum = twin_of(SBP_FP32, n, 0, 0, skipped),
+                             .weights = twin_of(SBP_FP32, n, -1, 1, 0),
+                             .moments = twin_of(SBP_FP32, 2 * n, 0.1, 1, 0),
+                             .narrow = twin_of(dev->dtype, n, 0, 0, skipped)};
     }
     for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
         const sbp_device *d = on_gpu ? dev : &sbp_cpu;
@@ -440,7 +491,7 @@ static void indices_pass_32_bits(void **state)
     (void)state;
     const sbp_device *dev = world.comm->device->of_type[SBP_BF16];
     const int64_t n = (INT64_C(1) << 31) + 4099;
-    const sbp_rows rows = {n / 4096, 4096, 0};
+    const sbp_rows rows = {.rows = n / 4096, .columns = 4096, .first_column = 0};
     if (!getenv("SBP_TEST_LARGE"))
         skip();
     arena = sbp_arena_child(test_arena());

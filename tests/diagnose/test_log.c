@@ -66,8 +66,8 @@ static void a_log_with_wrong_bytes_is_read_or_its_flags_refused(void **state)
     static const char bytes[] = "0123789(),:[]SBP \n\xff";
     const sbp_mesh mesh = mesh_of("2x2");
     const sbp_shape shape = shape_of("64,512,2304");
-    const sbp_diagnose_options flags = {1, .mesh = &mesh, .inputs = &shape, .input_count = 1,
-                                        .to = &shape};
+    const sbp_diagnose_options flags = {
+        .version = 1, .mesh = &mesh, .inputs = &shape, .input_count = 1, .to = &shape};
     int found = 0;
     for (uint64_t seed = 0; seed < 1400; seed++) {
         sbp_bytes text = read_log((int)(seed % SBP_COUNT(logs)));

@@ -159,11 +159,12 @@ static void the_head_is_tied_and_scaled_as_the_saving_transformers_meant(void **
     static const struct {
         const char *keys;
         bool has_head, tied, scaled;
-    } cases[] = {{"\"t5\", \"transformers_version\": \"4.57.6\"", false, true, true},
-                 {"\"mt5\", \"transformers_version\": \"4.57.6\"", false, true, true},
-                 {"\"mt5\", \"transformers_version\": \"5.2.0\"", false, true, false},
-                 {"\"t5\", \"transformers_version\": \"5.2.0\", \"scale_decoder_outputs\": false",
-                  true, false, false}};
+    } cases[] = {
+        {.keys = "\"t5\", \"transformers_version\": \"4.57.6\"", .tied = true, .scaled = true},
+        {.keys = "\"mt5\", \"transformers_version\": \"4.57.6\"", .tied = true, .scaled = true},
+        {.keys = "\"mt5\", \"transformers_version\": \"5.2.0\"", .tied = true},
+        {.keys = "\"t5\", \"transformers_version\": \"5.2.0\", \"scale_decoder_outputs\": false",
+         .has_head = true}};
     for (int i = 0; i < SBP_COUNT(cases); i++) {
         sbp_config *config = NULL;
         sbp_bytes weights;

@@ -70,8 +70,12 @@ static bool talks(const call *c, int peer, kind one_way)
 
 static header header_of(const call *c)
 {
-    return (header){c->comm->id, c->count,       c->kind == RECEIVE ? SEND : (int32_t)c->kind,
-                    c->type,     (int32_t)c->op, c->kind == REDUCE ? c->peer : 0};
+    return (header){.comm = c->comm->id,
+                    .count = c->count,
+                    .kind = c->kind == RECEIVE ? SEND : (int32_t)c->kind,
+                    .type = c->type,
+                    .op = (int32_t)c->op,
+                    .root = c->kind == REDUCE ? c->peer : 0};
 }
 
 static void start(call *c)
@@ -295,7 +299,15 @@ static ncclResult_t submit(kind what, const void *send, void *receive, size_t co
          (op != ncclSum && op != ncclMax) || (group && group->stream != stream)) &&
         !fake_violation("%s: a bad communicator, peer, type, reduction or stream", names[what]))
         return ncclInvalidArgument;
-    const call c = {what, send, receive, count, type, op, peer, comm, .stream = stream};
+    const call c = {.kind = what,
+                    .send = send,
+                    .receive = receive,
+                    .count = count,
+                    .type = type,
+                    .op = op,
+                    .peer = peer,
+                    .comm = comm,
+                    .stream = stream};
     if (!comm || !check_buffers(&c))
         return ncclInvalidArgument;
     comm->under_way++;

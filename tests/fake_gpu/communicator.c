@@ -88,7 +88,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, 
     ticket host;
     ticket all[FAKE_MOST_RANKS] = {0};
     memcpy(&host, id.internal, sizeof host);
-    ticket own = {host.id, .rank = rank, .size = size, .key = fake_gpu.device};
+    ticket own = {.id = host.id, .rank = rank, .size = size, .key = fake_gpu.device};
     MPI_Comm_rank(MPI_COMM_WORLD, &own.world_rank);
     *out = NULL;
     if (size > FAKE_MOST_RANKS || rank < 0 || rank >= size || !meet(all, &own, host.world_rank))
@@ -118,12 +118,12 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *ou
     if (parent->under_way && !fake_violation("ncclCommSplit: operations are under way"))
         return ncclInvalidUsage;
     ticket all[FAKE_MOST_RANKS] = {0};
-    const ticket own = {sbp_random(parent->id, (uint64_t)parent->splits++),
-                        parent->world_rank[parent->rank],
-                        parent->rank,
-                        parent->size,
-                        key,
-                        color};
+    const ticket own = {.id = sbp_random(parent->id, (uint64_t)parent->splits++),
+                        .world_rank = parent->world_rank[parent->rank],
+                        .rank = parent->rank,
+                        .size = parent->size,
+                        .key = key,
+                        .color = color};
     if (!meet(all, &own, parent->world_rank[0]))
         return ncclInvalidUsage;
     if (color == NCCL_SPLIT_NOCOLOR)

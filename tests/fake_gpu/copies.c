@@ -57,10 +57,11 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size_bytes, enum 
                             cudaStream_t stream)
 {
     return queue_copy(
-        &(struct cudaMemcpy3DParms){.srcPtr = {(void *)from, size_bytes, size_bytes, 1},
-                                    .dstPtr = {to, size_bytes, size_bytes, 1},
-                                    .extent = {size_bytes, 1, 1},
-                                    .kind = kind},
+        &(struct cudaMemcpy3DParms){
+            .srcPtr = {.ptr = (void *)from, .pitch = size_bytes, .xsize = size_bytes, .ysize = 1},
+            .dstPtr = {.ptr = to, .pitch = size_bytes, .xsize = size_bytes, .ysize = 1},
+            .extent = {.width = size_bytes, .height = 1, .depth = 1},
+            .kind = kind},
         stream);
 }
 
@@ -82,6 +83,8 @@ cudaError_t cudaMemsetAsync(void *memory, int value, size_t size_bytes, cudaStre
     if (!fake_on_device(memory, size_bytes, "cudaMemsetAsync"))
         return cudaErrorInvalidValue;
     fake_gpu.copies++;
-    fake_enqueue(stream, fill, &(filling){memory, value, size_bytes}, sizeof(filling));
+    fake_enqueue(stream, fill,
+                 &(filling){.memory = memory, .value = value, .size_bytes = size_bytes},
+                 sizeof(filling));
     return cudaSuccess;
 }

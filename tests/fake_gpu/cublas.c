@@ -64,14 +64,14 @@ static bool describe(matrix *out, const void *data, cudaDataType type, cublasOpe
                      int64_t rows, int64_t columns, int64_t leading)
 {
     bool transposed = op != CUBLAS_OP_N;
-    *out = (matrix){(void *)data,
-                    transposed ? columns : rows,
-                    transposed ? rows : columns,
-                    leading,
-                    transposed,
-                    type == CUDA_R_32F   ? SBP_FP32
-                    : type == CUDA_R_16F ? SBP_FP16
-                                         : SBP_BF16};
+    *out = (matrix){.data = (void *)data,
+                    .rows = transposed ? columns : rows,
+                    .columns = transposed ? rows : columns,
+                    .leading = leading,
+                    .transposed = transposed,
+                    .dtype = type == CUDA_R_32F   ? SBP_FP32
+                             : type == CUDA_R_16F ? SBP_FP16
+                                                  : SBP_BF16};
     if (rows < 0 || columns < 0 || leading < 1 || leading < out->rows)
         return fake_violation("cublasGemmEx: a size or a leading dimension is too small");
     size_t elements = (size_t)(out->columns - 1) * (size_t)leading + (size_t)out->rows;

@@ -100,7 +100,7 @@ cudaError_t cudaMalloc(void **out, size_t size_bytes)
             mib_from("SBP_FAKE_MIB", POOL_BYTES))
         return cudaErrorMemoryAllocation;
     block *made = fake_new(sizeof *made);
-    *made = (block){start, size_bytes, *link};
+    *made = (block){.start = start, .size_bytes = size_bytes, .next = *link};
     *link = made;
 
     ASAN_POISON_MEMORY_REGION(start, padded(size_bytes));
@@ -134,7 +134,7 @@ cudaError_t cudaFree(void *memory)
 cudaError_t cudaMallocHost(void **out, size_t size_bytes)
 {
     block *made = fake_new(sizeof *made);
-    *made = (block){fake_new(size_bytes), size_bytes, pinned};
+    *made = (block){.start = fake_new(size_bytes), .size_bytes = size_bytes, .next = pinned};
     pinned = made;
     *out = made->start;
     return cudaSuccess;

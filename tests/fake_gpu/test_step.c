@@ -96,7 +96,8 @@ static void the_scale_grows_after_calm_steps(void **state)
 {
     (void)state;
     sbp_trainer *trainer = start("train.precision=fp16");
-    trainer->scale = (sbp_loss_scale){true, 4, SBP_CALM_STEPS_TO_GROW - 1};
+    trainer->scale = (sbp_loss_scale){
+        .is_dynamic = true, .exponent = 4, .calm_steps = SBP_CALM_STEPS_TO_GROW - 1};
     for (int step = 0; step < 3; step++) {
         sbp_metrics metrics;
         assert_ok(sbp_trainer_step(&metrics, trainer, &test_error));
@@ -124,8 +125,11 @@ static void a_missing_barrier_gives_wrong_numbers(void **state)
     for (int run = 0; run < 2; run++) {
         const bool has_barrier = run;
         wrong = 0;
-        fake_queue_kernel(NULL, &(fake_launch){NULL, swap_halves, 2, 64, 64 * sizeof(int)},
-                          &has_barrier, sizeof has_barrier);
+        fake_queue_kernel(
+            NULL,
+            &(fake_launch){
+                .run = swap_halves, .blocks = 2, .threads = 64, .shared_bytes = 64 * sizeof(int)},
+            &has_barrier, sizeof has_barrier);
         cudaStreamSynchronize(NULL);
         assert_int_equal(wrong, has_barrier ? 0 : 64);
     }
@@ -134,9 +138,14 @@ static void a_missing_barrier_gives_wrong_numbers(void **state)
 static void a_launch_that_a_gpu_would_refuse_is_refused(void **state)
 {
     (void)state;
-    const fake_launch refused[] = {{NULL, swap_halves, 0, 64, 0},
-                                   {NULL, swap_halves, 1, 2048, 0},
-                                   {&wrong, swap_halves, 1, 64, 49 << 10}};
+    const fake_launch refused[] = {
+        {.run = swap_halves, .blocks = 0, .threads = 64, .shared_bytes = 0},
+        {.run = swap_halves, .blocks = 1, .threads = 2048, .shared_bytes = 0},
+        {.kernel = &wrong,
+         .run = swap_halves,
+         .blocks = 1,
+         .threads = 64,
+         .shared_bytes = 49 << 10}};
     fake_gpu.tolerant = true;
     for (int r = 0; r < SBP_COUNT(refused); r++)
         assert_int_equal(fake_queue_kernel(NULL, &refused[r], &wrong, 1),

@@ -139,7 +139,7 @@ static bool change_field(buffer *b, size_t start, size_t end, unsigned *seed)
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned seed)
 {
-    buffer b = {data, size, room};
+    buffer b = {.data = data, .size = size, .room = room};
     bool is_protobuf = size && data[0] == 8;
     bool changed = size <= room && (is_protobuf ? seed % 8 && change_field(&b, 0, size, &seed)
                                                 : seed % 3 == 0 && change_number(&b, &seed));

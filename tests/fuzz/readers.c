@@ -147,7 +147,8 @@ static sbp_status read_plan_to_run(const input *in, sbp_error *err)
     SBP_TRY(open_config(&config, in, SBP_SOURCE_DIR "/tests/fuzz/model.yaml", err));
     SBP_TRY(sbp_config_set(config, "cluster.device", "h100", err));
     SBP_TRY(sbp_plan_read(&plan, sbp_arena_child(in->arena),
-                          (sbp_plan_input){config, .plan_file = in->path}, in->bytes, err));
+                          (sbp_plan_input){.config = config, .plan_file = in->path}, in->bytes,
+                          err));
     return write_plan(in, plan, err);
 }
 
@@ -157,8 +158,8 @@ static sbp_status read_problem(const input *in, sbp_error *err)
     sbp_answer *answer = NULL;
     SBP_TRY(sbp_problem_read(&problem, in->path, err));
     sbp_arena_defer(in->arena, free_problem, problem);
-    SBP_TRY(sbp_problem_solve(&answer, problem,
-                              &(sbp_solve_options){1, .work = 200000, .threads = 1}, err));
+    SBP_TRY(sbp_problem_solve(
+        &answer, problem, &(sbp_solve_options){.version = 1, .work = 200000, .threads = 1}, err));
     sbp_status status = sbp_answer_write(in->sink, answer, SBP_FORMAT_JSON, err);
     sbp_answer_free(answer);
     return status;
@@ -295,24 +296,24 @@ typedef struct {
 } reader;
 
 static const reader readers[] = {
-    {"config", "config.yaml", read_config},
-    {"graph", "graph.yaml", read_model},
-    {"cluster", "cluster.yaml", read_cluster},
-    {"huggingface", "config.json", read_model},
-    {"onnx", "model.onnx", read_model},
-    {"graphdef", "model.pbtxt", read_model},
-    {"openvino", "model.xml", read_model},
-    {"log", "run.log", read_log},
-    {"saved_plan", "plan.json", read_saved_plan},
-    {"plan", "plan.json", read_plan_to_run},
-    {"problem", "problem.json", read_problem},
-    {"safetensors", "batch.safetensors", read_tensors},
-    {"index", "model.safetensors.index.json", read_index},
-    {"npy", "ids.npy", read_ids},
-    {"corpus", "corpus", read_corpus},
-    {"tokenizer", "tokenizer.json", read_tokenizer},
-    {"state", "training.json", read_state},
-    {"flags", "flags", read_flags},
+    {.name = "config", .file = "config.yaml", .read = read_config},
+    {.name = "graph", .file = "graph.yaml", .read = read_model},
+    {.name = "cluster", .file = "cluster.yaml", .read = read_cluster},
+    {.name = "huggingface", .file = "config.json", .read = read_model},
+    {.name = "onnx", .file = "model.onnx", .read = read_model},
+    {.name = "graphdef", .file = "model.pbtxt", .read = read_model},
+    {.name = "openvino", .file = "model.xml", .read = read_model},
+    {.name = "log", .file = "run.log", .read = read_log},
+    {.name = "saved_plan", .file = "plan.json", .read = read_saved_plan},
+    {.name = "plan", .file = "plan.json", .read = read_plan_to_run},
+    {.name = "problem", .file = "problem.json", .read = read_problem},
+    {.name = "safetensors", .file = "batch.safetensors", .read = read_tensors},
+    {.name = "index", .file = "model.safetensors.index.json", .read = read_index},
+    {.name = "npy", .file = "ids.npy", .read = read_ids},
+    {.name = "corpus", .file = "corpus", .read = read_corpus},
+    {.name = "tokenizer", .file = "tokenizer.json", .read = read_tokenizer},
+    {.name = "state", .file = "training.json", .read = read_state},
+    {.name = "flags", .file = "flags", .read = read_flags},
 };
 
 static const reader *chosen;
@@ -352,7 +353,10 @@ static void start(void)
 static sbp_status run(sbp_arena *arena, const uint8_t *data, size_t size, sbp_error *err)
 {
     char *copy = memcpy(sbp_alloc(arena, size + 1, 1), data, size);
-    const input in = {sbp_print(arena, "%s/%s", folder, chosen->file), {copy, size}, arena, sink};
+    const input in = {.path = sbp_print(arena, "%s/%s", folder, chosen->file),
+                      .bytes = {copy, size},
+                      .arena = arena,
+                      .sink = sink};
     remove(in.path); /* writing over a file makes some filesystems flush it */
     FILE *file = fopen(in.path, "wb");
     if (!file || fwrite(data, 1, size, file) != size || fclose(file) != 0)

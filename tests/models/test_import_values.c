@@ -103,7 +103,7 @@ static verdict run_case(const char **why, sbp_arena *arena, const char *path)
             &im->top, *expected->name ? expected->name : file->graph.outputs.at[o]);
         if (!slot || expected->stored->absence)
             return UNMAPPED;
-        comparison c = {slot->expr, .expected = expected->stored};
+        comparison c = {.found = slot->expr, .expected = expected->stored};
         im->run = slot->run;
         const sbp_fault *fault =
             c.found->fault ? c.found->fault : sbp_importer_try(im, compare, &c);

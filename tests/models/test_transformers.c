@@ -84,13 +84,14 @@ static double evaluate(const sbp_graph *graph)
         sbp_op op = graph->ops.at[index];
         sbp_attrs attrs;
         memcpy(&attrs, op.attr, sizeof attrs);
-        sbp_call call = {op.rule->inputs, .attr = attrs.slot};
+        sbp_call call = {.inputs = op.rule->inputs, .attr = attrs.slot};
         for (int a = 0; a < SBP_MAX_ATTRS && op.def->attr[a].name; a++)
             if (strcmp(op.def->attr[a].name, "rate") == 0 ||
                 strcmp(op.def->attr[a].name, "dropout") == 0)
                 attrs.slot[a] = 0;
         for (int o = 0; o < op.rule->operands; o++)
-            call.operand[o] = (sbp_view){values[op.tensor[o]], .shard.shape = op.rule->shape[o],
+            call.operand[o] = (sbp_view){.data = values[op.tensor[o]],
+                                         .shard.shape = op.rule->shape[o],
                                          .whole.shape = op.rule->shape[o]};
         op.def->reference(&call);
     }

@@ -122,7 +122,8 @@ static sbp_status read_and_solve(FILE *sink, bool has_two_threads)
         sbp_problem_read(&problem, SBP_SOURCE_DIR "/examples/problem.json", &test_error);
     if (status == SBP_OK)
         status = sbp_problem_solve(
-            &answer, problem, &(sbp_solve_options){1, .threads = 1 + has_two_threads}, &test_error);
+            &answer, problem, &(sbp_solve_options){.version = 1, .threads = 1 + has_two_threads},
+            &test_error);
     assert_true((status == SBP_OK) == (answer != NULL));
     if (status == SBP_OK)
         status = sbp_answer_write(sink, answer, SBP_FORMAT_JSON, &test_error);

@@ -12,7 +12,7 @@ static void for_each_pipeline(void (*check)(const sbp_pipeline *, int micro_batc
         for (int interleave = 1; interleave <= (stages > 1 ? 4 : 1); interleave++)
             for (int m = 1; m <= MOST_MICRO_BATCHES; m++)
                 if (interleave == 1 || m % stages == 0)
-                    check(&(sbp_pipeline){stages, interleave, NULL}, m);
+                    check(&(sbp_pipeline){.stages = stages, .interleave = interleave}, m);
 }
 
 static void check_turns(const sbp_pipeline *p, int micro_batches)
@@ -44,7 +44,7 @@ static void check_formulas(const sbp_pipeline *p, int micro_batches)
 {
     sbp_chunk_cost chunk[MOST_CHUNKS];
     for (int c = 0; c < MOST_CHUNKS; c++)
-        chunk[c] = (sbp_chunk_cost){10, {20, 20}, .held_bytes = 1};
+        chunk[c] = (sbp_chunk_cost){.forward_ns = 10, .backward_ns = {20, 20}, .held_bytes = 1};
     int passes = p->interleave * micro_batches;
     assert_int_equal(sbp_pipeline_step_ns(test_arena(), p, micro_batches, chunk),
                      30 * (passes + p->stages - 1));
@@ -65,7 +65,7 @@ static void check_uneven(const sbp_pipeline *p, int micro_batches)
     int64_t slowest = 0;
     for (int c = 0; c < MOST_CHUNKS; c++) {
         int64_t ns = 100 + (int64_t)(sbp_random((uint64_t)micro_batches, (uint64_t)c) % 200);
-        chunk[c] = (sbp_chunk_cost){ns, .backward_ns = {2 * ns, 2 * ns}};
+        chunk[c] = (sbp_chunk_cost){.forward_ns = ns, .backward_ns = {2 * ns, 2 * ns}};
         slowest = sbp_max(slowest, 3 * ns);
     }
     for (int stage = 0; stage < p->stages; stage++)
@@ -96,8 +96,11 @@ static void the_chosen_cuts_are_as_good_as_any(void **state)
     int64_t even = 0;
     for (int second = 1; second < 12; second++)
         for (int third = second + 1; third <= 12; third++) {
-            const sbp_approach approach = {SBP_STRATEGY_DATA, 0,
-                                           .pipeline = {3, 1, (const int[]){0, second, third}}};
+            const sbp_approach approach = {
+                .strategy = SBP_STRATEGY_DATA,
+                .zero = 0,
+                .pipeline = {
+                    .stages = 3, .interleave = 1, .first_block = (const int[]){0, second, third}}};
             sbp_candidate cut;
             assert_ok(sbp_fit(&cut, space, &approach, 0, &test_error));
             best = sbp_min(best, sbp_schedule_step_ns(&cut.schedule));

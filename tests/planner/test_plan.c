@@ -229,19 +229,27 @@ static sbp_graph *perceptron(int layers)
 {
     sbp_graph *g = NULL;
     assert_ok(sbp_graph_create(&g, &test_error));
-    int x =
-        sbp_graph_input(g, &(sbp_tensor_spec){"x", SBP_BF16, {2, {65536, 256}}, {SBP_ROLE_BATCH}});
+    int x = sbp_graph_input(g, &(sbp_tensor_spec){.name = "x",
+                                                  .dtype = SBP_BF16,
+                                                  .shape = {2, {65536, 256}},
+                                                  .role = {SBP_ROLE_BATCH}});
     for (int i = 0; i < layers; i++) {
-        int w = sbp_graph_parameter(
-            g, &(sbp_tensor_spec){
-                   sbp_print(test_arena(), "w%d", i), SBP_BF16, {2, {256, 256}}, {SBP_ROLE_NONE}});
-        x = sbp_graph_op(g, &(sbp_op_spec){"matmul", sbp_print(test_arena(), "h%d", i), .inputs = 2,
+        int w = sbp_graph_parameter(g, &(sbp_tensor_spec){.name = sbp_print(test_arena(), "w%d", i),
+                                                          .dtype = SBP_BF16,
+                                                          .shape = {2, {256, 256}},
+                                                          .role = {SBP_ROLE_NONE}});
+        x = sbp_graph_op(g, &(sbp_op_spec){.type = "matmul",
+                                           .name = sbp_print(test_arena(), "h%d", i),
+                                           .inputs = 2,
                                            .input = {x, w}});
-        x = sbp_graph_op(g, &(sbp_op_spec){"gelu", sbp_print(test_arena(), "a%d", i), .inputs = 1,
+        x = sbp_graph_op(g, &(sbp_op_spec){.type = "gelu",
+                                           .name = sbp_print(test_arena(), "a%d", i),
+                                           .inputs = 1,
                                            .input = {x}});
     }
-    sbp_graph_minimize(g,
-                       sbp_graph_op(g, &(sbp_op_spec){"sum", "loss", .inputs = 1, .input = {x}}));
+    sbp_graph_minimize(
+        g,
+        sbp_graph_op(g, &(sbp_op_spec){.type = "sum", .name = "loss", .inputs = 1, .input = {x}}));
     return g;
 }
 
@@ -370,19 +378,30 @@ static void impossible_constraints_are_explained(void **state)
         sbp_status status;
         const char *message;
     } cases[] = {
-        {"parallel.pins={lm_head.wieght: 'B,B'}", SBP_ERR_INPUT,
-         "matches no tensor; a glob must match a whole name, such as lm_head.weight"},
-        {"parallel.pins={q.weight: 'B,B'}", SBP_ERR_INPUT, "such as *.q.weight"},
-        {"parallel.pins={shared.weight: S(0)}", SBP_ERR_INPUT, "mesh 4x2 is 2-D"},
-        {"parallel.pins={shared.weight: 'P,B'}", SBP_ERR_INPUT,
-         "a parameter cannot be stored as (P, B)"},
-        {"parallel.pins={shared.weight: 'B,B'}; parallel.mesh=auto", SBP_ERR_INPUT,
-         "needs a given mesh"},
-        {"parallel.pins={'*.q.heads': 'S2,S2'}", SBP_ERR_INFEASIBLE,
-         "can't find available sbp signature for encoder.block.0"},
-        {"parallel.pins={'*.wi_0': 'P,B'}; parallel.no_reshard=['*.wi_0']", SBP_ERR_INFEASIBLE,
-         "no_reshard keeps encoder.block.0.layer.1.DenseReluDense.wi_0 in (P, B)"},
-        {"parallel.mesh=2x2x2x2x2; cluster.nodes=8", SBP_ERR_INPUT, "at most 4"},
+        {.settings = "parallel.pins={lm_head.wieght: 'B,B'}",
+         .status = SBP_ERR_INPUT,
+         .message = "matches no tensor; a glob must match a whole name, such as lm_head.weight"},
+        {.settings = "parallel.pins={q.weight: 'B,B'}",
+         .status = SBP_ERR_INPUT,
+         .message = "such as *.q.weight"},
+        {.settings = "parallel.pins={shared.weight: S(0)}",
+         .status = SBP_ERR_INPUT,
+         .message = "mesh 4x2 is 2-D"},
+        {.settings = "parallel.pins={shared.weight: 'P,B'}",
+         .status = SBP_ERR_INPUT,
+         .message = "a parameter cannot be stored as (P, B)"},
+        {.settings = "parallel.pins={shared.weight: 'B,B'}; parallel.mesh=auto",
+         .status = SBP_ERR_INPUT,
+         .message = "needs a given mesh"},
+        {.settings = "parallel.pins={'*.q.heads': 'S2,S2'}",
+         .status = SBP_ERR_INFEASIBLE,
+         .message = "can't find available sbp signature for encoder.block.0"},
+        {.settings = "parallel.pins={'*.wi_0': 'P,B'}; parallel.no_reshard=['*.wi_0']",
+         .status = SBP_ERR_INFEASIBLE,
+         .message = "no_reshard keeps encoder.block.0.layer.1.DenseReluDense.wi_0 in (P, B)"},
+        {.settings = "parallel.mesh=2x2x2x2x2; cluster.nodes=8",
+         .status = SBP_ERR_INPUT,
+         .message = "at most 4"},
     };
     for (int i = 0; i < SBP_COUNT(cases); i++) {
         sbp_plan *plan = NULL;
@@ -408,15 +427,22 @@ static sbp_graph *row_parallel_layer(bool training)
 {
     sbp_graph *g = NULL;
     assert_ok(sbp_graph_create(&g, &test_error));
-    int x = sbp_graph_input(g, &(sbp_tensor_spec){"x", SBP_FP32, .shape = {2, {64, 4096}}});
-    int w = sbp_graph_parameter(g, &(sbp_tensor_spec){"w", SBP_FP32, .shape = {2, {4096, 64}}});
-    int b = sbp_graph_parameter(g, &(sbp_tensor_spec){"b", SBP_FP32, .shape = {1, {64}}});
-    sbp_graph_parameter(g, &(sbp_tensor_spec){"unused", SBP_FP32, .shape = {1, {3}}});
-    int xw = sbp_graph_op(g, &(sbp_op_spec){"matmul", "xw", .inputs = 2, .input = {x, w}});
-    int y = sbp_graph_op(g, &(sbp_op_spec){"add", "y", .inputs = 2, .input = {xw, b}});
+    int x = sbp_graph_input(
+        g, &(sbp_tensor_spec){.name = "x", .dtype = SBP_FP32, .shape = {2, {64, 4096}}});
+    int w = sbp_graph_parameter(
+        g, &(sbp_tensor_spec){.name = "w", .dtype = SBP_FP32, .shape = {2, {4096, 64}}});
+    int b = sbp_graph_parameter(
+        g, &(sbp_tensor_spec){.name = "b", .dtype = SBP_FP32, .shape = {1, {64}}});
+    sbp_graph_parameter(g,
+                        &(sbp_tensor_spec){.name = "unused", .dtype = SBP_FP32, .shape = {1, {3}}});
+    int xw = sbp_graph_op(
+        g, &(sbp_op_spec){.type = "matmul", .name = "xw", .inputs = 2, .input = {x, w}});
+    int y =
+        sbp_graph_op(g, &(sbp_op_spec){.type = "add", .name = "y", .inputs = 2, .input = {xw, b}});
     if (training)
         sbp_graph_minimize(
-            g, sbp_graph_op(g, &(sbp_op_spec){"sum", "loss", .inputs = 1, .input = {y}}));
+            g, sbp_graph_op(
+                   g, &(sbp_op_spec){.type = "sum", .name = "loss", .inputs = 1, .input = {y}}));
     return g;
 }
 

@@ -60,10 +60,29 @@ static void each_kind_of_change_is_its_collective(void **state)
         unsigned axes;
         int64_t elements_sent;
     } steps[] = {
-        {"P,B", "B,B", SBP_ALL_REDUCE, 1, 96},   {"P,P", "S0,S1", SBP_REDUCE_SCATTER, 3, 56},
-        {"S0,S1", "S0,B", SBP_ALL_GATHER, 2, 8}, {"S0,B", "S1,B", SBP_ALL_TO_ALL, 1, 12},
-        {"B,B", "S1,S1", SBP_SLICE, 3, 0},       {"S0,B", "P,P", SBP_ZERO_FILL, 3, 0},
-        {"B,S0", "S0,S0", SBP_EXCHANGE, 2, 32}}; /* a slice would give the wrong rows */
+        {.from = "P,B", .to = "B,B", .collective = SBP_ALL_REDUCE, .axes = 1, .elements_sent = 96},
+        {.from = "P,P",
+         .to = "S0,S1",
+         .collective = SBP_REDUCE_SCATTER,
+         .axes = 3,
+         .elements_sent = 56},
+        {.from = "S0,S1",
+         .to = "S0,B",
+         .collective = SBP_ALL_GATHER,
+         .axes = 2,
+         .elements_sent = 8},
+        {.from = "S0,B",
+         .to = "S1,B",
+         .collective = SBP_ALL_TO_ALL,
+         .axes = 1,
+         .elements_sent = 12},
+        {.from = "B,B", .to = "S1,S1", .collective = SBP_SLICE, .axes = 3, .elements_sent = 0},
+        {.from = "S0,B", .to = "P,P", .collective = SBP_ZERO_FILL, .axes = 3, .elements_sent = 0},
+        {.from = "B,S0",
+         .to = "S0,S0",
+         .collective = SBP_EXCHANGE,
+         .axes = 2,
+         .elements_sent = 32}}; /* a slice would give the wrong rows */
     sbp_router *router = router_on("h100", 1, "4x2", "8,8");
     for (int i = 0; i < SBP_COUNT(steps); i++) {
         sbp_step step = only_step(router, steps[i].from, steps[i].to);

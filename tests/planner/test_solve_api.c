@@ -66,7 +66,9 @@ static sbp_total peak_of(const instance *in, const int *choice)
 /* The limit lies around the peak of some choices. */
 static instance draw(sbp_arena *arena, uint64_t seed, recipe r)
 {
-    instance in = {SBP_NEW(arena, sbp_node, r.nodes), SBP_NEW(arena, struct pair, r.edges), r,
+    instance in = {.node = SBP_NEW(arena, sbp_node, r.nodes),
+                   .edge = SBP_NEW(arena, struct pair, r.edges),
+                   .recipe = r,
                    .seed = seed};
     for (int u = 0; u < r.nodes; u++) {
         int choices = 1 + (int)roll(&in, r.most_choices);
@@ -78,7 +80,11 @@ static instance draw(sbp_arena *arena, uint64_t seed, recipe r)
             usage[x] = roll(&in, r.largest_usage);
         }
         int64_t begin = roll(&in, TIMES / 2);
-        in.node[u] = (sbp_node){choices, cost, usage, begin, begin + roll(&in, TIMES / 2 + 1)};
+        in.node[u] = (sbp_node){.choices = choices,
+                                .cost = cost,
+                                .usage = usage,
+                                .begin = begin,
+                                .end = begin + roll(&in, TIMES / 2 + 1)};
     }
     for (int e = 0; e < r.edges; e++)
         draw_edge(&in.edge[e], arena, &in);
@@ -152,15 +158,69 @@ static sbp_status solve(sbp_answer **out, const instance *in, sbp_solve_options 
 static void small_problems_match_enumeration(void **state)
 {
     (void)state;
-    static const recipe recipes[] = {{9, 8, 4, 0, 0, 100, 100},
-                                     {10, 24, 4, 0, 0, 3, 4},
-                                     {11, 16, 4, 8, 0, 1000000, 1000},
-                                     {11, 11, 5, 0, 40, 1000, 100},
-                                     {15, 0, 3, 0, 0, 1000, 1000},
-                                     {14, 40, 3, 1, 2, 50, INT64_MAX / 3},
-                                     {10, 16, 4, 3, 10, 2000000000000000, 1000000000000},
-                                     {3, 2, 3, 0, 0, 10, 2},
-                                     {10, 50, 4, 0, 0, SBP_FORBIDDEN, 100}};
+    static const recipe recipes[] = {{.nodes = 9,
+                                      .edges = 8,
+                                      .most_choices = 4,
+                                      .forbidden_percent = 0,
+                                      .tied_percent = 0,
+                                      .largest_cost = 100,
+                                      .largest_usage = 100},
+                                     {.nodes = 10,
+                                      .edges = 24,
+                                      .most_choices = 4,
+                                      .forbidden_percent = 0,
+                                      .tied_percent = 0,
+                                      .largest_cost = 3,
+                                      .largest_usage = 4},
+                                     {.nodes = 11,
+                                      .edges = 16,
+                                      .most_choices = 4,
+                                      .forbidden_percent = 8,
+                                      .tied_percent = 0,
+                                      .largest_cost = 1000000,
+                                      .largest_usage = 1000},
+                                     {.nodes = 11,
+                                      .edges = 11,
+                                      .most_choices = 5,
+                                      .forbidden_percent = 0,
+                                      .tied_percent = 40,
+                                      .largest_cost = 1000,
+                                      .largest_usage = 100},
+                                     {.nodes = 15,
+                                      .edges = 0,
+                                      .most_choices = 3,
+                                      .forbidden_percent = 0,
+                                      .tied_percent = 0,
+                                      .largest_cost = 1000,
+                                      .largest_usage = 1000},
+                                     {.nodes = 14,
+                                      .edges = 40,
+                                      .most_choices = 3,
+                                      .forbidden_percent = 1,
+                                      .tied_percent = 2,
+                                      .largest_cost = 50,
+                                      .largest_usage = INT64_MAX / 3},
+                                     {.nodes = 10,
+                                      .edges = 16,
+                                      .most_choices = 4,
+                                      .forbidden_percent = 3,
+                                      .tied_percent = 10,
+                                      .largest_cost = 2000000000000000,
+                                      .largest_usage = 1000000000000},
+                                     {.nodes = 3,
+                                      .edges = 2,
+                                      .most_choices = 3,
+                                      .forbidden_percent = 0,
+                                      .tied_percent = 0,
+                                      .largest_cost = 10,
+                                      .largest_usage = 2},
+                                     {.nodes = 10,
+                                      .edges = 50,
+                                      .most_choices = 4,
+                                      .forbidden_percent = 0,
+                                      .tied_percent = 0,
+                                      .largest_cost = SBP_FORBIDDEN,
+                                      .largest_usage = 100}};
     int infeasible = 0;
     int limited = 0;
     const char *given = getenv("SBP_TEST_STRIDE");
@@ -171,16 +231,16 @@ static void small_problems_match_enumeration(void **state)
         sbp_total optimum = enumerate(arena, &in);
         sbp_total slack = in.recipe.largest_cost == SBP_FORBIDDEN ? 1 << 16 : 0;
         sbp_answer *answer = NULL;
-        assert_int_equal(
-            solve(&answer, &in, (sbp_solve_options){1, .threads = 1 + (int)seed % 4 / 3}),
-            optimum < 0 ? SBP_ERR_INFEASIBLE : SBP_OK);
+        assert_int_equal(solve(&answer, &in,
+                               (sbp_solve_options){.version = 1, .threads = 1 + (int)seed % 4 / 3}),
+                         optimum < 0 ? SBP_ERR_INFEASIBLE : SBP_OK);
         if (answer) {
             assert_true(total_of(answer->lower_bound) <= optimum);
             assert_true(total_of(answer->cost) - total_of(answer->lower_bound) <= slack);
         }
         sbp_answer_free(answer);
-        sbp_status hasty =
-            solve(&answer, &in, (sbp_solve_options){1, .work = 1 << seed % 21, .threads = 1});
+        sbp_status hasty = solve(
+            &answer, &in, (sbp_solve_options){.version = 1, .work = 1 << seed % 21, .threads = 1});
         assert_true(hasty == SBP_ERR_UNSOLVED ||
                     hasty == (optimum < 0 ? SBP_ERR_INFEASIBLE : SBP_OK));
         assert_true(!answer || total_of(answer->lower_bound) <= optimum);
@@ -194,7 +254,13 @@ static void small_problems_match_enumeration(void **state)
     assert_in_range(limited * stride, 400, 1800);
 }
 
-static const recipe hard = {300, 900, 6, 0, 0, 1000, 1000};
+static const recipe hard = {.nodes = 300,
+                            .edges = 900,
+                            .most_choices = 6,
+                            .forbidden_percent = 0,
+                            .tied_percent = 0,
+                            .largest_cost = 1000,
+                            .largest_usage = 1000};
 
 static void counted_work_repeats_and_more_of_it_helps(void **state)
 {
@@ -202,10 +268,10 @@ static void counted_work_repeats_and_more_of_it_helps(void **state)
     instance in = draw(test_arena(), 3, hard);
     sbp_answer *answer[3];
     for (int i = 0; i < 3; i++)
-        assert_int_equal(
-            solve(&answer[i], &in,
-                  (sbp_solve_options){1, .work = i ? 400000000 : 60000000, .threads = 1}),
-            SBP_OK);
+        assert_int_equal(solve(&answer[i], &in,
+                               (sbp_solve_options){
+                                   .version = 1, .work = i ? 400000000 : 60000000, .threads = 1}),
+                         SBP_OK);
     assert_memory_equal(answer[1]->choices, answer[2]->choices, (size_t)hard.nodes * sizeof(int));
     assert_int_equal(answer[1]->lower_bound.low, answer[2]->lower_bound.low);
     assert_true(answer[1]->cost.low < answer[0]->cost.low);
@@ -226,12 +292,13 @@ static void the_watcher_or_the_clock_ends_a_search(void **state)
     sbp_answer seen = {0};
     sbp_answer *answer = NULL;
     assert_int_equal(
-        solve(&answer, &in, (sbp_solve_options){1, .watch = until_found, .context = &seen}),
+        solve(&answer, &in,
+              (sbp_solve_options){.version = 1, .watch = until_found, .context = &seen}),
         SBP_OK);
     assert_true(seen.found && answer->cost.low <= seen.cost.low);
     assert_true(answer->lower_bound.low < answer->cost.low);
     sbp_answer_free(answer);
-    assert_int_not_equal(solve(&answer, &in, (sbp_solve_options){1, .seconds = 0.05}),
+    assert_int_not_equal(solve(&answer, &in, (sbp_solve_options){.version = 1, .seconds = 0.05}),
                          SBP_ERR_INFEASIBLE);
     sbp_answer_free(answer);
 }
@@ -246,11 +313,16 @@ static void a_refusal_leaves_the_problem_as_it_was(void **state)
     sbp_error err;
     assert_int_equal(sbp_problem_create(&problem, -2, NULL), SBP_ERR_INPUT);
     assert_int_equal(sbp_problem_create(&problem, SBP_NO_LIMIT, NULL), SBP_OK);
-    const sbp_node wrong[] = {{0, .cost = good}, {-1, .cost = good},   {2, .cost = NULL},
-                              {2, .cost = bad},  {2, good, bad, 0, 1}, {2, good, good, 1, 0}};
+    const sbp_node wrong[] = {{.choices = 0, .cost = good},
+                              {.choices = -1, .cost = good},
+                              {.choices = 2, .cost = NULL},
+                              {.choices = 2, .cost = bad},
+                              {.choices = 2, .cost = good, .usage = bad, .begin = 0, .end = 1},
+                              {.choices = 2, .cost = good, .usage = good, .begin = 1, .end = 0}};
     for (int i = 0; i < SBP_COUNT(wrong); i++)
         assert_int_equal(sbp_problem_add_node(problem, &wrong[i], NULL), SBP_ERR_INPUT);
-    assert_int_equal(sbp_problem_add_node(problem, &(sbp_node){2, .cost = good}, NULL), SBP_OK);
+    assert_int_equal(sbp_problem_add_node(problem, &(sbp_node){.choices = 2, .cost = good}, NULL),
+                     SBP_OK);
     assert_int_equal(sbp_problem_add_edge(problem, 0, 0, bad, NULL), SBP_ERR_INPUT);
     assert_int_equal(sbp_problem_add_edge(problem, 0, 0, NULL, NULL), SBP_ERR_INPUT);
     assert_int_equal(sbp_problem_add_edge(problem, 0, 1, good, &err), SBP_ERR_INPUT);

@@ -38,15 +38,15 @@ static sbp_problem draw_problem(sbp_arena *arena, uint64_t seed, const recipe *r
     sbp_table *tables = SBP_NEW(arena, sbp_table, r->edges);
     for (int u = 0; u < r->nodes; u++) {
         int choices = 1 + (int)roll(&d, r->most_choices);
-        *SBP_PUSH(arena, problem.nodes) =
-            (sbp_node){choices, .cost = draw_costs(arena, &d, choices,
-                                                   &(recipe){.largest_cost = r->largest_cost})};
+        *SBP_PUSH(arena, problem.nodes) = (sbp_node){
+            .choices = choices,
+            .cost = draw_costs(arena, &d, choices, &(recipe){.largest_cost = r->largest_cost})};
     }
     for (int e = 0; e < r->edges; e++) {
         int side_length = r->most_choices;
         tables[e] = (sbp_table){{side_length, side_length + 1},
                                 draw_costs(arena, &d, side_length * (side_length + 1), r)};
-        sbp_edge edge = {{(int)roll(&d, r->nodes), (int)roll(&d, r->nodes)},
+        sbp_edge edge = {.node = {(int)roll(&d, r->nodes), (int)roll(&d, r->nodes)},
                          .table = &tables[roll(&d, 2) ? e : roll(&d, e + 1)]};
         for (int side = 0; side < 2; side++) {
             int *index = SBP_NEW(arena, int, side_length);
@@ -89,10 +89,10 @@ static sbp_total enumerate(sbp_arena *arena, const sbp_problem *problem)
 /* With full effort the solver must prove the optimum; with less, it must still bracket it. */
 static void check_against(sbp_arena *arena, const sbp_problem *problem, sbp_total optimum)
 {
-    static const sbp_effort efforts[] = {{INT64_MAX / 2, .additions = INT64_MAX / 2},
+    static const sbp_effort efforts[] = {{.elimination = INT64_MAX / 2, .additions = INT64_MAX / 2},
                                          {0},
                                          {.sweeps = 12},
-                                         {1000, 30, .additions = 300000}};
+                                         {.elimination = 1000, .sweeps = 30, .additions = 300000}};
     for (int i = 0; i < SBP_COUNT(efforts); i++) {
         sbp_solution s = sbp_solve(arena, problem, efforts[i]);
         assert_true(s.cost == sbp_problem_cost(problem, s.choice));
@@ -106,12 +106,17 @@ static void check_against(sbp_arena *arena, const sbp_problem *problem, sbp_tota
 static void small_problems_match_enumeration(void **state)
 {
     (void)state;
-    static const recipe recipes[] = {{7, 6, 4, 0, 100},
-                                     {8, 24, 4, 0, 3},
-                                     {9, 40, 4, 0, 1000},
-                                     {8, 20, 4, 15, 100},
-                                     {8, 30, 4, 5, 1000000000000000},
-                                     {13, 60, 3, 2, 50}};
+    static const recipe recipes[] = {
+        {.nodes = 7, .edges = 6, .most_choices = 4, .forbidden_percent = 0, .largest_cost = 100},
+        {.nodes = 8, .edges = 24, .most_choices = 4, .forbidden_percent = 0, .largest_cost = 3},
+        {.nodes = 9, .edges = 40, .most_choices = 4, .forbidden_percent = 0, .largest_cost = 1000},
+        {.nodes = 8, .edges = 20, .most_choices = 4, .forbidden_percent = 15, .largest_cost = 100},
+        {.nodes = 8,
+         .edges = 30,
+         .most_choices = 4,
+         .forbidden_percent = 5,
+         .largest_cost = 1000000000000000},
+        {.nodes = 13, .edges = 60, .most_choices = 3, .forbidden_percent = 2, .largest_cost = 50}};
     int infeasible = 0;
     for (uint64_t seed = 0; seed < 1200; seed++) {
         sbp_arena *arena = sbp_arena_child(test_arena());
@@ -186,7 +191,17 @@ static void larger_problems_match_toulbar2(void **state)
 {
     (void)state;
     static const recipe recipes[] = {
-        {60, 130, 6, 0, 1000}, {30, 120, 5, 2, 100}, {150, 220, 8, 1, 100000}};
+        {.nodes = 60,
+         .edges = 130,
+         .most_choices = 6,
+         .forbidden_percent = 0,
+         .largest_cost = 1000},
+        {.nodes = 30, .edges = 120, .most_choices = 5, .forbidden_percent = 2, .largest_cost = 100},
+        {.nodes = 150,
+         .edges = 220,
+         .most_choices = 8,
+         .forbidden_percent = 1,
+         .largest_cost = 100000}};
     for (uint64_t seed = 0; seed < 30; seed++) {
         sbp_arena *arena = sbp_arena_child(test_arena());
         sbp_problem problem = draw_problem(arena, seed, &recipes[seed % SBP_COUNT(recipes)]);
@@ -222,7 +237,12 @@ static void under_a_limit_the_optimum_is_bracketed(void **state)
     int optimal = 0;
     for (uint64_t seed = 0, draws = 0; seed < 400; seed++) {
         sbp_arena *arena = sbp_arena_child(test_arena());
-        sbp_problem problem = draw_problem(arena, seed, &(recipe){7, 7, 4, 0, 1000000});
+        sbp_problem problem = draw_problem(arena, seed,
+                                           &(recipe){.nodes = 7,
+                                                     .edges = 7,
+                                                     .most_choices = 4,
+                                                     .forbidden_percent = 0,
+                                                     .largest_cost = 1000000});
         sbp_total without = enumerate(arena, &problem);
         for (sbp_node *node = problem.nodes.at; node < SBP_END(problem.nodes); node++) {
             int64_t *usage = SBP_NEW(arena, int64_t, node->choices);

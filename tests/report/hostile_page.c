@@ -17,12 +17,17 @@ int main(int argc, char **argv)
         sbp_config_set(config, "cluster", "{device: h100, nodes: 1, devices_per_node: 4}", &err) ||
         sbp_config_set(config, "parallel", "{mesh: 4, strategy: fsdp}", &err))
         return 1;
-    int x =
-        sbp_graph_input(g, &(sbp_tensor_spec){names[2], SBP_BF16, {2, {8, 6}}, {SBP_ROLE_BATCH}});
-    int w = sbp_graph_parameter(g, &(sbp_tensor_spec){names[3], SBP_BF16, .shape = {2, {6, 6}}});
-    x = sbp_graph_op(g, &(sbp_op_spec){"matmul", names[0], .inputs = 2, .input = {x, w}});
-    sbp_graph_minimize(g,
-                       sbp_graph_op(g, &(sbp_op_spec){"sum", names[1], .inputs = 1, .input = {x}}));
+    int x = sbp_graph_input(g, &(sbp_tensor_spec){.name = names[2],
+                                                  .dtype = SBP_BF16,
+                                                  .shape = {2, {8, 6}},
+                                                  .role = {SBP_ROLE_BATCH}});
+    int w = sbp_graph_parameter(
+        g, &(sbp_tensor_spec){.name = names[3], .dtype = SBP_BF16, .shape = {2, {6, 6}}});
+    x = sbp_graph_op(
+        g, &(sbp_op_spec){.type = "matmul", .name = names[0], .inputs = 2, .input = {x, w}});
+    sbp_graph_minimize(
+        g, sbp_graph_op(
+               g, &(sbp_op_spec){.type = "sum", .name = names[1], .inputs = 1, .input = {x}}));
     sbp_status status = sbp_plan_create(&plan, config, g, &err);
     if (status == SBP_OK)
         status = argc > 1 ? sbp_plan_write(stdout, plan, SBP_FORMAT_JSON, &err)

@@ -13,7 +13,7 @@ static sbp_status read_plan(sbp_plan **out, const char *text, const char *settin
     sbp_config *config = NULL;
     assert_ok(try_config(&config, MODEL, settings));
     sbp_status status = sbp_plan_read(out, sbp_arena_child(test_arena()),
-                                      (sbp_plan_input){config, .plan_file = "p.json"},
+                                      (sbp_plan_input){.config = config, .plan_file = "p.json"},
                                       (sbp_bytes){text, strlen(text)}, &test_error);
     sbp_config_free(config);
     return status;

@@ -54,16 +54,18 @@ static void set_up(trial *t, mask kind)
     t->attr[SBP_ATTENTION_CAUSAL] = kind == CAUSAL || (kind == PACKED && t->depth == 128);
     t->attr[SBP_ATTENTION_DROPOUT] = t->depth == 16 ? 0.1 : 0;
     t->attr[SBP_ATTENTION_SCALE] = 1 / sqrt((double)t->depth);
-    t->call = (sbp_call){OUT, .attr = t->attr, .random_key = 5,
+    t->call = (sbp_call){.inputs = OUT,
+                         .attr = t->attr,
+                         .random_key = 5,
                          .scratch = SBP_NEW(t->arena, float, scratch_floats(t->length, t->depth))};
     for (int o = 0; o <= LOG_SUM; o++) {
         int64_t count = sbp_shape_elements(&shapes[o]);
         bool is_index = shapes[o].dims == 2 && o != SBP_ATTENTION_BIAS;
-        t->call.operand[o] =
-            (sbp_view){is_index ? (void *)segments_for(t, kind) : draw(t, count, (uint64_t)o),
-                       is_index || o == LOG_SUM ? NULL : draw(t, count, 10 + (uint64_t)o),
-                       {.shape = shapes[o]},
-                       {.shape = shapes[o]}};
+        t->call.operand[o] = (sbp_view){
+            .data = is_index ? (void *)segments_for(t, kind) : draw(t, count, (uint64_t)o),
+            .gradient = is_index || o == LOG_SUM ? NULL : draw(t, count, 10 + (uint64_t)o),
+            .shard = {.shape = shapes[o]},
+            .whole = {.shape = shapes[o]}};
         if (o <= OUT)
             t->expected[o] = SBP_NEW(t->arena, double, count);
     }
@@ -130,7 +132,7 @@ static void attend(const trial *t, int64_t h, int64_t q, double *p, double *dp)
 
 static void check(int64_t length, int64_t depth, mask kind)
 {
-    trial t = {sbp_arena_child(test_arena()), length, .depth = depth};
+    trial t = {.arena = sbp_arena_child(test_arena()), .length = length, .depth = depth};
     double *row = SBP_NEW(t.arena, double, 2 * length);
     set_up(&t, kind);
     for (int64_t i = 0; i < HEADS * length; i++)

@@ -72,8 +72,8 @@ static sbp_status try_run(sbp_trainer **out, const char *path, const char *plan,
                           const char *settings)
 {
     sbp_config *config = NULL;
-    sbp_trainer_options options = {1, .plan_path = plan, .save_folder = path,
-                                   .resume_folder = path};
+    sbp_trainer_options options = {
+        .version = 1, .plan_path = plan, .save_folder = path, .resume_folder = path};
     assert_ok(try_config(&config, SBP_SOURCE_DIR "/tests/data/stored/run.yaml",
                          sbp_print(test_arena(),
                                    "model={d_model: 8, num_heads: 4};"

@@ -13,10 +13,13 @@ static sbp_status try_feed(sbp_feed **out, const char *settings, int64_t samples
     model.vocab_size = SENTINEL + 1;
     *out = SBP_NEW(test_arena(), sbp_feed, 1);
     assert_ok(try_config(&config, NULL, settings));
-    sbp_status status = sbp_feed_open(
-        *out, test_arena(), config, &model,
-        (sbp_t5_batch){samples, length, sbp_t5_spans_for(length).targets + 2, SBP_FP32, false},
-        &(sbp_run_origin){0}, &test_error);
+    sbp_status status =
+        sbp_feed_open(*out, test_arena(), config, &model,
+                      (sbp_t5_batch){.samples = samples,
+                                     .source_length = length,
+                                     .target_length = sbp_t5_spans_for(length).targets + 2,
+                                     .precision = SBP_FP32},
+                      &(sbp_run_origin){0}, &test_error);
     sbp_config_free(config);
     return status == SBP_OK ? sbp_feed_next(*out, SBP_TRAINING, &test_error) : status;
 }
@@ -37,11 +40,10 @@ static sbp_feed *counting_feed(int count, const char *more, int64_t samples, int
     int32_t *ids = SBP_NEW(test_arena(), int32_t, count);
     for (int i = 0; i < count; i++)
         ids[i] = FIRST_ID + i % 900000;
-    const char *path =
-        npy_file(sbp_print(test_arena(), "%d.npy", count),
-                 sbp_print(test_arena(),
-                           "{'descr': '<i4', 'fortran_order': False, 'shape': (%d,), }", count),
-                 ids, (size_t)count * sizeof *ids);
+    const char *path = npy_file(
+        sbp_print(test_arena(), "%d.npy", count),
+        sbp_print(test_arena(), "{'descr': '<i4', 'fortran_order': False, 'shape': (%d,)}", count),
+        ids, (size_t)count * sizeof *ids);
     sbp_feed *feed = NULL;
     assert_ok(try_feed(
         &feed,
@@ -232,13 +234,12 @@ static void bad_files_name_the_place_and_the_fix(void **state)
          "j.jsonl:3: this record has no \"text\""},
         {"k.json", "[\n{\"text\": \"a\"}\n]\n", "k.json is one JSON array"}};
     static const char *const arrays[][2] = {
-        {"{'descr': '<f4', 'fortran_order': False, 'shape': (2,), }", "ids are integers"},
-        {"{'descr': '<i2', 'fortran_order': True, 'shape': (2, 2), }", "Fortran order"},
-        {"{'descr': '<i4', 'fortran_order': False, 'shape': (3,), }", "ends before its ids"},
-        {"{'descr': '<i4', 'fortran_order': False, 'shape': (-2,), }", "malformed"},
-        {"{'descr': '<i2', 'fortran_order': False, 'shape': (2, 2), }",
-         "id number 3 is -1, outside"},
-        {"{'descr': '>u4', 'fortran_order': False, 'shape': (2,), }",
+        {"{'descr': '<f4', 'fortran_order': False, 'shape': (2,)}", "ids are integers"},
+        {"{'descr': '<i2', 'fortran_order': True, 'shape': (2, 2)}", "Fortran order"},
+        {"{'descr': '<i4', 'fortran_order': False, 'shape': (3,)}", "ends before its ids"},
+        {"{'descr': '<i4', 'fortran_order': False, 'shape': (-2,)}", "malformed"},
+        {"{'descr': '<i2', 'fortran_order': False, 'shape': (2, 2)}", "id number 3 is -1, outside"},
+        {"{'descr': '>u4', 'fortran_order': False, 'shape': (2,)}",
          "id number 1 is 16842751, outside"}};
     sbp_feed *feed = NULL;
     for (int i = 0; i < SBP_COUNT(texts); i++)

@@ -23,8 +23,9 @@ static int matrix(sample *s, const char *name, int64_t rows, int64_t columns, co
 {
     if (!s->graph)
         assert_ok(sbp_graph_create(&s->graph, &test_error));
-    int t = sbp_graph_parameter(s->graph,
-                                &(sbp_tensor_spec){name, SBP_FP32, .shape = {2, {rows, columns}}});
+    int t = sbp_graph_parameter(
+        s->graph,
+        &(sbp_tensor_spec){.name = name, .dtype = SBP_FP32, .shape = {2, {rows, columns}}});
     assert_in_range(t, 0, MOST_TENSORS - 1);
     s->values[t] = values;
     return t;
@@ -32,13 +33,15 @@ static int matrix(sample *s, const char *name, int64_t rows, int64_t columns, co
 
 static int binary(const sample *s, const char *type, const char *name, int a, int b)
 {
-    return sbp_graph_op(s->graph, &(sbp_op_spec){type, name, .inputs = 2, .input = {a, b}});
+    return sbp_graph_op(s->graph,
+                        &(sbp_op_spec){.type = type, .name = name, .inputs = 2, .input = {a, b}});
 }
 
 static int reshape(const sample *s, const char *name, int x, sbp_shape to)
 {
-    return sbp_graph_op(s->graph,
-                        &(sbp_op_spec){"reshape", name, .inputs = 1, .input = {x}, .to = &to});
+    return sbp_graph_op(
+        s->graph,
+        &(sbp_op_spec){.type = "reshape", .name = name, .inputs = 1, .input = {x}, .to = &to});
 }
 
 static void load_values(const sbp_executor *executor, const sample *s)
@@ -100,7 +103,8 @@ static void a_nonlinear_op_sees_the_sum_and_not_its_terms(void **state)
     sample s = {0};
     int x = matrix(&s, "x", 1, 2, (float[]){-3, 5});
     int sum = binary(&s, "linear", "sum", x, matrix(&s, "w", 1, 2, ones));
-    int y = sbp_graph_op(s.graph, &(sbp_op_spec){"relu", "y", .inputs = 1, .input = {sum}});
+    int y = sbp_graph_op(s.graph,
+                         &(sbp_op_spec){.type = "relu", .name = "y", .inputs = 1, .input = {sum}});
     check(&s, y, "x: S1, sum: P", (outcome){2, sqrt(2 + 9 + 25)});
 }
 
@@ -111,7 +115,10 @@ static void check_mean(int64_t rows, outcome expected)
     int sums = binary(&s, "linear", "sums", x, matrix(&s, "across", 1, 4, ones));
     int row = reshape(&s, "row", sums, (sbp_shape){2, {1, rows}});
     int total = binary(&s, "linear", "total", row, matrix(&s, "down", 1, rows, ones));
-    int mean = sbp_graph_op(s.graph, &(sbp_op_spec){"scale", "mean", .inputs = 1, .input = {total},
+    int mean = sbp_graph_op(s.graph, &(sbp_op_spec){.type = "scale",
+                                                    .name = "mean",
+                                                    .inputs = 1,
+                                                    .input = {total},
                                                     .attr = {{"factor", 0.25 / (double)rows}}});
     check(&s, mean, "x: S0, sums: S0", expected);
 }

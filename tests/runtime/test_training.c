@@ -237,7 +237,8 @@ static void half_precision_stays_close_to_the_golden_results(void **state)
     static const struct {
         const char *name;
         double loss, grad_norm;
-    } types[] = {{"bf16", 5e-3, 1.5e-2}, {"fp16", 5e-4, 2e-3}};
+    } types[] = {{.name = "bf16", .loss = 5e-3, .grad_norm = 1.5e-2},
+                 {.name = "fp16", .loss = 5e-4, .grad_norm = 2e-3}};
     if (!on_gpus())
         return;
     for (int run = 0; run < 4 * (1 + random_plans()); run += every(3)) {

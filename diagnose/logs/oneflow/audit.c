@@ -19,19 +19,31 @@ typedef struct {
 static const likeness *likeness_of(const char *type)
 {
     static const likeness table[] = {
-        {"reshape", "reshape", RESHAPING},     {"flatten", "reshape", RESHAPING},
-        {"squeeze", "reshape", RESHAPING},     {"expand_dims", "reshape", RESHAPING},
-        {"matmul", "matmul", PRODUCT},         {"matmul_grad_[ab]", "matmul", PRODUCT},
-        {"batch_matmul", "matmul", PRODUCT},   {"broadcast_matmul", "matmul", PRODUCT},
-        {"linear", "matmul", PRODUCT},         {"add", "add", ELEMENTWISE},
-        {"add_n", "add", ELEMENTWISE},         {"broadcast_add", "add", ELEMENTWISE},
-        {"broadcast_sub", "add", ELEMENTWISE}, {"mul", "mul", ELEMENTWISE},
-        {"multiply", "mul", ELEMENTWISE},      {"broadcast_mul", "mul", ELEMENTWISE},
-        {"scalar_mul", "scale", ELEMENTWISE},  {"identity", "scale", ELEMENTWISE},
-        {"relu", "relu", ELEMENTWISE},         {"gelu", "relu", ELEMENTWISE},
-        {"silu", "relu", ELEMENTWISE},         {"tanh", "relu", ELEMENTWISE},
-        {"sigmoid", "relu", ELEMENTWISE},      {"*_update", "relu", ELEMENTWISE},
-        {"softmax", "softmax", AS_IT_IS}};
+        {.glob = "reshape", .ours = "reshape", .family = RESHAPING},
+        {.glob = "flatten", .ours = "reshape", .family = RESHAPING},
+        {.glob = "squeeze", .ours = "reshape", .family = RESHAPING},
+        {.glob = "expand_dims", .ours = "reshape", .family = RESHAPING},
+        {.glob = "matmul", .ours = "matmul", .family = PRODUCT},
+        {.glob = "matmul_grad_[ab]", .ours = "matmul", .family = PRODUCT},
+        {.glob = "batch_matmul", .ours = "matmul", .family = PRODUCT},
+        {.glob = "broadcast_matmul", .ours = "matmul", .family = PRODUCT},
+        {.glob = "linear", .ours = "matmul", .family = PRODUCT},
+        {.glob = "add", .ours = "add", .family = ELEMENTWISE},
+        {.glob = "add_n", .ours = "add", .family = ELEMENTWISE},
+        {.glob = "broadcast_add", .ours = "add", .family = ELEMENTWISE},
+        {.glob = "broadcast_sub", .ours = "add", .family = ELEMENTWISE},
+        {.glob = "mul", .ours = "mul", .family = ELEMENTWISE},
+        {.glob = "multiply", .ours = "mul", .family = ELEMENTWISE},
+        {.glob = "broadcast_mul", .ours = "mul", .family = ELEMENTWISE},
+        {.glob = "scalar_mul", .ours = "scale", .family = ELEMENTWISE},
+        {.glob = "identity", .ours = "scale", .family = ELEMENTWISE},
+        {.glob = "relu", .ours = "relu", .family = ELEMENTWISE},
+        {.glob = "gelu", .ours = "relu", .family = ELEMENTWISE},
+        {.glob = "silu", .ours = "relu", .family = ELEMENTWISE},
+        {.glob = "tanh", .ours = "relu", .family = ELEMENTWISE},
+        {.glob = "sigmoid", .ours = "relu", .family = ELEMENTWISE},
+        {.glob = "*_update", .ours = "relu", .family = ELEMENTWISE},
+        {.glob = "softmax", .ours = "softmax", .family = AS_IT_IS}};
     for (int i = 0; i < SBP_COUNT(table); i++)
         if (fnmatch(table[i].glob, type, 0) == 0)
             return &table[i];
@@ -96,7 +108,8 @@ static sbp_status bind(sbp_rule *rule, sbp_case *c, const likeness *like, int re
         const char *terms = "";
         for (int i = 0; i < inputs; i++)
             terms = sbp_join(c->scratch, terms, ",", "...");
-        def.rule = (sbp_rule_text){sbp_print(c->scratch, "%s->...", terms), .broadcasts = true};
+        def.rule =
+            (sbp_rule_text){.text = sbp_print(c->scratch, "%s->...", terms), .broadcasts = true};
         def.inputs = inputs;
         def.linear = def.linear ? (1U << inputs) - 1 : 0;
     }
@@ -140,14 +153,18 @@ static void visit(void *context, const sbp_signature *signature, const char *rej
         *verdict = sbp_print(a->c->scratch, "%s", rejection ? rejection : "");
     if (!rejection && !*slot(a, &a->logged, signature->layout) && !has_empty_shard(a, signature))
         *SBP_PUSH(arena, a->missing) = (sbp_row){
-            a->rule->inputs, a->operands,
+            .inputs = a->rule->inputs,
+            .operands = a->operands,
             .layout = sbp_copy(arena, signature->layout, (size_t)a->operands * sizeof(sbp_layout))};
 }
 
 static audit compare(sbp_case *c, const sbp_rule *rule, const sbp_row_list *rows)
 {
-    audit a = {c, rule, (int)sbp_min(rule->operands, rows->at[0].operands),
-               .verdicts.arena = c->scratch, .logged.arena = c->scratch};
+    audit a = {.c = c,
+               .rule = rule,
+               .operands = (int)sbp_min(rule->operands, rows->at[0].operands),
+               .verdicts.arena = c->scratch,
+               .logged.arena = c->scratch};
     for (int r = 0; r < rows->count; r++)
         *slot(&a, &a.logged, rows->at[r].layout) = c;
     sbp_signatures_visit(rule, &c->mesh, true, visit, &a);

@@ -58,7 +58,7 @@ void sbp_block_add_row(sbp_block *block, sbp_tally *tally, const sbp_scanned_row
 static sbp_logged_input *add_input(sbp_block *block, const char *name)
 {
     sbp_logged_input *input = SBP_PUSH(block->arena, block->incident.mismatch.inputs);
-    *input = (sbp_logged_input){name, .shape = SBP_NO_SHAPE};
+    *input = (sbp_logged_input){.name = name, .shape = SBP_NO_SHAPE};
     return input;
 }
 

@@ -173,7 +173,7 @@ bool sbp_scan_placement(const char **at, sbp_logged_placement *out, sbp_arena *a
         depth += (*end == '(') - (*end == ')');
     }
     *out = (sbp_logged_placement){
-        sbp_print(arena, "flow.placement(%.*s", (int)(end - start), start), .position = -1};
+        .code = sbp_print(arena, "flow.placement(%.*s", (int)(end - start), start), .position = -1};
     const char *ranks = sbp_scan_after(out->code, "ranks=");
     const char *hierarchy = sbp_scan_after(out->code, "hierarchy=");
     if (!ranks || !scan_ranks(ranks, &out->placement, arena))

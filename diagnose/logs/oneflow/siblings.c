@@ -147,7 +147,7 @@ static detour go_through(sbp_case *c, int state)
         layout[0].axes != layout[1].axes ||
         (logged[0].code && logged[1].code && strcmp(logged[0].code, logged[1].code) != 0);
     sbp_layout middle[2] = {everywhere(layout[0].axes, state), everywhere(layout[1].axes, state)};
-    detour d = {{.is_measured = true}, "", "", 0};
+    detour d = {.total = {.is_measured = true}, .code = "", .stops = "", .calls = 0};
     add_call(&d, c, &layout[0], &middle[0], is_placed ? (sbp_placement[]){at[0], at[0]} : NULL,
              NULL);
     if (crosses)
@@ -180,7 +180,7 @@ static void offer_axis_by_axis(sbp_case *c)
     const sbp_layout *ends = c->incident->layout;
     sbp_layout whole = everywhere(ends[0].axes, SBP_BROADCAST);
     sbp_layout at = ends[0];
-    detour d = {{.is_measured = true}, "", "", 0};
+    detour d = {.total = {.is_measured = true}, .code = "", .stops = "", .calls = 0};
     for (int i = 0; i < at.axes && at.axes == ends[1].axes; i++) {
         int axis = sbp_layout_equal(&ends[0], &whole) ? i : at.axes - 1 - i;
         sbp_layout next = at;

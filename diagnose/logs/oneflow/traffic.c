@@ -31,7 +31,7 @@ static sbp_cluster flat_cluster(const sbp_route *route)
     return (sbp_cluster){
         .device = {.name = "flat", .memory_bytes_per_s = 1e14, .collective_s = start_s},
         .levels = 1,
-        .level = {{sbp_route_ranks(route), .bytes_per_s = 1e9}}};
+        .level = {{.size = sbp_route_ranks(route), .bytes_per_s = 1e9}}};
 }
 
 static const char *step_text(sbp_arena *arena, const sbp_step *step)

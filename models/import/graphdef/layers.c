@@ -37,12 +37,13 @@ static sbp_window window_of(sbp_importer *im)
     sbp_numbers pads = sbp_numbers_new(sbp_own_arena(im), pairs.count ? 2 * spatial : 0);
     for (int p = 0; spatial && p < pads.count; p++)
         pads.at[p] = sbp_number_at(im, pairs, 2 * (first + p % spatial) + p / spatial);
-    return (sbp_window){sbp_numbers_part(im, sbp_get_list(im, "ksize"), first, spatial, 1),
-                        sbp_numbers_part(im, sbp_get_list(im, "strides"), first, spatial, 1),
-                        sbp_numbers_part(im, sbp_get_list(im, "dilations"), first, spatial, 1),
-                        pads,
-                        sbp_get_is(im, "padding", "same") ? SBP_PADS_SAME_UPPER : SBP_PADS_GIVEN,
-                        .channels_last = is_last};
+    return (sbp_window){
+        .kernel = sbp_numbers_part(im, sbp_get_list(im, "ksize"), first, spatial, 1),
+        .strides = sbp_numbers_part(im, sbp_get_list(im, "strides"), first, spatial, 1),
+        .dilations = sbp_numbers_part(im, sbp_get_list(im, "dilations"), first, spatial, 1),
+        .pads = pads,
+        .padding = sbp_get_is(im, "padding", "same") ? SBP_PADS_SAME_UPPER : SBP_PADS_GIVEN,
+        .channels_last = is_last};
 }
 
 /* A filter is (..., channels, features) in either format. A depthwise one, which the row's value
@@ -166,29 +167,29 @@ static sbp_expr *cross_entropy(sbp_importer *im)
 }
 
 const sbp_mapping sbp_graphdef_layers[] = {
-    {"MatMul", .map = sbp_map_matmul},
-    {"BatchMatMul*", .map = sbp_map_matmul},
-    {"Einsum", .map = sbp_map_einsum},
-    {"BiasAdd", .map = bias_add},
-    {"BiasAddGrad", .map = bias_gradient},
-    {"Conv[23]D", .map = conv},
-    {"Conv2DBackpropInput", .map = conv_input_gradient},
-    {"Conv3DBackpropInputV2", .map = conv_input_gradient},
-    {"Conv2DBackpropFilter", .map = conv_filter_gradient},
-    {"Conv3DBackpropFilterV2", .map = conv_filter_gradient},
-    {"DepthwiseConv2dNative", conv, .value = 1},
-    {"DepthwiseConv2dNativeBackpropInput", conv_input_gradient, .value = 1},
-    {"DepthwiseConv2dNativeBackpropFilter", conv_filter_gradient, .value = 1},
-    {"MaxPool", pool, .op = "max_pool"},
-    {"MaxPool3D", pool, .op = "max_pool"},
-    {"MaxPoolGrad", pool, .op = "max_pool_gradient"},
-    {"AvgPool", pool, .op = "average_pool"},
-    {"AvgPool3D", pool, .op = "average_pool"},
-    {"AvgPoolGrad", .map = average_pool_gradient},
-    {"FusedBatchNormGrad*", .map = batch_norm_gradient},
-    {"FusedBatchNorm*", .map = batch_norm},
-    {"ResizeBilinear", .map = resize},
-    {"ResizeNearestNeighbor", resize, .value = 1},
-    {"*SoftmaxCrossEntropyWithLogits", .map = cross_entropy},
+    {.type = "MatMul", .map = sbp_map_matmul},
+    {.type = "BatchMatMul*", .map = sbp_map_matmul},
+    {.type = "Einsum", .map = sbp_map_einsum},
+    {.type = "BiasAdd", .map = bias_add},
+    {.type = "BiasAddGrad", .map = bias_gradient},
+    {.type = "Conv[23]D", .map = conv},
+    {.type = "Conv2DBackpropInput", .map = conv_input_gradient},
+    {.type = "Conv3DBackpropInputV2", .map = conv_input_gradient},
+    {.type = "Conv2DBackpropFilter", .map = conv_filter_gradient},
+    {.type = "Conv3DBackpropFilterV2", .map = conv_filter_gradient},
+    {.type = "DepthwiseConv2dNative", .map = conv, .value = 1},
+    {.type = "DepthwiseConv2dNativeBackpropInput", .map = conv_input_gradient, .value = 1},
+    {.type = "DepthwiseConv2dNativeBackpropFilter", .map = conv_filter_gradient, .value = 1},
+    {.type = "MaxPool", .map = pool, .op = "max_pool"},
+    {.type = "MaxPool3D", .map = pool, .op = "max_pool"},
+    {.type = "MaxPoolGrad", .map = pool, .op = "max_pool_gradient"},
+    {.type = "AvgPool", .map = pool, .op = "average_pool"},
+    {.type = "AvgPool3D", .map = pool, .op = "average_pool"},
+    {.type = "AvgPoolGrad", .map = average_pool_gradient},
+    {.type = "FusedBatchNormGrad*", .map = batch_norm_gradient},
+    {.type = "FusedBatchNorm*", .map = batch_norm},
+    {.type = "ResizeBilinear", .map = resize},
+    {.type = "ResizeNearestNeighbor", .map = resize, .value = 1},
+    {.type = "*SoftmaxCrossEntropyWithLogits", .map = cross_entropy},
     {0},
 };

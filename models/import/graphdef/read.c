@@ -187,7 +187,8 @@ static sbp_status finish_variable(reader *r, sbp_file_node *node, const sbp_tree
             (const char *const[]){"_handle_shapes", is_handle ? "_output_shapes" : "shape", NULL}),
         r->err));
     *stored = (sbp_file_tensor){
-        record.shape, type && record.has_shape ? sbp_graphdef_item(type->text) : SBP_ITEM_OTHER,
+        .shape = record.shape,
+        .item = type && record.has_shape ? sbp_graphdef_item(type->text) : SBP_ITEM_OTHER,
         .absence = record.has_shape ? "it is a variable"
                                     : "the file lacks this variable's shape; write it with "
                                       "as_graph_def(add_shapes=True)"};
@@ -278,7 +279,11 @@ sbp_status sbp_graphdef_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes b
     static const sbp_mapping *const tables[] = {sbp_graphdef_arithmetic, sbp_graphdef_tensors,
                                                 sbp_graphdef_layers, sbp_graphdef_state, NULL};
     const sbp_tree *graph = NULL;
-    reader r = {arena, file, &file->graph, {.arena = arena}, err};
+    reader r = {.arena = arena,
+                .file = file,
+                .graph = &file->graph,
+                .usages = {.arena = arena},
+                .err = err};
     SBP_TRY(sbp_textproto_parse(&graph, arena, bytes, file->path, err));
     for (const char *const *wrapper = (const char *const[]){"meta_graphs", "graph_def", NULL};
          *wrapper; wrapper++)

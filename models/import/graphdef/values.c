@@ -68,8 +68,11 @@ static sbp_status read_tensor(sbp_file_tensor *out, sbp_arena *arena, const sbp_
     sbp_numbers numbers = {0};
     SBP_TRY(sbp_graphdef_shape(&record, sbp_tree_child(tensor, "tensor_shape"), err));
     SBP_TRY(read_numbers(&numbers, arena, tensor, names, err));
-    *out = (sbp_file_tensor){record.shape, sbp_graphdef_item(sbp_tree_text(tensor, "dtype")),
-                             SBP_ITEM_FP64, numbers.at, .count = numbers.count};
+    *out = (sbp_file_tensor){.shape = record.shape,
+                             .item = sbp_graphdef_item(sbp_tree_text(tensor, "dtype")),
+                             .encoding = SBP_ITEM_FP64,
+                             .data = numbers.at,
+                             .count = numbers.count};
     if (sbp_tree_child(tensor, "half_val")) { /* their bits */
         uint16_t *bits = SBP_NEW(arena, uint16_t, numbers.count);
         for (int i = 0; i < numbers.count; i++)

@@ -105,11 +105,11 @@ static const sbp_file_tensor *read_tensor(reader *r, const Onnx__TensorProto *t)
         const void *data;
         size_t count;
         sbp_item encoding;
-    } forms[] = {{t->float_data, t->n_float_data, SBP_ITEM_FP32},
-                 {t->int32_data, t->n_int32_data, SBP_ITEM_INT32},
-                 {t->int64_data, t->n_int64_data, SBP_ITEM_INT64},
-                 {t->double_data, t->n_double_data, SBP_ITEM_FP64},
-                 {t->uint64_data, t->n_uint64_data, SBP_ITEM_UINT64}};
+    } forms[] = {{.data = t->float_data, .count = t->n_float_data, .encoding = SBP_ITEM_FP32},
+                 {.data = t->int32_data, .count = t->n_int32_data, .encoding = SBP_ITEM_INT32},
+                 {.data = t->int64_data, .count = t->n_int64_data, .encoding = SBP_ITEM_INT64},
+                 {.data = t->double_data, .count = t->n_double_data, .encoding = SBP_ITEM_FP64},
+                 {.data = t->uint64_data, .count = t->n_uint64_data, .encoding = SBP_ITEM_UINT64}};
     sbp_file_tensor *stored = read_shape(r, t->dims, t->n_dims, t->data_type);
     if (stored->item >= SBP_ITEM_PACKED)
         return stored;
@@ -190,7 +190,7 @@ static void read_attribute(sbp_attribute *out, reader *r, const Onnx__AttributeP
 
 static sbp_names names_of(char **names, size_t count)
 {
-    return (sbp_names){(const char **)names, (int)count, (int)count};
+    return (sbp_names){.at = (const char **)names, .count = (int)count, .capacity = (int)count};
 }
 
 static void read_nodes(sbp_file_graph *graph, reader *r, Onnx__NodeProto **nodes, size_t count)
@@ -253,7 +253,7 @@ static void read_graph(sbp_file_graph *graph, reader *r, const Onnx__GraphProto 
 static void read_function_extras(sbp_file_graph *graph, reader *r, sbp_bytes encoded)
 {
     enum { DEFAULTS = 11, RECORDS = 12 };
-    ProtobufCAllocator allocator = {allocate, keep, r};
+    ProtobufCAllocator allocator = {.alloc = allocate, .free = keep, .allocator_data = r};
     sbp_bytes field;
     for (sbp_bytes rest = encoded; sbp_wire_find(&field, &rest, DEFAULTS, SBP_WIRE_SIZED);) {
         const Onnx__AttributeProto *a =
@@ -292,13 +292,18 @@ sbp_status sbp_onnx_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes
 {
     static const sbp_mapping *const tables[] = {sbp_onnx_arithmetic, sbp_onnx_tensors,
                                                 sbp_onnx_layers, sbp_onnx_fused, NULL};
-    reader r = {arena, file, {.arena = arena}, __builtin_frame_address(0), .err = err};
+    reader r = {.arena = arena,
+                .file = file,
+                .external = {.arena = arena},
+                .stack = __builtin_frame_address(0),
+                .err = err};
     sbp_onnx_parts parts;
     const Onnx__ModelProto *model =
         !sbp_onnx_split(&parts, arena, bytes)
             ? NULL
-            : onnx__model_proto__unpack(&(ProtobufCAllocator){allocate, keep, &r}, parts.model.size,
-                                        (const uint8_t *)parts.model.data);
+            : onnx__model_proto__unpack(
+                  &(ProtobufCAllocator){.alloc = allocate, .free = keep, .allocator_data = &r},
+                  parts.model.size, (const uint8_t *)parts.model.data);
     if (r.is_too_deep)
         return SBP_BAD_INPUT(err, "%s nests its graphs too deeply", file->path);
     if (!model || !model->graph)

@@ -54,11 +54,11 @@ static bool split(splitter *s, sbp_bytes rest, int depth)
 
 bool sbp_onnx_split(sbp_onnx_parts *out, sbp_arena *arena, sbp_bytes model)
 {
-    splitter s = {arena, .parts = out};
+    splitter s = {.arena = arena, .parts = out};
     *out = (sbp_onnx_parts){0};
     if (!split(&s, model, 0))
         return false;
-    s = (splitter){arena, out, .out = sbp_alloc(arena, s.size + 1, 1)};
+    s = (splitter){.arena = arena, .parts = out, .out = sbp_alloc(arena, s.size + 1, 1)};
     split(&s, model, 0);
     out->model = (sbp_bytes){s.out, s.size};
     return true;

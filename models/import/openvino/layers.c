@@ -10,11 +10,11 @@ static sbp_window window_of(sbp_importer *im)
         pads.at[p] = p < before.count
                          ? before.at[p]
                          : sbp_number_at(im, sbp_get_list(im, "pads_end"), p - before.count);
-    return (sbp_window){sbp_get_list(im, "kernel"),
-                        sbp_get_list(im, "strides"),
-                        sbp_get_list(im, "dilations"),
-                        pads,
-                        sbp_get_padding(im),
+    return (sbp_window){.kernel = sbp_get_list(im, "kernel"),
+                        .strides = sbp_get_list(im, "strides"),
+                        .dilations = sbp_get_list(im, "dilations"),
+                        .pads = pads,
+                        .padding = sbp_get_padding(im),
                         .rounds_up = *sbp_get_text(im, "rounding_type", "") == 'c',
                         .counts_padding = sbp_get(im, "exclude-pad", 1) == 0};
 }
@@ -55,8 +55,8 @@ static sbp_expr *adaptive_average_pool(sbp_importer *im)
             SBP_DECLINE(im, "sbp maps this op only where its windows are equal");
         kernel.at[s] = (double)extent / sizes.at[s];
     }
-    return sbp_expr_window(im, "average_pool", x, NULL, (sbp_window){kernel, .strides = kernel},
-                           NULL, 1);
+    return sbp_expr_window(im, "average_pool", x, NULL,
+                           (sbp_window){.kernel = kernel, .strides = kernel}, NULL, 1);
 }
 
 static sbp_expr *mvn(sbp_importer *im)
@@ -124,8 +124,12 @@ static sbp_expr *attention(sbp_importer *im)
     sbp_expr **x = sbp_in_range(im, 0, 3);
     sbp_expr *mask = sbp_in_optional(im, 3);
     bool is_causal = sbp_get(im, "causal", 0) != 0;
-    sbp_attending a = {
-        x[0], x[1], x[2], .heads = 1, .scale = sbp_in_number(im, 4, 0), .is_causal = is_causal};
+    sbp_attending a = {.q = x[0],
+                       .k = x[1],
+                       .v = x[2],
+                       .heads = 1,
+                       .scale = sbp_in_number(im, 4, 0),
+                       .is_causal = is_causal};
     if (mask && !is_causal && mask->shape.dims)
         a.mask = x[0]->shape.dims == 3 && mask->shape.dims == 3
                      ? sbp_expr_unsqueeze(im, mask, SBP_NUMBERS(1))
@@ -134,20 +138,20 @@ static sbp_expr *attention(sbp_importer *im)
 }
 
 const sbp_mapping sbp_openvino_layers[] = {
-    {"MatMul", .map = sbp_map_matmul},
-    {"Einsum", .map = sbp_map_einsum},
-    {"Convolution", .map = conv},
-    {"GroupConvolution", .map = conv},
-    {"ConvolutionBackpropData", conv, .value = 1},
-    {"GroupConvolutionBackpropData", conv, .value = 1},
-    {"MaxPool", pool, .op = "max_pool"},
-    {"AvgPool", pool, .op = "average_pool"},
-    {"AdaptiveAvgPool", .map = adaptive_average_pool},
-    {"MVN", .map = mvn},
-    {"NormalizeL2", .map = normalize_l2},
-    {"BatchNormInference", .map = batch_norm},
-    {"GroupNormalization", .map = group_norm},
-    {"Interpolate", .map = interpolate},
-    {"ScaledDotProductAttention", .map = attention},
+    {.type = "MatMul", .map = sbp_map_matmul},
+    {.type = "Einsum", .map = sbp_map_einsum},
+    {.type = "Convolution", .map = conv},
+    {.type = "GroupConvolution", .map = conv},
+    {.type = "ConvolutionBackpropData", .map = conv, .value = 1},
+    {.type = "GroupConvolutionBackpropData", .map = conv, .value = 1},
+    {.type = "MaxPool", .map = pool, .op = "max_pool"},
+    {.type = "AvgPool", .map = pool, .op = "average_pool"},
+    {.type = "AdaptiveAvgPool", .map = adaptive_average_pool},
+    {.type = "MVN", .map = mvn},
+    {.type = "NormalizeL2", .map = normalize_l2},
+    {.type = "BatchNormInference", .map = batch_norm},
+    {.type = "GroupNormalization", .map = group_norm},
+    {.type = "Interpolate", .map = interpolate},
+    {.type = "ScaledDotProductAttention", .map = attention},
     {0},
 };

@@ -112,12 +112,12 @@ static sbp_status read_constant(reader *r, sbp_file_node *node, const sbp_tree *
             r->err,
             "%s is cut short, or is another model's: it has %s bytes, and %s lies past them",
             r->bin_path, sbp_count_text((int64_t)r->bin.size).text, node->name);
-    *stored = (sbp_file_tensor){record->shape,
-                                item,
-                                item,
-                                size ? r->bin.data + offset : NULL,
-                                (int64_t)size / sbp_item_bytes(item),
-                                item == SBP_ITEM_PACKED ? "they are packed" : NULL};
+    *stored = (sbp_file_tensor){.shape = record->shape,
+                                .item = item,
+                                .encoding = item,
+                                .data = size ? r->bin.data + offset : NULL,
+                                .count = (int64_t)size / sbp_item_bytes(item),
+                                .absence = item == SBP_ITEM_PACKED ? "they are packed" : NULL};
     node->kind = SBP_FILE_WEIGHT;
     node->stored = stored;
     return SBP_OK;
@@ -158,7 +158,9 @@ static sbp_status read_layer(reader *r, body *b, const sbp_tree *layer, bool is_
 {
     const char *id = sbp_tree_text(layer, "id");
     const sbp_tree *data = sbp_tree_child(layer, "data");
-    sbp_file_node node = {SBP_FILE_OP, sbp_tree_text(layer, "name"), sbp_tree_text(layer, "type"),
+    sbp_file_node node = {.kind = SBP_FILE_OP,
+                          .name = sbp_tree_text(layer, "name"),
+                          .type = sbp_tree_text(layer, "type"),
                           .line = layer->line};
     bool is_input = strcmp(node.type, "Parameter") == 0;
     sbp_record *record = NULL;
@@ -312,8 +314,11 @@ sbp_status sbp_openvino_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes b
                              "%s has IR version \"%s\", and sbp reads 10 and later; convert the "
                              "model again with ovc",
                              path, sbp_tree_text(net, "version"));
-    reader r = {arena, path, sbp_print(arena, "%.*sbin", (int)(strlen(path) - strlen("xml")), path),
-                .names.arena = arena, .err = err};
+    reader r = {.arena = arena,
+                .path = path,
+                .bin_path = sbp_print(arena, "%.*sbin", (int)(strlen(path) - strlen("xml")), path),
+                .names.arena = arena,
+                .err = err};
     *SBP_PUSH(arena, file->side_files) = r.bin_path;
     return read_body(&(body){.graph = &file->graph}, &r, net, true);
 }

@@ -60,11 +60,15 @@ static uint64_t mask(sbp_importer *im, const char *name)
 static sbp_expr *strided_slice(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
-    return sbp_expr_strided(
-        im, x,
-        &(sbp_strides){sbp_in_numbers(im, 1), sbp_in_numbers(im, 2), sbp_in_numbers(im, 3),
-                       mask(im, "begin_mask"), mask(im, "end_mask"), mask(im, "ellipsis_mask"),
-                       mask(im, "new_axis_mask"), mask(im, "shrink_axis_mask")});
+    return sbp_expr_strided(im, x,
+                            &(sbp_strides){.starts = sbp_in_numbers(im, 1),
+                                           .stops = sbp_in_numbers(im, 2),
+                                           .steps = sbp_in_numbers(im, 3),
+                                           .from_start = mask(im, "begin_mask"),
+                                           .to_end = mask(im, "end_mask"),
+                                           .ellipsis = mask(im, "ellipsis_mask"),
+                                           .new_axis = mask(im, "new_axis_mask"),
+                                           .shrink = mask(im, "shrink_axis_mask")});
 }
 
 static sbp_expr *pad(sbp_importer *im)
@@ -124,36 +128,36 @@ static sbp_expr *branch(sbp_importer *im)
 }
 
 const sbp_mapping sbp_openvino_tensors[] = {
-    {"ShapeOf", .map = sbp_map_shape},
-    {"Range", .map = range},
-    {"NonZero", .map = sbp_map_nonzero},
-    {"Identity", .map = sbp_map_identity},
-    {"Reshape", .map = reshape},
-    {"Squeeze", .map = sbp_map_squeeze},
-    {"Unsqueeze", .map = sbp_map_unsqueeze},
-    {"Transpose", .map = sbp_map_transpose},
-    {"Broadcast", .map = broadcast},
-    {"Tile", .map = sbp_map_tile},
-    {"Concat", .map = sbp_map_concat},
-    {"Split", .map = split},
-    {"VariadicSplit", .map = split},
-    {"Slice", .map = slice},
-    {"StridedSlice", .map = strided_slice},
-    {"Pad", .map = pad},
-    {"Roll", .map = roll},
-    {"DepthToSpace", .map = shuffle},
-    {"SpaceToDepth", shuffle, .value = 1},
-    {"Gather", .map = sbp_map_gather},
-    {"GatherND", .map = sbp_map_gather_nd},
-    {"GatherElements", .map = sbp_map_gather_elements},
-    {"ScatterNDUpdate", .map = sbp_map_scatter_nd},
-    {"ScatterElementsUpdate", .map = scatter_elements},
-    {"ScatterUpdate", .map = scatter_slices},
-    {"OneHot", .map = sbp_map_one_hot},
-    {"ReadValue", .map = sbp_map_identity}, /* a stateful model's first call */
-    {"Assign", .map = sbp_map_idle},
-    {"If", .map = branch},
-    {"Loop", .map = sbp_map_loop},
-    {"TensorIterator", .map = sbp_map_loop},
+    {.type = "ShapeOf", .map = sbp_map_shape},
+    {.type = "Range", .map = range},
+    {.type = "NonZero", .map = sbp_map_nonzero},
+    {.type = "Identity", .map = sbp_map_identity},
+    {.type = "Reshape", .map = reshape},
+    {.type = "Squeeze", .map = sbp_map_squeeze},
+    {.type = "Unsqueeze", .map = sbp_map_unsqueeze},
+    {.type = "Transpose", .map = sbp_map_transpose},
+    {.type = "Broadcast", .map = broadcast},
+    {.type = "Tile", .map = sbp_map_tile},
+    {.type = "Concat", .map = sbp_map_concat},
+    {.type = "Split", .map = split},
+    {.type = "VariadicSplit", .map = split},
+    {.type = "Slice", .map = slice},
+    {.type = "StridedSlice", .map = strided_slice},
+    {.type = "Pad", .map = pad},
+    {.type = "Roll", .map = roll},
+    {.type = "DepthToSpace", .map = shuffle},
+    {.type = "SpaceToDepth", .map = shuffle, .value = 1},
+    {.type = "Gather", .map = sbp_map_gather},
+    {.type = "GatherND", .map = sbp_map_gather_nd},
+    {.type = "GatherElements", .map = sbp_map_gather_elements},
+    {.type = "ScatterNDUpdate", .map = sbp_map_scatter_nd},
+    {.type = "ScatterElementsUpdate", .map = scatter_elements},
+    {.type = "ScatterUpdate", .map = scatter_slices},
+    {.type = "OneHot", .map = sbp_map_one_hot},
+    {.type = "ReadValue", .map = sbp_map_identity}, /* a stateful model's first call */
+    {.type = "Assign", .map = sbp_map_idle},
+    {.type = "If", .map = branch},
+    {.type = "Loop", .map = sbp_map_loop},
+    {.type = "TensorIterator", .map = sbp_map_loop},
     {0},
 };

@@ -74,9 +74,9 @@ static bool search_patch(walker *w)
 {
     sbp_arena *scratch = sbp_arena_child(w->arena);
     sbp_cutting cut = sbp_patch_cut(scratch, w->problem, &w->patch, w->choice, &w->room, w->paid);
-    sbp_hunt hunt = {cut.problem,
-                     cut.choice,
-                     sbp_loaded_cost(cut.problem, cut.choice),
+    sbp_hunt hunt = {.root = cut.problem,
+                     .choice = cut.choice,
+                     .cost = sbp_loaded_cost(cut.problem, cut.choice),
                      .margin = sbp_max(w->problem->unit, (int64_t)(w->gap * 1e-5)),
                      .budget = sbp_budget_take(&w->hunt->budget, REGION_WORK),
                      .most_bytes = w->hunt->most_bytes,
@@ -192,18 +192,18 @@ void sbp_walk(int *choice, double *size, sbp_hunt *hunt, sbp_arena *arena, const
     const sbp_loaded *problem = hunt->root;
     int moments = problem->moments;
     sbp_arena *scratch = sbp_arena_child(arena);
-    walker w = {hunt,
-                scratch,
-                problem,
-                price,
-                sbp_gap_scale(problem, bound, hunt->cost),
-                *size > 0 ? *size : FIRST_SIZE,
-                choice,
-                sbp_room_new(scratch, moments),
-                sbp_patch_new(scratch, problem),
-                SBP_NEW(scratch, double, moments + 1),
-                SBP_NEW(scratch, double, moments + 1),
-                SBP_NEW(scratch, double, problem->graph.nodes.count + 1)};
+    walker w = {.hunt = hunt,
+                .arena = scratch,
+                .problem = problem,
+                .price = price,
+                .gap = sbp_gap_scale(problem, bound, hunt->cost),
+                .size = *size > 0 ? *size : FIRST_SIZE,
+                .choice = choice,
+                .room = sbp_room_new(scratch, moments),
+                .patch = sbp_patch_new(scratch, problem),
+                .paid = SBP_NEW(scratch, double, moments + 1),
+                .unpaid = SBP_NEW(scratch, double, moments + 1),
+                .appeal = SBP_NEW(scratch, double, problem->graph.nodes.count + 1)};
     sbp_total *left = SBP_NEW(scratch, sbp_total, moments);
     sbp_loaded_room(left, problem, choice);
     sbp_room_set(&w.room, left);

@@ -116,8 +116,9 @@ static void add_loads(sbp_loaded *out, sbp_arena *arena, const sbp_problem *prob
         room[t] = problem->usage_limit;
     for (int u = 0; u < problem->nodes.count; u++) {
         const sbp_node *node = &problem->nodes.at[u];
-        sbp_load load = {moments_before(&moments, node->begin), moments_before(&moments, node->end),
-                         node->usage};
+        sbp_load load = {.begin = moments_before(&moments, node->begin),
+                         .end = moments_before(&moments, node->end),
+                         .usage = node->usage};
         loads[first[u]] = load;
         first[u + 1] = first[u] + (sbp_node_holds_something(node) && load.begin < load.end);
     }
@@ -257,7 +258,9 @@ void sbp_loaded_trim(sbp_loaded *problem, sbp_arena *arena, sbp_arena *scratch)
     for (int u = 0; u < nodes; first[++u] = count)
         for (int l = problem->first_load[u]; l < problem->first_load[u + 1]; l++) {
             const sbp_load *own = &problem->loads[l];
-            sbp_load load = {kept_before[own->begin], kept_before[own->end], own->usage};
+            sbp_load load = {.begin = kept_before[own->begin],
+                             .end = kept_before[own->end],
+                             .usage = own->usage};
             sbp_load *last = count > first[u] ? &loads[count - 1] : NULL;
             if (last && last->end == load.begin && last->usage == load.usage)
                 last->end = load.end;

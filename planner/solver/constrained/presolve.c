@@ -81,7 +81,8 @@ static void number_nodes(tier *t)
             sbp_intern(&t->tables.vectors, own->choice, (size_t)own->count * sizeof(int));
         if (own->count > 1) {
             int64_t *cost = t->cost[t->owner[v]] = SBP_NEW(t->arena, int64_t, own->count);
-            *SBP_PUSH(t->arena, t->to->graph.nodes) = (sbp_node){own->count, .cost = cost};
+            *SBP_PUSH(t->arena, t->to->graph.nodes) =
+                (sbp_node){.choices = own->count, .cost = cost};
         }
     }
     for (int first = 0; first < count; first++) {
@@ -119,7 +120,8 @@ static void absorb_edge(const tier *t, const sbp_edge *edge)
 
 static void move_edge(tier *t, const sbp_edge *edge, sbp_map *between)
 {
-    sbp_edge moved = {{t->owner[edge->node[0]], t->owner[edge->node[1]]}, .table = edge->table};
+    sbp_edge moved = {.node = {t->owner[edge->node[0]], t->owner[edge->node[1]]},
+                      .table = edge->table};
     int choices[2] = {choices_of(t, edge->node[0]), choices_of(t, edge->node[1])};
     for (int side = 0; side < 2; side++) {
         int *index = SBP_NEW(t->scratch, int, choices[side]);
@@ -178,13 +180,21 @@ static events find_events(const tier *t)
 {
     const sbp_loaded *from = t->from;
     events all = {
-        SBP_NEW(t->scratch, event, 2 * (int64_t)from->first_load[from->graph.nodes.count]),
+        .at = SBP_NEW(t->scratch, event, 2 * (int64_t)from->first_load[from->graph.nodes.count]),
         .count = 0};
     for (int v = 0; v < from->graph.nodes.count; v++)
         for (int l = from->first_load[v]; l < from->first_load[v + 1]; l++) {
             const sbp_load *load = &from->loads[l];
-            all.at[all.count++] = (event){t->owner[v], load->begin, 1, v, load->usage};
-            all.at[all.count++] = (event){t->owner[v], load->end, -1, v, load->usage};
+            all.at[all.count++] = (event){.owner = t->owner[v],
+                                          .moment = load->begin,
+                                          .sign = 1,
+                                          .node = v,
+                                          .usage = load->usage};
+            all.at[all.count++] = (event){.owner = t->owner[v],
+                                          .moment = load->end,
+                                          .sign = -1,
+                                          .node = v,
+                                          .usage = load->usage};
         }
     qsort(all.at, (size_t)all.count, sizeof *all.at, by_owner_and_moment);
     return all;
@@ -224,7 +234,8 @@ static void move_loads(tier *t, int most_choices)
         if (e + 1 == SBP_END(all) || e[1].owner != e->owner || e[1].moment == e->moment)
             continue;
         sbp_total least = 0;
-        sbp_load load = {e->moment, e[1].moment, above_least(&least, t, held, e->node)};
+        sbp_load load = {
+            .begin = e->moment, .end = e[1].moment, .usage = above_least(&least, t, held, e->node)};
         room[load.begin] += least;
         room[load.end] -= least;
         if (!load.usage)
@@ -249,18 +260,18 @@ static const sbp_loaded *tie_once(sbp_arena *arena, sbp_arena *scratch, const sb
                                   const sbp_domain *domain)
 {
     int count = from->graph.nodes.count;
-    tier t = {arena,
-              scratch,
-              from,
-              domain,
-              SBP_NEW(arena, sbp_loaded, 1),
-              sbp_tables_in(arena),
-              SBP_NEW(scratch, int, count),
-              SBP_NEW(scratch, int *, count),
-              SBP_NEW(scratch, int, count),
-              SBP_NEW(arena, int, count),
-              SBP_NEW(arena, const int *, count),
-              SBP_NEW(scratch, int64_t *, count)};
+    tier t = {.arena = arena,
+              .scratch = scratch,
+              .from = from,
+              .domain = domain,
+              .to = SBP_NEW(arena, sbp_loaded, 1),
+              .tables = sbp_tables_in(arena),
+              .leader = SBP_NEW(scratch, int, count),
+              .follows = SBP_NEW(scratch, int *, count),
+              .group = SBP_NEW(scratch, int, count),
+              .owner = SBP_NEW(arena, int, count),
+              .source = SBP_NEW(arena, const int *, count),
+              .cost = SBP_NEW(scratch, int64_t *, count)};
     *t.to = (sbp_loaded){.unit = from->unit,
                          .ceiling = from->ceiling,
                          .moments = from->moments,

@@ -60,11 +60,11 @@ sbp_relaxation *sbp_relaxation_new(sbp_arena *arena, const sbp_loaded *problem, 
     int moments = problem->moments;
     int nodes = problem->graph.nodes.count;
     sbp_relaxation *r = SBP_NEW(arena, sbp_relaxation, 1);
-    *r = (sbp_relaxation){arena,
-                          problem,
-                          SBP_NEW(arena, double, moments),
-                          SBP_NEW(arena, double, moments + 1),
-                          problem->graph,
+    *r = (sbp_relaxation){.arena = arena,
+                          .problem = problem,
+                          .price = SBP_NEW(arena, double, moments),
+                          .sum = SBP_NEW(arena, double, moments + 1),
+                          .priced = problem->graph,
                           .work = (int64_t)PER_MOMENT * moments,
                           .choice = SBP_NEW(arena, int, nodes),
                           .odds = SBP_NEW(arena, double *, nodes),

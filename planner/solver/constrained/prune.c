@@ -82,8 +82,11 @@ static void revise(pruner *p, int end)
 bool sbp_prune(sbp_domain *domain, sbp_arena *scratch, const sbp_loaded *problem)
 {
     int nodes = problem->graph.nodes.count;
-    pruner p = {problem, domain, SBP_NEW(scratch, int, nodes), nodes,
-                SBP_NEW(scratch, bool, nodes)};
+    pruner p = {.problem = problem,
+                .domain = domain,
+                .stack = SBP_NEW(scratch, int, nodes),
+                .height = nodes,
+                .is_stacked = SBP_NEW(scratch, bool, nodes)};
     const sbp_total *most = find_most(&p, scratch);
     for (int u = 0; u < nodes; u++) {
         int kept = 0;

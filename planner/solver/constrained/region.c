@@ -9,7 +9,8 @@
 sbp_patch sbp_patch_new(sbp_arena *arena, const sbp_loaded *problem)
 {
     int nodes = problem->graph.nodes.count;
-    sbp_patch patch = {SBP_NEW(arena, int, nodes), 0, SBP_NEW(arena, int, nodes)};
+    sbp_patch patch = {
+        .node = SBP_NEW(arena, int, nodes), .count = 0, .place = SBP_NEW(arena, int, nodes)};
     memset(patch.place, -1, (size_t)nodes * sizeof *patch.place);
     return patch;
 }
@@ -62,7 +63,7 @@ static void cut_graph(sbp_problem *out, sbp_arena *arena, const sbp_loaded *prob
             if (patch->place[v] > own)
                 *SBP_PUSH(arena, out->edges) = edge;
         }
-        *SBP_PUSH(arena, out->nodes) = (sbp_node){choices, .cost = cost};
+        *SBP_PUSH(arena, out->nodes) = (sbp_node){.choices = choices, .cost = cost};
     }
 }
 
@@ -121,5 +122,5 @@ sbp_cutting sbp_patch_cut(sbp_arena *arena, const sbp_loaded *problem, const sbp
         sbp_total left = sbp_room_least(room, border[t], border[t + 1]);
         spare[t] = (left > 0 ? left : 0) - owed[t];
     }
-    return (sbp_cutting){part, own, border};
+    return (sbp_cutting){.problem = part, .choice = own, .border = border};
 }

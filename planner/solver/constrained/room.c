@@ -15,7 +15,7 @@ static void recount(sbp_room *room, int64_t i)
 
 sbp_room sbp_room_new(sbp_arena *arena, int moments)
 {
-    sbp_room room = {moments, .leaves = 1};
+    sbp_room room = {.moments = moments, .leaves = 1};
     while (room.leaves < moments)
         room.leaves *= 2;
     room.least = SBP_NEW(arena, sbp_total, 2 * (int64_t)room.leaves);

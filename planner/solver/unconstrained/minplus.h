@@ -16,8 +16,11 @@ typedef struct {
 static inline sbp_matrix sbp_matrix_from(const sbp_table *table, int side)
 {
     int64_t width = table->size[1];
-    return (sbp_matrix){table->cost, table->size[side], table->size[!side], side ? 1 : width,
-                        side ? width : 1};
+    return (sbp_matrix){.cost = table->cost,
+                        .rows = table->size[side],
+                        .columns = table->size[!side],
+                        .row_stride = side ? 1 : width,
+                        .column_stride = side ? width : 1};
 }
 
 static inline int64_t sbp_matrix_at(const sbp_matrix *m, int64_t row, int64_t column)

@@ -118,7 +118,9 @@ sbp_edge sbp_tables_compact(sbp_tables *tables, const sbp_edge *edge, const int 
 {
     const classes *rows = classes_of(tables, edge->index[0], choices[0], edge->table->size[0]);
     const classes *columns = classes_of(tables, edge->index[1], choices[1], edge->table->size[1]);
-    sbp_edge compact = {{edge->node[0], edge->node[1]}, edge->table, {rows->index, columns->index}};
+    sbp_edge compact = {.node = {edge->node[0], edge->node[1]},
+                        .table = edge->table,
+                        .index = {rows->index, columns->index}};
     if (rows->count == edge->table->size[0] && columns->count == edge->table->size[1])
         return compact;
     void **known =
@@ -146,7 +148,8 @@ sbp_edge sbp_tables_merge(sbp_tables *tables, const sbp_edge *a, const sbp_edge 
         for (int which = 0; which < 2; which++)
             add_entries(cost, &parts[which], rows, columns, which);
     }
-    return (sbp_edge){{a->node[0], a->node[1]}, *known, {rows->index, columns->index}};
+    return (sbp_edge){
+        .node = {a->node[0], a->node[1]}, .table = *known, .index = {rows->index, columns->index}};
 }
 
 static void fill_forbidden(int64_t *cost, int64_t count)
@@ -219,6 +222,7 @@ sbp_edge sbp_tables_bridge(sbp_tables *tables, const sbp_edge *a, const sbp_edge
         tables->work += one_way_work(a, b, id, middle->choices);
         sbp_arena_free(scratch);
     }
-    return (sbp_edge){
-        {a->node[!a_side], b->node[!b_side]}, *known, {a->index[!a_side], b->index[!b_side]}};
+    return (sbp_edge){.node = {a->node[!a_side], b->node[!b_side]},
+                      .table = *known,
+                      .index = {a->index[!a_side], b->index[!b_side]}};
 }

@@ -296,7 +296,7 @@ sbp_problem sbp_messages_apply(int64_t *constant, sbp_arena *arena, const sbp_me
         cost[u] = SBP_NEW(arena, int64_t, node->choices);
         for (int x = 0; x < node->choices; x++)
             cost[u][x] = m->excess[u][x] >= gap ? SBP_FORBIDDEN : node->cost[x];
-        result.nodes.at[u] = (sbp_node){node->choices, .cost = cost[u]};
+        result.nodes.at[u] = (sbp_node){.choices = node->choices, .cost = cost[u]};
     }
     for (int e = 0; e < graph->edges.count; e++)
         result.edges.at[e].table = drain(arena, m, e, cost, gap);

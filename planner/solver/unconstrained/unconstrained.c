@@ -192,12 +192,12 @@ static sbp_outcome beat_reduced(sbp_arena *arena, const sbp_reduction *reduction
                                 sbp_messages *messages, int64_t cost, sbp_budget *budget, int depth)
 {
     const sbp_problem *core = &reduction->core;
-    search s = {
-        arena,
-        core,
-        budget,
-        depth,
-        {.choice = SBP_NEW(arena, int, core->nodes.count), .cost = cost - reduction->constant}};
+    search s = {.arena = arena,
+                .core = core,
+                .budget = budget,
+                .depth = depth,
+                .best = {.choice = SBP_NEW(arena, int, core->nodes.count),
+                         .cost = cost - reduction->constant}};
     if (s.best.cost > 0)
         search_core(&s, messages);
     sbp_outcome whole = {.choice =
