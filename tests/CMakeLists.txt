@@ -15,10 +15,11 @@ function(sbp_test_program path)
   target_link_libraries(${name} PRIVATE test_support ${ARGN})
 endfunction()
 
+# A test is named by its path, so `ctest -R ^planner/` runs a folder.
 function(sbp_test path)
-  get_filename_component(name ${path} NAME)
+  get_filename_component(program ${path} NAME)
   sbp_test_program(${path} ${ARGN})
-  add_test(NAME ${name} COMMAND ${name})
+  add_test(NAME ${path} COMMAND ${program})
 endfunction()
 
 sbp_test(libsbp/test_layout)
@@ -43,9 +44,10 @@ if(SBP_READS_ONNX)
   sbp_test(models/test_import_values)
 endif()
 
-# mpi_test(PROGRAM MESH [nccl]). With `nccl`, the program loads the module of the stand-in. A MESH of
+# mpi_test(PATH MESH [nccl]). With `nccl`, the program loads the module of the stand-in. A MESH of
 # 2of3x2 is two stages of 3x2.
-function(mpi_test program mesh)
+function(mpi_test path mesh)
+  get_filename_component(program ${path} NAME)
   string(REGEX REPLACE "x|of" * product ${mesh})
   math(EXPR ranks ${product})
   string(JOIN _ name ${ARGV})
@@ -62,10 +64,10 @@ endfunction()
 
 function(reshard_tests)
   foreach(mesh 2 2x2 3x2 2x2x2)
-    mpi_test(test_every_pair ${mesh} ${ARGN})
+    mpi_test(comm/test_every_pair ${mesh} ${ARGN})
   endforeach()
-  mpi_test(test_reshard 2 ${ARGN})
-  mpi_test(test_reshard 8 ${ARGN})
+  mpi_test(comm/test_reshard 2 ${ARGN})
+  mpi_test(comm/test_reshard 8 ${ARGN})
 endfunction()
 
 if(TARGET sbp_run)
@@ -75,18 +77,18 @@ if(TARGET sbp_run)
   sbp_test_program(runtime/print_ids sbp_run_static)
   sbp_test_program(runtime/test_checkpoint sbp_run_static
                    -Wl,--wrap=pwrite,--wrap=fsync,--wrap=mkdir,--wrap=rename,--wrap=symlink,--wrap=unlink,--wrap=statvfs)
-  mpi_test(test_checkpoint 1)
+  mpi_test(runtime/test_checkpoint 1)
   sbp_test_program(runtime/test_training sbp_run_static -Wl,--wrap=sbp_alloc,--wrap=posix_memalign)
   sbp_test_program(runtime/test_pitfalls sbp_run_static)
-  mpi_test(test_pitfalls 2)
+  mpi_test(runtime/test_pitfalls 2)
   foreach(mesh 1 2 3 4 2x2 3x2 2x2x2 2of1 3of1 2of2 3of2 2of2x2)
-    mpi_test(test_training ${mesh})
+    mpi_test(runtime/test_training ${mesh})
   endforeach()
-  set_tests_properties(test_training_3 test_training_4 test_training_3x2 test_training_2x2x2
-                       test_training_3of2 test_training_2of2x2
+  set_tests_properties(runtime/test_training_3 runtime/test_training_4 runtime/test_training_3x2
+                       runtime/test_training_2x2x2 runtime/test_training_3of2 runtime/test_training_2of2x2
                        PROPERTIES LABELS long)
 
-  set_property(TEST test_training_2of2 test_training_3of2 test_training_2of2x2
+  set_property(TEST runtime/test_training_2of2 runtime/test_training_3of2 runtime/test_training_2of2x2
                PROPERTY ENVIRONMENT SBP_TEST_SEEDS=$<IF:$<BOOL:${SBP_SANITIZE}>,2,8>)
 
   add_library(reshard_check STATIC comm/check.c)
@@ -95,8 +97,8 @@ if(TARGET sbp_run)
   sbp_test_program(comm/test_reshard reshard_check -Wl,--wrap=sbp_alloc)
   sbp_test_program(comm/test_large reshard_check)
   reshard_tests()
-  mpi_test(test_large 3)
-  set_tests_properties(test_large_3 test_every_pair_2x2x2 PROPERTIES LABELS long)
+  mpi_test(comm/test_large 3)
+  set_tests_properties(comm/test_large_3 comm/test_every_pair_2x2x2 PROPERTIES LABELS long)
 endif()
 
 # The module's own objects and kernel sources, with the stand-in in place of CUDA, cuBLAS and NCCL.
@@ -116,43 +118,44 @@ if(SBP_HAS_GPU)
   target_compile_options(fake_gpu_module PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
   target_link_libraries(fake_gpu_module PRIVATE sbp_nccl sbp_cuda sbp_static fake_gpu -Wl,--no-undefined)
   sbp_test_program(fake_gpu/test_fake_gpu reshard_check fake_gpu)
-  mpi_test(test_fake_gpu 2 nccl)
+  mpi_test(fake_gpu/test_fake_gpu 2 nccl)
   sbp_test_program(device/test_gpu_kernels sbp_run_static)
-  mpi_test(test_gpu_kernels 1 nccl)
+  mpi_test(device/test_gpu_kernels 1 nccl)
   sbp_test_program(fake_gpu/test_step sbp_run_static fake_gpu)
-  mpi_test(test_step 2 nccl)
-  mpi_test(test_training 2 nccl)
-  mpi_test(test_training 2of2 nccl)
+  mpi_test(fake_gpu/test_step 2 nccl)
+  mpi_test(runtime/test_training 2 nccl)
+  mpi_test(runtime/test_training 2of2 nccl)
   if(SBP_SANITIZE)
-    mpi_test(test_training 1 nccl)
-    mpi_test(test_training 2x2 nccl)
+    mpi_test(runtime/test_training 1 nccl)
+    mpi_test(runtime/test_training 2x2 nccl)
   endif()
   reshard_tests(nccl)
-  mpi_test(test_large 2 nccl)
-  set_tests_properties(test_large_2_nccl test_every_pair_2x2x2_nccl test_training_2of2_nccl
-                       PROPERTIES LABELS long)
+  mpi_test(comm/test_large 2 nccl)
+  set_tests_properties(comm/test_large_2_nccl comm/test_every_pair_2x2x2_nccl
+                       runtime/test_training_2of2_nccl PROPERTIES LABELS long)
   set(stand_in_module SBP_STAND_IN=$<TARGET_FILE:fake_gpu_module>)
 endif()
 
+# The Python tests drive the command. Each lies in the folder whose job it tests.
 if(Python3_FOUND)
-  set(commands plan four_axes search models diagnose conflicts explain libai saved megatron page solve help as_saved limits stored fit)
-  if(SBP_READS_ONNX AND SBP_EXPAT_FOUND)
-    list(APPEND commands import)
+  file(GLOB scripts CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.py)
+  list(FILTER scripts EXCLUDE REGEX ^frameworks/) # scripts/check-frameworks.sh runs them
+  if(NOT SBP_READS_ONNX OR NOT SBP_EXPAT_FOUND)
+    list(REMOVE_ITEM scripts models/test_import.py)
   endif()
-  if(TARGET sbp_run)
-    list(APPEND commands train pretrain tokenizers corpora checkpoints saving faults reshard gpu)
+  if(NOT TARGET sbp_run)
+    list(FILTER scripts EXCLUDE REGEX "^(device|comm|runtime)/")
   endif()
-  foreach(command ${commands})
-    add_test(NAME test_cli_${command}
-             COMMAND ${CMAKE_COMMAND} -E env SBP_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${stand_in_module}
-                     ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/cli/test_${command}.py -v)
+  if(SBP_SANITIZE) # Python cannot load a sanitized library
+    list(FILTER scripts EXCLUDE REGEX ^python/)
+  endif()
+  foreach(script ${scripts})
+    add_test(NAME ${script} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+             COMMAND ${CMAKE_COMMAND} -E env SBP_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}
+                     SBP_LIBRARY=$<TARGET_FILE:sbp> ${stand_in_module}
+                     ${Python3_EXECUTABLE} -B -m unittest -v tests/${script})
   endforeach()
-  set_tests_properties(test_cli_four_axes PROPERTIES LABELS long)
-endif()
-if(Python3_FOUND AND NOT SBP_SANITIZE) # Python cannot load a sanitized library
-  add_test(NAME test_python
-           COMMAND ${CMAKE_COMMAND} -E env SBP_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY} SBP_LIBRARY=$<TARGET_FILE:sbp>
-                   ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/python/test_package.py -v)
+  set_tests_properties(planner/test_four_axes.py PROPERTIES LABELS long)
 endif()
 
 if(SBP_SANITIZE)

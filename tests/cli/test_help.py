@@ -1,7 +1,6 @@
 import re
-import unittest
 
-from support import ROOT, CommandTest
+from tests.support.command import ROOT, CommandTest
 
 
 class Help(CommandTest):
@@ -18,7 +17,3 @@ class Help(CommandTest):
         ):
             current = self.run_program(tool).stdout == (ROOT / path).read_text()
             self.assertTrue(current, f"run build/bin/{tool} > {path}")
-
-
-if __name__ == "__main__":
-    unittest.main()

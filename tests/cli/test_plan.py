@@ -3,9 +3,8 @@
 import json
 import resource
 import signal
-import unittest
 
-from support import GOLDEN, MT5, ROOT, CommandTest
+from tests.support.command import GOLDEN, MT5, ROOT, CommandTest
 
 SMALL = (GOLDEN / "uneven", "--set=cluster.device=cpu", "--set=parallel.mesh=2")
 
@@ -141,7 +140,3 @@ class Signatures(CommandTest):
     def test_a_mesh_may_have_eight_axes(self):
         listing = self.json("signatures", "relu", "--shape=300", "--mesh=" + "x".join("2" * 8))
         self.assertEqual(len(listing["signatures"]), 2**8)
-
-
-if __name__ == "__main__":
-    unittest.main()

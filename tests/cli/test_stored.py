@@ -4,7 +4,7 @@ import json
 import re
 import unittest
 
-from support import BIN, ROOT, RUN, CommandTest
+from tests.support.command import BIN, ROOT, RUN, CommandTest
 
 STORED = ROOT / "tests/data/stored"
 LOSSES = [6.42246, 6.30535, 6.34685, 6.25990, 6.15056, 5.96991]
@@ -66,7 +66,3 @@ class Stored(CommandTest):
         plan = self.json("plan", model, "--set", f"cluster.from={STORED / 'cluster-1.yaml'}")
         self.assertEqual(plan["cluster"]["devices_per_node"], 2)
         self.assertEqual(plan["limit_bytes"], 12051 << 20)
-
-
-if __name__ == "__main__":
-    unittest.main()

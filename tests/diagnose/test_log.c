@@ -1,4 +1,4 @@
-/* Damaged logs. tests/cli/test_diagnose.py checks what whole ones mean. */
+/* Damaged logs. test_diagnose.py checks what whole ones mean. */
 #include <stdlib.h>
 #include <string.h>
 

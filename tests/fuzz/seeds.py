@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(ROOT / "tests/cli"))
-import model_files as m  # noqa: E402
+sys.path.insert(0, str(ROOT))
+from tests.support import model_files as m  # noqa: E402
 
 BUILD, OUT = map(Path, sys.argv[1:])
 MODEL = ROOT / "tests/fuzz/model.yaml"

@@ -151,7 +151,3 @@ class Package(unittest.TestCase):
             (sbp.Finding, findings[0]),
         ):
             self.assertLessEqual(set(kind.__annotations__), set(result))
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -1,8 +1,6 @@
 """sbp plan on the largest mesh, where the solver has to drop choices."""
 
-import unittest
-
-from support import MT5, CommandTest
+from tests.support.command import MT5, CommandTest
 
 
 class FourAxes(CommandTest):
@@ -16,7 +14,3 @@ class FourAxes(CommandTest):
             "--set=train.global_batch=32",
         )
         self.assertLessEqual(plan["objective"], plan["lower_bound"] * 1.001)
-
-
-if __name__ == "__main__":
-    unittest.main()

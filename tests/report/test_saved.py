@@ -3,9 +3,8 @@
 import ast
 import json
 import random
-import unittest
 
-from support import GOLDEN, MT5, CommandTest
+from tests.support.command import GOLDEN, MT5, CommandTest
 
 TINY = [GOLDEN / "uneven", "--set", "cluster.device=cpu", "--set", "train.global_batch=8"]
 TINY += ["--set", "train.sequence_length=8", "--set", "train.accumulation=2"]
@@ -220,7 +219,3 @@ class Export(SavedTest):
                 self.assertIn(done.returncode, (0, 2), done.stderr)
                 refused += done.returncode == 2
         self.assertGreater(refused, 10)
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -2,9 +2,8 @@
 
 import math
 import os
-import unittest
 
-from support import BIN, ROOT, CommandTest
+from tests.support.command import BIN, ROOT, CommandTest
 
 TINY = ROOT / "configs/t5_tiny.yaml"
 
@@ -103,7 +102,3 @@ class Calibrate(CommandTest):
     def test_a_path_that_cannot_be_written_is_an_error(self):
         error = self.sbp("calibrate", "-o", "absent/cluster.yaml", status=2).stderr
         self.assertIn("cannot write absent/cluster.yaml", error)
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -4,9 +4,8 @@ import itertools
 import json
 import re
 import subprocess
-import unittest
 
-from support import BIN, MT5, CommandTest
+from tests.support.command import BIN, MT5, CommandTest
 
 CONFIG = {
     "model": {
@@ -143,7 +142,3 @@ class Search(CommandTest):
         self.assertAlmostEqual(
             held("plain", "none") - held("plain", "selective"), scores, delta=scores / 10
         )
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -1,9 +1,9 @@
 import json
 import random
 import struct
-import unittest
 
-from model_files import (
+from tests.support.command import MT5, ROOT, CommandTest
+from tests.support.model_files import (
     message,
     onnx_input,
     onnx_integers,
@@ -17,7 +17,6 @@ from model_files import (
     tf_scalar,
     tf_source,
 )
-from support import MT5, ROOT, CommandTest
 
 EXPERTS = ROOT / "configs/experts.yaml"
 CLUSTER = ("--set", "cluster.device=a100-80gb", "--set", "parallel.mesh=4x2")
@@ -436,7 +435,3 @@ class PublicFiles(ImportTest):
             "--set",
             "model.inputs={unk__892: 8, unk__893: 3, unk__894: 8, unk__895: 207}",
         )
-
-
-if __name__ == "__main__":
-    unittest.main()

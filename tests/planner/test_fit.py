@@ -2,9 +2,8 @@
 
 import json
 import re
-import unittest
 
-from support import MT5, ROOT, CommandTest
+from tests.support.command import MT5, ROOT, CommandTest
 
 GIB = 1 << 30
 SMALL = ROOT / "tests/fuzz/model.yaml"
@@ -144,7 +143,3 @@ class Fit(CommandTest):
                 "--set=cluster.device.link_bandwidth=1PB/s",
             )
             self.assertLess(float(bound) / 1e3, free["step_seconds"])
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -3,9 +3,8 @@ import json
 import resource
 import subprocess
 import textwrap
-import unittest
 
-from support import BIN, ROOT, CommandTest
+from tests.support.command import BIN, ROOT, CommandTest
 
 LOGS = ROOT / "tests/data/logs"
 HEADS = ("--to", "64,512,12,192")
@@ -419,7 +418,3 @@ class Pastes(Diagnose):
                 process.stdin.write(chunk)
             answer = json.loads(process.communicate()[0])
         self.assertEqual(answer["findings"][0]["count"], 10000)
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -1,6 +1,4 @@
-import unittest
-
-from support import MT5, CommandTest
+from tests.support.command import MT5, CommandTest
 
 SMALL = (MT5, "--set=model={num_layers: 1, num_decoder_layers: 1}")
 HEADS = "encoder.block.0.layer.0.SelfAttention.q.heads"
@@ -58,7 +56,3 @@ class Explain(CommandTest):
         for name, words in (("q.weight", "matches 3 names"), ("lm_haed", "did you mean lm_head?")):
             self.assertIn(words, self.sbp("explain", *SMALL, name, status=2).stderr)
         self.assertIn("NAME is missing", self.sbp("explain", MT5, status=2).stderr)
-
-
-if __name__ == "__main__":
-    unittest.main()

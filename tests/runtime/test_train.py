@@ -5,9 +5,8 @@ import json
 import math
 import shutil
 import struct
-import unittest
 
-from support import GOLDEN, ROOT, CommandTest, read_tensors, write_tensors
+from tests.support.command import GOLDEN, ROOT, CommandTest, read_tensors, write_tensors
 
 TINY = ROOT / "configs/t5_tiny.yaml"
 
@@ -192,7 +191,3 @@ class Train(CommandTest):
         self.assertIn(
             "rank 1 has columns 3 to 4: 3 ... 32", self.run_program("reshard", ranks=3).stdout
         )
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -4,9 +4,8 @@ import random
 import re
 import shlex
 import subprocess
-import unittest
 
-from support import BIN, MT5, CommandTest
+from tests.support.command import BIN, MT5, CommandTest
 
 SEEDS = int(os.environ.get("SBP_TEST_SEEDS", "20"))
 PHRASE = "can't find available sbp signature"
@@ -146,7 +145,3 @@ class Conflicts(CommandTest):
         (finding,) = self.json(*command, status=1)["findings"]
         self.assertIn("cluster.memory=", finding["fixes"][0])
         self.check_fixes(finding, *command)
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -1,7 +1,6 @@
 import json
-import unittest
 
-from support import BIN, CommandTest
+from tests.support.command import BIN, CommandTest
 
 H100 = "--set=cluster.device=h100"
 LLAMA = {
@@ -249,7 +248,3 @@ class Models(CommandTest):
             self.skipTest("the runtime is not built")
         error = self.sbp("train", self.saved(LLAMA), status=2).stderr
         self.assertIn("llama can be planned, and only t5 and mt5 can be trained", error)
-
-
-if __name__ == "__main__":
-    unittest.main()

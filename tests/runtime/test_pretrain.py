@@ -7,9 +7,8 @@ import shutil
 import signal
 import subprocess
 import time
-import unittest
 
-from support import BIN, GOLDEN, ROOT, CommandTest, read_tensors, write_tensors
+from tests.support.command import BIN, GOLDEN, ROOT, CommandTest, read_tensors, write_tensors
 
 TINY = ROOT / "configs/t5_tiny.yaml"
 SMALL = "--set=train={steps: 20, global_batch: 12, sequence_length: 32, validate_every: 10}"
@@ -213,7 +212,3 @@ class Pretrain(CommandTest):
         self.assertEqual(losses[0], losses[1])
         single.with_name("part-1.safetensors").unlink()
         self.assertIn("part-1.safetensors", self.refusal("--set=model.from=split"))
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -3,9 +3,8 @@
 import itertools
 import json
 import re
-import unittest
 
-from support import MT5, CommandTest
+from tests.support.command import MT5, CommandTest
 
 PLANS = [
     "{mesh: 4x2}",
@@ -54,7 +53,3 @@ class Page(CommandTest):
         for flags in ["--html", "absent/plan.html"], ["-o", "."], ["-o", "x", "--html", "x"]:
             said = self.sbp("plan", "absent.yaml", *flags, status=2).stderr
             self.assertRegex(said, "^sbp: (cannot write|-o and --html both)")
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -3,9 +3,9 @@
 import gzip
 import json
 import resource
-import unittest
 
-from model_files import (
+from tests.support.command import BIN, MT5, CommandTest, write_tensors
+from tests.support.model_files import (
     message,
     onnx_input,
     onnx_model,
@@ -16,7 +16,6 @@ from model_files import (
     tf_scalar,
     tf_source,
 )
-from support import BIN, MT5, CommandTest, write_tensors
 
 IS_SANITIZED = b"__asan_init" in (BIN / "sbp").read_bytes()  # it reserves terabytes
 CLUSTER = ("--set", "cluster.device=h100", "--set", "parallel.mesh=2")
@@ -166,7 +165,3 @@ class Limits(CommandTest):
             (inner / "model.safetensors.index.json").write_text(index)
             error = self.sbp("train", "inner", "--set=data.text=a.txt", status=2).stderr
             self.assertIn("is not a file in its folder", error)
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -3,9 +3,8 @@
 import json
 import os
 import subprocess
-import unittest
 
-from support import MT5, ROOT, CommandTest
+from tests.support.command import MT5, ROOT, CommandTest
 
 LLAMA = [ROOT / "configs/llama_8b_64xh100.yaml", "--set", "model.num_hidden_layers=8"]
 LLAMA += ["--set", "cluster.nodes=1", "--set", "train.global_batch=16"]
@@ -292,7 +291,3 @@ class Model(MegatronTest):
         self.flags(*self.given(f"{model}, sliding_window: 8, max_window_layers: 1"))
         script = self.sbp("export", "plan.json", "--to", "megatron").stdout
         self.assertIn("--window-size 7,0 \\\n    --window-attn-skip-freq '[0,1]' ", script)
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -5,9 +5,8 @@ import os
 import resource
 import signal
 import subprocess
-import unittest
 
-from support import BIN, ROOT, RUN, CommandTest
+from tests.support.command import BIN, ROOT, RUN, CommandTest
 
 ENDLESS = "--set=train.steps=1e12", "--metrics=-"
 
@@ -133,7 +132,3 @@ class Saving(CommandTest):
             error = self.sbp("train", RUN, status=2, env={**os.environ, variable: "4"}).stderr
             self.assertRegex(error, f"{launcher}.* started 4 processes, and each is alone")
         self.sbp("train", RUN, ranks=1, env={**os.environ, "SLURM_STEP_NUM_TASKS": "4"})
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -4,9 +4,16 @@ import json
 import shutil
 import struct
 import subprocess
-import unittest
 
-from support import BIN, ROOT, RUN, CommandTest, edited_state, read_tensors, write_tensors
+from tests.support.command import (
+    BIN,
+    ROOT,
+    RUN,
+    CommandTest,
+    edited_state,
+    read_tensors,
+    write_tensors,
+)
 
 AGAIN = "--save=run", "--resume=run"
 WI = "encoder.block.0.layer.1.DenseReluDense.wi.weight"
@@ -199,7 +206,3 @@ class Checkpoints(CommandTest):
             self.assertEqual((self.folder / name).read_bytes(), before)
         self.assertIn("would replace", self.train("--save=new", "--metrics=new/latest", status=2))
         self.train(*AGAIN, "--metrics=run/metrics.jsonl")
-
-
-if __name__ == "__main__":
-    unittest.main()

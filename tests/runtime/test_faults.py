@@ -5,10 +5,9 @@ import os
 import signal
 import subprocess
 import time
-import unittest
 from pathlib import Path
 
-from support import BIN, ROOT, RUN, CommandTest
+from tests.support.command import BIN, ROOT, RUN, CommandTest
 
 PLAN = ROOT / "tests/data/stored/plan-1.json"
 MPIRUN = ROOT / "scripts/mpirun.sh"
@@ -137,7 +136,3 @@ class Differing(CommandTest):
     def test_a_plan_for_another_number_of_ranks(self):
         (line,) = said(self.sbp("train", RUN, "--plan", PLAN, ranks=3, status=2).stderr)
         self.assertIn("4 ranks, and this run has 3", line)
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -5,9 +5,8 @@ import json
 import random
 import signal
 import subprocess
-import unittest
 
-from support import BIN, ROOT, CommandTest
+from tests.support.command import BIN, ROOT, CommandTest
 
 FORBIDDEN = 10**18
 SMALL = {
@@ -151,7 +150,3 @@ class Solve(CommandTest):
         for name, cost in (("example.json", 445), ("B.json.gz", 532843), ("G.json.gz", 217039)):
             answer = self.json("solve", self.public_data(f"iopddl/{name}"))
             self.assertEqual((answer["cost"], answer["lower_bound"]), (cost, cost))
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -6,8 +6,8 @@ import shutil
 import subprocess
 import unittest
 
-from model_files import openvino_ir, tf_node, tf_source
-from support import BIN, GOLDEN, ROOT, CommandTest
+from tests.support.command import BIN, GOLDEN, ROOT, CommandTest
+from tests.support.model_files import openvino_ir, tf_node, tf_source
 
 STORED = ROOT / "tests/data/stored"
 CLUSTER = ("--set", "cluster.device=h100", "--set", "parallel.mesh=2")
@@ -163,7 +163,3 @@ class Outputs(CommandTest):
         with log.open("a") as out:
             subprocess.run([BIN / "sbp", *command, "/dev/stdout"], stdout=out, check=True)
         self.assertEqual(log.read_text(), "earlier\n" + (self.folder / "plan.json").read_text())
-
-
-if __name__ == "__main__":
-    unittest.main()

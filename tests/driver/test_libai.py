@@ -1,8 +1,7 @@
 import json
 import os
-import unittest
 
-from support import MT5, CommandTest
+from tests.support.command import MT5, CommandTest
 
 GPU = "--set=cluster.device=rtx3080ti"
 SAVED = """cfg: {hidden_layers: 99}
@@ -211,7 +210,3 @@ class LiBai(CommandTest):
         ):
             done = self.sbp("plan", "-", GPU, input=SAVED.replace(old, new), status=2)
             self.assertIn(words, done.stderr)
-
-
-if __name__ == "__main__":
-    unittest.main()

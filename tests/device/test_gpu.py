@@ -1,9 +1,8 @@
 import json
 import os
 import re
-import unittest
 
-from support import BIN, GOLDEN, ROOT, CommandTest, edited_state
+from tests.support.command import BIN, GOLDEN, ROOT, CommandTest, edited_state
 
 MODEL = GOLDEN / "uneven"
 TRAIN = ("train", MODEL, f"--set=data.batch='{MODEL}/batch.safetensors'", "--set=train.steps=2")
@@ -114,7 +113,3 @@ class Gpu(CommandTest):
             self.assertEqual(2 ** saved["loss_scale"]["exponent"], whole[1]["loss_scale"])
             saved["loss_scale"]["exponent"] = 5
         self.assertEqual(self.metrics(*gpu, "--resume=run", **options)[0][0]["loss_scale"], 32)
-
-
-if __name__ == "__main__":
-    unittest.main()

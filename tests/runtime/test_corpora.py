@@ -1,9 +1,8 @@
 """A corpus is read as what it is, or refused."""
 
 import json
-import unittest
 
-from support import RUN, CommandTest
+from tests.support.command import RUN, CommandTest
 
 LINES = (RUN.parent / "corpus.txt").read_text().splitlines()
 RECORDS = [json.dumps({"id": i, "text": LINES[i % len(LINES)]}) + "\n" for i in range(3000)]
@@ -85,7 +84,3 @@ class Corpora(CommandTest):
             "a.jsonl:3001: this record is longer than 128 MiB",
             self.train("a.jsonl", status=2).stderr,
         )
-
-
-if __name__ == "__main__":
-    unittest.main()

@@ -2,9 +2,8 @@
 
 import json
 import shutil
-import unittest
 
-from support import RUN, CommandTest, read_tensors, write_tensors
+from tests.support.command import RUN, CommandTest, read_tensors, write_tensors
 
 LETTERS = [
     [letter, -5.0] for letter in "\u2581abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.,"
@@ -141,7 +140,3 @@ class Weights(Pretrained):
         )
         self.assertIn("both write", self.refusal("--metrics=m", "--trace=./m"))
         self.train("--metrics=model/metrics.jsonl")
-
-
-if __name__ == "__main__":
-    unittest.main()
