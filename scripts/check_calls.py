@@ -1,7 +1,10 @@
 #!/usr/bin/env python3
-"""Fails if source files call each other in a circle. It reads the objects in a build folder."""
+"""Fails if source files call each other in a circle. It reads the objects in a build folder.
 
-import graphlib
+usage: check_calls.py BUILD
+"""
+
+import itertools
 import json
 import subprocess
 import sys
@@ -9,6 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+Calls = dict[str, dict[str, set[str]]]  # the symbols that one file takes from another
 
 
 def objects_in(build: Path) -> dict[str, str]:
@@ -22,8 +26,7 @@ def objects_in(build: Path) -> dict[str, str]:
     return sources
 
 
-def main() -> None:
-    sources = objects_in(Path(sys.argv[1]).resolve())
+def calls_between(sources: dict[str, str]) -> Calls:
     definer = {}
     needs = defaultdict(list)
     for line in subprocess.check_output(["nm", "-AgP", *sources], text=True).splitlines():
@@ -33,16 +36,42 @@ def main() -> None:
             needs[sources[path]].append(symbol)
         elif kind not in "WVuw":  # every user has its own copy of a weak one
             definer[symbol] = sources[path]
-    callers = defaultdict(set)
+    calls: Calls = defaultdict(lambda: defaultdict(set))
     for file, symbols in needs.items():
         for symbol in definer.keys() & symbols:
-            callers[definer[symbol]].add(file)
-    if not callers:
+            calls[file][definer[symbol]].add(symbol)
+    return calls
+
+
+def reached_from(start: str, calls: Calls) -> set[str]:
+    reached: set[str] = set()
+    pending = [start]
+    while pending:
+        new = calls.get(pending.pop(), {}).keys() - reached
+        reached |= new
+        pending += new
+    return reached
+
+
+def circles(calls: Calls) -> list[tuple[str, ...]]:
+    """The strongly connected components: in each, every file reaches every other."""
+    reach = {file: reached_from(file, calls) for file in calls}
+    groups = {tuple(sorted(b for b in reach[a] if a in reach.get(b, ()))) for a in reach}
+    return sorted(group for group in groups if len(group) > 1)
+
+
+def main() -> None:
+    calls = calls_between(objects_in(Path(sys.argv[1]).resolve()))
+    if not calls:
         sys.exit("no calls were found; build first")
-    try:
-        graphlib.TopologicalSorter(callers).prepare()
-    except graphlib.CycleError as error:
-        sys.exit("these files call each other in a circle: " + " -> ".join(error.args[1]))
+    lines = []
+    for circle in circles(calls):
+        lines.append(f"these {len(circle)} files call each other in a circle:")
+        for caller, callee in itertools.permutations(circle, 2):
+            if symbols := calls[caller].get(callee):
+                lines.append(f"  {caller} -> {callee}: {', '.join(sorted(symbols))}")
+    if lines:
+        sys.exit("\n".join(lines))
 
 
 if __name__ == "__main__":

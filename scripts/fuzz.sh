@@ -18,10 +18,7 @@ esac
 shift
 
 scripts/setup.sh libcmocka-dev libonnx-testdata python3 clang libclang-rt-dev llvm
-cmake -S . -B "$folder" --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF \
-    -DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="-O1 -w" \
-    -DSBP_FUZZ=ON -DSBP_SANITIZE=ON -DSBP_RUNTIME=OFF
-cmake --build "$folder" --parallel "$(nproc)" --target fuzz_readers
+scripts/build.sh "$folder" --preset=fuzz -- fuzz_readers
 python3 -B tests/fuzz/seeds.py build "$folder/corpus"
 
 fuzz() {

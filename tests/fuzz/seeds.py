@@ -21,18 +21,31 @@ ONNX_TESTS = Path("/usr/share/libonnx-testdata/data")
 OPERANDS = ["x", "x x", "x i", "x x x", "x i i", "x i i i", "i", "i x", "x r r r r", "x x i"]
 
 
-def read(pattern, *words, root=ROOT):
-    found = [path.read_bytes() for path in sorted(root.glob(pattern))]
-    return [data for data in found if all(word.encode() in data for word in words)]
+def read(pattern, root=ROOT):
+    paths = sorted(root.glob(pattern))
+    if not paths:
+        sys.exit(f"seeds.py: nothing matches {root / pattern}")
+    return [path.read_bytes() for path in paths]
 
 
-def tested(suffix, *words):
-    return read(f"tests/inputs/*{suffix}", *words, root=BUILD)
+def tested(suffix, word=""):
+    return [data for data in read(f"tests/inputs/*{suffix}", BUILD) if word.encode() in data]
 
 
 def literals(*patterns):
     text = b"".join(data for pattern in patterns for data in read(pattern)).decode()
     return sorted(set(re.findall(r'"([!#-\[\]-~]{2,40})"', text)))
+
+
+def schema_words(node):
+    """The keys of a config, and the words that they take."""
+    if isinstance(node, dict):
+        yield from node.get("properties", ())
+        yield from node.get("enum", ())
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from schema_words(child)
 
 
 def op_types(folder):
@@ -122,7 +135,9 @@ def huggingface_configs():
 PLANS = list(plans())
 PROBLEMS = read("examples/problem.json") + tested(".json", "usages")
 RECORDS = '{"text": "caf\\u00e9", "id": [1]}\r\n\n{"text": "b\\ud83d"}\n'
-FORMATS = "formats/*.c"
+SCHEMA = json.loads((ROOT / "configs/config.schema.json").read_text())
+KEYS = sorted({str(word) for word in schema_words(SCHEMA)})
+PLAN_WORDS = literals("report/plan_file/*.c")
 TOKENIZER = json.dumps(
     {
         "added_tokens": [{"id": 1, "content": "</s>"}],
@@ -134,46 +149,61 @@ TOKENIZER = json.dumps(
     }
 )
 
-READERS = {  # its inputs, and the sources whose words make its dictionary
-    "config": (read("configs/*.yaml") + tested(".yaml"), FORMATS),
-    "graph": ([*written_graphs(), *tested(".yaml", "graph"), MODEL.read_bytes()], "libsbp/ops/*.c"),
+READERS = {  # its inputs, and the words of its dictionary
+    "config": (
+        read("configs/*.yaml") + tested(".yaml"),
+        KEYS + literals("formats/*.c", "driver/libai/*.c"),
+    ),
+    "graph": (
+        [*written_graphs(), *tested(".yaml", "graph"), MODEL.read_bytes()],
+        literals("libsbp/ops/*.c"),
+    ),
     "cluster": (
         [*read("tests/data/stored/cluster*"), "device: h100\nnodes: 2\n"],
-        "driver/config/keys.c",
+        KEYS,
     ),
     "huggingface": (
         [*read("tests/data/t5-golden/*/config.json"), *huggingface_configs()],
-        "driver/config/keys.c",
+        KEYS,
     ),
     "onnx": (
         [*onnx_models(), *tested(".onnx"), *read("[nps]*/*/model.onnx", root=ONNX_TESTS)],
-        "models/import/onnx/*.c",
+        literals("models/import/onnx/*.c"),
     ),
-    "graphdef": ([*graphdefs(), *tested(".pbtxt")], "models/import/graphdef/*.c"),
-    "openvino": ([*openvino_models(), *tested(".xml")], "models/import/openvino/*.c"),
-    "log": (read("tests/data/logs/*") + tested(".log"), "formats/log/*.c"),
-    "saved_plan": (PLANS, "report/plan_file/write.c"),
-    "plan": (PLANS, "report/plan_file/write.c"),
-    "problem": ([*PROBLEMS, gzip.compress(PROBLEMS[0], mtime=0)], "planner/solver/read.c"),
-    "safetensors": ([batch()], "formats/safetensors.c"),
-    "index": (['{"weight_map": {"w": "part.safetensors"}}'], "formats/safetensors.c"),
-    "npy": ([npy("<u2", (2, 2), bytes(8)), npy(">i8", (1,), bytes(8))], "formats/npy.c"),
-    "corpus": ([RECORDS, RECORDS.encode("utf-16"), "plain words\n"], "runtime/data/documents.c"),
-    "tokenizer": ([TOKENIZER], "runtime/data/tokenizer_json.c"),
-    "state": (read("tests/data/stored/checkpoint*/**/training.json"), "runtime/checkpoint/state.c"),
+    "graphdef": ([*graphdefs(), *tested(".pbtxt")], literals("models/import/graphdef/*.c")),
+    "openvino": ([*openvino_models(), *tested(".xml")], literals("models/import/openvino/*.c")),
+    "log": (read("tests/data/logs/*") + tested(".log"), literals("diagnose/logs/**/*.c")),
+    "saved_plan": (PLANS, PLAN_WORDS),
+    "plan": (PLANS, PLAN_WORDS),
+    "problem": (
+        [*PROBLEMS, gzip.compress(PROBLEMS[0], mtime=0)],
+        literals("planner/solver/read.c"),
+    ),
+    "safetensors": ([batch()], literals("formats/safetensors.c")),
+    "index": (['{"weight_map": {"w": "part.safetensors"}}'], literals("formats/safetensors.c")),
+    "npy": ([npy("<u2", (2, 2), bytes(8)), npy(">i8", (1,), bytes(8))], literals("formats/npy.c")),
+    "corpus": (
+        [RECORDS, RECORDS.encode("utf-16"), "plain words\n"],
+        literals("runtime/data/documents.c"),
+    ),
+    "tokenizer": ([TOKENIZER], literals("runtime/data/tokenizer_json.c")),
+    "state": (
+        read("tests/data/stored/checkpoint*/**/training.json"),
+        literals("runtime/checkpoint/state.c"),
+    ),
     "flags": (
         [
             "4x2\n(S(0), P)\nS1,B\nfp16\nmatmul\n8,8\n8,8",
             "[2]\nShard(dim=0)\nReplicate()\nfp32\n(hd)k,k->hd sum=k\n8,8\n8",
             "2\nB\nP\nint32\ntranspose perm=1,0\n4,4",
         ],
-        "libsbp/**/*.c",
+        literals("libsbp/**/*.c"),
     ),
 }
 
-for reader, (inputs, sources) in READERS.items():
+for reader, (inputs, words) in READERS.items():
     (OUT / reader).mkdir(parents=True, exist_ok=True)
-    (OUT / f"{reader}.dict").write_text("".join(f'"{word}"\n' for word in literals(sources)))
+    (OUT / f"{reader}.dict").write_text("".join(f'"{word}"\n' for word in words))
     for index, seed in enumerate(inputs):
         data = seed.encode() if isinstance(seed, str) else seed
         if len(data) < 1 << 15:
