@@ -1,6 +1,6 @@
 /* A tensor's checksum is a sum over its elements, modulo 2^64: the bits of each as an fp32, times
  * an odd weight that depends on its place in the whole tensor. So the shards' sums add up to the
- * same under any layout, and a change of one element always shows. docs/checkpoints.md has the
+ * same under any layout, and a change of one element always shows. docs/plan-file.md has the
  * weights. */
 #ifndef SBP_RUNTIME_CHECKSUM_H
 #define SBP_RUNTIME_CHECKSUM_H

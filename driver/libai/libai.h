@@ -1,4 +1,4 @@
-/* LiBai's saved config.yaml, in our keys. docs/libai.md has the mapping. */
+/* LiBai's saved config.yaml, in our keys. docs/models.md has the mapping. */
 #ifndef SBP_DRIVER_LIBAI_LIBAI_H
 #define SBP_DRIVER_LIBAI_LIBAI_H
 

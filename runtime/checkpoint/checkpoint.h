@@ -1,5 +1,5 @@
 /* A checkpoint holds whole logical tensors in safetensors files, so it knows nothing of the mesh.
- * Every rank writes and reads its own shards, in place. docs/checkpoints.md has the format. */
+ * Every rank writes and reads its own shards, in place. docs/plan-file.md has the format. */
 #ifndef SBP_RUNTIME_CHECKPOINT_CHECKPOINT_H
 #define SBP_RUNTIME_CHECKPOINT_CHECKPOINT_H
 

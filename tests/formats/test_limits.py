@@ -1,4 +1,4 @@
-"""Past each limit of docs/limits.md the input is refused, under a cap on memory and on time."""
+"""Past each limit of docs/config.md the input is refused, under a cap on memory and on time."""
 
 import gzip
 import json

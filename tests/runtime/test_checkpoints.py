@@ -20,7 +20,7 @@ WI = "encoder.block.0.layer.1.DenseReluDense.wi.weight"
 
 
 def checksum(data):
-    """As docs/checkpoints.md gives it, for up to 65,536 elements."""
+    """As docs/plan-file.md gives it, for up to 65,536 elements."""
     weighed = (x * (2 * i + 1) for i, (x,) in enumerate(struct.iter_unpack("<I", data)))
     return sum(weighed) * (0xE220A8397B1DCDAF | 1) % 2**64
 
