@@ -3,7 +3,7 @@
 import math
 import os
 
-from tests.support.command import BIN, ROOT, CommandTest
+from tests.support.command import BIN, HANG_S, ROOT, CommandTest
 
 TINY = ROOT / "configs/t5_tiny.yaml"
 
@@ -88,7 +88,7 @@ class Calibrate(CommandTest):
         route = self.json(*flags("2048,2048", "2", "P", "B", *cluster))
         nodes = flags("8", "4", "P", "B", *cluster, "--set=cluster.nodes=2")
         self.assertIn("need cluster.network", self.sbp(*nodes, status=2).stderr)
-        self.assertTrue(1e-4 < route["seconds"] < 100)
+        self.assertTrue(1e-4 < route["seconds"] < HANG_S)  # it was measured in less
         return (self.folder / "cluster.yaml").read_text()
 
     def test_writes_a_cluster_that_plans(self):

@@ -170,7 +170,8 @@ static void compare(const twin *t, double relative, const char *what)
     float *expected = t->cpu;
     double largest = strstr(what, "of attention") ? 1 : 0; /* such terms may cancel to nothing */
     for (int64_t i = 0; i < t->count; i++)
-        largest = isfinite(expected[i]) ? fmax(largest, fabsf(expected[i])) : largest;
+        if (isfinite(expected[i]))
+            largest = fmax(largest, fabsf(expected[i]));
     for (int64_t i = 0; i < t->count; i++, compared++) {
         double value = sbp_element_get(got, i, t->dtype);
         if (value != expected[i] && !(fabs(value - expected[i]) <= relative * largest))

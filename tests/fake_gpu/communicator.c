@@ -137,7 +137,8 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *ou
             place += all[j].color == color &&
                      (all[j].key < all[i].key || (all[j].key == all[i].key && j < i));
         comm->world_rank[place] = all[i].world_rank;
-        comm->rank = i == parent->rank ? place : comm->rank;
+        if (i == parent->rank)
+            comm->rank = place;
         comm->size++;
     }
     comm->family = parent->family;

@@ -47,7 +47,10 @@ void fake_enqueue(cudaStream_t stream, bool (*poll)(void *), const void *work, s
     item *made = fake_new(sizeof *made + size_bytes);
     made->poll = poll;
     memcpy(made->work, work, size_bytes);
-    *(stream->first ? &stream->last->next : &stream->first) = made;
+    if (stream->first)
+        stream->last->next = made;
+    else
+        stream->first = made;
     stream->last = made;
     stream->queued++;
     has_new_work = true;

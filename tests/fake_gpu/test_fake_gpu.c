@@ -180,6 +180,27 @@ static void a_reshard_begins_after_the_callers_stream(void **state)
     close_gpu();
 }
 
+/* The transport's clock stands still, except in calls that are meant to time out. Otherwise a rank
+ * that the system kept waiting would trip the short timeouts below. */
+static double seconds_per_reading;
+
+double MPI_Wtime(void)
+{
+    static double now_s;
+    now_s += seconds_per_reading;
+    return now_s;
+}
+
+static void start_clock(void)
+{
+    seconds_per_reading = 1e-4;
+}
+
+static void stop_clock(void)
+{
+    seconds_per_reading = 0;
+}
+
 /* Afterwards every call fails alike, and all can be freed. */
 static void check_abort(bool takes_part, double timeout_s, const char *words)
 {
@@ -194,7 +215,10 @@ static void check_abort(bool takes_part, double timeout_s, const char *words)
     checked_reshard c = check_prepare(comm, &reversed);
     if (takes_part) {
         assert_ok(sbp_reshard_begin(c.reshard, c.to, c.from, &test_error));
+        if (timeout_s > 0)
+            start_clock();
         assert_refused(sbp_reshard_end(c.reshard, &test_error), SBP_ERR_COMM, words);
+        stop_clock();
         assert_int_equal(fake_gpu.aborts - before.aborts, 2);
         assert_refused(sbp_reshard_begin(c.reshard, c.to, c.from, &test_error), SBP_ERR_COMM,
                        words);
@@ -236,6 +260,7 @@ static void connecting_ends_after_the_timeout(void **state)
     sbp_comm *comm = hasty_comm();
     checked_reshard c = check_prepare(comm, route_of("4", SBP_FP32, "2", "P", "B"));
     fake_gpu.peer_missing = true;
+    start_clock();
     assert_refused(sbp_reshard_begin(c.reshard, c.to, c.from, &test_error), SBP_ERR_COMM,
                    "did not finish within 0.1 s, in all_reduce");
     check_free(&c);
@@ -244,6 +269,7 @@ static void connecting_ends_after_the_timeout(void **state)
     options.timeout_s = 0.1;
     assert_refused(sbp_comm_create(&comm, MPI_COMM_WORLD, &options, &test_error), SBP_ERR_COMM,
                    "did not finish within 0.1 s, in starting");
+    stop_clock();
     fake_gpu.peer_missing = false;
     assert_int_equal(fake_gpu.communicators, before.communicators);
     drop_messages();
@@ -282,10 +308,12 @@ static void kernels_and_copies_behind_a_stuck_collective_end_after_the_timeout(v
         if (comm->rank == 0) {
             assert_ok(sbp_transfer_begin(transfer, value, value, NULL, &test_error));
             assert_ok(sbp_transfer_end(transfer, &test_error));
+            start_clock();
             for (int i = 0; i < 2000 && !copies; i++)
                 dev->set(dev, value, 1);
             dev->download(dev, &(float){0}, value, sizeof *value);
             assert_refused(sbp_comm_wait(comm, &test_error), SBP_ERR_COMM, "did not finish");
+            stop_clock();
         }
         sbp_comm_free(comm);
         drop_messages();

@@ -338,7 +338,8 @@ static void start(void)
     const char *name = getenv("SBP_FUZZ_READER");
     const char *scratch = getenv("TMPDIR");
     for (int r = 0; r < SBP_COUNT(readers); r++)
-        chosen = name && strcmp(name, readers[r].name) == 0 ? &readers[r] : chosen;
+        if (name && strcmp(name, readers[r].name) == 0)
+            chosen = &readers[r];
     if (!chosen) {
         fputs("set SBP_FUZZ_READER to one of the readers in tests/fuzz/readers.c\n", stderr);
         exit(2);

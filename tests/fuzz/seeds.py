@@ -24,7 +24,8 @@ OPERANDS = ["x", "x x", "x i", "x x x", "x i i", "x i i i", "i", "i x", "x r r r
 def read(pattern, root=ROOT):
     paths = sorted(root.glob(pattern))
     if not paths:
-        sys.exit(f"seeds.py: nothing matches {root / pattern}")
+        advice = "; run scripts/test.sh first" if root == BUILD else ""
+        sys.exit(f"seeds.py: nothing matches {root / pattern}{advice}")
     return [path.read_bytes() for path in paths]
 
 

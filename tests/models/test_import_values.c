@@ -80,7 +80,8 @@ static void compare(sbp_importer *im, void *context)
     const sbp_numbers found = sbp_expr_numbers(im, c->found);
     for (int i = 0; i < found.count && !*c->difference.text; i++) {
         double expected = sbp_file_tensor_at(c->expected, i);
-        expected = fabs(expected) > FLT_MAX ? expected * INFINITY : expected; /* no plan has fp64 */
+        if (fabs(expected) > FLT_MAX) /* no plan has fp64 */
+            expected *= INFINITY;
         if (found.at[i] != expected && !(isnan(found.at[i]) && isnan(expected)) &&
             !(fabs(found.at[i] - expected) <= 1e-4 + 1e-3 * fabs(expected)))
             sbp_text_add(&c->difference, "element %d is %g, expected %g", i, found.at[i], expected);

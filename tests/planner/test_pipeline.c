@@ -104,7 +104,8 @@ static void the_chosen_cuts_are_as_good_as_any(void **state)
             sbp_candidate cut;
             assert_ok(sbp_fit(&cut, space, &approach, 0, &test_error));
             best = sbp_min(best, sbp_schedule_step_ns(&cut.schedule));
-            even = second == 4 && third == 8 ? sbp_schedule_step_ns(&cut.schedule) : even;
+            if (second == 4 && third == 8)
+                even = sbp_schedule_step_ns(&cut.schedule);
         }
     assert_in_range(sbp_schedule_step_ns(&plan->schedule), best, best * 101 / 100);
     assert_true(even > best * 11 / 10);

@@ -58,7 +58,8 @@ static sbp_total peak_of(const instance *in, const int *choice)
             held += in->node[u].begin <= time && time < in->node[u].end
                         ? in->node[u].usage[choice[u]]
                         : 0;
-        peak = held > peak ? held : peak;
+        if (held > peak)
+            peak = held;
     }
     return peak;
 }
@@ -128,7 +129,8 @@ static sbp_total enumerate(sbp_arena *arena, const instance *in)
     sbp_total best = -1;
     for (int u = 0; u < in->recipe.nodes;) {
         sbp_total cost = cost_of(in, choice);
-        best = cost >= 0 && (best < 0 || cost < best) ? cost : best;
+        if (cost >= 0 && (best < 0 || cost < best))
+            best = cost;
         for (u = 0; u < in->recipe.nodes && ++choice[u] == in->node[u].choices; u++)
             choice[u] = 0;
     }

@@ -78,8 +78,8 @@ static sbp_total enumerate(sbp_arena *arena, const sbp_problem *problem)
     sbp_total best = SBP_FORBIDDEN;
     for (int u = 0; u < problem->nodes.count;) {
         sbp_total cost = sbp_problem_cost(problem, choice);
-        best =
-            cost < best && peak_by_counting(problem, choice) <= problem->usage_limit ? cost : best;
+        if (cost < best && peak_by_counting(problem, choice) <= problem->usage_limit)
+            best = cost;
         for (u = 0; u < problem->nodes.count && ++choice[u] == problem->nodes.at[u].choices; u++)
             choice[u] = 0;
     }

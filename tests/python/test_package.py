@@ -107,7 +107,7 @@ class Package(unittest.TestCase):
         def interrupt(line):
             if not interrupted.is_set():
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-                interrupted.wait(60)
+                interrupted.wait(600)  # only against a hang
                 waited.append(interrupted.is_set())
 
         waited, before = [], set(threading.enumerate())

@@ -26,7 +26,8 @@ static bool fails(void)
     before_call = NULL;
     int error = hook ? hook() : 0;
     before_call = hook;
-    errno = error ? error : errno;
+    if (error)
+        errno = error;
     return error;
 }
 

@@ -4,28 +4,26 @@ import json
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
-from tests.support.command import BIN, ROOT, RUN, CommandTest
+from tests.support.command import (
+    BIN,
+    HANG_S,
+    PROGRESS,
+    ROOT,
+    RUN,
+    CommandTest,
+    ranks_of,
+    wait_until,
+)
 
 PLAN = ROOT / "tests/data/stored/plan-1.json"
 MPIRUN = ROOT / "scripts/mpirun.sh"
+COUNTED = BIN.parent / "tests/sbp_counted"  # see tests/support/counted_clock.c
 
 
 def said(stderr):
-    return [line for line in stderr.splitlines() if line.startswith("sbp: ")]
-
-
-def ranks_of(launcher):
-    """Their process ids, by rank."""
-    found = {}
-    for child in Path(f"/proc/{launcher.pid}/task").glob("*/children"):
-        for pid in child.read_text().split():
-            for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
-                if entry.startswith(b"OMPI_COMM_WORLD_RANK="):
-                    found[int(entry.partition(b"=")[2])] = int(pid)
-    return found
+    return [line for line in PROGRESS.sub("", stderr).splitlines() if line.startswith("sbp: ")]
 
 
 def lives(pid):
@@ -36,11 +34,12 @@ def lives(pid):
 
 
 class Failing(CommandTest):
-    def interrupt(self, rank, how, *flags):
-        """Gives the job's standard error."""
+    def interrupt(self, rank, how, *flags, program=BIN / "sbp", ticks=None):
+        """Gives the job's standard error. After the signal, each rank gets its `ticks`."""
         endless = "--set=train.steps=100000000", "--metrics=-", "--no-save"
         job = subprocess.Popen(
-            [MPIRUN, "-n", "3", BIN / "sbp", "train", RUN, *endless, *flags],
+            [MPIRUN, "-n", "3", program, "train", RUN, *endless, *flags],
+            cwd=self.folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -50,25 +49,33 @@ class Failing(CommandTest):
         self.assertEqual(json.loads(job.stdout.readline())["step"], 1)
         ranks = ranks_of(job)
         os.kill(ranks[rank], how)
-        _, stderr = job.communicate(timeout=120)
+        for other, count in (ticks or {}).items():
+            (self.folder / f"ticks-{other}").write_bytes(bytes(count))
+        _, stderr = job.communicate(timeout=HANG_S)
         self.assertNotEqual(job.returncode, 0)
-        deadline = time.monotonic() + 30  # mpirun does not wait for the ranks that it kills
-        while living := list(filter(lives, ranks.values())):
-            self.assertLess(time.monotonic(), deadline, f"{living} outlived the job")
-            time.sleep(0.01)
+        # mpirun does not wait for the ranks that it kills.
+        wait_until(lambda: not any(map(lives, ranks.values())), "no rank outlived the job")
         return stderr
 
     def test_a_rank_that_dies_is_named(self):
         self.assertRegex(self.interrupt(2, signal.SIGKILL), r"rank 2 .*exited on\s+signal 9")
 
-    def test_a_rank_that_stalls_is_noticed_by_one_other(self):
-        for stalled, speaker in ((1, 0), (0, 1)):
-            (line,) = said(self.interrupt(stalled, signal.SIGSTOP, "--timeout=4"))
-            self.assertIn(f"rank {speaker} has made no progress for 4 s", line)
+    def check_stall(self, stalled, speaker, ticks_of_rank_2):
+        """4 s are 40 ticks. Rank 1 waits for 30 more than rank 0, and the others for 60 more."""
+        ticks = {2: ticks_of_rank_2, speaker: 10000}
+        error = self.interrupt(stalled, signal.SIGSTOP, "--timeout=4", program=COUNTED, ticks=ticks)
+        (line,) = said(error)
+        self.assertIn(f"rank {speaker} has made no progress for 4 s", line)
+
+    def test_a_rank_that_stalls_is_noticed_by_rank_0_alone(self):
+        self.check_stall(stalled=1, speaker=0, ticks_of_rank_2=55)
+
+    def test_a_stall_of_rank_0_is_noticed_by_rank_1_alone(self):
+        self.check_stall(stalled=0, speaker=1, ticks_of_rank_2=85)
 
     def test_a_run_may_last_longer_than_its_timeout(self):
-        limit = "--set=train={steps: 100000000, time_limit: 4s}"
-        self.assertIn("stopped early", self.sbp("train", RUN, limit, "--timeout=3").stdout)
+        """1 s is 10 ticks, and the run takes 100."""
+        self.run_program(COUNTED, "train", RUN, "--set=train.steps=100", "--timeout=1", "--no-save")
 
     def test_a_bad_timeout_is_said_once(self):
         (line,) = said(self.sbp("train", RUN, "--timeout=soon", ranks=2, status=2).stderr)
@@ -82,7 +89,7 @@ class Differing(CommandTest):
             (self.folder / name).mkdir(exist_ok=True)
         command = [MPIRUN, "-n", "3", "--wdir", self.folder / "a", BIN / "sbp", *most, ":"]
         command += ["-n", "1", "--wdir", self.folder / "b", BIN / "sbp", *last]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=HANG_S, check=False)
         self.assertEqual(done.returncode, status, done.stderr)
         return said(done.stderr)
 

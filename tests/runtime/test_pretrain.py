@@ -6,9 +6,17 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 
-from tests.support.command import BIN, GOLDEN, ROOT, CommandTest, read_tensors, write_tensors
+from tests.support.command import (
+    BIN,
+    GOLDEN,
+    HANG_S,
+    ROOT,
+    CommandTest,
+    read_tensors,
+    wait_until,
+    write_tensors,
+)
 
 TINY = ROOT / "configs/t5_tiny.yaml"
 SMALL = "--set=train={steps: 20, global_batch: 12, sequence_length: 32, validate_every: 10}"
@@ -31,8 +39,8 @@ class Pretrain(CommandTest):
     def steps_saved(self):
         return sorted(path.name for path in (self.folder / "run").glob("step-*"))
 
-    def start(self, *args, launcher=()):
-        """A run that would never end, once it has taken three steps."""
+    def start(self, *args, launcher=(), steps=3):
+        """A run that would never end, once it has taken some steps."""
         (self.folder / "m.jsonl").unlink(missing_ok=True)
         endless = "--set=train.steps=1000000", "--metrics=m.jsonl", "--save=run", "--resume=run"
         process = subprocess.Popen(
@@ -45,9 +53,8 @@ class Pretrain(CommandTest):
         )
         self.addCleanup(process.communicate)
         self.addCleanup(process.terminate)
-        while len(self.metrics()) < 3:
-            self.assertIsNone(process.poll())
-            time.sleep(0.02)
+        wait_until(lambda: len(self.metrics()) >= steps or process.poll() is not None, "it trained")
+        self.assertIsNone(process.poll())
         return process
 
     def test_a_run_resumed_on_other_meshes_and_stages_matches_the_whole_run(self):
@@ -142,13 +149,13 @@ class Pretrain(CommandTest):
         self.assertIn("another run is saving", self.refusal("--save=run"))
         with corpus.open("r+b") as file:
             file.write(b"so\xe9")
-        self.assertEqual(process.wait(120), 2)
+        self.assertEqual(process.wait(HANG_S), 2)
         self.assertEqual(self.steps_saved(), [f"step-{self.metrics()[-1]['step']}"])
 
     def test_sigusr1_to_mpirun_saves_and_stops(self):
         process = self.start(launcher=(ROOT / "scripts/mpirun.sh", "-n", "2"))
         process.send_signal(signal.SIGUSR1)
-        self.assertEqual(process.wait(120), 0)
+        self.assertEqual(process.wait(HANG_S), 0)
         self.assertEqual(self.steps_saved(), [f"step-{self.metrics()[-1]['step']}"])
 
     def test_the_time_limit_saves_and_stops(self):
@@ -158,9 +165,8 @@ class Pretrain(CommandTest):
 
     def test_a_killed_run_resumes(self):
         reached = 0
-        for delay in (0, 0.003, 0.011):
-            process = self.start("--set=train.save_every=1")
-            time.sleep(delay)
+        for steps in (3, 4, 6):
+            process = self.start("--set=train.save_every=1", steps=steps)
             process.kill()
             process.wait()
             self.assertIn(self.metrics()[0]["step"] - reached, (1, 2))

@@ -6,7 +6,7 @@ import resource
 import signal
 import subprocess
 
-from tests.support.command import BIN, ROOT, RUN, CommandTest
+from tests.support.command import BIN, HANG_S, ROOT, RUN, CommandTest, ranks_of, wait_until
 
 ENDLESS = "--set=train.steps=1e12", "--metrics=-"
 
@@ -44,35 +44,33 @@ class Saving(CommandTest):
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             job = self.start("--save", number.name)
             job.send_signal(number)
-            self.assertIn("saved", job.communicate(timeout=120)[1])
+            self.assertIn("saved", job.communicate(timeout=HANG_S)[1])
             self.assertEqual(job.returncode, 128 + number)
             self.assertGreaterEqual(self.saved_step(number.name), 10)
 
-    def test_sigterm_to_mpirun_saves_in_the_time_that_it_gives(self):
-        """mpirun passes on no output while it waits, so there are no metrics."""
-        patient = {**os.environ, "OMPI_MCA_odls_base_sigkill_timeout": "3"}
-        command = [
-            ROOT / "scripts/mpirun.sh",
-            "-n",
-            "2",
-            BIN / "sbp",
-            "train",
-            RUN,
-            ENDLESS[0],
-            "--save=run",
-        ]
+    def test_sigterm_from_mpirun_saves_without_its_help(self):
+        """mpirun passes the signal on, and does nothing until it kills the ranks. This does the
+        same, but with no deadline."""
+        metrics = self.folder / "m"
+        command = [ROOT / "scripts/mpirun.sh", "-n", "2", BIN / "sbp", "train", RUN, ENDLESS[0]]
         job = subprocess.Popen(
-            command,
+            [*command, "--save=run", "--metrics", metrics],
             cwd=self.folder,
-            env=patient,
             stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         )
         self.enterContext(job)
-        self.assertTrue(any(line.startswith("step 1/") for line in job.stderr))
-        job.terminate()
-        job.communicate(timeout=120)
+        self.addCleanup(job.terminate)
+        wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") >= 10, "step 10")
+        job.send_signal(signal.SIGSTOP)
+        try:
+            for pid in ranks_of(job).values():
+                os.kill(pid, signal.SIGTERM)
+            wait_until((self.folder / "run/latest").exists, "the run was saved")
+        finally:
+            job.send_signal(signal.SIGCONT)
+        job.wait(HANG_S)
         self.assertGreaterEqual(self.saved_step("run"), 10)
 
     def test_a_hangup_under_nohup_stops_nothing(self):
@@ -101,7 +99,8 @@ class Saving(CommandTest):
         (folder,) = self.folder.iterdir()
         job.send_signal(signal.SIGUSR1)
         self.assertIn(
-            f"saving in {folder.name}, since there was no --save", job.communicate(timeout=120)[1]
+            f"saving in {folder.name}, since there was no --save",
+            job.communicate(timeout=HANG_S)[1],
         )
         self.assertGreaterEqual(self.saved_step(folder), 10)
         self.assertIn(
@@ -113,7 +112,7 @@ class Saving(CommandTest):
         self.assertRegex(error, "cannot write /dev/full.*step 2 is saved in full")
         job = self.start("--save=piped")
         job.stdout.close()
-        self.assertEqual(job.wait(120), 1)
+        self.assertEqual(job.wait(HANG_S), 1)
         self.assertGreaterEqual(self.saved_step("piped"), 10)
 
     def test_a_limit_on_file_sizes_is_found_before_the_first_step(self):

@@ -5,6 +5,7 @@ import re
 import struct
 import subprocess
 import tempfile
+import time
 import unittest
 import zlib
 from pathlib import Path
@@ -14,6 +15,7 @@ BIN = Path(os.environ.get("SBP_BIN", ROOT / "build/bin"))
 MT5 = ROOT / "configs/mt5_2x4.yaml"
 GOLDEN = ROOT / "tests/data/t5-golden"
 RUN = ROOT / "tests/data/stored/run.yaml"
+HANG_S = 600  # no test measures time; this only ends one that hangs
 # Whether these lines appear depends on the speed of the machine.
 PROGRESS = re.compile(r"^sbp: (solving \S+: |estimating \d+ of ).*\n", re.MULTILINE)
 
@@ -23,6 +25,25 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("SBP_GPU_MODULE", None)
 # Open MPI would probe for networks at each start, and wait 2 s after each failure.
 os.environ.update(OMPI_MCA_pml="ob1", OMPI_MCA_odls_base_sigkill_timeout="0")
+
+
+def wait_until(has_happened, what):
+    deadline = time.monotonic() + HANG_S
+    while not has_happened():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited in vain until {what}")
+        time.sleep(0.01)
+
+
+def ranks_of(launcher):
+    """Their process ids, by rank."""
+    found = {}
+    for child in Path(f"/proc/{launcher.pid}/task").glob("*/children"):
+        for pid in child.read_text().split():
+            for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                if entry.startswith(b"OMPI_COMM_WORLD_RANK="):
+                    found[int(entry.partition(b"=")[2])] = int(pid)
+    return found
 
 
 def read_tensors(path):
@@ -82,7 +103,7 @@ class CommandTest(unittest.TestCase):
             capture_output=True,
             text=True,
             cwd=self.folder,
-            timeout=300,
+            timeout=HANG_S,
             check=False,
             **options,
         )
