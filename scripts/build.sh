@@ -20,6 +20,6 @@ export NINJA_STATUS='[ninja] '
 mkdir -p "$folder"
 exec 9<"$folder"
 flock 9 # parts of .ci/run go side by side
-cmake -S . -B "$folder" --log-level=NOTICE -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF \
-    "${options[@]}"
-cmake --build "$folder" --parallel "$(nproc)" --target "${targets[@]:-all}" | sed -u '/^\[ninja\] /d'
+cmake -S . -B "$folder" --log-level=NOTICE "${options[@]}"
+cmake --build "$folder" --parallel "$(nproc)" --target "${targets[@]:-all}" |
+    sed -uE '/^\[(ninja|[ 0-9]+%)\] /d' # lines of progress

@@ -24,6 +24,13 @@ fi
 export VIRTUAL_ENV=$folder/venv PATH=$folder/venv/bin:$PATH PYTHONPYCACHEPREFIX=$folder/bytecode
 unset PYTHONDONTWRITEBYTECODE
 pip install --quiet --disable-pip-version-check uv
-uv pip install --quiet --system-certs --reinstall-package sbp -r tests/frameworks/requirements.txt .
+uv pip install --quiet --system-certs -r tests/frameworks/requirements.txt
+
+# The package and the command are those of build/. scripts/check-packages.sh checks pip's.
+rm -rf "$folder/site"
+mkdir "$folder/site"
+cp -rs "$PWD/python/sbp" "$folder/site"
+ln -s "$PWD/build/lib/libsbp.so" "$folder/site/sbp"
+export PYTHONPATH=$folder/site PATH=$PWD/build/bin:$PATH
 
 python -m unittest discover -v -s tests/frameworks "$@"

@@ -5,11 +5,11 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD
 
-scripts/setup.sh python3-venv git dpkg-dev file man-db
+scripts/setup.sh libcmocka-dev python3-venv git dpkg-dev file man-db
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
-export PIP_DISABLE_PIP_VERSION_CHECK=1
+export PIP_DISABLE_PIP_VERSION_CHECK=1 SBP_STAGE_SECONDS=1800
 build/bin/sbp plan configs/mt5_2x4.yaml >"$work/expected"
 
 # A repository of the working tree. It is deleted before anything that was built from it runs.
@@ -42,7 +42,9 @@ for way in wheel git; do
 done
 quietly wheel/bin/pip wheel ./source -w wheels
 quietly wheel/bin/pip install --no-index wheels/sbp-*.whl
-quietly git/bin/pip install "git+file://$work/source"
+diff -r -x __pycache__ -x libsbp.so source/python/sbp wheel/lib/*/site-packages/sbp
+# The same build as the wheel's, so it need not be optimised again.
+quietly env CMAKE_ARGS=-DCMAKE_C_FLAGS_RELEASE=-O0 git/bin/pip install "git+file://$work/source"
 build_project fetching "-DREPOSITORY=file://$work/source" -DSBP_WERROR=ON
 rm -rf source
 quietly cmake --install "$root/build" --prefix "$work/first"

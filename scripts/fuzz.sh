@@ -2,7 +2,7 @@
 # Fuzzes the readers with libFuzzer, AddressSanitizer and UndefinedBehaviorSanitizer, in build-fuzz/.
 # usage: scripts/fuzz.sh SECONDS [READER...]   for that long each; all of them if none is named
 #        scripts/fuzz.sh seeded                a fixed number of runs from a fixed seed
-# It starts from the tests' inputs, so run scripts/test.sh first. Later runs go on from earlier ones.
+# It starts from the inputs that the tests leave in build/. Later runs go on from earlier ones.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 folder=$PWD/build-fuzz
@@ -18,6 +18,9 @@ esac
 shift
 
 scripts/setup.sh libcmocka-dev libonnx-testdata python3 clang libclang-rt-dev llvm
+if [ ! -d build/tests/inputs ]; then
+    scripts/test.sh -R '^(formats|models|driver|diagnose)/.*[.]py|test_solve.py'
+fi
 scripts/build.sh "$folder" --preset=fuzz -- fuzz_readers
 python3 -B tests/fuzz/seeds.py build "$folder/corpus"
 
