@@ -22,6 +22,7 @@ if [ ! -x "$folder/venv/bin/python" ]; then
     "$python" -m venv "$folder/venv"
 fi
 export VIRTUAL_ENV=$folder/venv PATH=$folder/venv/bin:$PATH PYTHONPYCACHEPREFIX=$folder/bytecode
+export OMP_WAIT_POLICY=passive # threads that spin waste the cores that other checks share
 unset PYTHONDONTWRITEBYTECODE
 pip install --quiet --disable-pip-version-check uv
 uv pip install --quiet --system-certs -r tests/frameworks/requirements.txt

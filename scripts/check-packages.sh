@@ -9,7 +9,7 @@ scripts/setup.sh libcmocka-dev python3-venv git dpkg-dev file man-db
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
-export PIP_DISABLE_PIP_VERSION_CHECK=1 SBP_STAGE_SECONDS=1800
+export PIP_DISABLE_PIP_VERSION_CHECK=1 SBP_STAGE_SECONDS=1800 OMP_WAIT_POLICY=passive
 build/bin/sbp plan configs/mt5_2x4.yaml >"$work/expected"
 
 # A repository of the working tree. It is deleted before anything that was built from it runs.

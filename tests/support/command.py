@@ -23,6 +23,8 @@ PROGRESS = re.compile(r"^sbp: (solving \S+: |estimating \d+ of ).*\n", re.MULTIL
 # These tests are for the CPU or the stand-in, also on a machine with GPUs.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("SBP_GPU_MODULE", None)
+# Threads that spin make training ten times slower when tests share cores.
+os.environ.update(OMP_WAIT_POLICY="passive")
 # Open MPI would probe for networks at each start, and wait 2 s after each failure.
 os.environ.update(OMPI_MCA_pml="ob1", OMPI_MCA_odls_base_sigkill_timeout="0")
 
