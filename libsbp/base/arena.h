@@ -42,6 +42,7 @@ __attribute__((returns_nonnull, format(printf, 2, 0))) char *
 sbp_vprint(sbp_arena *arena, const char *format, va_list args);
 
 #define SBP_NEW(arena, type, count) ((type *)sbp_alloc(arena, (size_t)(count), sizeof(type)))
+#define SBP_COPY(arena, items, count) sbp_copy(arena, items, (size_t)(count) * sizeof *(items))
 
 /* A growing array. SBP_PUSH appends a zeroed element and gives its address, which holds until the
  * next push. */

@@ -539,7 +539,7 @@ static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal,
     sbp_effort effort = SBP_EFFORT_DEFAULT;
     effort.cutoff = goal->cutoff_ns;
     effort.price = goal->price;
-    effort.deepen = goal->is_thorough ? (int64_t)THOROUGH_WORK * nodes : 0;
+    effort.anytime = goal->is_thorough ? (int64_t)THOROUGH_WORK * nodes : 0;
     if (goal->limit_bytes)
         add_limits(b, goal->limit_bytes);
     sbp_solution solution = sbp_solve(b->scratch, &b->problem, effort);

@@ -1,15 +1,14 @@
-/* The search that goes on for as long as it may. The problem is reduced once (eliminate.c, tie.c).
- * Each thread then works in rounds, each a little longer than the last:
+/* The anytime search, which goes on for as long as it may. The problem is reduced once
+ * (eliminate.c, presolve.c). Each thread then works in rounds, each a little longer than the last:
  *   1. it moves the prices and messages of the whole problem on (prices.c), for a bound;
  *   2. it branches from there (branch.c), which ends small problems, and leads to new plans;
- *   3. it walks from such a lead or from the best plan (walk.c), which improves large ones;
- *   4. after a walk from a lead, it searches the blends of the result with the best plan.
+ *   3. it runs LNS from such a lead or from the best plan (lns.c), which improves large ones;
+ *   4. after LNS from a lead, it searches the blends of the result with the best plan.
  * Threads draw different numbers, and share their best plans and bounds between these steps. */
 #include <math.h>
 #include <string.h>
 
-#include "libsbp/mesh.h"
-#include "planner/solver/constrained/lns.h"
+#include "planner/solver/constrained/branch.h"
 #include "planner/solver/constrained/presolve.h"
 #include "planner/solver/solve.h"
 #include "planner/solver/team.h"
@@ -22,7 +21,7 @@ enum {
 };
 
 typedef struct {
-    sbp_board *board;
+    sbp_incumbent *incumbent;
     sbp_effort effort;
     sbp_reduction reduction;
     const sbp_loaded *root; /* made from its core */
@@ -33,15 +32,15 @@ typedef struct {
     sbp_arena *arena;
     sbp_budget budget;
     sbp_relaxation *relaxation;
-    sbp_hunt hunt; /* its root is the task's, or that with messages applied */
+    sbp_bnb bnb; /* its root is the task's, or that with messages applied */
     int64_t bound;
-    int64_t shared_cost; /* the best that the board has heard of */
+    int64_t shared_cost; /* the best that the incumbent has been offered */
     double region_size;
 } worker;
 
 static const int *expand(sbp_arena *scratch, const task *t, const int *choice)
 {
-    int *whole = SBP_NEW(scratch, int, t->board->problem->nodes.count);
+    int *whole = SBP_NEW(scratch, int, t->incumbent->problem->nodes.count);
     sbp_reduction_expand(whole, &t->reduction, sbp_loaded_expand(scratch, t->root, choice, NULL));
     return whole;
 }
@@ -54,84 +53,85 @@ static const int *contract(sbp_arena *scratch, const task *t, const int *whole)
     return sbp_loaded_contract(scratch, t->root, core);
 }
 
-/* Trades plans and bounds with the board. Returns whether the search goes on. */
-static bool confer(worker *w)
+/* Trades plans and bounds with the incumbent. Returns whether the search goes on. */
+static bool exchange(worker *w)
 {
     const sbp_loaded *root = w->task->root;
-    sbp_board *board = w->task->board;
-    sbp_hunt *hunt = &w->hunt;
+    sbp_incumbent *incumbent = w->task->incumbent;
+    sbp_bnb *bnb = &w->bnb;
     sbp_arena *scratch = sbp_arena_child(w->arena);
     sbp_solution news = {0};
-    if (hunt->cost < w->shared_cost)
-        news = sbp_solution_of(scratch, board->problem, expand(scratch, w->task, hunt->choice));
-    int64_t bound = sbp_min(w->bound, hunt->cost);
+    if (bnb->cost < w->shared_cost)
+        news = sbp_solution_of(scratch, incumbent->problem, expand(scratch, w->task, bnb->choice));
+    int64_t bound = sbp_min(w->bound, bnb->cost);
     news.lower_bound =
         bound < root->ceiling ? (bound + root->unit - 1) / root->unit : SBP_FORBIDDEN;
-    sbp_board_post(board, &news);
-    sbp_solution best = sbp_board_read(board, SBP_NEW(scratch, int, board->problem->nodes.count));
-    if (sbp_solution_is_feasible(&best, board->problem) && best.cost * root->unit < hunt->cost)
-        sbp_hunt_offer(hunt, scratch, root, contract(scratch, w->task, best.choice));
-    w->shared_cost = hunt->cost;
+    sbp_incumbent_offer(incumbent, &news);
+    sbp_solution best =
+        sbp_incumbent_read(incumbent, SBP_NEW(scratch, int, incumbent->problem->nodes.count));
+    if (sbp_solution_is_feasible(&best, incumbent->problem) && best.cost * root->unit < bnb->cost)
+        sbp_bnb_offer(bnb, scratch, root, contract(scratch, w->task, best.choice));
+    w->shared_cost = bnb->cost;
     sbp_arena_free(scratch);
-    if (sbp_solution_suffices(&best, board->problem, w->task->effort))
-        atomic_store(&board->stop, true);
+    if (sbp_solution_suffices(&best, incumbent->problem, w->task->effort))
+        atomic_store(&incumbent->stop, true);
     return !sbp_budget_is_spent(&w->budget);
 }
 
 static void begin_step(worker *w, int64_t work)
 {
-    w->hunt.budget = sbp_budget_take(&w->budget, work);
+    w->bnb.budget = sbp_budget_take(&w->budget, work);
 }
 
 static bool end_step(worker *w)
 {
-    sbp_budget_return(&w->budget, &w->hunt.budget);
-    return confer(w);
+    sbp_budget_return(&w->budget, &w->bnb.budget);
+    return exchange(w);
 }
 
 static void relax(worker *w)
 {
     sbp_relaxation *r = w->relaxation;
-    while (!sbp_budget_is_spent(&w->hunt.budget) && w->bound < w->hunt.cost) {
-        sbp_relaxation_step(r, fmax(0.02, 60.0 / (60 + r->sweeps)), w->hunt.cost);
-        w->hunt.budget.left -= r->work;
+    while (!sbp_budget_is_spent(&w->bnb.budget) && w->bound < w->bnb.cost) {
+        sbp_relaxation_step(r, fmax(0.02, 60.0 / (60 + r->sweeps)), w->bnb.cost);
+        w->bnb.budget.left -= r->work;
         w->bound = sbp_max(w->bound, r->bound);
-        sbp_hunt_offer(&w->hunt, w->arena, r->problem, r->choice);
+        sbp_bnb_offer(&w->bnb, w->arena, r->problem, r->choice);
     }
 }
 
 static void blend(worker *w, sbp_arena *scratch, const int *first, const int *second)
 {
-    int nodes = w->hunt.root->graph.nodes.count;
+    int nodes = w->bnb.root->graph.nodes.count;
     sbp_domain *domain = SBP_NEW(scratch, sbp_domain, nodes);
     for (int u = 0; u < nodes; u++)
         domain[u] = (sbp_domain){1 + (first[u] != second[u]),
                                  sbp_copy(scratch, (int[]){first[u], second[u]}, 2 * sizeof(int))};
-    w->hunt.is_wide = false;
-    sbp_branch(&w->hunt, scratch, domain, w->relaxation->price);
+    w->bnb.is_wide = false;
+    sbp_branch(&w->bnb, scratch, domain, w->relaxation->price);
 }
 
 /* Steps 2 to 4. `turn` varies them. */
 static bool search(worker *w, sbp_arena *scratch, int turn, int64_t work)
 {
-    sbp_hunt *hunt = &w->hunt;
+    sbp_bnb *bnb = &w->bnb;
     const double *price = w->relaxation->price;
-    size_t plan_bytes = (size_t)hunt->root->graph.nodes.count * sizeof(int);
-    int *lead = hunt->lead = sbp_alloc(scratch, 1, plan_bytes);
-    hunt->root = sbp_relaxation_narrow(scratch, w->relaxation, hunt->cost + 1);
-    hunt->has_lead = false;
-    hunt->is_wide = turn % 3 != 0;
+    size_t plan_bytes = (size_t)bnb->root->graph.nodes.count * sizeof(int);
+    int *lead = bnb->lead = sbp_alloc(scratch, 1, plan_bytes);
+    bnb->root = sbp_relaxation_narrow(scratch, w->relaxation, bnb->cost + 1);
+    bnb->has_lead = false;
+    bnb->is_wide = turn % 3 != 0;
     begin_step(w, work);
-    w->bound = sbp_max(w->bound, sbp_branch(hunt, scratch, NULL, price));
-    hunt->lead = NULL;
+    w->bound = sbp_max(w->bound, sbp_branch(bnb, scratch, NULL, price));
+    bnb->lead = NULL;
     if (!end_step(w))
         return false;
-    bool follows_lead = hunt->has_lead && (!hunt->found || turn % 2 == 0);
-    if (!follows_lead && !hunt->found)
+    bool follows_lead = bnb->has_lead && (!bnb->found || turn % 2 == 0);
+    if (!follows_lead && !bnb->found)
         return true;
-    int *best = hunt->found ? sbp_copy(scratch, hunt->choice, plan_bytes) : NULL;
+    int *best = bnb->found ? sbp_copy(scratch, bnb->choice, plan_bytes) : NULL;
     begin_step(w, 3 * work);
-    sbp_walk(follows_lead ? lead : best, &w->region_size, hunt, scratch, price, w->bound);
+    sbp_lns(follows_lead ? lead : best, &w->region_size, bnb, scratch, price, w->bound);
     bool goes_on = end_step(w);
     if (!goes_on || !follows_lead || !best)
         return goes_on;
@@ -146,22 +146,22 @@ static void work_on(void *context, sbp_arena *arena, int index)
     const sbp_loaded *root = t->root;
     worker w = {.task = t,
                 .arena = arena,
-                .budget = {t->effort.deepen, &t->board->stop},
+                .budget = {t->effort.anytime, &t->incumbent->stop},
                 .relaxation = sbp_relaxation_new(arena, root, NULL),
-                .hunt = {.root = root,
-                         .choice = SBP_NEW(arena, int, root->graph.nodes.count),
-                         .cost = root->ceiling,
-                         .margin = root->unit,
-                         .most_bytes = sbp_max(LEAST_BYTES, BRANCH_BYTES / t->effort.threads),
-                         .seed = sbp_random(0, (uint64_t)index)},
+                .bnb = {.root = root,
+                        .choice = SBP_NEW(arena, int, root->graph.nodes.count),
+                        .cost = root->ceiling,
+                        .margin = root->unit,
+                        .most_bytes = sbp_max(LEAST_BYTES, BRANCH_BYTES / t->effort.threads),
+                        .seed = sbp_random(0, (uint64_t)index)},
                 .shared_cost = root->ceiling};
     int64_t work = FIRST_SWEEPS * (w.relaxation->work + 1);
-    for (int round = 0, goes_on = confer(&w); goes_on; round++) {
+    for (int round = 0, goes_on = exchange(&w); goes_on; round++) {
         begin_step(&w, round ? work / 2 : work);
         relax(&w);
         sbp_arena *scratch = sbp_arena_child(arena);
         goes_on = end_step(&w) && search(&w, scratch, round + index, work);
-        w.hunt.root = root;
+        w.bnb.root = root;
         sbp_arena_free(scratch);
         work = sbp_min(work + work / 4, INT64_MAX / 8);
     }
@@ -177,24 +177,25 @@ static int affordable_threads(const sbp_problem *graph, int threads)
     return (int)sbp_max(1, sbp_min(threads, most_entries / entries));
 }
 
-void sbp_deepen(sbp_board *board, sbp_arena *arena, sbp_effort effort)
+void sbp_solve_anytime(sbp_incumbent *incumbent, sbp_arena *arena, sbp_effort effort)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
-    sbp_budget budget = {effort.deepen, &board->stop};
+    sbp_budget budget = {effort.anytime, &incumbent->stop};
     sbp_budget first = sbp_budget_take(&budget, effort.elimination);
-    task t = {.board = board,
+    task t = {.incumbent = incumbent,
               .effort = effort,
-              .reduction = sbp_eliminate(scratch, board->problem, &first)};
+              .reduction = sbp_eliminate(scratch, incumbent->problem, &first)};
     sbp_budget_return(&budget, &first);
     if (t.reduction.constant < SBP_FORBIDDEN)
-        t.root = sbp_tie(scratch, sbp_loaded_new(scratch, &t.reduction.core, t.reduction.constant),
+        t.root =
+            sbp_presolve(scratch, sbp_loaded_new(scratch, &t.reduction.core, t.reduction.constant),
                          NULL, &budget);
-    t.effort.deepen = budget.left;
+    t.effort.anytime = budget.left;
     if (t.root) {
         t.effort.threads = affordable_threads(&t.root->graph, effort.threads);
-        sbp_team_run(scratch, 1, t.effort.threads, work_on, &t, &board->stop);
+        sbp_team_run(scratch, 1, t.effort.threads, work_on, &t, &incumbent->stop);
     } else {
-        sbp_board_post(board, &(sbp_solution){.lower_bound = SBP_FORBIDDEN});
+        sbp_incumbent_offer(incumbent, &(sbp_solution){.lower_bound = SBP_FORBIDDEN});
     }
     sbp_arena_free(scratch);
 }

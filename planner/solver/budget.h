@@ -12,6 +12,23 @@ typedef struct {
     atomic_bool *stop; /* may be NULL */
 } sbp_budget;
 
+/* How far the solver goes through the steps that solve.h lists. */
+typedef struct {
+    /* Of step 1, and of each price of step 2. */
+    int64_t elimination; /* additions, for the first elimination */
+    int64_t sweeps;      /* for all that follows: as much as this many sweeps over the core, */
+    int64_t additions;   /* and this much more */
+
+    int prices;         /* the most that a round of step 2 tries */
+    int64_t anytime;    /* additions of step 3, on each thread */
+    int threads;        /* of step 3; with more than one, results vary */
+    int64_t gap_one_in; /* steps 2 and 3 end at a gap this small; 0: at none */
+
+    /* Under a limit; each may be 0. */
+    int64_t cutoff; /* give up once no plan can cost less */
+    double price;   /* of usage, to start from: a like problem's */
+} sbp_effort;
+
 static inline bool sbp_budget_is_spent(const sbp_budget *budget)
 {
     return budget->left <= 0 ||

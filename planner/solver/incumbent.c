@@ -12,6 +12,15 @@ bool sbp_solution_is_feasible(const sbp_solution *solution, const sbp_problem *p
     return solution->cost < SBP_FORBIDDEN && fits(problem, solution->usage);
 }
 
+bool sbp_solution_suffices(const sbp_solution *solution, const sbp_problem *problem,
+                           sbp_effort effort)
+{
+    sbp_total tolerance = effort.gap_one_in ? solution->cost / effort.gap_one_in : 0;
+    return solution->lower_bound >= (effort.cutoff ? effort.cutoff : SBP_FORBIDDEN) ||
+           (sbp_solution_is_feasible(solution, problem) &&
+            solution->cost - solution->lower_bound <= tolerance);
+}
+
 sbp_solution sbp_solution_of(sbp_arena *arena, const sbp_problem *problem, const int *choice)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
@@ -48,37 +57,37 @@ static void destroy_lock(void *lock)
     pthread_mutex_destroy(lock);
 }
 
-sbp_board *sbp_board_new(sbp_arena *arena, const sbp_problem *problem)
+sbp_incumbent *sbp_incumbent_new(sbp_arena *arena, const sbp_problem *problem)
 {
-    sbp_board *board = SBP_NEW(arena, sbp_board, 1);
-    *board = (sbp_board){
+    sbp_incumbent *incumbent = SBP_NEW(arena, sbp_incumbent, 1);
+    *incumbent = (sbp_incumbent){
         .problem = problem,
-
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .best = {.choice = SBP_NEW(arena, int, problem->nodes.count), .cost = SBP_FORBIDDEN}};
-    sbp_arena_defer(arena, destroy_lock, &board->lock);
-    return board;
+    sbp_arena_defer(arena, destroy_lock, &incumbent->lock);
+    return incumbent;
 }
 
 /* Nothing allocates under the lock, since running out of memory unwinds. */
-void sbp_board_post(sbp_board *board, const sbp_solution *news)
+void sbp_incumbent_offer(sbp_incumbent *incumbent, const sbp_solution *news)
 {
-    pthread_mutex_lock(&board->lock);
+    pthread_mutex_lock(&incumbent->lock);
     if (news->choice)
-        keep_better(&board->best, board->problem, news);
-    if (news->lower_bound > board->best.lower_bound)
-        board->best.lower_bound = news->lower_bound;
-    board->best.price = news->price > 0 ? news->price : board->best.price;
-    pthread_mutex_unlock(&board->lock);
+        keep_better(&incumbent->best, incumbent->problem, news);
+    if (news->lower_bound > incumbent->best.lower_bound)
+        incumbent->best.lower_bound = news->lower_bound;
+    if (news->price > 0)
+        incumbent->best.price = news->price;
+    pthread_mutex_unlock(&incumbent->lock);
 }
 
-sbp_solution sbp_board_read(sbp_board *board, int *choice)
+sbp_solution sbp_incumbent_read(sbp_incumbent *incumbent, int *choice)
 {
-    pthread_mutex_lock(&board->lock);
-    sbp_solution best = board->best;
+    pthread_mutex_lock(&incumbent->lock);
+    sbp_solution best = incumbent->best;
     if (choice)
-        memcpy(choice, best.choice, (size_t)board->problem->nodes.count * sizeof *choice);
-    pthread_mutex_unlock(&board->lock);
+        memcpy(choice, best.choice, (size_t)incumbent->problem->nodes.count * sizeof *choice);
+    pthread_mutex_unlock(&incumbent->lock);
     best.choice = choice;
     return best;
 }

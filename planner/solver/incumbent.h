@@ -1,4 +1,4 @@
-/* The best that is known of a problem, which threads share. */
+/* Solutions, and the incumbent: the best plan and bound that are known, which threads share. */
 #ifndef SBP_PLANNER_SOLVER_INCUMBENT_H
 #define SBP_PLANNER_SOLVER_INCUMBENT_H
 
@@ -19,6 +19,10 @@ typedef struct {
 sbp_solution sbp_solution_of(sbp_arena *arena, const sbp_problem *problem, const int *choice);
 bool sbp_solution_is_feasible(const sbp_solution *solution, const sbp_problem *problem);
 
+/* Whether the effort asks for no more than this. */
+bool sbp_solution_suffices(const sbp_solution *solution, const sbp_problem *problem,
+                           sbp_effort effort);
+
 /* Keeps the choices if they are better: a plan that fits beats one that does not, and of two that
  * do not, the smaller is better. */
 void sbp_solution_offer(sbp_solution *best, sbp_arena *arena, const sbp_problem *problem,
@@ -29,12 +33,12 @@ typedef struct {
     atomic_bool stop;
     pthread_mutex_t lock;
     sbp_solution best;
-} sbp_board;
+} sbp_incumbent;
 
-sbp_board *sbp_board_new(sbp_arena *arena, const sbp_problem *problem);
+sbp_incumbent *sbp_incumbent_new(sbp_arena *arena, const sbp_problem *problem);
 
 /* Keeps what is better of a plan and a bound. Without choices it is a bound alone. */
-void sbp_board_post(sbp_board *board, const sbp_solution *news);
-sbp_solution sbp_board_read(sbp_board *board, int *choice); /* `choice` may be NULL */
+void sbp_incumbent_offer(sbp_incumbent *incumbent, const sbp_solution *news);
+sbp_solution sbp_incumbent_read(sbp_incumbent *incumbent, int *choice); /* `choice` may be NULL */
 
 #endif

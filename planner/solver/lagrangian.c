@@ -15,8 +15,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "libsbp/mesh.h"
 #include "planner/solver/solve.h"
+#include "planner/solver/unconstrained/unconstrained.h"
 
 enum { MOST_ROUNDS = 8, MOST_TIMES = 256 };
 
@@ -36,9 +36,9 @@ typedef struct {
     int64_t time[MOST_TIMES];
     int *live; /* of each node: at how many of those times */
     sbp_solution best;
-} search;
+} lagrangian;
 
-static double usage_of(const search *s, int u, int choice)
+static double usage_of(const lagrangian *s, int u, int choice)
 {
     return s->live[u] ? (double)s->problem->nodes.at[u].usage[choice] * s->live[u] / s->times : 0;
 }
@@ -49,7 +49,7 @@ static bool is_live(const sbp_node *node, int64_t time)
 }
 
 /* Adds the times at which the plan overflows. False if none is new. */
-static bool add_times(search *s, const int *choice)
+static bool add_times(lagrangian *s, const int *choice)
 {
     sbp_peaks peaks = sbp_problem_peaks(s->arena, s->problem, choice);
     int known = s->times;
@@ -70,7 +70,7 @@ static bool add_times(search *s, const int *choice)
 
 /* Takes from the room at each time what node `u` uses under `choice`, or with a `sign` of -1 gives
  * it back. */
-static void occupy(sbp_total *room, const search *s, int u, int choice, int sign)
+static void occupy(sbp_total *room, const lagrangian *s, int u, int choice, int sign)
 {
     const sbp_node *node = &s->problem->nodes.at[u];
     for (int t = 0, left = s->live[u]; left > 0 && t < s->times; t++)
@@ -80,7 +80,7 @@ static void occupy(sbp_total *room, const search *s, int u, int choice, int sign
         }
 }
 
-static void find_room(sbp_total *room, const search *s, const int *choice)
+static void find_room(sbp_total *room, const lagrangian *s, const int *choice)
 {
     for (int t = 0; t < s->times; t++)
         room[t] = s->problem->usage_limit;
@@ -88,7 +88,7 @@ static void find_room(sbp_total *room, const search *s, const int *choice)
         occupy(room, s, u, choice[u], 1);
 }
 
-static bool has_room(const sbp_total *room, const search *s)
+static bool has_room(const sbp_total *room, const lagrangian *s)
 {
     bool has = true;
     for (int t = 0; t < s->times; t++)
@@ -96,7 +96,7 @@ static bool has_room(const sbp_total *room, const search *s)
     return has;
 }
 
-static point point_of(const search *s, int *choice)
+static point point_of(const lagrangian *s, int *choice)
 {
     point p = {.choice = choice, .cost = sbp_problem_cost(s->problem, choice)};
     for (int u = 0; u < s->problem->nodes.count; u++)
@@ -107,13 +107,12 @@ static point point_of(const search *s, int *choice)
     return p;
 }
 
-static point solve_at(search *s, double price)
+static point solve_at(lagrangian *s, double price)
 {
     sbp_arena *scratch = sbp_arena_child(s->arena);
     sbp_problem priced = *s->problem;
     priced.usage_limit = 0;
-    priced.nodes.at =
-        sbp_copy(scratch, priced.nodes.at, (size_t)priced.nodes.count * sizeof(sbp_node));
+    priced.nodes.at = SBP_COPY(scratch, priced.nodes.at, priced.nodes.count);
     for (int u = 0; u < priced.nodes.count; u++) {
         sbp_node *node = &priced.nodes.at[u];
         node->usage = NULL;
@@ -124,7 +123,7 @@ static point solve_at(search *s, double price)
             cost[x] = sbp_cost_add(node->cost[x], (int64_t)(price * usage_of(s, u, x)));
         node->cost = cost;
     }
-    sbp_solution solution = sbp_solve_freely(s->arena, &priced, s->effort, NULL);
+    sbp_solution solution = sbp_solve_unconstrained(s->arena, &priced, s->effort, NULL);
     sbp_arena_free(scratch);
     sbp_total bound = solution.lower_bound -
                       (sbp_total)ceil(price * (double)s->problem->usage_limit * (1 + 1e-12));
@@ -140,10 +139,10 @@ static point solve_at(search *s, double price)
 typedef struct {
     int first, count; /* among the members */
     double saving, usage;
-} region;
+} region_swap;
 
-static void grow_region(region *r, int *member, bool *seen, const search *s, const int *within,
-                        const int *above)
+static void grow_region(region_swap *r, int *member, bool *seen, const lagrangian *s,
+                        const int *within, const int *above)
 {
     const sbp_problem *problem = s->problem;
     for (int i = r->first; i < r->first + r->count; i++) {
@@ -168,15 +167,15 @@ static void grow_region(region *r, int *member, bool *seen, const search *s, con
 
 static int by_saving_for_usage(const void *left, const void *right)
 {
-    const region *a = left;
-    const region *b = right;
+    const region_swap *a = left;
+    const region_swap *b = right;
     double first = a->saving / fmax(a->usage, 1e-3);
     double second = b->saving / fmax(b->usage, 1e-3);
     return first != second ? (first < second) - (first > second) : a->first - b->first;
 }
 
-static void take_region(int *choice, sbp_total *room, const search *s, const int *member, int count,
-                        const int *from)
+static void take_region(int *choice, sbp_total *room, const lagrangian *s, const int *member,
+                        int count, const int *from)
 {
     for (int i = 0; i < count; i++) {
         int u = member[i];
@@ -185,26 +184,26 @@ static void take_region(int *choice, sbp_total *room, const search *s, const int
     }
 }
 
-static void mix(search *s, const point *within, const point *above)
+static void mix(lagrangian *s, const point *within, const point *above)
 {
     int nodes = s->problem->nodes.count;
     sbp_arena *scratch = sbp_arena_child(s->arena);
-    region *regions = SBP_NEW(scratch, region, nodes);
+    region_swap *regions = SBP_NEW(scratch, region_swap, nodes);
     int *member = SBP_NEW(scratch, int, nodes);
     bool *seen = SBP_NEW(scratch, bool, nodes);
     int count = 0;
     for (int u = 0, used = 0; u < nodes; u++)
         if (within->choice[u] != above->choice[u] && !seen[u]) {
             seen[member[used] = u] = true;
-            regions[count] = (region){.first = used, .count = 1};
+            regions[count] = (region_swap){.first = used, .count = 1};
             grow_region(&regions[count], member, seen, s, within->choice, above->choice);
             used += regions[count++].count;
         }
     qsort(regions, (size_t)count, sizeof *regions, by_saving_for_usage);
-    int *choice = sbp_copy(scratch, within->choice, (size_t)nodes * sizeof *choice);
+    int *choice = SBP_COPY(scratch, within->choice, nodes);
     sbp_total room[MOST_TIMES];
     find_room(room, s, choice);
-    for (const region *r = regions; r < regions + count; r++) {
+    for (const region_swap *r = regions; r < regions + count; r++) {
         if (r->saving > 0)
             take_region(choice, room, s, member + r->first, r->count, above->choice);
         if (!has_room(room, s))
@@ -214,13 +213,13 @@ static void mix(search *s, const point *within, const point *above)
     sbp_arena_free(scratch);
 }
 
-static bool is_settled(const search *s)
+static bool is_settled(const lagrangian *s)
 {
     return sbp_solution_suffices(&s->best, s->problem, s->effort);
 }
 
 /* Returns the last plan on the limit's lower side; it has no choices if there is none. */
-static point search_prices(search *s, point above)
+static point search_prices(lagrangian *s, point above)
 {
     double limit = (double)s->problem->usage_limit;
     double least = 0;
@@ -246,7 +245,10 @@ static point search_prices(search *s, point above)
         if (within.choice ? found.usage >= above.usage || found.usage <= within.usage
                           : !found.fits && price == dearest)
             break;
-        *(found.fits ? &within : &above) = found;
+        if (found.fits)
+            within = found;
+        else
+            above = found;
         if (within.choice)
             mix(s, &within, &above);
         price = within.choice
@@ -256,17 +258,17 @@ static point search_prices(search *s, point above)
     return within;
 }
 
-sbp_solution sbp_solve_at_one_price(sbp_arena *arena, const sbp_problem *problem, sbp_effort effort,
-                                    sbp_solution fastest)
+sbp_solution sbp_solve_lagrangian(sbp_arena *arena, const sbp_problem *problem, sbp_effort effort,
+                                  sbp_solution fastest)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
-    search s = {.arena = scratch,
-                .problem = problem,
-                .effort = effort,
-                .at = sbp_problem_incidence(scratch, problem),
-                .live = SBP_NEW(scratch, int, problem->nodes.count),
-                .best = fastest};
-    int *first = sbp_copy(scratch, fastest.choice, (size_t)problem->nodes.count * sizeof(int));
+    lagrangian s = {.arena = scratch,
+                    .problem = problem,
+                    .effort = effort,
+                    .at = sbp_problem_incidence(scratch, problem),
+                    .live = SBP_NEW(scratch, int, problem->nodes.count),
+                    .best = fastest};
+    int *first = SBP_COPY(scratch, fastest.choice, problem->nodes.count);
     const int *last = first;
     for (int round = 0; round < MOST_ROUNDS && last && !is_settled(&s) && add_times(&s, last);
          round++) {

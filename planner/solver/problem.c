@@ -23,7 +23,7 @@ sbp_total sbp_problem_cost(const sbp_problem *problem, const int *choice)
 
 typedef struct {
     int64_t time, change;
-} event;
+} usage_event;
 
 static uint8_t digit_of(int64_t time, int shift)
 {
@@ -31,10 +31,10 @@ static uint8_t digit_of(int64_t time, int shift)
 }
 
 /* A stable radix sort, since the planner's times are few and small, and it asks often. */
-static const event *sort_by_time(sbp_arena *scratch, event *events, size_t count)
+static const usage_event *sort_by_time(sbp_arena *scratch, usage_event *events, size_t count)
 {
     enum { BITS = 8, DIGITS = 1 << BITS };
-    event *sorted = SBP_NEW(scratch, event, count);
+    usage_event *sorted = SBP_NEW(scratch, usage_event, count);
     uint64_t varying = 0;
     for (size_t i = 0; i < count; i++)
         varying |= (uint64_t)(events[i].time ^ events[0].time);
@@ -46,7 +46,7 @@ static const event *sort_by_time(sbp_arena *scratch, event *events, size_t count
             next[digit + 1] += next[digit];
         for (size_t i = 0; i < count; i++)
             sorted[next[digit_of(events[i].time, shift)]++] = events[i];
-        event *spare = events;
+        usage_event *spare = events;
         events = sorted;
         sorted = spare;
     }
@@ -64,16 +64,16 @@ static int highest_first(const void *left, const void *right)
 sbp_peaks sbp_problem_peaks(sbp_arena *arena, const sbp_problem *problem, const int *choice)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
-    event *unsorted = SBP_NEW(scratch, event, 2 * (int64_t)problem->nodes.count);
+    usage_event *unsorted = SBP_NEW(scratch, usage_event, 2 * (int64_t)problem->nodes.count);
     size_t count = 0;
     for (int sign = -1; sign <= 1; sign += 2) /* at one time, what ends goes before what begins */
         for (int u = 0; u < problem->nodes.count; u++) {
             const sbp_node *node = &problem->nodes.at[u];
             if (node->usage && node->usage[choice[u]] && node->begin < node->end)
-                unsorted[count++] =
-                    (event){sign < 0 ? node->end : node->begin, sign * node->usage[choice[u]]};
+                unsorted[count++] = (usage_event){sign < 0 ? node->end : node->begin,
+                                                  sign * node->usage[choice[u]]};
         }
-    const event *events = sort_by_time(scratch, unsorted, count);
+    const usage_event *events = sort_by_time(scratch, unsorted, count);
     sbp_peaks peaks = {0};
     sbp_total held = 0;
     for (size_t i = 0; i + 1 < count; i++) {
@@ -120,7 +120,8 @@ sbp_peaks sbp_problem_extreme_peaks(sbp_arena *arena, const sbp_problem *problem
     for (int u = 0; u < problem->nodes.count; u++) {
         const sbp_node *node = &problem->nodes.at[u];
         for (int x = 0; node->usage && x < node->choices; x++)
-            choice[u] = (node->usage[x] > node->usage[choice[u]]) == at_most ? x : choice[u];
+            if ((node->usage[x] > node->usage[choice[u]]) == at_most)
+                choice[u] = x;
     }
     return sbp_problem_peaks(arena, problem, choice);
 }

@@ -3,15 +3,16 @@
 #ifndef SBP_PLANNER_SOLVER_PROBLEM_H
 #define SBP_PLANNER_SOLVER_PROBLEM_H
 
-#include <stdbool.h>
-#include <stdint.h>
-
-#include "libsbp/base/arena.h"
-#include "libsbp/base/text.h"
+#include "libsbp/mesh.h"
 #include "sbp/solve.h"
 
 /* Costs lie in [0, SBP_FORBIDDEN]. A total that reaches SBP_FORBIDDEN means "not allowed". */
 __extension__ typedef __int128 sbp_total;
+
+static inline sbp_total sbp_total_min(sbp_total a, sbp_total b)
+{
+    return a < b ? a : b;
+}
 
 sbp_text sbp_total_text(sbp_total total, bool has_commas); /* of one that is not negative */
 

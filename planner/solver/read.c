@@ -5,7 +5,6 @@
 
 #include "formats/file.h"
 #include "formats/json/stream.h"
-#include "libsbp/base/text.h"
 #include "planner/solver/store.h"
 
 typedef struct {
@@ -21,7 +20,7 @@ typedef struct {
     sbp_json_stream *stream;
     SBP_LIST(int64_t) numbers; /* of the row that is being read */
     rows node[3], edge[2];     /* in the order of their keys */
-} reader;
+} problem_reader;
 
 enum { MOST_NUMBERS = 1 << 25, MOST_ROWS = 1 << 23 }; /* gzip packs a thousandfold */
 enum { COSTS, USAGES, INTERVALS, ENDS = 1 };
@@ -31,7 +30,7 @@ static const char *const problem_keys[] = {"name", "nodes", "edges", "usage_limi
 static const char *const node_keys[] = {"costs", "usages", "intervals", NULL};
 static const char *const edge_keys[] = {"costs", "nodes", NULL};
 
-static sbp_status read_exact(int64_t *out, reader *r, sbp_error *err)
+static sbp_status read_exact(int64_t *out, problem_reader *r, sbp_error *err)
 {
     SBP_TRY(sbp_stream_integer(out, r->stream, err));
     if (*out == INT64_MAX || *out == -INT64_MAX)
@@ -40,14 +39,14 @@ static sbp_status read_exact(int64_t *out, reader *r, sbp_error *err)
 }
 
 /* Python writes an infinite float as Infinity. */
-static sbp_status read_cost(int64_t *out, reader *r, sbp_error *err)
+static sbp_status read_cost(int64_t *out, problem_reader *r, sbp_error *err)
 {
     *out = SBP_FORBIDDEN;
     return sbp_stream_peek(r->stream) == 'I' ? sbp_stream_word(r->stream, "Infinity", err)
                                              : sbp_stream_integer(out, r->stream, err);
 }
 
-static sbp_status read_row(row *out, reader *r, bool holds_costs, sbp_error *err)
+static sbp_status read_row(row *out, problem_reader *r, bool holds_costs, sbp_error *err)
 {
     for (r->numbers.count = 0;;) {
         bool more = false;
@@ -65,7 +64,7 @@ static sbp_status read_row(row *out, reader *r, bool holds_costs, sbp_error *err
     return SBP_OK;
 }
 
-static sbp_status read_rows(rows *out, reader *r, bool holds_costs, sbp_error *err)
+static sbp_status read_rows(rows *out, problem_reader *r, bool holds_costs, sbp_error *err)
 {
     for (;;) {
         bool more = false;
@@ -79,9 +78,9 @@ static sbp_status read_rows(rows *out, reader *r, bool holds_costs, sbp_error *e
     }
 }
 
-typedef sbp_status member_reader(reader *r, int key, sbp_error *err);
+typedef sbp_status member_reader(problem_reader *r, int key, sbp_error *err);
 
-static sbp_status read_object(reader *r, const char *const *keys, int required,
+static sbp_status read_object(problem_reader *r, const char *const *keys, int required,
                               member_reader *read_member, sbp_error *err)
 {
     unsigned seen = 0;
@@ -106,17 +105,17 @@ static sbp_status read_object(reader *r, const char *const *keys, int required,
                : SBP_BAD_INPUT(err, "\"%s\" is missing", keys[required]);
 }
 
-static sbp_status read_of_nodes(reader *r, int key, sbp_error *err)
+static sbp_status read_of_nodes(problem_reader *r, int key, sbp_error *err)
 {
     return read_rows(&r->node[key], r, key == COSTS, err);
 }
 
-static sbp_status read_of_edges(reader *r, int key, sbp_error *err)
+static sbp_status read_of_edges(problem_reader *r, int key, sbp_error *err)
 {
     return read_rows(&r->edge[key], r, key == COSTS, err);
 }
 
-static sbp_status read_of_problem(reader *r, int key, sbp_error *err)
+static sbp_status read_of_problem(problem_reader *r, int key, sbp_error *err)
 {
     char name[1];
     if (key != NODES && sbp_stream_peek(r->stream) == 'n')
@@ -131,13 +130,13 @@ static sbp_status read_of_problem(reader *r, int key, sbp_error *err)
                                      : SBP_OK;
 }
 
-static sbp_status read_of_file(reader *r, int key, sbp_error *err)
+static sbp_status read_of_file(problem_reader *r, int key, sbp_error *err)
 {
     (void)key;
     return read_object(r, problem_keys, NODES, read_of_problem, err);
 }
 
-static sbp_status add_nodes(const reader *r, sbp_error *err)
+static sbp_status add_nodes(const problem_reader *r, sbp_error *err)
 {
     const rows *list = r->node;
     bool has_usage =
@@ -163,7 +162,7 @@ static sbp_status add_nodes(const reader *r, sbp_error *err)
     return SBP_OK;
 }
 
-static sbp_status add_edges(const reader *r, sbp_error *err)
+static sbp_status add_edges(const problem_reader *r, sbp_error *err)
 {
     const rows *list = r->edge;
     if (list[ENDS].count != list[COSTS].count)
@@ -181,7 +180,7 @@ static sbp_status add_edges(const reader *r, sbp_error *err)
 
 static sbp_status read_file(sbp_store *store, const char *path, sbp_error *err)
 {
-    reader r = {.scratch = sbp_arena_child(store->arena), .store = store};
+    problem_reader r = {.scratch = sbp_arena_child(store->arena), .store = store};
     SBP_TRY(sbp_stream_open(&r.stream, r.scratch, path, err));
     sbp_status status = read_object(&r, file_keys, 0, read_of_file, err);
     if (status == SBP_OK)

@@ -9,7 +9,6 @@
 #include <string.h>
 #include <time.h>
 
-#include "libsbp/mesh.h"
 #include "planner/solver/constrained/loaded.h"
 #include "planner/solver/solve.h"
 #include "planner/solver/store.h"
@@ -27,14 +26,14 @@ typedef struct {
     sbp_solve_options options;
     int64_t clip; /* the search's costs are the given ones cut to this, */
     int shift;    /* over 2^shift */
-    sbp_board *board;
+    sbp_incumbent *incumbent;
     sbp_effort effort;
     double start_s;
-    int *latest;       /* room for the board's choices */
+    int *latest;       /* room for the incumbent's choices */
     sbp_solution best; /* of all searches, in the given costs */
     bool is_found, is_impossible, is_stopped;
     atomic_bool has_ended;
-} job;
+} solve_job;
 
 static double now_s(void)
 {
@@ -53,14 +52,15 @@ static void forbid_usage(sbp_problem *problem, sbp_arena *arena)
 {
     for (int u = 0; u < problem->nodes.count; u++) {
         sbp_node *node = &problem->nodes.at[u];
-        int64_t *cost = sbp_copy(arena, node->cost, (size_t)node->choices * sizeof *cost);
+        int64_t *cost = SBP_COPY(arena, node->cost, node->choices);
         for (int x = 0; node->usage && node->begin < node->end && x < node->choices; x++)
-            cost[x] = node->usage[x] ? SBP_FORBIDDEN : cost[x];
+            if (node->usage[x])
+                cost[x] = SBP_FORBIDDEN;
         node->cost = cost;
     }
 }
 
-static void prepare(job *j, sbp_arena *arena)
+static void prepare(solve_job *j, sbp_arena *arena)
 {
     enum { FIRST_SWEEPS = 12, FIRST_ADDITIONS = 10000000 };
     int64_t limit = ((const sbp_store *)j->given)->usage_limit;
@@ -74,26 +74,26 @@ static void prepare(job *j, sbp_arena *arena)
     problem->usage_limit = sbp_max(limit, 0);
     if (limit == 0)
         forbid_usage(problem, arena);
-    j->board = sbp_board_new(arena, problem);
+    j->incumbent = sbp_incumbent_new(arena, problem);
     int64_t work = j->options.work ? sbp_min(j->options.work, INT64_MAX / 2) : INT64_MAX / 2;
     double elimination = j->options.seconds ? fmin(j->options.seconds, 1e6) * 1e9 : 1e15;
     j->effort = (sbp_effort){.elimination = sbp_min(work, (int64_t)elimination),
                              .sweeps = FIRST_SWEEPS,
                              .additions = FIRST_ADDITIONS,
-                             .deepen = work,
+                             .anytime = work,
                              .threads = j->options.threads ? j->options.threads : sbp_team_cores(),
                              .cutoff = j->clip < SBP_FORBIDDEN ? j->clip >> j->shift : 0};
 }
 
-static sbp_answer answer_of(job *j)
+static sbp_answer answer_of(solve_job *j)
 {
     sbp_solution *best = &j->best;
-    const sbp_solution news = sbp_board_read(j->board, j->latest);
+    const sbp_solution news = sbp_incumbent_read(j->incumbent, j->latest);
     bool is_exact = !j->shift && j->clip == SBP_FORBIDDEN;
     j->is_impossible = news.lower_bound >= SBP_FORBIDDEN;
     if (news.lower_bound << j->shift > best->lower_bound)
         best->lower_bound = news.lower_bound << j->shift;
-    if (sbp_solution_is_feasible(&news, j->board->problem)) {
+    if (sbp_solution_is_feasible(&news, j->incumbent->problem)) {
         sbp_total cost = is_exact ? news.cost : sbp_problem_cost(j->given, j->latest);
         if (!j->is_found || cost < best->cost) {
             memcpy(best->choice, j->latest, (size_t)j->given->nodes.count * sizeof(int));
@@ -109,11 +109,11 @@ static sbp_answer answer_of(job *j)
                         .nodes = j->given->nodes.count};
 }
 
-static void watch(job *j)
+static void watch(solve_job *j)
 {
     const double between_calls_s = 0.05;
     double next_s = between_calls_s;
-    while (!atomic_load(&j->has_ended) && !atomic_load(&j->board->stop)) {
+    while (!atomic_load(&j->has_ended) && !atomic_load(&j->incumbent->stop)) {
         double seconds = now_s() - j->start_s;
         nanosleep(&(struct timespec){0, (long)(1e9 * fmin(1e-4 + seconds / 16, 0.01))}, NULL);
         bool goes_on = !j->options.seconds || now_s() - j->start_s < j->options.seconds;
@@ -124,22 +124,22 @@ static void watch(job *j)
         }
         j->is_stopped = !goes_on;
         if (!goes_on)
-            atomic_store(&j->board->stop, true);
+            atomic_store(&j->incumbent->stop, true);
     }
 }
 
 static void search_or_watch(void *context, sbp_arena *arena, int index)
 {
-    job *j = context;
+    solve_job *j = context;
     if (index == 0) {
         watch(j);
         return;
     }
-    sbp_solve_on(j->board, arena, j->effort);
+    sbp_solve_on(j->incumbent, arena, j->effort);
     atomic_store(&j->has_ended, true);
 }
 
-static sbp_answer search(job *j, sbp_arena *arena)
+static sbp_answer search(solve_job *j, sbp_arena *arena)
 {
     const sbp_problem *given = j->given;
     bool fits = !(sbp_problem_ceiling(arena, given, SBP_FORBIDDEN) >> EXACT_BITS);
@@ -151,7 +151,7 @@ static sbp_answer search(job *j, sbp_arena *arena)
     for (;;) {
         sbp_arena *scratch = sbp_arena_child(arena);
         prepare(j, scratch);
-        sbp_team_run(scratch, 2, 2, search_or_watch, j, &j->board->stop);
+        sbp_team_run(scratch, 2, 2, search_or_watch, j, &j->incumbent->stop);
         const sbp_answer answer = answer_of(j);
         sbp_total bound = j->best.lower_bound;
         bool is_done = j->is_stopped || j->is_impossible || j->clip == SBP_FORBIDDEN ||
@@ -165,7 +165,7 @@ static sbp_answer search(job *j, sbp_arena *arena)
     }
 }
 
-static sbp_status explain_failure(const job *j, sbp_arena *arena, sbp_error *err)
+static sbp_status explain_failure(const solve_job *j, sbp_arena *arena, sbp_error *err)
 {
     int64_t limit = ((const sbp_store *)j->given)->usage_limit;
     const sbp_peaks peaks = sbp_problem_extreme_peaks(arena, j->given, false);
@@ -187,7 +187,7 @@ static sbp_status explain_failure(const job *j, sbp_arena *arena, sbp_error *err
                     sbp_total_text(j->best.lower_bound, true).text);
 }
 
-static sbp_status solve(sbp_answer **out, sbp_arena *arena, job *j, sbp_error *err)
+static sbp_status solve(sbp_answer **out, sbp_arena *arena, solve_job *j, sbp_error *err)
 {
     const sbp_solve_options *o = &j->options;
     SBP_TRY(sbp_version_check(o->version, "SBP_SOLVE_OPTIONS_INIT", err));
@@ -200,7 +200,7 @@ static sbp_status solve(sbp_answer **out, sbp_arena *arena, job *j, sbp_error *e
     if (!own->answer.found)
         return explain_failure(j, arena, err);
     own->answer.choices = j->best.choice;
-    own->answer.peak_usage = j->best.usage < INT64_MAX ? (int64_t)j->best.usage : INT64_MAX;
+    own->answer.peak_usage = (int64_t)sbp_total_min(j->best.usage, INT64_MAX);
     *out = &own->answer;
     return SBP_OK;
 }
@@ -208,9 +208,9 @@ static sbp_status solve(sbp_answer **out, sbp_arena *arena, job *j, sbp_error *e
 sbp_status sbp_problem_solve(sbp_answer **out, const sbp_problem *problem,
                              const sbp_solve_options *opts, sbp_error *err)
 {
-    job j = {.given = problem,
-             .options = opts ? *opts : (sbp_solve_options)SBP_SOLVE_OPTIONS_INIT,
-             .start_s = now_s()};
+    solve_job j = {.given = problem,
+                   .options = opts ? *opts : (sbp_solve_options)SBP_SOLVE_OPTIONS_INIT,
+                   .start_s = now_s()};
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
     *out = NULL;

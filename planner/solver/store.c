@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 
-#include "libsbp/mesh.h"
 #include "planner/solver/unconstrained/minplus.h"
 
 static sbp_status create(sbp_problem **out, sbp_arena *arena, int64_t usage_limit, sbp_error *err)
@@ -152,7 +151,8 @@ sbp_status sbp_store_add_edge(sbp_store *store, const int64_t node[2], const int
     if (!*known && !(table.cost = capped(store, cost, count)))
         return SBP_BAD_INPUT(err, "edge %d has a negative cost; add one amount to all its costs",
                              id);
-    *known = *known ? *known : (void *)condense(store, &table);
+    if (!*known)
+        *known = (void *)condense(store, &table);
     sbp_edge edge = *(const sbp_edge *)*known;
     edge.node[0] = (int)node[0];
     edge.node[1] = (int)node[1];

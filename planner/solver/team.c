@@ -4,12 +4,10 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdbool.h>
-#include <stdint.h>
 #include <unistd.h>
 
 typedef struct {
-    sbp_member *run;
+    sbp_team_work *run;
     void *context;
     atomic_bool *stop;
     int index;
@@ -51,7 +49,7 @@ static bool start(seat *s)
     return has_started;
 }
 
-void sbp_team_run(sbp_arena *arena, int least, int members, sbp_member *run, void *context,
+void sbp_team_run(sbp_arena *arena, int least, int members, sbp_team_work *run, void *context,
                   atomic_bool *stop)
 {
     seat *seats = SBP_NEW(arena, seat, members);

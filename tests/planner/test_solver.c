@@ -264,7 +264,7 @@ static void under_a_limit_the_optimum_is_bracketed(void **state)
             optimal += s.usage <= problem.usage_limit && s.cost == optimum;
         }
         sbp_effort thorough = SBP_EFFORT_DEFAULT;
-        thorough.deepen = INT64_MAX / 2;
+        thorough.anytime = INT64_MAX / 2;
         thorough.gap_one_in = 0;
         s = sbp_solve(arena, &problem, thorough);
         assert_true(optimum == SBP_FORBIDDEN ? s.lower_bound >= optimum

@@ -1,4 +1,4 @@
-/* Branch and bound under the limit. */
+/* Branch and bound under the limit, and large-neighbourhood search (LNS) on top of it. */
 #ifndef SBP_PLANNER_SOLVER_CONSTRAINED_BRANCH_H
 #define SBP_PLANNER_SOLVER_CONSTRAINED_BRANCH_H
 
@@ -7,7 +7,7 @@
 #include "planner/solver/constrained/prices.h"
 #include "planner/solver/unconstrained/subproblem.h"
 
-/* A search for plans of `root` that fit and beat `cost`. */
+/* A branch-and-bound search for plans of `root` that fit and beat `cost`. */
 typedef struct {
     const sbp_loaded *root;
     int *choice; /* of the best plan, if `found` */
@@ -27,23 +27,31 @@ typedef struct {
     int *lead;
     bool has_lead;
     int64_t lead_bound;
-} sbp_hunt;
+} sbp_bnb;
 
-static inline uint64_t sbp_hunt_key(sbp_hunt *hunt)
+static inline uint64_t sbp_bnb_key(sbp_bnb *bnb)
 {
-    return sbp_random(hunt->seed, hunt->draws++);
+    return sbp_random(bnb->seed, bnb->draws++);
 }
 
-static inline double sbp_hunt_draw(sbp_hunt *hunt) /* from [0, 1) */
+static inline double sbp_bnb_draw(sbp_bnb *bnb) /* from [0, 1) */
 {
-    return sbp_random_uniform(hunt->seed, hunt->draws++);
+    return sbp_random_uniform(bnb->seed, bnb->draws++);
 }
 
 /* Keeps the choices if they fit and are the best so far. `problem` is the root or a descendant. */
-void sbp_hunt_offer(sbp_hunt *hunt, sbp_arena *arena, const sbp_loaded *problem, const int *choice);
+void sbp_bnb_offer(sbp_bnb *bnb, sbp_arena *arena, const sbp_loaded *problem, const int *choice);
 
 /* Searches the root within `domain`, from the prices `price`. NULL stands for all choices, and for
- * no prices. Returns a bound on those plans, or the hunt's cost if none gains the margin on it. */
-int64_t sbp_branch(sbp_hunt *hunt, sbp_arena *arena, sbp_domain *domain, const double *price);
+ * no prices. Returns a bound on those plans, or the search's cost if none gains the margin on it.
+ */
+int64_t sbp_branch(sbp_bnb *bnb, sbp_arena *arena, sbp_domain *domain, const double *price);
+
+/* lns.c: improves a plan by searching one region at a time. It starts from `choice`, which is
+ * allowed in the search's root but need not fit, and goes on until the search's budget is spent.
+ * The root has its messages applied, and `price` and `bound` are the relaxation's.
+ * `*size` is the nodes of a region, which one run learns for the next; 0 at first. */
+void sbp_lns(int *choice, double *size, sbp_bnb *bnb, sbp_arena *arena, const double *price,
+             int64_t bound);
 
 #endif

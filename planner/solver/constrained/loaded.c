@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "libsbp/mesh.h"
 #include "planner/solver/unconstrained/tables.h"
 
 static int64_t entries_of(const sbp_table *table)
@@ -15,7 +14,8 @@ static int64_t dearest(const int64_t *cost, int64_t count, int64_t clip)
 {
     int64_t most = 0;
     for (int64_t i = 0; i < count; i++)
-        most = cost[i] < SBP_FORBIDDEN ? sbp_max(most, cost[i]) : most;
+        if (cost[i] < SBP_FORBIDDEN)
+            most = sbp_max(most, cost[i]);
     return sbp_min(most, clip);
 }
 
@@ -53,10 +53,8 @@ sbp_problem sbp_problem_scale(sbp_arena *arena, const sbp_problem *problem, int6
     bool changes = power || clip < SBP_FORBIDDEN;
     sbp_map seen = {.arena = arena};
     sbp_problem result = *problem;
-    result.nodes.at =
-        sbp_copy(arena, problem->nodes.at, (size_t)problem->nodes.count * sizeof(sbp_node));
-    result.edges.at =
-        sbp_copy(arena, problem->edges.at, (size_t)problem->edges.count * sizeof(sbp_edge));
+    result.nodes.at = SBP_COPY(arena, problem->nodes.at, problem->nodes.count);
+    result.edges.at = SBP_COPY(arena, problem->edges.at, problem->edges.count);
     for (int u = 0; changes && u < result.nodes.count; u++) {
         sbp_node *node = &result.nodes.at[u];
         node->cost = scaled(arena, node->cost, node->choices, clip, power);
@@ -182,7 +180,7 @@ bool sbp_loaded_room(sbp_total *left, const sbp_loaded *problem, const int *choi
 int *sbp_loaded_expand(sbp_arena *arena, const sbp_loaded *problem, const int *choice,
                        const sbp_loaded *ancestor)
 {
-    int *own = sbp_copy(arena, choice, (size_t)problem->graph.nodes.count * sizeof *choice);
+    int *own = SBP_COPY(arena, choice, problem->graph.nodes.count);
     for (; problem->parent != (ancestor ? ancestor->parent : NULL); problem = problem->parent) {
         int *above = SBP_NEW(arena, int, problem->parent->graph.nodes.count);
         for (int v = 0; v < problem->parent->graph.nodes.count; v++)
@@ -238,12 +236,12 @@ static const int *keep_moments(sbp_loaded *problem, sbp_arena *arena, sbp_arena 
             continue;
         kept += is_new;
         moment_of[t] = kept - 1;
-        room[kept - 1] =
-            is_new || problem->room[t] < room[kept - 1] ? problem->room[t] : room[kept - 1];
+        if (is_new || problem->room[t] < room[kept - 1])
+            room[kept - 1] = problem->room[t];
         is_new = false;
     }
     problem->moments = kept;
-    problem->room = sbp_copy(arena, room, (size_t)kept * sizeof *room);
+    problem->room = SBP_COPY(arena, room, kept);
     problem->moment_of = moment_of;
     return kept_before;
 }
@@ -268,5 +266,5 @@ void sbp_loaded_trim(sbp_loaded *problem, sbp_arena *arena, sbp_arena *scratch)
                 loads[count++] = load;
         }
     problem->first_load = first;
-    problem->loads = sbp_copy(arena, loads, (size_t)count * sizeof *loads);
+    problem->loads = SBP_COPY(arena, loads, count);
 }

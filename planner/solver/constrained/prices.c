@@ -11,8 +11,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "libsbp/mesh.h"
-
 void sbp_prices_add_up(double *sum, const double *price, int moments)
 {
     sum[0] = 0;
@@ -72,7 +70,7 @@ sbp_relaxation *sbp_relaxation_new(sbp_arena *arena, const sbp_loaded *problem, 
                           .rise = SBP_NEW(arena, double, moments + 1)};
     if (price)
         memcpy(r->price, price, (size_t)moments * sizeof *price);
-    r->priced.nodes.at = sbp_copy(arena, r->priced.nodes.at, (size_t)nodes * sizeof(sbp_node));
+    r->priced.nodes.at = SBP_COPY(arena, r->priced.nodes.at, nodes);
     int64_t most = 0;
     for (int u = 0; u < nodes; u++) {
         sbp_node *node = &r->priced.nodes.at[u];
@@ -83,8 +81,8 @@ sbp_relaxation *sbp_relaxation_new(sbp_arena *arena, const sbp_loaded *problem, 
         most = sbp_max(most, node->choices);
     }
     r->weight = SBP_NEW(arena, double, most);
-    r->messages = sbp_messages_new(arena, &r->priced);
-    r->work += sbp_messages_work(r->messages);
+    r->trws = sbp_trws_new(arena, &r->priced);
+    r->work += sbp_trws_work(r->trws);
     return r;
 }
 
@@ -101,7 +99,7 @@ static double decay(double x)
 static void expect_usage(sbp_relaxation *r, int u, double heat)
 {
     const sbp_loaded *problem = r->problem;
-    const int64_t *share = sbp_messages_shares(r->messages)[u];
+    const int64_t *share = sbp_trws_shares(r->trws)[u];
     int choices = problem->graph.nodes.at[u].choices;
     double all = 0;
     for (int x = 0; x < choices; x++)
@@ -138,7 +136,8 @@ static void move_prices(sbp_relaxation *r, double rate, double gap)
         double push = rate * r->lack[t];
         double price = push > 0 ? r->price[t] * (1 + push) : r->price[t] / (1 - push);
         double least = push > 0 ? gap / 32 * push / overflow / room : 0;
-        price = price > least ? price : least;
+        if (price < least)
+            price = least;
         r->price[t] = price * room < 1e-6 * gap / problem->moments ? 0 : fmin(price, 0x1p56 / room);
     }
 }
@@ -149,7 +148,7 @@ static int64_t sweep(sbp_relaxation *r)
     sbp_prices_add_up(r->sum, r->price, problem->moments);
     for (int u = 0; u < r->priced.nodes.count; u++)
         sbp_prices_charge((int64_t *)r->priced.nodes.at[u].cost, problem, u, r->sum);
-    int64_t bound = sbp_messages_sweep(r->messages, r->choice);
+    int64_t bound = sbp_trws_sweep(r->trws, r->choice);
     double refund = 0;
     for (int t = 0; t < problem->moments; t++)
         refund += (r->sum[t + 1] - r->sum[t]) * (double)problem->room[t];
@@ -170,7 +169,7 @@ void sbp_relaxation_step(sbp_relaxation *r, double rate, int64_t cost)
     if (r->sweeps > 0)
         move_prices(r, rate, sbp_gap_scale(r->problem, r->bound, cost));
     if (r->sweeps >= FIRST_PUSH && r->sweeps % 2 == 0)
-        sbp_messages_push(r->messages, r->arena);
+        sbp_trws_push(r->trws, r->arena);
     r->bound = sweep(r);
     r->sweeps++;
 }
@@ -178,8 +177,8 @@ void sbp_relaxation_step(sbp_relaxation *r, double rate, int64_t cost)
 const sbp_loaded *sbp_relaxation_narrow(sbp_arena *arena, sbp_relaxation *r, int64_t cost)
 {
     sbp_loaded *narrow = sbp_copy(arena, r->problem, sizeof *narrow);
-    sbp_messages_excess(r->messages);
-    narrow->graph = sbp_messages_apply(&narrow->constant, arena, r->messages, &r->problem->graph,
-                                       sbp_min(cost - r->bound, SBP_FORBIDDEN / 2));
+    sbp_trws_excess(r->trws);
+    narrow->graph = sbp_trws_apply(&narrow->constant, arena, r->trws, &r->problem->graph,
+                                   sbp_min(cost - r->bound, SBP_FORBIDDEN / 2));
     return narrow;
 }

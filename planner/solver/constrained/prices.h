@@ -23,7 +23,7 @@ typedef struct {
     const sbp_loaded *problem;
     double *price, *sum;
     sbp_problem priced;
-    sbp_messages *messages;
+    sbp_trws *trws;
     int sweeps;
     int64_t work; /* of one */
 
@@ -49,5 +49,16 @@ void sbp_relaxation_step(sbp_relaxation *r, double rate, int64_t cost);
 /* The problem with the messages applied, and without the choices and pairs that cannot beat `cost`.
  * It has the same nodes and moments, and the same parent. */
 const sbp_loaded *sbp_relaxation_narrow(sbp_arena *arena, sbp_relaxation *r, int64_t cost);
+
+/* split.c: where to branch. */
+typedef struct {
+    int node;
+    bool *is_first; /* of each choice: whether it is in the likelier half. Neither half is empty. */
+} sbp_bisection;
+
+/* Splits the node at which the relaxation gains most from not deciding. `gap` is how far its bound
+ * is from enough, and `key` varies the result among near equals. Every node has several choices. */
+sbp_bisection sbp_bisection_choose(sbp_arena *arena, const sbp_relaxation *r, int64_t gap,
+                                   uint64_t key);
 
 #endif

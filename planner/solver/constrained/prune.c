@@ -1,6 +1,5 @@
-#include "planner/solver/constrained/prune.h"
-
-#include "libsbp/mesh.h"
+/* Finds the choices that no plan within the limit needs. */
+#include "planner/solver/constrained/presolve.h"
 #include "planner/solver/constrained/room.h"
 
 typedef struct {

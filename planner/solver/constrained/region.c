@@ -1,70 +1,27 @@
 #include "planner/solver/constrained/region.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "libsbp/base/random.h"
 #include "planner/solver/constrained/prices.h"
 
-sbp_patch sbp_patch_new(sbp_arena *arena, const sbp_loaded *problem)
-{
-    int nodes = problem->graph.nodes.count;
-    sbp_patch patch = {
-        .node = SBP_NEW(arena, int, nodes), .count = 0, .place = SBP_NEW(arena, int, nodes)};
-    memset(patch.place, -1, (size_t)nodes * sizeof *patch.place);
-    return patch;
-}
-
-void sbp_patch_clear(sbp_patch *patch)
-{
-    while (patch->count > 0)
-        patch->place[patch->node[--patch->count]] = -1;
-}
-
-static void add(sbp_patch *patch, int u)
-{
-    if (patch->place[u] < 0)
-        patch->node[patch->place[u] = patch->count++] = u;
-}
-
-void sbp_patch_grow(sbp_patch *patch, const sbp_loaded *problem, int seed, int size, uint64_t key)
+void sbp_region_grow(sbp_region *region, const sbp_loaded *problem, int seed, int size,
+                     uint64_t key)
 {
     enum { FEW = 8 }; /* neighbours */
     const sbp_incidence *at = &problem->at;
-    int first = patch->count;
+    int first = region->count;
     uint64_t draws = 0;
-    add(patch, seed);
+    sbp_region_add(region, seed);
     for (int pass = 0; pass < FEW; pass++)
-        for (int next = first; next < patch->count && patch->count < first + size; next++) {
-            int u = patch->node[next];
+        for (int next = first; next < region->count && region->count < first + size; next++) {
+            int u = region->node[next];
             int degree = at->first[u + 1] - at->first[u];
-            for (int i = at->first[u]; i < at->first[u + 1] && patch->count < first + size; i++)
+            for (int i = at->first[u]; i < at->first[u + 1] && region->count < first + size; i++)
                 if (sbp_random_uniform(key, draws++) * degree * degree < FEW * FEW * (pass + 1))
-                    add(patch, problem->graph.edges.at[at->ends[i] / 2].node[!(at->ends[i] % 2)]);
+                    sbp_region_add(
+                        region, problem->graph.edges.at[at->ends[i] / 2].node[!(at->ends[i] % 2)]);
         }
-}
-
-static void cut_graph(sbp_problem *out, sbp_arena *arena, const sbp_loaded *problem,
-                      const sbp_patch *patch, const int *choice, const double *sum)
-{
-    for (int own = 0; own < patch->count; own++) {
-        int u = patch->node[own];
-        int choices = problem->graph.nodes.at[u].choices;
-        int64_t *cost = SBP_NEW(arena, int64_t, choices);
-        sbp_prices_charge(cost, problem, u, sum);
-        for (int i = problem->at.first[u]; i < problem->at.first[u + 1]; i++) {
-            sbp_edge edge = problem->graph.edges.at[problem->at.ends[i] / 2];
-            int side = problem->at.ends[i] % 2;
-            int v = edge.node[!side];
-            for (int x = 0; patch->place[v] < 0 && x < choices; x++)
-                cost[x] = sbp_cost_add(cost[x], sbp_edge_cost_from(&edge, side, x, choice[v]));
-            edge.node[side] = own;
-            edge.node[!side] = patch->place[v];
-            if (patch->place[v] > own)
-                *SBP_PUSH(arena, out->edges) = edge;
-        }
-        *SBP_PUSH(arena, out->nodes) = (sbp_node){.choices = choices, .cost = cost};
-    }
 }
 
 static int ascending(const void *left, const void *right)
@@ -97,21 +54,24 @@ static const int *renumber(int *moments, sbp_arena *arena, sbp_load *loads, int 
     return border;
 }
 
-sbp_cutting sbp_patch_cut(sbp_arena *arena, const sbp_loaded *problem, const sbp_patch *patch,
-                          const int *choice, const sbp_room *room, const double *sum)
+sbp_cutting sbp_region_cut(sbp_arena *arena, const sbp_loaded *problem, const sbp_region *region,
+                           const int *choice, const sbp_room *room, const double *sum)
 {
     sbp_loaded *part = SBP_NEW(arena, sbp_loaded, 1);
-    int *first = SBP_NEW(arena, int, patch->count + 1);
-    int *own = SBP_NEW(arena, int, patch->count);
+    int *first = SBP_NEW(arena, int, region->count + 1);
+    int *own = SBP_NEW(arena, int, region->count);
+    int64_t **cost = SBP_NEW(arena, int64_t *, region->count);
     SBP_LIST(sbp_load) loads = {0};
-    for (int i = 0; i < patch->count; first[++i] = loads.count) {
-        int u = patch->node[i];
+    for (int i = 0; i < region->count; first[++i] = loads.count) {
+        int u = region->node[i];
         own[i] = choice[u];
+        cost[i] = SBP_NEW(arena, int64_t, problem->graph.nodes.at[u].choices);
+        sbp_prices_charge(cost[i], problem, u, sum);
         for (int l = problem->first_load[u]; l < problem->first_load[u + 1]; l++)
             *SBP_PUSH(arena, loads) = problem->loads[l];
     }
     *part = (sbp_loaded){.unit = problem->unit, .first_load = first, .loads = loads.at};
-    cut_graph(&part->graph, arena, problem, patch, choice, sum);
+    part->graph = sbp_region_problem(arena, region, cost, &problem->graph, &problem->at, choice);
     part->at = sbp_problem_incidence(arena, &part->graph);
     const int *border = renumber(&part->moments, arena, loads.at, loads.count);
     sbp_total *spare = SBP_NEW(arena, sbp_total, part->moments);

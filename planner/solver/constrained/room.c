@@ -3,14 +3,9 @@
 
 #define PLENTY ((sbp_total)1 << 120)
 
-static sbp_total lesser(sbp_total a, sbp_total b)
-{
-    return a < b ? a : b;
-}
-
 static void recount(sbp_room *room, int64_t i)
 {
-    room->least[i] = lesser(room->least[2 * i], room->least[2 * i + 1]) + room->added[i];
+    room->least[i] = sbp_total_min(room->least[2 * i], room->least[2 * i + 1]) + room->added[i];
 }
 
 sbp_room sbp_room_new(sbp_arena *arena, int moments)
@@ -66,11 +61,13 @@ sbp_total sbp_room_least(const sbp_room *room, int begin, int end)
     sbp_total right = room->least[last];
     for (; first > 1; first /= 2, last /= 2) {
         if (first / 2 != last / 2) {
-            left = first % 2 == 0 ? lesser(left, room->least[first + 1]) : left;
-            right = last % 2 == 1 ? lesser(right, room->least[last - 1]) : right;
+            if (first % 2 == 0)
+                left = sbp_total_min(left, room->least[first + 1]);
+            if (last % 2 == 1)
+                right = sbp_total_min(right, room->least[last - 1]);
         }
         left += room->added[first / 2];
         right += room->added[last / 2];
     }
-    return lesser(left, right);
+    return sbp_total_min(left, right);
 }

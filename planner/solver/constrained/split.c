@@ -1,12 +1,10 @@
 /* A relaxation beats every true plan in two ways. It blends a light choice with a heavy one to fill
  * the room exactly, and it lets an undecided node agree with all its neighbours at once. A node's
  * stake adds up both, and it is split by usage or by choice, after the larger. */
-#include "planner/solver/constrained/split.h"
-
 #include <math.h>
 
 #include "libsbp/base/random.h"
-#include "libsbp/mesh.h"
+#include "planner/solver/constrained/prices.h"
 
 /* A node's two likeliest choices, and the price of its usage under its odds. */
 typedef struct {
@@ -29,13 +27,15 @@ static doubt doubt_at(const sbp_relaxation *r, int u)
     for (int x = 0; x < choices; x++) {
         all += odds[x];
         d.mean += odds[x] * charge_of(r, u, x);
-        d.choice[0] = odds[x] > odds[d.choice[0]] ? x : d.choice[0];
+        if (odds[x] > odds[d.choice[0]])
+            d.choice[0] = x;
     }
     d.mean /= all;
     d.choice[1] = !d.choice[0];
     for (int x = 0; x < choices; x++) {
         d.spread += odds[x] / all * fabs(charge_of(r, u, x) - d.mean);
-        d.choice[1] = x != d.choice[0] && odds[x] > odds[d.choice[1]] ? x : d.choice[1];
+        if (x != d.choice[0] && odds[x] > odds[d.choice[1]])
+            d.choice[1] = x;
     }
     d.odds[0] = odds[d.choice[0]] / all;
     d.odds[1] = 1 - d.odds[0];
@@ -53,23 +53,23 @@ static double friction(const sbp_relaxation *r, const doubt *all, int u, int64_t
         const doubt *a = &all[edge->node[0]];
         const doubt *b = &all[edge->node[1]];
         for (int pair = 0; pair < 4; pair++) {
-            int64_t left =
-                sbp_messages_remainder(r->messages, e, edge->index[0][a->choice[pair / 2]],
-                                       edge->index[1][b->choice[pair % 2]]);
+            int64_t left = sbp_trws_remainder(r->trws, e, edge->index[0][a->choice[pair / 2]],
+                                              edge->index[1][b->choice[pair % 2]]);
             sum += (double)sbp_max(1, sbp_min(left, gap)) * a->odds[pair / 2] * b->odds[pair % 2];
         }
     }
     return sum;
 }
 
-sbp_split sbp_split_choose(sbp_arena *arena, const sbp_relaxation *r, int64_t gap, uint64_t key)
+sbp_bisection sbp_bisection_choose(sbp_arena *arena, const sbp_relaxation *r, int64_t gap,
+                                   uint64_t key)
 {
     const double friction_weight = 0.1; /* neighbours mostly do manage to agree */
     int nodes = r->priced.nodes.count;
     doubt *all = SBP_NEW(arena, doubt, nodes);
     for (int u = 0; u < nodes; u++)
         all[u] = doubt_at(r, u);
-    sbp_split split = {0};
+    sbp_bisection split = {0};
     double most = -1;
     bool is_by_usage = false;
     for (int u = 0; u < nodes; u++) {

@@ -10,9 +10,6 @@
  * treats repeated layers alike, so that their products are found in the memo. */
 #include "planner/solver/unconstrained/eliminate.h"
 
-#include <stdbool.h>
-
-#include "libsbp/mesh.h"
 #include "planner/solver/unconstrained/tables.h"
 
 typedef struct sbp_removal {

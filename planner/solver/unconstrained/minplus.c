@@ -8,7 +8,7 @@ SBP_VECTORISED void sbp_minplus_relax(int64_t *restrict out, const int64_t *rest
                                       int64_t offset, int n)
 {
     for (int j = 0; j < n; j++)
-        out[j] = offset + row[j] < out[j] ? offset + row[j] : out[j];
+        out[j] = sbp_min(offset + row[j], out[j]);
 }
 
 SBP_VECTORISED static void send_along_rows(int64_t *restrict out, const int64_t *restrict in,
@@ -19,7 +19,7 @@ SBP_VECTORISED static void send_along_rows(int64_t *restrict out, const int64_t 
         const int64_t *row = table->cost + i * width;
         int64_t least = SBP_FORBIDDEN;
         for (int64_t j = 0; j < width; j++)
-            least = in[j] + row[j] < least ? in[j] + row[j] : least;
+            least = sbp_min(in[j] + row[j], least);
         out[i] = least;
     }
 }
@@ -53,6 +53,12 @@ static inline double double_of(int64_t cost)
     return bits;
 }
 
+/* fmin() allows for NaNs, and so is not one instruction. */
+static inline double lesser(double a, double b)
+{
+    return a < b ? a : b;
+}
+
 SBP_VECTORISED static void strip_product(int64_t *restrict out, const int64_t *restrict a,
                                          const int64_t *restrict strip, int64_t depth,
                                          int64_t width)
@@ -65,10 +71,8 @@ SBP_VECTORISED static void strip_product(int64_t *restrict out, const int64_t *r
             continue;
         int64_t offset = a[k] + AS_DOUBLE;
 #pragma omp simd
-        for (int j = 0; j < STRIP; j++) {
-            double sum = double_of(offset + strip[k * STRIP + j]);
-            least[j] = least[j] < sum ? least[j] : sum;
-        }
+        for (int j = 0; j < STRIP; j++)
+            least[j] = lesser(least[j], double_of(offset + strip[k * STRIP + j]));
     }
     memcpy(out, least, (size_t)width * sizeof *out);
     for (int64_t j = 0; j < width; j++)
@@ -80,7 +84,7 @@ void sbp_minplus_product(int64_t *out, const int64_t *a, int64_t rows, const sbp
 {
     int64_t *strip = SBP_NEW(scratch, int64_t, b->rows * STRIP);
     for (int64_t first = 0; first < b->columns; first += STRIP) {
-        int64_t width = b->columns - first < STRIP ? b->columns - first : STRIP;
+        int64_t width = sbp_min(b->columns - first, STRIP);
         for (int64_t k = 0; k < b->rows; k++)
             for (int64_t j = 0; j < width; j++)
                 strip[k * STRIP + j] = sbp_matrix_at(b, k, first + j);

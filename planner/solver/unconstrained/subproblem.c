@@ -1,5 +1,7 @@
 #include "planner/solver/unconstrained/subproblem.h"
 
+#include <string.h>
+
 sbp_problem sbp_problem_restrict(sbp_arena *arena, const sbp_problem *core,
                                  const sbp_domain *domain)
 {
@@ -24,37 +26,45 @@ sbp_problem sbp_problem_restrict(sbp_arena *arena, const sbp_problem *core,
     return part;
 }
 
-sbp_region sbp_problem_region(sbp_arena *arena, const sbp_problem *core, const sbp_incidence *at,
-                              const int *choice, int seed, int size, int *place)
+sbp_region sbp_region_new(sbp_arena *arena, int nodes)
 {
-    sbp_region region = {.original = SBP_NEW(arena, int, size)};
-    int count = 1;
-    region.original[0] = seed;
-    place[seed] = 0;
-    for (int next = 0; next < count; next++) {
-        int u = region.original[next];
-        const sbp_node *node = &core->nodes.at[u];
-        int64_t *cost = sbp_copy(arena, node->cost, (size_t)node->choices * sizeof *cost);
+    sbp_region region = {.node = SBP_NEW(arena, int, nodes), .place = SBP_NEW(arena, int, nodes)};
+    memset(region.place, -1, (size_t)nodes * sizeof *region.place);
+    return region;
+}
+
+void sbp_region_add(sbp_region *region, int u)
+{
+    if (region->place[u] < 0)
+        region->node[region->place[u] = region->count++] = u;
+}
+
+void sbp_region_clear(sbp_region *region)
+{
+    while (region->count > 0)
+        region->place[region->node[--region->count]] = -1;
+}
+
+sbp_problem sbp_region_problem(sbp_arena *arena, const sbp_region *region, int64_t *const *cost,
+                               const sbp_problem *core, const sbp_incidence *at, const int *choice)
+{
+    sbp_problem part = {0};
+    for (int own = 0; own < region->count; own++) {
+        int u = region->node[own];
+        int choices = core->nodes.at[u].choices;
+        int64_t *total = cost[own];
         for (int i = at->first[u]; i < at->first[u + 1]; i++) {
             sbp_edge edge = core->edges.at[at->ends[i] / 2];
             int side = at->ends[i] % 2;
             int v = edge.node[!side];
-            if (place[v] < 0 && count < size) {
-                place[v] = count;
-                region.original[count++] = v;
-            }
-            if (place[v] < 0) {
-                for (int x = 0; x < node->choices; x++)
-                    cost[x] = sbp_cost_add(cost[x], sbp_edge_cost_from(&edge, side, x, choice[v]));
-            } else if (place[v] > next) {
-                edge.node[side] = next;
-                edge.node[!side] = place[v];
-                *SBP_PUSH(arena, region.problem.edges) = edge;
-            }
+            for (int x = 0; region->place[v] < 0 && x < choices; x++)
+                total[x] = sbp_cost_add(total[x], sbp_edge_cost_from(&edge, side, x, choice[v]));
+            edge.node[side] = own;
+            edge.node[!side] = region->place[v];
+            if (region->place[v] > own)
+                *SBP_PUSH(arena, part.edges) = edge;
         }
-        *SBP_PUSH(arena, region.problem.nodes) = (sbp_node){.choices = node->choices, .cost = cost};
+        *SBP_PUSH(arena, part.nodes) = (sbp_node){.choices = choices, .cost = total};
     }
-    for (int i = 0; i < count; i++)
-        place[region.original[i]] = -1;
-    return region;
+    return part;
 }

@@ -14,15 +14,19 @@ typedef struct {
 sbp_problem sbp_problem_restrict(sbp_arena *arena, const sbp_problem *core,
                                  const sbp_domain *domain);
 
-/* Some connected nodes of a core, while all others keep their choices. */
+/* A set of nodes. */
 typedef struct {
-    sbp_problem problem;
-    int *original; /* of each node */
+    int *node, count;
+    int *place; /* of each node of the problem in `node`, or -1 */
 } sbp_region;
 
-/* Grows breadth first from `seed` to `size` nodes. `place` has a -1 for each node of the core; it
- * is used as scratch and left so. */
-sbp_region sbp_problem_region(sbp_arena *arena, const sbp_problem *core, const sbp_incidence *at,
-                              const int *choice, int seed, int size, int *place);
+sbp_region sbp_region_new(sbp_arena *arena, int nodes); /* empty */
+void sbp_region_add(sbp_region *region, int u);
+void sbp_region_clear(sbp_region *region);
+
+/* The problem of a region's nodes, in its order, while all others keep their choices. Node i's own
+ * costs are `cost[i]`, to which its edges out of the region are added. */
+sbp_problem sbp_region_problem(sbp_arena *arena, const sbp_region *region, int64_t *const *cost,
+                               const sbp_problem *core, const sbp_incidence *at, const int *choice);
 
 #endif

@@ -1,6 +1,5 @@
 #include "planner/solver/unconstrained/tables.h"
 
-#include "libsbp/mesh.h"
 #include "planner/solver/unconstrained/minplus.h"
 
 enum { IDENTITY, CLASSES, PAIRS, SUBTABLE, MERGED, ABSORBED, BRIDGED }; /* kinds of memo */

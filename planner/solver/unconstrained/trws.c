@@ -12,14 +12,12 @@
  * All arithmetic is in integers, and a share is rounded down, so the bound is exactly valid. */
 #include "planner/solver/unconstrained/trws.h"
 
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "libsbp/mesh.h"
 #include "planner/solver/unconstrained/minplus.h"
 
-struct sbp_messages {
+struct sbp_trws {
     const sbp_problem *core;
     sbp_incidence at;
     int64_t **into;   /* by edge end, then by that end's row or column */
@@ -37,10 +35,10 @@ static int64_t settle(int64_t cost)
     return cost >= SBP_FORBIDDEN / 2 ? SBP_FORBIDDEN : cost;
 }
 
-sbp_messages *sbp_messages_new(sbp_arena *arena, const sbp_problem *core)
+sbp_trws *sbp_trws_new(sbp_arena *arena, const sbp_problem *core)
 {
     enum { PER_CHOICE = 16, PER_EDGE = 500 }; /* what the work around a table is worth */
-    sbp_messages *m = SBP_NEW(arena, sbp_messages, 1);
+    sbp_trws *m = SBP_NEW(arena, sbp_trws, 1);
     m->core = core;
     m->at = sbp_problem_incidence(arena, core);
     m->into = SBP_NEW(arena, int64_t *, 2 * core->edges.count);
@@ -66,17 +64,18 @@ sbp_messages *sbp_messages_new(sbp_arena *arena, const sbp_problem *core)
     return m;
 }
 
-void sbp_messages_push(sbp_messages *m, sbp_arena *arena)
+void sbp_trws_push(sbp_trws *m, sbp_arena *arena)
 {
     enum { PARTS = 5 };                    /* of which all but one are kept */
     const int64_t safe = INT64_C(1) << 52; /* sums of larger ones could pass for forbidden */
     int ends = 2 * m->core->edges.count;
-    m->before = m->before ? m->before : SBP_NEW(arena, int64_t *, ends);
+    if (!m->before)
+        m->before = SBP_NEW(arena, int64_t *, ends);
     for (int end = 0; end < ends; end++) {
         int size = m->core->edges.at[end / 2].table->size[end % 2];
         int64_t *now = m->into[end];
         if (!m->before[end])
-            m->before[end] = sbp_copy(arena, now, (size_t)size * sizeof *now);
+            m->before[end] = SBP_COPY(arena, now, size);
         for (int c = 0; c < size; c++) {
             int64_t change = now[c] - m->before[end][c];
             m->before[end][c] = now[c];
@@ -86,29 +85,29 @@ void sbp_messages_push(sbp_messages *m, sbp_arena *arena)
     }
 }
 
-int64_t *const *sbp_messages_shares(const sbp_messages *m)
+int64_t *const *sbp_trws_shares(const sbp_trws *m)
 {
     return m->excess;
 }
 
-int64_t sbp_messages_work(const sbp_messages *messages)
+int64_t sbp_trws_work(const sbp_trws *trws)
 {
-    return messages->work;
+    return trws->work;
 }
 
-static const sbp_edge *edge_of(const sbp_messages *m, int end)
+static const sbp_edge *edge_of(const sbp_trws *m, int end)
 {
     return &m->core->edges.at[end / 2];
 }
 
 /* Whether the node at the other end comes later in the sweep. */
-static bool leads_on(const sbp_messages *m, int end)
+static bool leads_on(const sbp_trws *m, int end)
 {
     const sbp_edge *edge = edge_of(m, end);
     return (edge->node[end % 2] < edge->node[!(end % 2)]) == m->forward;
 }
 
-static int count_ends(const sbp_messages *m, int u, bool later)
+static int count_ends(const sbp_trws *m, int u, bool later)
 {
     int count = 0;
     for (int i = m->at.first[u]; i < m->at.first[u + 1]; i++)
@@ -127,14 +126,14 @@ static int64_t normalise(int64_t *cost, int count)
     return settle(least);
 }
 
-static void add_message(const sbp_messages *m, int64_t *cost, int choices, int end)
+static void add_message(const sbp_trws *m, int64_t *cost, int choices, int end)
 {
     const int *index = edge_of(m, end)->index[end % 2];
     for (int x = 0; x < choices; x++)
         cost[x] = sbp_cost_add(cost[x], m->into[end][index[x]]);
 }
 
-static int64_t find_belief(const sbp_messages *m, int64_t *belief, int u)
+static int64_t find_belief(const sbp_trws *m, int64_t *belief, int u)
 {
     const sbp_node *node = &m->core->nodes.at[u];
     memcpy(belief, node->cost, (size_t)node->choices * sizeof *belief);
@@ -150,7 +149,7 @@ static void divide(int64_t *share, const int64_t *cost, int choices, int64_t par
 }
 
 /* The recurrence: what `m->share`, of the node at `end`, means for the other end. */
-static void pass_share(const sbp_messages *m, int64_t *out, int end)
+static void pass_share(const sbp_trws *m, int64_t *out, int end)
 {
     const sbp_edge *edge = edge_of(m, end);
     int side = end % 2;
@@ -165,7 +164,7 @@ static void pass_share(const sbp_messages *m, int64_t *out, int end)
 }
 
 /* The best choice, given those of earlier nodes and the messages of later ones. */
-static int choose(const sbp_messages *m, int u, const int *choice)
+static int choose(const sbp_trws *m, int u, const int *choice)
 {
     const sbp_node *node = &m->core->nodes.at[u];
     int64_t *cost = m->passed;
@@ -183,11 +182,12 @@ static int choose(const sbp_messages *m, int u, const int *choice)
     }
     int best = 0;
     for (int x = 1; x < node->choices; x++)
-        best = cost[x] < cost[best] ? x : best;
+        if (cost[x] < cost[best])
+            best = x;
     return best;
 }
 
-int64_t sbp_messages_sweep(sbp_messages *m, int *choice)
+int64_t sbp_trws_sweep(sbp_trws *m, int *choice)
 {
     int count = m->core->nodes.count;
     sbp_total bound = 0;
@@ -218,7 +218,7 @@ int64_t sbp_messages_sweep(sbp_messages *m, int *choice)
 /* After a sweep, a plan costs the bound plus terms that are never negative. This runs against the
  * sweep and collects, for each choice, the least of those terms that it forces on later nodes. A
  * node's excess is divided among its earlier neighbours, so no term counts more than once. */
-int64_t *const *sbp_messages_excess(sbp_messages *m)
+int64_t *const *sbp_trws_excess(sbp_trws *m)
 {
     int count = m->core->nodes.count;
     for (int u = 0; u < count; u++)
@@ -244,7 +244,7 @@ int64_t *const *sbp_messages_excess(sbp_messages *m)
     return m->excess;
 }
 
-int64_t sbp_messages_remainder(const sbp_messages *m, int edge, int row, int column)
+int64_t sbp_trws_remainder(const sbp_trws *m, int edge, int row, int column)
 {
     const sbp_table *table = m->core->edges.at[edge].table;
     int64_t cost = table->cost[(int64_t)row * table->size[1] + column];
@@ -256,7 +256,7 @@ int64_t sbp_messages_remainder(const sbp_messages *m, int edge, int row, int col
 
 /* Takes from edge e the message that its later end got, and then all that its earlier end can be
  * given, which is added to that node's `cost`. */
-static const sbp_table *drain(sbp_arena *arena, const sbp_messages *m, int e, int64_t *const *cost,
+static const sbp_table *drain(sbp_arena *arena, const sbp_trws *m, int e, int64_t *const *cost,
                               int64_t gap)
 {
     const sbp_edge *edge = &m->core->edges.at[e];
@@ -277,19 +277,18 @@ static const sbp_table *drain(sbp_arena *arena, const sbp_messages *m, int e, in
     table.cost = left;
     for (int i = 0; i < table.size[0]; i++)
         for (int j = 0; j < table.size[1]; j++, whole++, left++) {
-            *left = *whole - taken[0][i] - taken[1][j];
-            *left = *whole == SBP_FORBIDDEN || *left < 0 || *left >= gap ? SBP_FORBIDDEN : *left;
+            int64_t rest = *whole - taken[0][i] - taken[1][j];
+            *left = *whole == SBP_FORBIDDEN || rest < 0 || rest >= gap ? SBP_FORBIDDEN : rest;
         }
     return sbp_copy(arena, &table, sizeof table);
 }
 
-sbp_problem sbp_messages_apply(int64_t *constant, sbp_arena *arena, const sbp_messages *m,
-                               const sbp_problem *graph, int64_t gap)
+sbp_problem sbp_trws_apply(int64_t *constant, sbp_arena *arena, const sbp_trws *m,
+                           const sbp_problem *graph, int64_t gap)
 {
     sbp_problem result = *graph;
     result.nodes.at = SBP_NEW(arena, sbp_node, graph->nodes.count);
-    result.edges.at =
-        sbp_copy(arena, graph->edges.at, (size_t)graph->edges.count * sizeof(sbp_edge));
+    result.edges.at = SBP_COPY(arena, graph->edges.at, graph->edges.count);
     int64_t **cost = SBP_NEW(arena, int64_t *, graph->nodes.count);
     for (int u = 0; u < graph->nodes.count; u++) {
         const sbp_node *node = &graph->nodes.at[u];

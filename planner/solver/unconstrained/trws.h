@@ -4,39 +4,39 @@
 
 #include "planner/solver/problem.h"
 
-typedef struct sbp_messages sbp_messages;
+typedef struct sbp_trws sbp_trws;
 
-sbp_messages *sbp_messages_new(sbp_arena *arena, const sbp_problem *core);
+sbp_trws *sbp_trws_new(sbp_arena *arena, const sbp_problem *core);
 
 /* What one sweep costs, in additions. */
-int64_t sbp_messages_work(const sbp_messages *messages);
+int64_t sbp_trws_work(const sbp_trws *trws);
 
 /* One pass over the nodes, in the other direction than the last. Gives a choice for every node, and
  * returns a bound below which no choices cost. If that is SBP_FORBIDDEN, `choice` means nothing. */
-int64_t sbp_messages_sweep(sbp_messages *messages, int *choice);
+int64_t sbp_trws_sweep(sbp_trws *trws, int *choice);
 
 /* Each node's belief in the last sweep, divided among its edges: 0 for its most promising choice.
  * Borrowed until the next call. */
-int64_t *const *sbp_messages_shares(const sbp_messages *messages);
+int64_t *const *sbp_trws_shares(const sbp_trws *trws);
 
 /* Momentum: moves every message on in the direction that it has gone since the last push. Before
  * every other sweep, this speeds up problems whose edges differ much in stiffness. `arena` is the
  * messages'. */
-void sbp_messages_push(sbp_messages *messages, sbp_arena *arena);
+void sbp_trws_push(sbp_trws *trws, sbp_arena *arena);
 
 /* What the last sweep has left on an entry of an edge's table, which a plan pays above the bound.
  */
-int64_t sbp_messages_remainder(const sbp_messages *messages, int edge, int row, int column);
+int64_t sbp_trws_remainder(const sbp_trws *trws, int edge, int row, int column);
 
 /* Any plan with node u at x costs at least the last sweep's bound plus excess[u][x]. The result is
  * borrowed until the next call. Costs one sweep. */
-int64_t *const *sbp_messages_excess(sbp_messages *messages);
+int64_t *const *sbp_trws_excess(sbp_trws *trws);
 
-/* After sbp_messages_excess(): `graph`, which differs from the core at most in its nodes' costs,
+/* After sbp_trws_excess(): `graph`, which differs from the core at most in its nodes' costs,
  * with the messages moved from its edges to its nodes. Sweeps over the result start where these
  * ended. A plan costs as before, less what is added to `*constant`; but choices and pairs are
  * forbidden if they lie `gap` or more above the bound. */
-sbp_problem sbp_messages_apply(int64_t *constant, sbp_arena *arena, const sbp_messages *messages,
-                               const sbp_problem *graph, int64_t gap);
+sbp_problem sbp_trws_apply(int64_t *constant, sbp_arena *arena, const sbp_trws *trws,
+                           const sbp_problem *graph, int64_t gap);
 
 #endif

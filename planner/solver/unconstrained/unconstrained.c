@@ -1,8 +1,8 @@
 /* State: the best plan so far, and a bound on all plans.
  *
- * Recurrence: to beat a cost on a problem,
+ * Recurrence: to find a plan below a given cost,
  *   1. eliminate what can be eliminated exactly (eliminate.c);
- *   2. pass messages on the core for plans and a bound (messages.c);
+ *   2. pass messages on the core for plans and a bound (trws.c);
  *   3. if the bound stalls, improve the plan by solving small regions;
  *   4. drop every choice that the bound shows cannot beat the plan, and solve what is left. If too
  *      few drop out, split a node's choices in two and solve both halves.
@@ -13,16 +13,14 @@
  * best plan and the least bound of the parts left open. */
 #include "planner/solver/unconstrained/unconstrained.h"
 
-#include <stdbool.h>
 #include <string.h>
 
-#include "libsbp/mesh.h"
 #include "planner/solver/unconstrained/eliminate.h"
 #include "planner/solver/unconstrained/subproblem.h"
 #include "planner/solver/unconstrained/trws.h"
 
 enum {
-    SWEEPS_A_ROUND = 4,
+    SWEEPS_PER_ROUND = 4,
     STALL_SHARE = 16, /* a round that closes less than this part of the gap has stalled */
     DEEPEST = 256,    /* bounds the stack */
     SMALLEST_REGION = 6,
@@ -34,18 +32,18 @@ typedef struct {
     const sbp_problem *core;
     sbp_budget *budget;
     int depth;
-    sbp_outcome best;
-} search;
+    sbp_bounded_plan best;
+} core_search;
 
-static sbp_outcome beat(sbp_arena *arena, const sbp_problem *problem, int64_t cost,
-                        sbp_budget *budget, int depth);
+static sbp_bounded_plan solve_below(sbp_arena *arena, const sbp_problem *problem, int64_t cost,
+                                    sbp_budget *budget, int depth);
 
-static bool is_over(const search *s)
+static bool is_over(const core_search *s)
 {
     return s->best.bound >= s->best.cost || sbp_budget_is_spent(s->budget);
 }
 
-static void offer(search *s, const int *choice)
+static void offer(core_search *s, const int *choice)
 {
     sbp_total cost = sbp_problem_cost(s->core, choice);
     if (cost < s->best.cost) {
@@ -56,13 +54,13 @@ static void offer(search *s, const int *choice)
 }
 
 /* Solves the core within `domain`, and returns the bound on that part. */
-static int64_t solve_part(search *s, const sbp_domain *domain)
+static int64_t solve_part(core_search *s, const sbp_domain *domain)
 {
     if (is_over(s) || s->depth >= DEEPEST)
         return s->best.bound;
     sbp_arena *scratch = sbp_arena_child(s->arena);
     sbp_problem part = sbp_problem_restrict(scratch, s->core, domain);
-    sbp_outcome result = beat(scratch, &part, s->best.cost, s->budget, s->depth + 1);
+    sbp_bounded_plan result = solve_below(scratch, &part, s->best.cost, s->budget, s->depth + 1);
     if (result.found) {
         for (int u = 0; u < part.nodes.count; u++)
             result.choice[u] = domain[u].choice[result.choice[u]];
@@ -72,37 +70,52 @@ static int64_t solve_part(search *s, const sbp_domain *domain)
     return sbp_max(s->best.bound, result.bound);
 }
 
-static void improve_region(search *s, const sbp_incidence *at, int seed, int size, int *place,
+/* Breadth first. */
+static void grow_region(sbp_region *region, const core_search *s, const sbp_incidence *at, int seed,
+                        int size)
+{
+    sbp_region_clear(region);
+    sbp_region_add(region, seed);
+    for (int next = 0; next < region->count; next++)
+        for (int u = region->node[next], i = at->first[u];
+             i < at->first[u + 1] && region->count < size; i++)
+            sbp_region_add(region, s->core->edges.at[at->ends[i] / 2].node[!(at->ends[i] % 2)]);
+}
+
+static void improve_region(core_search *s, const sbp_incidence *at, const sbp_region *region,
                            sbp_budget *budget)
 {
     sbp_arena *scratch = sbp_arena_child(s->arena);
-    sbp_region region = sbp_problem_region(scratch, s->core, at, s->best.choice, seed, size, place);
-    int count = region.problem.nodes.count;
-    int *current = SBP_NEW(scratch, int, count);
-    for (int i = 0; i < count; i++)
-        current[i] = s->best.choice[region.original[i]];
-    int64_t cost = (int64_t)sbp_problem_cost(&region.problem, current);
-    sbp_outcome result = beat(scratch, &region.problem, cost, budget, s->depth + 1);
+    int *current = SBP_NEW(scratch, int, region->count);
+    int64_t **own = SBP_NEW(scratch, int64_t *, region->count);
+    for (int i = 0; i < region->count; i++) {
+        const sbp_node *node = &s->core->nodes.at[region->node[i]];
+        own[i] = SBP_COPY(scratch, node->cost, node->choices);
+        current[i] = s->best.choice[region->node[i]];
+    }
+    const sbp_problem part = sbp_region_problem(scratch, region, own, s->core, at, s->best.choice);
+    int64_t cost = (int64_t)sbp_problem_cost(&part, current);
+    sbp_bounded_plan result = solve_below(scratch, &part, cost, budget, s->depth + 1);
     if (result.found) {
-        for (int i = 0; i < count; i++)
-            s->best.choice[region.original[i]] = result.choice[i];
+        for (int i = 0; i < region->count; i++)
+            s->best.choice[region->node[i]] = result.choice[i];
         s->best.cost -= cost - result.cost;
     }
     sbp_arena_free(scratch);
 }
 
 /* Covers the core with ever larger regions, on half of the work that is left. */
-static void improve_regions(search *s)
+static void improve_regions(core_search *s)
 {
     int count = s->core->nodes.count;
     sbp_incidence at = sbp_problem_incidence(s->arena, s->core);
-    int *place = SBP_NEW(s->arena, int, count);
-    memset(place, -1, (size_t)count * sizeof *place);
+    sbp_region region = sbp_region_new(s->arena, count);
     sbp_budget half = sbp_budget_take(s->budget, s->budget->left / 2);
     for (int size = SMALLEST_REGION; size <= LARGEST_REGION && size < count; size *= 2)
         for (int seed = 0; seed < count && half.left > 0 && !is_over(s); seed += size / 2) {
             sbp_budget part = sbp_budget_take(&half, half.left / 8 + 1);
-            improve_region(s, &at, seed, size, place, &part);
+            grow_region(&region, s, &at, seed, size);
+            improve_region(s, &at, &region, &part);
             sbp_budget_return(&half, &part);
         }
     sbp_budget_return(s->budget, &half);
@@ -110,7 +123,8 @@ static void improve_regions(search *s)
 
 /* Keeps the choices that might beat the best plan, the most promising first. Returns the share of
  * the tables' entries that they leave. */
-static double narrow(search *s, sbp_domain *domain, int64_t *const *excess, int64_t sweep_bound)
+static double narrow(core_search *s, sbp_domain *domain, int64_t *const *excess,
+                     int64_t sweep_bound)
 {
     const sbp_problem *core = s->core;
     for (int u = 0; u < core->nodes.count; u++) {
@@ -119,9 +133,11 @@ static double narrow(search *s, sbp_domain *domain, int64_t *const *excess, int6
         for (int x = 0; x < core->nodes.at[u].choices; x++) {
             if (sweep_bound + excess[u][x] >= s->best.cost)
                 continue;
-            bool first = count > 0 && excess[u][x] < excess[u][kept[0]];
-            kept[count] = first ? kept[0] : x;
-            kept[first ? 0 : count] = x;
+            kept[count] = x;
+            if (excess[u][x] < excess[u][kept[0]]) {
+                kept[count] = kept[0];
+                kept[0] = x;
+            }
             count++;
         }
         domain[u].count = count;
@@ -139,7 +155,7 @@ static double narrow(search *s, sbp_domain *domain, int64_t *const *excess, int6
 }
 
 /* Tries the most promising choice of the best-connected open node, and then its others. */
-static int64_t branch(search *s, sbp_domain *domain)
+static int64_t branch(core_search *s, sbp_domain *domain)
 {
     int *open_edges = SBP_NEW(s->arena, int, s->core->nodes.count);
     int pivot = 0;
@@ -147,7 +163,8 @@ static int64_t branch(search *s, sbp_domain *domain)
         const int *node = s->core->edges.at[end / 2].node;
         int u = node[end % 2];
         open_edges[u] += domain[node[0]].count > 1 && domain[node[1]].count > 1;
-        pivot = open_edges[u] > open_edges[pivot] ? u : pivot;
+        if (open_edges[u] > open_edges[pivot])
+            pivot = u;
     }
     if (open_edges[pivot] == 0)
         return solve_part(s, domain);
@@ -158,7 +175,7 @@ static int64_t branch(search *s, sbp_domain *domain)
     return sbp_min(bound, solve_part(s, domain));
 }
 
-static void search_core(search *s, sbp_messages *messages)
+static void search_core(core_search *s, sbp_trws *trws)
 {
     int count = s->core->nodes.count;
     int *choice = SBP_NEW(s->arena, int, count);
@@ -169,9 +186,9 @@ static void search_core(search *s, sbp_messages *messages)
     for (bool stalled = false; !stalled && share > 0.25;) {
         int64_t before = s->best.bound;
         int64_t bound = 0;
-        for (int i = 0; i < SWEEPS_A_ROUND; i++) {
-            bound = sbp_messages_sweep(messages, choice);
-            s->budget->left -= sbp_messages_work(messages);
+        for (int i = 0; i < SWEEPS_PER_ROUND; i++) {
+            bound = sbp_trws_sweep(trws, choice);
+            s->budget->left -= sbp_trws_work(trws);
             s->best.bound = sbp_max(s->best.bound, bound);
             offer(s, choice);
             if (is_over(s))
@@ -180,54 +197,63 @@ static void search_core(search *s, sbp_messages *messages)
         stalled = s->best.bound - before <= (s->best.cost - s->best.bound) / STALL_SHARE;
         if (stalled && s->depth == 0 && s->best.found)
             improve_regions(s);
-        share = narrow(s, domain, sbp_messages_excess(messages), bound);
-        s->budget->left -= sbp_messages_work(messages);
+        share = narrow(s, domain, sbp_trws_excess(trws), bound);
+        s->budget->left -= sbp_trws_work(trws);
         if (is_over(s))
             return;
     }
     s->best.bound = share <= 0.75 ? solve_part(s, domain) : branch(s, domain);
 }
 
-static sbp_outcome beat_reduced(sbp_arena *arena, const sbp_reduction *reduction,
-                                sbp_messages *messages, int64_t cost, sbp_budget *budget, int depth)
+static sbp_bounded_plan solve_reduced(sbp_arena *arena, const sbp_reduction *reduction,
+                                      sbp_trws *trws, int64_t cost, sbp_budget *budget, int depth)
 {
     const sbp_problem *core = &reduction->core;
-    search s = {.arena = arena,
-                .core = core,
-                .budget = budget,
-                .depth = depth,
-                .best = {.choice = SBP_NEW(arena, int, core->nodes.count),
-                         .cost = cost - reduction->constant}};
+    core_search s = {.arena = arena,
+                     .core = core,
+                     .budget = budget,
+                     .depth = depth,
+                     .best = {.choice = SBP_NEW(arena, int, core->nodes.count),
+                              .cost = cost - reduction->constant}};
     if (s.best.cost > 0)
-        search_core(&s, messages);
-    sbp_outcome whole = {.choice =
-                             SBP_NEW(arena, int, core->nodes.count + reduction->removals.count),
-                         .cost = s.best.cost + reduction->constant,
-                         .bound = sbp_min(s.best.bound, s.best.cost) + reduction->constant,
-                         .found = s.best.found};
+        search_core(&s, trws);
+    sbp_bounded_plan whole = {
+        .choice = SBP_NEW(arena, int, core->nodes.count + reduction->removals.count),
+        .cost = s.best.cost + reduction->constant,
+        .bound = sbp_min(s.best.bound, s.best.cost) + reduction->constant,
+        .found = s.best.found};
     sbp_reduction_expand(whole.choice, reduction, s.best.choice);
     return whole;
 }
 
-static sbp_outcome beat(sbp_arena *arena, const sbp_problem *problem, int64_t cost,
-                        sbp_budget *budget, int depth)
+static sbp_bounded_plan solve_below(sbp_arena *arena, const sbp_problem *problem, int64_t cost,
+                                    sbp_budget *budget, int depth)
 {
     sbp_reduction reduction = sbp_eliminate(arena, problem, budget);
-    return beat_reduced(arena, &reduction, sbp_messages_new(arena, &reduction.core), cost, budget,
-                        depth);
+    return solve_reduced(arena, &reduction, sbp_trws_new(arena, &reduction.core), cost, budget,
+                         depth);
 }
 
-sbp_outcome sbp_beat(sbp_arena *arena, const sbp_problem *problem, int64_t cost, sbp_budget *budget)
+sbp_bounded_plan sbp_solve_below(sbp_arena *arena, const sbp_problem *problem, int64_t cost,
+                                 sbp_budget *budget)
 {
-    return beat(arena, problem, cost, budget, 0);
+    return solve_below(arena, problem, cost, budget, 0);
 }
 
-sbp_outcome sbp_beat_all(sbp_arena *arena, const sbp_problem *problem, int64_t elimination,
-                         int64_t sweeps, sbp_budget *budget)
+sbp_solution sbp_solve_unconstrained(sbp_arena *arena, const sbp_problem *problem,
+                                     sbp_effort effort, atomic_bool *stop)
 {
+    sbp_arena *scratch = sbp_arena_child(arena);
+    sbp_problem unlimited = *problem;
+    unlimited.usage_limit = 0;
     sbp_reduction reduction =
-        sbp_eliminate(arena, problem, &(sbp_budget){elimination, budget->stop});
-    sbp_messages *messages = sbp_messages_new(arena, &reduction.core);
-    budget->left += sweeps * sbp_messages_work(messages);
-    return beat_reduced(arena, &reduction, messages, SBP_FORBIDDEN, budget, 0);
+        sbp_eliminate(scratch, &unlimited, &(sbp_budget){effort.elimination, stop});
+    sbp_trws *trws = sbp_trws_new(scratch, &reduction.core);
+    sbp_budget budget = {effort.additions + effort.sweeps * sbp_trws_work(trws), stop};
+    sbp_bounded_plan best = solve_reduced(scratch, &reduction, trws, SBP_FORBIDDEN, &budget, 0);
+    sbp_solution solution =
+        sbp_solution_of(scratch, problem, SBP_COPY(arena, best.choice, problem->nodes.count));
+    solution.lower_bound = best.bound;
+    sbp_arena_free(scratch);
+    return solution;
 }
