@@ -9,6 +9,11 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+bool sbp_bytes_begin(sbp_bytes bytes, const char *start)
+{
+    return bytes.size >= strlen(start) && memcmp(bytes.data, start, strlen(start)) == 0;
+}
+
 sbp_status sbp_file_unreadable(const char *path, sbp_error *err)
 {
     int cause = errno;

@@ -12,6 +12,8 @@ typedef struct {
     size_t size;
 } sbp_bytes;
 
+bool sbp_bytes_begin(sbp_bytes bytes, const char *start);
+
 /* A file to read until the arena is freed, or standard input for "-". */
 sbp_status sbp_file_open(FILE **out, sbp_arena *arena, const char *path, sbp_error *err);
 sbp_status sbp_file_unreadable(const char *path, sbp_error *err); /* from errno */

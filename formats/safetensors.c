@@ -130,7 +130,7 @@ static sbp_status check_tiling(const sbp_safetensors *file, sbp_arena *arena, sb
 static void add_tensor(sbp_safetensors *file, sbp_arena *arena, const sbp_stored *tensor)
 {
     file->places.arena = arena;
-    *sbp_map_slot(&file->places, tensor->name, strlen(tensor->name)) =
+    *sbp_name_slot(&file->places, tensor->name) =
         sbp_copy(arena, &file->tensors.count, sizeof(int));
     *SBP_PUSH(arena, file->tensors) = *tensor;
 }
@@ -175,7 +175,7 @@ static sbp_status add_listed(sbp_safetensors *out, sbp_arena *arena, sbp_map *op
     const char *path = sbp_path_inside(arena, out->path, name);
     if (!entry->key || !*name || !path)
         return SBP_BAD_INPUT(err, "%s: \"%s\" is not a file in its folder", out->path, name);
-    sbp_safetensors **file = (sbp_safetensors **)sbp_map_slot(opened, name, strlen(name));
+    sbp_safetensors **file = (sbp_safetensors **)sbp_name_slot(opened, name);
     if (!*file) {
         *file = SBP_NEW(arena, sbp_safetensors, 1);
         SBP_TRY(sbp_safetensors_open(*file, arena, path, err));
@@ -212,7 +212,7 @@ sbp_status sbp_safetensors_open_model(sbp_safetensors *out, sbp_arena *arena,
 
 const sbp_stored *sbp_safetensors_find(const sbp_safetensors *file, const char *name)
 {
-    const int *place = sbp_map_find(&file->places, name, strlen(name));
+    const int *place = sbp_name_find(&file->places, name);
     return place ? &file->tensors.at[*place] : NULL;
 }
 

@@ -101,7 +101,7 @@ static sbp_status overlay(sbp_value *map, sbp_map *places, const sbp_member *fro
         SBP_TRY(overlay(map, places, &source->members.at[i], r, err));
     for (int i = 0; i < source->members.count && source->kind == SBP_VALUE_MAP; i++) {
         const sbp_member *member = &source->members.at[i];
-        void **place = sbp_map_slot(places, member->key, strlen(member->key));
+        void **place = sbp_name_slot(places, member->key);
         if (*place) {
             map->members.at[*(int *)*place] = *member;
         } else {
@@ -140,7 +140,7 @@ static sbp_status read_map(sbp_value *map, reader *r, int depth, sbp_error *err)
             return SBP_BAD_INPUT(err, "%s:%d: a key must be plain text; put it in quotes", r->name,
                                  member.line);
         member.key = key->text;
-        void **earlier = sbp_map_slot(&keys, member.key, strlen(member.key));
+        void **earlier = sbp_name_slot(&keys, member.key);
         if (*earlier)
             return SBP_BAD_INPUT(err, "%s:%d: %s is given twice, first on line %d; keep one",
                                  r->name, member.line, member.key,
@@ -214,7 +214,7 @@ static sbp_status count(reader *r, extent more, int depth, sbp_error *err)
 static sbp_status read_alias(const sbp_value **out, reader *r, int depth, sbp_error *err)
 {
     const char *name = (const char *)r->event.data.alias.anchor;
-    const anchor *found = sbp_map_find(&r->anchors, name, strlen(name));
+    const anchor *found = sbp_name_find(&r->anchors, name);
     if (!found)
         return SBP_BAD_INPUT(err, "%s:%d: *%s names no earlier anchor; %s", r->name, line_of(r),
                              name, quote_globs);
@@ -243,7 +243,7 @@ static sbp_status read_value(const sbp_value **out, reader *r, int depth, sbp_er
                              r->name, line_of(r), tag);
     anchor *own = name ? SBP_NEW(r->scratch, anchor, 1) : &(anchor){0};
     if (name)
-        *sbp_map_slot(&r->anchors, name, strlen(name)) = own;
+        *sbp_name_slot(&r->anchors, name) = own;
     const extent before = r->read;
     r->read.depth = 0;
     SBP_TRY(count(r,

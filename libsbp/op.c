@@ -118,7 +118,7 @@ sbp_dtype sbp_op_output_type(const sbp_op_def *def, int output, const sbp_dtype 
     return chosen < 0 ? SBP_FP32 : inputs[chosen];
 }
 
-static sbp_status check_shape(const sbp_shape *shape, bool may_be_empty, sbp_error *err)
+sbp_status sbp_operand_check(const sbp_shape *shape, bool may_be_empty, sbp_error *err)
 {
     sbp_shape filled = *shape;
     for (int d = 0; may_be_empty && d < shape->dims && d < SBP_MAX_DIMS; d++)
@@ -140,12 +140,12 @@ static sbp_status bind(sbp_rule *rule, const sbp_op_def *def, const sbp_shape *i
                              def->inputs == 1 ? "" : "s", count);
     }
     for (int i = 0; i < count; i++) {
-        SBP_TRY(check_shape(&inputs[i], may_be_empty, err));
+        SBP_TRY(sbp_operand_check(&inputs[i], may_be_empty, err));
         rule->shape[i].dims = inputs[i].dims;
         memcpy(rule->shape[i].extent, inputs[i].extent, (size_t)inputs[i].dims * sizeof(int64_t));
     }
     if (to)
-        SBP_TRY(check_shape(to, may_be_empty, err));
+        SBP_TRY(sbp_operand_check(to, may_be_empty, err));
     rule->linear = def->linear & ((1U << count) - 1);
     rule->linear_jointly = def->linear_jointly;
     SBP_TRY(def->bind ? def->bind(rule, &def->rule, to, attr, err)
@@ -154,7 +154,7 @@ static sbp_status bind(sbp_rule *rule, const sbp_op_def *def, const sbp_shape *i
         return SBP_BAD_INPUT(err, "these inputs give an output of shape %s, not %s",
                              sbp_shape_text(&rule->shape[count]).text, sbp_shape_text(to).text);
     for (int o = count; o < rule->operands; o++)
-        SBP_TRY(check_shape(&rule->shape[o], may_be_empty, err));
+        SBP_TRY(sbp_operand_check(&rule->shape[o], may_be_empty, err));
     return SBP_OK;
 }
 

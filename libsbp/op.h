@@ -111,6 +111,8 @@ sbp_status sbp_attrs_set_word(sbp_attrs *attrs, const sbp_op_def *def, const cha
 sbp_dtype sbp_op_output_type(const sbp_op_def *def, int output, const sbp_dtype *inputs, int count,
                              const double *attr);
 
+sbp_status sbp_operand_check(const sbp_shape *shape, bool may_be_empty, sbp_error *err);
+
 /* Checks the inputs, and gives the rule with the outputs' shapes. `attr` NULL: the defaults. */
 sbp_status sbp_op_bind(sbp_rule *out, const sbp_op_def *def, const sbp_shape *inputs, int count,
                        const sbp_shape *to, const double *attr, sbp_error *err);

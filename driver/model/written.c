@@ -75,7 +75,7 @@ static sbp_expr *map_node(sbp_importer *im)
     const sbp_numbers slots = sbp_get_list(im, "attributes");
     const sbp_shape to = sbp_shape_from(im, sbp_get_list(im, "to"));
     if (!def)
-        sbp_op_find(&def, sbp_own_node(im)->type, NULL);
+        sbp_op_find(&def, im->run->node->type, NULL);
     return sbp_map_definition(im, def, (const sbp_attrs *)slots.at,
                               sbp_get_attribute(im, "to") ? &to : NULL);
 }
@@ -204,7 +204,7 @@ static sbp_status read_source(reader *r, const sbp_setting *entry, sbp_file_kind
 sbp_status sbp_written_graph(sbp_model_file *out, sbp_arena *arena, const sbp_config *config,
                              const sbp_map *rules, sbp_error *err)
 {
-    static const sbp_mapping any[] = {{.type = "*", .map = map_node}, {0}};
+    static const sbp_mapping any[] = {{SBP_MAP(map_node, "*")}, {0}};
     static const sbp_mapping *const tables[] = {any, NULL};
     const sbp_settings nodes = sbp_config_entries(arena, config, "model.graph");
     reader r = {.arena = arena,

@@ -16,10 +16,10 @@ enum { BLOCK_BYTES = 0 };
 enum { BLOCK_BYTES = 32 * 1024 };
 #endif
 
-typedef struct block {
-    struct block *next;
+typedef struct arena_block {
+    struct arena_block *next;
     alignas(max_align_t) char data[];
-} block;
+} arena_block;
 
 typedef struct deferred {
     struct deferred *next;
@@ -28,13 +28,14 @@ typedef struct deferred {
 } deferred;
 
 struct sbp_arena {
-    block *blocks;
+    arena_block *blocks;
     char *unused;
     size_t unused_bytes;
     deferred *deferred;
     sbp_arena *root, *parent, *first_child, *sibling;
-    sbp_trap *trap; /* on the root only, as is the next */
-    double *ration; /* what is left of it, or NULL */
+    sbp_trap *trap; /* on the root only, as are the next */
+    bool is_rationed;
+    double ration_bytes; /* that are left */
 };
 
 _Noreturn void sbp_arena_unwind(sbp_arena *arena)
@@ -86,7 +87,7 @@ static void destroy(sbp_arena *arena)
     }
     for (const deferred *d = arena->deferred; d; d = d->next)
         d->release(d->resource);
-    for (block *b = arena->blocks, *next; b; b = next) {
+    for (arena_block *b = arena->blocks, *next; b; b = next) {
         next = b->next;
         free(b);
     }
@@ -108,7 +109,7 @@ void sbp_arena_free(sbp_arena *arena)
 
 static void *new_block(sbp_arena *arena, size_t size_bytes)
 {
-    block *b = calloc(1, sizeof *b + size_bytes);
+    arena_block *b = calloc(1, sizeof *b + size_bytes);
     if (!b)
         return NULL;
     b->next = arena->blocks;
@@ -137,27 +138,20 @@ static void *try_alloc(sbp_arena *arena, size_t size_bytes)
 
 void sbp_arena_spend(sbp_arena *arena, double bytes)
 {
-    if (arena->root->ration && (*arena->root->ration -= bytes) < 0)
+    if (arena->root->is_rationed && (arena->root->ration_bytes -= bytes) < 0)
         sbp_arena_unwind(arena);
 }
 
-static sbp_status guarded(sbp_arena *arena, sbp_status (*work)(void *, sbp_error *), void *context,
-                          sbp_error *err)
+void sbp_arena_ration(sbp_arena *arena, double bytes)
 {
-    sbp_status status;
-    SBP_GUARD(status, arena, err, work(context, err));
-    return status;
+    arena->root->is_rationed = true;
+    arena->root->ration_bytes = bytes;
 }
 
-sbp_status sbp_arena_ration(bool *ran_out, sbp_arena *arena, double bytes,
-                            sbp_status (*work)(void *, sbp_error *), void *context, sbp_error *err)
+bool sbp_arena_end_ration(sbp_arena *arena)
 {
-    double *outer = arena->root->ration;
-    arena->root->ration = &bytes;
-    sbp_status status = guarded(arena, work, context, err);
-    arena->root->ration = outer;
-    *ran_out = bytes < 0;
-    return *ran_out ? SBP_ERR_INPUT : status;
+    arena->root->is_rationed = false;
+    return arena->root->ration_bytes < 0;
 }
 
 void *sbp_alloc(sbp_arena *arena, size_t count, size_t size_bytes)

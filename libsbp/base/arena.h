@@ -22,11 +22,11 @@ void sbp_arena_free(sbp_arena *arena);         /* accepts NULL */
 /* Calls `release(resource)` when the arena is freed, last deferred first. */
 void sbp_arena_defer(sbp_arena *arena, void (*release)(void *), void *resource);
 
-/* Calls `work`, and stops it once it has allocated or spent `bytes` in all from this arena's root.
- * Then it sets `*ran_out` and returns SBP_ERR_INPUT, for the caller to word. That bounds what a
- * small file can be made to expand to, whichever way it does so. */
-sbp_status sbp_arena_ration(bool *ran_out, sbp_arena *arena, double bytes,
-                            sbp_status (*work)(void *, sbp_error *), void *context, sbp_error *err);
+/* Between these two, this arena's root runs out of memory once `bytes` in all are allocated or
+ * spent. That bounds what a small file can be made to expand to, whichever way it does so. The
+ * second says whether it came to that, for the caller to word. Rations do not nest. */
+void sbp_arena_ration(sbp_arena *arena, double bytes);
+bool sbp_arena_end_ration(sbp_arena *arena);
 void sbp_arena_spend(sbp_arena *arena, double bytes); /* for work that allocates nothing */
 
 /* What an allocation does when memory has run out. */

@@ -9,7 +9,7 @@ typedef struct sbp_map_entry {
     size_t size_bytes;
     void *value;
     alignas(max_align_t) unsigned char key[];
-} entry;
+} map_entry;
 
 static uint64_t stir(uint64_t state, uint64_t word)
 {
@@ -38,11 +38,11 @@ static uint64_t hash_bytes(const unsigned char *bytes, size_t size)
 }
 
 /* Open addressing: the key's place, or the empty one where it belongs. */
-static entry **probe(const sbp_map *map, uint64_t hash, const void *key, size_t size)
+static map_entry **probe(const sbp_map *map, uint64_t hash, const void *key, size_t size)
 {
     for (size_t i = hash;; i++) {
-        entry **place = &map->entries[i & (map->capacity - 1)];
-        const entry *e = *place;
+        map_entry **place = &map->entries[i & (map->capacity - 1)];
+        const map_entry *e = *place;
         if (!e || (e->hash == hash && e->size_bytes == size &&
                    (size == 0 || memcmp(e->key, key, size) == 0)))
             return place;
@@ -53,23 +53,23 @@ static void grow(sbp_map *map)
 {
     sbp_map larger = *map;
     larger.capacity = map->capacity ? 4 * map->capacity : 32;
-    larger.entries = SBP_NEW(map->arena, entry *, larger.capacity);
+    larger.entries = SBP_NEW(map->arena, map_entry *, larger.capacity);
     for (size_t i = 0; i < map->capacity; i++) {
-        entry *e = map->entries[i];
+        map_entry *e = map->entries[i];
         if (e)
             *probe(&larger, e->hash, e->key, e->size_bytes) = e;
     }
     *map = larger;
 }
 
-static entry *find_or_add(sbp_map *map, const void *key, size_t size)
+static map_entry *find_or_add(sbp_map *map, const void *key, size_t size)
 {
     if (2 * map->count >= map->capacity)
         grow(map);
     uint64_t hash = hash_bytes(key, size);
-    entry **place = probe(map, hash, key, size);
+    map_entry **place = probe(map, hash, key, size);
     if (!*place) {
-        entry *e = sbp_alloc(map->arena, 1, sizeof *e + size);
+        map_entry *e = sbp_alloc(map->arena, 1, sizeof *e + size);
         e->hash = hash;
         e->size_bytes = size;
         if (size)
@@ -87,8 +87,19 @@ void **sbp_map_slot(sbp_map *map, const void *key, size_t size_bytes)
 
 void *sbp_map_find(const sbp_map *map, const void *key, size_t size_bytes)
 {
-    const entry *e = map->count ? *probe(map, hash_bytes(key, size_bytes), key, size_bytes) : NULL;
+    const map_entry *e =
+        map->count ? *probe(map, hash_bytes(key, size_bytes), key, size_bytes) : NULL;
     return e ? e->value : NULL;
+}
+
+void **sbp_name_slot(sbp_map *map, const char *name)
+{
+    return sbp_map_slot(map, name, strlen(name));
+}
+
+void *sbp_name_find(const sbp_map *map, const char *name)
+{
+    return sbp_map_find(map, name, strlen(name));
 }
 
 const void *sbp_intern(sbp_map *map, const void *data, size_t size_bytes)

@@ -18,6 +18,10 @@ void **sbp_map_slot(sbp_map *map, const void *key, size_t size_bytes);
 /* The key's value, or NULL. */
 void *sbp_map_find(const sbp_map *map, const void *key, size_t size_bytes);
 
+/* The same two, with a text as the key. */
+void **sbp_name_slot(sbp_map *map, const char *name);
+void *sbp_name_find(const sbp_map *map, const char *name);
+
 /* The map's one copy of these bytes: equal contents give equal pointers. */
 const void *sbp_intern(sbp_map *map, const void *data, size_t size_bytes);
 

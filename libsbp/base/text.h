@@ -31,6 +31,8 @@ const char *sbp_join(sbp_arena *arena, const char *list, const char *separator, 
 
 bool sbp_is_utf8(const char *text, size_t size);
 
+#define SBP_WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
 /* The index of `text` among `words`, which NULL ends, in any letter case. The failure lists them.
  */
 sbp_status sbp_word_find(int *out, const char *const *words, const char *text, sbp_error *err);

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "models/import/mapping.h"
+#include "models/import/importer.h"
 
 enum { LONGEST_RANGE = 1 << 20 }; /* that has numbers */
 
@@ -11,25 +11,9 @@ static bool is(const char *op, const char *name)
     return strcmp(op, name) == 0;
 }
 
-const sbp_attrs *sbp_attrs_with(sbp_importer *im, const sbp_attrs *attrs, const char *op,
-                                const char *name, const char *word)
-{
-    const sbp_op_def *def = NULL;
-    sbp_attrs *own = SBP_NEW(sbp_own_arena(im), sbp_attrs, 1);
-    if (sbp_op_find(&def, op, NULL) == SBP_OK) {
-        *own = attrs ? *attrs : sbp_attrs_default(def);
-        if (sbp_attrs_set_word(own, def, name, word, NULL) == SBP_OK)
-            return own;
-    }
-    SBP_DECLINE(im, "sbp does not map this op with the %s %s", name, word);
-}
-
 sbp_expr *sbp_expr_unary(sbp_importer *im, const char *op, sbp_expr *x, double attribute)
 {
-    sbp_expr_spec spec = {.op = op, .input = {x}, .attr = {{NULL, attribute}}};
-    if (sbp_op_find(&spec.def, op, NULL) == SBP_OK)
-        spec.attr[0].name = spec.def->attr[0].name;
-    return sbp_expr_apply(im, &spec);
+    return SBP_APPLY(im, op, {x}, .first_attr = &attribute);
 }
 
 sbp_expr *sbp_expr_clip(sbp_importer *im, sbp_expr *x, double least, double most)
@@ -176,7 +160,7 @@ sbp_expr *sbp_expr_range(sbp_importer *im, double start, double stop, double ste
         SBP_REFUSE(im, "a range has a step of 0");
     int64_t count = sbp_max(0, sbp_whole(ceil((stop - start) / step)));
     sbp_expr *x = sbp_expr_leaf(im, SBP_FILE_CONSTANT, (sbp_shape){1, {count}}, dtype);
-    x->numbers = count <= LONGEST_RANGE ? SBP_NEW(sbp_own_arena(im), double, count) : NULL;
+    x->numbers = count <= LONGEST_RANGE ? SBP_NEW(im->arena, double, count) : NULL;
     for (int64_t i = 0; x->numbers && i < count; i++)
         x->numbers[i] = start + (double)i * step;
     return x;

@@ -62,9 +62,6 @@ sbp_expr *sbp_expr_pad(sbp_importer *im, sbp_expr *x, sbp_numbers before, sbp_nu
 
 /* arithmetic.c */
 
-/* `attrs`, or the op's defaults, with one set by a word. It declines a word that the op lacks. */
-const sbp_attrs *sbp_attrs_with(sbp_importer *im, const sbp_attrs *attrs, const char *op,
-                                const char *name, const char *word);
 sbp_expr *sbp_expr_unary(sbp_importer *im, const char *op, sbp_expr *x, double attribute);
 sbp_expr *sbp_expr_activate(sbp_importer *im, const char *name,
                             sbp_expr *x); /* composed ones too */
@@ -100,17 +97,17 @@ typedef struct {
     sbp_numbers kernel, strides, dilations, pads; /* of the spatial dimensions; may be empty */
     sbp_padding padding;
     bool channels_last, rounds_up, counts_padding;
-} sbp_window;
+} sbp_sliding;
 
 /* `op` is a convolution or a pool, and `b` may be NULL. For those of them that do not give
  * features, `to` is the output's shape; conv_transpose has one without it. The groups follow from
  * the shapes, and otherwise are `groups`. */
 sbp_expr *sbp_expr_window(sbp_importer *im, const char *op, sbp_expr *a, sbp_expr *b,
-                          sbp_window window, const sbp_shape *to, double groups);
+                          sbp_sliding window, const sbp_shape *to, double groups);
 
 /* A transposed convolution, channels first. The output's spatial `extents` may be given; else it
  * has `extra` more than its windows cover. Both may be empty. */
-sbp_expr *sbp_expr_deconvolve(sbp_importer *im, sbp_expr *x, sbp_expr *filter, sbp_window window,
+sbp_expr *sbp_expr_deconvolve(sbp_importer *im, sbp_expr *x, sbp_expr *filter, sbp_sliding window,
                               double groups, sbp_numbers extra, sbp_numbers extents);
 
 /* Over the dimensions from `axis` on. The gain and the bias may be NULL. */

@@ -2,6 +2,7 @@
  * input changes comes just before its first use. */
 #include <string.h>
 
+#include "formats/value.h"
 #include "libsbp/passes/passes.h"
 #include "models/import/importer.h"
 
@@ -18,8 +19,10 @@ static const char *unique(emitter *e, const char *name)
 {
     sbp_arena *arena = e->im->arena;
     const char *base = sbp_name_copy(arena, name);
-    void **repeats = sbp_map_slot(&e->repeats, base, strlen(base));
-    int *count = *repeats = *repeats ? *repeats : SBP_NEW(arena, int, 1);
+    void **repeats = sbp_name_slot(&e->repeats, base);
+    if (!*repeats)
+        *repeats = SBP_NEW(arena, int, 1);
+    int *count = *repeats;
     for (name = base; sbp_graph_find(e->graph, name) >= 0;)
         name = sbp_print(arena, "%s#%d", base, ++*count + 1);
     return name;
@@ -83,34 +86,38 @@ static sbp_status emit_source(emitter *e, sbp_expr *x, const char *user, sbp_err
     return SBP_OK;
 }
 
-static const sbp_origin *origin_of(const emitter *e, sbp_run *run)
+static sbp_origin origin_of(const sbp_importer *im, const sbp_file_node *node)
 {
-    sbp_arena *keep = e->im->keep;
-    if (!run->origin) {
-        run->origin = SBP_NEW(keep, sbp_origin, 1);
-        *run->origin = (sbp_origin){sbp_name_copy(keep, run->node->type),
-                                    sbp_name_copy(keep, run->node->name)};
-    }
-    return run->origin;
+    return (sbp_origin){sbp_name_copy(im->keep, node->type), sbp_name_copy(im->keep, node->name)};
+}
+
+static sbp_port port_of(const sbp_importer *im, const char *name, const sbp_expr *x)
+{
+    return (sbp_port){.name = sbp_name_copy(im->keep, name), .shape = x->shape, .dtype = x->dtype};
 }
 
 static sbp_status emit_op(emitter *e, const sbp_application *made, sbp_error *err)
 {
     const sbp_expr *first = made->operand[made->inputs];
-    sbp_op op = {.def = made->def, .attr = made->attr, .origin = origin_of(e, made->run)};
+    sbp_run *run = made->run;
+    if (!run->origin) {
+        run->origin = SBP_NEW(e->im->keep, sbp_origin, 1);
+        *run->origin = origin_of(e->im, run->node);
+    }
+    sbp_op op = {.def = made->def, .attr = made->attr, .origin = run->origin};
     const char *name = first->name ? first->name
-                                   : sbp_print(e->im->arena, "%s%s.%s", made->run->scope->prefix,
-                                               made->run->node->name, made->def->name);
+                                   : sbp_print(e->im->arena, "%s%s.%s", run->scope->prefix,
+                                               run->node->name, made->def->name);
     for (int i = 0; i < made->inputs; i++) {
         if (!made->operand[i]->tensor)
             SBP_TRY(emit_source(e, made->operand[i], name, err));
         op.tensor[i] = made->operand[i]->tensor - 1;
     }
     op.name = unique(e, name);
-    int line = made->run->node->line;
-    SBP_TRY(sbp_error_at(line ? sbp_print(e->im->arena, "%s:%d: %s", e->im->file->path, line, name)
-                              : sbp_print(e->im->arena, "%s: %s", e->im->file->path, name),
-                         sbp_graph_add_op(e->graph, op, made->inputs, &first->shape, err), err));
+    sbp_status status = sbp_graph_add_op(e->graph, op, made->inputs, &first->shape, err);
+    if (status != SBP_OK)
+        return sbp_error_at(sbp_where(e->im->arena, e->im->file->path, run->node->line),
+                            sbp_error_at(name, status, err), err);
     for (int o = made->inputs; o < made->operands; o++)
         made->operand[o]->tensor = e->graph->tensors.count - made->operands + o + 1;
     return SBP_OK;
@@ -146,8 +153,7 @@ static sbp_status emit_inputs(emitter *e, sbp_import *out, sbp_error *err)
                 continue;
             if (!x->name)
                 return SBP_BAD_INPUT(err, "an input of the model has no name; export it again");
-            *SBP_PUSH(e->im->keep, out->inputs) = (sbp_port){
-                .name = sbp_name_copy(e->im->keep, x->name), .shape = x->shape, .dtype = x->dtype};
+            *SBP_PUSH(e->im->keep, out->inputs) = port_of(e->im, x->name, x);
             if (run->is_needed && x->depends)
                 SBP_TRY(emit_source(e, x, NULL, err));
         }
@@ -196,10 +202,9 @@ static void take_stock(sbp_import *out, const sbp_importer *im)
         out->nodes++;
         out->folded += run->is_needed && !run->origin;
         if (!run->is_needed)
-            *SBP_PUSH(im->keep, out->left_out) = (sbp_origin){
-                sbp_name_copy(im->keep, run->node->type), sbp_name_copy(im->keep, run->node->name)};
-        mismatches += run->mismatch != NULL;
-        mismatch = mismatch ? mismatch : run->mismatch;
+            *SBP_PUSH(im->keep, out->left_out) = origin_of(im, run->node);
+        if (run->mismatch && mismatches++ == 0)
+            mismatch = run->mismatch;
     }
     out->records = im->records;
     if (mismatch)
@@ -218,9 +223,13 @@ static void take_stock(sbp_import *out, const sbp_importer *im)
                        sbp_count_text(out->nodes).text, out->left_out.at[0].name));
 }
 
-static sbp_status build(sbp_import *out, sbp_importer *im, sbp_error *err)
+static sbp_status build(sbp_import *out, sbp_arena *scratch, sbp_arena *keep,
+                        const sbp_model_file *file, const sbp_import_options *options,
+                        sbp_error *err)
 {
+    sbp_importer *im = NULL;
     sbp_results results;
+    SBP_TRY(sbp_importer_walk(&im, scratch, keep, file, options, err));
     SBP_TRY(sbp_results_find(&results, im, err));
     emitter e = {
         .im = im, .graph = out->graph, .repeats.arena = im->arena, .batch = find_batch(im)};
@@ -234,20 +243,16 @@ static sbp_status build(sbp_import *out, sbp_importer *im, sbp_error *err)
             return SBP_BAD_INPUT(err, "%s: the result %s has shape %s, and so no elements%s",
                                  im->file->path, results.outputs.at[i].name,
                                  sbp_shape_text(&results.outputs.at[i].expr->shape).text,
-                                 im->options->inputs.count ? "; check model.inputs" : "");
+                                 options->inputs.count ? "; check model.inputs" : "");
     if (!out->graph->ops.count)
         return SBP_BAD_INPUT(
             err, "%s computes nothing from its inputs; name its results in model.outputs",
             im->file->path);
     out->graph->loss = results.loss ? results.loss->tensor - 1 : -1;
     out->updates = results.updates.count;
-    for (int i = 0; i < results.outputs.count; i++) {
-        const sbp_result *result = &results.outputs.at[i];
-        *SBP_PUSH(im->keep, out->outputs) =
-            (sbp_port){.name = sbp_name_copy(im->keep, result->name),
-                       .shape = result->expr->shape,
-                       .dtype = result->expr->dtype};
-    }
+    for (int i = 0; i < results.outputs.count; i++)
+        *SBP_PUSH(keep, out->outputs) =
+            port_of(im, results.outputs.at[i].name, results.outputs.at[i].expr);
     sbp_graph_spread_batch(out->graph);
     take_stock(out, im);
     if (results.warning)
@@ -255,40 +260,22 @@ static sbp_status build(sbp_import *out, sbp_importer *im, sbp_error *err)
     return SBP_OK;
 }
 
-typedef struct {
-    sbp_import *out;
-    sbp_arena *arena, *scratch;
-    const sbp_model_file *file;
-    const sbp_import_options *options;
-} job;
-
-static sbp_status walk_and_build(void *context, sbp_error *err)
-{
-    const job *j = context;
-    sbp_importer *im = NULL;
-    SBP_TRY(sbp_importer_walk(&im, j->scratch, j->arena, j->file, j->options, err));
-    return build(j->out, im, err);
-}
-
 sbp_status sbp_import_graph(sbp_import *out, sbp_arena *arena, const sbp_model_file *file,
                             const sbp_import_options *options, sbp_error *err)
 {
-    enum { BASE_BYTES = 512 << 20, BYTES_A_NODE = 32 << 10 };
-    job j = {.out = out,
-             .arena = arena,
-             .scratch = sbp_arena_child(arena),
-             .file = file,
-             .options = options};
-    double ration = BASE_BYTES + (double)BYTES_A_NODE * file->graph.nodes.count;
-    bool ran_out = false;
+    enum { BASE_BYTES = 512 << 20, BYTES_PER_NODE = 32 << 10 };
+    sbp_arena *scratch = sbp_arena_child(arena);
+    double ration = BASE_BYTES + (double)BYTES_PER_NODE * file->graph.nodes.count;
+    sbp_status status;
     *out = (sbp_import){.graph = sbp_graph_new(arena), .warnings = ""};
     out->graph->is_imported = true;
-    sbp_status status = sbp_arena_ration(&ran_out, arena, ration, walk_and_build, &j, err);
-    sbp_arena_free(j.scratch);
-    return ran_out
-               ? SBP_BAD_INPUT(err,
-                               "%s: its calls and folded constants expand to more than %s; inline "
-                               "its functions, and fold its constants, with the tool that made it",
-                               file->path, sbp_bytes_text((int64_t)ration).text)
-               : status;
+    sbp_arena_ration(arena, ration);
+    SBP_GUARD(status, arena, err, build(out, scratch, arena, file, options, err));
+    sbp_arena_free(scratch);
+    if (sbp_arena_end_ration(arena))
+        return SBP_BAD_INPUT(err,
+                             "%s: its calls and folded constants expand to more than %s; inline "
+                             "its functions, and fold its constants, with the tool that made it",
+                             file->path, sbp_bytes_text((int64_t)ration).text);
+    return status;
 }

@@ -1,15 +1,8 @@
-#include <inttypes.h>
 #include <math.h>
-#include <string.h>
 
 #include "models/import/importer.h"
 
 enum { MOST_NUMBERS = 1 << 22 }; /* of one expression */
-
-int64_t sbp_whole(double number)
-{
-    return isnan(number) ? 0 : (int64_t)fmax(-0x1p61, fmin(number, 0x1p61));
-}
 
 sbp_dtype sbp_import_type(const sbp_importer *im, sbp_dtype dtype)
 {
@@ -19,11 +12,8 @@ sbp_dtype sbp_import_type(const sbp_importer *im, sbp_dtype dtype)
 
 sbp_expr *sbp_expr_leaf(sbp_importer *im, sbp_file_kind kind, sbp_shape shape, sbp_dtype dtype)
 {
-    sbp_shape filled = shape;
     sbp_error err;
-    for (int d = 0; d < shape.dims && d < SBP_MAX_DIMS; d++)
-        filled.extent[d] += filled.extent[d] == 0;
-    if (sbp_shape_check(&filled, &err) != SBP_OK)
+    if (sbp_operand_check(&shape, true, &err) != SBP_OK)
         SBP_REFUSE(im, "%s", err.message);
     sbp_expr *x = SBP_NEW(im->arena, sbp_expr, 1);
     *x = (sbp_expr){.shape = shape, .dtype = sbp_import_type(im, dtype), .kind = kind};
@@ -48,9 +38,7 @@ sbp_expr *sbp_expr_stored(sbp_importer *im, sbp_file_kind kind, const sbp_file_t
 sbp_expr *sbp_expr_vector(sbp_importer *im, sbp_numbers numbers, sbp_dtype dtype)
 {
     sbp_expr *x = sbp_expr_leaf(im, SBP_FILE_CONSTANT, (sbp_shape){1, {numbers.count}}, dtype);
-    x->numbers = SBP_NEW(im->arena, double, numbers.count);
-    for (int i = 0; i < numbers.count; i++)
-        x->numbers[i] = numbers.at[i];
+    x->numbers = SBP_COPY(im->arena, numbers.at, numbers.count);
     return x;
 }
 
@@ -68,6 +56,9 @@ static sbp_status read_spec(sbp_application *made, sbp_importer *im, const sbp_e
     if (!made->def)
         SBP_TRY(sbp_op_find(&made->def, spec->op, err));
     sbp_attrs attrs = spec->attrs ? *spec->attrs : sbp_attrs_default(made->def);
+    if (spec->first_attr && made->def->attr[0].name)
+        SBP_TRY(
+            sbp_attrs_set(&attrs, made->def, made->def->attr[0].name, spec->first_attr, 1, err));
     for (int a = 0; a < SBP_MAX_ATTRS && spec->attr[a].name; a++)
         SBP_TRY(sbp_attrs_set(&attrs, made->def, spec->attr[a].name, &spec->attr[a].value, 1, err));
     for (int l = 0; l < SBP_MAX_LISTS && spec->list[l].name; l++)
@@ -191,9 +182,10 @@ static const char *compute(sbp_importer *im, const sbp_application *made)
     for (int o = made->inputs; o < made->operands; o++) {
         sbp_expr *x = made->operand[o];
         for (int64_t i = 0; i < sbp_expr_elements(x); i++)
-            x->numbers[i] = sbp_dtype_is_integer(x->dtype) ? trunc(x->numbers[i])
-                            : x->is_double                 ? x->numbers[i]
-                                                           : (float)x->numbers[i];
+            if (sbp_dtype_is_integer(x->dtype))
+                x->numbers[i] = trunc(x->numbers[i]);
+            else if (!x->is_double)
+                x->numbers[i] = (float)x->numbers[i];
     }
     return NULL;
 }
@@ -224,7 +216,7 @@ double sbp_expr_number(sbp_importer *im, sbp_expr *x)
     if (sbp_expr_elements(x) != 1)
         SBP_REFUSE(im, "it needs one number, and has a tensor of shape %s",
                    sbp_shape_text(&x->shape).text);
-    return sbp_number_at(im, sbp_expr_numbers(im, x), 0);
+    return sbp_expr_numbers(im, x).at[0];
 }
 
 bool sbp_expr_is_number(double *out, sbp_importer *im, sbp_expr *x)
@@ -233,4 +225,17 @@ bool sbp_expr_is_number(double *out, sbp_importer *im, sbp_expr *x)
         return false;
     *out = x->numbers[0];
     return true;
+}
+
+const sbp_attrs *sbp_attrs_with(sbp_importer *im, const sbp_attrs *attrs, const char *op,
+                                const char *name, const char *word)
+{
+    const sbp_op_def *def = NULL;
+    sbp_attrs *own = SBP_NEW(im->arena, sbp_attrs, 1);
+    if (sbp_op_find(&def, op, NULL) == SBP_OK) {
+        *own = attrs ? *attrs : sbp_attrs_default(def);
+        if (sbp_attrs_set_word(own, def, name, word, NULL) == SBP_OK)
+            return own;
+    }
+    SBP_DECLINE(im, "sbp does not map this op with the %s %s", name, word);
 }

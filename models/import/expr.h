@@ -23,6 +23,7 @@ typedef enum {
 typedef struct {
     sbp_fault_kind kind;
     const char *message;
+    const char *type; /* of the node that the message names as its cause, or NULL */
 } sbp_fault;
 
 /* What an expression's numbers depend on. With none of these, it is a constant. */
@@ -59,6 +60,10 @@ typedef struct sbp_application {
 
 typedef SBP_LIST(sbp_application *) sbp_applications;
 
+const sbp_fault *sbp_fault_new(sbp_importer *im, sbp_fault_kind kind, const char *type,
+                               const char *message);
+sbp_expr *sbp_expr_faulty(sbp_importer *im, const sbp_fault *fault);
+
 _Noreturn void sbp_import_fail(sbp_importer *im, sbp_fault_kind kind, const char *format, ...)
     SBP_PRINTF(3);
 #define SBP_REFUSE(im, ...) sbp_import_fail(im, SBP_FAULT_ERROR, __VA_ARGS__)
@@ -71,7 +76,8 @@ typedef struct {
     const sbp_op_def *def;           /* in place of `op` */
     sbp_expr *input[SBP_MAX_INPUTS]; /* up to the first NULL */
     const sbp_shape *to;
-    const sbp_attrs *attrs; /* to start from; else the defaults */
+    const sbp_attrs *attrs;   /* to start from; else the defaults */
+    const double *first_attr; /* whatever its name; may be NULL */
     struct {
         const char *name;
         double value;
@@ -81,6 +87,10 @@ typedef struct {
         sbp_numbers items;
     } list[SBP_MAX_LISTS];
 } sbp_expr_spec;
+
+/* `attrs`, or the op's defaults, with one set by a word. It declines a word that the op lacks. */
+const sbp_attrs *sbp_attrs_with(sbp_importer *im, const sbp_attrs *attrs, const char *op,
+                                const char *name, const char *word);
 
 /* The first output. The others are in its `made_by`. */
 __attribute__((returns_nonnull)) sbp_expr *sbp_expr_apply(sbp_importer *im,
@@ -111,8 +121,5 @@ static inline int64_t sbp_expr_elements(const sbp_expr *x)
 {
     return sbp_shape_elements(&x->shape);
 }
-
-/* A number from a file as an integer, far enough from overflow to add and subtract two. */
-int64_t sbp_whole(double number);
 
 #endif

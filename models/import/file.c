@@ -1,28 +1,29 @@
 #include "models/import/file.h"
 
-#include <string.h>
-
+#include "formats/encoding.h"
 #include "libsbp/number.h"
 
 static const struct {
     int size_bytes;
     sbp_dtype type;
-    bool is_signed;
-} items[] = {[SBP_ITEM_FP32] = {.size_bytes = 4, .type = SBP_FP32, .is_signed = true},
-             [SBP_ITEM_FP16] = {.size_bytes = 2, .type = SBP_FP16, .is_signed = true},
-             [SBP_ITEM_BF16] = {.size_bytes = 2, .type = SBP_BF16, .is_signed = true},
-             [SBP_ITEM_FP64] = {.size_bytes = 8, .type = SBP_FP32, .is_signed = true},
-             [SBP_ITEM_BOOL] = {.size_bytes = 1, .type = SBP_BYTES},
-             [SBP_ITEM_INT8] = {.size_bytes = 1, .type = SBP_BYTES, .is_signed = true},
-             [SBP_ITEM_UINT8] = {.size_bytes = 1, .type = SBP_BYTES},
-             [SBP_ITEM_INT16] = {.size_bytes = 2, .type = SBP_INT32, .is_signed = true},
-             [SBP_ITEM_UINT16] = {.size_bytes = 2, .type = SBP_INT32},
-             [SBP_ITEM_INT32] = {.size_bytes = 4, .type = SBP_INT32, .is_signed = true},
-             [SBP_ITEM_UINT32] = {.size_bytes = 4, .type = SBP_INT32},
-             [SBP_ITEM_INT64] = {.size_bytes = 8, .type = SBP_INT64, .is_signed = true},
-             [SBP_ITEM_UINT64] = {.size_bytes = 8, .type = SBP_INT64},
-             [SBP_ITEM_PACKED] = {.size_bytes = 1, .type = SBP_BYTES},
-             [SBP_ITEM_OTHER] = {.size_bytes = 1, .type = SBP_BYTES}};
+    bool is_signed; /* of integers */
+} items[] = {
+    [SBP_ITEM_FP32] = {.size_bytes = 4, .type = SBP_FP32},
+    [SBP_ITEM_FP16] = {.size_bytes = 2, .type = SBP_FP16},
+    [SBP_ITEM_BF16] = {.size_bytes = 2, .type = SBP_BF16},
+    [SBP_ITEM_FP64] = {.size_bytes = 8, .type = SBP_FP32},
+    [SBP_ITEM_BOOL] = {.size_bytes = 1, .type = SBP_BYTES},
+    [SBP_ITEM_INT8] = {.size_bytes = 1, .type = SBP_BYTES, .is_signed = true},
+    [SBP_ITEM_UINT8] = {.size_bytes = 1, .type = SBP_BYTES},
+    [SBP_ITEM_INT16] = {.size_bytes = 2, .type = SBP_INT32, .is_signed = true},
+    [SBP_ITEM_UINT16] = {.size_bytes = 2, .type = SBP_INT32},
+    [SBP_ITEM_INT32] = {.size_bytes = 4, .type = SBP_INT32, .is_signed = true},
+    [SBP_ITEM_UINT32] = {.size_bytes = 4, .type = SBP_INT32},
+    [SBP_ITEM_INT64] = {.size_bytes = 8, .type = SBP_INT64, .is_signed = true},
+    [SBP_ITEM_UINT64] = {.size_bytes = 8, .type = SBP_INT64},
+    [SBP_ITEM_PACKED] = {.size_bytes = 1, .type = SBP_BYTES},
+    [SBP_ITEM_OTHER] = {.size_bytes = 1, .type = SBP_BYTES},
+};
 
 int sbp_item_bytes(sbp_item item)
 {
@@ -78,13 +79,13 @@ sbp_attribute *sbp_file_add_attribute(sbp_arena *arena, sbp_file_node *node, con
 sbp_record *sbp_file_add_record(sbp_arena *arena, sbp_file_graph *graph, const char *tensor)
 {
     graph->records.arena = arena;
-    return *sbp_map_slot(&graph->records, tensor, strlen(tensor)) = SBP_NEW(arena, sbp_record, 1);
+    return *sbp_name_slot(&graph->records, tensor) = SBP_NEW(arena, sbp_record, 1);
 }
 
 const sbp_record *sbp_file_record(const sbp_file_graph *graph, const char *tensor)
 {
     static const sbp_record none;
-    const sbp_record *record = sbp_map_find(&graph->records, tensor, strlen(tensor));
+    const sbp_record *record = sbp_name_find(&graph->records, tensor);
     return record ? record : &none;
 }
 
@@ -106,6 +107,28 @@ const char *sbp_name_copy(sbp_arena *arena, const char *name)
     char *copy = sbp_copy(arena, name, strlen(name) + 1);
     bool is_utf8 = sbp_is_utf8(name, strlen(name));
     for (unsigned char *c = (unsigned char *)copy; *c; c++)
-        *c = *c < ' ' || *c == 0x7f || (*c > 0x7f && !is_utf8) ? '?' : *c;
+        if (*c < ' ' || *c == 0x7f || (*c > 0x7f && !is_utf8))
+            *c = '?';
     return copy;
+}
+
+/* An ONNX file begins with the tag of its field 1. */
+const char *sbp_content_ending(sbp_bytes bytes)
+{
+    char start[32];
+    const char *encoding = sbp_encoding_take(&bytes);
+    if (encoding) {
+        bytes.size = (size_t)sbp_min((int64_t)bytes.size, sizeof start / 2);
+        bytes = (sbp_bytes){start, sbp_text_decode_part(start, encoding, bytes)};
+    }
+    if (sbp_bytes_begin(bytes, "<?xml") || sbp_bytes_begin(bytes, "<net"))
+        return ".xml";
+    return sbp_bytes_begin(bytes, "\x08")     ? ".onnx"
+           : sbp_bytes_begin(bytes, "node {") ? ".pbtxt"
+                                              : "";
+}
+
+int64_t sbp_whole(double number)
+{
+    return isnan(number) ? 0 : (int64_t)fmax(-0x1p61, fmin(number, 0x1p61));
 }

@@ -3,6 +3,7 @@
 #ifndef SBP_MODELS_IMPORT_FILE_H
 #define SBP_MODELS_IMPORT_FILE_H
 
+#include "formats/file.h"
 #include "libsbp/graph.h"
 
 typedef struct {
@@ -121,5 +122,11 @@ sbp_numbers sbp_numbers_new(sbp_arena *arena, int64_t count);
 
 /* Bytes that are not UTF-8, and control characters, become "?". */
 const char *sbp_name_copy(sbp_arena *arena, const char *name);
+
+/* A number from a file as an integer, far enough from overflow to add and subtract two. */
+int64_t sbp_whole(double number);
+
+/* The ending that a model file with this content has, or "". */
+const char *sbp_content_ending(sbp_bytes bytes);
 
 #endif

@@ -1,9 +1,9 @@
-/* What the files of the import share. Mappings use mapping.h instead. */
+/* The state of an import, and what its files share. */
 #ifndef SBP_MODELS_IMPORT_IMPORTER_H
 #define SBP_MODELS_IMPORT_IMPORTER_H
 
+#include "models/import/compose.h"
 #include "models/import/import.h"
-#include "models/import/mapping.h"
 
 /* A graph that is being walked: the file's own, a branch, or one call of a function. */
 typedef struct sbp_import_scope {
@@ -18,13 +18,13 @@ typedef struct sbp_import_scope {
 typedef struct {
     sbp_expr *expr;      /* NULL until it is made */
     struct sbp_run *run; /* that makes it */
-} sbp_slot;
+} sbp_scope_slot;
 
 /* One node, in one scope. */
 typedef struct sbp_run {
     const sbp_file_node *node;
     sbp_import_scope *scope;
-    const sbp_mapping *mapping; /* NULL if there is none */
+    const struct sbp_mapping *mapping; /* NULL if there is none */
     sbp_expr **output;
     SBP_LIST(struct sbp_run *) needs;
     const char *mismatch; /* with what the file records */
@@ -53,16 +53,18 @@ struct sbp_importer {
     const sbp_fault *fault;
 };
 
-/* walk.c: maps every node of the file. */
-sbp_status sbp_importer_walk(sbp_importer **out, sbp_arena *arena, sbp_arena *keep,
-                             const sbp_model_file *file, const sbp_import_options *options,
-                             sbp_error *err);
-sbp_slot *sbp_importer_slot(const sbp_import_scope *scope, const char *tensor); /* may be NULL */
+sbp_scope_slot *sbp_importer_slot(const sbp_import_scope *scope,
+                                  const char *tensor); /* may be NULL */
 
 /* Calls `work`, and returns the fault with which it unwinds, or NULL. */
 const sbp_fault *sbp_importer_try(sbp_importer *im, void (*work)(sbp_importer *, void *),
                                   void *context);
 _Noreturn void sbp_importer_unwind(sbp_importer *im, const sbp_fault *fault);
+
+/* walk.c: maps every node of the file. */
+sbp_status sbp_importer_walk(sbp_importer **out, sbp_arena *arena, sbp_arena *keep,
+                             const sbp_model_file *file, const sbp_import_options *options,
+                             sbp_error *err);
 
 /* inputs.c */
 sbp_status sbp_inputs_check(sbp_importer *im, sbp_error *err); /* and learns the symbols */
@@ -72,8 +74,8 @@ bool sbp_record_resolve(sbp_shape *out, const sbp_importer *im, const sbp_record
 bool sbp_symbol_is_batch(const char *symbol); /* accepts NULL */
 sbp_text sbp_record_text(const sbp_record *record);
 
-/* unknown.c: the outputs of a node that no mapping suits. */
-void sbp_map_unknown(sbp_importer *im, const sbp_fault *why);
+/* unknown.c: the outputs of a node that no mapping suits, for the sbp_fault `why`. */
+void sbp_map_unknown(sbp_importer *im, void *why);
 
 /* results.c: the tensors that a step computes, and the nodes that they need. */
 typedef struct {

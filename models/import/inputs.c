@@ -35,7 +35,7 @@ sbp_text sbp_record_text(const sbp_record *record)
 static int64_t extent_in(const sbp_importer *im, const sbp_record *record, int dim)
 {
     const char *symbol = record->symbol[dim];
-    const int64_t *known = symbol ? sbp_map_find(&im->symbols, symbol, strlen(symbol)) : NULL;
+    const int64_t *known = symbol ? sbp_name_find(&im->symbols, symbol) : NULL;
     return known ? *known : record->shape.extent[dim];
 }
 
@@ -53,12 +53,6 @@ bool sbp_record_resolve(sbp_shape *out, const sbp_importer *im, const sbp_record
     return fill_in(out, im, record) && !im->is_reshaped;
 }
 
-static void learn(sbp_importer *im, const char *symbol, const int64_t *extent)
-{
-    void **known = sbp_map_slot(&im->symbols, symbol, strlen(symbol));
-    *known = *known ? *known : (void *)extent;
-}
-
 static sbp_status check_shape(sbp_importer *im, const sbp_given_input *given, sbp_error *err)
 {
     const sbp_record *record = sbp_file_record(&im->file->graph, given->name);
@@ -70,8 +64,8 @@ static sbp_status check_shape(sbp_importer *im, const sbp_given_input *given, sb
     for (int d = 0; record->has_shape && d < given->shape.dims; d++) {
         int64_t fixed = record->shape.extent[d];
         im->is_reshaped |= fixed >= 0 && fixed != given->shape.extent[d];
-        if (record->symbol[d])
-            learn(im, record->symbol[d], &given->shape.extent[d]);
+        if (record->symbol[d] && !sbp_name_find(&im->symbols, record->symbol[d]))
+            *sbp_name_slot(&im->symbols, record->symbol[d]) = (void *)&given->shape.extent[d];
     }
     return SBP_OK;
 }
@@ -94,7 +88,7 @@ static sbp_status check_given(sbp_importer *im, const sbp_given_input *given, sb
         return SBP_BAD_INPUT(err, "%s: %s names a dimension, so give it one number", given->where,
                              given->name);
     if (is_symbol) {
-        *sbp_map_slot(&im->symbols, given->name, strlen(given->name)) = (void *)given->shape.extent;
+        *sbp_name_slot(&im->symbols, given->name) = (void *)given->shape.extent;
         return SBP_OK;
     }
     for (int i = 0; i < names.count; i++) {
@@ -116,18 +110,10 @@ sbp_status sbp_inputs_check(sbp_importer *im, sbp_error *err)
     return SBP_OK;
 }
 
-const char *sbp_sizes_hint(const sbp_importer *im)
-{
-    return im->file->is_typed ? ""
-           : im->is_reshaped  ? "; the file fixes its inputs' shapes, and may not work with others"
-           : im->options->inputs.count ? "; either the model does not take the sizes in "
-                                         "model.inputs, or the file contradicts itself"
-                                       : "; the file contradicts itself";
-}
-
 sbp_expr *sbp_inputs_make(sbp_importer *im, const char *name)
 {
-    static const sbp_fault unsized = {SBP_FAULT_UNSIZED, "an input has dynamic dimensions"};
+    static const sbp_fault unsized = {.kind = SBP_FAULT_UNSIZED,
+                                      .message = "an input has dynamic dimensions"};
     const sbp_record *record = sbp_file_record(im->run->scope->graph, name);
     sbp_shape shape;
     bool is_known = fill_in(&shape, im, record);
@@ -143,12 +129,10 @@ sbp_expr *sbp_inputs_make(sbp_importer *im, const char *name)
     x->record = record;
     x->fault = is_known ? NULL : &unsized;
     if (record->item == SBP_ITEM_OTHER) {
-        const sbp_fault other = {
-            SBP_FAULT_IDLE,
-            sbp_print(im->arena,
-                      "%s: the input %s is not a tensor of numbers in at most %d dimensions",
-                      im->file->path, name, SBP_MAX_DIMS)};
-        x->fault = sbp_copy(im->arena, &other, sizeof other);
+        const char *other = sbp_print(
+            im->arena, "%s: the input %s is not a tensor of numbers in at most %d dimensions",
+            im->file->path, name, SBP_MAX_DIMS);
+        x->fault = sbp_fault_new(im, SBP_FAULT_IDLE, NULL, other);
     }
     return x;
 }
@@ -203,7 +187,7 @@ static void note_lack(lack *l, const sbp_importer *im, const char *name, const s
         if (extent_in(im, record, d) >= 0)
             continue;
         l->is_all_named &= symbol != NULL;
-        void **seen = symbol ? sbp_map_slot(&l->symbols, symbol, strlen(symbol)) : NULL;
+        void **seen = symbol ? sbp_name_slot(&l->symbols, symbol) : NULL;
         if (!seen || *seen)
             continue;
         *seen = l;
@@ -239,7 +223,8 @@ sbp_status sbp_inputs_refuse(const sbp_importer *im, sbp_error *err)
     bool by_symbol = l.is_all_named && l.by_input.count > 3;
     sbp_names missing = by_symbol ? l.by_symbol : l.by_input;
     bool is_all = missing.count <= MOST_SUGGESTED;
-    missing.count = is_all ? missing.count : MOST_SUGGESTED;
+    if (!is_all)
+        missing.count = MOST_SUGGESTED;
     return SBP_BAD_INPUT(err,
                          "%s has dynamic dimensions: %s; give them in model.inputs, with your own "
                          "sizes in place of these%s:\n  --set 'model.inputs={%s}'",

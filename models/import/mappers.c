@@ -1,40 +1,59 @@
 /* The mappers that formats share. */
-#include <string.h>
+#include <math.h>
 
-#include "models/import/importer.h"
+#include "models/import/mapping.h"
 
 sbp_expr *sbp_map_identity(sbp_importer *im)
 {
     return sbp_in(im, 0);
 }
 
+static double row_number(const sbp_importer *im)
+{
+    const sbp_mapping *row = im->run->mapping;
+    return row->attribute ? sbp_get(im, row->attribute, row->value) : row->value;
+}
+
 sbp_expr *sbp_map_unary(sbp_importer *im)
 {
-    return sbp_expr_unary(im, sbp_own_mapping(im)->op, sbp_in(im, 0), sbp_own_mapping(im)->value);
+    return sbp_expr_unary(im, im->run->mapping->op, sbp_in(im, 0), row_number(im));
+}
+
+sbp_expr *sbp_map_pair(sbp_importer *im)
+{
+    sbp_expr **x = sbp_in_range(im, 0, 2);
+    return SBP_APPLY(im, im->run->mapping->op, {x[0], x[1]},
+                     .first_attr = &(double){row_number(im)});
+}
+
+sbp_expr *sbp_map_gelu(sbp_importer *im)
+{
+    bool is_tanh = sbp_get_is(im, im->run->mapping->attribute, "tanh");
+    return sbp_expr_activate(im, is_tanh ? "gelu_new" : "gelu", sbp_in(im, 0));
 }
 
 sbp_expr *sbp_map_activation(sbp_importer *im)
 {
-    return sbp_expr_activate(im, sbp_own_mapping(im)->op, sbp_in(im, 0));
+    return sbp_expr_activate(im, im->run->mapping->op, sbp_in(im, 0));
 }
 
 sbp_expr *sbp_map_binary(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 2);
-    return sbp_expr_binary(im, sbp_own_mapping(im)->op, x[0], x[1]);
+    return sbp_expr_binary(im, im->run->mapping->op, x[0], x[1]);
 }
 
 sbp_expr *sbp_map_swapped(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 2);
-    return sbp_expr_binary(im, sbp_own_mapping(im)->op, x[1], x[0]);
+    return sbp_expr_binary(im, im->run->mapping->op, x[1], x[0]);
 }
 
 sbp_expr *sbp_map_fold(sbp_importer *im)
 {
     sbp_expr *total = sbp_in(im, 0);
     for (int i = 1; i < sbp_in_count(im); i++)
-        total = sbp_expr_binary(im, sbp_own_mapping(im)->op, total, sbp_in(im, i));
+        total = sbp_expr_binary(im, im->run->mapping->op, total, sbp_in(im, i));
     return total;
 }
 
@@ -70,26 +89,16 @@ sbp_expr *sbp_map_tile(sbp_importer *im)
     return sbp_expr_tile(im, x, sbp_in_numbers(im, 1));
 }
 
-sbp_expr *sbp_map_transpose(sbp_importer *im)
+static sbp_expr *transpose(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
     return sbp_expr_transpose(im, x, sbp_get_or_in(im, "perm", 1));
 }
 
-sbp_expr *sbp_map_einsum(sbp_importer *im)
+static sbp_expr *einsum(sbp_importer *im)
 {
     return sbp_expr_einsum(im, sbp_get_text(im, "equation", ""),
                            sbp_in_range(im, 0, sbp_in_count(im)), sbp_in_count(im));
-}
-
-/* A slope of one dimension that does not suit the last is by channel. */
-sbp_expr *sbp_map_prelu(sbp_importer *im)
-{
-    sbp_expr **x = sbp_in_range(im, 0, 2);
-    if (x[1]->shape.dims == 1 && x[0]->shape.dims > 2 &&
-        sbp_expr_elements(x[1]) != sbp_extent_of(im, x[0], -1))
-        x[1] = sbp_expr_along(im, x[1], x[0], 1);
-    return sbp_expr_prelu(im, x[0], x[1]);
 }
 
 sbp_expr *sbp_map_clamp(sbp_importer *im)
@@ -97,7 +106,8 @@ sbp_expr *sbp_map_clamp(sbp_importer *im)
     sbp_expr *x = sbp_in(im, 0);
     for (int i = 1; i <= 2; i++) {
         sbp_expr *bound = sbp_in_optional(im, i);
-        x = bound ? sbp_expr_binary(im, i == 1 ? "maximum" : "minimum", x, bound) : x;
+        if (bound)
+            x = sbp_expr_binary(im, i == 1 ? "maximum" : "minimum", x, bound);
     }
     return x;
 }
@@ -138,7 +148,7 @@ sbp_expr *sbp_map_nonzero(sbp_importer *im)
 sbp_expr *sbp_map_squeeze(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
-    const char *attribute = sbp_own_mapping(im)->op;
+    const char *attribute = im->run->mapping->attribute;
     return sbp_expr_squeeze(im, x, sbp_get_or_in(im, attribute ? attribute : "axes", 1));
 }
 
@@ -186,23 +196,9 @@ sbp_expr *sbp_map_gather(sbp_importer *im)
                            batch_dims);
 }
 
-sbp_expr *sbp_map_gather_nd(sbp_importer *im)
-{
-    sbp_expr **x = sbp_in_range(im, 0, 2);
-    return SBP_APPLY(im, "gather_nd", {x[0], x[1]},
-                     .attr = {{"batch_dims", sbp_get(im, "batch_dims", 0)}});
-}
-
-sbp_expr *sbp_map_gather_elements(sbp_importer *im)
-{
-    sbp_expr **x = sbp_in_range(im, 0, 2);
-    return SBP_APPLY(im, "gather_elements", {x[0], x[1]},
-                     .attr = {{"axis", sbp_get(im, "axis", 0)}});
-}
-
 static bool scatter_adds(sbp_importer *im)
 {
-    bool adds = sbp_own_mapping(im)->value != 0 || sbp_get_is(im, "reduction", "add") ||
+    bool adds = im->run->mapping->value != 0 || sbp_get_is(im, "reduction", "add") ||
                 sbp_get_is(im, "reduction", "sum");
     if (!adds && sbp_get_attribute(im, "reduction") && !sbp_get_is(im, "reduction", "none"))
         SBP_DECLINE(im, "sbp does not map this op with the reduction %s",
@@ -233,3 +229,56 @@ sbp_expr *sbp_map_idle(sbp_importer *im)
 {
     sbp_import_fail(im, SBP_FAULT_IDLE, "it saves, initialises, logs or loads data");
 }
+
+sbp_expr *sbp_map_clip(sbp_importer *im)
+{
+    return sbp_expr_clip(im, sbp_in(im, 0), sbp_get(im, "min", -INFINITY),
+                         sbp_get(im, "max", INFINITY));
+}
+
+/* The row's value is the power of a norm. */
+sbp_expr *sbp_map_reduce(sbp_importer *im)
+{
+    const sbp_mapping *row = im->run->mapping;
+    sbp_expr *x = sbp_in(im, 0);
+    if (row->value != 0)
+        x = row->value == 1 ? SBP_APPLY(im, "abs", {x}) : sbp_expr_mul(im, x, x);
+    x = sbp_expr_reduce(im, row->op, x, sbp_in_numbers(im, 1), sbp_get(im, "keep_dims", 0) != 0);
+    return row->value == 2 ? SBP_APPLY(im, "sqrt", {x}) : x;
+}
+
+/* The row's attribute says whether a 0 copies the input's extent. */
+sbp_expr *sbp_map_reshape(sbp_importer *im)
+{
+    sbp_expr *x = sbp_in(im, 0);
+    return sbp_expr_view(im, x, sbp_in_numbers(im, 1), row_number(im) != 0);
+}
+
+/* The row's attribute is what follows "then_" and "else_". */
+sbp_expr *sbp_map_if(sbp_importer *im)
+{
+    const char *side = sbp_condition(im, 0) ? "then" : "else";
+    const sbp_attribute *taken =
+        sbp_get_attribute(im, sbp_print(im->arena, "%s_%s", side, im->run->mapping->attribute));
+    return sbp_inline(im, taken ? taken->graph : NULL, 1);
+}
+
+const sbp_mapping sbp_common_mappings[] = {
+    {SBP_ACTIVATION("abs", "Abs")},
+    {SBP_ACTIVATION("cos", "Cos")},
+    {SBP_ACTIVATION("erf", "Erf")},
+    {SBP_ACTIVATION("exp", "Exp")},
+    {SBP_ACTIVATION("floor", "Floor")},
+    {SBP_ACTIVATION("log", "Log")},
+    {SBP_ACTIVATION("round", "Round")},
+    {SBP_ACTIVATION("sigmoid", "Sigmoid")},
+    {SBP_ACTIVATION("sign", "Sign")},
+    {SBP_ACTIVATION("sin", "Sin")},
+    {SBP_ACTIVATION("sqrt", "Sqrt")},
+    {SBP_ACTIVATION("tanh", "Tanh")},
+    {SBP_MAP(einsum, "Einsum")},
+    {SBP_MAP(sbp_map_gather, "Gather")},
+    {SBP_MAP(sbp_map_identity, "Identity")},
+    {SBP_MAP(transpose, "Transpose")},
+    {0},
+};

@@ -1,27 +1,6 @@
-#include <string.h>
 #include <strings.h>
 
-#include "models/import/importer.h"
-
-const sbp_mapping *sbp_own_mapping(const sbp_importer *im)
-{
-    return im->run->mapping;
-}
-
-const sbp_file_node *sbp_own_node(const sbp_importer *im)
-{
-    return im->run->node;
-}
-
-int64_t sbp_own_version(const sbp_importer *im)
-{
-    return im->file->version;
-}
-
-sbp_arena *sbp_own_arena(const sbp_importer *im)
-{
-    return im->arena;
-}
+#include "models/import/mapping.h"
 
 int sbp_in_count(const sbp_importer *im)
 {
@@ -42,7 +21,7 @@ sbp_expr *sbp_in_unchecked(sbp_importer *im, int index)
 {
     sbp_run *run = im->run;
     const char *name = index >= 0 && index < sbp_in_count(im) ? run->node->inputs.at[index] : "";
-    const sbp_slot *slot = sbp_importer_slot(run->scope, name);
+    const sbp_scope_slot *slot = sbp_importer_slot(run->scope, name);
     if (!*name || (slot && !slot->run && !slot->expr))
         return NULL;
     if (!slot)
@@ -152,6 +131,18 @@ sbp_numbers sbp_get_or_in(sbp_importer *im, const char *name, int index)
     return sbp_get_attribute(im, name) ? sbp_get_list(im, name) : sbp_in_numbers(im, index);
 }
 
+sbp_strides sbp_get_strides(sbp_importer *im, uint64_t (*mask)(sbp_importer *im, const char *name))
+{
+    return (sbp_strides){.starts = sbp_in_numbers(im, 1),
+                         .stops = sbp_in_numbers(im, 2),
+                         .steps = sbp_in_numbers(im, 3),
+                         .from_start = mask(im, "begin_mask"),
+                         .to_end = mask(im, "end_mask"),
+                         .ellipsis = mask(im, "ellipsis_mask"),
+                         .new_axis = mask(im, "new_axis_mask"),
+                         .shrink = mask(im, "shrink_axis_mask")};
+}
+
 int sbp_out_count(const sbp_importer *im)
 {
     return im->run->node->outputs.count;
@@ -181,15 +172,9 @@ sbp_expr *sbp_out_made(sbp_importer *im, sbp_expr *first)
     return sbp_out_all(im, made->operand + made->inputs, made->operands - made->inputs);
 }
 
-sbp_expr *sbp_expr_dead(sbp_importer *im)
-{
-    static const sbp_fault dead = {SBP_FAULT_DEAD, "it lies in a branch that is not taken"};
-    return sbp_copy(im->arena, &(sbp_expr){.fault = &dead}, sizeof(sbp_expr));
-}
-
 const sbp_file_graph *sbp_function(sbp_importer *im, const char *name)
 {
-    const sbp_file_graph *graph = sbp_map_find(&im->file->functions, name, strlen(name));
+    const sbp_file_graph *graph = sbp_name_find(&im->file->functions, name);
     if (!graph)
         SBP_REFUSE(im, "the file has no function \"%s\"", name);
     return graph;

@@ -3,29 +3,27 @@
 #ifndef SBP_MODELS_IMPORT_MAPPING_H
 #define SBP_MODELS_IMPORT_MAPPING_H
 
-#include "models/import/compose.h"
+#include "models/import/importer.h"
 
 typedef sbp_expr *sbp_mapper(sbp_importer *im);
 
-/* A table of them is ended by a row without a type. */
+/* A table of them is ended by a row without a mapper. The first row that has a node's type counts.
+ */
 typedef struct sbp_mapping {
-    const char *type; /* with its domain before it; may be a glob */
     sbp_mapper *map;
-    const char *op; /* these two are for the mapper */
+    const char *types[8]; /* each with its domain before it; they may be globs */
+    const char *op;       /* these three are for the mapper */
+    const char *attribute;
     double value;
     bool updates; /* the node is a result in itself */
     int since;    /* the version of the file's ops before which the op meant something else */
 } sbp_mapping;
 
-#define SBP_ACTIVATION(type, name)                                                                 \
-    {                                                                                              \
-        type, sbp_map_activation, .op = (name)                                                     \
-    }
+#define SBP_MAP(mapper, ...) .map = (mapper), .types = {__VA_ARGS__}
+#define SBP_ACTIVATION(name, ...) SBP_MAP(sbp_map_activation, __VA_ARGS__), .op = (name)
+#define SBP_BINARY(name, ...) SBP_MAP(sbp_map_binary, __VA_ARGS__), .op = (name)
 
-const sbp_mapping *sbp_own_mapping(const sbp_importer *im);
-const sbp_file_node *sbp_own_node(const sbp_importer *im);
-int64_t sbp_own_version(const sbp_importer *im); /* of the file's ops */
-sbp_arena *sbp_own_arena(const sbp_importer *im);
+extern const sbp_mapping sbp_common_mappings[]; /* the types that every format spells alike */
 
 /* Inputs. The first two pass an input's fault on. */
 int sbp_in_count(const sbp_importer *im);
@@ -51,13 +49,15 @@ sbp_padding sbp_get_padding(const sbp_importer *im); /* from auto_pad */
 /* An attribute that later versions of the op take as an input. */
 sbp_numbers sbp_get_or_in(sbp_importer *im, const char *name, int index);
 
+/* From inputs 1 to 3, and from the attributes that `mask` reads. */
+sbp_strides sbp_get_strides(sbp_importer *im, uint64_t (*mask)(sbp_importer *im, const char *name));
+
 /* Outputs after the first. */
 int sbp_out_count(const sbp_importer *im);
 bool sbp_out_is_named(const sbp_importer *im, int index);
 void sbp_out(sbp_importer *im, int index, sbp_expr *value);
 sbp_expr *sbp_out_all(sbp_importer *im, sbp_expr **values, int count); /* returns the first */
 sbp_expr *sbp_out_made(sbp_importer *im, sbp_expr *first); /* all the outputs of its op */
-sbp_expr *sbp_expr_dead(sbp_importer *im);
 
 /* Maps a branch or a function in the node's place. Its inputs are the node's from `first` on. */
 sbp_expr *sbp_inline(sbp_importer *im, const sbp_file_graph *graph, int first);
@@ -66,14 +66,14 @@ const sbp_file_graph *sbp_function(sbp_importer *im, const char *name);
 /* Whether the node's condition holds. It refuses one that is not known before the model runs. */
 bool sbp_condition(sbp_importer *im, int index);
 
-/* Mappers that formats share. They take their op from the row. */
-sbp_mapper sbp_map_identity, sbp_map_unary, /* the row's value is the op's first attribute */
-    sbp_map_activation, sbp_map_binary,
+/* Mappers that formats share. They take their op from the row. The first two give that op's first
+ * attribute the row's value, or the node's attribute that the row names, if the node has it. */
+sbp_mapper sbp_map_unary, sbp_map_pair, sbp_map_activation, sbp_map_binary,
     sbp_map_swapped, /* Greater is Less, with its inputs swapped */
-    sbp_map_fold, sbp_map_select, sbp_map_shape, sbp_map_size, sbp_map_range, sbp_map_tile,
-    sbp_map_transpose, sbp_map_einsum, sbp_map_loop, sbp_map_idle, sbp_map_prelu, sbp_map_clamp,
-    sbp_map_cast_like, sbp_map_cumsum, sbp_map_nonzero, sbp_map_squeeze, sbp_map_unsqueeze,
-    sbp_map_expand, sbp_map_concat, sbp_map_gather_nd, sbp_map_gather_elements, sbp_map_scatter_nd,
+    sbp_map_identity, sbp_map_fold, sbp_map_select, sbp_map_shape, sbp_map_size, sbp_map_range,
+    sbp_map_tile, sbp_map_loop, sbp_map_idle, sbp_map_clamp, sbp_map_clip, sbp_map_gelu,
+    sbp_map_reduce, sbp_map_reshape, sbp_map_if, sbp_map_cast_like, sbp_map_cumsum, sbp_map_nonzero,
+    sbp_map_squeeze, sbp_map_unsqueeze, sbp_map_expand, sbp_map_concat, sbp_map_scatter_nd,
     sbp_map_gather, sbp_map_one_hot, sbp_map_matmul;
 sbp_expr *sbp_scatter_along(sbp_importer *im, double axis);
 

@@ -1,46 +1,28 @@
 #include "models/import/model_file.h"
 
-#include <string.h>
-
-#include "formats/encoding.h"
-
-#ifndef SBP_WITH_ONNX
-sbp_status sbp_onnx_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes, sbp_error *err)
-{
-    (void)arena;
-    (void)bytes;
-    return SBP_BAD_INPUT(err,
-                         "%s: this build reads no ONNX; install protobuf-c-compiler, "
-                         "libprotobuf-c-dev and libonnx-dev, and build sbp again",
-                         file->path);
-}
-#endif
-
-#ifndef SBP_WITH_OPENVINO
-sbp_status sbp_openvino_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes,
-                             sbp_error *err)
-{
-    (void)arena;
-    (void)bytes;
-    return SBP_BAD_INPUT(
-        err, "%s: this build reads no OpenVINO IR; install libexpat1-dev, and build sbp again",
-        file->path);
-}
-#endif
-
 typedef struct {
     const char *ending;
     sbp_model_reader *read;
-    const char *advice; /* for a kind without a reader */
-} kind;
+    const char *missing; /* in place of a reader that this build lacks */
+    const char *advice;  /* for a format that sbp never reads */
+} file_format;
 
 static const char from_torch[] = "weights alone; give the folder with its config.json, or export "
                                  "the model with torch.onnx.export";
 
-static const kind kinds[] = {
+static const file_format formats[] = {
+#ifdef SBP_WITH_ONNX
     {.ending = ".onnx", .read = sbp_onnx_read},
-    {.ending = ".pbtxt", .read = sbp_graphdef_read},
+#else
+    {.ending = ".onnx",
+     .missing = "ONNX; install protobuf-c-compiler, libprotobuf-c-dev and libonnx-dev"},
+#endif
+#ifdef SBP_WITH_OPENVINO
     {.ending = ".xml", .read = sbp_openvino_read},
+#else
+    {.ending = ".xml", .missing = "OpenVINO IR; install libexpat1-dev"},
+#endif
+    {.ending = ".pbtxt", .read = sbp_graphdef_read},
     {.ending = ".pb",
      .advice = "binary, and sbp reads a GraphDef as text; write it with "
                "tf.io.write_graph(graph_def, \".\", \"model.pbtxt\", as_text=True)"},
@@ -52,56 +34,36 @@ static const kind kinds[] = {
     {.ending = ".pth", .advice = from_torch},
 };
 
-static const kind *kind_by_name(const char *path)
+static const file_format *format_by_name(const char *path)
 {
-    for (int k = 0; k < SBP_COUNT(kinds); k++)
-        if (sbp_path_ends_with(path, kinds[k].ending))
-            return &kinds[k];
+    for (int k = 0; k < SBP_COUNT(formats); k++)
+        if (sbp_path_ends_with(path, formats[k].ending))
+            return &formats[k];
     return NULL;
-}
-
-static bool begins(sbp_bytes bytes, const char *start)
-{
-    return bytes.size >= strlen(start) && memcmp(bytes.data, start, strlen(start)) == 0;
-}
-
-/* An ONNX file begins with the tag of its field 1. */
-static const kind *kind_by_content(sbp_bytes bytes)
-{
-    char start[32];
-    const char *encoding = sbp_encoding_take(&bytes);
-    if (encoding) {
-        bytes.size = bytes.size < sizeof start / 2 ? bytes.size : sizeof start / 2;
-        bytes = (sbp_bytes){start, sbp_text_decode_part(start, encoding, bytes)};
-    }
-    const char *ending = begins(bytes, "\x08")                             ? ".onnx"
-                         : begins(bytes, "node {")                         ? ".pbtxt"
-                         : begins(bytes, "<?xml") || begins(bytes, "<net") ? ".xml"
-                                                                           : "";
-    return kind_by_name(ending);
 }
 
 bool sbp_is_model_path(const char *path)
 {
-    return kind_by_name(path);
+    return format_by_name(path);
 }
 
 bool sbp_is_model_content(sbp_bytes bytes)
 {
-    return kind_by_content(bytes);
+    return *sbp_content_ending(bytes);
 }
 
-typedef struct {
-    sbp_model_reader *read;
-    sbp_model_file *file;
-    sbp_arena *arena;
-    sbp_bytes bytes;
-} job;
-
-static sbp_status run(void *context, sbp_error *err)
+static sbp_status read_rationed(sbp_model_file *file, sbp_arena *arena, sbp_model_reader *read,
+                                sbp_bytes bytes, sbp_error *err)
 {
-    const job *j = context;
-    return j->read(j->file, j->arena, j->bytes, err);
+    enum { BASE_BYTES = 256 << 20, BYTES_PER_BYTE = 64 };
+    double ration = BASE_BYTES + (double)BYTES_PER_BYTE * (double)bytes.size;
+    sbp_status status;
+    sbp_arena_ration(arena, ration);
+    SBP_GUARD(status, arena, err, read(file, arena, bytes, err));
+    if (sbp_arena_end_ration(arena))
+        return SBP_BAD_INPUT(err, "%s expands to more than %s; is it damaged?", file->path,
+                             sbp_bytes_text((int64_t)ration).text);
+    return status;
 }
 
 sbp_status sbp_model_file_read(const sbp_model_file **out, sbp_arena *arena, const char *path,
@@ -113,22 +75,18 @@ sbp_status sbp_model_file_read(const sbp_model_file **out, sbp_arena *arena, con
     *out = file;
     if (!piped)
         SBP_TRY(sbp_file_map(&bytes, arena, path, err));
-    if (begins(bytes, "version https://git-lfs"))
+    if (sbp_bytes_begin(bytes, "version https://git-lfs"))
         return SBP_BAD_INPUT(err, "%s is a Git LFS pointer, and not the model; run git lfs pull",
                              path);
-    const kind *own = kind_by_name(path) ? kind_by_name(path) : kind_by_content(bytes);
+    const file_format *own =
+        format_by_name(sbp_is_model_path(path) ? path : sbp_content_ending(bytes));
+    if (own && own->missing)
+        return SBP_BAD_INPUT(err, "%s: this build reads no %s, and build sbp again", path,
+                             own->missing);
     if (!own || !own->read)
         return SBP_BAD_INPUT(err, "%s is %s", path,
                              own ? own->advice
                                  : "no model file that sbp reads; give a .onnx, a .pbtxt, an .xml, "
                                    "or a Hugging Face config.json or folder");
-    enum { BASE_BYTES = 256 << 20, BYTES_A_BYTE = 64 };
-    double ration = BASE_BYTES + (double)BYTES_A_BYTE * (double)bytes.size;
-    bool ran_out = false;
-    sbp_status status = sbp_arena_ration(
-        &ran_out, arena, ration, run,
-        &(job){.read = own->read, .file = file, .arena = arena, .bytes = bytes}, err);
-    return ran_out ? SBP_BAD_INPUT(err, "%s expands to more than %s; is it damaged?", path,
-                                   sbp_bytes_text((int64_t)ration).text)
-                   : status;
+    return read_rationed(file, arena, own->read, bytes, err);
 }

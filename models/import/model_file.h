@@ -3,7 +3,6 @@
 #ifndef SBP_MODELS_IMPORT_MODEL_FILE_H
 #define SBP_MODELS_IMPORT_MODEL_FILE_H
 
-#include "formats/file.h"
 #include "models/import/file.h"
 
 typedef sbp_status sbp_model_reader(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes,

@@ -106,7 +106,7 @@ static double item_or(sbp_importer *im, sbp_numbers list, int index, double fall
 }
 
 /* The pads that give as many windows as strides fit into the image. */
-static sbp_numbers same_pads(sbp_importer *im, const sbp_window *w, const sbp_shape *image)
+static sbp_numbers same_pads(sbp_importer *im, const sbp_sliding *w, const sbp_shape *image)
 {
     int spatial = w->kernel.count;
     sbp_numbers pads = sbp_numbers_new(im->arena, 2 * (int64_t)spatial);
@@ -124,7 +124,7 @@ static sbp_numbers same_pads(sbp_importer *im, const sbp_window *w, const sbp_sh
 }
 
 sbp_expr *sbp_expr_window(sbp_importer *im, const char *op, sbp_expr *a, sbp_expr *b,
-                          sbp_window window, const sbp_shape *to, double groups)
+                          sbp_sliding window, const sbp_shape *to, double groups)
 {
     bool is_pool = strstr(op, "pool") != NULL;
     bool gives_filter = strstr(op, "filter") != NULL;
@@ -159,7 +159,7 @@ sbp_expr *sbp_expr_window(sbp_importer *im, const char *op, sbp_expr *a, sbp_exp
     return sbp_expr_apply(im, &spec);
 }
 
-sbp_expr *sbp_expr_deconvolve(sbp_importer *im, sbp_expr *x, sbp_expr *filter, sbp_window window,
+sbp_expr *sbp_expr_deconvolve(sbp_importer *im, sbp_expr *x, sbp_expr *filter, sbp_sliding window,
                               double groups, sbp_numbers extra, sbp_numbers extents)
 {
     int spatial = (int)sbp_max(0, x->shape.dims - 2);

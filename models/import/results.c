@@ -21,7 +21,7 @@ static bool is_passed_over(const sbp_expr *x)
     return x->fault && (x->fault->kind == SBP_FAULT_IDLE || x->fault->kind == SBP_FAULT_DEAD);
 }
 
-static sbp_status find_slot(const sbp_slot **out, const sbp_importer *im, const char *name,
+static sbp_status find_slot(const sbp_scope_slot **out, const sbp_importer *im, const char *name,
                             const char *where, sbp_error *err)
 {
     if ((*out = sbp_importer_slot(&im->top, name)))
@@ -38,7 +38,7 @@ static sbp_status add_outputs(sbp_results *out, sbp_importer *im, sbp_names name
                               const char *where, sbp_error *err)
 {
     for (int i = 0; i < names.count; i++) {
-        const sbp_slot *slot = NULL;
+        const sbp_scope_slot *slot = NULL;
         SBP_TRY(find_slot(&slot, im, names.at[i], where, err));
         const sbp_expr *x = slot->expr;
         bool is_result = x->kind == SBP_FILE_OP && !is_passed_over(x) &&
@@ -74,7 +74,7 @@ static sbp_status find_roots(sbp_results *out, sbp_importer *im, sbp_error *err)
 }
 
 /* The other types that would stop the import, once this fault is mended. */
-static sbp_text other_unknowns(const sbp_importer *im, const char *message)
+static sbp_text other_unknowns(const sbp_importer *im, const sbp_fault *fault)
 {
     sbp_text text = {0};
     sbp_map seen = {.arena = im->arena};
@@ -82,10 +82,10 @@ static sbp_text other_unknowns(const sbp_importer *im, const char *message)
         const sbp_run *run = im->runs.at[r];
         const char *type = run->node->type;
         if (!run->is_needed || run->mapping || run->node->kind != SBP_FILE_OP ||
-            strstr(message, sbp_print(im->arena, "(%s)", type)) ||
-            sbp_map_find(&im->options->rules, type, strlen(type)))
+            (fault->type && strcmp(type, fault->type) == 0) ||
+            sbp_name_find(&im->options->rules, type))
             continue;
-        void **is_listed = sbp_map_slot(&seen, type, strlen(type));
+        void **is_listed = sbp_name_slot(&seen, type);
         if (!*is_listed)
             sbp_text_add(&text, "%s%s", text.text[0] ? ", " : "\nAlso unknown: ", type);
         *is_listed = &seen;
@@ -101,8 +101,7 @@ static sbp_status check(const sbp_importer *im, const char *name, const sbp_expr
         return sbp_inputs_refuse(im, err);
     if (is_passed_over(x))
         return SBP_BAD_INPUT(err, "%s cannot be planned: %s", name, x->fault->message);
-    return SBP_BAD_INPUT(err, "%s%s", x->fault->message,
-                         other_unknowns(im, x->fault->message).text);
+    return SBP_BAD_INPUT(err, "%s%s", x->fault->message, other_unknowns(im, x->fault).text);
 }
 
 /* A sum of squares, since a loss that is linear would spare the outputs their reductions. */
@@ -147,7 +146,8 @@ static sbp_status find_loss(sbp_results *out, sbp_importer *im, sbp_error *err)
                              "set model.training alone to minimise the outputs' squares",
                              where, im->options->loss,
                              sbp_shape_text(&out->outputs.at[0].expr->shape).text);
-    out->loss = scalars == 1 ? out->loss : NULL;
+    if (scalars != 1)
+        out->loss = NULL;
     im->run = sbp_copy(im->arena, &(sbp_run){.node = &node, .scope = &im->top}, sizeof(sbp_run));
     if (sbp_importer_try(im, make_loss, out) || !out->loss)
         return SBP_BAD_INPUT(err, "%s: no output of %s depends on a weight, so nothing is trained",

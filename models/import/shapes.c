@@ -1,7 +1,7 @@
 /* Ops that change a tensor's shape, or copy it. */
 #include <inttypes.h>
 
-#include "models/import/mapping.h"
+#include "models/import/importer.h"
 
 double sbp_number_at(sbp_importer *im, sbp_numbers numbers, int index)
 {
@@ -13,7 +13,7 @@ double sbp_number_at(sbp_importer *im, sbp_numbers numbers, int index)
 
 sbp_numbers sbp_numbers_part(sbp_importer *im, sbp_numbers numbers, int first, int count, int step)
 {
-    sbp_numbers part = sbp_numbers_new(sbp_own_arena(im), numbers.count ? sbp_max(0, count) : 0);
+    sbp_numbers part = sbp_numbers_new(im->arena, numbers.count ? sbp_max(0, count) : 0);
     for (int i = 0; i < part.count; i++)
         part.at[i] = sbp_number_at(im, numbers, first + i * step);
     return part;
@@ -21,7 +21,7 @@ sbp_numbers sbp_numbers_part(sbp_importer *im, sbp_numbers numbers, int first, i
 
 sbp_numbers sbp_axes_from(sbp_importer *im, int first, int stop)
 {
-    sbp_numbers axes = sbp_numbers_new(sbp_own_arena(im), sbp_max(0, stop - first));
+    sbp_numbers axes = sbp_numbers_new(im->arena, sbp_max(0, stop - first));
     for (int i = 0; i < axes.count; i++)
         axes.at[i] = first + i;
     return axes;
@@ -29,7 +29,7 @@ sbp_numbers sbp_axes_from(sbp_importer *im, int first, int stop)
 
 sbp_numbers sbp_numbers_of(sbp_importer *im, const sbp_shape *shape)
 {
-    sbp_numbers extents = sbp_numbers_new(sbp_own_arena(im), shape->dims);
+    sbp_numbers extents = sbp_numbers_new(im->arena, shape->dims);
     for (int d = 0; d < shape->dims; d++)
         extents.at[d] = (double)shape->extent[d];
     return extents;
@@ -151,7 +151,8 @@ sbp_expr *sbp_expr_transpose(sbp_importer *im, sbp_expr *x, sbp_numbers perm)
         int from = perm.count ? sbp_axis_of(im, perm.at[d], x->shape.dims) : x->shape.dims - 1 - d;
         if (x->shape.extent[from] > 1 && from < last)
             return turned;
-        last = x->shape.extent[from] > 1 ? from : last;
+        if (x->shape.extent[from] > 1)
+            last = from;
     }
     return sbp_expr_reshape(im, x, turned->shape);
 }
@@ -205,7 +206,7 @@ sbp_expr *sbp_expr_tile(sbp_importer *im, sbp_expr *x, sbp_numbers repeats)
 
 sbp_expr *sbp_expr_concat(sbp_importer *im, sbp_expr **parts, int count, double axis)
 {
-    sbp_expr **filled = SBP_NEW(sbp_own_arena(im), sbp_expr *, count + 1);
+    sbp_expr **filled = SBP_NEW(im->arena, sbp_expr *, count + 1);
     int kept = 0;
     for (int i = 0; i < count; i++)
         if (sbp_expr_elements(parts[i]) ||
@@ -225,7 +226,7 @@ sbp_expr *sbp_expr_concat(sbp_importer *im, sbp_expr **parts, int count, double 
 
 sbp_expr *sbp_expr_stack(sbp_importer *im, sbp_expr **parts, int count, double axis)
 {
-    sbp_expr **raised = SBP_NEW(sbp_own_arena(im), sbp_expr *, count + 1);
+    sbp_expr **raised = SBP_NEW(im->arena, sbp_expr *, count + 1);
     for (int i = 0; i < sbp_max(1, count); i++)
         raised[i] = sbp_expr_unsqueeze(im, parts[i], SBP_NUMBERS(axis));
     return sbp_expr_concat(im, raised, count, axis);

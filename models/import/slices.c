@@ -1,7 +1,7 @@
 /* Parts of a tensor, and padding. */
 #include <math.h>
 
-#include "models/import/mapping.h"
+#include "models/import/importer.h"
 
 /* A slice of each dimension. */
 typedef struct {
@@ -80,7 +80,7 @@ sbp_expr **sbp_expr_split(sbp_importer *im, sbp_expr *x, double axis, sbp_number
     double rest = extent;
     if (parts < 1 || (sizes.count && sizes.count != parts))
         SBP_REFUSE(im, "it has %d outputs and %d sizes", parts, sizes.count);
-    sbp_expr **all = SBP_NEW(sbp_own_arena(im), sbp_expr *, parts);
+    sbp_expr **all = SBP_NEW(im->arena, sbp_expr *, parts);
     for (int i = 0; i < sizes.count; i++)
         rest -= fmax(0, sizes.at[i]);
     double start = 0;
@@ -106,7 +106,7 @@ static selection select_strided(sbp_importer *im, const sbp_shape *shape, const 
     int dim = 0;
     if (entries > 2 * SBP_MAX_DIMS)
         SBP_REFUSE(im, "it has %d indices", entries);
-    *kept = sbp_numbers_new(sbp_own_arena(im), entries + shape->dims);
+    *kept = sbp_numbers_new(im->arena, entries + shape->dims);
     kept->count = 0;
     for (int i = 0; i <= entries; i++) {
         if (i == entries || s->ellipsis >> i & 1) {

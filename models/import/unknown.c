@@ -2,12 +2,12 @@
  * replicated, if the file records its outputs' shapes. */
 #include <string.h>
 
-#include "models/import/importer.h"
+#include "models/import/mapping.h"
 
 const sbp_op_def *sbp_own_rule(const sbp_importer *im)
 {
     const char *type = im->run->node->type;
-    return sbp_map_find(&im->options->rules, type, strlen(type));
+    return sbp_name_find(&im->options->rules, type);
 }
 
 sbp_expr *sbp_map_definition(sbp_importer *im, const sbp_op_def *def, const sbp_attrs *attrs,
@@ -32,7 +32,7 @@ static const sbp_record *output_record(const sbp_importer *im, int index)
 static const sbp_op_def *unknown_op(sbp_importer *im)
 {
     const char *key = sbp_print(im->arena, "?%s", im->run->node->type);
-    void **known = sbp_map_slot(&im->mappings, key, strlen(key));
+    void **known = sbp_name_slot(&im->mappings, key);
     if (!*known)
         *known = (void *)sbp_op_unknown(im->keep, sbp_name_copy(im->keep, key + 1));
     return *known;
@@ -54,7 +54,8 @@ static void replicate(sbp_importer *im)
             count = 1;
         }
         spec.input[count++] = x;
-        type = i == 0 ? x->dtype : type;
+        if (i == 0)
+            type = x->dtype;
     }
     for (int o = 0; o < sbp_out_count(im); o++) {
         const sbp_record *record = output_record(im, o);
@@ -68,7 +69,7 @@ static void replicate(sbp_importer *im)
     }
 }
 
-void sbp_map_unknown(sbp_importer *im, const sbp_fault *why)
+void sbp_map_unknown(sbp_importer *im, void *why)
 {
     sbp_shape shape;
     bool is_recorded = sbp_out_count(im) && sbp_record_resolve(&shape, im, output_record(im, 0));
@@ -80,18 +81,16 @@ void sbp_map_unknown(sbp_importer *im, const sbp_fault *why)
     else
         replicate(im);
     const char *type = im->run->node->type;
-    const sbp_fault lack = {
-        SBP_FAULT_ERROR,
-        sbp_print(im->arena,
-                  "%s, and %s; give its rule, as in --set 'model.rules={%s: \"...->...\"}' for an "
-                  "elementwise op (docs/importing.md)",
-                  why->message,
-                  sbp_own_rule(im) ? "its rule has too few outputs"
-                  : im->is_reshaped
-                      ? "the file's shapes are not for these inputs"
-                      : "the file does not record the shape of an output that is needed",
-                  type)};
-    const sbp_fault *fault = sbp_copy(im->arena, &lack, sizeof lack);
+    const char *lack = sbp_print(
+        im->arena,
+        "%s, and %s; give its rule, as in --set 'model.rules={%s: \"...->...\"}' for an "
+        "elementwise op (docs/importing.md)",
+        ((const sbp_fault *)why)->message,
+        sbp_own_rule(im)  ? "its rule has too few outputs"
+        : im->is_reshaped ? "the file's shapes are not for these inputs"
+                          : "the file does not record the shape of an output that is needed",
+        type);
+    const sbp_fault *fault = sbp_fault_new(im, SBP_FAULT_ERROR, type, lack);
     bool has_any = false;
     for (int o = 0; o < sbp_out_count(im); o++)
         has_any |= im->run->output[o] != NULL;
@@ -99,5 +98,5 @@ void sbp_map_unknown(sbp_importer *im, const sbp_fault *why)
         sbp_importer_unwind(im, fault);
     for (int o = 0; o < sbp_out_count(im); o++)
         if (!im->run->output[o])
-            sbp_out(im, o, sbp_copy(im->arena, &(sbp_expr){.fault = fault}, sizeof(sbp_expr)));
+            sbp_out(im, o, sbp_expr_faulty(im, fault));
 }

@@ -1,54 +1,9 @@
 /* Maps a file's nodes in its own order, but each after those that it reads. */
 #include <fnmatch.h>
-#include <stdio.h>
-#include <string.h>
 
-#include "models/import/importer.h"
+#include "models/import/mapping.h"
 
 enum { DEEPEST_CALL = 64 };
-
-_Noreturn void sbp_importer_unwind(sbp_importer *im, const sbp_fault *fault)
-{
-    im->fault = fault;
-    longjmp(*im->exit, 1);
-}
-
-_Noreturn void sbp_import_fail(sbp_importer *im, sbp_fault_kind kind, const char *format, ...)
-{
-    va_list args;
-    va_start(args, format);
-    sbp_text cause;
-    vsnprintf(cause.text, sizeof cause.text, format, args);
-    va_end(args);
-    const sbp_file_node *node = im->run->node;
-    const sbp_fault fault = {kind,
-                             sbp_print(im->arena, "%s%s: %s (%s): %s", im->file->path,
-                                       node->line ? sbp_print(im->arena, ":%d", node->line) : "",
-                                       node->name, node->type, cause.text)};
-    sbp_importer_unwind(im, sbp_copy(im->arena, &fault, sizeof fault));
-}
-
-const sbp_fault *sbp_importer_try(sbp_importer *im, void (*work)(sbp_importer *, void *),
-                                  void *context)
-{
-    jmp_buf own;
-    jmp_buf *outer = im->exit;
-    sbp_run *run = im->run;
-    im->exit = &own;
-    if (setjmp(own) == 0) {
-        work(im, context);
-        im->fault = NULL;
-    }
-    im->exit = outer;
-    im->run = run;
-    return im->fault;
-}
-
-sbp_slot *sbp_importer_slot(const sbp_import_scope *scope, const char *tensor)
-{
-    sbp_slot *slot = sbp_map_find(&scope->slots, tensor, strlen(tensor));
-    return slot || !scope->outer ? slot : sbp_importer_slot(scope->outer, tensor);
-}
 
 static const char *full_type(sbp_importer *im, const sbp_file_node *node)
 {
@@ -65,12 +20,14 @@ static const sbp_mapping *find_mapping(sbp_importer *im, const sbp_file_node *no
     static const sbp_mapping call = {.map = map_call};
     static const sbp_mapping none;
     const char *type = full_type(im, node);
-    void **known = sbp_map_slot(&im->mappings, type, strlen(type));
+    void **known = sbp_name_slot(&im->mappings, type);
     for (const sbp_mapping *const *table = im->file->mappings; *table && !*known; table++)
-        for (const sbp_mapping *row = *table; row->type && !*known; row++)
-            *known = fnmatch(row->type, type, 0) == 0 ? (void *)row : NULL;
+        for (const sbp_mapping *row = *table; row->map && !*known; row++)
+            for (int t = 0; t < SBP_COUNT(row->types) && row->types[t]; t++)
+                if (fnmatch(row->types[t], type, 0) == 0)
+                    *known = (void *)row;
     if (!*known)
-        *known = (void *)(sbp_map_find(&im->file->functions, type, strlen(type)) ? &call : &none);
+        *known = (void *)(sbp_name_find(&im->file->functions, type) ? &call : &none);
     return *known == &none ? NULL : *known;
 }
 
@@ -89,7 +46,7 @@ static void map_node(sbp_importer *im, void *unused)
     const sbp_file_node *node = run->node;
     (void)unused;
     for (int i = 0; i < node->after.count; i++) {
-        const sbp_slot *slot = sbp_importer_slot(run->scope, node->after.at[i]);
+        const sbp_scope_slot *slot = sbp_importer_slot(run->scope, node->after.at[i]);
         if (slot && slot->expr && slot->run && slot->run->is_dead)
             sbp_importer_unwind(im, slot->expr->fault);
     }
@@ -107,18 +64,12 @@ static void map_node(sbp_importer *im, void *unused)
         sbp_out(im, 0, run->mapping->map(im));
     for (int o = 0; o < node->outputs.count; o++)
         if (!run->output[o] && sbp_out_is_named(im, o)) {
-            const sbp_fault lack = {
-                SBP_FAULT_ERROR,
+            const char *lack =
                 sbp_print(im->arena, "%s: %s (%s): sbp does not compute output %d of this op",
-                          im->file->path, node->name, node->type, o)};
-            run->output[o] = SBP_NEW(im->arena, sbp_expr, 1);
-            run->output[o]->fault = sbp_copy(im->arena, &lack, sizeof lack);
+                          im->file->path, node->name, node->type, o);
+            run->output[o] =
+                sbp_expr_faulty(im, sbp_fault_new(im, SBP_FAULT_ERROR, node->type, lack));
         }
-}
-
-static void map_unknown(sbp_importer *im, void *why)
-{
-    sbp_map_unknown(im, why);
 }
 
 static void compare_record(sbp_importer *im, const char *name, const sbp_expr *x)
@@ -139,7 +90,7 @@ static void need_all_inputs(sbp_importer *im)
 {
     const sbp_names *inputs = &im->run->node->inputs;
     for (int i = 0; i < inputs->count; i++) {
-        const sbp_slot *slot = sbp_importer_slot(im->run->scope, inputs->at[i]);
+        const sbp_scope_slot *slot = sbp_importer_slot(im->run->scope, inputs->at[i]);
         if (slot && slot->run)
             *SBP_PUSH(im->arena, im->run->needs) = slot->run;
     }
@@ -154,19 +105,19 @@ static void finish_run(sbp_importer *im, sbp_run *run)
     run->mapping = run->node->kind == SBP_FILE_OP ? find_mapping(im, run->node) : NULL;
     const sbp_fault *fault = sbp_importer_try(im, map_node, NULL);
     if (fault && fault->kind == SBP_FAULT_UNKNOWN)
-        fault = sbp_importer_try(im, map_unknown, (void *)fault);
+        fault = sbp_importer_try(im, sbp_map_unknown, (void *)fault);
     run->is_dead = fault && fault->kind == SBP_FAULT_DEAD;
     if (fault)
         need_all_inputs(im);
     for (int o = 0; fault && o <= outputs->count; o++)
-        *(run->output[o] = SBP_NEW(im->arena, sbp_expr, 1)) = (sbp_expr){.fault = fault};
+        run->output[o] = sbp_expr_faulty(im, fault);
     for (int o = 0; o < outputs->count; o++) {
         sbp_expr *x = run->output[o];
         if (!sbp_out_is_named(im, o))
             continue;
         if (!x->name)
             x->name = sbp_print(im->arena, "%s%s", run->scope->prefix, outputs->at[o]);
-        sbp_slot *slot = sbp_importer_slot(run->scope, outputs->at[o]);
+        sbp_scope_slot *slot = sbp_importer_slot(run->scope, outputs->at[o]);
         slot->expr = x;
         compare_record(im, outputs->at[o], x);
     }
@@ -181,7 +132,7 @@ static sbp_run *next_needed(sbp_run *run)
     const sbp_file_node *node = run->node;
     while (run->next_input < node->inputs.count + node->after.count) {
         int i = run->next_input++;
-        const sbp_slot *slot = sbp_importer_slot(
+        const sbp_scope_slot *slot = sbp_importer_slot(
             run->scope,
             i < node->inputs.count ? node->inputs.at[i] : node->after.at[i - node->inputs.count]);
         if (slot && slot->run && !slot->run->is_started)
@@ -204,9 +155,9 @@ static void run_with_inputs(sbp_importer *im, sbp_run *first)
 }
 
 static sbp_status declare(sbp_importer *im, sbp_import_scope *scope, const char *name,
-                          sbp_slot slot, sbp_error *err)
+                          sbp_scope_slot slot, sbp_error *err)
 {
-    void **place = sbp_map_slot(&scope->slots, name, strlen(name));
+    void **place = sbp_name_slot(&scope->slots, name);
     if (*place)
         return SBP_BAD_INPUT(err, "two tensors are named %s", name);
     *place = sbp_copy(im->arena, &slot, sizeof slot);
@@ -223,7 +174,8 @@ static sbp_status walk(sbp_importer *im, sbp_import_scope *scope, sbp_error *err
         *SBP_PUSH(im->arena, im->runs) = &runs[n];
         for (int o = 0; o < node->outputs.count; o++)
             if (*node->outputs.at[o])
-                SBP_TRY(declare(im, scope, node->outputs.at[o], (sbp_slot){NULL, &runs[n]}, err));
+                SBP_TRY(
+                    declare(im, scope, node->outputs.at[o], (sbp_scope_slot){NULL, &runs[n]}, err));
     }
     for (int n = 0; n < graph->nodes.count; n++)
         run_with_inputs(im, &runs[n]);
@@ -249,16 +201,18 @@ sbp_expr *sbp_inline(sbp_importer *im, const sbp_file_graph *graph, int first)
                             : sbp_print(im->arena, "%s%s/", run->scope->prefix, run->node->name),
         .depth = run->scope->depth + 1};
     for (int i = 0; i < graph->inputs.count; i++) {
-        const sbp_slot *given = first + i < sbp_in_count(im)
-                                    ? sbp_importer_slot(run->scope, run->node->inputs.at[first + i])
-                                    : NULL;
-        if (declare(im, scope, graph->inputs.at[i], given ? *given : (sbp_slot){0}, &err) != SBP_OK)
+        const sbp_scope_slot *given =
+            first + i < sbp_in_count(im)
+                ? sbp_importer_slot(run->scope, run->node->inputs.at[first + i])
+                : NULL;
+        if (declare(im, scope, graph->inputs.at[i], given ? *given : (sbp_scope_slot){0}, &err) !=
+            SBP_OK)
             SBP_REFUSE(im, "%s", err.message);
     }
     if (walk(im, scope, &err) != SBP_OK)
         SBP_REFUSE(im, "%s", err.message);
     for (int o = 0; o < sbp_out_count(im); o++) {
-        const sbp_slot *slot = sbp_importer_slot(scope, graph->outputs.at[o]);
+        const sbp_scope_slot *slot = sbp_importer_slot(scope, graph->outputs.at[o]);
         if (!slot || !slot->expr)
             SBP_REFUSE(im, "nothing in its body makes %s", graph->outputs.at[o]);
         if (slot->run)

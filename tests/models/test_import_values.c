@@ -100,7 +100,7 @@ static verdict run_case(const char **why, sbp_arena *arena, const char *path)
     *why = "it has no outputs";
     int o = 0;
     for (; (expected = read_tensor(arena, folder, "output", o)); o++) {
-        const sbp_slot *slot = sbp_importer_slot(
+        const sbp_scope_slot *slot = sbp_importer_slot(
             &im->top, *expected->name ? expected->name : file->graph.outputs.at[o]);
         if (!slot || expected->stored->absence)
             return UNMAPPED;

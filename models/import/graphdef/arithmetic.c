@@ -6,11 +6,6 @@ static sbp_expr *cast(sbp_importer *im)
     return sbp_expr_cast(im, sbp_in(im, 0), sbp_get_item(im, "DstT", SBP_ITEM_OTHER));
 }
 
-static sbp_expr *leaky_relu(sbp_importer *im)
-{
-    return sbp_expr_unary(im, "leaky_relu", sbp_in(im, 0), sbp_get(im, "alpha", 0.2));
-}
-
 static sbp_expr *div_no_nan(sbp_importer *im)
 {
     sbp_expr *quotient = sbp_map_binary(im);
@@ -37,20 +32,13 @@ static sbp_expr *sqrt_gradient(sbp_importer *im)
     return sbp_expr_with(im, "mul", sbp_map_swapped(im), 0.5);
 }
 
-static sbp_expr *reduce(sbp_importer *im)
-{
-    sbp_expr *x = sbp_in(im, 0);
-    return sbp_expr_reduce(im, sbp_own_mapping(im)->op, x, sbp_in_numbers(im, 1),
-                           sbp_get(im, "keep_dims", 0) != 0);
-}
-
 static sbp_expr *arg_max(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
     x = SBP_APPLY(im, "arg_max", {x},
                   .attr = {{"keep", 0},
                            {"axis", sbp_in_number(im, 1, 0)},
-                           {"smallest", sbp_own_mapping(im)->value}});
+                           {"smallest", im->run->mapping->value}});
     return sbp_expr_cast(im, x, sbp_get_item(im, "output_type", SBP_ITEM_INT64));
 }
 
@@ -93,85 +81,69 @@ static sbp_expr *broadcast_gradient_args(sbp_importer *im)
 }
 
 const sbp_mapping sbp_graphdef_arithmetic[] = {
-    SBP_ACTIVATION("Abs", "abs"),
-    SBP_ACTIVATION("Ceil", "ceil"),
-    SBP_ACTIVATION("Cos", "cos"),
-    SBP_ACTIVATION("Elu", "elu"),
-    SBP_ACTIVATION("Erf", "erf"),
-    SBP_ACTIVATION("Erfc", "erfc"),
-    SBP_ACTIVATION("Exp", "exp"),
-    SBP_ACTIVATION("Floor", "floor"),
-    SBP_ACTIVATION("IsFinite", "is_finite"),
-    SBP_ACTIVATION("IsInf", "is_inf"),
-    SBP_ACTIVATION("IsNan", "is_nan"),
-    SBP_ACTIVATION("Log", "log"),
-    SBP_ACTIVATION("Log1p", "log1p"),
-    SBP_ACTIVATION("LogicalNot", "not"),
-    SBP_ACTIVATION("Relu", "relu"),
-    SBP_ACTIVATION("Relu6", "relu6"),
-    SBP_ACTIVATION("Round", "round"),
-    SBP_ACTIVATION("Sigmoid", "sigmoid"),
-    SBP_ACTIVATION("Sign", "sign"),
-    SBP_ACTIVATION("Sin", "sin"),
-    SBP_ACTIVATION("Softplus", "softplus"),
-    SBP_ACTIVATION("Softsign", "softsign"),
-    SBP_ACTIVATION("Sqrt", "sqrt"),
-    SBP_ACTIVATION("Tanh", "tanh"),
-    SBP_ACTIVATION("Softmax", "softmax"),
-    SBP_ACTIVATION("LogSoftmax", "log_softmax"),
-    {.type = "Neg", .map = sbp_map_unary, .op = "scale", .value = -1},
-    {.type = "Square", .map = sbp_map_unary, .op = "power", .value = 2},
-    {.type = "Rsqrt", .map = sbp_map_unary, .op = "power", .value = -0.5},
-    {.type = "Reciprocal", .map = sbp_map_unary, .op = "power", .value = -1},
-    {.type = "LeakyRelu", .map = leaky_relu},
-    {.type = "ClipByValue", .map = sbp_map_clamp},
-    {.type = "Cast", .map = cast},
+    {SBP_ACTIVATION("ceil", "Ceil")},
+    {SBP_ACTIVATION("elu", "Elu")},
+    {SBP_ACTIVATION("erfc", "Erfc")},
+    {SBP_ACTIVATION("is_finite", "IsFinite")},
+    {SBP_ACTIVATION("is_inf", "IsInf")},
+    {SBP_ACTIVATION("is_nan", "IsNan")},
+    {SBP_ACTIVATION("log1p", "Log1p")},
+    {SBP_ACTIVATION("not", "LogicalNot")},
+    {SBP_ACTIVATION("relu", "Relu")},
+    {SBP_ACTIVATION("relu6", "Relu6")},
+    {SBP_ACTIVATION("softplus", "Softplus")},
+    {SBP_ACTIVATION("softsign", "Softsign")},
+    {SBP_ACTIVATION("softmax", "Softmax")},
+    {SBP_ACTIVATION("log_softmax", "LogSoftmax")},
+    {SBP_MAP(sbp_map_unary, "Neg"), .op = "scale", .value = -1},
+    {SBP_MAP(sbp_map_unary, "Square"), .op = "power", .value = 2},
+    {SBP_MAP(sbp_map_unary, "Rsqrt"), .op = "power", .value = -0.5},
+    {SBP_MAP(sbp_map_unary, "Reciprocal"), .op = "power", .value = -1},
+    {SBP_MAP(sbp_map_unary, "LeakyRelu"), .op = "leaky_relu", .attribute = "alpha", .value = 0.2},
+    {SBP_MAP(sbp_map_clamp, "ClipByValue")},
+    {SBP_MAP(cast, "Cast")},
 
-    {.type = "Add", .map = sbp_map_binary, .op = "add"},
-    {.type = "AddV2", .map = sbp_map_binary, .op = "add"},
-    {.type = "AddN", .map = sbp_map_fold, .op = "add"},
-    {.type = "Sub", .map = sbp_map_binary, .op = "sub"},
-    {.type = "Mul", .map = sbp_map_binary, .op = "mul"},
-    {.type = "Div", .map = sbp_map_binary, .op = "div"},
-    {.type = "RealDiv", .map = sbp_map_binary, .op = "div"},
-    {.type = "DivNoNan", .map = div_no_nan, .op = "div"},
-    {.type = "FloorDiv", .map = sbp_map_binary, .op = "floor_div"},
-    {.type = "FloorMod", .map = sbp_map_binary, .op = "mod"},
-    {.type = "Pow", .map = sbp_map_binary, .op = "pow"},
-    {.type = "Maximum", .map = sbp_map_binary, .op = "maximum"},
-    {.type = "Minimum", .map = sbp_map_binary, .op = "minimum"},
-    {.type = "SquaredDifference", .map = sbp_map_binary, .op = "squared_difference"},
-    {.type = "Equal", .map = sbp_map_binary, .op = "equal"},
-    {.type = "NotEqual", .map = sbp_map_binary, .op = "not_equal"},
-    {.type = "Less", .map = sbp_map_binary, .op = "less"},
-    {.type = "LessEqual", .map = sbp_map_binary, .op = "less_equal"},
-    {.type = "Greater", .map = sbp_map_swapped, .op = "less"},
-    {.type = "GreaterEqual", .map = sbp_map_swapped, .op = "less_equal"},
-    {.type = "LogicalAnd", .map = sbp_map_binary, .op = "and"},
-    {.type = "LogicalOr", .map = sbp_map_binary, .op = "or"},
-    {.type = "Select", .map = select_rows},
-    {.type = "SelectV2", .map = sbp_map_select},
+    {SBP_BINARY("add", "Add", "AddV2")},
+    {SBP_MAP(sbp_map_fold, "AddN"), .op = "add"},
+    {SBP_BINARY("sub", "Sub")},
+    {SBP_BINARY("mul", "Mul")},
+    {SBP_BINARY("div", "Div", "RealDiv")},
+    {SBP_MAP(div_no_nan, "DivNoNan"), .op = "div"},
+    {SBP_BINARY("floor_div", "FloorDiv")},
+    {SBP_BINARY("mod", "FloorMod")},
+    {SBP_BINARY("pow", "Pow")},
+    {SBP_BINARY("maximum", "Maximum")},
+    {SBP_BINARY("minimum", "Minimum")},
+    {SBP_BINARY("squared_difference", "SquaredDifference")},
+    {SBP_BINARY("equal", "Equal")},
+    {SBP_BINARY("not_equal", "NotEqual")},
+    {SBP_BINARY("less", "Less")},
+    {SBP_BINARY("less_equal", "LessEqual")},
+    {SBP_MAP(sbp_map_swapped, "Greater"), .op = "less"},
+    {SBP_MAP(sbp_map_swapped, "GreaterEqual"), .op = "less_equal"},
+    {SBP_BINARY("and", "LogicalAnd")},
+    {SBP_BINARY("or", "LogicalOr")},
+    {SBP_MAP(select_rows, "Select")},
+    {SBP_MAP(sbp_map_select, "SelectV2")},
 
-    {.type = "ReluGrad", .map = sbp_map_swapped, .op = "relu_gradient"},
-    {.type = "Relu6Grad", .map = relu6_gradient, .op = "relu_gradient"},
-    {.type = "TanhGrad", .map = sbp_map_binary, .op = "tanh_gradient"},
-    {.type = "SigmoidGrad", .map = sbp_map_binary, .op = "sigmoid_gradient"},
-    {.type = "RsqrtGrad", .map = sbp_map_binary, .op = "rsqrt_gradient"},
-    {.type = "SqrtGrad", .map = sqrt_gradient, .op = "div"},
-    {.type = "BroadcastGradientArgs", .map = broadcast_gradient_args},
+    {SBP_MAP(sbp_map_swapped, "ReluGrad"), .op = "relu_gradient"},
+    {SBP_MAP(relu6_gradient, "Relu6Grad"), .op = "relu_gradient"},
+    {SBP_BINARY("tanh_gradient", "TanhGrad")},
+    {SBP_BINARY("sigmoid_gradient", "SigmoidGrad")},
+    {SBP_BINARY("rsqrt_gradient", "RsqrtGrad")},
+    {SBP_MAP(sqrt_gradient, "SqrtGrad"), .op = "div"},
+    {SBP_MAP(broadcast_gradient_args, "BroadcastGradientArgs")},
 
-    {.type = "Sum", .map = reduce, .op = "reduce_sum"},
-    {.type = "Mean", .map = reduce, .op = "reduce_mean"},
-    {.type = "Prod", .map = reduce, .op = "reduce_prod"},
-    {.type = "Max", .map = reduce, .op = "reduce_max"},
-    {.type = "Min", .map = reduce, .op = "reduce_min"},
-    {.type = "Any", .map = reduce, .op = "reduce_max"},
-    {.type = "All", .map = reduce, .op = "reduce_min"},
-    {.type = "ArgMax", .map = arg_max},
-    {.type = "ArgMin", .map = arg_max, .value = 1},
-    {.type = "TopKV2", .map = top_k},
-    {.type = "Cumsum", .map = sbp_map_cumsum},
-    {.type = "L2Loss", .map = l2_loss},
-    {.type = "UnsortedSegmentSum", .map = segment_sum},
+    {SBP_MAP(sbp_map_reduce, "Sum"), .op = "reduce_sum"},
+    {SBP_MAP(sbp_map_reduce, "Mean"), .op = "reduce_mean"},
+    {SBP_MAP(sbp_map_reduce, "Prod"), .op = "reduce_prod"},
+    {SBP_MAP(sbp_map_reduce, "Max", "Any"), .op = "reduce_max"},
+    {SBP_MAP(sbp_map_reduce, "Min", "All"), .op = "reduce_min"},
+    {SBP_MAP(arg_max, "ArgMax")},
+    {SBP_MAP(arg_max, "ArgMin"), .value = 1},
+    {SBP_MAP(top_k, "TopKV2")},
+    {SBP_MAP(sbp_map_cumsum, "Cumsum")},
+    {SBP_MAP(l2_loss, "L2Loss")},
+    {SBP_MAP(segment_sum, "UnsortedSegmentSum")},
     {0},
 };

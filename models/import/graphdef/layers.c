@@ -28,16 +28,16 @@ static sbp_expr *bias_gradient(sbp_importer *im)
 }
 
 /* Its lists have an entry for the samples and the channels too. */
-static sbp_window window_of(sbp_importer *im)
+static sbp_sliding window_of(sbp_importer *im)
 {
     bool is_last = channel_axis(im) < 0;
     int first = is_last ? 1 : 2;
     int spatial = (int)sbp_max(0, sbp_min(sbp_get_list(im, "strides").count - 2, SBP_MAX_DIMS));
     const sbp_numbers pairs = sbp_get_list(im, "explicit_paddings");
-    sbp_numbers pads = sbp_numbers_new(sbp_own_arena(im), pairs.count ? 2 * spatial : 0);
+    sbp_numbers pads = sbp_numbers_new(im->arena, pairs.count ? 2 * spatial : 0);
     for (int p = 0; spatial && p < pads.count; p++)
         pads.at[p] = sbp_number_at(im, pairs, 2 * (first + p % spatial) + p / spatial);
-    return (sbp_window){
+    return (sbp_sliding){
         .kernel = sbp_numbers_part(im, sbp_get_list(im, "ksize"), first, spatial, 1),
         .strides = sbp_numbers_part(im, sbp_get_list(im, "strides"), first, spatial, 1),
         .dilations = sbp_numbers_part(im, sbp_get_list(im, "dilations"), first, spatial, 1),
@@ -50,7 +50,7 @@ static sbp_window window_of(sbp_importer *im)
  * marks, has a few features for each channel. */
 static sbp_expr *as_filter(sbp_importer *im, sbp_expr *filter)
 {
-    if (sbp_own_mapping(im)->value != 0)
+    if (im->run->mapping->value != 0)
         filter = sbp_expr_view(im, filter, SBP_NUMBERS(0, 0, 1, -1), true);
     return channel_axis(im) < 0
                ? filter
@@ -84,8 +84,8 @@ static sbp_expr *conv_filter_gradient(sbp_importer *im)
 static sbp_expr *pool(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
-    return sbp_expr_window(im, sbp_own_mapping(im)->op, x, sbp_in_optional(im, 2), window_of(im),
-                           NULL, 1);
+    return sbp_expr_window(im, im->run->mapping->op, x, sbp_in_optional(im, 2), window_of(im), NULL,
+                           1);
 }
 
 static sbp_expr *average_pool_gradient(sbp_importer *im)
@@ -137,7 +137,7 @@ static sbp_expr *batch_norm_gradient(sbp_importer *im)
 static sbp_expr *resize(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
-    bool is_nearest = sbp_own_mapping(im)->value != 0;
+    bool is_nearest = im->run->mapping->value != 0;
     bool aligns = sbp_get(im, "align_corners", 0) != 0;
     const char *centered = is_nearest ? "tf_half_pixel_for_nn" : "half_pixel";
     const sbp_attrs *attrs =
@@ -167,29 +167,23 @@ static sbp_expr *cross_entropy(sbp_importer *im)
 }
 
 const sbp_mapping sbp_graphdef_layers[] = {
-    {.type = "MatMul", .map = sbp_map_matmul},
-    {.type = "BatchMatMul*", .map = sbp_map_matmul},
-    {.type = "Einsum", .map = sbp_map_einsum},
-    {.type = "BiasAdd", .map = bias_add},
-    {.type = "BiasAddGrad", .map = bias_gradient},
-    {.type = "Conv[23]D", .map = conv},
-    {.type = "Conv2DBackpropInput", .map = conv_input_gradient},
-    {.type = "Conv3DBackpropInputV2", .map = conv_input_gradient},
-    {.type = "Conv2DBackpropFilter", .map = conv_filter_gradient},
-    {.type = "Conv3DBackpropFilterV2", .map = conv_filter_gradient},
-    {.type = "DepthwiseConv2dNative", .map = conv, .value = 1},
-    {.type = "DepthwiseConv2dNativeBackpropInput", .map = conv_input_gradient, .value = 1},
-    {.type = "DepthwiseConv2dNativeBackpropFilter", .map = conv_filter_gradient, .value = 1},
-    {.type = "MaxPool", .map = pool, .op = "max_pool"},
-    {.type = "MaxPool3D", .map = pool, .op = "max_pool"},
-    {.type = "MaxPoolGrad", .map = pool, .op = "max_pool_gradient"},
-    {.type = "AvgPool", .map = pool, .op = "average_pool"},
-    {.type = "AvgPool3D", .map = pool, .op = "average_pool"},
-    {.type = "AvgPoolGrad", .map = average_pool_gradient},
-    {.type = "FusedBatchNormGrad*", .map = batch_norm_gradient},
-    {.type = "FusedBatchNorm*", .map = batch_norm},
-    {.type = "ResizeBilinear", .map = resize},
-    {.type = "ResizeNearestNeighbor", .map = resize, .value = 1},
-    {.type = "*SoftmaxCrossEntropyWithLogits", .map = cross_entropy},
+    {SBP_MAP(sbp_map_matmul, "MatMul", "BatchMatMul*")},
+    {SBP_MAP(bias_add, "BiasAdd")},
+    {SBP_MAP(bias_gradient, "BiasAddGrad")},
+    {SBP_MAP(conv, "Conv[23]D")},
+    {SBP_MAP(conv_input_gradient, "Conv2DBackpropInput", "Conv3DBackpropInputV2")},
+    {SBP_MAP(conv_filter_gradient, "Conv2DBackpropFilter", "Conv3DBackpropFilterV2")},
+    {SBP_MAP(conv, "DepthwiseConv2dNative"), .value = 1},
+    {SBP_MAP(conv_input_gradient, "DepthwiseConv2dNativeBackpropInput"), .value = 1},
+    {SBP_MAP(conv_filter_gradient, "DepthwiseConv2dNativeBackpropFilter"), .value = 1},
+    {SBP_MAP(pool, "MaxPool", "MaxPool3D"), .op = "max_pool"},
+    {SBP_MAP(pool, "MaxPoolGrad"), .op = "max_pool_gradient"},
+    {SBP_MAP(pool, "AvgPool", "AvgPool3D"), .op = "average_pool"},
+    {SBP_MAP(average_pool_gradient, "AvgPoolGrad")},
+    {SBP_MAP(batch_norm_gradient, "FusedBatchNormGrad*")},
+    {SBP_MAP(batch_norm, "FusedBatchNorm*")},
+    {SBP_MAP(resize, "ResizeBilinear")},
+    {SBP_MAP(resize, "ResizeNearestNeighbor"), .value = 1},
+    {SBP_MAP(cross_entropy, "*SoftmaxCrossEntropyWithLogits")},
     {0},
 };

@@ -22,7 +22,7 @@ typedef struct {
     sbp_file_graph *graph;
     sbp_map usages; /* by node */
     sbp_error *err;
-} reader;
+} graphdef_reader;
 
 static bool is_one_of(const char *type, const char *const *globs)
 {
@@ -31,12 +31,14 @@ static bool is_one_of(const char *type, const char *const *globs)
     return *globs;
 }
 
-#define IS(type, ...) is_one_of(type, (const char *const[]){__VA_ARGS__, NULL})
+#define IS(type, ...) is_one_of(type, SBP_WORDS(__VA_ARGS__))
 
-static usage *usage_of(reader *r, const char *node, size_t length)
+static usage *usage_of(graphdef_reader *r, const char *node, size_t length)
 {
     void **known = sbp_map_slot(&r->usages, node, length);
-    return *known = *known ? *known : SBP_NEW(r->arena, usage, 1);
+    if (!*known)
+        *known = SBP_NEW(r->arena, usage, 1);
+    return *known;
 }
 
 static const sbp_tree *attribute_of(const sbp_tree *node, const char *name)
@@ -72,7 +74,7 @@ static int output_index(const char *tensor)
     return (int)sbp_max(0, sbp_min(index, MOST_OUTPUTS));
 }
 
-static const char *tensor_name(reader *r, const char *node, int index)
+static const char *tensor_name(graphdef_reader *r, const char *node, int index)
 {
     int length = (int)strcspn(node, ":");
     return index          ? sbp_print(r->arena, "%.*s:%d", length, node, index)
@@ -80,14 +82,15 @@ static const char *tensor_name(reader *r, const char *node, int index)
                           : node;
 }
 
-static const char *note_read(reader *r, const char *tensor, const sbp_tree *node)
+static const char *note_read(graphdef_reader *r, const char *tensor, const sbp_tree *node)
 {
     const char *type = sbp_tree_text(node, "op");
     usage *u = usage_of(r, tensor, strcspn(tensor, ":"));
     u->outputs = (int)sbp_max(u->outputs, output_index(tensor) + 1);
     u->is_read = true;
     u->is_logged |= strcmp(type, "ScalarSummary") == 0;
-    u->reader = strcmp(type, "ReadVariableOp") == 0 ? node : u->reader;
+    if (strcmp(type, "ReadVariableOp") == 0)
+        u->reader = node;
     return tensor_name(r, tensor, output_index(tensor));
 }
 
@@ -108,7 +111,7 @@ static sbp_status check_single(const sbp_tree *tree, sbp_error *err)
     return SBP_OK;
 }
 
-static sbp_status start_node(reader *r, const sbp_tree *tree)
+static sbp_status start_node(graphdef_reader *r, const sbp_tree *tree)
 {
     sbp_file_node *node = sbp_file_add_node(r->arena, r->graph, SBP_FILE_OP,
                                             sbp_tree_text(tree, "op"), sbp_tree_text(tree, "name"));
@@ -159,12 +162,12 @@ static const sbp_tree *first_listed(const sbp_tree *node, const char *field,
 static const sbp_tree *first_type(const sbp_tree *node)
 {
     return first_listed(node, "type",
-                        (const char *const[]){"_handle_dtypes", "dtype", "output_types",
-                                              "component_types", "dtypes", "Tout", "T", NULL});
+                        SBP_WORDS("_handle_dtypes", "dtype", "output_types", "component_types",
+                                  "dtypes", "Tout", "T"));
 }
 
 /* A slot of an optimizer is named after its variable. */
-static bool is_state(reader *r, const sbp_file_node *node)
+static bool is_state(graphdef_reader *r, const sbp_file_node *node)
 {
     const char *slash = strrchr(node->name, '/');
     return !node->stored->shape.dims || sbp_dtype_is_integer(sbp_item_type(node->stored->item)) ||
@@ -172,7 +175,7 @@ static bool is_state(reader *r, const sbp_file_node *node)
 }
 
 /* A function's variable is a placeholder, of which only those that read it know the shape. */
-static sbp_status finish_variable(reader *r, sbp_file_node *node, const sbp_tree *tree)
+static sbp_status finish_variable(graphdef_reader *r, sbp_file_node *node, const sbp_tree *tree)
 {
     bool is_handle = IS(node->type, "Placeholder");
     if (is_handle && !list_of(tree, "_handle_shapes"))
@@ -182,9 +185,8 @@ static sbp_status finish_variable(reader *r, sbp_file_node *node, const sbp_tree
     sbp_record record;
     SBP_TRY(sbp_graphdef_shape(
         &record,
-        first_listed(
-            tree, "shape",
-            (const char *const[]){"_handle_shapes", is_handle ? "_output_shapes" : "shape", NULL}),
+        first_listed(tree, "shape",
+                     SBP_WORDS("_handle_shapes", is_handle ? "_output_shapes" : "shape")),
         r->err));
     *stored = (sbp_file_tensor){
         .shape = record.shape,
@@ -197,13 +199,13 @@ static sbp_status finish_variable(reader *r, sbp_file_node *node, const sbp_tree
     return SBP_OK;
 }
 
-static sbp_status finish_node(reader *r, sbp_file_node *node, const sbp_tree *tree)
+static sbp_status finish_node(graphdef_reader *r, sbp_file_node *node, const sbp_tree *tree)
 {
-    const sbp_tree *shape = first_listed(
-        tree, "shape",
-        node->kind == SBP_FILE_INPUT
-            ? (const char *const[]){"_output_shapes", "output_shapes", "shape", "shapes", NULL}
-            : (const char *const[]){"_output_shapes", NULL});
+    const sbp_tree *shape =
+        first_listed(tree, "shape",
+                     node->kind == SBP_FILE_INPUT
+                         ? SBP_WORDS("_output_shapes", "output_shapes", "shape", "shapes")
+                         : SBP_WORDS("_output_shapes"));
     const sbp_tree *type = first_type(tree);
     int outputs = (int)sbp_max(1, usage_of(r, node->name, strlen(node->name))->outputs);
     for (int o = 0; o < outputs || (shape && o < MOST_OUTPUTS); o++) {
@@ -213,20 +215,22 @@ static sbp_status finish_node(reader *r, sbp_file_node *node, const sbp_tree *tr
         record->has_shape &= !IS(node->type, "VarHandleOp");
         record->has_item = type;
         record->item = type ? sbp_graphdef_item(type->text) : SBP_ITEM_FP32;
-        shape = shape ? sbp_tree_again(shape) : NULL;
-        type = type && sbp_tree_again(type) ? sbp_tree_again(type) : type;
+        if (shape)
+            shape = sbp_tree_again(shape);
+        if (type && sbp_tree_again(type))
+            type = sbp_tree_again(type);
     }
     return node->kind == SBP_FILE_VARIABLE ? finish_variable(r, node, tree) : SBP_OK;
 }
 
-static sbp_status at_node(const reader *r, const sbp_tree *node, sbp_status status)
+static sbp_status at_node(const graphdef_reader *r, const sbp_tree *node, sbp_status status)
 {
     return status == SBP_OK ? status
                             : sbp_error_at(sbp_print(r->arena, "%s:%d", r->file->path, node->line),
                                            status, r->err);
 }
 
-static sbp_status read_nodes(reader *r, const sbp_tree *graph, const char *field)
+static sbp_status read_nodes(graphdef_reader *r, const sbp_tree *graph, const char *field)
 {
     int index = 0;
     SBP_EACH_CHILD (node, graph, field)
@@ -236,31 +240,30 @@ static sbp_status read_nodes(reader *r, const sbp_tree *graph, const char *field
     return SBP_OK;
 }
 
-static sbp_status read_function(reader r, const sbp_tree *function)
+static sbp_status read_function(graphdef_reader r, const sbp_tree *function)
 {
     const sbp_tree *signature = sbp_tree_child(function, "signature");
     const char *name = sbp_tree_text(signature, "name");
-    r.graph = *sbp_map_slot(&r.file->functions, name, strlen(name)) =
-        SBP_NEW(r.arena, sbp_file_graph, 1);
+    r.graph = *sbp_name_slot(&r.file->functions, name) = SBP_NEW(r.arena, sbp_file_graph, 1);
     r.usages = (sbp_map){.arena = r.arena};
     sbp_map returned = {.arena = r.arena};
     SBP_EACH_CHILD (input, signature, "input_arg")
         *SBP_PUSH(r.arena, r.graph->inputs) = sbp_tree_text(input, "name");
     SBP_EACH_CHILD (result, function, "ret") {
         const char *key = sbp_tree_text(result, "key");
-        *sbp_map_slot(&returned, key, strlen(key)) =
+        *sbp_name_slot(&returned, key) =
             (void *)note_read(&r, sbp_tree_text(result, "value"), NULL);
     }
     SBP_EACH_CHILD (output, signature, "output_arg") {
         const char *key = sbp_tree_text(output, "name");
-        const char *tensor = sbp_map_find(&returned, key, strlen(key));
+        const char *tensor = sbp_name_find(&returned, key);
         *SBP_PUSH(r.arena, r.graph->outputs) = tensor ? tensor : key;
     }
     return read_nodes(&r, function, "node_def");
 }
 
 /* Gradients that nothing applies are spare. */
-static void offer_outputs(reader *r)
+static void offer_outputs(graphdef_reader *r)
 {
     for (int n = 0; n < r->graph->nodes.count; n++) {
         const char *name = r->graph->nodes.at[n].name;
@@ -276,18 +279,20 @@ static void offer_outputs(reader *r)
 sbp_status sbp_graphdef_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes,
                              sbp_error *err)
 {
-    static const sbp_mapping *const tables[] = {sbp_graphdef_arithmetic, sbp_graphdef_tensors,
-                                                sbp_graphdef_layers, sbp_graphdef_state, NULL};
+    static const sbp_mapping *const tables[] = {sbp_common_mappings,  sbp_graphdef_arithmetic,
+                                                sbp_graphdef_tensors, sbp_graphdef_layers,
+                                                sbp_graphdef_state,   NULL};
     const sbp_tree *graph = NULL;
-    reader r = {.arena = arena,
-                .file = file,
-                .graph = &file->graph,
-                .usages = {.arena = arena},
-                .err = err};
+    graphdef_reader r = {.arena = arena,
+                         .file = file,
+                         .graph = &file->graph,
+                         .usages = {.arena = arena},
+                         .err = err};
     SBP_TRY(sbp_textproto_parse(&graph, arena, bytes, file->path, err));
-    for (const char *const *wrapper = (const char *const[]){"meta_graphs", "graph_def", NULL};
-         *wrapper; wrapper++)
-        graph = sbp_tree_child(graph, *wrapper) ? sbp_tree_child(graph, *wrapper) : graph;
+    if (sbp_tree_child(graph, "meta_graphs"))
+        graph = sbp_tree_child(graph, "meta_graphs");
+    if (sbp_tree_child(graph, "graph_def"))
+        graph = sbp_tree_child(graph, "graph_def");
     if (!sbp_tree_child(graph, "node"))
         return SBP_BAD_INPUT(err, "%s has no nodes, so it is not a TensorFlow GraphDef",
                              file->path);

@@ -15,9 +15,9 @@ static sbp_expr *store(sbp_importer *im, sbp_expr *variable, sbp_expr *value)
 /* An initialiser is named after its variable, or stores what no op of a step computes. */
 static sbp_expr *assign(sbp_importer *im)
 {
-    const sbp_file_node *node = sbp_own_node(im);
+    const sbp_file_node *node = im->run->node;
     sbp_expr *variable = sbp_in(im, 0);
-    if (strcmp(node->name, sbp_print(sbp_own_arena(im), "%s/Assign", node->inputs.at[0])) == 0)
+    if (strcmp(node->name, sbp_print(im->arena, "%s/Assign", node->inputs.at[0])) == 0)
         return sbp_map_idle(im);
     const sbp_expr *given = sbp_in_unchecked(im, 1);
     if (given && given->kind == SBP_FILE_INPUT)
@@ -37,7 +37,7 @@ static sbp_expr *scatter_add(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 3);
     sbp_expr *sum = SBP_APPLY(im, "segment_sum",
-                              {sbp_expr_with(im, "mul", x[2], sbp_own_mapping(im)->value), x[1]},
+                              {sbp_expr_with(im, "mul", x[2], im->run->mapping->value), x[1]},
                               .attr = {{"segments", (double)sbp_extent_of(im, x[0], 0)}});
     return store(im, x[0], sbp_expr_add(im, x[0], sum));
 }
@@ -130,10 +130,12 @@ static sbp_expr *other_update(sbp_importer *im)
 
 static sbp_expr *switch_by(sbp_importer *im)
 {
+    static const sbp_fault dead = {.kind = SBP_FAULT_DEAD,
+                                   .message = "it lies in a branch that is not taken"};
     bool holds = sbp_condition(im, 1);
     sbp_expr *outputs[2];
     outputs[holds] = sbp_in(im, 0);
-    outputs[!holds] = sbp_expr_dead(im);
+    outputs[!holds] = sbp_expr_faulty(im, &dead);
     return sbp_out_all(im, outputs, 2);
 }
 
@@ -161,48 +163,30 @@ static sbp_expr *call(sbp_importer *im)
 }
 
 const sbp_mapping sbp_graphdef_state[] = {
-    {.type = "ReadVariableOp", .map = sbp_map_identity},
-    {.type = "Assign", .map = assign, .updates = true},
-    {.type = "AssignVariableOp", .map = assign, .updates = true},
-    {.type = "AssignAdd*", .map = assign_with, .op = "add", .updates = true},
-    {.type = "AssignSub*", .map = assign_with, .op = "sub", .updates = true},
-    {.type = "*ScatterAdd", .map = scatter_add, .value = 1, .updates = true},
-    {.type = "*ScatterSub", .map = scatter_add, .value = -1, .updates = true},
-    {.type = "*SparseApply*", .map = other_update, .updates = true},
-    {.type = "*ApplyGradientDescent", .map = gradient_descent, .updates = true},
-    {.type = "*ApplyMomentum", .map = momentum, .updates = true},
-    {.type = "*ApplyKerasMomentum", .map = momentum, .updates = true},
-    {.type = "*ApplyAdagrad", .map = adagrad, .updates = true},
-    {.type = "*ApplyAdagradV2", .map = adagrad, .updates = true},
-    {.type = "*ApplyRMSProp", .map = rms_prop, .updates = true},
-    {.type = "*ApplyAdam", .map = adam, .updates = true},
-    {.type = "Apply*", .map = other_update, .updates = true},
-    {.type = "ResourceApply*", .map = other_update, .updates = true},
-    {.type = "ResourceScatter*", .map = other_update, .updates = true},
-    {.type = "Scatter[UMD]*", .map = other_update, .updates = true},
+    {SBP_MAP(sbp_map_identity, "ReadVariableOp")},
+    {SBP_MAP(assign, "Assign", "AssignVariableOp"), .updates = true},
+    {SBP_MAP(assign_with, "AssignAdd*"), .op = "add", .updates = true},
+    {SBP_MAP(assign_with, "AssignSub*"), .op = "sub", .updates = true},
+    {SBP_MAP(scatter_add, "*ScatterAdd"), .value = 1, .updates = true},
+    {SBP_MAP(scatter_add, "*ScatterSub"), .value = -1, .updates = true},
+    {SBP_MAP(other_update, "*SparseApply*"), .updates = true},
+    {SBP_MAP(gradient_descent, "*ApplyGradientDescent"), .updates = true},
+    {SBP_MAP(momentum, "*ApplyMomentum", "*ApplyKerasMomentum"), .updates = true},
+    {SBP_MAP(adagrad, "*ApplyAdagrad", "*ApplyAdagradV2"), .updates = true},
+    {SBP_MAP(rms_prop, "*ApplyRMSProp"), .updates = true},
+    {SBP_MAP(adam, "*ApplyAdam"), .updates = true},
+    {SBP_MAP(other_update, "Apply*", "ResourceApply*", "ResourceScatter*", "Scatter[UMD]*"),
+     .updates = true},
 
-    {.type = "Switch", .map = switch_by},
-    {.type = "RefSwitch", .map = switch_by},
-    {.type = "Merge", .map = merge},
-    {.type = "If", .map = branch},
-    {.type = "StatelessIf", .map = branch},
-    {.type = "*PartitionedCall", .map = call},
-    {.type = "*Enter", .map = sbp_map_loop},
-    {.type = "*Exit", .map = sbp_map_loop},
-    {.type = "*While", .map = sbp_map_loop},
+    {SBP_MAP(switch_by, "Switch", "RefSwitch")},
+    {SBP_MAP(merge, "Merge")},
+    {SBP_MAP(branch, "If", "StatelessIf")},
+    {SBP_MAP(call, "*PartitionedCall")},
+    {SBP_MAP(sbp_map_loop, "*Enter", "*Exit", "*While")},
 
-    {.type = "NoOp", .map = sbp_map_idle},
-    {.type = "Assert", .map = sbp_map_idle},
-    {.type = "Print*", .map = sbp_map_idle},
-    {.type = "Save*", .map = sbp_map_idle},
-    {.type = "Restore*", .map = sbp_map_idle},
-    {.type = "MergeV2Checkpoints", .map = sbp_map_idle},
-    {.type = "*Summary*", .map = sbp_map_idle},
-    {.type = "*Dataset*", .map = sbp_map_idle},
-    {.type = "*Iterator*", .map = sbp_map_idle},
-    {.type = "*Queue*", .map = sbp_map_idle},
-    {.type = "*Reader*", .map = sbp_map_idle},
-    {.type = "*Initialized*", .map = sbp_map_idle},
-    {.type = "DisableCopyOnRead", .map = sbp_map_idle},
+    {SBP_MAP(sbp_map_idle, "NoOp", "Assert", "Print*", "Save*", "Restore*", "MergeV2Checkpoints",
+             "*Summary*", "*Dataset*")},
+    {SBP_MAP(sbp_map_idle, "*Iterator*", "*Queue*", "*Reader*", "*Initialized*",
+             "DisableCopyOnRead")},
     {0},
 };

@@ -31,7 +31,7 @@ static sbp_expr *fill(sbp_importer *im)
 static sbp_expr *filled_like(sbp_importer *im)
 {
     const sbp_expr *like = sbp_in(im, 0);
-    return sbp_expr_filled(im, like->shape, sbp_own_mapping(im)->value, like->dtype);
+    return sbp_expr_filled(im, like->shape, im->run->mapping->value, like->dtype);
 }
 
 static sbp_expr *random_numbers(sbp_importer *im)
@@ -40,16 +40,10 @@ static sbp_expr *random_numbers(sbp_importer *im)
                            sbp_item_type(sbp_get_item(im, "dtype", SBP_ITEM_FP32)));
 }
 
-static sbp_expr *reshape(sbp_importer *im)
-{
-    sbp_expr *x = sbp_in(im, 0);
-    return sbp_expr_view(im, x, sbp_in_numbers(im, 1), false);
-}
-
 /* The row's value says whether the axis is the first input, or else the last. */
 static sbp_expr *concat(sbp_importer *im)
 {
-    bool leads = sbp_own_mapping(im)->value != 0;
+    bool leads = im->run->mapping->value != 0;
     int count = sbp_in_count(im) - 1;
     sbp_expr **parts = sbp_in_range(im, leads, count);
     return sbp_expr_concat(im, parts, count, sbp_in_number(im, leads ? 0 : count, 0));
@@ -62,7 +56,7 @@ static sbp_expr *concat_offsets(sbp_importer *im)
     sbp_expr **x = sbp_in_range(im, 1, sbp_in_count(im) - 1);
     for (int i = 0; i < sbp_in_count(im) - 1; i++) {
         const sbp_numbers extents = sbp_expr_numbers(im, x[i]);
-        sbp_numbers offset = sbp_numbers_new(sbp_own_arena(im), extents.count);
+        sbp_numbers offset = sbp_numbers_new(im->arena, extents.count);
         int d = sbp_axis_of(im, axis, extents.count);
         offset.at[d] = start;
         start += extents.at[d];
@@ -115,14 +109,7 @@ static uint64_t mask(sbp_importer *im, const char *name)
 static sbp_expr *strided_slice(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
-    const sbp_strides strides = {.starts = sbp_in_numbers(im, 1),
-                                 .stops = sbp_in_numbers(im, 2),
-                                 .steps = sbp_in_numbers(im, 3),
-                                 .from_start = mask(im, "begin_mask"),
-                                 .to_end = mask(im, "end_mask"),
-                                 .ellipsis = mask(im, "ellipsis_mask"),
-                                 .new_axis = mask(im, "new_axis_mask"),
-                                 .shrink = mask(im, "shrink_axis_mask")};
+    const sbp_strides strides = sbp_get_strides(im, mask);
     if (sbp_in_count(im) < 5)
         return sbp_expr_strided(im, x, &strides);
     const sbp_shape to = sbp_in_shape(im, 0);
@@ -164,7 +151,7 @@ static sbp_expr *where(sbp_importer *im)
 static sbp_expr *invert_permutation(sbp_importer *im)
 {
     const sbp_numbers given = sbp_in_numbers(im, 0);
-    sbp_numbers inverse = sbp_numbers_new(sbp_own_arena(im), given.count);
+    sbp_numbers inverse = sbp_numbers_new(im->arena, given.count);
     for (int i = 0; i < given.count; i++)
         inverse.at[sbp_axis_of(im, given.at[i], given.count)] = i;
     return sbp_expr_vector(im, inverse, SBP_INT32);
@@ -197,60 +184,42 @@ static sbp_expr *scatter_into_zeros(sbp_importer *im)
 }
 
 const sbp_mapping sbp_graphdef_tensors[] = {
-    {.type = "Identity", .map = sbp_map_identity},
-    {.type = "IdentityN", .map = identities},
-    {.type = "Snapshot", .map = sbp_map_identity},
-    {.type = "StopGradient", .map = sbp_map_identity},
-    {.type = "PreventGradient", .map = sbp_map_identity},
-    {.type = "CheckNumerics", .map = sbp_map_identity},
-    {.type = "EnsureShape", .map = sbp_map_identity},
-    {.type = "PlaceholderWithDefault", .map = sbp_map_identity},
-    {.type = "Shape", .map = shapes},
-    {.type = "ShapeN", .map = shapes},
-    {.type = "VariableShape", .map = shapes},
-    {.type = "Size", .map = sbp_map_size},
-    {.type = "Rank", .map = rank},
-    {.type = "Range", .map = sbp_map_range},
-    {.type = "Fill", .map = fill},
-    {.type = "ZerosLike", .map = filled_like},
-    {.type = "OnesLike", .map = filled_like, .value = 1},
-    {.type = "RandomUniform", .map = random_numbers},
-    {.type = "RandomStandardNormal", .map = random_numbers},
-    {.type = "TruncatedNormal", .map = random_numbers},
-    {.type = "StatelessRandomUniform*", .map = random_numbers},
-    {.type = "StatelessRandomNormal*", .map = random_numbers},
-    {.type = "StatelessTruncatedNormal*", .map = random_numbers},
-    {.type = "Reshape", .map = reshape},
-    {.type = "Squeeze", .map = sbp_map_squeeze, .op = "squeeze_dims"},
-    {.type = "ExpandDims", .map = sbp_map_unsqueeze},
-    {.type = "Transpose", .map = sbp_map_transpose},
-    {.type = "BroadcastTo", .map = sbp_map_expand},
-    {.type = "Tile", .map = sbp_map_tile},
-    {.type = "Concat", .map = concat, .value = 1},
-    {.type = "ConcatV2", .map = concat},
-    {.type = "ConcatOffset", .map = concat_offsets},
-    {.type = "Pack", .map = pack},
-    {.type = "Unpack", .map = unpack},
-    {.type = "Split", .map = split},
-    {.type = "SplitV", .map = split},
-    {.type = "Slice", .map = slice},
-    {.type = "StridedSlice", .map = strided_slice},
-    {.type = "StridedSliceGrad", .map = strided_slice},
-    {.type = "ReverseV2", .map = reverse},
-    {.type = "Pad", .map = pad},
-    {.type = "PadV2", .map = pad},
-    {.type = "MirrorPad", .map = pad},
-    {.type = "MatrixBandPart", .map = band_part},
-    {.type = "Gather", .map = sbp_map_gather},
-    {.type = "GatherV2", .map = sbp_map_gather},
-    {.type = "ResourceGather", .map = sbp_map_gather},
-    {.type = "GatherNd", .map = sbp_map_gather_nd},
-    {.type = "ScatterNd", .map = scatter_into_zeros},
-    {.type = "TensorScatterUpdate", .map = sbp_map_scatter_nd},
-    {.type = "TensorScatterAdd", .map = sbp_map_scatter_nd, .value = 1},
-    {.type = "OneHot", .map = sbp_map_one_hot},
-    {.type = "Where", .map = where},
-    {.type = "InvertPermutation", .map = invert_permutation},
-    {.type = "DynamicStitch", .map = dynamic_stitch},
+    {SBP_MAP(identities, "IdentityN")},
+    {SBP_MAP(sbp_map_identity, "Snapshot", "StopGradient", "PreventGradient", "CheckNumerics",
+             "EnsureShape", "PlaceholderWithDefault")},
+    {SBP_MAP(shapes, "Shape", "ShapeN", "VariableShape")},
+    {SBP_MAP(sbp_map_size, "Size")},
+    {SBP_MAP(rank, "Rank")},
+    {SBP_MAP(sbp_map_range, "Range")},
+    {SBP_MAP(fill, "Fill")},
+    {SBP_MAP(filled_like, "ZerosLike")},
+    {SBP_MAP(filled_like, "OnesLike"), .value = 1},
+    {SBP_MAP(random_numbers, "RandomUniform", "RandomStandardNormal", "TruncatedNormal",
+             "StatelessRandomUniform*", "StatelessRandomNormal*", "StatelessTruncatedNormal*")},
+    {SBP_MAP(sbp_map_reshape, "Reshape")},
+    {SBP_MAP(sbp_map_squeeze, "Squeeze"), .attribute = "squeeze_dims"},
+    {SBP_MAP(sbp_map_unsqueeze, "ExpandDims")},
+    {SBP_MAP(sbp_map_expand, "BroadcastTo")},
+    {SBP_MAP(sbp_map_tile, "Tile")},
+    {SBP_MAP(concat, "Concat"), .value = 1},
+    {SBP_MAP(concat, "ConcatV2")},
+    {SBP_MAP(concat_offsets, "ConcatOffset")},
+    {SBP_MAP(pack, "Pack")},
+    {SBP_MAP(unpack, "Unpack")},
+    {SBP_MAP(split, "Split", "SplitV")},
+    {SBP_MAP(slice, "Slice")},
+    {SBP_MAP(strided_slice, "StridedSlice", "StridedSliceGrad")},
+    {SBP_MAP(reverse, "ReverseV2")},
+    {SBP_MAP(pad, "Pad", "PadV2", "MirrorPad")},
+    {SBP_MAP(band_part, "MatrixBandPart")},
+    {SBP_MAP(sbp_map_gather, "GatherV2", "ResourceGather")},
+    {SBP_MAP(sbp_map_pair, "GatherNd"), .op = "gather_nd", .attribute = "batch_dims"},
+    {SBP_MAP(scatter_into_zeros, "ScatterNd")},
+    {SBP_MAP(sbp_map_scatter_nd, "TensorScatterUpdate")},
+    {SBP_MAP(sbp_map_scatter_nd, "TensorScatterAdd"), .value = 1},
+    {SBP_MAP(sbp_map_one_hot, "OneHot")},
+    {SBP_MAP(where, "Where")},
+    {SBP_MAP(invert_permutation, "InvertPermutation")},
+    {SBP_MAP(dynamic_stitch, "DynamicStitch")},
     {0},
 };

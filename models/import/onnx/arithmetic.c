@@ -1,6 +1,5 @@
 /* ONNX's elementwise ops and reductions. */
 #include <math.h>
-#include <string.h>
 
 #include "models/import/onnx/onnx.h"
 
@@ -11,8 +10,8 @@ static sbp_expr *binary(sbp_importer *im)
     sbp_expr **x = sbp_in_range(im, 0, 2);
     if (sbp_get(im, "broadcast", 0) != 0 && sbp_get_attribute(im, "axis"))
         x[1] = sbp_expr_along(im, x[1], x[0], sbp_get(im, "axis", 0));
-    bool swaps = sbp_own_mapping(im)->value != 0;
-    return sbp_expr_binary(im, sbp_own_mapping(im)->op, x[swaps], x[!swaps]);
+    bool swaps = im->run->mapping->value != 0;
+    return sbp_expr_binary(im, im->run->mapping->op, x[swaps], x[!swaps]);
 }
 
 static sbp_expr *power(sbp_importer *im)
@@ -24,15 +23,9 @@ static sbp_expr *power(sbp_importer *im)
 static sbp_expr *prelu(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 2);
-    if (sbp_own_version(im) < 7 && x[1]->shape.dims == 1 && x[0]->shape.dims > 2)
+    if (im->file->version < 7 && x[1]->shape.dims == 1 && x[0]->shape.dims > 2)
         x[1] = sbp_expr_along(im, x[1], x[0], 1);
     return sbp_expr_prelu(im, x[0], x[1]);
-}
-
-static sbp_expr *mod(sbp_importer *im)
-{
-    sbp_expr **x = sbp_in_range(im, 0, 2);
-    return SBP_APPLY(im, "mod", {x[0], x[1]}, .attr = {{"truncates", sbp_get(im, "fmod", 0)}});
 }
 
 static sbp_expr *mean(sbp_importer *im)
@@ -40,15 +33,9 @@ static sbp_expr *mean(sbp_importer *im)
     return sbp_expr_with(im, "div", sbp_map_fold(im), sbp_in_count(im));
 }
 
-static sbp_expr *with_alpha(sbp_importer *im)
-{
-    const sbp_mapping *row = sbp_own_mapping(im);
-    return sbp_expr_unary(im, row->op, sbp_in(im, 0), sbp_get(im, "alpha", row->value));
-}
-
 static sbp_expr *selu(sbp_importer *im)
 {
-    return sbp_expr_with(im, "mul", with_alpha(im), sbp_get(im, "gamma", 1.05070102214813));
+    return sbp_expr_with(im, "mul", sbp_map_unary(im), sbp_get(im, "gamma", 1.05070102214813));
 }
 
 static sbp_expr *hard_sigmoid(sbp_importer *im)
@@ -58,15 +45,9 @@ static sbp_expr *hard_sigmoid(sbp_importer *im)
         .attr = {{"slope", sbp_get(im, "alpha", 0.2)}, {"offset", sbp_get(im, "beta", 0.5)}});
 }
 
-static sbp_expr *gelu(sbp_importer *im)
-{
-    return sbp_expr_activate(im, sbp_get_is(im, "approximate", "tanh") ? "gelu_new" : "gelu",
-                             sbp_in(im, 0));
-}
-
 static sbp_expr *swish(sbp_importer *im)
 {
-    return sbp_expr_swish(im, sbp_in(im, 0), sbp_get(im, "alpha", sbp_own_mapping(im)->value));
+    return sbp_expr_swish(im, sbp_in(im, 0), sbp_get(im, "alpha", im->run->mapping->value));
 }
 
 static sbp_expr *is_inf(sbp_importer *im)
@@ -82,9 +63,8 @@ static sbp_expr *is_inf(sbp_importer *im)
 
 static sbp_expr *clip(sbp_importer *im)
 {
-    sbp_expr *x = sbp_expr_clip(im, sbp_in(im, 0), sbp_get(im, "min", -INFINITY),
-                                sbp_get(im, "max", INFINITY));
-    return sbp_own_version(im) < 11 ? x : sbp_map_clamp(im);
+    sbp_expr *x = sbp_map_clip(im);
+    return im->file->version < 11 ? x : sbp_map_clamp(im);
 }
 
 static sbp_expr *cast(sbp_importer *im)
@@ -96,7 +76,7 @@ static sbp_expr *dropout(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
     bool trains =
-        sbp_own_version(im) < 7 ? sbp_get(im, "is_test", 0) == 0 : sbp_in_number(im, 2, 0) != 0;
+        im->file->version < 7 ? sbp_get(im, "is_test", 0) == 0 : sbp_in_number(im, 2, 0) != 0;
     double ratio = trains ? sbp_in_number(im, 1, sbp_get(im, "ratio", 0.5)) : 0;
     if (ratio == 0) {
         sbp_out(im, 1, sbp_expr_filled(im, x->shape, 1, SBP_BYTES));
@@ -113,7 +93,7 @@ static sbp_expr *reduce_of(sbp_importer *im, sbp_expr *x)
     sbp_numbers axes = sbp_get_or_in(im, "axes", 1);
     if (!axes.count && sbp_get(im, "noop_with_empty_axes", 0) == 0)
         axes = sbp_axes_from(im, 0, x->shape.dims);
-    return sbp_expr_reduce(im, sbp_own_mapping(im)->op, x, axes, sbp_get(im, "keepdims", 1) != 0);
+    return sbp_expr_reduce(im, im->run->mapping->op, x, axes, sbp_get(im, "keepdims", 1) != 0);
 }
 
 static sbp_expr *reduce(sbp_importer *im)
@@ -146,7 +126,7 @@ static sbp_expr *arg_max(sbp_importer *im)
     return SBP_APPLY(im, "arg_max", {sbp_in(im, 0)},
                      .attr = {{"keep", sbp_get(im, "keepdims", 1)},
                               {"axis", sbp_get(im, "axis", 0)},
-                              {"smallest", sbp_own_mapping(im)->value},
+                              {"smallest", im->run->mapping->value},
                               {"last", sbp_get(im, "select_last_index", 0)}});
 }
 
@@ -164,7 +144,7 @@ static sbp_expr *top_k(sbp_importer *im)
 static sbp_expr *softmax(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
-    bool flattens = sbp_own_version(im) < 13;
+    bool flattens = im->file->version < 13;
     int axis = sbp_axis_of(im, sbp_get(im, "axis", flattens ? 1 : -1), x->shape.dims);
     sbp_shape rows = x->shape;
     for (; flattens && rows.dims > axis + 1; rows.extent[rows.dims] = 0) {
@@ -172,81 +152,69 @@ static sbp_expr *softmax(sbp_importer *im)
         rows.extent[axis] *= rows.extent[rows.dims];
     }
     return sbp_expr_reshape(
-        im, sbp_expr_unary(im, sbp_own_mapping(im)->op, sbp_expr_reshape(im, x, rows), axis),
+        im, sbp_expr_unary(im, im->run->mapping->op, sbp_expr_reshape(im, x, rows), axis),
         x->shape);
 }
 
 const sbp_mapping sbp_onnx_arithmetic[] = {
-    SBP_ACTIVATION("Abs", "abs"),
-    SBP_ACTIVATION("Ceil", "ceil"),
-    SBP_ACTIVATION("Cos", "cos"),
-    SBP_ACTIVATION("Erf", "erf"),
-    SBP_ACTIVATION("Exp", "exp"),
-    SBP_ACTIVATION("Floor", "floor"),
-    SBP_ACTIVATION("HardSwish", "hard_swish"),
-    SBP_ACTIVATION("IsNaN", "is_nan"),
-    SBP_ACTIVATION("Log", "log"),
-    SBP_ACTIVATION("Mish", "mish"),
-    SBP_ACTIVATION("Not", "not"),
-    SBP_ACTIVATION("Relu", "relu"),
-    SBP_ACTIVATION("Round", "round"),
-    SBP_ACTIVATION("Sigmoid", "sigmoid"),
-    SBP_ACTIVATION("Sign", "sign"),
-    SBP_ACTIVATION("Sin", "sin"),
-    SBP_ACTIVATION("Softplus", "softplus"),
-    SBP_ACTIVATION("Softsign", "softsign"),
-    SBP_ACTIVATION("Sqrt", "sqrt"),
-    SBP_ACTIVATION("Tanh", "tanh"),
-    {.type = "Neg", .map = sbp_map_unary, .op = "scale", .value = -1},
-    {.type = "Reciprocal", .map = sbp_map_unary, .op = "power", .value = -1},
-    {.type = "LeakyRelu", .map = with_alpha, .op = "leaky_relu", .value = 0.01},
-    {.type = "Elu", .map = with_alpha, .op = "elu", .value = 1},
-    {.type = "Selu", .map = selu, .op = "elu", .value = 1.67326319217682},
-    {.type = "HardSigmoid", .map = hard_sigmoid},
-    {.type = "PRelu", .map = prelu},
-    {.type = "Gelu", .map = gelu},
-    {.type = "Swish", .map = swish, .value = 1},
-    {.type = "com.microsoft.QuickGelu", .map = swish, .value = 1.702},
-    {.type = "IsInf", .map = is_inf, .op = "is_inf"},
-    {.type = "Clip", .map = clip},
-    {.type = "Cast", .map = cast, .since = 6},
-    {.type = "CastLike", .map = sbp_map_cast_like},
-    {.type = "Dropout", .map = dropout},
+    {SBP_ACTIVATION("ceil", "Ceil")},
+    {SBP_ACTIVATION("hard_swish", "HardSwish")},
+    {SBP_ACTIVATION("is_nan", "IsNaN")},
+    {SBP_ACTIVATION("mish", "Mish")},
+    {SBP_ACTIVATION("not", "Not")},
+    {SBP_ACTIVATION("relu", "Relu")},
+    {SBP_ACTIVATION("softplus", "Softplus")},
+    {SBP_ACTIVATION("softsign", "Softsign")},
+    {SBP_MAP(sbp_map_unary, "Neg"), .op = "scale", .value = -1},
+    {SBP_MAP(sbp_map_unary, "Reciprocal"), .op = "power", .value = -1},
+    {SBP_MAP(sbp_map_unary, "LeakyRelu"), .op = "leaky_relu", .attribute = "alpha", .value = 0.01},
+    {SBP_MAP(sbp_map_unary, "Elu"), .op = "elu", .attribute = "alpha", .value = 1},
+    {SBP_MAP(selu, "Selu"), .op = "elu", .attribute = "alpha", .value = 1.67326319217682},
+    {SBP_MAP(hard_sigmoid, "HardSigmoid")},
+    {SBP_MAP(prelu, "PRelu")},
+    {SBP_MAP(sbp_map_gelu, "Gelu"), .attribute = "approximate"},
+    {SBP_MAP(swish, "Swish"), .value = 1},
+    {SBP_MAP(swish, "com.microsoft.QuickGelu"), .value = 1.702},
+    {SBP_MAP(is_inf, "IsInf"), .op = "is_inf"},
+    {SBP_MAP(clip, "Clip")},
+    {SBP_MAP(cast, "Cast"), .since = 6},
+    {SBP_MAP(sbp_map_cast_like, "CastLike")},
+    {SBP_MAP(dropout, "Dropout")},
 
-    {.type = "Add", .map = binary, .op = "add"},
-    {.type = "Sub", .map = binary, .op = "sub"},
-    {.type = "Mul", .map = binary, .op = "mul"},
-    {.type = "Div", .map = binary, .op = "div"},
-    {.type = "Pow", .map = power, .op = "pow"},
-    {.type = "Equal", .map = binary, .op = "equal"},
-    {.type = "Less", .map = binary, .op = "less"},
-    {.type = "LessOrEqual", .map = binary, .op = "less_equal"},
-    {.type = "Greater", .map = binary, .op = "less", .value = 1},
-    {.type = "GreaterOrEqual", .map = binary, .op = "less_equal", .value = 1},
-    {.type = "And", .map = binary, .op = "and"},
-    {.type = "Or", .map = binary, .op = "or"},
-    {.type = "Xor", .map = binary, .op = "not_equal"},
-    {.type = "Mod", .map = mod},
-    {.type = "Max", .map = sbp_map_fold, .op = "maximum"},
-    {.type = "Min", .map = sbp_map_fold, .op = "minimum"},
-    {.type = "Sum", .map = sbp_map_fold, .op = "add"},
-    {.type = "Mean", .map = mean, .op = "add"},
-    {.type = "Where", .map = sbp_map_select},
+    {SBP_MAP(binary, "Add"), .op = "add"},
+    {SBP_MAP(binary, "Sub"), .op = "sub"},
+    {SBP_MAP(binary, "Mul"), .op = "mul"},
+    {SBP_MAP(binary, "Div"), .op = "div"},
+    {SBP_MAP(power, "Pow"), .op = "pow"},
+    {SBP_MAP(binary, "Equal"), .op = "equal"},
+    {SBP_MAP(binary, "Less"), .op = "less"},
+    {SBP_MAP(binary, "LessOrEqual"), .op = "less_equal"},
+    {SBP_MAP(binary, "Greater"), .op = "less", .value = 1},
+    {SBP_MAP(binary, "GreaterOrEqual"), .op = "less_equal", .value = 1},
+    {SBP_MAP(binary, "And"), .op = "and"},
+    {SBP_MAP(binary, "Or"), .op = "or"},
+    {SBP_MAP(binary, "Xor"), .op = "not_equal"},
+    {SBP_MAP(sbp_map_pair, "Mod"), .op = "mod", .attribute = "fmod"},
+    {SBP_MAP(sbp_map_fold, "Max"), .op = "maximum"},
+    {SBP_MAP(sbp_map_fold, "Min"), .op = "minimum"},
+    {SBP_MAP(sbp_map_fold, "Sum"), .op = "add"},
+    {SBP_MAP(mean, "Mean"), .op = "add"},
+    {SBP_MAP(sbp_map_select, "Where")},
 
-    {.type = "ReduceSum", .map = reduce, .op = "reduce_sum"},
-    {.type = "ReduceMean", .map = reduce, .op = "reduce_mean"},
-    {.type = "ReduceProd", .map = reduce, .op = "reduce_prod"},
-    {.type = "ReduceMax", .map = reduce, .op = "reduce_max"},
-    {.type = "ReduceMin", .map = reduce, .op = "reduce_min"},
-    {.type = "ReduceL1", .map = reduce_l1, .op = "reduce_sum"},
-    {.type = "ReduceL2", .map = reduce_l2, .op = "reduce_sum"},
-    {.type = "ReduceSumSquare", .map = reduce_squares, .op = "reduce_sum"},
-    {.type = "ReduceLogSumExp", .map = reduce_log_sum_exp, .op = "reduce_sum"},
-    {.type = "ArgMax", .map = arg_max},
-    {.type = "ArgMin", .map = arg_max, .value = 1},
-    {.type = "TopK", .map = top_k},
-    {.type = "CumSum", .map = sbp_map_cumsum},
-    {.type = "Softmax", .map = softmax, .op = "softmax"},
-    {.type = "LogSoftmax", .map = softmax, .op = "log_softmax"},
+    {SBP_MAP(reduce, "ReduceSum"), .op = "reduce_sum"},
+    {SBP_MAP(reduce, "ReduceMean"), .op = "reduce_mean"},
+    {SBP_MAP(reduce, "ReduceProd"), .op = "reduce_prod"},
+    {SBP_MAP(reduce, "ReduceMax"), .op = "reduce_max"},
+    {SBP_MAP(reduce, "ReduceMin"), .op = "reduce_min"},
+    {SBP_MAP(reduce_l1, "ReduceL1"), .op = "reduce_sum"},
+    {SBP_MAP(reduce_l2, "ReduceL2"), .op = "reduce_sum"},
+    {SBP_MAP(reduce_squares, "ReduceSumSquare"), .op = "reduce_sum"},
+    {SBP_MAP(reduce_log_sum_exp, "ReduceLogSumExp"), .op = "reduce_sum"},
+    {SBP_MAP(arg_max, "ArgMax")},
+    {SBP_MAP(arg_max, "ArgMin"), .value = 1},
+    {SBP_MAP(top_k, "TopK")},
+    {SBP_MAP(sbp_map_cumsum, "CumSum")},
+    {SBP_MAP(softmax, "Softmax"), .op = "softmax"},
+    {SBP_MAP(softmax, "LogSoftmax"), .op = "log_softmax"},
     {0},
 };

@@ -7,8 +7,7 @@
 static sbp_expr *biased_activation(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
-    return sbp_expr_activate(im, sbp_own_mapping(im)->op,
-                             sbp_expr_add(im, x, sbp_in_optional(im, 1)));
+    return sbp_expr_activate(im, im->run->mapping->op, sbp_expr_add(im, x, sbp_in_optional(im, 1)));
 }
 
 static sbp_expr *bias_split_gelu(sbp_importer *im)
@@ -28,7 +27,7 @@ static sbp_expr *then_activation(sbp_importer *im, sbp_expr *x)
         return sbp_expr_unary(im, "leaky_relu", x, alpha);
     if (sbp_get_is(im, "activation", "HardSigmoid"))
         return SBP_APPLY(im, "hard_sigmoid", {x}, .attr = {{"slope", alpha}, {"offset", beta}});
-    for (const char *const *op = (const char *const[]){"relu", "tanh", "sigmoid", NULL}; *op; op++)
+    for (const char *const *op = SBP_WORDS("relu", "tanh", "sigmoid"); *op; op++)
         if (sbp_get_is(im, "activation", *op))
             return SBP_APPLY(im, *op, {x});
     if (sbp_get_attribute(im, "activation"))
@@ -63,7 +62,7 @@ static sbp_expr *group_norm(sbp_importer *im)
 /* The row's value says whether it subtracts the mean, and so has a second bias. */
 static sbp_expr *skip_layer_norm(sbp_importer *im)
 {
-    bool centers = sbp_own_mapping(im)->value != 0;
+    bool centers = im->run->mapping->value != 0;
     sbp_expr **x = sbp_in_range(im, 0, 3);
     sbp_expr *sum =
         sbp_expr_add(im, sbp_expr_add(im, x[0], sbp_in_optional(im, 3 + centers)), x[1]);
@@ -85,7 +84,8 @@ static sbp_expr *embed_layer_norm(sbp_importer *im)
     sbp_expr *mask = sbp_in_optional(im, MASK);
     sbp_expr *positions = sbp_in_optional(im, POSITIONS);
     sbp_expr *sum = sbp_expr_gather(im, sbp_in(im, WORD_TABLE), ids, 0, 0);
-    positions = positions ? positions : positions_from(im, 0, sbp_extent_of(im, ids, 1));
+    if (!positions)
+        positions = positions_from(im, 0, sbp_extent_of(im, ids, 1));
     sum = sbp_expr_add(im, sum, sbp_expr_gather(im, sbp_in(im, POSITION_TABLE), positions, 0, 0));
     if (segments)
         sum = sbp_expr_add(im, sum, sbp_expr_gather(im, sbp_in(im, SEGMENT_TABLE), segments, 0, 0));
@@ -137,7 +137,7 @@ static void decline_inputs_from(sbp_importer *im, int first)
     for (int i = first; i < sbp_in_count(im); i++)
         if (sbp_in_unchecked(im, i))
             SBP_DECLINE(im, "sbp does not map this op with its input %d, %s", i,
-                        sbp_own_node(im)->inputs.at[i]);
+                        im->run->node->inputs.at[i]);
 }
 
 /* With the projection, and with keys and values stacked in one past. */
@@ -225,7 +225,7 @@ static sbp_expr *rotate(sbp_importer *im, sbp_expr *x, sbp_expr **table, sbp_exp
  */
 static sbp_expr *rotary_embedding(sbp_importer *im)
 {
-    int place = (int)sbp_own_mapping(im)->value;
+    int place = (int)im->run->mapping->value;
     sbp_expr *x = sbp_in(im, 0);
     sbp_expr *positions = sbp_in_optional(im, place);
     sbp_expr **table = sbp_in_range(im, place == 1 ? 2 : 1, 2);
@@ -274,9 +274,9 @@ static sbp_expr *attention(sbp_importer *im)
     decline_inputs_from(im, 6);
     a.mask = sbp_in_optional(im, 3);
     int64_t keys = sbp_extent_of(im, a.k, -2) + (past ? sbp_extent_of(im, past, 2) : 0);
-    if (a.mask && sbp_own_version(im) >= 24 && sbp_extent_of(im, a.mask, -1) < keys) {
-        sbp_numbers none = sbp_numbers_new(sbp_own_arena(im), a.mask->shape.dims);
-        sbp_numbers after = sbp_numbers_new(sbp_own_arena(im), none.count);
+    if (a.mask && im->file->version >= 24 && sbp_extent_of(im, a.mask, -1) < keys) {
+        sbp_numbers none = sbp_numbers_new(im->arena, a.mask->shape.dims);
+        sbp_numbers after = sbp_numbers_new(im->arena, none.count);
         after.at[none.count - 1] = (double)(keys - sbp_extent_of(im, a.mask, -1));
         a.mask = sbp_expr_pad(im, a.mask, none, after, "constant",
                               sbp_dtype_is_integer(a.mask->dtype) ? 0 : -INFINITY);
@@ -287,23 +287,21 @@ static sbp_expr *attention(sbp_importer *im)
 #define MICROSOFT(type) "com.microsoft." type
 
 const sbp_mapping sbp_onnx_fused[] = {
-    {.type = "Attention", .map = attention},
-    {.type = "RotaryEmbedding", .map = rotary_embedding, .value = 3},
-    {.type = MICROSOFT("RotaryEmbedding"), .map = rotary_embedding, .value = 1},
-    {.type = MICROSOFT("Attention"), .map = projecting_attention},
-    {.type = MICROSOFT("MultiHeadAttention"), .map = multi_head_attention},
-    {.type = MICROSOFT("GroupQueryAttention"), .map = group_query_attention},
-    {.type = MICROSOFT("EmbedLayerNormalization"), .map = embed_layer_norm},
-    {.type = MICROSOFT("SkipLayerNormalization"), .map = skip_layer_norm, .value = 1},
-    {.type = MICROSOFT("SkipSimplifiedLayerNormalization"), .map = skip_layer_norm},
-    {.type = MICROSOFT("GroupNorm"), .map = group_norm},
-    {.type = MICROSOFT("Gelu"), .map = biased_activation, .op = "gelu"},
-    {.type = MICROSOFT("BiasGelu"), .map = biased_activation, .op = "gelu"},
-    {.type = MICROSOFT("FastGelu"), .map = biased_activation, .op = "gelu_new"},
-    {.type = MICROSOFT("BiasSplitGelu"), .map = bias_split_gelu, .op = "add"},
-    {.type = MICROSOFT("BiasAdd"), .map = sbp_map_fold, .op = "add"},
-    {.type = MICROSOFT("FusedMatMul"), .map = fused_gemm},
-    {.type = MICROSOFT("FusedGemm"), .map = fused_gemm},
-    {.type = MICROSOFT("FusedConv"), .map = fused_conv},
+    {SBP_MAP(attention, "Attention")},
+    {SBP_MAP(rotary_embedding, "RotaryEmbedding"), .value = 3},
+    {SBP_MAP(rotary_embedding, MICROSOFT("RotaryEmbedding")), .value = 1},
+    {SBP_MAP(projecting_attention, MICROSOFT("Attention"))},
+    {SBP_MAP(multi_head_attention, MICROSOFT("MultiHeadAttention"))},
+    {SBP_MAP(group_query_attention, MICROSOFT("GroupQueryAttention"))},
+    {SBP_MAP(embed_layer_norm, MICROSOFT("EmbedLayerNormalization"))},
+    {SBP_MAP(skip_layer_norm, MICROSOFT("SkipLayerNormalization")), .value = 1},
+    {SBP_MAP(skip_layer_norm, MICROSOFT("SkipSimplifiedLayerNormalization"))},
+    {SBP_MAP(group_norm, MICROSOFT("GroupNorm"))},
+    {SBP_MAP(biased_activation, MICROSOFT("Gelu"), MICROSOFT("BiasGelu")), .op = "gelu"},
+    {SBP_MAP(biased_activation, MICROSOFT("FastGelu")), .op = "gelu_new"},
+    {SBP_MAP(bias_split_gelu, MICROSOFT("BiasSplitGelu")), .op = "add"},
+    {SBP_MAP(sbp_map_fold, MICROSOFT("BiasAdd")), .op = "add"},
+    {SBP_MAP(fused_gemm, MICROSOFT("FusedMatMul"), MICROSOFT("FusedGemm"))},
+    {SBP_MAP(fused_conv, MICROSOFT("FusedConv"))},
     {0},
 };

@@ -14,15 +14,15 @@ sbp_expr *sbp_onnx_gemm(sbp_importer *im)
                         bias ? sbp_expr_with(im, "mul", bias, sbp_get(im, "beta", 1)) : NULL);
 }
 
-static sbp_window window_of(sbp_importer *im)
+static sbp_sliding window_of(sbp_importer *im)
 {
-    return (sbp_window){.kernel = sbp_get_list(im, "kernel_shape"),
-                        .strides = sbp_get_list(im, "strides"),
-                        .dilations = sbp_get_list(im, "dilations"),
-                        .pads = sbp_get_list(im, "pads"),
-                        .padding = sbp_get_padding(im),
-                        .rounds_up = sbp_get(im, "ceil_mode", 0) != 0,
-                        .counts_padding = sbp_get(im, "count_include_pad", 0) != 0};
+    return (sbp_sliding){.kernel = sbp_get_list(im, "kernel_shape"),
+                         .strides = sbp_get_list(im, "strides"),
+                         .dilations = sbp_get_list(im, "dilations"),
+                         .pads = sbp_get_list(im, "pads"),
+                         .padding = sbp_get_padding(im),
+                         .rounds_up = sbp_get(im, "ceil_mode", 0) != 0,
+                         .counts_padding = sbp_get(im, "count_include_pad", 0) != 0};
 }
 
 static sbp_expr *with_bias(sbp_importer *im, sbp_expr *y)
@@ -48,15 +48,13 @@ static sbp_expr *conv_transpose(sbp_importer *im)
 
 static sbp_expr *pool(sbp_importer *im)
 {
-    return sbp_expr_window(im, sbp_own_mapping(im)->op, sbp_in(im, 0), NULL, window_of(im), NULL,
-                           1);
+    return sbp_expr_window(im, im->run->mapping->op, sbp_in(im, 0), NULL, window_of(im), NULL, 1);
 }
 
 static sbp_expr *global_pool(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
-    return sbp_expr_reduce(im, sbp_own_mapping(im)->op, x, sbp_axes_from(im, 2, x->shape.dims),
-                           true);
+    return sbp_expr_reduce(im, im->run->mapping->op, x, sbp_axes_from(im, 2, x->shape.dims), true);
 }
 
 static sbp_expr *batch_norm(sbp_importer *im)
@@ -91,7 +89,7 @@ static sbp_expr *group_norm(sbp_importer *im)
 static sbp_expr *layer_norm(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 2);
-    bool centers = sbp_own_mapping(im)->value != 0;
+    bool centers = im->run->mapping->value != 0;
     double axis = sbp_get(im, "axis", -1);
     double epsilon = sbp_get(im, "epsilon", 1e-5);
     if (sbp_out_count(im) > 1) {
@@ -123,7 +121,7 @@ static sbp_expr *lp_norm(sbp_importer *im)
 static sbp_expr *resize(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
-    bool is_old = sbp_own_version(im) < 11;
+    bool is_old = im->file->version < 11;
     if (sbp_get(im, "antialias", 0) != 0 || sbp_get(im, "exclude_outside", 0) != 0 ||
         (sbp_get_attribute(im, "keep_aspect_ratio_policy") &&
          !sbp_get_is(im, "keep_aspect_ratio_policy", "stretch")))
@@ -180,25 +178,21 @@ static sbp_expr *cross_entropy(sbp_importer *im)
 }
 
 const sbp_mapping sbp_onnx_layers[] = {
-    {.type = "MatMul", .map = sbp_onnx_gemm},
-    {.type = "Gemm", .map = sbp_onnx_gemm},
-    {.type = "Einsum", .map = sbp_map_einsum},
-    {.type = "Conv", .map = sbp_onnx_conv},
-    {.type = "ConvTranspose", .map = conv_transpose},
-    {.type = "MaxPool", .map = pool, .op = "max_pool"},
-    {.type = "AveragePool", .map = pool, .op = "average_pool"},
-    {.type = "GlobalMaxPool", .map = global_pool, .op = "reduce_max"},
-    {.type = "GlobalAveragePool", .map = global_pool, .op = "reduce_mean"},
-    {.type = "BatchNormalization", .map = batch_norm},
-    {.type = "InstanceNormalization", .map = group_norm},
-    {.type = "GroupNormalization", .map = group_norm},
-    {.type = "LayerNormalization", .map = layer_norm, .value = 1},
-    {.type = "RMSNormalization", .map = layer_norm},
-    {.type = "SimplifiedLayerNormalization", .map = layer_norm},
-    {.type = "LpNormalization", .map = lp_norm},
-    {.type = "Resize", .map = resize},
-    {.type = "Upsample", .map = resize, .since = 7},
-    {.type = "NegativeLogLikelihoodLoss", .map = negative_log_likelihood},
-    {.type = "SoftmaxCrossEntropyLoss", .map = cross_entropy},
+    {SBP_MAP(sbp_onnx_gemm, "MatMul", "Gemm")},
+    {SBP_MAP(sbp_onnx_conv, "Conv")},
+    {SBP_MAP(conv_transpose, "ConvTranspose")},
+    {SBP_MAP(pool, "MaxPool"), .op = "max_pool"},
+    {SBP_MAP(pool, "AveragePool"), .op = "average_pool"},
+    {SBP_MAP(global_pool, "GlobalMaxPool"), .op = "reduce_max"},
+    {SBP_MAP(global_pool, "GlobalAveragePool"), .op = "reduce_mean"},
+    {SBP_MAP(batch_norm, "BatchNormalization")},
+    {SBP_MAP(group_norm, "InstanceNormalization", "GroupNormalization")},
+    {SBP_MAP(layer_norm, "LayerNormalization"), .value = 1},
+    {SBP_MAP(layer_norm, "RMSNormalization", "SimplifiedLayerNormalization")},
+    {SBP_MAP(lp_norm, "LpNormalization")},
+    {SBP_MAP(resize, "Resize")},
+    {SBP_MAP(resize, "Upsample"), .since = 7},
+    {SBP_MAP(negative_log_likelihood, "NegativeLogLikelihoodLoss")},
+    {SBP_MAP(cross_entropy, "SoftmaxCrossEntropyLoss")},
     {0},
 };

@@ -2,7 +2,6 @@
 #ifndef SBP_MODELS_IMPORT_ONNX_ONNX_H
 #define SBP_MODELS_IMPORT_ONNX_ONNX_H
 
-#include "formats/file.h"
 #include "models/import/mapping.h"
 
 extern const sbp_mapping sbp_onnx_arithmetic[], sbp_onnx_tensors[], sbp_onnx_layers[],

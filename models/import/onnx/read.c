@@ -16,24 +16,12 @@ typedef struct {
     const char *stack;
     bool is_too_deep;
     sbp_error *err;
-} reader;
-
-sbp_item sbp_onnx_item(int64_t data_type)
-{
-    static const sbp_item items[] = {
-        SBP_ITEM_OTHER, SBP_ITEM_FP32,  SBP_ITEM_UINT8,  SBP_ITEM_INT8,   SBP_ITEM_UINT16,
-        SBP_ITEM_INT16, SBP_ITEM_INT32, SBP_ITEM_INT64,  SBP_ITEM_OTHER,  SBP_ITEM_BOOL,
-        SBP_ITEM_FP16,  SBP_ITEM_FP64,  SBP_ITEM_UINT32, SBP_ITEM_UINT64, SBP_ITEM_OTHER,
-        SBP_ITEM_OTHER, SBP_ITEM_BF16};
-    return data_type < 0                  ? SBP_ITEM_OTHER
-           : data_type < SBP_COUNT(items) ? items[data_type]
-                                          : SBP_ITEM_PACKED;
-}
+} onnx_reader;
 
 /* The decoder recurses without a limit, and allocates at each level, so this is where it stops. */
 static void *allocate(void *context, size_t size_bytes)
 {
-    reader *r = context;
+    onnx_reader *r = context;
     r->is_too_deep |= labs(r->stack - (const char *)__builtin_frame_address(0)) > MOST_STACK_BYTES;
     return r->is_too_deep ? NULL : sbp_alloc(r->arena, size_bytes, 1);
 }
@@ -64,14 +52,14 @@ static const char *external_key(const Onnx__TensorProto *tensor, const char *key
 }
 
 /* Returns why there are no values, or NULL. */
-static const char *find_external(sbp_file_tensor *stored, reader *r,
+static const char *find_external(sbp_file_tensor *stored, onnx_reader *r,
                                  const Onnx__TensorProto *tensor)
 {
     const char *name = external_key(tensor, "location");
     const char *path = sbp_path_inside(r->arena, r->file->path, name);
     if (!path)
         return sbp_print(r->arena, "they are in %s, which lies outside the model's folder", name);
-    void **known = sbp_map_slot(&r->external, path, strlen(path));
+    void **known = sbp_name_slot(&r->external, path);
     if (!*known) {
         *known = SBP_NEW(r->arena, sbp_bytes, 1);
         sbp_file_map(*known, r->arena, path, NULL);
@@ -82,14 +70,16 @@ static const char *find_external(sbp_file_tensor *stored, reader *r,
     if (offset >= bytes->size)
         return sbp_print(r->arena, "they are in %s, which is missing or cut short", path);
     unsigned long long length = strtoull(external_key(tensor, "length"), NULL, 10);
-    length = length && length < bytes->size - offset ? length : bytes->size - offset;
+    if (!length || length > bytes->size - offset)
+        length = bytes->size - offset;
     stored->data = bytes->data + offset;
     stored->encoding = stored->item;
     stored->count = (int64_t)length / sbp_item_bytes(stored->item);
     return NULL;
 }
 
-static sbp_file_tensor *read_shape(reader *r, const int64_t *extents, size_t dims, int32_t type)
+static sbp_file_tensor *read_shape(onnx_reader *r, const int64_t *extents, size_t dims,
+                                   int32_t type)
 {
     sbp_file_tensor *stored = SBP_NEW(r->arena, sbp_file_tensor, 1);
     stored->item = stored->encoding = dims > SBP_MAX_DIMS ? SBP_ITEM_OTHER : sbp_onnx_item(type);
@@ -99,7 +89,7 @@ static sbp_file_tensor *read_shape(reader *r, const int64_t *extents, size_t dim
     return stored;
 }
 
-static const sbp_file_tensor *read_tensor(reader *r, const Onnx__TensorProto *t)
+static const sbp_file_tensor *read_tensor(onnx_reader *r, const Onnx__TensorProto *t)
 {
     const struct {
         const void *data;
@@ -130,12 +120,13 @@ static const sbp_file_tensor *read_tensor(reader *r, const Onnx__TensorProto *t)
     return stored;
 }
 
-static const sbp_file_tensor *read_sparse(reader *r, const Onnx__SparseTensorProto *t)
+static const sbp_file_tensor *read_sparse(onnx_reader *r, const Onnx__SparseTensorProto *t)
 {
     return read_shape(r, t->dims, t->n_dims, t->values ? t->values->data_type : 0);
 }
 
-static void read_records(sbp_file_graph *graph, reader *r, Onnx__ValueInfoProto **all, size_t count)
+static void read_records(sbp_file_graph *graph, onnx_reader *r, Onnx__ValueInfoProto **all,
+                         size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         const Onnx__TypeProto *type = all[i]->type;
@@ -162,9 +153,9 @@ static void read_records(sbp_file_graph *graph, reader *r, Onnx__ValueInfoProto 
     }
 }
 
-static void read_graph(sbp_file_graph *graph, reader *r, const Onnx__GraphProto *proto);
+static void read_graph(sbp_file_graph *graph, onnx_reader *r, const Onnx__GraphProto *proto);
 
-static void read_attribute(sbp_attribute *out, reader *r, const Onnx__AttributeProto *a)
+static void read_attribute(sbp_attribute *out, onnx_reader *r, const Onnx__AttributeProto *a)
 {
     out->reference = a->ref_attr_name && *a->ref_attr_name ? a->ref_attr_name : NULL;
     out->numbers = sbp_numbers_new(r->arena, (int64_t)(a->n_ints + a->n_floats));
@@ -193,7 +184,7 @@ static sbp_names names_of(char **names, size_t count)
     return (sbp_names){.at = (const char **)names, .count = (int)count, .capacity = (int)count};
 }
 
-static void read_nodes(sbp_file_graph *graph, reader *r, Onnx__NodeProto **nodes, size_t count)
+static void read_nodes(sbp_file_graph *graph, onnx_reader *r, Onnx__NodeProto **nodes, size_t count)
 {
     for (size_t n = 0; n < count; n++) {
         const Onnx__NodeProto *proto = nodes[n];
@@ -215,10 +206,10 @@ static void read_nodes(sbp_file_graph *graph, reader *r, Onnx__NodeProto **nodes
 }
 
 /* An input that has an initializer is that weight, so weights come first. */
-static void add_source(sbp_file_graph *graph, reader *r, sbp_map *seen, const char *name,
+static void add_source(sbp_file_graph *graph, onnx_reader *r, sbp_map *seen, const char *name,
                        const sbp_file_tensor *stored)
 {
-    void **is_seen = sbp_map_slot(seen, name, strlen(name));
+    void **is_seen = sbp_name_slot(seen, name);
     if (*is_seen && !stored)
         return;
     sbp_file_node *node = *is_seen =
@@ -228,7 +219,7 @@ static void add_source(sbp_file_graph *graph, reader *r, sbp_map *seen, const ch
     *SBP_PUSH(r->arena, node->outputs) = name;
 }
 
-static void read_graph(sbp_file_graph *graph, reader *r, const Onnx__GraphProto *proto)
+static void read_graph(sbp_file_graph *graph, onnx_reader *r, const Onnx__GraphProto *proto)
 {
     sbp_map seen = {.arena = r->arena};
     for (size_t i = 0; i < proto->n_initializer; i++)
@@ -250,7 +241,7 @@ static void read_graph(sbp_file_graph *graph, reader *r, const Onnx__GraphProto 
 }
 
 /* These two fields are newer than the onnx.proto of many systems, so they are found by number. */
-static void read_function_extras(sbp_file_graph *graph, reader *r, sbp_bytes encoded)
+static void read_function_extras(sbp_file_graph *graph, onnx_reader *r, sbp_bytes encoded)
 {
     enum { DEFAULTS = 11, RECORDS = 12 };
     ProtobufCAllocator allocator = {.alloc = allocate, .free = keep, .allocator_data = r};
@@ -269,12 +260,12 @@ static void read_function_extras(sbp_file_graph *graph, reader *r, sbp_bytes enc
     }
 }
 
-static sbp_status read_function(reader *r, const Onnx__FunctionProto *proto, sbp_bytes encoded)
+static sbp_status read_function(onnx_reader *r, const Onnx__FunctionProto *proto, sbp_bytes encoded)
 {
     const char *domain = domain_of(proto->domain);
     const char *name =
         sbp_print(r->arena, "%s%s%s", text_of(domain), domain ? "." : "", text_of(proto->name));
-    void **place = sbp_map_slot(&r->file->functions, name, strlen(name));
+    void **place = sbp_name_slot(&r->file->functions, name);
     if (*place)
         return SBP_BAD_INPUT(r->err,
                              "%s overloads the function %s; inline it, with "
@@ -290,13 +281,14 @@ static sbp_status read_function(reader *r, const Onnx__FunctionProto *proto, sbp
 
 sbp_status sbp_onnx_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes, sbp_error *err)
 {
-    static const sbp_mapping *const tables[] = {sbp_onnx_arithmetic, sbp_onnx_tensors,
-                                                sbp_onnx_layers, sbp_onnx_fused, NULL};
-    reader r = {.arena = arena,
-                .file = file,
-                .external = {.arena = arena},
-                .stack = __builtin_frame_address(0),
-                .err = err};
+    static const sbp_mapping *const tables[] = {sbp_common_mappings, sbp_onnx_arithmetic,
+                                                sbp_onnx_tensors,    sbp_onnx_layers,
+                                                sbp_onnx_fused,      NULL};
+    onnx_reader r = {.arena = arena,
+                     .file = file,
+                     .external = {.arena = arena},
+                     .stack = __builtin_frame_address(0),
+                     .err = err};
     sbp_onnx_parts parts;
     const Onnx__ModelProto *model =
         !sbp_onnx_split(&parts, arena, bytes)
@@ -309,7 +301,7 @@ sbp_status sbp_onnx_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes
     if (!model || !model->graph)
         return SBP_BAD_INPUT(
             err, "%s %s", file->path,
-            sbp_is_model_content(bytes) && *bytes.data != '<'
+            *sbp_content_ending(bytes) && *bytes.data != '<'
                 ? "is cut short or damaged: it does not decode as an ONNX model; copy it again"
                 : "is not an ONNX model; was the download a web page, or an archive?");
     for (size_t i = 0; i < model->graph->n_initializer && i < (size_t)parts.raw_data.count; i++)

@@ -3,6 +3,18 @@
 
 #include "models/import/onnx/onnx.h"
 
+sbp_item sbp_onnx_item(int64_t data_type)
+{
+    static const sbp_item items[] = {
+        SBP_ITEM_OTHER, SBP_ITEM_FP32,  SBP_ITEM_UINT8,  SBP_ITEM_INT8,   SBP_ITEM_UINT16,
+        SBP_ITEM_INT16, SBP_ITEM_INT32, SBP_ITEM_INT64,  SBP_ITEM_OTHER,  SBP_ITEM_BOOL,
+        SBP_ITEM_FP16,  SBP_ITEM_FP64,  SBP_ITEM_UINT32, SBP_ITEM_UINT64, SBP_ITEM_OTHER,
+        SBP_ITEM_OTHER, SBP_ITEM_BF16};
+    return data_type < 0                  ? SBP_ITEM_OTHER
+           : data_type < SBP_COUNT(items) ? items[data_type]
+                                          : SBP_ITEM_PACKED;
+}
+
 /* The reader has taken those that hold a tensor of their own. */
 static sbp_expr *constant(sbp_importer *im)
 {
@@ -83,14 +95,13 @@ static sbp_expr *split(sbp_importer *im)
 
 static sbp_expr *sequence_of(sbp_importer *im, sbp_expr **items, int count)
 {
-    sbp_arena *arena = sbp_own_arena(im);
-    const sbp_fault fault = {
-        SBP_FAULT_ERROR,
-        sbp_print(arena, "%s makes a sequence, which sbp follows only into SequenceAt",
-                  sbp_own_node(im)->name)};
-    const sbp_expr sequence = {.fault = sbp_copy(arena, &fault, sizeof fault),
-                               .items = {.at = items, .count = count, .capacity = count}};
-    return sbp_copy(arena, &sequence, sizeof sequence);
+    const char *why =
+        sbp_print(im->arena, "%s makes a sequence, which sbp follows only into SequenceAt",
+                  im->run->node->name);
+    sbp_expr *sequence = sbp_expr_faulty(im, sbp_fault_new(im, SBP_FAULT_ERROR, NULL, why));
+    sequence->items.at = items;
+    sequence->items.count = count;
+    return sequence;
 }
 
 static sbp_expr *sequence_construct(sbp_importer *im)
@@ -109,7 +120,7 @@ static sbp_expr *split_to_sequence(sbp_importer *im)
     if (!given || !given->shape.dims) {
         double each = fmax(1, sbp_in_number(im, 1, 1));
         sizes = sbp_numbers_new(
-            sbp_own_arena(im),
+            im->arena,
             sbp_whole(fmin(ceil((double)sbp_extent_of(im, x, axis) / each), MOST_PARTS + 1)));
         for (int i = 0; i < sizes.count; i++)
             sizes.at[i] = i + 1 < sizes.count ? each : -1;
@@ -147,9 +158,10 @@ static sbp_expr *pad(sbp_importer *im)
     sbp_numbers pads = sbp_get_or_in(im, "pads", 1);
     sbp_numbers axes = sbp_in_numbers(im, 3);
     sbp_numbers side[2];
-    axes = axes.count ? axes : sbp_axes_from(im, 0, x->shape.dims);
+    if (!axes.count)
+        axes = sbp_axes_from(im, 0, x->shape.dims);
     for (int s = 0; s < 2; s++) {
-        side[s] = sbp_numbers_new(sbp_own_arena(im), x->shape.dims);
+        side[s] = sbp_numbers_new(im->arena, x->shape.dims);
         for (int i = 0; i < axes.count; i++)
             side[s].at[sbp_axis_of(im, axes.at[i], x->shape.dims)] =
                 sbp_number_at(im, pads, s * axes.count + i);
@@ -167,8 +179,9 @@ static sbp_expr *one_hot(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 3);
     double depth = trunc(sbp_expr_number(im, x[1]));
-    if (sbp_own_version(im) >= 11) { /* a negative index counts from the end */
-        x[0] = sbp_dtype_is_integer(x[0]->dtype) ? x[0] : sbp_expr_convert(im, x[0], SBP_INT64);
+    if (im->file->version >= 11) { /* a negative index counts from the end */
+        if (!sbp_dtype_is_integer(x[0]->dtype))
+            x[0] = sbp_expr_convert(im, x[0], SBP_INT64);
         sbp_expr *wrapped = sbp_expr_with(im, "add", x[0], depth);
         x[0] = sbp_expr_select(im, sbp_expr_with(im, "less", x[0], 0), wrapped, x[0]);
     }
@@ -179,55 +192,40 @@ static sbp_expr *one_hot(sbp_importer *im)
 static sbp_expr *shuffle(sbp_importer *im)
 {
     return sbp_expr_shuffle(im, sbp_in(im, 0), sbp_get(im, "blocksize", 0),
-                            !sbp_get_is(im, "mode", "CRD"), sbp_own_mapping(im)->value != 0);
-}
-
-static sbp_expr *branch(sbp_importer *im)
-{
-    const sbp_attribute *taken =
-        sbp_get_attribute(im, sbp_condition(im, 0) ? "then_branch" : "else_branch");
-    return sbp_inline(im, taken ? taken->graph : NULL, 1);
+                            !sbp_get_is(im, "mode", "CRD"), im->run->mapping->value != 0);
 }
 
 const sbp_mapping sbp_onnx_tensors[] = {
-    {.type = "Constant", .map = constant},
-    {.type = "ConstantOfShape", .map = constant_of_shape},
-    {.type = "RandomUniform*", .map = random_numbers},
-    {.type = "RandomNormal*", .map = random_numbers},
-    {.type = "EyeLike", .map = eye_like},
-    {.type = "Range", .map = sbp_map_range},
-    {.type = "Shape", .map = sbp_map_shape},
-    {.type = "Size", .map = sbp_map_size},
-    {.type = "NonZero", .map = sbp_map_nonzero},
-    {.type = "Identity", .map = sbp_map_identity},
-    {.type = "Reshape", .map = reshape},
-    {.type = "Flatten", .map = flatten},
-    {.type = "Squeeze", .map = sbp_map_squeeze},
-    {.type = "Unsqueeze", .map = sbp_map_unsqueeze},
-    {.type = "Transpose", .map = sbp_map_transpose},
-    {.type = "Expand", .map = sbp_map_expand},
-    {.type = "Tile", .map = sbp_map_tile, .since = 6},
-    {.type = "Concat", .map = sbp_map_concat},
-    {.type = "Split", .map = split},
-    {.type = "SplitToSequence", .map = split_to_sequence},
-    {.type = "SequenceConstruct", .map = sequence_construct},
-    {.type = "SequenceAt", .map = sequence_at},
-    {.type = "Slice", .map = slice},
-    {.type = "Pad", .map = pad, .since = 2},
-    {.type = "Trilu", .map = trilu},
-    {.type = "DepthToSpace", .map = shuffle},
-    {.type = "SpaceToDepth", .map = shuffle, .value = 1},
-    {.type = "Gather", .map = sbp_map_gather},
-    {.type = "GatherND", .map = sbp_map_gather_nd},
-    {.type = "GatherElements", .map = sbp_map_gather_elements},
-    {.type = "ScatterND", .map = sbp_map_scatter_nd},
-    {.type = "ScatterElements", .map = scatter_elements},
-    {.type = "Scatter", .map = scatter_elements},
-    {.type = "OneHot", .map = one_hot},
-    {.type = "If", .map = branch},
-    {.type = "Loop", .map = sbp_map_loop},
-    {.type = "Scan", .map = sbp_map_loop},
-    {.type = "SequenceMap", .map = sbp_map_loop},
-    {.type = "com.microsoft.*Search", .map = sbp_map_loop},
+    {SBP_MAP(constant, "Constant")},
+    {SBP_MAP(constant_of_shape, "ConstantOfShape")},
+    {SBP_MAP(random_numbers, "RandomUniform*", "RandomNormal*")},
+    {SBP_MAP(eye_like, "EyeLike")},
+    {SBP_MAP(sbp_map_range, "Range")},
+    {SBP_MAP(sbp_map_shape, "Shape")},
+    {SBP_MAP(sbp_map_size, "Size")},
+    {SBP_MAP(sbp_map_nonzero, "NonZero")},
+    {SBP_MAP(reshape, "Reshape")},
+    {SBP_MAP(flatten, "Flatten")},
+    {SBP_MAP(sbp_map_squeeze, "Squeeze")},
+    {SBP_MAP(sbp_map_unsqueeze, "Unsqueeze")},
+    {SBP_MAP(sbp_map_expand, "Expand")},
+    {SBP_MAP(sbp_map_tile, "Tile"), .since = 6},
+    {SBP_MAP(sbp_map_concat, "Concat")},
+    {SBP_MAP(split, "Split")},
+    {SBP_MAP(split_to_sequence, "SplitToSequence")},
+    {SBP_MAP(sequence_construct, "SequenceConstruct")},
+    {SBP_MAP(sequence_at, "SequenceAt")},
+    {SBP_MAP(slice, "Slice")},
+    {SBP_MAP(pad, "Pad"), .since = 2},
+    {SBP_MAP(trilu, "Trilu")},
+    {SBP_MAP(shuffle, "DepthToSpace")},
+    {SBP_MAP(shuffle, "SpaceToDepth"), .value = 1},
+    {SBP_MAP(sbp_map_pair, "GatherND"), .op = "gather_nd", .attribute = "batch_dims"},
+    {SBP_MAP(sbp_map_pair, "GatherElements"), .op = "gather_elements", .attribute = "axis"},
+    {SBP_MAP(sbp_map_scatter_nd, "ScatterND")},
+    {SBP_MAP(scatter_elements, "ScatterElements", "Scatter")},
+    {SBP_MAP(one_hot, "OneHot")},
+    {SBP_MAP(sbp_map_if, "If"), .attribute = "branch"},
+    {SBP_MAP(sbp_map_loop, "Loop", "Scan", "SequenceMap", "com.microsoft.*Search")},
     {0},
 };

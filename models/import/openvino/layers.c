@@ -1,22 +1,22 @@
 /* OpenVINO's products, convolutions, pools, normalisations and attention. */
 #include "models/import/openvino/openvino.h"
 
-static sbp_window window_of(sbp_importer *im)
+static sbp_sliding window_of(sbp_importer *im)
 {
     const sbp_numbers before = sbp_get_list(im, "pads_begin");
-    sbp_numbers pads = sbp_numbers_new(sbp_own_arena(im),
-                                       sbp_get_is(im, "auto_pad", "valid") ? 0 : 2 * before.count);
+    sbp_numbers pads =
+        sbp_numbers_new(im->arena, sbp_get_is(im, "auto_pad", "valid") ? 0 : 2 * before.count);
     for (int p = 0; p < pads.count; p++)
         pads.at[p] = p < before.count
                          ? before.at[p]
                          : sbp_number_at(im, sbp_get_list(im, "pads_end"), p - before.count);
-    return (sbp_window){.kernel = sbp_get_list(im, "kernel"),
-                        .strides = sbp_get_list(im, "strides"),
-                        .dilations = sbp_get_list(im, "dilations"),
-                        .pads = pads,
-                        .padding = sbp_get_padding(im),
-                        .rounds_up = *sbp_get_text(im, "rounding_type", "") == 'c',
-                        .counts_padding = sbp_get(im, "exclude-pad", 1) == 0};
+    return (sbp_sliding){.kernel = sbp_get_list(im, "kernel"),
+                         .strides = sbp_get_list(im, "strides"),
+                         .dilations = sbp_get_list(im, "dilations"),
+                         .pads = pads,
+                         .padding = sbp_get_padding(im),
+                         .rounds_up = *sbp_get_text(im, "rounding_type", "") == 'c',
+                         .counts_padding = sbp_get(im, "exclude-pad", 1) == 0};
 }
 
 /* A grouped filter has a dimension for the groups. The row's value says whether it is transposed.
@@ -32,7 +32,7 @@ static sbp_expr *conv(sbp_importer *im)
         joined.at[0] *= groups;
         x[1] = sbp_expr_view(im, x[1], joined, false);
     }
-    if (sbp_own_mapping(im)->value == 0)
+    if (im->run->mapping->value == 0)
         return sbp_expr_window(im, "conv", x[0], x[1], window_of(im), NULL, groups);
     return sbp_expr_deconvolve(im, x[0], x[1], window_of(im), groups,
                                sbp_get_list(im, "output_padding"), sbp_in_numbers(im, 2));
@@ -40,15 +40,14 @@ static sbp_expr *conv(sbp_importer *im)
 
 static sbp_expr *pool(sbp_importer *im)
 {
-    return sbp_expr_window(im, sbp_own_mapping(im)->op, sbp_in(im, 0), NULL, window_of(im), NULL,
-                           1);
+    return sbp_expr_window(im, im->run->mapping->op, sbp_in(im, 0), NULL, window_of(im), NULL, 1);
 }
 
 static sbp_expr *adaptive_average_pool(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
     const sbp_numbers sizes = sbp_in_numbers(im, 1);
-    sbp_numbers kernel = sbp_numbers_new(sbp_own_arena(im), sizes.count);
+    sbp_numbers kernel = sbp_numbers_new(im->arena, sizes.count);
     for (int s = 0; s < sizes.count; s++) {
         int64_t extent = sbp_extent_of(im, x, 2 + s);
         if (sbp_whole(sizes.at[s]) < 1 || extent % sbp_whole(sizes.at[s]))
@@ -56,7 +55,7 @@ static sbp_expr *adaptive_average_pool(sbp_importer *im)
         kernel.at[s] = (double)extent / sizes.at[s];
     }
     return sbp_expr_window(im, "average_pool", x, NULL,
-                           (sbp_window){.kernel = kernel, .strides = kernel}, NULL, 1);
+                           (sbp_sliding){.kernel = kernel, .strides = kernel}, NULL, 1);
 }
 
 static sbp_expr *mvn(sbp_importer *im)
@@ -138,20 +137,17 @@ static sbp_expr *attention(sbp_importer *im)
 }
 
 const sbp_mapping sbp_openvino_layers[] = {
-    {.type = "MatMul", .map = sbp_map_matmul},
-    {.type = "Einsum", .map = sbp_map_einsum},
-    {.type = "Convolution", .map = conv},
-    {.type = "GroupConvolution", .map = conv},
-    {.type = "ConvolutionBackpropData", .map = conv, .value = 1},
-    {.type = "GroupConvolutionBackpropData", .map = conv, .value = 1},
-    {.type = "MaxPool", .map = pool, .op = "max_pool"},
-    {.type = "AvgPool", .map = pool, .op = "average_pool"},
-    {.type = "AdaptiveAvgPool", .map = adaptive_average_pool},
-    {.type = "MVN", .map = mvn},
-    {.type = "NormalizeL2", .map = normalize_l2},
-    {.type = "BatchNormInference", .map = batch_norm},
-    {.type = "GroupNormalization", .map = group_norm},
-    {.type = "Interpolate", .map = interpolate},
-    {.type = "ScaledDotProductAttention", .map = attention},
+    {SBP_MAP(sbp_map_matmul, "MatMul")},
+    {SBP_MAP(conv, "Convolution", "GroupConvolution")},
+    {SBP_MAP(conv, "ConvolutionBackpropData", "GroupConvolutionBackpropData"), .value = 1},
+    {SBP_MAP(pool, "MaxPool"), .op = "max_pool"},
+    {SBP_MAP(pool, "AvgPool"), .op = "average_pool"},
+    {SBP_MAP(adaptive_average_pool, "AdaptiveAvgPool")},
+    {SBP_MAP(mvn, "MVN")},
+    {SBP_MAP(normalize_l2, "NormalizeL2")},
+    {SBP_MAP(batch_norm, "BatchNormInference")},
+    {SBP_MAP(group_norm, "GroupNormalization")},
+    {SBP_MAP(interpolate, "Interpolate")},
+    {SBP_MAP(attention, "ScaledDotProductAttention")},
     {0},
 };

@@ -14,7 +14,7 @@ typedef struct {
     sbp_bytes bin;
     sbp_map names; /* that tensors have taken */
     sbp_error *err;
-} reader;
+} ir_reader;
 
 /* The net, or a branch. */
 typedef struct {
@@ -24,14 +24,9 @@ typedef struct {
     sbp_map ends;    /* the tensor of a Parameter or a Result, by the layer's id */
 } body;
 
-static const char *port_key(const reader *r, const char *layer, const char *port)
+static const char *port_key(const ir_reader *r, const char *layer, const char *port)
 {
     return sbp_print(r->arena, "%s:%s", layer, port);
-}
-
-static void **slot_of(sbp_map *map, const char *key)
-{
-    return sbp_map_slot(map, key, strlen(key));
 }
 
 static sbp_item item_of(const char *type)
@@ -48,7 +43,7 @@ static sbp_item item_of(const char *type)
 }
 
 /* None, unless all are numbers. */
-static sbp_numbers numbers_of(const reader *r, const char *text)
+static sbp_numbers numbers_of(const ir_reader *r, const char *text)
 {
     static const char between[] = ", []";
     sbp_numbers numbers = sbp_numbers_new(r->arena, (int64_t)(strlen(text) + 1) / 2);
@@ -74,7 +69,7 @@ static sbp_status read_port(sbp_record *record, const sbp_tree *port, sbp_error 
 }
 
 /* A port's names are those of the source model, and numbers that tracing made up. */
-static const char *given_name(const reader *r, const sbp_tree *port)
+static const char *given_name(const ir_reader *r, const sbp_tree *port)
 {
     for (const char *at = sbp_tree_text(port, "names"); *at; at += *at == ',') {
         size_t length = strcspn(at, ",");
@@ -85,14 +80,14 @@ static const char *given_name(const reader *r, const sbp_tree *port)
     return NULL;
 }
 
-static const char *take_name(reader *r, const char *name, const char *key)
+static const char *take_name(ir_reader *r, const char *name, const char *key)
 {
-    while (*slot_of(&r->names, name) || !*name)
+    while (*sbp_name_slot(&r->names, name) || !*name)
         name = sbp_print(r->arena, "%s#%s", name, key);
-    return *slot_of(&r->names, name) = (void *)name;
+    return *sbp_name_slot(&r->names, name) = (void *)name;
 }
 
-static sbp_status read_constant(reader *r, sbp_file_node *node, const sbp_tree *data,
+static sbp_status read_constant(ir_reader *r, sbp_file_node *node, const sbp_tree *data,
                                 const sbp_record *record)
 {
     sbp_file_tensor *stored = SBP_NEW(r->arena, sbp_file_tensor, 1);
@@ -123,10 +118,10 @@ static sbp_status read_constant(reader *r, sbp_file_node *node, const sbp_tree *
     return SBP_OK;
 }
 
-static sbp_status read_body(body *b, reader *r, const sbp_tree *net, bool is_top);
+static sbp_status read_body(body *b, ir_reader *r, const sbp_tree *net, bool is_top);
 
 /* Its inputs are the If's after the condition, and its outputs are in the order of their ports. */
-static sbp_status read_branch(reader *r, sbp_file_node *node, const sbp_tree *layer,
+static sbp_status read_branch(ir_reader *r, sbp_file_node *node, const sbp_tree *layer,
                               const char *side)
 {
     const sbp_tree *ports = sbp_tree_child(layer, sbp_print(r->arena, "%s_port_map", side));
@@ -138,23 +133,23 @@ static sbp_status read_branch(reader *r, sbp_file_node *node, const sbp_tree *la
     SBP_TRY(read_body(&b, r, sbp_tree_child(layer, name), false));
     sbp_file_add_attribute(r->arena, node, name)->graph = b.graph;
     for (const sbp_tree *port = ports->first; port; port = port->next)
-        *slot_of(&outer, port_key(r, port->name, sbp_tree_text(port, "external_port_id"))) =
-            *slot_of(&b.ends, sbp_tree_text(port, "internal_layer_id"));
+        *sbp_name_slot(&outer, port_key(r, port->name, sbp_tree_text(port, "external_port_id"))) =
+            *sbp_name_slot(&b.ends, sbp_tree_text(port, "internal_layer_id"));
     int inputs = sbp_tree_count(sbp_tree_child(layer, "input"), "port");
     for (int i = 1; i < inputs; i++) {
-        const char *tensor = *slot_of(&outer, sbp_print(r->arena, "input:%d", i));
+        const char *tensor = *sbp_name_slot(&outer, sbp_print(r->arena, "input:%d", i));
         *SBP_PUSH(r->arena, b.graph->inputs) =
             tensor ? tensor : sbp_print(r->arena, "unused %d", i);
     }
     for (int o = 0; o < inputs + node->outputs.count; o++) {
-        const char *tensor = *slot_of(&outer, sbp_print(r->arena, "output:%d", o));
+        const char *tensor = *sbp_name_slot(&outer, sbp_print(r->arena, "output:%d", o));
         if (tensor)
             *SBP_PUSH(r->arena, b.graph->outputs) = tensor;
     }
     return SBP_OK;
 }
 
-static sbp_status read_layer(reader *r, body *b, const sbp_tree *layer, bool is_top)
+static sbp_status read_layer(ir_reader *r, body *b, const sbp_tree *layer, bool is_top)
 {
     const char *id = sbp_tree_text(layer, "id");
     const sbp_tree *data = sbp_tree_child(layer, "data");
@@ -166,11 +161,12 @@ static sbp_status read_layer(reader *r, body *b, const sbp_tree *layer, bool is_
     sbp_record *record = NULL;
     SBP_EACH_CHILD (port, sbp_tree_child(layer, "output"), "port") {
         const char *key = port_key(r, id, sbp_tree_text(port, "id"));
-        const char *given = is_input || *slot_of(&b->sources, sbp_print(r->arena, "result %s", key))
-                                ? given_name(r, port)
-                                : NULL;
+        const char *given =
+            is_input || *sbp_name_slot(&b->sources, sbp_print(r->arena, "result %s", key))
+                ? given_name(r, port)
+                : NULL;
         const char *name = take_name(r, given ? given : node.name, key);
-        *slot_of(&b->made, key) = (void *)(*SBP_PUSH(r->arena, node.outputs) = name);
+        *sbp_name_slot(&b->made, key) = (void *)(*SBP_PUSH(r->arena, node.outputs) = name);
         SBP_TRY(read_port(record = sbp_file_add_record(r->arena, b->graph, name), port, r->err));
         /* A port without dimensions may also have any number of them. */
         record->has_shape =
@@ -184,7 +180,7 @@ static sbp_status read_layer(reader *r, body *b, const sbp_tree *layer, bool is_
                                                : given->text);
     }
     if (is_input && record) {
-        *slot_of(&b->ends, id) = (void *)node.outputs.at[0];
+        *sbp_name_slot(&b->ends, id) = (void *)node.outputs.at[0];
         node.kind = SBP_FILE_INPUT;
     }
     if (strcmp(node.type, "Const") == 0 && record)
@@ -197,12 +193,12 @@ static sbp_status read_layer(reader *r, body *b, const sbp_tree *layer, bool is_
     return SBP_OK;
 }
 
-static sbp_status connect_inputs(reader *r, body *b, sbp_file_node *node, const sbp_tree *layer)
+static sbp_status connect_inputs(ir_reader *r, body *b, sbp_file_node *node, const sbp_tree *layer)
 {
     SBP_EACH_CHILD (port, sbp_tree_child(layer, "input"), "port") {
-        const char *source = *slot_of(
+        const char *source = *sbp_name_slot(
             &b->sources, port_key(r, sbp_tree_text(layer, "id"), sbp_tree_text(port, "id")));
-        const char *tensor = source ? *slot_of(&b->made, source) : NULL;
+        const char *tensor = source ? *sbp_name_slot(&b->made, source) : NULL;
         if (!tensor)
             return SBP_BAD_INPUT(r->err, "%s:%d: no edge leads from a layer to port %s of %s",
                                  r->path, port->line, sbp_tree_text(port, "id"),
@@ -213,23 +209,23 @@ static sbp_status connect_inputs(reader *r, body *b, sbp_file_node *node, const 
 }
 
 /* Also marks the ports that are results, since they keep their given names. */
-static void read_edges(body *b, const reader *r, const sbp_tree *net)
+static void read_edges(body *b, const ir_reader *r, const sbp_tree *net)
 {
     sbp_map results = {.arena = r->arena};
     SBP_EACH_CHILD (layer, sbp_tree_child(net, "layers"), "layer")
         if (strcmp(sbp_tree_text(layer, "type"), "Result") == 0)
-            *slot_of(&results, sbp_tree_text(layer, "id")) = b;
+            *sbp_name_slot(&results, sbp_tree_text(layer, "id")) = b;
     SBP_EACH_CHILD (edge, sbp_tree_child(net, "edges"), "edge") {
         const char *from =
             port_key(r, sbp_tree_text(edge, "from-layer"), sbp_tree_text(edge, "from-port"));
         const char *to = sbp_tree_text(edge, "to-layer");
-        *slot_of(&b->sources, port_key(r, to, sbp_tree_text(edge, "to-port"))) = (void *)from;
-        if (*slot_of(&results, to))
-            *slot_of(&b->sources, sbp_print(r->arena, "result %s", from)) = b;
+        *sbp_name_slot(&b->sources, port_key(r, to, sbp_tree_text(edge, "to-port"))) = (void *)from;
+        if (*sbp_name_slot(&results, to))
+            *sbp_name_slot(&b->sources, sbp_print(r->arena, "result %s", from)) = b;
     }
 }
 
-static sbp_status read_body(body *b, reader *r, const sbp_tree *net, bool is_top)
+static sbp_status read_body(body *b, ir_reader *r, const sbp_tree *net, bool is_top)
 {
     sbp_file_graph *graph = b->graph;
     int index = 0;
@@ -245,7 +241,7 @@ static sbp_status read_body(body *b, reader *r, const sbp_tree *net, bool is_top
         SBP_TRY(connect_inputs(r, b, node, layer));
         bool is_result = strcmp(node->type, "Result") == 0 && node->inputs.count;
         if (is_result)
-            *slot_of(&b->ends, sbp_tree_text(layer, "id")) = (void *)node->inputs.at[0];
+            *sbp_name_slot(&b->ends, sbp_tree_text(layer, "id")) = (void *)node->inputs.at[0];
         if (is_result && is_top)
             *SBP_PUSH(r->arena, graph->outputs) = node->inputs.at[0];
         if (!is_result && node->name)
@@ -294,8 +290,8 @@ static sbp_status explain_damage(const char *path, sbp_bytes text, sbp_error *er
 sbp_status sbp_openvino_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes,
                              sbp_error *err)
 {
-    static const sbp_mapping *const tables[] = {sbp_openvino_arithmetic, sbp_openvino_tensors,
-                                                sbp_openvino_layers, NULL};
+    static const sbp_mapping *const tables[] = {sbp_common_mappings, sbp_openvino_arithmetic,
+                                                sbp_openvino_tensors, sbp_openvino_layers, NULL};
     const char *path = file->path;
     const sbp_tree *net = NULL;
     if (!sbp_path_ends_with(path, ".xml"))
@@ -314,11 +310,12 @@ sbp_status sbp_openvino_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes b
                              "%s has IR version \"%s\", and sbp reads 10 and later; convert the "
                              "model again with ovc",
                              path, sbp_tree_text(net, "version"));
-    reader r = {.arena = arena,
-                .path = path,
-                .bin_path = sbp_print(arena, "%.*sbin", (int)(strlen(path) - strlen("xml")), path),
-                .names.arena = arena,
-                .err = err};
+    ir_reader r = {.arena = arena,
+                   .path = path,
+                   .bin_path =
+                       sbp_print(arena, "%.*sbin", (int)(strlen(path) - strlen("xml")), path),
+                   .names.arena = arena,
+                   .err = err};
     *SBP_PUSH(arena, file->side_files) = r.bin_path;
     return read_body(&(body){.graph = &file->graph}, &r, net, true);
 }

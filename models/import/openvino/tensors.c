@@ -10,12 +10,6 @@ static sbp_expr *range(sbp_importer *im)
     return type ? sbp_expr_convert(im, x, type == 'i' ? SBP_INT64 : SBP_FP32) : x;
 }
 
-static sbp_expr *reshape(sbp_importer *im)
-{
-    sbp_expr *x = sbp_in(im, 0);
-    return sbp_expr_view(im, x, sbp_in_numbers(im, 1), sbp_get(im, "special_zero", 0) != 0);
-}
-
 static sbp_expr *broadcast(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
@@ -60,15 +54,8 @@ static uint64_t mask(sbp_importer *im, const char *name)
 static sbp_expr *strided_slice(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
-    return sbp_expr_strided(im, x,
-                            &(sbp_strides){.starts = sbp_in_numbers(im, 1),
-                                           .stops = sbp_in_numbers(im, 2),
-                                           .steps = sbp_in_numbers(im, 3),
-                                           .from_start = mask(im, "begin_mask"),
-                                           .to_end = mask(im, "end_mask"),
-                                           .ellipsis = mask(im, "ellipsis_mask"),
-                                           .new_axis = mask(im, "new_axis_mask"),
-                                           .shrink = mask(im, "shrink_axis_mask")});
+    const sbp_strides strides = sbp_get_strides(im, mask);
+    return sbp_expr_strided(im, x, &strides);
 }
 
 static sbp_expr *pad(sbp_importer *im)
@@ -98,8 +85,7 @@ static sbp_expr *roll(sbp_importer *im)
 static sbp_expr *shuffle(sbp_importer *im)
 {
     return sbp_expr_shuffle(im, sbp_in(im, 0), sbp_get(im, "block_size", 1),
-                            sbp_get_is(im, "mode", "blocks_first"),
-                            sbp_own_mapping(im)->value != 0);
+                            sbp_get_is(im, "mode", "blocks_first"), im->run->mapping->value != 0);
 }
 
 static sbp_expr *scatter_elements(sbp_importer *im)
@@ -120,44 +106,32 @@ static sbp_expr *scatter_slices(sbp_importer *im)
     return sbp_expr_move_axis(im, SBP_APPLY(im, "scatter_nd", {x[0], x[1], x[2]}), 0, axis);
 }
 
-static sbp_expr *branch(sbp_importer *im)
-{
-    const sbp_attribute *taken =
-        sbp_get_attribute(im, sbp_condition(im, 0) ? "then_body" : "else_body");
-    return sbp_inline(im, taken ? taken->graph : NULL, 1);
-}
-
 const sbp_mapping sbp_openvino_tensors[] = {
-    {.type = "ShapeOf", .map = sbp_map_shape},
-    {.type = "Range", .map = range},
-    {.type = "NonZero", .map = sbp_map_nonzero},
-    {.type = "Identity", .map = sbp_map_identity},
-    {.type = "Reshape", .map = reshape},
-    {.type = "Squeeze", .map = sbp_map_squeeze},
-    {.type = "Unsqueeze", .map = sbp_map_unsqueeze},
-    {.type = "Transpose", .map = sbp_map_transpose},
-    {.type = "Broadcast", .map = broadcast},
-    {.type = "Tile", .map = sbp_map_tile},
-    {.type = "Concat", .map = sbp_map_concat},
-    {.type = "Split", .map = split},
-    {.type = "VariadicSplit", .map = split},
-    {.type = "Slice", .map = slice},
-    {.type = "StridedSlice", .map = strided_slice},
-    {.type = "Pad", .map = pad},
-    {.type = "Roll", .map = roll},
-    {.type = "DepthToSpace", .map = shuffle},
-    {.type = "SpaceToDepth", .map = shuffle, .value = 1},
-    {.type = "Gather", .map = sbp_map_gather},
-    {.type = "GatherND", .map = sbp_map_gather_nd},
-    {.type = "GatherElements", .map = sbp_map_gather_elements},
-    {.type = "ScatterNDUpdate", .map = sbp_map_scatter_nd},
-    {.type = "ScatterElementsUpdate", .map = scatter_elements},
-    {.type = "ScatterUpdate", .map = scatter_slices},
-    {.type = "OneHot", .map = sbp_map_one_hot},
-    {.type = "ReadValue", .map = sbp_map_identity}, /* a stateful model's first call */
-    {.type = "Assign", .map = sbp_map_idle},
-    {.type = "If", .map = branch},
-    {.type = "Loop", .map = sbp_map_loop},
-    {.type = "TensorIterator", .map = sbp_map_loop},
+    {SBP_MAP(sbp_map_shape, "ShapeOf")},
+    {SBP_MAP(range, "Range")},
+    {SBP_MAP(sbp_map_nonzero, "NonZero")},
+    {SBP_MAP(sbp_map_reshape, "Reshape"), .attribute = "special_zero"},
+    {SBP_MAP(sbp_map_squeeze, "Squeeze")},
+    {SBP_MAP(sbp_map_unsqueeze, "Unsqueeze")},
+    {SBP_MAP(broadcast, "Broadcast")},
+    {SBP_MAP(sbp_map_tile, "Tile")},
+    {SBP_MAP(sbp_map_concat, "Concat")},
+    {SBP_MAP(split, "Split", "VariadicSplit")},
+    {SBP_MAP(slice, "Slice")},
+    {SBP_MAP(strided_slice, "StridedSlice")},
+    {SBP_MAP(pad, "Pad")},
+    {SBP_MAP(roll, "Roll")},
+    {SBP_MAP(shuffle, "DepthToSpace")},
+    {SBP_MAP(shuffle, "SpaceToDepth"), .value = 1},
+    {SBP_MAP(sbp_map_pair, "GatherND"), .op = "gather_nd", .attribute = "batch_dims"},
+    {SBP_MAP(sbp_map_pair, "GatherElements"), .op = "gather_elements", .attribute = "axis"},
+    {SBP_MAP(sbp_map_scatter_nd, "ScatterNDUpdate")},
+    {SBP_MAP(scatter_elements, "ScatterElementsUpdate")},
+    {SBP_MAP(scatter_slices, "ScatterUpdate")},
+    {SBP_MAP(sbp_map_one_hot, "OneHot")},
+    {SBP_MAP(sbp_map_identity, "ReadValue")}, /* a stateful model's first call */
+    {SBP_MAP(sbp_map_idle, "Assign")},
+    {SBP_MAP(sbp_map_if, "If"), .attribute = "body"},
+    {SBP_MAP(sbp_map_loop, "Loop", "TensorIterator")},
     {0},
 };
