@@ -65,7 +65,8 @@ static sbp_status read_all(sbp_bytes *out, sbp_arena *arena, FILE *file, const c
         *out = (sbp_bytes){larger, size};
         if (ferror(file))
             return sbp_file_unreadable(path, err);
-        most = most_for ? most_for(*out) : most;
+        if (most_for)
+            most = most_for(*out);
         if (size > most || known > most)
             return SBP_BAD_INPUT(err, "%s is larger than %zu MiB; is it the right file?",
                                  sbp_path_name(path), most >> 20);

@@ -2,7 +2,6 @@
 #ifndef SBP_FORMATS_FILE_H
 #define SBP_FORMATS_FILE_H
 
-#include <stdbool.h>
 #include <stdio.h>
 
 #include "libsbp/base/arena.h"

@@ -26,7 +26,8 @@ static sbp_status parse_number(double *out, const char *text, sbp_error *err)
         *out = INFINITY;
     else if (sbp_quantity_parse(out, digits, SBP_IN_NUMBER, NULL) != SBP_OK)
         return SBP_BAD_INPUT(err, "\"%s\" is not a number", text);
-    *out = digits > text ? -*out : *out;
+    if (digits > text)
+        *out = -*out;
     return SBP_OK;
 }
 

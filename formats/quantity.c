@@ -61,36 +61,37 @@ static double read_prefix(const char **unit)
 static double unit_value(const char *unit, sbp_dimension dimension)
 {
     static const struct {
-        sbp_dimension dimension;
         const char *name;
         double value;
-    } units[] = {{.dimension = SBP_IN_NUMBER, .name = "", .value = 1},
-                 {.dimension = SBP_IN_BYTES, .name = "B", .value = 1},
-                 {.dimension = SBP_IN_BANDWIDTH, .name = "B/s", .value = 1},
-                 {.dimension = SBP_IN_BANDWIDTH, .name = "Bps", .value = 1},
-                 {.dimension = SBP_IN_BANDWIDTH, .name = "b/s", .value = 0.125},
-                 {.dimension = SBP_IN_BANDWIDTH, .name = "bps", .value = 0.125},
-                 {.dimension = SBP_IN_BANDWIDTH, .name = "bit/s", .value = 0.125},
-                 {.dimension = SBP_IN_FLOPS, .name = "FLOP/s", .value = 1},
-                 {.dimension = SBP_IN_FLOPS, .name = "FLOPS", .value = 1},
-                 {.dimension = SBP_IN_SECONDS, .name = "ns", .value = 1e-9},
-                 {.dimension = SBP_IN_SECONDS, .name = "us", .value = 1e-6},
-                 {.dimension = SBP_IN_SECONDS, .name = "\xc2\xb5s", .value = 1e-6},
-                 {.dimension = SBP_IN_SECONDS, .name = "ms", .value = 1e-3},
-                 {.dimension = SBP_IN_SECONDS, .name = "s", .value = 1},
-                 {.dimension = SBP_IN_SECONDS, .name = "m", .value = 60},
-                 {.dimension = SBP_IN_SECONDS, .name = "min", .value = 60},
-                 {.dimension = SBP_IN_SECONDS, .name = "h", .value = 3600},
-                 {.dimension = SBP_IN_SECONDS, .name = "d", .value = 86400}};
+    } units[][10] = {
+        [SBP_IN_NUMBER] = {{"", 1}},
+        [SBP_IN_BYTES] = {{"B", 1}},
+        [SBP_IN_BANDWIDTH] =
+            {{"B/s", 1}, {"Bps", 1}, {"b/s", 0.125}, {"bps", 0.125}, {"bit/s", 0.125}},
+        [SBP_IN_FLOPS] = {{"FLOP/s", 1}, {"FLOPS", 1}},
+        [SBP_IN_SECONDS] =
+            {
+                {"ns", 1e-9},
+                {"us", 1e-6},
+                {"\xc2\xb5s", 1e-6},
+                {"ms", 1e-3},
+                {"s", 1},
+                {"m", 60},
+                {"min", 60},
+                {"h", 3600},
+                {"d", 86400},
+            },
+    };
     /* In a bandwidth the b's case tells bits from bytes, so a careless "gb/s" is refused. */
     bool careless =
         dimension == SBP_IN_BANDWIDTH && islower((unsigned char)*unit) && strstr(unit, "b/s");
     double prefix =
         dimension == SBP_IN_NUMBER || dimension == SBP_IN_SECONDS ? 1 : read_prefix(&unit);
-    for (int i = 0; i < SBP_COUNT(units) && !careless; i++)
-        if (units[i].dimension == dimension &&
-            (dimension == SBP_IN_BANDWIDTH ? strcmp : strcasecmp)(units[i].name, unit) == 0)
-            return prefix * units[i].value;
+    int (*compare)(const char *, const char *) =
+        dimension == SBP_IN_BANDWIDTH ? strcmp : strcasecmp;
+    for (int i = 0; units[dimension][i].name && !careless; i++)
+        if (compare(units[dimension][i].name, unit) == 0)
+            return prefix * units[dimension][i].value;
     return 0;
 }
 

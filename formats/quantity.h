@@ -7,7 +7,7 @@
 
 #include "libsbp/base/error.h"
 
-/* Results are in bytes, bytes a second, operations a second and seconds. */
+/* Results are in bytes, bytes per second, operations per second and seconds. */
 typedef enum {
     SBP_IN_NUMBER,
     SBP_IN_BYTES,

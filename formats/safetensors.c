@@ -114,7 +114,7 @@ static sbp_status check_tiling(const sbp_safetensors *file, sbp_arena *arena, sb
                                sbp_error *err)
 {
     size_t count = (size_t)file->tensors.count;
-    sbp_stored *sorted = sbp_copy(arena, file->tensors.at, count * sizeof *sorted);
+    sbp_stored *sorted = SBP_COPY(arena, file->tensors.at, count);
     const unsigned char *at = (const unsigned char *)data.data;
     size_t tiled = 0;
     qsort(sorted, count, sizeof *sorted, by_place);

@@ -10,10 +10,10 @@ typedef struct {
     const char *at, *end, *path;
     int line;
     sbp_error *err;
-} parser;
+} proto_reader;
 
 /* The next character that counts, or -1 at the end. */
-static int peek(parser *p)
+static int peek(proto_reader *p)
 {
     for (bool in_comment = false; p->at < p->end; p->at++) {
         in_comment = *p->at != '\n' && (in_comment || *p->at == '#');
@@ -24,14 +24,14 @@ static int peek(parser *p)
     return -1;
 }
 
-static bool take(parser *p, int wanted)
+static bool take(proto_reader *p, int wanted)
 {
     bool is_next = peek(p) == wanted;
     p->at += is_next;
     return is_next;
 }
 
-static sbp_status expected(parser *p, const char *what)
+static sbp_status expected(proto_reader *p, const char *what)
 {
     int found = peek(p);
     if (found < 0)
@@ -46,7 +46,7 @@ static sbp_status expected(parser *p, const char *what)
                          found);
 }
 
-static const char *read_word(parser *p, const char *punctuation)
+static const char *read_word(proto_reader *p, const char *punctuation)
 {
     peek(p);
     const char *start = p->at;
@@ -58,7 +58,7 @@ static const char *read_word(parser *p, const char *punctuation)
 }
 
 /* After the backslash. */
-static char read_escape(parser *p, const char *end)
+static char read_escape(proto_reader *p, const char *end)
 {
     static const char letters[] = "abfnrtv";
     static const char digits[] = "0123456789abcdef";
@@ -81,7 +81,7 @@ static char read_escape(parser *p, const char *end)
 }
 
 /* Passes over one string, and appends it to `out` unless that is NULL. */
-static sbp_status read_string(parser *p, char *out, size_t *size)
+static sbp_status read_string(proto_reader *p, char *out, size_t *size)
 {
     const char *end = p->at + 1;
     while (end < p->end && *end != *p->at && *end != '\n')
@@ -102,9 +102,9 @@ static bool is_quote(int c)
 }
 
 /* Strings that follow each other are one. */
-static sbp_status read_strings(parser *p, sbp_tree *field)
+static sbp_status read_strings(proto_reader *p, sbp_tree *field)
 {
-    parser ahead = *p;
+    proto_reader ahead = *p;
     while (is_quote(peek(&ahead)))
         SBP_TRY(read_string(&ahead, NULL, NULL));
     char *text = sbp_alloc(p->arena, (size_t)(ahead.at - p->at), 1);
@@ -114,9 +114,9 @@ static sbp_status read_strings(parser *p, sbp_tree *field)
     return SBP_OK;
 }
 
-static sbp_status read_fields(parser *p, sbp_tree *message, int closer, int depth);
+static sbp_status read_fields(proto_reader *p, sbp_tree *message, int closer, int depth);
 
-static sbp_status read_value(parser *p, sbp_tree *field, int depth)
+static sbp_status read_value(proto_reader *p, sbp_tree *field, int depth)
 {
     if (take(p, '{') || take(p, '<'))
         return read_fields(p, field, p->at[-1] == '{' ? '}' : '>', depth + 1);
@@ -127,7 +127,7 @@ static sbp_status read_value(parser *p, sbp_tree *field, int depth)
     return field->size ? SBP_OK : expected(p, "a value");
 }
 
-static sbp_status read_field(parser *p, sbp_tree *message, int depth)
+static sbp_status read_field(proto_reader *p, sbp_tree *message, int depth)
 {
     bool is_extension = take(p, '[');
     const char *name = read_word(p, is_extension ? "_./" : "_");
@@ -145,7 +145,7 @@ static sbp_status read_field(parser *p, sbp_tree *message, int depth)
     return SBP_OK;
 }
 
-static sbp_status read_fields(parser *p, sbp_tree *message, int closer, int depth)
+static sbp_status read_fields(proto_reader *p, sbp_tree *message, int closer, int depth)
 {
     if (depth > SBP_DEEPEST_TREE)
         return SBP_BAD_INPUT(p->err, "%s:%d: messages nest more than %d deep", p->path, p->line,
@@ -164,12 +164,12 @@ sbp_status sbp_textproto_parse(const sbp_tree **out, sbp_arena *arena, sbp_bytes
 {
     sbp_tree *root = SBP_NEW(arena, sbp_tree, 1);
     SBP_TRY(sbp_text_decode(&text, arena, path, err));
-    parser p = {.arena = arena,
-                .at = text.data,
-                .end = text.data + text.size,
-                .path = path,
-                .line = 1,
-                .err = err};
+    proto_reader p = {.arena = arena,
+                      .at = text.data,
+                      .end = text.data + text.size,
+                      .path = path,
+                      .line = 1,
+                      .err = err};
     *out = root;
     return read_fields(&p, root, -1, 0);
 }

@@ -10,7 +10,10 @@ sbp_tree *sbp_tree_add(sbp_arena *arena, sbp_tree *parent, const char *name, int
 {
     sbp_tree *child = SBP_NEW(arena, sbp_tree, 1);
     *child = (sbp_tree){.name = name, .text = "", .line = line};
-    *(parent->last ? &parent->last->next : &parent->first) = child;
+    if (parent->last)
+        parent->last->next = child;
+    else
+        parent->first = child;
     return parent->last = child;
 }
 
@@ -63,6 +66,7 @@ bool sbp_tree_number(double *out, const char *text, size_t size)
             *out = words[w].value;
     if (!is_word && sbp_quantity_parse(out, digits, SBP_IN_NUMBER, NULL) != SBP_OK)
         return false;
-    *out = is_negative ? -*out : *out;
+    if (is_negative)
+        *out = -*out;
     return true;
 }

@@ -13,8 +13,7 @@ const char *sbp_paste_advice(sbp_bytes text, size_t line)
     size_t current = 1;
     for (size_t i = 0; i < text.size && current <= line; current += text.data[i++] == '\n')
         for (int m = 0; m < SBP_COUNT(marks) && current + 1 >= line; m++)
-            if (text.size - i >= strlen(marks[m][0]) &&
-                memcmp(text.data + i, marks[m][0], strlen(marks[m][0])) == 0)
+            if (sbp_bytes_begin((sbp_bytes){text.data + i, text.size - i}, marks[m][0]))
                 return marks[m][1];
     return NULL;
 }

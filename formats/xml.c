@@ -18,19 +18,19 @@ typedef struct {
     sbp_status status;
     const char *path;
     sbp_error *err;
-} parser;
+} xml_reader;
 
-static int line_of(const parser *p)
+static int line_of(const xml_reader *p)
 {
     return (int)XML_GetCurrentLineNumber(p->expat);
 }
 
-static const char *copy(const parser *p, const char *text)
+static const char *copy(const xml_reader *p, const char *text)
 {
     return sbp_copy(p->arena, text, strlen(text) + 1);
 }
 
-static sbp_status open_element(parser *p, const char *name, const char **attributes)
+static sbp_status open_element(xml_reader *p, const char *name, const char **attributes)
 {
     if (p->depth == SBP_DEEPEST_TREE)
         return SBP_BAD_INPUT(p->err, "%s:%d: elements nest more than %d deep", p->path, line_of(p),
@@ -45,7 +45,7 @@ static sbp_status open_element(parser *p, const char *name, const char **attribu
     return SBP_OK;
 }
 
-static sbp_status close_element(parser *p)
+static sbp_status close_element(xml_reader *p)
 {
     sbp_tree *element = p->open[p->depth--];
     p->text[p->size] = '\0';
@@ -58,7 +58,7 @@ static sbp_status close_element(parser *p)
 /* Without `attributes`, the element ends. */
 static void on_start(void *context, const char *name, const char **attributes)
 {
-    parser *p = context;
+    xml_reader *p = context;
     if (p->status != SBP_OK || p->is_done)
         return;
     SBP_GUARD(p->status, p->arena, p->err,
@@ -75,7 +75,7 @@ static void on_end(void *context, const char *name)
 
 static void on_text(void *context, const char *text, int size)
 {
-    parser *p = context;
+    xml_reader *p = context;
     for (int i = 0; i < size && p->size + 1 < sizeof p->text; i++)
         if (!strchr(" \t\r\n", text[i]))
             p->text[p->size++] = text[i];
@@ -93,11 +93,11 @@ sbp_status sbp_xml_parse(const sbp_tree **out, sbp_arena *arena, sbp_bytes text,
     const char *start = text.data;
     SBP_TRY(sbp_text_decode(&text, arena, path, err));
     /* An editor that adds a mark leaves the declared encoding as it was. */
-    parser p = {.arena = arena,
-                .expat = XML_ParserCreate(text.data == start ? NULL : "UTF-8"),
-                .open = {&document},
-                .path = path,
-                .err = err};
+    xml_reader p = {.arena = arena,
+                    .expat = XML_ParserCreate(text.data == start ? NULL : "UTF-8"),
+                    .open = {&document},
+                    .path = path,
+                    .err = err};
     if (!p.expat)
         return SBP_OUT_OF_MEMORY(err);
     sbp_arena_defer(arena, free_parser, p.expat);

@@ -28,11 +28,11 @@ typedef struct {
     bool is_at_key;
     sbp_map anchors;
     extent read; /* so far; the depth is the greatest inside the value that is being read */
-} reader;
+} yaml_reader;
 
 static void close_reader(void *resource)
 {
-    reader *r = resource;
+    yaml_reader *r = resource;
     yaml_event_delete(&r->event);
     yaml_parser_delete(&r->parser);
 }
@@ -54,7 +54,7 @@ static const char *advice(const yaml_parser_t *parser)
     return "check the indentation, and that each key has a colon and a space after it";
 }
 
-static sbp_status advance(reader *r, sbp_error *err)
+static sbp_status advance(yaml_reader *r, sbp_error *err)
 {
     const yaml_parser_t *parser = &r->parser;
     yaml_event_delete(&r->event);
@@ -72,7 +72,7 @@ static sbp_status advance(reader *r, sbp_error *err)
                          pasted ? pasted : advice(parser));
 }
 
-static int line_of(const reader *r)
+static int line_of(const yaml_reader *r)
 {
     return (int)r->event.start_mark.line + 1;
 }
@@ -87,11 +87,11 @@ static bool is_plain(const yaml_event_t *event)
                : event->data.scalar.style == YAML_PLAIN_SCALAR_STYLE;
 }
 
-static sbp_status read_value(const sbp_value **out, reader *r, int depth, sbp_error *err);
+static sbp_status read_value(const sbp_value **out, yaml_reader *r, int depth, sbp_error *err);
 
 /* Adds the members of a map to `map`. One whose key is there already takes that place. Of a list of
  * maps, the first has the last word. */
-static sbp_status overlay(sbp_value *map, sbp_map *places, const sbp_member *from, reader *r,
+static sbp_status overlay(sbp_value *map, sbp_map *places, const sbp_member *from, yaml_reader *r,
                           sbp_error *err)
 {
     const sbp_value *source = from->value;
@@ -113,7 +113,7 @@ static sbp_status overlay(sbp_value *map, sbp_map *places, const sbp_member *fro
 }
 
 /* What `<<: *other` brings in goes first, since later pins override earlier ones. */
-static sbp_status merge(sbp_value *map, const sbp_member *other, reader *r, sbp_error *err)
+static sbp_status merge(sbp_value *map, const sbp_member *other, yaml_reader *r, sbp_error *err)
 {
     const sbp_value own = *map;
     sbp_map places = {.arena = r->scratch};
@@ -122,7 +122,7 @@ static sbp_status merge(sbp_value *map, const sbp_member *other, reader *r, sbp_
     return overlay(map, &places, &(sbp_member){.value = &own}, r, err);
 }
 
-static sbp_status read_map(sbp_value *map, reader *r, int depth, sbp_error *err)
+static sbp_status read_map(sbp_value *map, yaml_reader *r, int depth, sbp_error *err)
 {
     sbp_map keys = {.arena = r->scratch};
     const sbp_member *merged = NULL;
@@ -156,7 +156,7 @@ static sbp_status read_map(sbp_value *map, reader *r, int depth, sbp_error *err)
     return merged ? merge(map, merged, r, err) : SBP_OK;
 }
 
-static sbp_status read_list(sbp_value *list, reader *r, int depth, sbp_error *err)
+static sbp_status read_list(sbp_value *list, yaml_reader *r, int depth, sbp_error *err)
 {
     for (;;) {
         SBP_TRY(advance(r, err));
@@ -176,7 +176,7 @@ static bool is_octal_or_decimal(const char *text)
            strlen(digits + strspn(digits, "0_")) > 1;
 }
 
-static sbp_status read_scalar(sbp_value *value, const reader *r, sbp_error *err)
+static sbp_status read_scalar(sbp_value *value, const yaml_reader *r, sbp_error *err)
 {
     static const char *const nulls[] = {"", "~", "null", "Null", "NULL"};
     const char *text = (const char *)r->event.data.scalar.value;
@@ -195,11 +195,12 @@ static sbp_status read_scalar(sbp_value *value, const reader *r, sbp_error *err)
     return SBP_OK;
 }
 
-static sbp_status count(reader *r, extent more, int depth, sbp_error *err)
+static sbp_status count(yaml_reader *r, extent more, int depth, sbp_error *err)
 {
     r->read.values += more.values;
     r->read.text_bytes += more.text_bytes;
-    r->read.depth = depth + more.depth > r->read.depth ? depth + more.depth : r->read.depth;
+    if (depth + more.depth > r->read.depth)
+        r->read.depth = depth + more.depth;
     if (r->read.depth > SBP_DEEPEST_VALUE)
         return SBP_BAD_INPUT(err, "%s:%d: nested more than %d deep", r->name, line_of(r),
                              SBP_DEEPEST_VALUE);
@@ -211,7 +212,7 @@ static sbp_status count(reader *r, extent more, int depth, sbp_error *err)
 }
 
 /* A value cannot hold itself, so the tree has no cycles. */
-static sbp_status read_alias(const sbp_value **out, reader *r, int depth, sbp_error *err)
+static sbp_status read_alias(const sbp_value **out, yaml_reader *r, int depth, sbp_error *err)
 {
     const char *name = (const char *)r->event.data.alias.anchor;
     const anchor *found = sbp_name_find(&r->anchors, name);
@@ -225,7 +226,7 @@ static sbp_status read_alias(const sbp_value **out, reader *r, int depth, sbp_er
     return count(r, found->size, depth, err);
 }
 
-static sbp_status read_value(const sbp_value **out, reader *r, int depth, sbp_error *err)
+static sbp_status read_value(const sbp_value **out, yaml_reader *r, int depth, sbp_error *err)
 {
     const yaml_event_t *event = &r->event;
     if (event->type == YAML_ALIAS_EVENT)
@@ -245,12 +246,9 @@ static sbp_status read_value(const sbp_value **out, reader *r, int depth, sbp_er
     if (name)
         *sbp_name_slot(&r->anchors, name) = own;
     const extent before = r->read;
+    int64_t text_bytes = is_scalar ? (int64_t)event->data.scalar.length : 0;
     r->read.depth = 0;
-    SBP_TRY(count(r,
-                  (extent){.values = 1,
-                           .text_bytes = is_scalar ? (int64_t)event->data.scalar.length : 0,
-                           .depth = 0},
-                  depth, err));
+    SBP_TRY(count(r, (extent){.values = 1, .text_bytes = text_bytes}, depth, err));
     sbp_value *value = SBP_NEW(r->arena, sbp_value, 1);
     *value = (sbp_value){.kind = is_scalar ? SBP_VALUE_NULL
                                  : is_map  ? SBP_VALUE_MAP
@@ -267,7 +265,7 @@ static sbp_status read_value(const sbp_value **out, reader *r, int depth, sbp_er
     return count(r, (extent){0}, before.depth, err);
 }
 
-static sbp_status read_stream(const sbp_value **out, reader *r, sbp_error *err)
+static sbp_status read_stream(const sbp_value **out, yaml_reader *r, sbp_error *err)
 {
     *out = sbp_copy(r->arena, &(sbp_value){.text = ""}, sizeof(sbp_value));
     while (r->event.type != YAML_STREAM_END_EVENT) {
@@ -306,8 +304,8 @@ sbp_status sbp_yaml_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes tex
     sbp_arena *scratch = sbp_arena_child(arena);
     SBP_TRY(sbp_text_decode(&text, scratch, name, err));
     SBP_TRY(check_directives(text, name, err));
-    reader *r = SBP_NEW(scratch, reader, 1);
-    *r = (reader){
+    yaml_reader *r = SBP_NEW(scratch, yaml_reader, 1);
+    *r = (yaml_reader){
         .arena = arena, .scratch = scratch, .name = name, .text = text, .anchors.arena = scratch};
     if (!yaml_parser_initialize(&r->parser))
         return SBP_OUT_OF_MEMORY(err);

@@ -3,7 +3,6 @@
 #include <string.h>
 #include <strings.h>
 
-#include "libsbp/base/arena.h"
 #include "libsbp/layout.h"
 
 sbp_text sbp_state_text(int state)

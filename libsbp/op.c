@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "libsbp/base/arena.h"
 #include "libsbp/ops/families.h"
 
 static const sbp_op_def *const families[] = {

@@ -2,7 +2,6 @@
 #ifndef SBP_LIBSBP_ROUTE_H
 #define SBP_LIBSBP_ROUTE_H
 
-#include "libsbp/base/arena.h"
 #include "libsbp/layout.h"
 #include "sbp/plan.h"
 

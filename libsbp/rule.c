@@ -133,8 +133,8 @@ sbp_status sbp_rule_bind_reshape(sbp_rule *rule, const sbp_shape *to, sbp_error 
     sbp_rule_add_output(rule, to);
     if (sbp_shape_elements(to) == 0) /* an importer folds it away, and it has no factors */
         return SBP_OK;
-    side in = {.shape = &rule->shape[0], .operand = 0, .dim = -1, .left = 0};
-    side out = {.shape = &rule->shape[1], .operand = 1, .dim = -1, .left = 0};
+    side in = {.shape = &rule->shape[0], .operand = 0, .dim = -1};
+    side out = {.shape = &rule->shape[1], .operand = 1, .dim = -1};
     next_dim(&in);
     next_dim(&out);
     while (in.left && out.left) {

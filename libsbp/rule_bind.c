@@ -68,8 +68,10 @@ static bool size_letters(binder *b, const sbp_term *term, const sbp_shape *shape
         int last = 0;
         for (int i = 0; i < term->dim[k].count; i++) {
             int letter = (unsigned char)term->dim[k].letters[i];
-            unknown += !b->is_sized[letter];
-            last = b->is_sized[letter] ? last : letter;
+            if (!b->is_sized[letter]) {
+                unknown++;
+                last = letter;
+            }
             left /= sbp_max(1, b->size[letter]);
         }
         if (unknown == 1) {

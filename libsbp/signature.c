@@ -7,7 +7,6 @@
 #include "libsbp/signature.h"
 
 #include <inttypes.h>
-#include <stddef.h>
 
 typedef struct {
     int64_t least, most;

@@ -9,17 +9,12 @@
 #include "libsbp/base/map.h"
 #include "libsbp/base/text.h"
 
-enum { BYTES_A_FURTHER_VALUE = 12 }; /* a plan file has about 25 */
+enum { BYTES_PER_FURTHER_VALUE = 12 }; /* a plan file has about 25 */
 
 /* Python's json writes these words, which JSON forbids. yajl is given a number for each. */
 static const struct {
     const char *word, *number;
 } stand_ins[] = {{"NaN", "0e99999"}, {"Infinity", "1e99999"}, {"-Infinity", "-1e99999"}};
-
-static bool starts_with(const char *at, const char *end, const char *word)
-{
-    return (size_t)(end - at) >= strlen(word) && memcmp(at, word, strlen(word)) == 0;
-}
 
 static bool is_surrogate(const char *at, const char *end, const char *second_digits)
 {
@@ -33,7 +28,8 @@ static const char *replacement(size_t *taken, const char *at, const char *end, b
 {
     *taken = 1;
     for (int i = 0; !is_quoted && i < SBP_COUNT(stand_ins); i++)
-        if (*at == *stand_ins[i].word && starts_with(at, end, stand_ins[i].word)) {
+        if (*at == *stand_ins[i].word &&
+            sbp_bytes_begin((sbp_bytes){at, (size_t)(end - at)}, stand_ins[i].word)) {
             *taken = strlen(stand_ins[i].word);
             return stand_ins[i].number;
         }
@@ -61,7 +57,8 @@ static sbp_bytes from_python(sbp_arena *arena, sbp_bytes text)
         is_quoted ^= *at == '"';
         if (!other)
             continue;
-        copy = copy ? copy : sbp_alloc(arena, text.size, 3);
+        if (!copy)
+            copy = sbp_alloc(arena, text.size, 3);
         memcpy(copy + size, copied, (size_t)(at - copied));
         size = (size_t)(stpcpy(copy + size + (at - copied), other) - copy);
         copied = at + taken;
@@ -109,20 +106,20 @@ typedef struct {
     sbp_value *open[SBP_DEEPEST_VALUE];
     int depth;
     const char *refusal;
-} builder;
+} json_reader;
 
-static int refuse(builder *b, const char *refusal)
+static int refuse(json_reader *b, const char *refusal)
 {
     b->refusal = refusal;
     return 0;
 }
 
-static const char *text_of(builder *b, const void *data, size_t size)
+static const char *text_of(json_reader *b, const void *data, size_t size)
 {
     return memcpy(sbp_alloc(b->arena, size + 1, 1), data, size);
 }
 
-static int add(builder *b, sbp_value content)
+static int add(json_reader *b, sbp_value content)
 {
     sbp_value *value = sbp_copy(b->arena, &content, sizeof content);
     sbp_value *parent = b->depth ? b->open[b->depth - 1] : NULL;
@@ -165,7 +162,7 @@ static int on_number(void *b, const char *digits, size_t size)
 
 static int on_string(void *context, const unsigned char *text, size_t size)
 {
-    builder *b = context;
+    json_reader *b = context;
     if (!b->takes_nul && memchr(text, 0, size))
         return refuse(b, "a string holds \\u0000; remove that");
     return add(b, (sbp_value){.kind = SBP_VALUE_SCALAR,
@@ -176,7 +173,7 @@ static int on_string(void *context, const unsigned char *text, size_t size)
 
 static int on_key(void *context, const unsigned char *text, size_t size)
 {
-    builder *b = context;
+    json_reader *b = context;
     sbp_value *map = b->open[b->depth - 1];
     const uintptr_t owner = (uintptr_t)map;
     const char *key = text_of(b, text, size);
@@ -206,12 +203,13 @@ static int on_list(void *b)
 
 static int on_end(void *b)
 {
-    ((builder *)b)->depth--;
+    ((json_reader *)b)->depth--;
     return 1;
 }
 
 /* A failure leaves its `line`. */
-static sbp_status build(builder *b, int *line, sbp_bytes text, const char *advice, sbp_error *err)
+static sbp_status build(json_reader *b, int *line, sbp_bytes text, const char *advice,
+                        sbp_error *err)
 {
     static const yajl_callbacks callbacks = {.yajl_null = on_null,
                                              .yajl_boolean = on_boolean,
@@ -228,7 +226,7 @@ static sbp_status build(builder *b, int *line, sbp_bytes text, const char *advic
                    &(yajl_alloc_funcs){
                        .malloc = allocate, .realloc = reallocate, .free = keep, .ctx = scratch},
                    b);
-    b->most_values = SBP_MOST_VALUES + text.size / BYTES_A_FURTHER_VALUE;
+    b->most_values = SBP_MOST_VALUES + text.size / BYTES_PER_FURTHER_VALUE;
     text = from_python(scratch, text);
     bool is_read =
         yajl_parse(parser, (const unsigned char *)text.data, text.size) == yajl_status_ok;
@@ -244,7 +242,8 @@ static sbp_status build(builder *b, int *line, sbp_bytes text, const char *advic
         return SBP_BAD_INPUT(err, "%s", b->refusal);
     const char *problem = (const char *)yajl_get_error(parser, 0, NULL, 0);
     const char *pasted = sbp_paste_advice(text, (size_t)*line);
-    problem = strstr(problem, ": ") ? strstr(problem, ": ") + 2 : problem;
+    if (strstr(problem, ": "))
+        problem = strstr(problem, ": ") + 2;
     if (is_read)
         return SBP_BAD_INPUT(err, "not valid JSON: the text is empty or cut short");
     return SBP_BAD_INPUT(err, "not valid JSON: %.*s; %s", (int)strcspn(problem, ".\n"), problem,
@@ -254,7 +253,7 @@ static sbp_status build(builder *b, int *line, sbp_bytes text, const char *advic
 sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes text, const char *name,
                           sbp_error *err)
 {
-    builder b = {.arena = arena, .keys.arena = sbp_arena_child(arena)};
+    json_reader b = {.arena = arena, .keys.arena = sbp_arena_child(arena)};
     int line = 0;
     SBP_TRY(sbp_text_decode(&text, b.keys.arena, name, err));
     if (text.size >= 4 && memchr(text.data, 0, 4))
@@ -269,7 +268,7 @@ sbp_status sbp_json_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes tex
 sbp_status sbp_json_parse_record(const sbp_value **out, sbp_arena *arena, sbp_bytes line,
                                  sbp_error *err)
 {
-    builder b = {.arena = arena, .takes_nul = true, .keys.arena = arena};
+    json_reader b = {.arena = arena, .takes_nul = true, .keys.arena = arena};
     SBP_TRY(build(&b, &(int){0}, line, "JSON Lines has one whole record on each line", err));
     *out = b.root;
     return SBP_OK;

@@ -179,7 +179,8 @@ static inline sbp_status read_digits(decimal *d, sbp_json_stream *s, bool is_fra
         return expected(s, "a number", err);
     for (; digit >= 0 && digit <= 9; s->at++, digit = current(s) - '0') {
         bool fits = d->digits < UINT64_MAX / 10;
-        d->digits = fits ? 10 * d->digits + (uint64_t)digit : d->digits;
+        if (fits)
+            d->digits = 10 * d->digits + (uint64_t)digit;
         d->exponent += !fits - is_fraction;
         d->has_more |= !fits && digit;
     }

@@ -3,7 +3,6 @@
 #ifndef SBP_FORMATS_JSON_STREAM_H
 #define SBP_FORMATS_JSON_STREAM_H
 
-#include <stdbool.h>
 #include <stdint.h>
 
 #include "libsbp/base/arena.h"

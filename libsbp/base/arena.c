@@ -3,7 +3,6 @@
 #include <assert.h>
 #include <limits.h>
 #include <stdalign.h>
-#include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,12 +2,9 @@
 
 #include <ctype.h>
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
-
-#include "libsbp/base/arena.h"
 
 void sbp_text_add(sbp_text *text, const char *format, ...)
 {

@@ -3,8 +3,6 @@
 #ifndef SBP_LIBSBP_BASE_TEXT_H
 #define SBP_LIBSBP_BASE_TEXT_H
 
-#include <stdbool.h>
-#include <stddef.h>
 #include <stdint.h>
 
 #include "libsbp/base/arena.h"

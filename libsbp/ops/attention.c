@@ -6,7 +6,6 @@
 
 #include <float.h>
 #include <inttypes.h>
-#include <math.h>
 
 #include "libsbp/base/random.h"
 #include "libsbp/ops/families.h"
@@ -64,6 +63,12 @@ typedef struct {
     int64_t b, q, h;
 } query;
 
+static int64_t query_offset(const sbp_call *call, query at)
+{
+    const int64_t *extent = call->operand[SBP_ATTENTION_Q].shard.shape.extent;
+    return ((at.b * extent[1] + at.q) * extent[2] + at.h) * extent[3];
+}
+
 /* Where key or value `k` starts, in the head that the query's group shares. */
 static int64_t key_offset(const sbp_call *call, query at, int64_t k)
 {
@@ -92,13 +97,10 @@ static double score(const sbp_call *call, query at, int64_t k)
     if (segment == 0 || segment != sbp_values(call, SBP_ATTENTION_K_SEGMENTS)[at.b * keys + k] ||
         sbp_attention_hides(mask_of(call->attr), position, k))
         return -INFINITY;
+    const double *q = sbp_values(call, SBP_ATTENTION_Q) + query_offset(call, at);
     double sum = 0;
     for (int64_t d = 0; d < extent[3]; d++)
-        sum +=
-            sbp_values(
-                call,
-                SBP_ATTENTION_Q)[((at.b * extent[1] + at.q) * extent[2] + at.h) * extent[3] + d] *
-            sbp_values(call, SBP_ATTENTION_K)[key_offset(call, at, k) + d];
+        sum += q[d] * sbp_values(call, SBP_ATTENTION_K)[key_offset(call, at, k) + d];
     sum *= call->attr[SBP_ATTENTION_SCALE];
     if (call->inputs > SBP_ATTENTION_BIAS)
         sum +=
@@ -123,8 +125,7 @@ static void attend(const sbp_call *call, query at)
     double log_sum = total > 0 ? max + log(total) : 0;
     sbp_values(call, call->inputs + 1)[(at.b * extent[2] + at.h) * extent[1] + at.q] = log_sum;
 
-    double *out =
-        sbp_values(call, call->inputs) + ((at.b * extent[1] + at.q) * extent[2] + at.h) * extent[3];
+    double *out = sbp_values(call, call->inputs) + query_offset(call, at);
     int64_t row = ((start[0] + at.b) * whole[2] + start[2] + at.h) * whole[1] + start[1] + at.q;
     for (int64_t d = 0; d < extent[3]; d++)
         out[d] = 0;
@@ -250,41 +251,22 @@ static int64_t attention_scratch(const sbp_shape *local)
 }
 
 const sbp_op_def sbp_attention_ops[] = {
-    {.name = "relative_bias",
-     .inputs = 1,
+    {SBP_OP(relative_bias, 1),
      .attr = {{.name = "bidirectional", .fallback = 1, .most = 1},
               {.name = "max_distance", .fallback = 128, .least = 1, .most = 1e9}},
-     .rule = {.text = "nh->hr", .summed = "n"},
-     .bind = bind_relative_bias,
-     .linear = 1,
-     .flops_each = 1,
-     .backward_flops = 1,
-     .reference = relative_bias},
+     .rule = {.text = "nh->hr", .summed = "n"}, .bind = bind_relative_bias, .linear = 1,
+     .flops_each = 1, .backward_flops = 1},
     /* The second output is each query's log of summed exponentials. With it, backward recomputes
      * the scores: five products, where forward has two. */
-    {.name = "attention",
-     .inputs = 6,
-     .optional_inputs = 1,
-     .attr = {{.name = "causal",
-               .fallback = SBP_NOT_CAUSAL,
-               .least = SBP_NOT_CAUSAL,
-               .most = SBP_CAUSAL_BALANCED},
+    {SBP_OP(attention, 6), .optional_inputs = 1,
+     .attr = {{.name = "causal", .most = SBP_CAUSAL_BALANCED},
               {.name = "dropout", .most = 1 - FLT_EPSILON},
               {.name = "scale", .fallback = 1, .most = DBL_MAX},
               SBP_COUNTER("window", 0, 0)},
-     .rule = {.text = "bqhd,bkhd,bkhd,bq,bk,hr->bqhd,bhq", .whole = "kdr"},
-     .bind = bind_attention,
-     .index_inputs = 8 | 16,
-     .constant_outputs = 2,
-     .fp32_outputs = 2,
-     .later_outputs = {"log_sum"},
-     .saved_inputs = 63,
-     .saved_outputs = 3,
-     .adds_gradients = 1 << SBP_ATTENTION_BIAS,
-     .unit = SBP_UNIT_ATTENTION,
-     .flops = attention_flops,
-     .backward_flops = 2.5,
-     .scratch_floats = attention_scratch,
-     .reference = attention},
+     .rule = {.text = "bqhd,bkhd,bkhd,bq,bk,hr->bqhd,bhq", .whole = "kdr"}, .bind = bind_attention,
+     .index_inputs = 8 | 16, .constant_outputs = 2, .fp32_outputs = 2, .later_outputs = {"log_sum"},
+     .saved_inputs = 63, .saved_outputs = 3, .adds_gradients = 1 << SBP_ATTENTION_BIAS,
+     .unit = SBP_UNIT_ATTENTION, .flops = attention_flops, .backward_flops = 2.5,
+     .scratch_floats = attention_scratch},
     {0},
 };

@@ -17,7 +17,7 @@ enum { SBP_ATTENTION_CAUSAL, SBP_ATTENTION_DROPOUT, SBP_ATTENTION_SCALE, SBP_ATT
 enum { SBP_BIAS_BIDIRECTIONAL, SBP_BIAS_MAX_DISTANCE };
 
 /* The values of `causal`. The last hides the same keys, and is priced as Megatron-LM splits the
- * queries: into two pieces a device, one from each end of the sequence. */
+ * queries: into two pieces per device, one from each end of the sequence. */
 typedef enum { SBP_NOT_CAUSAL, SBP_CAUSAL, SBP_CAUSAL_BALANCED } sbp_causality;
 
 typedef struct {

@@ -66,7 +66,7 @@ SBP_BINDER(bind_reduce)
         __attribute__((unused)) double share =                                                     \
             (double)sbp_shape_elements(&call->operand[1].whole.shape) /                            \
             (double)sbp_shape_elements(whole);                                                     \
-        for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++) {                       \
+        for (int64_t i = 0; i < sbp_elements(call, 1); i++) {                                      \
             sbp_view part = reduced_part(call, i, axes_of(call->attr, whole));                     \
             double total = (start);                                                                \
             for (int64_t j = 0; j < sbp_view_elements(&part); j++) {                               \
@@ -88,12 +88,13 @@ static void arg_max(const sbp_call *call)
 {
     unsigned axis = 1U << sbp_axis(call->attr[1], &call->operand[0].whole.shape);
     double sign = call->attr[2] != 0 ? -1 : 1;
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 1); i++) {
         sbp_view part = reduced_part(call, i, axis);
         int64_t best = 0;
         for (int64_t j = 1; j < sbp_view_elements(&part); j++) {
             double lead = sign * (value_in(call, &part, j) - value_in(call, &part, best));
-            best = lead > 0 || (lead == 0 && call->attr[3] != 0) ? j : best;
+            if (lead > 0 || (lead == 0 && call->attr[3] != 0))
+                best = j;
         }
         sbp_values(call, 1)[i] = (double)best;
     }
@@ -126,7 +127,7 @@ SBP_BINDER(bind_line)
 
 static void log_softmax(const sbp_call *call)
 {
-    for (int64_t i = 0, own = 0; i < sbp_view_elements(&call->operand[0]); i++) {
+    for (int64_t i = 0, own = 0; i < sbp_elements(call, 0); i++) {
         sbp_view line = line_through(call, i, &own);
         double max = -INFINITY;
         double total = 0;
@@ -143,14 +144,14 @@ static void log_softmax(const sbp_call *call)
 static void softmax(const sbp_call *call)
 {
     log_softmax(call);
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 1); i++)
         sbp_values(call, 1)[i] = exp(sbp_values(call, 1)[i]);
 }
 
 /* axis, exclusive, reverse */
 static void cumsum(const sbp_call *call)
 {
-    for (int64_t i = 0, own = 0; i < sbp_view_elements(&call->operand[0]); i++) {
+    for (int64_t i = 0, own = 0; i < sbp_elements(call, 0); i++) {
         sbp_view line = line_through(call, i, &own);
         int64_t count = sbp_view_elements(&line);
         double total = 0;
@@ -169,7 +170,7 @@ static void top_k(const sbp_call *call)
 {
     int axis = sbp_axis(call->attr[0], &call->operand[0].whole.shape);
     double sign = call->attr[2] != 0 ? -1 : 1;
-    for (int64_t i = 0, own = 0; i < sbp_view_elements(&call->operand[0]); i++) {
+    for (int64_t i = 0, own = 0; i < sbp_elements(call, 0); i++) {
         sbp_view line = line_through(call, i, &own);
         sbp_place place = sbp_place_of(&call->operand[0], i);
         place.at[axis] = 0;
@@ -229,15 +230,12 @@ SBP_BINDER(bind_normalize)
     return SBP_OK;
 }
 
-#define ALONG(function, binder, operations)                                                        \
-    .name = #function, .inputs = 1, .bind = (binder), .flops_each = (operations),                  \
-    .reference = (function)
 #define REDUCE(function)                                                                           \
-    ALONG(function, bind_reduce, 1), .attr = {SBP_FLAG("keep")}, .list = {SBP_AXIS("axes", 0)},    \
-                                     .takes_any_type = true, .backward_flops = 1
-#define SOFTMAX(function)                                                                          \
-    ALONG(function, bind_line, 12), .attr = {SBP_AXIS("axis", -1)}, .saved_outputs = 1,            \
-                                    .backward_flops = 0.5
+    SBP_OP(function, 1), .attr = {SBP_FLAG("keep")}, .list = {SBP_AXIS("axes", 0)},                \
+                         .bind = bind_reduce, .takes_any_type = true, .flops_each = 1,             \
+                         .backward_flops = 1
+#define ALONG(function, binder, flops) SBP_OP(function, 1), .bind = (binder), .flops_each = (flops)
+#define SOFTMAX .attr = {SBP_AXIS("axis", -1)}, .saved_outputs = 1, .backward_flops = 0.5
 
 const sbp_op_def sbp_axis_ops[] = {
     {REDUCE(reduce_sum), .linear = 1},
@@ -248,8 +246,8 @@ const sbp_op_def sbp_axis_ops[] = {
     {ALONG(arg_max, bind_arg_max, 1),
      .attr = {SBP_FLAG("keep"), SBP_AXIS("axis", -1), SBP_FLAG("smallest"), SBP_FLAG("last")},
      .takes_any_type = true, .constant_outputs = 1, .index_outputs = 1},
-    {SOFTMAX(softmax)},
-    {SOFTMAX(log_softmax)},
+    {ALONG(softmax, bind_line, 12), SOFTMAX},
+    {ALONG(log_softmax, bind_line, 12), SOFTMAX},
     {ALONG(cumsum, bind_line, 1),
      .attr = {SBP_AXIS("axis", -1), SBP_FLAG("exclusive"), SBP_FLAG("reverse")}, .linear = 1,
      .takes_any_type = true, .backward_flops = 1},

@@ -97,17 +97,10 @@ static double dot_attention_flops(const sbp_shape *local, const double *attr)
 }
 
 const sbp_op_def sbp_dot_attention_ops[] = {
-    {.name = "dot_attention",
-     .inputs = 4,
-     .optional_inputs = 1,
+    {SBP_OP(dot_attention, 4), .optional_inputs = 1,
      .attr = {SBP_REAL("scale", 1), SBP_FLAG("causal"), SBP_FLAG("heads_last"),
               SBP_COUNTER("past", 0, 0)},
-     .bind = bind_dot_attention,
-     .saved_inputs = 15,
-     .saved_outputs = 1,
-     .unit = SBP_UNIT_ATTENTION,
-     .flops = dot_attention_flops,
-     .backward_flops = 2.5,
-     .reference = dot_attention},
+     .bind = bind_dot_attention, .saved_inputs = 15, .saved_outputs = 1, .unit = SBP_UNIT_ATTENTION,
+     .flops = dot_attention_flops, .backward_flops = 2.5},
     {0},
 };

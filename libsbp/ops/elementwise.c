@@ -1,6 +1,5 @@
 /* Ops that treat each element alone. */
 #include <float.h>
-#include <math.h>
 
 #include "libsbp/base/random.h"
 #include "libsbp/ops/families.h"
@@ -13,26 +12,26 @@ static double broadcast_value(const sbp_call *call, int input, int64_t index)
 
 static void add(const sbp_call *call)
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 2); i++)
         sbp_values(call, 2)[i] = broadcast_value(call, 0, i) + broadcast_value(call, 1, i);
 }
 
 static void mul(const sbp_call *call)
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 2); i++)
         sbp_values(call, 2)[i] = broadcast_value(call, 0, i) * broadcast_value(call, 1, i);
 }
 
 #define UNARY(name, formula)                                                                       \
     static void name(const sbp_call *call)                                                         \
     {                                                                                              \
-        for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++) {                       \
+        for (int64_t i = 0; i < sbp_elements(call, 1); i++) {                                      \
             double x = sbp_values(call, 0)[i];                                                     \
             sbp_values(call, 1)[i] = (formula);                                                    \
         }                                                                                          \
     }
 
-UNARY(identity, x)
+UNARY(reshape, x)
 UNARY(scale, call->attr[0] * x)
 UNARY(relu, fmax(x, 0))
 UNARY(gelu, x / 2 * (1 + erf(x / M_SQRT2)))
@@ -50,14 +49,14 @@ static double dropout_factor(const sbp_call *call, int64_t i)
 
 static void dropout(const sbp_call *call)
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++)
         sbp_values(call, 1)[i] = sbp_values(call, 0)[i] * dropout_factor(call, i);
 }
 
 static void stored_dropout(const sbp_call *call)
 {
     dropout(call);
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++)
         sbp_values(call, 2)[i] = dropout_factor(call, i) != 0;
 }
 
@@ -66,86 +65,36 @@ SBP_BINDER(bind_reshape)
     return sbp_rule_bind_reshape(rule, to, err);
 }
 
-#define ACTIVATION(function, flops)                                                                \
-    {                                                                                              \
-        .name = #function, .inputs = 1, .rule = {"...->..."}, .saved_inputs = 1,                   \
-        .is_elementwise = true, .flops_each = (flops), .backward_flops = 2,                        \
-        .reference = (function)                                                                    \
-    }
+#define EACH(spelling) .rule.text = (spelling), .is_elementwise = true
+#define ACTIVATION(function)                                                                       \
+    SBP_OP(function, 1), EACH("...->..."), .saved_inputs = 1, .backward_flops = 2
+#define BROADCASTS                                                                                 \
+    EACH("...,...->..."), .rule.broadcasts = true, .takes_any_type = true, .linear = 3
+#define DROPS .attr = {{.name = "rate", .fallback = 0.1, .most = 1 - FLT_EPSILON}}, .flops_each = 10
 
 const sbp_op_def sbp_elementwise_ops[] = {
-    {.name = "add",
-     .takes_any_type = true,
-     .inputs = 2,
-     .rule = {.text = "...,...->...", .broadcasts = true},
-     .linear = 3,
-     .linear_jointly = true,
-     .passes_gradient = true,
-     .flops_each = 1,
-     .backward_flops = 1,
-     .is_elementwise = true,
-     .reference = add},
-    {.name = "mul",
-     .takes_any_type = true,
-     .inputs = 2,
-     .rule = {.text = "...,...->...", .broadcasts = true},
-     .linear = 3,
-     .saved_inputs = 3,
-     .flops_each = 1,
-     .backward_flops = 2,
-     .is_elementwise = true,
-     .reference = mul},
-    {.name = "scale",
-     .inputs = 1,
+    {SBP_OP(add, 2), BROADCASTS, .linear_jointly = true, .passes_gradient = true, .flops_each = 1,
+     .backward_flops = 1},
+    {SBP_OP(mul, 2), BROADCASTS, .saved_inputs = 3, .flops_each = 1, .backward_flops = 2},
+    {SBP_OP(scale, 1), EACH("...->..."),
      .attr = {{.name = "factor", .fallback = 1, .least = -DBL_MAX, .most = DBL_MAX}},
-     .takes_any_type = true,
-     .rule = {.text = "...->..."},
-     .linear = 1,
-     .flops_each = 1,
-     .backward_flops = 1,
-     .is_elementwise = true,
-     .reference = scale},
-    ACTIVATION(relu, 1),
-    ACTIVATION(gelu, 16),
-    ACTIVATION(gelu_new, 16),
-    ACTIVATION(silu, 12),
+     .takes_any_type = true, .linear = 1, .flops_each = 1, .backward_flops = 1},
+    {ACTIVATION(relu), .flops_each = 1},
+    {ACTIVATION(gelu), .flops_each = 16},
+    {ACTIVATION(gelu_new), .flops_each = 16},
+    {ACTIVATION(silu), .flops_each = 12},
     {.name = "tanh",
      .inputs = 1,
-     .rule = {.text = "...->..."},
+     EACH("...->..."),
      .saved_outputs = 1,
-     .is_elementwise = true,
      .flops_each = 12,
      .backward_flops = 0.25,
      .reference = hyperbolic_tangent},
     /* The mask is drawn again in backward, so nothing is saved. */
-    {.name = "dropout",
-     .inputs = 1,
-     .attr = {{.name = "rate", .fallback = 0.1, .most = 1 - FLT_EPSILON}},
-     .rule = {.text = "...->..."},
-     .linear = 1,
-     .flops_each = 10,
-     .backward_flops = 1,
-     .is_elementwise = true,
-     .reference = dropout},
-    {.name = "stored_dropout",
-     .inputs = 1,
-     .attr = {{.name = "rate", .fallback = 0.1, .most = 1 - FLT_EPSILON}},
-     .rule = {.text = "...->...,..."},
-     .constant_outputs = 2,
-     .mask_outputs = 2,
-     .later_outputs = {"mask"},
-     .saved_outputs = 2,
-     .flops_each = 10,
-     .backward_flops = 0.1,
-     .is_elementwise = true,
-     .reference = stored_dropout},
-    {.name = "reshape",
-     .takes_any_type = true,
-     .inputs = 1,
-     .bind = bind_reshape,
-     .linear = 1,
-     .is_view = true,
-     .passes_gradient = true,
-     .reference = identity},
+    {SBP_OP(dropout, 1), EACH("...->..."), DROPS, .linear = 1, .backward_flops = 1},
+    {SBP_OP(stored_dropout, 1), EACH("...->...,..."), DROPS, .constant_outputs = 2,
+     .mask_outputs = 2, .later_outputs = {"mask"}, .saved_outputs = 2, .backward_flops = 0.1},
+    {SBP_OP(reshape, 1), .takes_any_type = true, .bind = bind_reshape, .linear = 1, .is_view = true,
+     .passes_gradient = true},
     {0},
 };

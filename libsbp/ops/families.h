@@ -6,38 +6,26 @@
 
 #include "libsbp/op.h"
 
-extern const sbp_op_def sbp_elementwise_ops[];
-extern const sbp_op_def sbp_matrix_ops[];
-extern const sbp_op_def sbp_reduction_ops[];
-extern const sbp_op_def sbp_attention_ops[];
-extern const sbp_op_def sbp_scores_ops[];
-extern const sbp_op_def sbp_position_ops[];
-extern const sbp_op_def sbp_function_ops[];
-extern const sbp_op_def sbp_movement_ops[];
-extern const sbp_op_def sbp_indexing_ops[];
-extern const sbp_op_def sbp_axis_ops[];
-extern const sbp_op_def sbp_window_ops[];
-extern const sbp_op_def sbp_resize_ops[];
-extern const sbp_op_def sbp_dot_attention_ops[];
+extern const sbp_op_def sbp_elementwise_ops[], sbp_matrix_ops[], sbp_reduction_ops[],
+    sbp_attention_ops[], sbp_scores_ops[], sbp_position_ops[], sbp_function_ops[],
+    sbp_movement_ops[], sbp_indexing_ops[], sbp_axis_ops[], sbp_window_ops[], sbp_resize_ops[],
+    sbp_dot_attention_ops[];
 
-/* For tables. */
+/* For tables. An op has the name of its reference function. */
+#define SBP_OP(function, count) .name = #function, .inputs = (count), .reference = (function)
 
-#define SBP_FLAG(name)                                                                             \
+/* A matrix product of the first two inputs. */
+#define SBP_PRODUCT(counter)                                                                       \
+    .saved_inputs = 3, .unit = SBP_UNIT_MATMUL, .flops = (counter), .backward_flops = 2
+
+#define SBP_ATTR(text, usual, low, high)                                                           \
     {                                                                                              \
-        name, 0, 0, 1                                                                              \
+        .name = (text), .fallback = (usual), .least = (low), .most = (high)                        \
     }
-#define SBP_AXIS(name, fallback)                                                                   \
-    {                                                                                              \
-        name, fallback, -SBP_MAX_DIMS, SBP_MAX_DIMS - 1                                            \
-    }
-#define SBP_COUNTER(name, fallback, least)                                                         \
-    {                                                                                              \
-        name, fallback, least, 0x1p48                                                              \
-    }
-#define SBP_REAL(name, fallback)                                                                   \
-    {                                                                                              \
-        name, fallback, -INFINITY, INFINITY                                                        \
-    }
+#define SBP_FLAG(name) SBP_ATTR(name, 0, 0, 1)
+#define SBP_AXIS(name, fallback) SBP_ATTR(name, fallback, -SBP_MAX_DIMS, SBP_MAX_DIMS - 1)
+#define SBP_COUNTER(name, fallback, least) SBP_ATTR(name, fallback, least, 0x1p48)
+#define SBP_REAL(name, fallback) SBP_ATTR(name, fallback, -INFINITY, INFINITY)
 
 /* The head of a function for `bind`. */
 #define SBP_BINDER(name)                                                                           \
@@ -58,6 +46,11 @@ sbp_status sbp_axis_check(double axis, const sbp_shape *shape, sbp_error *err);
 static inline double *sbp_values(const sbp_call *call, int operand)
 {
     return call->operand[operand].data;
+}
+
+static inline int64_t sbp_elements(const sbp_call *call, int operand)
+{
+    return sbp_view_elements(&call->operand[operand]);
 }
 
 static inline int64_t sbp_extent(const sbp_call *call, int operand, int dim) /* -1 is the last */

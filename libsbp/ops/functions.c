@@ -1,4 +1,4 @@
-/* The elementwise functions of imported graphs, with their formulas in one list. */
+/* The elementwise functions of imported graphs, whose formulas functions.def lists. */
 #include "libsbp/ops/families.h"
 
 #define X value[0]
@@ -14,70 +14,23 @@
 #define LINEAR .linear = 1, .backward_flops = 1
 #define GRADIENT .linear = 2, READS
 
-/* Name, inputs, operations an element, formula, and the rest of the definition. */
-#define FUNCTIONS(F)                                                                               \
-    F(cast, 1, 1, X, LINEAR, .converts = true, .attr = {{"type", 0, 0, SBP_BYTES}},                \
-      .words = {sbp_dtype_words})                                                                  \
-    F(shift, 1, 1, X + A, .attr = {SBP_REAL("by", 0)}, .passes_gradient = true)                    \
-    F(power, 1, 4, pow(X, A), READS, .attr = {SBP_REAL("exponent", 2)})                            \
-    F(abs, 1, 1, fabs(X), READS)                                                                   \
-    F(sqrt, 1, 4, sqrt(X), REUSES)                                                                 \
-    F(exp, 1, 8, exp(X), REUSES)                                                                   \
-    F(log, 1, 8, log(X), READS)                                                                    \
-    F(sin, 1, 12, sin(X), READS)                                                                   \
-    F(cos, 1, 12, cos(X), READS)                                                                   \
-    F(erf, 1, 12, erf(X), READS)                                                                   \
-    F(sigmoid, 1, 10, 1 / (1 + exp(-X)), REUSES)                                                   \
-    F(softplus, 1, 16, fmax(X, 0) + log1p(exp(-fabs(X))), READS)                                   \
-    F(leaky_relu, 1, 2, X < 0 ? A * X : X, READS, .attr = {SBP_REAL("slope", 0.01)})               \
-    F(elu, 1, 10, X < 0 ? A * expm1(X) : X, READS, .attr = {SBP_REAL("alpha", 1)})                 \
-    F(clip, 1, 2, fmin(fmax(X, A), B), READS,                                                      \
-      .attr = {SBP_REAL("min", -INFINITY), SBP_REAL("max", INFINITY)})                             \
-    F(hard_sigmoid, 1, 4, fmin(fmax(A *X + B, 0), 1), READS,                                       \
-      .attr = {SBP_REAL("slope", 0.2), SBP_REAL("offset", 0.5)})                                   \
-    F(floor, 1, 1, floor(X), STEPS)                                                                \
-    F(ceil, 1, 1, ceil(X), STEPS)                                                                  \
-    F(round, 1, 1, rint(X), STEPS)                                                                 \
-    F(sign, 1, 1, (X > 0) - (X < 0), STEPS)                                                        \
-    F(sub, 2, 1, X - Y, .linear = 3, .linear_jointly = true, .backward_flops = 1)                  \
-    F(div, 2, 4, X / Y, .linear = 1, READS)                                                        \
-    F(pow, 2, 20, pow(X, Y), READS)                                                                \
-    F(maximum, 2, 1, fmax(X, Y), READS)                                                            \
-    F(minimum, 2, 1, fmin(X, Y), READS)                                                            \
-    F(squared_difference, 2, 2, pow(X - Y, 2), READS)                                              \
-    F(floor_div, 2, 4, floor(X / Y), STEPS)                                                        \
-    F(mod, 2, 4, A != 0 ? fmod(X, Y) : X - floor(X / Y) * Y, STEPS,                                \
-      .attr = {SBP_FLAG("truncates")})                                                             \
-    F(equal, 2, 1, X == Y, TESTS)                                                                  \
-    F(not_equal, 2, 1, X != Y, TESTS)                                                              \
-    F(less, 2, 1, X < Y, TESTS)                                                                    \
-    F(less_equal, 2, 1, X <= Y, TESTS)                                                             \
-    F(and, 2, 1, X != 0 && Y != 0, TESTS)                                                          \
-    F(or, 2, 1, X != 0 || Y != 0, TESTS)                                                           \
-    F(select, 3, 1, X != 0 ? Y : Z, .index_inputs = 1, .linear = 6, .linear_jointly = true,        \
-      .saved_inputs = 1, .backward_flops = 1)                                                      \
-    F(relu_gradient, 2, 1, X > 0 ? Y : 0, GRADIENT)                                                \
-    F(tanh_gradient, 2, 3, (1 - X * X) * Y, GRADIENT)                                              \
-    F(sigmoid_gradient, 2, 3, (X - X * X) * Y, GRADIENT)                                           \
-    F(rsqrt_gradient, 2, 4, -0.5 * X * X * X * Y, GRADIENT)
-
 #define REFERENCE(function, count, operations, formula, ...)                                       \
     static void function##_reference(const sbp_call *call)                                         \
     {                                                                                              \
-        for (int64_t i = 0; i < sbp_view_elements(&call->operand[count]); i++) {                   \
+        for (int64_t i = 0; i < sbp_elements(call, count); i++) {                                  \
             double value[3] = {0};                                                                 \
             read_inputs(value, call, i);                                                           \
             sbp_values(call, count)[i] = (formula);                                                \
         }                                                                                          \
     }
 
+#define RULE_1 "...->..."
+#define RULE_2 "...,...->..."
+#define RULE_3 "...,...,...->..."
 #define ROW(function, count, operations, formula, ...)                                             \
     {.name = #function,                                                                            \
      .inputs = (count),                                                                            \
-     .rule = {(count) == 1   ? "...->..."                                                          \
-              : (count) == 2 ? "...,...->..."                                                      \
-                             : "...,...,...->...",                                                 \
-              .broadcasts = true},                                                                 \
+     .rule = {.text = RULE_##count, .broadcasts = true},                                           \
      .takes_any_type = true,                                                                       \
      .is_elementwise = true,                                                                       \
      .flops_each = (operations),                                                                   \
@@ -91,11 +44,13 @@ static void read_inputs(double *value, const sbp_call *call, int64_t index)
         value[i] = sbp_values(call, i)[sbp_broadcast_index(&call->operand[i], 0, out, 0, index)];
 }
 
-FUNCTIONS(REFERENCE)
+#define F REFERENCE
+#include "libsbp/ops/functions.def"
+#undef F
 
 static void assign(const sbp_call *call)
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 2); i++)
         sbp_values(call, 2)[i] = sbp_values(call, 1)[i];
 }
 
@@ -111,7 +66,7 @@ static void read_channel(double *value, const sbp_call *call, int64_t index)
 
 static void bias_add(const sbp_call *call)
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
         double value[SBP_MAX_INPUTS] = {0};
         read_channel(value, call, i);
         sbp_values(call, 2)[i] = X + Y;
@@ -121,7 +76,7 @@ static void bias_add(const sbp_call *call)
 /* x, gain, bias, mean, variance */
 static void batch_norm(const sbp_call *call)
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
         double value[SBP_MAX_INPUTS] = {0};
         read_channel(value, call, i);
         sbp_values(call, 5)[i] = (X - value[3]) / sqrt(value[4] + B) * Y + Z;
@@ -150,34 +105,16 @@ SBP_BINDER(bind_channels)
 }
 
 const sbp_op_def sbp_function_ops[] = {
-    {.name = "assign",
-     .inputs = 2,
-     .rule = {.text = "...,...->..."},
-     .takes_any_type = true,
-     .constant_outputs = 1,
-     .is_elementwise = true,
-     .updates = true,
-     .reference = assign},
-    {.name = "bias_add",
-     .inputs = 2,
-     .attr = {SBP_AXIS("axis", 1)},
-     .bind = bind_channels,
-     .linear = 3,
-     .linear_jointly = true,
-     .is_elementwise = true,
-     .passes_gradient = true,
-     .flops_each = 1,
-     .backward_flops = 1,
-     .reference = bias_add},
-    {.name = "batch_norm",
-     .inputs = 5,
+    {SBP_OP(assign, 2), .rule = {.text = "...,...->..."}, .takes_any_type = true,
+     .constant_outputs = 1, .is_elementwise = true, .updates = true},
+    {SBP_OP(bias_add, 2), .attr = {SBP_AXIS("axis", 1)}, .bind = bind_channels, .linear = 3,
+     .linear_jointly = true, .is_elementwise = true, .passes_gradient = true, .flops_each = 1,
+     .backward_flops = 1},
+    {SBP_OP(batch_norm, 5),
      .attr = {SBP_AXIS("axis", 1), {.name = "epsilon", .fallback = 1e-5, .most = 1}},
-     .bind = bind_channels,
-     .constant_inputs = 8 | 16,
-     .saved_inputs = 1 | 2 | 8 | 16,
-     .is_elementwise = true,
-     .flops_each = 2,
-     .backward_flops = 2,
-     .reference = batch_norm},
-    FUNCTIONS(ROW){0},
+     .bind = bind_channels, .constant_inputs = 8 | 16, .saved_inputs = 1 | 2 | 8 | 16,
+     .is_elementwise = true, .flops_each = 2, .backward_flops = 2},
+#define F ROW
+#include "libsbp/ops/functions.def"
+    {0},
 };

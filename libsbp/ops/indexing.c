@@ -70,7 +70,7 @@ static sbp_place look_up(const sbp_call *call, sbp_place part, int axis, int cou
 static void gather(const sbp_call *call)
 {
     int axis = sbp_axis(call->attr[0], &call->operand[0].whole.shape);
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 2); i++)
         sbp_values(call, 2)[i] = sbp_value_at(
             &call->operand[0], look_up(call, sbp_place_of(&call->operand[2], i), axis, 1,
                                        (int)call->attr[1], call->operand[1].whole.shape.dims));
@@ -93,7 +93,7 @@ static sbp_place look_up_nd(const sbp_call *call, int64_t index, int batch)
 
 static void gather_nd(const sbp_call *call)
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 2); i++)
         sbp_values(call, 2)[i] =
             sbp_value_at(&call->operand[0], look_up_nd(call, i, (int)call->attr[0]));
 }
@@ -110,9 +110,9 @@ SBP_BINDER(bind_gather_nd)
 static void scatter(const sbp_call *call, bool adds,
                     sbp_place (*find)(const sbp_call *call, int64_t index))
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++)
         sbp_values(call, 3)[i] = sbp_values(call, 0)[i];
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 2); i++) {
         double *element = sbp_element_at(&call->operand[3], find(call, i));
         if (element)
             *element = (adds ? *element : 0) + sbp_values(call, 2)[i];
@@ -160,7 +160,7 @@ static sbp_place find_element(const sbp_call *call, int64_t index)
 
 static void gather_elements(const sbp_call *call)
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 2); i++)
         sbp_values(call, 2)[i] = sbp_value_at(&call->operand[0], find_element(call, i));
 }
 
@@ -240,37 +240,26 @@ SBP_BINDER(bind_one_hot)
     return sbp_rule_bind(rule, text, &shape, err);
 }
 
-#define INDEXED(function)                                                                          \
-    .name = #function, .takes_any_type = true, .index_inputs = 2, .saved_inputs = 2,               \
-    .reference = (function)
-#define READ .inputs = 2, .linear = 1, .gathered_inputs = 1
-#define WRITE .inputs = 3, .linear = 1 | 4, .linear_jointly = true
-#define BATCH_DIMS                                                                                 \
-    {                                                                                              \
-        "batch_dims", 0, 0, SBP_MAX_DIMS - 1                                                       \
-    }
+#define INDEXED .takes_any_type = true, .index_inputs = 2, .saved_inputs = 2
+#define READ(function) SBP_OP(function, 2), INDEXED, .linear = 1, .gathered_inputs = 1
+#define WRITE(function) SBP_OP(function, 3), INDEXED, .linear = 1 | 4, .linear_jointly = true
+#define BATCH_DIMS SBP_ATTR("batch_dims", 0, 0, SBP_MAX_DIMS - 1)
 
 const sbp_op_def sbp_indexing_ops[] = {
-    {INDEXED(gather), READ, .attr = {SBP_AXIS("axis", 0), BATCH_DIMS}, .bind = bind_gather},
-    {INDEXED(gather_nd), READ, .attr = {BATCH_DIMS}, .bind = bind_gather_nd},
-    {INDEXED(gather_elements), READ, .attr = {SBP_AXIS("axis", 0)}, .bind = bind_elements},
-    {INDEXED(scatter_nd), WRITE, .attr = {SBP_FLAG("adds")}, .bind = bind_scatter_nd},
-    {INDEXED(scatter_elements), WRITE, .attr = {SBP_AXIS("axis", 0), SBP_FLAG("adds")},
+    {READ(gather), .attr = {SBP_AXIS("axis", 0), BATCH_DIMS}, .bind = bind_gather},
+    {READ(gather_nd), .attr = {BATCH_DIMS}, .bind = bind_gather_nd},
+    {READ(gather_elements), .attr = {SBP_AXIS("axis", 0)}, .bind = bind_elements},
+    {WRITE(scatter_nd), .attr = {SBP_FLAG("adds")}, .bind = bind_scatter_nd},
+    {WRITE(scatter_elements), .attr = {SBP_AXIS("axis", 0), SBP_FLAG("adds")},
      .bind = bind_elements},
-    {INDEXED(segment_sum), .inputs = 2, .attr = {SBP_COUNTER("segments", 1, 1)},
+    {SBP_OP(segment_sum, 2), INDEXED, .attr = {SBP_COUNTER("segments", 1, 1)},
      .bind = bind_segment_sum, .linear = 1, .flops_each = 1},
-    {.name = "one_hot",
-     .inputs = 1,
+    {SBP_OP(one_hot, 1),
      .attr = {{.name = "type", .most = SBP_BYTES},
               SBP_COUNTER("depth", 2, 1),
               SBP_REAL("on", 1),
               SBP_REAL("off", 0)},
-     .words = {sbp_dtype_words},
-     .rule = {.text = "...->...v"},
-     .bind = bind_one_hot,
-     .index_inputs = 1,
-     .constant_outputs = 1,
-     .converts = true,
-     .reference = one_hot},
+     .words = {sbp_dtype_words}, .rule = {.text = "...->...v"}, .bind = bind_one_hot,
+     .index_inputs = 1, .constant_outputs = 1, .converts = true},
     {0},
 };

@@ -28,7 +28,8 @@ SBP_BINDER(bind_matmul)
                                          "...km,...nk->...mn"};
     int which = (attr[0] != 0) + 2 * (attr[1] != 0);
     sbp_rule_text own = *text;
-    own.text = which ? turned[which - 1] : own.text;
+    if (which)
+        own.text = turned[which - 1];
     return sbp_rule_bind(rule, &own, to, err);
 }
 
@@ -43,7 +44,7 @@ static void linear(const sbp_call *call)
 {
     int64_t n = sbp_extent(call, 1, 0);
     int64_t k = sbp_extent(call, 1, 1);
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 2); i++) {
         double sum = 0;
         for (int64_t j = 0; j < k; j++)
             sum += sbp_values(call, 0)[i / n * k + j] * sbp_values(call, 1)[i % n * k + j];
@@ -55,7 +56,7 @@ static void linear(const sbp_call *call)
 static void embedding(const sbp_call *call)
 {
     int64_t d = sbp_extent(call, 1, 1);
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 2); i++) {
         int64_t row = (int64_t)sbp_values(call, 0)[i / d] - call->operand[1].shard.start[0];
         bool held = row >= 0 && row < sbp_extent(call, 1, 0);
         sbp_values(call, 2)[i] = held ? sbp_values(call, 1)[row * d + i % d] : 0;
@@ -63,36 +64,12 @@ static void embedding(const sbp_call *call)
 }
 
 const sbp_op_def sbp_matrix_ops[] = {
-    {.name = "matmul",
-     .inputs = 2,
-     .attr = {SBP_FLAG("transpose_a"), SBP_FLAG("transpose_b")},
-     .rule = {.text = "...mk,...kn->...mn", .summed = "k", .broadcasts = true},
-     .bind = bind_matmul,
-     .takes_any_type = true,
-     .linear = 3,
-     .saved_inputs = 3,
-     .unit = SBP_UNIT_MATMUL,
-     .flops = matmul_flops,
-     .backward_flops = 2,
-     .reference = matmul},
-    {.name = "linear",
-     .inputs = 2,
-     .rule = {.text = "...k,nk->...n", .summed = "k"},
-     .linear = 3,
-     .saved_inputs = 3,
-     .unit = SBP_UNIT_MATMUL,
-     .flops = matmul_flops,
-     .backward_flops = 2,
-     .adds_gradients = 3,
-     .reference = linear},
-    {.name = "embedding",
-     .inputs = 2,
-     .rule = {.text = "...,vd->...d", .summed = "v"},
-     .linear = 2,
-     .index_inputs = 1,
-     .saved_inputs = 1,
-     .gathered_inputs = 2,
-     .adds_gradients = 2,
-     .reference = embedding},
+    {SBP_OP(matmul, 2), .attr = {SBP_FLAG("transpose_a"), SBP_FLAG("transpose_b")},
+     .rule = {.text = "...mk,...kn->...mn", .summed = "k", .broadcasts = true}, .bind = bind_matmul,
+     .takes_any_type = true, .linear = 3, SBP_PRODUCT(matmul_flops)},
+    {SBP_OP(linear, 2), .rule = {.text = "...k,nk->...n", .summed = "k"}, .linear = 3,
+     SBP_PRODUCT(matmul_flops), .adds_gradients = 3},
+    {SBP_OP(embedding, 2), .rule = {.text = "...,vd->...d", .summed = "v"}, .linear = 2,
+     .index_inputs = 1, .saved_inputs = 1, .gathered_inputs = 2, .adds_gradients = 2},
     {0},
 };

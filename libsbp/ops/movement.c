@@ -78,7 +78,7 @@ static sbp_place place_in_whole(const sbp_call *call, const sbp_view *part, int6
 
 static void slice(const sbp_call *call)
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 1); i++)
         sbp_values(call, 1)[i] =
             sbp_value_at(&call->operand[0], place_in_whole(call, &call->operand[1], i));
 }
@@ -87,7 +87,7 @@ static void slice(const sbp_call *call)
 static void unslice(const sbp_call *call)
 {
     sbp_view_fill(&call->operand[1], 0);
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++)
         *sbp_element_at(&call->operand[1], place_in_whole(call, &call->operand[0], i)) =
             sbp_values(call, 0)[i];
 }
@@ -140,7 +140,7 @@ static int64_t fold_into(int64_t at, int64_t extent, int mode)
 static void pad(const sbp_call *call)
 {
     const sbp_view *x = &call->operand[0];
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 1); i++) {
         sbp_place place = sbp_place_of(&call->operand[1], i);
         for (int d = 0; d < x->whole.shape.dims; d++)
             place.at[d] = fold_into(place.at[d] - (int64_t)sbp_attr_list(call->attr, BEFORE)[d],
@@ -205,7 +205,7 @@ SBP_BINDER(bind_concat)
 static void band(const sbp_call *call)
 {
     int dims = call->operand[0].whole.shape.dims;
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
         sbp_place place = sbp_place_of(&call->operand[0], i);
         double diagonal = (double)(place.at[dims - 1] - place.at[dims - 2]);
         bool is_kept = diagonal >= call->attr[0] && diagonal <= call->attr[1];
@@ -213,23 +213,22 @@ static void band(const sbp_call *call)
     }
 }
 
-#define COPY(function) .name = #function, .takes_any_type = true, .reference = (function)
+#define COPY(function, count) SBP_OP(function, count), .takes_any_type = true
 #define SLICE_LISTS .list = {SBP_COUNTER("starts", 0, 0), SBP_COUNTER("steps", 1, -0x1p48)}
 
 const sbp_op_def sbp_movement_ops[] = {
-    {COPY(transpose), .inputs = 1, .list = {SBP_AXIS("perm", 0)}, .bind = bind_transpose,
-     .linear = 1},
-    {COPY(expand), .inputs = 1, .bind = bind_expand, .linear = 1},
-    {COPY(slice), .inputs = 1, SLICE_LISTS, .bind = bind_slice, .linear = 1, .gathered_inputs = 1},
-    {COPY(unslice), .inputs = 1, SLICE_LISTS, .bind = bind_unslice, .linear = 1},
-    {COPY(pad), .inputs = 1,
+    {COPY(transpose, 1), .list = {SBP_AXIS("perm", 0)}, .bind = bind_transpose, .linear = 1},
+    {COPY(expand, 1), .bind = bind_expand, .linear = 1},
+    {COPY(slice, 1), SLICE_LISTS, .bind = bind_slice, .linear = 1, .gathered_inputs = 1},
+    {COPY(unslice, 1), SLICE_LISTS, .bind = bind_unslice, .linear = 1},
+    {COPY(pad, 1),
      .attr = {{.name = "mode", .fallback = CONSTANT, .most = SYMMETRIC}, SBP_REAL("value", 0)},
      .list = {SBP_COUNTER("before", 0, -0x1p48), SBP_COUNTER("after", 0, -0x1p48)},
-     .words = {(const char *const[]){"constant", "reflect", "edge", "wrap", "symmetric", NULL}},
-     .bind = bind_pad, .linear = 1},
-    {COPY(concat), .inputs = SBP_MAX_INPUTS, .optional_inputs = SBP_MAX_INPUTS - 1,
+     .words = {SBP_WORDS("constant", "reflect", "edge", "wrap", "symmetric")}, .bind = bind_pad,
+     .linear = 1},
+    {COPY(concat, SBP_MAX_INPUTS), .optional_inputs = SBP_MAX_INPUTS - 1,
      .attr = {SBP_AXIS("axis", 0)}, .bind = bind_concat, .linear = ~0U, .linear_jointly = true},
-    {COPY(band), .inputs = 1, .attr = {SBP_REAL("lowest", -INFINITY), SBP_REAL("highest", 0)},
+    {COPY(band, 1), .attr = {SBP_REAL("lowest", -INFINITY), SBP_REAL("highest", 0)},
      .rule = {.text = "...rc->...rc"}, .linear = 1, .is_elementwise = true},
     {0},
 };

@@ -1,6 +1,5 @@
 /* Ops that move or turn elements by their position. All are linear. */
 #include <inttypes.h>
-#include <math.h>
 
 #include "libsbp/ops/families.h"
 
@@ -10,7 +9,7 @@ static void rotary(const sbp_call *call)
     const double *x = sbp_values(call, 0);
     int64_t depth = sbp_extent(call, 0, 3);
     int64_t half = depth / 2;
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
         int64_t position = call->operand[0].shard.start[1] +
                            i / depth / sbp_extent(call, 0, 2) % sbp_extent(call, 0, 1);
         double angle = (double)position * pow(call->attr[0], -(double)(i % half) / (double)half);
@@ -33,7 +32,7 @@ static void first_token(const sbp_call *call)
     int64_t positions = sbp_extent(call, 0, 1);
     int64_t width = sbp_extent(call, 0, 2);
     bool held = call->operand[0].shard.start[1] == 0 && positions > 0;
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 1); i++)
         sbp_values(call, 1)[i] =
             held ? sbp_values(call, 0)[i / width * positions * width + i % width] : 0;
 }
@@ -41,7 +40,7 @@ static void first_token(const sbp_call *call)
 static void unpack(const sbp_call *call)
 {
     int64_t depth = sbp_extent(call, 0, -1);
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++)
         sbp_values(call, 1 + (int)(i / depth % 3))[i / depth / 3 * depth + i % depth] =
             sbp_values(call, 0)[i];
 }
@@ -57,27 +56,12 @@ SBP_BINDER(bind_unpack)
 }
 
 const sbp_op_def sbp_position_ops[] = {
-    {.name = "rotary",
-     .inputs = 1,
-     .attr = {{.name = "theta", .fallback = 1e4, .least = 1, .most = 1e30}},
-     .rule = {.text = "bshd->bshd", .whole = "d"},
-     .bind = bind_rotary,
-     .linear = 1,
-     .flops_each = 3,
-     .backward_flops = 1,
-     .reference = rotary},
-    {.name = "first_token",
-     .inputs = 1,
-     .rule = {.text = "bsd->bd", .summed = "s"},
-     .linear = 1,
-     .gathered_inputs = 1,
-     .reference = first_token},
-    {.name = "unpack",
-     .inputs = 1,
-     .rule = {.text = "...nd->...d,...d,...d", .whole = "n"},
-     .bind = bind_unpack,
-     .linear = 1,
-     .later_outputs = {"key", "value"},
-     .reference = unpack},
+    {SBP_OP(rotary, 1), .attr = {{.name = "theta", .fallback = 1e4, .least = 1, .most = 1e30}},
+     .rule = {.text = "bshd->bshd", .whole = "d"}, .bind = bind_rotary, .linear = 1,
+     .flops_each = 3, .backward_flops = 1},
+    {SBP_OP(first_token, 1), .rule = {.text = "bsd->bd", .summed = "s"}, .linear = 1,
+     .gathered_inputs = 1},
+    {SBP_OP(unpack, 1), .rule = {.text = "...nd->...d,...d,...d", .whole = "n"},
+     .bind = bind_unpack, .linear = 1, .later_outputs = {"key", "value"}},
     {0},
 };

@@ -4,38 +4,21 @@
  * a row of logits to three numbers, and cross_entropy combines those. The sum and the label's logit
  * come from one op because their gradients cancel at a confident label, so they must be added
  * before they are rounded to a half type. */
-#include <math.h>
 
 #include "libsbp/ops/families.h"
 
 static void sum(const sbp_call *call)
 {
     double total = 0;
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++)
         total += sbp_values(call, 0)[i];
     sbp_values(call, 1)[0] = total;
-}
-
-static double largest(const double *x, int64_t n)
-{
-    double max = -INFINITY; /* also the answer of an empty shard */
-    for (int64_t j = 0; j < n; j++)
-        max = fmax(max, x[j]);
-    return max;
-}
-
-static double exponentials(const double *x, int64_t n, double shift)
-{
-    double total = 0;
-    for (int64_t j = 0; j < n; j++)
-        total += exp(x[j] - shift);
-    return total;
 }
 
 static void rms_norm(const sbp_call *call)
 {
     int64_t n = sbp_extent(call, 0, -1);
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 2); i++) {
         const double *row = sbp_values(call, 0) + i / n * n;
         double squares = 0;
         for (int64_t j = 0; j < n; j++)
@@ -49,7 +32,7 @@ static void rms_norm(const sbp_call *call)
 static void layer_norm(const sbp_call *call)
 {
     int64_t n = sbp_extent(call, 0, -1);
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[3]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 3); i++) {
         const double *row = sbp_values(call, 0) + i / n * n;
         double mean = 0;
         double variance = 0;
@@ -66,8 +49,12 @@ static void layer_norm(const sbp_call *call)
 static void row_max(const sbp_call *call)
 {
     int64_t n = sbp_extent(call, 0, -1);
-    for (int64_t r = 0; r < sbp_view_elements(&call->operand[1]); r++)
-        sbp_values(call, 1)[r] = largest(sbp_values(call, 0) + r * n, n);
+    for (int64_t r = 0; r < sbp_elements(call, 1); r++) {
+        double max = -INFINITY; /* also the answer of an empty shard */
+        for (int64_t j = 0; j < n; j++)
+            max = fmax(max, sbp_values(call, 0)[r * n + j]);
+        sbp_values(call, 1)[r] = max;
+    }
 }
 
 /* logits, shift, labels -> the sum of exponentials, the label's logit */
@@ -75,10 +62,13 @@ static void softmax_terms(const sbp_call *call)
 {
     const sbp_shard *logits = &call->operand[0].shard;
     int64_t n = sbp_extent(call, 0, -1);
-    for (int64_t r = 0; r < sbp_view_elements(&call->operand[3]); r++) {
+    for (int64_t r = 0; r < sbp_elements(call, 3); r++) {
         const double *row = sbp_values(call, 0) + r * n;
         int64_t j = (int64_t)sbp_values(call, 2)[r] - logits->start[logits->shape.dims - 1];
-        sbp_values(call, 3)[r] = exponentials(row, n, sbp_values(call, 1)[r]);
+        double total = 0;
+        for (int64_t k = 0; k < n; k++)
+            total += exp(row[k] - sbp_values(call, 1)[r]);
+        sbp_values(call, 3)[r] = total;
         sbp_values(call, 4)[r] = j >= 0 && j < n ? row[j] : 0;
     }
 }
@@ -88,68 +78,28 @@ static void softmax_terms(const sbp_call *call)
 static void cross_entropy(const sbp_call *call)
 {
     double total = 0;
-    for (int64_t r = 0; r < sbp_view_elements(&call->operand[0]); r++)
+    for (int64_t r = 0; r < sbp_elements(call, 0); r++)
         if (sbp_values(call, 3)[r] >= 0)
             total += sbp_values(call, 0)[r] + log(sbp_values(call, 1)[r]) - sbp_values(call, 2)[r];
     sbp_values(call, 5)[0] = total / sbp_values(call, 4)[0];
 }
 
 const sbp_op_def sbp_reduction_ops[] = {
-    {.name = "sum",
-     .inputs = 1,
-     .rule = {.text = "...->", .summed = "."},
-     .linear = 1,
-     .fp32_outputs = 1,
-     .flops_each = 1,
-     .backward_flops = 1,
-     .reference = sum},
-    {.name = "rms_norm",
-     .inputs = 2,
-     .attr = {{.name = "epsilon", .fallback = 1e-6, .most = 1}},
-     .rule = {.text = "...d,d->...d", .whole = "d"},
-     .linear = 2,
-     .saved_inputs = 3,
-     .flops_each = 4,
-     .backward_flops = 2.5,
-     .adds_gradients = 3,
-     .reference = rms_norm},
-    {.name = "layer_norm",
-     .inputs = 3,
-     .attr = {{.name = "epsilon", .fallback = 1e-5, .most = 1}},
-     .rule = {.text = "...d,d,d->...d", .whole = "d"},
-     .linear = 2 | 4,
-     .linear_jointly = true,
-     .saved_inputs = 3,
-     .flops_each = 7,
-     .backward_flops = 2,
-     .reference = layer_norm},
-    {.name = "row_max",
-     .inputs = 1,
-     .rule = {.text = "...v->...", .maxed = "v"},
-     .constant_outputs = 1,
-     .fp32_outputs = 1,
-     .flops_each = 1,
-     .reference = row_max},
-    {.name = "softmax_terms",
-     .inputs = 3,
-     .rule = {.text = "...v,...,...->...,...", .summed = "v"},
-     .constant_inputs = 2,
-     .index_inputs = 4,
-     .fp32_outputs = 3,
-     .later_outputs = {"label_logit"},
-     .saved_inputs = 7,
-     .flops_each = 10,
-     .backward_flops = 1,
-     .reference = softmax_terms},
-    {.name = "cross_entropy",
-     .inputs = 5,
-     .rule = {.text = "...,...,...,...,->", .summed = "."},
-     .index_inputs = 8 | 16,
-     .constant_inputs = 1,
-     .fp32_outputs = 1,
-     .saved_inputs = 2 | 8 | 16,
-     .flops_each = 12,
-     .backward_flops = 1,
-     .reference = cross_entropy},
+    {SBP_OP(sum, 1), .rule = {.text = "...->", .summed = "."}, .linear = 1, .fp32_outputs = 1,
+     .flops_each = 1, .backward_flops = 1},
+    {SBP_OP(rms_norm, 2), .attr = {{.name = "epsilon", .fallback = 1e-6, .most = 1}},
+     .rule = {.text = "...d,d->...d", .whole = "d"}, .linear = 2, .saved_inputs = 3,
+     .flops_each = 4, .backward_flops = 2.5, .adds_gradients = 3},
+    {SBP_OP(layer_norm, 3), .attr = {{.name = "epsilon", .fallback = 1e-5, .most = 1}},
+     .rule = {.text = "...d,d,d->...d", .whole = "d"}, .linear = 2 | 4, .linear_jointly = true,
+     .saved_inputs = 3, .flops_each = 7, .backward_flops = 2},
+    {SBP_OP(row_max, 1), .rule = {.text = "...v->...", .maxed = "v"}, .constant_outputs = 1,
+     .fp32_outputs = 1, .flops_each = 1},
+    {SBP_OP(softmax_terms, 3), .rule = {.text = "...v,...,...->...,...", .summed = "v"},
+     .constant_inputs = 2, .index_inputs = 4, .fp32_outputs = 3, .later_outputs = {"label_logit"},
+     .saved_inputs = 7, .flops_each = 10, .backward_flops = 1},
+    {SBP_OP(cross_entropy, 5), .rule = {.text = "...,...,...,...,->", .summed = "."},
+     .index_inputs = 8 | 16, .constant_inputs = 1, .fp32_outputs = 1, .saved_inputs = 2 | 8 | 16,
+     .flops_each = 12, .backward_flops = 1},
     {0},
 };

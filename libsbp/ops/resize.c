@@ -70,7 +70,7 @@ static double sample(const sbp_call *call, sbp_place place, int dim)
 
 static void resize(const sbp_call *call)
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 1); i++)
         sbp_values(call, 1)[i] = sample(call, sbp_place_of(&call->operand[1], i), 0);
 }
 
@@ -86,23 +86,17 @@ SBP_BINDER(bind_resize)
 }
 
 const sbp_op_def sbp_resize_ops[] = {
-    {.name = "resize",
-     .inputs = 1,
+    {SBP_OP(resize, 1),
      .attr = {{.name = "mode", .fallback = NEAREST, .most = CUBIC},
               {.name = "coordinates", .fallback = HALF_PIXEL, .most = TF_HALF_PIXEL},
               {.name = "rounding", .fallback = PREFER_FLOOR, .most = CEIL},
               {.name = "sharpness", .fallback = -0.75, .least = -4, .most = 4}},
      .list = {SBP_COUNTER("scales", 0, 0)},
-     .words = {(const char *const[]){"nearest", "linear", "cubic", NULL},
-               (const char *const[]){"half_pixel", "pytorch_half_pixel", "align_corners",
-                                     "asymmetric", "tf_half_pixel_for_nn", NULL},
-               (const char *const[]){"round_prefer_floor", "round_prefer_ceil", "floor", "ceil",
-                                     NULL}},
-     .bind = bind_resize,
-     .linear = 1,
-     .takes_any_type = true,
-     .flops_each = 8,
-     .backward_flops = 1,
-     .reference = resize},
+     .words = {SBP_WORDS("nearest", "linear", "cubic"),
+               SBP_WORDS("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric",
+                         "tf_half_pixel_for_nn"),
+               SBP_WORDS("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")},
+     .bind = bind_resize, .linear = 1, .takes_any_type = true, .flops_each = 8,
+     .backward_flops = 1},
     {0},
 };

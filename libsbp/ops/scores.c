@@ -1,7 +1,6 @@
 /* Attention in parts, as frameworks without a fused kernel run it. Its scores are a tensor,
  * (samples, heads, queries, keys), and so are stored. */
 #include <float.h>
-#include <math.h>
 
 #include "libsbp/ops/attention.h"
 #include "libsbp/ops/families.h"
@@ -61,7 +60,7 @@ static bool is_seen(const sbp_call *call, place at)
 static void masked_softmax(const sbp_call *call)
 {
     const double *x = sbp_values(call, 0);
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[0]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
         place own = place_of(&call->operand[0], i);
         double total = 0;
         for (place at = {.b = own.b, .h = own.h, .q = own.q, .k = 0}; at.k < sbp_extent(call, 0, 3);
@@ -75,8 +74,7 @@ static void masked_softmax(const sbp_call *call)
 static void attend(const sbp_call *call)
 {
     const sbp_view *weights = &call->operand[0];
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[2]); i++)
-        sbp_values(call, 2)[i] = 0;
+    sbp_view_fill(&call->operand[2], 0);
     for (int64_t i = 0; i < sbp_view_elements(weights); i++) {
         place at = place_of(weights, i);
         for (int64_t d = 0; d < sbp_extent(call, 1, 3); d++)
@@ -111,35 +109,14 @@ static double attend_flops(const sbp_shape *local, const double *attr)
 }
 
 const sbp_op_def sbp_scores_ops[] = {
-    {.name = "scores",
-     .inputs = 3,
-     .optional_inputs = 1,
+    {SBP_OP(scores, 3), .optional_inputs = 1,
      .attr = {{.name = "scale", .fallback = 1, .most = DBL_MAX}},
-     .rule = {.text = "bqhd,bkhd,hr->bhqk", .whole = "kdr"},
-     .bind = bind_scores,
-     .saved_inputs = 3,
-     .unit = SBP_UNIT_MATMUL,
-     .flops = scores_flops,
-     .backward_flops = 2,
-     .reference = scores},
-    {.name = "masked_softmax",
-     .inputs = 3,
-     .attr = {SBP_FLAG("causal"), SBP_COUNTER("window", 0, 0)},
-     .rule = {.text = "bhqk,bq,bk->bhqk", .whole = "k"},
-     .index_inputs = 2 | 4,
-     .saved_outputs = 1,
-     .flops_each = 12,
-     .backward_flops = 0.5,
-     .reference = masked_softmax},
-    {.name = "attend",
-     .inputs = 2,
-     .rule = {.text = "bhqk,bkhd->bqhd", .whole = "kd"},
-     .bind = bind_attend,
-     .linear = 3,
-     .saved_inputs = 3,
-     .unit = SBP_UNIT_MATMUL,
-     .flops = attend_flops,
-     .backward_flops = 2,
-     .reference = attend},
+     .rule = {.text = "bqhd,bkhd,hr->bhqk", .whole = "kdr"}, .bind = bind_scores,
+     SBP_PRODUCT(scores_flops)},
+    {SBP_OP(masked_softmax, 3), .attr = {SBP_FLAG("causal"), SBP_COUNTER("window", 0, 0)},
+     .rule = {.text = "bhqk,bq,bk->bhqk", .whole = "k"}, .index_inputs = 2 | 4, .saved_outputs = 1,
+     .flops_each = 12, .backward_flops = 0.5},
+    {SBP_OP(attend, 2), .rule = {.text = "bhqk,bkhd->bqhd", .whole = "kd"}, .bind = bind_attend,
+     .linear = 3, SBP_PRODUCT(attend_flops)},
     {0},
 };

@@ -22,20 +22,14 @@ typedef struct {
 static form form_of(const sbp_shape *shape, const double *attr)
 {
     int spatial = shape->dims - 2;
-    return attr[CHANNELS_LAST] != 0 ? (form){.spatial = spatial,
-                                             .first = 1,
-                                             .channel = spatial + 1,
-                                             .first_tap = 0,
-                                             .takes = spatial,
-                                             .gives = spatial + 1,
-                                             .attr = attr}
-                                    : (form){.spatial = spatial,
-                                             .first = 2,
-                                             .channel = 1,
-                                             .first_tap = 2,
-                                             .takes = 1,
-                                             .gives = 0,
-                                             .attr = attr};
+    bool is_last = attr[CHANNELS_LAST] != 0;
+    return (form){.spatial = spatial,
+                  .first = is_last ? 1 : 2,
+                  .channel = is_last ? spatial + 1 : 1,
+                  .first_tap = is_last ? 0 : 2,
+                  .takes = is_last ? spatial : 1,
+                  .gives = is_last ? spatial + 1 : 0,
+                  .attr = attr};
 }
 
 static double item(const form *f, int list, int index)
@@ -228,7 +222,8 @@ static pooled pool_at(const sbp_call *call, const sbp_view *image, sbp_place win
         if (!element)
             continue;
         result.sum += *element;
-        result.largest = *element > result.max ? place : result.largest;
+        if (*element > result.max)
+            result.largest = place;
         result.max = fmax(result.max, *element);
         if (spread)
             *sbp_element_at(spread, place) += share;
@@ -238,14 +233,14 @@ static pooled pool_at(const sbp_call *call, const sbp_view *image, sbp_place win
 
 static void max_pool(const sbp_call *call)
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++)
+    for (int64_t i = 0; i < sbp_elements(call, 1); i++)
         sbp_values(call, 1)[i] =
             pool_at(call, call->operand, sbp_place_of(&call->operand[1], i), NULL, 0).max;
 }
 
 static void average_pool(const sbp_call *call)
 {
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 1); i++) {
         pooled own = pool_at(call, call->operand, sbp_place_of(&call->operand[1], i), NULL, 0);
         sbp_values(call, 1)[i] = own.sum / own.count;
     }
@@ -255,7 +250,7 @@ static void average_pool(const sbp_call *call)
 static void max_pool_gradient(const sbp_call *call)
 {
     sbp_view_fill(&call->operand[2], 0);
-    for (int64_t i = 0; i < sbp_view_elements(&call->operand[1]); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 1); i++) {
         pooled own = pool_at(call, call->operand, sbp_place_of(&call->operand[1], i), NULL, 0);
         double *element = sbp_element_at(&call->operand[2], own.largest);
         if (element)
@@ -267,7 +262,7 @@ static void average_pool_gradient(const sbp_call *call)
 {
     const sbp_view *image = &call->operand[1];
     sbp_view_fill(image, 0);
-    for (int64_t i = 0; i < sbp_view_elements(call->operand); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
         sbp_place window = sbp_place_of(call->operand, i);
         pool_at(call, image, window, image,
                 sbp_values(call, 0)[i] / pool_at(call, image, window, NULL, 0).count);
@@ -307,26 +302,22 @@ SBP_BINDER(bind_average_gradient)
 #define WINDOW_LISTS                                                                               \
     SBP_COUNTER("strides", 1, 1), SBP_COUNTER("pads", 0, -0x1p48), SBP_COUNTER("dilations", 1, 1)
 #define CONVOLUTION_ROW(function)                                                                  \
-    {                                                                                              \
-        .name = #function, .inputs = 2,                                                            \
-        .attr = {SBP_FLAG("channels_last"), SBP_COUNTER("groups", 1, 1)}, .list = {WINDOW_LISTS},  \
-        .bind = bind_##function, .linear = 3, .saved_inputs = 3, .unit = SBP_UNIT_MATMUL,          \
-        .flops = function##_flops, .backward_flops = 2, .reference = (function)                    \
-    }
-#define POOL(function, binder)                                                                     \
-    .name = #function,                                                                             \
+    SBP_OP(function, 2), .attr = {SBP_FLAG("channels_last"), SBP_COUNTER("groups", 1, 1)},         \
+                         .list = {WINDOW_LISTS}, .bind = bind_##function, .linear = 3,             \
+                         SBP_PRODUCT(function##_flops)
+#define POOL(binder)                                                                               \
     .attr = {SBP_FLAG("channels_last"), SBP_FLAG("ceil"), SBP_FLAG("counts_padding")},             \
     .list = {WINDOW_LISTS, SBP_COUNTER("kernel", 2, 1)}, .bind = (binder), .flops_each = 2,        \
-    .backward_flops = 1, .reference = (function)
+    .backward_flops = 1
 
 const sbp_op_def sbp_window_ops[] = {
-    CONVOLUTION_ROW(conv),
-    CONVOLUTION_ROW(conv_transpose),
-    CONVOLUTION_ROW(conv_filter_gradient),
-    {POOL(max_pool, bind_pool), .inputs = 1, .takes_any_type = true, .saved_inputs = 1},
-    {POOL(average_pool, bind_pool), .inputs = 1, .linear = 1},
-    {POOL(max_pool_gradient, bind_pool), .inputs = 2, .linear = 2, .constant_inputs = 1,
+    {CONVOLUTION_ROW(conv)},
+    {CONVOLUTION_ROW(conv_transpose)},
+    {CONVOLUTION_ROW(conv_filter_gradient)},
+    {SBP_OP(max_pool, 1), POOL(bind_pool), .takes_any_type = true, .saved_inputs = 1},
+    {SBP_OP(average_pool, 1), POOL(bind_pool), .linear = 1},
+    {SBP_OP(max_pool_gradient, 2), POOL(bind_pool), .linear = 2, .constant_inputs = 1,
      .saved_inputs = 1},
-    {POOL(average_pool_gradient, bind_average_gradient), .inputs = 1, .linear = 1},
+    {SBP_OP(average_pool_gradient, 1), POOL(bind_average_gradient), .linear = 1},
     {0},
 };

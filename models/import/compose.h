@@ -11,6 +11,7 @@
 /* shapes.c. These leave no op where they change nothing. */
 
 double sbp_number_at(sbp_importer *im, sbp_numbers numbers, int index);
+double sbp_number_or(sbp_importer *im, sbp_numbers list, int index, double fallback); /* if empty */
 sbp_numbers sbp_numbers_part(sbp_importer *im, sbp_numbers numbers, int first, int count, int step);
 sbp_numbers sbp_axes_from(sbp_importer *im, int first, int stop);
 sbp_numbers sbp_numbers_of(sbp_importer *im, const sbp_shape *shape);

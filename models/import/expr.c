@@ -237,5 +237,5 @@ const sbp_attrs *sbp_attrs_with(sbp_importer *im, const sbp_attrs *attrs, const 
         if (sbp_attrs_set_word(own, def, name, word, NULL) == SBP_OK)
             return own;
     }
-    SBP_DECLINE(im, "sbp does not map this op with the %s %s", name, word);
+    SBP_DECLINE_WITH(im, "the %s %s", name, word);
 }

@@ -68,6 +68,7 @@ _Noreturn void sbp_import_fail(sbp_importer *im, sbp_fault_kind kind, const char
     SBP_PRINTF(3);
 #define SBP_REFUSE(im, ...) sbp_import_fail(im, SBP_FAULT_ERROR, __VA_ARGS__)
 #define SBP_DECLINE(im, ...) sbp_import_fail(im, SBP_FAULT_UNKNOWN, __VA_ARGS__)
+#define SBP_DECLINE_WITH(im, ...) SBP_DECLINE(im, "sbp does not map this op with " __VA_ARGS__)
 
 const char *sbp_sizes_hint(const sbp_importer *im); /* ends a message about shapes that clash */
 

@@ -201,8 +201,7 @@ static bool scatter_adds(sbp_importer *im)
     bool adds = im->run->mapping->value != 0 || sbp_get_is(im, "reduction", "add") ||
                 sbp_get_is(im, "reduction", "sum");
     if (!adds && sbp_get_attribute(im, "reduction") && !sbp_get_is(im, "reduction", "none"))
-        SBP_DECLINE(im, "sbp does not map this op with the reduction %s",
-                    sbp_get_text(im, "reduction", ""));
+        SBP_DECLINE_WITH(im, "the reduction %s", sbp_get_text(im, "reduction", ""));
     return adds;
 }
 
@@ -243,7 +242,7 @@ sbp_expr *sbp_map_reduce(sbp_importer *im)
     sbp_expr *x = sbp_in(im, 0);
     if (row->value != 0)
         x = row->value == 1 ? SBP_APPLY(im, "abs", {x}) : sbp_expr_mul(im, x, x);
-    x = sbp_expr_reduce(im, row->op, x, sbp_in_numbers(im, 1), sbp_get(im, "keep_dims", 0) != 0);
+    x = sbp_expr_reduce(im, row->op, x, sbp_in_numbers(im, 1), sbp_is_set(im, "keep_dims"));
     return row->value == 2 ? SBP_APPLY(im, "sqrt", {x}) : x;
 }
 

@@ -102,6 +102,11 @@ double sbp_get(const sbp_importer *im, const char *name, double fallback)
     return numbers.count ? numbers.at[0] : fallback;
 }
 
+bool sbp_is_set(const sbp_importer *im, const char *name)
+{
+    return sbp_get(im, name, 0) != 0;
+}
+
 const char *sbp_get_text(const sbp_importer *im, const char *name, const char *fallback)
 {
     const sbp_attribute *attribute = sbp_get_attribute(im, name);

@@ -38,6 +38,7 @@ double sbp_in_number(sbp_importer *im, int index, double fallback);
 /* Attributes. One that is absent has the fallback, or no numbers. */
 const sbp_attribute *sbp_get_attribute(const sbp_importer *im, const char *name);
 double sbp_get(const sbp_importer *im, const char *name, double fallback);
+bool sbp_is_set(const sbp_importer *im, const char *name); /* to a number other than 0 */
 sbp_numbers sbp_get_list(const sbp_importer *im, const char *name);
 const char *sbp_get_text(const sbp_importer *im, const char *name, const char *fallback);
 bool sbp_get_is(const sbp_importer *im, const char *name,

@@ -100,11 +100,6 @@ sbp_expr *sbp_expr_einsum(sbp_importer *im, const char *text, sbp_expr **inputs,
     return sbp_expr_apply(im, &spec);
 }
 
-static double item_or(sbp_importer *im, sbp_numbers list, int index, double fallback)
-{
-    return list.count ? sbp_number_at(im, list, index) : fallback;
-}
-
 /* The pads that give as many windows as strides fit into the image. */
 static sbp_numbers same_pads(sbp_importer *im, const sbp_sliding *w, const sbp_shape *image)
 {
@@ -113,10 +108,10 @@ static sbp_numbers same_pads(sbp_importer *im, const sbp_sliding *w, const sbp_s
     for (int s = 0; s < spatial; s++) {
         double extent =
             (double)image->extent[sbp_axis_of(im, s + (w->channels_last ? 1 : 2), image->dims)];
-        double stride = item_or(im, w->strides, s, 1);
+        double stride = sbp_number_or(im, w->strides, s, 1);
         double all =
             fmax(0, (ceil(extent / stride) - 1) * stride +
-                        (w->kernel.at[s] - 1) * item_or(im, w->dilations, s, 1) + 1 - extent);
+                        (w->kernel.at[s] - 1) * sbp_number_or(im, w->dilations, s, 1) + 1 - extent);
         pads.at[s] = w->padding == SBP_PADS_SAME_UPPER ? floor(all / 2) : ceil(all / 2);
         pads.at[spatial + s] = all - pads.at[s];
     }
@@ -167,16 +162,16 @@ sbp_expr *sbp_expr_deconvolve(sbp_importer *im, sbp_expr *x, sbp_expr *filter, s
     sbp_numbers pads = sbp_numbers_new(im->arena, 2 * (int64_t)spatial);
     to.at[sbp_axis_of(im, 1, to.count)] = (double)sbp_extent_of(im, filter, 1) * groups;
     for (int s = 0; s < spatial; s++) {
-        double stride = item_or(im, window.strides, s, 1);
+        double stride = sbp_number_or(im, window.strides, s, 1);
         double taps = (double)sbp_extent_of(im, filter, 2 + s);
         double covered = (to.at[2 + s] - 1) * stride +
-                         (taps - 1) * item_or(im, window.dilations, s, 1) + 1 +
-                         item_or(im, extra, s, 0);
-        double before = item_or(im, window.pads, s, 0);
-        double cut = before + item_or(im, window.pads, spatial + s, 0);
+                         (taps - 1) * sbp_number_or(im, window.dilations, s, 1) + 1 +
+                         sbp_number_or(im, extra, s, 0);
+        double before = sbp_number_or(im, window.pads, s, 0);
+        double cut = before + sbp_number_or(im, window.pads, spatial + s, 0);
         if (extents.count || window.padding) {
-            cut =
-                covered - item_or(im, extents, extents.count - spatial + s, to.at[2 + s] * stride);
+            cut = covered -
+                  sbp_number_or(im, extents, extents.count - spatial + s, to.at[2 + s] * stride);
             before =
                 fmax(0, window.padding == SBP_PADS_SAME_UPPER ? floor(cut / 2) : ceil(cut / 2));
         }
@@ -255,9 +250,9 @@ sbp_expr *sbp_expr_resize(sbp_importer *im, sbp_expr *x, sbp_numbers axes, sbp_n
     sbp_numbers extents = sbp_numbers_of(im, &x->shape);
     sbp_numbers all = sbp_numbers_new(im->arena, extents.count);
     for (int i = 0; i < (axes.count ? axes.count : extents.count); i++) {
-        int d = sbp_axis_of(im, item_or(im, axes, i, i), extents.count);
+        int d = sbp_axis_of(im, sbp_number_or(im, axes, i, i), extents.count);
         all.at[d] = sizes.count ? 0 : sbp_number_at(im, scales, i);
-        extents.at[d] = item_or(im, sizes, i, floorf((float)(extents.at[d] * all.at[d])));
+        extents.at[d] = sbp_number_or(im, sizes, i, floorf((float)(extents.at[d] * all.at[d])));
     }
     const sbp_shape to = sbp_shape_from(im, extents);
     return SBP_APPLY(im, "resize", {x}, .to = &to, .attrs = attrs, .list = {{"scales", all}});

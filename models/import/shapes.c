@@ -11,6 +11,11 @@ double sbp_number_at(sbp_importer *im, sbp_numbers numbers, int index)
     return numbers.at[index];
 }
 
+double sbp_number_or(sbp_importer *im, sbp_numbers list, int index, double fallback)
+{
+    return list.count ? sbp_number_at(im, list, index) : fallback;
+}
+
 sbp_numbers sbp_numbers_part(sbp_importer *im, sbp_numbers numbers, int first, int count, int step)
 {
     sbp_numbers part = sbp_numbers_new(im->arena, numbers.count ? sbp_max(0, count) : 0);

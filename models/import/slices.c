@@ -53,9 +53,8 @@ sbp_expr *sbp_expr_slice(sbp_importer *im, sbp_expr *x, sbp_numbers starts, sbp_
 {
     selection s = select_all(&x->shape);
     for (int i = 0; i < starts.count; i++)
-        narrow(im, &s, sbp_axis_of(im, axes.count ? sbp_number_at(im, axes, i) : i, x->shape.dims),
-               starts.at[i], sbp_number_at(im, stops, i),
-               steps.count ? sbp_number_at(im, steps, i) : 1);
+        narrow(im, &s, sbp_axis_of(im, sbp_number_or(im, axes, i, i), x->shape.dims), starts.at[i],
+               sbp_number_at(im, stops, i), sbp_number_or(im, steps, i, 1));
     return apply(im, "slice", x, s, s.shape);
 }
 
@@ -122,7 +121,7 @@ static selection select_strided(sbp_importer *im, const sbp_shape *shape, const 
             narrow(im, &own, sbp_axis_of(im, dim++, shape->dims), index,
                    index == -1 ? INFINITY : index + 1, 1);
         } else {
-            double step = s->steps.count ? sbp_number_at(im, s->steps, i) : 1;
+            double step = sbp_number_or(im, s->steps, i, 1);
             narrow(im, &own, sbp_axis_of(im, dim, shape->dims),
                    s->from_start >> i & 1 ? -step * INFINITY : s->starts.at[i],
                    s->to_end >> i & 1 ? step * INFINITY : sbp_number_at(im, s->stops, i), step);

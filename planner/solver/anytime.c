@@ -6,7 +6,6 @@
  *   4. after LNS from a lead, it searches the blends of the result with the best plan.
  * Threads draw different numbers, and share their best plans and bounds between these steps. */
 #include <math.h>
-#include <string.h>
 
 #include "planner/solver/constrained/branch.h"
 #include "planner/solver/constrained/presolve.h"
@@ -173,7 +172,7 @@ static int affordable_threads(const sbp_problem *graph, int threads)
     const int64_t most_entries = INT64_C(1) << 27;
     int64_t entries = 1;
     for (int e = 0; e < graph->edges.count; e++)
-        entries += (int64_t)graph->edges.at[e].table->size[0] * graph->edges.at[e].table->size[1];
+        entries += sbp_table_entries(graph->edges.at[e].table);
     return (int)sbp_max(1, sbp_min(threads, most_entries / entries));
 }
 

@@ -13,7 +13,6 @@
  * against the limit, and those times overflow alike. */
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "planner/solver/solve.h"
 #include "planner/solver/unconstrained/unconstrained.h"

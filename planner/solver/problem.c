@@ -98,11 +98,11 @@ sbp_incidence sbp_problem_incidence(sbp_arena *arena, const sbp_problem *problem
     int ends = 2 * problem->edges.count;
     sbp_incidence at = {SBP_NEW(arena, int, problem->nodes.count + 2), SBP_NEW(arena, int, ends)};
     for (int end = 0; end < ends; end++)
-        at.first[problem->edges.at[end / 2].node[end % 2] + 2]++;
+        at.first[sbp_node_at(problem, end) + 2]++;
     for (int u = 0; u < problem->nodes.count; u++)
         at.first[u + 2] += at.first[u + 1];
     for (int end = 0; end < ends; end++)
-        at.ends[at.first[problem->edges.at[end / 2].node[end % 2] + 1]++] = end;
+        at.ends[at.first[sbp_node_at(problem, end) + 1]++] = end;
     return at;
 }
 

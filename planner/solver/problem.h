@@ -47,6 +47,11 @@ static inline int64_t sbp_cost_times(int64_t cost, int64_t count)
     return overflows || product > SBP_FORBIDDEN ? SBP_FORBIDDEN : product;
 }
 
+static inline int64_t sbp_table_entries(const sbp_table *table)
+{
+    return (int64_t)table->size[0] * table->size[1];
+}
+
 static inline int64_t sbp_edge_cost(const sbp_edge *edge, int first, int second)
 {
     int row = edge->index[0] ? edge->index[0][first] : first;
@@ -83,5 +88,11 @@ typedef struct {
 } sbp_incidence;
 
 sbp_incidence sbp_problem_incidence(sbp_arena *arena, const sbp_problem *problem);
+
+/* The other end of that edge is `end ^ 1`. */
+static inline int sbp_node_at(const sbp_problem *problem, int end)
+{
+    return problem->edges.at[end / 2].node[end % 2];
+}
 
 #endif

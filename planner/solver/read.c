@@ -1,7 +1,6 @@
 /* Reads the format of the IOPDDL contest. Keys come in any order, so the rows of each list are kept
  * until the file ends, equal ones once. */
 #include <inttypes.h>
-#include <string.h>
 
 #include "formats/file.h"
 #include "formats/json/stream.h"

@@ -125,7 +125,7 @@ static const sbp_edge *condense(sbp_store *store, const sbp_table *whole)
     for (int side = 0; side < 2; side++)
         edge->index[side] =
             find_alike(&table.size[side], &first[side], store, scratch, whole, side);
-    int64_t *cost = SBP_NEW(scratch, int64_t, (int64_t)table.size[0] * table.size[1]);
+    int64_t *cost = SBP_NEW(scratch, int64_t, sbp_table_entries(&table));
     int64_t count = 0;
     for (int i = 0; i < table.size[0]; i++)
         for (int j = 0; j < table.size[1]; j++)
@@ -142,7 +142,7 @@ sbp_status sbp_store_add_edge(sbp_store *store, const int64_t node[2], const int
     int id = store->problem.edges.count;
     sbp_table table = {0};
     SBP_TRY(size_table(&table, &store->problem, node, err));
-    if (count != (int64_t)table.size[0] * table.size[1])
+    if (count != sbp_table_entries(&table))
         return SBP_BAD_INPUT(err,
                              "edge %d has %" PRId64 " costs, but its nodes have %d and %d choices",
                              id, count, table.size[0], table.size[1]);
@@ -181,7 +181,7 @@ static sbp_status add_edge(sbp_store *store, const int64_t node[2], const int64_
 {
     sbp_table table = {0};
     SBP_TRY(size_table(&table, &store->problem, node, err));
-    int64_t count = cost ? (int64_t)table.size[0] * table.size[1] : 0;
+    int64_t count = cost ? sbp_table_entries(&table) : 0;
     return sbp_store_add_edge(store, node, keep(store, cost, count), count, err);
 }
 

@@ -79,7 +79,7 @@ static sbp_expr *momentum(sbp_importer *im)
     sbp_expr **x = sbp_in_range(im, 0, 5);
     sbp_expr *sum =
         store(im, x[SUM], sbp_expr_add(im, sbp_expr_mul(im, x[SUM], x[MOMENTUM]), x[GRADIENT]));
-    if (sbp_get(im, "use_nesterov", 0) != 0)
+    if (sbp_is_set(im, "use_nesterov"))
         sum = sbp_expr_add(im, sbp_expr_mul(im, sum, x[MOMENTUM]), x[GRADIENT]);
     return descend(im, x[VARIABLE], x[RATE], sum);
 }

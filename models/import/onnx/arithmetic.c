@@ -8,7 +8,7 @@
 static sbp_expr *binary(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 2);
-    if (sbp_get(im, "broadcast", 0) != 0 && sbp_get_attribute(im, "axis"))
+    if (sbp_is_set(im, "broadcast") && sbp_get_attribute(im, "axis"))
         x[1] = sbp_expr_along(im, x[1], x[0], sbp_get(im, "axis", 0));
     bool swaps = im->run->mapping->value != 0;
     return sbp_expr_binary(im, im->run->mapping->op, x[swaps], x[!swaps]);
@@ -96,24 +96,19 @@ static sbp_expr *reduce_of(sbp_importer *im, sbp_expr *x)
     return sbp_expr_reduce(im, im->run->mapping->op, x, axes, sbp_get(im, "keepdims", 1) != 0);
 }
 
+/* The row's value is the power of a norm. */
 static sbp_expr *reduce(sbp_importer *im)
 {
-    return reduce_of(im, sbp_in(im, 0));
-}
-
-static sbp_expr *reduce_l1(sbp_importer *im)
-{
-    return reduce_of(im, sbp_expr_activate(im, "abs", sbp_in(im, 0)));
-}
-
-static sbp_expr *reduce_squares(sbp_importer *im)
-{
-    return reduce_of(im, sbp_expr_with(im, "pow", sbp_in(im, 0), 2));
+    double norm = im->run->mapping->value;
+    sbp_expr *x = sbp_in(im, 0);
+    if (norm != 0)
+        x = norm == 1 ? SBP_APPLY(im, "abs", {x}) : sbp_expr_with(im, "pow", x, norm);
+    return reduce_of(im, x);
 }
 
 static sbp_expr *reduce_l2(sbp_importer *im)
 {
-    return sbp_expr_activate(im, "sqrt", reduce_squares(im));
+    return sbp_expr_activate(im, "sqrt", reduce(im));
 }
 
 static sbp_expr *reduce_log_sum_exp(sbp_importer *im)
@@ -206,9 +201,9 @@ const sbp_mapping sbp_onnx_arithmetic[] = {
     {SBP_MAP(reduce, "ReduceProd"), .op = "reduce_prod"},
     {SBP_MAP(reduce, "ReduceMax"), .op = "reduce_max"},
     {SBP_MAP(reduce, "ReduceMin"), .op = "reduce_min"},
-    {SBP_MAP(reduce_l1, "ReduceL1"), .op = "reduce_sum"},
-    {SBP_MAP(reduce_l2, "ReduceL2"), .op = "reduce_sum"},
-    {SBP_MAP(reduce_squares, "ReduceSumSquare"), .op = "reduce_sum"},
+    {SBP_MAP(reduce, "ReduceL1"), .op = "reduce_sum", .value = 1},
+    {SBP_MAP(reduce_l2, "ReduceL2"), .op = "reduce_sum", .value = 2},
+    {SBP_MAP(reduce, "ReduceSumSquare"), .op = "reduce_sum", .value = 2},
     {SBP_MAP(reduce_log_sum_exp, "ReduceLogSumExp"), .op = "reduce_sum"},
     {SBP_MAP(arg_max, "ArgMax")},
     {SBP_MAP(arg_max, "ArgMin"), .value = 1},

@@ -1,6 +1,5 @@
 /* Attention and the other fused ops of onnxruntime, and those that ONNX has taken over. */
 #include <math.h>
-#include <string.h>
 
 #include "models/import/onnx/onnx.h"
 
@@ -31,15 +30,14 @@ static sbp_expr *then_activation(sbp_importer *im, sbp_expr *x)
         if (sbp_get_is(im, "activation", *op))
             return SBP_APPLY(im, *op, {x});
     if (sbp_get_attribute(im, "activation"))
-        SBP_DECLINE(im, "sbp does not map this op with the activation %s",
-                    sbp_get_text(im, "activation", ""));
+        SBP_DECLINE_WITH(im, "the activation %s", sbp_get_text(im, "activation", ""));
     return x;
 }
 
 static sbp_expr *fused_gemm(sbp_importer *im)
 {
-    if (sbp_get(im, "transBatchA", 0) != 0 || sbp_get(im, "transBatchB", 0) != 0)
-        SBP_DECLINE(im, "sbp does not map this op with transBatchA or transBatchB");
+    if (sbp_is_set(im, "transBatchA") || sbp_is_set(im, "transBatchB"))
+        SBP_DECLINE_WITH(im, "transBatchA or transBatchB");
     return then_activation(im, sbp_onnx_gemm(im));
 }
 
@@ -56,7 +54,7 @@ static sbp_expr *group_norm(sbp_importer *im)
     sbp_expr *y = sbp_expr_group_norm(im, sbp_expr_move_axis(im, x[0], channels, 1), x[1], x[2],
                                       sbp_get(im, "groups", 1), sbp_get(im, "epsilon", 1e-5));
     y = sbp_expr_move_axis(im, y, 1, channels);
-    return sbp_get(im, "activation", 0) != 0 ? SBP_APPLY(im, "silu", {y}) : y;
+    return sbp_is_set(im, "activation") ? SBP_APPLY(im, "silu", {y}) : y;
 }
 
 /* The row's value says whether it subtracts the mean, and so has a second bias. */
@@ -104,7 +102,7 @@ static sbp_expr *scores_to_add(sbp_importer *im, const sbp_attending *a, int mas
     int64_t keys =
         sbp_extent_of(im, a->k, -2) + (a->past[0] ? sbp_extent_of(im, a->past[0], 2) : 0);
     if (mask && mask->shape.dims == 1 && sbp_expr_elements(mask) != sbp_extent_of(im, a->q, 0))
-        SBP_DECLINE(im, "sbp does not map this op with a mask of starts and ends");
+        SBP_DECLINE_WITH(im, "a mask of starts and ends");
     if (mask && mask->shape.dims == 1)
         mask = sbp_expr_binary(im, "less", positions_from(im, 0, keys),
                                sbp_expr_unsqueeze(im, mask, SBP_NUMBERS(1)));
@@ -120,7 +118,7 @@ static sbp_attending attending(sbp_importer *im, sbp_expr **qkv, sbp_expr **pres
                                            "sliding_window_cache"};
     for (int i = 0; i < SBP_COUNT(unmapped); i++)
         if (sbp_get(im, unmapped[i], 0) > 0)
-            SBP_DECLINE(im, "sbp does not map this op with %s", unmapped[i]);
+            SBP_DECLINE_WITH(im, "%s", unmapped[i]);
     return (sbp_attending){.q = qkv[0],
                            .k = qkv[1],
                            .v = qkv[2],
@@ -136,8 +134,7 @@ static void decline_inputs_from(sbp_importer *im, int first)
 {
     for (int i = first; i < sbp_in_count(im); i++)
         if (sbp_in_unchecked(im, i))
-            SBP_DECLINE(im, "sbp does not map this op with its input %d, %s", i,
-                        im->run->node->inputs.at[i]);
+            SBP_DECLINE_WITH(im, "its input %d, %s", i, im->run->node->inputs.at[i]);
 }
 
 /* With the projection, and with keys and values stacked in one past. */
@@ -146,8 +143,8 @@ static sbp_expr *projecting_attention(sbp_importer *im)
     sbp_expr **x = sbp_in_range(im, 0, 2);
     sbp_expr *past = sbp_in_optional(im, 4);
     sbp_expr *present[2];
-    if (sbp_get(im, "do_rotary", 0) != 0)
-        SBP_DECLINE(im, "sbp does not map this op with do_rotary");
+    if (sbp_is_set(im, "do_rotary"))
+        SBP_DECLINE_WITH(im, "do_rotary");
     sbp_expr *all =
         sbp_expr_add(im, sbp_expr_matmul(im, x[0], x[1], false, false), sbp_in_optional(im, 2));
     sbp_attending a =
@@ -235,7 +232,7 @@ static sbp_expr *rotary_embedding(sbp_importer *im)
     if (positions && positions->shape.dims < 2)
         positions = sbp_expr_add(im, positions_from(im, 0, sbp_extent_of(im, x, -2)), positions);
     return rotate(im, x, table, positions, sbp_get(im, "num_heads", 0),
-                  sbp_get(im, "interleaved", 0) != 0);
+                  sbp_is_set(im, "interleaved"));
 }
 
 /* Every sample is taken to fill its past, so the lengths are not read. */
@@ -255,11 +252,11 @@ static sbp_expr *group_query_attention(sbp_importer *im)
     sbp_expr *positions = sbp_in_optional(im, 9);
     decline_inputs_from(im, 11);
     if (sbp_in_optional(im, 6) && sbp_expr_is_number(&total, im, sbp_in(im, 6)) && total <= seen)
-        SBP_DECLINE(im, "sbp does not map this op with one buffer for the past and the present");
-    for (int i = 0; i < 2 && sbp_get(im, "do_rotary", 0) != 0; i++)
+        SBP_DECLINE_WITH(im, "one buffer for the past and the present");
+    for (int i = 0; i < 2 && sbp_is_set(im, "do_rotary"); i++)
         qkv[i] = rotate(im, qkv[i], sbp_in_range(im, 7, 2),
                         positions ? positions : positions_from(im, seen, x->shape.extent[1]),
-                        heads[i], sbp_get(im, "rotary_interleaved", 0) != 0);
+                        heads[i], sbp_is_set(im, "rotary_interleaved"));
     sbp_attending a = attending(im, qkv, present);
     a.is_causal = sbp_get(im, "causal", 1) != 0;
     a.mask = sbp_in_optional(im, 10);

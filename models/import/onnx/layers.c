@@ -1,5 +1,4 @@
 /* ONNX's products, convolutions, pools, normalisations and losses. */
-#include <math.h>
 
 #include "models/import/onnx/onnx.h"
 
@@ -7,8 +6,8 @@ sbp_expr *sbp_onnx_gemm(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 2);
     sbp_expr *bias = sbp_in_optional(im, 2);
-    sbp_expr *y = sbp_expr_matmul(im, x[0], x[1], sbp_get(im, "transA", 0) != 0,
-                                  sbp_get(im, "transB", 0) != 0);
+    sbp_expr *y =
+        sbp_expr_matmul(im, x[0], x[1], sbp_is_set(im, "transA"), sbp_is_set(im, "transB"));
     y = sbp_expr_with(im, "mul", y, sbp_get(im, "alpha", 1));
     return sbp_expr_add(im, y,
                         bias ? sbp_expr_with(im, "mul", bias, sbp_get(im, "beta", 1)) : NULL);
@@ -21,8 +20,8 @@ static sbp_sliding window_of(sbp_importer *im)
                          .dilations = sbp_get_list(im, "dilations"),
                          .pads = sbp_get_list(im, "pads"),
                          .padding = sbp_get_padding(im),
-                         .rounds_up = sbp_get(im, "ceil_mode", 0) != 0,
-                         .counts_padding = sbp_get(im, "count_include_pad", 0) != 0};
+                         .rounds_up = sbp_is_set(im, "ceil_mode"),
+                         .counts_padding = sbp_is_set(im, "count_include_pad")};
 }
 
 static sbp_expr *with_bias(sbp_importer *im, sbp_expr *y)
@@ -62,7 +61,7 @@ static sbp_expr *batch_norm(sbp_importer *im)
     sbp_expr **x = sbp_in_range(im, 0, 5);
     sbp_expr *used[2] = {x[3], x[4]};
     if (sbp_get(im, "spatial", 1) == 0)
-        SBP_DECLINE(im, "sbp does not map this op with spatial 0");
+        SBP_DECLINE_WITH(im, "spatial 0");
     if (sbp_get(im, "training_mode", sbp_out_is_named(im, 1)) != 0) {
         double momentum = sbp_get(im, "momentum", 0.9);
         used[0] = sbp_expr_batch_statistics(im, x[0], 1, &used[1]);
@@ -122,11 +121,10 @@ static sbp_expr *resize(sbp_importer *im)
 {
     sbp_expr *x = sbp_in(im, 0);
     bool is_old = im->file->version < 11;
-    if (sbp_get(im, "antialias", 0) != 0 || sbp_get(im, "exclude_outside", 0) != 0 ||
+    if (sbp_is_set(im, "antialias") || sbp_is_set(im, "exclude_outside") ||
         (sbp_get_attribute(im, "keep_aspect_ratio_policy") &&
          !sbp_get_is(im, "keep_aspect_ratio_policy", "stretch")))
-        SBP_DECLINE(
-            im, "sbp does not map this op with antialias, exclude_outside or a kept aspect ratio");
+        SBP_DECLINE_WITH(im, "antialias, exclude_outside or a kept aspect ratio");
     const sbp_attrs *attrs = sbp_resize_attrs(
         im, sbp_get_text(im, "mode", "nearest"),
         sbp_get_text(im, "coordinate_transformation_mode", is_old ? "asymmetric" : "half_pixel"),

@@ -64,7 +64,7 @@ static sbp_expr *mvn(sbp_importer *im)
     const sbp_numbers axes =
         sbp_in_count(im) > 1
             ? sbp_in_numbers(im, 1)
-            : sbp_axes_from(im, sbp_get(im, "across_channels", 0) != 0 ? 1 : 2, x->shape.dims);
+            : sbp_axes_from(im, sbp_is_set(im, "across_channels") ? 1 : 2, x->shape.dims);
     if (sbp_get(im, "normalize_variance", 1) == 0)
         return sbp_expr_binary(im, "sub", x, sbp_expr_reduce(im, "reduce_mean", x, axes, true));
     return SBP_APPLY(im, "normalize", {x}, .attr = {{"epsilon", sbp_get(im, "eps", 0)}},
@@ -122,7 +122,7 @@ static sbp_expr *attention(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 3);
     sbp_expr *mask = sbp_in_optional(im, 3);
-    bool is_causal = sbp_get(im, "causal", 0) != 0;
+    bool is_causal = sbp_is_set(im, "causal");
     sbp_attending a = {.q = x[0],
                        .k = x[1],
                        .v = x[2],

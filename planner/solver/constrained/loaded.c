@@ -5,11 +5,6 @@
 
 #include "planner/solver/unconstrained/tables.h"
 
-static int64_t entries_of(const sbp_table *table)
-{
-    return (int64_t)table->size[0] * table->size[1];
-}
-
 static int64_t dearest(const int64_t *cost, int64_t count, int64_t clip)
 {
     int64_t most = 0;
@@ -29,7 +24,8 @@ sbp_total sbp_problem_ceiling(sbp_arena *arena, const sbp_problem *problem, int6
         const sbp_table *table = problem->edges.at[e].table;
         void **known = sbp_map_slot(&seen, &(uintptr_t){(uintptr_t)table}, sizeof(uintptr_t));
         if (!*known)
-            *known = sbp_copy(seen.arena, &(int64_t){dearest(table->cost, entries_of(table), clip)},
+            *known = sbp_copy(seen.arena,
+                              &(int64_t){dearest(table->cost, sbp_table_entries(table), clip)},
                               sizeof(int64_t));
         total += *(int64_t *)*known;
     }
@@ -63,7 +59,7 @@ sbp_problem sbp_problem_scale(sbp_arena *arena, const sbp_problem *problem, int6
         sbp_table table = *result.edges.at[e].table;
         void **known = sbp_map_slot(&seen, &table, sizeof table);
         if (!*known) {
-            table.cost = scaled(arena, table.cost, entries_of(&table), clip, power);
+            table.cost = scaled(arena, table.cost, sbp_table_entries(&table), clip, power);
             *known = sbp_copy(arena, &table, sizeof table);
         }
         result.edges.at[e].table = *known;

@@ -19,8 +19,7 @@ void sbp_region_grow(sbp_region *region, const sbp_loaded *problem, int seed, in
             int degree = at->first[u + 1] - at->first[u];
             for (int i = at->first[u]; i < at->first[u + 1] && region->count < first + size; i++)
                 if (sbp_random_uniform(key, draws++) * degree * degree < FEW * FEW * (pass + 1))
-                    sbp_region_add(
-                        region, problem->graph.edges.at[at->ends[i] / 2].node[!(at->ends[i] % 2)]);
+                    sbp_region_add(region, sbp_node_at(&problem->graph, at->ends[i] ^ 1));
         }
 }
 

@@ -185,7 +185,7 @@ const int64_t *sbp_tables_absorb(sbp_tables *tables, const sbp_edge *edge, int s
 static int64_t one_way_work(const sbp_edge *a, const sbp_edge *b, int id, int choices)
 {
     int64_t far = a->table->size[a->node[0] == id];
-    return far * (choices + (int64_t)b->table->size[0] * b->table->size[1]);
+    return far * (choices + sbp_table_entries(b->table));
 }
 
 int64_t sbp_tables_bridge_work(const sbp_edge *a, const sbp_edge *b, int id, int choices)

@@ -51,7 +51,7 @@ sbp_trws *sbp_trws_new(sbp_arena *arena, const sbp_problem *core)
     }
     for (int e = 0; e < core->edges.count; e++) {
         const sbp_edge *edge = &core->edges.at[e];
-        m->work += PER_EDGE + (int64_t)edge->table->size[0] * edge->table->size[1];
+        m->work += PER_EDGE + sbp_table_entries(edge->table);
         for (int side = 0; side < 2; side++) {
             m->into[2 * e + side] = SBP_NEW(arena, int64_t, edge->table->size[side]);
             m->work += (int64_t)PER_CHOICE * core->nodes.at[edge->node[side]].choices;
@@ -272,7 +272,7 @@ static const sbp_table *drain(sbp_arena *arena, const sbp_trws *m, int e, int64_
         for (int x = 0; x < m->core->nodes.at[edge->node[side]].choices; x++)
             own[x] = settle(own[x] + settle(taken[side][edge->index[side][x]]));
     }
-    int64_t *left = SBP_NEW(arena, int64_t, (int64_t)table.size[0] * table.size[1]);
+    int64_t *left = SBP_NEW(arena, int64_t, sbp_table_entries(&table));
     const int64_t *whole = table.cost;
     table.cost = left;
     for (int i = 0; i < table.size[0]; i++)

@@ -79,7 +79,7 @@ static void grow_region(sbp_region *region, const core_search *s, const sbp_inci
     for (int next = 0; next < region->count; next++)
         for (int u = region->node[next], i = at->first[u];
              i < at->first[u + 1] && region->count < size; i++)
-            sbp_region_add(region, s->core->edges.at[at->ends[i] / 2].node[!(at->ends[i] % 2)]);
+            sbp_region_add(region, sbp_node_at(s->core, at->ends[i] ^ 1));
 }
 
 static void improve_region(core_search *s, const sbp_incidence *at, const sbp_region *region,
