@@ -193,7 +193,7 @@ struct sbp_device {
     void (*gemm)(const sbp_device *dev, const sbp_gemm *gemm);
 
     /* Calls `run` for each part, perhaps on several threads; `work` is about the elements of all.
-     * It may be NULL. */
+     * NULL on a device with fused attention. */
     void (*spread)(const sbp_device *dev, int64_t parts, int64_t work,
                    void (*run)(const void *context, int64_t part), const void *context);
 

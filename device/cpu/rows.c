@@ -15,10 +15,10 @@ SBP_INLINE float inverse_rms(const float *x, int64_t n, float epsilon)
 }
 
 /* Gives a gradient that is ready to be added to. */
-static float *begin_sum(sbp_gradient gradient, int64_t n)
+static float *begin_sum(const sbp_device *dev, sbp_gradient gradient, int64_t n)
 {
     if (gradient.data && !gradient.adds)
-        sbp_cpu.zero(&sbp_cpu, gradient.data, (size_t)n * sizeof(float));
+        dev->zero(dev, gradient.data, (size_t)n * sizeof(float));
     return gradient.data;
 }
 
@@ -47,7 +47,7 @@ SBP_VECTORISED void sbp_cpu_rms_norm_backward(SBP_CPU, sbp_gradient dx_out, sbp_
                                               const void *gain_data, sbp_rows rows, float epsilon)
 {
     float *dx = dx_out.data;
-    float *dgain = begin_sum(dgain_out, rows.columns);
+    float *dgain = begin_sum(dev, dgain_out, rows.columns);
     const float *dy = dy_data;
     const float *x = x_data;
     const float *gain = gain_data;
@@ -176,7 +176,7 @@ void sbp_cpu_lookup(SBP_CPU, void *out_data, const void *table_data, const int32
 void sbp_cpu_lookup_backward(SBP_CPU, sbp_gradient dtable_out, const void *dy_data,
                              const int32_t *ids, sbp_lookup lookup)
 {
-    float *dtable = begin_sum(dtable_out, lookup.rows * lookup.width);
+    float *dtable = begin_sum(dev, dtable_out, lookup.rows * lookup.width);
     const float *dy = dy_data;
     for (int64_t i = 0; i < lookup.count; i++, dy += lookup.width) {
         int64_t row = ids[i] - lookup.first_row;

@@ -6,20 +6,6 @@
 
 enum { OLDEST_CAPABILITY = 8 }; /* Ampere: the first with bf16 and these tensor-core instructions */
 
-sbp_status sbp_cuda_check(cudaError_t code, const char *what, sbp_error *err)
-{
-    return code == cudaSuccess ? SBP_OK
-                               : SBP_FAIL(err, SBP_ERR_COMM, "CUDA failed in %s: %s", what,
-                                          cudaGetErrorString(code));
-}
-
-void sbp_cuda_note(const sbp_device *dev, cudaError_t code, const char *what)
-{
-    sbp_cuda *cuda = sbp_cuda_of(dev);
-    if (cuda->failure.status == SBP_OK)
-        sbp_cuda_check(code, what, &cuda->failure);
-}
-
 static sbp_status count_gpus(int *count, sbp_error *err)
 {
     int driver = 0;

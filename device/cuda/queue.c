@@ -1,5 +1,20 @@
-/* Streams, on which the host never runs so far ahead that a launch would block. */
+/* Streams, on which the host never runs so far ahead that a launch would block, and the
+ * failures of what is put on them. */
 #include "device/cuda/cuda.h"
+
+sbp_status sbp_cuda_check(cudaError_t code, const char *what, sbp_error *err)
+{
+    return code == cudaSuccess ? SBP_OK
+                               : SBP_FAIL(err, SBP_ERR_COMM, "CUDA failed in %s: %s", what,
+                                          cudaGetErrorString(code));
+}
+
+void sbp_cuda_note(const sbp_device *dev, cudaError_t code, const char *what)
+{
+    sbp_cuda *cuda = sbp_cuda_of(dev);
+    if (cuda->failure.status == SBP_OK)
+        sbp_cuda_check(code, what, &cuda->failure);
+}
 
 static void destroy_event(void *event)
 {

@@ -10,7 +10,8 @@ typedef struct {
     sbp_map *routes;            /* shared by all cases */
     const sbp_incident *incident;
     sbp_finding *finding;
-    const char *type; /* OneFlow's name for the op's kind; "" if it is unknown */
+    const char *type;   /* OneFlow's name for the op's kind; "" if it is unknown */
+    bool has_one_shape; /* that kind has, for all inputs but the scalars */
     sbp_mesh mesh;
     const sbp_shape *shapes; /* of all inputs, or of a sibling error's one tensor; or NULL */
     const sbp_shape *to;     /* or NULL */
@@ -38,7 +39,6 @@ const char *sbp_oneflow_type(sbp_arena *arena, const char *name);
  * for the whole mesh. */
 void sbp_case_audit(sbp_case *c, const sbp_row_list *rows, bool rows_are_whole);
 bool sbp_audit_knows(const char *type);
-bool sbp_audit_has_one_shape(const char *type); /* for all inputs but the scalars */
 
 /* OneFlow allows none. */
 bool sbp_has_empty_shard(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_layout *layout);

@@ -9,9 +9,8 @@ typedef struct {
     const sbp_call *call;
     sbp_score_tile scores;
     float *scratch;
-    int64_t query_offset,
-        key_offset; /* of the tile's queries and the head's keys, in their operands */
-} tile;
+    int64_t query_offset, key_offset; /* of the tile's queries and the head's keys */
+} query_tile;
 
 static float *offset_by(void *data, int64_t offset)
 {
@@ -24,17 +23,18 @@ static sbp_dropout dropout_of(const sbp_call *call)
                          call->is_evaluating ? 0 : call->attr[SBP_ATTENTION_DROPOUT]};
 }
 
-static tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int64_t h, int64_t q)
+static query_tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int64_t h,
+                          int64_t q)
 {
     const sbp_view *operand = call->operand;
     const int64_t *local = operand[SBP_ATTENTION_Q].shard.shape.extent;
     const int64_t *start = operand[SBP_ATTENTION_Q].shard.start;
     const int64_t *whole = operand[SBP_ATTENTION_Q].whole.shape.extent;
     int64_t keys = operand[SBP_ATTENTION_K].shard.shape.extent[1];
-    tile t = {.dev = dev,
-              .call = call,
-              .query_offset = ((b * local[1] + q) * local[2] + h) * local[3],
-              .key_offset = (b * keys * local[2] + h) * local[3]};
+    query_tile t = {.dev = dev,
+                    .call = call,
+                    .query_offset = ((b * local[1] + q) * local[2] + h) * local[3],
+                    .key_offset = (b * keys * local[2] + h) * local[3]};
     t.scores = (sbp_score_tile){
         .queries = sbp_min(SBP_ATTENTION_TILE, local[1] - q),
         .keys = keys,
@@ -64,116 +64,94 @@ static tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b, int6
     return t;
 }
 
-static sbp_gemm_operand of_queries(const tile *t, void *data)
+/* (queries, depth), of a value or a gradient that is laid out as the queries are. */
+static sbp_matrix of_queries(const query_tile *t, void *data)
 {
-    return (sbp_gemm_operand){.data = offset_by(data, t->query_offset), .stride = t->scores.stride};
+    return (sbp_matrix){
+        .at = {.data = offset_by(data, t->query_offset), .stride = t->scores.stride},
+        .rows = t->scores.queries,
+        .columns = t->scores.depth};
 }
 
-static sbp_gemm_operand of_keys(const tile *t, void *data, bool transposed)
+/* (keys, depth) */
+static sbp_matrix of_keys(const query_tile *t, void *data)
 {
-    return (sbp_gemm_operand){.data = offset_by(data, t->key_offset),
-                              .stride = t->scores.stride,
-                              .transposed = transposed};
+    return (sbp_matrix){.at = {.data = offset_by(data, t->key_offset), .stride = t->scores.stride},
+                        .rows = t->scores.keys,
+                        .columns = t->scores.depth};
 }
 
-/* pairs (queries, keys) = scale * by_query by_key^T */
-static void to_pairs(const tile *t, float *pairs, void *by_query, void *by_key, float scale)
-{
-    const sbp_score_tile *s = &t->scores;
-    t->dev->gemm(t->dev, &(sbp_gemm){.c = {.data = pairs, .stride = s->keys},
-                                     .a = of_queries(t, by_query),
-                                     .b = of_keys(t, by_key, true),
-                                     .m = s->queries,
-                                     .n = s->keys,
-                                     .k = s->depth,
-                                     .scale = scale});
-}
-
-/* by_query = scale * pairs by_key */
-static void to_queries(const tile *t, void *by_query, float *pairs, void *by_key, float scale)
+/* (queries, keys): the first or the second in scratch memory. */
+static sbp_matrix of_pairs(const query_tile *t, int which)
 {
     const sbp_score_tile *s = &t->scores;
-    if (by_query)
-        t->dev->gemm(t->dev, &(sbp_gemm){.c = of_queries(t, by_query),
-                                         .a = {.data = pairs, .stride = s->keys},
-                                         .b = of_keys(t, by_key, false),
-                                         .m = s->queries,
-                                         .n = s->depth,
-                                         .k = s->keys,
-                                         .scale = scale});
+    return (sbp_matrix){
+        .at = {.data = t->scratch + which * s->queries * s->keys, .stride = s->keys},
+        .rows = s->queries,
+        .columns = s->keys};
 }
 
-/* by_key += scale * pairs^T by_query */
-static void add_to_keys(const tile *t, void *by_key, float *pairs, void *by_query, float scale)
+/* c = scale * a b; or with `adds`, c += that. */
+static void multiply(const query_tile *t, sbp_matrix c, bool adds, float scale, sbp_matrix a,
+                     sbp_matrix b)
 {
-    const sbp_score_tile *s = &t->scores;
-    if (by_key)
-        t->dev->gemm(t->dev,
-                     &(sbp_gemm){.c = of_keys(t, by_key, false),
-                                 .a = {.data = pairs, .stride = s->keys, .transposed = true},
-                                 .b = of_queries(t, by_query),
-                                 .m = s->keys,
-                                 .n = s->depth,
-                                 .k = s->queries,
-                                 .scale = scale,
-                                 .adds = true});
+    sbp_multiply(t->dev, (sbp_gradient){.data = c.at.data, .adds = adds}, c.at.stride, scale, a, b);
 }
 
-static void forward(const tile *t)
+static void forward(const query_tile *t)
 {
     const sbp_view *operand = t->call->operand;
-    float *weights = t->scratch;
-    to_pairs(t, weights, operand[SBP_ATTENTION_Q].data, operand[SBP_ATTENTION_K].data,
-             (float)t->call->attr[SBP_ATTENTION_SCALE]);
-    t->dev->attention_weights(t->dev, weights, &t->scores);
-    to_queries(t, operand[t->call->inputs].data, weights, operand[SBP_ATTENTION_V].data, 1);
+    sbp_matrix q = of_queries(t, operand[SBP_ATTENTION_Q].data);
+    sbp_matrix k = of_keys(t, operand[SBP_ATTENTION_K].data);
+    sbp_matrix v = of_keys(t, operand[SBP_ATTENTION_V].data);
+    sbp_matrix weights = of_pairs(t, 0);
+    multiply(t, weights, false, (float)t->call->attr[SBP_ATTENTION_SCALE], q, sbp_transposed(k));
+    t->dev->attention_weights(t->dev, weights.at.data, &t->scores);
+    multiply(t, of_queries(t, operand[t->call->inputs].data), false, 1, weights, v);
 }
 
-static void backward(const tile *t)
+static void backward(const query_tile *t)
 {
     const sbp_view *q = &t->call->operand[SBP_ATTENTION_Q];
     const sbp_view *k = &t->call->operand[SBP_ATTENTION_K];
     const sbp_view *v = &t->call->operand[SBP_ATTENTION_V];
-    void *output_gradient = t->call->operand[t->call->inputs].gradient;
     float scale = (float)t->call->attr[SBP_ATTENTION_SCALE];
-    float *weights = t->scratch;
-    float *gradients = weights + t->scores.queries * t->scores.keys;
-    to_pairs(t, weights, q->data, k->data, scale);
-    to_pairs(t, gradients, output_gradient, v->data, 1);
-    t->dev->attention_weights_backward(t->dev, weights, gradients, &t->scores);
-    add_to_keys(t, v->gradient, weights, output_gradient, 1);
-    add_to_keys(t, k->gradient, gradients, q->data, scale);
-    to_queries(t, q->gradient, gradients, k->data, scale);
+    sbp_matrix dy = of_queries(t, t->call->operand[t->call->inputs].gradient);
+    sbp_matrix weights = of_pairs(t, 0);
+    sbp_matrix ds = of_pairs(t, 1); /* the weights' gradients, and then the scores' */
+    multiply(t, weights, false, scale, of_queries(t, q->data), sbp_transposed(of_keys(t, k->data)));
+    multiply(t, ds, false, 1, dy, sbp_transposed(of_keys(t, v->data)));
+    t->dev->attention_weights_backward(t->dev, weights.at.data, ds.at.data, &t->scores);
+    multiply(t, of_keys(t, v->gradient), true, 1, sbp_transposed(weights), dy);
+    multiply(t, of_keys(t, k->gradient), true, scale, sbp_transposed(ds), of_queries(t, q->data));
+    multiply(t, of_queries(t, q->gradient), false, scale, ds, of_keys(t, k->data));
 }
 
 typedef struct {
     const sbp_device *dev;
     const sbp_call *call;
-    void (*run)(const tile *);
-} sweep;
+    void (*run)(const query_tile *);
+} tile_sweep;
 
-/* A head's tiles stay in one lane, since they add to the same gradients. */
-static void run_lane(const void *context, int64_t lane)
+/* A head's tiles stay in one part, since they add to the same gradients. */
+static void run_part(const void *context, int64_t part)
 {
-    const sweep *s = context;
+    const tile_sweep *s = context;
     const int64_t *local = s->call->operand[SBP_ATTENTION_Q].shard.shape.extent;
     for (int64_t b = 0; b < local[0]; b++)
-        for (int64_t h = lane; h < local[2]; h += SBP_ATTENTION_LANES)
+        for (int64_t h = part; h < local[2]; h += SBP_ATTENTION_LANES)
             for (int64_t q = 0; q < local[1]; q += SBP_ATTENTION_TILE) {
-                tile t = tile_at(s->dev, s->call, b, h, q);
+                query_tile t = tile_at(s->dev, s->call, b, h, q);
                 s->run(&t);
             }
 }
 
-static void each_tile(const sbp_device *dev, const sbp_call *call, void (*run)(const tile *))
+static void each_tile(const sbp_device *dev, const sbp_call *call, void (*run)(const query_tile *))
 {
     const sbp_view *queries = &call->operand[SBP_ATTENTION_Q];
-    const sweep s = {.dev = dev, .call = call, .run = run};
-    int64_t lanes = sbp_min(SBP_ATTENTION_LANES, queries->shard.shape.extent[2]);
-    if (dev->spread)
-        dev->spread(dev, lanes, 8 * sbp_view_elements(queries), run_lane, &s);
-    for (int64_t lane = 0; lane < lanes && !dev->spread; lane++)
-        run_lane(&s, lane);
+    const tile_sweep s = {.dev = dev, .call = call, .run = run};
+    int64_t parts = sbp_min(SBP_ATTENTION_LANES, queries->shard.shape.extent[2]);
+    dev->spread(dev, parts, 8 * sbp_view_elements(queries), run_part, &s);
 }
 
 static void run_fused(const sbp_device *dev, const sbp_call *call, bool is_backward)

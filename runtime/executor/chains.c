@@ -1,6 +1,6 @@
-/* Runs the schedule's elementwise chains, with as little traffic as they can have. A result that
- * only its own chain reads is never written. A saved activation is made again, and not read, where
- * the chain has its input anyway. */
+/* Gives the schedule's elementwise chains as little traffic as they can have. A result that only
+ * its own chain reads is never written. A saved activation is made again, and not read, where the
+ * chain has its input anyway. */
 #include "runtime/executor/task.h"
 
 /* An instruction has at most three inputs and two links, and a replay is one more link. */
@@ -81,42 +81,4 @@ void sbp_chains_prepare(const sbp_executor *executor, sbp_arena *arena)
             executor->tasks[s.of[b].writer].unstored |= 1U << s.of[b].slot;
     }
     sbp_arena_free(scratch);
-}
-
-/* Adds an instruction's links, of which those in the slots `unstored` stay out of memory. */
-static void add_links(sbp_chain *chain, const sbp_executor *e, int index, unsigned unstored,
-                      int64_t micro_batch)
-{
-    const sbp_instruction *instruction = &e->plan->schedule.instructions.at[index];
-    const sbp_task *task = &e->tasks[index];
-    const int *buffer = instruction->buffer;
-    int first = chain->links;
-    if (task->kernel) {
-        sbp_task_aim(e, index, micro_batch);
-        (instruction->action == SBP_DO_FORWARD ? task->kernel->forward_links
-                                               : task->kernel->backward_links)(chain, task->call);
-    } else {
-        sbp_chain_add(chain, (sbp_link){.kind = SBP_LINK_ADD},
-                      sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]),
-                      sbp_executor_buffer(e, buffer[SBP_SLOT_IN]),
-                      sbp_executor_buffer(e, buffer[SBP_SLOT_OTHER]));
-    }
-    for (int slot = 0; slot < SBP_SLOTS; slot++)
-        for (int l = first; sbp_has(unstored, slot) && l < chain->links; l++)
-            if (chain->link[l].out == sbp_executor_buffer(e, buffer[slot]))
-                chain->link[l].is_stored = false;
-}
-
-void sbp_chains_run(const sbp_executor *executor, int first, int64_t micro_batch)
-{
-    const sbp_task *head = &executor->tasks[first];
-    sbp_chain chain = {.elements =
-                           sbp_view_elements(head->kernel ? &head->call->operand[0] : &head->view)};
-    for (int i = first; i < first + executor->plan->schedule.instructions.at[first].chain; i++) {
-        const sbp_task *task = &executor->tasks[i];
-        if (task->replayed)
-            add_links(&chain, executor, task->replayed, ~0U, micro_batch);
-        add_links(&chain, executor, i, task->unstored, micro_batch);
-    }
-    head->device->chain(head->device, &chain);
 }

@@ -225,7 +225,8 @@ sbp_status sbp_executor_connect(sbp_executor *executor, sbp_error *err)
     return SBP_OK;
 }
 
-void sbp_task_aim(const sbp_executor *e, int index, int64_t micro_batch)
+/* Points an op's call at its buffers for a micro-batch. */
+static void aim(const sbp_executor *e, int index, int64_t micro_batch)
 {
     const sbp_instruction *instruction = &e->plan->schedule.instructions.at[index];
     const sbp_op *op = &e->plan->request.graph->ops.at[instruction->op];
@@ -245,6 +246,43 @@ void sbp_task_aim(const sbp_executor *e, int index, int64_t micro_batch)
     t->micro_batch = micro_batch;
 }
 
+/* Adds an instruction's links, of which those in the slots `unstored` stay out of memory. */
+static void add_links(sbp_chain *chain, const sbp_executor *e, int index, unsigned unstored,
+                      int64_t micro_batch)
+{
+    const sbp_instruction *instruction = &e->plan->schedule.instructions.at[index];
+    const sbp_task *task = &e->tasks[index];
+    const int *buffer = instruction->buffer;
+    int first = chain->links;
+    if (task->kernel) {
+        aim(e, index, micro_batch);
+        sbp_kernel_add_links(chain, task->kernel, instruction->action != SBP_DO_FORWARD,
+                             task->call);
+    } else {
+        sbp_chain_add(chain, (sbp_link){.kind = SBP_LINK_ADD},
+                      sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]),
+                      sbp_executor_buffer(e, buffer[SBP_SLOT_IN]),
+                      sbp_executor_buffer(e, buffer[SBP_SLOT_OTHER]));
+    }
+    for (int slot = 0; slot < SBP_SLOTS; slot++)
+        for (int l = first; sbp_has(unstored, slot) && l < chain->links; l++)
+            if (chain->link[l].out == sbp_executor_buffer(e, buffer[slot]))
+                chain->link[l].is_stored = false;
+}
+
+static void run_chain(const sbp_executor *executor, int first, int64_t micro_batch)
+{
+    const sbp_task *head = &executor->tasks[first];
+    sbp_chain chain = {.elements =
+                           sbp_view_elements(head->kernel ? &head->call->operand[0] : &head->view)};
+    for (int i = first; i < first + executor->plan->schedule.instructions.at[first].chain; i++) {
+        const sbp_task *task = &executor->tasks[i];
+        if (task->replayed)
+            add_links(&chain, executor, task->replayed, ~0U, micro_batch);
+        add_links(&chain, executor, i, task->unstored, micro_batch);
+    }
+    head->device->chain(head->device, &chain);
+}
 static void load(const sbp_executor *e, const sbp_task *t, int tensor, void *out,
                  int64_t micro_batch)
 {
@@ -315,9 +353,9 @@ static sbp_status run_instruction(const sbp_executor *e, int index, int64_t micr
     if (instruction->action == SBP_DO_RESHARD_END)
         return sbp_transfer_end(t->transfer, err);
     if (sbp_starts_elementwise_chain(instruction)) {
-        sbp_chains_run(e, index, micro_batch);
+        run_chain(e, index, micro_batch);
     } else if (t->kernel) {
-        sbp_task_aim(e, index, micro_batch);
+        aim(e, index, micro_batch);
         sbp_kernel_run(t->kernel, instruction->action == SBP_DO_BACKWARD, t->device, t->call);
     } else if (!instruction->is_absorbed) {
         run_pass(e, t, instruction, micro_batch);

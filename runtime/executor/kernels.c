@@ -3,7 +3,6 @@
 #include <assert.h>
 #include <string.h>
 
-#include "libsbp/base/arena.h"
 #include "libsbp/ops/attention.h"
 
 #define VALUE(index) (call->operand[index].data)
@@ -20,13 +19,6 @@ static sbp_rows rows_of(const sbp_call *call, int operand)
     for (int d = 0; d < last; d++)
         rows.rows *= shard->shape.extent[d];
     return rows;
-}
-
-sbp_gradient sbp_call_gradient(const sbp_call *call, int input)
-{
-    return (sbp_gradient){.data = GRADIENT(input),
-                          .adds = sbp_has(call->added_gradients, input),
-                          .is_fp32 = sbp_has(call->fp32_gradients, input)};
 }
 
 static int operand_of(sbp_chain *chain, const void *data)
@@ -52,118 +44,55 @@ void sbp_chain_add(sbp_chain *chain, sbp_link link, void *out, const void *a, co
     chain->link[chain->links++] = link;
 }
 
-static void add(sbp_chain *chain, const sbp_call *call)
+void sbp_kernel_add_links(sbp_chain *chain, const sbp_kernel *kernel, bool is_backward,
+                          const sbp_call *call)
 {
-    sbp_chain_add(chain, (sbp_link){.kind = SBP_LINK_ADD}, VALUE(2), VALUE(0), VALUE(1));
-}
-
-static void mul(sbp_chain *chain, const sbp_call *call)
-{
-    sbp_chain_add(chain, (sbp_link){.kind = SBP_LINK_MULTIPLY}, VALUE(2), VALUE(0), VALUE(1));
-}
-
-static void mul_backward(sbp_chain *chain, const sbp_call *call)
-{
-    for (int i = 0; i < 2; i++)
-        if (GRADIENT(i))
-            sbp_chain_add(chain, (sbp_link){.kind = SBP_LINK_MULTIPLY}, GRADIENT(i), GRADIENT(2),
-                          VALUE(1 - i));
-}
-
-static sbp_link scaling(const sbp_call *call)
-{
-    return (sbp_link){.kind = SBP_LINK_SCALE, .factor = (float)call->attr[0]};
-}
-
-static void scale(sbp_chain *chain, const sbp_call *call)
-{
-    sbp_chain_add(chain, scaling(call), VALUE(1), VALUE(0), NULL);
-}
-
-static void scale_backward(sbp_chain *chain, const sbp_call *call)
-{
-    sbp_chain_add(chain, scaling(call), GRADIENT(0), GRADIENT(1), NULL);
-}
-
-#define ACTIVATION(name, function)                                                                 \
-    static void name(sbp_chain *chain, const sbp_call *call)                                       \
-    {                                                                                              \
-        const sbp_link link = {.kind = SBP_LINK_ACTIVATE, .activation = (function)};               \
-        sbp_chain_add(chain, link, VALUE(1), VALUE(0), NULL);                                      \
-    }                                                                                              \
-    static void name##_backward(sbp_chain *chain, const sbp_call *call)                            \
-    {                                                                                              \
-        const sbp_link link = {.kind = SBP_LINK_ACTIVATE_BACKWARD, .activation = (function)};      \
-        sbp_chain_add(chain, link, GRADIENT(0), VALUE(0), GRADIENT(1));                            \
+    sbp_link link = kernel->link;
+    int output = call->inputs;
+    bool is_binary = call->inputs == 2;
+    if (link.kind == SBP_LINK_SCALE)
+        link.factor = (float)call->attr[0];
+    if (link.kind == SBP_LINK_DROPOUT) {
+        link.dropout = (sbp_dropout){call->random_key, call->is_evaluating ? 0 : call->attr[0]};
+        chain->shard = &call->operand[0].shard;
+        chain->whole = &call->operand[0].whole;
     }
-
-ACTIVATION(relu, SBP_RELU)
-ACTIVATION(gelu, SBP_GELU)
-ACTIVATION(gelu_new, SBP_GELU_TANH)
-ACTIVATION(silu, SBP_SILU)
-
-static void drop(sbp_chain *chain, const sbp_call *call, void *out, const void *in)
-{
-    const sbp_dropout dropout = {call->random_key, call->is_evaluating ? 0 : call->attr[0]};
-    chain->shard = &call->operand[0].shard;
-    chain->whole = &call->operand[0].whole;
-    sbp_chain_add(chain, (sbp_link){.kind = SBP_LINK_DROPOUT, .dropout = dropout}, out, in, NULL);
+    if (!is_backward) {
+        sbp_chain_add(chain, link, VALUE(output), VALUE(0), is_binary ? VALUE(1) : NULL);
+    } else if (link.kind == SBP_LINK_ACTIVATE) {
+        link.kind = SBP_LINK_ACTIVATE_BACKWARD;
+        sbp_chain_add(chain, link, GRADIENT(0), VALUE(0), GRADIENT(output));
+    } else { /* it is linear in each input, so the same link takes the gradient back */
+        for (int i = 0; i < call->inputs; i++)
+            if (GRADIENT(i))
+                sbp_chain_add(chain, link, GRADIENT(i), GRADIENT(output),
+                              is_binary ? VALUE(1 - i) : NULL);
+    }
 }
 
-static void dropout(sbp_chain *chain, const sbp_call *call)
+static sbp_matrix matrix_of(const sbp_call *call, int operand, void *data)
 {
-    drop(chain, call, VALUE(1), VALUE(0));
-}
-
-static void dropout_backward(sbp_chain *chain, const sbp_call *call)
-{
-    drop(chain, call, GRADIENT(0), GRADIENT(1));
+    sbp_rows shape = rows_of(call, operand);
+    return (sbp_matrix){.at = {.data = data, .stride = shape.columns},
+                        .rows = shape.rows,
+                        .columns = shape.columns};
 }
 
 /* y (m, n) = x (m, k) w (n, k) transposed */
 static void linear(const sbp_device *dev, const sbp_call *call)
 {
-    sbp_rows y = rows_of(call, 2);
-    int64_t k = rows_of(call, 0).columns;
-    dev->gemm(dev, &(sbp_gemm){.c = {.data = VALUE(2), .stride = y.columns},
-                               .a = {.data = VALUE(0), .stride = k},
-                               .b = {.data = VALUE(1), .stride = k, .transposed = true},
-                               .m = y.rows,
-                               .n = y.columns,
-                               .k = k,
-                               .scale = 1,
-                               .dtype = dev->dtype});
-}
-
-/* Completes the product with where it goes: an input's gradient, whose rows are its own. */
-static void multiply_into(const sbp_device *dev, sbp_gradient out, sbp_gemm product)
-{
-    product.c = (sbp_gemm_operand){.data = out.data, .stride = product.n};
-    product.scale = 1;
-    product.adds = out.adds;
-    product.dtype = dev->dtype;
-    product.c_is_fp32 = out.is_fp32;
-    if (out.data)
-        dev->gemm(dev, &product);
+    sbp_matrix x = matrix_of(call, 0, VALUE(0));
+    sbp_matrix w = matrix_of(call, 1, VALUE(1));
+    sbp_multiply(dev, (sbp_gradient){.data = VALUE(2)}, w.rows, 1, x, sbp_transposed(w));
 }
 
 static void linear_backward(const sbp_device *dev, const sbp_call *call)
 {
-    int64_t m = rows_of(call, 2).rows;
-    int64_t n = rows_of(call, 2).columns;
-    int64_t k = rows_of(call, 0).columns;
-    multiply_into(dev, sbp_call_gradient(call, 0),
-                  (sbp_gemm){.a = {GRADIENT(2), n, false},
-                             .b = {.data = VALUE(1), .stride = k},
-                             .m = m,
-                             .n = k,
-                             .k = n});
-    multiply_into(dev, sbp_call_gradient(call, 1),
-                  (sbp_gemm){.a = {GRADIENT(2), n, true},
-                             .b = {.data = VALUE(0), .stride = k},
-                             .m = n,
-                             .n = k,
-                             .k = m});
+    sbp_matrix x = matrix_of(call, 0, VALUE(0));
+    sbp_matrix w = matrix_of(call, 1, VALUE(1));
+    sbp_matrix dy = matrix_of(call, 2, GRADIENT(2));
+    sbp_multiply(dev, sbp_call_gradient(call, 0), x.columns, 1, dy, w);
+    sbp_multiply(dev, sbp_call_gradient(call, 1), w.columns, 1, sbp_transposed(dy), x);
 }
 
 static sbp_lookup lookup_of(const sbp_call *call)
@@ -252,28 +181,23 @@ static void cross_entropy_backward(const sbp_device *dev, const sbp_call *call)
                                 VALUE(4), ELEMENTS(0));
 }
 
-// clang-format off
-#define BOTH(name) {.op = #name, .forward = (name), .backward = name##_backward}
-#define LINKS(name) {.op = #name, .forward_links = (name), .backward_links = name##_backward}
-// clang-format on
-
 static const sbp_kernel kernels[] = {
-    {.op = "add", .forward_links = add}, /* the gradient passes as it is */
+    {.op = "add", .link.kind = SBP_LINK_ADD},
+    {.op = "mul", .link.kind = SBP_LINK_MULTIPLY},
+    {.op = "scale", .link.kind = SBP_LINK_SCALE},
+    {.op = "dropout", .link.kind = SBP_LINK_DROPOUT},
+    {.op = "relu", .link = {.kind = SBP_LINK_ACTIVATE, .activation = SBP_RELU}},
+    {.op = "gelu", .link = {.kind = SBP_LINK_ACTIVATE, .activation = SBP_GELU}},
+    {.op = "gelu_new", .link = {.kind = SBP_LINK_ACTIVATE, .activation = SBP_GELU_TANH}},
+    {.op = "silu", .link = {.kind = SBP_LINK_ACTIVATE, .activation = SBP_SILU}},
     {.op = "row_max", .forward = row_max},
     {.op = "attention", .forward = sbp_attention_forward, .backward = sbp_attention_backward},
-    LINKS(mul),
-    LINKS(scale),
-    LINKS(relu),
-    LINKS(gelu),
-    LINKS(gelu_new),
-    LINKS(silu),
-    LINKS(dropout),
-    BOTH(linear),
-    BOTH(embedding),
-    BOTH(relative_bias),
-    BOTH(rms_norm),
-    BOTH(softmax_terms),
-    BOTH(cross_entropy),
+    {.op = "linear", .forward = linear, .backward = linear_backward},
+    {.op = "embedding", .forward = embedding, .backward = embedding_backward},
+    {.op = "relative_bias", .forward = relative_bias, .backward = relative_bias_backward},
+    {.op = "rms_norm", .forward = rms_norm, .backward = rms_norm_backward},
+    {.op = "softmax_terms", .forward = softmax_terms, .backward = softmax_terms_backward},
+    {.op = "cross_entropy", .forward = cross_entropy, .backward = cross_entropy_backward},
 };
 
 void sbp_kernel_run(const sbp_kernel *kernel, bool is_backward, const sbp_device *dev,
@@ -284,7 +208,7 @@ void sbp_kernel_run(const sbp_kernel *kernel, bool is_backward, const sbp_device
         return;
     }
     sbp_chain chain = {.elements = ELEMENTS(0)};
-    (is_backward ? kernel->backward_links : kernel->forward_links)(&chain, call);
+    sbp_kernel_add_links(&chain, kernel, is_backward, call);
     dev->chain(dev, &chain);
 }
 

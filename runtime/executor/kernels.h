@@ -9,14 +9,11 @@
 
 typedef void sbp_kernel_function(const sbp_device *dev, const sbp_call *call);
 
-/* An elementwise op has no kernel of its own, and adds links to a chain. */
-typedef void sbp_link_function(sbp_chain *chain, const sbp_call *call);
-
 /* Backward leaves each input's gradient that is not NULL. */
 typedef struct {
     const char *op;
     sbp_kernel_function *forward, *backward;
-    sbp_link_function *forward_links, *backward_links;
+    sbp_link link; /* in place of both, for an elementwise op */
 } sbp_kernel;
 
 /* The type of that input, among `types` of all. */
@@ -25,19 +22,34 @@ sbp_dtype sbp_kernel_type(const sbp_op_def *def, const sbp_dtype *types);
 /* NULL if no kernel runs this op on these shapes. */
 const sbp_kernel *sbp_kernel_find(const sbp_op_def *def, const sbp_rule *rule);
 
+/* A sum needs none: its gradient passes as it is. */
 static inline bool sbp_kernel_has_backward(const sbp_kernel *kernel)
 {
-    return kernel->backward || kernel->backward_links;
+    return kernel->forward ? kernel->backward != NULL : kernel->link.kind != SBP_LINK_ADD;
 }
 
 /* An elementwise op runs as a chain of its own. */
 void sbp_kernel_run(const sbp_kernel *kernel, bool is_backward, const sbp_device *dev,
                     const sbp_call *call);
 
+void sbp_kernel_add_links(sbp_chain *chain, const sbp_kernel *kernel, bool is_backward,
+                          const sbp_call *call);
+
 /* Operands are named by their memory, which may be an earlier link's `out`. `b` may be NULL. */
 void sbp_chain_add(sbp_chain *chain, sbp_link link, void *out, const void *a, const void *b);
 
 sbp_gradient sbp_call_gradient(const sbp_call *call, int input);
+
+typedef struct {
+    sbp_gemm_operand at;
+    int64_t rows, columns;
+} sbp_matrix;
+
+sbp_matrix sbp_transposed(sbp_matrix matrix);
+
+/* Leaves scale * a b in `out`, if that is wanted, with `stride` elements from row to row. */
+void sbp_multiply(const sbp_device *dev, sbp_gradient out, int64_t stride, float scale,
+                  sbp_matrix a, sbp_matrix b);
 
 sbp_kernel_function sbp_attention_forward, sbp_attention_backward;
 

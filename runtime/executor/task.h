@@ -29,16 +29,13 @@ typedef struct sbp_task {
     int trained_count;
 } sbp_task;
 
-/* Points an op's call at its buffers for a micro-batch. */
-void sbp_task_aim(const sbp_executor *executor, int instruction, int64_t micro_batch);
-
-/* chains.c runs the chains that are elementwise, and not those of updates. */
+/* The other chains are those of updates. */
 static inline bool sbp_starts_elementwise_chain(const sbp_instruction *instruction)
 {
     return instruction->chain && instruction->action != SBP_DO_UPDATE;
 }
 
+/* Sets `unstored` and `replayed`. */
 void sbp_chains_prepare(const sbp_executor *executor, sbp_arena *arena);
-void sbp_chains_run(const sbp_executor *executor, int first, int64_t micro_batch);
 
 #endif

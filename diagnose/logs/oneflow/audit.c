@@ -55,11 +55,6 @@ bool sbp_audit_knows(const char *type)
     return likeness_of(type) != NULL;
 }
 
-bool sbp_audit_has_one_shape(const char *type)
-{
-    return strcmp(type, "add_n") == 0 || fnmatch("*_update", type, 0) == 0;
-}
-
 bool sbp_has_empty_shard(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_layout *layout)
 {
     sbp_shard last = sbp_shard_of(shape, mesh, layout, sbp_mesh_devices(mesh) - 1);
