@@ -1,21 +1,24 @@
 #include "cli/cli.h"
 
-#include <errno.h>
 #include <libgen.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
-const char *cli_value(const cli_args *args, const char *flag, int nth)
+static const char *nth_value(const cli_args *args, const char *flag, int nth)
 {
     for (int i = 0; i < args->count; i++)
         if (strcmp(args->given[i].flag, flag) == 0 && nth-- == 0)
             return args->given[i].value;
     return NULL;
+}
+
+const char *cli_value(const cli_args *args, const char *flag)
+{
+    return nth_value(args, flag, 0);
 }
 
 sbp_status cli_fail(sbp_error *err, sbp_status status, const char *format, ...)
@@ -33,20 +36,26 @@ bool cli_close_memory(FILE *memory, char *const *text)
     return memory && fclose(memory) == 0 && is_whole && *text;
 }
 
+sbp_status cli_flush(sbp_error *err)
+{
+    return fflush(stdout) == 0 && !ferror(stdout)
+               ? SBP_OK
+               : cli_fail(err, SBP_ERR_IO, "cannot write: %s", strerror(errno));
+}
+
 sbp_format cli_format(const cli_args *args)
 {
-    return cli_value(args, "--json", 0) ? SBP_FORMAT_JSON : SBP_FORMAT_TEXT;
+    return cli_value(args, "--json") ? SBP_FORMAT_JSON : SBP_FORMAT_TEXT;
 }
 
 sbp_status cli_read_shapes(sbp_shape *out, int *count, int most, const cli_args *args,
                            sbp_error *err)
 {
-    sbp_status status = SBP_OK;
-    if (cli_value(args, "--shape", most))
-        return cli_fail(err, SBP_ERR_INPUT, "no op has more than %d inputs", most);
-    for (*count = 0; status == SBP_OK && cli_value(args, "--shape", *count); ++*count)
-        status = sbp_shape_parse(&out[*count], cli_value(args, "--shape", *count), err);
-    return status;
+    if (nth_value(args, "--shape", most))
+        return CLI_BAD_INPUT(err, "no op has more than %d inputs", most);
+    for (*count = 0; nth_value(args, "--shape", *count); ++*count)
+        CLI_TRY(sbp_shape_parse(&out[*count], nth_value(args, "--shape", *count), err));
+    return SBP_OK;
 }
 
 static sbp_status apply(sbp_config *config, const char *flag, const char *assignment,
@@ -57,11 +66,11 @@ static sbp_status apply(sbp_config *config, const char *flag, const char *assign
         return SBP_OK;
     const char *equals = strchr(assignment, '=');
     if (!equals || equals == assignment)
-        return cli_fail(err, SBP_ERR_INPUT, "%s %s: write it as %s", flag, assignment,
-                        pin ? "--pin '*.q.weight=(B, S(0))'" : "--set parallel.mesh=4x2");
+        return CLI_BAD_INPUT(err, "%s %s: write it as %s", flag, assignment,
+                             pin ? "--pin '*.q.weight=(B, S(0))'" : "--set parallel.mesh=4x2");
     char *key = strndup(assignment, (size_t)(equals - assignment));
     if (!key)
-        return cli_fail(err, SBP_ERR_NOMEM, "out of memory");
+        return CLI_OUT_OF_MEMORY(err);
     sbp_status status = (pin ? sbp_config_pin : sbp_config_set)(config, key, equals + 1, err);
     free(key);
     return status;
@@ -90,8 +99,7 @@ sbp_status cli_check_spared(const char *plan, const char *flag, const char *path
     struct stat out;
     return plan && path && stat(plan, &in) == 0 && stat(path, &out) == 0 &&
                    in.st_dev == out.st_dev && in.st_ino == out.st_ino
-               ? cli_fail(err, SBP_ERR_INPUT, "%s %s would replace the plan; name another file",
-                          flag, path)
+               ? CLI_BAD_INPUT(err, "%s %s would replace the plan; name another file", flag, path)
                : SBP_OK;
 }
 
@@ -116,16 +124,16 @@ static sbp_status check_outputs(const sbp_config *config, const cli_args *args, 
     static const char *const flags[] = {"-o", "--html", "--dump-problem", "--metrics", "--trace"};
     char place[sizeof flags / sizeof *flags][2 * PATH_MAX];
     for (size_t i = 0; i < sizeof flags / sizeof *flags; i++) {
-        const char *path = cli_value(args, flags[i], 0);
-        if (path && strcmp(path, "-") != 0 &&
-            (sbp_config_check_output(config, path, err) != SBP_OK ||
-             cli_check_spared(cli_value(args, "--plan", 0), flags[i], path, err) != SBP_OK))
-            return err->status;
+        const char *path = cli_value(args, flags[i]);
+        if (path && strcmp(path, "-") != 0) {
+            CLI_TRY(sbp_config_check_output(config, path, err));
+            CLI_TRY(cli_check_spared(cli_value(args, "--plan"), flags[i], path, err));
+        }
         find_place(place[i], path);
         for (size_t k = 0; k < i && *place[i]; k++)
             if (strcmp(place[k], place[i]) == 0)
-                return cli_fail(err, SBP_ERR_INPUT, "%s and %s both write %s; name another file",
-                                flags[k], flags[i], path);
+                return CLI_BAD_INPUT(err, "%s and %s both write %s; name another file", flags[k],
+                                     flags[i], path);
     }
     return SBP_OK;
 }
@@ -133,13 +141,12 @@ static sbp_status check_outputs(const sbp_config *config, const cli_args *args, 
 sbp_status cli_load_config(sbp_config **out, const cli_args *args, sbp_error *err)
 {
     static double last_s;
-    sbp_status status = sbp_config_create(out, args->operand[0], err);
+    CLI_TRY(sbp_config_create(out, args->operand[0], err));
     last_s = cli_seconds();
-    if (status == SBP_OK)
-        sbp_config_watch(*out, show_progress, &last_s);
-    for (int i = 0; i < args->count && status == SBP_OK; i++)
-        status = apply(*out, args->given[i].flag, args->given[i].value, err);
-    return status == SBP_OK ? check_outputs(*out, args, err) : status;
+    sbp_config_watch(*out, show_progress, &last_s);
+    for (int i = 0; i < args->count; i++)
+        CLI_TRY(apply(*out, args->given[i].flag, args->given[i].value, err));
+    return check_outputs(*out, args, err);
 }
 
 int cli_exit_status(sbp_status status)
@@ -217,7 +224,7 @@ sbp_status cli_check_writable(const char *path, sbp_error *err)
         snprintf(target, sizeof target, "%s", path);
     errno = EISDIR;
     if (is_special ? S_ISDIR(about.st_mode) : access(dirname(target), W_OK | X_OK) != 0)
-        return cli_fail(err, SBP_ERR_INPUT, "cannot write %s: %s", path, strerror(errno));
+        return CLI_CANNOT_WRITE(err, SBP_ERR_INPUT, path);
     return SBP_OK;
 }
 
@@ -236,19 +243,17 @@ sbp_status cli_save(const char *path, cli_writer *writer, const void *content, s
     snprintf(partial, sizeof partial, "%s.%ld.tmp", target, (long)getpid());
     FILE *file = fopen(direct ? path : partial, direct ? "w" : "wx");
     if (!file)
-        return cli_fail(err, SBP_ERR_INPUT, "cannot write %s: %s", path, strerror(errno));
+        return CLI_CANNOT_WRITE(err, SBP_ERR_INPUT, path);
     if (exists && !direct)
         fchmod(fileno(file), about.st_mode);
     sbp_status status = writer(file, content, err);
     bool failed = status == SBP_ERR_IO || (!direct && fsync(fileno(file)) != 0);
     int cause = errno;
-    if (fclose(file) != 0 ||
-        (status == SBP_OK && !failed && !direct && rename(partial, target) != 0)) {
-        cause = failed ? cause : errno;
-        failed = true;
-    }
+    bool is_closed = fclose(file) == 0;
     if (failed)
-        status = cli_fail(err, SBP_ERR_IO, "cannot write %s: %s", path, strerror(cause));
+        errno = cause;
+    if (failed || !is_closed || (status == SBP_OK && !direct && rename(partial, target) != 0))
+        status = CLI_CANNOT_WRITE(err, SBP_ERR_IO, path);
     if (status != SBP_OK && !direct)
         remove(partial);
     return status;

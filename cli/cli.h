@@ -2,7 +2,9 @@
 #ifndef SBP_CLI_CLI_H
 #define SBP_CLI_CLI_H
 
+#include <errno.h>
 #include <stdbool.h>
+#include <string.h>
 
 #include "sbp/diagnose.h"
 
@@ -16,11 +18,16 @@ typedef struct {
     bool repeats;
 } cli_option;
 
+// clang-format off
+#define CLI_SWITCH(name, text) {.flag = (name), .help = (text)}
+#define CLI_OPTION(name, takes, text) {.flag = (name), .value = (takes), .help = (text)}
+#define CLI_REPEATED(name, takes, text) \
+    {.flag = (name), .value = (takes), .help = (text), .repeats = true}
+// clang-format on
+
 #define CLI_CONFIG_OPTIONS                                                                         \
-    {"--set", "KEY=VALUE", "override a config key with a YAML value", true},                       \
-    {                                                                                              \
-        "--pin", "GLOB=LAYOUT", "fix the layout of the tensors that match", true                   \
-    }
+    CLI_REPEATED("--set", "KEY=VALUE", "override a config key with a YAML value"),                 \
+        CLI_REPEATED("--pin", "GLOB=LAYOUT", "fix the layout of the tensors that match")
 
 typedef struct cli_args cli_args;
 
@@ -49,8 +56,8 @@ struct cli_args {
     const sbp_error *refusal; /* if they could not be read */
 };
 
-/* The value of the flag's `nth` use; "" for a flag without a value; NULL if it was not given. */
-const char *cli_value(const cli_args *args, const char *flag, int nth);
+/* "" for a flag that takes no value; NULL if it was not given. */
+const char *cli_value(const cli_args *args, const char *flag);
 
 sbp_format cli_format(const cli_args *args); /* by --json */
 
@@ -67,10 +74,22 @@ sbp_status cli_load_config(sbp_config **out, const cli_args *args, sbp_error *er
 __attribute__((format(printf, 3, 4))) sbp_status cli_fail(sbp_error *err, sbp_status status,
                                                           const char *format, ...);
 
+#define CLI_BAD_INPUT(err, ...) cli_fail(err, SBP_ERR_INPUT, __VA_ARGS__)
+#define CLI_OUT_OF_MEMORY(err) cli_fail(err, SBP_ERR_NOMEM, "out of memory")
+#define CLI_CANNOT_WRITE(err, status, path)                                                        \
+    cli_fail(err, status, "cannot write %s: %s", path, strerror(errno))
+
+#define CLI_TRY(call)                                                                              \
+    do {                                                                                           \
+        sbp_status tried_ = (call);                                                                \
+        if (tried_ != SBP_OK)                                                                      \
+            return tried_;                                                                         \
+    } while (0)
+
 int cli_exit_status(sbp_status status);
-int cli_finish(sbp_status status,
-               const sbp_error *err); /* prints a failure, and gives the exit status */
+int cli_finish(sbp_status status, const sbp_error *err); /* the same, and prints a failure */
 void cli_print_warnings(const char *lines);
+sbp_status cli_flush(sbp_error *err); /* standard output */
 
 /* Plans the config and hands the plan to `use`; without one, prints the findings. Gives the exit
  * status. */
@@ -91,8 +110,7 @@ bool cli_close_memory(FILE *memory, char *const *text);
 
 typedef sbp_status cli_writer(FILE *out, const void *content, sbp_error *err);
 
-/* Writes to `path`, or standard output for "-". A file is replaced only once all of it is written.
- */
+/* Writes to `path`, or standard output for "-". A file is replaced only once it is whole. */
 sbp_status cli_save(const char *path, cli_writer *writer, const void *content, sbp_error *err);
 
 #endif

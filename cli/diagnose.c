@@ -8,23 +8,23 @@ static sbp_status diagnose(sbp_findings **out, const cli_args *args, sbp_error *
     sbp_shape to;
     sbp_mesh mesh;
     sbp_dtype dtype;
-    const char *mesh_text = cli_value(args, "--mesh", 0);
-    const char *to_text = cli_value(args, "--to", 0);
-    const char *dtype_text = cli_value(args, "--dtype", 0);
+    const char *mesh_text = cli_value(args, "--mesh");
+    const char *to_text = cli_value(args, "--to");
+    const char *dtype_text = cli_value(args, "--dtype");
     sbp_diagnose_options options = SBP_DIAGNOSE_OPTIONS_INIT;
-    options.op = cli_value(args, "--op", 0);
+    options.op = cli_value(args, "--op");
     options.inputs = inputs;
     options.mesh = mesh_text ? &mesh : NULL;
     options.to = to_text ? &to : NULL;
     options.dtype = dtype_text ? &dtype : NULL;
-    sbp_status status = cli_read_shapes(inputs, &options.input_count, MOST_SHAPES, args, err);
-    if (status == SBP_OK && mesh_text)
-        status = sbp_mesh_parse(&mesh, mesh_text, err);
-    if (status == SBP_OK && to_text)
-        status = sbp_shape_parse(&to, to_text, err);
-    if (status == SBP_OK && dtype_text)
-        status = sbp_dtype_parse(&dtype, dtype_text, err);
-    return status == SBP_OK ? sbp_diagnose_log(out, args->operand[0], &options, err) : status;
+    CLI_TRY(cli_read_shapes(inputs, &options.input_count, MOST_SHAPES, args, err));
+    if (mesh_text)
+        CLI_TRY(sbp_mesh_parse(&mesh, mesh_text, err));
+    if (to_text)
+        CLI_TRY(sbp_shape_parse(&to, to_text, err));
+    if (dtype_text)
+        CLI_TRY(sbp_dtype_parse(&dtype, dtype_text, err));
+    return sbp_diagnose_log(out, args->operand[0], &options, err);
 }
 
 static int run(const cli_args *args)
@@ -41,28 +41,24 @@ static int run(const cli_args *args)
     return matters ? CLI_NO : cli_finish(status, &err);
 }
 
+static const cli_option option_rows[] = {
+    CLI_OPTION("--op", "NAME", "only ops whose names hold or match this; else the ops' type"),
+    CLI_OPTION("--mesh", "MESH", "such as 4x2"),
+    CLI_REPEATED("--shape", "SHAPE", "the next input's shape, in the message's order"),
+    CLI_OPTION("--to", "SHAPE", "the output's shape, for a reshape"),
+    CLI_OPTION("--dtype", "TYPE", "for counting bytes; fp32 by default"),
+    CLI_SWITCH("--json", "print JSON"),
+    {0}};
+
 const cli_command cli_diagnose = {
     .name = "diagnose",
     .operand = {"LOG"},
     .summary = "Explain \"can't find available sbp signature\" and its kin in a OneFlow log.",
     .examples =
-        "LOG is a file of any size, or - for standard input. The flags supply what it leaves "
-        "out.\n\n"
+        "LOG is a file of any size, or - for standard input. The flags supply what it "
+        "leaves out.\n\n"
         "  sbp diagnose train.log\n"
         "  sbp diagnose train.log --op reshape-29 --to 64,512,12,192\n"
         "  zcat train.log.gz | sbp diagnose - --mesh 4x2 --shape 512,1000 --shape 512,768\n",
-    .options =
-        (const cli_option[]){
-            {.flag = "--op",
-             .value = "NAME",
-             .help = "only ops whose names hold or match this; else the ops' type"},
-            {.flag = "--mesh", .value = "MESH", .help = "such as 4x2"},
-            {.flag = "--shape",
-             .value = "SHAPE",
-             .help = "the next input's shape, in the message's order",
-             .repeats = true},
-            {.flag = "--to", .value = "SHAPE", .help = "the output's shape, for a reshape"},
-            {.flag = "--dtype", .value = "TYPE", .help = "for counting bytes; fp32 by default"},
-            {.flag = "--json", .help = "print JSON"},
-            {0}},
+    .options = option_rows,
     .run = run};

@@ -1,5 +1,3 @@
-#include <string.h>
-
 #include "cli/cli.h"
 #include "sbp/saved.h"
 
@@ -9,7 +7,7 @@ static int run(const cli_args *args)
     sbp_error err;
     sbp_status status = SBP_OK;
     if (strcmp(args->operand[0], "-") == 0 && strcmp(args->operand[1], "-") == 0)
-        status = cli_fail(&err, SBP_ERR_INPUT, "only one plan can come from standard input");
+        status = CLI_BAD_INPUT(&err, "only one plan can come from standard input");
     for (int i = 0; i < 2 && status == SBP_OK; i++)
         status = sbp_saved_plan_create(&plan[i], args->operand[i], NULL, &err);
     if (status == SBP_OK)
@@ -19,16 +17,16 @@ static int run(const cli_args *args)
     return cli_finish(status, &err);
 }
 
+static const cli_option option_rows[] = {
+    CLI_SWITCH("--json", "print JSON, with an entry for each name"), {0}};
+
 const cli_command cli_diff = {
     .name = "diff",
     .operand = {"BEFORE", "AFTER"},
     .summary = "Show which layouts changed between two plans, and what each change costs.",
     .examples = "Both are files from `sbp plan -o`, and one may be - for standard input.\n\n"
                 "  sbp diff before.json after.json\n"
-                "  sbp plan configs/mt5_2x4.yaml --pin 'lm_head.weight=(B, S(0))' --json | sbp "
-                "diff plan.json "
-                "-\n",
-    .options =
-        (const cli_option[]){{.flag = "--json", .help = "print JSON, with an entry for each name"},
-                             {0}},
+                "  sbp plan configs/mt5_2x4.yaml --pin 'lm_head.weight=(B, S(0))' --json | "
+                "sbp diff plan.json -\n",
+    .options = option_rows,
     .run = run};

@@ -4,7 +4,7 @@ static sbp_status explain(const sbp_plan *plan, const cli_args *args, sbp_error 
 {
     cli_print_warnings(sbp_plan_warnings(plan));
     return sbp_plan_explain(stdout, plan, args->operand[1],
-                            cli_value(args, "--all", 0) ? SBP_EXPLAIN_ALL : SBP_EXPLAIN_BEST,
+                            cli_value(args, "--all") ? SBP_EXPLAIN_ALL : SBP_EXPLAIN_BEST,
                             cli_format(args), err);
 }
 
@@ -12,6 +12,12 @@ static int run(const cli_args *args)
 {
     return cli_run_on_plan(args, explain);
 }
+
+static const cli_option option_rows[] = {
+    CLI_CONFIG_OPTIONS,
+    CLI_SWITCH("--all", "plan again for every candidate, and list all"),
+    CLI_SWITCH("--json", "print JSON"),
+    {0}};
 
 const cli_command cli_explain = {
     .name = "explain",
@@ -21,9 +27,5 @@ const cli_command cli_explain = {
         "NAME is a name from `sbp plan --json`, or an ending or a glob that matches one.\n\n"
         "  sbp explain configs/mt5_2x4.yaml lm_head\n"
         "  sbp explain configs/mt5_2x4.yaml shared.weight --set parallel.strategy=megatron\n",
-    .options = (const cli_option[]){CLI_CONFIG_OPTIONS,
-                                    {.flag = "--all",
-                                     .help = "plan again for every candidate, and list all"},
-                                    {.flag = "--json", .help = "print JSON"},
-                                    {0}},
+    .options = option_rows,
     .run = run};

@@ -1,9 +1,7 @@
 /* Finds the subcommand, and reads its flags. */
-#include <errno.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "cli/ranks.h"
@@ -66,15 +64,14 @@ static sbp_status read_flag(cli_args *args, const cli_command *command, char **a
            (strlen(option->flag) != length || strncmp(option->flag, word, length) != 0))
         option++;
     if (!option->flag)
-        return cli_fail(err, SBP_ERR_INPUT, "%s has no flag %.*s", command->name, (int)length,
-                        word);
-    if (!option->repeats && cli_value(args, option->flag, 0))
-        return cli_fail(err, SBP_ERR_INPUT, "%s is given twice", option->flag);
+        return CLI_BAD_INPUT(err, "%s has no flag %.*s", command->name, (int)length, word);
+    if (!option->repeats && cli_value(args, option->flag))
+        return CLI_BAD_INPUT(err, "%s is given twice", option->flag);
     if (!option->value && word[length])
-        return cli_fail(err, SBP_ERR_INPUT, "%s takes no value", option->flag);
+        return CLI_BAD_INPUT(err, "%s takes no value", option->flag);
     const char *value = !option->value ? "" : word[length] ? word + length + 1 : argv[++*at];
     if (!value || (option->value && (!*value || strncmp(value, "--", 2) == 0)))
-        return cli_fail(err, SBP_ERR_INPUT, "%s needs a value: %s", option->flag, option->value);
+        return CLI_BAD_INPUT(err, "%s needs a value: %s", option->flag, option->value);
     args->given[args->count++] = (struct cli_given){option->flag, value};
     return SBP_OK;
 }
@@ -85,21 +82,20 @@ static sbp_status read_args(cli_args *args, const cli_command *command, int argc
     int count = 0;
     for (int at = 2; at < argc; at++) {
         if (argv[at][0] == '-' && argv[at][1]) {
-            if (read_flag(args, command, argv, &at, err) != SBP_OK)
-                return err->status;
+            CLI_TRY(read_flag(args, command, argv, &at, err));
         } else if (!command->operand[0]) {
-            return cli_fail(err, SBP_ERR_INPUT, "%s takes only flags, and \"%s\" is none",
-                            command->name, argv[at]);
+            return CLI_BAD_INPUT(err, "%s takes only flags, and \"%s\" is none", command->name,
+                                 argv[at]);
         } else if (count == CLI_MOST_OPERANDS || !command->operand[count]) {
-            return cli_fail(err, SBP_ERR_INPUT, "%s takes one %s, and \"%s\" would be a second",
-                            command->name, command->operand[count - 1], argv[at]);
+            return CLI_BAD_INPUT(err, "%s takes one %s, and \"%s\" would be a second",
+                                 command->name, command->operand[count - 1], argv[at]);
         } else {
             args->operand[count++] = argv[at];
         }
     }
     return count == CLI_MOST_OPERANDS || !command->operand[count]
                ? SBP_OK
-               : cli_fail(err, SBP_ERR_INPUT, "%s is missing", command->operand[count]);
+               : CLI_BAD_INPUT(err, "%s is missing", command->operand[count]);
 }
 
 /* Under mpirun the ranks meet even after a bad flag, so that one of them reports it. */
@@ -111,9 +107,7 @@ static bool is_launched(const cli_command *command)
 static int finish_printing(void)
 {
     sbp_error err;
-    return fflush(stdout) == 0 && !ferror(stdout)
-               ? CLI_DONE
-               : cli_finish(cli_fail(&err, SBP_ERR_IO, "cannot write: %s", strerror(errno)), &err);
+    return cli_finish(cli_flush(&err), &err);
 }
 
 static int run(const cli_command *command, int argc, char **argv)
@@ -126,10 +120,10 @@ static int run(const cli_command *command, int argc, char **argv)
     sbp_error err;
     cli_args args = {.command = command->name, .given = calloc((size_t)argc, sizeof *args.given)};
     if (!args.given)
-        return cli_finish(cli_fail(&err, SBP_ERR_NOMEM, "out of memory"), &err);
+        return cli_finish(CLI_OUT_OF_MEMORY(&err), &err);
     sbp_error cause;
     if (read_args(&args, command, argc, argv, &cause) != SBP_OK) {
-        cli_fail(&err, SBP_ERR_INPUT, "%.900s; see sbp %s --help", cause.message, command->name);
+        CLI_BAD_INPUT(&err, "%.900s; see sbp %s --help", cause.message, command->name);
         args.refusal = &err;
     }
     int status = !args.refusal          ? command->run(&args)

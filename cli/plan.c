@@ -1,5 +1,3 @@
-#include <string.h>
-
 #include "cli/cli.h"
 
 static sbp_status write_json(FILE *out, const void *plan, sbp_error *err)
@@ -27,16 +25,14 @@ enum { OUTPUTS = sizeof outputs / sizeof *outputs };
 static sbp_status check_outputs(const cli_args *args, sbp_error *err)
 {
     for (int i = 0; i < OUTPUTS; i++) {
-        const char *path = cli_value(args, outputs[i].flag, 0);
+        const char *path = cli_value(args, outputs[i].flag);
         for (int k = 0; k < i && path; k++) {
-            const char *other = cli_value(args, outputs[k].flag, 0);
+            const char *other = cli_value(args, outputs[k].flag);
             if (other && strcmp(path, other) == 0)
-                return cli_fail(err, SBP_ERR_INPUT,
-                                "%s and %s both name %s; give each its own file", outputs[k].flag,
-                                outputs[i].flag, path);
+                return CLI_BAD_INPUT(err, "%s and %s both name %s; give each its own file",
+                                     outputs[k].flag, outputs[i].flag, path);
         }
-        if (cli_check_writable(path, err) != SBP_OK)
-            return err->status;
+        CLI_TRY(cli_check_writable(path, err));
     }
     return SBP_OK;
 }
@@ -46,9 +42,9 @@ static sbp_status show(const sbp_plan *plan, const cli_args *args, sbp_error *er
     bool has_printed = false;
     cli_print_warnings(sbp_plan_warnings(plan));
     for (int i = 0; i < OUTPUTS; i++) {
-        const char *path = cli_value(args, outputs[i].flag, 0);
-        if (path && cli_save(path, outputs[i].writer, plan, err) != SBP_OK)
-            return err->status;
+        const char *path = cli_value(args, outputs[i].flag);
+        if (path)
+            CLI_TRY(cli_save(path, outputs[i].writer, plan, err));
         has_printed |= path && cli_standard_stream(path) == stdout;
     }
     return has_printed ? SBP_OK : sbp_plan_write(stdout, plan, cli_format(args), err);
@@ -61,6 +57,14 @@ static int run(const cli_args *args)
     return status == SBP_OK ? cli_run_on_plan(args, show) : cli_finish(status, &err);
 }
 
+static const cli_option option_rows[] = {
+    CLI_CONFIG_OPTIONS,
+    CLI_OPTION("-o", "PLAN.json", "save the plan, for sbp train, diff and export"),
+    CLI_OPTION("--html", "FILE", "save a page that shows the plan, and works offline"),
+    CLI_OPTION("--dump-problem", "FILE", "save what the solver solved, as IOPDDL JSON"),
+    CLI_SWITCH("--json", "print the plan file instead of the summary"),
+    {0}};
+
 const cli_command cli_plan = {
     .name = "plan",
     .operand = {"CONFIG"},
@@ -69,24 +73,11 @@ const cli_command cli_plan = {
         "CONFIG is a YAML file, a LiBai config.yaml, a Hugging Face config.json or folder, a\n"
         "model file (.onnx, .pbtxt, .xml), or - for standard input.\n\n"
         "  sbp plan configs/mt5_2x4.yaml -o plan.json --html plan.html\n"
-        "  sbp plan configs/mt5_2x4.yaml --set parallel.strategy=megatron --pin "
-        "'lm_head.weight=(B, "
-        "B)'\n"
+        "  sbp plan configs/mt5_2x4.yaml --set parallel.strategy=megatron "
+        "--pin 'lm_head.weight=(B, B)'\n"
         "  sbp plan config.json --set cluster.device=h100 --set cluster.nodes=8 \\\n"
         "      --set train.global_batch=512   # searches the mesh, pipeline and micro-batches\n"
-        "  sbp plan model.onnx --set 'model.inputs={input_ids: [8, 128]}' --set "
-        "cluster.device=h100\n",
-    .options = (const cli_option[]){CLI_CONFIG_OPTIONS,
-                                    {.flag = "-o",
-                                     .value = "PLAN.json",
-                                     .help = "save the plan, for sbp train, diff and export"},
-                                    {.flag = "--html",
-                                     .value = "FILE",
-                                     .help = "save a page that shows the plan, and works offline"},
-                                    {.flag = "--dump-problem",
-                                     .value = "FILE",
-                                     .help = "save what the solver solved, as IOPDDL JSON"},
-                                    {.flag = "--json",
-                                     .help = "print the plan file instead of the summary"},
-                                    {0}},
+        "  sbp plan model.onnx --set 'model.inputs={input_ids: [8, 128]}' "
+        "--set cluster.device=h100\n",
+    .options = option_rows,
     .run = run};

@@ -2,7 +2,6 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 #include <strings.h>
 
 #include "cli/watchdog.h"
@@ -13,8 +12,8 @@ enum { USUAL_TIMEOUT_S = 600, TRANSPORTS_GRACE_S = 10 };
 
 static sbp_status read_options(sbp_comm_options *options, const cli_args *args, sbp_error *err)
 {
-    const char *name = cli_value(args, "--transport", 0);
-    const char *timeout = cli_value(args, "--timeout", 0);
+    const char *name = cli_value(args, "--transport");
+    const char *timeout = cli_value(args, "--timeout");
     char *end = NULL;
     double timeout_s = timeout ? strtod(timeout, &end) : USUAL_TIMEOUT_S;
     if (args->refusal)
@@ -22,10 +21,10 @@ static sbp_status read_options(sbp_comm_options *options, const cli_args *args, 
     if (name && strcasecmp(name, "nccl") == 0)
         options->transport = SBP_TRANSPORT_NCCL;
     else if (name && strcasecmp(name, "mpi") != 0)
-        return cli_fail(err, SBP_ERR_INPUT, "there is no transport \"%s\"; use mpi or nccl", name);
+        return CLI_BAD_INPUT(err, "there is no transport \"%s\"; use mpi or nccl", name);
     if (timeout && (*end || !(timeout_s >= 0)))
-        return cli_fail(err, SBP_ERR_INPUT,
-                        "--timeout %s: give a number of seconds, or 0 for no limit", timeout);
+        return CLI_BAD_INPUT(err, "--timeout %s: give a number of seconds, or 0 for no limit",
+                             timeout);
     options->heartbeat = cli_watchdog_feed;
     options->timeout_s = timeout_s > 0 ? timeout_s + TRANSPORTS_GRACE_S : INFINITY;
     return timeout_s > 0 ? cli_watchdog_start(timeout_s, err) : SBP_OK;
@@ -39,9 +38,8 @@ static sbp_status agree_to_start(const cli_ranks *ranks, const cli_args *args, s
     snprintf(first, sizeof first, "%s", args->command);
     MPI_Bcast(first, sizeof first, MPI_CHAR, 0, MPI_COMM_WORLD);
     if (status == SBP_OK && strcmp(first, args->command) != 0)
-        status = cli_fail(err, SBP_ERR_INPUT,
-                          "rank %d runs sbp %s, and rank 0 sbp %s; start all ranks alike",
-                          ranks->rank, args->command, first);
+        status = CLI_BAD_INPUT(err, "rank %d runs sbp %s, and rank 0 sbp %s; start all ranks alike",
+                               ranks->rank, args->command, first);
     int failed = status == SBP_OK ? ranks->ranks : ranks->rank;
     MPI_Allreduce(MPI_IN_PLACE, &failed, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
     if (failed == ranks->ranks)
@@ -54,7 +52,7 @@ int cli_run_on_ranks(const cli_args *args, cli_job *job)
 {
     sbp_comm_options options = SBP_COMM_OPTIONS_INIT;
     cli_ranks ranks = {.options = &options};
-    sbp_error err = {SBP_OK, ""};
+    sbp_error err = {0};
     int provided = 0;
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0); /* without mpirun, start no daemon */
     sbp_status status = read_options(&options, args, &err);

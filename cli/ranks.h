@@ -5,15 +5,10 @@
 #include "cli/cli.h"
 
 #define CLI_TRANSPORT_OPTION                                                                       \
-    {                                                                                              \
-        "--transport", "mpi|nccl", "mpi moves host memory, and nccl a GPU's", false                \
-    }
-
+    CLI_OPTION("--transport", "mpi|nccl", "mpi moves host memory, and nccl a GPU's")
 #define CLI_TIMEOUT_OPTION                                                                         \
-    {                                                                                              \
-        "--timeout", "SECONDS", "end the job after so long without progress; 600, or 0 for never", \
-            false                                                                                  \
-    }
+    CLI_OPTION("--timeout", "SECONDS",                                                             \
+               "end the job after so long without progress; 600, or 0 for never")
 
 typedef struct cli_ranks cli_ranks;
 

@@ -1,33 +1,28 @@
 #include "cli/watchdog.h"
 
-#include <errno.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { TICKS_A_SECOND = 10, STAGGER_S = 3 };
+enum { TICKS_PER_SECOND = 10, STAGGER_S = 3 };
 
 static atomic_bool is_fed;
 static atomic_int own_rank = -1; /* while MPI starts */
 static double limit_s;
 
-/* It counts its own ticks and reads no clock, so a job that is suspended as a whole loses no time.
- */
+/* It counts its own ticks and reads no clock, so a suspended job loses no time. */
 static void *watch(void *unused)
 {
     char message[256];
     int rank = 0;
     (void)unused;
-    for (double ticks = 0; ticks < (limit_s + STAGGER_S * (rank > 2   ? 2
-                                                           : rank > 0 ? rank
-                                                                      : 0)) *
-                                       TICKS_A_SECOND;) {
-        nanosleep(&(struct timespec){.tv_nsec = 1000000000 / TICKS_A_SECOND}, NULL);
+    for (double ticks = 0, wait_s = limit_s; ticks < wait_s * TICKS_PER_SECOND;) {
+        nanosleep(&(struct timespec){.tv_nsec = 1000000000 / TICKS_PER_SECOND}, NULL);
         ticks = atomic_exchange(&is_fed, false) ? 0 : ticks + 1;
         rank = own_rank;
+        wait_s = limit_s + STAGGER_S * ((rank >= 1) + (rank >= 2));
     }
     static const char advice[] = "If that is expected, raise --timeout";
     int size = rank < 0 ? snprintf(message, sizeof message,
