@@ -15,9 +15,8 @@ static sbp_status agree_on(MPI_Comm world, sbp_status status, uint64_t digest, c
     MPI_Comm_rank(world, &rank);
     int64_t least[] = {status == SBP_OK ? INT_MAX : rank, (int64_t)(digest % INT64_MAX),
                        -(int64_t)(digest % INT64_MAX)};
-    SBP_TRY(sbp_mpi_check(
-        MPI_Allreduce(MPI_IN_PLACE, least, SBP_COUNT(least), MPI_INT64_T, MPI_MIN, world),
-        "agreeing on a result", err));
+    SBP_TRY(sbp_mpi_reduce(least, SBP_COUNT(least), MPI_INT64_T, MPI_MIN, world,
+                           "agreeing on a result", err));
     int first = (int)least[0];
     if (first == INT_MAX)
         return least[1] == -least[2]
@@ -33,11 +32,6 @@ static sbp_status agree_on(MPI_Comm world, sbp_status status, uint64_t digest, c
     if (first > 0) /* rank 0 did not meet it, so it matters who did */
         return SBP_FAIL(err, shared.status, "rank %d: %s", first, shared.message);
     return SBP_FAIL(err, shared.status, "%s", shared.message);
-}
-
-static sbp_status agree(MPI_Comm world, sbp_status status, sbp_error *err)
-{
-    return agree_on(world, status, 0, "", err);
 }
 
 sbp_status sbp_comm_agree_on(sbp_comm *comm, sbp_status status, uint64_t digest, const char *what,
@@ -81,8 +75,7 @@ static sbp_status survey(sbp_comm *comm, int *local_rank, MPI_Comm ranks, sbp_er
     MPI_Bcast(&first, 1, MPI_INT, 0, machine);
     MPI_Comm_free(&machine);
     int most[3] = {comm->neighbours, -comm->neighbours, first + *local_rank != comm->rank};
-    SBP_TRY(sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, most, 3, MPI_INT, MPI_MAX, comm->world),
-                          "counting machines", err));
+    SBP_TRY(sbp_mpi_reduce(most, 3, MPI_INT, MPI_MAX, comm->world, "counting machines", err));
     comm->nodes = most[0] == -most[1] && !most[2] ? comm->ranks / comm->neighbours : 1;
     return SBP_OK;
 }
@@ -127,9 +120,8 @@ static sbp_status any_has_gpu(int *found, sbp_comm *comm, sbp_error *err)
 {
     sbp_status status;
     SBP_GUARD(status, comm->arena, err, look_for_gpu(found, comm));
-    SBP_TRY(agree(comm->world, status, err));
-    return sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, found, 1, MPI_INT, MPI_MAX, comm->world),
-                         "looking for GPUs", err);
+    SBP_TRY(sbp_comm_agree(comm, status, err));
+    return sbp_mpi_reduce(found, 1, MPI_INT, MPI_MAX, comm->world, "looking for GPUs", err);
 }
 
 static sbp_status join(sbp_comm *comm, MPI_Comm ranks, const sbp_comm_options *options,
@@ -137,16 +129,16 @@ static sbp_status join(sbp_comm *comm, MPI_Comm ranks, const sbp_comm_options *o
 {
     int local_rank = 0;
     const sbp_gpu_module *module = NULL;
-    comm->heartbeat = options ? options->heartbeat : NULL;
-    comm->context = options ? options->context : NULL;
+    comm->heartbeat = options->heartbeat;
+    comm->context = options->context;
     SBP_TRY(survey(comm, &local_rank, ranks, err));
-    int uses_gpus = options && options->transport == SBP_TRANSPORT_NCCL;
-    if (options && options->transport == SBP_TRANSPORT_AUTO)
+    int uses_gpus = options->transport == SBP_TRANSPORT_NCCL;
+    if (options->transport == SBP_TRANSPORT_AUTO)
         SBP_TRY(any_has_gpu(&uses_gpus, comm, err));
-    if (!uses_gpus || !options)
+    if (!uses_gpus)
         return SBP_OK;
-    SBP_TRY(agree(comm->world, open_gpu(&module, comm, options, number_on_machine(local_rank), err),
-                  err));
+    SBP_TRY(sbp_comm_agree(
+        comm, open_gpu(&module, comm, options, number_on_machine(local_rank), err), err));
     return module ? module->join(comm->transport, comm->world, err) : SBP_ERR_COMM;
 }
 
@@ -179,6 +171,7 @@ static sbp_status check_launcher(sbp_error *err)
 sbp_status sbp_comm_create(sbp_comm **out, MPI_Comm ranks, const sbp_comm_options *options,
                            sbp_error *err)
 {
+    const sbp_comm_options chosen = options ? *options : (sbp_comm_options)SBP_COMM_OPTIONS_INIT;
     int started = 0;
     *out = NULL;
     MPI_Initialized(&started);
@@ -186,17 +179,14 @@ sbp_status sbp_comm_create(sbp_comm **out, MPI_Comm ranks, const sbp_comm_option
         return SBP_BAD_INPUT(err,
                              "call MPI_Init first, and pass a communicator that holds this rank");
     SBP_TRY(check_launcher(err));
-    if (options) {
-        SBP_TRY(sbp_version_check(options->version, "SBP_COMM_OPTIONS_INIT", err));
-        SBP_TRY(sbp_enum_check(options->transport, SBP_TRANSPORT_AUTO, "transport", err));
-    }
+    SBP_TRY(sbp_version_check(chosen.version, "SBP_COMM_OPTIONS_INIT", err));
+    SBP_TRY(sbp_enum_check(chosen.transport, SBP_TRANSPORT_AUTO, "transport", err));
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
     SBP_GUARD(status, arena, err, new_comm(out, arena));
-    status = agree_on(ranks, status, options ? options->transport : SBP_TRANSPORT_MPI, "transports",
-                      err);
+    status = agree_on(ranks, status, chosen.transport, "transports", err);
     if (status == SBP_OK && *out)
-        status = join(*out, ranks, options, err);
+        status = join(*out, ranks, &chosen, err);
     if (status != SBP_OK) {
         if (*out)
             sbp_comm_free(*out);
@@ -229,8 +219,7 @@ static void free_group(void *resource)
         MPI_Comm_free(&group->mpi);
 }
 
-/* The key is each rank's place, so it is the same on every rank, and however the groups were named.
- */
+/* The key is each rank's place, so it is the same on every rank, however the groups were named. */
 static sbp_status find_group(sbp_group **out, sbp_comm *comm, const sbp_placement *placement,
                              unsigned axes, bool is_background)
 {
@@ -278,8 +267,7 @@ sbp_status sbp_comm_wait(sbp_comm *comm, sbp_error *err)
     return comm->transport->wait ? comm->transport->wait(comm->transport, err) : SBP_OK;
 }
 
-/* A container or a batch scheduler may allow less than the machine has, on any level of cgroup v2.
- */
+/* A container or a scheduler may allow less than the machine has, on any level of cgroup v2. */
 static int64_t host_memory_bytes(void)
 {
     int64_t least = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
@@ -296,7 +284,8 @@ static int64_t host_memory_bytes(void)
         if (!(file = fopen(text, "re")))
             continue;
         int64_t limit = fgets(text, sizeof text, file) ? strtoll(text, NULL, 10) : 0;
-        least = limit > 0 ? sbp_min(least, limit) : least;
+        if (limit > 0)
+            least = sbp_min(least, limit);
         fclose(file);
     }
     return least;

@@ -35,8 +35,8 @@ sbp_status sbp_comm_agree_on(sbp_comm *comm, sbp_status status, uint64_t digest,
 sbp_status sbp_comm_group(sbp_group **out, sbp_comm *comm, const sbp_placement *placement,
                           unsigned axes, bool is_background, sbp_error *err);
 
-sbp_status sbp_comm_broadcast(sbp_comm *comm, void *host, size_t size_bytes,
-                              sbp_error *err); /* from rank 0 */
+/* From rank 0. */
+sbp_status sbp_comm_broadcast(sbp_comm *comm, void *host, size_t size_bytes, sbp_error *err);
 
 /* Until the device and the transport have done all that they were given. */
 sbp_status sbp_comm_wait(sbp_comm *comm, sbp_error *err);

@@ -24,7 +24,7 @@ typedef struct {
     int *count, *offset; /* of the pieces; NULL if together they are more than a part */
     char *receive;       /* between begin and end */
     const char *send;
-} prepared;
+} mpi_exchange;
 
 /* MPI has no 16-bit floats, and Open MPI 4.1's vector code saturates sums of bytes. */
 #define REDUCTION(name, type, formula)                                                             \
@@ -57,32 +57,23 @@ static void free_op(void *op)
     MPI_Op_free(op);
 }
 
-static sbp_status prepare_reduction(prepared *p, const sbp_exchange *x, sbp_arena *arena,
-                                    sbp_error *err)
-{
-    MPI_User_function *own = x->dtype == SBP_FP16   ? (x->takes_max ? max_fp16 : add_fp16)
-                             : x->dtype == SBP_BF16 ? (x->takes_max ? max_bf16 : add_bf16)
-                             : x->dtype == SBP_BYTES && !x->takes_max ? add_bytes
-                                                                      : NULL;
-    p->op = x->takes_max ? MPI_MAX : MPI_SUM;
-    if (!own)
-        return SBP_OK;
-    SBP_TRY(sbp_mpi_check(MPI_Op_create(own, 1, &p->op), "making a reduction", err));
-    sbp_arena_defer(arena, free_op, &p->op);
-    return SBP_OK;
-}
-
 static sbp_status prepare(sbp_exchange *x, sbp_arena *arena, sbp_error *err)
 {
-    const MPI_Datatype types[] = {
-        [SBP_FP32] = MPI_FLOAT,    [SBP_FP16] = MPI_UINT16_T, [SBP_BF16] = MPI_UINT16_T,
-        [SBP_INT32] = MPI_INT32_T, [SBP_INT64] = MPI_INT64_T, [SBP_BYTES] = MPI_UINT8_T};
+    const struct {
+        MPI_Datatype type;
+        MPI_User_function *own[2]; /* the sum and the maximum; NULL where MPI's will do */
+    } types[] = {[SBP_FP32] = {.type = MPI_FLOAT},
+                 [SBP_FP16] = {MPI_UINT16_T, {add_fp16, max_fp16}},
+                 [SBP_BF16] = {MPI_UINT16_T, {add_bf16, max_bf16}},
+                 [SBP_INT32] = {.type = MPI_INT32_T},
+                 [SBP_INT64] = {.type = MPI_INT64_T},
+                 [SBP_BYTES] = {MPI_UINT8_T, {add_bytes}}};
     int size = x->group->size;
     bool gathers = x->collective == SBP_ALL_GATHER;
     const sbp_pieces *pieces = gathers ? &x->receive : &x->send;
-    prepared *p = x->state = SBP_NEW(arena, prepared, 1);
+    mpi_exchange *p = x->state = SBP_NEW(arena, mpi_exchange, 1);
     p->element_bytes = sbp_dtype_bytes(x->dtype);
-    p->type = types[x->dtype];
+    p->type = types[x->dtype].type;
     p->even = sbp_pieces_are_even(pieces, size);
     if (pieces->offset[size - 1] + pieces->count[size - 1] <= PART) {
         p->count = SBP_NEW(arena, int, size);
@@ -99,11 +90,17 @@ static sbp_status prepare(sbp_exchange *x, sbp_arena *arena, sbp_error *err)
     for (int i = 0; i < size; i++)
         messages += 2 + (x->send.count[i] + x->receive.count[i]) * p->element_bytes / PART;
     p->requests = SBP_NEW(arena, MPI_Request, messages);
-    return reduces ? prepare_reduction(p, x, arena, err) : SBP_OK;
+    MPI_User_function *own = types[x->dtype].own[x->takes_max];
+    p->op = x->takes_max ? MPI_MAX : MPI_SUM;
+    if (reduces && own) {
+        SBP_TRY(sbp_mpi_check(MPI_Op_create(own, 1, &p->op), "making a reduction", err));
+        sbp_arena_defer(arena, free_op, &p->op);
+    }
+    return SBP_OK;
 }
 
 /* Each rank starts with its next neighbour, so that no rank is everyone's first. */
-static int post(prepared *p, const sbp_exchange *x, bool sends)
+static int post(mpi_exchange *p, const sbp_exchange *x, bool sends)
 {
     const sbp_group *group = x->group;
     const sbp_pieces *pieces = sends ? &x->send : &x->receive;
@@ -130,7 +127,7 @@ static sbp_status begin(sbp_transport *t, sbp_exchange *x, void *receive, const 
                         sbp_error *err)
 {
     (void)t;
-    prepared *p = x->state;
+    mpi_exchange *p = x->state;
     int own = x->group->index;
     p->receive = receive;
     p->send = send;
@@ -146,8 +143,8 @@ static sbp_status begin(sbp_transport *t, sbp_exchange *x, void *receive, const 
 }
 
 /* Reduces `count` elements from `offset` of send into the start of receive, on `root` or on all. */
-static int reduce_in_parts(const prepared *p, const sbp_group *group, int64_t offset, int64_t count,
-                           int root)
+static int reduce_in_parts(const mpi_exchange *p, const sbp_group *group, int64_t offset,
+                           int64_t count, int root)
 {
     int code = MPI_SUCCESS;
     for (int64_t done = 0; done < count && code == MPI_SUCCESS; done += REDUCED_PART) {
@@ -162,7 +159,7 @@ static int reduce_in_parts(const prepared *p, const sbp_group *group, int64_t of
     return code;
 }
 
-static int add_own_term(const prepared *p, const sbp_exchange *x)
+static int add_own_term(const mpi_exchange *p, const sbp_exchange *x)
 {
     int own = x->group->index;
     int code = MPI_SUCCESS;
@@ -173,7 +170,7 @@ static int add_own_term(const prepared *p, const sbp_exchange *x)
     return code;
 }
 
-static int finish(prepared *p, const sbp_exchange *x)
+static int finish(mpi_exchange *p, const sbp_exchange *x)
 {
     const sbp_group *group = x->group;
     if (p->by_messages) {

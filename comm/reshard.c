@@ -55,13 +55,6 @@ static sbp_status prepare(sbp_reshard **out, sbp_arena *arena, sbp_comm *comm,
     return sbp_comm_alloc(&r->scratch, comm, arena, buffers.scratch_bytes, err);
 }
 
-static sbp_status connect_all(sbp_reshard *reshard, sbp_error *err)
-{
-    for (int s = 0; s < reshard->steps; s++)
-        SBP_TRY(sbp_transfer_connect(reshard->transfer[s], err));
-    return SBP_OK;
-}
-
 sbp_status sbp_reshard_create(sbp_reshard **out, sbp_comm *comm, const sbp_route *route,
                               sbp_error *err)
 {
@@ -69,8 +62,8 @@ sbp_status sbp_reshard_create(sbp_reshard **out, sbp_comm *comm, const sbp_route
     sbp_status status;
     SBP_GUARD(status, arena, err, prepare(out, arena, comm, route, err));
     status = sbp_comm_agree_on(comm, status, sbp_route_digest(route), "routes", err);
-    if (status == SBP_OK)
-        status = connect_all(*out, err);
+    for (int s = 0; status == SBP_OK && s < (*out)->steps; s++)
+        status = sbp_transfer_connect((*out)->transfer[s], err);
     if (status != SBP_OK) {
         sbp_arena_free(arena);
         *out = NULL;
@@ -115,41 +108,33 @@ static sbp_status check_buffer(const sbp_reshard *r, const char *name, const voi
     return SBP_OK;
 }
 
-static sbp_status check_buffers(const sbp_reshard *r, const void *to, const void *from,
-                                sbp_error *err)
+sbp_status sbp_reshard_begin(sbp_reshard *r, void *to, const void *from, sbp_error *err)
 {
+    const sbp_device *device = r->comm->device;
+    sbp_transport *transport = r->comm->transport;
+    if (r->under_way)
+        return SBP_BAD_INPUT(err, "this reshard is under way; end it before it begins again");
     SBP_TRY(check_buffer(r, "from", from, r->from_bytes, err));
     SBP_TRY(check_buffer(r, "to", to, r->to_bytes, err));
     if (r->from_bytes && r->to_bytes &&
         ((uintptr_t)to - (uintptr_t)from < r->from_bytes ||
          (uintptr_t)from - (uintptr_t)to < r->to_bytes))
         return SBP_BAD_INPUT(err, "`from` and `to` overlap; a reshard needs two buffers");
-    return SBP_OK;
-}
-
-sbp_status sbp_reshard_begin(sbp_reshard *reshard, void *to, const void *from, sbp_error *err)
-{
-    const sbp_device *device = reshard->comm->device;
-    sbp_transport *transport = reshard->comm->transport;
-    const sbp_shard *shard = &reshard->shard;
-    if (reshard->under_way)
-        return SBP_BAD_INPUT(err, "this reshard is under way; end it before it begins again");
-    SBP_TRY(check_buffers(reshard, to, from, err));
     if (transport->enter)
         SBP_TRY(transport->enter(transport, err));
-    reshard->under_way = true;
-    reshard->step = 0;
-    reshard->to = to;
-    if (reshard->steps == 0) {
-        device->copy(device, to, from,
-                     &(sbp_region_copy){.region = shard,
-                                        .to = shard,
-                                        .from = shard,
-                                        .element_bytes = reshard->element_bytes});
+    r->under_way = true;
+    r->step = 0;
+    r->to = to;
+    if (r->steps == 0) {
+        const sbp_region_copy all = {.region = &r->shard,
+                                     .to = &r->shard,
+                                     .from = &r->shard,
+                                     .element_bytes = r->element_bytes};
+        device->copy(device, to, from, &all);
         return SBP_OK;
     }
-    SBP_TRY(begin_step(reshard, from, err));
-    return advance(reshard, false, err);
+    SBP_TRY(begin_step(r, from, err));
+    return advance(r, false, err);
 }
 
 sbp_status sbp_reshard_end(sbp_reshard *reshard, sbp_error *err)

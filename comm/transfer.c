@@ -9,13 +9,13 @@ typedef struct {
     bool *repeated;   /* an earlier peer gets the same piece */
     bool staged;      /* the pieces pass through scratch memory */
     int64_t staged_elements;
-} flow;
+} transfer_side;
 
 struct sbp_transfer {
     sbp_comm *comm;
     sbp_step step;
     int64_t element_bytes;
-    flow out, in;
+    transfer_side out, in;
     sbp_shard own; /* what this rank copies itself, where no collective does it */
     bool idle;     /* it is outside the placement in which this step happens */
     sbp_exchange exchange;
@@ -40,7 +40,7 @@ static bool is_contiguous(const sbp_shard *piece, const sbp_shard *shard)
 
 /* Gives each piece its place: where it lies in the shard if all are contiguous, else in scratch
  * memory. Pieces of one shard are equal or apart, so where one starts tells which it is. */
-static sbp_pieces lay_out(flow *f, int size, bool in_place, sbp_arena *arena)
+static sbp_pieces lay_out(transfer_side *f, int size, bool in_place, sbp_arena *arena)
 {
     sbp_pieces pieces = {SBP_NEW(arena, int64_t, size), SBP_NEW(arena, int64_t, size)};
     sbp_map seen = {.arena = sbp_arena_child(arena)};
@@ -199,7 +199,7 @@ static sbp_status begin_exchange(sbp_transfer *t, void *to, const void *from, ch
                                  sbp_error *err)
 {
     sbp_exchange *x = &t->exchange;
-    const flow *out = &t->out;
+    const transfer_side *out = &t->out;
     for (int i = 0; out->staged && i < x->group->size; i++)
         if (!out->repeated[i])
             copy(t, scratch + x->send.offset[i] * t->element_bytes, &out->piece[i], from,
@@ -231,7 +231,7 @@ sbp_status sbp_transfer_end(sbp_transfer *t, sbp_error *err)
     if (t->idle || sbp_step_is_local(&t->step))
         return SBP_OK;
     sbp_exchange *x = &t->exchange;
-    const flow *in = &t->in;
+    const transfer_side *in = &t->in;
     SBP_TRY(t->comm->transport->end(t->comm->transport, x, err));
     for (int i = 0; in->staged && i < x->group->size; i++)
         copy(t, t->target, &in->shard, t->staged + x->receive.offset[i] * t->element_bytes,

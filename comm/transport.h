@@ -76,6 +76,13 @@ static inline sbp_status sbp_mpi_check(int code, const char *what, sbp_error *er
     return SBP_FAIL(err, SBP_ERR_COMM, "MPI failed in %s: %s", what, cause);
 }
 
+/* An all-reduce of `values` on the host, in place. */
+static inline sbp_status sbp_mpi_reduce(void *values, int count, MPI_Datatype type, MPI_Op op,
+                                        MPI_Comm ranks, const char *what, sbp_error *err)
+{
+    return sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, values, count, type, op, ranks), what, err);
+}
+
 /* CUDA and NCCL are one shared library, loaded on demand, so that one binary runs everywhere. It
  * exports this table. Raise the version with any change to it or to the types that it reaches. */
 #define SBP_GPU_MODULE_VERSION 4

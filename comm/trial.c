@@ -18,22 +18,22 @@ typedef struct {
     int color;       /* tells the ranks that hold the other terms */
     bool is_max;
     void *host, *device;
-} end;
+} route_end;
 
 typedef struct {
     sbp_comm *comm;
     const sbp_route *route;
-    end from, to;
+    route_end from, to;
     double *sums; /* a chunk */
-} trial;
+} route_trial;
 
-static double value_at(const trial *t, int64_t index)
+static double value_at(const route_trial *t, int64_t index)
 {
     int64_t range = sbp_dtype_bytes(t->route->dtype) >= 4 ? 1 << 22 : 101;
     return (double)(sbp_random(1, (uint64_t)index) % (uint64_t)range);
 }
 
-static double term_at(const trial *t, const end *e, int64_t index)
+static double term_at(const route_trial *t, const route_end *e, int64_t index)
 {
     uint64_t draw = sbp_random(2, (uint64_t)index);
     bool first = (int)(draw % (uint64_t)e->terms) == e->term;
@@ -44,23 +44,24 @@ static double term_at(const trial *t, const end *e, int64_t index)
     return (first ? value_at(t, index) - moved : 0) + (second ? moved : 0);
 }
 
-static int64_t index_of(const trial *t, const end *e, int64_t local)
+static int64_t index_of(const route_trial *t, const route_end *e, int64_t local)
 {
     int64_t length = sbp_shard_row_length(&e->shard);
     return sbp_shard_row_offset(&e->shard, &(sbp_shard){.shape = t->route->shape}, local / length) +
            local % length;
 }
 
-static sbp_status make_end(end *e, const trial *t, sbp_arena *arena, int side, sbp_error *err)
+static sbp_status make_end(route_end *e, const route_trial *t, sbp_arena *arena, int side,
+                           sbp_error *err)
 {
     const sbp_placement *placement = &t->route->placement[side];
     const sbp_layout *layout = side ? &t->route->to : &t->route->from;
     unsigned partial =
         sbp_layout_axes(layout, SBP_PARTIAL) | sbp_layout_axes(layout, SBP_PARTIAL_MAX);
     int index = sbp_placement_index(placement, t->comm->rank);
-    *e = (end){.terms = sbp_group_size(&placement->mesh, partial),
-               .color = MPI_UNDEFINED,
-               .is_max = sbp_layout_axes(layout, SBP_PARTIAL_MAX)};
+    *e = (route_end){.terms = sbp_group_size(&placement->mesh, partial),
+                     .color = MPI_UNDEFINED,
+                     .is_max = sbp_layout_axes(layout, SBP_PARTIAL_MAX)};
     if (index >= 0) {
         e->shard = sbp_shard_of(&t->route->shape, &placement->mesh, layout, index);
         e->count = sbp_shape_elements(&e->shard.shape);
@@ -77,7 +78,7 @@ static sbp_status make_end(end *e, const trial *t, sbp_arena *arena, int side, s
     return SBP_OK;
 }
 
-static sbp_status set_up(trial *t, sbp_arena *arena, sbp_error *err)
+static sbp_status set_up(route_trial *t, sbp_arena *arena, sbp_error *err)
 {
     t->sums = SBP_NEW(arena, double, CHUNK);
     SBP_TRY(make_end(&t->from, t, arena, 0, err));
@@ -85,9 +86,9 @@ static sbp_status set_up(trial *t, sbp_arena *arena, sbp_error *err)
 }
 
 /* Partial results are resolved on the host, by MPI alone. */
-static sbp_status count_wrong(int64_t *wrong, const trial *t, MPI_Comm terms, sbp_error *err)
+static sbp_status count_wrong(int64_t *wrong, const route_trial *t, MPI_Comm terms, sbp_error *err)
 {
-    const end *e = &t->to;
+    const route_end *e = &t->to;
     sbp_dtype dtype = t->route->dtype;
     t->comm->device->download(t->comm->device, e->host, e->device,
                               (size_t)(e->count * sbp_dtype_bytes(dtype)));
@@ -96,9 +97,8 @@ static sbp_status count_wrong(int64_t *wrong, const trial *t, MPI_Comm terms, sb
         for (int i = 0; i < count; i++)
             t->sums[i] = sbp_element_get(e->host, first + i, dtype);
         if (e->terms > 1)
-            SBP_TRY(sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, t->sums, count, MPI_DOUBLE,
-                                                e->is_max ? MPI_MAX : MPI_SUM, terms),
-                                  "checking", err));
+            SBP_TRY(sbp_mpi_reduce(t->sums, count, MPI_DOUBLE, e->is_max ? MPI_MAX : MPI_SUM, terms,
+                                   "checking", err));
         for (int i = 0; i < count; i++)
             *wrong += (dtype == SBP_BYTES ? fmod(t->sums[i], 256) : t->sums[i]) !=
                       value_at(t, index_of(t, e, first + i));
@@ -106,7 +106,7 @@ static sbp_status count_wrong(int64_t *wrong, const trial *t, MPI_Comm terms, sb
     return SBP_OK;
 }
 
-static sbp_status verify(int64_t *wrong, const trial *t, sbp_error *err)
+static sbp_status verify(int64_t *wrong, const route_trial *t, sbp_error *err)
 {
     MPI_Comm terms = MPI_COMM_NULL;
     if (t->to.terms > 1)
@@ -116,9 +116,7 @@ static sbp_status verify(int64_t *wrong, const trial *t, sbp_error *err)
     if (terms != MPI_COMM_NULL)
         MPI_Comm_free(&terms);
     SBP_TRY(status);
-    return sbp_mpi_check(
-        MPI_Allreduce(MPI_IN_PLACE, wrong, 1, MPI_INT64_T, MPI_SUM, t->comm->world), "checking",
-        err);
+    return sbp_mpi_reduce(wrong, 1, MPI_INT64_T, MPI_SUM, t->comm->world, "checking", err);
 }
 
 static int ascending(const void *a, const void *b)
@@ -127,7 +125,7 @@ static int ascending(const void *a, const void *b)
 }
 
 /* A run takes as long as its slowest rank. The median passes over the first, which is cold. */
-static sbp_status run(sbp_trial *out, const trial *t, sbp_reshard *reshard, double seconds,
+static sbp_status run(sbp_trial *out, const route_trial *t, sbp_reshard *reshard, double seconds,
                       sbp_error *err)
 {
     double taken[MOST_RUNS];
@@ -139,9 +137,8 @@ static sbp_status run(sbp_trial *out, const trial *t, sbp_reshard *reshard, doub
         SBP_TRY(sbp_reshard_begin(reshard, t->to.device, t->from.device, err));
         SBP_TRY(sbp_reshard_end(reshard, err));
         taken[runs] = MPI_Wtime() - start;
-        SBP_TRY(sbp_mpi_check(
-            MPI_Allreduce(MPI_IN_PLACE, &taken[runs], 1, MPI_DOUBLE, MPI_MAX, t->comm->world),
-            "timing", err));
+        SBP_TRY(
+            sbp_mpi_reduce(&taken[runs], 1, MPI_DOUBLE, MPI_MAX, t->comm->world, "timing", err));
         total += taken[runs++];
     }
     qsort(taken, (size_t)runs, sizeof *taken, ascending);
@@ -154,7 +151,7 @@ sbp_status sbp_route_try(sbp_trial *out, sbp_comm *comm, const sbp_route *route,
 {
     sbp_reshard *reshard = NULL;
     SBP_TRY(sbp_reshard_create(&reshard, comm, route, err));
-    trial t = {.comm = comm, .route = route};
+    route_trial t = {.comm = comm, .route = route};
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
     SBP_GUARD(status, arena, err, set_up(&t, arena, err));

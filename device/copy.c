@@ -12,9 +12,9 @@ static void join(sbp_shard *shard, int d)
 }
 
 /* A dimension that the region covers in both shards joins the one outside it. */
-sbp_flat_copy sbp_copy_flatten(const sbp_region_copy *copy)
+sbp_flat_copy sbp_copy_flatten(const sbp_shard *region, const sbp_shard *to, const sbp_shard *from)
 {
-    sbp_flat_copy flat = {.region = *copy->region, .to = *copy->to, .from = *copy->from};
+    sbp_flat_copy flat = {.region = *region, .to = *to, .from = *from};
     for (int d = flat.region.shape.dims - 1; d > 0; d--) {
         int64_t extent = flat.region.shape.extent[d];
         if (extent == flat.to.shape.extent[d] && extent == flat.from.shape.extent[d]) {

@@ -22,7 +22,7 @@ typedef struct {
     sbp_shard region, to, from;
 } sbp_flat_copy;
 
-sbp_flat_copy sbp_copy_flatten(const sbp_region_copy *copy);
+sbp_flat_copy sbp_copy_flatten(const sbp_shard *region, const sbp_shard *to, const sbp_shard *from);
 
 /* One operand of a product: row-major, with `stride` elements from row to row. */
 typedef struct {

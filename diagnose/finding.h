@@ -16,7 +16,7 @@ typedef struct {
     const char *code;      /* to type, a line a call; or NULL */
     sbp_words flags;       /* for a config: the same code, as arguments of the command */
     int64_t step_ns;       /* for a config: of the plan that they give */
-    int64_t traffic_bytes; /* for a log: what a device then sends; -1 if that is unknown */
+    int64_t traffic_bytes; /* for a log: what is then sent per device; -1 if that is unknown */
 } sbp_fix;
 
 typedef struct {
@@ -24,7 +24,7 @@ typedef struct {
     int64_t count, line;
     sbp_verdict verdict;
     const char *cause;
-    int64_t wasted_bytes; /* that a device sends in a hidden reshard; 0 if that is unknown */
+    int64_t wasted_bytes; /* per device, in a hidden reshard; 0 if that is unknown */
     sbp_row_list nearest, invalid, missing;
     SBP_LIST(sbp_culprit) conflict;
     SBP_LIST(sbp_fix) fixes; /* the cheapest first */

@@ -133,7 +133,8 @@ sbp_status sbp_findings_raise(const sbp_findings *findings, sbp_error *err)
     for (int x = 0; x < f->fixes.count; x++) {
         const char *more = sbp_print(findings->arena, "%s\n  Fix %-*d%s\n  %*s%s", text, LABEL - 4,
                                      x + 1, f->fixes.at[x].text, LABEL, "", f->fixes.at[x].code);
-        text = strlen(more) < sizeof err->message ? more : text;
+        if (strlen(more) < sizeof err->message)
+            text = more;
     }
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s", text);
 }

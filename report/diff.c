@@ -11,18 +11,18 @@ enum { MOST_PARTS = SBP_STATIONS + 3, WIDTH = 100, INDENT = 4 };
 
 typedef struct {
     int64_t compute_ns, reshard_ns, held_bytes;
-} cost;
+} cost_change;
 
 /* One side is NULL if its plan lacks the part. */
 typedef struct {
     const char *key, *side[2];
-} part;
+} change_part;
 
 typedef struct {
     const char *name;
     int parts;
-    part part[MOST_PARTS];
-    cost cost;
+    change_part part[MOST_PARTS];
+    cost_change cost;
 } change;
 
 typedef struct {
@@ -31,7 +31,7 @@ typedef struct {
     const sbp_saved_plan *plan[2];
     SBP_LIST(change) common; /* those without parts are the same in both */
     sbp_words only[2];
-    cost changed, unchanged;
+    cost_change changed, unchanged;
     int changes;
 } comparison;
 
@@ -41,15 +41,15 @@ static int64_t add(int64_t a, int64_t b)
     return sbp_max(-SBP_FORBIDDEN, sbp_min(a + b, SBP_FORBIDDEN));
 }
 
-static void add_cost(cost *total, cost more)
+static void add_cost(cost_change *total, cost_change more)
 {
-    *total = (cost){.compute_ns = add(total->compute_ns, more.compute_ns),
-                    .reshard_ns = add(total->reshard_ns, more.reshard_ns),
-                    .held_bytes = add(total->held_bytes, more.held_bytes)};
+    *total = (cost_change){.compute_ns = add(total->compute_ns, more.compute_ns),
+                           .reshard_ns = add(total->reshard_ns, more.reshard_ns),
+                           .held_bytes = add(total->held_bytes, more.held_bytes)};
 }
 
 /* On another mesh, the same split is another slice. */
-static void compare_part(const comparison *c, change *own, part p, bool may_split)
+static void compare_part(const comparison *c, change *own, change_part p, bool may_split)
 {
     bool same_mesh =
         memcmp(&c->plan[0]->frame.mesh, &c->plan[1]->frame.mesh, sizeof(sbp_mesh)) == 0;
@@ -68,22 +68,21 @@ static change compare(const comparison *c, const sbp_saved_tensor *const t[2])
                   .cost = {.compute_ns = t[1]->compute_ns - t[0]->compute_ns,
                            .reshard_ns = t[1]->reshard_ns - t[0]->reshard_ns,
                            .held_bytes = t[1]->held_bytes - t[0]->held_bytes}};
-    part signature = {.key = "signature"};
-    part reshards = {.key = "reshards"};
+    change_part recompute = {.key = "recompute"};
+    change_part signature = {.key = "signature"};
+    change_part reshards = {.key = "reshards"};
     for (int i = 0; i < 2; i++) {
+        recompute.side[i] = sbp_recompute_names[t[i]->mode];
         if (t[i]->signature.operands)
             signature.side[i] = sbp_row_text(c->arena, &t[i]->signature);
         for (int r = 0; r < t[i]->reshards.count; r++)
             reshards.side[i] =
                 sbp_join(c->arena, r ? reshards.side[i] : "", "\n", t[i]->reshards.at[r]);
     }
-    compare_part(
-        c, &own,
-        (part){"recompute", {sbp_recompute_names[t[0]->mode], sbp_recompute_names[t[1]->mode]}},
-        false);
+    compare_part(c, &own, recompute, false);
     compare_part(c, &own, signature, true);
     for (int s = 0; s < SBP_STATIONS; s++) {
-        part station = {.key = sbp_station_keys[s]};
+        change_part station = {.key = sbp_station_keys[s]};
         for (int i = 0; i < 2; i++)
             if (t[i]->has[s])
                 station.side[i] = sbp_print(c->arena, "%s", sbp_layout_text(&t[i]->layout[s]).text);
@@ -111,7 +110,7 @@ static void compare_all(comparison *c)
         }
 }
 
-static void write_cost_json(sbp_json *json, cost own)
+static void write_cost_json(sbp_json *json, cost_change own)
 {
     sbp_json_seconds(json, "compute_seconds", own.compute_ns);
     sbp_json_seconds(json, "reshard_seconds", own.reshard_ns);
@@ -138,7 +137,7 @@ static void write_json(const comparison *c)
             continue;
         sbp_json_open(&json, NULL, '{');
         sbp_json_string(&json, "name", own->name);
-        for (const part *p = own->part; p < own->part + own->parts; p++) {
+        for (const change_part *p = own->part; p < own->part + own->parts; p++) {
             sbp_json_open(&json, p->key, '{');
             for (int i = 0; i < 2; i++)
                 sbp_json_string(&json, sides[i], p->side[i]);
@@ -156,27 +155,25 @@ static void write_json(const comparison *c)
     sbp_json_close(&json, '}');
 }
 
+static sbp_text amount_text(int64_t amount, bool is_time)
+{
+    return is_time ? sbp_duration_text((double)amount) : sbp_bytes_text(amount);
+}
+
 static sbp_text signed_text(int64_t amount, bool is_time)
 {
+    if (!amount)
+        return (sbp_text){"0"};
     sbp_text text = {0};
-    int64_t size = llabs(amount);
-    sbp_text_add(&text, "%s%s",
-                 amount < 0 ? "-"
-                 : amount   ? "+"
-                            : "0",
-                 !amount   ? ""
-                 : is_time ? sbp_duration_text((double)size).text
-                           : sbp_bytes_text(size).text);
+    sbp_text_add(&text, "%c%s", amount < 0 ? '-' : '+', amount_text(llabs(amount), is_time).text);
     return text;
 }
 
 static void write_figure(const comparison *c, const char *label, int64_t before, int64_t after,
                          bool is_time)
 {
-    fprintf(c->out, "%-16s%9s -> %-9s  %s", label,
-            is_time ? sbp_duration_text((double)before).text : sbp_bytes_text(before).text,
-            is_time ? sbp_duration_text((double)after).text : sbp_bytes_text(after).text,
-            signed_text(after - before, is_time).text);
+    fprintf(c->out, "%-16s%9s -> %-9s  %s", label, amount_text(before, is_time).text,
+            amount_text(after, is_time).text, signed_text(after - before, is_time).text);
     if (before && after != before && *label != ' ')
         fprintf(c->out, " (%+.1f%%)", 100.0 * (double)(after - before) / (double)before);
     fputc('\n', c->out);
@@ -189,7 +186,7 @@ static void write_heading(const comparison *c)
         const char *device = sbp_saved_plan_text(plan[i], "cluster", "device");
         const char *samples = sbp_saved_plan_text(plan[i], "model", "global_batch");
         sbp_text modes = sbp_saved_plan_recompute_text(plan[i]);
-        fprintf(c->out, "%c %s: %s", "-+"[i], plan[i] -> name,
+        fprintf(c->out, "%c %s: %s", i ? '+' : '-', plan[i]->name,
                 sbp_parallel_text(&plan[i]->frame, plan[i]->pipeline.interleave).text);
         if (*samples)
             fprintf(c->out, ", %s samples of %s tokens", samples,
@@ -209,23 +206,23 @@ static void write_heading(const comparison *c)
 /* Names that changed in the same way. */
 typedef struct {
     const change *first;
-    cost cost;
+    cost_change cost;
     int count;
     sbp_words globs;
-} group;
+} change_group;
 
 static int by_time(const void *left, const void *right)
 {
-    const group *a = left;
-    const group *b = right;
+    const change_group *a = left;
+    const change_group *b = right;
     int64_t first = llabs(a->cost.compute_ns + a->cost.reshard_ns);
     int64_t second = llabs(b->cost.compute_ns + b->cost.reshard_ns);
     return first != second ? (first < second ? 1 : -1) : (int)(a->first - b->first);
 }
 
-static group *group_changes(int *count, const comparison *c)
+static change_group *group_changes(int *count, const comparison *c)
 {
-    group *groups = SBP_NEW(c->arena, group, c->changes);
+    change_group *groups = SBP_NEW(c->arena, change_group, c->changes);
     const void **labels = SBP_NEW(c->arena, const void *, c->common.count);
     const char **names = SBP_NEW(c->arena, const char *, c->common.count);
     sbp_map known = {.arena = c->arena};
@@ -236,12 +233,16 @@ static group *group_changes(int *count, const comparison *c)
         labels[i] = c;
         if (!own->parts)
             continue;
-        for (const part *p = own->part; p < own->part + own->parts; p++)
+        for (const change_part *p = own->part; p < own->part + own->parts; p++)
             key = sbp_print(c->arena, "%s%s|%s|%s|", key, p->key, p->side[0] ? p->side[0] : "",
                             p->side[1] ? p->side[1] : "");
         void **slot = sbp_map_slot(&known, key, strlen(key));
-        group *g = *slot = *slot ? *slot : &groups[(*count)++];
-        g->first = g->count++ ? g->first : own;
+        if (!*slot) {
+            groups[*count].first = own;
+            *slot = &groups[(*count)++];
+        }
+        change_group *g = *slot;
+        g->count++;
         add_cost(&g->cost, own->cost);
         labels[i] = g;
     }
@@ -250,7 +251,7 @@ static group *group_changes(int *count, const comparison *c)
     for (int i = 0; i < c->common.count; i++) {
         void **slot = sbp_map_slot(&listed, globs[i], strlen(globs[i]));
         if (labels[i] != c && !*slot)
-            *SBP_PUSH(c->arena, ((group *)labels[i])->globs) = globs[i];
+            *SBP_PUSH(c->arena, ((change_group *)labels[i])->globs) = globs[i];
         *slot = groups;
     }
     qsort(groups, (size_t)*count, sizeof *groups, by_time);
@@ -270,13 +271,13 @@ static void write_names(const comparison *c, sbp_words names, int column)
     fputc('\n', c->out);
 }
 
-static int write_cost(const comparison *c, cost own)
+static int write_cost(const comparison *c, cost_change own)
 {
     return fprintf(c->out, "%9s %9s %10s ", signed_text(own.compute_ns, true).text,
                    signed_text(own.reshard_ns, true).text, signed_text(own.held_bytes, false).text);
 }
 
-static void write_part(const comparison *c, const part *p)
+static void write_part(const comparison *c, const change_part *p)
 {
     const char *key = p->key;
     for (int i = 0; i < 2; i++)
@@ -290,7 +291,7 @@ static void write_part(const comparison *c, const part *p)
 static void write_text(const comparison *c)
 {
     int count = 0;
-    const group *groups = group_changes(&count, c);
+    const change_group *groups = group_changes(&count, c);
     write_heading(c);
     if (!count)
         fputs("\nNo layout changed.\n", c->out);
@@ -300,7 +301,7 @@ static void write_text(const comparison *c)
                 "memory%s:\n\n  Compute  Reshards     Memory\n",
                 c->changes, c->common.count,
                 c->plan[0]->frame.stages * c->plan[1]->frame.stages > 1 ? ", of all stages" : "");
-    for (const group *g = groups; g < groups + count; g++) {
+    for (const change_group *g = groups; g < groups + count; g++) {
         int column = write_cost(c, g->cost);
         write_names(c, g->globs, column + (g->count > 1 ? fprintf(c->out, " %d x", g->count) : 0));
         for (int p = 0; p < g->first->parts; p++)
@@ -310,7 +311,7 @@ static void write_text(const comparison *c)
         write_cost(c, c->changed);
         fputs(" all changes\n", c->out);
     }
-    if (count && memcmp(&c->unchanged, &(cost){0}, sizeof(cost)) != 0) {
+    if (count && memcmp(&c->unchanged, &(cost_change){0}, sizeof(cost_change)) != 0) {
         write_cost(c, c->unchanged);
         fputs(" the other tensors, in the same layouts\n", c->out);
     }

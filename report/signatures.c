@@ -1,5 +1,4 @@
-/* Lists an op's signatures. A mesh of 8 axes has millions, so they are written as they are found.
- */
+/* Lists an op's signatures. A mesh of 8 axes has millions, so each is written as it is found. */
 #include <string.h>
 
 #include "formats/file.h"
@@ -15,11 +14,11 @@ typedef struct {
     bool rejected; /* which kind is being written */
     int64_t count[2];
     int width[SBP_MAX_OPERANDS];
-} listing;
+} signature_listing;
 
 static void measure(void *context, const sbp_signature *signature, const char *rejection)
 {
-    listing *l = context;
+    signature_listing *l = context;
     l->count[rejection != NULL]++;
     for (int o = 0; o < l->rule->operands; o++) {
         int width = 0; /* of its text, without the cost of making that */
@@ -30,31 +29,28 @@ static void measure(void *context, const sbp_signature *signature, const char *r
     }
 }
 
-static void write_json(listing *l, const sbp_signature *signature, const char *rejection)
-{
-    sbp_json_open(&l->json, NULL, '{');
-    sbp_json_signature(&l->json, signature->layout, l->rule->inputs, l->rule->operands, rejection);
-    sbp_json_close(&l->json, '}');
-}
-
 static void write_one(void *context, const sbp_signature *signature, const char *rejection)
 {
-    listing *l = context;
+    signature_listing *l = context;
     if ((rejection != NULL) != l->rejected)
         return;
     if (l->as_json) {
-        write_json(l, signature, rejection);
+        sbp_json_open(&l->json, NULL, '{');
+        sbp_json_signature(&l->json, signature->layout, l->rule->inputs, l->rule->operands,
+                           rejection);
+        sbp_json_close(&l->json, '}');
         return;
     }
     for (int o = 0; o < l->rule->operands; o++)
         fprintf(l->json.file, "%s%-*s", o == l->rule->inputs ? "  ->  " : "  ",
                 o + 1 < l->rule->operands ? l->width[o] : 0,
                 sbp_layout_text(&signature->layout[o]).text);
-    fprintf(l->json.file, "\n%s%s%s", rejection ? "      " : "", rejection ? rejection : "",
-            rejection ? "\n" : "");
+    fputc('\n', l->json.file);
+    if (rejection)
+        fprintf(l->json.file, "      %s\n", rejection);
 }
 
-static void write_text(listing *l, const char *op, const sbp_mesh *mesh)
+static void write_text(signature_listing *l, const char *op, const sbp_mesh *mesh)
 {
     FILE *out = l->json.file;
     sbp_signatures_visit(l->rule, mesh, true, measure, l);
@@ -81,9 +77,9 @@ static sbp_status list(FILE *out, sbp_arena *arena, const char *op, const sbp_sh
     SBP_TRY(sbp_mesh_check(mesh, err));
     SBP_TRY(sbp_op_parse(&def, &attrs, arena, NULL, op, err));
     SBP_TRY(sbp_op_bind(&rule, def, inputs, input_count, to, attrs.slot, err));
-    listing l = {.rule = &rule,
-                 .json = {.file = out, .broken_depth = 2},
-                 .as_json = format == SBP_FORMAT_JSON};
+    signature_listing l = {.rule = &rule,
+                           .json = {.file = out, .broken_depth = 2},
+                           .as_json = format == SBP_FORMAT_JSON};
     if (!l.as_json) {
         write_text(&l, op, mesh);
         return sbp_file_finish(out, err);

@@ -1,7 +1,6 @@
 /* What the solver found, for people and as JSON. */
 #include "formats/file.h"
 #include "formats/json/write.h"
-#include "libsbp/base/text.h"
 #include "planner/solver/problem.h"
 
 static sbp_total total_of(sbp_wide wide)
@@ -13,11 +12,9 @@ static sbp_text gap_text(const sbp_answer *answer)
 {
     sbp_total cost = total_of(answer->cost);
     sbp_total bound = total_of(answer->lower_bound);
+    if (bound >= cost)
+        return (sbp_text){"0%: proved optimal"};
     sbp_text text = {0};
-    if (bound >= cost) {
-        sbp_text_add(&text, "0%%: proved optimal");
-        return text;
-    }
     int thousandths = (int)(((cost - bound) * 100000 + cost - 1) / cost); /* of a percent */
     sbp_text_add(&text, "%s%d.%03d%%", thousandths == 1 ? "under " : "", thousandths / 1000,
                  thousandths % 1000);

@@ -117,9 +117,8 @@ sbp_status sbp_readings_verify(bool *is_damaged, sbp_comm *comm, const sbp_readi
         uint64_t sums[] = {[READ] = r->checksum, [ELEMENTS] = r->elements, [EXPECTED] = 0};
         if (comm->rank == 0)
             sums[EXPECTED] = r->recorded ? *r->recorded : sbp_checksum_stored(r->stored, comm);
-        SBP_TRY(sbp_mpi_check(
-            MPI_Allreduce(MPI_IN_PLACE, sums, SBP_COUNT(sums), MPI_UINT64_T, MPI_SUM, comm->world),
-            "comparing the weights", err));
+        SBP_TRY(sbp_mpi_reduce(sums, SBP_COUNT(sums), MPI_UINT64_T, MPI_SUM, comm->world,
+                               "comparing the weights", err));
         sbp_comm_beat(comm);
         uint64_t copies = sums[ELEMENTS] / (uint64_t)sbp_shape_elements(&r->stored->shape);
         if (sums[READ] != copies * sums[EXPECTED])

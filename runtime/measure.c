@@ -55,9 +55,7 @@ static sbp_status time_calls(double *out, const bench *b, void (*call)(const ben
             call(b);
         SBP_TRY(sbp_comm_wait(b->comm, err));
         double taken = MPI_Wtime() - start;
-        SBP_TRY(sbp_mpi_check(
-            MPI_Allreduce(MPI_IN_PLACE, &taken, 1, MPI_DOUBLE, MPI_MAX, b->comm->world), "timing",
-            err));
+        SBP_TRY(sbp_mpi_reduce(&taken, 1, MPI_DOUBLE, MPI_MAX, b->comm->world, "timing", err));
         *out = taken / (double)count;
         if (taken >= LONG_ENOUGH_S)
             return SBP_OK;
@@ -91,16 +89,15 @@ static sbp_status time_route(double *seconds, sbp_comm *comm, int axis, int64_t 
 {
     const sbp_placement all = {.mesh = {2, {comm->nodes, comm->ranks / comm->nodes}}};
     /* The other axis splits, so that nothing is gained by slicing first. */
-    sbp_layout ends[2] = {{2, {0, 0}}, {2, {0, 0}}};
+    sbp_layout ends[2] = {{.axes = 2}, {.axes = 2}};
     ends[0].on[axis] = from;
     ends[1].on[axis] = to;
     sbp_route *route = NULL;
     sbp_trial trial = {0};
-    sbp_status status = sbp_comm_agree(
-        comm,
-        sbp_route_create(&route, NULL, &(sbp_shape){2, {all.mesh.size[!axis], elements}}, SBP_FP32,
-                         &all, &ends[0], NULL, &ends[1], err),
-        err);
+    const sbp_shape shape = {2, {all.mesh.size[!axis], elements}};
+    sbp_status status =
+        sbp_route_create(&route, NULL, &shape, SBP_FP32, &all, &ends[0], NULL, &ends[1], err);
+    status = sbp_comm_agree(comm, status, err);
     if (status == SBP_OK)
         status = sbp_route_try(&trial, comm, route, 4 * LONG_ENOUGH_S, err);
     sbp_route_free(route);

@@ -40,7 +40,8 @@ static int64_t ns_of(const sbp_trace *trace, double time_s)
 sbp_status sbp_trace_begin_step(sbp_trace *trace, sbp_error *err)
 {
     SBP_TRY(sbp_mpi_check(MPI_Barrier(trace->comm->world), "beginning a traced step", err));
-    trace->origin_s = trace->steps ? trace->origin_s : MPI_Wtime();
+    if (!trace->steps)
+        trace->origin_s = MPI_Wtime();
     trace->own->spans = 0;
     return SBP_OK;
 }
@@ -73,16 +74,16 @@ typedef struct {
     const sbp_plan *plan;
     int rank, stage;
     int64_t step;
-} writer;
+} trace_writer;
 
-static void write_microseconds(writer *w, const char *key, int64_t ns)
+static void write_microseconds(trace_writer *w, const char *key, int64_t ns)
 {
     sbp_text text = {0};
     sbp_text_add(&text, "%" PRId64 ".%03" PRId64, ns / 1000, ns % 1000);
     sbp_json_word(&w->json, key, text.text);
 }
 
-static void open_event(writer *w, const char *phase, const char *category, const char *name,
+static void open_event(trace_writer *w, const char *phase, const char *category, const char *name,
                        int64_t ns)
 {
     sbp_json_open(&w->json, NULL, '{');
@@ -94,14 +95,14 @@ static void open_event(writer *w, const char *phase, const char *category, const
     write_microseconds(w, "ts", ns);
 }
 
-static void close_with_arguments(writer *w)
+static void close_with_arguments(trace_writer *w)
 {
     sbp_json_close(&w->json, '}');
     sbp_json_close(&w->json, '}');
 }
 
 /* A transfer under way gets a track of its own. */
-static void write_flight(writer *w, const sbp_instruction *in, const sbp_span *span)
+static void write_flight(trace_writer *w, const sbp_instruction *in, const sbp_span *span)
 {
     bool begins = in->action == SBP_DO_RESHARD_BEGIN;
     sbp_text id = {0};
@@ -113,7 +114,7 @@ static void write_flight(writer *w, const sbp_instruction *in, const sbp_span *s
     close_with_arguments(w);
 }
 
-static void write_span(writer *w, const sbp_span *span)
+static void write_span(trace_writer *w, const sbp_span *span)
 {
     const sbp_schedule *schedule = &w->plan->schedule;
     const sbp_graph *graph = w->plan->request.graph;
@@ -149,7 +150,7 @@ static void write_span(writer *w, const sbp_span *span)
         write_flight(w, in, span);
 }
 
-static void write_step(writer *w, const sbp_traced_step *step, int64_t capacity)
+static void write_step(trace_writer *w, const sbp_traced_step *step, int64_t capacity)
 {
     sbp_text name = {0};
     w->step = step->step;
@@ -164,7 +165,7 @@ static void write_step(writer *w, const sbp_traced_step *step, int64_t capacity)
 
 void sbp_trace_write(FILE *out, const sbp_trace *trace, const sbp_plan *plan)
 {
-    writer w = {.json = {.file = out, .broken_depth = 2}, .plan = plan};
+    trace_writer w = {.json = {.file = out, .broken_depth = 2}, .plan = plan};
     sbp_json_open(&w.json, NULL, '{');
     sbp_json_open(&w.json, "traceEvents", '[');
     for (w.rank = 0; w.rank < trace->comm->ranks; w.rank++) {

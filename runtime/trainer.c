@@ -16,11 +16,11 @@ double sbp_lr_at(const sbp_lr_schedule *schedule, int64_t step)
     if ((double)step <= warmup)
         return schedule->peak * (double)step / warmup;
     double done = ((double)step - 1 - warmup) / ((double)schedule->steps - warmup);
-    return schedule->peak * (schedule->type == SBP_LR_LINEAR   ? 1 - done
-                             : schedule->type == SBP_LR_COSINE ? (1 + cos(M_PI * done)) / 2
-                             : schedule->type == SBP_LR_INVERSE_SQRT
-                                 ? sqrt(fmax(warmup, 1) / (double)step)
-                                 : 1);
+    const double shares[] = {[SBP_LR_CONSTANT] = 1,
+                             [SBP_LR_LINEAR] = 1 - done,
+                             [SBP_LR_COSINE] = (1 + cos(M_PI * done)) / 2,
+                             [SBP_LR_INVERSE_SQRT] = sqrt(fmax(warmup, 1) / (double)step)};
+    return schedule->peak * shares[schedule->type];
 }
 
 const sbp_plan *sbp_trainer_plan(const sbp_trainer *trainer)
@@ -134,8 +134,7 @@ static sbp_status run_scaled(sbp_trainer *trainer, sbp_error *err)
                                   .calm_steps = 0};
     SBP_TRY(run_passes(trainer, err));
     while (scale->exponent > 0 && isfinite(totals[0]) && !isfinite(totals[1])) {
-        *scale =
-            (sbp_loss_scale){.is_dynamic = true, .exponent = scale->exponent - 1, .calm_steps = 0};
+        *scale = (sbp_loss_scale){.is_dynamic = true, .exponent = scale->exponent - 1};
         SBP_TRY(run_passes(trainer, err));
     }
     scale->calm_steps++;
@@ -186,8 +185,7 @@ static sbp_status evaluate(double *loss, sbp_trainer *trainer, sbp_error *err)
     SBP_TRY(sbp_executor_evaluate(e, err));
     SBP_TRY(sbp_executor_read_totals(e, err));
     *loss = e->totals[0];
-    return sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, loss, 1, MPI_DOUBLE, MPI_SUM, e->comm->world),
-                         "summing the loss", err);
+    return sbp_mpi_reduce(loss, 1, MPI_DOUBLE, MPI_SUM, e->comm->world, "summing the loss", err);
 }
 
 /* Always the same samples, with the same spans hidden. */
@@ -246,7 +244,7 @@ static bool is_out_of_time(const sbp_trainer *t)
     if (t->time_limit_s <= 0)
         return false;
     double pause_s = t->last_pause_s;
-    if (pause_s <= 0 && t->save_folder) /* until a save is timed: 12 bytes a parameter, slowly */
+    if (pause_s <= 0 && t->save_folder) /* until a save is timed: 12 bytes per weight, slowly */
         pause_s = 12 * (double)sbp_graph_parameter_count(t->plan->request.graph) / 100e6;
     return MPI_Wtime() - t->started_s + 2 * (t->longest_step_s + pause_s) > t->time_limit_s;
 }
@@ -270,9 +268,8 @@ static sbp_status decide(int decision[DECISIONS], sbp_trainer *t, sbp_error *err
     sbp_status status;
     SBP_GUARD(status, t->arena, err, vote(decision, t));
     decision[SAVES] = decision[SAVES] && status == SBP_OK;
-    SBP_TRY(sbp_mpi_check(
-        MPI_Allreduce(MPI_IN_PLACE, decision, DECISIONS, MPI_INT, MPI_MAX, t->executor.comm->world),
-        "deciding whether to stop", err));
+    SBP_TRY(sbp_mpi_reduce(decision, DECISIONS, MPI_INT, MPI_MAX, t->executor.comm->world,
+                           "deciding whether to stop", err));
     decision[STOPS] = decision[STOPS] && t->steps_done < t->last_step;
     if (decision[STOPS])
         t->last_step = t->steps_done;

@@ -106,8 +106,7 @@ static sbp_status check_sharing(const sbp_nccl *n, MPI_Comm world, sbp_error *er
     SBP_TRY(sbp_mpi_check(code, "comparing GPUs", err));
     MPI_Comm_size(sharers, &most);
     MPI_Comm_free(&sharers);
-    SBP_TRY(sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, &most, 1, MPI_INT, MPI_MAX, world),
-                          "comparing GPUs", err));
+    SBP_TRY(sbp_mpi_reduce(&most, 1, MPI_INT, MPI_MAX, world, "comparing GPUs", err));
     return most == 1 ? SBP_OK
                      : SBP_BAD_INPUT(err,
                                      "%d ranks share one GPU, and NCCL needs one for each; start "
@@ -141,7 +140,7 @@ static bool hangs_unless_blocking(void)
 }
 
 /* Without sharing, each group would have about 0.6 GB of buffers of its own. */
-static sbp_status open_lane(sbp_nccl *n, sbp_nccl_lane *lane, sbp_error *err)
+static sbp_status open_stream(sbp_nccl *n, sbp_nccl_stream *stream, sbp_error *err)
 {
     int rank = 0;
     int ranks = 0;
@@ -160,10 +159,10 @@ static sbp_status open_lane(sbp_nccl *n, sbp_nccl_lane *lane, sbp_error *err)
                           "sharing NCCL's id", err));
     SBP_TRY(sbp_nccl_settle(n, ticket.code, "making its id", err));
     SBP_TRY(add_channel(n, err));
-    lane->world = n->newest;
+    stream->world = n->newest;
     return sbp_nccl_settle(
-        n, ncclCommInitRankConfig(&lane->world->comm, ranks, ticket.id, rank, &config), "starting",
-        err);
+        n, ncclCommInitRankConfig(&stream->world->comm, ranks, ticket.id, rank, &config),
+        "starting", err);
 }
 
 sbp_status sbp_nccl_join(sbp_transport *t, MPI_Comm world, sbp_error *err)
@@ -171,7 +170,7 @@ sbp_status sbp_nccl_join(sbp_transport *t, MPI_Comm world, sbp_error *err)
     sbp_nccl *n = (sbp_nccl *)t;
     n->ranks = world;
     SBP_TRY(check_sharing(n, world, err));
-    return open_lane(n, &n->lane[0], err);
+    return open_stream(n, &n->stream[0], err);
 }
 
 /* A communicator may be split only while none of its operations is under way. NCCL's thread hands
@@ -180,17 +179,17 @@ sbp_status sbp_nccl_connect(sbp_transport *t, sbp_group *group, MPI_Comm world, 
 {
     (void)world;
     sbp_nccl *n = (sbp_nccl *)t;
-    sbp_nccl_lane *lane = &n->lane[group->is_background];
-    if (!lane->world)
-        SBP_TRY(open_lane(n, lane, err));
-    group->state = lane->world;
+    sbp_nccl_stream *stream = &n->stream[group->is_background];
+    if (!stream->world)
+        SBP_TRY(open_stream(n, stream, err));
+    group->state = stream->world;
     if (group->is_world)
         return SBP_OK;
     SBP_TRY(sbp_nccl_wait(n, NULL, err));
     SBP_TRY(add_channel(n, err));
     group->state = n->newest;
     ncclResult_t code =
-        ncclCommSplit(lane->world->comm, group->index < 0 ? NCCL_SPLIT_NOCOLOR : group->color,
+        ncclCommSplit(stream->world->comm, group->index < 0 ? NCCL_SPLIT_NOCOLOR : group->color,
                       group->index, &n->newest->comm, NULL);
     /* Some versions return success while their thread is still at work. */
     SBP_TRY(sbp_nccl_settle(n, code == ncclSuccess ? ncclInProgress : code, "making a group", err));

@@ -11,11 +11,11 @@ enum { DEFAULT_TIMEOUT_S = 600 };
 typedef struct {
     bool is_even;
     cudaEvent_t done;
-} prepared;
+} nccl_exchange;
 
 static sbp_status prepare(sbp_exchange *x, sbp_arena *arena, sbp_error *err)
 {
-    prepared *own = x->state = SBP_NEW(arena, prepared, 1);
+    nccl_exchange *own = x->state = SBP_NEW(arena, nccl_exchange, 1);
     own->is_even = sbp_pieces_are_even(x->collective == SBP_ALL_GATHER ? &x->receive : &x->send,
                                        x->group->size);
     return sbp_cuda_make_event(&own->done, arena, err);
@@ -37,9 +37,9 @@ typedef struct {
     ncclRedOp_t op;
     ncclComm_t comm;
     cudaStream_t stream;
-} call;
+} nccl_call;
 
-static ncclResult_t queue_for_peer(const call *c, int peer)
+static ncclResult_t queue_for_peer(const nccl_call *c, int peer)
 {
     const sbp_exchange *x = c->x;
     int64_t width = sbp_dtype_bytes(x->dtype);
@@ -60,11 +60,11 @@ static ncclResult_t queue_for_peer(const call *c, int peer)
     return code;
 }
 
-static ncclResult_t queue(const call *c)
+static ncclResult_t queue(const nccl_call *c)
 {
     const sbp_exchange *x = c->x;
     size_t count = (size_t)x->send.count[0];
-    if (((const prepared *)x->state)->is_even && x->collective < SBP_ALL_TO_ALL) {
+    if (((const nccl_exchange *)x->state)->is_even && x->collective < SBP_ALL_TO_ALL) {
         if (count == 0)
             return ncclSuccess;
         if (x->collective == SBP_ALL_GATHER)
@@ -90,27 +90,27 @@ static sbp_status begin(sbp_transport *t, sbp_exchange *x, void *receive, const 
         [SBP_INT32] = ncclInt32,  [SBP_INT64] = ncclInt64,  [SBP_BYTES] = ncclUint8};
     sbp_nccl *n = (sbp_nccl *)t;
     sbp_cuda_queue *compute = &n->cuda->compute;
-    sbp_cuda_queue *own = &n->lane[x->group->is_background].queue;
+    sbp_cuda_queue *own = &n->stream[x->group->is_background].queue;
     SBP_TRY(queued(n, compute, cudaEventRecord(n->ready, compute->stream), err));
     SBP_TRY(queued(n, own, cudaStreamWaitEvent(own->stream, n->ready, 0), err));
-    const call c = {.x = x,
-                    .receive = receive,
-                    .send = send,
-                    .type = types[x->dtype],
-                    .op = x->takes_max ? ncclMax : ncclSum,
-                    .comm = ((sbp_channel *)x->group->state)->comm,
-                    .stream = own->stream};
+    const nccl_call c = {.x = x,
+                         .receive = receive,
+                         .send = send,
+                         .type = types[x->dtype],
+                         .op = x->takes_max ? ncclMax : ncclSum,
+                         .comm = ((sbp_channel *)x->group->state)->comm,
+                         .stream = own->stream};
     SBP_TRY(sbp_nccl_settle(n, queue(&c), sbp_collective_name(x->collective), err));
     sbp_cuda_pace(n->cuda, own);
-    return queued(n, own, cudaEventRecord(((prepared *)x->state)->done, own->stream), err);
+    return queued(n, own, cudaEventRecord(((nccl_exchange *)x->state)->done, own->stream), err);
 }
 
 static sbp_status end(sbp_transport *t, sbp_exchange *x, sbp_error *err)
 {
     sbp_nccl *n = (sbp_nccl *)t;
     sbp_cuda_queue *compute = &n->cuda->compute;
-    return queued(n, compute, cudaStreamWaitEvent(compute->stream, ((prepared *)x->state)->done, 0),
-                  err);
+    return queued(n, compute,
+                  cudaStreamWaitEvent(compute->stream, ((nccl_exchange *)x->state)->done, 0), err);
 }
 
 static sbp_status enter(sbp_transport *t, sbp_error *err)
@@ -153,8 +153,8 @@ static sbp_status open_module(const sbp_device **device, sbp_transport **transpo
     n->cuda->wait = wait_for_device;
     n->cuda->waiter = n;
     SBP_TRY(sbp_cuda_make_event(&n->ready, arena, err));
-    for (int l = 0; l < SBP_COUNT(n->lane); l++)
-        SBP_TRY(sbp_cuda_open_queue(&n->lane[l].queue, arena, true, err));
+    for (int l = 0; l < SBP_COUNT(n->stream); l++)
+        SBP_TRY(sbp_cuda_open_queue(&n->stream[l].queue, arena, true, err));
     sbp_arena_defer(arena, sbp_nccl_close, n);
     *device = &n->cuda->typed[SBP_FP32].table;
     *transport = &n->table;

@@ -17,13 +17,13 @@ typedef struct sbp_channel {
 typedef struct {
     sbp_cuda_queue queue;
     sbp_channel *world; /* NULL until a group needs it */
-} sbp_nccl_lane;
+} sbp_nccl_stream;
 
 typedef struct {
     sbp_transport table;
     sbp_arena *arena;
     sbp_cuda *cuda;
-    sbp_nccl_lane lane[2]; /* by a group's `is_background` */
+    sbp_nccl_stream stream[2]; /* by a group's `is_background` */
     cudaStream_t callers_stream;
     cudaEvent_t ready;
     double timeout_s;

@@ -40,6 +40,12 @@ void sbp_cpu_position_bias_backward(SBP_CPU, void *dtable_data, const void *dbia
     }
 }
 
+/* A choice, and not a store under a condition, so that any vector unit can do it. */
+SBP_INLINE float masked(float score, bool is_seen)
+{
+    return is_seen ? score : -INFINITY;
+}
+
 /* Adds the bias to the scores of query `q`, and makes those that it must not see -inf. */
 SBP_INLINE void mask_scores(float *scores, const sbp_score_tile *tile, int64_t q)
 {
@@ -53,7 +59,7 @@ SBP_INLINE void mask_scores(float *scores, const sbp_score_tile *tile, int64_t q
         scores[k] += bias[k];
 #pragma omp simd
     for (int64_t k = 0; k < seen; k++)
-        scores[k] = segments[k] == segment ? scores[k] : -INFINITY;
+        scores[k] = masked(scores[k], segments[k] == segment);
     for (int64_t k = seen; k < tile->keys; k++)
         scores[k] = -INFINITY;
 }
@@ -70,7 +76,8 @@ SBP_VECTORISED void sbp_cpu_attention_weights(SBP_CPU, float *scores, const sbp_
 #pragma omp simd reduction(+ : sum)
         for (int64_t k = 0; k < keys; k++)
             sum += scores[k] = sbp_exp(scores[k] - max);
-        sum = sum == 0 ? 1 : sum;
+        if (sum == 0)
+            sum = 1;
         tile->log_sum[q] = max + logf(sum);
         sbp_drop(scores, scores, keys, tile->first_index + q * tile->all_keys, tile->dropout,
                  1 / sum);

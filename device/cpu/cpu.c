@@ -23,14 +23,9 @@ static sbp_status cpu_alloc(void **out, SBP_CPU, size_t size_bytes, sbp_error *e
     return SBP_OK;
 }
 
-static void cpu_upload(SBP_CPU, void *to, const void *host, size_t size_bytes)
+static void cpu_move(SBP_CPU, void *to, const void *from, size_t size_bytes)
 {
-    memcpy(to, host, size_bytes);
-}
-
-static void cpu_download(SBP_CPU, void *host, const void *from, size_t size_bytes)
-{
-    memcpy(host, from, size_bytes);
+    memcpy(to, from, size_bytes);
 }
 
 static sbp_status cpu_alloc_staging(void **out, SBP_CPU, size_t size_bytes, sbp_error *err)
@@ -62,7 +57,7 @@ static void cpu_zero(SBP_CPU, void *memory, size_t size_bytes)
 /* Works out where a plane of rows starts, and steps through its rows by their pitches. */
 static void cpu_copy(SBP_CPU, void *to, const void *from, const sbp_region_copy *copy)
 {
-    sbp_flat_copy flat = sbp_copy_flatten(copy);
+    sbp_flat_copy flat = sbp_copy_flatten(copy->region, copy->to, copy->from);
     int64_t width = copy->element_bytes;
     int64_t to_pitch = sbp_shard_row_length(&flat.to) * width;
     int64_t from_pitch = sbp_shard_row_length(&flat.from) * width;
@@ -123,8 +118,8 @@ const sbp_device sbp_cpu = {
     .release = free,
     .alloc_staging = cpu_alloc_staging,
     .release_staging = free,
-    .upload = cpu_upload,
-    .download = cpu_download,
+    .upload = cpu_move,
+    .download = cpu_move,
     .stage = cpu_stage,
     .set = cpu_set,
     .zero = cpu_zero,
@@ -136,7 +131,6 @@ const sbp_device sbp_cpu = {
     .rms_norm_backward = sbp_cpu_rms_norm_backward,
     .row_max = sbp_cpu_row_max,
     .sum_exp = sbp_cpu_sum_exp,
-
     .pick = sbp_cpu_pick,
     .logits_backward = sbp_cpu_logits_backward,
     .cross_entropy = sbp_cpu_cross_entropy,

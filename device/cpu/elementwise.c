@@ -14,30 +14,9 @@ typedef struct {
     const float *a, *b;
     int64_t first; /* in the shard */
     int count;
-} block;
+} link_block;
 
-SBP_INLINE void add(block x)
-{
-#pragma omp simd
-    for (int i = 0; i < x.count; i++)
-        x.out[i] = x.a[i] + x.b[i];
-}
-
-SBP_INLINE void multiply(block x)
-{
-#pragma omp simd
-    for (int i = 0; i < x.count; i++)
-        x.out[i] = x.a[i] * x.b[i];
-}
-
-SBP_INLINE void scale(float factor, block x)
-{
-#pragma omp simd
-    for (int i = 0; i < x.count; i++)
-        x.out[i] = factor * x.a[i];
-}
-
-SBP_INLINE void activate_as(sbp_activation f, block x, bool is_backward)
+SBP_INLINE void activate_as(sbp_activation f, link_block x, bool is_backward)
 {
     for (int i = 0; i < x.count && !is_backward; i++) {
         float slope = 0;
@@ -51,7 +30,7 @@ SBP_INLINE void activate_as(sbp_activation f, block x, bool is_backward)
 }
 
 /* Each call has a constant function, and so a loop of its own. */
-SBP_INLINE void activate(sbp_activation f, block x, bool is_backward)
+SBP_INLINE void activate(sbp_activation f, link_block x, bool is_backward)
 {
     if (f == SBP_RELU)
         activate_as(SBP_RELU, x, is_backward);
@@ -64,7 +43,7 @@ SBP_INLINE void activate(sbp_activation f, block x, bool is_backward)
 }
 
 /* It goes by runs that end with a row of the shard. */
-SBP_INLINE void drop(sbp_dropout dropout, block x, const sbp_flat_copy *place)
+SBP_INLINE void drop(sbp_dropout dropout, link_block x, const sbp_flat_copy *place)
 {
     int64_t row = sbp_shard_row_length(&place->region);
     for (int64_t done = 0, length = 0; done < x.count; done += length) {
@@ -75,17 +54,24 @@ SBP_INLINE void drop(sbp_dropout dropout, block x, const sbp_flat_copy *place)
     }
 }
 
-SBP_VECTORISED static void run_link(const sbp_link *link, block x, const sbp_flat_copy *place)
+SBP_VECTORISED static void run_link(const sbp_link *link, link_block x, const sbp_flat_copy *place)
 {
+    float factor = link->factor;
     switch (link->kind) {
     case SBP_LINK_ADD:
-        add(x);
+#pragma omp simd
+        for (int i = 0; i < x.count; i++)
+            x.out[i] = x.a[i] + x.b[i];
         break;
     case SBP_LINK_MULTIPLY:
-        multiply(x);
+#pragma omp simd
+        for (int i = 0; i < x.count; i++)
+            x.out[i] = x.a[i] * x.b[i];
         break;
     case SBP_LINK_SCALE:
-        scale(link->factor, x);
+#pragma omp simd
+        for (int i = 0; i < x.count; i++)
+            x.out[i] = factor * x.a[i];
         break;
     case SBP_LINK_DROPOUT:
         drop(link->dropout, x, place);
@@ -104,11 +90,11 @@ static void run_block(const sbp_chain *chain, const sbp_flat_copy *place, int64_
         value[~i] = (const float *)chain->input[i] + first;
     for (int l = 0; l < chain->links; l++) {
         const sbp_link *link = &chain->link[l];
-        const block x = {.out = link->is_stored ? (float *)link->out + first : passing[l],
-                         .a = value[link->a],
-                         .b = value[link->b],
-                         .first = first,
-                         .count = (int)sbp_min(BLOCK, chain->elements - first)};
+        const link_block x = {.out = link->is_stored ? (float *)link->out + first : passing[l],
+                              .a = value[link->a],
+                              .b = value[link->b],
+                              .first = first,
+                              .count = (int)sbp_min(BLOCK, chain->elements - first)};
         run_link(link, x, place);
         value[l] = x.out;
     }
@@ -118,8 +104,7 @@ void sbp_cpu_chain(SBP_CPU, const sbp_chain *chain)
 {
     sbp_flat_copy place = {0};
     if (chain->shard)
-        place = sbp_copy_flatten(&(sbp_region_copy){
-            .region = chain->shard, .to = chain->whole, .from = chain->shard, .element_bytes = 1});
+        place = sbp_copy_flatten(chain->shard, chain->whole, chain->shard);
     SBP_EACH(b, (chain->elements + BLOCK - 1) / BLOCK, chain->elements * chain->links,
              run_block(chain, &place, b * BLOCK));
 }

@@ -10,14 +10,19 @@
 #include "libsbp/base/vector.h"
 #include "libsbp/number.h"
 
+/* One instruction, unlike fmaxf(). With a NaN it gives `b`. */
+SBP_INLINE float sbp_larger(float a, float b)
+{
+    return a > b ? a : b;
+}
+
 /* e^x = 2^k e^r, with |r| <= ln(2) / 2 and Taylor's series for e^r: within 2e-7 of the truth. It is
- * 0 below -80, which keeps slow subnormal numbers out of the products that follow. NaN stays NaN.
- */
+ * 0 below -80, which keeps slow subnormal numbers out of the products that follow. NaN stays. */
 SBP_INLINE float sbp_exp(float x)
 {
     const float rounder = 0x1.8p23F; /* adding it leaves the nearest integer in the lowest bits */
-    float bounded = x < -80 ? -80 : x;
-    bounded = bounded > 88 ? 88 : bounded;
+    float raised = x < -80 ? -80 : x;
+    float bounded = raised > 88 ? 88 : raised;
     float shifted = bounded * (float)M_LOG2E + rounder;
     float k = shifted - rounder;
     float r = (bounded - k * 0x1.62e4p-1F) - k * 0x1.7f7d1cp-20F; /* ln 2, in two parts */
@@ -44,12 +49,12 @@ SBP_INLINE float sbp_largest(const float *x, int64_t n)
     for (; i + LANES <= n; i += LANES)
 #pragma omp simd
         for (int l = 0; l < LANES; l++)
-            most[l] = x[i + l] > most[l] ? x[i + l] : most[l];
+            most[l] = sbp_larger(x[i + l], most[l]);
     float result = -INFINITY;
     for (int l = 0; l < LANES; l++)
-        result = most[l] > result ? most[l] : result;
+        result = sbp_larger(most[l], result);
     for (; i < n; i++)
-        result = x[i] > result ? x[i] : result;
+        result = sbp_larger(x[i], result);
     return result;
 }
 

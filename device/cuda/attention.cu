@@ -62,7 +62,7 @@ template <typename T, int DEPTH, bool DROPS> struct forward {
             soften(s);
             if constexpr (DROPS)
                 a.each_dropping(s, keys.about, first_key,
-                                [](float &x, int, int, bool keeps) { x = keeps ? x : 0; });
+                                [](float &x, int, int, bool keeps) { x = masked(x, keeps, 0); });
             add_product(out, s, keys.operand[1], count);
         });
 #pragma unroll
@@ -71,7 +71,8 @@ template <typename T, int DEPTH, bool DROPS> struct forward {
             if (lane_row(side) < a.rows && lane_column() == 0)
                 p.log_sum[h.first_statistic + first_query + lane_row(side)] =
                     sum[side] == 0 ? 0 : (max[side] + log2f(sum[side])) / LOG2_E;
-            sum[side] = sum[side] == 0 ? 1 : sum[side];
+            if (sum[side] == 0)
+                sum[side] = 1;
         }
         a.store(p.output, 0, out, p.drop.kept / sum[0], p.drop.kept / sum[1]);
     }
@@ -80,16 +81,17 @@ template <typename T, int DEPTH, bool DROPS> struct forward {
 /* Turns a band's scores into the weights that dropout leaves, without its factor, and the weights'
  * gradients into the scores'. The two functions give a query's statistics. */
 template <typename Sweep, typename Band, typename LogSum, typename Delta>
-__device__ void differentiate(const Sweep &a, const typename Sweep::facts &about, int first_column,
-                              Band &scores, Band &gradients, LogSum log_sum, Delta delta)
+__device__ void differentiate(const Sweep &a, const typename Sweep::tile_facts &about,
+                              int first_column, Band &scores, Band &gradients, LogSum log_sum,
+                              Delta delta)
 {
     scores.each([&](float &x, int side, int column) { x = fast_exp2(x - log_sum(side, column)); });
     if (a.drops())
         a.each_dropping(
             scores, about, first_column, [&](float &x, int side, int column, bool keeps) {
                 float &gradient = gradients(side, column);
-                gradient = x * ((keeps ? gradient : 0) * a.p.drop.kept - delta(side, column));
-                x = keeps ? x : 0;
+                gradient = x * (masked(gradient, keeps, 0) * a.p.drop.kept - delta(side, column));
+                x = masked(x, keeps, 0);
             });
     else
         gradients.each([&](float &gradient, int side, int column) {

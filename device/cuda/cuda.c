@@ -39,9 +39,12 @@ static sbp_status start(sbp_cuda *cuda, int wanted, sbp_error *err)
     struct cudaDeviceProp about;
     SBP_TRY(count_gpus(&count, err));
     cudaError_t code = wanted >= 0 ? cudaSetDevice(wanted % count) : cudaSuccess;
-    code = code ? code : cudaGetDevice(&cuda->number);
-    code = code ? code : cudaGetDeviceProperties(&about, cuda->number);
-    code = code ? code : cudaDeviceGetPCIBusId(cuda->bus_id, sizeof cuda->bus_id, cuda->number);
+    if (!code)
+        code = cudaGetDevice(&cuda->number);
+    if (!code)
+        code = cudaGetDeviceProperties(&about, cuda->number);
+    if (!code)
+        code = cudaDeviceGetPCIBusId(cuda->bus_id, sizeof cuda->bus_id, cuda->number);
     if (!code && about.major < OLDEST_CAPABILITY)
         return SBP_BAD_INPUT(err,
                              "GPU %d, %s, has compute capability %d.%d, and the kernels need %d.0",
@@ -72,10 +75,10 @@ static void bind(sbp_cuda *cuda, sbp_dtype dtype)
     table->gpu = cuda->name;
     table->dtype = dtype;
     table->mark = mark;
+    table->gemm = sbp_cuda_gemm;
     for (int t = 0; t < SBP_FLOAT_TYPES; t++)
         table->of_type[t] = &cuda->typed[t].table;
     sbp_cuda_bind_memory(table);
-    sbp_cuda_bind_gemm(table);
     sbp_cuda_bind_elementwise(table);
     sbp_cuda_bind_rows(table);
     sbp_cuda_bind_tables(table);

@@ -71,10 +71,10 @@ void sbp_cuda_pace(sbp_cuda *cuda, sbp_cuda_queue *queue);
 void sbp_cuda_queued(const sbp_device *dev, cudaError_t code, const char *what);
 
 sbp_status sbp_cuda_open_blas(sbp_cuda *cuda, sbp_arena *arena, sbp_error *err);
+void sbp_cuda_gemm(const sbp_device *dev, const sbp_gemm *gemm);
 
 /* Each fills in its file's primitives, for the table's type. */
 void sbp_cuda_bind_memory(sbp_device *table);
-void sbp_cuda_bind_gemm(sbp_device *table);
 void sbp_cuda_bind_elementwise(sbp_device *table);
 void sbp_cuda_bind_rows(sbp_device *table);
 void sbp_cuda_bind_tables(sbp_device *table);

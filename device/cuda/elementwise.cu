@@ -10,7 +10,7 @@ constexpr int CHAIN_THREADS = 128;
 
 /* Where a shard's elements lie in the whole tensor. Dimensions go from the innermost, and the
  * outermost needs no division, so a shard that is one range takes none. */
-struct placing {
+struct shard_map {
     int dims;
     int64_t start, extent[SBP_MAX_DIMS], stride[SBP_MAX_DIMS];
 
@@ -29,11 +29,10 @@ struct placing {
     }
 };
 
-placing placing_of(const sbp_shard *shard, const sbp_shard *whole)
+shard_map shard_map_of(const sbp_shard *shard, const sbp_shard *whole)
 {
-    const sbp_region_copy copy = {shard, whole, shard, 1};
-    sbp_flat_copy flat = sbp_copy_flatten(&copy);
-    placing p = {flat.region.shape.dims, 0, {}, {}};
+    sbp_flat_copy flat = sbp_copy_flatten(shard, whole, shard);
+    shard_map p = {flat.region.shape.dims, 0, {}, {}};
     int64_t stride = 1;
     for (int d = 0, own = p.dims - 1; own >= 0; d++, own--) {
         p.extent[d] = flat.region.shape.extent[own];
@@ -57,7 +56,7 @@ struct program {
         float factor;
         dropping drop;
     } link[SBP_MOST_LINKS];
-    placing place;
+    shard_map place;
 };
 
 template <sbp_activation F, int N>
@@ -91,7 +90,7 @@ __device__ void activate(sbp_activation f, float (&x)[N], const float (&dy)[N], 
 }
 
 template <int N>
-__device__ void drop(float (&x)[N], const dropping &d, const placing &place, int64_t first)
+__device__ void drop(float (&x)[N], const dropping &d, const shard_map &place, int64_t first)
 {
     const int64_t start = place(first);
     if ((place.dims <= 1 || place(first + N - 1) == start + N - 1) &&
@@ -113,7 +112,7 @@ template <typename T> using slot = pack<T, WIDTH<T>>[CHAIN_THREADS]; /* a value 
 /* Leaves the result in `x`. */
 template <typename T, int N>
 __device__ void run_link(float (&x)[N], const slot<T> *slots, const program::step &link,
-                         const placing &place, int64_t first)
+                         const shard_map &place, int64_t first)
 {
     float y[N] = {};
     widen(x, slots[link.a][threadIdx.x]);
@@ -177,7 +176,7 @@ template <typename T> void chain(const sbp_device *dev, const sbp_chain *c)
                      dropping_of(link.dropout)};
     }
     if (c->shard)
-        p.place = placing_of(c->shard, c->whole);
+        p.place = shard_map_of(c->shard, c->whole);
     grid g = grid_over(dev, ceiling(c->elements, int64_t{CHAIN_THREADS} * WIDTH<T>), CHAIN_THREADS);
     g.shared_bytes = sizeof(slot<T>) * (c->inputs + c->links);
     launch(dev, "an elementwise chain", chain_kernel<T>, g, p);

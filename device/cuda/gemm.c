@@ -37,7 +37,7 @@ static void clear(const sbp_device *dev, const sbp_gemm *g)
 }
 
 /* cuBLAS is column-major, so it computes the transpose: c^T = b^T a^T. */
-static void gemm(const sbp_device *dev, const sbp_gemm *g)
+void sbp_cuda_gemm(const sbp_device *dev, const sbp_gemm *g)
 {
     sbp_cuda *cuda = sbp_cuda_of(dev);
     cudaDataType type = g->dtype == SBP_FP16   ? CUDA_R_16F
@@ -59,9 +59,4 @@ static void gemm(const sbp_device *dev, const sbp_gemm *g)
         sbp_error_set(&cuda->failure, SBP_ERR_COMM, "cuBLAS failed: %s",
                       cublasGetStatusString(code));
     sbp_cuda_queued(dev, cudaSuccess, "a product");
-}
-
-void sbp_cuda_bind_gemm(sbp_device *table)
-{
-    table->gemm = gemm;
 }

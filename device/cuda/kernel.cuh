@@ -39,8 +39,8 @@ extern "C" {
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffU;
-constexpr int THREADS = 256;           /* of a block, unless a kernel says otherwise */
-constexpr int BLOCKS_A_PROCESSOR = 16; /* twice what one holds; kernels stride over the rest */
+constexpr int THREADS = 256;             /* of a block, unless a kernel says otherwise */
+constexpr int BLOCKS_PER_PROCESSOR = 16; /* twice what one holds; kernels stride over the rest */
 
 template <typename T> constexpr int WIDTH = 16 / sizeof(T); /* the elements of the widest access */
 
@@ -63,7 +63,7 @@ struct grid {
 /* For a kernel whose blocks stride over `tasks`. */
 inline grid grid_over(const sbp_device *dev, int64_t tasks, int threads = THREADS)
 {
-    int64_t most = int64_t{sbp_cuda_of(dev)->processors} * BLOCKS_A_PROCESSOR * THREADS / threads;
+    int64_t most = int64_t{sbp_cuda_of(dev)->processors} * BLOCKS_PER_PROCESSOR * THREADS / threads;
     return {least(tasks, most), threads};
 }
 

@@ -108,7 +108,7 @@ static size_t extent_from_end(const sbp_shard *shard, int back)
 /* The copy engines take three dimensions at once, as long as a row's pitch fits an int. */
 static void copy(const sbp_device *dev, void *to, const void *from, const sbp_region_copy *wanted)
 {
-    sbp_flat_copy flat = sbp_copy_flatten(wanted);
+    sbp_flat_copy flat = sbp_copy_flatten(wanted->region, wanted->to, wanted->from);
     size_t width = (size_t)wanted->element_bytes;
     size_t to_pitch = extent_from_end(&flat.to, 0) * width;
     size_t from_pitch = extent_from_end(&flat.from, 0) * width;

@@ -123,11 +123,11 @@ template <typename T>
 void rms_norm_backward(const sbp_device *dev, sbp_gradient dx, sbp_gradient dgain, const void *dy,
                        const void *x, const void *gain, sbp_rows rows, float epsilon)
 {
-    constexpr int PARTS_A_PROCESSOR = 8; /* more would make summing them the longer kernel */
+    constexpr int PARTS_PER_PROCESSOR = 8; /* more would make summing them the longer kernel */
     const sbp_cuda *cuda = sbp_cuda_of(dev);
     int64_t room = SBP_CUDA_PARTIAL_FLOATS / (rows.columns ? rows.columns : 1);
     grid g = grid_for<T>(dev, rows);
-    g.blocks = least(g.blocks, least(room, int64_t{cuda->processors} * PARTS_A_PROCESSOR));
+    g.blocks = least(g.blocks, least(room, int64_t{cuda->processors} * PARTS_PER_PROCESSOR));
     if (room == 0)
         sbp_cuda_note(dev, cudaErrorInvalidValue,
                       "rms_norm, whose rows have over 4 million elements");
@@ -269,7 +269,6 @@ template <typename T> void bind(sbp_device *table)
     table->rms_norm_backward = rms_norm_backward<T>;
     table->row_max = row_max<T>;
     table->sum_exp = sum_exp<T>;
-
     table->pick = pick<T>;
     table->logits_backward = logits_backward<T>;
     table->cross_entropy = cross_entropy;

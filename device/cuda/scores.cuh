@@ -6,6 +6,11 @@
 #include "device/cuda/dropout.cuh"
 #include "device/cuda/tiles.cuh"
 
+__device__ inline float masked(float x, bool is_kept, float otherwise)
+{
+    return is_kept ? x : otherwise;
+}
+
 enum pass { FORWARD, BY_QUERIES, BY_KEYS };
 
 struct problem : sbp_attention {
@@ -42,8 +47,7 @@ struct head {
     }
 };
 
-/* A block's tiles stay within the 99 KiB of shared memory that every GPU from Ampere on gives it.
- */
+/* A block's tiles stay within the 99 KiB of shared memory that every GPU from Ampere on has. */
 template <typename T, int DEPTH> struct tiling {
     static constexpr int ROW_BYTES = DEPTH * sizeof(T);
     static constexpr int ROWS = ROW_BYTES <= 256 ? 64 : ROW_BYTES <= 512 ? 32 : 16;
@@ -63,7 +67,7 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
     static constexpr int32_t NO_SEGMENT = INT32_MIN; /* for a row of padding; no column has it */
 
     /* All that a tile of scores needs besides the products. */
-    struct facts {
+    struct tile_facts {
         alignas(8) int32_t segment[COLUMNS]; /* past the end it is 0, like padding's */
         draws run[QUERIES];                  /* along each query's keys in the tile, */
         bool is_one_block[QUERIES];          /* if this holds */
@@ -74,7 +78,7 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
 
     struct columns {
         tile<T, COLUMNS, DEPTH> operand[2]; /* keys and values, or queries and outputs' gradients */
-        facts about;
+        tile_facts about;
     };
 
     struct memory {
@@ -118,7 +122,8 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
 #pragma unroll
         for (int side = 0; side < 2; side++) {
             segment[side] = segments[first_row + least(lane_row(side), rows - 1)];
-            segment[side] = segment[side] ? segment[side] : NO_SEGMENT;
+            if (!segment[side])
+                segment[side] = NO_SEGMENT;
         }
     }
 
@@ -175,7 +180,7 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
         return f;
     }
 
-    __device__ void keep(facts &about, const fetched &f, int first_column) const
+    __device__ void keep(tile_facts &about, const fetched &f, int first_column) const
     {
         const unsigned i = threadIdx.x;
         about.bias[i] = offset(first_column) >= p.hidden_offset
@@ -215,8 +220,8 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
         passing.fill(m.turn[0].operand);
         keep(m.turn[0].about, fetch(start), start);
         common = __shfl_sync(ALL_LANES, segment[0], 0);
-        common = __all_sync(ALL_LANES, segment[0] == common && segment[1] == common) ? common
-                                                                                     : NO_SEGMENT;
+        if (!__all_sync(ALL_LANES, segment[0] == common && segment[1] == common))
+            common = NO_SEGMENT;
 #pragma unroll 1
         for (int first = start, turn = 0; first < stop; first += COLUMNS, turn ^= 1) {
             const int next = first + COLUMNS;
@@ -232,13 +237,13 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
     }
 
     /* Hides other segments and padding. Inside a segment there is nothing to do. */
-    __device__ void mask(band<COLUMNS> &scores, const facts &about) const
+    __device__ void mask(band<COLUMNS> &scores, const tile_facts &about) const
     {
         const int32_t *pair = &about.segment[lane_in_warp() * 2 % COLUMNS];
         if (__all_sync(ALL_LANES, (pair[0] == common) & (pair[1] == common)))
             return;
         scores.each([&](float &x, int side, int column) {
-            x = about.segment[lane_column() + column] == segment[side] ? x : -INFINITY;
+            x = masked(x, about.segment[lane_column() + column] == segment[side], -INFINITY);
         });
     }
 
@@ -257,7 +262,7 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
 
     /* As band::each(), and tells `visit` also whether dropout keeps the element. */
     template <typename Visit>
-    __device__ void each_dropping(band<COLUMNS> &scores, const facts &about, int first_column,
+    __device__ void each_dropping(band<COLUMNS> &scores, const tile_facts &about, int first_column,
                                   Visit visit) const
     {
         const int one = ROWS_ARE_KEYS ? lane_in_warp() * 2 % COLUMNS : lane_row(0);
@@ -283,7 +288,6 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
     __device__ void store(void *to, int through, band<DEPTH> &values, float upper_factor,
                           float lower_factor) const
     {
-
         if (to)
             m.own[through].store(static_cast<T *>(to) + start_of<ROWS_ARE_KEYS>(first_row),
                                  p.matrix, rows, values, upper_factor, lower_factor);

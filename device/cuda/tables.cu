@@ -11,10 +11,10 @@ namespace
 {
 
 /* A warp's task is one lookup, in as many columns as it reads at once. */
-template <typename T> struct slices {
+template <typename T> struct lookup_tasks {
     int64_t each; /* lookup */
 
-    __host__ __device__ explicit slices(sbp_lookup lookup)
+    __host__ __device__ explicit lookup_tasks(sbp_lookup lookup)
         : each(ceiling(lookup.width, int64_t{WARP} * WIDTH<T>))
     {
     }
@@ -27,14 +27,14 @@ template <typename T> struct slices {
 
 template <typename T> grid grid_for(const sbp_device *dev, sbp_lookup lookup)
 {
-    return grid_over(dev, ceiling(lookup.count * slices<T>(lookup).each, THREADS / WARP));
+    return grid_over(dev, ceiling(lookup.count * lookup_tasks<T>(lookup).each, THREADS / WARP));
 }
 
 template <typename T>
 __global__ void lookup_kernel(T *out, const T *table, const int32_t *ids, sbp_lookup lookup)
 {
     constexpr int N = WIDTH<T>;
-    const slices<T> s(lookup);
+    const lookup_tasks<T> s(lookup);
     for (int64_t task = thread_in_grid() / WARP; task < lookup.count * s.each;
          task += threads_in_grid() / WARP) {
         int64_t i = task / s.each;
@@ -126,7 +126,7 @@ __global__ void lookup_backward_kernel(sbp_gradient dtable, const T *dy, const u
     constexpr int N = WIDTH<T>;
     /* A common id has thousands of lookups, and one warp waits for each. */
     constexpr int AT_ONCE = 8;
-    const slices<T> s(lookup);
+    const lookup_tasks<T> s(lookup);
     for (int64_t task = thread_in_grid() / WARP; task < lookup.count * s.each;
          task += threads_in_grid() / WARP) {
         int64_t i = task / s.each;
@@ -190,8 +190,7 @@ struct bucket_runs {
     } at[MOST];
 };
 
-/* Forward fills each run from its bucket, and backward sums it there. A warp takes one of one head.
- */
+/* Forward fills each run from its bucket, and backward sums it there. A warp takes one head's. */
 template <typename T, bool IS_BACKWARD>
 __global__ void position_bias_kernel(T *out, const T *in, int64_t heads, int64_t offsets,
                                      const __grid_constant__ bucket_runs runs)

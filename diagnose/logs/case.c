@@ -14,6 +14,14 @@ void sbp_case_note(sbp_case *c, const char *format, ...)
     *SBP_PUSH(c->arena, c->finding->notes) = note;
 }
 
+void sbp_case_cause(sbp_case *c, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    c->finding->cause = sbp_vprint(c->arena, format, args);
+    va_end(args);
+}
+
 sbp_fix *sbp_case_fix(sbp_case *c, const char *format, ...)
 {
     va_list args;

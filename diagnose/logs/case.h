@@ -24,6 +24,7 @@ void sbp_diagnose_mismatch(sbp_case *c);
 void sbp_diagnose_sibling(sbp_case *c);
 
 void sbp_case_note(sbp_case *c, const char *format, ...) SBP_PRINTF(2);
+void sbp_case_cause(sbp_case *c, const char *format, ...) SBP_PRINTF(2);
 sbp_fix *sbp_case_fix(sbp_case *c, const char *format, ...) SBP_PRINTF(2);
 
 /* Notes which flags would settle `what`, if the shapes or the mesh are unknown. */
@@ -46,7 +47,7 @@ bool sbp_has_empty_shard(const sbp_shape *shape, const sbp_mesh *mesh, const sbp
 /* One reshard. A log names no network, so routes are ranked by bytes. Without the shape or the
  * mesh, those are for stand-ins: they rank routes, and are never shown. */
 typedef struct {
-    int64_t bytes; /* that a device sends */
+    int64_t bytes; /* sent per device */
     bool is_measured;
     bool makes_partial; /* which costs nothing now, and a sum later */
     const char *how;    /* "slice", "all_reduce on mesh axis 0, then all_gather on mesh axis 1" */
@@ -57,7 +58,7 @@ sbp_traffic sbp_case_traffic(sbp_case *c, const sbp_shape *shape, const sbp_layo
                              const sbp_layout *to, const sbp_placement *ends);
 
 /* "no traffic", "18.0 MiB a device", or "some traffic" if it was not measured. */
-const char *sbp_traffic_text(sbp_case *c, int64_t bytes, bool is_measured);
+const char *sbp_traffic_text(sbp_case *c, sbp_traffic traffic);
 
 /* "x = x.to_global(placement=..., sbp=[...])"; `placement` and `layout` may be NULL. */
 const char *sbp_to_global(sbp_arena *arena, const char *name, const char *placement,

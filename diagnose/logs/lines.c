@@ -18,7 +18,7 @@ typedef struct {
     size_t length;
     bool has_escapes;
     int64_t number;
-} reader;
+} line_reader;
 
 /* The length of the colour code at `at`, which may be written out; 0 if there is none. */
 static size_t colour_code(const char *at)
@@ -59,7 +59,7 @@ static char unescape(const char **at)
     return *(*at)++;
 }
 
-static void unescape_line(const reader *r)
+static void unescape_line(const line_reader *r)
 {
     char *out = r->line;
     for (const char *at = r->line; *at;) {
@@ -74,7 +74,7 @@ static void unescape_line(const reader *r)
     *out = '\0';
 }
 
-static void end_line(reader *r)
+static void end_line(line_reader *r)
 {
     r->line[r->length] = '\0';
     if (r->has_escapes)
@@ -85,7 +85,7 @@ static void end_line(reader *r)
     r->has_escapes = false;
 }
 
-static void take_chunk(reader *r, const unsigned char *at, const unsigned char *end)
+static void take_chunk(line_reader *r, const unsigned char *at, const unsigned char *end)
 {
     while (at < end) {
         char *out = r->line + r->length;
@@ -134,10 +134,10 @@ sbp_status sbp_lines_visit(sbp_arena *arena, const char *path, sbp_line_visitor 
     SBP_TRY(sbp_file_open(&file, arena, path, err));
     char *chunk = sbp_alloc(arena, CHUNK / 2, 1);
     char *decoded = sbp_alloc(arena, CHUNK, 1);
-    reader r = {.visit = visit,
-                .context = context,
-                .line = sbp_alloc(arena, LONGEST + CHUNK + 1, 1),
-                .number = 1};
+    line_reader r = {.visit = visit,
+                     .context = context,
+                     .line = sbp_alloc(arena, LONGEST + CHUNK + 1, 1),
+                     .number = 1};
     memset(r.kind, SPACE, ' ' + 1);
     for (const char *c = "\033\\^&\xc2\xe2"; *c; c++)
         r.kind[(unsigned char)*c] = ESCAPES;
@@ -149,8 +149,8 @@ sbp_status sbp_lines_visit(sbp_arena *arena, const char *path, sbp_line_visitor 
         sbp_bytes part = {chunk, size};
         if (is_first) {
             SBP_TRY(check_unpacked(part, sbp_path_name(path), err));
-            encoding = sbp_encoding_take(&part);
-            encoding = has_wide_letters(part) ? encoding : NULL;
+            const char *marked = sbp_encoding_take(&part);
+            encoding = has_wide_letters(part) ? marked : NULL;
         }
         if (encoding)
             part = (sbp_bytes){decoded, sbp_text_decode_part(decoded, encoding, part)};

@@ -21,9 +21,9 @@ static void read_marks_as(sbp_study *s, bool inverted)
 {
     for (int i = 0; i < s->inputs; i++)
         s->is_fixed[i] = s->input[i].is_marked != inverted;
+    /* The marker of an optimizer's last state may be cut off. */
     if (!s->m->has_ending && s->inputs > 2 && strcmp(s->input[0].name, "model_0") == 0)
-        s->is_fixed[s->inputs - 1] |=
-            s->is_fixed[0]; /* an optimizer's state, whose marker is cut off */
+        s->is_fixed[s->inputs - 1] |= s->is_fixed[0];
 }
 
 /* 0.7.0 to 0.8.1 mark the inputs that can move. The surest sign is an optimizer's weight, which
@@ -34,7 +34,8 @@ static void read_marks(sbp_study *s)
     const sbp_logged_input *weight = NULL;
     bool any = false;
     for (int i = 0; i < s->inputs; i++) {
-        weight = strcmp(s->input[i].name, "model_0") == 0 ? &s->input[i] : weight;
+        if (strcmp(s->input[i].name, "model_0") == 0)
+            weight = &s->input[i];
         any |= s->input[i].is_marked;
     }
     if (s->m->rows_are_1d || (!any && s->m->is_debug_print))
@@ -80,33 +81,34 @@ static bool some_row_takes(const sbp_study *s, int first, int second, int axis)
     return false;
 }
 
+static const char *clash_text(const sbp_study *s, int i, int j, int axis, bool are_fixed)
+{
+    sbp_arena *arena = s->c->scratch;
+    sbp_text first = sbp_state_text(s->input[i].layout.on[axis]);
+    const char *stuck = !are_fixed ? ""
+                        : i == j   ? ", and it may not move"
+                                   : ", and neither may move";
+    if (i == j)
+        return sbp_print(arena, "%s is %s on mesh axis %d, which no candidate%s takes%s",
+                         noun(s, i), first.text, axis, s->m->rows_are_whole ? "" : " that is shown",
+                         stuck);
+    if (!sbp_case_differs(s->c, &s->input[i].layout, &s->input[j].layout, axis))
+        return sbp_print(arena, "%s and %s are both %s on mesh axis %d, which no candidate takes%s",
+                         noun(s, i), noun(s, j), first.text, axis, stuck);
+    return sbp_print(arena, "%s and %s disagree on mesh axis %d, %s against %s%s", noun(s, i),
+                     noun(s, j), axis, first.text, sbp_state_text(s->input[j].layout.on[axis]).text,
+                     stuck);
+}
+
 /* The one input, or else the two, that no candidate takes as they are on some axis. */
 static const char *find_clash(const sbp_study *s, bool fixed_only)
 {
     for (int apart = 0; apart < s->inputs; apart++)
         for (int i = 0, j = apart; j < s->inputs; i++, j++)
-            for (int a = 0; a < s->axes; a++) {
-                if ((fixed_only && !(s->is_fixed[i] && s->is_fixed[j])) ||
-                    some_row_takes(s, i, j, a))
-                    continue;
-                sbp_text first = sbp_state_text(s->input[i].layout.on[a]);
-                if (!apart)
-                    return sbp_print(
-                        s->c->scratch, "%s is %s on mesh axis %d, which no candidate%s takes%s",
-                        noun(s, i), first.text, a, s->m->rows_are_whole ? "" : " that is shown",
-                        fixed_only ? ", and it may not move" : "");
-                if (!sbp_case_differs(s->c, &s->input[i].layout, &s->input[j].layout, a))
-                    return sbp_print(
-                        s->c->scratch,
-                        "%s and %s are both %s on mesh axis %d, which no candidate takes%s",
-                        noun(s, i), noun(s, j), first.text, a,
-                        fixed_only ? ", and neither may move" : "");
-                return sbp_print(s->c->scratch,
-                                 "%s and %s disagree on mesh axis %d, %s against %s%s", noun(s, i),
-                                 noun(s, j), a, first.text,
-                                 sbp_state_text(s->input[j].layout.on[a]).text,
-                                 fixed_only ? ", and neither may move" : "");
-            }
+            for (int a = 0; a < s->axes; a++)
+                if ((!fixed_only || (s->is_fixed[i] && s->is_fixed[j])) &&
+                    !some_row_takes(s, i, j, a))
+                    return clash_text(s, i, j, a, fixed_only);
     return fixed_only ? "every candidate needs another layout of an input that may not move"
                       : "no candidate takes the inputs as they are";
 }
@@ -116,8 +118,8 @@ static void judge_failure(sbp_study *s)
     sbp_case *c = s->c;
     read_marks(s);
     bool blocked = is_blocked(s);
-    c->finding->cause = sbp_print(
-        c->arena, "%s. %s", find_clash(s, blocked),
+    sbp_case_cause(
+        c, "%s. %s", find_clash(s, blocked),
         blocked ? "What is updated in place is never resharded, so change it where it is "
                   "made: an optimizer's state, once the weight has its last layout"
         : s->m->rows_are_1d ? "OneFlow 0.6 never reshards an input by itself"
@@ -134,8 +136,7 @@ static void judge_failure(sbp_study *s)
         sbp_case_note(c, "the last line is cut short, and may have lost a \"transfer disabled\"");
 }
 
-/* OneFlow lists every combination of what it allows on one axis, but for those with empty shards.
- */
+/* OneFlow lists all combinations of what it allows on one axis, but those with empty shards. */
 static bool is_product(const sbp_study *s)
 {
     int64_t product = 1;
@@ -156,19 +157,18 @@ static void judge_hidden_reshard(sbp_study *s, const sbp_row *chosen)
 {
     sbp_case *c = s->c;
     sbp_finding *finding = c->finding;
-    sbp_traffic waste = sbp_study_price(s, chosen);
+    sbp_traffic waste = sbp_study_traffic(s, chosen);
     const sbp_row *exact = sbp_study_find_row(s, &finding->missing, NULL);
-    const char *cost = sbp_traffic_text(c, waste.bytes, waste.is_measured);
+    const char *cost = sbp_traffic_text(c, waste);
     if (waste.bytes && waste.is_measured) {
         finding->wasted_bytes = waste.bytes;
         cost = sbp_print(c->scratch, "%s (%s over the mesh)", cost,
                          sbp_bytes_text(waste.bytes * sbp_mesh_devices(&c->mesh)).text);
     }
     finding->verdict = SBP_VERDICT_HIDDEN_RESHARD;
-    finding->cause =
-        sbp_print(c->arena, "%s, so OneFlow silently chose to %s. That %s %s each time the op runs",
-                  find_clash(s, false), waste.how,
-                  waste.bytes && (exact || !c->is_audited) ? "wastes" : "takes", cost);
+    sbp_case_cause(c, "%s, so OneFlow silently chose to %s. That %s %s each time the op runs",
+                   find_clash(s, false), waste.how,
+                   waste.bytes && (exact || !c->is_audited) ? "wastes" : "takes", cost);
     if (exact) {
         sbp_case_fix(c, "use a OneFlow that offers %s: it is valid, with no traffic",
                      sbp_row_text(c->scratch, exact))
@@ -188,30 +188,32 @@ static void judge_hidden_reshard(sbp_study *s, const sbp_row *chosen)
                          "before produce that layout");
 }
 
+static bool was_refused(const sbp_mismatch *m)
+{
+    return m->choice == SBP_CHOICE_NONE || (m->is_raised && !m->choice);
+}
+
 static void judge_match(sbp_study *s, const sbp_row *exact)
 {
     sbp_case *c = s->c;
-    sbp_finding *finding = c->finding;
-    const sbp_row *unsound = sbp_study_find_row(s, &finding->invalid, exact);
+    const sbp_row *unsound = sbp_study_find_row(s, &c->finding->invalid, exact);
     const char *row = sbp_row_text(c->scratch, exact);
-    if (s->m->choice == SBP_CHOICE_NONE || (s->m->is_raised && !s->m->choice)) {
-        finding->cause = sbp_print(c->arena,
-                                   "candidate %s takes the inputs as they are, and OneFlow still "
-                                   "refused. So an input is on other devices, or a shard is empty",
-                                   row);
+    if (was_refused(s->m)) {
+        sbp_case_cause(c,
+                       "candidate %s takes the inputs as they are, and OneFlow still "
+                       "refused. So an input is on other devices, or a shard is empty",
+                       row);
         sbp_case_fix(c, "print each input's placement and shape, and bring all to one placement")
             ->code = sbp_to_global(c->arena, s->input[0].name, "placement", NULL);
     } else if (unsound) {
-        finding->cause = sbp_print(c->arena, "OneFlow takes candidate %s, which is unsound: %s",
-                                   row, unsound->reason);
+        sbp_case_cause(c, "OneFlow takes candidate %s, which is unsound: %s", row, unsound->reason);
         sbp_study_offer_fixes(s, MOST_FIXES);
     } else {
-        finding->verdict = SBP_VERDICT_FALSE_ALARM;
-        finding->cause =
-            sbp_print(c->arena,
-                      "candidate %s takes the inputs as they are, so nothing moves and "
-                      "the run goes on. The message is a debug print, and no error",
-                      row);
+        c->finding->verdict = SBP_VERDICT_FALSE_ALARM;
+        sbp_case_cause(c,
+                       "candidate %s takes the inputs as they are, so nothing moves and "
+                       "the run goes on. The message is a debug print, and no error",
+                       row);
     }
 }
 
@@ -221,19 +223,16 @@ static bool judge_unreadable(sbp_study *s)
     sbp_case *c = s->c;
     const sbp_mismatch *m = s->m;
     if (!m->has_tail || !s->rows.count) {
-        c->finding->verdict = m->choice == SBP_CHOICE_NONE || (m->is_raised && !m->choice)
-                                  ? SBP_VERDICT_FAILURE
-                                  : SBP_VERDICT_UNKNOWN;
-        c->finding->cause = sbp_print(c->arena, "the message is cut short: it lacks %s",
-                                      m->has_tail ? "the candidates" : "the inputs' layouts");
+        c->finding->verdict = was_refused(m) ? SBP_VERDICT_FAILURE : SBP_VERDICT_UNKNOWN;
+        sbp_case_cause(c, "the message is cut short: it lacks %s",
+                       m->has_tail ? "the candidates" : "the inputs' layouts");
         sbp_case_fix(c, "give the whole message, from \"op:\" to the line after \"], but\"");
         return true;
     }
     for (int i = 0; i < s->inputs; i++)
         if (s->input[i].layout.axes != s->axes) {
-            c->finding->cause =
-                sbp_print(c->arena, "%s lies on a %d-D mesh, and the op on a %d-D one", noun(s, i),
-                          s->input[i].layout.axes, s->axes);
+            sbp_case_cause(c, "%s lies on a %d-D mesh, and the op on a %d-D one", noun(s, i),
+                           s->input[i].layout.axes, s->axes);
             if (m->choice == SBP_CHOICE_MADE)
                 c->finding->verdict = SBP_VERDICT_HIDDEN_RESHARD;
             sbp_case_fix(c, "bring it to the op's placement")->code =
@@ -256,15 +255,16 @@ void sbp_diagnose_mismatch(sbp_case *c)
         m->chosen && !m->rows_are_1d ? sbp_study_find_row(&s, &s.rows, m->chosen) : NULL;
     bool may_go_on = m->choice == SBP_CHOICE_MADE || (!m->choice && m->is_debug_print);
     const sbp_row shown = {.inputs = 1, .operands = 1, .layout = &s.input[0].layout};
-    exact = exact || !m->chose_its_input ? exact : &shown;
+    if (!exact && m->chose_its_input)
+        exact = &shown;
     if (exact && (!chosen || !sbp_study_measure(&s, chosen, 0).mismatches)) {
         judge_match(&s, exact);
     } else if (chosen) {
         judge_hidden_reshard(&s, chosen);
     } else if (may_go_on) {
         c->finding->verdict = SBP_VERDICT_UNKNOWN;
-        c->finding->cause = sbp_print(
-            c->arena, "%s. The message is cut short: %s", find_clash(&s, false),
+        sbp_case_cause(
+            c, "%s. The message is cut short: %s", find_clash(&s, false),
             m->choice ? "the run went on, with a candidate that is left out"
                       : "the \"select idx\" line after it tells a failure (-1) from a reshard");
         sbp_study_offer_fixes(&s, MOST_FIXES);

@@ -58,12 +58,12 @@ static void find_phrases(sbp_log_reader *r, const char *at)
 static const char *rejoin(sbp_log_reader *r, const char *line)
 {
     const char *own = line + strspn(line, "> ");
-    bool lacks_space = r->unfinished && *r->rest == ' ';
-    if (!r->unfinished ||
-        strncmp(own, r->rest + lacks_space, sbp_min(8, (int64_t)strlen(r->rest + lacks_space))) !=
-            0 ||
-        strlen(own) >= SBP_LOG_LOOK_BACK)
-        return r->line = line;
+    r->line = line;
+    if (!r->unfinished || strlen(own) >= SBP_LOG_LOOK_BACK)
+        return line;
+    bool lacks_space = *r->rest == ' ';
+    if (strncmp(own, r->rest + lacks_space, strnlen(r->rest + lacks_space, 8)) != 0)
+        return line;
     size_t length = strlen(r->held);
     snprintf(r->held + length, sizeof r->held - length, "%s%s", lacks_space ? " " : "", own);
     r->line = r->held;

@@ -31,9 +31,8 @@ struct sbp_log_reader {
     const sbp_phrase *phrase;                /* that is being read */
     char source[SBP_LOG_LONGEST_SOURCE + 2]; /* of this line, once it has had a part */
     bool has_source;
-    char held[2 * SBP_LOG_LOOK_BACK +
-              1];                  /* the end of the last line, if the next may go on with it */
-    const char *unfinished, *rest; /* a phrase that it breaks off in, and what that lacks */
+    char held[2 * SBP_LOG_LOOK_BACK + 1]; /* the end of the last line, which the next may go on */
+    const char *unfinished, *rest;        /* a phrase that it breaks off in, and what that lacks */
     int64_t raised_at, compared_at;
     sbp_shape compared[2];
     int version;
@@ -46,7 +45,7 @@ void sbp_log_find_source(sbp_log_reader *r, const char *end);
 int sbp_log_own_block(const sbp_log_reader *r); /* the latest open one of that source, or -1 */
 
 /* The block that a part belongs to; `start` is where its text starts. */
-sbp_block *sbp_log_block_for(sbp_log_reader *r, sbp_part part, const char *start);
+sbp_block *sbp_log_block_for(sbp_log_reader *r, sbp_message_part part, const char *start);
 void sbp_log_close(sbp_log_reader *r, int index);
 
 static inline const char *sbp_log_earliest(const sbp_log_reader *r, const char *at)

@@ -57,7 +57,7 @@ void sbp_log_close(sbp_log_reader *r, int index)
 
 /* Ranks that write to one stream without a prefix may overlap. A block that got several heads
  * stands for all of them, and takes any part until it has as many tails. */
-static bool follows(const sbp_block *block, sbp_part part, bool is_same_source)
+static bool follows(const sbp_block *block, sbp_message_part part, bool is_same_source)
 {
     int64_t heads = block->incident.count;
     if (part == SBP_PART_SIBLING || block->part == SBP_PART_SIBLING)
@@ -72,20 +72,20 @@ static bool follows(const sbp_block *block, sbp_part part, bool is_same_source)
            (is_same_source && heads > 1 && (block->tails < heads || part == SBP_PART_CHOICE));
 }
 
-/* An error's first line says more before it than the rest,
- * as in "[rank3]: RuntimeError:", so one source may begin the other. */
+/* An error's first line says more before it than the rest, as in "[rank3]: RuntimeError:", so
+ * one source may begin the other. */
 int sbp_log_own_block(const sbp_log_reader *r)
 {
     int found = -1;
     size_t length = strlen(r->source);
     for (int b = r->open.count - 1; b >= 0; b--) {
         const char *source = r->open.at[b]->source;
-        if (strncmp(source, r->source, (size_t)sbp_min((int64_t)length, (int64_t)strlen(source))) !=
-            0)
+        if (strncmp(source, r->source, strnlen(source, length)) != 0)
             continue;
         if (length == 0 || *source)
             return b;
-        found = found < 0 ? b : found;
+        if (found < 0)
+            found = b;
     }
     return found;
 }
@@ -107,9 +107,8 @@ static sbp_block *new_block(sbp_log_reader *r)
     return block;
 }
 
-/* Lines that are numbered have
- * a new source each, and go to the latest block that they can follow. */
-sbp_block *sbp_log_block_for(sbp_log_reader *r, sbp_part part, const char *start)
+/* Lines that are numbered have a new source each, and go to the latest block they can follow. */
+sbp_block *sbp_log_block_for(sbp_log_reader *r, sbp_message_part part, const char *start)
 {
     sbp_log_find_source(r, start);
     int index = sbp_log_own_block(r);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_EXPANDED = 1 << 14, MOST_PRICED = 128 };
+enum { MOST_EXPANDED = 1 << 14, MOST_RANKED = 128 };
 
 static bool axis_matches(const sbp_study *s, const sbp_row *row, int row_axis, int axis)
 {
@@ -75,9 +75,9 @@ static int mismatches(const sbp_study *s, const sbp_row *row, int input)
     return count;
 }
 
-sbp_option sbp_study_measure(const sbp_study *s, const sbp_row *row, int order)
+sbp_candidate_row sbp_study_measure(const sbp_study *s, const sbp_row *row, int order)
 {
-    sbp_option o = {.row = row, .order = order};
+    sbp_candidate_row o = {.row = row, .order = order};
     for (int i = 0; i < s->inputs; i++) {
         int count = mismatches(s, row, i);
         o.mismatches += count;
@@ -94,7 +94,7 @@ static sbp_traffic move(const sbp_study *s, const sbp_row *row, int input)
 }
 
 /* Also says how, the inputs that may not move first. */
-sbp_traffic sbp_study_price(const sbp_study *s, const sbp_row *row)
+sbp_traffic sbp_study_traffic(const sbp_study *s, const sbp_row *row)
 {
     sbp_traffic total = {.is_measured = true, .how = ""};
     for (int turn = 0; turn < 2 * s->inputs; turn++) {
@@ -119,8 +119,8 @@ sbp_traffic sbp_study_price(const sbp_study *s, const sbp_row *row)
 
 static int by_distance(const void *left, const void *right)
 {
-    const sbp_option *a = left;
-    const sbp_option *b = right;
+    const sbp_candidate_row *a = left;
+    const sbp_candidate_row *b = right;
     return a->fixed_moves != b->fixed_moves ? a->fixed_moves - b->fixed_moves
            : a->mismatches != b->mismatches ? a->mismatches - b->mismatches
                                             : a->order - b->order;
@@ -128,8 +128,8 @@ static int by_distance(const void *left, const void *right)
 
 static int by_cost(const void *left, const void *right)
 {
-    const sbp_option *a = left;
-    const sbp_option *b = right;
+    const sbp_candidate_row *a = left;
+    const sbp_candidate_row *b = right;
     if (a->fixed_moves != b->fixed_moves)
         return a->fixed_moves - b->fixed_moves;
     if (a->total.makes_partial != b->total.makes_partial)
@@ -142,14 +142,14 @@ static int by_cost(const void *left, const void *right)
 /* Sorts the nearest candidates by cost, and keeps the rest behind them. */
 static void rank_options(sbp_study *s)
 {
-    s->options = SBP_NEW(s->c->scratch, sbp_option, s->rows.count);
+    s->options = SBP_NEW(s->c->scratch, sbp_candidate_row, s->rows.count);
     for (int r = 0; r < s->rows.count; r++)
         s->options[r] = sbp_study_measure(s, &s->rows.at[r], r);
     qsort(s->options, (size_t)s->rows.count, sizeof *s->options, by_distance);
-    int priced = (int)sbp_min(s->rows.count, MOST_PRICED);
-    for (int r = 0; r < priced; r++)
-        s->options[r].total = sbp_study_price(s, s->options[r].row);
-    qsort(s->options, (size_t)priced, sizeof *s->options, by_cost);
+    int ranked = (int)sbp_min(s->rows.count, MOST_RANKED);
+    for (int r = 0; r < ranked; r++)
+        s->options[r].total = sbp_study_traffic(s, s->options[r].row);
+    qsort(s->options, (size_t)ranked, sizeof *s->options, by_cost);
 }
 
 static const char *objection(const sbp_study *s, const sbp_row *row)
@@ -173,20 +173,18 @@ static const char *objection(const sbp_study *s, const sbp_row *row)
 const sbp_row *sbp_study_find_row(const sbp_study *s, const sbp_row_list *rows, const sbp_row *like)
 {
     for (const sbp_row *row = rows->at; row < SBP_END(*rows); row++)
-        if (like ? memcmp(row->layout, like->layout, (size_t)like->operands * sizeof(sbp_layout)) ==
-                       0
+        if (like ? !memcmp(row->layout, like->layout, (size_t)like->operands * sizeof(sbp_layout))
                  : sbp_study_measure(s, row, 0).mismatches == 0)
             return row;
     return NULL;
 }
 
-static void offer(const sbp_study *s, const sbp_option *o)
+static void offer(const sbp_study *s, const sbp_candidate_row *o)
 {
     sbp_case *c = s->c;
     const sbp_row *row = o->row;
     const char *outputs = sbp_row_part_text(c->scratch, row, row->inputs, row->operands);
-    sbp_fix *fix = sbp_case_fix(c, "%s, with %s%s%s", o->total.how,
-                                sbp_traffic_text(c, o->total.bytes, o->total.is_measured),
+    sbp_fix *fix = sbp_case_fix(c, "%s, with %s%s%s", o->total.how, sbp_traffic_text(c, o->total),
                                 *outputs ? ", for an output of " : "", outputs);
     fix->traffic_bytes = o->total.is_measured ? o->total.bytes : -1;
     fix->code = "";
@@ -194,10 +192,9 @@ static void offer(const sbp_study *s, const sbp_option *o)
         if (mismatches(s, row, i) && (s->is_fixed[i] || !o->fixed_moves))
             fix->code = sbp_join(c->arena, fix->code, "\n",
                                  sbp_to_global(c->arena, s->input[i].name, NULL, &row->layout[i]));
-    *SBP_PUSH(c->arena, c->finding->nearest) = (sbp_row){.inputs = row->inputs,
-                                                         .operands = row->operands,
-                                                         .layout = row->layout,
-                                                         .reason = objection(s, row)};
+    sbp_row *nearest = SBP_PUSH(c->arena, c->finding->nearest);
+    *nearest = *row;
+    nearest->reason = objection(s, row);
 }
 
 static bool can_run(const sbp_study *s, const sbp_row *row)
@@ -213,8 +210,8 @@ static bool can_run(const sbp_study *s, const sbp_row *row)
 void sbp_study_offer_fixes(sbp_study *s, int most)
 {
     rank_options(s);
-    for (int r = 0, offered = 0; r < sbp_min(s->rows.count, MOST_PRICED) && offered < most; r++) {
-        const sbp_option *o = &s->options[r];
+    for (int r = 0, offered = 0; r < sbp_min(s->rows.count, MOST_RANKED) && offered < most; r++) {
+        const sbp_candidate_row *o = &s->options[r];
         if (o->mismatches && can_run(s, o->row) && (!offered || !o->total.makes_partial)) {
             offer(s, o);
             offered++;

@@ -4,13 +4,12 @@
 
 #include "diagnose/logs/case.h"
 
-/* A candidate, and what it takes to bring the inputs to it. */
 typedef struct {
     const sbp_row *row;
     int order;
     int mismatches, fixed_moves, moves;
     sbp_traffic total;
-} sbp_option;
+} sbp_candidate_row;
 
 typedef struct {
     sbp_case *c;
@@ -20,18 +19,16 @@ typedef struct {
     bool is_fixed[SBP_MAX_LOGGED_OPERANDS]; /* the input may not move */
     sbp_row_list rows;                      /* for the whole mesh */
     bool rows_are_whole;
-    sbp_option *options;
+    sbp_candidate_row *options;
 } sbp_study;
 
 void sbp_study_list_rows(sbp_study *s); /* also sets `axes` */
 
-/* The rest need every input's layout, on that many axes. */
-sbp_option sbp_study_measure(const sbp_study *s, const sbp_row *row,
-                             int order); /* all but `total` */
-sbp_traffic sbp_study_price(const sbp_study *s, const sbp_row *row);
+/* The rest need every input's layout, on that many axes. The first leaves `total` out. */
+sbp_candidate_row sbp_study_measure(const sbp_study *s, const sbp_row *row, int order);
+sbp_traffic sbp_study_traffic(const sbp_study *s, const sbp_row *row);
 
-/* The row that is `like` another, or with NULL the one that takes the inputs as they are; or NULL.
- */
+/* The row `like` another, or with NULL the one that takes the inputs as they are; or NULL. */
 const sbp_row *sbp_study_find_row(const sbp_study *s, const sbp_row_list *rows,
                                   const sbp_row *like);
 

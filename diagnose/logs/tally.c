@@ -19,13 +19,13 @@ const sbp_row *sbp_tally_row(sbp_tally *tally, const sbp_layout *layouts, int in
             key[size++] = (signed char)layouts[o].on[a];
     }
     void **row = sbp_map_slot(&tally->interned, key, size);
-    if (!*row)
-        *row = sbp_copy(tally->arena,
-                        &(sbp_row){.inputs = inputs,
-                                   .operands = operands,
-                                   .layout = sbp_copy(tally->arena, layouts,
-                                                      (size_t)operands * sizeof *layouts)},
-                        sizeof(sbp_row));
+    if (!*row) {
+        const sbp_row own = {
+            .inputs = inputs,
+            .operands = operands,
+            .layout = sbp_copy(tally->arena, layouts, (size_t)operands * sizeof *layouts)};
+        *row = sbp_copy(tally->arena, &own, sizeof own);
+    }
     return *row;
 }
 
@@ -186,7 +186,6 @@ static peers *peers_of(sbp_map *by_op, const char *op)
 sbp_incidents sbp_tally_finish(sbp_tally *tally)
 {
     sbp_map by_op = {.arena = tally->arena};
-
     peers *all = peers_of(&by_op, NULL);
     if (tally->incidents.count)
         qsort(tally->incidents.at, (size_t)tally->incidents.count, sizeof(void *), fullest_first);

@@ -270,10 +270,10 @@ static void remove_files(sbp_arena *arena, const char *checkpoint, unsigned file
     rmdir(checkpoint);
 }
 
+/* The state goes first, so that no part is taken for a whole. */
 void sbp_folder_discard(sbp_arena *arena, const char *partial)
 {
-    unlink(
-        sbp_folder_file(arena, partial, SBP_FILE_STATE)); /* so that no part is taken for a whole */
+    unlink(sbp_folder_file(arena, partial, SBP_FILE_STATE));
     remove_files(arena, partial, ALL_FILES);
 }
 

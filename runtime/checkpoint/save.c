@@ -17,13 +17,13 @@ typedef struct {
     SBP_LIST(sbp_slot) slots;
     SBP_LIST(int) tensors; /* of each slot, */
     uint64_t *checksums;   /* and the checksum of what this rank wrote of it; then of all */
-} layout;
+} tensor_file;
 
 typedef struct {
     const sbp_trainer *trainer;
     sbp_arena *arena;
     const char *partial;
-    layout file[2]; /* the weights, and the moments */
+    tensor_file file[2]; /* the weights, and the moments */
     float *chunk;
     sbp_training_state state;
 } saving;
@@ -67,7 +67,7 @@ static void lay_out(saving *s)
     for (int t = 0; t < plan->request.graph->tensors.count; t++) {
         const sbp_tensor *tensor = &plan->request.graph->tensors.at[t];
         for (int part = 0; part < 3 && plan->found.layouts.flow.tensor[t].is_trained; part++) {
-            layout *file = &s->file[part > 0];
+            tensor_file *file = &s->file[part > 0];
             *SBP_PUSH(s->arena, file->slots) = (sbp_slot){
                 .name = part ? sbp_moment_name(s->arena, tensor->name, part - 1) : tensor->name,
                 .shape = tensor->shape};
@@ -75,7 +75,7 @@ static void lay_out(saving *s)
         }
     }
     for (int f = 0; f < 2; f++) {
-        layout *file = &s->file[f];
+        tensor_file *file = &s->file[f];
         file->header =
             sbp_safetensors_header(&file->size_bytes, s->arena, file->slots.at, file->slots.count);
         file->checksums = SBP_NEW(s->arena, uint64_t, file->slots.count);
@@ -93,7 +93,6 @@ static void write_config(FILE *out, const void *trainer)
 static sbp_status begin(saving *s, sbp_error *err)
 {
     const sbp_trainer *t = s->trainer;
-
     s->partial = sbp_folder_partial(s->arena, t->save_folder, t->steps_done);
     s->chunk = SBP_NEW(s->arena, float, CHUNK);
     lay_out(s);
@@ -115,11 +114,7 @@ static bool write_shard(uint64_t *checksum, const saving *s, int fd, const sbp_s
                         const sbp_shard *shard, const float *values)
 {
     const sbp_device *dev = s->trainer->executor.comm->device;
-    sbp_flat_copy flat =
-        sbp_copy_flatten(&(sbp_region_copy){.region = shard,
-                                            .to = &(sbp_shard){.shape = slot->shape},
-                                            .from = shard,
-                                            .element_bytes = sizeof *values});
+    sbp_flat_copy flat = sbp_copy_flatten(shard, &(sbp_shard){.shape = slot->shape}, shard);
     int64_t count = sbp_shape_elements(&shard->shape);
     int64_t run = sbp_shard_row_length(&flat.region);
     for (int64_t first = 0; first < count; first += CHUNK) {
@@ -144,7 +139,7 @@ static sbp_status write_tensors(saving *s, sbp_error *err)
     const sbp_executor *e = &s->trainer->executor;
     const sbp_mesh *mesh = &e->plan->request.mesh;
     for (int f = 0; f < 2; f++) {
-        const layout *file = &s->file[f];
+        const tensor_file *file = &s->file[f];
         const char *path =
             sbp_folder_file(s->arena, s->partial, f ? SBP_FILE_MOMENTS : SBP_FILE_WEIGHTS);
         int fd = open(path, O_WRONLY | O_CLOEXEC);
@@ -172,11 +167,9 @@ static sbp_status write_tensors(saving *s, sbp_error *err)
 
 static sbp_status add_up_checksums(saving *s, sbp_error *err)
 {
-    for (const layout *file = s->file; file < s->file + SBP_COUNT(s->file); file++)
-        SBP_TRY(
-            sbp_mpi_check(MPI_Allreduce(MPI_IN_PLACE, file->checksums, file->slots.count,
-                                        MPI_UINT64_T, MPI_SUM, s->trainer->executor.comm->world),
-                          "adding up checksums", err));
+    for (const tensor_file *file = s->file; file < s->file + SBP_COUNT(s->file); file++)
+        SBP_TRY(sbp_mpi_reduce(file->checksums, file->slots.count, MPI_UINT64_T, MPI_SUM,
+                               s->trainer->executor.comm->world, "adding up checksums", err));
     return SBP_OK;
 }
 
@@ -191,7 +184,7 @@ static sbp_status commit(saving *s, sbp_error *err)
     s->state.data = sbp_feed_place(&t->feed);
     s->state.scale = t->scale;
     s->state.settings = t->settings;
-    for (const layout *file = s->file; file < s->file + SBP_COUNT(s->file); file++)
+    for (const tensor_file *file = s->file; file < s->file + SBP_COUNT(s->file); file++)
         for (int i = 0; i < file->slots.count; i++)
             *SBP_PUSH(s->arena, s->state.tensors) = (sbp_tensor_checksum){
                 .name = file->slots.at[i].name, .checksum = file->checksums[i]};
@@ -220,14 +213,12 @@ static sbp_status run_stage(saving *s, sbp_status (*stage)(saving *, sbp_error *
 
 int64_t sbp_checkpoint_bytes(int64_t *largest_bytes, const sbp_trainer *trainer)
 {
-    enum {
-        BYTES_A_TENSOR = 256,
-        SMALL_FILES_BYTES = 32 << 10
-    }; /* for headers, and whole disk blocks */
+    /* For headers, and whole disk blocks. */
+    enum { BYTES_PER_TENSOR = 256, SMALL_FILES_BYTES = 32 << 10 };
     const sbp_graph *graph = trainer->plan->request.graph;
     int64_t weights_bytes = sbp_graph_parameter_count(graph) * (int64_t)sizeof(float);
     for (int t = 0; t < graph->tensors.count; t++)
-        weights_bytes += graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER ? BYTES_A_TENSOR : 0;
+        weights_bytes += graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER ? BYTES_PER_TENSOR : 0;
     int64_t all_bytes = 3 * weights_bytes + SMALL_FILES_BYTES;
     *largest_bytes = 2 * weights_bytes;
     for (sbp_checkpoint_file f = SBP_FILE_PIECES; f < SBP_FILE_MOMENTS; f++) {

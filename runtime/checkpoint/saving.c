@@ -15,7 +15,7 @@ enum {
     LONG_RUN_S = 120,
     WARM_STEPS = 5, /* after so many, or so long, the fastest step tells how long the rest takes */
     WARM_S = 10,
-    PAUSES_AN_INTERVAL = 20 /* at least, so that saving takes no more than 5% of the time */
+    PAUSES_PER_INTERVAL = 20 /* at least, so that saving takes no more than 5% of the time */
 };
 
 static int64_t count_removable(const sbp_trainer *t, sbp_arena *scratch, const char *folder)
@@ -161,7 +161,7 @@ sbp_status sbp_saving_is_time(bool *out, sbp_trainer *t)
 {
     double interval_s = t->is_interval_given
                             ? t->save_interval_s
-                            : fmax(t->save_interval_s, PAUSES_AN_INTERVAL * t->last_pause_s);
+                            : fmax(t->save_interval_s, PAUSES_PER_INTERVAL * t->last_pause_s);
     *out = t->save_interval_s > 0 && MPI_Wtime() - t->saved_at_s >= interval_s;
     if (!*out)
         return SBP_OK;

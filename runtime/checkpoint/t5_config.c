@@ -5,17 +5,16 @@
 
 #include "formats/json/write.h"
 
-typedef enum { INTEGER, NUMBER, BOOLEAN, WORD } field_type;
+typedef enum { INTEGER, NUMBER, BOOLEAN, WORD } t5_field_type;
 
-#define FIELD(name, type)                                                                          \
-    {                                                                                              \
-#name, offsetof(sbp_t5, name), type                                                        \
-    }
+// clang-format off
+#define FIELD(key, kind) {.name = #key, .offset = offsetof(sbp_t5, key), .type = (kind)}
+// clang-format on
 
 static const struct {
     const char *name;
     size_t offset;
-    field_type type;
+    t5_field_type type;
 } fields[] = {FIELD(vocab_size, INTEGER),
               FIELD(d_model, INTEGER),
               FIELD(d_kv, INTEGER),

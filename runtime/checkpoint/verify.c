@@ -71,9 +71,9 @@ typedef struct {
     int next;
     int64_t step; /* that is tried; -1 once there is none */
     bool has_checksums;
-} search;
+} checkpoint_search;
 
-static sbp_status list_steps(search *s)
+static sbp_status list_steps(checkpoint_search *s)
 {
     char real[PATH_MAX];
     s->folder = sbp_path_beside(s->arena, s->damaged, "");
@@ -86,7 +86,7 @@ static sbp_status list_steps(search *s)
 }
 
 /* The ranks share out its tensors. */
-static sbp_status try_step(search *s, sbp_error *err)
+static sbp_status try_step(checkpoint_search *s, sbp_error *err)
 {
     sbp_arena *scratch = sbp_arena_child(s->arena);
     const char *path = sbp_folder_step(scratch, s->folder, s->step);
@@ -104,7 +104,7 @@ static sbp_status try_step(search *s, sbp_error *err)
     return is_whole ? SBP_OK : SBP_ERR_INPUT;
 }
 
-static sbp_status find_whole(search *s, sbp_error *err)
+static sbp_status find_whole(checkpoint_search *s, sbp_error *err)
 {
     sbp_status status;
     SBP_GUARD(status, s->arena, err, list_steps(s));
@@ -123,7 +123,7 @@ static sbp_status find_whole(search *s, sbp_error *err)
 sbp_status sbp_checkpoint_advise(sbp_comm *comm, sbp_arena *scratch, const char *damaged,
                                  sbp_error *err)
 {
-    search s = {.comm = comm, .arena = scratch, .damaged = damaged};
+    checkpoint_search s = {.comm = comm, .arena = scratch, .damaged = damaged};
     sbp_error failure = {0};
     const sbp_error cause = *err;
     sbp_status status = find_whole(&s, &failure);

@@ -38,7 +38,8 @@ static bool add_token(encoder *e, sbp_added_token token)
     if (*known)
         return false;
     *known = sbp_copy(e->added.arena, &token.id, sizeof token.id);
-    *longest = length > *longest ? length : *longest;
+    if (length > *longest)
+        *longest = length;
     return true;
 }
 
@@ -53,8 +54,7 @@ static long count_known(const sbp_piece_tokenizer *pieces, const char *text)
     return count;
 }
 
-/* Words are encoded apart only if each gets the word mark by itself, and spaces mean nothing else.
- */
+/* Words are encoded apart only if each gets its own word mark, and spaces mean nothing else. */
 static bool marks_words(const sbp_piece_tokenizer *pieces)
 {
     const int *ids = NULL;
@@ -80,7 +80,8 @@ static void count_in(sbp_piece_tokenizer *pieces, const char *text, int64_t id)
 {
     if (is_sentinel(text))
         return;
-    pieces->ids = id < pieces->ids ? pieces->ids : id + 1;
+    if (id >= pieces->ids)
+        pieces->ids = id + 1;
     pieces->digest += sbp_random_key(0, (uint64_t)id, text);
 }
 

@@ -17,34 +17,35 @@ enum { MODEL_PIECES = 1, MODEL_NORMALIZER = 3, NORMALIZER_TABLE = 2 };
 enum { PIECE_TEXT = 1, PIECE_SCORE = 2, PIECE_TYPE = 3 };
 enum { NORMAL = 1, UNKNOWN = 2, CONTROL = 3 };
 
-typedef SBP_LIST(char) buffer;
+typedef SBP_LIST(char) proto_buffer;
 
 static bool is(const sbp_value *map, const char *key, const char *text)
 {
     return strcmp(sbp_value_get(map, key)->text, text) == 0;
 }
 
-static void put_bytes(buffer *out, sbp_arena *arena, const void *data, size_t size)
+static void put_bytes(proto_buffer *out, sbp_arena *arena, const void *data, size_t size)
 {
     for (size_t i = 0; i < size; i++)
         *SBP_PUSH(arena, *out) = ((const char *)data)[i];
 }
 
-static void put_varint(buffer *out, sbp_arena *arena, size_t value)
+static void put_varint(proto_buffer *out, sbp_arena *arena, size_t value)
 {
     for (; value >= 0x80; value >>= 7)
         *SBP_PUSH(arena, *out) = (char)(value | 0x80);
     *SBP_PUSH(arena, *out) = (char)value;
 }
 
-static void put_sized(buffer *out, sbp_arena *arena, size_t field, const char *data, size_t size)
+static void put_sized(proto_buffer *out, sbp_arena *arena, size_t field, const char *data,
+                      size_t size)
 {
     put_varint(out, arena, field << 3 | SBP_WIRE_SIZED);
     put_varint(out, arena, size);
     put_bytes(out, arena, data, size);
 }
 
-static sbp_status from_base64(buffer *out, sbp_arena *arena, const char *text, sbp_error *err)
+static sbp_status from_base64(proto_buffer *out, sbp_arena *arena, const char *text, sbp_error *err)
 {
     static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
     uint32_t bits = 0;
@@ -76,7 +77,8 @@ static bool is_built_in(const sbp_value *step)
 }
 
 /* Leaves the normaliser's table, if a step has one. */
-static sbp_status read_steps(buffer *table, sbp_arena *arena, const sbp_value *step, sbp_error *err)
+static sbp_status read_steps(proto_buffer *table, sbp_arena *arena, const sbp_value *step,
+                             sbp_error *err)
 {
     if (is(step, "type", "Precompiled") && !table->count)
         return from_base64(table, arena, sbp_value_get(step, "precompiled_charsmap")->text, err);
@@ -118,12 +120,12 @@ sbp_status sbp_added_tokens_read(sbp_added_tokens *added, sbp_arena *arena, cons
     return SBP_OK;
 }
 
-static sbp_status put_pieces(buffer *out, sbp_arena *arena, const sbp_value *model,
+static sbp_status put_pieces(proto_buffer *out, sbp_arena *arena, const sbp_value *model,
                              const sbp_added_tokens *added, sbp_error *err)
 {
     const sbp_value *vocabulary = sbp_value_get(model, "vocab");
     sbp_map controls = {.arena = arena};
-    buffer piece = {0};
+    proto_buffer piece = {0};
     int64_t unknown = 0;
     if (vocabulary->kind != SBP_VALUE_LIST ||
         !sbp_integer_parse(&unknown, sbp_value_get(model, "unk_id")->text))
@@ -157,9 +159,9 @@ sbp_status sbp_tokenizer_json_read(sbp_bytes *model, sbp_added_tokens *added, sb
                                    const sbp_value *root, sbp_error *err)
 {
     const sbp_value *tokens = sbp_value_get(root, "added_tokens");
-    buffer proto = {0};
-    buffer table = {0};
-    buffer normalizer = {0};
+    proto_buffer proto = {0};
+    proto_buffer table = {0};
+    proto_buffer normalizer = {0};
     for (const sbp_member *m = tokens->members.at; m < SBP_END(tokens->members); m++)
         SBP_TRY(add_token(added, arena, sbp_value_get(m->value, "content")->text,
                           sbp_value_get(m->value, "id")->text, m->value, err));

@@ -65,35 +65,36 @@ static query_tile tile_at(const sbp_device *dev, const sbp_call *call, int64_t b
 }
 
 /* (queries, depth), of a value or a gradient that is laid out as the queries are. */
-static sbp_matrix of_queries(const query_tile *t, void *data)
+static sbp_matrix_view of_queries(const query_tile *t, void *data)
 {
-    return (sbp_matrix){
+    return (sbp_matrix_view){
         .at = {.data = offset_by(data, t->query_offset), .stride = t->scores.stride},
         .rows = t->scores.queries,
         .columns = t->scores.depth};
 }
 
 /* (keys, depth) */
-static sbp_matrix of_keys(const query_tile *t, void *data)
+static sbp_matrix_view of_keys(const query_tile *t, void *data)
 {
-    return (sbp_matrix){.at = {.data = offset_by(data, t->key_offset), .stride = t->scores.stride},
-                        .rows = t->scores.keys,
-                        .columns = t->scores.depth};
+    return (sbp_matrix_view){
+        .at = {.data = offset_by(data, t->key_offset), .stride = t->scores.stride},
+        .rows = t->scores.keys,
+        .columns = t->scores.depth};
 }
 
 /* (queries, keys): the first or the second in scratch memory. */
-static sbp_matrix of_pairs(const query_tile *t, int which)
+static sbp_matrix_view of_pairs(const query_tile *t, int which)
 {
     const sbp_score_tile *s = &t->scores;
-    return (sbp_matrix){
+    return (sbp_matrix_view){
         .at = {.data = t->scratch + which * s->queries * s->keys, .stride = s->keys},
         .rows = s->queries,
         .columns = s->keys};
 }
 
 /* c = scale * a b; or with `adds`, c += that. */
-static void multiply(const query_tile *t, sbp_matrix c, bool adds, float scale, sbp_matrix a,
-                     sbp_matrix b)
+static void multiply(const query_tile *t, sbp_matrix_view c, bool adds, float scale,
+                     sbp_matrix_view a, sbp_matrix_view b)
 {
     sbp_multiply(t->dev, (sbp_gradient){.data = c.at.data, .adds = adds}, c.at.stride, scale, a, b);
 }
@@ -101,10 +102,10 @@ static void multiply(const query_tile *t, sbp_matrix c, bool adds, float scale, 
 static void forward(const query_tile *t)
 {
     const sbp_view *operand = t->call->operand;
-    sbp_matrix q = of_queries(t, operand[SBP_ATTENTION_Q].data);
-    sbp_matrix k = of_keys(t, operand[SBP_ATTENTION_K].data);
-    sbp_matrix v = of_keys(t, operand[SBP_ATTENTION_V].data);
-    sbp_matrix weights = of_pairs(t, 0);
+    sbp_matrix_view q = of_queries(t, operand[SBP_ATTENTION_Q].data);
+    sbp_matrix_view k = of_keys(t, operand[SBP_ATTENTION_K].data);
+    sbp_matrix_view v = of_keys(t, operand[SBP_ATTENTION_V].data);
+    sbp_matrix_view weights = of_pairs(t, 0);
     multiply(t, weights, false, (float)t->call->attr[SBP_ATTENTION_SCALE], q, sbp_transposed(k));
     t->dev->attention_weights(t->dev, weights.at.data, &t->scores);
     multiply(t, of_queries(t, operand[t->call->inputs].data), false, 1, weights, v);
@@ -116,9 +117,9 @@ static void backward(const query_tile *t)
     const sbp_view *k = &t->call->operand[SBP_ATTENTION_K];
     const sbp_view *v = &t->call->operand[SBP_ATTENTION_V];
     float scale = (float)t->call->attr[SBP_ATTENTION_SCALE];
-    sbp_matrix dy = of_queries(t, t->call->operand[t->call->inputs].gradient);
-    sbp_matrix weights = of_pairs(t, 0);
-    sbp_matrix ds = of_pairs(t, 1); /* the weights' gradients, and then the scores' */
+    sbp_matrix_view dy = of_queries(t, t->call->operand[t->call->inputs].gradient);
+    sbp_matrix_view weights = of_pairs(t, 0);
+    sbp_matrix_view ds = of_pairs(t, 1); /* the weights' gradients, and then the scores' */
     multiply(t, weights, false, scale, of_queries(t, q->data), sbp_transposed(of_keys(t, k->data)));
     multiply(t, ds, false, 1, dy, sbp_transposed(of_keys(t, v->data)));
     t->dev->attention_weights_backward(t->dev, weights.at.data, ds.at.data, &t->scores);

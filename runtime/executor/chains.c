@@ -12,16 +12,16 @@ typedef struct {
     int writer, slot; /* the instruction of a chain that makes it, or 0 */
     int chain;        /* the first instruction of that chain */
     bool is_needed;   /* in memory */
-} use;
+} buffer_use;
 
 typedef struct {
     const sbp_executor *executor;
     const sbp_graph *graph;
     const sbp_instruction *list;
-    use *of; /* by buffer */
-} survey;
+    buffer_use *of; /* by buffer */
+} chain_survey;
 
-static bool chain_reads(const survey *s, int first, int buffer)
+static bool chain_reads(const chain_survey *s, int first, int buffer)
 {
     for (int i = first; i < first + s->list[first].chain; i++)
         for (int slot = 0; slot < SBP_SLOTS; slot++)
@@ -31,7 +31,7 @@ static bool chain_reads(const survey *s, int first, int buffer)
     return false;
 }
 
-static bool can_replay(const survey *s, int first, int writer)
+static bool can_replay(const chain_survey *s, int first, int writer)
 {
     const sbp_instruction *maker = &s->list[writer];
     return writer && maker->action == SBP_DO_FORWARD &&
@@ -40,15 +40,15 @@ static bool can_replay(const survey *s, int first, int writer)
 }
 
 /* For an instruction of the chain that starts at `first`, or with -1 of none. */
-static void note_uses(const survey *s, int index, int first)
+static void note_uses(const chain_survey *s, int index, int first)
 {
     sbp_task *task = &s->executor->tasks[index];
     for (int slot = 0; slot < SBP_SLOTS; slot++) {
         if (s->list[index].buffer[slot] < 0)
             continue;
-        use *u = &s->of[s->list[index].buffer[slot]];
+        buffer_use *u = &s->of[s->list[index].buffer[slot]];
         if (first >= 0 && sbp_instruction_writes(&s->list[index], s->graph, slot))
-            *u = (use){.writer = index, .slot = slot, .chain = first};
+            *u = (buffer_use){.writer = index, .slot = slot, .chain = first};
         else if (first >= 0 && u->writer && u->chain == first)
             continue;
         else if (first >= 0 && !task->replayed && can_replay(s, first, u->writer))
@@ -63,10 +63,10 @@ void sbp_chains_prepare(const sbp_executor *executor, sbp_arena *arena)
     const sbp_schedule *schedule = &executor->plan->schedule;
     const sbp_stage *stage = &schedule->stage[executor->stage];
     sbp_arena *scratch = sbp_arena_child(arena);
-    const survey s = {.executor = executor,
-                      .graph = executor->plan->request.graph,
-                      .list = schedule->instructions.at,
-                      .of = SBP_NEW(scratch, use, schedule->buffers.count)};
+    const chain_survey s = {.executor = executor,
+                            .graph = executor->plan->request.graph,
+                            .list = schedule->instructions.at,
+                            .of = SBP_NEW(scratch, buffer_use, schedule->buffers.count)};
     for (int first = stage->first_instruction, stop = 0;
          first < stage->first_instruction + stage->instructions; first = stop) {
         bool is_elementwise = sbp_starts_elementwise_chain(&s.list[first]);

@@ -33,8 +33,7 @@ sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *c
 
 /* These are collective. On a GPU, running only queues the work. */
 sbp_status sbp_executor_connect(sbp_executor *executor, sbp_error *err);
-sbp_status sbp_executor_evaluate(sbp_executor *executor,
-                                 sbp_error *err); /* leaves a term of the loss */
+sbp_status sbp_executor_evaluate(sbp_executor *executor, sbp_error *err); /* a term of the loss */
 sbp_status sbp_executor_differentiate(sbp_executor *executor, sbp_error *err);
 sbp_status sbp_executor_update(sbp_executor *executor, sbp_error *err);
 

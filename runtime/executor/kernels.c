@@ -70,27 +70,27 @@ void sbp_kernel_add_links(sbp_chain *chain, const sbp_kernel *kernel, bool is_ba
     }
 }
 
-static sbp_matrix matrix_of(const sbp_call *call, int operand, void *data)
+static sbp_matrix_view matrix_of(const sbp_call *call, int operand, void *data)
 {
     sbp_rows shape = rows_of(call, operand);
-    return (sbp_matrix){.at = {.data = data, .stride = shape.columns},
-                        .rows = shape.rows,
-                        .columns = shape.columns};
+    return (sbp_matrix_view){.at = {.data = data, .stride = shape.columns},
+                             .rows = shape.rows,
+                             .columns = shape.columns};
 }
 
 /* y (m, n) = x (m, k) w (n, k) transposed */
 static void linear(const sbp_device *dev, const sbp_call *call)
 {
-    sbp_matrix x = matrix_of(call, 0, VALUE(0));
-    sbp_matrix w = matrix_of(call, 1, VALUE(1));
+    sbp_matrix_view x = matrix_of(call, 0, VALUE(0));
+    sbp_matrix_view w = matrix_of(call, 1, VALUE(1));
     sbp_multiply(dev, (sbp_gradient){.data = VALUE(2)}, w.rows, 1, x, sbp_transposed(w));
 }
 
 static void linear_backward(const sbp_device *dev, const sbp_call *call)
 {
-    sbp_matrix x = matrix_of(call, 0, VALUE(0));
-    sbp_matrix w = matrix_of(call, 1, VALUE(1));
-    sbp_matrix dy = matrix_of(call, 2, GRADIENT(2));
+    sbp_matrix_view x = matrix_of(call, 0, VALUE(0));
+    sbp_matrix_view w = matrix_of(call, 1, VALUE(1));
+    sbp_matrix_view dy = matrix_of(call, 2, GRADIENT(2));
     sbp_multiply(dev, sbp_call_gradient(call, 0), x.columns, 1, dy, w);
     sbp_multiply(dev, sbp_call_gradient(call, 1), w.columns, 1, sbp_transposed(dy), x);
 }

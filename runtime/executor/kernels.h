@@ -43,13 +43,13 @@ sbp_gradient sbp_call_gradient(const sbp_call *call, int input);
 typedef struct {
     sbp_gemm_operand at;
     int64_t rows, columns;
-} sbp_matrix;
+} sbp_matrix_view;
 
-sbp_matrix sbp_transposed(sbp_matrix matrix);
+sbp_matrix_view sbp_transposed(sbp_matrix_view matrix);
 
 /* Leaves scale * a b in `out`, if that is wanted, with `stride` elements from row to row. */
 void sbp_multiply(const sbp_device *dev, sbp_gradient out, int64_t stride, float scale,
-                  sbp_matrix a, sbp_matrix b);
+                  sbp_matrix_view a, sbp_matrix_view b);
 
 sbp_kernel_function sbp_attention_forward, sbp_attention_backward;
 

@@ -8,14 +8,14 @@ sbp_gradient sbp_call_gradient(const sbp_call *call, int input)
                           .is_fp32 = sbp_has(call->fp32_gradients, input)};
 }
 
-sbp_matrix sbp_transposed(sbp_matrix matrix)
+sbp_matrix_view sbp_transposed(sbp_matrix_view matrix)
 {
     matrix.at.transposed = !matrix.at.transposed;
-    return (sbp_matrix){.at = matrix.at, .rows = matrix.columns, .columns = matrix.rows};
+    return (sbp_matrix_view){.at = matrix.at, .rows = matrix.columns, .columns = matrix.rows};
 }
 
 void sbp_multiply(const sbp_device *dev, sbp_gradient out, int64_t stride, float scale,
-                  sbp_matrix a, sbp_matrix b)
+                  sbp_matrix_view a, sbp_matrix_view b)
 {
     const sbp_gemm product = {.c = {.data = out.data, .stride = stride},
                               .a = a.at,

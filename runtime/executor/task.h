@@ -19,8 +19,7 @@ typedef struct sbp_task {
     bool first_replica, first_term; /* along the layout's B axes, and along its P axes */
 
     /* In a chain: the slots whose buffers need not be written, and the forward instruction that
-     * makes one of its operands again, or 0. The first instruction of a stage is never such a one.
-     */
+     * makes one of its operands again, or 0. A stage's first instruction is never such a one. */
     unsigned unstored;
     int replayed;
 

@@ -5,48 +5,38 @@
 
 #include "diagnose/logs/case.h"
 #include "libsbp/op.h"
-#include "libsbp/signature.h"
 #include "planner/reshard/router.h"
 
-/* How one of OneFlow's ops is split: as one of ours. */
-typedef enum { AS_IT_IS, ELEMENTWISE, PRODUCT, RESHAPING } family;
-
+/* Ops of OneFlow that are split as one of ours is. */
 typedef struct {
-    const char *glob, *ours;
-    family family;
+    const char *ours;
+    enum { AS_IT_IS, ELEMENTWISE, PRODUCT, RESHAPING } family;
+    const char *globs[7]; /* then NULL */
 } likeness;
+
+static const likeness likenesses[] = {
+    {.ours = "reshape",
+     .family = RESHAPING,
+     .globs = {"reshape", "flatten", "squeeze", "expand_dims"}},
+    {.ours = "matmul",
+     .family = PRODUCT,
+     .globs = {"matmul", "matmul_grad_[ab]", "batch_matmul", "broadcast_matmul", "linear"}},
+    {.ours = "add",
+     .family = ELEMENTWISE,
+     .globs = {"add", "add_n", "broadcast_add", "broadcast_sub"}},
+    {.ours = "mul", .family = ELEMENTWISE, .globs = {"mul", "multiply", "broadcast_mul"}},
+    {.ours = "scale", .family = ELEMENTWISE, .globs = {"scalar_mul", "identity"}},
+    {.ours = "relu",
+     .family = ELEMENTWISE,
+     .globs = {"relu", "gelu", "silu", "tanh", "sigmoid", "*_update"}},
+    {.ours = "softmax", .family = AS_IT_IS, .globs = {"softmax"}}};
 
 static const likeness *likeness_of(const char *type)
 {
-    static const likeness table[] = {
-        {.glob = "reshape", .ours = "reshape", .family = RESHAPING},
-        {.glob = "flatten", .ours = "reshape", .family = RESHAPING},
-        {.glob = "squeeze", .ours = "reshape", .family = RESHAPING},
-        {.glob = "expand_dims", .ours = "reshape", .family = RESHAPING},
-        {.glob = "matmul", .ours = "matmul", .family = PRODUCT},
-        {.glob = "matmul_grad_[ab]", .ours = "matmul", .family = PRODUCT},
-        {.glob = "batch_matmul", .ours = "matmul", .family = PRODUCT},
-        {.glob = "broadcast_matmul", .ours = "matmul", .family = PRODUCT},
-        {.glob = "linear", .ours = "matmul", .family = PRODUCT},
-        {.glob = "add", .ours = "add", .family = ELEMENTWISE},
-        {.glob = "add_n", .ours = "add", .family = ELEMENTWISE},
-        {.glob = "broadcast_add", .ours = "add", .family = ELEMENTWISE},
-        {.glob = "broadcast_sub", .ours = "add", .family = ELEMENTWISE},
-        {.glob = "mul", .ours = "mul", .family = ELEMENTWISE},
-        {.glob = "multiply", .ours = "mul", .family = ELEMENTWISE},
-        {.glob = "broadcast_mul", .ours = "mul", .family = ELEMENTWISE},
-        {.glob = "scalar_mul", .ours = "scale", .family = ELEMENTWISE},
-        {.glob = "identity", .ours = "scale", .family = ELEMENTWISE},
-        {.glob = "relu", .ours = "relu", .family = ELEMENTWISE},
-        {.glob = "gelu", .ours = "relu", .family = ELEMENTWISE},
-        {.glob = "silu", .ours = "relu", .family = ELEMENTWISE},
-        {.glob = "tanh", .ours = "relu", .family = ELEMENTWISE},
-        {.glob = "sigmoid", .ours = "relu", .family = ELEMENTWISE},
-        {.glob = "*_update", .ours = "relu", .family = ELEMENTWISE},
-        {.glob = "softmax", .ours = "softmax", .family = AS_IT_IS}};
-    for (int i = 0; i < SBP_COUNT(table); i++)
-        if (fnmatch(table[i].glob, type, 0) == 0)
-            return &table[i];
+    for (const likeness *like = likenesses; like < likenesses + SBP_COUNT(likenesses); like++)
+        for (const char *const *glob = like->globs; *glob; glob++)
+            if (fnmatch(*glob, type, 0) == 0)
+                return like;
     return NULL;
 }
 
@@ -80,14 +70,12 @@ const char *sbp_oneflow_type(sbp_arena *arena, const char *name)
 }
 
 /* A message does not say whether a product transposes its inputs, so each way is a reading. */
-static bool product_rule(const char **text, sbp_case *c, int reading)
+static const char *product_rule(sbp_case *c, int reading)
 {
-    const sbp_mismatch *mismatch = &c->incident->mismatch;
     const char *a = reading & 1 ? "...km" : "...mk";
     const char *b = reading & 2 ? "...nk" : "...kn";
-    bool b_is_first = mismatch->inputs.at[0].name[0] == 'b';
-    *text = sbp_print(c->scratch, "%s,%s->...mn", b_is_first ? b : a, b_is_first ? a : b);
-    return mismatch->inputs.count == 2;
+    bool b_is_first = c->incident->mismatch.inputs.at[0].name[0] == 'b';
+    return sbp_print(c->scratch, "%s,%s->...mn", b_is_first ? b : a, b_is_first ? a : b);
 }
 
 static sbp_status bind(sbp_rule *rule, sbp_case *c, const likeness *like, int reading,
@@ -97,8 +85,8 @@ static sbp_status bind(sbp_rule *rule, sbp_case *c, const likeness *like, int re
     const sbp_op_def *ours = NULL;
     SBP_TRY(sbp_op_find(&ours, like->ours, err));
     sbp_op_def def = *ours;
-    if (like->family == PRODUCT && !product_rule(&def.rule.text, c, reading))
-        def = *ours;
+    if (like->family == PRODUCT && inputs == 2)
+        def.rule.text = product_rule(c, reading);
     if (like->family == ELEMENTWISE) { /* of any number of inputs */
         const char *terms = "";
         for (int i = 0; i < inputs; i++)

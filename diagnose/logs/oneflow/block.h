@@ -8,7 +8,6 @@
 typedef enum {
     SBP_PART_PRODUCER, /* this and the next are of the debug print only */
     SBP_PART_SHAPE,    /* and the candidates that were tried */
-
     SBP_PART_HEAD,
     SBP_PART_INTRO,
     SBP_PART_NAMES,
@@ -16,12 +15,12 @@ typedef enum {
     SBP_PART_TAIL,
     SBP_PART_CHOICE,
     SBP_PART_SIBLING /* all of any other message */
-} sbp_part;
+} sbp_message_part;
 
 typedef struct {
     sbp_arena *arena;
-    const char *source; /* what the lines start with, which tells ranks apart */
-    sbp_part part;      /* the last one seen */
+    const char *source;    /* what the lines start with, which tells ranks apart */
+    sbp_message_part part; /* the last one seen */
     int64_t last_line;
     sbp_incident incident;
     SBP_LIST(sbp_logged_input) producers;

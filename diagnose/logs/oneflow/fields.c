@@ -37,7 +37,8 @@ static bool scan_too_small(sbp_incident *out, sbp_arena *arena, const char *text
             out->mesh = line;
         is_whole = sbp_scan_integer(AFTER(phrase, "at axis"), &out->dim) && out->mesh.axes;
     }
-    out->dim = out->dim < SBP_MAX_DIMS ? out->dim : -1;
+    if (out->dim >= SBP_MAX_DIMS)
+        out->dim = -1;
     return is_whole;
 }
 
@@ -81,7 +82,8 @@ bool sbp_scan_sibling(sbp_incident *out, sbp_arena *arena, const char *text, con
         if (sbp_scan_word(&at, "Empty sbp signature after filtering for"))
             return sbp_scan_name(&at, &out->op, arena);
         at = sbp_scan_back(text, phrase > text ? phrase - 1 : text, " ");
-        at = at ? at : text;
+        if (!at)
+            at = text;
         return at == phrase || sbp_scan_name(&at, &out->op, arena);
     case SBP_INCIDENT_TOO_SMALL:
         return scan_too_small(out, arena, text, phrase);

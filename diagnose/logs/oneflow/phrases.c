@@ -97,7 +97,8 @@ static void read_intro(sbp_log_reader *r, const char *at)
     /* The phrase leaves out "can", which was once "Con". */
     sbp_block *block =
         sbp_log_block_for(r, SBP_PART_INTRO, *at == 'S' ? at : at - sbp_min(at - r->line, 3));
-    block->intro_line = block->has_names ? block->intro_line : r->number;
+    if (!block->has_names)
+        block->intro_line = r->number;
     block->incident.mismatch.rows_are_1d = *at == 'S';
 }
 
@@ -203,48 +204,38 @@ static void read_name(sbp_log_reader *r, const char *at)
     r->rest = "";
 }
 
+// clang-format off
+#define SIBLING(text, incident) {.words = (text), .read = read_sibling, .kind = (incident)}
+// clang-format on
+
 const sbp_phrase sbp_phrases[] = {
-    {.words = "Producer (", .read = read_producer, .kind = 0},
-    {.words = "Shape: (", .read = read_shape, .kind = 0},
-    {.words = "idx: ", .read = read_tried, .kind = 0},
-    {.words = "op: `", .read = read_name, .kind = 0},
-    {.words = "op_name: ", .read = read_name, .kind = 0},
-    {.words = "find available sbp signature", .read = read_head, .kind = 0},
-    {.words = "didate nd sbp signature are", .read = read_intro, .kind = 0},
-    {.words = "Supported SBP signatures are", .read = read_intro, .kind = 0},
-    {.words = ") -> (", .read = read_arrow, .kind = 0},
-    {.words = "inputs sbp are", .read = read_tail, .kind = 0},
-    {.words = "SBP of inputs are", .read = read_tail, .kind = 0},
-    {.words = "select idx:", .read = read_choice, .kind = 0},
-    {.words = ") vs (", .read = read_comparison, .kind = 0},
-    {.words = "oneflow", .read = read_version, .kind = 0},
-    {.words = "OneFlow", .read = read_version, .kind = 0},
-    {.words = ".cpp:", .read = read_fatal, .kind = 0},
-    {.words = "matched_sbp_signature != nullptr",
-     .read = read_sibling,
-     .kind = SBP_INCIDENT_BARE_CHECK},
-    {.words = "Empty sbp signature after filtering",
-     .read = read_sibling,
-     .kind = SBP_INCIDENT_FILTERED},
-    {.words = "has no maching sbp after", .read = read_sibling, .kind = SBP_INCIDENT_FILTERED},
-    {.words = "has no matching sbp after", .read = read_sibling, .kind = SBP_INCIDENT_FILTERED},
-    {.words = "cannot be splitted by", .read = read_sibling, .kind = SBP_INCIDENT_TOO_SMALL},
-    {.words = "Expected size at split axis", .read = read_sibling, .kind = SBP_INCIDENT_TOO_SMALL},
-    {.words = "Boxing does not support", .read = read_sibling, .kind = SBP_INCIDENT_NO_ROUTE},
-    {.words = "global-to-global not supported",
-     .read = read_sibling,
-     .kind = SBP_INCIDENT_NO_ROUTE},
-    {.words = "consistent-to-consistent not supported",
-     .read = read_sibling,
-     .kind = SBP_INCIDENT_NO_ROUTE},
-    {.words = "Expected all tensors to be on the same placement",
-     .read = read_sibling,
-     .kind = SBP_INCIDENT_TWO_PLACEMENTS},
-    {.words = "The input sbp is not valid for an inplace",
-     .read = read_sibling,
-     .kind = SBP_INCIDENT_IN_PLACE},
-    {.words = "Reshape infer ERROR!", .read = read_sibling, .kind = SBP_INCIDENT_RESHAPE},
-    {.words = "check physical shape failed",
-     .read = read_sibling,
-     .kind = SBP_INCIDENT_LOCAL_SHAPE},
+    {.words = "Producer (", .read = read_producer},
+    {.words = "Shape: (", .read = read_shape},
+    {.words = "idx: ", .read = read_tried},
+    {.words = "op: `", .read = read_name},
+    {.words = "op_name: ", .read = read_name},
+    {.words = "find available sbp signature", .read = read_head},
+    {.words = "didate nd sbp signature are", .read = read_intro},
+    {.words = "Supported SBP signatures are", .read = read_intro},
+    {.words = ") -> (", .read = read_arrow},
+    {.words = "inputs sbp are", .read = read_tail},
+    {.words = "SBP of inputs are", .read = read_tail},
+    {.words = "select idx:", .read = read_choice},
+    {.words = ") vs (", .read = read_comparison},
+    {.words = "oneflow", .read = read_version},
+    {.words = "OneFlow", .read = read_version},
+    {.words = ".cpp:", .read = read_fatal},
+    SIBLING("matched_sbp_signature != nullptr", SBP_INCIDENT_BARE_CHECK),
+    SIBLING("Empty sbp signature after filtering", SBP_INCIDENT_FILTERED),
+    SIBLING("has no maching sbp after", SBP_INCIDENT_FILTERED),
+    SIBLING("has no matching sbp after", SBP_INCIDENT_FILTERED),
+    SIBLING("cannot be splitted by", SBP_INCIDENT_TOO_SMALL),
+    SIBLING("Expected size at split axis", SBP_INCIDENT_TOO_SMALL),
+    SIBLING("Boxing does not support", SBP_INCIDENT_NO_ROUTE),
+    SIBLING("global-to-global not supported", SBP_INCIDENT_NO_ROUTE),
+    SIBLING("consistent-to-consistent not supported", SBP_INCIDENT_NO_ROUTE),
+    SIBLING("Expected all tensors to be on the same placement", SBP_INCIDENT_TWO_PLACEMENTS),
+    SIBLING("The input sbp is not valid for an inplace", SBP_INCIDENT_IN_PLACE),
+    SIBLING("Reshape infer ERROR!", SBP_INCIDENT_RESHAPE),
+    SIBLING("check physical shape failed", SBP_INCIDENT_LOCAL_SHAPE),
     {0}};

@@ -21,14 +21,13 @@ static void filtered(sbp_case *c)
     for (int d = 0; c->shapes && c->mesh.axes && d < c->shapes->dims; d++)
         if (c->shapes->extent[d] < devices)
             small = sbp_join(c->scratch, small, ", ", sbp_print(c->scratch, "%d", d));
-    c->finding->cause = sbp_print(
-        c->arena, "%s%s",
-        "every candidate was dropped: it splits a dimension into more parts than that has "
-        "elements, "
-        "or it breaks a layout that was asked for",
-        *small ? sbp_print(c->scratch, ". Shape %s cannot be split %d ways in dimension %s",
-                           sbp_shape_text(c->shapes).text, devices, small)
-               : "");
+    sbp_case_cause(c,
+                   "every candidate was dropped: it splits a dimension into more parts than that "
+                   "has elements, or it breaks a layout that was asked for%s",
+                   *small
+                       ? sbp_print(c->scratch, ". Shape %s cannot be split %d ways in dimension %s",
+                                   sbp_shape_text(c->shapes).text, devices, small)
+                       : "");
     sbp_layout whole = sbp_layout_uniform(&c->mesh, SBP_BROADCAST);
     sbp_case_fix(c, "broadcast the op's inputs, and remove any sbp that is set on its output")
         ->code = c->mesh.axes ? sbp_to_global(c->arena, "x", NULL, &whole)
@@ -81,34 +80,35 @@ static void too_small(sbp_case *c)
                             : sbp_layout_uniform(&c->mesh, in->dim);
     int64_t parts = in->dim >= 0 && c->mesh.axes ? parts_of(&c->mesh, &layout, in->dim) : 0;
     if (!c->shapes || !parts || parts <= c->shapes->extent[in->dim]) {
-        c->finding->cause =
-            sbp_print(c->arena, "%s of %s has fewer elements than the devices that split it. %s",
-                      in->dim < 0 ? "a dimension" : sbp_print(c->scratch, "dimension %d", in->dim),
-                      tensor, "OneFlow allows no empty shard");
+        sbp_case_cause(c,
+                       "%s of %s has fewer elements than the devices that split it. OneFlow allows "
+                       "no empty shard",
+                       in->dim < 0 ? "a dimension" : sbp_print(c->scratch, "dimension %d", in->dim),
+                       tensor);
         sbp_case_fix(c, "broadcast it on that mesh axis, or make the dimension larger");
         sbp_case_ask(c, "for the layouts that work");
         if (!layout.axes && c->mesh.axes > 1)
             sbp_case_note(c, "the log lacks the layout: give the message up to \"nd_sbp:\"");
         return;
     }
-    c->finding->cause =
-        sbp_print(c->arena,
-                  "%s has shape %s, and %s splits the %" PRId64 " of dimension %d over %" PRId64
-                  " devices. OneFlow allows no empty shard",
-                  tensor, sbp_shape_text(c->shapes).text, sbp_layout_text(&layout).text,
-                  c->shapes->extent[in->dim], in->dim, parts);
+    sbp_case_cause(c,
+                   "%s has shape %s, and %s splits the %" PRId64 " of dimension %d over %" PRId64
+                   " devices. OneFlow allows no empty shard",
+                   tensor, sbp_shape_text(c->shapes).text, sbp_layout_text(&layout).text,
+                   c->shapes->extent[in->dim], in->dim, parts);
     offer_other_splits(c, &layout, in->dim);
     sbp_case_fix(c, "make dimension %d at least %" PRId64 "%s", in->dim, parts,
                  in->dim == 0 ? "; if it is a last, short batch, drop that" : "");
 }
 
-/* A route of up to three calls: to `state` on every axis, to the target's devices, to its layout.
- */
+/* Up to three calls: to one state on every axis, to the target's devices, to its layout. */
 typedef struct {
     sbp_traffic total;
     const char *code, *stops;
     int calls;
 } detour;
+
+static const detour no_calls = {.total.is_measured = true, .code = "", .stops = ""};
 
 static void add_call(detour *d, sbp_case *c, const sbp_layout *from, const sbp_layout *to,
                      const sbp_placement *ends, const char *placement)
@@ -147,7 +147,7 @@ static detour go_through(sbp_case *c, int state)
         layout[0].axes != layout[1].axes ||
         (logged[0].code && logged[1].code && strcmp(logged[0].code, logged[1].code) != 0);
     sbp_layout middle[2] = {everywhere(layout[0].axes, state), everywhere(layout[1].axes, state)};
-    detour d = {.total = {.is_measured = true}, .code = "", .stops = "", .calls = 0};
+    detour d = no_calls;
     add_call(&d, c, &layout[0], &middle[0], is_placed ? (sbp_placement[]){at[0], at[0]} : NULL,
              NULL);
     if (crosses)
@@ -167,8 +167,8 @@ static bool splits_evenly(const sbp_case *c, int dim)
 
 static void offer_detour(sbp_case *c, const detour *d)
 {
-    sbp_fix *fix = sbp_case_fix(c, "go %s; in all with %s", d->stops,
-                                sbp_traffic_text(c, d->total.bytes, d->total.is_measured));
+    sbp_fix *fix =
+        sbp_case_fix(c, "go %s; in all with %s", d->stops, sbp_traffic_text(c, d->total));
     fix->code = d->code;
     fix->traffic_bytes = d->total.is_measured ? d->total.bytes : -1;
 }
@@ -180,7 +180,7 @@ static void offer_axis_by_axis(sbp_case *c)
     const sbp_layout *ends = c->incident->layout;
     sbp_layout whole = everywhere(ends[0].axes, SBP_BROADCAST);
     sbp_layout at = ends[0];
-    detour d = {.total = {.is_measured = true}, .code = "", .stops = "", .calls = 0};
+    detour d = no_calls;
     for (int i = 0; i < at.axes && at.axes == ends[1].axes; i++) {
         int axis = sbp_layout_equal(&ends[0], &whole) ? i : at.axes - 1 - i;
         sbp_layout next = at;
@@ -210,8 +210,7 @@ static void no_route(sbp_case *c)
             sbp_print(c->scratch, "%s%s%s", sbp_layout_text(&layout[side]).text,
                       mesh->axes ? " on mesh " : "", mesh->axes ? sbp_mesh_text(mesh).text : "");
     }
-    c->finding->cause =
-        sbp_print(c->arena, "OneFlow has no single reshard from %s to %s", end[0], end[1]);
+    sbp_case_cause(c, "OneFlow has no single reshard from %s to %s", end[0], end[1]);
     detour whole = go_through(c, SBP_BROADCAST);
     detour best = whole;
     for (int d = 0; c->shapes && d < c->shapes->dims; d++) {
@@ -244,11 +243,10 @@ static void two_placements(sbp_case *c)
     for (int side = 0; side < 2; side++)
         if (is_whole && p[side].position >= 0)
             name[side] = sbp_print(c->scratch, "argument %d", p[side].position);
-    c->finding->cause =
-        sbp_print(c->arena, "%s. Most often a move between pipeline stages is missing",
-                  is_whole ? sbp_print(c->scratch, "%s is on %s, and %s on %s", name[0], p[0].code,
-                                       name[1], p[1].code)
-                           : "the op's inputs are on different devices");
+    sbp_case_cause(c, "%s. Most often a move between pipeline stages is missing",
+                   is_whole ? sbp_print(c->scratch, "%s is on %s, and %s on %s", name[0], p[0].code,
+                                        name[1], p[1].code)
+                            : "the op's inputs are on different devices");
     if (!is_whole)
         sbp_case_fix(c, "move the activation to the devices that hold the weight")->code =
             sbp_to_global(c->arena, "x", "weight.placement", NULL);
@@ -265,11 +263,11 @@ static void in_place(sbp_case *c)
 {
     const sbp_layout *layout = c->incident->layout;
     bool is_whole = layout[0].axes && layout[0].axes == layout[1].axes;
-    c->finding->cause = sbp_print(
-        c->arena, "an op that works in place would change its input's layout%s",
-        is_whole ? sbp_print(c->scratch, ", from %s to %s", sbp_layout_text(&layout[0]).text,
-                             sbp_layout_text(&layout[1]).text)
-                 : "");
+    sbp_case_cause(c, "an op that works in place would change its input's layout%s",
+                   is_whole
+                       ? sbp_print(c->scratch, ", from %s to %s", sbp_layout_text(&layout[0]).text,
+                                   sbp_layout_text(&layout[1]).text)
+                       : "");
     sbp_case_fix(c, "use the form that makes a new tensor")->code =
         "x = x + y  # for x += y, x.add_(y) or inplace=True";
     if (!is_whole) {
@@ -278,8 +276,7 @@ static void in_place(sbp_case *c)
         return;
     }
     sbp_traffic traffic = sbp_case_traffic(c, c->shapes, &layout[0], &layout[1], NULL);
-    sbp_fix *fix = sbp_case_fix(c, "move the input first, with %s",
-                                sbp_traffic_text(c, traffic.bytes, traffic.is_measured));
+    sbp_fix *fix = sbp_case_fix(c, "move the input first, with %s", sbp_traffic_text(c, traffic));
     fix->code = sbp_to_global(c->arena, "x", NULL, &layout[1]);
     fix->traffic_bytes = traffic.is_measured ? traffic.bytes : -1;
     if (!traffic.is_measured)
@@ -290,11 +287,11 @@ static void does_not_divide(sbp_case *c, int64_t count, bool are_heads, int dim,
 {
     const char *what = are_heads ? "heads" : sbp_print(c->scratch, "blocks of dimension %d", dim);
     int64_t below = count / ways * ways;
-    c->finding->cause = sbp_print(c->arena,
-                                  "%" PRId64 " %s do not split %" PRId64
-                                  " ways. The input is cut into equal shards, which "
-                                  "end in the middle of one",
-                                  count, what, ways);
+    sbp_case_cause(c,
+                   "%" PRId64 " %s do not split %" PRId64
+                   " ways. The input is cut into equal shards, which "
+                   "end in the middle of one",
+                   count, what, ways);
     sbp_case_fix(c, "split them %s ways%s", sbp_divisors_text(count, 2).text,
                  are_heads ? " (in LiBai, train.dist.tensor_parallel_size)" : "")
         ->traffic_bytes = 0;
@@ -337,9 +334,9 @@ static void reshape(sbp_case *c)
                         rounded);
         return;
     }
-    c->finding->cause = sbp_print(
-        c->arena, "a shard of the input, %s, does not fill the shard of the output, %s of %s",
-        sbp_shape_text(&local[0]).text, sbp_shape_text(&local[1]).text, sbp_shape_text(whole).text);
+    sbp_case_cause(c, "a shard of the input, %s, does not fill the shard of the output, %s of %s",
+                   sbp_shape_text(&local[0]).text, sbp_shape_text(&local[1]).text,
+                   sbp_shape_text(whole).text);
     sbp_case_fix(c, "check the target shape; if it is right, broadcast the input first")->code =
         "x = x.to_global(sbp=[flow.sbp.broadcast] * len(x.sbp))";
 }
@@ -352,8 +349,8 @@ static void local_shape(sbp_case *c)
     while (dim < local[0].dims && local[0].extent[dim] == local[1].extent[dim])
         dim++;
     bool is_located = local[0].dims == local[1].dims && dim < local[0].dims;
-    c->finding->cause = sbp_print(
-        c->arena, "%s. Most often a reshape before it split heads that do not divide",
+    sbp_case_cause(
+        c, "%s. Most often a reshape before it split heads that do not divide",
         local[0].dims < 0
             ? "a shard's shape is not the one that its layout gives"
             : sbp_print(c->scratch, "a shard has shape %s where its layout gives %s%s",

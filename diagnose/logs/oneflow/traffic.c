@@ -22,8 +22,7 @@ static sbp_mesh stand_in_mesh(int axes)
     return mesh;
 }
 
-/* One switch that passes a byte a nanosecond. Local copies and the number of steps only break ties.
- */
+/* One switch that passes a byte per ns. Local copies and the number of steps only break ties. */
 static sbp_cluster flat_cluster(const sbp_route *route)
 {
     double start_s = (double)sbp_shape_elements(&route->shape) * 1e-12 /
@@ -89,13 +88,13 @@ sbp_traffic sbp_case_traffic(sbp_case *c, const sbp_shape *shape, const sbp_layo
     return traffic;
 }
 
-const char *sbp_traffic_text(sbp_case *c, int64_t bytes, bool is_measured)
+const char *sbp_traffic_text(sbp_case *c, sbp_traffic traffic)
 {
-    if (!bytes || !is_measured)
-        return bytes ? "some traffic" : "no traffic";
+    if (!traffic.bytes || !traffic.is_measured)
+        return traffic.bytes ? "some traffic" : "no traffic";
     if (!c->dtype)
         sbp_case_note(c, "bytes are for fp32; --dtype gives another type");
-    return sbp_print(c->scratch, "%s a device", sbp_bytes_text(bytes).text);
+    return sbp_print(c->scratch, "%s a device", sbp_bytes_text(traffic.bytes).text);
 }
 
 const char *sbp_to_global(sbp_arena *arena, const char *name, const char *placement,
