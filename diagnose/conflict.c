@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "diagnose/trial.h"
+#include "planner/frameworks/framework.h"
 
 enum {
     MOST_CONFLICTS = 4,
@@ -23,8 +24,8 @@ typedef struct {
 
 static bool fails(inquiry *q, const sbp_change *change, bool for_memory)
 {
-    const sbp_outcome *outcome = sbp_try(&q->trials, change, !for_memory);
-    return outcome->status == SBP_ERR_INFEASIBLE && (for_memory || !outcome->lacks_memory);
+    const sbp_trial_result *outcome = sbp_try(&q->trials, change, !for_memory);
+    return outcome->status == SBP_ERR_INFEASIBLE && (for_memory || !outcome->shortfall.cause);
 }
 
 /* Lifts all from a failing change that is not part of one conflict. The earliest go first, since
@@ -59,8 +60,8 @@ static int last_member(const inquiry *q, const sbp_change *conflict)
 /* The least memory that was seen to suffice, in round units. */
 static bool add_memory(inquiry *q, sbp_change *change)
 {
-    const sbp_outcome *outcome = sbp_try(&q->trials, change, false);
-    for (int tried = 0; tried <= MOST_TRIED && outcome->lacks_memory; tried++) {
+    const sbp_trial_result *outcome = sbp_try(&q->trials, change, false);
+    for (int tried = 0; tried <= MOST_TRIED && outcome->shortfall.cause; tried++) {
         int64_t need = outcome->shortfall.need_bytes + outcome->cluster.reserved_bytes + 1;
         need += need / 64 * sbp_max(0, tried - 1);
         int shift = need >> 35 ? 30 : 20;
@@ -77,7 +78,7 @@ static bool complete(inquiry *q, sbp_change *change)
 {
     for (;;) {
         bool for_memory = !fails(q, change, false);
-        const sbp_outcome *outcome = sbp_try(&q->trials, change, !for_memory);
+        const sbp_trial_result *outcome = sbp_try(&q->trials, change, !for_memory);
         if (outcome->status != SBP_ERR_INFEASIBLE)
             return outcome->status == SBP_OK;
         sbp_change conflict = isolate(q, change, for_memory);
@@ -100,7 +101,8 @@ static const char *quote_for_shell(sbp_arena *arena, const char *word)
     return sbp_print(arena, "'%s%s'", quoted, word);
 }
 
-static const char *describe(const inquiry *q, const sbp_change *change, const sbp_outcome *outcome)
+static const char *describe(const inquiry *q, const sbp_change *change,
+                            const sbp_trial_result *outcome)
 {
     sbp_arena *arena = q->arena;
     const char *text = "";
@@ -117,20 +119,23 @@ static const char *describe(const inquiry *q, const sbp_change *change, const sb
             : strcmp(e->key, "train.accumulation") == 0
                 ? sbp_print(arena, "use %s micro-batches", e->value)
                 : NULL;
-        text = part ? sbp_join(arena, text, " and ", part) : text;
-        replaced = e->is_pin ? e->key : replaced;
+        if (part)
+            text = sbp_join(arena, text, " and ", part);
+        if (e->is_pin)
+            replaced = e->key;
     }
     for (int r = 0; r < q->count; r++) {
         const sbp_restriction *lifted = &q->restriction[r];
         const sbp_key *key = lifted->setting->key;
         if (!change->lifted[r] || (replaced && lifted->glob == replaced) ||
-            strcmp(key->name, "train.accumulation") == 0)
+            key == SBP_KEY(accumulation))
             continue;
         text = sbp_join(arena, text, " and ",
                         key->type == SBP_KEY_PINS ? sbp_print(arena, "unpin \"%s\"", lifted->glob)
                         : lifted->glob ? sbp_print(arena, "let \"%s\" be resharded", lifted->glob)
-                        : key == sbp_key_find("parallel.target")
-                            ? "do without Megatron-LM"
+                        : key == SBP_KEY(target)
+                            ? sbp_print(arena, "do without %s",
+                                        sbp_framework_at((int)lifted->setting->integer)->title)
                             : sbp_print(arena, "leave %s to the search", key->name));
     }
     return text;
@@ -139,10 +144,9 @@ static const char *describe(const inquiry *q, const sbp_change *change, const sb
 /* Adds a change that is known to plan. An accumulation that was lifted is given by its number. */
 static void offer(inquiry *q, sbp_finding *finding, sbp_change change)
 {
-    const sbp_outcome *outcome = sbp_try(&q->trials, &change, false);
+    const sbp_trial_result *outcome = sbp_try(&q->trials, &change, false);
     for (int r = 0; r < q->count; r++)
-        if (change.lifted[r] &&
-            strcmp(q->restriction[r].setting->key->name, "train.accumulation") == 0) {
+        if (change.lifted[r] && q->restriction[r].setting->key == SBP_KEY(accumulation)) {
             sbp_change_edit(&change, false, "train.accumulation",
                             sbp_print(q->arena, "%" PRId64, outcome->accumulation));
             outcome = sbp_try(&q->trials, &change, false);
@@ -154,6 +158,8 @@ static void offer(inquiry *q, sbp_finding *finding, sbp_change change)
                    .flags = sbp_change_flags(&q->trials, &change),
                    .step_ns = outcome->step_ns,
                    .traffic_bytes = -1};
+    for (const sbp_edit *e = change.edit; e < change.edit + change.edits; e++)
+        fix.needs_hardware |= !e->is_pin && strncmp(e->key, "cluster.", strlen("cluster.")) == 0;
     for (int f = 0; f < fix.flags.count; f++)
         fix.code = sbp_join(q->arena, fix.code, " ", quote_for_shell(q->arena, fix.flags.at[f]));
     for (int f = 0; f < finding->fixes.count; f++)
@@ -219,14 +225,15 @@ static void offer_other_meshes(inquiry *q, sbp_finding *finding, const sbp_chang
 
 /* The config on so many devices, with the batch that it had. A given mesh grows along its outer
  * axis. */
-static sbp_change resized(inquiry *q, const sbp_outcome *asked, int64_t nodes, int64_t per_node)
+static sbp_change resized(inquiry *q, const sbp_trial_result *asked, int64_t nodes,
+                          int64_t per_node)
 {
     const sbp_config *config = q->trials.input.config;
-    const sbp_setting *given = sbp_config_get(config, "parallel.mesh");
+    const sbp_assignment *given = config->given.mesh;
     int devices = sbp_cluster_devices(&asked->cluster);
     sbp_change change = sbp_change_none(&q->trials);
     sbp_change_edit(&change, false, "cluster.nodes", sbp_print(q->arena, "%" PRId64, nodes));
-    if (!sbp_config_get(config, "cluster.devices_per_node"))
+    if (!config->given.devices_per_node)
         sbp_change_edit(&change, false, "cluster.devices_per_node",
                         sbp_print(q->arena, "%" PRId64, per_node));
     if (given) {
@@ -235,8 +242,8 @@ static sbp_change resized(inquiry *q, const sbp_outcome *asked, int64_t nodes, i
         sbp_change_edit(&change, false, "parallel.mesh",
                         sbp_print(q->arena, "%s", sbp_mesh_text(&mesh).text));
     }
-    if (!q->trials.input.graph && asked->samples && !sbp_config_get(config, "train.global_batch") &&
-        !sbp_config_get(config, "data.batch"))
+    if (!q->trials.input.graph && asked->samples && !config->given.global_batch &&
+        !config->given.batch_file)
         sbp_change_edit(&change, false, "train.global_batch",
                         sbp_print(q->arena, "%" PRId64, asked->samples));
     return change;
@@ -245,9 +252,9 @@ static sbp_change resized(inquiry *q, const sbp_outcome *asked, int64_t nodes, i
 /* The fewest nodes by which the cluster can grow. A given pipeline keeps its stages. */
 static int64_t least_growth(const sbp_config *config, const sbp_cluster *cluster, int64_t per_node)
 {
-    const sbp_setting *given = sbp_config_get(config, "parallel.mesh");
+    const sbp_assignment *given = config->given.mesh;
     int64_t slice = given ? sbp_cluster_devices(cluster) / given->mesh.size[0]
-                          : sbp_config_integer(config, "parallel.stages", 1);
+                          : SBP_GIVEN_OR(config, stages, 1);
     int64_t nodes = 1;
     while (nodes * per_node % slice != 0)
         nodes++;
@@ -256,7 +263,7 @@ static int64_t least_growth(const sbp_config *config, const sbp_cluster *cluster
 
 /* The fewest nodes that fit, in growing strides and then by bisection. A number that it skips may
  * still fit, if it divides the model better than its neighbours. */
-static void offer_more_nodes(inquiry *q, sbp_finding *finding, const sbp_outcome *asked,
+static void offer_more_nodes(inquiry *q, sbp_finding *finding, const sbp_trial_result *asked,
                              int64_t per_node)
 {
     int64_t unit = least_growth(q->trials.input.config, &asked->cluster, per_node);
@@ -266,10 +273,13 @@ static void offer_more_nodes(inquiry *q, sbp_finding *finding, const sbp_outcome
         int64_t units =
             enough ? (few + enough) / 2 : few + sbp_max(1, few * (1 + tried) / MOST_CLUSTERS);
         sbp_change change = resized(q, asked, units * unit, per_node);
-        const sbp_outcome *outcome = sbp_try(&q->trials, &change, false);
+        const sbp_trial_result *outcome = sbp_try(&q->trials, &change, false);
         if (outcome->status != SBP_OK && !outcome->shortfall.need_bytes && !enough)
             return;
-        *(outcome->status == SBP_OK ? &enough : &few) = units;
+        if (outcome->status == SBP_OK)
+            enough = units;
+        else
+            few = units;
         tried += !outcome->shortfall.is_bound;
     }
     if (enough)
@@ -277,13 +287,13 @@ static void offer_more_nodes(inquiry *q, sbp_finding *finding, const sbp_outcome
 }
 
 /* A lone node whose size was assumed is first filled up. */
-static void offer_more_devices(inquiry *q, sbp_finding *finding, const sbp_outcome *asked)
+static void offer_more_devices(inquiry *q, sbp_finding *finding, const sbp_trial_result *asked)
 {
     const sbp_cluster *cluster = &asked->cluster;
     const sbp_preset *preset = sbp_preset_find(cluster->device.name);
     int per_node = cluster->level[cluster->levels - 1].size;
     while (preset && cluster->level[0].size == 1 && 2 * per_node <= preset->link.size &&
-           !sbp_config_get(q->trials.input.config, "cluster.devices_per_node")) {
+           !q->trials.input.config->given.devices_per_node) {
         sbp_change change = resized(q, asked, 1, per_node *= 2);
         if (sbp_try(&q->trials, &change, false)->status == SBP_OK) {
             offer(q, finding, change);
@@ -294,15 +304,14 @@ static void offer_more_devices(inquiry *q, sbp_finding *finding, const sbp_outco
 }
 
 /* Returns whether there is a plan when the mesh, too, is left to the search. */
-static bool offer_any_mesh(inquiry *q, sbp_finding *finding, const sbp_outcome *asked)
+static bool offer_any_mesh(inquiry *q, sbp_finding *finding, const sbp_trial_result *asked)
 {
     const sbp_config *config = q->trials.input.config;
     const sbp_cluster *cluster = &asked->cluster;
-    if (!sbp_config_get(config, "parallel.mesh") || asked->shortfall.is_bound)
+    if (!config->given.mesh || asked->shortfall.is_bound)
         return false;
-    bool is_sized = q->trials.input.host || sbp_config_get(config, "cluster.levels") ||
-                    (sbp_config_get(config, "cluster.nodes") &&
-                     sbp_config_get(config, "cluster.devices_per_node"));
+    bool is_sized = q->trials.input.host || config->given.levels ||
+                    (config->given.nodes && config->given.devices_per_node);
     sbp_change change = is_sized
                             ? sbp_change_none(&q->trials)
                             : resized(q, asked, cluster->level[0].size, cluster->level[1].size);
@@ -317,9 +326,8 @@ static bool offer_any_mesh(inquiry *q, sbp_finding *finding, const sbp_outcome *
     return true;
 }
 
-static void blame_key(inquiry *q, sbp_finding *finding, const char *key)
+static void blame_key(inquiry *q, sbp_finding *finding, const sbp_assignment *setting)
 {
-    const sbp_setting *setting = sbp_config_get(q->trials.input.config, key);
     if (setting)
         *SBP_PUSH(q->arena, finding->conflict) = sbp_culprit_of(q->arena, setting);
 }
@@ -343,16 +351,18 @@ static bool depends_on_heads(inquiry *q, const sbp_change *conflict, const sbp_m
 {
     sbp_change change = sbp_change_copy(&q->trials, conflict);
     const sbp_config *config = q->trials.input.config;
+    if (!config->family || q->trials.input.graph)
+        return false;
     const char *heads = sbp_print(q->arena, "%d", sbp_mesh_devices(mesh));
-    sbp_change_edit(&change, false, sbp_heads_key(config), heads);
-    if (sbp_config_model(config) & SBP_FOR_LLAMA)
+    sbp_change_edit(&change, false, config->family->architecture->heads_key, heads);
+    if (config->model & SBP_KEYS_LLAMA)
         sbp_change_edit(&change, false, "model.num_key_value_heads", heads);
     return sbp_try(&q->trials, &change, true)->status == SBP_OK;
 }
 
 static void find_layout_conflict(inquiry *q, sbp_finding *finding, const sbp_change *conflict)
 {
-    const sbp_outcome *outcome = sbp_try(&q->trials, conflict, true);
+    const sbp_trial_result *outcome = sbp_try(&q->trials, conflict, true);
     finding->op = outcome->op;
     finding->cause = outcome->cause ? outcome->cause : outcome->message;
     finding->nearest = outcome->nearest;
@@ -362,38 +372,35 @@ static void find_layout_conflict(inquiry *q, sbp_finding *finding, const sbp_cha
             offer_other_pin(q, finding, conflict, r);
     if (!depends_on_heads(q, conflict, &outcome->mesh))
         return;
-    blame_key(q, finding, "parallel.mesh");
+    blame_key(q, finding, q->trials.input.config->given.mesh);
     const sbp_config *config = q->trials.input.config;
-    blame_key(q, finding,
-              sbp_config_get(config, "model.num_key_value_heads") ? "model.num_key_value_heads"
-                                                                  : sbp_heads_key(config));
+    const sbp_key *heads = config->given.num_key_value_heads
+                               ? SBP_KEY(num_key_value_heads)
+                               : sbp_key_find(config->family->architecture->heads_key);
+    blame_key(q, finding, config->given.at[heads - sbp_keys]);
     offer_other_meshes(q, finding, conflict, &outcome->mesh);
 }
 
 static void find_memory_conflict(inquiry *q, sbp_finding *finding)
 {
     sbp_change change = sbp_change_none(&q->trials);
-    const sbp_outcome *asked = sbp_try(&q->trials, &change, false);
+    const sbp_trial_result *asked = sbp_try(&q->trials, &change, false);
     sbp_change conflict = isolate(q, &change, true);
-    const char *cause = strstr(asked->message, "no plan fits"); /* past the setting's place */
-    cause = cause ? cause : asked->message;
-    finding->cause = sbp_print(q->arena, "%.*s", (int)strcspn(cause, ";"), cause);
+    finding->cause = asked->shortfall.cause ? asked->shortfall.cause : asked->message;
     blame(q, finding, &conflict);
     if (!finding->conflict.count && offer_any_mesh(q, finding, asked))
-        blame_key(q, finding, "parallel.mesh");
-    for (const char *line = asked->warnings; *line; line += strcspn(line, "\n") + 1)
-        *SBP_PUSH(q->arena, finding->notes) =
-            sbp_print(q->arena, "%.*s", (int)strcspn(line, "\n"), line);
+        blame_key(q, finding, q->trials.input.config->given.mesh);
+    for (int i = 0; i < asked->warnings.lines.count; i++)
+        *SBP_PUSH(q->arena, finding->notes) = asked->warnings.lines.at[i];
     if (q->trials.input.host && q->trials.input.host->gpu[0])
         *SBP_PUSH(q->arena, finding->notes) =
             "what other processes hold of a GPU counts as reserved; nvidia-smi shows them";
     else if (!finding->conflict.count)
         *SBP_PUSH(q->arena, finding->notes) =
             "it does not fit with every restriction lifted, either";
-    blame_key(q, finding,
-              sbp_config_get(q->trials.input.config, "cluster.memory") ? "cluster.memory"
-                                                                       : "cluster.device");
-    blame_key(q, finding, "cluster.reserved");
+    const sbp_by_key *given = &q->trials.input.config->given;
+    blame_key(q, finding, given->memory ? given->memory : given->preset);
+    blame_key(q, finding, given->reserved);
     if (q->trials.input.host) /* a run has the hardware that it has */
         return;
     offer_more_devices(q, finding, asked);
@@ -401,16 +408,11 @@ static void find_memory_conflict(inquiry *q, sbp_finding *finding)
         offer(q, finding, change);
 }
 
-static bool needs_hardware(const sbp_fix *fix)
-{
-    return strstr(fix->code, "--set cluster.") != NULL;
-}
-
 static int by_cost(const void *left, const void *right)
 {
     const sbp_fix *a = left;
     const sbp_fix *b = right;
-    return needs_hardware(a) != needs_hardware(b) ? needs_hardware(a) - needs_hardware(b)
+    return a->needs_hardware != b->needs_hardware ? a->needs_hardware - b->needs_hardware
            : a->step_ns != b->step_ns             ? (a->step_ns > b->step_ns ? 1 : -1)
            : a->flags.count != b->flags.count     ? a->flags.count - b->flags.count
                                                   : strcmp(a->code, b->code);
@@ -429,7 +431,8 @@ static void finish(sbp_finding *finding)
         qsort(finding->fixes.at, (size_t)finding->fixes.count, sizeof(sbp_fix), by_cost);
     finding->fixes.count = (int)sbp_min(finding->fixes.count, MOST_FIXES);
     for (int c = finding->conflict.count - 1; c >= 0; c--)
-        finding->line = finding->conflict.at[c].line ? finding->conflict.at[c].line : finding->line;
+        if (finding->conflict.at[c].line)
+            finding->line = finding->conflict.at[c].line;
 }
 
 sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_plan_input *input,
@@ -449,7 +452,7 @@ sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_pl
             rest.lifted[member] = true;
     }
     if (!findings->list.count) {
-        const sbp_outcome *asked = sbp_try(&q.trials, &rest, false);
+        const sbp_trial_result *asked = sbp_try(&q.trials, &rest, false);
         if (asked->status == SBP_ERR_INFEASIBLE)
             find_memory_conflict(&q, add_finding(findings));
         else if (asked->status != SBP_OK)

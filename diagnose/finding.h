@@ -16,6 +16,7 @@ typedef struct {
     const char *code;      /* to type, a line a call; or NULL */
     sbp_words flags;       /* for a config: the same code, as arguments of the command */
     int64_t step_ns;       /* for a config: of the plan that they give */
+    bool needs_hardware;   /* for a config: they change the cluster */
     int64_t traffic_bytes; /* for a log: what is then sent per device; -1 if that is unknown */
 } sbp_fix;
 
@@ -36,5 +37,8 @@ struct sbp_findings {
     const char *if_none; /* what to say then */
     SBP_LIST(sbp_finding) list;
 };
+
+/* A failure's text, as much of it as a message holds. */
+sbp_status sbp_findings_raise(const sbp_findings *findings, sbp_error *err);
 
 #endif

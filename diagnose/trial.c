@@ -5,22 +5,20 @@
 
 typedef SBP_LIST(sbp_edit) edits;
 
-sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_setting *setting)
+sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_assignment *setting)
 {
     const char *value = setting->key->type == SBP_KEY_PINS
                             ? sbp_print(arena, "{\"%s\": \"%s\"}", setting->text,
                                         sbp_layout_text(&setting->layout).text)
                             : setting->text;
     return (sbp_culprit){
-        .where = sbp_print(arena, "%s",
-                           strncmp(setting->where, "--", 2) == 0 ? "command line" : setting->where),
+        .where = sbp_print(arena, "%s", setting->is_flag ? "command line" : setting->where),
         .text = sbp_print(arena, "%s: %s", setting->key->name, value),
         .line = setting->line};
 }
 
-static void add_key(sbp_trials *trials, const char *key)
+static void add_key(sbp_trials *trials, const sbp_assignment *setting)
 {
-    const sbp_setting *setting = sbp_config_get(trials->input.config, key);
     if (setting && strcmp(setting->text, "auto") != 0)
         *SBP_PUSH(trials->arena, trials->restrictions) = (sbp_restriction){
             .setting = setting, .culprit = sbp_culprit_of(trials->arena, setting)};
@@ -29,23 +27,23 @@ static void add_key(sbp_trials *trials, const char *key)
 sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input)
 {
     sbp_trials trials = {.arena = arena, .input = *input, .known.arena = arena};
-    sbp_settings pins = sbp_config_pins(arena, input->config);
-    sbp_settings globs = sbp_config_globs(arena, input->config, "parallel.no_reshard");
-    add_key(&trials, "parallel.strategy");
-    if (sbp_config_is_for_megatron(input->config))
-        add_key(&trials, "parallel.target");
+    sbp_assignments pins = sbp_config_pins(arena, input->config);
+    sbp_assignments globs = sbp_globs_of(arena, input->config->given.no_reshard);
+    add_key(&trials, input->config->given.strategy);
+    if (input->config->settings.target)
+        add_key(&trials, input->config->given.target);
     for (int i = 0; i < pins.count + globs.count; i++) {
-        const sbp_setting *setting = i < pins.count ? &pins.at[i] : &globs.at[i - pins.count];
+        const sbp_assignment *setting = i < pins.count ? &pins.at[i] : &globs.at[i - pins.count];
         *SBP_PUSH(arena, trials.restrictions) = (sbp_restriction){
             .setting = setting, .glob = setting->text, .culprit = sbp_culprit_of(arena, setting)};
     }
-    if (!sbp_config_get(input->config, "parallel.mesh")) /* which settles them */
-        add_key(&trials, "parallel.stages");
-    add_key(&trials, "parallel.interleave");
-    add_key(&trials, "parallel.zero");
-    add_key(&trials, "parallel.recompute");
+    if (!input->config->given.mesh) /* which settles them */
+        add_key(&trials, input->config->given.stages);
+    add_key(&trials, input->config->given.interleave);
+    add_key(&trials, input->config->given.zero);
+    add_key(&trials, input->config->given.recompute);
     if (!input->graph) /* whose size is its own */
-        add_key(&trials, "train.accumulation");
+        add_key(&trials, input->config->given.accumulation);
     return trials;
 }
 
@@ -99,7 +97,7 @@ static edits edits_of(const sbp_trials *trials, sbp_arena *arena, const sbp_chan
         const sbp_key *key = restriction->setting->key;
         sbp_edit lift = {.is_pin = key->type == SBP_KEY_PINS,
                          .key = restriction->glob ? restriction->glob : key->name,
-                         .value = key == sbp_key_find("parallel.target") ? "sbp" : "auto"};
+                         .value = key == SBP_KEY(target) ? "sbp" : "auto"};
         if (key->type == SBP_KEY_GLOBS && change->lifted[r])
             lifts_a_glob = true;
         else if (key->type == SBP_KEY_GLOBS)
@@ -127,51 +125,53 @@ sbp_words sbp_change_flags(const sbp_trials *trials, const sbp_change *change)
     return flags;
 }
 
-static void keep_obstacle(sbp_outcome *out, sbp_arena *arena, const sbp_plan *plan)
+static void keep_infeasible(sbp_trial_result *out, sbp_arena *arena, const sbp_plan *plan)
 {
-    const sbp_infeasible *obstacle = &plan->space->infeasible;
-    const sbp_op *op = &plan->request.graph->ops.at[obstacle->op];
+    const sbp_infeasible *infeasible = &plan->space->infeasible;
+    const sbp_op *op = &plan->request.graph->ops.at[infeasible->op];
     out->op = sbp_print(arena, "%s", op->name);
-    out->cause = sbp_print(arena, "%s", obstacle->cause);
-    for (int r = 0; r < obstacle->nearest.count; r++) {
-        sbp_row row = obstacle->nearest.at[r];
+    out->cause = sbp_print(arena, "%s", infeasible->cause);
+    for (int r = 0; r < infeasible->nearest.count; r++) {
+        sbp_row row = infeasible->nearest.at[r];
         row.layout = sbp_copy(arena, row.layout, (size_t)row.operands * sizeof *row.layout);
         row.reason = sbp_print(arena, "%s", row.reason);
         *SBP_PUSH(arena, out->nearest) = row;
     }
 }
 
-static sbp_status run(sbp_outcome *out, sbp_trials *trials, sbp_arena *scratch, const edits *list,
-                      bool ignores_memory, sbp_error *err)
+static sbp_status run(sbp_trial_result *out, sbp_trials *trials, sbp_arena *scratch,
+                      const edits *list, bool ignores_memory, sbp_error *err)
 {
     sbp_config *config = sbp_config_copy(scratch, trials->input.config);
     for (const sbp_edit *e = list->at; e < SBP_END(*list); e++)
         SBP_TRY((e->is_pin ? sbp_config_pin : sbp_config_set)(config, e->key, e->value, err));
     sbp_plan_input input = trials->input;
     input.config = config;
+    sbp_request request;
     sbp_plan *plan = NULL;
-    sbp_status status = ignores_memory ? sbp_resolve_plan(&plan, scratch, &input, err)
-                                       : sbp_plan_find(&plan, scratch, &input, err);
-    if (ignores_memory && status == SBP_OK)
-        status = sbp_plan_solve_as_asked(plan, err);
-    out->cluster = plan->request.cluster;
-    out->mesh = plan->request.mesh;
-    out->accumulation = plan->request.accumulation;
-    out->step_ns = sbp_schedule_step_ns(&plan->schedule);
-    out->samples = plan->request.graph && !plan->request.graph->is_imported
-                       ? sbp_graph_samples(plan->request.graph) * out->accumulation
-                       : 0;
-    out->warnings = sbp_print(trials->arena, "%s", plan->warnings);
-    out->shortfall = plan->shortfall;
-    out->lacks_memory =
-        status == SBP_ERR_INFEASIBLE && (!plan->space || plan->shortfall.need_bytes);
-    if (status == SBP_ERR_INFEASIBLE && !out->lacks_memory && plan->request.graph &&
-        plan->space->infeasible.cause)
-        keep_obstacle(out, trials->arena, plan);
+    out->warnings = sbp_warnings_in(trials->arena);
+    sbp_status status = sbp_resolve_request(&request, &out->warnings, scratch, &input, err);
+    if (status == SBP_ERR_INFEASIBLE)
+        out->shortfall.cause = sbp_print(scratch, "%s", sbp_no_room_text(&request.cluster).text);
+    else if (status == SBP_OK)
+        status = ignores_memory ? sbp_plan_as_asked(&plan, scratch, &request, err)
+                                : sbp_plan_find(&plan, &out->shortfall, scratch, &request, err);
+    if (out->shortfall.cause)
+        out->shortfall.cause = sbp_print(trials->arena, "%s", out->shortfall.cause);
+    out->cluster = request.cluster;
+    out->mesh = request.mesh;
+    if (request.graph && !request.graph->is_imported)
+        out->samples = sbp_graph_samples(request.graph) * request.accumulation;
+    if (status == SBP_OK) {
+        out->accumulation = plan->request.accumulation;
+        out->step_ns = sbp_schedule_step_ns(&plan->schedule);
+    } else if (ignores_memory && plan && plan->space && plan->space->infeasible.cause) {
+        keep_infeasible(out, trials->arena, plan);
+    }
     return status;
 }
 
-const sbp_outcome *sbp_try(sbp_trials *trials, const sbp_change *change, bool ignores_memory)
+const sbp_trial_result *sbp_try(sbp_trials *trials, const sbp_change *change, bool ignores_memory)
 {
     sbp_arena *scratch = sbp_arena_child(trials->arena);
     edits list = edits_of(trials, scratch, change);
@@ -181,7 +181,7 @@ const sbp_outcome *sbp_try(sbp_trials *trials, const sbp_change *change, bool ig
     void **known = sbp_map_slot(&trials->known, key, strlen(key));
     if (!*known) {
         sbp_error err = {0};
-        sbp_outcome *outcome = SBP_NEW(trials->arena, sbp_outcome, 1);
+        sbp_trial_result *outcome = SBP_NEW(trials->arena, sbp_trial_result, 1);
         outcome->status = run(outcome, trials, scratch, &list, ignores_memory, &err);
         outcome->message = sbp_print(trials->arena, "%s", err.message);
         trials->ran_out |= outcome->status == SBP_ERR_NOMEM;

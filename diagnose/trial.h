@@ -8,7 +8,7 @@
 
 /* A setting that narrows the search: a pin, a glob of no_reshard, or a key that is not auto. */
 typedef struct {
-    const sbp_setting *setting;
+    const sbp_assignment *setting;
     const char *glob; /* NULL for a key */
     sbp_culprit culprit;
 } sbp_restriction;
@@ -41,15 +41,12 @@ typedef struct {
     sbp_mesh mesh;
     int64_t step_ns, accumulation;
     int64_t samples; /* of a step; 0 where the graph's own inputs settle it */
-    const char *warnings;
+    sbp_warnings warnings;
     /* If the layouts are the trouble; else `cause` is NULL. */
     const char *op, *cause;
-
     sbp_row_list nearest;
-    /* If memory is. */
-    bool lacks_memory;
     sbp_shortfall shortfall;
-} sbp_outcome;
+} sbp_trial_result;
 
 sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input);
 
@@ -63,8 +60,12 @@ void sbp_change_edit(sbp_change *change, bool is_pin, const char *key, const cha
 sbp_words sbp_change_flags(const sbp_trials *trials, const sbp_change *change);
 
 /* With `ignores_memory`, asks only whether any layouts are allowed, which is much faster. */
-const sbp_outcome *sbp_try(sbp_trials *trials, const sbp_change *change, bool ignores_memory);
+const sbp_trial_result *sbp_try(sbp_trials *trials, const sbp_change *change, bool ignores_memory);
 
-sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_setting *setting);
+sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_assignment *setting);
+
+/* conflict.c: sbp_diagnose_config(), with the findings in `arena`. */
+sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_plan_input *input,
+                              sbp_error *err);
 
 #endif

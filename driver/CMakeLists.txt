@@ -1,3 +1,2 @@
 # Config keys, and the way from a config to a plan: sbp_plan_create().
 sbp_folder(USES planner)
-target_include_directories(sbp_driver PRIVATE ..)

@@ -1,16 +1,18 @@
+#include "driver/cluster.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
-#include "driver/request.h"
+#include "planner/frameworks/framework.h"
 
 /* A preset in the config would replace the rates in its cluster.from, and leave that file's memory.
  */
 static sbp_status check_one_device(const sbp_config *config, sbp_error *err)
 {
-    const sbp_setting *named = sbp_config_get_own(config, "cluster.device");
-    const sbp_setting *file = sbp_config_get(config, "cluster.from");
-    if (named && file && sbp_config_any_rate(&(sbp_config){.settings = *file->imported}))
+    const sbp_assignment *named = sbp_if_own(config->given.preset);
+    const sbp_assignment *file = config->given.cluster_from;
+    if (named && file && sbp_assignments_have_rates(file->imported))
         return SBP_BAD_INPUT(
             err,
             "%s: cluster.device is %s, and cluster.from has a device's rates too; remove one, "
@@ -55,11 +57,10 @@ static sbp_preset preset_of_host(const sbp_host *host)
 static sbp_status read_device(sbp_preset *out, const sbp_config *config, const sbp_host *host,
                               sbp_error *err)
 {
-    static const char *const needed[] = {"cluster.device.fp32_flops",
-                                         "cluster.device.memory_bandwidth",
-                                         "cluster.device.link_bandwidth", "cluster.memory"};
-    const sbp_setting *named = sbp_config_get(config, "cluster.device");
-    const sbp_setting *own = sbp_config_any_rate(config);
+    static const sbp_key *const needed[] = {SBP_KEY(fp32_flops), SBP_KEY(memory_bandwidth),
+                                            SBP_KEY(link_bandwidth), SBP_KEY(memory)};
+    const sbp_assignment *named = config->given.preset;
+    const sbp_assignment *own = sbp_config_any_rate(config);
     SBP_TRY(check_one_device(config, err));
     if (!host && !named && !own)
         return SBP_BAD_INPUT(err,
@@ -67,41 +68,36 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
                              "--set cluster.device=a100-80gb",
                              config->name);
     for (int k = 0; k < SBP_COUNT(needed) && !host && !named; k++)
-        if (!sbp_config_get(config, needed[k]))
+        if (!config->given.at[needed[k] - sbp_keys])
             return SBP_BAD_INPUT(err, "%s: a device of your own also needs %s", own->where,
-                                 needed[k]);
+                                 needed[k]->name);
 
     *out = host ? preset_of_host(host) : named ? *sbp_preset_find(named->text) : unknown_gpu();
     sbp_device_rates *rates = &out->rates;
-    rates->fp32_flops = sbp_config_number(config, needed[0], rates->fp32_flops);
+    SBP_OVERRIDE(rates->fp32_flops, config, fp32_flops);
     if (!host && !named) {
         rates->name = "custom";
         rates->half_flops = rates->fp32_flops;
-        if (sbp_config_number(config, "cluster.device.overlap", 1) == 0 &&
-            !sbp_config_get(config, "cluster.device.half_flops")) /* a CPU */
+        if (config->given.overlap && config->settings.overlap == 0 &&
+            !config->given.half_flops) /* a CPU */
             out->gpu = NULL;
         out->network.bytes_per_s = 0;
         out->link.ramp_bytes = 0;
-        out->precision = sbp_config_get(config, "cluster.device.half_flops") ? SBP_BF16 : SBP_FP32;
+        out->precision = config->given.half_flops ? SBP_BF16 : SBP_FP32;
     }
-    rates->half_flops = sbp_config_number(config, "cluster.device.half_flops", rates->half_flops);
-    if (out->gpu && !sbp_config_is_for_megatron(config))
+    SBP_OVERRIDE(rates->half_flops, config, half_flops);
+    if (out->gpu && sbp_framework_at(config->settings.target)->has_own_attention)
         rates->attention_share =
             fmin(rates->attention_share, out->own_attention_flops / rates->half_flops);
-    rates->attention_share =
-        sbp_config_number(config, "cluster.device.attention_share", rates->attention_share);
-    rates->memory_bytes_per_s = sbp_config_number(config, needed[1], rates->memory_bytes_per_s);
-    rates->launch_s = sbp_config_number(config, "cluster.device.launch_latency", rates->launch_s);
-    out->link.bytes_per_s = sbp_config_number(config, needed[2], out->link.bytes_per_s);
-    out->link.latency_s =
-        sbp_config_number(config, "cluster.device.link_latency", out->link.latency_s);
-    out->link.ramp_bytes =
-        sbp_config_number(config, "cluster.device.link_ramp", out->link.ramp_bytes);
-    rates->collective_s =
-        sbp_config_number(config, "cluster.device.collective_latency", rates->collective_s);
-    rates->overlap = sbp_config_number(config, "cluster.device.overlap", rates->overlap);
-    out->network.latency_s =
-        sbp_config_number(config, "cluster.network_latency", out->network.latency_s);
+    SBP_OVERRIDE(rates->attention_share, config, attention_share);
+    SBP_OVERRIDE(rates->memory_bytes_per_s, config, memory_bandwidth);
+    SBP_OVERRIDE(rates->launch_s, config, launch_latency);
+    SBP_OVERRIDE(out->link.bytes_per_s, config, link_bandwidth);
+    SBP_OVERRIDE(out->link.latency_s, config, link_latency);
+    SBP_OVERRIDE(out->link.ramp_bytes, config, link_ramp);
+    SBP_OVERRIDE(rates->collective_s, config, collective_latency);
+    SBP_OVERRIDE(rates->overlap, config, overlap);
+    SBP_OVERRIDE(out->network.latency_s, config, network_latency);
     return SBP_OK;
 }
 
@@ -123,10 +119,9 @@ static void complete_counts(int64_t *nodes, int64_t *per_node, const sbp_preset 
 static sbp_status read_levels(sbp_cluster *out, const sbp_config *config, const sbp_preset *preset,
                               int64_t nodes, int64_t per_node, sbp_error *err)
 {
-    const sbp_setting *levels = sbp_config_get(config, "cluster.levels");
-    const sbp_setting *network = sbp_config_get(config, "cluster.network");
-    if (levels && (network || sbp_config_get(config, "cluster.nodes") ||
-                   sbp_config_get(config, "cluster.devices_per_node")))
+    const sbp_assignment *levels = config->given.levels;
+    const sbp_assignment *network = config->given.network;
+    if (levels && (network || config->given.nodes || config->given.devices_per_node))
         return SBP_BAD_INPUT(
             err,
             "%s: cluster.levels describes the whole cluster; remove it, or remove nodes, "
@@ -135,10 +130,10 @@ static sbp_status read_levels(sbp_cluster *out, const sbp_config *config, const 
     if (nodes > 1 && !levels && !network && preset->network.bytes_per_s == 0)
         return SBP_BAD_INPUT(
             err, "%s: several nodes of a device of your own need cluster.network, as in 100Gb/s",
-            sbp_config_where(config, "cluster.nodes"));
+            SBP_WHERE(config, nodes));
     if (nodes * per_node > SBP_MAX_DEVICES)
-        return SBP_BAD_INPUT(err, "%s: a cluster has at most %d devices",
-                             sbp_config_where(config, "cluster.nodes"), SBP_MAX_DEVICES);
+        return SBP_BAD_INPUT(err, "%s: a cluster has at most %d devices", SBP_WHERE(config, nodes),
+                             SBP_MAX_DEVICES);
     *out = sbp_cluster_of(preset, (int)nodes, (int)per_node);
     if (network)
         out->level[0].bytes_per_s = network->number[0] * SBP_NETWORK_EFFICIENCY;
@@ -164,8 +159,8 @@ static sbp_status check_counts(const sbp_cluster *cluster, const sbp_config *con
     sbp_text_add(&what, "mesh %s", mesh ? sbp_mesh_text(mesh).text : "");
     if (!mesh && wanted != ranks)
         return SBP_BAD_INPUT(err, "%s: %d device%s do not make %d equal stages; use %s",
-                             sbp_config_where(config, "parallel.stages"), ranks,
-                             ranks == 1 ? "" : "s", stages, sbp_divisors_text(ranks, 1).text);
+                             SBP_WHERE(config, stages), ranks, ranks == 1 ? "" : "s", stages,
+                             sbp_divisors_text(ranks, 1).text);
     if (host && wanted != ranks)
         return SBP_BAD_INPUT(err,
                              "%s: %s needs %" PRId64
@@ -196,15 +191,24 @@ static void read_memory(sbp_cluster *out, const sbp_config *config, const sbp_pr
     int64_t reserved_bytes = host ? host->reserved_bytes : 0;
     int devices = sbp_cluster_devices(out);
     int per_node = out->level[out->levels - 1].size;
-    if (sbp_config_get(config, "cluster.levels")) /* which do not say where a node ends */
+    if (config->given.levels) /* which do not say where a node ends */
         per_node = (int)sbp_min(devices, sbp_max(per_node, preset->link.size));
     if (!host && preset->gpu)
         reserved_bytes = sbp_gpu_reserved_bytes(devices, per_node);
-    out->memory_bytes = (int64_t)sbp_config_number(config, "cluster.memory", (double)total_bytes);
-    out->reserved_bytes =
-        (int64_t)sbp_config_number(config, "cluster.reserved", (double)reserved_bytes);
+    out->memory_bytes = (int64_t)SBP_GIVEN_OR(config, memory, (double)total_bytes);
+    out->reserved_bytes = (int64_t)SBP_GIVEN_OR(config, reserved, (double)reserved_bytes);
     if (host && host->gpu[0])
         out->memory_bytes = sbp_min(out->memory_bytes, total_bytes);
+}
+
+sbp_text sbp_no_room_text(const sbp_cluster *cluster)
+{
+    sbp_text text = {0};
+    if (sbp_cluster_usable_bytes(cluster) <= 0)
+        sbp_text_add(&text, "no plan fits: %s of memory leaves nothing once %s is reserved",
+                     sbp_bytes_text(cluster->memory_bytes).text,
+                     sbp_bytes_text(cluster->reserved_bytes).text);
+    return text;
 }
 
 sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp_config *config,
@@ -213,8 +217,8 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
 {
     sbp_preset preset;
     SBP_TRY(read_device(&preset, config, host, err));
-    int64_t nodes = sbp_config_integer(config, "cluster.nodes", 0);
-    int64_t per_node = sbp_config_integer(config, "cluster.devices_per_node", 0);
+    int64_t nodes = config->settings.nodes;
+    int64_t per_node = config->settings.devices_per_node;
     complete_counts(&nodes, &per_node, &preset, host,
                     mesh    ? sbp_mesh_devices(mesh) * sbp_max(1, stages)
                     : nodes ? 0
@@ -223,20 +227,16 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
     SBP_TRY(check_counts(out, config, host, mesh, stages, mesh_where, err));
     read_memory(out, config, &preset, host);
     if (out->reserved_bytes >= out->memory_bytes)
-        return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
-                        "%s: no plan fits: %s of memory leaves nothing once %s is reserved; "
-                        "%s",
-                        sbp_config_where(config, "cluster.memory"),
-                        sbp_bytes_text(out->memory_bytes).text,
-                        sbp_bytes_text(out->reserved_bytes).text,
+        return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s: %s; %s", SBP_WHERE(config, memory),
+                        sbp_no_room_text(out).text,
                         host && host->gpu[0] ? "see what else nvidia-smi shows on the GPUs"
                                              : "raise cluster.memory or lower cluster.reserved");
 
-    *precision = (sbp_dtype)sbp_config_integer(config, "train.precision", preset.precision);
+    *precision = SBP_GIVEN_OR(config, precision, preset.precision);
     if ((host && !host->gpu[0] && *precision != SBP_FP32) ||
         (preset.lacks_bf16 && *precision == SBP_BF16))
         return SBP_BAD_INPUT(err, "%s: %s cannot train in %s; use train.precision: %s",
-                             sbp_config_where(config, "train.precision"), preset.rates.name,
+                             SBP_WHERE(config, precision), preset.rates.name,
                              sbp_dtype_name(*precision), sbp_dtype_name(preset.precision));
     return SBP_OK;
 }
@@ -246,10 +246,10 @@ sbp_status sbp_resolve_cluster_around(sbp_cluster *out, const sbp_config *config
 {
     sbp_preset preset;
     SBP_TRY(read_device(&preset, config, NULL, err));
-    int64_t nodes = sbp_config_integer(config, "cluster.nodes", 0);
-    int64_t per_node = sbp_config_integer(config, "cluster.devices_per_node",
-                                          nodes ? (devices + nodes - 1) / nodes
-                                                : sbp_min(devices, preset.link.size));
+    int64_t nodes = config->settings.nodes;
+    int64_t per_node =
+        SBP_GIVEN_OR(config, devices_per_node,
+                     nodes ? (devices + nodes - 1) / nodes : sbp_min(devices, preset.link.size));
     SBP_TRY(read_levels(out, config, &preset, nodes ? nodes : (devices + per_node - 1) / per_node,
                         per_node, err));
     if (sbp_cluster_devices(out) < devices)

@@ -1,97 +1,86 @@
 /* From a config to a plan that fits. */
-
 #include <math.h>
 
 #include "driver/request.h"
-
-static sbp_status build(const sbp_graph **out, const void *model, sbp_arena *arena,
-                        int64_t accumulation, sbp_error *err)
-{
-    sbp_plan_input input = *(const sbp_plan_input *)model;
-    sbp_plan *plan = NULL;
-    input.accumulation = accumulation;
-    SBP_TRY(sbp_resolve_plan(&plan, arena, &input, err));
-    *out = plan->request.graph;
-    return SBP_OK;
-}
+#include "planner/search/search.h"
 
 /* What no layout and no micro-batch size can go below. */
-static sbp_status check_hope(sbp_plan *plan, sbp_error *err)
+static sbp_status check_hope(sbp_shortfall *shortfall, sbp_arena *arena, const sbp_request *request,
+                             sbp_error *err)
 {
-    const sbp_request *request = &plan->request;
-    double least = 16.0 * (double)sbp_graph_parameter_count(
-                              request->graph); /* weight, gradient, two moments */
+    enum { PARAMETER_BYTES = 16 }; /* a weight, its gradient and two moments */
+    double least = PARAMETER_BYTES * (double)sbp_graph_parameter_count(request->graph);
     int64_t usable = sbp_cluster_usable_bytes(&request->cluster);
     int64_t each = (int64_t)(least / sbp_cluster_devices(&request->cluster));
     if (request->graph->loss < 0 || each <= usable)
         return SBP_OK;
-    plan->shortfall = (sbp_shortfall){each, true};
-    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
-                    "the model does not fit: split over all devices, its weights, gradients and "
-                    "optimizer state alone need %s a device, and %s are usable; use more than %.0f "
-                    "devices, or more memory",
-                    sbp_bytes_text(each).text, sbp_bytes_text(usable).text,
-                    floor(least / (double)usable));
+    *shortfall = (sbp_shortfall){
+        .cause =
+            sbp_print(arena,
+                      "the model does not fit: split over all devices, its weights, gradients and "
+                      "optimizer state alone need %s a device, and %s are usable",
+                      sbp_bytes_text(each).text, sbp_bytes_text(usable).text),
+        .need_bytes = each,
+        .is_bound = true};
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s; use more than %.0f devices, or more memory",
+                    shortfall->cause, floor(least / (double)usable));
 }
 
-sbp_status sbp_plan_find(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
-                         sbp_error *err)
+sbp_status sbp_plan_find(sbp_plan **out, sbp_shortfall *shortfall, sbp_arena *arena,
+                         const sbp_request *request, sbp_error *err)
 {
-    const sbp_config *config = input->config;
-    bool given = sbp_config_get(config, "train.accumulation") != NULL;
-    const sbp_scope scope = {.mesh = !sbp_config_get(config, "parallel.mesh"),
-                             .stages = !sbp_config_get(config, "parallel.stages") &&
-                                       (!input->graph || input->graph->layers),
-                             .accumulation = !given && !input->graph &&
-                                             sbp_config_model(config) != SBP_FOR_GRAPH,
-                             .build = build,
-                             .model = input,
-                             .progress = config->progress,
-                             .progress_context = config->progress_context};
-    SBP_TRY(sbp_resolve_plan(out, sbp_arena_child(arena), input, err));
-    sbp_plan *plan = *out;
-    SBP_TRY(check_hope(plan, err));
-    /* A run shows no comparison, so there it matters only if a hand plan may win. */
-    SBP_TRY(sbp_plan_choose(plan, &scope,
-                            !input->host || plan->request.strategy == SBP_STRATEGY_AUTO, err));
-    if (!sbp_plan_fits(plan)) {
-        plan->shortfall.need_bytes = plan->schedule.peak_bytes;
-        return sbp_plan_refuse_memory(plan,
-                                      plan->import ? "use more devices, or smaller model.inputs"
-                                      : given      ? "use more micro-batches or more devices"
-                                                   : "use more devices",
-                                      err);
-    }
-    sbp_plan_warn_of_unknown_ops(plan);
-    plan->arena = arena;
+    SBP_TRY(check_hope(shortfall, arena, request, err));
+    SBP_TRY(sbp_search(out, arena, request, err));
+    if (sbp_plan_fits(*out))
+        return SBP_OK;
+    *shortfall = (sbp_shortfall){.cause = sbp_plan_excess_text(arena, *out),
+                                 .need_bytes = (*out)->schedule.peak_bytes};
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s; %s", shortfall->cause,
+                    request->model->import ? "use more devices, or smaller model.inputs"
+                    : request->model->family && !request->open.accumulation
+                        ? "use more micro-batches or more devices"
+                        : "use more devices");
+}
+
+sbp_status sbp_plan_of(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
+                       sbp_error *err)
+{
+    sbp_request request;
+    sbp_warnings warnings = sbp_warnings_in(arena);
+    SBP_TRY(sbp_resolve_request(&request, &warnings, arena, input, err));
+    SBP_TRY(sbp_plan_find(out, &(sbp_shortfall){0}, arena, &request, err));
+    sbp_warn_of_unknown_ops(&warnings, *out);
+    (*out)->warnings = warnings;
     return SBP_OK;
 }
 
-/* The plan that an imported config describes, whatever memory it takes. */
-static sbp_status add_hand_plan(sbp_plan *plan, const sbp_config *config, sbp_error *err)
+/* The plan that a LiBai config describes, whatever memory it takes. */
+static sbp_status add_own_plan(sbp_plan *plan, const sbp_config *config, sbp_error *err)
 {
     sbp_arena *scratch = sbp_arena_child(plan->arena);
     sbp_config *own = sbp_config_copy(scratch, config);
-    for (int i = 0; i < config->hand_plan.count; i++)
-        *SBP_PUSH(scratch, own->settings) = config->hand_plan.at[i];
-    sbp_plan *hand = NULL;
+    for (int i = 0; i < config->own_plan.count; i++)
+        *SBP_PUSH(scratch, own->assignments) = config->own_plan.at[i];
+    sbp_config_settle(own);
+    sbp_warnings unheard = sbp_warnings_in(scratch);
+    sbp_request request;
+    sbp_plan *made = NULL;
     sbp_error refusal;
-    sbp_status status =
-        sbp_resolve_plan(&hand, scratch, &(sbp_plan_input){.config = own}, &refusal);
-    status = status == SBP_OK ? sbp_plan_solve_as_asked(hand, &refusal) : status;
+    sbp_status status = sbp_resolve_request(&request, &unheard, scratch,
+                                            &(sbp_plan_input){.config = own}, &refusal);
+    if (status == SBP_OK)
+        status = sbp_plan_as_asked(&made, scratch, &request, &refusal);
     if (status == SBP_ERR_NOMEM)
         return SBP_OUT_OF_MEMORY(err);
-    sbp_rival *rival = SBP_PUSH(plan->arena, plan->rivals);
-    rival->name = "libai";
+    sbp_comparison *baseline = SBP_PUSH(plan->arena, plan->baselines);
+    baseline->name = "libai";
     if (status != SBP_OK) {
-        rival->refusal = sbp_print(plan->arena, "%s", refusal.message);
+        baseline->refusal = sbp_print(plan->arena, "%s", refusal.message);
     } else {
-        const sbp_request *request = &hand->request;
-        const sbp_parallel frame = sbp_parallel_of(request);
-        rival->price = sbp_step_cost_of(&hand->schedule);
-        rival->about = sbp_print(plan->arena, "the file's own plan: %s, ZeRO %d, recompute %s",
-                                 sbp_parallel_text(&frame, 1).text, request->zero,
-                                 sbp_recompute_names[request->recompute]);
+        baseline->cost = sbp_step_cost_of(&made->schedule);
+        baseline->about = sbp_print(plan->arena, "the file's own plan: %s, ZeRO %d, recompute %s",
+                                    sbp_parallel_text(&made->chosen.parallel, 1).text, request.zero,
+                                    sbp_recompute_names[request.recompute]);
     }
     sbp_arena_free(scratch);
     return SBP_OK;
@@ -100,9 +89,9 @@ static sbp_status add_hand_plan(sbp_plan *plan, const sbp_config *config, sbp_er
 static sbp_status create(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
                          sbp_error *err)
 {
-    SBP_TRY(sbp_plan_find(out, arena, input, err));
-    return input->config->hand_plan.count && !input->graph ? add_hand_plan(*out, input->config, err)
-                                                           : SBP_OK;
+    SBP_TRY(sbp_plan_of(out, arena, input, err));
+    return input->config->own_plan.count && !input->graph ? add_own_plan(*out, input->config, err)
+                                                          : SBP_OK;
 }
 
 sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_graph *graph,

@@ -1,7 +1,7 @@
 /* The route of one reshard, on a config's cluster. */
 #include <string.h>
 
-#include "driver/request.h"
+#include "driver/cluster.h"
 #include "planner/reshard/reroute.h"
 
 static sbp_status adopt_placement(sbp_placement *out, sbp_arena *arena, const sbp_placement *given,
@@ -33,8 +33,9 @@ static sbp_status find_cluster(sbp_cluster *out, const sbp_config *config, int r
                                sbp_error *err)
 {
     bool described = false;
-    for (int i = 0; config && i < config->settings.count; i++)
-        described |= strncmp(config->settings.at[i].key->name, "cluster.", strlen("cluster.")) == 0;
+    for (int i = 0; config && i < config->assignments.count; i++)
+        described |=
+            strncmp(config->assignments.at[i].key->name, "cluster.", strlen("cluster.")) == 0;
     if (!described) {
         *out = sbp_cluster_of(sbp_preset_find("cpu"), 1, ranks);
         return SBP_OK;

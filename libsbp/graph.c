@@ -2,6 +2,14 @@
 
 #include <string.h>
 
+const sbp_role_facts sbp_roles[] = {
+    [SBP_ROLE_NONE] = {.noun = "elements"},
+    [SBP_ROLE_BATCH] = {.noun = "samples"},
+    [SBP_ROLE_SEQUENCE] = {.noun = "positions"},
+    [SBP_ROLE_HEADS] = {.noun = "heads", .is_tensor_parallel = true},
+    [SBP_ROLE_FEED_FORWARD] = {.noun = "feed-forward units", .is_tensor_parallel = true},
+    [SBP_ROLE_VOCABULARY] = {.noun = "tokens", .is_tensor_parallel = true}};
+
 sbp_graph *sbp_graph_new(sbp_arena *arena)
 {
     sbp_graph *graph = SBP_NEW(arena, sbp_graph, 1);
@@ -119,7 +127,7 @@ static sbp_status add_source(sbp_graph *graph, const sbp_tensor_spec *spec, sbp_
         .name = spec->name, .kind = kind, .dtype = spec->dtype, .shape = spec->shape};
     memcpy(tensor.role, spec->role, sizeof tensor.role);
     for (int d = 0; d < spec->shape.dims && d < SBP_MAX_DIMS; d++)
-        SBP_TRY(sbp_enum_check(spec->role[d], SBP_ROLE_VOCABULARY, "role", err));
+        SBP_TRY(sbp_enum_check(spec->role[d], SBP_COUNT(sbp_roles) - 1, "role", err));
     return sbp_graph_add_source(graph, &tensor, err);
 }
 

@@ -8,6 +8,14 @@
 
 typedef enum { SBP_TENSOR_INPUT, SBP_TENSOR_PARAMETER, SBP_TENSOR_ACTIVATION } sbp_tensor_kind;
 
+/* What is known of each sbp_role. */
+typedef struct {
+    const char *noun;        /* for what a dimension of that role counts */
+    bool is_tensor_parallel; /* Megatron-style tensor parallelism splits it */
+} sbp_role_facts;
+
+extern const sbp_role_facts sbp_roles[];
+
 typedef struct {
     const char *name;
     sbp_tensor_kind kind;
@@ -48,6 +56,8 @@ struct sbp_graph {
     int loss; /* -1 for inference */
     int layers;
     bool is_imported; /* from a model file, or written out in a config */
+    bool has_kernels; /* its source has settled which ops run as one kernel */
+    bool updates;     /* it has its own backward pass and optimizer */
     sbp_map names, rules;
     sbp_error error; /* the first one */
 };

@@ -196,38 +196,3 @@ sbp_text sbp_shape_text(const sbp_shape *shape)
     sbp_text_add(&text, ")");
     return text;
 }
-
-const char *const sbp_dtype_words[] = {"fp32", "fp16", "bf16", "int32", "int64", "bytes", NULL};
-
-enum { DTYPES = SBP_BYTES + 1 };
-
-sbp_status sbp_dtype_parse(sbp_dtype *out, const char *text, sbp_error *err)
-{
-    sbp_text known = {0};
-    for (int d = 0; d < DTYPES; d++) {
-        if (strcasecmp(text, sbp_dtype_words[d]) == 0) {
-            *out = (sbp_dtype)d;
-            return SBP_OK;
-        }
-        sbp_text_add_option(&known, d, DTYPES, sbp_dtype_words[d]);
-    }
-    return SBP_BAD_INPUT(err, "\"%s\" is not a type; use %s", text, known.text);
-}
-
-sbp_status sbp_dtype_check(sbp_dtype dtype, sbp_error *err)
-{
-    if ((unsigned)dtype >= (unsigned)DTYPES)
-        return SBP_BAD_INPUT(err, "%d is not an sbp_dtype", (int)dtype);
-    return SBP_OK;
-}
-
-int64_t sbp_dtype_bytes(sbp_dtype dtype)
-{
-    static const int64_t size_bytes[DTYPES] = {4, 2, 2, 4, 8, 1};
-    return size_bytes[dtype];
-}
-
-const char *sbp_dtype_name(sbp_dtype dtype)
-{
-    return sbp_dtype_words[dtype];
-}

@@ -1,4 +1,4 @@
-/* Meshes, shapes and element types. */
+/* Meshes and shapes. */
 #ifndef SBP_LIBSBP_MESH_H
 #define SBP_LIBSBP_MESH_H
 
@@ -6,7 +6,7 @@
 
 #include "libsbp/base/arena.h"
 #include "libsbp/base/text.h"
-#include "sbp/layout.h"
+#include "libsbp/dtype.h"
 
 #define SBP_MAX_DEVICES (1 << 20)
 #define SBP_MAX_ELEMENTS ((int64_t)1 << 48) /* of a tensor; keeps sums of bytes inside 64 bits */
@@ -50,15 +50,5 @@ bool sbp_placement_equal(const sbp_placement *a, const sbp_placement *b);
 sbp_status sbp_shape_check(const sbp_shape *shape, sbp_error *err);
 bool sbp_shape_equal(const sbp_shape *a, const sbp_shape *b);
 sbp_text sbp_shape_text(const sbp_shape *shape);
-
-extern const char *const sbp_dtype_words[]; /* ended by NULL */
-sbp_status sbp_dtype_check(sbp_dtype dtype, sbp_error *err);
-int64_t sbp_dtype_bytes(sbp_dtype dtype);
-const char *sbp_dtype_name(sbp_dtype dtype);
-
-static inline bool sbp_dtype_is_integer(sbp_dtype dtype)
-{
-    return dtype >= SBP_INT32;
-}
 
 #endif

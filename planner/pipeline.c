@@ -6,6 +6,19 @@
  * micro-batches as there are stages. */
 enum { ROUNDS_TO_FILL = 3 };
 
+int sbp_pipeline_chunk_of(const sbp_pipeline *pipeline, int block)
+{
+    int low = 0;
+    for (int high = sbp_pipeline_chunks(pipeline); high - low > 1;) {
+        int chunk = (low + high) / 2;
+        if (pipeline->first_block[chunk] <= block)
+            low = chunk;
+        else
+            high = chunk;
+    }
+    return low;
+}
+
 /* The forward passes that come before the first pair of a forward and a backward one. */
 static int64_t warm_up(const sbp_pipeline *p, int64_t micro_batches, int stage)
 {

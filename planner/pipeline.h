@@ -13,12 +13,14 @@ typedef struct {
     const int *first_block; /* of each chunk; may be NULL if there is one */
 } sbp_pipeline;
 
-#define SBP_NO_PIPELINE ((sbp_pipeline){1, 1, NULL})
+#define SBP_NO_PIPELINE ((sbp_pipeline){.stages = 1, .interleave = 1})
 
 static inline int sbp_pipeline_chunks(const sbp_pipeline *pipeline)
 {
     return pipeline->stages * pipeline->interleave;
 }
+
+int sbp_pipeline_chunk_of(const sbp_pipeline *pipeline, int block);
 
 /* In a chunk, of a model's `layers`. */
 static inline int sbp_pipeline_layers(const sbp_pipeline *pipeline, int layers, int chunk)

@@ -1,46 +1,32 @@
 #include "planner/plan.h"
 
-sbp_status sbp_plan_adopt_space(sbp_plan *plan, sbp_space *space, sbp_error *err)
+sbp_status sbp_plan_new(sbp_plan **out, sbp_arena *arena, const sbp_request *request,
+                        sbp_error *err)
 {
-    const sbp_graph *graph = plan->request.graph;
-    plan->space = space;
+    const sbp_graph *graph = request->graph;
+    sbp_plan *plan = *out = SBP_NEW(arena, sbp_plan, 1);
+    *plan = (sbp_plan){.arena = arena,
+                       .request = *request,
+                       .chosen = sbp_candidate_as_asked(arena, request),
+                       .winner = request->strategy,
+                       .warnings = sbp_warnings_in(arena)};
+    SBP_TRY(sbp_space_of(&plan->space, arena, request, &plan->chosen.parallel, err));
     if (graph->ops.count == 0)
         return SBP_BAD_INPUT(err, "the graph has no ops");
-    if (graph->loss >= 0 && !space->flow.tensor[graph->loss].has_gradient)
+    if (graph->loss >= 0 && !plan->space->flow.tensor[graph->loss].has_gradient)
         return SBP_BAD_INPUT(err, "the loss, %s, depends on no parameter",
                              graph->tensors.at[graph->loss].name);
     return SBP_OK;
 }
 
-sbp_status sbp_plan_prepare(sbp_plan *plan, sbp_error *err)
+sbp_status sbp_plan_as_asked(sbp_plan **out, sbp_arena *arena, const sbp_request *request,
+                             sbp_error *err)
 {
-    sbp_space *space = NULL;
-    SBP_TRY(sbp_space_new(&space, plan->arena, &plan->request, err));
-    return sbp_plan_adopt_space(plan, space, err);
-}
-
-sbp_approach sbp_approach_of(sbp_arena *arena, const sbp_request *request)
-{
-    sbp_pipeline pipeline = {.stages = request->stages,
-                             .interleave =
-                                 request->stages > 1 ? (int)sbp_max(1, request->interleave) : 1};
-    int chunks = sbp_pipeline_chunks(&pipeline);
-    int *first = SBP_NEW(arena, int, chunks);
-    for (int c = 0; c < chunks; c++)
-        first[c] = (int)sbp_max(c, c * request->graph->layers / chunks);
-    pipeline.first_block = first;
-    return (sbp_approach){
-        .strategy = request->strategy, .zero = request->zero, .pipeline = pipeline};
-}
-
-sbp_status sbp_plan_solve_as_asked(sbp_plan *plan, sbp_error *err)
-{
-    sbp_candidate own;
-    SBP_TRY(sbp_plan_prepare(plan, err));
-    plan->approach = sbp_approach_of(plan->arena, &plan->request);
-    SBP_TRY(sbp_fit(&own, plan->space, &plan->approach, 0, err));
-    plan->found = own.found;
-    plan->schedule = own.schedule;
+    sbp_fitted fitted;
+    SBP_TRY(sbp_plan_new(out, arena, request, err));
+    SBP_TRY(sbp_fit(&fitted, (*out)->space, &(*out)->chosen, 0, err));
+    (*out)->found = fitted.found;
+    (*out)->schedule = fitted.schedule;
     return SBP_OK;
 }
 
@@ -59,20 +45,19 @@ bool sbp_plan_fits(const sbp_plan *plan)
     return plan->schedule.peak_bytes <= sbp_cluster_usable_bytes(&plan->request.cluster);
 }
 
-sbp_status sbp_plan_refuse_memory(const sbp_plan *plan, const char *fix, sbp_error *err)
+const char *sbp_plan_excess_text(sbp_arena *arena, const sbp_plan *plan)
 {
     const sbp_cluster *cluster = &plan->request.cluster;
     const sbp_schedule *schedule = &plan->schedule;
-    const sbp_parallel frame = sbp_parallel_of(&plan->request);
-    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
-                    "the plan does not fit: with %s, it needs %s a device (%s), which is %s more "
-                    "than the %s that are usable (%s less %s reserved); %s",
-                    sbp_parallel_text(&frame, schedule->pipeline.interleave).text,
-                    sbp_bytes_text(schedule->peak_bytes).text, sbp_memory_uses_text(schedule).text,
-                    sbp_bytes_text(schedule->peak_bytes - sbp_cluster_usable_bytes(cluster)).text,
-                    sbp_bytes_text(sbp_cluster_usable_bytes(cluster)).text,
-                    sbp_bytes_text(cluster->memory_bytes).text,
-                    sbp_bytes_text(cluster->reserved_bytes).text, fix);
+    return sbp_print(arena,
+                     "the plan does not fit: with %s, it needs %s a device (%s), which is %s more "
+                     "than the %s that are usable (%s less %s reserved)",
+                     sbp_parallel_text(&plan->chosen.parallel, schedule->pipeline.interleave).text,
+                     sbp_bytes_text(schedule->peak_bytes).text, sbp_memory_uses_text(schedule).text,
+                     sbp_bytes_text(schedule->peak_bytes - sbp_cluster_usable_bytes(cluster)).text,
+                     sbp_bytes_text(sbp_cluster_usable_bytes(cluster)).text,
+                     sbp_bytes_text(cluster->memory_bytes).text,
+                     sbp_bytes_text(cluster->reserved_bytes).text);
 }
 
 void sbp_plan_free(sbp_plan *plan)
@@ -93,7 +78,7 @@ int64_t sbp_plan_peak_bytes(const sbp_plan *plan)
 
 const char *sbp_plan_warnings(const sbp_plan *plan)
 {
-    return plan->warnings;
+    return plan->warnings.text;
 }
 
 sbp_status sbp_plan_layout(sbp_layout *out, const sbp_plan *plan, const char *tensor,

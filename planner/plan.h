@@ -2,80 +2,53 @@
 #ifndef SBP_PLANNER_PLAN_H
 #define SBP_PLANNER_PLAN_H
 
-#include "planner/search/survey.h"
+#include "libsbp/base/warnings.h"
+#include "planner/search/fit.h"
 
-/* What a hand strategy makes of the same request. */
+/* What a baseline makes of the same request. */
 typedef struct {
     const char *name;
     const char *about;   /* what it is, unless the name says so */
     const char *refusal; /* NULL if it has a plan */
-    sbp_step_cost price;
-} sbp_rival;
+    sbp_step_cost cost;
+} sbp_comparison;
 
-/* A plan that was solved on the way. */
-typedef struct {
-    sbp_parallel frame;
-    int interleave;
-    sbp_strategy strategy;
-    int zero;
-    sbp_step_cost price;
-    sbp_approach approach;
-} sbp_entrant;
-
-/* All zero if the request settles the frame. */
+/* All zero if the request settles the parallel config. */
 typedef struct {
     bool of_meshes;
-    int drafts, bounded, solved;
+    int listed, bounded, solved; /* candidates */
 } sbp_search_record;
-
-/* The memory that a device would need, where nothing fits. */
-typedef struct {
-    int64_t need_bytes;
-    bool is_bound; /* no plan needs less, and none was tried; else it is the smallest plan's */
-} sbp_shortfall;
 
 struct sbp_plan {
     sbp_arena *arena;
-    sbp_request request;
-    const char *model;                   /* its type, for reports */
-    const char *warnings;                /* a line each */
-    const struct sbp_model_facts *facts; /* of a built-in model; else NULL */
-    const struct sbp_import *import;     /* of an imported or a written graph; else NULL */
+    sbp_request request; /* that it answers, in the chosen parallel config */
     sbp_space *space;
-    sbp_found found;     /* read from a file, it has layouts only */
-    sbp_strategy winner; /* under auto, a hand strategy if that did better */
-    sbp_approach approach;
-    bool is_squeezed; /* the fastest plan does not fit */
+    sbp_candidate chosen;
+    const sbp_strategy *winner; /* under auto, a baseline if that did better */
+    sbp_found found;            /* read from a file, it has layouts only */
     sbp_schedule schedule;
+    bool is_squeezed;   /* the fastest plan does not fit */
     int64_t room_bytes; /* that it was made to fit: the usable memory, or that less the headroom */
     sbp_step_cost fastest; /* of the plan that was given up for that headroom; else 0 */
-    int64_t bound_ns; /* a step that no layouts can beat, in its frame or in any that was listed */
-    SBP_LIST(sbp_rival) rivals;
-    SBP_LIST(sbp_entrant) runners_up;
+    int64_t bound_ns; /* a step that no layouts can beat, in any parallel config that was listed */
+    SBP_LIST(sbp_comparison) baselines;
+    SBP_LIST(sbp_candidate) runners_up;
     sbp_search_record search;
-    sbp_shortfall shortfall;
+    sbp_warnings warnings; /* for sbp_plan_warnings(); the planner neither reads nor adds any */
 };
 
-/* These three expect the plan's arena and request. The first prepares the space, for a caller that
- * brings its own layouts. The second finds the fastest layouts in the request's own frame, with
- * even cuts, whatever their size. */
-sbp_status sbp_plan_prepare(sbp_plan *plan, sbp_error *err);
-sbp_status sbp_plan_solve_as_asked(sbp_plan *plan, sbp_error *err);
+/* A plan that has its request and its space, and no layouts yet. It lives in `arena`, and frees it.
+ */
+sbp_status sbp_plan_new(sbp_plan **out, sbp_arena *arena, const sbp_request *request,
+                        sbp_error *err);
 
-/* Searches the scope, and leaves the frame that it chose in the request. The plan may not fit. With
- * `compares` it gets the hand strategies as rivals. */
-sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares, sbp_error *err);
-
-/* Fails if the graph cannot be planned in any space. */
-sbp_status sbp_plan_adopt_space(sbp_plan *plan, sbp_space *space, sbp_error *err);
-
-/* The request's own, with as many layers in each chunk as can be. */
-sbp_approach sbp_approach_of(sbp_arena *arena, const sbp_request *request);
+/* The fastest layouts in the request's own parallel config, whatever their size. If the constraints
+ * allow none, `(*out)->space` says why. */
+sbp_status sbp_plan_as_asked(sbp_plan **out, sbp_arena *arena, const sbp_request *request,
+                             sbp_error *err);
 
 bool sbp_plan_fits(const sbp_plan *plan);
-
-/* SBP_ERR_INFEASIBLE, with the figures of a plan that does not fit, and the `fix`. */
-sbp_status sbp_plan_refuse_memory(const sbp_plan *plan, const char *fix, sbp_error *err);
+const char *sbp_plan_excess_text(sbp_arena *arena, const sbp_plan *plan); /* if it does not */
 
 sbp_text sbp_memory_uses_text(const sbp_schedule *schedule);
 

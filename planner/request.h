@@ -2,24 +2,24 @@
 #ifndef SBP_PLANNER_REQUEST_H
 #define SBP_PLANNER_REQUEST_H
 
-#include "libsbp/graph.h"
 #include "libsbp/signature.h"
+#include "models/model.h"
 #include "planner/cost/cluster.h"
 #include "planner/flow.h"
+#include "sbp/config.h"
 
 #define SBP_MAX_ACCUMULATION (1 << 20)
 #define SBP_AUTO (-1) /* in place of a ZeRO stage, a mode of recomputation or an interleaving */
 
-typedef enum {
-    SBP_STRATEGY_AUTO,
-    SBP_STRATEGY_DATA,
-    SBP_STRATEGY_MEGATRON,
-    SBP_STRATEGY_FSDP,
-    SBP_STRATEGY_RANDOM,
-    SBP_STRATEGY_SEQUENCE, /* megatron with sequence parallelism */
-    SBP_STRATEGY_CONTEXT,  /* the same, and the last axis but one splits the sequence throughout */
-    SBP_STRATEGIES
-} sbp_strategy;
+typedef struct sbp_strategy sbp_strategy;   /* layouts/strategy.h */
+typedef struct sbp_framework sbp_framework; /* frameworks/framework.h */
+
+/* A parallel config: a way to lay a step over the cluster, before any layout is chosen. */
+typedef struct {
+    int stages;
+    sbp_mesh mesh;
+    int64_t accumulation;
+} sbp_parallel;
 
 /* A constraint on the tensors whose names match `glob`. */
 typedef struct {
@@ -29,30 +29,40 @@ typedef struct {
     sbp_layout layout;
 } sbp_constraint;
 
-/* Who is to run the plan, and what that needs to know of the model (target.h). All zero for sbp. */
 typedef struct {
-    bool is_megatron;
-    bool is_gpt;         /* a decoder-only model */
-    bool splits_context; /* only its fused attention in half precision can */
-    bool has_scores;     /* attention stores them */
-    int encoder_layers;  /* of a T5; else 0 */
-    int64_t heads, feed_forward, samples, lengths[2]; /* these must split evenly */
-} sbp_target;
-
-typedef struct {
+    const sbp_model *model;
     const sbp_graph *graph; /* of one micro-batch */
     sbp_cluster cluster;
-    sbp_mesh mesh; /* of one stage */
+    const sbp_framework *framework; /* that is to run the plan */
+    sbp_mesh mesh;                  /* of one stage */
     int stages, interleave;
     int64_t accumulation;
-    sbp_strategy strategy;
+    /* Which of those are only a start for the search. The stages are open only if the mesh is. */
+    struct {
+        bool mesh, stages, accumulation;
+    } open;
+    const sbp_strategy *strategy;
     uint64_t seed;
     int zero, recompute;
     double headroom; /* the share of the usable memory that stays free, if that costs little */
-    sbp_target target;
-    SBP_LIST(sbp_constraint) constraints;    /* of two pins on a tensor, the later holds */
-    const char *mesh_where, *strategy_where; /* may be NULL */
+    SBP_LIST(sbp_constraint) constraints; /* of two pins on a tensor, the later holds */
+    bool compares;                        /* the plan with the baselines */
+    const char *mesh_where, *strategy_where, *framework_where, *recompute_where; /* may be NULL */
+    sbp_progress *progress;                                                      /* may be NULL */
+    void *progress_context;
 } sbp_request;
+
+sbp_parallel sbp_parallel_of(const sbp_request *request);
+bool sbp_parallel_equal(const sbp_parallel *a, const sbp_parallel *b);
+
+/* "4 stages of mesh 8x2, interleave 2, 16 micro-batches" */
+sbp_text sbp_parallel_text(const sbp_parallel *parallel, int interleave);
+
+/* The request in another parallel config. Its graph lives in `arena`, unless it is the same. */
+sbp_status sbp_request_in(sbp_request *out, sbp_arena *arena, const sbp_request *request,
+                          const sbp_parallel *parallel, sbp_error *err);
+
+void sbp_request_tell(const sbp_request *request, const char *format, ...) SBP_PRINTF(2);
 
 /* A reshard in the compute stream is waited for at once. The others run under kernels. */
 typedef enum {

@@ -52,7 +52,7 @@ static void add_cost(cost_change *total, cost_change more)
 static void compare_part(const comparison *c, change *own, change_part p, bool may_split)
 {
     bool same_mesh =
-        memcmp(&c->plan[0]->frame.mesh, &c->plan[1]->frame.mesh, sizeof(sbp_mesh)) == 0;
+        memcmp(&c->plan[0]->parallel.mesh, &c->plan[1]->parallel.mesh, sizeof(sbp_mesh)) == 0;
     if (!p.side[0] && !p.side[1])
         return;
     if (p.side[0] && p.side[1] &&
@@ -126,7 +126,7 @@ static void write_json(const comparison *c)
     for (int i = 0; i < 2; i++) {
         const sbp_saved_plan *plan = c->plan[i];
         sbp_json_open(&json, sides[i], '{');
-        sbp_plan_write_parallel(&json, &plan->frame, plan->pipeline.interleave);
+        sbp_plan_write_parallel(&json, &plan->parallel, plan->pipeline.interleave);
         sbp_json_seconds(&json, "step_seconds", plan->step_ns);
         sbp_json_integer(&json, "peak_bytes", plan->peak_bytes);
         sbp_json_close(&json, '}');
@@ -187,7 +187,7 @@ static void write_heading(const comparison *c)
         const char *samples = sbp_saved_plan_text(plan[i], "model", "global_batch");
         sbp_text modes = sbp_saved_plan_recompute_text(plan[i]);
         fprintf(c->out, "%c %s: %s", i ? '+' : '-', plan[i]->name,
-                sbp_parallel_text(&plan[i]->frame, plan[i]->pipeline.interleave).text);
+                sbp_parallel_text(&plan[i]->parallel, plan[i]->pipeline.interleave).text);
         if (*samples)
             fprintf(c->out, ", %s samples of %s tokens", samples,
                     sbp_saved_plan_text(plan[i], "model", "sequence_length"));
@@ -300,7 +300,7 @@ static void write_text(const comparison *c)
                 "\n%d of %d tensors changed. Their time a step, hidden or not, and a device's "
                 "memory%s:\n\n  Compute  Reshards     Memory\n",
                 c->changes, c->common.count,
-                c->plan[0]->frame.stages * c->plan[1]->frame.stages > 1 ? ", of all stages" : "");
+                c->plan[0]->parallel.stages * c->plan[1]->parallel.stages > 1 ? ", of all stages" : "");
     for (const change_group *g = groups; g < groups + count; g++) {
         int column = write_cost(c, g->cost);
         write_names(c, g->globs, column + (g->count > 1 ? fprintf(c->out, " %d x", g->count) : 0));

@@ -18,9 +18,9 @@ typedef struct {
     bool shows_all;
 } page;
 
-static bool fits(const page *p, sbp_step_cost price)
+static bool fits(const page *p, sbp_step_cost cost)
 {
-    return price.step_ns && price.peak_bytes <= sbp_cluster_usable_bytes(&p->plan->request.cluster);
+    return cost.step_ns && cost.peak_bytes <= sbp_cluster_usable_bytes(&p->plan->request.cluster);
 }
 
 static const char *kind_of(const page *p)
@@ -44,11 +44,11 @@ static const char *reason(const page *p)
     const sbp_request *request = &p->plan->request;
     const sbp_alternative *next = p->e.alternatives.at + 1;
     const sbp_alternative *end = SBP_END(p->e.alternatives);
-    while (next < end && !fits(p, sbp_alternative_price(next)))
+    while (next < end && !fits(p, sbp_alternative_cost(next)))
         next++;
-    int64_t more = next == end ? 0
-                               : sbp_alternative_price(next).step_ns -
-                                     sbp_schedule_step_ns(&p->plan->schedule);
+    int64_t more =
+        next == end ? 0
+                    : sbp_alternative_cost(next).step_ns - sbp_schedule_step_ns(&p->plan->schedule);
     const char *margin = p->e.alternatives.count == 1 ? "there is no alternative"
                          : next == end                ? "no alternative has a plan that fits"
                          : more == 0
@@ -59,9 +59,8 @@ static const char *reason(const page *p)
     const char *source =
         p->e.pin
             ? sbp_print(p->arena, "it is pinned by \"%s\" (%s)", p->e.pin->glob, p->e.pin->where)
-        : p->plan->winner != SBP_STRATEGY_AUTO
-            ? sbp_print(p->arena, "strategy %s%s lays it out so",
-                        sbp_strategy_name(p->plan->winner),
+        : p->plan->winner != SBP_AUTO_STRATEGY
+            ? sbp_print(p->arena, "strategy %s%s lays it out so", p->plan->winner->name,
                         p->plan->winner == request->strategy ? "" : ", which did best under auto,")
         : p->plan->is_squeezed ? "it is part of the fastest plan that was found to fit"
         : request->zero != SBP_AUTO && !p->op
@@ -110,22 +109,22 @@ static void write_heading(const page *p)
 
 static void write_alternative(const page *p, const sbp_alternative *a, int width)
 {
-    sbp_step_cost price = sbp_alternative_price(a);
+    sbp_step_cost cost = sbp_alternative_cost(a);
     fprintf(p->out, "%c %-*s", a->is_chosen ? '*' : ' ', width, sbp_row_text(p->arena, &a->row));
-    if (!price.step_ns) {
+    if (!cost.step_ns) {
         fprintf(p->out, "  %s\n",
                 a->row.reason ? a->row.reason : "moves what may not move; not planned again");
         return;
     }
-    fprintf(p->out, "  %8s  %9s  %9s  %9s", sbp_duration_text((double)price.step_ns).text,
+    fprintf(p->out, "  %8s  %9s  %9s  %9s", sbp_duration_text((double)cost.step_ns).text,
             a->is_chosen ? "chosen" : difference_text(p, a->replanned.step_ns),
             a->is_chosen                             ? ""
             : a->alone.step_ns && !fits(p, a->alone) ? "too large"
                                                      : difference_text(p, a->alone.step_ns),
-            sbp_bytes_text(price.peak_bytes).text);
+            sbp_bytes_text(cost.peak_bytes).text);
     if (p->op)
         fprintf(p->out, "  %8s", sbp_duration_text((double)a->own_ns).text);
-    fputs(fits(p, price) ? "\n" : "  does not fit\n", p->out);
+    fputs(fits(p, cost) ? "\n" : "  does not fit\n", p->out);
 }
 
 static void write_alternatives(const page *p)
@@ -180,7 +179,7 @@ static void json_seconds(sbp_json *json, const char *key, int64_t ns)
 
 static void json_alternative(sbp_json *json, const page *p, const sbp_alternative *a)
 {
-    sbp_step_cost price = sbp_alternative_price(a);
+    sbp_step_cost cost = sbp_alternative_cost(a);
     sbp_json_open(json, NULL, '{');
     if (p->op) {
         sbp_json_signature(json, a->row.layout, a->row.inputs, a->row.operands, NULL);
@@ -190,11 +189,11 @@ static void json_alternative(sbp_json *json, const page *p, const sbp_alternativ
     }
     sbp_json_word(json, "chosen", a->is_chosen ? "true" : "false");
     sbp_json_word(json, "replanned", a->is_replanned ? "true" : "false");
-    json_seconds(json, "step_seconds", price.step_ns);
+    json_seconds(json, "step_seconds", cost.step_ns);
     json_seconds(json, "alone_seconds", fits(p, a->alone) ? a->alone.step_ns : 0);
-    if (price.step_ns)
-        sbp_json_integer(json, "peak_bytes", price.peak_bytes);
-    sbp_json_word(json, "fits", fits(p, price) ? "true" : "false");
+    if (cost.step_ns)
+        sbp_json_integer(json, "peak_bytes", cost.peak_bytes);
+    sbp_json_word(json, "fits", fits(p, cost) ? "true" : "false");
     if (a->row.reason)
         sbp_json_string(json, "reason", a->row.reason);
     sbp_json_close(json, '}');

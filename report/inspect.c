@@ -25,7 +25,8 @@ typedef SBP_LIST(const sbp_op *) group;
 typedef struct {
     sbp_arena *arena;
     FILE *out;
-    const sbp_plan *plan;
+    const char *type;
+    sbp_words warnings;
     const sbp_graph *graph;
     sbp_import import; /* of a built-in model: only its inputs and outputs */
     tallies ops, unsupported, left_out;
@@ -41,7 +42,7 @@ static const char *kind_of(const sbp_tensor *tensor)
 
 static const char *purpose_of(const summary *s)
 {
-    return s->import.updates ? "as_it_stands" : s->graph->loss >= 0 ? "training" : "inference";
+    return s->graph->updates ? "as_it_stands" : s->graph->loss >= 0 ? "training" : "inference";
 }
 
 static void count_one(summary *s, tallies *t, const char *name)
@@ -86,7 +87,7 @@ static void find_groups(summary *s)
 static void gather(summary *s)
 {
     const sbp_graph *graph = s->graph;
-    for (int t = 0; !s->plan->import && t < graph->tensors.count; t++) {
+    for (int t = 0; !s->graph->is_imported && t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
         const sbp_port port = {
             .name = tensor->name, .shape = tensor->shape, .dtype = tensor->dtype};
@@ -156,19 +157,19 @@ static void print_summary(const summary *s, unsigned parts)
     int most = parts & SBP_INSPECT_NAMES
                    ? s->graph->tensors.count + import->inputs.count + import->outputs.count
                    : MOST_PORTS;
-    fprintf(s->out, "%s, %s parameters, %s op%s", s->plan->model,
+    fprintf(s->out, "%s, %s parameters, %s op%s", s->type,
             sbp_count_text(sbp_graph_parameter_count(s->graph)).text,
             sbp_count_text(s->graph->ops.count).text, s->graph->ops.count == 1 ? "" : "s");
     if (s->graph->layers)
         fprintf(s->out, " in %d layers", s->graph->layers);
     fprintf(s->out, "; %s%s\n\n",
-            import->updates ? "with its own backward pass and optimizer" : "for ",
-            import->updates ? "" : purpose_of(s));
+            s->graph->updates ? "with its own backward pass and optimizer" : "for ",
+            s->graph->updates ? "" : purpose_of(s));
     print_ports(s, "Inputs", import->inputs.at, import->inputs.count, most);
     print_ports(s, "Outputs", import->outputs.at, import->outputs.count, most);
     print_tallies(s, "Ops", &s->ops);
     print_tallies(s, "Unsupported", &s->unsupported);
-    if (s->plan->import)
+    if (s->graph->is_imported)
         fprintf(s->out, "%-12s %s, of which %s fold away and %s are left out\n", "Nodes",
                 sbp_count_text(import->nodes).text, sbp_count_text(import->folded).text,
                 sbp_count_text(import->left_out.count).text);
@@ -176,9 +177,10 @@ static void print_summary(const summary *s, unsigned parts)
         print_tallies(s, "Left out", &s->left_out);
     fprintf(
         s->out, "%-12s %d group%s%s\n", "Fusion", s->groups.count, s->groups.count == 1 ? "" : "s",
-        s->plan->import ? "" : "; a built-in model is costed as sbp train runs it, without them");
-    for (const char *line = s->plan->warnings; *line; line = strchr(line, '\n') + 1)
-        fprintf(s->out, "%-12s %.*s\n", "Warning", (int)strcspn(line, "\n"), line);
+        s->graph->is_imported ? ""
+                              : "; a built-in model is costed as sbp train runs it, without them");
+    for (int i = 0; i < s->warnings.count; i++)
+        fprintf(s->out, "%-12s %s\n", "Warning", s->warnings.at[i]);
     if (parts & SBP_INSPECT_NAMES)
         print_names(s);
     for (int g = 0; parts & SBP_INSPECT_FUSION && g < s->groups.count; g++) {
@@ -244,7 +246,7 @@ static void write_summary(const summary *s, unsigned parts)
 {
     sbp_json json = {.file = s->out, .broken_depth = 2};
     sbp_json_open(&json, NULL, '{');
-    sbp_json_string(&json, "type", s->plan->model);
+    sbp_json_string(&json, "type", s->type);
     sbp_json_string(&json, "planned", purpose_of(s));
     sbp_json_integer(&json, "op_count", s->graph->ops.count);
     sbp_json_integer(&json, "parameter_count", sbp_graph_parameter_count(s->graph));
@@ -254,10 +256,7 @@ static void write_summary(const summary *s, unsigned parts)
     write_tallies(&json, "unsupported", &s->unsupported);
     write_tallies(&json, "left_out", &s->left_out);
     sbp_json_integer(&json, "shapes_checked", s->import.records);
-    sbp_json_open(&json, "warnings", '[');
-    for (const char *line = s->plan->warnings; *line; line = strchr(line, '\n') + 1)
-        sbp_json_string(&json, NULL, sbp_print(s->arena, "%.*s", (int)strcspn(line, "\n"), line));
-    sbp_json_close(&json, ']');
+    sbp_json_strings(&json, "warnings", s->warnings);
     if (parts & SBP_INSPECT_NAMES)
         write_names(&json, s);
     if (parts & SBP_INSPECT_FUSION) {
@@ -277,26 +276,29 @@ static void write_summary(const summary *s, unsigned parts)
 static sbp_status inspect(FILE *out, sbp_arena *arena, const sbp_config *config, unsigned parts,
                           sbp_format format, sbp_error *err)
 {
-    sbp_plan plan = {.arena = arena, .warnings = config->warnings};
+    sbp_request request = {.accumulation = config->settings.accumulation};
+    sbp_warnings warnings = sbp_warnings_in(arena);
+    sbp_warn_of_all(&warnings, config->warnings);
     sbp_dtype precision = SBP_FP32;
     SBP_TRY(sbp_config_check_supported(config, err));
-    const sbp_setting *mesh = sbp_config_get(config, "parallel.mesh");
-    if (!sbp_config_get(config, "cluster.device") &&
-        !sbp_config_get(config, "cluster.device.fp32_flops")) {
+    const sbp_assignment *mesh = config->given.mesh;
+    if (!config->given.preset && !config->given.fp32_flops) {
         sbp_config *own = sbp_config_copy(arena, config);
         SBP_TRY(sbp_config_set(own, "cluster.device", "cpu", err));
         config = own;
     }
-    SBP_TRY(sbp_resolve_cluster(&plan.request.cluster, &precision, config, NULL,
-                                mesh ? &mesh->mesh : NULL,
-                                (int)sbp_config_integer(config, "parallel.stages", 0),
-                                sbp_config_where(config, "parallel.mesh"), err));
-    plan.request.accumulation = sbp_config_integer(config, "train.accumulation", 1);
-    SBP_TRY(sbp_resolve_model(&plan, config, precision,
-                              sbp_config_where(config, "train.accumulation"), err));
-    summary s = {.arena = arena, .out = out, .plan = &plan, .graph = plan.request.graph};
-    if (plan.import)
-        s.import = *plan.import;
+    SBP_TRY(sbp_resolve_cluster(&request.cluster, &precision, config, NULL,
+                                mesh ? &mesh->mesh : NULL, (int)config->settings.stages,
+                                SBP_WHERE(config, mesh), err));
+    SBP_TRY(sbp_resolve_model(&request, &warnings, arena, config, precision,
+                              SBP_WHERE(config, accumulation), err));
+    summary s = {.arena = arena,
+                 .out = out,
+                 .type = request.model->type,
+                 .warnings = warnings.lines,
+                 .graph = request.graph};
+    if (request.model->import)
+        s.import = *request.model->import;
     gather(&s);
     (format == SBP_FORMAT_JSON ? write_summary : print_summary)(&s, parts);
     return sbp_file_finish(out, err);

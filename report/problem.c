@@ -68,7 +68,7 @@ sbp_status sbp_plan_write_problem(FILE *out, const sbp_plan *plan, sbp_error *er
     sbp_json json = {.file = out, .broken_depth = 4};
     sbp_json_open(&json, NULL, '{');
     sbp_json_open(&json, "problem", '{');
-    sbp_json_string(&json, "name", plan->model);
+    sbp_json_string(&json, "name", plan->request.model->type);
     write_nodes(&json, &plan->found.problem);
     write_edges(&json, &plan->found.problem);
     if (plan->found.problem.usage_limit)

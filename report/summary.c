@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "models/facts.h"
 #include "report/fold.h"
-#include "report/plan_file/facts.h"
 #include "report/plan_file/plan_file.h"
 
 enum { WIDTH = 100, NAME_WIDTH = 11, MOST_LAYOUTS = 5, MOST_LINES_EACH = 2, MOST_RESHARDS = 4 };
@@ -36,7 +36,7 @@ static void write_heading(const report *r)
     const sbp_graph *graph = request->graph;
     const sbp_cluster *cluster = &request->cluster;
     int64_t samples = sbp_graph_samples(r->plan->request.graph);
-    fprintf(r->out, "%s, %s parameters", r->plan->model,
+    fprintf(r->out, "%s, %s parameters", r->plan->request.model->type,
             sbp_count_text(sbp_graph_parameter_count(graph)).text);
     for (int t = 0; t < graph->tensors.count; t++)
         if (graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER) {
@@ -51,10 +51,10 @@ static void write_heading(const report *r)
         fprintf(r->out, "%d stages of ", request->stages);
     fprintf(r->out, "mesh %s on %s", sbp_mesh_text(&request->mesh).text,
             sbp_cluster_text(cluster).text);
-    if (r->plan->rivals.count)
-        fprintf(r->out, "; strategy %s", sbp_strategy_name(request->strategy));
-    for (int i = 0; r->plan->facts && i < r->plan->facts->departures.count; i++)
-        fprintf(r->out, "\nit is planned %s", r->plan->facts->departures.at[i]);
+    if (r->plan->baselines.count)
+        fprintf(r->out, "; strategy %s", request->strategy->name);
+    for (int i = 0; i < request->model->facts.departures.count; i++)
+        fprintf(r->out, "\nit is planned %s", request->model->facts.departures.at[i]);
     fputs("\n\n", r->out);
 }
 
@@ -65,7 +65,7 @@ static void write_gap(const report *r)
     double gap = percent(sbp_schedule_step_ns(&plan->schedule) - plan->bound_ns, plan->bound_ns);
     fprintf(r->out, "Gap      at most %.*f%%: no layouts %s can beat %s, the kernels alone\n",
             gap < 10 ? 1 : 0, gap < 10 ? ceil(10 * gap) / 10 : ceil(gap),
-            plan->search.drafts ? "in the ways searched" : "for this mesh and micro-batch",
+            plan->search.listed ? "in the ways searched" : "for this mesh and micro-batch",
             sbp_duration_text((double)plan->bound_ns).text);
 }
 
@@ -82,13 +82,13 @@ static void write_solver(const report *r)
                        : plan->request.constraints.count ? "pins"
                                                          : NULL;
     const char *scope =
-        plan->winner != SBP_STRATEGY_AUTO
+        plan->winner != SBP_AUTO_STRATEGY
             ? "within this strategy"
             : sbp_print(r->arena, "for this mesh%s%s%s%s",
                         plan->request.stages > 1 ? ", pipeline" : "", more ? ", micro-batch" : "",
                         " and ", more ? more : "micro-batch");
     bool is_telling = percent(step_ns - counted_ns, step_ns) <= MOST_UNCOUNTED_PERCENT;
-    if (plan->request.strategy == SBP_STRATEGY_RANDOM)
+    if (plan->request.strategy->is_random)
         fputs("Solver   this plan was drawn at random\n", r->out);
     else if (!is_telling)
         fprintf(
@@ -109,17 +109,17 @@ static void write_solver(const report *r)
         fputs("         and whose ops keep to small operands\n", r->out);
     if (plan->winner != plan->request.strategy)
         fprintf(r->out, "         this is the %s plan, which did best in simulation\n",
-                sbp_strategy_name(plan->winner));
+                plan->winner->name);
 }
 
 static void write_search(const report *r)
 {
     const sbp_search_record *search = &r->plan->search;
     fprintf(r->out, "Search   %s %s: %s ruled out by a bound, %s estimated; %d solves\n",
-            sbp_count_text(search->drafts).text,
+            sbp_count_text(search->listed).text,
             search->of_meshes ? "ways to use the cluster" : "ways to use this mesh",
             sbp_count_text(search->bounded).text,
-            sbp_count_text(search->drafts - search->bounded).text, search->solved);
+            sbp_count_text(search->listed - search->bounded).text, search->solved);
 }
 
 static int layers_in(const report *r, int chunk)
@@ -207,11 +207,11 @@ static void write_totals(const report *r)
                 percent(step - r->plan->fastest.step_ns, step));
     if (schedule->pipeline.stages > 1)
         write_pipeline(r);
-    if (r->plan->rivals.count) {
+    if (r->plan->baselines.count) {
         write_gap(r);
         write_solver(r);
     }
-    if (r->plan->search.drafts)
+    if (r->plan->search.listed)
         write_search(r);
 }
 
@@ -380,15 +380,14 @@ static void write_reshards(report *r)
     }
 }
 
-static void write_price(const report *r, sbp_step_cost price, const char *about)
+static void write_cost(const report *r, sbp_step_cost cost, const char *about)
 {
-    int column = fprintf(r->out, "%8s  %5.2fx this plan's time  %9s%s",
-                         sbp_duration_text((double)price.step_ns).text,
-                         percent(price.step_ns, sbp_schedule_step_ns(&r->plan->schedule)) / 100,
-                         sbp_bytes_text(price.peak_bytes).text,
-                         price.peak_bytes > sbp_cluster_usable_bytes(&r->plan->request.cluster)
-                             ? "  does not fit"
-                             : "");
+    int column = fprintf(
+        r->out, "%8s  %5.2fx this plan's time  %9s%s", sbp_duration_text((double)cost.step_ns).text,
+        percent(cost.step_ns, sbp_schedule_step_ns(&r->plan->schedule)) / 100,
+        sbp_bytes_text(cost.peak_bytes).text,
+        cost.peak_bytes > sbp_cluster_usable_bytes(&r->plan->request.cluster) ? "  does not fit"
+                                                                              : "");
     if (about)
         fprintf(r->out, NAME_WIDTH + column + 5 + (int)strlen(about) > WIDTH ? "\n%*s%s" : "%*s%s",
                 NAME_WIDTH + column + 5 + (int)strlen(about) > WIDTH ? NAME_WIDTH + 4 : 2, "",
@@ -396,28 +395,28 @@ static void write_price(const report *r, sbp_step_cost price, const char *about)
     fputc('\n', r->out);
 }
 
-static void write_rivals(const report *r)
+static void write_baselines(const report *r)
 {
     const sbp_plan *plan = r->plan;
     if (plan->runners_up.count)
         fputs("\nRunners-up\n", r->out);
     for (int i = 0; i < plan->runners_up.count; i++) {
-        const sbp_entrant *entrant = &plan->runners_up.at[i];
-        fprintf(r->out, "  %-*s ", NAME_WIDTH, sbp_strategy_name(entrant->strategy));
-        write_price(r, entrant->price,
-                    sbp_parallel_text(&entrant->frame, entrant->interleave).text);
+        const sbp_candidate *candidate = &plan->runners_up.at[i];
+        fprintf(r->out, "  %-*s ", NAME_WIDTH, candidate->strategy->name);
+        write_cost(r, candidate->cost,
+                   sbp_parallel_text(&candidate->parallel, candidate->pipeline.interleave).text);
     }
-    if (plan->rivals.count)
+    if (plan->baselines.count)
         fprintf(r->out, "\nHand strategies%s%s\n",
                 plan->search.of_meshes ? ", each at its best" : " on this mesh",
                 plan->request.constraints.count ? ", with the same pins" : "");
-    for (int i = 0; i < plan->rivals.count; i++) {
-        const sbp_rival *rival = &plan->rivals.at[i];
-        fprintf(r->out, "  %-*s ", NAME_WIDTH, rival->name);
-        if (rival->refusal)
-            fprintf(r->out, "no plan: %s\n", rival->refusal);
+    for (int i = 0; i < plan->baselines.count; i++) {
+        const sbp_comparison *baseline = &plan->baselines.at[i];
+        fprintf(r->out, "  %-*s ", NAME_WIDTH, baseline->name);
+        if (baseline->refusal)
+            fprintf(r->out, "no plan: %s\n", baseline->refusal);
         else
-            write_price(r, rival->price, rival->about);
+            write_cost(r, baseline->cost, baseline->about);
     }
 }
 
@@ -431,5 +430,5 @@ void sbp_plan_write_report(FILE *out, const sbp_plan *plan, sbp_arena *scratch)
         write_state(&r);
     write_layouts(&r, "Activations are produced as", SBP_TENSOR_ACTIVATION);
     write_reshards(&r);
-    write_rivals(&r);
+    write_baselines(&r);
 }

@@ -12,7 +12,7 @@ sbp_status sbp_host_survey(sbp_host *out, sbp_comm *comm, const sbp_config *conf
     sbp_comm_capacity(comm, &total_bytes, &used_bytes);
     if (comm->device->gpu)
         used_bytes += sbp_gpu_margin_bytes(comm->ranks, comm->neighbours);
-    else if (config && !sbp_config_get(config, "cluster.memory"))
+    else if (config && !config->given.memory)
         used_bytes += total_bytes / HOST_PARTS;
     int64_t most[] = {-total_bytes, used_bytes};
     SBP_TRY(sbp_mpi_check(
@@ -26,8 +26,8 @@ sbp_status sbp_host_survey(sbp_host *out, sbp_comm *comm, const sbp_config *conf
         snprintf(out->gpu, sizeof out->gpu, "%s", comm->device->gpu);
     sbp_cpu_share_cores(comm->neighbours);
     SBP_TRY(sbp_comm_broadcast(comm, out, sizeof *out, err));
-    out->is_measured = needs_rates && out->gpu[0] && !sbp_preset_of_gpu(out->gpu) &&
-                       !sbp_config_get(config, "cluster.device.half_flops");
+    out->is_measured =
+        needs_rates && out->gpu[0] && !sbp_preset_of_gpu(out->gpu) && !config->given.half_flops;
     if (!out->is_measured)
         return SBP_OK;
     SBP_TRY(sbp_host_measure(&out->measured, comm, err));

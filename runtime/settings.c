@@ -5,36 +5,33 @@
 
 #include "driver/request.h"
 
-enum { USUAL_KEEP = 2, USUAL_INTERVAL_S = 600 };
-
 static void read_optimizer(sbp_trainer *t, const sbp_config *config)
 {
-    const sbp_setting *betas = sbp_config_get(config, "train.optimizer.betas");
-    bool is_adam = sbp_config_integer(config, "train.optimizer.type", 0);
-    t->lr = (sbp_lr_schedule){
-        .type = (sbp_lr_type)sbp_config_integer(config, "train.schedule.type", SBP_LR_CONSTANT),
-        .peak = sbp_config_number(config, "train.optimizer.lr", 1e-3),
-        .warmup_steps = sbp_config_integer(config, "train.schedule.warmup_steps", 0),
-        .steps = sbp_config_integer(config, "train.steps", 10)};
-    t->clip_norm = sbp_config_number(config, "train.optimizer.clip_norm", 1);
-    t->executor.optimizer =
-        (sbp_adamw){.beta = {betas ? betas->number[0] : 0.9, betas ? betas->number[1] : 0.999},
-                    .eps = sbp_config_number(config, "train.optimizer.eps", 1e-8),
-                    .weight_decay = sbp_config_number(config, "train.optimizer.weight_decay",
-                                                      is_adam ? 0 : 0.01),
-                    .decays_gradient = is_adam};
+    const double *betas =
+        config->given.betas ? config->given.betas->number : SBP_KEY(betas)->fallback;
+    bool is_adam = config->settings.optimizer;
+    t->lr = (sbp_lr_schedule){.type = (sbp_lr_type)config->settings.schedule,
+                              .peak = config->settings.lr,
+                              .warmup_steps = config->settings.warmup_steps,
+                              .steps = config->settings.steps};
+    t->clip_norm = config->settings.clip_norm;
+    t->executor.optimizer = (sbp_adamw){
+        .beta = {betas[0], betas[1]},
+        .eps = config->settings.eps,
+        .weight_decay = is_adam && !config->given.weight_decay ? 0 : config->settings.weight_decay,
+        .decays_gradient = is_adam};
 }
 
-static double recorded_or(const sbp_training_state *saved, const char *key, sbp_dimension dimension,
-                          double fallback)
+/* The checkpoint's value, or else the key's default. */
+static double recorded(const sbp_training_state *saved, const sbp_key *key)
 {
     double value = 0;
     return saved &&
-                   sbp_quantity_parse(&value, sbp_recorded_find(&saved->settings, key), dimension,
-                                      NULL) == SBP_OK &&
+                   sbp_quantity_parse(&value, sbp_recorded_find(&saved->settings, key->name),
+                                      key->dimension, NULL) == SBP_OK &&
                    value >= 0 && value <= 1e15
                ? value
-               : fallback;
+               : key->fallback[0];
 }
 
 /* Saves by the clock would push out the steps that train.save_every asks for, so by default it
@@ -42,23 +39,20 @@ static double recorded_or(const sbp_training_state *saved, const char *key, sbp_
  * one. */
 static void read_saving(sbp_trainer *t, const sbp_config *config, const sbp_training_state *saved)
 {
-    const sbp_setting *keep = sbp_config_get(config, "train.keep");
-    const sbp_setting *every = sbp_config_get(config, "train.save_every");
-    const sbp_setting *interval = sbp_config_get(config, "train.save_interval");
-    t->keep = (sbp_keep){
-        .count =
-            keep ? keep->integer
-                 : sbp_max(1, (int64_t)recorded_or(saved, "train.keep", SBP_IN_NUMBER, USUAL_KEEP)),
-        .is_forced = keep && strncmp(keep->where, "--set ", strlen("--set ")) == 0};
+    const sbp_assignment *keep = config->given.keep;
+    const sbp_assignment *every = config->given.save_every;
+    const sbp_assignment *interval = config->given.save_interval;
+    t->keep = (sbp_keep){.count = keep ? keep->integer
+                                       : sbp_max(1, (int64_t)recorded(saved, SBP_KEY(keep))),
+                         .is_forced = keep && keep->is_flag};
     t->is_interval_given = interval != NULL;
     if (every || interval) {
         t->save_every = every ? every->integer : 0;
         t->save_interval_s = interval ? interval->number[0] : 0;
         t->is_saving_asked = t->save_every > 0 || t->save_interval_s > 0;
     } else {
-        t->save_every = (int64_t)recorded_or(saved, "train.save_every", SBP_IN_NUMBER, 0);
-        t->save_interval_s =
-            recorded_or(saved, "train.save_interval", SBP_IN_SECONDS, USUAL_INTERVAL_S);
+        t->save_every = (int64_t)recorded(saved, SBP_KEY(save_every));
+        t->save_interval_s = recorded(saved, SBP_KEY(save_interval));
     }
 }
 
@@ -75,7 +69,7 @@ static void record_number(sbp_trainer *t, const char *key, double value)
 
 static void record_choice(sbp_trainer *t, const char *key, int choice)
 {
-    record(t, key, sbp_key_find(key)->choices[choice]);
+    record(t, key, sbp_key_choice(sbp_key_find(key), choice));
 }
 
 /* As they hold, so a default and the same value written out are alike. */
@@ -102,21 +96,20 @@ static void record_all(sbp_trainer *t, const sbp_config *config, sbp_dtype preci
     record(t, "train.save_interval",
            sbp_print(t->arena, "%ss", sbp_number_text(t->save_interval_s).text));
     record_number(t, "model.dropout_rate", t->feed.model.dropout_rate);
-    record_number(t, "data.validation", sbp_config_number(config, "data.validation", 0));
+    record_number(t, "data.validation", config->settings.validation);
 }
 
 static void warn_of_changes(sbp_trainer *t, const sbp_training_state *saved)
 {
     if (!saved->has_checksums)
-        sbp_plan_warn(t->plan,
-                      "the checkpoint is of version 1, which has no checksums and no record of its "
-                      "settings, so neither is checked");
+        sbp_warn(&t->plan->warnings,
+                 "the checkpoint is of version 1, which has no checksums and no record of its "
+                 "settings, so neither is checked");
     for (const sbp_recorded *now = t->settings.at; now < SBP_END(t->settings); now++) {
         const char *before = sbp_recorded_find(&saved->settings, now->key);
         if (*before && strcmp(before, now->value) != 0)
-            sbp_plan_warn(t->plan,
-                          sbp_print(t->arena, "%s was %s in the checkpoint's run, and is now %s",
-                                    now->key, before, now->value));
+            sbp_warn(&t->plan->warnings, "%s was %s in the checkpoint's run, and is now %s",
+                     now->key, before, now->value);
     }
 }
 
@@ -127,9 +120,9 @@ void sbp_settings_read(sbp_trainer *trainer, const sbp_config *config,
     sbp_dtype precision = graph->tensors.at[sbp_graph_find(graph, "shared.weight")].dtype;
     read_optimizer(trainer, config);
     read_saving(trainer, config, saved);
-    trainer->validate_every = sbp_config_integer(config, "train.validate_every", 100);
-    trainer->time_limit_s = sbp_config_number(config, "train.time_limit", 0);
-    trainer->executor.seed = (uint64_t)sbp_config_integer(config, "train.seed", 0);
+    trainer->validate_every = config->settings.validate_every;
+    trainer->time_limit_s = config->settings.time_limit;
+    trainer->executor.seed = (uint64_t)config->settings.seed;
     if (precision == SBP_FP16)
         trainer->scale = (sbp_loss_scale){.is_dynamic = true, .exponent = SBP_FIRST_SCALE_EXPONENT};
     record_all(trainer, config, precision);

@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "diagnose/finding.h"
+#include "diagnose/trial.h"
 #include "report/plan_file/plan_file.h"
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/checkpoint/saving.h"
@@ -32,7 +32,7 @@ sbp_transport_kind sbp_config_transport(const sbp_config *config)
 {
     static const sbp_transport_kind by_device[] = {SBP_TRANSPORT_AUTO, SBP_TRANSPORT_MPI,
                                                    SBP_TRANSPORT_NCCL};
-    return by_device[sbp_config_integer(config, "device", 0)];
+    return by_device[config->settings.device];
 }
 
 static sbp_status check_device(const setup *s, sbp_error *err)
@@ -42,12 +42,11 @@ static sbp_status check_device(const setup *s, sbp_error *err)
         return SBP_BAD_INPUT(err,
                              "%s: the device is %s, and these ranks are on %s; make them with "
                              "sbp_config_transport()",
-                             sbp_config_where(s->config, "device"), is_gpu ? "cpu" : "cuda",
+                             SBP_WHERE(s->config, device), is_gpu ? "cpu" : "cuda",
                              is_gpu ? "GPUs" : "CPUs");
-    if (s->comm->unused_gpu &&
-        sbp_config_integer(s->config, "train.precision", SBP_FP32) != SBP_FP32)
+    if (s->comm->unused_gpu && s->config->settings.precision != SBP_FP32)
         return SBP_BAD_INPUT(err, "%s: half precision needs GPUs, and %s",
-                             sbp_config_where(s->config, "train.precision"), s->comm->unused_gpu);
+                             SBP_WHERE(s->config, precision), s->comm->unused_gpu);
     return SBP_OK;
 }
 
@@ -60,7 +59,7 @@ static sbp_status search(setup *s, sbp_error *err)
 {
     sbp_plan *plan = NULL;
     const sbp_plan_input input = {.config = s->config, .host = &s->host};
-    sbp_status status = sbp_plan_find(&plan, sbp_arena_child(s->scratch), &input, err);
+    sbp_status status = sbp_plan_of(&plan, sbp_arena_child(s->scratch), &input, err);
     if (status == SBP_ERR_INFEASIBLE) {
         sbp_findings *findings = NULL;
         SBP_TRY(sbp_find_conflicts(&findings, s->scratch, &input, err));
@@ -90,11 +89,11 @@ static sbp_status find_checkpoint(setup *s, sbp_error *err)
     SBP_TRY(check_device(s, err));
     SBP_TRY(sbp_config_check_supported(s->config, err));
     SBP_TRY(sbp_resolve_t5(&(sbp_t5){0}, s->scratch, s->config, err));
-    if (sbp_config_integer(s->config, "train.attention", 0))
+    if (s->config->settings.attention)
         return SBP_BAD_INPUT(
             err,
             "%s: plain attention is for planning other frameworks' runs; remove train.attention",
-            sbp_config_where(s->config, "train.attention"));
+            SBP_WHERE(s->config, attention));
     SBP_TRY(sbp_feed_check(s->config, err));
     s->resumed = resume ? sbp_folder_find(s->scratch, resume) : NULL;
     if (resume && !s->resumed && (!save || !name_one_folder(save, resume)))
@@ -154,27 +153,25 @@ static void warn_of_slips(const setup *s)
 {
     sbp_plan *plan = s->trainer->plan;
     if (s->comm->unused_gpu)
-        sbp_plan_warn(plan, sbp_print(s->scratch,
-                                      "training on CPUs, though there is an NVIDIA driver: %s",
-                                      s->comm->unused_gpu));
+        sbp_warn(&plan->warnings, "training on CPUs, though there is an NVIDIA driver: %s",
+                 s->comm->unused_gpu);
     if (s->options.resume_folder && !s->resumed)
-        sbp_plan_warn(plan,
-                      sbp_print(s->scratch, "%s holds no checkpoint yet, so the run starts anew",
-                                s->options.resume_folder));
+        sbp_warn(&plan->warnings, "%s holds no checkpoint yet, so the run starts anew",
+                 s->options.resume_folder);
     if (s->trainer->feed.tokenizer.warning)
-        sbp_plan_warn(plan, s->trainer->feed.tokenizer.warning);
+        sbp_warn(&plan->warnings, "%s", s->trainer->feed.tokenizer.warning);
     sbp_trainer_pass_on_skips(s->trainer);
 }
 
-static sbp_t5_batch step_sizes(const sbp_request *request)
+static sbp_batch_spec step_sizes(const sbp_request *request)
 {
     const sbp_tensor *tensors = request->graph->tensors.at;
     const int64_t *source = tensors[sbp_graph_find(request->graph, "input_ids")].shape.extent;
     const int64_t *target = tensors[sbp_graph_find(request->graph, "labels")].shape.extent;
-    return (sbp_t5_batch){.samples = source[0] * request->accumulation,
-                          .source_length = source[1],
-                          .target_length = target[1],
-                          .precision = SBP_FP32};
+    return (sbp_batch_spec){.samples = source[0] * request->accumulation,
+                            .source_length = source[1],
+                            .target_length = target[1],
+                            .precision = SBP_FP32};
 }
 
 static sbp_status load(setup *s, sbp_error *err)

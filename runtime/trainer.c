@@ -89,7 +89,7 @@ void sbp_trainer_pass_on_skips(sbp_trainer *trainer)
 {
     sbp_skips *skips = &trainer->feed.corpus.skips;
     for (int i = 0; i < skips->news.count; i++)
-        sbp_plan_warn(trainer->plan, skips->news.at[i]);
+        sbp_warn(&trainer->plan->warnings, "%s", skips->news.at[i]);
     skips->news.count = 0;
 }
 

@@ -13,18 +13,18 @@ static const char *const embedding_names[] = {"shared.weight", "encoder.embed_to
 
 static bool is_random_asked(const sbp_config *config)
 {
-    return sbp_config_integer(config, "train.weights", 0) != 0;
+    return config->settings.weights != 0;
 }
 
 sbp_status sbp_weights_open(sbp_safetensors *out, sbp_arena *arena, const sbp_config *config,
                             sbp_error *err)
 {
-    const sbp_setting *from = sbp_config_get(config, "model.from");
-    const sbp_setting *batch = sbp_config_get(config, "data.batch");
+    const sbp_assignment *from = config->given.model_from;
+    const sbp_assignment *batch = config->given.batch_file;
     *out = (sbp_safetensors){0};
     if (!from || is_random_asked(config))
         return SBP_OK;
-    const sbp_setting *named = sbp_config_get(config, "model.transformers_weights");
+    const sbp_assignment *named = config->given.transformers_weights;
     if (named && strcmp(named->text, "model.safetensors") != 0 &&
         strcmp(named->text, "model.safetensors.index.json") != 0)
         return SBP_BAD_INPUT(err,
@@ -47,7 +47,7 @@ sbp_status sbp_weights_open(sbp_safetensors *out, sbp_arena *arena, const sbp_co
             : sbp_path_ends_with(other, ".safetensors")
                 ? "Rename it, if it holds them all"
                 : "Save them so, with save_pretrained(folder)");
-    const sbp_setting *quantized = sbp_config_get(config, "model.quantization_config");
+    const sbp_assignment *quantized = config->given.quantization_config;
     if (out->path && quantized)
         return SBP_BAD_INPUT(err,
                              "%s: it has a quantization_config, and quantised weights cannot be "
@@ -103,13 +103,11 @@ static bool is_left_out(const sbp_plan *plan, const sbp_safetensors *file, const
 static sbp_status check_unread(sbp_plan *plan, const sbp_config *config,
                                const sbp_safetensors *file, sbp_error *err)
 {
-    static const char *const cutting[] = {"model.num_layers", "model.num_decoder_layers",
-                                          "model.tie_word_embeddings"};
-    bool is_cut = false;
+    bool is_cut = sbp_if_own(config->given.num_layers) ||
+                  sbp_if_own(config->given.num_decoder_layers) ||
+                  sbp_if_own(config->given.tie_word_embeddings);
     const char *example = NULL;
     int count = 0;
-    for (int k = 0; k < SBP_COUNT(cutting); k++)
-        is_cut |= sbp_config_get_own(config, cutting[k]) != NULL;
     for (const sbp_stored *stored = file->tensors.at; stored < SBP_END(file->tensors); stored++) {
         if (!is_left_out(plan, file, stored))
             continue;
@@ -123,10 +121,8 @@ static sbp_status check_unread(sbp_plan *plan, const sbp_config *config,
             example = stored->name;
     }
     if (example)
-        sbp_plan_warn(plan,
-                      sbp_print(plan->arena,
-                                "%s holds %d tensor%s that the model does not use, such as %s",
-                                file->path, count, count == 1 ? "" : "s", example));
+        sbp_warn(&plan->warnings, "%s holds %d tensor%s that the model does not use, such as %s",
+                 file->path, count, count == 1 ? "" : "s", example);
     return SBP_OK;
 }
 
@@ -267,11 +263,10 @@ sbp_status sbp_weights_load(sbp_readings *readings, sbp_executor *executor, sbp_
                             const sbp_config *config, const sbp_safetensors *file,
                             sbp_arena *scratch, sbp_error *err)
 {
-    const sbp_setting *from = sbp_config_get(config, "model.from");
+    const sbp_assignment *from = config->given.model_from;
     if (from && !file->path && !is_random_asked(config))
-        sbp_plan_warn(plan,
-                      sbp_print(scratch, "there are no weights beside %s, so they start at random",
-                                from->text));
+        sbp_warn(&plan->warnings, "there are no weights beside %s, so they start at random",
+                 from->text);
     SBP_TRY(sbp_weights_read(readings, executor, file, scratch, err));
     if (file->path)
         SBP_TRY(expect_checksums(readings, file, scratch, err));

@@ -17,8 +17,8 @@ static void write_choices(sbp_json *json, const sbp_key *key, bool is_section)
     sbp_json_open(json, "anyOf", '[');
     sbp_json_open(json, NULL, '{');
     sbp_json_open(json, "enum", '[');
-    for (int i = key->may_be_auto ? -1 : 0; i < 0 || key->choices[i]; i++) {
-        const char *choice = i < 0 ? "auto" : key->choices[i];
+    for (int i = key->may_be_auto ? -1 : 0; i < 0 || sbp_key_choice(key, i); i++) {
+        const char *choice = i < 0 ? "auto" : sbp_key_choice(key, i);
         sbp_json_string(json, NULL, choice);
         sbp_text_add(&pattern, pattern.text[2] ? "|" : "%s", "");
         for (const char *c = choice; *c; c++)
@@ -82,16 +82,18 @@ static void write_value(sbp_json *json, const sbp_key *key)
 
 static sbp_text describe(const sbp_key *key)
 {
-    const char *const *models = sbp_key_find("model.model_type")->choices;
     sbp_text text = {0};
+    int readers = 0;
     sbp_text_add(&text, "%s",
                  key->about                 ? key->about
                  : key->type == SBP_KEY_ANY ? "Hugging Face's key; it does not change a plan"
                                             : "As in Hugging Face's config");
-    for (int m = 0, listed = 0; key->models && models[m]; m++)
-        if (sbp_has(key->models, m)) {
+    for (int f = 0; sbp_family_at(f); f++)
+        readers += (key->groups & sbp_family_at(f)->keys) != 0;
+    for (int f = 0, listed = 0; sbp_family_at(f); f++)
+        if (key->groups & sbp_family_at(f)->keys) {
             sbp_text_add(&text, listed ? "%s" : ", for ", "");
-            sbp_text_add_option(&text, listed++, __builtin_popcount(key->models), models[m]);
+            sbp_text_add_option(&text, listed++, readers, sbp_family_at(f)->name);
         }
     return text;
 }

@@ -3,7 +3,7 @@
  *
  * It skips only what a plan that it has made shows to be slower than the best so far: kernels and
  * traffic that cannot be hidden are least under ZeRO 3, and recomputation only adds to them. It
- * also skips a frame whose stages on average overflow with ZeRO 3 and full recomputation.
+ * also skips a parallel whose stages on average overflow with ZeRO 3 and full recomputation.
  *
  * --coarse tries only `auto` for ZeRO and recomputation, and interleaves by 1, 2, 4 or 8. */
 #include <inttypes.h>
@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "driver/request.h"
+#include "planner/search/search.h"
 
 typedef struct {
     sbp_arena *arena;
@@ -22,19 +23,24 @@ typedef struct {
 } sweep;
 
 /* NULL if there is no plan, whatever its size. The caller frees it. */
-static sbp_plan *plan_with(sweep *s, const sbp_parallel *frame, const char *parallel, bool as_asked)
+static sbp_plan *plan_with(sweep *s, const sbp_parallel *parallel, const char *keys, bool as_asked)
 {
     sbp_arena *arena = sbp_arena_child(s->arena);
     sbp_config *config = sbp_config_copy(arena, s->config);
-    const sbp_plan_input input = {.config = config, .accumulation = frame->accumulation};
     const char *all = sbp_print(arena, "{mesh: %s, stages: %d, %s}",
-                                sbp_mesh_text(&frame->mesh).text, frame->stages, parallel);
+                                sbp_mesh_text(&parallel->mesh).text, parallel->stages, keys);
+    sbp_warnings warnings = sbp_warnings_in(arena);
+    sbp_request request;
     sbp_plan *plan = NULL;
-    sbp_error err;
-    if (sbp_config_set(config, "parallel", all, &err) != SBP_OK ||
-        sbp_resolve_plan(&plan, arena, &input, &err) != SBP_OK ||
-        (as_asked ? sbp_plan_solve_as_asked(plan, &err)
-                  : sbp_plan_choose(plan, &(sbp_scope){0}, false, &err)) != SBP_OK) {
+    bool is_valid =
+        sbp_config_set(config, "parallel", all, NULL) == SBP_OK &&
+        sbp_config_set(config, "train.accumulation",
+                       sbp_print(arena, "%" PRId64, parallel->accumulation), NULL) == SBP_OK &&
+        sbp_resolve_request(&request, &warnings, arena, &(sbp_plan_input){.config = config},
+                            NULL) == SBP_OK;
+    request.compares = false;
+    if (!is_valid ||
+        (as_asked ? sbp_plan_as_asked : sbp_search)(&plan, arena, &request, NULL) != SBP_OK) {
         sbp_arena_free(arena);
         return NULL;
     }
@@ -42,17 +48,17 @@ static sbp_plan *plan_with(sweep *s, const sbp_parallel *frame, const char *para
     return plan;
 }
 
-static void try_recomputation(sweep *s, const sbp_parallel *frame, const char *strategy,
+static void try_recomputation(sweep *s, const sbp_parallel *parallel, const char *strategy,
                               const char *zero, int interleave)
 {
     static const char *const modes[] = {"none", "selective", "full", "auto"};
     bool is_settled = false;
     /* With ZeRO open, a plan can be made to fit without recomputation, and be the slower for it. */
     for (int m = strcmp(zero, "auto") == 0 ? 3 : 0; m < SBP_COUNT(modes) && !is_settled; m++) {
-        sbp_text parallel = {0};
-        sbp_text_add(&parallel, "%s, zero: %s, interleave: %d, recompute: %s", strategy, zero,
+        sbp_text keys = {0};
+        sbp_text_add(&keys, "%s, zero: %s, interleave: %d, recompute: %s", strategy, zero,
                      interleave, modes[m]);
-        sbp_plan *plan = plan_with(s, frame, parallel.text, false);
+        sbp_plan *plan = plan_with(s, parallel, keys.text, false);
         if (!plan)
             return;
         int64_t ns = sbp_schedule_step_ns(&plan->schedule);
@@ -60,48 +66,49 @@ static void try_recomputation(sweep *s, const sbp_parallel *frame, const char *s
                             : m == SBP_RECOMPUTE_FULL && !sbp_plan_fits(plan);
         if (sbp_plan_fits(plan) && ns < s->best_ns) {
             s->best_ns = ns;
-            s->best = sbp_parallel_text(frame, 1);
-            sbp_text_add(&s->best, ", %s", parallel.text);
+            s->best = sbp_parallel_text(parallel, 1);
+            sbp_text_add(&s->best, ", %s", keys.text);
         }
         sbp_plan_free(plan);
     }
 }
 
-static bool is_too_large(sweep *s, const sbp_parallel *frame, const char *strategy)
+static bool is_too_large(sweep *s, const sbp_parallel *parallel, const char *strategy)
 {
     sbp_text least = {0};
     sbp_text_add(&least, "%s, zero: 3, interleave: 1, recompute: full", strategy);
-    sbp_plan *plan = plan_with(s, frame, least.text, true);
+    sbp_plan *plan = plan_with(s, parallel, least.text, true);
     if (!plan)
         return false;
     const sbp_schedule *schedule = &plan->schedule;
     double held = 0;
-    for (int stage = 0; stage < frame->stages; stage++)
+    for (int stage = 0; stage < parallel->stages; stage++)
         for (int use = 0; use <= SBP_USE_ACTIVATIONS; use++)
             held += (double)schedule->stage[stage].bytes_for[use];
     sbp_plan_free(plan);
-    return held / frame->stages > (double)sbp_cluster_usable_bytes(&s->asked.cluster);
+    return held / parallel->stages > (double)sbp_cluster_usable_bytes(&s->asked.cluster);
 }
 
-static void try_frame(sweep *s, const sbp_parallel *frame, const char *strategy)
+static void try_config(sweep *s, const sbp_parallel *parallel, const char *strategy)
 {
     static const char *const zeros[] = {"0", "1", "2", "3", "auto"};
     sbp_text least = {0};
     sbp_text_add(&least, "%s, zero: 3, interleave: 1, recompute: none", strategy);
-    sbp_plan *plan = plan_with(s, frame, least.text, true);
+    sbp_plan *plan = plan_with(s, parallel, least.text, true);
     if (!plan)
         return;
     int64_t ns = plan->schedule.stream_ns[SBP_STREAM_COMPUTE];
     for (int o = 0; o < plan->request.graph->ops.count; o++)
         ns += plan->schedule.op_ns[o];
     sbp_plan_free(plan);
-    if (ns / frame->stages >= s->best_ns || is_too_large(s, frame, strategy))
+    if (ns / parallel->stages >= s->best_ns || is_too_large(s, parallel, strategy))
         return;
-    int most = s->is_coarse ? 8 : (s->asked.graph->layers + 1) / frame->stages;
+    int most = s->is_coarse ? 8 : (s->asked.graph->layers + 1) / parallel->stages;
     for (int v = 1; v <= most; v += s->is_coarse ? v : 1)
         for (int z = s->is_coarse ? SBP_COUNT(zeros) - 1 : 0; z < SBP_COUNT(zeros); z++)
-            if (ns / frame->stages < s->best_ns && sbp_parallel_interleaves(frame, &s->asked, v))
-                try_recomputation(s, frame, strategy, zeros[z], v);
+            if (ns / parallel->stages < s->best_ns &&
+                sbp_parallel_interleaves(parallel, &s->asked, v))
+                try_recomputation(s, parallel, strategy, zeros[z], v);
 }
 
 static void try_all(sweep *s, int64_t batch)
@@ -113,22 +120,20 @@ static void try_all(sweep *s, int64_t batch)
         for (int inner = 1; devices % stages == 0 && inner <= devices / stages; inner++)
             for (int64_t count = 1; devices / stages % inner == 0 && count <= batch; count++)
                 for (int i = 0; batch % count == 0 && i < (inner > 1 ? 3 : 1); i++)
-                    try_frame(s,
-                              &(sbp_parallel){.stages = stages,
-                                              .mesh = {2, {devices / stages / inner, inner}},
-                                              .accumulation = count},
-                              strategies[i]);
+                    try_config(s,
+                               &(sbp_parallel){.stages = stages,
+                                               .mesh = {2, {devices / stages / inner, inner}},
+                                               .accumulation = count},
+                               strategies[i]);
 }
 
 static sbp_status run(sbp_arena *arena, const sbp_config *config, bool is_coarse, sbp_error *err)
 {
-    sbp_plan *plan = NULL;
-    SBP_TRY(sbp_resolve_plan(&plan, arena, &(sbp_plan_input){.config = config}, err));
-    sweep s = {.arena = arena,
-               .config = config,
-               .asked = plan->request,
-               .is_coarse = is_coarse,
-               .best_ns = INT64_MAX};
+
+    sweep s = {.arena = arena, .config = config, .is_coarse = is_coarse, .best_ns = INT64_MAX};
+    sbp_warnings warnings = sbp_warnings_in(arena);
+    SBP_TRY(
+        sbp_resolve_request(&s.asked, &warnings, arena, &(sbp_plan_input){.config = config}, err));
     try_all(&s, sbp_graph_samples(s.asked.graph) * s.asked.accumulation);
     printf("{\"plans\": %" PRId64 ", \"about\": \"%s\", \"step_seconds\": %.9f}\n", s.plans,
            s.best.text, s.best_ns < INT64_MAX ? (double)s.best_ns / 1e9 : 0);

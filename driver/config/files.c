@@ -92,11 +92,11 @@ static void add_matches(sbp_paths *files, sbp_arena *arena, const char *pattern,
             true);
 }
 
-sbp_paths sbp_setting_files(sbp_arena *arena, const sbp_setting *setting, int index)
+sbp_paths sbp_setting_files(sbp_arena *arena, const sbp_assignment *assignment, int index)
 {
-    const sbp_value *value = setting->value;
+    const sbp_value *value = assignment->value;
     const char *typed = (value->members.count ? value->members.at[index].value : value)->text;
-    const char *path = setting->paths[index];
+    const char *path = assignment->paths[index];
     sbp_paths files = {0};
     if (sbp_path_exists(path) || !strpbrk(typed, "*?[")) {
         *SBP_PUSH(arena, files) = path;
@@ -113,25 +113,25 @@ sbp_paths sbp_setting_files(sbp_arena *arena, const sbp_setting *setting, int in
     return files;
 }
 
-static bool names_file(sbp_arena *scratch, const sbp_setting *setting, const char *path)
+static bool names_file(sbp_arena *scratch, const sbp_assignment *assignment, const char *path)
 {
-    for (int i = 0; setting->key->type == SBP_KEY_PATHS && i < setting->integer; i++) {
-        sbp_paths files = sbp_setting_files(scratch, setting, i);
+    for (int i = 0; assignment->key->type == SBP_KEY_PATHS && i < assignment->integer; i++) {
+        sbp_paths files = sbp_setting_files(scratch, assignment, i);
         for (int f = 0; f < files.count; f++)
             if (sbp_path_is_same(files.at[f], path))
                 return true;
     }
-    if (setting->key->type != SBP_KEY_PATH)
+    if (assignment->key->type != SBP_KEY_PATH)
         return false;
-    const sbp_model_file *model = setting->model_file;
+    const sbp_model_file *model = assignment->model_file;
     for (int i = 0; model && i < model->side_files.count; i++)
         if (sbp_path_is_same(model->side_files.at[i], path))
             return true;
-    if (sbp_path_is_same(setting->text, path))
+    if (sbp_path_is_same(assignment->text, path))
         return true;
-    if (strcmp(setting->key->name, "model.from") == 0)
-        return sbp_folder_holds(scratch, sbp_path_beside(scratch, setting->text, ""), path);
-    return sbp_folder_holds(scratch, setting->text, path);
+    if (strcmp(assignment->key->name, "model.from") == 0)
+        return sbp_folder_holds(scratch, sbp_path_beside(scratch, assignment->text, ""), path);
+    return sbp_folder_holds(scratch, assignment->text, path);
 }
 
 static sbp_status check_output(sbp_arena *scratch, const sbp_config *config, const char *path,
@@ -141,10 +141,10 @@ static sbp_status check_output(sbp_arena *scratch, const sbp_config *config, con
     for (int i = 0; i < config->files.count; i++)
         if (sbp_path_is_same(config->files.at[i], path))
             input = "a file that the config names";
-    for (int i = 0; i < config->settings.count && !input && sbp_path_exists(path); i++) {
-        const sbp_setting *setting = &config->settings.at[i];
-        if (!setting->is_unset && names_file(scratch, setting, path))
-            input = setting->key->name;
+    for (int i = 0; i < config->assignments.count && !input && sbp_path_exists(path); i++) {
+        const sbp_assignment *assignment = &config->assignments.at[i];
+        if (!assignment->is_unset && names_file(scratch, assignment, path))
+            input = assignment->key->name;
     }
     if (!input && sbp_folder_checkpoint_of(scratch, path))
         input = "a file of a checkpoint";

@@ -6,6 +6,6 @@
 
 /* What one of a setting's paths stands for. One that does not exist is taken as a pattern, whose
  * matches are in the same order in every locale. In it, ** is any number of folders. */
-sbp_paths sbp_setting_files(sbp_arena *arena, const sbp_setting *setting, int index);
+sbp_paths sbp_setting_files(sbp_arena *arena, const sbp_assignment *setting, int index);
 
 #endif

@@ -5,49 +5,39 @@
 
 #include "driver/config/keys.h"
 
-static int find_word(const char *const *words, const char *text)
+static sbp_status parse_choice(sbp_assignment *s, sbp_error *err)
 {
-    for (int i = 0; words[i]; i++)
-        if (strcasecmp(words[i], text) == 0)
-            return i;
-    return -1;
-}
-
-static sbp_status parse_choice(sbp_setting *s, sbp_error *err)
-{
-    const char *const *choices = s->key->choices;
-    s->integer = find_word(choices, s->text);
-    if (s->integer >= 0) {
-        s->text = choices[s->integer];
-        return SBP_OK;
-    }
     int count = 0;
+    for (const char *choice = NULL; (choice = sbp_key_choice(s->key, count)); count++)
+        if (strcasecmp(choice, s->text) == 0) {
+            s->integer = count;
+            s->text = choice;
+            return SBP_OK;
+        }
     sbp_text options = {0};
-    while (choices[count])
-        count++;
     for (int i = 0; i < count; i++)
-        sbp_text_add_option(&options, i, count, choices[i]);
+        sbp_text_add_option(&options, i, count, sbp_key_choice(s->key, i));
     return SBP_BAD_INPUT(err, "\"%s\" is not supported; use %s%s", s->text,
                          s->key->may_be_auto ? "auto, " : "", options.text);
 }
 
-static sbp_status check_choices(const sbp_setting *s, sbp_error *err)
+static sbp_status check_choices(const sbp_assignment *s, sbp_error *err)
 {
     if (s->value->kind != SBP_VALUE_LIST || !s->value->members.count)
         return SBP_BAD_INPUT(err, "\"%s\" will not do; give a list, as in [%s, %s]", s->text,
                              s->key->choices[0], s->key->choices[1]);
     for (int i = 0; i < s->value->members.count; i++) {
-        sbp_setting item = {.key = s->key, .text = s->value->members.at[i].value->text};
+        sbp_assignment item = {.key = s->key, .text = s->value->members.at[i].value->text};
         SBP_TRY(parse_choice(&item, err));
     }
     return SBP_OK;
 }
 
-static sbp_status parse_bool(sbp_setting *s, sbp_error *err)
+static sbp_status parse_bool(sbp_assignment *s, sbp_error *err)
 {
     static const char *const words[] = {"false", "true", "no", "yes", "off", "on", "0", "1", NULL};
-    int found = find_word(words, s->text);
-    if (found < 0)
+    int found = 0;
+    if (sbp_word_find(&found, words, s->text, NULL) != SBP_OK)
         return SBP_BAD_INPUT(err, "\"%s\" is neither true nor false", s->text);
     s->integer = found % 2;
     s->text = words[s->integer];
@@ -63,7 +53,7 @@ static sbp_status parse_integer(int64_t *out, const char *text, const sbp_key *k
     return SBP_OK;
 }
 
-static sbp_status parse_ids(sbp_setting *s, sbp_error *err)
+static sbp_status parse_ids(sbp_assignment *s, sbp_error *err)
 {
     if (s->value->kind != SBP_VALUE_LIST)
         return parse_integer(&s->integer, s->text, s->key, err);
@@ -83,7 +73,7 @@ static sbp_status parse_quantity(double *out, const char *text, const sbp_key *k
     return SBP_OK;
 }
 
-static sbp_status parse_betas(sbp_setting *s, sbp_error *err)
+static sbp_status parse_betas(sbp_assignment *s, sbp_error *err)
 {
     if (s->value->kind != SBP_VALUE_LIST || s->value->members.count != 2)
         return SBP_BAD_INPUT(err, "\"%s\" is not two numbers; write them as [0.9, 0.999]", s->text);
@@ -102,15 +92,13 @@ static sbp_status parse_level(sbp_level *out, const sbp_value *level, sbp_error 
     if (!size->kind || !bandwidth->kind || !latency->kind || level->members.count != 3)
         return SBP_BAD_INPUT(
             err, "a level has three keys, as in {size: 8, bandwidth: 200GB/s, latency: 2us}");
-    SBP_TRY(parse_integer(&members, size->text, sbp_key_find("cluster.nodes"), err));
+    SBP_TRY(parse_integer(&members, size->text, SBP_KEY(nodes), err));
     out->size = (int)members;
-    SBP_TRY(
-        parse_quantity(&out->bytes_per_s, bandwidth->text, sbp_key_find("cluster.network"), err));
-    return parse_quantity(&out->latency_s, latency->text,
-                          sbp_key_find("cluster.device.link_latency"), err);
+    SBP_TRY(parse_quantity(&out->bytes_per_s, bandwidth->text, SBP_KEY(network), err));
+    return parse_quantity(&out->latency_s, latency->text, SBP_KEY(link_latency), err);
 }
 
-static sbp_status parse_levels(sbp_setting *s, sbp_arena *arena, sbp_error *err)
+static sbp_status parse_levels(sbp_assignment *s, sbp_arena *arena, sbp_error *err)
 {
     int64_t devices = 1;
     s->integer = s->value->members.count;
@@ -126,7 +114,7 @@ static sbp_status parse_levels(sbp_setting *s, sbp_arena *arena, sbp_error *err)
     return SBP_OK;
 }
 
-static sbp_status check_names(const sbp_setting *s, sbp_error *err)
+static sbp_status check_names(const sbp_assignment *s, sbp_error *err)
 {
     const sbp_value *value = s->value;
     bool plain = value->kind == SBP_VALUE_SCALAR ||
@@ -141,7 +129,7 @@ static sbp_status check_names(const sbp_setting *s, sbp_error *err)
                                                                 : "a list of tensors' names");
 }
 
-static sbp_status parse_paths(sbp_setting *s, sbp_arena *arena, const char *file, sbp_error *err)
+static sbp_status parse_paths(sbp_assignment *s, sbp_arena *arena, const char *file, sbp_error *err)
 {
     bool listed = s->value->kind == SBP_VALUE_LIST && s->value->members.count > 0;
     s->integer = listed ? s->value->members.count : 1;
@@ -156,7 +144,8 @@ static sbp_status parse_paths(sbp_setting *s, sbp_arena *arena, const char *file
     return SBP_OK;
 }
 
-sbp_status sbp_setting_parse(sbp_setting *s, sbp_arena *arena, const char *file, sbp_error *err)
+sbp_status sbp_assignment_parse(sbp_assignment *s, sbp_arena *arena, const char *file,
+                                sbp_error *err)
 {
     const sbp_key *key = s->key;
     s->text = sbp_value_flat(arena, s->value);

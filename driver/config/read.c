@@ -1,4 +1,4 @@
-/* From files and assignments to a config's settings. */
+/* From files and assignments to a config's assignments. */
 #include "driver/config/config.h"
 
 #include <stdlib.h>
@@ -11,15 +11,15 @@
 #include "libsbp/layout.h"
 #include "models/import/model_file.h"
 
-/* Where a tree of values comes from, and where its settings go. */
+/* Where a tree of values comes from, and where its assignments go. */
 typedef struct {
     sbp_arena *arena;
-    sbp_settings *settings;
+    sbp_assignments *list;
     const char *name; /* for messages */
     const char *file; /* that paths are relative to; NULL for the command line */
     bool has_lines;
     bool is_foreign; /* another tool's file, whose other keys are not ours to judge */
-    bool is_import;
+    bool is_import, is_flag;
     sbp_map *seen; /* where a file of ours gave each name; NULL for anything else */
 } origin;
 
@@ -34,12 +34,13 @@ static const char *where_in(const origin *from, int line)
 static sbp_status add_pin(const origin *from, const char *glob, const char *layout, int line,
                           sbp_error *err)
 {
-    sbp_setting pin = {.key = sbp_key_find("parallel.pins"),
-                       .where = where_in(from, line),
-                       .file = from->name,
-                       .line = from->has_lines ? line : 0,
-                       .text = sbp_print(from->arena, "%s", glob),
-                       .is_unset = strcasecmp(layout, "auto") == 0};
+    sbp_assignment pin = {.key = SBP_KEY(pins),
+                          .where = where_in(from, line),
+                          .file = from->name,
+                          .line = from->has_lines ? line : 0,
+                          .text = sbp_print(from->arena, "%s", glob),
+                          .is_flag = from->is_flag,
+                          .is_unset = strcasecmp(layout, "auto") == 0};
     if (!pin.is_unset && sbp_layout_parse(&pin.layout, layout, err) != SBP_OK) {
         if (err && layout[0] == '(' && !strchr(layout, ',') && strlen(layout) < sizeof "(S(0))")
             sbp_error_set(
@@ -48,13 +49,13 @@ static sbp_status add_pin(const origin *from, const char *glob, const char *layo
                 layout);
         return sbp_error_at(pin.where, SBP_ERR_INPUT, err);
     }
-    *SBP_PUSH(from->arena, *from->settings) = pin;
+    *SBP_PUSH(from->arena, *from->list) = pin;
     return SBP_OK;
 }
 
-static sbp_status import_model(sbp_setting *setting, sbp_arena *arena, sbp_error *err)
+static sbp_status import_model(sbp_assignment *assignment, sbp_arena *arena, sbp_error *err)
 {
-    const char *path = setting->text;
+    const char *path = assignment->text;
     const sbp_value *root = NULL;
     sbp_bytes text;
     if (sbp_path_is_folder(path))
@@ -65,14 +66,14 @@ static sbp_status import_model(sbp_setting *setting, sbp_arena *arena, sbp_error
                              "Face config.json or folder",
                              path);
     else if (!sbp_path_ends_with(path, ".json"))
-        return sbp_model_file_read(&setting->model_file, arena, path, NULL, err);
-    setting->text = path;
+        return sbp_model_file_read(&assignment->model_file, arena, path, NULL, err);
+    assignment->text = path;
     SBP_TRY(sbp_file_read(&text, arena, path, SBP_MOST_CONFIG_BYTES, err));
     SBP_TRY(sbp_json_parse(&root, arena, text, path, err));
     if (!sbp_value_get(root, "model_type")->kind && !sbp_value_get(root, "d_model")->kind)
         return SBP_BAD_INPUT(err, "%s has no model_type, so it is not a Hugging Face config", path);
     origin from = {.arena = arena,
-                   .settings = setting->imported,
+                   .list = assignment->imported,
                    .name = path,
                    .file = path,
                    .is_foreign = true,
@@ -80,54 +81,54 @@ static sbp_status import_model(sbp_setting *setting, sbp_arena *arena, sbp_error
     return add(&from, "model", root, 0, err);
 }
 
-static sbp_status import_cluster(sbp_setting *setting, sbp_arena *arena, sbp_error *err)
+static sbp_status import_cluster(sbp_assignment *assignment, sbp_arena *arena, sbp_error *err)
 {
     const sbp_value *root = NULL;
     sbp_bytes text;
-    SBP_TRY(sbp_file_read(&text, arena, setting->text, SBP_MOST_CONFIG_BYTES, err));
-    SBP_TRY(sbp_yaml_parse(&root, arena, text, setting->text, err));
+    SBP_TRY(sbp_file_read(&text, arena, assignment->text, SBP_MOST_CONFIG_BYTES, err));
+    SBP_TRY(sbp_yaml_parse(&root, arena, text, assignment->text, err));
     if (root->members.count == 1 && sbp_value_get(root, "cluster")->kind)
         root = sbp_value_get(root, "cluster");
     origin from = {.arena = arena,
-                   .settings = setting->imported,
-                   .name = setting->text,
-                   .file = setting->text,
+                   .list = assignment->imported,
+                   .name = assignment->text,
+                   .file = assignment->text,
                    .has_lines = true,
                    .is_import = true,
                    .seen = &(sbp_map){.arena = arena}};
     return add(&from, "cluster", root, 1, err);
 }
 
-static sbp_status parse(sbp_setting *setting, const origin *from, sbp_error *err)
+static sbp_status parse(sbp_assignment *assignment, const origin *from, sbp_error *err)
 {
-    const char *name = setting->key->name;
-    SBP_TRY(sbp_setting_parse(setting, from->arena, from->file, err));
-    if (setting->is_unset || !sbp_path_ends_with(name, ".from"))
+    const char *name = assignment->key->name;
+    SBP_TRY(sbp_assignment_parse(assignment, from->arena, from->file, err));
+    if (assignment->is_unset || !sbp_path_ends_with(name, ".from"))
         return SBP_OK;
     if (from->is_import)
         return SBP_BAD_INPUT(
             err, "a file that is read by `from` cannot name another; copy its keys here");
-    setting->imported = SBP_NEW(from->arena, sbp_settings, 1);
-    return (strcmp(name, "model.from") == 0 ? import_model : import_cluster)(setting, from->arena,
-                                                                             err);
+    assignment->imported = SBP_NEW(from->arena, sbp_assignments, 1);
+    return (strcmp(name, "model.from") == 0 ? import_model : import_cluster)(assignment,
+                                                                             from->arena, err);
 }
 
-static sbp_status parse_in_place(sbp_setting *setting, const origin *from, sbp_error *err)
+static sbp_status parse_in_place(sbp_assignment *assignment, const origin *from, sbp_error *err)
 {
-    sbp_status status = parse(setting, from, err);
+    sbp_status status = parse(assignment, from, err);
     if (from->file || from->has_lines)
-        status = sbp_error_at(setting->key->name, status, err);
-    return sbp_error_at(setting->where, status, err);
+        status = sbp_error_at(assignment->key->name, status, err);
+    return sbp_error_at(assignment->where, status, err);
 }
 
-/* For a setting that may be overridden, or turn out to be another model's. */
-static void parse_or_keep_fault(sbp_setting *setting, const origin *from)
+/* For a assignment that may be overridden, or turn out to be another model's. */
+static void parse_or_keep_fault(sbp_assignment *assignment, const origin *from)
 {
     sbp_error fault;
-    if (parse_in_place(setting, from, &fault) == SBP_OK)
+    if (parse_in_place(assignment, from, &fault) == SBP_OK)
         return;
-    setting->fault = sbp_print(from->arena, "%s", fault.message);
-    setting->is_unset = true;
+    assignment->fault = sbp_print(from->arena, "%s", fault.message);
+    assignment->is_unset = true;
 }
 
 /* Their other keys would make a dense model, of a fraction of the size. */
@@ -168,34 +169,34 @@ static sbp_status add_members(const origin *from, const char *section, const sbp
 /* Leaves the old list as it was, for sbp_config_set() to fall back on. */
 static void clear_section(const origin *from, const char *section, bool only_foreign)
 {
-    sbp_settings kept = {0};
+    sbp_assignments kept = {0};
     size_t length = strlen(section);
-    for (int i = 0; i < from->settings->count; i++) {
-        const char *name = from->settings->at[i].key->name;
+    for (int i = 0; i < from->list->count; i++) {
+        const char *name = from->list->at[i].key->name;
         if (strncmp(name, section, length) != 0 || name[length] != '.' ||
-            (only_foreign && !from->settings->at[i].is_foreign))
-            *SBP_PUSH(from->arena, kept) = from->settings->at[i];
+            (only_foreign && !from->list->at[i].is_foreign))
+            *SBP_PUSH(from->arena, kept) = from->list->at[i];
     }
-    *from->settings = kept;
+    *from->list = kept;
 }
 
 /* A cluster file with rates, given on top of a config, replaces that config's preset. */
-static void drop_preset(const origin *from, const sbp_settings *imported)
+static void drop_preset(const origin *from, const sbp_assignments *imported)
 {
-    if (!sbp_config_any_rate(&(sbp_config){.settings = *imported}))
+    if (!sbp_assignments_have_rates(imported))
         return;
-    const sbp_settings all = *from->settings;
+    const sbp_assignments all = *from->list;
     int last = -1;
     for (int i = 0; i < all.count; i++)
-        if (strcmp(all.at[i].key->name, "cluster.device") == 0)
+        if (all.at[i].key == SBP_KEY(preset))
             last = i;
-    *from->settings = (sbp_settings){0};
+    *from->list = (sbp_assignments){0};
     for (int i = 0; i < all.count; i++)
         if (i > last || !strstr(all.at[i].key->name, "cluster.device"))
-            *SBP_PUSH(from->arena, *from->settings) = all.at[i];
+            *SBP_PUSH(from->arena, *from->list) = all.at[i];
 }
 
-/* Nested and dotted keys can name the same setting, which YAML itself does not see. */
+/* Nested and dotted keys can name the same assignment, which YAML itself does not see. */
 static sbp_status check_unrepeated(const origin *from, const char *name, int line, sbp_error *err)
 {
     void **first = from->seen && !from->is_foreign ? sbp_map_slot(from->seen, name, strlen(name))
@@ -215,17 +216,24 @@ static bool add_entry(const origin *from, const char *name, const sbp_value *val
         size_t length = key->type == SBP_KEY_ENTRIES ? strlen(key->name) : 0;
         if (!length || strncmp(name, key->name, length) != 0 || name[length] != '.')
             continue;
-        *SBP_PUSH(from->arena, *from->settings) =
-            (sbp_setting){.key = key,
-                          .where = where_in(from, line),
-                          .file = from->name,
-                          .line = from->has_lines ? line : 0,
-                          .value = value,
-                          .text = "",
-                          .entry = sbp_print(from->arena, "%s", name + length + 1)};
+        *SBP_PUSH(from->arena, *from->list) =
+            (sbp_assignment){.key = key,
+                             .where = where_in(from, line),
+                             .file = from->name,
+                             .line = from->has_lines ? line : 0,
+                             .value = value,
+                             .text = "",
+                             .entry = sbp_print(from->arena, "%s", name + length + 1)};
         return true;
     }
     return false;
+}
+
+static unsigned model_so_far(const origin *from)
+{
+    sbp_config config = {.assignments = *from->list};
+    sbp_config_settle(&config);
+    return config.model;
 }
 
 static sbp_status add(const origin *from, const char *name, const sbp_value *value, int line,
@@ -244,9 +252,8 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
     if (strncmp(name, pins, strlen(pins)) == 0)
         return add_pin(from, name + strlen(pins), sbp_value_flat(from->arena, value), line, err);
     const char *where = where_in(from, line);
-    unsigned model = sbp_config_model(&(sbp_config){.settings = *from->settings});
-    if (key && from->is_foreign &&
-        (key->models == SBP_FOR_GRAPH || strcmp(name, "model.from") == 0))
+    unsigned model = model_so_far(from);
+    if (key && from->is_foreign && (key->groups == SBP_KEYS_GRAPH || key == SBP_KEY(model_from)))
         return SBP_OK;
     if (value->kind == SBP_VALUE_MAP && has_members)
         return add_members(from, name, value, err);
@@ -259,26 +266,28 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
         return from->is_foreign || sbp_key_is_section(name)
                    ? SBP_OK
                    : sbp_error_at(where, sbp_key_refuse(name, model, err), err);
-    sbp_setting setting = {.key = key,
-                           .where = where,
-                           .file = from->name,
-                           .line = from->has_lines ? line : 0,
-                           .value = value,
-                           .is_foreign = from->is_foreign};
+    sbp_assignment assignment = {.key = key,
+                                 .where = where,
+                                 .file = from->name,
+                                 .line = from->has_lines ? line : 0,
+                                 .value = value,
+                                 .is_foreign = from->is_foreign,
+                                 .is_flag = from->is_flag,
+                                 .is_imported = from->is_import};
     if (from->is_foreign || (key->is_harmless && !sbp_key_suits(key, model)))
-        parse_or_keep_fault(&setting, from);
+        parse_or_keep_fault(&assignment, from);
     else
-        SBP_TRY(parse_in_place(&setting, from, err));
-    if (!setting.is_unset && strcmp(name, "model.from") == 0) /* replaces another tool's model */
+        SBP_TRY(parse_in_place(&assignment, from, err));
+    if (!assignment.is_unset && key == SBP_KEY(model_from)) /* replaces another tool's model */
         clear_section(from, "model", true);
-    if (setting.imported && !from->seen && strcmp(name, "cluster.from") == 0)
-        drop_preset(from, setting.imported);
-    *SBP_PUSH(from->arena, *from->settings) = setting;
+    if (assignment.imported && !from->seen && key == SBP_KEY(cluster_from))
+        drop_preset(from, assignment.imported);
+    *SBP_PUSH(from->arena, *from->list) = assignment;
     /* A preset replaces the rates before it, but within one file order means nothing. */
-    if (from->seen && has_members && key->type == SBP_KEY_CHOICE) {
-        memmove(from->settings->at + 1, from->settings->at,
-                (size_t)(from->settings->count - 1) * sizeof setting);
-        from->settings->at[0] = setting;
+    if (from->seen && key->is_section) {
+        memmove(from->list->at + 1, from->list->at,
+                (size_t)(from->list->count - 1) * sizeof assignment);
+        from->list->at[0] = assignment;
     }
     return SBP_OK;
 }
@@ -288,16 +297,16 @@ static sbp_status import_libai(sbp_config *config, origin from, const sbp_value 
 {
     sbp_libai libai;
     SBP_TRY(sbp_libai_read(&libai, config->arena, root, config->name, from.file, err));
-    config->warnings = libai.warnings;
+    config->warnings = libai.warnings.lines;
     config->files = libai.files;
     config->departure = libai.departure;
     from.is_foreign = true;
     for (int i = 0; i < libai.settings.count; i++) {
-        const sbp_libai_setting *setting = &libai.settings.at[i];
-        from.settings = setting->is_hand ? &config->hand_plan : &config->settings;
-        SBP_TRY(add(&from, setting->key, setting->value, setting->line, err));
-        if (setting->fault)
-            SBP_END(*from.settings)[-1].fault = setting->fault;
+        const sbp_libai_setting *assignment = &libai.settings.at[i];
+        from.list = assignment->is_of_own_plan ? &config->own_plan : &config->assignments;
+        SBP_TRY(add(&from, assignment->key, assignment->value, assignment->line, err));
+        if (assignment->fault)
+            SBP_END(*from.list)[-1].fault = assignment->fault;
     }
     return SBP_OK;
 }
@@ -312,20 +321,19 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
     sbp_config *config = *out = SBP_NEW(arena, sbp_config, 1);
     bool piped = path && strcmp(path, "-") == 0;
     config->arena = arena;
-    config->warnings = "";
     config->name = !path ? "config" : piped ? "standard input" : sbp_print(arena, "%s", path);
     if (!path)
         return SBP_OK;
     origin from = {.arena = arena,
-                   .settings = &config->settings,
+                   .list = &config->assignments,
                    .name = config->name,
                    .file = piped ? NULL : config->name,
                    .has_lines = true,
                    .seen = &(sbp_map){.arena = arena}};
-    sbp_setting model = {.key = sbp_key_find("model.from"),
-                         .where = config->name,
-                         .text = config->name,
-                         .imported = SBP_NEW(arena, sbp_settings, 1)};
+    sbp_assignment model = {.key = SBP_KEY(model_from),
+                            .where = config->name,
+                            .text = config->name,
+                            .imported = SBP_NEW(arena, sbp_assignments, 1)};
     const sbp_value *root = NULL;
     sbp_bytes text = {"", 0};
     bool is_text = piped || !(sbp_path_is_folder(path) || sbp_is_model_path(path));
@@ -333,7 +341,7 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
         SBP_TRY(sbp_file_read_by(&text, arena, path, most_bytes, err));
     if (sbp_is_model_content(text)) {
         SBP_TRY(sbp_model_file_read(&model.model_file, arena, config->name, &text, err));
-        *SBP_PUSH(arena, config->settings) = model;
+        *SBP_PUSH(arena, config->assignments) = model;
         return SBP_OK;
     }
     if (is_text) {
@@ -356,7 +364,7 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
         return add(&from, "model", root, 1, err);
     }
     SBP_TRY(import_model(&model, arena, err));
-    *SBP_PUSH(arena, config->settings) = model;
+    *SBP_PUSH(arena, config->assignments) = model;
     return SBP_OK;
 }
 
@@ -368,8 +376,10 @@ sbp_status sbp_config_create(sbp_config **out, const char *path, sbp_error *err)
     if (status != SBP_OK) {
         sbp_arena_free(arena);
         *out = NULL;
+        return status;
     }
-    return status;
+    sbp_config_settle(*out);
+    return SBP_OK;
 }
 
 void sbp_config_free(sbp_config *config)
@@ -381,8 +391,9 @@ void sbp_config_free(sbp_config *config)
 static sbp_status set(sbp_config *config, const char *key, const char *text, sbp_error *err)
 {
     origin from = {.arena = config->arena,
-                   .settings = &config->settings,
-                   .name = sbp_print(config->arena, "--set %s", key)};
+                   .list = &config->assignments,
+                   .name = sbp_print(config->arena, "--set %s", key),
+                   .is_flag = true};
     const sbp_value *value = NULL;
     SBP_TRY(sbp_yaml_parse(&value, config->arena, (sbp_bytes){text, strlen(text)}, from.name, err));
     if (!value->members.count && (*text == '#' || strstr(text, " #")) && !strchr(value->text, '#'))
@@ -395,19 +406,21 @@ sbp_status sbp_config_set(sbp_config *config, const char *key, const char *value
 {
     if (!key || !value)
         return SBP_BAD_INPUT(err, "give a key and a value; \"null\" unsets the key");
-    sbp_settings before = config->settings;
+    sbp_assignments before = config->assignments;
     sbp_status status;
     SBP_GUARD(status, config->arena, err, set(config, key, value, err));
     if (status != SBP_OK)
-        config->settings = before;
+        config->assignments = before;
+    sbp_config_settle(config);
     return status;
 }
 
 static sbp_status pin(sbp_config *config, const char *glob, const char *layout, sbp_error *err)
 {
     origin from = {.arena = config->arena,
-                   .settings = &config->settings,
-                   .name = sbp_print(config->arena, "--pin %s", glob)};
+                   .list = &config->assignments,
+                   .name = sbp_print(config->arena, "--pin %s", glob),
+                   .is_flag = true};
     return add_pin(&from, glob, layout, 0, err);
 }
 
@@ -415,6 +428,7 @@ sbp_status sbp_config_pin(sbp_config *config, const char *glob, const char *layo
 {
     sbp_status status;
     SBP_GUARD(status, config->arena, err, pin(config, glob, layout, err));
+    sbp_config_settle(config);
     return status;
 }
 

@@ -13,8 +13,8 @@ typedef struct {
     sbp_arena *arena;
     const sbp_value *root;
     const char *name;
-    const char *file; /* NULL for standard input */
-    bool is_hand;     /* of the settings that are being added */
+    const char *file;    /* NULL for standard input */
+    bool is_of_own_plan; /* of the settings that are being added */
     bool is_t5, has_whole_head;
     bool is_graph; /* only nn.Graph heeds amp, ZeRO and activation checkpointing */
 } reader;
@@ -62,7 +62,7 @@ static const char *where_at(const reader *r, const char *path)
 
 static void warn(const reader *r, const char *path, const char *text)
 {
-    r->out->warnings = sbp_print(r->arena, "%s%s: %s\n", r->out->warnings, where_at(r, path), text);
+    sbp_warn(&r->out->warnings, "%s: %s", where_at(r, path), text);
 }
 
 /* Sets our key to `text`, which follows from what stands at `path`. */
@@ -73,7 +73,7 @@ static void derive(const reader *r, const char *key, const char *path, const cha
         (sbp_libai_setting){.key = key,
                             .value = sbp_copy(r->arena, &value, sizeof value),
                             .line = line_at(r, path),
-                            .is_hand = r->is_hand};
+                            .is_of_own_plan = r->is_of_own_plan};
 }
 
 static void derive_count(const reader *r, const char *key, const char *path, int64_t count)
@@ -92,27 +92,31 @@ static bool copy(const reader *r, const char *key, const char *path)
 {
     const sbp_member *member = find(r, path);
     if (member)
-        *SBP_PUSH(r->arena, r->out->settings) = (sbp_libai_setting){
-            .key = key, .value = member->value, .line = member->line, .is_hand = r->is_hand};
+        *SBP_PUSH(r->arena, r->out->settings) =
+            (sbp_libai_setting){.key = key,
+                                .value = member->value,
+                                .line = member->line,
+                                .is_of_own_plan = r->is_of_own_plan};
     return member != NULL;
 }
 
 /* Reads what stands at `path` as a value of a key like `key`. Leaves `*out` if it is absent. */
-static sbp_status read_as(sbp_setting *out, const reader *r, const char *path, const sbp_key *key,
-                          sbp_error *err)
+static sbp_status read_as(sbp_assignment *out, const reader *r, const char *path,
+                          const sbp_key *key, sbp_error *err)
 {
     const sbp_member *member = find(r, path);
     if (!member)
         return SBP_OK;
-    *out = (sbp_setting){.key = key, .value = member->value};
+    *out = (sbp_assignment){.key = key, .value = member->value};
     return sbp_error_at(where_at(r, path),
-                        sbp_error_at(path, sbp_setting_parse(out, r->arena, NULL, err), err), err);
+                        sbp_error_at(path, sbp_assignment_parse(out, r->arena, NULL, err), err),
+                        err);
 }
 
 static sbp_status read_count(int64_t *out, const reader *r, const char *path, sbp_error *err)
 {
     static const sbp_key count = {.type = SBP_KEY_INTEGER, .least = 1, .most = SBP_MAX_DEVICES};
-    sbp_setting setting = {.integer = *out};
+    sbp_assignment setting = {.integer = *out};
     SBP_TRY(read_as(&setting, r, path, &count, err));
     *out = setting.integer;
     return SBP_OK;
@@ -121,7 +125,7 @@ static sbp_status read_count(int64_t *out, const reader *r, const char *path, sb
 static sbp_status read_switch(bool *out, const reader *r, const char *path, sbp_error *err)
 {
     static const sbp_key flag = {.type = SBP_KEY_BOOL};
-    sbp_setting setting = {.integer = *out};
+    sbp_assignment setting = {.integer = *out};
     SBP_TRY(read_as(&setting, r, path, &flag, err));
     *out = setting.integer;
     return SBP_OK;
@@ -257,7 +261,7 @@ static sbp_status count_tokens(int64_t *out, const reader *r, sbp_arena *scratch
 {
     static const sbp_key count = {.type = SBP_KEY_INTEGER, .most = 1 << 30};
     const char *path = text_at(r, "tokenization.tokenizer.vocab_file");
-    sbp_setting extra_ids = {.integer = 100};
+    sbp_assignment extra_ids = {.integer = 100};
     sbp_bytes file;
     if (!tokenizer || !*path)
         return SBP_BAD_INPUT(err, "sbp cannot count this tokenizer's");
@@ -375,8 +379,8 @@ static sbp_status read_training(const reader *r, sbp_error *err)
     static const sbp_key share = {.type = SBP_KEY_QUANTITY, .most = 1e15};
     const char *optimizer = class_at(r, "optim._target_");
     const char *scheduler = text_at(r, "train.scheduler._target_");
-    sbp_setting steps = {0};
-    sbp_setting warmup = {0};
+    sbp_assignment steps = {0};
+    sbp_assignment warmup = {0};
     bool is_mixed = false;
     SBP_TRY(read_switch(&is_mixed, r, "train.amp.enabled", err));
     SBP_TRY(read_as(&steps, r, "train.train_iter", &share, err));
@@ -460,7 +464,7 @@ static sbp_status read_hand_plan(reader *r, const sizes *s, sbp_error *err)
     SBP_TRY(read_switch(&recomputes, r, "train.activation_checkpoint.enabled", err));
     has_zero &= r->is_graph;
     recomputes &= r->is_graph;
-    r->is_hand = true;
+    r->is_of_own_plan = true;
     derive(r, "parallel.strategy", "train.dist", "megatron");
     derive(r, "parallel.mesh", "train.dist",
            sbp_print(r->arena, "%" PRId64 "x%" PRId64, s->data, s->tensor));
@@ -490,7 +494,7 @@ sbp_status sbp_libai_read(sbp_libai *out, sbp_arena *arena, const sbp_value *roo
         .out = out, .arena = arena, .root = root, .name = name, .file = file, .is_graph = true};
     const family *f = NULL;
     sizes s = {0};
-    *out = (sbp_libai){.warnings = ""};
+    *out = (sbp_libai){.warnings = sbp_warnings_in(arena)};
     SBP_TRY(find_family(&f, &r, err));
     SBP_TRY(read_switch(&r.is_graph, &r, "graph.enabled", err));
     SBP_TRY(read_sizes(&s, &r, err));

@@ -3,20 +3,22 @@
 #define SBP_DRIVER_LIBAI_LIBAI_H
 
 #include "formats/value.h"
+#include "libsbp/base/warnings.h"
 
 typedef struct {
     const char *key;
     const sbp_value *value;
     int line;
-    bool is_hand; /* it describes LiBai's own plan, and not the model, the batch or the cluster */
-    const char *fault; /* refuses the config, unless the user sets the key; may be NULL */
+    bool is_of_own_plan; /* it describes LiBai's own plan, and not the model, the batch or the
+                            cluster */
+    const char *fault;   /* refuses the config, unless the user sets the key; may be NULL */
 } sbp_libai_setting;
 
 typedef struct {
     SBP_LIST(sbp_libai_setting) settings;
     sbp_paths files;       /* that it has read besides */
     const char *departure; /* as in sbp_config */
-    const char *warnings;  /* a line each */
+    sbp_warnings warnings;
 } sbp_libai;
 
 bool sbp_is_libai(const sbp_value *root);

@@ -1,194 +1,162 @@
-/* From a config to its model's graph, for one micro-batch. */
+#include "driver/model/model.h"
+
 #include <inttypes.h>
 #include <string.h>
 
-#include "driver/model/windows.h"
-#include "driver/request.h"
 #include "models/families/t5_batch.h"
-#include "report/plan_file/facts.h"
+#include "planner/frameworks/framework.h"
 
-enum { ASSUMED_T5_LENGTH = 512, LONGEST_ASSUMED_LENGTH = 4096, ASSUMED_SAMPLES_A_DEVICE = 8 };
+enum { ASSUMED_T5_LENGTH = 512, LONGEST_ASSUMED_LENGTH = 4096, ASSUMED_SAMPLES_PER_DEVICE = 8 };
 
 typedef struct {
-    sbp_plan *plan;
+    sbp_arena *arena;
+    sbp_warnings *warnings;
     const sbp_config *config;
+    const sbp_request *request;
     const char *accumulation_where;
-    sbp_dtype precision;
-    bool is_plain;
-} context;
-
-const char *sbp_activation_op(const char *name)
-{
-    return strcmp(name, "swish") == 0               ? "silu"
-           : strcmp(name, "gelu_pytorch_tanh") == 0 ? "gelu_new"
-                                                    : name;
-}
-
-const char *sbp_heads_key(const sbp_config *config)
-{
-    unsigned model = sbp_config_model(config);
-    return model & SBP_FOR_T5     ? "model.num_heads"
-           : model & SBP_FOR_GPT2 ? "model.n_head"
-                                  : "model.num_attention_heads";
-}
+    sbp_model *model;
+} model_reader;
 
 /* One of the batch's sizes: the batch file's (if not 0), else the key's, else `assumed`. */
-static int64_t read_size(const context *c, const char *key, int64_t fixed, int64_t assumed)
+static int64_t read_size(const model_reader *r, const sbp_key *key, int64_t fixed, int64_t assumed)
 {
-    sbp_plan *plan = c->plan;
-    const sbp_setting *given = sbp_config_get(c->config, key);
+    const sbp_assignment *given = r->config->given.at[key - sbp_keys];
     if (fixed && given && given->integer != fixed)
-        sbp_plan_warn(plan,
-                      sbp_print(plan->arena, "%s: %s is ignored: data.batch makes it %" PRId64,
-                                given->where, key, fixed));
+        sbp_warn_ignored(r->warnings, given,
+                         sbp_print(r->arena, "data.batch makes it %" PRId64, fixed));
     if (!fixed && !given && assumed)
-        sbp_plan_warn(plan,
-                      sbp_print(plan->arena, "%s is not set; assuming %" PRId64, key, assumed));
+        sbp_warn(r->warnings, "%s is not set; assuming %" PRId64, key->name, assumed);
     return fixed ? fixed : given ? given->integer : assumed;
 }
 
-/* Of one micro-batch. */
-static sbp_status read_samples(int64_t *out, const context *c, int64_t fixed, sbp_error *err)
+static sbp_status read_samples(const model_reader *r, int64_t fixed, sbp_error *err)
 {
-    const sbp_request *request = &c->plan->request;
-    int64_t samples =
-        read_size(c, "train.global_batch", fixed,
-                  sbp_config_integer(c->config, "train.accumulation", 1) *
-                      ASSUMED_SAMPLES_A_DEVICE * sbp_cluster_devices(&request->cluster));
-    if (samples % request->accumulation != 0)
+    int64_t accumulation = r->request->accumulation;
+    int64_t samples = read_size(r, SBP_KEY(global_batch), fixed,
+                                r->config->settings.accumulation * ASSUMED_SAMPLES_PER_DEVICE *
+                                    sbp_cluster_devices(&r->request->cluster));
+    if (samples % accumulation != 0)
         return SBP_BAD_INPUT(err,
                              "%s: %" PRId64 " samples do not make %" PRId64
                              " equal micro-batches; set train.accumulation to %s",
-                             c->accumulation_where, samples, request->accumulation,
+                             r->accumulation_where, samples, accumulation,
                              sbp_divisors_text(samples, 1).text);
-    *out = samples / request->accumulation;
+    r->model->batch.samples = samples / accumulation;
     return SBP_OK;
 }
 
-/* `facts` has the model's own, and the lengths. */
-static void keep_facts(const context *c, sbp_model_facts facts, int64_t samples)
+static sbp_status read_t5(const model_reader *r, sbp_error *err)
 {
-    facts.precision = sbp_dtype_name(c->precision);
-    facts.attention = c->is_plain ? "plain" : "fused";
-    facts.activation = sbp_print(c->plan->arena, "%s", facts.activation);
-    facts.global_batch = samples * c->plan->request.accumulation;
-    c->plan->facts = sbp_copy(c->plan->arena, &facts, sizeof facts);
-}
-
-static sbp_status build_t5(sbp_graph **out, const context *c, sbp_error *err)
-{
-    sbp_arena *arena = c->plan->arena;
-    const sbp_setting *file = sbp_config_get(c->config, "data.batch");
-    sbp_t5 model;
-    sbp_t5_batch fixed = {0};
-    sbp_t5_batch batch = {.precision = c->precision, .is_plain = c->is_plain};
-    SBP_TRY(sbp_resolve_t5(&model, arena, c->config, err));
+    const sbp_assignment *file = r->config->given.batch_file;
+    sbp_batch_spec *batch = &r->model->batch;
+    sbp_batch_spec fixed = {0};
+    SBP_TRY(sbp_resolve_t5(&r->model->t5, r->arena, r->config, err));
     if (file)
-        SBP_TRY(sbp_error_at(file->where, sbp_batch_measure(&fixed, arena, file->text, err), err));
-    SBP_TRY(read_samples(&batch.samples, c, fixed.samples, err));
-    batch.source_length =
-        read_size(c, "train.sequence_length", fixed.source_length, ASSUMED_T5_LENGTH);
-    batch.target_length = read_size(c, "train.target_length", fixed.target_length, 0);
-    if (!batch.target_length)
-        batch.target_length = sbp_t5_spans_for(batch.source_length).targets;
-    keep_facts(c, sbp_facts_of_t5(&model, &batch), batch.samples);
-    return sbp_error_at(c->config->name, sbp_t5_build(out, arena, &model, &batch, err), err);
+        SBP_TRY(
+            sbp_error_at(file->where, sbp_batch_measure(&fixed, r->arena, file->text, err), err));
+    SBP_TRY(read_samples(r, fixed.samples, err));
+    batch->source_length =
+        read_size(r, SBP_KEY(sequence_length), fixed.source_length, ASSUMED_T5_LENGTH);
+    batch->target_length = read_size(r, SBP_KEY(target_length), fixed.target_length, 0);
+    if (!batch->target_length)
+        batch->target_length = sbp_t5_spans_for(batch->source_length).targets;
+    r->model->facts = sbp_model_facts_of(r->model, r->request->accumulation);
+    return SBP_OK;
 }
 
-static sbp_status build_transformer(sbp_graph **out, const context *c, sbp_error *err)
+/* No plan depends on the key, so nothing has checked its value. */
+static double initializer_range(const sbp_assignment *given)
 {
-    const sbp_config *config = c->config;
-    sbp_transformer model;
-    sbp_architecture *architecture = NULL;
-    int64_t samples = 0;
-    SBP_TRY(sbp_resolve_transformer(&model, &architecture, config, err));
-    SBP_TRY(sbp_resolve_windows(&model, c->plan->arena, config, err));
-    SBP_TRY(read_samples(&samples, c, 0, err));
+    double range = 0;
+    if (given && sbp_quantity_parse(&range, given->value->text, SBP_IN_NUMBER, NULL) == SBP_OK)
+        return range;
+    return 0.02;
+}
+
+static sbp_status read_transformer(const model_reader *r, sbp_error *err)
+{
+    const sbp_config *config = r->config;
+    const sbp_architecture *architecture = config->family->architecture;
+    sbp_model *model = r->model;
+    SBP_TRY(sbp_resolve_transformer(model, r->arena, config, err));
+    SBP_TRY(read_samples(r, 0, err));
+    int64_t positions = model->transformer.positions;
     int64_t length =
-        read_size(c, "train.sequence_length", 0, sbp_min(model.positions, LONGEST_ASSUMED_LENGTH));
-    if (architecture != sbp_llama && length > model.positions)
+        read_size(r, SBP_KEY(sequence_length), 0, sbp_min(positions, LONGEST_ASSUMED_LENGTH));
+    if (architecture->positions_key && length > positions)
         return SBP_BAD_INPUT(err,
                              "%s: the model has %" PRId64 " positions, and the length is %" PRId64
-                             "; lower train.sequence_length, or raise model.%s",
-                             sbp_config_where(config, "train.sequence_length"), model.positions,
-                             length,
-                             architecture == sbp_gpt2 ? "n_positions" : "max_position_embeddings");
-    sbp_plan_warn_if_set(c->plan, config, "train.target_length",
-                         "only T5 has targets of their own");
-    sbp_plan_warn_if_set(c->plan, config, "data.batch", "it is read only for T5");
-    keep_facts(c, sbp_facts_of_transformer(&model, config, length), samples);
-    sbp_builder b = sbp_build_start(c->plan->arena, samples, c->precision, c->is_plain);
-    b.balances_context = sbp_config_is_for_megatron(config);
+                             "; lower train.sequence_length, or raise %s",
+                             SBP_WHERE(config, sequence_length), positions, length,
+                             architecture->positions_key);
+    sbp_warn_ignored(r->warnings, config->given.target_length, "only T5 has targets of their own");
+    sbp_warn_ignored(r->warnings, config->given.batch_file, "it is read only for T5");
+    model->batch.source_length = length;
+    model->facts = sbp_model_facts_of(model, r->request->accumulation);
+    model->facts.initializer_range = initializer_range(config->given.initializer_range);
+    if (architecture->has_rope)
+        model->facts.rope = sbp_resolve_rope(config, positions);
+    return SBP_OK;
+}
+
+/* Where the planned model is not quite the one that the config describes. */
+static void note_departures(const model_reader *r)
+{
+    const sbp_config *config = r->config;
+    const sbp_architecture *whole = config->family->architecture;
+    const sbp_assignment *named = config->given.architectures;
+    sbp_model_facts *facts = &r->model->facts;
+    if (named && !strstr(named->text, whole->classes[0]) &&
+        !(whole->classes[1] && strstr(named->text, whole->classes[1]))) {
+        *SBP_PUSH(r->arena, facts->departures) =
+            "for pretraining, and not as its `architectures` says";
+        sbp_warn(r->warnings,
+                 "%s: architectures is %s, and this plan is for the whole pretraining model: %s",
+                 named->where, named->text, whole->parts);
+    }
+    if (config->given.quantization_config) {
+        *SBP_PUSH(r->arena, facts->departures) = "unquantised, without its quantization_config";
+        sbp_warn(r->warnings,
+                 "%s: the weights are quantised, and this plan is for the unquantised model, in %s",
+                 config->given.quantization_config->where, facts->precision);
+    }
+    if (config->departure && !config->given.model_from)
+        *SBP_PUSH(r->arena, facts->departures) = config->departure;
+}
+
+static sbp_status read_built_in(const model_reader *r, sbp_dtype precision, sbp_error *err)
+{
+    const sbp_config *config = r->config;
+    sbp_model *model = r->model;
+    model->family = config->family;
+    model->batch = (sbp_batch_spec){
+        .precision = precision,
+        .is_plain = config->settings.attention,
+        .balances_context = config->family && config->family->architecture->add &&
+                            sbp_framework_at(config->settings.target)->balances_context};
+    SBP_TRY(model->family && model->family->architecture->add ? read_transformer(r, err)
+                                                              : read_t5(r, err));
+    model->type = config->given.model_type->text;
+    note_departures(r);
     return sbp_error_at(config->name,
-                        sbp_transformer_build(out, b, architecture, &model, length, err), err);
+                        sbp_model_build(&model->graph, r->arena, model, model->batch.samples, err),
+                        err);
 }
 
-static void note_other_heads(sbp_words *departures, const context *c)
-{
-    static const struct {
-        unsigned models;
-        const char *endings[2], *parts;
-    } wholes[] = {
-        {.models = SBP_FOR_T5,
-         .endings = {"ForConditionalGeneration", "WithLMHead"},
-         .parts = "encoder, decoder and output head"},
-        {.models = SBP_FOR_GPT2 | SBP_FOR_LLAMA,
-         .endings = {"ForCausalLM", "LMHeadModel"},
-         .parts = "decoder and output head"},
-        {.models = SBP_FOR_BERT,
-         .endings = {"ForPreTraining"},
-         .parts = "encoder, pooler, and the heads for tokens and for sentences"},
-    };
-    const sbp_setting *named = sbp_config_get(c->config, "model.architectures");
-    for (int w = 0; named && w < SBP_COUNT(wholes); w++)
-        if (wholes[w].models & sbp_config_model(c->config) &&
-            !strstr(named->text, wholes[w].endings[0]) &&
-            !(wholes[w].endings[1] && strstr(named->text, wholes[w].endings[1]))) {
-            *SBP_PUSH(c->plan->arena, *departures) =
-                "for pretraining, and not as its `architectures` says";
-            sbp_plan_warn(
-                c->plan,
-                sbp_print(
-                    c->plan->arena,
-                    "%s: architectures is %s, and this plan is for the whole pretraining model: %s",
-                    named->where, named->text, wholes[w].parts));
-        }
-}
-
-static void note_quantization(sbp_words *departures, const context *c)
-{
-    const sbp_setting *quantized = sbp_config_get(c->config, "model.quantization_config");
-    if (!quantized)
-        return;
-    *SBP_PUSH(c->plan->arena, *departures) = "unquantised, without its quantization_config";
-    sbp_plan_warn(
-        c->plan,
-        sbp_print(
-            c->plan->arena,
-            "%s: the weights are quantised, and this plan is for the unquantised model, in %s",
-            quantized->where, sbp_dtype_name(c->precision)));
-}
-
-sbp_status sbp_resolve_model(sbp_plan *plan, const sbp_config *config, sbp_dtype precision,
+sbp_status sbp_resolve_model(sbp_request *request, sbp_warnings *warnings, sbp_arena *arena,
+                             const sbp_config *config, sbp_dtype precision,
                              const char *accumulation_where, sbp_error *err)
 {
-    const context c = {.plan = plan,
-                       .config = config,
-                       .accumulation_where = accumulation_where,
-                       .precision = precision,
-                       .is_plain = sbp_config_integer(config, "train.attention", 0)};
-    unsigned model = sbp_config_model(config);
-    sbp_graph *graph = NULL;
-    if (model == SBP_FOR_GRAPH)
-        return sbp_resolve_import(plan, config, precision, err);
-    SBP_TRY((!model || model & SBP_FOR_T5 ? build_t5 : build_transformer)(&graph, &c, err));
-    plan->request.graph = graph;
-    plan->model = sbp_config_get(config, "model.model_type")->text;
-    sbp_model_facts *facts = sbp_copy(plan->arena, plan->facts, sizeof *facts);
-    note_other_heads(&facts->departures, &c);
-    note_quantization(&facts->departures, &c);
-    if (config->departure && !sbp_config_get(config, "model.from"))
-        *SBP_PUSH(plan->arena, facts->departures) = config->departure;
-    plan->facts = facts;
+    const model_reader r = {.arena = arena,
+                            .warnings = warnings,
+                            .config = config,
+                            .request = request,
+                            .accumulation_where = accumulation_where,
+                            .model = SBP_NEW(arena, sbp_model, 1)};
+    SBP_TRY(config->model == SBP_KEYS_GRAPH
+                ? sbp_resolve_import(r.model, warnings, arena, config, precision, err)
+                : read_built_in(&r, precision, err));
+    request->model = r.model;
+    request->graph = r.model->graph;
     return SBP_OK;
 }

@@ -5,15 +5,15 @@
 #include <string.h>
 #include <strings.h>
 
-#include "report/plan_file/facts.h"
+#include "driver/model/model.h"
 
 enum { DEFAULT_BASE = 10000 }; /* of Llama, Mistral and Qwen2 alike */
 
 static const sbp_value absent = {.text = ""};
 
-static const sbp_value *value_of(const sbp_setting *setting)
+static const sbp_value *value_of(const sbp_assignment *given, bool only_own)
 {
-    return setting ? setting->value : &absent;
+    return given && (!only_own || sbp_if_own(given)) ? given->value : &absent;
 }
 
 /* NAN for anything but a number. */
@@ -42,10 +42,8 @@ static void find_keys(const sbp_value **map, const sbp_value **base, const sbp_c
     *map = &absent;
     *base = &absent;
     for (int own = 1; own >= 0; own--) {
-        const sbp_setting *(*get)(const sbp_config *, const char *) =
-            own ? sbp_config_get_own : sbp_config_get;
-        const sbp_value *scaling = value_of(get(config, "model.rope_scaling"));
-        const sbp_value *parameters = value_of(get(config, "model.rope_parameters"));
+        const sbp_value *scaling = value_of(config->given.rope_scaling, own);
+        const sbp_value *parameters = value_of(config->given.rope_parameters, own);
         bool is_overridden = is_given(*map);
         const sbp_value *found = is_given(scaling) && !is_overridden ? scaling : parameters;
         if (!is_overridden)
@@ -53,7 +51,7 @@ static void find_keys(const sbp_value **map, const sbp_value **base, const sbp_c
         if (!(*base)->kind)
             *base = sbp_value_get(found, "rope_theta");
         if (!(*base)->kind)
-            *base = value_of(get(config, "model.rope_theta"));
+            *base = value_of(config->given.rope_theta, own);
     }
 }
 

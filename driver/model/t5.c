@@ -1,20 +1,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "driver/request.h"
+#include "driver/model/model.h"
 #include "formats/safetensors.h"
 
 /* A saved config.json repeats what follows from some keys. When such a key is overridden, what the
  * file derived from its old value no longer holds. */
-static const sbp_setting *derived(const sbp_config *config, const char *key, const char *source)
+static const sbp_assignment *derived(const sbp_assignment *given, const sbp_assignment *source)
 {
-    return (sbp_config_get_own(config, source) ? sbp_config_get_own : sbp_config_get)(config, key);
+    return sbp_if_own(source) ? sbp_if_own(given) : given;
 }
 
 static void read_feed_forward(sbp_t5 *t5, const sbp_config *config)
 {
     static const char gated[] = "gated-";
-    const sbp_setting *projection = sbp_config_get(config, "model.feed_forward_proj");
+    const sbp_assignment *projection = config->given.feed_forward_proj;
     if (projection) {
         const char *text = projection->text;
         t5->is_gated_act = strncmp(text, gated, strlen(gated)) == 0;
@@ -23,8 +23,10 @@ static void read_feed_forward(sbp_t5 *t5, const sbp_config *config)
                                ? "gelu_new"
                                : sbp_activation_op(text + (t5->is_gated_act ? strlen(gated) : 0));
     }
-    const sbp_setting *function = derived(config, "model.dense_act_fn", "model.feed_forward_proj");
-    const sbp_setting *is_gated = derived(config, "model.is_gated_act", "model.feed_forward_proj");
+    const sbp_assignment *function =
+        derived(config->given.dense_act_fn, config->given.feed_forward_proj);
+    const sbp_assignment *is_gated =
+        derived(config->given.is_gated_act, config->given.feed_forward_proj);
     if (function)
         t5->dense_act_fn = sbp_activation_op(function->text);
     if (is_gated)
@@ -34,7 +36,7 @@ static void read_feed_forward(sbp_t5 *t5, const sbp_config *config)
 /* False if there are no weights to ask. A copy of the embeddings is no head of its own. */
 static bool ask_weights(bool *has_own_head, sbp_arena *arena, const sbp_config *config)
 {
-    const sbp_setting *from = sbp_config_get(config, "model.from");
+    const sbp_assignment *from = config->given.model_from;
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_safetensors file = {0};
     bool found =
@@ -50,16 +52,17 @@ static bool ask_weights(bool *has_own_head, sbp_arena *arena, const sbp_config *
  * always writes true there, has a key of its own for T5's scale, and never scales mT5. Then the
  * unscaled models, mT5 and T5 v1.1, are untied, as all their checkpoints are. Weights know better
  * than a config.json, and the user better than both. */
-static void read_head(sbp_t5 *t5, sbp_arena *arena, const sbp_config *config, bool multilingual)
+static void read_head(sbp_t5 *t5, sbp_arena *arena, const sbp_config *config)
 {
-    const sbp_setting *version = sbp_config_get(config, "model.transformers_version");
-    const sbp_setting *scale =
-        derived(config, "model.scale_decoder_outputs", "model.tie_word_embeddings");
-    bool is_given = sbp_config_get_own(config, "model.tie_word_embeddings") != NULL;
+    const sbp_assignment *version = config->given.transformers_version;
+    const sbp_assignment *scale =
+        derived(config->given.scale_decoder_outputs, config->given.tie_word_embeddings);
+    bool is_given = sbp_if_own(config->given.tie_word_embeddings) != NULL;
     bool always_true = version && strtol(version->text, NULL, 10) >= 5 && !is_given;
     bool has_own_head = false;
+    bool is_multilingual = !config->family->t5.scale_decoder_outputs;
     t5->scale_decoder_outputs =
-        scale ? scale->integer : t5->tie_word_embeddings && !(always_true && multilingual);
+        scale ? scale->integer : t5->tie_word_embeddings && !(always_true && is_multilingual);
     if (is_given || !t5->tie_word_embeddings)
         return;
     if (ask_weights(&has_own_head, arena, config))
@@ -70,8 +73,8 @@ static void read_head(sbp_t5 *t5, sbp_arena *arena, const sbp_config *config, bo
 
 sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *config, sbp_error *err)
 {
-    const sbp_setting *type = sbp_config_get(config, "model.model_type");
-    if (sbp_config_model(config) == SBP_FOR_GRAPH)
+    const sbp_assignment *type = config->given.model_type;
+    if (config->model == SBP_KEYS_GRAPH)
         return SBP_BAD_INPUT(err, "%s: a graph can be planned, and only t5 and mt5 can be trained",
                              config->name);
     if (!type)
@@ -80,29 +83,30 @@ sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *confi
             "%s: the model is missing; set model.model_type, as to t5 or llama, or "
             "model.from to a Hugging Face folder or a model file",
             config->name);
-    if (!(sbp_config_model(config) & SBP_FOR_T5))
+    if (config->family->architecture != &sbp_t5_architecture)
         return SBP_BAD_INPUT(err, "%s: %s can be planned, and only t5 and mt5 can be trained",
                              type->where, type->text);
-    bool multilingual = strcmp(type->text, "mt5") == 0;
-    sbp_t5 t5 = sbp_t5_defaults(multilingual);
-#define READ(as, field) (t5.field = sbp_config_##as(config, "model." #field, t5.field))
-    READ(integer, vocab_size);
-    READ(integer, d_model);
-    READ(integer, d_kv);
-    READ(integer, d_ff);
-    READ(integer, num_heads);
-    t5.num_decoder_layers = READ(integer, num_layers);
-    READ(integer, num_decoder_layers);
-    READ(integer, relative_attention_num_buckets);
-    READ(integer, relative_attention_max_distance);
-    t5.decoder_start_token_id = READ(integer, pad_token_id);
-    READ(integer, decoder_start_token_id);
-    READ(number, dropout_rate);
-    READ(number, layer_norm_epsilon);
-    READ(number, initializer_factor);
-    READ(integer, tie_word_embeddings);
+    sbp_t5 t5 = config->family->t5;
+#define READ(key) SBP_OVERRIDE(t5.key, config, key)
+    READ(vocab_size);
+    READ(d_model);
+    READ(d_kv);
+    READ(d_ff);
+    READ(num_heads);
+    READ(num_layers);
+    t5.num_decoder_layers = t5.num_layers;
+    READ(num_decoder_layers);
+    READ(relative_attention_num_buckets);
+    READ(relative_attention_max_distance);
+    READ(pad_token_id);
+    t5.decoder_start_token_id = t5.pad_token_id;
+    READ(decoder_start_token_id);
+    READ(dropout_rate);
+    READ(layer_norm_epsilon);
+    READ(initializer_factor);
+    READ(tie_word_embeddings);
 #undef READ
-    read_head(&t5, arena, config, multilingual);
+    read_head(&t5, arena, config);
     read_feed_forward(&t5, config);
     *out = t5;
     return SBP_OK;

@@ -1,33 +1,33 @@
-#include "driver/model/windows.h"
-
+/* Which layers' attention has a sliding window. */
 #include <inttypes.h>
 #include <strings.h>
 
-enum { NO_WINDOW = -1, DEFAULT_WINDOW = 4096, QWEN2_FULL_LAYERS = 28 };
+#include "driver/model/model.h"
 
-static bool is_qwen2(const sbp_config *config)
+enum { NO_WINDOW = -1 };
+
+static bool has_switch(const sbp_config *config)
 {
-    return sbp_config_model(config) == 1U << SBP_MODEL_QWEN2;
+    return config->model & SBP_KEYS_WINDOW_SWITCH;
 }
 
 static int64_t read_window(const sbp_config *config)
 {
-    bool is_used = is_qwen2(config) ? sbp_config_integer(config, "model.use_sliding_window", false)
-                                    : sbp_config_model(config) == 1U << SBP_MODEL_MISTRAL;
-    if (!is_used || sbp_config_get_null(config, "model.sliding_window"))
+    if (!config->family->window || (has_switch(config) && !config->settings.use_sliding_window) ||
+        sbp_is_null(config->last.sliding_window))
         return NO_WINDOW;
-    return sbp_config_integer(config, "model.sliding_window", DEFAULT_WINDOW);
+    return SBP_GIVEN_OR(config, sliding_window, config->family->window);
 }
 
 /* Past the list's end, its last type goes on. */
-static bool slides(const sbp_setting *types, int64_t layer)
+static bool slides(const sbp_assignment *types, int64_t layer)
 {
     const sbp_member *type =
         &types->value->members.at[sbp_min(layer, types->value->members.count - 1)];
     return strcasecmp(type->value->text, "sliding_attention") == 0;
 }
 
-static bool any_slides(const sbp_setting *types)
+static bool any_slides(const sbp_assignment *types)
 {
     for (int layer = 0; layer < types->value->members.count; layer++)
         if (slides(types, layer))
@@ -37,23 +37,22 @@ static bool any_slides(const sbp_setting *types)
 
 /* transformers saves the list that it derived from the other keys, and the user may have changed
  * those since. */
-static bool is_outdated(const sbp_setting *types, const sbp_config *config)
+static bool is_outdated(const sbp_assignment *types, const sbp_config *config)
 {
     if (!types->is_foreign)
         return false;
-    const sbp_setting *null = sbp_config_get_null(config, "model.sliding_window");
-    if (null && !null->is_foreign)
+    if (sbp_is_null(sbp_if_own(config->last.sliding_window)))
         return true;
-    if (sbp_config_get_own(config, "model.sliding_window") && !any_slides(types))
+    if (sbp_if_own(config->given.sliding_window) && !any_slides(types))
         return true;
-    return is_qwen2(config) && (sbp_config_get_own(config, "model.use_sliding_window") ||
-                                sbp_config_get_own(config, "model.max_window_layers"));
+    return has_switch(config) && (sbp_if_own(config->given.use_sliding_window) ||
+                                  sbp_if_own(config->given.max_window_layers));
 }
 
-static sbp_status check_types(const sbp_setting *types, int64_t layers, const sbp_config *config,
+static sbp_status check_types(const sbp_assignment *types, int64_t layers, const sbp_config *config,
                               sbp_error *err)
 {
-    const sbp_setting *resized = sbp_config_get_own(config, "model.num_hidden_layers");
+    const sbp_assignment *resized = sbp_if_own(config->given.num_hidden_layers);
     if (types->value->members.count != layers && !(resized && resized->file != types->file))
         return SBP_BAD_INPUT(err,
                              "%s: layer_types lists %d, and the model has %" PRId64
@@ -63,14 +62,15 @@ static sbp_status check_types(const sbp_setting *types, int64_t layers, const sb
         return SBP_BAD_INPUT(err,
                              "%s: layer_types has sliding_attention, and there is no window; set "
                              "model.sliding_window%s",
-                             types->where, is_qwen2(config) ? " and model.use_sliding_window" : "");
+                             types->where,
+                             has_switch(config) ? " and model.use_sliding_window" : "");
     return SBP_OK;
 }
 
 sbp_status sbp_resolve_windows(sbp_transformer *model, sbp_arena *arena, const sbp_config *config,
                                sbp_error *err)
 {
-    const sbp_setting *types = sbp_config_get(config, "model.layer_types");
+    const sbp_assignment *types = config->given.layer_types;
     if (types && is_outdated(types, config))
         types = NULL;
     if (types)
@@ -78,9 +78,7 @@ sbp_status sbp_resolve_windows(sbp_transformer *model, sbp_arena *arena, const s
     int64_t window = read_window(config);
     if (window == NO_WINDOW)
         return SBP_OK;
-    int64_t first = is_qwen2(config)
-                        ? sbp_config_integer(config, "model.max_window_layers", QWEN2_FULL_LAYERS)
-                        : 0;
+    int64_t first = SBP_GIVEN_OR(config, max_window_layers, config->family->full_layers);
     int64_t *windows = SBP_NEW(arena, int64_t, model->layers);
     for (int64_t layer = 0; layer < model->layers; layer++)
         if (types ? slides(types, layer) : layer >= first) {
@@ -91,6 +89,6 @@ sbp_status sbp_resolve_windows(sbp_transformer *model, sbp_arena *arena, const s
     if (model->windows && window == 0)
         return SBP_BAD_INPUT(
             err, "%s: a window of 0 hides every key; for none, set model.sliding_window to null",
-            sbp_config_where(config, "model.sliding_window"));
+            SBP_WHERE(config, sliding_window));
     return SBP_OK;
 }

@@ -37,13 +37,13 @@ static sbp_status parse_shape(sbp_shape *out, sbp_arena *arena, const sbp_value 
                                text, SBP_MAX_DIMS);
 }
 
-static sbp_status at_entry(sbp_arena *arena, const sbp_setting *entry, sbp_status status,
+static sbp_status at_entry(sbp_arena *arena, const sbp_assignment *entry, sbp_status status,
                            sbp_error *err)
 {
     return sbp_error_at(sbp_print(arena, "%s: %s", entry->where, entry->entry), status, err);
 }
 
-sbp_status sbp_entry_shape(sbp_shape *out, sbp_arena *arena, const sbp_setting *entry,
+sbp_status sbp_entry_shape(sbp_shape *out, sbp_arena *arena, const sbp_assignment *entry,
                            sbp_error *err)
 {
     return at_entry(arena, entry, parse_shape(out, arena, entry->value, err), err);
@@ -52,9 +52,9 @@ sbp_status sbp_entry_shape(sbp_shape *out, sbp_arena *arena, const sbp_setting *
 sbp_status sbp_written_rules(sbp_map *rules, sbp_arena *keep, const sbp_config *config,
                              sbp_error *err)
 {
-    const sbp_settings entries = sbp_config_entries(rules->arena, config, "model.rules");
+    const sbp_assignments entries = sbp_config_entries(rules->arena, config, SBP_KEY(rules));
     for (int i = 0; i < entries.count; i++) {
-        const sbp_setting *entry = &entries.at[i];
+        const sbp_assignment *entry = &entries.at[i];
         const sbp_op_def *def = NULL;
         sbp_attrs attrs;
         sbp_status status =
@@ -140,7 +140,7 @@ static int count_outputs(const sbp_op_def *def)
     return outputs;
 }
 
-static sbp_status read_node(reader *r, const sbp_setting *entry)
+static sbp_status read_node(reader *r, const sbp_assignment *entry)
 {
     const char *type = sbp_value_get(entry->value, "op")->text;
     const sbp_op_def *def = sbp_map_find(r->rules, type, strlen(type));
@@ -179,7 +179,7 @@ static void spread_indices(reader *r)
 }
 
 /* One that an op reads as ids holds integers. */
-static sbp_status read_source(reader *r, const sbp_setting *entry, sbp_file_kind kind)
+static sbp_status read_source(reader *r, const sbp_assignment *entry, sbp_file_kind kind)
 {
     const char *name = entry->entry;
     sbp_file_node *node = sbp_file_add_node(r->arena, r->graph, kind,
@@ -206,7 +206,7 @@ sbp_status sbp_written_graph(sbp_model_file *out, sbp_arena *arena, const sbp_co
 {
     static const sbp_mapping any[] = {{SBP_MAP(map_node, "*")}, {0}};
     static const sbp_mapping *const tables[] = {any, NULL};
-    const sbp_settings nodes = sbp_config_entries(arena, config, "model.graph");
+    const sbp_assignments nodes = sbp_config_entries(arena, config, SBP_KEY(graph));
     reader r = {.arena = arena,
                 .rules = rules,
                 .graph = &out->graph,
@@ -233,8 +233,8 @@ sbp_status sbp_written_graph(sbp_model_file *out, sbp_arena *arena, const sbp_co
             *SBP_PUSH(arena, out->graph.outputs) = outputs->at[0];
     }
     for (int k = 0; k < 2; k++) {
-        const sbp_settings sources =
-            sbp_config_entries(arena, config, k ? "model.parameters" : "model.inputs");
+        const sbp_assignments sources =
+            sbp_config_entries(arena, config, k ? SBP_KEY(parameters) : SBP_KEY(inputs));
         for (int i = 0; i < sources.count; i++)
             SBP_TRY(read_source(&r, &sources.at[i], k ? SBP_FILE_VARIABLE : SBP_FILE_INPUT));
     }

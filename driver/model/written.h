@@ -6,7 +6,7 @@
 #include "models/import/import.h"
 
 /* Of an entry of model.inputs or model.parameters. Extents may be 0. */
-sbp_status sbp_entry_shape(sbp_shape *out, sbp_arena *arena, const sbp_setting *entry,
+sbp_status sbp_entry_shape(sbp_shape *out, sbp_arena *arena, const sbp_assignment *entry,
                            sbp_error *err);
 
 /* Adds a definition in `keep` for each entry of model.rules. */

@@ -104,7 +104,7 @@ const sbp_op_def *sbp_op_unknown(sbp_arena *arena, const char *name)
     const sbp_op_def def = {.name = name,
                             .inputs = SBP_MAX_INPUTS,
                             .optional_inputs = SBP_MAX_INPUTS,
-                            .attr = {{.name = "type", .most = SBP_BYTES}},
+                            .attr = {{.name = "type", .most = SBP_DTYPES - 1}},
                             .bind = bind_unknown,
                             .takes_any_type = true,
                             .converts = true,

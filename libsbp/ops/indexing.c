@@ -255,7 +255,7 @@ const sbp_op_def sbp_indexing_ops[] = {
     {SBP_OP(segment_sum, 2), INDEXED, .attr = {SBP_COUNTER("segments", 1, 1)},
      .bind = bind_segment_sum, .linear = 1, .flops_each = 1},
     {SBP_OP(one_hot, 1),
-     .attr = {{.name = "type", .most = SBP_BYTES},
+     .attr = {{.name = "type", .most = SBP_DTYPES - 1},
               SBP_COUNTER("depth", 2, 1),
               SBP_REAL("on", 1),
               SBP_REAL("off", 0)},

@@ -18,4 +18,15 @@ void sbp_graph_fuse(sbp_graph *graph);
 /* Finds the runs of ops that repeat, and makes each repetition a layer. */
 void sbp_graph_find_layers(sbp_graph *graph);
 
+/* Every graph goes through this before it is planned, whatever its source. A graph that updates
+ * itself gets no layers, since a stage would have to hold a layer's forward and backward ops. */
+static inline void sbp_graph_prepare(sbp_graph *graph)
+{
+    sbp_graph_spread_batch(graph);
+    if (!graph->has_kernels)
+        sbp_graph_fuse(graph);
+    if (!graph->layers && !graph->updates && graph->ops.count)
+        sbp_graph_find_layers(graph);
+}
+
 #endif

@@ -124,7 +124,7 @@ static int sentence_loss(const sbp_stack *s, const dialect *d, int x)
     const sbp_builder *b = &s->b;
     const sbp_tensor_spec labels = {.name = d->sentence_labels,
                                     .dtype = SBP_INT32,
-                                    .shape = {1, {b->samples}},
+                                    .shape = {1, {b->batch.samples}},
                                     .role = {SBP_ROLE_BATCH}};
     x = sbp_build_unary(b, "first_token", sbp_build_name(b, d->pooler, "first_token"), x);
     x = activated(s, d->pooler, x, sbp_stack_width(s), "tanh");

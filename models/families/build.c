@@ -1,24 +1,8 @@
 #include "models/families/build.h"
 
+#include <string.h>
+
 #include "libsbp/ops/attention.h"
-
-sbp_builder sbp_build_start(sbp_arena *arena, int64_t samples, sbp_dtype precision, bool is_plain)
-{
-    return (sbp_builder){.arena = sbp_arena_child(arena),
-                         .graph = sbp_graph_new(arena),
-                         .samples = samples,
-                         .precision = precision,
-                         .is_plain = is_plain,
-                         .op_prefix = ""};
-}
-
-sbp_status sbp_build_finish(sbp_graph **out, const sbp_builder *b, int loss, sbp_error *err)
-{
-    sbp_graph_minimize(b->graph, loss);
-    sbp_arena_free(b->arena);
-    *out = b->graph;
-    return sbp_graph_check(b->graph, err);
-}
 
 const char *sbp_build_name(const sbp_builder *b, const char *module, const char *name)
 {
@@ -30,7 +14,7 @@ int sbp_build_tokens(const sbp_builder *b, const char *name, int64_t length)
     return sbp_graph_input(b->graph,
                            &(sbp_tensor_spec){.name = name,
                                               .dtype = SBP_INT32,
-                                              .shape = {2, {b->samples, length}},
+                                              .shape = {2, {b->batch.samples, length}},
                                               .role = {SBP_ROLE_BATCH, SBP_ROLE_SEQUENCE}});
 }
 
@@ -38,7 +22,7 @@ int sbp_build_parameter(const sbp_builder *b, const char *name, sbp_dim rows, sb
 {
     int known = sbp_graph_find(b->graph, name);
     sbp_tensor_spec spec = {.name = name,
-                            .dtype = b->precision,
+                            .dtype = b->batch.precision,
                             .shape = {columns.extent ? 2 : 1, {rows.extent, columns.extent}},
                             .role = {rows.role, columns.role}};
     return known >= 0 ? known : sbp_graph_parameter(b->graph, &spec);
@@ -71,7 +55,7 @@ int sbp_build_dropout(const sbp_builder *b, const char *name, int x, double rate
 {
     if (rate == 0)
         return x;
-    return sbp_build_op(b, (sbp_op_spec){.type = b->is_plain ? "stored_dropout" : "dropout",
+    return sbp_build_op(b, (sbp_op_spec){.type = b->batch.is_plain ? "stored_dropout" : "dropout",
                                          .name = name,
                                          .inputs = 1,
                                          .input = {x},
@@ -81,8 +65,8 @@ int sbp_build_dropout(const sbp_builder *b, const char *name, int x, double rate
 int sbp_build_attention(const sbp_builder *b, const char *name, sbp_attention_spec a)
 {
     int biases = a.bias >= 0;
-    sbp_causality causal = b->balances_context ? SBP_CAUSAL_BALANCED : SBP_CAUSAL;
-    if (!b->is_plain)
+    sbp_causality causal = b->batch.balances_context ? SBP_CAUSAL_BALANCED : SBP_CAUSAL;
+    if (!b->batch.is_plain)
         return sbp_build_op(
             b, (sbp_op_spec){.type = "attention",
                              .name = name,
@@ -122,4 +106,11 @@ int sbp_build_loss(const sbp_builder *b, const char *name, int logits, int label
                                          .name = name,
                                          .inputs = 5,
                                          .input = {max, sum, picked, labels, total}});
+}
+
+const char *sbp_activation_op(const char *name)
+{
+    return strcmp(name, "swish") == 0               ? "silu"
+           : strcmp(name, "gelu_pytorch_tanh") == 0 ? "gelu_new"
+                                                    : name;
 }

@@ -1,17 +1,22 @@
 /* What the builders share. Each function adds to the graph and returns the new tensor; a failure
- * sticks to the graph, and sbp_build_finish() reports it. */
+ * sticks to the graph, and sbp_model_build() reports it. */
 #ifndef SBP_MODELS_FAMILIES_BUILD_H
 #define SBP_MODELS_FAMILIES_BUILD_H
 
 #include "libsbp/graph.h"
 
+/* What a built-in model is built for. */
 typedef struct {
-    sbp_arena *arena; /* for names */
-    sbp_graph *graph;
-    int64_t samples; /* of one micro-batch */
+    int64_t samples, source_length, target_length; /* of one micro-batch; only T5 has targets */
     sbp_dtype precision;
     bool is_plain;         /* attention stores its scores, and dropout its masks */
     bool balances_context; /* split queries share a causal mask's work evenly, as in Megatron-LM */
+} sbp_batch_spec;
+
+typedef struct {
+    sbp_arena *arena; /* for names */
+    sbp_graph *graph;
+    sbp_batch_spec batch;
     int64_t window;        /* of attention; 0 for none */
     const char *op_prefix; /* tells apart the ops of a module that runs several times */
 } sbp_builder;
@@ -20,9 +25,6 @@ typedef struct {
     int64_t extent;
     sbp_role role;
 } sbp_dim;
-
-sbp_builder sbp_build_start(sbp_arena *arena, int64_t samples, sbp_dtype precision, bool is_plain);
-sbp_status sbp_build_finish(sbp_graph **out, const sbp_builder *b, int loss, sbp_error *err);
 
 const char *sbp_build_name(const sbp_builder *b, const char *module, const char *name);
 
@@ -50,5 +52,7 @@ int sbp_build_attention(const sbp_builder *b, const char *name, sbp_attention_sp
 /* The mean cross entropy of `logits`, over as many labels as the scalar input `count` says. */
 int sbp_build_loss(const sbp_builder *b, const char *name, int logits, int labels,
                    const char *count);
+
+const char *sbp_activation_op(const char *name); /* for one of transformers' names */
 
 #endif

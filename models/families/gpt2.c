@@ -18,8 +18,9 @@ static int attention(const sbp_stack *s, const char *module, int x)
     const char *packed = sbp_build_name(b, module, "c_attn");
     const char *parts = sbp_build_name(b, module, "qkv");
     x = conv(s, packed, x, sbp_stack_width(s), sbp_stack_heads(s, 3 * m->heads));
-    x = sbp_build_reshape(b, sbp_build_name(b, packed, "heads"), x,
-                          (sbp_shape){5, {b->samples, s->length, m->heads, 3, m->head_depth}});
+    x = sbp_build_reshape(
+        b, sbp_build_name(b, packed, "heads"), x,
+        (sbp_shape){5, {b->batch.samples, s->length, m->heads, 3, m->head_depth}});
     int qkv[3] = {sbp_build_unary(b, "unpack", parts, x)};
     qkv[1] = sbp_graph_find(b->graph, sbp_build_name(b, parts, "key"));
     qkv[2] = sbp_graph_find(b->graph, sbp_build_name(b, parts, "value"));

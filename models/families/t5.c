@@ -2,28 +2,6 @@
 
 #include <math.h>
 
-#include "models/families/build.h"
-
-sbp_t5 sbp_t5_defaults(bool multilingual)
-{
-    return (sbp_t5){.vocab_size = multilingual ? 250112 : 32128,
-                    .d_model = 512,
-                    .d_kv = 64,
-                    .d_ff = multilingual ? 1024 : 2048,
-                    .num_heads = multilingual ? 6 : 8,
-                    .num_layers = multilingual ? 8 : 6,
-                    .num_decoder_layers = multilingual ? 8 : 6,
-                    .relative_attention_num_buckets = 32,
-                    .relative_attention_max_distance = 128,
-                    .dropout_rate = 0.1,
-                    .layer_norm_epsilon = 1e-6,
-                    .initializer_factor = 1,
-                    .dense_act_fn = multilingual ? "gelu_new" : "relu",
-                    .is_gated_act = multilingual,
-                    .tie_word_embeddings = !multilingual,
-                    .scale_decoder_outputs = !multilingual};
-}
-
 /* Span corruption hides 15% of the raw tokens in spans of 3 on average. Each span leaves a sentinel
  * on both sides, and both sides get an end token. Takes the longest raw text whose inputs fit. */
 sbp_t5_spans sbp_t5_spans_for(int64_t source_length)
@@ -109,7 +87,7 @@ static sbp_dim heads_width(const builder *b)
 static int project_heads(const builder *b, const char *name, int x, int64_t length, double fan)
 {
     int flat = linear(b, name, x, heads_width(b), model_width(b), fan);
-    sbp_shape heads = {4, {b->base.samples, length, b->model->num_heads, b->model->d_kv}};
+    sbp_shape heads = {4, {b->base.batch.samples, length, b->model->num_heads, b->model->d_kv}};
     return sbp_build_reshape(&b->base, join(b, name, "heads"), flat, heads);
 }
 
@@ -136,7 +114,7 @@ static int attention(const builder *b, const char *module, int x, const stack *s
                                                          .scale = 1});
     sbp_dim inner = heads_width(b);
     int flat = sbp_build_reshape(&b->base, join(b, module, "merge"), heads,
-                                 (sbp_shape){3, {b->base.samples, s->length, inner.extent}});
+                                 (sbp_shape){3, {b->base.batch.samples, s->length, inner.extent}});
     return linear(b, join(b, module, "o"), flat, model_width(b), inner, (double)inner.extent);
 }
 
@@ -207,16 +185,14 @@ static void run_stack(const builder *b, stack *s, int ids, int embeddings, const
     s->hidden = dropout(b, join(b, s->name, "dropout"), s->hidden);
 }
 
-sbp_status sbp_t5_build(sbp_graph **out, sbp_arena *arena, const sbp_t5 *model,
-                        const sbp_t5_batch *batch, sbp_error *err)
+int sbp_t5_add(sbp_builder base, const sbp_t5 *model)
 {
-    const builder b = {sbp_build_start(arena, batch->samples, batch->precision, batch->is_plain),
-                       model};
+    const builder b = {base, model};
     sbp_dim vocabulary = {model->vocab_size, SBP_ROLE_VOCABULARY};
     int embeddings = matrix(&b, "shared", vocabulary, model_width(&b), 1);
 
     stack encoder = {.name = "encoder",
-                     .length = batch->source_length,
+                     .length = base.batch.source_length,
                      .layers = model->num_layers,
                      .causal = false};
     encoder.mask = sbp_build_tokens(&b.base, "attention_mask", encoder.length);
@@ -224,7 +200,7 @@ sbp_status sbp_t5_build(sbp_graph **out, sbp_arena *arena, const sbp_t5 *model,
               NULL);
 
     stack decoder = {.name = "decoder",
-                     .length = batch->target_length,
+                     .length = base.batch.target_length,
                      .layers = model->num_decoder_layers,
                      .causal = true};
     decoder.mask = sbp_build_tokens(&b.base, "decoder_attention_mask", decoder.length);
@@ -243,6 +219,5 @@ sbp_status sbp_t5_build(sbp_graph **out, sbp_arena *arena, const sbp_t5 *model,
                                           : matrix(&b, "lm_head", vocabulary, model_width(&b), 1);
     x = sbp_build_binary(&b.base, "linear", "lm_head", x, head);
     int labels = sbp_build_tokens(&b.base, "labels", decoder.length);
-    return sbp_build_finish(out, &b.base, sbp_build_loss(&b.base, "loss", x, labels, "label_count"),
-                            err);
+    return sbp_build_loss(&b.base, "loss", x, labels, "label_count");
 }

@@ -2,7 +2,7 @@
 #ifndef SBP_MODELS_FAMILIES_T5_H
 #define SBP_MODELS_FAMILIES_T5_H
 
-#include "libsbp/graph.h"
+#include "models/families/build.h"
 
 /* The fields have the names of the Hugging Face config. */
 typedef struct {
@@ -14,15 +14,6 @@ typedef struct {
     bool is_gated_act, tie_word_embeddings, scale_decoder_outputs;
 } sbp_t5;
 
-typedef struct {
-    int64_t samples, source_length, target_length; /* of one micro-batch */
-    sbp_dtype precision;
-    bool is_plain; /* as in sbp_builder */
-} sbp_t5_batch;
-
-/* The defaults of T5Config, or with `multilingual` those of MT5Config. */
-sbp_t5 sbp_t5_defaults(bool multilingual);
-
 /* Span corruption: `hidden` of `raw` tokens go, in `spans` runs, and leave `targets` to predict. */
 typedef struct {
     int64_t raw, hidden, spans, targets;
@@ -31,10 +22,9 @@ typedef struct {
 /* For inputs of this many tokens. */
 sbp_t5_spans sbp_t5_spans_for(int64_t source_length);
 
-/* The graph's inputs, all int32, are input_ids and attention_mask (samples, source);
- * decoder_input_ids, decoder_attention_mask and labels (samples, target); and the scalar
- * label_count, the whole step's number of labels that are not ignored. */
-sbp_status sbp_t5_build(sbp_graph **out, sbp_arena *arena, const sbp_t5 *model,
-                        const sbp_t5_batch *batch, sbp_error *err);
+/* Adds the model, and returns its loss. The inputs, all int32, are input_ids and attention_mask
+ * (samples, source); decoder_input_ids, decoder_attention_mask and labels (samples, target); and
+ * the scalar label_count, the whole step's number of labels that are not ignored. */
+int sbp_t5_add(sbp_builder base, const sbp_t5 *model);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "formats/safetensors.h"
 
-sbp_batch sbp_batch_new(sbp_arena *arena, const sbp_t5_batch *sizes)
+sbp_batch sbp_batch_new(sbp_arena *arena, const sbp_batch_spec *sizes)
 {
     static const char *const names[] = {
         "input_ids",         "attention_mask",         "labels",
@@ -33,7 +33,7 @@ int32_t sbp_batch_count_labels(sbp_batch *batch)
     return *batch->input[SBP_LABEL_COUNT].values = count;
 }
 
-static sbp_status open_batch(sbp_safetensors *file, sbp_t5_batch *sizes, sbp_arena *arena,
+static sbp_status open_batch(sbp_safetensors *file, sbp_batch_spec *sizes, sbp_arena *arena,
                              const char *path, sbp_error *err)
 {
     SBP_TRY(sbp_safetensors_open(file, arena, path, err));
@@ -55,7 +55,8 @@ static sbp_status open_batch(sbp_safetensors *file, sbp_t5_batch *sizes, sbp_are
     return SBP_OK;
 }
 
-sbp_status sbp_batch_measure(sbp_t5_batch *out, sbp_arena *arena, const char *path, sbp_error *err)
+sbp_status sbp_batch_measure(sbp_batch_spec *out, sbp_arena *arena, const char *path,
+                             sbp_error *err)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_safetensors file;
@@ -120,7 +121,7 @@ sbp_status sbp_batch_read(sbp_batch *out, sbp_arena *arena, const char *path, co
 {
     static const meaning kinds[] = {TOKENS, MASK, LABELS, TOKENS, MASK};
     reader r = {.vocabulary = model->vocab_size};
-    sbp_t5_batch sizes;
+    sbp_batch_spec sizes;
     SBP_TRY(open_batch(&r.file, &sizes, arena, path, err));
     *out = sbp_batch_new(arena, &sizes);
     for (int i = 0; i < SBP_COUNT(kinds); i++)

@@ -29,8 +29,8 @@ typedef struct {
     size_t size_bytes;
 } sbp_batch;
 
-sbp_batch sbp_batch_new(sbp_arena *arena, const sbp_t5_batch *sizes); /* with masks of ones */
-int32_t sbp_batch_count_labels(sbp_batch *batch);                     /* also sets label_count */
+sbp_batch sbp_batch_new(sbp_arena *arena, const sbp_batch_spec *sizes); /* with masks of ones */
+int32_t sbp_batch_count_labels(sbp_batch *batch);                       /* also sets label_count */
 
 static inline sbp_bytes sbp_batch_bytes(const sbp_batch *batch)
 {
@@ -43,7 +43,8 @@ sbp_status sbp_batch_shift_labels(sbp_batch *batch, const sbp_t5 *model, sbp_err
 /* A fixed batch is a safetensors file with input_ids and labels, and any of the other three. */
 
 /* Sets the samples and the lengths. */
-sbp_status sbp_batch_measure(sbp_t5_batch *out, sbp_arena *arena, const char *path, sbp_error *err);
+sbp_status sbp_batch_measure(sbp_batch_spec *out, sbp_arena *arena, const char *path,
+                             sbp_error *err);
 
 /* Checks every value against the model, and gives all the inputs that its graph has. */
 sbp_status sbp_batch_read(sbp_batch *out, sbp_arena *arena, const char *path, const sbp_t5 *model,

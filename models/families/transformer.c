@@ -2,16 +2,6 @@
 
 #include <math.h>
 
-sbp_status sbp_transformer_build(sbp_graph **out, sbp_builder b, sbp_architecture *architecture,
-                                 const sbp_transformer *model, int64_t length, sbp_error *err)
-{
-    const sbp_stack s = {.b = b,
-                         .model = model,
-                         .length = length,
-                         .mask = sbp_build_tokens(&b, "attention_mask", length)};
-    return sbp_build_finish(out, &b, architecture(&s), err);
-}
-
 int sbp_stack_weight(const sbp_stack *s, const char *module, sbp_dim rows, sbp_dim columns)
 {
     return sbp_build_parameter(&s->b, sbp_build_name(&s->b, module, "weight"), rows, columns);
@@ -67,7 +57,7 @@ int sbp_stack_project(const sbp_stack *s, const char *module, int x, int64_t hea
     x = sbp_stack_linear(s, module, x, sbp_stack_heads(s, heads), sbp_stack_width(s), has_bias);
     return sbp_build_reshape(
         &s->b, sbp_build_name(&s->b, module, "heads"), x,
-        (sbp_shape){4, {s->b.samples, s->length, heads, s->model->head_depth}});
+        (sbp_shape){4, {s->b.batch.samples, s->length, heads, s->model->head_depth}});
 }
 
 /* A window that hides nothing is left out, so that its layer is like those without one. */
@@ -99,8 +89,9 @@ int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], b
     sbp_builder b = s->b;
     b.window = window_of(s, layer);
     int heads = sbp_build_attention(&b, sbp_build_name(&b, module, "attention"), spec);
-    return sbp_build_reshape(&s->b, sbp_build_name(&s->b, module, "merge"), heads,
-                             (sbp_shape){3, {s->b.samples, s->length, m->heads * m->head_depth}});
+    return sbp_build_reshape(
+        &s->b, sbp_build_name(&s->b, module, "merge"), heads,
+        (sbp_shape){3, {s->b.batch.samples, s->length, m->heads * m->head_depth}});
 }
 
 int sbp_stack_head(const sbp_stack *s, const char *module, int x, const char *table, sbp_dim width)

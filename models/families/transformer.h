@@ -18,7 +18,7 @@ typedef struct {
     bool is_bidirectional; /* a decoder without its causal mask */
     bool is_unscaled,
         is_scaled_by_layer; /* GPT-2's scores: not over sqrt(depth); over the layer's number */
-    bool has_qkv_bias, has_output_bias, has_feed_forward_bias; /* Llama; the others have all */
+    bool has_qkv_bias, has_output_bias, has_feed_forward_bias; /* only Llama can do without */
 } sbp_transformer;
 
 /* A model on its way into a graph. */
@@ -30,11 +30,8 @@ typedef struct {
 } sbp_stack;
 
 /* Each adds a whole model, and returns its loss. */
-typedef int sbp_architecture(const sbp_stack *s);
-sbp_architecture sbp_gpt2, sbp_llama, sbp_bert, sbp_albert;
-
-sbp_status sbp_transformer_build(sbp_graph **out, sbp_builder b, sbp_architecture *architecture,
-                                 const sbp_transformer *model, int64_t length, sbp_error *err);
+typedef int sbp_stack_builder(const sbp_stack *s);
+sbp_stack_builder sbp_gpt2, sbp_llama, sbp_bert, sbp_albert;
 
 /* The modules that they are made of. Parameters are MODULE.weight and MODULE.bias. */
 

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "formats/value.h"
-#include "libsbp/passes/passes.h"
 #include "models/import/importer.h"
 
 enum { NEEDED = -1 }; /* as an application's `visit` */
@@ -188,7 +187,7 @@ static sbp_status emit_all(emitter *e, const sbp_results *results, sbp_error *er
 
 static void warn(sbp_import *out, const sbp_importer *im, const char *line)
 {
-    out->warnings = sbp_print(im->keep, "%s%s\n", out->warnings, sbp_name_copy(im->arena, line));
+    *SBP_PUSH(im->keep, out->warnings) = sbp_name_copy(im->keep, line);
 }
 
 static void take_stock(sbp_import *out, const sbp_importer *im)
@@ -249,11 +248,10 @@ static sbp_status build(sbp_import *out, sbp_arena *scratch, sbp_arena *keep,
             err, "%s computes nothing from its inputs; name its results in model.outputs",
             im->file->path);
     out->graph->loss = results.loss ? results.loss->tensor - 1 : -1;
-    out->updates = results.updates.count;
+    out->graph->updates = results.updates.count;
     for (int i = 0; i < results.outputs.count; i++)
         *SBP_PUSH(keep, out->outputs) =
             port_of(im, results.outputs.at[i].name, results.outputs.at[i].expr);
-    sbp_graph_spread_batch(out->graph);
     take_stock(out, im);
     if (results.warning)
         warn(out, im, results.warning);
@@ -267,7 +265,7 @@ sbp_status sbp_import_graph(sbp_import *out, sbp_arena *arena, const sbp_model_f
     sbp_arena *scratch = sbp_arena_child(arena);
     double ration = BASE_BYTES + (double)BYTES_PER_NODE * file->graph.nodes.count;
     sbp_status status;
-    *out = (sbp_import){.graph = sbp_graph_new(arena), .warnings = ""};
+    *out = (sbp_import){.graph = sbp_graph_new(arena)};
     out->graph->is_imported = true;
     sbp_arena_ration(arena, ration);
     SBP_GUARD(status, arena, err, build(out, scratch, arena, file, options, err));

@@ -30,9 +30,8 @@ typedef struct {
 
 typedef struct sbp_import {
     sbp_graph *graph;
-    const char *warnings; /* a line each */
+    sbp_words warnings;
     SBP_LIST(sbp_port) inputs, outputs;
-    int updates;
     int nodes, folded; /* the file's ops; those that a step needs and that leave no op behind */
     SBP_LIST(sbp_origin) left_out; /* those that it does not need */
     int records;                   /* of shapes, that were compared with the inferred ones */

@@ -15,30 +15,31 @@ static bool has_pinned_output(const sbp_space *space, const sbp_op *op)
     return pinned;
 }
 
-static bool follows_strategy(const sbp_space *space, sbp_strategy strategy, int op)
+static bool follows_strategy(const sbp_space *space, const sbp_strategy *strategy, int op)
 {
-    return sbp_strategy_is_by_hand(strategy) && op != space->forced_op &&
+    return strategy->is_baseline && op != space->forced_op &&
            !has_pinned_output(space, &space->request->graph->ops.at[op]);
 }
 
-int sbp_allowed_signatures(int *out, const sbp_space *space, sbp_strategy strategy, int op)
+int sbp_allowed_signatures(int *out, const sbp_space *space, const sbp_strategy *strategy, int op)
 {
     const sbp_request *request = space->request;
     const sbp_op *own = &request->graph->ops.at[op];
     const sbp_menu *menu = space->menu[op];
-    bool by_hand = follows_strategy(space, strategy, op);
+    bool is_baseline = follows_strategy(space, strategy, op);
     int factor[SBP_MAX_AXES];
     if (op == space->forced_op) {
         out[0] = space->forced_signature;
         return 1;
     }
-    if (by_hand)
+    if (is_baseline)
         sbp_strategy_factors(factor, strategy, request->graph, own, &request->mesh);
     int count = 0;
     for (int s = 0;
-         s < menu->signatures.count && !(by_hand && count && !request->graph->is_imported); s++) {
+         s < menu->signatures.count && !(is_baseline && count && !request->graph->is_imported);
+         s++) {
         const sbp_signature *signature = &menu->signatures.at[s];
-        bool allowed = !by_hand || sbp_strategy_allows(factor, signature, request);
+        bool allowed = !is_baseline || sbp_strategy_allows(factor, signature, request);
         for (int o = own->rule->inputs; o < own->rule->operands; o++) {
             const sbp_tensor_rules *rules = &space->rules[own->tensor[o]];
             allowed &= !rules->pin || sbp_layout_equal(&signature->layout[o], &rules->layout);
@@ -52,7 +53,7 @@ int sbp_allowed_signatures(int *out, const sbp_space *space, sbp_strategy strate
 typedef struct {
     sbp_space *space;
     const sbp_graph *graph;
-    sbp_strategy strategy;
+    const sbp_strategy *strategy;
     bool **possible; /* by tensor and layout; NULL for a tensor that may move */
     int *allowed;    /* room for one op's signatures */
     bool *seen;      /* and for one tensor's layouts */
@@ -69,7 +70,7 @@ static bool *start_layouts(const narrowing *n, sbp_arena *arena, int t)
                    : sbp_strategy_layout(n->strategy, tensor, &n->space->request->mesh);
     bool *possible = SBP_NEW(arena, bool, router->count);
     for (int i = 0; i < router->count; i++)
-        possible[i] = !is_source || (rules->pin || sbp_strategy_is_by_hand(n->strategy)
+        possible[i] = !is_source || (rules->pin || n->strategy->is_baseline
                                          ? sbp_layout_equal(&router->stop[i].layout, &prescribed)
                                          : !sbp_layout_is_partial(&router->stop[i].layout));
     return possible;
@@ -150,9 +151,9 @@ static int object(const char **text, const narrowing *n, int index, const sbp_si
     for (int a = 0; a < mesh->axes && follows_strategy(n->space, n->strategy, index); a++) {
         count += factor[a] != signature->factor[a];
         if (text && factor[a] != signature->factor[a])
-            *text = sbp_join(arena, *text, "; ",
-                             sbp_print(arena, "%s uses mesh axis %d otherwise",
-                                       sbp_strategy_name(n->strategy), a));
+            *text =
+                sbp_join(arena, *text, "; ",
+                         sbp_print(arena, "%s uses mesh axis %d otherwise", n->strategy->name, a));
     }
     return count;
 }
@@ -265,7 +266,7 @@ static sbp_status refuse(const narrowing *n, int index, sbp_error *err)
     const char *where = NULL;
     const char *reason = NULL;
     const char *advice = "; loosen a pin or no_reshard";
-    sbp_error by_hand;
+    sbp_error is_baseline;
     space->infeasible = (sbp_infeasible){.op = index};
     int allowed = sbp_allowed_signatures(n->allowed, space, n->strategy, index);
     if (allowed) {
@@ -274,10 +275,10 @@ static sbp_status refuse(const narrowing *n, int index, sbp_error *err)
         reason = blame_pins(&where, n, op);
         advice = "; `sbp signatures` lists those that exist";
     } else {
-        sbp_strategy_refuse(n->strategy, n->graph, op, &request->mesh, &by_hand);
+        sbp_strategy_refuse(n->strategy, n->graph, op, &request->mesh, &is_baseline);
         if (n->strategy != request->strategy) /* a row of the comparison */
-            return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s", by_hand.message);
-        reason = by_hand.message;
+            return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s", is_baseline.message);
+        reason = is_baseline.message;
         where = request->strategy_where;
         advice = "";
     }
@@ -287,7 +288,7 @@ static sbp_status refuse(const narrowing *n, int index, sbp_error *err)
         where, SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s%s", space->infeasible.cause, advice), err);
 }
 
-sbp_status sbp_infeasible_check(sbp_space *space, sbp_arena *scratch, sbp_strategy strategy,
+sbp_status sbp_infeasible_check(sbp_space *space, sbp_arena *scratch, const sbp_strategy *strategy,
                                 sbp_error *err)
 {
     const sbp_graph *graph = space->request->graph;

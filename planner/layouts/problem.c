@@ -7,6 +7,7 @@
 
 #include "libsbp/base/random.h"
 #include "planner/cost/cost.h"
+#include "planner/frameworks/framework.h"
 #include "planner/layouts/infeasible.h"
 #include "planner/solver/solve.h"
 
@@ -32,8 +33,8 @@ typedef struct {
 typedef struct {
     sbp_space *space;
     const sbp_request *request;
-    const sbp_search_goal *goal;
-    sbp_strategy strategy;
+    const sbp_goal *goal;
+    const sbp_strategy *strategy;
     sbp_flow flow;
     sbp_arena *arena, *scratch;
     sbp_problem problem;
@@ -115,7 +116,7 @@ static int zero_of(const builder *b, int t)
     if (!b->flow.tensor[t].is_trained || rules->pin || rules->no_reshard ||
         b->space->router[t]->shape.dims == 0)
         return SBP_AUTO;
-    return b->strategy == SBP_STRATEGY_FSDP ? 3 : b->goal->zero;
+    return sbp_strategy_zero(b->strategy, b->goal->zero);
 }
 
 /* One arrow of flow.h. */
@@ -151,7 +152,7 @@ static port add_node(builder *b)
 /* The random strategy leaves the solver one of the allowed choices. */
 static void draw(builder *b)
 {
-    if (b->strategy != SBP_STRATEGY_RANDOM || b->allowed.count < 2)
+    if (!b->strategy->is_random || b->allowed.count < 2)
         return;
     uint64_t number = sbp_random(sbp_random(0, b->request->seed), (uint64_t)b->problem.nodes.count);
     b->allowed.at[0] = b->allowed.at[number % (uint64_t)b->allowed.count];
@@ -173,14 +174,14 @@ static void allow_layouts(builder *b, int t, sbp_station station)
     const sbp_router *router = b->space->router[t];
     const sbp_tensor_rules *rules = &b->space->rules[t];
     const sbp_mesh *mesh = &b->request->mesh;
-    bool by_hand = sbp_strategy_is_by_hand(b->strategy);
+    bool is_baseline = b->strategy->is_baseline;
     /* A hand strategy keeps an activation as it uses it, but sbp may scatter one to hand it over.
      */
-    bool prescribed = station == SBP_AT_SOURCE
-                          ? rules->pin || by_hand
-                          : station == SBP_AT_KEPT && by_hand && !rules->pin &&
-                                !rules->no_reshard &&
-                                (!b->flow.tensor[t].crosses || b->request->target.is_megatron);
+    bool prescribed =
+        station == SBP_AT_SOURCE
+            ? rules->pin || is_baseline
+            : station == SBP_AT_KEPT && is_baseline && !rules->pin && !rules->no_reshard &&
+                  (!b->flow.tensor[t].crosses || b->request->framework->runs_only_baselines);
     sbp_layout base =
         !prescribed  ? sbp_layout_uniform(mesh, SBP_BROADCAST)
         : rules->pin ? rules->layout
@@ -530,7 +531,7 @@ static int64_t read_widest(const builder *b, const int *choice)
     return widest;
 }
 
-static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal, sbp_error *err)
+static sbp_status solve(sbp_found *out, builder *b, const sbp_goal *goal, sbp_error *err)
 {
     enum { THOROUGH_WORK = 120000 }; /* for each node: about as much as 30 quick solves */
     SBP_TRY(sbp_infeasible_check(b->space, b->scratch, b->strategy, err));
@@ -559,8 +560,8 @@ static sbp_status solve(sbp_found *out, builder *b, const sbp_search_goal *goal,
     return SBP_OK;
 }
 
-sbp_status sbp_search(sbp_found *out, sbp_arena *arena, sbp_space *space,
-                      const sbp_search_goal *goal, sbp_error *err)
+sbp_status sbp_layouts_solve(sbp_found *out, sbp_arena *arena, sbp_space *space,
+                             const sbp_goal *goal, sbp_error *err)
 {
     builder b = {.space = space,
                  .request = space->request,

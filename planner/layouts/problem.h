@@ -27,7 +27,7 @@ typedef struct {
 sbp_exposure sbp_least_exposure(const sbp_device_rates *device);
 
 typedef struct {
-    sbp_strategy strategy;
+    const sbp_strategy *strategy;
     int zero;
     sbp_flow flow;
     sbp_exposure exposure;
@@ -38,10 +38,10 @@ typedef struct {
     bool is_thorough;     /* worth branch and bound under the limit */
     int64_t widest_bytes; /* the most that an op's operands may take, if it can do with that; 0 for
                              any */
-} sbp_search_goal;
+} sbp_goal;
 
 /* Returns SBP_ERR_INFEASIBLE, with the cause, if the strategy and the constraints allow no plan. */
-sbp_status sbp_search(sbp_found *out, sbp_arena *arena, sbp_space *space,
-                      const sbp_search_goal *goal, sbp_error *err);
+sbp_status sbp_layouts_solve(sbp_found *out, sbp_arena *arena, sbp_space *space,
+                             const sbp_goal *goal, sbp_error *err);
 
 #endif

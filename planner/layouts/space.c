@@ -31,7 +31,8 @@ static sbp_menu *make_menu(const sbp_space *space, const sbp_op *op, unsigned co
     const sbp_device_rates *device = &request->cluster.device;
     sbp_menu *menu = SBP_NEW(space->arena, sbp_menu, 1);
     collector c = {.space = space, .op = op, .menu = menu};
-    sbp_strategy_factors(c.factor, space->narrowed_to, request->graph, op, &request->mesh);
+    if (space->narrowed_to)
+        sbp_strategy_factors(c.factor, space->narrowed_to, request->graph, op, &request->mesh);
     sbp_signatures_visit(op->rule, &request->mesh, false, collect, &c);
     int count = menu->signatures.count;
     menu->ns = SBP_NEW(space->arena, int64_t, count);
@@ -76,7 +77,8 @@ static void find_menus(sbp_space *space)
 /* Where the strategy splits nothing, a dimension that it leaves whole, other than the batch. Inner
  * axes take the first ones. A parameter's axes take one each while they last, so that it can be
  * gathered along them in any order. */
-static sbp_layout narrow_splits(sbp_strategy strategy, sbp_tensor tensor, const sbp_mesh *mesh)
+static sbp_layout narrow_splits(const sbp_strategy *strategy, sbp_tensor tensor,
+                                const sbp_mesh *mesh)
 {
     bool spreads = tensor.kind == SBP_TENSOR_PARAMETER;
     tensor.kind = SBP_TENSOR_ACTIVATION;
@@ -109,11 +111,20 @@ static sbp_status check_size(const sbp_graph *graph, sbp_error *err)
 sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
                          sbp_error *err)
 {
-    return sbp_space_new_narrow(out, arena, request, SBP_STRATEGY_AUTO, err);
+    return sbp_space_new_narrow(out, arena, request, NULL, err);
+}
+
+sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                        const sbp_parallel *parallel, sbp_error *err)
+{
+    sbp_arena *own = sbp_arena_child(arena);
+    sbp_request *there = SBP_NEW(own, sbp_request, 1);
+    SBP_TRY(sbp_request_in(there, own, request, parallel, err));
+    return sbp_space_new(out, own, there, err);
 }
 
 sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                                sbp_strategy strategy, sbp_error *err)
+                                const sbp_strategy *strategy, sbp_error *err)
 {
     const sbp_graph *graph = request->graph;
     sbp_space *space = *out = SBP_NEW(arena, sbp_space, 1);

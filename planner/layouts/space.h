@@ -4,6 +4,7 @@
 
 #include "planner/flow.h"
 #include "planner/layouts/constraints.h"
+#include "planner/layouts/strategy.h"
 #include "planner/reshard/router.h"
 
 /* One op's valid signatures, with what each costs a micro-batch. Ops that are alike share one. */
@@ -24,8 +25,8 @@ typedef struct {
 typedef struct {
     sbp_arena *arena;
     const sbp_request *request;
-    sbp_strategy narrowed_to; /* or auto */
-    sbp_flow flow;            /* with nothing recomputed, and no pipeline */
+    const sbp_strategy *narrowed_to; /* or NULL */
+    sbp_flow flow;                   /* with nothing recomputed, and no pipeline */
     sbp_routers *routers;
     sbp_router **router;             /* of each tensor */
     sbp_tensor_rules *rules;         /* of each tensor */
@@ -39,11 +40,16 @@ typedef struct {
 sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
                          sbp_error *err);
 
+/* The same in another parallel config. It has an arena of its own inside `arena`, which also holds
+ * its request. */
+sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                        const sbp_parallel *parallel, sbp_error *err);
+
 /* The part of it that a hand strategy needs, which takes a hundredth of the time on three axes. An
  * axis splits only one dimension of a tensor, and an op has only the strategy's signature, or none.
  */
 sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                                sbp_strategy strategy, sbp_error *err);
+                                const sbp_strategy *strategy, sbp_error *err);
 
 /* The router of a parameter's gradient buffer, which is fp32. */
 sbp_router *sbp_space_gradient_router(const sbp_space *space, int tensor);

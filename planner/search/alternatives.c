@@ -10,7 +10,7 @@ typedef struct {
     const sbp_plan *plan;
     const sbp_graph *graph;
     sbp_space *space; /* not the plan's, which others may be reading */
-} study;
+} explainer;
 
 /* A whole name; else the one name that the glob matches, or that ends so. */
 static sbp_status find_tensor(int *out, const sbp_graph *graph, sbp_arena *arena, const char *name,
@@ -36,7 +36,7 @@ static sbp_status find_tensor(int *out, const sbp_graph *graph, sbp_arena *arena
 
 static void keep_rejected(void *context, const sbp_signature *signature, const char *rejection)
 {
-    const study *s = context;
+    const explainer *s = context;
     const sbp_rule *rule = s->graph->ops.at[s->out->op].rule;
     if (rejection)
         *SBP_PUSH(s->arena, s->out->rejected) =
@@ -46,7 +46,7 @@ static void keep_rejected(void *context, const sbp_signature *signature, const c
                       .reason = sbp_print(s->arena, "%s", rejection)};
 }
 
-static void list_signatures(study *s)
+static void list_signatures(explainer *s)
 {
     int op = s->out->op;
     const sbp_rule *rule = s->graph->ops.at[op].rule;
@@ -65,7 +65,7 @@ static void list_signatures(study *s)
     sbp_signatures_visit(rule, &s->plan->request.mesh, true, keep_rejected, s);
 }
 
-static void list_layouts(const study *s)
+static void list_layouts(const explainer *s)
 {
     const sbp_router *router = s->space->router[s->out->tensor];
     const sbp_layout *chosen = &s->plan->found.layouts.tensor[s->out->tensor][SBP_AT_SOURCE];
@@ -90,7 +90,7 @@ static void move_source(sbp_layouts *layouts, int t, const sbp_layout *layout)
 }
 
 /* Reshards make up for the change, unless one of them is forbidden. */
-static void price_alone(const study *s, sbp_alternative *alternative)
+static void price_alone(const explainer *s, sbp_alternative *alternative)
 {
     const sbp_layouts *own = &s->plan->found.layouts;
     int op = s->out->op;
@@ -117,7 +117,7 @@ static void price_alone(const study *s, sbp_alternative *alternative)
 }
 
 /* The alternative takes the place of any pin. */
-static void replan(const study *s, sbp_alternative *alternative)
+static void replan(const explainer *s, sbp_alternative *alternative)
 {
     static const sbp_constraint asked = {.glob = "", .where = "this alternative"};
     sbp_space *space = s->space;
@@ -131,14 +131,14 @@ static void replan(const study *s, sbp_alternative *alternative)
         space->rules[s->out->tensor].pin = &asked;
         space->rules[s->out->tensor].layout = row->layout[0];
     }
-    sbp_candidate found;
+    sbp_fitted found;
     sbp_error err;
     space->infeasible.cause = NULL;
     alternative->is_replanned = true;
-    sbp_approach approach = s->plan->approach;
-    approach.strategy = s->plan->request.strategy;
-    approach.zero = s->plan->request.zero;
-    if (sbp_fit(&found, space, &approach, s->plan->room_bytes, &err) != SBP_OK) {
+    sbp_candidate candidate = s->plan->chosen;
+    candidate.strategy = s->plan->request.strategy;
+    candidate.zero = s->plan->request.zero;
+    if (sbp_fit(&found, space, &candidate, s->plan->room_bytes, &err) != SBP_OK) {
         alternative->row.reason = sbp_print(
             s->arena, "%s", space->infeasible.cause ? space->infeasible.cause : err.message);
         return;
@@ -152,8 +152,8 @@ static int by_price(const void *left, const void *right)
     const sbp_alternative *a = left;
     const sbp_alternative *b = right;
     /* Those without a plan wrap around, and so come last. */
-    uint64_t first = (uint64_t)sbp_alternative_price(a).step_ns - 1;
-    uint64_t second = (uint64_t)sbp_alternative_price(b).step_ns - 1;
+    uint64_t first = (uint64_t)sbp_alternative_cost(a).step_ns - 1;
+    uint64_t second = (uint64_t)sbp_alternative_cost(b).step_ns - 1;
     return a->is_chosen != b->is_chosen ? b->is_chosen - a->is_chosen
            : first != second            ? (first > second ? 1 : -1)
                                         : a->order - b->order;
@@ -171,7 +171,7 @@ static int affordable_searches(const sbp_plan *plan)
 sbp_status sbp_explain(sbp_explanation *out, sbp_arena *arena, const sbp_plan *plan,
                        const char *name, bool replans_all, sbp_error *err)
 {
-    study s = {.out = out, .arena = arena, .plan = plan, .graph = plan->request.graph};
+    explainer s = {.out = out, .arena = arena, .plan = plan, .graph = plan->request.graph};
     *out = (sbp_explanation){0};
     SBP_TRY(find_tensor(&out->tensor, s.graph, arena, name, err));
     SBP_TRY(sbp_space_new(&s.space, arena, &plan->request, err));

@@ -24,7 +24,7 @@ typedef struct {
 sbp_status sbp_explain(sbp_explanation *out, sbp_arena *arena, const sbp_plan *plan,
                        const char *name, bool replans_all, sbp_error *err);
 
-static inline sbp_step_cost sbp_alternative_price(const sbp_alternative *alternative)
+static inline sbp_step_cost sbp_alternative_cost(const sbp_alternative *alternative)
 {
     return alternative->is_replanned ? alternative->replanned : alternative->alone;
 }

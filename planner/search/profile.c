@@ -238,13 +238,13 @@ const sbp_block_cost *sbp_profile_blocks(sbp_arena *arena, const sbp_sketch *ske
     sbp_recompute *modes = SBP_NEW(scratch, sbp_recompute, graph->layers);
     for (int layer = 0; layer < graph->layers; layer++)
         modes[layer] = mode;
-    const sbp_search_goal goal = {.strategy = space->narrowed_to,
-                                  .zero = recipe->zero,
-                                  .flow = sbp_flow_of(scratch, graph, modes, SBP_NO_PIPELINE),
-                                  .exposure = recipe->exposure};
+    const sbp_goal goal = {.strategy = space->narrowed_to,
+                           .zero = recipe->zero,
+                           .flow = sbp_flow_of(scratch, graph, modes, SBP_NO_PIPELINE),
+                           .exposure = recipe->exposure};
     sbp_found found;
     sbp_block_cost *cost = NULL;
-    if (sbp_search(&found, scratch, space, &goal, NULL) == SBP_OK) {
+    if (sbp_layouts_solve(&found, scratch, space, &goal, NULL) == SBP_OK) {
         sbp_schedule schedule = sbp_schedule_lower(scratch, space, &found.layouts, NULL);
         int *block_of = SBP_NEW(scratch, int, graph->tensors.count);
         for (int p = 0; p < schedule.stage->parameters.count; p++) {

@@ -1,377 +1,214 @@
-/* Chooses the plan. The survey's best guesses are solved in full: first under the request's own
- * strategy, and then under each hand strategy, for comparison. Under auto those may win too, and
- * for Megatron-LM only they do. */
-#include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
-
-#include "planner/frameworks/target.h"
+/* Chooses the plan. The candidates with the best estimates are solved in full: first under the
+ * request's own strategy, and then under each baseline, for comparison. Under auto those may win
+ * too, and for a framework that runs only baselines only they do. */
 #include "planner/search/search.h"
 
-enum {
-    /* What auto may spend. A mesh costs 1, 2 or 8, by its axes. */
-    AUTO_BUDGET = 12,
-    /* Of one hand strategy: the guesses that are solved as they are, and with ZeRO left open. */
-    MOST_BY_HAND = 8,
-    MOST_REOPENED = 2,
-    MOST_DOUBTFUL = 6, /* guesses that may not fit, and did not */
-    MOST_SMALLEST = 3, /* that are solved where nothing else fits */
-    MOST_RUNNERS_UP = 3,
-    MOST_OPS = 3000 /* that get all of those solves */
-};
+#include <inttypes.h>
 
-#define FAR_BEHIND 1.5 /* a plan that is this much slower is no runner-up */
+#include "planner/frameworks/framework.h"
+#include "planner/search/solved.h"
+#include "planner/search/tuning.h"
 
-static sbp_status find_site(sbp_site **out, sbp_chooser *c, const sbp_parallel *frame,
-                            sbp_error *err)
+static bool is_hopeful(const sbp_solved *s, const sbp_candidate *candidate, sbp_step_cost best,
+                       double margin)
 {
-    for (int i = 0; i < c->sites.count; i++)
-        if (sbp_parallel_equal(&(*out = c->sites.at[i])->frame, frame))
-            return SBP_OK;
-    sbp_site *s = *out = SBP_NEW(c->plan->arena, sbp_site, 1);
-    *s = (sbp_site){.frame = *frame, .arena = sbp_arena_child(c->plan->arena)};
-    SBP_TRY(sbp_request_in(&s->request, s->arena, &c->asked, c->scope, frame, err));
-    SBP_TRY(sbp_space_new(&s->space, s->arena, &s->request, err));
-    *SBP_PUSH(c->plan->arena, c->sites) = s;
-    return SBP_OK;
+    return !sbp_solved_fits(s, best) ||
+           (candidate->fits && (double)candidate->cost.step_ns <= (double)best.step_ns * margin);
 }
 
-bool sbp_chooser_fits(const sbp_chooser *c, sbp_step_cost price)
+static bool is_worth_solving(const sbp_standing *standing, const sbp_candidate *candidate)
 {
-    return price.step_ns && price.peak_bytes <= c->room_bytes;
-}
-
-/* A price of 0 is no plan. */
-static bool beats(const sbp_chooser *c, sbp_step_cost a, sbp_step_cost b)
-{
-    return a.step_ns && (!b.step_ns || sbp_step_cost_beats(a, b, c->room_bytes));
-}
-
-static bool is_hopeful(const sbp_chooser *c, const sbp_guess *guess, sbp_step_cost best,
-                       double doubt)
-{
-    return !sbp_chooser_fits(c, best) ||
-           (guess->fits && (double)guess->price.step_ns <= (double)best.step_ns * doubt);
-}
-
-/* Where a hand plan all but meets the bound of auto's problem, that problem and its bound stay. */
-static void adopt(sbp_chooser *c, const sbp_site *s, const sbp_approach *approach,
-                  sbp_candidate *own)
-{
-    sbp_plan *plan = c->plan;
-    int64_t bound = c->best.found.lower_bound_ns;
-    bool inherits =
-        c->site == s && plan->winner == SBP_STRATEGY_AUTO && s->frame.stages == 1 &&
-        !c->best.is_squeezed && !own->is_squeezed && approach->strategy != SBP_STRATEGY_AUTO &&
-        memcmp(&own->exposure, &c->best.exposure, sizeof own->exposure) == 0 &&
-        own->found.objective_ns >= bound && own->found.objective_ns <= bound + bound / 1000;
-    if (inherits) {
-        own->found.problem = c->best.found.problem;
-        own->found.lower_bound_ns = bound;
-    } else {
-        sbp_arena_free(c->best.arena);
-        plan->winner = approach->strategy;
-    }
-    c->site = s;
-    c->best = *own;
-    plan->approach = *approach;
-}
-
-/* Data parallelism with ZeRO 3 is FSDP. */
-static sbp_strategy kind_of(const sbp_entrant *e)
-{
-    return e->strategy == SBP_STRATEGY_FSDP ? SBP_STRATEGY_DATA : e->strategy;
-}
-
-static int zero_of(const sbp_entrant *e)
-{
-    return e->strategy == SBP_STRATEGY_FSDP ? 3 : e->zero;
-}
-
-const sbp_entrant *sbp_chooser_find_tried(const sbp_chooser *c, const sbp_entrant *wanted)
-{
-    for (const sbp_entrant *e = c->tried.at; e < SBP_END(c->tried); e++)
-        if (sbp_parallel_equal(&e->frame, &wanted->frame) && e->interleave == wanted->interleave &&
-            kind_of(e) == kind_of(wanted) && zero_of(e) == zero_of(wanted))
-            return e;
-    return NULL;
-}
-
-static sbp_entrant entrant_of(const sbp_guess *guess)
-{
-    const sbp_approach *a = &guess->approach;
-    return (sbp_entrant){.frame = guess->frame,
-                         .interleave = a->pipeline.interleave,
-                         .strategy = a->strategy,
-                         .zero = a->zero,
-                         .approach = *a};
-}
-
-static void record(const sbp_chooser *c, sbp_heat *h, const sbp_entrant *entrant)
-{
-    h->solves++;
-    h->misses += !sbp_chooser_fits(c, entrant->price);
-    h->best = beats(c, entrant->price, h->best.price) ? *entrant : h->best;
-}
-
-void sbp_chooser_solve(sbp_chooser *c, sbp_heat *h, const sbp_guess *guess)
-{
-    sbp_entrant entrant = entrant_of(guess);
-    bool may_win = sbp_strategy_may_win(entrant.strategy, &c->asked);
-    sbp_candidate own;
-    sbp_error err = {0};
-    sbp_site *s = NULL;
-    const sbp_entrant *known = sbp_chooser_find_tried(c, &entrant);
-    if (known && known->price.step_ns) {
-        entrant.price = known->price;
-        record(c, h, &entrant);
-        return;
-    }
-    sbp_scope_tell(c->scope, "solving %s: %s", sbp_strategy_name(entrant.strategy),
-                   sbp_parallel_text(&entrant.frame, entrant.interleave).text);
-    if (find_site(&s, c, &guess->frame, &err) == SBP_OK &&
-        sbp_fit(&own, s->space, &guess->approach, c->room_bytes, &err) == SBP_OK) {
-        entrant.price = sbp_step_cost_of(&own.schedule);
-
-        if (may_win && beats(c, entrant.price, sbp_step_cost_of(&c->best.schedule)))
-            adopt(c, s, &guess->approach, &own);
-        else
-            sbp_arena_free(own.arena);
-    } else if (err.status == SBP_ERR_NOMEM) {
-        c->ran_out = true;
-    } else if (!h->refusal.status) {
-        h->refusal = err;
-        c->plan->space = c->tried.count ? c->plan->space : s->space; /* it has the obstacle */
-    }
-    record(c, h, &entrant);
-    *SBP_PUSH(c->plan->arena, c->tried) = entrant;
-}
-
-static bool is_worth_trying(const sbp_heat *h, const sbp_guess *guess)
-{
-    return guess->fits && (guess->is_sure || h->misses < MOST_DOUBTFUL);
-}
-
-static bool is_new(const sbp_chooser *c, const sbp_guess *guess)
-{
-    sbp_entrant entrant = entrant_of(guess);
-    return !sbp_chooser_find_tried(c, &entrant);
-}
-
-/* Axes of one device serve only to place a hand strategy's roles. */
-static sbp_mesh mesh_for_auto(const sbp_chooser *c, const sbp_mesh *mesh)
-{
-    sbp_mesh kept = {0};
-    for (int a = 0; a < mesh->axes; a++)
-        if (mesh->size[a] > 1)
-            kept.size[kept.axes++] = mesh->size[a];
-    return !c->scope->mesh ? c->asked.mesh : kept.axes ? kept : (sbp_mesh){1, {1}};
-}
-
-/* The best guesses lie close together, so a larger graph makes do with fewer, down to a third. */
-int sbp_chooser_afford(const sbp_chooser *c, int solves)
-{
-    return (int)sbp_max((solves + 2) / 3,
-                        (int64_t)solves * MOST_OPS / sbp_max(MOST_OPS, c->asked.graph->ops.count));
-}
-
-sbp_guess sbp_chooser_for_auto(const sbp_chooser *c, sbp_guess guess)
-{
-    guess.frame.mesh = mesh_for_auto(c, &guess.frame.mesh);
-    guess.approach.strategy = c->asked.strategy;
-    guess.approach.zero = c->asked.zero;
-    return guess;
+    return candidate->fits && (candidate->is_sure || standing->misses < SBP_MOST_MISSES);
 }
 
 /* Until some plan fits, it may spend its budget twice over. */
-static void run_auto(sbp_chooser *c, sbp_heat *h)
+static void run_auto(sbp_solved *s, sbp_standing *standing)
 {
-    for (int g = 0, spent = 0; g < c->survey.guesses.count; g++) {
-        sbp_guess guess = sbp_chooser_for_auto(c, c->survey.guesses.at[g]);
-        int cost = guess.frame.mesh.axes < 3 ? guess.frame.mesh.axes : 8;
-        int budget =
-            sbp_chooser_afford(c, AUTO_BUDGET) * (sbp_chooser_fits(c, h->best.price) ? 1 : 2);
-        if (!is_hopeful(c, &guess, h->best.price, SBP_AUTO_DOUBT) ||
-            (spent && c->asked.strategy == SBP_STRATEGY_RANDOM))
+    for (int i = 0, spent = 0; i < s->estimates.kept.count; i++) {
+        const sbp_candidate candidate = sbp_candidate_for_auto(s->request, s->estimates.kept.at[i]);
+        int effort =
+            candidate.parallel.mesh.axes < 3 ? candidate.parallel.mesh.axes : SBP_EFFORT_OF_3_AXES;
+        int budget = sbp_solved_afford(s, SBP_AUTO_BUDGET) *
+                     (sbp_solved_fits(s, standing->best.cost) ? 1 : 2);
+        if (!is_hopeful(s, &candidate, standing->best.cost, SBP_AUTO_MARGIN) ||
+            (spent && s->request->strategy->is_random))
             return;
-        if (!is_worth_trying(h, &guess) || !is_new(c, &guess) || (spent && spent + cost > budget))
+        if (!is_worth_solving(standing, &candidate) || sbp_solved_find(s, &candidate) ||
+            (spent && spent + effort > budget))
             continue;
-        sbp_chooser_solve(c, h, &guess);
-        spent += cost;
+        sbp_solved_add(s, standing, candidate);
+        spent += effort;
     }
 }
 
-/* Without a hand strategy that splits weights, no guess shows what auto can do on all devices at
+/* Without a baseline that splits weights, no estimate shows what auto can do on all devices at
  * once, and any pipeline looks better. */
-static void run_unpiped(sbp_chooser *c, sbp_heat *h)
+static void run_unpiped(sbp_solved *s, sbp_standing *standing)
 {
-    if (c->asked.strategy != SBP_STRATEGY_AUTO || c->asked.stages > 1 ||
-        sbp_strategy_check(SBP_STRATEGY_MEGATRON, c->asked.graph, NULL) == SBP_OK)
+    if (s->request->strategy != SBP_AUTO_STRATEGY || s->request->stages > 1 ||
+        sbp_strategy_check(sbp_strategy_find("megatron"), s->request->graph, NULL) == SBP_OK)
         return;
-    for (const sbp_entrant *e = c->tried.at; e < SBP_END(c->tried); e++)
-        if (e->frame.stages == 1)
+    for (const sbp_candidate *c = s->tried.at; c < SBP_END(s->tried); c++)
+        if (c->parallel.stages == 1)
             return;
-    if (h->solves)
-        sbp_chooser_solve(c, h,
-                          &(sbp_guess){.frame = sbp_parallel_of(&c->asked),
-                                       .approach = sbp_approach_of(c->plan->arena, &c->asked)});
+    if (standing->solves)
+        sbp_solved_add(s, standing, sbp_candidate_as_asked(s->arena, s->request));
 }
 
 /* ZeRO is left to the solver. */
-static void reopen(sbp_chooser *c, sbp_heat *h, sbp_guess guess)
+static void reopen(sbp_solved *s, sbp_standing *standing, sbp_candidate candidate)
 {
-    guess.approach.zero = guess.approach.strategy == SBP_STRATEGY_FSDP ? 3 : c->asked.zero;
-    if (!c->asked.target.is_megatron && is_new(c, &guess))
-        sbp_chooser_solve(c, h, &guess);
+    candidate.zero = sbp_strategy_zero(candidate.strategy, s->request->zero);
+    if (!s->request->framework->runs_only_baselines && !sbp_solved_find(s, &candidate))
+        sbp_solved_add(s, standing, candidate);
 }
 
-/* A strategy that is far from winning gets one plan that fits, for the comparison. */
-static void run_by_hand(sbp_chooser *c, sbp_heat *h, sbp_strategy strategy)
+/* A baseline that is far from winning gets one plan that fits, for the comparison. */
+static void run_baseline(sbp_solved *s, sbp_standing *standing, const sbp_strategy *strategy)
 {
-    for (int g = 0, solved = 0;
-         g < c->survey.guesses.count && solved < sbp_chooser_afford(c, MOST_BY_HAND); g++) {
-        const sbp_guess *guess = &c->survey.guesses.at[g];
-        if (guess->approach.strategy != strategy || !is_worth_trying(h, guess))
+    for (int i = 0, solved = 0;
+         i < s->estimates.kept.count && solved < sbp_solved_afford(s, SBP_MOST_OF_A_BASELINE);
+         i++) {
+        const sbp_candidate *candidate = &s->estimates.kept.at[i];
+        if (candidate->strategy != strategy || !is_worth_solving(standing, candidate))
             continue;
-        bool may_win = sbp_strategy_may_win(strategy, &c->asked) &&
-                       is_hopeful(c, guess, sbp_step_cost_of(&c->best.schedule), SBP_HAND_DOUBT);
-        if (!may_win && sbp_chooser_fits(c, h->best.price))
+        bool may_win = sbp_strategy_may_win(strategy, s->request) &&
+                       is_hopeful(s, candidate, s->best.candidate.cost, SBP_BASELINE_MARGIN);
+        if (!may_win && sbp_solved_fits(s, standing->best.cost))
             return;
-        int misses = h->misses;
-        sbp_chooser_solve(c, h, guess);
-        bool is_miss = h->misses > misses && !guess->is_sure;
-        if ((may_win || !c->scope->mesh) && solved < MOST_REOPENED && !is_miss)
-            reopen(c, h, *guess);
+        int misses = standing->misses;
+        sbp_solved_add(s, standing, *candidate);
+        bool is_miss = standing->misses > misses && !candidate->is_sure;
+        if ((may_win || !s->request->open.mesh) && solved < SBP_MOST_REOPENED && !is_miss)
+            reopen(s, standing, *candidate);
         solved += !is_miss;
     }
 }
 
-static void run_smallest(sbp_chooser *c, sbp_heat *h, sbp_strategy strategy)
+static void run_smallest(sbp_solved *s, sbp_standing *standing, const sbp_strategy *strategy)
 {
-    bool by_hand = sbp_strategy_is_by_hand(strategy);
-    for (int i = 0; i < MOST_SMALLEST && !sbp_chooser_fits(c, h->best.price); i++) {
-        sbp_guess smallest = {.least_bytes = INT64_MAX};
-        for (int g = 0; g < c->survey.guesses.count; g++) {
-            sbp_guess guess = c->survey.guesses.at[g];
-            if (by_hand && guess.approach.strategy != strategy)
-                continue;
-            guess = by_hand ? guess : sbp_chooser_for_auto(c, guess);
-            if (guess.least_bytes < smallest.least_bytes && (is_new(c, &guess) || !h->solves))
-                smallest = guess;
+    for (int i = 0; i < SBP_MOST_SMALLEST && !sbp_solved_fits(s, standing->best.cost); i++) {
+        sbp_candidate smallest = {.least_bytes = INT64_MAX};
+        for (const sbp_candidate *kept = s->estimates.kept.at; kept < SBP_END(s->estimates.kept);
+             kept++) {
+            const sbp_candidate candidate =
+                strategy->is_baseline ? *kept : sbp_candidate_for_auto(s->request, *kept);
+            if (candidate.strategy == strategy && candidate.least_bytes < smallest.least_bytes &&
+                (!sbp_solved_find(s, &candidate) || !standing->solves))
+                smallest = candidate;
         }
         if (smallest.least_bytes == INT64_MAX)
             return;
-        sbp_chooser_solve(c, h, &smallest);
-        if (by_hand && i == 0)
-            reopen(c, h, smallest);
+        sbp_solved_add(s, standing, smallest);
+        if (strategy->is_baseline && i == 0)
+            reopen(s, standing, smallest);
     }
 }
 
-/* Without a guess, the request's own frame gives the plan, or the reason why there is none. */
-static sbp_heat run_heat(sbp_chooser *c, sbp_strategy strategy)
+/* Without an estimate, the request's own config gives the plan, or the reason why there is none. */
+static sbp_standing run_strategy(sbp_solved *s, const sbp_strategy *strategy)
 {
-    sbp_heat h = {.best.strategy = strategy};
-    if (sbp_strategy_is_by_hand(strategy)) {
-        run_by_hand(c, &h, strategy);
+    sbp_standing standing = {.best.strategy = strategy};
+    if (strategy->is_baseline) {
+        run_baseline(s, &standing, strategy);
     } else {
-        run_auto(c, &h);
-        run_unpiped(c, &h);
+        run_auto(s, &standing);
+        run_unpiped(s, &standing);
     }
-    run_smallest(c, &h, strategy);
-    if (!h.solves && sbp_target_refuse(&c->asked, strategy, c->scope->mesh, &h.refusal) == SBP_OK) {
-        sbp_guess own = {.frame = sbp_parallel_of(&c->asked),
-                         .approach = sbp_approach_of(c->plan->arena, &c->asked)};
-        own.approach.strategy = strategy;
-        sbp_chooser_solve(c, &h, &own);
+    run_smallest(s, &standing, strategy);
+    if (!standing.solves &&
+        sbp_framework_refuse(s->request, strategy, &standing.refusal) == SBP_OK) {
+        sbp_candidate own = sbp_candidate_as_asked(s->arena, s->request);
+        own.strategy = strategy;
+        sbp_solved_add(s, &standing, own);
     }
-    return h;
+    return standing;
 }
 
-static void add_rival(const sbp_chooser *c, const sbp_heat *h)
+static void add_comparison(sbp_plan *plan, const sbp_request *request, const sbp_standing *standing)
 {
-    sbp_plan *plan = c->plan;
-    const sbp_entrant *best = &h->best;
-    sbp_rival *rival = SBP_PUSH(plan->arena, plan->rivals);
-    *rival = (sbp_rival){.name = sbp_strategy_name(best->strategy), .price = best->price};
-    if (!best->price.step_ns)
-        rival->refusal = sbp_print(plan->arena, "%s", h->refusal.message);
-    else if (c->scope->mesh || c->scope->accumulation)
-        rival->about =
-            sbp_print(plan->arena, "%s", sbp_parallel_text(&best->frame, best->interleave).text);
+    const sbp_candidate *best = &standing->best;
+    sbp_comparison *baseline = SBP_PUSH(plan->arena, plan->baselines);
+    *baseline = (sbp_comparison){.name = best->strategy->name, .cost = best->cost};
+    if (!best->cost.step_ns)
+        baseline->refusal = sbp_print(plan->arena, "%s", standing->refusal.message);
+    else if (request->open.mesh || request->open.accumulation)
+        baseline->about = sbp_print(
+            plan->arena, "%s", sbp_parallel_text(&best->parallel, best->pipeline.interleave).text);
 }
 
-static bool is_listed(const sbp_chooser *c, const sbp_entrant *entrant)
+static bool is_listed(const sbp_plan *plan, const sbp_request *request,
+                      const sbp_candidate *candidate)
 {
-    const sbp_plan *plan = c->plan;
-    sbp_parallel own = entrant->frame;
-    own.mesh = mesh_for_auto(c, &own.mesh);
+    const sbp_parallel own = sbp_candidate_for_auto(request, *candidate).parallel;
     for (int i = -1; i < plan->runners_up.count; i++) {
-        sbp_parallel other = i < 0 ? c->site->frame : plan->runners_up.at[i].frame;
-        other.mesh = mesh_for_auto(c, &other.mesh);
+        const sbp_parallel other =
+            sbp_candidate_for_auto(request, i < 0 ? plan->chosen : plan->runners_up.at[i]).parallel;
         if (sbp_parallel_equal(&own, &other))
             return true;
     }
     return false;
 }
 
-/* Whether the frame had a faster plan, without the headroom. */
-static bool was_given_up(const sbp_chooser *c, const sbp_parallel *frame)
+/* Whether the parallel config had a faster plan, without the headroom. */
+static bool was_given_up(const sbp_solved *s, const sbp_parallel *parallel)
 {
-    for (const sbp_entrant *e = c->tried.at; e < SBP_END(c->tried); e++)
-        if (sbp_parallel_equal(&e->frame, frame) && sbp_chooser_fits(c, e->price) &&
-            sbp_strategy_may_win(e->strategy, &c->asked) &&
-            e->price.step_ns < sbp_schedule_step_ns(&c->best.schedule))
+    for (const sbp_candidate *c = s->tried.at; c < SBP_END(s->tried); c++)
+        if (sbp_parallel_equal(&c->parallel, parallel) && sbp_solved_fits(s, c->cost) &&
+            sbp_strategy_may_win(c->strategy, s->request) &&
+            c->cost.step_ns < s->best.candidate.cost.step_ns)
             return true;
     return false;
 }
 
-/* The best plan in each of the next best frames. */
-static void list_runners_up(const sbp_chooser *c)
+/* The best plan in each of the next best parallel configs. */
+static void list_runners_up(sbp_plan *plan, const sbp_solved *s)
 {
-    sbp_plan *plan = c->plan;
+    enum { MOST_RUNNERS_UP = 3 };
+    const double far_behind_ns = 1.5 * (double)plan->chosen.cost.step_ns;
     while (plan->runners_up.count < MOST_RUNNERS_UP) {
-        const sbp_entrant *next = NULL;
-        for (const sbp_entrant *e = c->tried.at; e < SBP_END(c->tried); e++)
-            if (sbp_chooser_fits(c, e->price) && sbp_strategy_may_win(e->strategy, &c->asked) &&
-                !was_given_up(c, &e->frame) && !is_listed(c, e) &&
-                (!next || beats(c, e->price, next->price)))
-                next = e;
-        if (!next || (double)next->price.step_ns >
-                         FAR_BEHIND * (double)sbp_schedule_step_ns(&c->best.schedule))
+        const sbp_candidate *next = NULL;
+        for (const sbp_candidate *c = s->tried.at; c < SBP_END(s->tried); c++)
+            if (sbp_solved_fits(s, c->cost) && sbp_strategy_may_win(c->strategy, s->request) &&
+                !was_given_up(s, &c->parallel) && !is_listed(plan, s->request, c) &&
+                (!next || sbp_solved_beats(s, c->cost, next->cost)))
+                next = c;
+        if (!next || (double)next->cost.step_ns > far_behind_ns)
             return;
         *SBP_PUSH(plan->arena, plan->runners_up) = *next;
     }
 }
 
-static void finish(const sbp_chooser *c)
+static void finish(sbp_plan *plan, const sbp_solved *s)
 {
-    sbp_plan *plan = c->plan;
-    plan->request = c->site->request;
-    plan->space = c->site->space;
-    plan->found = c->best.found;
-    plan->schedule = c->best.schedule;
-    plan->is_squeezed = c->best.is_squeezed;
-    if (c->scope->mesh || c->scope->accumulation)
-        plan->search = (sbp_search_record){.of_meshes = c->scope->mesh,
-                                           .drafts = c->survey.drafts,
-                                           .bounded = c->survey.bounded,
-                                           .solved = c->tried.count + c->solved_again};
-    plan->bound_ns = sbp_survey_bound_ns(plan->arena, &plan->request);
-    if (c->survey.drafts)
-        plan->bound_ns = sbp_min(plan->bound_ns, c->survey.bound_ns);
-    list_runners_up(c);
-    for (int i = 0; i < c->sites.count; i++)
-        if (c->sites.at[i] != c->site)
-            sbp_arena_free(c->sites.at[i]->arena);
+    const sbp_estimates *estimates = &s->estimates;
+    plan->request = *s->best.space->request;
+    plan->space = s->best.space;
+    plan->chosen = s->best.candidate;
+    plan->winner = s->best.strategy;
+    plan->found = s->best.plan.found;
+    plan->schedule = s->best.plan.schedule;
+    plan->is_squeezed = s->best.plan.is_squeezed;
+    if (s->request->open.mesh || s->request->open.accumulation)
+        plan->search = (sbp_search_record){.of_meshes = s->request->open.mesh,
+                                           .listed = estimates->listed,
+                                           .bounded = estimates->bounded,
+                                           .solved = s->tried.count + s->solved_again};
+    plan->bound_ns = sbp_kernels_bound_ns(plan->arena, &plan->request);
+    if (estimates->listed)
+        plan->bound_ns = sbp_min(plan->bound_ns, estimates->bound_ns);
+    list_runners_up(plan, s);
+    for (int i = 0; i < s->spaces.count; i++)
+        if (s->spaces.at[i] != plan->space)
+            sbp_arena_free(s->spaces.at[i]->arena);
 }
 
 /* Why there is no way at all to use the cluster. */
-static sbp_status refuse_frames(const sbp_request *request, bool is_mesh_open, sbp_error *err)
+static sbp_status refuse_configs(const sbp_request *request, sbp_error *err)
 {
-    sbp_strategy strategy =
-        sbp_strategy_is_by_hand(request->strategy) ? request->strategy : SBP_STRATEGY_MEGATRON;
-    SBP_TRY(sbp_error_at("parallel.target", sbp_target_refuse(request, strategy, is_mesh_open, err),
-                         err));
+    const sbp_strategy *strategy =
+        request->strategy->is_baseline ? request->strategy : sbp_strategy_find("megatron");
+    SBP_TRY(sbp_error_at("parallel.target", sbp_framework_refuse(request, strategy, err), err));
     return SBP_BAD_INPUT(
         err,
         "parallel.interleave: %d chunks a stage need 2 to %d stages, for the %d layers, and "
@@ -382,46 +219,53 @@ static sbp_status refuse_frames(const sbp_request *request, bool is_mesh_open, s
         sbp_graph_samples(request->graph) * request->accumulation);
 }
 
-sbp_status sbp_plan_choose(sbp_plan *plan, const sbp_scope *scope, bool compares, sbp_error *err)
+static bool needs_estimates(const sbp_request *request)
 {
-    static const sbp_strategy rivals[] = {SBP_STRATEGY_DATA, SBP_STRATEGY_MEGATRON,
-                                          SBP_STRATEGY_FSDP, SBP_STRATEGY_SEQUENCE};
-    plan->room_bytes = sbp_cluster_usable_bytes(&plan->request.cluster);
-    sbp_chooser c = {
-        .plan = plan, .asked = plan->request, .scope = scope, .room_bytes = plan->room_bytes};
-    sbp_heat heats[SBP_COUNT(rivals)];
-    int compared = 0;
-    sbp_site *first = NULL;
-    sbp_parallel frame = sbp_parallel_of(&c.asked);
-    SBP_TRY(find_site(&first, &c, &frame, err));
-    SBP_TRY(sbp_plan_adopt_space(plan, first->space, err));
-    if (scope->mesh || scope->accumulation || frame.stages > 1 || c.asked.target.is_megatron ||
-        (c.asked.zero == SBP_AUTO && (compares || c.asked.strategy != SBP_STRATEGY_RANDOM))) {
-        SBP_TRY(sbp_survey_of(&c.survey, plan->arena, &c.asked, scope, err));
-        if (!c.survey.drafts)
-            return refuse_frames(&c.asked, scope->mesh, err);
+    return request->open.mesh || request->open.accumulation || request->stages > 1 ||
+           request->framework->runs_only_baselines ||
+           (request->zero == SBP_AUTO && (request->compares || !request->strategy->is_random));
+}
+
+sbp_status sbp_search(sbp_plan **out, sbp_arena *arena, const sbp_request *request, sbp_error *err)
+{
+    const sbp_strategy *end = sbp_strategies + sbp_strategy_count;
+    sbp_solved s = {.arena = arena,
+                    .request = request,
+                    .room_bytes = sbp_cluster_usable_bytes(&request->cluster)};
+    SBP_TRY(sbp_plan_new(out, arena, request, err));
+    sbp_plan *plan = *out;
+    *SBP_PUSH(arena, s.spaces) = plan->space;
+    if (needs_estimates(request)) {
+        SBP_TRY(sbp_estimates_of(&s.estimates, arena, request, err));
+        if (!s.estimates.listed)
+            return refuse_configs(request, err);
     }
-    bool is_among_rivals = c.asked.target.is_megatron && c.asked.strategy == SBP_STRATEGY_AUTO;
-    sbp_heat own = {0};
-    if (is_among_rivals)
-        run_by_hand(&c, &own, SBP_STRATEGY_CONTEXT);
-    else
-        own = run_heat(&c, c.asked.strategy);
-    compares = is_among_rivals || (compares && own.best.price.step_ns);
-    for (int r = 0; r < SBP_COUNT(rivals) && compares; r++) {
-        if (sbp_strategy_check(rivals[r], c.asked.graph, NULL) != SBP_OK)
+    bool is_among_baselines =
+        request->framework->runs_only_baselines && !request->strategy->is_baseline;
+    sbp_standing own = is_among_baselines ? (sbp_standing){0} : run_strategy(&s, request->strategy);
+    for (const sbp_strategy *b = sbp_strategies; b < end && is_among_baselines; b++)
+        if (b->is_baseline && !b->is_compared)
+            run_baseline(&s, &own, b);
+    SBP_LIST(sbp_standing) compared = {0};
+    bool compares = is_among_baselines || (request->compares && own.best.cost.step_ns);
+    for (const sbp_strategy *b = sbp_strategies; b < end && compares; b++) {
+        if (!b->is_compared || sbp_strategy_check(b, request->graph, NULL) != SBP_OK)
             continue;
-        sbp_heat rival = rivals[r] == c.asked.strategy ? own : run_heat(&c, rivals[r]);
-        heats[compared++] = rival;
-        own.refusal = own.refusal.status ? own.refusal : rival.refusal;
+        const sbp_standing standing = b == request->strategy ? own : run_strategy(&s, b);
+        *SBP_PUSH(arena, compared) = standing;
+        if (!own.refusal.status)
+            own.refusal = standing.refusal;
     }
-    sbp_chooser_make_room(&c, heats, compared);
-    for (int r = 0; r < compared; r++)
-        add_rival(&c, &heats[r]);
-    if (c.ran_out)
+    const sbp_step_cost fastest = s.best.candidate.cost;
+    plan->room_bytes = sbp_solved_make_room(&s, compared.at, compared.count);
+    if (plan->room_bytes < s.room_bytes)
+        plan->fastest = fastest;
+    if (s.ran_out)
         return SBP_OUT_OF_MEMORY(err);
-    if (!c.site)
+    if (!s.best.space)
         return SBP_FAIL(err, own.refusal.status, "%s", own.refusal.message);
-    finish(&c);
+    for (int i = 0; i < compared.count; i++)
+        add_comparison(plan, request, &compared.at[i]);
+    finish(plan, &s);
     return SBP_OK;
 }

@@ -13,15 +13,17 @@
 #include <math.h>
 
 #include "planner/cost/cost.h"
-#include "planner/frameworks/target.h"
+#include "planner/recompute.h"
+#include "planner/search/tuning.h"
 
-enum { BAND = 4, WIDTH = 2 * BAND + 1 }; /* blocks */
+enum { WIDTH = 2 * SBP_BAND + 1 }; /* blocks */
 
 typedef struct {
     const sbp_profile *profile;
     const sbp_request *request;
     sbp_arena *arena;
     int blocks, modes;
+    sbp_recompute *mode_of; /* by block */
     sbp_pipeline pipeline;
     struct sums {
         double ns[3], held_bytes[3], lasting_bytes;
@@ -128,7 +130,7 @@ static void cut(arranging *a)
         even += c > 0;
         while (even < last && a->before[even].ns[0] < a->before[a->blocks].ns[0] * c / chunks)
             even++;
-        lowest[c] = (c == chunks ? a->blocks : even) - BAND;
+        lowest[c] = (c == chunks ? a->blocks : even) - SBP_BAND;
         double in_flight =
             c ? (double)sbp_pipeline_in_flight(&a->pipeline, a->request->accumulation, c - 1) : 0;
         for (int j = 0; j < WIDTH; j++) {
@@ -247,18 +249,13 @@ static int *build_ladder(const arranging *a)
     return ladder;
 }
 
-/* Without a ladder, the rung is on the target's. */
 static void choose_modes(const sbp_block_cost **cost, const arranging *a, const int *ladder,
                          int rung)
 {
+    if (a->modes > 1)
+        sbp_recompute_modes(a->mode_of, a->request, &a->pipeline, ladder, rung);
     for (int b = 0; b < a->blocks; b++)
-        cost[b] = block_at(a, 0, b);
-    for (int b = 0; b < a->blocks - 1 && rung && !ladder; b++)
-        cost[b] = block_at(
-            a, (int)sbp_target_mode(&a->pipeline, a->request->target.encoder_layers, rung, b), b);
-    for (int i = 0; i < rung && ladder; i++)
-        cost[ladder[i]] =
-            block_at(a, cost[ladder[i]] == block_at(a, 0, ladder[i]) ? 1 : 2, ladder[i]);
+        cost[b] = block_at(a, (int)a->mode_of[b], b);
 }
 
 /* Alone, a stage frees a block's activations as it goes back. In a pipeline their slots stay. */
@@ -358,11 +355,11 @@ sbp_staging sbp_stages_arrange(sbp_arena *arena, const sbp_profile *profile, int
     cut(&a);
     for (int i = 0; i < profile->sketch->sharings.count; i++)
         add_copies(&a, i);
-    const int *ladder = a.modes > 1 && !sbp_target_has_ladder(request) ? build_ladder(&a) : NULL;
-    int high = ladder ? 2 * (a.blocks - 1)
-               : a.modes > 1
-                   ? sbp_target_top_rung(&a.pipeline, a.blocks - 1, request->target.encoder_layers)
-                   : 0;
+    const sbp_recompute_levels levels =
+        a.modes > 1 ? sbp_recompute_levels_of(request, &a.pipeline) : (sbp_recompute_levels){0};
+    const int *ladder = a.modes > 1 && !levels.is_frameworks ? build_ladder(&a) : NULL;
+    int high = levels.highest;
+    a.mode_of = SBP_NEW(arena, sbp_recompute, a.blocks);
     choose_modes(cost, &a, ladder, high);
     int64_t least_bytes = peak_bytes(&a, cost);
     for (int low = -1; high - low > 1;) {
@@ -372,14 +369,13 @@ sbp_staging sbp_stages_arrange(sbp_arena *arena, const sbp_profile *profile, int
             rung;
     }
     choose_modes(cost, &a, ladder, high);
-    sbp_step_cost price = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
-    if (high && request->target.has_scores) {
-        choose_modes(cost, &a, NULL, SBP_RUNG_OF_SCORES);
+    sbp_step_cost total = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
+    if (high && levels.has_scores) {
+        choose_modes(cost, &a, NULL, SBP_LEVEL_OF_SCORES);
         const sbp_step_cost other = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
-        price = sbp_step_cost_beats(other, price, sbp_cluster_usable_bytes(&request->cluster))
-                    ? other
-                    : price;
+        if (sbp_step_cost_beats(other, total, sbp_cluster_usable_bytes(&request->cluster)))
+            total = other;
     }
     return (sbp_staging){
-        .pipeline = a.pipeline, .ladder = ladder, .price = price, .least_bytes = least_bytes};
+        .pipeline = a.pipeline, .ladder = ladder, .cost = total, .least_bytes = least_bytes};
 }

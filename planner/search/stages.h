@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     sbp_pipeline pipeline;
     const int *ladder; /* as in sbp_approach */
-    sbp_step_cost price;
+    sbp_step_cost cost;
     int64_t least_bytes; /* the peak at the top of the ladder */
 } sbp_staging;
 

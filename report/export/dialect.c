@@ -10,14 +10,14 @@ static void list_not_carried(sbp_export *e, const sbp_dialect *dialect)
     for (const sbp_saved_tensor *t = plan->tensors.at; t < SBP_END(plan->tensors); t++)
         split_state +=
             t->has[SBP_AT_STATE] && !sbp_layout_equal(t->layout, &t->layout[SBP_AT_STATE]);
-    if (plan->frame.stages > 1)
+    if (plan->parallel.stages > 1)
         SBP_NOTE(e, not_carried,
                  "%s of the %d stages; a parameter of several is listed on its first",
                  dialect->places_stages ? "the schedule" : "the placement and the schedule",
-                 plan->frame.stages);
+                 plan->parallel.stages);
     if (*modes.text)
         SBP_NOTE(e, not_carried, "the layers' recomputation (%s)", modes.text);
-    if (sbp_mesh_devices(&plan->frame.mesh) > 1)
+    if (sbp_mesh_devices(&plan->parallel.mesh) > 1)
         SBP_NOTE(e, not_carried, "the layouts of activations%s",
                  plan->inner_reshards
                      ? sbp_print(e->arena, ", and the inner reshards (%d a forward pass)",
@@ -27,10 +27,10 @@ static void list_not_carried(sbp_export *e, const sbp_dialect *dialect)
         SBP_NOTE(e, not_carried,
                  "ZeRO: the optimizer state of %d parameters lies otherwise than they do",
                  split_state);
-    if (plan->frame.accumulation > 1)
+    if (plan->parallel.accumulation > 1)
         SBP_NOTE(e, not_carried,
                  "the loop over %" PRId64 " micro-batches; the inputs are those of one",
-                 plan->frame.accumulation);
+                 plan->parallel.accumulation);
 }
 
 sbp_status sbp_dialect_study(sbp_export *e, sbp_error *err)
@@ -38,7 +38,7 @@ sbp_status sbp_dialect_study(sbp_export *e, sbp_error *err)
     (void)err;
     sbp_placed_list placed = sbp_place_tensors(e);
     e->state = sbp_copy(e->arena, &placed, sizeof placed);
-    list_not_carried(e, e->framework->dialect);
+    list_not_carried(e, e->exporter->dialect);
     return SBP_OK;
 }
 
@@ -52,7 +52,7 @@ void sbp_write_tuple_item(FILE *out, int index, int count, const char *item)
 
 void sbp_write_mesh_shape(const sbp_export *e)
 {
-    const sbp_mesh *mesh = &e->plan->frame.mesh;
+    const sbp_mesh *mesh = &e->plan->parallel.mesh;
     fputs("MESH_SHAPE = ", e->out);
     for (int a = 0; a < mesh->axes; a++)
         sbp_write_tuple_item(e->out, a, mesh->axes, sbp_print(e->arena, "%d", mesh->size[a]));
@@ -67,7 +67,7 @@ const char *sbp_device_kind(const sbp_export *e)
 
 static void write_stored(const sbp_export *e, const sbp_placed *placed)
 {
-    e->framework->dialect->write_layout(e, &placed->stored);
+    e->exporter->dialect->write_layout(e, &placed->stored);
 }
 
 static void write_stage(const sbp_export *e, const sbp_placed *placed)
@@ -83,7 +83,7 @@ static void write_by_heads(const sbp_export *e, const sbp_placed *placed)
         sbp_write_tuple_item(e->out, d, shape->dims,
                              sbp_print(e->arena, "%" PRId64, shape->extent[d]));
     fputs(", ", e->out);
-    e->framework->dialect->write_layout(e, &placed->by_heads);
+    e->exporter->dialect->write_layout(e, &placed->by_heads);
     fputc(')', e->out);
 }
 
@@ -125,10 +125,10 @@ void sbp_dialect_write_code(const sbp_export *e)
     bool any_has_heads = false;
     for (int t = 0; t < all->count; t++)
         any_has_heads |= has_heads(&all->at[t]);
-    e->framework->dialect->write_preamble(e);
+    e->exporter->dialect->write_preamble(e);
     write_dict(e, "\nPARAMETERS", is_parameter, write_stored);
     write_dict(e, "\nINPUTS", is_input, write_stored);
-    if (e->plan->frame.stages > 1)
+    if (e->plan->parallel.stages > 1)
         write_dict(e, "\nSTAGES", is_parameter, write_stage);
     if (!any_has_heads)
         return;
@@ -142,7 +142,7 @@ void sbp_dialect_write_code(const sbp_export *e)
 static void write_sharding(const sbp_export *e, sbp_json *json, const sbp_sharding *sharding)
 {
     sbp_json_integers(json, "shape", sharding->shape.extent, sharding->shape.dims);
-    e->framework->dialect->write_member(json, sharding);
+    e->exporter->dialect->write_member(json, sharding);
 }
 
 static void write_map(const sbp_export *e, sbp_json *json, const char *key,

@@ -30,37 +30,58 @@ static void write_code(const sbp_export *e)
 {
     const sbp_saved_plan *plan = e->plan;
     fprintf(e->out, "# Made by sbp export, from a plan with %s.\n",
-            sbp_parallel_text(&plan->frame, plan->pipeline.interleave).text);
+            sbp_parallel_text(&plan->parallel, plan->pipeline.interleave).text);
     write_notes(e, e->out, "# - ");
-    e->framework->write_code(e);
+    e->exporter->write_code(e);
 }
 
 static void write_json(const sbp_export *e)
 {
     sbp_json json = {.file = e->out, .broken_depth = 2};
     sbp_json_open(&json, NULL, '{');
-    sbp_json_string(&json, "framework", e->framework->name);
-    sbp_plan_write_parallel(&json, &e->plan->frame, e->plan->pipeline.interleave);
+    sbp_json_string(&json, "framework", e->name);
+    sbp_plan_write_parallel(&json, &e->plan->parallel, e->plan->pipeline.interleave);
     sbp_json_strings(&json, "warnings", e->warnings);
     sbp_json_strings(&json, "not_carried", e->not_carried);
-    e->framework->write_members(e, &json);
+    e->exporter->write_members(e, &json);
     sbp_json_close(&json, '}');
 }
 
-static sbp_status export_to(sbp_export *e, FILE *warnings, const char *name, sbp_format format,
-                            sbp_error *err)
+/* A framework that can be launched has two names. */
+static sbp_status find_exporter(sbp_export *e, const char *name, sbp_error *err)
 {
-    static const sbp_framework *const all[] = {&sbp_export_torch, &sbp_export_jax,
-                                               &sbp_export_oneflow, &sbp_export_megatron,
-                                               &sbp_export_megatron_nearest};
+    static const sbp_exporter *const dialects[] = {&sbp_export_torch, &sbp_export_jax,
+                                                   &sbp_export_oneflow};
+    SBP_LIST(sbp_export) all = {0};
+    for (int d = 0; d < SBP_COUNT(dialects); d++)
+        *SBP_PUSH(e->arena, all) = (sbp_export){.name = dialects[d]->name, .exporter = dialects[d]};
+    const sbp_framework *framework = NULL;
+    for (int f = 0; (framework = sbp_framework_at(f)); f++)
+        for (int nearest = 0; nearest < 2 && framework->launch; nearest++)
+            *SBP_PUSH(e->arena, all) = (sbp_export){
+                .name = sbp_print(e->arena, nearest ? "%s-nearest" : "%s", framework->name),
+                .exporter = &sbp_export_launch,
+                .framework = framework,
+                .takes_nearest = nearest};
     sbp_text known = {0};
-    for (int f = 0; f < SBP_COUNT(all); f++) {
-        sbp_text_add_option(&known, f, SBP_COUNT(all), all[f]->name);
-        e->framework = strcasecmp(name, all[f]->name) == 0 ? all[f] : e->framework;
+    for (int i = 0; i < all.count; i++) {
+        sbp_text_add_option(&known, i, all.count, all.at[i].name);
+        if (strcasecmp(name, all.at[i].name) == 0) {
+            all.at[i].arena = e->arena;
+            *e = all.at[i];
+            return SBP_OK;
+        }
     }
-    if (!e->framework)
-        return SBP_BAD_INPUT(err, "there is no export to \"%s\"; use %s", name, known.text);
-    SBP_TRY(sbp_error_at(e->plan->name, e->framework->study(e, err), err));
+    return SBP_BAD_INPUT(err, "there is no export to \"%s\"; use %s", name, known.text);
+}
+
+static sbp_status export_to(sbp_export *e, FILE *out, FILE *warnings, const sbp_saved_plan *plan,
+                            const char *name, sbp_format format, sbp_error *err)
+{
+    SBP_TRY(find_exporter(e, name, err));
+    e->out = out;
+    e->plan = plan;
+    SBP_TRY(sbp_error_at(e->plan->name, e->exporter->study(e, err), err));
     (format == SBP_FORMAT_JSON ? write_json : write_code)(e);
     if (warnings)
         write_notes(e, warnings, "");
@@ -73,9 +94,9 @@ sbp_status sbp_saved_plan_export(FILE *out, FILE *warnings, const sbp_saved_plan
     SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
     sbp_arena *arena = sbp_arena_create();
     sbp_status status;
-    SBP_GUARD(status, arena, err,
-              export_to(&(sbp_export){.out = out, .arena = arena, .plan = plan}, warnings,
-                        framework, format, err));
+    SBP_GUARD(
+        status, arena, err,
+        export_to(&(sbp_export){.arena = arena}, out, warnings, plan, framework, format, err));
     sbp_arena_free(arena);
     return status;
 }

@@ -1,22 +1,26 @@
-/* A plan in another framework's terms. A framework is a row: it studies the plan, and writes it. */
+/* A plan in another framework's terms. An exporter is a row: it studies the plan, and writes it. */
 #ifndef SBP_REPORT_EXPORT_EXPORT_H
 #define SBP_REPORT_EXPORT_EXPORT_H
 
+#include "planner/frameworks/framework.h"
 #include "report/plan_file/saved.h"
 
-typedef struct sbp_framework sbp_framework;
+typedef struct sbp_exporter sbp_exporter;
 
 typedef struct {
     FILE *out;
     sbp_arena *arena;
     const sbp_saved_plan *plan;
-    const sbp_framework *framework;
-    sbp_words warnings;    /* where the framework would do otherwise, or refuse */
-    sbp_words not_carried; /* the parts of the plan that the export lacks */
-    const void *state;     /* of the framework's study */
+    const char *name; /* that was asked for */
+    const sbp_exporter *exporter;
+    const sbp_framework *framework; /* of a launch; else NULL */
+    bool takes_nearest;             /* the framework's own variant of the model will do */
+    sbp_words warnings;             /* where the framework would do otherwise, or refuse */
+    sbp_words not_carried;          /* the parts of the plan that the export lacks */
+    const void *state;              /* of the framework's study */
 } sbp_export;
 
-struct sbp_framework {
+struct sbp_exporter {
     const char *name;
     sbp_status (*study)(sbp_export *e, sbp_error *err);
     void (*write_code)(const sbp_export *e);
@@ -24,8 +28,7 @@ struct sbp_framework {
     const struct sbp_dialect *dialect; /* or NULL */
 };
 
-extern const sbp_framework sbp_export_torch, sbp_export_jax, sbp_export_oneflow,
-    sbp_export_megatron, sbp_export_megatron_nearest;
+extern const sbp_exporter sbp_export_torch, sbp_export_jax, sbp_export_oneflow, sbp_export_launch;
 
 #define SBP_NOTE(e, list, ...)                                                                     \
     (*SBP_PUSH((e)->arena, (e)->list) = sbp_print((e)->arena, __VA_ARGS__))

@@ -32,10 +32,10 @@ static void write_preamble(const sbp_export *e)
         "#     mesh = Mesh(numpy.reshape(jax.devices(), %s, AXIS_NAMES)\n"
         "#     jax.device_put(weight, NamedSharding(mesh, PARAMETERS[name]))\n"
         "from jax.sharding import PartitionSpec as P\n\n",
-        e->plan->frame.stages > 1 ? "(-1, *MESH_SHAPE))[STAGES[name]]" : "MESH_SHAPE)");
+        e->plan->parallel.stages > 1 ? "(-1, *MESH_SHAPE))[STAGES[name]]" : "MESH_SHAPE)");
     sbp_write_mesh_shape(e);
     fputs("AXIS_NAMES = ", e->out);
-    write_axes(e, (1U << e->plan->frame.mesh.axes) - 1);
+    write_axes(e, (1U << e->plan->parallel.mesh.axes) - 1);
     fputc('\n', e->out);
 }
 
@@ -75,5 +75,5 @@ static void write_member(sbp_json *json, const sbp_sharding *sharding)
     sbp_json_close(json, ']');
 }
 
-const sbp_framework sbp_export_jax =
+const sbp_exporter sbp_export_jax =
     SBP_DIALECT("jax", objection, false, write_preamble, write_layout, write_member);

@@ -27,7 +27,7 @@ static sbp_text sbp_of(int state)
 
 static void write_preamble(const sbp_export *e)
 {
-    const sbp_parallel *frame = &e->plan->frame;
+    const sbp_parallel *parallel = &e->plan->parallel;
     fprintf(
         e->out,
         "#\n"
@@ -36,13 +36,14 @@ static void write_preamble(const sbp_export *e)
         "#     whole = weight.to_global(placement=PLACEMENTS[%s], sbp=BROADCAST)\n"
         "#     whole.to_global(sbp=PARAMETERS[name])\n"
         "import numpy\nimport oneflow as flow\n\n",
-        frame->stages > 1 ? "STAGES[name]" : "0");
+        parallel->stages > 1 ? "STAGES[name]" : "0");
     sbp_write_mesh_shape(e);
     fprintf(e->out,
             "RANKS = numpy.arange(%d).reshape(%d, *MESH_SHAPE).tolist()  # of each stage\n"
             "PLACEMENTS = [flow.placement(\"%s\", ranks=ranks) for ranks in RANKS]\n"
             "BROADCAST = (flow.sbp.broadcast,) * len(MESH_SHAPE)\n",
-            frame->stages * sbp_mesh_devices(&frame->mesh), frame->stages, sbp_device_kind(e));
+            parallel->stages * sbp_mesh_devices(&parallel->mesh), parallel->stages,
+            sbp_device_kind(e));
 }
 
 static void write_layout(const sbp_export *e, const sbp_sharding *sharding)
@@ -60,5 +61,5 @@ static void write_member(sbp_json *json, const sbp_sharding *sharding)
     sbp_json_close(json, ']');
 }
 
-const sbp_framework sbp_export_oneflow =
+const sbp_exporter sbp_export_oneflow =
     SBP_DIALECT("oneflow", objection, true, write_preamble, write_layout, write_member);

@@ -9,12 +9,12 @@
 static sbp_split_objection find_objection(const sbp_export *e, const sbp_sharding *sharding,
                                           int dim, int axes)
 {
-    const sbp_mesh *mesh = &e->plan->frame.mesh;
+    const sbp_mesh *mesh = &e->plan->parallel.mesh;
     int64_t piece[2] = {sharding->shape.extent[dim], sharding->shape.extent[dim]};
     sbp_split_objection gravest = {0};
     for (int a = 0; a < axes; a++)
         for (int i = 0; i < 2 && sharding->layout.on[a] == dim; i++) {
-            sbp_split_objection own = e->framework->dialect->objection(
+            sbp_split_objection own = e->exporter->dialect->objection(
                 e->arena, (sbp_split){.extent = piece[i], .parts = mesh->size[a], .mesh = mesh});
             if (!gravest.text || (own.is_refusal && !gravest.is_refusal))
                 gravest = own;
@@ -69,7 +69,7 @@ static sbp_sharding split_by_heads(const sbp_sharding *planned, const sbp_saved_
         if (sharding.layout.on[a] == columns)
             sharding.layout.on[a] = columns + 1;
     for (int d = 0; d < sharding.shape.dims; d++)
-        if (!splits_evenly(&sharding, d, &plan->frame.mesh))
+        if (!splits_evenly(&sharding, d, &plan->parallel.mesh))
             return (sbp_sharding){0};
     return sharding;
 }
@@ -83,7 +83,7 @@ static void keep_columns_whole(sbp_placed *placed, const sbp_saved_plan *plan)
     placed->by_heads = split_by_heads(stored, plan);
     for (int a = 0; a < stored->layout.axes; a++)
         if (stored->layout.on[a] == columns)
-            move_split(stored, a, columns, &plan->frame.mesh);
+            move_split(stored, a, columns, &plan->parallel.mesh);
 }
 
 /* Returns the first refusal, or NULL. An input's other dimensions are not for an export to split.
@@ -91,7 +91,7 @@ static void keep_columns_whole(sbp_placed *placed, const sbp_saved_plan *plan)
 static const char *avoid_refusals(sbp_placed *placed, const sbp_export *e, bool keeps_columns)
 {
     sbp_sharding *stored = &placed->stored;
-    const sbp_mesh *mesh = &e->plan->frame.mesh;
+    const sbp_mesh *mesh = &e->plan->parallel.mesh;
     int dims =
         placed->tensor->kind == SBP_TENSOR_PARAMETER ? stored->shape.dims - keeps_columns : 0;
     const char *first = NULL;
@@ -148,7 +148,7 @@ static sbp_placed place(const sbp_export *e, const sbp_saved_tensor *tensor, war
              sbp_print(e->arena, "%s, so it is exported as %s", refusal,
                        sbp_layout_text(&placed.stored.layout).text));
     for (int d = 0; d < tensor->shape.dims; d++) {
-        const char *text = find_objection(e, &placed.stored, d, e->plan->frame.mesh.axes).text;
+        const char *text = find_objection(e, &placed.stored, d, e->plan->parallel.mesh.axes).text;
         if (text)
             warn(w, tensor, sbp_print(e->arena, "in dimension %d, %s", d, text));
     }

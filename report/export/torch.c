@@ -29,13 +29,14 @@ static sbp_text placement_text(int state)
 
 static void write_preamble(const sbp_export *e)
 {
-    const sbp_parallel *frame = &e->plan->frame;
-    if (frame->stages > 1)
+    const sbp_parallel *parallel = &e->plan->parallel;
+    if (parallel->stages > 1)
         fprintf(e->out,
                 "#\n#     ranks = torch.arange(%d).reshape(%d, *MESH_SHAPE)\n"
                 "#     meshes = [DeviceMesh(\"%s\", own) for own in ranks]\n"
                 "#     distribute_tensor(weight, meshes[STAGES[name]], PARAMETERS[name])\n",
-                frame->stages * sbp_mesh_devices(&frame->mesh), frame->stages, sbp_device_kind(e));
+                parallel->stages * sbp_mesh_devices(&parallel->mesh), parallel->stages,
+                sbp_device_kind(e));
     else
         fprintf(e->out,
                 "#\n#     mesh = init_device_mesh(\"%s\", MESH_SHAPE)\n"
@@ -60,5 +61,5 @@ static void write_member(sbp_json *json, const sbp_sharding *sharding)
     sbp_json_close(json, ']');
 }
 
-const sbp_framework sbp_export_torch =
+const sbp_exporter sbp_export_torch =
     SBP_DIALECT("torch", objection, false, write_preamble, write_layout, write_member);

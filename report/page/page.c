@@ -109,12 +109,12 @@ static void write_data(FILE *out, const sbp_plan *plan, sbp_arena *arena)
     sbp_json_open(&json, "plan", '{');
     sbp_plan_write_members(&json, plan);
     sbp_json_close(&json, '}');
-    sbp_json_string(&json, "warnings", plan->warnings);
+    sbp_json_string(&json, "warnings", plan->warnings.text);
     sbp_json_seconds(&json, "bound_seconds", plan->bound_ns);
-    sbp_json_string(&json, "strategy", sbp_strategy_name(plan->winner));
+    sbp_json_string(&json, "strategy", plan->winner->name);
     sbp_json_open(&json, "rivals", '[');
-    for (int r = 0; r < plan->rivals.count; r++)
-        sbp_json_string(&json, NULL, plan->rivals.at[r].about);
+    for (int r = 0; r < plan->baselines.count; r++)
+        sbp_json_string(&json, NULL, plan->baselines.at[r].about);
     sbp_json_close(&json, ']');
     write_levels(&json, &plan->request.cluster);
     write_expenses(&json, plan, arena);

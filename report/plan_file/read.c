@@ -10,7 +10,7 @@ typedef struct {
     const sbp_graph *graph;
     sbp_arena *scratch;
     sbp_map prescribed;
-} reader;
+} plan_reader;
 
 /* A slip in an edit would otherwise go unread. */
 static sbp_status check_form(const sbp_value *root, sbp_error *err)
@@ -60,22 +60,23 @@ sbp_status sbp_plan_read_heading(sbp_plan_input *out, const sbp_value *root, sbp
                                             {"interleave", "parallel.interleave"}};
     int64_t count[SBP_COUNT(counts)];
     for (int i = 0; i < SBP_COUNT(counts); i++) {
-        sbp_setting setting = {.key = sbp_key_find(counts[i][1]),
-                               .value = sbp_value_get(root, counts[i][0]),
-                               .integer = 1};
+        sbp_assignment setting = {.key = sbp_key_find(counts[i][1]),
+                                  .value = sbp_value_get(root, counts[i][0]),
+                                  .integer = 1};
         if (setting.value->kind)
-            SBP_TRY(
-                sbp_error_at(counts[i][0], sbp_setting_parse(&setting, scratch, NULL, err), err));
+            SBP_TRY(sbp_error_at(counts[i][0], sbp_assignment_parse(&setting, scratch, NULL, err),
+                                 err));
         if (setting.is_unset)
             return SBP_BAD_INPUT(err, "%s must be a number in a plan; plan again", counts[i][0]);
         count[i] = setting.integer;
     }
     if (!sbp_value_get(root, "mesh")->kind || !sbp_value_get(root, "accumulation")->kind)
         return SBP_BAD_INPUT(err, "the mesh or the accumulation is missing; plan again");
-    out->accumulation = count[0];
-    out->stages = (int)count[1];
+    out->parallel.accumulation = count[0];
+    out->parallel.stages = (int)count[1];
     out->interleave = (int)count[2];
-    return sbp_mesh_parse(&out->mesh, sbp_value_flat(scratch, sbp_value_get(root, "mesh")), err);
+    return sbp_mesh_parse(&out->parallel.mesh, sbp_value_flat(scratch, sbp_value_get(root, "mesh")),
+                          err);
 }
 
 sbp_status sbp_plan_read_layout(sbp_layout *out, const sbp_value *value, const sbp_shape *shape,
@@ -88,14 +89,14 @@ sbp_status sbp_plan_read_layout(sbp_layout *out, const sbp_value *value, const s
     return sbp_layout_adopt(out, &layout, shape, mesh, err);
 }
 
-static sbp_status read_layout(sbp_layout *out, const reader *r, int t, const sbp_value *value,
+static sbp_status read_layout(sbp_layout *out, const plan_reader *r, int t, const sbp_value *value,
                               sbp_error *err)
 {
     return sbp_plan_read_layout(out, value, &r->graph->tensors.at[t].shape, &r->plan->request.mesh,
                                 r->scratch, err);
 }
 
-static sbp_status read_op(const reader *r, int index, const sbp_value *entry, sbp_error *err)
+static sbp_status read_op(const plan_reader *r, int index, const sbp_value *entry, sbp_error *err)
 {
     const sbp_op *op = &r->graph->ops.at[index];
     const sbp_value *sides[2] = {sbp_value_get(entry, "inputs"), sbp_value_get(entry, "outputs")};
@@ -138,7 +139,7 @@ static sbp_status read_op(const reader *r, int index, const sbp_value *entry, sb
 }
 
 /* Files a list's entries under their names, or a map's under their keys. */
-static sbp_status index_entries(sbp_map *index, const reader *r, const sbp_value *entries,
+static sbp_status index_entries(sbp_map *index, const plan_reader *r, const sbp_value *entries,
                                 sbp_error *err)
 {
     for (int i = 0; i < entries->members.count; i++) {
@@ -161,7 +162,7 @@ static sbp_status find_entry(const sbp_value **out, const sbp_map *index, const 
     return *out ? SBP_OK : SBP_BAD_INPUT(err, "the model's %s is missing; %s", name, stale);
 }
 
-static sbp_status read_tensor(const reader *r, int t, const sbp_value *entry, sbp_error *err)
+static sbp_status read_tensor(const plan_reader *r, int t, const sbp_value *entry, sbp_error *err)
 {
     const sbp_tensor *tensor = &r->graph->tensors.at[t];
     sbp_layout *layout = r->plan->found.layouts.tensor[t];
@@ -196,7 +197,7 @@ static sbp_status read_tensor(const reader *r, int t, const sbp_value *entry, sb
     return SBP_OK;
 }
 
-static sbp_status read_reshard(reader *r, const sbp_value *entry, sbp_error *err)
+static sbp_status read_reshard(plan_reader *r, const sbp_value *entry, sbp_error *err)
 {
     const char *name = sbp_value_get(entry, "tensor")->text;
     const sbp_value *steps = sbp_value_get(entry, "steps");
@@ -257,15 +258,14 @@ sbp_status sbp_plan_read_modes(sbp_recompute **out, sbp_arena *arena, const sbp_
 {
     *out = SBP_NEW(arena, sbp_recompute, list->members.count);
     for (int layer = 0; layer < list->members.count; layer++) {
-        sbp_setting mode = {.key = sbp_key_find("parallel.recompute"),
-                            .value = list->members.at[layer].value};
-        SBP_TRY(sbp_setting_parse(&mode, arena, NULL, err));
+        sbp_assignment mode = {.key = SBP_KEY(recompute), .value = list->members.at[layer].value};
+        SBP_TRY(sbp_assignment_parse(&mode, arena, NULL, err));
         (*out)[layer] = (sbp_recompute)mode.integer;
     }
     return SBP_OK;
 }
 
-static sbp_status read_recompute(const reader *r, const sbp_value *list, sbp_error *err)
+static sbp_status read_recompute(const plan_reader *r, const sbp_value *list, sbp_error *err)
 {
     sbp_arena *arena = r->plan->arena;
     sbp_recompute *modes = NULL;
@@ -274,11 +274,11 @@ static sbp_status read_recompute(const reader *r, const sbp_value *list, sbp_err
                              stale);
     SBP_TRY(sbp_plan_read_modes(&modes, arena, list, err));
     r->plan->found.layouts = sbp_layouts_new(
-        arena, r->graph, sbp_flow_of(arena, r->graph, modes, r->plan->approach.pipeline));
+        arena, r->graph, sbp_flow_of(arena, r->graph, modes, r->plan->chosen.pipeline));
     return SBP_OK;
 }
 
-static sbp_status read_layouts(reader *r, const sbp_value *root, sbp_error *err)
+static sbp_status read_layouts(plan_reader *r, const sbp_value *root, sbp_error *err)
 {
     const sbp_graph *graph = r->graph;
     sbp_map ops = {.arena = r->scratch};
@@ -288,7 +288,7 @@ static sbp_status read_layouts(reader *r, const sbp_value *root, sbp_error *err)
     SBP_TRY(index_entries(&ops, r, sbp_value_get(root, "ops"), err));
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "parameters"), err));
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "tensors"), err));
-    sbp_pipeline *pipeline = &r->plan->approach.pipeline;
+    sbp_pipeline *pipeline = &r->plan->chosen.pipeline;
     *pipeline = (sbp_pipeline){.stages = r->plan->request.stages,
                                .interleave = r->plan->request.interleave};
     SBP_TRY(sbp_plan_read_boundaries(pipeline, r->plan->arena, sbp_value_get(root, "boundaries"),
@@ -317,17 +317,22 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
     const char *name = input.plan_file;
     SBP_TRY(sbp_json_parse(&root, scratch, text, name, err));
     SBP_TRY(sbp_error_at(name, sbp_plan_read_heading(&input, root, scratch, err), err));
-    SBP_TRY(sbp_resolve_plan(out, arena, &input, err));
+    sbp_request request;
+    sbp_warnings warnings = sbp_warnings_in(arena);
+    SBP_TRY(sbp_resolve_request(&request, &warnings, arena, &input, err));
+    SBP_TRY(sbp_plan_new(out, arena, &request, err));
     sbp_plan *plan = *out;
-    SBP_TRY(sbp_plan_prepare(plan, err));
-    reader r = {.plan = plan,
-                .graph = plan->request.graph,
-                .scratch = scratch,
-                .prescribed = {.arena = scratch}};
+    plan->warnings = warnings;
+    plan_reader r = {.plan = plan,
+                     .graph = plan->request.graph,
+                     .scratch = scratch,
+                     .prescribed = {.arena = scratch}};
     SBP_TRY(sbp_error_at(name, read_layouts(&r, root, err), err));
     plan->schedule = sbp_schedule_of(plan->arena, plan->space, &plan->found.layouts, &r.prescribed);
     plan->found.objective_ns = plan->schedule.serial_ns + plan->schedule.merging_saves_ns;
     sbp_arena_free(scratch);
-    return sbp_plan_fits(plan) ? SBP_OK
-                               : sbp_plan_refuse_memory(plan, "plan again for this cluster", err);
+    return sbp_plan_fits(plan)
+               ? SBP_OK
+               : SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s; plan again for this cluster",
+                          sbp_plan_excess_text(arena, plan));
 }

@@ -47,7 +47,7 @@ static sbp_status read_layout(sbp_layout *out, const sbp_saved_plan *plan,
                               const sbp_saved_tensor *tensor, const sbp_value *value,
                               sbp_error *err)
 {
-    return sbp_plan_read_layout(out, value, &tensor->shape, &plan->frame.mesh, plan->arena, err);
+    return sbp_plan_read_layout(out, value, &tensor->shape, &plan->parallel.mesh, plan->arena, err);
 }
 
 static sbp_status read_tensor(sbp_saved_tensor *out, const sbp_saved_plan *plan,
@@ -69,8 +69,8 @@ static sbp_status read_tensor(sbp_saved_tensor *out, const sbp_saved_plan *plan,
         !sbp_value_get(entry, "constant")->kind)
         out->kind = SBP_TENSOR_INPUT;
     SBP_TRY(read_figure(&stage, entry, "stage", 1, err));
-    if (stage >= plan->frame.stages)
-        return SBP_BAD_INPUT(err, "its stage must be below %d", plan->frame.stages);
+    if (stage >= plan->parallel.stages)
+        return SBP_BAD_INPUT(err, "its stage must be below %d", plan->parallel.stages);
     out->stage = (int)stage;
     return read_figure(&out->held_bytes, entry, "held_bytes", 1, err);
 }
@@ -170,11 +170,12 @@ static sbp_status read_plan(sbp_saved_plan *plan, sbp_error *err)
     const sbp_value *reshards = sbp_value_get(root, "reshards");
     sbp_plan_input heading = {0};
     SBP_TRY(sbp_plan_read_heading(&heading, root, plan->arena, err));
-    plan->frame = (sbp_parallel){
-        .stages = heading.stages, .mesh = heading.mesh, .accumulation = heading.accumulation};
-    plan->pipeline = (sbp_pipeline){.stages = heading.stages, .interleave = heading.interleave};
+    plan->parallel = heading.parallel;
+    plan->pipeline =
+        (sbp_pipeline){.stages = heading.parallel.stages, .interleave = heading.interleave};
     plan->layers = modes->members.count;
-    if ((int64_t)heading.stages * sbp_mesh_devices(&heading.mesh) > SBP_MAX_DEVICES)
+    if ((int64_t)heading.parallel.stages * sbp_mesh_devices(&heading.parallel.mesh) >
+        SBP_MAX_DEVICES)
         return SBP_BAD_INPUT(err, "a plan has at most %d devices", SBP_MAX_DEVICES);
     SBP_TRY(sbp_error_at("recompute",
                          sbp_plan_read_modes(&plan->recompute, plan->arena, modes, err), err));

@@ -24,7 +24,7 @@ struct sbp_saved_plan {
     sbp_arena *arena;
     const char *name; /* for messages */
     const sbp_value *root;
-    sbp_parallel frame;
+    sbp_parallel parallel;
     sbp_pipeline pipeline;
     int layers;
     sbp_recompute *recompute;

@@ -1,5 +1,4 @@
-#include "planner/frameworks/target.h"
-#include "report/plan_file/facts.h"
+#include "planner/frameworks/framework.h"
 #include "report/plan_file/plan_file.h"
 
 const char *const sbp_station_keys[SBP_STATIONS] = {"layout", "kept", "hub", "gradient", "state"};
@@ -18,21 +17,21 @@ int sbp_plan_stage_of(const sbp_plan *plan, int tensor)
     return plan->found.layouts.flow.tensor[tensor].first_chunk % plan->request.stages;
 }
 
-void sbp_plan_write_parallel(sbp_json *json, const sbp_parallel *frame, int interleave)
+void sbp_plan_write_parallel(sbp_json *json, const sbp_parallel *parallel, int interleave)
 {
     int64_t mesh[SBP_MAX_AXES];
-    for (int a = 0; a < frame->mesh.axes; a++)
-        mesh[a] = frame->mesh.size[a];
-    sbp_json_integers(json, "mesh", mesh, frame->mesh.axes);
-    sbp_json_integer(json, "stages", frame->stages);
+    for (int a = 0; a < parallel->mesh.axes; a++)
+        mesh[a] = parallel->mesh.size[a];
+    sbp_json_integers(json, "mesh", mesh, parallel->mesh.axes);
+    sbp_json_integer(json, "stages", parallel->stages);
     sbp_json_integer(json, "interleave", interleave);
-    sbp_json_integer(json, "accumulation", frame->accumulation);
+    sbp_json_integer(json, "accumulation", parallel->accumulation);
 }
 
-static void write_price(sbp_json *json, sbp_step_cost price)
+static void write_cost(sbp_json *json, sbp_step_cost cost)
 {
-    sbp_json_seconds(json, "step_seconds", price.step_ns);
-    sbp_json_integer(json, "peak_bytes", price.peak_bytes);
+    sbp_json_seconds(json, "step_seconds", cost.step_ns);
+    sbp_json_integer(json, "peak_bytes", cost.peak_bytes);
 }
 
 /* What the plan was made for. */
@@ -41,25 +40,25 @@ static void write_subject(sbp_json *json, const sbp_plan *plan)
     const sbp_cluster *cluster = &plan->request.cluster;
     int node = cluster->level[cluster->levels - 1].size;
     sbp_json_open(json, "model", '{');
-    sbp_json_string(json, "type", plan->model);
-    if (plan->facts)
-        sbp_model_facts_write(json, plan->facts);
+    sbp_json_string(json, "type", plan->request.model->type);
+    if (plan->request.model->family)
+        sbp_model_facts_write(json, &plan->request.model->facts);
     sbp_json_close(json, '}');
     sbp_json_open(json, "cluster", '{');
     sbp_json_string(json, "device", cluster->device.name);
     sbp_json_integer(json, "nodes", sbp_cluster_devices(cluster) / node);
     sbp_json_integer(json, "devices_per_node", node);
     sbp_json_close(json, '}');
-    if (!plan->request.target.is_megatron)
+    if (!plan->request.framework->runs_only_baselines)
         return;
-    sbp_strategy strategy = plan->approach.strategy;
+    const sbp_strategy *strategy = plan->chosen.strategy;
     const sbp_degrees degrees = sbp_degrees_of(strategy, &plan->request.mesh);
-    bool splits = strategy == SBP_STRATEGY_SEQUENCE || strategy == SBP_STRATEGY_CONTEXT;
-    sbp_json_open(json, "megatron", '{');
+    sbp_json_open(json, plan->request.framework->name, '{');
     sbp_json_integer(json, "tensor", degrees.tensor);
     sbp_json_integer(json, "context", degrees.context);
-    sbp_json_word(json, "sequence_parallel", splits && degrees.tensor > 1 ? "true" : "false");
-    sbp_json_integer(json, "zero", strategy == SBP_STRATEGY_FSDP ? 3 : plan->approach.zero);
+    sbp_json_word(json, "sequence_parallel",
+                  strategy->splits_sequence && degrees.tensor > 1 ? "true" : "false");
+    sbp_json_integer(json, "zero", sbp_strategy_zero(strategy, plan->chosen.zero));
     sbp_json_close(json, '}');
 }
 
@@ -67,10 +66,10 @@ static void write_summary(sbp_json *json, const sbp_plan *plan)
 {
     const sbp_request *request = &plan->request;
     const sbp_pipeline *pipeline = &plan->schedule.pipeline;
-    const sbp_parallel frame = sbp_parallel_of(request);
+    const sbp_parallel parallel = sbp_parallel_of(request);
     sbp_json_string(json, "format", SBP_PLAN_FORMAT);
     sbp_json_integer(json, "version", SBP_PLAN_VERSION);
-    sbp_plan_write_parallel(json, &frame, pipeline->interleave);
+    sbp_plan_write_parallel(json, &parallel, pipeline->interleave);
     sbp_json_open(json, "boundaries", '[');
     for (int c = 1; c < sbp_pipeline_chunks(pipeline); c++)
         sbp_json_integer(json, NULL, pipeline->first_block[c]);
@@ -95,16 +94,16 @@ static void write_summary(sbp_json *json, const sbp_plan *plan)
     sbp_json_integer(json, "lower_bound", plan->found.lower_bound_ns);
 }
 
-static void write_rivals(sbp_json *json, const sbp_plan *plan)
+static void write_baselines(sbp_json *json, const sbp_plan *plan)
 {
     sbp_json_open(json, "hand_plans", '{');
-    for (int r = 0; r < plan->rivals.count; r++) {
-        const sbp_rival *rival = &plan->rivals.at[r];
-        sbp_json_open(json, rival->name, '{');
-        if (rival->refusal) {
-            sbp_json_string(json, "refusal", rival->refusal);
+    for (int r = 0; r < plan->baselines.count; r++) {
+        const sbp_comparison *baseline = &plan->baselines.at[r];
+        sbp_json_open(json, baseline->name, '{');
+        if (baseline->refusal) {
+            sbp_json_string(json, "refusal", baseline->refusal);
         } else {
-            write_price(json, rival->price);
+            write_cost(json, baseline->cost);
         }
         sbp_json_close(json, '}');
     }
@@ -115,10 +114,10 @@ static void write_runners_up(sbp_json *json, const sbp_plan *plan)
 {
     sbp_json_open(json, "runners_up", '[');
     for (int r = 0; r < plan->runners_up.count; r++) {
-        const sbp_entrant *entrant = &plan->runners_up.at[r];
+        const sbp_candidate *candidate = &plan->runners_up.at[r];
         sbp_json_open(json, NULL, '{');
-        sbp_plan_write_parallel(json, &entrant->frame, entrant->interleave);
-        write_price(json, entrant->price);
+        sbp_plan_write_parallel(json, &candidate->parallel, candidate->pipeline.interleave);
+        write_cost(json, candidate->cost);
         sbp_json_close(json, '}');
     }
     sbp_json_close(json, ']');
@@ -217,7 +216,7 @@ void sbp_plan_write_members(sbp_json *json, const sbp_plan *plan)
 {
     write_summary(json, plan);
     write_subject(json, plan);
-    write_rivals(json, plan);
+    write_baselines(json, plan);
     write_runners_up(json, plan);
     write_tensors(json, plan, true);
     write_tensors(json, plan, false);

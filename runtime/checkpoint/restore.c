@@ -64,6 +64,6 @@ sbp_status sbp_checkpoint_restore(sbp_readings *readings, sbp_trainer *trainer,
     if (trainer->executor.comm->rank == 0)
         SBP_TRY(sbp_feed_seek(&warning, &trainer->feed, &saved->data, err));
     if (warning)
-        sbp_plan_warn(trainer->plan, warning);
+        sbp_warn(&trainer->plan->warnings, "%s", warning);
     return SBP_OK;
 }

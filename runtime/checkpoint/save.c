@@ -85,7 +85,7 @@ static void lay_out(saving *s)
 static void write_config(FILE *out, const void *trainer)
 {
     const sbp_trainer *t = trainer;
-    sbp_t5_config_write(out, &t->feed.model, strcmp(t->plan->model, "mt5") == 0,
+    sbp_t5_config_write(out, &t->feed.model, strcmp(t->plan->request.model->type, "mt5") == 0,
                         t->feed.tokenizer.end_id);
 }
 

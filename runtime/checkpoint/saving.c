@@ -65,13 +65,10 @@ static void warn_of_spared(const sbp_trainer *t, sbp_arena *scratch, const char 
 {
     int64_t spared = sbp_folder_steps(scratch, folder).count - removable;
     if (spared)
-        sbp_plan_warn(t->plan,
-                      sbp_print(scratch,
-                                "%" PRId64
-                                " checkpoint%s in %s will not be removed, since %s saved under a "
-                                "higher train.keep, or without checksums",
-                                spared, spared == 1 ? "" : "s", folder,
-                                spared == 1 ? "it was" : "they were"));
+        sbp_warn(&t->plan->warnings,
+                 "%" PRId64 " checkpoint%s in %s will not be removed, since %s saved under a "
+                 "higher train.keep, or without checksums",
+                 spared, spared == 1 ? "" : "s", folder, spared == 1 ? "it was" : "they were");
 }
 
 static sbp_status claim(sbp_trainer *t, const char *folder, const char *resumed, sbp_error *err)
@@ -169,11 +166,10 @@ sbp_status sbp_saving_is_time(bool *out, sbp_trainer *t)
     int64_t needed = count_removable(t, scratch, t->save_folder) >= t->keep.count ? 1 : 2;
     *out = sbp_folder_free_bytes(t->save_folder) / needed >= sbp_checkpoint_bytes(&(int64_t){0}, t);
     if (!*out) {
-        sbp_plan_warn(t->plan, sbp_print(scratch,
-                                         "step %" PRId64
-                                         " is not saved, since the disk of %s would then have no "
-                                         "space for the last checkpoint; make space",
-                                         t->steps_done, t->save_folder));
+        sbp_warn(&t->plan->warnings,
+                 "step %" PRId64 " is not saved, since the disk of %s would then have no "
+                 "space for the last checkpoint; make space",
+                 t->steps_done, t->save_folder);
         t->saved_at_s = MPI_Wtime();
     }
     sbp_arena_free(scratch);

@@ -12,10 +12,6 @@
 enum { BLOCK = 1 << 16 }; /* bytes of text, or ids */
 enum { TRIED_BLOCKS = 16 };
 
-#define USUAL_MOST_SKIPPED 0.01
-/* t5-small's tokenizer has under 3% in English, German and Markdown, and over 25% in Russian. */
-#define USUAL_MOST_UNKNOWN 0.15
-
 typedef struct sbp_corpus_file {
     sbp_text_file text; /* if it has bytes, they are read in place of the file's */
     size_t size_bytes;
@@ -70,8 +66,7 @@ static sbp_status add_file(sbp_corpus *corpus, sbp_arena *arena, const sbp_confi
     sbp_text_file mapped = {.path = sbp_print(arena, "%s", path)};
     SBP_TRY(sbp_file_map(&mapped.bytes, scratch, path, err));
     file f = {.text.path = mapped.path, .size_bytes = mapped.bytes.size};
-    sbp_corpus_form form =
-        (sbp_corpus_form)sbp_config_integer(config, "data.format", SBP_FORM_AUTO);
+    sbp_corpus_form form = (sbp_corpus_form)config->settings.text_format;
     SBP_TRY(corpus->is_text ? open_text(&f, &mapped, corpus, arena, form, err)
                             : sbp_error_at(path, sbp_npy_parse(&f.npy, mapped.bytes, err), err));
     corpus->size_bytes += (int64_t)f.size_bytes;
@@ -80,7 +75,7 @@ static sbp_status add_file(sbp_corpus *corpus, sbp_arena *arena, const sbp_confi
         mix(&corpus->content.all, "{", 1);
     int64_t own = f.edge[SBP_PARTS] = corpus->is_text ? (int64_t)mapped.bytes.size : f.npy.count;
     int64_t all = corpus->length[SBP_TRAINING] + corpus->length[SBP_HELD_OUT] + own;
-    double held_out = sbp_config_number(config, "data.validation", 0);
+    double held_out = config->settings.validation;
     int64_t owed = (int64_t)((double)all * held_out) - corpus->length[SBP_HELD_OUT];
     f.edge[SBP_HELD_OUT] = own - sbp_max(0, sbp_min(owed, own));
     for (int part = 0; part < SBP_PARTS && corpus->is_text; part++)
@@ -97,7 +92,7 @@ static sbp_status add_file(sbp_corpus *corpus, sbp_arena *arena, const sbp_confi
 }
 
 static sbp_status add_path(sbp_corpus *corpus, sbp_arena *arena, const sbp_config *config,
-                           const sbp_setting *setting, int index, sbp_error *err)
+                           const sbp_assignment *setting, int index, sbp_error *err)
 {
     const char *path = setting->paths[index];
     if (sbp_path_is_folder(path))
@@ -128,7 +123,7 @@ static sbp_status try_blocks(sbp_corpus *corpus, sbp_arena *arena, const sbp_con
     sbp_skips_restart(&corpus->skips);
     double of_ids = (double)count->unknown_ids / (double)sbp_max(1, count->ids);
     double of_letters = (double)count->lost_letters / (double)sbp_max(1, count->letters);
-    double most = sbp_config_number(config, "data.max_unknown", USUAL_MOST_UNKNOWN);
+    double most = config->settings.max_unknown;
     if (of_ids > most || of_letters > most)
         return SBP_BAD_INPUT(err,
                              "%.0f%% of the text's tokens, with %.0f%% of its letters, are unknown "
@@ -141,14 +136,12 @@ static sbp_status try_blocks(sbp_corpus *corpus, sbp_arena *arena, const sbp_con
 sbp_status sbp_corpus_open(sbp_corpus *out, sbp_arena *arena, const sbp_config *config,
                            const sbp_tokenizer *tokenizer, int64_t vocabulary, sbp_error *err)
 {
-    const sbp_setting *text = sbp_config_get(config, "data.text");
-    const sbp_setting *paths = text ? text : sbp_config_get(config, "data.tokens");
-    *out = (sbp_corpus){
-        .tokenizer = tokenizer,
-        .vocabulary = vocabulary,
-        .is_text = text != NULL,
-        .skips = {.arena = arena,
-                  .most_share = sbp_config_number(config, "data.max_skipped", USUAL_MOST_SKIPPED)}};
+    const sbp_assignment *text = config->given.text;
+    const sbp_assignment *paths = text ? text : config->given.tokens;
+    *out = (sbp_corpus){.tokenizer = tokenizer,
+                        .vocabulary = vocabulary,
+                        .is_text = text != NULL,
+                        .skips = {.arena = arena, .most_share = config->settings.max_skipped}};
     for (int i = 0; i < paths->integer; i++)
         SBP_TRY(sbp_error_at(paths->where, add_path(out, arena, config, paths, i, err), err));
     return try_blocks(out, arena, config, err);

@@ -6,14 +6,17 @@
 
 sbp_status sbp_feed_check(const sbp_config *config, sbp_error *err)
 {
-    static const char *const sources[] = {"data.text", "data.tokens", "data.batch"};
+    const sbp_assignment *const sources[] = {config->given.text, config->given.tokens,
+                                             config->given.batch_file};
     const char *first = NULL;
     for (int i = 0; i < SBP_COUNT(sources); i++) {
-        const sbp_setting *given = sbp_config_get(config, sources[i]);
-        if (given && first)
+        if (!sources[i])
+            continue;
+        const char *key = sources[i]->key->name;
+        if (first)
             return SBP_BAD_INPUT(err, "%s: %s and %s are both set; remove one, as with --set %s=~",
-                                 given->where, first, sources[i], sources[i]);
-        first = given ? sources[i] : first;
+                                 sources[i]->where, first, key, key);
+        first = key;
     }
     return first ? SBP_OK
                  : SBP_BAD_INPUT(
@@ -28,20 +31,19 @@ static sbp_status open_corpus(sbp_feed *feed, sbp_arena *arena, const sbp_config
     const sbp_t5_spans *spans = &feed->spans;
     int64_t vocabulary = feed->model.vocab_size;
     if (spans->spans == 0)
-        return SBP_BAD_INPUT(
-            err, "%s: %" PRId64 " tokens are too few to hide a span in; use 11 or more",
-            sbp_config_where(config, "train.sequence_length"), feed->sizes.source_length);
+        return SBP_BAD_INPUT(err,
+                             "%s: %" PRId64 " tokens are too few to hide a span in; use 11 or more",
+                             SBP_WHERE(config, sequence_length), feed->sizes.source_length);
     if (feed->sizes.target_length < spans->targets)
         return SBP_BAD_INPUT(err,
                              "%s: span corruption gives %" PRId64
                              " targets; set train.target_length to that or more, or remove it",
-                             sbp_config_where(config, "train.target_length"), spans->targets);
+                             SBP_WHERE(config, target_length), spans->targets);
     SBP_TRY(
         sbp_tokenizer_open(&feed->tokenizer, arena, config, origin, vocabulary, spans->spans, err));
     SBP_TRY(sbp_corpus_open(&feed->corpus, arena, config, &feed->tokenizer, vocabulary, err));
     for (sbp_part part = 0; part < SBP_PARTS; part++) {
-        uint64_t seed =
-            part == SBP_TRAINING ? (uint64_t)sbp_config_integer(config, "train.seed", 0) : 0;
+        uint64_t seed = part == SBP_TRAINING ? (uint64_t)config->settings.seed : 0;
         feed->stream[part] = (sbp_shuffle){.arena = arena,
                                            .corpus = &feed->corpus,
                                            .part = part,
@@ -54,19 +56,19 @@ static sbp_status open_corpus(sbp_feed *feed, sbp_arena *arena, const sbp_config
 }
 
 sbp_status sbp_feed_open(sbp_feed *out, sbp_arena *arena, const sbp_config *config,
-                         const sbp_t5 *model, sbp_t5_batch sizes, const sbp_run_origin *origin,
+                         const sbp_t5 *model, sbp_batch_spec sizes, const sbp_run_origin *origin,
                          sbp_error *err)
 {
-    const sbp_setting *fixed = sbp_config_get(config, "data.batch");
+    const sbp_assignment *fixed = config->given.batch_file;
     *out = (sbp_feed){.is_fixed = fixed != NULL,
-                      .has_held_out = sbp_config_number(config, "data.validation", 0) > 0,
+                      .has_held_out = config->settings.validation > 0,
                       .model = *model,
                       .sizes = sizes,
                       .spans = sbp_t5_spans_for(sizes.source_length)};
 
     if (fixed && out->has_held_out)
         return SBP_BAD_INPUT(err, "%s: data.batch has nothing to hold out; remove data.validation",
-                             sbp_config_where(config, "data.validation"));
+                             SBP_WHERE(config, validation));
     if (fixed && origin)
         SBP_TRY(
             sbp_tokenizer_open(&out->tokenizer, arena, config, origin, model->vocab_size, 0, err));
@@ -112,7 +114,7 @@ sbp_status sbp_feed_next(sbp_feed *feed, sbp_part part, sbp_error *err)
 {
     if (feed->is_fixed)
         return SBP_OK;
-    const sbp_t5_batch *sizes = &feed->sizes;
+    const sbp_batch_spec *sizes = &feed->sizes;
     int32_t *inputs = feed->batch.input[SBP_INPUT_IDS].values;
     int32_t *labels = feed->batch.input[SBP_LABELS].values;
     for (int64_t i = 0; i < sizes->samples * sizes->target_length; i++)

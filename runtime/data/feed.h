@@ -10,7 +10,7 @@ typedef struct {
     sbp_batch batch;
     bool is_fixed, has_held_out;
     sbp_t5 model;
-    sbp_t5_batch sizes; /* of a whole step */
+    sbp_batch_spec sizes; /* of a whole step */
     sbp_t5_spans spans;
     sbp_tokenizer tokenizer;
     sbp_corpus corpus;
@@ -22,7 +22,7 @@ sbp_status sbp_feed_check(const sbp_config *config, sbp_error *err); /* that it 
 /* Without an `origin`, it only makes room for batches that another rank reads. `out` must not move.
  */
 sbp_status sbp_feed_open(sbp_feed *out, sbp_arena *arena, const sbp_config *config,
-                         const sbp_t5 *model, sbp_t5_batch sizes, const sbp_run_origin *origin,
+                         const sbp_t5 *model, sbp_batch_spec sizes, const sbp_run_origin *origin,
                          sbp_error *err);
 
 /* Fills the batch. The held-out part ends after one epoch: samples past that have no labels. */

@@ -53,8 +53,8 @@ static sbp_status read_folder(sbp_tokenizer_files *out, sbp_arena *arena, const 
     return SBP_OK;
 }
 
-static sbp_status read_given(sbp_tokenizer_files *out, sbp_arena *arena, const sbp_setting *given,
-                             sbp_error *err)
+static sbp_status read_given(sbp_tokenizer_files *out, sbp_arena *arena,
+                             const sbp_assignment *given, sbp_error *err)
 {
     const char *path = sbp_print(arena, "%s", given->text);
     if (strcmp(given->value->text, "bytes") == 0) {
@@ -80,7 +80,7 @@ static sbp_status read_given(sbp_tokenizer_files *out, sbp_arena *arena, const s
 static sbp_status read_models(sbp_tokenizer_files *out, sbp_arena *arena, const sbp_config *config,
                               sbp_error *err)
 {
-    const sbp_setting *from = sbp_config_get(config, "model.from");
+    const sbp_assignment *from = config->given.model_from;
     *out = (sbp_tokenizer_files){0};
     if (!from)
         return SBP_OK;
@@ -106,8 +106,8 @@ static bool differs(const sbp_tokenizer *t, sbp_arena *arena, const sbp_tokenize
 static sbp_status choose(sbp_tokenizer_files *out, sbp_arena *arena, const sbp_config *config,
                          const sbp_run_origin *origin, bool needs_ids, sbp_error *err)
 {
-    const sbp_setting *given = sbp_config_get(config, "data.tokenizer");
-    const sbp_setting *text = sbp_config_get(config, "data.text");
+    const sbp_assignment *given = config->given.tokenizer;
+    const sbp_assignment *text = config->given.text;
     if (given)
         return sbp_error_at(given->where, read_given(out, arena, given, err), err);
     if (is_there(origin->own)) {
@@ -135,7 +135,7 @@ static sbp_status choose(sbp_tokenizer_files *out, sbp_arena *arena, const sbp_c
         return SBP_BAD_INPUT(err,
                              "%s: ids need sentinels; set data.tokenizer, or data.sentinel to the "
                              "id of <extra_id_0>, which is 32099 for T5",
-                             sbp_config_where(config, "data.tokens"));
+                             SBP_WHERE(config, tokens));
     *out = text ? bytes_files(arena, 0) : (sbp_tokenizer_files){0};
     return SBP_OK;
 }
@@ -164,7 +164,7 @@ static sbp_status load_pieces(sbp_tokenizer *t, sbp_arena *arena, int64_t vocabu
 static sbp_status compare(sbp_tokenizer *t, sbp_arena *arena, const sbp_config *config,
                           const sbp_run_origin *origin, int64_t vocabulary, sbp_error *err)
 {
-    const sbp_setting *given = sbp_config_get(config, "data.tokenizer");
+    const sbp_assignment *given = config->given.tokenizer;
     if (given && differs(t, arena, origin->own, vocabulary))
         return SBP_BAD_INPUT(err,
                              "%s: %s was trained with another tokenizer; to keep that one, use "
@@ -190,15 +190,14 @@ static sbp_status check_sentinels(const sbp_tokenizer *t, const sbp_config *conf
             err,
             "%s: a sample hides %" PRId64 " spans, and there are %" PRId64
             " sentinels; shorten it, or set data.sentinel to the highest of that many spare ids",
-            sbp_config_where(config, "train.sequence_length"), spans, t->sentinels.count);
+            SBP_WHERE(config, sequence_length), spans, t->sentinels.count);
     if (sbp_max(highest, t->end_id) >= vocabulary)
         return SBP_BAD_INPUT(
             err,
             "%s: the %s reach id %" PRId64 ", and the model's vocabulary is %" PRId64
             "; set model.vocab_size to %" PRId64 " or more%s",
-            sbp_config_where(config, "model.vocab_size"),
-            t->is_bytes ? "bytes and sentinels" : "sentinels", sbp_max(highest, t->end_id),
-            vocabulary, sbp_max(highest, t->end_id) + 1,
+            SBP_WHERE(config, vocab_size), t->is_bytes ? "bytes and sentinels" : "sentinels",
+            sbp_max(highest, t->end_id), vocabulary, sbp_max(highest, t->end_id) + 1,
             t->is_bytes ? "" : ", or lower data.sentinel");
     return SBP_OK;
 }
@@ -207,11 +206,10 @@ sbp_status sbp_tokenizer_open(sbp_tokenizer *out, sbp_arena *arena, const sbp_co
                               const sbp_run_origin *origin, int64_t vocabulary, int64_t spans,
                               sbp_error *err)
 {
-    const sbp_setting *sentinel = sbp_config_get(config, "data.sentinel");
-    bool needs_ids = sbp_config_get(config, "data.text") ||
-                     sbp_config_get(config, "data.tokenizer") ||
-                     (sbp_config_get(config, "data.tokens") && !sentinel);
-    *out = (sbp_tokenizer){.end_id = sbp_config_integer(config, "model.eos_token_id", 1)};
+    const sbp_assignment *sentinel = config->given.sentinel;
+    bool needs_ids =
+        config->given.text || config->given.tokenizer || (config->given.tokens && !sentinel);
+    *out = (sbp_tokenizer){.end_id = config->settings.eos_token_id};
     SBP_TRY(choose(&out->files, arena, config, origin, needs_ids, err));
     out->is_bytes = needs_ids && is_bytes(&out->files);
     if (out->is_bytes) {

@@ -99,17 +99,17 @@ static void values_are_read_as_people_write_them(void **state)
                   "cluster: {memory: 1.5 GiB, reserved: 500mb, network: 100 Gbps, device: "
                   "{link_bandwidth: 25GB/s, link_latency: 2us}}\r\n"),
         ""));
-    assert_int_equal(sbp_config_integer(config, "model.vocab_size", 0), 12900);
-    assert_int_equal(sbp_config_integer(config, "model.d_model", 0), 768);
-    assert_int_equal(sbp_config_integer(config, "model.tie_word_embeddings", 0), 1);
-    assert_int_equal(sbp_config_integer(config, "train.steps", 0), 1000);
-    assert_string_equal(sbp_config_get(config, "model.model_type")->text, "mt5");
-    assert_true(sbp_config_number(config, "model.layer_norm_epsilon", 0) == 1e-5);
-    assert_true(sbp_config_number(config, "cluster.memory", 0) == 1610612736);
-    assert_true(sbp_config_number(config, "cluster.reserved", 0) == 5e8);
-    assert_true(sbp_config_number(config, "cluster.network", 0) == 12.5e9);
-    assert_true(sbp_config_number(config, "cluster.device.link_bandwidth", 0) == 25e9);
-    assert_true(sbp_config_number(config, "cluster.device.link_latency", 0) == 2e-6);
+    assert_int_equal(config->settings.vocab_size, 12900);
+    assert_int_equal(config->settings.d_model, 768);
+    assert_int_equal(config->settings.tie_word_embeddings, 1);
+    assert_int_equal(config->settings.steps, 1000);
+    assert_string_equal(config->given.model_type->text, "mt5");
+    assert_true(config->settings.layer_norm_epsilon == 1e-5);
+    assert_true(config->settings.memory == 1610612736);
+    assert_true(config->settings.reserved == 5e8);
+    assert_true(config->settings.network == 12.5e9);
+    assert_true(config->settings.link_bandwidth == 25e9);
+    assert_true(config->settings.link_latency == 2e-6);
     sbp_config_free(config);
 }
 
@@ -144,11 +144,11 @@ static void a_list_of_ids_gives_its_first(void **state)
     assert_ok(try_config(
         &config, temp_text("hf.json", "{\"model_type\": \"t5\", \"eos_token_id\": [7, 2]}"), ""));
     assert_ok(sbp_config_check_supported(config, &test_error));
-    assert_int_equal(sbp_config_integer(config, "model.eos_token_id", 1), 7);
+    assert_int_equal(config->settings.eos_token_id, 7);
     assert_refused(sbp_config_set(config, "model.eos_token_id", "[3, end]", &test_error),
                    SBP_ERR_INPUT, "\"end\" will not do");
     assert_ok(sbp_config_set(config, "model.eos_token_id", "[]", &test_error));
-    assert_null(sbp_config_get(config, "model.eos_token_id"));
+    assert_null(config->given.eos_token_id);
     sbp_config_free(config);
 }
 
@@ -228,16 +228,6 @@ static void assumptions_and_partial_architectures_are_warned_of(void **state)
     sbp_plan_free(plan);
 }
 
-static void every_preset_can_be_named(void **state)
-{
-    (void)state;
-    const char *const *names = sbp_key_find("cluster.device")->choices;
-    int p = 0;
-    for (; sbp_preset_at(p); p++)
-        assert_string_equal(names[p], sbp_preset_at(p)->rates.name);
-    assert_null(names[p]);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -249,7 +239,6 @@ int main(void)
         cmocka_unit_test(a_cluster_file_with_levels_and_rates_is_the_cluster),
         cmocka_unit_test(a_mesh_alone_fills_nodes_of_the_usual_size),
         cmocka_unit_test(assumptions_and_partial_architectures_are_warned_of),
-        cmocka_unit_test(every_preset_can_be_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -73,10 +73,12 @@ static sbp_status use_config(const input *in, const sbp_config *config, sbp_erro
         in->sink, config, SBP_INSPECT_NAMES | SBP_INSPECT_FUSION, SBP_FORMAT_TEXT, err);
     if (in->bytes.size % PLANNED_ONE_IN)
         return inspected;
-    SBP_TRY(sbp_resolve_plan(&plan, sbp_arena_child(in->arena), &(sbp_plan_input){.config = config},
-                             err));
-    if (plan->request.graph->ops.count > MOST_PLANNED_OPS ||
-        sbp_cluster_devices(&plan->request.cluster) > MOST_PLANNED_DEVICES)
+    sbp_request request;
+    sbp_warnings warnings = sbp_warnings_in(in->arena);
+    SBP_TRY(sbp_resolve_request(&request, &warnings, in->arena, &(sbp_plan_input){.config = config},
+                                err));
+    if (request.graph->ops.count > MOST_PLANNED_OPS ||
+        sbp_cluster_devices(&request.cluster) > MOST_PLANNED_DEVICES)
         return inspected;
     SBP_TRY(sbp_plan_create(&plan, config, NULL, err));
     sbp_arena_defer(in->arena, free_plan, plan);
@@ -183,7 +185,7 @@ static sbp_status read_tensors(const input *in, sbp_error *err)
     sbp_batch batch;
     SBP_TRY(sbp_safetensors_open(&file, in->arena, in->path, err));
     read_ends(in, &file);
-    SBP_TRY(sbp_batch_measure(&(sbp_t5_batch){0}, in->arena, in->path, err));
+    SBP_TRY(sbp_batch_measure(&(sbp_batch_spec){0}, in->arena, in->path, err));
     SBP_TRY(open_config(&config, in, SBP_SOURCE_DIR "/tests/data/t5-golden/uneven", err));
     SBP_TRY(sbp_resolve_t5(&model, in->arena, config, err));
     return sbp_batch_read(&batch, in->arena, in->path, &model, err);

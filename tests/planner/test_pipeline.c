@@ -96,13 +96,13 @@ static void the_chosen_cuts_are_as_good_as_any(void **state)
     int64_t even = 0;
     for (int second = 1; second < 12; second++)
         for (int third = second + 1; third <= 12; third++) {
-            const sbp_approach approach = {
-                .strategy = SBP_STRATEGY_DATA,
+            const sbp_candidate candidate = {
+                .strategy = sbp_strategy_find("data"),
                 .zero = 0,
                 .pipeline = {
                     .stages = 3, .interleave = 1, .first_block = (const int[]){0, second, third}}};
-            sbp_candidate cut;
-            assert_ok(sbp_fit(&cut, space, &approach, 0, &test_error));
+            sbp_fitted cut;
+            assert_ok(sbp_fit(&cut, space, &candidate, 0, &test_error));
             best = sbp_min(best, sbp_schedule_step_ns(&cut.schedule));
             if (second == 4 && third == 8)
                 even = sbp_schedule_step_ns(&cut.schedule);

@@ -32,8 +32,8 @@ static void the_mt5_plan_is_proved_and_beats_the_hand_strategies(void **state)
     assert_in_range(plan->found.objective_ns, plan->found.lower_bound_ns,
                     plan->found.lower_bound_ns * 1001 / 1000);
     assert_true(step_ns(plan) <= step_ns(data) && step_ns(plan) <= step_ns(megatron));
-    assert_int_equal(plan->rivals.at[0].price.step_ns, step_ns(data));
-    assert_int_equal(plan->rivals.at[1].price.step_ns, step_ns(megatron));
+    assert_int_equal(plan->baselines.at[0].cost.step_ns, step_ns(data));
+    assert_int_equal(plan->baselines.at[1].cost.step_ns, step_ns(megatron));
     assert_layouts(data, "*.weight", "(B, B)", 282);
     assert_layouts(data, "*.residual", "(S(0), S(0))", 60);
     sbp_plan_free(plan);
@@ -78,7 +78,7 @@ static void heads_that_do_not_divide_stop_megatron_and_not_auto(void **state)
         try_plan(&plan, MT5_CONFIG, "model.num_heads=1; parallel.strategy=megatron", NULL),
         SBP_ERR_INFEASIBLE, "too few heads");
     plan = plan_of(MT5_CONFIG, "parallel.mesh=1x8");
-    assert_non_null(strstr(plan->rivals.at[1].refusal, "12 heads"));
+    assert_non_null(strstr(plan->baselines.at[1].refusal, "12 heads"));
     sbp_plan_free(plan);
 }
 
@@ -87,8 +87,8 @@ static void auto_beats_both_hand_strategies_when_samples_are_few(void **state)
     (void)state;
     sbp_plan *plan = plan_of(
         MT5_CONFIG, "train.global_batch=2; train.accumulation=1; train.sequence_length=4096");
-    for (int i = 0; i < plan->rivals.count; i++)
-        assert_true(step_ns(plan) < plan->rivals.at[i].price.step_ns * 9 / 10);
+    for (int i = 0; i < plan->baselines.count; i++)
+        assert_true(step_ns(plan) < plan->baselines.at[i].cost.step_ns * 9 / 10);
     sbp_plan_free(plan);
 }
 
@@ -309,7 +309,7 @@ static void each_zero_stage_splits_one_more_kind_of_memory(void **state)
             int64_t expected = 274666752 * whole_bytes[use] / (use + zero >= 3 ? 8 : 1);
             assert_in_range(plan->schedule.bytes_for[use], expected, expected + 100000);
         }
-        assert_true(zero < 3 || step_ns(plan) == plan->rivals.at[2].price.step_ns);
+        assert_true(zero < 3 || step_ns(plan) == plan->baselines.at[2].cost.step_ns);
         sbp_plan_free(plan);
     }
 }

@@ -43,7 +43,7 @@ static void a_plan_is_read_back_whole_and_the_same_input_gives_the_same_bytes(vo
     assert_ok(read_plan(&plan, text, SETTINGS));
     plan->found.lower_bound_ns = plan->found.objective_ns; /* a file proves nothing */
     sbp_plan *searched = plan_of(MODEL, RANDOM);
-    plan->rivals = searched->rivals;
+    plan->baselines = searched->baselines;
     assert_string_equal(plan_text(plan, SBP_FORMAT_JSON), text);
     sbp_plan_free(searched);
 }

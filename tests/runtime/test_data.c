@@ -9,16 +9,16 @@ enum { SENTINEL = 999999, END = 1, FIRST_ID = 2 };
 static sbp_status try_feed(sbp_feed **out, const char *settings, int64_t samples, int64_t length)
 {
     sbp_config *config = NULL;
-    sbp_t5 model = sbp_t5_defaults(false);
+    sbp_t5 model = sbp_family_find("t5")->t5;
     model.vocab_size = SENTINEL + 1;
     *out = SBP_NEW(test_arena(), sbp_feed, 1);
     assert_ok(try_config(&config, NULL, settings));
     sbp_status status =
         sbp_feed_open(*out, test_arena(), config, &model,
-                      (sbp_t5_batch){.samples = samples,
-                                     .source_length = length,
-                                     .target_length = sbp_t5_spans_for(length).targets + 2,
-                                     .precision = SBP_FP32},
+                      (sbp_batch_spec){.samples = samples,
+                                       .source_length = length,
+                                       .target_length = sbp_t5_spans_for(length).targets + 2,
+                                       .precision = SBP_FP32},
                       &(sbp_run_origin){0}, &test_error);
     sbp_config_free(config);
     return status == SBP_OK ? sbp_feed_next(*out, SBP_TRAINING, &test_error) : status;

@@ -1,4 +1,4 @@
-#include "report/plan_file/facts.h"
+#include "models/facts.h"
 
 #include <string.h>
 

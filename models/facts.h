@@ -1,11 +1,9 @@
-/* What a plan file says of its model and batch, so that another framework can build the same. */
-#ifndef SBP_REPORT_PLAN_FILE_FACTS_H
-#define SBP_REPORT_PLAN_FILE_FACTS_H
+/* What a plan says of a built-in model and its batch, so that a framework can build the same. */
+#ifndef SBP_MODELS_FACTS_H
+#define SBP_MODELS_FACTS_H
 
-#include "driver/config/config.h"
 #include "formats/json/write.h"
-#include "models/families/t5.h"
-#include "models/families/transformer.h"
+#include "formats/value.h"
 
 /* Rotary position embedding, in transformers' terms, with its defaults filled in. */
 typedef struct {
@@ -17,8 +15,8 @@ typedef struct {
     bool truncate;                                 /* yarn */
 } sbp_rope;
 
-/* The members have the names of their keys. */
-typedef struct sbp_model_facts {
+/* The members have the names of their keys in a plan file. */
+typedef struct {
     const char *precision, *attention, *activation;
     int64_t global_batch, sequence_length;
     int64_t target_length, decoder_layers; /* of a T5; else 0 */
@@ -36,14 +34,6 @@ typedef struct sbp_model_facts {
     const int64_t *windows; /* of each layer's attention, 0 for none; NULL if no layer has one */
     sbp_words departures; /* from the model that the config describes: "without its quantisation" */
 } sbp_model_facts;
-
-/* All but the precision, the attention and the global batch. The windows are borrowed. */
-sbp_model_facts sbp_facts_of_t5(const sbp_t5 *m, const sbp_t5_batch *batch);
-sbp_model_facts sbp_facts_of_transformer(const sbp_transformer *m, const sbp_config *config,
-                                         int64_t length);
-
-/* `positions` is the model's max_position_embeddings. */
-sbp_rope sbp_resolve_rope(const sbp_config *config, int64_t positions);
 
 /* As members of the open map. */
 void sbp_model_facts_write(sbp_json *json, const sbp_model_facts *facts);

@@ -1,0 +1,28 @@
+/* From a config to its model. */
+#ifndef SBP_DRIVER_MODEL_MODEL_H
+#define SBP_DRIVER_MODEL_MODEL_H
+
+#include "driver/config/config.h"
+#include "planner/plan.h"
+
+/* Gives the request its model and its graph. It has its cluster and accumulation. */
+sbp_status sbp_resolve_model(sbp_request *request, sbp_warnings *warnings, sbp_arena *arena,
+                             const sbp_config *config, sbp_dtype precision,
+                             const char *accumulation_where, sbp_error *err);
+
+/* A model file, or model.graph. `precision` is for a graph that has no types. */
+sbp_status sbp_resolve_import(sbp_model *out, sbp_warnings *warnings, sbp_arena *arena,
+                              const sbp_config *config, sbp_dtype precision, sbp_error *err);
+void sbp_warn_of_unknown_ops(sbp_warnings *warnings, const sbp_plan *plan); /* with their cost */
+
+/* Refuses any other model, as one that cannot be trained. */
+sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *config, sbp_error *err);
+
+/* For any other family. */
+sbp_status sbp_resolve_transformer(sbp_model *model, sbp_arena *arena, const sbp_config *config,
+                                   sbp_error *err);
+sbp_status sbp_resolve_windows(sbp_transformer *model, sbp_arena *arena, const sbp_config *config,
+                               sbp_error *err);
+sbp_rope sbp_resolve_rope(const sbp_config *config, int64_t positions);
+
+#endif

@@ -1,0 +1,31 @@
+/* A model, as the search sees it: a source of graphs. It is built in, imported from a file or a
+ * config, or a caller's own. */
+#ifndef SBP_MODELS_MODEL_H
+#define SBP_MODELS_MODEL_H
+
+#include "models/facts.h"
+#include "models/families/family.h"
+#include "models/import/import.h"
+
+typedef struct {
+    const char *type;         /* for reports */
+    const sbp_graph *graph;   /* of one micro-batch */
+    const sbp_import *import; /* NULL unless it is imported */
+    /* NULL unless it is built in. Only then is there the rest, and another size of micro-batch. */
+    const sbp_family *family;
+    sbp_transformer transformer;
+    sbp_t5 t5;
+    sbp_batch_spec batch;
+    sbp_model_facts facts;
+    /* A key that gives attention an unusual mask or scale, with its value and place; or NULL. */
+    const char *oddity, *oddity_where;
+} sbp_model;
+
+/* A built-in model's graph, for a micro-batch of so many samples. */
+sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_model *model,
+                           int64_t samples, sbp_error *err);
+
+/* What follows from its sizes and its micro-batch. */
+sbp_model_facts sbp_model_facts_of(const sbp_model *model, int64_t accumulation);
+
+#endif

@@ -1,0 +1,199 @@
+#include "planner/layouts/strategy.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define COMPARED .is_baseline = true, .is_compared = true
+
+const sbp_strategy sbp_strategies[] = {
+    {.name = "auto", .is_named = true},
+    {.name = "data", .is_named = true, COMPARED},
+    {.name = "megatron", .is_named = true, COMPARED, .has_tensor_axis = true},
+    {.name = "fsdp", .is_named = true, COMPARED, .zero = 3},
+    {.name = "random", .is_named = true, .is_random = true},
+    {.name = "megatron+sp", COMPARED, .has_tensor_axis = true, .splits_sequence = true},
+    {.name = "context",
+     .is_baseline = true,
+     .has_tensor_axis = true,
+     .splits_sequence = true,
+     .has_context_axis = true},
+};
+const int sbp_strategy_count = SBP_COUNT(sbp_strategies);
+
+const sbp_strategy *sbp_strategy_find(const char *name)
+{
+    const sbp_strategy *strategy = sbp_strategies;
+    while (strcmp(strategy->name, name) != 0)
+        strategy++;
+    return strategy;
+}
+
+sbp_degrees sbp_degrees_of(const sbp_strategy *strategy, const sbp_mesh *mesh)
+{
+    int tensor = strategy->has_tensor_axis ? mesh->size[mesh->axes - 1] : 1;
+    int context = strategy->has_context_axis ? mesh->size[mesh->axes - 2] : 1;
+    return (sbp_degrees){
+        .data = sbp_mesh_devices(mesh) / context / tensor, .context = context, .tensor = tensor};
+}
+
+/* How much `strategy` wants to split dimensions of this role along `axis`; 0 for not at all. */
+static int preference(const sbp_strategy *strategy, const sbp_mesh *mesh, int axis, sbp_role role)
+{
+    if (mesh->size[axis] == 1)
+        return 0;
+    if (strategy->has_tensor_axis && axis == mesh->axes - 1)
+        return sbp_roles[role].is_tensor_parallel
+                   ? 2
+                   : strategy->splits_sequence && role == SBP_ROLE_SEQUENCE;
+    return role == (strategy->has_context_axis && axis == mesh->axes - 2 ? SBP_ROLE_SEQUENCE
+                                                                         : SBP_ROLE_BATCH);
+}
+
+/* The first of the roles that it wants most. */
+static int pick(const sbp_strategy *strategy, const sbp_mesh *mesh, int axis, const sbp_role *roles,
+                int count)
+{
+    int picked = SBP_BROADCAST;
+    for (int i = 0, most = 0; i < count; i++)
+        if (preference(strategy, mesh, axis, roles[i]) > most) {
+            most = preference(strategy, mesh, axis, roles[i]);
+            picked = i;
+        }
+    return picked;
+}
+
+/* Scalars that are added up to the loss stay partial, since the step totals the loss anyway. */
+static bool adds_losses(const sbp_graph *graph, const sbp_op *op)
+{
+    const sbp_rule *rule = op->rule;
+    if (rule->factors > 0 || !rule->linear_jointly || !rule->linear)
+        return false;
+    int sum = op->tensor[rule->inputs];
+    for (const sbp_op *later = op + 1; later < SBP_END(graph->ops); later++)
+        for (int i = 0; i < later->rule->inputs; i++)
+            if (later->tensor[i] == sum)
+                return adds_losses(graph, later);
+    return sum == graph->loss;
+}
+
+void sbp_strategy_factors(int factor[SBP_MAX_AXES], const sbp_strategy *strategy,
+                          const sbp_graph *graph, const sbp_op *op, const sbp_mesh *mesh)
+{
+    sbp_role roles[SBP_MAX_FACTORS] = {0};
+    for (int f = 0; f < op->rule->factors; f++)
+        roles[f] = sbp_graph_factor_role(graph, op, f);
+    bool is_partial = !graph->is_imported && adds_losses(graph, op);
+    for (int a = 0; a < mesh->axes; a++)
+        factor[a] = is_partial && mesh->size[a] > 1
+                        ? SBP_PARTIAL
+                        : pick(strategy, mesh, a, roles, op->rule->factors);
+    if (graph->is_imported)
+        sbp_signature_loosen(factor, op->rule, mesh);
+}
+
+bool sbp_strategy_allows(const int factor[SBP_MAX_AXES], const sbp_signature *signature,
+                         const sbp_request *request)
+{
+    for (int a = 0; a < request->mesh.axes; a++)
+        if (signature->factor[a] != factor[a] &&
+            !(request->graph->is_imported && factor[a] < 0 && signature->factor[a] < 0))
+            return false;
+    return true;
+}
+
+sbp_status sbp_strategy_check(const sbp_strategy *strategy, const sbp_graph *graph, sbp_error *err)
+{
+    if (!graph->is_imported || !(strategy->zero || strategy->has_tensor_axis))
+        return SBP_OK;
+    if (!strategy->has_tensor_axis)
+        return graph->loss >= 0
+                   ? SBP_OK
+                   : SBP_BAD_INPUT(
+                         err, "fsdp needs sbp's own backward pass; use strategy auto or data, or "
+                              "set model.training (for a graph that updates itself, model.loss)");
+    for (int t = 0; t < graph->tensors.count; t++)
+        for (int d = 0; d < graph->tensors.at[t].shape.dims; d++)
+            if (sbp_roles[graph->tensors.at[t].role[d]].is_tensor_parallel)
+                return SBP_OK;
+    return SBP_BAD_INPUT(err, "megatron splits heads, feed-forward units and the vocabulary, and "
+                              "this graph names none of them; use strategy auto or data");
+}
+
+/* A rank loads whole samples. */
+sbp_layout sbp_strategy_layout(const sbp_strategy *strategy, const sbp_tensor *tensor,
+                               const sbp_mesh *mesh)
+{
+    sbp_layout layout = sbp_layout_uniform(mesh, SBP_BROADCAST);
+    for (int a = 0; a < mesh->axes; a++) {
+        int d = pick(strategy, mesh, a, tensor->role, tensor->shape.dims);
+        if (d >= 0 && (tensor->kind != SBP_TENSOR_INPUT || tensor->role[d] != SBP_ROLE_SEQUENCE))
+            layout.on[a] = d;
+    }
+    return layout;
+}
+
+/* Most factors may be split unevenly. One that counts blocks of a dimension, as heads do, may not.
+ */
+static bool counts_blocks(const sbp_rule *rule, int factor)
+{
+    for (int o = 0; o < rule->operands; o++)
+        for (int f = factor + 1; f < rule->factors; f++)
+            if (sbp_rule_are_beside(rule, o, factor, f))
+                return true;
+    return false;
+}
+
+static int parts_of(const int factor[SBP_MAX_AXES], const sbp_mesh *mesh, int f)
+{
+    int parts = 1;
+    for (int a = 0; a < mesh->axes; a++)
+        parts *= factor[a] == f ? mesh->size[a] : 1;
+    return parts;
+}
+
+/* The most parts into which every op can split what has this role, as the key-value heads limit the
+ * heads. Its divisors will do as well. */
+static int64_t most_parts(const sbp_strategy *strategy, const sbp_graph *graph,
+                          const sbp_mesh *mesh, sbp_role role)
+{
+    int64_t most = 0;
+    for (const sbp_op *op = graph->ops.at; op < SBP_END(graph->ops); op++) {
+        int factor[SBP_MAX_AXES] = {0};
+        sbp_strategy_factors(factor, strategy, graph, op, mesh);
+        for (int f = 0; f < op->rule->factors; f++) {
+            if (parts_of(factor, mesh, f) == 1 || sbp_graph_factor_role(graph, op, f) != role)
+                continue;
+            if (op->rule->factor[f].kind == SBP_FACTOR_WHOLE)
+                return 1;
+            if (counts_blocks(op->rule, f))
+                most = sbp_gcd(most, op->rule->factor[f].size);
+        }
+    }
+    return most;
+}
+
+sbp_status sbp_strategy_refuse(const sbp_strategy *strategy, const sbp_graph *graph,
+                               const sbp_op *op, const sbp_mesh *mesh, sbp_error *err)
+{
+    int factor[SBP_MAX_AXES] = {0};
+    sbp_strategy_factors(factor, strategy, graph, op, mesh);
+    for (int f = 0; f < op->rule->factors; f++) {
+        int parts = parts_of(factor, mesh, f);
+        sbp_role role = sbp_graph_factor_role(graph, op, f);
+        int64_t size = op->rule->factor[f].size;
+        if (parts > 1 && op->rule->factor[f].kind == SBP_FACTOR_WHOLE)
+            return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                            "%s has too few %s to split over %d devices; use strategy auto",
+                            op->name, sbp_roles[role].noun, parts);
+        if (size % parts == 0 || !counts_blocks(op->rule, f))
+            continue;
+        int64_t most = most_parts(strategy, graph, mesh, role);
+        return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                        "%" PRId64 " %s do not split over %d devices; use %s", size,
+                        sbp_roles[role].noun, parts,
+                        most > 1 ? sbp_divisors_text(most, 2).text : "strategy auto");
+    }
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                    "%s (%s) cannot be split as %s would; use strategy auto", op->name,
+                    op->def->name, strategy->name);
+}

@@ -1,0 +1,126 @@
+#include "planner/search/solved.h"
+
+#include <string.h>
+
+#include "planner/search/tuning.h"
+
+bool sbp_solved_fits(const sbp_solved *s, sbp_step_cost cost)
+{
+    return cost.step_ns && cost.peak_bytes <= s->room_bytes;
+}
+
+bool sbp_solved_beats(const sbp_solved *s, sbp_step_cost a, sbp_step_cost b)
+{
+    return a.step_ns && (!b.step_ns || sbp_step_cost_beats(a, b, s->room_bytes));
+}
+
+/* Data parallelism with ZeRO 3 is FSDP. */
+static bool are_same_strategy(const sbp_candidate *a, const sbp_candidate *b)
+{
+    const sbp_strategy *x = a->strategy;
+    const sbp_strategy *y = b->strategy;
+    return x->is_baseline == y->is_baseline && x->has_tensor_axis == y->has_tensor_axis &&
+           x->splits_sequence == y->splits_sequence && x->has_context_axis == y->has_context_axis &&
+           sbp_strategy_zero(x, a->zero) == sbp_strategy_zero(y, b->zero);
+}
+
+const sbp_candidate *sbp_solved_find(const sbp_solved *s, const sbp_candidate *wanted)
+{
+    for (const sbp_candidate *c = s->tried.at; c < SBP_END(s->tried); c++)
+        if (sbp_parallel_equal(&c->parallel, &wanted->parallel) &&
+            c->pipeline.interleave == wanted->pipeline.interleave && are_same_strategy(c, wanted))
+            return c;
+    return NULL;
+}
+
+static sbp_status find_space(sbp_space **out, sbp_solved *s, const sbp_parallel *parallel,
+                             sbp_error *err)
+{
+    for (int i = 0; i < s->spaces.count; i++) {
+        *out = s->spaces.at[i];
+        const sbp_parallel own = sbp_parallel_of((*out)->request);
+        if (sbp_parallel_equal(&own, parallel))
+            return SBP_OK;
+    }
+    SBP_TRY(sbp_space_of(out, s->arena, s->request, parallel, err));
+    *SBP_PUSH(s->arena, s->spaces) = *out;
+    return SBP_OK;
+}
+
+/* Where a baseline all but meets the bound of auto's problem, that problem and its bound stay. */
+static void replace_best(sbp_winner *best, sbp_winner next)
+{
+    sbp_found *found = &next.plan.found;
+    int64_t bound = best->plan.found.lower_bound_ns;
+    if (best->space == next.space && best->strategy == SBP_AUTO_STRATEGY &&
+        next.strategy != SBP_AUTO_STRATEGY && next.candidate.parallel.stages == 1 &&
+        !best->plan.is_squeezed && !next.plan.is_squeezed &&
+        memcmp(&next.plan.exposure, &best->plan.exposure, sizeof(sbp_exposure)) == 0 &&
+        found->objective_ns >= bound && found->objective_ns <= bound + bound / 1000) {
+        found->problem = best->plan.found.problem;
+        found->lower_bound_ns = bound;
+        next.strategy = SBP_AUTO_STRATEGY;
+    } else {
+        sbp_arena_free(best->plan.arena);
+    }
+    *best = next;
+}
+
+static sbp_step_cost solve(sbp_solved *s, sbp_standing *standing, const sbp_candidate *candidate)
+{
+    sbp_winner next = {.candidate = *candidate, .strategy = candidate->strategy};
+    sbp_error err = {0};
+    sbp_request_tell(s->request, "solving %s: %s", candidate->strategy->name,
+                     sbp_parallel_text(&candidate->parallel, candidate->pipeline.interleave).text);
+    if (find_space(&next.space, s, &candidate->parallel, &err) != SBP_OK ||
+        sbp_fit(&next.plan, next.space, candidate, s->room_bytes, &err) != SBP_OK) {
+        s->ran_out |= err.status == SBP_ERR_NOMEM;
+        if (!standing->refusal.status)
+            standing->refusal = err;
+        return (sbp_step_cost){0};
+    }
+    next.candidate.cost = sbp_step_cost_of(&next.plan.schedule);
+    if (sbp_strategy_may_win(candidate->strategy, s->request) &&
+        sbp_solved_beats(s, next.candidate.cost, s->best.candidate.cost))
+        replace_best(&s->best, next);
+    else
+        sbp_arena_free(next.plan.arena);
+    return next.candidate.cost;
+}
+
+void sbp_solved_add(sbp_solved *s, sbp_standing *standing, sbp_candidate candidate)
+{
+    const sbp_candidate *known = sbp_solved_find(s, &candidate);
+    if (known && known->cost.step_ns) {
+        candidate.cost = known->cost;
+    } else {
+        candidate.cost = solve(s, standing, &candidate);
+        *SBP_PUSH(s->arena, s->tried) = candidate;
+    }
+    standing->solves++;
+    standing->misses += !sbp_solved_fits(s, candidate.cost);
+    if (sbp_solved_beats(s, candidate.cost, standing->best.cost))
+        standing->best = candidate;
+}
+
+/* The best estimates lie close together, so a larger graph makes do with fewer, down to a third. */
+int sbp_solved_afford(const sbp_solved *s, int solves)
+{
+    return (int)sbp_max((solves + 2) / 3, (int64_t)solves * SBP_MOST_OPS /
+                                              sbp_max(SBP_MOST_OPS, s->request->graph->ops.count));
+}
+
+/* Axes of one device serve only to place a baseline's roles. */
+sbp_candidate sbp_candidate_for_auto(const sbp_request *request, sbp_candidate candidate)
+{
+    sbp_mesh kept = {0};
+    for (int a = 0; a < candidate.parallel.mesh.axes; a++)
+        if (candidate.parallel.mesh.size[a] > 1)
+            kept.size[kept.axes++] = candidate.parallel.mesh.size[a];
+    candidate.parallel.mesh = !request->open.mesh ? request->mesh
+                              : kept.axes         ? kept
+                                                  : (sbp_mesh){1, {1}};
+    candidate.strategy = request->strategy;
+    candidate.zero = request->zero;
+    return candidate;
+}
