@@ -22,4 +22,4 @@ exec 9<"$folder"
 flock 9 # parts of .ci/run go side by side
 cmake -S . -B "$folder" --log-level=NOTICE "${options[@]}"
 cmake --build "$folder" --parallel "$(nproc)" --target "${targets[@]:-all}" |
-    sed -uE '/^\[(ninja|[ 0-9]+%)\] /d' # lines of progress
+    sed -uE '/^(\[(ninja|[ 0-9]+%)\] |ninja: no work)/d' # lines of progress

@@ -19,7 +19,7 @@ shift
 
 scripts/setup.sh libcmocka-dev libonnx-testdata python3 clang libclang-rt-dev llvm
 if [ ! -d build/tests/inputs ]; then
-    scripts/test.sh -R '^(formats|models|driver|diagnose)/.*[.]py|test_solve.py'
+    scripts/test.sh -R 'test_(as_saved|limits|import|libai|diagnose|solve)[.]py'
 fi
 scripts/build.sh "$folder" --preset=fuzz -- fuzz_readers
 python3 -B tests/fuzz/seeds.py build "$folder/corpus"
