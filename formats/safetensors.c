@@ -120,11 +120,10 @@ static sbp_status check_tiling(const sbp_safetensors *file, sbp_arena *arena, sb
     qsort(sorted, count, sizeof *sorted, by_place);
     for (; tiled < count && sorted[tiled].data == at; tiled++)
         at += sorted[tiled].size_bytes;
-    return tiled == count && (const char *)at == data.data + data.size
-               ? SBP_OK
-               : SBP_BAD_INPUT(err,
-                               "%s is damaged: its tensors overlap, or leave a gap; save it again",
-                               file->path);
+    if (tiled == count && (const char *)at == data.data + data.size)
+        return SBP_OK;
+    return SBP_BAD_INPUT(err, "%s is damaged: its tensors overlap, or leave a gap; save it again",
+                         file->path);
 }
 
 static void add_tensor(sbp_safetensors *file, sbp_arena *arena, const sbp_stored *tensor)

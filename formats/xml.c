@@ -113,7 +113,8 @@ sbp_status sbp_xml_parse(const sbp_tree **out, sbp_arena *arena, sbp_bytes text,
     if (p.status != SBP_OK || p.is_done)
         return p.status;
     enum XML_Error fault = XML_GetErrorCode(p.expat);
-    return fault == XML_ERROR_NO_MEMORY ? SBP_OUT_OF_MEMORY(err)
-                                        : SBP_BAD_INPUT(err, "%s:%d: the XML cannot be read: %s",
-                                                        path, line_of(&p), XML_ErrorString(fault));
+    if (fault == XML_ERROR_NO_MEMORY)
+        return SBP_OUT_OF_MEMORY(err);
+    return SBP_BAD_INPUT(err, "%s:%d: the XML cannot be read: %s", path, line_of(&p),
+                         XML_ErrorString(fault));
 }

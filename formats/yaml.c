@@ -292,10 +292,10 @@ static sbp_status check_directives(sbp_bytes text, const char *name, sbp_error *
     int count = 0;
     for (size_t i = 0; i + 4 <= text.size; i++)
         count += memcmp(text.data + i, "%TAG", 4) == 0;
-    return count <= MOST_DIRECTIVES
-               ? SBP_OK
-               : SBP_BAD_INPUT(err, "%s has more than %d %%TAG lines; sbp needs none", name,
-                               MOST_DIRECTIVES);
+    if (count <= MOST_DIRECTIVES)
+        return SBP_OK;
+    return SBP_BAD_INPUT(err, "%s has more than %d %%TAG lines; sbp needs none", name,
+                         MOST_DIRECTIVES);
 }
 
 sbp_status sbp_yaml_parse(const sbp_value **out, sbp_arena *arena, sbp_bytes text, const char *name,

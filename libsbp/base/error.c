@@ -31,9 +31,9 @@ sbp_status sbp_version_check(unsigned version, const char *initializer, sbp_erro
 
 sbp_status sbp_enum_check(unsigned value, unsigned last, const char *what, sbp_error *err)
 {
-    return value <= last ? SBP_OK
-                         : SBP_BAD_INPUT(err,
-                                         "sbp " SBP_VERSION " knows no %s %u; is the program "
-                                         "built for a later release?",
-                                         what, value);
+    if (value <= last)
+        return SBP_OK;
+    return SBP_BAD_INPUT(
+        err, "sbp " SBP_VERSION " knows no %s %u; is the program built for a later release?", what,
+        value);
 }

@@ -4,23 +4,8 @@
 #include "libsbp/base/random.h"
 #include "libsbp/ops/families.h"
 
-static double broadcast_value(const sbp_call *call, int input, int64_t index)
-{
-    const sbp_view *in = &call->operand[input];
-    return sbp_values(call, input)[sbp_broadcast_index(in, 0, &call->operand[2], 0, index)];
-}
-
-static void add(const sbp_call *call)
-{
-    for (int64_t i = 0; i < sbp_elements(call, 2); i++)
-        sbp_values(call, 2)[i] = broadcast_value(call, 0, i) + broadcast_value(call, 1, i);
-}
-
-static void mul(const sbp_call *call)
-{
-    for (int64_t i = 0; i < sbp_elements(call, 2); i++)
-        sbp_values(call, 2)[i] = broadcast_value(call, 0, i) * broadcast_value(call, 1, i);
-}
+SBP_FORMULA(add, sbp_read_broadcast, value[0] + value[1])
+SBP_FORMULA(mul, sbp_read_broadcast, value[0] * value[1])
 
 #define UNARY(name, formula)                                                                       \
     static void name(const sbp_call *call)                                                         \

@@ -93,4 +93,23 @@ static inline int64_t sbp_broadcast_index(const sbp_view *in, int in_tail, const
     return found;
 }
 
+static inline void sbp_read_broadcast(double *value, const sbp_call *call, int64_t index)
+{
+    const sbp_view *out = &call->operand[call->inputs];
+    for (int i = 0; i < call->inputs; i++)
+        value[i] = sbp_values(call, i)[sbp_broadcast_index(&call->operand[i], 0, out, 0, index)];
+}
+
+/* A reference function that gives each element by a formula of `value`, where `read` leaves what
+ * each input has for it. */
+#define SBP_FORMULA(name, read, formula)                                                           \
+    static void name(const sbp_call *call)                                                         \
+    {                                                                                              \
+        for (int64_t i = 0; i < sbp_elements(call, call->inputs); i++) {                           \
+            double value[SBP_MAX_INPUTS] = {0};                                                    \
+            read(value, call, i);                                                                  \
+            sbp_values(call, call->inputs)[i] = (formula);                                         \
+        }                                                                                          \
+    }
+
 #endif

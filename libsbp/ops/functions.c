@@ -14,16 +14,6 @@
 #define LINEAR .linear = 1, .backward_flops = 1
 #define GRADIENT .linear = 2, READS
 
-#define REFERENCE(function, count, operations, formula, ...)                                       \
-    static void function##_reference(const sbp_call *call)                                         \
-    {                                                                                              \
-        for (int64_t i = 0; i < sbp_elements(call, count); i++) {                                  \
-            double value[3] = {0};                                                                 \
-            read_inputs(value, call, i);                                                           \
-            sbp_values(call, count)[i] = (formula);                                                \
-        }                                                                                          \
-    }
-
 #define RULE_1 "...->..."
 #define RULE_2 "...,...->..."
 #define RULE_3 "...,...,...->..."
@@ -37,22 +27,12 @@
      .reference = function##_reference,                                                            \
      __VA_ARGS__},
 
-static void read_inputs(double *value, const sbp_call *call, int64_t index)
-{
-    const sbp_view *out = &call->operand[call->inputs];
-    for (int i = 0; i < call->inputs; i++)
-        value[i] = sbp_values(call, i)[sbp_broadcast_index(&call->operand[i], 0, out, 0, index)];
-}
-
-#define F REFERENCE
+#define F(function, count, operations, formula, ...)                                               \
+    SBP_FORMULA(function##_reference, sbp_read_broadcast, formula)
 #include "libsbp/ops/functions.def"
 #undef F
 
-static void assign(const sbp_call *call)
-{
-    for (int64_t i = 0; i < sbp_elements(call, 2); i++)
-        sbp_values(call, 2)[i] = sbp_values(call, 1)[i];
-}
+SBP_FORMULA(assign, sbp_read_broadcast, Y)
 
 /* The inputs after the first have a value for each position along the axis. */
 static void read_channel(double *value, const sbp_call *call, int64_t index)
@@ -64,24 +44,9 @@ static void read_channel(double *value, const sbp_call *call, int64_t index)
         value[i] = sbp_value_at(&call->operand[i], channel);
 }
 
-static void bias_add(const sbp_call *call)
-{
-    for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
-        double value[SBP_MAX_INPUTS] = {0};
-        read_channel(value, call, i);
-        sbp_values(call, 2)[i] = X + Y;
-    }
-}
-
+SBP_FORMULA(bias_add, read_channel, X + Y)
 /* x, gain, bias, mean, variance */
-static void batch_norm(const sbp_call *call)
-{
-    for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
-        double value[SBP_MAX_INPUTS] = {0};
-        read_channel(value, call, i);
-        sbp_values(call, 5)[i] = (X - value[3]) / sqrt(value[4] + B) * Y + Z;
-    }
-}
+SBP_FORMULA(batch_norm, read_channel, (X - value[3]) / sqrt(value[4] + B) * Y + Z)
 
 SBP_BINDER(bind_channels)
 {

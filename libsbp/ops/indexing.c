@@ -114,8 +114,10 @@ static void scatter(const sbp_call *call, bool adds,
         sbp_values(call, 3)[i] = sbp_values(call, 0)[i];
     for (int64_t i = 0; i < sbp_elements(call, 2); i++) {
         double *element = sbp_element_at(&call->operand[3], find(call, i));
+        if (element && !adds)
+            *element = 0;
         if (element)
-            *element = (adds ? *element : 0) + sbp_values(call, 2)[i];
+            *element += sbp_values(call, 2)[i];
     }
 }
 

@@ -28,9 +28,9 @@ static double source_position(const sbp_call *call, int dim, int64_t position)
     case TF_HALF_PIXEL:
         return (x + 0.5) / scale;
     default:
-        return call->attr[COORDINATES] == HALF_PIXEL || to->extent[dim] > 1
-                   ? (x + 0.5) / scale - 0.5
-                   : 0;
+        if (call->attr[COORDINATES] != HALF_PIXEL && to->extent[dim] <= 1)
+            return 0;
+        return (x + 0.5) / scale - 0.5;
     }
 }
 

@@ -206,13 +206,12 @@ static void take_stock(sbp_import *out, const sbp_importer *im)
             mismatch = run->mismatch;
     }
     out->records = im->records;
+    const char *more =
+        mismatches > 1 ? sbp_print(im->arena, " (and %d more differ)", mismatches - 1) : "";
     if (mismatch)
         warn(out, im,
              sbp_print(im->arena, "%s records %s%s; the plan has the inferred shapes",
-                       im->file->path, mismatch,
-                       mismatches > 1
-                           ? sbp_print(im->arena, " (and %d more differ)", mismatches - 1)
-                           : ""));
+                       im->file->path, mismatch, more));
     if (out->left_out.count)
         warn(out, im,
              sbp_print(im->arena,
@@ -240,13 +239,13 @@ static sbp_status build(sbp_import *out, sbp_arena *scratch, sbp_arena *keep,
     for (int i = 0; !out->graph->ops.count && i < results.outputs.count; i++)
         if (!sbp_expr_elements(results.outputs.at[i].expr))
             return SBP_BAD_INPUT(err, "%s: the result %s has shape %s, and so no elements%s",
-                                 im->file->path, results.outputs.at[i].name,
+                                 file->path, results.outputs.at[i].name,
                                  sbp_shape_text(&results.outputs.at[i].expr->shape).text,
                                  options->inputs.count ? "; check model.inputs" : "");
     if (!out->graph->ops.count)
         return SBP_BAD_INPUT(
             err, "%s computes nothing from its inputs; name its results in model.outputs",
-            im->file->path);
+            file->path);
     out->graph->loss = results.loss ? results.loss->tensor - 1 : -1;
     out->graph->updates = results.updates.count;
     for (int i = 0; i < results.outputs.count; i++)

@@ -96,10 +96,10 @@ static sbp_status check_given(sbp_importer *im, const sbp_given_input *given, sb
         sbp_text_add(&all, "%s%s %s", i ? ", " : "", names.at[i],
                      sbp_record_text(sbp_file_record(&im->file->graph, names.at[i])).text);
     }
-    return nearest.best
-               ? SBP_BAD_INPUT(err, "%s: %s has no input %s; did you mean %s? It has %s",
-                               given->where, im->file->path, given->name, nearest.best, all.text)
-               : SBP_BAD_INPUT(err, "%s: %s has no inputs", given->where, im->file->path);
+    if (!nearest.best)
+        return SBP_BAD_INPUT(err, "%s: %s has no inputs", given->where, im->file->path);
+    return SBP_BAD_INPUT(err, "%s: %s has no input %s; did you mean %s? It has %s", given->where,
+                         im->file->path, given->name, nearest.best, all.text);
 }
 
 sbp_status sbp_inputs_check(sbp_importer *im, sbp_error *err)
@@ -119,10 +119,10 @@ sbp_expr *sbp_inputs_make(sbp_importer *im, const char *name)
     bool is_known = fill_in(&shape, im, record);
     for (int i = 0; i < im->options->inputs.count; i++) {
         const sbp_given_input *given = &im->options->inputs.at[i];
-        if (strcmp(given->name, name) != 0)
-            continue;
-        shape = given->shape;
-        is_known = true;
+        if (strcmp(given->name, name) == 0) {
+            shape = given->shape;
+            is_known = true;
+        }
     }
     sbp_expr *x = sbp_expr_leaf(im, SBP_FILE_INPUT, is_known ? shape : (sbp_shape){0},
                                 sbp_item_type(record->item));
@@ -212,9 +212,8 @@ sbp_status sbp_inputs_refuse(const sbp_importer *im, sbp_error *err)
     lack l = {.symbols.arena = im->arena, .is_all_named = true};
     for (int r = 0; r < im->runs.count; r++) {
         const sbp_run *run = im->runs.at[r];
-        for (int o = 0;
-             run->is_needed && run->node->kind == SBP_FILE_INPUT && o < run->node->outputs.count;
-             o++) {
+        bool is_input = run->is_needed && run->node->kind == SBP_FILE_INPUT;
+        for (int o = 0; is_input && o < run->node->outputs.count; o++) {
             const sbp_expr *x = run->output[o];
             if (x->fault && x->fault->kind == SBP_FAULT_UNSIZED)
                 note_lack(&l, im, run->node->outputs.at[o], x->record);

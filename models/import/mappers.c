@@ -211,8 +211,10 @@ sbp_expr *sbp_map_scatter_nd(sbp_importer *im)
     return SBP_APPLY(im, "scatter_nd", {x[0], x[1], x[2]}, .attr = {{"adds", scatter_adds(im)}});
 }
 
-sbp_expr *sbp_scatter_along(sbp_importer *im, double axis)
+/* The axis is the row's attribute, or without one an input. */
+sbp_expr *sbp_map_scatter_along(sbp_importer *im)
 {
+    double axis = im->run->mapping->attribute ? row_number(im) : sbp_in_number(im, 3, 0);
     sbp_expr **x = sbp_in_range(im, 0, 3);
     return SBP_APPLY(im, "scatter_elements", {x[0], x[1], x[2]},
                      .attr = {{"axis", axis}, {"adds", scatter_adds(im)}});

@@ -75,8 +75,7 @@ sbp_mapper sbp_map_unary, sbp_map_pair, sbp_map_activation, sbp_map_binary,
     sbp_map_tile, sbp_map_loop, sbp_map_idle, sbp_map_clamp, sbp_map_clip, sbp_map_gelu,
     sbp_map_reduce, sbp_map_reshape, sbp_map_if, sbp_map_cast_like, sbp_map_cumsum, sbp_map_nonzero,
     sbp_map_squeeze, sbp_map_unsqueeze, sbp_map_expand, sbp_map_concat, sbp_map_scatter_nd,
-    sbp_map_gather, sbp_map_one_hot, sbp_map_matmul;
-sbp_expr *sbp_scatter_along(sbp_importer *im, double axis);
+    sbp_map_scatter_along, sbp_map_gather, sbp_map_one_hot, sbp_map_matmul;
 
 /* Applies a definition to the node's inputs as they are, and gives all its outputs. */
 sbp_expr *sbp_map_definition(sbp_importer *im, const sbp_op_def *def, const sbp_attrs *attrs,

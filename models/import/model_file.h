@@ -1,4 +1,4 @@
-/* The readers of model files. Each leaves nodes for models/import/, and the tables that map them.
+/* The readers of model files. Each leaves nodes (file.h), and the tables that map them.
  * They get a file that has its path, and may point into `bytes`. */
 #ifndef SBP_MODELS_IMPORT_MODEL_FILE_H
 #define SBP_MODELS_IMPORT_MODEL_FILE_H

@@ -123,35 +123,25 @@ sbp_expr *sbp_expr_window(sbp_importer *im, const char *op, sbp_expr *a, sbp_exp
 {
     bool is_pool = strstr(op, "pool") != NULL;
     bool gives_filter = strstr(op, "filter") != NULL;
+    bool is_last = window.channels_last;
     const sbp_shape *image = to && !gives_filter ? to : &a->shape;
-    sbp_expr_spec spec = {
-        .op = op, .input = {a, b}, .to = to, .attr = {{"channels_last", window.channels_last}}};
-    if (is_pool) {
-        spec.attr[1].name = "ceil";
-        spec.attr[1].value = window.rounds_up;
-        spec.attr[2].name = "counts_padding";
-        spec.attr[2].value = window.counts_padding;
-        spec.list[3].name = "kernel";
-        spec.list[3].items = window.kernel;
-    } else {
+    if (!is_pool) {
         sbp_numbers filter = sbp_numbers_of(im, gives_filter ? to : &b->shape);
-        window.kernel =
-            sbp_numbers_part(im, filter, window.channels_last ? 0 : 2, filter.count - 2, 1);
-        spec.attr[1].name = "groups";
-        spec.attr[1].value =
-            groups > 0
-                ? groups
-                : floor((double)image
-                            ->extent[sbp_axis_of(im, window.channels_last ? -1 : 1, image->dims)] /
-                        sbp_number_at(im, filter, window.channels_last ? filter.count - 2 : 1));
+        window.kernel = sbp_numbers_part(im, filter, is_last ? 0 : 2, filter.count - 2, 1);
+        if (!(groups > 0)) {
+            double channels = (double)image->extent[sbp_axis_of(im, is_last ? -1 : 1, image->dims)];
+            groups = floor(channels / sbp_number_at(im, filter, is_last ? filter.count - 2 : 1));
+        }
     }
-    const sbp_numbers lists[] = {window.strides, window.dilations,
-                                 window.padding ? same_pads(im, &window, image) : window.pads};
-    for (int l = 0; l < SBP_COUNT(lists); l++) {
-        spec.list[l].name = (const char *[]){"strides", "dilations", "pads"}[l];
-        spec.list[l].items = lists[l];
-    }
-    return sbp_expr_apply(im, &spec);
+    return SBP_APPLY(
+        im, op, {a, b}, .to = to,
+        .attr = {{"channels_last", is_last},
+                 {is_pool ? "ceil" : "groups", is_pool ? window.rounds_up : groups},
+                 {is_pool ? "counts_padding" : NULL, window.counts_padding}},
+        .list = {{"strides", window.strides},
+                 {"dilations", window.dilations},
+                 {"pads", window.padding ? same_pads(im, &window, image) : window.pads},
+                 {is_pool ? "kernel" : NULL, window.kernel}});
 }
 
 sbp_expr *sbp_expr_deconvolve(sbp_importer *im, sbp_expr *x, sbp_expr *filter, sbp_sliding window,

@@ -244,20 +244,18 @@ sbp_expr *sbp_expr_shuffle(sbp_importer *im, sbp_expr *x, double block, bool blo
         SBP_DECLINE(im, "sbp maps this op only for images, and blocks of at least 1");
     double h = (double)x->shape.extent[2];
     double w = (double)x->shape.extent[3];
-    if (gathers)
+    if (gathers) {
+        x = sbp_expr_view(im, x, SBP_NUMBERS(0, 0, h / block, block, w / block, block), true);
         x = sbp_expr_transpose(
-            im, sbp_expr_view(im, x, SBP_NUMBERS(0, 0, h / block, block, w / block, block), true),
-            blocks_first ? SBP_NUMBERS(0, 3, 5, 1, 2, 4) : SBP_NUMBERS(0, 1, 3, 5, 2, 4));
-    else if (blocks_first)
-        x = sbp_expr_transpose(im,
-                               sbp_expr_view(im, x, SBP_NUMBERS(0, block, block, -1, h, w), true),
-                               SBP_NUMBERS(0, 3, 4, 1, 5, 2));
-    else
-        x = sbp_expr_transpose(im,
-                               sbp_expr_view(im, x, SBP_NUMBERS(0, -1, block, block, h, w), true),
-                               SBP_NUMBERS(0, 1, 4, 2, 5, 3));
-    return sbp_expr_view(im, x,
-                         gathers ? SBP_NUMBERS(0, -1, h / block, w / block)
-                                 : SBP_NUMBERS(0, -1, h * block, w * block),
-                         true);
+            im, x, blocks_first ? SBP_NUMBERS(0, 3, 5, 1, 2, 4) : SBP_NUMBERS(0, 1, 3, 5, 2, 4));
+        return sbp_expr_view(im, x, SBP_NUMBERS(0, -1, h / block, w / block), true);
+    }
+    if (blocks_first) {
+        x = sbp_expr_view(im, x, SBP_NUMBERS(0, block, block, -1, h, w), true);
+        x = sbp_expr_transpose(im, x, SBP_NUMBERS(0, 3, 4, 1, 5, 2));
+    } else {
+        x = sbp_expr_view(im, x, SBP_NUMBERS(0, -1, block, block, h, w), true);
+        x = sbp_expr_transpose(im, x, SBP_NUMBERS(0, 1, 4, 2, 5, 3));
+    }
+    return sbp_expr_view(im, x, SBP_NUMBERS(0, -1, h * block, w * block), true);
 }

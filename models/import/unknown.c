@@ -71,6 +71,7 @@ static void replicate(sbp_importer *im)
 
 void sbp_map_unknown(sbp_importer *im, void *why)
 {
+    const sbp_fault *cause = why;
     sbp_shape shape;
     bool is_recorded = sbp_out_count(im) && sbp_record_resolve(&shape, im, output_record(im, 0));
     memset(im->run->output, 0, (size_t)sbp_out_count(im) * sizeof(sbp_expr *));
@@ -85,7 +86,7 @@ void sbp_map_unknown(sbp_importer *im, void *why)
         im->arena,
         "%s, and %s; give its rule, as in --set 'model.rules={%s: \"...->...\"}' for an "
         "elementwise op (docs/importing.md)",
-        ((const sbp_fault *)why)->message,
+        cause->message,
         sbp_own_rule(im)  ? "its rule has too few outputs"
         : im->is_reshaped ? "the file's shapes are not for these inputs"
                           : "the file does not record the shape of an output that is needed",

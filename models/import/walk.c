@@ -201,10 +201,9 @@ sbp_expr *sbp_inline(sbp_importer *im, const sbp_file_graph *graph, int first)
                             : sbp_print(im->arena, "%s%s/", run->scope->prefix, run->node->name),
         .depth = run->scope->depth + 1};
     for (int i = 0; i < graph->inputs.count; i++) {
-        const sbp_scope_slot *given =
-            first + i < sbp_in_count(im)
-                ? sbp_importer_slot(run->scope, run->node->inputs.at[first + i])
-                : NULL;
+        const sbp_scope_slot *given = NULL;
+        if (first + i < sbp_in_count(im))
+            given = sbp_importer_slot(run->scope, run->node->inputs.at[first + i]);
         if (declare(im, scope, graph->inputs.at[i], given ? *given : (sbp_scope_slot){0}, &err) !=
             SBP_OK)
             SBP_REFUSE(im, "%s", err.message);

@@ -33,12 +33,10 @@ sbp_solution sbp_solution_of(sbp_arena *arena, const sbp_problem *problem, const
 
 static void keep_better(sbp_solution *best, const sbp_problem *problem, const sbp_solution *other)
 {
-    bool is_better =
-        best->cost >= SBP_FORBIDDEN ||
-        (other->cost < SBP_FORBIDDEN &&
-         (fits(problem, best->usage) ? fits(problem, other->usage) && other->cost < best->cost
-                                     : other->usage < best->usage));
-    if (!is_better)
+    bool improves = fits(problem, best->usage)
+                        ? fits(problem, other->usage) && other->cost < best->cost
+                        : other->usage < best->usage;
+    if (best->cost < SBP_FORBIDDEN && (other->cost >= SBP_FORBIDDEN || !improves))
         return;
     memcpy(best->choice, other->choice, (size_t)problem->nodes.count * sizeof(int));
     best->cost = other->cost;

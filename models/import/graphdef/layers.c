@@ -140,10 +140,9 @@ static sbp_expr *resize(sbp_importer *im)
     bool is_nearest = im->run->mapping->value != 0;
     bool aligns = sbp_is_set(im, "align_corners");
     const char *centered = is_nearest ? "tf_half_pixel_for_nn" : "half_pixel";
+    const char *unaligned = sbp_is_set(im, "half_pixel_centers") ? centered : "asymmetric";
     const sbp_attrs *attrs = sbp_resize_attrs(im, is_nearest ? "nearest" : "linear",
-                                              aligns ? "align_corners"
-                                              : sbp_is_set(im, "half_pixel_centers") ? centered
-                                                                                     : "asymmetric",
+                                              aligns ? "align_corners" : unaligned,
                                               aligns ? "round_prefer_ceil" : "floor", -0.75);
     return sbp_expr_resize(im, x, SBP_NUMBERS(1, 2), sbp_in_numbers(im, 1), (sbp_numbers){0},
                            attrs);

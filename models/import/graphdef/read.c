@@ -182,12 +182,10 @@ static sbp_status finish_variable(graphdef_reader *r, sbp_file_node *node, const
         tree = usage_of(r, node->name, strlen(node->name))->reader;
     const sbp_tree *type = first_type(tree);
     sbp_file_tensor *stored = SBP_NEW(r->arena, sbp_file_tensor, 1);
+    const sbp_tree *shape = first_listed(
+        tree, "shape", SBP_WORDS("_handle_shapes", is_handle ? "_output_shapes" : "shape"));
     sbp_record record;
-    SBP_TRY(sbp_graphdef_shape(
-        &record,
-        first_listed(tree, "shape",
-                     SBP_WORDS("_handle_shapes", is_handle ? "_output_shapes" : "shape")),
-        r->err));
+    SBP_TRY(sbp_graphdef_shape(&record, shape, r->err));
     *stored = (sbp_file_tensor){
         .shape = record.shape,
         .item = type && record.has_shape ? sbp_graphdef_item(type->text) : SBP_ITEM_OTHER,
@@ -225,9 +223,9 @@ static sbp_status finish_node(graphdef_reader *r, sbp_file_node *node, const sbp
 
 static sbp_status at_node(const graphdef_reader *r, const sbp_tree *node, sbp_status status)
 {
-    return status == SBP_OK ? status
-                            : sbp_error_at(sbp_print(r->arena, "%s:%d", r->file->path, node->line),
-                                           status, r->err);
+    if (status == SBP_OK)
+        return status;
+    return sbp_error_at(sbp_print(r->arena, "%s:%d", r->file->path, node->line), status, r->err);
 }
 
 static sbp_status read_nodes(graphdef_reader *r, const sbp_tree *graph, const char *field)

@@ -54,11 +54,9 @@ static sbp_expr *is_inf(sbp_importer *im)
 {
     bool above = sbp_get(im, "detect_positive", 1) != 0;
     bool below = sbp_get(im, "detect_negative", 1) != 0;
-    return above && below ? sbp_map_activation(im)
-                          : sbp_expr_with(im, "equal", sbp_in(im, 0),
-                                          above   ? INFINITY
-                                          : below ? -INFINITY
-                                                  : NAN);
+    if (above && below)
+        return sbp_map_activation(im);
+    return sbp_expr_with(im, "equal", sbp_in(im, 0), above ? INFINITY : below ? -INFINITY : NAN);
 }
 
 static sbp_expr *clip(sbp_importer *im)

@@ -206,16 +206,13 @@ static sbp_expr *rotate(sbp_importer *im, sbp_expr *x, sbp_expr **table, sbp_exp
         angle[i] = sbp_expr_unsqueeze(
             im, positions ? sbp_expr_gather(im, table[i], positions, 0, 0) : table[i],
             SBP_NUMBERS(is_flat ? -2 : -3));
-    sbp_expr *by_heads =
-        !is_flat
-            ? x
-            : sbp_expr_view(
-                  im, x,
-                  heads > 0 ? SBP_NUMBERS(0, 0, heads, -1)
-                            : SBP_NUMBERS(0, 0, -1, 2 * (double)sbp_extent_of(im, table[0], -1)),
-                  true);
-    return sbp_expr_reshape(im, sbp_expr_rotate(im, by_heads, angle[0], angle[1], interleaves),
-                            x->shape);
+    sbp_expr *y = x;
+    if (is_flat && heads > 0)
+        y = sbp_expr_view(im, x, SBP_NUMBERS(0, 0, heads, -1), true);
+    else if (is_flat)
+        y = sbp_expr_view(im, x, SBP_NUMBERS(0, 0, -1, 2 * (double)sbp_extent_of(im, table[0], -1)),
+                          true);
+    return sbp_expr_reshape(im, sbp_expr_rotate(im, y, angle[0], angle[1], interleaves), x->shape);
 }
 
 /* The row's value is the input with the positions. onnxruntime's may be the first position alone.

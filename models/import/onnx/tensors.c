@@ -170,11 +170,6 @@ static sbp_expr *pad(sbp_importer *im)
                         sbp_in_number(im, 2, sbp_get(im, "value", 0)));
 }
 
-static sbp_expr *scatter_elements(sbp_importer *im)
-{
-    return sbp_scatter_along(im, sbp_get(im, "axis", 0));
-}
-
 static sbp_expr *one_hot(sbp_importer *im)
 {
     sbp_expr **x = sbp_in_range(im, 0, 3);
@@ -223,7 +218,7 @@ const sbp_mapping sbp_onnx_tensors[] = {
     {SBP_MAP(sbp_map_pair, "GatherND"), .op = "gather_nd", .attribute = "batch_dims"},
     {SBP_MAP(sbp_map_pair, "GatherElements"), .op = "gather_elements", .attribute = "axis"},
     {SBP_MAP(sbp_map_scatter_nd, "ScatterND")},
-    {SBP_MAP(scatter_elements, "ScatterElements", "Scatter")},
+    {SBP_MAP(sbp_map_scatter_along, "ScatterElements", "Scatter"), .attribute = "axis"},
     {SBP_MAP(one_hot, "OneHot")},
     {SBP_MAP(sbp_map_if, "If"), .attribute = "branch"},
     {SBP_MAP(sbp_map_loop, "Loop", "Scan", "SequenceMap", "com.microsoft.*Search")},

@@ -161,10 +161,8 @@ static sbp_status read_layer(ir_reader *r, body *b, const sbp_tree *layer, bool 
     sbp_record *record = NULL;
     SBP_EACH_CHILD (port, sbp_tree_child(layer, "output"), "port") {
         const char *key = port_key(r, id, sbp_tree_text(port, "id"));
-        const char *given =
-            is_input || *sbp_name_slot(&b->sources, sbp_print(r->arena, "result %s", key))
-                ? given_name(r, port)
-                : NULL;
+        bool is_result = sbp_name_find(&b->sources, sbp_print(r->arena, "result %s", key));
+        const char *given = is_input || is_result ? given_name(r, port) : NULL;
         const char *name = take_name(r, given ? given : node.name, key);
         *sbp_name_slot(&b->made, key) = (void *)(*SBP_PUSH(r->arena, node.outputs) = name);
         SBP_TRY(read_port(record = sbp_file_add_record(r->arena, b->graph, name), port, r->err));
@@ -281,10 +279,10 @@ static sbp_status explain_damage(const char *path, sbp_bytes text, sbp_error *er
     sbp_text all = {0};
     for (int c = 0; c < count; c++)
         sbp_text_add(&all, "%s%s", !c ? "" : c + 1 < count ? ", " : ", and ", causes[c]);
-    return count
-               ? SBP_BAD_INPUT(err, "%s is not valid XML: %s; download the raw .xml, with its .bin",
-                               path, all.text)
-               : SBP_ERR_INPUT;
+    if (!count)
+        return SBP_ERR_INPUT;
+    return SBP_BAD_INPUT(err, "%s is not valid XML: %s; download the raw .xml, with its .bin", path,
+                         all.text);
 }
 
 sbp_status sbp_openvino_read(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes,

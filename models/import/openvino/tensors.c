@@ -88,11 +88,6 @@ static sbp_expr *shuffle(sbp_importer *im)
                             sbp_get_is(im, "mode", "blocks_first"), im->run->mapping->value != 0);
 }
 
-static sbp_expr *scatter_elements(sbp_importer *im)
-{
-    return sbp_scatter_along(im, sbp_in_number(im, 3, 0));
-}
-
 /* Replaces whole slices along an axis. */
 static sbp_expr *scatter_slices(sbp_importer *im)
 {
@@ -126,7 +121,7 @@ const sbp_mapping sbp_openvino_tensors[] = {
     {SBP_MAP(sbp_map_pair, "GatherND"), .op = "gather_nd", .attribute = "batch_dims"},
     {SBP_MAP(sbp_map_pair, "GatherElements"), .op = "gather_elements", .attribute = "axis"},
     {SBP_MAP(sbp_map_scatter_nd, "ScatterNDUpdate")},
-    {SBP_MAP(scatter_elements, "ScatterElementsUpdate")},
+    {SBP_MAP(sbp_map_scatter_along, "ScatterElementsUpdate")},
     {SBP_MAP(scatter_slices, "ScatterUpdate")},
     {SBP_MAP(sbp_map_one_hot, "OneHot")},
     {SBP_MAP(sbp_map_identity, "ReadValue")}, /* a stateful model's first call */

@@ -126,10 +126,10 @@ static int64_t search_presolved(sbp_bnb *bnb, sbp_arena *arena, const sbp_loaded
         search(bnb, arena, narrow, half_of(arena, &narrow->graph, at, true), price, depth + 1);
     if (kept)
         bnb->budget.left = sbp_max(1, bnb->budget.left + kept);
-    int64_t second = bound >= aim_of(bnb) || sbp_budget_is_spent(&bnb->budget)
-                         ? bound
-                         : search(bnb, arena, narrow, half_of(arena, &narrow->graph, at, false),
-                                  price, depth + 1);
+    int64_t second = bound;
+    if (bound < aim_of(bnb) && !sbp_budget_is_spent(&bnb->budget))
+        second =
+            search(bnb, arena, narrow, half_of(arena, &narrow->graph, at, false), price, depth + 1);
     bnb->most_bytes += bytes;
     return sbp_max(bound, sbp_min(first, second));
 }
@@ -138,13 +138,13 @@ static int64_t search(sbp_bnb *bnb, sbp_arena *arena, const sbp_loaded *whole, s
                       const double *price, int depth)
 {
     sbp_arena *scratch = sbp_arena_child(arena);
-    const sbp_loaded *presolved = sbp_presolve(scratch, whole, domain, &bnb->budget);
-    int64_t bound =
-        !presolved ? bnb->cost
-        : presolved->moments == 0
-            ? solve_unconstrained(bnb, scratch, presolved)
-            : search_presolved(bnb, scratch, presolved,
-                               sbp_prices_inherit(scratch, presolved, whole, price), depth);
+    const sbp_loaded *problem = sbp_presolve(scratch, whole, domain, &bnb->budget);
+    int64_t bound = bnb->cost;
+    if (problem && problem->moments == 0)
+        bound = solve_unconstrained(bnb, scratch, problem);
+    else if (problem)
+        bound = search_presolved(bnb, scratch, problem,
+                                 sbp_prices_inherit(scratch, problem, whole, price), depth);
     sbp_arena_free(scratch);
     return bound >= aim_of(bnb) ? bnb->cost : bound;
 }
