@@ -52,7 +52,7 @@ def schema_words(node):
 def op_types(folder):
     return [
         word
-        for word in literals(f"models/import/{folder}/*.c")
+        for word in literals(f"models/import/{folder}/*.c", "models/import/mappers.c")
         if re.fullmatch(r"[A-Z]\w+", word) and not word.isupper()
     ]
 
