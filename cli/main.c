@@ -128,7 +128,7 @@ static int run(const cli_command *command, int argc, char **argv)
     }
     int status = !args.refusal          ? command->run(&args)
                  : is_launched(command) ? cli_run_on_ranks(&args, NULL)
-                                        : cli_finish(err.status, &err);
+                                        : cli_finish(SBP_ERR_INPUT, args.refusal);
     free(args.given);
     return status;
 }

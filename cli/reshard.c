@@ -60,10 +60,11 @@ static sbp_status make_route(sbp_route **out, route_inputs *own, const cli_args 
             CLI_TRY(sbp_mesh_parse(&placement[side].mesh, mesh, err));
         if (mesh && side == 1 && placement[0].ranks && !ranks)
             return CLI_BAD_INPUT(err, "with --ranks and --to-mesh, give --to-ranks too");
-        if (ranks)
+        if (ranks) {
             CLI_TRY(
                 read_ranks(&own->ranks[side], flags[side][2], ranks, &placement[side].mesh, err));
-        placement[side].ranks = ranks ? own->ranks[side] : placement[0].ranks;
+            placement[side].ranks = own->ranks[side];
+        }
         CLI_TRY(sbp_layout_parse(&layout[side], cli_value(args, flags[side][1]), err));
     }
     CLI_TRY(cli_load_config(&own->config, args, err));
@@ -112,11 +113,10 @@ static int run(const cli_args *args)
     sbp_error err;
     if (cli_value(args, "--run"))
         return cli_run_on_ranks(args, CLI_JOB(try_route));
-    sbp_status status =
-        cli_value(args, "--transport")
-            ? CLI_BAD_INPUT(&err, "--transport needs --run; to price the route for GPUs, use "
-                                  "--set cluster.device=h100")
-            : find_route(&route, args, &err);
+    sbp_status status = cli_value(args, "--transport")
+                            ? CLI_BAD_INPUT(&err, "--transport needs --run; to price the route for "
+                                                  "GPUs, use --set cluster.device=h100")
+                            : find_route(&route, args, &err);
     if (status == SBP_OK)
         status = show(route, NULL, args, &err);
     sbp_route_free(route);

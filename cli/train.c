@@ -190,11 +190,10 @@ static sbp_status open_devices(training_run *r, sbp_error *err)
     options.transport = sbp_config_transport(r->config);
     int first = (int)options.transport;
     MPI_Bcast(&first, 1, MPI_INT, 0, MPI_COMM_WORLD);
-    sbp_status status =
-        first == (int)options.transport
-            ? SBP_OK
-            : CLI_BAD_INPUT(err, "its device differs from rank 0's; start all ranks with the "
-                                 "same config and flags");
+    sbp_status status = first == (int)options.transport
+                            ? SBP_OK
+                            : CLI_BAD_INPUT(err, "its device differs from rank 0's; start all "
+                                                 "ranks with the same config and flags");
     CLI_TRY(sbp_comm_agree(r->world.comm, status, err));
     status = sbp_comm_create(&r->devices, MPI_COMM_WORLD, &options, &cause);
     if (status != SBP_OK)

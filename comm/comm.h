@@ -3,9 +3,7 @@
 #define SBP_COMM_COMM_H
 
 #include "comm/transport.h"
-#include "device/device.h"
 #include "libsbp/base/map.h"
-#include "sbp/run.h"
 
 struct sbp_comm {
     sbp_arena *arena;

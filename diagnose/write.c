@@ -102,7 +102,7 @@ static void write_text(FILE *out, sbp_arena *arena, const sbp_findings *findings
         const char *key =
             sbp_print(arena, "%d %d %d %s %s", f->op ? -1 : i, f->invalid.count, f->missing.count,
                       f->cause, f->fixes.count ? f->fixes.at[0].text : "");
-        void **slot = sbp_map_slot(&known, key, strlen(key));
+        void **slot = sbp_name_slot(&known, key);
         alike *group = *slot;
         if (!group) {
             groups[count].first = f;

@@ -1,6 +1,5 @@
 /* What differs between two plans. A change is about one name: the op's signature, the tensor's
  * layouts, its reshards, and its layer's recomputation. */
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -236,7 +235,7 @@ static change_group *group_changes(int *count, const comparison *c)
         for (const change_part *p = own->part; p < own->part + own->parts; p++)
             key = sbp_print(c->arena, "%s%s|%s|%s|", key, p->key, p->side[0] ? p->side[0] : "",
                             p->side[1] ? p->side[1] : "");
-        void **slot = sbp_map_slot(&known, key, strlen(key));
+        void **slot = sbp_name_slot(&known, key);
         if (!*slot) {
             groups[*count].first = own;
             *slot = &groups[(*count)++];
@@ -249,7 +248,7 @@ static change_group *group_changes(int *count, const comparison *c)
     const char **globs = sbp_fold_names(c->arena, names, labels, c->common.count);
     sbp_map listed = {.arena = c->arena};
     for (int i = 0; i < c->common.count; i++) {
-        void **slot = sbp_map_slot(&listed, globs[i], strlen(globs[i]));
+        void **slot = sbp_name_slot(&listed, globs[i]);
         if (labels[i] != c && !*slot)
             *SBP_PUSH(c->arena, ((change_group *)labels[i])->globs) = globs[i];
         *slot = groups;
@@ -300,7 +299,8 @@ static void write_text(const comparison *c)
                 "\n%d of %d tensors changed. Their time a step, hidden or not, and a device's "
                 "memory%s:\n\n  Compute  Reshards     Memory\n",
                 c->changes, c->common.count,
-                c->plan[0]->parallel.stages * c->plan[1]->parallel.stages > 1 ? ", of all stages" : "");
+                c->plan[0]->parallel.stages * c->plan[1]->parallel.stages > 1 ? ", of all stages"
+                                                                              : "");
     for (const change_group *g = groups; g < groups + count; g++) {
         int column = write_cost(c, g->cost);
         write_names(c, g->globs, column + (g->count > 1 ? fprintf(c->out, " %d x", g->count) : 0));

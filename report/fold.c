@@ -1,6 +1,5 @@
 #include "report/fold.h"
 
-#include <stdbool.h>
 #include <string.h>
 
 #include "libsbp/base/map.h"
@@ -34,7 +33,7 @@ const char **sbp_fold_names(sbp_arena *arena, const char *const *names, const vo
             const char *glob = glob_of(arena, names[i], form);
             if (!glob)
                 continue;
-            void **slot = sbp_map_slot(&globs, glob, strlen(glob));
+            void **slot = sbp_name_slot(&globs, glob);
             if (!*slot)
                 *slot = sbp_copy(arena, &(coverage){.label = labels[i]}, sizeof(coverage));
             coverage *c = *slot;
@@ -46,7 +45,7 @@ const char **sbp_fold_names(sbp_arena *arena, const char *const *names, const vo
         folded[i] = names[i];
         for (int form = 0; form < FORMS; form++) {
             const char *glob = glob_of(arena, names[i], form);
-            const coverage *c = glob ? sbp_map_find(&globs, glob, strlen(glob)) : NULL;
+            const coverage *c = glob ? sbp_name_find(&globs, glob) : NULL;
             if (c && !c->mixed) {
                 folded[i] = c->matches > 1 || strlen(glob) + 8 < strlen(names[i]) ? glob : names[i];
                 break;

@@ -5,7 +5,6 @@
 #include "formats/json/write.h"
 #include "formats/op_text.h"
 #include "libsbp/signature.h"
-#include "sbp/plan.h"
 
 typedef struct {
     const sbp_rule *rule;

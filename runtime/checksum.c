@@ -1,7 +1,5 @@
 #include "runtime/checksum.h"
 
-#include <string.h>
-
 #include "libsbp/base/random.h"
 #include "libsbp/base/vector.h"
 #include "libsbp/number.h"
@@ -74,9 +72,9 @@ void sbp_readings_expect(sbp_readings *readings, sbp_arena *scratch,
 {
     sbp_map recorded = {.arena = scratch};
     for (sbp_tensor_checksum *t = state->tensors.at; t < SBP_END(state->tensors); t++)
-        *sbp_map_slot(&recorded, t->name, strlen(t->name)) = &t->checksum;
+        *sbp_name_slot(&recorded, t->name) = &t->checksum;
     for (sbp_reading *r = readings->at; r < SBP_END(*readings); r++)
-        r->recorded = sbp_map_find(&recorded, r->stored->name, strlen(r->stored->name));
+        r->recorded = sbp_name_find(&recorded, r->stored->name);
 }
 
 /* The sums do not say who read something else, so each rank looks at all of the tensor. */

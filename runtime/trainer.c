@@ -291,8 +291,8 @@ static sbp_status take_step(sbp_metrics *out, sbp_trainer *trainer, sbp_error *e
         SBP_TRY(sbp_trace_end_step(executor->trace, out->step, start, err));
     executor->trace = NULL;
     trainer->longest_step_s = fmax(trainer->longest_step_s, out->seconds);
-    trainer->shortest_step_s =
-        trainer->steps_taken++ ? fmin(trainer->shortest_step_s, out->seconds) : out->seconds;
+    if (trainer->steps_taken++ == 0 || out->seconds < trainer->shortest_step_s)
+        trainer->shortest_step_s = out->seconds;
     SBP_TRY(decide(decision, trainer, err));
     if (decision[STARTS_SAVING])
         SBP_TRY(sbp_saving_start_anew(trainer, err));

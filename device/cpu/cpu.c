@@ -84,10 +84,12 @@ static void skip(sbp_gemm_operand *operand, bool rows, int64_t count)
 static void multiply_band(sbp_gemm g, int64_t part, int64_t parts)
 {
     bool by_rows = g.m > g.n;
-    int64_t *length = by_rows ? &g.m : &g.n;
-    int64_t each = ((*length + parts - 1) / parts + 7) / 8 * 8;
-    *length = sbp_min(each, *length - part * each);
-    if (*length <= 0)
+    int64_t each = ((sbp_max(g.m, g.n) + parts - 1) / parts + 7) / 8 * 8;
+    if (by_rows)
+        g.m = sbp_min(each, g.m - part * each);
+    else
+        g.n = sbp_min(each, g.n - part * each);
+    if (g.m <= 0 || g.n <= 0)
         return;
     skip(&g.c, by_rows, part * each);
     skip(by_rows ? &g.a : &g.b, by_rows, part * each);

@@ -1,7 +1,5 @@
 /* Elementwise chains. A thread takes a block of elements through all the links, so that what one
  * link writes is still in the cache when the next reads it. */
-#include <math.h>
-
 #include "device/cpu/cpu.h"
 #include "device/cpu/math.h"
 #include "device/formulas.h"
@@ -15,6 +13,27 @@ typedef struct {
     int64_t first; /* in the shard */
     int count;
 } link_block;
+
+SBP_INLINE void add(link_block x)
+{
+#pragma omp simd
+    for (int i = 0; i < x.count; i++)
+        x.out[i] = x.a[i] + x.b[i];
+}
+
+SBP_INLINE void multiply(link_block x)
+{
+#pragma omp simd
+    for (int i = 0; i < x.count; i++)
+        x.out[i] = x.a[i] * x.b[i];
+}
+
+SBP_INLINE void scale(float factor, link_block x)
+{
+#pragma omp simd
+    for (int i = 0; i < x.count; i++)
+        x.out[i] = factor * x.a[i];
+}
 
 SBP_INLINE void activate_as(sbp_activation f, link_block x, bool is_backward)
 {
@@ -56,22 +75,15 @@ SBP_INLINE void drop(sbp_dropout dropout, link_block x, const sbp_flat_copy *pla
 
 SBP_VECTORISED static void run_link(const sbp_link *link, link_block x, const sbp_flat_copy *place)
 {
-    float factor = link->factor;
     switch (link->kind) {
     case SBP_LINK_ADD:
-#pragma omp simd
-        for (int i = 0; i < x.count; i++)
-            x.out[i] = x.a[i] + x.b[i];
+        add(x);
         break;
     case SBP_LINK_MULTIPLY:
-#pragma omp simd
-        for (int i = 0; i < x.count; i++)
-            x.out[i] = x.a[i] * x.b[i];
+        multiply(x);
         break;
     case SBP_LINK_SCALE:
-#pragma omp simd
-        for (int i = 0; i < x.count; i++)
-            x.out[i] = factor * x.a[i];
+        scale(link->factor, x);
         break;
     case SBP_LINK_DROPOUT:
         drop(link->dropout, x, place);

@@ -1,6 +1,4 @@
 /* Gradient buffers, their norm, and the update. */
-#include <math.h>
-
 #include "device/cpu/cpu.h"
 #include "device/cpu/math.h"
 #include "device/formulas.h"

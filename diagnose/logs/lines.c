@@ -111,8 +111,7 @@ static sbp_status check_unpacked(sbp_bytes start, const char *path, sbp_error *e
                                              {"BZh91AY", "bzcat"},
                                              {"PK\x03\x04", "unzip -p"}};
     for (int p = 0; p < SBP_COUNT(packers); p++)
-        if (start.size >= strlen(packers[p][0]) &&
-            memcmp(start.data, packers[p][0], strlen(packers[p][0])) == 0)
+        if (sbp_bytes_begin(start, packers[p][0]))
             return SBP_BAD_INPUT(err, "%s is compressed; use %s FILE | sbp diagnose -", path,
                                  packers[p][1]);
     return SBP_OK;

@@ -26,10 +26,10 @@ static void expand(sbp_study *s, sbp_layout *layouts, int axis)
 {
     const sbp_row *first = s->m->rows.at[0];
     if (axis == s->axes) {
-        *SBP_PUSH(s->c->scratch, s->rows) = (sbp_row){
-            .inputs = first->inputs,
-            .operands = first->operands,
-            .layout = sbp_copy(s->c->arena, layouts, (size_t)first->operands * sizeof *layouts)};
+        *SBP_PUSH(s->c->scratch, s->rows) =
+            (sbp_row){.inputs = first->inputs,
+                      .operands = first->operands,
+                      .layout = SBP_COPY(s->c->arena, layouts, first->operands)};
         return;
     }
     bool stays = !s->rows_are_whole && s->m->rows_are_whole && some_1d_row_matches(s, axis);
@@ -62,8 +62,7 @@ void sbp_study_list_rows(sbp_study *s)
     for (int r = 0; r < m->rows.count; r++) {
         sbp_row *row = SBP_PUSH(s->c->scratch, s->rows);
         *row = *m->rows.at[r];
-        row->layout =
-            sbp_copy(s->c->arena, row->layout, (size_t)row->operands * sizeof(sbp_layout));
+        row->layout = SBP_COPY(s->c->arena, row->layout, row->operands);
     }
 }
 

@@ -20,10 +20,9 @@ const sbp_row *sbp_tally_row(sbp_tally *tally, const sbp_layout *layouts, int in
     }
     void **row = sbp_map_slot(&tally->interned, key, size);
     if (!*row) {
-        const sbp_row own = {
-            .inputs = inputs,
-            .operands = operands,
-            .layout = sbp_copy(tally->arena, layouts, (size_t)operands * sizeof *layouts)};
+        const sbp_row own = {.inputs = inputs,
+                             .operands = operands,
+                             .layout = SBP_COPY(tally->arena, layouts, operands)};
         *row = sbp_copy(tally->arena, &own, sizeof own);
     }
     return *row;
@@ -69,11 +68,10 @@ static sbp_incident *keep(sbp_arena *arena, const sbp_incident *incident)
         p->code = keep_text(arena, p->code);
         if (p->placement.ranks)
             p->placement.ranks =
-                sbp_copy(arena, p->placement.ranks,
-                         (size_t)sbp_mesh_devices(&p->placement.mesh) * sizeof(int));
+                SBP_COPY(arena, p->placement.ranks, sbp_mesh_devices(&p->placement.mesh));
     }
-    m->rows.at = sbp_copy(arena, m->rows.at, (size_t)m->rows.count * sizeof *m->rows.at);
-    m->inputs.at = sbp_copy(arena, m->inputs.at, (size_t)m->inputs.count * sizeof *m->inputs.at);
+    m->rows.at = SBP_COPY(arena, m->rows.at, m->rows.count);
+    m->inputs.at = SBP_COPY(arena, m->inputs.at, m->inputs.count);
     for (int i = 0; i < m->inputs.count; i++)
         m->inputs.at[i].name = keep_text(arena, m->inputs.at[i].name);
     return in;
@@ -90,7 +88,7 @@ static void merge(sbp_incident *into, const sbp_incident *repeat, int64_t cut_co
 void sbp_tally_add(sbp_tally *tally, const sbp_incident *incident, sbp_arena *scratch)
 {
     const char *key = key_of(incident, scratch);
-    void **known = sbp_map_slot(&tally->known, key, strlen(key));
+    void **known = sbp_name_slot(&tally->known, key);
     if (*known)
         merge(*known, incident, incident->cut_count);
     else
@@ -177,7 +175,7 @@ typedef SBP_LIST(sbp_incident *) peers;
 
 static peers *peers_of(sbp_map *by_op, const char *op)
 {
-    void **slot = sbp_map_slot(by_op, or_empty(op), strlen(or_empty(op)));
+    void **slot = sbp_name_slot(by_op, or_empty(op));
     if (!*slot)
         *slot = SBP_NEW(by_op->arena, peers, 1);
     return *slot;

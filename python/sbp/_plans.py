@@ -63,7 +63,8 @@ class SavedPlan:
 
     def diff(self, after: "SavedPlan | str | os.PathLike[str]") -> dict[str, Any]:
         """As `sbp diff --json`."""
-        after = after if isinstance(after, SavedPlan) else load(after)
+        if not isinstance(after, SavedPlan):
+            after = load(after)
         return dict(_native.document("saved_plan_diff", self._file, after._file))
 
 

@@ -1,6 +1,5 @@
 #include "runtime/checkpoint/t5_config.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 #include "formats/json/write.h"

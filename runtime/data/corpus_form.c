@@ -27,8 +27,7 @@ sbp_status sbp_corpus_check_text(sbp_bytes file, const char *path, sbp_error *er
         {"\x93NUMPY", "an array; give it as data.tokens"},
         {"version https://git-lfs", "a Git LFS pointer; run git lfs pull"}};
     for (int k = 0; k < SBP_COUNT(kinds); k++)
-        if (file.size >= strlen(kinds[k][0]) &&
-            memcmp(file.data, kinds[k][0], strlen(kinds[k][0])) == 0)
+        if (sbp_bytes_begin(file, kinds[k][0]))
             return SBP_BAD_INPUT(err, "%s is %s", path, kinds[k][1]);
     if (!sbp_encoding_take(&file) && memchr(file.data, 0, file.size < 512 ? file.size : 512))
         return SBP_BAD_INPUT(

@@ -47,7 +47,7 @@ size_t sbp_documents_boundary(const sbp_text_file *text, size_t at)
     if (at >= file.size)
         return file.size;
     if (at == 0)
-        return file.size >= 3 && memcmp(file.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+        return sbp_bytes_begin(file, "\xef\xbb\xbf") ? 3 : 0;
     size_t reach = file.size - at;
     bool bounded = !records && reach > NEARBY_BYTES;
     const char *found = memchr(file.data + at, '\n', bounded ? NEARBY_BYTES : reach);

@@ -91,7 +91,7 @@ static int64_t find_sentinel(const encoder *e, const sbp_map *added, int64_t num
     char marked[64];
     snprintf(marked, sizeof marked, WORD_MARK "<extra_id_%" PRId64 ">", number);
     const char *plain = marked + strlen(WORD_MARK);
-    const int32_t *id = sbp_map_find(added, plain, strlen(plain));
+    const int32_t *id = sbp_name_find(added, plain);
     if (sbp_pieces_find(e->model, marked) >= 0)
         return sbp_pieces_find(e->model, marked);
     return id ? *id : sbp_pieces_find(e->model, plain);
@@ -105,15 +105,14 @@ static void find_sentinels(sbp_piece_tokenizer *pieces, sbp_added_tokens *added,
     sbp_sentinels *s = &pieces->sentinels;
     sbp_map ids = {.arena = scratch};
     for (int i = 0; i < added->count; i++)
-        *sbp_map_slot(&ids, added->at[i].text, strlen(added->at[i].text)) = &added->at[i].id;
+        *sbp_name_slot(&ids, added->at[i].text) = &added->at[i].id;
     s->first = find_sentinel(e, &ids, 0);
     s->step = find_sentinel(e, &ids, 1) == s->first + 1 ? 1 : -1;
     if (s->first >= 0) {
         while (s->first + s->count * s->step >= 0 &&
                find_sentinel(e, &ids, s->count) == s->first + s->count * s->step)
             s->count++;
-        pieces->added_sentinels =
-            sbp_map_find(&ids, "<extra_id_0>", strlen("<extra_id_0>")) ? s->count : 0;
+        pieces->added_sentinels = sbp_name_find(&ids, "<extra_id_0>") ? s->count : 0;
         return;
     }
     if (!sbp_integer_parse(&s->count, sbp_value_get(config, "extra_ids")->text) || s->count < 1 ||

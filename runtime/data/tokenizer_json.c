@@ -133,7 +133,7 @@ static sbp_status put_pieces(proto_buffer *out, sbp_arena *arena, const sbp_valu
     if (is(model, "byte_fallback", "true"))
         return SBP_BAD_INPUT(err, "its byte_fallback is not supported");
     for (int i = 0; i < added->count; i++)
-        *sbp_map_slot(&controls, added->at[i].text, strlen(added->at[i].text)) = &controls;
+        *sbp_name_slot(&controls, added->at[i].text) = &controls;
     for (int id = 0; id < vocabulary->members.count; id++) {
         const sbp_value *pair = vocabulary->members.at[id].value;
         double score = 0;
@@ -141,9 +141,8 @@ static sbp_status put_pieces(proto_buffer *out, sbp_arena *arena, const sbp_valu
                                                            SBP_IN_NUMBER, NULL) != SBP_OK)
             return SBP_BAD_INPUT(err, "its piece %d is not a text with a score", id);
         const char *text = pair->members.at[0].value->text;
-        size_t type = sbp_map_find(&controls, text, strlen(text)) || strcmp(text, "</s>") == 0
-                          ? CONTROL
-                          : NORMAL;
+        size_t type =
+            sbp_name_find(&controls, text) || strcmp(text, "</s>") == 0 ? CONTROL : NORMAL;
         piece.count = 0;
         put_sized(&piece, arena, PIECE_TEXT, text, strlen(text));
         put_varint(&piece, arena, PIECE_SCORE << 3 | SBP_WIRE_FIXED32);

@@ -162,35 +162,35 @@ static void run_fused(const sbp_device *dev, const sbp_call *call, bool is_backw
     const sbp_view *v = &call->operand[SBP_ATTENTION_V];
     bool has_bias = call->inputs > SBP_ATTENTION_BIAS;
     const sbp_view *output = &call->operand[call->inputs];
-    dev->attention(dev, &(sbp_attention){
-                            .q = q->data,
-                            .k = k->data,
-                            .v = v->data,
-                            .bias = has_bias ? call->operand[SBP_ATTENTION_BIAS].data : NULL,
-                            .query_segments = call->operand[SBP_ATTENTION_Q_SEGMENTS].data,
-                            .key_segments = call->operand[SBP_ATTENTION_K_SEGMENTS].data,
-                            .output = output->data,
-                            .log_sum = output[1].data,
-                            .output_gradient = is_backward ? output->gradient : NULL,
-                            .q_gradient = q->gradient,
-                            .k_gradient = k->gradient,
-                            .v_gradient = v->gradient,
-                            .bias_gradient = has_bias ? sbp_call_gradient(call, SBP_ATTENTION_BIAS)
-                                                      : (sbp_gradient){0},
-                            .scratch = call->scratch,
-                            .samples = q->shard.shape.extent[0],
-                            .queries = q->shard.shape.extent[1],
-                            .keys = k->shard.shape.extent[1],
-                            .heads = q->shard.shape.extent[2],
-                            .depth = q->shard.shape.extent[3],
-                            .first_sample = q->shard.start[0],
-                            .first_query = q->shard.start[1],
-                            .first_head = q->shard.start[2],
-                            .all_queries = q->whole.shape.extent[1],
-                            .all_heads = q->whole.shape.extent[2],
-                            .causal = call->attr[SBP_ATTENTION_CAUSAL] != 0,
-                            .scale = (float)call->attr[SBP_ATTENTION_SCALE],
-                            .dropout = dropout_of(call)});
+    const sbp_attention operands = {
+        .q = q->data,
+        .k = k->data,
+        .v = v->data,
+        .bias = has_bias ? call->operand[SBP_ATTENTION_BIAS].data : NULL,
+        .query_segments = call->operand[SBP_ATTENTION_Q_SEGMENTS].data,
+        .key_segments = call->operand[SBP_ATTENTION_K_SEGMENTS].data,
+        .output = output->data,
+        .log_sum = output[1].data,
+        .output_gradient = is_backward ? output->gradient : NULL,
+        .q_gradient = q->gradient,
+        .k_gradient = k->gradient,
+        .v_gradient = v->gradient,
+        .bias_gradient = has_bias ? sbp_call_gradient(call, SBP_ATTENTION_BIAS) : (sbp_gradient){0},
+        .scratch = call->scratch,
+        .samples = q->shard.shape.extent[0],
+        .queries = q->shard.shape.extent[1],
+        .keys = k->shard.shape.extent[1],
+        .heads = q->shard.shape.extent[2],
+        .depth = q->shard.shape.extent[3],
+        .first_sample = q->shard.start[0],
+        .first_query = q->shard.start[1],
+        .first_head = q->shard.start[2],
+        .all_queries = q->whole.shape.extent[1],
+        .all_heads = q->whole.shape.extent[2],
+        .causal = call->attr[SBP_ATTENTION_CAUSAL] != 0,
+        .scale = (float)call->attr[SBP_ATTENTION_SCALE],
+        .dropout = dropout_of(call)};
+    dev->attention(dev, &operands);
 }
 
 void sbp_attention_forward(const sbp_device *dev, const sbp_call *call)

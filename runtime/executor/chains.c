@@ -14,71 +14,61 @@ typedef struct {
     bool is_needed;   /* in memory */
 } buffer_use;
 
-typedef struct {
-    const sbp_executor *executor;
-    const sbp_graph *graph;
-    const sbp_instruction *list;
-    buffer_use *of; /* by buffer */
-} chain_survey;
-
-static bool chain_reads(const chain_survey *s, int first, int buffer)
+static bool chain_reads(const sbp_executor *e, int first, int buffer)
 {
-    for (int i = first; i < first + s->list[first].chain; i++)
+    for (int i = first; i < first + e->list[first].chain; i++)
         for (int slot = 0; slot < SBP_SLOTS; slot++)
-            if (s->list[i].buffer[slot] == buffer &&
-                !sbp_instruction_writes(&s->list[i], s->graph, slot))
+            if (e->list[i].buffer[slot] == buffer &&
+                !sbp_instruction_writes(&e->list[i], e->graph, slot))
                 return true;
     return false;
 }
 
-static bool can_replay(const chain_survey *s, int first, int writer)
+static bool can_replay(const sbp_executor *e, const buffer_use *uses, int first, int writer)
 {
-    const sbp_instruction *maker = &s->list[writer];
+    const sbp_instruction *maker = &e->list[writer];
     return writer && maker->action == SBP_DO_FORWARD &&
-           s->graph->ops.at[maker->op].rule->inputs == 1 && s->of[maker->buffer[0]].is_needed &&
-           chain_reads(s, first, maker->buffer[0]);
+           e->graph->ops.at[maker->op].rule->inputs == 1 && uses[maker->buffer[0]].is_needed &&
+           chain_reads(e, first, maker->buffer[0]);
 }
 
 /* For an instruction of the chain that starts at `first`, or with -1 of none. */
-static void note_uses(const chain_survey *s, int index, int first)
+static void note_uses(const sbp_executor *e, buffer_use *uses, int index, int first)
 {
-    sbp_task *task = &s->executor->tasks[index];
+    sbp_task *task = &e->tasks[index];
     for (int slot = 0; slot < SBP_SLOTS; slot++) {
-        if (s->list[index].buffer[slot] < 0)
+        if (e->list[index].buffer[slot] < 0)
             continue;
-        buffer_use *u = &s->of[s->list[index].buffer[slot]];
-        if (first >= 0 && sbp_instruction_writes(&s->list[index], s->graph, slot))
+        buffer_use *u = &uses[e->list[index].buffer[slot]];
+        if (first >= 0 && sbp_instruction_writes(&e->list[index], e->graph, slot))
             *u = (buffer_use){.writer = index, .slot = slot, .chain = first};
         else if (first >= 0 && u->writer && u->chain == first)
             continue;
-        else if (first >= 0 && !task->replayed && can_replay(s, first, u->writer))
+        else if (first >= 0 && !task->replayed && can_replay(e, uses, first, u->writer))
             task->replayed = u->writer;
         else
             u->is_needed = true;
     }
 }
 
-void sbp_chains_prepare(const sbp_executor *executor, sbp_arena *arena)
+void sbp_chains_prepare(const sbp_executor *e, sbp_arena *arena)
 {
-    const sbp_schedule *schedule = &executor->plan->schedule;
-    const sbp_stage *stage = &schedule->stage[executor->stage];
+    const sbp_schedule *schedule = &e->plan->schedule;
+    const sbp_stage *stage = &schedule->stage[e->stage];
     sbp_arena *scratch = sbp_arena_child(arena);
-    const chain_survey s = {.executor = executor,
-                            .graph = executor->plan->request.graph,
-                            .list = schedule->instructions.at,
-                            .of = SBP_NEW(scratch, buffer_use, schedule->buffers.count)};
+    buffer_use *uses = SBP_NEW(scratch, buffer_use, schedule->buffers.count);
     for (int first = stage->first_instruction, stop = 0;
          first < stage->first_instruction + stage->instructions; first = stop) {
-        bool is_elementwise = sbp_starts_elementwise_chain(&s.list[first]);
-        stop = first + (is_elementwise ? s.list[first].chain : 1);
+        bool is_elementwise = sbp_starts_elementwise_chain(&e->list[first]);
+        stop = first + (is_elementwise ? e->list[first].chain : 1);
         for (int i = first; i < stop; i++)
-            note_uses(&s, i, is_elementwise ? first : -1);
+            note_uses(e, uses, i, is_elementwise ? first : -1);
     }
     for (int b = 0; b < schedule->buffers.count; b++) {
         const sbp_buffer *buffer = &schedule->buffers.at[b];
-        if (s.of[b].writer && !s.of[b].is_needed && buffer->use >= SBP_USE_ACTIVATIONS &&
+        if (uses[b].writer && !uses[b].is_needed && buffer->use >= SBP_USE_ACTIVATIONS &&
             !buffer->is_result)
-            executor->tasks[s.of[b].writer].unstored |= 1U << s.of[b].slot;
+            e->tasks[uses[b].writer].unstored |= 1U << uses[b].slot;
     }
     sbp_arena_free(scratch);
 }

@@ -32,18 +32,18 @@ static int batch_dim(const sbp_tensor *tensor)
  * other. */
 static sbp_view view_of(const sbp_executor *e, int t, const sbp_layout *layout)
 {
-    const sbp_request *request = &e->plan->request;
-    const sbp_tensor *tensor = &request->graph->tensors.at[t];
-    sbp_view view = {.shard = sbp_shard_of(&tensor->shape, &request->mesh, layout, e->index),
+    const sbp_tensor *tensor = &e->graph->tensors.at[t];
+    sbp_view view = {.shard =
+                         sbp_shard_of(&tensor->shape, &e->plan->request.mesh, layout, e->index),
                      .whole.shape = tensor->shape};
     if (batch_dim(tensor) >= 0)
-        view.whole.shape.extent[batch_dim(tensor)] *= request->accumulation;
+        view.whole.shape.extent[batch_dim(tensor)] *= e->plan->request.accumulation;
     return view;
 }
 
 static void move_to(sbp_view *view, const sbp_executor *e, int t, int64_t micro_batch)
 {
-    const sbp_tensor *tensor = &e->plan->request.graph->tensors.at[t];
+    const sbp_tensor *tensor = &e->graph->tensors.at[t];
     int d = batch_dim(tensor);
     if (d >= 0)
         view->shard.start[d] += micro_batch * tensor->shape.extent[d];
@@ -60,7 +60,7 @@ static sbp_status find_table(sbp_task *out, const sbp_executor *e, sbp_dtype dty
 static sbp_status prepare_kernel(sbp_task *out, const sbp_executor *e, sbp_arena *arena,
                                  const sbp_instruction *instruction, sbp_error *err)
 {
-    const sbp_op *op = &e->plan->request.graph->ops.at[instruction->op];
+    const sbp_op *op = &e->graph->ops.at[instruction->op];
     out->kernel = sbp_kernel_find(op->def, op->rule);
     if (!out->kernel ||
         (instruction->action == SBP_DO_BACKWARD && !sbp_kernel_has_backward(out->kernel)) ||
@@ -69,7 +69,7 @@ static sbp_status prepare_kernel(sbp_task *out, const sbp_executor *e, sbp_arena
                              op->name, op->def->name);
     sbp_dtype types[SBP_MAX_OPERANDS] = {0};
     for (int o = 0; o < op->rule->operands; o++)
-        types[o] = e->plan->request.graph->tensors.at[op->tensor[o]].dtype;
+        types[o] = e->graph->tensors.at[op->tensor[o]].dtype;
     SBP_TRY(find_table(out, e, sbp_kernel_type(op->def, types), err));
     if (out->kernel->forward == sbp_attention_forward && out->device->attention &&
         op->rule->shape[0].extent[3] > out->device->deepest_head)
@@ -80,7 +80,6 @@ static sbp_status prepare_kernel(sbp_task *out, const sbp_executor *e, sbp_arena
     sbp_call *call = out->call = SBP_NEW(arena, sbp_call, 1);
     call->inputs = op->rule->inputs;
     call->attr = op->attr;
-
     for (int o = 0; o < op->rule->operands; o++)
         call->operand[o] =
             view_of(e, op->tensor[o], &e->plan->found.layouts.op[instruction->op].layout[o]);
@@ -93,8 +92,8 @@ static sbp_status prepare_pass(sbp_task *out, const sbp_executor *e,
 {
     const sbp_mesh *mesh = &e->plan->request.mesh;
     const sbp_layout *layout = &instruction->layout;
-    const char *name = e->plan->request.graph->tensors.at[instruction->tensor].name;
-    SBP_TRY(find_table(out, e, e->plan->request.graph->tensors.at[instruction->tensor].dtype, err));
+    const sbp_tensor *tensor = &e->graph->tensors.at[instruction->tensor];
+    SBP_TRY(find_table(out, e, tensor->dtype, err));
     out->view = view_of(e, instruction->tensor, layout);
     out->first_replica =
         sbp_group_index(mesh, sbp_layout_axes(layout, SBP_BROADCAST), e->index) == 0;
@@ -102,11 +101,11 @@ static sbp_status prepare_pass(sbp_task *out, const sbp_executor *e,
     if (instruction->action != SBP_DO_LOAD)
         return SBP_OK;
     for (int i = 0; i < SBP_BATCH_INPUTS && batch; i++)
-        if (strcmp(batch->input[i].name, name) == 0 &&
+        if (strcmp(batch->input[i].name, tensor->name) == 0 &&
             sbp_shape_equal(&batch->input[i].shape, &out->view.whole.shape))
             out->input = &batch->input[i];
     return out->input ? SBP_OK
-                      : SBP_BAD_INPUT(err, "the batch has no %s of shape %s", name,
+                      : SBP_BAD_INPUT(err, "the batch has no %s of shape %s", tensor->name,
                                       sbp_shape_text(&out->view.whole.shape).text);
 }
 
@@ -120,7 +119,7 @@ static sbp_status prepare_transfers(const sbp_executor *e, sbp_arena *arena, sbp
     for (int r = 0; r < e->comm->ranks; r++)
         ranks[r] = r;
     for (int i = 0, s = 0; i < schedule->instructions.count; i++) {
-        const sbp_instruction *instruction = &schedule->instructions.at[i];
+        const sbp_instruction *instruction = &e->list[i];
         s += i == schedule->stage[s].first_instruction + schedule->stage[s].instructions;
         if (instruction->action == SBP_DO_RESHARD_BEGIN) {
             sbp_route route = *instruction->route;
@@ -139,7 +138,7 @@ static sbp_status prepare_transfers(const sbp_executor *e, sbp_arena *arena, sbp
 
 static sbp_trained trained_of(const sbp_executor *e, int instruction)
 {
-    const int *buffer = e->plan->schedule.instructions.at[instruction].buffer;
+    const int *buffer = e->list[instruction].buffer;
     return (sbp_trained){.elements = sbp_view_elements(&e->tasks[instruction].view),
                          .gradient = sbp_executor_buffer(e, buffer[SBP_SLOT_IN]),
                          .weights = sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]),
@@ -161,7 +160,7 @@ static sbp_status list_trained(const sbp_executor *e, sbp_arena *arena, sbp_erro
     sbp_trained *updated = squared + stage->parameters.count;
     for (int i = stage->first_instruction; i < stage->first_instruction + stage->instructions;
          i++) {
-        const sbp_instruction *instruction = &e->plan->schedule.instructions.at[i];
+        const sbp_instruction *instruction = &e->list[i];
         sbp_task *t = &e->tasks[i];
         if (instruction->action == SBP_DO_UPDATE) {
             t->trained = updated;
@@ -186,6 +185,8 @@ sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *c
     int each = sbp_mesh_devices(&plan->request.mesh);
     *out = (sbp_executor){.comm = comm,
                           .plan = plan,
+                          .graph = plan->request.graph,
+                          .list = schedule->instructions.at,
                           .stage = comm->rank / each,
                           .index = comm->rank % each,
                           .parameter = SBP_NEW(arena, const sbp_parameter_buffers *,
@@ -201,7 +202,7 @@ sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *c
     int64_t staged = 2; /* the totals */
     for (int i = stage->first_instruction; i < stage->first_instruction + stage->instructions;
          i++) {
-        const sbp_instruction *instruction = &schedule->instructions.at[i];
+        const sbp_instruction *instruction = &out->list[i];
         sbp_task *t = &out->tasks[i];
         if (!instruction->route)
             SBP_TRY(instruction->op >= 0 ? prepare_kernel(t, out, arena, instruction, err)
@@ -228,8 +229,8 @@ sbp_status sbp_executor_connect(sbp_executor *executor, sbp_error *err)
 /* Points an op's call at its buffers for a micro-batch. */
 static void aim(const sbp_executor *e, int index, int64_t micro_batch)
 {
-    const sbp_instruction *instruction = &e->plan->schedule.instructions.at[index];
-    const sbp_op *op = &e->plan->request.graph->ops.at[instruction->op];
+    const sbp_instruction *instruction = &e->list[index];
+    const sbp_op *op = &e->graph->ops.at[instruction->op];
     sbp_task *t = &e->tasks[index];
     t->call->is_evaluating = e->is_evaluating;
     t->call->random_key = sbp_random_key(e->seed, (uint64_t)e->optimizer.step, op->name);
@@ -250,7 +251,7 @@ static void aim(const sbp_executor *e, int index, int64_t micro_batch)
 static void add_links(sbp_chain *chain, const sbp_executor *e, int index, unsigned unstored,
                       int64_t micro_batch)
 {
-    const sbp_instruction *instruction = &e->plan->schedule.instructions.at[index];
+    const sbp_instruction *instruction = &e->list[index];
     const sbp_task *task = &e->tasks[index];
     const int *buffer = instruction->buffer;
     int first = chain->links;
@@ -270,16 +271,16 @@ static void add_links(sbp_chain *chain, const sbp_executor *e, int index, unsign
                 chain->link[l].is_stored = false;
 }
 
-static void run_chain(const sbp_executor *executor, int first, int64_t micro_batch)
+static void run_chain(const sbp_executor *e, int first, int64_t micro_batch)
 {
-    const sbp_task *head = &executor->tasks[first];
+    const sbp_task *head = &e->tasks[first];
     sbp_chain chain = {.elements =
                            sbp_view_elements(head->kernel ? &head->call->operand[0] : &head->view)};
-    for (int i = first; i < first + executor->plan->schedule.instructions.at[first].chain; i++) {
-        const sbp_task *task = &executor->tasks[i];
+    for (int i = first; i < first + e->list[first].chain; i++) {
+        const sbp_task *task = &e->tasks[i];
         if (task->replayed)
-            add_links(&chain, executor, task->replayed, ~0U, micro_batch);
-        add_links(&chain, executor, i, task->unstored, micro_batch);
+            add_links(&chain, e, task->replayed, ~0U, micro_batch);
+        add_links(&chain, e, i, task->unstored, micro_batch);
     }
     head->device->chain(head->device, &chain);
 }
@@ -343,7 +344,7 @@ static void record(const sbp_executor *e, int instruction, int64_t micro_batch, 
 static sbp_status run_instruction(const sbp_executor *e, int index, int64_t micro_batch,
                                   sbp_error *err)
 {
-    const sbp_instruction *instruction = &e->plan->schedule.instructions.at[index];
+    const sbp_instruction *instruction = &e->list[index];
     const int *buffer = instruction->buffer;
     const sbp_task *t = &e->tasks[index];
     if (instruction->action == SBP_DO_RESHARD_BEGIN)
@@ -372,14 +373,12 @@ static void mark(const sbp_executor *e, const char *name)
 
 static const char *name_of(const sbp_executor *e, int index)
 {
-    const sbp_schedule *schedule = &e->plan->schedule;
-    const sbp_instruction *instruction = &schedule->instructions.at[index];
-    const sbp_graph *graph = e->plan->request.graph;
+    const sbp_instruction *instruction = &e->list[index];
     if (instruction->op >= 0)
-        return graph->ops.at[instruction->op].name;
+        return e->graph->ops.at[instruction->op].name;
     return instruction->route && instruction->tensor >= 0
-               ? graph->tensors.at[instruction->tensor].name
-               : sbp_schedule_work(schedule, e->stage, index);
+               ? e->graph->tensors.at[instruction->tensor].name
+               : sbp_schedule_work(&e->plan->schedule, e->stage, index);
 }
 
 /* The phases from `first` to `last`. */
@@ -390,14 +389,13 @@ static sbp_status run(sbp_executor *e, sbp_phase first, sbp_phase last, int64_t 
         [SBP_PHASE_RECEIVE] = "receive",   [SBP_PHASE_FORWARD] = "forward",
         [SBP_PHASE_BACKWARD] = "backward", [SBP_PHASE_DRAIN] = "send gradients",
         [SBP_PHASE_TOTAL] = "reduce",      [SBP_PHASE_UPDATE] = "update"};
-    const sbp_schedule *schedule = &e->plan->schedule;
-    const int *start = schedule->chunk[e->stage].phase_start;
+    const int *start = e->plan->schedule.chunk[e->stage].phase_start;
     sbp_status status = SBP_OK;
     e->slot = micro_batch % stage_of(e)->slots;
     mark(e, names[last]);
     for (int i = start[first]; i < start[last + 1] && status == SBP_OK;
-         i += (int)sbp_max(1, schedule->instructions.at[i].chain)) {
-        if (schedule->instructions.at[i].once && micro_batch + 1 < e->plan->request.accumulation)
+         i += (int)sbp_max(1, e->list[i].chain)) {
+        if (e->list[i].once && micro_batch + 1 < e->plan->request.accumulation)
             continue;
         double start_s = e->trace ? MPI_Wtime() : 0;
         if (e->comm->device->mark)

@@ -11,6 +11,8 @@
 typedef struct {
     sbp_comm *comm;
     const sbp_plan *plan;
+    const sbp_graph *graph; /* these two are the plan's */
+    const sbp_instruction *list;
     int stage, index;                        /* this rank's, and its place in that stage's mesh */
     const sbp_parameter_buffers **parameter; /* by tensor; NULL where the stage has none */
     char *memory;

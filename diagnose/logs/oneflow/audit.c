@@ -135,10 +135,10 @@ static void visit(void *context, const sbp_signature *signature, const char *rej
     if (!*verdict || !rejection)
         *verdict = sbp_print(a->c->scratch, "%s", rejection ? rejection : "");
     if (!rejection && !*slot(a, &a->logged, signature->layout) && !has_empty_shard(a, signature))
-        *SBP_PUSH(arena, a->missing) = (sbp_row){
-            .inputs = a->rule->inputs,
-            .operands = a->operands,
-            .layout = sbp_copy(arena, signature->layout, (size_t)a->operands * sizeof(sbp_layout))};
+        *SBP_PUSH(arena, a->missing) =
+            (sbp_row){.inputs = a->rule->inputs,
+                      .operands = a->operands,
+                      .layout = SBP_COPY(arena, signature->layout, a->operands)};
 }
 
 static audit compare(sbp_case *c, const sbp_rule *rule, const sbp_row_list *rows)

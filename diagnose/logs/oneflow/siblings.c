@@ -289,8 +289,7 @@ static void does_not_divide(sbp_case *c, int64_t count, bool are_heads, int dim,
     int64_t below = count / ways * ways;
     sbp_case_cause(c,
                    "%" PRId64 " %s do not split %" PRId64
-                   " ways. The input is cut into equal shards, which "
-                   "end in the middle of one",
+                   " ways. The input is cut into equal shards, which end in the middle of one",
                    count, what, ways);
     sbp_case_fix(c, "split them %s ways%s", sbp_divisors_text(count, 2).text,
                  are_heads ? " (in LiBai, train.dist.tensor_parallel_size)" : "")

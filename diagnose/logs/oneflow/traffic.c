@@ -78,7 +78,7 @@ sbp_traffic sbp_case_traffic(sbp_case *c, const sbp_shape *shape, const sbp_layo
                                 sbp_mesh_text(&own.mesh).text, route.dtype,
                                 sbp_layout_text(from).text, sbp_layout_text(to).text);
     void *unshared = NULL;
-    void **known = ends ? &unshared : sbp_map_slot(c->routes, key, strlen(key));
+    void **known = ends ? &unshared : sbp_name_slot(c->routes, key);
     if (!*known) {
         sbp_traffic found = search(c, &route);
         *known = sbp_copy(c->arena, &found, sizeof found);

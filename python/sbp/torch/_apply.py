@@ -97,7 +97,8 @@ def apply(
     whole micro-batch on every rank, or with DTensors. Its loss is a plain tensor, the same on all.
     Without a `mesh`, one is made of all ranks, on the kind of device that the model is on.
     """
-    plan = plan if isinstance(plan, SavedPlan) else load(plan)
+    if not isinstance(plan, SavedPlan):
+        plan = load(plan)
     if plan.stages > 1:
         raise InputError(
             f"the plan has {plan.stages} pipeline stages, and DTensor runs one; "

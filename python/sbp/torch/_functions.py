@@ -103,12 +103,14 @@ def embedding(
     start, rows = start_of(weight.shape[0], 0, site.mesh, of_table), table.shape[0]
     ids = local(input, of_ids, out) - start
     padding = None if padding_idx is None else padding_idx % weight.shape[0] - start
-    padding = padding if padding is not None and 0 <= padding < rows else None
+    if padding is not None and not 0 <= padding < rows:
+        padding = None
     if rows == weight.shape[0]:
         shard = functional.embedding(ids, table, padding)
     else:
         is_elsewhere = (ids < 0) | (ids >= rows)
-        table = table if rows else functional.pad(table, (0, 0, 0, 1))
+        if not rows:
+            table = functional.pad(table, (0, 0, 0, 1))
         shard = functional.embedding(ids.masked_fill(is_elsewhere, 0), table, padding)
         shard = shard.masked_fill(is_elsewhere.unsqueeze(-1), 0)
     return site.settle(joined(shard, site.mesh, out, (*input.shape, weight.shape[1])))
@@ -208,7 +210,8 @@ def cross_entropy(
         )
     placements = evened(input.placements, input.shape, mesh)
     logits = local(input, placements, placements)
-    logits = logits.float() if torch.is_autocast_enabled(logits.device.type) else logits
+    if torch.is_autocast_enabled(logits.device.type):
+        logits = logits.float()
     is_counted = labels != ignore_index
     _check_range(labels.where(is_counted, 0), input.shape[1])
     rows, columns = logits.shape
