@@ -69,7 +69,10 @@ bool sbp_layout_is_partial(const sbp_layout *layout)
 
 bool sbp_layout_equal(const sbp_layout *a, const sbp_layout *b)
 {
-    return a->axes == b->axes && memcmp(a->on, b->on, (size_t)a->axes * sizeof *a->on) == 0;
+    bool is_equal = a->axes == b->axes;
+    for (int axis = 0; axis < a->axes && is_equal; axis++)
+        is_equal = a->on[axis] == b->on[axis];
+    return is_equal;
 }
 
 sbp_shard sbp_shard_of(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_layout *layout,
@@ -105,7 +108,12 @@ sbp_status sbp_shard_find(sbp_shard *out, const sbp_shape *shape, const sbp_mesh
 
 sbp_shape sbp_largest_shard(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_layout *layout)
 {
-    return sbp_shard_of(shape, mesh, layout, 0).shape;
+    sbp_shape first = *shape;
+    for (int a = 0; a < mesh->axes; a++)
+        if (sbp_is_split(layout->on[a]))
+            first.extent[layout->on[a]] =
+                (first.extent[layout->on[a]] + mesh->size[a] - 1) / mesh->size[a];
+    return first;
 }
 
 int64_t sbp_largest_elements(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_layout *layout)

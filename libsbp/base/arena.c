@@ -123,11 +123,13 @@ static void *try_alloc(sbp_arena *arena, size_t size_bytes)
     size_t align = alignof(max_align_t);
     size_bytes = size_bytes ? (size_bytes + align - 1) / align * align : align;
     if (size_bytes > arena->unused_bytes) {
-        char *fresh = new_block(arena, BLOCK_BYTES);
+        /* Many arenas hold little, and zeroing a whole block would be most of their cost. */
+        size_t block_bytes = arena->unused ? BLOCK_BYTES : size_bytes + BLOCK_BYTES / 16;
+        char *fresh = new_block(arena, block_bytes);
         if (!fresh)
             return NULL;
         arena->unused = fresh;
-        arena->unused_bytes = BLOCK_BYTES;
+        arena->unused_bytes = block_bytes;
     }
     void *memory = arena->unused;
     arena->unused += size_bytes;

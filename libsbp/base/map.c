@@ -17,24 +17,28 @@ static uint64_t stir(uint64_t state, uint64_t word)
     return state ^ (state >> 29);
 }
 
-/* Keys can be whole cost tables, so four independent lanes keep the multiplier busy. */
+/* Most keys are a few words. Others are whole cost tables, and for those four independent lanes
+ * keep the multiplier busy. */
 static uint64_t hash_bytes(const unsigned char *bytes, size_t size)
 {
-    uint64_t lane[4] = {size, 1, 2, 3};
+    uint64_t hash = size;
     uint64_t word[4];
-    for (; size >= sizeof word; bytes += sizeof word, size -= sizeof word) {
-        memcpy(word, bytes, sizeof word);
-        for (int i = 0; i < 4; i++)
-            lane[i] = stir(lane[i], word[i]);
+    if (size >= 2 * sizeof word) {
+        uint64_t lane[4] = {size, 1, 2, 3};
+        for (; size >= sizeof word; bytes += sizeof word, size -= sizeof word) {
+            memcpy(word, bytes, sizeof word);
+            for (int i = 0; i < 4; i++)
+                lane[i] = stir(lane[i], word[i]);
+        }
+        hash = stir(stir(lane[0], lane[1]), stir(lane[2], 2 * lane[3]));
     }
-    uint64_t hash = stir(stir(stir(stir(0, lane[0]), lane[1]), lane[2]), lane[3]);
-    for (uint32_t half; size >= sizeof half; bytes += sizeof half, size -= sizeof half) {
-        memcpy(&half, bytes, sizeof half);
-        hash = stir(hash, half);
+    for (; size >= sizeof *word; bytes += sizeof *word, size -= sizeof *word) {
+        memcpy(word, bytes, sizeof *word);
+        hash = stir(hash, *word);
     }
-    for (; size > 0; size--)
-        hash = stir(hash, *bytes++);
-    return stir(hash, 0);
+    for (*word = 0; size > 0; size--)
+        *word = *word << 8 | *bytes++;
+    return stir(hash, *word);
 }
 
 /* Open addressing: the key's place, or the empty one where it belongs. */

@@ -75,12 +75,11 @@ static void find_menus(sbp_space *space)
 }
 
 /* Where the strategy splits nothing, a dimension that it leaves whole, other than the batch. Inner
- * axes take the first ones. A parameter's axes take one each while they last, so that it can be
- * gathered along them in any order. */
+ * axes take the first ones. With `spreads`, a parameter's take one each while they last. */
 static sbp_layout narrow_splits(const sbp_strategy *strategy, sbp_tensor tensor,
-                                const sbp_mesh *mesh)
+                                const sbp_mesh *mesh, bool spreads)
 {
-    bool spreads = tensor.kind == SBP_TENSOR_PARAMETER;
+    spreads &= tensor.kind == SBP_TENSOR_PARAMETER;
     tensor.kind = SBP_TENSOR_ACTIVATION;
     sbp_layout splits = sbp_strategy_layout(strategy, &tensor, mesh);
     int spare[SBP_MAX_DIMS] = {0};
@@ -111,7 +110,11 @@ static sbp_status check_size(const sbp_graph *graph, sbp_error *err)
 sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
                          sbp_error *err)
 {
-    return sbp_space_new_narrow(out, arena, request, NULL, err);
+    sbp_routers *routers = NULL;
+    SBP_TRY(sbp_error_at(request->mesh_where,
+                         sbp_routers_new(&routers, arena, &request->cluster, &request->mesh, err),
+                         err));
+    return sbp_space_new_narrow(out, arena, request, routers, NULL, false, err);
 }
 
 sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *request,
@@ -124,7 +127,8 @@ sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *re
 }
 
 sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                                const sbp_strategy *strategy, sbp_error *err)
+                                sbp_routers *routers, const sbp_strategy *strategy, bool mixes_zero,
+                                sbp_error *err)
 {
     const sbp_graph *graph = request->graph;
     sbp_space *space = *out = SBP_NEW(arena, sbp_space, 1);
@@ -134,17 +138,16 @@ sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_req
     space->forced_op = -1;
     space->narrowed_to = strategy;
     space->flow = sbp_flow_of(arena, graph, NULL, SBP_NO_PIPELINE);
-    SBP_TRY(sbp_error_at(
-        request->mesh_where,
-        sbp_routers_new(&space->routers, arena, &request->cluster, &request->mesh, err), err));
+    space->routers = routers;
     SBP_TRY(sbp_constraints_match(&space->rules, arena, request, err));
     space->router = SBP_NEW(arena, sbp_router *, graph->tensors.count);
     for (int t = 0; t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
         SBP_TRY(sbp_error_at(tensor->name, sbp_routers_check(space->routers, &tensor->shape, err),
                              err));
-        const sbp_layout only =
-            strategy ? narrow_splits(strategy, *tensor, &request->mesh) : (sbp_layout){0};
+        const sbp_layout only = strategy
+                                    ? narrow_splits(strategy, *tensor, &request->mesh, mixes_zero)
+                                    : (sbp_layout){0};
         space->router[t] = sbp_routers_get_narrow(space->routers, &tensor->shape, tensor->dtype,
                                                   space->flow.tensor[t].may_be_max, &only);
         space->most_choices = (int)sbp_max(space->most_choices, space->router[t]->count);

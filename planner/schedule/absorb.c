@@ -1,6 +1,6 @@
 /* Lets backward kernels add to a gradient themselves, where their op can. A sum of two gradients
  * then happens in the older one's buffer, and a parameter's gradient goes straight to its fp32
- * buffer. The pass that did that stays in the list with its price, and has nothing left to do. */
+ * buffer. The pass that did that stays in the list with its time, and has nothing left to do. */
 #include "planner/schedule/schedule.h"
 
 /* A buffer, as the walk through the instructions stands. */
@@ -67,12 +67,11 @@ static void note_mentions(const absorbing *a, const sbp_graph *graph, int index)
                            ? graph->ops.at[instruction->op].def->adds_gradients
                                  << SBP_SLOT_GRADIENTS
                            : 0;
-    for (int slot = 0; slot < SBP_SLOTS; slot++) {
-        if (instruction->buffer[slot] < 0)
-            continue;
+    SBP_EACH_SLOT (slot, instruction) {
         history *h = &a->of[instruction->buffer[slot]];
         h->mentions_left--;
-        h->first = h->first < 0 ? index : h->first;
+        if (h->first < 0)
+            h->first = index;
         h->last = index;
         /* Where an optional input is absent, its slot is that of an output. */
         h->is_fixed |= !sbp_has(can_add, slot) || !sbp_instruction_writes(instruction, graph, slot);
@@ -86,18 +85,20 @@ void sbp_schedule_absorb(sbp_schedule *schedule, sbp_arena *arena, const sbp_gra
     for (int b = 0; b < schedule->buffers.count; b++)
         a.of[b] = (history){.name = b, .first = -1, .last = -1};
     for (int i = 0; i < schedule->instructions.count; i++)
-        for (int slot = 0; slot < SBP_SLOTS; slot++)
-            if (list[i].buffer[slot] >= 0)
-                a.of[list[i].buffer[slot]].mentions_left++;
+        SBP_EACH_SLOT (slot, &list[i])
+            a.of[list[i].buffer[slot]].mentions_left++;
     for (int i = 0; i < schedule->instructions.count; i++) {
         int *buffer = list[i].buffer;
-        for (int slot = 0; slot < SBP_SLOTS; slot++)
-            buffer[slot] = buffer[slot] < 0 ? -1 : a.of[buffer[slot]].name;
+        SBP_EACH_SLOT (slot, &list[i])
+            buffer[slot] = a.of[buffer[slot]].name;
         list[i].is_absorbed =
             (list[i].action == SBP_DO_SUM || list[i].action == SBP_DO_ACCUMULATE) &&
             absorb(&a, &list[i]);
-        for (int slot = 0; slot < SBP_SLOTS && list[i].is_absorbed; slot++)
-            buffer[slot] = -1;
+        if (list[i].is_absorbed) {
+            SBP_EACH_SLOT (slot, &list[i])
+                buffer[slot] = -1;
+            list[i].slots = 0;
+        }
         note_mentions(&a, graph, i);
     }
 }

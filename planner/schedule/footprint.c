@@ -26,10 +26,11 @@ static void find_lifetimes(replay *r, sbp_arena *arena, bool last)
     r->taken[last] = SBP_NEW(arena, sbp_footprint, stage->instructions);
     r->freed[last] = SBP_NEW(arena, sbp_footprint, stage->instructions);
     for (int i = 0; i < stage->instructions; i++)
-        for (int slot = 0; slot < SBP_SLOTS && (last || !list[i].once); slot++)
-            if (list[i].buffer[slot] >= 0) {
+        SBP_EACH_SLOT (slot, &list[i])
+            if (last || !list[i].once) {
                 int *own = span[list[i].buffer[slot] - stage->first_buffer];
-                own[0] = own[0] ? own[0] : i + 1;
+                if (!own[0])
+                    own[0] = i + 1;
                 own[1] = i + 1;
             }
     for (int b = 0; b < stage->buffers; b++) {
@@ -52,7 +53,8 @@ static void hold_until(replay *r, int64_t ns)
 {
     int stop = (int)sbp_min(r->count - 1, (int64_t)((double)ns / r->ns_each));
     for (int c = r->column; c <= stop; c++)
-        r->most[c] = total(r->live) > total(r->most[c]) ? r->live : r->most[c];
+        if (total(r->live) > total(r->most[c]))
+            r->most[c] = r->live;
     r->column = (int)sbp_max(r->column, stop);
 }
 

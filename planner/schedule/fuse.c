@@ -55,8 +55,8 @@ static bool are_dependent(const phase *p, int first, int second)
 {
     const sbp_instruction *a = &p->list[first];
     const sbp_instruction *b = &p->list[second];
-    for (int i = 0; i < SBP_SLOTS; i++)
-        for (int j = 0; a->buffer[i] >= 0 && j < SBP_SLOTS; j++)
+    SBP_EACH_SLOT (i, a)
+        SBP_EACH_SLOT (j, b)
             if (a->buffer[i] == b->buffer[j] &&
                 (sbp_instruction_writes(a, p->graph, i) || sbp_instruction_writes(b, p->graph, j)))
                 return true;

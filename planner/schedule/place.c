@@ -99,23 +99,31 @@ static void place_slots(placing *p, int s, int64_t micro_batches)
 static void place_by_lifetime(placing *p, const sbp_stage *stage)
 {
     sbp_buffer *buffers = p->schedule->buffers.at;
-    const sbp_instruction *list = p->schedule->instructions.at + stage->first_instruction;
-    for (int i = 0; i < stage->instructions; i++)
-        for (int slot = 0; slot < SBP_SLOTS; slot++)
-            if (list[i].buffer[slot] >= 0)
-                p->mentions_left[list[i].buffer[slot]]++;
-    for (int first = 0, stop = 0; first < stage->instructions; first = stop) {
+    const sbp_instruction *list = p->schedule->instructions.at;
+    int end = stage->first_instruction + stage->instructions;
+    for (int i = stage->first_instruction; i < end; i++)
+        SBP_EACH_SLOT (slot, &list[i])
+            p->mentions_left[list[i].buffer[slot]]++;
+    for (int first = stage->first_instruction, stop = 0; first < end; first = stop) {
         stop = first + (int)sbp_max(1, list[first].chain);
         for (int i = first; i < stop; i++)
-            for (const int *b = list[i].buffer; b < list[i].buffer + SBP_SLOTS; b++)
-                if (*b >= 0 && !p->placed[*b]) {
-                    take(&p->heap, &buffers[*b]);
-                    p->placed[*b] = true;
-                }
+            SBP_EACH_SLOT (slot, &list[i]) {
+                int b = list[i].buffer[slot];
+                if (p->placed[b])
+                    continue;
+                take(&p->heap, &buffers[b]);
+                p->placed[b] = true;
+                buffers[b].taken_at = i;
+                buffers[b].freed_at = end;
+            }
         for (int i = first; i < stop; i++)
-            for (const int *b = list[i].buffer; b < list[i].buffer + SBP_SLOTS; b++)
-                if (*b >= 0 && --p->mentions_left[*b] == 0)
-                    give_back(&p->heap, &buffers[*b]);
+            SBP_EACH_SLOT (slot, &list[i]) {
+                int b = list[i].buffer[slot];
+                if (--p->mentions_left[b] > 0)
+                    continue;
+                give_back(&p->heap, &buffers[b]);
+                buffers[b].freed_at = stop;
+            }
     }
 }
 

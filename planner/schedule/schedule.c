@@ -3,6 +3,8 @@
 
 #include "planner/schedule/lowering.h"
 
+enum { USUAL_PER_OP = 8 };
+
 static void find_chunks(sbp_lowering *l)
 {
     const sbp_flow *flow = &l->layouts->flow;
@@ -45,6 +47,14 @@ static void add_parameter(sbp_lowering *l, int t, int stage)
     sbp_lower_parameter(l, t);
 }
 
+static void note_slots(const sbp_schedule *schedule, int first)
+{
+    for (sbp_instruction *in = schedule->instructions.at + first;
+         in < SBP_END(schedule->instructions); in++)
+        for (int slot = 0; slot < SBP_SLOTS; slot++)
+            in->slots |= (unsigned)(in->buffer[slot] >= 0) << slot;
+}
+
 /* What the forward pass leaves for the backward one. What is received counts too, since it may
  * arrive while another micro-batch is at work. */
 static void mark_held(sbp_lowering *l, int first_buffer)
@@ -52,8 +62,9 @@ static void mark_held(sbp_lowering *l, int first_buffer)
     const int *start = l->out.chunk[l->chunk].phase_start;
     sbp_arena *scratch = sbp_arena_child(l->scratch);
     bool *in_forward = SBP_NEW(scratch, bool, l->out.buffers.count - first_buffer);
+    note_slots(&l->out, start[SBP_PHASE_RECEIVE]);
     for (int i = start[SBP_PHASE_RECEIVE]; i < start[SBP_PHASE_REDUCE]; i++)
-        for (int slot = 0; slot < SBP_SLOTS; slot++) {
+        SBP_EACH_SLOT (slot, &l->out.instructions.at[i]) {
             int b = l->out.instructions.at[i].buffer[slot];
             if (b < first_buffer || l->out.buffers.at[b].use != SBP_USE_WORKING)
                 continue;
@@ -90,12 +101,13 @@ static void lower_stage(sbp_lowering *l, int s)
     }
     sbp_lower_step_end(l);
     sbp_lower_phase(l, SBP_PHASES);
+    note_slots(&l->out, l->out.chunk[s].phase_start[SBP_PHASE_REDUCE]);
     stage->instructions = l->out.instructions.count - stage->first_instruction;
     stage->buffers = l->out.buffers.count - stage->first_buffer;
 }
 
-sbp_schedule sbp_schedule_lower(sbp_arena *arena, const sbp_space *space,
-                                const sbp_layouts *layouts, const sbp_map *prescribed)
+static sbp_schedule lower(sbp_arena *arena, const sbp_space *space, const sbp_layouts *layouts,
+                          const sbp_map *prescribed)
 {
     const sbp_request *request = space->request;
     const sbp_graph *graph = request->graph;
@@ -116,6 +128,10 @@ sbp_schedule sbp_schedule_lower(sbp_arena *arena, const sbp_space *space,
                       .parameters = sbp_graph_parameter_count(graph)};
     l.recalled =
         memset(sbp_alloc(scratch, ops, sizeof *l.recalled), SBP_NONE, ops * sizeof *l.recalled);
+    /* Room for a usual schedule, which saves copying these lists as they grow. */
+    l.out.instructions.capacity = l.out.buffers.capacity = USUAL_PER_OP * graph->ops.count;
+    l.out.instructions.at = SBP_NEW(arena, sbp_instruction, l.out.instructions.capacity);
+    l.out.buffers.at = SBP_NEW(arena, sbp_buffer, l.out.buffers.capacity);
     l.out.pipeline = *pipeline;
     l.out.chunk = SBP_NEW(arena, sbp_chunk, sbp_pipeline_chunks(pipeline));
     l.out.chunk_cost = SBP_NEW(arena, sbp_chunk_cost, sbp_pipeline_chunks(pipeline));
@@ -133,7 +149,7 @@ sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp
                              const sbp_map *prescribed)
 {
     const sbp_request *request = space->request;
-    sbp_schedule schedule = sbp_schedule_lower(arena, space, layouts, prescribed);
+    sbp_schedule schedule = lower(arena, space, layouts, prescribed);
     sbp_arena *scratch = sbp_arena_child(arena);
     if (request->cluster.device.overlap > 0)
         sbp_schedule_prefetch(&schedule, scratch);

@@ -56,6 +56,7 @@ typedef struct {
     sbp_stream stream;
     int block;             /* of the graph, that was being lowered */
     int buffer[SBP_SLOTS]; /* -1 where it has none */
+    unsigned slots;        /* that have one, a bit each */
     int64_t ns;
     int64_t took_ns[2]; /* how long it holds up the kernels; [1] is for the last micro-batch */
     bool once;          /* a step: in its last micro-batch, or after that */
@@ -68,6 +69,12 @@ typedef struct {
     unsigned added, accumulated;
     bool is_absorbed; /* SUM, ACCUMULATE: such a kernel does its work, so it has no buffers */
 } sbp_instruction;
+
+/* Few slots name a buffer, so the passes go through the bits of `slots`. */
+#define SBP_EACH_SLOT(slot, instruction)                                                           \
+    for (int slot##s_left = (int)(instruction)->slots, (slot);                                     \
+         slot##s_left && ((slot) = __builtin_ctz((unsigned)slot##s_left), true);                   \
+         slot##s_left &= slot##s_left - 1)
 
 enum { SBP_LONGEST_CHAIN = 4 }; /* of elementwise instructions */
 
@@ -92,6 +99,8 @@ typedef struct {
     bool is_bucket; /* it is made of others */
     int block;
     int within; /* the buffer that it is a part of, or -1 */
+    int taken_at,
+        freed_at; /* unless it lasts: it has its place from one instruction up to another */
 } sbp_buffer;
 
 static inline int64_t sbp_buffer_padded_bytes(const sbp_buffer *buffer)
@@ -170,9 +179,7 @@ void sbp_prescribe_route(sbp_map *prescribed, int tensor, sbp_purpose purpose,
 sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp_layouts *layouts,
                              const sbp_map *prescribed);
 
-/* Only the instructions and buffers, with the uses of those. The passes below finish them. */
-sbp_schedule sbp_schedule_lower(sbp_arena *arena, const sbp_space *space,
-                                const sbp_layouts *layouts, const sbp_map *prescribed);
+/* Its passes, in their order. */
 void sbp_schedule_prefetch(sbp_schedule *schedule, sbp_arena *arena);
 void sbp_schedule_absorb(sbp_schedule *schedule, sbp_arena *arena, const sbp_graph *graph);
 void sbp_schedule_fuse(sbp_schedule *schedule, const sbp_graph *graph, const sbp_layouts *layouts);

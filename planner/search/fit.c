@@ -163,8 +163,9 @@ static sbp_status climb(fitter *s, level_probe start, int highest, sbp_error *er
     int lowest = start.level;
     const sbp_layout split = sbp_layout_uniform(&s->space->request->mesh, 0);
     int axes = __builtin_popcount(sbp_layout_axes(&split, 0));
-    /* A solve takes ten times as long with each axis, so on more of them it stops sooner. */
-    int finest = 1 + (highest - lowest) / (axes < 3 ? 64 : axes == 3 ? 24 : 8);
+    int finest = 1 + (highest - lowest) / (axes < 3    ? SBP_STRIDES_ON_2_AXES
+                                           : axes == 3 ? SBP_STRIDES_ON_3_AXES
+                                                       : SBP_STRIDES_ON_4_AXES);
     int top = highest;
     SBP_TRY(find_top(&top, s, start, highest, axes < 4 ? 1 : finest, err));
     if (is_rigid(s->candidate))

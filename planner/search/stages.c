@@ -19,7 +19,7 @@
 enum { WIDTH = 2 * SBP_BAND + 1 }; /* blocks */
 
 typedef struct {
-    const sbp_profile *profile;
+    const sbp_profiles *profile;
     const sbp_request *request;
     sbp_arena *arena;
     int blocks, modes;
@@ -33,12 +33,7 @@ typedef struct {
 
 static const sbp_block_cost *block_at(const arranging *a, int mode, int block)
 {
-    return &a->profile->cost[mode][a->profile->sketch->stand_in[block]];
-}
-
-static const sbp_block_cost *copy_of(const arranging *a, int sharing)
-{
-    return &a->profile->cost[0][a->profile->sketch->graph->layers + 1 + sharing];
+    return &a->profile->of_mode[mode].block[a->profile->reduced->stand_in[block]];
 }
 
 /* Each rank is taken to have an equal part of what crosses. */
@@ -50,28 +45,18 @@ static int64_t part_of(const arranging *a, int64_t bytes)
 /* What a chunk that starts with this block holds of a micro-batch, besides its blocks' own. */
 static double received_bytes(const arranging *a, int block)
 {
-    return block ? (double)part_of(a, a->profile->sketch->crossing[block - 1].far_bytes) : 0;
+    return block ? (double)part_of(a, a->profile->reduced->crossing[block - 1].far_bytes) : 0;
 }
 
 static double copied_bytes(const arranging *a, int first, int stop)
 {
     double bytes = 0;
-    for (int i = 0; i < a->profile->sketch->sharings.count; i++) {
-        const sbp_sharing *s = &a->profile->sketch->sharings.at[i];
+    for (int i = 0; i < a->profile->reduced->sharings.count; i++) {
+        const sbp_sharing *s = &a->profile->reduced->sharings.at[i];
         if (s->first_block < first && s->users_before[stop] > s->users_before[first])
-            bytes += (double)copy_of(a, i)->lasting_bytes;
+            bytes += (double)a->profile->of_mode->copy[i].lasting_bytes;
     }
     return bytes;
-}
-
-/* A block's pass, with traffic in the background. Levels of links work side by side. */
-static int64_t covered(const arranging *a, const sbp_block_cost *block, int pass,
-                       int64_t background_ns)
-{
-    double ns = (double)background_ns;
-    return sbp_max((int64_t)(ns * block->busiest),
-                   block->front_ns[pass] +
-                       (int64_t)((1 - a->request->cluster.device.overlap) * ns));
 }
 
 static void add_up(arranging *a)
@@ -84,8 +69,7 @@ static void add_up(arranging *a)
             (double)(block_at(a, 0, b)->lasting_bytes + block_at(a, 0, b)->late_bytes);
         for (int mode = 0; mode < a->modes; mode++) {
             const sbp_block_cost *c = block_at(a, mode, b);
-            sums->ns[mode] += (double)(covered(a, c, 0, c->gather_ns[0]) +
-                                       covered(a, c, 1, c->gather_ns[1] + c->scatter_ns));
+            sums->ns[mode] += (double)(c->took_ns[SBP_FORWARD] + c->took_ns[SBP_BACKWARD]);
             sums->held_bytes[mode] += (double)c->held_bytes;
         }
     }
@@ -162,8 +146,8 @@ static void cut(arranging *a)
 static void add_copies(arranging *a, int sharing)
 {
     const sbp_pipeline *p = &a->pipeline;
-    const sbp_sharing *s = &a->profile->sketch->sharings.at[sharing];
-    const sbp_block_cost *copy = copy_of(a, sharing);
+    const sbp_sharing *s = &a->profile->reduced->sharings.at[sharing];
+    const sbp_block_cost *copy = &a->profile->of_mode->copy[sharing];
     bool *holds = SBP_NEW(a->arena, bool, p->stages);
     int holders = 0;
     int ends[2] = {p->stages, 0};
@@ -190,7 +174,7 @@ static void add_copies(arranging *a, int sharing)
         a->copies[stage].update_ns += holds[stage] ? sum.ns : 0;
 }
 
-/* A stage on its way up the ladder. */
+/* A stage on its way up the order. */
 typedef struct {
     double bytes;
     int mode, chunk, block; /* its next step */
@@ -209,12 +193,12 @@ static void step_on(climber *c, const arranging *a, int stage)
     }
 }
 
-/* Each rung relieves the stage that is then the fullest. */
-static int *build_ladder(const arranging *a)
+/* Each level relieves the stage that is then the fullest. */
+static int *order_recomputation(const arranging *a)
 {
     const sbp_pipeline *p = &a->pipeline;
-    int rungs = 2 * (a->blocks - 1);
-    int *ladder = SBP_NEW(a->arena, int, rungs);
+    int levels = 2 * (a->blocks - 1);
+    int *order = SBP_NEW(a->arena, int, levels);
     climber *stage = SBP_NEW(a->arena, climber, p->stages);
     for (int c = 0; c < sbp_pipeline_chunks(p); c++) {
         const struct sums *from = &a->before[p->first_block[c]];
@@ -234,26 +218,26 @@ static int *build_ladder(const arranging *a)
         if (c + p->stages >= sbp_pipeline_chunks(p))
             own->bytes += (double)block_at(a, 0, p->first_block[c + 1] - 1)->working_bytes;
     }
-    for (int rung = 0; rung < rungs; rung++) {
+    for (int level = 0; level < levels; level++) {
         climber *fullest = stage;
         for (climber *c = stage; c < stage + p->stages; c++)
-            fullest =
-                c->mode < 3 && (fullest->mode == 3 || c->bytes > fullest->bytes) ? c : fullest;
-        int layer = ladder[rung] = fullest->block++;
+            if (c->mode < 3 && (fullest->mode == 3 || c->bytes > fullest->bytes))
+                fullest = c;
+        int layer = order[level] = fullest->block++;
         fullest->bytes -=
             (double)(block_at(a, fullest->mode - 1, layer)->held_bytes -
                      block_at(a, fullest->mode, layer)->held_bytes) *
             (double)sbp_pipeline_in_flight(p, a->request->accumulation, fullest->chunk);
         step_on(fullest, a, (int)(fullest - stage));
     }
-    return ladder;
+    return order;
 }
 
-static void choose_modes(const sbp_block_cost **cost, const arranging *a, const int *ladder,
-                         int rung)
+static void choose_modes(const sbp_block_cost **cost, const arranging *a, const int *order,
+                         int level)
 {
     if (a->modes > 1)
-        sbp_recompute_modes(a->mode_of, a->request, &a->pipeline, ladder, rung);
+        sbp_recompute_modes(a->mode_of, a->request, &a->pipeline, order, level);
     for (int b = 0; b < a->blocks; b++)
         cost[b] = block_at(a, (int)a->mode_of[b], b);
 }
@@ -288,35 +272,40 @@ static int64_t hand_over_ns(const arranging *a, int chunk)
         return 0;
     int stages = a->pipeline.stages;
     int last = a->pipeline.first_block[chunk + 1] - 1;
-    sbp_step step = {.bytes = part_of(a, a->profile->sketch->crossing[last].bytes)};
+    sbp_step step = {.bytes = part_of(a, a->profile->reduced->crossing[last].bytes)};
     sbp_topology_price_peers(&a->profile->space->routers->topology, &step, chunk % stages,
                              (chunk + 1) % stages, 1);
     return step.ns;
 }
 
-/* As the schedule has it: a block's kernels cover the next one's gathers, and the gradients of the
- * one before. */
+/* No block comes before a chunk's first to hide its gathers, and none after it its gradients. */
 static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_cost *const *cost,
                        int c)
 {
-    static const sbp_block_cost nothing;
     int first = a->pipeline.first_block[c];
     int last = a->pipeline.first_block[c + 1] - 1;
-    bool puts_off = c > 0 && c < a->pipeline.stages;
+    bool puts_off = c > 0 && c < a->pipeline.stages; /* as schedule/optimizer.c explains */
+    const sbp_chunk_cost *whole = &a->profile->of_mode[a->mode_of[0]].whole;
     sbp_chunk_cost *own = &all[c];
-    own->forward_ns = cost[first]->gather_ns[0] + hand_over_ns(a, c);
-    own->backward_ns[0] = own->backward_ns[1] = cost[last]->gather_ns[1] + hand_over_ns(a, c - 1);
-    own->after_ns[0] = cost[first]->scatter_ns;
-    own->after_ns[1] = cost[first]->scatter_ns + (puts_off ? 0 : cost[first]->reduce_ns);
+    own->forward_ns = hand_over_ns(a, c);
+    for (int is_last = 0; is_last < 2; is_last++) {
+        own->backward_ns[is_last] = hand_over_ns(a, c - 1);
+        own->after_ns[is_last] =
+            c == 0 ? whole->after_ns[is_last]
+                   : cost[first]->scatter_ns + (is_last && !puts_off ? cost[first]->reduce_ns : 0);
+    }
     for (int b = first; b <= last; b++) {
-        const sbp_block_cost *later = b < last ? cost[b + 1] : &nothing;
-        int64_t background = (b > first ? cost[b - 1]->gather_ns[1] : 0) + later->scatter_ns;
-        own->forward_ns += covered(a, cost[b], 0, later->gather_ns[0]);
-        own->backward_ns[0] += covered(a, cost[b], 1, background);
+        const sbp_block_cost *block = cost[b];
+        bool starts = b == first && c > 0;
+        bool ends = b == last && b + 1 < a->blocks;
+        int64_t alone_ns = block->front_ns[1] + block->gather_ns[1];
+        own->forward_ns +=
+            starts ? block->front_ns[0] + block->gather_ns[0] : block->took_ns[SBP_FORWARD];
+        own->backward_ns[0] += ends ? alone_ns : block->took_ns[SBP_BACKWARD];
         own->backward_ns[1] +=
-            covered(a, cost[b], 1, background + (puts_off ? 0 : later->reduce_ns));
-        own->reduce_ns += puts_off ? cost[b]->reduce_ns : 0;
-        all[c % a->pipeline.stages].update_ns += cost[b]->update_ns;
+            ends ? alone_ns : block->took_ns[puts_off ? SBP_BACKWARD : SBP_LAST_BACKWARD];
+        own->reduce_ns += puts_off ? block->reduce_ns : 0;
+        all[c % a->pipeline.stages].update_ns += block->update_ns;
     }
 }
 
@@ -339,43 +328,47 @@ static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, in
                              : sbp_pipeline_step_ns(a->arena, p, a->request->accumulation, chunk);
 }
 
-sbp_staging sbp_stages_arrange(sbp_arena *arena, const sbp_profile *profile, int interleave,
-                               int64_t cutoff_ns)
+void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profiles *profiles,
+                        int64_t cutoff_ns)
 {
-    const sbp_request *request = profile->space->request;
-    arranging a = {.profile = profile,
+    const sbp_request *request = profiles->space->request;
+    int blocks = profiles->reduced->blocks;
+    arranging a = {.profile = profiles,
                    .request = request,
                    .arena = arena,
-                   .blocks = profile->sketch->blocks,
-                   .modes = profile->cost[1] ? 3 : 1,
-                   .pipeline = {.stages = request->stages, .interleave = interleave},
+                   .blocks = blocks,
+                   .modes = profiles->of_mode[1].block ? 3 : 1,
+                   .mode_of = SBP_NEW(arena, sbp_recompute, blocks),
+                   .pipeline = candidate->pipeline,
                    .copies = SBP_NEW(arena, sbp_block_cost, request->stages)};
-    const sbp_block_cost **cost = SBP_NEW(arena, const sbp_block_cost *, a.blocks);
+    const sbp_block_cost **cost = SBP_NEW(arena, const sbp_block_cost *, blocks);
     add_up(&a);
     cut(&a);
-    for (int i = 0; i < profile->sketch->sharings.count; i++)
+    for (int i = 0; i < profiles->reduced->sharings.count; i++)
         add_copies(&a, i);
     const sbp_recompute_levels levels =
         a.modes > 1 ? sbp_recompute_levels_of(request, &a.pipeline) : (sbp_recompute_levels){0};
-    const int *ladder = a.modes > 1 && !levels.is_frameworks ? build_ladder(&a) : NULL;
+    const int *order = a.modes > 1 && !levels.is_frameworks ? order_recomputation(&a) : NULL;
     int high = levels.highest;
-    a.mode_of = SBP_NEW(arena, sbp_recompute, a.blocks);
-    choose_modes(cost, &a, ladder, high);
-    int64_t least_bytes = peak_bytes(&a, cost);
+    choose_modes(cost, &a, order, high);
+    candidate->pipeline = a.pipeline;
+    candidate->recompute_order = order;
+    candidate->least_bytes = peak_bytes(&a, cost);
     for (int low = -1; high - low > 1;) {
-        int rung = (low + high) / 2;
-        choose_modes(cost, &a, ladder, rung);
-        *(peak_bytes(&a, cost) <= sbp_estimate_limit_bytes(&request->cluster) ? &high : &low) =
-            rung;
+        int level = (low + high) / 2;
+        choose_modes(cost, &a, order, level);
+        if (peak_bytes(&a, cost) <= sbp_estimate_limit_bytes(&request->cluster))
+            high = level;
+        else
+            low = level;
     }
-    choose_modes(cost, &a, ladder, high);
-    sbp_step_cost total = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
+    choose_modes(cost, &a, order, high);
+    candidate->cost = (sbp_step_cost){step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
     if (high && levels.has_scores) {
         choose_modes(cost, &a, NULL, SBP_LEVEL_OF_SCORES);
         const sbp_step_cost other = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
-        if (sbp_step_cost_beats(other, total, sbp_cluster_usable_bytes(&request->cluster)))
-            total = other;
+        if (sbp_step_cost_beats(other, candidate->cost,
+                                sbp_cluster_usable_bytes(&request->cluster)))
+            candidate->cost = other;
     }
-    return (sbp_staging){
-        .pipeline = a.pipeline, .ladder = ladder, .cost = total, .least_bytes = least_bytes};
 }

@@ -4,30 +4,25 @@
 #define SBP_PLANNER_SEARCH_STAGES_H
 
 #include "planner/search/profile.h"
+#include "planner/search/tuning.h"
 
 typedef struct {
-    const sbp_space *space; /* of the sketch */
-    const sbp_sketch *sketch;
-    /* The first is for the least recomputation that is allowed. The others are NULL, or for
+    sbp_space *space; /* of the reduced graph */
+    const sbp_reduced *reduced;
+    /* The first is for the least recomputation that is allowed. The others are empty, or for
      * selective and full. */
-    const sbp_block_cost *cost[3];
-} sbp_profile;
+    sbp_profile of_mode[3];
+} sbp_profiles;
 
-typedef struct {
-    sbp_pipeline pipeline;
-    const int *ladder; /* as in sbp_approach */
-    sbp_step_cost cost;
-    int64_t least_bytes; /* the peak at the top of the ladder */
-} sbp_staging;
+/* Expects the pipeline's stages and interleaving, and gives the candidate its cuts, its recompute
+ * order and its costs. A step that must take more than `cutoff_ns` gets only a lower bound. */
+void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profiles *profiles,
+                        int64_t cutoff_ns);
 
-/* A step that must take more than `cutoff_ns` is not simulated, and gets a lower bound. */
-sbp_staging sbp_stages_arrange(sbp_arena *arena, const sbp_profile *profile, int interleave,
-                               int64_t cutoff_ns);
-
-/* Estimates of memory are a little off, so one within this is given the benefit of the doubt. */
+/* An estimate within this is taken to fit without more recomputation. */
 static inline int64_t sbp_estimate_limit_bytes(const sbp_cluster *cluster)
 {
-    return sbp_cluster_usable_bytes(cluster) + sbp_cluster_usable_bytes(cluster) / 128;
+    return sbp_cluster_usable_bytes(cluster) + sbp_cluster_usable_bytes(cluster) / SBP_MEMORY_SLACK;
 }
 
 #endif

@@ -216,13 +216,23 @@ void sbp_reduction_expand(int *choice, const sbp_reduction *reduction, const int
         choice[reduction->original[u]] = core_choice[u];
     for (int i = reduction->removals.count - 1; i >= 0; i--) {
         const removal *r = &reduction->removals.at[i];
+        /* Of each edge, the costs with its other end as it was chosen. */
+        const int64_t *line[2];
+        const int *index[2];
+        int64_t stride[2];
+        for (int e = 0; e < r->degree; e++) {
+            const sbp_edge *edge = &r->edge[e];
+            int side = edge->node[1] == r->id;
+            int64_t other = edge->index[!side][choice[edge->node[!side]]];
+            line[e] = edge->table->cost + (side ? other * edge->table->size[1] : other);
+            stride[e] = side ? 1 : edge->table->size[1];
+            index[e] = edge->index[side];
+        }
         int64_t least = INT64_MAX;
         for (int x = 0; x < r->node.choices; x++) {
             int64_t cost = r->node.cost[x];
-            for (int e = 0; e < r->degree; e++) {
-                int side = r->edge[e].node[1] == r->id;
-                cost += sbp_edge_cost_from(&r->edge[e], side, x, choice[r->edge[e].node[!side]]);
-            }
+            for (int e = 0; e < r->degree; e++)
+                cost += line[e][index[e][x] * stride[e]];
             if (cost < least) {
                 least = cost;
                 choice[r->id] = x;

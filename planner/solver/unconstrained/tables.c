@@ -46,10 +46,12 @@ typedef struct {
 
 static const classes *classes_of(sbp_tables *tables, const int *map, int choices, int extent)
 {
-    map = map ? intern_index(tables, map, choices) : identity(tables, choices);
-    void **known = MEMO(tables, CLASSES, ID(map));
+    void **known = MEMO(tables, CLASSES, ID(map), ID(choices));
     if (*known)
         return *known;
+    const int *interned = map ? intern_index(tables, map, choices) : identity(tables, choices);
+    if (interned != map)
+        return *known = (void *)classes_of(tables, interned, choices, extent);
     int *class_of = SBP_NEW(tables->arena, int, extent);
     int *used = SBP_NEW(tables->arena, int, choices);
     int *index = SBP_NEW(tables->arena, int, choices);

@@ -19,7 +19,8 @@ typedef struct {
 sbp_tables sbp_tables_in(sbp_arena *arena);
 const int64_t *sbp_tables_intern(sbp_tables *tables, const int64_t *cost, int choices);
 
-/* `choices` are those of the edge's two nodes. All other functions take compact edges. */
+/* `choices` are those of the edge's two nodes. Its index maps are known by their addresses from
+ * then on, so they must last unchanged. All other functions take compact edges. */
 sbp_edge sbp_tables_compact(sbp_tables *tables, const sbp_edge *edge, const int choices[2]);
 
 /* One edge in place of two between the same nodes; `choices` follow `a`. */
