@@ -51,8 +51,8 @@ static sbp_op_flow trace_op(const sbp_op *op, const bool *variable, sbp_tensor_f
                                                                                 << rule->inputs;
     for (int o = 0; o < rule->operands; o++) {
         sbp_tensor_flow *operand = &tensors[op->tensor[o]];
-        *(o < rule->inputs ? &operand->saved_by_consumer : &operand->saved_by_producer) |=
-            sbp_has(flow.saved, o);
+        operand->saved_by_consumer |= o < rule->inputs && sbp_has(flow.saved, o);
+        operand->saved_by_producer |= o >= rule->inputs && sbp_has(flow.saved, o);
         for (int f = 0; f < rule->factors && o >= rule->inputs; f++)
             operand->may_be_max |= rule->factor[f].kind == SBP_FACTOR_MAXED;
     }

@@ -20,7 +20,7 @@ typedef struct {
     sbp_map by_name;
 } tallies;
 
-typedef SBP_LIST(const sbp_op *) group;
+typedef SBP_LIST(const sbp_op *) fused_group;
 
 typedef struct {
     sbp_arena *arena;
@@ -30,7 +30,7 @@ typedef struct {
     const sbp_graph *graph;
     sbp_import import; /* of a built-in model: only its inputs and outputs */
     tallies ops, unsupported, left_out;
-    SBP_LIST(group) groups;
+    SBP_LIST(fused_group) groups;
 } summary;
 
 static const char *const kinds[] = {"input", "parameter", "activation"};
@@ -72,10 +72,10 @@ static sbp_origin label_of(const sbp_op *op)
 static void find_groups(summary *s)
 {
     const int *first = sbp_fusion_groups(s->arena, s->graph);
-    group *all = SBP_NEW(s->arena, group, s->graph->ops.count);
+    fused_group *all = SBP_NEW(s->arena, fused_group, s->graph->ops.count);
     for (int o = 0; o < s->graph->ops.count; o++) {
         const sbp_op *op = &s->graph->ops.at[o];
-        group *own = &all[first[o]];
+        fused_group *own = &all[first[o]];
         if (!own->count || !op->origin || own->at[own->count - 1]->origin != op->origin)
             *SBP_PUSH(s->arena, *own) = op;
     }

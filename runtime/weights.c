@@ -84,7 +84,8 @@ static bool repeats_embeddings(const sbp_safetensors *file, const sbp_stored *st
     bool is_one = false;
     for (int i = SBP_COUNT(embedding_names) - 1; i >= 0; i--) {
         const sbp_stored *found = sbp_safetensors_find(file, embedding_names[i]);
-        first = found ? found : first;
+        if (found)
+            first = found;
         is_one |= found == stored;
     }
     return is_one && first && sbp_stored_look_alike(first, stored);

@@ -17,11 +17,11 @@ typedef struct {
     bool is_of_own_plan; /* of the settings that are being added */
     bool is_t5, has_whole_head;
     bool is_graph; /* only nn.Graph heeds amp, ZeRO and activation checkpointing */
-} reader;
+} libai_reader;
 
 /* The member at a dotted path; a list stands for its first element. NULL if it is absent or null.
  */
-static const sbp_member *find(const reader *r, const char *path)
+static const sbp_member *find(const libai_reader *r, const char *path)
 {
     const sbp_value *value = r->root;
     const sbp_member *found = NULL;
@@ -41,13 +41,13 @@ static const sbp_member *find(const reader *r, const char *path)
     return found && value->kind != SBP_VALUE_NULL ? found : NULL;
 }
 
-static const char *text_at(const reader *r, const char *path)
+static const char *text_at(const libai_reader *r, const char *path)
 {
     return find(r, path) ? find(r, path)->value->text : "";
 }
 
 /* The line of a path, or of the nearest map around it. */
-static int line_at(const reader *r, const char *path)
+static int line_at(const libai_reader *r, const char *path)
 {
     const char *dot = strrchr(path, '.');
     return find(r, path) ? find(r, path)->line
@@ -55,18 +55,18 @@ static int line_at(const reader *r, const char *path)
                          : 0;
 }
 
-static const char *where_at(const reader *r, const char *path)
+static const char *where_at(const libai_reader *r, const char *path)
 {
     return sbp_where(r->arena, r->name, line_at(r, path));
 }
 
-static void warn(const reader *r, const char *path, const char *text)
+static void warn(const libai_reader *r, const char *path, const char *text)
 {
     sbp_warn(&r->out->warnings, "%s: %s", where_at(r, path), text);
 }
 
 /* Sets our key to `text`, which follows from what stands at `path`. */
-static void derive(const reader *r, const char *key, const char *path, const char *text)
+static void derive(const libai_reader *r, const char *key, const char *path, const char *text)
 {
     sbp_value value = {.kind = text ? SBP_VALUE_SCALAR : SBP_VALUE_NULL, .text = text ? text : ""};
     *SBP_PUSH(r->arena, r->out->settings) =
@@ -76,19 +76,19 @@ static void derive(const reader *r, const char *key, const char *path, const cha
                             .is_of_own_plan = r->is_of_own_plan};
 }
 
-static void derive_count(const reader *r, const char *key, const char *path, int64_t count)
+static void derive_count(const libai_reader *r, const char *key, const char *path, int64_t count)
 {
     derive(r, key, path, sbp_print(r->arena, "%" PRId64, count));
 }
 
 /* Leaves our key for the user to set; without that, `cause` refuses the config. */
-static void ask(const reader *r, const char *key, const char *path, const char *cause)
+static void ask(const libai_reader *r, const char *key, const char *path, const char *cause)
 {
     derive(r, key, path, NULL);
     SBP_END(r->out->settings)[-1].fault = sbp_print(r->arena, "%s: %s", where_at(r, path), cause);
 }
 
-static bool copy(const reader *r, const char *key, const char *path)
+static bool copy(const libai_reader *r, const char *key, const char *path)
 {
     const sbp_member *member = find(r, path);
     if (member)
@@ -101,7 +101,7 @@ static bool copy(const reader *r, const char *key, const char *path)
 }
 
 /* Reads what stands at `path` as a value of a key like `key`. Leaves `*out` if it is absent. */
-static sbp_status read_as(sbp_assignment *out, const reader *r, const char *path,
+static sbp_status read_as(sbp_assignment *out, const libai_reader *r, const char *path,
                           const sbp_key *key, sbp_error *err)
 {
     const sbp_member *member = find(r, path);
@@ -113,7 +113,7 @@ static sbp_status read_as(sbp_assignment *out, const reader *r, const char *path
                         err);
 }
 
-static sbp_status read_count(int64_t *out, const reader *r, const char *path, sbp_error *err)
+static sbp_status read_count(int64_t *out, const libai_reader *r, const char *path, sbp_error *err)
 {
     static const sbp_key count = {.type = SBP_KEY_INTEGER, .least = 1, .most = SBP_MAX_DEVICES};
     sbp_assignment setting = {.integer = *out};
@@ -122,7 +122,7 @@ static sbp_status read_count(int64_t *out, const reader *r, const char *path, sb
     return SBP_OK;
 }
 
-static sbp_status read_switch(bool *out, const reader *r, const char *path, sbp_error *err)
+static sbp_status read_switch(bool *out, const libai_reader *r, const char *path, sbp_error *err)
 {
     static const sbp_key flag = {.type = SBP_KEY_BOOL};
     sbp_assignment setting = {.integer = *out};
@@ -136,14 +136,14 @@ bool sbp_is_libai(const sbp_value *root)
     return sbp_value_get(sbp_value_get(root, "model"), "_target_")->kind != SBP_VALUE_NULL;
 }
 
-static const char *class_at(const reader *r, const char *path)
+static const char *class_at(const libai_reader *r, const char *path)
 {
     const char *target = text_at(r, path);
     return strrchr(target, '.') ? strrchr(target, '.') + 1 : target;
 }
 
 /* The T5s with relative positions are mT5s, unless their config says otherwise. */
-static bool is_multilingual(const reader *r)
+static bool is_multilingual(const libai_reader *r)
 {
     return find(r, "model.cfg.model_type")
                ? strcasecmp(text_at(r, "model.cfg.model_type"), "mt5") == 0
@@ -216,7 +216,7 @@ static const family families[] = {
 };
 
 /* All of LiBai's own models that we build take a `cfg`. */
-static sbp_status find_family(const family **out, const reader *r, sbp_error *err)
+static sbp_status find_family(const family **out, const libai_reader *r, sbp_error *err)
 {
     const char *name = class_at(r, "model._target_");
     for (const family *f = families; f < families + SBP_COUNT(families); f++)
@@ -231,7 +231,7 @@ static sbp_status find_family(const family **out, const reader *r, sbp_error *er
                          where_at(r, "model._target_"), text_at(r, "model._target_"));
 }
 
-static void read_type(const reader *r, const family *f)
+static void read_type(const libai_reader *r, const family *f)
 {
     const char *type = f->type ? f->type : is_multilingual(r) ? "mt5" : "t5";
     if (strcmp(class_at(r, "model._target_"), f->whole) != 0 || find(r, "model.cfg.adapter_layer"))
@@ -245,8 +245,8 @@ static void read_type(const reader *r, const family *f)
 }
 
 /* LiBai's paths start where it ran: we take that to be beside the config, or else where we run. */
-static sbp_status open_file(sbp_bytes *out, const reader *r, sbp_arena *scratch, const char *path,
-                            sbp_error *err)
+static sbp_status open_file(sbp_bytes *out, const libai_reader *r, sbp_arena *scratch,
+                            const char *path, sbp_error *err)
 {
     const char *beside = sbp_path_beside(scratch, r->file, path);
     const char *found = sbp_print(r->arena, "%s", sbp_path_exists(beside) ? beside : path);
@@ -256,7 +256,7 @@ static sbp_status open_file(sbp_bytes *out, const reader *r, sbp_arena *scratch,
                                               : SBP_BAD_INPUT(err, "%s is too large", path);
 }
 
-static sbp_status count_tokens(int64_t *out, const reader *r, sbp_arena *scratch,
+static sbp_status count_tokens(int64_t *out, const libai_reader *r, sbp_arena *scratch,
                                const sbp_libai_tokenizer *tokenizer, sbp_error *err)
 {
     static const sbp_key count = {.type = SBP_KEY_INTEGER, .most = 1 << 30};
@@ -274,7 +274,7 @@ static sbp_status count_tokens(int64_t *out, const reader *r, sbp_arena *scratch
     return SBP_OK;
 }
 
-static sbp_status read_vocabulary(const reader *r, int64_t tensor_size, sbp_error *err)
+static sbp_status read_vocabulary(const libai_reader *r, int64_t tensor_size, sbp_error *err)
 {
     const char *path = "tokenization.tokenizer";
     const sbp_libai_tokenizer *tokenizer =
@@ -301,7 +301,7 @@ static sbp_status read_vocabulary(const reader *r, int64_t tensor_size, sbp_erro
 }
 
 /* A project that starts from Hugging Face's weights also takes the sizes of their config.json. */
-static void read_pretrained(const reader *r, const family *f)
+static void read_pretrained(const libai_reader *r, const family *f)
 {
     const char *path = "model.cfg.pretrained_model_path";
     const char *name = sbp_print(r->arena, "%s/config.json", text_at(r, path));
@@ -329,7 +329,7 @@ static void read_pretrained(const reader *r, const family *f)
     }
 }
 
-static sbp_status read_t5_rest(const reader *r, sbp_error *err)
+static sbp_status read_t5_rest(const libai_reader *r, sbp_error *err)
 {
     int64_t width = 1;
     int64_t heads = 1;
@@ -350,7 +350,7 @@ static sbp_status read_t5_rest(const reader *r, sbp_error *err)
 }
 
 /* Later settings replace earlier ones, in the order in which LiBai replaces them. */
-static sbp_status read_model(reader *r, const family *f, int64_t tensor_size, sbp_error *err)
+static sbp_status read_model(libai_reader *r, const family *f, int64_t tensor_size, sbp_error *err)
 {
     r->is_t5 = !f->type;
     r->has_whole_head = r->is_t5 ? is_multilingual(r) : f->has_whole_head;
@@ -374,7 +374,7 @@ static sbp_status read_model(reader *r, const family *f, int64_t tensor_size, sb
     return SBP_OK;
 }
 
-static sbp_status read_training(const reader *r, sbp_error *err)
+static sbp_status read_training(const libai_reader *r, sbp_error *err)
 {
     static const sbp_key share = {.type = SBP_KEY_QUANTITY, .most = 1e15};
     const char *optimizer = class_at(r, "optim._target_");
@@ -417,7 +417,7 @@ typedef struct {
     int64_t samples, accumulation;
 } sizes;
 
-static sbp_status read_sizes(sizes *out, const reader *r, sbp_error *err)
+static sbp_status read_sizes(sizes *out, const libai_reader *r, sbp_error *err)
 {
     sizes s = {.nodes = 1, .tensor = 1, .stages = 1};
     int64_t micro = 0;
@@ -429,8 +429,10 @@ static sbp_status read_sizes(sizes *out, const reader *r, sbp_error *err)
     SBP_TRY(read_count(&micro, r, "train.train_micro_batch_size", err));
     SBP_TRY(read_count(&s.samples, r, "train.global_batch_size", err));
     SBP_TRY(read_count(&s.accumulation, r, "train.num_accumulation_steps", err));
-    s.data = s.data ? s.data : sbp_max(1, s.nodes * s.per_node / (s.tensor * s.stages));
-    s.per_node = s.per_node ? s.per_node : sbp_max(1, s.data * s.tensor * s.stages / s.nodes);
+    if (!s.data)
+        s.data = sbp_max(1, s.nodes * s.per_node / (s.tensor * s.stages));
+    if (!s.per_node)
+        s.per_node = sbp_max(1, s.data * s.tensor * s.stages / s.nodes);
     if (s.nodes * s.per_node != s.data * s.tensor * s.stages)
         return SBP_BAD_INPUT(
             err,
@@ -449,13 +451,14 @@ static sbp_status read_sizes(sizes *out, const reader *r, sbp_error *err)
                              " data-parallel ranks make %" PRId64 "; remove one of the keys",
                              where_at(r, "train.global_batch_size"), s.samples, s.accumulation,
                              micro, s.data, micro * s.data * s.accumulation);
-    s.samples = s.samples ? s.samples : micro * s.data * s.accumulation;
+    if (!s.samples)
+        s.samples = micro * s.data * s.accumulation;
     *out = s;
     return SBP_OK;
 }
 
 /* Megatron's layout, except that T5's position tables are whole, and so is an untied head. */
-static sbp_status read_hand_plan(reader *r, const sizes *s, sbp_error *err)
+static sbp_status read_hand_plan(libai_reader *r, const sizes *s, sbp_error *err)
 {
     bool has_zero = false;
     bool recomputes = false;
@@ -490,7 +493,7 @@ static sbp_status read_hand_plan(reader *r, const sizes *s, sbp_error *err)
 sbp_status sbp_libai_read(sbp_libai *out, sbp_arena *arena, const sbp_value *root, const char *name,
                           const char *file, sbp_error *err)
 {
-    reader r = {
+    libai_reader r = {
         .out = out, .arena = arena, .root = root, .name = name, .file = file, .is_graph = true};
     const family *f = NULL;
     sizes s = {0};

@@ -11,7 +11,7 @@ typedef struct {
     sbp_file_graph *graph;
     sbp_map is_read, is_index; /* by tensor */
     sbp_error *err;
-} reader;
+} graph_reader;
 
 static sbp_status parse_shape(sbp_shape *out, sbp_arena *arena, const sbp_value *value,
                               sbp_error *err)
@@ -85,7 +85,7 @@ static void mark(sbp_map *set, const char *name)
     *sbp_map_slot(set, name, strlen(name)) = set;
 }
 
-static sbp_status read_inputs(reader *r, sbp_file_node *node, const sbp_op_def *def,
+static sbp_status read_inputs(graph_reader *r, sbp_file_node *node, const sbp_op_def *def,
                               const sbp_value *inputs)
 {
     if (inputs->kind == SBP_VALUE_SCALAR)
@@ -103,7 +103,7 @@ static sbp_status read_inputs(reader *r, sbp_file_node *node, const sbp_op_def *
                      : SBP_BAD_INPUT(r->err, "give the names of its inputs, as in inputs: [x, w]");
 }
 
-static sbp_status read_settings(reader *r, sbp_file_node *node, const sbp_op_def *def,
+static sbp_status read_settings(graph_reader *r, sbp_file_node *node, const sbp_op_def *def,
                                 const sbp_value *map)
 {
     sbp_attrs *attrs = SBP_NEW(r->arena, sbp_attrs, 1);
@@ -140,7 +140,7 @@ static int count_outputs(const sbp_op_def *def)
     return outputs;
 }
 
-static sbp_status read_node(reader *r, const sbp_assignment *entry)
+static sbp_status read_node(graph_reader *r, const sbp_assignment *entry)
 {
     const char *type = sbp_value_get(entry->value, "op")->text;
     const sbp_op_def *def = sbp_map_find(r->rules, type, strlen(type));
@@ -161,7 +161,7 @@ static sbp_status read_node(reader *r, const sbp_assignment *entry)
 
 /* An op that keeps its inputs' type makes ids from ids. A round reaches at least one op further
  * back. */
-static void spread_indices(reader *r)
+static void spread_indices(graph_reader *r)
 {
     for (size_t known = 0; known != r->is_index.count;) {
         known = r->is_index.count;
@@ -179,7 +179,7 @@ static void spread_indices(reader *r)
 }
 
 /* One that an op reads as ids holds integers. */
-static sbp_status read_source(reader *r, const sbp_assignment *entry, sbp_file_kind kind)
+static sbp_status read_source(graph_reader *r, const sbp_assignment *entry, sbp_file_kind kind)
 {
     const char *name = entry->entry;
     sbp_file_node *node = sbp_file_add_node(r->arena, r->graph, kind,
@@ -207,12 +207,12 @@ sbp_status sbp_written_graph(sbp_model_file *out, sbp_arena *arena, const sbp_co
     static const sbp_mapping any[] = {{SBP_MAP(map_node, "*")}, {0}};
     static const sbp_mapping *const tables[] = {any, NULL};
     const sbp_assignments nodes = sbp_config_entries(arena, config, SBP_KEY(graph));
-    reader r = {.arena = arena,
-                .rules = rules,
-                .graph = &out->graph,
-                .is_read = {.arena = arena},
-                .is_index = {.arena = arena},
-                .err = err};
+    graph_reader r = {.arena = arena,
+                      .rules = rules,
+                      .graph = &out->graph,
+                      .is_read = {.arena = arena},
+                      .is_index = {.arena = arena},
+                      .err = err};
     *out = (sbp_model_file){
         .path = config->name, .format = "graph", .mappings = tables, .is_typed = true};
     for (int i = 0; i < nodes.count; i++)

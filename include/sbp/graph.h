@@ -6,7 +6,7 @@
 
 typedef struct sbp_graph sbp_graph;
 
-/* What a dimension means. The hand strategies map roles to mesh axes. Only inputs and parameters
+/* What a dimension means. The baselines map roles to mesh axes. Only inputs and parameters
  * declare roles; ops pass them on. */
 typedef enum {
     SBP_ROLE_NONE,

@@ -29,7 +29,8 @@ static int next_reader(const grouper *g, const int *ops, int count, bool earlier
     for (int i = 0; i < count - earlier; i++)
         for (int r = g->readers[ops[i]].count - 1;
              r >= 0 && g->readers[ops[i]].at[r] > ops[count - 1]; r--)
-            next = next < 0 || g->readers[ops[i]].at[r] < next ? g->readers[ops[i]].at[r] : next;
+            if (next < 0 || g->readers[ops[i]].at[r] < next)
+                next = g->readers[ops[i]].at[r];
     return next;
 }
 

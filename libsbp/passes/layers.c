@@ -45,7 +45,8 @@ static int cut_before(const finder *f, int index)
     int last = index < f->products.count ? f->products.at[index] : f->graph->ops.count - 1;
     int best = last;
     for (int o = last; o > (index ? f->products.at[index - 1] : -1); o--)
-        best = f->crossing[o] < f->crossing[best] ? o : best;
+        if (f->crossing[o] < f->crossing[best])
+            best = o;
     return best;
 }
 

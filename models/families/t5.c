@@ -20,7 +20,7 @@ sbp_t5_spans sbp_t5_spans_for(int64_t source_length)
 typedef struct {
     sbp_builder base;
     const sbp_t5 *model;
-} builder;
+} t5_builder;
 
 /* A sequence on its way through the encoder or the decoder. */
 typedef struct {
@@ -30,13 +30,13 @@ typedef struct {
     int hidden, mask, bias; /* tensors */
 } stack;
 
-static const char *join(const builder *b, const char *module, const char *name)
+static const char *join(const t5_builder *b, const char *module, const char *name)
 {
     return sbp_build_name(&b->base, module, name);
 }
 
-static int weight(const builder *b, const char *module, sbp_dim rows, sbp_dim columns, double mean,
-                  double std)
+static int weight(const t5_builder *b, const char *module, sbp_dim rows, sbp_dim columns,
+                  double mean, double std)
 {
     int tensor = sbp_build_parameter(&b->base, join(b, module, "weight"), rows, columns);
     if (tensor >= 0) {
@@ -47,22 +47,23 @@ static int weight(const builder *b, const char *module, sbp_dim rows, sbp_dim co
 }
 
 /* Drawn with a variance of 1 / `fan`. */
-static int matrix(const builder *b, const char *module, sbp_dim rows, sbp_dim columns, double fan)
+static int matrix(const t5_builder *b, const char *module, sbp_dim rows, sbp_dim columns,
+                  double fan)
 {
     return weight(b, module, rows, columns, 0, 1 / sqrt(fan));
 }
 
-static int linear(const builder *b, const char *name, int x, sbp_dim out, sbp_dim in, double fan)
+static int linear(const t5_builder *b, const char *name, int x, sbp_dim out, sbp_dim in, double fan)
 {
     return sbp_build_binary(&b->base, "linear", name, x, matrix(b, name, out, in, fan));
 }
 
-static int dropout(const builder *b, const char *name, int x)
+static int dropout(const t5_builder *b, const char *name, int x)
 {
     return sbp_build_dropout(&b->base, name, x, b->model->dropout_rate);
 }
 
-static int norm(const builder *b, const char *name, int x)
+static int norm(const t5_builder *b, const char *name, int x)
 {
     int gain = weight(b, name, (sbp_dim){b->model->d_model, SBP_ROLE_NONE}, (sbp_dim){0}, 1, 0);
     return sbp_graph_op(b->base.graph,
@@ -73,18 +74,18 @@ static int norm(const builder *b, const char *name, int x)
                                        .attr = {{"epsilon", b->model->layer_norm_epsilon}}});
 }
 
-static sbp_dim model_width(const builder *b)
+static sbp_dim model_width(const t5_builder *b)
 {
     return (sbp_dim){b->model->d_model, SBP_ROLE_NONE};
 }
 
-static sbp_dim heads_width(const builder *b)
+static sbp_dim heads_width(const t5_builder *b)
 {
     return (sbp_dim){b->model->num_heads * b->model->d_kv, SBP_ROLE_HEADS};
 }
 
 /* (samples, length, d_model) -> (samples, length, heads, d_kv) */
-static int project_heads(const builder *b, const char *name, int x, int64_t length, double fan)
+static int project_heads(const t5_builder *b, const char *name, int x, int64_t length, double fan)
 {
     int flat = linear(b, name, x, heads_width(b), model_width(b), fan);
     sbp_shape heads = {4, {b->base.batch.samples, length, b->model->num_heads, b->model->d_kv}};
@@ -93,7 +94,7 @@ static int project_heads(const builder *b, const char *name, int x, int64_t leng
 
 /* `x` attends to itself with the stack's position bias, or else to `memory` with none. T5 does not
  * scale the scores: the small initial query weights stand in for that. */
-static int attention(const builder *b, const char *module, int x, const stack *s,
+static int attention(const t5_builder *b, const char *module, int x, const stack *s,
                      const stack *memory)
 {
     const stack *source = memory ? memory : s;
@@ -118,7 +119,7 @@ static int attention(const builder *b, const char *module, int x, const stack *s
     return linear(b, join(b, module, "o"), flat, model_width(b), inner, (double)inner.extent);
 }
 
-static int feed_forward(const builder *b, const char *module, int x)
+static int feed_forward(const t5_builder *b, const char *module, int x)
 {
     const sbp_t5 *m = b->model;
     sbp_dim wide = {m->d_ff, SBP_ROLE_FEED_FORWARD};
@@ -135,7 +136,7 @@ static int feed_forward(const builder *b, const char *module, int x)
     return linear(b, join(b, module, "wo"), h, model_width(b), wide, (double)m->d_ff);
 }
 
-static void block(const builder *b, stack *s, int index, const stack *memory)
+static void block(const t5_builder *b, stack *s, int index, const stack *memory)
 {
     int sublayers = memory ? 3 : 2;
     int first_op = b->base.graph->ops.count;
@@ -155,7 +156,7 @@ static void block(const builder *b, stack *s, int index, const stack *memory)
 }
 
 /* The first block owns the table, and every block uses the result. */
-static int position_bias(const builder *b, const stack *s)
+static int position_bias(const t5_builder *b, const stack *s)
 {
     const sbp_t5 *m = b->model;
     const char *module = join(b, s->name, "block.0.layer.0.SelfAttention");
@@ -173,7 +174,7 @@ static int position_bias(const builder *b, const stack *s)
                                 {"max_distance", (double)m->relative_attention_max_distance}}});
 }
 
-static void run_stack(const builder *b, stack *s, int ids, int embeddings, const stack *memory)
+static void run_stack(const t5_builder *b, stack *s, int ids, int embeddings, const stack *memory)
 {
     s->bias = position_bias(b, s);
     s->hidden =
@@ -187,7 +188,7 @@ static void run_stack(const builder *b, stack *s, int ids, int embeddings, const
 
 int sbp_t5_add(sbp_builder base, const sbp_t5 *model)
 {
-    const builder b = {base, model};
+    const t5_builder b = {base, model};
     sbp_dim vocabulary = {model->vocab_size, SBP_ROLE_VOCABULARY};
     int embeddings = matrix(&b, "shared", vocabulary, model_width(&b), 1);
 

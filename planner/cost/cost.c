@@ -66,7 +66,10 @@ int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph
         bool gradient =
             o < inputs ? sbp_has(computed, o) : !sbp_has(def->constant_outputs, o - inputs);
         read += saved * bytes_of(graph, op, local, o);
-        *(o < inputs ? &written : &read) += gradient * bytes_of(graph, op, local, o);
+        if (o < inputs)
+            written += gradient * bytes_of(graph, op, local, o);
+        else
+            read += gradient * bytes_of(graph, op, local, o);
     }
     unsigned differentiable = ((1U << inputs) - 1) & ~(def->index_inputs | def->constant_inputs);
     double share = (double)__builtin_popcount(computed) / __builtin_popcount(differentiable);

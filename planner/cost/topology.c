@@ -79,7 +79,8 @@ static sbp_group_speed find_speed(const sbp_topology *topology, unsigned axes)
         if (s.crosses) {
             double leaving = (1 - 1.0 / s.blocks) / (1 - 1.0 / size);
             int members = (s.blocks + outer_blocks - 1) / outer_blocks;
-            speed.level = outer_blocks == 1 ? l : speed.level;
+            if (outer_blocks == 1)
+                speed.level = l;
             speed.latency_s += (s.blocks - outer_blocks) * level->latency_s;
             speed.tree_s += (l + 1 < topology->cluster.levels ? ceil(log2(members)) : members - 1) *
                             level->latency_s;

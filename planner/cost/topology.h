@@ -28,7 +28,8 @@ typedef struct {
 /* Sets the step's `bytes` and `ns`, from its largest shards and in closed form. */
 void sbp_topology_price(sbp_topology *topology, sbp_step *step, sbp_dtype dtype);
 
-/* Prices `step->bytes` going from each rank of a stage to its twin in another, in so many hops. */
+/* Prices `step->bytes` going from each rank of a stage to its pipeline peer in another, in so many
+ * hops. */
 void sbp_topology_price_peers(const sbp_topology *topology, sbp_step *step, int stage, int other,
                               int hops);
 

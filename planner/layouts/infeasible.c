@@ -221,7 +221,8 @@ static const sbp_layout *only_layout(const narrowing *n, int t)
     for (int i = 0; i < router->count; i++) {
         if (only && n->possible[t][i])
             return NULL;
-        only = n->possible[t][i] ? &router->stop[i].layout : only;
+        if (n->possible[t][i])
+            only = &router->stop[i].layout;
     }
     return only;
 }
@@ -318,7 +319,8 @@ sbp_status sbp_infeasible_at_tensor(sbp_space *space, int tensor, bool is_proved
     int last = 0;
     for (int index = 0; index < graph->ops.count; index++)
         for (int o = 0; o < graph->ops.at[index].rule->operands; o++)
-            last = graph->ops.at[index].tensor[o] == tensor ? index : last;
+            if (graph->ops.at[index].tensor[o] == tensor)
+                last = index;
     space->infeasible = (sbp_infeasible){
         .op = last,
         .cause = sbp_print(

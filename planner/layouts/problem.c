@@ -45,7 +45,7 @@ typedef struct {
     SBP_LIST(int) allowed;
     int *index;
     int64_t *cost, *usage;
-} builder;
+} problem_builder;
 
 sbp_exposure sbp_least_exposure(const sbp_device_rates *device)
 {
@@ -53,12 +53,12 @@ sbp_exposure sbp_least_exposure(const sbp_device_rates *device)
     return (sbp_exposure){{SBP_EXPOSURE_PARTS, parts, parts, parts}};
 }
 
-static const void *share(const builder *b, const void *values, size_t size_each, int count)
+static const void *share(const problem_builder *b, const void *values, size_t size_each, int count)
 {
     return sbp_intern(&b->space->vectors, values, (size_t)count * size_each);
 }
 
-static const sbp_table *link_table(const builder *b, sbp_router *router, traffic t)
+static const sbp_table *link_table(const problem_builder *b, sbp_router *router, traffic t)
 {
     int parts = b->goal->exposure.parts[t.stream];
     int64_t key[] = {
@@ -98,7 +98,7 @@ static const sbp_table *link_table(const builder *b, sbp_router *router, traffic
     return *known;
 }
 
-static void add_edge(builder *b, int tensor, port from, port to, const sbp_table *table)
+static void add_edge(problem_builder *b, int tensor, port from, port to, const sbp_table *table)
 {
     *SBP_PUSH(b->arena, b->problem.edges) =
         (sbp_edge){.node = {from.node, to.node}, .table = table, .index = {from.layout, to.layout}};
@@ -110,7 +110,7 @@ static void add_edge(builder *b, int tensor, port from, port to, const sbp_table
  *   2  so is the gradient buffer;             3  so are the weights.
  * Below 2 gradients are summed where they arise, and below 3 weights are not gathered. A pin
  * overrules it. */
-static int zero_of(const builder *b, int t)
+static int zero_of(const problem_builder *b, int t)
 {
     const sbp_tensor_rules *rules = &b->space->rules[t];
     if (!b->flow.tensor[t].is_trained || rules->pin || rules->no_reshard ||
@@ -120,8 +120,8 @@ static int zero_of(const builder *b, int t)
 }
 
 /* One arrow of flow.h. */
-static void add_link(builder *b, int tensor, port from, port to, bool repeated, bool reversed,
-                     bool gradient)
+static void add_link(problem_builder *b, int tensor, port from, port to, bool repeated,
+                     bool reversed, bool gradient)
 {
     int64_t n = b->request->accumulation;
     int zero = zero_of(b, tensor);
@@ -141,7 +141,7 @@ static void add_link(builder *b, int tensor, port from, port to, bool repeated, 
 }
 
 /* Makes a node of the `allowed` choices, whose costs have been filled in. */
-static port add_node(builder *b)
+static port add_node(problem_builder *b)
 {
     int count = b->allowed.count;
     *SBP_PUSH(b->arena, b->problem.nodes) =
@@ -150,7 +150,7 @@ static port add_node(builder *b)
 }
 
 /* The random strategy leaves the solver one of the allowed choices. */
-static void draw(builder *b)
+static void draw(problem_builder *b)
 {
     if (!b->strategy->is_random || b->allowed.count < 2)
         return;
@@ -169,13 +169,13 @@ static bool is_split_everywhere(const sbp_layout *layout, const sbp_layout *base
     return true;
 }
 
-static void allow_layouts(builder *b, int t, sbp_station station)
+static void allow_layouts(problem_builder *b, int t, sbp_station station)
 {
     const sbp_router *router = b->space->router[t];
     const sbp_tensor_rules *rules = &b->space->rules[t];
     const sbp_mesh *mesh = &b->request->mesh;
     bool is_baseline = b->strategy->is_baseline;
-    /* A hand strategy keeps an activation as it uses it, but sbp may scatter one to hand it over.
+    /* A baseline keeps an activation as it uses it, but sbp may scatter one to hand it over.
      */
     bool prescribed =
         station == SBP_AT_SOURCE
@@ -204,7 +204,7 @@ static void allow_layouts(builder *b, int t, sbp_station station)
         draw(b);
 }
 
-static int64_t hand_over_ns(const builder *b, int t, int64_t bytes)
+static int64_t hand_over_ns(const problem_builder *b, int t, int64_t bytes)
 {
     const sbp_tensor_flow *flow = &b->flow.tensor[t];
     int stages = b->flow.pipeline.stages;
@@ -219,7 +219,7 @@ static int64_t hand_over_ns(const builder *b, int t, int64_t bytes)
 }
 
 /* What a station runs in a step, on shards of this size. */
-static int64_t station_ns(const builder *b, int t, sbp_station station, int64_t elements)
+static int64_t station_ns(const problem_builder *b, int t, sbp_station station, int64_t elements)
 {
     const sbp_device_rates *device = &b->request->cluster.device;
     sbp_dtype dtype = b->space->router[t]->dtype;
@@ -242,7 +242,7 @@ static int64_t station_ns(const builder *b, int t, sbp_station station, int64_t 
     }
 }
 
-static port add_station(builder *b, int t, sbp_station station)
+static port add_station(problem_builder *b, int t, sbp_station station)
 {
     const sbp_graph *graph = b->request->graph;
     const sbp_router *router = b->space->router[t];
@@ -274,7 +274,7 @@ static port add_station(builder *b, int t, sbp_station station)
 }
 
 /* The last station that consumers draw from. */
-static port tap(const builder *b, int t)
+static port tap(const problem_builder *b, int t)
 {
     int station = SBP_AT_HUB;
     while (!b->station[t][station].layout)
@@ -282,7 +282,7 @@ static port tap(const builder *b, int t)
     return b->station[t][station];
 }
 
-static void add_kept_and_hub(builder *b, int t)
+static void add_kept_and_hub(problem_builder *b, int t)
 {
     const sbp_tensor_flow *flow = &b->flow.tensor[t];
     bool gradient = flow->has_gradient && !flow->is_trained;
@@ -300,7 +300,7 @@ static void add_kept_and_hub(builder *b, int t)
 
 /* The gradient leaves `last` for its buffer each micro-batch. Once a step it goes on to the state,
  * and the new weights go from there to where they are stored. */
-static void add_optimizer(builder *b, int t, port last)
+static void add_optimizer(problem_builder *b, int t, port last)
 {
     sbp_router *router = b->space->router[t];
     int choices = b->problem.nodes.at[last.node].choices;
@@ -328,7 +328,7 @@ static void add_optimizer(builder *b, int t, port last)
 
 /* Adds an input or a parameter. That happens beside its first use, since messages travel best along
  * the order of the nodes. */
-static void add_source(builder *b, int t)
+static void add_source(problem_builder *b, int t)
 {
     if (b->station[t][SBP_AT_SOURCE].layout)
         return;
@@ -338,7 +338,7 @@ static void add_source(builder *b, int t)
         add_optimizer(b, t, tap(b, t));
 }
 
-static int64_t operand_bytes(const builder *b, int index, int signature)
+static int64_t operand_bytes(const problem_builder *b, int index, int signature)
 {
     const sbp_op *op = &b->request->graph->ops.at[index];
     int64_t bytes = 0;
@@ -350,7 +350,8 @@ static int64_t operand_bytes(const builder *b, int index, int signature)
     return bytes;
 }
 
-static int64_t least_operand_bytes(const builder *b, int index, const int *signatures, int count)
+static int64_t least_operand_bytes(const problem_builder *b, int index, const int *signatures,
+                                   int count)
 {
     int64_t least = INT64_MAX;
     for (int x = 0; x < count; x++)
@@ -358,7 +359,7 @@ static int64_t least_operand_bytes(const builder *b, int index, const int *signa
     return least;
 }
 
-static void drop_wide_signatures(builder *b, int index)
+static void drop_wide_signatures(problem_builder *b, int index)
 {
     int64_t most = sbp_max(b->goal->widest_bytes,
                            least_operand_bytes(b, index, b->allowed.at, b->allowed.count));
@@ -369,7 +370,7 @@ static void drop_wide_signatures(builder *b, int index)
     b->allowed.count = kept;
 }
 
-static void allow_signatures(builder *b, int index)
+static void allow_signatures(problem_builder *b, int index)
 {
     const sbp_op *op = &b->request->graph->ops.at[index];
     bool tied = op->def->updates;
@@ -382,7 +383,7 @@ static void allow_signatures(builder *b, int index)
         draw(b);
 }
 
-static port operand_port(const builder *b, int op, int operand)
+static port operand_port(const problem_builder *b, int op, int operand)
 {
     int choices = b->problem.nodes.at[b->op[op].node].choices;
     for (int x = 0; x < choices; x++)
@@ -390,7 +391,7 @@ static port operand_port(const builder *b, int op, int operand)
     return (port){b->op[op].node, share(b, b->index, sizeof(int), choices)};
 }
 
-static void add_op(builder *b, int index)
+static void add_op(problem_builder *b, int index)
 {
     const sbp_op *op = &b->request->graph->ops.at[index];
     const sbp_menu *menu = b->space->menu[index];
@@ -428,7 +429,7 @@ static void add_op(builder *b, int index)
 }
 
 /* What no choice changes: seeding the loss's gradient, and adding up the loss and the norm. */
-static void add_constant(builder *b)
+static void add_constant(problem_builder *b)
 {
     const sbp_device_rates *device = &b->request->cluster.device;
     int64_t each = sbp_cost_pass(device, SBP_PASS_FILL, 1, SBP_FP32) +
@@ -439,7 +440,7 @@ static void add_constant(builder *b)
     add_node(b);
 }
 
-static void build(builder *b)
+static void build(problem_builder *b)
 {
     const sbp_graph *graph = b->request->graph;
     int most = b->space->most_choices;
@@ -457,7 +458,8 @@ static void build(builder *b)
         add_constant(b);
 }
 
-static sbp_status explain_conflict(const builder *b, const sbp_solution *solution, sbp_error *err)
+static sbp_status explain_conflict(const problem_builder *b, const sbp_solution *solution,
+                                   sbp_error *err)
 {
     for (int e = 0; e < b->problem.edges.count; e++) {
         const sbp_edge *edge = &b->problem.edges.at[e];
@@ -472,7 +474,7 @@ static sbp_status explain_conflict(const builder *b, const sbp_solution *solutio
                     "a step would take years; check the sizes and the cluster's rates");
 }
 
-static sbp_layouts read_layouts(const builder *b, const int *choice)
+static sbp_layouts read_layouts(const problem_builder *b, const int *choice)
 {
     const sbp_graph *graph = b->request->graph;
     sbp_layouts layouts = sbp_layouts_new(b->arena, graph, b->flow);
@@ -489,7 +491,7 @@ static sbp_layouts read_layouts(const builder *b, const int *choice)
 }
 
 /* The problem has one limit. A stage with a lower one gets a node that takes up the difference. */
-static void add_limits(builder *b, const int64_t *limit)
+static void add_limits(problem_builder *b, const int64_t *limit)
 {
     for (int s = 0; s < b->flow.pipeline.stages; s++)
         b->problem.usage_limit = sbp_max(b->problem.usage_limit, limit[s]);
@@ -506,7 +508,7 @@ static void add_limits(builder *b, const int64_t *limit)
     }
 }
 
-static int64_t *read_usage(const builder *b, int nodes, const int *choice)
+static int64_t *read_usage(const problem_builder *b, int nodes, const int *choice)
 {
     int stages = b->flow.pipeline.stages;
     int64_t *usage = SBP_NEW(b->arena, int64_t, stages);
@@ -518,7 +520,7 @@ static int64_t *read_usage(const builder *b, int nodes, const int *choice)
     return usage;
 }
 
-static int64_t read_widest(const builder *b, const int *choice)
+static int64_t read_widest(const problem_builder *b, const int *choice)
 {
     int64_t widest = 0;
     for (int o = 0; o < b->request->graph->ops.count; o++) {
@@ -531,7 +533,7 @@ static int64_t read_widest(const builder *b, const int *choice)
     return widest;
 }
 
-static sbp_status solve(sbp_found *out, builder *b, const sbp_goal *goal, sbp_error *err)
+static sbp_status solve(sbp_found *out, problem_builder *b, const sbp_goal *goal, sbp_error *err)
 {
     enum { THOROUGH_WORK = 120000 }; /* for each node: about as much as 30 quick solves */
     SBP_TRY(sbp_infeasible_check(b->space, b->scratch, b->strategy, err));
@@ -563,13 +565,13 @@ static sbp_status solve(sbp_found *out, builder *b, const sbp_goal *goal, sbp_er
 sbp_status sbp_layouts_solve(sbp_found *out, sbp_arena *arena, sbp_space *space,
                              const sbp_goal *goal, sbp_error *err)
 {
-    builder b = {.space = space,
-                 .request = space->request,
-                 .goal = goal,
-                 .strategy = goal->strategy,
-                 .flow = goal->flow,
-                 .arena = arena,
-                 .scratch = sbp_arena_child(arena)};
+    problem_builder b = {.space = space,
+                         .request = space->request,
+                         .goal = goal,
+                         .strategy = goal->strategy,
+                         .flow = goal->flow,
+                         .arena = arena,
+                         .scratch = sbp_arena_child(arena)};
     sbp_status status = solve(out, &b, goal, err);
     sbp_arena_free(b.scratch);
     return status;

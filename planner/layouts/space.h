@@ -45,7 +45,7 @@ sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *r
 sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *request,
                         const sbp_parallel *parallel, sbp_error *err);
 
-/* The part of it that a hand strategy needs, which takes a hundredth of the time on three axes. An
+/* The part of it that a baseline needs, which takes a hundredth of the time on three axes. An
  * axis splits only one dimension of a tensor, and an op has only the strategy's signature, or none.
  * With `mixes_zero` a parameter's axes split different dimensions, so that it can be gathered along
  * them in any order. `routers` are the mesh's, and may serve several spaces. */

@@ -43,7 +43,7 @@ typedef struct {
 
 sbp_degrees sbp_degrees_of(const sbp_strategy *strategy, const sbp_mesh *mesh);
 
-/* What a hand strategy does on each mesh axis: for an op the factor that it splits, and for a
+/* What a baseline does on each mesh axis: for an op the factor that it splits, and for a
  * tensor the dimension; else SBP_BROADCAST, or SBP_PARTIAL for a sum of losses. */
 void sbp_strategy_factors(int factor[SBP_MAX_AXES], const sbp_strategy *strategy,
                           const sbp_graph *graph, const sbp_op *op, const sbp_mesh *mesh);

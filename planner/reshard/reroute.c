@@ -38,7 +38,8 @@ static bool is_worth_trying(const search *s, int side, int axis, int state, bool
     bool reduces = side == 0 && s->crosses && sbp_is_partial(route->from.on[axis]);
     int longest = 0;
     for (int d = 1; d < route->shape.dims; d++)
-        longest = route->shape.extent[d] > route->shape.extent[longest] ? d : longest;
+        if (route->shape.extent[d] > route->shape.extent[longest])
+            longest = d;
     return all ? sbp_is_split(state) || !s->crosses : reduces && state == longest;
 }
 
@@ -114,7 +115,8 @@ static bool find_path(search *s, int start, int goal)
                 nodes[n].ns = nodes[at].ns + step.ns;
                 nodes[n].previous = at;
             }
-            next = nodes[n].ns < nodes[next].ns ? n : next;
+            if (nodes[n].ns < nodes[next].ns)
+                next = n;
         }
         if (nodes[next].ns >= SBP_FORBIDDEN)
             return false;

@@ -1,4 +1,5 @@
-/* Lowers a chunk to instructions. It walks the arrows of flow.h exactly as search.c charges them.
+/* Lowers a chunk to instructions. It walks the arrows of flow.h exactly as layouts/problem.c
+ * charges them.
  */
 #include <string.h>
 

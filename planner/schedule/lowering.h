@@ -103,7 +103,7 @@ sbp_resident sbp_lower_move(sbp_lowering *l, int t, sbp_resident from, sbp_layou
 /* lower.c: the forward and the backward pass of `l->chunk`. */
 void sbp_lower_chunk(sbp_lowering *l);
 
-/* handover.c. A sum is in place, and is over the stages' pipeline peers. */
+/* p2p.c. A sum is in place, and is over the stages' pipeline peers. */
 void sbp_lower_send(sbp_lowering *l, int t, sbp_resident value, int to_chunk);
 sbp_resident sbp_lower_receive(sbp_lowering *l, int t, sbp_layout layout, int from_chunk);
 void sbp_lower_sum_stages(sbp_lowering *l, int t, int buffer, int64_t floats,

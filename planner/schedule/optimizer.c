@@ -19,7 +19,7 @@ typedef struct sbp_gradient_way {
     sbp_flight flight;
     bool is_early; /* the flight leads to the gradient buffer, and not from it */
     bool is_merged;
-} entry;
+} gradient_way;
 
 /* With one micro-batch there is nothing to add up, and the gradient's own memory is the buffer. */
 static bool is_direct(const sbp_lowering *l, int t)
@@ -74,7 +74,7 @@ static unsigned all_reduce_axes(const sbp_route *route)
 }
 
 /* A buffer can be a part of one bucket only. */
-static unsigned mergeable_axes(const sbp_lowering *l, const entry *e)
+static unsigned mergeable_axes(const sbp_lowering *l, const gradient_way *e)
 {
     return e->flight.expendable && !e->is_merged && l->out.buffers.at[e->flight.buffer].within < 0
                ? all_reduce_axes(e->flight.route)
@@ -82,12 +82,12 @@ static unsigned mergeable_axes(const sbp_lowering *l, const entry *e)
 }
 
 /* Makes `first`'s flight that of all the entries from it on that can join. */
-static void merge(sbp_lowering *l, entry *first, const entry *end)
+static void merge(sbp_lowering *l, gradient_way *first, const gradient_way *end)
 {
     unsigned axes = mergeable_axes(l, first);
     int whole = sbp_lower_buffer(l, 0, SBP_FP32, SBP_USE_GRADIENTS);
     int64_t size_bytes = 0;
-    for (entry *e = first; e < end; e++) {
+    for (gradient_way *e = first; e < end; e++) {
         sbp_buffer *part = &l->out.buffers.at[e->flight.buffer];
         if (mergeable_axes(l, e) != axes)
             continue;
@@ -105,7 +105,7 @@ static void merge(sbp_lowering *l, entry *first, const entry *end)
     l->out.merging_saves_ns -= first->flight.route->ns;
 }
 
-static void add_to_bucket(sbp_lowering *l, const entry *e, const sbp_layout *from)
+static void add_to_bucket(sbp_lowering *l, const gradient_way *e, const sbp_layout *from)
 {
     *SBP_PUSH(l->scratch, l->bucket) = *e;
     l->bucket_bytes += sbp_lower_elements(l, e->tensor, from) * (int64_t)sizeof(float);
@@ -117,14 +117,15 @@ static void send_to_state(sbp_lowering *l, int t)
     const sbp_layout *layout = l->layouts->tensor[t];
     if (l->chunk != l->holding[t].last_chunk)
         return;
-    const entry e = {.tensor = t,
-                     .flight = {.tensor = t,
-                                .route = sbp_lower_route(l, t, layout[SBP_AT_GRADIENT],
-                                                         layout[SBP_AT_STATE], SBP_FOR_REDUCE),
-                                .buffer = sbp_lower_own(l, t)->gradient,
-                                .into = SBP_NONE,
-                                .expendable = true,
-                                .stream = SBP_STREAM_REDUCE}};
+    const gradient_way e = {
+        .tensor = t,
+        .flight = {.tensor = t,
+                   .route = sbp_lower_route(l, t, layout[SBP_AT_GRADIENT], layout[SBP_AT_STATE],
+                                            SBP_FOR_REDUCE),
+                   .buffer = sbp_lower_own(l, t)->gradient,
+                   .into = SBP_NONE,
+                   .expendable = true,
+                   .stream = SBP_STREAM_REDUCE}};
     if (l->chunk > 0 && l->chunk < l->out.pipeline.stages)
         *SBP_PUSH(l->scratch, l->put_off) = e;
     else
@@ -141,7 +142,7 @@ static void square(sbp_lowering *l, int t)
     sbp_lower_pass(l, SBP_DO_SQUARE, SBP_PASS_SQUARE, t, reduced(l, t), l->stage->totals);
 }
 
-static void arrive(sbp_lowering *l, const entry *e)
+static void arrive(sbp_lowering *l, const gradient_way *e)
 {
     int t = e->tensor;
     int buffer = e->is_merged ? sbp_lower_own(l, t)->gradient : e->flight.buffer;
@@ -164,7 +165,7 @@ static void turn_buckets(sbp_lowering *l)
     l->bucket = (sbp_gradient_ways){0};
     l->bucket_bytes = 0;
     for (int i = 0; i < ways->count; i++) {
-        entry *e = &ways->at[i];
+        gradient_way *e = &ways->at[i];
         if (mergeable_axes(l, e))
             merge(l, e, SBP_END(*ways));
         l->once = !e->is_early;
@@ -190,7 +191,7 @@ static bool is_full(const sbp_lowering *l)
     return l->bucket_bytes >= bucket_limit_bytes(l);
 }
 
-/* A sketch's blocks each stand for many, so they share no bucket. */
+/* A reduced graph's blocks each stand for many, so they share no bucket. */
 void sbp_lower_block_end(sbp_lowering *l)
 {
     if (is_full(l) || l->space->narrowed_to)
@@ -207,13 +208,13 @@ void sbp_lower_gradient(sbp_lowering *l, int t, sbp_resident gradient)
 {
     const sbp_route *route = sbp_lower_route(
         l, t, gradient.layout, l->layouts->tensor[t][SBP_AT_GRADIENT], SBP_FOR_GRADIENT);
-    entry e = {.tensor = t,
-               .flight = {.tensor = t,
-                          .route = route,
-                          .buffer = gradient.buffer,
-                          .into = SBP_NONE,
-                          .stream = SBP_STREAM_SCATTER},
-               .is_early = true};
+    gradient_way e = {.tensor = t,
+                      .flight = {.tensor = t,
+                                 .route = route,
+                                 .buffer = gradient.buffer,
+                                 .into = SBP_NONE,
+                                 .stream = SBP_STREAM_SCATTER},
+                      .is_early = true};
     e.flight.expendable = is_direct(l, t) && all_reduce_axes(route);
     if (!route || e.flight.expendable)
         store(l, t, gradient.buffer);

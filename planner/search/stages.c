@@ -174,7 +174,7 @@ static void add_copies(arranging *a, int sharing)
         a->copies[stage].update_ns += holds[stage] ? sum.ns : 0;
 }
 
-/* A stage on its way up the order. */
+/* A stage as it recomputes more. */
 typedef struct {
     double bytes;
     int mode, chunk, block; /* its next step */
@@ -256,8 +256,10 @@ static int64_t peak_bytes(const arranging *a, const sbp_block_cost *const *cost)
             lasting += in_flight * received_bytes(a, p->first_block[c]);
             for (int b = p->first_block[c]; b < p->first_block[c + 1]; b++) {
                 lasting += (double)(cost[b]->lasting_bytes + cost[b]->late_bytes);
-                *(p->stages > 1 ? &lasting : &varying) += in_flight * (double)cost[b]->held_bytes;
-                varying -= p->stages > 1 ? 0 : (double)cost[b]->late_bytes;
+                if (p->stages > 1)
+                    lasting += in_flight * (double)cost[b]->held_bytes;
+                else
+                    varying += (double)(cost[b]->held_bytes - cost[b]->late_bytes);
                 most = fmax(most, varying + (double)cost[b]->working_bytes);
             }
         }
@@ -298,12 +300,15 @@ static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_
         const sbp_block_cost *block = cost[b];
         bool starts = b == first && c > 0;
         bool ends = b == last && b + 1 < a->blocks;
-        int64_t alone_ns = block->front_ns[1] + block->gather_ns[1];
         own->forward_ns +=
             starts ? block->front_ns[0] + block->gather_ns[0] : block->took_ns[SBP_FORWARD];
-        own->backward_ns[0] += ends ? alone_ns : block->took_ns[SBP_BACKWARD];
-        own->backward_ns[1] +=
-            ends ? alone_ns : block->took_ns[puts_off ? SBP_BACKWARD : SBP_LAST_BACKWARD];
+        for (int is_last = 0; is_last < 2; is_last++) {
+            int64_t ns = block->took_ns[is_last && !puts_off ? SBP_LAST_BACKWARD : SBP_BACKWARD];
+            if (starts) /* no gather for an earlier block holds it up */
+                ns = sbp_max(block->front_ns[1],
+                             ns - sbp_min(block->gather_ns[1], block->front_ns[1]));
+            own->backward_ns[is_last] += ends ? block->front_ns[1] + block->gather_ns[1] : ns;
+        }
         own->reduce_ns += puts_off ? block->reduce_ns : 0;
         all[c % a->pipeline.stages].update_ns += block->update_ns;
     }

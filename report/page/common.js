@@ -51,10 +51,10 @@ const bytes = n => scaled(n, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]);
 const percent = (part, whole) => `${(whole ? 100 * part / whole : 0).toFixed(part * 10 < whole ? 1 : 0)}%`;
 const counted = (n, one, many = `${one}s`) => `${n.toLocaleString("en")} ${n === 1 ? one : many}`;
 
-function frameText(frame) {
-    return (frame.stages > 1 ? `${frame.stages} stages of ` : "") + `mesh ${frame.mesh.join("x")}` +
-        (frame.interleave > 1 ? `, interleave ${frame.interleave}` : "") +
-        `, ${counted(frame.accumulation, "micro-batch", "micro-batches")}`;
+function parallelText(parallel) {
+    return (parallel.stages > 1 ? `${parallel.stages} stages of ` : "") + `mesh ${parallel.mesh.join("x")}` +
+        (parallel.interleave > 1 ? `, interleave ${parallel.interleave}` : "") +
+        `, ${counted(parallel.accumulation, "micro-batch", "micro-batches")}`;
 }
 
 const colour = name => `--colour: var(--${name})`;

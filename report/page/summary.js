@@ -8,7 +8,7 @@ function drawSummary() {
     section("summary",
         html("h1", {}, `${model.type}, ${counted(plan.parameter_count, "parameter")}`,
             model.precision && ` in ${model.precision}`),
-        html("p", {}, `${frameText(plan)}, on ${counted(cluster.nodes, "node")} of ` +
+        html("p", {}, `${parallelText(plan)}, on ${counted(cluster.nodes, "node")} of ` +
             `${cluster.devices_per_node} ${cluster.device}`,
             modes.length > 0 && `; recomputation: ${modes.map(([mode, all]) => `${all.length} ${mode}`).join(", ")}`),
         data.warnings.split("\n").filter(Boolean).map(line => html("p", {class: "warning"}, line)),
@@ -52,9 +52,9 @@ function drawTime() {
 }
 
 function drawRivals() {
-    const rows = [{name: "this plan", ...plan, about: frameText(plan)},
-        ...Object.entries(plan.hand_plans).map(([name, rival], i) => ({name, ...rival, about: data.rivals[i]})),
-        ...plan.runners_up.map(other => ({name: "runner-up", ...other, about: frameText(other)}))];
+    const rows = [{name: "this plan", ...plan, about: parallelText(plan)},
+        ...Object.entries(plan.hand_plans).map(([name, baseline], i) => ({name, ...baseline, about: data.baselines[i]})),
+        ...plan.runners_up.map(other => ({name: "runner-up", ...other, about: parallelText(other)}))];
     const most = largest(rows, row => row.step_seconds ?? 0);
     const figures = (row, i) => [
         cell("number", seconds(row.step_seconds)),
@@ -62,7 +62,7 @@ function drawRivals() {
         cell("bars", bar([[row.step_seconds / most, i ? "idle" : "compute"]])),
         row.peak_bytes > plan.limit_bytes ? cell("number over", `${bytes(row.peak_bytes)}, does not fit`)
             : cell("number", bytes(row.peak_bytes))];
-    section("rivals", html("div", {class: "scroll"}, html("table", {}, header("", ">Step", "", "", ">Memory"),
+    section("baselines", html("div", {class: "scroll"}, html("table", {}, header("", ">Step", "", "", ">Memory"),
         html("tbody", {}, rows.map((row, i) => [
             html("tr", {class: i ? "" : "chosen"}, cell("", row.name),
                 row.refusal ? html("td", {colspan: 4, class: "wraps faint"}, `no plan: ${row.refusal}`) : figures(row, i)),

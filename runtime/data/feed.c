@@ -103,7 +103,10 @@ static void corrupt(int32_t *input, int32_t *target, const sbp_feed *feed, sbp_w
         for (int hidden = 0; hidden < 2; hidden++) {
             int64_t length = draw_run(window.key, &draws, left[hidden], feed->spans.spans - span);
             for (left[hidden] -= length; length > 0; length--)
-                *(hidden ? target++ : input++) = *window.ids++;
+                if (hidden)
+                    *target++ = *window.ids++;
+                else
+                    *input++ = *window.ids++;
         }
         *input++ = sentinel;
     }

@@ -77,7 +77,7 @@ class Browser(unittest.TestCase):
         )
         self.assertIn("limit 7.98 GiB", self.texts("#memory text"))
         self.assertEqual(
-            self.texts("#rivals tbody td:first-child"), ["this plan", *plan.data["hand_plans"]]
+            self.texts("#baselines tbody td:first-child"), ["this plan", *plan.data["hand_plans"]]
         )
         spent = self.evaluate("[...document.querySelectorAll('[data-ns]')].map(n => +n.dataset.ns)")
         self.assertAlmostEqual(sum(spent) / 1e9, plan.step_seconds, 6)

@@ -219,7 +219,8 @@ static sbp_status read_documents(const input *in, const char *name, sbp_error *e
     sbp_corpus_form form = SBP_FORM_AUTO;
     SBP_TRY(sbp_corpus_check_text(in->bytes, name, err));
     SBP_TRY(sbp_documents_clean(&file.bytes, in->arena, in->bytes, name, 256, err));
-    file.bytes = file.bytes.data ? file.bytes : in->bytes;
+    if (!file.bytes.data)
+        file.bytes = in->bytes;
     SBP_TRY(sbp_corpus_find_form(&form, file.bytes, name, err));
     file.has_records = form == SBP_FORM_JSON_LINES;
     const size_t edges[] = {0, sbp_documents_boundary(&file, file.bytes.size / 2), file.bytes.size};

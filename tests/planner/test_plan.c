@@ -114,8 +114,10 @@ static void check_memory(const sbp_schedule *s)
     int64_t peak = 0;
     for (int a = 0; a < s->buffers.count; a++) {
         const sbp_buffer *x = &s->buffers.at[a];
-        first[a] = x->use >= SBP_USE_ACTIVATIONS ? first[a] : 0;
-        last[a] = x->use >= SBP_USE_ACTIVATIONS && !x->is_result ? last[a] : s->instructions.count;
+        if (x->use < SBP_USE_ACTIVATIONS)
+            first[a] = 0;
+        if (x->use < SBP_USE_ACTIVATIONS || x->is_result)
+            last[a] = s->instructions.count;
         peak = sbp_max(peak, last[a] ? x->offset_bytes + x->size_bytes : 0);
         for (int b = 0; b < a && last[a]; b++) { /* one that nothing names has no place */
             const sbp_buffer *y = &s->buffers.at[b];

@@ -41,7 +41,8 @@ static void draw_edge(struct pair *edge, sbp_arena *arena, instance *in)
     int64_t *cost = SBP_NEW(arena, int64_t, count);
     bool is_tied = roll(in, 100) < r->tied_percent;
     for (int i = 0, partner = 0; i < count; i++) {
-        partner = i % columns ? partner : (int)roll(in, columns);
+        if (i % columns == 0)
+            partner = (int)roll(in, columns);
         bool is_allowed = is_tied ? i % columns == partner : roll(in, 100) >= r->forbidden_percent;
         cost[i] = is_allowed ? roll(in, r->largest_cost) : SBP_FORBIDDEN << roll(in, 3);
     }

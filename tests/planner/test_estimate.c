@@ -1,0 +1,97 @@
+/* The estimate that prunes the search, against the simulation of the same candidate. */
+#include <math.h>
+
+#include "driver/request.h"
+#include "planner/search/estimate.h"
+#include "tests/support/support.h"
+
+enum { MOST_OF_A_BASELINE = 3 };
+
+static double error_of(int64_t estimate, int64_t simulated)
+{
+    return fabs((double)estimate / (double)simulated - 1);
+}
+
+static sbp_step_cost simulate(const sbp_request *request, const sbp_candidate *candidate)
+{
+    sbp_space *space = NULL;
+    sbp_fitted fitted;
+    assert_ok(sbp_space_of(&space, test_arena(), request, &candidate->parallel, &test_error));
+    assert_ok(sbp_fit(&fitted, space, candidate, sbp_cluster_usable_bytes(&request->cluster),
+                      &test_error));
+    sbp_arena_free(space->arena);
+    return sbp_step_cost_of(&fitted.schedule);
+}
+
+/* The best candidates of each baseline. */
+static void check(const char *settings)
+{
+    sbp_config *config = NULL;
+    sbp_warnings warnings = sbp_warnings_in(test_arena());
+    sbp_request request;
+    sbp_estimates estimates;
+    int *seen = SBP_NEW(test_arena(), int, sbp_strategy_count);
+    int baselines = 0;
+    assert_ok(try_config(&config, NULL, settings));
+    assert_ok(sbp_resolve_request(&request, &warnings, test_arena(),
+                                  &(sbp_plan_input){.config = config}, &test_error));
+    assert_ok(sbp_estimates_of(&estimates, test_arena(), &request, &test_error));
+    for (const sbp_candidate *c = estimates.kept.at; c < SBP_END(estimates.kept); c++) {
+        int *count = &seen[c->strategy - sbp_strategies];
+        if (!c->is_sure || c->zero == SBP_AUTO || *count == MOST_OF_A_BASELINE)
+            continue;
+        baselines += !(*count)++;
+        const sbp_step_cost simulated = simulate(&request, c);
+        double time = error_of(c->cost.step_ns, simulated.step_ns);
+        double memory = error_of(c->cost.peak_bytes, simulated.peak_bytes);
+        print_message("%s, ZeRO %d, %s: time %.1f%%, memory %.1f%%\n", c->strategy->name, c->zero,
+                      sbp_parallel_text(&c->parallel, c->pipeline.interleave).text, 100 * time,
+                      100 * memory);
+        assert_true(time <= 0.03);
+        assert_true(memory <= 0.03);
+    }
+    assert_true(baselines >= 4);
+    sbp_config_free(config);
+}
+
+static void llama_is_estimated_within_3_percent(void **state)
+{
+    (void)state;
+    check("model={model_type: llama, vocab_size: 128256, intermediate_size: 14336, "
+          "num_key_value_heads: 8};"
+          "train={global_batch: 128, sequence_length: 8192}; cluster={device: h100, nodes: 8}");
+}
+
+static void t5_11b_is_estimated_within_3_percent(void **state)
+{
+    (void)state;
+    check("model={model_type: t5, d_model: 4096, d_ff: 10240, num_heads: 64, num_layers: 24, "
+          "feed_forward_proj: gated-gelu, tie_word_embeddings: false}; parallel.mesh=16x2;"
+          "train={global_batch: 256, accumulation: 2}; cluster={device: h100, nodes: 4}");
+}
+
+static void albert_is_estimated_within_3_percent(void **state)
+{
+    (void)state;
+    check("model={model_type: albert, hidden_size: 768, num_attention_heads: 12, "
+          "intermediate_size: 3072};"
+          "train.global_batch=256; cluster={device: a100-40gb, nodes: 2}");
+}
+
+static void mt5_in_two_stages_is_estimated_within_3_percent(void **state)
+{
+    (void)state;
+    check("model={model_type: mt5, d_model: 2048, d_ff: 5120, num_heads: 32, num_layers: 24};"
+          "train.global_batch=128; cluster={device: a100-40gb, nodes: 2}; parallel.stages=2");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(llama_is_estimated_within_3_percent),
+        cmocka_unit_test(t5_11b_is_estimated_within_3_percent),
+        cmocka_unit_test(albert_is_estimated_within_3_percent),
+        cmocka_unit_test(mt5_in_two_stages_is_estimated_within_3_percent),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
