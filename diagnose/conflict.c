@@ -470,12 +470,5 @@ sbp_status sbp_diagnose_config(sbp_findings **out, const sbp_config *config, con
     *out = NULL;
     if (!config)
         return SBP_BAD_INPUT(err, "a plan needs a config that names cluster.device");
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, arena, err, sbp_find_conflicts(out, arena, &input, err));
-    if (status != SBP_OK) {
-        sbp_arena_free(arena);
-        *out = NULL;
-    }
-    return status;
+    SBP_RETURN_CREATED(out, arena, err, sbp_find_conflicts(out, arena, &input, err));
 }

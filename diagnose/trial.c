@@ -133,7 +133,7 @@ static void keep_infeasible(sbp_trial_result *out, sbp_arena *arena, const sbp_p
     out->cause = sbp_print(arena, "%s", infeasible->cause);
     for (int r = 0; r < infeasible->nearest.count; r++) {
         sbp_row row = infeasible->nearest.at[r];
-        row.layout = sbp_copy(arena, row.layout, (size_t)row.operands * sizeof *row.layout);
+        row.layout = SBP_COPY(arena, row.layout, row.operands);
         row.reason = sbp_print(arena, "%s", row.reason);
         *SBP_PUSH(arena, out->nearest) = row;
     }
@@ -178,7 +178,7 @@ const sbp_trial_result *sbp_try(sbp_trials *trials, const sbp_change *change, bo
     const char *key = ignores_memory ? "layouts" : "all";
     for (int e = 0; e < list.count; e++)
         key = sbp_print(scratch, "%s\n%s=%s", key, list.at[e].key, list.at[e].value);
-    void **known = sbp_map_slot(&trials->known, key, strlen(key));
+    void **known = sbp_name_slot(&trials->known, key);
     if (!*known) {
         sbp_error err = {0};
         sbp_trial_result *outcome = SBP_NEW(trials->arena, sbp_trial_result, 1);

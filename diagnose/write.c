@@ -216,9 +216,5 @@ sbp_status sbp_findings_write(FILE *out, const sbp_findings *findings, sbp_forma
                               sbp_error *err)
 {
     SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
-    sbp_arena *scratch = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, scratch, err, write_findings(out, findings, format, scratch, err));
-    sbp_arena_free(scratch);
-    return status;
+    SBP_RETURN_WITH_SCRATCH(scratch, err, write_findings(out, findings, format, scratch, err));
 }

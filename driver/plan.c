@@ -101,12 +101,5 @@ sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_g
     *out = NULL;
     if (!config)
         return SBP_BAD_INPUT(err, "a plan needs a config that names cluster.device");
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, arena, err, create(out, arena, &input, err));
-    if (status != SBP_OK) {
-        sbp_arena_free(arena);
-        *out = NULL;
-    }
-    return status;
+    SBP_RETURN_CREATED(out, arena, err, create(out, arena, &input, err));
 }

@@ -24,7 +24,7 @@ static sbp_status adopt_placement(sbp_placement *out, sbp_arena *arena, const sb
         *earlier = out;
     }
     sbp_arena_free(seen.arena);
-    out->ranks = sbp_copy(arena, given->ranks, (size_t)count * sizeof(int));
+    out->ranks = SBP_COPY(arena, given->ranks, count);
     return SBP_OK;
 }
 
@@ -81,14 +81,7 @@ sbp_status sbp_route_create(sbp_route **out, const sbp_config *config, const sbp
                               .placement = {*source, target ? *target : *source},
                               .from = *from,
                               .to = *to};
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, arena, err, make_route(out, arena, config, &wanted, err));
-    if (status != SBP_OK) {
-        sbp_arena_free(arena);
-        *out = NULL;
-    }
-    return status;
+    SBP_RETURN_CREATED(out, arena, err, make_route(out, arena, config, &wanted, err));
 }
 
 void sbp_route_free(sbp_route *route)

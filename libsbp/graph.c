@@ -26,13 +26,7 @@ static sbp_status new_graph(sbp_graph **out, sbp_arena *arena)
 
 sbp_status sbp_graph_create(sbp_graph **out, sbp_error *err)
 {
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    *out = NULL;
-    SBP_GUARD(status, arena, err, new_graph(out, arena));
-    if (status != SBP_OK)
-        sbp_arena_free(arena);
-    return status;
+    SBP_RETURN_CREATED(out, arena, err, new_graph(out, arena));
 }
 
 void sbp_graph_free(sbp_graph *graph)
@@ -43,7 +37,7 @@ void sbp_graph_free(sbp_graph *graph)
 
 int sbp_graph_find(const sbp_graph *graph, const char *name)
 {
-    const int *index = sbp_map_find(&graph->names, name, strlen(name));
+    const int *index = sbp_name_find(&graph->names, name);
     return index ? *index : -1;
 }
 

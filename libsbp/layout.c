@@ -1,7 +1,5 @@
 #include "libsbp/layout.h"
 
-#include <string.h>
-
 sbp_layout sbp_layout_uniform(const sbp_mesh *mesh, int state)
 {
     sbp_layout layout = {.axes = mesh->axes};

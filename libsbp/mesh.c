@@ -4,9 +4,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
-
-#include "libsbp/base/arena.h"
 
 static const char *skip_spaces(const char *at)
 {

@@ -1,4 +1,5 @@
-/* What a plan says of a built-in model and its batch, so that a framework can build the same. */
+/* The facts of a built-in model and its batch. A model of one stack is built from them, and a plan
+ * file has them, so that a framework can build the same. */
 #ifndef SBP_MODELS_FACTS_H
 #define SBP_MODELS_FACTS_H
 
@@ -25,7 +26,7 @@ typedef struct {
     bool gated, tied, qkv_bias, output_bias, feed_forward_bias;
     double epsilon, dropout, attention_dropout;
 
-    /* The first release's plans have none of the rest, which is then zero. */
+    /* The first release's plans have none of these, which are then zero. */
     bool has_details; /* no key */
     double embedding_dropout;
     double initializer_range;                    /* 0 for a T5 */
@@ -33,6 +34,13 @@ typedef struct {
     sbp_rope rope;
     const int64_t *windows; /* of each layer's attention, 0 for none; NULL if no layer has one */
     sbp_words departures; /* from the model that the config describes: "without its quantisation" */
+
+    /* A plan file has none of these. */
+    int64_t token_types;                           /* BERT and ALBERT */
+    int64_t embedding_width, groups, group_layers; /* ALBERT */
+    bool is_decoder;                               /* BERT, with a causal mask */
+    bool is_bidirectional;                         /* a decoder without its causal mask */
+    bool is_unscaled, is_scaled_by_layer; /* GPT-2's scores: not by depth; by the layer's number */
 } sbp_model_facts;
 
 /* As members of the open map. */

@@ -13,7 +13,6 @@ typedef struct {
     const sbp_import *import; /* NULL unless it is imported */
     /* NULL unless it is built in. Only then is there the rest, and another size of micro-batch. */
     const sbp_family *family;
-    sbp_transformer transformer;
     sbp_t5 t5;
     sbp_batch_spec batch;
     sbp_model_facts facts;
@@ -25,7 +24,7 @@ typedef struct {
 sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_model *model,
                            int64_t samples, sbp_error *err);
 
-/* What follows from its sizes and its micro-batch. */
-sbp_model_facts sbp_model_facts_of(const sbp_model *model, int64_t accumulation);
+/* The same sizes, as every family has them. */
+sbp_model_facts sbp_facts_of_t5(const sbp_t5 *m);
 
 #endif

@@ -334,11 +334,7 @@ sbp_status sbp_saved_plan_diff(FILE *out, const sbp_saved_plan *before, const sb
                                sbp_format format, sbp_error *err)
 {
     SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(
-        status, arena, err,
+    SBP_RETURN_WITH_SCRATCH(
+        arena, err,
         diff(&(comparison){.out = out, .arena = arena, .plan = {before, after}}, format, err));
-    sbp_arena_free(arena);
-    return status;
 }

@@ -4,7 +4,6 @@
 
 #include "driver/request.h"
 #include "formats/json/write.h"
-#include "libsbp/layout.h"
 #include "libsbp/passes/passes.h"
 #include "models/import/import.h"
 
@@ -48,7 +47,7 @@ static const char *purpose_of(const summary *s)
 static void count_one(summary *s, tallies *t, const char *name)
 {
     t->by_name.arena = s->arena;
-    void **known = sbp_map_slot(&t->by_name, name, strlen(name));
+    void **known = sbp_name_slot(&t->by_name, name);
     if (!*known)
         *known = *SBP_PUSH(s->arena, t->all) =
             sbp_copy(s->arena, &(tally){.name = name}, sizeof(tally));
@@ -311,9 +310,5 @@ sbp_status sbp_inspect_write(FILE *out, const sbp_config *config, unsigned parts
     SBP_TRY(sbp_enum_check(parts, SBP_INSPECT_NAMES | SBP_INSPECT_FUSION, "parts", err));
     if (!config)
         return SBP_BAD_INPUT(err, "inspecting needs a config that names a model");
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, arena, err, inspect(out, arena, config, parts, format, err));
-    sbp_arena_free(arena);
-    return status;
+    SBP_RETURN_WITH_SCRATCH(arena, err, inspect(out, arena, config, parts, format, err));
 }

@@ -99,9 +99,6 @@ sbp_status sbp_signatures_write(FILE *out, const char *op, const sbp_shape *inpu
                                 sbp_error *err)
 {
     SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, arena, err, list(out, arena, op, inputs, input_count, to, mesh, format, err));
-    sbp_arena_free(arena);
-    return status;
+    SBP_RETURN_WITH_SCRATCH(arena, err,
+                            list(out, arena, op, inputs, input_count, to, mesh, format, err));
 }

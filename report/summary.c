@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "models/facts.h"
 #include "report/fold.h"
 #include "report/plan_file/plan_file.h"
 

@@ -1,9 +1,6 @@
 #include "runtime/settings.h"
 
-#include <inttypes.h>
 #include <string.h>
-
-#include "driver/request.h"
 
 static void read_optimizer(sbp_trainer *t, const sbp_config *config)
 {

@@ -4,7 +4,6 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "driver/request.h"
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/checkpoint/saving.h"
 
@@ -70,11 +69,7 @@ static sbp_status check_output(const sbp_trainer *trainer, sbp_arena *scratch, c
 
 sbp_status sbp_trainer_check_output(const sbp_trainer *trainer, const char *path, sbp_error *err)
 {
-    sbp_arena *scratch = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, scratch, err, check_output(trainer, scratch, path, err));
-    sbp_arena_free(scratch);
-    return status;
+    SBP_RETURN_WITH_SCRATCH(scratch, err, check_output(trainer, scratch, path, err));
 }
 
 sbp_status sbp_trainer_write_trace(FILE *out, const sbp_trainer *trainer, sbp_error *err)

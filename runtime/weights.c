@@ -3,7 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "driver/request.h"
 #include "libsbp/base/random.h"
 #include "libsbp/number.h"
 

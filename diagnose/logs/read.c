@@ -144,12 +144,6 @@ sbp_status sbp_diagnose_log(sbp_findings **out, const char *path,
                             const sbp_diagnose_options *options, sbp_error *err)
 {
     const sbp_diagnose_options defaults = SBP_DIAGNOSE_OPTIONS_INIT;
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, arena, err, diagnose(out, arena, path, options ? options : &defaults, err));
-    if (status != SBP_OK) {
-        sbp_arena_free(arena);
-        *out = NULL;
-    }
-    return status;
+    SBP_RETURN_CREATED(out, arena, err,
+                       diagnose(out, arena, path, options ? options : &defaults, err));
 }

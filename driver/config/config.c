@@ -72,8 +72,7 @@ sbp_config *sbp_config_copy(sbp_arena *arena, const sbp_config *config)
     sbp_config *copy = sbp_copy(arena, config, sizeof *config);
     copy->arena = arena;
     copy->assignments.capacity = config->assignments.count;
-    copy->assignments.at = sbp_copy(arena, config->assignments.at,
-                                    (size_t)config->assignments.count * sizeof(sbp_assignment));
+    copy->assignments.at = SBP_COPY(arena, config->assignments.at, config->assignments.count);
     sbp_config_settle(copy);
     return copy;
 }
@@ -89,12 +88,12 @@ sbp_assignments sbp_config_pins(sbp_arena *arena, const sbp_config *config)
         if (pin->key->type == SBP_KEY_PINS && pin->value)
             first = i + 1;
         else if (pin->key->type == SBP_KEY_PINS)
-            *sbp_map_slot(&last, pin->text, strlen(pin->text)) = (void *)pin;
+            *sbp_name_slot(&last, pin->text) = (void *)pin;
     }
     for (int i = first; i < config->assignments.count; i++) {
         const sbp_assignment *pin = &config->assignments.at[i];
         if (pin->key->type == SBP_KEY_PINS && !pin->is_unset &&
-            sbp_map_find(&last, pin->text, strlen(pin->text)) == pin)
+            sbp_name_find(&last, pin->text) == pin)
             *SBP_PUSH(arena, pins) = *pin;
     }
     return pins;
@@ -109,14 +108,14 @@ sbp_assignments sbp_config_entries(sbp_arena *arena, const sbp_config *config, c
     for (int i = 0; i < config->assignments.count; i++) {
         const sbp_assignment *assignment = &config->assignments.at[i];
         if (assignment->key == key && assignment->entry)
-            *sbp_map_slot(&last, assignment->entry, strlen(assignment->entry)) = (void *)assignment;
+            *sbp_name_slot(&last, assignment->entry) = (void *)assignment;
         else if (assignment->key == key)
             first = i + 1;
     }
     for (int i = first; i < config->assignments.count; i++) {
         const char *name =
             config->assignments.at[i].key == key ? config->assignments.at[i].entry : NULL;
-        void **place = name ? sbp_map_slot(&last, name, strlen(name)) : &(void *){NULL};
+        void **place = name ? sbp_name_slot(&last, name) : &(void *){NULL};
         const sbp_assignment *entry = *place;
         if (entry && entry->value->kind != SBP_VALUE_NULL)
             *SBP_PUSH(arena, entries) = *entry;

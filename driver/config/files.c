@@ -154,9 +154,5 @@ static sbp_status check_output(sbp_arena *scratch, const sbp_config *config, con
 
 sbp_status sbp_config_check_output(const sbp_config *config, const char *path, sbp_error *err)
 {
-    sbp_arena *scratch = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, scratch, err, check_output(scratch, config, path, err));
-    sbp_arena_free(scratch);
-    return status;
+    SBP_RETURN_WITH_SCRATCH(scratch, err, check_output(scratch, config, path, err));
 }

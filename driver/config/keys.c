@@ -29,11 +29,10 @@ static const char *framework_name(int index)
 #define ABOUT(text) .about = text
 #define DEFAULT(...) .fallback = {__VA_ARGS__}
 #define TYPE(name) .type = SBP_KEY_##name
-#define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
 #define INTEGER(low, high) TYPE(INTEGER), .least = (low), .most = (high)
 #define QUANTITY(unit, low, high)                                                                  \
     TYPE(QUANTITY), .dimension = (unit), .least = (low), .most = (high)
-#define CHOICE(...) TYPE(CHOICE), .choices = LIST(__VA_ARGS__)
+#define CHOICE(...) TYPE(CHOICE), .choices = SBP_WORDS(__VA_ARGS__)
 #define ROW_OF(function) TYPE(CHOICE), .row_name = (function)
 #define BOOL TYPE(BOOL)
 #define EXTENT INTEGER(1, 1 << 30)
@@ -48,6 +47,7 @@ static const char *framework_name(int index)
 #define ENTRIES TYPE(ENTRIES), GRAPH
 #define TOKEN .most = 1 << 30, T5, HARMLESS, OR_NULL
 #define UNSUPPORTED TYPE(OPAQUE), .supported = (const char *const[]){NULL}, OR_NULL
+#define ONLY_FALSE .supported = SBP_WORDS("false")
 #define UNREAD TYPE(ANY)
 #define OR_AUTO .may_be_auto = true
 #define OR_NULL .may_be_null = true

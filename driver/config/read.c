@@ -8,7 +8,6 @@
 #include "driver/libai/libai.h"
 #include "formats/encoding.h"
 #include "libsbp/base/map.h"
-#include "libsbp/layout.h"
 #include "models/import/model_file.h"
 
 /* Where a tree of values comes from, and where its assignments go. */
@@ -199,8 +198,8 @@ static void drop_preset(const origin *from, const sbp_assignments *imported)
 /* Nested and dotted keys can name the same assignment, which YAML itself does not see. */
 static sbp_status check_unrepeated(const origin *from, const char *name, int line, sbp_error *err)
 {
-    void **first = from->seen && !from->is_foreign ? sbp_map_slot(from->seen, name, strlen(name))
-                                                   : &(void *){NULL};
+    void **first =
+        from->seen && !from->is_foreign ? sbp_name_slot(from->seen, name) : &(void *){NULL};
     if (*first)
         return SBP_BAD_INPUT(err, "%s: %s is given twice, first at %s; keep one",
                              where_in(from, line), name, (const char *)*first);
@@ -368,18 +367,16 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
     return SBP_OK;
 }
 
-sbp_status sbp_config_create(sbp_config **out, const char *path, sbp_error *err)
+static sbp_status create(sbp_config **out, sbp_arena *arena, const char *path, sbp_error *err)
 {
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, arena, err, load(out, arena, path, err));
-    if (status != SBP_OK) {
-        sbp_arena_free(arena);
-        *out = NULL;
-        return status;
-    }
+    SBP_TRY(load(out, arena, path, err));
     sbp_config_settle(*out);
     return SBP_OK;
+}
+
+sbp_status sbp_config_create(sbp_config **out, const char *path, sbp_error *err)
+{
+    SBP_RETURN_CREATED(out, arena, err, create(out, arena, path, err));
 }
 
 void sbp_config_free(sbp_config *config)

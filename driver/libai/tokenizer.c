@@ -60,7 +60,7 @@ const sbp_libai_tokenizer *sbp_libai_tokenizer_find(const char *name)
         {.name = "Qwen2Tokenizer", .count = count_entries},
         {.name = "BertTokenizer", .count = count_lines},
         {.name = "T5Tokenizer", .count = count_pieces, .has_extra_ids = true},
-        {.name = "LlamaTokenizer", .count = NULL},
+        {.name = "LlamaTokenizer"},
     };
     for (int t = 0; t < SBP_COUNT(tokenizers); t++)
         if (strcmp(tokenizers[t].name, name) == 0)

@@ -54,8 +54,7 @@ static void warn_of_unused_rules(sbp_warnings *warnings, const sbp_config *confi
 {
     const sbp_assignments entries = sbp_config_entries(rules->arena, config, SBP_KEY(rules));
     for (int i = 0; i < entries.count; i++) {
-        const sbp_op_def *def =
-            sbp_map_find(rules, entries.at[i].entry, strlen(entries.at[i].entry));
+        const sbp_op_def *def = sbp_name_find(rules, entries.at[i].entry);
         bool is_used = false;
         for (int o = 0; o < graph->ops.count && !is_used; o++)
             is_used = graph->ops.at[o].def == def;
@@ -145,9 +144,7 @@ void sbp_warn_of_unknown_ops(sbp_warnings *warnings, const sbp_plan *plan)
     sbp_map seen = {.arena = scratch};
     for (int o = 0; o < graph->ops.count; o++) {
         const sbp_op *op = &graph->ops.at[o];
-        void **is_seen = sbp_op_is_unknown(op->def)
-                             ? sbp_map_slot(&seen, op->def->name, strlen(op->def->name))
-                             : NULL;
+        void **is_seen = sbp_op_is_unknown(op->def) ? sbp_name_slot(&seen, op->def->name) : NULL;
         if (is_seen && !*is_seen)
             warn_of_unknown(*is_seen = warnings, plan, scratch, op);
     }

@@ -60,7 +60,7 @@ static sbp_status read_t5(const model_reader *r, sbp_error *err)
     batch->target_length = read_size(r, SBP_KEY(target_length), fixed.target_length, 0);
     if (!batch->target_length)
         batch->target_length = sbp_t5_spans_for(batch->source_length).targets;
-    r->model->facts = sbp_model_facts_of(r->model, r->request->accumulation);
+    r->model->facts = sbp_facts_of_t5(&r->model->t5);
     return SBP_OK;
 }
 
@@ -80,7 +80,7 @@ static sbp_status read_transformer(const model_reader *r, sbp_error *err)
     sbp_model *model = r->model;
     SBP_TRY(sbp_resolve_transformer(model, r->arena, config, err));
     SBP_TRY(read_samples(r, 0, err));
-    int64_t positions = model->transformer.positions;
+    int64_t positions = model->facts.positions;
     int64_t length =
         read_size(r, SBP_KEY(sequence_length), 0, sbp_min(positions, LONGEST_ASSUMED_LENGTH));
     if (architecture->positions_key && length > positions)
@@ -92,7 +92,6 @@ static sbp_status read_transformer(const model_reader *r, sbp_error *err)
     sbp_warn_ignored(r->warnings, config->given.target_length, "only T5 has targets of their own");
     sbp_warn_ignored(r->warnings, config->given.batch_file, "it is read only for T5");
     model->batch.source_length = length;
-    model->facts = sbp_model_facts_of(model, r->request->accumulation);
     model->facts.initializer_range = initializer_range(config->given.initializer_range);
     if (architecture->has_rope)
         model->facts.rope = sbp_resolve_rope(config, positions);
@@ -137,6 +136,12 @@ static sbp_status read_built_in(const model_reader *r, sbp_dtype precision, sbp_
     SBP_TRY(model->family && model->family->architecture->add ? read_transformer(r, err)
                                                               : read_t5(r, err));
     model->type = config->given.model_type->text;
+    model->facts.has_details = true;
+    model->facts.precision = sbp_dtype_name(precision);
+    model->facts.attention = model->batch.is_plain ? "plain" : "fused";
+    model->facts.global_batch = model->batch.samples * r->request->accumulation;
+    model->facts.sequence_length = model->batch.source_length;
+    model->facts.target_length = model->batch.target_length;
     note_departures(r);
     return sbp_error_at(config->name,
                         sbp_model_build(&model->graph, r->arena, model, model->batch.samples, err),

@@ -21,7 +21,7 @@ sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *confi
 /* For any other family. */
 sbp_status sbp_resolve_transformer(sbp_model *model, sbp_arena *arena, const sbp_config *config,
                                    sbp_error *err);
-sbp_status sbp_resolve_windows(sbp_transformer *model, sbp_arena *arena, const sbp_config *config,
+sbp_status sbp_resolve_windows(sbp_model_facts *model, sbp_arena *arena, const sbp_config *config,
                                sbp_error *err);
 sbp_rope sbp_resolve_rope(const sbp_config *config, int64_t positions);
 

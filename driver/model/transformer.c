@@ -1,12 +1,12 @@
-/* From a family's defaults and Hugging Face's keys to an sbp_transformer. */
+/* From a family's defaults and Hugging Face's keys to a model's facts. */
 #include <inttypes.h>
 
 #include "driver/model/model.h"
 
 /* The keys that a family does not read are never given. */
-static sbp_transformer read_keys(const sbp_config *config)
+static sbp_model_facts read_keys(const sbp_config *config)
 {
-    sbp_transformer m = config->family->transformer;
+    sbp_model_facts m = config->family->facts;
     if (sbp_is_null(config->last.num_key_value_heads))
         m.key_value_heads = 0;
 #define READ(member, key) SBP_OVERRIDE(m.member, config, key)
@@ -32,17 +32,17 @@ static sbp_transformer read_keys(const sbp_config *config)
     READ(attention_dropout, attention_dropout);
     READ(attention_dropout, attn_pdrop);
     READ(attention_dropout, attention_probs_dropout_prob);
-    READ(residual_dropout, resid_pdrop);
-    READ(residual_dropout, hidden_dropout_prob);
+    READ(dropout, resid_pdrop);
+    READ(dropout, hidden_dropout_prob);
     READ(epsilon, rms_norm_eps);
     READ(epsilon, layer_norm_epsilon);
     READ(epsilon, layer_norm_eps);
-    READ(is_tied, tie_word_embeddings);
+    READ(tied, tie_word_embeddings);
     READ(is_decoder, is_decoder);
     READ(is_scaled_by_layer, scale_attn_by_inverse_layer_idx);
-    READ(has_qkv_bias, attention_bias);
-    READ(has_output_bias, attention_bias);
-    READ(has_feed_forward_bias, mlp_bias);
+    READ(qkv_bias, attention_bias);
+    READ(output_bias, attention_bias);
+    READ(feed_forward_bias, mlp_bias);
 #undef READ
     m.is_unscaled = !config->settings.scale_attn_weights;
     m.is_bidirectional = !config->settings.is_causal;
@@ -59,7 +59,7 @@ static sbp_transformer read_keys(const sbp_config *config)
 
 /* Names the numbers of heads that share the key-value heads equally, and leave rotary embeddings an
  * even depth. */
-static sbp_status refuse_heads(const sbp_transformer *m, const sbp_config *config, sbp_error *err)
+static sbp_status refuse_heads(const sbp_model_facts *m, const sbp_config *config, sbp_error *err)
 {
     enum { MOST_OFFERED = 16, MOST_HEADS = 1 << 20 };
     const char *key = config->family->architecture->heads_key;
@@ -83,7 +83,7 @@ static sbp_status refuse_heads(const sbp_transformer *m, const sbp_config *confi
                          given ? given->where : config->name, m->width, m->heads, fix.text);
 }
 
-static sbp_status settle_heads(sbp_transformer *m, const sbp_config *config, sbp_error *err)
+static sbp_status settle_heads(sbp_model_facts *m, const sbp_config *config, sbp_error *err)
 {
     const char *shared = "model.num_key_value_heads";
     if (!m->head_depth && m->width % m->heads)
@@ -101,7 +101,7 @@ static sbp_status settle_heads(sbp_transformer *m, const sbp_config *config, sbp
     return SBP_OK;
 }
 
-static const sbp_assignment *find_oddity(const sbp_transformer *m, const sbp_config *config)
+static const sbp_assignment *find_oddity(const sbp_model_facts *m, const sbp_config *config)
 {
     if (m->is_decoder)
         return config->given.is_decoder;
@@ -116,7 +116,7 @@ sbp_status sbp_resolve_transformer(sbp_model *model, sbp_arena *arena, const sbp
                                    sbp_error *err)
 {
     enum { MOST_BLOCKS = 4096 };
-    sbp_transformer *m = &model->transformer;
+    sbp_model_facts *m = &model->facts;
     *m = read_keys(config);
     const sbp_assignment *oddity = find_oddity(m, config);
     if (oddity) {

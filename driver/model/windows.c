@@ -67,7 +67,7 @@ static sbp_status check_types(const sbp_assignment *types, int64_t layers, const
     return SBP_OK;
 }
 
-sbp_status sbp_resolve_windows(sbp_transformer *model, sbp_arena *arena, const sbp_config *config,
+sbp_status sbp_resolve_windows(sbp_model_facts *model, sbp_arena *arena, const sbp_config *config,
                                sbp_error *err)
 {
     const sbp_assignment *types = config->given.layer_types;

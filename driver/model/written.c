@@ -64,7 +64,7 @@ sbp_status sbp_written_rules(sbp_map *rules, sbp_arena *keep, const sbp_config *
                 : SBP_BAD_INPUT(
                       err, "a rule is one text in quotes, as in \"mk,kn->mn sum=k linear=0,1\"");
         SBP_TRY(at_entry(rules->arena, entry, status, err));
-        *sbp_map_slot(rules, entry->entry, strlen(entry->entry)) = (void *)def;
+        *sbp_name_slot(rules, entry->entry) = (void *)def;
     }
     return SBP_OK;
 }
@@ -82,7 +82,7 @@ static sbp_expr *map_node(sbp_importer *im)
 
 static void mark(sbp_map *set, const char *name)
 {
-    *sbp_map_slot(set, name, strlen(name)) = set;
+    *sbp_name_slot(set, name) = set;
 }
 
 static sbp_status read_inputs(graph_reader *r, sbp_file_node *node, const sbp_op_def *def,
@@ -143,7 +143,7 @@ static int count_outputs(const sbp_op_def *def)
 static sbp_status read_node(graph_reader *r, const sbp_assignment *entry)
 {
     const char *type = sbp_value_get(entry->value, "op")->text;
-    const sbp_op_def *def = sbp_map_find(r->rules, type, strlen(type));
+    const sbp_op_def *def = sbp_name_find(r->rules, type);
     if (!*type)
         return SBP_BAD_INPUT(r->err,
                              "give an op and its inputs, as in {op: matmul, inputs: [x, w]}");
@@ -168,7 +168,7 @@ static void spread_indices(graph_reader *r)
         for (int n = r->graph->nodes.count - 1; n >= 0; n--) {
             const sbp_file_node *node = &r->graph->nodes.at[n];
             const sbp_op_def *def = NULL;
-            if (!sbp_map_find(&r->is_index, node->name, strlen(node->name)) ||
+            if (!sbp_name_find(&r->is_index, node->name) ||
                 sbp_op_find(&def, node->type, NULL) != SBP_OK || !def->takes_any_type ||
                 def->converts || def->index_outputs || def->mask_outputs)
                 continue;
@@ -188,11 +188,11 @@ static sbp_status read_source(graph_reader *r, const sbp_assignment *entry, sbp_
     sbp_file_tensor *stored = SBP_NEW(r->arena, sbp_file_tensor, 1);
     SBP_TRY(sbp_entry_shape(&record->shape, r->arena, entry, r->err));
     SBP_TRY(at_entry(r->arena, entry, sbp_shape_check(&record->shape, r->err), r->err));
-    if (!sbp_map_find(&r->is_read, name, strlen(name)))
+    if (!sbp_name_find(&r->is_read, name))
         return at_entry(r->arena, entry, SBP_BAD_INPUT(r->err, "no op of model.graph reads it"),
                         r->err);
     record->has_shape = record->has_item = true;
-    record->item = sbp_map_find(&r->is_index, name, strlen(name)) ? SBP_ITEM_INT32 : SBP_ITEM_FP32;
+    record->item = sbp_name_find(&r->is_index, name) ? SBP_ITEM_INT32 : SBP_ITEM_FP32;
     *stored = (sbp_file_tensor){
         .shape = record->shape, .item = record->item, .absence = "it is a parameter"};
     node->stored = stored;
@@ -221,10 +221,10 @@ sbp_status sbp_written_graph(sbp_model_file *out, sbp_arena *arena, const sbp_co
     for (int n = 0; n < out->graph.nodes.count; n++) {
         const sbp_names *outputs = &out->graph.nodes.at[n].outputs;
         const char *type = out->graph.nodes.at[n].type;
-        bool is_rule = sbp_map_find(rules, type, strlen(type));
+        bool is_rule = sbp_name_find(rules, type);
         int read = 0;
         for (int o = 0; o < outputs->count; o++) {
-            bool is_read = sbp_map_find(&r.is_read, outputs->at[o], strlen(outputs->at[o]));
+            bool is_read = sbp_name_find(&r.is_read, outputs->at[o]);
             read += is_read;
             if (is_rule && !is_read)
                 *SBP_PUSH(arena, out->graph.outputs) = outputs->at[o];

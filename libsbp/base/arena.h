@@ -79,6 +79,26 @@ __attribute__((returns_nonnull)) void *sbp_grow(sbp_arena *arena, void *items, i
         sbp_trap_leave(&trap_);                                                                    \
     } while (0)
 
+/* The end of a public function: `call` may use a new arena of the name `arena`, which dies with it.
+ */
+#define SBP_RETURN_WITH_SCRATCH(arena, err, call)                                                  \
+    sbp_arena *(arena) = sbp_arena_create();                                                       \
+    sbp_status status_;                                                                            \
+    SBP_GUARD(status_, arena, err, call);                                                          \
+    sbp_arena_free(arena);                                                                         \
+    return status_
+
+/* The same where `call` makes `*out`, which then owns the arena. On failure `*out` is NULL. */
+#define SBP_RETURN_CREATED(out, arena, err, call)                                                  \
+    sbp_arena *(arena) = sbp_arena_create();                                                       \
+    sbp_status status_;                                                                            \
+    SBP_GUARD(status_, arena, err, call);                                                          \
+    if (status_ != SBP_OK) {                                                                       \
+        sbp_arena_free(arena);                                                                     \
+        *(out) = NULL;                                                                             \
+    }                                                                                              \
+    return status_
+
 typedef struct sbp_trap {
     jmp_buf jump;
     sbp_arena *root;

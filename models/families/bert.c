@@ -60,8 +60,7 @@ static int embed(const sbp_stack *s, const dialect *d)
     x = sbp_stack_add_positions(s, sbp_build_name(b, d->embeddings, "position_embeddings"), x,
                                 width);
     x = sbp_stack_layer_norm(s, sbp_build_name(b, d->embeddings, "LayerNorm"), x, width);
-    return sbp_build_dropout(b, sbp_build_name(b, d->embeddings, "dropout"), x,
-                             s->model->residual_dropout);
+    return sbp_build_dropout(b, sbp_build_name(b, d->embeddings, "dropout"), x, s->model->dropout);
 }
 
 static int attention(const sbp_stack *s, const char *module, int x)
@@ -84,7 +83,7 @@ static int activated(const sbp_stack *s, const char *module, int x, sbp_dim out,
 static int block(const sbp_stack *s, const dialect *d, const char *layer, int hidden)
 {
     const sbp_builder *b = &s->b;
-    const sbp_transformer *m = s->model;
+    const sbp_model_facts *m = s->model;
     int first_op = b->graph->ops.count;
     for (int i = 0; i < 2; i++) {
         const char *dense = sbp_build_name(b, layer, d->dense[i]);
@@ -94,7 +93,7 @@ static int block(const sbp_stack *s, const dialect *d, const char *layer, int hi
                   : attention(s, sbp_build_name(b, layer, d->self), hidden);
         x = sbp_stack_linear(s, dense, x, sbp_stack_width(s), inner, true);
         if (i == 0 || d->drops_feed_forward)
-            x = sbp_build_dropout(b, sbp_build_name(b, dense, "dropout"), x, m->residual_dropout);
+            x = sbp_build_dropout(b, sbp_build_name(b, dense, "dropout"), x, m->dropout);
         x = sbp_build_binary(b, "add", sbp_build_name(b, dense, "residual"), hidden, x);
         hidden =
             sbp_stack_layer_norm(s, sbp_build_name(b, layer, d->norm[i]), x, sbp_stack_width(s));
@@ -114,7 +113,7 @@ static int token_loss(const sbp_stack *s, const dialect *d, int x)
                        embedding_width(s));
     sbp_build_parameter(b, sbp_build_name(b, d->predictions, "bias"), sbp_stack_vocabulary(s),
                         (sbp_dim){0});
-    x = sbp_stack_add_bias(s, s->model->is_tied ? d->predictions : decoder, x,
+    x = sbp_stack_add_bias(s, s->model->tied ? d->predictions : decoder, x,
                            sbp_stack_vocabulary(s));
     return sbp_stack_loss(s, "loss.tokens", x);
 }
@@ -149,7 +148,7 @@ int sbp_bert(const sbp_stack *s)
 
 int sbp_albert(const sbp_stack *s)
 {
-    const sbp_transformer *m = s->model;
+    const sbp_model_facts *m = s->model;
     sbp_stack pass = *s;
     int x = sbp_stack_linear(s, "albert.encoder.embedding_hidden_mapping_in", embed(s, &albert),
                              sbp_stack_width(s), embedding_width(s), true);

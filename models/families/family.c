@@ -18,7 +18,7 @@ const sbp_architecture sbp_gpt2_architecture = {.add = sbp_gpt2,
                                                 .positions_key = "model.n_positions",
                                                 DECODER_ONLY};
 const sbp_architecture sbp_llama_architecture = {.add = sbp_llama,
-                                                 .is_gated = true,
+
                                                  .has_rope = true,
                                                  .heads_key = "model.num_attention_heads",
                                                  DECODER_ONLY};
@@ -29,13 +29,13 @@ const sbp_architecture sbp_albert_architecture = {.add = sbp_albert, ENCODER_ONL
 #define LIKE_T5 .d_model = 512, .d_kv = 64, .relative_attention_num_buckets = 32, \
     .relative_attention_max_distance = 128, .dropout_rate = 0.1, .layer_norm_epsilon = 1e-6, \
     .initializer_factor = 1
-#define LIKE_GPT2 .layers = 12, .is_tied = true, .has_qkv_bias = true, .has_output_bias = true, \
-    .has_feed_forward_bias = true
+#define LIKE_GPT2 .layers = 12, .tied = true, .qkv_bias = true, .output_bias = true, \
+    .feed_forward_bias = true
 #define LIKE_BERT LIKE_GPT2, .positions = 512, .token_types = 2, .groups = 1, .group_layers = 1, \
     .epsilon = 1e-12
-#define LIKE_LLAMA .width = 4096, .layers = 32, .heads = 32, .epsilon = 1e-6, .activation = "silu"
-#define DROPOUT(rate) .embedding_dropout = (rate), .attention_dropout = (rate), \
-    .residual_dropout = (rate)
+#define LIKE_LLAMA .width = 4096, .layers = 32, .heads = 32, .epsilon = 1e-6, .gated = true, \
+    .activation = "silu"
+#define DROPOUT(rate) .embedding_dropout = (rate), .attention_dropout = (rate), .dropout = (rate)
 
 /* A size that is 0 follows from the others, as in transformers. */
 static const sbp_family families[] = {
@@ -47,28 +47,28 @@ static const sbp_family families[] = {
      .t5 = {LIKE_T5, .vocab_size = 250112, .d_ff = 1024, .num_heads = 6, .num_layers = 8,
             .num_decoder_layers = 8, .dense_act_fn = "gelu_new", .is_gated_act = true}},
     {.name = "gpt2", .architecture = &sbp_gpt2_architecture, .keys = SBP_KEYS_GPT2,
-     .transformer = {LIKE_GPT2, DROPOUT(0.1), .vocabulary = 50257, .width = 768, .heads = 12,
-                     .positions = 1024, .epsilon = 1e-5, .activation = "gelu_new"}},
+     .facts = {LIKE_GPT2, DROPOUT(0.1), .vocabulary = 50257, .width = 768, .heads = 12,
+               .positions = 1024, .epsilon = 1e-5, .activation = "gelu_new"}},
     {.name = "llama", .architecture = &sbp_llama_architecture,
      .keys = SBP_KEYS_LLAMA | SBP_KEYS_BIASES,
-     .transformer = {LIKE_LLAMA, .vocabulary = 32000, .feed_forward = 11008, .positions = 2048}},
+     .facts = {LIKE_LLAMA, .vocabulary = 32000, .feed_forward = 11008, .positions = 2048}},
     {.name = "mistral", .architecture = &sbp_llama_architecture,
      .keys = SBP_KEYS_LLAMA | SBP_KEYS_LAYER_TYPES, .window = 4096,
-     .transformer = {LIKE_LLAMA, .vocabulary = 32000, .feed_forward = 14336, .positions = 131072,
-                     .key_value_heads = 8}},
+     .facts = {LIKE_LLAMA, .vocabulary = 32000, .feed_forward = 14336, .positions = 131072,
+               .key_value_heads = 8}},
     {.name = "qwen2", .architecture = &sbp_llama_architecture,
      .keys = SBP_KEYS_LLAMA | SBP_KEYS_LAYER_TYPES | SBP_KEYS_WINDOW_SWITCH,
      .window = 4096, .full_layers = 28,
-     .transformer = {LIKE_LLAMA, .vocabulary = 151936, .feed_forward = 22016, .positions = 32768,
-                     .key_value_heads = 32, .has_qkv_bias = true}},
+     .facts = {LIKE_LLAMA, .vocabulary = 151936, .feed_forward = 22016, .positions = 32768,
+               .key_value_heads = 32, .qkv_bias = true}},
     {.name = "bert", .architecture = &sbp_bert_architecture,
      .keys = SBP_KEYS_BERT | SBP_KEYS_IS_DECODER,
-     .transformer = {LIKE_BERT, DROPOUT(0.1), .vocabulary = 30522, .width = 768, .heads = 12,
-                     .feed_forward = 3072, .activation = "gelu"}},
+     .facts = {LIKE_BERT, DROPOUT(0.1), .vocabulary = 30522, .width = 768, .heads = 12,
+               .feed_forward = 3072, .activation = "gelu"}},
     {.name = "albert", .architecture = &sbp_albert_architecture,
      .keys = SBP_KEYS_BERT | SBP_KEYS_ALBERT,
-     .transformer = {LIKE_BERT, .vocabulary = 30000, .width = 4096, .heads = 64,
-                     .feed_forward = 16384, .embedding_width = 128, .activation = "gelu_new"}},
+     .facts = {LIKE_BERT, .vocabulary = 30000, .width = 4096, .heads = 64,
+               .feed_forward = 16384, .embedding_width = 128, .activation = "gelu_new"}},
 };
 /* clang-format on */
 

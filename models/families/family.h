@@ -22,7 +22,7 @@ enum {
 
 typedef struct {
     sbp_stack_builder *add; /* NULL for T5, which has two stacks */
-    bool is_decoder_only, is_gated, has_rope;
+    bool is_decoder_only, has_rope;
     const char *heads_key, *positions_key; /* the latter NULL if any length will do */
     const char *classes[2], *parts; /* how transformers' names for the whole model end; its parts */
 } sbp_architecture;
@@ -35,7 +35,7 @@ typedef struct {
     const sbp_architecture *architecture;
     unsigned keys;
     /* The defaults of its config class, in whichever of the two its architecture takes. */
-    sbp_transformer transformer;
+    sbp_model_facts facts;
     sbp_t5 t5;
     int64_t window, full_layers; /* 0 if no key gives it a window; the first layers have none */
 } sbp_family;

@@ -14,7 +14,7 @@ static int conv(const sbp_stack *s, const char *module, int x, sbp_dim in, sbp_d
 static int attention(const sbp_stack *s, const char *module, int x)
 {
     const sbp_builder *b = &s->b;
-    const sbp_transformer *m = s->model;
+    const sbp_model_facts *m = s->model;
     const char *packed = sbp_build_name(b, module, "c_attn");
     const char *parts = sbp_build_name(b, module, "qkv");
     x = conv(s, packed, x, sbp_stack_width(s), sbp_stack_heads(s, 3 * m->heads));
@@ -48,8 +48,7 @@ static int block(const sbp_stack *s, int index, int hidden)
         int x = sbp_stack_layer_norm(s, sbp_build_name(b, layer, i ? "ln_2" : "ln_1"), hidden,
                                      sbp_stack_width(s));
         x = (i ? feed_forward : attention)(s, module, x);
-        x = sbp_build_dropout(b, sbp_build_name(b, module, "dropout"), x,
-                              s->model->residual_dropout);
+        x = sbp_build_dropout(b, sbp_build_name(b, module, "dropout"), x, s->model->dropout);
         hidden = sbp_build_binary(b, "add", sbp_build_name(b, module, "residual"), hidden, x);
     }
     sbp_graph_end_layer(b->graph, first_op);

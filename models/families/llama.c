@@ -15,17 +15,17 @@ static int attention(const sbp_stack *s, const char *module, int x)
 {
     static const char *const names[] = {"q_proj", "k_proj", "v_proj"};
     const sbp_builder *b = &s->b;
-    const sbp_transformer *m = s->model;
+    const sbp_model_facts *m = s->model;
     int qkv[3];
     for (int i = 0; i < 3; i++) {
         const char *name = sbp_build_name(b, module, names[i]);
-        qkv[i] = sbp_stack_project(s, name, x, i ? m->key_value_heads : m->heads, m->has_qkv_bias);
+        qkv[i] = sbp_stack_project(s, name, x, i ? m->key_value_heads : m->heads, m->qkv_bias);
         if (i < 2)
             qkv[i] = sbp_build_unary(b, "rotary", sbp_build_name(b, name, "rotary"), qkv[i]);
     }
     return sbp_stack_linear(s, sbp_build_name(b, module, "o_proj"),
                             sbp_stack_attend(s, module, qkv, true), sbp_stack_width(s),
-                            sbp_stack_heads(s, m->heads), m->has_output_bias);
+                            sbp_stack_heads(s, m->heads), m->output_bias);
 }
 
 static int feed_forward(const sbp_stack *s, const char *module, int x)
@@ -33,7 +33,7 @@ static int feed_forward(const sbp_stack *s, const char *module, int x)
     const sbp_builder *b = &s->b;
     const sbp_dim wide = sbp_stack_feed_forward(s);
     const sbp_dim width = sbp_stack_width(s);
-    bool has_bias = s->model->has_feed_forward_bias;
+    bool has_bias = s->model->feed_forward_bias;
     int gate =
         sbp_stack_linear(s, sbp_build_name(b, module, "gate_proj"), x, wide, width, has_bias);
     int up = sbp_stack_linear(s, sbp_build_name(b, module, "up_proj"), x, wide, width, has_bias);

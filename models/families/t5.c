@@ -192,10 +192,8 @@ int sbp_t5_add(sbp_builder base, const sbp_t5 *model)
     sbp_dim vocabulary = {model->vocab_size, SBP_ROLE_VOCABULARY};
     int embeddings = matrix(&b, "shared", vocabulary, model_width(&b), 1);
 
-    stack encoder = {.name = "encoder",
-                     .length = base.batch.source_length,
-                     .layers = model->num_layers,
-                     .causal = false};
+    stack encoder = {
+        .name = "encoder", .length = base.batch.source_length, .layers = model->num_layers};
     encoder.mask = sbp_build_tokens(&b.base, "attention_mask", encoder.length);
     run_stack(&b, &encoder, sbp_build_tokens(&b.base, "input_ids", encoder.length), embeddings,
               NULL);

@@ -67,7 +67,7 @@ static int64_t window_of(const sbp_stack *s, int layer)
     return windows && windows[layer] < s->length ? windows[layer] : 0;
 }
 
-static double scale_of(const sbp_transformer *m, int layer)
+static double scale_of(const sbp_model_facts *m, int layer)
 {
     double scale = m->is_unscaled ? 1 : 1 / sqrt((double)m->head_depth);
     return m->is_scaled_by_layer ? scale / (layer + 1) : scale;
@@ -75,7 +75,7 @@ static double scale_of(const sbp_transformer *m, int layer)
 
 int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], bool is_decoder)
 {
-    const sbp_transformer *m = s->model;
+    const sbp_model_facts *m = s->model;
     int layer = s->b.graph->layers; /* those before it have ended */
     const sbp_attention_spec spec = {.q = qkv[0],
                                      .k = qkv[1],
@@ -98,7 +98,7 @@ int sbp_stack_head(const sbp_stack *s, const char *module, int x, const char *ta
 {
     return sbp_build_binary(
         &s->b, "linear", module, x,
-        sbp_stack_weight(s, s->model->is_tied ? table : module, sbp_stack_vocabulary(s), width));
+        sbp_stack_weight(s, s->model->tied ? table : module, sbp_stack_vocabulary(s), width));
 }
 
 int sbp_stack_loss(const sbp_stack *s, const char *name, int logits)

@@ -3,28 +3,13 @@
 #ifndef SBP_MODELS_FAMILIES_TRANSFORMER_H
 #define SBP_MODELS_FAMILIES_TRANSFORMER_H
 
+#include "models/facts.h"
 #include "models/families/build.h"
-
-typedef struct {
-    int64_t vocabulary, width, feed_forward, layers, positions;
-    int64_t heads, key_value_heads, head_depth;
-    int64_t token_types;                           /* BERT and ALBERT */
-    int64_t embedding_width, groups, group_layers; /* ALBERT */
-    double embedding_dropout, attention_dropout, residual_dropout, epsilon;
-    const char *activation; /* the name of an op */
-    const int64_t *windows; /* of each layer's attention, 0 for none; NULL if no layer has one */
-    bool is_tied;
-    bool is_decoder;       /* BERT, with a causal mask */
-    bool is_bidirectional; /* a decoder without its causal mask */
-    bool is_unscaled,
-        is_scaled_by_layer; /* GPT-2's scores: not over sqrt(depth); over the layer's number */
-    bool has_qkv_bias, has_output_bias, has_feed_forward_bias; /* only Llama can do without */
-} sbp_transformer;
 
 /* A model on its way into a graph. */
 typedef struct {
     sbp_builder b;
-    const sbp_transformer *model;
+    const sbp_model_facts *model;
     int64_t length;
     int mask; /* a tensor */
 } sbp_stack;

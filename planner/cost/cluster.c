@@ -54,11 +54,10 @@ static const sbp_preset presets[] = {
                .launch_s = 0.5 * MICRO,
                .collective_s = 3 * MICRO},
      .memory_bytes = 16 * GIB,
-     .link = {.size = 64, .bytes_per_s = 2 * GIGA, .latency_s = 1 * MICRO, .ramp_bytes = 0},
+     .link = {.size = 64, .bytes_per_s = 2 * GIGA, .latency_s = 1 * MICRO},
      .network = {.size = 1,
                  .bytes_per_s = 0.25 * SBP_NETWORK_EFFICIENCY * GIGA,
-                 .latency_s = 20 * MICRO,
-                 .ramp_bytes = 0},
+                 .latency_s = 20 * MICRO},
      .precision = SBP_FP32},
     /* PCIe 4 without peer access: each byte crosses the bus twice, so half of 0.7 of 31 GB/s. */
     {GPU("rtx3080ti", 34.1, 68.2, 0.8, 11.61, 912), LINK(4, 31 * 0.35, 8, 3, 0), NETWORK(3.125),

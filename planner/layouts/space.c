@@ -1,7 +1,5 @@
 #include "planner/layouts/space.h"
 
-#include <string.h>
-
 #include "planner/cost/cost.h"
 
 typedef struct {

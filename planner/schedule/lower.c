@@ -269,12 +269,8 @@ static void backward_pass(sbp_lowering *l)
 void sbp_lower_chunk(sbp_lowering *l)
 {
     const sbp_resident absent = {.buffer = SBP_NONE};
-    const sbp_whereabouts nowhere = {.kept = absent,
-                                     .hub = absent,
-                                     .hub_again = absent,
-                                     .gradient = absent,
-                                     .returned = absent,
-                                     .gradients_due = 0};
+    const sbp_whereabouts nowhere = {
+        .kept = absent, .hub = absent, .hub_again = absent, .gradient = absent, .returned = absent};
     const sbp_op *ops = l->graph->ops.at;
     for (int i = 0; i < l->crossing.count; i++)
         l->at[l->crossing.at[i]] = nowhere;

@@ -102,11 +102,9 @@ static void price_alone(const explainer *s, sbp_alternative *alternative)
             !sbp_layout_equal(&before[o], &row->layout[o]))
             return;
     sbp_arena *scratch = sbp_arena_child(s->arena);
-    sbp_layouts layouts = {
-        .flow = own->flow,
-        .op = sbp_copy(scratch, own->op, (size_t)s->graph->ops.count * sizeof *own->op),
-        .tensor =
-            sbp_copy(scratch, own->tensor, (size_t)s->graph->tensors.count * sizeof *own->tensor)};
+    sbp_layouts layouts = {.flow = own->flow,
+                           .op = SBP_COPY(scratch, own->op, s->graph->ops.count),
+                           .tensor = SBP_COPY(scratch, own->tensor, s->graph->tensors.count)};
     if (op >= 0)
         layouts.op[op] = s->space->menu[op]->signatures.at[alternative->order];
     for (int o = op >= 0 ? row->inputs : 0; o < row->operands; o++)

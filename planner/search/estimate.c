@@ -130,8 +130,8 @@ static void keep(estimator *s, sbp_candidate c)
     c.order = s->out->kept.count;
     if (c.fits ? ns > cutoff_ns(s, c.strategy) : *own_best_ns < INFINITY)
         return;
-    c.pipeline.first_block = sbp_copy(s->arena, c.pipeline.first_block,
-                                      (size_t)sbp_pipeline_chunks(&c.pipeline) * sizeof(int));
+    c.pipeline.first_block =
+        SBP_COPY(s->arena, c.pipeline.first_block, sbp_pipeline_chunks(&c.pipeline));
     if (c.recompute_order)
         c.recompute_order = sbp_copy(s->arena, c.recompute_order,
                                      2 * (size_t)s->request->graph->layers * sizeof(int));

@@ -12,9 +12,7 @@
 
 #include <math.h>
 
-#include "planner/cost/cost.h"
 #include "planner/recompute.h"
-#include "planner/search/tuning.h"
 
 enum { WIDTH = 2 * SBP_BAND + 1 }; /* blocks */
 

@@ -211,13 +211,7 @@ sbp_status sbp_problem_solve(sbp_answer **out, const sbp_problem *problem,
     solve_job j = {.given = problem,
                    .options = opts ? *opts : (sbp_solve_options)SBP_SOLVE_OPTIONS_INIT,
                    .start_s = now_s()};
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    *out = NULL;
-    SBP_GUARD(status, arena, err, solve(out, arena, &j, err));
-    if (status != SBP_OK)
-        sbp_arena_free(arena);
-    return status;
+    SBP_RETURN_CREATED(out, arena, err, solve(out, arena, &j, err));
 }
 
 void sbp_answer_free(sbp_answer *answer)

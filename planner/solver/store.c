@@ -19,13 +19,7 @@ static sbp_status create(sbp_problem **out, sbp_arena *arena, int64_t usage_limi
 
 sbp_status sbp_problem_create(sbp_problem **out, int64_t usage_limit, sbp_error *err)
 {
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    *out = NULL;
-    SBP_GUARD(status, arena, err, create(out, arena, usage_limit, err));
-    if (status != SBP_OK)
-        sbp_arena_free(arena);
-    return status;
+    SBP_RETURN_CREATED(out, arena, err, create(out, arena, usage_limit, err));
 }
 
 void sbp_problem_free(sbp_problem *problem)

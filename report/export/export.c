@@ -92,11 +92,7 @@ sbp_status sbp_saved_plan_export(FILE *out, FILE *warnings, const sbp_saved_plan
                                  const char *framework, sbp_format format, sbp_error *err)
 {
     SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(
-        status, arena, err,
+    SBP_RETURN_WITH_SCRATCH(
+        arena, err,
         export_to(&(sbp_export){.arena = arena}, out, warnings, plan, framework, format, err));
-    sbp_arena_free(arena);
-    return status;
 }

@@ -124,7 +124,7 @@ static void warn(warnings *w, const sbp_saved_tensor *tensor, const char *text)
     sbp_arena *arena = w->known.arena;
     const char *rest = sbp_print(arena, "%s as %s: %s", sbp_shape_text(&tensor->shape).text,
                                  sbp_layout_text(tensor->layout).text, text);
-    void **slot = sbp_map_slot(&w->known, rest, strlen(rest));
+    void **slot = sbp_name_slot(&w->known, rest);
     warning *own = *slot;
     if (own) {
         own->others++;

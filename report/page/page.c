@@ -43,7 +43,7 @@ static void write_expenses(sbp_json *json, const sbp_plan *plan, sbp_arena *aren
                            : in->op >= 0 ? plan->request.graph->ops.at[in->op].def->name
                                          : "";
         const char *key = sbp_print(arena, "%s %s", work, name);
-        void **slot = sbp_map_slot(&known, key, strlen(key));
+        void **slot = sbp_name_slot(&known, key);
         if (!*slot)
             *(expense *)(*slot = &all[count++]) = (expense){.work = work, .name = name};
         int64_t ns = in->took_ns[0] * earlier + in->took_ns[1];
@@ -141,9 +141,5 @@ static sbp_status write_page(FILE *out, const sbp_plan *plan, sbp_arena *arena, 
 
 sbp_status sbp_plan_write_html(FILE *out, const sbp_plan *plan, sbp_error *err)
 {
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, arena, err, write_page(out, plan, arena, err));
-    sbp_arena_free(arena);
-    return status;
+    SBP_RETURN_WITH_SCRATCH(arena, err, write_page(out, plan, arena, err));
 }

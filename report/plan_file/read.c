@@ -145,7 +145,7 @@ static sbp_status index_entries(sbp_map *index, const plan_reader *r, const sbp_
     for (int i = 0; i < entries->members.count; i++) {
         const sbp_member *member = &entries->members.at[i];
         const char *name = member->key ? member->key : sbp_value_get(member->value, "name")->text;
-        void **slot = sbp_map_slot(index, name, strlen(name));
+        void **slot = sbp_name_slot(index, name);
         if (sbp_graph_find(r->graph, name) < 0)
             return SBP_BAD_INPUT(err, "the model has no \"%s\"; %s", name, stale);
         if (*slot)
@@ -158,7 +158,7 @@ static sbp_status index_entries(sbp_map *index, const plan_reader *r, const sbp_
 static sbp_status find_entry(const sbp_value **out, const sbp_map *index, const char *name,
                              sbp_error *err)
 {
-    *out = sbp_map_find(index, name, strlen(name));
+    *out = sbp_name_find(index, name);
     return *out ? SBP_OK : SBP_BAD_INPUT(err, "the model's %s is missing; %s", name, stale);
 }
 

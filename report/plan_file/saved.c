@@ -3,11 +3,9 @@
 #include <math.h>
 #include <string.h>
 
-#include "planner/cost/cost.h"
-
 const sbp_saved_tensor *sbp_saved_plan_find(const sbp_saved_plan *plan, const char *name)
 {
-    return sbp_map_find(&plan->names, name, strlen(name));
+    return sbp_name_find(&plan->names, name);
 }
 
 const char *sbp_saved_plan_text(const sbp_saved_plan *plan, const char *section, const char *key)
@@ -86,7 +84,7 @@ static sbp_status read_tensors(sbp_saved_plan *plan, sbp_error *err)
     for (int m = 0; m < 2; m++)
         for (int i = 0; i < maps[m]->members.count; i++) {
             const sbp_member *member = &maps[m]->members.at[i];
-            void **slot = sbp_map_slot(&plan->names, member->key, strlen(member->key));
+            void **slot = sbp_name_slot(&plan->names, member->key);
             if (*slot)
                 return SBP_BAD_INPUT(err, "%s is listed twice; keep one", member->key);
             sbp_saved_tensor *tensor = *slot = &plan->tensors.at[plan->tensors.count++];
@@ -101,7 +99,7 @@ static sbp_status find_named(sbp_saved_tensor **out, const sbp_saved_plan *plan,
                              const sbp_value *entry, const char *key, sbp_error *err)
 {
     const char *name = sbp_value_get(entry, key)->text;
-    *out = sbp_map_find(&plan->names, name, strlen(name));
+    *out = sbp_name_find(&plan->names, name);
     return *out ? SBP_OK : SBP_BAD_INPUT(err, "the plan has no tensor \"%s\"; plan again", name);
 }
 
@@ -216,14 +214,7 @@ static sbp_status load(sbp_saved_plan **out, sbp_arena *arena, const char *path,
 sbp_status sbp_saved_plan_create(sbp_saved_plan **out, const char *path, const char *text,
                                  sbp_error *err)
 {
-    sbp_arena *arena = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, arena, err, load(out, arena, path, text, err));
-    if (status != SBP_OK) {
-        sbp_arena_free(arena);
-        *out = NULL;
-    }
-    return status;
+    SBP_RETURN_CREATED(out, arena, err, load(out, arena, path, text, err));
 }
 
 void sbp_saved_plan_free(sbp_saved_plan *plan)

@@ -251,9 +251,5 @@ static sbp_status write_plan(FILE *out, const sbp_plan *plan, sbp_format format,
 sbp_status sbp_plan_write(FILE *out, const sbp_plan *plan, sbp_format format, sbp_error *err)
 {
     SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
-    sbp_arena *scratch = sbp_arena_create();
-    sbp_status status;
-    SBP_GUARD(status, scratch, err, write_plan(out, plan, format, scratch, err));
-    sbp_arena_free(scratch);
-    return status;
+    SBP_RETURN_WITH_SCRATCH(scratch, err, write_plan(out, plan, format, scratch, err));
 }

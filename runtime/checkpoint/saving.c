@@ -8,7 +8,6 @@
 #include <sys/stat.h>
 #include <time.h>
 
-#include "driver/request.h"
 #include "runtime/checkpoint/checkpoint.h"
 
 enum {
