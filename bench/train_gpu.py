@@ -20,7 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-AIMS = {"eager": 1.3, "compile": 1.0, "reduce-overhead": 1.0}
+MODES = ("eager", "compile", "reduce-overhead")
 
 Timing = tuple[float, int]  # seconds a step, and the most bytes in tensors
 
@@ -90,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path, nargs="?", default=ROOT / "bench/mt5_one_gpu.yaml")
     parser.add_argument("sbp", nargs="*", default=[str(ROOT / "build/bin/sbp")], help="its command")
-    parser.add_argument("--peer", action="append", choices=AIMS, help="default: eager and compile")
+    parser.add_argument("--peer", action="append", choices=MODES, help="default: eager and compile")
     parser.add_argument("--alone", action="store_true", help="time no peer")
     parser.add_argument("--torch-device", default="cuda")
     args = parser.parse_args()
@@ -108,7 +108,7 @@ def main() -> None:
         theirs = show(mode, run.result())
         ours.append(show("sbp", time_sbp(train)))
         ratio = theirs / statistics.mean(ours[-2:])
-        print(f"sbp has {ratio:.2f} times the throughput of {mode}; the aim is {AIMS[mode]}")
+        print(f"sbp has {ratio:.2f} times the throughput of {mode}")
     sys.exit(f"not timed: {', '.join(failed)}" if failed else 0)
 
 

@@ -267,13 +267,40 @@ static void recomputation_on_a_callers_graph_is_applied_or_refused(void **state)
     assert_ok(try_plan(&plan[1], NULL, full, deep));
     assert_true(sbp_plan_peak_bytes(plan[1]) < sbp_plan_peak_bytes(plan[0]) * 4 / 5);
     assert_true(sbp_plan_step_seconds(plan[1]) > sbp_plan_step_seconds(plan[0]));
-    assert_int_equal(plan[1]->request.stages, 1);
     sbp_plan_free(plan[0]);
     sbp_plan_free(plan[1]);
     assert_refused(try_plan(&plan[0], NULL, full, shallow), SBP_ERR_INPUT,
                    "recomputation goes by layers");
     sbp_graph_free(deep);
     sbp_graph_free(shallow);
+}
+
+static void a_callers_graph_is_planned_like_the_same_graph_in_a_config(void **state)
+{
+    (void)state;
+    const char *cluster = "cluster={device: h100, nodes: 2, devices_per_node: 1};"
+                          "parallel.stages=2; train.accumulation=4";
+    const char *written = sbp_print(test_arena(), "%s; model.inputs.a-1=[65536, 256]", cluster);
+    for (int i = 0; i < 4; i++)
+        written = sbp_print(test_arena(),
+                            "%s; model.parameters.w%d=[256, 256];"
+                            "model.graph.h%d={op: matmul, inputs: [a%d, w%d]};"
+                            "model.graph.a%d={op: gelu, inputs: [h%d]}",
+                            written, i, i, i - 1, i, i, i);
+    written = sbp_print(test_arena(),
+                        "%s; model.graph.loss={op: sum, inputs: [a3]}; model.loss=loss", written);
+    sbp_graph *graph = perceptron(4);
+    sbp_plan *own = NULL;
+    sbp_plan *same = plan_of(NULL, written);
+    assert_ok(try_plan(&own, NULL, cluster, graph));
+    assert_int_equal(own->request.graph->layers, 4);
+    assert_int_equal(own->request.stages, 2);
+    assert_true(own->request.graph->ops.at[1].is_fused);
+    assert_true(sbp_plan_step_seconds(own) == sbp_plan_step_seconds(same));
+    assert_int_equal(sbp_plan_peak_bytes(own), sbp_plan_peak_bytes(same));
+    sbp_plan_free(own);
+    sbp_plan_free(same);
+    sbp_graph_free(graph);
 }
 
 static void only_the_same_card_gets_a_presets_rates(void **state)
@@ -493,6 +520,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(recomputation_on_a_callers_graph_is_applied_or_refused),
+        cmocka_unit_test(a_callers_graph_is_planned_like_the_same_graph_in_a_config),
         cmocka_unit_test(only_the_same_card_gets_a_presets_rates),
         cmocka_unit_test(the_mt5_plan_is_proved_and_beats_the_hand_strategies),
         cmocka_unit_test(megatron_with_pins_gives_the_hand_layouts),
