@@ -18,9 +18,21 @@ enum {
 typedef struct {
     sbp_trials trials;
     sbp_arena *arena;
+    const sbp_config *config;
+    const sbp_host *host; /* NULL unless it is for a run */
     const sbp_restriction *restriction;
     int count;
 } inquiry;
+
+static bool is_pin(const inquiry *q, int r)
+{
+    return q->restriction[r].given->key == SBP_KEY(pins);
+}
+
+static void set_count(inquiry *q, sbp_change *change, const char *key, int64_t count)
+{
+    sbp_change_edit(change, false, key, sbp_print(q->arena, "%" PRId64, count));
+}
 
 static bool fails(inquiry *q, const sbp_change *change, bool for_memory)
 {
@@ -84,7 +96,7 @@ static bool complete(inquiry *q, sbp_change *change)
         sbp_change conflict = isolate(q, change, for_memory);
         int member = last_member(q, &conflict);
         if (member < 0)
-            return for_memory && !q->trials.input.host && add_memory(q, change);
+            return for_memory && !q->host && add_memory(q, change);
         change->lifted[member] = true;
     }
 }
@@ -101,42 +113,52 @@ static const char *quote_for_shell(sbp_arena *arena, const char *word)
     return sbp_print(arena, "'%s%s'", quoted, word);
 }
 
+/* NULL for one that only follows from the others. */
+static const char *describe_edit(sbp_arena *arena, const sbp_edit *e, const sbp_cluster *cluster,
+                                 bool is_first)
+{
+    if (e->is_pin)
+        return sbp_print(arena, "pin \"%s\" to %s", e->key, e->value);
+    if (strcmp(e->key, "cluster.nodes") == 0)
+        return sbp_print(arena, "use %s", sbp_cluster_text(cluster).text);
+    if (strcmp(e->key, "cluster.memory") == 0)
+        return sbp_print(arena, "use devices of %s", e->value);
+    if (strcmp(e->key, "parallel.mesh") == 0)
+        return sbp_print(arena, "%smesh %s", is_first ? "use " : "", e->value);
+    if (strcmp(e->key, "train.accumulation") == 0)
+        return sbp_print(arena, "use %s micro-batches", e->value);
+    return NULL;
+}
+
+static const char *describe_lift(sbp_arena *arena, const sbp_restriction *lifted)
+{
+    const sbp_assignment *given = lifted->given;
+    if (given->key == SBP_KEY(pins))
+        return sbp_print(arena, "unpin \"%s\"", lifted->glob);
+    if (lifted->glob)
+        return sbp_print(arena, "let \"%s\" be resharded", lifted->glob);
+    if (given->key == SBP_KEY(target))
+        return sbp_print(arena, "do without %s", sbp_framework_at((int)given->integer)->title);
+    return sbp_print(arena, "leave %s to the search", given->key->name);
+}
+
 static const char *describe(const inquiry *q, const sbp_change *change,
                             const sbp_trial_result *outcome)
 {
-    sbp_arena *arena = q->arena;
     const char *text = "";
     const char *replaced = NULL;
     for (const sbp_edit *e = change->edit; e < change->edit + change->edits; e++) {
-        const char *part =
-            e->is_pin ? sbp_print(arena, "pin \"%s\" to %s", e->key, e->value)
-            : strcmp(e->key, "cluster.nodes") == 0
-                ? sbp_print(arena, "use %s", sbp_cluster_text(&outcome->cluster).text)
-            : strcmp(e->key, "cluster.memory") == 0
-                ? sbp_print(arena, "use devices of %s", e->value)
-            : strcmp(e->key, "parallel.mesh") == 0
-                ? sbp_print(arena, "%smesh %s", *text ? "" : "use ", e->value)
-            : strcmp(e->key, "train.accumulation") == 0
-                ? sbp_print(arena, "use %s micro-batches", e->value)
-                : NULL;
+        const char *part = describe_edit(q->arena, e, &outcome->cluster, !*text);
         if (part)
-            text = sbp_join(arena, text, " and ", part);
+            text = sbp_join(q->arena, text, " and ", part);
         if (e->is_pin)
             replaced = e->key;
     }
     for (int r = 0; r < q->count; r++) {
         const sbp_restriction *lifted = &q->restriction[r];
-        const sbp_key *key = lifted->setting->key;
-        if (!change->lifted[r] || (replaced && lifted->glob == replaced) ||
-            key == SBP_KEY(accumulation))
-            continue;
-        text = sbp_join(arena, text, " and ",
-                        key->type == SBP_KEY_PINS ? sbp_print(arena, "unpin \"%s\"", lifted->glob)
-                        : lifted->glob ? sbp_print(arena, "let \"%s\" be resharded", lifted->glob)
-                        : key == SBP_KEY(target)
-                            ? sbp_print(arena, "do without %s",
-                                        sbp_framework_at((int)lifted->setting->integer)->title)
-                            : sbp_print(arena, "leave %s to the search", key->name));
+        if (change->lifted[r] && !(replaced && lifted->glob == replaced) &&
+            lifted->given->key != SBP_KEY(accumulation))
+            text = sbp_join(q->arena, text, " and ", describe_lift(q->arena, lifted));
     }
     return text;
 }
@@ -146,9 +168,8 @@ static void offer(inquiry *q, sbp_finding *finding, sbp_change change)
 {
     const sbp_trial_result *outcome = sbp_try(&q->trials, &change, false);
     for (int r = 0; r < q->count; r++)
-        if (change.lifted[r] && q->restriction[r].setting->key == SBP_KEY(accumulation)) {
-            sbp_change_edit(&change, false, "train.accumulation",
-                            sbp_print(q->arena, "%" PRId64, outcome->accumulation));
+        if (change.lifted[r] && q->restriction[r].given->key == SBP_KEY(accumulation)) {
+            set_count(q, &change, "train.accumulation", outcome->accumulation);
             outcome = sbp_try(&q->trials, &change, false);
         }
     sbp_fix fix = {.text =
@@ -172,7 +193,7 @@ static void offer(inquiry *q, sbp_finding *finding, sbp_change change)
 /* Of the layouts that differ from a pin's on one axis, the fastest that ends the conflict. */
 static void offer_other_pin(inquiry *q, sbp_finding *finding, const sbp_change *conflict, int pin)
 {
-    const sbp_layout *given = &q->restriction[pin].setting->layout;
+    const sbp_layout *given = &q->restriction[pin].given->layout;
     sbp_change best = {0};
     int64_t best_ns = INT64_MAX;
     for (int i = 0, tried = 0; i < given->axes * (SBP_MAX_DIMS + 2) && tried < MOST_TRIED; i++) {
@@ -214,8 +235,7 @@ static void offer_other_meshes(inquiry *q, sbp_finding *finding, const sbp_chang
         sbp_change_edit(&alone, false, "parallel.mesh", text);
         sbp_change_edit(&whole, false, "parallel.mesh", text);
         for (int r = 0; r < q->count; r++) /* a pin is for a number of axes */
-            whole.lifted[r] =
-                mesh.axes != given->axes && q->restriction[r].setting->key->type == SBP_KEY_PINS;
+            whole.lifted[r] = mesh.axes != given->axes && is_pin(q, r);
         if (sbp_try(&q->trials, &alone, true)->status == SBP_OK && complete(q, &whole)) {
             offer(q, finding, whole);
             offered++;
@@ -228,14 +248,13 @@ static void offer_other_meshes(inquiry *q, sbp_finding *finding, const sbp_chang
 static sbp_change resized(inquiry *q, const sbp_trial_result *asked, int64_t nodes,
                           int64_t per_node)
 {
-    const sbp_config *config = q->trials.input.config;
+    const sbp_config *config = q->config;
     const sbp_assignment *given = config->given.mesh;
     int devices = sbp_cluster_devices(&asked->cluster);
     sbp_change change = sbp_change_none(&q->trials);
-    sbp_change_edit(&change, false, "cluster.nodes", sbp_print(q->arena, "%" PRId64, nodes));
+    set_count(q, &change, "cluster.nodes", nodes);
     if (!config->given.devices_per_node)
-        sbp_change_edit(&change, false, "cluster.devices_per_node",
-                        sbp_print(q->arena, "%" PRId64, per_node));
+        set_count(q, &change, "cluster.devices_per_node", per_node);
     if (given) {
         sbp_mesh mesh = given->mesh;
         mesh.size[0] = (int)(mesh.size[0] * nodes * per_node / devices);
@@ -244,8 +263,7 @@ static sbp_change resized(inquiry *q, const sbp_trial_result *asked, int64_t nod
     }
     if (!q->trials.input.graph && asked->samples && !config->given.global_batch &&
         !config->given.batch_file)
-        sbp_change_edit(&change, false, "train.global_batch",
-                        sbp_print(q->arena, "%" PRId64, asked->samples));
+        set_count(q, &change, "train.global_batch", asked->samples);
     return change;
 }
 
@@ -266,7 +284,7 @@ static int64_t least_growth(const sbp_config *config, const sbp_cluster *cluster
 static void offer_more_nodes(inquiry *q, sbp_finding *finding, const sbp_trial_result *asked,
                              int64_t per_node)
 {
-    int64_t unit = least_growth(q->trials.input.config, &asked->cluster, per_node);
+    int64_t unit = least_growth(q->config, &asked->cluster, per_node);
     int64_t few = asked->cluster.level[0].size / unit;
     int64_t enough = 0;
     for (int tried = 0; enough ? enough - few > 1 : tried < MOST_CLUSTERS;) {
@@ -293,7 +311,7 @@ static void offer_more_devices(inquiry *q, sbp_finding *finding, const sbp_trial
     const sbp_preset *preset = sbp_preset_find(cluster->device.name);
     int per_node = cluster->level[cluster->levels - 1].size;
     while (preset && cluster->level[0].size == 1 && 2 * per_node <= preset->link.size &&
-           !q->trials.input.config->given.devices_per_node) {
+           !q->config->given.devices_per_node) {
         sbp_change change = resized(q, asked, 1, per_node *= 2);
         if (sbp_try(&q->trials, &change, false)->status == SBP_OK) {
             offer(q, finding, change);
@@ -306,18 +324,17 @@ static void offer_more_devices(inquiry *q, sbp_finding *finding, const sbp_trial
 /* Returns whether there is a plan when the mesh, too, is left to the search. */
 static bool offer_any_mesh(inquiry *q, sbp_finding *finding, const sbp_trial_result *asked)
 {
-    const sbp_config *config = q->trials.input.config;
-    const sbp_cluster *cluster = &asked->cluster;
+    const sbp_config *config = q->config;
+    const sbp_level *level = asked->cluster.level;
     if (!config->given.mesh || asked->shortfall.is_bound)
         return false;
-    bool is_sized = q->trials.input.host || config->given.levels ||
-                    (config->given.nodes && config->given.devices_per_node);
-    sbp_change change = is_sized
-                            ? sbp_change_none(&q->trials)
-                            : resized(q, asked, cluster->level[0].size, cluster->level[1].size);
+    bool is_sized =
+        q->host || config->given.levels || (config->given.nodes && config->given.devices_per_node);
+    sbp_change change =
+        is_sized ? sbp_change_none(&q->trials) : resized(q, asked, level[0].size, level[1].size);
     sbp_change_edit(&change, false, "parallel.mesh", "auto");
     for (int r = 0; r < q->count; r++) /* a pin needs a mesh */
-        change.lifted[r] = q->restriction[r].setting->key->type == SBP_KEY_PINS;
+        change.lifted[r] = is_pin(q, r);
     sbp_change freed = sbp_change_copy(&q->trials, &change);
     memset(freed.lifted, true, (size_t)q->count);
     if (sbp_try(&q->trials, &freed, false)->status != SBP_OK || !complete(q, &change))
@@ -326,10 +343,10 @@ static bool offer_any_mesh(inquiry *q, sbp_finding *finding, const sbp_trial_res
     return true;
 }
 
-static void blame_key(inquiry *q, sbp_finding *finding, const sbp_assignment *setting)
+static void blame_key(inquiry *q, sbp_finding *finding, const sbp_assignment *given)
 {
-    if (setting)
-        *SBP_PUSH(q->arena, finding->conflict) = sbp_culprit_of(q->arena, setting);
+    if (given)
+        *SBP_PUSH(q->arena, finding->conflict) = sbp_culprit_of(q->arena, given);
 }
 
 /* Lists a conflict's members, and tries without each. */
@@ -350,7 +367,7 @@ static void blame(inquiry *q, sbp_finding *finding, const sbp_change *conflict)
 static bool depends_on_heads(inquiry *q, const sbp_change *conflict, const sbp_mesh *mesh)
 {
     sbp_change change = sbp_change_copy(&q->trials, conflict);
-    const sbp_config *config = q->trials.input.config;
+    const sbp_config *config = q->config;
     if (!config->family || q->trials.input.graph)
         return false;
     const char *heads = sbp_print(q->arena, "%d", sbp_mesh_devices(mesh));
@@ -368,16 +385,16 @@ static void find_layout_conflict(inquiry *q, sbp_finding *finding, const sbp_cha
     finding->nearest = outcome->nearest;
     blame(q, finding, conflict);
     for (int r = 0; r < q->count; r++)
-        if (!conflict->lifted[r] && q->restriction[r].setting->key->type == SBP_KEY_PINS)
+        if (!conflict->lifted[r] && is_pin(q, r))
             offer_other_pin(q, finding, conflict, r);
     if (!depends_on_heads(q, conflict, &outcome->mesh))
         return;
-    blame_key(q, finding, q->trials.input.config->given.mesh);
-    const sbp_config *config = q->trials.input.config;
-    const sbp_key *heads = config->given.num_key_value_heads
-                               ? SBP_KEY(num_key_value_heads)
-                               : sbp_key_find(config->family->architecture->heads_key);
-    blame_key(q, finding, config->given.at[heads - sbp_keys]);
+    blame_key(q, finding, q->config->given.mesh);
+    const sbp_by_key *given = &q->config->given;
+    const sbp_key *heads = sbp_key_find(q->config->family->architecture->heads_key);
+    blame_key(q, finding,
+              given->num_key_value_heads ? given->num_key_value_heads
+                                         : given->at[heads - sbp_keys]);
     offer_other_meshes(q, finding, conflict, &outcome->mesh);
 }
 
@@ -389,19 +406,19 @@ static void find_memory_conflict(inquiry *q, sbp_finding *finding)
     finding->cause = asked->shortfall.cause ? asked->shortfall.cause : asked->message;
     blame(q, finding, &conflict);
     if (!finding->conflict.count && offer_any_mesh(q, finding, asked))
-        blame_key(q, finding, q->trials.input.config->given.mesh);
+        blame_key(q, finding, q->config->given.mesh);
     for (int i = 0; i < asked->warnings.lines.count; i++)
         *SBP_PUSH(q->arena, finding->notes) = asked->warnings.lines.at[i];
-    if (q->trials.input.host && q->trials.input.host->gpu[0])
+    if (q->host && q->host->gpu[0])
         *SBP_PUSH(q->arena, finding->notes) =
             "what other processes hold of a GPU counts as reserved; nvidia-smi shows them";
     else if (!finding->conflict.count)
         *SBP_PUSH(q->arena, finding->notes) =
             "it does not fit with every restriction lifted, either";
-    const sbp_by_key *given = &q->trials.input.config->given;
+    const sbp_by_key *given = &q->config->given;
     blame_key(q, finding, given->memory ? given->memory : given->preset);
     blame_key(q, finding, given->reserved);
-    if (q->trials.input.host) /* a run has the hardware that it has */
+    if (q->host) /* a run has the hardware that it has */
         return;
     offer_more_devices(q, finding, asked);
     if (add_memory(q, &change))
@@ -438,7 +455,12 @@ static void finish(sbp_finding *finding)
 sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_plan_input *input,
                               sbp_error *err)
 {
-    inquiry q = {.trials = sbp_trials_of(arena, input), .arena = arena};
+    inquiry q = {
+        .trials = sbp_trials_of(arena, input),
+        .arena = arena,
+        .config = input->config,
+        .host = input->host,
+    };
     q.restriction = q.trials.restrictions.at;
     q.count = q.trials.restrictions.count;
     sbp_findings *findings = *out = SBP_NEW(arena, sbp_findings, 1);

@@ -5,45 +5,46 @@
 
 typedef SBP_LIST(sbp_edit) edits;
 
-sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_assignment *setting)
+sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_assignment *given)
 {
-    const char *value = setting->key->type == SBP_KEY_PINS
-                            ? sbp_print(arena, "{\"%s\": \"%s\"}", setting->text,
-                                        sbp_layout_text(&setting->layout).text)
-                            : setting->text;
-    return (sbp_culprit){
-        .where = sbp_print(arena, "%s", setting->is_flag ? "command line" : setting->where),
-        .text = sbp_print(arena, "%s: %s", setting->key->name, value),
-        .line = setting->line};
+    const char *value = given->key->type == SBP_KEY_PINS
+                            ? sbp_print(arena, "{\"%s\": \"%s\"}", given->text,
+                                        sbp_layout_text(&given->layout).text)
+                            : given->text;
+    return (sbp_culprit){.where =
+                             sbp_print(arena, "%s", given->is_flag ? "command line" : given->where),
+                         .text = sbp_print(arena, "%s: %s", given->key->name, value),
+                         .line = given->line};
 }
 
-static void add_key(sbp_trials *trials, const sbp_assignment *setting)
+static void add_key(sbp_trials *trials, const sbp_assignment *given)
 {
-    if (setting && strcmp(setting->text, "auto") != 0)
-        *SBP_PUSH(trials->arena, trials->restrictions) = (sbp_restriction){
-            .setting = setting, .culprit = sbp_culprit_of(trials->arena, setting)};
+    if (given && strcmp(given->text, "auto") != 0)
+        *SBP_PUSH(trials->arena, trials->restrictions) =
+            (sbp_restriction){.given = given, .culprit = sbp_culprit_of(trials->arena, given)};
 }
 
 sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input)
 {
     sbp_trials trials = {.arena = arena, .input = *input, .known.arena = arena};
+    const sbp_by_key *keys = &input->config->given;
     sbp_assignments pins = sbp_config_pins(arena, input->config);
-    sbp_assignments globs = sbp_globs_of(arena, input->config->given.no_reshard);
-    add_key(&trials, input->config->given.strategy);
+    sbp_assignments globs = sbp_globs_of(arena, keys->no_reshard);
+    add_key(&trials, keys->strategy);
     if (input->config->settings.target)
-        add_key(&trials, input->config->given.target);
+        add_key(&trials, keys->target);
     for (int i = 0; i < pins.count + globs.count; i++) {
-        const sbp_assignment *setting = i < pins.count ? &pins.at[i] : &globs.at[i - pins.count];
+        const sbp_assignment *given = i < pins.count ? &pins.at[i] : &globs.at[i - pins.count];
         *SBP_PUSH(arena, trials.restrictions) = (sbp_restriction){
-            .setting = setting, .glob = setting->text, .culprit = sbp_culprit_of(arena, setting)};
+            .given = given, .glob = given->text, .culprit = sbp_culprit_of(arena, given)};
     }
-    if (!input->config->given.mesh) /* which settles them */
-        add_key(&trials, input->config->given.stages);
-    add_key(&trials, input->config->given.interleave);
-    add_key(&trials, input->config->given.zero);
-    add_key(&trials, input->config->given.recompute);
+    if (!keys->mesh) /* which settles them */
+        add_key(&trials, keys->stages);
+    add_key(&trials, keys->interleave);
+    add_key(&trials, keys->zero);
+    add_key(&trials, keys->recompute);
     if (!input->graph) /* whose size is its own */
-        add_key(&trials, input->config->given.accumulation);
+        add_key(&trials, keys->accumulation);
     return trials;
 }
 
@@ -94,14 +95,14 @@ static edits edits_of(const sbp_trials *trials, sbp_arena *arena, const sbp_chan
     bool lifts_a_glob = false;
     for (int r = 0; r < trials->restrictions.count; r++) {
         const sbp_restriction *restriction = &trials->restrictions.at[r];
-        const sbp_key *key = restriction->setting->key;
+        const sbp_key *key = restriction->given->key;
         sbp_edit lift = {.is_pin = key->type == SBP_KEY_PINS,
                          .key = restriction->glob ? restriction->glob : key->name,
                          .value = key == SBP_KEY(target) ? "sbp" : "auto"};
         if (key->type == SBP_KEY_GLOBS && change->lifted[r])
             lifts_a_glob = true;
         else if (key->type == SBP_KEY_GLOBS)
-            globs = sbp_join(arena, globs, ", ", yaml_string(arena, restriction->setting->text));
+            globs = sbp_join(arena, globs, ", ", yaml_string(arena, restriction->given->text));
         else if (change->lifted[r] && find_edit(change, lift.is_pin, lift.key) == change->edits)
             *SBP_PUSH(arena, list) = lift;
     }

@@ -1,4 +1,4 @@
-/* Plans a config again, with some of its restrictions lifted and other settings changed. Every
+/* Plans a config again, with some of its restrictions lifted and other keys changed. Every
  * change is made of command-line flags, so the fix that is printed is the one that was tried. */
 #ifndef SBP_DIAGNOSE_TRIAL_H
 #define SBP_DIAGNOSE_TRIAL_H
@@ -6,9 +6,9 @@
 #include "diagnose/finding.h"
 #include "driver/request.h"
 
-/* A setting that narrows the search: a pin, a glob of no_reshard, or a key that is not auto. */
+/* An assignment that narrows the search: a pin, a no_reshard glob, or a key that is not auto. */
 typedef struct {
-    const sbp_assignment *setting;
+    const sbp_assignment *given;
     const char *glob; /* NULL for a key */
     sbp_culprit culprit;
 } sbp_restriction;
@@ -62,7 +62,7 @@ sbp_words sbp_change_flags(const sbp_trials *trials, const sbp_change *change);
 /* With `ignores_memory`, asks only whether any layouts are allowed, which is much faster. */
 const sbp_trial_result *sbp_try(sbp_trials *trials, const sbp_change *change, bool ignores_memory);
 
-sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_assignment *setting);
+sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_assignment *given);
 
 /* conflict.c: sbp_diagnose_config(), with the findings in `arena`. */
 sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_plan_input *input,

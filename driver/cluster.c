@@ -6,8 +6,7 @@
 
 #include "planner/frameworks/framework.h"
 
-/* A preset in the config would replace the rates in its cluster.from, and leave that file's memory.
- */
+/* A preset in the config would replace the rates of its cluster.from, but not its memory. */
 static sbp_status check_one_device(const sbp_config *config, sbp_error *err)
 {
     const sbp_assignment *named = sbp_if_own(config->given.preset);
@@ -78,9 +77,8 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
     if (!host && !named) {
         rates->name = "custom";
         rates->half_flops = rates->fp32_flops;
-        if (config->given.overlap && config->settings.overlap == 0 &&
-            !config->given.half_flops) /* a CPU */
-            out->gpu = NULL;
+        if (config->given.overlap && config->settings.overlap == 0 && !config->given.half_flops)
+            out->gpu = NULL; /* a CPU */
         out->network.bytes_per_s = 0;
         out->link.ramp_bytes = 0;
         out->precision = config->given.half_flops ? SBP_BF16 : SBP_FP32;
@@ -203,12 +201,11 @@ static void read_memory(sbp_cluster *out, const sbp_config *config, const sbp_pr
 
 sbp_text sbp_no_room_text(const sbp_cluster *cluster)
 {
-    sbp_text text = {0};
-    if (sbp_cluster_usable_bytes(cluster) <= 0)
-        sbp_text_add(&text, "no plan fits: %s of memory leaves nothing once %s is reserved",
-                     sbp_bytes_text(cluster->memory_bytes).text,
-                     sbp_bytes_text(cluster->reserved_bytes).text);
-    return text;
+    if (sbp_cluster_usable_bytes(cluster) > 0)
+        return (sbp_text){0};
+    return sbp_text_of("no plan fits: %s of memory leaves nothing once %s is reserved",
+                       sbp_bytes_text(cluster->memory_bytes).text,
+                       sbp_bytes_text(cluster->reserved_bytes).text);
 }
 
 sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp_config *config,
@@ -219,10 +216,8 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
     SBP_TRY(read_device(&preset, config, host, err));
     int64_t nodes = config->settings.nodes;
     int64_t per_node = config->settings.devices_per_node;
-    complete_counts(&nodes, &per_node, &preset, host,
-                    mesh    ? sbp_mesh_devices(mesh) * sbp_max(1, stages)
-                    : nodes ? 0
-                            : stages);
+    int64_t wanted = mesh ? sbp_mesh_devices(mesh) * sbp_max(1, stages) : nodes ? 0 : stages;
+    complete_counts(&nodes, &per_node, &preset, host, wanted);
     SBP_TRY(read_levels(out, config, &preset, nodes, per_node, err));
     SBP_TRY(check_counts(out, config, host, mesh, stages, mesh_where, err));
     read_memory(out, config, &preset, host);

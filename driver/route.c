@@ -53,13 +53,10 @@ static sbp_status make_route(sbp_route **out, sbp_arena *arena, const sbp_config
     for (int side = 0; side < 2; side++) {
         const char *end = side ? "to" : "from";
         sbp_placement *placement = &route->placement[side];
-        SBP_TRY(sbp_error_at(end, adopt_placement(placement, arena, &wanted->placement[side], err),
-                             err));
-        SBP_TRY(sbp_error_at(end,
-                             sbp_layout_adopt(side ? &route->to : &route->from,
-                                              side ? &wanted->to : &wanted->from, &route->shape,
-                                              &placement->mesh, err),
-                             err));
+        sbp_layout *layout = side ? &route->to : &route->from;
+        const sbp_layout *given = side ? &wanted->to : &wanted->from;
+        SBP_TRY_AT(end, adopt_placement(placement, arena, &wanted->placement[side], err), err);
+        SBP_TRY_AT(end, sbp_layout_adopt(layout, given, &route->shape, &placement->mesh, err), err);
     }
     sbp_cluster cluster;
     SBP_TRY(find_cluster(&cluster, config, sbp_route_ranks(route), err));

@@ -51,12 +51,10 @@ const char *sbp_graph_nearest_name(const sbp_graph *graph, const char *name)
 
 static sbp_tensor *store_tensor(sbp_graph *graph, const sbp_tensor *tensor)
 {
-    size_t length = strlen(tensor->name);
-    int *index = sbp_copy(graph->arena, &graph->tensors.count, sizeof *index);
-    *sbp_map_slot(&graph->names, tensor->name, length) = index;
+    *sbp_name_slot(&graph->names, tensor->name) = SBP_COPY(graph->arena, &graph->tensors.count, 1);
     sbp_tensor *stored = SBP_PUSH(graph->arena, graph->tensors);
     *stored = *tensor;
-    stored->name = sbp_copy(graph->arena, tensor->name, length + 1);
+    stored->name = sbp_copy(graph->arena, tensor->name, strlen(tensor->name) + 1);
     return stored;
 }
 
@@ -131,8 +129,9 @@ static int source(sbp_graph *graph, const sbp_tensor_spec *spec, sbp_tensor_kind
         return -1;
     sbp_status status;
     SBP_GUARD(status, graph->arena, &graph->error, add_source(graph, spec, kind, &graph->error));
-    return sbp_error_at(spec->name, status, &graph->error) == SBP_OK ? graph->tensors.count - 1
-                                                                     : -1;
+    if (sbp_error_at(spec->name, status, &graph->error) != SBP_OK)
+        return -1;
+    return graph->tensors.count - 1;
 }
 
 int sbp_graph_input(sbp_graph *graph, const sbp_tensor_spec *spec)

@@ -45,8 +45,7 @@ typedef struct {
     bool is_fused;            /* it runs in the kernel of an earlier op */
     unsigned unmoved; /* the operands that it therefore neither reads from memory nor writes */
     int layer;        /* -1 outside all */
-    int block; /* a layer with the ops that lead up to it; the last block has those that follow all
-                */
+    int block; /* a layer with the ops before it; the last block has those after all layers */
 } sbp_op;
 
 struct sbp_graph {

@@ -43,8 +43,8 @@ int sbp_group_index(const sbp_mesh *mesh, unsigned axes, int rank);
 
 int sbp_placement_rank(const sbp_placement *placement, int index);
 int sbp_placement_index(const sbp_placement *placement, int rank); /* -1 if it is outside */
-int *sbp_placement_indices(sbp_arena *arena, const sbp_placement *placement,
-                           int ranks); /* of each */
+/* That index, for each of `ranks`. */
+int *sbp_placement_indices(sbp_arena *arena, const sbp_placement *placement, int ranks);
 bool sbp_placement_equal(const sbp_placement *a, const sbp_placement *b);
 
 sbp_status sbp_shape_check(const sbp_shape *shape, sbp_error *err);

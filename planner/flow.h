@@ -45,11 +45,10 @@ typedef struct {
 /* The sets of operands are empty if the op has no backward. */
 typedef struct {
     int chunk;
-    unsigned wanted; /* inputs that get a gradient */
-    unsigned
-        computed;     /* those of them that take a kernel, and not the output's gradient as it is */
-    unsigned saved;   /* inputs and outputs that the kernel reads */
-    bool is_replayed; /* backward runs it again, and so needs all its inputs */
+    unsigned wanted;   /* inputs that get a gradient */
+    unsigned computed; /* those that take a kernel, and not the output's gradient as it is */
+    unsigned saved;    /* inputs and outputs that the kernel reads */
+    bool is_replayed;  /* backward runs it again, and so needs all its inputs */
 } sbp_op_flow;
 
 typedef struct {

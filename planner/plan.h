@@ -37,8 +37,7 @@ struct sbp_plan {
     sbp_warnings warnings; /* for sbp_plan_warnings(); the planner neither reads nor adds any */
 };
 
-/* A plan that has its request and its space, and no layouts yet. It lives in `arena`, and frees it.
- */
+/* A plan with its request and space, and no layouts yet. It lives in `arena`, and frees it. */
 sbp_status sbp_plan_new(sbp_plan **out, sbp_arena *arena, const sbp_request *request,
                         sbp_error *err);
 

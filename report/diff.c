@@ -163,9 +163,7 @@ static sbp_text signed_text(int64_t amount, bool is_time)
 {
     if (!amount)
         return (sbp_text){"0"};
-    sbp_text text = {0};
-    sbp_text_add(&text, "%c%s", amount < 0 ? '-' : '+', amount_text(llabs(amount), is_time).text);
-    return text;
+    return sbp_text_of("%c%s", amount < 0 ? '-' : '+', amount_text(llabs(amount), is_time).text);
 }
 
 static void write_figure(const comparison *c, const char *label, int64_t before, int64_t after,
@@ -291,6 +289,7 @@ static void write_text(const comparison *c)
 {
     int count = 0;
     const change_group *groups = group_changes(&count, c);
+    bool has_stages = c->plan[0]->parallel.stages > 1 || c->plan[1]->parallel.stages > 1;
     write_heading(c);
     if (!count)
         fputs("\nNo layout changed.\n", c->out);
@@ -298,9 +297,7 @@ static void write_text(const comparison *c)
         fprintf(c->out,
                 "\n%d of %d tensors changed. Their time a step, hidden or not, and a device's "
                 "memory%s:\n\n  Compute  Reshards     Memory\n",
-                c->changes, c->common.count,
-                c->plan[0]->parallel.stages * c->plan[1]->parallel.stages > 1 ? ", of all stages"
-                                                                              : "");
+                c->changes, c->common.count, has_stages ? ", of all stages" : "");
     for (const change_group *g = groups; g < groups + count; g++) {
         int column = write_cost(c, g->cost);
         write_names(c, g->globs, column + (g->count > 1 ? fprintf(c->out, " %d x", g->count) : 0));

@@ -25,9 +25,9 @@ static bool fits(const page *p, sbp_step_cost cost)
 
 static const char *kind_of(const page *p)
 {
-    return p->op                                                        ? p->op->def->name
-           : p->graph->tensors.at[p->e.tensor].kind == SBP_TENSOR_INPUT ? "input"
-                                                                        : "parameter";
+    if (p->op)
+        return p->op->def->name;
+    return p->graph->tensors.at[p->e.tensor].kind == SBP_TENSOR_INPUT ? "input" : "parameter";
 }
 
 static const char *difference_text(const page *p, int64_t step_ns)
@@ -36,37 +36,47 @@ static const char *difference_text(const page *p, int64_t step_ns)
     return !step_ns ? "-"
            : !more  ? "same"
                     : sbp_print(p->arena, "%c%s", more > 0 ? '+' : '-',
-                                sbp_duration_text((double)(more > 0 ? more : -more)).text);
+                                sbp_duration_text((double)imaxabs(more)).text);
+}
+
+static const char *margin_text(const page *p)
+{
+    const sbp_alternative *next = p->e.alternatives.at + 1;
+    const sbp_alternative *end = SBP_END(p->e.alternatives);
+    if (next == end)
+        return "there is no alternative";
+    while (next < end && !fits(p, sbp_alternative_cost(next)))
+        next++;
+    if (next == end)
+        return "no alternative has a plan that fits";
+    int64_t more = sbp_alternative_cost(next).step_ns - sbp_schedule_step_ns(&p->plan->schedule);
+    if (more == 0)
+        return "the best alternative takes the same time";
+    return sbp_print(p->arena, "the best alternative %s %s a step",
+                     more > 0 ? "costs" : "would save",
+                     sbp_duration_text((double)imaxabs(more)).text);
+}
+
+static const char *source_text(const page *p)
+{
+    const sbp_request *request = &p->plan->request;
+    const sbp_strategy *winner = p->plan->winner;
+    if (p->e.pin)
+        return sbp_print(p->arena, "it is pinned by \"%s\" (%s)", p->e.pin->glob, p->e.pin->where);
+    if (winner != SBP_AUTO_STRATEGY)
+        return sbp_print(p->arena, "strategy %s%s lays it out so", winner->name,
+                         winner == request->strategy ? "" : ", which did best under auto,");
+    if (p->plan->is_squeezed)
+        return "it is part of the fastest plan that was found to fit";
+    if (request->zero != SBP_AUTO && !p->op)
+        return sbp_print(p->arena, "it is part of the fastest plan at ZeRO stage %d",
+                         request->zero);
+    return "it is part of the fastest plan";
 }
 
 static const char *reason(const page *p)
 {
-    const sbp_request *request = &p->plan->request;
-    const sbp_alternative *next = p->e.alternatives.at + 1;
-    const sbp_alternative *end = SBP_END(p->e.alternatives);
-    while (next < end && !fits(p, sbp_alternative_cost(next)))
-        next++;
-    int64_t more =
-        next == end ? 0
-                    : sbp_alternative_cost(next).step_ns - sbp_schedule_step_ns(&p->plan->schedule);
-    const char *margin = p->e.alternatives.count == 1 ? "there is no alternative"
-                         : next == end                ? "no alternative has a plan that fits"
-                         : more == 0
-                             ? "the best alternative takes the same time"
-                             : sbp_print(p->arena, "the best alternative %s %s a step",
-                                         more > 0 ? "costs" : "would save",
-                                         sbp_duration_text((double)(more > 0 ? more : -more)).text);
-    const char *source =
-        p->e.pin
-            ? sbp_print(p->arena, "it is pinned by \"%s\" (%s)", p->e.pin->glob, p->e.pin->where)
-        : p->plan->winner != SBP_AUTO_STRATEGY
-            ? sbp_print(p->arena, "strategy %s%s lays it out so", p->plan->winner->name,
-                        p->plan->winner == request->strategy ? "" : ", which did best under auto,")
-        : p->plan->is_squeezed ? "it is part of the fastest plan that was found to fit"
-        : request->zero != SBP_AUTO && !p->op
-            ? sbp_print(p->arena, "it is part of the fastest plan at ZeRO stage %d", request->zero)
-            : "it is part of the fastest plan";
-    return sbp_print(p->arena, "%s; %s", source, margin);
+    return sbp_print(p->arena, "%s; %s", source_text(p), margin_text(p));
 }
 
 static bool touches(const page *p, const sbp_move *move)
@@ -159,12 +169,11 @@ static void write_reshards(const page *p)
     int count = 0;
     for (const sbp_move *m = schedule->moves.at; m < SBP_END(schedule->moves); m++)
         if (touches(p, m))
-            fprintf(p->out, "%s  %8s  %" PRId64 " x %s\n            %s\n",
+            fprintf(p->out, "%s  %8s  %" PRId64 " x %s\n            %s%s\n",
                     count++ ? "" : "\nReshards around it, a step (mesh axes in brackets)\n",
                     sbp_duration_text((double)(m->route->ns * m->count)).text, m->count,
-                    sbp_route_text(m->route).text,
-                    sbp_print(p->arena, "%s%s", sbp_purpose_words[m->purpose],
-                              p->graph->tensors.at[m->tensor].name));
+                    sbp_route_text(m->route).text, sbp_purpose_words[m->purpose],
+                    p->graph->tensors.at[m->tensor].name);
     if (!count)
         fputs("\nNothing is resharded around it.\n", p->out);
 }
@@ -221,8 +230,10 @@ static void write_json(const page *p)
     sbp_json_close(&json, '}');
 }
 
-static sbp_status explain(page *p, const char *name, sbp_format format, sbp_error *err)
+static sbp_status explain(page *p, sbp_arena *arena, const char *name, sbp_format format,
+                          sbp_error *err)
 {
+    p->arena = arena;
     SBP_TRY(sbp_explain(&p->e, p->arena, p->plan, name, p->shows_all, err));
     p->op = p->e.op >= 0 ? &p->graph->ops.at[p->e.op] : NULL;
     if (format == SBP_FORMAT_JSON) {
@@ -241,12 +252,8 @@ sbp_status sbp_plan_explain(FILE *out, const sbp_plan *plan, const char *name,
     SBP_TRY(sbp_enum_check(format, SBP_FORMAT_JSON, "format", err));
     SBP_TRY(sbp_enum_check(scope, SBP_EXPLAIN_ALL, "scope", err));
     page p = {.out = out,
-              .arena = sbp_arena_create(),
               .plan = plan,
               .graph = plan->request.graph,
               .shows_all = scope == SBP_EXPLAIN_ALL};
-    sbp_status status;
-    SBP_GUARD(status, p.arena, err, explain(&p, name, format, err));
-    sbp_arena_free(p.arena);
-    return status;
+    SBP_RETURN_WITH_SCRATCH(arena, err, explain(&p, arena, name, format, err));
 }

@@ -39,6 +39,11 @@ static const char *kind_of(const sbp_tensor *tensor)
     return tensor->is_constant ? "constant" : tensor->is_state ? "state" : kinds[tensor->kind];
 }
 
+static sbp_port port_of(const sbp_tensor *tensor)
+{
+    return (sbp_port){.name = tensor->name, .shape = tensor->shape, .dtype = tensor->dtype};
+}
+
 static const char *purpose_of(const summary *s)
 {
     return s->graph->updates ? "as_it_stands" : s->graph->loss >= 0 ? "training" : "inference";
@@ -88,12 +93,10 @@ static void gather(summary *s)
     const sbp_graph *graph = s->graph;
     for (int t = 0; !s->graph->is_imported && t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
-        const sbp_port port = {
-            .name = tensor->name, .shape = tensor->shape, .dtype = tensor->dtype};
         if (tensor->kind == SBP_TENSOR_INPUT)
-            *SBP_PUSH(s->arena, s->import.inputs) = port;
+            *SBP_PUSH(s->arena, s->import.inputs) = port_of(tensor);
         if (t == graph->loss)
-            *SBP_PUSH(s->arena, s->import.outputs) = port;
+            *SBP_PUSH(s->arena, s->import.outputs) = port_of(tensor);
     }
     for (int o = 0; o < graph->ops.count; o++) {
         const sbp_op *op = &graph->ops.at[o];
@@ -153,9 +156,7 @@ static void print_names(const summary *s)
 static void print_summary(const summary *s, unsigned parts)
 {
     const sbp_import *import = &s->import;
-    int most = parts & SBP_INSPECT_NAMES
-                   ? s->graph->tensors.count + import->inputs.count + import->outputs.count
-                   : MOST_PORTS;
+    int most = parts & SBP_INSPECT_NAMES ? INT32_MAX : MOST_PORTS;
     fprintf(s->out, "%s, %s parameters, %s op%s", s->type,
             sbp_count_text(sbp_graph_parameter_count(s->graph)).text,
             sbp_count_text(s->graph->ops.count).text, s->graph->ops.count == 1 ? "" : "s");
@@ -230,9 +231,7 @@ static void write_names(sbp_json *json, const summary *s)
     sbp_json_open(json, "tensors", '[');
     for (int t = 0; t < s->graph->tensors.count; t++) {
         const sbp_tensor *tensor = &s->graph->tensors.at[t];
-        write_port(json,
-                   (sbp_port){.name = tensor->name, .shape = tensor->shape, .dtype = tensor->dtype},
-                   kind_of(tensor));
+        write_port(json, port_of(tensor), kind_of(tensor));
     }
     sbp_json_close(json, ']');
     sbp_json_open(json, "left_out_nodes", '[');

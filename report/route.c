@@ -73,10 +73,11 @@ static sbp_text slice_text(const sbp_route *route, int side, int rank)
     for (int d = 0; d < shard.shape.dims; d++)
         sbp_text_add(&text, "%s%" PRId64 ":%" PRId64, d ? ", " : "", shard.start[d],
                      shard.start[d] + shard.shape.extent[d]);
+    bool is_partial = sbp_layout_is_partial(side ? &route->to : &route->from);
     sbp_text_add(&text, "]%s",
-                 sbp_shape_elements(&shard.shape) == 0                     ? " empty"
-                 : sbp_layout_is_partial(side ? &route->to : &route->from) ? " partial"
-                                                                           : "");
+                 !sbp_shape_elements(&shard.shape) ? " empty"
+                 : is_partial                      ? " partial"
+                                                   : "");
     return text;
 }
 

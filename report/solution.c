@@ -14,11 +14,9 @@ static sbp_text gap_text(const sbp_answer *answer)
     sbp_total bound = total_of(answer->lower_bound);
     if (bound >= cost)
         return (sbp_text){"0%: proved optimal"};
-    sbp_text text = {0};
     int thousandths = (int)(((cost - bound) * 100000 + cost - 1) / cost); /* of a percent */
-    sbp_text_add(&text, "%s%d.%03d%%", thousandths == 1 ? "under " : "", thousandths / 1000,
-                 thousandths % 1000);
-    return text;
+    return sbp_text_of("%s%d.%03d%%", thousandths == 1 ? "under " : "", thousandths / 1000,
+                       thousandths % 1000);
 }
 
 static void write_text(FILE *out, const sbp_answer *answer)

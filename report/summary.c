@@ -33,9 +33,8 @@ static void write_heading(const report *r)
 {
     const sbp_request *request = &r->plan->request;
     const sbp_graph *graph = request->graph;
-    const sbp_cluster *cluster = &request->cluster;
-    int64_t samples = sbp_graph_samples(r->plan->request.graph);
-    fprintf(r->out, "%s, %s parameters", r->plan->request.model->type,
+    int64_t samples = sbp_graph_samples(graph);
+    fprintf(r->out, "%s, %s parameters", request->model->type,
             sbp_count_text(sbp_graph_parameter_count(graph)).text);
     for (int t = 0; t < graph->tensors.count; t++)
         if (graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER) {
@@ -49,7 +48,7 @@ static void write_heading(const report *r)
     if (request->stages > 1)
         fprintf(r->out, "%d stages of ", request->stages);
     fprintf(r->out, "mesh %s on %s", sbp_mesh_text(&request->mesh).text,
-            sbp_cluster_text(cluster).text);
+            sbp_cluster_text(&request->cluster).text);
     if (r->plan->baselines.count)
         fprintf(r->out, "; strategy %s", request->strategy->name);
     for (int i = 0; i < request->model->facts.departures.count; i++)
@@ -77,15 +76,15 @@ static void write_solver(const report *r)
     const sbp_found *found = &plan->found;
     int64_t step_ns = sbp_schedule_step_ns(&plan->schedule);
     int64_t counted_ns = found->objective_ns / plan->request.stages;
+    const sbp_text counted = sbp_duration_text((double)counted_ns);
     const char *more = plan->is_squeezed                 ? "recomputation"
                        : plan->request.constraints.count ? "pins"
                                                          : NULL;
-    const char *scope =
-        plan->winner != SBP_AUTO_STRATEGY
-            ? "within this strategy"
-            : sbp_print(r->arena, "for this mesh%s%s%s%s",
-                        plan->request.stages > 1 ? ", pipeline" : "", more ? ", micro-batch" : "",
-                        " and ", more ? more : "micro-batch");
+    const char *scope = "within this strategy";
+    if (plan->winner == SBP_AUTO_STRATEGY)
+        scope = sbp_print(r->arena, "for this mesh%s%s and %s",
+                          plan->request.stages > 1 ? ", pipeline" : "", more ? ", micro-batch" : "",
+                          more ? more : "micro-batch");
     bool is_telling = percent(step_ns - counted_ns, step_ns) <= MOST_UNCOUNTED_PERCENT;
     if (plan->request.strategy->is_random)
         fputs("Solver   this plan was drawn at random\n", r->out);
@@ -93,13 +92,12 @@ static void write_solver(const report *r)
         fprintf(
             r->out,
             "Solver   its objective counts only %s of the step, so other layouts may be faster\n",
-            sbp_duration_text((double)counted_ns).text);
+            counted.text);
     else if (found->objective_ns == found->lower_bound_ns)
-        fprintf(r->out, "Solver   its objective, %s, is proved optimal %s\n",
-                sbp_duration_text((double)counted_ns).text, scope);
+        fprintf(r->out, "Solver   its objective, %s, is proved optimal %s\n", counted.text, scope);
     else
         fprintf(r->out, "Solver   its objective, %s, is within %.2g%% of the best %s\n",
-                sbp_duration_text((double)counted_ns).text,
+                counted.text,
                 percent(found->objective_ns - found->lower_bound_ns, found->lower_bound_ns), scope);
     if (is_telling && found->problem.usage_limit)
         fprintf(r->out, "         among plans that hold at most %s for backward\n",
@@ -381,16 +379,15 @@ static void write_reshards(report *r)
 
 static void write_cost(const report *r, sbp_step_cost cost, const char *about)
 {
-    int column = fprintf(
-        r->out, "%8s  %5.2fx this plan's time  %9s%s", sbp_duration_text((double)cost.step_ns).text,
-        percent(cost.step_ns, sbp_schedule_step_ns(&r->plan->schedule)) / 100,
-        sbp_bytes_text(cost.peak_bytes).text,
-        cost.peak_bytes > sbp_cluster_usable_bytes(&r->plan->request.cluster) ? "  does not fit"
-                                                                              : "");
-    if (about)
-        fprintf(r->out, NAME_WIDTH + column + 5 + (int)strlen(about) > WIDTH ? "\n%*s%s" : "%*s%s",
-                NAME_WIDTH + column + 5 + (int)strlen(about) > WIDTH ? NAME_WIDTH + 4 : 2, "",
-                about);
+    bool fits = cost.peak_bytes <= sbp_cluster_usable_bytes(&r->plan->request.cluster);
+    int column = fprintf(r->out, "%8s  %5.2fx this plan's time  %9s%s",
+                         sbp_duration_text((double)cost.step_ns).text,
+                         percent(cost.step_ns, sbp_schedule_step_ns(&r->plan->schedule)) / 100,
+                         sbp_bytes_text(cost.peak_bytes).text, fits ? "" : "  does not fit");
+    if (about && NAME_WIDTH + column + 5 + (int)strlen(about) > WIDTH)
+        fprintf(r->out, "\n%*s%s", NAME_WIDTH + 4, "", about);
+    else if (about)
+        fprintf(r->out, "  %s", about);
     fputc('\n', r->out);
 }
 

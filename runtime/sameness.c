@@ -30,14 +30,13 @@ static void add_text(facts *f, const char *name, const char *text)
 static sbp_status gather(facts *f, sbp_arena *scratch, const sbp_config *config,
                          const sbp_trainer_options *options)
 {
-    const sbp_key *key = NULL;
     add_text(f, "version of sbp", SBP_VERSION);
     add_text(f, "--plan", options->plan_path);
     add_text(f, "--save", options->save_folder);
     add_text(f, "--resume", options->resume_folder);
     add(f, "--stop-after", (uint64_t)options->stop_after);
     add(f, "--trace", (uint64_t)options->traced_steps);
-    for (int k = 0; (key = sbp_key_at(k)); k++)
+    for (const sbp_key *key = sbp_keys; key < sbp_keys + SBP_KEY_COUNT; key++)
         add(f, key->name, sbp_config_digest(scratch, config, key));
     return SBP_OK;
 }
@@ -80,9 +79,8 @@ sbp_status sbp_plan_compare_copy(sbp_arena *scratch, const char *path, sbp_bytes
     sbp_bytes own;
     if (sbp_file_map(&own, scratch, path, NULL) != SBP_OK)
         return SBP_OK;
-    return own.size == first_ranks.size && memcmp(own.data, first_ranks.data, own.size) == 0
-               ? SBP_OK
-               : SBP_BAD_INPUT(err,
-                               "its %s differs from rank 0's; copy the same plan to every machine",
-                               path);
+    if (own.size == first_ranks.size && memcmp(own.data, first_ranks.data, own.size) == 0)
+        return SBP_OK;
+    return SBP_BAD_INPUT(err, "its %s differs from rank 0's; copy the same plan to every machine",
+                         path);
 }

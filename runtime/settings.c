@@ -23,12 +23,10 @@ static void read_optimizer(sbp_trainer *t, const sbp_config *config)
 static double recorded(const sbp_training_state *saved, const sbp_key *key)
 {
     double value = 0;
-    return saved &&
-                   sbp_quantity_parse(&value, sbp_recorded_find(&saved->settings, key->name),
-                                      key->dimension, NULL) == SBP_OK &&
-                   value >= 0 && value <= 1e15
-               ? value
-               : key->fallback[0];
+    if (!saved || sbp_quantity_parse(&value, sbp_recorded_find(&saved->settings, key->name),
+                                     key->dimension, NULL) != SBP_OK)
+        return key->fallback[0];
+    return value >= 0 && value <= 1e15 ? value : key->fallback[0];
 }
 
 /* Saves by the clock would push out the steps that train.save_every asks for, so by default it

@@ -239,8 +239,7 @@ sbp_status sbp_weights_read(sbp_readings *readings, sbp_executor *executor,
     return SBP_OK;
 }
 
-/* Weights that are a checkpoint's have its checksums, unless another program has saved them again.
- */
+/* Weights that are a checkpoint's have its checksums, unless another program saved them again. */
 static sbp_status expect_checksums(sbp_readings *readings, const sbp_safetensors *file,
                                    sbp_arena *scratch, sbp_error *err)
 {

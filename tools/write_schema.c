@@ -6,9 +6,13 @@
 #include "driver/config/keys.h"
 #include "formats/json/write.h"
 
-static void write_types(sbp_json *json, const char *types)
+/* Any key may also be null. */
+static void write_types(sbp_json *json, const char *const *types)
 {
-    sbp_json_word(json, "type", types);
+    sbp_text list = {"["};
+    for (; *types; types++)
+        sbp_text_add(&list, "\"%s\", ", *types);
+    sbp_json_word(json, "type", sbp_text_of("%s\"null\"]", list.text).text);
 }
 
 static void write_choices(sbp_json *json, const sbp_key *key, bool is_section)
@@ -28,7 +32,7 @@ static void write_choices(sbp_json *json, const sbp_key *key, bool is_section)
     sbp_json_close(json, '}');
     sbp_text_add(&pattern, ")$");
     sbp_json_open(json, NULL, '{');
-    write_types(json, is_section ? "[\"string\", \"object\", \"null\"]" : "[\"string\", \"null\"]");
+    write_types(json, is_section ? SBP_WORDS("string", "object") : SBP_WORDS("string"));
     sbp_json_string(json, "pattern", pattern.text);
     sbp_json_close(json, '}');
     sbp_json_close(json, ']');
@@ -40,8 +44,7 @@ static void write_number(sbp_json *json, const sbp_key *key)
                                            [SBP_IN_BANDWIDTH] = "[\"100Gb/s\", \"25GB/s\"]",
                                            [SBP_IN_FLOPS] = "[\"120TFLOP/s\"]",
                                            [SBP_IN_SECONDS] = "[\"3us\", \"4h\"]"};
-    write_types(json, key->type == SBP_KEY_INTEGER ? "[\"integer\", \"string\", \"null\"]"
-                                                   : "[\"number\", \"string\", \"null\"]");
+    write_types(json, SBP_WORDS(key->type == SBP_KEY_INTEGER ? "integer" : "number", "string"));
     sbp_json_word(json, "minimum", sbp_number_text(key->least).text);
     sbp_json_word(json, "maximum", sbp_number_text(key->most).text);
     sbp_json_string(json, "pattern",
@@ -52,18 +55,17 @@ static void write_number(sbp_json *json, const sbp_key *key)
 
 static void write_value(sbp_json *json, const sbp_key *key)
 {
-    static const char *const types[] = {
-        [SBP_KEY_BOOL] = "[\"boolean\", \"string\", \"integer\", \"null\"]",
-        [SBP_KEY_PATH] = "[\"string\", \"null\"]",
-        [SBP_KEY_PATHS] = "[\"string\", \"array\", \"null\"]",
-        [SBP_KEY_MESH] = "[\"array\", \"string\", \"integer\", \"null\"]",
-        [SBP_KEY_BETAS] = "[\"array\", \"null\"]",
-        [SBP_KEY_LEVELS] = "[\"array\", \"null\"]",
-        [SBP_KEY_PINS] = "[\"object\", \"null\"]",
-        [SBP_KEY_ENTRIES] = "[\"object\", \"null\"]",
-        [SBP_KEY_NAME] = "[\"string\", \"integer\", \"null\"]",
-        [SBP_KEY_NAMES] = "[\"array\", \"string\", \"integer\", \"null\"]",
-        [SBP_KEY_GLOBS] = "[\"array\", \"string\", \"null\"]"};
+    const char *const *const types[] = {[SBP_KEY_BOOL] = SBP_WORDS("boolean", "string", "integer"),
+                                        [SBP_KEY_PATH] = SBP_WORDS("string"),
+                                        [SBP_KEY_PATHS] = SBP_WORDS("string", "array"),
+                                        [SBP_KEY_MESH] = SBP_WORDS("array", "string", "integer"),
+                                        [SBP_KEY_BETAS] = SBP_WORDS("array"),
+                                        [SBP_KEY_LEVELS] = SBP_WORDS("array"),
+                                        [SBP_KEY_PINS] = SBP_WORDS("object"),
+                                        [SBP_KEY_ENTRIES] = SBP_WORDS("object"),
+                                        [SBP_KEY_NAME] = SBP_WORDS("string", "integer"),
+                                        [SBP_KEY_NAMES] = SBP_WORDS("array", "string", "integer"),
+                                        [SBP_KEY_GLOBS] = SBP_WORDS("array", "string")};
     if (key->type == SBP_KEY_CHOICE)
         write_choices(json, key, sbp_key_is_section(key->name));
     else if (key->type == SBP_KEY_INTEGER || key->type == SBP_KEY_QUANTITY)
@@ -82,12 +84,10 @@ static void write_value(sbp_json *json, const sbp_key *key)
 
 static sbp_text describe(const sbp_key *key)
 {
-    sbp_text text = {0};
+    const char *usual = key->type == SBP_KEY_ANY ? "Hugging Face's key; it does not change a plan"
+                                                 : "As in Hugging Face's config";
+    sbp_text text = sbp_text_of("%s", key->about ? key->about : usual);
     int readers = 0;
-    sbp_text_add(&text, "%s",
-                 key->about                 ? key->about
-                 : key->type == SBP_KEY_ANY ? "Hugging Face's key; it does not change a plan"
-                                            : "As in Hugging Face's config");
     for (int f = 0; sbp_family_at(f); f++)
         readers += (key->groups & sbp_family_at(f)->keys) != 0;
     for (int f = 0, listed = 0; sbp_family_at(f); f++)
@@ -103,17 +103,16 @@ static void write_section(sbp_json *json, const char *prefix)
 {
     size_t length = strlen(prefix);
     sbp_text previous = {0};
-    const sbp_key *key = NULL;
     json->broken_depth = json->depth + 1;
     sbp_json_word(json, "additionalProperties", "false");
     /* Dotted keys, and at the top those that hold anchors. */
     sbp_json_word(json, "patternProperties", length ? "{\"[.]\": {}}" : "{\"[.]|^x-\": {}}");
     sbp_json_open(json, "properties", '{');
-    for (int k = 0; (key = sbp_key_at(k)); k++) {
-        sbp_text name = {0};
+    for (const sbp_key *key = sbp_keys; key < sbp_keys + SBP_KEY_COUNT; key++) {
         if (strncmp(key->name, prefix, length) != 0)
             continue;
-        sbp_text_add(&name, "%.*s", (int)(length + strcspn(key->name + length, ".")), key->name);
+        sbp_text name =
+            sbp_text_of("%.*s", (int)(length + strcspn(key->name + length, ".")), key->name);
         if (strcmp(name.text, previous.text) == 0)
             continue;
         const sbp_key *own = sbp_key_find((previous = name).text);
@@ -122,7 +121,7 @@ static void write_section(sbp_json *json, const char *prefix)
             sbp_json_string(json, "description", describe(own).text);
             write_value(json, own);
         } else {
-            write_types(json, "[\"object\", \"null\"]");
+            write_types(json, SBP_WORDS("object"));
         }
         if (sbp_key_is_section(name.text)) {
             sbp_text_add(&name, ".");

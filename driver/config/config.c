@@ -53,14 +53,13 @@ void sbp_config_settle(sbp_config *config)
 
     bool is_graph =
         (if_set(last->model_from) && last->model_from->model_file) || if_set(last->graph);
-    config->family = !is_graph && if_set(last->model_type)
-                         ? sbp_family_at((int)last->model_type->integer)
-                         : NULL;
+    const sbp_assignment *type = is_graph ? NULL : if_set(last->model_type);
+    config->family = type ? sbp_family_at((int)type->integer) : NULL;
     config->model = is_graph ? SBP_KEYS_GRAPH : config->family ? config->family->keys : 0;
-    for (int k = 0; k < SBP_KEY_COUNT; k++)
-        config->given.at[k] = if_set(last->at[k]) && !sbp_config_passes_over(config, last->at[k])
-                                  ? last->at[k]
-                                  : NULL;
+    for (int k = 0; k < SBP_KEY_COUNT; k++) {
+        const sbp_assignment *set = if_set(last->at[k]);
+        config->given.at[k] = set && !sbp_config_passes_over(config, set) ? set : NULL;
+    }
 #define KEY(...)
 #define SETTING(type, member, ...)                                                                 \
     config->settings.member = (type)value_of(config->given.member, SBP_KEY(member));

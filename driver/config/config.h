@@ -36,9 +36,8 @@ struct sbp_config {
     sbp_assignments assignments;
     sbp_assignments own_plan; /* of a LiBai config: on top of the others, they give its own plan */
     sbp_words warnings;
-    const char
-        *departure;  /* of the model that our keys give, from another tool's; static, or NULL */
-    sbp_paths files; /* that were read for it, and that no assignment names */
+    const char *departure; /* of our keys' model from another tool's; static, or NULL */
+    sbp_paths files;       /* that were read for it, and that no assignment names */
     sbp_progress *progress;
     void *progress_context;
 
@@ -98,7 +97,7 @@ uint64_t sbp_config_digest(sbp_arena *scratch, const sbp_config *config, const s
  * do. */
 sbp_status sbp_config_check_supported(const sbp_config *config, sbp_error *err);
 
-void sbp_warn_ignored(sbp_warnings *warnings, const sbp_assignment *given,
-                      const char *reason); /* unless it is NULL */
+/* `given` may be NULL. */
+void sbp_warn_ignored(sbp_warnings *warnings, const sbp_assignment *given, const char *reason);
 
 #endif

@@ -85,14 +85,13 @@ static void add_matches(sbp_paths *files, sbp_arena *arena, const char *pattern,
     const char *rest = last[2] == '/' ? last + 3 : last + 1;
     const sbp_paths folders =
         folders_below(arena, sbp_print(arena, "%.*s", (int)(stars - pattern), pattern));
-    for (int i = 0; i < folders.count; i++)
-        add_matches(
-            files, arena,
-            sbp_print(arena, "%s%s", escaped(arena, folders.at[i], strlen(folders.at[i])), rest),
-            true);
+    for (int i = 0; i < folders.count; i++) {
+        const char *folder = escaped(arena, folders.at[i], strlen(folders.at[i]));
+        add_matches(files, arena, sbp_print(arena, "%s%s", folder, rest), true);
+    }
 }
 
-sbp_paths sbp_setting_files(sbp_arena *arena, const sbp_assignment *assignment, int index)
+sbp_paths sbp_assigned_files(sbp_arena *arena, const sbp_assignment *assignment, int index)
 {
     const sbp_value *value = assignment->value;
     const char *typed = (value->members.count ? value->members.at[index].value : value)->text;
@@ -116,7 +115,7 @@ sbp_paths sbp_setting_files(sbp_arena *arena, const sbp_assignment *assignment, 
 static bool names_file(sbp_arena *scratch, const sbp_assignment *assignment, const char *path)
 {
     for (int i = 0; assignment->key->type == SBP_KEY_PATHS && i < assignment->integer; i++) {
-        sbp_paths files = sbp_setting_files(scratch, assignment, i);
+        sbp_paths files = sbp_assigned_files(scratch, assignment, i);
         for (int f = 0; f < files.count; f++)
             if (sbp_path_is_same(files.at[f], path))
                 return true;
@@ -129,7 +128,7 @@ static bool names_file(sbp_arena *scratch, const sbp_assignment *assignment, con
             return true;
     if (sbp_path_is_same(assignment->text, path))
         return true;
-    if (strcmp(assignment->key->name, "model.from") == 0)
+    if (assignment->key == SBP_KEY(model_from))
         return sbp_folder_holds(scratch, sbp_path_beside(scratch, assignment->text, ""), path);
     return sbp_folder_holds(scratch, assignment->text, path);
 }

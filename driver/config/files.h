@@ -4,8 +4,8 @@
 
 #include "driver/config/config.h"
 
-/* What one of a setting's paths stands for. One that does not exist is taken as a pattern, whose
- * matches are in the same order in every locale. In it, ** is any number of folders. */
-sbp_paths sbp_setting_files(sbp_arena *arena, const sbp_assignment *setting, int index);
+/* What one of an assignment's paths stands for. One that does not exist is taken as a pattern,
+ * whose matches are in the same order in every locale. In it, ** is any number of folders. */
+sbp_paths sbp_assigned_files(sbp_arena *arena, const sbp_assignment *assignment, int index);
 
 #endif

@@ -67,11 +67,6 @@ const sbp_key sbp_keys[SBP_KEY_COUNT] = {
 #include "driver/config/keys.def"
 };
 
-const sbp_key *sbp_key_at(int index)
-{
-    return index < SBP_KEY_COUNT ? &sbp_keys[index] : NULL;
-}
-
 const char *sbp_key_choice(const sbp_key *key, int index)
 {
     return key->choices ? key->choices[index] : key->row_name(index);
@@ -79,17 +74,17 @@ const char *sbp_key_choice(const sbp_key *key, int index)
 
 const sbp_key *sbp_key_find(const char *name)
 {
-    for (int k = 0; sbp_key_at(k); k++)
-        if (strcmp(sbp_key_at(k)->name, name) == 0)
-            return sbp_key_at(k);
+    for (int k = 0; k < SBP_KEY_COUNT; k++)
+        if (strcmp(sbp_keys[k].name, name) == 0)
+            return &sbp_keys[k];
     return NULL;
 }
 
 bool sbp_key_is_section(const char *name)
 {
     size_t length = strlen(name);
-    for (int k = 0; sbp_key_at(k); k++)
-        if (strncmp(sbp_key_at(k)->name, name, length) == 0 && sbp_key_at(k)->name[length] == '.')
+    for (int k = 0; k < SBP_KEY_COUNT; k++)
+        if (strncmp(sbp_keys[k].name, name, length) == 0 && sbp_keys[k].name[length] == '.')
             return true;
     return length == 0;
 }
@@ -108,11 +103,11 @@ static bool is_offered(const sbp_key *key, unsigned model)
 
 static const char *key_by_word(const char *word, unsigned model, bool exact)
 {
-    for (int k = 0; sbp_key_at(k); k++) {
-        const char *known = last_part(sbp_key_at(k)->name);
-        if (is_offered(sbp_key_at(k), model) &&
+    for (int k = 0; k < SBP_KEY_COUNT; k++) {
+        const char *known = last_part(sbp_keys[k].name);
+        if (is_offered(&sbp_keys[k], model) &&
             (exact ? strcmp(known, word) == 0 : strlen(word) > 3 && strstr(known, word)))
-            return sbp_key_at(k)->name;
+            return sbp_keys[k].name;
     }
     return NULL;
 }
@@ -165,9 +160,9 @@ sbp_status sbp_key_refuse(const char *name, unsigned model, sbp_error *err)
     const char *inside = NULL; /* a key of the same section that contains the word */
     for (int s = 0; s < SBP_COUNT(sections); s++)
         sbp_nearest_offer(&nearest, sections[s]);
-    for (int k = 0; sbp_key_at(k); k++) {
-        const char *key = sbp_key_at(k)->name;
-        if (!is_offered(sbp_key_at(k), model))
+    for (int k = 0; k < SBP_KEY_COUNT; k++) {
+        const char *key = sbp_keys[k].name;
+        if (!is_offered(&sbp_keys[k], model))
             continue;
         sbp_nearest_offer(&nearest, key);
         if (!inside && word > name && strlen(word) > 3 &&

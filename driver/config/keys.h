@@ -56,7 +56,6 @@ enum {
 extern const sbp_key sbp_keys[SBP_KEY_COUNT];
 #define SBP_KEY(member) (&sbp_keys[SBP_INDEX_OF_##member])
 
-const sbp_key *sbp_key_at(int index); /* NULL past the last */
 const sbp_key *sbp_key_find(const char *name);
 bool sbp_key_is_section(const char *name);
 
@@ -68,8 +67,8 @@ static inline bool sbp_key_suits(const sbp_key *key, unsigned model)
     return !key->groups || !model || key->groups & model;
 }
 
-sbp_status sbp_key_refuse(const char *name, unsigned model,
-                          sbp_error *err); /* suggests the nearest */
+/* Suggests the nearest. */
+sbp_status sbp_key_refuse(const char *name, unsigned model, sbp_error *err);
 
 /* A value for a key, parsed, as one line of a file or one flag gives it. */
 typedef struct sbp_assignment {
@@ -95,9 +94,7 @@ typedef struct sbp_assignment {
     const struct sbp_model_file *model_file; /* of model.from; may be NULL */
 } sbp_assignment;
 
-/* Fills in an assignment that has its key and value. Paths are relative to `file`, which may be
- * NULL.
- */
+/* Expects the key and the value. Paths are relative to `file`, which may be NULL. */
 sbp_status sbp_assignment_parse(sbp_assignment *assignment, sbp_arena *arena, const char *file,
                                 sbp_error *err);
 

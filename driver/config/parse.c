@@ -105,8 +105,8 @@ static sbp_status parse_levels(sbp_assignment *s, sbp_arena *arena, sbp_error *e
     if (s->value->kind != SBP_VALUE_LIST || s->integer < 1 || s->integer > SBP_MAX_LEVELS)
         return SBP_BAD_INPUT(err, "give a list of 1 to %d levels, outermost first", SBP_MAX_LEVELS);
     for (int l = 0; l < s->integer; l++) {
-        SBP_TRY(sbp_error_at(sbp_print(arena, "level %d", l + 1),
-                             parse_level(&s->level[l], s->value->members.at[l].value, err), err));
+        SBP_TRY_AT(sbp_print(arena, "level %d", l + 1),
+                   parse_level(&s->level[l], s->value->members.at[l].value, err), err);
         devices *= s->level[l].size;
         if (devices > SBP_MAX_DEVICES)
             return SBP_BAD_INPUT(err, "a cluster has at most %d devices", SBP_MAX_DEVICES);
@@ -116,17 +116,17 @@ static sbp_status parse_levels(sbp_assignment *s, sbp_arena *arena, sbp_error *e
 
 static sbp_status check_names(const sbp_assignment *s, sbp_error *err)
 {
+    static const char *const wanted[] = {
+        [SBP_KEY_GLOBS] = "a list of globs, as in [\"*.q.weight\"]",
+        [SBP_KEY_NAME] = "the name of one tensor",
+        [SBP_KEY_NAMES] = "a list of tensors' names",
+    };
     const sbp_value *value = s->value;
     bool plain = value->kind == SBP_VALUE_SCALAR ||
                  (value->kind == SBP_VALUE_LIST && s->key->type != SBP_KEY_NAME);
     for (int i = 0; i < value->members.count; i++)
         plain &= value->members.at[i].value->kind == SBP_VALUE_SCALAR;
-    return plain ? SBP_OK
-                 : SBP_BAD_INPUT(err, "give %s",
-                                 s->key->type == SBP_KEY_GLOBS
-                                     ? "a list of globs, as in [\"*.q.weight\"]"
-                                 : s->key->type == SBP_KEY_NAME ? "the name of one tensor"
-                                                                : "a list of tensors' names");
+    return plain ? SBP_OK : SBP_BAD_INPUT(err, "give %s", wanted[s->key->type]);
 }
 
 static sbp_status parse_paths(sbp_assignment *s, sbp_arena *arena, const char *file, sbp_error *err)

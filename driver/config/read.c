@@ -1,4 +1,4 @@
-/* From files and assignments to a config's assignments. */
+/* From files and flags to a config's assignments. */
 #include "driver/config/config.h"
 
 #include <stdlib.h>
@@ -30,16 +30,23 @@ static const char *where_in(const origin *from, int line)
     return sbp_where(from->arena, from->name, from->has_lines ? line : 0);
 }
 
+static sbp_assignment assignment_at(const origin *from, const sbp_key *key, int line)
+{
+    return (sbp_assignment){
+        .key = key,
+        .where = where_in(from, line),
+        .file = from->name,
+        .line = from->has_lines ? line : 0,
+    };
+}
+
 static sbp_status add_pin(const origin *from, const char *glob, const char *layout, int line,
                           sbp_error *err)
 {
-    sbp_assignment pin = {.key = SBP_KEY(pins),
-                          .where = where_in(from, line),
-                          .file = from->name,
-                          .line = from->has_lines ? line : 0,
-                          .text = sbp_print(from->arena, "%s", glob),
-                          .is_flag = from->is_flag,
-                          .is_unset = strcasecmp(layout, "auto") == 0};
+    sbp_assignment pin = assignment_at(from, SBP_KEY(pins), line);
+    pin.text = sbp_print(from->arena, "%s", glob);
+    pin.is_flag = from->is_flag;
+    pin.is_unset = strcasecmp(layout, "auto") == 0;
     if (!pin.is_unset && sbp_layout_parse(&pin.layout, layout, err) != SBP_OK) {
         if (err && layout[0] == '(' && !strchr(layout, ',') && strlen(layout) < sizeof "(S(0))")
             sbp_error_set(
@@ -100,16 +107,16 @@ static sbp_status import_cluster(sbp_assignment *assignment, sbp_arena *arena, s
 
 static sbp_status parse(sbp_assignment *assignment, const origin *from, sbp_error *err)
 {
-    const char *name = assignment->key->name;
     SBP_TRY(sbp_assignment_parse(assignment, from->arena, from->file, err));
-    if (assignment->is_unset || !sbp_path_ends_with(name, ".from"))
+    if (assignment->is_unset || !sbp_path_ends_with(assignment->key->name, ".from"))
         return SBP_OK;
     if (from->is_import)
         return SBP_BAD_INPUT(
             err, "a file that is read by `from` cannot name another; copy its keys here");
     assignment->imported = SBP_NEW(from->arena, sbp_assignments, 1);
-    return (strcmp(name, "model.from") == 0 ? import_model : import_cluster)(assignment,
-                                                                             from->arena, err);
+    if (assignment->key == SBP_KEY(model_from))
+        return import_model(assignment, from->arena, err);
+    return import_cluster(assignment, from->arena, err);
 }
 
 static sbp_status parse_in_place(sbp_assignment *assignment, const origin *from, sbp_error *err)
@@ -120,7 +127,7 @@ static sbp_status parse_in_place(sbp_assignment *assignment, const origin *from,
     return sbp_error_at(assignment->where, status, err);
 }
 
-/* For a assignment that may be overridden, or turn out to be another model's. */
+/* For an assignment that may be overridden, or turn out to be another model's. */
 static void parse_or_keep_fault(sbp_assignment *assignment, const origin *from)
 {
     sbp_error fault;
@@ -150,17 +157,14 @@ static sbp_status add_members(const origin *from, const char *section, const sbp
 {
     if (strcmp(section, "model") == 0)
         SBP_TRY(refuse_experts(from, map, err));
-    /* The model's type goes first: if it is not one of ours, its other keys are beside the point.
-     */
+    /* The model's type goes first: unless it is ours, its other keys are beside the point. */
     for (int pass = 0; pass < 2; pass++)
         for (int i = 0; i < map->members.count; i++) {
             const sbp_member *member = &map->members.at[i];
             bool first = strcmp(member->key, "model_type") == 0 || strcmp(member->key, "from") == 0;
             if (first == (pass == 0))
-                SBP_TRY(
-                    add(from,
-                        sbp_print(from->arena, "%s%s%s", section, *section ? "." : "", member->key),
-                        member->value, member->line, err));
+                SBP_TRY(add(from, sbp_join(from->arena, section, ".", member->key), member->value,
+                            member->line, err));
         }
     return SBP_OK;
 }
@@ -195,7 +199,7 @@ static void drop_preset(const origin *from, const sbp_assignments *imported)
             *SBP_PUSH(from->arena, *from->list) = all.at[i];
 }
 
-/* Nested and dotted keys can name the same assignment, which YAML itself does not see. */
+/* Nested and dotted keys can name the same key, which YAML itself does not see. */
 static sbp_status check_unrepeated(const origin *from, const char *name, int line, sbp_error *err)
 {
     void **first =
@@ -210,19 +214,16 @@ static sbp_status check_unrepeated(const origin *from, const char *name, int lin
 /* Returns false if `name` does not lie below a key of entries. */
 static bool add_entry(const origin *from, const char *name, const sbp_value *value, int line)
 {
-    const sbp_key *key = NULL;
-    for (int k = 0; (key = sbp_key_at(k)) && !from->is_foreign; k++) {
+    for (const sbp_key *key = sbp_keys; key < sbp_keys + SBP_KEY_COUNT && !from->is_foreign;
+         key++) {
         size_t length = key->type == SBP_KEY_ENTRIES ? strlen(key->name) : 0;
         if (!length || strncmp(name, key->name, length) != 0 || name[length] != '.')
             continue;
-        *SBP_PUSH(from->arena, *from->list) =
-            (sbp_assignment){.key = key,
-                             .where = where_in(from, line),
-                             .file = from->name,
-                             .line = from->has_lines ? line : 0,
-                             .value = value,
-                             .text = "",
-                             .entry = sbp_print(from->arena, "%s", name + length + 1)};
+        sbp_assignment entry = assignment_at(from, key, line);
+        entry.value = value;
+        entry.text = "";
+        entry.entry = sbp_print(from->arena, "%s", name + length + 1);
+        *SBP_PUSH(from->arena, *from->list) = entry;
         return true;
     }
     return false;
@@ -242,8 +243,9 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
     if (from->seen && strncmp(name, "x-", 2) == 0) /* a place for anchors */
         return SBP_OK;
     const sbp_key *key = sbp_key_find(name);
-    bool has_members = sbp_key_is_section(name) ||
-                       (key && (key->type == SBP_KEY_PINS || key->type == SBP_KEY_ENTRIES));
+    bool is_section = sbp_key_is_section(name);
+    bool has_members =
+        is_section || (key && (key->type == SBP_KEY_PINS || key->type == SBP_KEY_ENTRIES));
     if (!has_members || (key && value->kind != SBP_VALUE_MAP))
         SBP_TRY(check_unrepeated(from, name, line, err));
     if (add_entry(from, name, value, line))
@@ -256,23 +258,20 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
         return SBP_OK;
     if (value->kind == SBP_VALUE_MAP && has_members)
         return add_members(from, name, value, err);
-    if (!key && sbp_key_is_section(name) && value->kind != SBP_VALUE_NULL)
+    if (!key && is_section && value->kind != SBP_VALUE_NULL)
         return SBP_BAD_INPUT(err, "%s: %s must be a map, with a `key: value` on each line%s", where,
                              *name ? name : "a config", *name ? ", indented below it" : "");
-    if (!key && sbp_key_is_section(name) && !from->has_lines)
+    if (!key && is_section && !from->has_lines)
         clear_section(from, name, false);
+    if (!key && (from->is_foreign || is_section))
+        return SBP_OK;
     if (!key)
-        return from->is_foreign || sbp_key_is_section(name)
-                   ? SBP_OK
-                   : sbp_error_at(where, sbp_key_refuse(name, model, err), err);
-    sbp_assignment assignment = {.key = key,
-                                 .where = where,
-                                 .file = from->name,
-                                 .line = from->has_lines ? line : 0,
-                                 .value = value,
-                                 .is_foreign = from->is_foreign,
-                                 .is_flag = from->is_flag,
-                                 .is_imported = from->is_import};
+        return sbp_error_at(where, sbp_key_refuse(name, model, err), err);
+    sbp_assignment assignment = assignment_at(from, key, line);
+    assignment.value = value;
+    assignment.is_foreign = from->is_foreign;
+    assignment.is_flag = from->is_flag;
+    assignment.is_imported = from->is_import;
     if (from->is_foreign || (key->is_harmless && !sbp_key_suits(key, model)))
         parse_or_keep_fault(&assignment, from);
     else
@@ -300,12 +299,12 @@ static sbp_status import_libai(sbp_config *config, origin from, const sbp_value 
     config->files = libai.files;
     config->departure = libai.departure;
     from.is_foreign = true;
-    for (int i = 0; i < libai.settings.count; i++) {
-        const sbp_libai_setting *assignment = &libai.settings.at[i];
-        from.list = assignment->is_of_own_plan ? &config->own_plan : &config->assignments;
-        SBP_TRY(add(&from, assignment->key, assignment->value, assignment->line, err));
-        if (assignment->fault)
-            SBP_END(*from.list)[-1].fault = assignment->fault;
+    for (int i = 0; i < libai.entries.count; i++) {
+        const sbp_libai_entry *entry = &libai.entries.at[i];
+        from.list = entry->is_of_own_plan ? &config->own_plan : &config->assignments;
+        SBP_TRY(add(&from, entry->key, entry->value, entry->line, err));
+        if (entry->fault)
+            SBP_END(*from.list)[-1].fault = entry->fault;
     }
     return SBP_OK;
 }
@@ -346,8 +345,8 @@ static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp
     if (is_text) {
         SBP_TRY(sbp_text_decode(&text, arena, config->name, err));
         from.has_lines = !sbp_path_ends_with(path, ".json");
-        SBP_TRY((from.has_lines ? sbp_yaml_parse : sbp_json_parse)(&root, arena, text, config->name,
-                                                                   err));
+        SBP_TRY(
+            (from.has_lines ? sbp_yaml_parse : sbp_json_parse)(&root, arena, text, from.name, err));
         if (root->kind == SBP_VALUE_NULL)
             return SBP_BAD_INPUT(
                 err, "%s is empty; a config names a model and a cluster, as those in configs/ do",

@@ -14,13 +14,12 @@ typedef struct {
     const sbp_value *root;
     const char *name;
     const char *file;    /* NULL for standard input */
-    bool is_of_own_plan; /* of the settings that are being added */
+    bool is_of_own_plan; /* of the entries that are being added */
     bool is_t5, has_whole_head;
     bool is_graph; /* only nn.Graph heeds amp, ZeRO and activation checkpointing */
 } libai_reader;
 
-/* The member at a dotted path; a list stands for its first element. NULL if it is absent or null.
- */
+/* The member at a dotted path; a list stands for its first element. NULL if absent or null. */
 static const sbp_member *find(const libai_reader *r, const char *path)
 {
     const sbp_value *value = r->root;
@@ -60,20 +59,17 @@ static const char *where_at(const libai_reader *r, const char *path)
     return sbp_where(r->arena, r->name, line_at(r, path));
 }
 
-static void warn(const libai_reader *r, const char *path, const char *text)
+static void add(const libai_reader *r, const char *key, const sbp_value *value, int line)
 {
-    sbp_warn(&r->out->warnings, "%s: %s", where_at(r, path), text);
+    *SBP_PUSH(r->arena, r->out->entries) = (sbp_libai_entry){
+        .key = key, .value = value, .line = line, .is_of_own_plan = r->is_of_own_plan};
 }
 
 /* Sets our key to `text`, which follows from what stands at `path`. */
 static void derive(const libai_reader *r, const char *key, const char *path, const char *text)
 {
     sbp_value value = {.kind = text ? SBP_VALUE_SCALAR : SBP_VALUE_NULL, .text = text ? text : ""};
-    *SBP_PUSH(r->arena, r->out->settings) =
-        (sbp_libai_setting){.key = key,
-                            .value = sbp_copy(r->arena, &value, sizeof value),
-                            .line = line_at(r, path),
-                            .is_of_own_plan = r->is_of_own_plan};
+    add(r, key, SBP_COPY(r->arena, &value, 1), line_at(r, path));
 }
 
 static void derive_count(const libai_reader *r, const char *key, const char *path, int64_t count)
@@ -81,22 +77,23 @@ static void derive_count(const libai_reader *r, const char *key, const char *pat
     derive(r, key, path, sbp_print(r->arena, "%" PRId64, count));
 }
 
-/* Leaves our key for the user to set; without that, `cause` refuses the config. */
-static void ask(const libai_reader *r, const char *key, const char *path, const char *cause)
+/* Leaves our key for the user to set; without that, the message refuses the config. */
+SBP_PRINTF(4)
+static void ask(const libai_reader *r, const char *key, const char *path, const char *format, ...)
 {
+    va_list args;
+    va_start(args, format);
+    const char *cause = sbp_vprint(r->arena, format, args);
+    va_end(args);
     derive(r, key, path, NULL);
-    SBP_END(r->out->settings)[-1].fault = sbp_print(r->arena, "%s: %s", where_at(r, path), cause);
+    SBP_END(r->out->entries)[-1].fault = sbp_print(r->arena, "%s: %s", where_at(r, path), cause);
 }
 
 static bool copy(const libai_reader *r, const char *key, const char *path)
 {
     const sbp_member *member = find(r, path);
     if (member)
-        *SBP_PUSH(r->arena, r->out->settings) =
-            (sbp_libai_setting){.key = key,
-                                .value = member->value,
-                                .line = member->line,
-                                .is_of_own_plan = r->is_of_own_plan};
+        add(r, key, member->value, member->line);
     return member != NULL;
 }
 
@@ -108,26 +105,25 @@ static sbp_status read_as(sbp_assignment *out, const libai_reader *r, const char
     if (!member)
         return SBP_OK;
     *out = (sbp_assignment){.key = key, .value = member->value};
-    return sbp_error_at(where_at(r, path),
-                        sbp_error_at(path, sbp_assignment_parse(out, r->arena, NULL, err), err),
-                        err);
+    sbp_status status = sbp_error_at(path, sbp_assignment_parse(out, r->arena, NULL, err), err);
+    return sbp_error_at(where_at(r, path), status, err);
 }
 
 static sbp_status read_count(int64_t *out, const libai_reader *r, const char *path, sbp_error *err)
 {
     static const sbp_key count = {.type = SBP_KEY_INTEGER, .least = 1, .most = SBP_MAX_DEVICES};
-    sbp_assignment setting = {.integer = *out};
-    SBP_TRY(read_as(&setting, r, path, &count, err));
-    *out = setting.integer;
+    sbp_assignment given = {.integer = *out};
+    SBP_TRY(read_as(&given, r, path, &count, err));
+    *out = given.integer;
     return SBP_OK;
 }
 
 static sbp_status read_switch(bool *out, const libai_reader *r, const char *path, sbp_error *err)
 {
     static const sbp_key flag = {.type = SBP_KEY_BOOL};
-    sbp_assignment setting = {.integer = *out};
-    SBP_TRY(read_as(&setting, r, path, &flag, err));
-    *out = setting.integer;
+    sbp_assignment given = {.integer = *out};
+    SBP_TRY(read_as(&given, r, path, &flag, err));
+    *out = given.integer;
     return SBP_OK;
 }
 
@@ -153,12 +149,11 @@ static bool is_multilingual(const libai_reader *r)
 enum { MOST_KEYS = 12 };
 
 typedef struct {
-    const char *prefix; /* of the class */
-    const char *whole;  /* the class that has the pretraining loss */
-    const char *type;   /* ours; NULL for T5, whose config says it */
-    int needed;         /* the first of the keys */
-    const char
-        *keys[MOST_KEYS][2]; /* ours, which is Hugging Face's, and LiBai's under `model.cfg` */
+    const char *prefix;             /* of the class */
+    const char *whole;              /* the class that has the pretraining loss */
+    const char *type;               /* ours; NULL for T5, whose config says it */
+    int needed;                     /* the first of the keys */
+    const char *keys[MOST_KEYS][2]; /* ours (Hugging Face's), and LiBai's under `model.cfg` */
     bool has_whole_head;
 } family;
 
@@ -236,10 +231,9 @@ static void read_type(const libai_reader *r, const family *f)
     const char *type = f->type ? f->type : is_multilingual(r) ? "mt5" : "t5";
     if (strcmp(class_at(r, "model._target_"), f->whole) != 0 || find(r, "model.cfg.adapter_layer"))
         ask(r, "model.model_type", "model._target_",
-            sbp_print(r->arena,
-                      "the model is %s, and sbp builds only the whole pretraining model; to plan "
-                      "that, add --set model.model_type=%s",
-                      text_at(r, "model._target_"), type));
+            "the model is %s, and sbp builds only the whole pretraining model; to plan "
+            "that, add --set model.model_type=%s",
+            text_at(r, "model._target_"), type);
     else if (f->type || !copy(r, "model.model_type", "model.cfg.model_type"))
         derive(r, "model.model_type", "model._target_", type);
 }
@@ -291,11 +285,10 @@ static sbp_status read_vocabulary(const libai_reader *r, int64_t tensor_size, sb
         derive_count(r, "model.vocab_size", path, (tokens + multiple - 1) / multiple * multiple);
     else
         ask(r, "model.vocab_size", path,
-            sbp_print(r->arena,
-                      "LiBai replaces vocab_size by the number of its tokenizer's tokens, and %s; "
-                      "add --set model.vocab_size=N, with that number rounded up to a multiple of "
-                      "%" PRId64,
-                      cause.message, multiple));
+            "LiBai replaces vocab_size by the number of its tokenizer's tokens, and %s; "
+            "add --set model.vocab_size=N, with that number rounded up to a multiple of "
+            "%" PRId64,
+            cause.message, multiple);
     sbp_arena_free(scratch);
     return SBP_OK;
 }
@@ -311,19 +304,17 @@ static void read_pretrained(const libai_reader *r, const family *f)
         sbp_json_parse(&saved, r->arena, file, name, NULL) != SBP_OK ||
         !sbp_value_get(saved, "vocab_size")->kind) {
         ask(r, "model.model_type", path,
-            sbp_print(r->arena,
-                      "LiBai replaces the sizes in model.cfg by those in %s, which cannot be read "
-                      "as a Hugging Face config; "
-                      "put that folder there, or to keep the sizes remove pretrained_model_path "
-                      "from the file. "
-                      "For the model as transformers builds it, add --set model.from=PATH",
-                      name));
+            "LiBai replaces the sizes in model.cfg by those in %s, which cannot be read "
+            "as a Hugging Face config; "
+            "put that folder there, or to keep the sizes remove pretrained_model_path "
+            "from the file. "
+            "For the model as transformers builds it, add --set model.from=PATH",
+            name);
         return;
     }
     for (int k = 0; k < MOST_KEYS && f->keys[k][0]; k++) {
         const sbp_value *value = sbp_value_get(saved, f->keys[k][0]);
-        if (value->kind ||
-            strcmp(f->keys[k][0], "n_inner") == 0) /* whose default follows the width */
+        if (value->kind || !strcmp(f->keys[k][0], "n_inner")) /* whose default follows the width */
             derive(r, sbp_print(r->arena, "model.%s", f->keys[k][0]), path,
                    value->kind ? value->text : NULL);
     }
@@ -340,16 +331,17 @@ static sbp_status read_t5_rest(const libai_reader *r, sbp_error *err)
     if (!find(r, "model.cfg.relative_attention_num_buckets")) {
         derive(r, "model.feed_forward_proj", "model._target_", "gelu");
         r->out->departure = "as Hugging Face's T5, without LiBai's learned positions and biases";
-        warn(r, "model.cfg",
-             "this T5 has learned positions and biases; it is planned as Hugging Face's T5 of the "
-             "same sizes");
+        sbp_warn(&r->out->warnings,
+                 "%s: this T5 has learned positions and biases; it is planned as Hugging Face's T5 "
+                 "of the same sizes",
+                 where_at(r, "model.cfg"));
     }
     (void)(copy(r, "train.target_length", "dataloader.train.collate_fn.targets_length") ||
            copy(r, "train.target_length", "dataloader.train.dataset.max_seq_length_dec"));
     return SBP_OK;
 }
 
-/* Later settings replace earlier ones, in the order in which LiBai replaces them. */
+/* Later entries replace earlier ones, in the order in which LiBai replaces them. */
 static sbp_status read_model(libai_reader *r, const family *f, int64_t tensor_size, sbp_error *err)
 {
     r->is_t5 = !f->type;
@@ -359,7 +351,7 @@ static sbp_status read_model(libai_reader *r, const family *f, int64_t tensor_si
         const char *key = sbp_print(r->arena, "model.%s", f->keys[k][0]);
         const char *path = sbp_print(r->arena, "model.cfg.%s", f->keys[k][1]);
         if (!copy(r, key, path) && k < f->needed)
-            ask(r, key, path, sbp_print(r->arena, "%s is missing; add it, or --set %s", path, key));
+            ask(r, key, path, "%s is missing; add it, or --set %s", path, key);
     }
     /* LiBai's Llama and Qwen2 have as many as heads, whatever model.cfg says. */
     derive(r, "model.num_key_value_heads", "model._target_", NULL);
@@ -398,10 +390,9 @@ static sbp_status read_training(const libai_reader *r, sbp_error *err)
         derive(r, "train.optimizer.type", "optim", *optimizer ? optimizer : "adamw");
     else
         ask(r, "train.optimizer.type", "optim",
-            sbp_print(r->arena,
-                      "the optimizer is %s, and sbp has only Adam and AdamW; to plan for one, add "
-                      "--set train.optimizer.type=adamw",
-                      optimizer));
+            "the optimizer is %s, and sbp has only Adam and AdamW; to plan for one, add "
+            "--set train.optimizer.type=adamw",
+            optimizer);
     copy(r, "train.seed", "train.seed");
     copy(r, "train.optimizer.lr", "optim.lr");
     copy(r, "train.optimizer.betas", "optim.betas");
@@ -458,7 +449,7 @@ static sbp_status read_sizes(sizes *out, const libai_reader *r, sbp_error *err)
 }
 
 /* Megatron's layout, except that T5's position tables are whole, and so is an untied head. */
-static sbp_status read_hand_plan(libai_reader *r, const sizes *s, sbp_error *err)
+static sbp_status read_own_plan(libai_reader *r, const sizes *s, sbp_error *err)
 {
     bool has_zero = false;
     bool recomputes = false;
@@ -514,5 +505,5 @@ sbp_status sbp_libai_read(sbp_libai *out, sbp_arena *arena, const sbp_value *roo
     derive_count(&r, "train.accumulation", "train.num_accumulation_steps", s.accumulation);
     derive(&r, "parallel.mesh", "train.dist",
            sbp_print(arena, "%" PRId64 "x%" PRId64, s.data, s.tensor));
-    return read_hand_plan(&r, &s, err);
+    return read_own_plan(&r, &s, err);
 }

@@ -9,13 +9,12 @@ typedef struct {
     const char *key;
     const sbp_value *value;
     int line;
-    bool is_of_own_plan; /* it describes LiBai's own plan, and not the model, the batch or the
-                            cluster */
+    bool is_of_own_plan; /* of LiBai's own plan, and not of the model, batch or cluster */
     const char *fault;   /* refuses the config, unless the user sets the key; may be NULL */
-} sbp_libai_setting;
+} sbp_libai_entry;
 
 typedef struct {
-    SBP_LIST(sbp_libai_setting) settings;
+    SBP_LIST(sbp_libai_entry) entries;
     sbp_paths files;       /* that it has read besides */
     const char *departure; /* as in sbp_config */
     sbp_warnings warnings;

@@ -36,8 +36,7 @@ static int64_t count_lines(sbp_arena *scratch, sbp_bytes file)
     return (int64_t)tokens.count;
 }
 
-/* A SentencePiece model is a protobuf message. Its fields are all messages, and each piece is one.
- */
+/* A SentencePiece model is a protobuf message whose fields are all messages. A piece is one. */
 static int64_t count_pieces(sbp_arena *scratch, sbp_bytes file)
 {
     enum { PIECE_FIELD = 1 };

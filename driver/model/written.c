@@ -30,11 +30,10 @@ static sbp_status parse_shape(sbp_shape *out, sbp_arena *arena, const sbp_value 
         if (is_plain)
             out->extent[out->dims++] = extent;
     }
-    return is_plain
-               ? SBP_OK
-               : SBP_BAD_INPUT(err,
-                               "\"%s\" is not a shape; give up to %d whole numbers, as in [8, 128]",
-                               text, SBP_MAX_DIMS);
+    if (is_plain)
+        return SBP_OK;
+    return SBP_BAD_INPUT(err, "\"%s\" is not a shape; give up to %d whole numbers, as in [8, 128]",
+                         text, SBP_MAX_DIMS);
 }
 
 static sbp_status at_entry(sbp_arena *arena, const sbp_assignment *entry, sbp_status status,
@@ -130,8 +129,7 @@ static sbp_status read_settings(graph_reader *r, sbp_file_node *node, const sbp_
 static int count_outputs(const sbp_op_def *def)
 {
     int outputs = 1;
-    if (def->later_outputs[0] &&
-        strcmp(def->later_outputs[0], "1") == 0) /* a rule's are numbered */
+    if (def->later_outputs[0] && !strcmp(def->later_outputs[0], "1")) /* a rule's are numbered */
         for (const char *c = strchr(def->rule.text, '>'); c && *c; c++)
             outputs += *c == ',';
     else
@@ -220,8 +218,7 @@ sbp_status sbp_written_graph(sbp_model_file *out, sbp_arena *arena, const sbp_co
     spread_indices(&r);
     for (int n = 0; n < out->graph.nodes.count; n++) {
         const sbp_names *outputs = &out->graph.nodes.at[n].outputs;
-        const char *type = out->graph.nodes.at[n].type;
-        bool is_rule = sbp_name_find(rules, type);
+        bool is_rule = sbp_name_find(rules, out->graph.nodes.at[n].type);
         int read = 0;
         for (int o = 0; o < outputs->count; o++) {
             bool is_read = sbp_name_find(&r.is_read, outputs->at[o]);

@@ -21,6 +21,7 @@ sbp_status sbp_error_at(const char *where, sbp_status status, sbp_error *err);
         if (tried_ != SBP_OK)                                                                      \
             return tried_;                                                                         \
     } while (0)
+#define SBP_TRY_AT(where, call, err) SBP_TRY(sbp_error_at(where, call, err))
 
 /* Refuse what a later release's headers may define. `initializer` names the options' _INIT. */
 sbp_status sbp_version_check(unsigned version, const char *initializer, sbp_error *err);

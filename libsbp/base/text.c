@@ -6,6 +6,16 @@
 #include <string.h>
 #include <strings.h>
 
+sbp_text sbp_text_of(const char *format, ...)
+{
+    sbp_text text = {0};
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text.text, sizeof text.text, format, args);
+    va_end(args);
+    return text;
+}
+
 void sbp_text_add(sbp_text *text, const char *format, ...)
 {
     size_t used = strlen(text->text);

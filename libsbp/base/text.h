@@ -11,7 +11,9 @@ typedef struct {
     char text[320];
 } sbp_text;
 
-void sbp_text_add(sbp_text *text, const char *format, ...) SBP_PRINTF(2); /* cuts what overflows */
+/* Both cut what overflows. */
+sbp_text sbp_text_of(const char *format, ...) SBP_PRINTF(1);
+void sbp_text_add(sbp_text *text, const char *format, ...) SBP_PRINTF(2);
 
 /* Adds item `index` of `count` to a list of the form "a, b or c". */
 void sbp_text_add_option(sbp_text *text, int index, int count, const char *item);

@@ -11,11 +11,13 @@ const char *sbp_build_name(const sbp_builder *b, const char *module, const char 
 
 int sbp_build_tokens(const sbp_builder *b, const char *name, int64_t length)
 {
-    return sbp_graph_input(b->graph,
-                           &(sbp_tensor_spec){.name = name,
-                                              .dtype = SBP_INT32,
-                                              .shape = {2, {b->batch.samples, length}},
-                                              .role = {SBP_ROLE_BATCH, SBP_ROLE_SEQUENCE}});
+    const sbp_tensor_spec spec = {
+        .name = name,
+        .dtype = SBP_INT32,
+        .shape = {2, {b->batch.samples, length}},
+        .role = {SBP_ROLE_BATCH, SBP_ROLE_SEQUENCE},
+    };
+    return sbp_graph_input(b->graph, &spec);
 }
 
 int sbp_build_parameter(const sbp_builder *b, const char *name, sbp_dim rows, sbp_dim columns)
@@ -37,29 +39,25 @@ int sbp_build_op(const sbp_builder *b, sbp_op_spec spec)
 
 int sbp_build_unary(const sbp_builder *b, const char *type, const char *name, int x)
 {
-    return sbp_build_op(b, (sbp_op_spec){.type = type, .name = name, .inputs = 1, .input = {x}});
+    return SBP_BUILD(b, type, name, SBP_FROM(x));
 }
 
 int sbp_build_binary(const sbp_builder *b, const char *type, const char *name, int x, int y)
 {
-    return sbp_build_op(b, (sbp_op_spec){.type = type, .name = name, .inputs = 2, .input = {x, y}});
+    return SBP_BUILD(b, type, name, SBP_FROM(x, y));
 }
 
 int sbp_build_reshape(const sbp_builder *b, const char *name, int x, sbp_shape to)
 {
-    return sbp_build_op(
-        b, (sbp_op_spec){.type = "reshape", .name = name, .inputs = 1, .input = {x}, .to = &to});
+    return SBP_BUILD(b, "reshape", name, SBP_FROM(x), .to = &to);
 }
 
 int sbp_build_dropout(const sbp_builder *b, const char *name, int x, double rate)
 {
     if (rate == 0)
         return x;
-    return sbp_build_op(b, (sbp_op_spec){.type = b->batch.is_plain ? "stored_dropout" : "dropout",
-                                         .name = name,
-                                         .inputs = 1,
-                                         .input = {x},
-                                         .attr = {{"rate", rate}}});
+    return SBP_BUILD(b, b->batch.is_plain ? "stored_dropout" : "dropout", name, SBP_FROM(x),
+                     .attr = {{"rate", rate}});
 }
 
 int sbp_build_attention(const sbp_builder *b, const char *name, sbp_attention_spec a)
@@ -67,26 +65,17 @@ int sbp_build_attention(const sbp_builder *b, const char *name, sbp_attention_sp
     int biases = a.bias >= 0;
     sbp_causality causal = b->batch.balances_context ? SBP_CAUSAL_BALANCED : SBP_CAUSAL;
     if (!b->batch.is_plain)
-        return sbp_build_op(
-            b, (sbp_op_spec){.type = "attention",
-                             .name = name,
-                             .inputs = 5 + biases,
-                             .input = {a.q, a.k, a.v, a.q_segments, a.k_segments, a.bias},
-                             .attr = {{"causal", a.causal ? causal : SBP_NOT_CAUSAL},
-                                      {"dropout", a.dropout},
-                                      {"scale", a.scale},
-                                      {"window", (double)b->window}}});
-    int x = sbp_build_op(b, (sbp_op_spec){.type = "scores",
-                                          .name = sbp_build_name(b, name, "scores"),
-                                          .inputs = 2 + biases,
-                                          .input = {a.q, a.k, a.bias},
-                                          .attr = {{"scale", a.scale}}});
-    x = sbp_build_op(b,
-                     (sbp_op_spec){.type = "masked_softmax",
-                                   .name = sbp_build_name(b, name, "weights"),
-                                   .inputs = 3,
-                                   .input = {x, a.q_segments, a.k_segments},
-                                   .attr = {{"causal", a.causal}, {"window", (double)b->window}}});
+        return SBP_BUILD(b, "attention", name, .inputs = 5 + biases,
+                         .input = {a.q, a.k, a.v, a.q_segments, a.k_segments, a.bias},
+                         .attr = {{"causal", a.causal ? causal : SBP_NOT_CAUSAL},
+                                  {"dropout", a.dropout},
+                                  {"scale", a.scale},
+                                  {"window", (double)b->window}});
+    int x = SBP_BUILD(b, "scores", sbp_build_name(b, name, "scores"), .inputs = 2 + biases,
+                      .input = {a.q, a.k, a.bias}, .attr = {{"scale", a.scale}});
+    x = SBP_BUILD(b, "masked_softmax", sbp_build_name(b, name, "weights"),
+                  SBP_FROM(x, a.q_segments, a.k_segments),
+                  .attr = {{"causal", a.causal}, {"window", (double)b->window}});
     x = sbp_build_dropout(b, sbp_build_name(b, name, "dropped"), x, a.dropout);
     return sbp_build_binary(b, "attend", name, x, a.v);
 }
@@ -97,15 +86,9 @@ int sbp_build_loss(const sbp_builder *b, const char *name, int logits, int label
     const char *terms = sbp_build_name(b, name, "terms");
     int total = sbp_graph_input(b->graph, &(sbp_tensor_spec){.name = count, .dtype = SBP_INT32});
     int max = sbp_build_unary(b, "row_max", sbp_build_name(b, name, "max"), logits);
-    int sum = sbp_build_op(b, (sbp_op_spec){.type = "softmax_terms",
-                                            .name = terms,
-                                            .inputs = 3,
-                                            .input = {logits, max, labels}});
+    int sum = SBP_BUILD(b, "softmax_terms", terms, SBP_FROM(logits, max, labels));
     int picked = sbp_graph_find(b->graph, sbp_build_name(b, terms, "label_logit"));
-    return sbp_build_op(b, (sbp_op_spec){.type = "cross_entropy",
-                                         .name = name,
-                                         .inputs = 5,
-                                         .input = {max, sum, picked, labels, total}});
+    return SBP_BUILD(b, "cross_entropy", name, SBP_FROM(max, sum, picked, labels, total));
 }
 
 const char *sbp_activation_op(const char *name)

@@ -35,6 +35,12 @@ int sbp_build_tokens(const sbp_builder *b, const char *name, int64_t length);
 int sbp_build_parameter(const sbp_builder *b, const char *name, sbp_dim rows, sbp_dim columns);
 
 int sbp_build_op(const sbp_builder *b, sbp_op_spec spec);
+
+/* The same, with the spec's other members last. */
+#define SBP_BUILD(b, op, path, ...)                                                                \
+    sbp_build_op(b, (sbp_op_spec){.type = (op), .name = (path), __VA_ARGS__})
+#define SBP_FROM(...) .inputs = SBP_COUNT(((int[]){__VA_ARGS__})), .input = {__VA_ARGS__}
+
 int sbp_build_unary(const sbp_builder *b, const char *type, const char *name, int x);
 int sbp_build_binary(const sbp_builder *b, const char *type, const char *name, int x, int y);
 int sbp_build_reshape(const sbp_builder *b, const char *name, int x, sbp_shape to);

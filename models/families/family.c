@@ -17,11 +17,8 @@ const sbp_architecture sbp_gpt2_architecture = {.add = sbp_gpt2,
                                                 .heads_key = "model.n_head",
                                                 .positions_key = "model.n_positions",
                                                 DECODER_ONLY};
-const sbp_architecture sbp_llama_architecture = {.add = sbp_llama,
-
-                                                 .has_rope = true,
-                                                 .heads_key = "model.num_attention_heads",
-                                                 DECODER_ONLY};
+const sbp_architecture sbp_llama_architecture = {
+    .add = sbp_llama, .has_rope = true, .heads_key = "model.num_attention_heads", DECODER_ONLY};
 const sbp_architecture sbp_bert_architecture = {.add = sbp_bert, ENCODER_ONLY};
 const sbp_architecture sbp_albert_architecture = {.add = sbp_albert, ENCODER_ONLY};
 

@@ -4,11 +4,8 @@
 static int norm(const sbp_stack *s, const char *module, int x)
 {
     int gain = sbp_stack_weight(s, module, sbp_stack_width(s), (sbp_dim){0});
-    return sbp_build_op(&s->b, (sbp_op_spec){.type = "rms_norm",
-                                             .name = module,
-                                             .inputs = 2,
-                                             .input = {x, gain},
-                                             .attr = {{"epsilon", s->model->epsilon}}});
+    return SBP_BUILD(&s->b, "rms_norm", module, SBP_FROM(x, gain),
+                     .attr = {{"epsilon", s->model->epsilon}});
 }
 
 static int attention(const sbp_stack *s, const char *module, int x)

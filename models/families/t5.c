@@ -66,12 +66,8 @@ static int dropout(const t5_builder *b, const char *name, int x)
 static int norm(const t5_builder *b, const char *name, int x)
 {
     int gain = weight(b, name, (sbp_dim){b->model->d_model, SBP_ROLE_NONE}, (sbp_dim){0}, 1, 0);
-    return sbp_graph_op(b->base.graph,
-                        &(sbp_op_spec){.type = "rms_norm",
-                                       .name = name,
-                                       .inputs = 2,
-                                       .input = {x, gain},
-                                       .attr = {{"epsilon", b->model->layer_norm_epsilon}}});
+    return SBP_BUILD(&b->base, "rms_norm", name, SBP_FROM(x, gain),
+                     .attr = {{"epsilon", b->model->layer_norm_epsilon}});
 }
 
 static sbp_dim model_width(const t5_builder *b)
@@ -103,16 +99,18 @@ static int attention(const t5_builder *b, const char *module, int x, const stack
     int q = project_heads(b, join(b, module, "q"), x, s->length, d_model * (double)b->model->d_kv);
     int k = project_heads(b, join(b, module, "k"), context, source->length, d_model);
     int v = project_heads(b, join(b, module, "v"), context, source->length, d_model);
-    int heads = sbp_build_attention(&b->base, join(b, module, "attention"),
-                                    (sbp_attention_spec){.q = q,
-                                                         .k = k,
-                                                         .v = v,
-                                                         .q_segments = s->mask,
-                                                         .k_segments = source->mask,
-                                                         .bias = memory ? -1 : s->bias,
-                                                         .causal = !memory && s->causal,
-                                                         .dropout = b->model->dropout_rate,
-                                                         .scale = 1});
+    const sbp_attention_spec spec = {
+        .q = q,
+        .k = k,
+        .v = v,
+        .q_segments = s->mask,
+        .k_segments = source->mask,
+        .bias = memory ? -1 : s->bias,
+        .causal = !memory && s->causal,
+        .dropout = b->model->dropout_rate,
+        .scale = 1,
+    };
+    int heads = sbp_build_attention(&b->base, join(b, module, "attention"), spec);
     sbp_dim inner = heads_width(b);
     int flat = sbp_build_reshape(&b->base, join(b, module, "merge"), heads,
                                  (sbp_shape){3, {b->base.batch.samples, s->length, inner.extent}});
@@ -163,15 +161,10 @@ static int position_bias(const t5_builder *b, const stack *s)
     int table = matrix(b, join(b, module, "relative_attention_bias"),
                        (sbp_dim){m->relative_attention_num_buckets, SBP_ROLE_NONE},
                        (sbp_dim){m->num_heads, SBP_ROLE_HEADS}, (double)m->d_model);
-    return sbp_graph_op(
-        b->base.graph,
-        &(sbp_op_spec){.type = "relative_bias",
-                       .name = join(b, module, "position_bias"),
-                       .inputs = 1,
-                       .input = {table},
-                       .to = &(sbp_shape){2, {m->num_heads, 2 * s->length - 1}},
-                       .attr = {{"bidirectional", !s->causal},
-                                {"max_distance", (double)m->relative_attention_max_distance}}});
+    return SBP_BUILD(&b->base, "relative_bias", join(b, module, "position_bias"), SBP_FROM(table),
+                     .to = &(sbp_shape){2, {m->num_heads, 2 * s->length - 1}},
+                     .attr = {{"bidirectional", !s->causal},
+                              {"max_distance", (double)m->relative_attention_max_distance}});
 }
 
 static void run_stack(const t5_builder *b, stack *s, int ids, int embeddings, const stack *memory)
@@ -208,12 +201,8 @@ int sbp_t5_add(sbp_builder base, const sbp_t5 *model)
 
     int x = decoder.hidden;
     if (model->scale_decoder_outputs)
-        x = sbp_graph_op(b.base.graph,
-                         &(sbp_op_spec){.type = "scale",
-                                        .name = "decoder.scale",
-                                        .inputs = 1,
-                                        .input = {x},
-                                        .attr = {{"factor", 1 / sqrt((double)model->d_model)}}});
+        x = SBP_BUILD(&b.base, "scale", "decoder.scale", SBP_FROM(x),
+                      .attr = {{"factor", 1 / sqrt((double)model->d_model)}});
     int head = model->tie_word_embeddings ? embeddings
                                           : matrix(&b, "lm_head", vocabulary, model_width(&b), 1);
     x = sbp_build_binary(&b.base, "linear", "lm_head", x, head);

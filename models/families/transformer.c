@@ -28,11 +28,9 @@ int sbp_stack_linear(const sbp_stack *s, const char *module, int x, sbp_dim out,
 int sbp_stack_layer_norm(const sbp_stack *s, const char *module, int x, sbp_dim width)
 {
     int gain = sbp_stack_weight(s, module, width, (sbp_dim){0});
-    return sbp_build_op(&s->b, (sbp_op_spec){.type = "layer_norm",
-                                             .name = module,
-                                             .inputs = 3,
-                                             .input = {x, gain, bias(s, module, width)},
-                                             .attr = {{"epsilon", s->model->epsilon}}});
+    int shift = bias(s, module, width);
+    return SBP_BUILD(&s->b, "layer_norm", module, SBP_FROM(x, gain, shift),
+                     .attr = {{"epsilon", s->model->epsilon}});
 }
 
 int sbp_stack_embed(const sbp_stack *s, const char *module, int ids, sbp_dim rows, sbp_dim width)

@@ -185,18 +185,17 @@ static void add_rope(sbp_launch *l)
                     {"llama3", add_llama3},
                     {"yarn", add_yarn}};
     const sbp_rope *rope = &l->model.rope;
-    sbp_launch_add(l, "--position-embedding-type",
-                   strcmp(rope->type, "yarn") == 0 ? "yarn" : "rope");
+    sbp_launch_add(l, "--position-embedding-type", is(rope->type, "yarn") ? "yarn" : "rope");
     add_whole(l, "--rotary-base", "base", rope->base);
     for (int s = 0; s < SBP_COUNT(scalings); s++)
-        if (strcmp(rope->type, scalings[s].type) == 0) {
+        if (is(rope->type, scalings[s].type)) {
             scalings[s].add(l, rope);
             return;
         }
-    if (strcmp(rope->type, "unknown") == 0)
+    if (is(rope->type, "unknown"))
         SBP_DIFFER(l, "it gets plain RoPE, since sbp cannot make sense of this model's (check "
                       "rope_theta, rope_scaling and rope_parameters)");
-    else if (strcmp(rope->type, "default") != 0)
+    else if (!is(rope->type, "default"))
         SBP_DIFFER(l, "it has no %s scaling of RoPE", rope->type);
 }
 
@@ -421,11 +420,8 @@ static void add_pipeline(sbp_launch *l)
         int own = sbp_pipeline_layers(pipeline, layers, c);
         if (c > 0 && c + 2 < chunks && sbp_pipeline_layers(pipeline, layers, c + 1) == own)
             continue;
-        const char *chunk = sbp_print(arena, "%s%s",
-                                      own > 1 ? sbp_print(arena, "t*%d", own)
-                                      : own   ? "t"
-                                              : "",
-                                      c + 1 < chunks ? "|" : "L");
+        const char *body = own > 1 ? sbp_print(arena, "t*%d", own) : own ? "t" : "";
+        const char *chunk = sbp_print(arena, "%s%s", body, c + 1 < chunks ? "|" : "L");
         layout = sbp_print(arena, run > 1 ? "%s(%s)*%d" : "%s%s", layout, chunk, run);
         run = 0;
     }
@@ -473,8 +469,7 @@ static void add_precision(sbp_launch *l)
     sbp_launch_add(l, "--megatron-fsdp-grad-comm-dtype", precision);
 }
 
-/* Whether a device has the memory for its tensor-parallel part of all weights, beside its shards.
- */
+/* Whether a device has room for its tensor-parallel part of all weights, beside its shards. */
 static bool has_room_to_build(const sbp_launch *l)
 {
     double element_bytes = is(l->model.precision, "fp32") ? 4 : 2;

@@ -32,8 +32,7 @@ static sbp_text nearest_glob(const sbp_graph *graph, const char *glob)
         if (nearest.best == ending)
             whole = ending == name;
     }
-    sbp_text text = {0};
-    sbp_text_add(&text, "%s", whole ? "" : "*.");
+    sbp_text text = sbp_text_of("%s", whole ? "" : "*.");
     for (const char *c = nearest.best; c && *c; c++)
         sbp_text_add(&text, "%s%c", strchr("*?[\\", *c) ? "\\" : "", *c);
     return text;
@@ -54,8 +53,7 @@ static sbp_status match(sbp_tensor_rules *rules, const sbp_constraint *constrain
         if (constraint->no_reshard)
             rules[t].no_reshard = constraint;
         else
-            SBP_TRY(sbp_error_at(tensor->name,
-                                 pin(&rules[t], constraint, tensor, &request->mesh, err), err));
+            SBP_TRY_AT(tensor->name, pin(&rules[t], constraint, tensor, &request->mesh, err), err);
     }
     if (!matched)
         return SBP_BAD_INPUT(err,
@@ -70,7 +68,7 @@ sbp_status sbp_constraints_match(sbp_tensor_rules **out, sbp_arena *arena,
     *out = SBP_NEW(arena, sbp_tensor_rules, request->graph->tensors.count);
     for (int c = 0; c < request->constraints.count; c++) {
         const sbp_constraint *constraint = &request->constraints.at[c];
-        SBP_TRY(sbp_error_at(constraint->where, match(*out, constraint, request, err), err));
+        SBP_TRY_AT(constraint->where, match(*out, constraint, request, err), err);
     }
     return SBP_OK;
 }

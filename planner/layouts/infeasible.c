@@ -68,11 +68,13 @@ static bool *start_layouts(const narrowing *n, sbp_arena *arena, int t)
     sbp_layout prescribed =
         rules->pin ? rules->layout
                    : sbp_strategy_layout(n->strategy, tensor, &n->space->request->mesh);
+    bool is_prescribed = rules->pin || n->strategy->is_baseline;
     bool *possible = SBP_NEW(arena, bool, router->count);
-    for (int i = 0; i < router->count; i++)
-        possible[i] = !is_source || (rules->pin || n->strategy->is_baseline
-                                         ? sbp_layout_equal(&router->stop[i].layout, &prescribed)
-                                         : !sbp_layout_is_partial(&router->stop[i].layout));
+    for (int i = 0; i < router->count; i++) {
+        const sbp_layout *layout = &router->stop[i].layout;
+        possible[i] = !is_source || (is_prescribed ? sbp_layout_equal(layout, &prescribed)
+                                                   : !sbp_layout_is_partial(layout));
+    }
     return possible;
 }
 
@@ -138,13 +140,10 @@ static int object(const char **text, const narrowing *n, int index, const sbp_si
         const sbp_layout *held = nearest_layout(n, op, o, &signature->layout[o]);
         unsigned axes = held ? differing_axes(held, &signature->layout[o]) : 0;
         count += __builtin_popcount(axes);
+        const char *name =
+            o == op->rule->inputs ? "the output" : n->graph->tensors.at[op->tensor[o]].name;
         if (text && axes)
-            *text = sbp_join(arena, *text, "; ",
-                             sbp_objection(arena,
-                                           o == op->rule->inputs
-                                               ? "the output"
-                                               : n->graph->tensors.at[op->tensor[o]].name,
-                                           held, axes));
+            *text = sbp_join(arena, *text, "; ", sbp_objection(arena, name, held, axes));
     }
     int factor[SBP_MAX_AXES];
     sbp_strategy_factors(factor, n->strategy, n->graph, op, mesh);
@@ -267,7 +266,7 @@ static sbp_status refuse(const narrowing *n, int index, sbp_error *err)
     const char *where = NULL;
     const char *reason = NULL;
     const char *advice = "; loosen a pin or no_reshard";
-    sbp_error is_baseline;
+    sbp_error refusal;
     space->infeasible = (sbp_infeasible){.op = index};
     int allowed = sbp_allowed_signatures(n->allowed, space, n->strategy, index);
     if (allowed) {
@@ -276,10 +275,10 @@ static sbp_status refuse(const narrowing *n, int index, sbp_error *err)
         reason = blame_pins(&where, n, op);
         advice = "; `sbp signatures` lists those that exist";
     } else {
-        sbp_strategy_refuse(n->strategy, n->graph, op, &request->mesh, &is_baseline);
+        sbp_strategy_refuse(n->strategy, n->graph, op, &request->mesh, &refusal);
         if (n->strategy != request->strategy) /* a row of the comparison */
-            return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s", is_baseline.message);
-        reason = is_baseline.message;
+            return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s", refusal.message);
+        reason = refusal.message;
         where = request->strategy_where;
         advice = "";
     }

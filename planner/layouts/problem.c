@@ -70,13 +70,13 @@ static const sbp_table *link_table(const problem_builder *b, sbp_router *router,
         parts == SBP_EXPOSURE_PARTS)
         return sbp_router_distances(router);
     int64_t n = router->count;
+    const sbp_stop *stop = router->stop;
     const int64_t *ns = sbp_router_distances(router)->cost;
     int64_t *cost = SBP_NEW(b->space->arena, int64_t, n * n);
     for (int64_t i = 0; i < n; i++)
         for (int64_t j = 0; j < n; j++) {
             int64_t sum =
                 sbp_cost_times(ns[i * n + j], t.forward) + sbp_cost_times(ns[j * n + i], t.reverse);
-            const sbp_stop *stop = router->stop;
             bool is_local =
                 !((stop[i].sum & ~stop[j].sum) | (stop[j].elements >= stop[i].elements));
             if (sum < SBP_FORBIDDEN && !is_local)
@@ -88,10 +88,8 @@ static const sbp_table *link_table(const problem_builder *b, sbp_router *router,
                     sbp_cost_times(sbp_cost_unfusing(&b->request->cluster.device, stop[i].elements,
                                                      stop[j].elements, router->dtype),
                                    t.unfusing);
-            bool banned =
-                t.ban == BAN_MOVING
-                    ? i != j
-                    : t.ban == BAN_GATHERING && router->stop[j].elements > router->stop[i].elements;
+            bool gathers = stop[j].elements > stop[i].elements;
+            bool banned = t.ban == BAN_MOVING ? i != j : t.ban == BAN_GATHERING && gathers;
             cost[i * n + j] = banned ? SBP_FORBIDDEN : sbp_min(sum, SBP_FORBIDDEN);
         }
     *known = sbp_copy(b->space->arena, &(sbp_table){{(int)n, (int)n}, cost}, sizeof(sbp_table));
@@ -126,16 +124,15 @@ static void add_link(problem_builder *b, int tensor, port from, port to, bool re
     int64_t n = b->request->accumulation;
     int zero = zero_of(b, tensor);
     const sbp_tensor *own = &b->request->graph->tensors.at[tensor];
+    bool is_stored_weight = own->kind == SBP_TENSOR_PARAMETER && !own->is_state &&
+                            from.node == b->station[tensor][SBP_AT_SOURCE].node;
     traffic t = {.forward = n * (1 + repeated),
                  .reverse = n * reversed,
                  .gradient = n * gradient,
                  .ban = b->space->rules[tensor].no_reshard ? BAN_MOVING
                         : zero != SBP_AUTO && zero < 3     ? BAN_GATHERING
                                                            : BAN_NOTHING,
-                 .stream = own->kind == SBP_TENSOR_PARAMETER && !own->is_state &&
-                                   from.node == b->station[tensor][SBP_AT_SOURCE].node
-                               ? SBP_STREAM_GATHER
-                               : SBP_STREAM_COMPUTE,
+                 .stream = is_stored_weight ? SBP_STREAM_GATHER : SBP_STREAM_COMPUTE,
                  .unfusing = n * own->is_fused};
     add_edge(b, tensor, from, to, link_table(b, b->space->router[tensor], t));
 }
@@ -175,8 +172,7 @@ static void allow_layouts(problem_builder *b, int t, sbp_station station)
     const sbp_tensor_rules *rules = &b->space->rules[t];
     const sbp_mesh *mesh = &b->request->mesh;
     bool is_baseline = b->strategy->is_baseline;
-    /* A baseline keeps an activation as it uses it, but sbp may scatter one to hand it over.
-     */
+    /* A baseline keeps an activation as it uses it, but sbp may scatter one to hand it over. */
     bool prescribed =
         station == SBP_AT_SOURCE
             ? rules->pin || is_baseline
@@ -310,20 +306,17 @@ static void add_optimizer(problem_builder *b, int t, port last)
     port gradient = add_station(b, t, SBP_AT_GRADIENT);
     port state = add_station(b, t, SBP_AT_STATE);
     int zero = zero_of(b, t);
-    add_edge(b, t, arriving, gradient,
-             link_table(b, router,
-                        (traffic){.forward = b->request->accumulation,
-                                  .ban = zero == 0 || zero == 1 ? BAN_MOVING : BAN_NOTHING,
-                                  .stream = SBP_STREAM_SCATTER}));
-    add_edge(b, t, gradient, state,
-             link_table(b, sbp_space_gradient_router(b->space, t),
-                        (traffic){.forward = 1,
-                                  .ban = zero >= 2 ? BAN_MOVING : BAN_NOTHING,
-                                  .stream = SBP_STREAM_REDUCE}));
-    add_edge(b, t, state, b->station[t][SBP_AT_SOURCE],
-             link_table(b, router,
-                        (traffic){.forward = 1,
-                                  .ban = zero == 0 || zero == 3 ? BAN_MOVING : BAN_NOTHING}));
+    traffic scatter = {
+        .forward = b->request->accumulation,
+        .ban = zero == 0 || zero == 1 ? BAN_MOVING : BAN_NOTHING,
+        .stream = SBP_STREAM_SCATTER,
+    };
+    traffic reduce = {
+        .forward = 1, .ban = zero >= 2 ? BAN_MOVING : BAN_NOTHING, .stream = SBP_STREAM_REDUCE};
+    traffic update = {.forward = 1, .ban = zero == 0 || zero == 3 ? BAN_MOVING : BAN_NOTHING};
+    add_edge(b, t, arriving, gradient, link_table(b, router, scatter));
+    add_edge(b, t, gradient, state, link_table(b, sbp_space_gradient_router(b->space, t), reduce));
+    add_edge(b, t, state, b->station[t][SBP_AT_SOURCE], link_table(b, router, update));
 }
 
 /* Adds an input or a parameter. That happens beside its first use, since messages travel best along
@@ -399,11 +392,11 @@ static void add_op(problem_builder *b, int index)
     for (int i = 0; i < op->rule->inputs; i++)
         add_source(b, op->tensor[i]);
     allow_signatures(b, index);
-    for (int x = 0; x < b->allowed.count; x++)
-        b->cost[x] =
-            sbp_cost_times(menu->ns[b->allowed.at[x]] +
-                               (flow->is_replayed ? menu->forward_ns[b->allowed.at[x]] : 0),
-                           b->request->accumulation);
+    for (int x = 0; x < b->allowed.count; x++) {
+        int s = b->allowed.at[x];
+        int64_t ns = menu->ns[s] + (flow->is_replayed ? menu->forward_ns[s] : 0);
+        b->cost[x] = sbp_cost_times(ns, b->request->accumulation);
+    }
     b->op[index] = add_node(b);
 
     for (int o = 0; o < op->rule->operands; o++) {

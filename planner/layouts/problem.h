@@ -11,9 +11,8 @@ typedef struct {
     int64_t *usage_bytes; /* of each stage, as the solver counts */
     bool overflows;       /* nothing fits the limit, and this is the smallest */
     double price;
-    int64_t
-        widest_bytes; /* the most that an op's operands take, of the ops that could do with less */
-    bool is_narrowed; /* the goal limited that */
+    int64_t widest_bytes; /* the most that an op's operands take, where less would do */
+    bool is_narrowed;     /* the goal limited that */
 } sbp_found;
 
 /* What the solver charges of each stream's traffic, in these parts. */
@@ -31,13 +30,11 @@ typedef struct {
     int zero;
     sbp_flow flow;
     sbp_exposure exposure;
-    const int64_t
-        *limit_bytes;  /* on what each stage holds until the backward pass; NULL for none */
-    int64_t cutoff_ns; /* these two are as in sbp_effort */
+    const int64_t *limit_bytes; /* on what each stage holds until backward; NULL for none */
+    int64_t cutoff_ns;          /* these two are as in sbp_effort */
     double price;
     bool is_thorough;     /* worth branch and bound under the limit */
-    int64_t widest_bytes; /* the most that an op's operands may take, if it can do with that; 0 for
-                             any */
+    int64_t widest_bytes; /* the limit on an op's operands, if it can do with that; 0 for none */
 } sbp_goal;
 
 /* Returns SBP_ERR_INFEASIBLE, with the cause, if the strategy and the constraints allow no plan. */

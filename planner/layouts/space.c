@@ -109,9 +109,8 @@ sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *r
                          sbp_error *err)
 {
     sbp_routers *routers = NULL;
-    SBP_TRY(sbp_error_at(request->mesh_where,
-                         sbp_routers_new(&routers, arena, &request->cluster, &request->mesh, err),
-                         err));
+    SBP_TRY_AT(request->mesh_where,
+               sbp_routers_new(&routers, arena, &request->cluster, &request->mesh, err), err);
     return sbp_space_new_narrow(out, arena, request, routers, NULL, false, err);
 }
 
@@ -141,8 +140,7 @@ sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_req
     space->router = SBP_NEW(arena, sbp_router *, graph->tensors.count);
     for (int t = 0; t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
-        SBP_TRY(sbp_error_at(tensor->name, sbp_routers_check(space->routers, &tensor->shape, err),
-                             err));
+        SBP_TRY_AT(tensor->name, sbp_routers_check(space->routers, &tensor->shape, err), err);
         const sbp_layout only = strategy
                                     ? narrow_splits(strategy, *tensor, &request->mesh, mixes_zero)
                                     : (sbp_layout){0};

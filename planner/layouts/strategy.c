@@ -41,12 +41,12 @@ static int preference(const sbp_strategy *strategy, const sbp_mesh *mesh, int ax
 {
     if (mesh->size[axis] == 1)
         return 0;
+    bool is_sequence = role == SBP_ROLE_SEQUENCE;
     if (strategy->has_tensor_axis && axis == mesh->axes - 1)
-        return sbp_roles[role].is_tensor_parallel
-                   ? 2
-                   : strategy->splits_sequence && role == SBP_ROLE_SEQUENCE;
-    return role == (strategy->has_context_axis && axis == mesh->axes - 2 ? SBP_ROLE_SEQUENCE
-                                                                         : SBP_ROLE_BATCH);
+        return sbp_roles[role].is_tensor_parallel ? 2 : strategy->splits_sequence && is_sequence;
+    if (strategy->has_context_axis && axis == mesh->axes - 2)
+        return is_sequence;
+    return role == SBP_ROLE_BATCH;
 }
 
 /* The first of the roles that it wants most. */
@@ -105,12 +105,12 @@ sbp_status sbp_strategy_check(const sbp_strategy *strategy, const sbp_graph *gra
 {
     if (!graph->is_imported || !(strategy->zero || strategy->has_tensor_axis))
         return SBP_OK;
+    if (!strategy->has_tensor_axis && graph->loss >= 0)
+        return SBP_OK;
     if (!strategy->has_tensor_axis)
-        return graph->loss >= 0
-                   ? SBP_OK
-                   : SBP_BAD_INPUT(
-                         err, "fsdp needs sbp's own backward pass; use strategy auto or data, or "
-                              "set model.training (for a graph that updates itself, model.loss)");
+        return SBP_BAD_INPUT(err,
+                             "fsdp needs sbp's own backward pass; use strategy auto or data, or "
+                             "set model.training (for a graph that updates itself, model.loss)");
     for (int t = 0; t < graph->tensors.count; t++)
         for (int d = 0; d < graph->tensors.at[t].shape.dims; d++)
             if (sbp_roles[graph->tensors.at[t].role[d]].is_tensor_parallel)
@@ -132,8 +132,7 @@ sbp_layout sbp_strategy_layout(const sbp_strategy *strategy, const sbp_tensor *t
     return layout;
 }
 
-/* Most factors may be split unevenly. One that counts blocks of a dimension, as heads do, may not.
- */
+/* Most factors may be split unevenly. Not one that counts blocks of a dimension, as heads do. */
 static bool counts_blocks(const sbp_rule *rule, int factor)
 {
     for (int o = 0; o < rule->operands; o++)

@@ -1,6 +1,4 @@
-/* Lowers a chunk to instructions. It walks the arrows of flow.h exactly as layouts/problem.c
- * charges them.
- */
+/* Lowers a chunk to instructions, along the arrows of flow.h as layouts/problem.c charges them. */
 #include <string.h>
 
 #include "planner/schedule/lowering.h"
@@ -15,7 +13,6 @@ static void publish(sbp_lowering *l, int t, sbp_resident made)
 {
     sbp_whereabouts *at = &l->at[t];
     at->kept = sbp_lower_move(l, t, made, l->layouts->tensor[t][SBP_AT_KEPT], SBP_FOR_FORWARD);
-
     l->out.buffers.at[at->kept.buffer].is_result |= l->layouts->flow.tensor[t].is_result;
 }
 
@@ -130,9 +127,8 @@ static sbp_resident kept_gradient(sbp_lowering *l, int t)
 /* The gradient of an op's output, in the dual of the layout in which it was produced. */
 static int collect(sbp_lowering *l, int t)
 {
-    return sbp_lower_move(l, t, kept_gradient(l, t), dual(l, l->layouts->tensor[t][SBP_AT_SOURCE]),
-                          SBP_FOR_GRADIENT)
-        .buffer;
+    sbp_layout produced = dual(l, l->layouts->tensor[t][SBP_AT_SOURCE]);
+    return sbp_lower_move(l, t, kept_gradient(l, t), produced, SBP_FOR_GRADIENT).buffer;
 }
 
 static int recall(sbp_lowering *l, int index, int operand);
@@ -211,21 +207,20 @@ static bool passes(const sbp_lowering *l, int t, int chunk, bool gradient)
 
 static void forward_pass(sbp_lowering *l)
 {
-    const int *crossing = l->crossing.at;
     l->block = l->graph->ops.at[l->first_op[l->chunk]].block;
     sbp_lower_phase(l, SBP_PHASE_RECEIVE);
-    for (int i = 0; i < l->crossing.count; i++)
-        if (passes(l, crossing[i], l->chunk - 1, false))
-            l->at[crossing[i]].kept = sbp_lower_receive(
-                l, crossing[i], l->layouts->tensor[crossing[i]][SBP_AT_KEPT], l->chunk - 1);
+    for (const int *t = l->crossing.at; t < SBP_END(l->crossing); t++)
+        if (passes(l, *t, l->chunk - 1, false))
+            l->at[*t].kept =
+                sbp_lower_receive(l, *t, l->layouts->tensor[*t][SBP_AT_KEPT], l->chunk - 1);
     sbp_lower_phase(l, SBP_PHASE_FORWARD);
     for (int o = l->first_op[l->chunk]; o < l->first_op[l->chunk + 1]; o++) {
         l->block = l->graph->ops.at[o].block;
         lower_forward(l, o);
     }
-    for (int i = 0; i < l->crossing.count; i++)
-        if (passes(l, crossing[i], l->chunk, false))
-            sbp_lower_send(l, crossing[i], l->at[crossing[i]].kept, l->chunk + 1);
+    for (const int *t = l->crossing.at; t < SBP_END(l->crossing); t++)
+        if (passes(l, *t, l->chunk, false))
+            sbp_lower_send(l, *t, l->at[*t].kept, l->chunk + 1);
 }
 
 static void seed_loss(sbp_lowering *l, int loss)
@@ -238,15 +233,14 @@ static void seed_loss(sbp_lowering *l, int loss)
 
 static void backward_pass(sbp_lowering *l)
 {
-    const int *crossing = l->crossing.at;
     int loss = l->graph->loss;
     sbp_lower_phase(l, SBP_PHASE_BACKWARD);
     if (loss >= 0 && l->layouts->flow.tensor[loss].first_chunk == l->chunk)
         seed_loss(l, loss);
-    for (int i = 0; i < l->crossing.count; i++)
-        if (passes(l, crossing[i], l->chunk, true))
-            l->at[crossing[i]].returned = sbp_lower_receive(
-                l, crossing[i], dual(l, l->at[crossing[i]].kept.layout), l->chunk + 1);
+    for (const int *t = l->crossing.at; t < SBP_END(l->crossing); t++)
+        if (passes(l, *t, l->chunk, true))
+            l->at[*t].returned =
+                sbp_lower_receive(l, *t, dual(l, l->at[*t].kept.layout), l->chunk + 1);
     for (int o = l->first_op[l->chunk + 1] - 1; o >= l->first_op[l->chunk]; o--) {
         if (l->block != l->graph->ops.at[o].block)
             sbp_lower_block_end(l);
@@ -254,13 +248,13 @@ static void backward_pass(sbp_lowering *l)
         if (l->layouts->flow.op[o].wanted)
             lower_backward(l, o);
     }
-    for (int i = 0; i < l->crossing.count; i++)
-        if (passes(l, crossing[i], l->chunk - 1, true))
-            l->at[crossing[i]].gradient = kept_gradient(l, crossing[i]);
+    for (const int *t = l->crossing.at; t < SBP_END(l->crossing); t++)
+        if (passes(l, *t, l->chunk - 1, true))
+            l->at[*t].gradient = kept_gradient(l, *t);
     sbp_lower_phase(l, SBP_PHASE_RETURN);
-    for (int i = 0; i < l->crossing.count; i++)
-        if (passes(l, crossing[i], l->chunk - 1, true))
-            sbp_lower_send(l, crossing[i], l->at[crossing[i]].gradient, l->chunk - 1);
+    for (const int *t = l->crossing.at; t < SBP_END(l->crossing); t++)
+        if (passes(l, *t, l->chunk - 1, true))
+            sbp_lower_send(l, *t, l->at[*t].gradient, l->chunk - 1);
     sbp_lower_phase(l, SBP_PHASE_DRAIN);
     sbp_lower_drain(l);
     sbp_lower_phase(l, SBP_PHASE_REDUCE);
@@ -272,8 +266,8 @@ void sbp_lower_chunk(sbp_lowering *l)
     const sbp_whereabouts nowhere = {
         .kept = absent, .hub = absent, .hub_again = absent, .gradient = absent, .returned = absent};
     const sbp_op *ops = l->graph->ops.at;
-    for (int i = 0; i < l->crossing.count; i++)
-        l->at[l->crossing.at[i]] = nowhere;
+    for (const int *t = l->crossing.at; t < SBP_END(l->crossing); t++)
+        l->at[*t] = nowhere;
     for (int o = l->first_op[l->chunk]; o < l->first_op[l->chunk + 1]; o++)
         for (int i = 0; i < ops[o].rule->operands; i++)
             l->at[ops[o].tensor[i]] = nowhere;

@@ -74,8 +74,7 @@ sbp_resident sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout); /* in a
 
 sbp_instruction sbp_lower_blank(sbp_action action, int op, int tensor);
 
-/* The result of these two holds until the next instruction is emitted. A pass is over one tensor.
- */
+/* Both results hold until the next instruction is emitted. A pass is over one tensor. */
 sbp_instruction *sbp_lower_emit(sbp_lowering *l, const sbp_instruction *made);
 sbp_instruction *sbp_lower_pass(sbp_lowering *l, sbp_action action, sbp_pass pass, int t,
                                 sbp_resident in, int out);

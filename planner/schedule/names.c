@@ -25,7 +25,5 @@ sbp_text sbp_transfer_text(const sbp_instruction *instruction)
     const sbp_step *step = &instruction->route->steps.at[instruction->step];
     if (!instruction->route->placement[0].ranks)
         return sbp_step_text(step);
-    sbp_text text = {0};
-    sbp_text_add(&text, "%s between stages", sbp_collective_name(step->collective));
-    return text;
+    return sbp_text_of("%s between stages", sbp_collective_name(step->collective));
 }

@@ -20,8 +20,7 @@ typedef enum {
     SBP_PHASES
 } sbp_phase;
 
-/* An instruction's buffers. Ops use a slot for each operand, and one for each operand's gradient.
- */
+/* An instruction's buffers. Ops use a slot for each operand, and one for its gradient. */
 enum {
     SBP_SLOT_IN = 0,
     SBP_SLOT_OTHER, /* SUM: the second term. UPDATE: the moments */
@@ -98,9 +97,8 @@ typedef struct {
     bool is_result; /* stays to the end of the step */
     bool is_bucket; /* it is made of others */
     int block;
-    int within; /* the buffer that it is a part of, or -1 */
-    int taken_at,
-        freed_at; /* unless it lasts: it has its place from one instruction up to another */
+    int within;             /* the buffer that it is a part of, or -1 */
+    int taken_at, freed_at; /* unless it lasts: the instructions between which it has its place */
 } sbp_buffer;
 
 static inline int64_t sbp_buffer_padded_bytes(const sbp_buffer *buffer)

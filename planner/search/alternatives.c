@@ -90,7 +90,7 @@ static void move_source(sbp_layouts *layouts, int t, const sbp_layout *layout)
 }
 
 /* Reshards make up for the change, unless one of them is forbidden. */
-static void price_alone(const explainer *s, sbp_alternative *alternative)
+static void cost_alone(const explainer *s, sbp_alternative *alternative)
 {
     const sbp_layouts *own = &s->plan->found.layouts;
     int op = s->out->op;
@@ -145,7 +145,7 @@ static void replan(const explainer *s, sbp_alternative *alternative)
     sbp_arena_free(found.arena);
 }
 
-static int by_price(const void *left, const void *right)
+static int by_cost(const void *left, const void *right)
 {
     const sbp_alternative *a = left;
     const sbp_alternative *b = right;
@@ -182,8 +182,8 @@ sbp_status sbp_explain(sbp_explanation *out, sbp_arena *arena, const sbp_plan *p
     sbp_alternative *list = out->alternatives.at;
     size_t count = (size_t)out->alternatives.count;
     for (size_t x = 0; x < count; x++)
-        price_alone(&s, &list[x]);
-    qsort(list, count, sizeof *list, by_price);
+        cost_alone(&s, &list[x]);
+    qsort(list, count, sizeof *list, by_cost);
     list[0].is_replanned = true;
     list[0].alone = list[0].replanned = sbp_step_cost_of(&plan->schedule);
     int searches = replans_all ? INT32_MAX : affordable_searches(plan);
@@ -191,6 +191,6 @@ sbp_status sbp_explain(sbp_explanation *out, sbp_arena *arena, const sbp_plan *p
         replan(&s, &list[x]);
         searches -= list[x].replanned.step_ns > 0; /* a refusal takes no time */
     }
-    qsort(list, count, sizeof *list, by_price);
+    qsort(list, count, sizeof *list, by_cost);
     return SBP_OK;
 }

@@ -132,6 +132,7 @@ sbp_candidates sbp_candidates_of(sbp_arena *arena, const sbp_request *request)
             add_meshes(&l, stages, devices / stages);
     return l.all;
 }
+
 sbp_candidate sbp_candidate_as_asked(sbp_arena *arena, const sbp_request *request)
 {
     sbp_pipeline pipeline = {.stages = request->stages,

@@ -6,8 +6,7 @@
  * first takes all background traffic to be hidden; if much is not, it is charged as it was found.
  *
  * Working buffers may be what does not fit, as when a weight is stored split and gathered for its
- * op. No limit helps then, so ops are held to ever smaller operands.
- */
+ * op. No limit helps then, so ops are held to ever smaller operands. */
 #include "planner/search/fit.h"
 
 #include <math.h>
@@ -27,8 +26,7 @@ typedef struct {
     int64_t widest_bytes;      /* as in the goal */
     int64_t least_usage_bytes; /* of the fullest stage, in any plan so far */
     bool *squeezed;            /* by level */
-    int64_t
-        *suited; /* the limits that would just suit the best plan, as a guess for other levels */
+    int64_t *suited; /* the limits that just suit the best plan; other levels start there */
 } fitter;
 
 /* What one solve gave. */

@@ -22,7 +22,7 @@ static bool are_alike(const sbp_graph *graph, const sbp_op *a, const sbp_op *b, 
     return true;
 }
 
-/* `number` has each of the model's tensors' in the reduced, plus 1. */
+/* `number` has each of the model's tensors' in the reduced graph, plus 1. */
 static void copy_op(sbp_graph *reduced, const sbp_graph *model, const sbp_op *original, int *number)
 {
     sbp_op op = *original;

@@ -208,7 +208,7 @@ static sbp_status refuse_configs(const sbp_request *request, sbp_error *err)
 {
     const sbp_strategy *strategy =
         request->strategy->is_baseline ? request->strategy : sbp_strategy_find("megatron");
-    SBP_TRY(sbp_error_at("parallel.target", sbp_framework_refuse(request, strategy, err), err));
+    SBP_TRY_AT("parallel.target", sbp_framework_refuse(request, strategy, err), err);
     return SBP_BAD_INPUT(
         err,
         "parallel.interleave: %d chunks a stage need 2 to %d stages, for the %d layers, and "

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-static void list_not_carried(sbp_export *e, const sbp_dialect *dialect)
+static void list_not_carried(sbp_export *e)
 {
     const sbp_saved_plan *plan = e->plan;
     sbp_text modes = sbp_saved_plan_recompute_text(plan);
@@ -13,7 +13,7 @@ static void list_not_carried(sbp_export *e, const sbp_dialect *dialect)
     if (plan->parallel.stages > 1)
         SBP_NOTE(e, not_carried,
                  "%s of the %d stages; a parameter of several is listed on its first",
-                 dialect->places_stages ? "the schedule" : "the placement and the schedule",
+                 e->dialect->places_stages ? "the schedule" : "the placement and the schedule",
                  plan->parallel.stages);
     if (*modes.text)
         SBP_NOTE(e, not_carried, "the layers' recomputation (%s)", modes.text);
@@ -33,21 +33,19 @@ static void list_not_carried(sbp_export *e, const sbp_dialect *dialect)
                  plan->parallel.accumulation);
 }
 
-sbp_status sbp_dialect_study(sbp_export *e, sbp_error *err)
+static sbp_status study(sbp_export *e, sbp_error *err)
 {
     (void)err;
     sbp_placed_list placed = sbp_place_tensors(e);
     e->state = sbp_copy(e->arena, &placed, sizeof placed);
-    list_not_carried(e, e->exporter->dialect);
+    list_not_carried(e);
     return SBP_OK;
 }
 
 void sbp_write_tuple_item(FILE *out, int index, int count, const char *item)
 {
-    fprintf(out, "%s%s%s", index ? ", " : "(", item,
-            count == 1           ? ",)"
-            : index == count - 1 ? ")"
-                                 : "");
+    const char *end = count == 1 ? ",)" : index == count - 1 ? ")" : "";
+    fprintf(out, "%s%s%s", index ? ", " : "(", item, end);
 }
 
 void sbp_write_mesh_shape(const sbp_export *e)
@@ -61,13 +59,13 @@ void sbp_write_mesh_shape(const sbp_export *e)
 
 const char *sbp_device_kind(const sbp_export *e)
 {
-    return sbp_path_ends_with(sbp_saved_plan_text(e->plan, "cluster", "device"), "cpu") ? "cpu"
-                                                                                        : "cuda";
+    const char *device = sbp_saved_plan_text(e->plan, "cluster", "device");
+    return sbp_path_ends_with(device, "cpu") ? "cpu" : "cuda";
 }
 
 static void write_stored(const sbp_export *e, const sbp_placed *placed)
 {
-    e->exporter->dialect->write_layout(e, &placed->stored);
+    e->dialect->write_layout(e, &placed->stored);
 }
 
 static void write_stage(const sbp_export *e, const sbp_placed *placed)
@@ -83,7 +81,7 @@ static void write_by_heads(const sbp_export *e, const sbp_placed *placed)
         sbp_write_tuple_item(e->out, d, shape->dims,
                              sbp_print(e->arena, "%" PRId64, shape->extent[d]));
     fputs(", ", e->out);
-    e->exporter->dialect->write_layout(e, &placed->by_heads);
+    e->dialect->write_layout(e, &placed->by_heads);
     fputc(')', e->out);
 }
 
@@ -119,13 +117,13 @@ static void write_dict(const sbp_export *e, const char *name, bool (*lists)(cons
     fputs("}\n", e->out);
 }
 
-void sbp_dialect_write_code(const sbp_export *e)
+static void write_code(const sbp_export *e)
 {
     const sbp_placed_list *all = e->state;
     bool any_has_heads = false;
     for (int t = 0; t < all->count; t++)
         any_has_heads |= has_heads(&all->at[t]);
-    e->exporter->dialect->write_preamble(e);
+    e->dialect->write_preamble(e);
     write_dict(e, "\nPARAMETERS", is_parameter, write_stored);
     write_dict(e, "\nINPUTS", is_input, write_stored);
     if (e->plan->parallel.stages > 1)
@@ -142,7 +140,7 @@ void sbp_dialect_write_code(const sbp_export *e)
 static void write_sharding(const sbp_export *e, sbp_json *json, const sbp_sharding *sharding)
 {
     sbp_json_integers(json, "shape", sharding->shape.extent, sharding->shape.dims);
-    e->exporter->dialect->write_member(json, sharding);
+    e->dialect->write_member(json, sharding);
 }
 
 static void write_map(const sbp_export *e, sbp_json *json, const char *key,
@@ -168,8 +166,11 @@ static void write_map(const sbp_export *e, sbp_json *json, const char *key,
     sbp_json_close(json, '}');
 }
 
-void sbp_dialect_write_members(const sbp_export *e, sbp_json *json)
+static void write_members(const sbp_export *e, sbp_json *json)
 {
     write_map(e, json, "parameters", is_parameter);
     write_map(e, json, "inputs", is_input);
 }
+
+const sbp_exporter sbp_export_dialect = {
+    .study = study, .write_code = write_code, .write_members = write_members};

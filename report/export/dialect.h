@@ -18,6 +18,7 @@ typedef struct {
 } sbp_split_objection;
 
 typedef struct sbp_dialect {
+    const char *name;
     sbp_split_objection (*objection)(sbp_arena *arena, sbp_split split);
     bool places_stages;
     void (*write_preamble)(const sbp_export *e);
@@ -25,19 +26,7 @@ typedef struct sbp_dialect {
     void (*write_member)(sbp_json *json, const sbp_sharding *sharding);
 } sbp_dialect;
 
-/* A framework's row, from the members above. */
-#define SBP_DIALECT(name, ...)                                                                     \
-    {                                                                                              \
-        name, sbp_dialect_study, sbp_dialect_write_code, sbp_dialect_write_members,                \
-            &(const sbp_dialect)                                                                   \
-        {                                                                                          \
-            __VA_ARGS__                                                                            \
-        }                                                                                          \
-    }
-
-sbp_status sbp_dialect_study(sbp_export *e, sbp_error *err);
-void sbp_dialect_write_code(const sbp_export *e);
-void sbp_dialect_write_members(const sbp_export *e, sbp_json *json);
+extern const sbp_dialect sbp_torch_dialect, sbp_jax_dialect, sbp_oneflow_dialect;
 
 /* Python's: (4,) or (4, 2). */
 void sbp_write_tuple_item(FILE *out, int index, int count, const char *item);

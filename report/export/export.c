@@ -1,8 +1,7 @@
 /* What all exports share: their heading, and their warnings. */
-#include "report/export/export.h"
-
-#include <string.h>
 #include <strings.h>
+
+#include "report/export/dialect.h"
 
 /* Names come from a file, so none may end its comment. */
 static void write_line(FILE *out, const char *prefix, const char *text)
@@ -50,11 +49,12 @@ static void write_json(const sbp_export *e)
 /* A framework that can be launched has two names. */
 static sbp_status find_exporter(sbp_export *e, const char *name, sbp_error *err)
 {
-    static const sbp_exporter *const dialects[] = {&sbp_export_torch, &sbp_export_jax,
-                                                   &sbp_export_oneflow};
+    static const sbp_dialect *const dialects[] = {&sbp_torch_dialect, &sbp_jax_dialect,
+                                                  &sbp_oneflow_dialect};
     SBP_LIST(sbp_export) all = {0};
     for (int d = 0; d < SBP_COUNT(dialects); d++)
-        *SBP_PUSH(e->arena, all) = (sbp_export){.name = dialects[d]->name, .exporter = dialects[d]};
+        *SBP_PUSH(e->arena, all) = (sbp_export){
+            .name = dialects[d]->name, .exporter = &sbp_export_dialect, .dialect = dialects[d]};
     const sbp_framework *framework = NULL;
     for (int f = 0; (framework = sbp_framework_at(f)); f++)
         for (int nearest = 0; nearest < 2 && framework->launch; nearest++)
@@ -81,7 +81,7 @@ static sbp_status export_to(sbp_export *e, FILE *out, FILE *warnings, const sbp_
     SBP_TRY(find_exporter(e, name, err));
     e->out = out;
     e->plan = plan;
-    SBP_TRY(sbp_error_at(e->plan->name, e->exporter->study(e, err), err));
+    SBP_TRY_AT(e->plan->name, e->exporter->study(e, err), err);
     (format == SBP_FORMAT_JSON ? write_json : write_code)(e);
     if (warnings)
         write_notes(e, warnings, "");

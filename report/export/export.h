@@ -13,22 +13,21 @@ typedef struct {
     const sbp_saved_plan *plan;
     const char *name; /* that was asked for */
     const sbp_exporter *exporter;
-    const sbp_framework *framework; /* of a launch; else NULL */
-    bool takes_nearest;             /* the framework's own variant of the model will do */
-    sbp_words warnings;             /* where the framework would do otherwise, or refuse */
-    sbp_words not_carried;          /* the parts of the plan that the export lacks */
-    const void *state;              /* of the framework's study */
+    const struct sbp_dialect *dialect; /* NULL for a launch, */
+    const sbp_framework *framework;    /* and this for a dialect */
+    bool takes_nearest;                /* the framework's own variant of the model will do */
+    sbp_words warnings;                /* where the framework would do otherwise, or refuse */
+    sbp_words not_carried;             /* the parts of the plan that the export lacks */
+    const void *state;                 /* of the framework's study */
 } sbp_export;
 
 struct sbp_exporter {
-    const char *name;
     sbp_status (*study)(sbp_export *e, sbp_error *err);
     void (*write_code)(const sbp_export *e);
     void (*write_members)(const sbp_export *e, sbp_json *json);
-    const struct sbp_dialect *dialect; /* or NULL */
 };
 
-extern const sbp_exporter sbp_export_torch, sbp_export_jax, sbp_export_oneflow, sbp_export_launch;
+extern const sbp_exporter sbp_export_dialect, sbp_export_launch;
 
 #define SBP_NOTE(e, list, ...)                                                                     \
     (*SBP_PUSH((e)->arena, (e)->list) = sbp_print((e)->arena, __VA_ARGS__))

@@ -1,5 +1,4 @@
-/* JAX's PartitionSpecs, which list for each dimension the mesh axes that split it, outermost first.
- */
+/* JAX's PartitionSpecs, which list each dimension's mesh axes, outermost first. */
 #include <inttypes.h>
 
 #include "report/export/dialect.h"
@@ -64,16 +63,18 @@ static void write_member(sbp_json *json, const sbp_sharding *sharding)
             continue;
         }
         sbp_json_open(json, NULL, '[');
-        for (int a = 0; a < sharding->layout.axes; a++) {
-            sbp_text name = {0};
-            sbp_text_add(&name, "axis%d", a);
+        for (int a = 0; a < sharding->layout.axes; a++)
             if (sharding->layout.on[a] == d)
-                sbp_json_string(json, NULL, name.text);
-        }
+                sbp_json_string(json, NULL, sbp_text_of("axis%d", a).text);
         sbp_json_close(json, ']');
     }
     sbp_json_close(json, ']');
 }
 
-const sbp_exporter sbp_export_jax =
-    SBP_DIALECT("jax", objection, false, write_preamble, write_layout, write_member);
+const sbp_dialect sbp_jax_dialect = {
+    .name = "jax",
+    .objection = objection,
+    .write_preamble = write_preamble,
+    .write_layout = write_layout,
+    .write_member = write_member,
+};

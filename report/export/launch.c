@@ -15,11 +15,13 @@ static double figure(const sbp_value *map, const char *key)
 static sbp_status read_counts(sbp_launch *l, const sbp_export *e, sbp_error *err)
 {
     const char *own = e->framework->name;
-    const char *const keys[][2] = {{own, "zero"},
-                                   {own, "tensor"},
-                                   {own, "context"},
-                                   {"cluster", "nodes"},
-                                   {"cluster", "devices_per_node"}};
+    const char *const keys[][2] = {
+        {own, "zero"},
+        {own, "tensor"},
+        {own, "context"},
+        {"cluster", "nodes"},
+        {"cluster", "devices_per_node"},
+    };
     int64_t *const counts[] = {&l->zero, &l->tensor, &l->context, &l->nodes, &l->devices_per_node};
     if (!sbp_value_get(e->plan->root, own)->kind)
         return SBP_BAD_INPUT(err,

@@ -12,17 +12,16 @@ static sbp_split_objection objection(sbp_arena *arena, sbp_split split)
             .is_refusal = true};
     if (split.mesh->axes == 1 || split.extent % split.parts == 0)
         return (sbp_split_objection){0};
-    return (sbp_split_objection){.text = sbp_print(arena,
-                                                   "OneFlow before 0.9 refuses to split %" PRId64
-                                                   " over %d devices on a mesh of several axes",
-                                                   split.extent, split.parts)};
+    const char *text = sbp_print(arena,
+                                 "OneFlow before 0.9 refuses to split %" PRId64
+                                 " over %d devices on a mesh of several axes",
+                                 split.extent, split.parts);
+    return (sbp_split_objection){.text = text};
 }
 
 static sbp_text sbp_of(int state)
 {
-    sbp_text text = {0};
-    sbp_text_add(&text, sbp_is_split(state) ? "flow.sbp.split(%d)" : "flow.sbp.broadcast", state);
-    return text;
+    return sbp_text_of(sbp_is_split(state) ? "flow.sbp.split(%d)" : "flow.sbp.broadcast", state);
 }
 
 static void write_preamble(const sbp_export *e)
@@ -61,5 +60,11 @@ static void write_member(sbp_json *json, const sbp_sharding *sharding)
     sbp_json_close(json, ']');
 }
 
-const sbp_exporter sbp_export_oneflow =
-    SBP_DIALECT("oneflow", objection, true, write_preamble, write_layout, write_member);
+const sbp_dialect sbp_oneflow_dialect = {
+    .name = "oneflow",
+    .objection = objection,
+    .places_stages = true,
+    .write_preamble = write_preamble,
+    .write_layout = write_layout,
+    .write_member = write_member,
+};

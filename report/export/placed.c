@@ -14,7 +14,7 @@ static sbp_split_objection find_objection(const sbp_export *e, const sbp_shardin
     sbp_split_objection gravest = {0};
     for (int a = 0; a < axes; a++)
         for (int i = 0; i < 2 && sharding->layout.on[a] == dim; i++) {
-            sbp_split_objection own = e->exporter->dialect->objection(
+            sbp_split_objection own = e->dialect->objection(
                 e->arena, (sbp_split){.extent = piece[i], .parts = mesh->size[a], .mesh = mesh});
             if (!gravest.text || (own.is_refusal && !gravest.is_refusal))
                 gravest = own;
@@ -86,8 +86,7 @@ static void keep_columns_whole(sbp_placed *placed, const sbp_saved_plan *plan)
             move_split(stored, a, columns, &plan->parallel.mesh);
 }
 
-/* Returns the first refusal, or NULL. An input's other dimensions are not for an export to split.
- */
+/* Returns the first refusal, or NULL. An export may not split an input's other dimensions. */
 static const char *avoid_refusals(sbp_placed *placed, const sbp_export *e, bool keeps_columns)
 {
     sbp_sharding *stored = &placed->stored;

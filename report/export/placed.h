@@ -14,8 +14,7 @@ typedef struct {
 typedef struct {
     const sbp_saved_tensor *tensor;
     sbp_sharding stored;
-    sbp_sharding
-        by_heads; /* of a packed query, key and value, as (..., 3, heads, depth); else no dims */
+    sbp_sharding by_heads; /* of a packed q, k and v, as (..., 3, heads, depth); else no dims */
 } sbp_placed;
 
 typedef SBP_LIST(sbp_placed) sbp_placed_list;

@@ -22,9 +22,7 @@ static sbp_split_objection objection(sbp_arena *arena, sbp_split split)
 
 static sbp_text placement_text(int state)
 {
-    sbp_text text = {0};
-    sbp_text_add(&text, sbp_is_split(state) ? "Shard(%d)" : "Replicate()", state);
-    return text;
+    return sbp_text_of(sbp_is_split(state) ? "Shard(%d)" : "Replicate()", state);
 }
 
 static void write_preamble(const sbp_export *e)
@@ -61,5 +59,10 @@ static void write_member(sbp_json *json, const sbp_sharding *sharding)
     sbp_json_close(json, ']');
 }
 
-const sbp_exporter sbp_export_torch =
-    SBP_DIALECT("torch", objection, false, write_preamble, write_layout, write_member);
+const sbp_dialect sbp_torch_dialect = {
+    .name = "torch",
+    .objection = objection,
+    .write_preamble = write_preamble,
+    .write_layout = write_layout,
+    .write_member = write_member,
+};

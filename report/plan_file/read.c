@@ -60,15 +60,14 @@ sbp_status sbp_plan_read_heading(sbp_plan_input *out, const sbp_value *root, sbp
                                             {"interleave", "parallel.interleave"}};
     int64_t count[SBP_COUNT(counts)];
     for (int i = 0; i < SBP_COUNT(counts); i++) {
-        sbp_assignment setting = {.key = sbp_key_find(counts[i][1]),
-                                  .value = sbp_value_get(root, counts[i][0]),
-                                  .integer = 1};
-        if (setting.value->kind)
-            SBP_TRY(sbp_error_at(counts[i][0], sbp_assignment_parse(&setting, scratch, NULL, err),
-                                 err));
-        if (setting.is_unset)
+        sbp_assignment given = {.key = sbp_key_find(counts[i][1]),
+                                .value = sbp_value_get(root, counts[i][0]),
+                                .integer = 1};
+        if (given.value->kind)
+            SBP_TRY_AT(counts[i][0], sbp_assignment_parse(&given, scratch, NULL, err), err);
+        if (given.is_unset)
             return SBP_BAD_INPUT(err, "%s must be a number in a plan; plan again", counts[i][0]);
-        count[i] = setting.integer;
+        count[i] = given.integer;
     }
     if (!sbp_value_get(root, "mesh")->kind || !sbp_value_get(root, "accumulation")->kind)
         return SBP_BAD_INPUT(err, "the mesh or the accumulation is missing; plan again");
@@ -89,11 +88,11 @@ sbp_status sbp_plan_read_layout(sbp_layout *out, const sbp_value *value, const s
     return sbp_layout_adopt(out, &layout, shape, mesh, err);
 }
 
-static sbp_status read_layout(sbp_layout *out, const plan_reader *r, int t, const sbp_value *value,
-                              sbp_error *err)
+static sbp_status read_layout(sbp_layout *out, const plan_reader *r, int t, const sbp_value *entry,
+                              const char *key, sbp_error *err)
 {
-    return sbp_plan_read_layout(out, value, &r->graph->tensors.at[t].shape, &r->plan->request.mesh,
-                                r->scratch, err);
+    return sbp_plan_read_layout(out, sbp_value_get(entry, key), &r->graph->tensors.at[t].shape,
+                                &r->plan->request.mesh, r->scratch, err);
 }
 
 static sbp_status read_op(const plan_reader *r, int index, const sbp_value *entry, sbp_error *err)
@@ -113,12 +112,9 @@ static sbp_status read_op(const plan_reader *r, int index, const sbp_value *entr
         const char *tensor = r->graph->tensors.at[op->tensor[o]].name;
         if (strcmp(sbp_value_get(operand, "tensor")->text, tensor) != 0)
             return SBP_BAD_INPUT(err, "in the model, operand %d is %s; %s", o, tensor, stale);
-        SBP_TRY(read_layout(&layout[o], r, op->tensor[o], sbp_value_get(operand, "layout"), err));
-        sbp_text_add(&written, "%s%s",
-                     o == 0        ? ""
-                     : o == inputs ? " -> "
-                                   : ", ",
-                     sbp_layout_text(&layout[o]).text);
+        SBP_TRY(read_layout(&layout[o], r, op->tensor[o], operand, "layout", err));
+        const char *separator = o == 0 ? "" : o == inputs ? " -> " : ", ";
+        sbp_text_add(&written, "%s%s", separator, sbp_layout_text(&layout[o]).text);
         if (o >= inputs)
             r->plan->found.layouts.tensor[op->tensor[o]][SBP_AT_SOURCE] = layout[o];
     }
@@ -186,8 +182,7 @@ static sbp_status read_tensor(const plan_reader *r, int t, const sbp_value *entr
             continue;
         }
         const char *key = sbp_station_keys[s];
-        SBP_TRY(
-            sbp_error_at(key, read_layout(&layout[s], r, t, sbp_value_get(entry, key), err), err));
+        SBP_TRY_AT(key, read_layout(&layout[s], r, t, entry, key, err), err);
         bool whole = s == SBP_AT_SOURCE || s == SBP_AT_STATE || sbp_dtype_is_integer(tensor->dtype);
         if (sbp_layout_axes(&layout[s], SBP_PARTIAL_MAX) ||
             (whole && sbp_layout_is_partial(&layout[s])))
@@ -211,11 +206,10 @@ static sbp_status read_reshard(plan_reader *r, const sbp_value *entry, sbp_error
                              t < 0 ? "tensor" : "purpose");
     sbp_layout *stops = SBP_NEW(r->scratch, sbp_layout, steps->members.count + 1);
     sbp_layout to;
-    SBP_TRY(read_layout(&stops[0], r, t, sbp_value_get(entry, "from"), err));
-    SBP_TRY(read_layout(&to, r, t, sbp_value_get(entry, "to"), err));
+    SBP_TRY(read_layout(&stops[0], r, t, entry, "from", err));
+    SBP_TRY(read_layout(&to, r, t, entry, "to", err));
     for (int s = 0; s < steps->members.count; s++)
-        SBP_TRY(read_layout(&stops[s + 1], r, t,
-                            sbp_value_get(steps->members.at[s].value, "layout"), err));
+        SBP_TRY(read_layout(&stops[s + 1], r, t, steps->members.at[s].value, "layout", err));
     const sbp_space *space = r->plan->space;
     const sbp_route *route = sbp_router_route_via(
         purpose == SBP_FOR_REDUCE ? sbp_space_gradient_router(space, t) : space->router[t], stops,
@@ -246,11 +240,12 @@ sbp_status sbp_plan_read_boundaries(sbp_pipeline *pipeline, sbp_arena *arena, co
         first[c] = is_valid ? (int)layer : 0;
     }
     pipeline->first_block = first;
-    return is_valid ? SBP_OK
-                    : SBP_BAD_INPUT(err,
-                                    "boundaries: it must list %d rising numbers of layers, from 1 "
-                                    "to %d; plan again",
-                                    chunks - 1, layers);
+    if (is_valid)
+        return SBP_OK;
+    return SBP_BAD_INPUT(err,
+                         "boundaries: it must list %d rising numbers of layers, from 1 "
+                         "to %d; plan again",
+                         chunks - 1, layers);
 }
 
 sbp_status sbp_plan_read_modes(sbp_recompute **out, sbp_arena *arena, const sbp_value *list,
@@ -284,7 +279,6 @@ static sbp_status read_layouts(plan_reader *r, const sbp_value *root, sbp_error 
     sbp_map ops = {.arena = r->scratch};
     sbp_map tensors = {.arena = r->scratch};
     const sbp_value *entry = NULL;
-
     SBP_TRY(index_entries(&ops, r, sbp_value_get(root, "ops"), err));
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "parameters"), err));
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "tensors"), err));
@@ -293,19 +287,18 @@ static sbp_status read_layouts(plan_reader *r, const sbp_value *root, sbp_error 
                                .interleave = r->plan->request.interleave};
     SBP_TRY(sbp_plan_read_boundaries(pipeline, r->plan->arena, sbp_value_get(root, "boundaries"),
                                      graph->layers, err));
-    SBP_TRY(
-        sbp_error_at("recompute", read_recompute(r, sbp_value_get(root, "recompute"), err), err));
+    SBP_TRY_AT("recompute", read_recompute(r, sbp_value_get(root, "recompute"), err), err);
     for (int o = 0; o < graph->ops.count; o++) {
         SBP_TRY(find_entry(&entry, &ops, graph->ops.at[o].name, err));
-        SBP_TRY(sbp_error_at(graph->ops.at[o].name, read_op(r, o, entry, err), err));
+        SBP_TRY_AT(graph->ops.at[o].name, read_op(r, o, entry, err), err);
     }
     for (int t = 0; t < graph->tensors.count; t++) {
         SBP_TRY(find_entry(&entry, &tensors, graph->tensors.at[t].name, err));
-        SBP_TRY(sbp_error_at(graph->tensors.at[t].name, read_tensor(r, t, entry, err), err));
+        SBP_TRY_AT(graph->tensors.at[t].name, read_tensor(r, t, entry, err), err);
     }
     const sbp_value *reshards = sbp_value_get(root, "reshards");
     for (int i = 0; i < reshards->members.count; i++)
-        SBP_TRY(sbp_error_at("reshards", read_reshard(r, reshards->members.at[i].value, err), err));
+        SBP_TRY_AT("reshards", read_reshard(r, reshards->members.at[i].value, err), err);
     return SBP_OK;
 }
 
@@ -316,7 +309,7 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
     const sbp_value *root = NULL;
     const char *name = input.plan_file;
     SBP_TRY(sbp_json_parse(&root, scratch, text, name, err));
-    SBP_TRY(sbp_error_at(name, sbp_plan_read_heading(&input, root, scratch, err), err));
+    SBP_TRY_AT(name, sbp_plan_read_heading(&input, root, scratch, err), err);
     sbp_request request;
     sbp_warnings warnings = sbp_warnings_in(arena);
     SBP_TRY(sbp_resolve_request(&request, &warnings, arena, &input, err));
@@ -327,12 +320,12 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
                      .graph = plan->request.graph,
                      .scratch = scratch,
                      .prescribed = {.arena = scratch}};
-    SBP_TRY(sbp_error_at(name, read_layouts(&r, root, err), err));
+    SBP_TRY_AT(name, read_layouts(&r, root, err), err);
     plan->schedule = sbp_schedule_of(plan->arena, plan->space, &plan->found.layouts, &r.prescribed);
     plan->found.objective_ns = plan->schedule.serial_ns + plan->schedule.merging_saves_ns;
     sbp_arena_free(scratch);
-    return sbp_plan_fits(plan)
-               ? SBP_OK
-               : SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s; plan again for this cluster",
-                          sbp_plan_excess_text(arena, plan));
+    if (sbp_plan_fits(plan))
+        return SBP_OK;
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s; plan again for this cluster",
+                    sbp_plan_excess_text(arena, plan));
 }

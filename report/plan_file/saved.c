@@ -90,7 +90,7 @@ static sbp_status read_tensors(sbp_saved_plan *plan, sbp_error *err)
             sbp_saved_tensor *tensor = *slot = &plan->tensors.at[plan->tensors.count++];
             *tensor = (sbp_saved_tensor){.name = member->key,
                                          .kind = m ? SBP_TENSOR_ACTIVATION : SBP_TENSOR_PARAMETER};
-            SBP_TRY(sbp_error_at(member->key, read_tensor(tensor, plan, member->value, err), err));
+            SBP_TRY_AT(member->key, read_tensor(tensor, plan, member->value, err), err);
         }
     return SBP_OK;
 }
@@ -145,9 +145,8 @@ static sbp_status read_reshard(sbp_saved_plan *plan, const sbp_value *entry, sbp
     SBP_TRY(read_layout(&ends[0], plan, tensor, sbp_value_get(entry, "from"), err));
     SBP_TRY(read_layout(&ends[1], plan, tensor, sbp_value_get(entry, "to"), err));
     SBP_TRY(read_figure(&count, entry, "count", 1, err));
-    sbp_text text = {0};
-    sbp_text_add(&text, "%s %s -> %s by", purpose, sbp_layout_text(&ends[0]).text,
-                 sbp_layout_text(&ends[1]).text);
+    sbp_text text = sbp_text_of("%s %s -> %s by", purpose, sbp_layout_text(&ends[0]).text,
+                                sbp_layout_text(&ends[1]).text);
     for (int s = 0; s < steps->members.count; s++) {
         const sbp_value *step = steps->members.at[s].value;
         int64_t ns = 0;
@@ -175,8 +174,7 @@ static sbp_status read_plan(sbp_saved_plan *plan, sbp_error *err)
     if ((int64_t)heading.parallel.stages * sbp_mesh_devices(&heading.parallel.mesh) >
         SBP_MAX_DEVICES)
         return SBP_BAD_INPUT(err, "a plan has at most %d devices", SBP_MAX_DEVICES);
-    SBP_TRY(sbp_error_at("recompute",
-                         sbp_plan_read_modes(&plan->recompute, plan->arena, modes, err), err));
+    SBP_TRY_AT("recompute", sbp_plan_read_modes(&plan->recompute, plan->arena, modes, err), err);
     SBP_TRY(sbp_plan_read_boundaries(&plan->pipeline, plan->arena,
                                      sbp_value_get(root, "boundaries"), plan->layers, err));
     SBP_TRY(read_figure(&plan->step_ns, root, "step_seconds", 1e9, err));
@@ -186,10 +184,9 @@ static sbp_status read_plan(sbp_saved_plan *plan, sbp_error *err)
     SBP_TRY(read_figure(&plan->peak_bytes, root, "peak_bytes", 1, err));
     SBP_TRY(read_tensors(plan, err));
     for (int o = 0; o < ops->members.count; o++)
-        SBP_TRY(sbp_error_at("ops", read_op(plan, ops->members.at[o].value, err), err));
+        SBP_TRY_AT("ops", read_op(plan, ops->members.at[o].value, err), err);
     for (int r = 0; r < reshards->members.count; r++)
-        SBP_TRY(
-            sbp_error_at("reshards", read_reshard(plan, reshards->members.at[r].value, err), err));
+        SBP_TRY_AT("reshards", read_reshard(plan, reshards->members.at[r].value, err), err);
     return SBP_OK;
 }
 

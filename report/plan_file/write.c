@@ -100,11 +100,10 @@ static void write_baselines(sbp_json *json, const sbp_plan *plan)
     for (int r = 0; r < plan->baselines.count; r++) {
         const sbp_comparison *baseline = &plan->baselines.at[r];
         sbp_json_open(json, baseline->name, '{');
-        if (baseline->refusal) {
+        if (baseline->refusal)
             sbp_json_string(json, "refusal", baseline->refusal);
-        } else {
+        else
             write_cost(json, baseline->cost);
-        }
         sbp_json_close(json, '}');
     }
     sbp_json_close(json, '}');
@@ -133,21 +132,18 @@ static int64_t held_bytes(const sbp_plan *plan, int t)
     const sbp_tensor_flow *own = &flow->tensor[t];
     int64_t size = sbp_dtype_bytes(tensor->dtype);
     bool is_master = tensor->dtype == SBP_FP32 && sbp_layout_equal(layout, &layout[SBP_AT_STATE]);
-    const int64_t each[SBP_STATIONS] = {
-        [SBP_AT_SOURCE] = size,
-        [SBP_AT_KEPT] = own->is_replayed
-                            ? 0
-                            : size * sbp_pipeline_in_flight(&flow->pipeline, request->accumulation,
-                                                            own->last_chunk),
-        [SBP_AT_GRADIENT] = 4,
-        [SBP_AT_STATE] = is_master ? 8 : 12};
+    int64_t copies =
+        sbp_pipeline_in_flight(&flow->pipeline, request->accumulation, own->last_chunk);
+    const int64_t each[SBP_STATIONS] = {[SBP_AT_SOURCE] = size,
+                                        [SBP_AT_KEPT] = own->is_replayed ? 0 : size * copies,
+                                        [SBP_AT_GRADIENT] = 4,
+                                        [SBP_AT_STATE] = is_master ? 8 : 12};
     int64_t bytes = 0;
-    for (int s = 0; s < SBP_STATIONS; s++)
-        if (sbp_plan_has_station(plan, t, (sbp_station)s))
-            bytes = sbp_cost_add(
-                bytes,
-                sbp_cost_times(sbp_largest_elements(&tensor->shape, &request->mesh, &layout[s]),
-                               each[s]));
+    for (sbp_station s = 0; s < SBP_STATIONS; s++)
+        if (sbp_plan_has_station(plan, t, s)) {
+            int64_t elements = sbp_largest_elements(&tensor->shape, &request->mesh, &layout[s]);
+            bytes = sbp_cost_add(bytes, sbp_cost_times(elements, each[s]));
+        }
     return bytes;
 }
 

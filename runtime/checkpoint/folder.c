@@ -90,8 +90,8 @@ static sbp_status replace_link(sbp_arena *arena, const char *folder, const char 
 {
     const char *fresh = sbp_print(arena, "%s/link.partial", folder);
     unlink(fresh);
-    return symlink(target, fresh) == 0 && rename(fresh, path) == 0 ? SBP_OK
-                                                                   : sbp_folder_failure(path, err);
+    bool is_done = symlink(target, fresh) == 0 && rename(fresh, path) == 0;
+    return is_done ? SBP_OK : sbp_folder_failure(path, err);
 }
 
 /* "" unless it is a link. */
@@ -158,10 +158,10 @@ static sbp_status lock(sbp_arena *arena, const char *folder, sbp_error *err)
     if (*fd < 0)
         return SBP_BAD_INPUT(err, "cannot save in %s: %s", folder, strerror(errno));
     sbp_arena_defer(arena, close_descriptor, fd);
-    return flock(*fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK
-               ? SBP_BAD_INPUT(
-                     err, "another run is saving in %s; stop it, or save in another folder", folder)
-               : SBP_OK;
+    if (flock(*fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
+        return SBP_OK;
+    return SBP_BAD_INPUT(err, "another run is saving in %s; stop it, or save in another folder",
+                         folder);
 }
 
 static sbp_status check_names_are_free(sbp_arena *arena, const char *folder, unsigned files,
@@ -213,8 +213,8 @@ sbp_status sbp_folder_claim(sbp_arena *arena, const char *folder, const char *re
     if (symlink("latest", probe) != 0 || unlink(probe) != 0)
         return SBP_BAD_INPUT(err, "cannot save in %s: making a symbolic link failed: %s", folder,
                              strerror(errno));
-    return step >= 0 ? link_step(arena, folder, step, err)
-                     : SBP_OK; /* a kill may have come between */
+    /* A kill may have come between a commit and its links. */
+    return step >= 0 ? link_step(arena, folder, step, err) : SBP_OK;
 }
 
 /* It tries to create rank 0's lock, since NFS may answer a mere look from its cache. */

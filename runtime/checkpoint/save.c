@@ -242,7 +242,8 @@ sbp_status sbp_checkpoint_save(const sbp_trainer *trainer, sbp_error *err)
     if (status != SBP_OK && comm->rank == 0 && s.partial)
         run_stage(&s, discard, &cause);
     sbp_arena_free(s.arena);
-    return status == SBP_OK ? SBP_OK
-                            : SBP_FAIL(err, status, "step %" PRId64 " was not saved: %s",
-                                       trainer->steps_done, cause.message);
+    if (status == SBP_OK)
+        return SBP_OK;
+    return SBP_FAIL(err, status, "step %" PRId64 " was not saved: %s", trainer->steps_done,
+                    cause.message);
 }

@@ -114,10 +114,7 @@ static sbp_status make_new_folder(sbp_text *name, sbp_error *err)
     localtime_r(&(time_t){time(NULL)}, &now);
     strftime(stem, sizeof stem, "sbp-run-%Y%m%d-%H%M%S", &now);
     for (int number = 1;; number++) {
-        *name = (sbp_text){0};
-        sbp_text_add(name, "%s", stem);
-        if (number > 1)
-            sbp_text_add(name, "-%d", number);
+        *name = number > 1 ? sbp_text_of("%s-%d", stem, number) : sbp_text_of("%s", stem);
         if (mkdir(name->text, 0777) == 0)
             return SBP_OK;
         if (errno != EEXIST)
@@ -136,11 +133,12 @@ sbp_status sbp_saving_start_anew(sbp_trainer *trainer, sbp_error *err)
         status = sbp_comm_broadcast(comm, &name, sizeof name, &cause);
     if (status == SBP_OK)
         status = sbp_saving_start(trainer, name.text, NULL, &cause);
-    return status == SBP_OK ? SBP_OK
-                            : SBP_FAIL(err, status,
-                                       "this run would be lost without checkpoints; give --save "
-                                       "DIR, or --no-save: %s",
-                                       cause.message);
+    if (status == SBP_OK)
+        return SBP_OK;
+    return SBP_FAIL(err, status,
+                    "this run would be lost without checkpoints; give --save "
+                    "DIR, or --no-save: %s",
+                    cause.message);
 }
 
 bool sbp_saving_is_long(const sbp_trainer *t)

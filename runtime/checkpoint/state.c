@@ -65,20 +65,15 @@ static void write_members(FILE *out, const void *state)
             sbp_json_integer(&json, sbp_file_names[f], s->crc[f]);
     sbp_json_close(&json, '}');
     sbp_json_open(&json, "tensors", '{');
-    for (int i = 0; i < s->tensors.count; i++) {
-        sbp_text digits = {0};
-        sbp_text_add(&digits, "%016" PRIx64, s->tensors.at[i].checksum);
-        sbp_json_string(&json, s->tensors.at[i].name, digits.text);
-    }
+    for (const sbp_tensor_checksum *t = s->tensors.at; t < SBP_END(s->tensors); t++)
+        sbp_json_string(&json, t->name, sbp_text_of("%016" PRIx64, t->checksum).text);
     sbp_json_close(&json, '}');
 }
 
 /* The file's last member is the CRC of all before it. */
 static sbp_text ending_of(sbp_bytes members)
 {
-    sbp_text ending = {0};
-    sbp_text_add(&ending, ",\n  \"crc\": \"%08" PRIx64 "\"\n}\n", (uint64_t)sbp_crc_of(members));
-    return ending;
+    return sbp_text_of(",\n  \"crc\": \"%08" PRIx64 "\"\n}\n", (uint64_t)sbp_crc_of(members));
 }
 
 static bool is_intact(sbp_bytes text)

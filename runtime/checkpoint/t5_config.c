@@ -33,17 +33,14 @@ static const struct {
 
 static sbp_text text_of(const sbp_t5 *model, int f)
 {
-    sbp_text text = {0};
     const void *at = (const char *)model + fields[f].offset;
     if (fields[f].type == INTEGER)
-        sbp_text_add(&text, "%lld", (long long)*(const int64_t *)at);
-    else if (fields[f].type == NUMBER)
-        text = sbp_number_text(*(const double *)at);
-    else if (fields[f].type == BOOLEAN)
-        sbp_text_add(&text, "%s", *(const bool *)at ? "true" : "false");
-    else
-        sbp_text_add(&text, "\"%s\"", *(const char *const *)at);
-    return text;
+        return sbp_text_of("%lld", (long long)*(const int64_t *)at);
+    if (fields[f].type == NUMBER)
+        return sbp_number_text(*(const double *)at);
+    if (fields[f].type == BOOLEAN)
+        return sbp_text_of("%s", *(const bool *)at ? "true" : "false");
+    return sbp_text_of("\"%s\"", *(const char *const *)at);
 }
 
 /* transformers refuses an integer where it expects a float. */
@@ -59,8 +56,8 @@ static void write_number(sbp_json *json, const char *key, double number)
 void sbp_t5_config_write(FILE *out, const sbp_t5 *model, bool multilingual, int64_t end_id)
 {
     sbp_json json = {.file = out, .broken_depth = 1};
-    sbp_text projection = {0};
-    sbp_text_add(&projection, "%s%s", model->is_gated_act ? "gated-" : "", model->dense_act_fn);
+    sbp_text projection =
+        sbp_text_of("%s%s", model->is_gated_act ? "gated-" : "", model->dense_act_fn);
     multilingual &= !model->scale_decoder_outputs;
     sbp_json_open(&json, NULL, '{');
     sbp_json_open(&json, "architectures", '[');
@@ -72,9 +69,8 @@ void sbp_t5_config_write(FILE *out, const sbp_t5 *model, bool multilingual, int6
     sbp_json_integer(&json, "eos_token_id", end_id);
     write_number(&json, "dropout_rate", model->dropout_rate);
     write_number(&json, "initializer_factor", model->initializer_factor);
-    sbp_json_string(&json, "feed_forward_proj",
-                    strcmp(projection.text, "gated-gelu_new") == 0 ? "gated-gelu"
-                                                                   : projection.text);
+    bool is_usual = strcmp(projection.text, "gated-gelu_new") == 0;
+    sbp_json_string(&json, "feed_forward_proj", is_usual ? "gated-gelu" : projection.text);
     for (int f = 0; f < SBP_COUNT(fields); f++)
         if (fields[f].type == NUMBER)
             write_number(&json, fields[f].name,

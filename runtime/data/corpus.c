@@ -92,13 +92,13 @@ static sbp_status add_file(sbp_corpus *corpus, sbp_arena *arena, const sbp_confi
 }
 
 static sbp_status add_path(sbp_corpus *corpus, sbp_arena *arena, const sbp_config *config,
-                           const sbp_assignment *setting, int index, sbp_error *err)
+                           const sbp_assignment *given, int index, sbp_error *err)
 {
-    const char *path = setting->paths[index];
+    const char *path = given->paths[index];
     if (sbp_path_is_folder(path))
         return SBP_BAD_INPUT(err, "%s is a folder; name its files, as in \"%s/**/*.txt\"", path,
                              path);
-    sbp_paths files = sbp_setting_files(arena, setting, index);
+    sbp_paths files = sbp_assigned_files(arena, given, index);
     for (int i = 0; i < files.count; i++)
         SBP_TRY(add_file(corpus, arena, config, files.at[i], err));
     return files.count ? SBP_OK : SBP_BAD_INPUT(err, "no file matches %s", path);
@@ -143,7 +143,7 @@ sbp_status sbp_corpus_open(sbp_corpus *out, sbp_arena *arena, const sbp_config *
                         .is_text = text != NULL,
                         .skips = {.arena = arena, .most_share = config->settings.max_skipped}};
     for (int i = 0; i < paths->integer; i++)
-        SBP_TRY(sbp_error_at(paths->where, add_path(out, arena, config, paths, i, err), err));
+        SBP_TRY_AT(paths->where, add_path(out, arena, config, paths, i, err), err);
     return try_blocks(out, arena, config, err);
 }
 
@@ -204,9 +204,8 @@ static sbp_status read_ids(sbp_ids *ids, sbp_arena *arena, const sbp_corpus *cor
 sbp_status sbp_corpus_read(sbp_ids *ids, sbp_arena *arena, sbp_corpus *corpus, sbp_part part,
                            int64_t block, sbp_error *err)
 {
-    const file *f = corpus->files.at;
-    for (int left = corpus->files.count; left > 1;
-         left -= left / 2) /* the last that starts in time */
+    const file *f = corpus->files.at; /* becomes the last that starts in time */
+    for (int left = corpus->files.count; left > 1; left -= left / 2)
         f += f[left / 2].first_block[part] <= block ? left / 2 : 0;
     int64_t start = f->edge[part] + (block - f->first_block[part]) * BLOCK;
     int64_t stop = sbp_min(start + BLOCK, f->edge[part + 1]);

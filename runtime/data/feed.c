@@ -18,11 +18,11 @@ sbp_status sbp_feed_check(const sbp_config *config, sbp_error *err)
                                  sources[i]->where, first, key, key);
         first = key;
     }
-    return first ? SBP_OK
-                 : SBP_BAD_INPUT(
-                       err,
-                       "%s: there is nothing to train on; set data.text, data.tokens or data.batch",
-                       config->name);
+    if (first)
+        return SBP_OK;
+    return SBP_BAD_INPUT(
+        err, "%s: there is nothing to train on; set data.text, data.tokens or data.batch",
+        config->name);
 }
 
 static sbp_status open_corpus(sbp_feed *feed, sbp_arena *arena, const sbp_config *config,
@@ -65,7 +65,6 @@ sbp_status sbp_feed_open(sbp_feed *out, sbp_arena *arena, const sbp_config *conf
                       .model = *model,
                       .sizes = sizes,
                       .spans = sbp_t5_spans_for(sizes.source_length)};
-
     if (fixed && out->has_held_out)
         return SBP_BAD_INPUT(err, "%s: data.batch has nothing to hold out; remove data.validation",
                              SBP_WHERE(config, validation));

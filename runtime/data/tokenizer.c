@@ -184,21 +184,21 @@ static sbp_status compare(sbp_tokenizer *t, sbp_arena *arena, const sbp_config *
 static sbp_status check_sentinels(const sbp_tokenizer *t, const sbp_config *config,
                                   int64_t vocabulary, int64_t spans, sbp_error *err)
 {
-    int64_t highest = t->sentinels.first + (t->sentinels.step > 0 ? spans - 1 : 0);
+    int64_t highest =
+        sbp_max(t->end_id, t->sentinels.first + (t->sentinels.step > 0 ? spans - 1 : 0));
     if (spans > t->sentinels.count)
         return SBP_BAD_INPUT(
             err,
             "%s: a sample hides %" PRId64 " spans, and there are %" PRId64
             " sentinels; shorten it, or set data.sentinel to the highest of that many spare ids",
             SBP_WHERE(config, sequence_length), spans, t->sentinels.count);
-    if (sbp_max(highest, t->end_id) >= vocabulary)
+    if (highest >= vocabulary)
         return SBP_BAD_INPUT(
             err,
             "%s: the %s reach id %" PRId64 ", and the model's vocabulary is %" PRId64
             "; set model.vocab_size to %" PRId64 " or more%s",
             SBP_WHERE(config, vocab_size), t->is_bytes ? "bytes and sentinels" : "sentinels",
-            sbp_max(highest, t->end_id), vocabulary, sbp_max(highest, t->end_id) + 1,
-            t->is_bytes ? "" : ", or lower data.sentinel");
+            highest, vocabulary, highest + 1, t->is_bytes ? "" : ", or lower data.sentinel");
     return SBP_OK;
 }
 
