@@ -22,6 +22,7 @@ typedef struct {
     const sbp_host *host; /* NULL unless it is for a run */
     const sbp_restriction *restriction;
     int count;
+    sbp_finding *finding; /* that is being made */
 } inquiry;
 
 static bool is_pin(const inquiry *q, int r)
@@ -164,7 +165,7 @@ static const char *describe(const inquiry *q, const sbp_change *change,
 }
 
 /* Adds a change that is known to plan. An accumulation that was lifted is given by its number. */
-static void offer(inquiry *q, sbp_finding *finding, sbp_change change)
+static void offer(inquiry *q, sbp_change change)
 {
     const sbp_trial_result *outcome = sbp_try(&q->trials, &change, false);
     for (int r = 0; r < q->count; r++)
@@ -183,15 +184,15 @@ static void offer(inquiry *q, sbp_finding *finding, sbp_change change)
         fix.needs_hardware |= !e->is_pin && strncmp(e->key, "cluster.", strlen("cluster.")) == 0;
     for (int f = 0; f < fix.flags.count; f++)
         fix.code = sbp_join(q->arena, fix.code, " ", quote_for_shell(q->arena, fix.flags.at[f]));
-    for (int f = 0; f < finding->fixes.count; f++)
-        if (strcmp(finding->fixes.at[f].code, fix.code) == 0)
+    for (int f = 0; f < q->finding->fixes.count; f++)
+        if (strcmp(q->finding->fixes.at[f].code, fix.code) == 0)
             return;
     if (outcome->status == SBP_OK)
-        *SBP_PUSH(q->arena, finding->fixes) = fix;
+        *SBP_PUSH(q->arena, q->finding->fixes) = fix;
 }
 
 /* Of the layouts that differ from a pin's on one axis, the fastest that ends the conflict. */
-static void offer_other_pin(inquiry *q, sbp_finding *finding, const sbp_change *conflict, int pin)
+static void offer_other_pin(inquiry *q, const sbp_change *conflict, int pin)
 {
     const sbp_layout *given = &q->restriction[pin].given->layout;
     sbp_change best = {0};
@@ -215,12 +216,11 @@ static void offer_other_pin(inquiry *q, sbp_finding *finding, const sbp_change *
         }
     }
     if (best.lifted)
-        offer(q, finding, best);
+        offer(q, best);
 }
 
 /* The same devices, with a shorter last axis and a longer first one. */
-static void offer_other_meshes(inquiry *q, sbp_finding *finding, const sbp_change *conflict,
-                               const sbp_mesh *given)
+static void offer_other_meshes(inquiry *q, const sbp_change *conflict, const sbp_mesh *given)
 {
     sbp_mesh mesh = given->axes > 1 ? *given : (sbp_mesh){2, {1, given->size[0]}};
     int *last = &mesh.size[mesh.axes - 1];
@@ -237,7 +237,7 @@ static void offer_other_meshes(inquiry *q, sbp_finding *finding, const sbp_chang
         for (int r = 0; r < q->count; r++) /* a pin is for a number of axes */
             whole.lifted[r] = mesh.axes != given->axes && is_pin(q, r);
         if (sbp_try(&q->trials, &alone, true)->status == SBP_OK && complete(q, &whole)) {
-            offer(q, finding, whole);
+            offer(q, whole);
             offered++;
         }
     }
@@ -281,8 +281,7 @@ static int64_t least_growth(const sbp_config *config, const sbp_cluster *cluster
 
 /* The fewest nodes that fit, in growing strides and then by bisection. A number that it skips may
  * still fit, if it divides the model better than its neighbours. */
-static void offer_more_nodes(inquiry *q, sbp_finding *finding, const sbp_trial_result *asked,
-                             int64_t per_node)
+static void offer_more_nodes(inquiry *q, const sbp_trial_result *asked, int64_t per_node)
 {
     int64_t unit = least_growth(q->config, &asked->cluster, per_node);
     int64_t few = asked->cluster.level[0].size / unit;
@@ -301,11 +300,11 @@ static void offer_more_nodes(inquiry *q, sbp_finding *finding, const sbp_trial_r
         tried += !outcome->shortfall.is_bound;
     }
     if (enough)
-        offer(q, finding, resized(q, asked, enough * unit, per_node));
+        offer(q, resized(q, asked, enough * unit, per_node));
 }
 
 /* A lone node whose size was assumed is first filled up. */
-static void offer_more_devices(inquiry *q, sbp_finding *finding, const sbp_trial_result *asked)
+static void offer_more_devices(inquiry *q, const sbp_trial_result *asked)
 {
     const sbp_cluster *cluster = &asked->cluster;
     const sbp_preset *preset = sbp_preset_find(cluster->device.name);
@@ -314,15 +313,15 @@ static void offer_more_devices(inquiry *q, sbp_finding *finding, const sbp_trial
            !q->config->given.devices_per_node) {
         sbp_change change = resized(q, asked, 1, per_node *= 2);
         if (sbp_try(&q->trials, &change, false)->status == SBP_OK) {
-            offer(q, finding, change);
+            offer(q, change);
             return;
         }
     }
-    offer_more_nodes(q, finding, asked, per_node);
+    offer_more_nodes(q, asked, per_node);
 }
 
 /* Returns whether there is a plan when the mesh, too, is left to the search. */
-static bool offer_any_mesh(inquiry *q, sbp_finding *finding, const sbp_trial_result *asked)
+static bool offer_any_mesh(inquiry *q, const sbp_trial_result *asked)
 {
     const sbp_config *config = q->config;
     const sbp_level *level = asked->cluster.level;
@@ -339,27 +338,27 @@ static bool offer_any_mesh(inquiry *q, sbp_finding *finding, const sbp_trial_res
     memset(freed.lifted, true, (size_t)q->count);
     if (sbp_try(&q->trials, &freed, false)->status != SBP_OK || !complete(q, &change))
         return false;
-    offer(q, finding, change);
+    offer(q, change);
     return true;
 }
 
-static void blame_key(inquiry *q, sbp_finding *finding, const sbp_assignment *given)
+static void blame_key(inquiry *q, const sbp_assignment *given)
 {
     if (given)
-        *SBP_PUSH(q->arena, finding->conflict) = sbp_culprit_of(q->arena, given);
+        *SBP_PUSH(q->arena, q->finding->conflict) = sbp_culprit_of(q->arena, given);
 }
 
 /* Lists a conflict's members, and tries without each. */
-static void blame(inquiry *q, sbp_finding *finding, const sbp_change *conflict)
+static void blame(inquiry *q, const sbp_change *conflict)
 {
     for (int r = 0; r < q->count; r++) {
         if (conflict->lifted[r])
             continue;
-        *SBP_PUSH(q->arena, finding->conflict) = q->restriction[r].culprit;
+        *SBP_PUSH(q->arena, q->finding->conflict) = q->restriction[r].culprit;
         sbp_change change = sbp_change_none(&q->trials);
         change.lifted[r] = true;
         if (complete(q, &change))
-            offer(q, finding, change);
+            offer(q, change);
     }
 }
 
@@ -377,52 +376,50 @@ static bool depends_on_heads(inquiry *q, const sbp_change *conflict, const sbp_m
     return sbp_try(&q->trials, &change, true)->status == SBP_OK;
 }
 
-static void find_layout_conflict(inquiry *q, sbp_finding *finding, const sbp_change *conflict)
+static void find_layout_conflict(inquiry *q, const sbp_change *conflict)
 {
     const sbp_trial_result *outcome = sbp_try(&q->trials, conflict, true);
-    finding->op = outcome->op;
-    finding->cause = outcome->cause ? outcome->cause : outcome->message;
-    finding->nearest = outcome->nearest;
-    blame(q, finding, conflict);
+    q->finding->op = outcome->op;
+    q->finding->cause = outcome->cause ? outcome->cause : outcome->message;
+    q->finding->nearest = outcome->nearest;
+    blame(q, conflict);
     for (int r = 0; r < q->count; r++)
         if (!conflict->lifted[r] && is_pin(q, r))
-            offer_other_pin(q, finding, conflict, r);
+            offer_other_pin(q, conflict, r);
     if (!depends_on_heads(q, conflict, &outcome->mesh))
         return;
-    blame_key(q, finding, q->config->given.mesh);
-    const sbp_by_key *given = &q->config->given;
+    blame_key(q, q->config->given.mesh);
+    const sbp_assignment *shared = q->config->given.num_key_value_heads;
     const sbp_key *heads = sbp_key_find(q->config->family->architecture->heads_key);
-    blame_key(q, finding,
-              given->num_key_value_heads ? given->num_key_value_heads
-                                         : given->at[heads - sbp_keys]);
-    offer_other_meshes(q, finding, conflict, &outcome->mesh);
+    blame_key(q, shared ? shared : q->config->given.at[heads - sbp_keys]);
+    offer_other_meshes(q, conflict, &outcome->mesh);
 }
 
-static void find_memory_conflict(inquiry *q, sbp_finding *finding)
+static void find_memory_conflict(inquiry *q)
 {
     sbp_change change = sbp_change_none(&q->trials);
     const sbp_trial_result *asked = sbp_try(&q->trials, &change, false);
     sbp_change conflict = isolate(q, &change, true);
-    finding->cause = asked->shortfall.cause ? asked->shortfall.cause : asked->message;
-    blame(q, finding, &conflict);
-    if (!finding->conflict.count && offer_any_mesh(q, finding, asked))
-        blame_key(q, finding, q->config->given.mesh);
+    q->finding->cause = asked->shortfall.cause ? asked->shortfall.cause : asked->message;
+    blame(q, &conflict);
+    if (!q->finding->conflict.count && offer_any_mesh(q, asked))
+        blame_key(q, q->config->given.mesh);
     for (int i = 0; i < asked->warnings.lines.count; i++)
-        *SBP_PUSH(q->arena, finding->notes) = asked->warnings.lines.at[i];
+        *SBP_PUSH(q->arena, q->finding->notes) = asked->warnings.lines.at[i];
     if (q->host && q->host->gpu[0])
-        *SBP_PUSH(q->arena, finding->notes) =
+        *SBP_PUSH(q->arena, q->finding->notes) =
             "what other processes hold of a GPU counts as reserved; nvidia-smi shows them";
-    else if (!finding->conflict.count)
-        *SBP_PUSH(q->arena, finding->notes) =
+    else if (!q->finding->conflict.count)
+        *SBP_PUSH(q->arena, q->finding->notes) =
             "it does not fit with every restriction lifted, either";
     const sbp_by_key *given = &q->config->given;
-    blame_key(q, finding, given->memory ? given->memory : given->preset);
-    blame_key(q, finding, given->reserved);
+    blame_key(q, given->memory ? given->memory : given->preset);
+    blame_key(q, given->reserved);
     if (q->host) /* a run has the hardware that it has */
         return;
-    offer_more_devices(q, finding, asked);
+    offer_more_devices(q, asked);
     if (add_memory(q, &change))
-        offer(q, finding, change);
+        offer(q, change);
 }
 
 static int by_cost(const void *left, const void *right)
@@ -435,11 +432,10 @@ static int by_cost(const void *left, const void *right)
                                                   : strcmp(a->code, b->code);
 }
 
-static sbp_finding *add_finding(sbp_findings *findings)
+static void begin_finding(inquiry *q, sbp_findings *findings)
 {
-    sbp_finding *finding = SBP_PUSH(findings->arena, findings->list);
-    *finding = (sbp_finding){.count = 1, .verdict = SBP_VERDICT_FAILURE};
-    return finding;
+    q->finding = SBP_PUSH(q->arena, findings->list);
+    *q->finding = (sbp_finding){.count = 1, .verdict = SBP_VERDICT_FAILURE};
 }
 
 static void finish(sbp_finding *finding)
@@ -469,16 +465,19 @@ sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_pl
     for (int member = 0;
          member >= 0 && findings->list.count < MOST_CONFLICTS && fails(&q, &rest, false);) {
         sbp_change conflict = isolate(&q, &rest, false);
-        find_layout_conflict(&q, add_finding(findings), &conflict);
+        begin_finding(&q, findings);
+        find_layout_conflict(&q, &conflict);
         if ((member = last_member(&q, &conflict)) >= 0)
             rest.lifted[member] = true;
     }
     if (!findings->list.count) {
         const sbp_trial_result *asked = sbp_try(&q.trials, &rest, false);
-        if (asked->status == SBP_ERR_INFEASIBLE)
-            find_memory_conflict(&q, add_finding(findings));
-        else if (asked->status != SBP_OK)
+        if (asked->status == SBP_ERR_INFEASIBLE) {
+            begin_finding(&q, findings);
+            find_memory_conflict(&q);
+        } else if (asked->status != SBP_OK) {
             return SBP_FAIL(err, asked->status, "%s", asked->message);
+        }
     }
     for (int f = 0; f < findings->list.count; f++)
         finish(&findings->list.at[f]);

@@ -161,15 +161,13 @@ static sbp_status check_counts(const sbp_cluster *cluster, const sbp_config *con
                              sbp_divisors_text(ranks, 1).text);
     if (host && wanted != ranks)
         return SBP_BAD_INPUT(err,
-                             "%s: %s needs %" PRId64
-                             " rank%s, and this run has %d; start it with mpirun -n %" PRId64
-                             ", or change the mesh",
+                             "%s: %s needs %" PRId64 " rank%s, and this run has %d; "
+                             "start it with mpirun -n %" PRId64 ", or change the mesh",
                              mesh_where, what.text, wanted, wanted == 1 ? "" : "s", ranks, wanted);
     if (devices != ranks)
         return SBP_BAD_INPUT(err,
-                             "%s: the cluster has %d devices, and this run has %d rank%s; start it "
-                             "with mpirun -n %d, "
-                             "or leave the cluster's size out",
+                             "%s: the cluster has %d devices, and this run has %d rank%s; "
+                             "start it with mpirun -n %d, or leave the cluster's size out",
                              config->name, devices, ranks, ranks == 1 ? "" : "s", devices);
     if (wanted != devices)
         return SBP_BAD_INPUT(

@@ -4,10 +4,15 @@
 
 static int add_stack(sbp_builder b, const sbp_model *model)
 {
-    const sbp_stack stack = {.b = b,
-                             .model = &model->facts,
-                             .length = b.batch.source_length,
-                             .mask = sbp_build_tokens(&b, "attention_mask", b.batch.source_length)};
+    const sbp_stack stack = {
+        .b = b,
+        .model = &model->facts,
+        .width = {model->facts.width, SBP_ROLE_NONE},
+        .feed_forward = {model->facts.feed_forward, SBP_ROLE_FEED_FORWARD},
+        .vocabulary = {model->facts.vocabulary, SBP_ROLE_VOCABULARY},
+        .length = b.batch.source_length,
+        .mask = sbp_build_tokens(&b, "attention_mask", b.batch.source_length),
+    };
     return model->family->architecture->add(&stack);
 }
 

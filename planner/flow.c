@@ -46,9 +46,9 @@ static sbp_op_flow trace_op(const sbp_op *op, const bool *variable, sbp_tensor_f
             flow.computed |= 1U << i;
         input->shares_gradient = input->gradient_uses == 1 && !sbp_has(flow.computed, i);
     }
+    unsigned saved_inputs = op->def->saved_inputs & ((1U << rule->inputs) - 1);
     if (flow.computed)
-        flow.saved = (op->def->saved_inputs & ((1U << rule->inputs) - 1)) | op->def->saved_outputs
-                                                                                << rule->inputs;
+        flow.saved = saved_inputs | op->def->saved_outputs << rule->inputs;
     for (int o = 0; o < rule->operands; o++) {
         sbp_tensor_flow *operand = &tensors[op->tensor[o]];
         operand->saved_by_consumer |= o < rule->inputs && sbp_has(flow.saved, o);

@@ -23,9 +23,8 @@ int sbp_pipeline_chunk_of(const sbp_pipeline *pipeline, int block)
 static int64_t warm_up(const sbp_pipeline *p, int64_t micro_batches, int stage)
 {
     int64_t later = p->stages - 1 - stage;
-    return sbp_min(micro_batches * p->interleave,
-                   p->interleave == 1 ? later
-                                      : 2 * later + (int64_t)(p->interleave - 1) * p->stages);
+    int64_t laps = p->interleave - 1;
+    return sbp_min(micro_batches * p->interleave, laps ? 2 * later + laps * p->stages : later);
 }
 
 /* A round of micro-batches goes through one chunk, and then through the stage's next. */
@@ -87,10 +86,11 @@ int64_t sbp_pipeline_busy_ns(const sbp_pipeline *pipeline, int64_t micro_batches
 {
     int64_t ns = chunk[stage].reduce_ns + chunk[stage].update_ns;
     for (int c = stage; c < sbp_pipeline_chunks(pipeline); c += pipeline->stages)
-        for (int last = 0; last < 2; last++)
-            ns = sbp_cost_add(ns, sbp_cost_times(chunk[c].forward_ns + chunk[c].backward_ns[last] +
-                                                     chunk[c].after_ns[last],
-                                                 last ? 1 : micro_batches - 1));
+        for (int last = 0; last < 2; last++) {
+            int64_t each =
+                chunk[c].forward_ns + chunk[c].backward_ns[last] + chunk[c].after_ns[last];
+            ns = sbp_cost_add(ns, sbp_cost_times(each, last ? 1 : micro_batches - 1));
+        }
     return ns;
 }
 
@@ -111,9 +111,8 @@ static bool take_turn(const simulation *s, int stage)
         return false;
     sbp_turn turn = sbp_pipeline_turn(s->pipeline, m, stage, s->next[stage]);
     int source = turn.chunk + (turn.is_backward ? 1 : -1);
-    int64_t arrival = source < 0 || source == sbp_pipeline_chunks(s->pipeline)
-                          ? 0
-                          : s->handed[source * m + turn.micro_batch][turn.is_backward] - 1;
+    bool is_end = source < 0 || source == sbp_pipeline_chunks(s->pipeline);
+    int64_t arrival = is_end ? 0 : s->handed[source * m + turn.micro_batch][turn.is_backward] - 1;
     if (arrival < 0)
         return false;
     const sbp_chunk_cost *cost = &s->chunk[turn.chunk];

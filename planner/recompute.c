@@ -30,13 +30,14 @@ void sbp_recompute_modes(sbp_recompute *modes, const sbp_request *request,
 {
     int layers = request->model->graph->layers;
     bool is_open = request->recompute == SBP_AUTO;
-    bool is_frameworks = is_open && request->framework->level_of;
+    if (is_open && request->framework->level_of) {
+        for (int layer = 0; layer < layers; layer++)
+            modes[layer] = sbp_mode_at(
+                level, request->framework->level_of(pipeline, &request->model->facts, layer));
+        return;
+    }
     for (int layer = 0; layer < layers; layer++)
-        modes[layer] =
-            is_frameworks
-                ? sbp_mode_at(level,
-                              request->framework->level_of(pipeline, &request->model->facts, layer))
-                : SBP_RECOMPUTE_NONE;
-    for (int i = 0; i < level && !is_frameworks; i++)
+        modes[layer] = SBP_RECOMPUTE_NONE;
+    for (int i = 0; i < level; i++)
         modes[order && is_open ? order[i] : i % layers]++;
 }

@@ -37,10 +37,10 @@ sbp_status sbp_request_in(sbp_request *out, sbp_arena *arena, const sbp_request 
     out->stages = parallel->stages;
     out->mesh = parallel->mesh;
     out->accumulation = parallel->accumulation;
-    return parallel->accumulation == request->accumulation
-               ? SBP_OK
-               : sbp_model_build(&out->graph, arena, request->model,
-                                 request->model->facts.global_batch / parallel->accumulation, err);
+    if (parallel->accumulation == request->accumulation)
+        return SBP_OK;
+    int64_t samples = request->model->facts.global_batch / parallel->accumulation;
+    return sbp_model_build(&out->graph, arena, request->model, samples, err);
 }
 
 void sbp_request_tell(const sbp_request *request, const char *format, ...)

@@ -47,8 +47,8 @@ typedef struct {
     double headroom; /* the share of the usable memory that stays free, if that costs little */
     SBP_LIST(sbp_constraint) constraints; /* of two pins on a tensor, the later holds */
     bool compares;                        /* the plan with the baselines */
-    const char *mesh_where, *strategy_where, *framework_where, *recompute_where; /* may be NULL */
-    sbp_progress *progress;                                                      /* may be NULL */
+    const char *mesh_where, *strategy_where, *framework_where, *recompute_where;
+    sbp_progress *progress; /* these five may be NULL */
     void *progress_context;
 } sbp_request;
 

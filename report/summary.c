@@ -15,6 +15,8 @@ const char *const sbp_purpose_words[SBP_PURPOSES] = {"", "for backward, ", "grad
 typedef struct {
     FILE *out;
     const sbp_plan *plan;
+    const sbp_request *request;
+    const sbp_schedule *schedule;
     sbp_arena *arena;
     sbp_map texts; /* interned */
 } report;
@@ -31,7 +33,7 @@ static double percent(int64_t part, int64_t whole)
 
 static void write_heading(const report *r)
 {
-    const sbp_request *request = &r->plan->request;
+    const sbp_request *request = r->request;
     const sbp_graph *graph = request->graph;
     int64_t samples = sbp_graph_samples(graph);
     fprintf(r->out, "%s, %s parameters", request->model->type,
@@ -60,7 +62,7 @@ static void write_heading(const report *r)
 static void write_gap(const report *r)
 {
     const sbp_plan *plan = r->plan;
-    double gap = percent(sbp_schedule_step_ns(&plan->schedule) - plan->bound_ns, plan->bound_ns);
+    double gap = percent(sbp_schedule_step_ns(r->schedule) - plan->bound_ns, plan->bound_ns);
     fprintf(r->out, "Gap      at most %.*f%%: no layouts %s can beat %s, the kernels alone\n",
             gap < 10 ? 1 : 0, gap < 10 ? ceil(10 * gap) / 10 : ceil(gap),
             plan->search.listed ? "in the ways searched" : "for this mesh and micro-batch",
@@ -74,19 +76,19 @@ static void write_solver(const report *r)
     enum { MOST_UNCOUNTED_PERCENT = 10 };
     const sbp_plan *plan = r->plan;
     const sbp_found *found = &plan->found;
-    int64_t step_ns = sbp_schedule_step_ns(&plan->schedule);
-    int64_t counted_ns = found->objective_ns / plan->request.stages;
+    int64_t step_ns = sbp_schedule_step_ns(r->schedule);
+    int64_t counted_ns = found->objective_ns / r->request->stages;
     const sbp_text counted = sbp_duration_text((double)counted_ns);
-    const char *more = plan->is_squeezed                 ? "recomputation"
-                       : plan->request.constraints.count ? "pins"
-                                                         : NULL;
+    const char *more = plan->is_squeezed               ? "recomputation"
+                       : r->request->constraints.count ? "pins"
+                                                       : NULL;
     const char *scope = "within this strategy";
     if (plan->winner == SBP_AUTO_STRATEGY)
         scope = sbp_print(r->arena, "for this mesh%s%s and %s",
-                          plan->request.stages > 1 ? ", pipeline" : "", more ? ", micro-batch" : "",
+                          r->request->stages > 1 ? ", pipeline" : "", more ? ", micro-batch" : "",
                           more ? more : "micro-batch");
     bool is_telling = percent(step_ns - counted_ns, step_ns) <= MOST_UNCOUNTED_PERCENT;
-    if (plan->request.strategy->is_random)
+    if (r->request->strategy->is_random)
         fputs("Solver   this plan was drawn at random\n", r->out);
     else if (!is_telling)
         fprintf(
@@ -104,7 +106,7 @@ static void write_solver(const report *r)
                 sbp_bytes_text(sbp_min(found->problem.usage_limit, plan->room_bytes)).text);
     if (is_telling && found->is_narrowed)
         fputs("         and whose ops keep to small operands\n", r->out);
-    if (plan->winner != plan->request.strategy)
+    if (plan->winner != r->request->strategy)
         fprintf(r->out, "         this is the %s plan, which did best in simulation\n",
                 plan->winner->name);
 }
@@ -121,12 +123,12 @@ static void write_search(const report *r)
 
 static int layers_in(const report *r, int chunk)
 {
-    return sbp_pipeline_layers(&r->plan->schedule.pipeline, r->plan->request.graph->layers, chunk);
+    return sbp_pipeline_layers(&r->schedule->pipeline, r->request->graph->layers, chunk);
 }
 
 static void write_pipeline(const report *r)
 {
-    const sbp_pipeline *pipeline = &r->plan->schedule.pipeline;
+    const sbp_pipeline *pipeline = &r->schedule->pipeline;
     int chunks = sbp_pipeline_chunks(pipeline);
     int column = pipeline->interleave == 1
                      ? fprintf(r->out, "Pipeline 1F1B; layers a stage:")
@@ -150,7 +152,7 @@ static void write_pipeline(const report *r)
 
 static void write_recomputation(const report *r)
 {
-    int layers = r->plan->request.graph->layers;
+    int layers = r->request->graph->layers;
     int count[SBP_RECOMPUTE_FULL + 1] = {0};
     for (int layer = 0; layer < layers; layer++)
         count[r->plan->found.layouts.flow.recompute[layer]]++;
@@ -163,7 +165,7 @@ static void write_recomputation(const report *r)
 static void write_uses(const report *r)
 {
     enum { INDENT = 9 };
-    sbp_text uses = sbp_memory_uses_text(&r->plan->schedule);
+    sbp_text uses = sbp_memory_uses_text(r->schedule);
     int length = (int)strlen(uses.text);
     int first = INDENT + length > WIDTH ? (int)(strrchr(uses.text, ',') + 1 - uses.text) : length;
     fprintf(r->out, "%*s%.*s\n", INDENT, "", first, uses.text);
@@ -173,10 +175,10 @@ static void write_uses(const report *r)
 
 static void write_totals(const report *r)
 {
-    const sbp_schedule *schedule = &r->plan->schedule;
+    const sbp_schedule *schedule = r->schedule;
     int64_t step = sbp_schedule_step_ns(schedule);
-    int64_t limit = sbp_cluster_usable_bytes(&r->plan->request.cluster);
-    int64_t samples = sbp_graph_samples(r->plan->request.graph) * r->plan->request.accumulation;
+    int64_t limit = sbp_cluster_usable_bytes(&r->request->cluster);
+    int64_t samples = sbp_graph_samples(r->request->graph) * r->request->accumulation;
     fprintf(
         r->out, "Step     %s = compute %s + communication %s (%.0f%%)",
         sbp_duration_text((double)step).text, sbp_duration_text((double)schedule->compute_ns).text,
@@ -288,7 +290,7 @@ static void write_globs(report *r, const tensor_list *list, const char **globs, 
 
 static tensor_list list_tensors(report *r, sbp_tensor_kind kind, sbp_station station)
 {
-    const sbp_graph *graph = r->plan->request.graph;
+    const sbp_graph *graph = r->request->graph;
     int most = graph->tensors.count;
     tensor_list list = {.name = SBP_NEW(r->arena, const char *, most),
                         .label = SBP_NEW(r->arena, const void *, most),
@@ -349,8 +351,8 @@ static void write_state(report *r)
 /* Reshards of the same shape, route and purpose make one entry. */
 static void write_reshards(report *r)
 {
-    const sbp_schedule *schedule = &r->plan->schedule;
-    const sbp_tensor *tensors = r->plan->request.graph->tensors.at;
+    const sbp_schedule *schedule = r->schedule;
+    const sbp_tensor *tensors = r->request->graph->tensors.at;
     const void **keys = SBP_NEW(r->arena, const void *, schedule->moves.count);
     int64_t *ns = SBP_NEW(r->arena, int64_t, schedule->moves.count);
     for (int m = 0; m < schedule->moves.count; m++) {
@@ -379,10 +381,10 @@ static void write_reshards(report *r)
 
 static void write_cost(const report *r, sbp_step_cost cost, const char *about)
 {
-    bool fits = cost.peak_bytes <= sbp_cluster_usable_bytes(&r->plan->request.cluster);
+    bool fits = cost.peak_bytes <= sbp_cluster_usable_bytes(&r->request->cluster);
     int column = fprintf(r->out, "%8s  %5.2fx this plan's time  %9s%s",
                          sbp_duration_text((double)cost.step_ns).text,
-                         percent(cost.step_ns, sbp_schedule_step_ns(&r->plan->schedule)) / 100,
+                         percent(cost.step_ns, sbp_schedule_step_ns(r->schedule)) / 100,
                          sbp_bytes_text(cost.peak_bytes).text, fits ? "" : "  does not fit");
     if (about && NAME_WIDTH + column + 5 + (int)strlen(about) > WIDTH)
         fprintf(r->out, "\n%*s%s", NAME_WIDTH + 4, "", about);
@@ -405,7 +407,7 @@ static void write_baselines(const report *r)
     if (plan->baselines.count)
         fprintf(r->out, "\nHand strategies%s%s\n",
                 plan->search.of_meshes ? ", each at its best" : " on this mesh",
-                plan->request.constraints.count ? ", with the same pins" : "");
+                r->request->constraints.count ? ", with the same pins" : "");
     for (int i = 0; i < plan->baselines.count; i++) {
         const sbp_comparison *baseline = &plan->baselines.at[i];
         fprintf(r->out, "  %-*s ", NAME_WIDTH, baseline->name);
@@ -418,7 +420,12 @@ static void write_baselines(const report *r)
 
 void sbp_plan_write_report(FILE *out, const sbp_plan *plan, sbp_arena *scratch)
 {
-    report r = {.out = out, .plan = plan, .arena = scratch, .texts = {.arena = scratch}};
+    report r = {.out = out,
+                .plan = plan,
+                .request = &plan->request,
+                .schedule = &plan->schedule,
+                .arena = scratch,
+                .texts = {.arena = scratch}};
     write_heading(&r);
     write_totals(&r);
     write_layouts(&r, "Parameters are stored as", SBP_TENSOR_PARAMETER);

@@ -1,7 +1,6 @@
 #include "runtime/host.h"
 
-/* On CPUs, one of these is for the system, the process, and the copies that MPI's reductions make.
- */
+/* On CPUs, one of these is for the system, the process, and the copies in MPI's reductions. */
 enum { HOST_PARTS = 8 };
 
 sbp_status sbp_host_survey(sbp_host *out, sbp_comm *comm, const sbp_config *config,

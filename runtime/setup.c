@@ -1,6 +1,5 @@
 /* Rank 0 plans, or reads the plan file, and broadcasts it as that file's text. Setting up goes in
- * stages that are each local, and the ranks agree on how a stage went before the next collective.
- */
+ * stages that are each local, and the ranks agree on how a stage went before any collective. */
 #include <inttypes.h>
 #include <string.h>
 

@@ -26,11 +26,11 @@ sbp_status sbp_weights_open(sbp_safetensors *out, sbp_arena *arena, const sbp_co
     const sbp_assignment *named = config->given.transformers_weights;
     if (named && strcmp(named->text, "model.safetensors") != 0 &&
         strcmp(named->text, "model.safetensors.index.json") != 0)
-        return SBP_BAD_INPUT(err,
-                             "%s: transformers_weights is %s, and weights are read from "
-                             "model.safetensors or its index; "
-                             "rename the file, and remove that key",
-                             named->where, named->text);
+        return SBP_BAD_INPUT(
+            err,
+            "%s: transformers_weights is %s, and weights are read from model.safetensors or its "
+            "index; rename the file, and remove that key",
+            named->where, named->text);
     SBP_TRY(sbp_safetensors_open_model(out, arena, from->text, err));
     const char *other = out->path
                             ? NULL

@@ -1,6 +1,5 @@
 /* Parses one value by its key's type. */
 #include <inttypes.h>
-#include <string.h>
 #include <strings.h>
 
 #include "driver/config/keys.h"

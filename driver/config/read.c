@@ -384,12 +384,16 @@ void sbp_config_free(sbp_config *config)
         sbp_arena_free(config->arena);
 }
 
+static origin flag_origin(sbp_config *config, const char *flag, const char *key)
+{
+    const char *name = sbp_print(config->arena, "%s %s", flag, key);
+    return (origin){
+        .arena = config->arena, .list = &config->assignments, .name = name, .is_flag = true};
+}
+
 static sbp_status set(sbp_config *config, const char *key, const char *text, sbp_error *err)
 {
-    origin from = {.arena = config->arena,
-                   .list = &config->assignments,
-                   .name = sbp_print(config->arena, "--set %s", key),
-                   .is_flag = true};
+    origin from = flag_origin(config, "--set", key);
     const sbp_value *value = NULL;
     SBP_TRY(sbp_yaml_parse(&value, config->arena, (sbp_bytes){text, strlen(text)}, from.name, err));
     if (!value->members.count && (*text == '#' || strstr(text, " #")) && !strchr(value->text, '#'))
@@ -413,10 +417,7 @@ sbp_status sbp_config_set(sbp_config *config, const char *key, const char *value
 
 static sbp_status pin(sbp_config *config, const char *glob, const char *layout, sbp_error *err)
 {
-    origin from = {.arena = config->arena,
-                   .list = &config->assignments,
-                   .name = sbp_print(config->arena, "--pin %s", glob),
-                   .is_flag = true};
+    origin from = flag_origin(config, "--pin", glob);
     return add_pin(&from, glob, layout, 0, err);
 }
 

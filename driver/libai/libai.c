@@ -153,21 +153,20 @@ typedef struct {
     const char *whole;              /* the class that has the pretraining loss */
     const char *type;               /* ours; NULL for T5, whose config says it */
     int needed;                     /* the first of the keys */
-    const char *keys[MOST_KEYS][2]; /* ours (Hugging Face's), and LiBai's under `model.cfg` */
+    const char *keys[MOST_KEYS][2]; /* Hugging Face's, and LiBai's in `model.cfg` if it differs */
     bool has_whole_head;
 } family;
 
 /* clang-format off */
 #define T5_KEYS \
-    {"vocab_size", "vocab_size"}, {"d_model", "hidden_size"}, {"d_ff", "intermediate_size"}, \
+    {"vocab_size"}, {"d_model", "hidden_size"}, {"d_ff", "intermediate_size"}, \
     {"num_heads", "num_attention_heads"}, {"num_layers", "hidden_layers"}, {"d_kv", "head_size"}, \
-    {"relative_attention_num_buckets", "relative_attention_num_buckets"}, \
-    {"dropout_rate", "hidden_dropout_prob"}, {"layer_norm_epsilon", "layernorm_eps"}
+    {"relative_attention_num_buckets"}, {"dropout_rate", "hidden_dropout_prob"}, \
+    {"layer_norm_epsilon", "layernorm_eps"}
 #define SIZES \
-    {"vocab_size", "vocab_size"}, {"hidden_size", "hidden_size"}, \
-    {"intermediate_size", "intermediate_size"}, {"num_attention_heads", "num_attention_heads"}, \
-    {"num_hidden_layers", "hidden_layers"}, {"max_position_embeddings", "max_position_embeddings"}
-#define LLAMA_KEYS SIZES, {"rms_norm_eps", "rms_norm_eps"}
+    {"vocab_size"}, {"hidden_size"}, {"intermediate_size"}, {"num_attention_heads"}, \
+    {"num_hidden_layers", "hidden_layers"}, {"max_position_embeddings"}
+#define LIKE_LLAMA .needed = 6, .keys = {SIZES, {"rms_norm_eps"}}, .has_whole_head = true
 /* clang-format on */
 
 static const family families[] = {
@@ -177,7 +176,7 @@ static const family families[] = {
      .whole = "GPTForPreTraining",
      .type = "gpt2",
      .needed = 6,
-     .keys = {{"vocab_size", "vocab_size"},
+     .keys = {{"vocab_size"},
               {"n_embd", "hidden_size"},
               {"n_inner", "ffn_hidden_size"},
               {"n_head", "num_attention_heads"},
@@ -193,21 +192,11 @@ static const family families[] = {
      .needed = 6,
      .keys = {SIZES,
               {"type_vocab_size", "num_tokentypes"},
-              {"hidden_dropout_prob", "hidden_dropout_prob"},
-              {"attention_probs_dropout_prob", "attention_probs_dropout_prob"},
+              {"hidden_dropout_prob"},
+              {"attention_probs_dropout_prob"},
               {"layer_norm_eps", "layernorm_eps"}}},
-    {.prefix = "Llama",
-     .whole = "LlamaForCausalLM",
-     .type = "llama",
-     .needed = 6,
-     .keys = {LLAMA_KEYS},
-     .has_whole_head = true},
-    {.prefix = "Qwen2",
-     .whole = "Qwen2ForCausalLM",
-     .type = "qwen2",
-     .needed = 6,
-     .keys = {LLAMA_KEYS},
-     .has_whole_head = true},
+    {.prefix = "Llama", .whole = "LlamaForCausalLM", .type = "llama", LIKE_LLAMA},
+    {.prefix = "Qwen2", .whole = "Qwen2ForCausalLM", .type = "qwen2", LIKE_LLAMA},
 };
 
 /* All of LiBai's own models that we build take a `cfg`. */
@@ -219,11 +208,11 @@ static sbp_status find_family(const family **out, const libai_reader *r, sbp_err
             *out = f;
             return SBP_OK;
         }
-    return SBP_BAD_INPUT(err,
-                         "%s: this LiBai config is for %s, and sbp builds only its T5, mT5, GPT, "
-                         "BERT, Llama and Qwen2; "
-                         "plan other models through the C API",
-                         where_at(r, "model._target_"), text_at(r, "model._target_"));
+    return SBP_BAD_INPUT(
+        err,
+        "%s: this LiBai config is for %s, and sbp builds only its T5, mT5, GPT, BERT, "
+        "Llama and Qwen2; plan other models through the C API",
+        where_at(r, "model._target_"), text_at(r, "model._target_"));
 }
 
 static void read_type(const libai_reader *r, const family *f)
@@ -286,8 +275,7 @@ static sbp_status read_vocabulary(const libai_reader *r, int64_t tensor_size, sb
     else
         ask(r, "model.vocab_size", path,
             "LiBai replaces vocab_size by the number of its tokenizer's tokens, and %s; "
-            "add --set model.vocab_size=N, with that number rounded up to a multiple of "
-            "%" PRId64,
+            "add --set model.vocab_size=N, with that number rounded up to a multiple of %" PRId64,
             cause.message, multiple);
     sbp_arena_free(scratch);
     return SBP_OK;
@@ -304,11 +292,10 @@ static void read_pretrained(const libai_reader *r, const family *f)
         sbp_json_parse(&saved, r->arena, file, name, NULL) != SBP_OK ||
         !sbp_value_get(saved, "vocab_size")->kind) {
         ask(r, "model.model_type", path,
-            "LiBai replaces the sizes in model.cfg by those in %s, which cannot be read "
-            "as a Hugging Face config; "
-            "put that folder there, or to keep the sizes remove pretrained_model_path "
-            "from the file. "
-            "For the model as transformers builds it, add --set model.from=PATH",
+            "LiBai replaces the sizes in model.cfg by those in %s, "
+            "which cannot be read as a Hugging Face config; "
+            "put that folder there, or to keep the sizes remove pretrained_model_path from the "
+            "file. For the model as transformers builds it, add --set model.from=PATH",
             name);
         return;
     }
@@ -336,8 +323,8 @@ static sbp_status read_t5_rest(const libai_reader *r, sbp_error *err)
                  "of the same sizes",
                  where_at(r, "model.cfg"));
     }
-    (void)(copy(r, "train.target_length", "dataloader.train.collate_fn.targets_length") ||
-           copy(r, "train.target_length", "dataloader.train.dataset.max_seq_length_dec"));
+    if (!copy(r, "train.target_length", "dataloader.train.collate_fn.targets_length"))
+        copy(r, "train.target_length", "dataloader.train.dataset.max_seq_length_dec");
     return SBP_OK;
 }
 
@@ -349,14 +336,15 @@ static sbp_status read_model(libai_reader *r, const family *f, int64_t tensor_si
     read_type(r, f);
     for (int k = 0; k < MOST_KEYS && f->keys[k][0]; k++) {
         const char *key = sbp_print(r->arena, "model.%s", f->keys[k][0]);
-        const char *path = sbp_print(r->arena, "model.cfg.%s", f->keys[k][1]);
+        const char *theirs = f->keys[k][1] ? f->keys[k][1] : f->keys[k][0];
+        const char *path = sbp_print(r->arena, "model.cfg.%s", theirs);
         if (!copy(r, key, path) && k < f->needed)
             ask(r, key, path, "%s is missing; add it, or --set %s", path, key);
     }
     /* LiBai's Llama and Qwen2 have as many as heads, whatever model.cfg says. */
     derive(r, "model.num_key_value_heads", "model._target_", NULL);
-    (void)(copy(r, "train.sequence_length", "dataloader.train.collate_fn.max_seq_length") ||
-           copy(r, "train.sequence_length", "dataloader.train.dataset.max_seq_length"));
+    if (!copy(r, "train.sequence_length", "dataloader.train.collate_fn.max_seq_length"))
+        copy(r, "train.sequence_length", "dataloader.train.dataset.max_seq_length");
     if (r->is_t5)
         SBP_TRY(read_t5_rest(r, err));
     bool is_project = strncmp(text_at(r, "model._target_"), "libai.", strlen("libai.")) != 0;
@@ -398,8 +386,8 @@ static sbp_status read_training(const libai_reader *r, sbp_error *err)
     copy(r, "train.optimizer.betas", "optim.betas");
     copy(r, "train.optimizer.eps", "optim.eps");
     copy(r, "train.optimizer.weight_decay", "optim.weight_decay");
-    (void)(copy(r, "train.optimizer.clip_norm", "optim.params.clip_grad_max_norm") ||
-           copy(r, "train.optimizer.clip_norm", "optim.parameters.clip_grad_max_norm"));
+    if (!copy(r, "train.optimizer.clip_norm", "optim.params.clip_grad_max_norm"))
+        copy(r, "train.optimizer.clip_norm", "optim.parameters.clip_grad_max_norm");
     return SBP_OK;
 }
 
@@ -436,12 +424,12 @@ static sbp_status read_sizes(sizes *out, const libai_reader *r, sbp_error *err)
     if (!s.accumulation)
         s.accumulation = micro ? sbp_max(1, s.samples / (micro * s.data)) : 1;
     if (micro && s.samples && s.samples != micro * s.data * s.accumulation)
-        return SBP_BAD_INPUT(err,
-                             "%s: global_batch_size is %" PRId64 ", and %" PRId64
-                             " micro-batches of %" PRId64 " on %" PRId64
-                             " data-parallel ranks make %" PRId64 "; remove one of the keys",
-                             where_at(r, "train.global_batch_size"), s.samples, s.accumulation,
-                             micro, s.data, micro * s.data * s.accumulation);
+        return SBP_BAD_INPUT(
+            err,
+            "%s: global_batch_size is %" PRId64 ", and %" PRId64 " micro-batches of %" PRId64 " on "
+            "%" PRId64 " data-parallel ranks make %" PRId64 "; remove one of the keys",
+            where_at(r, "train.global_batch_size"), s.samples, s.accumulation, micro, s.data,
+            micro * s.data * s.accumulation);
     if (!s.samples)
         s.samples = micro * s.data * s.accumulation;
     *out = s;

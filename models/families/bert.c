@@ -52,8 +52,7 @@ static int embed(const sbp_stack *s, const dialect *d)
     const sbp_dim width = embedding_width(s);
     const char *types = sbp_build_name(b, d->embeddings, "token_type_embeddings");
     int x = sbp_stack_embed(s, sbp_build_name(b, d->embeddings, "word_embeddings"),
-                            sbp_build_tokens(b, "input_ids", s->length), sbp_stack_vocabulary(s),
-                            width);
+                            sbp_build_tokens(b, "input_ids", s->length), s->vocabulary, width);
     int type = sbp_stack_embed(s, types, sbp_build_tokens(b, "token_type_ids", s->length),
                                (sbp_dim){s->model->token_types, SBP_ROLE_NONE}, width);
     x = sbp_build_binary(b, "add", sbp_build_name(b, types, "added"), x, type);
@@ -76,7 +75,7 @@ static int attention(const sbp_stack *s, const char *module, int x)
 static int activated(const sbp_stack *s, const char *module, int x, sbp_dim out,
                      const char *function)
 {
-    x = sbp_stack_linear(s, module, x, out, sbp_stack_width(s), true);
+    x = sbp_stack_linear(s, module, x, out, s->width, true);
     return sbp_build_unary(&s->b, function, sbp_build_name(&s->b, module, "act"), x);
 }
 
@@ -87,16 +86,15 @@ static int block(const sbp_stack *s, const dialect *d, const char *layer, int hi
     int first_op = b->graph->ops.count;
     for (int i = 0; i < 2; i++) {
         const char *dense = sbp_build_name(b, layer, d->dense[i]);
-        const sbp_dim inner = i ? sbp_stack_feed_forward(s) : sbp_stack_heads(s, m->heads);
+        const sbp_dim inner = i ? s->feed_forward : sbp_stack_heads(s, m->heads);
         int x = i ? activated(s, sbp_build_name(b, layer, d->intermediate), hidden, inner,
                               m->activation)
                   : attention(s, sbp_build_name(b, layer, d->self), hidden);
-        x = sbp_stack_linear(s, dense, x, sbp_stack_width(s), inner, true);
+        x = sbp_stack_linear(s, dense, x, s->width, inner, true);
         if (i == 0 || d->drops_feed_forward)
             x = sbp_build_dropout(b, sbp_build_name(b, dense, "dropout"), x, m->dropout);
         x = sbp_build_binary(b, "add", sbp_build_name(b, dense, "residual"), hidden, x);
-        hidden =
-            sbp_stack_layer_norm(s, sbp_build_name(b, layer, d->norm[i]), x, sbp_stack_width(s));
+        hidden = sbp_stack_layer_norm(s, sbp_build_name(b, layer, d->norm[i]), x, s->width);
     }
     sbp_graph_end_layer(b->graph, first_op);
     return hidden;
@@ -111,10 +109,8 @@ static int token_loss(const sbp_stack *s, const dialect *d, int x)
     x = sbp_stack_layer_norm(s, d->transform_norm, x, embedding_width(s));
     x = sbp_stack_head(s, decoder, x, sbp_build_name(b, d->embeddings, "word_embeddings"),
                        embedding_width(s));
-    sbp_build_parameter(b, sbp_build_name(b, d->predictions, "bias"), sbp_stack_vocabulary(s),
-                        (sbp_dim){0});
-    x = sbp_stack_add_bias(s, s->model->tied ? d->predictions : decoder, x,
-                           sbp_stack_vocabulary(s));
+    sbp_build_parameter(b, sbp_build_name(b, d->predictions, "bias"), s->vocabulary, (sbp_dim){0});
+    x = sbp_stack_add_bias(s, s->model->tied ? d->predictions : decoder, x, s->vocabulary);
     return sbp_stack_loss(s, "loss.tokens", x);
 }
 
@@ -126,8 +122,8 @@ static int sentence_loss(const sbp_stack *s, const dialect *d, int x)
                                     .shape = {1, {b->batch.samples}},
                                     .role = {SBP_ROLE_BATCH}};
     x = sbp_build_unary(b, "first_token", sbp_build_name(b, d->pooler, "first_token"), x);
-    x = activated(s, d->pooler, x, sbp_stack_width(s), "tanh");
-    x = sbp_stack_linear(s, d->sentences, x, (sbp_dim){2, SBP_ROLE_NONE}, sbp_stack_width(s), true);
+    x = activated(s, d->pooler, x, s->width, "tanh");
+    x = sbp_stack_linear(s, d->sentences, x, (sbp_dim){2, SBP_ROLE_NONE}, s->width, true);
     return sbp_build_loss(b, "loss.sentences", x, sbp_graph_input(b->graph, &labels),
                           "sentence_count");
 }
@@ -151,7 +147,7 @@ int sbp_albert(const sbp_stack *s)
     const sbp_model_facts *m = s->model;
     sbp_stack pass = *s;
     int x = sbp_stack_linear(s, "albert.encoder.embedding_hidden_mapping_in", embed(s, &albert),
-                             sbp_stack_width(s), embedding_width(s), true);
+                             s->width, embedding_width(s), true);
     for (int i = 0; i < m->layers; i++) {
         pass.b.op_prefix = sbp_print(s->b.arena, "pass.%d", i);
         for (int inner = 0; inner < m->group_layers; inner++)

@@ -17,7 +17,7 @@ static int attention(const sbp_stack *s, const char *module, int x)
     const sbp_model_facts *m = s->model;
     const char *packed = sbp_build_name(b, module, "c_attn");
     const char *parts = sbp_build_name(b, module, "qkv");
-    x = conv(s, packed, x, sbp_stack_width(s), sbp_stack_heads(s, 3 * m->heads));
+    x = conv(s, packed, x, s->width, sbp_stack_heads(s, 3 * m->heads));
     x = sbp_build_reshape(
         b, sbp_build_name(b, packed, "heads"), x,
         (sbp_shape){5, {b->batch.samples, s->length, m->heads, 3, m->head_depth}});
@@ -25,17 +25,15 @@ static int attention(const sbp_stack *s, const char *module, int x)
     qkv[1] = sbp_graph_find(b->graph, sbp_build_name(b, parts, "key"));
     qkv[2] = sbp_graph_find(b->graph, sbp_build_name(b, parts, "value"));
     return conv(s, sbp_build_name(b, module, "c_proj"), sbp_stack_attend(s, module, qkv, true),
-                sbp_stack_heads(s, m->heads), sbp_stack_width(s));
+                sbp_stack_heads(s, m->heads), s->width);
 }
 
 static int feed_forward(const sbp_stack *s, const char *module, int x)
 {
     const sbp_builder *b = &s->b;
-    x = conv(s, sbp_build_name(b, module, "c_fc"), x, sbp_stack_width(s),
-             sbp_stack_feed_forward(s));
+    x = conv(s, sbp_build_name(b, module, "c_fc"), x, s->width, s->feed_forward);
     x = sbp_build_unary(b, s->model->activation, sbp_build_name(b, module, "act"), x);
-    return conv(s, sbp_build_name(b, module, "c_proj"), x, sbp_stack_feed_forward(s),
-                sbp_stack_width(s));
+    return conv(s, sbp_build_name(b, module, "c_proj"), x, s->feed_forward, s->width);
 }
 
 static int block(const sbp_stack *s, int index, int hidden)
@@ -46,7 +44,7 @@ static int block(const sbp_stack *s, int index, int hidden)
     for (int i = 0; i < 2; i++) {
         const char *module = sbp_build_name(b, layer, i ? "mlp" : "attn");
         int x = sbp_stack_layer_norm(s, sbp_build_name(b, layer, i ? "ln_2" : "ln_1"), hidden,
-                                     sbp_stack_width(s));
+                                     s->width);
         x = (i ? feed_forward : attention)(s, module, x);
         x = sbp_build_dropout(b, sbp_build_name(b, module, "dropout"), x, s->model->dropout);
         hidden = sbp_build_binary(b, "add", sbp_build_name(b, module, "residual"), hidden, x);
@@ -57,13 +55,12 @@ static int block(const sbp_stack *s, int index, int hidden)
 
 int sbp_gpt2(const sbp_stack *s)
 {
-    const sbp_dim width = sbp_stack_width(s);
     int x = sbp_stack_embed(s, "transformer.wte", sbp_build_tokens(&s->b, "input_ids", s->length),
-                            sbp_stack_vocabulary(s), width);
-    x = sbp_stack_add_positions(s, "transformer.wpe", x, width);
+                            s->vocabulary, s->width);
+    x = sbp_stack_add_positions(s, "transformer.wpe", x, s->width);
     x = sbp_build_dropout(&s->b, "transformer.drop", x, s->model->embedding_dropout);
     for (int i = 0; i < s->model->layers; i++)
         x = block(s, i, x);
-    x = sbp_stack_layer_norm(s, "transformer.ln_f", x, width);
-    return sbp_stack_loss(s, "loss", sbp_stack_head(s, "lm_head", x, "transformer.wte", width));
+    x = sbp_stack_layer_norm(s, "transformer.ln_f", x, s->width);
+    return sbp_stack_loss(s, "loss", sbp_stack_head(s, "lm_head", x, "transformer.wte", s->width));
 }

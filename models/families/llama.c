@@ -3,7 +3,7 @@
 
 static int norm(const sbp_stack *s, const char *module, int x)
 {
-    int gain = sbp_stack_weight(s, module, sbp_stack_width(s), (sbp_dim){0});
+    int gain = sbp_stack_weight(s, module, s->width, (sbp_dim){0});
     return SBP_BUILD(&s->b, "rms_norm", module, SBP_FROM(x, gain),
                      .attr = {{"epsilon", s->model->epsilon}});
 }
@@ -21,22 +21,21 @@ static int attention(const sbp_stack *s, const char *module, int x)
             qkv[i] = sbp_build_unary(b, "rotary", sbp_build_name(b, name, "rotary"), qkv[i]);
     }
     return sbp_stack_linear(s, sbp_build_name(b, module, "o_proj"),
-                            sbp_stack_attend(s, module, qkv, true), sbp_stack_width(s),
+                            sbp_stack_attend(s, module, qkv, true), s->width,
                             sbp_stack_heads(s, m->heads), m->output_bias);
 }
 
 static int feed_forward(const sbp_stack *s, const char *module, int x)
 {
     const sbp_builder *b = &s->b;
-    const sbp_dim wide = sbp_stack_feed_forward(s);
-    const sbp_dim width = sbp_stack_width(s);
+    const sbp_dim wide = s->feed_forward;
     bool has_bias = s->model->feed_forward_bias;
     int gate =
-        sbp_stack_linear(s, sbp_build_name(b, module, "gate_proj"), x, wide, width, has_bias);
-    int up = sbp_stack_linear(s, sbp_build_name(b, module, "up_proj"), x, wide, width, has_bias);
+        sbp_stack_linear(s, sbp_build_name(b, module, "gate_proj"), x, wide, s->width, has_bias);
+    int up = sbp_stack_linear(s, sbp_build_name(b, module, "up_proj"), x, wide, s->width, has_bias);
     x = sbp_build_unary(b, s->model->activation, sbp_build_name(b, module, "act_fn"), gate);
     x = sbp_build_binary(b, "mul", sbp_build_name(b, module, "gate"), x, up);
-    return sbp_stack_linear(s, sbp_build_name(b, module, "down_proj"), x, width, wide, has_bias);
+    return sbp_stack_linear(s, sbp_build_name(b, module, "down_proj"), x, s->width, wide, has_bias);
 }
 
 static int block(const sbp_stack *s, int index, int hidden)
@@ -60,9 +59,9 @@ int sbp_llama(const sbp_stack *s)
 {
     const char *table = "model.embed_tokens";
     int x = sbp_stack_embed(s, table, sbp_build_tokens(&s->b, "input_ids", s->length),
-                            sbp_stack_vocabulary(s), sbp_stack_width(s));
+                            s->vocabulary, s->width);
     for (int i = 0; i < s->model->layers; i++)
         x = block(s, i, x);
     x = norm(s, "model.norm", x);
-    return sbp_stack_loss(s, "loss", sbp_stack_head(s, "lm_head", x, table, sbp_stack_width(s)));
+    return sbp_stack_loss(s, "loss", sbp_stack_head(s, "lm_head", x, table, s->width));
 }

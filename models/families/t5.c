@@ -20,6 +20,7 @@ sbp_t5_spans sbp_t5_spans_for(int64_t source_length)
 typedef struct {
     sbp_builder base;
     const sbp_t5 *model;
+    sbp_dim width, heads_width;
 } t5_builder;
 
 /* A sequence on its way through the encoder or the decoder. */
@@ -65,25 +66,15 @@ static int dropout(const t5_builder *b, const char *name, int x)
 
 static int norm(const t5_builder *b, const char *name, int x)
 {
-    int gain = weight(b, name, (sbp_dim){b->model->d_model, SBP_ROLE_NONE}, (sbp_dim){0}, 1, 0);
+    int gain = weight(b, name, b->width, (sbp_dim){0}, 1, 0);
     return SBP_BUILD(&b->base, "rms_norm", name, SBP_FROM(x, gain),
                      .attr = {{"epsilon", b->model->layer_norm_epsilon}});
-}
-
-static sbp_dim model_width(const t5_builder *b)
-{
-    return (sbp_dim){b->model->d_model, SBP_ROLE_NONE};
-}
-
-static sbp_dim heads_width(const t5_builder *b)
-{
-    return (sbp_dim){b->model->num_heads * b->model->d_kv, SBP_ROLE_HEADS};
 }
 
 /* (samples, length, d_model) -> (samples, length, heads, d_kv) */
 static int project_heads(const t5_builder *b, const char *name, int x, int64_t length, double fan)
 {
-    int flat = linear(b, name, x, heads_width(b), model_width(b), fan);
+    int flat = linear(b, name, x, b->heads_width, b->width, fan);
     sbp_shape heads = {4, {b->base.batch.samples, length, b->model->num_heads, b->model->d_kv}};
     return sbp_build_reshape(&b->base, join(b, name, "heads"), flat, heads);
 }
@@ -111,10 +102,10 @@ static int attention(const t5_builder *b, const char *module, int x, const stack
         .scale = 1,
     };
     int heads = sbp_build_attention(&b->base, join(b, module, "attention"), spec);
-    sbp_dim inner = heads_width(b);
+    sbp_dim inner = b->heads_width;
     int flat = sbp_build_reshape(&b->base, join(b, module, "merge"), heads,
                                  (sbp_shape){3, {b->base.batch.samples, s->length, inner.extent}});
-    return linear(b, join(b, module, "o"), flat, model_width(b), inner, (double)inner.extent);
+    return linear(b, join(b, module, "o"), flat, b->width, inner, (double)inner.extent);
 }
 
 static int feed_forward(const t5_builder *b, const char *module, int x)
@@ -122,16 +113,16 @@ static int feed_forward(const t5_builder *b, const char *module, int x)
     const sbp_t5 *m = b->model;
     sbp_dim wide = {m->d_ff, SBP_ROLE_FEED_FORWARD};
     const char *first = join(b, module, m->is_gated_act ? "wi_0" : "wi");
-    int h = linear(b, first, x, wide, model_width(b), (double)m->d_model);
+    int h = linear(b, first, x, wide, b->width, (double)m->d_model);
     /* Both products come first, so that the elementwise ops follow each other. */
     int gate = m->is_gated_act
-                   ? linear(b, join(b, module, "wi_1"), x, wide, model_width(b), (double)m->d_model)
+                   ? linear(b, join(b, module, "wi_1"), x, wide, b->width, (double)m->d_model)
                    : -1;
     h = sbp_build_unary(&b->base, m->dense_act_fn, join(b, module, "act"), h);
     if (m->is_gated_act)
         h = sbp_build_binary(&b->base, "mul", join(b, module, "gate"), h, gate);
     h = dropout(b, join(b, module, "dropout"), h);
-    return linear(b, join(b, module, "wo"), h, model_width(b), wide, (double)m->d_ff);
+    return linear(b, join(b, module, "wo"), h, b->width, wide, (double)m->d_ff);
 }
 
 static void block(const t5_builder *b, stack *s, int index, const stack *memory)
@@ -181,9 +172,14 @@ static void run_stack(const t5_builder *b, stack *s, int ids, int embeddings, co
 
 int sbp_t5_add(sbp_builder base, const sbp_t5 *model)
 {
-    const t5_builder b = {base, model};
+    const t5_builder b = {
+        .base = base,
+        .model = model,
+        .width = {model->d_model, SBP_ROLE_NONE},
+        .heads_width = {model->num_heads * model->d_kv, SBP_ROLE_HEADS},
+    };
     sbp_dim vocabulary = {model->vocab_size, SBP_ROLE_VOCABULARY};
-    int embeddings = matrix(&b, "shared", vocabulary, model_width(&b), 1);
+    int embeddings = matrix(&b, "shared", vocabulary, b.width, 1);
 
     stack encoder = {
         .name = "encoder", .length = base.batch.source_length, .layers = model->num_layers};
@@ -203,8 +199,8 @@ int sbp_t5_add(sbp_builder base, const sbp_t5 *model)
     if (model->scale_decoder_outputs)
         x = SBP_BUILD(&b.base, "scale", "decoder.scale", SBP_FROM(x),
                       .attr = {{"factor", 1 / sqrt((double)model->d_model)}});
-    int head = model->tie_word_embeddings ? embeddings
-                                          : matrix(&b, "lm_head", vocabulary, model_width(&b), 1);
+    int head =
+        model->tie_word_embeddings ? embeddings : matrix(&b, "lm_head", vocabulary, b.width, 1);
     x = sbp_build_binary(&b.base, "linear", "lm_head", x, head);
     int labels = sbp_build_tokens(&b.base, "labels", decoder.length);
     return sbp_build_loss(&b.base, "loss", x, labels, "label_count");

@@ -52,7 +52,7 @@ int sbp_stack_add_positions(const sbp_stack *s, const char *module, int x, sbp_d
 
 int sbp_stack_project(const sbp_stack *s, const char *module, int x, int64_t heads, bool has_bias)
 {
-    x = sbp_stack_linear(s, module, x, sbp_stack_heads(s, heads), sbp_stack_width(s), has_bias);
+    x = sbp_stack_linear(s, module, x, sbp_stack_heads(s, heads), s->width, has_bias);
     return sbp_build_reshape(
         &s->b, sbp_build_name(&s->b, module, "heads"), x,
         (sbp_shape){4, {s->b.batch.samples, s->length, heads, s->model->head_depth}});
@@ -96,7 +96,7 @@ int sbp_stack_head(const sbp_stack *s, const char *module, int x, const char *ta
 {
     return sbp_build_binary(
         &s->b, "linear", module, x,
-        sbp_stack_weight(s, s->model->tied ? table : module, sbp_stack_vocabulary(s), width));
+        sbp_stack_weight(s, s->model->tied ? table : module, s->vocabulary, width));
 }
 
 int sbp_stack_loss(const sbp_stack *s, const char *name, int logits)

@@ -10,6 +10,7 @@
 typedef struct {
     sbp_builder b;
     const sbp_model_facts *model;
+    sbp_dim width, feed_forward, vocabulary;
     int64_t length;
     int mask; /* a tensor */
 } sbp_stack;
@@ -20,24 +21,9 @@ sbp_stack_builder sbp_gpt2, sbp_llama, sbp_bert, sbp_albert;
 
 /* The modules that they are made of. Parameters are MODULE.weight and MODULE.bias. */
 
-static inline sbp_dim sbp_stack_width(const sbp_stack *s)
-{
-    return (sbp_dim){s->model->width, SBP_ROLE_NONE};
-}
-
 static inline sbp_dim sbp_stack_heads(const sbp_stack *s, int64_t heads)
 {
     return (sbp_dim){heads * s->model->head_depth, SBP_ROLE_HEADS};
-}
-
-static inline sbp_dim sbp_stack_feed_forward(const sbp_stack *s)
-{
-    return (sbp_dim){s->model->feed_forward, SBP_ROLE_FEED_FORWARD};
-}
-
-static inline sbp_dim sbp_stack_vocabulary(const sbp_stack *s)
-{
-    return (sbp_dim){s->model->vocabulary, SBP_ROLE_VOCABULARY};
 }
 
 int sbp_stack_weight(const sbp_stack *s, const char *module, sbp_dim rows, sbp_dim columns);

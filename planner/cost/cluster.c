@@ -19,8 +19,7 @@
  * bandwidth. Other latencies lie inside the ranges of NCCL 2.28's own model
  * (src/graph/tuning.cc): 6.6 to 14 us a collective, and a hop 1 to 5.7 us on PCIe and 2.7 to 14 on
  * a network. Assumed, not measured: 0.85 of memory bandwidth, 0.6 for attention, 0.85 of overlap,
- * and 4 us a kernel. The memory is the total that CUDA reports, which is less than the name says.
- */
+ * and 4 us a kernel. The memory is the total that CUDA reports, less than the name says. */
 #define GPU(id, fp32, half, product_share, gib, memory)                                            \
     .rates = {.name = (id),                                                                        \
               .fp32_flops = (fp32) * (product_share)*TERA,                                         \

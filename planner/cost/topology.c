@@ -19,16 +19,14 @@ static spread find_spread(const sbp_topology *topology, unsigned axes, int block
     int size = sbp_group_size(mesh, axes);
     sbp_arena *scratch = sbp_arena_child(topology->arena);
     const sbp_placement placement = {*mesh, topology->ranks};
-    int *sharers = SBP_NEW(scratch, int, sbp_cluster_devices(&topology->cluster) / block);
-    int *leavers = SBP_NEW(scratch, int, sbp_cluster_devices(&topology->cluster) / block);
+    int all = sbp_cluster_devices(&topology->cluster);
+    int *sharers = SBP_NEW(scratch, int, all / block);
+    int *leavers = SBP_NEW(scratch, int, all / block);
     int *member = SBP_NEW(scratch, int, size);
     spread worst = {.blocks = 1};
     int groups = devices / size;
     int stages = 1; /* until they lie over the blocks as the first does */
-    while (stages < topology->stages &&
-           stages * devices %
-                   (parent == sbp_cluster_devices(&topology->cluster) ? block : parent) !=
-               0)
+    while (stages < topology->stages && stages * devices % (parent == all ? block : parent) != 0)
         stages++;
     int *offset = SBP_NEW(scratch, int, size);
     for (int i = 0; i < size; i++)
@@ -65,8 +63,7 @@ static double ramp_of(const sbp_level *level)
 }
 
 /* A ring leaves each block once, so a link carries one rank's traffic for each group that shares
- * it. In an all-to-all it carries, for every device behind it, the part that goes to other blocks.
- */
+ * it. In an all-to-all it carries, for every device behind it, what goes to other blocks. */
 static sbp_group_speed find_speed(const sbp_topology *topology, unsigned axes)
 {
     int size = sbp_group_size(&topology->mesh, axes);
@@ -133,12 +130,12 @@ void sbp_topology_price(sbp_topology *topology, sbp_step *step, sbp_dtype dtype)
         2 * (double)sbp_step_scratch_elements(step) * width / device->memory_bytes_per_s;
     step->bytes = (int64_t)fmin(bytes, 1e18);
     step->level = speed->level;
-    step->ns =
-        sbp_cost_ns(device->collective_s +
-                    (step->collective == SBP_ALL_REDUCE ? 2 * fmin(speed->tree_s, speed->latency_s)
-                                                        : speed->latency_s) +
-                    bytes * (ring ? speed->ring_s : speed->scattered_s) +
-                    sqrt(bytes) * speed->ramp_s + packing);
+    double latency = speed->latency_s;
+    if (step->collective == SBP_ALL_REDUCE)
+        latency = 2 * fmin(speed->tree_s, latency);
+    step->ns = sbp_cost_ns(device->collective_s + latency +
+                           bytes * (ring ? speed->ring_s : speed->scattered_s) +
+                           sqrt(bytes) * speed->ramp_s + packing);
 }
 
 void sbp_topology_price_peers(const sbp_topology *topology, sbp_step *step, int stage, int other,

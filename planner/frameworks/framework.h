@@ -36,8 +36,8 @@ static inline sbp_status sbp_framework_check(const sbp_request *request,
                                              const sbp_parallel *parallel,
                                              const sbp_strategy *strategy, sbp_error *err)
 {
-    return request->framework->check ? request->framework->check(request, parallel, strategy, err)
-                                     : SBP_OK;
+    const sbp_framework *framework = request->framework;
+    return framework->check ? framework->check(request, parallel, strategy, err) : SBP_OK;
 }
 
 /* The cause, if it is the framework's, where no candidate of this strategy was listed. */

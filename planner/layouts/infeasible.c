@@ -203,10 +203,10 @@ static const char *blame_pins(const char **where, const narrowing *n, const sbp_
             continue;
         *where = rules->pin->where;
         query = (rejection_query){.operand = o, .layout = &rules->layout};
-        text = sbp_join(n->space->arena, text, " and ",
-                        sbp_print(n->space->arena, "%s as %s",
-                                  sbp_shape_text(&op->rule->shape[o]).text,
-                                  sbp_layout_text(&rules->layout).text));
+        const char *pinned =
+            sbp_print(n->space->arena, "%s as %s", sbp_shape_text(&op->rule->shape[o]).text,
+                      sbp_layout_text(&rules->layout).text);
+        text = sbp_join(n->space->arena, text, " and ", pinned);
     }
     sbp_signatures_visit(op->rule, mesh, true, find_rejection, &query);
     return sbp_print(n->space->arena, "no signature of %s produces %s on mesh %s%s", op->def->name,
@@ -243,19 +243,17 @@ static const char *blame_fixed(const char **where, const narrowing *n, int index
             continue;
         const sbp_layout *only = only_layout(n, t);
         *where = n->space->rules[t].no_reshard->where;
-        text = sbp_join(
-            arena, text, " and ",
-            sbp_print(
-                arena, only ? "%s in %s" : "%s, for its other uses, out of %s",
-                n->graph->tensors.at[t].name,
-                sbp_layout_text(only ? only : &menu->signatures.at[n->allowed[x]].layout[o]).text));
+        const sbp_layout *shown = only ? only : &menu->signatures.at[n->allowed[x]].layout[o];
+        const char *kept = sbp_print(arena, only ? "%s in %s" : "%s, for its other uses, out of %s",
+                                     n->graph->tensors.at[t].name, sbp_layout_text(shown).text);
+        text = sbp_join(arena, text, " and ", kept);
     }
+    const char *which = count < menu->signatures.count ? " that is allowed" : "";
+    if (output->pin)
+        which =
+            sbp_print(arena, " for its pinned output, %s", sbp_layout_text(&output->layout).text);
     return sbp_print(arena, "no_reshard keeps %s, which leaves %s no signature%s", text,
-                     op->def->name,
-                     output->pin ? sbp_print(arena, " for its pinned output, %s",
-                                             sbp_layout_text(&output->layout).text)
-                     : count < menu->signatures.count ? " that is allowed"
-                                                      : "");
+                     op->def->name, which);
 }
 
 static sbp_status refuse(const narrowing *n, int index, sbp_error *err)

@@ -33,6 +33,7 @@ typedef struct {
 typedef struct {
     sbp_space *space;
     const sbp_request *request;
+    const sbp_graph *graph;
     const sbp_goal *goal;
     const sbp_strategy *strategy;
     sbp_flow flow;
@@ -123,7 +124,7 @@ static void add_link(problem_builder *b, int tensor, port from, port to, bool re
 {
     int64_t n = b->request->accumulation;
     int zero = zero_of(b, tensor);
-    const sbp_tensor *own = &b->request->graph->tensors.at[tensor];
+    const sbp_tensor *own = &b->graph->tensors.at[tensor];
     bool is_stored_weight = own->kind == SBP_TENSOR_PARAMETER && !own->is_state &&
                             from.node == b->station[tensor][SBP_AT_SOURCE].node;
     traffic t = {.forward = n * (1 + repeated),
@@ -178,10 +179,10 @@ static void allow_layouts(problem_builder *b, int t, sbp_station station)
             ? rules->pin || is_baseline
             : station == SBP_AT_KEPT && is_baseline && !rules->pin && !rules->no_reshard &&
                   (!b->flow.tensor[t].crosses || b->request->framework->runs_only_baselines);
-    sbp_layout base =
-        !prescribed  ? sbp_layout_uniform(mesh, SBP_BROADCAST)
-        : rules->pin ? rules->layout
-                     : sbp_strategy_layout(b->strategy, &b->request->graph->tensors.at[t], mesh);
+    sbp_layout base = !prescribed ? sbp_layout_uniform(mesh, SBP_BROADCAST)
+                      : rules->pin
+                          ? rules->layout
+                          : sbp_strategy_layout(b->strategy, &b->graph->tensors.at[t], mesh);
     int zero = zero_of(b, t);
     bool scattered = station == SBP_AT_SOURCE ? zero == 3 : station == SBP_AT_STATE && zero >= 1;
     b->allowed.count = 0;
@@ -240,7 +241,7 @@ static int64_t station_ns(const problem_builder *b, int t, sbp_station station, 
 
 static port add_station(problem_builder *b, int t, sbp_station station)
 {
-    const sbp_graph *graph = b->request->graph;
+    const sbp_graph *graph = b->graph;
     const sbp_router *router = b->space->router[t];
     int64_t own = sbp_dtype_bytes(router->dtype);
     const sbp_tensor_flow *flow = &b->flow.tensor[t];
@@ -333,7 +334,7 @@ static void add_source(problem_builder *b, int t)
 
 static int64_t operand_bytes(const problem_builder *b, int index, int signature)
 {
-    const sbp_op *op = &b->request->graph->ops.at[index];
+    const sbp_op *op = &b->graph->ops.at[index];
     int64_t bytes = 0;
     for (int o = 0; o < op->rule->operands; o++) {
         const sbp_router *router = b->space->router[op->tensor[o]];
@@ -365,7 +366,7 @@ static void drop_wide_signatures(problem_builder *b, int index)
 
 static void allow_signatures(problem_builder *b, int index)
 {
-    const sbp_op *op = &b->request->graph->ops.at[index];
+    const sbp_op *op = &b->graph->ops.at[index];
     bool tied = op->def->updates;
     for (int o = 0; o < op->rule->operands; o++)
         tied |= b->space->rules[op->tensor[o]].no_reshard != NULL;
@@ -386,7 +387,7 @@ static port operand_port(const problem_builder *b, int op, int operand)
 
 static void add_op(problem_builder *b, int index)
 {
-    const sbp_op *op = &b->request->graph->ops.at[index];
+    const sbp_op *op = &b->graph->ops.at[index];
     const sbp_menu *menu = b->space->menu[index];
     const sbp_op_flow *flow = &b->flow.op[index];
     for (int i = 0; i < op->rule->inputs; i++)
@@ -435,7 +436,7 @@ static void add_constant(problem_builder *b)
 
 static void build(problem_builder *b)
 {
-    const sbp_graph *graph = b->request->graph;
+    const sbp_graph *graph = b->graph;
     int most = b->space->most_choices;
     b->allowed.at = SBP_NEW(b->scratch, int, most);
     b->index = SBP_NEW(b->scratch, int, most);
@@ -469,16 +470,16 @@ static sbp_status explain_conflict(const problem_builder *b, const sbp_solution 
 
 static sbp_layouts read_layouts(const problem_builder *b, const int *choice)
 {
-    const sbp_graph *graph = b->request->graph;
+    const sbp_graph *graph = b->graph;
     sbp_layouts layouts = sbp_layouts_new(b->arena, graph, b->flow);
     for (int o = 0; o < graph->ops.count; o++)
         layouts.op[o] = b->space->menu[o]->signatures.at[b->op[o].layout[choice[b->op[o].node]]];
     for (int t = 0; t < graph->tensors.count; t++)
         for (int s = 0; s < SBP_STATIONS; s++) {
             port p = b->station[t][s];
-            layouts.tensor[t][s] = p.layout
-                                       ? b->space->router[t]->stop[p.layout[choice[p.node]]].layout
-                                       : layouts.tensor[t][s ? s - 1 : 0];
+            sbp_layout *own = layouts.tensor[t];
+            own[s] = p.layout ? b->space->router[t]->stop[p.layout[choice[p.node]]].layout
+                              : own[s ? s - 1 : 0];
         }
     return layouts;
 }
@@ -516,7 +517,7 @@ static int64_t *read_usage(const problem_builder *b, int nodes, const int *choic
 static int64_t read_widest(const problem_builder *b, const int *choice)
 {
     int64_t widest = 0;
-    for (int o = 0; o < b->request->graph->ops.count; o++) {
+    for (int o = 0; o < b->graph->ops.count; o++) {
         const port own = b->op[o];
         int64_t bytes = operand_bytes(b, o, own.layout[choice[own.node]]);
         if (bytes > widest &&
@@ -560,6 +561,7 @@ sbp_status sbp_layouts_solve(sbp_found *out, sbp_arena *arena, sbp_space *space,
 {
     problem_builder b = {.space = space,
                          .request = space->request,
+                         .graph = space->request->graph,
                          .goal = goal,
                          .strategy = goal->strategy,
                          .flow = goal->flow,

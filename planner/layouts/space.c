@@ -99,10 +99,10 @@ static sbp_status check_size(const sbp_graph *graph, sbp_error *err)
     double elements = 0;
     for (int t = 0; t < graph->tensors.count; t++)
         elements += (double)sbp_shape_elements(&graph->tensors.at[t].shape);
-    return elements <= 0x1p54
-               ? SBP_OK
-               : SBP_BAD_INPUT(err, "the model's tensors have more than 2^54 elements together; "
-                                    "check its sizes and the batch");
+    if (elements <= 0x1p54)
+        return SBP_OK;
+    return SBP_BAD_INPUT(err, "the model's tensors have more than 2^54 elements together; "
+                              "check its sizes and the batch");
 }
 
 sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
@@ -141,9 +141,9 @@ sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_req
     for (int t = 0; t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
         SBP_TRY_AT(tensor->name, sbp_routers_check(space->routers, &tensor->shape, err), err);
-        const sbp_layout only = strategy
-                                    ? narrow_splits(strategy, *tensor, &request->mesh, mixes_zero)
-                                    : (sbp_layout){0};
+        sbp_layout only = {0};
+        if (strategy)
+            only = narrow_splits(strategy, *tensor, &request->mesh, mixes_zero);
         space->router[t] = sbp_routers_get_narrow(space->routers, &tensor->shape, tensor->dtype,
                                                   space->flow.tensor[t].may_be_max, &only);
         space->most_choices = (int)sbp_max(space->most_choices, space->router[t]->count);
@@ -164,9 +164,8 @@ const sbp_route *sbp_space_sum_route(const sbp_space *space, int64_t count, unsi
     sbp_layout stops[2] = {whole, whole};
     for (int a = 0; a < whole.axes; a++)
         stops[0].on[a] = sbp_has(axes, a) ? SBP_PARTIAL : SBP_BROADCAST;
-    return sbp_router_route_via(
-        sbp_routers_get(space->routers, &(sbp_shape){1, {count}}, SBP_FP32, false), stops,
-        axes ? 2 : 1);
+    sbp_router *router = sbp_routers_get(space->routers, &(sbp_shape){1, {count}}, SBP_FP32, false);
+    return sbp_router_route_via(router, stops, axes ? 2 : 1);
 }
 
 const sbp_route *sbp_space_totals_route(const sbp_space *space)

@@ -30,10 +30,9 @@ static inline int sbp_strategy_zero(const sbp_strategy *strategy, int asked)
 /* Whether a plan of this strategy answers the request. */
 static inline bool sbp_strategy_may_win(const sbp_strategy *strategy, const sbp_request *request)
 {
-    return request->strategy != SBP_AUTO_STRATEGY
-               ? strategy == request->strategy
-               : request->zero == SBP_AUTO ||
-                     sbp_strategy_zero(strategy, request->zero) == request->zero;
+    if (request->strategy != SBP_AUTO_STRATEGY)
+        return strategy == request->strategy;
+    return request->zero == SBP_AUTO || sbp_strategy_zero(strategy, request->zero) == request->zero;
 }
 
 /* Its degrees of data, context and tensor parallelism on a mesh. */

@@ -65,10 +65,8 @@ static void add_side(search *s, int side, const sbp_cluster *cluster)
     int64_t layouts = 1;
     for (int a = 0; a < placement->mesh.axes; a++)
         layouts *= placement->mesh.size[a] > 1 ? s->route->shape.dims + (s->crosses ? 1 : 2) : 1;
-    s->topology[side].arena = s->arena;
-    s->topology[side].cluster = *cluster;
-    s->topology[side].mesh = placement->mesh;
-    s->topology[side].ranks = placement->ranks;
+    s->topology[side] = (sbp_topology){
+        .arena = s->arena, .cluster = *cluster, .mesh = placement->mesh, .ranks = placement->ranks};
     add_nodes(s, side, (sbp_layout){.axes = placement->mesh.axes}, 0,
               layouts <= (s->crosses ? MOST_WITH_CROSSING : MOST_ALONE));
 }

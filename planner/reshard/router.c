@@ -119,9 +119,8 @@ sbp_router *sbp_routers_get_narrow(sbp_routers *routers, const sbp_shape *shape,
                                    bool with_max, const sbp_layout *only)
 {
     const sbp_layout splits = only ? *only : (sbp_layout){0};
-    int states = count_splits(shape, splits.axes) + (sbp_dtype_is_integer(dtype) ? 1
-                                                     : with_max                  ? 3
-                                                                                 : 2);
+    int unsplit = sbp_dtype_is_integer(dtype) ? 1 : with_max ? 3 : 2;
+    int states = count_splits(shape, splits.axes) + unsplit;
     int64_t key[3 + SBP_MAX_DIMS] = {dtype, states};
     for (int a = 0; a < splits.axes; a++)
         key[2] = key[2] * (SBP_MAX_DIMS + 1) + splits.on[a] + 1;
@@ -183,7 +182,7 @@ static void find_paths(int64_t *ns, const sbp_router *router)
     int64_t n = router->count;
     close_paths(ns, router, false);
     sbp_arena *scratch = sbp_arena_child(router->routes.arena);
-    const int64_t *without_whole = sbp_copy(scratch, ns, (size_t)(n * n) * sizeof *ns);
+    const int64_t *without_whole = SBP_COPY(scratch, ns, n * n);
     close_paths(ns, router, true);
     for (int64_t i = 0; i < n; i++)
         for (int64_t j = 0; j < n && !is_whole(router, i); j++)

@@ -24,7 +24,7 @@ void sbp_prescribe_route(sbp_map *prescribed, int tensor, sbp_purpose purpose,
 
 void sbp_lower_phase(sbp_lowering *l, sbp_phase phase)
 {
-    for (l->phase = phase; phase <= SBP_PHASES; phase++)
+    for (; phase <= SBP_PHASES; phase++)
         l->out.chunk[l->chunk].phase_start[phase] = l->out.instructions.count;
 }
 

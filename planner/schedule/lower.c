@@ -13,7 +13,7 @@ static void publish(sbp_lowering *l, int t, sbp_resident made)
 {
     sbp_whereabouts *at = &l->at[t];
     at->kept = sbp_lower_move(l, t, made, l->layouts->tensor[t][SBP_AT_KEPT], SBP_FOR_FORWARD);
-    l->out.buffers.at[at->kept.buffer].is_result |= l->layouts->flow.tensor[t].is_result;
+    l->out.buffers.at[at->kept.buffer].is_result |= l->flow->tensor[t].is_result;
 }
 
 /* Inputs and parameters come into being at their first use. */
@@ -49,10 +49,10 @@ static void emit_kernel(sbp_lowering *l, sbp_instruction *kernel)
     if (op->def->scratch_floats)
         kernel->buffer[SBP_SLOT_SCRATCH] =
             sbp_lower_buffer(l, op->def->scratch_floats(local), SBP_FP32, SBP_USE_WORKING);
-    kernel->ns = kernel->action == SBP_DO_FORWARD
-                     ? sbp_cost_forward(l->device, l->graph, op, local)
-                     : sbp_cost_backward(l->device, l->graph, op, local,
-                                         l->layouts->flow.op[kernel->op].computed);
+    kernel->ns =
+        kernel->action == SBP_DO_FORWARD
+            ? sbp_cost_forward(l->device, l->graph, op, local)
+            : sbp_cost_backward(l->device, l->graph, op, local, l->flow->op[kernel->op].computed);
     kernel->ns += l->unfusing_ns;
     l->unfusing_ns = 0;
     sbp_lower_emit(l, kernel);
@@ -104,7 +104,7 @@ static sbp_resident add_gradients(sbp_lowering *l, int t, sbp_resident a, sbp_re
 /* Takes one consumer's gradient for tensor `t`. A parameter's last one sends the sum on. */
 static void deliver(sbp_lowering *l, int t, sbp_resident gradient)
 {
-    const sbp_tensor_flow *flow = &l->layouts->flow.tensor[t];
+    const sbp_tensor_flow *flow = &l->flow->tensor[t];
     const sbp_layout *layout = l->layouts->tensor[t];
     sbp_whereabouts *at = &l->at[t];
     if (flow->has_hub || !flow->is_trained)
@@ -145,7 +145,7 @@ static void replay(sbp_lowering *l, int index)
     run_forward(l, index, buffer);
     for (int o = op->rule->inputs; o < op->rule->operands; o++) {
         int t = op->tensor[o];
-        if (l->layouts->flow.tensor[t].is_replayed && l->layouts->flow.tensor[t].has_kept)
+        if (l->flow->tensor[t].is_replayed && l->flow->tensor[t].has_kept)
             l->at[t].kept =
                 sbp_lower_move(l, t, (sbp_resident){buffer[o], l->layouts->op[index].layout[o]},
                                l->at[t].kept.layout, SBP_FOR_BACKWARD);
@@ -160,7 +160,7 @@ static int recall(sbp_lowering *l, int index, int operand)
     bool is_input = operand < op->rule->inputs;
     sbp_whereabouts *at = &l->at[t];
     int *buffer = &l->recalled[index][operand];
-    if (is_input ? l->layouts->flow.tensor[t].is_replayed : l->layouts->flow.op[index].is_replayed)
+    if (is_input ? l->flow->tensor[t].is_replayed : l->flow->op[index].is_replayed)
         replay(l, l->graph->tensors.at[t].op);
     if (is_input && at->hub_again.buffer == SBP_NONE)
         at->hub_again = sbp_lower_move(l, t, at->kept, at->hub.layout, SBP_FOR_BACKWARD);
@@ -174,14 +174,14 @@ static int recall(sbp_lowering *l, int index, int operand)
 static void lower_backward(sbp_lowering *l, int index)
 {
     const sbp_op *op = &l->graph->ops.at[index];
-    const sbp_op_flow *flow = &l->layouts->flow.op[index];
+    const sbp_op_flow *flow = &l->flow->op[index];
     const sbp_layout *layout = l->layouts->op[index].layout;
     int inputs = op->rule->inputs;
     sbp_instruction kernel = sbp_lower_blank(SBP_DO_BACKWARD, index, SBP_NONE);
     int *gradient = &kernel.buffer[SBP_SLOT_GRADIENTS];
     for (int o = op->rule->operands - 1; o >= 0; o--) {
         int t = op->tensor[o];
-        if (o >= inputs && l->layouts->flow.tensor[t].has_gradient)
+        if (o >= inputs && l->flow->tensor[t].has_gradient)
             gradient[o] = collect(l, t);
         if (sbp_has(flow->saved, o))
             kernel.buffer[o] = recall(l, index, o);
@@ -200,7 +200,7 @@ static void lower_backward(sbp_lowering *l, int index)
 /* Whether the tensor, or its gradient, passes between `chunk` and the next. */
 static bool passes(const sbp_lowering *l, int t, int chunk, bool gradient)
 {
-    const sbp_tensor_flow *flow = &l->layouts->flow.tensor[t];
+    const sbp_tensor_flow *flow = &l->flow->tensor[t];
     return flow->first_chunk <= chunk &&
            chunk < (gradient ? flow->last_gradient_chunk : flow->last_chunk);
 }
@@ -235,7 +235,7 @@ static void backward_pass(sbp_lowering *l)
 {
     int loss = l->graph->loss;
     sbp_lower_phase(l, SBP_PHASE_BACKWARD);
-    if (loss >= 0 && l->layouts->flow.tensor[loss].first_chunk == l->chunk)
+    if (loss >= 0 && l->flow->tensor[loss].first_chunk == l->chunk)
         seed_loss(l, loss);
     for (const int *t = l->crossing.at; t < SBP_END(l->crossing); t++)
         if (passes(l, *t, l->chunk, true))
@@ -245,7 +245,7 @@ static void backward_pass(sbp_lowering *l)
         if (l->block != l->graph->ops.at[o].block)
             sbp_lower_block_end(l);
         l->block = l->graph->ops.at[o].block;
-        if (l->layouts->flow.op[o].wanted)
+        if (l->flow->op[o].wanted)
             lower_backward(l, o);
     }
     for (const int *t = l->crossing.at; t < SBP_END(l->crossing); t++)
@@ -273,7 +273,7 @@ void sbp_lower_chunk(sbp_lowering *l)
             l->at[ops[o].tensor[i]] = nowhere;
     for (int o = l->first_op[l->chunk]; o < l->first_op[l->chunk + 1]; o++)
         for (int i = 0; i < ops[o].rule->inputs; i++)
-            l->at[ops[o].tensor[i]].gradients_due += sbp_has(l->layouts->flow.op[o].wanted, i);
+            l->at[ops[o].tensor[i]].gradients_due += sbp_has(l->flow->op[o].wanted, i);
     forward_pass(l);
     backward_pass(l);
 }

@@ -43,6 +43,7 @@ typedef struct {
     const sbp_mesh *mesh;
     const sbp_device_rates *device;
     const sbp_layouts *layouts;
+    const sbp_flow *flow;
     const sbp_map *prescribed;
     sbp_whereabouts *at;
     sbp_holding *holding;              /* by tensor */
@@ -56,7 +57,6 @@ typedef struct {
     /* For what is emitted now. */
     sbp_stage *stage;
     int chunk, block;
-    sbp_phase phase;
     bool once;
     int64_t unfusing_ns; /* that the next kernel takes on */
     sbp_schedule out;

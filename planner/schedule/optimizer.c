@@ -24,7 +24,7 @@ typedef struct sbp_gradient_way {
 /* With one micro-batch there is nothing to add up, and the gradient's own memory is the buffer. */
 static bool is_direct(const sbp_lowering *l, int t)
 {
-    return sbp_gradient_is_direct(l->space->request, &l->layouts->flow, t);
+    return sbp_gradient_is_direct(l->space->request, l->flow, t);
 }
 
 void sbp_lower_parameter(sbp_lowering *l, int t)
@@ -42,7 +42,7 @@ void sbp_lower_parameter(sbp_lowering *l, int t)
     own->stored =
         sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout[SBP_AT_SOURCE]), dtype,
                          l->graph->tensors.at[t].is_state ? SBP_USE_OPTIMIZER : SBP_USE_WEIGHTS);
-    if (!l->layouts->flow.tensor[t].is_trained)
+    if (!l->flow->tensor[t].is_trained)
         return;
     int64_t state = sbp_lower_elements(l, t, &layout[SBP_AT_STATE]);
     bool is_master =

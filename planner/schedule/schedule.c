@@ -7,12 +7,11 @@ enum { USUAL_PER_OP = 8 };
 
 static void find_chunks(sbp_lowering *l)
 {
-    const sbp_flow *flow = &l->layouts->flow;
-    l->first_op = SBP_NEW(l->scratch, int, sbp_pipeline_chunks(&flow->pipeline) + 1);
+    l->first_op = SBP_NEW(l->scratch, int, sbp_pipeline_chunks(&l->flow->pipeline) + 1);
     for (int o = 0; o < l->graph->ops.count; o++)
-        l->first_op[flow->op[o].chunk + 1] = o + 1;
+        l->first_op[l->flow->op[o].chunk + 1] = o + 1;
     for (int t = 0; t < l->graph->tensors.count; t++)
-        if (flow->tensor[t].crosses)
+        if (l->flow->tensor[t].crosses)
             *SBP_PUSH(l->scratch, l->crossing) = t;
 }
 
@@ -121,6 +120,7 @@ static sbp_schedule lower(sbp_arena *arena, const sbp_space *space, const sbp_la
                       .mesh = &request->mesh,
                       .device = &request->cluster.device,
                       .layouts = layouts,
+                      .flow = &layouts->flow,
                       .prescribed = prescribed,
                       .at = SBP_NEW(scratch, sbp_whereabouts, graph->tensors.count),
                       .holding = SBP_NEW(scratch, sbp_holding, graph->tensors.count),

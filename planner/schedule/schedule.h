@@ -1,6 +1,5 @@
 /* The schedule: one list of instructions that is the only account of a step's time and memory.
- * Reports read it and the runtime executes it, so the planned peak is the size of the run's arena.
- */
+ * Reports read it and the runtime runs it, so the planned peak is the size of the run's arena. */
 #ifndef SBP_PLANNER_SCHEDULE_SCHEDULE_H
 #define SBP_PLANNER_SCHEDULE_SCHEDULE_H
 
@@ -145,7 +144,7 @@ typedef struct {
     int totals; /* the buffer of the loss and the squared gradient norm */
     /* In a pipeline, the activations of micro-batch m lie (m mod slots) * slot_bytes further on. */
     int64_t slots, slot_bytes;
-    int64_t busy_ns, peak_bytes, bytes_for[SBP_USES];
+    int64_t peak_bytes, bytes_for[SBP_USES];
 } sbp_stage;
 
 typedef struct {

@@ -6,18 +6,13 @@
 #include "planner/schedule/schedule.h"
 
 typedef struct {
-    int64_t compute_ns, stream_ns[SBP_STREAMS], exposed_ns[SBP_STREAMS];
-} account;
-
-typedef struct {
     sbp_schedule *schedule;
     double overlap;
     int64_t now;
-    /* A link's queue keeps its own time, which stands still while the compute stream has the link.
-     */
+    /* A link's queue keeps its own time, which stops while the compute stream has the link. */
     int64_t lag[SBP_MAX_LEVELS], free[SBP_MAX_LEVELS];
     int64_t *done; /* by transfer, in its link's time */
-    account *account;
+    int64_t compute_ns, stream_ns[SBP_STREAMS], exposed_ns[SBP_STREAMS]; /* of the step */
 } device;
 
 /* Returns how long the kernels are held up. */
@@ -58,11 +53,12 @@ static int64_t run_phase(device *d, const sbp_chunk *chunk, sbp_phase phase, boo
         instruction->took_ns[last] = ns;
         if (phase == SBP_PHASE_FORWARD) /* which is the same each time */
             instruction->took_ns[0] = ns;
-        charge(instruction->route ? &d->account->exposed_ns[instruction->stream]
-                                  : &d->account->compute_ns,
-               ns, repeats);
-        if (instruction->route)
-            charge(&d->account->stream_ns[instruction->stream], instruction->ns, repeats);
+        if (instruction->route) {
+            charge(&d->exposed_ns[instruction->stream], ns, repeats);
+            charge(&d->stream_ns[instruction->stream], instruction->ns, repeats);
+        } else {
+            charge(&d->compute_ns, ns, repeats);
+        }
         if (instruction->op >= 0)
             charge(&d->schedule->op_ns[instruction->op], ns, repeats);
     }
@@ -93,34 +89,29 @@ void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_reque
     int64_t busiest = -1;
     schedule->op_ns = SBP_NEW(arena, int64_t, request->graph->ops.count);
     for (int stage = 0; stage < pipeline->stages; stage++) {
-        account own = {0};
-        device d = {.schedule = schedule,
-                    .overlap = request->cluster.device.overlap,
-                    .done = done,
-                    .account = &own};
+        device d = {.schedule = schedule, .overlap = request->cluster.device.overlap, .done = done};
         for (int c = stage; c < sbp_pipeline_chunks(pipeline); c += pipeline->stages)
             run_chunk(&d, c, request->accumulation);
         int64_t traffic = 0;
         for (int stream = 0; stream < SBP_STREAMS; stream++) {
-            charge(&traffic, own.stream_ns[stream], 1);
-            charge(&schedule->stream_ns[stream], own.stream_ns[stream], 1);
-            charge(&schedule->exposed_ns[stream], own.exposed_ns[stream], 1);
+            charge(&traffic, d.stream_ns[stream], 1);
+            charge(&schedule->stream_ns[stream], d.stream_ns[stream], 1);
+            charge(&schedule->exposed_ns[stream], d.exposed_ns[stream], 1);
         }
-        charge(&schedule->serial_ns, own.compute_ns + traffic, 1);
-        int64_t busy = schedule->stage[stage].busy_ns =
+        charge(&schedule->serial_ns, d.compute_ns + traffic, 1);
+        int64_t busy =
             sbp_pipeline_busy_ns(pipeline, request->accumulation, stage, schedule->chunk_cost);
         if (busy > busiest) {
             busiest = busy;
             schedule->busiest = stage;
-            schedule->compute_ns = own.compute_ns;
-            schedule->reshard_ns = busy - own.compute_ns;
+            schedule->compute_ns = d.compute_ns;
+            schedule->reshard_ns = busy - d.compute_ns;
             schedule->hidden_ns = traffic - schedule->reshard_ns;
         }
     }
     schedule->bubble_ns =
         sbp_pipeline_step_ns(scratch, pipeline, request->accumulation, schedule->chunk_cost) -
         busiest;
-    schedule->compute_ns +=
-        !sbp_schedule_step_ns(schedule); /* a time of 0 means that there is no plan */
+    schedule->compute_ns += !sbp_schedule_step_ns(schedule); /* since 0 stands for no plan */
     sbp_arena_free(scratch);
 }

@@ -58,6 +58,11 @@ static void add_kernels(sized_model *m, const sbp_device_rates *device, sbp_aren
     }
 }
 
+static double kernels_ns(const sized_model *m, const sbp_mesh *mesh)
+{
+    return m->launches_ns + m->work_ns / sbp_mesh_devices(mesh);
+}
+
 static sbp_status find_model(const sized_model **out, estimator *s, const sbp_parallel *parallel,
                              sbp_error *err)
 {
@@ -104,7 +109,7 @@ int64_t sbp_kernels_bound_ns(sbp_arena *arena, const sbp_request *request)
     sized_model m = {.outline = sbp_reduced_of(scratch, request->graph, 1, 0)};
     add_kernels(&m, &request->cluster.device, scratch);
     sbp_arena_free(scratch);
-    double all_ns = m.launches_ns + m.work_ns / sbp_mesh_devices(&parallel.mesh);
+    double all_ns = kernels_ns(&m, &parallel.mesh);
     sbp_request open = *request; /* so that it holds under any interleaving */
     open.interleave = SBP_AUTO;
     return sbp_cost_ns(least_step_ns(&(estimator){.request = &open}, &parallel, all_ns) / 1e9);
@@ -112,11 +117,10 @@ int64_t sbp_kernels_bound_ns(sbp_arena *arena, const sbp_request *request)
 
 static double cutoff_ns(const estimator *s, const sbp_strategy *strategy)
 {
-    double near_best = s->best_ns[0] * SBP_NEAR_BEST;
-    return fmin((double)SBP_LONGEST_NS,
-                !strategy->is_compared
-                    ? near_best
-                    : fmax(near_best, s->best_ns[strategy - sbp_strategies] * SBP_NEAR_OWN));
+    double ns = s->best_ns[0] * SBP_NEAR_BEST;
+    if (strategy->is_compared)
+        ns = fmax(ns, s->best_ns[strategy - sbp_strategies] * SBP_NEAR_OWN);
+    return fmin((double)SBP_LONGEST_NS, ns);
 }
 
 static void keep(estimator *s, sbp_candidate c)
@@ -133,8 +137,7 @@ static void keep(estimator *s, sbp_candidate c)
     c.pipeline.first_block =
         SBP_COPY(s->arena, c.pipeline.first_block, sbp_pipeline_chunks(&c.pipeline));
     if (c.recompute_order)
-        c.recompute_order = sbp_copy(s->arena, c.recompute_order,
-                                     2 * (size_t)s->request->graph->layers * sizeof(int));
+        c.recompute_order = SBP_COPY(s->arena, c.recompute_order, 2 * s->request->graph->layers);
     *SBP_PUSH(s->arena, s->out->kept) = c;
     if (!c.is_sure)
         return;
@@ -314,9 +317,7 @@ sbp_status sbp_estimates_of(sbp_estimates *out, sbp_arena *arena, const sbp_requ
         const sbp_parallel *parallel = &listed.at[i].parallel;
         *e = (bounded_candidate){.candidate = listed.at[i], .order = i};
         SBP_TRY(find_model(&e->model, &s, parallel, err));
-        e->bound_ns = least_step_ns(&s, parallel,
-                                    e->model->launches_ns +
-                                        e->model->work_ns / sbp_mesh_devices(&parallel->mesh));
+        e->bound_ns = least_step_ns(&s, parallel, kernels_ns(e->model, &parallel->mesh));
     }
     qsort(entries, (size_t)listed.count, sizeof *entries, by_bound);
     out->bound_ns = sbp_cost_ns(listed.count ? entries->bound_ns / 1e9 : 0);

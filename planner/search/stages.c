@@ -18,6 +18,7 @@ enum { WIDTH = 2 * SBP_BAND + 1 }; /* blocks */
 
 typedef struct {
     const sbp_profiles *profile;
+    const sbp_reduced *reduced;
     const sbp_request *request;
     sbp_arena *arena;
     int blocks, modes;
@@ -31,7 +32,12 @@ typedef struct {
 
 static const sbp_block_cost *block_at(const arranging *a, int mode, int block)
 {
-    return &a->profile->of_mode[mode].block[a->profile->reduced->stand_in[block]];
+    return &a->profile->of_mode[mode].block[a->reduced->stand_in[block]];
+}
+
+static double in_flight_at(const arranging *a, int chunk)
+{
+    return (double)sbp_pipeline_in_flight(&a->pipeline, a->request->accumulation, chunk);
 }
 
 /* Each rank is taken to have an equal part of what crosses. */
@@ -43,14 +49,14 @@ static int64_t part_of(const arranging *a, int64_t bytes)
 /* What a chunk that starts with this block holds of a micro-batch, besides its blocks' own. */
 static double received_bytes(const arranging *a, int block)
 {
-    return block ? (double)part_of(a, a->profile->reduced->crossing[block - 1].far_bytes) : 0;
+    return block ? (double)part_of(a, a->reduced->crossing[block - 1].far_bytes) : 0;
 }
 
 static double copied_bytes(const arranging *a, int first, int stop)
 {
     double bytes = 0;
-    for (int i = 0; i < a->profile->reduced->sharings.count; i++) {
-        const sbp_sharing *s = &a->profile->reduced->sharings.at[i];
+    for (int i = 0; i < a->reduced->sharings.count; i++) {
+        const sbp_sharing *s = &a->reduced->sharings.at[i];
         if (s->first_block < first && s->users_before[stop] > s->users_before[first])
             bytes += (double)a->profile->of_mode->copy[i].lasting_bytes;
     }
@@ -93,8 +99,8 @@ static double chunk_ns(const arranging *a, double in_flight, int first, int stop
             return mode ? ns + more_ns * before / (before - excess) : ns;
         ns += more_ns;
     }
-    return a->before[a->blocks].ns[a->modes - 1] *
-           (1 + excess / limit); /* worse than all that fit */
+    /* Worse than all that fit. */
+    return a->before[a->blocks].ns[a->modes - 1] * (1 + excess / limit);
 }
 
 typedef struct {
@@ -113,8 +119,7 @@ static void cut(arranging *a)
         while (even < last && a->before[even].ns[0] < a->before[a->blocks].ns[0] * c / chunks)
             even++;
         lowest[c] = (c == chunks ? a->blocks : even) - SBP_BAND;
-        double in_flight =
-            c ? (double)sbp_pipeline_in_flight(&a->pipeline, a->request->accumulation, c - 1) : 0;
+        double in_flight = c ? in_flight_at(a, c - 1) : 0;
         for (int j = 0; j < WIDTH; j++) {
             int stop = lowest[c] + j;
             state *own = &best[c][j];
@@ -144,7 +149,7 @@ static void cut(arranging *a)
 static void add_copies(arranging *a, int sharing)
 {
     const sbp_pipeline *p = &a->pipeline;
-    const sbp_sharing *s = &a->profile->reduced->sharings.at[sharing];
+    const sbp_sharing *s = &a->reduced->sharings.at[sharing];
     const sbp_block_cost *copy = &a->profile->of_mode->copy[sharing];
     bool *holds = SBP_NEW(a->arena, bool, p->stages);
     int holders = 0;
@@ -212,7 +217,7 @@ static int *order_recomputation(const arranging *a)
         own->bytes +=
             to->lasting_bytes - from->lasting_bytes +
             (to->held_bytes[0] - from->held_bytes[0] + received_bytes(a, p->first_block[c])) *
-                (double)sbp_pipeline_in_flight(p, a->request->accumulation, c);
+                in_flight_at(a, c);
         if (c + p->stages >= sbp_pipeline_chunks(p))
             own->bytes += (double)block_at(a, 0, p->first_block[c + 1] - 1)->working_bytes;
     }
@@ -222,10 +227,9 @@ static int *order_recomputation(const arranging *a)
             if (c->mode < 3 && (fullest->mode == 3 || c->bytes > fullest->bytes))
                 fullest = c;
         int layer = order[level] = fullest->block++;
-        fullest->bytes -=
-            (double)(block_at(a, fullest->mode - 1, layer)->held_bytes -
-                     block_at(a, fullest->mode, layer)->held_bytes) *
-            (double)sbp_pipeline_in_flight(p, a->request->accumulation, fullest->chunk);
+        fullest->bytes -= (double)(block_at(a, fullest->mode - 1, layer)->held_bytes -
+                                   block_at(a, fullest->mode, layer)->held_bytes) *
+                          in_flight_at(a, fullest->chunk);
         step_on(fullest, a, (int)(fullest - stage));
     }
     return order;
@@ -250,7 +254,7 @@ static int64_t peak_bytes(const arranging *a, const sbp_block_cost *const *cost)
         double varying = 0;
         double most = 0;
         for (int c = s; c < sbp_pipeline_chunks(p); c += p->stages) {
-            double in_flight = (double)sbp_pipeline_in_flight(p, a->request->accumulation, c);
+            double in_flight = in_flight_at(a, c);
             lasting += in_flight * received_bytes(a, p->first_block[c]);
             for (int b = p->first_block[c]; b < p->first_block[c + 1]; b++) {
                 lasting += (double)(cost[b]->lasting_bytes + cost[b]->late_bytes);
@@ -272,7 +276,7 @@ static int64_t hand_over_ns(const arranging *a, int chunk)
         return 0;
     int stages = a->pipeline.stages;
     int last = a->pipeline.first_block[chunk + 1] - 1;
-    sbp_step step = {.bytes = part_of(a, a->profile->reduced->crossing[last].bytes)};
+    sbp_step step = {.bytes = part_of(a, a->reduced->crossing[last].bytes)};
     sbp_topology_price_peers(&a->profile->space->routers->topology, &step, chunk % stages,
                              (chunk + 1) % stages, 1);
     return step.ns;
@@ -337,6 +341,7 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
     const sbp_request *request = profiles->space->request;
     int blocks = profiles->reduced->blocks;
     arranging a = {.profile = profiles,
+                   .reduced = profiles->reduced,
                    .request = request,
                    .arena = arena,
                    .blocks = blocks,

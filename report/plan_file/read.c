@@ -242,10 +242,9 @@ sbp_status sbp_plan_read_boundaries(sbp_pipeline *pipeline, sbp_arena *arena, co
     pipeline->first_block = first;
     if (is_valid)
         return SBP_OK;
-    return SBP_BAD_INPUT(err,
-                         "boundaries: it must list %d rising numbers of layers, from 1 "
-                         "to %d; plan again",
-                         chunks - 1, layers);
+    return SBP_BAD_INPUT(
+        err, "boundaries: it must list %d rising numbers of layers, from 1 to %d; plan again",
+        chunks - 1, layers);
 }
 
 sbp_status sbp_plan_read_modes(sbp_recompute **out, sbp_arena *arena, const sbp_value *list,

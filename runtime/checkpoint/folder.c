@@ -170,10 +170,9 @@ static sbp_status check_names_are_free(sbp_arena *arena, const char *folder, uns
     const char *latest = sbp_path_join(arena, folder, "latest");
     const char *taken =
         sbp_path_is_taken(latest) && step_named(target_of(arena, latest), "") < 0 ? latest : NULL;
-    for (int f = SBP_FILES - 1; f >= 0; f--) {
-        const char *path = sbp_folder_file(arena, folder, (sbp_checkpoint_file)f);
-        if (files >> f & 1 && sbp_path_is_taken(path) &&
-            !is_our_link(arena, folder, (sbp_checkpoint_file)f))
+    for (sbp_checkpoint_file f = SBP_FILES; f-- > 0;) {
+        const char *path = sbp_folder_file(arena, folder, f);
+        if (files >> f & 1 && sbp_path_is_taken(path) && !is_our_link(arena, folder, f))
             taken = path;
     }
     return taken ? SBP_BAD_INPUT(err, "saving would replace %s; save in another folder", taken)

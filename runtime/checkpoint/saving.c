@@ -51,12 +51,11 @@ static sbp_status check_room(const sbp_trainer *t, const char *folder, int64_t r
                              "make space, or save elsewhere",
                              folder, sbp_bytes_text(size_bytes).text,
                              sbp_bytes_text(free_bytes).text);
-    return SBP_BAD_INPUT(err,
-                         "cannot save in %s: the run needs space for %" PRId64
-                         " checkpoints of %s at once, and its disk has %s "
-                         "free; make space, lower train.keep, or save elsewhere",
-                         folder, at_once, sbp_bytes_text(size_bytes).text,
-                         sbp_bytes_text(free_bytes).text);
+    return SBP_BAD_INPUT(
+        err,
+        "cannot save in %s: the run needs space for %" PRId64 " checkpoints of %s at once, "
+        "and its disk has %s free; make space, lower train.keep, or save elsewhere",
+        folder, at_once, sbp_bytes_text(size_bytes).text, sbp_bytes_text(free_bytes).text);
 }
 
 static void warn_of_spared(const sbp_trainer *t, sbp_arena *scratch, const char *folder,
@@ -136,8 +135,7 @@ sbp_status sbp_saving_start_anew(sbp_trainer *trainer, sbp_error *err)
     if (status == SBP_OK)
         return SBP_OK;
     return SBP_FAIL(err, status,
-                    "this run would be lost without checkpoints; give --save "
-                    "DIR, or --no-save: %s",
+                    "this run would be lost without checkpoints; give --save DIR, or --no-save: %s",
                     cause.message);
 }
 

@@ -192,9 +192,8 @@ static sbp_status read_ids(sbp_ids *ids, sbp_arena *arena, const sbp_corpus *cor
         int64_t id = sbp_npy_at(&f->npy, bytes, i);
         if (id < 0 || id >= corpus->vocabulary)
             return SBP_BAD_INPUT(err,
-                                 "%s: id number %" PRId64 " is %" PRId64
-                                 ", outside the model's vocabulary; use 0 to %" PRId64
-                                 ", or raise model.vocab_size",
+                                 "%s: id number %" PRId64 " is %" PRId64 ", outside the model's "
+                                 "vocabulary; use 0 to %" PRId64 ", or raise model.vocab_size",
                                  f->text.path, i, id, corpus->vocabulary - 1);
         *SBP_PUSH(arena, *ids) = (int32_t)id;
     }

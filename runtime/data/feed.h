@@ -19,8 +19,7 @@ typedef struct {
 
 sbp_status sbp_feed_check(const sbp_config *config, sbp_error *err); /* that it has one source */
 
-/* Without an `origin`, it only makes room for batches that another rank reads. `out` must not move.
- */
+/* Without an `origin`, it only makes room for another rank's batches. `out` must not move. */
 sbp_status sbp_feed_open(sbp_feed *out, sbp_arena *arena, const sbp_config *config,
                          const sbp_t5 *model, sbp_batch_spec sizes, const sbp_run_origin *origin,
                          sbp_error *err);

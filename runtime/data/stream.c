@@ -61,8 +61,7 @@ sbp_status sbp_shuffle_check_place(bool *is_inside, sbp_shuffle *s, sbp_error *e
     return SBP_OK;
 }
 
-/* The windows of a group start at a random offset, so the ids that are left over differ by epoch.
- */
+/* A group's windows start at a random offset, so the ids that are left over differ by epoch. */
 sbp_status sbp_shuffle_next(sbp_window *out, sbp_shuffle *s, sbp_error *err)
 {
     for (int64_t empty = 0; empty <= 2 * sbp_shuffle_groups(s); empty++) {
