@@ -25,8 +25,8 @@ sbp_status sbp_host_survey(sbp_host *out, sbp_comm *comm, const sbp_config *conf
         snprintf(out->gpu, sizeof out->gpu, "%s", comm->device->gpu);
     sbp_cpu_share_cores(comm->neighbours);
     SBP_TRY(sbp_comm_broadcast(comm, out, sizeof *out, err));
-    out->is_measured =
-        needs_rates && out->gpu[0] && !sbp_preset_of_gpu(out->gpu) && !config->given.half_flops;
+    out->is_measured = needs_rates && config && !config->given.half_flops && out->gpu[0] &&
+                       !sbp_preset_of_gpu(out->gpu);
     if (!out->is_measured)
         return SBP_OK;
     SBP_TRY(sbp_host_measure(&out->measured, comm, err));

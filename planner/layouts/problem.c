@@ -13,7 +13,7 @@
 
 /* A node, as one tensor sees it. */
 typedef struct {
-    int node;
+    int node, choices;
     const int *layout; /* under each choice; NULL if the tensor has no such station */
 } port;
 
@@ -144,7 +144,9 @@ static port add_node(problem_builder *b)
     int count = b->allowed.count;
     *SBP_PUSH(b->arena, b->problem.nodes) =
         (sbp_node){.choices = count, .cost = share(b, b->cost, sizeof *b->cost, count)};
-    return (port){b->problem.nodes.count - 1, share(b, b->allowed.at, sizeof(int), count)};
+    return (port){.node = b->problem.nodes.count - 1,
+                  .choices = count,
+                  .layout = share(b, b->allowed.at, sizeof(int), count)};
 }
 
 /* The random strategy leaves the solver one of the allowed choices. */
@@ -302,10 +304,10 @@ static void add_kept_and_hub(problem_builder *b, int t)
 static void add_optimizer(problem_builder *b, int t, port last)
 {
     sbp_router *router = b->space->router[t];
-    int choices = b->problem.nodes.at[last.node].choices;
-    for (int x = 0; x < choices; x++)
+    for (int x = 0; x < last.choices; x++)
         b->index[x] = router->dual[last.layout[x]];
-    port arriving = {last.node, share(b, b->index, sizeof(int), choices)};
+    port arriving = last;
+    arriving.layout = share(b, b->index, sizeof(int), last.choices);
     port gradient = add_station(b, t, SBP_AT_GRADIENT);
     port state = add_station(b, t, SBP_AT_STATE);
     int zero = zero_of(b, t);
@@ -381,10 +383,11 @@ static void allow_signatures(problem_builder *b, int index)
 
 static port operand_port(const problem_builder *b, int op, int operand)
 {
-    int choices = b->problem.nodes.at[b->op[op].node].choices;
-    for (int x = 0; x < choices; x++)
-        b->index[x] = b->space->menu[op]->layout[operand][b->op[op].layout[x]];
-    return (port){b->op[op].node, share(b, b->index, sizeof(int), choices)};
+    port own = b->op[op];
+    for (int x = 0; x < own.choices; x++)
+        b->index[x] = b->space->menu[op]->layout[operand][own.layout[x]];
+    own.layout = share(b, b->index, sizeof(int), own.choices);
+    return own;
 }
 
 static void add_op(problem_builder *b, int index)
@@ -522,8 +525,7 @@ static int64_t read_widest(const problem_builder *b, const int *choice)
     for (int o = 0; o < b->graph->ops.count; o++) {
         const port own = b->op[o];
         int64_t bytes = operand_bytes(b, o, own.layout[choice[own.node]]);
-        if (bytes > widest &&
-            bytes > least_operand_bytes(b, o, own.layout, b->problem.nodes.at[own.node].choices))
+        if (bytes > widest && bytes > least_operand_bytes(b, o, own.layout, own.choices))
             widest = bytes;
     }
     return widest;
