@@ -62,8 +62,8 @@ static sbp_status read_parallel(sbp_request *request, sbp_warnings *warnings, sb
                              "%s: recomputation goes by layers, and this graph has no run of "
                              "products that repeats; remove parallel.recompute",
                              request->recompute_where);
-    SBP_TRY(sbp_error_at(SBP_WHERE(config, strategy),
-                         sbp_strategy_check(request->strategy, request->graph, err), err));
+    SBP_TRY_AT(SBP_WHERE(config, strategy),
+               sbp_strategy_check(request->strategy, request->graph, err), err);
     constrain(request, arena, sbp_config_pins(arena, config));
     if (request->constraints.count && !config->given.mesh)
         return SBP_BAD_INPUT(

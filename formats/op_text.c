@@ -51,7 +51,7 @@ sbp_status sbp_attrs_parse(sbp_attrs *attrs, sbp_arena *arena, const sbp_op_def 
     int count = 0;
     if (sbp_attr_words(def, name))
         return sbp_attrs_set_word(attrs, def, name, text, err);
-    SBP_TRY(sbp_error_at(name, parse_numbers(values, &count, arena, text, err), err));
+    SBP_TRY_AT(name, parse_numbers(values, &count, arena, text, err), err);
     return sbp_attrs_set(attrs, def, name, values, count, err);
 }
 

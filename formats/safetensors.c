@@ -159,9 +159,9 @@ sbp_status sbp_safetensors_open(sbp_safetensors *out, sbp_arena *arena, const ch
         if (strcmp(member->key, "__metadata__") == 0)
             continue;
         sbp_stored tensor = {.name = member->key, .path = path};
-        SBP_TRY(sbp_error_at(
-            path, sbp_error_at(member->key, read_entry(&tensor, member->value, data, err), err),
-            err));
+        SBP_TRY_AT(path,
+                   sbp_error_at(member->key, read_entry(&tensor, member->value, data, err), err),
+                   err);
         add_tensor(out, arena, &tensor);
     }
     return check_tiling(out, arena, data, err);

@@ -96,7 +96,7 @@ sbp_status sbp_attrs_set_word(sbp_attrs *attrs, const sbp_op_def *def, const cha
                               const char *word, sbp_error *err)
 {
     int index = 0;
-    SBP_TRY(sbp_error_at(name, sbp_word_find(&index, sbp_attr_words(def, name), word, err), err));
+    SBP_TRY_AT(name, sbp_word_find(&index, sbp_attr_words(def, name), word, err), err);
     return sbp_attrs_set(attrs, def, name, &(double){index}, 1, err);
 }
 

@@ -11,8 +11,7 @@ const char *sbp_collective_name(sbp_collective collective)
 
 sbp_text sbp_step_text(const sbp_step *step)
 {
-    sbp_text text = {0};
-    sbp_text_add(&text, "%s", sbp_collective_name(step->collective));
+    sbp_text text = sbp_text_of("%s", sbp_collective_name(step->collective));
     for (int a = 0, listed = 0; a < step->from.axes; a++)
         if (sbp_has(step->axes, a))
             sbp_text_add(&text, "%s%d", listed++ ? "," : "[", a);
@@ -202,9 +201,8 @@ sbp_step sbp_step_across(const sbp_stop *from, const sbp_stop *to)
 
 sbp_text sbp_route_text(const sbp_route *route)
 {
-    sbp_text text = {0};
-    sbp_text_add(&text, "%s -> %s by", sbp_layout_text(&route->from).text,
-                 sbp_layout_text(&route->to).text);
+    sbp_text text = sbp_text_of("%s -> %s by", sbp_layout_text(&route->from).text,
+                                sbp_layout_text(&route->to).text);
     for (int s = 0; s < route->steps.count; s++)
         sbp_text_add(&text, "%s %s", s ? "," : "", sbp_step_text(&route->steps.at[s]).text);
     return text;

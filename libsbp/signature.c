@@ -60,8 +60,7 @@ static sbp_text operand_text(const walk *w, int operand)
 
 static sbp_text extents_text(extents e, int64_t times)
 {
-    sbp_text text = {0};
-    sbp_text_add(&text, "%" PRId64, e.most * times);
+    sbp_text text = sbp_text_of("%" PRId64, e.most * times);
     if (e.least != e.most)
         sbp_text_add(&text, " or %" PRId64, e.least * times);
     return text;

@@ -17,7 +17,7 @@ typedef struct {
     sbp_batch_spec batch;
     sbp_model_facts facts;
     /* A key that gives attention an unusual mask or scale, with its value and place; or NULL. */
-    const char *oddity, *oddity_where;
+    const char *unusual_key, *unusual_where;
 } sbp_model;
 
 /* A built-in model's graph, for a micro-batch of so many samples. */

@@ -18,6 +18,7 @@
 #define SBP_PLANNER_FLOW_H
 
 #include "libsbp/graph.h"
+#include "libsbp/signature.h"
 #include "planner/pipeline.h"
 
 typedef enum {
@@ -61,5 +62,40 @@ typedef struct {
 /* Keeps `recompute`, which may be NULL for none. */
 sbp_flow sbp_flow_of(sbp_arena *arena, const sbp_graph *graph, const sbp_recompute *recompute,
                      sbp_pipeline pipeline);
+
+/* A reshard in the compute stream is waited for at once. The others run under kernels. */
+typedef enum {
+    SBP_STREAM_COMPUTE,
+    SBP_STREAM_GATHER,  /* weights, on their way to their ops */
+    SBP_STREAM_SCATTER, /* a micro-batch's gradients, to their buffers */
+    SBP_STREAM_REDUCE,  /* a step's gradients, to the optimizer's state */
+    SBP_STREAMS
+} sbp_stream;
+
+/* The places on a tensor's way that have a layout. */
+typedef enum {
+    SBP_AT_SOURCE, /* produced, loaded or stored */
+    SBP_AT_KEPT,
+    SBP_AT_HUB,
+    SBP_AT_GRADIENT, /* a parameter's gradient buffer */
+    SBP_AT_STATE,    /* its master weights and moments */
+    SBP_STATIONS
+} sbp_station;
+
+/* Every decision of a plan. A tensor without a kept or a hub layout of its own has that of the
+ * station before. */
+typedef struct {
+    sbp_flow flow; /* with what is recomputed */
+    sbp_signature *op;
+    sbp_layout (*tensor)[SBP_STATIONS];
+} sbp_layouts;
+
+static inline sbp_layouts sbp_layouts_new(sbp_arena *arena, const sbp_graph *graph, sbp_flow flow)
+{
+    return (sbp_layouts){.flow = flow,
+                         .op = SBP_NEW(arena, sbp_signature, graph->ops.count),
+                         .tensor = sbp_alloc(arena, (size_t)graph->tensors.count,
+                                             SBP_STATIONS * sizeof(sbp_layout))};
+}
 
 #endif

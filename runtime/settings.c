@@ -6,7 +6,8 @@ static void read_optimizer(sbp_trainer *t, const sbp_config *config)
 {
     const double *betas =
         config->given.betas ? config->given.betas->number : SBP_KEY(betas)->fallback;
-    bool is_adam = config->settings.optimizer;
+    bool is_adam =
+        strcmp(sbp_key_choice(SBP_KEY(optimizer), config->settings.optimizer), "adam") == 0;
     t->lr = (sbp_lr_schedule){.type = (sbp_lr_type)config->settings.schedule,
                               .peak = config->settings.lr,
                               .warmup_steps = config->settings.warmup_steps,

@@ -78,8 +78,7 @@ typedef struct {
 
 static void write_microseconds(trace_writer *w, const char *key, int64_t ns)
 {
-    sbp_text text = {0};
-    sbp_text_add(&text, "%" PRId64 ".%03" PRId64, ns / 1000, ns % 1000);
+    sbp_text text = sbp_text_of("%" PRId64 ".%03" PRId64, ns / 1000, ns % 1000);
     sbp_json_word(&w->json, key, text.text);
 }
 
@@ -105,8 +104,7 @@ static void close_with_arguments(trace_writer *w)
 static void write_flight(trace_writer *w, const sbp_instruction *in, const sbp_span *span)
 {
     bool begins = in->action == SBP_DO_RESHARD_BEGIN;
-    sbp_text id = {0};
-    sbp_text_add(&id, "%" PRId64 ".%d.%d", w->step, span->micro_batch, in->transfer);
+    sbp_text id = sbp_text_of("%" PRId64 ".%d.%d", w->step, span->micro_batch, in->transfer);
     open_event(w, begins ? "b" : "e", "transfer", sbp_transfer_text(in).text,
                begins ? span->start_ns : span->stop_ns);
     sbp_json_open(&w->json, "id2", '{');

@@ -52,8 +52,7 @@ static sbp_status read_t5(const model_reader *r, sbp_error *err)
     sbp_batch_spec fixed = {0};
     SBP_TRY(sbp_resolve_t5(&r->model->t5, r->arena, r->config, err));
     if (file)
-        SBP_TRY(
-            sbp_error_at(file->where, sbp_batch_measure(&fixed, r->arena, file->text, err), err));
+        SBP_TRY_AT(file->where, sbp_batch_measure(&fixed, r->arena, file->text, err), err);
     SBP_TRY(read_samples(r, fixed.samples, err));
     batch->source_length =
         read_size(r, SBP_KEY(sequence_length), fixed.source_length, ASSUMED_T5_LENGTH);

@@ -72,8 +72,7 @@ static sbp_status refuse_heads(const sbp_model_facts *m, const sbp_config *confi
          heads += step)
         if (m->width % (heads * least_depth) == 0)
             offered[count++] = heads;
-    sbp_text fix = {0};
-    sbp_text_add(&fix, "%s%s", count ? key : "model.head_dim", count ? " to " : "");
+    sbp_text fix = sbp_text_of("%s%s", count ? key : "model.head_dim", count ? " to " : "");
     for (int i = 0; i < count; i++) {
         sbp_text_add_option(&fix, i, count, "");
         sbp_text_add(&fix, "%" PRId64, offered[i]);
@@ -101,7 +100,7 @@ static sbp_status settle_heads(sbp_model_facts *m, const sbp_config *config, sbp
     return SBP_OK;
 }
 
-static const sbp_assignment *find_oddity(const sbp_model_facts *m, const sbp_config *config)
+static const sbp_assignment *find_unusual_key(const sbp_model_facts *m, const sbp_config *config)
 {
     if (m->is_decoder)
         return config->given.is_decoder;
@@ -118,10 +117,10 @@ sbp_status sbp_resolve_transformer(sbp_model *model, sbp_arena *arena, const sbp
     enum { MOST_BLOCKS = 4096 };
     sbp_model_facts *m = &model->facts;
     *m = read_keys(config);
-    const sbp_assignment *oddity = find_oddity(m, config);
-    if (oddity) {
-        model->oddity = sbp_print(arena, "%s: %s", oddity->key->name, oddity->text);
-        model->oddity_where = sbp_print(arena, "%s", oddity->where);
+    const sbp_assignment *unusual_key = find_unusual_key(m, config);
+    if (unusual_key) {
+        model->unusual_key = sbp_print(arena, "%s: %s", unusual_key->key->name, unusual_key->text);
+        model->unusual_where = sbp_print(arena, "%s", unusual_key->where);
     }
     if (m->groups > m->layers || m->layers * m->group_layers > MOST_BLOCKS)
         return SBP_BAD_INPUT(err,

@@ -80,7 +80,7 @@ static sbp_status emit_source(emitter *e, sbp_expr *x, const char *user, sbp_err
         memcpy(tensor.role, x->record->role, sizeof tensor.role);
     if (x->record && x->kind == SBP_FILE_INPUT)
         mark_batch(e, &tensor, x->record);
-    SBP_TRY(sbp_error_at(tensor.name, sbp_graph_add_source(e->graph, &tensor, err), err));
+    SBP_TRY_AT(tensor.name, sbp_graph_add_source(e->graph, &tensor, err), err);
     x->tensor = e->graph->tensors.count;
     return SBP_OK;
 }

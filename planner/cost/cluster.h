@@ -1,4 +1,4 @@
-/* The machines that a plan is for. Every constant of the cost model lives here. */
+/* The machines that a plan is for. Their presets are in cluster.c. */
 #ifndef SBP_PLANNER_COST_CLUSTER_H
 #define SBP_PLANNER_COST_CLUSTER_H
 

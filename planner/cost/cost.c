@@ -26,7 +26,7 @@ static int64_t roofline(const sbp_device_rates *device, const sbp_graph *graph, 
         rate *= device->attention_share;
     double after = op->def->unit == SBP_UNIT_MATMUL ? written : 0;
     double bandwidth = device->memory_bytes_per_s;
-    return sbp_cost_ns(launches * device->launch_s +
+    return sbp_cost_ns(launches * sbp_cost_fixed_s(device) +
                        fmax(flops / rate, (read + written - after) / bandwidth) +
                        after / bandwidth);
 }
@@ -90,5 +90,5 @@ int64_t sbp_cost_pass(const sbp_device_rates *device, sbp_pass pass, int64_t ele
     int64_t own = accesses[pass].own + (pass == SBP_PASS_UPDATE && dtype != SBP_FP32);
     double bytes = (double)elements *
                    (double)(own * sbp_dtype_bytes(dtype) + INT64_C(4) * accesses[pass].fp32);
-    return sbp_cost_ns(device->launch_s + bytes / device->memory_bytes_per_s);
+    return sbp_cost_ns(sbp_cost_fixed_s(device) + bytes / device->memory_bytes_per_s);
 }

@@ -11,6 +11,12 @@
 
 int64_t sbp_cost_ns(double seconds); /* at least 1 */
 
+/* The part of a kernel's time that no split makes smaller. The search's bounds need it apart. */
+static inline double sbp_cost_fixed_s(const sbp_device_rates *device)
+{
+    return device->launch_s;
+}
+
 /* A roofline over the operands' largest shards, `local`. */
 int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
                          const sbp_shape *local);

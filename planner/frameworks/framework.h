@@ -8,14 +8,14 @@
 
 struct sbp_framework {
     const char *name, *title; /* for parallel.target, and for messages */
-    /* Each with one data-parallel axis, one ZeRO stage for all parameters, and activations that go
-     * between stages as they are. */
+    /* It has no other layouts than theirs, on one data-parallel axis, with one ZeRO stage for all
+     * parameters. A launch needs this, since it is told only the degrees. */
     bool runs_only_baselines;
     bool has_own_attention; /* sbp's kernel, and not cuDNN's */
     bool balances_context;  /* as in sbp_batch_spec */
 
-    /* These fail with the cause: for the model and the keys, for one way to use the cluster, and
-     * for a request whose mesh is open and that no way suits. */
+    /* check_request refuses a model or a key, and check a candidate. refuse_meshes says why, if the
+     * mesh is open and check has refused them all. */
     sbp_status (*check_request)(const sbp_request *request, sbp_error *err);
     sbp_status (*check)(const sbp_request *request, const sbp_parallel *parallel,
                         const sbp_strategy *strategy, sbp_error *err);

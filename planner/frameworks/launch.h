@@ -1,5 +1,5 @@
 /* The command that starts a saved plan in a framework. report/export/launch.c reads the job from
- * the plan, the framework's row adds the rest, and the same file writes the script. */
+ * the plan, has the framework's row add the rest, and writes the script. */
 #ifndef SBP_PLANNER_FRAMEWORKS_LAUNCH_H
 #define SBP_PLANNER_FRAMEWORKS_LAUNCH_H
 
@@ -20,8 +20,9 @@ typedef struct {
     bool is_sequence_parallel;
     double parameters, state_bytes, limit_bytes; /* the latter two per device */
 
-    const char *script;   /* from the framework's top folder */
-    bool needs_one_queue; /* of kernels */
+    const char *script; /* from the framework's top folder */
+    sbp_launch_flag
+        variable; /* of the environment, if it has a name; without a value it is unset */
     SBP_LIST(sbp_launch_flag) flags;
     sbp_words differences; /* of the model that the flags build, from the plan's */
 } sbp_launch;

@@ -16,11 +16,11 @@ static bool is(const char *text, const char *word)
 static sbp_status check_request(const sbp_request *request, sbp_error *err)
 {
     const sbp_model *model = request->model;
-    if (model->oddity)
+    if (model->unusual_key)
         return SBP_BAD_INPUT(err,
                              "%s: Megatron-LM would build this model without its %s; "
                              "remove that key, or parallel.target",
-                             model->oddity_where, model->oddity);
+                             model->unusual_where, model->unusual_key);
     if (!model->family || model->family->architecture == &sbp_albert_architecture)
         return SBP_BAD_INPUT(
             err, "%s: Megatron-LM builds GPT-2, Llama and its kin, BERT and T5, and not this %s",
@@ -493,8 +493,10 @@ static void add_building(sbp_launch *l)
 static sbp_status launch(sbp_launch *l, sbp_error *err)
 {
     SBP_TRY(add_model(l, err));
-    /* Before Blackwell, tensor and context parallelism need one queue. FSDP refuses that. */
-    l->needs_one_queue = l->zero < 2 && l->tensor * l->context > 1;
+    /* Before Blackwell, tensor and context parallelism need one queue of kernels. FSDP refuses
+     * that. */
+    l->variable = (sbp_launch_flag){"CUDA_DEVICE_MAX_CONNECTIONS",
+                                    l->zero < 2 && l->tensor * l->context > 1 ? "1" : NULL};
     sbp_launch_add_count(l, "--global-batch-size", l->model.global_batch);
     sbp_launch_add_count(l, "--micro-batch-size", l->micro_batch);
     sbp_launch_add_count(l, "--tensor-model-parallel-size", l->tensor);

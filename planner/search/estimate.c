@@ -48,8 +48,9 @@ static void add_kernels(sized_model *m, const sbp_device_rates *device, sbp_aren
             sbp_cost_forward(device, graph, op, op->rule->shape),
             sbp_cost_backward(device, graph, op, op->rule->shape, flow.op[o].computed)};
         for (int pass = 0; pass < 2; pass++) {
-            double launch =
-                pass == 0 && op->is_fused ? 0 : fmin((double)ns[pass], device->launch_s * 1e9);
+            double launch = pass == 0 && op->is_fused
+                                ? 0
+                                : fmin((double)ns[pass], sbp_cost_fixed_s(device) * 1e9);
             /* Both the whole and a device's share of it are rounded to a nanosecond. */
             double rounding = ns[pass] > 0;
             m->launches_ns += repeats[op->block] * (launch - rounding);

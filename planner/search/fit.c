@@ -102,10 +102,11 @@ static sbp_status squeeze(fitter *s, int level, sbp_error *err)
     for (int i = 0; i < SBP_MOST_CORRECTIONS; i++) {
         int64_t spare = last.spare_bytes;
         bool is_hopeless = time_to_beat(s) && last.bound_ns >= time_to_beat(s);
-        if (is_hopeless || (spare >= 0 ? !limit || spare < s->usable / SBP_SNUG : last.overflows))
+        if (is_hopeless ||
+            (spare >= 0 ? !limit || spare < s->usable / SBP_SNUG_ONE_IN : last.overflows))
             break;
         /* Each miss is corrected by more, since the difference moves too. */
-        int64_t margin = i * (s->usable / SBP_SNUG / 4 - sbp_min(spare, 0));
+        int64_t margin = i * (s->usable / SBP_SNUG_ONE_IN / 4 - sbp_min(spare, 0));
         int64_t *next = SBP_NEW(s->space->arena, int64_t, s->candidate->pipeline.stages);
         bool loosens = false;
         for (int stage = 0; stage < s->candidate->pipeline.stages; stage++) {
@@ -206,7 +207,7 @@ static sbp_status close_gap(fitter *s, sbp_error *err)
 {
     sbp_found *best = &s->best.found;
     if (!s->best_limit || !time_to_beat(s) || s->candidate->strategy != SBP_AUTO_STRATEGY ||
-        time_to_beat(s) - best->lower_bound_ns <= time_to_beat(s) / SBP_LOOSE)
+        time_to_beat(s) - best->lower_bound_ns <= time_to_beat(s) / SBP_LOOSE_ONE_IN)
         return SBP_OK;
     attempt_result again;
     int64_t bound_ns = best->lower_bound_ns;
@@ -250,7 +251,7 @@ static bool correct_exposure(sbp_exposure *exposure, const sbp_fitted *plan)
         uncharged += part * fmax(0, found - exposure->parts[stream]);
         exposure->parts[stream] = (int)sbp_max(exposure->parts[stream], found);
     }
-    return uncharged * SBP_MISJUDGED > (double)plan->found.objective_ns;
+    return uncharged * SBP_MISJUDGED_ONE_IN > (double)plan->found.objective_ns;
 }
 
 sbp_status sbp_fit(sbp_fitted *out, sbp_space *space, const sbp_candidate *candidate,

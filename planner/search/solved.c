@@ -56,7 +56,8 @@ static void replace_best(sbp_winner *best, sbp_winner next)
         next.strategy != SBP_AUTO_STRATEGY && next.candidate.parallel.stages == 1 &&
         !best->plan.is_squeezed && !next.plan.is_squeezed &&
         memcmp(&next.plan.exposure, &best->plan.exposure, sizeof(sbp_exposure)) == 0 &&
-        found->objective_ns >= bound && found->objective_ns <= bound + bound / SBP_SAME_OBJECTIVE) {
+        found->objective_ns >= bound &&
+        found->objective_ns <= bound + bound / SBP_SAME_OBJECTIVE_ONE_IN) {
         found->problem = best->plan.found.problem;
         found->lower_bound_ns = bound;
         next.strategy = SBP_AUTO_STRATEGY;

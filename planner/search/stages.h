@@ -22,7 +22,8 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
 /* An estimate within this is taken to fit without more recomputation. */
 static inline int64_t sbp_estimate_limit_bytes(const sbp_cluster *cluster)
 {
-    return sbp_cluster_usable_bytes(cluster) + sbp_cluster_usable_bytes(cluster) / SBP_MEMORY_SLACK;
+    return sbp_cluster_usable_bytes(cluster) +
+           sbp_cluster_usable_bytes(cluster) / SBP_MEMORY_SLACK_ONE_IN;
 }
 
 #endif

@@ -91,7 +91,7 @@ static sbp_status read_object(problem_reader *r, const char *const *keys, int re
         char text[40];
         int key = 0;
         SBP_TRY(sbp_stream_string(text, sizeof text, r->stream, err));
-        SBP_TRY(sbp_error_at("unknown key", sbp_word_find(&key, keys, text, err), err));
+        SBP_TRY_AT("unknown key", sbp_word_find(&key, keys, text, err), err);
         if (seen >> key & 1)
             return SBP_BAD_INPUT(err, "\"%s\" is given twice", text);
         seen |= 1U << key;
@@ -185,8 +185,8 @@ static sbp_status read_file(sbp_store *store, const char *path, sbp_error *err)
     if (status == SBP_OK)
         status = sbp_stream_end(r.stream, err);
     SBP_TRY(sbp_stream_blame(r.stream, status, err));
-    SBP_TRY(sbp_error_at(sbp_path_name(path), add_nodes(&r, err), err));
-    SBP_TRY(sbp_error_at(sbp_path_name(path), add_edges(&r, err), err));
+    SBP_TRY_AT(sbp_path_name(path), add_nodes(&r, err), err);
+    SBP_TRY_AT(sbp_path_name(path), add_edges(&r, err), err);
     sbp_arena_free(r.scratch);
     return SBP_OK;
 }

@@ -99,10 +99,11 @@ static void write_code(const sbp_export *e)
         fputs("# Run it on each node, with MASTER_ADDR and NODE_RANK set.\n", e->out);
     if (needs_path(l))
         fputs("export PYTHONPATH=\".${PYTHONPATH:+:$PYTHONPATH}\"\n", e->out);
-    fprintf(e->out, "%s\ntorchrun --nnodes %" PRId64 " --nproc-per-node %" PRId64,
-            l->needs_one_queue ? "export CUDA_DEVICE_MAX_CONNECTIONS=1"
-                               : "unset CUDA_DEVICE_MAX_CONNECTIONS",
-            l->nodes, l->devices_per_node);
+    if (l->variable.name)
+        fprintf(e->out, l->variable.value ? "export %s=%s\n" : "unset %s\n", l->variable.name,
+                l->variable.value);
+    fprintf(e->out, "torchrun --nnodes %" PRId64 " --nproc-per-node %" PRId64, l->nodes,
+            l->devices_per_node);
     if (l->nodes > 1)
         fputs(" --node-rank \"${NODE_RANK:?}\" \\\n"
               "    --master-addr \"${MASTER_ADDR:?}\" --master-port \"${MASTER_PORT:-29500}\"",
@@ -124,8 +125,8 @@ static void write_members(const sbp_export *e, sbp_json *json)
     sbp_json_integer(json, "nodes", l->nodes);
     sbp_json_integer(json, "devices_per_node", l->devices_per_node);
     sbp_json_open(json, "environment", '{');
-    if (l->needs_one_queue)
-        sbp_json_string(json, "CUDA_DEVICE_MAX_CONNECTIONS", "1");
+    if (l->variable.value)
+        sbp_json_string(json, l->variable.name, l->variable.value);
     if (needs_path(l))
         sbp_json_string(json, "PYTHONPATH", ".");
     sbp_json_close(json, '}');
