@@ -93,6 +93,29 @@ static sbp_layout narrow_splits(const sbp_strategy *strategy, sbp_tensor tensor,
     return splits;
 }
 
+static sbp_router *router_of(const sbp_space *space, int t, bool spreads)
+{
+    const sbp_tensor *tensor = &space->request->graph->tensors.at[t];
+    const sbp_layout only = space->narrowed_to ? narrow_splits(space->narrowed_to, *tensor,
+                                                               &space->request->mesh, spreads)
+                                               : (sbp_layout){0};
+    return sbp_routers_get_narrow(space->routers, &tensor->shape, tensor->dtype,
+                                  space->flow.tensor[t].may_be_max, &only);
+}
+
+/* Two axes gather in one collective, or spread in two. Between nodes either may be much faster. */
+static sbp_router *router_of_parameter(const sbp_space *space, int t)
+{
+    const sbp_request *request = space->request;
+    const sbp_layout used =
+        sbp_strategy_layout(space->narrowed_to, &request->graph->tensors.at[t], &request->mesh);
+    sbp_router *plain = router_of(space, t, false);
+    sbp_router *spread = router_of(space, t, true);
+    const sbp_route *one = sbp_router_route(plain, &plain->only, &used);
+    const sbp_route *two = sbp_router_route(spread, &spread->only, &used);
+    return one && two && two->ns < one->ns ? spread : plain;
+}
+
 /* So no sum of bytes overflows, with gradients, optimizer state and copies. */
 static sbp_status check_size(const sbp_graph *graph, sbp_error *err)
 {
@@ -124,8 +147,8 @@ sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *re
 }
 
 sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                                sbp_routers *routers, const sbp_strategy *strategy, bool mixes_zero,
-                                sbp_error *err)
+                                sbp_routers *routers, const sbp_strategy *strategy,
+                                bool spreads_parameters, sbp_error *err)
 {
     const sbp_graph *graph = request->graph;
     sbp_space *space = *out = SBP_NEW(arena, sbp_space, 1);
@@ -141,11 +164,9 @@ sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_req
     for (int t = 0; t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
         SBP_TRY_AT(tensor->name, sbp_routers_check(space->routers, &tensor->shape, err), err);
-        sbp_layout only = {0};
-        if (strategy)
-            only = narrow_splits(strategy, *tensor, &request->mesh, mixes_zero);
-        space->router[t] = sbp_routers_get_narrow(space->routers, &tensor->shape, tensor->dtype,
-                                                  space->flow.tensor[t].may_be_max, &only);
+        bool chooses = strategy && !spreads_parameters && tensor->kind == SBP_TENSOR_PARAMETER;
+        space->router[t] =
+            chooses ? router_of_parameter(space, t) : router_of(space, t, spreads_parameters);
         space->most_choices = (int)sbp_max(space->most_choices, space->router[t]->count);
     }
     find_menus(space);

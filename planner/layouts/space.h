@@ -47,11 +47,11 @@ sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *re
 
 /* The part of it that a baseline needs, which takes a hundredth of the time on three axes. An
  * axis splits only one dimension of a tensor, and an op has only the strategy's signature, or none.
- * With `mixes_zero` a parameter's axes split different dimensions, so that it can be gathered along
- * them in any order. `routers` are the mesh's, and may serve several spaces. */
+ * With `spreads_parameters` a parameter's axes split different dimensions, so that it can be
+ * gathered along them in any order. `routers` are the mesh's, and may serve several spaces. */
 sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                                sbp_routers *routers, const sbp_strategy *strategy, bool mixes_zero,
-                                sbp_error *err);
+                                sbp_routers *routers, const sbp_strategy *strategy,
+                                bool spreads_parameters, sbp_error *err);
 
 /* The router of a parameter's gradient buffer, which is fp32. */
 sbp_router *sbp_space_gradient_router(const sbp_space *space, int tensor);

@@ -205,7 +205,8 @@ static double front_ns(const sbp_profiles *profiles)
 }
 
 /* Returns false if the graph cannot be planned on this mesh. */
-static bool use_graph(variant *v, const estimator *s, const sbp_reduced *reduced, bool mixes_zero)
+static bool use_graph(variant *v, const estimator *s, const sbp_reduced *reduced,
+                      bool spreads_parameters)
 {
     sbp_request *request = sbp_copy(v->arena, s->request, sizeof *request);
     request->graph = reduced->graph;
@@ -215,7 +216,7 @@ static bool use_graph(variant *v, const estimator *s, const sbp_reduced *reduced
     request->constraints.count = 0;
     v->profiles = (sbp_profiles){.reduced = reduced};
     return sbp_space_new_narrow(&v->profiles.space, v->arena, request, v->routers,
-                                v->candidate.strategy, mixes_zero, NULL) == SBP_OK;
+                                v->candidate.strategy, spreads_parameters, NULL) == SBP_OK;
 }
 
 /* Returns false if the baseline has no plan on this mesh. */
@@ -224,8 +225,8 @@ static bool look_into(estimator *s, const sized_model *m, variant way)
     const sbp_parallel *parallel = &way.candidate.parallel;
     const sbp_strategy *strategy = way.candidate.strategy;
     const sbp_framework *framework = s->request->framework;
+    const sbp_degrees parts = sbp_degrees_of(strategy, &parallel->mesh);
     int given = sbp_strategy_zero(strategy, s->request->zero);
-    int data_parts = sbp_degrees_of(strategy, &parallel->mesh).data;
     int *zero = &way.candidate.zero;
     /* The highest stage accumulates the least, so it gives the bound. */
     *zero = given != SBP_AUTO      ? given
@@ -235,12 +236,13 @@ static bool look_into(estimator *s, const sized_model *m, variant way)
     if (most_ns < (double)SBP_LONGEST_NS && use_graph(&way, s, &m->outline, false) &&
         add_profile(&way, 0) && least_step_ns(s, parallel, front_ns(&way.profiles)) > most_ns)
         return true;
-    if (!use_graph(&way, s, &m->reduced, false) || !estimate(s, way))
+    if (!use_graph(&way, s, &m->reduced, false))
         return false;
-    while (given == SBP_AUTO &&
-           (*zero -= data_parts > 1 || strategy->has_context_axis ? 1 : 3) >= 0)
-        estimate(s, way);
-    if (given != SBP_AUTO || data_parts <= parallel->mesh.size[0] ||
+    for (; *zero >= (given == SBP_AUTO ? 0 : given);
+         *zero -= parts.data * parts.context > 1 ? 1 : 3)
+        if (!estimate(s, way))
+            return false;
+    if (given != SBP_AUTO || parts.data <= parallel->mesh.size[0] ||
         framework->runs_only_baselines || !use_graph(&way, s, &m->reduced, true))
         return true;
     /* On two axes of the batch, a mixture may beat each stage. One is made for kernels that hide

@@ -58,6 +58,26 @@ static void add_memory(sbp_block_cost *cost, const sbp_schedule *schedule, const
     }
 }
 
+/* The ends of a run wait for the traffic of the unlike block beside them, and hold its buffers. A
+ * cut may come between, so in a pipeline that block is charged with those. */
+static void charge_neighbours(sbp_block_cost *cost, const int *steady, int blocks)
+{
+    for (int b = 0; b < blocks; b++) {
+        int cause = b;
+        while (cause >= 0 && cause < blocks && steady[b] != b && steady[cause] == steady[b])
+            cause += b < steady[b] ? -1 : 1;
+        if (cause == b || cause < 0 || cause == blocks)
+            continue;
+        const sbp_block_cost *usual = &cost[steady[b]];
+        for (int pass = 0; pass < SBP_PASSES; pass++) {
+            cost[cause].took_ns[pass] += cost[b].took_ns[pass] - usual->took_ns[pass];
+            cost[b].took_ns[pass] = usual->took_ns[pass];
+        }
+        cost[cause].working_bytes = sbp_max(cost[cause].working_bytes, cost[b].working_bytes);
+        cost[b].working_bytes = usual->working_bytes;
+    }
+}
+
 static void add_copies(sbp_block_cost *copy, const sbp_schedule *schedule, const int *sharing_of)
 {
     const sbp_buffer *buffers = schedule->buffers.at;
@@ -113,6 +133,8 @@ sbp_profile sbp_profile_of(sbp_arena *arena, const sbp_reduced *reduced, sbp_spa
         int64_t *at_head = &profile.block[graph->layers].working_bytes;
         if (space->request->stages == 1) /* the peak is there, with the holes among activations */
             *at_head = sbp_max(*at_head, schedule.bytes_for[SBP_USE_WORKING]);
+        else
+            charge_neighbours(profile.block, reduced->steady, graph->layers + 1);
         add_copies(profile.copy, &schedule, reduced->sharing_of);
     }
     sbp_arena_free(scratch);

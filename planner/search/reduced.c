@@ -121,6 +121,7 @@ sbp_reduced sbp_reduced_of(sbp_arena *arena, const sbp_graph *model, int leading
     sbp_reduced reduced = {.graph = graph,
                            .blocks = blocks,
                            .stand_in = SBP_NEW(arena, int, blocks),
+                           .steady = SBP_NEW(arena, int, blocks),
                            .crossing = SBP_NEW(arena, sbp_crossing_bytes, blocks)};
     sbp_arena *scratch = sbp_arena_child(arena);
     int *number = SBP_NEW(scratch, int, model->tensors.count);
@@ -133,7 +134,10 @@ sbp_reduced sbp_reduced_of(sbp_arena *arena, const sbp_graph *model, int leading
         bool is_left_out = repeats[b] >= leading && b + trailing < blocks &&
                            repeats[b + trailing] == repeats[b] + trailing;
         graph->layers += b > 0 && !is_left_out;
-        reduced.stand_in[b] = graph->layers;
+        reduced.stand_in[b] = reduced.steady[graph->layers] = graph->layers;
+        for (int i = 0;
+             i < leading + trailing && repeats[b] + 1 >= leading + trailing && !repeats[b + 1]; i++)
+            reduced.steady[graph->layers - i] = graph->layers - trailing;
         for (int o = first[b]; o < first[b + 1] && !is_left_out; o++)
             copy_op(graph, model, &ops[o], number);
         for (int o = first[b]; o < first[b + 1] && is_left_out; o++)

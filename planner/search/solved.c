@@ -67,6 +67,54 @@ static void replace_best(sbp_winner *best, sbp_winner next)
     *best = next;
 }
 
+/* Takes a block from the fullest stage, towards the emptiest. Returns false if it has none to
+ * spare. */
+static bool move_block(sbp_pipeline *pipeline, sbp_arena *arena, const sbp_stage *stage, int blocks)
+{
+    int chunks = sbp_pipeline_chunks(pipeline);
+    int *first = SBP_NEW(arena, int, chunks + 1);
+    memcpy(first, pipeline->first_block, (size_t)chunks * sizeof *first);
+    first[chunks] = blocks;
+    int from = 0;
+    int to = 0;
+    for (int c = 0; c < chunks; c++) {
+        int64_t over =
+            stage[c % pipeline->stages].peak_bytes - stage[from % pipeline->stages].peak_bytes;
+        if (over > 0 || (over == 0 && first[c + 1] - first[c] > first[from + 1] - first[from]))
+            from = c;
+        if (stage[c % pipeline->stages].peak_bytes < stage[to].peak_bytes)
+            to = c;
+    }
+    if (first[from + 1] - first[from] < 2 || from % pipeline->stages == to)
+        return false;
+    to += from - from % pipeline->stages; /* in the same round of chunks */
+    for (int c = (int)sbp_min(from, to) + 1; c <= sbp_max(from, to); c++)
+        first[c] += from < to ? -1 : 1;
+    pipeline->first_block = first;
+    return true;
+}
+
+/* The cuts were chosen by estimates, so where a plan just misses, other cuts may fit. */
+static sbp_status fit_pipeline(sbp_winner *w, const sbp_solved *s, sbp_error *err)
+{
+    SBP_TRY(sbp_fit(&w->plan, w->space, &w->candidate, s->room_bytes, err));
+    for (int i = 0; i < SBP_MOST_RECUTS && w->candidate.pipeline.stages > 1; i++) {
+        int64_t peak = w->plan.schedule.peak_bytes;
+        sbp_winner other = *w;
+        if (peak <= s->room_bytes || (double)peak > (double)s->room_bytes * SBP_RECUT_MARGIN ||
+            !move_block(&other.candidate.pipeline, s->arena, w->plan.schedule.stage,
+                        s->request->graph->layers + 1))
+            break;
+        SBP_TRY(sbp_fit(&other.plan, w->space, &other.candidate, s->room_bytes, err));
+        bool is_smaller = other.plan.schedule.peak_bytes < peak;
+        sbp_arena_free(is_smaller ? w->plan.arena : other.plan.arena);
+        if (!is_smaller)
+            break;
+        *w = other;
+    }
+    return SBP_OK;
+}
+
 static sbp_step_cost solve(sbp_solved *s, sbp_standing *standing, const sbp_candidate *candidate)
 {
     sbp_winner next = {.candidate = *candidate, .strategy = candidate->strategy};
@@ -74,7 +122,7 @@ static sbp_step_cost solve(sbp_solved *s, sbp_standing *standing, const sbp_cand
     sbp_request_tell(s->request, "solving %s: %s", candidate->strategy->name,
                      sbp_parallel_text(&candidate->parallel, candidate->pipeline.interleave).text);
     if (find_space(&next.space, s, &candidate->parallel, &err) != SBP_OK ||
-        sbp_fit(&next.plan, next.space, candidate, s->room_bytes, &err) != SBP_OK) {
+        fit_pipeline(&next, s, &err) != SBP_OK) {
         s->ran_out |= err.status == SBP_ERR_NOMEM;
         if (!standing->refusal.status)
             standing->refusal = err;

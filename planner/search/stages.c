@@ -90,12 +90,17 @@ static double chunk_ns(const arranging *a, double in_flight, int first, int stop
     double ns = to->ns[0] - from->ns[0];
     bool may_squeeze = a->modes > 1 || a->request->recompute != SBP_AUTO;
     double excess = 0;
+    if (!may_squeeze || a->pipeline.interleave > 1)
+        return ns;
     for (int mode = 0; mode < a->modes; mode++) {
+        int64_t working_bytes = 0;
+        for (int b = first; b < stop; b++)
+            working_bytes = sbp_max(working_bytes, block_at(a, mode, b)->working_bytes);
         double before = excess;
         double more_ns = to->ns[mode] - from->ns[mode] - ns;
         excess = fixed + in_flight * (to->held_bytes[mode] - from->held_bytes[mode]) +
-                 (double)block_at(a, mode, stop - 1)->working_bytes - limit;
-        if (excess <= 0 || !may_squeeze || a->pipeline.interleave > 1)
+                 (double)working_bytes - limit;
+        if (excess <= 0)
             return mode ? ns + more_ns * before / (before - excess) : ns;
         ns += more_ns;
     }
@@ -301,7 +306,7 @@ static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_
     for (int b = first; b <= last; b++) {
         const sbp_block_cost *block = cost[b];
         bool starts = b == first && c > 0;
-        bool ends = b == last && b + 1 < a->blocks;
+        bool ends = b == last && (b + 1 < a->blocks || starts);
         own->forward_ns +=
             starts ? block->front_ns[0] + block->gather_ns[0] : block->took_ns[SBP_FORWARD];
         for (int is_last = 0; is_last < 2; is_last++) {

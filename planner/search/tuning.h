@@ -57,6 +57,10 @@
 
 /* Fitting one candidate into memory. */
 
+/* Moves of a layer off the fullest stage, for a pipeline that is up to so much too large. The holes
+ * between buffers are not estimated there: Llama 3.1 8B under FSDP in four stages is 4% larger. */
+#define SBP_MOST_RECUTS 2
+#define SBP_RECUT_MARGIN 1.15
 /* Of the solver's limit, by what the schedule's peak has besides. After one, T5-11B in 24 GiB is
  * 23% slower. A plan that is so near the limit is not loosened. */
 #define SBP_MOST_CORRECTIONS 5
