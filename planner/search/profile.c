@@ -59,7 +59,8 @@ static void add_memory(sbp_block_cost *cost, const sbp_schedule *schedule, const
 }
 
 /* The ends of a run wait for the traffic of the unlike block beside them, and hold its buffers. A
- * cut may come between, so in a pipeline that block is charged with those. */
+ * cut may come between, so in a pipeline that block is charged with the waits, and has its own
+ * buffers. */
 static void charge_neighbours(sbp_block_cost *cost, const int *steady, int blocks)
 {
     for (int b = 0; b < blocks; b++) {
@@ -73,7 +74,6 @@ static void charge_neighbours(sbp_block_cost *cost, const int *steady, int block
             cost[cause].took_ns[pass] += cost[b].took_ns[pass] - usual->took_ns[pass];
             cost[b].took_ns[pass] = usual->took_ns[pass];
         }
-        cost[cause].working_bytes = sbp_max(cost[cause].working_bytes, cost[b].working_bytes);
         cost[b].working_bytes = usual->working_bytes;
     }
 }
