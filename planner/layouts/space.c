@@ -104,7 +104,7 @@ static sbp_router *router_of(const sbp_space *space, int t, bool spreads)
 }
 
 /* Two axes gather in one collective, or spread in two. Between nodes either may be much faster. */
-static sbp_router *router_of_parameter(const sbp_space *space, int t)
+static sbp_router *router_of_parameter(sbp_space *space, int t)
 {
     const sbp_request *request = space->request;
     const sbp_layout used =
@@ -113,7 +113,9 @@ static sbp_router *router_of_parameter(const sbp_space *space, int t)
     sbp_router *spread = router_of(space, t, true);
     const sbp_route *one = sbp_router_route(plain, &plain->only, &used);
     const sbp_route *two = sbp_router_route(spread, &spread->only, &used);
-    return one && two && two->ns < one->ns ? spread : plain;
+    bool spreads = one && two && two->ns < one->ns;
+    space->has_spread |= spreads;
+    return spreads ? spread : plain;
 }
 
 /* So no sum of bytes overflows, with gradients, optimizer state and copies. */
@@ -159,6 +161,7 @@ sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_req
     space->narrowed_to = strategy;
     space->flow = sbp_flow_of(arena, graph, NULL, SBP_NO_PIPELINE);
     space->routers = routers;
+    space->has_spread = spreads_parameters;
     SBP_TRY(sbp_constraints_match(&space->rules, arena, request, err));
     space->router = SBP_NEW(arena, sbp_router *, graph->tensors.count);
     for (int t = 0; t < graph->tensors.count; t++) {

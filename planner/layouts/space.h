@@ -26,6 +26,7 @@ typedef struct {
     sbp_arena *arena;
     const sbp_request *request;
     const sbp_strategy *narrowed_to; /* or NULL */
+    bool has_spread;                 /* parameters, whose axes split different dimensions */
     sbp_flow flow;                   /* with nothing recomputed, and no pipeline */
     sbp_routers *routers;
     sbp_router **router;             /* of each tensor */

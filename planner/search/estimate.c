@@ -31,7 +31,7 @@ typedef struct {
     sbp_arena *arena, *scratch;
     const sbp_request *request;
     sbp_estimates *out;
-    sbp_map models, speeds, refused;
+    sbp_map models, speeds, refused, profiles;
     double *best_ns; /* of those that surely fit; under auto, of all */
 } estimator;
 
@@ -156,15 +156,27 @@ typedef struct {
     sbp_profiles profiles;
 } variant;
 
-/* Returns false if the baseline has no plan in that mode. */
-static bool add_profile(variant *v, int index)
+/* Returns false if the baseline has no plan in that mode. Candidates of the same degrees share
+ * their profiles, unless parameters are spread over the mesh's axes. */
+static bool add_profile(estimator *s, variant *v, int index)
 {
-    int given = v->profiles.space->request->recompute;
+    const sbp_candidate *c = &v->candidate;
+    sbp_space *space = v->profiles.space;
+    const sbp_degrees parts = sbp_degrees_of(c->strategy, &c->parallel.mesh);
+    int mode = s->request->recompute == SBP_AUTO ? index : s->request->recompute;
+    const intptr_t key[] = {(intptr_t)v->profiles.reduced, parts.data, parts.context, parts.tensor,
+                            c->strategy->splits_sequence,  c->zero,    mode};
     sbp_profile *profile = &v->profiles.of_mode[index];
+    if (!profile->block && !space->has_spread) {
+        void **known = sbp_map_slot(&s->profiles, key, sizeof key);
+        if (!*known)
+            *known = SBP_NEW(s->scratch, sbp_profile, 1);
+        profile = *known;
+    }
     if (!profile->block)
-        *profile =
-            sbp_profile_of(v->arena, v->profiles.reduced, v->profiles.space, v->candidate.zero,
-                           v->exposure, (sbp_recompute)(given == SBP_AUTO ? index : given));
+        *profile = sbp_profile_of(s->scratch, v->profiles.reduced, space, c->zero, v->exposure,
+                                  (sbp_recompute)mode);
+    v->profiles.of_mode[index] = *profile;
     return profile->block;
 }
 
@@ -172,7 +184,7 @@ static bool add_profile(variant *v, int index)
  * spare. Returns false if the baseline has no plan. */
 static bool estimate(estimator *s, variant way)
 {
-    if (!add_profile(&way, 0))
+    if (!add_profile(s, &way, 0))
         return false;
     const sbp_profiles plain = way.profiles;
     double usable = (double)sbp_cluster_usable_bytes(&s->request->cluster);
@@ -185,7 +197,8 @@ static bool estimate(estimator *s, variant way)
             continue;
         bool is_roomy = (double)c.cost.peak_bytes * SBP_MEMORY_MARGIN <= usable;
         if (!is_roomy && s->request->recompute == SBP_AUTO &&
-            add_profile(&way, SBP_RECOMPUTE_SELECTIVE) && add_profile(&way, SBP_RECOMPUTE_FULL))
+            add_profile(s, &way, SBP_RECOMPUTE_SELECTIVE) &&
+            add_profile(s, &way, SBP_RECOMPUTE_FULL))
             sbp_stages_arrange(&c, way.arena, &way.profiles, cutoff);
         keep(s, c);
         if (v == 1 && (double)c.least_bytes > usable * SBP_FAR_TOO_LARGE)
@@ -234,7 +247,7 @@ static bool look_into(estimator *s, const sized_model *m, variant way)
                                    : 3;
     double most_ns = cutoff_ns(s, strategy) * SBP_NEAR_OWN;
     if (most_ns < (double)SBP_LONGEST_NS && use_graph(&way, s, &m->outline, false) &&
-        add_profile(&way, 0) && least_step_ns(s, parallel, front_ns(&way.profiles)) > most_ns)
+        add_profile(s, &way, 0) && least_step_ns(s, parallel, front_ns(&way.profiles)) > most_ns)
         return true;
     if (!use_graph(&way, s, &m->reduced, false))
         return false;
@@ -309,7 +322,8 @@ sbp_status sbp_estimates_of(sbp_estimates *out, sbp_arena *arena, const sbp_requ
                    .out = out,
                    .models.arena = scratch,
                    .speeds.arena = scratch,
-                   .refused.arena = scratch};
+                   .refused.arena = scratch,
+                   .profiles.arena = scratch};
     sbp_candidates listed = sbp_candidates_of(scratch, request);
     bounded_candidate *entries = SBP_NEW(scratch, bounded_candidate, listed.count);
     *out = (sbp_estimates){.listed = listed.count};

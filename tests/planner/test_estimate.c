@@ -85,6 +85,31 @@ static void mt5_in_two_stages_is_estimated_within_3_percent(void **state)
           "train.global_batch=128; cluster={device: a100-40gb, nodes: 2}; parallel.stages=2");
 }
 
+static void fsdp_between_slow_nodes_is_estimated_with_its_gathers_in_two_steps(void **state)
+{
+    (void)state;
+    sbp_plan *plan = plan_of(
+        NULL,
+        "model={model_type: gpt2, n_embd: 1024, n_head: 8, n_layer: 1}; parallel.strategy=fsdp;"
+        "train.global_batch=12; cluster={device: v100, nodes: 2, devices_per_node: 2, network: "
+        "10Gb/s}");
+    assert_string_equal(sbp_mesh_text(&plan->request.mesh).text, "2x2");
+    sbp_plan_free(plan);
+}
+
+static void a_pipeline_that_just_misses_is_cut_again(void **state)
+{
+    (void)state;
+    sbp_plan *plan =
+        plan_of(NULL, "model={model_type: qwen2, hidden_size: 3584, intermediate_size: 18944, "
+                      "vocab_size: 152064, "
+                      "num_hidden_layers: 28, num_attention_heads: 28, num_key_value_heads: 4};"
+                      "train={global_batch: 256, sequence_length: 2048}; cluster={device: "
+                      "rtx3080ti, nodes: 7}; parallel={strategy: fsdp, stages: 7}");
+    assert_true(sbp_plan_fits(plan));
+    sbp_plan_free(plan);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -92,6 +117,8 @@ int main(void)
         cmocka_unit_test(t5_11b_is_estimated_within_3_percent),
         cmocka_unit_test(albert_is_estimated_within_3_percent),
         cmocka_unit_test(mt5_in_two_stages_is_estimated_within_3_percent),
+        cmocka_unit_test(fsdp_between_slow_nodes_is_estimated_with_its_gathers_in_two_steps),
+        cmocka_unit_test(a_pipeline_that_just_misses_is_cut_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
