@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <strings.h>
 
-#include "cli/watchdog.h"
-
 #ifdef SBP_WITH_RUNTIME
 
 enum { USUAL_TIMEOUT_S = 600, TRANSPORTS_GRACE_S = 10 };

@@ -2,6 +2,8 @@
 #ifndef SBP_CLI_RANKS_H
 #define SBP_CLI_RANKS_H
 
+#include <signal.h>
+
 #include "cli/cli.h"
 
 #define CLI_TRANSPORT_OPTION                                                                       \
@@ -33,5 +35,26 @@ struct cli_ranks {
 #else
 #define CLI_JOB(job) NULL
 #endif
+
+/* signals.c: signals ask a run to save and stop after its step. */
+extern volatile sig_atomic_t cli_stop_wish;
+
+/* Catches SIGUSR1. Until there is something to lose, the others end the process as usual. */
+void cli_signals_start(void);
+
+/* Catches SIGTERM, SIGHUP and a first SIGINT too, unless they are ignored, as under nohup. */
+void cli_signals_catch_all(void);
+
+/* After one of those three, a run that went well gives 128 and its number, as a shell would. */
+int cli_signals_exit_status(int status);
+
+/* watchdog.c: ends this process when its work stands still. mpirun then ends the other ranks; under
+ * a launcher that does not, their own watchdogs do. It runs until the process ends. */
+sbp_status cli_watchdog_start(double timeout_s, sbp_error *err);
+
+/* Later ranks wait a little longer, so that only one speaks. */
+void cli_watchdog_set_rank(int rank);
+
+void cli_watchdog_feed(void *unused);
 
 #endif

@@ -1,4 +1,4 @@
-#include "cli/signals.h"
+#include "cli/ranks.h"
 
 #include <stddef.h>
 

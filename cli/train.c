@@ -1,5 +1,4 @@
 #include "cli/ranks.h"
-#include "cli/signals.h"
 
 #ifdef SBP_WITH_RUNTIME
 

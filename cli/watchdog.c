@@ -1,4 +1,4 @@
-#include "cli/watchdog.h"
+#include "cli/ranks.h"
 
 #include <pthread.h>
 #include <signal.h>

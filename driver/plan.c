@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "driver/request.h"
-#include "planner/search/search.h"
+#include "planner/plan.h"
 
 /* What no layout and no micro-batch size can go below. */
 static sbp_status check_hope(sbp_shortfall *shortfall, sbp_arena *arena, const sbp_request *request,

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "driver/cluster.h"
-#include "planner/reshard/reroute.h"
+#include "planner/reshard/router.h"
 
 static sbp_status adopt_placement(sbp_placement *out, sbp_arena *arena, const sbp_placement *given,
                                   sbp_error *err)

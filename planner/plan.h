@@ -51,4 +51,7 @@ const char *sbp_plan_excess_text(sbp_arena *arena, const sbp_plan *plan); /* if 
 
 sbp_text sbp_memory_uses_text(const sbp_schedule *schedule);
 
+/* search/search.c: the best plan over all that the request leaves open, or else the smallest. */
+sbp_status sbp_search(sbp_plan **out, sbp_arena *arena, const sbp_request *request, sbp_error *err);
+
 #endif

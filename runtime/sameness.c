@@ -1,4 +1,4 @@
-#include "runtime/sameness.h"
+#include "runtime/setup.h"
 
 #include <assert.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "runtime/settings.h"
+#include "runtime/setup.h"
 
 #include <string.h>
 

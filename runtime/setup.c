@@ -6,11 +6,8 @@
 #include "diagnose/trial.h"
 #include "report/plan_file/plan_file.h"
 #include "runtime/checkpoint/checkpoint.h"
-#include "runtime/checkpoint/saving.h"
 #include "runtime/host.h"
-#include "runtime/sameness.h"
-#include "runtime/settings.h"
-#include "runtime/weights.h"
+#include "runtime/setup.h"
 
 typedef struct {
     sbp_arena *arena, *scratch;

@@ -5,7 +5,6 @@
 #include <math.h>
 
 #include "runtime/checkpoint/checkpoint.h"
-#include "runtime/checkpoint/saving.h"
 
 enum { MOST_HELD_OUT_SAMPLES = 256 }; /* rounded up to whole batches */
 

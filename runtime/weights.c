@@ -1,4 +1,4 @@
-#include "runtime/weights.h"
+#include "runtime/setup.h"
 
 #include <math.h>
 #include <string.h>

@@ -11,7 +11,7 @@
 #include <string.h>
 
 #include "driver/request.h"
-#include "planner/search/search.h"
+#include "planner/plan.h"
 
 typedef struct {
     sbp_arena *arena;

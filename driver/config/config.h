@@ -100,4 +100,9 @@ sbp_status sbp_config_check_supported(const sbp_config *config, sbp_error *err);
 /* `given` may be NULL. */
 void sbp_warn_ignored(sbp_warnings *warnings, const sbp_assignment *given, const char *reason);
 
+/* files.c: the files that a config names. What one of an assignment's paths stands for. One that
+ * does not exist is taken as a pattern, whose matches are in the same order in every locale. In it,
+ * ** is any number of folders. */
+sbp_paths sbp_assigned_files(sbp_arena *arena, const sbp_assignment *assignment, int index);
+
 #endif

@@ -1,4 +1,4 @@
-#include "driver/config/files.h"
+#include "driver/config/config.h"
 
 #include <glob.h>
 #include <string.h>

@@ -6,7 +6,6 @@
 #include <strings.h>
 
 #include "driver/config/keys.h"
-#include "driver/libai/tokenizer.h"
 
 typedef struct {
     sbp_libai *out;

@@ -2,6 +2,9 @@
 #ifndef SBP_DRIVER_LIBAI_LIBAI_H
 #define SBP_DRIVER_LIBAI_LIBAI_H
 
+#include <stdint.h>
+
+#include "formats/file.h"
 #include "formats/value.h"
 #include "libsbp/base/warnings.h"
 
@@ -26,5 +29,17 @@ bool sbp_is_libai(const sbp_value *root);
  * of our keys. */
 sbp_status sbp_libai_read(sbp_libai *out, sbp_arena *arena, const sbp_value *root, const char *name,
                           const char *file, sbp_error *err);
+
+/* tokenizer.c: how many tokens one of LiBai's tokenizers has. LiBai gives the model that vocabulary
+ * after it has saved its config. */
+typedef struct {
+    const char *name; /* of the class */
+    /* Of the tokens in its vocab_file; 0 if the file is none of its kind. NULL for a tokenizer that
+     * leaves the model's vocab_size alone. */
+    int64_t (*count)(sbp_arena *scratch, sbp_bytes file);
+    bool has_extra_ids;
+} sbp_libai_tokenizer;
+
+const sbp_libai_tokenizer *sbp_libai_tokenizer_find(const char *name); /* NULL if it is unknown */
 
 #endif

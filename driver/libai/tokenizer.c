@@ -1,4 +1,4 @@
-#include "driver/libai/tokenizer.h"
+#include "driver/libai/libai.h"
 
 #include <string.h>
 

@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "driver/model/model.h"
-#include "driver/model/written.h"
 #include "libsbp/passes/passes.h"
 
 /* TensorFlow calls a node's first output both "x" and "x:0". */

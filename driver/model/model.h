@@ -25,4 +25,16 @@ sbp_status sbp_resolve_windows(sbp_model_facts *model, sbp_arena *arena, const s
                                sbp_error *err);
 sbp_rope sbp_resolve_rope(const sbp_config *config, int64_t positions);
 
+/* written.c reads what a config writes out. This is for an entry of model.inputs or
+ * model.parameters, whose extents may be 0. */
+sbp_status sbp_entry_shape(sbp_shape *out, sbp_arena *arena, const sbp_assignment *entry,
+                           sbp_error *err);
+
+/* Adds a definition in `keep` for each entry of model.rules. */
+sbp_status sbp_written_rules(sbp_map *rules, sbp_arena *keep, const sbp_config *config,
+                             sbp_error *err);
+
+sbp_status sbp_written_graph(sbp_model_file *out, sbp_arena *arena, const sbp_config *config,
+                             const sbp_map *rules, sbp_error *err);
+
 #endif

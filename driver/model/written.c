@@ -1,4 +1,4 @@
-#include "driver/model/written.h"
+#include "driver/model/model.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* A tensor that may not move has one layout for its producer and all its consumers. So each such
  * tensor has a set of layouts that are still possible, and each op narrows the sets of its operands
  * to those of its remaining signatures, until nothing changes or an op has none left. */
-#include "planner/layouts/infeasible.h"
+#include "planner/layouts/space.h"
 
 #include <string.h>
 

@@ -8,7 +8,7 @@
 #include "libsbp/base/random.h"
 #include "planner/cost/cost.h"
 #include "planner/frameworks/framework.h"
-#include "planner/layouts/infeasible.h"
+#include "planner/layouts/space.h"
 #include "planner/solver/solve.h"
 
 /* A node, as one tensor sees it. */

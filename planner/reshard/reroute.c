@@ -1,7 +1,7 @@
 /* Dijkstra's algorithm over the layouts of the source placement, and those of the target if that is
  * another. The two are joined by one step that sends slices across. The planner's router finds the
  * same routes on one mesh, for all pairs at once; this needs no table, so it takes 8 axes. */
-#include "planner/reshard/reroute.h"
+#include "planner/reshard/router.h"
 
 #include "planner/solver/problem.h"
 

@@ -50,4 +50,9 @@ const sbp_route *sbp_router_route(sbp_router *router, const sbp_layout *from, co
 /* The route that visits `count` given layouts; NULL if a step is missing between two of them. */
 const sbp_route *sbp_router_route_via(sbp_router *router, const sbp_layout *stops, int count);
 
+/* reroute.c: the cheapest route of one tensor, also from one placement to another. Fills in the
+ * steps of a route that has its shape, type, placements and ends, all valid and inside the cluster.
+ * Returns false if there is none, which needs P(max) at an end. */
+bool sbp_route_search(sbp_route *route, sbp_arena *arena, const sbp_cluster *cluster);
+
 #endif

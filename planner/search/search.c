@@ -1,7 +1,7 @@
 /* Chooses the plan. The candidates with the best estimates are solved in full: first under the
  * request's own strategy, and then under each baseline, for comparison. Under auto those may win
  * too, and for a framework that runs only baselines only they do. */
-#include "planner/search/search.h"
+#include "planner/plan.h"
 
 #include <inttypes.h>
 

@@ -43,4 +43,23 @@ static inline const char *sbp_moment_name(sbp_arena *arena, const char *paramete
     return sbp_print(arena, "%s.%s", parameter, moment ? "exp_avg_sq" : "exp_avg");
 }
 
+/* saving.c: where and when a run saves. Collective. Claims the folder, and refuses one that is too
+ * small or not shared. `resumed` is the checkpoint that the run goes on from, or NULL. */
+sbp_status sbp_saving_start(sbp_trainer *trainer, const char *folder, const char *resumed,
+                            sbp_error *err);
+
+/* Collective. The same, in a new folder in the working one. */
+sbp_status sbp_saving_start_anew(sbp_trainer *trainer, sbp_error *err);
+
+/* Both are rank 0's to decide, by its clock. */
+bool sbp_saving_is_long(const sbp_trainer *trainer);
+sbp_status sbp_saving_is_time(bool *out, sbp_trainer *trainer);
+
+/* t5_config.c: a T5 as a Hugging Face config.json. */
+void sbp_t5_config_write(FILE *out, const sbp_t5 *model, bool multilingual, int64_t end_id);
+
+/* "d_ff is 48 there and 64 here, ..."; "" if they are the same model. Dropout and the scale of
+ * fresh weights are no part of that. */
+sbp_text sbp_t5_differences(const sbp_t5 *there, const sbp_t5 *here);
+
 #endif

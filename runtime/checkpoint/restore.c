@@ -1,7 +1,6 @@
 #include "driver/request.h"
 #include "runtime/checkpoint/checkpoint.h"
-#include "runtime/checkpoint/t5_config.h"
-#include "runtime/weights.h"
+#include "runtime/setup.h"
 
 static void free_config(void *config)
 {

@@ -6,7 +6,6 @@
 
 #include "formats/safetensors.h"
 #include "runtime/checkpoint/checkpoint.h"
-#include "runtime/checkpoint/t5_config.h"
 
 enum { CHUNK = 1 << 20 }; /* floats that pass through the host at a time */
 

@@ -1,5 +1,3 @@
-#include "runtime/checkpoint/saving.h"
-
 #include <errno.h>
 #include <inttypes.h>
 #include <math.h>

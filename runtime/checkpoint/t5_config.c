@@ -1,4 +1,4 @@
-#include "runtime/checkpoint/t5_config.h"
+#include "runtime/checkpoint/checkpoint.h"
 
 #include <string.h>
 

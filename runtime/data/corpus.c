@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 #include <zlib.h>
 
-#include "driver/config/files.h"
+#include "driver/config/config.h"
 #include "formats/npy.h"
 #include "runtime/data/corpus_form.h"
 

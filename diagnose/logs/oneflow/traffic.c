@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "diagnose/logs/case.h"
-#include "planner/reshard/reroute.h"
+#include "planner/reshard/router.h"
 
 enum { STAND_IN_BITS = 40 }; /* every stand-in tensor has 2^40 elements */
 

@@ -1,0 +1,48 @@
+/* What setup.c does before the first step. */
+#ifndef SBP_RUNTIME_SETUP_H
+#define SBP_RUNTIME_SETUP_H
+
+#include "driver/config/config.h"
+#include "models/families/t5_batch.h"
+#include "runtime/checksum.h"
+#include "runtime/trainer.h"
+
+/* settings.c: expects the trainer's plan and feed. `saved` is the state that the run resumes, or
+ * NULL. It gives the settings for saving that the config leaves out, and each other change from it
+ * gets a warning.
+ */
+void sbp_settings_read(sbp_trainer *trainer, const sbp_config *config,
+                       const sbp_training_state *saved);
+
+/* sameness.c: ranks that were started differently would train on without a sign, or wait for each
+ * other. Collective. Names the first rank that differs from rank 0, and the key or the option. */
+sbp_status sbp_ranks_compare(sbp_comm *comm, const sbp_config *config,
+                             const sbp_trainer_options *options, sbp_error *err);
+
+/* Collective, for a fixed batch, which each rank reads for itself. */
+sbp_status sbp_batch_compare(sbp_comm *comm, const sbp_batch *batch, sbp_error *err);
+
+/* Local. Only rank 0 needs the plan file, but a rank that sees one must see the same. */
+sbp_status sbp_plan_compare_copy(sbp_arena *scratch, const char *path, sbp_bytes first_ranks,
+                                 sbp_error *err);
+
+/* weights.c: the parameters' first values. Each rank makes or reads its own shards, and no more.
+ * The weights beside the config's `model.from`. `out->path` is NULL if the run is to start at
+ * random. Weights in a form that is not read are an error. */
+sbp_status sbp_weights_open(sbp_safetensors *out, sbp_arena *arena, const sbp_config *config,
+                            sbp_error *err);
+
+/* Reads those, or without any draws them from the executor's seed. Adds to the plan's warnings. */
+sbp_status sbp_weights_load(sbp_readings *readings, sbp_executor *executor, sbp_plan *plan,
+                            const sbp_config *config, const sbp_safetensors *file,
+                            sbp_arena *scratch, sbp_error *err);
+
+/* Adds a reading for every parameter, also for those of other stages. */
+sbp_status sbp_weights_read(sbp_readings *readings, sbp_executor *executor,
+                            const sbp_safetensors *file, sbp_arena *scratch, sbp_error *err);
+
+/* Sets shard number `nth` in `buffer` from the reading's tensor, or with NULL at random. */
+void sbp_weights_fill(const sbp_executor *executor, int tensor, sbp_station station, int buffer,
+                      int nth, sbp_reading *reading, sbp_arena *scratch);
+
+#endif
