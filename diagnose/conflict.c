@@ -173,14 +173,13 @@ static void offer(inquiry *q, sbp_change change)
             set_count(q, &change, "train.accumulation", outcome->accumulation);
             outcome = sbp_try(&q->trials, &change, false);
         }
-    sbp_fix fix = {
-        .text = sbp_print(q->arena, "%s, for a step of %s", describe(q, &change, outcome),
-                          sbp_duration_text((double)outcome->step_ns).text),
-        .code = "",
-        .flags = sbp_change_flags(&q->trials, &change),
-        .step_ns = outcome->step_ns,
-        .traffic_bytes = -1,
-    };
+    sbp_fix fix = {.text =
+                       sbp_print(q->arena, "%s, for a step of %s", describe(q, &change, outcome),
+                                 sbp_duration_text((double)outcome->step_ns).text),
+                   .code = "",
+                   .flags = sbp_change_flags(&q->trials, &change),
+                   .step_ns = outcome->step_ns,
+                   .traffic_bytes = -1};
     for (const sbp_edit *e = change.edit; e < change.edit + change.edits; e++)
         fix.needs_hardware |= !e->is_pin && strncmp(e->key, "cluster.", strlen("cluster.")) == 0;
     for (int f = 0; f < fix.flags.count; f++)

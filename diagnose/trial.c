@@ -11,11 +11,10 @@ sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_assignment *given)
                             ? sbp_print(arena, "{\"%s\": \"%s\"}", given->text,
                                         sbp_layout_text(&given->layout).text)
                             : given->text;
-    return (sbp_culprit){
-        .where = sbp_print(arena, "%s", given->is_flag ? "command line" : given->where),
-        .text = sbp_print(arena, "%s: %s", given->key->name, value),
-        .line = given->line,
-    };
+    return (sbp_culprit){.where =
+                             sbp_print(arena, "%s", given->is_flag ? "command line" : given->where),
+                         .text = sbp_print(arena, "%s: %s", given->key->name, value),
+                         .line = given->line};
 }
 
 static void add_key(sbp_trials *trials, const sbp_assignment *given)

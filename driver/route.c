@@ -73,13 +73,11 @@ sbp_status sbp_route_create(sbp_route **out, const sbp_config *config, const sbp
                             sbp_dtype dtype, const sbp_placement *source, const sbp_layout *from,
                             const sbp_placement *target, const sbp_layout *to, sbp_error *err)
 {
-    const sbp_route wanted = {
-        .shape = *shape,
-        .dtype = dtype,
-        .placement = {*source, target ? *target : *source},
-        .from = *from,
-        .to = *to,
-    };
+    const sbp_route wanted = {.shape = *shape,
+                              .dtype = dtype,
+                              .placement = {*source, target ? *target : *source},
+                              .from = *from,
+                              .to = *to};
     SBP_RETURN_CREATED(out, arena, err, make_route(out, arena, config, &wanted, err));
 }
 

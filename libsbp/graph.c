@@ -212,14 +212,13 @@ sbp_status sbp_graph_add_op(sbp_graph *graph, sbp_op op, int inputs, const sbp_s
     SBP_TRY(read_inputs(shapes, types, graph, &op, inputs, err));
     SBP_TRY(sbp_op_bind(&rule, op.def, shapes, inputs, to, op.attr, err));
     for (int o = inputs; o < rule.operands; o++) {
-        sbp_tensor output = {
-            .name = op.name,
-            .kind = SBP_TENSOR_ACTIVATION,
-            .dtype = sbp_op_output_type(op.def, o - inputs, types, inputs, op.attr),
-            .shape = rule.shape[o],
-            .op = graph->ops.count,
-            .operand = o,
-        };
+        sbp_tensor output = {.name = op.name,
+                             .kind = SBP_TENSOR_ACTIVATION,
+                             .dtype =
+                                 sbp_op_output_type(op.def, o - inputs, types, inputs, op.attr),
+                             .shape = rule.shape[o],
+                             .op = graph->ops.count,
+                             .operand = o};
         if (o > inputs) {
             output.name =
                 sbp_print(graph->arena, "%s.%s", op.name, op.def->later_outputs[o - inputs - 1]);

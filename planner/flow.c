@@ -137,12 +137,11 @@ static void assign_chunks(const sbp_flow *flow, const sbp_graph *graph)
 sbp_flow sbp_flow_of(sbp_arena *arena, const sbp_graph *graph, const sbp_recompute *recompute,
                      sbp_pipeline pipeline)
 {
-    sbp_flow flow = {
-        .tensor = SBP_NEW(arena, sbp_tensor_flow, graph->tensors.count),
-        .op = SBP_NEW(arena, sbp_op_flow, graph->ops.count),
-        .recompute = recompute ? recompute : SBP_NEW(arena, sbp_recompute, graph->layers),
-        .pipeline = pipeline,
-    };
+    sbp_flow flow = {.tensor = SBP_NEW(arena, sbp_tensor_flow, graph->tensors.count),
+                     .op = SBP_NEW(arena, sbp_op_flow, graph->ops.count),
+                     .recompute =
+                         recompute ? recompute : SBP_NEW(arena, sbp_recompute, graph->layers),
+                     .pipeline = pipeline};
     const bool *cheap = find_cheap(arena, graph);
     const bool *leaves = find_leaving(arena, graph);
     const bool *variable = find_variable(arena, graph);

@@ -38,10 +38,9 @@ static void read_saving(sbp_trainer *t, const sbp_config *config, const sbp_trai
     const sbp_assignment *keep = config->given.keep;
     const sbp_assignment *every = config->given.save_every;
     const sbp_assignment *interval = config->given.save_interval;
-    t->keep = (sbp_keep){
-        .count = keep ? keep->integer : sbp_max(1, (int64_t)recorded(saved, SBP_KEY(keep))),
-        .is_forced = keep && keep->is_flag,
-    };
+    t->keep = (sbp_keep){.count = keep ? keep->integer
+                                       : sbp_max(1, (int64_t)recorded(saved, SBP_KEY(keep))),
+                         .is_forced = keep && keep->is_flag};
     t->is_interval_given = interval != NULL;
     if (every || interval) {
         t->save_every = every ? every->integer : 0;

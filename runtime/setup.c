@@ -177,12 +177,11 @@ static sbp_status load(setup *s, sbp_error *err)
     trainer->arena = s->arena;
     if (s->options.plan_path && s->comm->rank != 0)
         SBP_TRY(sbp_plan_compare_copy(s->scratch, s->options.plan_path, s->text, err));
-    sbp_plan_input input = {
-        .config = s->config,
-        .host = &s->host,
-        .plan_file = s->options.plan_path ? s->options.plan_path : "rank 0's plan",
-        .is_own_plan = !s->options.plan_path,
-    };
+    sbp_plan_input input = {.config = s->config,
+                            .host = &s->host,
+                            .plan_file =
+                                s->options.plan_path ? s->options.plan_path : "rank 0's plan",
+                            .is_own_plan = !s->options.plan_path};
     SBP_TRY(sbp_plan_read(&trainer->plan, s->arena, input, s->text, err));
     SBP_TRY(sbp_resolve_t5(&model, s->scratch, s->config, err));
     model.dense_act_fn = sbp_print(s->arena, "%s", model.dense_act_fn);

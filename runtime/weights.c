@@ -194,14 +194,12 @@ void sbp_weights_fill(const sbp_executor *e, int t, sbp_station station, int buf
     int64_t width = sbp_dtype_bytes(dtype);
     void *narrow =
         dtype == SBP_FP32 ? values : sbp_alloc(scratch, (size_t)(stride * each), (size_t)width);
-    const slices passing = {
-        .tensor = tensor,
-        .shard = &shard,
-        .key = sbp_random_key(e->seed, 0, tensor->name),
-        .values = values,
-        .narrow = narrow,
-        .dtype = dtype,
-    };
+    const slices passing = {.tensor = tensor,
+                            .shard = &shard,
+                            .key = sbp_random_key(e->seed, 0, tensor->name),
+                            .values = values,
+                            .narrow = narrow,
+                            .dtype = dtype};
     char *out = (char *)sbp_executor_buffer(e, buffer) + nth * count * width;
     for (int64_t done = 0; done < outer; done += stride, shard.start[0] += stride) {
         shard.shape.extent[0] = sbp_min(stride, outer - done);

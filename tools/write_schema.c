@@ -40,12 +40,10 @@ static void write_choices(sbp_json *json, const sbp_key *key, bool is_section)
 
 static void write_number(sbp_json *json, const sbp_key *key)
 {
-    static const char *const examples[] = {
-        [SBP_IN_BYTES] = "[\"12GiB\"]",
-        [SBP_IN_BANDWIDTH] = "[\"100Gb/s\", \"25GB/s\"]",
-        [SBP_IN_FLOPS] = "[\"120TFLOP/s\"]",
-        [SBP_IN_SECONDS] = "[\"3us\", \"4h\"]",
-    };
+    static const char *const examples[] = {[SBP_IN_BYTES] = "[\"12GiB\"]",
+                                           [SBP_IN_BANDWIDTH] = "[\"100Gb/s\", \"25GB/s\"]",
+                                           [SBP_IN_FLOPS] = "[\"120TFLOP/s\"]",
+                                           [SBP_IN_SECONDS] = "[\"3us\", \"4h\"]"};
     write_types(json, SBP_WORDS(key->type == SBP_KEY_INTEGER ? "integer" : "number", "string"));
     sbp_json_word(json, "minimum", sbp_number_text(key->least).text);
     sbp_json_word(json, "maximum", sbp_number_text(key->most).text);
@@ -57,19 +55,17 @@ static void write_number(sbp_json *json, const sbp_key *key)
 
 static void write_value(sbp_json *json, const sbp_key *key)
 {
-    const char *const *const types[] = {
-        [SBP_KEY_BOOL] = SBP_WORDS("boolean", "string", "integer"),
-        [SBP_KEY_PATH] = SBP_WORDS("string"),
-        [SBP_KEY_PATHS] = SBP_WORDS("string", "array"),
-        [SBP_KEY_MESH] = SBP_WORDS("array", "string", "integer"),
-        [SBP_KEY_BETAS] = SBP_WORDS("array"),
-        [SBP_KEY_LEVELS] = SBP_WORDS("array"),
-        [SBP_KEY_PINS] = SBP_WORDS("object"),
-        [SBP_KEY_ENTRIES] = SBP_WORDS("object"),
-        [SBP_KEY_NAME] = SBP_WORDS("string", "integer"),
-        [SBP_KEY_NAMES] = SBP_WORDS("array", "string", "integer"),
-        [SBP_KEY_GLOBS] = SBP_WORDS("array", "string"),
-    };
+    const char *const *const types[] = {[SBP_KEY_BOOL] = SBP_WORDS("boolean", "string", "integer"),
+                                        [SBP_KEY_PATH] = SBP_WORDS("string"),
+                                        [SBP_KEY_PATHS] = SBP_WORDS("string", "array"),
+                                        [SBP_KEY_MESH] = SBP_WORDS("array", "string", "integer"),
+                                        [SBP_KEY_BETAS] = SBP_WORDS("array"),
+                                        [SBP_KEY_LEVELS] = SBP_WORDS("array"),
+                                        [SBP_KEY_PINS] = SBP_WORDS("object"),
+                                        [SBP_KEY_ENTRIES] = SBP_WORDS("object"),
+                                        [SBP_KEY_NAME] = SBP_WORDS("string", "integer"),
+                                        [SBP_KEY_NAMES] = SBP_WORDS("array", "string", "integer"),
+                                        [SBP_KEY_GLOBS] = SBP_WORDS("array", "string")};
     if (key->type == SBP_KEY_CHOICE)
         write_choices(json, key, sbp_key_is_section(key->name));
     else if (key->type == SBP_KEY_INTEGER || key->type == SBP_KEY_QUANTITY)

@@ -115,18 +115,16 @@ static const char *key_by_word(const char *word, unsigned model, bool exact)
 /* The key that another model's or another tool's word stands for, or NULL. */
 static const char *key_by_synonym(const char *word, unsigned model)
 {
-    static const char *const synonyms[][3] = {
-        {"d_model", "n_embd", "hidden_size"},
-        {"num_heads", "n_head", "num_attention_heads"},
-        {"num_layers", "n_layer", "num_hidden_layers"},
-        {"d_ff", "n_inner", "intermediate_size"},
-        {"d_kv", "head_dim"},
-        {"n_positions", "max_position_embeddings"},
-        {"global_batch", "batch_size"},
-        {"sequence_length", "seq_len"},
-        {"lr", "learning_rate"},
-        {"devices_per_node", "gpus_per_node"},
-    };
+    static const char *const synonyms[][3] = {{"d_model", "n_embd", "hidden_size"},
+                                              {"num_heads", "n_head", "num_attention_heads"},
+                                              {"num_layers", "n_layer", "num_hidden_layers"},
+                                              {"d_ff", "n_inner", "intermediate_size"},
+                                              {"d_kv", "head_dim"},
+                                              {"n_positions", "max_position_embeddings"},
+                                              {"global_batch", "batch_size"},
+                                              {"sequence_length", "seq_len"},
+                                              {"lr", "learning_rate"},
+                                              {"devices_per_node", "gpus_per_node"}};
     for (int s = 0; s < SBP_COUNT(synonyms); s++) {
         bool has_word = false;
         const char *key = NULL;

@@ -10,17 +10,13 @@
     .classes = {"ForPreTraining"},                                                                 \
     .parts = "encoder, pooler, and the heads for tokens and for sentences"
 
-const sbp_architecture sbp_t5_architecture = {
-    .heads_key = "model.num_heads",
-    .classes = {"ForConditionalGeneration", "WithLMHead"},
-    .parts = "encoder, decoder and output head",
-};
-const sbp_architecture sbp_gpt2_architecture = {
-    .add = sbp_gpt2,
-    .heads_key = "model.n_head",
-    .positions_key = "model.n_positions",
-    DECODER_ONLY,
-};
+const sbp_architecture sbp_t5_architecture = {.heads_key = "model.num_heads",
+                                              .classes = {"ForConditionalGeneration", "WithLMHead"},
+                                              .parts = "encoder, decoder and output head"};
+const sbp_architecture sbp_gpt2_architecture = {.add = sbp_gpt2,
+                                                .heads_key = "model.n_head",
+                                                .positions_key = "model.n_positions",
+                                                DECODER_ONLY};
 const sbp_architecture sbp_llama_architecture = {
     .add = sbp_llama, .has_rope = true, .heads_key = "model.num_attention_heads", DECODER_ONLY};
 const sbp_architecture sbp_bert_architecture = {.add = sbp_bert, ENCODER_ONLY};

@@ -75,17 +75,15 @@ int sbp_stack_attend(const sbp_stack *s, const char *module, const int qkv[3], b
 {
     const sbp_model_facts *m = s->model;
     int layer = s->b.graph->layers; /* those before it have ended */
-    const sbp_attention_spec spec = {
-        .q = qkv[0],
-        .k = qkv[1],
-        .v = qkv[2],
-        .q_segments = s->mask,
-        .k_segments = s->mask,
-        .bias = -1,
-        .causal = is_decoder && !m->is_bidirectional,
-        .dropout = m->attention_dropout,
-        .scale = scale_of(m, layer),
-    };
+    const sbp_attention_spec spec = {.q = qkv[0],
+                                     .k = qkv[1],
+                                     .v = qkv[2],
+                                     .q_segments = s->mask,
+                                     .k_segments = s->mask,
+                                     .bias = -1,
+                                     .causal = is_decoder && !m->is_bidirectional,
+                                     .dropout = m->attention_dropout,
+                                     .scale = scale_of(m, layer)};
     sbp_builder b = s->b;
     b.window = window_of(s, layer);
     int heads = sbp_build_attention(&b, sbp_build_name(&b, module, "attention"), spec);

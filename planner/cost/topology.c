@@ -160,11 +160,10 @@ void sbp_topology_price_peers(const sbp_topology *topology, sbp_step *step, int 
 sbp_crossing sbp_crossing_of(sbp_arena *arena, const sbp_cluster *cluster, const sbp_route *route)
 {
     int devices = sbp_cluster_devices(cluster);
-    sbp_crossing crossing = {
-        .route = route,
-        .device = cluster->device,
-        .source_index = sbp_placement_indices(arena, &route->placement[0], devices),
-    };
+    sbp_crossing crossing = {.route = route,
+                             .device = cluster->device,
+                             .source_index =
+                                 sbp_placement_indices(arena, &route->placement[0], devices)};
     for (int l = 0, block = devices, outer = 1; l < cluster->levels; l++) {
         block /= cluster->level[l].size;
         int(*inside)[2] = sbp_alloc(arena, (size_t)(devices / block), sizeof *inside);

@@ -521,16 +521,14 @@ static sbp_status launch(sbp_launch *l, sbp_error *err)
     return add_recomputation(l, err);
 }
 
-const sbp_framework sbp_megatron = {
-    .name = "megatron",
-    .title = "Megatron-LM",
-    .runs_only_baselines = true,
-    .balances_context = true,
-    .check_request = check_request,
-    .check = check,
-    .refuse_meshes = refuse_meshes,
-    .interleaves = is_gpt,
-    .most_zero = most_zero,
-    .level_of = level_of,
-    .launch = launch,
-};
+const sbp_framework sbp_megatron = {.name = "megatron",
+                                    .title = "Megatron-LM",
+                                    .runs_only_baselines = true,
+                                    .balances_context = true,
+                                    .check_request = check_request,
+                                    .check = check,
+                                    .refuse_meshes = refuse_meshes,
+                                    .interleaves = is_gpt,
+                                    .most_zero = most_zero,
+                                    .level_of = level_of,
+                                    .launch = launch};

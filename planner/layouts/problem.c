@@ -249,12 +249,10 @@ static port add_station(problem_builder *b, int t, sbp_station station)
     const sbp_tensor_flow *flow = &b->flow.tensor[t];
     int chunk = station == SBP_AT_KEPT ? flow->last_chunk : flow->first_chunk;
     int64_t copies = sbp_pipeline_in_flight(&b->flow.pipeline, b->request->accumulation, chunk);
-    const int64_t bytes_each[SBP_STATIONS] = {
-        [SBP_AT_SOURCE] = own,
-        [SBP_AT_KEPT] = flow->is_replayed ? 0 : own * copies,
-        [SBP_AT_GRADIENT] = 4,
-        [SBP_AT_STATE] = 12,
-    };
+    const int64_t bytes_each[SBP_STATIONS] = {[SBP_AT_SOURCE] = own,
+                                              [SBP_AT_KEPT] = flow->is_replayed ? 0 : own * copies,
+                                              [SBP_AT_GRADIENT] = 4,
+                                              [SBP_AT_STATE] = 12};
     allow_layouts(b, t, station);
     for (int x = 0; x < b->allowed.count; x++) {
         int64_t elements = router->stop[b->allowed.at[x]].elements;
@@ -563,16 +561,14 @@ static sbp_status solve(sbp_found *out, problem_builder *b, const sbp_goal *goal
 sbp_status sbp_layouts_solve(sbp_found *out, sbp_arena *arena, sbp_space *space,
                              const sbp_goal *goal, sbp_error *err)
 {
-    problem_builder b = {
-        .space = space,
-        .request = space->request,
-        .graph = space->request->graph,
-        .goal = goal,
-        .strategy = goal->strategy,
-        .flow = goal->flow,
-        .arena = arena,
-        .scratch = sbp_arena_child(arena),
-    };
+    problem_builder b = {.space = space,
+                         .request = space->request,
+                         .graph = space->request->graph,
+                         .goal = goal,
+                         .strategy = goal->strategy,
+                         .flow = goal->flow,
+                         .arena = arena,
+                         .scratch = sbp_arena_child(arena)};
     sbp_status status = solve(out, &b, goal, err);
     sbp_arena_free(b.scratch);
     return status;

@@ -47,12 +47,10 @@ static void add_nodes(search *s, int side, sbp_layout layout, int axis, bool all
 {
     const sbp_mesh *mesh = &s->route->placement[side].mesh;
     if (axis == mesh->axes) {
-        *SBP_PUSH(s->arena, s->nodes) = (node){
-            .stop = sbp_stop_at(&s->route->shape, mesh, &layout),
-            .side = side,
-            .ns = SBP_FORBIDDEN,
-            .previous = -1,
-        };
+        *SBP_PUSH(s->arena, s->nodes) = (node){.stop = sbp_stop_at(&s->route->shape, mesh, &layout),
+                                               .side = side,
+                                               .ns = SBP_FORBIDDEN,
+                                               .previous = -1};
         return;
     }
     for (layout.on[axis] = SBP_PARTIAL_MAX; layout.on[axis] < s->route->shape.dims;

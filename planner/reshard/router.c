@@ -130,14 +130,12 @@ sbp_router *sbp_routers_get_narrow(sbp_routers *routers, const sbp_shape *shape,
     if (!*known) {
         sbp_arena *arena = routers->known.arena;
         sbp_router *router = SBP_NEW(arena, sbp_router, 1);
-        *router = (sbp_router){
-            .topology = &routers->topology,
-            .shape = *shape,
-            .dtype = dtype,
-            .only = splits,
-            .states = states,
-            .routes.arena = arena,
-        };
+        *router = (sbp_router){.topology = &routers->topology,
+                               .shape = *shape,
+                               .dtype = dtype,
+                               .only = splits,
+                               .states = states,
+                               .routes.arena = arena};
         list_layouts(router, arena);
         *known = router;
     }

@@ -174,12 +174,11 @@ static bool communicates(const sbp_route *route)
 sbp_resident sbp_lower_move(sbp_lowering *l, int t, sbp_resident from, sbp_layout to,
                             sbp_purpose purpose)
 {
-    sbp_flight flight = {
-        .tensor = t,
-        .route = sbp_lower_route(l, t, from.layout, to, purpose),
-        .buffer = from.buffer,
-        .into = purpose == SBP_FOR_UPDATE ? sbp_lower_own(l, t)->stored : SBP_NONE,
-    };
+    sbp_flight flight = {.tensor = t,
+                         .route = sbp_lower_route(l, t, from.layout, to, purpose),
+                         .buffer = from.buffer,
+                         .into =
+                             purpose == SBP_FOR_UPDATE ? sbp_lower_own(l, t)->stored : SBP_NONE};
     if (l->out.buffers.at[from.buffer].use == SBP_USE_WEIGHTS && purpose != SBP_FOR_UPDATE &&
         communicates(flight.route))
         flight.stream = SBP_STREAM_GATHER;

@@ -33,14 +33,12 @@ void sbp_lower_parameter(sbp_lowering *l, int t)
     sbp_dtype dtype = l->graph->tensors.at[t].dtype;
     l->holding[t].index = l->stage->parameters.count;
     sbp_parameter_buffers *own = SBP_PUSH(l->arena, l->stage->parameters);
-    *own = (sbp_parameter_buffers){
-        .tensor = t,
-        .is_copy = l->stage != &l->out.stage[l->holding[t].stages.at[0]],
-        .stored = SBP_NONE,
-        .gradient = SBP_NONE,
-        .master = SBP_NONE,
-        .moments = SBP_NONE,
-    };
+    *own = (sbp_parameter_buffers){.tensor = t,
+                                   .is_copy = l->stage != &l->out.stage[l->holding[t].stages.at[0]],
+                                   .stored = SBP_NONE,
+                                   .gradient = SBP_NONE,
+                                   .master = SBP_NONE,
+                                   .moments = SBP_NONE};
     own->stored =
         sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout[SBP_AT_SOURCE]), dtype,
                          l->graph->tensors.at[t].is_state ? SBP_USE_OPTIMIZER : SBP_USE_WEIGHTS);

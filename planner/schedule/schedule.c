@@ -113,21 +113,19 @@ static sbp_schedule lower(sbp_arena *arena, const sbp_space *space, const sbp_la
     const sbp_pipeline *pipeline = &layouts->flow.pipeline;
     size_t ops = (size_t)graph->ops.count;
     sbp_arena *scratch = sbp_arena_child(arena);
-    sbp_lowering l = {
-        .arena = arena,
-        .scratch = scratch,
-        .space = space,
-        .graph = graph,
-        .mesh = &request->mesh,
-        .device = &request->cluster.device,
-        .layouts = layouts,
-        .flow = &layouts->flow,
-        .prescribed = prescribed,
-        .at = SBP_NEW(scratch, sbp_whereabouts, graph->tensors.count),
-        .holding = SBP_NEW(scratch, sbp_holding, graph->tensors.count),
-        .placements.arena = scratch,
-        .parameters = sbp_graph_parameter_count(graph),
-    };
+    sbp_lowering l = {.arena = arena,
+                      .scratch = scratch,
+                      .space = space,
+                      .graph = graph,
+                      .mesh = &request->mesh,
+                      .device = &request->cluster.device,
+                      .layouts = layouts,
+                      .flow = &layouts->flow,
+                      .prescribed = prescribed,
+                      .at = SBP_NEW(scratch, sbp_whereabouts, graph->tensors.count),
+                      .holding = SBP_NEW(scratch, sbp_holding, graph->tensors.count),
+                      .placements.arena = scratch,
+                      .parameters = sbp_graph_parameter_count(graph)};
     l.recalled =
         memset(sbp_alloc(scratch, ops, sizeof *l.recalled), SBP_NONE, ops * sizeof *l.recalled);
     /* Room for a usual schedule, which saves copying these lists as they grow. */

@@ -135,10 +135,9 @@ sbp_candidates sbp_candidates_of(sbp_arena *arena, const sbp_request *request)
 
 sbp_candidate sbp_candidate_as_asked(sbp_arena *arena, const sbp_request *request)
 {
-    sbp_pipeline pipeline = {
-        .stages = request->stages,
-        .interleave = request->stages > 1 ? (int)sbp_max(1, request->interleave) : 1,
-    };
+    sbp_pipeline pipeline = {.stages = request->stages,
+                             .interleave =
+                                 request->stages > 1 ? (int)sbp_max(1, request->interleave) : 1};
     int chunks = sbp_pipeline_chunks(&pipeline);
     int *first = SBP_NEW(arena, int, chunks);
     for (int c = 0; c < chunks; c++)

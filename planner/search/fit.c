@@ -52,25 +52,22 @@ static sbp_status attempt(attempt_result *out, fitter *s, int level, const int64
     sbp_fitted tried = {.arena = arena, .exposure = s->exposure};
     sbp_recompute *modes = SBP_NEW(arena, sbp_recompute, request->graph->layers);
     sbp_recompute_modes(modes, request, &candidate->pipeline, candidate->recompute_order, level);
-    const sbp_goal goal = {
-        .strategy = candidate->strategy,
-        .zero = candidate->zero,
-        .flow = sbp_flow_of(arena, request->graph, modes, candidate->pipeline),
-        .exposure = s->exposure,
-        .limit_bytes = limit,
-        .cutoff_ns = time_to_beat(s),
-        .price = time_to_beat(s) ? s->best.found.price : 0,
-        .is_thorough = s->is_thorough,
-        .widest_bytes = s->widest_bytes,
-    };
+    const sbp_goal goal = {.strategy = candidate->strategy,
+                           .zero = candidate->zero,
+                           .flow = sbp_flow_of(arena, request->graph, modes, candidate->pipeline),
+                           .exposure = s->exposure,
+                           .limit_bytes = limit,
+                           .cutoff_ns = time_to_beat(s),
+                           .price = time_to_beat(s) ? s->best.found.price : 0,
+                           .is_thorough = s->is_thorough,
+                           .widest_bytes = s->widest_bytes};
     SBP_TRY(sbp_layouts_solve(&tried.found, arena, s->space, &goal, err));
     tried.schedule = sbp_schedule_of(arena, s->space, &tried.found.layouts, NULL);
-    *out = (attempt_result){
-        .spare_bytes = s->usable - tried.schedule.peak_bytes,
-        .bound_ns = tried.found.lower_bound_ns,
-        .overflows = tried.found.overflows,
-        .suited = SBP_NEW(s->space->arena, int64_t, candidate->pipeline.stages),
-    };
+    *out =
+        (attempt_result){.spare_bytes = s->usable - tried.schedule.peak_bytes,
+                         .bound_ns = tried.found.lower_bound_ns,
+                         .overflows = tried.found.overflows,
+                         .suited = SBP_NEW(s->space->arena, int64_t, candidate->pipeline.stages)};
     int64_t usage_bytes = 0;
     for (int stage = 0; stage < candidate->pipeline.stages; stage++) {
         out->suited[stage] = sbp_max(1, tried.found.usage_bytes[stage] + s->usable -

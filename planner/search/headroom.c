@@ -59,12 +59,11 @@ int64_t sbp_solved_make_room(sbp_solved *s, sbp_standing *baselines, int count)
     double slowest_ns = (double)fastest.step_ns * SBP_COST_OF_HEADROOM;
     bool is_near = sbp_solved_fits(s, fastest) && !request->strategy->is_random;
     for (int part = 1; part <= 2 && is_near; part++) {
-        sbp_solved roomy = {
-            .arena = s->arena,
-            .request = request,
-            .spaces = s->spaces,
-            .room_bytes = (int64_t)((double)s->room_bytes * (1 - request->headroom / part)),
-        };
+        sbp_solved roomy = {.arena = s->arena,
+                            .request = request,
+                            .spaces = s->spaces,
+                            .room_bytes =
+                                (int64_t)((double)s->room_bytes * (1 - request->headroom / part))};
         if (request->headroom == 0 || sbp_solved_fits(&roomy, fastest))
             break;
         loosen(&roomy, s, slowest_ns);

@@ -345,17 +345,15 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
 {
     const sbp_request *request = profiles->space->request;
     int blocks = profiles->reduced->blocks;
-    arranging a = {
-        .profile = profiles,
-        .reduced = profiles->reduced,
-        .request = request,
-        .arena = arena,
-        .blocks = blocks,
-        .modes = profiles->of_mode[1].block ? 3 : 1,
-        .mode_of = SBP_NEW(arena, sbp_recompute, blocks),
-        .pipeline = candidate->pipeline,
-        .copies = SBP_NEW(arena, sbp_block_cost, request->stages),
-    };
+    arranging a = {.profile = profiles,
+                   .reduced = profiles->reduced,
+                   .request = request,
+                   .arena = arena,
+                   .blocks = blocks,
+                   .modes = profiles->of_mode[1].block ? 3 : 1,
+                   .mode_of = SBP_NEW(arena, sbp_recompute, blocks),
+                   .pipeline = candidate->pipeline,
+                   .copies = SBP_NEW(arena, sbp_block_cost, request->stages)};
     const sbp_block_cost **cost = SBP_NEW(arena, const sbp_block_cost *, blocks);
     add_up(&a);
     cut(&a);

@@ -134,12 +134,10 @@ static int64_t held_bytes(const sbp_plan *plan, int t)
     bool is_master = tensor->dtype == SBP_FP32 && sbp_layout_equal(layout, &layout[SBP_AT_STATE]);
     int64_t copies =
         sbp_pipeline_in_flight(&flow->pipeline, request->accumulation, own->last_chunk);
-    const int64_t each[SBP_STATIONS] = {
-        [SBP_AT_SOURCE] = size,
-        [SBP_AT_KEPT] = own->is_replayed ? 0 : size * copies,
-        [SBP_AT_GRADIENT] = 4,
-        [SBP_AT_STATE] = is_master ? 8 : 12,
-    };
+    const int64_t each[SBP_STATIONS] = {[SBP_AT_SOURCE] = size,
+                                        [SBP_AT_KEPT] = own->is_replayed ? 0 : size * copies,
+                                        [SBP_AT_GRADIENT] = 4,
+                                        [SBP_AT_STATE] = is_master ? 8 : 12};
     int64_t bytes = 0;
     for (sbp_station s = 0; s < SBP_STATIONS; s++)
         if (sbp_plan_has_station(plan, t, s)) {

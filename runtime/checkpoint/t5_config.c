@@ -14,24 +14,22 @@ static const struct {
     const char *name;
     size_t offset;
     t5_field_type type;
-} fields[] = {
-    FIELD(vocab_size, INTEGER),
-    FIELD(d_model, INTEGER),
-    FIELD(d_kv, INTEGER),
-    FIELD(d_ff, INTEGER),
-    FIELD(num_heads, INTEGER),
-    FIELD(num_layers, INTEGER),
-    FIELD(num_decoder_layers, INTEGER),
-    FIELD(relative_attention_num_buckets, INTEGER),
-    FIELD(relative_attention_max_distance, INTEGER),
-    FIELD(decoder_start_token_id, INTEGER),
-    FIELD(pad_token_id, INTEGER),
-    FIELD(layer_norm_epsilon, NUMBER),
-    FIELD(dense_act_fn, WORD),
-    FIELD(is_gated_act, BOOLEAN),
-    FIELD(tie_word_embeddings, BOOLEAN),
-    FIELD(scale_decoder_outputs, BOOLEAN),
-};
+} fields[] = {FIELD(vocab_size, INTEGER),
+              FIELD(d_model, INTEGER),
+              FIELD(d_kv, INTEGER),
+              FIELD(d_ff, INTEGER),
+              FIELD(num_heads, INTEGER),
+              FIELD(num_layers, INTEGER),
+              FIELD(num_decoder_layers, INTEGER),
+              FIELD(relative_attention_num_buckets, INTEGER),
+              FIELD(relative_attention_max_distance, INTEGER),
+              FIELD(decoder_start_token_id, INTEGER),
+              FIELD(pad_token_id, INTEGER),
+              FIELD(layer_norm_epsilon, NUMBER),
+              FIELD(dense_act_fn, WORD),
+              FIELD(is_gated_act, BOOLEAN),
+              FIELD(tie_word_embeddings, BOOLEAN),
+              FIELD(scale_decoder_outputs, BOOLEAN)};
 
 static sbp_text text_of(const sbp_t5 *model, int f)
 {

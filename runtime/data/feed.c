@@ -44,13 +44,11 @@ static sbp_status open_corpus(sbp_feed *feed, sbp_arena *arena, const sbp_config
     SBP_TRY(sbp_corpus_open(&feed->corpus, arena, config, &feed->tokenizer, vocabulary, err));
     for (sbp_part part = 0; part < SBP_PARTS; part++) {
         uint64_t seed = part == SBP_TRAINING ? (uint64_t)config->settings.seed : 0;
-        feed->stream[part] = (sbp_shuffle){
-            .arena = arena,
-            .corpus = &feed->corpus,
-            .part = part,
-            .length = spans->raw,
-            .seed = seed,
-        };
+        feed->stream[part] = (sbp_shuffle){.arena = arena,
+                                           .corpus = &feed->corpus,
+                                           .part = part,
+                                           .length = spans->raw,
+                                           .seed = seed};
     }
     sbp_window window; /* so that too small a share is found now, and not after hours */
     return feed->has_held_out ? sbp_shuffle_next(&window, &feed->stream[SBP_HELD_OUT], err)
@@ -156,13 +154,12 @@ sbp_data_place sbp_feed_place(const sbp_feed *feed)
     sbp_content content = feed->corpus.content;
     if (feed->is_fixed)
         content.all = sbp_crc_of(sbp_batch_bytes(&feed->batch));
-    return (sbp_data_place){
-        .at = stream->at,
-        .digest = digest_of(feed, feed->corpus.length[SBP_TRAINING]),
-        .has_content = true,
-        .order = digest_of(feed, feed->is_fixed ? 0 : sbp_shuffle_groups(stream)),
-        .content = content,
-    };
+    return (sbp_data_place){.at = stream->at,
+                            .digest = digest_of(feed, feed->corpus.length[SBP_TRAINING]),
+                            .has_content = true,
+                            .order =
+                                digest_of(feed, feed->is_fixed ? 0 : sbp_shuffle_groups(stream)),
+                            .content = content};
 }
 
 /* Files whose beginnings or ends are all as they were, and which make the same blocks, were edited

@@ -72,11 +72,10 @@ sbp_status sbp_shuffle_next(sbp_window *out, sbp_shuffle *s, sbp_error *err)
         int64_t windows = s->ids.count / s->length;
         if (s->at.window < windows) {
             int64_t offset = (int64_t)(key % (uint64_t)(s->ids.count % s->length + 1));
-            *out = (sbp_window){
-                .ids = s->ids.at + offset + shuffled(key, s->at.window, windows) * s->length,
-                .key = sbp_random(~key, (uint64_t)s->at.window),
-                .epoch = s->at.epoch,
-            };
+            *out = (sbp_window){.ids = s->ids.at + offset +
+                                       shuffled(key, s->at.window, windows) * s->length,
+                                .key = sbp_random(~key, (uint64_t)s->at.window),
+                                .epoch = s->at.epoch};
             s->at.window++;
             return SBP_OK;
         }
