@@ -111,10 +111,10 @@ static void warn_of_unknown(sbp_warnings *warnings, const sbp_plan *plan, sbp_ar
     const sbp_graph *graph = plan->request.graph;
     const sbp_schedule *schedule = &plan->schedule;
     bool *is_operand = SBP_NEW(scratch, bool, graph->tensors.count);
-    const sbp_origin *last = NULL;
+    const sbp_origin *last = first->origin;
     double kernels_ns = 0;
     double reshards_ns = 0;
-    int nodes = 0;
+    int nodes = 1;
     for (int o = 0; o < graph->ops.count; o++) {
         const sbp_op *op = &graph->ops.at[o];
         if (op->def != first->def)

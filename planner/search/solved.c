@@ -97,20 +97,22 @@ static bool move_block(sbp_pipeline *pipeline, sbp_arena *arena, const sbp_stage
 /* The cuts were chosen by estimates, so where a plan just misses, other cuts may fit. */
 static sbp_status fit_pipeline(sbp_winner *w, const sbp_solved *s, sbp_error *err)
 {
-    SBP_TRY(sbp_fit(&w->plan, w->space, &w->candidate, s->room_bytes, err));
-    for (int i = 0; i < SBP_MOST_RECUTS && w->candidate.pipeline.stages > 1; i++) {
+    sbp_candidate cut = w->candidate;
+    SBP_TRY(sbp_fit(&w->plan, w->space, &cut, s->room_bytes, err));
+    for (int i = 0; i < SBP_MOST_RECUTS && cut.pipeline.stages > 1; i++) {
         int64_t peak = w->plan.schedule.peak_bytes;
-        sbp_winner other = *w;
+        sbp_fitted other;
         if (peak <= s->room_bytes || (double)peak > (double)s->room_bytes * SBP_RECUT_MARGIN ||
-            !move_block(&other.candidate.pipeline, s->arena, w->plan.schedule.stage,
+            !move_block(&cut.pipeline, s->arena, w->plan.schedule.stage,
                         s->request->graph->layers + 1))
             break;
-        SBP_TRY(sbp_fit(&other.plan, w->space, &other.candidate, s->room_bytes, err));
-        bool is_smaller = other.plan.schedule.peak_bytes < peak;
-        sbp_arena_free(is_smaller ? w->plan.arena : other.plan.arena);
+        SBP_TRY(sbp_fit(&other, w->space, &cut, s->room_bytes, err));
+        bool is_smaller = other.schedule.peak_bytes < peak;
+        sbp_arena_free(is_smaller ? w->plan.arena : other.arena);
         if (!is_smaller)
             break;
-        *w = other;
+        w->plan = other;
+        w->candidate = cut;
     }
     return SBP_OK;
 }

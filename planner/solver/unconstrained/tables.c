@@ -50,7 +50,7 @@ static const classes *classes_of(sbp_tables *tables, const int *map, int choices
     if (*known)
         return *known;
     const int *interned = map ? intern_index(tables, map, choices) : identity(tables, choices);
-    if (interned != map)
+    if (!map || interned != map)
         return *known = (void *)classes_of(tables, interned, choices, extent);
     int *class_of = SBP_NEW(tables->arena, int, extent);
     int *used = SBP_NEW(tables->arena, int, choices);
