@@ -24,7 +24,6 @@ typedef struct {
     sbp_candidate candidate;
     const sized_model *model;
     double bound_ns;
-    int order;
 } bounded_candidate;
 
 typedef struct {
@@ -84,11 +83,11 @@ static sbp_status find_model(const sized_model **out, estimator *s, const sbp_pa
 }
 
 /* Powers of two, and all small numbers. */
-static int next_interleave(const estimator *s, const sbp_parallel *parallel, int after)
+static int next_interleave(const sbp_request *request, const sbp_parallel *parallel, int after)
 {
-    for (int v = after + 1; v * parallel->stages <= s->request->graph->layers + 1; v++)
-        if (sbp_parallel_interleaves(parallel, s->request, v) &&
-            (v <= SBP_EVERY_INTERLEAVE_UP_TO || !(v & (v - 1)) || v == s->request->interleave))
+    for (int v = after + 1; v * parallel->stages <= request->graph->layers + 1; v++)
+        if (sbp_parallel_interleaves(parallel, request, v) &&
+            (v <= SBP_EVERY_INTERLEAVE_UP_TO || !(v & (v - 1)) || v == request->interleave))
             return v;
     return 0;
 }
@@ -96,11 +95,11 @@ static int next_interleave(const estimator *s, const sbp_parallel *parallel, int
 /* The least step in which stages do `all_ns` a micro-batch between them. Under 1F1B a stage also
  * waits while one micro-batch goes through those before it, and back; the best cuts make that
  * geometric. */
-static double least_step_ns(const estimator *s, const sbp_parallel *parallel, double all_ns)
+static double least_step_ns(const sbp_request *request, const sbp_parallel *parallel, double all_ns)
 {
     double m = (double)parallel->accumulation;
-    return next_interleave(s, parallel, 1) ? all_ns * m / parallel->stages
-                                           : all_ns / (1 - pow(1 - 1 / m, parallel->stages));
+    return next_interleave(request, parallel, 1) ? all_ns * m / parallel->stages
+                                                 : all_ns / (1 - pow(1 - 1 / m, parallel->stages));
 }
 
 int64_t sbp_kernels_bound_ns(sbp_arena *arena, const sbp_request *request)
@@ -113,7 +112,7 @@ int64_t sbp_kernels_bound_ns(sbp_arena *arena, const sbp_request *request)
     double all_ns = kernels_ns(&m, &parallel.mesh);
     sbp_request open = *request; /* so that it holds under any interleaving */
     open.interleave = SBP_AUTO;
-    return sbp_cost_ns(least_step_ns(&(estimator){.request = &open}, &parallel, all_ns) / 1e9);
+    return sbp_cost_ns(least_step_ns(&open, &parallel, all_ns) / 1e9);
 }
 
 static double cutoff_ns(const estimator *s, const sbp_strategy *strategy)
@@ -189,7 +188,8 @@ static bool estimate(estimator *s, variant way)
     const sbp_profiles plain = way.profiles;
     double usable = (double)sbp_cluster_usable_bytes(&s->request->cluster);
     sbp_candidate c = way.candidate;
-    for (int v = next_interleave(s, &c.parallel, 0); v; v = next_interleave(s, &c.parallel, v)) {
+    for (int v = next_interleave(s->request, &c.parallel, 0); v;
+         v = next_interleave(s->request, &c.parallel, v)) {
         int64_t cutoff = (int64_t)cutoff_ns(s, c.strategy);
         c.pipeline = (sbp_pipeline){.stages = c.parallel.stages, .interleave = v};
         sbp_stages_arrange(&c, way.arena, &plain, cutoff);
@@ -247,7 +247,8 @@ static bool look_into(estimator *s, const sized_model *m, variant way)
                                    : 3;
     double most_ns = cutoff_ns(s, strategy) * SBP_NEAR_OWN;
     if (most_ns < (double)SBP_LONGEST_NS && use_graph(&way, s, &m->outline, false) &&
-        add_profile(s, &way, 0) && least_step_ns(s, parallel, front_ns(&way.profiles)) > most_ns)
+        add_profile(s, &way, 0) &&
+        least_step_ns(s->request, parallel, front_ns(&way.profiles)) > most_ns)
         return true;
     if (!use_graph(&way, s, &m->reduced, false))
         return false;
@@ -297,7 +298,8 @@ static int by_bound(const void *left, const void *right)
 {
     const bounded_candidate *a = left;
     const bounded_candidate *b = right;
-    return a->bound_ns != b->bound_ns ? (a->bound_ns > b->bound_ns ? 1 : -1) : a->order - b->order;
+    return a->bound_ns != b->bound_ns ? (a->bound_ns > b->bound_ns ? 1 : -1)
+                                      : a->candidate.order - b->candidate.order;
 }
 
 static int by_promise(const void *left, const void *right)
@@ -332,9 +334,10 @@ sbp_status sbp_estimates_of(sbp_estimates *out, sbp_arena *arena, const sbp_requ
     for (int i = 0; i < listed.count; i++) {
         bounded_candidate *e = &entries[i];
         const sbp_parallel *parallel = &listed.at[i].parallel;
-        *e = (bounded_candidate){.candidate = listed.at[i], .order = i};
+        *e = (bounded_candidate){.candidate = listed.at[i]};
+        e->candidate.order = i;
         SBP_TRY(find_model(&e->model, &s, parallel, err));
-        e->bound_ns = least_step_ns(&s, parallel, kernels_ns(e->model, &parallel->mesh));
+        e->bound_ns = least_step_ns(request, parallel, kernels_ns(e->model, &parallel->mesh));
     }
     qsort(entries, (size_t)listed.count, sizeof *entries, by_bound);
     out->bound_ns = sbp_cost_ns(listed.count ? entries->bound_ns / 1e9 : 0);
