@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -14,16 +16,24 @@ SBP = Path(os.environ.get("SBP_BIN", Path(__file__).resolve().parents[1] / "buil
 
 def try_plan(settings: Settings, *flags: str) -> Settings | None:
     """The plan file, or None if there is no plan."""
-    done = subprocess.run(
-        [SBP, "plan", "-", "--json", *flags],
-        input=json.dumps(settings),
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if done.returncode > 1 or done.returncode < 0:
-        raise RuntimeError(done.stderr)
-    return json.loads(done.stdout) if done.returncode == 0 else None
+    with tempfile.TemporaryFile("w+") as config, tempfile.TemporaryFile() as out:
+        json.dump(settings, config)
+        config.seek(0)
+        command = [str(SBP), "plan", "-", "--json", *flags]
+        said = ""
+        with subprocess.Popen(command, stdin=config, stdout=out, stderr=subprocess.PIPE) as run:
+            for line in run.stderr or ():
+                said += line.decode()
+                if not re.match(rb"sbp: (warning|estimating|solving)", line):
+                    try:  # a search for fixes follows, which may be long
+                        run.wait(0.5)
+                    except subprocess.TimeoutExpired:
+                        run.kill()
+                        return None
+        if run.returncode not in (0, 1):
+            raise RuntimeError(said)
+        out.seek(0)
+        return json.load(out) if run.returncode == 0 else None
 
 
 def plan(settings: Settings, *flags: str) -> Settings:

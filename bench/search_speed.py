@@ -18,6 +18,8 @@ CASES = {
     "8B on 64": (SMALL,),
     "405B on 16,384": (str(CONFIGS / "llama_405b_16k_h100.yaml"),),
     "8B, 320 layers": (SMALL, "--set=model.num_hidden_layers=320"),
+    "Qwen3-30B-A3B on 16": (str(CONFIGS / "qwen3_30b_a3b_16xh100.yaml"),),
+    "DeepSeek V3 on 2,048": (str(CONFIGS / "deepseek_v3_2k_h800.yaml"),),
     "8B, ample memory": (SMALL, ROOMY),
     "8B, ample memory, 320 layers": (SMALL, ROOMY, "--set=model.num_hidden_layers=320"),
 }

@@ -77,6 +77,7 @@ const cli_command cli_plan = {
         "--pin 'lm_head.weight=(B, B)'\n"
         "  sbp plan config.json --set cluster.device=h100 --set cluster.nodes=8 \\\n"
         "      --set train.global_batch=512   # searches the mesh, pipeline and micro-batches\n"
+        "  sbp plan configs/qwen3_30b_a3b_16xh100.yaml --set 'parallel={tp: 1, ep: 8}'\n"
         "  sbp plan model.onnx --set 'model.inputs={input_ids: [8, 128]}' "
         "--set cluster.device=h100\n",
     .options = option_rows,

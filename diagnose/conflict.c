@@ -12,7 +12,8 @@ enum {
     MOST_CONFLICTS = 4,
     MOST_FIXES = 6,
     MOST_TRIED = 4, /* other layouts of a pin, meshes or sizes of memory */
-    MOST_CLUSTERS = 8
+    MOST_CLUSTERS = 8,
+    MOST_DOUBLINGS = 3
 };
 
 typedef struct {
@@ -37,7 +38,8 @@ static void set_count(inquiry *q, sbp_change *change, const char *key, int64_t c
 
 static bool fails(inquiry *q, const sbp_change *change, bool for_memory)
 {
-    const sbp_trial_result *outcome = sbp_try(&q->trials, change, !for_memory);
+    const sbp_trial_result *outcome =
+        for_memory ? sbp_try_any_fit(&q->trials, change) : sbp_try(&q->trials, change, true);
     return outcome->status == SBP_ERR_INFEASIBLE && (for_memory || !outcome->shortfall.cause);
 }
 
@@ -284,13 +286,13 @@ static int64_t least_growth(const sbp_config *config, const sbp_cluster *cluster
 static void offer_more_nodes(inquiry *q, const sbp_trial_result *asked, int64_t per_node)
 {
     int64_t unit = least_growth(q->config, &asked->cluster, per_node);
-    int64_t few = asked->cluster.level[0].size / unit;
+    int64_t few = sbp_cluster_nodes(&asked->cluster) / unit;
     int64_t enough = 0;
     for (int tried = 0; enough ? enough - few > 1 : tried < MOST_CLUSTERS;) {
         int64_t units =
             enough ? (few + enough) / 2 : few + sbp_max(1, few * (1 + tried) / MOST_CLUSTERS);
         sbp_change change = resized(q, asked, units * unit, per_node);
-        const sbp_trial_result *outcome = sbp_try(&q->trials, &change, false);
+        const sbp_trial_result *outcome = sbp_try_any_fit(&q->trials, &change);
         if (outcome->status != SBP_OK && !outcome->shortfall.need_bytes && !enough)
             return;
         if (outcome->status == SBP_OK)
@@ -303,13 +305,28 @@ static void offer_more_nodes(inquiry *q, const sbp_trial_result *asked, int64_t 
         offer(q, resized(q, asked, enough * unit, per_node));
 }
 
+/* A search for experts is slow where they barely fit, and they divide best over a power of two. */
+static void offer_doubled_nodes(inquiry *q, const sbp_trial_result *asked, int64_t per_node)
+{
+    int64_t nodes = sbp_cluster_nodes(&asked->cluster);
+    for (int tried = 0; tried < MOST_DOUBLINGS;) {
+        sbp_change change = resized(q, asked, nodes *= 2, per_node);
+        const sbp_trial_result *outcome = sbp_try(&q->trials, &change, false);
+        if (outcome->status == SBP_OK)
+            offer(q, change);
+        if (!outcome->shortfall.need_bytes)
+            return;
+        tried += !outcome->shortfall.is_bound;
+    }
+}
+
 /* A lone node whose size was assumed is first filled up. */
 static void offer_more_devices(inquiry *q, const sbp_trial_result *asked)
 {
     const sbp_cluster *cluster = &asked->cluster;
     const sbp_preset *preset = sbp_preset_find(cluster->device.name);
-    int per_node = cluster->level[cluster->levels - 1].size;
-    while (preset && cluster->level[0].size == 1 && 2 * per_node <= preset->link.size &&
+    int per_node = cluster->devices_per_node;
+    while (preset && sbp_cluster_nodes(cluster) == 1 && 2 * per_node <= preset->link.size &&
            !q->config->given.devices_per_node) {
         sbp_change change = resized(q, asked, 1, per_node *= 2);
         if (sbp_try(&q->trials, &change, false)->status == SBP_OK) {
@@ -317,20 +334,20 @@ static void offer_more_devices(inquiry *q, const sbp_trial_result *asked)
             return;
         }
     }
-    offer_more_nodes(q, asked, per_node);
+    (asked->has_experts ? offer_doubled_nodes : offer_more_nodes)(q, asked, per_node);
 }
 
 /* Returns whether there is a plan when the mesh, too, is left to the search. */
 static bool offer_any_mesh(inquiry *q, const sbp_trial_result *asked)
 {
     const sbp_config *config = q->config;
-    const sbp_level *level = asked->cluster.level;
     if (!config->given.mesh || asked->shortfall.is_bound)
         return false;
     bool is_sized =
         q->host || config->given.levels || (config->given.nodes && config->given.devices_per_node);
-    sbp_change change =
-        is_sized ? sbp_change_none(&q->trials) : resized(q, asked, level[0].size, level[1].size);
+    sbp_change change = is_sized ? sbp_change_none(&q->trials)
+                                 : resized(q, asked, sbp_cluster_nodes(&asked->cluster),
+                                           asked->cluster.devices_per_node);
     sbp_change_edit(&change, false, "parallel.mesh", "auto");
     for (int r = 0; r < q->count; r++) /* a pin needs a mesh */
         change.lifted[r] = is_pin(q, r);
@@ -371,7 +388,7 @@ static bool depends_on_heads(inquiry *q, const sbp_change *conflict, const sbp_m
         return false;
     const char *heads = sbp_print(q->arena, "%d", sbp_mesh_devices(mesh));
     sbp_change_edit(&change, false, config->family->architecture->heads_key, heads);
-    if (config->model & SBP_KEYS_LLAMA)
+    if (SBP_READS(config, num_key_value_heads))
         sbp_change_edit(&change, false, "model.num_key_value_heads", heads);
     return sbp_try(&q->trials, &change, true)->status == SBP_OK;
 }
@@ -418,7 +435,7 @@ static void find_memory_conflict(inquiry *q)
     if (q->host) /* a run has the hardware that it has */
         return;
     offer_more_devices(q, asked);
-    if (add_memory(q, &change))
+    if (!(asked->has_experts && asked->shortfall.is_bound) && add_memory(q, &change))
         offer(q, change);
 }
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 typedef SBP_LIST(sbp_edit) edits;
+typedef enum { LAYOUTS, ANY_FIT, BEST_FIT } trial_question;
 
 sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_assignment *given)
 {
@@ -38,6 +39,10 @@ sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input)
         *SBP_PUSH(arena, trials.restrictions) = (sbp_restriction){
             .given = given, .glob = given->text, .culprit = sbp_culprit_of(arena, given)};
     }
+    const sbp_assignment *const degrees[] = {
+        keys->tp, keys->cp, keys->ep, keys->etp, keys->dp_shard, keys->context, keys->micro_batch};
+    for (int k = 0; k < SBP_COUNT(degrees); k++)
+        add_key(&trials, degrees[k]);
     if (!keys->mesh) /* which settles them */
         add_key(&trials, keys->stages);
     add_key(&trials, keys->interleave);
@@ -140,9 +145,22 @@ static void keep_infeasible(sbp_trial_result *out, sbp_arena *arena, const sbp_p
     }
 }
 
-static sbp_status run(sbp_trial_result *out, sbp_trials *trials, sbp_arena *scratch,
-                      const edits *list, bool ignores_memory, sbp_error *err)
+/* Degrees name no one mesh. The first that is listed splits the least. */
+static sbp_status take_simplest_scheme(sbp_request *request, sbp_arena *arena, sbp_error *err)
 {
+    const sbp_candidates listed = sbp_candidates_of(arena, arena, request);
+    if (!listed.count)
+        return SBP_OK;
+    const sbp_request asked = *request;
+    SBP_TRY(sbp_request_in(request, arena, &asked, &listed.at->parallel, err));
+    request->strategy = listed.at->strategy;
+    return SBP_OK;
+}
+
+static sbp_status run(sbp_trial_result *out, sbp_trials *trials, sbp_arena *scratch,
+                      const edits *list, trial_question question, sbp_error *err)
+{
+    bool ignores_memory = question == LAYOUTS;
     sbp_config *config = sbp_config_copy(scratch, trials->input.config);
     for (const sbp_edit *e = list->at; e < SBP_END(*list); e++)
         SBP_TRY((e->is_pin ? sbp_config_pin : sbp_config_set)(config, e->key, e->value, err));
@@ -152,6 +170,9 @@ static sbp_status run(sbp_trial_result *out, sbp_trials *trials, sbp_arena *scra
     sbp_plan *plan = NULL;
     out->warnings = sbp_warnings_in(trials->arena);
     sbp_status status = sbp_resolve_request(&request, &out->warnings, scratch, &input, err);
+    request.takes_any_fit = question == ANY_FIT;
+    if (status == SBP_OK && ignores_memory && request.has_degrees)
+        status = take_simplest_scheme(&request, scratch, err);
     if (status == SBP_ERR_INFEASIBLE)
         out->shortfall.cause = sbp_print(scratch, "%s", sbp_no_room_text(&request.cluster).text);
     else if (status == SBP_OK)
@@ -161,6 +182,7 @@ static sbp_status run(sbp_trial_result *out, sbp_trials *trials, sbp_arena *scra
         out->shortfall.cause = sbp_print(trials->arena, "%s", out->shortfall.cause);
     out->cluster = request.cluster;
     out->mesh = request.mesh;
+    out->has_experts = request.graph && sbp_graph_experts(request.graph);
     if (request.graph && !request.graph->is_imported)
         out->samples = sbp_graph_samples(request.graph) * request.accumulation;
     if (status == SBP_OK) {
@@ -172,22 +194,36 @@ static sbp_status run(sbp_trial_result *out, sbp_trials *trials, sbp_arena *scra
     return status;
 }
 
-const sbp_trial_result *sbp_try(sbp_trials *trials, const sbp_change *change, bool ignores_memory)
+/* An answer that nothing fits came from a whole search, and so serves both questions of fit. */
+static const sbp_trial_result *ask(sbp_trials *trials, const sbp_change *change,
+                                   trial_question question)
 {
     sbp_arena *scratch = sbp_arena_child(trials->arena);
     edits list = edits_of(trials, scratch, change);
-    const char *key = ignores_memory ? "layouts" : "all";
+    const char *key = question == LAYOUTS ? "layouts" : "all";
     for (int e = 0; e < list.count; e++)
         key = sbp_print(scratch, "%s\n%s=%s", key, list.at[e].key, list.at[e].value);
     void **known = sbp_name_slot(&trials->known, key);
-    if (!*known) {
+    const sbp_trial_result *earlier = *known;
+    if (!earlier || (earlier->is_any_fit && question == BEST_FIT)) {
         sbp_error err = {0};
         sbp_trial_result *outcome = SBP_NEW(trials->arena, sbp_trial_result, 1);
-        outcome->status = run(outcome, trials, scratch, &list, ignores_memory, &err);
+        outcome->status = run(outcome, trials, scratch, &list, question, &err);
+        outcome->is_any_fit = question == ANY_FIT && outcome->status == SBP_OK;
         outcome->message = sbp_print(trials->arena, "%s", err.message);
         trials->ran_out |= outcome->status == SBP_ERR_NOMEM;
         *known = outcome;
     }
     sbp_arena_free(scratch);
     return *known;
+}
+
+const sbp_trial_result *sbp_try(sbp_trials *trials, const sbp_change *change, bool ignores_memory)
+{
+    return ask(trials, change, ignores_memory ? LAYOUTS : BEST_FIT);
+}
+
+const sbp_trial_result *sbp_try_any_fit(sbp_trials *trials, const sbp_change *change)
+{
+    return ask(trials, change, ANY_FIT);
 }

@@ -46,6 +46,8 @@ typedef struct {
     const char *op, *cause;
     sbp_row_list nearest;
     sbp_shortfall shortfall;
+    bool has_experts;
+    bool is_any_fit; /* so its step may not be the best */
 } sbp_trial_result;
 
 sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input);
@@ -61,6 +63,9 @@ sbp_words sbp_change_flags(const sbp_trials *trials, const sbp_change *change);
 
 /* With `ignores_memory`, asks only whether any layouts are allowed, which is much faster. */
 const sbp_trial_result *sbp_try(sbp_trials *trials, const sbp_change *change, bool ignores_memory);
+
+/* Stops at the first plan that fits. */
+const sbp_trial_result *sbp_try_any_fit(sbp_trials *trials, const sbp_change *change);
 
 sbp_culprit sbp_culprit_of(sbp_arena *arena, const sbp_assignment *given);
 

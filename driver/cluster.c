@@ -41,6 +41,7 @@ static sbp_preset preset_of_host(const sbp_host *host)
         return preset;
     preset.rates.fp32_flops = m->device.fp32_flops;
     preset.rates.half_flops = m->device.half_flops;
+    memset(&preset.rates.peak_flops, 0, sizeof preset.rates.peak_flops);
     preset.rates.memory_bytes_per_s = m->device.memory_bytes_per_s;
     preset.rates.launch_s = m->device.launch_s;
     preset.rates.collective_s = 0; /* it is part of the hops' */
@@ -77,6 +78,7 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
     if (!host && !named) {
         rates->name = "custom";
         rates->half_flops = rates->fp32_flops;
+        memset(&rates->peak_flops, 0, sizeof rates->peak_flops);
         if (config->given.overlap && config->settings.overlap == 0 && !config->given.half_flops)
             out->gpu = NULL; /* a CPU */
         out->network.bytes_per_s = 0;
@@ -84,7 +86,9 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
         out->precision = config->given.half_flops ? SBP_BF16 : SBP_FP32;
     }
     SBP_OVERRIDE(rates->half_flops, config, half_flops);
-    if (out->gpu && sbp_framework_at(config->settings.target)->has_own_attention)
+    SBP_OVERRIDE(rates->fp8_flops, config, fp8_flops);
+    if (out->gpu && out->own_attention_flops > 0 &&
+        sbp_framework_at(config->settings.target)->has_own_attention)
         rates->attention_share =
             fmin(rates->attention_share, out->own_attention_flops / rates->half_flops);
     SBP_OVERRIDE(rates->attention_share, config, attention_share);
@@ -93,6 +97,8 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
     SBP_OVERRIDE(out->link.bytes_per_s, config, link_bandwidth);
     SBP_OVERRIDE(out->link.latency_s, config, link_latency);
     SBP_OVERRIDE(out->link.ramp_bytes, config, link_ramp);
+    SBP_OVERRIDE(out->link.peers, config, link_peers);
+    SBP_OVERRIDE(out->domain, config, domain);
     SBP_OVERRIDE(rates->collective_s, config, collective_latency);
     SBP_OVERRIDE(rates->overlap, config, overlap);
     SBP_OVERRIDE(out->network.latency_s, config, network_latency);
@@ -132,12 +138,19 @@ static sbp_status read_levels(sbp_cluster *out, const sbp_config *config, const 
     if (nodes * per_node > SBP_MAX_DEVICES)
         return SBP_BAD_INPUT(err, "%s: a cluster has at most %d devices", SBP_WHERE(config, nodes),
                              SBP_MAX_DEVICES);
+    if (config->given.domain && preset->domain % per_node != 0)
+        return SBP_BAD_INPUT(err,
+                             "%s: a domain of %d is not whole nodes of %" PRId64
+                             "; change cluster.domain or cluster.devices_per_node",
+                             SBP_WHERE(config, domain), preset->domain, per_node);
     *out = sbp_cluster_of(preset, (int)nodes, (int)per_node);
     if (network)
-        out->level[0].bytes_per_s = network->number[0] * SBP_NETWORK_EFFICIENCY;
+        out->level[0].bytes_per_s =
+            network->number[0] * SBP_NETWORK_EFFICIENCY * out->level[1].size / (double)per_node;
     if (levels) {
         out->levels = (int)levels->integer;
         memcpy(out->level, levels->level, sizeof out->level);
+        out->devices_per_node = out->level[out->levels - 1].size;
     }
     return SBP_OK;
 }
@@ -206,6 +219,27 @@ sbp_text sbp_no_room_text(const sbp_cluster *cluster)
                        sbp_bytes_text(cluster->reserved_bytes).text);
 }
 
+/* The fewest that hold those that are given. */
+static int64_t devices_of_degrees(const sbp_settings *s)
+{
+    int64_t dense = sbp_max(1, s->tp) * sbp_max(1, s->cp) * sbp_max(1, s->dp_shard);
+    return sbp_min(sbp_max(dense, sbp_max(1, s->ep) * sbp_max(1, s->etp)), SBP_MAX_DEVICES);
+}
+
+void sbp_warn_of_small_domains(sbp_warnings *warnings, const sbp_cluster *cluster,
+                               const sbp_config *config)
+{
+    int nodes = sbp_cluster_nodes(cluster);
+    int most = cluster->domain / cluster->devices_per_node;
+    int own = cluster->level[cluster->levels - 1].size / cluster->devices_per_node;
+    if (!config->given.levels && 2 * own <= most && nodes > most)
+        sbp_warn(warnings,
+                 "%s: sbp's NVLink domains are equal, so %d nodes are priced in domains of only %d "
+                 "devices; %d nodes would fill theirs",
+                 SBP_WHERE(config, nodes), nodes, own * cluster->devices_per_node,
+                 nodes - nodes % most);
+}
+
 sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp_config *config,
                                const sbp_host *host, const sbp_mesh *mesh, int stages,
                                const char *mesh_where, sbp_error *err)
@@ -214,7 +248,8 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
     SBP_TRY(read_device(&preset, config, host, err));
     int64_t nodes = config->settings.nodes;
     int64_t per_node = config->settings.devices_per_node;
-    int64_t wanted = mesh ? sbp_mesh_devices(mesh) * sbp_max(1, stages) : nodes ? 0 : stages;
+    int64_t stage = mesh ? sbp_mesh_devices(mesh) : devices_of_degrees(&config->settings);
+    int64_t wanted = !mesh && (nodes || (!stages && stage == 1)) ? 0 : stage * sbp_max(1, stages);
     complete_counts(&nodes, &per_node, &preset, host, wanted);
     SBP_TRY(read_levels(out, config, &preset, nodes, per_node, err));
     SBP_TRY(check_counts(out, config, host, mesh, stages, mesh_where, err));
@@ -225,12 +260,17 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
                         host && host->gpu[0] ? "see what else nvidia-smi shows on the GPUs"
                                              : "raise cluster.memory or lower cluster.reserved");
 
-    *precision = SBP_GIVEN_OR(config, precision, preset.precision);
+    bool is_fp8 = config->settings.precision == SBP_PRECISION_FP8;
+    *precision =
+        is_fp8 ? SBP_BF16 : (sbp_dtype)SBP_GIVEN_OR(config, precision, (int)preset.precision);
     if ((host && !host->gpu[0] && *precision != SBP_FP32) ||
-        (preset.lacks_bf16 && *precision == SBP_BF16))
-        return SBP_BAD_INPUT(err, "%s: %s cannot train in %s; use train.precision: %s",
-                             SBP_WHERE(config, precision), preset.rates.name,
-                             sbp_dtype_name(*precision), sbp_dtype_name(preset.precision));
+        (is_fp8 && preset.rates.fp8_flops == 0) || (preset.lacks_bf16 && *precision == SBP_BF16))
+        return SBP_BAD_INPUT(
+            err, "%s: %s cannot train in %s; use train.precision: %s%s",
+            SBP_WHERE(config, precision), preset.rates.name,
+            config->given.precision ? config->given.precision->text : sbp_dtype_name(*precision),
+            sbp_dtype_name(preset.precision),
+            is_fp8 && !config->given.preset && !host ? ", or set cluster.device.fp8_flops" : "");
     return SBP_OK;
 }
 

@@ -20,6 +20,8 @@ typedef struct {
 sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp_config *config,
                                const sbp_host *host, const sbp_mesh *mesh, int stages,
                                const char *mesh_where, sbp_error *err);
+void sbp_warn_of_small_domains(sbp_warnings *warnings, const sbp_cluster *cluster,
+                               const sbp_config *config);
 
 /* The config's cluster; where its size is open, the fewest whole nodes that hold `devices`. */
 sbp_status sbp_resolve_cluster_around(sbp_cluster *out, const sbp_config *config, int devices,

@@ -9,7 +9,11 @@ static sbp_status check_hope(sbp_shortfall *shortfall, sbp_arena *arena, const s
                              sbp_error *err)
 {
     enum { PARAMETER_BYTES = 16 }; /* a weight, its gradient and two moments */
-    double least = PARAMETER_BYTES * (double)sbp_graph_parameter_count(request->graph);
+    const sbp_graph *graph = request->graph;
+    double least = PARAMETER_BYTES * (double)sbp_graph_trainable_count(graph);
+    for (const sbp_tensor *t = graph->tensors.at; t < SBP_END(graph->tensors); t++)
+        if (t->is_frozen)
+            least += (double)(sbp_shape_elements(&t->shape) * sbp_dtype_bytes(t->dtype));
     int64_t usable = sbp_cluster_usable_bytes(&request->cluster);
     int64_t each = (int64_t)(least / sbp_cluster_devices(&request->cluster));
     if (request->graph->loss < 0 || each <= usable)
@@ -37,6 +41,8 @@ sbp_status sbp_plan_find(sbp_plan **out, sbp_shortfall *shortfall, sbp_arena *ar
                                  .need_bytes = (*out)->schedule.peak_bytes};
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s; %s", shortfall->cause,
                     request->model->import ? "use more devices, or smaller model.inputs"
+                    : request->has_degrees || request->micro_batch
+                        ? "leave more of the degrees and the micro-batch open, or use more devices"
                     : request->model->family && !request->open.accumulation
                         ? "use more micro-batches or more devices"
                         : "use more devices");
@@ -78,9 +84,8 @@ static sbp_status add_own_plan(sbp_plan *plan, const sbp_config *config, sbp_err
         baseline->refusal = sbp_print(plan->arena, "%s", refusal.message);
     } else {
         baseline->cost = sbp_step_cost_of(&made->schedule);
-        baseline->about = sbp_print(plan->arena, "the file's own plan: %s, ZeRO %d, recompute %s",
-                                    sbp_parallel_text(&made->chosen.parallel, 1).text, request.zero,
-                                    sbp_recompute_names[request.recompute]);
+        baseline->about =
+            sbp_print(plan->arena, "the file's own plan: %s", sbp_scheme_text(&made->scheme).text);
     }
     sbp_arena_free(scratch);
     return SBP_OK;

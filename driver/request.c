@@ -16,18 +16,14 @@ static void constrain(sbp_request *request, sbp_arena *arena, sbp_assignments gl
                              .layout = glob->layout};
 }
 
-static sbp_status read_strategy(sbp_request *request, sbp_warnings *warnings, sbp_arena *arena,
-                                const sbp_config *config, sbp_error *err)
+static sbp_status read_strategy(sbp_request *request, sbp_arena *arena, const sbp_config *config,
+                                sbp_error *err)
 {
     const sbp_strategy *strategy = &sbp_strategies[config->settings.strategy];
-    if (strategy->has_tensor_axis && !config->given.mesh)
+    if (strategy->axes.tensor && !config->given.mesh)
         request->mesh.size[request->mesh.axes++] = 1;
-    if (config->settings.sequence_parallel && strategy->has_tensor_axis)
+    if (config->settings.sequence_parallel && strategy->axes.tensor)
         strategy = sbp_strategy_find("megatron+sp");
-    else if (config->settings.sequence_parallel)
-        sbp_warn_ignored(
-            warnings, config->given.sequence_parallel,
-            "it is for strategy megatron; auto splits the sequence wherever that pays");
     request->strategy = strategy;
     request->strategy_where =
         sbp_print(arena, "%s: strategy %s on mesh %s", SBP_WHERE(config, strategy), strategy->name,
@@ -44,7 +40,7 @@ static sbp_status read_strategy(sbp_request *request, sbp_warnings *warnings, sb
 static sbp_status read_parallel(sbp_request *request, sbp_warnings *warnings, sbp_arena *arena,
                                 const sbp_config *config, sbp_error *err)
 {
-    SBP_TRY(read_strategy(request, warnings, arena, config, err));
+    SBP_TRY(read_strategy(request, arena, config, err));
     request->framework = sbp_framework_at(config->settings.target);
     request->framework_where = sbp_print(arena, "%s", SBP_WHERE(config, target));
     request->recompute = config->settings.recompute;
@@ -64,6 +60,12 @@ static sbp_status read_parallel(sbp_request *request, sbp_warnings *warnings, sb
                              request->recompute_where);
     SBP_TRY_AT(SBP_WHERE(config, strategy),
                sbp_strategy_check(request->strategy, request->graph, err), err);
+    SBP_TRY(sbp_resolve_degrees(request, arena, config, err));
+    if (config->settings.sequence_parallel && !request->strategy->axes.tensor &&
+        !request->has_degrees)
+        sbp_warn_ignored(
+            warnings, config->given.sequence_parallel,
+            "it is for strategy megatron; auto splits the sequence wherever that pays");
     constrain(request, arena, sbp_config_pins(arena, config));
     if (request->constraints.count && !config->given.mesh)
         return SBP_BAD_INPUT(
@@ -77,12 +79,15 @@ static sbp_status read_parallel(sbp_request *request, sbp_warnings *warnings, sb
 static void warn_of_overruled(sbp_warnings *warnings, const sbp_plan_input *input)
 {
     const sbp_by_key *given = &input->config->given;
-    const sbp_assignment *const of_models[] = {given->model_type, given->global_batch,
-                                               given->sequence_length, given->target_length,
-                                               given->precision};
+    const sbp_assignment *const of_models[] = {
+        given->model_type, given->global_batch, given->sequence_length, given->target_length,
+        given->precision,  given->micro_batch,  given->lora_rank,       given->frozen};
     const sbp_assignment *const of_searches[] = {
-        given->strategy,          given->pins,   given->no_reshard, given->zero, given->recompute,
-        given->sequence_parallel, given->target, given->headroom};
+        given->strategy, given->pins,      given->no_reshard,
+        given->zero,     given->recompute, given->sequence_parallel,
+        given->target,   given->headroom,  given->tp,
+        given->cp,       given->ep,        given->etp,
+        given->dp_shard, given->context,   given->micro_batch};
     const char *reason = "the plan file settles it";
     for (int k = 0; input->graph && k < SBP_COUNT(of_models); k++)
         sbp_warn_ignored(warnings, of_models[k], "the graph settles it");
@@ -152,6 +157,7 @@ static sbp_status read_cluster(sbp_request *request, sbp_dtype *precision, sbp_w
         sbp_warn(warnings, "%s is not set; assuming %s",
                  given->nodes ? "cluster.devices_per_node" : "cluster.nodes",
                  sbp_cluster_text(&request->cluster).text);
+    sbp_warn_of_small_domains(warnings, &request->cluster, config);
     int devices = sbp_cluster_devices(&request->cluster);
     request->stages = mesh ? devices / sbp_mesh_devices(mesh) : (int)sbp_max(1, stages);
     request->mesh = mesh ? *mesh : (sbp_mesh){1, {devices / request->stages}};
@@ -185,6 +191,8 @@ sbp_status sbp_resolve_request(sbp_request *out, sbp_warnings *warnings, sbp_are
         (sbp_request){.framework = sbp_framework_at(0),
                       .strategy = SBP_AUTO_STRATEGY,
                       .mesh_where = sbp_print(arena, "%s", file ? file : SBP_WHERE(config, mesh)),
+                      .run_tokens = config->settings.run_tokens,
+                      .price = config->settings.price,
                       .progress = config->progress,
                       .progress_context = config->progress_context};
     sbp_warn_of_all(warnings, config->warnings);
@@ -196,6 +204,13 @@ sbp_status sbp_resolve_request(sbp_request *out, sbp_warnings *warnings, sbp_are
     SBP_TRY(check_pipeline(out, input, err));
     if (!input->is_own_plan)
         warn_of_overruled(warnings, input);
+    if (!config->given.run_tokens)
+        sbp_warn_ignored(warnings, config->given.price, "a run's cost needs train.tokens too");
+    if (!sbp_graph_sequence_length(out->graph))
+        sbp_warn_ignored(warnings, config->given.run_tokens,
+                         "this graph names no sequence of tokens");
+    if (config->settings.dp_shard == 1 && config->settings.cp == 1 && config->settings.zero > 0)
+        sbp_warn_ignored(warnings, config->given.zero, "parallel.dp_shard: 1 shards nothing");
     if (file)
         return SBP_OK;
     SBP_TRY(read_parallel(out, warnings, arena, config, err));

@@ -21,6 +21,10 @@ typedef struct {
 sbp_status sbp_resolve_request(sbp_request *out, sbp_warnings *warnings, sbp_arena *arena,
                                const sbp_plan_input *input, sbp_error *err);
 
+/* degrees.c: the request has its model, strategy, ZeRO stage and framework. */
+sbp_status sbp_resolve_degrees(sbp_request *request, sbp_arena *arena, const sbp_config *config,
+                               sbp_error *err);
+
 /* The memory that a device would need, where nothing fits. */
 typedef struct {
     const char *cause; /* NULL if memory is not the trouble */

@@ -81,12 +81,13 @@ static double unit_value(const char *unit, sbp_dimension dimension)
                 {"h", 3600},
                 {"d", 86400},
             },
+        [SBP_IN_COUNT] = {{"", 1}, {"K", 1e3}, {"M", 1e6}, {"B", 1e9}, {"T", 1e12}},
     };
     /* In a bandwidth the b's case tells bits from bytes, so a careless "gb/s" is refused. */
     bool careless =
         dimension == SBP_IN_BANDWIDTH && islower((unsigned char)*unit) && strstr(unit, "b/s");
     double prefix =
-        dimension == SBP_IN_NUMBER || dimension == SBP_IN_SECONDS ? 1 : read_prefix(&unit);
+        dimension == SBP_IN_NUMBER || dimension >= SBP_IN_SECONDS ? 1 : read_prefix(&unit);
     int (*compare)(const char *, const char *) =
         dimension == SBP_IN_BANDWIDTH ? strcmp : strcasecmp;
     for (int i = 0; units[dimension][i].name && !careless; i++)
@@ -104,7 +105,8 @@ sbp_status sbp_quantity_parse(double *out, const char *text, sbp_dimension dimen
         [SBP_IN_BANDWIDTH] =
             "a bandwidth with a unit; write it as 100Gb/s (bits) or 25GB/s (bytes)",
         [SBP_IN_FLOPS] = "a rate with a unit; write it as 270TFLOP/s",
-        [SBP_IN_SECONDS] = "a time with a unit; write it as 5us, 90s, 30min or 4h"};
+        [SBP_IN_SECONDS] = "a time with a unit; write it as 5us, 90s, 30min or 4h",
+        [SBP_IN_COUNT] = "a count; write it as 1e12, 300B or 15T"};
     const char *unit = read_number(out, text);
     double scale = !unit ? 0 : !*unit && *out == 0 ? 1 : unit_value(unit, dimension);
     if (scale == 0)

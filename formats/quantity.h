@@ -13,7 +13,8 @@ typedef enum {
     SBP_IN_BYTES,
     SBP_IN_BANDWIDTH,
     SBP_IN_FLOPS,
-    SBP_IN_SECONDS
+    SBP_IN_SECONDS,
+    SBP_IN_COUNT
 } sbp_dimension;
 
 sbp_status sbp_quantity_parse(double *out, const char *text, sbp_dimension dimension,

@@ -8,7 +8,8 @@ const sbp_role_facts sbp_roles[] = {
     [SBP_ROLE_SEQUENCE] = {.noun = "positions"},
     [SBP_ROLE_HEADS] = {.noun = "heads", .is_tensor_parallel = true},
     [SBP_ROLE_FEED_FORWARD] = {.noun = "feed-forward units", .is_tensor_parallel = true},
-    [SBP_ROLE_VOCABULARY] = {.noun = "tokens", .is_tensor_parallel = true}};
+    [SBP_ROLE_VOCABULARY] = {.noun = "tokens", .is_tensor_parallel = true},
+    [SBP_ROLE_EXPERT] = {.noun = "experts"}};
 
 sbp_graph *sbp_graph_new(sbp_arena *arena)
 {
@@ -72,6 +73,17 @@ void sbp_graph_end_layer(sbp_graph *graph, int first_op)
     for (int o = first_op; o < graph->ops.count; o++)
         graph->ops.at[o].layer = graph->layers;
     graph->layers++;
+}
+
+void sbp_graph_end_zone(sbp_graph *graph, int first_op, sbp_zone zone)
+{
+    for (int o = first_op; o < graph->ops.count; o++) {
+        sbp_op *op = &graph->ops.at[o];
+        op->zone = zone;
+        for (int i = 0; i < op->rule->operands; i++)
+            if (!sbp_has(op->def->index_inputs, i))
+                graph->tensors.at[op->tensor[i]].zone = zone;
+    }
 }
 
 sbp_graph *sbp_graph_copy(sbp_arena *arena, const sbp_graph *graph)
@@ -199,6 +211,23 @@ sbp_role sbp_graph_factor_role(const sbp_graph *graph, const sbp_op *op, int fac
     return role_among(graph, op, factor, op->rule->operands);
 }
 
+/* An output that has the experts of a sparse input is as sparse. */
+static sbp_sparsity sparsity_of(const sbp_graph *graph, const sbp_op *op, int output)
+{
+    const sbp_rule *rule = op->rule;
+    if (op->def->sparsity)
+        return op->def->sparsity(rule, op->attr);
+    for (int i = 0; i < rule->inputs; i++) {
+        sbp_sparsity own = graph->tensors.at[op->tensor[i]].sparsity;
+        for (int f = 0; f < rule->factors && sbp_is_sparse(&own); f++)
+            if (rule->factor[f].dim[i] == own.dim && rule->factor[f].dim[output] >= 0) {
+                own.dim = rule->factor[f].dim[output];
+                return own;
+            }
+    }
+    return (sbp_sparsity){0};
+}
+
 sbp_status sbp_graph_add_op(sbp_graph *graph, sbp_op op, int inputs, const sbp_shape *to,
                             sbp_error *err)
 {
@@ -227,6 +256,9 @@ sbp_status sbp_graph_add_op(sbp_graph *graph, sbp_op op, int inputs, const sbp_s
         for (int f = 0; f < rule.factors; f++)
             if (sbp_rule_leads(&rule, o, f))
                 output.role[rule.factor[f].dim[o]] = role_among(graph, &op, f, inputs);
+        output.sparsity = sparsity_of(graph, &op, o);
+        if (sbp_is_sparse(&output.sparsity))
+            output.role[output.sparsity.dim] = SBP_ROLE_EXPERT;
         op.tensor[o] = graph->tensors.count;
         types[o] = output.dtype;
         store_tensor(graph, &output);
@@ -284,22 +316,4 @@ sbp_status sbp_graph_check(const sbp_graph *graph, sbp_error *err)
     if (graph->error.status != SBP_OK && err)
         *err = graph->error;
     return graph->error.status;
-}
-
-int64_t sbp_graph_parameter_count(const sbp_graph *graph)
-{
-    int64_t count = 0;
-    for (int t = 0; t < graph->tensors.count; t++)
-        if (graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER && !graph->tensors.at[t].is_state)
-            count += sbp_shape_elements(&graph->tensors.at[t].shape);
-    return count;
-}
-
-int64_t sbp_graph_samples(const sbp_graph *graph)
-{
-    for (int t = 0; t < graph->tensors.count; t++)
-        for (int d = 0; d < graph->tensors.at[t].shape.dims; d++)
-            if (graph->tensors.at[t].role[d] == SBP_ROLE_BATCH)
-                return graph->tensors.at[t].shape.extent[d];
-    return 0;
 }

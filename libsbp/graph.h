@@ -16,16 +16,27 @@ typedef struct {
 
 extern const sbp_role_facts sbp_roles[];
 
+/* What an op does with the positions of a sequence, for the baselines that split those. */
+typedef enum {
+    SBP_ZONE_TOKENS,    /* it treats each alone */
+    SBP_ZONE_ATTENTION, /* it needs all keys, so either those travel, or all go to their heads */
+    SBP_ZONE_RECURRENCE /* it needs all of them */
+} sbp_zone;
+
 typedef struct {
     const char *name;
     sbp_tensor_kind kind;
     sbp_dtype dtype;
     sbp_shape shape;
     sbp_role role[SBP_MAX_DIMS];
+    sbp_sparsity sparsity;
+    sbp_zone zone;                    /* the last of those of the ops that make or read it */
     int op, operand;                  /* of an activation: what produces it */
     double initial_mean, initial_std; /* of a parameter that is trained from scratch */
     bool is_constant;                 /* an input that the model itself holds or makes */
     bool is_state;                    /* a parameter that belongs to the graph's own optimizer */
+    bool is_frozen;                   /* a parameter that is not trained */
+    bool stays_precise;               /* a weight whose product is never in fp8 */
     bool is_output; /* an activation that is a result, though ops may read it too */
     bool is_fused;  /* it passes from op to op inside one kernel */
 } sbp_tensor;
@@ -40,7 +51,10 @@ typedef struct {
     const sbp_op_def *def;
     const sbp_rule *rule; /* interned: ops with the same shapes share it */
     int tensor[SBP_MAX_OPERANDS];
-    const double *attr;       /* interned too */
+    const double *attr;  /* interned too */
+    const double *table; /* more numbers than attributes hold, on which no cost depends; or NULL */
+    sbp_zone zone;
+    bool is_fp8;              /* a product whose operands are scaled and cast first */
     const sbp_origin *origin; /* may be NULL; the ops of one node share it */
     bool is_fused;            /* it runs in the kernel of an earlier op */
     unsigned unmoved; /* the operands that it therefore neither reads from memory nor writes */
@@ -74,11 +88,41 @@ sbp_status sbp_graph_add_op(sbp_graph *graph, sbp_op op, int inputs, const sbp_s
 /* Makes a new layer of the ops from `first_op` on. */
 void sbp_graph_end_layer(sbp_graph *graph, int first_op);
 
+/* Puts the ops from `first_op` on, and their operands, into a zone. */
+void sbp_graph_end_zone(sbp_graph *graph, int first_op, sbp_zone zone);
+
 int sbp_graph_find(const sbp_graph *graph, const char *name); /* a tensor, or -1 */
 const char *sbp_graph_nearest_name(const sbp_graph *graph, const char *name);
 int64_t sbp_graph_parameter_count(const sbp_graph *graph);
+int64_t sbp_graph_trainable_count(const sbp_graph *graph);
+int64_t sbp_graph_active_count(const sbp_graph *graph); /* those that one token meets */
+
+sbp_text sbp_graph_parameters_text(const sbp_graph *graph); /* all three, where they differ */
+
+int64_t sbp_graph_experts(const sbp_graph *graph); /* of a layer; 0 if none routes */
+
+/* Whether the op takes and gives rows that have been dispatched to experts. */
+static inline bool sbp_is_experts_op(const sbp_graph *graph, const sbp_op *op)
+{
+    return sbp_is_sparse(&graph->tensors.at[op->tensor[0]].sparsity) &&
+           sbp_is_sparse(&graph->tensors.at[op->tensor[op->rule->inputs]].sparsity);
+}
+
+/* What the fullest device stores of a tensor. */
+static inline int64_t sbp_tensor_elements(const sbp_tensor *tensor, const sbp_mesh *mesh,
+                                          const sbp_layout *layout)
+{
+    const sbp_shape local = sbp_largest_shard(&tensor->shape, mesh, layout);
+    return sbp_stored_elements(&tensor->sparsity, &tensor->shape, &local);
+}
+
+/* Of its forward pass, on the largest shards `local`, and without the rows that are not stored. */
+double sbp_graph_op_flops(const sbp_graph *graph, const sbp_op *op, const sbp_shape *local);
 
 int64_t sbp_graph_samples(const sbp_graph *graph); /* 0 if no tensor has a batch dimension */
+
+/* That of the first tensor with one, so not of T5's targets; 0 if none has. */
+int64_t sbp_graph_sequence_length(const sbp_graph *graph);
 
 /* A factor has the role of the dimensions that it leads. */
 sbp_role sbp_graph_factor_role(const sbp_graph *graph, const sbp_op *op, int factor);

@@ -51,4 +51,12 @@ sbp_status sbp_shape_check(const sbp_shape *shape, sbp_error *err);
 bool sbp_shape_equal(const sbp_shape *a, const sbp_shape *b);
 sbp_text sbp_shape_text(const sbp_shape *shape);
 
+static inline int sbp_mesh_split_axes(const sbp_mesh *mesh) /* those of more than one device */
+{
+    int count = 0;
+    for (int a = 0; a < mesh->axes; a++)
+        count += mesh->size[a] > 1;
+    return count;
+}
+
 #endif

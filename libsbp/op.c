@@ -5,9 +5,10 @@
 #include "libsbp/ops/families.h"
 
 static const sbp_op_def *const families[] = {
-    sbp_elementwise_ops, sbp_matrix_ops,   sbp_reduction_ops,    sbp_attention_ops, sbp_scores_ops,
-    sbp_position_ops,    sbp_function_ops, sbp_movement_ops,     sbp_indexing_ops,  sbp_axis_ops,
-    sbp_window_ops,      sbp_resize_ops,   sbp_dot_attention_ops};
+    sbp_elementwise_ops,   sbp_matrix_ops,   sbp_reduction_ops, sbp_attention_ops,
+    sbp_scores_ops,        sbp_position_ops, sbp_function_ops,  sbp_movement_ops,
+    sbp_indexing_ops,      sbp_axis_ops,     sbp_window_ops,    sbp_resize_ops,
+    sbp_dot_attention_ops, sbp_expert_ops,   sbp_packed_ops,    sbp_recurrent_ops};
 
 const sbp_op_def *sbp_op_at(int index)
 {
@@ -169,6 +170,14 @@ sbp_status sbp_op_bind_empty(sbp_rule *out, const sbp_op_def *def, const sbp_sha
                              int count, const sbp_shape *to, const double *attr, sbp_error *err)
 {
     return sbp_error_at(def->name, bind(out, def, inputs, count, to, attr, true, err), err);
+}
+
+/* In a product of two, each one's gradient needs only the other. */
+unsigned sbp_op_saved_inputs(const sbp_op_def *def, unsigned computed)
+{
+    if (def->linear != 3 || def->linear_jointly || (def->saved_inputs & 3) != 3)
+        return def->saved_inputs;
+    return (def->saved_inputs & ~3U) | (computed & 1) << 1 | (computed & 2) >> 1;
 }
 
 double sbp_op_flops(const sbp_op_def *def, const sbp_rule *rule, const sbp_shape *local,

@@ -5,6 +5,7 @@
 
 #include "libsbp/layout.h"
 #include "libsbp/rule.h"
+#include "libsbp/sparsity.h"
 
 /* One rank's part of an operand. Ops are told where it lies, and infer nothing. */
 typedef struct {
@@ -18,6 +19,7 @@ typedef struct {
     int inputs;
     sbp_view operand[SBP_MAX_OPERANDS];
     const double *attr;
+    const double *table;  /* as in sbp_op */
     const sbp_rule *rule; /* for the reference of an op that is made from a text */
     uint64_t random_key;
     void *scratch;
@@ -70,8 +72,10 @@ typedef struct {
     unsigned constant_inputs; /* floats that get no gradient */
     unsigned constant_outputs;
     unsigned fp32_outputs, mask_outputs, index_outputs; /* sbp_op_output_type() has the others */
-    bool converts;                                      /* attribute 0 is the output's type */
-    const char *later_outputs[SBP_MAX_OUTPUTS - 1];     /* their names, after the op's */
+    /* Of the outputs of an op that routes. Those of any other are as sparse as its inputs. */
+    sbp_sparsity (*sparsity)(const sbp_rule *rule, const double *attr);
+    bool converts;                                  /* attribute 0 is the output's type */
+    const char *later_outputs[SBP_MAX_OUTPUTS - 1]; /* their names, after the op's */
 
     unsigned saved_inputs, saved_outputs; /* what backward reads */
     unsigned adds_gradients;              /* backward can add these inputs' to an earlier one */
@@ -83,8 +87,9 @@ typedef struct {
     sbp_unit unit;
     double flops_each; /* for each element of the largest operand, */
     double (*flops)(const sbp_shape *local, const double *attr); /* or from the local shapes */
-    double flops_each_point;  /* or for each point in the product of the factors */
-    double backward_flops;    /* as a multiple of forward's */
+    double flops_each_point; /* or for each point in the product of the factors */
+    double backward_flops;   /* as a multiple of forward's */
+    unsigned ring_inputs;    /* it can take them piece by piece along dimension 1, as they arrive */
     unsigned gathered_inputs; /* forward reads only what it outputs */
     int64_t (*scratch_floats)(const sbp_shape *local);
 
@@ -120,6 +125,9 @@ sbp_status sbp_op_bind(sbp_rule *out, const sbp_op_def *def, const sbp_shape *in
 /* The same, where extents may be 0. Such a rule serves only to run the reference. */
 sbp_status sbp_op_bind_empty(sbp_rule *out, const sbp_op_def *def, const sbp_shape *inputs,
                              int count, const sbp_shape *to, const double *attr, sbp_error *err);
+
+/* The inputs that backward reads, for the gradients of the inputs `computed`. */
+unsigned sbp_op_saved_inputs(const sbp_op_def *def, unsigned computed);
 
 /* Of the forward pass, on operands with the shapes `local`. */
 double sbp_op_flops(const sbp_op_def *def, const sbp_rule *rule, const sbp_shape *local,

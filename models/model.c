@@ -1,5 +1,7 @@
 #include "models/model.h"
 
+#include <string.h>
+
 #include "libsbp/passes/passes.h"
 
 static int add_stack(sbp_builder b, const sbp_model *model)
@@ -22,6 +24,7 @@ sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_mo
     sbp_builder b = {.arena = sbp_arena_child(arena),
                      .graph = sbp_graph_new(arena),
                      .batch = model->batch,
+                     .lora = &model->lora,
                      .op_prefix = ""};
     b.batch.samples = samples;
     b.graph->has_kernels = true; /* each op is a kernel of the frameworks that run these models */
@@ -30,8 +33,27 @@ sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_mo
     sbp_arena_free(b.arena);
     SBP_TRY(sbp_graph_check(b.graph, err));
     sbp_graph_prepare(b.graph);
+    sbp_model_finish(b.graph, model);
     *out = b.graph;
     return SBP_OK;
+}
+
+int64_t sbp_model_most_samples(const sbp_model *model)
+{
+    const sbp_model_facts *m = &model->facts;
+    double each = (double)m->sequence_length * (double)m->experts.count *
+                  (double)sbp_max(m->width, 2 * m->experts.width);
+    return m->experts.count ? (int64_t)fmax(1, 0x1p48 / each) : INT64_MAX;
+}
+
+void sbp_model_finish(sbp_graph *graph, const sbp_model *model)
+{
+    for (sbp_tensor *t = graph->tensors.at; model->lora.rank && t < SBP_END(graph->tensors); t++)
+        t->is_frozen = t->kind == SBP_TENSOR_PARAMETER && !strstr(t->name, ".lora_");
+    for (int i = 0; i < model->frozen.count; i++)
+        sbp_graph_freeze(graph, model->frozen.at[i]);
+    if (model->is_fp8)
+        sbp_graph_use_fp8(graph);
 }
 
 sbp_model_facts sbp_facts_of_t5(const sbp_t5 *m)

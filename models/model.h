@@ -16,6 +16,10 @@ typedef struct {
     sbp_t5 t5;
     sbp_batch_spec batch;
     sbp_model_facts facts;
+    sbp_lora lora;
+    /* These two are of an imported model too. */
+    sbp_words frozen; /* globs */
+    bool is_fp8;
     /* A key that gives attention an unusual mask or scale, with its value and place; or NULL. */
     const char *unusual_key, *unusual_where;
 } sbp_model;
@@ -23,6 +27,12 @@ typedef struct {
 /* A built-in model's graph, for a micro-batch of so many samples. */
 sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_model *model,
                            int64_t samples, sbp_error *err);
+
+/* The most that it can be built for, which the dense shapes of its experts' rows limit. */
+int64_t sbp_model_most_samples(const sbp_model *model);
+
+/* Freezes parameters and puts products into fp8, in a graph that has its layers. */
+void sbp_model_finish(sbp_graph *graph, const sbp_model *model);
 
 /* The same sizes, as every family has them. */
 sbp_model_facts sbp_facts_of_t5(const sbp_t5 *m);

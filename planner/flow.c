@@ -10,13 +10,14 @@ static bool differentiable(const sbp_op *op, int operand)
                             : !sbp_has(def->constant_outputs, operand - inputs);
 }
 
-/* Which tensors depend on a parameter. */
+/* Which tensors depend on a parameter that is not frozen. */
 static bool *find_variable(sbp_arena *arena, const sbp_graph *graph)
 {
     bool *variable = SBP_NEW(arena, bool, graph->tensors.count);
     for (int t = 0; t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
-        variable[t] = tensor->kind == SBP_TENSOR_PARAMETER && !tensor->is_state;
+        variable[t] =
+            tensor->kind == SBP_TENSOR_PARAMETER && !tensor->is_state && !tensor->is_frozen;
         if (tensor->kind != SBP_TENSOR_ACTIVATION || sbp_dtype_is_integer(tensor->dtype))
             continue;
         const sbp_op *op = &graph->ops.at[tensor->op];
@@ -46,7 +47,8 @@ static sbp_op_flow trace_op(const sbp_op *op, const bool *variable, sbp_tensor_f
             flow.computed |= 1U << i;
         input->shares_gradient = input->gradient_uses == 1 && !sbp_has(flow.computed, i);
     }
-    unsigned saved_inputs = op->def->saved_inputs & ((1U << rule->inputs) - 1);
+    unsigned saved_inputs =
+        sbp_op_saved_inputs(op->def, flow.computed) & ((1U << rule->inputs) - 1);
     if (flow.computed)
         flow.saved = saved_inputs | op->def->saved_outputs << rule->inputs;
     for (int o = 0; o < rule->operands; o++) {

@@ -69,6 +69,7 @@ typedef enum {
     SBP_STREAM_GATHER,  /* weights, on their way to their ops */
     SBP_STREAM_SCATTER, /* a micro-batch's gradients, to their buffers */
     SBP_STREAM_REDUCE,  /* a step's gradients, to the optimizer's state */
+    SBP_STREAM_RING,    /* keys and values, and their gradients, under their own attention */
     SBP_STREAMS
 } sbp_stream;
 

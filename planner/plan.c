@@ -10,11 +10,11 @@ sbp_status sbp_plan_new(sbp_plan **out, sbp_arena *arena, const sbp_request *req
                        .chosen = sbp_candidate_as_asked(arena, request),
                        .winner = request->strategy,
                        .warnings = sbp_warnings_in(arena)};
-    SBP_TRY(sbp_space_of(&plan->space, arena, request, &plan->chosen.parallel, err));
+    SBP_TRY(sbp_space_of(&plan->space, arena, request, &plan->chosen.parallel, NULL, err));
     if (graph->ops.count == 0)
         return SBP_BAD_INPUT(err, "the graph has no ops");
     if (graph->loss >= 0 && !plan->space->flow.tensor[graph->loss].has_gradient)
-        return SBP_BAD_INPUT(err, "the loss, %s, depends on no parameter",
+        return SBP_BAD_INPUT(err, "the loss, %s, depends on no parameter that is trained",
                              graph->tensors.at[graph->loss].name);
     return SBP_OK;
 }
@@ -27,6 +27,8 @@ sbp_status sbp_plan_as_asked(sbp_plan **out, sbp_arena *arena, const sbp_request
     SBP_TRY(sbp_fit(&fitted, (*out)->space, &(*out)->chosen, 0, err));
     (*out)->found = fitted.found;
     (*out)->schedule = fitted.schedule;
+    (*out)->scheme =
+        sbp_scheme_of(arena, request, &fitted.found.layouts, request->strategy, request->zero);
     return SBP_OK;
 }
 

@@ -3,12 +3,14 @@
 #define SBP_PLANNER_PLAN_H
 
 #include "libsbp/base/warnings.h"
+#include "planner/layouts/scheme.h"
 #include "planner/search/fit.h"
 
 /* What a baseline makes of the same request. */
 typedef struct {
     const char *name;
-    const char *about;   /* what it is, unless the name says so */
+    const char *about;   /* its scheme */
+    const char *same_as; /* the name of the first baseline with the same plan; or NULL */
     const char *refusal; /* NULL if it has a plan */
     sbp_step_cost cost;
 } sbp_comparison;
@@ -27,6 +29,7 @@ struct sbp_plan {
     const sbp_strategy *winner; /* under auto, a baseline if that did better */
     sbp_found found;            /* read from a file, it has layouts only */
     sbp_schedule schedule;
+    sbp_scheme scheme;
     bool is_squeezed;   /* the fastest plan does not fit */
     int64_t room_bytes; /* that it was made to fit: the usable memory, or that less the headroom */
     sbp_step_cost fastest; /* of the plan that was given up for that headroom; else 0 */

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+const char *const sbp_context_names[] = {"ring", "all_to_all", "all_gather", NULL};
+
 sbp_parallel sbp_parallel_of(const sbp_request *request)
 {
     return (sbp_parallel){

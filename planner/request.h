@@ -20,6 +20,16 @@ typedef struct {
     int64_t accumulation;
 } sbp_parallel;
 
+/* The degrees of a standard scheme. The experts lie on the same devices as the others' product. */
+typedef struct {
+    int data, context, tensor, experts, expert_tensor;
+    int shard; /* the data-parallel replicas over which ZeRO shards */
+} sbp_degrees;
+
+/* How attention meets the keys of a split sequence. */
+typedef enum { SBP_CONTEXT_RING, SBP_CONTEXT_ALL_TO_ALL, SBP_CONTEXT_ALL_GATHER } sbp_context;
+extern const char *const sbp_context_names[]; /* ended by NULL */
+
 /* A constraint on the tensors whose names match `glob`. */
 typedef struct {
     const char *glob;
@@ -41,13 +51,23 @@ typedef struct {
         bool mesh, stages, accumulation;
     } open;
     const sbp_strategy *strategy;
+    /* Only a standard scheme will do, with one ZeRO stage: the user or the framework says so. */
+    bool is_standard;
+    bool has_degrees;               /* the user does, by one of those or by the context */
+    sbp_degrees degrees;            /* that are given; 0 for the others, and for data */
+    int64_t micro_batch;            /* for each data-parallel replica; 0 if it is open */
+    int context, sequence_parallel; /* or SBP_AUTO */
+    bool has_ring;                  /* keys that attention gathers pass under its kernel */
+    double run_tokens, price;       /* for reports; 0 if they are not given */
     uint64_t seed;
     int zero, recompute;
     double headroom; /* the share of the usable memory that stays free, if that costs little */
     SBP_LIST(sbp_constraint) constraints; /* of two pins on a tensor, the later holds */
     bool compares;                        /* the plan with the baselines */
+    bool takes_any_fit;                   /* it asks only whether some plan fits */
     const char *mesh_where, *strategy_where, *framework_where, *recompute_where;
-    sbp_progress *progress; /* these five may be NULL */
+    const char *degrees_where, *micro_batch_where;
+    sbp_progress *progress; /* these six may be NULL */
     void *progress_context;
 } sbp_request;
 
@@ -62,6 +82,12 @@ sbp_status sbp_request_in(sbp_request *out, sbp_arena *arena, const sbp_request 
                           const sbp_parallel *parallel, sbp_error *err);
 
 void sbp_request_tell(const sbp_request *request, const char *format, ...) SBP_PRINTF(2);
+
+/* Whether an op's input passes round a ring, if it comes split along dimension 1 alone. */
+static inline bool sbp_may_ring(const sbp_request *request, const sbp_op *op, int input)
+{
+    return request->has_ring && sbp_has(op->def->ring_inputs, input);
+}
 
 /* Whether a parameter's gradient is written straight into its buffer, and not added to it. */
 static inline bool sbp_gradient_is_direct(const sbp_request *request, const sbp_flow *flow,

@@ -63,6 +63,8 @@ static const char *source_text(const page *p)
     const sbp_strategy *winner = p->plan->winner;
     if (p->e.pin)
         return sbp_print(p->arena, "it is pinned by \"%s\" (%s)", p->e.pin->glob, p->e.pin->where);
+    if (request->has_degrees)
+        return "the standard scheme lays it out so";
     if (winner != SBP_AUTO_STRATEGY)
         return sbp_print(p->arena, "strategy %s%s lays it out so", winner->name,
                          winner == request->strategy ? "" : ", which did best under auto,");

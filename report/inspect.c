@@ -157,8 +157,7 @@ static void print_summary(const summary *s, unsigned parts)
 {
     const sbp_import *import = &s->import;
     int most = parts & SBP_INSPECT_NAMES ? INT32_MAX : MOST_PORTS;
-    fprintf(s->out, "%s, %s parameters, %s op%s", s->type,
-            sbp_count_text(sbp_graph_parameter_count(s->graph)).text,
+    fprintf(s->out, "%s, %s, %s op%s", s->type, sbp_graph_parameters_text(s->graph).text,
             sbp_count_text(s->graph->ops.count).text, s->graph->ops.count == 1 ? "" : "s");
     if (s->graph->layers)
         fprintf(s->out, " in %d layers", s->graph->layers);
@@ -248,6 +247,8 @@ static void write_summary(const summary *s, unsigned parts)
     sbp_json_string(&json, "planned", purpose_of(s));
     sbp_json_integer(&json, "op_count", s->graph->ops.count);
     sbp_json_integer(&json, "parameter_count", sbp_graph_parameter_count(s->graph));
+    sbp_json_integer(&json, "active_parameter_count", sbp_graph_active_count(s->graph));
+    sbp_json_integer(&json, "trainable_parameter_count", sbp_graph_trainable_count(s->graph));
     write_ports(&json, "inputs", s->import.inputs.at, s->import.inputs.count);
     write_ports(&json, "outputs", s->import.outputs.at, s->import.outputs.count);
     write_tallies(&json, "ops", &s->ops);
@@ -282,7 +283,8 @@ static sbp_status inspect(FILE *out, sbp_arena *arena, const sbp_config *config,
     const sbp_assignment *mesh = config->given.mesh;
     if (!config->given.preset && !config->given.fp32_flops) {
         sbp_config *own = sbp_config_copy(arena, config);
-        SBP_TRY(sbp_config_set(own, "cluster.device", "cpu", err));
+        bool is_fp8 = config->settings.precision == SBP_PRECISION_FP8;
+        SBP_TRY(sbp_config_set(own, "cluster.device", is_fp8 ? "h100" : "cpu", err));
         config = own;
     }
     SBP_TRY(sbp_resolve_cluster(&request.cluster, &precision, config, NULL,

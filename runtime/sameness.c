@@ -7,7 +7,9 @@
 #include "libsbp/base/random.h"
 #include "runtime/checkpoint/state.h"
 
-enum { MOST_FACTS = 256 }; /* fixed, so that two versions of sbp can find that they differ */
+/* Fixed, so that two versions of sbp can find that they differ. */
+enum { MOST_FACTS = 1024, MOST_FLAGS = 16 };
+static_assert(SBP_KEY_COUNT + MOST_FLAGS <= MOST_FACTS, "each key is a fact");
 
 typedef struct {
     int count;

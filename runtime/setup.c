@@ -74,6 +74,31 @@ static bool name_one_folder(const char *a, const char *b)
     return !a[strspn(a, "/")] && !b[strspn(b, "/")];
 }
 
+/* Some things can only be planned. */
+static sbp_status check_trainable(const sbp_config *config, sbp_arena *scratch, sbp_error *err)
+{
+    const sbp_by_key *given = &config->given;
+    bool is_fp8 = config->settings.precision == SBP_PRECISION_FP8;
+    const sbp_assignment *const planned[] = {given->lora_rank, given->frozen,
+                                             is_fp8 ? given->precision : NULL};
+    sbp_t5 t5;
+    SBP_TRY(sbp_resolve_t5(&t5, scratch, config, err));
+    if (t5.has_bias_in_each_layer)
+        return SBP_BAD_INPUT(err, "%s: umt5 can be planned, and only t5 and mt5 can be trained",
+                             SBP_WHERE(config, model_type));
+    if (config->settings.attention)
+        return SBP_BAD_INPUT(
+            err,
+            "%s: plain attention is for planning other frameworks' runs; remove train.attention",
+            SBP_WHERE(config, attention));
+    for (int k = 0; k < SBP_COUNT(planned); k++)
+        if (planned[k])
+            return SBP_BAD_INPUT(err,
+                                 "%s: %s: %s is for planning other frameworks' runs; remove it",
+                                 planned[k]->where, planned[k]->key->name, planned[k]->text);
+    return SBP_OK;
+}
+
 static sbp_status find_checkpoint(setup *s, sbp_error *err)
 {
     const char *save = s->options.save_folder;
@@ -84,12 +109,7 @@ static sbp_status find_checkpoint(setup *s, sbp_error *err)
         return SBP_BAD_INPUT(err, "the folder to save in has no name; give one, or NULL");
     SBP_TRY(check_device(s, err));
     SBP_TRY(sbp_config_check_supported(s->config, err));
-    SBP_TRY(sbp_resolve_t5(&(sbp_t5){0}, s->scratch, s->config, err));
-    if (s->config->settings.attention)
-        return SBP_BAD_INPUT(
-            err,
-            "%s: plain attention is for planning other frameworks' runs; remove train.attention",
-            SBP_WHERE(s->config, attention));
+    SBP_TRY(check_trainable(s->config, s->scratch, err));
     SBP_TRY(sbp_feed_check(s->config, err));
     s->resumed = resume ? sbp_folder_find(s->scratch, resume) : NULL;
     if (resume && !s->resumed && (!save || !name_one_folder(save, resume)))

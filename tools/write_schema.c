@@ -17,23 +17,24 @@ static void write_types(sbp_json *json, const char *const *types)
 
 static void write_choices(sbp_json *json, const sbp_key *key, bool is_section)
 {
-    sbp_text pattern = {"^("};
+    char pattern[4096] = "^(";
+    char *end = pattern + strlen(pattern);
     sbp_json_open(json, "anyOf", '[');
     sbp_json_open(json, NULL, '{');
     sbp_json_open(json, "enum", '[');
     for (int i = key->may_be_auto ? -1 : 0; i < 0 || sbp_key_choice(key, i); i++) {
         const char *choice = i < 0 ? "auto" : sbp_key_choice(key, i);
         sbp_json_string(json, NULL, choice);
-        sbp_text_add(&pattern, pattern.text[2] ? "|" : "%s", "");
+        end = stpcpy(end, pattern[2] ? "|" : "");
         for (const char *c = choice; *c; c++)
-            sbp_text_add(&pattern, isalpha(*c) ? "[%c%c]" : "%c", *c, toupper(*c));
+            end = stpcpy(end, sbp_text_of(isalpha(*c) ? "[%c%c]" : "%c", *c, toupper(*c)).text);
     }
     sbp_json_close(json, ']');
     sbp_json_close(json, '}');
-    sbp_text_add(&pattern, ")$");
+    stpcpy(end, key == SBP_KEY(model_type) ? ")(_text)?$" : ")$");
     sbp_json_open(json, NULL, '{');
     write_types(json, is_section ? SBP_WORDS("string", "object") : SBP_WORDS("string"));
-    sbp_json_string(json, "pattern", pattern.text);
+    sbp_json_string(json, "pattern", pattern);
     sbp_json_close(json, '}');
     sbp_json_close(json, ']');
 }
@@ -43,7 +44,8 @@ static void write_number(sbp_json *json, const sbp_key *key)
     static const char *const examples[] = {[SBP_IN_BYTES] = "[\"12GiB\"]",
                                            [SBP_IN_BANDWIDTH] = "[\"100Gb/s\", \"25GB/s\"]",
                                            [SBP_IN_FLOPS] = "[\"120TFLOP/s\"]",
-                                           [SBP_IN_SECONDS] = "[\"3us\", \"4h\"]"};
+                                           [SBP_IN_SECONDS] = "[\"3us\", \"4h\"]",
+                                           [SBP_IN_COUNT] = "[\"15T\"]"};
     write_types(json, SBP_WORDS(key->type == SBP_KEY_INTEGER ? "integer" : "number", "string"));
     sbp_json_word(json, "minimum", sbp_number_text(key->least).text);
     sbp_json_word(json, "maximum", sbp_number_text(key->most).text);
@@ -56,6 +58,10 @@ static void write_number(sbp_json *json, const sbp_key *key)
 static void write_value(sbp_json *json, const sbp_key *key)
 {
     const char *const *const types[] = {[SBP_KEY_BOOL] = SBP_WORDS("boolean", "string", "integer"),
+                                        [SBP_KEY_TRUTHY] =
+                                            SBP_WORDS("boolean", "string", "integer"),
+                                        [SBP_KEY_INTEGERS] = SBP_WORDS("array"),
+                                        [SBP_KEY_MODULES] = SBP_WORDS("array", "string"),
                                         [SBP_KEY_PATH] = SBP_WORDS("string"),
                                         [SBP_KEY_PATHS] = SBP_WORDS("string", "array"),
                                         [SBP_KEY_MESH] = SBP_WORDS("array", "string", "integer"),
@@ -84,14 +90,15 @@ static void write_value(sbp_json *json, const sbp_key *key)
 
 static sbp_text describe(const sbp_key *key)
 {
+    enum { MOST_NAMED = 12 };
     const char *usual = key->type == SBP_KEY_ANY ? "Hugging Face's key; it does not change a plan"
                                                  : "As in Hugging Face's config";
     sbp_text text = sbp_text_of("%s", key->about ? key->about : usual);
     int readers = 0;
-    for (int f = 0; sbp_family_at(f); f++)
-        readers += (key->groups & sbp_family_at(f)->keys) != 0;
-    for (int f = 0, listed = 0; sbp_family_at(f); f++)
-        if (key->groups & sbp_family_at(f)->keys) {
+    for (int f = 0; key->is_listed && sbp_family_at(f); f++)
+        readers += sbp_key_suits(key, sbp_family_at(f)->keys);
+    for (int f = 0, listed = 0; readers && readers <= MOST_NAMED && sbp_family_at(f); f++)
+        if (sbp_key_suits(key, sbp_family_at(f)->keys)) {
             sbp_text_add(&text, listed ? "%s" : ", for ", "");
             sbp_text_add_option(&text, listed++, readers, sbp_family_at(f)->name);
         }

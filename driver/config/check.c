@@ -25,7 +25,8 @@ static sbp_status check_supported_value(const sbp_assignment *assignment, sbp_er
                          supported[0] ? supported[0] : "");
 }
 
-static sbp_status check_assignment(const sbp_assignment *assignment, unsigned model, sbp_error *err)
+static sbp_status check_assignment(const sbp_assignment *assignment, const char *model,
+                                   sbp_error *err)
 {
     const sbp_key *key = assignment->key;
     if (assignment->fault)
@@ -72,7 +73,8 @@ static sbp_status check_size(const sbp_config *config, const size_names *size, s
         const sbp_assignment *read = config->last.at[key - sbp_keys];
         const sbp_assignment *other =
             size->key[f] ? config->last.at[size->key[f] - sbp_keys] : NULL;
-        if (!other || !other->is_foreign || other->is_unset)
+        if (!other || !other->is_foreign || other->is_unset ||
+            sbp_key_suits(other->key, config->model))
             continue;
         bool overrides = size->has_alias && f == OF_LLAMA_AND_BERT;
         if (!read || (overrides && read->is_foreign && read->integer != other->integer))
@@ -88,16 +90,36 @@ static sbp_status check_size(const sbp_config *config, const size_names *size, s
 static sbp_status check_causality(const sbp_config *config, sbp_error *err)
 {
     const sbp_assignment *causal = config->given.is_causal;
-    if (causal && config->model & SBP_KEYS_T5)
+    if (causal && config->family && !config->family->architecture->add)
         return SBP_BAD_INPUT(err,
                              "%s: sbp builds T5 with a causal decoder and an encoder that is not; "
                              "remove model.is_causal",
                              causal->where);
-    if (causal && causal->integer && config->model & SBP_KEYS_BERT && !config->settings.is_decoder)
+    if (causal && causal->integer && config->family &&
+        !config->family->architecture->is_decoder_only && !config->settings.is_decoder)
         return SBP_BAD_INPUT(err,
                              "%s: model.is_causal: true is not for an encoder; remove it, or for "
                              "bert set model.is_decoder",
                              causal->where);
+    return SBP_OK;
+}
+
+/* What sbp would otherwise leave out, and plan a fraction of the model. */
+static sbp_status check_parts(const sbp_config *config, sbp_error *err)
+{
+    const sbp_by_key *given = &config->given;
+    const sbp_assignment *other = given->text_config ? given->text_config : given->vision_config;
+    if (other && !given->part)
+        return SBP_BAD_INPUT(err,
+                             "%s: this is a multimodal config, and sbp builds only its language "
+                             "model; to plan that, set model.part: text (--set model.part=text)",
+                             other->where);
+    if (given->any_experts && config->family && !config->family->facts.experts.count)
+        return SBP_BAD_INPUT(err,
+                             "%s: %s is %s, so this is a mixture of experts, and %s has none; set "
+                             "model.model_type to a family that has, such as mixtral or qwen3_moe",
+                             given->any_experts->where, given->any_experts->text,
+                             given->any_experts->value->text, config->family->name);
     return SBP_OK;
 }
 
@@ -108,5 +130,6 @@ sbp_status sbp_config_check_supported(const sbp_config *config, sbp_error *err)
             SBP_TRY(check_assignment(config->last.at[k], config->model, err));
     for (int s = 0; config->model && s < SBP_COUNT(sizes); s++)
         SBP_TRY(check_size(config, &sizes[s], err));
+    SBP_TRY(check_parts(config, err));
     return check_causality(config, err);
 }

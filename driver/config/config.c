@@ -55,7 +55,7 @@ void sbp_config_settle(sbp_config *config)
         (if_set(last->model_from) && last->model_from->model_file) || if_set(last->graph);
     const sbp_assignment *type = is_graph ? NULL : if_set(last->model_type);
     config->family = type ? sbp_family_at((int)type->integer) : NULL;
-    config->model = is_graph ? SBP_KEYS_GRAPH : config->family ? config->family->keys : 0;
+    config->model = is_graph ? sbp_graph_keys : config->family ? config->family->keys : NULL;
     for (int k = 0; k < SBP_KEY_COUNT; k++) {
         const sbp_assignment *set = if_set(last->at[k]);
         config->given.at[k] = set && !sbp_config_passes_over(config, set) ? set : NULL;
@@ -145,6 +145,7 @@ static uint64_t digest_of(uint64_t digest, sbp_arena *scratch, const sbp_assignm
     case SBP_KEY_INTEGER:
     case SBP_KEY_IDS:
     case SBP_KEY_BOOL:
+    case SBP_KEY_TRUTHY:
         meaning = sbp_print(scratch, "%lld", (long long)assignment->integer);
         break;
     case SBP_KEY_QUANTITY:

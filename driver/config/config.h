@@ -46,7 +46,7 @@ struct sbp_config {
     sbp_by_key given; /* what holds, from the config or else from a `from` file */
     sbp_by_key last;  /* the same, even if it is unset, faulty, or passed over by the model */
     const sbp_family *family; /* NULL for a graph, or if the model is missing */
-    unsigned model;           /* the groups of keys that it reads; 0 if it is missing */
+    const char *model;        /* the keys that it lists, as in keys.h; NULL if it is missing */
 };
 
 void sbp_config_settle(sbp_config *config); /* after its assignments have changed */
@@ -63,6 +63,8 @@ sbp_config *sbp_config_copy(sbp_arena *arena, const sbp_config *config);
 #define SBP_OVERRIDE(target, config, key)                                                          \
     if ((config)->given.key)                                                                       \
     (target) = (config)->settings.key
+
+#define SBP_READS(config, key) sbp_key_suits(SBP_KEY(key), (config)->model)
 
 /* NULL unless the user wrote it for sbp, in the config itself or as a flag. */
 static inline const sbp_assignment *sbp_if_own(const sbp_assignment *given)

@@ -37,35 +37,46 @@ static const char *framework_name(int index)
 #define BOOL TYPE(BOOL)
 #define EXTENT INTEGER(1, 1 << 30)
 #define LAYERS INTEGER(1, 4096)
+#define DEPTH INTEGER(1, 1 << 20)
+#define DEGREE INTEGER(1, SBP_MAX_DEVICES), OR_AUTO
 #define SEED INTEGER(0, 9e15)
 #define NUMBER(low, high) QUANTITY(SBP_IN_NUMBER, low, high)
+#define FACTOR NUMBER(1e-12, 1e12)
 #define RATE NUMBER(0, 0.999)
 #define BANDWIDTH QUANTITY(SBP_IN_BANDWIDTH, 1e3, 1e18)
 #define FLOPS QUANTITY(SBP_IN_FLOPS, 1e6, 1e21)
 #define LATENCY QUANTITY(SBP_IN_SECONDS, 0, 1)
-#define ACTIVATION CHOICE("relu", "gelu", "gelu_new", "gelu_pytorch_tanh", "silu", "swish")
+#define ACTIVATION                                                                                 \
+    CHOICE("relu", "gelu", "gelu_new", "gelu_pytorch_tanh", "silu", "swish", "relu2", "gelu_fast")
 #define ENTRIES TYPE(ENTRIES), GRAPH
-#define TOKEN .most = 1 << 30, T5, HARMLESS, OR_NULL
+#define TOKEN .most = 1 << 30, LISTED, HARMLESS, OR_NULL
 #define UNSUPPORTED TYPE(OPAQUE), .supported = (const char *const[]){NULL}, OR_NULL
 #define ONLY_FALSE .supported = SBP_WORDS("false")
 #define UNREAD TYPE(ANY)
 #define OR_AUTO .may_be_auto = true
 #define OR_NULL .may_be_null = true
 #define HARMLESS .is_harmless = true
-#define FOR(readers) .groups = (readers)
-#define T5 FOR(SBP_KEYS_T5)
-#define GPT2 FOR(SBP_KEYS_GPT2)
-#define LLAMA FOR(SBP_KEYS_LLAMA)
-#define BERT FOR(SBP_KEYS_BERT)
-#define LLAMA_AND_BERT FOR(SBP_KEYS_LLAMA | SBP_KEYS_BERT)
-#define GRAPH FOR(SBP_KEYS_GRAPH)
-#define BUILT_IN FOR(~(unsigned)SBP_KEYS_GRAPH)
+#define LISTED .is_listed = true
+#define GRAPH .is_of_graphs = true
 
 const sbp_key sbp_keys[SBP_KEY_COUNT] = {
 #define KEY(member, path, ...) {.name = (path), __VA_ARGS__},
 #define SETTING(type, ...) KEY(__VA_ARGS__)
 #include "driver/config/keys.def"
 };
+
+const char sbp_graph_keys[] = "";
+
+bool sbp_key_suits(const sbp_key *key, const char *model)
+{
+    if (!model || !key->is_listed)
+        return !model || !key->is_of_graphs || model == sbp_graph_keys;
+    const char *name = key->name + strlen("model.");
+    for (const char *found = strstr(model, name); found; found = strstr(found + 1, name))
+        if (found[-1] == ' ' && found[strlen(name)] == ' ')
+            return true;
+    return false;
+}
 
 const char *sbp_key_choice(const sbp_key *key, int index)
 {
@@ -96,12 +107,12 @@ static const char *last_part(const char *name)
 }
 
 /* Keys that are accepted and not read are never suggested. */
-static bool is_offered(const sbp_key *key, unsigned model)
+static bool is_offered(const sbp_key *key, const char *model)
 {
     return key->type != SBP_KEY_ANY && sbp_key_suits(key, model);
 }
 
-static const char *key_by_word(const char *word, unsigned model, bool exact)
+static const char *key_by_word(const char *word, const char *model, bool exact)
 {
     for (int k = 0; k < SBP_KEY_COUNT; k++) {
         const char *known = last_part(sbp_keys[k].name);
@@ -113,18 +124,29 @@ static const char *key_by_word(const char *word, unsigned model, bool exact)
 }
 
 /* The key that another model's or another tool's word stands for, or NULL. */
-static const char *key_by_synonym(const char *word, unsigned model)
+static const char *key_by_synonym(const char *word, const char *model)
 {
-    static const char *const synonyms[][3] = {{"d_model", "n_embd", "hidden_size"},
-                                              {"num_heads", "n_head", "num_attention_heads"},
-                                              {"num_layers", "n_layer", "num_hidden_layers"},
-                                              {"d_ff", "n_inner", "intermediate_size"},
-                                              {"d_kv", "head_dim"},
-                                              {"n_positions", "max_position_embeddings"},
-                                              {"global_batch", "batch_size"},
-                                              {"sequence_length", "seq_len"},
-                                              {"lr", "learning_rate"},
-                                              {"devices_per_node", "gpus_per_node"}};
+    static const char *const synonyms[][3] = {
+        {"d_model", "n_embd", "hidden_size"},
+        {"num_heads", "n_head", "num_attention_heads"},
+        {"num_layers", "n_layer", "num_hidden_layers"},
+        {"d_ff", "n_inner", "intermediate_size"},
+        {"d_kv", "head_dim"},
+        {"n_positions", "max_position_embeddings"},
+        {"global_batch", "batch_size"},
+        {"sequence_length", "seq_len"},
+        {"lr", "learning_rate"},
+        {"devices_per_node", "gpus_per_node"},
+        {"micro_batch", "micro_batch_size", "local_batch_size"},
+        {"rank", "r"},
+        {"targets", "target_modules"},
+        {"alpha", "lora_alpha"},
+        {"stages", "pp", "pipeline_parallel_size"},
+        {"interleave", "vpp"},
+        {"tp", "tensor_parallel_size"},
+        {"cp", "context_parallel_size"},
+        {"ep", "expert_parallel_size"},
+        {"dp_shard", "dp", "fsdp"}};
     for (int s = 0; s < SBP_COUNT(synonyms); s++) {
         bool has_word = false;
         const char *key = NULL;
@@ -139,15 +161,16 @@ static const char *key_by_synonym(const char *word, unsigned model)
     return NULL;
 }
 
-sbp_status sbp_key_refuse(const char *name, unsigned model, sbp_error *err)
+sbp_status sbp_key_refuse(const char *name, const char *model, sbp_error *err)
 {
-    static const char *const sections[] = {"model", "train",   "train.optimizer", "train.schedule",
-                                           "data",  "cluster", "parallel"};
+    static const char *const sections[] = {"model",          "train",    "train.optimizer",
+                                           "train.schedule", "data",     "cluster",
+                                           "parallel",       "software", "train.lora"};
     const sbp_key *known = sbp_key_find(name);
-    if (known && (known->groups == SBP_KEYS_GRAPH || model == SBP_KEYS_GRAPH))
+    if (known && (known->is_of_graphs || model == sbp_graph_keys))
         return SBP_BAD_INPUT(
             err, "%s is %s a model file or model.graph%s", name,
-            model == SBP_KEYS_GRAPH ? "not for" : "only for",
+            model == sbp_graph_keys ? "not for" : "only for",
             known != SBP_KEY(inputs)
                 ? ""
                 : "; a built-in model takes train.global_batch and train.sequence_length");

@@ -11,9 +11,11 @@ typedef enum {
     SBP_KEY_ANY,    /* accepted and not read */
     SBP_KEY_OPAQUE, /* all that counts is whether it is there, and not empty */
     SBP_KEY_INTEGER,
-    SBP_KEY_IDS, /* an integer, or a list of them whose first counts */
+    SBP_KEY_IDS,      /* an integer, or a list of them whose first counts */
+    SBP_KEY_INTEGERS, /* a list, which may be empty */
     SBP_KEY_QUANTITY,
     SBP_KEY_BOOL,
+    SBP_KEY_TRUTHY, /* that, or a number that is true unless it is 0 */
     SBP_KEY_CHOICE,
     SBP_KEY_CHOICES, /* a list of them */
     SBP_KEY_PATH,
@@ -24,6 +26,7 @@ typedef enum {
     SBP_KEY_PINS,    /* each member becomes an assignment of its own */
     SBP_KEY_ENTRIES, /* likewise, and its reader checks it */
     SBP_KEY_GLOBS,
+    SBP_KEY_MODULES, /* one, or a list */
     SBP_KEY_NAME,
     SBP_KEY_NAMES /* one, or a list */
 } sbp_key_type;
@@ -42,8 +45,8 @@ typedef struct {
     bool may_be_null; /* in a Hugging Face file */
     /* For keys whose feature this version lacks: the values that ask for nothing, ended by NULL. */
     const char *const *supported;
-    unsigned groups;  /* of the models that read it (SBP_KEYS_*); 0 for all */
-    bool is_harmless; /* the others accept it, and do not read it */
+    bool is_listed, is_of_graphs; /* only the families that list it read it; or only graphs do */
+    bool is_harmless;             /* the others accept it, and do not read it */
 } sbp_key;
 
 enum {
@@ -61,14 +64,14 @@ bool sbp_key_is_section(const char *name);
 
 const char *sbp_key_choice(const sbp_key *key, int index); /* NULL past the last */
 
-/* `model` has the groups of keys that the model reads, or is 0 if that is not known. */
-static inline bool sbp_key_suits(const sbp_key *key, unsigned model)
-{
-    return !key->groups || !model || key->groups & model;
-}
+/* `model` is the keys that a model lists: a family's, or these; or NULL if that is not known. */
+extern const char sbp_graph_keys[];
+bool sbp_key_suits(const sbp_key *key, const char *model);
 
 /* Suggests the nearest. */
-sbp_status sbp_key_refuse(const char *name, unsigned model, sbp_error *err);
+sbp_status sbp_key_refuse(const char *name, const char *model, sbp_error *err);
+
+enum { SBP_PRECISION_FP8 = SBP_BF16 + 1 }; /* the other values of train.precision are types */
 
 /* A value for a key, parsed, as one line of a file or one flag gives it. */
 typedef struct sbp_assignment {

@@ -1,5 +1,6 @@
 /* Parses one value by its key's type. */
 #include <inttypes.h>
+#include <string.h>
 #include <strings.h>
 
 #include "driver/config/keys.h"
@@ -18,6 +19,29 @@ static sbp_status parse_choice(sbp_assignment *s, sbp_error *err)
         sbp_text_add_option(&options, i, count, sbp_key_choice(s->key, i));
     return SBP_BAD_INPUT(err, "\"%s\" is not supported; use %s%s", s->text,
                          s->key->may_be_auto ? "auto, " : "", options.text);
+}
+
+/* The text model of a multimodal one has its type, with "_text" after it. */
+static sbp_status parse_model_type(sbp_assignment *s, sbp_arena *arena, sbp_error *err)
+{
+    const char *typed = s->text;
+    if (sbp_path_ends_with(typed, "_text"))
+        s->text = sbp_print(arena, "%.*s", (int)(strlen(typed) - strlen("_text")), typed);
+    if (parse_choice(s, NULL) == SBP_OK)
+        return SBP_OK;
+    sbp_nearest nearest = {.typed = s->text};
+    for (int f = 0; sbp_family_at(f); f++)
+        sbp_nearest_offer(&nearest, sbp_family_at(f)->name);
+    if (!s->is_foreign && (size_t)nearest.distance * 4 <= strlen(s->text))
+        return SBP_BAD_INPUT(err,
+                             "\"%s\" is not supported; did you mean %s? docs/models.md lists all",
+                             typed, nearest.best);
+    return SBP_BAD_INPUT(
+        err,
+        "\"%s\" is not supported; export the model to ONNX and plan that file "
+        "(docs/importing.md), or set model.model_type to a family of docs/models.md "
+        "that is built like it, and check the count of parameters",
+        typed);
 }
 
 static sbp_status check_choices(const sbp_assignment *s, sbp_error *err)
@@ -52,6 +76,23 @@ static sbp_status parse_integer(int64_t *out, const char *text, const sbp_key *k
     return SBP_OK;
 }
 
+static sbp_status parse_truthy(sbp_assignment *s, sbp_error *err)
+{
+    if (sbp_integer_parse(&s->integer, s->text))
+        s->text = s->integer ? "true" : "false";
+    return parse_bool(s, err);
+}
+
+static sbp_status check_integers(const sbp_assignment *s, sbp_error *err)
+{
+    int64_t item = 0;
+    if (s->value->kind != SBP_VALUE_LIST)
+        return SBP_BAD_INPUT(err, "\"%s\" will not do; give a list, as in [0, 1]", s->text);
+    for (int i = 0; i < s->value->members.count; i++)
+        SBP_TRY(parse_integer(&item, s->value->members.at[i].value->text, s->key, err));
+    return SBP_OK;
+}
+
 static sbp_status parse_ids(sbp_assignment *s, sbp_error *err)
 {
     if (s->value->kind != SBP_VALUE_LIST)
@@ -64,7 +105,7 @@ static sbp_status parse_ids(sbp_assignment *s, sbp_error *err)
 
 static sbp_status parse_quantity(double *out, const char *text, const sbp_key *key, sbp_error *err)
 {
-    static const char *const units[] = {"", " B", " B/s", " FLOP/s", " s"};
+    static const char *const units[] = {"", " B", " B/s", " FLOP/s", " s", ""};
     SBP_TRY(sbp_quantity_parse(out, text, key->dimension, err));
     if (*out < key->least || *out > key->most)
         return SBP_BAD_INPUT(err, "%s is out of range; use %g to %g%s", text, key->least, key->most,
@@ -117,6 +158,7 @@ static sbp_status check_names(const sbp_assignment *s, sbp_error *err)
 {
     static const char *const wanted[] = {
         [SBP_KEY_GLOBS] = "a list of globs, as in [\"*.q.weight\"]",
+        [SBP_KEY_MODULES] = "a list of modules, as in [q_proj, v_proj]",
         [SBP_KEY_NAME] = "the name of one tensor",
         [SBP_KEY_NAMES] = "a list of tensors' names",
     };
@@ -166,8 +208,12 @@ sbp_status sbp_assignment_parse(sbp_assignment *s, sbp_arena *arena, const char 
         return parse_quantity(&s->number[0], s->text, key, err);
     case SBP_KEY_BOOL:
         return parse_bool(s, err);
+    case SBP_KEY_TRUTHY:
+        return parse_truthy(s, err);
+    case SBP_KEY_INTEGERS:
+        return check_integers(s, err);
     case SBP_KEY_CHOICE:
-        return parse_choice(s, err);
+        return key == SBP_KEY(model_type) ? parse_model_type(s, arena, err) : parse_choice(s, err);
     case SBP_KEY_CHOICES:
         return check_choices(s, err);
     case SBP_KEY_PATH:
@@ -189,6 +235,7 @@ sbp_status sbp_assignment_parse(sbp_assignment *s, sbp_arena *arena, const char 
     case SBP_KEY_ENTRIES:
         return SBP_BAD_INPUT(err, "give a map from names to values, as docs/importing.md shows");
     case SBP_KEY_GLOBS:
+    case SBP_KEY_MODULES:
     case SBP_KEY_NAME:
     case SBP_KEY_NAMES:
         return check_names(s, err);

@@ -137,36 +137,62 @@ static void parse_or_keep_fault(sbp_assignment *assignment, const origin *from)
     assignment->is_unset = true;
 }
 
-/* Their other keys would make a dense model, of a fraction of the size. */
-static sbp_status refuse_experts(const origin *from, const sbp_value *model, sbp_error *err)
+static bool counts_experts(const sbp_member *member)
 {
-    for (int i = 0; i < model->members.count; i++) {
-        const sbp_member *member = &model->members.at[i];
-        if (sbp_path_ends_with(member->key, "_experts") &&
-            member->value->kind == SBP_VALUE_SCALAR && strtol(member->value->text, NULL, 10) > 1)
-            return SBP_BAD_INPUT(
-                err,
-                "%s: %s is %s, so this is a mixture of experts, and sbp plans only dense models",
-                where_in(from, member->line), member->key, member->value->text);
-    }
-    return SBP_OK;
+    return sbp_path_ends_with(member->key, "_experts") && member->value->kind == SBP_VALUE_SCALAR &&
+           strtol(member->value->text, NULL, 10) > 1;
+}
+
+/* For check.c, which refuses a family that would leave them out. */
+static void note_experts(const origin *from, const sbp_member *member)
+{
+    sbp_assignment note = assignment_at(from, SBP_KEY(any_experts), member->line);
+    note.value = member->value;
+    note.text = member->key;
+    note.is_foreign = true;
+    note.is_imported = from->is_import;
+    *SBP_PUSH(from->arena, *from->list) = note;
+}
+
+static bool is_among(const char *key, const char *const *keys)
+{
+    return sbp_word_find(&(int){0}, keys, key, NULL) == SBP_OK;
+}
+
+/* A multimodal config has its language model in text_config. Of its other keys, a file's are about
+ * the whole, but for a few. Its class is never that of the part. */
+static bool is_passed_over(const origin *from, const sbp_value *model, const char *key)
+{
+    const sbp_value *inner = sbp_value_get(model, "text_config");
+    if (strcmp(key, "architectures") == 0)
+        return inner->members.count || sbp_value_get(model, "vision_config")->members.count;
+    if (!inner->members.count)
+        return false;
+    return sbp_value_get(inner, key)->kind ||
+           (from->is_foreign &&
+            !is_among(key, SBP_WORDS("model_type", "text_config", "tie_word_embeddings",
+                                     "quantization_config")));
 }
 
 static sbp_status add_members(const origin *from, const char *section, const sbp_value *map,
                               sbp_error *err)
 {
-    if (strcmp(section, "model") == 0)
-        SBP_TRY(refuse_experts(from, map, err));
+    bool is_model = strcmp(section, "model") == 0;
+    const sbp_value *inner = sbp_value_get(map, "text_config");
+    if (strcmp(section, "train.lora") == 0 && !map->members.count)
+        return SBP_BAD_INPUT(err, "%s: train.lora needs a rank, as in {rank: 16}", from->name);
     /* The model's type goes first: unless it is ours, its other keys are beside the point. */
     for (int pass = 0; pass < 2; pass++)
-        for (int i = 0; i < map->members.count; i++) {
-            const sbp_member *member = &map->members.at[i];
-            bool first = strcmp(member->key, "model_type") == 0 || strcmp(member->key, "from") == 0;
-            if (first == (pass == 0))
-                SBP_TRY(add(from, sbp_join(from->arena, section, ".", member->key), member->value,
-                            member->line, err));
+        for (const sbp_member *m = map->members.at; m < SBP_END(map->members); m++) {
+            bool first = is_among(m->key, SBP_WORDS("model_type", "from"));
+            if (first != (pass == 0) || (is_model && is_passed_over(from, map, m->key)))
+                continue;
+            if (is_model && from->is_foreign && counts_experts(m))
+                note_experts(from, m);
+            SBP_TRY(add(from, sbp_join(from->arena, section, ".", m->key), m->value, m->line, err));
         }
-    return SBP_OK;
+    return is_model && inner->kind == SBP_VALUE_MAP ? add_members(from, section, inner, err)
+                                                    : SBP_OK;
 }
 
 /* Leaves the old list as it was, for sbp_config_set() to fall back on. */
@@ -229,7 +255,7 @@ static bool add_entry(const origin *from, const char *name, const sbp_value *val
     return false;
 }
 
-static unsigned model_so_far(const origin *from)
+static const char *model_so_far(const origin *from)
 {
     sbp_config config = {.assignments = *from->list};
     sbp_config_settle(&config);
@@ -253,8 +279,8 @@ static sbp_status add(const origin *from, const char *name, const sbp_value *val
     if (strncmp(name, pins, strlen(pins)) == 0)
         return add_pin(from, name + strlen(pins), sbp_value_flat(from->arena, value), line, err);
     const char *where = where_in(from, line);
-    unsigned model = model_so_far(from);
-    if (key && from->is_foreign && (key->groups == SBP_KEYS_GRAPH || key == SBP_KEY(model_from)))
+    const char *model = model_so_far(from);
+    if (key && from->is_foreign && (key->is_of_graphs || key == SBP_KEY(model_from)))
         return SBP_OK;
     if (value->kind == SBP_VALUE_MAP && has_members)
         return add_members(from, name, value, err);

@@ -66,7 +66,8 @@ static void warn_of_unused_rules(sbp_warnings *warnings, const sbp_config *confi
 static void warn_of_ignored(sbp_warnings *warnings, const sbp_by_key *given, const sbp_graph *graph)
 {
     const sbp_assignment *const of_batches[] = {given->global_batch, given->sequence_length,
-                                                given->target_length, given->batch_file};
+                                                given->target_length, given->batch_file,
+                                                given->micro_batch};
     for (int k = 0; k < SBP_COUNT(of_batches); k++)
         sbp_warn_ignored(warnings, of_batches[k], "model.inputs has the shapes of one micro-batch");
     sbp_warn_ignored(warnings, given->attention, "the graph settles it");
@@ -97,7 +98,10 @@ sbp_status sbp_resolve_import(sbp_model *out, sbp_warnings *warnings, sbp_arena 
     SBP_TRY(read_options(&options, scratch, config, file, err));
     SBP_TRY(sbp_import_graph(import, arena, file, &options, err));
     sbp_graph_prepare(import->graph);
-    *out = (sbp_model){.type = file->format, .graph = import->graph, .import = import};
+    sbp_model_finish(import->graph, out);
+    out->type = file->format;
+    out->graph = import->graph;
+    out->import = import;
     sbp_warn_of_all(warnings, import->warnings);
     warn_of_unused_rules(warnings, config, out->graph, &options.rules);
     warn_of_ignored(warnings, &config->given, out->graph);

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "models/families/t5_batch.h"
-#include "planner/frameworks/framework.h"
 
 enum { ASSUMED_T5_LENGTH = 512, LONGEST_ASSUMED_LENGTH = 4096, ASSUMED_SAMPLES_PER_DEVICE = 8 };
 
@@ -12,7 +11,7 @@ typedef struct {
     sbp_arena *arena;
     sbp_warnings *warnings;
     const sbp_config *config;
-    const sbp_request *request;
+    sbp_request *request;
     const char *accumulation_where;
     sbp_model *model;
 } model_reader;
@@ -32,8 +31,9 @@ static int64_t read_size(const model_reader *r, const sbp_key *key, int64_t fixe
 static sbp_status read_samples(const model_reader *r, int64_t fixed, sbp_error *err)
 {
     int64_t accumulation = r->request->accumulation;
+    int64_t each = SBP_GIVEN_OR(r->config, micro_batch, ASSUMED_SAMPLES_PER_DEVICE);
     int64_t samples = read_size(r, SBP_KEY(global_batch), fixed,
-                                r->config->settings.accumulation * ASSUMED_SAMPLES_PER_DEVICE *
+                                r->config->settings.accumulation * each *
                                     sbp_cluster_devices(&r->request->cluster));
     if (samples % accumulation != 0)
         return SBP_BAD_INPUT(err,
@@ -79,9 +79,9 @@ static sbp_status read_transformer(const model_reader *r, sbp_error *err)
     sbp_model *model = r->model;
     SBP_TRY(sbp_resolve_transformer(model, r->arena, config, err));
     SBP_TRY(read_samples(r, 0, err));
-    int64_t positions = model->facts.positions;
-    int64_t length =
-        read_size(r, SBP_KEY(sequence_length), 0, sbp_min(positions, LONGEST_ASSUMED_LENGTH));
+    int64_t positions = model->facts.positions - model->facts.reserved_positions;
+    int64_t length = read_size(r, SBP_KEY(sequence_length), 0,
+                               sbp_max(1, sbp_min(positions, LONGEST_ASSUMED_LENGTH)));
     if (architecture->positions_key && length > positions)
         return SBP_BAD_INPUT(err,
                              "%s: the model has %" PRId64 " positions, and the length is %" PRId64
@@ -90,10 +90,10 @@ static sbp_status read_transformer(const model_reader *r, sbp_error *err)
                              architecture->positions_key);
     sbp_warn_ignored(r->warnings, config->given.target_length, "only T5 has targets of their own");
     sbp_warn_ignored(r->warnings, config->given.batch_file, "it is read only for T5");
-    model->batch.source_length = length;
+    model->facts.sequence_length = model->batch.source_length = length;
     model->facts.initializer_range = initializer_range(config->given.initializer_range);
     if (architecture->has_rope)
-        model->facts.rope = sbp_resolve_rope(config, positions);
+        sbp_resolve_rope(&model->facts, r->arena, config);
     return SBP_OK;
 }
 
@@ -122,16 +122,36 @@ static void note_departures(const model_reader *r)
         *SBP_PUSH(r->arena, facts->departures) = config->departure;
 }
 
+/* The graph that the search starts from is that of the largest micro-batch that can be built. */
+static sbp_status limit_samples(const model_reader *r, sbp_error *err)
+{
+    sbp_model *model = r->model;
+    int64_t all = model->facts.global_batch;
+    int64_t most = sbp_model_most_samples(model);
+    int64_t *count = &r->request->accumulation;
+    int64_t stride = *count;
+    bool is_open = !r->config->given.accumulation;
+    while (is_open && *count < sbp_min(all, SBP_MAX_ACCUMULATION) &&
+           (all % *count || all / *count > most))
+        *count += stride;
+    model->batch.samples = all / *count;
+    if (all % *count == 0 && model->batch.samples <= most)
+        return SBP_OK;
+    return SBP_BAD_INPUT(err,
+                         "%s: a micro-batch of this model has at most %" PRId64
+                         " samples of that length; raise train.accumulation",
+                         r->accumulation_where, most);
+}
+
 static sbp_status read_built_in(const model_reader *r, sbp_dtype precision, sbp_error *err)
 {
     const sbp_config *config = r->config;
     sbp_model *model = r->model;
     model->family = config->family;
-    model->batch = (sbp_batch_spec){
-        .precision = precision,
-        .is_plain = config->settings.attention,
-        .balances_context = config->family && config->family->architecture->add &&
-                            sbp_framework_at(config->settings.target)->balances_context};
+    model->batch =
+        (sbp_batch_spec){.precision = precision,
+                         .is_plain = config->settings.attention,
+                         .balances_context = config->family && config->family->architecture->add};
     SBP_TRY(model->family && model->family->architecture->add ? read_transformer(r, err)
                                                               : read_t5(r, err));
     model->type = config->given.model_type->text;
@@ -141,6 +161,7 @@ static sbp_status read_built_in(const model_reader *r, sbp_dtype precision, sbp_
     model->facts.global_batch = model->batch.samples * r->request->accumulation;
     model->facts.sequence_length = model->batch.source_length;
     model->facts.target_length = model->batch.target_length;
+    SBP_TRY(limit_samples(r, err));
     note_departures(r);
     return sbp_error_at(config->name,
                         sbp_model_build(&model->graph, r->arena, model, model->batch.samples, err),
@@ -157,9 +178,13 @@ sbp_status sbp_resolve_model(sbp_request *request, sbp_warnings *warnings, sbp_a
                             .request = request,
                             .accumulation_where = accumulation_where,
                             .model = SBP_NEW(arena, sbp_model, 1)};
-    SBP_TRY(config->model == SBP_KEYS_GRAPH
+    SBP_TRY(sbp_resolve_finetuning(r.model, arena, config, err));
+    SBP_TRY(config->model == sbp_graph_keys
                 ? sbp_resolve_import(r.model, warnings, arena, config, precision, err)
                 : read_built_in(&r, precision, err));
+    sbp_arena *scratch = sbp_arena_child(arena);
+    SBP_TRY(sbp_check_finetuning(r.model, warnings, scratch, config, err));
+    sbp_arena_free(scratch);
     request->model = r.model;
     request->graph = r.model->graph;
     return SBP_OK;

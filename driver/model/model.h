@@ -21,9 +21,18 @@ sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *confi
 /* For any other family. */
 sbp_status sbp_resolve_transformer(sbp_model *model, sbp_arena *arena, const sbp_config *config,
                                    sbp_error *err);
-sbp_status sbp_resolve_windows(sbp_model_facts *model, sbp_arena *arena, const sbp_config *config,
-                               sbp_error *err);
-sbp_rope sbp_resolve_rope(const sbp_config *config, int64_t positions);
+sbp_model_facts sbp_read_facts(const sbp_config *config);
+sbp_status sbp_resolve_layers(sbp_model_facts *m, sbp_arena *arena, const sbp_config *config,
+                              sbp_error *err);
+void sbp_resolve_rope(sbp_model_facts *m, sbp_arena *arena,
+                      const sbp_config *config); /* at its length */
+
+/* finetuning.c reads train.lora, train.frozen and fp8; and once there is a graph, checks that they
+ * found what they name. */
+sbp_status sbp_resolve_finetuning(sbp_model *model, sbp_arena *arena, const sbp_config *config,
+                                  sbp_error *err);
+sbp_status sbp_check_finetuning(const sbp_model *model, sbp_warnings *warnings, sbp_arena *scratch,
+                                const sbp_config *config, sbp_error *err);
 
 /* written.c reads what a config writes out. This is for an entry of model.inputs or
  * model.parameters, whose extents may be 0. */

@@ -50,8 +50,8 @@ static bool ask_weights(bool *has_own_head, sbp_arena *arena, const sbp_config *
 
 /* Up to transformers 4, tie_word_embeddings both ties the head and scales its input. Version 5
  * always writes true there, has a key of its own for T5's scale, and never scales mT5. Then the
- * unscaled models, mT5 and T5 v1.1, are untied, as all their checkpoints are. Weights know better
- * than a config.json, and the user better than both. */
+ * unscaled models, mT5 and T5 v1.1, are untied, as all their checkpoints are; and so is umT5, which
+ * is scaled. Weights know better than a config.json, and the user better than both. */
 static void read_head(sbp_t5 *t5, sbp_arena *arena, const sbp_config *config)
 {
     const sbp_assignment *version = config->given.transformers_version;
@@ -63,18 +63,20 @@ static void read_head(sbp_t5 *t5, sbp_arena *arena, const sbp_config *config)
     bool is_multilingual = !config->family->t5.scale_decoder_outputs;
     t5->scale_decoder_outputs =
         scale ? scale->integer : t5->tie_word_embeddings && !(always_true && is_multilingual);
+    if (t5->has_bias_in_each_layer && !scale)
+        t5->scale_decoder_outputs = !config->given.tie_word_embeddings || t5->tie_word_embeddings;
     if (is_given || !t5->tie_word_embeddings)
         return;
     if (ask_weights(&has_own_head, arena, config))
         t5->tie_word_embeddings = !has_own_head;
     else if (always_true)
-        t5->tie_word_embeddings = t5->scale_decoder_outputs;
+        t5->tie_word_embeddings = t5->scale_decoder_outputs && !t5->has_bias_in_each_layer;
 }
 
 sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *config, sbp_error *err)
 {
     const sbp_assignment *type = config->given.model_type;
-    if (config->model == SBP_KEYS_GRAPH)
+    if (config->model == sbp_graph_keys)
         return SBP_BAD_INPUT(err, "%s: a graph can be planned, and only t5 and mt5 can be trained",
                              config->name);
     if (!type)

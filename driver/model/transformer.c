@@ -1,61 +1,7 @@
-/* From a family's defaults and Hugging Face's keys to a model's facts. */
+/* Checks and completes the facts of a model of one stack. */
 #include <inttypes.h>
 
 #include "driver/model/model.h"
-
-/* The keys that a family does not read are never given. */
-static sbp_model_facts read_keys(const sbp_config *config)
-{
-    sbp_model_facts m = config->family->facts;
-    if (sbp_is_null(config->last.num_key_value_heads))
-        m.key_value_heads = 0;
-#define READ(member, key) SBP_OVERRIDE(m.member, config, key)
-    READ(vocabulary, vocab_size);
-    READ(width, hidden_size);
-    READ(width, n_embd);
-    READ(feed_forward, intermediate_size);
-    READ(feed_forward, n_inner);
-    READ(layers, num_hidden_layers);
-    READ(layers, n_layer);
-    READ(positions, max_position_embeddings);
-    READ(positions, n_positions);
-    READ(heads, num_attention_heads);
-    READ(heads, n_head);
-    READ(key_value_heads, num_key_value_heads);
-    READ(head_depth, head_dim);
-    READ(token_types, type_vocab_size);
-    READ(embedding_width, embedding_size);
-    READ(groups, num_hidden_groups);
-    READ(group_layers, inner_group_num);
-    READ(embedding_dropout, embd_pdrop);
-    READ(embedding_dropout, hidden_dropout_prob);
-    READ(attention_dropout, attention_dropout);
-    READ(attention_dropout, attn_pdrop);
-    READ(attention_dropout, attention_probs_dropout_prob);
-    READ(dropout, resid_pdrop);
-    READ(dropout, hidden_dropout_prob);
-    READ(epsilon, rms_norm_eps);
-    READ(epsilon, layer_norm_epsilon);
-    READ(epsilon, layer_norm_eps);
-    READ(tied, tie_word_embeddings);
-    READ(is_decoder, is_decoder);
-    READ(is_scaled_by_layer, scale_attn_by_inverse_layer_idx);
-    READ(qkv_bias, attention_bias);
-    READ(output_bias, attention_bias);
-    READ(feed_forward_bias, mlp_bias);
-#undef READ
-    m.is_unscaled = !config->settings.scale_attn_weights;
-    m.is_bidirectional = !config->settings.is_causal;
-    const sbp_assignment *activation =
-        config->given.hidden_act ? config->given.hidden_act : config->given.activation_function;
-    if (activation)
-        m.activation = sbp_activation_op(activation->text);
-    if (!m.feed_forward)
-        m.feed_forward = 4 * m.width;
-    if (!m.embedding_width)
-        m.embedding_width = m.width;
-    return m;
-}
 
 /* Names the numbers of heads that share the key-value heads equally, and leave rotary embeddings an
  * even depth. */
@@ -84,12 +30,15 @@ static sbp_status refuse_heads(const sbp_model_facts *m, const sbp_config *confi
 
 static sbp_status settle_heads(sbp_model_facts *m, const sbp_config *config, sbp_error *err)
 {
-    const char *shared = "model.num_key_value_heads";
+    const char *shared =
+        config->given.num_kv_heads ? "model.num_kv_heads" : "model.num_key_value_heads";
     if (!m->head_depth && m->width % m->heads)
         return refuse_heads(m, config, err);
     if (!m->head_depth)
         m->head_depth = m->width / m->heads;
-    if (!m->key_value_heads)
+    if (!m->value_depth)
+        m->value_depth = m->head_depth;
+    if (!m->key_value_heads || m->latent.key_rank) /* which gives each head its own keys */
         m->key_value_heads = m->heads;
     if (m->heads % m->key_value_heads)
         return SBP_BAD_INPUT(err,
@@ -97,7 +46,59 @@ static sbp_status settle_heads(sbp_model_facts *m, const sbp_config *config, sbp
                              " key-value heads equally; set %s to %s",
                              SBP_WHERE(config, num_key_value_heads), m->heads, m->key_value_heads,
                              shared, sbp_divisors_text(m->heads, 1).text);
+    if (m->linear.key_heads && m->linear.value_heads % m->linear.key_heads)
+        return SBP_BAD_INPUT(err,
+                             "%s: %" PRId64 " value heads cannot share %" PRId64
+                             " key heads equally; set model.linear_num_key_heads to %s",
+                             SBP_WHERE(config, linear_num_key_heads), m->linear.value_heads,
+                             m->linear.key_heads, sbp_divisors_text(m->linear.value_heads, 1).text);
     return SBP_OK;
+}
+
+static sbp_status check_routing(const sbp_expert_facts *e, const sbp_config *config, sbp_error *err)
+{
+    if (!e->top_k)
+        return SBP_BAD_INPUT(err,
+                             "%s: this model_type has no default for the experts that a token "
+                             "gets; set model.num_experts_per_tok",
+                             config->name);
+    if (e->count % e->groups || e->top_groups > e->groups)
+        return SBP_BAD_INPUT(err,
+                             "%s: %" PRId64 " experts do not make %" PRId64
+                             " equal groups, of which a token gets %" PRId64
+                             "; set model.n_group to %s, and model.topk_group to at most that",
+                             SBP_WHERE(config, n_group), e->count, e->groups, e->top_groups,
+                             sbp_divisors_text(e->count, 1).text);
+    int64_t open = e->count / e->groups * e->top_groups;
+    if (e->top_k > open)
+        return SBP_BAD_INPUT(err,
+                             "%s: a token cannot get %" PRId64 " of %" PRId64
+                             " experts%s; lower model.num_experts_per_tok",
+                             SBP_WHERE(config, num_experts_per_tok), e->top_k, open,
+                             open < e->count ? " in its chosen groups" : "");
+    return SBP_OK;
+}
+
+static sbp_status settle_experts(sbp_model_facts *m, const sbp_config *config, sbp_error *err)
+{
+    sbp_expert_facts *e = &m->experts;
+    if (!e->count)
+        return SBP_OK;
+    if (!e->width)
+        e->width = m->feed_forward;
+    if (e->dense_width)
+        m->feed_forward = e->dense_width;
+    if (e->shared_count)
+        e->shared_width = e->shared_count * e->width;
+    if (!e->groups || (SBP_READS(config, topk_method) && !config->settings.topk_method))
+        e->groups = e->top_groups = 1;
+    e->top_groups = sbp_max(1, e->top_groups);
+    e->period = sbp_max(1, e->period);
+    if (e->scale == 0)
+        e->scale = 1;
+    e->imbalance = config->settings.expert_imbalance;
+    e->balance_factor = config->settings.router_aux_loss_coef;
+    return check_routing(e, config, err);
 }
 
 static const sbp_assignment *find_unusual_key(const sbp_model_facts *m, const sbp_config *config)
@@ -116,7 +117,7 @@ sbp_status sbp_resolve_transformer(sbp_model *model, sbp_arena *arena, const sbp
 {
     enum { MOST_BLOCKS = 4096 };
     sbp_model_facts *m = &model->facts;
-    *m = read_keys(config);
+    *m = sbp_read_facts(config);
     const sbp_assignment *unusual_key = find_unusual_key(m, config);
     if (unusual_key) {
         model->unusual_key = sbp_print(arena, "%s: %s", unusual_key->key->name, unusual_key->text);
@@ -128,5 +129,6 @@ sbp_status sbp_resolve_transformer(sbp_model *model, sbp_arena *arena, const sbp
                              "num_hidden_layers times inner_group_num at most %d",
                              SBP_WHERE(config, num_hidden_groups), MOST_BLOCKS);
     SBP_TRY(settle_heads(m, config, err));
-    return sbp_resolve_windows(m, arena, config, err);
+    SBP_TRY(settle_experts(m, config, err));
+    return sbp_resolve_layers(m, arena, config, err);
 }

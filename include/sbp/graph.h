@@ -14,7 +14,8 @@ typedef enum {
     SBP_ROLE_SEQUENCE,
     SBP_ROLE_HEADS,
     SBP_ROLE_FEED_FORWARD,
-    SBP_ROLE_VOCABULARY
+    SBP_ROLE_VOCABULARY,
+    SBP_ROLE_EXPERT
 } sbp_role;
 
 typedef struct {
@@ -25,7 +26,7 @@ typedef struct {
 } sbp_tensor_spec;
 
 #define SBP_MAX_INPUTS 6
-#define SBP_MAX_ATTRS 4
+#define SBP_MAX_ATTRS 8
 #define SBP_MAX_LISTS 4
 
 typedef struct {

@@ -63,27 +63,54 @@ typedef struct {
     int64_t b, q, h;
 } query;
 
-static int64_t query_offset(const sbp_call *call, query at)
+/* Where the query's row starts, in the queries or in the output. */
+static double *query_row(const sbp_call *call, int operand, query at)
 {
-    const int64_t *extent = call->operand[SBP_ATTENTION_Q].shard.shape.extent;
-    return ((at.b * extent[1] + at.q) * extent[2] + at.h) * extent[3];
+    const int64_t *extent = call->operand[operand].shard.shape.extent;
+    return sbp_values(call, operand) + ((at.b * extent[1] + at.q) * extent[2] + at.h) * extent[3];
 }
 
 /* Where key or value `k` starts, in the head that the query's group shares. */
-static int64_t key_offset(const sbp_call *call, query at, int64_t k)
+static const double *key_row(const sbp_call *call, int operand, query at, int64_t k)
 {
     const sbp_view *queries = &call->operand[SBP_ATTENTION_Q];
-    const sbp_view *keys = &call->operand[SBP_ATTENTION_K];
+    const sbp_view *keys = &call->operand[operand];
     const int64_t *extent = keys->shard.shape.extent;
     int64_t group = queries->whole.shape.extent[2] / keys->whole.shape.extent[2];
     int64_t head = (queries->shard.start[2] + at.h) / group - keys->shard.start[2];
-    return ((at.b * extent[1] + k) * extent[2] + head) * extent[3];
+    return sbp_values(call, operand) + ((at.b * extent[1] + k) * extent[2] + head) * extent[3];
 }
 
 static sbp_attention_mask mask_of(const double *attr)
 {
-    return (sbp_attention_mask){(sbp_causality)ceil(attr[SBP_ATTENTION_CAUSAL]),
-                                (int64_t)attr[SBP_ATTENTION_WINDOW]};
+    return (sbp_attention_mask){.causality = (sbp_causality)ceil(attr[SBP_ATTENTION_CAUSAL]),
+                                .window = (int64_t)attr[SBP_ATTENTION_WINDOW],
+                                .chunk = (int64_t)attr[SBP_ATTENTION_CHUNK]};
+}
+
+/* The slopes of 2^n heads fall evenly to 2^-8. Further heads get those that lie between. */
+static double alibi_slope(int64_t head, int64_t heads)
+{
+    double even = exp2(floor(log2((double)heads)));
+    double step = (double)head < even ? (double)head + 1 : (double)head - even + 0.5;
+    return exp2(-8 * step / even);
+}
+
+double sbp_attention_shaped(double score, double cap, double alibi, int64_t head, int64_t heads,
+                            int64_t offset)
+{
+    if (cap > 0)
+        score = cap * tanh(score / cap);
+    return alibi > 0 ? score + alibi * alibi_slope(head, heads) * (double)offset : score;
+}
+
+/* The last input, if it has so many dimensions: 2 for a bias, and 1 for sinks. */
+static const double *last_input(const sbp_call *call, int dims)
+{
+    return call->inputs > SBP_ATTENTION_BIAS &&
+                   call->operand[SBP_ATTENTION_BIAS].shard.shape.dims == dims
+               ? sbp_values(call, SBP_ATTENTION_BIAS)
+               : NULL;
 }
 
 /* -inf for a key that the query does not see. Masks select, and are never added. */
@@ -91,50 +118,58 @@ static double score(const sbp_call *call, query at, int64_t k)
 {
     const sbp_view *queries = &call->operand[SBP_ATTENTION_Q];
     const int64_t *extent = queries->shard.shape.extent;
+    const double *attr = call->attr;
     int64_t keys = sbp_extent(call, SBP_ATTENTION_K, 1);
     int64_t position = queries->shard.start[1] + at.q;
     double segment = sbp_values(call, SBP_ATTENTION_Q_SEGMENTS)[at.b * extent[1] + at.q];
     if (segment == 0 || segment != sbp_values(call, SBP_ATTENTION_K_SEGMENTS)[at.b * keys + k] ||
-        sbp_attention_hides(mask_of(call->attr), position, k))
+        sbp_attention_hides(mask_of(attr), position, k))
         return -INFINITY;
-    const double *q = sbp_values(call, SBP_ATTENTION_Q) + query_offset(call, at);
+    const double *q = query_row(call, SBP_ATTENTION_Q, at);
+    const double *key = key_row(call, SBP_ATTENTION_K, at, k);
     double sum = 0;
     for (int64_t d = 0; d < extent[3]; d++)
-        sum += q[d] * sbp_values(call, SBP_ATTENTION_K)[key_offset(call, at, k) + d];
-    sum *= call->attr[SBP_ATTENTION_SCALE];
-    if (call->inputs > SBP_ATTENTION_BIAS)
-        sum +=
-            sbp_values(call, SBP_ATTENTION_BIAS)[at.h * sbp_extent(call, SBP_ATTENTION_BIAS, 1) +
-                                                 k - position + queries->whole.shape.extent[1] - 1];
+        sum += q[d] * key[d];
+    sum = sbp_attention_shaped(sum * attr[SBP_ATTENTION_SCALE], attr[SBP_ATTENTION_CAP],
+                               attr[SBP_ATTENTION_ALIBI], queries->shard.start[2] + at.h,
+                               queries->whole.shape.extent[2], k - position);
+    const double *bias = last_input(call, 2);
+    if (bias)
+        sum += bias[at.h * sbp_extent(call, SBP_ATTENTION_BIAS, 1) + k - position +
+                    queries->whole.shape.extent[1] - 1];
     return sum;
 }
 
+/* A sink is the score of one more key, which has no value. */
 static void attend(const sbp_call *call, query at)
 {
     const sbp_view *queries = &call->operand[SBP_ATTENTION_Q];
     const int64_t *extent = queries->shard.shape.extent;
     const int64_t *start = queries->shard.start;
     const int64_t *whole = queries->whole.shape.extent;
+    const double *sinks = last_input(call, 1);
     int64_t keys = sbp_extent(call, SBP_ATTENTION_K, 1);
-    double max = -DBL_MAX;
-    double total = 0;
+    int64_t depth = sbp_extent(call, SBP_ATTENTION_V, 3);
+    double max = sinks ? sinks[at.h] : -DBL_MAX;
     for (int64_t k = 0; k < keys; k++)
         max = fmax(max, score(call, at, k));
+    double total = sinks ? exp(sinks[at.h] - max) : 0;
     for (int64_t k = 0; k < keys; k++)
         total += exp(score(call, at, k) - max);
     double log_sum = total > 0 ? max + log(total) : 0;
     sbp_values(call, call->inputs + 1)[(at.b * extent[2] + at.h) * extent[1] + at.q] = log_sum;
 
-    double *out = sbp_values(call, call->inputs) + query_offset(call, at);
+    double *out = query_row(call, call->inputs, at);
     int64_t row = ((start[0] + at.b) * whole[2] + start[2] + at.h) * whole[1] + start[1] + at.q;
-    for (int64_t d = 0; d < extent[3]; d++)
+    for (int64_t d = 0; d < depth; d++)
         out[d] = 0;
     for (int64_t k = 0; k < keys; k++) {
+        const double *value = key_row(call, SBP_ATTENTION_V, at, k);
         double weight =
             exp(score(call, at, k) - log_sum) *
             sbp_dropout_factor(call->random_key, row * keys + k, call->attr[SBP_ATTENTION_DROPOUT]);
-        for (int64_t d = 0; d < extent[3]; d++)
-            out[d] += weight * sbp_values(call, SBP_ATTENTION_V)[key_offset(call, at, k) + d];
+        for (int64_t d = 0; d < depth; d++)
+            out[d] += weight * value[d];
     }
 }
 
@@ -201,8 +236,13 @@ sbp_status sbp_attention_check_bias(const sbp_rule *rule, int bias, sbp_error *e
 
 SBP_BINDER(bind_attention)
 {
-    static const sbp_rule_text grouped = {.text = "bqhd,bkgd,bkgd,bq,bk,hr->bqhd,bhq",
-                                          .whole = "kdrg"};
+    static const sbp_rule_text grouped = {.text = "bqhd,bkgd,bkge,bq,bk,hr->bqhe,bhq",
+                                          .whole = "kderg"};
+    static const sbp_rule_text with_sinks[] = {
+        {.text = "bqhd,bkhd,bkhe,bq,bk,h->bqhe,bhq", .whole = "kde"},
+        {.text = "bqhd,bkgd,bkge,bq,bk,h->bqhe,bhq", .whole = "kdeg"}};
+    if (rule->inputs > SBP_ATTENTION_BIAS && rule->shape[SBP_ATTENTION_BIAS].dims == 1)
+        return sbp_attention_bind_heads(rule, &with_sinks[0], &with_sinks[1], 2, 2, to, err);
     SBP_TRY(sbp_attention_bind_heads(rule, text, &grouped, 2, 2, to, err));
     return sbp_attention_check_bias(rule, SBP_ATTENTION_BIAS, err);
 }
@@ -223,6 +263,8 @@ static double mean_reach(double first, double count, int64_t window)
  * Otherwise the middle ones have most, and a balanced split gives those to one device. */
 double sbp_attention_keys_seen(int64_t queries, int64_t keys, sbp_attention_mask mask)
 {
+    if (mask.chunk)
+        keys = sbp_min(keys, mask.chunk);
     double count = (double)sbp_max(1, sbp_min(queries, keys));
     double others = (double)keys - count;
     double first = mask.causality == SBP_CAUSAL ? others : others / 2;
@@ -233,7 +275,8 @@ double sbp_attention_keys_seen(int64_t queries, int64_t keys, sbp_attention_mask
 
 static double attention_flops(const sbp_shape *local, const double *attr)
 {
-    return 4.0 * (double)sbp_shape_elements(&local[SBP_ATTENTION_Q]) *
+    const int64_t *q = local[SBP_ATTENTION_Q].extent;
+    return 2.0 * (double)(q[0] * q[1] * q[2]) * (double)(q[3] + local[SBP_ATTENTION_V].extent[3]) *
            sbp_attention_keys_seen(local[SBP_ATTENTION_Q].extent[1],
                                    local[SBP_ATTENTION_K].extent[1], mask_of(attr));
 }
@@ -262,11 +305,15 @@ const sbp_op_def sbp_attention_ops[] = {
      .attr = {{.name = "causal", .most = SBP_CAUSAL_BALANCED},
               {.name = "dropout", .most = 1 - FLT_EPSILON},
               {.name = "scale", .fallback = 1, .most = DBL_MAX},
-              SBP_COUNTER("window", 0, 0)},
-     .rule = {.text = "bqhd,bkhd,bkhd,bq,bk,hr->bqhd,bhq", .whole = "kdr"}, .bind = bind_attention,
+              SBP_COUNTER("window", 0, 0),
+              SBP_COUNTER("chunk", 0, 0),
+              SBP_ATTR("cap", 0, 0, DBL_MAX),
+              SBP_ATTR("alibi", 0, 0, DBL_MAX)},
+     .rule = {.text = "bqhd,bkhd,bkhe,bq,bk,hr->bqhe,bhq", .whole = "kder"}, .bind = bind_attention,
      .index_inputs = 8 | 16, .constant_outputs = 2, .fp32_outputs = 2, .later_outputs = {"log_sum"},
      .saved_inputs = 63, .saved_outputs = 3, .adds_gradients = 1 << SBP_ATTENTION_BIAS,
      .unit = SBP_UNIT_ATTENTION, .flops = attention_flops, .backward_flops = 2.5,
+     .ring_inputs = 1 << SBP_ATTENTION_K | 1 << SBP_ATTENTION_V,
      .scratch_floats = attention_scratch},
     {0},
 };

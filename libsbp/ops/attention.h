@@ -10,27 +10,42 @@ enum {
     SBP_ATTENTION_V,
     SBP_ATTENTION_Q_SEGMENTS,
     SBP_ATTENTION_K_SEGMENTS,
-    SBP_ATTENTION_BIAS
+    SBP_ATTENTION_BIAS /* or the sinks, one for each head */
 };
 /* Attributes. */
-enum { SBP_ATTENTION_CAUSAL, SBP_ATTENTION_DROPOUT, SBP_ATTENTION_SCALE, SBP_ATTENTION_WINDOW };
+enum {
+    SBP_ATTENTION_CAUSAL,
+    SBP_ATTENTION_DROPOUT,
+    SBP_ATTENTION_SCALE,
+    SBP_ATTENTION_WINDOW,
+    SBP_ATTENTION_CHUNK,
+    SBP_ATTENTION_CAP,
+    SBP_ATTENTION_ALIBI
+};
 enum { SBP_BIAS_BIDIRECTIONAL, SBP_BIAS_MAX_DISTANCE };
 
-/* The values of `causal`. The last hides the same keys, and is priced as Megatron-LM splits the
- * queries: into two pieces per device, one from each end of the sequence. */
+/* The values of `causal`. The last hides the same keys, and is priced as Megatron-LM and
+ * torchtitan split the queries: into two pieces per device, one from each end of the sequence. */
 typedef enum { SBP_NOT_CAUSAL, SBP_CAUSAL, SBP_CAUSAL_BALANCED } sbp_causality;
 
 typedef struct {
     sbp_causality causality;
     int64_t window; /* a query sees only keys that are less far from it; 0 for no limit */
+    int64_t chunk;  /* and only those of its own run of so many positions; likewise */
 } sbp_attention_mask;
 
 static inline bool sbp_attention_hides(sbp_attention_mask mask, int64_t query, int64_t key)
 {
     int64_t distance = key > query ? key - query : query - key;
     return (mask.causality != SBP_NOT_CAUSAL && key > query) ||
-           (mask.window && distance >= mask.window);
+           (mask.window && distance >= mask.window) ||
+           (mask.chunk && key / mask.chunk != query / mask.chunk);
 }
+
+/* A score under a soft cap, and with ALiBi's penalty on distance times `alibi`. 0 is for neither.
+ */
+double sbp_attention_shaped(double score, double cap, double alibi, int64_t head, int64_t heads,
+                            int64_t offset);
 
 /* Scores exist for a tile of queries at a time, in each of a few lanes that share out the heads. So
  * memory is linear in length. */

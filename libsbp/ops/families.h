@@ -9,7 +9,7 @@
 extern const sbp_op_def sbp_elementwise_ops[], sbp_matrix_ops[], sbp_reduction_ops[],
     sbp_attention_ops[], sbp_scores_ops[], sbp_position_ops[], sbp_function_ops[],
     sbp_movement_ops[], sbp_indexing_ops[], sbp_axis_ops[], sbp_window_ops[], sbp_resize_ops[],
-    sbp_dot_attention_ops[];
+    sbp_dot_attention_ops[], sbp_expert_ops[], sbp_packed_ops[], sbp_recurrent_ops[];
 
 /* For tables. An op has the name of its reference function. */
 #define SBP_OP(function, count) .name = #function, .inputs = (count), .reference = (function)
@@ -42,6 +42,21 @@ static inline int sbp_axis(double axis, const sbp_shape *shape)
 sbp_status sbp_axis_check(double axis, const sbp_shape *shape, sbp_error *err);
 
 /* For reference functions. */
+
+static inline double sbp_silu(double x)
+{
+    return x / (1 + exp(-x));
+}
+
+static inline double sbp_gelu(double x)
+{
+    return x / 2 * (1 + erf(x / M_SQRT2));
+}
+
+static inline double sbp_gelu_new(double x)
+{
+    return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+}
 
 static inline double *sbp_values(const sbp_call *call, int operand)
 {

@@ -15,16 +15,31 @@ static void sum(const sbp_call *call)
     sbp_values(call, 1)[0] = total;
 }
 
+enum { EPSILON, OFFSET }; /* the attributes of norms */
+
+/* Some models store a gain less 1, and some have none. */
+static double gain_at(const sbp_call *call, int64_t index)
+{
+    return call->inputs > 1 ? sbp_values(call, 1)[index] + call->attr[OFFSET] : 1;
+}
+
+SBP_BINDER(bind_norm)
+{
+    if (attr[OFFSET] != 0)
+        rule->linear = 0;
+    return sbp_rule_bind(rule, text, to, err);
+}
+
 static void rms_norm(const sbp_call *call)
 {
     int64_t n = sbp_extent(call, 0, -1);
-    for (int64_t i = 0; i < sbp_elements(call, 2); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
         const double *row = sbp_values(call, 0) + i / n * n;
         double squares = 0;
         for (int64_t j = 0; j < n; j++)
             squares += row[j] * row[j];
-        sbp_values(call, 2)[i] =
-            sbp_values(call, 1)[i % n] * row[i % n] / sqrt(squares / (double)n + call->attr[0]);
+        sbp_values(call, call->inputs)[i] =
+            gain_at(call, i % n) * row[i % n] / sqrt(squares / (double)n + call->attr[EPSILON]);
     }
 }
 
@@ -32,7 +47,7 @@ static void rms_norm(const sbp_call *call)
 static void layer_norm(const sbp_call *call)
 {
     int64_t n = sbp_extent(call, 0, -1);
-    for (int64_t i = 0; i < sbp_elements(call, 3); i++) {
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
         const double *row = sbp_values(call, 0) + i / n * n;
         double mean = 0;
         double variance = 0;
@@ -40,9 +55,9 @@ static void layer_norm(const sbp_call *call)
             mean += row[j] / (double)n;
         for (int64_t j = 0; j < n; j++)
             variance += (row[j] - mean) * (row[j] - mean) / (double)n;
-        sbp_values(call, 3)[i] =
-            sbp_values(call, 1)[i % n] * (row[i % n] - mean) / sqrt(variance + call->attr[0]) +
-            sbp_values(call, 2)[i % n];
+        sbp_values(call, call->inputs)[i] =
+            gain_at(call, i % n) * (row[i % n] - mean) / sqrt(variance + call->attr[EPSILON]) +
+            (call->inputs > 2 ? sbp_values(call, 2)[i % n] : 0);
     }
 }
 
@@ -87,10 +102,12 @@ static void cross_entropy(const sbp_call *call)
 const sbp_op_def sbp_reduction_ops[] = {
     {SBP_OP(sum, 1), .rule = {.text = "...->", .summed = "."}, .linear = 1, .fp32_outputs = 1,
      .flops_each = 1, .backward_flops = 1},
-    {SBP_OP(rms_norm, 2), .attr = {{.name = "epsilon", .fallback = 1e-6, .most = 1}},
+    {SBP_OP(rms_norm, 2), .optional_inputs = 1,
+     .attr = {SBP_ATTR("epsilon", 1e-6, 0, 1), SBP_REAL("offset", 0)}, .bind = bind_norm,
      .rule = {.text = "...d,d->...d", .whole = "d"}, .linear = 2, .saved_inputs = 3,
      .flops_each = 4, .backward_flops = 2.5, .adds_gradients = 3},
-    {SBP_OP(layer_norm, 3), .attr = {{.name = "epsilon", .fallback = 1e-5, .most = 1}},
+    {SBP_OP(layer_norm, 3), .optional_inputs = 2,
+     .attr = {SBP_ATTR("epsilon", 1e-5, 0, 1), SBP_REAL("offset", 0)}, .bind = bind_norm,
      .rule = {.text = "...d,d,d->...d", .whole = "d"}, .linear = 2 | 4, .linear_jointly = true,
      .saved_inputs = 3, .flops_each = 7, .backward_flops = 2},
     {SBP_OP(row_max, 1), .rule = {.text = "...v->...", .maxed = "v"}, .constant_outputs = 1,

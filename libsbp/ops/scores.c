@@ -5,7 +5,8 @@
 #include "libsbp/ops/attention.h"
 #include "libsbp/ops/families.h"
 
-enum { CAUSAL, WINDOW }; /* the attributes of masked_softmax */
+enum { SCALE, CAP, ALIBI };     /* the attributes of scores, */
+enum { CAUSAL, WINDOW, CHUNK }; /* and of masked_softmax */
 
 /* One score, by local indices. */
 typedef struct {
@@ -40,33 +41,38 @@ static void scores(const sbp_call *call)
         for (int64_t d = 0; d < sbp_extent(call, 0, 3); d++)
             sum += row_of(&call->operand[0], out, at, at.q)[d] *
                    row_of(&call->operand[1], out, at, at.k)[d];
-        int64_t offset = at.k - at.q - out->shard.start[2] + out->whole.shape.extent[2] - 1;
-        sbp_values(call, call->inputs)[i] =
-            sum * call->attr[0] +
-            (call->inputs > 2 ? sbp_values(call, 2)[at.h * sbp_extent(call, 2, 1) + offset] : 0);
+        const int64_t *whole = out->whole.shape.extent;
+        int64_t offset = at.k - at.q - out->shard.start[2];
+        sum = sbp_attention_shaped(sum * call->attr[SCALE], call->attr[CAP], call->attr[ALIBI],
+                                   out->shard.start[1] + at.h, whole[1], offset);
+        if (call->inputs > 2)
+            sum += sbp_values(call, 2)[at.h * sbp_extent(call, 2, 1) + offset + whole[2] - 1];
+        sbp_values(call, call->inputs)[i] = sum;
     }
 }
 
 static bool is_seen(const sbp_call *call, place at)
 {
-    const sbp_attention_mask mask = {call->attr[CAUSAL] != 0 ? SBP_CAUSAL : SBP_NOT_CAUSAL,
-                                     (int64_t)call->attr[WINDOW]};
+    const sbp_attention_mask mask = {.causality =
+                                         call->attr[CAUSAL] != 0 ? SBP_CAUSAL : SBP_NOT_CAUSAL,
+                                     .window = (int64_t)call->attr[WINDOW],
+                                     .chunk = (int64_t)call->attr[CHUNK]};
     double segment = sbp_values(call, 1)[at.b * sbp_extent(call, 0, 2) + at.q];
     return segment != 0 && segment == sbp_values(call, 2)[at.b * sbp_extent(call, 0, 3) + at.k] &&
            !sbp_attention_hides(mask, call->operand[0].shard.start[2] + at.q, at.k);
 }
 
-/* scores, and the segments of queries and keys */
+/* scores, the segments of queries and keys, and maybe a sink for each head */
 static void masked_softmax(const sbp_call *call)
 {
     const double *x = sbp_values(call, 0);
     for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
         place own = place_of(&call->operand[0], i);
-        double total = 0;
+        double total = call->inputs > 3 ? exp(sbp_values(call, 3)[own.h] - x[i]) : 0;
         for (place at = {.b = own.b, .h = own.h, .q = own.q, .k = 0}; at.k < sbp_extent(call, 0, 3);
              at.k++)
             total += is_seen(call, at) ? exp(x[i - own.k + at.k] - x[i]) : 0;
-        sbp_values(call, 3)[i] = is_seen(call, own) ? 1 / total : 0;
+        sbp_values(call, call->inputs)[i] = is_seen(call, own) ? 1 / total : 0;
     }
 }
 
@@ -110,12 +116,15 @@ static double attend_flops(const sbp_shape *local, const double *attr)
 
 const sbp_op_def sbp_scores_ops[] = {
     {SBP_OP(scores, 3), .optional_inputs = 1,
-     .attr = {{.name = "scale", .fallback = 1, .most = DBL_MAX}},
+     .attr = {{.name = "scale", .fallback = 1, .most = DBL_MAX},
+              SBP_ATTR("cap", 0, 0, DBL_MAX),
+              SBP_ATTR("alibi", 0, 0, DBL_MAX)},
      .rule = {.text = "bqhd,bkhd,hr->bhqk", .whole = "kdr"}, .bind = bind_scores,
      SBP_PRODUCT(scores_flops)},
-    {SBP_OP(masked_softmax, 3), .attr = {SBP_FLAG("causal"), SBP_COUNTER("window", 0, 0)},
-     .rule = {.text = "bhqk,bq,bk->bhqk", .whole = "k"}, .index_inputs = 2 | 4, .saved_outputs = 1,
-     .flops_each = 12, .backward_flops = 0.5},
+    {SBP_OP(masked_softmax, 4), .optional_inputs = 1,
+     .attr = {SBP_FLAG("causal"), SBP_COUNTER("window", 0, 0), SBP_COUNTER("chunk", 0, 0)},
+     .rule = {.text = "bhqk,bq,bk,h->bhqk", .whole = "k"}, .index_inputs = 2 | 4,
+     .saved_outputs = 1, .flops_each = 12, .backward_flops = 0.5},
     {SBP_OP(attend, 2), .rule = {.text = "bhqk,bkhd->bqhd", .whole = "kd"}, .bind = bind_attend,
      .linear = 3, SBP_PRODUCT(attend_flops)},
     {0},

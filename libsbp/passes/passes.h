@@ -18,6 +18,12 @@ void sbp_graph_fuse(sbp_graph *graph);
 /* Finds the runs of ops that repeat, and makes each repetition a layer. */
 void sbp_graph_find_layers(sbp_graph *graph);
 
+/* Makes the parameters frozen that match `glob`, or lie in a module that does. Returns how many. */
+int sbp_graph_freeze(sbp_graph *graph, const char *glob);
+
+/* Puts the layers' products with weights into fp8, where its kernels take their shapes. */
+void sbp_graph_use_fp8(sbp_graph *graph);
+
 /* Every graph goes through this before it is planned, whatever its source. A graph that updates
  * itself gets no layers, since a stage would have to hold a layer's forward and backward ops. */
 static inline void sbp_graph_prepare(sbp_graph *graph)

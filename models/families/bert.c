@@ -1,5 +1,5 @@
-/* BertForPreTraining and AlbertForPreTraining. ALBERT is BERT under other names, with narrow
- * embeddings, and with layers that run several times. */
+/* BertForPreTraining, AlbertForPreTraining and RobertaForMaskedLM. ALBERT is BERT under other
+ * names, with narrow embeddings, and with layers that run several times. */
 #include <inttypes.h>
 
 #include "models/families/transformer.h"
@@ -7,10 +7,16 @@
 typedef struct {
     const char *embeddings, *pooler, *sentences, *sentence_labels;
     const char *predictions, *transform, *transform_norm;
+    const char *transform_activation; /* NULL for that of the layers */
     /* Inside a layer. Each pair is for attention, and for the feed-forward block. */
     const char *self, *intermediate, *dense[2], *norm[2];
     bool drops_feed_forward;
 } dialect;
+
+#define LAYERS_OF_BERT                                                                             \
+    .self = "attention.self", .intermediate = "intermediate.dense",                                \
+    .dense = {"attention.output.dense", "output.dense"},                                           \
+    .norm = {"attention.output.LayerNorm", "output.LayerNorm"}, .drops_feed_forward = true
 
 static const dialect bert = {
     .embeddings = "bert.embeddings",
@@ -20,11 +26,16 @@ static const dialect bert = {
     .predictions = "cls.predictions",
     .transform = "cls.predictions.transform.dense",
     .transform_norm = "cls.predictions.transform.LayerNorm",
-    .self = "attention.self",
-    .intermediate = "intermediate.dense",
-    .dense = {"attention.output.dense", "output.dense"},
-    .norm = {"attention.output.LayerNorm", "output.LayerNorm"},
-    .drops_feed_forward = true,
+    LAYERS_OF_BERT,
+};
+
+static const dialect roberta = {
+    .embeddings = "roberta.embeddings",
+    .predictions = "lm_head",
+    .transform = "lm_head.dense",
+    .transform_norm = "lm_head.layer_norm",
+    .transform_activation = "gelu",
+    LAYERS_OF_BERT,
 };
 
 static const dialect albert = {
@@ -105,13 +116,14 @@ static int token_loss(const sbp_stack *s, const dialect *d, int x)
 {
     const sbp_builder *b = &s->b;
     const char *decoder = sbp_build_name(b, d->predictions, "decoder");
-    x = activated(s, d->transform, x, embedding_width(s), s->model->activation);
+    x = activated(s, d->transform, x, embedding_width(s),
+                  d->transform_activation ? d->transform_activation : s->model->activation);
     x = sbp_stack_layer_norm(s, d->transform_norm, x, embedding_width(s));
     x = sbp_stack_head(s, decoder, x, sbp_build_name(b, d->embeddings, "word_embeddings"),
                        embedding_width(s));
     sbp_build_parameter(b, sbp_build_name(b, d->predictions, "bias"), s->vocabulary, (sbp_dim){0});
     x = sbp_stack_add_bias(s, s->model->tied ? d->predictions : decoder, x, s->vocabulary);
-    return sbp_stack_loss(s, "loss.tokens", x);
+    return sbp_stack_loss(s, d->pooler ? "loss.tokens" : "loss", x);
 }
 
 static int sentence_loss(const sbp_stack *s, const dialect *d, int x)
@@ -140,6 +152,14 @@ int sbp_bert(const sbp_stack *s)
     for (int i = 0; i < s->model->layers; i++)
         x = block(s, &bert, sbp_print(s->b.arena, "bert.encoder.layer.%d", i), x);
     return loss(s, &bert, x);
+}
+
+int sbp_roberta(const sbp_stack *s)
+{
+    int x = embed(s, &roberta);
+    for (int i = 0; i < s->model->layers; i++)
+        x = block(s, &roberta, sbp_print(s->b.arena, "roberta.encoder.layer.%d", i), x);
+    return token_loss(s, &roberta, x);
 }
 
 int sbp_albert(const sbp_stack *s)

@@ -30,6 +30,23 @@ int sbp_build_parameter(const sbp_builder *b, const char *name, sbp_dim rows, sb
     return known >= 0 ? known : sbp_graph_parameter(b->graph, &spec);
 }
 
+int sbp_build_stacked(const sbp_builder *b, const char *name, sbp_dim count, sbp_dim rows,
+                      sbp_dim columns)
+{
+    const sbp_tensor_spec spec = {.name = name,
+                                  .dtype = b->batch.precision,
+                                  .shape = {3, {count.extent, rows.extent, columns.extent}},
+                                  .role = {count.role, rows.role, columns.role}};
+    return sbp_graph_parameter(b->graph, &spec);
+}
+
+int sbp_build_keep_precise(const sbp_builder *b, int weight)
+{
+    if (weight >= 0)
+        b->graph->tensors.at[weight].stays_precise = true;
+    return weight;
+}
+
 int sbp_build_op(const sbp_builder *b, sbp_op_spec spec)
 {
     if (*b->op_prefix)
@@ -60,24 +77,40 @@ int sbp_build_dropout(const sbp_builder *b, const char *name, int x, double rate
                      .attr = {{"rate", rate}});
 }
 
+static int fused_attention(const sbp_builder *b, const char *name, const sbp_attention_spec *a)
+{
+    sbp_causality causal = b->batch.balances_context ? SBP_CAUSAL_BALANCED : SBP_CAUSAL;
+    return SBP_BUILD(b, "attention", name, .inputs = 5 + (a->bias >= 0),
+                     .input = {a->q, a->k, a->v, a->q_segments, a->k_segments, a->bias},
+                     .attr = {{"causal", a->causal ? causal : SBP_NOT_CAUSAL},
+                              {"dropout", a->dropout},
+                              {"scale", a->scale},
+                              {"window", (double)a->window},
+                              {"chunk", (double)a->chunk},
+                              {"cap", a->cap},
+                              {"alibi", a->alibi}});
+}
+
+static int plain_attention(const sbp_builder *b, const char *name, const sbp_attention_spec *a)
+{
+    int x = SBP_BUILD(b, "scores", sbp_build_name(b, name, "scores"),
+                      .inputs = 2 + (a->bias >= 0 && !a->has_sinks), .input = {a->q, a->k, a->bias},
+                      .attr = {{"scale", a->scale}, {"cap", a->cap}, {"alibi", a->alibi}});
+    x = SBP_BUILD(b, "masked_softmax", sbp_build_name(b, name, "weights"),
+                  .inputs = 3 + a->has_sinks, .input = {x, a->q_segments, a->k_segments, a->bias},
+                  .attr = {{"causal", a->causal},
+                           {"window", (double)a->window},
+                           {"chunk", (double)a->chunk}});
+    x = sbp_build_dropout(b, sbp_build_name(b, name, "dropped"), x, a->dropout);
+    return sbp_build_binary(b, "attend", name, x, a->v);
+}
+
 int sbp_build_attention(const sbp_builder *b, const char *name, sbp_attention_spec a)
 {
-    int biases = a.bias >= 0;
-    sbp_causality causal = b->batch.balances_context ? SBP_CAUSAL_BALANCED : SBP_CAUSAL;
-    if (!b->batch.is_plain)
-        return SBP_BUILD(b, "attention", name, .inputs = 5 + biases,
-                         .input = {a.q, a.k, a.v, a.q_segments, a.k_segments, a.bias},
-                         .attr = {{"causal", a.causal ? causal : SBP_NOT_CAUSAL},
-                                  {"dropout", a.dropout},
-                                  {"scale", a.scale},
-                                  {"window", (double)b->window}});
-    int x = SBP_BUILD(b, "scores", sbp_build_name(b, name, "scores"), .inputs = 2 + biases,
-                      .input = {a.q, a.k, a.bias}, .attr = {{"scale", a.scale}});
-    x = SBP_BUILD(b, "masked_softmax", sbp_build_name(b, name, "weights"),
-                  SBP_FROM(x, a.q_segments, a.k_segments),
-                  .attr = {{"causal", a.causal}, {"window", (double)b->window}});
-    x = sbp_build_dropout(b, sbp_build_name(b, name, "dropped"), x, a.dropout);
-    return sbp_build_binary(b, "attend", name, x, a.v);
+    int first_op = b->graph->ops.count;
+    int heads = b->batch.is_plain ? plain_attention(b, name, &a) : fused_attention(b, name, &a);
+    sbp_graph_end_zone(b->graph, first_op, SBP_ZONE_ATTENTION);
+    return heads;
 }
 
 int sbp_build_loss(const sbp_builder *b, const char *name, int logits, int labels,
@@ -93,7 +126,17 @@ int sbp_build_loss(const sbp_builder *b, const char *name, int logits, int label
 
 const char *sbp_activation_op(const char *name)
 {
-    return strcmp(name, "swish") == 0               ? "silu"
-           : strcmp(name, "gelu_pytorch_tanh") == 0 ? "gelu_new"
-                                                    : name;
+    return strcmp(name, "swish") == 0                                                 ? "silu"
+           : strcmp(name, "gelu_pytorch_tanh") == 0 || strcmp(name, "gelu_fast") == 0 ? "gelu_new"
+                                                                                      : name;
+}
+
+double sbp_glu_function(const char *op)
+{
+    const sbp_op_def *glu = NULL;
+    int function = 0;
+    if (sbp_op_find(&glu, "glu", NULL) != SBP_OK ||
+        sbp_word_find(&function, sbp_attr_words(glu, "function"), op, NULL) != SBP_OK)
+        return -1; /* which the op refuses */
+    return function;
 }

@@ -10,14 +10,21 @@ typedef struct {
     int64_t samples, source_length, target_length; /* of one micro-batch; only T5 has targets */
     sbp_dtype precision;
     bool is_plain;         /* attention stores its scores, and dropout its masks */
-    bool balances_context; /* split queries share a causal mask's work evenly, as in Megatron-LM */
+    bool balances_context; /* split queries share a causal mask's work evenly */
 } sbp_batch_spec;
+
+typedef struct {
+    int64_t rank; /* 0 for none */
+    double alpha, dropout;
+    sbp_words targets; /* with none, every linear module of the layers; */
+    bool adapts_all;   /* or of the whole model, but for the head */
+} sbp_lora;
 
 typedef struct {
     sbp_arena *arena; /* for names */
     sbp_graph *graph;
     sbp_batch_spec batch;
-    int64_t window;        /* of attention; 0 for none */
+    const sbp_lora *lora;
     const char *op_prefix; /* tells apart the ops of a module that runs several times */
 } sbp_builder;
 
@@ -34,6 +41,12 @@ int sbp_build_tokens(const sbp_builder *b, const char *name, int64_t length);
 /* A vector if `columns` is empty. A name that exists gives that parameter again. */
 int sbp_build_parameter(const sbp_builder *b, const char *name, sbp_dim rows, sbp_dim columns);
 
+/* One of three dimensions, as the weights of all experts are. */
+int sbp_build_stacked(const sbp_builder *b, const char *name, sbp_dim count, sbp_dim rows,
+                      sbp_dim columns);
+
+int sbp_build_keep_precise(const sbp_builder *b, int weight); /* out of fp8; returns it */
+
 int sbp_build_op(const sbp_builder *b, sbp_op_spec spec);
 
 /* The same, with the spec's other members last. */
@@ -48,9 +61,12 @@ int sbp_build_dropout(const sbp_builder *b, const char *name, int x, double rate
 
 typedef struct {
     int q, k, v, q_segments, k_segments;
-    int bias; /* -1 for none */
+    int bias; /* or the sinks; -1 for neither */
+    bool has_sinks;
     bool causal;
     double dropout, scale;
+    int64_t window, chunk; /* these four are 0 for none */
+    double cap, alibi;
 } sbp_attention_spec;
 
 int sbp_build_attention(const sbp_builder *b, const char *name, sbp_attention_spec a);
@@ -60,5 +76,18 @@ int sbp_build_loss(const sbp_builder *b, const char *name, int logits, int label
                    const char *count);
 
 const char *sbp_activation_op(const char *name); /* for one of transformers' names */
+double sbp_glu_function(const char *op);         /* the same activation, as glu's attribute */
+
+/* lora.c. A target names a module by the last parts of its path, as in PEFT. */
+bool sbp_lora_names(const char *target, const char *module);
+bool sbp_lora_adapts(const sbp_lora *lora, const char *module);
+
+/* Adds MODULE.lora_A and MODULE.lora_B of `x` to the module's output `y`, if it is a target. */
+int sbp_build_adapter(const sbp_builder *b, const char *module, int x, int y, sbp_dim out,
+                      sbp_dim in);
+
+/* The same with given weights, for products of the op `type`. */
+int sbp_build_low_rank(const sbp_builder *b, const char *type, const char *module, int x, int y,
+                       const int weights[2]);
 
 #endif

@@ -4,8 +4,8 @@
 /* GPT-2 stores a weight as (in, out). */
 static int conv(const sbp_stack *s, const char *module, int x, sbp_dim in, sbp_dim out)
 {
-    x = sbp_build_binary(&s->b, "matmul", module, x, sbp_stack_weight(s, module, in, out));
-    return sbp_stack_add_bias(s, module, x, out);
+    int y = sbp_build_binary(&s->b, "matmul", module, x, sbp_stack_weight(s, module, in, out));
+    return sbp_build_adapter(&s->b, module, x, sbp_stack_add_bias(s, module, y, out), out, in);
 }
 
 /* The columns of c_attn are taken head by head, (heads, 3, depth), as Megatron-LM and LiBai store

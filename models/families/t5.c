@@ -56,7 +56,8 @@ static int matrix(const t5_builder *b, const char *module, sbp_dim rows, sbp_dim
 
 static int linear(const t5_builder *b, const char *name, int x, sbp_dim out, sbp_dim in, double fan)
 {
-    return sbp_build_binary(&b->base, "linear", name, x, matrix(b, name, out, in, fan));
+    int y = sbp_build_binary(&b->base, "linear", name, x, matrix(b, name, out, in, fan));
+    return sbp_build_adapter(&b->base, name, x, y, out, in);
 }
 
 static int dropout(const t5_builder *b, const char *name, int x)
@@ -125,10 +126,27 @@ static int feed_forward(const t5_builder *b, const char *module, int x)
     return linear(b, join(b, module, "wo"), h, b->width, wide, (double)m->d_ff);
 }
 
+/* From a block's table. But in umT5 only the first has one, and every block uses the result. */
+static int position_bias(const t5_builder *b, const stack *s, int index)
+{
+    const sbp_t5 *m = b->model;
+    const char *module =
+        sbp_print(b->base.arena, "%s.block.%d.layer.0.SelfAttention", s->name, index);
+    int table = matrix(b, join(b, module, "relative_attention_bias"),
+                       (sbp_dim){m->relative_attention_num_buckets, SBP_ROLE_NONE},
+                       (sbp_dim){m->num_heads, SBP_ROLE_HEADS}, (double)m->d_model);
+    return SBP_BUILD(&b->base, "relative_bias", join(b, module, "position_bias"), SBP_FROM(table),
+                     .to = &(sbp_shape){2, {m->num_heads, 2 * s->length - 1}},
+                     .attr = {{"bidirectional", !s->causal},
+                              {"max_distance", (double)m->relative_attention_max_distance}});
+}
+
 static void block(const t5_builder *b, stack *s, int index, const stack *memory)
 {
     int sublayers = memory ? 3 : 2;
     int first_op = b->base.graph->ops.count;
+    if (b->model->has_bias_in_each_layer)
+        s->bias = position_bias(b, s, index);
     for (int i = 0; i < sublayers; i++) {
         const char *layer = sbp_print(b->base.arena, "%s.block.%d.layer.%d", s->name, index, i);
         int x = norm(b, join(b, layer, "layer_norm"), s->hidden);
@@ -144,23 +162,10 @@ static void block(const t5_builder *b, stack *s, int index, const stack *memory)
     sbp_graph_end_layer(b->base.graph, first_op);
 }
 
-/* The first block owns the table, and every block uses the result. */
-static int position_bias(const t5_builder *b, const stack *s)
-{
-    const sbp_t5 *m = b->model;
-    const char *module = join(b, s->name, "block.0.layer.0.SelfAttention");
-    int table = matrix(b, join(b, module, "relative_attention_bias"),
-                       (sbp_dim){m->relative_attention_num_buckets, SBP_ROLE_NONE},
-                       (sbp_dim){m->num_heads, SBP_ROLE_HEADS}, (double)m->d_model);
-    return SBP_BUILD(&b->base, "relative_bias", join(b, module, "position_bias"), SBP_FROM(table),
-                     .to = &(sbp_shape){2, {m->num_heads, 2 * s->length - 1}},
-                     .attr = {{"bidirectional", !s->causal},
-                              {"max_distance", (double)m->relative_attention_max_distance}});
-}
-
 static void run_stack(const t5_builder *b, stack *s, int ids, int embeddings, const stack *memory)
 {
-    s->bias = position_bias(b, s);
+    if (!b->model->has_bias_in_each_layer)
+        s->bias = position_bias(b, s, 0);
     s->hidden =
         sbp_build_binary(&b->base, "embedding", join(b, s->name, "embed_tokens"), ids, embeddings);
     s->hidden = dropout(b, join(b, s->name, "embed_dropout"), s->hidden);
@@ -201,7 +206,10 @@ int sbp_t5_add(sbp_builder base, const sbp_t5 *model)
                       .attr = {{"factor", 1 / sqrt((double)model->d_model)}});
     int head =
         model->tie_word_embeddings ? embeddings : matrix(&b, "lm_head", vocabulary, b.width, 1);
-    x = sbp_build_binary(&b.base, "linear", "lm_head", x, head);
+    int logits = sbp_build_binary(&b.base, "linear", "lm_head", x, head);
+    x = base.lora->adapts_all
+            ? logits
+            : sbp_build_adapter(&b.base, "lm_head", x, logits, vocabulary, b.width);
     int labels = sbp_build_tokens(&b.base, "labels", decoder.length);
     return sbp_build_loss(&b.base, "loss", x, labels, "label_count");
 }

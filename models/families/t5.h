@@ -1,4 +1,5 @@
-/* T5, T5 v1.1 and mT5 with their pretraining loss, as Hugging Face transformers defines them. */
+/* T5, T5 v1.1, mT5 and umT5 with their pretraining loss, as Hugging Face transformers defines them.
+ */
 #ifndef SBP_MODELS_FAMILIES_T5_H
 #define SBP_MODELS_FAMILIES_T5_H
 
@@ -12,6 +13,7 @@ typedef struct {
     double dropout_rate, layer_norm_epsilon, initializer_factor;
     const char *dense_act_fn; /* the name of an op */
     bool is_gated_act, tie_word_embeddings, scale_decoder_outputs;
+    bool has_bias_in_each_layer; /* umT5; no key sets it */
 } sbp_t5;
 
 /* Span corruption: `hidden` of `raw` tokens go, in `spans` runs, and leave `targets` to predict. */

@@ -17,7 +17,13 @@ typedef struct {
 
 /* Each adds a whole model, and returns its loss. */
 typedef int sbp_stack_builder(const sbp_stack *s);
-sbp_stack_builder sbp_gpt2, sbp_llama, sbp_bert, sbp_albert;
+sbp_stack_builder sbp_gpt2, sbp_decoder, sbp_bert, sbp_albert, sbp_roberta;
+
+/* That of the layer which is being built, since those before it have ended. */
+static inline const sbp_layer_spec *sbp_stack_layer(const sbp_stack *s)
+{
+    return &s->model->layer[s->b.graph->layers];
+}
 
 /* The modules that they are made of. Parameters are MODULE.weight and MODULE.bias. */
 
@@ -27,6 +33,7 @@ static inline sbp_dim sbp_stack_heads(const sbp_stack *s, int64_t heads)
 }
 
 int sbp_stack_weight(const sbp_stack *s, const char *module, sbp_dim rows, sbp_dim columns);
+int sbp_stack_bias(const sbp_stack *s, const char *module, sbp_dim out);
 int sbp_stack_add_bias(const sbp_stack *s, const char *module, int x, sbp_dim out);
 int sbp_stack_linear(const sbp_stack *s, const char *module, int x, sbp_dim out, sbp_dim in,
                      bool has_bias);

@@ -13,17 +13,19 @@
 
 /* Peak rates are the data sheets', as collected by stas00/ml-engineering and
  * ai-dynamo/aiconfigurator. Products reach the best share seen there (A100 271 of 312, B200 1745 of
- * 2250), or 0.8. The H100's best, 795 of 989, makes nearly all its published runs too fast, so it
- * has 700. The four constants of a link are fitted to aiconfigurator's nccl-tests timings for A100,
- * H100 with H200, and B200; bench/nccl_model.py replays them. The V100 has the A100's, at half the
- * bandwidth. Other latencies lie inside the ranges of NCCL 2.28's own model
+ * 2250, and so on), or 0.8. The H100's best, 795 of 989, makes nearly all its published runs too
+ * fast, so it has 700. The four constants of a link are fitted to aiconfigurator's nccl-tests
+ * timings for A100, H100 with H200, and B200; bench/nccl_model.py replays them. The V100 has the
+ * A100's, at half the bandwidth. Other latencies lie inside the ranges of NCCL 2.28's own model
  * (src/graph/tuning.cc): 6.6 to 14 us a collective, and a hop 1 to 5.7 us on PCIe and 2.7 to 14 on
  * a network. Assumed, not measured: 0.85 of memory bandwidth, 0.6 for attention, 0.85 of overlap,
  * and 4 us a kernel. The memory is the total that CUDA reports, less than the name says. */
-#define GPU(id, fp32, half, product_share, gib, memory)                                            \
+#define GPU(id, fp32, half, fp8, product_share, gib, memory)                                       \
     .rates = {.name = (id),                                                                        \
               .fp32_flops = (fp32) * (product_share)*TERA,                                         \
               .half_flops = (half) * (product_share)*TERA,                                         \
+              .fp8_flops = (fp8) * (product_share)*TERA,                                           \
+              .peak_flops = {(fp32)*TERA, (half)*TERA, (fp8)*TERA},                                \
               .attention_share = 0.6,                                                              \
               .overlap = 0.85,                                                                     \
               .memory_bytes_per_s = (memory)*0.85 * GIGA,                                          \
@@ -35,12 +37,28 @@
 #define OWN_ATTENTION(processors, gigahertz)                                                       \
     .own_attention_flops = ((processors) * (gigahertz)*GIGA * 4 * 4096 / 16.3)
 #define LINK(devices, gigabytes, collective_us, hop_us, ramp_megabytes)                            \
-    .rates.collective_s = (collective_us)*MICRO,                                                   \
-    .link = {devices, (gigabytes)*GIGA, (hop_us)*MICRO, (ramp_megabytes)*1e6}
+    .rates.collective_s = (collective_us)*MICRO, .link.size = (devices),                           \
+    .link.bytes_per_s = (gigabytes)*GIGA, .link.latency_s = (hop_us)*MICRO,                        \
+    .link.ramp_bytes = (ramp_megabytes)*1e6
 #define NVLINK_3 LINK(8, 232, 8, 0.9, 8)
 #define NVLINK_4 LINK(8, 355, 4.5, 0.8, 4)
-#define NVLINK_5 LINK(8, 650, 7.5, 1.2, 8)
-#define NETWORK(gigabytes) .network = {1, (gigabytes)*SBP_NETWORK_EFFICIENCY * GIGA, 6 * MICRO, 0}
+#define NVLINK_5(devices) LINK(devices, 650, 7.5, 1.2, 8), .rates.scales_blocks = true
+/* Without peer access each byte crosses the bus twice, so half of 0.7 of its peak. */
+#define PCIE(devices, gigabytes) LINK(devices, (gigabytes)*0.35, 8, 3, 0)
+/* A link to each of the 7 others. It is taken to reach NVLink 3's share of its peak. */
+#define XGMI(gigabytes) LINK(8, (gigabytes)*232 / 300, 8, 0.9, 8), .link.peers = 7
+#define NETWORK(gigabytes)                                                                         \
+    .network = {.size = 1,                                                                         \
+                .bytes_per_s = (gigabytes)*SBP_NETWORK_EFFICIENCY * GIGA,                          \
+                .latency_s = 6 * MICRO}
+#define DRIVER_NAME(name) .gpu = (name), .precision = SBP_BF16
+#define A100(id, gib, memory)                                                                      \
+    GPU(id, 19.5, 312, 0, 271.0 / 312, gib, memory), OWN_ATTENTION(108, 1.41)
+#define HOPPER(id, gib, memory)                                                                    \
+    GPU(id, 67, 989, 1979, 700.0 / 989, gib, memory), OWN_ATTENTION(132, 1.76)
+#define NVL72(id, gib)                                                                             \
+    GPU(id, 80, 2500, 5000, 1822.0 / 2500, gib, 8000), OWN_ATTENTION(152, 2.06), NVLINK_5(4),      \
+        .domain = 72
 
 static const sbp_preset presets[] = {
     /* One core: OpenBLAS's sgemm reaches 65 to 75 GFLOP/s, and Open MPI reduce-scatters 16 MB
@@ -58,21 +76,48 @@ static const sbp_preset presets[] = {
                  .bytes_per_s = 0.25 * SBP_NETWORK_EFFICIENCY * GIGA,
                  .latency_s = 20 * MICRO},
      .precision = SBP_FP32},
-    /* PCIe 4 without peer access: each byte crosses the bus twice, so half of 0.7 of 31 GB/s. */
-    {GPU("rtx3080ti", 34.1, 68.2, 0.8, 11.61, 912), LINK(4, 31 * 0.35, 8, 3, 0), NETWORK(3.125),
-     OWN_ATTENTION(80, 1.67), .gpu = "GeForce RTX 3080 Ti", .precision = SBP_BF16},
-    {GPU("v100", 15.7, 125, 0.8, 31.73, 900), LINK(8, 116, 8, 0.9, 8), NETWORK(6.25),
+    {GPU("v100", 15.7, 125, 0, 0.8, 31.73, 900), LINK(8, 116, 8, 0.9, 8), NETWORK(6.25),
      OWN_ATTENTION(80, 1.53), .gpu = "V100-SXM2-32GB", .precision = SBP_FP16, .lacks_bf16 = true},
-    {GPU("a100-40gb", 19.5, 312, 271.0 / 312, 39.38, 1555), NVLINK_3, NETWORK(25),
-     OWN_ATTENTION(108, 1.41), .gpu = "A100-SXM4-40GB", .precision = SBP_BF16},
-    {GPU("a100-80gb", 19.5, 312, 271.0 / 312, 79.14, 2039), NVLINK_3, NETWORK(25),
-     OWN_ATTENTION(108, 1.41), .gpu = "A100-SXM4-80GB", .precision = SBP_BF16},
-    {GPU("h100", 67, 989, 700.0 / 989, 79.1, 3350), NVLINK_4, NETWORK(50), OWN_ATTENTION(132, 1.76),
-     .gpu = "H100 80GB HBM3", .precision = SBP_BF16},
-    {GPU("h200", 67, 989, 700.0 / 989, 139.7, 4800), NVLINK_4, NETWORK(50),
-     OWN_ATTENTION(132, 1.76), .gpu = "H200", .precision = SBP_BF16},
-    {GPU("b200", 80, 2250, 1745.0 / 2250, 178.3, 8000), NVLINK_5, NETWORK(50),
-     OWN_ATTENTION(148, 1.85), .gpu = "B200", .precision = SBP_BF16},
+    {A100("a100-40gb", 39.38, 1555), NVLINK_3, NETWORK(25), DRIVER_NAME("A100-SXM4-40GB")},
+    {A100("a100-80gb", 79.14, 2039), NVLINK_3, NETWORK(25), DRIVER_NAME("A100-SXM4-80GB")},
+    {A100("a100-pcie", 79.14, 1935), PCIE(8, 31), NETWORK(3.125), DRIVER_NAME("A100 80GB PCIe")},
+    {A100("a800", 79.14, 2039), LINK(8, 232.0 * 200 / 300, 8, 0.9, 8), NETWORK(25),
+     DRIVER_NAME("A800-SXM4-80GB")},
+    {HOPPER("h100", 79.1, 3350), NVLINK_4, NETWORK(50), DRIVER_NAME("H100 80GB HBM3")},
+    {GPU("h100-pcie", 51, 756, 1513, 700.0 / 989, 79.1, 2000), OWN_ATTENTION(114, 1.62),
+     PCIE(8, 64), NETWORK(6.25), DRIVER_NAME("H100 PCIe")},
+    {HOPPER("h200", 139.7, 4800), NVLINK_4, NETWORK(50), DRIVER_NAME("H200")},
+    {HOPPER("h800", 79.1, 3350), LINK(8, 160, 4.5, 0.8, 4), NETWORK(50), DRIVER_NAME("H800")},
+    {GPU("h20", 44, 148, 296, 0.9, 95, 4022), OWN_ATTENTION(78, 1.83), NVLINK_4, NETWORK(25),
+     DRIVER_NAME("H20")},
+    {GPU("b200", 80, 2250, 4500, 1745.0 / 2250, 178.3, 8000), OWN_ATTENTION(148, 1.85), NVLINK_5(8),
+     NETWORK(50), DRIVER_NAME("B200")},
+    {GPU("b300", 80, 2250, 4500, 1769.0 / 2250, 267.6, 7750), OWN_ATTENTION(148, 1.85), NVLINK_5(8),
+     NETWORK(100), DRIVER_NAME("B300 SXM6 AC")},
+    {NVL72("gb200", 184), NETWORK(50), DRIVER_NAME("GB200")},
+    {NVL72("gb300", 276.5), NETWORK(100), DRIVER_NAME("GB300")},
+    {GPU("a10", 31.2, 125, 0, 0.8, 21.98, 600), OWN_ATTENTION(72, 1.70), PCIE(4, 31),
+     NETWORK(3.125), DRIVER_NAME("A10")},
+    {GPU("l4", 30.3, 121, 242, 224.0 / 362, 21.95, 300), OWN_ATTENTION(58, 2.04), PCIE(4, 31),
+     NETWORK(3.125), DRIVER_NAME("L4")},
+    {GPU("l40s", 91.6, 362, 733, 224.0 / 362, 44.3, 864), OWN_ATTENTION(142, 2.52), PCIE(8, 31),
+     NETWORK(6.25), DRIVER_NAME("L40S")},
+    {GPU("rtx3080ti", 34.1, 68.2, 0, 0.8, 11.61, 912), OWN_ATTENTION(80, 1.67), PCIE(4, 31),
+     NETWORK(3.125), DRIVER_NAME("GeForce RTX 3080 Ti")},
+    {GPU("rtx3090", 35.6, 71, 0, 0.8, 23.56, 936), OWN_ATTENTION(82, 1.70), PCIE(4, 31),
+     NETWORK(3.125), DRIVER_NAME("GeForce RTX 3090")},
+    {GPU("rtx4090", 82.6, 165.2, 330.3, 0.8, 23.5, 1008), OWN_ATTENTION(128, 2.52), PCIE(4, 31),
+     NETWORK(3.125), DRIVER_NAME("GeForce RTX 4090")},
+    {GPU("rtx-pro-6000", 117, 467.8, 935.6, 426 / 467.8, 94.9, 1792), OWN_ATTENTION(188, 2.43),
+     PCIE(8, 64), NETWORK(25), .rates.scales_blocks = true,
+     DRIVER_NAME("RTX PRO 6000 Blackwell Server Edition")},
+    /* sbp has no kernels for these, so their attention is a framework's. */
+    {GPU("mi300x", 163, 1307, 2614, 668.4 / 1307, 191.9, 5300), XGMI(448.0), NETWORK(50),
+     DRIVER_NAME("Instinct MI300X")},
+    {GPU("mi325x", 163, 1307, 2614, 784.9 / 1307, 255.9, 6000), XGMI(448.0), NETWORK(50),
+     DRIVER_NAME("Instinct MI325X")},
+    {GPU("mi355x", 157, 2500, 5000, 1565.0 / 2500, 287.9, 8000), XGMI(535.5), NETWORK(50),
+     .rates.scales_blocks = true, DRIVER_NAME("Instinct MI355X")},
 };
 
 const sbp_preset *sbp_preset_at(int index)
@@ -122,11 +167,16 @@ sbp_cluster sbp_cluster_of(const sbp_preset *preset, int nodes, int devices_per_
 {
     sbp_cluster cluster = {.device = preset->rates,
                            .memory_bytes = preset->memory_bytes,
+                           .devices_per_node = devices_per_node,
+                           .domain = preset->domain,
                            .levels = 2,
                            .level = {preset->network, preset->link}};
-    cluster.level[0].size = nodes;
-    cluster.level[0].bytes_per_s *= devices_per_node;
-    cluster.level[1].size = devices_per_node;
+    int together = (int)sbp_max(1, preset->domain / devices_per_node);
+    while (nodes % together != 0)
+        together--;
+    cluster.level[0].size = nodes / together;
+    cluster.level[1].size = together * devices_per_node;
+    cluster.level[0].bytes_per_s *= cluster.level[1].size;
     return cluster;
 }
 
@@ -138,14 +188,21 @@ int sbp_cluster_devices(const sbp_cluster *cluster)
     return devices;
 }
 
+int sbp_cluster_nodes(const sbp_cluster *cluster)
+{
+    return sbp_cluster_devices(cluster) / cluster->devices_per_node;
+}
+
 sbp_text sbp_cluster_text(const sbp_cluster *cluster)
 {
-    sbp_text text = {0};
-    if (cluster->levels == 2)
-        sbp_text_add(&text, "%d node%s of ", cluster->level[0].size,
-                     cluster->level[0].size == 1 ? "" : "s");
-    sbp_text_add(&text, "%d %s",
-                 cluster->levels == 2 ? cluster->level[1].size : sbp_cluster_devices(cluster),
-                 cluster->device.name);
+    int devices = sbp_cluster_devices(cluster);
+    int nodes = sbp_cluster_nodes(cluster);
+    if (cluster->levels != 2)
+        return sbp_text_of("%d %s", devices, cluster->device.name);
+    sbp_text text = sbp_text_of("%d node%s of %d %s", nodes, nodes == 1 ? "" : "s",
+                                cluster->devices_per_node, cluster->device.name);
+    if (cluster->level[0].size != nodes)
+        sbp_text_add(&text, ", in %d NVLink domain%s of %d", cluster->level[0].size,
+                     cluster->level[0].size == 1 ? "" : "s", cluster->level[1].size);
     return text;
 }

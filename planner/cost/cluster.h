@@ -10,24 +10,33 @@
 typedef struct {
     const char *name;
     double fp32_flops, half_flops; /* of matrix products, a second */
-    double attention_share;        /* of that rate, which fused attention reaches */
+    double fp8_flops;              /* 0 if it has none */
+    struct {
+        double fp32, half, fp8;
+    } peak_flops;           /* the data sheet's, for MFU; 0 if there is none */
+    bool scales_blocks;     /* its fp8 recipe is MXFP8, and not a scale for each tensor */
+    double attention_share; /* of that rate, which fused attention reaches */
     double memory_bytes_per_s;
     double launch_s;     /* added to every kernel, which is what makes small ones inefficient */
     double collective_s; /* added to every collective */
     double overlap;      /* the share of a background transfer's time in which kernels get on */
 } sbp_device_rates;
 
-/* One tier of links: `size` members (devices, nodes, racks), joined by a switch. */
+/* One tier of links: `size` members (devices, nodes, racks). */
 typedef struct {
     int size;
     double bytes_per_s; /* out of one member, shared by all the devices inside it */
     double latency_s;   /* of one hop */
     double ramp_bytes;  /* the transfer that reaches half of the bandwidth, latency apart */
+    int peers; /* 0 for a switch; else that bandwidth is of a link to each of so many members */
 } sbp_level;
 
 typedef struct {
     sbp_device_rates device;
     int64_t memory_bytes, reserved_bytes; /* of one device */
+    /* The innermost level is an NVLink domain, which may have several nodes. */
+    int devices_per_node;
+    int domain; /* the most devices that one could have; 0 for a node */
     int levels;
     sbp_level level[SBP_MAX_LEVELS]; /* outermost first */
 } sbp_cluster;
@@ -38,6 +47,7 @@ typedef struct {
     int64_t memory_bytes;
     const char *gpu;   /* the driver's name for it; NULL for a CPU */
     sbp_level link;    /* inside a node, whose usual number of devices is its `size` */
+    int domain;        /* the most devices that such links join across nodes; or 0 */
     sbp_level network; /* its bandwidth is for each device of a node */
     sbp_dtype precision;
     bool lacks_bf16;
@@ -55,8 +65,8 @@ typedef struct {
 const sbp_preset *sbp_preset_at(int index);          /* NULL past the last */
 const sbp_preset *sbp_preset_find(const char *name); /* in any letter case; NULL if unknown */
 
-/* By the name that the driver gives, such as "NVIDIA A100-SXM4-80GB"; NULL if there is none. A PCIe
- * card, a laptop's and a MIG slice are other devices. */
+/* By the name that the driver gives, such as "NVIDIA A100-SXM4-80GB"; NULL if there is none. A
+ * laptop's card and a MIG slice are other devices. */
 const sbp_preset *sbp_preset_of_gpu(const char *model);
 
 /* What a GPU loses after a run has started on it, among so many devices in all and in its node. */
@@ -65,8 +75,10 @@ int64_t sbp_gpu_margin_bytes(int devices, int devices_per_node);
 /* That, and what it has lost by then. A run measures the latter. */
 int64_t sbp_gpu_reserved_bytes(int devices, int devices_per_node);
 
+/* The nodes are shared out evenly over as few domains as that allows. */
 sbp_cluster sbp_cluster_of(const sbp_preset *preset, int nodes, int devices_per_node);
 int sbp_cluster_devices(const sbp_cluster *cluster);
+int sbp_cluster_nodes(const sbp_cluster *cluster);
 sbp_text sbp_cluster_text(const sbp_cluster *cluster); /* "2 nodes of 8 h100" */
 
 static inline int64_t sbp_cluster_usable_bytes(const sbp_cluster *cluster)

@@ -7,28 +7,55 @@ int64_t sbp_cost_ns(double seconds)
     return (int64_t)fmin(fmax(round(seconds * 1e9), 1), (double)SBP_LONGEST_NS);
 }
 
+static double elements_of(const sbp_graph *graph, const sbp_op *op, const sbp_shape *local,
+                          int operand)
+{
+    const sbp_tensor *tensor = &graph->tensors.at[op->tensor[operand]];
+    return (double)sbp_stored_elements(&tensor->sparsity, &tensor->shape, &local[operand]);
+}
+
 static double bytes_of(const sbp_graph *graph, const sbp_op *op, const sbp_shape *local,
                        int operand)
 {
     sbp_dtype dtype = graph->tensors.at[op->tensor[operand]].dtype;
-    return (double)(sbp_shape_elements(&local[operand]) * sbp_dtype_bytes(dtype));
+    return elements_of(graph, op, local, operand) * (double)sbp_dtype_bytes(dtype);
 }
+
+/* What a kernel does. */
+typedef struct {
+    double flops, read_bytes, written_bytes;
+    double casts_s; /* of its operands to fp8, before it */
+    bool launches;
+} work;
 
 /* A tile of a product is written when its arithmetic is done, and not under it. So a product is the
  * less efficient, the shorter its sums are. */
 static int64_t roofline(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
-                        double flops, double read, double written, bool launches)
+                        work w)
 {
     sbp_dtype dtype = graph->tensors.at[op->tensor[op->rule->inputs]].dtype;
     bool half = op->def->unit != SBP_UNIT_VECTOR && dtype != SBP_FP32;
-    double rate = half ? device->half_flops : device->fp32_flops;
+    double rate = op->is_fp8 ? device->fp8_flops : half ? device->half_flops : device->fp32_flops;
     if (op->def->unit == SBP_UNIT_ATTENTION)
         rate *= device->attention_share;
-    double after = op->def->unit == SBP_UNIT_MATMUL ? written : 0;
+    double read = op->is_fp8 ? w.read_bytes / (double)sbp_dtype_bytes(dtype) : w.read_bytes;
+    double after = op->def->unit == SBP_UNIT_MATMUL ? w.written_bytes : 0;
     double bandwidth = device->memory_bytes_per_s;
-    return sbp_cost_ns(launches * sbp_cost_fixed_s(device) +
-                       fmax(flops / rate, (read + written - after) / bandwidth) +
+    return sbp_cost_ns(w.launches * sbp_cost_fixed_s(device) + w.casts_s +
+                       fmax(w.flops / rate, (read + w.written_bytes - after) / bandwidth) +
                        after / bandwidth);
+}
+
+/* A kernel reads the operand and writes `copies` in fp8: backward takes its output's gradient in
+ * both orientations. With one scale for the tensor, another kernel first reads it for its maximum.
+ */
+static double cast_s(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
+                     const sbp_shape *local, int operand, int copies)
+{
+    int kernels = device->scales_blocks ? 1 : 2;
+    double bytes = kernels * bytes_of(graph, op, local, operand) +
+                   copies * elements_of(graph, op, local, operand);
+    return kernels * sbp_cost_fixed_s(device) + bytes / device->memory_bytes_per_s;
 }
 
 int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
@@ -36,19 +63,32 @@ int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph,
 {
     if (op->def->is_view)
         return 0;
-    double bytes[2] = {0}; /* read, written */
-    for (int o = op->def->updates; o < op->rule->operands; o++)
-        if (!sbp_has(op->unmoved, o))
-            bytes[o >= op->rule->inputs] += bytes_of(
-                graph, op, local, sbp_has(op->def->gathered_inputs, o) ? op->rule->inputs : o);
-    return roofline(device, graph, op, sbp_op_flops(op->def, op->rule, local, op->attr), bytes[0],
-                    bytes[1], !op->is_fused);
+    work w = {.flops = sbp_graph_op_flops(graph, op, local), .launches = !op->is_fused};
+    for (int o = op->def->updates; o < op->rule->operands; o++) {
+        if (sbp_has(op->unmoved, o))
+            continue;
+        if (o >= op->rule->inputs)
+            w.written_bytes += bytes_of(graph, op, local, o);
+        else
+            w.read_bytes += bytes_of(graph, op, local,
+                                     sbp_has(op->def->gathered_inputs, o) ? op->rule->inputs : o);
+    }
+    for (int i = 0; op->is_fp8 && i < op->rule->inputs; i++)
+        w.casts_s += cast_s(device, graph, op, local, i, 1);
+    return roofline(device, graph, op, w);
 }
 
 int64_t sbp_cost_unfusing(const sbp_device_rates *device, int64_t from_elements,
                           int64_t to_elements, sbp_dtype dtype)
 {
     return sbp_cost_pass(device, SBP_PASS_FILL, from_elements + to_elements, dtype);
+}
+
+double sbp_cost_backward_share(const sbp_op *op, unsigned computed)
+{
+    const sbp_op_def *def = op->def;
+    unsigned all = ((1U << op->rule->inputs) - 1) & ~(def->index_inputs | def->constant_inputs);
+    return computed ? (double)__builtin_popcount(computed) / __builtin_popcount(all) : 0;
 }
 
 int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
@@ -58,24 +98,23 @@ int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph
     int inputs = op->rule->inputs;
     if (!computed)
         return 0;
-    double read = 0;
-    double written = 0;
-    for (int o = 0; o < op->rule->operands; o++) {
-        bool saved =
-            o < inputs ? sbp_has(def->saved_inputs, o) : sbp_has(def->saved_outputs, o - inputs);
-        bool gradient =
-            o < inputs ? sbp_has(computed, o) : !sbp_has(def->constant_outputs, o - inputs);
-        read += saved * bytes_of(graph, op, local, o);
-        if (o < inputs)
-            written += gradient * bytes_of(graph, op, local, o);
-        else
-            read += gradient * bytes_of(graph, op, local, o);
+    work w = {.flops = sbp_graph_op_flops(graph, op, local) * def->backward_flops *
+                       sbp_cost_backward_share(op, computed),
+              .launches = true};
+    for (int i = 0; i < inputs; i++) {
+        bool is_saved = sbp_has(sbp_op_saved_inputs(def, computed), i);
+        w.read_bytes += is_saved * bytes_of(graph, op, local, i);
+        w.written_bytes += sbp_has(computed, i) * bytes_of(graph, op, local, i);
+        if (op->is_fp8 && is_saved)
+            w.casts_s += cast_s(device, graph, op, local, i, 1);
     }
-    unsigned differentiable = ((1U << inputs) - 1) & ~(def->index_inputs | def->constant_inputs);
-    double share = (double)__builtin_popcount(computed) / __builtin_popcount(differentiable);
-    return roofline(device, graph, op,
-                    sbp_op_flops(op->def, op->rule, local, op->attr) * def->backward_flops * share,
-                    read, written, true);
+    for (int o = inputs; o < op->rule->operands; o++)
+        w.read_bytes += (sbp_has(def->saved_outputs, o - inputs) +
+                         !sbp_has(def->constant_outputs, o - inputs)) *
+                        bytes_of(graph, op, local, o);
+    if (op->is_fp8)
+        w.casts_s += cast_s(device, graph, op, local, inputs, __builtin_popcount(computed));
+    return roofline(device, graph, op, w);
 }
 
 int64_t sbp_cost_pass(const sbp_device_rates *device, sbp_pass pass, int64_t elements,

@@ -29,6 +29,8 @@ int64_t sbp_cost_unfusing(const sbp_device_rates *device, int64_t from_elements,
 int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
                           const sbp_shape *local, unsigned computed);
 
+double sbp_cost_backward_share(const sbp_op *op, unsigned computed); /* of all its gradients */
+
 /* The kernels that are no op of the graph. All are bound by memory. */
 typedef enum {
     SBP_PASS_COPY,       /* read and write */

@@ -55,6 +55,14 @@ static spread find_spread(const sbp_topology *topology, unsigned axes, int block
     return worst;
 }
 
+/* Out of one of so many members that talk to each other. Pairwise links to the rest lie idle. */
+static double bandwidth_among(const sbp_level *level, int members)
+{
+    return level->peers
+               ? level->bytes_per_s * fmin(1, (double)sbp_max(1, members - 1) / level->peers)
+               : level->bytes_per_s;
+}
+
 /* A transfer is a pipeline of chunks. Filling it costs a chunk, and each chunk has an overhead.
  * With the best size of chunk, both grow as the square root of the bytes. */
 static double ramp_of(const sbp_level *level)
@@ -76,14 +84,15 @@ static sbp_group_speed find_speed(const sbp_topology *topology, unsigned axes)
         if (s.crosses) {
             double leaving = (1 - 1.0 / s.blocks) / (1 - 1.0 / size);
             int members = (s.blocks + outer_blocks - 1) / outer_blocks;
+            double bandwidth = bandwidth_among(level, members);
             if (outer_blocks == 1)
                 speed.level = l;
             speed.latency_s += (s.blocks - outer_blocks) * level->latency_s;
             speed.tree_s += (l + 1 < topology->cluster.levels ? ceil(log2(members)) : members - 1) *
                             level->latency_s;
             speed.ramp_s = fmax(speed.ramp_s, ramp_of(level));
-            speed.ring_s = fmax(speed.ring_s, s.sharers / level->bytes_per_s);
-            speed.scattered_s = fmax(speed.scattered_s, s.leavers * leaving / level->bytes_per_s);
+            speed.ring_s = fmax(speed.ring_s, s.sharers / bandwidth);
+            speed.scattered_s = fmax(speed.scattered_s, s.leavers * leaving / bandwidth);
         }
         outer_blocks = s.blocks;
         parent /= level->size;
@@ -151,7 +160,7 @@ void sbp_topology_price_peers(const sbp_topology *topology, sbp_step *step, int 
     const sbp_level *level = &cluster->level[step->level];
     double bytes = (double)step->bytes;
     step->ns = sbp_cost_ns(cluster->device.collective_s + hops * level->latency_s +
-                           bytes * (double)sbp_min(each, block) / level->bytes_per_s +
+                           bytes * (double)sbp_min(each, block) / bandwidth_among(level, 2) +
                            sqrt(bytes) * ramp_of(level));
 }
 
@@ -179,7 +188,8 @@ sbp_crossing sbp_crossing_of(sbp_arena *arena, const sbp_cluster *cluster, const
             crossing.latency_s = fmax(crossing.latency_s, cluster->level[l].latency_s);
             crossing.ramp_s = fmax(crossing.ramp_s, ramp_of(&cluster->level[l]));
             crossing.byte_s =
-                fmax(crossing.byte_s, (double)sharers / cluster->level[l].bytes_per_s);
+                fmax(crossing.byte_s,
+                     (double)sharers / bandwidth_among(&cluster->level[l], touched / outer));
         }
         outer = touched;
     }

@@ -12,7 +12,6 @@ struct sbp_framework {
      * parameters. A launch needs this, since it is told only the degrees. */
     bool runs_only_baselines;
     bool has_own_attention; /* sbp's kernel, and not cuDNN's */
-    bool balances_context;  /* as in sbp_batch_spec */
 
     /* check_request refuses a model or a key, and check a candidate. refuse_meshes says why, if the
      * mesh is open and check has refused them all. */

@@ -18,6 +18,7 @@ typedef struct {
     const sbp_recompute *recompute; /* by layer */
     int64_t data, context, tensor, zero, micro_batch, nodes, devices_per_node;
     bool is_sequence_parallel;
+    const char *context_traffic; /* as software.context names it; "" if the plan does not say */
     double parameters, state_bytes, limit_bytes; /* the latter two per device */
 
     const char *script; /* from the framework's top folder */

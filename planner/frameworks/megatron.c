@@ -13,6 +13,14 @@ static bool is(const char *text, const char *word)
 
 /* What it can run. */
 
+static bool is_known(const sbp_family *family)
+{
+    const sbp_architecture *kind = family ? family->architecture : NULL;
+    return kind == &sbp_gpt2_architecture || kind == &sbp_bert_architecture ||
+           (kind == &sbp_t5_architecture && !family->t5.has_bias_in_each_layer) ||
+           (family && family->is_plain_llama);
+}
+
 static sbp_status check_request(const sbp_request *request, sbp_error *err)
 {
     const sbp_model *model = request->model;
@@ -21,10 +29,23 @@ static sbp_status check_request(const sbp_request *request, sbp_error *err)
                              "%s: Megatron-LM would build this model without its %s; "
                              "remove that key, or parallel.target",
                              model->unusual_where, model->unusual_key);
-    if (!model->family || model->family->architecture == &sbp_albert_architecture)
+    if (!is_known(model->family))
         return SBP_BAD_INPUT(
-            err, "%s: Megatron-LM builds GPT-2, Llama and its kin, BERT and T5, and not this %s",
-            request->framework_where, model->family ? "model" : "graph");
+            err,
+            "%s: sbp knows how Megatron-LM builds gpt2, llama, mistral, qwen2, bert, t5 and mt5, "
+            "and not "
+            "this %s; remove parallel.target%s",
+            request->framework_where, model->family ? "model" : "graph",
+            model->family ? ", and for a standard scheme give a degree such as parallel.tp" : "");
+    const char *lacking = model->lora.rank         ? "train.lora"
+                          : model->frozen.count    ? "train.frozen"
+                          : model->is_fp8          ? "fp8"
+                          : request->degrees.shard ? "parallel.dp_shard"
+                                                   : NULL;
+    if (lacking)
+        return SBP_BAD_INPUT(
+            err, "%s: sbp's export to Megatron-LM does not carry %s; remove one of the two",
+            request->framework_where, lacking);
     if (request->constraints.count || request->strategy->is_random)
         return SBP_BAD_INPUT(err, "%s: Megatron-LM's layouts are fixed; remove %s",
                              request->framework_where,
@@ -68,7 +89,7 @@ static sbp_status check_kind(const sbp_request *request, int stages, const sbp_s
         return SBP_BAD_INPUT(
             err, "Megatron-LM interleaves only decoder-only models; use parallel.interleave=1");
     /* Only its fused attention in half precision can. */
-    if (strategy->has_context_axis &&
+    if (strategy->axes.context &&
         (!is_gpt(model) || model->batch.is_plain || model->batch.precision == SBP_FP32))
         return SBP_BAD_INPUT(err, "Megatron-LM cannot split this model's context");
     return SBP_OK;
@@ -82,12 +103,15 @@ static sbp_status check(const sbp_request *request, const sbp_parallel *parallel
     SBP_TRY(check_kind(request, parallel->stages, strategy, err));
     SBP_TRY(check_even(m->key_value_heads, is_gpt(request->model) ? "key-value heads" : "heads",
                        parts.tensor, err));
+    if (strategy->axes.exchanged)
+        SBP_TRY(
+            check_even(m->key_value_heads, "key-value heads", parts.tensor * parts.context, err));
     SBP_TRY(check_even(m->feed_forward, "feed-forward units", parts.tensor, err));
     SBP_TRY(check_even(m->global_batch / parallel->accumulation, "samples a micro-batch",
                        parts.data, err));
     /* To balance a causal mask, a device takes two pieces of the context. */
-    int pieces = (strategy->has_context_axis ? 2 * parts.context : 1) *
-                 (strategy->splits_sequence ? parts.tensor : 1);
+    int pieces = (strategy->axes.context ? 2 * parts.context : 1) *
+                 (strategy->axes.sequence ? parts.tensor : 1);
     SBP_TRY(check_even(m->sequence_length, "positions", pieces, err));
     return check_even(m->target_length, "positions", pieces, err);
 }
@@ -377,13 +401,13 @@ static sbp_status add_model(sbp_launch *l, sbp_error *err)
         const sbp_architecture *architecture;
         void (*add)(sbp_launch *l);
     } builders[] = {{&sbp_gpt2_architecture, add_gpt2},
-                    {&sbp_llama_architecture, add_llama},
+                    {&sbp_decoder_architecture, add_llama},
                     {&sbp_bert_architecture, add_bert},
                     {&sbp_t5_architecture, add_t5}};
     const sbp_model_facts *m = &l->model;
     int b = 0;
     while (b < SBP_COUNT(builders) &&
-           !(l->family && builders[b].architecture == l->family->architecture))
+           !(is_known(l->family) && builders[b].architecture == l->family->architecture))
         b++;
     if (b == SBP_COUNT(builders))
         return SBP_BAD_INPUT(err, "model.type is missing or damaged; plan again");
@@ -504,7 +528,9 @@ static sbp_status launch(sbp_launch *l, sbp_error *err)
     if (l->context > 1)
         sbp_launch_add_count(l, "--context-parallel-size", l->context);
     /* Transformer Engine's default, a ring, takes no sliding window. */
-    if (l->context > 1 && l->model.windows)
+    if (l->context > 1 && is(l->context_traffic, "all_to_all"))
+        sbp_launch_add(l, "--cp-comm-type", "a2a");
+    else if (l->context > 1 && (l->model.windows || is(l->context_traffic, "all_gather")))
         sbp_launch_add(l, "--cp-comm-type", "all_gather");
     add_pipeline(l);
     sbp_launch_add_if(l, l->zero >= 1, "--use-distributed-optimizer");
@@ -524,7 +550,6 @@ static sbp_status launch(sbp_launch *l, sbp_error *err)
 const sbp_framework sbp_megatron = {.name = "megatron",
                                     .title = "Megatron-LM",
                                     .runs_only_baselines = true,
-                                    .balances_context = true,
                                     .check_request = check_request,
                                     .check = check,
                                     .refuse_meshes = refuse_meshes,

@@ -15,8 +15,7 @@ static sbp_status pin(sbp_tensor_rules *rules, const sbp_constraint *constraint,
     return SBP_OK;
 }
 
-/* The nearest ending of a name that has as many parts as the glob has after its leading stars. */
-static sbp_text nearest_glob(const sbp_graph *graph, const char *glob)
+sbp_text sbp_nearest_glob(const sbp_graph *graph, const char *glob, bool of_parameters)
 {
     sbp_nearest nearest = {.typed = glob + strspn(glob, "*.")};
     int dots = 0;
@@ -24,6 +23,8 @@ static sbp_text nearest_glob(const sbp_graph *graph, const char *glob)
         dots += *c == '.';
     bool whole = false;
     for (int t = 0; t < graph->tensors.count; t++) {
+        if (of_parameters && graph->tensors.at[t].kind != SBP_TENSOR_PARAMETER)
+            continue;
         const char *name = graph->tensors.at[t].name;
         const char *ending = name + strlen(name);
         for (int left = dots; ending > name && (ending[-1] != '.' || left-- > 0);)
@@ -56,9 +57,9 @@ static sbp_status match(sbp_tensor_rules *rules, const sbp_constraint *constrain
             SBP_TRY_AT(tensor->name, pin(&rules[t], constraint, tensor, &request->mesh, err), err);
     }
     if (!matched)
-        return SBP_BAD_INPUT(err,
-                             "\"%s\" matches no tensor; a glob must match a whole name, such as %s",
-                             constraint->glob, nearest_glob(graph, constraint->glob).text);
+        return SBP_BAD_INPUT(
+            err, "\"%s\" matches no tensor; a glob must match a whole name, such as %s",
+            constraint->glob, sbp_nearest_glob(graph, constraint->glob, false).text);
     return SBP_OK;
 }
 

@@ -51,7 +51,7 @@ typedef struct {
 sbp_exposure sbp_least_exposure(const sbp_device_rates *device)
 {
     int parts = SBP_EXPOSURE_PARTS - (int)(device->overlap * SBP_EXPOSURE_PARTS);
-    return (sbp_exposure){{SBP_EXPOSURE_PARTS, parts, parts, parts}};
+    return (sbp_exposure){{SBP_EXPOSURE_PARTS, parts, parts, parts, parts}};
 }
 
 static const void *share(const problem_builder *b, const void *values, size_t size_each, int count)
@@ -59,16 +59,34 @@ static const void *share(const problem_builder *b, const void *values, size_t si
     return sbp_intern(&b->space->vectors, values, (size_t)count * size_each);
 }
 
+static int64_t exposed(int64_t ns, int parts)
+{
+    return ns < SBP_FORBIDDEN ? ns - ns / SBP_EXPOSURE_PARTS * (SBP_EXPOSURE_PARTS - parts) : ns;
+}
+
+/* Of keys or values that go from `from` to `to` round a ring, with their gradient; else -1. */
+static int64_t ring_ns(sbp_router *router, int from, int to, traffic t, int parts)
+{
+    const sbp_route *there = sbp_router_ring(router, from, to, false);
+    if (!there)
+        return -1;
+    const sbp_route *back = sbp_router_ring(router, from, to, true);
+    return exposed(
+        sbp_cost_add(sbp_cost_times(there->ns, t.forward), sbp_cost_times(back->ns, t.gradient)),
+        parts);
+}
+
 static const sbp_table *link_table(const problem_builder *b, sbp_router *router, traffic t)
 {
     int parts = b->goal->exposure.parts[t.stream];
     int64_t key[] = {
-        (int64_t)(intptr_t)router, t.forward, t.reverse, t.gradient, t.ban, parts, t.unfusing};
+        (int64_t)(intptr_t)router,  t.forward, t.reverse, t.gradient, t.ban, parts, t.unfusing,
+        t.stream == SBP_STREAM_RING};
     void **known = sbp_map_slot(&b->space->links, key, sizeof key);
     if (*known)
         return *known;
     if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban && !t.unfusing &&
-        parts == SBP_EXPOSURE_PARTS)
+        t.stream != SBP_STREAM_RING && parts == SBP_EXPOSURE_PARTS)
         return sbp_router_distances(router);
     int64_t n = router->count;
     const sbp_stop *stop = router->stop;
@@ -80,14 +98,18 @@ static const sbp_table *link_table(const problem_builder *b, sbp_router *router,
                 sbp_cost_times(ns[i * n + j], t.forward) + sbp_cost_times(ns[j * n + i], t.reverse);
             bool is_local =
                 !((stop[i].sum & ~stop[j].sum) | (stop[j].elements >= stop[i].elements));
-            if (sum < SBP_FORBIDDEN && !is_local)
-                sum -= sum / SBP_EXPOSURE_PARTS * (SBP_EXPOSURE_PARTS - parts);
+            if (!is_local && t.stream != SBP_STREAM_RING)
+                sum = exposed(sum, parts);
             if (t.gradient)
                 sum += sbp_cost_times(ns[router->dual[j] * n + router->dual[i]], t.gradient);
+            int64_t ring =
+                t.stream == SBP_STREAM_RING ? ring_ns(router, (int)i, (int)j, t, parts) : -1;
+            if (ring >= 0)
+                sum = ring;
             if (t.unfusing && i != j)
                 sum +=
                     sbp_cost_times(sbp_cost_unfusing(&b->request->cluster.device, stop[i].elements,
-                                                     stop[j].elements, router->dtype),
+                                                     stop[j].elements, router->kind.dtype),
                                    t.unfusing);
             bool gathers = stop[j].elements > stop[i].elements;
             bool banned = t.ban == BAN_MOVING ? i != j : t.ban == BAN_GATHERING && gathers;
@@ -108,32 +130,40 @@ static void add_edge(problem_builder *b, int tensor, port from, port to, const s
  *   0  the state lies as the weights do;      1  the state is split on every axis;
  *   2  so is the gradient buffer;             3  so are the weights.
  * Below 2 gradients are summed where they arise, and below 3 weights are not gathered. A pin
- * overrules it. */
+ * overrules it. A frozen parameter has only weights. Under HSDP, "every axis" leaves out those of
+ * the replicas. */
 static int zero_of(const problem_builder *b, int t)
 {
     const sbp_tensor_rules *rules = &b->space->rules[t];
-    if (!b->flow.tensor[t].is_trained || rules->pin || rules->no_reshard ||
-        b->space->router[t]->shape.dims == 0)
+    bool is_frozen = b->graph->tensors.at[t].is_frozen && b->graph->loss >= 0;
+    if (!(b->flow.tensor[t].is_trained || is_frozen) || rules->pin || rules->no_reshard ||
+        b->space->router[t]->kind.shape.dims == 0)
         return SBP_AUTO;
     return sbp_strategy_zero(b->strategy, b->goal->zero);
 }
 
-/* One arrow of flow.h. */
-static void add_link(problem_builder *b, int tensor, port from, port to, bool repeated,
-                     bool reversed, bool gradient)
+/* What goes along an arrow of flow.h, besides the tensor in forward. */
+typedef struct {
+    bool repeated, reversed, gradient;
+    bool may_ring;
+} passage;
+
+static void add_link(problem_builder *b, int tensor, port from, port to, passage p)
 {
     int64_t n = b->request->accumulation;
     int zero = zero_of(b, tensor);
     const sbp_tensor *own = &b->graph->tensors.at[tensor];
     bool is_stored_weight = own->kind == SBP_TENSOR_PARAMETER && !own->is_state &&
                             from.node == b->station[tensor][SBP_AT_SOURCE].node;
-    traffic t = {.forward = n * (1 + repeated),
-                 .reverse = n * reversed,
-                 .gradient = n * gradient,
+    traffic t = {.forward = n * (1 + p.repeated),
+                 .reverse = n * p.reversed,
+                 .gradient = n * p.gradient,
                  .ban = b->space->rules[tensor].no_reshard ? BAN_MOVING
                         : zero != SBP_AUTO && zero < 3     ? BAN_GATHERING
                                                            : BAN_NOTHING,
-                 .stream = is_stored_weight ? SBP_STREAM_GATHER : SBP_STREAM_COMPUTE,
+                 .stream = is_stored_weight ? SBP_STREAM_GATHER
+                           : p.may_ring     ? SBP_STREAM_RING
+                                            : SBP_STREAM_COMPUTE,
                  .unfusing = n * own->is_fused};
     add_edge(b, tensor, from, to, link_table(b, b->space->router[tensor], t));
 }
@@ -159,13 +189,20 @@ static void draw(problem_builder *b)
     b->allowed.count = 1;
 }
 
-static bool is_split_everywhere(const sbp_layout *layout, const sbp_layout *base,
-                                const sbp_mesh *mesh)
+/* It keeps the splits of `base`, and is `among_replicas` on the axes of those. */
+static bool is_sharded(const problem_builder *b, const sbp_layout *layout, const sbp_layout *base,
+                       int among_replicas)
 {
-    for (int a = 0; a < mesh->axes; a++)
-        if (mesh->size[a] > 1 && (!sbp_is_split(layout->on[a]) ||
-                                  (sbp_is_split(base->on[a]) && base->on[a] != layout->on[a])))
+    const sbp_mesh *mesh = &b->request->mesh;
+    for (int a = 0; a < mesh->axes; a++) {
+        bool is_right = sbp_is_split(layout->on[a]);
+        if (sbp_is_split(base->on[a]))
+            is_right = layout->on[a] == base->on[a];
+        else if (b->strategy->axes.replicas & sbp_axis_bit(mesh, a))
+            is_right = layout->on[a] == among_replicas;
+        if (mesh->size[a] > 1 && !is_right)
             return false;
+    }
     return true;
 }
 
@@ -180,13 +217,17 @@ static void allow_layouts(problem_builder *b, int t, sbp_station station)
         station == SBP_AT_SOURCE
             ? rules->pin || is_baseline
             : station == SBP_AT_KEPT && is_baseline && !rules->pin && !rules->no_reshard &&
+                  !sbp_strategy_exchanges(b->strategy, &b->graph->tensors.at[t]) &&
                   (!b->flow.tensor[t].crosses || b->request->framework->runs_only_baselines);
-    sbp_layout base = !prescribed ? sbp_layout_uniform(mesh, SBP_BROADCAST)
+    bool has_replicas = b->strategy->axes.replicas && station >= SBP_AT_GRADIENT && !rules->pin;
+    sbp_layout base = !prescribed && !has_replicas ? sbp_layout_uniform(mesh, SBP_BROADCAST)
                       : rules->pin
                           ? rules->layout
                           : sbp_strategy_layout(b->strategy, &b->graph->tensors.at[t], mesh);
     int zero = zero_of(b, t);
-    bool scattered = station == SBP_AT_SOURCE ? zero == 3 : station == SBP_AT_STATE && zero >= 1;
+    bool scattered = station == SBP_AT_SOURCE  ? zero == 3
+                     : station == SBP_AT_STATE ? zero >= 1
+                                               : has_replicas && zero >= 2;
     b->allowed.count = 0;
     if (prescribed && !scattered) {
         b->allowed.at[b->allowed.count++] = sbp_router_index(router, &base);
@@ -197,7 +238,8 @@ static void allow_layouts(problem_builder *b, int t, sbp_station station)
                    (station == SBP_AT_KEPT && rules->no_reshard && !b->flow.tensor[t].is_result);
     for (int i = 0; i < router->count; i++)
         if (!router->stop[i].max && (partial || !router->stop[i].sum) &&
-            (!scattered || is_split_everywhere(&router->stop[i].layout, &base, mesh)))
+            (!scattered || is_sharded(b, &router->stop[i].layout, &base,
+                                      station == SBP_AT_GRADIENT ? SBP_PARTIAL : SBP_BROADCAST)))
             b->allowed.at[b->allowed.count++] = i;
     if (!rules->no_reshard && zero == SBP_AUTO)
         draw(b);
@@ -221,7 +263,7 @@ static int64_t hand_over_ns(const problem_builder *b, int t, int64_t bytes)
 static int64_t station_ns(const problem_builder *b, int t, sbp_station station, int64_t elements)
 {
     const sbp_device_rates *device = &b->request->cluster.device;
-    sbp_dtype dtype = b->space->router[t]->dtype;
+    sbp_dtype dtype = b->space->router[t]->kind.dtype;
     int64_t n = b->request->accumulation;
     switch (station) {
     case SBP_AT_KEPT:
@@ -245,7 +287,7 @@ static port add_station(problem_builder *b, int t, sbp_station station)
 {
     const sbp_graph *graph = b->graph;
     const sbp_router *router = b->space->router[t];
-    int64_t own = sbp_dtype_bytes(router->dtype);
+    int64_t own = sbp_dtype_bytes(router->kind.dtype);
     const sbp_tensor_flow *flow = &b->flow.tensor[t];
     int chunk = station == SBP_AT_KEPT ? flow->last_chunk : flow->first_chunk;
     int64_t copies = sbp_pipeline_in_flight(&b->flow.pipeline, b->request->accumulation, chunk);
@@ -287,13 +329,15 @@ static void add_kept_and_hub(problem_builder *b, int t)
     bool gradient = flow->has_gradient && !flow->is_trained;
     if (flow->has_kept) {
         port from = tap(b, t);
-        add_link(b, t, from, add_station(b, t, SBP_AT_KEPT), flow->is_replayed,
-                 flow->saved_by_producer, gradient);
+        add_link(b, t, from, add_station(b, t, SBP_AT_KEPT),
+                 (passage){.repeated = flow->is_replayed,
+                           .reversed = flow->saved_by_producer,
+                           .gradient = gradient});
     }
     if (flow->has_hub) {
         port from = tap(b, t);
-        add_link(b, t, from, add_station(b, t, SBP_AT_HUB), flow->saved_by_consumer, false,
-                 gradient);
+        add_link(b, t, from, add_station(b, t, SBP_AT_HUB),
+                 (passage){.repeated = flow->saved_by_consumer, .gradient = gradient});
     }
 }
 
@@ -314,8 +358,9 @@ static void add_optimizer(problem_builder *b, int t, port last)
         .ban = zero == 0 || zero == 1 ? BAN_MOVING : BAN_NOTHING,
         .stream = SBP_STREAM_SCATTER,
     };
-    traffic reduce = {
-        .forward = 1, .ban = zero >= 2 ? BAN_MOVING : BAN_NOTHING, .stream = SBP_STREAM_REDUCE};
+    traffic reduce = {.forward = 1,
+                      .ban = zero >= 2 && !b->strategy->axes.replicas ? BAN_MOVING : BAN_NOTHING,
+                      .stream = SBP_STREAM_REDUCE};
     traffic update = {.forward = 1, .ban = zero == 0 || zero == 3 ? BAN_MOVING : BAN_NOTHING};
     add_edge(b, t, arriving, gradient, link_table(b, router, scatter));
     add_edge(b, t, gradient, state, link_table(b, sbp_space_gradient_router(b->space, t), reduce));
@@ -341,7 +386,7 @@ static int64_t operand_bytes(const problem_builder *b, int index, int signature)
     for (int o = 0; o < op->rule->operands; o++) {
         const sbp_router *router = b->space->router[op->tensor[o]];
         int64_t elements = router->stop[b->space->menu[index]->layout[o][signature]].elements;
-        bytes = sbp_cost_add(bytes, sbp_cost_times(elements, sbp_dtype_bytes(router->dtype)));
+        bytes = sbp_cost_add(bytes, sbp_cost_times(elements, sbp_dtype_bytes(router->kind.dtype)));
     }
     return bytes;
 }
@@ -418,8 +463,10 @@ static void add_op(problem_builder *b, int index)
             continue;
         }
         bool to_buffer = tensor->is_trained && !tensor->has_hub;
-        add_link(b, t, tap(b, t), own, sbp_has(flow->saved, o) || flow->is_replayed, false,
-                 sbp_has(flow->wanted, o) && !to_buffer);
+        add_link(b, t, tap(b, t), own,
+                 (passage){.repeated = sbp_has(flow->saved, o) || flow->is_replayed,
+                           .gradient = sbp_has(flow->wanted, o) && !to_buffer,
+                           .may_ring = sbp_may_ring(b->request, op, o)});
         if (to_buffer)
             add_optimizer(b, t, own);
     }

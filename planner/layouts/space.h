@@ -25,9 +25,10 @@ typedef struct {
 typedef struct {
     sbp_arena *arena;
     const sbp_request *request;
-    const sbp_strategy *narrowed_to; /* or NULL */
-    bool has_spread;                 /* parameters, whose axes split different dimensions */
-    sbp_flow flow;                   /* with nothing recomputed, and no pipeline */
+    const sbp_strategy *narrowed_to;     /* or NULL */
+    int (*narrow_factors)[SBP_MAX_AXES]; /* what that splits of each op */
+    bool has_spread;                     /* parameters, whose axes split different dimensions */
+    sbp_flow flow;                       /* with nothing recomputed, and no pipeline */
     sbp_routers *routers;
     sbp_router **router;             /* of each tensor */
     sbp_tensor_rules *rules;         /* of each tensor */
@@ -42,14 +43,16 @@ sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *r
                          sbp_error *err);
 
 /* The same in another parallel config. It has an arena of its own inside `arena`, which also holds
- * its request. */
+ * its request. `narrowed_to` may be NULL. */
 sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                        const sbp_parallel *parallel, sbp_error *err);
+                        const sbp_parallel *parallel, const sbp_strategy *narrowed_to,
+                        sbp_error *err);
 
 /* The part of it that a baseline needs, which takes a hundredth of the time on three axes. An
- * axis splits only one dimension of a tensor, and an op has only the strategy's signature, or none.
- * With `spreads_parameters` a parameter's axes split different dimensions, so that it can be
- * gathered along them in any order. `routers` are the mesh's, and may serve several spaces. */
+ * axis splits only one dimension of a tensor, or two that an all-to-all exchanges, and an op has
+ * only the strategy's signature, or none. With `spreads_parameters` a parameter's axes split
+ * different dimensions, so that it can be gathered along them in any order. `routers` are the
+ * mesh's, and may serve several spaces. */
 sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,
                                 sbp_routers *routers, const sbp_strategy *strategy,
                                 bool spreads_parameters, sbp_error *err);

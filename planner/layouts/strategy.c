@@ -4,19 +4,17 @@
 #include <string.h>
 
 #define COMPARED .is_baseline = true, .is_compared = true
+#define TENSOR .tensor = 1, .expert_tensor = 1
 
 const sbp_strategy sbp_strategies[] = {
     {.name = "auto", .is_named = true},
     {.name = "data", .is_named = true, COMPARED},
-    {.name = "megatron", .is_named = true, COMPARED, .has_tensor_axis = true},
+    {.name = "megatron", .is_named = true, COMPARED, .axes = {TENSOR}},
     {.name = "fsdp", .is_named = true, COMPARED, .zero = 3},
     {.name = "random", .is_named = true, .is_random = true},
-    {.name = "megatron+sp", COMPARED, .has_tensor_axis = true, .splits_sequence = true},
-    {.name = "context",
-     .is_baseline = true,
-     .has_tensor_axis = true,
-     .splits_sequence = true,
-     .has_context_axis = true},
+    {.name = "megatron+sp", COMPARED, .axes = {TENSOR, .sequence = 1}},
+    {.name = "context", .is_baseline = true, .axes = {TENSOR, .sequence = 1, .context = 2}},
+    {.name = "expert", COMPARED, .axes = {.experts = 1}},
 };
 const int sbp_strategy_count = SBP_COUNT(sbp_strategies);
 
@@ -28,37 +26,73 @@ const sbp_strategy *sbp_strategy_find(const char *name)
     return strategy;
 }
 
-sbp_degrees sbp_degrees_of(const sbp_strategy *strategy, const sbp_mesh *mesh)
+int sbp_axes_devices(const sbp_mesh *mesh, unsigned axes)
 {
-    int tensor = strategy->has_tensor_axis ? mesh->size[mesh->axes - 1] : 1;
-    int context = strategy->has_context_axis ? mesh->size[mesh->axes - 2] : 1;
-    return (sbp_degrees){
-        .data = sbp_mesh_devices(mesh) / context / tensor, .context = context, .tensor = tensor};
+    int devices = 1;
+    for (int a = 0; a < mesh->axes; a++)
+        devices *= axes & sbp_axis_bit(mesh, a) ? mesh->size[a] : 1;
+    return devices;
 }
 
-/* How much `strategy` wants to split dimensions of this role along `axis`; 0 for not at all. */
-static int preference(const sbp_strategy *strategy, const sbp_mesh *mesh, int axis, sbp_role role)
+sbp_degrees sbp_degrees_of(const sbp_strategy *strategy, const sbp_mesh *mesh)
 {
-    if (mesh->size[axis] == 1)
-        return 0;
-    bool is_sequence = role == SBP_ROLE_SEQUENCE;
-    if (strategy->has_tensor_axis && axis == mesh->axes - 1)
-        return sbp_roles[role].is_tensor_parallel ? 2 : strategy->splits_sequence && is_sequence;
-    if (strategy->has_context_axis && axis == mesh->axes - 2)
-        return is_sequence;
-    return role == SBP_ROLE_BATCH;
+    const sbp_axis_roles *axes = &strategy->axes;
+    unsigned data = ~(axes->tensor | axes->context);
+    return (sbp_degrees){.data = sbp_axes_devices(mesh, data),
+                         .context = sbp_axes_devices(mesh, axes->context),
+                         .tensor = sbp_axes_devices(mesh, axes->tensor),
+                         .experts = sbp_axes_devices(mesh, axes->experts),
+                         .expert_tensor = sbp_axes_devices(mesh, axes->expert_tensor),
+                         .shard = sbp_axes_devices(mesh, data & ~axes->replicas)};
+}
+
+/* The context axes that split heads in a zone. */
+static unsigned exchanged_in(const sbp_axis_roles *axes, sbp_zone zone)
+{
+    return zone == SBP_ZONE_RECURRENCE  ? axes->context
+           : zone == SBP_ZONE_ATTENTION ? axes->exchanged
+                                        : 0;
+}
+
+bool sbp_strategy_exchanges(const sbp_strategy *strategy, const sbp_tensor *tensor)
+{
+    return sbp_is_sparse(&tensor->sparsity) || exchanged_in(&strategy->axes, tensor->zone);
+}
+
+/* Where in the model a choice is made. */
+typedef struct {
+    const sbp_axis_roles *axes;
+    sbp_zone zone;
+    bool is_in_experts;
+} site;
+
+/* How much an axis wants to split dimensions of this role; 0 for not at all. */
+static int preference(site at, unsigned axis, sbp_role role)
+{
+    const sbp_axis_roles *axes = at.axes;
+    if (at.is_in_experts && axes->experts & axis)
+        return role == SBP_ROLE_EXPERT;
+    if (at.is_in_experts ? axes->expert_tensor & axis && role == SBP_ROLE_FEED_FORWARD
+                         : axes->tensor & axis && sbp_roles[role].is_tensor_parallel)
+        return 2;
+    if (exchanged_in(axes, at.zone) & axis)
+        return role == SBP_ROLE_HEADS;
+    if ((axes->sequence | axes->context) & axis)
+        return role == SBP_ROLE_SEQUENCE;
+    return role == SBP_ROLE_BATCH && !(axes->tensor & axis);
 }
 
 /* The first of the roles that it wants most. */
-static int pick(const sbp_strategy *strategy, const sbp_mesh *mesh, int axis, const sbp_role *roles,
-                int count)
+static int pick(site at, const sbp_mesh *mesh, int axis, const sbp_role *roles, int count)
 {
     int picked = SBP_BROADCAST;
-    for (int i = 0, most = 0; i < count; i++)
-        if (preference(strategy, mesh, axis, roles[i]) > most) {
-            most = preference(strategy, mesh, axis, roles[i]);
+    for (int i = 0, most = 0; i < count && mesh->size[axis] > 1; i++) {
+        int own = preference(at, sbp_axis_bit(mesh, axis), roles[i]);
+        if (own > most) {
+            most = own;
             picked = i;
         }
+    }
     return picked;
 }
 
@@ -80,13 +114,17 @@ void sbp_strategy_factors(int factor[SBP_MAX_AXES], const sbp_strategy *strategy
                           const sbp_graph *graph, const sbp_op *op, const sbp_mesh *mesh)
 {
     sbp_role roles[SBP_MAX_FACTORS] = {0};
+    const site at = {
+        .axes = &strategy->axes, .zone = op->zone, .is_in_experts = sbp_is_experts_op(graph, op)};
+    /* A norm over all heads splits something else. A view has no choice. */
+    bool avoids_whole = op->def->unit == SBP_UNIT_VECTOR && !op->def->is_view;
     for (int f = 0; f < op->rule->factors; f++)
-        roles[f] = sbp_graph_factor_role(graph, op, f);
+        if (!avoids_whole || op->rule->factor[f].kind != SBP_FACTOR_WHOLE)
+            roles[f] = sbp_graph_factor_role(graph, op, f);
     bool is_partial = !graph->is_imported && adds_losses(graph, op);
     for (int a = 0; a < mesh->axes; a++)
-        factor[a] = is_partial && mesh->size[a] > 1
-                        ? SBP_PARTIAL
-                        : pick(strategy, mesh, a, roles, op->rule->factors);
+        factor[a] = is_partial && mesh->size[a] > 1 ? SBP_PARTIAL
+                                                    : pick(at, mesh, a, roles, op->rule->factors);
     if (graph->is_imported)
         sbp_signature_loosen(factor, op->rule, mesh);
 }
@@ -103,11 +141,13 @@ bool sbp_strategy_allows(const int factor[SBP_MAX_AXES], const sbp_signature *si
 
 sbp_status sbp_strategy_check(const sbp_strategy *strategy, const sbp_graph *graph, sbp_error *err)
 {
-    if (!graph->is_imported || !(strategy->zero || strategy->has_tensor_axis))
+    if (strategy->axes.experts && !sbp_graph_experts(graph))
+        return SBP_BAD_INPUT(err, "the model has no experts");
+    if (!graph->is_imported || !(strategy->zero || strategy->axes.tensor))
         return SBP_OK;
-    if (!strategy->has_tensor_axis && graph->loss >= 0)
+    if (!strategy->axes.tensor && graph->loss >= 0)
         return SBP_OK;
-    if (!strategy->has_tensor_axis)
+    if (!strategy->axes.tensor)
         return SBP_BAD_INPUT(err,
                              "fsdp needs sbp's own backward pass; use strategy auto or data, or "
                              "set model.training (for a graph that updates itself, model.loss)");
@@ -124,8 +164,11 @@ sbp_layout sbp_strategy_layout(const sbp_strategy *strategy, const sbp_tensor *t
                                const sbp_mesh *mesh)
 {
     sbp_layout layout = sbp_layout_uniform(mesh, SBP_BROADCAST);
+    const site at = {.axes = &strategy->axes,
+                     .is_in_experts = tensor->kind == SBP_TENSOR_PARAMETER &&
+                                      tensor->role[0] == SBP_ROLE_EXPERT};
     for (int a = 0; a < mesh->axes; a++) {
-        int d = pick(strategy, mesh, a, tensor->role, tensor->shape.dims);
+        int d = pick(at, mesh, a, tensor->role, tensor->shape.dims);
         if (d >= 0 && (tensor->kind != SBP_TENSOR_INPUT || tensor->role[d] != SBP_ROLE_SEQUENCE))
             layout.on[a] = d;
     }

@@ -1,23 +1,16 @@
 #include "planner/reshard/router.h"
 
 #include <assert.h>
+#include <string.h>
 
 #include "planner/solver/unconstrained/minplus.h"
 
 enum { MOST_LAYOUTS = 4096 }; /* a table of 128 MiB: 6-D tensors on 4 axes */
 
-static int split_axes(const sbp_mesh *mesh)
-{
-    int count = 0;
-    for (int a = 0; a < mesh->axes; a++)
-        count += mesh->size[a] > 1;
-    return count;
-}
-
 static int count_layouts(const sbp_mesh *mesh, int states)
 {
     int count = 1;
-    for (int a = split_axes(mesh); a > 0; a--)
+    for (int a = sbp_mesh_split_axes(mesh); a > 0; a--)
         count *= states;
     return count;
 }
@@ -26,10 +19,10 @@ sbp_status sbp_routers_new(sbp_routers **out, sbp_arena *arena, const sbp_cluste
                            const sbp_mesh *mesh, sbp_error *err)
 {
     SBP_TRY(sbp_mesh_check(mesh, err));
-    if (split_axes(mesh) > SBP_MAX_PLANNED_AXES)
+    if (sbp_mesh_split_axes(mesh) > SBP_MAX_PLANNED_AXES)
         return SBP_BAD_INPUT(
             err, "mesh %s has %d axes, and planning takes at most %d; merge two of them",
-            sbp_mesh_text(mesh).text, split_axes(mesh), SBP_MAX_PLANNED_AXES);
+            sbp_mesh_text(mesh).text, sbp_mesh_split_axes(mesh), SBP_MAX_PLANNED_AXES);
     if (sbp_cluster_devices(cluster) % sbp_mesh_devices(mesh) != 0)
         return SBP_BAD_INPUT(err, "mesh %s has %d devices, and the cluster has %d",
                              sbp_mesh_text(mesh).text, sbp_mesh_devices(mesh),
@@ -54,26 +47,27 @@ sbp_status sbp_routers_check(const sbp_routers *routers, const sbp_shape *shape,
     return SBP_OK;
 }
 
-static int count_splits(const sbp_shape *shape, bool is_narrow)
+static unsigned splits_on(const sbp_router *router, int axis)
 {
-    return is_narrow ? shape->dims > 0 : shape->dims;
+    return ((1U << router->kind.shape.dims) - 1) & ~router->kind.unsplit[axis];
 }
 
 /* A layout's number has one digit for each axis of more than one device. */
 static int digit_of(const sbp_router *router, int axis, int state)
 {
-    int splits = count_splits(&router->shape, router->only.axes);
-    if (router->only.axes && sbp_is_split(state))
-        return state == router->only.on[axis] ? 1 : router->states;
-    return state >= SBP_BROADCAST ? state + 1 : state == SBP_PARTIAL ? splits + 1 : splits + 2;
+    unsigned splits = splits_on(router, axis);
+    if (sbp_is_split(state))
+        return sbp_has(splits, state) ? 1 + __builtin_popcount(splits & ((1U << state) - 1))
+                                      : router->states[axis];
+    return state == SBP_BROADCAST ? 0 : __builtin_popcount(splits) + (state == SBP_PARTIAL ? 1 : 2);
 }
 
 static int state_of(const sbp_router *router, int axis, int digit)
 {
-    int splits = count_splits(&router->shape, router->only.axes);
-    if (router->only.axes && digit == 1 && splits)
-        return router->only.on[axis];
-    return digit <= splits ? digit - 1 : digit == splits + 1 ? SBP_PARTIAL : SBP_PARTIAL_MAX;
+    int state = SBP_PARTIAL_MAX;
+    while (digit_of(router, axis, state) != digit)
+        state++;
+    return state;
 }
 
 int sbp_router_index(const sbp_router *router, const sbp_layout *layout)
@@ -82,10 +76,10 @@ int sbp_router_index(const sbp_router *router, const sbp_layout *layout)
     int index = 0;
     for (int a = 0; a < mesh->axes; a++) {
         int digit = digit_of(router, a, layout->on[a]);
-        if (digit >= router->states)
+        if (digit >= router->states[a])
             return -1;
         if (mesh->size[a] > 1)
-            index = index * router->states + digit;
+            index = index * router->states[a] + digit;
     }
     return index;
 }
@@ -93,49 +87,51 @@ int sbp_router_index(const sbp_router *router, const sbp_layout *layout)
 static void list_layouts(sbp_router *router, sbp_arena *arena)
 {
     const sbp_mesh *mesh = &router->topology->mesh;
-    router->count = count_layouts(mesh, router->states);
+    const sbp_router_kind *kind = &router->kind;
+    int unsplit = sbp_dtype_is_integer(kind->dtype) ? 1 : kind->may_be_max ? 3 : 2;
+    router->count = 1;
+    for (int a = 0; a < mesh->axes; a++) {
+        router->states[a] = __builtin_popcount(splits_on(router, a)) + unsplit;
+        router->count *= mesh->size[a] > 1 ? router->states[a] : 1;
+    }
     router->stop = SBP_NEW(arena, sbp_stop, router->count);
     router->dual = SBP_NEW(arena, int, router->count);
     for (int i = 0; i < router->count; i++) {
         sbp_layout layout = sbp_layout_uniform(mesh, SBP_BROADCAST);
         for (int a = mesh->axes - 1, rest = i; a >= 0; a--)
-            if (mesh->size[a] > 1) {
-                layout.on[a] = state_of(router, a, rest % router->states);
-                rest /= router->states;
+            if (mesh->size[a] > 1 && router->states[a] > 1) {
+                layout.on[a] = state_of(router, a, rest % router->states[a]);
+                rest /= router->states[a];
             }
         sbp_layout dual = sbp_layout_dual(&layout, mesh);
-        router->stop[i] = sbp_stop_at(&router->shape, mesh, &layout);
+        router->stop[i] = sbp_stop_at(&kind->shape, mesh, &layout);
         router->dual[i] = sbp_router_index(router, &dual);
+        if (sbp_is_sparse(&kind->sparsity)) {
+            const sbp_shape local = sbp_largest_shard(&kind->shape, mesh, &layout);
+            router->stop[i].elements = sbp_stored_elements(&kind->sparsity, &kind->shape, &local);
+        }
     }
 }
 
-sbp_router *sbp_routers_get(sbp_routers *routers, const sbp_shape *shape, sbp_dtype dtype,
-                            bool with_max)
+sbp_router *sbp_routers_get(sbp_routers *routers, const sbp_router_kind *kind)
 {
-    return sbp_routers_get_narrow(routers, shape, dtype, with_max, NULL);
-}
-
-sbp_router *sbp_routers_get_narrow(sbp_routers *routers, const sbp_shape *shape, sbp_dtype dtype,
-                                   bool with_max, const sbp_layout *only)
-{
-    const sbp_layout splits = only ? *only : (sbp_layout){0};
-    int unsplit = sbp_dtype_is_integer(dtype) ? 1 : with_max ? 3 : 2;
-    int states = count_splits(shape, splits.axes) + unsplit;
-    int64_t key[3 + SBP_MAX_DIMS] = {dtype, states};
-    for (int a = 0; a < splits.axes; a++)
-        key[2] = key[2] * (SBP_MAX_DIMS + 1) + splits.on[a] + 1;
-    for (int d = 0; d < shape->dims; d++)
-        key[3 + d] = shape->extent[d];
-    void **known = sbp_map_slot(&routers->known, key, (size_t)(3 + shape->dims) * sizeof *key);
+    enum { HEAD = 5 };
+    const sbp_sparsity *sparsity = &kind->sparsity;
+    int64_t key[HEAD + SBP_MAX_DIMS] = {kind->dtype, 2 * sparsity->dim + kind->may_be_max};
+    memcpy(&key[2], &sparsity->density, sizeof *key);
+    memcpy(&key[3], &sparsity->imbalance, sizeof *key);
+    for (int a = 0; a < routers->topology.mesh.axes; a++)
+        key[4] = (int64_t)((uint64_t)key[4] << SBP_MAX_DIMS |
+                           (kind->unsplit[a] & ((1U << kind->shape.dims) - 1)));
+    for (int d = 0; d < kind->shape.dims; d++)
+        key[HEAD + d] = kind->shape.extent[d];
+    void **known =
+        sbp_map_slot(&routers->known, key, (size_t)(HEAD + kind->shape.dims) * sizeof *key);
     if (!*known) {
         sbp_arena *arena = routers->known.arena;
         sbp_router *router = SBP_NEW(arena, sbp_router, 1);
-        *router = (sbp_router){.topology = &routers->topology,
-                               .shape = *shape,
-                               .dtype = dtype,
-                               .only = splits,
-                               .states = states,
-                               .routes.arena = arena};
+        *router =
+            (sbp_router){.topology = &routers->topology, .kind = *kind, .routes.arena = arena};
         list_layouts(router, arena);
         *known = router;
     }
@@ -146,7 +142,7 @@ static bool priced_step(sbp_step *out, const sbp_router *router, int from, int t
 {
     if (!sbp_step_between(out, &router->stop[from], &router->stop[to]))
         return false;
-    sbp_topology_price(router->topology, out, router->dtype);
+    sbp_topology_price(router->topology, out, router->kind.dtype);
     return true;
 }
 
@@ -211,8 +207,8 @@ const sbp_table *sbp_router_distances(sbp_router *router)
 static sbp_route *empty_route(const sbp_router *router, int at)
 {
     sbp_route *route = SBP_NEW(router->routes.arena, sbp_route, 1);
-    route->shape = router->shape;
-    route->dtype = router->dtype;
+    route->shape = router->kind.shape;
+    route->dtype = router->kind.dtype;
     route->placement[0].mesh = route->placement[1].mesh = router->topology->mesh;
     route->from = route->to = router->stop[at].layout;
     return route;
@@ -291,4 +287,23 @@ const sbp_route *sbp_router_route_via(sbp_router *router, const sbp_layout *stop
         at = next;
     }
     return route;
+}
+
+const sbp_route *sbp_router_ring(sbp_router *router, int from, int to, bool is_gradient)
+{
+    const sbp_stop *stop = router->stop;
+    sbp_step step;
+    for (int a = 0; a < stop->layout.axes; a++)
+        if (stop[from].layout.on[a] != stop[to].layout.on[a] && stop[from].layout.on[a] != 1)
+            return NULL;
+    if (!sbp_step_between(&step, &stop[from], &stop[to]) || step.collective != SBP_ALL_GATHER)
+        return NULL;
+    const int key[] = {from, to, is_gradient};
+    void **known = sbp_map_slot(&router->routes, key, sizeof key);
+    if (!*known) {
+        const sbp_layout ends[] = {stop[is_gradient ? router->dual[to] : from].layout,
+                                   stop[is_gradient ? router->dual[from] : to].layout};
+        *known = (void *)sbp_router_route_via(router, ends, 2);
+    }
+    return *known;
 }

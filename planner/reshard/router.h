@@ -3,18 +3,29 @@
 #define SBP_PLANNER_RESHARD_ROUTER_H
 
 #include "libsbp/base/map.h"
+#include "libsbp/sparsity.h"
 #include "planner/cost/topology.h"
 #include "planner/solver/problem.h"
 
 #define SBP_MAX_PLANNED_AXES 4 /* that have more than one device */
 
-/* All layouts of tensors of one shape and type, numbered. */
+/* What tensors share a router. */
 typedef struct {
-    sbp_topology *topology;
     sbp_shape shape;
     sbp_dtype dtype;
-    sbp_layout only; /* if it has axes: the one split that each may have */
-    int states;      /* on one axis: B, each S, P unless it holds integers, and maybe P(max) */
+    sbp_sparsity sparsity;
+    bool may_be_max;
+    /* The dimensions that each axis may not split. Its tables are then small, and its routes may be
+     * dearer. */
+    unsigned unsplit[SBP_MAX_AXES];
+} sbp_router_kind;
+
+/* All layouts of tensors of one kind, numbered. */
+typedef struct {
+    sbp_topology *topology;
+    sbp_router_kind kind;
+    /* On each axis: B, each S, P unless it holds integers, and maybe P(max). */
+    int states[SBP_MAX_AXES];
     int count;
     sbp_stop *stop;
     int *dual;          /* of each layout that a gradient can belong to */
@@ -34,12 +45,7 @@ sbp_status sbp_routers_new(sbp_routers **out, sbp_arena *arena, const sbp_cluste
 
 /* Fails if a tensor of this shape has more layouts than tables can hold. Check before getting. */
 sbp_status sbp_routers_check(const sbp_routers *routers, const sbp_shape *shape, sbp_error *err);
-sbp_router *sbp_routers_get(sbp_routers *routers, const sbp_shape *shape, sbp_dtype dtype,
-                            bool with_max);
-
-/* The same with `only`, which may be NULL. Its tables are tiny, and its routes may be dearer. */
-sbp_router *sbp_routers_get_narrow(sbp_routers *routers, const sbp_shape *shape, sbp_dtype dtype,
-                                   bool with_max, const sbp_layout *only);
+sbp_router *sbp_routers_get(sbp_routers *routers, const sbp_router_kind *kind);
 
 int sbp_router_index(const sbp_router *router, const sbp_layout *layout); /* -1 if it has none */
 const sbp_table *sbp_router_distances(sbp_router *router);
@@ -49,6 +55,10 @@ const sbp_route *sbp_router_route(sbp_router *router, const sbp_layout *from, co
 
 /* The route that visits `count` given layouts; NULL if a step is missing between two of them. */
 const sbp_route *sbp_router_route_via(sbp_router *router, const sbp_layout *stops, int count);
+
+/* The one step that passes pieces of dimension 1 round a ring: an all-gather, or their gradient's
+ * reduce-scatter. NULL if the layouts differ in another way. */
+const sbp_route *sbp_router_ring(sbp_router *router, int from, int to, bool is_gradient);
 
 /* reroute.c: the cheapest route of one tensor, also from one placement to another. Fills in the
  * steps of a route that has its shape, type, placements and ends, all valid and inside the cluster.

@@ -40,7 +40,7 @@ int sbp_lower_buffer(sbp_lowering *l, int64_t elements, sbp_dtype dtype, sbp_use
 
 int64_t sbp_lower_elements(const sbp_lowering *l, int t, const sbp_layout *layout)
 {
-    return sbp_largest_elements(&l->graph->tensors.at[t].shape, l->mesh, layout);
+    return sbp_tensor_elements(&l->graph->tensors.at[t], l->mesh, layout);
 }
 
 sbp_resident sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout)
@@ -92,6 +92,13 @@ sbp_instruction *sbp_lower_pass(sbp_lowering *l, sbp_action action, sbp_pass pas
     return sbp_lower_emit(l, &made);
 }
 
+void sbp_lower_record(sbp_lowering *l, int t, const sbp_route *route, sbp_purpose purpose)
+{
+    int64_t count = purpose < SBP_FOR_REDUCE ? l->space->request->accumulation : 1;
+    *SBP_PUSH(l->arena, l->out.moves) =
+        (sbp_move){.tensor = t, .purpose = purpose, .route = route, .count = count};
+}
+
 const sbp_route *sbp_lower_route(sbp_lowering *l, int t, sbp_layout from, sbp_layout to,
                                  sbp_purpose purpose)
 {
@@ -104,9 +111,7 @@ const sbp_route *sbp_lower_route(sbp_lowering *l, int t, sbp_layout from, sbp_la
                                                            : l->space->router[t],
                                  &from, &to);
     assert(route);
-    int64_t count = purpose < SBP_FOR_REDUCE ? l->space->request->accumulation : 1;
-    *SBP_PUSH(l->arena, l->out.moves) =
-        (sbp_move){.tensor = t, .purpose = purpose, .route = route, .count = count};
+    sbp_lower_record(l, t, route, purpose);
     return route;
 }
 
@@ -128,7 +133,7 @@ static void begin_step(sbp_lowering *l, sbp_flight *f, int s)
     else if (step->collective != SBP_ALL_REDUCE || (s == 0 && !f->expendable))
         f->buffer = sbp_lower_buffer(l, step->to_elements, route->dtype, SBP_USE_WORKING);
     made->buffer[SBP_SLOT_OUT] = f->buffer;
-    if (sbp_step_scratch_elements(step))
+    if (sbp_step_scratch_elements(step) && f->stream != SBP_STREAM_RING)
         made->buffer[SBP_SLOT_SCRATCH] =
             sbp_lower_buffer(l, sbp_step_scratch_elements(step), route->dtype, SBP_USE_WORKING);
     sbp_lower_emit(l, made);

@@ -16,8 +16,8 @@ static void publish(sbp_lowering *l, int t, sbp_resident made)
     l->out.buffers.at[at->kept.buffer].is_result |= l->flow->tensor[t].is_result;
 }
 
-/* Inputs and parameters come into being at their first use. */
-static sbp_resident fetch(sbp_lowering *l, int t, sbp_layout layout)
+/* Gives a tensor's hub. Inputs and parameters come into being at their first use. */
+static sbp_resident fetch(sbp_lowering *l, int t)
 {
     sbp_whereabouts *at = &l->at[t];
     if (at->kept.buffer == SBP_NONE) {
@@ -36,7 +36,7 @@ static sbp_resident fetch(sbp_lowering *l, int t, sbp_layout layout)
     if (at->hub.buffer == SBP_NONE)
         at->hub =
             sbp_lower_move(l, t, at->kept, l->layouts->tensor[t][SBP_AT_HUB], SBP_FOR_FORWARD);
-    return sbp_lower_move(l, t, at->hub, layout, SBP_FOR_FORWARD);
+    return at->hub;
 }
 
 static void emit_kernel(sbp_lowering *l, sbp_instruction *kernel)
@@ -56,6 +56,8 @@ static void emit_kernel(sbp_lowering *l, sbp_instruction *kernel)
     kernel->ns += l->unfusing_ns;
     l->unfusing_ns = 0;
     sbp_lower_emit(l, kernel);
+    if (op->def->ring_inputs)
+        sbp_lower_end_rings(l);
 }
 
 /* `buffer` has the inputs', and gets the outputs'. */
@@ -78,8 +80,10 @@ static void lower_forward(sbp_lowering *l, int index)
     const sbp_layout *layout = l->layouts->op[index].layout;
     int buffer[SBP_MAX_OPERANDS] = {0};
     for (int i = 0; i < op->rule->inputs; i++)
-        buffer[i] = i == 0 && op->def->updates ? sbp_lower_own(l, op->tensor[i])->stored
-                                               : fetch(l, op->tensor[i], layout[i]).buffer;
+        buffer[i] =
+            i == 0 && op->def->updates
+                ? sbp_lower_own(l, op->tensor[i])->stored
+                : sbp_lower_input(l, index, i, fetch(l, op->tensor[i]), SBP_FOR_FORWARD).buffer;
     run_forward(l, index, buffer);
     for (int o = op->rule->inputs; o < op->rule->operands; o++) {
         int t = op->tensor[o];
@@ -164,10 +168,12 @@ static int recall(sbp_lowering *l, int index, int operand)
         replay(l, l->graph->tensors.at[t].op);
     if (is_input && at->hub_again.buffer == SBP_NONE)
         at->hub_again = sbp_lower_move(l, t, at->kept, at->hub.layout, SBP_FOR_BACKWARD);
+    if (*buffer == SBP_NONE && is_input)
+        *buffer = sbp_lower_input(l, index, operand, at->hub_again, SBP_FOR_BACKWARD).buffer;
     if (*buffer == SBP_NONE)
-        *buffer = sbp_lower_move(l, t, is_input ? at->hub_again : at->kept,
-                                 l->layouts->op[index].layout[operand], SBP_FOR_BACKWARD)
-                      .buffer;
+        *buffer =
+            sbp_lower_move(l, t, at->kept, l->layouts->op[index].layout[operand], SBP_FOR_BACKWARD)
+                .buffer;
     return *buffer;
 }
 
@@ -179,6 +185,7 @@ static void lower_backward(sbp_lowering *l, int index)
     int inputs = op->rule->inputs;
     sbp_instruction kernel = sbp_lower_blank(SBP_DO_BACKWARD, index, SBP_NONE);
     int *gradient = &kernel.buffer[SBP_SLOT_GRADIENTS];
+    sbp_resident arrived[SBP_MAX_OPERANDS] = {0};
     for (int o = op->rule->operands - 1; o >= 0; o--) {
         int t = op->tensor[o];
         if (o >= inputs && l->flow->tensor[t].has_gradient)
@@ -186,15 +193,16 @@ static void lower_backward(sbp_lowering *l, int index)
         if (sbp_has(flow->saved, o))
             kernel.buffer[o] = recall(l, index, o);
         if (sbp_has(flow->computed, o))
-            gradient[o] = sbp_lower_value(l, t, layout[o]).buffer;
+            gradient[o] = sbp_lower_input_gradient(l, index, o, &arrived[o]);
     }
     if (flow->computed)
         emit_kernel(l, &kernel);
     for (int i = 0; i < inputs; i++)
         if (sbp_has(flow->wanted, i))
             deliver(l, op->tensor[i],
-                    (sbp_resident){gradient[sbp_has(flow->computed, i) ? i : inputs],
-                                   dual(l, layout[i])});
+                    sbp_has(flow->computed, i)
+                        ? arrived[i]
+                        : (sbp_resident){gradient[inputs], dual(l, layout[i])});
 }
 
 /* Whether the tensor, or its gradient, passes between `chunk` and the next. */

@@ -35,6 +35,7 @@ typedef struct {
 } sbp_holding;
 
 typedef SBP_LIST(struct sbp_gradient_way) sbp_gradient_ways;
+typedef SBP_LIST(struct sbp_flight) sbp_flights;
 
 typedef struct {
     sbp_arena *arena, *scratch;
@@ -52,6 +53,7 @@ typedef struct {
     SBP_LIST(int) crossing;            /* the tensors that leave their chunk */
     sbp_map placements;
     sbp_gradient_ways bucket, under_way, put_off;
+    sbp_flights rings; /* that run under the next kernel of attention */
     int64_t bucket_bytes;
     int64_t parameters; /* the elements of all */
     /* For what is emitted now. */
@@ -81,7 +83,7 @@ sbp_instruction *sbp_lower_pass(sbp_lowering *l, sbp_action action, sbp_pass pas
 
 /* A route on its way. It ends in the buffer `into`, or a new one. If its source is `expendable`, an
  * all-reduce works in place. */
-typedef struct {
+typedef struct sbp_flight {
     int tensor;
     const sbp_route *route; /* NULL: there is nothing to do */
     int buffer, into;
@@ -89,6 +91,8 @@ typedef struct {
     sbp_stream stream;
     sbp_instruction begun;
 } sbp_flight;
+
+void sbp_lower_record(sbp_lowering *l, int t, const sbp_route *route, sbp_purpose purpose);
 
 /* Records the move. NULL if the layouts are equal. */
 const sbp_route *sbp_lower_route(sbp_lowering *l, int t, sbp_layout from, sbp_layout to,
@@ -98,6 +102,16 @@ bool sbp_lower_advance(sbp_lowering *l, sbp_flight *flight); /* ends it; true if
 int sbp_lower_finish(sbp_lowering *l, sbp_flight *flight);   /* runs the rest; gives the buffer */
 sbp_resident sbp_lower_move(sbp_lowering *l, int t, sbp_resident from, sbp_layout to,
                             sbp_purpose purpose); /* all three */
+
+/* ring.c. Takes keys or values from their hub to an op's input: under its kernel, if they pass
+ * round a ring, and else at once. */
+sbp_resident sbp_lower_input(sbp_lowering *l, int op, int input, sbp_resident from,
+                             sbp_purpose purpose);
+
+/* Where backward's kernel writes an input's gradient, and in `*arrived` where that is when the
+ * kernel has ended. */
+int sbp_lower_input_gradient(sbp_lowering *l, int op, int input, sbp_resident *arrived);
+void sbp_lower_end_rings(sbp_lowering *l);
 
 /* lower.c: the forward and the backward pass of `l->chunk`. */
 void sbp_lower_chunk(sbp_lowering *l);

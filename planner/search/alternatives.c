@@ -134,8 +134,10 @@ static void replan(const explainer *s, sbp_alternative *alternative)
     space->infeasible.cause = NULL;
     alternative->is_replanned = true;
     sbp_candidate candidate = s->plan->chosen;
-    candidate.strategy = s->plan->request.strategy;
-    candidate.zero = s->plan->request.zero;
+    if (!s->plan->request.is_standard) {
+        candidate.strategy = s->plan->request.strategy;
+        candidate.zero = s->plan->request.zero;
+    }
     if (sbp_fit(&found, space, &candidate, s->plan->room_bytes, &err) != SBP_OK) {
         alternative->row.reason = sbp_print(
             s->arena, "%s", space->infeasible.cause ? space->infeasible.cause : err.message);

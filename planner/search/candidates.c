@@ -1,6 +1,8 @@
 #include "planner/search/candidates.h"
 
 #include "planner/frameworks/framework.h"
+#include "planner/search/tuning.h"
+#include "planner/search/variants.h"
 
 typedef SBP_LIST(int64_t) numbers;
 typedef enum { ONLY_DATA, TENSOR, CONTEXT_AND_TENSOR } inner_axes;
@@ -9,6 +11,9 @@ typedef struct {
     sbp_arena *arena;
     const sbp_request *request;
     int64_t samples; /* of a step; 0 if the graph has no batch */
+    int64_t experts, longest_context;
+    int node; /* the devices that the fastest links join */
+    sbp_map *variants;
     numbers accumulations;
     sbp_candidates all;
 } candidate_lister;
@@ -39,45 +44,192 @@ bool sbp_parallel_interleaves(const sbp_parallel *parallel, const sbp_request *r
             (parallel->stages > 1 && parallel->accumulation % parallel->stages == 0));
 }
 
-/* Two kinds are left out, since a neighbour is never slower: more micro-batches where devices have
- * one sample at most, and a sequence that is split where the batch could be. */
+/* Whether a replica's devices split sequences, and could take whole samples instead. Beside expert
+ * parallelism, tensor parallelism does little else, and the ways are so many that a nearly even
+ * share will do. */
+static bool could_split_samples(const candidate_lister *l, sbp_degrees degrees, int64_t samples)
+{
+    int tensor = l->request->degrees.tensor || degrees.expert_tensor > 1 ? 1 : degrees.tensor;
+    int64_t parts = (int64_t)degrees.context * tensor;
+    return sbp_gcd(samples, degrees.context) > 1 ||
+           (degrees.experts > 1 && parts > 1 && samples >= 2 * parts);
+}
+
+/* Two kinds are left out, since a neighbour is never slower: more micro-batches that are no smaller
+ * on the fullest replica, unless only they can be interleaved; and a sequence that is split where
+ * the batch could be. */
 static void add(candidate_lister *l, int stages, sbp_mesh mesh, const sbp_strategy *strategy)
 {
+    const sbp_request *request = l->request;
     const sbp_degrees degrees = sbp_degrees_of(strategy, &mesh);
+    bool may_skip = !request->degrees.context && !request->micro_batch;
     int parts = degrees.data;
-    if (sbp_strategy_check(strategy, l->request->graph, NULL) != SBP_OK)
+    if (sbp_strategy_check(strategy, request->graph, NULL) != SBP_OK)
         return;
-    for (int64_t i = 0, least = INT64_MAX; i < l->accumulations.count && least > parts; i++) {
+    bool could_interleave = false;
+    for (int64_t i = 0, least = INT64_MAX; i < l->accumulations.count && least > 1; i++) {
         const sbp_parallel parallel = {
             .stages = stages, .mesh = mesh, .accumulation = l->accumulations.at[i]};
         int64_t samples = l->samples / parallel.accumulation;
-        if (!sbp_parallel_interleaves(&parallel, l->request,
-                                      (int)sbp_max(1, l->request->interleave)) ||
-            sbp_framework_check(l->request, &parallel, strategy, NULL) != SBP_OK)
+        if (samples > sbp_model_most_samples(request->model) ||
+            (request->micro_batch && samples != request->micro_batch * parts) ||
+            !sbp_parallel_interleaves(&parallel, request, (int)sbp_max(1, request->interleave)) ||
+            sbp_framework_check(request, &parallel, strategy, NULL) != SBP_OK)
             continue;
-        least = samples;
-        if (sbp_gcd((samples + parts - 1) / parts, degrees.context) == 1)
+        int64_t fullest = (samples + parts - 1) / parts;
+        bool interleaves = parallel.accumulation % stages == 0;
+        if (fullest == least && (could_interleave || !interleaves))
+            continue;
+        least = fullest;
+        could_interleave = interleaves;
+        bool is_too_fine =
+            degrees.experts > 1 && degrees.context > 1 && parallel.accumulation > 1 &&
+            fullest * l->longest_context < (int64_t)SBP_LEAST_SPLIT_TOKENS * degrees.context;
+        if (!may_skip || !(is_too_fine || could_split_samples(l, degrees, fullest)))
             *SBP_PUSH(l->arena, l->all) =
                 (sbp_candidate){.parallel = parallel, .strategy = strategy};
     }
+}
+
+static const sbp_strategy *variant_of(const candidate_lister *l, const sbp_strategy *row,
+                                      sbp_axis_roles axes)
+{
+    const uintptr_t key[] = {(uintptr_t)row, axes.tensor,  axes.context,       axes.exchanged,
+                             axes.replicas,  axes.experts, axes.expert_tensor, axes.sequence};
+    void **known = sbp_map_slot(l->variants, key, sizeof key);
+    if (!*known) {
+        sbp_strategy *variant = *known = sbp_copy(l->variants->arena, row, sizeof *row);
+        variant->axes = axes;
+        variant->row = row;
+    }
+    return *known;
+}
+
+/* With each way in which the keys of a split sequence may travel. */
+static void add_ways(candidate_lister *l, int stages, sbp_mesh mesh, const sbp_strategy *row,
+                     sbp_axis_roles axes)
+{
+    const sbp_request *request = l->request;
+    int64_t heads = request->model->facts.key_value_heads;
+    bool is_asked = request->context == SBP_CONTEXT_ALL_TO_ALL;
+    if (!axes.context || !is_asked)
+        add(l, stages, mesh, variant_of(l, row, axes));
+    axes.exchanged = axes.context;
+    bool is_even = heads % sbp_axes_devices(&mesh, axes.context | axes.tensor) == 0;
+    bool is_open = request->context == SBP_AUTO && request->model->family &&
+                   request->model->family->architecture->add;
+    if (axes.context && (is_asked || (is_open && is_even)))
+        add(l, stages, mesh, variant_of(l, row, axes));
 }
 
 /* Each baseline that has these kinds of axes. */
 static void add_all(candidate_lister *l, int stages, sbp_mesh mesh, inner_axes inner)
 {
     for (const sbp_strategy *s = sbp_strategies; s < sbp_strategies + sbp_strategy_count; s++)
-        if (s->is_baseline && s->has_tensor_axis == (inner != ONLY_DATA) &&
-            s->has_context_axis == (inner == CONTEXT_AND_TENSOR))
-            add(l, stages, mesh, s);
+        if (s->is_baseline && !s->axes.experts && (s->axes.tensor != 0) == (inner != ONLY_DATA) &&
+            (s->axes.context != 0) == (inner == CONTEXT_AND_TENSOR))
+            add_ways(l, stages, mesh, s, s->axes);
+}
+
+/* The baselines of these degrees. Without any given, the others are listed by their meshes. */
+static void add_scheme(candidate_lister *l, int stages, sbp_mesh mesh, sbp_degrees degrees)
+{
+    const sbp_request *request = l->request;
+    bool is_folded = l->experts && (degrees.experts > 1 || degrees.expert_tensor != degrees.tensor);
+    bool may_split = request->sequence_parallel != 0 || !request->has_degrees;
+    sbp_variant v;
+    if ((!is_folded && !request->has_degrees) ||
+        !sbp_variant_of(&v, mesh, request->open.mesh, degrees))
+        return;
+    if (!is_folded && degrees.context == 1 && degrees.tensor == 1) {
+        add_ways(l, stages, v.mesh, sbp_strategy_find("data"), v.axes);
+        add_ways(l, stages, v.mesh, sbp_strategy_find("fsdp"), v.axes);
+        return;
+    }
+    bool is_plain = !is_folded && degrees.context == 1;
+    if (is_plain && request->sequence_parallel != 1)
+        add_ways(l, stages, v.mesh, sbp_strategy_find("megatron"), v.axes);
+    v.axes.sequence = may_split ? v.axes.tensor : 0;
+    if (may_split || !is_plain)
+        add_ways(l, stages, v.mesh,
+                 sbp_strategy_find(degrees.experts > 1   ? "expert"
+                                   : degrees.context > 1 ? "context"
+                                                         : "megatron+sp"),
+                 v.axes);
+}
+
+/* The given degree if it divides `n`; or else every divisor, up to `most`. */
+static numbers degrees_in(const candidate_lister *l, int given, int64_t n, int64_t most)
+{
+    numbers list = {0};
+    if (given && n % given == 0)
+        *SBP_PUSH(l->arena, list) = given;
+    return given ? list : divisors_of(l->arena, n, most);
+}
+
+/* Where degrees are given, ZeRO shards over all replicas or over those of a node. */
+static void add_shardings(candidate_lister *l, int stages, sbp_mesh mesh, sbp_degrees degrees)
+{
+    const sbp_request *request = l->request;
+    int model = degrees.tensor * degrees.context;
+    degrees.shard = request->degrees.shard ? request->degrees.shard : degrees.data;
+    if (degrees.data % degrees.shard == 0)
+        add_scheme(l, stages, mesh, degrees);
+    degrees.shard = l->node / model;
+    if (request->has_degrees && !request->degrees.shard && request->zero != 0 &&
+        !request->framework->runs_only_baselines && l->node % model == 0 && l->node > 1 &&
+        degrees.shard < degrees.data && degrees.data % degrees.shard == 0 &&
+        l->node > degrees.tensor)
+        add_scheme(l, stages, mesh, degrees);
+}
+
+/* Experts are split whole first. Inside a node, their units are split as the other layers' are, or
+ * in any way once the experts are used up. */
+static void add_foldings(candidate_lister *l, int stages, sbp_mesh mesh, sbp_degrees degrees)
+{
+    const sbp_degrees *given = &l->request->degrees;
+    int devices = sbp_mesh_devices(&mesh);
+    const numbers units = degrees_in(l, given->expert_tensor, devices, l->node);
+    for (int i = 0; i < units.count; i++) {
+        int64_t most = sbp_gcd(l->experts, devices / units.at[i]);
+        const numbers groups = degrees_in(l, given->experts, most, most);
+        for (int j = 0; j < groups.count; j++) {
+            degrees.expert_tensor = (int)units.at[i];
+            degrees.experts = (int)groups.at[j];
+            if (given->expert_tensor || degrees.expert_tensor == 1 ||
+                degrees.expert_tensor == degrees.tensor || degrees.experts == l->experts ||
+                devices <= l->node)
+                add_shardings(l, stages, mesh, degrees);
+        }
+    }
+}
+
+/* Beside experts, tensor parallelism stays inside a node unless it is given. */
+static void add_schemes(candidate_lister *l, int stages, sbp_mesh mesh)
+{
+    const sbp_degrees *given = &l->request->degrees;
+    int devices = sbp_mesh_devices(&mesh);
+    const numbers tensors = degrees_in(l, given->tensor, devices, l->experts ? l->node : devices);
+    for (int i = 0; i < tensors.count; i++) {
+        int64_t rest = devices / tensors.at[i];
+        const numbers contexts = degrees_in(l, given->context, rest, l->longest_context);
+        for (int j = 0; j < contexts.count; j++) {
+            const sbp_degrees degrees = {.data = (int)(rest / contexts.at[j]),
+                                         .context = (int)contexts.at[j],
+                                         .tensor = (int)tensors.at[i],
+                                         .experts = 1,
+                                         .expert_tensor = (int)tensors.at[i]};
+            (l->experts ? add_foldings : add_shardings)(l, stages, mesh, degrees);
+        }
+    }
 }
 
 /* On two axes the batch's collectives can go in two steps, and ZeRO can stop at the inner one. With
  * a tensor axis besides, that is tried only where the outer axis is that of the nodes. */
 static void add_meshes(candidate_lister *l, int stages, int devices)
 {
-    const sbp_cluster *cluster = &l->request->cluster;
     const sbp_strategy *asked = l->request->strategy;
-    int node = cluster->level[cluster->levels - 1].size;
+    int node = l->node;
     bool nests = !l->request->framework->runs_only_baselines;
     numbers sizes = divisors_of(l->arena, devices, devices);
     add_all(l, stages, (sbp_mesh){1, {devices}}, ONLY_DATA);
@@ -86,7 +238,7 @@ static void add_meshes(candidate_lister *l, int stages, int devices)
         int outer = devices / inner;
         if (nests && inner > 1 && outer > 1)
             add_all(l, stages, (sbp_mesh){2, {outer, inner}}, ONLY_DATA);
-        if (inner > 1 || stages * devices == 1 || asked->has_tensor_axis)
+        if (inner > 1 || stages * devices == 1 || asked->axes.tensor)
             add_all(l, stages, (sbp_mesh){2, {outer, inner}}, TENSOR);
         if (nests && inner > 1 && inner < node && node < devices && node % inner == 0 &&
             devices % node == 0)
@@ -115,21 +267,37 @@ static void add_given_mesh(candidate_lister *l)
     }
 }
 
-sbp_candidates sbp_candidates_of(sbp_arena *arena, const sbp_request *request)
+static void add_stages(candidate_lister *l, int stages, sbp_mesh mesh)
 {
-    int devices = sbp_cluster_devices(&request->cluster);
+    const sbp_request *request = l->request;
+    if (!request->has_degrees && request->open.mesh)
+        add_meshes(l, stages, mesh.size[0]);
+    else if (!request->has_degrees)
+        add_given_mesh(l);
+    if (request->has_degrees || l->experts)
+        add_schemes(l, stages, mesh);
+}
+
+sbp_candidates sbp_candidates_of(sbp_arena *arena, sbp_arena *keep, const sbp_request *request)
+{
+    const sbp_cluster *cluster = &request->cluster;
+    int devices = sbp_cluster_devices(cluster);
     candidate_lister l = {.arena = arena,
                           .request = request,
-                          .samples = sbp_graph_samples(request->graph) * request->accumulation};
+                          .samples = sbp_graph_samples(request->graph) * request->accumulation,
+                          .experts = sbp_graph_experts(request->graph),
+                          .longest_context = sbp_max(1, sbp_graph_sequence_length(request->graph)),
+                          .node = cluster->level[cluster->levels - 1].size,
+                          .variants = &(sbp_map){.arena = keep}};
     if (request->open.accumulation)
         l.accumulations = divisors_of(arena, l.samples, SBP_MAX_ACCUMULATION);
     else
         *SBP_PUSH(arena, l.accumulations) = request->accumulation;
     if (!request->open.mesh)
-        add_given_mesh(&l);
+        add_stages(&l, request->stages, request->mesh);
     for (int stages = 1; request->open.mesh && stages <= request->graph->layers + 1; stages++)
         if (request->open.stages ? devices % stages == 0 : stages == request->stages)
-            add_meshes(&l, stages, devices / stages);
+            add_stages(&l, stages, (sbp_mesh){1, {devices / stages}});
     return l.all;
 }
 

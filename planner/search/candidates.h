@@ -26,12 +26,14 @@ typedef struct {
     int order;                  /* in which it was made */
     /* and its estimate, or once it is solved its simulation. */
     sbp_step_cost cost;
+    const char *about; /* its scheme, once it is solved */
 } sbp_candidate;
 
 typedef SBP_LIST(sbp_candidate) sbp_candidates;
 
-/* Every parallel config that the request leaves open, with each baseline that suits it. */
-sbp_candidates sbp_candidates_of(sbp_arena *arena, const sbp_request *request);
+/* Every parallel config that the request leaves open, with each baseline that suits it. Their
+ * variants live in `keep`. */
+sbp_candidates sbp_candidates_of(sbp_arena *arena, sbp_arena *keep, const sbp_request *request);
 
 /* The request's own, with its layers shared out evenly. */
 sbp_candidate sbp_candidate_as_asked(sbp_arena *arena, const sbp_request *request);

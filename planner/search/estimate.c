@@ -1,7 +1,7 @@
 /* Candidates are taken in the order of a lower bound, and each is dropped at the first of three
  * tests that shows it to be clearly slower than the best so far:
  *   1. its kernels, shared out evenly, with all traffic hidden. That holds for any layouts;
- *   2. its baseline's kernels and compute stream, in the outline: one block of each run;
+ *   2. the floors that other candidates have shown, or else its outline: one block of each run;
  *   3. its estimate from the reduced graph, for each ZeRO stage and interleaving. */
 #include "planner/search/estimate.h"
 
@@ -11,19 +11,23 @@
 
 #include "planner/cost/cost.h"
 #include "planner/frameworks/framework.h"
-#include "planner/search/stages.h"
+#include "planner/search/bounds.h"
+#include "planner/search/floors.h"
 #include "planner/search/tuning.h"
 
 /* The model at one size of micro-batch. */
 typedef struct {
     sbp_reduced outline, reduced;
-    double launches_ns, work_ns; /* of a micro-batch on one device */
+    int64_t samples;
+    sbp_kernel_times kernels;
 } sized_model;
 
 typedef struct {
     sbp_candidate candidate;
     const sized_model *model;
     double bound_ns;
+    int smallest; /* the order of the one that differs only by having the most micro-batches */
+    bool is_estimated, may_fit;
 } bounded_candidate;
 
 typedef struct {
@@ -31,37 +35,12 @@ typedef struct {
     const sbp_request *request;
     sbp_estimates *out;
     sbp_map models, speeds, refused, profiles;
+    sbp_floors floors;
+    bool has_experts;
+    bool has_room;   /* some estimate that may win fits beyond doubt */
+    int fitting;     /* estimates so far */
     double *best_ns; /* of those that surely fit; under auto, of all */
 } estimator;
-
-static void add_kernels(sized_model *m, const sbp_device_rates *device, sbp_arena *arena)
-{
-    const sbp_graph *graph = m->outline.graph;
-    sbp_flow flow = sbp_flow_of(arena, graph, NULL, SBP_NO_PIPELINE);
-    int *repeats = SBP_NEW(arena, int, graph->layers + 1);
-    for (int b = 0; b < m->outline.blocks; b++)
-        repeats[m->outline.stand_in[b]]++;
-    for (int o = 0; o < graph->ops.count; o++) {
-        const sbp_op *op = &graph->ops.at[o];
-        const int64_t ns[2] = {
-            sbp_cost_forward(device, graph, op, op->rule->shape),
-            sbp_cost_backward(device, graph, op, op->rule->shape, flow.op[o].computed)};
-        for (int pass = 0; pass < 2; pass++) {
-            double launch = pass == 0 && op->is_fused
-                                ? 0
-                                : fmin((double)ns[pass], sbp_cost_fixed_s(device) * 1e9);
-            /* Both the whole and a device's share of it are rounded to a nanosecond. */
-            double rounding = ns[pass] > 0;
-            m->launches_ns += repeats[op->block] * (launch - rounding);
-            m->work_ns += repeats[op->block] * ((double)ns[pass] - launch);
-        }
-    }
-}
-
-static double kernels_ns(const sized_model *m, const sbp_mesh *mesh)
-{
-    return m->launches_ns + m->work_ns / sbp_mesh_devices(mesh);
-}
 
 static sbp_status find_model(const sized_model **out, estimator *s, const sbp_parallel *parallel,
                              sbp_error *err)
@@ -72,54 +51,23 @@ static sbp_status find_model(const sized_model **out, estimator *s, const sbp_pa
         sbp_request request;
         SBP_TRY(sbp_request_in(&request, scratch, s->request, parallel, err));
         sized_model *m = *known = SBP_NEW(s->scratch, sized_model, 1);
+        m->samples = sbp_graph_samples(request.graph);
         m->outline = sbp_reduced_of(s->scratch, request.graph, 1, 0);
         m->reduced =
-            sbp_reduced_of(s->scratch, request.graph, SBP_LEADING_BLOCKS, SBP_TRAILING_BLOCKS);
-        add_kernels(m, &request.cluster.device, scratch);
+            sbp_reduced_of(s->scratch, request.graph, SBP_LEADING_BLOCKS,
+                           s->has_experts ? SBP_TRAILING_BLOCKS_OF_EXPERTS : SBP_TRAILING_BLOCKS);
+        m->kernels = sbp_kernel_times_of(&m->outline, &request.cluster.device, scratch);
         sbp_arena_free(scratch);
     }
     *out = *known;
     return SBP_OK;
 }
 
-/* Powers of two, and all small numbers. */
-static int next_interleave(const sbp_request *request, const sbp_parallel *parallel, int after)
-{
-    for (int v = after + 1; v * parallel->stages <= request->graph->layers + 1; v++)
-        if (sbp_parallel_interleaves(parallel, request, v) &&
-            (v <= SBP_EVERY_INTERLEAVE_UP_TO || !(v & (v - 1)) || v == request->interleave))
-            return v;
-    return 0;
-}
-
-/* The least step in which stages do `all_ns` a micro-batch between them. Under 1F1B a stage also
- * waits while one micro-batch goes through those before it, and back; the best cuts make that
- * geometric. */
-static double least_step_ns(const sbp_request *request, const sbp_parallel *parallel, double all_ns)
-{
-    double m = (double)parallel->accumulation;
-    return next_interleave(request, parallel, 1) ? all_ns * m / parallel->stages
-                                                 : all_ns / (1 - pow(1 - 1 / m, parallel->stages));
-}
-
-int64_t sbp_kernels_bound_ns(sbp_arena *arena, const sbp_request *request)
-{
-    sbp_arena *scratch = sbp_arena_child(arena);
-    const sbp_parallel parallel = sbp_parallel_of(request);
-    sized_model m = {.outline = sbp_reduced_of(scratch, request->graph, 1, 0)};
-    add_kernels(&m, &request->cluster.device, scratch);
-    sbp_arena_free(scratch);
-    double all_ns = kernels_ns(&m, &parallel.mesh);
-    sbp_request open = *request; /* so that it holds under any interleaving */
-    open.interleave = SBP_AUTO;
-    return sbp_cost_ns(least_step_ns(&open, &parallel, all_ns) / 1e9);
-}
-
 static double cutoff_ns(const estimator *s, const sbp_strategy *strategy)
 {
     double ns = s->best_ns[0] * SBP_NEAR_BEST;
     if (strategy->is_compared)
-        ns = fmax(ns, s->best_ns[strategy - sbp_strategies] * SBP_NEAR_OWN);
+        ns = fmax(ns, s->best_ns[sbp_strategy_row(strategy) - sbp_strategies] * SBP_NEAR_OWN);
     return fmin((double)SBP_LONGEST_NS, ns);
 }
 
@@ -127,11 +75,14 @@ static void keep(estimator *s, sbp_candidate c)
 {
     double limit = (double)sbp_cluster_usable_bytes(&s->request->cluster);
     double ns = (double)c.cost.step_ns;
-    double *own_best_ns = &s->best_ns[c.strategy - sbp_strategies];
+    double *own_best_ns = &s->best_ns[sbp_strategy_row(c.strategy) - sbp_strategies];
     c.fits = (double)c.cost.peak_bytes <= limit * SBP_MEMORY_MARGIN;
-    c.is_sure = c.cost.peak_bytes <= sbp_estimate_limit_bytes(&s->request->cluster) &&
-                (double)c.least_bytes * SBP_MEMORY_MARGIN <= limit;
+    c.is_sure =
+        c.cost.peak_bytes <= sbp_estimate_limit_bytes(&s->request->cluster) &&
+        (double)c.least_bytes * (s->has_experts ? SBP_SURE_MARGIN_OF_EXPERTS : SBP_MEMORY_MARGIN) <=
+            limit;
     c.order = s->out->kept.count;
+    s->fitting += c.fits;
     if (c.fits ? ns > cutoff_ns(s, c.strategy) : *own_best_ns < INFINITY)
         return;
     c.pipeline.first_block =
@@ -142,6 +93,8 @@ static void keep(estimator *s, sbp_candidate c)
     if (!c.is_sure)
         return;
     *own_best_ns = fmin(*own_best_ns, ns);
+    s->has_room |= sbp_strategy_may_win(c.strategy, s->request) &&
+                   (double)c.least_bytes * SBP_BEYOND_DOUBT <= limit;
     if (sbp_strategy_may_win(c.strategy, s->request) || !c.strategy->is_compared)
         s->best_ns[0] = fmin(s->best_ns[0], ns);
 }
@@ -152,6 +105,7 @@ typedef struct {
     sbp_exposure exposure;
     sbp_arena *arena;
     sbp_routers *routers;
+    sbp_space *space; /* of the profiles' graph, once one is needed */
     sbp_profiles profiles;
 } variant;
 
@@ -160,11 +114,20 @@ typedef struct {
 static bool add_profile(estimator *s, variant *v, int index)
 {
     const sbp_candidate *c = &v->candidate;
-    sbp_space *space = v->profiles.space;
+    sbp_space *space = v->space;
     const sbp_degrees parts = sbp_degrees_of(c->strategy, &c->parallel.mesh);
     int mode = s->request->recompute == SBP_AUTO ? index : s->request->recompute;
-    const intptr_t key[] = {(intptr_t)v->profiles.reduced, parts.data, parts.context, parts.tensor,
-                            c->strategy->splits_sequence,  c->zero,    mode};
+    const intptr_t key[] = {(intptr_t)v->profiles.reduced,
+                            parts.data,
+                            parts.context,
+                            parts.tensor,
+                            parts.experts,
+                            parts.expert_tensor,
+                            parts.shard,
+                            c->strategy->axes.sequence != 0,
+                            c->strategy->axes.exchanged != 0,
+                            c->zero,
+                            mode};
     sbp_profile *profile = &v->profiles.of_mode[index];
     if (!profile->block && !space->has_spread) {
         void **known = sbp_map_slot(&s->profiles, key, sizeof key);
@@ -179,17 +142,19 @@ static bool add_profile(estimator *s, variant *v, int index)
     return profile->block;
 }
 
+typedef enum { NO_PLAN, FAR_TOO_LARGE, ESTIMATED } estimate_outcome;
+
 /* Recomputation is looked into only where the step without it is fast enough, and has no room to
- * spare. Returns false if the baseline has no plan. */
-static bool estimate(estimator *s, variant way)
+ * spare. */
+static estimate_outcome estimate(estimator *s, variant way)
 {
     if (!add_profile(s, &way, 0))
-        return false;
+        return NO_PLAN;
     const sbp_profiles plain = way.profiles;
     double usable = (double)sbp_cluster_usable_bytes(&s->request->cluster);
     sbp_candidate c = way.candidate;
-    for (int v = next_interleave(s->request, &c.parallel, 0); v;
-         v = next_interleave(s->request, &c.parallel, v)) {
+    for (int v = sbp_next_interleave(s->request, &c.parallel, 0); v;
+         v = sbp_next_interleave(s->request, &c.parallel, v)) {
         int64_t cutoff = (int64_t)cutoff_ns(s, c.strategy);
         c.pipeline = (sbp_pipeline){.stages = c.parallel.stages, .interleave = v};
         sbp_stages_arrange(&c, way.arena, &plain, cutoff);
@@ -202,24 +167,12 @@ static bool estimate(estimator *s, variant way)
             sbp_stages_arrange(&c, way.arena, &way.profiles, cutoff);
         keep(s, c);
         if (v == 1 && (double)c.least_bytes > usable * SBP_FAR_TOO_LARGE)
-            break;
+            return FAR_TOO_LARGE;
     }
-    return true;
+    return ESTIMATED;
 }
 
-static double front_ns(const sbp_profiles *profiles)
-{
-    double ns = 0;
-    for (int b = 0; b < profiles->reduced->blocks; b++) {
-        const sbp_block_cost *cost = &profiles->of_mode->block[profiles->reduced->stand_in[b]];
-        ns += (double)(cost->front_ns[0] + cost->front_ns[1]);
-    }
-    return ns;
-}
-
-/* Returns false if the graph cannot be planned on this mesh. */
-static bool use_graph(variant *v, const estimator *s, const sbp_reduced *reduced,
-                      bool spreads_parameters)
+static sbp_profiles no_profiles(const variant *v, const estimator *s, const sbp_reduced *reduced)
 {
     sbp_request *request = sbp_copy(v->arena, s->request, sizeof *request);
     request->graph = reduced->graph;
@@ -227,44 +180,134 @@ static bool use_graph(variant *v, const estimator *s, const sbp_reduced *reduced
     request->mesh = v->candidate.parallel.mesh;
     request->accumulation = v->candidate.parallel.accumulation;
     request->constraints.count = 0;
-    v->profiles = (sbp_profiles){.reduced = reduced};
-    return sbp_space_new_narrow(&v->profiles.space, v->arena, request, v->routers,
+    return (sbp_profiles){
+        .request = request, .topology = &v->routers->topology, .reduced = reduced};
+}
+
+/* Returns false if the graph cannot be planned on this mesh. */
+static bool use_graph(variant *v, const estimator *s, const sbp_reduced *reduced,
+                      bool spreads_parameters)
+{
+    v->profiles = no_profiles(v, s, reduced);
+    return sbp_space_new_narrow(&v->space, v->arena, v->profiles.request, v->routers,
                                 v->candidate.strategy, spreads_parameters, NULL) == SBP_OK;
+}
+
+static bool is_too_slow(estimator *s, const sized_model *m, const sbp_candidate *c)
+{
+    const sbp_floor least = sbp_floor_of(&s->floors, c, m->samples);
+    return sbp_least_step_ns(s->request, &c->parallel, fmax(least.front_ns, least.weights_ns)) >
+           cutoff_ns(s, c->strategy) * SBP_NEAR_OWN;
+}
+
+/* By its floors, a candidate is too slow, or too large beside one that fits. */
+static bool is_ruled_out(estimator *s, const sized_model *m, const variant *v)
+{
+    sbp_candidate c = v->candidate;
+    double most_ns = cutoff_ns(s, c.strategy) * SBP_NEAR_OWN;
+    if (most_ns >= (double)SBP_LONGEST_NS)
+        return false;
+    if (is_too_slow(s, m, &c))
+        return true;
+    sbp_profiles floors = no_profiles(v, s, &m->outline);
+    if (!sbp_floor_profiles(&floors, v->arena, &s->floors, &c, m->samples))
+        return false;
+    double most_bytes = (double)sbp_cluster_usable_bytes(&s->request->cluster) * SBP_MEMORY_MARGIN;
+    if (s->request->recompute == SBP_AUTO && !floors.of_mode[SBP_RECOMPUTE_FULL].block) {
+        floors.of_mode[SBP_RECOMPUTE_SELECTIVE].block = NULL;
+        most_bytes = INFINITY;
+    }
+    for (int chunks = sbp_next_interleave(s->request, &c.parallel, 0); chunks;
+         chunks = sbp_next_interleave(s->request, &c.parallel, chunks)) {
+        c.pipeline = (sbp_pipeline){.stages = c.parallel.stages, .interleave = chunks};
+        sbp_stages_arrange(&c, v->arena, &floors, (int64_t)most_ns);
+        if ((double)c.cost.step_ns <= most_ns && (double)c.cost.peak_bytes <= most_bytes)
+            return false;
+    }
+    return true;
+}
+
+/* Gives the floors what they lack: first the plain outline, then its recomputation. Returns whether
+ * that rules the candidate out, in any ZeRO stage. The highest accumulates the least, so it gives
+ * the floor of all. */
+static bool is_ruled_out_by_outline(estimator *s, const sized_model *m, variant way)
+{
+    const sbp_candidate *c = &way.candidate;
+    variant any_stage = way;
+    any_stage.candidate.zero = SBP_AUTO;
+    if (is_ruled_out(s, m, &any_stage))
+        return true;
+    if (cutoff_ns(s, c->strategy) >= (double)SBP_LONGEST_NS ||
+        sbp_floor_of(&s->floors, c, m->samples).is_exact ||
+        !use_graph(&way, s, &m->outline, false) || !add_profile(s, &way, 0))
+        return false;
+    sbp_profile *known = sbp_floors_add_outline(&s->floors, c, m->samples, &way.profiles);
+    if (is_too_slow(s, m, &any_stage.candidate))
+        return true;
+    for (int mode = 1; mode < 3 && s->request->recompute == SBP_AUTO; mode++)
+        if (add_profile(s, &way, mode))
+            known[mode] = way.profiles.of_mode[mode];
+    return is_ruled_out(s, m, &any_stage);
+}
+
+static bool has_too_many_weights(estimator *s, const sized_model *m, const sbp_candidate *c)
+{
+    double usable = (double)sbp_cluster_usable_bytes(&s->request->cluster);
+    return sbp_floor_of(&s->floors, c, m->samples).lasting_bytes >
+           usable * SBP_MEMORY_MARGIN * c->parallel.stages;
+}
+
+/* Goes down from the highest ZeRO stage, which is the smallest. */
+static estimate_outcome estimate_stages(estimator *s, const sized_model *m, variant way, int lowest)
+{
+    sbp_candidate *c = &way.candidate;
+    const sbp_degrees parts = sbp_degrees_of(c->strategy, &c->parallel.mesh);
+    bool has_copies = parts.data * parts.context > 1 ||
+                      (s->has_experts && parts.experts * parts.expert_tensor < parts.tensor);
+    for (int highest = c->zero; c->zero >= lowest; c->zero -= has_copies ? 1 : 3) {
+        bool may_skip = c->zero < highest || cutoff_ns(s, c->strategy) < (double)SBP_LONGEST_NS;
+        if (may_skip && has_too_many_weights(s, m, c))
+            return c->zero < highest ? ESTIMATED : FAR_TOO_LARGE;
+        if (is_ruled_out(s, m, &way))
+            continue;
+        if (!way.space && !use_graph(&way, s, &m->reduced, false))
+            return NO_PLAN;
+        memset(way.profiles.of_mode, 0, sizeof way.profiles.of_mode);
+        if (!add_profile(s, &way, 0))
+            return NO_PLAN;
+        sbp_floors_add_weights(&s->floors, c, &way.profiles);
+        if (estimate(s, way) == FAR_TOO_LARGE)
+            return c->zero < highest ? ESTIMATED : FAR_TOO_LARGE;
+    }
+    return ESTIMATED;
 }
 
 /* Returns false if the baseline has no plan on this mesh. */
 static bool look_into(estimator *s, const sized_model *m, variant way)
 {
-    const sbp_parallel *parallel = &way.candidate.parallel;
-    const sbp_strategy *strategy = way.candidate.strategy;
+    sbp_candidate *c = &way.candidate;
+    const sbp_strategy *strategy = c->strategy;
     const sbp_framework *framework = s->request->framework;
-    const sbp_degrees parts = sbp_degrees_of(strategy, &parallel->mesh);
+    const sbp_degrees parts = sbp_degrees_of(strategy, &c->parallel.mesh);
     int given = sbp_strategy_zero(strategy, s->request->zero);
-    int *zero = &way.candidate.zero;
-    /* The highest stage accumulates the least, so it gives the bound. */
-    *zero = given != SBP_AUTO      ? given
-            : framework->most_zero ? framework->most_zero(parallel, strategy)
-                                   : 3;
-    double most_ns = cutoff_ns(s, strategy) * SBP_NEAR_OWN;
-    if (most_ns < (double)SBP_LONGEST_NS && use_graph(&way, s, &m->outline, false) &&
-        add_profile(s, &way, 0) &&
-        least_step_ns(s->request, parallel, front_ns(&way.profiles)) > most_ns)
+    c->zero = given != SBP_AUTO      ? given
+              : framework->most_zero ? framework->most_zero(&c->parallel, strategy)
+                                     : 3;
+    if (is_ruled_out_by_outline(s, m, way))
         return true;
-    if (!use_graph(&way, s, &m->reduced, false))
-        return false;
-    for (; *zero >= (given == SBP_AUTO ? 0 : given);
-         *zero -= parts.data * parts.context > 1 ? 1 : 3)
-        if (!estimate(s, way))
-            return false;
-    if (given != SBP_AUTO || parts.data <= parallel->mesh.size[0] ||
-        framework->runs_only_baselines || !use_graph(&way, s, &m->reduced, true))
-        return true;
+    /* Below stage 1, replicas are as the variant without them. */
+    bool shards = s->request->degrees.shard ? parts.shard > 1 : strategy->axes.replicas != 0;
+    estimate_outcome outcome = estimate_stages(s, m, way, given == SBP_AUTO ? shards : given);
+    if (outcome != ESTIMATED || given != SBP_AUTO || parts.data <= c->parallel.mesh.size[0] ||
+        strategy->axes.experts || s->request->is_standard || !use_graph(&way, s, &m->reduced, true))
+        return outcome != NO_PLAN;
     /* On two axes of the batch, a mixture may beat each stage. One is made for kernels that hide
      * the traffic, and one for short ones, which hide only some of what goes in buckets. */
     const int all = SBP_EXPOSURE_PARTS;
-    *zero = SBP_AUTO;
+    c->zero = SBP_AUTO;
     estimate(s, way);
-    way.exposure = (sbp_exposure){{all, all, all, [SBP_STREAM_REDUCE] = all / 2}};
+    way.exposure = (sbp_exposure){
+        {all, all, all, [SBP_STREAM_REDUCE] = all / 2, way.exposure.parts[SBP_STREAM_RING]}};
     estimate(s, way);
     return true;
 }
@@ -273,8 +316,9 @@ static bool look_into(estimator *s, const sized_model *m, variant way)
 static void estimate_candidate(estimator *s, const bounded_candidate *e)
 {
     const sbp_mesh *mesh = &e->candidate.parallel.mesh;
-    int key[1 + SBP_MAX_AXES] = {(int)(e->candidate.strategy - sbp_strategies)};
-    memcpy(key + 1, mesh->size, (size_t)mesh->axes * sizeof *key);
+    intptr_t key[1 + SBP_MAX_AXES] = {(intptr_t)e->candidate.strategy};
+    for (int a = 0; a < mesh->axes; a++)
+        key[1 + a] = mesh->size[a];
     void **refused = sbp_map_slot(&s->refused, key, sizeof key);
     if (*refused)
         return;
@@ -294,10 +338,37 @@ static void estimate_candidate(estimator *s, const bounded_candidate *e)
     sbp_arena_free(way.arena);
 }
 
+/* Until some plan of a baseline fits, nothing is too slow. So a candidate waits for its smallest
+ * kin, and is dropped if that does not fit. One micro-batch may be smaller, having no sums to keep.
+ */
+static void estimate_in_turn(estimator *s, bounded_candidate *all, bounded_candidate *e)
+{
+    bool has_cutoff = cutoff_ns(s, e->candidate.strategy) < (double)SBP_LONGEST_NS;
+    bounded_candidate *smallest = &all[e->smallest];
+    if (!has_cutoff && e != smallest && e->candidate.parallel.accumulation > 1) {
+        estimate_in_turn(s, all, smallest);
+        if (!smallest->may_fit)
+            return;
+    }
+    if (e->is_estimated)
+        return;
+    int fitting = s->fitting;
+    estimate_candidate(s, e);
+    e->is_estimated = true;
+    e->may_fit = s->fitting > fitting;
+}
+
+static bool are_kin(const sbp_candidate *a, const sbp_candidate *b)
+{
+    sbp_parallel same = a->parallel;
+    same.accumulation = b->parallel.accumulation;
+    return a->strategy == b->strategy && sbp_parallel_equal(&same, &b->parallel);
+}
+
 static int by_bound(const void *left, const void *right)
 {
-    const bounded_candidate *a = left;
-    const bounded_candidate *b = right;
+    const bounded_candidate *a = *(bounded_candidate *const *)left;
+    const bounded_candidate *b = *(bounded_candidate *const *)right;
     return a->bound_ns != b->bound_ns ? (a->bound_ns > b->bound_ns ? 1 : -1)
                                       : a->candidate.order - b->candidate.order;
 }
@@ -322,13 +393,16 @@ sbp_status sbp_estimates_of(sbp_estimates *out, sbp_arena *arena, const sbp_requ
                    .request = request,
                    .best_ns = SBP_NEW(scratch, double, sbp_strategy_count),
                    .out = out,
+                   .has_experts = sbp_graph_experts(request->graph),
                    .models.arena = scratch,
                    .speeds.arena = scratch,
                    .refused.arena = scratch,
-                   .profiles.arena = scratch};
-    sbp_candidates listed = sbp_candidates_of(scratch, request);
+                   .profiles.arena = scratch,
+                   .floors = {.outlines.arena = scratch, .weights.arena = scratch}};
+    sbp_candidates listed = sbp_candidates_of(scratch, arena, request);
     bounded_candidate *entries = SBP_NEW(scratch, bounded_candidate, listed.count);
-    *out = (sbp_estimates){.listed = listed.count};
+    *out = (sbp_estimates){.listed = listed.count,
+                           .first = SBP_NEW(arena, sbp_candidate, sbp_strategy_count)};
     for (int i = 0; i < sbp_strategy_count; i++)
         s.best_ns[i] = INFINITY;
     for (int i = 0; i < listed.count; i++) {
@@ -337,18 +411,26 @@ sbp_status sbp_estimates_of(sbp_estimates *out, sbp_arena *arena, const sbp_requ
         *e = (bounded_candidate){.candidate = listed.at[i]};
         e->candidate.order = i;
         SBP_TRY(find_model(&e->model, &s, parallel, err));
-        e->bound_ns = least_step_ns(request, parallel, kernels_ns(e->model, &parallel->mesh));
+        e->bound_ns = sbp_least_step_ns(request, parallel,
+                                        sbp_kernels_ns(e->model->kernels, &parallel->mesh));
     }
-    qsort(entries, (size_t)listed.count, sizeof *entries, by_bound);
-    out->bound_ns = sbp_cost_ns(listed.count ? entries->bound_ns / 1e9 : 0);
-    for (int i = 0; i < listed.count; i++) {
+    bounded_candidate **ranked = SBP_NEW(scratch, bounded_candidate *, listed.count);
+    for (int i = listed.count - 1; i >= 0; i--) {
+        bool has_kin = i + 1 < listed.count && are_kin(&listed.at[i], &listed.at[i + 1]);
+        entries[i].smallest = has_kin ? entries[i + 1].smallest : i;
+        ranked[i] = &entries[i];
+        out->first[sbp_strategy_row(listed.at[i].strategy) - sbp_strategies] = listed.at[i];
+    }
+    qsort(ranked, (size_t)listed.count, sizeof(bounded_candidate *), by_bound);
+    out->bound_ns = sbp_cost_ns(listed.count ? ranked[0]->bound_ns / 1e9 : 0);
+    for (int i = 0; i < listed.count && !(request->takes_any_fit && s.has_room); i++) {
         if (i % 16 == 0)
             sbp_request_tell(request, "estimating %d of %d ways to use the cluster", i + 1,
                              listed.count);
-        if (entries[i].bound_ns > cutoff_ns(&s, entries[i].candidate.strategy))
+        if (ranked[i]->bound_ns > cutoff_ns(&s, ranked[i]->candidate.strategy))
             out->bounded++;
         else
-            estimate_candidate(&s, &entries[i]);
+            estimate_in_turn(&s, entries, ranked[i]);
     }
     if (out->kept.count)
         qsort(out->kept.at, (size_t)out->kept.count, sizeof(sbp_candidate), by_promise);

@@ -7,15 +7,13 @@
 typedef struct {
     /* Those near the best of all or of their baseline: the fastest that fit, then the smallest. */
     sbp_candidates kept;
-    int listed, bounded; /* of those, the ones that a bound ruled out */
-    int64_t bound_ns;    /* that no plan in any parallel config can beat */
+    sbp_candidate *first; /* that was listed, for each row of strategies; else it has no strategy */
+    int listed, bounded;  /* of those, the ones that a bound ruled out */
+    int64_t bound_ns;     /* that no plan in any parallel config can beat */
 } sbp_estimates;
 
 /* Pins and no_reshard are left out of account. */
 sbp_status sbp_estimates_of(sbp_estimates *out, sbp_arena *arena, const sbp_request *request,
                             sbp_error *err);
-
-/* The same bound, for the request's own parallel config. */
-int64_t sbp_kernels_bound_ns(sbp_arena *arena, const sbp_request *request);
 
 #endif

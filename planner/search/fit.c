@@ -160,8 +160,7 @@ static sbp_status find_top(int *out, fitter *s, level_probe low, int highest, in
 static sbp_status climb(fitter *s, level_probe start, int highest, sbp_error *err)
 {
     int lowest = start.level;
-    const sbp_layout split = sbp_layout_uniform(&s->space->request->mesh, 0);
-    int axes = __builtin_popcount(sbp_layout_axes(&split, 0));
+    int axes = sbp_mesh_split_axes(&s->space->request->mesh);
     int finest = 1 + (highest - lowest) / (axes < 3    ? SBP_STRIDES_ON_2_AXES
                                            : axes == 3 ? SBP_STRIDES_ON_3_AXES
                                                        : SBP_STRIDES_ON_4_AXES);

@@ -1,5 +1,4 @@
 /* Gives up a little time for memory to spare. `roomy` is the same search under a lower limit. */
-#include "planner/frameworks/framework.h"
 #include "planner/search/solved.h"
 #include "planner/search/tuning.h"
 
@@ -25,8 +24,7 @@ static void loosen(sbp_solved *roomy, const sbp_solved *s, double slowest_ns)
     for (int i = 0; i < sbp_solved_afford(s, SBP_MOST_LOOSENED); i++)
         solve_next(roomy, s, s, slowest_ns);
     solve_next(roomy, s, roomy, slowest_ns);
-    bool is_open =
-        s->request->strategy == SBP_AUTO_STRATEGY && !s->request->framework->runs_only_baselines;
+    bool is_open = s->request->strategy == SBP_AUTO_STRATEGY && !s->request->is_standard;
     for (const sbp_candidate *c = s->estimates.kept.at; c < SBP_END(s->estimates.kept); c++) {
         const sbp_candidate candidate = is_open ? sbp_candidate_for_auto(s->request, *c) : *c;
         if (sbp_solved_fits(roomy, c->cost) &&

@@ -28,7 +28,35 @@ static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const 
         else if (in->stream == SBP_STREAM_GATHER)
             add(&own->gather_ns[is_backward], in->ns);
         else
-            add(&own->front_ns[is_backward], in->ns);
+            add(&own->front_ns[is_backward],
+                in->stream == SBP_STREAM_RING ? in->took_ns[1] : in->ns);
+    }
+}
+
+/* Where a link cannot keep up with backward, its queue grows for more blocks than the reduced graph
+ * has. In the end each block takes as long as its busiest link. */
+static void saturate(sbp_block_cost *cost, const sbp_reduced *reduced, const sbp_schedule *schedule,
+                     const int *block_of, sbp_arena *arena)
+{
+    int blocks = reduced->graph->layers + 1;
+    int64_t *busy_ns = SBP_NEW(arena, int64_t, blocks * SBP_MAX_LEVELS);
+    int *repeats = SBP_NEW(arena, int, blocks);
+    for (int b = 0; b < reduced->blocks; b++)
+        repeats[reduced->stand_in[b]]++;
+    const int *start = schedule->chunk->phase_start;
+    for (int i = start[SBP_PHASE_BACKWARD]; i < start[SBP_PHASE_REDUCE]; i++) {
+        const sbp_instruction *in = &schedule->instructions.at[i];
+        const sbp_step *step = in->route ? &in->route->steps.at[in->step] : NULL;
+        if (!step || in->once || sbp_step_is_local(step))
+            continue;
+        int b = in->stream == SBP_STREAM_SCATTER ? block_of[in->tensor] : in->block;
+        add(&busy_ns[b * SBP_MAX_LEVELS + step->level], in->ns);
+    }
+    for (int i = 0; i < blocks * SBP_MAX_LEVELS; i++) {
+        int b = i / SBP_MAX_LEVELS;
+        int64_t *took_ns = cost[b].took_ns;
+        for (int pass = SBP_BACKWARD; pass < SBP_PASSES && repeats[b] > 1; pass++)
+            took_ns[pass] += sbp_max(0, busy_ns[i] - took_ns[pass]) * (repeats[b] - 1) / repeats[b];
     }
 }
 
@@ -130,6 +158,8 @@ sbp_profile sbp_profile_of(sbp_arena *arena, const sbp_reduced *reduced, sbp_spa
                                 .whole = *schedule.chunk_cost};
         add_times(profile.block, &schedule, block_of);
         add_memory(profile.block, &schedule, block_of, scratch);
+        if (space->request->stages == 1)
+            saturate(profile.block, reduced, &schedule, block_of, scratch);
         int64_t *at_head = &profile.block[graph->layers].working_bytes;
         if (space->request->stages == 1) /* the peak is there, with the holes among activations */
             *at_head = sbp_max(*at_head, schedule.bytes_for[SBP_USE_WORKING]);

@@ -1,10 +1,12 @@
 #include "planner/search/reduced.h"
 
+enum { LONGEST_PERIOD = 8 }; /* Gemma 3's layers have one of 6 */
+
 static bool are_tensors_alike(const sbp_tensor *a, const sbp_tensor *b)
 {
     return a->dtype == b->dtype &&
            (a->kind == SBP_TENSOR_PARAMETER) == (b->kind == SBP_TENSOR_PARAMETER) &&
-           a->is_state == b->is_state && a->is_fused == b->is_fused;
+           a->is_state == b->is_state && a->is_fused == b->is_fused && a->is_frozen == b->is_frozen;
 }
 
 /* In all that an op's cost depends on. Rules and attributes are interned. */
@@ -101,17 +103,59 @@ static void find_sharings(sbp_reduced *reduced, sbp_arena *arena, const sbp_grap
     sbp_arena_free(scratch);
 }
 
-/* For each block, how many like ones come just before it. */
-static int *count_repeats(sbp_arena *arena, const sbp_graph *model, const int *first)
+/* A number for each block, which like blocks share if they are near each other. */
+static int *find_kinds(sbp_arena *arena, const sbp_graph *model, const int *first)
 {
-    int *before = SBP_NEW(arena, int, model->layers + 2);
-    for (int b = 1; b <= model->layers; b++) {
+    int *kind = SBP_NEW(arena, int, model->layers + 1);
+    for (int b = 0; b <= model->layers; b++) {
         int count = first[b + 1] - first[b];
-        if (count == first[b] - first[b - 1] &&
-            are_alike(model, model->ops.at + first[b - 1], model->ops.at + first[b], count))
-            before[b] = before[b - 1] + 1;
+        kind[b] = b;
+        for (int like = b - 1; kind[b] == b && like >= sbp_max(0, b - LONGEST_PERIOD); like--)
+            if (count == first[like + 1] - first[like] &&
+                are_alike(model, model->ops.at + first[like], model->ops.at + first[b], count))
+                kind[b] = kind[like];
     }
-    return before;
+    return kind;
+}
+
+/* The blocks that repeat those a period before them. */
+typedef struct {
+    int period;
+    int *repeats;      /* by block: how many in a row do so, up to it */
+    bool *is_left_out; /* whole periods are */
+    int left_out;
+} pattern;
+
+static pattern pattern_of(sbp_arena *arena, const int *kind, int blocks, int period, int leading,
+                          int trailing)
+{
+    pattern p = {.period = period,
+                 .repeats = SBP_NEW(arena, int, blocks + 1),
+                 .is_left_out = SBP_NEW(arena, bool, blocks)};
+    for (int b = period; b < blocks; b++)
+        p.repeats[b] = kind[b] == kind[b - period] ? p.repeats[b - 1] + 1 : 0;
+    int after = period - 1 + trailing;
+    for (int b = 0; b + after < blocks; b++) {
+        if (p.is_left_out[b] || p.repeats[b] < leading ||
+            p.repeats[b + after] != p.repeats[b] + after)
+            continue;
+        for (int i = 0; i < period; i++)
+            p.is_left_out[b + i] = true;
+        p.left_out += period;
+    }
+    return p;
+}
+
+static pattern best_pattern(sbp_arena *arena, const int *kind, int blocks, int leading,
+                            int trailing)
+{
+    pattern best = pattern_of(arena, kind, blocks, 1, leading, trailing);
+    for (int period = 2; period <= LONGEST_PERIOD; period++) {
+        const pattern other = pattern_of(arena, kind, blocks, period, leading, trailing);
+        if (other.left_out > best.left_out)
+            best = other;
+    }
+    return best;
 }
 
 sbp_reduced sbp_reduced_of(sbp_arena *arena, const sbp_graph *model, int leading, int trailing)
@@ -129,20 +173,25 @@ sbp_reduced sbp_reduced_of(sbp_arena *arena, const sbp_graph *model, int leading
     const sbp_op *ops = model->ops.at;
     for (int o = 0; o < model->ops.count; o++)
         first[ops[o].block + 1] = o + 1;
-    const int *repeats = count_repeats(scratch, model, first);
+    const pattern p =
+        best_pattern(scratch, find_kinds(scratch, model, first), blocks, leading, trailing);
     for (int b = 0; b < blocks; b++) {
-        bool is_left_out = repeats[b] >= leading && b + trailing < blocks &&
-                           repeats[b + trailing] == repeats[b] + trailing;
-        graph->layers += b > 0 && !is_left_out;
-        reduced.stand_in[b] = reduced.steady[graph->layers] = graph->layers;
-        for (int i = 0;
-             i < leading + trailing && repeats[b] + 1 >= leading + trailing && !repeats[b + 1]; i++)
+        if (p.is_left_out[b]) {
+            reduced.stand_in[b] = reduced.stand_in[b - p.period];
+            for (int o = first[b]; o < first[b + 1]; o++)
+                for (int i = ops[o].rule->inputs; i < ops[o].rule->operands; i++)
+                    number[ops[o].tensor[i]] =
+                        number[ops[o - first[b] + first[b - p.period]].tensor[i]];
+        } else {
+            graph->layers += b > 0;
+            reduced.stand_in[b] = reduced.steady[graph->layers] = graph->layers;
+            for (int o = first[b]; o < first[b + 1]; o++)
+                copy_op(graph, model, &ops[o], number);
+        }
+        bool ends_run =
+            p.period == 1 && p.repeats[b] + 1 >= leading + trailing && !p.repeats[b + 1];
+        for (int i = 0; i < leading + trailing && ends_run; i++)
             reduced.steady[graph->layers - i] = graph->layers - trailing;
-        for (int o = first[b]; o < first[b + 1] && !is_left_out; o++)
-            copy_op(graph, model, &ops[o], number);
-        for (int o = first[b]; o < first[b + 1] && is_left_out; o++)
-            for (int i = ops[o].rule->inputs; i < ops[o].rule->operands; i++)
-                number[ops[o].tensor[i]] = number[ops[o - first[b] + first[b - 1]].tensor[i]];
     }
     graph->is_imported = model->is_imported;
     graph->loss = model->loss < 0 ? -1 : number[model->loss] - 1;

@@ -1,5 +1,6 @@
 /* A model's reduced graph: of each run of like blocks only the first and the last few are left, and
- * the last of the first stands in for those between. It is planned and scheduled as the model is.
+ * the last of the first stands in for those between. Where layers alternate, a whole period does.
+ * It is planned and scheduled as the model is.
  */
 #ifndef SBP_PLANNER_SEARCH_REDUCED_H
 #define SBP_PLANNER_SEARCH_REDUCED_H

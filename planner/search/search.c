@@ -4,8 +4,10 @@
 #include "planner/plan.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "planner/frameworks/framework.h"
+#include "planner/search/bounds.h"
 #include "planner/search/solved.h"
 #include "planner/search/tuning.h"
 
@@ -33,8 +35,8 @@ static void run_auto(sbp_solved *s, sbp_standing *standing)
         if (!is_hopeful(s, &candidate, standing->best.cost, SBP_AUTO_MARGIN) ||
             (spent && s->request->strategy->is_random))
             return;
-        if (!is_worth_solving(standing, &candidate) || sbp_solved_find(s, &candidate) ||
-            (spent && spent + effort > budget))
+        if (candidate.strategy->is_baseline || !is_worth_solving(standing, &candidate) ||
+            sbp_solved_find(s, &candidate) || (spent && spent + effort > budget))
             continue;
         sbp_solved_add(s, standing, candidate);
         spent += effort;
@@ -59,7 +61,7 @@ static void run_unpiped(sbp_solved *s, sbp_standing *standing)
 static void reopen(sbp_solved *s, sbp_standing *standing, sbp_candidate candidate)
 {
     candidate.zero = sbp_strategy_zero(candidate.strategy, s->request->zero);
-    if (!s->request->framework->runs_only_baselines && !sbp_solved_find(s, &candidate))
+    if (!s->request->is_standard && !sbp_solved_find(s, &candidate))
         sbp_solved_add(s, standing, candidate);
 }
 
@@ -70,11 +72,12 @@ static void run_baseline(sbp_solved *s, sbp_standing *standing, const sbp_strate
          i < s->estimates.kept.count && solved < sbp_solved_afford(s, SBP_MOST_OF_A_BASELINE);
          i++) {
         const sbp_candidate *candidate = &s->estimates.kept.at[i];
-        if (candidate->strategy != strategy || !is_worth_solving(standing, candidate))
+        if (sbp_strategy_row(candidate->strategy) != strategy ||
+            !is_worth_solving(standing, candidate))
             continue;
         bool may_win = sbp_strategy_may_win(strategy, s->request) &&
                        is_hopeful(s, candidate, s->best.candidate.cost, SBP_BASELINE_MARGIN);
-        if (!may_win && sbp_solved_fits(s, standing->best.cost))
+        if (!may_win && (sbp_solved_fits(s, standing->best.cost) || !strategy->is_compared))
             return;
         int misses = standing->misses;
         sbp_solved_add(s, standing, *candidate);
@@ -93,7 +96,8 @@ static void run_smallest(sbp_solved *s, sbp_standing *standing, const sbp_strate
              kept++) {
             const sbp_candidate candidate =
                 strategy->is_baseline ? *kept : sbp_candidate_for_auto(s->request, *kept);
-            if (candidate.strategy == strategy && candidate.least_bytes < smallest.least_bytes &&
+            if (sbp_strategy_row(candidate.strategy) == strategy &&
+                candidate.least_bytes < smallest.least_bytes &&
                 (!sbp_solved_find(s, &candidate) || !standing->solves))
                 smallest = candidate;
         }
@@ -105,7 +109,39 @@ static void run_smallest(sbp_solved *s, sbp_standing *standing, const sbp_strate
     }
 }
 
-/* Without an estimate, the request's own config gives the plan, or the reason why there is none. */
+/* Some baselines have no meaning on the request's own mesh. */
+static bool needs_listing(const sbp_request *request, const sbp_strategy *strategy)
+{
+    return strategy->is_baseline && (request->has_degrees || request->micro_batch ||
+                                     strategy->axes.experts || strategy->axes.context);
+}
+
+static const sbp_candidate *first_listed(const sbp_solved *s, const sbp_strategy *strategy)
+{
+    const sbp_candidate *first = s->estimates.first;
+    return first && first[strategy - sbp_strategies].strategy ? &first[strategy - sbp_strategies]
+                                                              : NULL;
+}
+
+/* Without an estimate, one config gives the plan, or the reason why there is none. */
+static void run_unestimated(sbp_solved *s, sbp_standing *standing, const sbp_strategy *strategy)
+{
+    sbp_request asked = *s->request;
+    if (needs_listing(s->request, strategy)) {
+        const sbp_candidate *first = first_listed(s, strategy);
+        if (!first)
+            return;
+        asked.stages = first->parallel.stages;
+        asked.mesh = first->parallel.mesh;
+        asked.accumulation = first->parallel.accumulation;
+        strategy = first->strategy;
+    } else if (sbp_framework_refuse(s->request, strategy, &standing->refusal) != SBP_OK) {
+        return;
+    }
+    asked.strategy = strategy;
+    sbp_solved_add(s, standing, sbp_candidate_as_asked(s->arena, &asked));
+}
+
 static sbp_standing run_strategy(sbp_solved *s, const sbp_strategy *strategy)
 {
     sbp_standing standing = {.best.strategy = strategy};
@@ -115,26 +151,30 @@ static sbp_standing run_strategy(sbp_solved *s, const sbp_strategy *strategy)
         run_auto(s, &standing);
         run_unpiped(s, &standing);
     }
+    bool is_needed =
+        !s->best.space || (s->request->is_standard && !sbp_solved_fits(s, s->best.candidate.cost));
+    if (strategy->is_baseline && !strategy->is_compared && !is_needed)
+        return standing;
     run_smallest(s, &standing, strategy);
-    if (!standing.solves &&
-        sbp_framework_refuse(s->request, strategy, &standing.refusal) == SBP_OK) {
-        sbp_candidate own = sbp_candidate_as_asked(s->arena, s->request);
-        own.strategy = strategy;
-        sbp_solved_add(s, &standing, own);
-    }
+    if (!standing.solves)
+        run_unestimated(s, &standing, strategy);
     return standing;
 }
 
-static void add_comparison(sbp_plan *plan, const sbp_request *request, const sbp_standing *standing)
+static void add_comparison(sbp_plan *plan, const sbp_standing *standing)
 {
     const sbp_candidate *best = &standing->best;
-    sbp_comparison *baseline = SBP_PUSH(plan->arena, plan->baselines);
-    *baseline = (sbp_comparison){.name = best->strategy->name, .cost = best->cost};
+    sbp_comparison own = {.name = best->strategy->name, .about = best->about, .cost = best->cost};
     if (!best->cost.step_ns)
-        baseline->refusal = sbp_print(plan->arena, "%s", standing->refusal.message);
-    else if (request->open.mesh || request->open.accumulation)
-        baseline->about = sbp_print(
-            plan->arena, "%s", sbp_parallel_text(&best->parallel, best->pipeline.interleave).text);
+        own.refusal = sbp_print(plan->arena, "%s", standing->refusal.message);
+    for (int b = plan->baselines.count - 1; b >= 0 && !own.refusal; b--) {
+        const sbp_comparison *other = &plan->baselines.at[b];
+        if (!other->refusal && strcmp(other->about, own.about) == 0 &&
+            other->cost.step_ns == own.cost.step_ns &&
+            other->cost.peak_bytes == own.cost.peak_bytes)
+            own.same_as = other->name;
+    }
+    *SBP_PUSH(plan->arena, plan->baselines) = own;
 }
 
 static bool is_listed(const sbp_plan *plan, const sbp_request *request,
@@ -142,9 +182,9 @@ static bool is_listed(const sbp_plan *plan, const sbp_request *request,
 {
     const sbp_parallel own = sbp_candidate_for_auto(request, *candidate).parallel;
     for (int i = -1; i < plan->runners_up.count; i++) {
-        const sbp_parallel other =
-            sbp_candidate_for_auto(request, i < 0 ? plan->chosen : plan->runners_up.at[i]).parallel;
-        if (sbp_parallel_equal(&own, &other))
+        const sbp_candidate *listed = i < 0 ? &plan->chosen : &plan->runners_up.at[i];
+        const sbp_parallel other = sbp_candidate_for_auto(request, *listed).parallel;
+        if (sbp_parallel_equal(&own, &other) || strcmp(listed->about, candidate->about) == 0)
             return true;
     }
     return false;
@@ -161,7 +201,7 @@ static bool was_given_up(const sbp_solved *s, const sbp_parallel *parallel)
     return false;
 }
 
-/* The best plan in each of the next best parallel configs. */
+/* The best plan in each of the next best parallel configs, but for those that read the same. */
 static void list_runners_up(sbp_plan *plan, const sbp_solved *s)
 {
     enum { MOST_RUNNERS_UP = 3 };
@@ -179,13 +219,27 @@ static void list_runners_up(sbp_plan *plan, const sbp_solved *s)
     }
 }
 
+/* A plan may beat the baseline of its own scheme by many small things. */
+static void note_small_departures(sbp_plan *plan)
+{
+    for (const sbp_comparison *b = plan->baselines.at; b < SBP_END(plan->baselines); b++) {
+        double saving =
+            100 * (1 - (double)plan->chosen.cost.step_ns / (double)sbp_max(1, b->cost.step_ns));
+        if (!plan->scheme.departures.count && saving >= 2 &&
+            strcmp(b->about, plan->chosen.about) == 0)
+            *SBP_PUSH(plan->arena, plan->scheme.departures) = sbp_print(
+                plan->arena, "small ops and the routes of reshards differ, which saves %.0f%%",
+                saving);
+    }
+}
+
 static void finish(sbp_plan *plan, const sbp_solved *s)
 {
     const sbp_estimates *estimates = &s->estimates;
     plan->request = *s->best.space->request;
     plan->space = s->best.space;
     plan->chosen = s->best.candidate;
-    plan->winner = s->best.strategy;
+    plan->winner = sbp_strategy_row(s->best.strategy);
     plan->found = s->best.plan.found;
     plan->schedule = s->best.plan.schedule;
     plan->is_squeezed = s->best.plan.is_squeezed;
@@ -197,15 +251,45 @@ static void finish(sbp_plan *plan, const sbp_solved *s)
     plan->bound_ns = sbp_kernels_bound_ns(plan->arena, &plan->request);
     if (estimates->listed)
         plan->bound_ns = sbp_min(plan->bound_ns, estimates->bound_ns);
+    plan->scheme = sbp_scheme_of(plan->arena, &plan->request, &plan->found.layouts,
+                                 plan->chosen.strategy, plan->chosen.zero);
+    note_small_departures(plan);
     list_runners_up(plan, s);
     for (int i = 0; i < s->spaces.count; i++)
         if (s->spaces.at[i] != plan->space)
             sbp_arena_free(s->spaces.at[i]->arena);
 }
 
-/* Why there is no way at all to use the cluster. */
-static sbp_status refuse_configs(const sbp_request *request, sbp_error *err)
+/* driver/degrees.c has refused the degrees that fail one by one. */
+static sbp_status refuse_degrees(sbp_arena *scratch, const sbp_request *request, sbp_error *err)
 {
+    sbp_request open = *request;
+    open.micro_batch = 0;
+    bool blames_batch = request->micro_batch && sbp_candidates_of(scratch, scratch, &open).count;
+    if (blames_batch)
+        return SBP_BAD_INPUT(
+            err,
+            "%s: the %" PRId64 " samples of a step are not %s micro-batches of %" PRId64
+            " for each data-parallel replica; change train.micro_batch or train.global_batch%s",
+            request->micro_batch_where, sbp_graph_samples(request->graph) * request->accumulation,
+            request->open.accumulation ? "whole" : sbp_count_text(request->accumulation).text,
+            request->micro_batch,
+            request->open.accumulation ? "" : ", or remove train.accumulation");
+    if (!request->has_degrees || request->interleave > 1)
+        return SBP_OK;
+    return SBP_BAD_INPUT(
+        err,
+        "%s: these degrees do not lie on %s: of tp, tp x cp, tp x cp x dp_shard, etp and etp x ep, "
+        "each must divide the larger ones, and %s",
+        request->degrees_where, request->open.mesh ? "one mesh" : "parallel.mesh",
+        request->open.mesh ? "they may cut it into at most 4 axes; change one, or leave it open"
+                           : "be the product of its last axes; remove parallel.mesh");
+}
+
+/* Why there is no way at all to use the cluster. */
+static sbp_status refuse_configs(sbp_arena *scratch, const sbp_request *request, sbp_error *err)
+{
+    SBP_TRY(refuse_degrees(scratch, request, err));
     const sbp_strategy *strategy =
         request->strategy->is_baseline ? request->strategy : sbp_strategy_find("megatron");
     SBP_TRY_AT("parallel.target", sbp_framework_refuse(request, strategy, err), err);
@@ -222,7 +306,7 @@ static sbp_status refuse_configs(const sbp_request *request, sbp_error *err)
 static bool needs_estimates(const sbp_request *request)
 {
     return request->open.mesh || request->open.accumulation || request->stages > 1 ||
-           request->framework->runs_only_baselines ||
+           request->is_standard || request->micro_batch ||
            (request->zero == SBP_AUTO && (request->compares || !request->strategy->is_random));
 }
 
@@ -238,21 +322,19 @@ sbp_status sbp_search(sbp_plan **out, sbp_arena *arena, const sbp_request *reque
     if (needs_estimates(request)) {
         SBP_TRY(sbp_estimates_of(&s.estimates, arena, request, err));
         if (!s.estimates.listed)
-            return refuse_configs(request, err);
+            return refuse_configs(arena, request, err);
     }
-    bool is_among_baselines =
-        request->framework->runs_only_baselines && !request->strategy->is_baseline;
+    bool is_among_baselines = request->is_standard && !request->strategy->is_baseline;
     sbp_standing own = is_among_baselines ? (sbp_standing){0} : run_strategy(&s, request->strategy);
-    for (const sbp_strategy *b = sbp_strategies; b < end && is_among_baselines; b++)
-        if (b->is_baseline && !b->is_compared)
-            run_baseline(&s, &own, b);
     SBP_LIST(sbp_standing) compared = {0};
-    bool compares = is_among_baselines || (request->compares && own.best.cost.step_ns);
+    bool compares = is_among_baselines ||
+                    (request->compares && (own.best.cost.step_ns || request->micro_batch));
     for (const sbp_strategy *b = sbp_strategies; b < end && compares; b++) {
-        if (!b->is_compared || sbp_strategy_check(b, request->graph, NULL) != SBP_OK)
+        if (!b->is_baseline || sbp_strategy_check(b, request->graph, NULL) != SBP_OK)
             continue;
         const sbp_standing standing = b == request->strategy ? own : run_strategy(&s, b);
-        *SBP_PUSH(arena, compared) = standing;
+        if (standing.best.cost.step_ns || (standing.refusal.status && b->is_compared))
+            *SBP_PUSH(arena, compared) = standing;
         if (!own.refusal.status)
             own.refusal = standing.refusal;
     }
@@ -265,7 +347,7 @@ sbp_status sbp_search(sbp_plan **out, sbp_arena *arena, const sbp_request *reque
     if (!s.best.space)
         return SBP_FAIL(err, own.refusal.status, "%s", own.refusal.message);
     for (int i = 0; i < compared.count; i++)
-        add_comparison(plan, request, &compared.at[i]);
+        add_comparison(plan, &compared.at[i]);
     finish(plan, &s);
     return SBP_OK;
 }

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "planner/layouts/scheme.h"
 #include "planner/search/tuning.h"
 
 bool sbp_solved_fits(const sbp_solved *s, sbp_step_cost cost)
@@ -19,8 +20,7 @@ static bool are_same_strategy(const sbp_candidate *a, const sbp_candidate *b)
 {
     const sbp_strategy *x = a->strategy;
     const sbp_strategy *y = b->strategy;
-    return x->is_baseline == y->is_baseline && x->has_tensor_axis == y->has_tensor_axis &&
-           x->splits_sequence == y->splits_sequence && x->has_context_axis == y->has_context_axis &&
+    return x->is_baseline == y->is_baseline && memcmp(&x->axes, &y->axes, sizeof x->axes) == 0 &&
            sbp_strategy_zero(x, a->zero) == sbp_strategy_zero(y, b->zero);
 }
 
@@ -33,16 +33,22 @@ const sbp_candidate *sbp_solved_find(const sbp_solved *s, const sbp_candidate *w
     return NULL;
 }
 
-static sbp_status find_space(sbp_space **out, sbp_solved *s, const sbp_parallel *parallel,
+/* On so many axes, all layouts take too long to list for a baseline's few. */
+static sbp_status find_space(sbp_space **out, sbp_solved *s, const sbp_candidate *candidate,
                              sbp_error *err)
 {
+    const sbp_parallel *parallel = &candidate->parallel;
+    bool is_narrow = candidate->strategy->is_baseline && s->request->open.mesh &&
+                     !s->request->constraints.count &&
+                     sbp_mesh_split_axes(&parallel->mesh) > SBP_MOST_SEARCHED_AXES;
+    const sbp_strategy *narrowed_to = is_narrow ? candidate->strategy : NULL;
     for (int i = 0; i < s->spaces.count; i++) {
         *out = s->spaces.at[i];
         const sbp_parallel own = sbp_parallel_of((*out)->request);
-        if (sbp_parallel_equal(&own, parallel))
+        if (sbp_parallel_equal(&own, parallel) && (*out)->narrowed_to == narrowed_to)
             return SBP_OK;
     }
-    SBP_TRY(sbp_space_of(out, s->arena, s->request, parallel, err));
+    SBP_TRY(sbp_space_of(out, s->arena, s->request, parallel, narrowed_to, err));
     *SBP_PUSH(s->arena, s->spaces) = *out;
     return SBP_OK;
 }
@@ -117,26 +123,45 @@ static sbp_status fit_pipeline(sbp_winner *w, const sbp_solved *s, sbp_error *er
     return SBP_OK;
 }
 
-static sbp_step_cost solve(sbp_solved *s, sbp_standing *standing, const sbp_candidate *candidate)
+/* Left to itself, the solver may share out the samples otherwise than the user has asked. */
+static sbp_status describe(sbp_winner *w, const sbp_solved *s, sbp_error *err)
+{
+    const sbp_scheme scheme =
+        sbp_scheme_of(w->plan.arena, w->space->request, &w->plan.found.layouts,
+                      w->candidate.strategy, w->candidate.zero);
+    int64_t asked = s->request->micro_batch;
+    w->candidate.about = sbp_print(s->arena, "%s%s", scheme.is_standard ? "" : "nearest to ",
+                                   sbp_scheme_text(&scheme).text);
+    if (!asked || scheme.micro_batch == asked)
+        return SBP_OK;
+    sbp_arena_free(w->plan.arena);
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                    "%s: no plan has this micro-batch; remove train.micro_batch",
+                    s->request->micro_batch_where);
+}
+
+/* Gives the candidate its cost, which is 0 if it has no plan. */
+static void solve(sbp_solved *s, sbp_standing *standing, sbp_candidate *candidate)
 {
     sbp_winner next = {.candidate = *candidate, .strategy = candidate->strategy};
     sbp_error err = {0};
     sbp_request_tell(s->request, "solving %s: %s", candidate->strategy->name,
                      sbp_parallel_text(&candidate->parallel, candidate->pipeline.interleave).text);
-    if (find_space(&next.space, s, &candidate->parallel, &err) != SBP_OK ||
-        fit_pipeline(&next, s, &err) != SBP_OK) {
+    if (find_space(&next.space, s, candidate, &err) != SBP_OK ||
+        fit_pipeline(&next, s, &err) != SBP_OK || describe(&next, s, &err) != SBP_OK) {
         s->ran_out |= err.status == SBP_ERR_NOMEM;
         if (!standing->refusal.status)
             standing->refusal = err;
-        return (sbp_step_cost){0};
+        candidate->cost = (sbp_step_cost){0};
+        return;
     }
-    next.candidate.cost = sbp_step_cost_of(&next.plan.schedule);
+    candidate->cost = next.candidate.cost = sbp_step_cost_of(&next.plan.schedule);
+    candidate->about = next.candidate.about;
     if (sbp_strategy_may_win(candidate->strategy, s->request) &&
         sbp_solved_beats(s, next.candidate.cost, s->best.candidate.cost))
         replace_best(&s->best, next);
     else
         sbp_arena_free(next.plan.arena);
-    return next.candidate.cost;
 }
 
 void sbp_solved_add(sbp_solved *s, sbp_standing *standing, sbp_candidate candidate)
@@ -144,8 +169,9 @@ void sbp_solved_add(sbp_solved *s, sbp_standing *standing, sbp_candidate candida
     const sbp_candidate *known = sbp_solved_find(s, &candidate);
     if (known && known->cost.step_ns) {
         candidate.cost = known->cost;
+        candidate.about = known->about;
     } else {
-        candidate.cost = solve(s, standing, &candidate);
+        solve(s, standing, &candidate);
         *SBP_PUSH(s->arena, s->tried) = candidate;
     }
     standing->solves++;
@@ -168,6 +194,8 @@ sbp_candidate sbp_candidate_for_auto(const sbp_request *request, sbp_candidate c
     for (int a = 0; a < candidate.parallel.mesh.axes; a++)
         if (candidate.parallel.mesh.size[a] > 1)
             kept.size[kept.axes++] = candidate.parallel.mesh.size[a];
+    if (request->open.mesh && kept.axes > SBP_MOST_SEARCHED_AXES)
+        return candidate;
     candidate.parallel.mesh = !request->open.mesh ? request->mesh
                               : kept.axes         ? kept
                                                   : (sbp_mesh){1, {1}};

@@ -40,7 +40,8 @@ void sbp_solved_add(sbp_solved *s, sbp_standing *standing, sbp_candidate candida
 
 int sbp_solved_afford(const sbp_solved *s, int solves); /* fewer for a large graph */
 
-/* A baseline's parallel config and pipeline, with the request's own strategy. */
+/* A baseline's parallel config and pipeline, with the request's own strategy; or on more axes than
+ * that is given, the baseline itself. */
 sbp_candidate sbp_candidate_for_auto(const sbp_request *request, sbp_candidate candidate);
 
 /* headroom.c: once the best plan is known. It may replace that, and the baselines' best.

@@ -176,8 +176,7 @@ static void add_copies(arranging *a, int sharing)
     if (holders < 2)
         return;
     sbp_step sum = {.bytes = 2 * (copy->summed_bytes - copy->summed_bytes / holders)};
-    sbp_topology_price_peers(&a->profile->space->routers->topology, &sum, ends[0], ends[1],
-                             2 * (holders - 1));
+    sbp_topology_price_peers(a->profile->topology, &sum, ends[0], ends[1], 2 * (holders - 1));
     for (int stage = 0; stage < p->stages; stage++)
         a->copies[stage].update_ns += holds[stage] ? sum.ns : 0;
 }
@@ -282,8 +281,7 @@ static int64_t hand_over_ns(const arranging *a, int chunk)
     int stages = a->pipeline.stages;
     int last = a->pipeline.first_block[chunk + 1] - 1;
     sbp_step step = {.bytes = part_of(a, a->reduced->crossing[last].bytes)};
-    sbp_topology_price_peers(&a->profile->space->routers->topology, &step, chunk % stages,
-                             (chunk + 1) % stages, 1);
+    sbp_topology_price_peers(a->profile->topology, &step, chunk % stages, (chunk + 1) % stages, 1);
     return step.ns;
 }
 
@@ -343,7 +341,7 @@ static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, in
 void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profiles *profiles,
                         int64_t cutoff_ns)
 {
-    const sbp_request *request = profiles->space->request;
+    const sbp_request *request = profiles->request;
     int blocks = profiles->reduced->blocks;
     arranging a = {.profile = profiles,
                    .reduced = profiles->reduced,

@@ -7,7 +7,8 @@
 #include "planner/search/tuning.h"
 
 typedef struct {
-    sbp_space *space; /* of the reduced graph */
+    const sbp_request *request; /* in the candidate's parallel config */
+    sbp_topology *topology;
     const sbp_reduced *reduced;
     /* The first is for the least recomputation that is allowed. The others are empty, or for
      * selective and full. */

@@ -5,12 +5,20 @@
 #ifndef SBP_PLANNER_SEARCH_TUNING_H
 #define SBP_PLANNER_SEARCH_TUNING_H
 
+/* Listing. */
+
+/* Beside expert parallelism, no sequence is split into fewer tokens a device for the sake of more
+ * micro-batches. That is a third of the ways for DeepSeek V3 on 2,048 devices. */
+#define SBP_LEAST_SPLIT_TOKENS 2048
+
 /* Estimating. */
 
 /* The like blocks that the reduced graph keeps before and after those that it leaves out. A
  * gradient takes two blocks to arrive: with one trailing block, T5-11B under FSDP is 6% off. */
 #define SBP_LEADING_BLOCKS 2
 #define SBP_TRAILING_BLOCKS 2
+/* Experts' weights fill the queues for a block longer: DeepSeek V3 under FSDP would be 7% off. */
+#define SBP_TRAILING_BLOCKS_OF_EXPERTS 3
 /* How far above the best of all, and of its own baseline, an estimate is kept. To be solved, it
  * must be within the margins below too, and the budget. Baselines in a pipeline of short chunks, as
  * of mt5-xl in two stages, are estimated up to 2.5% high. */
@@ -19,6 +27,11 @@
 /* How far over the memory an estimate may be and still be solved, since the solver can save some.
  * Without it Llama 2 7B on 8 a100-40gb is 5% slower. */
 #define SBP_MEMORY_MARGIN 1.06
+/* The room that makes an estimate sure to fit is that margin. Experts' large buffers leave larger
+ * holes: DeepSeek V3 under FSDP takes 7% more than its estimate. */
+#define SBP_SURE_MARGIN_OF_EXPERTS 1.1
+/* A search for any fit stops at an estimate with this much room. None was found so far off. */
+#define SBP_BEYOND_DOUBT 1.2
 /* An estimate so little over the memory recomputes no further layer: those of 8B are 1% high. */
 #define SBP_MEMORY_SLACK_ONE_IN 128
 /* Finer chunks may balance the weights, but hold more activations, and never save so much. */
@@ -38,6 +51,8 @@
  * slow. The best plans of 8B and of that flan-t5-base are not in the first config. */
 #define SBP_AUTO_BUDGET 12
 #define SBP_EFFORT_OF_3_AXES 8
+/* On more, which only experts and HSDP list, baselines are solved as they are. */
+#define SBP_MOST_SEARCHED_AXES 3
 /* The candidates of one baseline that are solved as they are: 8B has six within 0.1%. */
 #define SBP_MOST_OF_A_BASELINE 8
 /* And again with ZeRO open, for memory that lies between two stages of it. */

@@ -1,6 +1,7 @@
 #include "report/export/dialect.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static void list_not_carried(sbp_export *e)
 {
@@ -27,6 +28,12 @@ static void list_not_carried(sbp_export *e)
         SBP_NOTE(e, not_carried,
                  "ZeRO: the optimizer state of %d parameters lies otherwise than they do",
                  split_state);
+    const char *trainable = sbp_value_get(plan->root, "trainable_parameter_count")->text;
+    if (*trainable && strcmp(trainable, sbp_value_get(plan->root, "parameter_count")->text) != 0)
+        SBP_NOTE(e, not_carried, "that only %s parameters are trained, and the rest frozen",
+                 trainable);
+    if (*sbp_saved_plan_text(plan, "model", "fp8"))
+        SBP_NOTE(e, not_carried, "that the layers' products are in fp8");
     if (plan->parallel.accumulation > 1)
         SBP_NOTE(e, not_carried,
                  "the loop over %" PRId64 " micro-batches; the inputs are those of one",

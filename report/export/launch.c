@@ -24,10 +24,11 @@ static sbp_status read_counts(sbp_launch *l, const sbp_export *e, sbp_error *err
     };
     int64_t *const counts[] = {&l->zero, &l->tensor, &l->context, &l->nodes, &l->devices_per_node};
     if (!sbp_value_get(e->plan->root, own)->kind)
-        return SBP_BAD_INPUT(err,
-                             "this plan may use what %s cannot run; plan a built-in model "
-                             "again with --set parallel.target=%s",
-                             e->framework->title, own);
+        return SBP_BAD_INPUT(
+            err,
+            "this plan may use what %s cannot run; plan it "
+            "again with --set parallel.target=%s, which takes the models of docs/export.md",
+            e->framework->title, own);
     for (int i = 0; i < SBP_COUNT(counts); i++)
         if (!sbp_integer_parse(counts[i], sbp_saved_plan_text(e->plan, keys[i][0], keys[i][1])) ||
             *counts[i] < (i > 0) || *counts[i] > SBP_MAX_DEVICES)
@@ -48,6 +49,7 @@ static sbp_status read_job(sbp_launch *l, const sbp_export *e, sbp_error *err)
         .recompute = plan->recompute,
         .is_sequence_parallel =
             !strcmp(sbp_saved_plan_text(plan, e->framework->name, "sequence_parallel"), "true"),
+        .context_traffic = sbp_saved_plan_text(plan, "scheme", "context"),
         .parameters = figure(plan->root, "parameter_count"),
         .state_bytes =
             figure(memory, "weights") + figure(memory, "gradients") + figure(memory, "optimizer"),

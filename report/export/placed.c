@@ -134,6 +134,30 @@ static void warn(warnings *w, const sbp_saved_tensor *tensor, const char *text)
     *SBP_PUSH(arena, w->all) = own;
 }
 
+/* Whether the plan's devices compute with slices of a weight whose parts it orders otherwise than
+ * Hugging Face, which has all of one part first. */
+static bool splits_regrouped(const sbp_saved_plan *plan, const sbp_saved_tensor *tensor)
+{
+    static const struct {
+        const char *type, *ending, *degree; /* a type of NULL is any other */
+        int dim;                            /* or -1 if the orders agree */
+    } rows[] = {{"gpt_oss", ".experts.gate_up_proj", "etp", -1},
+                {"llama4", ".experts.gate_up_proj", "etp", 2},
+                {NULL, ".experts.gate_up_proj", "etp", 1},
+                {"phi3", ".qkv_proj.weight", "tp", 0},
+                {"phi3", ".gate_up_proj.weight", "tp", 0},
+                {"modernbert", ".Wqkv.weight", "tp", 0},
+                {"modernbert", ".Wi.weight", "tp", 0},
+                {NULL, ".linear_attn.in_proj_qkv.weight", "tp", 0}};
+    const char *type = sbp_saved_plan_text(plan, "model", "type");
+    for (int r = 0; r < SBP_COUNT(rows); r++)
+        if (sbp_path_ends_with(tensor->name, rows[r].ending) &&
+            (!rows[r].type || strcmp(rows[r].type, type) == 0))
+            return rows[r].dim >= 0 && sbp_layout_axes(tensor->layout, rows[r].dim) &&
+                   strcmp(sbp_saved_plan_text(plan, "degrees", rows[r].degree), "1") != 0;
+    return false;
+}
+
 static sbp_placed place(const sbp_export *e, const sbp_saved_tensor *tensor, warnings *w)
 {
     sbp_placed placed = {.tensor = tensor,
@@ -141,6 +165,10 @@ static sbp_placed place(const sbp_export *e, const sbp_saved_tensor *tensor, war
     bool packed = is_packed(e->plan, tensor);
     if (packed)
         keep_columns_whole(&placed, e->plan);
+    if (splits_regrouped(e->plan, tensor))
+        warn(w, tensor,
+             "the plan keeps each head's or unit's parts together and Hugging Face does not, so "
+             "reorder it (docs/models.md), or its output is resharded before it is taken apart");
     const char *refusal = avoid_refusals(&placed, e, packed);
     if (refusal)
         warn(w, tensor,

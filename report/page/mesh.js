@@ -24,9 +24,10 @@ function drawMesh() {
     function describe(a) {
         const level = linksOf(a);
         const above = data.levels.length - 1 - level;
+        const inner = data.levels.at(-1).size > plan.cluster.devices_per_node ? "domain" : "node";
         const rate = scaled(data.levels[level].bandwidth, 1000, ["B/s", "kB/s", "MB/s", "GB/s", "TB/s"]);
         return html("tr", {}, cell("", axisName(a)), cell("number", sizes[a]), cell("wraps faint",
-            above === 0 ? `inside a node, at ${rate} a device` : above === 1 ? `across nodes, at ${rate} a node`
+            above === 0 ? `inside a ${inner}, at ${rate} a device` : above === 1 ? `across ${inner}s, at ${rate} a ${inner}`
                 : `across level ${level + 1} of the cluster, at ${rate} a member`));
     }
 

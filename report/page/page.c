@@ -112,10 +112,6 @@ static void write_data(FILE *out, const sbp_plan *plan, sbp_arena *arena)
     sbp_json_string(&json, "warnings", plan->warnings.text);
     sbp_json_seconds(&json, "bound_seconds", plan->bound_ns);
     sbp_json_string(&json, "strategy", plan->winner->name);
-    sbp_json_open(&json, "baselines", '[');
-    for (int r = 0; r < plan->baselines.count; r++)
-        sbp_json_string(&json, NULL, plan->baselines.at[r].about);
-    sbp_json_close(&json, ']');
     write_levels(&json, &plan->request.cluster);
     write_expenses(&json, plan, arena);
     sbp_json_integer(&json, "busiest", schedule->busiest);

@@ -3,18 +3,26 @@ function drawSummary() {
     const figure = (label, value, about) => html("div", {class: "figure"}, label, html("b", {}, value), about);
     const gap = Math.ceil(100 * (plan.step_seconds / data.bound_seconds - 1));
     const rate = model.global_batch / plan.step_seconds;
-    const modes = [...groupBy(plan.recompute, mode => mode)].filter(([mode]) => mode !== "none");
+    const amount = n => n.toLocaleString("en", {maximumSignificantDigits: n < 100 ? 3 : undefined, maximumFractionDigits: 0});
+    const counts = [[plan.active_parameter_count, "active"], [plan.trainable_parameter_count, "trainable"]]
+        .filter(([n]) => n < plan.parameter_count).map(([n, kind]) => `${amount(n)} ${kind}`);
     document.title = `${model.type}: sbp plan`;
     section("summary",
         html("h1", {}, `${model.type}, ${counted(plan.parameter_count, "parameter")}`,
-            model.precision && ` in ${model.precision}`),
+            counts.length > 0 && ` (${counts.join(", ")})`,
+            model.precision && ` in ${model.precision}`, model.fp8 === true && " with fp8 products"),
+        html("p", {class: "scheme"}, !plan.degrees && "No standard scheme; nearest to ", plan.scheme.text),
         html("p", {}, `${parallelText(plan)}, on ${counted(cluster.nodes, "node")} of ` +
-            `${cluster.devices_per_node} ${cluster.device}`,
-            modes.length > 0 && `; recomputation: ${modes.map(([mode, all]) => `${all.length} ${mode}`).join(", ")}`),
+            `${cluster.devices_per_node} ${cluster.device}`),
+        plan.scheme.departures.map(line => html("p", {class: "departure"}, `Departs: ${line}`)),
         data.warnings.split("\n").filter(Boolean).map(line => html("p", {class: "warning"}, line)),
         html("div", {class: "figures"},
             figure("Predicted step", seconds(plan.step_seconds),
                 rate > 0 && `${rate.toFixed(rate < 100 ? 2 : 0)} samples a second`),
+            plan.tokens_per_second ? figure("Tokens a second", amount(plan.tokens_per_second), `MFU ${percent(plan.mfu, 1)}`)
+                : figure("MFU", percent(plan.mfu, 1)),
+            plan.days && figure("The whole run", `${amount(plan.days)} days`,
+                `${amount(plan.gpu_hours)} GPU-hours` + (plan.cost ? `, costing ${amount(plan.cost)}` : "")),
             figure("Communication that is not hidden", percent(plan.communication_seconds, plan.step_seconds),
                 `${seconds(plan.communication_seconds)}; ${seconds(plan.hidden_seconds)} more is hidden`),
             figure("Memory a device", bytes(plan.peak_bytes), `of ${bytes(plan.limit_bytes)} usable`),
@@ -52,9 +60,10 @@ function drawTime() {
 }
 
 function drawRivals() {
-    const rows = [{name: "this plan", ...plan, about: parallelText(plan)},
-        ...Object.entries(plan.hand_plans).map(([name, baseline], i) => ({name, ...baseline, about: data.baselines[i]})),
-        ...plan.runners_up.map(other => ({name: "runner-up", ...other, about: parallelText(other)}))];
+    const baselines = groupBy(Object.entries(plan.hand_plans), ([name, baseline]) => baseline.same_as ?? name);
+    const rows = [{name: "this plan", ...plan},
+        ...[...baselines.values()].map(same => ({name: same.map(([name]) => name).join(", "), ...same[0][1]})),
+        ...plan.runners_up.map(other => ({name: "runner-up", ...other}))];
     const most = largest(rows, row => row.step_seconds ?? 0);
     const figures = (row, i) => [
         cell("number", seconds(row.step_seconds)),
@@ -66,5 +75,5 @@ function drawRivals() {
         html("tbody", {}, rows.map((row, i) => [
             html("tr", {class: i ? "" : "chosen"}, cell("", row.name),
                 row.refusal ? html("td", {colspan: 4, class: "wraps faint"}, `no plan: ${row.refusal}`) : figures(row, i)),
-            i > 0 && row.about && html("tr", {}, cell(""), html("td", {colspan: 4, class: "wraps faint"}, row.about))])))));
+            i > 0 && row.scheme && html("tr", {}, cell(""), html("td", {colspan: 4, class: "wraps faint"}, row.scheme))])))));
 }

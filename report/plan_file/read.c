@@ -16,7 +16,8 @@ typedef struct {
 static sbp_status check_form(const sbp_value *root, sbp_error *err)
 {
     static const char *const lists[] = {"boundaries", "recompute", "ops", "reshards"};
-    static const char *const others[] = {"shape", "constant", "stage", "held_bytes"};
+    static const char *const others[] = {"shape",      "constant", "stage",
+                                         "held_bytes", "frozen",   "density"};
     for (int i = 0; i < SBP_COUNT(lists); i++) {
         const sbp_value *list = sbp_value_get(root, lists[i]);
         if (list->kind && list->kind != SBP_VALUE_LIST)
@@ -321,6 +322,8 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
                      .prescribed = {.arena = scratch}};
     SBP_TRY_AT(name, read_layouts(&r, root, err), err);
     plan->schedule = sbp_schedule_of(plan->arena, plan->space, &plan->found.layouts, &r.prescribed);
+    plan->scheme = sbp_scheme_of(plan->arena, &plan->request, &plan->found.layouts,
+                                 SBP_AUTO_STRATEGY, SBP_AUTO);
     plan->found.objective_ns = plan->schedule.serial_ns + plan->schedule.merging_saves_ns;
     sbp_arena_free(scratch);
     if (sbp_plan_fits(plan))

@@ -1,5 +1,6 @@
 #include "planner/frameworks/framework.h"
 #include "report/plan_file/plan_file.h"
+#include "report/throughput.h"
 
 const char *const sbp_station_keys[SBP_STATIONS] = {"layout", "kept", "hub", "gradient", "state"};
 
@@ -34,19 +35,39 @@ static void write_cost(sbp_json *json, sbp_step_cost cost)
     sbp_json_integer(json, "peak_bytes", cost.peak_bytes);
 }
 
+/* What only some models have. */
+static void write_options(sbp_json *json, const sbp_model *model)
+{
+    const sbp_expert_facts *experts = &model->facts.experts;
+    if (model->is_fp8)
+        sbp_json_word(json, "fp8", "true");
+    if (model->lora.rank)
+        sbp_json_integer(json, "lora_rank", model->lora.rank);
+    if (!sbp_graph_experts(model->graph) || !model->family)
+        return;
+    sbp_json_open(json, "experts", '{');
+    sbp_json_integer(json, "count", experts->count);
+    sbp_json_integer(json, "top_k", experts->top_k);
+    sbp_json_integer(json, "width", experts->width);
+    sbp_json_integer(json, "shared_width", experts->shared_width);
+    sbp_json_word(json, "imbalance", sbp_number_text(experts->imbalance).text);
+    sbp_json_close(json, '}');
+}
+
 /* What the plan was made for. */
 static void write_subject(sbp_json *json, const sbp_plan *plan)
 {
     const sbp_cluster *cluster = &plan->request.cluster;
-    int node = cluster->level[cluster->levels - 1].size;
+    int node = cluster->devices_per_node;
     sbp_json_open(json, "model", '{');
     sbp_json_string(json, "type", plan->request.model->type);
     if (plan->request.model->family)
         sbp_model_facts_write(json, &plan->request.model->facts);
+    write_options(json, plan->request.model);
     sbp_json_close(json, '}');
     sbp_json_open(json, "cluster", '{');
     sbp_json_string(json, "device", cluster->device.name);
-    sbp_json_integer(json, "nodes", sbp_cluster_devices(cluster) / node);
+    sbp_json_integer(json, "nodes", sbp_cluster_nodes(cluster));
     sbp_json_integer(json, "devices_per_node", node);
     sbp_json_close(json, '}');
     if (!plan->request.framework->runs_only_baselines)
@@ -57,9 +78,58 @@ static void write_subject(sbp_json *json, const sbp_plan *plan)
     sbp_json_integer(json, "tensor", degrees.tensor);
     sbp_json_integer(json, "context", degrees.context);
     sbp_json_word(json, "sequence_parallel",
-                  strategy->splits_sequence && degrees.tensor > 1 ? "true" : "false");
+                  strategy->axes.sequence && degrees.tensor > 1 ? "true" : "false");
     sbp_json_integer(json, "zero", sbp_strategy_zero(strategy, plan->chosen.zero));
     sbp_json_close(json, '}');
+}
+
+/* A figure of 0 is not known. */
+static void write_figure(sbp_json *json, const char *key, double value)
+{
+    sbp_json_word(json, key, value > 0 ? sbp_number_text(value).text : "null");
+}
+
+static void write_degrees(sbp_json *json, const char *key, const sbp_scheme *scheme)
+{
+    const sbp_degrees *degrees = &scheme->degrees;
+    sbp_json_open(json, key, '{');
+    sbp_json_integer(json, "dp", degrees->data);
+    sbp_json_integer(json, "dp_shard", degrees->shard);
+    sbp_json_integer(json, "tp", degrees->tensor);
+    sbp_json_integer(json, "cp", degrees->context);
+    sbp_json_integer(json, "ep", degrees->experts);
+    sbp_json_integer(json, "etp", degrees->expert_tensor);
+    sbp_json_integer(json, "pp", scheme->stages);
+    sbp_json_close(json, '}');
+}
+
+static void write_scheme(sbp_json *json, const sbp_scheme *scheme)
+{
+    if (scheme->is_standard)
+        write_degrees(json, "degrees", scheme);
+    else
+        sbp_json_word(json, "degrees", "null");
+    if (scheme->micro_batch)
+        sbp_json_integer(json, "micro_batch", scheme->micro_batch);
+    else
+        sbp_json_word(json, "micro_batch", "null");
+    sbp_json_open(json, "scheme", '{');
+    sbp_json_string(json, "text", sbp_scheme_text(scheme).text);
+    sbp_json_integer(json, "zero", scheme->zero);
+    sbp_json_word(json, "sequence_parallel", scheme->is_sequence_parallel ? "true" : "false");
+    sbp_json_string(json, "context", sbp_scheme_context(scheme));
+    sbp_json_strings(json, "departures", scheme->departures);
+    sbp_json_close(json, '}');
+}
+
+static void write_throughput(sbp_json *json, const sbp_plan *plan)
+{
+    const sbp_throughput rates = sbp_throughput_of(plan);
+    write_figure(json, "tokens_per_second", rates.tokens_per_s);
+    sbp_json_word(json, "mfu", sbp_number_text(rates.mfu).text);
+    write_figure(json, "days", rates.days);
+    write_figure(json, "gpu_hours", rates.device_hours);
+    write_figure(json, "cost", rates.cost);
 }
 
 static void write_summary(sbp_json *json, const sbp_plan *plan)
@@ -79,6 +149,10 @@ static void write_summary(sbp_json *json, const sbp_plan *plan)
         sbp_json_string(json, NULL, sbp_recompute_names[plan->found.layouts.flow.recompute[layer]]);
     sbp_json_close(json, ']');
     sbp_json_integer(json, "parameter_count", sbp_graph_parameter_count(request->graph));
+    sbp_json_integer(json, "active_parameter_count", sbp_graph_active_count(request->graph));
+    sbp_json_integer(json, "trainable_parameter_count", sbp_graph_trainable_count(request->graph));
+    write_scheme(json, &plan->scheme);
+    write_throughput(json, plan);
     sbp_json_seconds(json, "step_seconds", sbp_schedule_step_ns(&plan->schedule));
     sbp_json_seconds(json, "compute_seconds", plan->schedule.compute_ns);
     sbp_json_seconds(json, "communication_seconds", plan->schedule.reshard_ns);
@@ -104,6 +178,10 @@ static void write_baselines(sbp_json *json, const sbp_plan *plan)
             sbp_json_string(json, "refusal", baseline->refusal);
         else
             write_cost(json, baseline->cost);
+        if (baseline->about)
+            sbp_json_string(json, "scheme", baseline->about);
+        if (baseline->same_as)
+            sbp_json_string(json, "same_as", baseline->same_as);
         sbp_json_close(json, '}');
     }
     sbp_json_close(json, '}');
@@ -117,6 +195,7 @@ static void write_runners_up(sbp_json *json, const sbp_plan *plan)
         sbp_json_open(json, NULL, '{');
         sbp_plan_write_parallel(json, &candidate->parallel, candidate->pipeline.interleave);
         write_cost(json, candidate->cost);
+        sbp_json_string(json, "scheme", candidate->about);
         sbp_json_close(json, '}');
     }
     sbp_json_close(json, ']');
@@ -141,7 +220,7 @@ static int64_t held_bytes(const sbp_plan *plan, int t)
     int64_t bytes = 0;
     for (sbp_station s = 0; s < SBP_STATIONS; s++)
         if (sbp_plan_has_station(plan, t, s)) {
-            int64_t elements = sbp_largest_elements(&tensor->shape, &request->mesh, &layout[s]);
+            int64_t elements = sbp_tensor_elements(tensor, &request->mesh, &layout[s]);
             bytes = sbp_cost_add(bytes, sbp_cost_times(elements, each[s]));
         }
     return bytes;
@@ -163,6 +242,10 @@ static void write_tensors(sbp_json *json, const sbp_plan *plan, bool parameters)
                 sbp_json_layout(json, sbp_station_keys[s], &plan->found.layouts.tensor[t][s]);
         if (tensor->is_constant)
             sbp_json_word(json, "constant", "true");
+        if (tensor->is_frozen)
+            sbp_json_word(json, "frozen", "true");
+        if (sbp_is_sparse(&tensor->sparsity))
+            sbp_json_word(json, "density", sbp_number_text(tensor->sparsity.density).text);
         if (parameters)
             sbp_json_integer(json, "stage", sbp_plan_stage_of(plan, t));
         sbp_json_integer(json, "held_bytes", held_bytes(plan, t));

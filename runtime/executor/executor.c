@@ -61,10 +61,9 @@ static sbp_status prepare_kernel(sbp_task *out, const sbp_executor *e, sbp_arena
                                  const sbp_instruction *instruction, sbp_error *err)
 {
     const sbp_op *op = &e->graph->ops.at[instruction->op];
-    out->kernel = sbp_kernel_find(op->def, op->rule);
+    out->kernel = sbp_kernel_find(op->def, op->rule, op->attr);
     if (!out->kernel ||
-        (instruction->action == SBP_DO_BACKWARD && !sbp_kernel_has_backward(out->kernel)) ||
-        (op->def->unit == SBP_UNIT_ATTENTION && op->attr[SBP_ATTENTION_WINDOW] != 0))
+        (instruction->action == SBP_DO_BACKWARD && !sbp_kernel_has_backward(out->kernel)))
         return SBP_BAD_INPUT(err, "%s: this %s can be planned, and there is no kernel to run it",
                              op->name, op->def->name);
     sbp_dtype types[SBP_MAX_OPERANDS] = {0};

@@ -217,12 +217,24 @@ sbp_dtype sbp_kernel_type(const sbp_op_def *def, const sbp_dtype *types)
     return types[__builtin_ctz(~def->index_inputs)];
 }
 
-const sbp_kernel *sbp_kernel_find(const sbp_op_def *def, const sbp_rule *rule)
+/* T5's: without grouped queries, sinks or a depth of the values' own. */
+static bool is_plain_attention(const sbp_rule *rule, const double *attr)
+{
+    const sbp_shape *shape = rule->shape;
+    return shape[SBP_ATTENTION_K].extent[2] == shape[SBP_ATTENTION_Q].extent[2] &&
+           sbp_shape_equal(&shape[SBP_ATTENTION_K], &shape[SBP_ATTENTION_V]) &&
+           shape[SBP_ATTENTION_BIAS].dims > 1 && attr[SBP_ATTENTION_WINDOW] == 0 &&
+           attr[SBP_ATTENTION_CHUNK] == 0 && attr[SBP_ATTENTION_CAP] == 0 &&
+           attr[SBP_ATTENTION_ALIBI] == 0;
+}
+
+const sbp_kernel *sbp_kernel_find(const sbp_op_def *def, const sbp_rule *rule, const double *attr)
 {
     if (def->rule.broadcasts && !sbp_shape_equal(&rule->shape[0], &rule->shape[1]))
         return NULL;
-    if (def->unit == SBP_UNIT_ATTENTION &&
-        rule->shape[SBP_ATTENTION_K].extent[2] != rule->shape[SBP_ATTENTION_Q].extent[2])
+    if (def->ring_inputs && !is_plain_attention(rule, attr))
+        return NULL;
+    if (strcmp(def->name, "rms_norm") == 0 && (rule->inputs < 2 || attr[1] != 0))
         return NULL;
     for (int k = 0; k < SBP_COUNT(kernels); k++)
         if (strcmp(kernels[k].op, def->name) == 0)

@@ -20,7 +20,7 @@ typedef struct {
 sbp_dtype sbp_kernel_type(const sbp_op_def *def, const sbp_dtype *types);
 
 /* NULL if no kernel runs this op on these shapes. */
-const sbp_kernel *sbp_kernel_find(const sbp_op_def *def, const sbp_rule *rule);
+const sbp_kernel *sbp_kernel_find(const sbp_op_def *def, const sbp_rule *rule, const double *attr);
 
 /* A sum needs none: its gradient passes as it is. */
 static inline bool sbp_kernel_has_backward(const sbp_kernel *kernel)

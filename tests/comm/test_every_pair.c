@@ -10,7 +10,8 @@ static sbp_router *router_for(const char *shape_text, bool with_max)
                                          world.comm->ranks / world.mesh.size[0]);
     sbp_routers *routers = NULL;
     assert_ok(sbp_routers_new(&routers, test_arena(), &cluster, &world.mesh, &test_error));
-    return sbp_routers_get(routers, &shape, SBP_FP32, with_max);
+    return sbp_routers_get(
+        routers, &(sbp_router_kind){.shape = shape, .dtype = SBP_FP32, .may_be_max = with_max});
 }
 
 /* Tensors this small take the direct step wherever there is one, so every kind of step is run. */

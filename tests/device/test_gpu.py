@@ -81,7 +81,7 @@ class Gpu(CommandTest):
 
         by_preset = predicted("NVIDIA H100 80GB HBM3")
         self.assertEqual(by_preset, predicted("NVIDIA H100 80GB HBM3"))
-        self.assertGreater(predicted("NVIDIA H100 PCIe"), 2 * by_preset)  # the stand-in is slow
+        self.assertGreater(predicted("NVIDIA H100 NVL"), 2 * by_preset)  # the stand-in is slow
 
     def test_plan_leaves_the_margin_that_train_takes(self):
         card = "--set=cluster={device: h100, nodes: 1, devices_per_node: 2}"

@@ -212,7 +212,7 @@ static twin make_input(const trial *t, int o, int64_t count)
 static void run_backward(const trial *t, const sbp_device *dev, const sbp_call *cpu,
                          const sbp_call *gpu, const twin *gradient)
 {
-    const sbp_kernel *kernel = sbp_kernel_find(t->def, &t->rule);
+    const sbp_kernel *kernel = sbp_kernel_find(t->def, &t->rule, t->spec->attr);
     sbp_kernel_run(kernel, true, &sbp_cpu, cpu);
     sbp_kernel_run(kernel, true, dev, gpu);
     for (int i = 0; i < t->rule.inputs; i++)
@@ -244,7 +244,7 @@ static void run_adding(const trial *t, const sbp_device *dev, sbp_call *cpu, sbp
 static void run_twins(const trial *t, const sbp_signature *signature)
 {
     const sbp_rule *rule = &t->rule;
-    const sbp_kernel *kernel = sbp_kernel_find(t->def, rule);
+    const sbp_kernel *kernel = sbp_kernel_find(t->def, rule, t->spec->attr);
     sbp_call cpu = {.inputs = rule->inputs, .attr = t->spec->attr, .random_key = 7};
     sbp_call gpu = cpu;
     twin data[SBP_MAX_OPERANDS];
@@ -361,7 +361,8 @@ static void every_op_with_a_kernel_has_a_case(void **state)
 {
     (void)state;
     for (int i = 0; sbp_op_at(i); i++) {
-        bool found = !sbp_kernel_find(sbp_op_at(i), &(sbp_rule){0});
+        const sbp_rule plain = {.inputs = 2, .shape[SBP_MAX_INPUTS - 1].dims = 2};
+        bool found = !sbp_kernel_find(sbp_op_at(i), &plain, (double[SBP_MAX_ATTRS]){0});
         for (int c = 0; c < SBP_COUNT(cases); c++)
             found |= strcmp(cases[c].op, sbp_op_at(i)->name) == 0;
         if (!found)

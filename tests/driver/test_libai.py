@@ -149,7 +149,8 @@ class LiBai(CommandTest):
         hand = self.json("plan", "-", GPU, *BY_HAND, input=OURS)
         libai = plan["hand_plans"].pop("libai")
         self.assertEqual(plan, self.json("plan", "-", GPU, input=OURS))
-        self.assertEqual(libai, {key: hand[key] for key in ("step_seconds", "peak_bytes")})
+        for key in ("step_seconds", "peak_bytes"):
+            self.assertEqual(libai[key], hand[key])
         other = self.json("plan", "-", GPU, "--set=parallel.mesh=4", "--pin=*.q=B", input=SAVED)
         self.assertEqual(other["hand_plans"]["libai"], libai)
 
@@ -158,7 +159,9 @@ class LiBai(CommandTest):
         plan = self.json("plan", saved, GPU, "--set=cluster.network=100Gb/s")
         self.assertGreater(plan["hand_plans"].pop("libai")["step_seconds"], plan["step_seconds"])
         self.assertEqual(plan, self.json("plan", MT5))
-        self.assertRegex(self.sbp("plan", saved, GPU).stdout, r"libai .*\n.*mesh 4x2, .* ZeRO 2")
+        self.assertRegex(
+            self.sbp("plan", saved, GPU).stdout, r"libai .* own plan: DP 4 x TP 2, ZeRO 2"
+        )
 
     def test_gpt_and_bert_are_planned_and_others_refused_by_name(self):
         # The counts are those of transformers at these files' sizes.
@@ -179,7 +182,7 @@ class LiBai(CommandTest):
     def test_a_pipeline_is_kept(self):
         saved = SAVED.replace("pipeline_parallel_size: 1", "pipeline_parallel_size: 2")
         done = self.sbp("plan", "-", GPU, input=saved.replace("num_nodes: 1", "num_nodes: 2"))
-        self.assertRegex(done.stdout, r"(?s)\n2 stages of mesh .*own plan: 2 stages of mesh")
+        self.assertRegex(done.stdout, r"(?s)\n2 stages of mesh .*own plan: DP 2 x TP 2 x PP 2")
 
     def test_what_is_refused_plans_with_the_flag_that_the_message_gives(self):
         for saved, words, flag in (

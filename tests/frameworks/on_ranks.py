@@ -141,6 +141,10 @@ class OnRanks(unittest.TestCase):
         self.check(make("qwen2", tie_word_embeddings=True, **LLAMA), some)
         self.check(make("bert", **BERT), some)
 
+    def test_so_do_later_families_with_packed_weights_and_norms_on_heads(self):
+        for kind in "phi3", "qwen3", "olmo2":
+            self.check(make(kind, **LLAMA), BY_HAND[3:4])
+
     def test_so_does_recomputation(self):
         model = make("llama", **LLAMA)
         self.check(model, BY_HAND[3:4], lambda sharded: sharded.gradient_checkpointing_enable())
@@ -296,6 +300,9 @@ class OnRanks(unittest.TestCase):
         ):
             with self.assertRaisesRegex(sbp.InputError, message):
                 sbp.torch.apply(plan, model)
+        experts = make("mixtral", **LLAMA)
+        with self.assertRaisesRegex(sbp.InputError, "cannot shard a mixture of experts"):
+            sbp.torch.apply(plan_for(experts, batch, BY_HAND[0]), experts)
         self.assertFalse(any(isinstance(p, DTensor) for p in model.parameters()))
         sbp.torch.apply(plan_for(model, batch, BY_HAND[0]), model)
         with self.assertRaisesRegex(sbp.InputError, "sharded already"):

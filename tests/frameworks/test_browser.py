@@ -76,12 +76,28 @@ class Browser(unittest.TestCase):
             sum("micro-batch" in text for text in self.texts("#timeline rect")), 4 * 8 * 2
         )
         self.assertIn("limit 7.98 GiB", self.texts("#memory text"))
-        self.assertEqual(
-            self.texts("#baselines tbody td:first-child"), ["this plan", *plan.data["hand_plans"]]
-        )
+        names = filter(None, self.texts("#baselines tbody td:first-child"))
+        self.assertEqual(list(names), ["this plan", *plan.data["hand_plans"]])
         spent = self.evaluate("[...document.querySelectorAll('[data-ns]')].map(n => +n.dataset.ns)")
         self.assertAlmostEqual(sum(spent) / 1e9, plan.step_seconds, 6)
         self.assertEqual(self.texts("#layer .route"), ["all_gather[1]", "reduce_scatter[1]"] * 2)
+
+    def test_experts_are_shown_where_they_run_under_the_scheme_and_its_rates(self):
+        degrees = {"tp": 1, "cp": 1, "ep": 4, "etp": 2, "stages": 1}
+        sizes = {"num_hidden_layers": 2, "num_experts": 8, "num_experts_per_tok": 2}
+        config = ROOT / "configs/qwen3_30b_a3b_16xh100.yaml"
+        plan = self.show(sbp.plan(config, {"model": sizes, "parallel": degrees}))
+        self.assertEqual(self.texts(".scheme"), [plan.data["scheme"]["text"]])
+        self.assertRegex(" ".join(self.texts(".figure")), "MFU .* days.* GPU-hours, costing")
+        self.assertEqual(
+            self.texts("#experts .node"), ["rank 001", "rank 223", "rank 445", "rank 667"]
+        )
+        self.assertIn("A device runs 2, and 1/2 of each", self.texts("#experts p")[0])
+
+    def test_baselines_that_are_one_plan_share_a_row(self):
+        self.show(sbp.plan(MT5, {"parallel.zero": 3}))
+        self.assertIn("data, fsdp", self.texts("#baselines tbody td:first-child"))
+        self.assertEqual(self.texts("#experts"), [])
 
     def test_every_forward_reshard_is_in_some_layers_graph(self):
         settings = {

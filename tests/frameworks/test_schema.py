@@ -25,7 +25,7 @@ class Schema(unittest.TestCase):
             ("parallel: {mesh: 4x2, zero: 2, recompute: auto, target: megatron}", True),
             ("trian: {}", False),
             ("train: {global_bach: 3}", False),
-            ("train: {precision: fp8}", False),
+            ("train: {precision: fp4}", False),
             ("train: {global_batch: many}", False),
             ("parallel: {zero: 4}", False),
             ("cluster: {device: {speed: 3}}", False),

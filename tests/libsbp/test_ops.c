@@ -154,10 +154,12 @@ static void attention_is_priced_by_the_tiles_of_its_slowest_device(void **state)
     for (int causal = SBP_NOT_CAUSAL; causal <= SBP_CAUSAL_BALANCED; causal++)
         for (int w = 0; w < SBP_COUNT(windows); w++)
             for (int devices = 1; devices <= 8; devices *= 2) {
-                const sbp_attention_mask mask = {(sbp_causality)causal, windows[w]};
+                const sbp_attention_mask mask = {.causality = (sbp_causality)causal,
+                                                 .window = windows[w]};
                 const sbp_shape local[] = {{4, {1, LENGTH / devices, 1, 1}},
+                                           {4, {1, LENGTH, 1, 1}},
                                            {4, {1, LENGTH, 1, 1}}};
-                const double attr[] = {
+                const double attr[SBP_MAX_ATTRS] = {
                     [SBP_ATTENTION_CAUSAL] = causal, [SBP_ATTENTION_WINDOW] = (double)mask.window};
                 double priced = def->flops(local, attr) * devices / (4 * LENGTH);
                 double counted = keys_on_slowest_device(mask, LENGTH, devices);

@@ -80,14 +80,14 @@ class Models(CommandTest):
             flag = f"--set=model.{flag}"
             self.assertEqual(self.step(mixed, flag), self.step(sliding, flag), flag)
 
-    def test_megatrons_context_parallelism_is_balanced_and_our_own_is_not(self):
+    def test_a_causal_split_is_balanced(self):
         same_kernel = "--set=cluster.device.attention_share=0.6"
         whole = self.step({}, same_kernel)
         split = (same_kernel, "--set=parallel.mesh=4x1")
         megatron = self.step({}, *split, "--set=parallel.target=megatron")
         self.assertAlmostEqual(megatron / whole, 1 / 4, delta=0.02)
         ours = self.step({}, *split, "--pin=*.attention=S1,B")
-        self.assertAlmostEqual(ours / whole, 1.75 / 4, delta=0.02)
+        self.assertAlmostEqual(ours / whole, 1 / 4, delta=0.02)
 
     def test_our_own_attention_is_priced_below_the_one_that_megatron_has(self):
         ours = self.step({})
@@ -112,7 +112,7 @@ class Models(CommandTest):
 
     def test_impossible_and_unsupported_models_are_refused(self):
         for more, words in (
-            ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
+            ({"model_type": "jamba"}, "not supported; export the model to ONNX"),
             ({"n_routed_experts": 64}, "n_routed_experts is 64"),
             ({"num_key_value_heads": 3}, "set model.num_key_value_heads to 1, 2, 4 or 8"),
             ({"num_attention_heads": 6}, "64 does not make 6 equal heads.* to 2, 4, 8, 16 or 32\n"),
@@ -136,6 +136,14 @@ class Models(CommandTest):
             flags = (H100, "--set=train.sequence_length=600")
             error = self.sbp("plan", self.saved(LLAMA | more), *flags, status=2).stderr
             self.assertRegex(error, words)
+
+    def test_a_multimodal_config_is_planned_only_when_its_text_model_is_asked_for(self):
+        text = LLAMA | {"model_type": "gemma3_text", "head_dim": 8}
+        both = {"model_type": "gemma3", "text_config": text, "vision_config": {"hidden_size": 4}}
+        alone = self.json("plan", self.saved(text), H100)
+        self.assertIn("model.part: text", self.sbp("plan", self.saved(both), H100, status=2).stderr)
+        part = self.json("plan", "config.json", H100, "--set=model.part=text")
+        self.assertEqual(part["parameters"], alone["parameters"])
 
     def test_keys_that_make_another_t5_are_refused(self):
         for key, value in (
@@ -215,7 +223,7 @@ class Models(CommandTest):
         for shared, advice, sizes in (
             (4, "2 or 4", (2, 4)),
             (7, "7", (7,)),
-            (1, "strategy auto", ()),
+            (1, "2, 4, 7, 14 or 28", (2, 4, 7)),
         ):
             config = self.saved(model | {"num_key_value_heads": shared})
             done = self.sbp("plan", config, *flags, "--set=parallel.mesh=1x8", status=1)

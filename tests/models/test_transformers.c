@@ -1,4 +1,4 @@
-/* GPT-2, Llama and BERT against transformers: the parameters' names and shapes, and the loss that
+/* Each family against transformers: the parameters' names and shapes, and the loss that
  * the graph gives when its ops' reference functions run it. */
 #include <math.h>
 #include <stdlib.h>
@@ -21,10 +21,9 @@ static void for_each_model(void (*check)(const char *settings, const sbp_value *
     assert_true(models->members.count >= 10);
     for (int m = 0; m < models->members.count; m++) {
         const sbp_value *expected = models->members.at[m].value;
-        check(sbp_print(
-                  test_arena(),
-                  "cluster.device=h100; train.global_batch=%d; train.sequence_length=%d; model=%s",
-                  SAMPLES, LENGTH, sbp_value_get(expected, "model")->text),
+        check(sbp_print(test_arena(),
+                        "cluster.device=h100; train.global_batch=%d; train.sequence_length=%d; %s",
+                        SAMPLES, LENGTH, sbp_value_get(expected, "settings")->text),
               expected);
     }
 }
@@ -44,6 +43,8 @@ static void check_parameters(const char *settings, const sbp_value *expected)
         count += sbp_shape_elements(&shape);
     }
     assert_int_equal(sbp_graph_parameter_count(graph), count);
+    assert_int_equal(sbp_graph_trainable_count(graph),
+                     strtoll(sbp_value_get(expected, "trainable")->text, NULL, 10));
     sbp_plan_free(plan);
 }
 
@@ -53,38 +54,40 @@ static void parameters_have_the_names_and_shapes_of_transformers(void **state)
     for_each_model(check_parameters);
 }
 
-static double source_value(const sbp_tensor *tensor, int64_t i)
+static double source_value(const sbp_tensor *tensor, int64_t i, int64_t first_position)
 {
     const char *name = tensor->name;
     int64_t seed = 0;
     for (const char *c = name; *c; c++)
         seed += *c;
-    if (tensor->kind == SBP_TENSOR_PARAMETER)
+    if (tensor->kind == SBP_TENSOR_PARAMETER || tensor->is_constant)
         return 0.5 * sin(0.37 * (double)i * (double)i + (double)seed);
-    if (strcmp(name, "input_ids") == 0 || strcmp(name, "labels") == 0)
+    if (strstr(name, "input_ids") || strcmp(name, "labels") == 0)
         return (double)((i * i + seed) % VOCABULARY);
     return strcmp(name, "token_type_ids") == 0   ? (double)((i * i + seed) % 2)
-           : strcmp(name, "position_ids") == 0   ? (double)i
+           : strcmp(name, "position_ids") == 0   ? (double)(first_position + i)
            : strcmp(name, "label_count") == 0    ? SAMPLES * LENGTH
            : strcmp(name, "sentence_count") == 0 ? SAMPLES
                                                  : 1; /* the mask, and the sentences' labels */
 }
 
-/* With no dropout. */
-static double evaluate(const sbp_graph *graph)
+/* With no dropout. OPT and RoBERTa count positions from 2. */
+static double evaluate(const sbp_model *model, const sbp_graph *graph)
 {
+    int64_t first_position = model->facts.extra_positions + model->facts.reserved_positions;
     double **values = SBP_NEW(test_arena(), double *, graph->tensors.count);
     for (int t = 0; t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
         values[t] = SBP_NEW(test_arena(), double, sbp_shape_elements(&tensor->shape));
         for (int64_t i = 0; i < sbp_shape_elements(&tensor->shape); i++)
-            values[t][i] = source_value(tensor, i);
+            values[t][i] = source_value(tensor, i, first_position);
     }
     for (int index = 0; index < graph->ops.count; index++) {
         sbp_op op = graph->ops.at[index];
         sbp_attrs attrs;
         memcpy(&attrs, op.attr, sizeof attrs);
-        sbp_call call = {.inputs = op.rule->inputs, .attr = attrs.slot};
+        sbp_call call = {
+            .inputs = op.rule->inputs, .attr = attrs.slot, .table = op.table, .rule = op.rule};
         for (int a = 0; a < SBP_MAX_ATTRS && op.def->attr[a].name; a++)
             if (strcmp(op.def->attr[a].name, "rate") == 0 ||
                 strcmp(op.def->attr[a].name, "dropout") == 0)
@@ -98,7 +101,7 @@ static double evaluate(const sbp_graph *graph)
     return values[graph->loss][0];
 }
 
-/* transformers computes Llama's norms and angles in fp32. */
+/* transformers computes norms, angles and routing in fp32. */
 static void check_loss(const char *settings, const sbp_value *expected)
 {
     static const char *const kinds[] = {"fused", "plain"};
@@ -106,8 +109,8 @@ static void check_loss(const char *settings, const sbp_value *expected)
     for (int k = 0; k < SBP_COUNT(kinds); k++) {
         sbp_plan *plan =
             plan_of(NULL, sbp_print(test_arena(), "train.attention=%s; %s", kinds[k], settings));
-        double loss = evaluate(plan->request.graph);
-        if (!(fabs(loss - strtod(theirs, NULL)) < 3e-7))
+        double loss = evaluate(plan->request.model, plan->request.graph);
+        if (!(fabs(loss - strtod(theirs, NULL)) < 1e-6))
             fail_msg("%s, %s, has a loss of %.12g, not %s", settings, kinds[k], loss, theirs);
         sbp_plan_free(plan);
     }

@@ -16,7 +16,7 @@ static sbp_step_cost simulate(const sbp_request *request, const sbp_candidate *c
 {
     sbp_space *space = NULL;
     sbp_fitted fitted;
-    assert_ok(sbp_space_of(&space, test_arena(), request, &candidate->parallel, &test_error));
+    assert_ok(sbp_space_of(&space, test_arena(), request, &candidate->parallel, NULL, &test_error));
     assert_ok(sbp_fit(&fitted, space, candidate, sbp_cluster_usable_bytes(&request->cluster),
                       &test_error));
     sbp_arena_free(space->arena);
@@ -37,7 +37,7 @@ static void check(const char *settings)
                                   &(sbp_plan_input){.config = config}, &test_error));
     assert_ok(sbp_estimates_of(&estimates, test_arena(), &request, &test_error));
     for (const sbp_candidate *c = estimates.kept.at; c < SBP_END(estimates.kept); c++) {
-        int *count = &seen[c->strategy - sbp_strategies];
+        int *count = &seen[sbp_strategy_row(c->strategy) - sbp_strategies];
         if (!c->is_sure || c->zero == SBP_AUTO || *count == MOST_OF_A_BASELINE)
             continue;
         baselines += !(*count)++;
@@ -85,6 +85,21 @@ static void mt5_in_two_stages_is_estimated_within_3_percent(void **state)
           "train.global_batch=128; cluster={device: a100-40gb, nodes: 2}; parallel.stages=2");
 }
 
+static void experts_are_estimated_within_3_percent(void **state)
+{
+    (void)state;
+    check("model={model_type: qwen3_moe, num_hidden_layers: 12, mlp_only_layers: [0]}; "
+          "parallel.stages=1;"
+          "train={global_batch: 32, sequence_length: 4096}; cluster={device: h100, nodes: 2}");
+}
+
+static void alternating_layers_are_estimated_within_3_percent(void **state)
+{
+    (void)state;
+    check("model={model_type: gemma2, sliding_window: 1024}; parallel.stages=1;"
+          "train={global_batch: 16, sequence_length: 8192}; cluster={device: h100, nodes: 2}");
+}
+
 static void fsdp_between_slow_nodes_is_estimated_with_its_gathers_in_two_steps(void **state)
 {
     (void)state;
@@ -117,6 +132,8 @@ int main(void)
         cmocka_unit_test(t5_11b_is_estimated_within_3_percent),
         cmocka_unit_test(albert_is_estimated_within_3_percent),
         cmocka_unit_test(mt5_in_two_stages_is_estimated_within_3_percent),
+        cmocka_unit_test(experts_are_estimated_within_3_percent),
+        cmocka_unit_test(alternating_layers_are_estimated_within_3_percent),
         cmocka_unit_test(fsdp_between_slow_nodes_is_estimated_with_its_gathers_in_two_steps),
         cmocka_unit_test(a_pipeline_that_just_misses_is_cut_again),
     };

@@ -312,13 +312,13 @@ static void only_the_same_card_gets_a_presets_rates(void **state)
                                            {"NVIDIA A100-SXM4-40GB", "a100-40gb"},
                                            {"NVIDIA A100-SXM4-80GB", "a100-80gb"},
                                            {"NVIDIA GeForce RTX 3080 Ti", "rtx3080ti"},
-                                           {"NVIDIA H100 PCIe", ""},
+                                           {"NVIDIA H100 PCIe", "h100-pcie"},
                                            {"NVIDIA H100 NVL", ""},
                                            {"NVIDIA H100 80GB HBM3 MIG 1g.10gb", ""},
                                            {"NVIDIA RTX A1000", ""},
-                                           {"NVIDIA A100 80GB PCIe", ""},
+                                           {"NVIDIA A100 80GB PCIe", "a100-pcie"},
                                            {"NVIDIA GH200", ""},
-                                           {"NVIDIA GB200", ""},
+                                           {"NVIDIA GB200", "gb200"},
                                            {"NVIDIA GeForce RTX 3080 Ti Laptop GPU", ""}};
     for (int i = 0; i < SBP_COUNT(names); i++) {
         const sbp_preset *preset = sbp_preset_of_gpu(names[i][0]);

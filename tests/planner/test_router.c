@@ -12,7 +12,7 @@ static sbp_router *router_on(const char *device, int nodes, const char *mesh_tex
         sbp_cluster_of(sbp_preset_find(device), nodes, sbp_mesh_devices(&mesh) / nodes);
     sbp_routers *routers = NULL;
     assert_ok(sbp_routers_new(&routers, test_arena(), &cluster, &mesh, &test_error));
-    return sbp_routers_get(routers, &shape, SBP_FP32, false);
+    return sbp_routers_get(routers, &(sbp_router_kind){.shape = shape, .dtype = SBP_FP32});
 }
 
 static const sbp_route *route(sbp_router *router, const char *from, const char *to)
@@ -118,7 +118,7 @@ static void one_route_costs_what_the_table_says_and_gathers_no_whole_tensor(void
             const sbp_layout *from = &router->stop[pair / router->count].layout;
             const sbp_layout *to = &router->stop[pair % router->count].layout;
             sbp_route *alone = NULL;
-            assert_ok(sbp_route_create(&alone, config, &router->shape, SBP_FP32,
+            assert_ok(sbp_route_create(&alone, config, &router->kind.shape, SBP_FP32,
                                        &(sbp_placement){.mesh = router->topology->mesh}, from, NULL,
                                        to, &test_error));
             assert_int_equal(alone->ns, sbp_router_route(router, from, to)->ns);

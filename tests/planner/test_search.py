@@ -94,6 +94,9 @@ class Search(CommandTest):
         plan = self.plan(one_head, "--set=train={global_batch: 1, sequence_length: 65536}")
         attention = next(op for op in plan["ops"] if op["type"] == "attention")
         self.assertIn("S(1)", attention["inputs"][0]["layout"])
+        self.assertLessEqual(
+            plan["step_seconds"], plan["hand_plans"].pop("context")["step_seconds"]
+        )
         for hand in plan["hand_plans"].values():
             self.assertLess(plan["step_seconds"], hand.get("step_seconds", 1e9) * 0.9)
 

@@ -149,7 +149,7 @@ static void the_report_is_one_screen_with_every_part(void **state)
             assert_non_null(strstr(text, parts[i]));
         for (const char *line = text; *line; line += strcspn(line, "\n") + 1, lines++)
             assert_in_range(strcspn(line, "\n"), 0, 100);
-        assert_in_range(lines, 20, 48);
+        assert_in_range(lines, 20, 52);
     }
 }
 

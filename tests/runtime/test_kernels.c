@@ -66,7 +66,7 @@ static void check_rank(const proof *p, const sbp_signature *signature, const sbp
 
 static void check_signature(const proof *p, const sbp_signature *signature)
 {
-    const sbp_kernel *kernel = sbp_kernel_find(p->def, &p->rule);
+    const sbp_kernel *kernel = sbp_kernel_find(p->def, &p->rule, p->attrs.slot);
     sbp_arena *arena = sbp_arena_child(p->arena);
     for (int rank = 0; kernel && rank < sbp_mesh_devices(&p->mesh); rank++)
         check_rank(p, signature, kernel, rank, arena);

@@ -1,3 +1,4 @@
+import atexit
 import contextlib
 import json
 import os
@@ -27,6 +28,11 @@ os.environ.pop("SBP_GPU_MODULE", None)
 os.environ.update(OMP_WAIT_POLICY="passive")
 # Open MPI would probe for networks at each start, and wait 2 s after each failure.
 os.environ.update(OMPI_MCA_pml="ob1", OMPI_MCA_odls_base_sigkill_timeout="0")
+# Jobs that start while another ends would race for one folder of Open MPI's.
+SESSIONS = tempfile.TemporaryDirectory(prefix="sbp-mpi-")
+os.chmod(SESSIONS.name, 0o1777)
+os.environ.update(OMPI_MCA_orte_tmpdir_base=SESSIONS.name)
+atexit.register(SESSIONS.cleanup)
 
 
 def wait_until(has_happened, what):

@@ -26,7 +26,47 @@ static const op_case cases[] = {
     {.op = "gelu_new", .shape = {"3,5"}},
     {.op = "silu", .shape = {"3,5"}},
     {.op = "tanh", .shape = {"3,5"}},
-    {.op = "rotary", .shape = {"2,5,3,4"}, .attr = {100}},
+    {.op = "rotary theta=100", .shape = {"2,5,3,4"}},
+    {.op = "rotary interleaved=1 first=1 depth=4 gain=1.2", .shape = {"1,5,2,6"}},
+    {.op = "position_scale period=2", .shape = {"2,5,2,2"}},
+    {.op = "relu2", .shape = {"3,2"}},
+    {.op = "soft_cap cap=1.5", .shape = {"3,2"}},
+    {.op = "log_decay", .shape = {"2,3", "3"}},
+    {.op = "split at=2", .shape = {"2,3,5"}},
+    {.op = "split_heads depth=2 value_depth=1 queries=2 values=3", .shape = {"1,2,18"}},
+    {.op = "split_heads depth=1", .shape = {"2,1,18"}},
+    {.op = "extend_heads", .shape = {"2,2,3,2", "2,2,1"}},
+    {.op = "glu", .shape = {"3,12"}},
+    {.op = "glu function=clamped limit=1", .shape = {"2,3,4", "2,3"}},
+    {.op = "route top_k=2 normalize=1", .shape = {"2,3,4"}},
+    {.op = "route top_k=2 scoring=sigmoid scale=2.5 groups=3 top_groups=2", .shape = {"3,6", "6"}},
+    /* Two tokens choose one of five experts each, so three get none. */
+    {.op = "dispatch", .shape = {"2,1,3", "2,1,5"}, .routed = 2},
+    {.op = "expert_linear", .shape = {"2,1,5,2", "5,2,2"}, .routed = 1},
+    {.op = "combine", .shape = {"2,1,5,2", "2,1,5"}, .routed = 3},
+    {.op = "dispatch", .shape = {"2,3,2", "2,3,3"}},
+    {.op = "expert_linear transposed=1", .shape = {"3,2,3", "2,3,2"}},
+    {.op = "combine", .shape = {"3,3,2", "3,3"}},
+    {.op = "routing_load top_k=2", .shape = {"2,3,4", "2,3"}, .range = {[1] = SEGMENTS}},
+    {.op = "balance_loss top_k=2", .shape = {"2,4"}, .range = {{0.5, 3}}},
+    {.op = "causal_conv", .shape = {"2,4,3", "3,1,3", "2,4"}, .range = {[2] = SEGMENTS}},
+    {.op = "gated_delta",
+     .shape = {"2,3,2,2", "2,3,2,2", "2,3,4,1", "2,3,4", "2,3,4", "2,3"},
+     .range = {[3] = {-2, -0.1}, [5] = {1, 2.3}}},
+    {.op = "rms_norm offset=1", .shape = {"3,4", "4"}},
+    {.op = "rms_norm", .shape = {"3,4"}},
+    {.op = "layer_norm offset=1", .shape = {"3,4", "4", "4"}},
+    {.op = "layer_norm", .shape = {"3,4", "4"}},
+    {.op = "scores cap=1.5 alibi=1", .shape = {"1,3,3,2", "1,3,3,2"}},
+    {.op = "masked_softmax causal=1 chunk=2",
+     .shape = {"1,3,4,4", "1,4", "1,4", "3"},
+     .range = {[1] = {1, 2}, {1, 2}}},
+    {.op = "attention causal=1 chunk=2 cap=1.5 alibi=1",
+     .shape = {"1,4,3,2", "1,4,3,2", "1,4,3,1", "1,4", "1,4"},
+     .range = {[3] = {1, 2}, {1, 2}}},
+    {.op = "attention causal=1",
+     .shape = {"2,3,4,1", "2,3,2,1", "2,3,2,2", "2,3", "2,3", "4"},
+     .range = {[3] = SEGMENTS, SEGMENTS}}, /* sinks */
     {.op = "first_token", .shape = {"3,3,2"}},
     {.op = "unpack", .shape = {"2,3,3,2"}},
     {.op = "layer_norm", .shape = {"2,3,5", "5", "5"}, .attr = {1e-3}},
@@ -254,6 +294,13 @@ static sbp_call empty_call(const proof *p, const sbp_signature *signature, int r
     return call;
 }
 
+/* Of an element of (samples, 1, experts, ...): sample n chooses expert 2n + 1. */
+static bool is_routed(const sbp_shape *shape, int64_t index)
+{
+    int64_t row = shape->dims > 3 ? index / shape->extent[3] : index;
+    return row % shape->extent[2] == 2 * (row / shape->extent[2]) + 1;
+}
+
 static void run_whole(proof *p)
 {
     p->whole = empty_call(p, NULL, 0, p->arena);
@@ -267,6 +314,8 @@ static void run_whole(proof *p)
             double value =
                 low + (high - low) * sbp_random_uniform(sbp_random_key(1, (uint64_t)o, p->spec->op),
                                                         (uint64_t)i);
+            if (sbp_has(p->spec->routed, o) && !is_routed(&p->rule.shape[o], i))
+                value = 0;
             values[i] = input && sbp_has(p->def->index_inputs, o) ? floor(value) : value;
         }
     }
@@ -341,7 +390,7 @@ void for_each_signature(const op_case *spec, signature_check *check)
         visit v = {.p = &p, .check = check, .count = 0};
         p.mesh = mesh_of(meshes[m]);
         sbp_signatures_visit(&p.rule, &p.mesh, false, visit_signature, &v);
-        assert_true(v.count > 1);
+        assert_true(v.count > 1 || strncmp(spec->op, "balance_loss", strlen("balance_loss")) == 0);
     }
     sbp_arena_free(p.arena);
 }

@@ -29,6 +29,7 @@ static sbp_cluster flat_cluster(const sbp_route *route)
                      sbp_mesh_devices(&route->placement[0].mesh);
     return (sbp_cluster){
         .device = {.name = "flat", .memory_bytes_per_s = 1e14, .collective_s = start_s},
+        .devices_per_node = sbp_route_ranks(route),
         .levels = 1,
         .level = {{.size = sbp_route_ranks(route), .bytes_per_s = 1e9}}};
 }

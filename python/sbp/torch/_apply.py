@@ -14,6 +14,8 @@ from ._functions import Site
 from ._shards import parse
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+# transformers' code for these does not run on DTensors.
+_NOT_APPLIED = {"route": "a mixture of experts", "gated_delta": "linear attention"}
 
 
 def _match(plan: SavedPlan, model: torch.nn.Module) -> dict[str, list[str]]:
@@ -83,6 +85,8 @@ def _departures(plan: SavedPlan, export: dict[str, Any]) -> list[str]:
     if any(p.get("state", p["layout"]) != p["layout"] for p in plan.data["parameters"].values()):
         lacking.append("optimizer state that is split beyond the weights (ZeRO 1 and 2)")
     lines: list[str] = export["warnings"]
+    if plan.data.get("model", {}).get("fp8"):
+        lines.append("not applied, so products run in the model's own precision: fp8")
     if lacking:
         lines.append(f"not applied, so a step needs more memory: {' and '.join(lacking)}")
     return lines
@@ -104,6 +108,12 @@ def apply(
             f"the plan has {plan.stages} pipeline stages, and DTensor runs one; "
             "plan with parallel.stages=1"
         )
+    for op in plan.data["ops"]:
+        if op["type"] in _NOT_APPLIED:
+            raise InputError(
+                f"{op['name']}: apply cannot shard {_NOT_APPLIED[op['type']]}; give your "
+                'framework plan.data["degrees"], or the layouts of plan.export("torch")'
+            )
     matched = _match(plan, model)
     mesh = _find_mesh(plan, model, mesh)
     export = plan.export("torch")

@@ -1,0 +1,24 @@
+/* Lower bounds on a step that hold for any layouts. */
+#ifndef SBP_PLANNER_SEARCH_BOUNDS_H
+#define SBP_PLANNER_SEARCH_BOUNDS_H
+
+#include "planner/search/candidates.h"
+#include "planner/search/reduced.h"
+
+/* Of a micro-batch on one device: what no split shrinks, and the rest. */
+typedef struct {
+    double launches_ns, work_ns;
+} sbp_kernel_times;
+
+sbp_kernel_times sbp_kernel_times_of(const sbp_reduced *outline, const sbp_device_rates *device,
+                                     sbp_arena *arena);
+double sbp_kernels_ns(sbp_kernel_times times, const sbp_mesh *mesh); /* shared out evenly */
+
+/* 0 after the last. */
+int sbp_next_interleave(const sbp_request *request, const sbp_parallel *parallel, int after);
+double sbp_least_step_ns(const sbp_request *request, const sbp_parallel *parallel, double all_ns);
+
+/* Of the kernels alone, in the request's own parallel config. */
+int64_t sbp_kernels_bound_ns(sbp_arena *arena, const sbp_request *request);
+
+#endif
