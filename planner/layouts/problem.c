@@ -17,19 +17,6 @@ typedef struct {
     const int *layout; /* under each choice; NULL if the tensor has no such station */
 } port;
 
-/* What may not happen between two ports. */
-enum { BAN_NOTHING, BAN_GATHERING, BAN_MOVING };
-
-/* How often a step moves a tensor between two ports. */
-typedef struct {
-    int64_t forward;  /* from the first to the second */
-    int64_t reverse;  /* and back */
-    int64_t gradient; /* from the dual of the second to the dual of the first */
-    int64_t ban;
-    sbp_stream stream; /* of all but the gradient */
-    int64_t unfusing;  /* how often a move cuts a fused kernel */
-} traffic;
-
 typedef struct {
     sbp_space *space;
     const sbp_request *request;
@@ -48,75 +35,14 @@ typedef struct {
     int64_t *cost, *usage;
 } problem_builder;
 
-sbp_exposure sbp_least_exposure(const sbp_device_rates *device)
-{
-    int parts = SBP_EXPOSURE_PARTS - (int)(device->overlap * SBP_EXPOSURE_PARTS);
-    return (sbp_exposure){{SBP_EXPOSURE_PARTS, parts, parts, parts, parts}};
-}
-
 static const void *share(const problem_builder *b, const void *values, size_t size_each, int count)
 {
     return sbp_intern(&b->space->vectors, values, (size_t)count * size_each);
 }
 
-static int64_t exposed(int64_t ns, int parts)
+static const sbp_table *link_table(const problem_builder *b, sbp_router *router, sbp_edge_traffic t)
 {
-    return ns < SBP_FORBIDDEN ? ns - ns / SBP_EXPOSURE_PARTS * (SBP_EXPOSURE_PARTS - parts) : ns;
-}
-
-/* Of keys or values that go from `from` to `to` round a ring, with their gradient; else -1. */
-static int64_t ring_ns(sbp_router *router, int from, int to, traffic t, int parts)
-{
-    const sbp_route *there = sbp_router_ring(router, from, to, false);
-    if (!there)
-        return -1;
-    const sbp_route *back = sbp_router_ring(router, from, to, true);
-    return exposed(
-        sbp_cost_add(sbp_cost_times(there->ns, t.forward), sbp_cost_times(back->ns, t.gradient)),
-        parts);
-}
-
-static const sbp_table *link_table(const problem_builder *b, sbp_router *router, traffic t)
-{
-    int parts = b->goal->exposure.parts[t.stream];
-    int64_t key[] = {
-        (int64_t)(intptr_t)router,  t.forward, t.reverse, t.gradient, t.ban, parts, t.unfusing,
-        t.stream == SBP_STREAM_RING};
-    void **known = sbp_map_slot(&b->space->links, key, sizeof key);
-    if (*known)
-        return *known;
-    if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban && !t.unfusing &&
-        t.stream != SBP_STREAM_RING && parts == SBP_EXPOSURE_PARTS)
-        return sbp_router_distances(router);
-    int64_t n = router->count;
-    const sbp_stop *stop = router->stop;
-    const int64_t *ns = sbp_router_distances(router)->cost;
-    int64_t *cost = SBP_NEW(b->space->arena, int64_t, n * n);
-    for (int64_t i = 0; i < n; i++)
-        for (int64_t j = 0; j < n; j++) {
-            int64_t sum =
-                sbp_cost_times(ns[i * n + j], t.forward) + sbp_cost_times(ns[j * n + i], t.reverse);
-            bool is_local =
-                !((stop[i].sum & ~stop[j].sum) | (stop[j].elements >= stop[i].elements));
-            if (!is_local && t.stream != SBP_STREAM_RING)
-                sum = exposed(sum, parts);
-            if (t.gradient)
-                sum += sbp_cost_times(ns[router->dual[j] * n + router->dual[i]], t.gradient);
-            int64_t ring =
-                t.stream == SBP_STREAM_RING ? ring_ns(router, (int)i, (int)j, t, parts) : -1;
-            if (ring >= 0)
-                sum = ring;
-            if (t.unfusing && i != j)
-                sum +=
-                    sbp_cost_times(sbp_cost_unfusing(&b->request->cluster.device, stop[i].elements,
-                                                     stop[j].elements, router->kind.dtype),
-                                   t.unfusing);
-            bool gathers = stop[j].elements > stop[i].elements;
-            bool banned = t.ban == BAN_MOVING ? i != j : t.ban == BAN_GATHERING && gathers;
-            cost[i * n + j] = banned ? SBP_FORBIDDEN : sbp_min(sum, SBP_FORBIDDEN);
-        }
-    *known = sbp_copy(b->space->arena, &(sbp_table){{(int)n, (int)n}, cost}, sizeof(sbp_table));
-    return *known;
+    return sbp_edge_table(b->space, router, t, &b->goal->exposure);
 }
 
 static void add_edge(problem_builder *b, int tensor, port from, port to, const sbp_table *table)
@@ -155,16 +81,16 @@ static void add_link(problem_builder *b, int tensor, port from, port to, passage
     const sbp_tensor *own = &b->graph->tensors.at[tensor];
     bool is_stored_weight = own->kind == SBP_TENSOR_PARAMETER && !own->is_state &&
                             from.node == b->station[tensor][SBP_AT_SOURCE].node;
-    traffic t = {.forward = n * (1 + p.repeated),
-                 .reverse = n * p.reversed,
-                 .gradient = n * p.gradient,
-                 .ban = b->space->rules[tensor].no_reshard ? BAN_MOVING
-                        : zero != SBP_AUTO && zero < 3     ? BAN_GATHERING
-                                                           : BAN_NOTHING,
-                 .stream = is_stored_weight ? SBP_STREAM_GATHER
-                           : p.may_ring     ? SBP_STREAM_RING
-                                            : SBP_STREAM_COMPUTE,
-                 .unfusing = n * own->is_fused};
+    sbp_edge_traffic t = {.forward = n * (1 + p.repeated),
+                          .reverse = n * p.reversed,
+                          .gradient = n * p.gradient,
+                          .ban = b->space->rules[tensor].no_reshard ? SBP_BAN_MOVING
+                                 : zero != SBP_AUTO && zero < 3     ? SBP_BAN_GATHERING
+                                                                    : SBP_BAN_NOTHING,
+                          .stream = is_stored_weight ? SBP_STREAM_GATHER
+                                    : p.may_ring     ? SBP_STREAM_RING
+                                                     : SBP_STREAM_COMPUTE,
+                          .unfusing = n * own->is_fused};
     add_edge(b, tensor, from, to, link_table(b, b->space->router[tensor], t));
 }
 
@@ -353,15 +279,17 @@ static void add_optimizer(problem_builder *b, int t, port last)
     port gradient = add_station(b, t, SBP_AT_GRADIENT);
     port state = add_station(b, t, SBP_AT_STATE);
     int zero = zero_of(b, t);
-    traffic scatter = {
+    sbp_edge_traffic scatter = {
         .forward = b->request->accumulation,
-        .ban = zero == 0 || zero == 1 ? BAN_MOVING : BAN_NOTHING,
+        .ban = zero == 0 || zero == 1 ? SBP_BAN_MOVING : SBP_BAN_NOTHING,
         .stream = SBP_STREAM_SCATTER,
     };
-    traffic reduce = {.forward = 1,
-                      .ban = zero >= 2 && !b->strategy->axes.replicas ? BAN_MOVING : BAN_NOTHING,
-                      .stream = SBP_STREAM_REDUCE};
-    traffic update = {.forward = 1, .ban = zero == 0 || zero == 3 ? BAN_MOVING : BAN_NOTHING};
+    sbp_edge_traffic reduce = {.forward = 1,
+                               .ban = zero >= 2 && !b->strategy->axes.replicas ? SBP_BAN_MOVING
+                                                                               : SBP_BAN_NOTHING,
+                               .stream = SBP_STREAM_REDUCE};
+    sbp_edge_traffic update = {.forward = 1,
+                               .ban = zero == 0 || zero == 3 ? SBP_BAN_MOVING : SBP_BAN_NOTHING};
     add_edge(b, t, arriving, gradient, link_table(b, router, scatter));
     add_edge(b, t, gradient, state, link_table(b, sbp_space_gradient_router(b->space, t), reduce));
     add_edge(b, t, state, b->station[t][SBP_AT_SOURCE], link_table(b, router, update));
@@ -459,7 +387,7 @@ static void add_op(problem_builder *b, int index)
         }
         if (o == 0 && op->def->updates) {
             add_edge(b, t, b->station[t][SBP_AT_SOURCE], own,
-                     link_table(b, b->space->router[t], (traffic){.ban = BAN_MOVING}));
+                     link_table(b, b->space->router[t], (sbp_edge_traffic){.ban = SBP_BAN_MOVING}));
             continue;
         }
         bool to_buffer = tensor->is_trained && !tensor->has_hub;

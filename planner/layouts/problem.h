@@ -2,6 +2,7 @@
 #ifndef SBP_PLANNER_LAYOUTS_PROBLEM_H
 #define SBP_PLANNER_LAYOUTS_PROBLEM_H
 
+#include "planner/layouts/edges.h"
 #include "planner/layouts/space.h"
 
 typedef struct {
@@ -14,16 +15,6 @@ typedef struct {
     int64_t widest_bytes; /* the most that an op's operands take, where less would do */
     bool is_narrowed;     /* the goal limited that */
 } sbp_found;
-
-/* What the solver charges of each stream's traffic, in these parts. */
-#define SBP_EXPOSURE_PARTS 32
-
-typedef struct {
-    int parts[SBP_STREAMS];
-} sbp_exposure;
-
-/* That of a device on which all background traffic finds kernels to run under. */
-sbp_exposure sbp_least_exposure(const sbp_device_rates *device);
 
 typedef struct {
     const sbp_strategy *strategy;

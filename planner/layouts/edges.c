@@ -1,0 +1,75 @@
+#include "planner/layouts/edges.h"
+
+#include "planner/cost/cost.h"
+
+sbp_exposure sbp_least_exposure(const sbp_device_rates *device)
+{
+    int parts = SBP_EXPOSURE_PARTS - (int)(device->overlap * SBP_EXPOSURE_PARTS);
+    return (sbp_exposure){{SBP_EXPOSURE_PARTS, parts, parts, parts, parts}};
+}
+
+static int64_t exposed(int64_t ns, int parts)
+{
+    return ns < SBP_FORBIDDEN ? ns - ns / SBP_EXPOSURE_PARTS * (SBP_EXPOSURE_PARTS - parts) : ns;
+}
+
+/* Of keys or values that go from `from` to `to` round a ring, with their gradient; else -1. */
+static int64_t ring_ns(sbp_router *router, int from, int to, sbp_edge_traffic t, int parts)
+{
+    const sbp_route *there = sbp_router_ring(router, from, to, false);
+    if (!there)
+        return -1;
+    const sbp_route *back = sbp_router_ring(router, from, to, true);
+    return exposed(
+        sbp_cost_add(sbp_cost_times(there->ns, t.forward), sbp_cost_times(back->ns, t.gradient)),
+        parts);
+}
+
+const sbp_table *sbp_edge_table(sbp_space *space, sbp_router *router, sbp_edge_traffic t,
+                                const sbp_exposure *exposure)
+{
+    int parts = exposure->parts[t.stream];
+    bool may_ring = t.stream == SBP_STREAM_RING;
+    int64_t key[] = {(int64_t)(intptr_t)router,
+                     t.forward,
+                     t.reverse,
+                     t.gradient,
+                     t.ban,
+                     parts,
+                     t.unfusing,
+                     may_ring};
+    void **known = sbp_map_slot(&space->links, key, sizeof key);
+    if (*known)
+        return *known;
+    if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban && !t.unfusing && !may_ring &&
+        parts == SBP_EXPOSURE_PARTS)
+        return sbp_router_distances(router);
+    int64_t n = router->count;
+    const sbp_stop *stop = router->stop;
+    const int64_t *ns = sbp_router_distances(router)->cost;
+    int64_t *cost = SBP_NEW(space->arena, int64_t, n * n);
+    for (int64_t i = 0; i < n; i++)
+        for (int64_t j = 0; j < n; j++) {
+            int64_t sum =
+                sbp_cost_times(ns[i * n + j], t.forward) + sbp_cost_times(ns[j * n + i], t.reverse);
+            bool is_local =
+                !((stop[i].sum & ~stop[j].sum) | (stop[j].elements >= stop[i].elements));
+            if (!is_local && !may_ring)
+                sum = exposed(sum, parts);
+            if (t.gradient)
+                sum += sbp_cost_times(ns[router->dual[j] * n + router->dual[i]], t.gradient);
+            int64_t ring = may_ring ? ring_ns(router, (int)i, (int)j, t, parts) : -1;
+            if (ring >= 0)
+                sum = ring;
+            if (t.unfusing && i != j)
+                sum += sbp_cost_times(sbp_cost_unfusing(&space->request->cluster.device,
+                                                        stop[i].elements, stop[j].elements,
+                                                        router->kind.dtype),
+                                      t.unfusing);
+            bool gathers = stop[j].elements > stop[i].elements;
+            bool banned = t.ban == SBP_BAN_MOVING ? i != j : t.ban == SBP_BAN_GATHERING && gathers;
+            cost[i * n + j] = banned ? SBP_FORBIDDEN : sbp_min(sum, SBP_FORBIDDEN);
+        }
+    *known = sbp_copy(space->arena, &(sbp_table){{(int)n, (int)n}, cost}, sizeof(sbp_table));
+    return *known;
+}
