@@ -181,6 +181,23 @@ static void cross_entropy_backward(const sbp_device *dev, const sbp_call *call)
                                 VALUE(4), ELEMENTS(0));
 }
 
+/* T5's: without grouped queries, sinks or a depth of the values' own. */
+static bool is_plain_attention(const sbp_rule *rule, const double *attr)
+{
+    const sbp_shape *shape = rule->shape;
+    return shape[SBP_ATTENTION_K].extent[2] == shape[SBP_ATTENTION_Q].extent[2] &&
+           sbp_shape_equal(&shape[SBP_ATTENTION_K], &shape[SBP_ATTENTION_V]) &&
+           shape[SBP_ATTENTION_BIAS].dims > 1 && attr[SBP_ATTENTION_WINDOW] == 0 &&
+           attr[SBP_ATTENTION_CHUNK] == 0 && attr[SBP_ATTENTION_CAP] == 0 &&
+           attr[SBP_ATTENTION_ALIBI] == 0;
+}
+
+/* With a weight, to which no offset is added. */
+static bool is_plain_norm(const sbp_rule *rule, const double *attr)
+{
+    return rule->inputs == 2 && attr[1] == 0;
+}
+
 static const sbp_kernel kernels[] = {
     {.op = "add", .link.kind = SBP_LINK_ADD},
     {.op = "mul", .link.kind = SBP_LINK_MULTIPLY},
@@ -191,11 +208,14 @@ static const sbp_kernel kernels[] = {
     {.op = "gelu_new", .link = {.kind = SBP_LINK_ACTIVATE, .activation = SBP_GELU_TANH}},
     {.op = "silu", .link = {.kind = SBP_LINK_ACTIVATE, .activation = SBP_SILU}},
     {.op = "row_max", .forward = row_max},
-    {.op = "attention", .forward = sbp_attention_forward, .backward = sbp_attention_backward},
+    {.op = "attention",
+     .forward = sbp_attention_forward,
+     .backward = sbp_attention_backward,
+     .takes = is_plain_attention},
     {.op = "linear", .forward = linear, .backward = linear_backward},
     {.op = "embedding", .forward = embedding, .backward = embedding_backward},
     {.op = "relative_bias", .forward = relative_bias, .backward = relative_bias_backward},
-    {.op = "rms_norm", .forward = rms_norm, .backward = rms_norm_backward},
+    {.op = "rms_norm", .forward = rms_norm, .backward = rms_norm_backward, .takes = is_plain_norm},
     {.op = "softmax_terms", .forward = softmax_terms, .backward = softmax_terms_backward},
     {.op = "cross_entropy", .forward = cross_entropy, .backward = cross_entropy_backward},
 };
@@ -217,27 +237,12 @@ sbp_dtype sbp_kernel_type(const sbp_op_def *def, const sbp_dtype *types)
     return types[__builtin_ctz(~def->index_inputs)];
 }
 
-/* T5's: without grouped queries, sinks or a depth of the values' own. */
-static bool is_plain_attention(const sbp_rule *rule, const double *attr)
-{
-    const sbp_shape *shape = rule->shape;
-    return shape[SBP_ATTENTION_K].extent[2] == shape[SBP_ATTENTION_Q].extent[2] &&
-           sbp_shape_equal(&shape[SBP_ATTENTION_K], &shape[SBP_ATTENTION_V]) &&
-           shape[SBP_ATTENTION_BIAS].dims > 1 && attr[SBP_ATTENTION_WINDOW] == 0 &&
-           attr[SBP_ATTENTION_CHUNK] == 0 && attr[SBP_ATTENTION_CAP] == 0 &&
-           attr[SBP_ATTENTION_ALIBI] == 0;
-}
-
 const sbp_kernel *sbp_kernel_find(const sbp_op_def *def, const sbp_rule *rule, const double *attr)
 {
     if (def->rule.broadcasts && !sbp_shape_equal(&rule->shape[0], &rule->shape[1]))
         return NULL;
-    if (def->ring_inputs && !is_plain_attention(rule, attr))
-        return NULL;
-    if (strcmp(def->name, "rms_norm") == 0 && (rule->inputs < 2 || attr[1] != 0))
-        return NULL;
     for (int k = 0; k < SBP_COUNT(kernels); k++)
         if (strcmp(kernels[k].op, def->name) == 0)
-            return &kernels[k];
+            return !kernels[k].takes || kernels[k].takes(rule, attr) ? &kernels[k] : NULL;
     return NULL;
 }

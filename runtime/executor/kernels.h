@@ -14,12 +14,13 @@ typedef struct {
     const char *op;
     sbp_kernel_function *forward, *backward;
     sbp_link link; /* in place of both, for an elementwise op */
+    bool (*takes)(const sbp_rule *rule, const double *attr); /* NULL if it runs every form */
 } sbp_kernel;
 
 /* The type of that input, among `types` of all. */
 sbp_dtype sbp_kernel_type(const sbp_op_def *def, const sbp_dtype *types);
 
-/* NULL if no kernel runs this op on these shapes. */
+/* NULL if no kernel runs this op on these shapes and attributes. */
 const sbp_kernel *sbp_kernel_find(const sbp_op_def *def, const sbp_rule *rule, const double *attr);
 
 /* A sum needs none: its gradient passes as it is. */
