@@ -152,9 +152,9 @@ static int object(const char **text, const narrowing *n, int index, const sbp_si
     for (int a = 0; a < mesh->axes && follows_strategy(n->space, n->strategy, index); a++) {
         count += factor[a] != signature->factor[a];
         if (text && factor[a] != signature->factor[a])
-            *text =
-                sbp_join(arena, *text, "; ",
-                         sbp_print(arena, "%s uses mesh axis %d otherwise", n->strategy->name, a));
+            *text = sbp_join(arena, *text, "; ",
+                             sbp_print(arena, "%s uses mesh axis %d otherwise",
+                                       sbp_strategy_called(n->strategy, n->space->request), a));
     }
     return count;
 }
@@ -275,7 +275,7 @@ static sbp_status refuse(const narrowing *n, int index, sbp_error *err)
         reason = blame_pins(&where, n, op);
         advice = "; `sbp signatures` lists those that exist";
     } else {
-        sbp_strategy_refuse(n->strategy, n->graph, op, &request->mesh, &refusal);
+        sbp_strategy_refuse(n->strategy, request, op, &refusal);
         if (n->strategy != request->strategy) /* a row of the comparison */
             return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s", refusal.message);
         reason = refusal.message;

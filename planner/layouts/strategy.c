@@ -214,28 +214,36 @@ static int64_t most_parts(const sbp_strategy *strategy, const sbp_graph *graph,
     return most;
 }
 
-sbp_status sbp_strategy_refuse(const sbp_strategy *strategy, const sbp_graph *graph,
-                               const sbp_op *op, const sbp_mesh *mesh, sbp_error *err)
+const char *sbp_strategy_called(const sbp_strategy *strategy, const sbp_request *request)
 {
+    return request->has_degrees ? "the scheme" : strategy->name;
+}
+
+sbp_status sbp_strategy_refuse(const sbp_strategy *strategy, const sbp_request *request,
+                               const sbp_op *op, sbp_error *err)
+{
+    const sbp_graph *graph = request->graph;
+    const sbp_mesh *mesh = &request->mesh;
+    const char *way_out = request->has_degrees ? "a degree of 1" : "strategy auto";
     int factor[SBP_MAX_AXES] = {0};
     sbp_strategy_factors(factor, strategy, graph, op, mesh);
     for (int f = 0; f < op->rule->factors; f++) {
         int parts = parts_of(factor, mesh, f);
         sbp_role role = sbp_graph_factor_role(graph, op, f);
         int64_t size = op->rule->factor[f].size;
-        if (parts > 1 && op->rule->factor[f].kind == SBP_FACTOR_WHOLE)
+        bool is_indivisible = op->rule->factor[f].kind == SBP_FACTOR_WHOLE ||
+                              (size == 1 && counts_blocks(op->rule, f));
+        if (parts > 1 && is_indivisible)
             return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
-                            "%s has too few %s to split over %d devices; use strategy auto",
-                            op->name, sbp_roles[role].noun, parts);
+                            "%s has too few %s to split over %d devices; use %s", op->name,
+                            sbp_roles[role].noun, parts, way_out);
         if (size % parts == 0 || !counts_blocks(op->rule, f))
             continue;
         int64_t most = most_parts(strategy, graph, mesh, role);
-        return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
-                        "%" PRId64 " %s do not split over %d devices; use %s", size,
-                        sbp_roles[role].noun, parts,
-                        most > 1 ? sbp_divisors_text(most, 2).text : "strategy auto");
+        return SBP_FAIL(
+            err, SBP_ERR_INFEASIBLE, "%" PRId64 " %s do not split over %d devices; use %s", size,
+            sbp_roles[role].noun, parts, most > 1 ? sbp_divisors_text(most, 2).text : way_out);
     }
-    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
-                    "%s (%s) cannot be split as %s would; use strategy auto", op->name,
-                    op->def->name, strategy->name);
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s (%s) cannot be split as %s would; use %s",
+                    op->name, op->def->name, sbp_strategy_called(strategy, request), way_out);
 }

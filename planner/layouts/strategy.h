@@ -77,8 +77,11 @@ bool sbp_strategy_allows(const int factor[SBP_MAX_AXES], const sbp_signature *si
 /* Fails if the strategy means nothing for this graph. */
 sbp_status sbp_strategy_check(const sbp_strategy *strategy, const sbp_graph *graph, sbp_error *err);
 
+/* For a message: one who gave degrees has named no strategy. */
+const char *sbp_strategy_called(const sbp_strategy *strategy, const sbp_request *request);
+
 /* Says why the op has no signature with those factors, and what would work. */
-sbp_status sbp_strategy_refuse(const sbp_strategy *strategy, const sbp_graph *graph,
-                               const sbp_op *op, const sbp_mesh *mesh, sbp_error *err);
+sbp_status sbp_strategy_refuse(const sbp_strategy *strategy, const sbp_request *request,
+                               const sbp_op *op, sbp_error *err);
 
 #endif

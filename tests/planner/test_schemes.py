@@ -101,6 +101,18 @@ class Degrees(SmallModelTest):
         ):
             self.assertIn(f"--set parallel.{culprit}=auto", self.refusal(keys, status=1))
 
+    def test_a_degree_is_refused_in_terms_of_degrees(self):
+        falcon = {"model_type": "falcon", "hidden_size": 1024, "num_attention_heads": 8}
+        for model, words in (
+            (falcon, "too few heads to split over 8 devices; use a degree of 1"),
+            (self.model, "4 heads do not split over 8 devices; use 2 or 4"),
+        ):
+            self.model = model
+            said = self.refusal(degrees(tp=8), status=1)
+            self.assertIn(words, said)
+            self.assertIn("the scheme uses mesh axis", said)
+            self.assertNotRegex(said, "strategy auto|megatron")
+
     def test_baselines_that_are_one_plan_appear_once(self):
         keys = {"parallel.zero": 3}
         self.assertEqual(self.plan(keys)["hand_plans"]["fsdp"]["same_as"], "data")
