@@ -86,7 +86,6 @@ def compare(folder: Path, case: Case, jobs: int) -> float:
         "train": {"global_batch": case.batch, "sequence_length": case.length},
         "cluster": {"nodes": case.gpus // 8, "devices_per_node": 8, "network": case.network},
         "cluster.device": case.device,
-        "cluster.device.attention_share": 0.6,
         "parallel.headroom": 0,
     }
     start = time.perf_counter()

@@ -52,6 +52,13 @@ static sbp_preset preset_of_host(const sbp_host *host)
     return preset;
 }
 
+/* sbp trains only T5, so any other model meets a framework's kernel, whatever its target. */
+static bool runs_own_attention(const sbp_config *config)
+{
+    return sbp_framework_at(config->settings.target)->has_own_attention && config->family &&
+           config->family->architecture == &sbp_t5_architecture;
+}
+
 /* A map of rates starts from a named preset, if there is one. Otherwise it must be complete, and
  * only latencies come from a preset. */
 static sbp_status read_device(sbp_preset *out, const sbp_config *config, const sbp_host *host,
@@ -87,8 +94,7 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
     }
     SBP_OVERRIDE(rates->half_flops, config, half_flops);
     SBP_OVERRIDE(rates->fp8_flops, config, fp8_flops);
-    if (out->gpu && out->own_attention_flops > 0 &&
-        sbp_framework_at(config->settings.target)->has_own_attention)
+    if (out->gpu && out->own_attention_flops > 0 && runs_own_attention(config))
         rates->attention_share =
             fmin(rates->attention_share, out->own_attention_flops / rates->half_flops);
     SBP_OVERRIDE(rates->attention_share, config, attention_share);

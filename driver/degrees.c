@@ -1,6 +1,7 @@
 /* The keys that ask for a standard scheme: parallel.tp, cp, ep, etp and dp_shard, with
  * train.micro_batch and software.context. What cannot work is refused here, by its cause. */
 #include <inttypes.h>
+#include <string.h>
 
 #include "driver/request.h"
 #include "planner/frameworks/framework.h"
@@ -55,9 +56,10 @@ static sbp_status check_product(const char *names, int64_t product, int devices,
         return SBP_OK;
     return SBP_BAD_INPUT(err,
                          "%s: %s is %" PRId64 ", which does not divide the %d devices of %s; "
-                         "make it %s",
+                         "make %s %s",
                          request->degrees_where, names, product, devices,
                          request->stages > 1 ? "a stage" : "the cluster",
+                         strchr(names, ' ') ? "that product" : "it",
                          sbp_divisors_text(devices, 1).text);
 }
 

@@ -171,7 +171,6 @@ static void settle_falcon(sbp_model_facts *m, const sbp_config *config)
     bool is_new = config->settings.new_decoder_architecture;
     if (!is_new)
         m->key_value_heads = config->settings.multi_query ? 1 : m->heads;
-    m->is_parallel |= is_new;
     m->shares_norm = m->is_parallel && (!is_new || config->settings.num_ln_in_parallel_attn == 1);
     if (m->is_parallel && !m->shares_norm)
         m->names = &sbp_falcon_two_norm_names;

@@ -57,9 +57,14 @@ static bool has_parameter(const sbp_graph *graph, const char *ending)
     return false;
 }
 
+static const char *const *expert_targets(const sbp_model *model)
+{
+    return model->facts.names ? model->facts.names->expert_targets : NULL;
+}
+
 static bool is_adapted(const sbp_model *model, sbp_arena *arena, const char *target)
 {
-    const char *const *aliases = model->facts.names ? model->facts.names->expert_targets : NULL;
+    const char *const *aliases = expert_targets(model);
     for (int a = 0; aliases && a < 3; a++)
         if (sbp_lora_names(aliases[a], target) &&
             has_parameter(model->graph, a < 2 ? "experts.gate_up_proj.lora_A.weight"
@@ -69,8 +74,10 @@ static bool is_adapted(const sbp_model *model, sbp_arena *arena, const char *tar
 }
 
 /* The last parts of the names of the layers' linear modules. */
-static const char *list_modules(const sbp_graph *graph, sbp_arena *arena)
+static const char *list_modules(const sbp_model *model, sbp_arena *arena)
 {
+    const sbp_graph *graph = model->graph;
+    const char *const *aliases = sbp_graph_experts(graph) ? expert_targets(model) : NULL;
     sbp_map seen = {.arena = arena};
     const char *list = "";
     for (const sbp_op *op = graph->ops.at; op < SBP_END(graph->ops); op++) {
@@ -83,6 +90,9 @@ static const char *list_modules(const sbp_graph *graph, sbp_arena *arena)
             list = sbp_join(arena, list, ", ", name);
         *slot = &seen;
     }
+    for (int a = 0; aliases && a < 3; a++)
+        if (!*sbp_name_slot(&seen, aliases[a]))
+            list = sbp_join(arena, list, ", ", aliases[a]);
     return list;
 }
 
@@ -100,17 +110,17 @@ static sbp_status check_targets(const sbp_model *model, sbp_warnings *warnings, 
         else if (has_parameter(model->graph, sbp_print(arena, "%s.weight", target)))
             return SBP_BAD_INPUT(
                 err, "%s: %s is no linear module, and sbp adapts only those; use some of %s", where,
-                target, list_modules(model->graph, arena));
+                target, list_modules(model, arena));
         else
             lacking = sbp_join(arena, lacking, ", ", target);
     }
     if (*lacking && !found)
         return SBP_BAD_INPUT(err, "%s: the model has no module %s; its layers have %s", where,
-                             lacking, list_modules(model->graph, arena));
+                             lacking, list_modules(model, arena));
     if (*lacking)
         sbp_warn(warnings,
                  "%s: the model has no module %s, so that gets no adapter; its layers have %s",
-                 where, lacking, list_modules(model->graph, arena));
+                 where, lacking, list_modules(model, arena));
     return SBP_OK;
 }
 

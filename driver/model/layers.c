@@ -139,6 +139,8 @@ static bool has_experts(const sbp_model_facts *m, const sbp_config *config, int6
         return false;
     if (listed && !(listed->is_foreign && is_overruled))
         return lists(listed, layer);
+    if (config->given.interleave_moe_layer_step && !config->settings.interleave_moe_layer_step)
+        return false;
     return layer >= e->dense_layers && (layer + 1) % e->period == 0;
 }
 

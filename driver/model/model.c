@@ -4,8 +4,14 @@
 #include <string.h>
 
 #include "models/families/t5_batch.h"
+#include "planner/layouts/strategy.h"
 
-enum { ASSUMED_T5_LENGTH = 512, LONGEST_ASSUMED_LENGTH = 4096, ASSUMED_SAMPLES_PER_DEVICE = 8 };
+enum {
+    ASSUMED_T5_LENGTH = 512,
+    LONGEST_ASSUMED_LENGTH = 4096,
+    ASSUMED_SAMPLES_PER_DEVICE = 8,
+    MOST_ASSUMED_TOKENS_PER_DEVICE = 65536
+};
 
 typedef struct {
     sbp_arena *arena;
@@ -28,13 +34,27 @@ static int64_t read_size(const model_reader *r, const sbp_key *key, int64_t fixe
     return fixed ? fixed : given ? given->integer : assumed;
 }
 
-static sbp_status read_samples(const model_reader *r, int64_t fixed, sbp_error *err)
+/* Of a micro-batch. Long samples are fewer, down to one for each replica that the keys ask for. */
+static int64_t assumed_samples(const model_reader *r, int64_t length)
+{
+    const sbp_by_key *given = &r->config->given;
+    int64_t devices = sbp_cluster_devices(&r->request->cluster);
+    int64_t samples = SBP_GIVEN_OR(r->config, micro_batch, ASSUMED_SAMPLES_PER_DEVICE) * devices;
+    bool may_split_samples = !given->mesh && !given->dp_shard &&
+                             !sbp_strategies[r->config->settings.strategy].is_baseline;
+    int64_t sharing = given->cp ? r->config->settings.cp : may_split_samples ? devices : 1;
+    while (!given->micro_batch && samples % 2 == 0 && samples / 2 * sharing >= devices &&
+           samples * length > MOST_ASSUMED_TOKENS_PER_DEVICE * devices)
+        samples /= 2;
+    return samples;
+}
+
+/* With a `length` of 0, as for T5, the assumed batch does not depend on it. */
+static sbp_status read_samples(const model_reader *r, int64_t fixed, int64_t length, sbp_error *err)
 {
     int64_t accumulation = r->request->accumulation;
-    int64_t each = SBP_GIVEN_OR(r->config, micro_batch, ASSUMED_SAMPLES_PER_DEVICE);
     int64_t samples = read_size(r, SBP_KEY(global_batch), fixed,
-                                r->config->settings.accumulation * each *
-                                    sbp_cluster_devices(&r->request->cluster));
+                                r->config->settings.accumulation * assumed_samples(r, length));
     if (samples % accumulation != 0)
         return SBP_BAD_INPUT(err,
                              "%s: %" PRId64 " samples do not make %" PRId64
@@ -53,7 +73,7 @@ static sbp_status read_t5(const model_reader *r, sbp_error *err)
     SBP_TRY(sbp_resolve_t5(&r->model->t5, r->arena, r->config, err));
     if (file)
         SBP_TRY_AT(file->where, sbp_batch_measure(&fixed, r->arena, file->text, err), err);
-    SBP_TRY(read_samples(r, fixed.samples, err));
+    SBP_TRY(read_samples(r, fixed.samples, 0, err));
     batch->source_length =
         read_size(r, SBP_KEY(sequence_length), fixed.source_length, ASSUMED_T5_LENGTH);
     batch->target_length = read_size(r, SBP_KEY(target_length), fixed.target_length, 0);
@@ -78,10 +98,10 @@ static sbp_status read_transformer(const model_reader *r, sbp_error *err)
     const sbp_architecture *architecture = config->family->architecture;
     sbp_model *model = r->model;
     SBP_TRY(sbp_resolve_transformer(model, r->arena, config, err));
-    SBP_TRY(read_samples(r, 0, err));
     int64_t positions = model->facts.positions - model->facts.reserved_positions;
     int64_t length = read_size(r, SBP_KEY(sequence_length), 0,
                                sbp_max(1, sbp_min(positions, LONGEST_ASSUMED_LENGTH)));
+    SBP_TRY(read_samples(r, 0, length, err));
     if (architecture->positions_key && length > positions)
         return SBP_BAD_INPUT(err,
                              "%s: the model has %" PRId64 " positions, and the length is %" PRId64

@@ -82,12 +82,12 @@ static sbp_status check_routing(const sbp_expert_facts *e, const sbp_config *con
 static sbp_status settle_experts(sbp_model_facts *m, const sbp_config *config, sbp_error *err)
 {
     sbp_expert_facts *e = &m->experts;
-    if (!e->count)
-        return SBP_OK;
-    if (!e->width)
+    if (!e->width && e->count)
         e->width = m->feed_forward;
     if (e->dense_width)
         m->feed_forward = e->dense_width;
+    if (!e->count)
+        return SBP_OK;
     if (e->shared_count)
         e->shared_width = e->shared_count * e->width;
     if (!e->groups || (SBP_READS(config, topk_method) && !config->settings.topk_method))
@@ -99,6 +99,24 @@ static sbp_status settle_experts(sbp_model_facts *m, const sbp_config *config, s
     e->imbalance = config->settings.expert_imbalance;
     e->balance_factor = config->settings.router_aux_loss_coef;
     return check_routing(e, config, err);
+}
+
+/* transformers builds these two Falcons, and fails in their first forward pass. */
+static sbp_status check_falcon(const sbp_config *config, sbp_error *err)
+{
+    const sbp_settings *s = &config->settings;
+    bool is_serial = config->given.parallel_attn && !s->parallel_attn;
+    if (s->new_decoder_architecture && is_serial)
+        return SBP_BAD_INPUT(err,
+                             "%s: Falcon's new_decoder_architecture has attention beside the "
+                             "feed-forward block; set model.parallel_attn to true",
+                             SBP_WHERE(config, parallel_attn));
+    if (!s->new_decoder_architecture && !is_serial && s->num_ln_in_parallel_attn == 2)
+        return SBP_BAD_INPUT(err,
+                             "%s: only Falcon's new_decoder_architecture has two norms side by "
+                             "side; set that, or set model.num_ln_in_parallel_attn to null",
+                             SBP_WHERE(config, num_ln_in_parallel_attn));
+    return SBP_OK;
 }
 
 static const sbp_assignment *find_unusual_key(const sbp_model_facts *m, const sbp_config *config)
@@ -128,6 +146,7 @@ sbp_status sbp_resolve_transformer(sbp_model *model, sbp_arena *arena, const sbp
                              "%s: num_hidden_groups must be at most num_hidden_layers, and "
                              "num_hidden_layers times inner_group_num at most %d",
                              SBP_WHERE(config, num_hidden_groups), MOST_BLOCKS);
+    SBP_TRY(check_falcon(config, err));
     SBP_TRY(settle_heads(m, config, err));
     SBP_TRY(settle_experts(m, config, err));
     return sbp_resolve_layers(m, arena, config, err);

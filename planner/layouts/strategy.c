@@ -193,17 +193,17 @@ static int parts_of(const int factor[SBP_MAX_AXES], const sbp_mesh *mesh, int f)
     return parts;
 }
 
-/* The most parts into which every op can split what has this role, as the key-value heads limit the
- * heads. Its divisors will do as well. */
+/* The most that can take the place of `parts` in every op that splits this role so, as the
+ * key-value heads limit the heads. Its divisors will do as well. */
 static int64_t most_parts(const sbp_strategy *strategy, const sbp_graph *graph,
-                          const sbp_mesh *mesh, sbp_role role)
+                          const sbp_mesh *mesh, sbp_role role, int parts)
 {
     int64_t most = 0;
     for (const sbp_op *op = graph->ops.at; op < SBP_END(graph->ops); op++) {
         int factor[SBP_MAX_AXES] = {0};
         sbp_strategy_factors(factor, strategy, graph, op, mesh);
         for (int f = 0; f < op->rule->factors; f++) {
-            if (parts_of(factor, mesh, f) == 1 || sbp_graph_factor_role(graph, op, f) != role)
+            if (parts_of(factor, mesh, f) != parts || sbp_graph_factor_role(graph, op, f) != role)
                 continue;
             if (op->rule->factor[f].kind == SBP_FACTOR_WHOLE)
                 return 1;
@@ -239,7 +239,7 @@ sbp_status sbp_strategy_refuse(const sbp_strategy *strategy, const sbp_request *
                             sbp_roles[role].noun, parts, way_out);
         if (size % parts == 0 || !counts_blocks(op->rule, f))
             continue;
-        int64_t most = most_parts(strategy, graph, mesh, role);
+        int64_t most = most_parts(strategy, graph, mesh, role, parts);
         return SBP_FAIL(
             err, SBP_ERR_INFEASIBLE, "%" PRId64 " %s do not split over %d devices; use %s", size,
             sbp_roles[role].noun, parts, most > 1 ? sbp_divisors_text(most, 2).text : way_out);

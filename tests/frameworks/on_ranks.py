@@ -63,9 +63,9 @@ def batch_for(model, samples=8, length=12):
     return batch
 
 
-def plan_for(model, batch, parallel):
+def plan_for(model, batch, parallel, **train):
     samples, length = batch["input_ids"].shape
-    train = {"global_batch": samples, "sequence_length": length, "accumulation": 1}
+    train |= {"global_batch": samples, "sequence_length": length, "accumulation": 1}
     if model.config.is_encoder_decoder:
         train["target_length"] = batch["labels"].shape[1]
     return sbp.plan(model, {"cluster.device": "cpu", "train": train, "parallel": parallel})
@@ -148,6 +148,19 @@ class OnRanks(unittest.TestCase):
     def test_so_does_recomputation(self):
         model = make("llama", **LLAMA)
         self.check(model, BY_HAND[3:4], lambda sharded: sharded.gradient_checkpointing_enable())
+
+    def test_what_the_plan_freezes_gets_no_gradient(self):
+        model = make("llama", **LLAMA)
+        batch = batch_for(model)
+        model(**batch).loss.backward()
+        for parallel in BY_HAND:
+            sharded = shard(model, plan_for(model, batch, parallel, frozen=["*.mlp", "lm_head"]))
+            sharded(**batch).loss.backward()
+            for name, parameter in sharded.named_parameters():
+                if ".mlp." in name or "lm_head" in name:
+                    self.assertIsNone(parameter.grad, name)
+                else:
+                    close(parameter.grad.full_tensor(), model.get_parameter(name).grad, name)
 
     def test_an_optimizer_takes_the_same_steps(self):
         model = make("llama", **LLAMA)
@@ -296,6 +309,7 @@ class OnRanks(unittest.TestCase):
         for plan, message in (
             (plan_for(other, batch, BY_HAND[0]), r"\(64, 32\) in the plan"),
             (plan_for(model, batch, {"mesh": 2, "stages": 2}), "parallel.stages=1"),
+            (plan_for(model, batch, BY_HAND[0], lora={"rank": 4}), "cannot shard LoRA's adapters"),
             (plan_for(model, batch, {"mesh": 8}), "needs 8 ranks, and there are 4"),
         ):
             with self.assertRaisesRegex(sbp.InputError, message):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 import unittest
 import warnings
@@ -163,3 +164,10 @@ class Configs(unittest.TestCase):
                 plan = self.plan(json.loads(config.to_json_string()), more=lora)
                 counts = plan["trainable_parameter_count"], plan["parameter_count"]
                 self.assertEqual(counts, model.get_nb_trainable_parameters())
+                if not any(".experts." in name for name in plan["parameters"]):
+                    ours = {name: tuple(p["shape"]) for name, p in plan["parameters"].items()}
+                    theirs = {
+                        re.sub(r"^base_model\.model\.|\.base_layer|\.default", "", name): p.shape
+                        for name, p in model.named_parameters()
+                    }
+                    self.assertEqual(ours, theirs)

@@ -3,6 +3,7 @@ import json
 from tests.support.command import BIN, CommandTest
 
 H100 = "--set=cluster.device=h100"
+FRAMEWORKS_ATTENTION = "--set=cluster.device.attention_share=0.6"
 LLAMA = {
     "model_type": "llama",
     "hidden_size": 64,
@@ -81,25 +82,56 @@ class Models(CommandTest):
             self.assertEqual(self.step(mixed, flag), self.step(sliding, flag), flag)
 
     def test_a_causal_split_is_balanced(self):
-        same_kernel = "--set=cluster.device.attention_share=0.6"
-        whole = self.step({}, same_kernel)
-        split = (same_kernel, "--set=parallel.mesh=4x1")
-        megatron = self.step({}, *split, "--set=parallel.target=megatron")
+        whole = self.step({})
+        split = "--set=parallel.mesh=4x1"
+        megatron = self.step({}, split, "--set=parallel.target=megatron")
         self.assertAlmostEqual(megatron / whole, 1 / 4, delta=0.02)
-        ours = self.step({}, *split, "--pin=*.attention=S1,B")
+        ours = self.step({}, split, "--pin=*.attention=S1,B")
         self.assertAlmostEqual(ours / whole, 1 / 4, delta=0.02)
 
+    def t5_step(self, *flags, cluster=H100):
+        config = "{model: {model_type: t5, d_model: 64, d_ff: 64, num_layers: 1, vocab_size: 200}}"
+        train = "--set=train={global_batch: 1, sequence_length: 16384}"
+        flags = (cluster, train, "--set=parallel.mesh=1", *flags)
+        return self.json("plan", "-", *flags, input=config)["step_seconds"]
+
     def test_our_own_attention_is_priced_below_the_one_that_megatron_has(self):
-        ours = self.step({})
-        theirs = self.step({}, "--set=parallel.target=megatron")
-        self.assertGreater(ours, 1.2 * theirs)
-        given = self.step({}, "--set=cluster.device.attention_share=0.6")
-        self.assertAlmostEqual(given / theirs, 1, delta=0.01)
+        theirs = self.t5_step("--set=parallel.target=megatron")
+        self.assertGreater(self.t5_step(), 1.2 * theirs)
+        self.assertAlmostEqual(self.t5_step(FRAMEWORKS_ATTENTION) / theirs, 1, delta=0.01)
 
     def test_a_device_of_ones_own_has_the_same_limit_on_attention(self):
         rates = "fp32_flops: 47.4TFLOP/s, half_flops: 700TFLOP/s, memory_bandwidth: 2847GB/s"
         own = f"--set=cluster={{device: {{{rates}, link_bandwidth: 355GB/s}}, memory: 80GiB}}"
-        self.assertAlmostEqual(self.step({}, cluster=own) / self.step({}), 1, delta=0.01)
+        self.assertAlmostEqual(self.t5_step(cluster=own) / self.t5_step(), 1, delta=0.01)
+
+    def test_a_model_that_we_cannot_train_has_a_frameworks_attention_on_every_device(self):
+        steps = []
+        for device in ("b200", "h100", "mi300x"):
+            cluster = f"--set=cluster.device={device}"
+            steps.append(self.step({}, cluster=cluster))
+            self.assertEqual(steps[-1], self.step({}, FRAMEWORKS_ATTENTION, cluster=cluster))
+        self.assertLess(steps[0], min(steps[1:]) / 2)
+
+    def test_the_assumed_batch_shrinks_with_the_length_but_leaves_no_replica_idle(self):
+        for length, parallel, samples in (
+            (8192, "{stages: 1}", 64),
+            (16384, "{stages: 1}", 32),
+            (262144, "{stages: 1, cp: auto}", 2),
+            (262144, "{stages: 1, cp: 2}", 4),
+            (262144, "{strategy: data}", 8),
+            (262144, "{mesh: 8}", 8),
+        ):
+            keys = ("cluster.nodes=1", f"train.sequence_length={length}", f"parallel={parallel}")
+            done = self.sbp("plan", self.saved(LLAMA), H100, *(f"--set={key}" for key in keys))
+            self.assertIn(f"train.global_batch is not set; assuming {samples}\n", done.stderr)
+
+    def test_a_llama4_without_experts_has_its_dense_width_in_every_layer(self):
+        llama4 = LLAMA | {"model_type": "llama4_text", "head_dim": 8, "intermediate_size_mlp": 200}
+        dense = self.json("inspect", self.saved(LLAMA | {"intermediate_size": 200}))
+        for keys in ({"interleave_moe_layer_step": 0}, {"num_local_experts": 0}):
+            found = self.json("inspect", self.saved(llama4 | keys))
+            self.assertEqual(found["parameter_count"], dense["parameter_count"])
 
     def test_another_models_keys_are_skipped_in_a_saved_file_and_refused_in_ours(self):
         model = LLAMA | {"eos_token_id": [1, 2], "d_model": "any", "rope_scaling": {"factor": 8}}
@@ -127,6 +159,11 @@ class Models(CommandTest):
             ({"model_type": "mistral", "layer_types": ["full_attention"]}, "lists 1, .* 2 layers"),
             ({"model_type": "qwen2", "layer_types": ["mamba"] * 2}, '"mamba" is not supported'),
             ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "is no window"),
+            ({"model_type": "falcon", "num_ln_in_parallel_attn": 2}, "only Falcon's new_decoder"),
+            (
+                {"model_type": "falcon", "new_decoder_architecture": True, "parallel_attn": False},
+                "set model.parallel_attn to true",
+            ),
             ({"head_dim": 7}, "depth is 7, and must be even"),
             ({"model_type": "bert"}, "has 512 positions.*raise model.max_position_embeddings"),
             ({"model_type": "bert", "add_cross_attention": True}, "not support model.add_cross"),

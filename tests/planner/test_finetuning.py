@@ -1,4 +1,4 @@
-from tests.support.small import SmallModelTest, collectives, degrees
+from tests.support.small import EXPERTS, SmallModelTest, collectives, degrees
 
 PLAIN = degrees(zero=0, recompute="none") | {"train.accumulation": 2}
 
@@ -36,6 +36,11 @@ class Finetuning(SmallModelTest):
         self.assertGreater(held(["*.down_proj"], "1.mlp.up_proj"), 0)
         self.assertGreater(held(["model.layers.0"], "0.mlp.up_proj"), 0)
         self.assertEqual(held(["model.embed_tokens", "model.layers.0"], "0.mlp.up_proj"), 0)
+
+    def test_the_targets_that_are_offered_include_the_experts(self):
+        self.model = EXPERTS
+        said = self.refusal({"train.lora": {"rank": 8, "targets": ["up_proj"]}})
+        self.assertRegex(said, "its layers have q_proj, .*w1, w3, w2")
 
     def test_mistakes_are_refused_with_what_would_work(self):
         for keys, words in (

@@ -83,7 +83,10 @@ class Degrees(SmallModelTest):
     def test_degrees_that_cannot_work_are_refused_by_their_cause(self):
         for keys, words in (
             ({"parallel.tp": 3}, "tp is 3, which does not divide the 8 devices"),
-            (degrees(tp=4, cp=4), "tp x cp is 16"),
+            (
+                degrees(tp=4, cp=4),
+                "is 16, which does not divide the 8 devices of the cluster; make that product",
+            ),
             ({"parallel.ep": 2}, "the model has no experts"),
             (degrees(dp_shard=4, zero=0), "ZeRO 0 shards nothing"),
             ({"train.micro_batch": 3}, "use 1, 2, 4, 8 or 16"),
@@ -138,6 +141,11 @@ class LongContext(SmallModelTest):
         self.assertEqual({i["layout"] for i in attention["inputs"][:3]}, {"(S(2))"})
         self.assertEqual(collectives(plan, "q_proj.rotary"), {"all_to_all"})
         self.assertEqual(plan["scheme"]["context"], "all_to_all")
+
+    def test_linear_attention_is_limited_by_its_own_heads(self):
+        keys = {"model.model_type": "qwen3_5", "model.linear_num_key_heads": 4}
+        keys |= {"model.num_key_value_heads": 2} | degrees(tp=2, cp=4)
+        self.assertIn("over 8 devices; use 2 or 4", self.refusal(keys, status=1))
 
     def test_linear_attention_is_split_by_heads_and_grows_with_the_length_alone(self):
         model = {"model.model_type": "qwen3_5", "model.num_key_value_heads": 2}

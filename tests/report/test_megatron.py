@@ -41,7 +41,7 @@ class Target(MegatronTest):
                 plan = self.sbp("plan", *tight, *TARGET, "--set", own, "--json", status=None)
                 best = min(best, json.loads(plan.stdout).get("step_seconds", best))
         self.assertLessEqual(found["step_seconds"], best * 1.001)
-        free = self.json("plan", *tight, "--set=cluster.device.attention_share=0.6")
+        free = self.json("plan", *tight)
         self.assertGreaterEqual(found["step_seconds"], free["step_seconds"])
 
     def test_the_flags_describe_the_plan(self):

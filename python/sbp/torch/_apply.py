@@ -114,6 +114,11 @@ def apply(
                 f"{op['name']}: apply cannot shard {_NOT_APPLIED[op['type']]}; give your "
                 'framework plan.data["degrees"], or the layouts of plan.export("torch")'
             )
+    if any(".lora_A." in name for name in plan.parameters):
+        raise InputError(
+            "apply cannot shard LoRA's adapters; give your framework "
+            'plan.data["degrees"], or the layouts of plan.export("torch")'
+        )
     matched = _match(plan, model)
     mesh = _find_mesh(plan, model, mesh)
     export = plan.export("torch")
@@ -123,7 +128,8 @@ def apply(
         whole = model.get_parameter(planned)
         placements = parse(" ".join(export["parameters"][planned]["placements"]))
         shards = distribute_tensor(whole.detach(), mesh, placements)
-        parameter = torch.nn.Parameter(shards, whole.requires_grad)
+        is_frozen = plan.parameters[planned].get("frozen", False)
+        parameter = torch.nn.Parameter(shards, whole.requires_grad and not is_frozen)
         for name in names:
             module, _, own = name.rpartition(".")
             model.get_submodule(module).register_parameter(own, parameter)
