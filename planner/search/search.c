@@ -23,10 +23,29 @@ static bool is_worth_solving(const sbp_standing *standing, const sbp_candidate *
     return candidate->fits && (candidate->is_sure || standing->misses < SBP_MOST_MISSES);
 }
 
+/* Where the best estimate has a third axis and gains little by it, a plan on two comes first, and
+ * may rule out that slow solve. Returns the effort. */
+static int run_two_axes_first(sbp_solved *s, sbp_standing *standing)
+{
+    const sbp_candidate *kept = s->estimates.kept.at;
+    for (int i = 0; i < s->estimates.kept.count && !s->request->strategy->is_random; i++) {
+        const sbp_candidate candidate = sbp_candidate_for_auto(s->request, kept[i]);
+        if ((double)candidate.cost.step_ns > (double)kept[0].cost.step_ns * SBP_GAIN_OF_THIRD_AXIS)
+            break;
+        if (candidate.parallel.mesh.axes >= 3)
+            continue;
+        if (i == 0 || !candidate.fits || !candidate.is_sure)
+            break;
+        sbp_solved_add(s, standing, candidate);
+        return candidate.parallel.mesh.axes;
+    }
+    return 0;
+}
+
 /* Until some plan fits, it may spend its budget twice over. */
 static void run_auto(sbp_solved *s, sbp_standing *standing)
 {
-    for (int i = 0, spent = 0; i < s->estimates.kept.count; i++) {
+    for (int i = 0, spent = run_two_axes_first(s, standing); i < s->estimates.kept.count; i++) {
         const sbp_candidate candidate = sbp_candidate_for_auto(s->request, s->estimates.kept.at[i]);
         int effort =
             candidate.parallel.mesh.axes < 3 ? candidate.parallel.mesh.axes : SBP_EFFORT_OF_3_AXES;

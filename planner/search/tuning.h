@@ -51,7 +51,10 @@
  * slow. The best plans of 8B and of that flan-t5-base are not in the first config. */
 #define SBP_AUTO_BUDGET 12
 #define SBP_EFFORT_OF_3_AXES 8
-/* On more, which only experts and HSDP list, baselines are solved as they are. */
+/* Up to this gain by a third axis, a mesh of two is solved first. Without that, planning
+ * configs/llama_405b_16k_h100.yaml takes six times as long, and its step is no shorter. */
+#define SBP_GAIN_OF_THIRD_AXIS 1.02
+/* On more axes than this, which only experts and HSDP list, baselines are solved as they are. */
 #define SBP_MOST_SEARCHED_AXES 3
 /* The candidates of one baseline that are solved as they are: 8B has six within 0.1%. */
 #define SBP_MOST_OF_A_BASELINE 8
