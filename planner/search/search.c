@@ -23,6 +23,17 @@ static bool is_worth_solving(const sbp_standing *standing, const sbp_candidate *
     return candidate->fits && (candidate->is_sure || standing->misses < SBP_MOST_MISSES);
 }
 
+/* What auto gained on the best estimate, it may gain on another. So while solves are quick, which
+ * they are on two axes and with memory to spare, it is estimates that are compared. */
+static bool may_gain(const sbp_solved *s, const sbp_standing *standing,
+                     const sbp_candidate *candidate)
+{
+    sbp_step_cost best = standing->best.cost;
+    if (best.step_ns && candidate->parallel.mesh.axes < 3 && !s->best.plan.is_squeezed)
+        best.step_ns = sbp_max(best.step_ns, s->estimates.kept.at[0].cost.step_ns);
+    return is_hopeful(s, candidate, best, SBP_AUTO_MARGIN);
+}
+
 /* Where the best estimate has a third axis and gains little by it, a plan on two comes first, and
  * may rule out that slow solve. Returns the effort. */
 static int run_two_axes_first(sbp_solved *s, sbp_standing *standing)
@@ -51,11 +62,11 @@ static void run_auto(sbp_solved *s, sbp_standing *standing)
             candidate.parallel.mesh.axes < 3 ? candidate.parallel.mesh.axes : SBP_EFFORT_OF_3_AXES;
         int budget = sbp_solved_afford(s, SBP_AUTO_BUDGET) *
                      (sbp_solved_fits(s, standing->best.cost) ? 1 : 2);
-        if (!is_hopeful(s, &candidate, standing->best.cost, SBP_AUTO_MARGIN) ||
-            (spent && s->request->strategy->is_random))
+        if (spent && s->request->strategy->is_random)
             return;
-        if (candidate.strategy->is_baseline || !is_worth_solving(standing, &candidate) ||
-            sbp_solved_find(s, &candidate) || (spent && spent + effort > budget))
+        if (!may_gain(s, standing, &candidate) || candidate.strategy->is_baseline ||
+            !is_worth_solving(standing, &candidate) || sbp_solved_find(s, &candidate) ||
+            (spent && spent + effort > budget))
             continue;
         sbp_solved_add(s, standing, candidate);
         spent += effort;

@@ -73,6 +73,15 @@ class Search(CommandTest):
             hand = self.plan(*many, by_hand, "--set=train.accumulation=1")
             self.assertLessEqual(auto, hand["step_seconds"])
 
+    def test_a_gain_on_the_best_estimate_does_not_rule_out_the_next(self):
+        job = (
+            self.public_data("hf/t5-v1_1-xxl.json"),
+            "--set=train={global_batch: 512, sequence_length: 4096}",
+            "--set=cluster={device: h100, nodes: 64, devices_per_node: 8}",
+        )
+        fixed = self.json("plan", *job, "--set=parallel.mesh=64x8")
+        self.assertLessEqual(self.json("plan", *job)["step_seconds"], fixed["step_seconds"])
+
     def test_a_slow_network_gets_a_pipeline_that_fits_each_limit(self):
         for mib in (8000, 2200, 1800):
             plan = self.plan(SLOW_NETWORK, memory(f"{mib}MiB"))
