@@ -110,7 +110,7 @@ static void check_loss(const char *settings, const sbp_value *expected)
         sbp_plan *plan =
             plan_of(NULL, sbp_print(test_arena(), "train.attention=%s; %s", kinds[k], settings));
         double loss = evaluate(plan->request.model, plan->request.graph);
-        if (!(fabs(loss - strtod(theirs, NULL)) < 1e-6))
+        if (!(fabs(loss - strtod(theirs, NULL)) < 3e-7))
             fail_msg("%s, %s, has a loss of %.12g, not %s", settings, kinds[k], loss, theirs);
         sbp_plan_free(plan);
     }
