@@ -1,5 +1,6 @@
 #include "libsbp/graph.h"
 
+#include <ctype.h>
 #include <string.h>
 
 const sbp_role_facts sbp_roles[] = {
@@ -73,6 +74,14 @@ void sbp_graph_end_layer(sbp_graph *graph, int first_op)
     for (int o = first_op; o < graph->ops.count; o++)
         graph->ops.at[o].layer = graph->layers;
     graph->layers++;
+}
+
+const char *sbp_layer_number_in(const char *name)
+{
+    const char *dot = name;
+    while ((dot = strchr(dot, '.')) && !isdigit((unsigned char)dot[1]))
+        dot++;
+    return dot;
 }
 
 void sbp_graph_end_zone(sbp_graph *graph, int first_op, sbp_zone zone)

@@ -91,6 +91,8 @@ void sbp_graph_end_layer(sbp_graph *graph, int first_op);
 /* Puts the ops from `first_op` on, and their operands, into a zone. */
 void sbp_graph_end_zone(sbp_graph *graph, int first_op, sbp_zone zone);
 
+const char *sbp_layer_number_in(const char *name); /* the dot before it; NULL if it has none */
+
 int sbp_graph_find(const sbp_graph *graph, const char *name); /* a tensor, or -1 */
 const char *sbp_graph_nearest_name(const sbp_graph *graph, const char *name);
 int64_t sbp_graph_parameter_count(const sbp_graph *graph);

@@ -9,21 +9,13 @@
 
 enum { WIDTH = SBP_SUMMARY_WIDTH, INDENT = 9, NAME_WIDTH = 11 };
 
-typedef struct {
-    FILE *out;
-    const sbp_plan *plan;
-    const sbp_request *request;
-    const sbp_schedule *schedule;
-    sbp_arena *arena;
-} report;
-
 static double percent(int64_t part, int64_t whole)
 {
     return whole ? 100.0 * (double)part / (double)whole : 0;
 }
 
 /* Wraps at spaces, and indents further lines. */
-static void write_wrapped(const report *r, int margin, const char *label, const char *text)
+static void write_wrapped(const sbp_summary *r, int margin, const char *label, const char *text)
 {
     int column = fprintf(r->out, "%-*s", margin, label);
     while (column + (int)strlen(text) > WIDTH) {
@@ -38,7 +30,7 @@ static void write_wrapped(const report *r, int margin, const char *label, const 
     fprintf(r->out, "%s\n", text);
 }
 
-static void write_heading(const report *r)
+static void write_heading(const sbp_summary *r)
 {
     const sbp_request *request = r->request;
     const sbp_graph *graph = request->graph;
@@ -77,7 +69,7 @@ static sbp_text amount_text(double amount)
     return amount < 1e-4 ? sbp_text_of("under 0.0001") : sbp_text_of("%.3g", amount);
 }
 
-static void write_speed(const report *r)
+static void write_speed(const sbp_summary *r)
 {
     const sbp_throughput rates = sbp_throughput_of(r->plan);
     sbp_text line = {0};
@@ -98,7 +90,7 @@ static void write_speed(const report *r)
     fputc('\n', r->out);
 }
 
-static void write_scheme(const report *r)
+static void write_scheme(const sbp_summary *r)
 {
     const sbp_scheme *scheme = &r->plan->scheme;
     const sbp_expert_facts *experts = &r->request->model->facts.experts;
@@ -119,7 +111,7 @@ static void write_scheme(const report *r)
 }
 
 /* What is proved of the step. */
-static void write_gap(const report *r)
+static void write_gap(const sbp_summary *r)
 {
     const sbp_plan *plan = r->plan;
     double gap = percent(sbp_schedule_step_ns(r->schedule) - plan->bound_ns, plan->bound_ns);
@@ -131,7 +123,7 @@ static void write_gap(const report *r)
 
 /* The objective is a sum of kernels and transfers. The step also waits, for a queue of transfers or
  * for another stage, and where it waits much the objective's optimum says little. */
-static void write_solver(const report *r)
+static void write_solver(const sbp_summary *r)
 {
     enum { MOST_UNCOUNTED_PERCENT = 10 };
     const sbp_plan *plan = r->plan;
@@ -171,7 +163,7 @@ static void write_solver(const report *r)
                 plan->winner->name);
 }
 
-static void write_search(const report *r)
+static void write_search(const sbp_summary *r)
 {
     const sbp_search_record *search = &r->plan->search;
     fprintf(r->out,
@@ -182,12 +174,12 @@ static void write_search(const report *r)
             search->solved == 1 ? "" : "s");
 }
 
-static int layers_in(const report *r, int chunk)
+static int layers_in(const sbp_summary *r, int chunk)
 {
     return sbp_pipeline_layers(&r->schedule->pipeline, r->request->graph->layers, chunk);
 }
 
-static void write_pipeline(const report *r)
+static void write_pipeline(const sbp_summary *r)
 {
     const sbp_pipeline *pipeline = &r->schedule->pipeline;
     int chunks = sbp_pipeline_chunks(pipeline);
@@ -211,7 +203,7 @@ static void write_pipeline(const report *r)
     fputc('\n', r->out);
 }
 
-static void write_uses(const report *r)
+static void write_uses(const sbp_summary *r)
 {
     sbp_text uses = sbp_memory_uses_text(r->schedule);
     int length = (int)strlen(uses.text);
@@ -221,7 +213,7 @@ static void write_uses(const report *r)
         fprintf(r->out, "%*s%s\n", INDENT - 1, "", uses.text + first);
 }
 
-static void write_totals(const report *r)
+static void write_totals(const sbp_summary *r)
 {
     const sbp_schedule *schedule = r->schedule;
     int64_t step = sbp_schedule_step_ns(schedule);
@@ -258,7 +250,8 @@ static void write_totals(const report *r)
         write_search(r);
 }
 
-static void write_cost(const report *r, const char *name, sbp_step_cost cost, const char *about)
+static void write_cost(const sbp_summary *r, const char *name, sbp_step_cost cost,
+                       const char *about)
 {
     bool fits = cost.peak_bytes <= sbp_cluster_usable_bytes(&r->request->cluster);
     const char *figures = sbp_print(r->arena, "  %-*s %8s %5.2fx %9s  ", NAME_WIDTH, name,
@@ -269,7 +262,7 @@ static void write_cost(const report *r, const char *name, sbp_step_cost cost, co
                   sbp_print(r->arena, "%s%s", fits ? "" : "does not fit: ", about));
 }
 
-static void write_baselines(const report *r)
+static void write_baselines(const sbp_summary *r)
 {
     const sbp_plan *plan = r->plan;
     if (plan->runners_up.count)
@@ -301,13 +294,14 @@ static void write_baselines(const report *r)
 
 void sbp_plan_write_report(FILE *out, const sbp_plan *plan, sbp_arena *scratch)
 {
-    report r = {.out = out,
-                .plan = plan,
-                .request = &plan->request,
-                .schedule = &plan->schedule,
-                .arena = scratch};
+    sbp_summary r = {.out = out,
+                     .plan = plan,
+                     .request = &plan->request,
+                     .schedule = &plan->schedule,
+                     .arena = scratch,
+                     .texts = {.arena = scratch}};
     write_heading(&r);
     write_totals(&r);
-    sbp_summary_write_tables(out, plan, scratch);
+    sbp_summary_write_tables(&r);
     write_baselines(&r);
 }

@@ -12,16 +12,7 @@ enum { WIDTH = SBP_SUMMARY_WIDTH, MOST_LAYOUTS = 5, MOST_LINES_EACH = 2, MOST_RE
 const char *const sbp_purpose_words[SBP_PURPOSES] = {"", "for backward, ", "gradient of ",
                                                      "summed gradient of ", "updated "};
 
-typedef struct {
-    FILE *out;
-    const sbp_plan *plan;
-    const sbp_request *request;
-    const sbp_schedule *schedule;
-    sbp_arena *arena;
-    sbp_map texts; /* interned */
-} table_writer;
-
-static const char *intern(table_writer *r, const char *text)
+static const char *intern(sbp_summary *r, const char *text)
 {
     return sbp_intern(&r->texts, text, strlen(text) + 1);
 }
@@ -45,7 +36,7 @@ static int by_weight(const void *left, const void *right)
     return a->weight != b->weight ? (a->weight < b->weight ? 1 : -1) : a->first - b->first;
 }
 
-static groups group_by(const table_writer *r, const void *const *keys, const int64_t *weights,
+static groups group_by(const sbp_summary *r, const void *const *keys, const int64_t *weights,
                        int count)
 {
     groups found = {SBP_NEW(r->arena, group, count), 0};
@@ -72,7 +63,7 @@ typedef struct {
 } tensor_list;
 
 /* The globs of the tensors that have `label`, the largest first, wrapped after column `indent`. */
-static void write_globs(table_writer *r, const tensor_list *list, const char **globs,
+static void write_globs(sbp_summary *r, const tensor_list *list, const char **globs,
                         const void *label, int indent)
 {
     const void **keys = SBP_NEW(r->arena, const void *, list->count);
@@ -101,7 +92,7 @@ static void write_globs(table_writer *r, const tensor_list *list, const char **g
     fputc('\n', r->out);
 }
 
-static tensor_list list_tensors(table_writer *r, sbp_tensor_kind kind, sbp_station station)
+static tensor_list list_tensors(sbp_summary *r, sbp_tensor_kind kind, sbp_station station)
 {
     const sbp_graph *graph = r->request->graph;
     int most = graph->tensors.count;
@@ -122,7 +113,7 @@ static tensor_list list_tensors(table_writer *r, sbp_tensor_kind kind, sbp_stati
     return list;
 }
 
-static void write_layouts(table_writer *r, const char *title, sbp_tensor_kind kind)
+static void write_layouts(sbp_summary *r, const char *title, sbp_tensor_kind kind)
 {
     tensor_list list = list_tensors(r, kind, SBP_AT_SOURCE);
     const char **globs = sbp_fold_names(r->arena, list.name, list.label, list.count);
@@ -145,7 +136,7 @@ static void write_layouts(table_writer *r, const char *title, sbp_tensor_kind ki
 }
 
 /* One line, which shows how far the state is split beyond the weights. */
-static void write_state(table_writer *r)
+static void write_state(sbp_summary *r)
 {
     tensor_list list = list_tensors(r, SBP_TENSOR_PARAMETER, SBP_AT_STATE);
     groups found = group_by(r, list.label, list.elements, list.count);
@@ -162,7 +153,7 @@ static void write_state(table_writer *r)
 }
 
 /* Reshards of the same shape, route and purpose make one entry. */
-static void write_reshards(table_writer *r)
+static void write_reshards(sbp_summary *r)
 {
     const sbp_schedule *schedule = r->schedule;
     const sbp_tensor *tensors = r->request->graph->tensors.at;
@@ -192,17 +183,11 @@ static void write_reshards(table_writer *r)
     }
 }
 
-void sbp_summary_write_tables(FILE *out, const sbp_plan *plan, sbp_arena *scratch)
+void sbp_summary_write_tables(sbp_summary *r)
 {
-    table_writer r = {.out = out,
-                      .plan = plan,
-                      .request = &plan->request,
-                      .schedule = &plan->schedule,
-                      .arena = scratch,
-                      .texts = {.arena = scratch}};
-    write_layouts(&r, "Parameters are stored as", SBP_TENSOR_PARAMETER);
-    if (plan->request.graph->loss >= 0)
-        write_state(&r);
-    write_layouts(&r, "Activations are produced as", SBP_TENSOR_ACTIVATION);
-    write_reshards(&r);
+    write_layouts(r, "Parameters are stored as", SBP_TENSOR_PARAMETER);
+    if (r->request->graph->loss >= 0)
+        write_state(r);
+    write_layouts(r, "Activations are produced as", SBP_TENSOR_ACTIVATION);
+    write_reshards(r);
 }

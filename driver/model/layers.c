@@ -4,8 +4,11 @@
 
 #include "driver/model/model.h"
 
-static const char *const type_names[] = {"full_attention", "sliding_attention", "chunked_attention",
-                                         "linear_attention", NULL};
+/* The key's choices are in the order of the mixers. */
+static const char *type_name(sbp_mixer mixer)
+{
+    return sbp_key_choice(SBP_KEY(layer_types), (int)mixer);
+}
 
 static int listed_count(const sbp_assignment *list)
 {
@@ -31,8 +34,8 @@ static sbp_mixer listed_mixer(const sbp_assignment *types, int64_t layer)
 {
     int mixer = SBP_MIXER_FULL;
     const char *name = types->value->members.at[layer].value->text;
-    return sbp_word_find(&mixer, type_names, name, NULL) == SBP_OK ? (sbp_mixer)mixer
-                                                                   : SBP_MIXER_FULL;
+    bool is_known = sbp_word_find(&mixer, types->key->choices, name, NULL) == SBP_OK;
+    return is_known && mixer <= SBP_MIXER_LINEAR ? (sbp_mixer)mixer : SBP_MIXER_FULL;
 }
 
 static bool lists_local(const sbp_assignment *types)
@@ -96,12 +99,12 @@ static sbp_status check_types(const sbp_assignment *types, const sbp_model_facts
         sbp_mixer mixer = listed_mixer(types, layer);
         if (mixer != SBP_MIXER_FULL && mixer != family->local)
             return SBP_BAD_INPUT(err, "%s: %s has no %s; in layer_types use full_attention or %s",
-                                 types->where, family->name, type_names[mixer],
-                                 type_names[family->local]);
+                                 types->where, family->name, type_name(mixer),
+                                 type_name(family->local));
     }
     if (lists_local(types) && !has_locals(m, config))
         return SBP_BAD_INPUT(err, "%s: layer_types has %s, and there is no window; set model.%s%s",
-                             types->where, type_names[family->local],
+                             types->where, type_name(family->local),
                              family->local == SBP_MIXER_CHUNKED ? "attention_chunk_size"
                                                                 : "sliding_window",
                              family->has_window_switch ? " and model.use_sliding_window" : "");

@@ -77,6 +77,14 @@ int sbp_build_dropout(const sbp_builder *b, const char *name, int x, double rate
                      .attr = {{"rate", rate}});
 }
 
+int sbp_build_scaled(const sbp_builder *b, const char *module, int x, double factor)
+{
+    if (factor == 0 || factor == 1)
+        return x;
+    return SBP_BUILD(b, "scale", sbp_build_name(b, module, "scaled"), SBP_FROM(x),
+                     .attr = {{"factor", factor}});
+}
+
 static int fused_attention(const sbp_builder *b, const char *name, const sbp_attention_spec *a)
 {
     sbp_causality causal = b->batch.balances_context ? SBP_CAUSAL_BALANCED : SBP_CAUSAL;

@@ -49,6 +49,15 @@ int sbp_build_keep_precise(const sbp_builder *b, int weight); /* out of fp8; ret
 
 int sbp_build_op(const sbp_builder *b, sbp_op_spec spec);
 
+/* Another output of the op that made `first`. */
+static inline int sbp_later_output(int first, int index)
+{
+    return first < 0 ? first : first + index;
+}
+
+/* Adds MODULE.scaled, unless the factor is 1, or 0 for none. */
+int sbp_build_scaled(const sbp_builder *b, const char *module, int x, double factor);
+
 /* The same, with the spec's other members last. */
 #define SBP_BUILD(b, op, path, ...)                                                                \
     sbp_build_op(b, (sbp_op_spec){.type = (op), .name = (path), __VA_ARGS__})
@@ -86,7 +95,11 @@ bool sbp_lora_adapts(const sbp_lora *lora, const char *module);
 int sbp_build_adapter(const sbp_builder *b, const char *module, int x, int y, sbp_dim out,
                       sbp_dim in);
 
-/* The same with given weights, for products of the op `type`. */
+/* The same for the output head, which PEFT's all-linear leaves out. */
+int sbp_build_head_adapter(const sbp_builder *b, const char *module, int x, int y, sbp_dim out,
+                           sbp_dim in);
+
+/* An adapter with given weights, for products of the op `type`. */
 int sbp_build_low_rank(const sbp_builder *b, const char *type, const char *module, int x, int y,
                        const int weights[2]);
 

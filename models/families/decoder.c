@@ -1,15 +1,6 @@
 /* The trunk of a decoder: embeddings, layers with their norms and residuals, and the head. */
 #include "models/families/decoder.h"
 
-/* A factor of 0 is none. */
-static int scaled(const sbp_stack *s, const char *module, int x, double factor)
-{
-    if (factor == 0 || factor == 1)
-        return x;
-    return SBP_BUILD(&s->b, "scale", sbp_build_name(&s->b, module, "scaled"), SBP_FROM(x),
-                     .attr = {{"factor", factor}});
-}
-
 /* Of a layer; it gives `x` if the layer lacks that norm. */
 static int layer_norm(const sbp_stack *s, const char *layer, const char *name, int x)
 {
@@ -28,7 +19,7 @@ static int sublayer(const sbp_stack *s, const char *layer, const char *module, i
     else
         x = sbp_decoder_feed_forward(s, module, x, m->feed_forward);
     x = layer_norm(s, layer, m->names->output_norm[i], x);
-    x = scaled(s, module, x, m->residual_scale);
+    x = sbp_build_scaled(&s->b, module, x, m->residual_scale);
     double rate = i == 0 && m->drops_attention_output ? m->attention_dropout : m->dropout;
     return sbp_build_dropout(&s->b, sbp_build_name(&s->b, module, "dropout"), x, rate);
 }
@@ -70,7 +61,7 @@ static int embed(const sbp_stack *s)
     const sbp_decoder_names *names = m->names;
     int x = sbp_stack_embed(s, names->embedding, sbp_build_tokens(&s->b, "input_ids", s->length),
                             s->vocabulary, embedding_width(s));
-    x = scaled(s, names->embedding, x, m->embedding_scale);
+    x = sbp_build_scaled(&s->b, names->embedding, x, m->embedding_scale);
     if (m->embedding_width != m->width)
         x = sbp_stack_linear(s, names->project_in, x, s->width, embedding_width(s), false);
     if (names->positions)
@@ -101,7 +92,7 @@ static int logits(const sbp_stack *s, int x)
     if (m->head_bias)
         x = sbp_stack_add_bias(s, names->head, x, s->vocabulary);
     if (m->logit_divisor > 0)
-        x = scaled(s, names->head, x, 1 / m->logit_divisor);
+        x = sbp_build_scaled(&s->b, names->head, x, 1 / m->logit_divisor);
     if (m->logit_cap > 0)
         x = SBP_BUILD(b, "soft_cap", sbp_build_name(b, names->head, "capped"), SBP_FROM(x),
                       .attr = {{"cap", m->logit_cap}});

@@ -92,7 +92,7 @@ static int routed(const sbp_stack *s, const char *experts, int x, int gates)
 {
     const sbp_builder *b = &s->b;
     const sbp_expert_facts *e = &s->model->experts;
-    int mask = gates < 0 ? gates : gates + 1;
+    int mask = sbp_later_output(gates, 1);
     bool weighs_units = !e->weighs_inputs && !e->has_biases;
     x = sbp_build_binary(b, "dispatch", sbp_build_name(&s->b, experts, "dispatch"), x,
                          e->weighs_inputs ? gates : mask);

@@ -1,5 +1,4 @@
 /* Low-rank adapters, where PEFT would put them. */
-#include <ctype.h>
 #include <string.h>
 
 #include "models/families/build.h"
@@ -12,21 +11,12 @@ bool sbp_lora_names(const char *target, const char *module)
            (own == length || module[length - own - 1] == '.');
 }
 
-/* Only a layer has a number in its path. */
-static bool is_in_layer(const char *module)
-{
-    for (const char *dot = strchr(module, '.'); dot; dot = strchr(dot + 1, '.'))
-        if (isdigit((unsigned char)dot[1]))
-            return true;
-    return false;
-}
-
 bool sbp_lora_adapts(const sbp_lora *lora, const char *module)
 {
     for (int t = 0; t < lora->targets.count; t++)
         if (sbp_lora_names(lora->targets.at[t], module))
             return true;
-    return lora->rank && !lora->targets.count && (lora->adapts_all || is_in_layer(module));
+    return lora->rank && !lora->targets.count && (lora->adapts_all || sbp_layer_number_in(module));
 }
 
 int sbp_build_low_rank(const sbp_builder *b, const char *type, const char *module, int x, int y,
@@ -36,9 +26,7 @@ int sbp_build_low_rank(const sbp_builder *b, const char *type, const char *modul
     double scale = b->lora->alpha / (double)b->lora->rank;
     x = sbp_build_dropout(b, sbp_build_name(b, module, "lora_dropout"), x, b->lora->dropout);
     x = sbp_build_binary(b, type, down, x, sbp_build_keep_precise(b, weights[0]));
-    if (scale != 1)
-        x = SBP_BUILD(b, "scale", sbp_build_name(b, down, "scaled"), SBP_FROM(x),
-                      .attr = {{"factor", scale}});
+    x = sbp_build_scaled(b, down, x, scale);
     x = sbp_build_binary(b, type, sbp_build_name(b, module, "lora_B"), x,
                          sbp_build_keep_precise(b, weights[1]));
     return sbp_build_binary(b, "add", sbp_build_name(b, module, "adapted"), y, x);
@@ -53,4 +41,10 @@ int sbp_build_adapter(const sbp_builder *b, const char *module, int x, int y, sb
     int down = sbp_build_parameter(b, sbp_build_name(b, module, "lora_A.weight"), rank, in);
     int up = sbp_build_parameter(b, sbp_build_name(b, module, "lora_B.weight"), out, rank);
     return sbp_build_low_rank(b, "linear", module, x, y, (int[]){down, up});
+}
+
+int sbp_build_head_adapter(const sbp_builder *b, const char *module, int x, int y, sbp_dim out,
+                           sbp_dim in)
+{
+    return b->lora->adapts_all ? y : sbp_build_adapter(b, module, x, y, out, in);
 }

@@ -5,12 +5,6 @@
 
 enum { Q, K, V };
 
-/* Another output of the op that made `first`. */
-static int later_output(int first, int index)
-{
-    return first < 0 ? first : first + index;
-}
-
 static sbp_dim plain(int64_t extent)
 {
     return (sbp_dim){extent, SBP_ROLE_NONE};
@@ -80,7 +74,7 @@ static int project_apart(int qkv[3], const sbp_stack *s, const char *module, int
         own = as_heads(s, name, own, heads, depth);
         if (has_gate) {
             own = split(s, name, own, m->head_depth);
-            gate = later_output(own, 1);
+            gate = sbp_later_output(own, 1);
         }
         qkv[i] = i == V ? own : shape_heads(s, module, name, i, own);
     }
@@ -101,8 +95,9 @@ static void project_packed(int qkv[3], const sbp_stack *s, const char *module, i
                            {"value_depth", (double)m->head_depth},
                            {"queries", (double)queries}});
     qkv[Q] = shape_heads(s, module, sbp_build_name(&s->b, module, "query"), Q, x);
-    qkv[K] = shape_heads(s, module, sbp_build_name(&s->b, module, "key"), K, later_output(x, K));
-    qkv[V] = later_output(x, V);
+    qkv[K] =
+        shape_heads(s, module, sbp_build_name(&s->b, module, "key"), K, sbp_later_output(x, K));
+    qkv[V] = sbp_later_output(x, V);
 }
 
 /* transformers gives these the default epsilon, whatever the config says. */
@@ -137,9 +132,9 @@ static void project_latent(int qkv[3], const sbp_stack *s, const char *module, i
     x = sbp_stack_linear(s, name, x, (sbp_dim){m->heads * depth, SBP_ROLE_HEADS},
                          plain(l->key_rank), false);
     x = split(s, name, as_heads(s, name, x, m->heads, depth), l->plain_depth);
-    qkv[V] = later_output(x, 1);
+    qkv[V] = sbp_later_output(x, 1);
     name = sbp_build_name(&s->b, module, "key");
-    x = sbp_build_binary(&s->b, "extend_heads", name, x, later_output(latent, 1));
+    x = sbp_build_binary(&s->b, "extend_heads", name, x, sbp_later_output(latent, 1));
     qkv[K] = shape_heads(s, module, name, K, x);
 }
 
@@ -209,8 +204,9 @@ static int linear_attention(const sbp_stack *s, const char *module, int x)
                   .attr = {{"depth", (double)l->key_depth},
                            {"value_depth", (double)l->value_depth},
                            {"values", (double)per_group}});
-    x = SBP_BUILD(b, "gated_delta", sbp_build_name(&s->b, module, "delta"),
-                  SBP_FROM(x, later_output(x, K), later_output(x, V), decay, strength, s->mask));
+    x = SBP_BUILD(
+        b, "gated_delta", sbp_build_name(&s->b, module, "delta"),
+        SBP_FROM(x, sbp_later_output(x, K), sbp_later_output(x, V), decay, strength, s->mask));
     sbp_graph_end_zone(b->graph, first_op, SBP_ZONE_RECURRENCE);
 
     int gain = sbp_stack_weight(s, norm, plain(l->value_depth), (sbp_dim){0});

@@ -207,9 +207,7 @@ int sbp_t5_add(sbp_builder base, const sbp_t5 *model)
     int head =
         model->tie_word_embeddings ? embeddings : matrix(&b, "lm_head", vocabulary, b.width, 1);
     int logits = sbp_build_binary(&b.base, "linear", "lm_head", x, head);
-    x = base.lora->adapts_all
-            ? logits
-            : sbp_build_adapter(&b.base, "lm_head", x, logits, vocabulary, b.width);
+    x = sbp_build_head_adapter(&b.base, "lm_head", x, logits, vocabulary, b.width);
     int labels = sbp_build_tokens(&b.base, "labels", decoder.length);
     return sbp_build_loss(&b.base, "loss", x, labels, "label_count");
 }

@@ -110,7 +110,7 @@ int sbp_stack_head(const sbp_stack *s, const char *module, int x, const char *ta
     int y = sbp_build_binary(
         &s->b, "linear", module, x,
         sbp_stack_weight(s, s->model->tied ? table : module, s->vocabulary, width));
-    return s->b.lora->adapts_all ? y : sbp_build_adapter(&s->b, module, x, y, s->vocabulary, width);
+    return sbp_build_head_adapter(&s->b, module, x, y, s->vocabulary, width);
 }
 
 int sbp_stack_loss(const sbp_stack *s, const char *name, int logits)

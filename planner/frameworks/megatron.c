@@ -33,8 +33,7 @@ static sbp_status check_request(const sbp_request *request, sbp_error *err)
         return SBP_BAD_INPUT(
             err,
             "%s: sbp knows how Megatron-LM builds gpt2, llama, mistral, qwen2, bert, t5 and mt5, "
-            "and not "
-            "this %s; remove parallel.target%s",
+            "and not this %s; remove parallel.target%s",
             request->framework_where, model->family ? "model" : "graph",
             model->family ? ", and for a standard scheme give a degree such as parallel.tp" : "");
     const char *lacking = model->lora.rank         ? "train.lora"

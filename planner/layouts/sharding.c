@@ -1,7 +1,6 @@
 /* Reads a ZeRO stage off a plan's layouts. It is that of most parameters, by their elements. */
 #include "planner/layouts/scheme.h"
 
-#include <ctype.h>
 #include <string.h>
 
 enum { STAGES = 4 };
@@ -17,9 +16,7 @@ typedef struct {
 
 const char *sbp_name_in_any_layer(sbp_arena *arena, const char *name)
 {
-    const char *dot = name;
-    while ((dot = strchr(dot, '.')) && !isdigit((unsigned char)dot[1]))
-        dot++;
+    const char *dot = sbp_layer_number_in(name);
     return dot ? sbp_print(arena, "*%s", dot + 1 + strspn(dot + 1, "0123456789")) : name;
 }
 

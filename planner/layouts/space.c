@@ -178,12 +178,12 @@ static sbp_status check_size(const sbp_graph *graph, sbp_error *err)
 }
 
 sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                         sbp_error *err)
+                         const sbp_strategy *narrowed_to, sbp_error *err)
 {
     sbp_routers *routers = NULL;
     SBP_TRY_AT(request->mesh_where,
                sbp_routers_new(&routers, arena, &request->cluster, &request->mesh, err), err);
-    return sbp_space_new_narrow(out, arena, request, routers, NULL, false, err);
+    return sbp_space_new_narrow(out, arena, request, routers, narrowed_to, false, err);
 }
 
 sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *request,
@@ -193,10 +193,7 @@ sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *re
     sbp_arena *own = sbp_arena_child(arena);
     sbp_request *there = SBP_NEW(own, sbp_request, 1);
     SBP_TRY(sbp_request_in(there, own, request, parallel, err));
-    sbp_routers *routers = NULL;
-    SBP_TRY_AT(there->mesh_where,
-               sbp_routers_new(&routers, own, &there->cluster, &there->mesh, err), err);
-    return sbp_space_new_narrow(out, own, there, routers, narrowed_to, false, err);
+    return sbp_space_new(out, own, there, narrowed_to, err);
 }
 
 sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,

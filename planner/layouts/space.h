@@ -40,10 +40,10 @@ typedef struct {
 } sbp_space;
 
 sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                         sbp_error *err);
+                         const sbp_strategy *narrowed_to /* or NULL */, sbp_error *err);
 
 /* The same in another parallel config. It has an arena of its own inside `arena`, which also holds
- * its request. `narrowed_to` may be NULL. */
+ * its request. */
 sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *request,
                         const sbp_parallel *parallel, const sbp_strategy *narrowed_to,
                         sbp_error *err);

@@ -174,7 +174,7 @@ sbp_status sbp_explain(sbp_explanation *out, sbp_arena *arena, const sbp_plan *p
     explainer s = {.out = out, .arena = arena, .plan = plan, .graph = plan->request.graph};
     *out = (sbp_explanation){0};
     SBP_TRY(find_tensor(&out->tensor, s.graph, arena, name, err));
-    SBP_TRY(sbp_space_new(&s.space, arena, &plan->request, err));
+    SBP_TRY(sbp_space_new(&s.space, arena, &plan->request, NULL, err));
     out->op = s.graph->tensors.at[out->tensor].op;
     out->pin = s.space->rules[out->tensor].pin;
     if (out->op >= 0)

@@ -11,9 +11,7 @@ sbp_kernel_times sbp_kernel_times_of(const sbp_reduced *outline, const sbp_devic
     sbp_kernel_times times = {0};
     const sbp_graph *graph = outline->graph;
     sbp_flow flow = sbp_flow_of(arena, graph, NULL, SBP_NO_PIPELINE);
-    int *repeats = SBP_NEW(arena, int, graph->layers + 1);
-    for (int b = 0; b < outline->blocks; b++)
-        repeats[outline->stand_in[b]]++;
+    const int *repeats = outline->repeats;
     for (int o = 0; o < graph->ops.count; o++) {
         const sbp_op *op = &graph->ops.at[o];
         const int64_t ns[2] = {

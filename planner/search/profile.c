@@ -40,9 +40,7 @@ static void saturate(sbp_block_cost *cost, const sbp_reduced *reduced, const sbp
 {
     int blocks = reduced->graph->layers + 1;
     int64_t *busy_ns = SBP_NEW(arena, int64_t, blocks * SBP_MAX_LEVELS);
-    int *repeats = SBP_NEW(arena, int, blocks);
-    for (int b = 0; b < reduced->blocks; b++)
-        repeats[reduced->stand_in[b]]++;
+    const int *repeats = reduced->repeats;
     const int *start = schedule->chunk->phase_start;
     for (int i = start[SBP_PHASE_BACKWARD]; i < start[SBP_PHASE_REDUCE]; i++) {
         const sbp_instruction *in = &schedule->instructions.at[i];

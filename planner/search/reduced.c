@@ -165,6 +165,7 @@ sbp_reduced sbp_reduced_of(sbp_arena *arena, const sbp_graph *model, int leading
     sbp_reduced reduced = {.graph = graph,
                            .blocks = blocks,
                            .stand_in = SBP_NEW(arena, int, blocks),
+                           .repeats = SBP_NEW(arena, int, blocks),
                            .steady = SBP_NEW(arena, int, blocks),
                            .crossing = SBP_NEW(arena, sbp_crossing_bytes, blocks)};
     sbp_arena *scratch = sbp_arena_child(arena);
@@ -188,6 +189,7 @@ sbp_reduced sbp_reduced_of(sbp_arena *arena, const sbp_graph *model, int leading
             for (int o = first[b]; o < first[b + 1]; o++)
                 copy_op(graph, model, &ops[o], number);
         }
+        reduced.repeats[reduced.stand_in[b]]++;
         bool ends_run =
             p.period == 1 && p.repeats[b] + 1 >= leading + trailing && !p.repeats[b + 1];
         for (int i = 0; i < leading + trailing && ends_run; i++)

@@ -27,8 +27,9 @@ typedef struct {
     int blocks;                   /* of the model; for each of those: */
     int *stand_in;                /* the reduced's block, */
     sbp_crossing_bytes *crossing; /* and what leaves it */
-    int *steady; /* by its own blocks: the one that stands in for that run, if it is long enough;
-                    else itself */
+    int *repeats; /* by its own blocks: how many of the model's each stands in for */
+    int *steady;  /* by its own blocks: the one that stands in for that run, if it is long enough;
+                     else itself */
     SBP_LIST(sbp_sharing) sharings;
     int *sharing_of; /* by the reduced's tensors: the number of one, plus 1 */
 } sbp_reduced;

@@ -58,7 +58,6 @@ static void write_options(sbp_json *json, const sbp_model *model)
 static void write_subject(sbp_json *json, const sbp_plan *plan)
 {
     const sbp_cluster *cluster = &plan->request.cluster;
-    int node = cluster->devices_per_node;
     sbp_json_open(json, "model", '{');
     sbp_json_string(json, "type", plan->request.model->type);
     if (plan->request.model->family)
@@ -68,7 +67,7 @@ static void write_subject(sbp_json *json, const sbp_plan *plan)
     sbp_json_open(json, "cluster", '{');
     sbp_json_string(json, "device", cluster->device.name);
     sbp_json_integer(json, "nodes", sbp_cluster_nodes(cluster));
-    sbp_json_integer(json, "devices_per_node", node);
+    sbp_json_integer(json, "devices_per_node", cluster->devices_per_node);
     sbp_json_close(json, '}');
     if (!plan->request.framework->runs_only_baselines)
         return;
@@ -89,10 +88,10 @@ static void write_figure(sbp_json *json, const char *key, double value)
     sbp_json_word(json, key, value > 0 ? sbp_number_text(value).text : "null");
 }
 
-static void write_degrees(sbp_json *json, const char *key, const sbp_scheme *scheme)
+static void write_degrees(sbp_json *json, const sbp_scheme *scheme)
 {
     const sbp_degrees *degrees = &scheme->degrees;
-    sbp_json_open(json, key, '{');
+    sbp_json_open(json, "degrees", '{');
     sbp_json_integer(json, "dp", degrees->data);
     sbp_json_integer(json, "dp_shard", degrees->shard);
     sbp_json_integer(json, "tp", degrees->tensor);
@@ -106,7 +105,7 @@ static void write_degrees(sbp_json *json, const char *key, const sbp_scheme *sch
 static void write_scheme(sbp_json *json, const sbp_scheme *scheme)
 {
     if (scheme->is_standard)
-        write_degrees(json, "degrees", scheme);
+        write_degrees(json, scheme);
     else
         sbp_json_word(json, "degrees", "null");
     if (scheme->micro_batch)

@@ -91,7 +91,7 @@ static void the_chosen_cuts_are_as_good_as_any(void **state)
     sbp_arena *arena = sbp_arena_child(test_arena());
     sbp_request request = plan->request;
     sbp_space *space = NULL;
-    assert_ok(sbp_space_new(&space, arena, &request, &test_error));
+    assert_ok(sbp_space_new(&space, arena, &request, NULL, &test_error));
     int64_t best = INT64_MAX;
     int64_t even = 0;
     for (int second = 1; second < 12; second++)
