@@ -29,6 +29,17 @@ static sbp_preset unknown_gpu(void)
     return preset;
 }
 
+/* A device of the user's own, on which nothing overlaps. */
+static void make_cpu(sbp_preset *preset)
+{
+    const sbp_device_rates *cpu = &sbp_preset_find("cpu")->rates;
+    preset->gpu = NULL;
+    preset->rates.idle_outputs = cpu->idle_outputs;
+    preset->rates.shown_writing = cpu->shown_writing;
+    preset->rates.attention_ramp = cpu->attention_ramp;
+    memcpy(preset->rates.attention_share, cpu->attention_share, sizeof cpu->attention_share);
+}
+
 static sbp_preset preset_of_host(const sbp_host *host)
 {
     const sbp_preset *known = host->gpu[0] ? sbp_preset_of_gpu(host->gpu) : sbp_preset_find("cpu");
@@ -55,8 +66,25 @@ static sbp_preset preset_of_host(const sbp_host *host)
 /* sbp trains only T5, so any other model meets a framework's kernel, whatever its target. */
 static bool runs_own_attention(const sbp_config *config)
 {
-    return sbp_framework_at(config->settings.target)->has_own_attention && config->family &&
+    return sbp_framework_of(config)->has_own_attention && config->family &&
            config->family->architecture == &sbp_t5_architecture;
+}
+
+/* One share stands for all shapes and both passes. */
+static void read_attention(sbp_preset *preset, const sbp_config *config)
+{
+    sbp_device_rates *rates = &preset->rates;
+    double most = sbp_framework_of(config)->most_attention_share;
+    double share = config->settings.attention_share;
+    if (!share && preset->gpu && preset->own_attention_flops > 0 && runs_own_attention(config))
+        share = fmin(rates->attention_share[1], preset->own_attention_flops / rates->half_flops);
+    for (int pass = 0; pass < 2; pass++)
+        if (share > 0)
+            rates->attention_share[pass] = share;
+        else if (most > 0)
+            rates->attention_share[pass] = fmin(rates->attention_share[pass], most);
+    if (share > 0)
+        rates->attention_ramp = 0;
 }
 
 /* A map of rates starts from a named preset, if there is one. Otherwise it must be complete, and
@@ -87,17 +115,14 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
         rates->half_flops = rates->fp32_flops;
         memset(&rates->peak_flops, 0, sizeof rates->peak_flops);
         if (config->given.overlap && config->settings.overlap == 0 && !config->given.half_flops)
-            out->gpu = NULL; /* a CPU */
+            make_cpu(out);
         out->network.bytes_per_s = 0;
         out->link.ramp_bytes = 0;
         out->precision = config->given.half_flops ? SBP_BF16 : SBP_FP32;
     }
     SBP_OVERRIDE(rates->half_flops, config, half_flops);
     SBP_OVERRIDE(rates->fp8_flops, config, fp8_flops);
-    if (out->gpu && out->own_attention_flops > 0 && runs_own_attention(config))
-        rates->attention_share =
-            fmin(rates->attention_share, out->own_attention_flops / rates->half_flops);
-    SBP_OVERRIDE(rates->attention_share, config, attention_share);
+    read_attention(out, config);
     SBP_OVERRIDE(rates->memory_bytes_per_s, config, memory_bandwidth);
     SBP_OVERRIDE(rates->launch_s, config, launch_latency);
     SBP_OVERRIDE(out->link.bytes_per_s, config, link_bandwidth);
@@ -108,6 +133,7 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
     SBP_OVERRIDE(rates->collective_s, config, collective_latency);
     SBP_OVERRIDE(rates->overlap, config, overlap);
     SBP_OVERRIDE(out->network.latency_s, config, network_latency);
+    out->network.has_protocols &= !config->given.network_latency;
     return SBP_OK;
 }
 

@@ -3,6 +3,7 @@
 #define SBP_DRIVER_CLUSTER_H
 
 #include "driver/config/config.h"
+#include "planner/request.h"
 
 /* The devices that a run was started on. They replace the config's device. */
 typedef struct {
@@ -29,5 +30,8 @@ sbp_status sbp_resolve_cluster_around(sbp_cluster *out, const sbp_config *config
 
 /* Why nothing fits where all memory is reserved; else "". */
 sbp_text sbp_no_room_text(const sbp_cluster *cluster);
+
+/* software.c: parallel.target, or else the one that software.from was fitted for. */
+const sbp_framework *sbp_framework_of(const sbp_config *config);
 
 #endif

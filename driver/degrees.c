@@ -118,9 +118,16 @@ static sbp_status adopt_strategy(sbp_request *request, const sbp_config *config,
 static sbp_status read_context(sbp_request *request, const sbp_config *config, sbp_error *err)
 {
     const sbp_model *model = request->model;
+    const sbp_framework *framework = request->framework;
     bool can_ring = model->family && model->family->architecture->add && !model->batch.is_plain &&
-                    !(model->facts.windows && request->framework->runs_only_baselines);
+                    (!framework->runs_only_baselines ||
+                     (sbp_has(framework->contexts, SBP_CONTEXT_RING) && !model->facts.windows));
     request->context = config->settings.context;
+    if (request->context != SBP_AUTO && framework->runs_only_baselines &&
+        !sbp_has(framework->contexts, request->context))
+        return SBP_BAD_INPUT(
+            err, "%s: sbp's export to %s does not carry %s; remove software.context",
+            SBP_WHERE(config, context), framework->title, sbp_context_names[request->context]);
     request->has_ring =
         can_ring && (request->context == SBP_AUTO || request->context == SBP_CONTEXT_RING);
     if (request->context == SBP_CONTEXT_RING && !can_ring)

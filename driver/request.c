@@ -41,7 +41,6 @@ static sbp_status read_parallel(sbp_request *request, sbp_warnings *warnings, sb
                                 const sbp_config *config, sbp_error *err)
 {
     SBP_TRY(read_strategy(request, arena, config, err));
-    request->framework = sbp_framework_at(config->settings.target);
     request->framework_where = sbp_print(arena, "%s", SBP_WHERE(config, target));
     request->recompute = config->settings.recompute;
     request->recompute_where = sbp_print(arena, "%s", SBP_WHERE(config, recompute));
@@ -72,8 +71,7 @@ static sbp_status read_parallel(sbp_request *request, sbp_warnings *warnings, sb
             err, "%s: a pin needs a given mesh; set parallel.mesh, as in --set parallel.mesh=%s",
             request->constraints.at[0].where, sbp_mesh_text(&request->mesh).text);
     constrain(request, arena, sbp_globs_of(arena, config->given.no_reshard));
-    return request->framework->check_request ? request->framework->check_request(request, err)
-                                             : SBP_OK;
+    return sbp_framework_check_request(request, err);
 }
 
 static void warn_of_overruled(sbp_warnings *warnings, const sbp_plan_input *input)
@@ -188,8 +186,7 @@ sbp_status sbp_resolve_request(sbp_request *out, sbp_warnings *warnings, sbp_are
     const char *file = input->plan_file;
     sbp_dtype precision;
     *out =
-        (sbp_request){.framework = sbp_framework_at(0),
-                      .strategy = SBP_AUTO_STRATEGY,
+        (sbp_request){.strategy = SBP_AUTO_STRATEGY,
                       .mesh_where = sbp_print(arena, "%s", file ? file : SBP_WHERE(config, mesh)),
                       .run_tokens = config->settings.run_tokens,
                       .price = config->settings.price,
@@ -197,7 +194,9 @@ sbp_status sbp_resolve_request(sbp_request *out, sbp_warnings *warnings, sbp_are
                       .progress_context = config->progress_context};
     sbp_warn_of_all(warnings, config->warnings);
     SBP_TRY(sbp_config_check_supported(config, err));
+    SBP_TRY(sbp_resolve_software(out, warnings, input, err));
     SBP_TRY(read_cluster(out, &precision, warnings, input, err));
+    sbp_software_apply(&out->cluster, &out->software);
     SBP_TRY(input->graph ? adopt_graph(out, arena, input->graph, err)
                          : sbp_resolve_model(out, warnings, arena, config, precision,
                                              file ? file : SBP_WHERE(config, accumulation), err));

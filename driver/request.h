@@ -21,6 +21,11 @@ typedef struct {
 sbp_status sbp_resolve_request(sbp_request *out, sbp_warnings *warnings, sbp_arena *arena,
                                const sbp_plan_input *input, sbp_error *err);
 
+/* software.c: sets the request's framework and software. */
+sbp_status sbp_resolve_software(sbp_request *request, sbp_warnings *warnings,
+                                const sbp_plan_input *input, sbp_error *err);
+extern const sbp_key *const sbp_constant_keys[SBP_CONSTANTS];
+
 /* degrees.c: the request has its model, strategy, ZeRO stage and framework. */
 sbp_status sbp_resolve_degrees(sbp_request *request, sbp_arena *arena, const sbp_config *config,
                                sbp_error *err);

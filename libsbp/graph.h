@@ -4,6 +4,7 @@
 #define SBP_LIBSBP_GRAPH_H
 
 #include "libsbp/base/map.h"
+#include "libsbp/implementation.h"
 #include "libsbp/op.h"
 
 typedef enum { SBP_TENSOR_INPUT, SBP_TENSOR_PARAMETER, SBP_TENSOR_ACTIVATION } sbp_tensor_kind;
@@ -54,9 +55,10 @@ typedef struct {
     const double *attr;  /* interned too */
     const double *table; /* more numbers than attributes hold, on which no cost depends; or NULL */
     sbp_zone zone;
-    bool is_fp8;              /* a product whose operands are scaled and cast first */
-    const sbp_origin *origin; /* may be NULL; the ops of one node share it */
-    bool is_fused;            /* it runs in the kernel of an earlier op */
+    bool is_fp8; /* a product whose operands are scaled and cast first */
+    const sbp_implementation *implementation; /* a framework's; or NULL */
+    const sbp_origin *origin;                 /* may be NULL; the ops of one node share it */
+    bool is_fused;                            /* it runs in the kernel of an earlier op */
     unsigned unmoved; /* the operands that it therefore neither reads from memory nor writes */
     int layer;        /* -1 outside all */
     int block; /* a layer with the ops before it; the last block has those after all layers */
@@ -70,6 +72,7 @@ struct sbp_graph {
     int layers;
     bool is_imported; /* from a model file, or written out in a config */
     bool has_kernels; /* its source has settled which ops run as one kernel */
+    bool has_scores;  /* its attention is ops that store them */
     bool updates;     /* it has its own backward pass and optimizer */
     sbp_map names, rules;
     sbp_error error; /* the first one */

@@ -1,10 +1,11 @@
 #include "models/facts.h"
 
+#include <ctype.h>
 #include <string.h>
 
 #include "formats/quantity.h"
 
-typedef enum { TEXT, COUNT, TRUTH, NUMBER } fact_kind;
+typedef enum { TEXT, COUNT, TRUTH, NUMBER, CHOICE } fact_kind;
 
 typedef struct {
     size_t offset;
@@ -62,6 +63,45 @@ static const fact of_rope[] = {ROPE(TEXT, type),
                                ROPE(TRUTH, truncate),
                                {0}};
 
+#define PART(kind, part, name)                                                                     \
+    {                                                                                              \
+        offsetof(sbp_model_facts, part.name), kind, #name                                          \
+    }
+
+static const fact of_decoder[] = {FACT(COUNT, value_depth),
+                                  FACT(NUMBER, rotary_share),
+                                  FACT(TRUTH, interleaves_rope),
+                                  PART(NUMBER, rope, score_gain),
+                                  FACT(CHOICE, qk_norm),
+                                  FACT(NUMBER, score_cap),
+                                  FACT(TRUTH, has_sinks),
+                                  FACT(TRUTH, gates_attention),
+                                  FACT(TRUTH, centers_norms),
+                                  FACT(NUMBER, gain_offset),
+                                  PART(COUNT, latent, query_rank),
+                                  PART(COUNT, latent, key_rank),
+                                  PART(COUNT, latent, plain_depth),
+                                  PART(COUNT, latent, rope_depth),
+                                  {0}};
+
+static const fact of_linear[] = {PART(COUNT, linear, key_heads), PART(COUNT, linear, value_heads),
+                                 PART(COUNT, linear, key_depth), PART(COUNT, linear, value_depth),
+                                 PART(COUNT, linear, taps),      {0}};
+
+static const fact of_experts[] = {
+    PART(COUNT, experts, count),           PART(COUNT, experts, top_k),
+    PART(COUNT, experts, width),           PART(COUNT, experts, shared_width),
+    PART(NUMBER, experts, imbalance),      PART(COUNT, experts, groups),
+    PART(COUNT, experts, top_groups),      PART(NUMBER, experts, scale),
+    PART(NUMBER, experts, balance_factor), PART(NUMBER, experts, limit),
+    PART(TRUTH, experts, by_sigmoid),      PART(TRUTH, experts, normalizes),
+    PART(TRUTH, experts, has_choice_bias), PART(TRUTH, experts, has_balance_loss),
+    PART(TRUTH, experts, has_biases),      {0}};
+
+/* A decoder's layers have a letter each: for the mixer, in upper case with experts; and "r" or "-"
+ * for RoPE. */
+static const char mixer_letters[] = "fscl";
+
 static void write_facts(sbp_json *json, const fact *table, const void *record)
 {
     for (const fact *f = table; f->key; f++) {
@@ -70,6 +110,8 @@ static void write_facts(sbp_json *json, const fact *table, const void *record)
             sbp_json_string(json, f->key, *(const char *const *)value);
         else if (f->kind == COUNT)
             sbp_json_integer(json, f->key, *(const int64_t *)value);
+        else if (f->kind == CHOICE)
+            sbp_json_integer(json, f->key, *(const sbp_qk_norm *)value);
         else if (f->kind == TRUTH)
             sbp_json_word(json, f->key, *(const bool *)value ? "true" : "false");
         else
@@ -77,15 +119,41 @@ static void write_facts(sbp_json *json, const fact *table, const void *record)
     }
 }
 
+static void write_map(sbp_json *json, const char *key, const fact *table, const void *record)
+{
+    sbp_json_open(json, key, '{');
+    write_facts(json, table, record);
+    sbp_json_close(json, '}');
+}
+
+static void write_decoder(sbp_json *json, const sbp_model_facts *facts)
+{
+    bool has_experts = false;
+    write_map(json, "decoder", of_decoder, facts);
+    sbp_json_open(json, "layer_kinds", '[');
+    for (const sbp_layer_spec *layer = facts->layer; layer < facts->layer + facts->layers;
+         layer++) {
+        char letter = mixer_letters[layer->mixer];
+        sbp_json_string(json, NULL,
+                        (char[]){layer->has_experts ? (char)toupper(letter) : letter,
+                                 layer->has_rope ? 'r' : '-', 0});
+        has_experts |= layer->has_experts;
+    }
+    sbp_json_close(json, ']');
+    if (facts->linear.taps)
+        write_map(json, "linear", of_linear, facts);
+    if (has_experts)
+        write_map(json, "experts", of_experts, facts);
+}
+
 void sbp_model_facts_write(sbp_json *json, const sbp_model_facts *facts)
 {
     write_facts(json, basics, facts);
     write_facts(json, details, facts);
-    if (facts->rope.type) {
-        sbp_json_open(json, "rope", '{');
-        write_facts(json, of_rope, &facts->rope);
-        sbp_json_close(json, '}');
-    }
+    if (facts->rope.type)
+        write_map(json, "rope", of_rope, &facts->rope);
+    if (facts->layer)
+        write_decoder(json, facts);
     if (facts->departures.count)
         sbp_json_strings(json, "departures", facts->departures);
     if (facts->windows)
@@ -100,6 +168,9 @@ static bool read_fact(void *out, fact_kind kind, const char *text)
         return *text;
     case COUNT:
         return sbp_integer_parse(out, text) && *(int64_t *)out >= 0;
+    case CHOICE:
+        *(sbp_qk_norm *)out = (sbp_qk_norm)(*text - '0');
+        return *text >= '0' && *text <= '0' + SBP_QK_NORM_BARE && !text[1];
     case TRUTH:
         return (*(bool *)out = strcmp(text, "true") == 0) || strcmp(text, "false") == 0;
     default:
@@ -129,6 +200,32 @@ static sbp_status read_windows(sbp_model_facts *out, sbp_arena *arena, const sbp
     return SBP_OK;
 }
 
+static sbp_status read_decoder(sbp_model_facts *out, sbp_arena *arena, const sbp_value *map,
+                               sbp_error *err)
+{
+    const sbp_value *kinds = sbp_value_get(map, "layer_kinds");
+    sbp_layer_spec *layers = SBP_NEW(arena, sbp_layer_spec, kinds->members.count);
+    bool is_whole = kinds->members.count == out->layers;
+    for (int i = 0; i < kinds->members.count && is_whole; i++) {
+        const char *kind = kinds->members.at[i].value->text;
+        const char *mixer =
+            strlen(kind) == 2 ? strchr(mixer_letters, tolower((unsigned char)*kind)) : NULL;
+        is_whole = mixer;
+        if (mixer)
+            layers[i] = (sbp_layer_spec){.mixer = (sbp_mixer)(mixer - mixer_letters),
+                                         .has_rope = kind[1] == 'r',
+                                         .has_experts = *kind != *mixer};
+    }
+    if (!is_whole)
+        return SBP_BAD_INPUT(err, "model.layer_kinds must have a kind for each layer; plan again");
+    out->layer = layers;
+    if (sbp_value_get(map, "linear")->kind)
+        SBP_TRY(read_facts(out, of_linear, sbp_value_get(map, "linear"), "model.linear", err));
+    if (sbp_value_get(map, "experts")->kind)
+        SBP_TRY(read_facts(out, of_experts, sbp_value_get(map, "experts"), "model.experts", err));
+    return read_facts(out, of_decoder, sbp_value_get(map, "decoder"), "model.decoder", err);
+}
+
 sbp_status sbp_model_facts_read(sbp_model_facts *out, sbp_arena *arena, const sbp_value *map,
                                 sbp_error *err)
 {
@@ -140,6 +237,8 @@ sbp_status sbp_model_facts_read(sbp_model_facts *out, sbp_arena *arena, const sb
         SBP_TRY(read_facts(out, details, map, "model", err));
     if (rope->kind)
         SBP_TRY(read_facts(&out->rope, of_rope, rope, "model.rope", err));
+    if (sbp_value_get(map, "decoder")->kind)
+        SBP_TRY(read_decoder(out, arena, map, err));
     const sbp_value *departures = sbp_value_get(map, "departures");
     for (int i = 0; i < departures->members.count; i++)
         *SBP_PUSH(arena, out->departures) = departures->members.at[i].value->text;

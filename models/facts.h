@@ -14,9 +14,9 @@ typedef struct {
     double low_freq_factor, high_freq_factor;      /* llama3 */
     double beta_fast, beta_slow, attention_factor; /* yarn */
     bool truncate;                                 /* yarn */
-    /* A plan file has neither of these. */
-    double score_gain;         /* what DeepSeek's attention makes of mscale_all_dim */
-    SBP_LIST(double) divisors; /* longrope: of each frequency, at the planned length */
+    double score_gain; /* what DeepSeek's attention makes of mscale_all_dim */
+    SBP_LIST(double)
+    divisors; /* longrope: of each frequency, at the planned length. No file has it */
 } sbp_rope;
 
 /* How a layer mixes positions. The names are those of layer_types. */
@@ -76,7 +76,7 @@ typedef struct {
     const int64_t *windows; /* of each layer's attention, 0 for none; NULL if no layer has one */
     sbp_words departures; /* from the model that the config describes: "without its quantisation" */
 
-    /* A plan file has none of these. */
+    /* Of the rest, a plan file has those that facts.c lists for a decoder. */
     int64_t extra_positions, reserved_positions;   /* rows of their table past, and among, those */
     int64_t token_types;                           /* BERT and ALBERT */
     int64_t embedding_width, groups, group_layers; /* ALBERT */

@@ -28,6 +28,7 @@ sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_mo
                      .op_prefix = ""};
     b.batch.samples = samples;
     b.graph->has_kernels = true; /* each op is a kernel of the frameworks that run these models */
+    b.graph->has_scores = model->batch.is_plain;
     sbp_graph_minimize(b.graph, model->family->architecture->add ? add_stack(b, model)
                                                                  : sbp_t5_add(b, &model->t5));
     sbp_arena_free(b.arena);
@@ -46,6 +47,17 @@ int64_t sbp_model_most_samples(const sbp_model *model)
     return m->experts.count ? (int64_t)fmax(1, 0x1p48 / each) : INT64_MAX;
 }
 
+static const sbp_implementation *implementation_of(const sbp_model *model, const sbp_op *op)
+{
+    const char *dot = strrchr(op->name, '.');
+    for (const sbp_implementation *row = model->implementations; row->op; row++)
+        if (strcmp(row->op, op->def->name) == 0 &&
+            (!row->module || strcmp(row->module, dot ? dot + 1 : op->name) == 0) &&
+            (!row->families || sbp_family_is_among(model->family, row->families)))
+            return row;
+    return NULL;
+}
+
 void sbp_model_finish(sbp_graph *graph, const sbp_model *model)
 {
     for (sbp_tensor *t = graph->tensors.at; model->lora.rank && t < SBP_END(graph->tensors); t++)
@@ -54,6 +66,8 @@ void sbp_model_finish(sbp_graph *graph, const sbp_model *model)
         sbp_graph_freeze(graph, model->frozen.at[i]);
     if (model->is_fp8)
         sbp_graph_use_fp8(graph);
+    for (int o = 0; model->implementations && model->family && o < graph->ops.count; o++)
+        graph->ops.at[o].implementation = implementation_of(model, &graph->ops.at[o]);
 }
 
 sbp_model_facts sbp_facts_of_t5(const sbp_t5 *m)

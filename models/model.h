@@ -20,6 +20,7 @@ typedef struct {
     /* These two are of an imported model too. */
     sbp_words frozen; /* globs */
     bool is_fp8;
+    const sbp_implementation *implementations; /* a framework's, ended by {0}; or NULL */
     /* A key that gives attention an unusual mask or scale, with its value and place; or NULL. */
     const char *unusual_key, *unusual_where;
 } sbp_model;
@@ -31,7 +32,8 @@ sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_mo
 /* The most that it can be built for, which the dense shapes of its experts' rows limit. */
 int64_t sbp_model_most_samples(const sbp_model *model);
 
-/* Freezes parameters and puts products into fp8, in a graph that has its layers. */
+/* Freezes parameters, puts products into fp8 and gives ops their implementations, in a graph that
+ * has its layers. */
 void sbp_model_finish(sbp_graph *graph, const sbp_model *model);
 
 /* The same sizes, as every family has them. */

@@ -87,6 +87,7 @@ typedef enum {
  * station before. */
 typedef struct {
     sbp_flow flow; /* with what is recomputed */
+    int zero;      /* the stage that they were held to; a framework's schedule follows it */
     sbp_signature *op;
     sbp_layout (*tensor)[SBP_STATIONS];
 } sbp_layouts;

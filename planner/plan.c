@@ -53,13 +53,16 @@ const char *sbp_plan_excess_text(sbp_arena *arena, const sbp_plan *plan)
     const sbp_schedule *schedule = &plan->schedule;
     return sbp_print(arena,
                      "the plan does not fit: with %s, it needs %s a device (%s), which is %s more "
-                     "than the %s that are usable (%s less %s reserved)",
+                     "than the %s that are usable (%s less %s reserved%s)",
                      sbp_parallel_text(&plan->chosen.parallel, schedule->pipeline.interleave).text,
                      sbp_bytes_text(schedule->peak_bytes).text, sbp_memory_uses_text(schedule).text,
                      sbp_bytes_text(schedule->peak_bytes - sbp_cluster_usable_bytes(cluster)).text,
                      sbp_bytes_text(sbp_cluster_usable_bytes(cluster)).text,
                      sbp_bytes_text(cluster->memory_bytes).text,
-                     sbp_bytes_text(cluster->reserved_bytes).text);
+                     sbp_bytes_text(cluster->reserved_bytes).text,
+                     cluster->slack > 0
+                         ? sbp_print(arena, ", and %.0f%% for the allocator", 100 * cluster->slack)
+                         : "");
 }
 
 void sbp_plan_free(sbp_plan *plan)

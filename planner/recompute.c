@@ -19,10 +19,12 @@ sbp_recompute_levels sbp_recompute_levels_of(const sbp_request *request,
                                       .highest = request->recompute * layers};
     if (!request->framework->level_of)
         return (sbp_recompute_levels){.highest = 2 * layers};
-    return (sbp_recompute_levels){
-        .highest = sbp_top_level(request->framework->level_of, pipeline, &model->facts, layers),
-        .is_frameworks = true,
-        .has_scores = model->batch.is_plain};
+    return (sbp_recompute_levels){.highest = sbp_weaves_experts(&request->software)
+                                                 ? 0
+                                                 : sbp_top_level(request->framework->level_of,
+                                                                 pipeline, &model->facts, layers),
+                                  .is_frameworks = true,
+                                  .has_selective = request->framework->has_selective};
 }
 
 void sbp_recompute_modes(sbp_recompute *modes, const sbp_request *request,

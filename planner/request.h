@@ -5,6 +5,7 @@
 #include "models/model.h"
 #include "planner/cost/cluster.h"
 #include "planner/flow.h"
+#include "planner/software.h"
 #include "sbp/config.h"
 
 #define SBP_MAX_ACCUMULATION (1 << 20)
@@ -43,7 +44,8 @@ typedef struct {
     const sbp_graph *graph; /* of one micro-batch */
     sbp_cluster cluster;
     const sbp_framework *framework; /* that is to run the plan */
-    sbp_mesh mesh;                  /* of one stage */
+    sbp_software software;
+    sbp_mesh mesh; /* of one stage */
     int stages, interleave;
     int64_t accumulation;
     /* Which of those are only a start for the search. The stages are open only if the mesh is. */

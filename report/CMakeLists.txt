@@ -1,8 +1,16 @@
 # All that is said of a plan: the summary, the page, the plan file, explain, diff and the exports.
 sbp_folder(USES diagnose)
 
-file(GLOB page CONFIGURE_DEPENDS page/*.html page/*.js page/*.css page/embed.cmake)
-add_custom_command(OUTPUT page_text.c DEPENDS ${page} VERBATIM
-                   COMMAND ${CMAKE_COMMAND} -DPAGE=${CMAKE_CURRENT_SOURCE_DIR}/page/page.html
-                           -DOUT=page_text.c -P ${CMAKE_CURRENT_SOURCE_DIR}/page/embed.cmake)
-target_sources(sbp_report PRIVATE page_text.c)
+# The text of `file` becomes sbp_<name>_text. Further arguments are the files that it includes.
+function(sbp_embed name file)
+  add_custom_command(OUTPUT ${name}_text.c DEPENDS embed.cmake ${file} ${ARGN} VERBATIM
+                     COMMAND ${CMAKE_COMMAND} -DIN=${CMAKE_CURRENT_SOURCE_DIR}/${file}
+                             -DNAME=sbp_${name}_text -DOUT=${name}_text.c
+                             -P ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake)
+  target_sources(sbp_report PRIVATE ${name}_text.c)
+endfunction()
+
+file(GLOB page CONFIGURE_DEPENDS page/*.js page/*.css)
+sbp_embed(page page/page.html ${page})
+sbp_embed(torchtitan export/scripts/titan_job.py)
+sbp_embed(trainer export/scripts/trainer_job.py)

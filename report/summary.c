@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "planner/frameworks/framework.h"
 #include "report/plan_file/plan_file.h"
 #include "report/summary.h"
 #include "report/throughput.h"
@@ -59,6 +60,30 @@ static void write_heading(const sbp_summary *r)
     for (int i = 0; i < request->model->facts.departures.count; i++)
         fprintf(r->out, "\nit is planned %s", request->model->facts.departures.at[i]);
     fputs("\n\n", r->out);
+}
+
+/* Whom the figures are for, and how far to trust them. */
+static void write_software(const sbp_summary *r)
+{
+    const sbp_framework *framework = r->request->framework;
+    const sbp_software *software = &r->request->software;
+    const char *line = framework->version
+                           ? sbp_print(r->arena, "%s %s%s", framework->title, framework->version,
+                                       software->compiles ? ", compiled" : "")
+                           : "sbp's own";
+    const char *error = ", whose step has not been compared with runs on GPUs";
+    if (software->runs)
+        error = sbp_print(r->arena, ", fitted to %d runs: expect the step within %.0f%%",
+                          software->runs, ceil(100 * software->error));
+    else if (software->error > 0)
+        error = sbp_print(r->arena, ": expect the step within %.0f%%, or sbp fit your runs",
+                          ceil(100 * software->error));
+    const char *others =
+        framework->version || software->runs || !r->request->model->family
+            ? ""
+            : ". To plan for another, set parallel.target to megatron, torchtitan, "
+              "transformers or deepspeed";
+    write_wrapped(r, INDENT, "Software", sbp_print(r->arena, "%s%s%s", line, error, others));
 }
 
 /* With at least three digits. */
@@ -217,7 +242,9 @@ static void write_totals(const sbp_summary *r)
 {
     const sbp_schedule *schedule = r->schedule;
     int64_t step = sbp_schedule_step_ns(schedule);
-    int64_t limit = sbp_cluster_usable_bytes(&r->request->cluster);
+    const sbp_cluster *cluster = &r->request->cluster;
+    int64_t limit = sbp_cluster_usable_bytes(cluster);
+    write_software(r);
     write_speed(r);
     fprintf(
         r->out, "Step     %s = compute %s + communication %s (%.0f%%)",
@@ -230,9 +257,14 @@ static void write_totals(const sbp_summary *r)
     if (schedule->hidden_ns > 0)
         fprintf(r->out, "\n         another %s of communication runs under the compute",
                 sbp_duration_text((double)schedule->hidden_ns).text);
-    fprintf(r->out, "\nMemory   %s a device, of %s usable (%.0f%%)\n",
+    if (percent(schedule->host_ns, step) >= 1)
+        fprintf(r->out, "\n         for %s of the compute, the device waits for its host",
+                sbp_duration_text((double)schedule->host_ns).text);
+    fprintf(r->out, "\nMemory   %s a device, of %s usable (%.0f%%); needs %s of the %s\n",
             sbp_bytes_text(schedule->peak_bytes).text, sbp_bytes_text(limit).text,
-            percent(schedule->peak_bytes, limit));
+            percent(schedule->peak_bytes, limit),
+            sbp_bytes_text(sbp_cluster_needed_bytes(cluster, schedule->peak_bytes)).text,
+            sbp_bytes_text(cluster->memory_bytes).text);
     write_uses(r);
     if (r->plan->fastest.step_ns && r->plan->fastest.step_ns < step)
         fprintf(r->out,

@@ -67,6 +67,7 @@ static void write_value(sbp_json *json, const sbp_key *key)
                                         [SBP_KEY_MESH] = SBP_WORDS("array", "string", "integer"),
                                         [SBP_KEY_BETAS] = SBP_WORDS("array"),
                                         [SBP_KEY_LEVELS] = SBP_WORDS("array"),
+                                        [SBP_KEY_RUNS] = SBP_WORDS("array"),
                                         [SBP_KEY_PINS] = SBP_WORDS("object"),
                                         [SBP_KEY_ENTRIES] = SBP_WORDS("object"),
                                         [SBP_KEY_NAME] = SBP_WORDS("string", "integer"),

@@ -45,7 +45,8 @@ void sbp_config_settle(sbp_config *config)
     sbp_by_key *last = &config->last;
     *last = (sbp_by_key){0};
     assign(last, &config->assignments);
-    const sbp_assignment *const files[] = {if_set(last->cluster_from), if_set(last->model_from)};
+    const sbp_assignment *const files[] = {if_set(last->cluster_from), if_set(last->model_from),
+                                           if_set(last->software_from)};
     for (int f = 0; f < SBP_COUNT(files); f++)
         if (files[f])
             assign(last, files[f]->imported);

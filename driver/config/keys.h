@@ -25,6 +25,7 @@ typedef enum {
     SBP_KEY_LEVELS,
     SBP_KEY_PINS,    /* each member becomes an assignment of its own */
     SBP_KEY_ENTRIES, /* likewise, and its reader checks it */
+    SBP_KEY_RUNS,    /* a list of maps, which sbp fit reads */
     SBP_KEY_GLOBS,
     SBP_KEY_MODULES, /* one, or a list */
     SBP_KEY_NAME,

@@ -229,6 +229,11 @@ sbp_status sbp_assignment_parse(sbp_assignment *s, sbp_arena *arena, const char 
         return parse_betas(s, err);
     case SBP_KEY_LEVELS:
         return parse_levels(s, arena, err);
+    case SBP_KEY_RUNS:
+        return s->value->kind == SBP_VALUE_LIST
+                   ? SBP_OK
+                   : SBP_BAD_INPUT(
+                         err, "give a list, with a `-` before each run, as docs/fitting.md shows");
     case SBP_KEY_PINS:
         return SBP_BAD_INPUT(
             err, "give a map from globs to layouts, as in {\"*.q.weight\": \"(B, S(0))\"}");

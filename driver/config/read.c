@@ -87,14 +87,16 @@ static sbp_status import_model(sbp_assignment *assignment, sbp_arena *arena, sbp
     return add(&from, "model", root, 0, err);
 }
 
-static sbp_status import_cluster(sbp_assignment *assignment, sbp_arena *arena, sbp_error *err)
+/* Of a file that has the keys of one section, with or without its name. */
+static sbp_status import_section(sbp_assignment *assignment, sbp_arena *arena, const char *section,
+                                 sbp_error *err)
 {
     const sbp_value *root = NULL;
     sbp_bytes text;
     SBP_TRY(sbp_file_read(&text, arena, assignment->text, SBP_MOST_CONFIG_BYTES, err));
     SBP_TRY(sbp_yaml_parse(&root, arena, text, assignment->text, err));
-    if (root->members.count == 1 && sbp_value_get(root, "cluster")->kind)
-        root = sbp_value_get(root, "cluster");
+    if (root->members.count == 1 && sbp_value_get(root, section)->kind)
+        root = sbp_value_get(root, section);
     origin from = {.arena = arena,
                    .list = assignment->imported,
                    .name = assignment->text,
@@ -102,7 +104,7 @@ static sbp_status import_cluster(sbp_assignment *assignment, sbp_arena *arena, s
                    .has_lines = true,
                    .is_import = true,
                    .seen = &(sbp_map){.arena = arena}};
-    return add(&from, "cluster", root, 1, err);
+    return add(&from, section, root, 1, err);
 }
 
 static sbp_status parse(sbp_assignment *assignment, const origin *from, sbp_error *err)
@@ -116,7 +118,8 @@ static sbp_status parse(sbp_assignment *assignment, const origin *from, sbp_erro
     assignment->imported = SBP_NEW(from->arena, sbp_assignments, 1);
     if (assignment->key == SBP_KEY(model_from))
         return import_model(assignment, from->arena, err);
-    return import_cluster(assignment, from->arena, err);
+    return import_section(assignment, from->arena,
+                          assignment->key == SBP_KEY(cluster_from) ? "cluster" : "software", err);
 }
 
 static sbp_status parse_in_place(sbp_assignment *assignment, const origin *from, sbp_error *err)

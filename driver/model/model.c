@@ -1,4 +1,5 @@
 #include "driver/model/model.h"
+#include "planner/frameworks/framework.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -163,14 +164,24 @@ static sbp_status limit_samples(const model_reader *r, sbp_error *err)
                          r->accumulation_where, most);
 }
 
+/* Where the framework has no fused attention for the model. */
+static bool must_store_scores(const model_reader *r)
+{
+    const sbp_request *request = r->request;
+    const char *families = request->software.runtime ? request->framework->stores_scores : NULL;
+    return families && r->config->family &&
+           (sbp_family_is_among(r->config->family, families) || r->config->settings.alibi);
+}
+
 static sbp_status read_built_in(const model_reader *r, sbp_dtype precision, sbp_error *err)
 {
     const sbp_config *config = r->config;
     sbp_model *model = r->model;
     model->family = config->family;
+    model->implementations = r->request->software.implementations;
     model->batch =
         (sbp_batch_spec){.precision = precision,
-                         .is_plain = config->settings.attention,
+                         .is_plain = config->settings.attention || must_store_scores(r),
                          .balances_context = config->family && config->family->architecture->add};
     SBP_TRY(model->family && model->family->architecture->add ? read_transformer(r, err)
                                                               : read_t5(r, err));

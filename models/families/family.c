@@ -62,3 +62,8 @@ const sbp_family *sbp_family_find(const char *name)
         f++;
     return sbp_family_at(f);
 }
+
+bool sbp_family_is_among(const sbp_family *family, const char *names)
+{
+    return strstr(names, sbp_text_of(" %s ", family->name).text);
+}

@@ -28,10 +28,10 @@ typedef struct {
     bool (*is_local)(const sbp_model_facts *model, int64_t layer, bool has_rope);
     sbp_mixer local;
     bool has_window_switch; /* use_sliding_window turns the window on */
-    bool is_plain_llama;    /* it has nothing that Llama lacks, but biases and windows */
 } sbp_family;
 
 const sbp_family *sbp_family_at(int index);          /* NULL past the last */
 const sbp_family *sbp_family_find(const char *name); /* or NULL */
+bool sbp_family_is_among(const sbp_family *family, const char *names /* each between spaces */);
 
 #endif

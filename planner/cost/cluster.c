@@ -12,25 +12,32 @@
 #define MIB (INT64_C(1) << 20)
 
 /* Peak rates are the data sheets', as collected by stas00/ml-engineering and
- * ai-dynamo/aiconfigurator. Products reach the best share seen there (A100 271 of 312, B200 1745 of
- * 2250, and so on), or 0.8. The H100's best, 795 of 989, makes nearly all its published runs too
- * fast, so it has 700. The four constants of a link are fitted to aiconfigurator's nccl-tests
- * timings for A100, H100 with H200, and B200; bench/nccl_model.py replays them. The V100 has the
- * A100's, at half the bandwidth. Other latencies lie inside the ranges of NCCL 2.28's own model
- * (src/graph/tuning.cc): 6.6 to 14 us a collective, and a hop 1 to 5.7 us on PCIe and 2.7 to 14 on
- * a network. Assumed, not measured: 0.85 of memory bandwidth, 0.6 for attention, 0.85 of overlap,
- * and 4 us a kernel. The memory is the total that CUDA reports, less than the name says. */
+ * ai-dynamo/aiconfigurator. The share that products reach, and the constants of their shapes and of
+ * attention, are fitted to the kernel timings that bench/kernel_model.py replays. A device without
+ * any has its architecture's constants, and the best share in stas00/ml-engineering, or 0.8. The
+ * four constants of a link are fitted to aiconfigurator's nccl-tests timings for A100, H100 with
+ * H200, and B200; bench/nccl_model.py replays them. The V100 has the A100's, at half the bandwidth.
+ * Other latencies lie inside the ranges of NCCL 2.28's own model (src/graph/tuning.cc): 6.6 to 14
+ * us a collective, and a hop 1 to 5.7 us on PCIe and 2.7 to 14 on a network. Assumed, not measured:
+ * 0.85 of memory bandwidth, 0.85 of overlap, and 4 us a kernel. The memory is the total that CUDA
+ * reports, less than the name says. */
+#define FP8_SHARE 0.92 /* of the share that half precision reaches */
 #define GPU(id, fp32, half, fp8, product_share, gib, memory)                                       \
     .rates = {.name = (id),                                                                        \
               .fp32_flops = (fp32) * (product_share)*TERA,                                         \
               .half_flops = (half) * (product_share)*TERA,                                         \
-              .fp8_flops = (fp8) * (product_share)*TERA,                                           \
+              .fp8_flops = (fp8) * (product_share)*FP8_SHARE * TERA,                               \
               .peak_flops = {(fp32)*TERA, (half)*TERA, (fp8)*TERA},                                \
-              .attention_share = 0.6,                                                              \
               .overlap = 0.85,                                                                     \
               .memory_bytes_per_s = (memory)*0.85 * GIGA,                                          \
               .launch_s = 4 * MICRO},                                                              \
     .memory_bytes = (int64_t)((gib)*1024) * MIB
+#define SHAPES(idle_millions, writing, forward, backward, keys)                                    \
+    .rates.idle_outputs = (idle_millions)*1e6, .rates.shown_writing = (writing),                   \
+    .rates.attention_share = {(forward), (backward)}, .rates.attention_ramp = (keys)
+#define AMPERE_SHAPES SHAPES(0.11, 0.75, 0.81, 0.72, 320)
+#define HOPPER_SHAPES SHAPES(0.1, 0.45, 0.95, 0.83, 450)
+#define BLACKWELL_SHAPES SHAPES(0.32, 0.3, 1.05, 0.85, 550)
 /* sbp's own attention is bound by the instructions that a GPU can issue, four a clock on each
  * processor. With dropout it takes 16.3 for each 4,096 operations that are priced
  * (bench/attention_loop.py). */
@@ -50,15 +57,16 @@
 #define NETWORK(gigabytes)                                                                         \
     .network = {.size = 1,                                                                         \
                 .bytes_per_s = (gigabytes)*SBP_NETWORK_EFFICIENCY * GIGA,                          \
-                .latency_s = 6 * MICRO}
+                .latency_s = 6 * MICRO,                                                            \
+                .has_protocols = true}
 #define DRIVER_NAME(name) .gpu = (name), .precision = SBP_BF16
 #define A100(id, gib, memory)                                                                      \
-    GPU(id, 19.5, 312, 0, 271.0 / 312, gib, memory), OWN_ATTENTION(108, 1.41)
+    GPU(id, 19.5, 312, 0, 0.81, gib, memory), AMPERE_SHAPES, OWN_ATTENTION(108, 1.41)
 #define HOPPER(id, gib, memory)                                                                    \
-    GPU(id, 67, 989, 1979, 700.0 / 989, gib, memory), OWN_ATTENTION(132, 1.76)
-#define NVL72(id, gib)                                                                             \
-    GPU(id, 80, 2500, 5000, 1822.0 / 2500, gib, 8000), OWN_ATTENTION(152, 2.06), NVLINK_5(4),      \
-        .domain = 72
+    GPU(id, 67, 989, 1979, 0.71, gib, memory), HOPPER_SHAPES, OWN_ATTENTION(132, 1.76)
+#define NVL72(id, share, gib)                                                                      \
+    GPU(id, 80, 2500, 5000, share, gib, 8000), BLACKWELL_SHAPES, OWN_ATTENTION(152, 2.06),         \
+        NVLINK_5(4), .domain = 72
 
 static const sbp_preset presets[] = {
     /* One core: OpenBLAS's sgemm reaches 65 to 75 GFLOP/s, and Open MPI reduce-scatters 16 MB
@@ -66,7 +74,8 @@ static const sbp_preset presets[] = {
     {.rates = {.name = "cpu",
                .fp32_flops = 70 * GIGA,
                .half_flops = 70 * GIGA,
-               .attention_share = 0.5,
+               .shown_writing = 1,
+               .attention_share = {0.5, 0.5},
                .memory_bytes_per_s = 10 * GIGA,
                .launch_s = 0.5 * MICRO,
                .collective_s = 3 * MICRO},
@@ -76,48 +85,49 @@ static const sbp_preset presets[] = {
                  .bytes_per_s = 0.25 * SBP_NETWORK_EFFICIENCY * GIGA,
                  .latency_s = 20 * MICRO},
      .precision = SBP_FP32},
-    {GPU("v100", 15.7, 125, 0, 0.8, 31.73, 900), LINK(8, 116, 8, 0.9, 8), NETWORK(6.25),
-     OWN_ATTENTION(80, 1.53), .gpu = "V100-SXM2-32GB", .precision = SBP_FP16, .lacks_bf16 = true},
+    {GPU("v100", 15.7, 125, 0, 0.8, 31.73, 900), AMPERE_SHAPES, LINK(8, 116, 8, 0.9, 8),
+     NETWORK(6.25), OWN_ATTENTION(80, 1.53), .gpu = "V100-SXM2-32GB", .precision = SBP_FP16,
+     .lacks_bf16 = true},
     {A100("a100-40gb", 39.38, 1555), NVLINK_3, NETWORK(25), DRIVER_NAME("A100-SXM4-40GB")},
     {A100("a100-80gb", 79.14, 2039), NVLINK_3, NETWORK(25), DRIVER_NAME("A100-SXM4-80GB")},
     {A100("a100-pcie", 79.14, 1935), PCIE(8, 31), NETWORK(3.125), DRIVER_NAME("A100 80GB PCIe")},
     {A100("a800", 79.14, 2039), LINK(8, 232.0 * 200 / 300, 8, 0.9, 8), NETWORK(25),
      DRIVER_NAME("A800-SXM4-80GB")},
     {HOPPER("h100", 79.1, 3350), NVLINK_4, NETWORK(50), DRIVER_NAME("H100 80GB HBM3")},
-    {GPU("h100-pcie", 51, 756, 1513, 700.0 / 989, 79.1, 2000), OWN_ATTENTION(114, 1.62),
+    {GPU("h100-pcie", 51, 756, 1513, 0.71, 79.1, 2000), HOPPER_SHAPES, OWN_ATTENTION(114, 1.62),
      PCIE(8, 64), NETWORK(6.25), DRIVER_NAME("H100 PCIe")},
     {HOPPER("h200", 139.7, 4800), NVLINK_4, NETWORK(50), DRIVER_NAME("H200")},
     {HOPPER("h800", 79.1, 3350), LINK(8, 160, 4.5, 0.8, 4), NETWORK(50), DRIVER_NAME("H800")},
-    {GPU("h20", 44, 148, 296, 0.9, 95, 4022), OWN_ATTENTION(78, 1.83), NVLINK_4, NETWORK(25),
-     DRIVER_NAME("H20")},
-    {GPU("b200", 80, 2250, 4500, 1745.0 / 2250, 178.3, 8000), OWN_ATTENTION(148, 1.85), NVLINK_5(8),
-     NETWORK(50), DRIVER_NAME("B200")},
-    {GPU("b300", 80, 2250, 4500, 1769.0 / 2250, 267.6, 7750), OWN_ATTENTION(148, 1.85), NVLINK_5(8),
-     NETWORK(100), DRIVER_NAME("B300 SXM6 AC")},
-    {NVL72("gb200", 184), NETWORK(50), DRIVER_NAME("GB200")},
-    {NVL72("gb300", 276.5), NETWORK(100), DRIVER_NAME("GB300")},
-    {GPU("a10", 31.2, 125, 0, 0.8, 21.98, 600), OWN_ATTENTION(72, 1.70), PCIE(4, 31),
+    {GPU("h20", 44, 148, 296, 0.9, 95, 4022), HOPPER_SHAPES, OWN_ATTENTION(78, 1.83), NVLINK_4,
+     NETWORK(25), DRIVER_NAME("H20")},
+    {GPU("b200", 80, 2250, 4500, 0.52, 178.3, 8000), SHAPES(0.32, 0.3, 1.1, 0.85, 550),
+     OWN_ATTENTION(148, 1.85), NVLINK_5(8), NETWORK(50), DRIVER_NAME("B200")},
+    {GPU("b300", 80, 2250, 4500, 0.68, 267.6, 7750), BLACKWELL_SHAPES, OWN_ATTENTION(148, 1.85),
+     NVLINK_5(8), NETWORK(100), DRIVER_NAME("B300 SXM6 AC")},
+    {NVL72("gb200", 0.62, 184), NETWORK(50), DRIVER_NAME("GB200")},
+    {NVL72("gb300", 0.72, 276.5), NETWORK(100), DRIVER_NAME("GB300")},
+    {GPU("a10", 31.2, 125, 0, 0.8, 21.98, 600), AMPERE_SHAPES, OWN_ATTENTION(72, 1.70), PCIE(4, 31),
      NETWORK(3.125), DRIVER_NAME("A10")},
-    {GPU("l4", 30.3, 121, 242, 224.0 / 362, 21.95, 300), OWN_ATTENTION(58, 2.04), PCIE(4, 31),
-     NETWORK(3.125), DRIVER_NAME("L4")},
-    {GPU("l40s", 91.6, 362, 733, 224.0 / 362, 44.3, 864), OWN_ATTENTION(142, 2.52), PCIE(8, 31),
-     NETWORK(6.25), DRIVER_NAME("L40S")},
-    {GPU("rtx3080ti", 34.1, 68.2, 0, 0.8, 11.61, 912), OWN_ATTENTION(80, 1.67), PCIE(4, 31),
-     NETWORK(3.125), DRIVER_NAME("GeForce RTX 3080 Ti")},
-    {GPU("rtx3090", 35.6, 71, 0, 0.8, 23.56, 936), OWN_ATTENTION(82, 1.70), PCIE(4, 31),
-     NETWORK(3.125), DRIVER_NAME("GeForce RTX 3090")},
-    {GPU("rtx4090", 82.6, 165.2, 330.3, 0.8, 23.5, 1008), OWN_ATTENTION(128, 2.52), PCIE(4, 31),
-     NETWORK(3.125), DRIVER_NAME("GeForce RTX 4090")},
-    {GPU("rtx-pro-6000", 117, 467.8, 935.6, 426 / 467.8, 94.9, 1792), OWN_ATTENTION(188, 2.43),
-     PCIE(8, 64), NETWORK(25), .rates.scales_blocks = true,
+    {GPU("l4", 30.3, 121, 242, 0.56, 21.95, 300), AMPERE_SHAPES, OWN_ATTENTION(58, 2.04),
+     PCIE(4, 31), NETWORK(3.125), DRIVER_NAME("L4")},
+    {GPU("l40s", 91.6, 362, 733, 0.56, 44.3, 864), AMPERE_SHAPES, OWN_ATTENTION(142, 2.52),
+     PCIE(8, 31), NETWORK(6.25), DRIVER_NAME("L40S")},
+    {GPU("rtx3080ti", 34.1, 68.2, 0, 0.8, 11.61, 912), AMPERE_SHAPES, OWN_ATTENTION(80, 1.67),
+     PCIE(4, 31), NETWORK(3.125), DRIVER_NAME("GeForce RTX 3080 Ti")},
+    {GPU("rtx3090", 35.6, 71, 0, 0.8, 23.56, 936), AMPERE_SHAPES, OWN_ATTENTION(82, 1.70),
+     PCIE(4, 31), NETWORK(3.125), DRIVER_NAME("GeForce RTX 3090")},
+    {GPU("rtx4090", 82.6, 165.2, 330.3, 0.8, 23.5, 1008), AMPERE_SHAPES, OWN_ATTENTION(128, 2.52),
+     PCIE(4, 31), NETWORK(3.125), DRIVER_NAME("GeForce RTX 4090")},
+    {GPU("rtx-pro-6000", 117, 467.8, 935.6, 0.85, 94.9, 1792), AMPERE_SHAPES,
+     OWN_ATTENTION(188, 2.43), PCIE(8, 64), NETWORK(25), .rates.scales_blocks = true,
      DRIVER_NAME("RTX PRO 6000 Blackwell Server Edition")},
     /* sbp has no kernels for these, so their attention is a framework's. */
-    {GPU("mi300x", 163, 1307, 2614, 668.4 / 1307, 191.9, 5300), XGMI(448.0), NETWORK(50),
-     DRIVER_NAME("Instinct MI300X")},
-    {GPU("mi325x", 163, 1307, 2614, 784.9 / 1307, 255.9, 6000), XGMI(448.0), NETWORK(50),
-     DRIVER_NAME("Instinct MI325X")},
-    {GPU("mi355x", 157, 2500, 5000, 1565.0 / 2500, 287.9, 8000), XGMI(535.5), NETWORK(50),
-     .rates.scales_blocks = true, DRIVER_NAME("Instinct MI355X")},
+    {GPU("mi300x", 163, 1307, 2614, 668.4 / 1307, 191.9, 5300), SHAPES(0.32, 0.45, 0.6, 0.5, 450),
+     XGMI(448.0), NETWORK(50), DRIVER_NAME("Instinct MI300X")},
+    {GPU("mi325x", 163, 1307, 2614, 784.9 / 1307, 255.9, 6000), SHAPES(0.32, 0.45, 0.6, 0.5, 450),
+     XGMI(448.0), NETWORK(50), DRIVER_NAME("Instinct MI325X")},
+    {GPU("mi355x", 157, 2500, 5000, 1565.0 / 2500, 287.9, 8000), SHAPES(0.32, 0.45, 0.6, 0.5, 450),
+     XGMI(535.5), NETWORK(50), .rates.scales_blocks = true, DRIVER_NAME("Instinct MI355X")},
 };
 
 const sbp_preset *sbp_preset_at(int index)

@@ -13,9 +13,14 @@ typedef struct {
     double fp8_flops;              /* 0 if it has none */
     struct {
         double fp32, half, fp8;
-    } peak_flops;           /* the data sheet's, for MFU; 0 if there is none */
-    bool scales_blocks;     /* its fp8 recipe is MXFP8, and not a scale for each tensor */
-    double attention_share; /* of that rate, which fused attention reaches */
+    } peak_flops;       /* the data sheet's, for MFU; 0 if there is none */
+    bool scales_blocks; /* its fp8 recipe is MXFP8, and not a scale for each tensor */
+    /* A product's last tiles leave processors idle, as if it had so many more outputs. And a share
+     * of the time that writing its output takes is not hidden under its arithmetic. */
+    double idle_outputs, shown_writing;
+    /* Of a product's rate, what fused attention nears on long sequences, forward and backward. It
+     * reaches half of that where a query sees so many keys. */
+    double attention_share[2], attention_ramp;
     double memory_bytes_per_s;
     double launch_s;     /* added to every kernel, which is what makes small ones inefficient */
     double collective_s; /* added to every collective */
@@ -28,12 +33,14 @@ typedef struct {
     double bytes_per_s; /* out of one member, shared by all the devices inside it */
     double latency_s;   /* of one hop */
     double ramp_bytes;  /* the transfer that reaches half of the bandwidth, latency apart */
+    bool has_protocols; /* NCCL's rings trade latency for bandwidth across it (topology.c) */
     int peers; /* 0 for a switch; else that bandwidth is of a link to each of so many members */
 } sbp_level;
 
 typedef struct {
     sbp_device_rates device;
     int64_t memory_bytes, reserved_bytes; /* of one device */
+    double slack; /* what the allocator holds beyond the tensors, as a share of them */
     /* The innermost level is an NVLink domain, which may have several nodes. */
     int devices_per_node;
     int domain; /* the most devices that one could have; 0 for a node */
@@ -81,9 +88,18 @@ int sbp_cluster_devices(const sbp_cluster *cluster);
 int sbp_cluster_nodes(const sbp_cluster *cluster);
 sbp_text sbp_cluster_text(const sbp_cluster *cluster); /* "2 nodes of 8 h100" */
 
+/* For tensors. */
 static inline int64_t sbp_cluster_usable_bytes(const sbp_cluster *cluster)
 {
-    return cluster->memory_bytes - cluster->reserved_bytes;
+    int64_t unreserved = cluster->memory_bytes - cluster->reserved_bytes;
+    return cluster->slack > 0 ? (int64_t)((double)unreserved / (1 + cluster->slack)) : unreserved;
+}
+
+/* Of a device's physical memory, for so many bytes in tensors. */
+static inline int64_t sbp_cluster_needed_bytes(const sbp_cluster *cluster, int64_t tensor_bytes)
+{
+    return tensor_bytes + (int64_t)(cluster->slack * (double)tensor_bytes) +
+           cluster->reserved_bytes;
 }
 
 #endif

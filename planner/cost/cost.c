@@ -25,21 +25,55 @@ static double bytes_of(const sbp_graph *graph, const sbp_op *op, const sbp_shape
 typedef struct {
     double flops, read_bytes, written_bytes;
     double casts_s; /* of its operands to fp8, before it */
-    bool launches;
+    int launches;
+    int products; /* each of which has its idle tiles */
+    double written_elements;
+    bool is_backward;
 } work;
 
-/* A tile of a product is written when its arithmetic is done, and not under it. So a product is the
- * less efficient, the shorter its sums are. */
-static int64_t roofline(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
-                        work w)
+/* Adds what a framework's kernels do beyond a fused one. */
+static void add_implementation(work *w, const sbp_graph *graph, const sbp_op *op,
+                               const sbp_shape *local)
 {
+    const sbp_implementation *how = op->implementation;
+    if (!how)
+        return;
+    int operand = how->is_by_output ? op->rule->inputs : 0;
+    w->read_bytes +=
+        sbp_copies_bytes(how->moved[w->is_backward], elements_of(graph, op, local, operand),
+                         graph->tensors.at[op->tensor[operand]].dtype);
+    w->launches += how->more_launches[w->is_backward];
+    if (how->is_joined)
+        w->products = 0;
+}
+
+/* The share of its best rate that a kernel of this shape reaches. */
+static double efficiency(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
+                         const sbp_shape *local, const work *w)
+{
+    if (op->def->unit == SBP_UNIT_MATMUL)
+        return 1 / (1 + w->products * device->idle_outputs / fmax(1, w->written_elements));
+    if (op->def->unit != SBP_UNIT_ATTENTION)
+        return 1;
+    double keys = sbp_graph_op_flops(graph, op, local) /
+                  (4 * fmax(1, elements_of(graph, op, local, op->rule->inputs)));
+    return device->attention_share[w->is_backward] / (1 + device->attention_ramp / fmax(1, keys));
+}
+
+/* A tile of a product is written when its arithmetic is done, and only partly under another's. So a
+ * product is the less efficient, the shorter its sums are. */
+static int64_t roofline(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
+                        const sbp_shape *local, work w)
+{
+    if (op->implementation && op->implementation->is_inlined)
+        return 0;
+    add_implementation(&w, graph, op, local);
     sbp_dtype dtype = graph->tensors.at[op->tensor[op->rule->inputs]].dtype;
     bool half = op->def->unit != SBP_UNIT_VECTOR && dtype != SBP_FP32;
     double rate = op->is_fp8 ? device->fp8_flops : half ? device->half_flops : device->fp32_flops;
-    if (op->def->unit == SBP_UNIT_ATTENTION)
-        rate *= device->attention_share;
+    rate *= efficiency(device, graph, op, local, &w);
     double read = op->is_fp8 ? w.read_bytes / (double)sbp_dtype_bytes(dtype) : w.read_bytes;
-    double after = op->def->unit == SBP_UNIT_MATMUL ? w.written_bytes : 0;
+    double after = op->def->unit == SBP_UNIT_MATMUL ? w.written_bytes * device->shown_writing : 0;
     double bandwidth = device->memory_bytes_per_s;
     return sbp_cost_ns(w.launches * sbp_cost_fixed_s(device) + w.casts_s +
                        fmax(w.flops / rate, (read + w.written_bytes - after) / bandwidth) +
@@ -63,7 +97,10 @@ int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph,
 {
     if (op->def->is_view)
         return 0;
-    work w = {.flops = sbp_graph_op_flops(graph, op, local), .launches = !op->is_fused};
+    work w = {.flops = sbp_graph_op_flops(graph, op, local),
+              .launches = !op->is_fused,
+              .products = 1,
+              .written_elements = elements_of(graph, op, local, op->rule->inputs)};
     for (int o = op->def->updates; o < op->rule->operands; o++) {
         if (sbp_has(op->unmoved, o))
             continue;
@@ -75,7 +112,7 @@ int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph,
     }
     for (int i = 0; op->is_fp8 && i < op->rule->inputs; i++)
         w.casts_s += cast_s(device, graph, op, local, i, 1);
-    return roofline(device, graph, op, w);
+    return roofline(device, graph, op, local, w);
 }
 
 int64_t sbp_cost_unfusing(const sbp_device_rates *device, int64_t from_elements,
@@ -100,11 +137,14 @@ int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph
         return 0;
     work w = {.flops = sbp_graph_op_flops(graph, op, local) * def->backward_flops *
                        sbp_cost_backward_share(op, computed),
-              .launches = true};
+              .launches = 1,
+              .products = __builtin_popcount(computed),
+              .is_backward = true};
     for (int i = 0; i < inputs; i++) {
         bool is_saved = sbp_has(sbp_op_saved_inputs(def, computed), i);
         w.read_bytes += is_saved * bytes_of(graph, op, local, i);
         w.written_bytes += sbp_has(computed, i) * bytes_of(graph, op, local, i);
+        w.written_elements += sbp_has(computed, i) * elements_of(graph, op, local, i);
         if (op->is_fp8 && is_saved)
             w.casts_s += cast_s(device, graph, op, local, i, 1);
     }
@@ -114,7 +154,7 @@ int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph
                         bytes_of(graph, op, local, o);
     if (op->is_fp8)
         w.casts_s += cast_s(device, graph, op, local, inputs, __builtin_popcount(computed));
-    return roofline(device, graph, op, w);
+    return roofline(device, graph, op, local, w);
 }
 
 int64_t sbp_cost_pass(const sbp_device_rates *device, sbp_pass pass, int64_t elements,

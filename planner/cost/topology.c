@@ -122,6 +122,19 @@ static double traffic(const sbp_step *step, const sbp_mesh *mesh, int size)
     }
 }
 
+/* Across nodes NCCL picks the fastest of three protocols: LL, LL128 and Simple. Their latencies and
+ * bandwidths, as multiples of a level's, are those of its own model for H100s. */
+static double ring_across_nodes_s(double latency_s, double transfer_s)
+{
+    static const struct {
+        double latency, bandwidth;
+    } protocols[] = {{0.87, 0.053}, {1.55, 0.77}, {3.3, 1}};
+    double least = INFINITY;
+    for (int p = 0; p < SBP_COUNT(protocols); p++)
+        least = fmin(least, latency_s * protocols[p].latency + transfer_s / protocols[p].bandwidth);
+    return least;
+}
+
 void sbp_topology_price(sbp_topology *topology, sbp_step *step, sbp_dtype dtype)
 {
     const sbp_device_rates *device = &topology->cluster.device;
@@ -142,9 +155,11 @@ void sbp_topology_price(sbp_topology *topology, sbp_step *step, sbp_dtype dtype)
     double latency = speed->latency_s;
     if (step->collective == SBP_ALL_REDUCE)
         latency = 2 * fmin(speed->tree_s, latency);
-    step->ns = sbp_cost_ns(device->collective_s + latency +
-                           bytes * (ring ? speed->ring_s : speed->scattered_s) +
-                           sqrt(bytes) * speed->ramp_s + packing);
+    double transfer = bytes * (ring ? speed->ring_s : speed->scattered_s);
+    double travel = ring && topology->cluster.level[speed->level].has_protocols
+                        ? ring_across_nodes_s(latency, transfer)
+                        : latency + transfer;
+    step->ns = sbp_cost_ns(device->collective_s + travel + sqrt(bytes) * speed->ramp_s + packing);
 }
 
 void sbp_topology_price_peers(const sbp_topology *topology, sbp_step *step, int stage, int other,

@@ -1,7 +1,8 @@
-/* Megatron-LM, with the flags of megatron-core 0.21. It runs a baseline with even shards, and has
- * its own kinds of recomputation. What no flag can give of a model is a difference. */
+/* Megatron-LM, with Transformer Engine. It runs a baseline with even shards, and has its own kinds
+ * of recomputation. */
+#include "planner/frameworks/megatron.h"
+
 #include <inttypes.h>
-#include <math.h>
 #include <string.h>
 
 #include "planner/recompute.h"
@@ -11,15 +12,42 @@ static bool is(const char *text, const char *word)
     return strcmp(text, word) == 0;
 }
 
-/* What it can run. */
+/* What it costs. */
 
-static bool is_known(const sbp_family *family)
-{
-    const sbp_architecture *kind = family ? family->architecture : NULL;
-    return kind == &sbp_gpt2_architecture || kind == &sbp_bert_architecture ||
-           (kind == &sbp_t5_architecture && !family->t5.has_bias_in_each_layer) ||
-           (family && family->is_plain_llama);
-}
+static const sbp_runtime runtime = {.adds_in_products = true,
+                                    .gathers_inputs_again = true,
+                                    .overlaps_backward = true,
+                                    .replays_to_the_end = true,
+                                    .fp8_weight_copies = 2};
+
+/* Its kernels are fused much as sbp's are. */
+static const sbp_implementation ops[] = {
+    {.op = "linear", .module = "k_proj", .is_joined = true},
+    {.op = "linear", .module = "v_proj", .is_joined = true},
+    {.op = "linear", .module = "up_proj", .is_joined = true},
+    {.op = "linear", .module = "gate", .unsaved = 1, .kept.fp32 = 1, .more_launches = {10, 10}},
+    {.op = "linear", .more_launches = {1, 2}},
+    {.op = "silu", .module = "act_fn", .is_inlined = true},
+    {.op = "mul", .module = "gate", .unsaved = 1, .moved = {[1] = {.own = 1}}},
+    {.op = "rms_norm", .is_selective = true},
+    {.op = "layer_norm", .is_selective = true},
+    {.op = "glu", .is_selective = true},
+    {.op = "attention", .more_launches = {6, 4}},
+    {.op = "dispatch",
+     .unsaved = 1,
+     .is_by_output = true,
+     .moved = {{.own = 2}, {.own = 2}},
+     .more_launches = {12, 6}},
+    {.op = "combine", .moved = {{.own = 2}, {.own = 2}}, .more_launches = {6, 6}},
+    /* Its fused loss takes the logits to fp32, and makes their gradient there. */
+    {.op = "softmax_terms",
+     .unsaved = 1,
+     .kept.fp32 = 1,
+     .moved = {{.fp32 = 4}, {.fp32 = 3}},
+     .more_launches = {6, 4}},
+    {0}};
+
+/* What it can run. */
 
 static sbp_status check_request(const sbp_request *request, sbp_error *err)
 {
@@ -29,34 +57,11 @@ static sbp_status check_request(const sbp_request *request, sbp_error *err)
                              "%s: Megatron-LM would build this model without its %s; "
                              "remove that key, or parallel.target",
                              model->unusual_where, model->unusual_key);
-    if (!is_known(model->family))
-        return SBP_BAD_INPUT(
-            err,
-            "%s: sbp knows how Megatron-LM builds gpt2, llama, mistral, qwen2, bert, t5 and mt5, "
-            "and not this %s; remove parallel.target%s",
-            request->framework_where, model->family ? "model" : "graph",
-            model->family ? ", and for a standard scheme give a degree such as parallel.tp" : "");
-    const char *lacking = model->lora.rank         ? "train.lora"
-                          : model->frozen.count    ? "train.frozen"
-                          : model->is_fp8          ? "fp8"
-                          : request->degrees.shard ? "parallel.dp_shard"
-                                                   : NULL;
-    if (lacking)
-        return SBP_BAD_INPUT(
-            err, "%s: sbp's export to Megatron-LM does not carry %s; remove one of the two",
-            request->framework_where, lacking);
-    if (request->constraints.count || request->strategy->is_random)
-        return SBP_BAD_INPUT(err, "%s: Megatron-LM's layouts are fixed; remove %s",
-                             request->framework_where,
-                             !request->constraints.count             ? "strategy random"
-                             : request->constraints.at[0].no_reshard ? "parallel.no_reshard"
-                                                                     : "the pins");
-    if (request->recompute == SBP_RECOMPUTE_SELECTIVE && !model->batch.is_plain)
-        return SBP_BAD_INPUT(
-            err,
-            "%s: Megatron-LM's selective recomputation replays attention's scores, "
-            "which fused attention does not store; use auto, none or full",
-            request->recompute_where);
+    if (request->recompute == SBP_RECOMPUTE_FULL && sbp_weaves_experts(&request->software))
+        return SBP_BAD_INPUT(err,
+                             "%s: Megatron-LM cannot overlap experts' traffic in layers that it "
+                             "recomputes; use selective, or remove ep from software.overlap",
+                             request->recompute_where);
     return SBP_OK;
 }
 
@@ -65,25 +70,12 @@ static bool is_gpt(const sbp_model *model)
     return model->family->architecture->is_decoder_only;
 }
 
-static sbp_status check_even(int64_t count, const char *things, int parts, sbp_error *err)
-{
-    if (count % parts == 0)
-        return SBP_OK;
-    return SBP_BAD_INPUT(err,
-                         "Megatron-LM needs even shards, and %" PRId64
-                         " %s do not split over %d devices; they split over %s",
-                         count, things, parts, sbp_divisors_text(count, 1).text);
-}
-
 static sbp_status check_kind(const sbp_request *request, int stages, const sbp_strategy *strategy,
                              sbp_error *err)
 {
     const sbp_model *model = request->model;
     if (stages > 1 && model->facts.decoder_layers)
         return SBP_BAD_INPUT(err, "Megatron-LM has no pipelines for T5; use one stage");
-    if (stages > 1 && sbp_strategy_zero(strategy, request->zero) >= 2)
-        return SBP_BAD_INPUT(err, "Megatron-LM's FSDP, which ZeRO 2 and 3 need, is not for "
-                                  "pipelines; use one stage, or ZeRO 1");
     if (request->interleave > 1 && !is_gpt(model))
         return SBP_BAD_INPUT(
             err, "Megatron-LM interleaves only decoder-only models; use parallel.interleave=1");
@@ -91,6 +83,8 @@ static sbp_status check_kind(const sbp_request *request, int stages, const sbp_s
     if (strategy->axes.context &&
         (!is_gpt(model) || model->batch.is_plain || model->batch.precision == SBP_FP32))
         return SBP_BAD_INPUT(err, "Megatron-LM cannot split this model's context");
+    if (sbp_graph_experts(request->graph) && strategy->axes.tensor && !strategy->axes.sequence)
+        return SBP_BAD_INPUT(err, "Megatron-LM's experts need sequence parallelism beside tp");
     return SBP_OK;
 }
 
@@ -99,39 +93,26 @@ static sbp_status check(const sbp_request *request, const sbp_parallel *parallel
 {
     const sbp_model_facts *m = &request->model->facts;
     const sbp_degrees parts = sbp_degrees_of(strategy, &parallel->mesh);
-    SBP_TRY(check_kind(request, parallel->stages, strategy, err));
-    SBP_TRY(check_even(m->key_value_heads, is_gpt(request->model) ? "key-value heads" : "heads",
-                       parts.tensor, err));
-    if (strategy->axes.exchanged)
-        SBP_TRY(
-            check_even(m->key_value_heads, "key-value heads", parts.tensor * parts.context, err));
-    SBP_TRY(check_even(m->feed_forward, "feed-forward units", parts.tensor, err));
-    SBP_TRY(check_even(m->global_batch / parallel->accumulation, "samples a micro-batch",
-                       parts.data, err));
     /* To balance a causal mask, a device takes two pieces of the context. */
     int pieces = (strategy->axes.context ? 2 * parts.context : 1) *
                  (strategy->axes.sequence ? parts.tensor : 1);
-    SBP_TRY(check_even(m->sequence_length, "positions", pieces, err));
-    return check_even(m->target_length, "positions", pieces, err);
-}
-
-static sbp_status refuse_meshes(const sbp_request *request, const sbp_strategy *strategy,
-                                sbp_error *err)
-{
-    const sbp_model_facts *m = &request->model->facts;
-    SBP_TRY(check_kind(request, request->stages, strategy, err));
-    return SBP_BAD_INPUT(err,
-                         "no mesh%s of the %d devices gives Megatron-LM even shards of the %" PRId64
-                         " samples, %" PRId64 " heads and %" PRId64 " positions",
-                         request->interleave > 1 ? " and interleaved pipeline" : "",
-                         sbp_cluster_devices(&request->cluster), m->global_batch,
-                         m->key_value_heads, m->sequence_length);
-}
-
-static int most_zero(const sbp_parallel *parallel, const sbp_strategy *strategy)
-{
-    const sbp_degrees parts = sbp_degrees_of(strategy, &parallel->mesh);
-    return parts.data * parts.context == 1 ? 0 : parallel->stages > 1 ? 1 : 3;
+    const struct {
+        int64_t count;
+        const char *things;
+        int parts;
+    } rows[] = {{m->key_value_heads, is_gpt(request->model) ? "key-value heads" : "heads",
+                 parts.tensor * (strategy->axes.exchanged ? parts.context : 1)},
+                {m->feed_forward, "feed-forward units", parts.tensor},
+                {m->experts.width, "units of an expert", parts.expert_tensor},
+                {m->sequence_length, "positions", pieces},
+                {m->target_length, "positions", pieces},
+                {(int64_t)parts.shard * parts.context * parts.tensor,
+                 "devices of a replica of HSDP", parts.experts * parts.expert_tensor}};
+    SBP_TRY(check_kind(request, parallel->stages, strategy, err));
+    for (int r = 0; r < SBP_COUNT(rows); r++)
+        SBP_TRY(
+            sbp_framework_check_even(request, rows[r].count, rows[r].things, rows[r].parts, err));
+    return SBP_OK;
 }
 
 /* It recomputes the first n layers of each chunk, or of T5's encoder and of its decoder. */
@@ -140,292 +121,6 @@ static int level_of(const sbp_pipeline *pipeline, const sbp_model_facts *model, 
     int chunk = sbp_pipeline_chunk_of(pipeline, layer);
     int64_t stack = model->decoder_layers && layer >= model->layers ? model->layers : 0;
     return layer + 1 - (int)sbp_max(chunk ? pipeline->first_block[chunk] : 0, stack);
-}
-
-/* The flags of the model. */
-
-static void add_whole(sbp_launch *l, const char *flag, const char *what, double number)
-{
-    int64_t whole = llround(fmin(fmax(number, 1), 1e18));
-    sbp_launch_add_count(l, flag, whole);
-    if ((double)whole != number)
-        SBP_DIFFER(l, "it rounds RoPE's %s of %s to %" PRId64, what, sbp_number_text(number).text,
-                   whole);
-}
-
-static void add_linear(sbp_launch *l, const sbp_rope *rope)
-{
-    add_whole(l, "--rotary-seq-len-interpolation-factor", "factor", rope->factor);
-}
-
-/* It leaves the frequencies as they are up to the model's own length. */
-static void add_dynamic(sbp_launch *l, const sbp_rope *rope)
-{
-    (void)rope;
-    if (l->model.sequence_length > l->model.positions)
-        SBP_DIFFER(l,
-                   "it has no dynamic scaling of RoPE, which this model applies past %" PRId64
-                   " positions",
-                   l->model.positions);
-}
-
-/* The scaling sets in between two wavelengths, which Megatron-LM fixes at Llama 3.1's. */
-static void add_llama3(sbp_launch *l, const sbp_rope *rope)
-{
-    enum { SHORTEST = 2048, LONGEST = 8192 };
-    sbp_launch_add(l, "--use-rope-scaling", NULL);
-    sbp_launch_add_number(l, "--rope-scaling-factor", rope->factor);
-    if (rope->original_positions != SHORTEST * rope->high_freq_factor ||
-        rope->original_positions != LONGEST * rope->low_freq_factor)
-        SBP_DIFFER(l, "its llama3 scaling of RoPE always has low_freq_factor 1, high_freq_factor 4 "
-                      "and original_max_position_embeddings 8192");
-}
-
-/* Its attention factor is 1 + 0.1 mscale ln(factor), or 1 for a factor up to 1. */
-static void add_yarn(sbp_launch *l, const sbp_rope *rope)
-{
-    sbp_launch_add_number(l, "--rotary-scaling-factor", rope->factor);
-    add_whole(l, "--yarn-original-max-position-embeddings", "original length",
-              rope->original_positions);
-    sbp_launch_add_number(l, "--yarn-beta-fast", rope->beta_fast);
-    sbp_launch_add_number(l, "--yarn-beta-slow", rope->beta_slow);
-    sbp_launch_add_if(l, !rope->truncate, "--no-yarn-correction-range-round-to-int");
-    if (rope->factor > 1) {
-        double mscale = (rope->attention_factor - 1) / (0.1 * log(rope->factor));
-        sbp_launch_add_number(l, "--mscale", round(mscale * 1e9) / 1e9);
-    } else if (rope->attention_factor != 1) {
-        SBP_DIFFER(l, "its YaRN has no attention_factor unless the factor is above 1");
-    }
-}
-
-static void add_rope(sbp_launch *l)
-{
-    static const struct {
-        const char *type;
-        void (*add)(sbp_launch *l, const sbp_rope *rope);
-    } scalings[] = {{"linear", add_linear},
-                    {"dynamic", add_dynamic},
-                    {"llama3", add_llama3},
-                    {"yarn", add_yarn}};
-    const sbp_rope *rope = &l->model.rope;
-    sbp_launch_add(l, "--position-embedding-type", is(rope->type, "yarn") ? "yarn" : "rope");
-    add_whole(l, "--rotary-base", "base", rope->base);
-    for (int s = 0; s < SBP_COUNT(scalings); s++)
-        if (is(rope->type, scalings[s].type)) {
-            scalings[s].add(l, rope);
-            return;
-        }
-    if (is(rope->type, "unknown"))
-        SBP_DIFFER(l, "it gets plain RoPE, since sbp cannot make sense of this model's (check "
-                      "rope_theta, rope_scaling and rope_parameters)");
-    else if (!is(rope->type, "default"))
-        SBP_DIFFER(l, "it has no %s scaling of RoPE", rope->type);
-}
-
-static void add_sizes(sbp_launch *l)
-{
-    const sbp_model_facts *m = &l->model;
-    bool is_t5 = m->decoder_layers > 0;
-    sbp_launch_add_count(l, is_t5 ? "--encoder-num-layers" : "--num-layers", m->layers);
-    sbp_launch_add_count(l, is_t5 ? "--encoder-seq-length" : "--seq-length", m->sequence_length);
-    if (is_t5) {
-        sbp_launch_add_count(l, "--decoder-num-layers", m->decoder_layers);
-        sbp_launch_add_count(l, "--decoder-seq-length", m->target_length);
-    }
-    sbp_launch_add_count(l, "--max-position-embeddings",
-                         sbp_max(m->positions, sbp_max(m->sequence_length, m->target_length)));
-    sbp_launch_add_count(l, "--hidden-size", m->width);
-    sbp_launch_add_count(l, "--ffn-hidden-size", m->feed_forward);
-    sbp_launch_add_count(l, "--num-attention-heads", m->heads);
-    sbp_launch_add_count(l, "--kv-channels", m->head_depth);
-    if (m->key_value_heads != m->heads) {
-        sbp_launch_add(l, "--group-query-attention", NULL);
-        sbp_launch_add_count(l, "--num-query-groups", m->key_value_heads);
-    }
-}
-
-/* Left alone, Megatron-LM takes the tokenizer's size and pads it. Padding takes part in the
- * softmax. */
-static void add_vocabulary(sbp_launch *l)
-{
-    enum { USUAL_ALIGNMENT = 128 };
-    int64_t size = l->model.vocabulary;
-    int64_t multiple = size % l->tensor ? USUAL_ALIGNMENT * l->tensor : 1;
-    int64_t padded = (size + multiple - 1) / multiple * multiple;
-    sbp_launch_add_count(l, "--vocab-size", size);
-    sbp_launch_add_count(l, "--padded-vocab-size", padded);
-    sbp_launch_add_if(l, !l->model.tied, "--untie-embeddings-and-output-weights");
-    if (padded != size)
-        SBP_DIFFER(l,
-                   "it pads the vocabulary of %" PRId64 " to split it over %" PRId64
-                   " devices (plan with model.vocab_size=%" PRId64 " if that is your model)",
-                   size, l->tensor, padded);
-}
-
-/* Its fused kernel is GELU's tanh approximation, needs a bias, and fails on quick GELU. */
-static void add_activation(sbp_launch *l)
-{
-    static const struct {
-        bool gated;
-        const char *activation; /* NULL for all others */
-        const char *flags[2];
-        const char *instead;
-    } rows[] = {
-        {.activation = "gelu_new"},
-        {.activation = "gelu", .flags = {"--no-bias-gelu-fusion"}},
-        {.instead = "GELU"},
-        {.gated = true, .activation = "silu", .flags = {"--swiglu"}},
-        {.gated = true,
-         .flags = {"--quick-geglu", "--no-bias-gelu-fusion"},
-         .instead = "gated quick GELU"},
-    };
-    const sbp_model_facts *m = &l->model;
-    int r = 0;
-    while (rows[r].gated != m->gated ||
-           (rows[r].activation && !is(rows[r].activation, m->activation)))
-        r++;
-    for (int f = 0; f < SBP_COUNT(rows[r].flags) && rows[r].flags[f]; f++)
-        sbp_launch_add(l, rows[r].flags[f], NULL);
-    if (rows[r].instead)
-        SBP_DIFFER(l, "it has %s in place of %s%s", rows[r].instead, m->gated ? "gated " : "",
-                   m->activation);
-}
-
-static void add_biases(sbp_launch *l)
-{
-    const sbp_model_facts *m = &l->model;
-    bool has_biases = m->output_bias || m->feed_forward_bias;
-    sbp_launch_add_if(l, !has_biases, "--disable-bias-linear");
-    sbp_launch_add_if(l, !has_biases && m->qkv_bias, "--add-qkv-bias");
-    if (m->output_bias != m->feed_forward_bias)
-        SBP_DIFFER(l, "it gives biases to %s too",
-                   m->output_bias ? "the feed-forward layers" : "attention");
-}
-
-static void add_dropout(sbp_launch *l)
-{
-    const sbp_model_facts *m = &l->model;
-    sbp_launch_add_number(l, "--hidden-dropout", m->dropout);
-    sbp_launch_add_number(l, "--attention-dropout", m->attention_dropout);
-    if (m->has_details && m->embedding_dropout != m->dropout)
-        SBP_DIFFER(l, "its embeddings have the residuals' dropout of %s, in place of %s",
-                   sbp_number_text(m->dropout).text, sbp_number_text(m->embedding_dropout).text);
-}
-
-/* transformers counts a query's own position in its window, and Megatron-LM those before it. */
-static sbp_status add_windows(sbp_launch *l, sbp_error *err)
-{
-    const sbp_model_facts *m = &l->model;
-    sbp_arena *arena = l->arena;
-    int64_t window = 0;
-    bool all_slide = true;
-    char *slides = SBP_NEW(arena, char, 2 * m->layers + 1); /* "1,0,1" */
-    for (int64_t layer = 0; layer < m->layers; layer++) {
-        int64_t own = m->windows[layer];
-        if (own && window && own != window)
-            return SBP_BAD_INPUT(err,
-                                 "Megatron-LM takes one size of window for all layers; plan again");
-        window = sbp_max(window, own);
-        all_slide &= own > 0;
-        slides[2 * layer] = own ? '1' : '0';
-        slides[2 * layer + 1] = layer + 1 < m->layers ? ',' : '\0';
-    }
-    if (window)
-        sbp_launch_add(l, "--window-size", sbp_print(arena, "%" PRId64 ",0", window - 1));
-    if (window && !all_slide)
-        sbp_launch_add(l, "--window-attn-skip-freq", sbp_print(arena, "[%s]", slides));
-    return SBP_OK;
-}
-
-static void lack(sbp_launch *l, const char *details)
-{
-    SBP_DIFFER(l,
-               "it gets its defaults for %s, which a plan of an earlier release does not record "
-               "(plan again)",
-               details);
-}
-
-/* Attention is causal without a mask. The data loader's would take a byte for each score. */
-static void add_decoder(sbp_launch *l, const char *details)
-{
-    l->script = "pretrain_gpt.py";
-    sbp_launch_add(l, "--no-create-attention-mask-in-dataloader", NULL);
-    if (!l->model.has_details)
-        lack(l, details);
-}
-
-static void add_gpt2(sbp_launch *l)
-{
-    add_decoder(l, "embd_pdrop and the scale of the scores");
-}
-
-static void add_llama(sbp_launch *l)
-{
-    add_decoder(l, "RoPE and sliding windows");
-    sbp_launch_add(l, "--normalization", "RMSNorm");
-    if (l->model.rope.type)
-        add_rope(l);
-    else
-        sbp_launch_add(l, "--position-embedding-type", "rope");
-}
-
-static void add_bert(sbp_launch *l)
-{
-    l->script = "examples/bert/pretrain_bert.py";
-    SBP_DIFFER(l, "its BERT normalises before each sublayer, and not after");
-}
-
-static void add_t5(sbp_launch *l)
-{
-    const sbp_model_facts *m = &l->model;
-    l->script = "examples/t5/pretrain_t5.py";
-    sbp_launch_add(l, "--normalization", "RMSNorm");
-    sbp_launch_add(l, "--position-embedding-type", "relative");
-    SBP_DIFFER(l, "its T5 scales attention's scores%s",
-               m->tied ? ", and its tied head has a bias" : "");
-    if (m->decoder_layers != m->layers)
-        SBP_DIFFER(l, "its decoder has the encoder's %" PRId64 " layers, in place of %" PRId64,
-                   m->layers, m->decoder_layers);
-    if (!m->has_details) {
-        lack(l, "the buckets of relative positions");
-        return;
-    }
-    sbp_launch_add_count(l, "--relative-attention-num-buckets", m->relative_buckets);
-    sbp_launch_add_count(l, "--relative-attention-max-distance", m->relative_distance);
-}
-
-static sbp_status add_model(sbp_launch *l, sbp_error *err)
-{
-    static const struct {
-        const sbp_architecture *architecture;
-        void (*add)(sbp_launch *l);
-    } builders[] = {{&sbp_gpt2_architecture, add_gpt2},
-                    {&sbp_decoder_architecture, add_llama},
-                    {&sbp_bert_architecture, add_bert},
-                    {&sbp_t5_architecture, add_t5}};
-    const sbp_model_facts *m = &l->model;
-    int b = 0;
-    while (b < SBP_COUNT(builders) &&
-           !(is_known(l->family) && builders[b].architecture == l->family->architecture))
-        b++;
-    if (b == SBP_COUNT(builders))
-        return SBP_BAD_INPUT(err, "model.type is missing or damaged; plan again");
-    if (l->family->architecture->has_rope && m->has_details && !m->rope.type)
-        return SBP_BAD_INPUT(err, "model.rope is missing; plan again");
-    for (int i = 0; i < m->departures.count; i++)
-        SBP_DIFFER(l, "it builds the model as it was planned, %s", m->departures.at[i]);
-    add_sizes(l);
-    builders[b].add(l);
-    add_vocabulary(l);
-    sbp_launch_add_number(l, "--norm-epsilon", m->epsilon);
-    add_activation(l);
-    add_biases(l);
-    add_dropout(l);
-    if (m->initializer_range > 0)
-        sbp_launch_add_number(l, "--init-method-std", m->initializer_range);
-    if (is(m->attention, "plain"))
-        sbp_launch_add(l, "--attention-backend", "unfused");
-    return m->windows ? add_windows(l, err) : SBP_OK;
 }
 
 /* The flags of the parallelism. */
@@ -455,17 +150,17 @@ static void add_pipeline(sbp_launch *l)
 static sbp_status add_recomputation(sbp_launch *l, sbp_error *err)
 {
     int top = sbp_top_level(level_of, &l->pipeline, &l->model, l->layers);
-    int level = SBP_LEVEL_OF_SCORES;
-    for (int layer = 0; layer < l->layers && level <= top; layer++)
-        if (sbp_mode_at(level, level_of(&l->pipeline, &l->model, layer)) != l->recompute[layer]) {
-            level++;
-            layer = -1;
-        }
-    if (level > top)
-        return SBP_BAD_INPUT(err,
-                             "Megatron-LM cannot recompute these layers and no others; plan again");
+    int level = 0;
+    SBP_TRY(sbp_launch_find_level(&level, l, &sbp_megatron, err));
     if (level)
         sbp_launch_add(l, "--recompute-granularity", level > 0 ? "full" : "selective");
+    if (level < 0 && !is(l->model.attention, "plain")) {
+        sbp_words modules = {0};
+        *SBP_PUSH(l->arena, modules) = "layernorm";
+        if (l->model.experts.count)
+            *SBP_PUSH(l->arena, modules) = "moe_act";
+        sbp_launch_add_texts(l, "--recompute-modules", modules);
+    }
     if (level > 0) {
         sbp_launch_add(l, "--recompute-method", level == top ? "uniform" : "block");
         sbp_launch_add_count(l, "--recompute-num-layers", level == top ? 1 : level);
@@ -473,9 +168,8 @@ static sbp_status add_recomputation(sbp_launch *l, sbp_error *err)
     return SBP_OK;
 }
 
-/* A plan keeps its gradients in fp32. FSDP takes that from flags of its own, and can also send them
- * in half precision, as the plan does; it refuses that beside the general flag, which bf16 turns on
- * unless it is told otherwise. */
+/* FSDP takes the gradients' type from flags of its own. It refuses those beside the general flag,
+ * which bf16 turns on unless it is told otherwise. */
 static void add_precision(sbp_launch *l)
 {
     const char *precision = l->model.precision;
@@ -483,13 +177,17 @@ static void add_precision(sbp_launch *l)
     if (!is_bf16 && !is(precision, "fp16"))
         return;
     sbp_launch_add(l, is_bf16 ? "--bf16" : "--fp16", NULL);
-    if (l->zero < 2) {
-        sbp_launch_add(l, "--accumulate-allreduce-grads-in-fp32", NULL);
-        return;
+    if (l->is_fp8) {
+        sbp_launch_add(l, "--fp8-format", l->scales_blocks ? "e4m3" : "hybrid");
+        sbp_launch_add(l, "--fp8-recipe", l->scales_blocks ? "mxfp8" : "tensorwise");
     }
-    sbp_launch_add_if(l, is_bf16, "--grad-reduce-in-bf16");
-    sbp_launch_add(l, "--megatron-fsdp-main-grads-dtype", "fp32");
-    sbp_launch_add(l, "--megatron-fsdp-grad-comm-dtype", precision);
+    bool is_half = l->software.has_half_gradients;
+    sbp_launch_add_if(l, l->zero < 2 && !is_half, "--accumulate-allreduce-grads-in-fp32");
+    sbp_launch_add_if(l, is_bf16 && (is_half || l->zero >= 2), "--grad-reduce-in-bf16");
+    if (l->zero < 2)
+        return;
+    sbp_launch_add(l, "--megatron-fsdp-main-grads-dtype", is_half ? precision : "fp32");
+    sbp_launch_add(l, "--megatron-fsdp-grad-comm-dtype", is_half ? precision : "fp32");
 }
 
 /* Whether a device has room for its tensor-parallel part of all weights, beside its shards. */
@@ -513,13 +211,37 @@ static void add_building(sbp_launch *l)
                       "embeddings with a deviation of 1 (parallel.zero=2 or less avoids that)");
 }
 
+static void add_experts(sbp_launch *l)
+{
+    sbp_launch_add_count(l, "--expert-model-parallel-size", l->experts);
+    sbp_launch_add_count(l, "--expert-tensor-parallel-size", l->expert_tensor);
+    sbp_launch_add(l, "--moe-token-dispatcher-type", "alltoall");
+    sbp_launch_add(l, "--moe-permute-fusion", NULL);
+    sbp_launch_add_if(l, l->experts > 1 && sbp_launch_overlaps(l, SBP_OVERLAP_EP),
+                      "--overlap-moe-expert-parallel-comm");
+}
+
+static void add_overlaps(sbp_launch *l)
+{
+    bool has_replicas = l->data * l->context > 1 || l->tensor > l->experts * l->expert_tensor;
+    sbp_launch_add_if(l, has_replicas && sbp_launch_overlaps(l, SBP_OVERLAP_GRAD),
+                      "--overlap-grad-reduce");
+    sbp_launch_add_if(l, has_replicas && l->zero >= 1 && sbp_launch_overlaps(l, SBP_OVERLAP_PARAM),
+                      "--overlap-param-gather");
+    sbp_launch_add_if(
+        l, l->is_sequence_parallel && l->is_tensor_inside && sbp_launch_overlaps(l, SBP_OVERLAP_TP),
+        "--tp-comm-overlap");
+    sbp_launch_add_if(l, l->pipeline.interleave > 1 && !sbp_launch_overlaps(l, SBP_OVERLAP_PP),
+                      "--no-overlap-p2p-communication");
+}
+
 static sbp_status launch(sbp_launch *l, sbp_error *err)
 {
-    SBP_TRY(add_model(l, err));
+    SBP_TRY(sbp_megatron_add_model(l, err));
     /* Before Blackwell, tensor and context parallelism need one queue of kernels. FSDP refuses
      * that. */
-    l->variable = (sbp_launch_flag){"CUDA_DEVICE_MAX_CONNECTIONS",
-                                    l->zero < 2 && l->tensor * l->context > 1 ? "1" : NULL};
+    l->variable = "CUDA_DEVICE_MAX_CONNECTIONS";
+    l->variable_value = l->zero < 2 && l->tensor * l->context > 1 ? "1" : NULL;
     sbp_launch_add_count(l, "--global-batch-size", l->model.global_batch);
     sbp_launch_add_count(l, "--micro-batch-size", l->micro_batch);
     sbp_launch_add_count(l, "--tensor-model-parallel-size", l->tensor);
@@ -531,7 +253,11 @@ static sbp_status launch(sbp_launch *l, sbp_error *err)
         sbp_launch_add(l, "--cp-comm-type", "a2a");
     else if (l->context > 1 && (l->model.windows || is(l->context_traffic, "all_gather")))
         sbp_launch_add(l, "--cp-comm-type", "all_gather");
+    if (l->model.experts.count)
+        add_experts(l);
     add_pipeline(l);
+    if (l->zero >= 1 && l->shard < l->data)
+        sbp_launch_add_count(l, "--num-distributed-optimizer-instances", l->data / l->shard);
     sbp_launch_add_if(l, l->zero >= 1, "--use-distributed-optimizer");
     if (l->zero >= 2) {
         sbp_launch_add(l, "--use-megatron-fsdp", NULL);
@@ -539,20 +265,36 @@ static sbp_status launch(sbp_launch *l, sbp_error *err)
                        l->zero == 2 ? "optim_grads" : "optim_grads_params");
         sbp_launch_add(l, "--ckpt-format", "fsdp_dtensor");
     }
-    sbp_launch_add_if(l, l->data * l->context > 1, "--overlap-grad-reduce");
-    sbp_launch_add_if(l, l->data * l->context > 1 && l->zero >= 1, "--overlap-param-gather");
+    add_overlaps(l);
+    sbp_launch_add(l, "--cross-entropy-loss-fusion", NULL);
     add_precision(l);
     add_building(l);
     return add_recomputation(l, err);
 }
 
-const sbp_framework sbp_megatron = {.name = "megatron",
-                                    .title = "Megatron-LM",
-                                    .runs_only_baselines = true,
-                                    .check_request = check_request,
-                                    .check = check,
-                                    .refuse_meshes = refuse_meshes,
-                                    .interleaves = is_gpt,
-                                    .most_zero = most_zero,
-                                    .level_of = level_of,
-                                    .launch = launch};
+const sbp_framework sbp_megatron = {
+    .name = "megatron",
+    .title = "Megatron-LM",
+    .version = "0.21",
+    .runs_only_baselines = true,
+    .families = " gpt2 bert t5 mt5 llama mistral qwen2 qwen2_vl qwen2_5_vl qwen3 qwen3_vl qwen3_5 "
+                "smollm3 nemotron mixtral qwen2_moe qwen3_moe qwen3_5_moe deepseek_v2 deepseek_v3 "
+                "glm4_moe gpt_oss ",
+    .features = SBP_FEATURE(FP8) | SBP_FEATURE(FP16) | SBP_FEATURE(HSDP) |
+                SBP_FEATURE(PLAIN_ATTENTION) | SBP_FEATURE(GRADIENT_TYPES) | SBP_FEATURE(TENSOR) |
+                SBP_FEATURE(EXPERT) | SBP_FEATURE(PIPELINE),
+    .contexts =
+        1U << SBP_CONTEXT_RING | 1U << SBP_CONTEXT_ALL_TO_ALL | 1U << SBP_CONTEXT_ALL_GATHER,
+    .check_request = check_request,
+    .check = check,
+    .interleaves = is_gpt,
+    .zero_stages = {1U << 0 | 1U << 1 | 1U << 2 | 1U << 3, 1U << 0 | 1U << 1},
+    .level_of = level_of,
+    .has_selective = true,
+    .software = {SBP_PLAIN_FACTORS, .runtime = &runtime, .implementations = ops,
+                 .constant[SBP_HOST_TIME] = 25e-6, .constant[SBP_SLACK] = 0.07,
+                 .overlap = SBP_OVERLAPS_OF(TP) | SBP_OVERLAPS_OF(GRAD) | SBP_OVERLAPS_OF(PARAM) |
+                            SBP_OVERLAPS_OF(PP),
+                 .error = 0.1},
+    .overlaps = (1U << SBP_OVERLAPS) - 1,
+    .launch = launch};

@@ -450,6 +450,7 @@ static sbp_layouts read_layouts(const problem_builder *b, const int *choice)
 {
     const sbp_graph *graph = b->graph;
     sbp_layouts layouts = sbp_layouts_new(b->arena, graph, b->flow);
+    layouts.zero = sbp_strategy_zero(b->strategy, b->goal->zero);
     for (int o = 0; o < graph->ops.count; o++)
         layouts.op[o] = b->space->menu[o]->signatures.at[b->op[o].layout[choice[b->op[o].node]]];
     for (int t = 0; t < graph->tensors.count; t++)

@@ -59,13 +59,14 @@ static void find_menus(sbp_space *space)
     for (int i = 0; i < graph->ops.count; i++) {
         const sbp_op *op = &graph->ops.at[i];
         unsigned computed = space->flow.op[i].computed;
-        uint64_t key[7 + SBP_MAX_OPERANDS] = {(uintptr_t)op->def,  (uintptr_t)op->rule,
+        uint64_t key[8 + SBP_MAX_OPERANDS] = {(uintptr_t)op->def,  (uintptr_t)op->rule,
                                               (uintptr_t)op->attr, computed,
                                               op->unmoved,         2 * op->is_fp8 + op->is_fused};
         for (int a = 0; space->narrowed_to && a < space->request->mesh.axes; a++)
             key[6] = key[6] << 8 | (uint8_t)space->narrow_factors[i][a];
+        key[7] = (uintptr_t)op->implementation;
         for (int o = 0; o < op->rule->operands; o++)
-            key[7 + o] = (uintptr_t)space->router[op->tensor[o]];
+            key[8 + o] = (uintptr_t)space->router[op->tensor[o]];
         void **menu = sbp_map_slot(&known, key, sizeof key);
         if (!*menu)
             *menu = make_menu(space, op, computed);

@@ -9,6 +9,8 @@ const char *const sbp_purpose_names[] = {"forward", "backward", "gradient",
 const char *const sbp_use_names[SBP_USES] = {"weights", "gradients", "optimizer", "activations",
                                              "working"};
 
+enum { LAUNCHES_OF_A_COLLECTIVE = 4 }; /* what it takes of a host that runs Python */
+
 typedef struct {
     int tensor, purpose;
     sbp_layout from, to;
@@ -38,6 +40,13 @@ int sbp_lower_buffer(sbp_lowering *l, int64_t elements, sbp_dtype dtype, sbp_use
     return l->out.buffers.count - 1;
 }
 
+int sbp_lower_activations(sbp_lowering *l, int64_t elements, sbp_dtype dtype)
+{
+    double factor = l->space->request->software.constant[SBP_ACTIVATION_FACTOR];
+    return sbp_lower_buffer(l, factor == 1 ? elements : (int64_t)(factor * (double)elements), dtype,
+                            SBP_USE_WORKING);
+}
+
 int64_t sbp_lower_elements(const sbp_lowering *l, int t, const sbp_layout *layout)
 {
     return sbp_tensor_elements(&l->graph->tensors.at[t], l->mesh, layout);
@@ -45,14 +54,16 @@ int64_t sbp_lower_elements(const sbp_lowering *l, int t, const sbp_layout *layou
 
 sbp_resident sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout)
 {
-    sbp_dtype dtype = l->graph->tensors.at[t].dtype;
-    return (sbp_resident){
-        sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout), dtype, SBP_USE_WORKING), layout};
+    int64_t elements = sbp_lower_elements(l, t, &layout);
+    if (l->runtime)
+        elements /= sbp_autograd_chunks(l, t);
+    return (sbp_resident){sbp_lower_activations(l, elements, l->graph->tensors.at[t].dtype),
+                          layout};
 }
 
 sbp_instruction sbp_lower_blank(sbp_action action, int op, int tensor)
 {
-    sbp_instruction made = {.action = action, .op = op, .tensor = tensor};
+    sbp_instruction made = {.action = action, .op = op, .tensor = tensor, .launches = 1};
     for (int slot = 0; slot < SBP_SLOTS; slot++)
         made.buffer[slot] = SBP_NONE;
     return made;
@@ -125,6 +136,8 @@ static void begin_step(sbp_lowering *l, sbp_flight *f, int s)
     made->step = s;
     made->transfer = l->out.transfers++;
     made->stream = f->stream;
+    made->purpose = f->purpose;
+    made->launches = sbp_step_is_local(step) ? 1 : LAUNCHES_OF_A_COLLECTIVE;
     made->ns = step->ns;
     made->buffer[SBP_SLOT_IN] = f->buffer;
     if (step->collective == SBP_SEND_RECEIVE ||
@@ -151,6 +164,7 @@ bool sbp_lower_advance(sbp_lowering *l, sbp_flight *flight)
         int next = flight->begun.step + 1;
         flight->begun.action = SBP_DO_RESHARD_END;
         flight->begun.ns = 0;
+        flight->begun.launches = 0;
         sbp_lower_emit(l, &flight->begun);
         if (next == flight->route->steps.count)
             break;
@@ -182,6 +196,7 @@ sbp_resident sbp_lower_move(sbp_lowering *l, int t, sbp_resident from, sbp_layou
     sbp_flight flight = {.tensor = t,
                          .route = sbp_lower_route(l, t, from.layout, to, purpose),
                          .buffer = from.buffer,
+                         .purpose = purpose,
                          .into =
                              purpose == SBP_FOR_UPDATE ? sbp_lower_own(l, t)->stored : SBP_NONE};
     if (l->out.buffers.at[from.buffer].use == SBP_USE_WEIGHTS && purpose != SBP_FOR_UPDATE &&

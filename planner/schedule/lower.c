@@ -46,7 +46,9 @@ static void emit_kernel(sbp_lowering *l, sbp_instruction *kernel)
     for (int o = 0; o < op->rule->operands; o++)
         local[o] =
             sbp_largest_shard(&op->rule->shape[o], l->mesh, &l->layouts->op[kernel->op].layout[o]);
-    if (op->def->scratch_floats)
+    if (l->runtime)
+        sbp_autograd_add_buffers(l, kernel);
+    else if (op->def->scratch_floats)
         kernel->buffer[SBP_SLOT_SCRATCH] =
             sbp_lower_buffer(l, op->def->scratch_floats(local), SBP_FP32, SBP_USE_WORKING);
     kernel->ns =
@@ -74,17 +76,41 @@ static void run_forward(sbp_lowering *l, int index, int buffer[SBP_MAX_OPERANDS]
         emit_kernel(l, &kernel);
 }
 
-static void lower_forward(sbp_lowering *l, int index)
+static bool is_in_unit(const sbp_lowering *l, int t)
+{
+    return l->runtime && l->graph->tensors.at[t].kind == SBP_TENSOR_PARAMETER;
+}
+
+/* Autograd saves what an op has seen, so nothing is resharded for backward. */
+static bool saves_as_seen(const sbp_lowering *l)
+{
+    return l->runtime && !l->runtime->gathers_inputs_again;
+}
+
+static void fetch_inputs(sbp_lowering *l, int index, int buffer[SBP_MAX_OPERANDS])
+{
+    const sbp_op *op = &l->graph->ops.at[index];
+    for (int i = 0; i < op->rule->inputs; i++) {
+        int t = op->tensor[i];
+        if (is_in_unit(l, t))
+            buffer[i] = sbp_units_weights(l, t);
+        else if (i == 0 && op->def->updates)
+            buffer[i] = sbp_lower_own(l, t)->stored;
+        else
+            buffer[i] = sbp_lower_input(l, index, i, fetch(l, t), SBP_FOR_FORWARD).buffer;
+    }
+}
+
+/* In a replay, it `is_kept` if its first outputs still exist. */
+static void lower_forward(sbp_lowering *l, int index, bool is_kept)
 {
     const sbp_op *op = &l->graph->ops.at[index];
     const sbp_layout *layout = l->layouts->op[index].layout;
-    int buffer[SBP_MAX_OPERANDS] = {0};
-    for (int i = 0; i < op->rule->inputs; i++)
-        buffer[i] =
-            i == 0 && op->def->updates
-                ? sbp_lower_own(l, op->tensor[i])->stored
-                : sbp_lower_input(l, index, i, fetch(l, op->tensor[i]), SBP_FOR_FORWARD).buffer;
-    run_forward(l, index, buffer);
+    int own[SBP_MAX_OPERANDS] = {0};
+    int *buffer = saves_as_seen(l) ? l->recalled[index] : own;
+    fetch_inputs(l, index, buffer);
+    if (!is_kept)
+        run_forward(l, index, buffer);
     for (int o = op->rule->inputs; o < op->rule->operands; o++) {
         int t = op->tensor[o];
         sbp_resident made = {buffer[o], layout[o]};
@@ -111,10 +137,14 @@ static void deliver(sbp_lowering *l, int t, sbp_resident gradient)
     const sbp_tensor_flow *flow = &l->flow->tensor[t];
     const sbp_layout *layout = l->layouts->tensor[t];
     sbp_whereabouts *at = &l->at[t];
-    if (flow->has_hub || !flow->is_trained)
+    if (!is_in_unit(l, t) && (flow->has_hub || !flow->is_trained))
         gradient = sbp_lower_move(l, t, gradient, dual(l, layout[SBP_AT_HUB]), SBP_FOR_GRADIENT);
     at->gradient = add_gradients(l, t, gradient, at->gradient);
-    if (--at->gradients_due == 0 && flow->is_trained)
+    if (--at->gradients_due > 0 || !flow->is_trained)
+        return;
+    if (l->runtime)
+        sbp_units_gradient(l, t, at->gradient.buffer);
+    else
         sbp_lower_gradient(l, t, at->gradient);
 }
 
@@ -164,6 +194,10 @@ static int recall(sbp_lowering *l, int index, int operand)
     bool is_input = operand < op->rule->inputs;
     sbp_whereabouts *at = &l->at[t];
     int *buffer = &l->recalled[index][operand];
+    if (is_in_unit(l, t))
+        return *buffer = sbp_units_weights(l, t);
+    if (saves_as_seen(l))
+        return *buffer;
     if (is_input ? l->flow->tensor[t].is_replayed : l->flow->op[index].is_replayed)
         replay(l, l->graph->tensors.at[t].op);
     if (is_input && at->hub_again.buffer == SBP_NONE)
@@ -205,6 +239,66 @@ static void lower_backward(sbp_lowering *l, int index)
                         : (sbp_resident){gradient[inputs], dual(l, layout[i])});
 }
 
+/* A framework runs a checkpointed layer again as its backward pass begins. It may stop at the last
+ * op that saves anything. */
+static void replay_layer(sbp_lowering *l, int first, int stop)
+{
+    int products = 0;
+    while (!l->runtime->replays_to_the_end && stop > first &&
+           !sbp_autograd_saves(l, stop - 1, false))
+        stop--;
+    for (int o = first; o < stop; o++) {
+        const sbp_op *op = &l->graph->ops.at[o];
+        for (int i = op->rule->inputs; i < op->rule->operands; i++)
+            l->at[op->tensor[i]].hub.buffer = SBP_NONE;
+        if (o + 1 < stop || l->runtime->replays_to_the_end || sbp_autograd_saves(l, o, true))
+            lower_forward(l, o, sbp_autograd_keeps_output(l, o, &products));
+        else
+            fetch_inputs(l, o, l->recalled[o]);
+    }
+}
+
+/* A framework's pass over the chunk, a unit at a time. */
+static void lower_units(sbp_lowering *l, bool is_backward)
+{
+    const sbp_op *ops = l->graph->ops.at;
+    int *start = SBP_NEW(l->scratch, int, l->unit_count + 1);
+    for (int o = l->first_op[l->chunk], unit = 0; o < l->first_op[l->chunk + 1]; o++) {
+        if (!unit || !sbp_share_unit(&ops[o - 1], &ops[o]))
+            start[unit++] = o;
+        start[unit] = o + 1;
+    }
+    for (int i = 0; i < l->unit_count; i++) {
+        int unit = is_backward ? l->unit_count - 1 - i : i;
+        l->block = ops[start[unit]].block;
+        sbp_unit_begin(l, unit, is_backward);
+        if (is_backward && sbp_autograd_replays_layer(l, &ops[start[unit]]))
+            replay_layer(l, start[unit], start[unit + 1]);
+        for (int o = start[unit]; o < start[unit + 1] && !is_backward; o++)
+            lower_forward(l, o, false);
+        for (int o = start[unit + 1] - 1; o >= start[unit] && is_backward; o--)
+            if (l->flow->op[o].wanted)
+                lower_backward(l, o);
+        sbp_unit_end(l, unit, is_backward);
+    }
+}
+
+/* sbp's own. */
+static void lower_ops(sbp_lowering *l, bool is_backward)
+{
+    for (int o = l->first_op[l->chunk]; o < l->first_op[l->chunk + 1] && !is_backward; o++) {
+        l->block = l->graph->ops.at[o].block;
+        lower_forward(l, o, false);
+    }
+    for (int o = l->first_op[l->chunk + 1] - 1; o >= l->first_op[l->chunk] && is_backward; o--) {
+        if (l->block != l->graph->ops.at[o].block)
+            sbp_lower_block_end(l);
+        l->block = l->graph->ops.at[o].block;
+        if (l->flow->op[o].wanted)
+            lower_backward(l, o);
+    }
+}
+
 /* Whether the tensor, or its gradient, passes between `chunk` and the next. */
 static bool passes(const sbp_lowering *l, int t, int chunk, bool gradient)
 {
@@ -222,10 +316,7 @@ static void forward_pass(sbp_lowering *l)
             l->at[*t].kept =
                 sbp_lower_receive(l, *t, l->layouts->tensor[*t][SBP_AT_KEPT], l->chunk - 1);
     sbp_lower_phase(l, SBP_PHASE_FORWARD);
-    for (int o = l->first_op[l->chunk]; o < l->first_op[l->chunk + 1]; o++) {
-        l->block = l->graph->ops.at[o].block;
-        lower_forward(l, o);
-    }
+    (l->runtime ? lower_units : lower_ops)(l, false);
     for (const int *t = l->crossing.at; t < SBP_END(l->crossing); t++)
         if (passes(l, *t, l->chunk, false))
             sbp_lower_send(l, *t, l->at[*t].kept, l->chunk + 1);
@@ -249,13 +340,7 @@ static void backward_pass(sbp_lowering *l)
         if (passes(l, *t, l->chunk, true))
             l->at[*t].returned =
                 sbp_lower_receive(l, *t, dual(l, l->at[*t].kept.layout), l->chunk + 1);
-    for (int o = l->first_op[l->chunk + 1] - 1; o >= l->first_op[l->chunk]; o--) {
-        if (l->block != l->graph->ops.at[o].block)
-            sbp_lower_block_end(l);
-        l->block = l->graph->ops.at[o].block;
-        if (l->flow->op[o].wanted)
-            lower_backward(l, o);
-    }
+    (l->runtime ? lower_units : lower_ops)(l, true);
     for (const int *t = l->crossing.at; t < SBP_END(l->crossing); t++)
         if (passes(l, *t, l->chunk - 1, true))
             l->at[*t].gradient = kept_gradient(l, *t);
@@ -264,7 +349,7 @@ static void backward_pass(sbp_lowering *l)
         if (passes(l, *t, l->chunk - 1, true))
             sbp_lower_send(l, *t, l->at[*t].gradient, l->chunk - 1);
     sbp_lower_phase(l, SBP_PHASE_DRAIN);
-    sbp_lower_drain(l);
+    (l->runtime ? sbp_units_drain : sbp_lower_drain)(l);
     sbp_lower_phase(l, SBP_PHASE_REDUCE);
 }
 
@@ -282,6 +367,8 @@ void sbp_lower_chunk(sbp_lowering *l)
     for (int o = l->first_op[l->chunk]; o < l->first_op[l->chunk + 1]; o++)
         for (int i = 0; i < ops[o].rule->inputs; i++)
             l->at[ops[o].tensor[i]].gradients_due += sbp_has(l->flow->op[o].wanted, i);
+    if (l->runtime)
+        sbp_units_of_chunk(l);
     forward_pass(l);
     backward_pass(l);
 }

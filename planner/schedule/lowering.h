@@ -32,10 +32,16 @@ typedef struct {
     int index;             /* among the stage's parameters */
     int last_chunk;        /* in backward's order */
     int reduced;           /* the buffer of its gradient in the state's layout */
+    /* In a framework: */
+    sbp_layout in_use;
+    bool is_fp8;
+    struct sbp_unit *unit;
+    int group, unit_chunk;
 } sbp_holding;
 
 typedef SBP_LIST(struct sbp_gradient_way) sbp_gradient_ways;
 typedef SBP_LIST(struct sbp_flight) sbp_flights;
+typedef SBP_LIST(struct sbp_reduction) sbp_reductions;
 
 typedef struct {
     sbp_arena *arena, *scratch;
@@ -56,6 +62,13 @@ typedef struct {
     sbp_flights rings; /* that run under the next kernel of attention */
     int64_t bucket_bytes;
     int64_t parameters; /* the elements of all */
+    /* These are a framework's, whose runtime is not NULL. */
+    const sbp_runtime *runtime;
+    int *stash; /* by op */
+    unsigned tensor_axes;
+    struct sbp_unit *units; /* of the chunk */
+    int unit_count;
+    sbp_reductions unreduced, reducing, reduced;
     /* For what is emitted now. */
     sbp_stage *stage;
     int chunk, block;
@@ -71,6 +84,7 @@ static inline sbp_parameter_buffers *sbp_lower_own(const sbp_lowering *l, int t)
 
 void sbp_lower_phase(sbp_lowering *l, sbp_phase phase); /* begins it */
 int sbp_lower_buffer(sbp_lowering *l, int64_t elements, sbp_dtype dtype, sbp_use use);
+int sbp_lower_activations(sbp_lowering *l, int64_t elements, sbp_dtype dtype); /* a working one */
 int64_t sbp_lower_elements(const sbp_lowering *l, int t, const sbp_layout *layout);
 sbp_resident sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout); /* in a new buffer */
 
@@ -89,6 +103,7 @@ typedef struct sbp_flight {
     int buffer, into;
     bool expendable;
     sbp_stream stream;
+    sbp_purpose purpose;
     sbp_instruction begun;
 } sbp_flight;
 
@@ -121,13 +136,42 @@ void sbp_lower_send(sbp_lowering *l, int t, sbp_resident value, int to_chunk);
 sbp_resident sbp_lower_receive(sbp_lowering *l, int t, sbp_layout layout, int from_chunk);
 void sbp_lower_sum_stages(sbp_lowering *l, int t, int buffer, int64_t floats,
                           const sbp_stage_list *stages);
+void sbp_lower_totals(sbp_lowering *l); /* sums the loss and the norm over all ranks */
 
 /* optimizer.c: a parameter's buffers, its finished gradient, and the ends of a block's backward
  * pass, of a chunk's and of the step. */
-void sbp_lower_parameter(sbp_lowering *l, int t);
+void sbp_lower_parameter(sbp_lowering *l, int t, sbp_parameter_buffers *own);
 void sbp_lower_gradient(sbp_lowering *l, int t, sbp_resident gradient);
 void sbp_lower_block_end(sbp_lowering *l);
 void sbp_lower_drain(sbp_lowering *l);
 void sbp_lower_step_end(sbp_lowering *l);
+
+/* units.c: the same for a framework. Units are numbered in their chunk. */
+void sbp_units_prepare(sbp_lowering *l);
+void sbp_units_parameter(sbp_lowering *l, int t, sbp_parameter_buffers *own);
+void sbp_units_of_chunk(sbp_lowering *l);
+void sbp_unit_begin(sbp_lowering *l, int index, bool is_backward);
+int sbp_units_weights(const sbp_lowering *l, int t); /* the buffer that ops read */
+void sbp_units_gradient(sbp_lowering *l, int t, int buffer);
+void sbp_unit_end(sbp_lowering *l, int index, bool is_backward);
+void sbp_units_drain(sbp_lowering *l);
+void sbp_units_step_end(sbp_lowering *l);
+
+static inline bool sbp_share_unit(const sbp_op *a, const sbp_op *b)
+{
+    return a->block == b->block && a->layer == b->layer;
+}
+
+/* autograd.c: a framework's ops. */
+void sbp_autograd_prepare(sbp_lowering *l);
+void sbp_autograd_add_buffers(sbp_lowering *l, sbp_instruction *kernel);
+int64_t sbp_autograd_chunks(const sbp_lowering *l, int t); /* of which one exists at a time */
+bool sbp_autograd_replays_layer(const sbp_lowering *l, const sbp_op *op); /* all at once */
+
+/* Whether backward needs anything of an op; or anything that only running it gives. */
+bool sbp_autograd_saves(const sbp_lowering *l, int index, bool only_results);
+
+/* Whether a replay of its layer passes the op over. `products` counts those so far. */
+bool sbp_autograd_keeps_output(const sbp_lowering *l, int index, int *products);
 
 #endif

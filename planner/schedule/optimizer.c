@@ -27,18 +27,10 @@ static bool is_direct(const sbp_lowering *l, int t)
     return sbp_gradient_is_direct(l->space->request, l->flow, t);
 }
 
-void sbp_lower_parameter(sbp_lowering *l, int t)
+void sbp_lower_parameter(sbp_lowering *l, int t, sbp_parameter_buffers *own)
 {
     const sbp_layout *layout = l->layouts->tensor[t];
     sbp_dtype dtype = l->graph->tensors.at[t].dtype;
-    l->holding[t].index = l->stage->parameters.count;
-    sbp_parameter_buffers *own = SBP_PUSH(l->arena, l->stage->parameters);
-    *own = (sbp_parameter_buffers){.tensor = t,
-                                   .is_copy = l->stage != &l->out.stage[l->holding[t].stages.at[0]],
-                                   .stored = SBP_NONE,
-                                   .gradient = SBP_NONE,
-                                   .master = SBP_NONE,
-                                   .moments = SBP_NONE};
     own->stored =
         sbp_lower_buffer(l, sbp_lower_elements(l, t, &layout[SBP_AT_SOURCE]), dtype,
                          l->graph->tensors.at[t].is_state ? SBP_USE_OPTIMIZER : SBP_USE_WEIGHTS);
@@ -273,21 +265,6 @@ static void update_all(sbp_lowering *l)
     }
 }
 
-static void sum_totals(sbp_lowering *l)
-{
-    sbp_stage_list all = {0};
-    sbp_flight totals = {.tensor = SBP_NONE,
-                         .route = sbp_space_totals_route(l->space),
-                         .buffer = l->stage->totals,
-                         .into = SBP_NONE,
-                         .expendable = true};
-    sbp_lower_start(l, &totals);
-    sbp_lower_finish(l, &totals);
-    for (int stage = 0; stage < l->out.pipeline.stages; stage++)
-        *SBP_PUSH(l->scratch, all) = stage;
-    sbp_lower_sum_stages(l, SBP_NONE, l->stage->totals, 2, &all);
-}
-
 void sbp_lower_step_end(sbp_lowering *l)
 {
     const sbp_parameter_buffers *own = l->stage->parameters.at;
@@ -313,7 +290,7 @@ void sbp_lower_step_end(sbp_lowering *l)
             square(l, t);
     }
     if (l->graph->loss >= 0)
-        sum_totals(l);
+        sbp_lower_totals(l);
 
     sbp_lower_phase(l, SBP_PHASE_UPDATE);
     update_all(l);

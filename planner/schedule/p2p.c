@@ -85,3 +85,18 @@ void sbp_lower_sum_stages(sbp_lowering *l, int t, int buffer, int64_t floats,
     sbp_lower_start(l, &flight);
     sbp_lower_finish(l, &flight);
 }
+
+void sbp_lower_totals(sbp_lowering *l)
+{
+    sbp_stage_list all = {0};
+    sbp_flight totals = {.tensor = SBP_NONE,
+                         .route = sbp_space_totals_route(l->space),
+                         .buffer = l->stage->totals,
+                         .into = SBP_NONE,
+                         .expendable = true};
+    sbp_lower_start(l, &totals);
+    sbp_lower_finish(l, &totals);
+    for (int stage = 0; stage < l->out.pipeline.stages; stage++)
+        *SBP_PUSH(l->scratch, all) = stage;
+    sbp_lower_sum_stages(l, SBP_NONE, l->stage->totals, 2, &all);
+}

@@ -1,7 +1,10 @@
 /* Lays a stage's buffers out in one arena. Those that last the whole run come first. In a pipeline,
  * a slot follows for the activations of each micro-batch in flight. Each other buffer lives from
  * the first instruction that names it to the last, and takes the smallest hole that it fits. A
- * chain runs as one, so its buffers are freed at its end. */
+ * chain runs as one, so its buffers are freed at its end.
+ *
+ * A framework has no arena. Its peak is the most bytes in tensors at one time, and what its
+ * allocator wastes is the cluster's slack. */
 #include <string.h>
 
 #include "planner/schedule/schedule.h"
@@ -14,6 +17,8 @@ typedef struct {
     sbp_arena *arena;
     SBP_LIST(hole) holes; /* in order, and apart; the last is endless */
     int64_t peak;
+    bool only_counts;
+    int64_t live; /* if so */
 } heap;
 
 static void remove_hole(heap *h, int index)
@@ -26,6 +31,12 @@ static void remove_hole(heap *h, int index)
 static void take(heap *h, sbp_buffer *buffer)
 {
     int64_t size = sbp_buffer_padded_bytes(buffer);
+    if (h->only_counts) {
+        buffer->offset_bytes = h->live;
+        h->live = sbp_min(h->live + size, INT64_MAX / 2);
+        h->peak = sbp_max(h->peak, h->live);
+        return;
+    }
     hole *holes = h->holes.at;
     int best = h->holes.count - 1;
     for (int i = best - 1; i >= 0; i--) {
@@ -42,6 +53,10 @@ static void take(heap *h, sbp_buffer *buffer)
 
 static void give_back(heap *h, const sbp_buffer *buffer)
 {
+    if (h->only_counts) {
+        h->live -= sbp_buffer_padded_bytes(buffer);
+        return;
+    }
     hole freed = {buffer->offset_bytes, buffer->offset_bytes + sbp_buffer_padded_bytes(buffer)};
     SBP_PUSH(h->arena, h->holes);
     hole *holes = h->holes.at;
@@ -127,14 +142,24 @@ static void place_by_lifetime(placing *p, const sbp_stage *stage)
     }
 }
 
-void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, int64_t micro_batches)
+/* While a chunk works on one micro-batch, the others' activations wait. */
+static int64_t waiting_bytes(const sbp_schedule *schedule, int s, int64_t held_bytes)
 {
+    int64_t most = 0;
+    for (int c = s; c < sbp_pipeline_chunks(&schedule->pipeline); c += schedule->pipeline.stages)
+        most = sbp_max(most, schedule->chunk_cost[c].held_bytes);
+    return held_bytes - most;
+}
+
+void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request)
+{
+    int64_t micro_batches = request->accumulation;
     placing p = {.schedule = schedule,
                  .mentions_left = SBP_NEW(arena, int, schedule->buffers.count),
                  .placed = SBP_NEW(arena, bool, schedule->buffers.count)};
     for (int s = 0; s < schedule->pipeline.stages; s++) {
         sbp_stage *stage = &schedule->stage[s];
-        p.heap = (heap){.arena = arena};
+        p.heap = (heap){.arena = arena, .only_counts = request->software.runtime};
         *SBP_PUSH(arena, p.heap.holes) = (hole){0, INT64_MAX};
         place_lasting(&p, stage);
         int64_t held =
@@ -142,7 +167,9 @@ void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, int64_t micro_
         stage->bytes_for[SBP_USE_ACTIVATIONS] = held;
         stage->bytes_for[SBP_USE_WORKING] = -p.heap.peak - held;
         stage->slots = 1;
-        if (schedule->pipeline.stages > 1)
+        if (p.heap.only_counts)
+            take(&p.heap, &(sbp_buffer){.size_bytes = waiting_bytes(schedule, s, held)});
+        else if (schedule->pipeline.stages > 1)
             place_slots(&p, s, micro_batches);
         place_by_lifetime(&p, stage);
         stage->peak_bytes = p.heap.peak;

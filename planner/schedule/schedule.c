@@ -43,7 +43,15 @@ static void add_parameter(sbp_lowering *l, int t, int stage)
     if (l->holding[t].index < l->stage->parameters.count && sbp_lower_own(l, t)->tensor == t)
         return;
     l->holding[t].last_chunk = l->chunk;
-    sbp_lower_parameter(l, t);
+    l->holding[t].index = l->stage->parameters.count;
+    sbp_parameter_buffers *own = SBP_PUSH(l->arena, l->stage->parameters);
+    *own = (sbp_parameter_buffers){.tensor = t,
+                                   .is_copy = l->stage != &l->out.stage[l->holding[t].stages.at[0]],
+                                   .stored = SBP_NONE,
+                                   .gradient = SBP_NONE,
+                                   .master = SBP_NONE,
+                                   .moments = SBP_NONE};
+    (l->runtime ? sbp_units_parameter : sbp_lower_parameter)(l, t, own);
 }
 
 static void note_slots(const sbp_schedule *schedule, int first)
@@ -98,7 +106,7 @@ static void lower_stage(sbp_lowering *l, int s)
         sbp_lower_chunk(l);
         mark_held(l, first_buffer);
     }
-    sbp_lower_step_end(l);
+    (l->runtime ? sbp_units_step_end : sbp_lower_step_end)(l);
     sbp_lower_phase(l, SBP_PHASES);
     note_slots(&l->out, l->out.chunk[s].phase_start[SBP_PHASE_REDUCE]);
     stage->instructions = l->out.instructions.count - stage->first_instruction;
@@ -124,6 +132,7 @@ static sbp_schedule lower(sbp_arena *arena, const sbp_space *space, const sbp_la
                       .prescribed = prescribed,
                       .at = SBP_NEW(scratch, sbp_whereabouts, graph->tensors.count),
                       .holding = SBP_NEW(scratch, sbp_holding, graph->tensors.count),
+                      .runtime = request->software.runtime,
                       .placements.arena = scratch,
                       .parameters = sbp_graph_parameter_count(graph)};
     l.recalled =
@@ -137,6 +146,10 @@ static sbp_schedule lower(sbp_arena *arena, const sbp_space *space, const sbp_la
     l.out.chunk_cost = SBP_NEW(arena, sbp_chunk_cost, sbp_pipeline_chunks(pipeline));
     l.out.stage = SBP_NEW(arena, sbp_stage, pipeline->stages);
     find_chunks(&l);
+    if (l.runtime) {
+        sbp_autograd_prepare(&l);
+        sbp_units_prepare(&l);
+    }
     for (int s = 0; s < pipeline->stages; s++)
         visit_parameters(&l, s, note_stage);
     for (int s = 0; s < pipeline->stages; s++)
@@ -151,11 +164,14 @@ sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp
     const sbp_request *request = space->request;
     sbp_schedule schedule = lower(arena, space, layouts, prescribed);
     sbp_arena *scratch = sbp_arena_child(arena);
-    if (request->cluster.device.overlap > 0)
+    bool is_own = !request->software.runtime;
+    if (is_own && request->cluster.device.overlap > 0)
         sbp_schedule_prefetch(&schedule, scratch);
     sbp_schedule_absorb(&schedule, scratch, request->graph);
-    sbp_schedule_fuse(&schedule, request->graph, layouts);
-    sbp_schedule_place(&schedule, scratch, request->accumulation);
+    if (is_own)
+        sbp_schedule_fuse(&schedule, request->graph, layouts);
+    sbp_schedule_overlap(&schedule, scratch, request);
+    sbp_schedule_place(&schedule, scratch, request);
     sbp_schedule_time(&schedule, arena, request);
     sbp_arena_free(scratch);
     return schedule;

@@ -27,6 +27,7 @@ enum {
     SBP_SLOT_NARROW, /* UPDATE: the new weights in their own type, unless that is fp32 */
     SBP_SLOT_GRADIENTS = SBP_MAX_OPERANDS,
     SBP_SLOT_SCRATCH = 2 * SBP_MAX_OPERANDS,
+    SBP_SLOT_STASH, /* what a framework's op holds for backward, besides operands */
     SBP_SLOTS
 };
 
@@ -40,9 +41,22 @@ typedef enum {
     SBP_DO_ADD_LOSS,   /* out[0] += in; both totals start a step at 0 */
     SBP_DO_SQUARE,     /* out[1] += the sum of the squares of in */
     SBP_DO_UPDATE,     /* out, the master weights, take a step against the gradient in */
+    SBP_DO_COPY,       /* a framework's, between its buffers; one that takes no time holds them */
     SBP_DO_RESHARD_BEGIN,
     SBP_DO_RESHARD_END /* names the same buffers as its beginning */
 } sbp_action;
+
+/* Why a tensor is resharded. */
+typedef enum {
+    SBP_FOR_FORWARD,
+    SBP_FOR_BACKWARD, /* a saved tensor goes to where backward reads it */
+    SBP_FOR_GRADIENT,
+    SBP_FOR_REDUCE, /* a gradient buffer goes to the optimizer's state */
+    SBP_FOR_UPDATE, /* new weights go to where they are stored */
+    SBP_PURPOSES
+} sbp_purpose;
+
+extern const char *const sbp_purpose_names[]; /* ended by NULL */
 
 typedef struct {
     sbp_action action;
@@ -52,6 +66,10 @@ typedef struct {
     int step;
     int transfer; /* the number that its beginning and its end share */
     sbp_stream stream;
+    sbp_purpose purpose;
+    bool blocks;           /* the kernels wait for it, though its stream is a background one */
+    int64_t cover_ns;      /* in the compute stream: of the kernels that it may run beside */
+    int launches;          /* what it takes of the host, in launches of a kernel */
     int block;             /* of the graph, that was being lowered */
     int buffer[SBP_SLOTS]; /* -1 where it has none */
     unsigned slots;        /* that have one, a bit each */
@@ -105,18 +123,6 @@ static inline int64_t sbp_buffer_padded_bytes(const sbp_buffer *buffer)
     return (buffer->size_bytes + 127) / 128 * 128; /* to a GPU's cache lines */
 }
 
-/* Why a tensor is resharded. */
-typedef enum {
-    SBP_FOR_FORWARD,
-    SBP_FOR_BACKWARD, /* a saved tensor goes to where backward reads it */
-    SBP_FOR_GRADIENT,
-    SBP_FOR_REDUCE, /* a gradient buffer goes to the optimizer's state */
-    SBP_FOR_UPDATE, /* new weights go to where they are stored */
-    SBP_PURPOSES
-} sbp_purpose;
-
-extern const char *const sbp_purpose_names[]; /* ended by NULL */
-
 typedef struct {
     int tensor;
     sbp_purpose purpose;
@@ -159,6 +165,7 @@ typedef struct {
 
     /* A step, as the busiest stage spends it; and the reshards that ran under its kernels. */
     int64_t compute_ns, reshard_ns, bubble_ns, hidden_ns;
+    int64_t host_ns; /* the part of the compute in which it waits for its host */
     int busiest;
     /* Of a step, summed over the stages. */
     int64_t stream_ns[SBP_STREAMS], exposed_ns[SBP_STREAMS];
@@ -180,8 +187,15 @@ sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp
 void sbp_schedule_prefetch(sbp_schedule *schedule, sbp_arena *arena);
 void sbp_schedule_absorb(sbp_schedule *schedule, sbp_arena *arena, const sbp_graph *graph);
 void sbp_schedule_fuse(sbp_schedule *schedule, const sbp_graph *graph, const sbp_layouts *layouts);
-void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, int64_t micro_batches);
+void sbp_schedule_overlap(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);
+void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);
 void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);
+
+/* What of a transfer in the compute stream shows beside its cover. */
+static inline int64_t sbp_uncovered_ns(const sbp_instruction *transfer, double overlap)
+{
+    return transfer->ns - sbp_min(transfer->cover_ns, (int64_t)(overlap * (double)transfer->ns));
+}
 
 /* What kind of work an instruction is: "forward", "recomputation", "optimizer", "reshard"... */
 const char *sbp_schedule_work(const sbp_schedule *schedule, int stage, int instruction);

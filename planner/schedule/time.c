@@ -2,12 +2,17 @@
  *
  * A device runs one kernel at a time, and each level of links one transfer. A transfer in a
  * background stream queues for its link, and takes from the kernels only the share of its time that
- * the device cannot overlap. One in the compute stream goes at once, and holds up that queue. */
+ * the device cannot overlap. One in the compute stream goes at once, and holds up that queue.
+ *
+ * The host has a clock of its own, on which each launch takes a while. It runs ahead within a
+ * block, so a block takes as long as the slower of the two. */
 #include "planner/schedule/schedule.h"
 
 typedef struct {
     sbp_schedule *schedule;
-    double overlap;
+    const sbp_request *request;
+    double overlap, launch_ns;
+    int64_t block_began, launches, host_ns;
     int64_t now;
     /* A link's queue keeps its own time, which stops while the compute stream has the link. */
     int64_t lag[SBP_MAX_LEVELS], free[SBP_MAX_LEVELS];
@@ -22,9 +27,12 @@ static int64_t run_transfer(device *d, const sbp_instruction *instruction)
     int link = step->level;
     if (sbp_step_is_local(step))
         return instruction->ns;
-    if (instruction->stream == SBP_STREAM_COMPUTE) {
+    if (instruction->stream == SBP_STREAM_COMPUTE || instruction->blocks) {
         d->lag[link] = sbp_cost_add(d->lag[link], instruction->ns);
-        return instruction->ns;
+        if (step->collective == SBP_SEND_RECEIVE && instruction->ns)
+            return sbp_handover_ns(&d->request->software, &d->request->cluster.device,
+                                   d->schedule->pipeline.interleave, instruction->ns);
+        return sbp_uncovered_ns(instruction, d->overlap);
     }
     int64_t now = d->now - d->lag[link];
     if (instruction->action == SBP_DO_RESHARD_END)
@@ -39,20 +47,50 @@ static void charge(int64_t *total, int64_t ns, int64_t repeats)
     *total = sbp_cost_add(*total, sbp_cost_times(ns, repeats));
 }
 
+static const sbp_instruction *next_of(const sbp_instruction *instruction,
+                                      const sbp_instruction *end, bool last)
+{
+    while (++instruction < end)
+        if (last || !instruction->once)
+            return instruction;
+    return NULL;
+}
+
+/* How long the device waits for its host, if a block ends with this instruction. The gather for the
+ * next block is a part of this one. */
+static int64_t wait_for_host(device *d, const sbp_instruction *instruction,
+                             const sbp_instruction *next)
+{
+    d->launches += instruction->launches;
+    if (next && (next->block == instruction->block || next->stream == SBP_STREAM_GATHER ||
+                 (instruction->stream == SBP_STREAM_GATHER && instruction->ns)))
+        return 0;
+    int64_t ns =
+        sbp_max(0, (int64_t)((double)d->launches * d->launch_ns) - (d->now - d->block_began));
+    d->now = d->block_began = sbp_cost_add(d->now, ns);
+    d->launches = 0;
+    return ns;
+}
+
 /* Runs a phase for the last micro-batch, or for each of the `repeats` before it. */
 static int64_t run_phase(device *d, const sbp_chunk *chunk, sbp_phase phase, bool last,
                          int64_t repeats)
 {
-    int64_t start = d->now;
+    int64_t start = d->block_began = d->now;
+    const sbp_instruction *end = d->schedule->instructions.at + chunk->phase_start[phase + 1];
     for (int i = chunk->phase_start[phase]; i < chunk->phase_start[phase + 1]; i++) {
         sbp_instruction *instruction = &d->schedule->instructions.at[i];
         if (instruction->once && !last)
             continue;
         int64_t ns = instruction->route ? run_transfer(d, instruction) : instruction->ns;
         d->now = sbp_cost_add(d->now, ns);
-        instruction->took_ns[last] = ns;
+        int64_t waited_ns =
+            d->launch_ns > 0 ? wait_for_host(d, instruction, next_of(instruction, end, last)) : 0;
+        charge(&d->compute_ns, waited_ns, repeats);
+        charge(&d->host_ns, waited_ns, repeats);
+        instruction->took_ns[last] = ns + waited_ns;
         if (phase == SBP_PHASE_FORWARD) /* which is the same each time */
-            instruction->took_ns[0] = ns;
+            instruction->took_ns[0] = ns + waited_ns;
         if (instruction->route) {
             charge(&d->exposed_ns[instruction->stream], ns, repeats);
             charge(&d->stream_ns[instruction->stream], instruction->ns, repeats);
@@ -79,6 +117,12 @@ static void run_chunk(device *d, int c, int64_t micro_batches)
     cost->reduce_ns = run_phase(d, chunk, SBP_PHASE_REDUCE, true, 1);
     cost->update_ns = run_phase(d, chunk, SBP_PHASE_TOTAL, true, 1);
     cost->update_ns += run_phase(d, chunk, SBP_PHASE_UPDATE, true, 1);
+    if (c < d->schedule->pipeline.stages) {
+        int64_t besides_ns = (int64_t)(d->request->software.constant[SBP_STEP_TIME] * 1e9);
+        charge(&cost->update_ns, besides_ns, 1);
+        charge(&d->compute_ns, besides_ns, 1);
+        charge(&d->host_ns, besides_ns, 1);
+    }
 }
 
 void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request)
@@ -87,9 +131,16 @@ void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_reque
     sbp_arena *scratch = sbp_arena_child(arena);
     int64_t *done = SBP_NEW(scratch, int64_t, schedule->transfers);
     int64_t busiest = -1;
+    schedule->serial_ns = 0;
+    for (int stream = 0; stream < SBP_STREAMS; stream++)
+        schedule->stream_ns[stream] = schedule->exposed_ns[stream] = 0;
     schedule->op_ns = SBP_NEW(arena, int64_t, request->graph->ops.count);
     for (int stage = 0; stage < pipeline->stages; stage++) {
-        device d = {.schedule = schedule, .overlap = request->cluster.device.overlap, .done = done};
+        device d = {.schedule = schedule,
+                    .request = request,
+                    .overlap = request->cluster.device.overlap,
+                    .launch_ns = request->software.constant[SBP_HOST_TIME] * 1e9,
+                    .done = done};
         for (int c = stage; c < sbp_pipeline_chunks(pipeline); c += pipeline->stages)
             run_chunk(&d, c, request->accumulation);
         int64_t traffic = 0;
@@ -105,6 +156,7 @@ void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_reque
             busiest = busy;
             schedule->busiest = stage;
             schedule->compute_ns = d.compute_ns;
+            schedule->host_ns = d.host_ns;
             schedule->reshard_ns = busy - d.compute_ns;
             schedule->hidden_ns = traffic - schedule->reshard_ns;
         }

@@ -39,9 +39,18 @@ bool sbp_parallel_interleaves(const sbp_parallel *parallel, const sbp_request *r
     const sbp_framework *framework = request->framework;
     return (request->interleave == SBP_AUTO || request->interleave == interleave) &&
            (interleave == 1 || !framework->interleaves || framework->interleaves(request->model)) &&
+           (interleave > 1 || parallel->stages == 1 || !sbp_weaves_experts(&request->software)) &&
            (int64_t)parallel->stages * interleave <= request->graph->layers + 1 &&
            (interleave == 1 ||
             (parallel->stages > 1 && parallel->accumulation % parallel->stages == 0));
+}
+
+static bool has_interleave(const sbp_request *request, const sbp_parallel *parallel)
+{
+    if (request->interleave != SBP_AUTO)
+        return sbp_parallel_interleaves(parallel, request, request->interleave);
+    return sbp_parallel_interleaves(parallel, request, 1) ||
+           sbp_parallel_interleaves(parallel, request, 2);
 }
 
 /* Whether a replica's devices split sequences, and could take whole samples instead. Beside expert
@@ -73,7 +82,7 @@ static void add(candidate_lister *l, int stages, sbp_mesh mesh, const sbp_strate
         int64_t samples = l->samples / parallel.accumulation;
         if (samples > sbp_model_most_samples(request->model) ||
             (request->micro_batch && samples != request->micro_batch * parts) ||
-            !sbp_parallel_interleaves(&parallel, request, (int)sbp_max(1, request->interleave)) ||
+            !has_interleave(request, &parallel) ||
             sbp_framework_check(request, &parallel, strategy, NULL) != SBP_OK)
             continue;
         int64_t fullest = (samples + parts - 1) / parts;
@@ -138,7 +147,7 @@ static void add_scheme(candidate_lister *l, int stages, sbp_mesh mesh, sbp_degre
     bool is_folded = l->experts && (degrees.experts > 1 || degrees.expert_tensor != degrees.tensor);
     bool may_split = request->sequence_parallel != 0 || !request->has_degrees;
     sbp_variant v;
-    if ((!is_folded && !request->has_degrees) ||
+    if ((!is_folded && !request->has_degrees && degrees.shard == degrees.data) ||
         !sbp_variant_of(&v, mesh, request->open.mesh, degrees))
         return;
     if (!is_folded && degrees.context == 1 && degrees.tensor == 1) {
@@ -167,7 +176,14 @@ static numbers degrees_in(const candidate_lister *l, int given, int64_t n, int64
     return given ? list : divisors_of(l->arena, n, most);
 }
 
-/* Where degrees are given, ZeRO shards over all replicas or over those of a node. */
+/* Under auto, the solver finds HSDP for itself. */
+static bool lists_hsdp(const sbp_request *request)
+{
+    return request->is_standard && sbp_framework_has(request->framework, SBP_HAS_HSDP) &&
+           (request->has_degrees || (request->open.mesh && !request->strategy->is_baseline));
+}
+
+/* For a standard scheme, ZeRO shards over all replicas or over those of a node. */
 static void add_shardings(candidate_lister *l, int stages, sbp_mesh mesh, sbp_degrees degrees)
 {
     const sbp_request *request = l->request;
@@ -176,10 +192,9 @@ static void add_shardings(candidate_lister *l, int stages, sbp_mesh mesh, sbp_de
     if (degrees.data % degrees.shard == 0)
         add_scheme(l, stages, mesh, degrees);
     degrees.shard = l->node / model;
-    if (request->has_degrees && !request->degrees.shard && request->zero != 0 &&
-        !request->framework->runs_only_baselines && l->node % model == 0 && l->node > 1 &&
-        degrees.shard < degrees.data && degrees.data % degrees.shard == 0 &&
-        l->node > degrees.tensor)
+    if (lists_hsdp(request) && !request->degrees.shard && request->zero != 0 &&
+        l->node % model == 0 && l->node > 1 && degrees.shard < degrees.data &&
+        degrees.data % degrees.shard == 0 && l->node > degrees.tensor)
         add_scheme(l, stages, mesh, degrees);
 }
 
@@ -274,7 +289,7 @@ static void add_stages(candidate_lister *l, int stages, sbp_mesh mesh)
         add_meshes(l, stages, mesh.size[0]);
     else if (!request->has_degrees)
         add_given_mesh(l);
-    if (request->has_degrees || l->experts)
+    if (request->has_degrees || l->experts || lists_hsdp(request))
         add_schemes(l, stages, mesh);
 }
 

@@ -264,7 +264,12 @@ static estimate_outcome estimate_stages(estimator *s, const sized_model *m, vari
     const sbp_degrees parts = sbp_degrees_of(c->strategy, &c->parallel.mesh);
     bool has_copies = parts.data * parts.context > 1 ||
                       (s->has_experts && parts.experts * parts.expert_tensor < parts.tensor);
+    unsigned offered = sbp_framework_zero_stages(s->request, &c->parallel, c->strategy);
+    if (!has_copies && s->request->framework->runs_only_baselines) /* all are the same */
+        c->zero = lowest = __builtin_ctz(offered);
     for (int highest = c->zero; c->zero >= lowest; c->zero -= has_copies ? 1 : 3) {
+        if (!sbp_has(offered, c->zero))
+            continue;
         bool may_skip = c->zero < highest || cutoff_ns(s, c->strategy) < (double)SBP_LONGEST_NS;
         if (may_skip && has_too_many_weights(s, m, c))
             return c->zero < highest ? ESTIMATED : FAR_TOO_LARGE;
@@ -287,12 +292,11 @@ static bool look_into(estimator *s, const sized_model *m, variant way)
 {
     sbp_candidate *c = &way.candidate;
     const sbp_strategy *strategy = c->strategy;
-    const sbp_framework *framework = s->request->framework;
     const sbp_degrees parts = sbp_degrees_of(strategy, &c->parallel.mesh);
     int given = sbp_strategy_zero(strategy, s->request->zero);
-    c->zero = given != SBP_AUTO      ? given
-              : framework->most_zero ? framework->most_zero(&c->parallel, strategy)
-                                     : 3;
+    unsigned offered = sbp_framework_zero_stages(s->request, &c->parallel, strategy);
+    for (c->zero = 3; !sbp_has(offered, c->zero);)
+        c->zero--;
     if (is_ruled_out_by_outline(s, m, way))
         return true;
     /* Below stage 1, replicas are as the variant without them. */

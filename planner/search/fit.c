@@ -223,10 +223,10 @@ static sbp_status fit_at(sbp_fitted *out, fitter s, bool squeezes, sbp_error *er
     attempt_result fastest;
     SBP_TRY(attempt(&fastest, &s, lowest, NULL, err));
     if (fastest.spare_bytes < 0 && squeezes) {
-        attempt_result scores;
+        attempt_result selective;
         SBP_TRY(climb(&s, (level_probe){lowest, (double)fastest.spare_bytes}, highest, err));
-        if (levels.has_scores)
-            SBP_TRY(attempt(&scores, &s, SBP_LEVEL_OF_SCORES, NULL, err));
+        if (levels.has_selective)
+            SBP_TRY(attempt(&selective, &s, SBP_SELECTIVE_LEVEL, NULL, err));
         SBP_TRY(narrow(&s, highest, err));
         SBP_TRY(close_gap(&s, err));
     }

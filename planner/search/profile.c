@@ -6,8 +6,10 @@ static void add(int64_t *total, int64_t amount)
 }
 
 /* A gradient's way belongs to its parameter's block, whenever it runs. */
-static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const int *block_of)
+static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const int *block_of,
+                      const sbp_request *request)
 {
+    double launch_ns = request->software.constant[SBP_HOST_TIME] * 1e9;
     const int *start = schedule->chunk->phase_start;
     for (int i = 0; i < schedule->instructions.count; i++) {
         const sbp_instruction *in = &schedule->instructions.at[i];
@@ -23,14 +25,23 @@ static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const 
             add(&own->update_ns, in->took_ns[1]);
         else if (in->once)
             add(&cost[block_of[in->tensor]].reduce_ns, in->ns);
+        else if (in->action == SBP_DO_COPY)
+            add(&own->copy_ns[is_backward], in->ns);
         else if (in->stream == SBP_STREAM_SCATTER || in->action == SBP_DO_ACCUMULATE)
             add(&cost[block_of[in->tensor]].scatter_ns, in->ns);
         else if (in->stream == SBP_STREAM_GATHER)
             add(&own->gather_ns[is_backward], in->ns);
-        else
+        else {
             add(&own->front_ns[is_backward],
-                in->stream == SBP_STREAM_RING ? in->took_ns[1] : in->ns);
+                in->stream == SBP_STREAM_RING
+                    ? in->took_ns[1]
+                    : sbp_uncovered_ns(in, request->cluster.device.overlap));
+            add(&own->host_ns[is_backward], (int64_t)(in->launches * launch_ns));
+        }
     }
+    for (int b = 0; b <= request->graph->layers; b++)
+        for (int pass = 0; pass < 2; pass++)
+            cost[b].front_ns[pass] = sbp_max(cost[b].front_ns[pass], cost[b].host_ns[pass]);
 }
 
 /* Where a link cannot keep up with backward, its queue grows for more blocks than the reduced graph
@@ -154,7 +165,7 @@ sbp_profile sbp_profile_of(sbp_arena *arena, const sbp_reduced *reduced, sbp_spa
         profile = (sbp_profile){.block = SBP_NEW(arena, sbp_block_cost, graph->layers + 1),
                                 .copy = SBP_NEW(arena, sbp_block_cost, reduced->sharings.count),
                                 .whole = *schedule.chunk_cost};
-        add_times(profile.block, &schedule, block_of);
+        add_times(profile.block, &schedule, block_of, space->request);
         add_memory(profile.block, &schedule, block_of, scratch);
         if (space->request->stages == 1)
             saturate(profile.block, reduced, &schedule, block_of, scratch);

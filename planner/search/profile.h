@@ -15,6 +15,7 @@ typedef struct {
      * compute stream, and of its weights' gathers, forward and backward; and of its gradients' way
      * to their buffers, and on to the optimizer. */
     int64_t front_ns[2], gather_ns[2], scatter_ns, reduce_ns;
+    int64_t copy_ns[2], host_ns[2]; /* a framework's copies of parameters; the front's launches */
     int64_t update_ns;
     int64_t lasting_bytes, held_bytes, working_bytes;
     int64_t late_bytes;   /* made in the last backward pass, for the update */

@@ -320,8 +320,10 @@ static sbp_status refuse_degrees(sbp_arena *scratch, const sbp_request *request,
 static sbp_status refuse_configs(sbp_arena *scratch, const sbp_request *request, sbp_error *err)
 {
     SBP_TRY(refuse_degrees(scratch, request, err));
+    const char *widest =
+        sbp_framework_has(request->framework, SBP_HAS_TENSOR) ? "megatron+sp" : "data";
     const sbp_strategy *strategy =
-        request->strategy->is_baseline ? request->strategy : sbp_strategy_find("megatron");
+        request->strategy->is_baseline ? request->strategy : sbp_strategy_find(widest);
     SBP_TRY_AT("parallel.target", sbp_framework_refuse(request, strategy, err), err);
     return SBP_BAD_INPUT(
         err,
@@ -331,6 +333,12 @@ static sbp_status refuse_configs(sbp_arena *scratch, const sbp_request *request,
         request->interleave, (int)sbp_max(2, (request->graph->layers + 1) / request->interleave),
         request->graph->layers, sbp_cluster_devices(&request->cluster),
         sbp_graph_samples(request->graph) * request->accumulation);
+}
+
+static bool suits_framework(const sbp_strategy *baseline, const sbp_framework *framework)
+{
+    return (!baseline->axes.tensor || sbp_framework_has(framework, SBP_HAS_TENSOR)) &&
+           (!baseline->axes.experts || sbp_framework_has(framework, SBP_HAS_EXPERT));
 }
 
 static bool needs_estimates(const sbp_request *request)
@@ -360,7 +368,8 @@ sbp_status sbp_search(sbp_plan **out, sbp_arena *arena, const sbp_request *reque
     bool compares = is_among_baselines ||
                     (request->compares && (own.best.cost.step_ns || request->micro_batch));
     for (const sbp_strategy *b = sbp_strategies; b < end && compares; b++) {
-        if (!b->is_baseline || sbp_strategy_check(b, request->graph, NULL) != SBP_OK)
+        if (!b->is_baseline || !suits_framework(b, request->framework) ||
+            sbp_strategy_check(b, request->graph, NULL) != SBP_OK)
             continue;
         const sbp_standing standing = b == request->strategy ? own : run_strategy(&s, b);
         if (standing.best.cost.step_ns || (standing.refusal.status && b->is_compared))

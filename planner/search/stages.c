@@ -282,7 +282,8 @@ static int64_t hand_over_ns(const arranging *a, int chunk)
     int last = a->pipeline.first_block[chunk + 1] - 1;
     sbp_step step = {.bytes = part_of(a, a->reduced->crossing[last].bytes)};
     sbp_topology_price_peers(a->profile->topology, &step, chunk % stages, (chunk + 1) % stages, 1);
-    return step.ns;
+    return sbp_handover_ns(&a->request->software, &a->request->cluster.device,
+                           a->pipeline.interleave, step.ns);
 }
 
 /* No block comes before a chunk's first to hide its gathers, and none after it its gradients. */
@@ -305,14 +306,15 @@ static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_
         const sbp_block_cost *block = cost[b];
         bool starts = b == first && c > 0;
         bool ends = b == last && (b + 1 < a->blocks || starts);
-        own->forward_ns +=
-            starts ? block->front_ns[0] + block->gather_ns[0] : block->took_ns[SBP_FORWARD];
+        own->forward_ns += starts ? block->front_ns[0] + block->copy_ns[0] + block->gather_ns[0]
+                                  : block->took_ns[SBP_FORWARD];
         for (int is_last = 0; is_last < 2; is_last++) {
             int64_t ns = block->took_ns[is_last && !puts_off ? SBP_LAST_BACKWARD : SBP_BACKWARD];
             if (starts) /* no gather for an earlier block holds it up */
                 ns = sbp_max(block->front_ns[1],
                              ns - sbp_min(block->gather_ns[1], block->front_ns[1]));
-            own->backward_ns[is_last] += ends ? block->front_ns[1] + block->gather_ns[1] : ns;
+            own->backward_ns[is_last] +=
+                ends ? block->front_ns[1] + block->copy_ns[1] + block->gather_ns[1] : ns;
         }
         own->reduce_ns += puts_off ? block->reduce_ns : 0;
         all[c % a->pipeline.stages].update_ns += block->update_ns;
@@ -329,7 +331,8 @@ static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, in
     int64_t lead = 0; /* a stage waits for the first micro-batch, and the last one goes back */
     for (int s = 0; s < p->stages; s++) {
         chunk[s].reduce_ns += a->copies[s].reduce_ns;
-        chunk[s].update_ns += a->copies[s].update_ns;
+        chunk[s].update_ns +=
+            a->copies[s].update_ns + (int64_t)(a->request->software.constant[SBP_STEP_TIME] * 1e9);
         bound = sbp_max(bound, lead + sbp_pipeline_busy_ns(p, a->request->accumulation, s, chunk) -
                                    chunk[s].reduce_ns - chunk[s].after_ns[1]);
         lead += chunk[s].forward_ns + chunk[s].backward_ns[1];
@@ -375,9 +378,11 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
     }
     choose_modes(cost, &a, order, high);
     candidate->cost = (sbp_step_cost){step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
-    if (high && levels.has_scores) {
-        choose_modes(cost, &a, NULL, SBP_LEVEL_OF_SCORES);
+    if (levels.has_selective &&
+        (high || candidate->cost.peak_bytes > sbp_estimate_limit_bytes(&request->cluster))) {
+        choose_modes(cost, &a, NULL, SBP_SELECTIVE_LEVEL);
         const sbp_step_cost other = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
+        candidate->least_bytes = sbp_min(candidate->least_bytes, other.peak_bytes);
         if (sbp_step_cost_beats(other, candidate->cost,
                                 sbp_cluster_usable_bytes(&request->cluster)))
             candidate->cost = other;

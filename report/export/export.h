@@ -29,6 +29,12 @@ struct sbp_exporter {
 
 extern const sbp_exporter sbp_export_dialect, sbp_export_launch;
 
+/* job.c: a launch, as a script and as the members of the JSON export. */
+void sbp_write_shell_job(const sbp_export *e, const sbp_launch *l);
+void sbp_write_shell_members(sbp_json *json, const sbp_launch *l);
+void sbp_write_python_job(const sbp_export *e, const sbp_launch *l);
+void sbp_write_python_members(sbp_json *json, const sbp_launch *l);
+
 #define SBP_NOTE(e, list, ...)                                                                     \
     (*SBP_PUSH((e)->arena, (e)->list) = sbp_print((e)->arena, __VA_ARGS__))
 

@@ -297,7 +297,9 @@ static sbp_status read_layouts(plan_reader *r, const sbp_value *root, sbp_error 
         SBP_TRY_AT(graph->tensors.at[t].name, read_tensor(r, t, entry, err), err);
     }
     const sbp_value *reshards = sbp_value_get(root, "reshards");
-    for (int i = 0; i < reshards->members.count; i++)
+    const char *target = sbp_value_get(sbp_value_get(root, "software"), "target")->text;
+    bool is_frameworks = *target && strcmp(target, "sbp") != 0; /* whose routes sbp does not take */
+    for (int i = 0; i < reshards->members.count && !is_frameworks; i++)
         SBP_TRY_AT("reshards", read_reshard(r, reshards->members.at[i].value, err), err);
     return SBP_OK;
 }

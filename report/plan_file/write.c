@@ -35,22 +35,57 @@ static void write_cost(sbp_json *json, sbp_step_cost cost)
     sbp_json_integer(json, "peak_bytes", cost.peak_bytes);
 }
 
-/* What only some models have. */
-static void write_options(sbp_json *json, const sbp_model *model)
+static void write_truth(sbp_json *json, const char *key, bool truth)
 {
-    const sbp_expert_facts *experts = &model->facts.experts;
-    if (model->is_fp8)
-        sbp_json_word(json, "fp8", "true");
-    if (model->lora.rank)
-        sbp_json_integer(json, "lora_rank", model->lora.rank);
-    if (!sbp_graph_experts(model->graph) || !model->family)
+    sbp_json_word(json, key, truth ? "true" : "false");
+}
+
+static void write_number(sbp_json *json, const char *key, double value)
+{
+    sbp_json_word(json, key, sbp_number_text(value).text);
+}
+
+/* A figure of 0 is not known. */
+static void write_figure(sbp_json *json, const char *key, double value)
+{
+    sbp_json_word(json, key, value > 0 ? sbp_number_text(value).text : "null");
+}
+
+/* What only some models have. */
+static void write_options(sbp_json *json, const sbp_request *request)
+{
+    const sbp_model *model = request->model;
+    if (model->is_fp8) {
+        write_truth(json, "fp8", true);
+        write_truth(json, "fp8_blocks", request->cluster.device.scales_blocks);
+    }
+    if (model->frozen.count)
+        sbp_json_strings(json, "frozen", model->frozen);
+    if (!model->lora.rank)
         return;
-    sbp_json_open(json, "experts", '{');
-    sbp_json_integer(json, "count", experts->count);
-    sbp_json_integer(json, "top_k", experts->top_k);
-    sbp_json_integer(json, "width", experts->width);
-    sbp_json_integer(json, "shared_width", experts->shared_width);
-    sbp_json_word(json, "imbalance", sbp_number_text(experts->imbalance).text);
+    sbp_json_integer(json, "lora_rank", model->lora.rank);
+    write_number(json, "lora_alpha", model->lora.alpha);
+    write_number(json, "lora_dropout", model->lora.dropout);
+    sbp_json_strings(json, "lora_targets", model->lora.targets);
+    write_truth(json, "lora_all_linear", model->lora.adapts_all);
+}
+
+static void write_software(sbp_json *json, const sbp_request *request)
+{
+    const sbp_software *software = &request->software;
+    sbp_json_open(json, "software", '{');
+    sbp_json_string(json, "target", request->framework->name);
+    sbp_json_string(json, "version", request->framework->version);
+    sbp_json_open(json, "overlap", '[');
+    for (int kind = 0; kind < SBP_OVERLAPS; kind++)
+        if (sbp_has(software->overlap, kind))
+            sbp_json_string(json, NULL, sbp_overlap_names[kind]);
+    sbp_json_close(json, ']');
+    write_truth(json, "compile", software->compiles);
+    write_truth(json, "half_gradients", software->has_half_gradients);
+    sbp_json_integer(json, "loss_chunks", sbp_max(1, software->loss_chunks));
+    write_figure(json, "error", software->error);
+    sbp_json_integer(json, "fitted_runs", software->runs);
     sbp_json_close(json, '}');
 }
 
@@ -60,15 +95,18 @@ static void write_subject(sbp_json *json, const sbp_plan *plan)
     const sbp_cluster *cluster = &plan->request.cluster;
     sbp_json_open(json, "model", '{');
     sbp_json_string(json, "type", plan->request.model->type);
-    if (plan->request.model->family)
+    if (plan->request.model->family) {
+        sbp_json_string(json, "family", plan->request.model->family->name);
         sbp_model_facts_write(json, &plan->request.model->facts);
-    write_options(json, plan->request.model);
+    }
+    write_options(json, &plan->request);
     sbp_json_close(json, '}');
     sbp_json_open(json, "cluster", '{');
     sbp_json_string(json, "device", cluster->device.name);
     sbp_json_integer(json, "nodes", sbp_cluster_nodes(cluster));
     sbp_json_integer(json, "devices_per_node", cluster->devices_per_node);
     sbp_json_close(json, '}');
+    write_software(json, &plan->request);
     if (!plan->request.framework->runs_only_baselines)
         return;
     const sbp_strategy *strategy = plan->chosen.strategy;
@@ -76,16 +114,14 @@ static void write_subject(sbp_json *json, const sbp_plan *plan)
     sbp_json_open(json, plan->request.framework->name, '{');
     sbp_json_integer(json, "tensor", degrees.tensor);
     sbp_json_integer(json, "context", degrees.context);
-    sbp_json_word(json, "sequence_parallel",
-                  strategy->axes.sequence && degrees.tensor > 1 ? "true" : "false");
+    sbp_json_integer(json, "shard", degrees.shard);
+    sbp_json_integer(json, "experts", degrees.experts);
+    sbp_json_integer(json, "expert_tensor", degrees.expert_tensor);
+    write_truth(json, "sequence_parallel", strategy->axes.sequence && degrees.tensor > 1);
+    write_truth(json, "tensor_on_links",
+                cluster->level[cluster->levels - 1].size % degrees.tensor == 0);
     sbp_json_integer(json, "zero", sbp_strategy_zero(strategy, plan->chosen.zero));
     sbp_json_close(json, '}');
-}
-
-/* A figure of 0 is not known. */
-static void write_figure(sbp_json *json, const char *key, double value)
-{
-    sbp_json_word(json, key, value > 0 ? sbp_number_text(value).text : "null");
 }
 
 static void write_degrees(sbp_json *json, const sbp_scheme *scheme)
@@ -115,7 +151,7 @@ static void write_scheme(sbp_json *json, const sbp_scheme *scheme)
     sbp_json_open(json, "scheme", '{');
     sbp_json_string(json, "text", sbp_scheme_text(scheme).text);
     sbp_json_integer(json, "zero", scheme->zero);
-    sbp_json_word(json, "sequence_parallel", scheme->is_sequence_parallel ? "true" : "false");
+    write_truth(json, "sequence_parallel", scheme->is_sequence_parallel);
     sbp_json_string(json, "context", sbp_scheme_context(scheme));
     sbp_json_strings(json, "departures", scheme->departures);
     sbp_json_close(json, '}');
@@ -157,7 +193,10 @@ static void write_summary(sbp_json *json, const sbp_plan *plan)
     sbp_json_seconds(json, "communication_seconds", plan->schedule.reshard_ns);
     sbp_json_seconds(json, "hidden_seconds", plan->schedule.hidden_ns);
     sbp_json_seconds(json, "bubble_seconds", plan->schedule.bubble_ns);
+    sbp_json_seconds(json, "host_seconds", plan->schedule.host_ns);
     sbp_json_integer(json, "peak_bytes", plan->schedule.peak_bytes);
+    sbp_json_integer(json, "needed_bytes",
+                     sbp_cluster_needed_bytes(&request->cluster, plan->schedule.peak_bytes));
     sbp_json_open(json, "memory", '{');
     for (int use = 0; use < SBP_USES; use++)
         sbp_json_integer(json, sbp_use_names[use], plan->schedule.bytes_for[use]);

@@ -1,0 +1,235 @@
+/* transformers' models under its Trainer, which shards them with FSDP2 or with DeepSpeed's ZeRO.
+ * report/export/scripts/trainer_job.py is the job of both. */
+#include <string.h>
+
+#include "planner/recompute.h"
+
+/* What they cost. */
+
+static const sbp_runtime fsdp2 = {.is_fsdp2 = true, .keeps_embedding = true};
+
+enum { BUCKET_ELEMENTS = 200000000 };
+static const sbp_runtime zero = {.bucket_elements = BUCKET_ELEMENTS};
+
+/* Most of them are written out in eager ops, of which autograd saves each one's inputs. */
+static const sbp_implementation ops[] = {
+    {.op = "linear", .more_launches = {0, 1}},
+    /* In fp32. The result is rounded before the gain is applied, but for these. */
+    {.op = "rms_norm",
+     .families = " gemma2 gemma3 qwen3_5 qwen3_5_moe olmo2 gpt_oss ",
+     .unsaved = 1,
+     .kept.fp32 = 1,
+     .kept_for_weight.fp32 = 1,
+     .working = {{.fp32 = 1}, {.fp32 = 4}},
+     .moved = {{.fp32 = 9}, {.fp32 = 27}},
+     .more_launches = {9, 16}},
+    {.op = "rms_norm",
+     .unsaved = 1,
+     .kept.fp32 = 1,
+     .kept_for_weight.own = 1,
+     .working = {{.fp32 = 1}, {.fp32 = 4}},
+     .moved = {{.own = 2, .fp32 = 7}, {.own = 6, .fp32 = 20}},
+     .more_launches = {7, 15}},
+    {.op = "layer_norm", .moved = {[1] = {.own = 3}}, .more_launches = {0, 1}},
+    {.op = "rotary",
+     .working = {{.own = 3}, {.own = 3}},
+     .moved = {{.own = 8}, {.own = 13}},
+     .more_launches = {4, 9}},
+    {.op = "gelu_new",
+     .families = " gpt2 t5 mt5 umt5 albert ",
+     .kept.own = 3,
+     .working = {{.own = 1}, {.own = 3}},
+     .moved = {{.own = 16}, {.own = 32}},
+     .more_launches = {7, 13}},
+    {.op = "relu", .unsaved = 1, .saves_output = true},
+    {.op = "relu2",
+     .unsaved = 1,
+     .kept.own = 1,
+     .moved = {{.own = 2}, {.own = 7}},
+     .more_launches = {1, 3}},
+    {.op = "dropout", .kept.fp32 = 0.25, .moved = {{.fp32 = 0.25}, {.fp32 = 0.25}}},
+    {.op = "attention", .more_launches = {4, 4}},
+    {.op = "glu",
+     .families = " gpt_oss ",
+     .is_by_output = true,
+     .kept.own = 4,
+     .working = {{.own = 1}, {.own = 4}},
+     .moved = {{.own = 14}, {.own = 34}},
+     .more_launches = {6, 16}},
+    {.op = "glu",
+     .is_by_output = true,
+     .kept.own = 1,
+     .working = {[1] = {.own = 3}},
+     .moved = {{.own = 2}, {.own = 8}},
+     .more_launches = {1, 3}},
+    {.op = "dispatch",
+     .unsaved = 1,
+     .is_by_output = true,
+     .moved = {[1] = {.own = 2}},
+     .more_launches = {14, 6}},
+    {.op = "combine",
+     .unsaved = 1,
+     .kept.own = 1,
+     .working = {[1] = {.own = 2}},
+     .moved = {{.own = 4}, {.own = 7}},
+     .more_launches = {6, 8}},
+    {.op = "soft_cap",
+     .saves_output = true,
+     .unsaved = 2,
+     .kept.own = 1,
+     .moved = {{.own = 4}, {.own = 4}},
+     .more_launches = {2, 2}},
+    {.op = "row_max", .is_inlined = true},
+    /* Only the causal models take their logits to fp32. */
+    {.op = "softmax_terms",
+     .families = " t5 mt5 umt5 bert albert roberta ",
+     .unsaved = 1,
+     .kept.own = 1,
+     .working = {[1] = {.own = 1}},
+     .moved = {{.own = 2}, {.own = 2}},
+     .more_launches = {1, 2}},
+    {.op = "softmax_terms",
+     .unsaved = 1,
+     .kept.fp32 = 1,
+     .working = {{.fp32 = 1}, {.own = -1, .fp32 = 2}},
+     .moved = {{.fp32 = 4}, {.fp32 = 6}},
+     .more_launches = {5, 4}},
+    {0}};
+
+/* What they can run. */
+
+static sbp_status check_fsdp2(const sbp_request *request, const sbp_parallel *parallel,
+                              const sbp_strategy *strategy, sbp_error *err)
+{
+    (void)request;
+    const sbp_degrees parts = sbp_degrees_of(strategy, &parallel->mesh);
+    if (parts.shard == 1 && parts.data > 1)
+        return SBP_BAD_INPUT(err, "transformers' FSDP2 shards over at least 2 devices");
+    return SBP_OK;
+}
+
+/* The job checkpoints the first n layers. */
+static int level_of(const sbp_pipeline *pipeline, const sbp_model_facts *model, int layer)
+{
+    (void)pipeline;
+    (void)model;
+    return layer + 1;
+}
+
+/* The launch. */
+
+/* PyTorch's fused attention takes a window only as a mask, and no cap and no sinks. */
+static const char *attention_of(const sbp_model_facts *m)
+{
+    bool has_window = false;
+    for (int64_t layer = 0; m->windows && layer < m->layers; layer++)
+        has_window |= m->windows[layer] && m->windows[layer] < m->sequence_length;
+    if (strcmp(m->attention, "plain") == 0)
+        return "eager";
+    return has_window || m->score_cap > 0 || m->has_sinks ? "flex_attention" : "sdpa";
+}
+
+static sbp_status add_model(sbp_launch *l, const sbp_framework *framework, sbp_error *err)
+{
+    const sbp_model_facts *m = &l->model;
+    int level = 0;
+    SBP_TRY(sbp_launch_find_level(&level, l, framework, err));
+    l->template = "trainer";
+    l->section = "MODEL";
+    sbp_launch_add(l, "task",
+                   m->decoder_layers                          ? "seq2seq"
+                   : l->family->architecture->is_decoder_only ? "causal"
+                                                              : "masked");
+    sbp_launch_add_number(l, "parameters", l->parameters);
+    sbp_launch_add_number(l, "trained", l->trained);
+    sbp_launch_add_count(l, "sequence_length", m->sequence_length);
+    sbp_launch_add_count(l, "target_length",
+                         m->decoder_layers ? m->target_length : m->sequence_length);
+    sbp_launch_add(l, "attention", attention_of(m));
+    sbp_launch_add_count(l, "checkpointed_layers", level);
+    sbp_launch_add_count(l, "devices", l->data);
+    sbp_launch_add_count(l, "replicas", l->data / l->shard);
+    sbp_launch_add_texts(l, "frozen", l->frozen);
+    if (l->lora.rank) {
+        l->section = "LORA";
+        sbp_launch_add_count(l, "r", l->lora.rank);
+        sbp_launch_add_number(l, "lora_alpha", l->lora.alpha);
+        sbp_launch_add_number(l, "lora_dropout", l->lora.dropout);
+        if (l->lora.targets.count)
+            sbp_launch_add_texts(l, "target_modules", l->lora.targets);
+        else
+            sbp_launch_add(l, "target_modules", "all-linear");
+    }
+    l->section = "ARGUMENTS";
+    sbp_launch_add_count(l, "per_device_train_batch_size", l->micro_batch);
+    sbp_launch_add_count(l, "gradient_accumulation_steps", l->accumulation);
+    sbp_launch_add_truth(l, "bf16", strcmp(m->precision, "bf16") == 0);
+    sbp_launch_add_truth(l, "fp16", strcmp(m->precision, "fp16") == 0);
+    sbp_launch_add(l, "optim", "adamw_torch_fused");
+    sbp_launch_add_truth(l, "torch_compile", l->software.compiles);
+    return SBP_OK;
+}
+
+static sbp_status launch_fsdp2(sbp_launch *l, sbp_error *err)
+{
+    SBP_TRY(add_model(l, &sbp_transformers, err));
+    l->section = "FSDP";
+    sbp_launch_add_count(l, "version", 2);
+    sbp_launch_add_truth(l, "reshard_after_forward", l->zero == 3);
+    sbp_launch_add_truth(l, "cpu_ram_efficient_loading", true);
+    return SBP_OK;
+}
+
+static sbp_status launch_zero(sbp_launch *l, sbp_error *err)
+{
+    SBP_TRY(add_model(l, &sbp_deepspeed, err));
+    l->section = "ZERO";
+    sbp_launch_add_count(l, "stage", l->zero);
+    sbp_launch_add_truth(l, "overlap_comm", sbp_launch_overlaps(l, SBP_OVERLAP_GRAD));
+    sbp_launch_add_count(l, "reduce_bucket_size", BUCKET_ELEMENTS);
+    if (l->zero < 3)
+        return SBP_OK;
+    sbp_launch_add_count(l, "sub_group_size", BUCKET_ELEMENTS);
+    sbp_launch_add_count(l, "stage3_prefetch_bucket_size", BUCKET_ELEMENTS);
+    sbp_launch_add_count(l, "stage3_max_live_parameters", INT64_C(2) * BUCKET_ELEMENTS);
+    sbp_launch_add_count(l, "stage3_max_reuse_distance", 0);
+    sbp_launch_add_truth(l, "stage3_gather_16bit_weights_on_model_save", true);
+    return SBP_OK;
+}
+
+#define OF_TRAINER (SBP_FEATURE(LORA) | SBP_FEATURE(FROZEN) | SBP_FEATURE(PLAIN_ATTENTION))
+#define BIASED_ATTENTION " t5 mt5 umt5 bloom "
+#define OVERLAPS (SBP_OVERLAPS_OF(GRAD) | SBP_OVERLAPS_OF(PARAM))
+
+const sbp_framework sbp_transformers = {
+    .name = "transformers",
+    .title = "transformers",
+    .version = "5.27",
+    .runs_only_baselines = true,
+    .features = OF_TRAINER | SBP_FEATURE(HSDP),
+    .check = check_fsdp2,
+    .zero_stages = {1U << 2 | 1U << 3},
+    .level_of = level_of,
+    .software = {SBP_PLAIN_FACTORS, .runtime = &fsdp2, .implementations = ops,
+                 .constant[SBP_HOST_TIME] = 15e-6, .constant[SBP_SLACK] = 0.08,
+                 .overlap = OVERLAPS},
+    .overlaps = OVERLAPS,
+    .fixed_overlaps = OVERLAPS,
+    .compiles = true,
+    .stores_scores = BIASED_ATTENTION,
+    .launch = launch_fsdp2};
+
+const sbp_framework sbp_deepspeed = {
+    .name = "deepspeed",
+    .title = "DeepSpeed",
+    .version = "0.20",
+    .runs_only_baselines = true,
+    .features = OF_TRAINER | SBP_FEATURE(FP16),
+    .zero_stages = {1U << 1 | 1U << 2 | 1U << 3},
+    .level_of = level_of,
+    .software = {SBP_PLAIN_FACTORS, .runtime = &zero, .implementations = ops,
+                 .constant[SBP_HOST_TIME] = 20e-6, .constant[SBP_SLACK] = 0.08, .overlap = OVERLAPS,
+                 .has_half_gradients = true},
+    .overlaps = OVERLAPS,
+    .stores_scores = BIASED_ATTENTION,
+    .launch = launch_zero};

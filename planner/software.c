@@ -1,0 +1,30 @@
+#include "planner/software.h"
+
+const char *const sbp_overlap_names[] = {"tp", "grad", "param", "pp", "ep", NULL};
+
+void sbp_software_apply(sbp_cluster *cluster, const sbp_software *software)
+{
+    const double *constant = software->constant;
+    sbp_device_rates *device = &cluster->device;
+    device->fp32_flops /= constant[SBP_KERNEL_FACTOR];
+    device->half_flops /= constant[SBP_KERNEL_FACTOR];
+    device->fp8_flops /= constant[SBP_KERNEL_FACTOR];
+    device->memory_bytes_per_s /= constant[SBP_KERNEL_FACTOR];
+    device->launch_s *= constant[SBP_KERNEL_FACTOR];
+    device->collective_s *= constant[SBP_LINK_FACTOR];
+    for (int l = 0; l < cluster->levels; l++) {
+        double factor = constant[l + 1 == cluster->levels ? SBP_LINK_FACTOR : SBP_NETWORK_FACTOR];
+        cluster->level[l].bytes_per_s /= factor;
+        cluster->level[l].latency_s *= factor;
+    }
+    cluster->slack = constant[SBP_SLACK];
+}
+
+/* Only an interleaved pipeline has another chunk's kernels to run meanwhile. */
+int64_t sbp_handover_ns(const sbp_software *software, const sbp_device_rates *device,
+                        int interleave, int64_t ns)
+{
+    if (interleave > 1 && sbp_has(software->overlap, SBP_OVERLAP_PP))
+        ns -= (int64_t)(device->overlap * (double)ns);
+    return ns + (int64_t)(software->constant[SBP_HANDOVER_TIME] * 1e9);
+}
