@@ -43,9 +43,11 @@ typedef struct {
     /* The weights are stored only as their fp32 master, and are cast as they are gathered, into a
      * buffer out of which they are copied. Gradients exist from backward to the update. */
     bool is_fsdp2;
-    bool keeps_embedding;      /* gathered, from forward to backward */
-    bool stores_frozen_fp32;   /* and not in the type in which it computes */
-    bool adds_in_products;     /* backward adds a weight's gradient straight to its buffer */
+    bool keeps_embedding;    /* gathered, from forward to backward */
+    bool has_loss_inside;    /* the model, so the last buffer that was gathered into outlasts it */
+    bool gathers_tied_twice; /* once for each module that has the weight */
+    bool stores_frozen_fp32; /* and not in the type in which it computes */
+    bool adds_in_products;   /* backward adds a weight's gradient straight to its buffer */
     bool gathers_inputs_again; /* it saves a product's input as it was before its all-gather */
     bool overlaps_backward;    /* tensor-parallel traffic always runs under backward's products */
     bool replays_to_the_end;   /* of a layer, and not only up to the last op that saves anything */

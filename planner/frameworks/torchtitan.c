@@ -7,6 +7,7 @@
 /* What it costs. */
 
 static const sbp_runtime runtime = {.is_fsdp2 = true,
+                                    .gathers_tied_twice = true,
                                     .stores_frozen_fp32 = true,
                                     .replays_to_the_end = true,
                                     .selective = SBP_SELECTIVE_BY_LAYER};
@@ -29,6 +30,8 @@ static const sbp_implementation ops[] = {
      .kept.fp32 = 1,
      .moved = {{.fp32 = 2}, {.fp32 = 3}},
      .more_launches = {10, 10}},
+    /* A loss in parts sums the gradient of the head's input in fp32. */
+    {.op = "linear", .module = "lm_head", .kept.fp32 = 1, .more_launches = {0, 1}},
     {.op = "linear", .more_launches = {0, 1}},
     {.op = "rms_norm", .moved = {[1] = {.own = 3}}, .more_launches = {0, 1}},
     /* In fp32: as complex numbers, or with the halves swapped in a copy. */
@@ -70,6 +73,7 @@ static const sbp_implementation ops[] = {
     {.op = "row_max", .is_inlined = true},
     /* Logits in fp32, their logarithmic softmax, and the gradients of both. */
     {.op = "softmax_terms",
+     .unsaved = 1,
      .kept.fp32 = 1,
      .working = {{.fp32 = 1}, {.own = -1, .fp32 = 2}},
      .moved = {{.fp32 = 4}, {.fp32 = 6}},

@@ -6,7 +6,8 @@
 
 /* What they cost. */
 
-static const sbp_runtime fsdp2 = {.is_fsdp2 = true, .keeps_embedding = true};
+static const sbp_runtime fsdp2 = {
+    .is_fsdp2 = true, .keeps_embedding = true, .has_loss_inside = true};
 
 enum { BUCKET_ELEMENTS = 200000000 };
 static const sbp_runtime zero = {.bucket_elements = BUCKET_ELEMENTS};
@@ -69,7 +70,7 @@ static const sbp_implementation ops[] = {
      .more_launches = {14, 6}},
     {.op = "combine",
      .unsaved = 1,
-     .kept.own = 1,
+     .kept.own = 2,
      .working = {[1] = {.own = 2}},
      .moved = {{.own = 4}, {.own = 7}},
      .more_launches = {6, 8}},

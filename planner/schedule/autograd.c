@@ -33,7 +33,7 @@ void sbp_autograd_prepare(sbp_lowering *l)
                            (graph->has_scores || (how && how->is_selective));
         for (int i = op->rule->inputs; i < op->rule->operands; i++)
             flow->tensor[op->tensor[i]].is_replayed &= own->is_replayed;
-        if (how)
+        if (how && sbp_autograd_chunks(l, op->tensor[0]) == 1) /* a loop's variable holds a part */
             own->saved &= ~how->unsaved;
         if (how && how->saves_output && own->computed)
             own->saved |= 1U << op->rule->inputs;
@@ -47,6 +47,14 @@ int64_t sbp_autograd_chunks(const sbp_lowering *l, int t)
     bool is_logits = tensor->kind == SBP_TENSOR_ACTIVATION && tensor->shape.dims > 0 &&
                      tensor->role[tensor->shape.dims - 1] == SBP_ROLE_VOCABULARY;
     return is_logits ? sbp_max(1, l->space->request->software.loss_chunks) : 1;
+}
+
+int sbp_autograd_weight_in_parts(const sbp_lowering *l, int op)
+{
+    const sbp_op *head = &l->graph->ops.at[op];
+    bool is_head = l->runtime && head->def->unit == SBP_UNIT_MATMUL &&
+                   sbp_autograd_chunks(l, head->tensor[head->rule->inputs]) > 1;
+    return is_head && l->flow->tensor[head->tensor[1]].is_trained ? head->tensor[1] : SBP_NONE;
 }
 
 static int buffer_of(sbp_lowering *l, int index, sbp_copies copies)

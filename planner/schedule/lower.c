@@ -220,6 +220,8 @@ static void lower_backward(sbp_lowering *l, int index)
     sbp_instruction kernel = sbp_lower_blank(SBP_DO_BACKWARD, index, SBP_NONE);
     int *gradient = &kernel.buffer[SBP_SLOT_GRADIENTS];
     sbp_resident arrived[SBP_MAX_OPERANDS] = {0};
+    if (!flow->wanted)
+        return;
     for (int o = op->rule->operands - 1; o >= 0; o--) {
         int t = op->tensor[o];
         if (o >= inputs && l->flow->tensor[t].has_gradient)
@@ -232,7 +234,10 @@ static void lower_backward(sbp_lowering *l, int index)
     if (flow->computed)
         emit_kernel(l, &kernel);
     for (int i = 0; i < inputs; i++)
-        if (sbp_has(flow->wanted, i))
+        if (op->tensor[i] == sbp_autograd_weight_in_parts(l, index)) {
+            l->at[op->tensor[i]].gradients_due--;
+            sbp_units_end_parts(l, op->tensor[i], arrived[i].buffer, l->sum_of_parts);
+        } else if (sbp_has(flow->wanted, i))
             deliver(l, op->tensor[i],
                     sbp_has(flow->computed, i)
                         ? arrived[i]
@@ -258,6 +263,32 @@ static void replay_layer(sbp_lowering *l, int first, int stop)
     }
 }
 
+/* The next unit's weights are asked for as a module's backward pass begins. The loss is none. */
+static void unit_backward(sbp_lowering *l, int unit, int first, int stop)
+{
+    const sbp_op *ops = l->graph->ops.at;
+    int module = stop; /* the ops from here on come before that */
+    for (int o = first; o < stop && ops[o].block == l->graph->layers; o++) {
+        module = ops[o].def->unit == SBP_UNIT_MATMUL ? o : module;
+        if (sbp_autograd_weight_in_parts(l, o) != SBP_NONE)
+            l->sum_of_parts = sbp_units_begin_parts(l, ops[o].tensor[1]);
+    }
+    for (int o = stop - 1; o >= module; o--)
+        lower_backward(l, o);
+    sbp_unit_prefetch(l, unit, true);
+    if (sbp_autograd_replays_layer(l, &ops[first]))
+        replay_layer(l, first, stop);
+    for (int o = module - 1; o >= first; o--)
+        lower_backward(l, o);
+}
+
+static void unit_forward(sbp_lowering *l, int unit, int first, int stop)
+{
+    sbp_unit_prefetch(l, unit, false);
+    for (int o = first; o < stop; o++)
+        lower_forward(l, o, false);
+}
+
 /* A framework's pass over the chunk, a unit at a time. */
 static void lower_units(sbp_lowering *l, bool is_backward)
 {
@@ -272,13 +303,7 @@ static void lower_units(sbp_lowering *l, bool is_backward)
         int unit = is_backward ? l->unit_count - 1 - i : i;
         l->block = ops[start[unit]].block;
         sbp_unit_begin(l, unit, is_backward);
-        if (is_backward && sbp_autograd_replays_layer(l, &ops[start[unit]]))
-            replay_layer(l, start[unit], start[unit + 1]);
-        for (int o = start[unit]; o < start[unit + 1] && !is_backward; o++)
-            lower_forward(l, o, false);
-        for (int o = start[unit + 1] - 1; o >= start[unit] && is_backward; o--)
-            if (l->flow->op[o].wanted)
-                lower_backward(l, o);
+        (is_backward ? unit_backward : unit_forward)(l, unit, start[unit], start[unit + 1]);
         sbp_unit_end(l, unit, is_backward);
     }
 }
@@ -294,8 +319,7 @@ static void lower_ops(sbp_lowering *l, bool is_backward)
         if (l->block != l->graph->ops.at[o].block)
             sbp_lower_block_end(l);
         l->block = l->graph->ops.at[o].block;
-        if (l->flow->op[o].wanted)
-            lower_backward(l, o);
+        lower_backward(l, o);
     }
 }
 

@@ -18,7 +18,8 @@ typedef struct {
     sbp_dtype dtype;
     SBP_LIST(int) tensors;
     sbp_flight gather;
-    int weights; /* the buffer that ops read, while there is one */
+    int weights;      /* the buffer that ops read, while there is one */
+    bool joins_later; /* its gradient is only a term of another group's */
 } parameter_group;
 
 typedef struct {
@@ -139,6 +140,11 @@ void sbp_units_parameter(sbp_lowering *l, int t, sbp_parameter_buffers *own)
     own->moments = lasting(l, 8 * shard, SBP_USE_OPTIMIZER);
 }
 
+static parameter_group *group_of(const sbp_lowering *l, int t)
+{
+    return &l->holding[t].unit->groups.at[l->holding[t].group];
+}
+
 static void add_to_unit(sbp_lowering *l, parameter_unit *unit, int t)
 {
     unsigned shards = shard_axes(l, t);
@@ -185,7 +191,11 @@ void sbp_units_of_chunk(sbp_lowering *l)
                 continue;
             if (!l->holding[t].unit || l->holding[t].unit_chunk != l->chunk)
                 add_to_unit(l, unit, t);
-            l->holding[t].unit->stays |= l->holding[t].unit != unit;
+            if (l->holding[t].unit == unit)
+                continue;
+            l->holding[t].unit->stays = true;
+            if (l->runtime->gathers_tied_twice)
+                group_of(l, t)->elements += sbp_lower_elements(l, t, layout_in_use(l, t));
         }
     }
 }
@@ -207,16 +217,26 @@ static sbp_layout on_axes(sbp_layout layout, unsigned axes, int state)
     return layout;
 }
 
+static bool travels(const sbp_lowering *l, int t, sbp_purpose purpose)
+{
+    return purpose <= SBP_FOR_BACKWARD ||
+           (l->flow->tensor[t].is_trained && !l->holding[t].is_reduced);
+}
+
 /* Reports speak of tensors, so each gets its share of the group's route. */
 static void record_shares(sbp_lowering *l, const parameter_group *group, const sbp_route *route,
                           sbp_purpose purpose)
 {
     bool is_gradient = purpose == SBP_FOR_GRADIENT || purpose == SBP_FOR_REDUCE;
+    double elements = 0;
+    for (const int *t = group->tensors.at; t < SBP_END(group->tensors); t++)
+        elements +=
+            travels(l, *t, purpose) ? (double)sbp_lower_elements(l, *t, layout_in_use(l, *t)) : 0;
     for (const int *t = group->tensors.at; t < SBP_END(group->tensors); t++) {
         const sbp_layout *used = layout_in_use(l, *t);
-        if (!l->flow->tensor[*t].is_trained && purpose > SBP_FOR_BACKWARD)
+        if (!travels(l, *t, purpose))
             continue;
-        double share = (double)sbp_lower_elements(l, *t, used) / (double)route->shape.extent[0];
+        double share = (double)sbp_lower_elements(l, *t, used) / elements;
         sbp_layout at = is_gradient ? on_axes(*used, group->shards | group->replicas, SBP_PARTIAL)
                                     : on_axes(*used, group->shards, 0);
         sbp_route *own = SBP_NEW(l->arena, sbp_route, 1);
@@ -312,28 +332,24 @@ static bool is_gathered_for(const sbp_lowering *l, const parameter_unit *unit, b
 }
 
 /* The instructions belong to the block whose weights they bring. */
-static void begin_gather(sbp_lowering *l, parameter_unit *unit, bool is_backward)
+static void begin_gather(sbp_lowering *l, parameter_unit *unit, sbp_purpose purpose)
 {
     int block = l->block;
     l->block = unit->block;
-    for (parameter_group *g = unit->groups.at;
-         is_gathered_for(l, unit, is_backward) && g < SBP_END(unit->groups); g++) {
-        g->gather =
-            (sbp_flight){.tensor = g->tensors.at[0],
-                         .route = gather_route(l, g, g->elements,
-                                               is_backward ? SBP_FOR_BACKWARD : SBP_FOR_FORWARD),
-                         .buffer = sbp_lower_own(l, g->tensors.at[0])->stored,
-                         .into = SBP_NONE,
-                         .stream = SBP_STREAM_GATHER};
+    for (parameter_group *g = unit->groups.at; g < SBP_END(unit->groups); g++) {
+        g->gather = (sbp_flight){.tensor = g->tensors.at[0],
+                                 .route = gather_route(l, g, g->elements, purpose),
+                                 .buffer = sbp_lower_own(l, g->tensors.at[0])->stored,
+                                 .into = SBP_NONE,
+                                 .stream = SBP_STREAM_GATHER};
         start(l, &g->gather, g);
     }
     l->block = block;
 }
 
-static void end_gather(sbp_lowering *l, parameter_unit *unit, bool is_backward)
+static void end_gather(sbp_lowering *l, parameter_unit *unit)
 {
-    for (parameter_group *g = unit->groups.at;
-         is_gathered_for(l, unit, is_backward) && g < SBP_END(unit->groups); g++) {
+    for (parameter_group *g = unit->groups.at; g < SBP_END(unit->groups); g++) {
         g->weights = sbp_lower_finish(l, &g->gather);
         if (!l->runtime->is_fsdp2)
             continue;
@@ -354,18 +370,24 @@ static void release(sbp_lowering *l, parameter_unit *unit)
 
 int sbp_units_weights(const sbp_lowering *l, int t)
 {
-    int gathered = l->holding[t].unit->groups.at[l->holding[t].group].weights;
+    int gathered = group_of(l, t)->weights;
     return gathered == SBP_NONE ? sbp_lower_own(l, t)->stored : gathered;
 }
 
 void sbp_unit_begin(sbp_lowering *l, int index, bool is_backward)
 {
-    int next = is_backward ? index - 1 : index + 1;
+    if (!is_gathered_for(l, &l->units[index], is_backward))
+        return;
     if (index == (is_backward ? l->unit_count - 1 : 0))
-        begin_gather(l, &l->units[index], is_backward);
-    end_gather(l, &l->units[index], is_backward);
-    if (next >= 0 && next < l->unit_count)
-        begin_gather(l, &l->units[next], is_backward);
+        begin_gather(l, &l->units[index], is_backward ? SBP_FOR_BACKWARD : SBP_FOR_FORWARD);
+    end_gather(l, &l->units[index]);
+}
+
+void sbp_unit_prefetch(sbp_lowering *l, int index, bool is_backward)
+{
+    int next = is_backward ? index - 1 : index + 1;
+    if (next >= 0 && next < l->unit_count && is_gathered_for(l, &l->units[next], is_backward))
+        begin_gather(l, &l->units[next], is_backward ? SBP_FOR_BACKWARD : SBP_FOR_FORWARD);
 }
 
 /* Adds a parameter's gradient to its whole buffer. A product that does it reads and writes that
@@ -408,7 +430,8 @@ static void arrive(sbp_lowering *l, reduction *r)
               3 * shard_of(l, g->trained, g->shards) * sbp_dtype_bytes(gradient_type(l, g->dtype)));
         r->flight.buffer = sum;
     }
-    *SBP_PUSH(l->scratch, l->reduced) = *r;
+    if (!g->joins_later)
+        *SBP_PUSH(l->scratch, l->reduced) = *r;
 }
 
 /* Moves those under way on by a step. Only their first step holds their input. */
@@ -457,9 +480,52 @@ static int flatten(sbp_lowering *l, const parameter_unit *unit, const parameter_
     touch(l, SBP_DO_COPY, g, SBP_NONE, flat,
           g->trained * (sbp_dtype_bytes(g->dtype) + sbp_dtype_bytes(dtype)));
     for (const waiting_gradient *w = unit->gradients.at; w < SBP_END(unit->gradients); w++)
-        if (&unit->groups.at[l->holding[w->tensor].group] == g)
+        if (group_of(l, w->tensor) == g)
             touch(l, SBP_DO_COPY, g, w->buffer, SBP_NONE, 0);
     return flat;
+}
+
+static void gather_again(sbp_lowering *l, parameter_unit *unit, sbp_purpose purpose)
+{
+    if (keeps_weights_whole(l))
+        return;
+    release(l, unit);
+    begin_gather(l, unit, purpose);
+    end_gather(l, unit);
+}
+
+/* A loss in parts lets go of the head's weights on either side of it, where the last norm needs
+ * them. It runs the head's backward pass for each part, and sums the weight's gradients in fp32. */
+int sbp_units_begin_parts(sbp_lowering *l, int t)
+{
+    gather_again(l, l->holding[t].unit, SBP_FOR_FORWARD);
+    int sum = keeps_gradients_whole(l)
+                  ? sbp_lower_own(l, t)->gradient
+                  : working(l, sbp_lower_elements(l, t, layout_in_use(l, t)), SBP_FP32);
+    touch(l, SBP_DO_COPY, group_of(l, t), SBP_NONE, sum, 0);
+    return sum;
+}
+
+/* It reduces that sum at once. */
+void sbp_units_end_parts(sbp_lowering *l, int t, int gradient, int sum)
+{
+    parameter_group *g = group_of(l, t);
+    int64_t elements = sbp_lower_elements(l, t, layout_in_use(l, t));
+    touch(l, SBP_DO_ACCUMULATE, g, gradient, sum,
+          request_of(l)->software.loss_chunks * elements * (8 + sbp_dtype_bytes(g->dtype)));
+    if (keeps_gradients_whole(l))
+        return;
+    parameter_group *part = sbp_copy(l->scratch, g, sizeof *g);
+    int flat = working(l, elements, SBP_FP32);
+    part->tensors.at = sbp_copy(l->scratch, &t, sizeof t);
+    part->tensors.count = 1;
+    part->trained = elements;
+    part->joins_later = l->at[t].gradients_due > 0;
+    g->trained -= part->joins_later ? 0 : elements;
+    touch(l, SBP_DO_COPY, g, sum, flat, 8 * elements);
+    begin_reduction(l, part, l->block, flat);
+    l->holding[t].is_reduced = !part->joins_later;
+    gather_again(l, l->holding[t].unit, SBP_FOR_BACKWARD);
 }
 
 /* As optimizer.c explains, later stages put their reductions off. PyTorch's pipelines all do. */
@@ -472,6 +538,10 @@ static bool puts_off(const sbp_lowering *l)
 void sbp_unit_end(sbp_lowering *l, int index, bool is_backward)
 {
     parameter_unit *unit = &l->units[index];
+    for (parameter_group *g = unit->groups.at; g < SBP_END(unit->groups); g++)
+        if (!is_backward && index + 1 == l->unit_count && l->runtime->has_loss_inside &&
+            g->weights != SBP_NONE)
+            touch(l, SBP_DO_COPY, g, g->gather.buffer, SBP_NONE, 0);
     if (is_backward || !unit->stays)
         release(l, unit);
     if (!is_backward)

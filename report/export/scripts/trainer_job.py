@@ -17,6 +17,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+import torch.distributed.fsdp
 import transformers
 
 MODEL: dict[str, Any] = {}
@@ -120,6 +121,9 @@ def make_trainer(model: Any, args: Any, **yours: Any) -> Any:
         )
     trainer = transformers.Trainer(model=model, args=args, **yours)
     trainer.add_callback(KeepEmbedding())
+    if FSDP and args.bf16:  # accelerate would sum the gradients in bf16
+        policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        trainer.accelerator.state.fsdp_plugin.mixed_precision_policy = policy
     return trainer
 
 

@@ -1,0 +1,66 @@
+"""Starts an export for transformers or DeepSpeed where there is no GPU:
+
+    trainer_on_cpu.py hollow|real JOB FLAGS
+
+accelerate shards only on accelerators, so it is told that the CPU is one.
+"""
+
+import contextlib
+import json
+import os
+import runpy
+import sys
+
+os.environ.update(TORCH_COMPILE_DISABLE="1", ACCELERATE_TORCH_DEVICE="cpu", DS_ACCELERATOR="cpu")
+
+import accelerate
+import hollow
+import torch
+import torch.distributed as dist
+import transformers
+
+
+def stand_in_for_gpus():
+    accelerate.PartialState._prepare_backend = lambda *_: (
+        "gloo",
+        accelerate.DistributedType.MULTI_GPU,
+    )
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    accelerate.accelerator.is_bf16_available = lambda *_: True
+
+
+def main():
+    is_hollow, job = sys.argv[1] == "hollow", sys.argv[2]
+    sys.argv = [*sys.argv[2:], "--dataloader_pin_memory=false", "--disable_tqdm=true"]
+    stand_in_for_gpus()
+    with open(job) as file:
+        if "ZERO: dict[str, Any] = {}" not in file.read():
+            import deepspeed  # which would compile an op for shared memory
+
+            deepspeed.comm.torch.build_shm_op = lambda: None
+    losses = []
+
+    class Watch(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            if is_hollow:
+                mode.begin_step()
+
+        def on_log(self, *_, logs, **__):
+            if "loss" in logs:
+                losses.append(logs["loss"])
+
+    transformers.trainer.DEFAULT_CALLBACKS.append(Watch)
+    with hollow.hollow_job() if is_hollow else contextlib.nullcontext() as mode:
+        if is_hollow:
+            from transformers.integrations import flex_attention
+
+            flex_attention.compile_friendly_flex_attention = lambda q, k, v, **_: hollow.attention(q, k, v)[0]
+        else:
+            dist.init_process_group("gloo")
+        runpy.run_path(job, run_name="__main__")
+    if not is_hollow and dist.get_rank() == 0:
+        print(json.dumps({"losses": losses}))
+
+
+if __name__ == "__main__":
+    main()
