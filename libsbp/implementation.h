@@ -23,7 +23,8 @@ typedef struct {
     sbp_copies kept;            /* what it holds for backward, besides operands; */
     sbp_copies kept_for_weight; /* and more, if input 1 gets a gradient */
     sbp_copies working[2];      /* temporaries, at the most */
-    sbp_copies moved[2];        /* read and written, beyond its operands */
+    sbp_copies working_when_split; /* more in backward, if the last dimension is split */
+    sbp_copies moved[2];           /* read and written, beyond its operands */
     int more_launches[2];
     bool is_joined;    /* a product that runs in the one before it, on their packed weights */
     bool is_inlined;   /* it runs inside a neighbour's kernel, and costs nothing */

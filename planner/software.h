@@ -51,9 +51,11 @@ typedef struct {
     bool gathers_inputs_again; /* it saves a product's input as it was before its all-gather */
     bool overlaps_backward;    /* tensor-parallel traffic always runs under backward's products */
     bool replays_to_the_end;   /* of a layer, and not only up to the last op that saves anything */
+    bool all_reduces;          /* gradients below ZeRO 3, and keeps its shard of the sum */
+    bool norms_in_fp64;        /* on a copy of the gradients */
     sbp_selective selective;
-    int fp8_weight_copies;   /* that it keeps from one micro-batch to the next */
-    int64_t bucket_elements; /* of the buffers through which gradients pass, for the whole run */
+    int fp8_weight_copies;      /* that it keeps from one micro-batch to the next */
+    int64_t bucket_elements[4]; /* by ZeRO stage, of all the buffers through which traffic passes */
 } sbp_runtime;
 
 typedef struct {

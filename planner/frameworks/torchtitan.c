@@ -30,8 +30,6 @@ static const sbp_implementation ops[] = {
      .kept.fp32 = 1,
      .moved = {{.fp32 = 2}, {.fp32 = 3}},
      .more_launches = {10, 10}},
-    /* A loss in parts sums the gradient of the head's input in fp32. */
-    {.op = "linear", .module = "lm_head", .kept.fp32 = 1, .more_launches = {0, 1}},
     {.op = "linear", .more_launches = {0, 1}},
     {.op = "rms_norm", .moved = {[1] = {.own = 3}}, .more_launches = {0, 1}},
     /* In fp32: as complex numbers, or with the halves swapped in a copy. */
@@ -67,7 +65,7 @@ static const sbp_implementation ops[] = {
     {.op = "combine",
      .unsaved = 1,
      .kept.fp32 = 1,
-     .working = {{.own = 1, .fp32 = 1}, {.fp32 = 3}},
+     .working = {{.own = 1, .fp32 = 1}, {.own = -1, .fp32 = 3}},
      .moved = {{.own = 5, .fp32 = 4}, {.own = 5, .fp32 = 9}},
      .more_launches = {6, 10}},
     {.op = "row_max", .is_inlined = true},
@@ -76,6 +74,7 @@ static const sbp_implementation ops[] = {
      .unsaved = 1,
      .kept.fp32 = 1,
      .working = {{.fp32 = 1}, {.own = -1, .fp32 = 2}},
+     .working_when_split.fp32 = 1,
      .moved = {{.fp32 = 4}, {.fp32 = 6}},
      .more_launches = {30, 30}},
     {0}};
@@ -103,13 +102,12 @@ static sbp_status check_experts(const sbp_request *request, const sbp_degrees *p
 {
     if (!sbp_graph_experts(request->graph))
         return SBP_OK;
-    if (parts->expert_tensor != (parts->experts > 1 ? 1 : parts->tensor))
-        return SBP_BAD_INPUT(err,
-                             "torchtitan splits either the experts or, as tp does, their units");
+    if (parts->expert_tensor > 1 || (parts->experts == 1 && parts->tensor > 1))
+        return SBP_BAD_INPUT(err, "sbp plans torchtitan's experts whole: with tp, they need "
+                                  "parallel.ep above 1 and parallel.etp 1");
     if ((int64_t)parts->shard * parts->context * parts->tensor % parts->experts != 0)
         return SBP_BAD_INPUT(err, "torchtitan's experts lie within one replica of HSDP");
-    return sbp_framework_check_even(request, request->model->facts.experts.width,
-                                    "units of an expert", parts->expert_tensor, err);
+    return SBP_OK;
 }
 
 static sbp_status check(const sbp_request *request, const sbp_parallel *parallel,

@@ -9,8 +9,11 @@
 static const sbp_runtime fsdp2 = {
     .is_fsdp2 = true, .keeps_embedding = true, .has_loss_inside = true};
 
-enum { BUCKET_ELEMENTS = 200000000 };
-static const sbp_runtime zero = {.bucket_elements = BUCKET_ELEMENTS};
+enum { BUCKET_ELEMENTS = 200000000 }; /* two for gradients; under ZeRO 3 one, and two for weights */
+static const sbp_runtime zero = {
+    .all_reduces = true,
+    .norms_in_fp64 = true,
+    .bucket_elements = {0, 2L * BUCKET_ELEMENTS, 2L * BUCKET_ELEMENTS, 3L * BUCKET_ELEMENTS}};
 
 /* Most of them are written out in eager ops, of which autograd saves each one's inputs. */
 static const sbp_implementation ops[] = {
@@ -49,6 +52,8 @@ static const sbp_implementation ops[] = {
      .moved = {{.own = 2}, {.own = 7}},
      .more_launches = {1, 3}},
     {.op = "dropout", .kept.fp32 = 0.25, .moved = {{.fp32 = 0.25}, {.fp32 = 0.25}}},
+    /* The values are a view, which holds on to the queries and keys from before their turn. */
+    {.op = "attention", .families = " gpt_neox phi3 ", .kept.own = 1.5, .more_launches = {4, 4}},
     {.op = "attention", .more_launches = {4, 4}},
     {.op = "glu",
      .families = " gpt_oss ",
@@ -75,8 +80,7 @@ static const sbp_implementation ops[] = {
      .moved = {{.own = 4}, {.own = 7}},
      .more_launches = {6, 8}},
     {.op = "soft_cap",
-     .saves_output = true,
-     .unsaved = 2,
+     .unsaved = 3,
      .kept.own = 1,
      .moved = {{.own = 4}, {.own = 4}},
      .more_launches = {2, 2}},
@@ -143,6 +147,7 @@ static sbp_status add_model(sbp_launch *l, const sbp_framework *framework, sbp_e
                                                               : "masked");
     sbp_launch_add_number(l, "parameters", l->parameters);
     sbp_launch_add_number(l, "trained", l->trained);
+    sbp_launch_add_truth(l, "tied", m->tied);
     sbp_launch_add_count(l, "sequence_length", m->sequence_length);
     sbp_launch_add_count(l, "target_length",
                          m->decoder_layers ? m->target_length : m->sequence_length);

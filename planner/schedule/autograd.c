@@ -33,7 +33,7 @@ void sbp_autograd_prepare(sbp_lowering *l)
                            (graph->has_scores || (how && how->is_selective));
         for (int i = op->rule->inputs; i < op->rule->operands; i++)
             flow->tensor[op->tensor[i]].is_replayed &= own->is_replayed;
-        if (how && sbp_autograd_chunks(l, op->tensor[0]) == 1) /* a loop's variable holds a part */
+        if (how)
             own->saved &= ~how->unsaved;
         if (how && how->saves_output && own->computed)
             own->saved |= 1U << op->rule->inputs;
@@ -54,7 +54,7 @@ int sbp_autograd_weight_in_parts(const sbp_lowering *l, int op)
     const sbp_op *head = &l->graph->ops.at[op];
     bool is_head = l->runtime && head->def->unit == SBP_UNIT_MATMUL &&
                    sbp_autograd_chunks(l, head->tensor[head->rule->inputs]) > 1;
-    return is_head && l->flow->tensor[head->tensor[1]].is_trained ? head->tensor[1] : SBP_NONE;
+    return is_head ? head->tensor[1] : SBP_NONE;
 }
 
 static int buffer_of(sbp_lowering *l, int index, sbp_copies copies)
@@ -68,6 +68,11 @@ static int buffer_of(sbp_lowering *l, int index, sbp_copies copies)
     return bytes ? sbp_lower_activations(l, bytes, SBP_BYTES) : SBP_NONE;
 }
 
+static sbp_copies plus(sbp_copies a, sbp_copies b)
+{
+    return (sbp_copies){a.own + b.own, a.fp32 + b.fp32};
+}
+
 void sbp_autograd_add_buffers(sbp_lowering *l, sbp_instruction *kernel)
 {
     const sbp_implementation *how = l->graph->ops.at[kernel->op].implementation;
@@ -75,15 +80,16 @@ void sbp_autograd_add_buffers(sbp_lowering *l, sbp_instruction *kernel)
     unsigned computed = l->flow->op[kernel->op].computed;
     if (!how)
         return;
-    sbp_copies kept = how->kept;
-    if (sbp_has(computed, 1)) {
-        kept.own += how->kept_for_weight.own;
-        kept.fp32 += how->kept_for_weight.fp32;
-    }
+    sbp_copies kept = sbp_has(computed, 1) ? plus(how->kept, how->kept_for_weight) : how->kept;
     if (!is_backward && computed)
         l->stash[kernel->op] = buffer_of(l, kernel->op, kept);
     kernel->buffer[SBP_SLOT_STASH] = l->stash[kernel->op];
-    kernel->buffer[SBP_SLOT_SCRATCH] = buffer_of(l, kernel->op, how->working[is_backward]);
+    sbp_copies working = how->working[is_backward];
+    const sbp_op *op = &l->graph->ops.at[kernel->op];
+    if (is_backward &&
+        sbp_layout_axes(&l->layouts->op[kernel->op].layout[0], op->rule->shape[0].dims - 1))
+        working = plus(working, how->working_when_split);
+    kernel->buffer[SBP_SLOT_SCRATCH] = buffer_of(l, kernel->op, working);
     kernel->launches =
         how->is_joined || how->is_inlined ? 0 : kernel->launches + how->more_launches[is_backward];
 }

@@ -235,8 +235,8 @@ static void lower_backward(sbp_lowering *l, int index)
         emit_kernel(l, &kernel);
     for (int i = 0; i < inputs; i++)
         if (op->tensor[i] == sbp_autograd_weight_in_parts(l, index)) {
-            l->at[op->tensor[i]].gradients_due--;
-            sbp_units_end_parts(l, op->tensor[i], arrived[i].buffer, l->sum_of_parts);
+            l->at[op->tensor[i]].gradients_due -= sbp_has(flow->wanted, i);
+            sbp_units_end_parts(l, op->tensor[i], arrived[i].buffer);
         } else if (sbp_has(flow->wanted, i))
             deliver(l, op->tensor[i],
                     sbp_has(flow->computed, i)
@@ -271,7 +271,7 @@ static void unit_backward(sbp_lowering *l, int unit, int first, int stop)
     for (int o = first; o < stop && ops[o].block == l->graph->layers; o++) {
         module = ops[o].def->unit == SBP_UNIT_MATMUL ? o : module;
         if (sbp_autograd_weight_in_parts(l, o) != SBP_NONE)
-            l->sum_of_parts = sbp_units_begin_parts(l, ops[o].tensor[1]);
+            sbp_units_begin_parts(l, o);
     }
     for (int o = stop - 1; o >= module; o--)
         lower_backward(l, o);

@@ -37,7 +37,7 @@ typedef struct {
     bool is_fp8;
     bool is_reduced; /* before the rest of its unit */
     struct sbp_unit *unit;
-    int group, unit_chunk;
+    int block, group, unit_chunk;
 } sbp_holding;
 
 typedef SBP_LIST(struct sbp_gradient_way) sbp_gradient_ways;
@@ -69,7 +69,7 @@ typedef struct {
     unsigned tensor_axes;
     struct sbp_unit *units; /* of the chunk */
     int unit_count;
-    int sum_of_parts; /* the buffer of the head's gradient, while a loss in parts makes it */
+    int sum_of_parts, held_by_parts; /* buffers, while a loss in parts runs */
     sbp_reductions unreduced, reducing, reduced;
     /* For what is emitted now. */
     sbp_stage *stage;
@@ -156,8 +156,8 @@ void sbp_unit_begin(sbp_lowering *l, int index, bool is_backward);
 void sbp_unit_prefetch(sbp_lowering *l, int index, bool is_backward); /* the one after it */
 int sbp_units_weights(const sbp_lowering *l, int t);                  /* the buffer that ops read */
 void sbp_units_gradient(sbp_lowering *l, int t, int buffer);
-int sbp_units_begin_parts(sbp_lowering *l, int t); /* gives the buffer of their sum */
-void sbp_units_end_parts(sbp_lowering *l, int t, int gradient, int sum);
+void sbp_units_begin_parts(sbp_lowering *l, int head);
+void sbp_units_end_parts(sbp_lowering *l, int t, int gradient);
 void sbp_unit_end(sbp_lowering *l, int index, bool is_backward);
 void sbp_units_drain(sbp_lowering *l);
 void sbp_units_step_end(sbp_lowering *l);
@@ -170,9 +170,8 @@ static inline bool sbp_share_unit(const sbp_op *a, const sbp_op *b)
 /* autograd.c: a framework's ops. */
 void sbp_autograd_prepare(sbp_lowering *l);
 void sbp_autograd_add_buffers(sbp_lowering *l, sbp_instruction *kernel);
-int64_t sbp_autograd_chunks(const sbp_lowering *l, int t); /* of which one exists at a time */
-int sbp_autograd_weight_in_parts(const sbp_lowering *l,
-                                 int op); /* the head's, if trained; or NONE */
+int64_t sbp_autograd_chunks(const sbp_lowering *l, int t);       /* of which one exists at a time */
+int sbp_autograd_weight_in_parts(const sbp_lowering *l, int op); /* the head's, or NONE */
 bool sbp_autograd_replays_layer(const sbp_lowering *l, const sbp_op *op); /* all at once */
 
 /* Whether backward needs anything of an op; or anything that only running it gives. */

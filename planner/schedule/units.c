@@ -46,16 +46,22 @@ static const sbp_request *request_of(const sbp_lowering *l)
     return l->space->request;
 }
 
-/* PyTorch's pipelines keep FSDP2's weights gathered, and its gradients whole, for the whole step.
- */
-static bool keeps_weights_whole(const sbp_lowering *l)
+/* PyTorch's pipelines keep FSDP2's weights gathered, and its gradients whole, for the whole step. A
+ * loss in parts undoes that for the head. */
+static bool is_whole_in_pipeline(const sbp_lowering *l, int block)
 {
-    return l->runtime->is_fsdp2 ? request_of(l)->stages > 1 : l->layouts->zero < 3;
+    return request_of(l)->stages > 1 &&
+           (block < l->graph->layers || request_of(l)->software.loss_chunks <= 1);
 }
 
-static bool keeps_gradients_whole(const sbp_lowering *l)
+static bool keeps_weights_whole(const sbp_lowering *l, int block)
 {
-    return l->runtime->is_fsdp2 ? request_of(l)->stages > 1 : l->layouts->zero < 2;
+    return l->runtime->is_fsdp2 ? is_whole_in_pipeline(l, block) : l->layouts->zero < 3;
+}
+
+static bool keeps_gradients_whole(const sbp_lowering *l, int block)
+{
+    return l->runtime->is_fsdp2 ? is_whole_in_pipeline(l, block) : l->layouts->zero < 2;
 }
 
 static sbp_dtype gradient_type(const sbp_lowering *l, sbp_dtype own)
@@ -103,6 +109,7 @@ void sbp_units_prepare(sbp_lowering *l)
             if (tensor->kind != SBP_TENSOR_PARAMETER)
                 continue;
             l->holding[op->tensor[i]].in_use = *layout;
+            l->holding[op->tensor[i]].block = op->block;
             l->holding[op->tensor[i]].is_fp8 |= op->is_fp8;
             if (op->def->unit == SBP_UNIT_MATMUL && tensor->role[0] != SBP_ROLE_EXPERT)
                 l->tensor_axes |= ~sbp_layout_axes(layout, SBP_BROADCAST);
@@ -123,16 +130,21 @@ void sbp_units_parameter(sbp_lowering *l, int t, sbp_parameter_buffers *own)
     int64_t whole = sbp_lower_elements(l, t, layout_in_use(l, t));
     int64_t shard = shard_of(l, whole, shard_axes(l, t));
     int64_t width = sbp_dtype_bytes(dtype);
-    int64_t stored = keeps_weights_whole(l) ? whole * width : runtime->is_fsdp2 ? 0 : shard * width;
+    int block = l->holding[t].block;
+    int64_t stored = keeps_weights_whole(l, block) ? whole * width
+                     : runtime->is_fsdp2           ? 0
+                                                   : shard * width;
     if (runtime->is_fsdp2)
         stored += shard * (is_trained || runtime->stores_frozen_fp32 ? 4 : width);
-    if (l->holding[t].is_fp8 && keeps_weights_whole(l))
+    if (l->holding[t].is_fp8 && keeps_weights_whole(l, block))
         stored += whole * runtime->fp8_weight_copies;
     own->stored = lasting(l, stored, SBP_USE_WEIGHTS);
+    if (l->holding[t].index == 0)
+        lasting(l, runtime->bucket_elements[l->layouts->zero] * width, SBP_USE_GRADIENTS);
     if (!is_trained)
         return;
     bool is_late = runtime->is_fsdp2 && request_of(l)->accumulation == 1;
-    int64_t gradients = keeps_gradients_whole(l) ? whole : is_late ? 0 : shard;
+    int64_t gradients = keeps_gradients_whole(l, block) ? whole : is_late ? 0 : shard;
     bool is_master = runtime->is_fsdp2 || dtype == SBP_FP32;
     own->gradient =
         lasting(l, gradients * sbp_dtype_bytes(gradient_type(l, dtype)), SBP_USE_GRADIENTS);
@@ -277,19 +289,20 @@ static const sbp_route *gather_route(sbp_lowering *l, const parameter_group *gro
 static const sbp_route *reduce_route(sbp_lowering *l, const parameter_group *group,
                                      sbp_purpose purpose)
 {
-    int64_t shard = shard_of(l, group->trained, group->shards);
+    unsigned scattered = l->runtime->all_reduces && l->layouts->zero < 3 ? 0 : group->shards;
+    int64_t shard = shard_of(l, group->trained, scattered);
     if (!(group->shards | group->replicas))
         return NULL;
     sbp_route *route = SBP_NEW(l->arena, sbp_route, 1);
     *route = (sbp_route){.shape = {1, {group->trained}}, .dtype = gradient_type(l, group->dtype)};
     add_step(l, route,
              (sbp_step){.collective = SBP_REDUCE_SCATTER,
-                        .axes = group->shards,
+                        .axes = scattered,
                         .from_elements = group->trained,
                         .to_elements = shard});
     add_step(l, route,
              (sbp_step){.collective = SBP_ALL_REDUCE,
-                        .axes = group->replicas,
+                        .axes = (group->shards | group->replicas) & ~scattered,
                         .from_elements = shard,
                         .to_elements = shard});
     record_shares(l, group, route, purpose);
@@ -328,7 +341,7 @@ static int working(sbp_lowering *l, int64_t elements, sbp_dtype dtype)
 
 static bool is_gathered_for(const sbp_lowering *l, const parameter_unit *unit, bool is_backward)
 {
-    return !keeps_weights_whole(l) && !(is_backward && unit->stays);
+    return !keeps_weights_whole(l, unit->block) && !(is_backward && unit->stays);
 }
 
 /* The instructions belong to the block whose weights they bring. */
@@ -398,6 +411,13 @@ static void accumulate(sbp_lowering *l, int t, int buffer)
     sbp_dtype dtype = l->graph->tensors.at[t].dtype;
     bool is_half = gradient_type(l, dtype) != SBP_FP32;
     bool is_fused = l->runtime->adds_in_products;
+    if (l->runtime->is_fsdp2 && dtype != SBP_FP32) { /* it casts first */
+        int64_t elements = sbp_lower_elements(l, t, &gradient.layout);
+        int cast = working(l, elements, SBP_FP32);
+        touch(l, SBP_DO_COPY, group_of(l, t), buffer, cast, 6 * elements);
+        touch(l, SBP_DO_COPY, group_of(l, t), cast, sbp_lower_own(l, t)->gradient, 12 * elements);
+        return;
+    }
     sbp_instruction *made = sbp_lower_pass(l, is_fused ? SBP_DO_ACCUMULATE : SBP_DO_COPY,
                                            is_half ? SBP_PASS_SUM : SBP_PASS_ACCUMULATE, t,
                                            gradient, sbp_lower_own(l, t)->gradient);
@@ -411,7 +431,7 @@ static void accumulate(sbp_lowering *l, int t, int buffer)
 
 void sbp_units_gradient(sbp_lowering *l, int t, int buffer)
 {
-    if (keeps_gradients_whole(l) && !l->runtime->is_fsdp2)
+    if (keeps_gradients_whole(l, l->holding[t].block) && !l->runtime->is_fsdp2)
         accumulate(l, t, buffer);
     else
         *SBP_PUSH(l->scratch, l->holding[t].unit->gradients) = (waiting_gradient){t, buffer};
@@ -425,7 +445,7 @@ static void arrive(sbp_lowering *l, reduction *r)
     for (const int *t = g->tensors.at; t < SBP_END(g->tensors) && sum == SBP_NONE; t++)
         sum = sbp_lower_own(l, *t)->gradient;
     touch(l, SBP_DO_COPY, g, r->input, SBP_NONE, 0);
-    if (sum != SBP_NONE && !keeps_gradients_whole(l)) {
+    if (sum != SBP_NONE && !keeps_gradients_whole(l, r->block)) {
         touch(l, SBP_DO_ACCUMULATE, g, r->flight.buffer, sum,
               3 * shard_of(l, g->trained, g->shards) * sbp_dtype_bytes(gradient_type(l, g->dtype)));
         r->flight.buffer = sum;
@@ -440,14 +460,15 @@ static void advance_reductions(sbp_lowering *l)
     const sbp_reductions old = l->reducing;
     bool once = l->once;
     l->reducing = (sbp_reductions){0};
-    l->once = keeps_gradients_whole(l);
-    for (reduction *r = old.at; r < SBP_END(old); r++)
+    for (reduction *r = old.at; r < SBP_END(old); r++) {
+        l->once = keeps_gradients_whole(l, r->block);
         if (sbp_lower_advance(l, &r->flight)) {
             r->input = SBP_NONE;
             *SBP_PUSH(l->scratch, l->reducing) = *r;
         } else {
             arrive(l, r);
         }
+    }
     l->once = once;
 }
 
@@ -456,7 +477,7 @@ static void begin_reduction(sbp_lowering *l, const parameter_group *g, int block
 {
     bool once = l->once;
     int own = sbp_lower_own(l, g->tensors.at[0])->stored;
-    l->once = keeps_gradients_whole(l);
+    l->once = keeps_gradients_whole(l, block);
     reduction r = {
         .group = g,
         .block = block,
@@ -482,13 +503,15 @@ static int flatten(sbp_lowering *l, const parameter_unit *unit, const parameter_
     for (const waiting_gradient *w = unit->gradients.at; w < SBP_END(unit->gradients); w++)
         if (group_of(l, w->tensor) == g)
             touch(l, SBP_DO_COPY, g, w->buffer, SBP_NONE, 0);
-    return flat;
+    if (g->shards || !l->runtime->is_fsdp2)
+        return flat;
+    int shard = working(l, g->trained, dtype); /* the only one, and yet a copy */
+    touch(l, SBP_DO_COPY, g, flat, shard, 2 * g->trained * sbp_dtype_bytes(dtype));
+    return shard;
 }
 
 static void gather_again(sbp_lowering *l, parameter_unit *unit, sbp_purpose purpose)
 {
-    if (keeps_weights_whole(l))
-        return;
     release(l, unit);
     begin_gather(l, unit, purpose);
     end_gather(l, unit);
@@ -496,42 +519,61 @@ static void gather_again(sbp_lowering *l, parameter_unit *unit, sbp_purpose purp
 
 /* A loss in parts lets go of the head's weights on either side of it, where the last norm needs
  * them. It runs the head's backward pass for each part, and sums the weight's gradients in fp32. */
-int sbp_units_begin_parts(sbp_lowering *l, int t)
+void sbp_units_begin_parts(sbp_lowering *l, int head)
 {
-    gather_again(l, l->holding[t].unit, SBP_FOR_FORWARD);
-    int sum = keeps_gradients_whole(l)
-                  ? sbp_lower_own(l, t)->gradient
-                  : working(l, sbp_lower_elements(l, t, layout_in_use(l, t)), SBP_FP32);
-    touch(l, SBP_DO_COPY, group_of(l, t), SBP_NONE, sum, 0);
-    return sum;
+    const sbp_op *op = &l->graph->ops.at[head];
+    const sbp_layout *layout = l->layouts->op[head].layout;
+    int t = op->tensor[1];
+    int out = op->rule->inputs;
+    int64_t width = sbp_dtype_bytes(l->graph->tensors.at[t].dtype);
+    bool is_copied = sbp_largest_shard(&op->rule->shape[0], l->mesh, &layout[0]).extent[0] > 1;
+    /* The input in parts, its gradient in fp32, and the last part's logits. */
+    int64_t bytes = sbp_lower_elements(l, op->tensor[0], &layout[0]) * (4 + is_copied * width) +
+                    sbp_lower_elements(l, op->tensor[out], &layout[out]) * width /
+                        request_of(l)->software.loss_chunks;
+    if (request_of(l)->stages == 1)
+        gather_again(l, l->holding[t].unit, SBP_FOR_FORWARD);
+    else if (l->flow->tensor[t].is_trained) /* nothing frees the last micro-batch's sum */
+        bytes += 4 * sbp_lower_elements(l, t, layout_in_use(l, t));
+    l->held_by_parts = sbp_lower_activations(l, bytes, SBP_BYTES);
+    l->sum_of_parts = l->flow->tensor[t].is_trained
+                          ? working(l, sbp_lower_elements(l, t, layout_in_use(l, t)), SBP_FP32)
+                          : SBP_NONE;
+    touch(l, SBP_DO_COPY, group_of(l, t), l->held_by_parts, l->sum_of_parts, 0);
 }
 
-/* It reduces that sum at once. */
-void sbp_units_end_parts(sbp_lowering *l, int t, int gradient, int sum)
+static void reduce_sum_of_parts(sbp_lowering *l, int t, int gradient)
 {
     parameter_group *g = group_of(l, t);
-    int64_t elements = sbp_lower_elements(l, t, layout_in_use(l, t));
-    touch(l, SBP_DO_ACCUMULATE, g, gradient, sum,
-          request_of(l)->software.loss_chunks * elements * (8 + sbp_dtype_bytes(g->dtype)));
-    if (keeps_gradients_whole(l))
-        return;
     parameter_group *part = sbp_copy(l->scratch, g, sizeof *g);
+    int64_t elements = sbp_lower_elements(l, t, layout_in_use(l, t));
     int flat = working(l, elements, SBP_FP32);
     part->tensors.at = sbp_copy(l->scratch, &t, sizeof t);
     part->tensors.count = 1;
     part->trained = elements;
     part->joins_later = l->at[t].gradients_due > 0;
     g->trained -= part->joins_later ? 0 : elements;
-    touch(l, SBP_DO_COPY, g, sum, flat, 8 * elements);
+    touch(l, SBP_DO_ACCUMULATE, g, gradient, l->sum_of_parts,
+          request_of(l)->software.loss_chunks * elements * (8 + sbp_dtype_bytes(g->dtype)));
+    touch(l, SBP_DO_COPY, g, l->sum_of_parts, flat, 8 * elements);
+    touch(l, SBP_DO_COPY, g, l->held_by_parts, SBP_NONE, 0);
     begin_reduction(l, part, l->block, flat);
     l->holding[t].is_reduced = !part->joins_later;
+}
+
+void sbp_units_end_parts(sbp_lowering *l, int t, int gradient)
+{
+    if (l->flow->tensor[t].is_trained)
+        reduce_sum_of_parts(l, t, gradient);
+    else
+        touch(l, SBP_DO_COPY, group_of(l, t), l->held_by_parts, SBP_NONE, 0);
     gather_again(l, l->holding[t].unit, SBP_FOR_BACKWARD);
 }
 
 /* As optimizer.c explains, later stages put their reductions off. PyTorch's pipelines all do. */
-static bool puts_off(const sbp_lowering *l)
+static bool puts_off(const sbp_lowering *l, int block)
 {
-    return keeps_gradients_whole(l) &&
+    return keeps_gradients_whole(l, block) &&
            (l->runtime->is_fsdp2 || (l->chunk > 0 && l->chunk < l->out.pipeline.stages));
 }
 
@@ -547,14 +589,14 @@ void sbp_unit_end(sbp_lowering *l, int index, bool is_backward)
     if (!is_backward)
         return;
     advance_reductions(l);
-    for (int i = 0; keeps_gradients_whole(l) && i < unit->gradients.count; i++)
+    for (int i = 0; keeps_gradients_whole(l, unit->block) && i < unit->gradients.count; i++)
         accumulate(l, unit->gradients.at[i].tensor, unit->gradients.at[i].buffer);
     for (const parameter_group *g = unit->groups.at; g < SBP_END(unit->groups); g++)
-        if (g->trained && puts_off(l))
+        if (g->trained && puts_off(l, unit->block))
             *SBP_PUSH(l->scratch, l->unreduced) = (reduction){.group = g, .block = unit->block};
         else if (g->trained)
             begin_reduction(l, g, unit->block,
-                            keeps_gradients_whole(l) ? SBP_NONE : flatten(l, unit, g));
+                            keeps_gradients_whole(l, unit->block) ? SBP_NONE : flatten(l, unit, g));
 }
 
 void sbp_units_drain(sbp_lowering *l)
@@ -569,8 +611,8 @@ static void take_norm(sbp_lowering *l, reduction *r)
 {
     const parameter_group *g = r->group;
     int64_t shard = shard_of(l, g->trained, g->shards);
-    if (gradient_type(l, g->dtype) != SBP_FP32 && keeps_weights_whole(l)) {
-        r->flight.buffer = working(l, shard, SBP_FP32);
+    if (gradient_type(l, g->dtype) != SBP_FP32 && keeps_weights_whole(l, r->block)) {
+        r->flight.buffer = working(l, shard * (l->runtime->norms_in_fp64 ? 2 : 1), SBP_FP32);
         touch(l, SBP_DO_COPY, g, SBP_NONE, r->flight.buffer, 6 * shard);
     }
     touch(l, SBP_DO_SQUARE, g, r->flight.buffer, l->stage->totals, 12 * shard);
@@ -583,7 +625,7 @@ static void update(sbp_lowering *l, const reduction *r)
     int64_t shard = shard_of(l, g->trained, g->shards);
     touch(l, SBP_DO_UPDATE, g, r->flight.buffer, stored, (l->runtime->is_fsdp2 ? 28 : 34) * shard);
     set_launches(l, g->tensors.count);
-    if (!keeps_weights_whole(l))
+    if (!keeps_weights_whole(l, r->block))
         return;
     sbp_flight gather = {.tensor = g->tensors.at[0],
                          .route = gather_route(

@@ -179,7 +179,14 @@ def model() -> Any:
         norm.eps = 1e-6 if is_latent else MODEL["epsilon"]
     for converter in converters():
         config = converter.build().convert(config)
-    return dataclasses.replace(spec, flavor="planned", model=config)
+
+    def parallelize(part: Any, **options: Any) -> Any:
+        part = spec.parallelize_fn(part, **options)
+        for name, parameter in part.named_parameters():  # sharding has made all of them trainable
+            parameter.requires_grad_(not LORA or "lora_" in name)
+        return part
+
+    return dataclasses.replace(spec, flavor="planned", model=config, parallelize_fn=parallelize)
 
 
 def converters() -> list[Any]:

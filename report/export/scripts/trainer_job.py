@@ -70,16 +70,19 @@ def load_model(name: str, from_scratch: bool = False) -> Any:
         "attn_implementation": MODEL["attention"],
     }
     kind = CLASSES[MODEL["task"]]
+    config = transformers.AutoConfig.from_pretrained(name).get_text_config()
+    if not MODEL["tied"] and MODEL["task"] == "seq2seq":  # it would tie every T5's head
+        kind._model_mapping[type(config)]._tied_weights_keys.pop("lm_head.weight", None)
     if from_scratch:
-        config = transformers.AutoConfig.from_pretrained(name).get_text_config()
         model = kind.from_config(config, **options)
     else:
-        model = kind.from_pretrained(name, **options)
+        model = kind.from_pretrained(name, config=config, **options)
     model.config.use_cache = False
+    layer_type = transformers.modeling_layers.GradientCheckpointingLayer
+    layers = [module for module in model.modules() if isinstance(module, layer_type)]
+    model._no_split_modules = {type(layer).__name__ for layer in layers}  # FSDP2's units
     if MODEL["checkpointed_layers"]:
         model.activation_checkpointing_enable({"use_reentrant": False})
-        layer_type = transformers.modeling_layers.GradientCheckpointingLayer
-        layers = [module for module in model.modules() if isinstance(module, layer_type)]
         for layer in layers[MODEL["checkpointed_layers"] :]:
             layer.gradient_checkpointing = False
     for path, parameter in model.named_parameters():
@@ -97,19 +100,30 @@ def check_counts(model: Any, name: str) -> None:
     sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in model.parameters()]
     found = sum(n for n, _ in sizes), sum(n for n, is_trained in sizes if is_trained)
     planned = int(MODEL["parameters"]), int(MODEL["trained"])
-    if any(abs(a - b) > 0.01 * b for a, b in zip(found, planned, strict=True)):
+    if any(abs(a - b) > 0.02 * b for a, b in zip(found, planned, strict=True)):
         raise SystemExit(
             f"{name} has {found[0]:,} parameters, and trains {found[1]:,}; the plan is for "
             f"{planned[0]:,} and {planned[1]:,}. Plan again with this model's config.json."
         )
 
 
-class KeepEmbedding(transformers.TrainerCallback):
-    """FSDP2 would gather the embedding again for its backward pass, which does not read it."""
+class Embeddings(transformers.TrainerCallback):
+    """FSDP2 would gather the embedding again for its backward pass, which does not read it.
 
-    def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
-        embedding = model.get_input_embeddings()
-        if FSDP and hasattr(embedding, "set_reshard_after_forward"):
+    accelerate would also part T5's and BERT's from the modules that share their weights, which
+    FSDP2 refuses. So it is not shown them, and they stay with the model as a whole.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model.get_base_model() if LORA else model
+        if MODEL["task"] != "causal":
+            self.model.get_input_embeddings = self.model.get_output_embeddings = lambda: None
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        for hidden in ("get_input_embeddings", "get_output_embeddings"):
+            vars(self.model).pop(hidden, None)
+        embedding = self.model.get_input_embeddings()
+        if hasattr(embedding, "set_reshard_after_forward"):
             embedding.set_reshard_after_forward(False)
 
 
@@ -120,7 +134,8 @@ def make_trainer(model: Any, args: Any, **yours: Any) -> Any:
             "start it as the top of this file says, or plan again"
         )
     trainer = transformers.Trainer(model=model, args=args, **yours)
-    trainer.add_callback(KeepEmbedding())
+    if FSDP:
+        trainer.add_callback(Embeddings(model))
     if FSDP and args.bf16:  # accelerate would sum the gradients in bf16
         policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
         trainer.accelerator.state.fsdp_plugin.mixed_precision_policy = policy

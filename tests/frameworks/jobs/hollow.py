@@ -14,6 +14,7 @@ import weakref
 
 import torch
 import torch.distributed as dist
+import torch.distributed._tools.fake_collectives
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -138,9 +139,10 @@ class Hollow(TorchDispatchMode):
             for key, size in sizes.items():
                 total[makers[key], size] += size
             print(f"At the peak, in {last}:")
-            for (maker, size), held in total.most_common(32):
+            for (maker, size), held in total.most_common(20):
                 print(f"{held / 2**20:10.1f} MiB  {held // max(size, 1):4} x {maker}")
-        print(json.dumps({"peak": self.peak, "sent": self.sent, "kernels": self.kernels}))
+        with open(f"counted-{os.environ['RANK']}.json", "w") as file:
+            json.dump({"peak": self.peak, "sent": self.sent, "kernels": self.kernels}, file)
 
 
 @torch.library.custom_op("hollow::attention", mutates_args=())
@@ -168,7 +170,7 @@ class FusedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, gain):
         ctx.save_for_backward(x, gain, x.new_empty(x.shape[:-1], dtype=torch.float32))
-        return x * gain
+        return x.contiguous() * gain
 
     @staticmethod
     def backward(ctx, gradient):
@@ -178,9 +180,12 @@ class FusedNorm(torch.autograd.Function):
 
 @contextlib.contextmanager
 def hollow_job():
-    """As the rank RANK of WORLD_SIZE."""
-    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
+    """One process stands for all, unless torchrun started it: a pipeline's stages must talk."""
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("gloo")
+    else:
+        world = int(os.environ["WORLD_SIZE"])
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
     mode = Hollow()
     resize = torch.UntypedStorage.resize_
 

@@ -29,6 +29,13 @@ def stand_in_for_gpus():
     accelerate.accelerator.is_bf16_available = lambda *_: True
 
 
+def flex_attention(module, q, k, v, *_, s_aux=None, **__):
+    out, lse = hollow.attention(q, k, v)
+    if s_aux is not None:  # a sink takes its share afterwards
+        out = (out * (lse - s_aux[:, None]).sigmoid()[..., None]).to(q.dtype)
+    return out.transpose(1, 2).contiguous(), None
+
+
 def main():
     is_hollow, job = sys.argv[1] == "hollow", sys.argv[2]
     sys.argv = [*sys.argv[2:], "--dataloader_pin_memory=false", "--disable_tqdm=true"]
@@ -52,9 +59,7 @@ def main():
     transformers.trainer.DEFAULT_CALLBACKS.append(Watch)
     with hollow.hollow_job() if is_hollow else contextlib.nullcontext() as mode:
         if is_hollow:
-            from transformers.integrations import flex_attention
-
-            flex_attention.compile_friendly_flex_attention = lambda q, k, v, **_: hollow.attention(q, k, v)[0]
+            transformers.AttentionInterface.register("flex_attention", flex_attention)
         else:
             dist.init_process_group("gloo")
         runpy.run_path(job, run_name="__main__")
