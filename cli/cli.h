@@ -39,8 +39,8 @@ typedef struct {
     int (*run)(const cli_args *args);
 } cli_command;
 
-extern const cli_command cli_plan, cli_inspect, cli_explain, cli_diff, cli_export, cli_diagnose,
-    cli_signatures, cli_reshard, cli_solve, cli_train, cli_calibrate;
+extern const cli_command cli_plan, cli_inspect, cli_explain, cli_diff, cli_export, cli_fit,
+    cli_diagnose, cli_signatures, cli_reshard, cli_solve, cli_train, cli_calibrate;
 
 /* For the help and the manual page. The list is ended by NULL. */
 extern const cli_command *const cli_commands[];

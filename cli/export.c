@@ -3,6 +3,8 @@
 #include "cli/cli.h"
 #include "sbp/saved.h"
 
+#define FRAMEWORKS "torchtitan, transformers, deepspeed, megatron, torch, jax or oneflow"
+
 typedef struct {
     const cli_args *args;
     sbp_saved_plan *plan;
@@ -22,7 +24,7 @@ static sbp_status save_export(const cli_args *args, sbp_error *err)
     char *warnings = NULL;
     size_t size = 0;
     if (!cli_value(args, "--to"))
-        return CLI_BAD_INPUT(err, "give --to torch, jax, oneflow, megatron or megatron-nearest");
+        return CLI_BAD_INPUT(err, "give --to " FRAMEWORKS);
     CLI_TRY(cli_check_spared(args->operand[0], "-o", path, err));
     export_job j = {.args = args, .warnings = open_memstream(&warnings, &size)};
     if (!j.warnings)
@@ -45,25 +47,25 @@ static int run(const cli_args *args)
     return cli_finish(save_export(args, &err), &err);
 }
 
-static const cli_option option_rows[] = {
-    CLI_OPTION("--to", "FRAMEWORK", "torch, jax, oneflow, megatron or megatron-nearest"),
-    CLI_OPTION("-o", "FILE", "save it instead of printing it"),
-    CLI_SWITCH("--json", "write JSON instead of code"),
-    {0}};
+static const cli_option option_rows[] = {CLI_OPTION("--to", "FRAMEWORK", FRAMEWORKS),
+                                         CLI_OPTION("-o", "FILE", "save it instead of printing it"),
+                                         CLI_SWITCH("--json", "write JSON instead of code"),
+                                         {0}};
 
 const cli_command cli_export = {
     .name = "export",
     .operand = {"PLAN"},
-    .summary = "Write a plan for PyTorch's DTensor, JAX, OneFlow or Megatron-LM.",
+    .summary = "Write a plan as a job for a training framework, or as layouts for your own code.",
     .examples =
-        "PLAN is a file from `sbp plan -o`, or - for standard input. The export is a "
-        "Python module, or\n"
-        "for Megatron-LM a launch script. Warnings say where the framework would depart "
-        "from the plan.\n"
-        "megatron refuses a model that Megatron-LM would build otherwise, such as T5 or BERT;\n"
-        "megatron-nearest launches Megatron-LM's own variant of it.\n\n"
+        "PLAN is a file from `sbp plan -o`, or - for standard input.\n\n"
+        "torchtitan, transformers, deepspeed and megatron give a script to launch, from a plan "
+        "with\n"
+        "that parallel.target. They refuse a model that the framework would build otherwise;\n"
+        "megatron-nearest launches Megatron-LM's own variant of it. torch, jax and oneflow give a\n"
+        "Python module of layouts, with warnings where the framework would depart from the "
+        "plan.\n\n"
         "  sbp export plan.json --to torch -o sharding.py\n"
-        "  sbp plan configs/llama_8b_64xh100.yaml --set parallel.target=megatron --json |\n"
-        "      sbp export - --to megatron\n",
+        "  sbp plan configs/llama_8b_64xh100.yaml --set parallel.target=torchtitan --json |\n"
+        "      sbp export - --to torchtitan -o job.py\n",
     .options = option_rows,
     .run = run};

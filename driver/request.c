@@ -45,6 +45,11 @@ static sbp_status read_parallel(sbp_request *request, sbp_warnings *warnings, sb
     request->recompute = config->settings.recompute;
     request->recompute_where = sbp_print(arena, "%s", SBP_WHERE(config, recompute));
     request->headroom = config->settings.headroom;
+    /* These keys describe a job of the user's, which a framework would split evenly. */
+    request->has_even_stages =
+        SBP_GIVEN_OR(config, even_stages,
+                     request->framework->runs_only_baselines && config->given.stages &&
+                         (config->given.micro_batch || config->given.accumulation));
     if (request->graph->loss < 0) {
         const char *reason = "sbp adds no backward pass or optimizer to this graph";
         request->zero = 0;

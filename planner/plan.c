@@ -24,7 +24,7 @@ sbp_status sbp_plan_as_asked(sbp_plan **out, sbp_arena *arena, const sbp_request
 {
     sbp_fitted fitted;
     SBP_TRY(sbp_plan_new(out, arena, request, err));
-    SBP_TRY(sbp_fit(&fitted, (*out)->space, &(*out)->chosen, 0, err));
+    SBP_TRY(sbp_fit_in_memory(&fitted, (*out)->space, &(*out)->chosen, 0, err));
     (*out)->found = fitted.found;
     (*out)->schedule = fitted.schedule;
     (*out)->scheme =

@@ -59,6 +59,7 @@ typedef struct {
     sbp_degrees degrees;            /* that are given; 0 for the others, and for data */
     int64_t micro_batch;            /* for each data-parallel replica; 0 if it is open */
     int context, sequence_parallel; /* or SBP_AUTO */
+    bool has_even_stages;           /* where the layers divide so */
     bool has_ring;                  /* keys that attention gathers pass under its kernel */
     double run_tokens, price;       /* for reports; 0 if they are not given */
     uint64_t seed;
@@ -98,6 +99,12 @@ static inline bool sbp_gradient_is_direct(const sbp_request *request, const sbp_
     return request->accumulation == 1 && request->stages == 1 &&
            request->graph->tensors.at[tensor].dtype == SBP_FP32 &&
            !flow->tensor[tensor].shares_gradient;
+}
+
+static inline bool sbp_splits_evenly(const sbp_request *request, const sbp_pipeline *pipeline)
+{
+    return request->has_even_stages && request->graph->layers > 0 &&
+           request->graph->layers % sbp_pipeline_chunks(pipeline) == 0;
 }
 
 #endif

@@ -54,6 +54,9 @@ void sbp_config_settle(sbp_config *config); /* after its assignments have change
 /* A copy that can be changed. It shares the values, so the original must outlive it. */
 sbp_config *sbp_config_copy(sbp_arena *arena, const sbp_config *config);
 
+/* Sets the keys of one of its `runs`, but for `measured`. */
+sbp_status sbp_config_add_run(sbp_config *config, const sbp_value *run, sbp_error *err);
+
 /* The place of a key's assignment, or else the config's name. */
 #define SBP_WHERE(config, key) ((config)->given.key ? (config)->given.key->where : (config)->name)
 

@@ -413,6 +413,23 @@ void sbp_config_free(sbp_config *config)
         sbp_arena_free(config->arena);
 }
 
+sbp_status sbp_config_add_run(sbp_config *config, const sbp_value *run, sbp_error *err)
+{
+    const sbp_assignment *list = config->given.runs;
+    bool is_file = !list->is_flag && strcmp(config->name, "standard input") != 0;
+    const origin from = {.arena = config->arena,
+                         .list = &config->assignments,
+                         .name = list->file,
+                         .file = is_file ? list->file : NULL,
+                         .has_lines = list->line > 0};
+    for (const sbp_member *m = run->members.at; m < SBP_END(run->members); m++)
+        if (strcmp(m->key, "measured") != 0 &&
+            strncmp(m->key, "measured.", strlen("measured.")) != 0)
+            SBP_TRY(add(&from, m->key, m->value, m->line, err));
+    sbp_config_settle(config);
+    return SBP_OK;
+}
+
 static origin flag_origin(sbp_config *config, const char *flag, const char *key)
 {
     const char *name = sbp_print(config->arena, "%s %s", flag, key);

@@ -65,7 +65,7 @@ static int buffer_of(sbp_lowering *l, int index, sbp_copies copies)
     double elements = (double)sbp_lower_elements(l, t, &l->layouts->op[index].layout[operand]) /
                       (double)sbp_autograd_chunks(l, t);
     int64_t bytes = llround(sbp_copies_bytes(copies, elements, l->graph->tensors.at[t].dtype));
-    return bytes ? sbp_lower_activations(l, bytes, SBP_BYTES) : SBP_NONE;
+    return bytes ? sbp_lower_buffer(l, bytes, SBP_BYTES, SBP_USE_WORKING) : SBP_NONE;
 }
 
 static sbp_copies plus(sbp_copies a, sbp_copies b)

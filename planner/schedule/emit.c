@@ -1,5 +1,6 @@
 /* Buffers, instructions and reshards, as lowering makes them. */
 #include <assert.h>
+#include <math.h>
 
 #include "planner/schedule/lowering.h"
 
@@ -32,19 +33,15 @@ void sbp_lower_phase(sbp_lowering *l, sbp_phase phase)
 
 int sbp_lower_buffer(sbp_lowering *l, int64_t elements, sbp_dtype dtype, sbp_use use)
 {
+    double factor = l->space->request->software.constant[SBP_ACTIVATION_FACTOR];
+    if (use >= SBP_USE_ACTIVATIONS && factor != 1)
+        elements = (int64_t)fmin(factor * (double)elements, 1e18);
     *SBP_PUSH(l->arena, l->out.buffers) =
         (sbp_buffer){.size_bytes = elements * sbp_dtype_bytes(dtype),
                      .use = use,
                      .block = l->block,
                      .within = SBP_NONE};
     return l->out.buffers.count - 1;
-}
-
-int sbp_lower_activations(sbp_lowering *l, int64_t elements, sbp_dtype dtype)
-{
-    double factor = l->space->request->software.constant[SBP_ACTIVATION_FACTOR];
-    return sbp_lower_buffer(l, factor == 1 ? elements : (int64_t)(factor * (double)elements), dtype,
-                            SBP_USE_WORKING);
 }
 
 int64_t sbp_lower_elements(const sbp_lowering *l, int t, const sbp_layout *layout)
@@ -57,8 +54,8 @@ sbp_resident sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout)
     int64_t elements = sbp_lower_elements(l, t, &layout);
     if (l->runtime)
         elements /= sbp_autograd_chunks(l, t);
-    return (sbp_resident){sbp_lower_activations(l, elements, l->graph->tensors.at[t].dtype),
-                          layout};
+    return (sbp_resident){
+        sbp_lower_buffer(l, elements, l->graph->tensors.at[t].dtype, SBP_USE_WORKING), layout};
 }
 
 sbp_instruction sbp_lower_blank(sbp_action action, int op, int tensor)

@@ -86,7 +86,6 @@ static inline sbp_parameter_buffers *sbp_lower_own(const sbp_lowering *l, int t)
 
 void sbp_lower_phase(sbp_lowering *l, sbp_phase phase); /* begins it */
 int sbp_lower_buffer(sbp_lowering *l, int64_t elements, sbp_dtype dtype, sbp_use use);
-int sbp_lower_activations(sbp_lowering *l, int64_t elements, sbp_dtype dtype); /* a working one */
 int64_t sbp_lower_elements(const sbp_lowering *l, int t, const sbp_layout *layout);
 sbp_resident sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout); /* in a new buffer */
 

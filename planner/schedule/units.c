@@ -535,7 +535,7 @@ void sbp_units_begin_parts(sbp_lowering *l, int head)
         gather_again(l, l->holding[t].unit, SBP_FOR_FORWARD);
     else if (l->flow->tensor[t].is_trained) /* nothing frees the last micro-batch's sum */
         bytes += 4 * sbp_lower_elements(l, t, layout_in_use(l, t));
-    l->held_by_parts = sbp_lower_activations(l, bytes, SBP_BYTES);
+    l->held_by_parts = working(l, bytes, SBP_BYTES);
     l->sum_of_parts = l->flow->tensor[t].is_trained
                           ? working(l, sbp_lower_elements(l, t, layout_in_use(l, t)), SBP_FP32)
                           : SBP_NONE;

@@ -138,7 +138,7 @@ static void replan(const explainer *s, sbp_alternative *alternative)
         candidate.strategy = s->plan->request.strategy;
         candidate.zero = s->plan->request.zero;
     }
-    if (sbp_fit(&found, space, &candidate, s->plan->room_bytes, &err) != SBP_OK) {
+    if (sbp_fit_in_memory(&found, space, &candidate, s->plan->room_bytes, &err) != SBP_OK) {
         alternative->row.reason = sbp_print(
             s->arena, "%s", space->infeasible.cause ? space->infeasible.cause : err.message);
         return;

@@ -250,8 +250,8 @@ static bool correct_exposure(sbp_exposure *exposure, const sbp_fitted *plan)
     return uncharged * SBP_MISJUDGED_ONE_IN > (double)plan->found.objective_ns;
 }
 
-sbp_status sbp_fit(sbp_fitted *out, sbp_space *space, const sbp_candidate *candidate,
-                   int64_t usable_bytes, sbp_error *err)
+sbp_status sbp_fit_in_memory(sbp_fitted *out, sbp_space *space, const sbp_candidate *candidate,
+                             int64_t usable_bytes, sbp_error *err)
 {
     const sbp_cluster *cluster = &space->request->cluster;
     bool squeezes = usable_bytes > 0;

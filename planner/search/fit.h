@@ -16,8 +16,8 @@ typedef struct {
 
 /* If nothing fits, it gives the smallest plan that it saw. With `usable_bytes` of 0 it gives the
  * fastest, whatever its size. */
-sbp_status sbp_fit(sbp_fitted *out, sbp_space *space, const sbp_candidate *candidate,
-                   int64_t usable_bytes, sbp_error *err);
+sbp_status sbp_fit_in_memory(sbp_fitted *out, sbp_space *space, const sbp_candidate *candidate,
+                             int64_t usable_bytes, sbp_error *err);
 
 static inline sbp_step_cost sbp_step_cost_of(const sbp_schedule *schedule)
 {

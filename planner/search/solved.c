@@ -104,15 +104,17 @@ static bool move_block(sbp_pipeline *pipeline, sbp_arena *arena, const sbp_stage
 static sbp_status fit_pipeline(sbp_winner *w, const sbp_solved *s, sbp_error *err)
 {
     sbp_candidate cut = w->candidate;
-    SBP_TRY(sbp_fit(&w->plan, w->space, &cut, s->room_bytes, err));
-    for (int i = 0; i < SBP_MOST_RECUTS && cut.pipeline.stages > 1; i++) {
+    SBP_TRY(sbp_fit_in_memory(&w->plan, w->space, &cut, s->room_bytes, err));
+    for (int i = 0; i < SBP_MOST_RECUTS && cut.pipeline.stages > 1 &&
+                    !sbp_splits_evenly(s->request, &cut.pipeline);
+         i++) {
         int64_t peak = w->plan.schedule.peak_bytes;
         sbp_fitted other;
         if (peak <= s->room_bytes || (double)peak > (double)s->room_bytes * SBP_RECUT_MARGIN ||
             !move_block(&cut.pipeline, s->arena, w->plan.schedule.stage,
                         s->request->graph->layers + 1))
             break;
-        SBP_TRY(sbp_fit(&other, w->space, &cut, s->room_bytes, err));
+        SBP_TRY(sbp_fit_in_memory(&other, w->space, &cut, s->room_bytes, err));
         bool is_smaller = other.schedule.peak_bytes < peak;
         sbp_arena_free(is_smaller ? w->plan.arena : other.arena);
         if (!is_smaller)

@@ -150,6 +150,16 @@ static void cut(arranging *a)
     a->pipeline.first_block = first;
 }
 
+static void cut_evenly(arranging *a)
+{
+    int chunks = sbp_pipeline_chunks(&a->pipeline);
+    int *first = SBP_NEW(a->arena, int, chunks + 1);
+    for (int c = 0; c < chunks; c++)
+        first[c] = c * ((a->blocks - 1) / chunks);
+    first[chunks] = a->blocks;
+    a->pipeline.first_block = first;
+}
+
 /* The blocks' own costs have one holder's copy: that of the first user. */
 static void add_copies(arranging *a, int sharing)
 {
@@ -357,7 +367,7 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
                    .copies = SBP_NEW(arena, sbp_block_cost, request->stages)};
     const sbp_block_cost **cost = SBP_NEW(arena, const sbp_block_cost *, blocks);
     add_up(&a);
-    cut(&a);
+    (sbp_splits_evenly(request, &a.pipeline) ? cut_evenly : cut)(&a);
     for (int i = 0; i < profiles->reduced->sharings.count; i++)
         add_copies(&a, i);
     const sbp_recompute_levels levels =

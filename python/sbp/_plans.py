@@ -10,7 +10,9 @@ from . import _config, _native
 from ._errors import InputError, NoPlanError, PlanWarning
 from ._results import Finding, Parameter
 
-Framework = Literal["torch", "jax", "oneflow", "megatron", "megatron-nearest"]
+Framework = Literal[
+    "torchtitan", "transformers", "deepspeed", "megatron", "megatron-nearest", "torch", "jax", "oneflow"
+]
 _Progress = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
 
 

@@ -17,8 +17,8 @@ static sbp_step_cost simulate(const sbp_request *request, const sbp_candidate *c
     sbp_space *space = NULL;
     sbp_fitted fitted;
     assert_ok(sbp_space_of(&space, test_arena(), request, &candidate->parallel, NULL, &test_error));
-    assert_ok(sbp_fit(&fitted, space, candidate, sbp_cluster_usable_bytes(&request->cluster),
-                      &test_error));
+    assert_ok(sbp_fit_in_memory(&fitted, space, candidate,
+                                sbp_cluster_usable_bytes(&request->cluster), &test_error));
     sbp_arena_free(space->arena);
     return sbp_step_cost_of(&fitted.schedule);
 }

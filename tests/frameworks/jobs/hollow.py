@@ -204,6 +204,9 @@ def hollow_job():
     functional = torch.nn.functional
     functional.rms_norm = lambda x, shape, weight, eps: FusedNorm.apply(x, weight)
     functional.scaled_dot_product_attention = lambda q, k, v, **_: attention(q, k, v)[0]
+    functional.dropout = lambda x, p=0.5, training=True, inplace=False: (
+        torch.native_dropout(x, p, True)[0] if training and p else x  # a byte a draw, as on GPUs
+    )
     with mode:
         yield mode
     mode.report()
