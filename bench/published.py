@@ -19,13 +19,13 @@ ZERO = {"": 0, "none": 0, "zero1": 1, "zero2": 2, "fsdp": 3}
 
 # Meta's H100 has 96 GB at 2.4 TB/s. Where it is held to 500 W of 700, the clock is taken to go
 # with the cube root of the power.
-SLOW_H100 = {"cluster.device": "h100", "cluster.device.memory_bandwidth": 0.85 * 2.4e12}
+SLOW_H100 = {"cluster.device": "h100", "cluster.device.memory_bandwidth": "2040GB/s"}
 CLOCK = (500 / 700) ** (1 / 3)
 DEVICES: dict[str, Settings] = {
     "a100": {"cluster.device": "a100-80gb"},
     "h100-96gb": SLOW_H100,
     "h100-96gb-500w": SLOW_H100
-    | {"cluster.device.half_flops": 702e12 * CLOCK, "cluster.device.fp8_flops": 1293e12 * CLOCK},
+    | {"cluster.device.half_flops": f"{625 * CLOCK}TFLOP/s", "cluster.device.fp8_flops": f"{1151 * CLOCK}TFLOP/s"},
 }
 NETWORKS = {"RoCE 1600": "1600Gb/s", "Omni-Path": "400Gb/s", "400 Gb/s": "400Gb/s"}
 NETWORKS |= {"800 Gb/s": "800Gb/s"}
@@ -43,9 +43,9 @@ class Run:
     name: str
     group: str  # whose runs can be ranked against each other
     keys: Settings
-    seconds: float | None
-    allocated: float | None = None
-    reserved: float | None = None
+    seconds: float
+    allocated: float = 0  # bytes, where the source gives them
+    reserved: float = 0
     is_stated: bool = True  # its settings are given, and sbp has them
 
 
@@ -75,7 +75,8 @@ def model_of(row: Row, source: str, folder: Path) -> Settings:
     if model["model_type"] == "gpt2":
         sizes = model["n_layer"], model["n_embd"], model["n_head"]
         return gpt2(*sizes, words, length, 0.1 if source in WITH_DROPOUT else 0)
-    return {key: value for key, value in model.items() if not key.startswith("_")}
+    unread = ("_note", "hidden_act") if model["model_type"] == "gpt_oss" else ("_note",)
+    return {key: value for key, value in model.items() if key not in unread}
 
 
 def software_of(row: Row, source: str, target: str) -> Settings:
@@ -121,8 +122,8 @@ def layout_of(row: Row, target: str) -> Settings:
     return keys
 
 
-def gibibytes(text: str) -> float | None:
-    return float(text) * GIB if text else None
+def gibibytes(text: str) -> float:
+    return float(text or 0) * GIB
 
 
 def by_framework(folder: Path) -> Iterator[Run]:
@@ -144,6 +145,8 @@ def by_framework(folder: Path) -> Iterator[Run]:
         keys |= cluster_of(row["gpu"], int(row["gpus"]), int(row["gpus_per_node"]))
         keys |= {"cluster.network": n for word, n in NETWORKS.items() if word in row["notes"]}
         keys |= layout_of(row, target) | software_of(row, source, target)
+        if int(row["pp"]) * int(row["vpp"] or 1) == 128:  # there the embedding is a chunk by itself
+            keys["parallel.interleave"] = int(row["vpp"]) - 1
         if target == "transformers" and keys["train.precision"] == "fp8":
             continue
         yield Run(
@@ -154,7 +157,8 @@ def by_framework(folder: Path) -> Iterator[Run]:
             float(row["step_time_s"]),
             gibibytes(row["peak_allocated_gib"]),
             gibibytes(row["peak_reserved_gib"]),
-            is_stated=bool(row["recompute"]) and not row["recompute"].startswith("layers"),
+            is_stated=row["recompute"].partition(":")[0] not in ("", "layers")
+            and "assumed" not in row["notes"],
         )
 
 

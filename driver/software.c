@@ -20,18 +20,18 @@ static sbp_status read_compile(sbp_software *software, const sbp_framework *fram
 {
     /* Eagerly, the casts to fp8 take longer than the products save. */
     bool is_fp8 = config->settings.precision == SBP_PRECISION_FP8;
-    software->compiles = SBP_GIVEN_OR(config, compile, framework->compiles && is_fp8);
-    if (software->compiles && !framework->compiles)
+    software->compiles = SBP_GIVEN_OR(config, compile, framework->compiled_ops && is_fp8);
+    if (software->compiles && !framework->compiled_ops)
         return SBP_BAD_INPUT(err,
                              "%s: sbp prices torch.compile only for parallel.target torchtitan and "
                              "transformers; remove software.compile",
                              SBP_WHERE(config, compile));
-    if (!software->compiles && framework->compiles && is_fp8)
+    if (!software->compiles && framework->compiled_ops && is_fp8)
         return SBP_BAD_INPUT(err,
                              "%s: %s needs torch.compile to gain from fp8; remove software.compile",
                              SBP_WHERE(config, compile), framework->title);
     if (software->compiles)
-        software->implementations = sbp_compiled_ops;
+        software->implementations = framework->compiled_ops;
     return SBP_OK;
 }
 

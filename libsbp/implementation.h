@@ -26,6 +26,8 @@ typedef struct {
     sbp_copies working_when_split; /* more in backward, if the last dimension is split */
     sbp_copies moved[2];           /* read and written, beyond its operands */
     int more_launches[2];
+    /* In fp8 it casts its weight once a step, and the others in one pass, for both their uses. */
+    bool casts_once;
     bool is_joined;    /* a product that runs in the one before it, on their packed weights */
     bool is_inlined;   /* it runs inside a neighbour's kernel, and costs nothing */
     bool is_selective; /* the framework's selective recomputation always replays it */

@@ -101,10 +101,10 @@ static inline bool sbp_gradient_is_direct(const sbp_request *request, const sbp_
            !flow->tensor[tensor].shares_gradient;
 }
 
-static inline bool sbp_splits_evenly(const sbp_request *request, const sbp_pipeline *pipeline)
+static inline bool sbp_splits_evenly(const sbp_request *request, const sbp_pipeline *pipeline,
+                                     int layers)
 {
-    return request->has_even_stages && request->graph->layers > 0 &&
-           request->graph->layers % sbp_pipeline_chunks(pipeline) == 0;
+    return request->has_even_stages && layers > 0 && layers % sbp_pipeline_chunks(pipeline) == 0;
 }
 
 #endif

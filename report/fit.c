@@ -24,6 +24,17 @@ static sbp_text constant_text(const double *constant, int c)
     return rounded(constant[c], c == SBP_SLACK && constant[c] != round(1e3 * constant[c]) / 1e3);
 }
 
+static bool is_time(int constant)
+{
+    return sbp_constant_keys[constant]->dimension == SBP_IN_SECONDS;
+}
+
+static sbp_text shown(const double *constant, int c)
+{
+    return is_time(c) && constant[c] > 0 ? sbp_duration_text(1e9 * constant[c])
+                                         : constant_text(constant, c);
+}
+
 static bool is_fitted(const sbp_fit *fit, int constant)
 {
     return constant <= SBP_STEP_TIME ? fit->timed > 0 : fit->has_memory;
@@ -32,7 +43,7 @@ static bool is_fitted(const sbp_fit *fit, int constant)
 sbp_status sbp_fit_write_software(FILE *out, const sbp_fit *fit, sbp_error *err)
 {
     fprintf(out,
-            "# Made by sbp fit, for the key software.from. Times are in seconds.\nsoftware:\n  "
+            "# Made by sbp fit, for the key software.from.\nsoftware:\n  "
             "fitted_for: %s\n",
             fit->framework->name);
     if (fit->device)
@@ -43,7 +54,8 @@ sbp_status sbp_fit_write_software(FILE *out, const sbp_fit *fit, sbp_error *err)
     for (int i = 0; i < fit->kept.count; i++)
         fprintf(out, "  %s\n", fit->kept.at[i]);
     for (int c = 0; c < SBP_CONSTANTS; c++)
-        fprintf(out, "  %s: %s\n", name_of(c), constant_text(fit->constant, c).text);
+        fprintf(out, "  %s: %s%s\n", name_of(c), constant_text(fit->constant, c).text,
+                is_time(c) ? "s" : "");
     return sbp_file_finish(out, err);
 }
 
@@ -98,8 +110,8 @@ static void print_fit(FILE *out, const sbp_fit *fit)
     fputs("constant               fitted     before\n", out);
     for (int c = 0; c < SBP_CONSTANTS; c++)
         if (is_fitted(fit, c))
-            fprintf(out, "%-18s %10s %10s\n", name_of(c), constant_text(fit->constant, c).text,
-                    constant_text(fit->start, c).text);
+            fprintf(out, "%-18s %10s %10s\n", name_of(c), shown(fit->constant, c).text,
+                    shown(fit->start, c).text);
 }
 
 static void write_number(sbp_json *json, const char *key, double value, bool is_known)

@@ -46,7 +46,7 @@ static sbp_status parse_model_type(sbp_assignment *s, sbp_arena *arena, sbp_erro
 
 static sbp_status check_choices(const sbp_assignment *s, sbp_error *err)
 {
-    if (s->value->kind != SBP_VALUE_LIST || !s->value->members.count)
+    if (s->value->kind != SBP_VALUE_LIST)
         return SBP_BAD_INPUT(err, "\"%s\" will not do; give a list, as in [%s, %s]", s->text,
                              s->key->choices[0], s->key->choices[1]);
     for (int i = 0; i < s->value->members.count; i++) {

@@ -4,7 +4,7 @@
 #include "driver/fit/fit.h"
 #include "planner/frameworks/framework.h"
 
-/* Named as in sbp_run_figures. A size under a megabyte has lost its unit. */
+/* In the order of sbp_run_figures. */
 static const sbp_key measures[] = {{.name = "step_seconds",
                                     .type = SBP_KEY_QUANTITY,
                                     .dimension = SBP_IN_SECONDS,
@@ -33,7 +33,11 @@ static sbp_status read_measure(sbp_run_figures *figures, sbp_arena *arena, const
     if (m == SBP_COUNT(measures))
         return SBP_BAD_INPUT(err,
                              "a run measures step_seconds, allocated, reserved or out_of_memory");
-    sbp_assignment given = {.key = &measures[m], .value = member->value};
+    sbp_key key = measures[m];
+    if (key.dimension == SBP_IN_SECONDS && /* its name is its unit */
+        sbp_quantity_parse(&(double){0}, member->value->text, SBP_IN_NUMBER, NULL) == SBP_OK)
+        key.dimension = SBP_IN_NUMBER;
+    sbp_assignment given = {.key = &key, .value = member->value};
     SBP_TRY(sbp_assignment_parse(&given, arena, NULL, err));
     if (m < SBP_COUNT(numbers))
         *numbers[m] = given.is_unset ? 0 : given.number[0];

@@ -161,8 +161,7 @@ static double median_of(double *values, int count)
     return (values[(count - 1) / 2] + values[count / 2]) / 2;
 }
 
-/* The host shows only once it is slower than the kernels, so one start has it slow. Another lays
- * the runs' common error on the kernels. */
+/* One start lays the runs' common error on the kernels, and another has a slow host. */
 static point best_point(const time_fit *f)
 {
     double ratios[SBP_MOST_RUNS];

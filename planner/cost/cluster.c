@@ -21,6 +21,9 @@
  * us a collective, and a hop 1 to 5.7 us on PCIe and 2.7 to 14 on a network. Assumed, not measured:
  * 0.85 of memory bandwidth, 0.85 of overlap, and 4 us a kernel. The memory is the total that CUDA
  * reports, less than the name says. */
+/* From Hopper on, a GPU that trains is at its power limit, and slower than in a kernel's short
+ * timing. This share is set by the published runs. */
+#define SUSTAINED 0.89
 #define FP8_SHARE 0.92 /* of the share that half precision reaches */
 #define GPU(id, fp32, half, fp8, product_share, gib, memory)                                       \
     .rates = {.name = (id),                                                                        \
@@ -63,10 +66,10 @@
 #define A100(id, gib, memory)                                                                      \
     GPU(id, 19.5, 312, 0, 0.81, gib, memory), AMPERE_SHAPES, OWN_ATTENTION(108, 1.41)
 #define HOPPER(id, gib, memory)                                                                    \
-    GPU(id, 67, 989, 1979, 0.71, gib, memory), HOPPER_SHAPES, OWN_ATTENTION(132, 1.76)
+    GPU(id, 67, 989, 1979, 0.71 * SUSTAINED, gib, memory), HOPPER_SHAPES, OWN_ATTENTION(132, 1.76)
 #define NVL72(id, share, gib)                                                                      \
-    GPU(id, 80, 2500, 5000, share, gib, 8000), BLACKWELL_SHAPES, OWN_ATTENTION(152, 2.06),         \
-        NVLINK_5(4), .domain = 72
+    GPU(id, 80, 2500, 5000, (share)*SUSTAINED, gib, 8000), BLACKWELL_SHAPES,                       \
+        OWN_ATTENTION(152, 2.06), NVLINK_5(4), .domain = 72
 
 static const sbp_preset presets[] = {
     /* One core: OpenBLAS's sgemm reaches 65 to 75 GFLOP/s, and Open MPI reduce-scatters 16 MB
@@ -94,16 +97,16 @@ static const sbp_preset presets[] = {
     {A100("a800", 79.14, 2039), LINK(8, 232.0 * 200 / 300, 8, 0.9, 8), NETWORK(25),
      DRIVER_NAME("A800-SXM4-80GB")},
     {HOPPER("h100", 79.1, 3350), NVLINK_4, NETWORK(50), DRIVER_NAME("H100 80GB HBM3")},
-    {GPU("h100-pcie", 51, 756, 1513, 0.71, 79.1, 2000), HOPPER_SHAPES, OWN_ATTENTION(114, 1.62),
-     PCIE(8, 64), NETWORK(6.25), DRIVER_NAME("H100 PCIe")},
+    {GPU("h100-pcie", 51, 756, 1513, 0.71 * SUSTAINED, 79.1, 2000), HOPPER_SHAPES,
+     OWN_ATTENTION(114, 1.62), PCIE(8, 64), NETWORK(6.25), DRIVER_NAME("H100 PCIe")},
     {HOPPER("h200", 139.7, 4800), NVLINK_4, NETWORK(50), DRIVER_NAME("H200")},
     {HOPPER("h800", 79.1, 3350), LINK(8, 160, 4.5, 0.8, 4), NETWORK(50), DRIVER_NAME("H800")},
     {GPU("h20", 44, 148, 296, 0.9, 95, 4022), HOPPER_SHAPES, OWN_ATTENTION(78, 1.83), NVLINK_4,
      NETWORK(25), DRIVER_NAME("H20")},
-    {GPU("b200", 80, 2250, 4500, 0.52, 178.3, 8000), SHAPES(0.32, 0.3, 1.1, 0.85, 550),
+    {GPU("b200", 80, 2250, 4500, 0.52 * SUSTAINED, 178.3, 8000), SHAPES(0.32, 0.3, 1.1, 0.85, 550),
      OWN_ATTENTION(148, 1.85), NVLINK_5(8), NETWORK(50), DRIVER_NAME("B200")},
-    {GPU("b300", 80, 2250, 4500, 0.68, 267.6, 7750), BLACKWELL_SHAPES, OWN_ATTENTION(148, 1.85),
-     NVLINK_5(8), NETWORK(100), DRIVER_NAME("B300 SXM6 AC")},
+    {GPU("b300", 80, 2250, 4500, 0.68 * SUSTAINED, 267.6, 7750), BLACKWELL_SHAPES,
+     OWN_ATTENTION(148, 1.85), NVLINK_5(8), NETWORK(100), DRIVER_NAME("B300 SXM6 AC")},
     {NVL72("gb200", 0.62, 184), NETWORK(50), DRIVER_NAME("GB200")},
     {NVL72("gb300", 0.72, 276.5), NETWORK(100), DRIVER_NAME("GB300")},
     {GPU("a10", 31.2, 125, 0, 0.8, 21.98, 600), AMPERE_SHAPES, OWN_ATTENTION(72, 1.70), PCIE(4, 31),

@@ -84,8 +84,16 @@ static int64_t roofline(const sbp_device_rates *device, const sbp_graph *graph, 
  * both orientations. With one scale for the tensor, another kernel first reads it for its maximum.
  */
 static double cast_s(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
-                     const sbp_shape *local, int operand, int copies)
+                     const sbp_shape *local, int operand, int copies, bool is_backward)
 {
+    const sbp_implementation *how = op->implementation;
+    if (how && how->casts_once) {
+        bool is_cast =
+            operand == op->rule->inputs || (operand == 0 && !is_backward && !how->is_joined);
+        double bytes =
+            bytes_of(graph, op, local, operand) + 2 * elements_of(graph, op, local, operand);
+        return is_cast * (sbp_cost_fixed_s(device) + bytes / device->memory_bytes_per_s);
+    }
     int kernels = device->scales_blocks ? 1 : 2;
     double bytes = kernels * bytes_of(graph, op, local, operand) +
                    copies * elements_of(graph, op, local, operand);
@@ -111,7 +119,7 @@ int64_t sbp_cost_forward(const sbp_device_rates *device, const sbp_graph *graph,
                                      sbp_has(op->def->gathered_inputs, o) ? op->rule->inputs : o);
     }
     for (int i = 0; op->is_fp8 && i < op->rule->inputs; i++)
-        w.casts_s += cast_s(device, graph, op, local, i, 1);
+        w.casts_s += cast_s(device, graph, op, local, i, 1, false);
     return roofline(device, graph, op, local, w);
 }
 
@@ -146,14 +154,14 @@ int64_t sbp_cost_backward(const sbp_device_rates *device, const sbp_graph *graph
         w.written_bytes += sbp_has(computed, i) * bytes_of(graph, op, local, i);
         w.written_elements += sbp_has(computed, i) * elements_of(graph, op, local, i);
         if (op->is_fp8 && is_saved)
-            w.casts_s += cast_s(device, graph, op, local, i, 1);
+            w.casts_s += cast_s(device, graph, op, local, i, 1, true);
     }
     for (int o = inputs; o < op->rule->operands; o++)
         w.read_bytes += (sbp_has(def->saved_outputs, o - inputs) +
                          !sbp_has(def->constant_outputs, o - inputs)) *
                         bytes_of(graph, op, local, o);
     if (op->is_fp8)
-        w.casts_s += cast_s(device, graph, op, local, inputs, __builtin_popcount(computed));
+        w.casts_s += cast_s(device, graph, op, local, inputs, __builtin_popcount(computed), true);
     return roofline(device, graph, op, local, w);
 }
 

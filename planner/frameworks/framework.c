@@ -14,14 +14,6 @@ static const sbp_framework own = {
 static const sbp_framework *const frameworks[] = {&own, &sbp_megatron, &sbp_torchtitan,
                                                   &sbp_transformers, &sbp_deepspeed};
 
-/* Chains of elementwise ops become one kernel, which makes an activation again in backward. */
-const sbp_implementation sbp_compiled_ops[] = {
-    {.op = "silu", .module = "act_fn", .is_inlined = true},
-    {.op = "mul", .module = "gate", .unsaved = 1},
-    {.op = "linear", .module = "gate", .is_selective = true},
-    {.op = "softmax_terms", .working = {[1] = {.fp32 = 1}}},
-    {0}};
-
 const sbp_framework *sbp_framework_at(int index)
 {
     return index < SBP_COUNT(frameworks) ? frameworks[index] : NULL;

@@ -49,11 +49,11 @@ struct sbp_framework {
     bool has_selective;
 
     /* What it costs. */
-    sbp_software software;                /* unless keys say otherwise */
-    unsigned overlaps, compiled_overlaps; /* that it can do; and besides, under torch.compile */
-    unsigned fixed_overlaps;              /* that nothing turns off */
-    bool compiles;                        /* it can */
-    bool has_own_attention;               /* sbp's kernel */
+    sbp_software software;                  /* unless keys say otherwise */
+    unsigned overlaps, compiled_overlaps;   /* that it can do; and besides, under torch.compile */
+    unsigned fixed_overlaps;                /* that nothing turns off */
+    const sbp_implementation *compiled_ops; /* NULL if it has no torch.compile */
+    bool has_own_attention;                 /* sbp's kernel */
     double most_attention_share; /* the most that its attention reaches of a product's rate; or 0 */
     const char *stores_scores;   /* the families for which it has no fused attention */
 
@@ -65,8 +65,16 @@ extern const sbp_framework sbp_megatron, sbp_torchtitan, sbp_transformers, sbp_d
 const sbp_framework *sbp_framework_at(int index); /* sbp is the first; NULL past the last */
 const sbp_framework *sbp_framework_find(const char *name); /* or NULL */
 
-/* What torch.compile makes of any framework's ops. */
-extern const sbp_implementation sbp_compiled_ops[];
+/* The last rows of any framework's ops under torch.compile. Chains of elementwise ops become one
+ * kernel, which makes an activation again in backward. */
+// clang-format off
+#define SBP_COMPILED_OPS                                                                           \
+    {.op = "silu", .module = "act_fn", .is_inlined = true},                                        \
+    {.op = "mul", .module = "gate", .unsaved = 1},                                                 \
+    {.op = "linear", .module = "gate", .is_selective = true},                                      \
+    {.op = "softmax_terms", .working = {[1] = {.fp32 = 1}}},                                       \
+    {0}
+// clang-format on
 
 static inline bool sbp_framework_has(const sbp_framework *framework, sbp_feature feature)
 {

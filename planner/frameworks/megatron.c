@@ -22,11 +22,12 @@ static const sbp_runtime runtime = {.adds_in_products = true,
 
 /* Its kernels are fused much as sbp's are. */
 static const sbp_implementation ops[] = {
-    {.op = "linear", .module = "k_proj", .is_joined = true},
-    {.op = "linear", .module = "v_proj", .is_joined = true},
-    {.op = "linear", .module = "up_proj", .is_joined = true},
+    {.op = "linear", .module = "k_proj", .is_joined = true, .casts_once = true},
+    {.op = "linear", .module = "v_proj", .is_joined = true, .casts_once = true},
+    {.op = "linear", .module = "up_proj", .is_joined = true, .casts_once = true},
     {.op = "linear", .module = "gate", .unsaved = 1, .kept.fp32 = 1, .more_launches = {10, 10}},
-    {.op = "linear", .more_launches = {1, 2}},
+    {.op = "linear", .casts_once = true, .more_launches = {1, 2}},
+    {.op = "expert_linear", .casts_once = true},
     {.op = "silu", .module = "act_fn", .is_inlined = true},
     {.op = "mul", .module = "gate", .unsaved = 1, .moved = {[1] = {.own = 1}}},
     {.op = "rms_norm", .is_selective = true},

@@ -12,6 +12,19 @@ static const sbp_runtime runtime = {.is_fsdp2 = true,
                                     .replays_to_the_end = true,
                                     .selective = SBP_SELECTIVE_BY_LAYER};
 
+/* The compiler leaves complex numbers to the eager kernels. */
+#define COMPLEX_ROTARY                                                                             \
+    {                                                                                              \
+        .op = "rotary", .families = " llama mistral deepseek_v2 deepseek_v3 ",                     \
+        .working = {{.fp32 = 2}, {.fp32 = 2}},                                                     \
+        .moved = {{.own = 2, .fp32 = 4}, {.own = 2, .fp32 = 4}}, .more_launches = {                \
+            4,                                                                                     \
+            4                                                                                      \
+        }                                                                                          \
+    }
+
+static const sbp_implementation compiled_ops[] = {COMPLEX_ROTARY, SBP_COMPILED_OPS};
+
 static const sbp_implementation ops[] = {
     {.op = "linear", .module = "k_proj", .is_joined = true},
     {.op = "linear", .module = "v_proj", .is_joined = true},
@@ -33,11 +46,7 @@ static const sbp_implementation ops[] = {
     {.op = "linear", .more_launches = {0, 1}},
     {.op = "rms_norm", .moved = {[1] = {.own = 3}}, .more_launches = {0, 1}},
     /* In fp32: as complex numbers, or with the halves swapped in a copy. */
-    {.op = "rotary",
-     .families = " llama mistral deepseek_v2 deepseek_v3 ",
-     .working = {{.fp32 = 2}, {.fp32 = 2}},
-     .moved = {{.own = 2, .fp32 = 4}, {.own = 2, .fp32 = 4}},
-     .more_launches = {4, 4}},
+    COMPLEX_ROTARY,
     {.op = "rotary",
      .working = {{.fp32 = 4}, {.fp32 = 4}},
      .moved = {{.own = 2, .fp32 = 12}, {.own = 2, .fp32 = 17}},
@@ -361,6 +370,6 @@ const sbp_framework sbp_torchtitan = {
     .overlaps = FSDP_OVERLAPS,
     .fixed_overlaps = FSDP_OVERLAPS,
     .compiled_overlaps = SBP_OVERLAPS_OF(TP),
-    .compiles = true,
-    .most_attention_share = 0.62,
+    .compiled_ops = compiled_ops,
+    .most_attention_share = 0.5,
     .launch = launch};

@@ -101,6 +101,8 @@ static const sbp_implementation ops[] = {
      .more_launches = {5, 4}},
     {0}};
 
+static const sbp_implementation compiled_ops[] = {SBP_COMPILED_OPS};
+
 /* What they can run. */
 
 static sbp_status check_fsdp2(const sbp_request *request, const sbp_parallel *parallel,
@@ -221,7 +223,7 @@ const sbp_framework sbp_transformers = {
                  .overlap = OVERLAPS},
     .overlaps = OVERLAPS,
     .fixed_overlaps = OVERLAPS,
-    .compiles = true,
+    .compiled_ops = compiled_ops,
     .stores_scores = BIASED_ATTENTION,
     .launch = launch_fsdp2};
 

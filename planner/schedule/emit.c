@@ -10,7 +10,7 @@ const char *const sbp_purpose_names[] = {"forward", "backward", "gradient",
 const char *const sbp_use_names[SBP_USES] = {"weights", "gradients", "optimizer", "activations",
                                              "working"};
 
-enum { LAUNCHES_OF_A_COLLECTIVE = 4 }; /* what it takes of a host that runs Python */
+enum { LAUNCHES_OF_A_COLLECTIVE = 2 }; /* what it takes of a host that runs Python */
 
 typedef struct {
     int tensor, purpose;

@@ -62,11 +62,12 @@ static int64_t cover_of(const phase_view *p, int i, const sbp_software *software
         step->level == p->innermost)
         return ns;
     /* An input is gathered under the product for its gradient, which is summed under the weight's.
+     * NCCL's kernels take processors from those, so only half of the time is won.
      */
     bool is_beside_weight = collective != SBP_ALL_GATHER || in->purpose == SBP_FOR_BACKWARD;
     return is_backward && in->purpose != SBP_FOR_FORWARD && is_beside_weight && software->runtime &&
                    software->runtime->overlaps_backward
-               ? ns / 2
+               ? sbp_min(ns, in->ns) / 2
                : 0;
 }
 

@@ -4,8 +4,12 @@
  * background stream queues for its link, and takes from the kernels only the share of its time that
  * the device cannot overlap. One in the compute stream goes at once, and holds up that queue.
  *
- * The host has a clock of its own, on which each launch takes a while. It runs ahead within a
- * block, so a block takes as long as the slower of the two. */
+ * The host has a clock of its own, on which each launch takes a while. It runs ahead under long
+ * kernels and falls behind among short ones, so a block takes more than the slower of the two, and
+ * less than both: the root of the sum of their squares. */
+#include <math.h>
+
+#include "planner/cost/cost.h"
 #include "planner/schedule/schedule.h"
 
 typedef struct {
@@ -65,8 +69,9 @@ static int64_t wait_for_host(device *d, const sbp_instruction *instruction,
     if (next && (next->block == instruction->block || next->stream == SBP_STREAM_GATHER ||
                  (instruction->stream == SBP_STREAM_GATHER && instruction->ns)))
         return 0;
-    int64_t ns =
-        sbp_max(0, (int64_t)((double)d->launches * d->launch_ns) - (d->now - d->block_began));
+    double host = (double)d->launches * d->launch_ns;
+    double own = (double)(d->now - d->block_began);
+    int64_t ns = (int64_t)fmin(sqrt(host * host + own * own) - own, (double)SBP_LONGEST_NS);
     d->now = d->block_began = sbp_cost_add(d->now, ns);
     d->launches = 0;
     return ns;
@@ -107,6 +112,8 @@ static void run_chunk(device *d, int c, int64_t micro_batches)
 {
     const sbp_chunk *chunk = &d->schedule->chunk[c];
     sbp_chunk_cost *cost = &d->schedule->chunk_cost[c];
+    for (int link = 0; link < SBP_MAX_LEVELS; link++) /* the last chunk's update is not before it */
+        d->free[link] = d->now - d->lag[link];
     cost->forward_ns = run_phase(d, chunk, SBP_PHASE_FORWARD, true, micro_batches);
     for (int last = 0; last < 2; last++) {
         int64_t repeats = last ? 1 : micro_batches - 1;

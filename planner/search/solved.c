@@ -106,7 +106,7 @@ static sbp_status fit_pipeline(sbp_winner *w, const sbp_solved *s, sbp_error *er
     sbp_candidate cut = w->candidate;
     SBP_TRY(sbp_fit_in_memory(&w->plan, w->space, &cut, s->room_bytes, err));
     for (int i = 0; i < SBP_MOST_RECUTS && cut.pipeline.stages > 1 &&
-                    !sbp_splits_evenly(s->request, &cut.pipeline);
+                    !sbp_splits_evenly(s->request, &cut.pipeline, s->request->graph->layers);
          i++) {
         int64_t peak = w->plan.schedule.peak_bytes;
         sbp_fitted other;

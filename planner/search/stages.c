@@ -367,7 +367,7 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
                    .copies = SBP_NEW(arena, sbp_block_cost, request->stages)};
     const sbp_block_cost **cost = SBP_NEW(arena, const sbp_block_cost *, blocks);
     add_up(&a);
-    (sbp_splits_evenly(request, &a.pipeline) ? cut_evenly : cut)(&a);
+    (sbp_splits_evenly(request, &a.pipeline, blocks - 1) ? cut_evenly : cut)(&a);
     for (int i = 0; i < profiles->reduced->sharings.count; i++)
         add_copies(&a, i);
     const sbp_recompute_levels levels =
