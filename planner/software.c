@@ -1,5 +1,7 @@
 #include "planner/software.h"
 
+#include <math.h>
+
 const char *const sbp_overlap_names[] = {"tp", "grad", "param", "pp", "ep", NULL};
 
 void sbp_software_apply(sbp_cluster *cluster, const sbp_software *software)
@@ -18,6 +20,12 @@ void sbp_software_apply(sbp_cluster *cluster, const sbp_software *software)
         cluster->level[l].latency_s *= factor;
     }
     cluster->slack = constant[SBP_SLACK];
+}
+
+int64_t sbp_with_host_ns(int64_t ns, int64_t host_ns)
+{
+    double both = sqrt((double)ns * (double)ns + (double)host_ns * (double)host_ns);
+    return host_ns ? sbp_max(ns, (int64_t)fmin(both, 1e18)) : ns;
 }
 
 /* Only an interleaved pipeline has another chunk's kernels to run meanwhile. */

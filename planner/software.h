@@ -84,6 +84,11 @@ static inline bool sbp_weaves_experts(const sbp_software *software)
 /* Scales the cluster's rates by the software's factors, and gives it the allocator's slack. */
 void sbp_software_apply(sbp_cluster *cluster, const sbp_software *software);
 
+/* A block's time, if its kernels take `ns` and their launches `host_ns`. The host runs ahead under
+ * long kernels and falls behind among short ones, so that is more than either and less than both.
+ */
+int64_t sbp_with_host_ns(int64_t ns, int64_t host_ns);
+
 /* How long a stage is held up by sending to another, if the transfer takes `ns`. */
 int64_t sbp_handover_ns(const sbp_software *software, const sbp_device_rates *device,
                         int interleave, int64_t ns);

@@ -71,13 +71,15 @@ static void write_software(const sbp_summary *r)
                            ? sbp_print(r->arena, "%s %s%s", framework->title, framework->version,
                                        software->compiles ? ", compiled" : "")
                            : "sbp's own";
-    const char *error = ", whose step has not been compared with runs on GPUs";
+    const char *error = ", whose error on GPUs is not known";
     if (software->runs)
-        error = sbp_print(r->arena, ", fitted to %d runs: expect the step within %.0f%%",
+        error = sbp_print(r->arena, ", fitted to %d runs: the step is typically off by %.0f%%",
                           software->runs, ceil(100 * software->error));
     else if (software->error > 0)
-        error = sbp_print(r->arena, ": expect the step within %.0f%%, or sbp fit your runs",
-                          ceil(100 * software->error));
+        error =
+            sbp_print(r->arena, ": the step is typically off by %.0f%%%s; sbp fit can narrow that",
+                      ceil(100 * software->error - 1e-9),
+                      framework->has_own_runs ? "" : " in similar software");
     const char *others =
         framework->version || software->runs || !r->request->model->family
             ? ""

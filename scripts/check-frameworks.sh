@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Checks the Python package, the exports, the schema and the page against PyTorch, JAX, Megatron-LM
-# and Chromium. It installs them first: about 6 GB, in build-frameworks/.
+# Checks the Python package, the exports, the schema and the page against PyTorch, JAX, the training
+# frameworks and Chromium. It installs them first: about 6 GB, in build-frameworks/.
 # Arguments go to unittest: scripts/check-frameworks.sh -k Jax
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -26,6 +26,11 @@ export OMP_WAIT_POLICY=passive # threads that spin waste the cores that other ch
 unset PYTHONDONTWRITEBYTECODE
 pip install --quiet --disable-pip-version-check uv
 uv pip install --quiet --system-certs -r tests/frameworks/requirements.txt
+
+# torchtitan wants an older huggingface_hub than transformers does. The two share PyTorch's files.
+uv venv --quiet --allow-existing --python "$folder/venv/bin/python" "$folder/titan"
+uv pip install --quiet --system-certs --python "$folder/titan" -r tests/frameworks/titan.txt
+export SBP_TITAN_PYTHON=$folder/titan/bin/python
 
 # The package and the command are those of build/. scripts/check-packages.sh checks pip's.
 rm -rf "$folder/site"

@@ -53,7 +53,8 @@ struct sbp_framework {
     unsigned overlaps, compiled_overlaps;   /* that it can do; and besides, under torch.compile */
     unsigned fixed_overlaps;                /* that nothing turns off */
     const sbp_implementation *compiled_ops; /* NULL if it has no torch.compile */
-    bool has_own_attention;                 /* sbp's kernel */
+    bool has_own_runs; /* its error is from published runs of itself, and not of similar software */
+    bool has_own_attention;      /* sbp's kernel */
     double most_attention_share; /* the most that its attention reaches of a product's rate; or 0 */
     const char *stores_scores;   /* the families for which it has no fused attention */
 

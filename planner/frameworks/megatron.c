@@ -296,6 +296,7 @@ const sbp_framework sbp_megatron = {
                  .constant[SBP_HOST_TIME] = 25e-6, .constant[SBP_SLACK] = 0.07,
                  .overlap = SBP_OVERLAPS_OF(TP) | SBP_OVERLAPS_OF(GRAD) | SBP_OVERLAPS_OF(PARAM) |
                             SBP_OVERLAPS_OF(PP),
-                 .error = 0.1},
+                 .error = 0.12},
+    .has_own_runs = true,
     .overlaps = (1U << SBP_OVERLAPS) - 1,
     .launch = launch};

@@ -367,6 +367,7 @@ const sbp_framework sbp_torchtitan = {
     .software = {SBP_PLAIN_FACTORS, .runtime = &runtime, .implementations = ops,
                  .constant[SBP_HOST_TIME] = 15e-6, .constant[SBP_SLACK] = 0.08,
                  .overlap = FSDP_OVERLAPS, .loss_chunks = 8, .error = 0.15},
+    .has_own_runs = true,
     .overlaps = FSDP_OVERLAPS,
     .fixed_overlaps = FSDP_OVERLAPS,
     .compiled_overlaps = SBP_OVERLAPS_OF(TP),

@@ -4,12 +4,8 @@
  * background stream queues for its link, and takes from the kernels only the share of its time that
  * the device cannot overlap. One in the compute stream goes at once, and holds up that queue.
  *
- * The host has a clock of its own, on which each launch takes a while. It runs ahead under long
- * kernels and falls behind among short ones, so a block takes more than the slower of the two, and
- * less than both: the root of the sum of their squares. */
-#include <math.h>
-
-#include "planner/cost/cost.h"
+ * The host has a clock of its own, on which each launch takes a while. The two meet after each
+ * block. */
 #include "planner/schedule/schedule.h"
 
 typedef struct {
@@ -69,9 +65,8 @@ static int64_t wait_for_host(device *d, const sbp_instruction *instruction,
     if (next && (next->block == instruction->block || next->stream == SBP_STREAM_GATHER ||
                  (instruction->stream == SBP_STREAM_GATHER && instruction->ns)))
         return 0;
-    double host = (double)d->launches * d->launch_ns;
-    double own = (double)(d->now - d->block_began);
-    int64_t ns = (int64_t)fmin(sqrt(host * host + own * own) - own, (double)SBP_LONGEST_NS);
+    int64_t own = d->now - d->block_began;
+    int64_t ns = sbp_with_host_ns(own, (int64_t)((double)d->launches * d->launch_ns)) - own;
     d->now = d->block_began = sbp_cost_add(d->now, ns);
     d->launches = 0;
     return ns;

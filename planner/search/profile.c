@@ -41,7 +41,8 @@ static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const 
     }
     for (int b = 0; b <= request->graph->layers; b++)
         for (int pass = 0; pass < 2; pass++)
-            cost[b].front_ns[pass] = sbp_max(cost[b].front_ns[pass], cost[b].host_ns[pass]);
+            cost[b].front_ns[pass] =
+                sbp_with_host_ns(cost[b].front_ns[pass], cost[b].host_ns[pass]);
 }
 
 /* Where a link cannot keep up with backward, its queue grows for more blocks than the reduced graph

@@ -64,8 +64,10 @@ static sbp_status find_exporter(sbp_export *e, const char *name, sbp_error *err)
                 .framework = framework,
                 .takes_nearest = nearest};
     sbp_text known = {0};
-    for (int i = 0; i < all.count; i++) {
-        sbp_text_add_option(&known, i, all.count, all.at[i].name);
+    int plain = (all.count + SBP_COUNT(dialects)) / 2;
+    for (int i = 0, shown = 0; i < all.count; i++) {
+        if (!all.at[i].takes_nearest)
+            sbp_text_add_option(&known, shown++, plain, all.at[i].name);
         if (strcasecmp(name, all.at[i].name) == 0) {
             all.at[i].arena = e->arena;
             *e = all.at[i];

@@ -73,7 +73,7 @@ class Experts(SmallModelTest):
             ({"model.num_local_experts": 6, "parallel.ep": 4}, "6 experts do not split over 4"),
             (degrees(ep=8, etp=2), "ep x etp is 16"),
             ({"train.expert_imbalance": 0.5}, "train.expert_imbalance"),
-            ({"parallel.target": "megatron"}, "remove parallel.target"),
+            ({"parallel.target": "torchtitan"}, "Use parallel.target transformers"),
         ):
             self.assertIn(words, self.refusal(keys))
 

@@ -134,6 +134,7 @@ static void the_report_is_one_screen_with_every_part(void **state)
                                         "+ communication",
                                         "of 7.98 GiB usable",
                                         "Gap",
+                                        "set parallel.target",
                                         "are stored as",
                                         "optimizer state",
                                         "*.wi_0",
@@ -149,7 +150,7 @@ static void the_report_is_one_screen_with_every_part(void **state)
             assert_non_null(strstr(text, parts[i]));
         for (const char *line = text; *line; line += strcspn(line, "\n") + 1, lines++)
             assert_in_range(strcspn(line, "\n"), 0, 100);
-        assert_in_range(lines, 20, 52);
+        assert_in_range(lines, 20, 54);
     }
 }
 

@@ -185,7 +185,7 @@ class Export(SavedTest):
             (["a.json"], "give --to"),
             (
                 ["a.json", "--to", "tensorflow"],
-                "use torch, jax, oneflow, megatron or megatron-nearest",
+                "use torch, jax, oneflow, megatron, torchtitan, transformers or deepspeed",
             ),
             (["a.json", "--to", "megatron"], "--set parallel.target=megatron"),
             ([MT5, "--to", "jax"], "is a config"),

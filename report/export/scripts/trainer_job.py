@@ -134,6 +134,8 @@ def make_trainer(model: Any, args: Any, **yours: Any) -> Any:
             "start it as the top of this file says, or plan again"
         )
     trainer = transformers.Trainer(model=model, args=args, **yours)
+    if MODEL["task"] != "causal":  # their loss is a mean, which Trainer would take for a share
+        trainer.model_accepts_loss_kwargs = False
     if FSDP:
         trainer.add_callback(Embeddings(model))
     if FSDP and args.bf16:  # accelerate would sum the gradients in bf16

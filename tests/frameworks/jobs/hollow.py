@@ -2,6 +2,8 @@
 
 Weights and all that comes from them are PyTorch's fake tensors. Ids, masks and counts stay real, so
 that a framework takes the branches that it takes on GPUs. Routers spread the tokens evenly.
+
+It writes counted-RANK.json, of the last step. With SBP_SHOW_PEAK set, it prints what the peak held.
 """
 
 import collections
@@ -127,8 +129,6 @@ class Hollow(TorchDispatchMode):
             devices = group_size(args)
             larger = max(sum(t.nbytes for t in tensors_in(part)) for part in (*args[:2], tensors_in(out)[:1]))
             self.sent += rounds[0] * larger * (devices - 1) // devices
-            if "SBP_SHOW_SENT" in os.environ:
-                print("sent", name, devices, larger, [list(t.shape) for t in tensors_in(args)][:2])
         self.kernels += not func.is_view and "empty" not in name and name != "detach"
         return out
 

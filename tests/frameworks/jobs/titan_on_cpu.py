@@ -1,7 +1,7 @@
 """Starts an export for torchtitan where there is no GPU: titan_on_cpu.py hollow|real JOB FLAGS.
 
 The parser, the trainer and the parallelism are torchtitan's. The device and the fused attention have
-stand-ins. A real run draws each weight from its name, so that it is the same under any plan.
+stand-ins.
 """
 
 import contextlib
@@ -10,12 +10,10 @@ import os
 import runpy
 import sys
 import types
-import zlib
 
 import hollow
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.attention.flex_attention import create_mask
 from torchtitan.tools import utils
 
@@ -57,6 +55,14 @@ def hollow_attention(q, k, v, **_):
     return out, types.SimpleNamespace(lse=lse)
 
 
+def uneven_all_to_all(received, sent, group, **_):
+    """Gloo takes pieces of unequal sizes only in one tensor."""
+    rows = [[len(piece) for piece in pieces] for pieces in (received, sent)]
+    whole = torch.cat(received)
+    dist.all_to_all_single(whole, torch.cat(sent), *rows, group=group)
+    torch._foreach_copy_(received, whole.split(rows[0]))
+
+
 def batches(trainer, _):
     """Each step has the same samples, of which a replica takes its part."""
     training, dims = trainer.config.training, trainer.parallel_dims
@@ -72,18 +78,6 @@ def batches(trainer, _):
             yield {"input": rows[:, :-1].clone(), "positions": positions}, rows[:, 1:].clone()
 
 
-def draw_weights(trainer):
-    for part in trainer.model_parts:
-        for name, parameter in part.named_parameters():
-            seed = zlib.crc32(name.replace("_checkpoint_wrapped_module.", "").encode())
-            whole = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(seed))
-            whole = 0.1 * whole + ("norm" in name)
-            if isinstance(parameter, DTensor):
-                where = parameter.device_mesh, parameter.placements
-                whole = distribute_tensor(whole, *where, src_data_rank=None)
-            parameter.detach().copy_(whole)
-
-
 def main():
     from torchtitan.components import metrics, tokenizer
     from torchtitan.distributed.activation_checkpoint import SelectiveAC
@@ -91,6 +85,7 @@ def main():
     from torchtitan.models.common.attention import FlexAttention
     from torchtitan.models.common.decoder import Decoder
     from torchtitan.trainer import Trainer
+
 
     is_hollow, job = sys.argv[1] == "hollow", sys.argv[2]
     sys.argv = sys.argv[2:]
@@ -101,7 +96,7 @@ def main():
     FlexAttention._compiled_flex_attn = hollow_attention if is_hollow else plain_attention
     saved = SelectiveAC.get_save_ops
     SelectiveAC.get_save_ops = lambda self: saved(self) | {torch.ops.hollow.attention.default}
-    losses, step, train = [], Trainer.train_step, Trainer.train
+    losses, step = [], Trainer.train_step
     metrics.MetricsProcessor.log = lambda _, step, loss, *__, **___: losses.append(loss)
 
     with hollow.hollow_job() if is_hollow else contextlib.nullcontext() as mode:
@@ -110,10 +105,13 @@ def main():
             Trainer.train_step = lambda *args: (mode.begin_step(), step(*args))
         else:
             dist.init_process_group("gloo")
-            Trainer.train = lambda trainer: (draw_weights(trainer), train(trainer))
+            dist.all_to_all = uneven_all_to_all
+            norm = torch.nn.functional.rms_norm  # a GPU's gives a contiguous result
+            torch.nn.functional.rms_norm = lambda x, *rest: norm(x.contiguous(), *rest)
         runpy.run_path(job, run_name="__main__")
     if not is_hollow and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
-        print(json.dumps({"losses": losses}))
+        with open("losses.json", "w") as file:
+            json.dump(losses, file)
 
 
 if __name__ == "__main__":

@@ -63,8 +63,9 @@ def main():
         else:
             dist.init_process_group("gloo")
         runpy.run_path(job, run_name="__main__")
-    if not is_hollow and dist.get_rank() == 0:
-        print(json.dumps({"losses": losses}))
+    if not is_hollow and os.environ["RANK"] == "0":
+        with open("losses.json", "w") as file:
+            json.dump(losses, file)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,217 @@
+"""Launches the exports for torchtitan, transformers and DeepSpeed in those frameworks."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import unittest
+import warnings
+from pathlib import Path
+
+import safetensors.torch
+import sbp
+import torch
+import transformers
+
+JOBS = Path(__file__).parent / "jobs"
+DRAWS = int(os.environ.get("SBP_TEST_SEEDS", "8")) // 3 + 1  # for each target and kind of model
+FIRST_SEED = int(os.environ.get("SBP_FIRST_SEED", "0"))
+STEPS = 3
+
+
+class JobTest(unittest.TestCase):
+    def setUp(self):
+        self.enterContext(warnings.catch_warnings(action="ignore"))
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def launch(self, plan, mode, *flags):
+        """Runs the export, and gives the folder that it ran in. The model is in `model`."""
+        target, cluster = plan.data["software"]["target"], plan.data["cluster"]
+        devices = cluster["nodes"] * cluster["devices_per_node"]
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        plan.save(folder / "plan.json")
+        export = ["sbp", "export", "plan.json", "--to", target, "-o", "job.py"]
+        subprocess.run(export, cwd=folder, check=True)
+        if target == "torchtitan":
+            command = [os.environ["SBP_TITAN_PYTHON"], JOBS / "titan_on_cpu.py"]
+            flags += ("--debug.seed=0", "--hf_assets_path=../model")
+        else:
+            command = [sys.executable, JOBS / "trainer_on_cpu.py"]
+            flags += ("--model=../model", "--save_strategy=no")
+        if devices > 1 and (mode == "real" or plan.stages > 1):
+            torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+            command[1:1] = [*torchrun, f"--nproc-per-node={devices}"]
+        names = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(devices), "OMP_NUM_THREADS": "1"}
+        names |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "HF_HUB_OFFLINE": "1"}
+        done = subprocess.run(
+            [*command, mode, "job.py", *flags],
+            cwd=folder,
+            env=os.environ | names,
+            capture_output=True,
+            text=True,
+            timeout=900,
+            check=False,
+        )
+        self.assertEqual(done.returncode, 0, done.stderr[-6000:])
+        return folder
+
+
+def draw_model(draw, has_experts):
+    """Of a real model's proportions, with few layers."""
+    width = draw.choice([2048, 4096])
+    model = {"hidden_size": width, "intermediate_size": draw.choice([3, 4]) * width}
+    model |= {"num_attention_heads": width // 128, "num_key_value_heads": draw.choice([4, 8])}
+    model |= {"num_hidden_layers": draw.choice([4, 6]), "head_dim": 128}
+    model |= {"vocab_size": draw.choice([32000, 128256, 151936])}
+    if not has_experts:
+        family = draw.choice(["llama", "qwen3"])
+        return model | {"model_type": family, "tie_word_embeddings": draw.random() < 0.25}
+    model |= {"num_experts": draw.choice([16, 64]), "num_experts_per_tok": draw.choice([2, 8])}
+    return model | {"model_type": "qwen3_moe", "moe_intermediate_size": draw.choice([768, 1536])}
+
+
+def draw_plan(draw, target, has_experts):
+    """Settings that have no plan are drawn again."""
+    while True:
+        model, nodes = draw_model(draw, has_experts), draw.choice([1, 2, 8])
+        parallel = {"target": target, "stages": 1, "zero": draw.choice([2, 3, 3])}
+        parallel["recompute"] = draw.choice(["none", "selective", "full"])
+        parallel["dp_shard"] = draw.choice([None, None, 4])
+        if target == "torchtitan":
+            parallel |= {"tp": draw.choice([1, 2, 4]), "cp": draw.choice([1, 1, 2])}
+            parallel["sequence_parallel"] = parallel["tp"] > 1 and draw.random() < 0.75
+            parallel |= {"ep": draw.choice([1, 2, 8])} if has_experts else {}
+        train = {"sequence_length": draw.choice([1024, 4096]), "accumulation": draw.choice([1, 2])}
+        train["global_batch"] = 8 * nodes * train["accumulation"] * draw.choice([1, 2])
+        train |= {"expert_imbalance": 1} if has_experts else {}
+        cluster = {"device": "h100", "nodes": nodes, "devices_per_node": 8, "memory": "1TB"}
+        settings = {"model": model, "train": train, "cluster": cluster, "parallel": parallel}
+        try:
+            return settings, sbp.plan(settings)
+        except sbp.Error:
+            continue
+
+
+class AtFullSize(JobTest):
+    def check(self, model, plan):
+        """The second step is counted, since the first makes the optimizer's state."""
+        (self.folder / "model").mkdir(exist_ok=True)
+        (self.folder / "model/config.json").write_text(json.dumps(model))
+        is_titan = plan.data["software"]["target"] == "torchtitan"
+        flags = ["--training.steps=2"] if is_titan else ["--max_steps=2", "--from_scratch"]
+        folder = self.launch(plan, "hollow", *flags)
+        ranks = [json.loads(path.read_text()) for path in folder.glob("counted-*.json")]
+        peak = max(rank["peak"] for rank in ranks)
+        sent = sum(rank["sent"] for rank in ranks) * plan.stages / len(ranks)
+        planned = sum(r["count"] * s["bytes"] for r in plan.data["reshards"] for s in r["steps"])
+        scheme = plan.data["scheme"]["text"]
+        print(f"{scheme}: peak {plan.peak_bytes / peak - 1:+.1%}, sent {planned / sent - 1:+.1%}")
+        self.assertAlmostEqual(plan.peak_bytes / peak, 1, delta=0.03)
+        self.assertAlmostEqual(planned / sent, 1, delta=0.05)
+
+    def check_drawn(self, target):
+        for seed in range(FIRST_SEED, FIRST_SEED + DRAWS):
+            for has_experts in False, True:
+                settings, plan = draw_plan(random.Random(2 * seed + has_experts), target, has_experts)
+                with self.subTest(settings):
+                    self.check(settings["model"], plan)
+
+    def test_torchtitan_holds_and_sends_what_was_planned(self):
+        self.check_drawn("torchtitan")
+
+    def test_transformers_holds_and_sends_what_was_planned(self):
+        self.check_drawn("transformers")
+
+    def test_a_pipeline_in_torchtitan(self):
+        model = draw_model(random.Random(0), False) | {"tie_word_embeddings": False}
+        train = {"global_batch": 4, "micro_batch": 1, "sequence_length": 4096}
+        cluster = {"device": "h100", "nodes": 1, "devices_per_node": 2}
+        parallel = {"target": "torchtitan", "stages": 2, "interleave": 1, "recompute": "none"}
+        plan = sbp.plan({"model": model, "train": train, "cluster": cluster, "parallel": parallel})
+        (self.folder / "model").mkdir()
+        folder = self.launch(plan, "hollow", "--training.steps=2")
+        peak = max(json.loads(path.read_text())["peak"] for path in folder.glob("counted-*.json"))
+        self.assertAlmostEqual(plan.peak_bytes / peak, 1, delta=0.03)
+
+
+TINY = dict(vocab_size=256, hidden_size=64, intermediate_size=96, num_hidden_layers=4)
+TINY |= dict(num_attention_heads=4, num_key_value_heads=2, head_dim=16, initializer_range=0.1)
+LLAMA = TINY | dict(model_type="llama", rope_theta=5e5)
+EXPERTS = TINY | dict(model_type="qwen3_moe", moe_intermediate_size=32, norm_topk_prob=True)
+EXPERTS |= dict(num_experts=4, num_experts_per_tok=2)
+T5 = dict(model_type="t5", vocab_size=256, d_model=32, d_ff=48, d_kv=8, num_heads=4, num_layers=2)
+T5 |= dict(dropout_rate=0, decoder_start_token_id=0)
+BATCH, LENGTH, RATE = 4, 32, 1e-2
+
+
+class Training(JobTest):
+    """Each step has the same samples, so that the order in which ranks read them is no matter."""
+
+    def make_model(self, keys):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(**keys)
+        kind = "AutoModelForSeq2SeqLM" if keys is T5 else "AutoModelForCausalLM"
+        model = getattr(transformers, kind).from_config(config)
+        model.save_pretrained(self.folder / "model")
+        drawn = torch.Generator().manual_seed(0)
+        return model, torch.randint(config.vocab_size, (BATCH, LENGTH + 1), generator=drawn)
+
+    def plan(self, target, devices, keys):
+        train = {"global_batch": BATCH, "sequence_length": LENGTH, "precision": "fp32"}
+        cluster = {"device": "h100", "nodes": 1, "devices_per_node": devices}
+        settings = {"train": train, "cluster": cluster, "parallel.target": target}
+        return sbp.plan(self.folder / "model", settings | keys)
+
+    def losses(self, plan, *flags):
+        return json.loads((self.launch(plan, "real", *flags) / "losses.json").read_text())
+
+    def assert_close(self, losses, expected, tolerance):
+        self.assertLess(expected[-1], expected[0] - 0.05)
+        torch.testing.assert_close(losses, expected, rtol=tolerance, atol=0)
+
+    def check_trainer(self, target, keys, settings):
+        model, ids = self.make_model(keys)
+        data = {"input_ids": ids[:, :-1].clone(), "labels": ids[:, :-1].clone()}
+        safetensors.torch.save_file(data, self.folder / "data")
+        flags = [f"--max_steps={STEPS}", f"--learning_rate={RATE}", "--lr_scheduler_type=constant"]
+        losses = self.losses(self.plan(target, 2, settings), *flags, "--data=../data", "--logging_steps=1")
+        optimizer, expected = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0), []
+        for _ in range(STEPS):
+            loss = model(**data).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimizer.step()
+            optimizer.zero_grad()
+            expected.append(loss.item())
+        self.assert_close(losses, expected, 1e-4)
+
+    def test_transformers_gives_the_losses_of_one_rank(self):
+        split = {"train.accumulation": 2, "parallel.zero": 3, "parallel.recompute": "full"}
+        self.check_trainer("transformers", EXPERTS, split)
+        self.check_trainer("transformers", T5, {"train.target_length": LENGTH})
+
+    def test_deepspeed_gives_the_losses_of_one_rank(self):
+        for zero in 2, 3:
+            self.check_trainer("deepspeed", LLAMA, {"train.accumulation": 2, "parallel.zero": zero})
+
+    def check_titan(self, keys, devices, settings, tolerance):
+        """It starts from transformers' weights, so its first loss is that of transformers."""
+        model, ids = self.make_model(keys)
+        flags = [f"--training.steps={STEPS}", "--metrics.log_freq=1", "--lr_scheduler.warmup_steps=0"]
+        flags += ["--checkpoint.enable", "--checkpoint.initial_load_in_hf", "--checkpoint.load_only"]
+        alone = self.losses(self.plan("torchtitan", 1, {}), *flags)
+        logits = model(ids[:, :-1]).logits
+        first = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+        self.assertAlmostEqual(alone[0] / first.item(), 1, delta=tolerance)
+        losses = self.losses(self.plan("torchtitan", devices, settings), *flags)
+        self.assert_close(losses, alone, tolerance)
+
+    def test_torchtitan_gives_the_losses_of_one_rank(self):
+        parallel = {"tp": 2, "sequence_parallel": True, "stages": 2, "interleave": 2}
+        self.check_titan(LLAMA, 4, {"parallel": parallel, "train.micro_batch": 1}, 1e-5)
+
+    def test_torchtitan_gives_them_with_experts(self):
+        parallel = {"tp": 1, "cp": 1, "ep": 2, "stages": 1, "zero": 3, "recompute": "selective"}
+        self.check_titan(EXPERTS, 2, {"parallel": parallel}, 2e-3)  # its experts are in bf16
