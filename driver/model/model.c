@@ -85,12 +85,12 @@ static sbp_status read_t5(const model_reader *r, sbp_error *err)
 }
 
 /* No plan depends on the key, so nothing has checked its value. */
-static double initializer_range(const sbp_assignment *given)
+static double initializer_range(const sbp_assignment *given, const sbp_family *family)
 {
     double range = 0;
     if (given && sbp_quantity_parse(&range, given->value->text, SBP_IN_NUMBER, NULL) == SBP_OK)
         return range;
-    return 0.02;
+    return family->facts.initializer_range > 0 ? family->facts.initializer_range : 0.02;
 }
 
 static sbp_status read_transformer(const model_reader *r, sbp_error *err)
@@ -112,7 +112,8 @@ static sbp_status read_transformer(const model_reader *r, sbp_error *err)
     sbp_warn_ignored(r->warnings, config->given.target_length, "only T5 has targets of their own");
     sbp_warn_ignored(r->warnings, config->given.batch_file, "it is read only for T5");
     model->facts.sequence_length = model->batch.source_length = length;
-    model->facts.initializer_range = initializer_range(config->given.initializer_range);
+    model->facts.initializer_range =
+        initializer_range(config->given.initializer_range, config->family);
     if (architecture->has_rope)
         sbp_resolve_rope(&model->facts, r->arena, config);
     return SBP_OK;

@@ -42,7 +42,7 @@ struct sbp_framework {
     sbp_status (*check_request)(const sbp_request *request, sbp_error *err);
     sbp_status (*check)(const sbp_request *request, const sbp_parallel *parallel,
                         const sbp_strategy *strategy, sbp_error *err);
-    bool (*interleaves)(const sbp_model *model);
+    bool (*interleaves)(const sbp_request *request, int stages);
     unsigned zero_stages[2]; /* a bit for each, without a pipeline and with one */
     /* The recompute level from which it recomputes a layer in full (recompute.h). */
     int (*level_of)(const sbp_pipeline *pipeline, const sbp_model_facts *model, int layer);

@@ -63,12 +63,27 @@ static sbp_status check_request(const sbp_request *request, sbp_error *err)
                              "%s: Megatron-LM cannot overlap experts' traffic in layers that it "
                              "recomputes; use selective, or remove ep from software.overlap",
                              request->recompute_where);
+    /* Transformer Engine fuses the norms of other layers into their products. */
+    if (request->recompute == SBP_RECOMPUTE_SELECTIVE && !model->batch.is_plain &&
+        !model->facts.experts.count && !model->facts.latent.key_rank)
+        return SBP_BAD_INPUT(err,
+                             "%s: Megatron-LM has nothing to recompute selectively in dense layers "
+                             "with fused attention; use full or none",
+                             request->recompute_where);
     return SBP_OK;
 }
 
 static bool is_gpt(const sbp_model *model)
 {
     return model->family->architecture->is_decoder_only;
+}
+
+/* Blocking transfers cannot tell a stage's next peer from its previous one, if they are the same.
+ */
+static bool interleaves(const sbp_request *request, int stages)
+{
+    return is_gpt(request->model) &&
+           (stages != 2 || sbp_has(request->software.overlap, SBP_OVERLAP_PP));
 }
 
 static sbp_status check_kind(const sbp_request *request, int stages, const sbp_strategy *strategy,
@@ -80,12 +95,37 @@ static sbp_status check_kind(const sbp_request *request, int stages, const sbp_s
     if (request->interleave > 1 && !is_gpt(model))
         return SBP_BAD_INPUT(
             err, "Megatron-LM interleaves only decoder-only models; use parallel.interleave=1");
+    if (request->interleave > 1 && !interleaves(request, stages))
+        return SBP_BAD_INPUT(err,
+                             "Megatron-LM interleaves 2 stages only if their transfers overlap; "
+                             "add pp to software.overlap, or use parallel.interleave=1");
     /* Only its fused attention in half precision can. */
     if (strategy->axes.context &&
         (!is_gpt(model) || model->batch.is_plain || model->batch.precision == SBP_FP32))
         return SBP_BAD_INPUT(err, "Megatron-LM cannot split this model's context");
-    if (sbp_graph_experts(request->graph) && strategy->axes.tensor && !strategy->axes.sequence)
+    if (strategy->axes.context && !strategy->axes.exchanged && model->facts.has_sinks)
+        return SBP_BAD_INPUT(err, "Megatron-LM splits the context of attention with sinks only by "
+                                  "heads; use software.context=all_to_all");
+    return SBP_OK;
+}
+
+static sbp_status check_experts(const sbp_request *request, sbp_degrees parts,
+                                const sbp_strategy *strategy, sbp_error *err)
+{
+    const sbp_model *model = request->model;
+    const sbp_model_facts *m = &model->facts;
+    if (strategy->axes.tensor && !strategy->axes.sequence)
         return SBP_BAD_INPUT(err, "Megatron-LM's experts need sequence parallelism beside tp");
+    /* One flag gives biases to the experts and to all other layers. */
+    if (parts.expert_tensor > 1 &&
+        (m->experts.has_biases || m->output_bias || m->feed_forward_bias))
+        return SBP_BAD_INPUT(
+            err, "Megatron-LM cannot split an expert that has biases; use parallel.etp=1");
+    if (parts.experts > 1 && sbp_weaves_experts(&request->software) &&
+        model->batch.precision == SBP_FP32)
+        return SBP_BAD_INPUT(
+            err,
+            "Megatron-LM cannot overlap experts' traffic in fp32; remove ep from software.overlap");
     return SBP_OK;
 }
 
@@ -101,15 +141,20 @@ static sbp_status check(const sbp_request *request, const sbp_parallel *parallel
         int64_t count;
         const char *things;
         int parts;
-    } rows[] = {{m->key_value_heads, is_gpt(request->model) ? "key-value heads" : "heads",
-                 parts.tensor * (strategy->axes.exchanged ? parts.context : 1)},
-                {m->feed_forward, "feed-forward units", parts.tensor},
-                {m->experts.width, "units of an expert", parts.expert_tensor},
-                {m->sequence_length, "positions", pieces},
-                {m->target_length, "positions", pieces},
-                {(int64_t)parts.shard * parts.context * parts.tensor,
-                 "devices of a replica of HSDP", parts.experts * parts.expert_tensor}};
+    } rows[] = {
+        {m->key_value_heads, is_gpt(request->model) ? "key-value heads" : "heads",
+         parts.tensor * (strategy->axes.exchanged ? parts.context : 1)},
+        {m->feed_forward, "feed-forward units", parts.tensor},
+        {m->experts.width, "units of an expert", parts.expert_tensor},
+        {m->experts.shared_width, "units of the shared expert", parts.tensor},
+        {m->linear.key_heads, "key heads of linear attention", parts.tensor * parts.context},
+        {m->sequence_length, "positions", pieces},
+        {m->target_length, "positions", pieces},
+        {(int64_t)parts.shard * parts.context * parts.tensor, "devices of a replica of HSDP",
+         parts.experts * parts.expert_tensor}};
     SBP_TRY(check_kind(request, parallel->stages, strategy, err));
+    if (sbp_graph_experts(request->graph))
+        SBP_TRY(check_experts(request, parts, strategy, err));
     for (int r = 0; r < SBP_COUNT(rows); r++)
         SBP_TRY(
             sbp_framework_check_even(request, rows[r].count, rows[r].things, rows[r].parts, err));
@@ -155,8 +200,10 @@ static sbp_status add_recomputation(sbp_launch *l, sbp_error *err)
     SBP_TRY(sbp_launch_find_level(&level, l, &sbp_megatron, err));
     if (level)
         sbp_launch_add(l, "--recompute-granularity", level > 0 ? "full" : "selective");
-    if (level < 0 && !is(l->model.attention, "plain")) {
+    if (level < 0) {
         sbp_words modules = {0};
+        if (is(l->model.attention, "plain"))
+            *SBP_PUSH(l->arena, modules) = "core_attn";
         *SBP_PUSH(l->arena, modules) = "layernorm";
         if (l->model.experts.count)
             *SBP_PUSH(l->arena, modules) = "moe_act";
@@ -288,7 +335,7 @@ const sbp_framework sbp_megatron = {
         1U << SBP_CONTEXT_RING | 1U << SBP_CONTEXT_ALL_TO_ALL | 1U << SBP_CONTEXT_ALL_GATHER,
     .check_request = check_request,
     .check = check,
-    .interleaves = is_gpt,
+    .interleaves = interleaves,
     .zero_stages = {1U << 0 | 1U << 1 | 1U << 2 | 1U << 3, 1U << 0 | 1U << 1},
     .level_of = level_of,
     .has_selective = true,

@@ -293,6 +293,16 @@ static bool add_pattern(sbp_launch *l, const char *flag, bool (*is_such)(const s
     return strchr(pattern, '1');
 }
 
+/* transformers averages the balance loss over the layers, and adds it up over a token's choices.
+ * Megatron-LM does the opposite. */
+static double balance_factor(const sbp_model_facts *m)
+{
+    int layers = 0;
+    for (int64_t layer = 0; layer < m->layers; layer++)
+        layers += has_experts(&m->layer[layer]);
+    return m->experts.balance_factor * (double)m->experts.top_k / layers;
+}
+
 /* Left alone it takes the softmax of the chosen logits, which is to normalise. */
 static void add_router(sbp_launch *l)
 {
@@ -319,7 +329,7 @@ static void add_router(sbp_launch *l)
     sbp_launch_add(l, "--moe-router-load-balancing-type",
                    e->has_balance_loss ? "aux_loss" : "none");
     if (e->has_balance_loss)
-        sbp_launch_add_number(l, "--moe-aux-loss-coeff", e->balance_factor);
+        sbp_launch_add_number(l, "--moe-aux-loss-coeff", balance_factor(&l->model));
 }
 
 static void add_experts(sbp_launch *l)
@@ -336,6 +346,24 @@ static void add_experts(sbp_launch *l)
     add_router(l);
 }
 
+/* --attention-latent-norm-epsilon is no help: only DeepSeek-V4's attention reads it. */
+static void add_latent(sbp_launch *l)
+{
+    const sbp_model_facts *m = &l->model;
+    sbp_launch_add(l, "--multi-latent-attention", NULL);
+    if (m->latent.query_rank)
+        sbp_launch_add_count(l, "--q-lora-rank", m->latent.query_rank);
+    else
+        SBP_DIFFER(l, "without q_lora_rank it has one more norm, before the queries' projection");
+    sbp_launch_add_count(l, "--kv-lora-rank", m->latent.key_rank);
+    sbp_launch_add_count(l, "--qk-head-dim", m->latent.plain_depth);
+    sbp_launch_add_count(l, "--qk-pos-emb-head-dim", m->latent.rope_depth);
+    sbp_launch_add_count(l, "--v-head-dim", m->value_depth);
+    if (m->epsilon != 1e-6)
+        SBP_DIFFER(l, "its latents' norms have the other norms' epsilon of %s, in place of 1e-06",
+                   sbp_number_text(m->epsilon).text);
+}
+
 static void add_mixers(sbp_launch *l)
 {
     const sbp_model_facts *m = &l->model;
@@ -344,16 +372,8 @@ static void add_mixers(sbp_launch *l)
     if (m->has_sinks)
         sbp_launch_add(l, "--softmax-type", "learnable");
     add_pattern(l, "--no-rope-freq", lacks_rope);
-    if (m->latent.key_rank) {
-        sbp_launch_add(l, "--multi-latent-attention", NULL);
-        if (m->latent.query_rank)
-            sbp_launch_add_count(l, "--q-lora-rank", m->latent.query_rank);
-        sbp_launch_add_count(l, "--kv-lora-rank", m->latent.key_rank);
-        sbp_launch_add_count(l, "--qk-head-dim", m->latent.plain_depth);
-        sbp_launch_add_count(l, "--qk-pos-emb-head-dim", m->latent.rope_depth);
-        sbp_launch_add_count(l, "--v-head-dim", m->value_depth);
-        sbp_launch_add_number(l, "--attention-latent-norm-epsilon", 1e-6);
-    }
+    if (m->latent.key_rank)
+        add_latent(l);
     if (!add_pattern(l, "--linear-attention-freq", is_linear))
         return;
     sbp_launch_add(l, "--experimental-attention-variant", "gdn");

@@ -38,7 +38,8 @@ bool sbp_parallel_interleaves(const sbp_parallel *parallel, const sbp_request *r
 {
     const sbp_framework *framework = request->framework;
     return (request->interleave == SBP_AUTO || request->interleave == interleave) &&
-           (interleave == 1 || !framework->interleaves || framework->interleaves(request->model)) &&
+           (interleave == 1 || !framework->interleaves ||
+            framework->interleaves(request, parallel->stages)) &&
            (interleave > 1 || parallel->stages == 1 || !sbp_weaves_experts(&request->software)) &&
            (int64_t)parallel->stages * interleave <= request->graph->layers + 1 &&
            (interleave == 1 ||

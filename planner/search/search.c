@@ -290,6 +290,23 @@ static void finish(sbp_plan *plan, const sbp_solved *s)
             sbp_arena_free(s->spaces.at[i]->arena);
 }
 
+/* The cause, if only the framework's own check rules out the given degrees. Of the candidates with
+ * the fewest stages, the last splits the sequence, and so has the fewest other faults. */
+static sbp_status blame_framework(sbp_arena *scratch, const sbp_request *request, sbp_error *err)
+{
+    sbp_framework lenient = *request->framework;
+    sbp_request open = *request;
+    lenient.check = NULL;
+    open.framework = &lenient;
+    const sbp_candidates all = sbp_candidates_of(scratch, scratch, &open);
+    if (!all.count)
+        return SBP_OK;
+    int last = 0;
+    while (last + 1 < all.count && all.at[last + 1].parallel.stages == all.at[0].parallel.stages)
+        last++;
+    return sbp_framework_check(request, &all.at[last].parallel, all.at[last].strategy, err);
+}
+
 /* driver/degrees.c has refused the degrees that fail one by one. */
 static sbp_status refuse_degrees(sbp_arena *scratch, const sbp_request *request, sbp_error *err)
 {
@@ -307,6 +324,7 @@ static sbp_status refuse_degrees(sbp_arena *scratch, const sbp_request *request,
             request->open.accumulation ? "" : ", or remove train.accumulation");
     if (!request->has_degrees || request->interleave > 1)
         return SBP_OK;
+    SBP_TRY_AT(request->degrees_where, blame_framework(scratch, request, err), err);
     return SBP_BAD_INPUT(
         err,
         "%s: these degrees do not lie on %s: of tp, tp x cp, tp x cp x dp_shard, etp and etp x ep, "

@@ -87,6 +87,7 @@ class Target(MegatronTest):
         )
         self.assertEqual(set(plan["recompute"]), {"selective"})
         self.assertEqual(flags["--recompute-granularity"], "selective")
+        self.assertEqual(flags["--recompute-modules"], "core_attn")
 
     def test_one_long_sample_splits_the_context(self):
         _, flags = self.flags(
@@ -153,12 +154,42 @@ class Target(MegatronTest):
             ),
             ([MT5, "--pin", "lm_head.weight=B,B"], "remove the pins"),
             ([MT5, *settings("parallel.recompute=selective")], "fused attention"),
-            ([*LLAMA, *settings("parallel={stages: 2, zero: 3}")], "not for pipelines"),
+            ([*LLAMA, *settings("parallel={stages: 2, zero: 3}")], "no ZeRO 3 in pipelines"),
             ([*LLAMA, *settings("cluster.devices_per_node=11")], "no mesh of the 11 devices"),
-            (["-", *settings("model.model_type=albert", "cluster.device=h100")], "not this model"),
+            (["-", *settings("model.model_type=albert", "cluster.device=h100")], "knows no albert"),
         ):
             done = self.sbp("plan", *args, *TARGET, status=2, input="train: {global_batch: 8}")
             self.assertIn(message, done.stderr)
+
+    def test_what_its_parser_or_layers_would_refuse_is_not_planned(self):
+        small = "hidden_size: 256, num_hidden_layers: 4, num_attention_heads: 8, vocab_size: 1024"
+        for model, keys, message in (
+            ("gpt_oss", ["parallel={ep: 2, etp: 2}"], "expert that has biases"),
+            ("gpt_oss", ["parallel.cp=2", "software.context=all_gather"], "sinks"),
+            ("qwen3_5, linear_num_key_heads: 2", ["parallel.tp=4"], "2 key heads of linear"),
+            (
+                "qwen2_moe, num_key_value_heads: 8, shared_expert_intermediate_size: 130",
+                ["parallel.tp=4"],
+                "130 units of the shared expert",
+            ),
+            (
+                "mixtral",
+                ["parallel.ep=2", "train.precision=fp32", "software.overlap=[ep]"],
+                "in fp32",
+            ),
+            ("llama", ["parallel={stages: 2, interleave: 2}", "software.overlap=[tp]"], "add pp"),
+        ):
+            with self.subTest(model, keys=keys):
+                run = f"model: {{{small}, model_type: {model}}}\n"
+                run += "cluster: {device: h100, nodes: 1, devices_per_node: 4}\n"
+                run += "train: {global_batch: 8, sequence_length: 128}\n"
+                done = self.sbp("plan", "-", *TARGET, *settings(*keys), status=2, input=run)
+                self.assertIn(message, done.stderr)
+
+    def test_two_stages_are_interleaved_only_if_their_transfers_overlap(self):
+        given = [*LLAMA, *settings("parallel.stages=2", "parallel.tp=4", "train.accumulation=2")]
+        self.assertGreater(self.flags(*given)[0]["interleave"], 1)
+        self.assertEqual(self.flags(*given, "--set", "software.overlap=[tp]")[0]["interleave"], 1)
 
     def test_a_plan_that_fits_only_without_it_says_so(self):
         given = [
@@ -193,6 +224,7 @@ class Model(MegatronTest):
 
     def test_another_model_is_launched_only_on_request(self):
         llama = "model_type: llama, num_hidden_layers: 1"
+        latent = "model_type: deepseek_v3, num_hidden_layers: 1, vocab_size: 64"
         gpt2 = "model_type: gpt2, n_layer: 1, vocab_size: 64"
         for model, difference in (
             ("model_type: t5", "scales attention's scores, and its tied head has a bias"),
@@ -204,6 +236,8 @@ class Model(MegatronTest):
             ("model_type: mt5", "gated quick GELU in place of gated gelu_new"),
             ("model_type: t5, num_decoder_layers: 2", "the encoder's 6 layers, in place of 2"),
             ("model_type: bert", "normalises before"),
+            (f"{latent}, q_lora_rank: null", "one more norm"),
+            (f"{latent}, rms_norm_eps: 0.001", "epsilon of 0.001"),
             ("model_type: gpt2", "model.vocab_size=50432"),
             (f"{gpt2}, embd_pdrop: 0", "dropout of 0.1, in place of 0"),
             (f"{gpt2}, activation_function: silu", "GELU in place of silu"),
@@ -280,7 +314,8 @@ class Model(MegatronTest):
             {"windows": [8, "x"]},
             {"rope": None},
             {"rope": {"type": "yarn"}},
-            {"type": "albert"},
+            {"family": "albert"},
+            {"family": None, "type": "albert"},
         ):
             text = json.dumps(plan | {"model": plan["model"] | damage})
             said = self.sbp("export", "-", "--to", NEAREST, input=text, status=2).stderr
