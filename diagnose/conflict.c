@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "diagnose/trial.h"
-#include "planner/frameworks/framework.h"
 
 enum {
     MOST_CONFLICTS = 4,
@@ -140,8 +139,6 @@ static const char *describe_lift(sbp_arena *arena, const sbp_restriction *lifted
         return sbp_print(arena, "unpin \"%s\"", lifted->glob);
     if (lifted->glob)
         return sbp_print(arena, "let \"%s\" be resharded", lifted->glob);
-    if (given->key == SBP_KEY(target))
-        return sbp_print(arena, "do without %s", sbp_framework_at((int)given->integer)->title);
     return sbp_print(arena, "leave %s to the search", given->key->name);
 }
 

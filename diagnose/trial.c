@@ -32,8 +32,6 @@ sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input)
     sbp_assignments pins = sbp_config_pins(arena, input->config);
     sbp_assignments globs = sbp_globs_of(arena, keys->no_reshard);
     add_key(&trials, keys->strategy);
-    if (input->config->settings.target)
-        add_key(&trials, keys->target);
     for (int i = 0; i < pins.count + globs.count; i++) {
         const sbp_assignment *given = i < pins.count ? &pins.at[i] : &globs.at[i - pins.count];
         *SBP_PUSH(arena, trials.restrictions) = (sbp_restriction){
@@ -103,7 +101,7 @@ static edits edits_of(const sbp_trials *trials, sbp_arena *arena, const sbp_chan
         const sbp_key *key = restriction->given->key;
         sbp_edit lift = {.is_pin = key->type == SBP_KEY_PINS,
                          .key = restriction->glob ? restriction->glob : key->name,
-                         .value = key == SBP_KEY(target) ? "sbp" : "auto"};
+                         .value = "auto"};
         if (key->type == SBP_KEY_GLOBS && change->lifted[r])
             lifts_a_glob = true;
         else if (key->type == SBP_KEY_GLOBS)

@@ -1,4 +1,5 @@
 /* parallel.target and the keys of `software`: who runs the plan, and how. */
+#include <math.h>
 #include <string.h>
 
 #include "driver/request.h"
@@ -78,6 +79,12 @@ static sbp_status check_has(const sbp_framework *framework, sbp_feature feature,
                          given->key->name, targets);
 }
 
+static bool is_fitted_elsewhere(const sbp_config *config)
+{
+    const sbp_assignment *device = config->given.fitted_on;
+    return device && config->given.preset && strcmp(device->text, config->given.preset->text) != 0;
+}
+
 static sbp_status check_fitted(sbp_warnings *warnings, const sbp_framework *framework,
                                const sbp_config *config, sbp_error *err)
 {
@@ -88,7 +95,7 @@ static sbp_status check_fitted(sbp_warnings *warnings, const sbp_framework *fram
                              "%s: these constants were fitted for %s, and parallel.target is %s; "
                              "remove one of the two, or fit again",
                              target->where, target->text, framework->name);
-    if (device && config->given.preset && strcmp(device->text, config->given.preset->text) != 0)
+    if (is_fitted_elsewhere(config))
         sbp_warn(warnings,
                  "%s: these constants were fitted on %s, so their error says little of %s",
                  device->where, device->text, config->given.preset->text);
@@ -121,6 +128,8 @@ sbp_status sbp_resolve_software(sbp_request *request, sbp_warnings *warnings,
             software->constant[c] = given->number[0];
     }
     SBP_OVERRIDE(software->error, config, fit_error);
+    if (is_fitted_elsewhere(config))
+        software->error = fmax(software->error, framework->software.error);
     software->runs = config->settings.fit_runs;
     return SBP_OK;
 }

@@ -75,7 +75,8 @@ typedef struct {
     .constant[SBP_NETWORK_FACTOR] = 1, .constant[SBP_ACTIVATION_FACTOR] = 1
 
 /* A framework hides experts' traffic by weaving one micro-batch's forward pass into another's
- * backward pass. That rules out replaying a layer, and a pipeline that is not interleaved. */
+ * backward pass. That rules out a pipeline that is not interleaved, and sbp does not price it with
+ * a replayed layer. */
 static inline bool sbp_weaves_experts(const sbp_software *software)
 {
     return software->runtime && sbp_has(software->overlap, SBP_OVERLAP_EP);

@@ -10,6 +10,7 @@ enum { FITTED = SBP_STEP_TIME + 1, MOST_ROUNDS = 25, MOST_HALVINGS = 5 };
 
 static const double noise = 0.04;             /* an error beyond this counts less and less */
 static const double most_between_twins = 1.5; /* the ratio of two runs that are alike */
+static const double most_in_common = 10; /* the ratio by which most runs may miss their plans */
 static const double outlier = 0.25, most_error = 0.35;
 
 /* A constant moves by `spread` for each unit of its coordinate, and no further than `reach` units.
@@ -161,8 +162,8 @@ static double median_of(double *values, int count)
     return (values[(count - 1) / 2] + values[count / 2]) / 2;
 }
 
-/* One start lays the runs' common error on the kernels, and another has a slow host. */
-static point best_point(const time_fit *f)
+/* The logarithm of the median of measured over planned. */
+static double common_error(const time_fit *f)
 {
     double ratios[SBP_MOST_RUNS];
     int count = 0;
@@ -170,7 +171,13 @@ static point best_point(const time_fit *f)
         if (r != f->left_out)
             ratios[count++] =
                 f->runs.at[r].run->measured.seconds / f->runs.at[r].run->unfitted_seconds;
-    double common = log(median_of(ratios, count)) / priors[SBP_KERNEL_FACTOR].spread;
+    return log(median_of(ratios, count));
+}
+
+/* One start lays that on the kernels, and another has a slow host. */
+static point best_point(const time_fit *f)
+{
+    double common = common_error(f) / priors[SBP_KERNEL_FACTOR].spread;
     point starts[] = {{.at[SBP_KERNEL_FACTOR] = within_reach(SBP_KERNEL_FACTOR, common)},
                       {.at[SBP_HOST_TIME] = 1.5}};
     double first = descend(f, &starts[0]);
@@ -262,7 +269,8 @@ static sbp_status judge(const time_fit *f, const point *p, const char *where, sb
             worst_error = error;
         }
     }
-    if (worst && fabs(p->at[SBP_KERNEL_FACTOR]) > 0.9 * priors[SBP_KERNEL_FACTOR].reach)
+    if (worst && (fabs(p->at[SBP_KERNEL_FACTOR]) > 0.9 * priors[SBP_KERNEL_FACTOR].reach ||
+                  fabs(common_error(f)) > log(most_in_common)))
         return SBP_BAD_INPUT(
             err,
             "%s: no sane constants give these steps: run %d took %s, and is planned at %s. Check "

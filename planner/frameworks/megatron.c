@@ -30,8 +30,16 @@ static const sbp_implementation ops[] = {
     {.op = "expert_linear", .casts_once = true},
     {.op = "silu", .module = "act_fn", .is_inlined = true},
     {.op = "mul", .module = "gate", .unsaved = 1, .moved = {[1] = {.own = 1}}},
-    {.op = "rms_norm", .is_selective = true},
-    {.op = "layer_norm", .is_selective = true},
+    /* The other norms are fused with a product, and are never replayed. */
+    {.op = "rms_norm",
+     .module = "post_attention_layernorm",
+     .families =
+         " mixtral qwen2_moe qwen3_moe qwen3_5_moe deepseek_v2 deepseek_v3 glm4_moe gpt_oss ",
+     .is_selective = true},
+    {.op = "rms_norm",
+     .module = "input_layernorm",
+     .families = " deepseek_v2 deepseek_v3 ",
+     .is_selective = true},
     {.op = "glu", .is_selective = true},
     {.op = "attention", .more_launches = {6, 4}},
     {.op = "dispatch",
@@ -59,10 +67,11 @@ static sbp_status check_request(const sbp_request *request, sbp_error *err)
                              "remove that key, or parallel.target",
                              model->unusual_where, model->unusual_key);
     if (request->recompute == SBP_RECOMPUTE_FULL && sbp_weaves_experts(&request->software))
-        return SBP_BAD_INPUT(err,
-                             "%s: Megatron-LM cannot overlap experts' traffic in layers that it "
-                             "recomputes; use selective, or remove ep from software.overlap",
-                             request->recompute_where);
+        return SBP_BAD_INPUT(
+            err,
+            "%s: sbp does not plan the overlap of experts' traffic in layers that are "
+            "recomputed; use selective, or remove ep from software.overlap",
+            request->recompute_where);
     /* Transformer Engine fuses the norms of other layers into their products. */
     if (request->recompute == SBP_RECOMPUTE_SELECTIVE && !model->batch.is_plain &&
         !model->facts.experts.count && !model->facts.latent.key_rank)

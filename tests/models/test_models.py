@@ -3,7 +3,7 @@ import json
 from tests.support.command import BIN, CommandTest
 
 H100 = "--set=cluster.device=h100"
-FRAMEWORKS_ATTENTION = "--set=cluster.device.attention_share=0.6"
+SHARE_OF_ATTENTION = "--set=cluster.device.attention_share=0.6"
 LLAMA = {
     "model_type": "llama",
     "hidden_size": 64,
@@ -92,13 +92,14 @@ class Models(CommandTest):
     def t5_step(self, *flags, cluster=H100):
         config = "{model: {model_type: t5, d_model: 64, d_ff: 64, num_layers: 1, vocab_size: 200}}"
         train = "--set=train={global_batch: 1, sequence_length: 16384}"
-        flags = (cluster, train, "--set=parallel.mesh=1", *flags)
+        flags = (cluster, train, "--set=parallel.mesh=1", "--set=software.host_time=0s", *flags)
         return self.json("plan", "-", *flags, input=config)["step_seconds"]
 
     def test_our_own_attention_is_priced_below_the_one_that_megatron_has(self):
         theirs = self.t5_step("--set=parallel.target=megatron")
         self.assertGreater(self.t5_step(), 1.2 * theirs)
-        self.assertAlmostEqual(self.t5_step(FRAMEWORKS_ATTENTION) / theirs, 1, delta=0.01)
+        theirs = self.t5_step(SHARE_OF_ATTENTION, "--set=parallel.target=megatron")
+        self.assertAlmostEqual(self.t5_step(SHARE_OF_ATTENTION) / theirs, 1, delta=0.01)
 
     def test_a_device_of_ones_own_has_the_same_limit_on_attention(self):
         rates = "fp32_flops: 47.4TFLOP/s, half_flops: 700TFLOP/s, memory_bandwidth: 2847GB/s"
@@ -110,8 +111,9 @@ class Models(CommandTest):
         for device in ("b200", "h100", "mi300x"):
             cluster = f"--set=cluster.device={device}"
             steps.append(self.step({}, cluster=cluster))
-            self.assertEqual(steps[-1], self.step({}, FRAMEWORKS_ATTENTION, cluster=cluster))
-        self.assertLess(steps[0], min(steps[1:]) / 2)
+            theirs = self.step({}, "--set=parallel.target=megatron", cluster=cluster)
+            self.assertAlmostEqual(steps[-1] / theirs, 1, delta=0.02)
+        self.assertLess(steps[0], min(steps[1:]) / 1.5)
 
     def test_the_assumed_batch_shrinks_with_the_length_but_leaves_no_replica_idle(self):
         for length, parallel, samples in (

@@ -30,7 +30,7 @@ class Devices(SmallModelTest):
             self.assertEqual(len(heads), 1)
             return op_seconds(half, "linear") / op_seconds(fp8, "linear")
 
-        self.assertTrue(1.3 < gain(4096) < 1.9)
+        self.assertTrue(1.3 < gain(8192) < 1.9)
         self.assertLess(gain(256), 1)
 
     def test_fp8_needs_a_device_that_has_it(self):

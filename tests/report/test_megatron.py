@@ -191,7 +191,7 @@ class Target(MegatronTest):
         self.assertGreater(self.flags(*given)[0]["interleave"], 1)
         self.assertEqual(self.flags(*given, "--set", "software.overlap=[tp]")[0]["interleave"], 1)
 
-    def test_a_plan_that_fits_only_without_it_says_so(self):
+    def test_the_fixes_for_a_plan_that_does_not_fit_keep_to_it(self):
         given = [
             *LLAMA,
             *settings(
@@ -201,7 +201,8 @@ class Target(MegatronTest):
             ),
         ]
         findings = self.json("plan", *given, *TARGET, status=1)["findings"]
-        self.assertTrue(any("parallel.target=sbp" in fix for fix in findings[0]["fixes"]), findings)
+        self.assertTrue(findings[0]["fixes"])
+        self.assertNotIn("parallel.target", str(findings[0]["fixes"]))
 
 
 class Model(MegatronTest):
