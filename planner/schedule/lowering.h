@@ -34,7 +34,7 @@ typedef struct {
     int reduced;           /* the buffer of its gradient in the state's layout */
     /* In a framework: */
     sbp_layout in_use;
-    bool is_fp8;
+    bool is_used, is_tied, is_fp8;
     bool is_reduced; /* before the rest of its unit */
     struct sbp_unit *unit;
     int block, group, unit_chunk;

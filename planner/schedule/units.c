@@ -109,6 +109,9 @@ void sbp_units_prepare(sbp_lowering *l)
             if (tensor->kind != SBP_TENSOR_PARAMETER)
                 continue;
             l->holding[op->tensor[i]].in_use = *layout;
+            l->holding[op->tensor[i]].is_tied |=
+                l->holding[op->tensor[i]].is_used && l->holding[op->tensor[i]].block != op->block;
+            l->holding[op->tensor[i]].is_used = true;
             l->holding[op->tensor[i]].block = op->block;
             l->holding[op->tensor[i]].is_fp8 |= op->is_fp8;
             if (op->def->unit == SBP_UNIT_MATMUL && tensor->role[0] != SBP_ROLE_EXPERT)
@@ -145,6 +148,8 @@ void sbp_units_parameter(sbp_lowering *l, int t, sbp_parameter_buffers *own)
         return;
     bool is_late = runtime->is_fsdp2 && request_of(l)->accumulation == 1;
     int64_t gradients = keeps_gradients_whole(l, block) ? whole : is_late ? 0 : shard;
+    if (runtime->gathers_tied_twice && l->holding[t].is_tied)
+        gradients *= 2; /* each module's is a view of its own reduction */
     bool is_master = runtime->is_fsdp2 || dtype == SBP_FP32;
     own->gradient =
         lasting(l, gradients * sbp_dtype_bytes(gradient_type(l, dtype)), SBP_USE_GRADIENTS);
@@ -533,8 +538,10 @@ void sbp_units_begin_parts(sbp_lowering *l, int head)
                         request_of(l)->software.loss_chunks;
     if (request_of(l)->stages == 1)
         gather_again(l, l->holding[t].unit, SBP_FOR_FORWARD);
-    else if (l->flow->tensor[t].is_trained) /* nothing frees the last micro-batch's sum */
-        bytes += 4 * sbp_lower_elements(l, t, layout_in_use(l, t));
+    else if (l->flow->tensor[t]
+                 .is_trained) /* the last reduction's input stays, or a part's gradient */
+        bytes +=
+            (group_of(l, t)->shards ? 4 : width) * sbp_lower_elements(l, t, layout_in_use(l, t));
     l->held_by_parts = working(l, bytes, SBP_BYTES);
     l->sum_of_parts = l->flow->tensor[t].is_trained
                           ? working(l, sbp_lower_elements(l, t, layout_in_use(l, t)), SBP_FP32)

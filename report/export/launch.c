@@ -45,7 +45,7 @@ static sbp_status read_counts(sbp_launch *l, const sbp_export *e, sbp_error *err
         return SBP_BAD_INPUT(
             err,
             "this plan may use what %s cannot run; plan it "
-            "again with --set parallel.target=%s, which takes the models of docs/export.md",
+            "again with --set parallel.target=%s, which takes the models of docs/frameworks.md",
             e->framework->title, own);
     for (int r = 0; r < SBP_COUNT(rows); r++) {
         const char *text = sbp_saved_plan_text(e->plan, rows[r].section, rows[r].key);

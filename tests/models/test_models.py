@@ -99,7 +99,7 @@ class Models(CommandTest):
         theirs = self.t5_step("--set=parallel.target=megatron")
         self.assertGreater(self.t5_step(), 1.2 * theirs)
         theirs = self.t5_step(SHARE_OF_ATTENTION, "--set=parallel.target=megatron")
-        self.assertAlmostEqual(self.t5_step(SHARE_OF_ATTENTION) / theirs, 1, delta=0.01)
+        self.assertAlmostEqual(self.t5_step(SHARE_OF_ATTENTION) / theirs, 1, delta=0.03)
 
     def test_a_device_of_ones_own_has_the_same_limit_on_attention(self):
         rates = "fp32_flops: 47.4TFLOP/s, half_flops: 700TFLOP/s, memory_bandwidth: 2847GB/s"

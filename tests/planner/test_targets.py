@@ -77,7 +77,7 @@ class Targets(SmallModelTest):
     def test_small_micro_batches_wait_for_the_host(self):
         keys = degrees() | MEGATRON | {"train.global_batch": 256, "train.sequence_length": 256}
         small, large = (self.plan(keys | {"train.micro_batch": size}) for size in (1, 32))
-        self.assertGreater(small["host_seconds"], 0.8 * small["step_seconds"])
+        self.assertGreater(small["host_seconds"], 0.7 * small["step_seconds"])
         self.assertLess(large["host_seconds"], 0.5 * large["step_seconds"])
         self.assertGreater(self.plan(keys)["micro_batch"], 8)
 

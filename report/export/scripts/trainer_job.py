@@ -181,6 +181,7 @@ def main() -> None:
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     if args.save_strategy != "no":
         trainer.save_model()
+    trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import types
 import hollow
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.nn.attention.flex_attention import create_mask
 from torchtitan.tools import utils
 
@@ -63,6 +64,11 @@ def uneven_all_to_all(received, sent, group, **_):
     torch._foreach_copy_(received, whole.split(rows[0]))
 
 
+def plain_sums(*_, **__):
+    """torchtitan has FSDP2 multiply its gradients by 1 as it sums them, which Gloo cannot."""
+    return None, None, dist.ReduceOp.SUM, dist.ReduceOp.SUM
+
+
 def batches(trainer, _):
     """Each step has the same samples, of which a replica takes its part."""
     training, dims = trainer.config.training, trainer.parallel_dims
@@ -106,6 +112,7 @@ def main():
         else:
             dist.init_process_group("gloo")
             dist.all_to_all = uneven_all_to_all
+            _fsdp_collectives._get_gradient_divide_factors = plain_sums
             norm = torch.nn.functional.rms_norm  # a GPU's gives a contiguous result
             torch.nn.functional.rms_norm = lambda x, *rest: norm(x.contiguous(), *rest)
         runpy.run_path(job, run_name="__main__")
@@ -116,3 +123,5 @@ def main():
 
 if __name__ == "__main__":
     main()
+    sys.stdout.flush()
+    os._exit(0)  # Gloo's threads may abort the interpreter as it ends

@@ -70,3 +70,5 @@ def main():
 
 if __name__ == "__main__":
     main()
+    sys.stdout.flush()
+    os._exit(0)  # Gloo's threads may abort the interpreter as it ends
