@@ -41,7 +41,10 @@ def products(rows: list[Row]) -> Errors:
         graph = {"y": {"op": "linear", "inputs": ["x", "w"]}}
         model = {"inputs": {"x": [m, k]}, "parameters": {"w": [n, k]}, "graph": graph}
         seconds = plan_on(row["gpu"], {"model": model})["step_seconds"]
-        yield f"products, {row['gpu']}", seconds * SUSTAINED.get(row["gpu"], 1) * 1e6 / float(row["us"])
+        yield (
+            f"products, {row['gpu']}",
+            seconds * SUSTAINED.get(row["gpu"], 1) * 1e6 / float(row["us"]),
+        )
 
 
 def attention(rows: list[Row]) -> Errors:

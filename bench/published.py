@@ -25,7 +25,10 @@ DEVICES: dict[str, Settings] = {
     "a100": {"cluster.device": "a100-80gb"},
     "h100-96gb": SLOW_H100,
     "h100-96gb-500w": SLOW_H100
-    | {"cluster.device.half_flops": f"{625 * CLOCK}TFLOP/s", "cluster.device.fp8_flops": f"{1151 * CLOCK}TFLOP/s"},
+    | {
+        "cluster.device.half_flops": f"{625 * CLOCK}TFLOP/s",
+        "cluster.device.fp8_flops": f"{1151 * CLOCK}TFLOP/s",
+    },
 }
 NETWORKS = {"RoCE 1600": "1600Gb/s", "Omni-Path": "400Gb/s", "400 Gb/s": "400Gb/s"}
 NETWORKS |= {"800 Gb/s": "800Gb/s"}
@@ -134,7 +137,7 @@ def by_framework(folder: Path) -> Iterator[Run]:
         if is_unknown or is_lacking or row["time_basis"] == "flops":
             continue
         target = TARGETS.get(source, "megatron")
-        keys = {
+        keys: Settings = {
             "model": model_of(row, source, folder),
             "train.global_batch": row["global_batch"],
             "train.micro_batch": row["micro_batch"],
@@ -143,7 +146,7 @@ def by_framework(folder: Path) -> Iterator[Run]:
             "train.attention": row["attention"],
         }
         keys |= cluster_of(row["gpu"], int(row["gpus"]), int(row["gpus_per_node"]))
-        keys |= {"cluster.network": n for word, n in NETWORKS.items() if word in row["notes"]}
+        keys["cluster.network"] = next((n for w, n in NETWORKS.items() if w in row["notes"]), None)
         keys |= layout_of(row, target) | software_of(row, source, target)
         if int(row["pp"]) * int(row["vpp"] or 1) == 128:  # there the embedding is a chunk by itself
             keys["parallel.interleave"] = int(row["vpp"]) - 1

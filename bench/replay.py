@@ -13,6 +13,7 @@ import os
 import random
 import statistics
 import subprocess
+import sys
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -29,12 +30,18 @@ Predictions = list[tuple[Run, Settings]]
 
 
 def predict(runs: list[Run], *flags: str) -> Predictions:
+    """A run that sbp refuses is named, and left out."""
+
     def figures(run: Run) -> Settings:
-        found = plan(run.keys, *flags)
+        try:
+            found = plan(run.keys, *flags)
+        except RuntimeError as refusal:
+            print(f"    {run.name}: {str(refusal).strip()[:160]}", file=sys.stderr)
+            return {}
         return {key: found[key] for key in ("step_seconds", "peak_bytes", "needed_bytes")}
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(zip(runs, pool.map(figures, runs), strict=True))
+        return [pair for pair in zip(runs, pool.map(figures, runs), strict=True) if pair[1]]
 
 
 def errors_of(predictions: Predictions) -> list[float]:
@@ -44,7 +51,8 @@ def errors_of(predictions: Predictions) -> list[float]:
 def spread(errors: list[float]) -> str:
     sizes = sorted(map(abs, errors))
     tail = sizes[min(len(sizes) - 1, int(0.9 * len(sizes)))]
-    return f"{len(errors):6}{statistics.median(sizes):9.1%}{tail:9.1%}{statistics.median(errors):+9.1%}"
+    bias = statistics.median(errors)
+    return f"{len(errors):6}{statistics.median(sizes):9.1%}{tail:9.1%}{bias:+9.1%}"
 
 
 def ranks(values: list[float]) -> list[float]:
@@ -84,8 +92,8 @@ def replay_unfitted(sources: dict[str, list[Run]], with_rows: bool) -> None:
     heading("unfitted")
     for source, runs in sources.items():
         for is_stated in (True, False):
-            if chosen := [run for run in runs if run.is_stated == is_stated]:
-                show(source + ("" if is_stated else ", guessed"), predict(chosen), with_rows)
+            if found := predict([run for run in runs if run.is_stated == is_stated]):
+                show(source + ("" if is_stated else ", guessed"), found, with_rows)
 
 
 def fit(runs: list[Run], path: Path) -> Settings:
@@ -120,11 +128,15 @@ def replay_memory(sources: dict[str, list[Run]]) -> None:
     for source, runs in sources.items():
         predictions = predict([run for run in runs if run.reserved])
         above = [found["needed_bytes"] / run.reserved - 1 for run, found in predictions]
-        errors = [abs(p["peak_bytes"] / run.allocated - 1) for run, p in predictions if run.allocated]
+        errors = [
+            abs(p["peak_bytes"] / run.allocated - 1) for run, p in predictions if run.allocated
+        ]
         if above:
             tensors = f"{statistics.median(errors):.1%}, {max(errors):.1%}" if errors else "-"
             covered = sum(share >= 0 for share in above) / len(above)
-            print(f"{source:26}{len(above):6}{tensors:>25}{covered:10.0%}{statistics.median(above):+22.1%}")
+            print(
+                f"{source:26}{len(above):6}{tensors:>25}{covered:10.0%}{statistics.median(above):+22.1%}"
+            )
 
 
 def main() -> None:

@@ -46,6 +46,7 @@ typedef struct {
     bool keeps_embedding;    /* gathered, from forward to backward */
     bool has_loss_inside;    /* the model, so the last buffer that was gathered into outlasts it */
     bool gathers_tied_twice; /* once for each module that has the weight */
+    bool turns_few_experts;  /* fewer than their shards: it shards their second dimension */
     bool stores_frozen_fp32; /* and not in the type in which it computes */
     bool adds_in_products;   /* backward adds a weight's gradient straight to its buffer */
     bool gathers_inputs_again; /* it saves a product's input as it was before its all-gather */

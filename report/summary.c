@@ -76,10 +76,9 @@ static void write_software(const sbp_summary *r)
         error = sbp_print(r->arena, ", fitted to %d runs: the step is typically off by %.0f%%",
                           software->runs, ceil(100 * software->error));
     else if (software->error > 0)
-        error =
-            sbp_print(r->arena, ": the step is typically off by %.0f%%%s; sbp fit can narrow that",
-                      ceil(100 * software->error - 1e-9),
-                      framework->has_own_runs ? "" : " in similar software");
+        error = sbp_print(r->arena, ": the step is typically off by %.0f%%%s; see sbp fit",
+                          ceil(100 * software->error - 1e-9),
+                          framework->has_own_runs ? "" : " in similar software");
     const char *others =
         framework->version || software->runs || !r->request->model->family
             ? ""

@@ -7,6 +7,7 @@
 /* What it costs. */
 
 static const sbp_runtime runtime = {.is_fsdp2 = true,
+                                    .turns_few_experts = true,
                                     .gathers_tied_twice = true,
                                     .stores_frozen_fp32 = true,
                                     .replays_to_the_end = true,

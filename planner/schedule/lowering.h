@@ -147,7 +147,7 @@ void sbp_lower_block_end(sbp_lowering *l);
 void sbp_lower_drain(sbp_lowering *l);
 void sbp_lower_step_end(sbp_lowering *l);
 
-/* units.c: the same for a framework. Units are numbered in their chunk. */
+/* units/: the same for a framework. Units are numbered in their chunk. */
 void sbp_units_prepare(sbp_lowering *l);
 void sbp_units_parameter(sbp_lowering *l, int t, sbp_parameter_buffers *own);
 void sbp_units_of_chunk(sbp_lowering *l);

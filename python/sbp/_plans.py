@@ -11,7 +11,14 @@ from ._errors import InputError, NoPlanError, PlanWarning
 from ._results import Finding, Parameter
 
 Framework = Literal[
-    "torchtitan", "transformers", "deepspeed", "megatron", "megatron-nearest", "torch", "jax", "oneflow"
+    "torchtitan",
+    "transformers",
+    "deepspeed",
+    "megatron",
+    "megatron-nearest",
+    "torch",
+    "jax",
+    "oneflow",
 ]
 _Progress = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
 

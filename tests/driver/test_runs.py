@@ -62,7 +62,7 @@ class Fit(CommandTest):
 
     def test_a_plan_from_the_file_is_what_the_fit_showed(self):
         fitted = json.loads(self.fit(self.runs(), "--json").stdout)
-        for keys, run in zip(JOBS, fitted["runs"]):
+        for keys, run in zip(JOBS, fitted["runs"], strict=True):
             found = self.plan(keys | {"software.from": "software.yaml"})
             shown = run["predicted"]
             self.assertAlmostEqual(found["step_seconds"] / shown["step_seconds"], 1, delta=0.01)
@@ -77,7 +77,9 @@ class Fit(CommandTest):
         before = json.loads(self.fit(runs, "--json").stdout)["runs"][3]
         runs[3]["measured"]["step_seconds"] *= 1.1
         after = json.loads(self.fit(runs, "--json").stdout)["runs"][3]
-        self.assertAlmostEqual(after["left_out_seconds"] / before["left_out_seconds"], 1, delta=2e-3)
+        self.assertAlmostEqual(
+            after["left_out_seconds"] / before["left_out_seconds"], 1, delta=2e-3
+        )
         self.assertGreater(after["predicted"]["step_seconds"], before["predicted"]["step_seconds"])
 
     def test_one_wild_run_is_named_and_moves_little(self):
@@ -95,7 +97,10 @@ class Fit(CommandTest):
         runs[:2] = [run | memory for run in self.runs(jobs[:2])]
         for run in runs[:2]:
             del run["measured"]["allocated"], run["measured"]["reserved"]
-        runs += [run | {"measured": {"step_seconds": run["measured"]["step_seconds"]}} for run in self.runs(JOBS[2:4])]
+        runs += [
+            run | {"measured": {"step_seconds": run["measured"]["step_seconds"]}}
+            for run in self.runs(JOBS[2:4])
+        ]
         self.plan(jobs[2] | memory)
         self.fit(runs)
         self.plan(jobs[1] | memory | {"software.from": "software.yaml"})
@@ -114,7 +119,7 @@ class Fit(CommandTest):
         def scaled(*factors):
             return [
                 keys | {"measured": {"step_seconds": factor * run["measured"]["step_seconds"]}}
-                for keys, run, factor in zip(JOBS, runs, factors)
+                for keys, run, factor in zip(JOBS, runs, factors, strict=False)
             ]
 
         self.assertIn("run 9 contradicts run 1", self.refusal(runs + scaled(2)))

@@ -114,7 +114,9 @@ class AtFullSize(JobTest):
     def check_drawn(self, target):
         for seed in range(FIRST_SEED, FIRST_SEED + DRAWS):
             for has_experts in False, True:
-                settings, plan = draw_plan(random.Random(2 * seed + has_experts), target, has_experts)
+                settings, plan = draw_plan(
+                    random.Random(2 * seed + has_experts), target, has_experts
+                )
                 with self.subTest(settings):
                     self.check(settings["model"], plan)
 
@@ -176,7 +178,9 @@ class Training(JobTest):
         data = {"input_ids": ids[:, :-1].clone(), "labels": ids[:, :-1].clone()}
         safetensors.torch.save_file(data, self.folder / "data")
         flags = [f"--max_steps={STEPS}", f"--learning_rate={RATE}", "--lr_scheduler_type=constant"]
-        losses = self.losses(self.plan(target, 2, settings), *flags, "--data=../data", "--logging_steps=1")
+        losses = self.losses(
+            self.plan(target, 2, settings), *flags, "--data=../data", "--logging_steps=1"
+        )
         optimizer, expected = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0), []
         for _ in range(STEPS):
             loss = model(**data).loss
@@ -199,8 +203,16 @@ class Training(JobTest):
     def check_titan(self, keys, devices, settings, tolerance):
         """It starts from transformers' weights, so its first loss is that of transformers."""
         model, ids = self.make_model(keys)
-        flags = [f"--training.steps={STEPS}", "--metrics.log_freq=1", "--lr_scheduler.warmup_steps=0"]
-        flags += ["--checkpoint.enable", "--checkpoint.initial_load_in_hf", "--checkpoint.load_only"]
+        flags = [
+            f"--training.steps={STEPS}",
+            "--metrics.log_freq=1",
+            "--lr_scheduler.warmup_steps=0",
+        ]
+        flags += [
+            "--checkpoint.enable",
+            "--checkpoint.initial_load_in_hf",
+            "--checkpoint.load_only",
+        ]
         alone = self.losses(self.plan("torchtitan", 1, {}), *flags)
         logits = model(ids[:, :-1]).logits
         first = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())

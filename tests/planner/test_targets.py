@@ -22,7 +22,9 @@ class Targets(SmallModelTest):
             keys = {"parallel.target": target}
             self.assertRegex(self.run_plan(keys).stdout, rf"Software {title}: .* off by \d+%")
             self.assertIn(title, self.export(self.plan(keys), target).stdout)
-            self.assertIn(f"parallel.target={target}", self.export(self.plan({}), target, status=2).stderr)
+            self.assertIn(
+                f"parallel.target={target}", self.export(self.plan({}), target, status=2).stderr
+            )
 
     def test_what_a_target_lacks_is_refused(self):
         for target, keys, words in (
@@ -89,6 +91,12 @@ class Targets(SmallModelTest):
         self.assertGreater(self.plan(keys)["boundaries"], [4])
         self.assertGreater(self.plan(job | {"parallel.even_stages": False})["boundaries"], [4])
 
+    def test_fsdp2_pads_few_experts_to_its_shards(self):
+        keys = {"model": EXPERTS, "parallel.target": "transformers", "train.global_batch": 32}
+        keys |= {"cluster.nodes": 4}
+        few, all_ = (self.plan(keys | {"parallel.dp_shard": n})["memory"] for n in (8, 32))
+        self.assertGreater(all_["optimizer"], 0.9 * few["optimizer"])
+
     def test_deepspeed_all_reduces_below_stage_3(self):
         for zero, expected in (2, "all_reduce"), (3, "reduce_scatter"):
             plan = self.plan({"parallel.target": "deepspeed", "parallel.zero": zero})
@@ -113,7 +121,11 @@ class Targets(SmallModelTest):
             keys = degrees(tp=tensor, dp_shard=data, zero=3, recompute=row["checkpoint"])
             keys["parallel.sequence_parallel"] = tensor > 1
             keys["parallel.target"] = "transformers" if row["kind"] == "hf" else "torchtitan"
-            keys["train"] = {"global_batch": data * size, "accumulation": 1, "sequence_length": 8192}
+            keys["train"] = {
+                "global_batch": data * size,
+                "accumulation": 1,
+                "sequence_length": 8192,
+            }
             keys |= {"cluster.nodes": data * tensor // 8, "cluster.memory": "1TB"}
             keys |= {"software.loss_chunks": 1} if row["kind"] == "titan-ce" else {}
             plan = self.plan(keys)

@@ -88,7 +88,14 @@ class Hollow(TorchDispatchMode):
         dtype = kwargs.get("dtype") or (given[0].dtype if given else torch.get_default_dtype())
         if name.endswith("_like"):
             size = given[0].shape
-        elif name.removeprefix("new_") in ("empty", "empty_strided", "zeros", "ones", "full", "randn"):
+        elif name.removeprefix("new_") in (
+            "empty",
+            "empty_strided",
+            "zeros",
+            "ones",
+            "full",
+            "randn",
+        ):
             size = args[len(given)]
         else:
             return False
@@ -99,7 +106,9 @@ class Hollow(TorchDispatchMode):
         if name == "wait_tensor":
             return args[0]
         if name.endswith("_like") and not (kwargs.get("dtype") or args[0].dtype).is_floating_point:
-            return torch.full(args[0].shape, name == "ones_like", dtype=kwargs.get("dtype") or args[0].dtype)
+            return torch.full(
+                args[0].shape, name == "ones_like", dtype=kwargs.get("dtype") or args[0].dtype
+            )
         if not is_fake and not self.makes_fake(name, args, kwargs):
             return func(*args, **kwargs)
         if name == "_local_scalar_dense":
@@ -110,7 +119,11 @@ class Hollow(TorchDispatchMode):
         with self.fake:
             out = func(*args, **kwargs)
         if func._schema.is_mutable:  # a real tensor stays itself
-            real = {id(self.fake.from_tensor(t)): t for t in tensors_in(args[:1]) if not t.is_meta and not isinstance(t, FakeTensor)}
+            real = {
+                id(self.fake.from_tensor(t)): t
+                for t in tensors_in(args[:1])
+                if not t.is_meta and not isinstance(t, FakeTensor)
+            }
             return tree_map_only(FakeTensor, lambda t: real.get(id(t), t), out)
         return out
 
@@ -127,7 +140,9 @@ class Hollow(TorchDispatchMode):
         rounds = [n for word, n in TRAFFIC.items() if word in name and "c10d" in func.namespace]
         if rounds:
             devices = group_size(args)
-            larger = max(sum(t.nbytes for t in tensors_in(part)) for part in (*args[:2], tensors_in(out)[:1]))
+            larger = max(
+                sum(t.nbytes for t in tensors_in(part)) for part in (*args[:2], tensors_in(out)[:1])
+            )
             self.sent += rounds[0] * larger * (devices - 1) // devices
         self.kernels += not func.is_view and "empty" not in name and name != "detach"
         return out
@@ -146,7 +161,9 @@ class Hollow(TorchDispatchMode):
 
 
 @torch.library.custom_op("hollow::attention", mutates_args=())
-def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Holds what the fused kernels of GPUs hold: its operands, and a number for each query."""
     raise NotImplementedError
 

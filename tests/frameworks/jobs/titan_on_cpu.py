@@ -1,7 +1,7 @@
 """Starts an export for torchtitan where there is no GPU: titan_on_cpu.py hollow|real JOB FLAGS.
 
-The parser, the trainer and the parallelism are torchtitan's. The device and the fused attention have
-stand-ins.
+The parser, the trainer and the parallelism are torchtitan's. The device, the fused attention
+and what Gloo lacks have stand-ins.
 """
 
 import contextlib
@@ -91,7 +91,6 @@ def main():
     from torchtitan.models.common.attention import FlexAttention
     from torchtitan.models.common.decoder import Decoder
     from torchtitan.trainer import Trainer
-
 
     is_hollow, job = sys.argv[1] == "hollow", sys.argv[2]
     sys.argv = sys.argv[2:]

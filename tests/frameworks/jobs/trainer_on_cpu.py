@@ -15,7 +15,6 @@ os.environ.update(TORCH_COMPILE_DISABLE="1", ACCELERATE_TORCH_DEVICE="cpu", DS_A
 
 import accelerate
 import hollow
-import torch
 import torch.distributed as dist
 import transformers
 
