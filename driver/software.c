@@ -102,6 +102,21 @@ static sbp_status check_fitted(sbp_warnings *warnings, const sbp_framework *fram
     return SBP_OK;
 }
 
+static void warn_of_recipe(sbp_warnings *warnings, const sbp_config *config)
+{
+    const sbp_by_key *given = &config->given;
+    const sbp_assignment *const recipe[] = {given->lr,       given->optimizer,    given->betas,
+                                            given->eps,      given->weight_decay, given->clip_norm,
+                                            given->schedule, given->warmup_steps, given->steps};
+    for (int i = 0; i < SBP_COUNT(recipe); i++)
+        if (sbp_if_own(recipe[i])) {
+            sbp_warn_ignored(
+                warnings, recipe[i],
+                "a framework's job takes its optimizer, schedule and steps from its own flags");
+            return;
+        }
+}
+
 sbp_status sbp_resolve_software(sbp_request *request, sbp_warnings *warnings,
                                 const sbp_plan_input *input, sbp_error *err)
 {
@@ -113,6 +128,8 @@ sbp_status sbp_resolve_software(sbp_request *request, sbp_warnings *warnings,
     if (input->host || input->plan_file) /* sbp runs it, whatever it was planned for */
         return SBP_OK;
     *software = framework->software;
+    if (framework->launch)
+        warn_of_recipe(warnings, config);
     SBP_TRY(check_fitted(warnings, framework, config, err));
     SBP_TRY(read_compile(software, framework, config, err));
     SBP_TRY(read_overlap(software, framework, config->given.overlaps, err));

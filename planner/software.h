@@ -49,11 +49,12 @@ typedef struct {
     bool turns_few_experts;  /* fewer than their shards: it shards their second dimension */
     bool stores_frozen_fp32; /* and not in the type in which it computes */
     bool adds_in_products;   /* backward adds a weight's gradient straight to its buffer */
-    bool gathers_inputs_again; /* it saves a product's input as it was before its all-gather */
-    bool overlaps_backward;    /* tensor-parallel traffic always runs under backward's products */
-    bool replays_to_the_end;   /* of a layer, and not only up to the last op that saves anything */
-    bool all_reduces;          /* gradients below ZeRO 3, and keeps its shard of the sum */
-    bool norms_in_fp64;        /* on a copy of the gradients */
+    bool gathers_inputs_again;  /* it saves a product's input as it was before its all-gather */
+    bool overlaps_backward;     /* tensor-parallel traffic always runs under backward's products */
+    bool replays_to_the_end;    /* of a layer, and not only up to the last op that saves anything */
+    bool hides_updated_weights; /* their gather runs under the next forward pass */
+    bool all_reduces;           /* gradients below ZeRO 3, and keeps its shard of the sum */
+    bool norms_in_fp64;         /* on a copy of the gradients */
     sbp_selective selective;
     int fp8_weight_copies;      /* that it keeps from one micro-batch to the next */
     int64_t bucket_elements[4]; /* by ZeRO stage, of all the buffers through which traffic passes */

@@ -62,7 +62,7 @@ sbp_status sbp_fit_write_software(FILE *out, const sbp_fit *fit, sbp_error *err)
 static void print_steps(FILE *out, const sbp_fit *fit)
 {
     fputs("run   measured  predicted    error  left out  unfitted  plan\n", out);
-    for (const sbp_run *run = fit->runs.at; run < SBP_END(fit->runs); run++) {
+    for (const sbp_measured_run *run = fit->runs.at; run < SBP_END(fit->runs); run++) {
         double seconds = run->measured.seconds;
         if (seconds > 0)
             fprintf(out, "%3d %10s %10s %+7.1f%% %+8.1f%% %+8.1f%%  %s\n", sbp_run_number(fit, run),
@@ -87,7 +87,7 @@ static sbp_text size_text(double bytes)
 static void print_sizes(FILE *out, const sbp_fit *fit)
 {
     fputs("run  allocated  predicted   reserved  predicted     ran  predicted  plan\n", out);
-    for (const sbp_run *run = fit->runs.at; run < SBP_END(fit->runs); run++)
+    for (const sbp_measured_run *run = fit->runs.at; run < SBP_END(fit->runs); run++)
         fprintf(out, "%3d %10s %10s %10s %10s %7s %10s  %s\n", sbp_run_number(fit, run),
                 size_text(run->measured.allocated_bytes).text,
                 size_text(run->predicted.allocated_bytes).text,
@@ -103,6 +103,8 @@ static void print_fit(FILE *out, const sbp_fit *fit)
 {
     fprintf(out, "%s, fitted to %d runs%s%s\n\n", fit->framework->title, fit->runs.count,
             fit->device ? " on " : "", fit->device ? fit->device : "");
+    if (fit->timed && fit->timed < fit->runs.count)
+        fprintf(out, "%d of them are timed:\n", fit->timed);
     if (fit->timed)
         print_steps(out, fit);
     if (fit->has_memory)
@@ -142,7 +144,7 @@ static void write_fit(FILE *out, const sbp_fit *fit)
         sbp_json_word(&json, name_of(c), constant_text(fit->constant, c).text);
     sbp_json_close(&json, '}');
     sbp_json_open(&json, "runs", '[');
-    for (const sbp_run *run = fit->runs.at; run < SBP_END(fit->runs); run++) {
+    for (const sbp_measured_run *run = fit->runs.at; run < SBP_END(fit->runs); run++) {
         sbp_json_open(&json, NULL, '{');
         sbp_json_string(&json, "scheme", sbp_scheme_text(&run->plan->scheme).text);
         write_figures(&json, "measured", &run->measured);

@@ -20,14 +20,14 @@ typedef struct {
     sbp_run_figures measured, predicted;
     double unfitted_seconds;
     double left_out_seconds; /* by a fit to the other runs */
-} sbp_run;
+} sbp_measured_run;
 
 struct sbp_fit {
     sbp_arena *arena;
     const sbp_framework *framework;
     const char *device; /* the preset of all runs, or NULL */
     sbp_words kept;     /* the config's other keys of `software`, as lines of YAML */
-    SBP_LIST(sbp_run) runs;
+    SBP_LIST(sbp_measured_run) runs;
     int timed;       /* the runs to which the constants of time were fitted; or 0 */
     bool has_memory; /* those of memory were fitted */
     double start[SBP_CONSTANTS], constant[SBP_CONSTANTS];
@@ -39,7 +39,7 @@ sbp_status sbp_fit_time(sbp_fit *fit, const sbp_config *config, sbp_error *err);
 sbp_status sbp_fit_memory(sbp_fit *fit, sbp_error *err);
 
 /* Whether sbp cannot tell the two apart. */
-static inline bool sbp_runs_are_alike(const sbp_run *a, const sbp_run *b)
+static inline bool sbp_runs_are_alike(const sbp_measured_run *a, const sbp_measured_run *b)
 {
     return a->unfitted_seconds == b->unfitted_seconds &&
            a->plan->schedule.peak_bytes == b->plan->schedule.peak_bytes &&
@@ -47,11 +47,11 @@ static inline bool sbp_runs_are_alike(const sbp_run *a, const sbp_run *b)
 }
 
 /* Of the runs that `counts` takes, how many are not like an earlier one. */
-static inline int sbp_distinct_runs(const sbp_fit *fit, bool (*counts)(const sbp_run *))
+static inline int sbp_distinct_runs(const sbp_fit *fit, bool (*counts)(const sbp_measured_run *))
 {
     int found = 0;
-    for (const sbp_run *run = fit->runs.at; run < SBP_END(fit->runs); run++) {
-        const sbp_run *twin = fit->runs.at;
+    for (const sbp_measured_run *run = fit->runs.at; run < SBP_END(fit->runs); run++) {
+        const sbp_measured_run *twin = fit->runs.at;
         while (twin < run && !(counts(twin) && sbp_runs_are_alike(twin, run)))
             twin++;
         found += twin == run && counts(run);
@@ -59,7 +59,7 @@ static inline int sbp_distinct_runs(const sbp_fit *fit, bool (*counts)(const sbp
     return found;
 }
 
-static inline int sbp_run_number(const sbp_fit *fit, const sbp_run *run)
+static inline int sbp_run_number(const sbp_fit *fit, const sbp_measured_run *run)
 {
     return (int)(run - fit->runs.at) + 1;
 }

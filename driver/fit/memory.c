@@ -9,7 +9,7 @@ static const double least_factor = 0.25, most_factor = 4, most_slack = 0.6;
 static const double grain = 1.002; /* between the values that are tried */
 static const double outlier = 0.15;
 
-static double peak_bytes(const sbp_fit *fit, const sbp_run *run, double factor)
+static double peak_bytes(const sbp_fit *fit, const sbp_measured_run *run, double factor)
 {
     const sbp_schedule *schedule = &run->plan->schedule;
     double most = 0;
@@ -22,7 +22,8 @@ static double peak_bytes(const sbp_fit *fit, const sbp_run *run, double factor)
     return most;
 }
 
-static sbp_run_figures figures_of(const sbp_fit *fit, const sbp_run *run, const double *constant)
+static sbp_run_figures figures_of(const sbp_fit *fit, const sbp_measured_run *run,
+                                  const double *constant)
 {
     const sbp_cluster *cluster = &run->plan->request.cluster;
     double allocated = peak_bytes(fit, run, constant[SBP_ACTIVATION_FACTOR]);
@@ -35,19 +36,19 @@ static sbp_run_figures figures_of(const sbp_fit *fit, const sbp_run *run, const 
 }
 
 /* What a run shows as it runs out of memory is only how far it got. */
-static bool has_size(const sbp_run *run)
+static bool has_size(const sbp_measured_run *run)
 {
     return !run->measured.is_out_of_memory &&
            (run->measured.allocated_bytes > 0 || run->measured.reserved_bytes > 0);
 }
 
-static bool tells_of_memory(const sbp_run *run)
+static bool tells_of_memory(const sbp_measured_run *run)
 {
     return has_size(run) || run->measured.is_out_of_memory;
 }
 
 /* Of the tensors' size, as a logarithm. */
-static double miss(const sbp_fit *fit, const sbp_run *run, double factor)
+static double miss(const sbp_fit *fit, const sbp_measured_run *run, double factor)
 {
     const sbp_run_figures *m = &run->measured;
     return log(peak_bytes(fit, run, factor) /
@@ -64,7 +65,7 @@ static double best_factor(const sbp_fit *fit)
     for (int i = 0; least_factor * pow(grain, i) <= most_factor; i++) {
         double factor = least_factor * pow(grain, i);
         double sum = pull * fabs(log(factor / fit->start[SBP_ACTIVATION_FACTOR]));
-        for (const sbp_run *run = fit->runs.at; run < SBP_END(fit->runs); run++)
+        for (const sbp_measured_run *run = fit->runs.at; run < SBP_END(fit->runs); run++)
             sum += has_size(run) ? fabs(miss(fit, run, factor)) : 0;
         best = sum < least ? factor : best;
         least = fmin(least, sum);
@@ -75,11 +76,12 @@ static double best_factor(const sbp_fit *fit)
 static sbp_status fit_sizes(sbp_fit *fit, sbp_error *err)
 {
     double factor = fit->constant[SBP_ACTIVATION_FACTOR] = best_factor(fit);
-    double slack = -1;
+    double slack = 0;
+    int reservations = 0;
     int sizes = 0;
     int outliers = 0;
-    const sbp_run *far = NULL;
-    for (const sbp_run *run = fit->runs.at; run < SBP_END(fit->runs); run++) {
+    const sbp_measured_run *far = NULL;
+    for (const sbp_measured_run *run = fit->runs.at; run < SBP_END(fit->runs); run++) {
         if (!has_size(run))
             continue;
         sizes++;
@@ -90,10 +92,10 @@ static sbp_status fit_sizes(sbp_fit *fit, sbp_error *err)
                      "%s: its memory is far from the %s that the others suggest; check its keys "
                      "and units",
                      run->where, sbp_bytes_text(llround(peak_bytes(fit, run, factor))).text);
+        } else if (run->measured.reserved_bytes > 0) {
+            slack = fmax(slack, run->measured.reserved_bytes / peak_bytes(fit, run, factor) - 1);
+            reservations++;
         }
-        double own = run->measured.reserved_bytes / peak_bytes(fit, run, factor) - 1;
-        if (run->measured.reserved_bytes > 0 && own <= most_slack)
-            slack = fmax(slack, fmax(own, 0));
     }
     if (far && 2 * outliers > sizes)
         return SBP_BAD_INPUT(err,
@@ -102,31 +104,32 @@ static sbp_status fit_sizes(sbp_fit *fit, sbp_error *err)
                              "micro-batch, ZeRO stage and recomputation",
                              far->where, sbp_bytes_text(far->plan->schedule.peak_bytes).text,
                              outliers - 1);
-    fit->constant[SBP_SLACK] = slack < 0 ? fit->start[SBP_SLACK] : slack;
+    /* Another run may reserve more than these did, so it takes several to lower the slack. */
+    double least = fit->start[SBP_SLACK] / (reservations < SBP_FEWEST_RUNS ? 1 : 2);
+    fit->constant[SBP_SLACK] = fmin(most_slack, fmax(least, slack));
     return SBP_OK;
 }
 
 static int wrong_verdicts(const sbp_fit *fit, const double *constant)
 {
     int wrong = 0;
-    for (const sbp_run *run = fit->runs.at; run < SBP_END(fit->runs); run++)
+    for (const sbp_measured_run *run = fit->runs.at; run < SBP_END(fit->runs); run++)
         wrong += figures_of(fit, run, constant).is_out_of_memory != run->measured.is_out_of_memory;
     return wrong;
 }
 
-/* The nearest value with the fewest wrong verdicts. Sizes settle the factor, and a floor under the
- * slack. */
-static void fit_verdicts(sbp_fit *fit, bool has_sizes)
+/* Moves a constant to the nearest value with the fewest wrong verdicts. The slack only rises. */
+static void fit_verdicts(sbp_fit *fit, sbp_constant moved)
 {
-    sbp_constant moved = has_sizes ? SBP_SLACK : SBP_ACTIVATION_FACTOR;
     double trial[SBP_CONSTANTS] = {[SBP_ACTIVATION_FACTOR] = fit->constant[SBP_ACTIVATION_FACTOR],
                                    [SBP_SLACK] = fit->constant[SBP_SLACK]};
     double from = trial[moved];
     int fewest = wrong_verdicts(fit, trial);
     for (int i = 1; fewest && pow(grain, i) < most_factor; i++)
-        for (int sign = 1; sign >= (has_sizes ? 1 : -1); sign -= 2) {
-            trial[moved] = has_sizes ? fmin(most_slack, (1 + from) * pow(grain, i) - 1)
-                                     : from * pow(grain, sign * i);
+        for (int sign = 1; sign >= (moved == SBP_SLACK ? 1 : -1); sign -= 2) {
+            trial[moved] = moved == SBP_SLACK
+                               ? fmin(most_slack, (1 + from) * pow(grain, i) - 1)
+                               : fmin(most_factor, fmax(least_factor, from * pow(grain, sign * i)));
             int wrong = wrong_verdicts(fit, trial);
             fit->constant[moved] = wrong < fewest ? trial[moved] : fit->constant[moved];
             fewest = wrong < fewest ? wrong : fewest;
@@ -135,8 +138,8 @@ static void fit_verdicts(sbp_fit *fit, bool has_sizes)
 
 sbp_status sbp_fit_memory(sbp_fit *fit, sbp_error *err)
 {
-    for (const sbp_run *b = fit->runs.at; b < SBP_END(fit->runs); b++)
-        for (const sbp_run *a = fit->runs.at; a < b; a++)
+    for (const sbp_measured_run *b = fit->runs.at; b < SBP_END(fit->runs); b++)
+        for (const sbp_measured_run *a = fit->runs.at; a < b; a++)
             if (sbp_runs_are_alike(a, b) &&
                 a->measured.is_out_of_memory != b->measured.is_out_of_memory)
                 return SBP_BAD_INPUT(
@@ -147,11 +150,13 @@ sbp_status sbp_fit_memory(sbp_fit *fit, sbp_error *err)
     int telling = sbp_distinct_runs(fit, tells_of_memory);
     bool has_sizes = sbp_distinct_runs(fit, has_size) > 0;
     fit->has_memory = telling >= SBP_FEWEST_RUNS || (telling && fit->timed);
-    if (fit->has_memory && has_sizes)
+    if (fit->has_memory && has_sizes) {
         SBP_TRY(fit_sizes(fit, err));
+        fit_verdicts(fit, SBP_SLACK);
+    }
     if (fit->has_memory)
-        fit_verdicts(fit, has_sizes);
-    for (sbp_run *run = fit->runs.at; run < SBP_END(fit->runs); run++) {
+        fit_verdicts(fit, SBP_ACTIVATION_FACTOR);
+    for (sbp_measured_run *run = fit->runs.at; run < SBP_END(fit->runs); run++) {
         run->predicted = figures_of(fit, run, fit->constant);
         if (run->predicted.is_out_of_memory != run->measured.is_out_of_memory)
             sbp_warn(&fit->warnings,

@@ -47,7 +47,7 @@ static sbp_status read_measure(sbp_run_figures *figures, sbp_arena *arena, const
 }
 
 /* They may be nested or dotted, as any key. */
-static sbp_status read_measured(sbp_run *run, sbp_arena *arena, const sbp_value *keys,
+static sbp_status read_measured(sbp_measured_run *run, sbp_arena *arena, const sbp_value *keys,
                                 sbp_error *err)
 {
     static const char dotted[] = "measured.";
@@ -80,7 +80,8 @@ static sbp_status read_measured(sbp_run *run, sbp_arena *arena, const sbp_value 
 }
 
 /* It is planned even if it does not fit, since that is among the things to learn. */
-static sbp_status plan_run(sbp_run *run, sbp_arena *arena, const sbp_config *config, sbp_error *err)
+static sbp_status plan_run(sbp_measured_run *run, sbp_arena *arena, const sbp_config *config,
+                           sbp_error *err)
 {
     sbp_request request;
     sbp_warnings unheard = sbp_warnings_in(arena);
@@ -96,7 +97,7 @@ static sbp_status add_run(sbp_fit *fit, const sbp_config *config, const sbp_memb
                           sbp_error *err)
 {
     const sbp_assignment *list = config->given.runs;
-    sbp_run *run = SBP_PUSH(fit->arena, fit->runs);
+    sbp_measured_run *run = SBP_PUSH(fit->arena, fit->runs);
     sbp_config *own = sbp_config_copy(fit->arena, config);
     run->where = list->line ? sbp_where(fit->arena, list->file, item->line) : list->file;
     run->where = sbp_print(fit->arena, "%s: run %d", run->where, fit->runs.count);
@@ -164,6 +165,9 @@ static sbp_status create(sbp_fit **out, sbp_arena *arena, const sbp_config *conf
     fit->framework = request->framework;
     for (int c = 0; c < SBP_CONSTANTS; c++)
         fit->start[c] = fit->constant[c] = request->software.constant[c];
+    if (!fit->framework->launch && !config->given.target)
+        sbp_warn(&fit->warnings, "parallel.target is not set, so these are taken for runs of sbp "
+                                 "train; for a framework's, name it or the nearest");
     keep_settings(fit, config);
     SBP_TRY(sbp_fit_time(fit, config, err));
     SBP_TRY(sbp_fit_memory(fit, err));

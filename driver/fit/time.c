@@ -24,10 +24,10 @@ static const struct {
 
 typedef struct {
     double at[FITTED];
-} point;
+} trial_constants;
 
 typedef struct {
-    sbp_run *run;
+    sbp_measured_run *run;
     int64_t (*ns)[2]; /* each instruction's own, and its cover */
 } timed_run;
 
@@ -38,7 +38,7 @@ typedef struct {
     int left_out; /* a run, or -1 */
 } time_fit;
 
-static double constant_at(const time_fit *f, const point *p, int c)
+static double constant_at(const time_fit *f, const trial_constants *p, int c)
 {
     static const double least_host_seconds = 4e-6; /* sbp's own has none to multiply */
     double start = f->fit->start[c];
@@ -48,7 +48,7 @@ static double constant_at(const time_fit *f, const point *p, int c)
     return (c == SBP_HOST_TIME ? fmax(start, least_host_seconds) : start) * exp(move);
 }
 
-static double predict(const time_fit *f, const timed_run *timed, const point *p)
+static double predict(const time_fit *f, const timed_run *timed, const trial_constants *p)
 {
     sbp_plan *plan = timed->run->plan;
     sbp_request request = plan->request;
@@ -74,13 +74,13 @@ static double predict(const time_fit *f, const timed_run *timed, const point *p)
 }
 
 /* In units of the noise. */
-static double miss(const time_fit *f, int r, const point *p)
+static double miss(const time_fit *f, int r, const trial_constants *p)
 {
     return log(predict(f, &f->runs.at[r], p) / f->runs.at[r].run->measured.seconds) / noise;
 }
 
 /* Student's t with 3 degrees of freedom, and a normal prior. */
-static double misfit(const time_fit *f, const point *p)
+static double misfit(const time_fit *f, const trial_constants *p)
 {
     double sum = 0;
     for (int r = 0; r < f->runs.count; r++)
@@ -96,7 +96,7 @@ static double within_reach(int c, double at)
 }
 
 /* Gauss and Newton's next point. Its small system is solved a coordinate at a time, in bounds. */
-static point newton_step(const time_fit *f, const point *from)
+static trial_constants newton_step(const time_fit *f, const trial_constants *from)
 {
     enum { SWEEPS = 200 };
     static const double nudge = 0.05;
@@ -109,7 +109,7 @@ static point newton_step(const time_fit *f, const point *from)
         double weight = 4 / (3 + here * here);
         double change[FITTED];
         for (int c = 0; c < FITTED; c++) {
-            point near = *from;
+            trial_constants near = *from;
             near.at[c] += nudge;
             change[c] = (miss(f, r, &near) - here) / nudge;
             slope[c] += weight * here * change[c];
@@ -117,7 +117,7 @@ static point newton_step(const time_fit *f, const point *from)
         for (int c = 0; c < FITTED * FITTED; c++)
             curvature[c / FITTED][c % FITTED] += weight * change[c / FITTED] * change[c % FITTED];
     }
-    point to = *from;
+    trial_constants to = *from;
     for (int i = 0; i < SWEEPS * FITTED; i++) {
         int c = i % FITTED;
         double pull = slope[c] + to.at[c];
@@ -129,11 +129,11 @@ static point newton_step(const time_fit *f, const point *from)
 }
 
 /* Moves `*p` downhill, and gives its misfit. */
-static double descend(const time_fit *f, point *p)
+static double descend(const time_fit *f, trial_constants *p)
 {
     double best = misfit(f, p);
     for (int round = 0; round < MOST_ROUNDS; round++) {
-        point to = newton_step(f, p);
+        trial_constants to = newton_step(f, p);
         double found = misfit(f, &to);
         for (int halving = 0; found >= best && halving < MOST_HALVINGS; halving++) {
             for (int c = 0; c < FITTED; c++)
@@ -175,24 +175,24 @@ static double common_error(const time_fit *f)
 }
 
 /* One start lays that on the kernels, and another has a slow host. */
-static point best_point(const time_fit *f)
+static trial_constants best_point(const time_fit *f)
 {
     double common = common_error(f) / priors[SBP_KERNEL_FACTOR].spread;
-    point starts[] = {{.at[SBP_KERNEL_FACTOR] = within_reach(SBP_KERNEL_FACTOR, common)},
-                      {.at[SBP_HOST_TIME] = 1.5}};
+    trial_constants starts[] = {{.at[SBP_KERNEL_FACTOR] = within_reach(SBP_KERNEL_FACTOR, common)},
+                                {.at[SBP_HOST_TIME] = 1.5}};
     double first = descend(f, &starts[0]);
     return starts[descend(f, &starts[1]) < first];
 }
 
-static bool is_timed(const sbp_run *run)
+static bool is_timed(const sbp_measured_run *run)
 {
     return run->measured.seconds > 0;
 }
 
 static sbp_status check_twins(const sbp_fit *fit, sbp_error *err)
 {
-    for (const sbp_run *b = fit->runs.at; b < SBP_END(fit->runs); b++)
-        for (const sbp_run *a = fit->runs.at; a < b; a++)
+    for (const sbp_measured_run *b = fit->runs.at; b < SBP_END(fit->runs); b++)
+        for (const sbp_measured_run *a = fit->runs.at; a < b; a++)
             if (is_timed(a) && is_timed(b) && sbp_runs_are_alike(a, b) &&
                 fabs(log(a->measured.seconds / b->measured.seconds)) > log(most_between_twins))
                 return SBP_BAD_INPUT(err,
@@ -204,7 +204,7 @@ static sbp_status check_twins(const sbp_fit *fit, sbp_error *err)
     return SBP_OK;
 }
 
-static void add_timed_run(time_fit *f, sbp_run *run)
+static void add_timed_run(time_fit *f, sbp_measured_run *run)
 {
     const sbp_schedule *schedule = &run->plan->schedule;
     timed_run *timed = SBP_PUSH(f->fit->arena, f->runs);
@@ -218,7 +218,7 @@ static void add_timed_run(time_fit *f, sbp_run *run)
 }
 
 /* Among many runs one moves the fit little, so there it goes on from where all of them led. */
-static void leave_each_out(time_fit *f, const point *of_all, const sbp_config *config)
+static void leave_each_out(time_fit *f, const trial_constants *of_all, const sbp_config *config)
 {
     enum { FEW = 12 };
     for (f->left_out = 0; f->left_out < f->runs.count; f->left_out++) {
@@ -226,7 +226,7 @@ static void leave_each_out(time_fit *f, const point *of_all, const sbp_config *c
             config->progress(
                 config->progress_context,
                 sbp_text_of("fitting without run %d of %d", f->left_out + 1, f->runs.count).text);
-        point p = f->runs.count <= FEW ? best_point(f) : *of_all;
+        trial_constants p = f->runs.count <= FEW ? best_point(f) : *of_all;
         if (f->runs.count > FEW)
             descend(f, &p);
         f->runs.at[f->left_out].run->left_out_seconds = predict(f, &f->runs.at[f->left_out], &p);
@@ -237,7 +237,7 @@ static void find_errors(const time_fit *f)
 {
     double errors[3][SBP_MOST_RUNS];
     for (int r = 0; r < f->runs.count; r++) {
-        const sbp_run *run = f->runs.at[r].run;
+        const sbp_measured_run *run = f->runs.at[r].run;
         const double seconds[] = {run->unfitted_seconds, run->predicted.seconds,
                                   run->left_out_seconds};
         for (int kind = 0; kind < SBP_COUNT(seconds); kind++)
@@ -248,10 +248,11 @@ static void find_errors(const time_fit *f)
     f->fit->left_out_error = median_of(errors[2], f->runs.count);
 }
 
-static sbp_status judge(const time_fit *f, const point *p, const char *where, sbp_error *err)
+static sbp_status judge(const time_fit *f, const trial_constants *p, const char *where,
+                        sbp_error *err)
 {
     sbp_fit *fit = f->fit;
-    const sbp_run *worst = NULL;
+    const sbp_measured_run *worst = NULL;
     double worst_error = 0;
     int outliers = 0;
     for (const timed_run *t = f->runs.at; t < SBP_END(f->runs); t++) {
@@ -293,7 +294,7 @@ sbp_status sbp_fit_time(sbp_fit *fit, const sbp_config *config, sbp_error *err)
 {
     time_fit f = {.fit = fit, .shortest_seconds = INFINITY, .left_out = -1};
     SBP_TRY(check_twins(fit, err));
-    for (sbp_run *run = fit->runs.at; run < SBP_END(fit->runs); run++) {
+    for (sbp_measured_run *run = fit->runs.at; run < SBP_END(fit->runs); run++) {
         run->predicted.seconds = is_timed(run) ? run->unfitted_seconds : 0;
         if (is_timed(run))
             add_timed_run(&f, run);
@@ -304,7 +305,7 @@ sbp_status sbp_fit_time(sbp_fit *fit, const sbp_config *config, sbp_error *err)
                      SBP_FEWEST_RUNS);
         return SBP_OK;
     }
-    const point p = best_point(&f);
+    const trial_constants p = best_point(&f);
     fit->timed = f.runs.count;
     for (int c = 0; c < FITTED; c++)
         fit->constant[c] = constant_at(&f, &p, c);

@@ -56,7 +56,6 @@ static sbp_status check_features(const sbp_request *request, sbp_error *err)
         {model->lora.rank > 0, sbp_framework_has(framework, SBP_HAS_LORA), "train.lora"},
         {model->frozen.count > 0, sbp_framework_has(framework, SBP_HAS_FROZEN), "train.frozen"},
         {model->is_fp8, sbp_framework_has(framework, SBP_HAS_FP8), "fp8"},
-        {model->batch.precision == SBP_FP16, sbp_framework_has(framework, SBP_HAS_FP16), "fp16"},
         {model->batch.is_plain, sbp_framework_has(framework, SBP_HAS_PLAIN_ATTENTION),
          "plain attention"},
         {degrees->tensor > 1 || request->strategy->axes.tensor,
@@ -67,6 +66,12 @@ static sbp_status check_features(const sbp_request *request, sbp_error *err)
         {request->stages > 1, sbp_framework_has(framework, SBP_HAS_PIPELINE), "pipelines"},
         {request->recompute == SBP_RECOMPUTE_SELECTIVE, framework->has_selective,
          "selective recomputation"}};
+    if (model->batch.precision == SBP_FP16 && !sbp_framework_has(framework, SBP_HAS_FP16))
+        return SBP_BAD_INPUT(
+            err,
+            "%s: sbp's export to %s does not carry fp16, which is the default of a device without "
+            "bf16; set train.precision to bf16 or fp32, or use deepspeed or megatron",
+            request->framework_where, framework->title);
     for (int r = 0; r < SBP_COUNT(rows); r++)
         if (rows[r].is_asked && !rows[r].is_offered)
             return SBP_BAD_INPUT(err,
@@ -144,7 +149,7 @@ static sbp_status check_kind(const sbp_request *request, const sbp_parallel *par
         bool is_lacking;
         const char *what;
     } rows[] = {
-        {axes->tensor && !sbp_framework_has(framework, SBP_HAS_TENSOR), "tensor parallelism"},
+        {parts.tensor > 1 && !sbp_framework_has(framework, SBP_HAS_TENSOR), "tensor parallelism"},
         {(axes->experts || parts.expert_tensor > parts.tensor) &&
              !sbp_framework_has(framework, SBP_HAS_EXPERT),
          "expert parallelism"},

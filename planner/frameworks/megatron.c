@@ -17,6 +17,7 @@ static bool is(const char *text, const char *word)
 static const sbp_runtime runtime = {.adds_in_products = true,
                                     .gathers_inputs_again = true,
                                     .overlaps_backward = true,
+                                    .hides_updated_weights = true,
                                     .replays_to_the_end = true,
                                     .fp8_weight_copies = 2};
 

@@ -7,6 +7,7 @@
 /* What it costs. */
 
 static const sbp_runtime runtime = {.is_fsdp2 = true,
+                                    .hides_updated_weights = true,
                                     .turns_few_experts = true,
                                     .gathers_tied_twice = true,
                                     .stores_frozen_fp32 = true,
@@ -99,6 +100,9 @@ static sbp_status check_request(const sbp_request *request, sbp_error *err)
                              "%s: torchtitan would build this model without its %s; remove that "
                              "key, or parallel.target",
                              model->unusual_where, model->unusual_key);
+    if (model->facts.has_sinks && model->batch.precision == SBP_FP32)
+        return SBP_BAD_INPUT(err, "%s: torchtitan's gpt-oss does not run in fp32; use bf16",
+                             request->framework_where);
     if (model->lora.rank && (model->facts.experts.count || model->facts.latent.key_rank))
         return SBP_BAD_INPUT(err,
                              "%s: torchtitan's adapters are not PEFT's in a model with experts or "

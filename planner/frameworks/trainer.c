@@ -105,14 +105,48 @@ static const sbp_implementation compiled_ops[] = {SBP_COMPILED_OPS};
 
 /* What they can run. */
 
+/* PyTorch's fused attention takes a window only as a mask, and no cap and no sinks. */
+static const char *attention_of(const sbp_model_facts *m)
+{
+    bool has_window = false;
+    for (int64_t layer = 0; m->windows && layer < m->layers; layer++)
+        has_window |= m->windows[layer] && m->windows[layer] < m->sequence_length;
+    if (strcmp(m->attention, "plain") == 0)
+        return "eager";
+    return has_window || m->score_cap > 0 || m->has_sinks ? "flex_attention" : "sdpa";
+}
+
+/* Both split the context only around plain causal attention. A ring deals out two pieces a device.
+ */
+static sbp_status check_context(const sbp_request *request, const sbp_parallel *parallel,
+                                const sbp_strategy *strategy, sbp_error *err)
+{
+    const sbp_model *model = request->model;
+    const sbp_model_facts *m = &model->facts;
+    int parts = sbp_degrees_of(strategy, &parallel->mesh).context;
+    if (!strategy->axes.context)
+        return SBP_OK;
+    if (!model->family->architecture->is_decoder_only || strcmp(attention_of(m), "sdpa") != 0 ||
+        request->graph->has_scores || m->linear.key_heads ||
+        sbp_family_is_among(model->family, " llama4 "))
+        return SBP_BAD_INPUT(err,
+                             "%s splits the context only of causal attention without windows, "
+                             "chunks, caps, sinks or recurrence",
+                             request->framework->title);
+    if (strategy->axes.exchanged)
+        SBP_TRY(
+            sbp_framework_check_even(request, m->key_value_heads, "key-value heads", parts, err));
+    return sbp_framework_check_even(request, m->sequence_length, "positions",
+                                    (strategy->axes.exchanged ? 1 : 2) * (int64_t)parts, err);
+}
+
 static sbp_status check_fsdp2(const sbp_request *request, const sbp_parallel *parallel,
                               const sbp_strategy *strategy, sbp_error *err)
 {
-    (void)request;
     const sbp_degrees parts = sbp_degrees_of(strategy, &parallel->mesh);
     if (parts.shard == 1 && parts.data > 1)
         return SBP_BAD_INPUT(err, "transformers' FSDP2 shards over at least 2 devices");
-    return SBP_OK;
+    return check_context(request, parallel, strategy, err);
 }
 
 /* The job checkpoints the first n layers. */
@@ -125,22 +159,14 @@ static int level_of(const sbp_pipeline *pipeline, const sbp_model_facts *model, 
 
 /* The launch. */
 
-/* PyTorch's fused attention takes a window only as a mask, and no cap and no sinks. */
-static const char *attention_of(const sbp_model_facts *m)
-{
-    bool has_window = false;
-    for (int64_t layer = 0; m->windows && layer < m->layers; layer++)
-        has_window |= m->windows[layer] && m->windows[layer] < m->sequence_length;
-    if (strcmp(m->attention, "plain") == 0)
-        return "eager";
-    return has_window || m->score_cap > 0 || m->has_sinks ? "flex_attention" : "sdpa";
-}
-
 static sbp_status add_model(sbp_launch *l, const sbp_framework *framework, sbp_error *err)
 {
     const sbp_model_facts *m = &l->model;
     int level = 0;
     SBP_TRY(sbp_launch_find_level(&level, l, framework, err));
+    if (level && sbp_family_is_among(l->family, " albert "))
+        return SBP_BAD_INPUT(
+            err, "transformers cannot checkpoint ALBERT; plan again with parallel.recompute=none");
     l->template = "trainer";
     l->section = "MODEL";
     sbp_launch_add(l, "task",
@@ -155,7 +181,8 @@ static sbp_status add_model(sbp_launch *l, const sbp_framework *framework, sbp_e
                          m->decoder_layers ? m->target_length : m->sequence_length);
     sbp_launch_add(l, "attention", attention_of(m));
     sbp_launch_add_count(l, "checkpointed_layers", level);
-    sbp_launch_add_count(l, "devices", l->data);
+    sbp_launch_add_count(l, "devices", l->data * l->context);
+    sbp_launch_add_count(l, "context", l->context);
     sbp_launch_add_count(l, "replicas", l->data / l->shard);
     sbp_launch_add_texts(l, "frozen", l->frozen);
     if (l->lora.rank) {
@@ -198,7 +225,8 @@ static sbp_status launch_zero(sbp_launch *l, sbp_error *err)
     if (l->zero < 3)
         return SBP_OK;
     sbp_launch_add_count(l, "sub_group_size", BUCKET_ELEMENTS);
-    sbp_launch_add_count(l, "stage3_prefetch_bucket_size", BUCKET_ELEMENTS);
+    sbp_launch_add_count(l, "stage3_prefetch_bucket_size",
+                         sbp_launch_overlaps(l, SBP_OVERLAP_PARAM) ? BUCKET_ELEMENTS : 0);
     sbp_launch_add_count(l, "stage3_max_live_parameters", INT64_C(2) * BUCKET_ELEMENTS);
     sbp_launch_add_count(l, "stage3_max_reuse_distance", 0);
     sbp_launch_add_truth(l, "stage3_gather_16bit_weights_on_model_save", true);
@@ -215,6 +243,7 @@ const sbp_framework sbp_transformers = {
     .version = "5.27",
     .runs_only_baselines = true,
     .features = OF_TRAINER | SBP_FEATURE(HSDP),
+    .contexts = 1U << SBP_CONTEXT_RING,
     .check = check_fsdp2,
     .zero_stages = {1U << 2 | 1U << 3},
     .level_of = level_of,
@@ -233,6 +262,8 @@ const sbp_framework sbp_deepspeed = {
     .version = "0.20",
     .runs_only_baselines = true,
     .features = OF_TRAINER | SBP_FEATURE(FP16),
+    .contexts = 1U << SBP_CONTEXT_ALL_TO_ALL,
+    .check = check_context,
     .zero_stages = {1U << 1 | 1U << 2 | 1U << 3},
     .level_of = level_of,
     .software = {SBP_PLAIN_FACTORS, .runtime = &zero, .implementations = ops,

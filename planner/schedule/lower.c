@@ -111,6 +111,9 @@ static void lower_forward(sbp_lowering *l, int index, bool is_kept)
     fetch_inputs(l, index, buffer);
     if (!is_kept)
         run_forward(l, index, buffer);
+    for (int i = 0; i < op->rule->inputs; i++)
+        if (sbp_may_ring(l->space->request, op, i)) /* it sees a piece at a time, in each pass */
+            buffer[i] = SBP_NONE;
     for (int o = op->rule->inputs; o < op->rule->operands; o++) {
         int t = op->tensor[o];
         sbp_resident made = {buffer[o], layout[o]};
@@ -196,7 +199,7 @@ static int recall(sbp_lowering *l, int index, int operand)
     int *buffer = &l->recalled[index][operand];
     if (is_in_unit(l, t))
         return *buffer = sbp_units_weights(l, t);
-    if (saves_as_seen(l))
+    if (saves_as_seen(l) && !sbp_may_ring(l->space->request, op, operand))
         return *buffer;
     if (is_input ? l->flow->tensor[t].is_replayed : l->flow->op[index].is_replayed)
         replay(l, l->graph->tensors.at[t].op);

@@ -42,7 +42,7 @@ typedef struct {
 
 typedef SBP_LIST(struct sbp_gradient_way) sbp_gradient_ways;
 typedef SBP_LIST(struct sbp_flight) sbp_flights;
-typedef SBP_LIST(struct sbp_reduction) sbp_reductions;
+typedef SBP_LIST(struct sbp_group_reduction) sbp_reductions;
 
 typedef struct {
     sbp_arena *arena, *scratch;
@@ -67,6 +67,7 @@ typedef struct {
     const sbp_runtime *runtime;
     int *stash; /* by op */
     unsigned tensor_axes;
+    bool splits_context;
     struct sbp_unit *units; /* of the chunk */
     int unit_count;
     int sum_of_parts, held_by_parts; /* buffers, while a loss in parts runs */

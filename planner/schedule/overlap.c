@@ -85,7 +85,8 @@ static void settle_phase(const phase_view *p, const sbp_software *software, sbp_
             in->blocks = !has_param;
         else if (in->stream == SBP_STREAM_SCATTER || in->stream == SBP_STREAM_REDUCE)
             in->blocks = !sbp_has(software->overlap, SBP_OVERLAP_GRAD);
-        else if (phase == SBP_PHASE_UPDATE && has_param && software->runtime && in->block > 0)
+        else if (phase == SBP_PHASE_UPDATE && has_param && software->runtime &&
+                 software->runtime->hides_updated_weights && in->block > 0)
             in->cover_ns = forward_ns[in->block];
         else if (in->stream == SBP_STREAM_COMPUTE && phase <= SBP_PHASE_BACKWARD)
             in->cover_ns = cover_of(p, i, software, phase == SBP_PHASE_BACKWARD);

@@ -355,6 +355,8 @@ static sbp_status refuse_configs(sbp_arena *scratch, const sbp_request *request,
 
 static bool suits_framework(const sbp_strategy *baseline, const sbp_framework *framework)
 {
+    if (baseline->axes.context) /* its variants may have no tensor axis */
+        return !framework->runs_only_baselines || framework->contexts;
     return (!baseline->axes.tensor || sbp_framework_has(framework, SBP_HAS_TENSOR)) &&
            (!baseline->axes.experts || sbp_framework_has(framework, SBP_HAS_EXPERT));
 }
@@ -401,6 +403,8 @@ sbp_status sbp_search(sbp_plan **out, sbp_arena *arena, const sbp_request *reque
         plan->fastest = fastest;
     if (s.ran_out)
         return SBP_OUT_OF_MEMORY(err);
+    if (!s.best.space && !own.refusal.status)
+        return refuse_configs(arena, request, err);
     if (!s.best.space)
         return SBP_FAIL(err, own.refusal.status, "%s", own.refusal.message);
     for (int i = 0; i < compared.count; i++)

@@ -106,6 +106,20 @@ class Fit(CommandTest):
         self.plan(jobs[1] | memory | {"software.from": "software.yaml"})
         self.plan(jobs[2] | memory | {"software.from": "software.yaml"}, status=1)
 
+    def test_one_small_reservation_does_not_take_the_slack_away(self):
+        runs = self.runs()
+        for run in runs:
+            del run["measured"]["reserved"]
+        runs[0]["measured"] = {"reserved": "100MiB"}
+        self.assertEqual(json.loads(self.fit(runs, "--json").stdout)["constants"]["slack"], 0.07)
+
+    def test_a_run_that_ran_still_fits_afterwards(self):
+        runs = self.runs()
+        needed = self.plan(JOBS[1] | {"software": TRUTH})["needed_bytes"]
+        runs[1]["cluster.memory"] = f"{int(0.97 * needed)}B"
+        fitted = json.loads(self.fit(runs, "--json").stdout)
+        self.assertFalse(fitted["runs"][1]["predicted"]["out_of_memory"])
+
     def test_too_few_runs_are_refused(self):
         runs = self.runs(JOBS[:2])
         self.assertIn("0 runs are too few", self.refusal([]))

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -196,9 +197,13 @@ class Training(JobTest):
         self.check_trainer("transformers", EXPERTS, split)
         self.check_trainer("transformers", T5, {"train.target_length": LENGTH})
 
+    def test_a_split_context_gives_the_losses_of_one_rank(self):
+        for target in "transformers", "deepspeed":
+            with self.subTest(target):
+                self.check_trainer(target, LLAMA, {"parallel.cp": 2, "parallel.zero": 2})
+
     def test_deepspeed_gives_the_losses_of_one_rank(self):
-        for zero in 2, 3:
-            self.check_trainer("deepspeed", LLAMA, {"train.accumulation": 2, "parallel.zero": zero})
+        self.check_trainer("deepspeed", LLAMA, {"train.accumulation": 2, "parallel.zero": 3})
 
     def check_titan(self, keys, devices, settings, tolerance):
         """It starts from transformers' weights, so its first loss is that of transformers."""
@@ -227,3 +232,57 @@ class Training(JobTest):
     def test_torchtitan_gives_them_with_experts(self):
         parallel = {"tp": 1, "cp": 1, "ep": 2, "stages": 1, "zero": 3, "recompute": "selective"}
         self.check_titan(EXPERTS, 2, {"parallel": parallel}, 2e-3)  # its experts are in bf16
+
+
+class Loading(JobTest):
+    """The job's own functions, as a user's script calls them."""
+
+    def load(self, saved, keys):
+        saved.save_pretrained(self.folder / "model")
+        cluster = {"device": "h100", "nodes": 1, "devices_per_node": 1}
+        train = {"global_batch": 1, "sequence_length": 8, "precision": "fp32"}
+        settings = {"train": train, "cluster": cluster, "parallel.target": "transformers"}
+        sbp.plan(self.folder / "model", settings | keys).save(self.folder / "plan.json")
+        export = ["sbp", "export", "plan.json", "--to", "transformers", "-o", "job.py"]
+        subprocess.run(export, cwd=self.folder, check=True)
+        self.load_model = runpy.run_path(str(self.folder / "job.py"))["load_model"]
+        return self.load_model(str(self.folder / "model"))
+
+    def test_a_multimodal_models_language_model_has_its_weights(self):
+        text = TINY | dict(pad_token_id=0, bos_token_id=1, eos_token_id=2)
+        clip = dict(
+            hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+        )
+        qwen = dict(hidden_size=32, intermediate_size=32, depth=1, num_heads=2, out_hidden_size=64)
+        rope = dict(rope_type="default", rope_theta=1e6, mrope_section=[2, 3, 3])
+        for family, language, vision in (
+            ("gemma3", text, clip),
+            (
+                "mistral3",
+                text | dict(model_type="mistral", tie_word_embeddings=True),
+                clip | dict(head_dim=16),
+            ),
+            ("qwen2_5_vl", text | dict(rope_parameters=rope), qwen),
+            ("qwen3_vl", text | dict(rope_parameters=rope), qwen),
+        ):
+            with self.subTest(family), torch.no_grad():
+                config = transformers.AutoConfig.for_model(
+                    family, text_config=language, vision_config=vision
+                )
+                whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
+                model = self.load(whole, {"model.part": "text"}).eval()
+                ids = torch.arange(3, 11)[None]
+                torch.testing.assert_close(model(ids).logits, whole(input_ids=ids).logits)
+
+    def test_modules_are_frozen_and_missing_weights_are_refused(self):
+        saved = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**LLAMA)
+        )
+        model = self.load(saved, {"train.frozen": ["model.norm", "model.layers.[01].mlp"]})
+        frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
+        self.assertEqual(len(frozen), 7)
+        self.assertLessEqual({"model.norm.weight", "model.layers.1.mlp.up_proj.weight"}, frozen)
+        del saved.model.layers[3]
+        saved.save_pretrained(self.folder / "model")
+        with self.assertRaisesRegex(SystemExit, "lacks 9 of the model's weights"):
+            self.load_model(str(self.folder / "model"))

@@ -91,6 +91,27 @@ class Targets(SmallModelTest):
         self.assertGreater(self.plan(keys)["boundaries"], [4])
         self.assertGreater(self.plan(job | {"parallel.even_stages": False})["boundaries"], [4])
 
+    def test_each_target_splits_a_context_in_its_own_way(self):
+        ways = {"torchtitan": "all_gather", "transformers": "ring", "deepspeed": "all_to_all"}
+        for target, way in ways.items():
+            keys = {"parallel.target": target, "train.global_batch": 2}
+            plan = self.plan(keys | {"model.intermediate_size": 4099, "parallel.stages": 1})
+            self.assertEqual((plan["degrees"]["cp"], plan["scheme"]["context"]), (4, way))
+        keys |= {"model.model_type": "mistral", "model.sliding_window": 512, "parallel.cp": 4}
+        self.assertIn("without windows", self.refusal(keys))
+
+    def test_a_recipe_that_the_job_does_not_take_is_warned_of(self):
+        said = self.run_plan({"parallel.target": "deepspeed", "train.optimizer.lr": 1e-5}).stderr
+        self.assertIn("train.optimizer.lr is ignored", said)
+
+    def test_deepspeed_prefetches_only_where_that_was_priced(self):
+        keys = {"parallel.target": "deepspeed", "parallel.zero": 3}
+        for overlap, size in (["grad"], 0), (["grad", "param"], 200000000):
+            job = self.export(
+                self.plan(keys | {"software.overlap": overlap}), "deepspeed", "--json"
+            )
+            self.assertEqual(json.loads(job.stdout)["ZERO"]["stage3_prefetch_bucket_size"], size)
+
     def test_fsdp2_pads_few_experts_to_its_shards(self):
         keys = {"model": EXPERTS, "parallel.target": "transformers", "train.global_batch": 32}
         keys |= {"cluster.nodes": 4}

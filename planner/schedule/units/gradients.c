@@ -38,7 +38,7 @@ void sbp_units_gradient(sbp_lowering *l, int t, int buffer)
 }
 
 /* Each micro-batch's shard is added to the step's, unless that is all there is. */
-static void arrive(sbp_lowering *l, sbp_reduction *r)
+static void arrive(sbp_lowering *l, sbp_group_reduction *r)
 {
     const sbp_parameter_group *g = r->group;
     int sum = SBP_NONE;
@@ -61,7 +61,7 @@ static void advance_reductions(sbp_lowering *l)
     const sbp_reductions old = l->reducing;
     bool once = l->once;
     l->reducing = (sbp_reductions){0};
-    for (sbp_reduction *r = old.at; r < SBP_END(old); r++) {
+    for (sbp_group_reduction *r = old.at; r < SBP_END(old); r++) {
         l->once = sbp_keeps_gradients_whole(l, r->block);
         if (sbp_lower_advance(l, &r->flight)) {
             r->input = SBP_NONE;
@@ -78,16 +78,17 @@ void sbp_group_begin_reduction(sbp_lowering *l, const sbp_parameter_group *g, in
     bool once = l->once;
     int own = sbp_lower_own(l, g->tensors.at[0])->stored;
     l->once = sbp_keeps_gradients_whole(l, block);
-    sbp_reduction r = {.group = g,
-                       .block = block,
-                       .input = input,
-                       .flight = {.tensor = g->tensors.at[0],
-                                  .route = sbp_group_reduce_route(
-                                      l, g, l->once ? SBP_FOR_REDUCE : SBP_FOR_GRADIENT),
-                                  .buffer = input == SBP_NONE ? own : input,
-                                  .into = input == SBP_NONE ? own : SBP_NONE,
-                                  .expendable = true,
-                                  .stream = l->once ? SBP_STREAM_REDUCE : SBP_STREAM_SCATTER}};
+    sbp_group_reduction r = {
+        .group = g,
+        .block = block,
+        .input = input,
+        .flight = {.tensor = g->tensors.at[0],
+                   .route =
+                       sbp_group_reduce_route(l, g, l->once ? SBP_FOR_REDUCE : SBP_FOR_GRADIENT),
+                   .buffer = input == SBP_NONE ? own : input,
+                   .into = input == SBP_NONE ? own : SBP_NONE,
+                   .expendable = true,
+                   .stream = l->once ? SBP_STREAM_REDUCE : SBP_STREAM_SCATTER}};
     sbp_group_start(l, &r.flight, g);
     *SBP_PUSH(l->scratch, l->reducing) = r;
     l->once = once;
@@ -133,7 +134,8 @@ void sbp_unit_end(sbp_lowering *l, int index, bool is_backward)
         accumulate(l, unit->gradients.at[i].tensor, unit->gradients.at[i].buffer);
     for (const sbp_parameter_group *g = unit->groups.at; g < SBP_END(unit->groups); g++)
         if (g->trained && puts_off(l, unit->block))
-            *SBP_PUSH(l->scratch, l->unreduced) = (sbp_reduction){.group = g, .block = unit->block};
+            *SBP_PUSH(l->scratch, l->unreduced) =
+                (sbp_group_reduction){.group = g, .block = unit->block};
         else if (g->trained)
             sbp_group_begin_reduction(
                 l, g, unit->block,
@@ -148,7 +150,7 @@ void sbp_units_drain(sbp_lowering *l)
 
 /* The norm, the clipping and AdamW, each one kernel over many tensors. Gradients in half precision
  * are first copied to fp32. */
-static void take_norm(sbp_lowering *l, sbp_reduction *r)
+static void take_norm(sbp_lowering *l, sbp_group_reduction *r)
 {
     const sbp_parameter_group *g = r->group;
     int64_t shard = sbp_shard_elements(l, g->trained, g->shards);
@@ -160,7 +162,7 @@ static void take_norm(sbp_lowering *l, sbp_reduction *r)
     sbp_group_touch(l, SBP_DO_SQUARE, g, r->flight.buffer, l->stage->totals, 12 * shard);
 }
 
-static void update(sbp_lowering *l, const sbp_reduction *r)
+static void update(sbp_lowering *l, const sbp_group_reduction *r)
 {
     const sbp_parameter_group *g = r->group;
     int stored = sbp_lower_own(l, g->tensors.at[0])->stored;
@@ -184,7 +186,7 @@ void sbp_units_step_end(sbp_lowering *l)
     const sbp_parameter_buffers *own = l->stage->parameters.at;
     l->once = true;
     sbp_lower_phase(l, SBP_PHASE_REDUCE);
-    for (const sbp_reduction *r = l->unreduced.at; r < SBP_END(l->unreduced); r++) {
+    for (const sbp_group_reduction *r = l->unreduced.at; r < SBP_END(l->unreduced); r++) {
         l->block = r->block;
         sbp_group_begin_reduction(l, r->group, r->block, SBP_NONE);
         sbp_units_drain(l);
@@ -195,13 +197,13 @@ void sbp_units_step_end(sbp_lowering *l)
             sbp_lower_sum_stages(l, own[i].tensor, own[i].gradient,
                                  l->out.buffers.at[own[i].moments].size_bytes / 8,
                                  &l->holding[own[i].tensor].stages);
-    for (sbp_reduction *r = l->reduced.at; r < SBP_END(l->reduced); r++) {
+    for (sbp_group_reduction *r = l->reduced.at; r < SBP_END(l->reduced); r++) {
         l->block = r->block;
         take_norm(l, r);
     }
     sbp_lower_totals(l);
     sbp_lower_phase(l, SBP_PHASE_UPDATE);
-    for (const sbp_reduction *r = l->reduced.at; r < SBP_END(l->reduced); r++) {
+    for (const sbp_group_reduction *r = l->reduced.at; r < SBP_END(l->reduced); r++) {
         l->block = r->block;
         update(l, r);
     }

@@ -90,6 +90,8 @@ const sbp_route *sbp_group_reduce_route(sbp_lowering *l, const sbp_parameter_gro
     sbp_route *route = SBP_NEW(l->arena, sbp_route, 1);
     *route =
         (sbp_route){.shape = {1, {group->trained}}, .dtype = sbp_gradient_type(l, group->dtype)};
+    if (scattered != group->shards && l->splits_context) /* DeepSpeed then insists on it */
+        route->dtype = SBP_FP32;
     add_step(l, route,
              (sbp_step){.collective = SBP_REDUCE_SCATTER,
                         .axes = scattered,

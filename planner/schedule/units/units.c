@@ -53,6 +53,8 @@ void sbp_units_prepare(sbp_lowering *l)
             l->holding[op->tensor[i]].is_fp8 |= op->is_fp8;
             if (op->def->unit == SBP_UNIT_MATMUL && tensor->role[0] != SBP_ROLE_EXPERT)
                 l->tensor_axes |= ~sbp_layout_axes(layout, SBP_BROADCAST);
+            l->splits_context |= op->def->unit == SBP_UNIT_MATMUL && op->rule->shape[0].dims == 3 &&
+                                 sbp_layout_axes(&l->layouts->op[o].layout[0], 1);
         }
     }
 }

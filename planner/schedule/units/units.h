@@ -28,12 +28,12 @@ typedef struct sbp_unit {
 } sbp_parameter_unit;
 
 /* A group's gradients, on their way to the optimizer or there. */
-typedef struct sbp_reduction {
+typedef struct sbp_group_reduction {
     const sbp_parameter_group *group;
     int block;
     sbp_flight flight;
     int input; /* which stays until it has arrived */
-} sbp_reduction;
+} sbp_group_reduction;
 
 static inline const sbp_request *sbp_lower_request(const sbp_lowering *l)
 {

@@ -153,6 +153,15 @@ def gpt_oss_layers() -> Any:
     return layers
 
 
+def gpt_oss_adapter(config: Any, path: str) -> Any:
+    """torchtitan's own has other names than its experts' weights, and would leave them random."""
+    adapter = family.GptOssStateDictAdapter(config, path)
+    endings = {"mlp1_weight": "_EGD", "mlp1_bias": "_EG", "mlp2_weight": "_EDF", "mlp2_bias": "_ED"}
+    for theirs, own in adapter.from_hf_map.items():
+        adapter.from_hf_map[theirs] = own + endings.get(own.rpartition(".")[2], "")
+    return adapter
+
+
 def model() -> Any:
     """The family's own spec, with this model's sizes."""
     spec = family.model_registry("debugmodel", attn_backend="flex")
@@ -186,6 +195,8 @@ def model() -> Any:
             parameter.requires_grad_(not LORA or "lora_" in name)
         return part
 
+    if MODEL["family"] == "gpt_oss":
+        spec = dataclasses.replace(spec, state_dict_adapter=gpt_oss_adapter)
     return dataclasses.replace(spec, flavor="planned", model=config, parallelize_fn=parallelize)
 
 

@@ -13,8 +13,11 @@ A script of your own imports this file, and calls in this order:
 import dataclasses
 import fnmatch
 import os
+import re
+import unittest.mock
 from typing import Any
 
+import accelerate
 import safetensors.torch
 import torch
 import torch.distributed.fsdp
@@ -31,9 +34,36 @@ CLASSES = {
     "masked": transformers.AutoModelForMaskedLM,
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
 }
+# Of a multimodal model: the family that its language model is, and that one's weights.
+PLAIN_FAMILIES = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
+TEXT_WEIGHTS = {
+    r"^(model\.language_model|language_model\.model)\.": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+}
+
+
+def mesh() -> Any:
+    """Under DeepSpeed the context is split by Ulysses, and under FSDP2 by a ring."""
+    replicas, context = MODEL["replicas"], MODEL["context"]
+    sizes = {
+        "dp_replicate_size": replicas,
+        "dp_shard_size": MODEL["devices"] // replicas // context,
+    }
+    if context == 1:
+        return accelerate.ParallelismConfig(**sizes) if replicas > 1 else None
+    if ZERO:
+        ulysses = accelerate.utils.DeepSpeedSequenceParallelConfig(
+            sp_seq_length_is_variable=True, sp_attn_implementation="sdpa"
+        )
+        return accelerate.ParallelismConfig(
+            **sizes, sp_size=context, sp_backend="deepspeed", sp_handler=ulysses
+        )
+    ring = accelerate.utils.TorchContextParallelConfig(cp_comm_strategy="alltoall")
+    return accelerate.ParallelismConfig(**sizes, cp_size=context, cp_handler=ring)
 
 
 def planned_arguments() -> dict[str, Any]:
+    found = ARGUMENTS | {"parallelism_config": mesh()}
     if ZERO:
         deepspeed = {
             "zero_optimization": dict(ZERO),
@@ -43,25 +73,49 @@ def planned_arguments() -> dict[str, Any]:
             "gradient_accumulation_steps": "auto",
             "gradient_clipping": "auto",
         }
-        return ARGUMENTS | {"deepspeed": deepspeed}
+        if ARGUMENTS["bf16"] or ARGUMENTS["fp16"]:  # or beside Ulysses, ZeRO 3 would send fp32
+            deepspeed["seq_parallel_communication_data_type"] = (
+                "bf16" if ARGUMENTS["bf16"] else "fp16"
+            )
+        return found | {"deepspeed": deepspeed}
     # Without this, each device would hold whole gradients between micro-batches.
     reducing = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
-    found = ARGUMENTS | {"fsdp": True, "fsdp_config": dict(FSDP), "accelerator_config": reducing}
-    if MODEL["replicas"] > 1:
-        from accelerate import ParallelismConfig
-
-        found["parallelism_config"] = ParallelismConfig(
-            dp_replicate_size=MODEL["replicas"], dp_shard_size=MODEL["devices"] // MODEL["replicas"]
-        )
-    return found
+    return found | {"fsdp": True, "fsdp_config": dict(FSDP), "accelerator_config": reducing}
 
 
 def training_arguments(**yours: Any) -> Any:
     return transformers.TrainingArguments(**planned_arguments() | yours)
 
 
-def load_model(name: str, from_scratch: bool = False) -> Any:
-    """The arguments must exist by now, or each rank reads all the weights."""
+def text_config(name: str) -> Any:
+    whole = transformers.AutoConfig.from_pretrained(name)
+    config = whole.get_text_config()
+    if config.model_type in PLAIN_FAMILIES:
+        keys = config.to_dict() | {"model_type": PLAIN_FAMILIES[config.model_type]}
+        rope = keys["rope_parameters"]
+        keys["rope_parameters"] = {key: rope[key] for key in rope if "mrope" not in key}
+        config = transformers.AutoConfig.for_model(**keys)
+    if MODEL["task"] == "causal":
+        config.tie_word_embeddings = MODEL["tied"]
+    if quantization := getattr(whole, "quantization_config", None):
+        config.quantization_config = quantization | {"dequantize": True}
+    return config
+
+
+def read_weights(name: str, config: Any, options: dict[str, Any]) -> Any:
+    method = getattr(config, "quantization_config", {}).get("quant_method")
+    if method not in (None, "mxfp4", "fp8"):
+        raise SystemExit(f"{name} is quantised by {method}; the plan is for its original weights")
+    model, found = CLASSES[MODEL["task"]].from_pretrained(
+        name, config=config, key_mapping=TEXT_WEIGHTS, output_loading_info=True, **options
+    )
+    needed = r"\.\d+\." if MODEL["task"] == "masked" else ""  # an encoder may come without a head
+    if missing := sorted(key for key in found["missing_keys"] if re.search(needed, key)):
+        raise SystemExit(f"{name} lacks {len(missing)} of the model's weights, as {missing[0]}")
+    return model
+
+
+def build_model(name: str, from_scratch: bool) -> Any:
     half = torch.float16 if ARGUMENTS["fp16"] else torch.bfloat16
     is_half = ARGUMENTS["bf16"] or ARGUMENTS["fp16"]
     is_partly_frozen = LORA or MODEL["frozen"]  # FSDP2 takes what is trained to fp32 itself
@@ -69,15 +123,25 @@ def load_model(name: str, from_scratch: bool = False) -> Any:
         "dtype": half if is_half and (ZERO or is_partly_frozen) else torch.float32,
         "attn_implementation": MODEL["attention"],
     }
-    kind = CLASSES[MODEL["task"]]
-    config = transformers.AutoConfig.from_pretrained(name).get_text_config()
-    if not MODEL["tied"] and MODEL["task"] == "seq2seq":  # it would tie every T5's head
-        kind._model_mapping[type(config)]._tied_weights_keys.pop("lm_head.weight", None)
-    if from_scratch:
-        model = kind.from_config(config, **options)
-    else:
-        model = kind.from_pretrained(name, config=config, **options)
+    kind, config = CLASSES[MODEL["task"]], text_config(name)
+    family = kind._model_mapping[type(config)]
+    ties = dict(family._tied_weights_keys or {})
+    if MODEL["task"] == "seq2seq" and not MODEL["tied"]:  # it would tie every T5's head
+        del ties["lm_head.weight"]
+    with unittest.mock.patch.object(family, "_tied_weights_keys", ties):
+        if from_scratch:
+            vars(config).pop("quantization_config", None)
+            model = kind.from_config(config, **options)
+        else:
+            model = read_weights(name, config, options)
+    model._tied_weights_keys = ties
     model.config.use_cache = False
+    return model
+
+
+def load_model(name: str, from_scratch: bool = False) -> Any:
+    """The arguments must exist by now, or each rank reads all the weights."""
+    model = build_model(name, from_scratch)
     layer_type = transformers.modeling_layers.GradientCheckpointingLayer
     layers = [module for module in model.modules() if isinstance(module, layer_type)]
     model._no_split_modules = {type(layer).__name__ for layer in layers}  # FSDP2's units
@@ -85,9 +149,13 @@ def load_model(name: str, from_scratch: bool = False) -> Any:
         model.activation_checkpointing_enable({"use_reentrant": False})
         for layer in layers[MODEL["checkpointed_layers"] :]:
             layer.gradient_checkpointing = False
-    for path, parameter in model.named_parameters():
-        if any(fnmatch.fnmatchcase(path, glob) for glob in MODEL["frozen"]):
-            parameter.requires_grad_(False)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for glob in MODEL["frozen"]:
+        paths = fnmatch.filter(parameters, glob) + fnmatch.filter(parameters, f"{glob}.*")
+        if not paths:
+            raise SystemExit(f"the plan freezes {glob}, and {name} has no such parameter")
+        for path in paths:
+            parameters[path].requires_grad_(False)
     if LORA:
         import peft
 
@@ -164,6 +232,9 @@ def read_samples(path: str | None, vocabulary: int, count: int) -> Any:
     for key, length in lengths.items():
         if key not in columns or columns[key].dim() != 2 or columns[key].shape[1] > length:
             raise SystemExit(f"{path} needs `{key}`, in rows of at most {length} ids")
+    if MODEL["context"] > 1:
+        rows, length = columns["input_ids"].shape
+        columns.setdefault("position_ids", torch.arange(length).expand(rows, length))
     return torch.utils.data.StackDataset(**{key: ids.long() for key, ids in columns.items()})
 
 

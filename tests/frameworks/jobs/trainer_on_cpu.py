@@ -15,6 +15,7 @@ os.environ.update(TORCH_COMPILE_DISABLE="1", ACCELERATE_TORCH_DEVICE="cpu", DS_A
 
 import accelerate
 import hollow
+import torch
 import torch.distributed as dist
 import transformers
 
@@ -25,7 +26,30 @@ def stand_in_for_gpus():
         accelerate.DistributedType.MULTI_GPU,
     )
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    torch.Tensor.cpu = lambda tensor: tensor.contiguous()  # as a copy from a GPU is
     accelerate.accelerator.is_bf16_available = lambda *_: True
+
+
+def stand_in_for_ring_attention():
+    """PyTorch's ring goes round the fused op of GPUs, which here calls that of CPUs."""
+    aten = torch.ops.aten
+
+    def forward(q, k, v, dropout_p=0.0, is_causal=False, return_debug_mask=False, *, scale=None):
+        cpus = aten._scaled_dot_product_flash_attention_for_cpu
+        out, lse = cpus(q, k, v, dropout_p, is_causal, scale=scale)
+        unused = [torch.empty(()) for _ in range(3)]
+        return out, lse, None, None, q.shape[2], k.shape[2], *unused
+
+    def backward(gradient, q, k, v, out, lse, *rest, scale=None):
+        cpus = aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return cpus(gradient, q, k, v, out, lse, *rest[4:6], scale=scale)
+
+    def scaled_dot_product_attention(q, k, v, *, is_causal, scale, **_):
+        return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, is_causal, scale=scale)[0]
+
+    torch.library.impl("aten::_scaled_dot_product_flash_attention", "CPU", forward)
+    torch.library.impl("aten::_scaled_dot_product_flash_attention_backward", "CPU", backward)
+    torch.nn.functional.scaled_dot_product_attention = scaled_dot_product_attention
 
 
 def flex_attention(module, q, k, v, *_, s_aux=None, **__):
@@ -40,10 +64,12 @@ def main():
     sys.argv = [*sys.argv[2:], "--dataloader_pin_memory=false", "--disable_tqdm=true"]
     stand_in_for_gpus()
     with open(job) as file:
-        if "ZERO: dict[str, Any] = {}" not in file.read():
-            import deepspeed  # which would compile an op for shared memory
+        text = file.read()
+    has_zero = "ZERO: dict[str, Any] = {}" not in text
+    if has_zero:
+        import deepspeed  # which would compile an op for shared memory
 
-            deepspeed.comm.torch.build_shm_op = lambda: None
+        deepspeed.comm.torch.build_shm_op = lambda: None
     losses = []
 
     class Watch(transformers.TrainerCallback):
@@ -61,6 +87,8 @@ def main():
             transformers.AttentionInterface.register("flex_attention", flex_attention)
         else:
             dist.init_process_group("gloo")
+        if not has_zero and '"context": 1,' not in text:
+            stand_in_for_ring_attention()
         runpy.run_path(job, run_name="__main__")
     if not is_hollow and os.environ["RANK"] == "0":
         with open("losses.json", "w") as file:
