@@ -63,10 +63,12 @@ static const fact of_rope[] = {ROPE(TEXT, type),
                                ROPE(TRUTH, truncate),
                                {0}};
 
+// NOLINTBEGIN(bugprone-macro-parentheses): a member's name
 #define PART(kind, part, name)                                                                     \
     {                                                                                              \
         offsetof(sbp_model_facts, part.name), kind, #name                                          \
     }
+// NOLINTEND(bugprone-macro-parentheses)
 
 static const fact of_decoder[] = {FACT(COUNT, value_depth),
                                   FACT(NUMBER, rotary_share),
@@ -133,10 +135,11 @@ static void write_decoder(sbp_json *json, const sbp_model_facts *facts)
     sbp_json_open(json, "layer_kinds", '[');
     for (const sbp_layer_spec *layer = facts->layer; layer < facts->layer + facts->layers;
          layer++) {
-        char letter = mixer_letters[layer->mixer];
+        int letter = (unsigned char)mixer_letters[layer->mixer];
         sbp_json_string(json, NULL,
-                        (char[]){layer->has_experts ? (char)toupper(letter) : letter,
-                                 layer->has_rope ? 'r' : '-', 0});
+                        sbp_text_of("%c%c", layer->has_experts ? toupper(letter) : letter,
+                                    layer->has_rope ? 'r' : '-')
+                            .text);
         has_experts |= layer->has_experts;
     }
     sbp_json_close(json, ']');

@@ -96,18 +96,6 @@ sbp_status sbp_framework_check_request(const sbp_request *request, sbp_error *er
     return framework->check_request ? framework->check_request(request, err) : SBP_OK;
 }
 
-sbp_status sbp_framework_check_even(const sbp_request *request, int64_t count, const char *things,
-                                    int64_t parts, sbp_error *err)
-{
-    if (count % parts == 0)
-        return SBP_OK;
-    return SBP_BAD_INPUT(err,
-                         "%s needs even shards, and %" PRId64 " %s do not split over %" PRId64
-                         " devices; they split over %s",
-                         request->framework->title, count, things, parts,
-                         sbp_divisors_text(count, 1).text);
-}
-
 unsigned sbp_framework_zero_stages(const sbp_request *request, const sbp_parallel *parallel,
                                    const sbp_strategy *strategy)
 {

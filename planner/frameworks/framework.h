@@ -5,6 +5,8 @@
 #ifndef SBP_PLANNER_FRAMEWORKS_FRAMEWORK_H
 #define SBP_PLANNER_FRAMEWORKS_FRAMEWORK_H
 
+#include <inttypes.h>
+
 #include "planner/frameworks/launch.h"
 #include "planner/layouts/strategy.h"
 
@@ -95,7 +97,16 @@ sbp_status sbp_framework_refuse(const sbp_request *request, const sbp_strategy *
                                 sbp_error *err);
 
 /* For a row's check. */
-sbp_status sbp_framework_check_even(const sbp_request *request, int64_t count, const char *things,
-                                    int64_t parts, sbp_error *err);
+static inline sbp_status sbp_framework_check_even(const sbp_request *request, int64_t count,
+                                                  const char *things, int64_t parts, sbp_error *err)
+{
+    if (count % parts == 0)
+        return SBP_OK;
+    return SBP_BAD_INPUT(err,
+                         "%s needs even shards, and %" PRId64 " %s do not split over %" PRId64
+                         " devices; they split over %s",
+                         request->framework->title, count, things, parts,
+                         sbp_divisors_text(count, 1).text);
+}
 
 #endif

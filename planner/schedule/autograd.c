@@ -41,19 +41,11 @@ void sbp_autograd_prepare(sbp_lowering *l)
     }
 }
 
-int64_t sbp_autograd_chunks(const sbp_lowering *l, int t)
-{
-    const sbp_tensor *tensor = &l->graph->tensors.at[t];
-    bool is_logits = tensor->kind == SBP_TENSOR_ACTIVATION && tensor->shape.dims > 0 &&
-                     tensor->role[tensor->shape.dims - 1] == SBP_ROLE_VOCABULARY;
-    return is_logits ? sbp_max(1, l->space->request->software.loss_chunks) : 1;
-}
-
 int sbp_autograd_weight_in_parts(const sbp_lowering *l, int op)
 {
     const sbp_op *head = &l->graph->ops.at[op];
     bool is_head = l->runtime && head->def->unit == SBP_UNIT_MATMUL &&
-                   sbp_autograd_chunks(l, head->tensor[head->rule->inputs]) > 1;
+                   sbp_lower_parts(l, head->tensor[head->rule->inputs]) > 1;
     return is_head ? head->tensor[1] : SBP_NONE;
 }
 
@@ -63,7 +55,7 @@ static int buffer_of(sbp_lowering *l, int index, sbp_copies copies)
     int operand = op->implementation->is_by_output ? op->rule->inputs : 0;
     int t = op->tensor[operand];
     double elements = (double)sbp_lower_elements(l, t, &l->layouts->op[index].layout[operand]) /
-                      (double)sbp_autograd_chunks(l, t);
+                      (double)sbp_lower_parts(l, t);
     int64_t bytes = llround(sbp_copies_bytes(copies, elements, l->graph->tensors.at[t].dtype));
     return bytes ? sbp_lower_buffer(l, bytes, SBP_BYTES, SBP_USE_WORKING) : SBP_NONE;
 }

@@ -49,11 +49,19 @@ int64_t sbp_lower_elements(const sbp_lowering *l, int t, const sbp_layout *layou
     return sbp_tensor_elements(&l->graph->tensors.at[t], l->mesh, layout);
 }
 
+int64_t sbp_lower_parts(const sbp_lowering *l, int t)
+{
+    const sbp_tensor *tensor = &l->graph->tensors.at[t];
+    bool is_logits = tensor->kind == SBP_TENSOR_ACTIVATION && tensor->shape.dims > 0 &&
+                     tensor->role[tensor->shape.dims - 1] == SBP_ROLE_VOCABULARY;
+    return is_logits ? sbp_max(1, l->space->request->software.loss_chunks) : 1;
+}
+
 sbp_resident sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout)
 {
     int64_t elements = sbp_lower_elements(l, t, &layout);
     if (l->runtime)
-        elements /= sbp_autograd_chunks(l, t);
+        elements /= sbp_lower_parts(l, t);
     return (sbp_resident){
         sbp_lower_buffer(l, elements, l->graph->tensors.at[t].dtype, SBP_USE_WORKING), layout};
 }

@@ -88,6 +88,7 @@ static inline sbp_parameter_buffers *sbp_lower_own(const sbp_lowering *l, int t)
 void sbp_lower_phase(sbp_lowering *l, sbp_phase phase); /* begins it */
 int sbp_lower_buffer(sbp_lowering *l, int64_t elements, sbp_dtype dtype, sbp_use use);
 int64_t sbp_lower_elements(const sbp_lowering *l, int t, const sbp_layout *layout);
+int64_t sbp_lower_parts(const sbp_lowering *l, int t); /* of which one exists at a time */
 sbp_resident sbp_lower_value(sbp_lowering *l, int t, sbp_layout layout); /* in a new buffer */
 
 sbp_instruction sbp_lower_blank(sbp_action action, int op, int tensor);
@@ -170,8 +171,7 @@ static inline bool sbp_share_unit(const sbp_op *a, const sbp_op *b)
 /* autograd.c: a framework's ops. */
 void sbp_autograd_prepare(sbp_lowering *l);
 void sbp_autograd_add_buffers(sbp_lowering *l, sbp_instruction *kernel);
-int64_t sbp_autograd_chunks(const sbp_lowering *l, int t);       /* of which one exists at a time */
-int sbp_autograd_weight_in_parts(const sbp_lowering *l, int op); /* the head's, or NONE */
+int sbp_autograd_weight_in_parts(const sbp_lowering *l, int op);          /* the head's, or NONE */
 bool sbp_autograd_replays_layer(const sbp_lowering *l, const sbp_op *op); /* all at once */
 
 /* Whether backward needs anything of an op; or anything that only running it gives. */
