@@ -76,7 +76,8 @@ static bool add_memory(inquiry *q, sbp_change *change)
 {
     const sbp_trial_result *outcome = sbp_try(&q->trials, change, false);
     for (int tried = 0; tried <= MOST_TRIED && outcome->shortfall.cause; tried++) {
-        int64_t need = outcome->shortfall.need_bytes + outcome->cluster.reserved_bytes + 1;
+        int64_t need =
+            sbp_cluster_needed_bytes(&outcome->cluster, outcome->shortfall.need_bytes) + 2;
         need += need / 64 * sbp_max(0, tried - 1);
         int shift = need >> 35 ? 30 : 20;
         sbp_change_edit(change, false, "cluster.memory",
