@@ -33,6 +33,10 @@ def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def without_gradient(parameter):
+    return parameter if isinstance(parameter, FakeTensor) else parameter.detach()
+
+
 def group_size(args):
     for arg in reversed(args):
         if isinstance(arg, torch.ScriptObject) and "ProcessGroup" in str(arg._type()):
@@ -116,6 +120,8 @@ class Hollow(TorchDispatchMode):
         if name == "topk":
             values = self.run(torch.ops.aten.clone.default, "clone", (args[0][..., : args[1]],), {})
             return values, torch.arange(values.numel()).view(values.shape) % args[0].shape[-1]
+        if not func._schema.is_mutable:  # the fake mode cannot copy a gradient of another type
+            args = tree_map_only(torch.nn.Parameter, without_gradient, args)
         with self.fake:
             out = func(*args, **kwargs)
         if func._schema.is_mutable:  # a real tensor stays itself
