@@ -1,7 +1,7 @@
 /* Lowers a chunk to instructions, along the arrows of flow.h as layouts/problem.c charges them. */
 #include <string.h>
 
-#include "planner/schedule/lowering.h"
+#include "planner/schedule/units/units.h"
 
 static sbp_layout dual(const sbp_lowering *l, sbp_layout layout)
 {
@@ -236,8 +236,9 @@ static void lower_backward(sbp_lowering *l, int index)
     }
     if (flow->computed)
         emit_kernel(l, &kernel);
+    int in_parts = sbp_autograd_weight_in_parts(l, index);
     for (int i = 0; i < inputs; i++)
-        if (op->tensor[i] == sbp_autograd_weight_in_parts(l, index)) {
+        if (op->tensor[i] == in_parts) {
             l->at[op->tensor[i]].gradients_due -= sbp_has(flow->wanted, i);
             sbp_units_end_parts(l, op->tensor[i], arrived[i].buffer);
         } else if (sbp_has(flow->wanted, i))
@@ -295,18 +296,12 @@ static void unit_forward(sbp_lowering *l, int unit, int first, int stop)
 /* A framework's pass over the chunk, a unit at a time. */
 static void lower_units(sbp_lowering *l, bool is_backward)
 {
-    const sbp_op *ops = l->graph->ops.at;
-    int *start = SBP_NEW(l->scratch, int, l->unit_count + 1);
-    for (int o = l->first_op[l->chunk], unit = 0; o < l->first_op[l->chunk + 1]; o++) {
-        if (!unit || !sbp_share_unit(&ops[o - 1], &ops[o]))
-            start[unit++] = o;
-        start[unit] = o + 1;
-    }
     for (int i = 0; i < l->unit_count; i++) {
         int unit = is_backward ? l->unit_count - 1 - i : i;
-        l->block = ops[start[unit]].block;
+        l->block = l->units[unit].block;
         sbp_unit_begin(l, unit, is_backward);
-        (is_backward ? unit_backward : unit_forward)(l, unit, start[unit], start[unit + 1]);
+        (is_backward ? unit_backward : unit_forward)(l, unit, l->units[unit].first,
+                                                     l->units[unit].stop);
         sbp_unit_end(l, unit, is_backward);
     }
 }

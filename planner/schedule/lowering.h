@@ -163,11 +163,6 @@ void sbp_unit_end(sbp_lowering *l, int index, bool is_backward);
 void sbp_units_drain(sbp_lowering *l);
 void sbp_units_step_end(sbp_lowering *l);
 
-static inline bool sbp_share_unit(const sbp_op *a, const sbp_op *b)
-{
-    return a->block == b->block && a->layer == b->layer;
-}
-
 /* autograd.c: a framework's ops. */
 void sbp_autograd_prepare(sbp_lowering *l);
 void sbp_autograd_add_buffers(sbp_lowering *l, sbp_instruction *kernel);

@@ -26,13 +26,11 @@ void sbp_units_begin_parts(sbp_lowering *l, int head)
         gather_again(l, l->holding[t].unit, SBP_FOR_FORWARD);
     else if (l->flow->tensor[t]
                  .is_trained) /* the last reduction's input stays, or a part's gradient */
-        bytes += (sbp_group_of(l, t)->shards ? 4 : width) *
-                 sbp_lower_elements(l, t, sbp_layout_in_use(l, t));
+        bytes += (sbp_group_of(l, t)->shards ? 4 : width) * sbp_elements_in_use(l, t);
     l->held_by_parts = sbp_lower_working(l, bytes, SBP_BYTES);
-    l->sum_of_parts =
-        l->flow->tensor[t].is_trained
-            ? sbp_lower_working(l, sbp_lower_elements(l, t, sbp_layout_in_use(l, t)), SBP_FP32)
-            : SBP_NONE;
+    l->sum_of_parts = l->flow->tensor[t].is_trained
+                          ? sbp_lower_working(l, sbp_elements_in_use(l, t), SBP_FP32)
+                          : SBP_NONE;
     sbp_group_touch(l, SBP_DO_COPY, sbp_group_of(l, t), l->held_by_parts, l->sum_of_parts, 0);
 }
 
@@ -40,7 +38,7 @@ static void reduce_sum_of_parts(sbp_lowering *l, int t, int gradient)
 {
     sbp_parameter_group *g = sbp_group_of(l, t);
     sbp_parameter_group *part = sbp_copy(l->scratch, g, sizeof *g);
-    int64_t elements = sbp_lower_elements(l, t, sbp_layout_in_use(l, t));
+    int64_t elements = sbp_elements_in_use(l, t);
     int flat = sbp_lower_working(l, elements, SBP_FP32);
     part->tensors.at = sbp_copy(l->scratch, &t, sizeof t);
     part->tensors.count = 1;

@@ -36,9 +36,7 @@ static void record_shares(sbp_lowering *l, const sbp_parameter_group *group, con
     bool is_gradient = purpose == SBP_FOR_GRADIENT || purpose == SBP_FOR_REDUCE;
     double elements = 0;
     for (const int *t = group->tensors.at; t < SBP_END(group->tensors); t++)
-        elements += travels(l, *t, purpose)
-                        ? (double)sbp_lower_elements(l, *t, sbp_layout_in_use(l, *t))
-                        : 0;
+        elements += travels(l, *t, purpose) ? (double)sbp_elements_in_use(l, *t) : 0;
     for (const int *t = group->tensors.at; t < SBP_END(group->tensors); t++) {
         const sbp_layout *used = sbp_layout_in_use(l, *t);
         if (!travels(l, *t, purpose))

@@ -25,7 +25,7 @@ static unsigned shard_axes(const sbp_lowering *l, int t)
 static int64_t padded_elements(const sbp_lowering *l, int t)
 {
     const sbp_tensor *tensor = &l->graph->tensors.at[t];
-    int64_t elements = sbp_lower_elements(l, t, sbp_layout_in_use(l, t));
+    int64_t elements = sbp_elements_in_use(l, t);
     int64_t parts = sbp_group_size(l->mesh, shard_axes(l, t));
     const sbp_shape local = sbp_largest_shard(&tensor->shape, l->mesh, sbp_layout_in_use(l, t));
     if (!l->runtime->is_fsdp2 || !local.dims || !elements)
@@ -130,12 +130,14 @@ void sbp_units_of_chunk(sbp_lowering *l)
         SBP_NEW(l->scratch, sbp_parameter_unit, 2 * (ops[stop - 1].block - ops[first].block + 1));
     l->unit_count = 0;
     for (int o = first; o < stop; o++) {
-        if (o == first || !sbp_share_unit(&ops[o - 1], &ops[o]))
+        if (o == first || ops[o - 1].block != ops[o].block || ops[o - 1].layer != ops[o].layer)
             l->units[l->unit_count++] = (sbp_parameter_unit){
                 .block = ops[o].block,
+                .first = o,
                 .stays = l->layouts->zero == 2 || ops[o].block == l->graph->layers ||
                          (o == 0 && ops[o].layer < 0 && l->runtime->keeps_embedding)};
         sbp_parameter_unit *unit = &l->units[l->unit_count - 1];
+        unit->stop = o + 1;
         for (int i = 0; i < ops[o].rule->inputs; i++) {
             int t = ops[o].tensor[i];
             if (l->graph->tensors.at[t].kind != SBP_TENSOR_PARAMETER)
@@ -146,7 +148,7 @@ void sbp_units_of_chunk(sbp_lowering *l)
                 continue;
             l->holding[t].unit->stays = true;
             if (l->runtime->gathers_tied_twice)
-                sbp_group_of(l, t)->elements += sbp_lower_elements(l, t, sbp_layout_in_use(l, t));
+                sbp_group_of(l, t)->elements += sbp_elements_in_use(l, t);
         }
     }
 }

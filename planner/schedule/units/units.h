@@ -22,6 +22,7 @@ typedef struct {
 
 typedef struct sbp_unit {
     int block;
+    int first, stop; /* its ops */
     SBP_LIST(sbp_parameter_group) groups;
     bool stays; /* gathered, from forward to backward */
     SBP_LIST(sbp_waiting_gradient) gradients;
@@ -66,6 +67,11 @@ static inline sbp_dtype sbp_gradient_type(const sbp_lowering *l, sbp_dtype own)
 static inline const sbp_layout *sbp_layout_in_use(const sbp_lowering *l, int t)
 {
     return &l->holding[t].in_use;
+}
+
+static inline int64_t sbp_elements_in_use(const sbp_lowering *l, int t)
+{
+    return sbp_lower_elements(l, t, sbp_layout_in_use(l, t));
 }
 
 static inline int64_t sbp_shard_elements(const sbp_lowering *l, int64_t elements, unsigned axes)

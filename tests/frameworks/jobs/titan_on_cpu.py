@@ -5,7 +5,6 @@ and what Gloo lacks have stand-ins.
 """
 
 import contextlib
-import json
 import os
 import runpy
 import sys
@@ -14,6 +13,7 @@ import types
 import hollow
 import torch
 import torch.distributed as dist
+from finish import finish
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.nn.attention.flex_attention import create_mask
 from torchtitan.tools import utils
@@ -115,12 +115,12 @@ def main():
             norm = torch.nn.functional.rms_norm  # a GPU's gives a contiguous result
             torch.nn.functional.rms_norm = lambda x, *rest: norm(x.contiguous(), *rest)
         runpy.run_path(job, run_name="__main__")
-    if not is_hollow and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
-        with open("losses.json", "w") as file:
-            json.dump(losses, file)
+    finish(
+        losses
+        if not is_hollow and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+        else None
+    )
 
 
 if __name__ == "__main__":
     main()
-    sys.stdout.flush()
-    os._exit(0)  # Gloo's threads may abort the interpreter as it ends

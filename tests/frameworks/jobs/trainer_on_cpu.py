@@ -6,7 +6,6 @@ accelerate shards only on accelerators, so it is told that the CPU is one.
 """
 
 import contextlib
-import json
 import os
 import runpy
 import sys
@@ -18,6 +17,7 @@ import hollow
 import torch
 import torch.distributed as dist
 import transformers
+from finish import finish
 
 
 def stand_in_for_gpus():
@@ -90,12 +90,8 @@ def main():
         if not has_zero and '"context": 1,' not in text:
             stand_in_for_ring_attention()
         runpy.run_path(job, run_name="__main__")
-    if not is_hollow and os.environ["RANK"] == "0":
-        with open("losses.json", "w") as file:
-            json.dump(losses, file)
+    finish(losses if not is_hollow and os.environ["RANK"] == "0" else None)
 
 
 if __name__ == "__main__":
     main()
-    sys.stdout.flush()
-    os._exit(0)  # Gloo's threads may abort the interpreter as it ends
