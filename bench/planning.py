@@ -24,7 +24,7 @@ def try_plan(settings: Settings, *flags: str) -> Settings | None:
         with subprocess.Popen(command, stdin=config, stdout=out, stderr=subprocess.PIPE) as run:
             for line in run.stderr or ():
                 said += line.decode()
-                if not re.match(rb"sbp: (warning|estimating|solving)", line):
+                if not re.match(rb"sbp: (warning|building|estimating|solving|trying [0-9])", line):
                     try:  # a search for fixes follows, which may be long
                         run.wait(0.5)
                     except subprocess.TimeoutExpired:

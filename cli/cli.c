@@ -7,6 +7,9 @@
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 static const char *nth_value(const cli_args *args, const char *flag, int nth)
 {
@@ -183,6 +186,17 @@ static int report_findings(const sbp_config *config, const cli_args *args, const
     return CLI_NO;
 }
 
+/* A search frees and takes megabytes hundreds of times a second. Giving them back to the kernel each
+ * time costs a sixth of it. */
+static void keep_freed_memory(void)
+{
+#ifdef __GLIBC__
+    mallopt(M_MMAP_THRESHOLD, 16 << 20);
+    mallopt(M_TRIM_THRESHOLD, 128 << 20);
+    mallopt(M_TOP_PAD, 16 << 20);
+#endif
+}
+
 int cli_run_on_plan(const cli_args *args,
                     sbp_status (*use)(const sbp_plan *, const cli_args *, sbp_error *))
 {
@@ -190,6 +204,7 @@ int cli_run_on_plan(const cli_args *args,
     sbp_plan *plan = NULL;
     sbp_error err;
     sbp_status status = cli_load_config(&config, args, &err);
+    keep_freed_memory();
     if (status == SBP_OK)
         status = sbp_plan_create(&plan, config, NULL, &err);
     int exit_status = status == SBP_ERR_INFEASIBLE && config

@@ -1,16 +1,17 @@
 /* From a config to a plan that fits. */
 #include <math.h>
 
-#include "driver/request.h"
-#include "planner/plan.h"
+#include "driver/nodes.h"
 
 /* What no layout and no micro-batch size can go below. */
 static sbp_status check_hope(sbp_shortfall *shortfall, sbp_arena *arena, const sbp_request *request,
                              sbp_error *err)
 {
-    enum { PARAMETER_BYTES = 16 }; /* a weight, its gradient and two moments */
+    enum { PARAMETER_BYTES = 16 }; /* a weight, its gradient and two moments, in fp32 */
     const sbp_graph *graph = request->graph;
     double least = PARAMETER_BYTES * (double)sbp_graph_trainable_count(graph);
+    if (!request->software.runtime && request->model->family && request->model->batch.precision != SBP_FP32)
+        least += 2 * (double)sbp_graph_trainable_count(graph); /* the weight again, in its own type */
     for (const sbp_tensor *t = graph->tensors.at; t < SBP_END(graph->tensors); t++)
         if (t->is_frozen)
             least += (double)(sbp_shape_elements(&t->shape) * sbp_dtype_bytes(t->dtype));
@@ -25,7 +26,8 @@ static sbp_status check_hope(sbp_shortfall *shortfall, sbp_arena *arena, const s
                       "optimizer state alone need %s a device, and %s are usable",
                       sbp_bytes_text(each).text, sbp_bytes_text(usable).text),
         .need_bytes = each,
-        .is_bound = true};
+        .is_bound = true,
+        .times_too_large = (double)each / (double)usable};
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s; use more than %.0f devices, or more memory",
                     shortfall->cause, floor(least / (double)usable));
 }
@@ -54,6 +56,8 @@ sbp_status sbp_plan_of(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *i
     sbp_request request;
     sbp_warnings warnings = sbp_warnings_in(arena);
     SBP_TRY(sbp_resolve_request(&request, &warnings, arena, input, err));
+    if (input->tries_fewer_nodes)
+        sbp_list_smaller_clusters(&request, arena, input->config);
     SBP_TRY(sbp_plan_find(out, &(sbp_shortfall){0}, arena, &request, err));
     sbp_warn_of_unknown_ops(&warnings, *out);
     (*out)->warnings = warnings;
@@ -91,12 +95,21 @@ static sbp_status add_own_plan(sbp_plan *plan, const sbp_config *config, sbp_err
     return SBP_OK;
 }
 
-static sbp_status create(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
-                         sbp_error *err)
+static sbp_status create(sbp_plan **out, sbp_arena *arena, sbp_plan_input input, sbp_error *err)
 {
-    SBP_TRY(sbp_plan_of(out, arena, input, err));
-    return input->config->own_plan.count && !input->graph ? add_own_plan(*out, input->config, err)
-                                                          : SBP_OK;
+    bool has_auto_nodes = sbp_has_auto_nodes(&input);
+    if (has_auto_nodes)
+        SBP_TRY(sbp_resolve_auto_nodes(&input, arena, err));
+    input.tries_fewer_nodes = !has_auto_nodes;
+    SBP_TRY(sbp_plan_of(out, arena, &input, err));
+    (has_auto_nodes ? sbp_find_more_nodes : sbp_find_fewer_nodes)(*out, &input);
+    sbp_plan *plan = *out;
+    plan->search.is_interrupted |= sbp_request_is_stopped(&plan->request);
+    if (plan->search.is_interrupted)
+        sbp_warn(&plan->warnings, "the search was interrupted; this is the best plan so far");
+    plan->request.stop = NULL; /* these are the config's, which the plan may outlive */
+    plan->request.progress = NULL;
+    return input.config->own_plan.count && !input.graph ? add_own_plan(plan, input.config, err) : SBP_OK;
 }
 
 sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_graph *graph,
@@ -106,5 +119,5 @@ sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_g
     *out = NULL;
     if (!config)
         return SBP_BAD_INPUT(err, "a plan needs a config that names cluster.device");
-    SBP_RETURN_CREATED(out, arena, err, create(out, arena, &input, err));
+    SBP_RETURN_CREATED(out, arena, err, create(out, arena, input, err));
 }

@@ -195,6 +195,8 @@ sbp_status sbp_resolve_request(sbp_request *out, sbp_warnings *warnings, sbp_are
                       .mesh_where = sbp_print(arena, "%s", file ? file : SBP_WHERE(config, mesh)),
                       .run_tokens = config->settings.run_tokens,
                       .price = config->settings.price,
+                      .effort = config->settings.effort,
+                      .stop = config->stop,
                       .progress = config->progress,
                       .progress_context = config->progress_context};
     sbp_warn_of_all(warnings, config->warnings);

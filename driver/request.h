@@ -14,6 +14,7 @@ typedef struct {
     const char *plan_file;
     sbp_parallel parallel;
     int interleave;
+    bool tries_fewer_nodes;
     bool is_own_plan; /* that file was just made from this config */
 } sbp_plan_input;
 
@@ -35,6 +36,7 @@ typedef struct {
     const char *cause; /* NULL if memory is not the trouble */
     int64_t need_bytes;
     bool is_bound; /* no plan needs less, and none was tried; else it is the smallest plan's */
+    double times_too_large; /* by that bound; else 0 */
 } sbp_shortfall;
 
 /* Searches for a plan that fits. */

@@ -16,6 +16,7 @@ typedef struct {
     const sbp_rule *rule;
     const sbp_mesh *mesh;
     bool rejected_too;
+    unsigned left_out[SBP_MAX_AXES];
     sbp_signature_visitor *visit;
     void *context;
     sbp_signature signature;
@@ -187,8 +188,10 @@ static void walk_axis(walk *w, int axis, const char *rejection)
         return;
     }
     for (int f = 0; f < rule->factors; f++)
-        if (suits_variant(w, axis, f) && split_is_candidate(w, f))
+        if (!sbp_has(w->left_out[axis], f) && suits_variant(w, axis, f) && split_is_candidate(w, f))
             try_split(w, axis, f, rejection);
+    if (sbp_has(w->left_out[axis], SBP_NO_FACTOR))
+        return;
     try_unsplit(w, axis, 0, rejection);
     if (rule->linear_jointly && rule->linear)
         try_unsplit(w, axis, rule->linear, rejection);
@@ -197,19 +200,34 @@ static void walk_axis(walk *w, int axis, const char *rejection)
             try_unsplit(w, axis, 1U << i, rejection);
 }
 
+static void walk_all(walk *w)
+{
+    const sbp_rule *rule = w->rule;
+    for (int o = 0; o < rule->operands; o++)
+        w->signature.layout[o].axes = w->mesh->axes;
+    for (int f = 0; f < rule->factors; f++)
+        w->local[f] = (extents){rule->factor[f].size, rule->factor[f].size};
+    walk_axis(w, 0, NULL);
+}
+
 void sbp_signatures_visit(const sbp_rule *rule, const sbp_mesh *mesh, bool rejected_too,
                           sbp_signature_visitor *visit, void *context)
 {
-    walk w = {.rule = rule,
-              .mesh = mesh,
-              .rejected_too = rejected_too,
-              .visit = visit,
-              .context = context};
-    for (int o = 0; o < rule->operands; o++)
-        w.signature.layout[o].axes = mesh->axes;
-    for (int f = 0; f < rule->factors; f++)
-        w.local[f] = (extents){rule->factor[f].size, rule->factor[f].size};
-    walk_axis(&w, 0, NULL);
+    walk_all(&(walk){.rule = rule,
+                     .mesh = mesh,
+                     .rejected_too = rejected_too,
+                     .visit = visit,
+                     .context = context});
+}
+
+void sbp_signatures_visit_but(const sbp_rule *rule, const sbp_mesh *mesh,
+                              const unsigned left_out[SBP_MAX_AXES], sbp_signature_visitor *visit,
+                              void *context)
+{
+    walk w = {.rule = rule, .mesh = mesh, .visit = visit, .context = context};
+    for (int a = 0; a < mesh->axes; a++)
+        w.left_out[a] = left_out[a];
+    walk_all(&w);
 }
 
 void sbp_signature_loosen(int factor[SBP_MAX_AXES], const sbp_rule *rule, const sbp_mesh *mesh)

@@ -20,6 +20,12 @@ typedef void sbp_signature_visitor(void *context, const sbp_signature *signature
 void sbp_signatures_visit(const sbp_rule *rule, const sbp_mesh *mesh, bool rejected_too,
                           sbp_signature_visitor *visit, void *context);
 
+/* The valid ones in which no axis splits a factor of its set. SBP_NO_FACTOR is for splitting none. */
+enum { SBP_NO_FACTOR = SBP_MAX_FACTORS };
+void sbp_signatures_visit_but(const sbp_rule *rule, const sbp_mesh *mesh,
+                              const unsigned left_out[SBP_MAX_AXES], sbp_signature_visitor *visit,
+                              void *context);
+
 /* Takes what a signature is to do on each axis, as in sbp_signature, and makes it SBP_BROADCAST
  * wherever that factor cannot be split. */
 void sbp_signature_loosen(int factor[SBP_MAX_AXES], const sbp_rule *rule, const sbp_mesh *mesh);

@@ -175,6 +175,14 @@ sbp_timeline sbp_pipeline_timeline(sbp_arena *arena, const sbp_pipeline *pipelin
     return timeline;
 }
 
+int64_t sbp_pipeline_work(const sbp_pipeline *pipeline, int64_t micro_batches)
+{
+    enum { WORK_OF_A_TURN = 12 };
+    int64_t few = shortened(pipeline, micro_batches);
+    int64_t simulated = few == micro_batches ? few : 2 * few + pipeline->stages;
+    return WORK_OF_A_TURN * simulated * 2 * sbp_pipeline_chunks(pipeline);
+}
+
 /* Every further round takes what the last simulated one took, and at least what a stage needs. */
 int64_t sbp_pipeline_step_ns(sbp_arena *arena, const sbp_pipeline *pipeline, int64_t micro_batches,
                              const sbp_chunk_cost *chunk)

@@ -10,10 +10,11 @@ sbp_status sbp_plan_new(sbp_plan **out, sbp_arena *arena, const sbp_request *req
                        .chosen = sbp_candidate_as_asked(arena, request),
                        .winner = request->strategy,
                        .warnings = sbp_warnings_in(arena)};
-    SBP_TRY(sbp_space_of(&plan->space, arena, request, &plan->chosen.parallel, NULL, err));
+    plan->chosen.request = &plan->request;
+    SBP_TRY(sbp_space_check(arena, request, err));
     if (graph->ops.count == 0)
         return SBP_BAD_INPUT(err, "the graph has no ops");
-    if (graph->loss >= 0 && !plan->space->flow.tensor[graph->loss].has_gradient)
+    if (graph->loss >= 0 && !sbp_flow_of(arena, graph, NULL, SBP_NO_PIPELINE).tensor[graph->loss].has_gradient)
         return SBP_BAD_INPUT(err, "the loss, %s, depends on no parameter that is trained",
                              graph->tensors.at[graph->loss].name);
     return SBP_OK;
@@ -24,7 +25,8 @@ sbp_status sbp_plan_as_asked(sbp_plan **out, sbp_arena *arena, const sbp_request
 {
     sbp_fitted fitted;
     SBP_TRY(sbp_plan_new(out, arena, request, err));
-    SBP_TRY(sbp_fit_in_memory(&fitted, (*out)->space, &(*out)->chosen, 0, err));
+    SBP_TRY(sbp_space_new(&(*out)->space, arena, &(*out)->request, (sbp_subspace){0}, err));
+    SBP_TRY(sbp_fit_in_memory(&fitted, (*out)->space, &(*out)->chosen, (sbp_fitting){0}, err));
     (*out)->found = fitted.found;
     (*out)->schedule = fitted.schedule;
     (*out)->scheme =

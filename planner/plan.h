@@ -15,11 +15,22 @@ typedef struct {
     sbp_step_cost cost;
 } sbp_comparison;
 
-/* All zero if the request settles the parallel config. */
 typedef struct {
-    bool of_meshes;
-    int listed, bounded, solved; /* candidates */
+    bool is_open, of_meshes; /* the request left the parallel config to the search; and its mesh */
+    int listed;              /* baselines */
+    /* Parallel configs under auto; those whose open layouts were estimated; and were bounded. */
+    int configs, opened, proved;
+    int solved;
+    bool is_interrupted;
 } sbp_search_record;
+
+/* The same request on another number of nodes. */
+typedef struct {
+    int nodes;
+    int64_t step_ns;
+} sbp_cluster_step;
+
+typedef SBP_LIST(sbp_cluster_step) sbp_cluster_steps;
 
 struct sbp_plan {
     sbp_arena *arena;
@@ -33,14 +44,21 @@ struct sbp_plan {
     bool is_squeezed;   /* the fastest plan does not fit */
     int64_t room_bytes; /* that it was made to fit: the usable memory, or that less the headroom */
     sbp_step_cost fastest; /* of the plan that was given up for that headroom; else 0 */
-    int64_t bound_ns; /* a step that no layouts can beat, in any parallel config that was listed */
+    bool is_guided;   /* the solver had only some of the mesh's layouts (search/guide.h) */
+    int64_t bound_ns; /* a step that nothing which was searched can beat; 0 if it is from a file */
+    /* The smaller clusters that may be faster, by their estimates. The driver fills in the other two:
+     * the fastest, if one is, and under `cluster.nodes: auto` some larger ones. */
+    sbp_cluster_steps promising;
+    sbp_cluster_step fewer_nodes;
+    const char *fewer_nodes_flags;
+    sbp_cluster_steps more_nodes;
     SBP_LIST(sbp_comparison) baselines;
     SBP_LIST(sbp_candidate) runners_up;
     sbp_search_record search;
     sbp_warnings warnings; /* for sbp_plan_warnings(); the planner neither reads nor adds any */
 };
 
-/* A plan with its request and space, and no layouts yet. It lives in `arena`, and frees it. */
+/* A plan with its request, and no space or layouts yet. It lives in `arena`, and frees it. */
 sbp_status sbp_plan_new(sbp_plan **out, sbp_arena *arena, const sbp_request *request,
                         sbp_error *err);
 

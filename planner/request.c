@@ -19,6 +19,14 @@ bool sbp_parallel_equal(const sbp_parallel *a, const sbp_parallel *b)
            memcmp(a->mesh.size, b->mesh.size, (size_t)a->mesh.axes * sizeof *a->mesh.size) == 0;
 }
 
+void **sbp_parallel_slot(sbp_map *map, const sbp_parallel *parallel)
+{
+    int64_t key[2 + SBP_MAX_AXES] = {parallel->stages, parallel->accumulation};
+    for (int a = 0; a < parallel->mesh.axes; a++)
+        key[2 + a] = parallel->mesh.size[a];
+    return sbp_map_slot(map, key, (size_t)(2 + parallel->mesh.axes) * sizeof *key);
+}
+
 sbp_text sbp_parallel_text(const sbp_parallel *parallel, int interleave)
 {
     sbp_text text = {0};

@@ -2,6 +2,8 @@
 #ifndef SBP_PLANNER_REQUEST_H
 #define SBP_PLANNER_REQUEST_H
 
+#include <stdatomic.h>
+
 #include "models/model.h"
 #include "planner/cost/cluster.h"
 #include "planner/flow.h"
@@ -68,14 +70,18 @@ typedef struct {
     SBP_LIST(sbp_constraint) constraints; /* of two pins on a tensor, the later holds */
     bool compares;                        /* the plan with the baselines */
     bool takes_any_fit;                   /* it asks only whether some plan fits */
+    double effort;                        /* multiplies the work that the search may do */
+    SBP_LIST(sbp_cluster) smaller;        /* clusters of fewer nodes, that are to be looked into */
     const char *mesh_where, *strategy_where, *framework_where, *recompute_where;
     const char *degrees_where, *micro_batch_where;
-    sbp_progress *progress; /* these six may be NULL */
+    sbp_progress *progress; /* these six may be NULL, and so may the last */
     void *progress_context;
+    const atomic_bool *stop;
 } sbp_request;
 
 sbp_parallel sbp_parallel_of(const sbp_request *request);
 bool sbp_parallel_equal(const sbp_parallel *a, const sbp_parallel *b);
+void **sbp_parallel_slot(sbp_map *map, const sbp_parallel *parallel); /* as sbp_map_slot() */
 
 /* "4 stages of mesh 8x2, interleave 2, 16 micro-batches" */
 sbp_text sbp_parallel_text(const sbp_parallel *parallel, int interleave);
@@ -85,6 +91,11 @@ sbp_status sbp_request_in(sbp_request *out, sbp_arena *arena, const sbp_request 
                           const sbp_parallel *parallel, sbp_error *err);
 
 void sbp_request_tell(const sbp_request *request, const char *format, ...) SBP_PRINTF(2);
+
+static inline bool sbp_request_is_stopped(const sbp_request *request)
+{
+    return request->stop && atomic_load(request->stop);
+}
 
 /* Whether an op's input passes round a ring, if it comes split along dimension 1 alone. */
 static inline bool sbp_may_ring(const sbp_request *request, const sbp_op *op, int input)

@@ -31,6 +31,18 @@ static void write_wrapped(const sbp_summary *r, int margin, const char *label, c
     fprintf(r->out, "%s\n", text);
 }
 
+static void write_fewer_nodes(const sbp_summary *r)
+{
+    const sbp_plan *plan = r->plan;
+    const sbp_cluster_step *fewer = &plan->fewer_nodes;
+    if (!fewer->nodes)
+        return;
+    fprintf(r->out, "Fewer nodes are faster: a step takes %s on %d, and %s on these %d\n  %s\n\n",
+            sbp_duration_text((double)fewer->step_ns).text, fewer->nodes,
+            sbp_duration_text((double)sbp_schedule_step_ns(r->schedule)).text,
+            sbp_cluster_nodes(&r->request->cluster), plan->fewer_nodes_flags);
+}
+
 static void write_heading(const sbp_summary *r)
 {
     const sbp_request *request = r->request;
@@ -141,9 +153,8 @@ static void write_gap(const sbp_summary *r)
 {
     const sbp_plan *plan = r->plan;
     double gap = percent(sbp_schedule_step_ns(r->schedule) - plan->bound_ns, plan->bound_ns);
-    fprintf(r->out, "Gap      at most %.*f%%: no layouts %s can beat %s, the kernels alone\n",
+    fprintf(r->out, "Gap      at most %.*f%%: nothing that was searched can beat %s\n",
             gap < 10 ? 1 : 0, gap < 10 ? ceil(10 * gap) / 10 : ceil(gap),
-            plan->search.listed ? "in the ways searched" : "for this mesh and micro-batch",
             sbp_duration_text((double)plan->bound_ns).text);
 }
 
@@ -192,12 +203,11 @@ static void write_solver(const sbp_summary *r)
 static void write_search(const sbp_summary *r)
 {
     const sbp_search_record *search = &r->plan->search;
-    fprintf(r->out,
-            "Search   %s way%s to use %s: %s ruled out by a bound, %s estimated; %d solve%s\n",
-            sbp_count_text(search->listed).text, search->listed == 1 ? "" : "s",
-            search->of_meshes ? "the cluster" : "this mesh", sbp_count_text(search->bounded).text,
-            sbp_count_text(search->listed - search->bounded).text, search->solved,
-            search->solved == 1 ? "" : "s");
+    sbp_text line = sbp_text_of("%s standard way%s to use %s", sbp_count_text(search->listed).text,
+                                search->listed == 1 ? "" : "s", search->of_meshes ? "the cluster" : "this mesh");
+    if (search->configs)
+        sbp_text_add(&line, ", and all layouts in %d of its %s parallel configs", search->proved, sbp_count_text(search->configs).text);
+    write_wrapped(r, INDENT, "Search", line.text);
 }
 
 static int layers_in(const sbp_summary *r, int chunk)
@@ -279,8 +289,22 @@ static void write_totals(const sbp_summary *r)
         write_gap(r);
         write_solver(r);
     }
-    if (r->plan->search.listed)
+    if (r->plan->search.is_open)
         write_search(r);
+}
+
+static void write_more_nodes(const sbp_summary *r)
+{
+    const sbp_cluster_steps *all = &r->plan->more_nodes;
+    if (!all->count)
+        return;
+    fprintf(r->out, "\n%d node%s the fewest that fit\n  %7s %9s %8s  GPU-hours %s\n", all->at->nodes,
+            all->at->nodes == 1 ? " is" : "s are", "nodes", "step", "speed-up",
+            sbp_throughput_of(r->plan).days > 0 ? "of the run" : "of 1,000 steps");
+    for (const sbp_cluster_step *own = all->at; own < SBP_END(*all); own++)
+        fprintf(r->out, "  %7s %9s %7.2fx  %s\n", sbp_count_text(own->nodes).text,
+                sbp_duration_text((double)own->step_ns).text, (double)all->at->step_ns / (double)own->step_ns,
+                amount_text(sbp_device_hours_on(r->plan, *own)).text);
 }
 
 static void write_cost(const sbp_summary *r, const char *name, sbp_step_cost cost,
@@ -333,8 +357,10 @@ void sbp_plan_write_report(FILE *out, const sbp_plan *plan, sbp_arena *scratch)
                      .schedule = &plan->schedule,
                      .arena = scratch,
                      .texts = {.arena = scratch}};
+    write_fewer_nodes(&r);
     write_heading(&r);
     write_totals(&r);
+    write_more_nodes(&r);
     sbp_summary_write_tables(&r);
     write_baselines(&r);
 }

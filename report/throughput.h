@@ -13,4 +13,7 @@ typedef struct {
 
 sbp_throughput sbp_throughput_of(const sbp_plan *plan);
 
+/* On another number of nodes: of the run, or without its tokens of 1,000 steps. */
+double sbp_device_hours_on(const sbp_plan *plan, sbp_cluster_step other);
+
 #endif

@@ -5,6 +5,8 @@
 #ifndef SBP_DRIVER_CONFIG_CONFIG_H
 #define SBP_DRIVER_CONFIG_CONFIG_H
 
+#include <stdatomic.h>
+
 #include "driver/config/keys.h"
 #include "libsbp/base/warnings.h"
 #include "sbp/config.h"
@@ -40,6 +42,7 @@ struct sbp_config {
     sbp_paths files;       /* that were read for it, and that no assignment names */
     sbp_progress *progress;
     void *progress_context;
+    atomic_bool *stop; /* which its copies share */
 
     /* sbp_config_settle() derives the rest. */
     sbp_settings settings;

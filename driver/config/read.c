@@ -346,6 +346,7 @@ static size_t most_bytes(sbp_bytes start)
 static sbp_status load(sbp_config **out, sbp_arena *arena, const char *path, sbp_error *err)
 {
     sbp_config *config = *out = SBP_NEW(arena, sbp_config, 1);
+    config->stop = SBP_NEW(arena, atomic_bool, 1);
     bool piped = path && strcmp(path, "-") == 0;
     config->arena = arena;
     config->name = !path ? "config" : piped ? "standard input" : sbp_print(arena, "%s", path);
@@ -479,4 +480,9 @@ void sbp_config_watch(sbp_config *config, sbp_progress *progress, void *context)
 {
     config->progress = progress;
     config->progress_context = context;
+}
+
+void sbp_config_interrupt(sbp_config *config, int is_interrupted)
+{
+    atomic_store(config->stop, is_interrupted != 0);
 }

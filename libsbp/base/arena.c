@@ -39,6 +39,8 @@ struct sbp_arena {
 
 _Noreturn void sbp_arena_unwind(sbp_arena *arena)
 {
+    while (!arena->root->trap && arena->root->parent) /* the other thread has done with it */
+        arena = arena->root->parent;
     assert(arena->root->trap && "allocation outside SBP_GUARD");
     longjmp(arena->root->trap->jump, 1);
 }
@@ -75,6 +77,13 @@ sbp_arena *sbp_arena_child(sbp_arena *parent)
     child->parent = parent;
     child->sibling = parent->first_child;
     parent->first_child = child;
+    return child;
+}
+
+sbp_arena *sbp_arena_apart(sbp_arena *parent)
+{
+    sbp_arena *child = sbp_arena_child(parent);
+    child->root = child;
     return child;
 }
 

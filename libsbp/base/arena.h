@@ -10,6 +10,7 @@
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <string.h>
 
 #include "libsbp/base/error.h"
 
@@ -18,6 +19,9 @@ typedef struct sbp_arena sbp_arena;
 sbp_arena *sbp_arena_create(void);             /* a root; NULL if out of memory */
 sbp_arena *sbp_arena_child(sbp_arena *parent); /* dies with `parent`, unless it is freed earlier */
 void sbp_arena_free(sbp_arena *arena);         /* accepts NULL */
+
+/* A child that another thread may use, under a guard of its own, while this one uses the parent. */
+sbp_arena *sbp_arena_apart(sbp_arena *parent);
 
 /* Calls `release(resource)` when the arena is freed, last deferred first. */
 void sbp_arena_defer(sbp_arena *arena, void (*release)(void *), void *resource);

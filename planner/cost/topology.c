@@ -12,8 +12,23 @@ typedef struct {
     bool crosses; /* whether any group uses this level's links at all */
 } spread;
 
-static spread find_spread(const sbp_topology *topology, unsigned axes, int block, int parent)
+/* The members that a group has in each block that it touches; 0 if they are not always as many. */
+static int members_in(const sbp_mesh *mesh, unsigned axes, int block)
 {
+    int members = 1;
+    for (int a = mesh->axes - 1; a >= 0 && block > 1; a--) {
+        int inside = (int)sbp_min(block, mesh->size[a]);
+        if (sbp_max(block, mesh->size[a]) % inside != 0)
+            return 0;
+        members *= sbp_has(axes, a) ? inside : 1;
+        block /= inside;
+    }
+    return members;
+}
+
+static spread walk_groups(sbp_topology *topology, unsigned axes, int block, int parent)
+{
+    enum { WORK_OF_A_RANK = 15 };
     const sbp_mesh *mesh = &topology->mesh;
     int devices = sbp_mesh_devices(mesh);
     int size = sbp_group_size(mesh, axes);
@@ -28,6 +43,7 @@ static spread find_spread(const sbp_topology *topology, unsigned axes, int block
     int stages = 1; /* until they lie over the blocks as the first does */
     while (stages < topology->stages && stages * devices % (parent == all ? block : parent) != 0)
         stages++;
+    topology->work += (int64_t)WORK_OF_A_RANK * stages * devices;
     int *offset = SBP_NEW(scratch, int, size);
     for (int i = 0; i < size; i++)
         offset[i] = sbp_group_member(mesh, axes, 0, i);
@@ -55,6 +71,18 @@ static spread find_spread(const sbp_topology *topology, unsigned axes, int block
     return worst;
 }
 
+static spread find_spread(sbp_topology *topology, unsigned axes, int block, int parent)
+{
+    int in_block = members_in(&topology->mesh, axes, block);
+    int in_parent = members_in(&topology->mesh, axes, parent);
+    if (topology->ranks || !in_block || !in_parent)
+        return walk_groups(topology, axes, block, parent);
+    return (spread){.blocks = sbp_group_size(&topology->mesh, axes) / in_block,
+                    .sharers = block / in_block,
+                    .leavers = block,
+                    .crosses = in_block < in_parent};
+}
+
 /* Out of one of so many members that talk to each other. Pairwise links to the rest lie idle. */
 static double bandwidth_among(const sbp_level *level, int members)
 {
@@ -72,7 +100,7 @@ static double ramp_of(const sbp_level *level)
 
 /* A ring leaves each block once, so a link carries one rank's traffic for each group that shares
  * it. In an all-to-all it carries, for every device behind it, what goes to other blocks. */
-static sbp_group_speed find_speed(const sbp_topology *topology, unsigned axes)
+static sbp_group_speed find_speed(sbp_topology *topology, unsigned axes)
 {
     int size = sbp_group_size(&topology->mesh, axes);
     sbp_group_speed speed = {.size = size};

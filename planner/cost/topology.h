@@ -23,10 +23,19 @@ typedef struct {
     const int *ranks; /* of the cluster that the mesh lies on; NULL for the first ones */
     int stages;       /* the copies of the mesh that follow each other there; 0 is 1 */
     sbp_group_speed speed[1 << SBP_MAX_AXES];
+    /* All that has been done on this mesh, for the search's budget. A unit is about a nanosecond of
+     * one core, but is counted and not timed, so that plans repeat. */
+    int64_t work;
 } sbp_topology;
 
 /* Sets the step's `bytes` and `ns`, from its largest shards and in closed form. */
 void sbp_topology_price(sbp_topology *topology, sbp_step *step, sbp_dtype dtype);
+
+/* Whether a priced step crosses the outermost links. */
+static inline bool sbp_step_is_on_network(const sbp_step *step)
+{
+    return !sbp_step_is_local(step) && step->level == 0;
+}
 
 /* Prices `step->bytes` going from each rank of a stage to its pipeline peer in another, in so many
  * hops. */

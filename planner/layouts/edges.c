@@ -2,10 +2,19 @@
 
 #include "planner/cost/cost.h"
 
+sbp_exposure sbp_exposure_of(int parts)
+{
+    return (sbp_exposure){.parts = {SBP_EXPOSURE_PARTS, parts, parts, parts, parts}};
+}
+
+bool sbp_exposure_equal(const sbp_exposure *a, const sbp_exposure *b)
+{
+    return memcmp(a, b, sizeof *a) == 0;
+}
+
 sbp_exposure sbp_least_exposure(const sbp_device_rates *device)
 {
-    int parts = SBP_EXPOSURE_PARTS - (int)(device->overlap * SBP_EXPOSURE_PARTS);
-    return (sbp_exposure){{SBP_EXPOSURE_PARTS, parts, parts, parts, parts}};
+    return sbp_exposure_of(SBP_EXPOSURE_PARTS - (int)(device->overlap * SBP_EXPOSURE_PARTS));
 }
 
 static int64_t exposed(int64_t ns, int parts)
@@ -25,9 +34,35 @@ static int64_t ring_ns(sbp_router *router, int from, int to, sbp_edge_traffic t,
         parts);
 }
 
+int64_t sbp_weighted_ns(int64_t ns, int64_t network_ns, int64_t bubble, const sbp_exposure *exposure)
+{
+    if (ns >= SBP_FORBIDDEN || (!bubble && !exposure->network))
+        return ns;
+    double share = (double)exposure->network / SBP_EXPOSURE_PARTS;
+    double own = (double)ns * (1 + (double)bubble / SBP_EXPOSURE_PARTS);
+    double weighted = own * (1 - share) + (double)network_ns * share;
+    return weighted < (double)SBP_FORBIDDEN ? (int64_t)weighted : SBP_FORBIDDEN;
+}
+
+static void weigh(int64_t *cost, sbp_router *router, sbp_edge_traffic t, const sbp_exposure *exposure)
+{
+    int64_t n = router->count;
+    const int64_t *ns = exposure->network ? sbp_router_network_distances(router)->cost : NULL;
+    for (int64_t i = 0; i < n; i++)
+        for (int64_t j = 0; j < n; j++) {
+            int64_t network_ns = 0;
+            if (ns)
+                network_ns = sbp_cost_times(ns[i * n + j], t.forward) + sbp_cost_times(ns[j * n + i], t.reverse);
+            if (ns && t.gradient)
+                network_ns += sbp_cost_times(ns[router->dual[j] * n + router->dual[i]], t.gradient);
+            cost[i * n + j] = sbp_weighted_ns(cost[i * n + j], network_ns, t.bubble, exposure);
+        }
+}
+
 const sbp_table *sbp_edge_table(sbp_space *space, sbp_router *router, sbp_edge_traffic t,
                                 const sbp_exposure *exposure)
 {
+    enum { WORK_OF_A_PAIR = 5 };
     int parts = exposure->parts[t.stream];
     bool may_ring = t.stream == SBP_STREAM_RING;
     int64_t key[] = {(int64_t)(intptr_t)router,
@@ -37,17 +72,21 @@ const sbp_table *sbp_edge_table(sbp_space *space, sbp_router *router, sbp_edge_t
                      t.ban,
                      parts,
                      t.unfusing,
-                     may_ring};
+                     may_ring,
+ t.bubble,
+ exposure->network};
+    bool is_weighted = t.bubble || exposure->network;
     void **known = sbp_map_slot(&space->links, key, sizeof key);
     if (*known)
         return *known;
-    if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban && !t.unfusing && !may_ring &&
+    if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban && !t.unfusing && !may_ring && !is_weighted &&
         parts == SBP_EXPOSURE_PARTS)
         return sbp_router_distances(router);
     int64_t n = router->count;
     const sbp_stop *stop = router->stop;
     const int64_t *ns = sbp_router_distances(router)->cost;
     int64_t *cost = SBP_NEW(space->arena, int64_t, n * n);
+    router->topology->work += WORK_OF_A_PAIR * n * n;
     for (int64_t i = 0; i < n; i++)
         for (int64_t j = 0; j < n; j++) {
             int64_t sum =
@@ -70,6 +109,8 @@ const sbp_table *sbp_edge_table(sbp_space *space, sbp_router *router, sbp_edge_t
             bool banned = t.ban == SBP_BAN_MOVING ? i != j : t.ban == SBP_BAN_GATHERING && gathers;
             cost[i * n + j] = banned ? SBP_FORBIDDEN : sbp_min(sum, SBP_FORBIDDEN);
         }
+    if (is_weighted)
+        weigh(cost, router, t, exposure);
     *known = sbp_copy(space->arena, &(sbp_table){{(int)n, (int)n}, cost}, sizeof(sbp_table));
     return *known;
 }

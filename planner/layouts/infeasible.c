@@ -32,7 +32,7 @@ int sbp_allowed_signatures(int *out, const sbp_space *space, const sbp_strategy 
         out[0] = space->forced_signature;
         return 1;
     }
-    if (is_baseline && space->narrowed_to)
+    if (is_baseline && space->part.baseline)
         memcpy(factor, space->narrow_factors[op], sizeof factor);
     else if (is_baseline)
         sbp_strategy_factors(factor, strategy, request->graph, own, &request->mesh);

@@ -2,8 +2,10 @@
  * tensor, whose choices are layouts. Its edges are the reshards between them. Only the forward
  * graph is planned: the backward pass runs in the dual layouts, and is charged to the same nodes
  * and edges. Costs are those of a whole step, so what every micro-batch does is multiplied by their
- * number, and in a pipeline they are summed over the stages. */
+ * number. In a pipeline they are summed over the stages, and that number includes the bubble. */
 #include "planner/layouts/problem.h"
+
+#include <math.h>
 
 #include "libsbp/base/random.h"
 #include "planner/cost/cost.h"
@@ -29,6 +31,7 @@ typedef struct {
     port (*station)[SBP_STATIONS]; /* of each tensor */
     port *op;                      /* of each op; its `layout` holds numbers of signatures */
     SBP_LIST(int) edge_tensor;
+    int64_t bubble; /* as in sbp_edge_traffic */
     /* Room for the node that is being made. */
     SBP_LIST(int) allowed;
     int *index;
@@ -90,7 +93,8 @@ static void add_link(problem_builder *b, int tensor, port from, port to, passage
                           .stream = is_stored_weight ? SBP_STREAM_GATHER
                                     : p.may_ring     ? SBP_STREAM_RING
                                                      : SBP_STREAM_COMPUTE,
-                          .unfusing = n * own->is_fused};
+                          .unfusing = n * own->is_fused,
+ .bubble = b->bubble};
     add_edge(b, tensor, from, to, link_table(b, b->space->router[tensor], t));
 }
 
@@ -216,7 +220,7 @@ static port add_station(problem_builder *b, int t, sbp_station station)
     int64_t own = sbp_dtype_bytes(router->kind.dtype);
     const sbp_tensor_flow *flow = &b->flow.tensor[t];
     int chunk = station == SBP_AT_KEPT ? flow->last_chunk : flow->first_chunk;
-    int64_t copies = sbp_pipeline_in_flight(&b->flow.pipeline, b->request->accumulation, chunk);
+    int64_t copies = b->goal->in_flight ? b->goal->in_flight : sbp_pipeline_in_flight(&b->flow.pipeline, b->request->accumulation, chunk);
     const int64_t bytes_each[SBP_STATIONS] = {[SBP_AT_SOURCE] = own,
                                               [SBP_AT_KEPT] = flow->is_replayed ? 0 : own * copies,
                                               [SBP_AT_GRADIENT] = 4,
@@ -224,7 +228,7 @@ static port add_station(problem_builder *b, int t, sbp_station station)
     allow_layouts(b, t, station);
     for (int x = 0; x < b->allowed.count; x++) {
         int64_t elements = router->stop[b->allowed.at[x]].elements;
-        b->cost[x] = station_ns(b, t, station, elements);
+        b->cost[x] = sbp_weighted_ns(station_ns(b, t, station, elements), 0, station == SBP_AT_STATE ? 0 : b->bubble, &b->goal->exposure);
         b->usage[x] = sbp_cost_times(elements, bytes_each[station]);
     }
     port added = b->station[t][station] = add_node(b);
@@ -283,6 +287,7 @@ static void add_optimizer(problem_builder *b, int t, port last)
         .forward = b->request->accumulation,
         .ban = zero == 0 || zero == 1 ? SBP_BAN_MOVING : SBP_BAN_NOTHING,
         .stream = SBP_STREAM_SCATTER,
+        .bubble = b->bubble,
     };
     sbp_edge_traffic reduce = {.forward = 1,
                                .ban = zero >= 2 && !b->strategy->axes.replicas ? SBP_BAN_MOVING
@@ -372,7 +377,7 @@ static void add_op(problem_builder *b, int index)
     for (int x = 0; x < b->allowed.count; x++) {
         int s = b->allowed.at[x];
         int64_t ns = menu->ns[s] + (flow->is_replayed ? menu->forward_ns[s] : 0);
-        b->cost[x] = sbp_cost_times(ns, b->request->accumulation);
+        b->cost[x] = sbp_weighted_ns(sbp_cost_times(ns, b->request->accumulation), 0, b->bubble, &b->goal->exposure);
     }
     b->op[index] = add_node(b);
 
@@ -407,8 +412,8 @@ static void add_constant(problem_builder *b)
     int64_t each = sbp_cost_pass(device, SBP_PASS_FILL, 1, SBP_FP32) +
                    sbp_cost_pass(device, SBP_PASS_ACCUMULATE, 1, SBP_FP32);
     b->allowed.count = 1;
-    b->cost[0] =
-        sbp_cost_times(each, b->request->accumulation) + sbp_space_totals_route(b->space)->ns;
+    int64_t ns = sbp_cost_times(each, b->request->accumulation) + sbp_space_totals_route(b->space)->ns;
+    b->cost[0] = sbp_weighted_ns(ns, 0, 0, &b->goal->exposure);
     add_node(b);
 }
 
@@ -416,6 +421,8 @@ static void build(problem_builder *b)
 {
     const sbp_graph *graph = b->graph;
     int most = b->space->most_choices;
+    int interleave = b->goal->interleave ? b->goal->interleave : b->flow.pipeline.interleave;
+    b->bubble = (int64_t)SBP_EXPOSURE_PARTS * (b->request->stages - 1) / (interleave * b->request->accumulation);
     b->allowed.at = SBP_NEW(b->scratch, int, most);
     b->index = SBP_NEW(b->scratch, int, most);
     b->cost = SBP_NEW(b->scratch, int64_t, most);
@@ -505,28 +512,60 @@ static int64_t read_widest(const problem_builder *b, const int *choice)
     return widest;
 }
 
+/* Solves with each node's usage added to its cost. The bound then holds for plans of no more usage. */
+static sbp_solution solve_with_rent(const problem_builder *b, sbp_effort effort)
+{
+    sbp_problem rented = b->problem;
+    rented.nodes.at = SBP_COPY(b->scratch, rented.nodes.at, rented.nodes.count);
+    for (sbp_node *node = rented.nodes.at; node < SBP_END(rented.nodes); node++) {
+        if (!node->usage)
+            continue;
+        int64_t *cost = SBP_NEW(b->scratch, int64_t, node->choices);
+        for (int x = 0; x < node->choices; x++)
+            cost[x] = sbp_cost_add(node->cost[x], (int64_t)fmin(b->goal->rent * (double)node->usage[x], 1e14));
+        node->cost = cost;
+    }
+    sbp_solution solution = sbp_solve(b->scratch, &rented, effort);
+    sbp_total gap = solution.cost - solution.lower_bound;
+    solution.cost = sbp_problem_cost(&b->problem, solution.choice);
+    solution.lower_bound = solution.cost - sbp_total_min(gap, solution.cost);
+    solution.price = b->goal->rent;
+    return solution;
+}
+
 static sbp_status solve(sbp_found *out, problem_builder *b, const sbp_goal *goal, sbp_error *err)
 {
     enum { THOROUGH_WORK = 120000 }; /* for each node: about as much as 30 quick solves */
+    enum { MOST_KEPT_ENTRIES = 4 << 20, MOST_KEPT_CHOICES = 1000 }; /* about 32 MiB of products */
+    enum { WORK_OF_A_NODE = 450, ADDITIONS_AT_ONCE = 6 };
     SBP_TRY(sbp_infeasible_check(b->space, b->scratch, b->strategy, err));
     build(b);
     int nodes = b->problem.nodes.count;
+    int64_t additions = 0;
     sbp_effort effort = SBP_EFFORT_DEFAULT;
     effort.cutoff = goal->cutoff_ns;
     effort.price = goal->price;
     effort.anytime = goal->is_thorough ? (int64_t)THOROUGH_WORK * nodes : 0;
+    effort.spent = &additions;
+    bool has_room = b->space->products.entries < MOST_KEPT_ENTRIES && b->space->most_choices < MOST_KEPT_CHOICES;
+    effort.products = has_room ? &b->space->products : NULL;
+    bool pays_rent = goal->rent > 0 && !goal->limit_bytes;
     if (goal->limit_bytes)
         add_limits(b, goal->limit_bytes);
-    sbp_solution solution = sbp_solve(b->scratch, &b->problem, effort);
+    sbp_solution solution = pays_rent ? solve_with_rent(b, effort) : sbp_solve(b->scratch, &b->problem, effort);
+    b->space->routers->topology.work += (int64_t)WORK_OF_A_NODE * nodes + (additions + effort.anytime) / ADDITIONS_AT_ONCE;
     if (solution.cost >= SBP_LONGEST_NS)
         return explain_conflict(b, &solution, err);
+    int64_t *usage_bytes = read_usage(b, nodes, solution.choice);
+    if (pays_rent)
+        add_limits(b, usage_bytes);
     *out = (sbp_found){
         .layouts = read_layouts(b, solution.choice),
         .problem = b->problem,
         .objective_ns = (int64_t)solution.cost,
         .lower_bound_ns =
             (int64_t)(solution.lower_bound < solution.cost ? solution.lower_bound : solution.cost),
-        .usage_bytes = read_usage(b, nodes, solution.choice),
+        .usage_bytes = usage_bytes,
         .overflows = goal->limit_bytes && solution.usage > b->problem.usage_limit,
         .price = solution.price,
         .widest_bytes = read_widest(b, solution.choice),

@@ -24,6 +24,13 @@ typedef struct {
     const int64_t *limit_bytes; /* on what each stage holds until backward; NULL for none */
     int64_t cutoff_ns;          /* these two are as in sbp_effort */
     double price;
+    /* Without a limit: the nanoseconds that holding a byte costs. The plan is then the best among
+     * those that hold no more. */
+    double rent;
+    /* If the flow has no pipeline and stands for one: its micro-batches in flight, and its chunks a
+     * stage. Else 0. */
+    int64_t in_flight;
+    int interleave;
     bool is_thorough;     /* worth branch and bound under the limit */
     int64_t widest_bytes; /* the limit on an op's operands, if it can do with that; 0 for none */
 } sbp_goal;

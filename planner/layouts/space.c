@@ -2,6 +2,8 @@
 
 #include "planner/cost/cost.h"
 
+enum { WORK_OF_A_SIGNATURE = 700, WORK_OF_AN_OP = 700 };
+
 typedef struct {
     const sbp_space *space;
     const sbp_op *op;
@@ -13,14 +15,28 @@ static void collect(void *context, const sbp_signature *signature, const char *r
 {
     const collector *c = context;
     (void)rejection;
-    if (c->space->narrowed_to) {
-        if (!sbp_strategy_allows(c->factor, signature, c->space->request))
+    if (c->factor && !sbp_strategy_allows(c->factor, signature, c->space->request))
+        return;
+    for (int o = 0; o < c->op->rule->operands && (c->factor || c->space->part.guide); o++)
+        if (sbp_router_index(c->space->router[c->op->tensor[o]], &signature->layout[o]) < 0)
             return;
-        for (int o = 0; o < c->op->rule->operands; o++)
-            if (sbp_router_index(c->space->router[c->op->tensor[o]], &signature->layout[o]) < 0)
-                return;
-    }
     *SBP_PUSH(c->space->arena, c->menu->signatures) = *signature;
+}
+
+/* The factors that this axis cannot split in the space. */
+static unsigned left_out_on(const collector *c, int axis)
+{
+    const sbp_rule *rule = c->op->rule;
+    unsigned factors = 0;
+    if (c->factor)
+        return ~(1U << (c->factor[axis] < 0 ? SBP_NO_FACTOR : c->factor[axis]));
+    for (int f = 0; f < rule->factors; f++)
+        for (int o = 0; o < rule->operands; o++) {
+            int dim = rule->factor[f].dim[o];
+            if (dim >= 0 && sbp_has(c->space->router[c->op->tensor[o]]->kind.unsplit[axis], dim))
+                factors |= 1U << f;
+        }
+    return factors;
 }
 
 static sbp_menu *make_menu(const sbp_space *space, const sbp_op *op, unsigned computed)
@@ -29,10 +45,14 @@ static sbp_menu *make_menu(const sbp_space *space, const sbp_op *op, unsigned co
     const sbp_device_rates *device = &request->cluster.device;
     sbp_menu *menu = SBP_NEW(space->arena, sbp_menu, 1);
     collector c = {.space = space, .op = op, .menu = menu};
-    if (space->narrowed_to)
+    unsigned left_out[SBP_MAX_AXES] = {0};
+    if (space->part.baseline)
         c.factor = space->narrow_factors[op - request->graph->ops.at];
-    sbp_signatures_visit(op->rule, &request->mesh, false, collect, &c);
+    for (int a = 0; a < request->mesh.axes; a++)
+        left_out[a] = left_out_on(&c, a);
+    sbp_signatures_visit_but(op->rule, &request->mesh, left_out, collect, &c);
     int count = menu->signatures.count;
+    space->routers->topology.work += (int64_t)WORK_OF_A_SIGNATURE * count;
     menu->ns = SBP_NEW(space->arena, int64_t, count);
     menu->forward_ns = SBP_NEW(space->arena, int64_t, count);
     for (int o = 0; o < op->rule->operands; o++)
@@ -62,7 +82,7 @@ static void find_menus(sbp_space *space)
         uint64_t key[8 + SBP_MAX_OPERANDS] = {(uintptr_t)op->def,  (uintptr_t)op->rule,
                                               (uintptr_t)op->attr, computed,
                                               op->unmoved,         2 * op->is_fp8 + op->is_fused};
-        for (int a = 0; space->narrowed_to && a < space->request->mesh.axes; a++)
+        for (int a = 0; space->part.baseline && a < space->request->mesh.axes; a++)
             key[6] = key[6] << 8 | (uint8_t)space->narrow_factors[i][a];
         key[7] = (uintptr_t)op->implementation;
         for (int o = 0; o < op->rule->operands; o++)
@@ -106,9 +126,10 @@ static sbp_layout narrow_splits(const sbp_strategy *strategy, sbp_tensor tensor,
     return splits;
 }
 
-/* The dimensions of a tensor that the strategy's ops split, on each axis. */
+/* How the baseline's ops take a tensor, on each axis. */
 typedef struct {
-    unsigned dims[SBP_MAX_AXES];
+    unsigned dims[SBP_MAX_AXES]; /* that they split */
+    unsigned whole;              /* the axes on which one of them splits none */
 } used_splits;
 
 static used_splits *find_used_splits(sbp_arena *arena, const sbp_space *space)
@@ -119,11 +140,15 @@ static used_splits *find_used_splits(sbp_arena *arena, const sbp_space *space)
     for (int index = 0; index < graph->ops.count; index++) {
         const sbp_op *op = &graph->ops.at[index];
         int *factor = space->narrow_factors[index];
-        sbp_strategy_factors(factor, space->narrowed_to, graph, op, mesh);
+        sbp_strategy_factors(factor, space->part.baseline, graph, op, mesh);
         for (int a = 0; a < mesh->axes; a++)
-            for (int o = 0; o < op->rule->operands && factor[a] >= 0; o++)
-                if (op->rule->factor[factor[a]].dim[o] >= 0)
-                    used[op->tensor[o]].dims[a] |= 1U << op->rule->factor[factor[a]].dim[o];
+            for (int o = 0; o < op->rule->operands; o++) {
+                int dim = factor[a] < 0 ? -1 : op->rule->factor[factor[a]].dim[o];
+                if (dim < 0)
+                    used[op->tensor[o]].whole |= 1U << a;
+                else
+                    used[op->tensor[o]].dims[a] |= 1U << dim;
+            }
     }
     return used;
 }
@@ -137,33 +162,51 @@ static sbp_router_kind kind_of(const sbp_space *space, int t)
                              .may_be_max = space->flow.tensor[t].may_be_max};
 }
 
-static sbp_router *narrow_router(const sbp_space *space, int t, const sbp_layout *splits,
-                                 const used_splits *used)
+static sbp_router *guided_router(const sbp_space *space, int t)
 {
     sbp_router_kind kind = kind_of(space, t);
-    for (int a = 0; a < splits->axes; a++)
+    const sbp_splits *splits =
+        space->part.guide ? sbp_map_find(space->part.guide, kind.shape.extent,
+                                         (size_t)kind.shape.dims * sizeof *kind.shape.extent)
+                          : NULL;
+    for (int a = 0; splits && a < space->request->mesh.axes; a++)
+        kind.unsplit[a] = ~splits->dims[a];
+    return sbp_routers_get(space->routers, &kind);
+}
+
+/* `own` is the baseline's layout. An axis on which every op takes the tensor so never changes. */
+static sbp_router *narrow_router(const sbp_space *space, int t, const sbp_layout *splits,
+                                 const sbp_layout *own, const used_splits *used)
+{
+    sbp_router_kind kind = kind_of(space, t);
+    for (int a = 0; a < splits->axes; a++) {
         kind.unsplit[a] = ~(1U << splits->on[a] | used->dims[a]);
+        if (sbp_is_split(own->on[a]) && kind.unsplit[a] == ~(1U << own->on[a]) &&
+            !sbp_has(used->whole, a) && !space->flow.tensor[t].is_result)
+            kind.fixed |= 1U << a;
+    }
     return sbp_routers_get(space->routers, &kind);
 }
 
 /* A parameter's two axes gather in one collective, or spread in two. Between nodes either may be
  * much faster. */
-static sbp_router *choose_router(sbp_space *space, int t, const used_splits *used, bool spreads)
+static sbp_router *choose_router(const sbp_space *space, int t, const used_splits *used)
 {
     const sbp_mesh *mesh = &space->request->mesh;
+    const sbp_strategy *baseline = space->part.baseline;
     const sbp_tensor *tensor = &space->request->graph->tensors.at[t];
-    const sbp_layout splits = narrow_splits(space->narrowed_to, *tensor, mesh, spreads);
-    sbp_router *plain = narrow_router(space, t, &splits, used);
-    if (spreads || tensor->kind != SBP_TENSOR_PARAMETER)
+    const sbp_layout own = sbp_strategy_layout(baseline, tensor, mesh);
+    const sbp_layout splits = narrow_splits(baseline, *tensor, mesh, space->part.spreads_parameters);
+    sbp_router *plain = narrow_router(space, t, &splits, &own, used);
+    if (space->part.spreads_parameters || tensor->kind != SBP_TENSOR_PARAMETER)
         return plain;
-    const sbp_layout whole = sbp_strategy_layout(space->narrowed_to, tensor, mesh);
-    const sbp_layout apart = narrow_splits(space->narrowed_to, *tensor, mesh, true);
-    sbp_router *spread = narrow_router(space, t, &apart, used);
-    const sbp_route *one = sbp_router_route(plain, &splits, &whole);
-    const sbp_route *two = sbp_router_route(spread, &apart, &whole);
-    bool is_faster = one && two && two->ns < one->ns;
-    space->has_spread |= is_faster;
-    return is_faster ? spread : plain;
+    const sbp_layout apart = narrow_splits(baseline, *tensor, mesh, true);
+    sbp_router *spread = narrow_router(space, t, &apart, &own, used);
+    if (spread == plain)
+        return plain;
+    const sbp_route *one = sbp_router_route(plain, &splits, &own);
+    const sbp_route *two = sbp_router_route(spread, &apart, &own);
+    return one && two && two->ns < one->ns ? spread : plain;
 }
 
 /* So no sum of bytes overflows, with gradients, optimizer state and copies. */
@@ -178,50 +221,61 @@ static sbp_status check_size(const sbp_graph *graph, sbp_error *err)
                               "check its sizes and the batch");
 }
 
-sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                         const sbp_strategy *narrowed_to, sbp_error *err)
+static sbp_status check_tensors(const sbp_graph *graph, const sbp_routers *routers, sbp_error *err)
+{
+    for (const sbp_tensor *t = graph->tensors.at; t < SBP_END(graph->tensors); t++)
+        SBP_TRY_AT(t->name, sbp_routers_check(routers, &t->shape, err), err);
+    return SBP_OK;
+}
+
+static sbp_status new_routers(sbp_routers **out, sbp_arena *arena, const sbp_request *request,
+                              sbp_error *err)
+{
+    return sbp_error_at(request->mesh_where,
+                        sbp_routers_new(out, arena, &request->cluster, &request->mesh, err), err);
+}
+
+sbp_status sbp_space_check(sbp_arena *arena, const sbp_request *request, sbp_error *err)
 {
     sbp_routers *routers = NULL;
-    SBP_TRY_AT(request->mesh_where,
-               sbp_routers_new(&routers, arena, &request->cluster, &request->mesh, err), err);
-    return sbp_space_new_narrow(out, arena, request, routers, narrowed_to, false, err);
+    sbp_tensor_rules *rules = NULL;
+    SBP_TRY(new_routers(&routers, arena, request, err));
+    SBP_TRY(check_size(request->graph, err));
+    SBP_TRY(sbp_constraints_match(&rules, arena, request, err));
+    return check_tensors(request->graph, routers, err);
 }
 
-sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                        const sbp_parallel *parallel, const sbp_strategy *narrowed_to,
-                        sbp_error *err)
+sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                         sbp_subspace part, sbp_error *err)
 {
-    sbp_arena *own = sbp_arena_child(arena);
-    sbp_request *there = SBP_NEW(own, sbp_request, 1);
-    SBP_TRY(sbp_request_in(there, own, request, parallel, err));
-    return sbp_space_new(out, own, there, narrowed_to, err);
+    sbp_routers *routers = NULL;
+    SBP_TRY(new_routers(&routers, arena, request, err));
+    return sbp_space_on(out, arena, request, routers, part, err);
 }
 
-sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                                sbp_routers *routers, const sbp_strategy *strategy,
-                                bool spreads_parameters, sbp_error *err)
+sbp_status sbp_space_on(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                        sbp_routers *routers, sbp_subspace part, sbp_error *err)
 {
     const sbp_graph *graph = request->graph;
     sbp_space *space = *out = SBP_NEW(arena, sbp_space, 1);
-    SBP_TRY(check_size(graph, err));
     space->arena = space->vectors.arena = space->links.arena = arena;
     space->request = request;
+    space->products = sbp_tables_in(arena);
     space->forced_op = -1;
-    space->narrowed_to = strategy;
-    space->flow = sbp_flow_of(arena, graph, NULL, SBP_NO_PIPELINE);
+    space->part = part;
     space->routers = routers;
-    space->has_spread = spreads_parameters;
+    routers->topology.work += (int64_t)WORK_OF_AN_OP * graph->ops.count;
+    SBP_TRY(check_size(graph, err));
+    space->flow = sbp_flow_of(arena, graph, NULL, SBP_NO_PIPELINE);
     SBP_TRY(sbp_constraints_match(&space->rules, arena, request, err));
+    SBP_TRY(check_tensors(graph, routers, err));
     space->router = SBP_NEW(arena, sbp_router *, graph->tensors.count);
-    if (strategy)
+    if (part.baseline)
         space->narrow_factors =
             sbp_alloc(arena, (size_t)graph->ops.count, sizeof *space->narrow_factors);
-    const used_splits *used = strategy ? find_used_splits(arena, space) : NULL;
+    const used_splits *used = part.baseline ? find_used_splits(arena, space) : NULL;
     for (int t = 0; t < graph->tensors.count; t++) {
-        const sbp_router_kind kind = kind_of(space, t);
-        SBP_TRY_AT(graph->tensors.at[t].name, sbp_routers_check(routers, &kind.shape, err), err);
-        space->router[t] = used ? choose_router(space, t, &used[t], spreads_parameters)
-                                : sbp_routers_get(routers, &kind);
+        space->router[t] = used ? choose_router(space, t, &used[t]) : guided_router(space, t);
         space->most_choices = (int)sbp_max(space->most_choices, space->router[t]->count);
     }
     find_menus(space);

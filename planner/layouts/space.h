@@ -6,6 +6,7 @@
 #include "planner/layouts/constraints.h"
 #include "planner/layouts/strategy.h"
 #include "planner/reshard/router.h"
+#include "planner/solver/unconstrained/tables.h"
 
 /* One op's valid signatures, with what each costs a micro-batch. Ops that are alike share one. */
 typedef struct {
@@ -21,41 +22,55 @@ typedef struct {
     sbp_row_list nearest;
 } sbp_infeasible;
 
+/* The dimensions of a tensor that may be split, on each axis. */
+typedef struct {
+    unsigned dims[SBP_MAX_AXES];
+} sbp_splits;
+
+/* A part of the space, for meshes on which all of it takes long to list. All zero is the whole. */
+typedef struct {
+    /* What one baseline needs, which takes a hundredth of the time on three axes. An axis splits only
+     * one dimension of a tensor, or two that an all-to-all exchanges, and an op has only the
+     * baseline's signature, or none. */
+    const sbp_strategy *baseline;
+    /* A parameter's axes split different dimensions, so it can be gathered along them in any order. */
+    bool spreads_parameters;
+    /* Or else, for any strategy: the sbp_splits of each shape's extents. Others may be split anyhow. */
+    const sbp_map *guide;
+} sbp_subspace;
+
 /* What all strategies share. */
 typedef struct {
     sbp_arena *arena;
     const sbp_request *request;
-    const sbp_strategy *narrowed_to;     /* or NULL */
-    int (*narrow_factors)[SBP_MAX_AXES]; /* what that splits of each op */
-    bool has_spread;                     /* parameters, whose axes split different dimensions */
+    sbp_subspace part;
+    int (*narrow_factors)[SBP_MAX_AXES]; /* what its baseline splits of each op */
     sbp_flow flow;                       /* with nothing recomputed, and no pipeline */
     sbp_routers *routers;
     sbp_router **router;             /* of each tensor */
     sbp_tensor_rules *rules;         /* of each tensor */
     const sbp_menu **menu;           /* of each op */
     sbp_map vectors, links;          /* shared by the problems */
+    sbp_tables products;             /* likewise, by their solves */
     int most_choices;                /* of any tensor or op */
     int forced_op, forced_signature; /* one op may be held to a signature; else -1 */
     sbp_infeasible infeasible;       /* of the last search that failed */
 } sbp_space;
 
+/* Fails where making a space would. */
+sbp_status sbp_space_check(sbp_arena *arena, const sbp_request *request, sbp_error *err);
+
 sbp_status sbp_space_new(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                         const sbp_strategy *narrowed_to /* or NULL */, sbp_error *err);
+                         sbp_subspace part, sbp_error *err);
 
-/* The same in another parallel config. It has an arena of its own inside `arena`, which also holds
- * its request. */
-sbp_status sbp_space_of(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                        const sbp_parallel *parallel, const sbp_strategy *narrowed_to,
-                        sbp_error *err);
+/* The same with the mesh's routers, which may serve several spaces. */
+sbp_status sbp_space_on(sbp_space **out, sbp_arena *arena, const sbp_request *request,
+                        sbp_routers *routers, sbp_subspace part, sbp_error *err);
 
-/* The part of it that a baseline needs, which takes a hundredth of the time on three axes. An
- * axis splits only one dimension of a tensor, or two that an all-to-all exchanges, and an op has
- * only the strategy's signature, or none. With `spreads_parameters` a parameter's axes split
- * different dimensions, so that it can be gathered along them in any order. `routers` are the
- * mesh's, and may serve several spaces. */
-sbp_status sbp_space_new_narrow(sbp_space **out, sbp_arena *arena, const sbp_request *request,
-                                sbp_routers *routers, const sbp_strategy *strategy,
-                                bool spreads_parameters, sbp_error *err);
+static inline int64_t sbp_space_work(const sbp_space *space)
+{
+    return space->routers->topology.work;
+}
 
 /* The router of a parameter's gradient buffer, which is fp32. */
 sbp_router *sbp_space_gradient_router(const sbp_space *space, int tensor);

@@ -56,6 +56,8 @@ static unsigned splits_on(const sbp_router *router, int axis)
 static int digit_of(const sbp_router *router, int axis, int state)
 {
     unsigned splits = splits_on(router, axis);
+    if (sbp_has(router->kind.fixed, axis))
+        return !sbp_is_split(state) || !sbp_has(splits, state);
     if (sbp_is_split(state))
         return sbp_has(splits, state) ? 1 + __builtin_popcount(splits & ((1U << state) - 1))
                                       : router->states[axis];
@@ -91,15 +93,16 @@ static void list_layouts(sbp_router *router, sbp_arena *arena)
     int unsplit = sbp_dtype_is_integer(kind->dtype) ? 1 : kind->may_be_max ? 3 : 2;
     router->count = 1;
     for (int a = 0; a < mesh->axes; a++) {
-        router->states[a] = __builtin_popcount(splits_on(router, a)) + unsplit;
+        router->states[a] = sbp_has(kind->fixed, a) ? 1 : __builtin_popcount(splits_on(router, a)) + unsplit;
         router->count *= mesh->size[a] > 1 ? router->states[a] : 1;
     }
+    router->whole_elements = sbp_stored_elements(&kind->sparsity, &kind->shape, &kind->shape);
     router->stop = SBP_NEW(arena, sbp_stop, router->count);
     router->dual = SBP_NEW(arena, int, router->count);
     for (int i = 0; i < router->count; i++) {
         sbp_layout layout = sbp_layout_uniform(mesh, SBP_BROADCAST);
         for (int a = mesh->axes - 1, rest = i; a >= 0; a--)
-            if (mesh->size[a] > 1 && router->states[a] > 1) {
+            if (mesh->size[a] > 1) {
                 layout.on[a] = state_of(router, a, rest % router->states[a]);
                 rest /= router->states[a];
             }
@@ -117,7 +120,7 @@ sbp_router *sbp_routers_get(sbp_routers *routers, const sbp_router_kind *kind)
 {
     enum { HEAD = 5 };
     const sbp_sparsity *sparsity = &kind->sparsity;
-    int64_t key[HEAD + SBP_MAX_DIMS] = {kind->dtype, 2 * sparsity->dim + kind->may_be_max};
+    int64_t key[HEAD + SBP_MAX_DIMS] = {(int64_t)kind->dtype << SBP_MAX_AXES | kind->fixed, 2 * sparsity->dim + kind->may_be_max};
     memcpy(&key[2], &sparsity->density, sizeof *key);
     memcpy(&key[3], &sparsity->imbalance, sizeof *key);
     for (int a = 0; a < routers->topology.mesh.axes; a++)
@@ -148,7 +151,7 @@ static bool priced_step(sbp_step *out, const sbp_router *router, int from, int t
 
 static bool is_whole(const sbp_router *router, int64_t layout)
 {
-    return router->stop[layout].elements == router->stop[0].elements; /* layout 0 is all B */
+    return router->stop[layout].elements == router->whole_elements;
 }
 
 /* Floyd and Warshall's algorithm over the pivots that are whole, or over the others. It takes them
@@ -187,21 +190,35 @@ static void find_paths(int64_t *ns, const sbp_router *router)
     sbp_arena_free(scratch);
 }
 
+static sbp_table find_distances(sbp_router *router, bool is_of_network)
+{
+    enum { WORK_OF_A_STEP = 20, RELAXED_AT_ONCE = 8 };
+    int n = router->count;
+    int64_t *ns = SBP_NEW(router->routes.arena, int64_t, (int64_t)n * n);
+    sbp_step step;
+    for (int i = 0; i < n; i++)
+        for (int j = 0; j < n; j++)
+            if (i != j && !priced_step(&step, router, i, j))
+                ns[(int64_t)i * n + j] = SBP_FORBIDDEN;
+            else if (i != j && (!is_of_network || sbp_step_is_on_network(&step)))
+                ns[(int64_t)i * n + j] = step.ns;
+    find_paths(ns, router);
+    router->topology->work += (int64_t)n * n * (WORK_OF_A_STEP + n / RELAXED_AT_ONCE);
+    return (sbp_table){{n, n}, ns};
+}
+
 const sbp_table *sbp_router_distances(sbp_router *router)
 {
-    if (!router->distance.cost) {
-        int n = router->count;
-        int64_t *ns = SBP_NEW(router->routes.arena, int64_t, (int64_t)n * n);
-        sbp_step step;
-        for (int i = 0; i < n; i++)
-            for (int j = 0; j < n; j++)
-                if (i != j)
-                    ns[(int64_t)i * n + j] =
-                        priced_step(&step, router, i, j) ? step.ns : SBP_FORBIDDEN;
-        find_paths(ns, router);
-        router->distance = (sbp_table){{n, n}, ns};
-    }
+    if (!router->distance.cost)
+        router->distance = find_distances(router, false);
     return &router->distance;
+}
+
+const sbp_table *sbp_router_network_distances(sbp_router *router)
+{
+    if (!router->network_distance.cost)
+        router->network_distance = find_distances(router, true);
+    return &router->network_distance;
 }
 
 static sbp_route *empty_route(const sbp_router *router, int at)

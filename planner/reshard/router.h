@@ -18,6 +18,7 @@ typedef struct {
     /* The dimensions that each axis may not split. Its tables are then small, and its routes may be
      * dearer. */
     unsigned unsplit[SBP_MAX_AXES];
+    unsigned fixed; /* the axes that always split the one dimension that they may */
 } sbp_router_kind;
 
 /* All layouts of tensors of one kind, numbered. */
@@ -27,9 +28,11 @@ typedef struct {
     /* On each axis: B, each S, P unless it holds integers, and maybe P(max). */
     int states[SBP_MAX_AXES];
     int count;
+    int64_t whole_elements;
     sbp_stop *stop;
     int *dual;          /* of each layout that a gradient can belong to */
     sbp_table distance; /* in ns; empty until sbp_router_distances() is called */
+    sbp_table network_distance;
     sbp_map routes;
 } sbp_router;
 
@@ -49,6 +52,9 @@ sbp_router *sbp_routers_get(sbp_routers *routers, const sbp_router_kind *kind);
 
 int sbp_router_index(const sbp_router *router, const sbp_layout *layout); /* -1 if it has none */
 const sbp_table *sbp_router_distances(sbp_router *router);
+
+/* The least that any route takes of the cluster's outermost links. */
+const sbp_table *sbp_router_network_distances(sbp_router *router);
 
 /* The cheapest route; NULL if there is none, which needs P(max) at an end. */
 const sbp_route *sbp_router_route(sbp_router *router, const sbp_layout *from, const sbp_layout *to);

@@ -10,10 +10,6 @@
  * the way to the state off until it has handed its gradients back. */
 #include "planner/schedule/lowering.h"
 
-/* Enough to hide a network's latency. Two are held at a time, so a small model's are an eighth of
- * it. */
-enum { BUCKET_BYTES = 16 << 20 };
-
 typedef struct sbp_gradient_way {
     int tensor;
     sbp_flight flight;
@@ -175,7 +171,7 @@ static void turn_buckets(sbp_lowering *l)
 
 static int64_t bucket_limit_bytes(const sbp_lowering *l)
 {
-    return sbp_min(BUCKET_BYTES, l->parameters / 2);
+    return sbp_min(SBP_BUCKET_BYTES, l->parameters / 2);
 }
 
 static bool is_full(const sbp_lowering *l)
@@ -186,7 +182,7 @@ static bool is_full(const sbp_lowering *l)
 /* A reduced graph's blocks each stand for many, so they share no bucket. */
 void sbp_lower_block_end(sbp_lowering *l)
 {
-    if (is_full(l) || l->space->narrowed_to)
+    if (is_full(l) || l->graph->is_reduced)
         turn_buckets(l);
 }
 
@@ -214,7 +210,7 @@ void sbp_lower_gradient(sbp_lowering *l, int t, sbp_resident gradient)
         add_to_bucket(l, &e, &gradient.layout);
     else
         send_to_state(l, t);
-    bool waits = (l->device->overlap > 0 || l->space->narrowed_to) && l->graph->layers > 0;
+    bool waits = (l->device->overlap > 0 || l->graph->is_reduced) && l->graph->layers > 0;
     if (!waits && is_full(l))
         turn_buckets(l);
 }

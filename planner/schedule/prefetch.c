@@ -9,7 +9,6 @@ typedef struct {
     int before; /* the instruction that it goes in front of */
     bool stays;
     int index;
-    sbp_instruction instruction;
 } moved;
 
 static int in_order(const void *left, const void *right)
@@ -30,7 +29,7 @@ static void prefetch_pass(sbp_instruction *list, int count, sbp_arena *arena)
             previous = start;
             start = i;
         }
-        order[i] = (moved){.before = i, .stays = true, .index = i, .instruction = list[i]};
+        order[i] = (moved){.before = i, .stays = true, .index = i};
         int done = list[i].step + (list[i].action == SBP_DO_RESHARD_END);
         if (list[i].stream == SBP_STREAM_GATHER && done < list[i].route->steps.count) {
             order[i].before = previous + (start - previous) * done / list[i].route->steps.count;
@@ -41,8 +40,9 @@ static void prefetch_pass(sbp_instruction *list, int count, sbp_arena *arena)
     if (!moves)
         return;
     qsort(order, (size_t)count, sizeof *order, in_order);
+    const sbp_instruction *old = SBP_COPY(arena, list, count);
     for (int i = 0; i < count; i++)
-        list[i] = order[i].instruction;
+        list[i] = old[order[i].index];
 }
 
 void sbp_schedule_prefetch(sbp_schedule *schedule, sbp_arena *arena)

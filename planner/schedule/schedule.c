@@ -3,7 +3,7 @@
 
 #include "planner/schedule/lowering.h"
 
-enum { USUAL_PER_OP = 8 };
+enum { USUAL_PER_OP = 8, WORK_OF_AN_INSTRUCTION = 300 };
 
 static void find_chunks(sbp_lowering *l)
 {
@@ -173,6 +173,8 @@ sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp
     sbp_schedule_overlap(&schedule, scratch, request);
     sbp_schedule_place(&schedule, scratch, request);
     sbp_schedule_time(&schedule, arena, request);
+    space->routers->topology.work += (int64_t)WORK_OF_AN_INSTRUCTION * schedule.instructions.count +
+                                     sbp_pipeline_work(&schedule.pipeline, request->accumulation);
     sbp_arena_free(scratch);
     return schedule;
 }

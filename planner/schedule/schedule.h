@@ -92,6 +92,10 @@ typedef struct {
          slot##s_left && ((slot) = __builtin_ctz((unsigned)slot##s_left), true);                   \
          slot##s_left &= slot##s_left - 1)
 
+/* Of gradients: enough to hide a network's latency. Two are held at a time, so a small model's are
+ * an eighth of it. */
+enum { SBP_BUCKET_BYTES = 16 << 20 };
+
 enum { SBP_LONGEST_CHAIN = 4 }; /* of elementwise instructions */
 
 bool sbp_instruction_writes(const sbp_instruction *instruction, const sbp_graph *graph, int slot);
@@ -169,6 +173,7 @@ typedef struct {
     int busiest;
     /* Of a step, summed over the stages. */
     int64_t stream_ns[SBP_STREAMS], exposed_ns[SBP_STREAMS];
+    int64_t network_ns;       /* on the outermost links */
     int64_t serial_ns;        /* all instructions, one after another */
     int64_t merging_saves_ns; /* against one all-reduce for each gradient, as the solver counts */
     int64_t *op_ns;           /* forward and backward */
@@ -190,6 +195,10 @@ void sbp_schedule_fuse(sbp_schedule *schedule, const sbp_graph *graph, const sbp
 void sbp_schedule_overlap(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);
 void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);
 void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);
+
+/* The step if no kernel ever had to wait for a transfer in the background to end. */
+int64_t sbp_schedule_unqueued_ns(const sbp_schedule *schedule, sbp_arena *arena,
+                                 const sbp_request *request);
 
 /* What of a transfer in the compute stream shows beside its cover. */
 static inline int64_t sbp_uncovered_ns(const sbp_instruction *transfer, double overlap)

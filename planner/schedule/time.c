@@ -94,6 +94,9 @@ static int64_t run_phase(device *d, const sbp_chunk *chunk, sbp_phase phase, boo
         if (instruction->route) {
             charge(&d->exposed_ns[instruction->stream], ns, repeats);
             charge(&d->stream_ns[instruction->stream], instruction->ns, repeats);
+            const sbp_step *step = &instruction->route->steps.at[instruction->step];
+            if (sbp_step_is_on_network(step) && step->collective != SBP_SEND_RECEIVE)
+                charge(&d->schedule->network_ns, sbp_uncovered_ns(instruction, d->overlap), repeats);
         } else {
             charge(&d->compute_ns, ns, repeats);
         }
@@ -133,7 +136,7 @@ void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_reque
     sbp_arena *scratch = sbp_arena_child(arena);
     int64_t *done = SBP_NEW(scratch, int64_t, schedule->transfers);
     int64_t busiest = -1;
-    schedule->serial_ns = 0;
+    schedule->serial_ns = schedule->network_ns = 0;
     for (int stream = 0; stream < SBP_STREAMS; stream++)
         schedule->stream_ns[stream] = schedule->exposed_ns[stream] = 0;
     schedule->op_ns = SBP_NEW(arena, int64_t, request->graph->ops.count);
@@ -168,4 +171,30 @@ void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_reque
         busiest;
     schedule->compute_ns += !sbp_schedule_step_ns(schedule); /* since 0 stands for no plan */
     sbp_arena_free(scratch);
+}
+
+static int64_t queued_ns(const sbp_schedule *schedule, const int *start, bool last)
+{
+    int64_t ns = 0;
+    for (int i = start[0]; i < start[1]; i++)
+        if (schedule->instructions.at[i].action == SBP_DO_RESHARD_END)
+            ns += schedule->instructions.at[i].took_ns[last];
+    return ns;
+}
+
+int64_t sbp_schedule_unqueued_ns(const sbp_schedule *schedule, sbp_arena *arena,
+                                 const sbp_request *request)
+{
+    int chunks = sbp_pipeline_chunks(&schedule->pipeline);
+    sbp_chunk_cost *cost = SBP_COPY(arena, schedule->chunk_cost, chunks);
+    for (int c = 0; c < chunks; c++) {
+        const int *start = schedule->chunk[c].phase_start;
+        cost[c].forward_ns -= queued_ns(schedule, start + SBP_PHASE_FORWARD, true);
+        for (int last = 0; last < 2; last++) {
+            cost[c].backward_ns[last] -= queued_ns(schedule, start + SBP_PHASE_BACKWARD, last);
+            cost[c].after_ns[last] -= queued_ns(schedule, start + SBP_PHASE_DRAIN, last);
+        }
+        cost[c].reduce_ns -= queued_ns(schedule, start + SBP_PHASE_REDUCE, true);
+    }
+    return sbp_pipeline_step_ns(arena, &schedule->pipeline, request->accumulation, cost);
 }

@@ -138,7 +138,8 @@ static void replan(const explainer *s, sbp_alternative *alternative)
         candidate.strategy = s->plan->request.strategy;
         candidate.zero = s->plan->request.zero;
     }
-    if (sbp_fit_in_memory(&found, space, &candidate, s->plan->room_bytes, &err) != SBP_OK) {
+    const sbp_fitting how = {.usable_bytes = s->plan->room_bytes, .depth = SBP_FIT_TIGHTLY};
+    if (sbp_fit_in_memory(&found, space, &candidate, how, &err) != SBP_OK) {
         alternative->row.reason = sbp_print(
             s->arena, "%s", space->infeasible.cause ? space->infeasible.cause : err.message);
         return;
@@ -174,7 +175,7 @@ sbp_status sbp_explain(sbp_explanation *out, sbp_arena *arena, const sbp_plan *p
     explainer s = {.out = out, .arena = arena, .plan = plan, .graph = plan->request.graph};
     *out = (sbp_explanation){0};
     SBP_TRY(find_tensor(&out->tensor, s.graph, arena, name, err));
-    SBP_TRY(sbp_space_new(&s.space, arena, &plan->request, NULL, err));
+    SBP_TRY(sbp_space_new(&s.space, arena, &plan->request, (sbp_subspace){0}, err));
     out->op = s.graph->tensors.at[out->tensor].op;
     out->pin = s.space->rules[out->tensor].pin;
     if (out->op >= 0)

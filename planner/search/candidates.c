@@ -1,5 +1,7 @@
 #include "planner/search/candidates.h"
 
+#include <math.h>
+
 #include "planner/frameworks/framework.h"
 #include "planner/search/tuning.h"
 #include "planner/search/variants.h"
@@ -16,12 +18,33 @@ typedef struct {
     sbp_map *variants;
     numbers accumulations;
     sbp_candidates all;
+    double least_ratio; /* between divisors that are tried, but for powers of two */
+    int64_t looked_at;  /* ways, of which not all were listed */
 } candidate_lister;
 
-/* In rising order. */
-static numbers divisors_of(sbp_arena *arena, int64_t n, int64_t most)
+static bool is_overlong(const candidate_lister *l)
 {
+    return l->all.count > SBP_MOST_LISTED || l->looked_at > SBP_MOST_LOOKED_AT;
+}
+
+static numbers thinned(numbers list, double least_ratio)
+{
+    int kept = 0;
+    for (int i = 0; i < list.count; i++)
+        if (!kept || i == list.count - 1 || (!(list.at[i] & (list.at[i] - 1)) && least_ratio < SBP_COARSEST_RATIO) ||
+            (double)list.at[i] >= least_ratio * (double)list.at[kept - 1])
+            list.at[kept++] = list.at[i];
+    list.count = kept;
+    return list;
+}
+
+/* In rising order. There are none once the list is too long, which ends every loop. */
+static numbers divisors_of(const candidate_lister *l, int64_t n, int64_t most)
+{
+    sbp_arena *arena = l->arena;
     numbers list = {0};
+    if (is_overlong(l))
+        return list;
     for (int64_t d = 1; d <= n / d && d <= most; d++)
         if (n % d == 0)
             *SBP_PUSH(arena, list) = d;
@@ -30,7 +53,7 @@ static numbers divisors_of(sbp_arena *arena, int64_t n, int64_t most)
         if (other != list.at[i] && other <= most)
             *SBP_PUSH(arena, list) = other;
     }
-    return list;
+    return thinned(list, l->least_ratio);
 }
 
 bool sbp_parallel_interleaves(const sbp_parallel *parallel, const sbp_request *request,
@@ -65,6 +88,12 @@ static bool could_split_samples(const candidate_lister *l, sbp_degrees degrees, 
            (degrees.experts > 1 && parts > 1 && samples >= 2 * parts);
 }
 
+static void push(candidate_lister *l, sbp_parallel parallel, const sbp_strategy *strategy)
+{
+    const sbp_candidate candidate = {.request = l->request, .parallel = parallel, .strategy = strategy, .order = l->all.count};
+    *SBP_PUSH(l->arena, l->all) = candidate;
+}
+
 /* Two kinds are left out, since a neighbour is never slower: more micro-batches that are no smaller
  * on the fullest replica, unless only they can be interleaved; and a sequence that is split where
  * the batch could be. */
@@ -74,8 +103,9 @@ static void add(candidate_lister *l, int stages, sbp_mesh mesh, const sbp_strate
     const sbp_degrees degrees = sbp_degrees_of(strategy, &mesh);
     bool may_skip = !request->degrees.context && !request->micro_batch;
     int parts = degrees.data;
-    if (sbp_strategy_check(strategy, request->graph, NULL) != SBP_OK)
+    if (is_overlong(l) || sbp_strategy_check(strategy, request->graph, NULL) != SBP_OK)
         return;
+    l->looked_at += l->accumulations.count;
     bool could_interleave = false;
     for (int64_t i = 0, least = INT64_MAX; i < l->accumulations.count && least > 1; i++) {
         const sbp_parallel parallel = {
@@ -96,8 +126,7 @@ static void add(candidate_lister *l, int stages, sbp_mesh mesh, const sbp_strate
             degrees.experts > 1 && degrees.context > 1 && parallel.accumulation > 1 &&
             fullest * l->longest_context < (int64_t)SBP_LEAST_SPLIT_TOKENS * degrees.context;
         if (!may_skip || !(is_too_fine || could_split_samples(l, degrees, fullest)))
-            *SBP_PUSH(l->arena, l->all) =
-                (sbp_candidate){.parallel = parallel, .strategy = strategy};
+            push(l, parallel, strategy);
     }
 }
 
@@ -174,7 +203,7 @@ static numbers degrees_in(const candidate_lister *l, int given, int64_t n, int64
     numbers list = {0};
     if (given && n % given == 0)
         *SBP_PUSH(l->arena, list) = given;
-    return given ? list : divisors_of(l->arena, n, most);
+    return given ? list : divisors_of(l, n, most);
 }
 
 /* Under auto, the solver finds HSDP for itself. */
@@ -247,7 +276,7 @@ static void add_meshes(candidate_lister *l, int stages, int devices)
     const sbp_strategy *asked = l->request->strategy;
     int node = l->node;
     bool nests = !l->request->framework->runs_only_baselines;
-    numbers sizes = divisors_of(l->arena, devices, devices);
+    numbers sizes = divisors_of(l, devices, devices);
     add_all(l, stages, (sbp_mesh){1, {devices}}, ONLY_DATA);
     for (int i = 0; i < sizes.count; i++) {
         int inner = (int)sizes.at[i];
@@ -294,26 +323,96 @@ static void add_stages(candidate_lister *l, int stages, sbp_mesh mesh)
         add_schemes(l, stages, mesh);
 }
 
-sbp_candidates sbp_candidates_of(sbp_arena *arena, sbp_arena *keep, const sbp_request *request)
+static void add_open(candidate_lister *l, int stages, sbp_mesh mesh)
+{
+    const sbp_request *request = l->request;
+    l->looked_at += l->accumulations.count;
+    for (const int64_t *count = l->accumulations.at; count < SBP_END(l->accumulations); count++) {
+        const sbp_parallel parallel = {.stages = stages, .mesh = mesh, .accumulation = *count};
+        if (l->samples / *count <= sbp_model_most_samples(request->model) &&
+            !request->micro_batch && has_interleave(request, &parallel))
+            push(l, parallel, request->strategy);
+    }
+}
+
+/* The mesh, and those that splitting its first axis again and again makes, up to three axes. */
+static void add_open_meshes(candidate_lister *l, int stages, sbp_mesh mesh)
+{
+    add_open(l, stages, mesh);
+    if (!l->request->open.mesh || mesh.axes == SBP_MOST_OPEN_AXES)
+        return;
+    const numbers sizes = divisors_of(l, mesh.size[0], mesh.size[0] / 2);
+    for (int i = 1; i < sizes.count; i++) {
+        sbp_mesh finer = {mesh.axes + 1, {mesh.size[0] / (int)sizes.at[i], (int)sizes.at[i]}};
+        for (int a = 1; a < mesh.axes; a++)
+            finer.size[a + 1] = mesh.size[a];
+        add_open_meshes(l, stages, finer);
+    }
+}
+
+/* Where devices and samples have very many divisors, it begins again with fewer of them. */
+static sbp_candidates list_all(sbp_arena *arena, sbp_arena *keep, const sbp_request *request,
+                               void (*add_stages_of)(candidate_lister *, int, sbp_mesh))
 {
     const sbp_cluster *cluster = &request->cluster;
     int devices = sbp_cluster_devices(cluster);
-    candidate_lister l = {.arena = arena,
-                          .request = request,
+    const candidate_lister start = {.request = request,
                           .samples = sbp_graph_samples(request->graph) * request->accumulation,
                           .experts = sbp_graph_experts(request->graph),
                           .longest_context = sbp_max(1, sbp_graph_sequence_length(request->graph)),
                           .node = cluster->level[cluster->levels - 1].size,
                           .variants = &(sbp_map){.arena = keep}};
-    if (request->open.accumulation)
-        l.accumulations = divisors_of(arena, l.samples, SBP_MAX_ACCUMULATION);
-    else
-        *SBP_PUSH(arena, l.accumulations) = request->accumulation;
-    if (!request->open.mesh)
-        add_stages(&l, request->stages, request->mesh);
-    for (int stages = 1; request->open.mesh && stages <= request->graph->layers + 1; stages++)
-        if (request->open.stages ? devices % stages == 0 : stages == request->stages)
-            add_stages(&l, stages, (sbp_mesh){1, {devices / stages}});
+    for (int round = 0;; round++) {
+        candidate_lister l = start;
+        l.arena = sbp_arena_child(arena);
+        l.least_ratio = pow(SBP_THINNING, round);
+        numbers stages = {0};
+        if (request->open.accumulation)
+            l.accumulations = divisors_of(&l, l.samples, SBP_MAX_ACCUMULATION);
+        else
+            *SBP_PUSH(l.arena, l.accumulations) = request->accumulation;
+        if (request->open.mesh && request->open.stages)
+            stages = divisors_of(&l, devices, request->graph->layers + 1);
+        else
+            *SBP_PUSH(l.arena, stages) = request->stages;
+        for (const int64_t *count = stages.at; count < SBP_END(stages); count++)
+            add_stages_of(&l, (int)*count, request->open.mesh ? (sbp_mesh){1, {devices / (int)*count}} : request->mesh);
+        if (!is_overlong(&l))
+            return l.all;
+        sbp_arena_free(l.arena);
+    }
+}
+
+sbp_candidates sbp_candidates_of(sbp_arena *arena, sbp_arena *keep, const sbp_request *request)
+{
+    return list_all(arena, keep, request, add_stages);
+}
+
+sbp_parallel sbp_open_parallel(const sbp_request *request, sbp_parallel parallel)
+{
+    sbp_mesh kept = {0};
+    for (int a = 0; a < parallel.mesh.axes; a++)
+        if (parallel.mesh.size[a] > 1)
+            kept.size[kept.axes++] = parallel.mesh.size[a];
+    parallel.mesh = !request->open.mesh ? request->mesh : kept.axes ? kept : (sbp_mesh){1, {1}};
+    return parallel;
+}
+
+/* Only a baseline says what a replica's micro-batch is. */
+sbp_candidates sbp_open_candidates_of(sbp_arena *arena, const sbp_request *request,
+                                      sbp_candidates baselines)
+{
+    candidate_lister l = {.arena = arena, .request = request, .all = list_all(arena, arena, request, add_open_meshes)};
+    sbp_map seen = {.arena = arena};
+    for (const sbp_candidate *c = baselines.at; c < SBP_END(baselines); c++) {
+        const sbp_parallel parallel = sbp_open_parallel(request, c->parallel);
+        if (!request->micro_batch && (parallel.mesh.axes <= SBP_MOST_OPEN_AXES || !request->open.mesh))
+            continue;
+        void **known = sbp_parallel_slot(&seen, &parallel);
+        if (!*known)
+            push(&l, parallel, request->strategy);
+        *known = &seen;
+    }
     return l.all;
 }
 
@@ -327,7 +426,7 @@ sbp_candidate sbp_candidate_as_asked(sbp_arena *arena, const sbp_request *reques
     for (int c = 0; c < chunks; c++)
         first[c] = (int)sbp_max(c, c * request->graph->layers / chunks);
     pipeline.first_block = first;
-    return (sbp_candidate){.parallel = sbp_parallel_of(request),
+    return (sbp_candidate){.request = request, .parallel = sbp_parallel_of(request),
                            .strategy = request->strategy,
                            .zero = request->zero,
                            .pipeline = pipeline};

@@ -1,245 +1,81 @@
-/* Memory is traded for time in two ways. The solver picks layouts under a limit, which gives ZeRO
- * and split activations. Around it, recomputation goes up by levels (recompute.h).
+/* Memory is traded for time in two ways. The solver picks layouts under a rent or a limit on
+ * memory, which gives ZeRO and split activations. Around it, recomputation goes up by levels
+ * (recompute.h).
  *
- * The solver's sums are corrected by the schedule, which knows better. It counts only what lasts
- * until the backward pass, so its limits are lowered by what the true peaks have besides. And it
- * first takes all background traffic to be hidden; if much is not, it is charged as it was found.
+ * The solver counts only what lasts until the backward pass, so its limits are lowered by what the
+ * schedule's true peaks have besides.
  *
  * Working buffers may be what does not fit, as when a weight is stored split and gathered for its
  * op. No limit helps then, so ops are held to ever smaller operands. */
-#include "planner/search/fit.h"
-
 #include <math.h>
+#include <stdlib.h>
 
-#include "planner/recompute.h"
+#include "planner/search/fitter.h"
 #include "planner/search/tuning.h"
 
-typedef struct {
-    sbp_space *space;
-    const sbp_candidate *candidate;
-    sbp_exposure exposure;
-    int64_t usable;
-    sbp_fitted best;
-    int best_level;
-    const int64_t *best_limit;
-    bool is_thorough;
-    int64_t widest_bytes;      /* as in the goal */
-    int64_t least_usage_bytes; /* of the fullest stage, in any plan so far */
-    bool *squeezed;            /* by level */
-    int64_t *suited; /* the limits that just suit the best plan; other levels start there */
-} fitter;
-
-/* What one solve gave. */
-typedef struct {
-    int64_t spare_bytes, bound_ns;
-    bool overflows;
-    int64_t *suited;
-} attempt_result;
-
-static int64_t time_to_beat(const fitter *s)
+bool sbp_fitter_may_go_on(const sbp_fitter *f)
 {
-    return s->best.arena && s->best.schedule.peak_bytes <= s->usable ? s->best.found.objective_ns
-                                                                     : 0;
+    return sbp_space_work(f->space) < f->last_work && !sbp_request_is_stopped(f->space->request);
 }
 
-/* `limit` is the solver's. */
-static sbp_status attempt(attempt_result *out, fitter *s, int level, const int64_t *limit,
-                          sbp_error *err)
+/* Objectives compare only under one exposure. */
+static int64_t objective_to_beat(const sbp_fitter *f, const sbp_candidate *c)
 {
-    const sbp_request *request = s->space->request;
-    const sbp_candidate *candidate = s->candidate;
-    sbp_arena *arena = sbp_arena_child(s->space->arena);
-    sbp_fitted tried = {.arena = arena, .exposure = s->exposure};
-    sbp_recompute *modes = SBP_NEW(arena, sbp_recompute, request->graph->layers);
-    sbp_recompute_modes(modes, request, &candidate->pipeline, candidate->recompute_order, level);
-    const sbp_goal goal = {.strategy = candidate->strategy,
-                           .zero = candidate->zero,
-                           .flow = sbp_flow_of(arena, request->graph, modes, candidate->pipeline),
-                           .exposure = s->exposure,
-                           .limit_bytes = limit,
-                           .cutoff_ns = time_to_beat(s),
-                           .price = time_to_beat(s) ? s->best.found.price : 0,
-                           .is_thorough = s->is_thorough,
-                           .widest_bytes = s->widest_bytes};
-    SBP_TRY(sbp_layouts_solve(&tried.found, arena, s->space, &goal, err));
-    tried.schedule = sbp_schedule_of(arena, s->space, &tried.found.layouts, NULL);
-    *out =
-        (attempt_result){.spare_bytes = s->usable - tried.schedule.peak_bytes,
-                         .bound_ns = tried.found.lower_bound_ns,
-                         .overflows = tried.found.overflows,
-                         .suited = SBP_NEW(s->space->arena, int64_t, candidate->pipeline.stages)};
+    return sbp_fitter_fits(f) && sbp_exposure_equal(&f->best.candidate.exposure, &c->exposure)
+               ? f->best.found.objective_ns
+               : 0;
+}
+
+/* The objective at the least exposure is what a step cannot hide. So other layouts can save at most
+ * the solver's gap of it, and all that this plan waits for transfers in the background. The same holds
+ * of any mixture of that and the network's time. */
+static void note_bound(sbp_fitter *f, const sbp_fitted *tried)
+{
+    const sbp_request *request = f->space->request;
+    const sbp_candidate *c = &tried->candidate;
+    sbp_exposure least = sbp_least_exposure(&request->cluster.device);
+    least.network = c->exposure.network;
+    if (c->cost.peak_bytes > f->usable)
+        return;
+    bool is_open = sbp_exposure_equal(&c->exposure, &least) && c->zero == sbp_strategy_zero(c->strategy, request->zero);
+    double share = is_open ? (double)tried->found.lower_bound_ns / (double)sbp_max(1, tried->found.objective_ns) : 1;
+    int64_t unqueued_ns = sbp_schedule_unqueued_ns(&tried->schedule, tried->arena, request);
+    int64_t ns = (int64_t)(share * (double)sbp_weighted_ns(unqueued_ns, tried->schedule.network_ns / request->stages, 0, &least));
+    if (!least.network)
+        f->unqueued_ns = sbp_min(f->unqueued_ns, ns);
+    else if (is_open)
+        f->network_bound_ns = sbp_max(f->network_bound_ns, ns);
+    f->is_proved |= is_open;
+}
+
+int64_t sbp_fitter_bound_ns(const sbp_fitter *f)
+{
+    return sbp_min(f->best.candidate.cost.step_ns, sbp_max(f->unqueued_ns, f->network_bound_ns));
+}
+
+static sbp_attempt attempt_of(sbp_fitter *f, const sbp_fitted *tried)
+{
+    int stages = tried->candidate.pipeline.stages;
+    sbp_attempt made = {.cost = tried->candidate.cost,
+                        .lower_bound_ns = tried->found.lower_bound_ns,
+                        .overflows = tried->found.overflows,
+                        .suited = SBP_NEW(f->space->arena, int64_t, stages),
+                        .exposure = tried->candidate.exposure};
     int64_t usage_bytes = 0;
-    for (int stage = 0; stage < candidate->pipeline.stages; stage++) {
-        out->suited[stage] = sbp_max(1, tried.found.usage_bytes[stage] + s->usable -
-                                            tried.schedule.stage[stage].peak_bytes);
-        usage_bytes = sbp_max(usage_bytes, tried.found.usage_bytes[stage]);
+    for (int s = 0; s < stages; s++) {
+        made.suited[s] = sbp_max(1, tried->found.usage_bytes[s] + f->usable -
+                                        tried->schedule.stage[s].peak_bytes);
+        usage_bytes = sbp_max(usage_bytes, tried->found.usage_bytes[s]);
     }
-    s->least_usage_bytes = sbp_min(s->least_usage_bytes, usage_bytes);
-    if (s->best.arena && !sbp_step_cost_beats(sbp_step_cost_of(&tried.schedule),
-                                              sbp_step_cost_of(&s->best.schedule), s->usable)) {
-        sbp_arena_free(arena);
-        return SBP_OK;
-    }
-    sbp_arena_free(s->best.arena);
-    s->best = tried;
-    s->best_level = level;
-    s->best_limit = limit;
-    s->suited = time_to_beat(s) ? out->suited : NULL;
-    return SBP_OK;
+    f->least_usage_bytes = sbp_min(f->least_usage_bytes, usage_bytes);
+    made.is_misjudged = sbp_correct_exposure(&made.exposure, &tried->schedule);
+    return made;
 }
 
-static sbp_status squeeze(fitter *s, int level, sbp_error *err)
+bool sbp_correct_exposure(sbp_exposure *exposure, const sbp_schedule *schedule)
 {
-    attempt_result last;
-    if (s->squeezed[level])
-        return SBP_OK;
-    s->squeezed[level] = true;
-    const int64_t *limit = s->suited;
-    SBP_TRY(attempt(&last, s, level, limit, err));
-    for (int i = 0; i < SBP_MOST_CORRECTIONS; i++) {
-        int64_t spare = last.spare_bytes;
-        bool is_hopeless = time_to_beat(s) && last.bound_ns >= time_to_beat(s);
-        if (is_hopeless ||
-            (spare >= 0 ? !limit || spare < s->usable / SBP_SNUG_ONE_IN : last.overflows))
-            break;
-        /* Each miss is corrected by more, since the difference moves too. */
-        int64_t margin = i * (s->usable / SBP_SNUG_ONE_IN / 4 - sbp_min(spare, 0));
-        int64_t *next = SBP_NEW(s->space->arena, int64_t, s->candidate->pipeline.stages);
-        bool loosens = false;
-        for (int stage = 0; stage < s->candidate->pipeline.stages; stage++) {
-            next[stage] = sbp_max(1, last.suited[stage] - margin);
-            loosens |= limit && next[stage] > limit[stage];
-        }
-        if (spare >= 0 && !loosens)
-            break;
-        SBP_TRY(attempt(&last, s, level, limit = next, err));
-    }
-    return SBP_OK;
-}
-
-/* Such a candidate leaves the solver no way to save memory. */
-static bool is_rigid(const sbp_candidate *candidate)
-{
-    return candidate->strategy->is_baseline &&
-           sbp_strategy_zero(candidate->strategy, candidate->zero) != SBP_AUTO;
-}
-
-/* A level, and the memory that the fastest layouts leave on it. */
-typedef struct {
-    int level;
-    double spare;
-} level_probe;
-
-/* The lowest level on which the fastest layouts fit, give or take `slack`; else the highest. Memory
- * falls about evenly over each half of the levels, so it interpolates. Every third step bisects,
- * in case it does not. */
-static sbp_status find_top(int *out, fitter *s, level_probe low, int highest, int slack,
-                           sbp_error *err)
-{
-    level_probe top = {highest, -1}; /* not tried yet */
-    for (int i = 0; top.level - low.level > (top.spare < 0 ? 0 : slack); i++) {
-        int span = top.level - low.level;
-        int level = i % 3 == 0 && span > 1 ? low.level + span / 2 : top.level;
-        if (i % 3 && top.spare >= 0)
-            level =
-                low.level + (int)fmin(span - 1, ceil(span * low.spare / (low.spare - top.spare)));
-        attempt_result result;
-        SBP_TRY(attempt(&result, s, level, NULL, err));
-        const level_probe found = {level, (double)result.spare_bytes};
-        if (result.spare_bytes >= 0)
-            top = found;
-        else
-            low = found;
-    }
-    *out = top.level;
-    return SBP_OK;
-}
-
-/* From the top level that is needed, it walks from the best one in ever shorter strides, since time
- * against the level has roughly one valley. */
-static sbp_status climb(fitter *s, level_probe start, int highest, sbp_error *err)
-{
-    int lowest = start.level;
-    int axes = sbp_mesh_split_axes(&s->space->request->mesh);
-    int finest = 1 + (highest - lowest) / (axes < 3    ? SBP_STRIDES_ON_2_AXES
-                                           : axes == 3 ? SBP_STRIDES_ON_3_AXES
-                                                       : SBP_STRIDES_ON_4_AXES);
-    int top = highest;
-    SBP_TRY(find_top(&top, s, start, highest, axes < 4 ? 1 : finest, err));
-    if (is_rigid(s->candidate))
-        return SBP_OK;
-    SBP_TRY(squeeze(s, top, err));
-    for (int stride = top - lowest; stride >= finest; stride = stride > 1 ? (stride + 1) / 2 : 0) {
-        int from = s->best_level;
-        SBP_TRY(squeeze(s, (int)sbp_max(lowest, from - stride), err));
-        if (s->best_level == from)
-            SBP_TRY(squeeze(s, (int)sbp_min(top, from + stride), err));
-        if (!time_to_beat(s))
-            break;
-    }
-    return SBP_OK;
-}
-
-/* Where what lasts would fit, and no plan does. A conflict with the pins only ends it. */
-static sbp_status narrow(fitter *s, int level, sbp_error *err)
-{
-    int64_t widest_bytes = s->best.found.widest_bytes;
-    bool may_help = s->candidate->strategy == SBP_AUTO_STRATEGY && s->least_usage_bytes < s->usable;
-    for (int i = 0; i < SBP_MOST_NARROWINGS && may_help && !time_to_beat(s) && widest_bytes > 1;
-         i++) {
-        s->widest_bytes = widest_bytes / 2;
-        s->squeezed[level] = false;
-        sbp_status status = squeeze(s, level, err);
-        if (status != SBP_OK)
-            return status == SBP_ERR_INFEASIBLE ? SBP_OK : status;
-        widest_bytes = sbp_min(s->widest_bytes, s->best.found.widest_bytes);
-    }
-    return SBP_OK;
-}
-
-/* Solves the best plan's problem again, if one price for all usage has left a wide gap. Whichever
- * plan wins, the better bound holds for it. */
-static sbp_status close_gap(fitter *s, sbp_error *err)
-{
-    sbp_found *best = &s->best.found;
-    if (!s->best_limit || !time_to_beat(s) || s->candidate->strategy != SBP_AUTO_STRATEGY ||
-        time_to_beat(s) - best->lower_bound_ns <= time_to_beat(s) / SBP_LOOSE_ONE_IN)
-        return SBP_OK;
-    attempt_result again;
-    int64_t bound_ns = best->lower_bound_ns;
-    s->is_thorough = true;
-    SBP_TRY(attempt(&again, s, s->best_level, s->best_limit, err));
-    best->lower_bound_ns = sbp_min(best->objective_ns, sbp_max(bound_ns, again.bound_ns));
-    return SBP_OK;
-}
-
-static sbp_status fit_at(sbp_fitted *out, fitter s, bool squeezes, sbp_error *err)
-{
-    const sbp_recompute_levels levels =
-        sbp_recompute_levels_of(s.space->request, &s.candidate->pipeline);
-    int lowest = levels.lowest;
-    int highest = levels.highest;
-    s.squeezed = SBP_NEW(s.space->arena, bool, highest + 1);
-    attempt_result fastest;
-    SBP_TRY(attempt(&fastest, &s, lowest, NULL, err));
-    if (fastest.spare_bytes < 0 && squeezes) {
-        attempt_result selective;
-        SBP_TRY(climb(&s, (level_probe){lowest, (double)fastest.spare_bytes}, highest, err));
-        if (levels.has_selective)
-            SBP_TRY(attempt(&selective, &s, SBP_SELECTIVE_LEVEL, NULL, err));
-        SBP_TRY(narrow(&s, highest, err));
-        SBP_TRY(close_gap(&s, err));
-    }
-    *out = s.best;
-    out->is_squeezed = fastest.spare_bytes < 0;
-    return SBP_OK;
-}
-
-/* Returns whether it was far enough off to matter. */
-static bool correct_exposure(sbp_exposure *exposure, const sbp_fitted *plan)
-{
-    const sbp_schedule *schedule = &plan->schedule;
     double uncharged = 0;
+    double all_ns = (double)sbp_schedule_step_ns(schedule) * schedule->pipeline.stages;
     for (int stream = SBP_STREAM_COMPUTE + 1; stream < SBP_STREAMS; stream++) {
         double part = fmax(1, (double)schedule->stream_ns[stream]) / SBP_EXPOSURE_PARTS;
         int found =
@@ -247,32 +83,225 @@ static bool correct_exposure(sbp_exposure *exposure, const sbp_fitted *plan)
         uncharged += part * fmax(0, found - exposure->parts[stream]);
         exposure->parts[stream] = (int)sbp_max(exposure->parts[stream], found);
     }
-    return uncharged * SBP_MISJUDGED_ONE_IN > (double)plan->found.objective_ns;
+    return uncharged * SBP_MISJUDGED_ONE_IN > all_ns;
+}
+
+sbp_status sbp_fitter_try(sbp_attempt *out, sbp_fitter *f, const sbp_candidate *candidate,
+                          const int64_t *limit, sbp_error *err)
+{
+    const sbp_request *request = f->space->request;
+    sbp_arena *arena = sbp_arena_child(f->space->arena);
+    sbp_fitted tried = {.arena = arena, .candidate = *candidate};
+    sbp_recompute *modes = SBP_NEW(arena, sbp_recompute, request->graph->layers);
+    sbp_recompute_modes(modes, request, &candidate->pipeline, candidate->recompute_order,
+                        candidate->level);
+    const sbp_goal goal = {.strategy = candidate->strategy,
+                           .zero = candidate->zero,
+                           .flow = sbp_flow_of(arena, request->graph, modes, candidate->pipeline),
+                           .exposure = candidate->exposure,
+                           .limit_bytes = limit,
+                           .cutoff_ns = objective_to_beat(f, candidate),
+                           .price = sbp_fitter_fits(f) ? f->best.found.price : 0,
+                           .rent = candidate->rent,
+                           .is_thorough = f->is_thorough,
+                           .widest_bytes = candidate->widest_bytes};
+    int64_t work = sbp_space_work(f->space);
+    SBP_TRY(sbp_layouts_solve(&tried.found, arena, f->space, &goal, err));
+    work = sbp_space_work(f->space) - work;
+    if (limit || !f->best.arena)
+        f->work_of_a_limit = limit ? work : SBP_PRICES_OF_A_LIMIT * work;
+    tried.schedule = sbp_schedule_of(arena, f->space, &tried.found.layouts, NULL);
+    tried.candidate.cost = sbp_step_cost_of(&tried.schedule);
+    tried.is_squeezed = limit || candidate->rent > 0 || candidate->level != f->levels.lowest;
+    *out = attempt_of(f, &tried);
+    note_bound(f, &tried);
+    out->has_won = !f->best.arena || sbp_step_cost_beats(out->cost, f->best.candidate.cost, f->usable);
+    if (getenv("SBP_TRY")) { fprintf(stderr, "  try z%d L%d rent %.2g e%d,%d,%d lim %.3g -> %.5g %.3gG obj %.5g lb %.5g price %.2g bubble %.4g work %.0f %s\n", candidate->zero, candidate->level, candidate->rent, candidate->exposure.parts[1], candidate->exposure.parts[2], candidate->exposure.parts[3], limit ? limit[0]/1073741824. : 0, out->cost.step_ns/1e6, out->cost.peak_bytes/1073741824., tried.found.objective_ns/1e6/request->stages, tried.found.lower_bound_ns/1e6/request->stages, tried.found.price, tried.schedule.bubble_ns/1e6, sbp_space_work(f->space)/1e6, out->has_won ? "*" : ""); } // TRACE
+    sbp_arena_free(out->has_won ? f->best.arena : arena);
+    if (!out->has_won)
+        return SBP_OK;
+    f->best = tried;
+    f->best_limit = limit;
+    f->suited = sbp_fitter_fits(f) ? out->suited : NULL;
+    return SBP_OK;
+}
+
+sbp_status sbp_fitter_squeeze(sbp_attempt *last, sbp_fitter *f, sbp_candidate candidate,
+                              int corrections, sbp_error *err)
+{
+    const int64_t *limit = f->suited;
+    SBP_TRY(sbp_fitter_try(last, f, &candidate, limit, err));
+    for (int i = 0; i < corrections && (!sbp_fitter_fits(f) || sbp_fitter_may_go_on(f)); i++) {
+        int64_t spare = f->usable - last->cost.peak_bytes;
+        int64_t to_beat = objective_to_beat(f, &candidate);
+        bool is_hopeless = spare < 0 && sbp_fitter_fits(f) && last->cost.step_ns >= f->best.candidate.cost.step_ns;
+        if (is_hopeless || (to_beat && !last->has_won && last->lower_bound_ns >= to_beat) ||
+            (spare >= 0 ? !limit || spare < f->usable / SBP_SNUG_ONE_IN : last->overflows))
+            break;
+        /* Each miss is corrected by more, since the difference moves too. */
+        int64_t margin = i * (f->usable / SBP_SNUG_ONE_IN / 4 - sbp_min(spare, 0));
+        int64_t *next = SBP_NEW(f->space->arena, int64_t, candidate.pipeline.stages);
+        bool loosens = false;
+        for (int stage = 0; stage < candidate.pipeline.stages; stage++) {
+            next[stage] = sbp_max(1, last->suited[stage] - margin);
+            loosens |= limit && next[stage] > limit[stage] + f->usable / SBP_SNUG_ONE_IN;
+        }
+        if (spare >= 0 && !loosens)
+            break;
+        SBP_TRY(sbp_fitter_try(last, f, &candidate, limit = next, err));
+    }
+    return SBP_OK;
+}
+
+/* A level, and the memory that a plan leaves on it. */
+typedef struct {
+    int level;
+    double spare;
+} level_probe;
+
+/* Where the line through two probes leaves no memory; NAN unless memory falls between them. */
+static double level_of_no_spare(level_probe a, level_probe b)
+{
+    double slope = (b.spare - a.spare) / (b.level - a.level);
+    return slope > 0 ? ceil(a.level - a.spare / slope) : NAN;
+}
+
+/* Memory falls about evenly over each half of the levels, so it follows secants. Every third step
+ * bisects or doubles the stride, in case it does not. */
+sbp_status sbp_fitter_find_level(sbp_fitter *f, sbp_candidate candidate, const sbp_attempt *known, int slack, sbp_error *err)
+{
+    const sbp_recompute_levels *levels = &f->levels;
+    level_probe low = {levels->lowest - 1, NAN}; /* too large */
+    level_probe top = {levels->highest + 1, NAN};
+    level_probe before = {0, NAN};
+    double next = candidate.level;
+    int stride = candidate.pipeline.stages;
+    sbp_attempt made;
+    for (int i = 1; top.level - low.level > (isnan(top.spare) || isnan(low.spare) ? 1 : slack); i++) {
+        candidate.level = (int)fmin(fmax(next, low.level + 1), top.level - 1);
+        if (known && i == 1 && candidate.level == next)
+            made = *known;
+        else
+            SBP_TRY(sbp_fitter_try(&made, f, &candidate, NULL, err));
+        const level_probe now = {candidate.level, (double)(f->usable - made.cost.peak_bytes)};
+        *(now.spare >= 0 ? &top : &low) = now;
+        if (now.spare < 0 && sbp_fitter_fits(f) && made.cost.step_ns >= f->best.candidate.cost.step_ns)
+            break; /* more recomputation is slower still */
+        bool is_between = !isnan(low.spare) && !isnan(top.spare);
+        next = i % 3 == 0 ? NAN : is_between ? level_of_no_spare(low, top) : level_of_no_spare(before, now);
+        if (isnan(next))
+            next = is_between ? (low.level + top.level) / 2 : now.level + (now.spare < 0 ? stride : -stride);
+        stride *= 4;
+        before = now;
+    }
+    candidate.level = SBP_SELECTIVE_LEVEL;
+    if (levels->has_selective && top.level > levels->lowest)
+        SBP_TRY(sbp_fitter_try(&made, f, &candidate, NULL, err));
+    return SBP_OK;
+}
+
+/* Where what lasts would fit, and no plan does. A conflict with the pins only ends it. */
+static sbp_status narrow(sbp_fitter *f, sbp_candidate candidate, sbp_error *err)
+{
+    int64_t widest_bytes = f->best.found.widest_bytes;
+    bool may_help = candidate.strategy == SBP_AUTO_STRATEGY && f->least_usage_bytes < f->usable;
+    for (int i = 0; i < SBP_MOST_NARROWINGS && may_help && !sbp_fitter_fits(f) && widest_bytes > 1;
+         i++) {
+        sbp_attempt last;
+        candidate.widest_bytes = widest_bytes / 2;
+        sbp_status status = sbp_fitter_squeeze(&last, f, candidate, SBP_MOST_CORRECTIONS, err);
+        if (status != SBP_OK)
+            return status == SBP_ERR_INFEASIBLE ? SBP_OK : status;
+        widest_bytes = sbp_min(candidate.widest_bytes, f->best.found.widest_bytes);
+    }
+    return SBP_OK;
+}
+
+bool sbp_move_block(sbp_pipeline *pipeline, sbp_arena *arena, const int64_t *load, int blocks)
+{
+    int chunks = sbp_pipeline_chunks(pipeline);
+    int *first = SBP_NEW(arena, int, chunks + 1);
+    memcpy(first, pipeline->first_block, (size_t)chunks * sizeof *first);
+    first[chunks] = blocks;
+    int from = 0;
+    int to = 0;
+    for (int c = 0; c < chunks; c++) {
+        int64_t over = load[c % pipeline->stages] - load[from % pipeline->stages];
+        if (over > 0 || (over == 0 && first[c + 1] - first[c] > first[from + 1] - first[from]))
+            from = c;
+        if (load[c % pipeline->stages] < load[to])
+            to = c;
+    }
+    if (first[from + 1] - first[from] < 2 || from % pipeline->stages == to)
+        return false;
+    to += from - from % pipeline->stages; /* in the same round of chunks */
+    for (int c = (int)sbp_min(from, to) + 1; c <= sbp_max(from, to); c++)
+        first[c] += from < to ? -1 : 1;
+    pipeline->first_block = first;
+    return true;
+}
+
+static sbp_status fit_roughly(sbp_fitter *f, sbp_candidate candidate, sbp_error *err)
+{
+    int slack = 1 + (f->levels.highest - f->levels.lowest) / SBP_ROUGH_LEVELS;
+    sbp_attempt last;
+    SBP_TRY(sbp_fitter_find_level(f, candidate, NULL, slack, err));
+    if (sbp_candidate_is_rigid(&candidate))
+        return SBP_OK;
+    if (sbp_fitter_fits(f)) /* if it was taken to need no recomputation, ZeRO may cost less */
+        return candidate.rent == 0 && f->best.is_squeezed ? sbp_fitter_squeeze(&last, f, candidate, 1, err) : SBP_OK;
+    candidate.level = f->levels.highest;
+    SBP_TRY(sbp_fitter_squeeze(&last, f, candidate, SBP_MOST_CORRECTIONS, err));
+    return narrow(f, candidate, err);
+}
+
+/* The cuts were chosen by estimates, so where a plan just misses, other cuts may fit. */
+static sbp_status cut_to_fit(sbp_fitter *f, sbp_candidate candidate, sbp_error *err)
+{
+    const sbp_request *request = f->space->request;
+    int stages = candidate.pipeline.stages;
+    int64_t *bytes = SBP_NEW(f->space->arena, int64_t, stages);
+    int64_t before = INT64_MAX;
+    for (int i = 0; i < SBP_MOST_RECUTS && stages > 1 && !sbp_fitter_fits(f) &&
+                    !sbp_splits_evenly(request, &candidate.pipeline, request->graph->layers);
+         i++) {
+        int64_t peak = f->best.schedule.peak_bytes;
+        for (int s = 0; s < stages; s++)
+            bytes[s] = f->best.schedule.stage[s].peak_bytes;
+        if (peak >= before || (double)peak > (double)f->usable * SBP_RECUT_MARGIN ||
+            !sbp_move_block(&candidate.pipeline, f->space->arena, bytes, request->graph->layers + 1))
+            break;
+        before = peak;
+        candidate.level = f->levels.highest;
+        SBP_TRY(fit_roughly(f, candidate, err));
+    }
+    return SBP_OK;
 }
 
 sbp_status sbp_fit_in_memory(sbp_fitted *out, sbp_space *space, const sbp_candidate *candidate,
-                             int64_t usable_bytes, sbp_error *err)
+                             sbp_fitting how, sbp_error *err)
 {
-    const sbp_cluster *cluster = &space->request->cluster;
-    bool squeezes = usable_bytes > 0;
-    fitter s = {.space = space,
-                .candidate = candidate,
-                .exposure = sbp_least_exposure(&cluster->device),
-                .usable = squeezes ? usable_bytes : sbp_cluster_usable_bytes(cluster),
-                .least_usage_bytes = INT64_MAX};
-    SBP_TRY(fit_at(out, s, squeezes, err));
-    bool is_open = squeezes && !is_rigid(candidate) && !candidate->strategy->is_random &&
-                   out->schedule.peak_bytes <= s.usable && correct_exposure(&s.exposure, out);
-    /* Traffic may flee to each stream in turn. */
-    for (int left = out->is_squeezed ? 1 : SBP_STREAMS - 1; is_open && left > 0; left--) {
-        sbp_fitted next;
-        SBP_TRY(fit_at(&next, s, squeezes, err));
-        is_open = correct_exposure(&s.exposure, &next);
-        bool is_better = sbp_step_cost_beats(sbp_step_cost_of(&next.schedule),
-                                             sbp_step_cost_of(&out->schedule), s.usable);
-        sbp_arena_free(is_better ? out->arena : next.arena);
-        if (is_better)
-            *out = next;
-    }
+    const sbp_request *request = space->request;
+    sbp_candidate start = *candidate;
+    sbp_fitter f = {.space = space,
+                    .usable = how.usable_bytes ? how.usable_bytes : INT64_MAX / 2,
+                    .last_work = how.work ? sbp_space_work(space) + how.work : INT64_MAX,
+                    .levels = sbp_recompute_levels_of(request, &candidate->pipeline),
+                    .least_usage_bytes = INT64_MAX,
+ .unqueued_ns = INT64_MAX};
+    start.level = (int)sbp_max(start.level, f.levels.lowest);
+    if (!start.exposure.parts[SBP_STREAM_COMPUTE])
+        start.exposure = sbp_least_exposure(&request->cluster.device);
+    if (how.resumes)
+        SBP_TRY(sbp_fitter_try(&(sbp_attempt){0}, &f, &start, NULL, err));
+    if (!sbp_fitter_fits(&f))
+        SBP_TRY(fit_roughly(&f, start, err));
+    SBP_TRY(cut_to_fit(&f, start, err));
+    if (how.depth > SBP_FIT_ROUGHLY && sbp_fitter_fits(&f) &&
+        (!how.slowest_ns || f.best.candidate.cost.step_ns <= how.slowest_ns))
+        SBP_TRY(sbp_fitter_polish(&f, how.depth, err));
+    *out = f.best;
+    out->bound_ns = sbp_fitter_bound_ns(&f);
+    out->is_proved = f.is_proved;
     return SBP_OK;
 }

@@ -1,80 +1,111 @@
 /* Gives up a little time for memory to spare. `roomy` is the same search under a lower limit. */
-#include "planner/search/solved.h"
-#include "planner/search/tuning.h"
+#include <math.h>
 
-/* Solves again the fastest plan of `earlier` that may win, is no slower than `slowest_ns`, and that
- * `judge` finds to fit. */
-static void solve_next(sbp_solved *roomy, const sbp_solved *earlier, const sbp_solved *judge,
-                       double slowest_ns)
+#include "planner/search/state.h"
+
+static bool has_like(const sbp_searching *roomy, const sbp_candidate *c)
 {
-    const sbp_candidate *next = NULL;
-    for (const sbp_candidate *c = earlier->tried.at; c < SBP_END(earlier->tried); c++)
-        if (sbp_solved_fits(judge, c->cost) && (double)c->cost.step_ns <= slowest_ns &&
-            sbp_strategy_may_win(c->strategy, roomy->request) && !sbp_solved_find(roomy, c) &&
-            (!next || c->cost.step_ns < next->cost.step_ns))
-            next = c;
-    if (next)
-        sbp_solved_add(roomy, &(sbp_standing){0}, *next);
+    for (int b = 0; b < roomy->branches.count; b++) {
+        const sbp_candidate *other = &roomy->branches.at[b]->estimate;
+        if (other->strategy == c->strategy && sbp_parallel_equal(&other->parallel, &c->parallel) &&
+            other->pipeline.interleave == c->pipeline.interleave)
+            return true;
+    }
+    return false;
 }
 
-/* Less memory makes no plan faster, so only those near the best are solved again, with the best
- * estimate that has the room already. */
-static void loosen(sbp_solved *roomy, const sbp_solved *s, double slowest_ns)
+static void solve_again(sbp_searching *roomy, const sbp_branch *branch, double slowest_ns)
 {
-    for (int i = 0; i < sbp_solved_afford(s, SBP_MOST_LOOSENED); i++)
-        solve_next(roomy, s, s, slowest_ns);
-    solve_next(roomy, s, roomy, slowest_ns);
-    bool is_open = s->request->strategy == SBP_AUTO_STRATEGY && !s->request->is_standard;
-    for (const sbp_candidate *c = s->estimates.kept.at; c < SBP_END(s->estimates.kept); c++) {
-        const sbp_candidate candidate = is_open ? sbp_candidate_for_auto(s->request, *c) : *c;
-        if (sbp_solved_fits(roomy, c->cost) &&
-            sbp_strategy_may_win(candidate.strategy, s->request) &&
-            (double)c->cost.step_ns <= slowest_ns * SBP_BASELINE_MARGIN) {
-            sbp_solved_add(roomy, &(sbp_standing){0}, candidate);
-            return;
+    sbp_candidate start = branch->solved.cost.step_ns ? branch->solved : branch->estimate;
+    sbp_search_start(roomy, sbp_search_add(roomy, &start),
+                   (sbp_fitting){.depth = SBP_FIT_TIGHTLY,
+                                 .slowest_ns = (int64_t)(slowest_ns * SBP_ROUGH_HEADROOM),
+                                 .work = sbp_effort_of(roomy->request, SBP_WORK_OF_HEADROOM)});
+}
+
+/* Solves again the fastest that may win, is no slower than `slowest_ns`, and that `judge` finds to
+ * fit. One that is not solved goes by its estimate. */
+static void solve_next(sbp_searching *roomy, const sbp_searching *s, const sbp_searching *judge, double slowest_ns)
+{
+    const sbp_branch *next = NULL;
+    double least_ns = slowest_ns;
+    for (int b = 0; b < s->branches.count; b++) {
+        const sbp_branch *branch = s->branches.at[b];
+        const sbp_candidate *c = branch->is_begun || judge == s ? &branch->solved : &branch->estimate;
+        if (sbp_search_fits(judge, c->cost) && (double)c->cost.step_ns < least_ns &&
+            sbp_strategy_may_win(c->strategy, s->request) && !has_like(roomy, c)) {
+            least_ns = (double)c->cost.step_ns;
+            next = branch;
         }
     }
+    if (next)
+        solve_again(roomy, next, slowest_ns);
 }
 
-/* A baseline that filled the memory is compared with the same headroom, if it can leave that. */
-static void loosen_baseline(sbp_solved *roomy, sbp_candidate *best)
+/* Less memory makes no plan faster, so only those near the best are solved again, with the best that
+ * has the room already. */
+static void loosen(sbp_searching *roomy, const sbp_searching *s, double slowest_ns)
 {
-    sbp_standing again = {0};
-    if (!best->cost.step_ns || sbp_solved_fits(roomy, best->cost) ||
-        best->cost.step_ns >= roomy->best.candidate.cost.step_ns)
-        return;
-    sbp_solved_add(roomy, &again, *best);
-    if (sbp_solved_fits(roomy, again.best.cost))
-        *best = again.best;
+    for (int i = 0; i < SBP_MOST_LOOSENED; i++)
+        solve_next(roomy, s, s, slowest_ns);
+    solve_next(roomy, s, roomy, slowest_ns);
+    sbp_search_finish_all(roomy);
+}
+
+/* A baseline that filled the memory, and so is faster than the plan, is compared with the same
+ * headroom. */
+static void loosen_baselines(sbp_searching *roomy, const sbp_searching *s)
+{
+    for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count; row++) {
+        const sbp_branch *best = sbp_search_best_of(s, row);
+        if (row->is_baseline && best && !sbp_search_fits(roomy, best->solved.cost) &&
+            (double)best->solved.cost.step_ns < sbp_search_best_ns(roomy) && !sbp_search_best_of(roomy, row))
+            solve_again(roomy, best, sbp_search_best_ns(roomy));
+    }
+    sbp_search_finish_all(roomy);
+}
+
+/* The plans that are faster and lack the room give way to those of `roomy`. */
+static void adopt(sbp_searching *s, const sbp_searching *roomy)
+{
+    for (int b = 0; b < s->branches.count; b++) {
+        sbp_candidate *c = &s->branches.at[b]->solved;
+        if (!sbp_search_fits(s, c->cost) || !c->strategy->is_baseline || (double)c->cost.step_ns >= sbp_search_best_ns(roomy))
+            continue;
+        const sbp_branch *again = sbp_search_best_of(roomy, sbp_strategy_row(c->strategy));
+        if (again && sbp_search_fits(roomy, again->solved.cost))
+            *c = again->solved;
+    }
+    sbp_search_drop_plans(s);
+    s->best = roomy->best;
+    s->proved = roomy->proved;
 }
 
 /* Predictions of memory are a little off, and running out ends a job. So of nearly equal plans it
  * takes one that leaves the headroom free, or else half of that if it had under a quarter. */
-int64_t sbp_solved_make_room(sbp_solved *s, sbp_standing *baselines, int count)
+int64_t sbp_search_make_room(sbp_searching *s)
 {
     const sbp_request *request = s->request;
-    const sbp_step_cost fastest = s->best.candidate.cost;
+    const sbp_step_cost fastest = s->best->plan.candidate.cost;
     double slowest_ns = (double)fastest.step_ns * SBP_COST_OF_HEADROOM;
-    bool is_near = sbp_solved_fits(s, fastest) && !request->strategy->is_random;
-    for (int part = 1; part <= 2 && is_near; part++) {
-        sbp_solved roomy = {.arena = s->arena,
-                            .request = request,
-                            .spaces = s->spaces,
-                            .room_bytes =
-                                (int64_t)((double)s->room_bytes * (1 - request->headroom / part))};
-        if (request->headroom == 0 || sbp_solved_fits(&roomy, fastest))
+    bool is_near = sbp_search_fits(s, fastest) && !request->strategy->is_random && !request->takes_any_fit;
+    for (int part = 1; part <= 2 && is_near && !sbp_request_is_stopped(request); part++) {
+        sbp_searching roomy = {.arena = s->arena,
+                          .keep = s->keep,
+                          .request = request,
+                          .workers = s->workers,
+                          .refusal = SBP_NEW(s->arena, sbp_error, sbp_strategy_count),
+                          .solves = s->solves,
+                          .room_bytes = (int64_t)((double)s->room_bytes * (1 - request->headroom / part))};
+        if (request->headroom == 0 || sbp_search_fits(&roomy, fastest))
             break;
         loosen(&roomy, s, slowest_ns);
-        const sbp_step_cost found = roomy.best.candidate.cost;
-        bool is_taken = sbp_solved_fits(&roomy, found) && (double)found.step_ns <= slowest_ns;
-        for (int b = 0; b < count && is_taken; b++)
-            loosen_baseline(&roomy, &baselines[b].best);
-        s->spaces = roomy.spaces;
-        s->ran_out |= roomy.ran_out;
-        s->solved_again += roomy.tried.count;
-        if (is_taken) {
-            sbp_arena_free(s->best.plan.arena);
-            s->best = roomy.best;
+        double found_ns = sbp_search_best_ns(&roomy);
+        if (found_ns <= slowest_ns)
+            loosen_baselines(&roomy, s);
+        s->solves = roomy.solves;
+        if (found_ns <= slowest_ns) {
+            adopt(s, &roomy);
             return roomy.room_bytes;
         }
         /* Time rises about evenly as memory falls, which tells what half would cost. */
@@ -82,11 +113,8 @@ int64_t sbp_solved_make_room(sbp_solved *s, sbp_standing *baselines, int count)
         double share = ((double)fastest.peak_bytes - halfway_bytes) /
                        (double)(fastest.peak_bytes - roomy.room_bytes);
         bool is_tight = (double)fastest.peak_bytes > (halfway_bytes + (double)s->room_bytes) / 2;
-        is_near = is_tight &&
-                  (!sbp_solved_fits(&roomy, found) ||
-                   (double)fastest.step_ns + share * (double)(found.step_ns - fastest.step_ns) <=
-                       slowest_ns);
-        sbp_arena_free(roomy.best.plan.arena);
+        is_near = is_tight && (isinf(found_ns) || (double)fastest.step_ns + share * (found_ns - (double)fastest.step_ns) <= slowest_ns);
+        sbp_search_drop_plans(&roomy);
     }
     return s->room_bytes;
 }

@@ -1,15 +1,52 @@
-/* The search's tuning constants. None changes whether a plan is right: each trades the time of
- * planning against the chance of a faster plan. With each is the case that needs it. "8B" is
- * configs/llama_8b_64xh100.yaml, and "T5-11B" configs/t5_11b_h100.yaml. A name that ends in ONE_IN
- * is a divisor: 200 is 0.5%. */
+/* The search's tuning constants. None changes whether a plan or a bound is right: each trades the
+ * time of planning against the chance of a faster plan. bench/search_quality.py and
+ * bench/search_speed.py show both sides. "8B" is configs/llama_8b_64xh100.yaml, and "T5-11B"
+ * configs/t5_11b_h100.yaml. A name that ends in ONE_IN is a divisor: 200 is 0.5%. */
 #ifndef SBP_PLANNER_SEARCH_TUNING_H
 #define SBP_PLANNER_SEARCH_TUNING_H
+
+#include <stdint.h>
+
+/* Work, as sbp_topology counts it. search.effort multiplies these. */
+
+#define SBP_MS INT64_C(1000000) /* about a millisecond of one core */
+#define SBP_WORK_OF_BASELINES (8000 * SBP_MS) /* DeepSeek V3 on 2,048 devices takes half of it */
+#define SBP_WORK_OF_OPEN_LOOKS (800 * SBP_MS)
+#define SBP_WORK_OF_ROUGH_PLANS (400 * SBP_MS)
+#define SBP_WORK_OF_POLISHING (900 * SBP_MS)
+#define SBP_WORK_OF_ONE_POLISH (300 * SBP_MS)
+#define SBP_WORK_OF_THE_BOUND (200 * SBP_MS)
+#define SBP_WORK_OF_THE_SMALLEST (100 * SBP_MS)
+#define SBP_WORK_OF_A_COMPARISON (100 * SBP_MS)
+#define SBP_WORK_OF_HEADROOM (100 * SBP_MS)
+#define SBP_WORK_OF_FEWER_NODES (200 * SBP_MS)
+/* Those for open layouts are in full where the best estimate loses so much to the kernels' bound, and
+ * the graph has no more ops. Else they shrink, down to this share. */
+#define SBP_LOSS_OF_FULL_BUDGET 0.3
+#define SBP_OPS_OF_FULL_BUDGET 1000
+#define SBP_LEAST_BUDGET 0.3
+/* From this effort on, no parallel config is passed over for a guess, and four axes are not guided.
+ */
+#define SBP_THOROUGH_EFFORT 10
+
+/* Jobs. Those that run at once know nothing of each other, and no more cores are used. */
+
+#define SBP_LOOKS_AT_ONCE 16
+#define SBP_SOLVES_AT_ONCE 4
+#define SBP_WORK_OF_SOME_LOOKS (2 * SBP_MS)
 
 /* Listing. */
 
 /* Beside expert parallelism, no sequence is split into fewer tokens a device for the sake of more
  * micro-batches. That is a third of the ways for DeepSeek V3 on 2,048 devices. */
 #define SBP_LEAST_SPLIT_TOKENS 2048
+#define SBP_MOST_OPEN_AXES 3 /* but for the meshes of baselines, and a given one */
+/* A longer list is made again, with each divisor so much further from the last. From the last ratio
+ * on, that holds for powers of two as well. */
+#define SBP_MOST_LISTED 40000
+#define SBP_MOST_LOOKED_AT 2000000
+#define SBP_THINNING 1.5
+#define SBP_COARSEST_RATIO 8
 
 /* Estimating. */
 
@@ -19,13 +56,15 @@
 #define SBP_TRAILING_BLOCKS 2
 /* Experts' weights fill the queues for a block longer: DeepSeek V3 under FSDP would be 7% off. */
 #define SBP_TRAILING_BLOCKS_OF_EXPERTS 3
-/* How far above the best of all, and of its own baseline, an estimate is kept. To be solved, it
- * must be within the margins below too, and the budget. Baselines in a pipeline of short chunks, as
- * of mt5-xl in two stages, are estimated up to 2.5% high. */
-#define SBP_NEAR_BEST 1.05
-#define SBP_NEAR_OWN 1.02
-/* How far over the memory an estimate may be and still be solved, since the solver can save some.
- * Without it Llama 2 7B on 8 a100-40gb is 5% slower. */
+/* Until a plan is solved, bounds are held against the best estimate times this. Baselines in a
+ * pipeline of short chunks, as of mt5-xl in two stages, are estimated up to 2.5% high. */
+#define SBP_NEAR_BEST 1.03
+#define SBP_FAR_OFF 1.25 /* as estimates of one or two layers a chunk can be, on slow links */
+#define SBP_DEEPENING 1.12 /* from one cutoff to the next, until there is an estimate to go by */
+#define SBP_HOPELESS_EXCESS 100
+/* How far over the memory a floor may be, since other cuts can take less. */
+#define SBP_FLOOR_MARGIN 1.03
+/* And an estimate, to be solved in its turn. */
 #define SBP_MEMORY_MARGIN 1.06
 /* The room that makes an estimate sure to fit is that margin. Experts' large buffers leave larger
  * holes: DeepSeek V3 under FSDP takes 7% more than its estimate. */
@@ -34,47 +73,49 @@
 #define SBP_BEYOND_DOUBT 1.2
 /* An estimate so little over the memory recomputes no further layer: those of 8B are 1% high. */
 #define SBP_MEMORY_SLACK_ONE_IN 128
-/* Finer chunks may balance the weights, but hold more activations, and never save so much. */
-#define SBP_FAR_TOO_LARGE 1.5
 /* Beyond this only powers of two are tried. mt5-xl in two stages gains 2.6% from one between. */
 #define SBP_EVERY_INTERLEAVE_UP_TO 8
 /* The blocks that a cut may lie from an even share of the time, as it must beside a large head. */
 #define SBP_BAND 4
 
+/* The order of parallel configs under auto (screen/configs.c). A guess is raised by so much for each
+ * look among the same stages and micro-batches, if nothing is known of its mesh, and for each axis
+ * beyond two. No look is taken if it is so far above the best estimate. */
+#define SBP_COST_OF_A_LOOK 1.015
+#define SBP_COST_OF_UNKNOWN 1.1
+#define SBP_COST_OF_AN_AXIS 1.03
+#define SBP_HOPED_SHARE 0.7 /* of a guess's loss to the kernels' bound, that a look may win back */
+#define SBP_DEAREST_RENT 128 /* over that of full recomputation */
+#define SBP_USUAL_INTERLEAVE 4
+#define SBP_MOST_ESTIMATED_EXPOSURES 3
+#define SBP_MOST_ESTIMATED_NARROWINGS 2
+
 /* Choosing what to solve. */
 
-/* How much slower than the best plan an estimate may be, to be solved under auto, which may improve
- * on it, and as it is. With no margin flan-t5-base on 16 h100 is 0.6% slower, and ALBERT 0.1%. */
-#define SBP_AUTO_MARGIN 1.05
-#define SBP_BASELINE_MARGIN 1.01
-/* What auto may spend. A mesh costs its number of axes, but a third makes a solve ten times as
- * slow. The best plans of 8B and of that flan-t5-base are not in the first config. */
-#define SBP_AUTO_BUDGET 12
-#define SBP_EFFORT_OF_3_AXES 8
-/* Up to this gain by a third axis, a mesh of two is solved first. Without that, planning
- * configs/llama_405b_16k_h100.yaml takes six times as long, and its step is no shorter. */
-#define SBP_GAIN_OF_THIRD_AXIS 1.02
-/* On more axes than this, which only experts and HSDP list, baselines are solved as they are. */
-#define SBP_MOST_SEARCHED_AXES 3
-/* The candidates of one baseline that are solved as they are: 8B has six within 0.1%. */
-#define SBP_MOST_OF_A_BASELINE 8
-/* And again with ZeRO open, for memory that lies between two stages of it. */
-#define SBP_MOST_REOPENED 2
-/* Solves of doubtful candidates that then did not fit. Many alike can be just too large. */
-#define SBP_MOST_MISSES 6
+/* A simulation may be this much below the mean of an estimate and its floor. */
+#define SBP_ESTIMATE_MARGIN 1.01
+#define SBP_MOST_OF_A_CONFIG 2 /* rough plans under auto, at one interleaving */
+/* The share of a rough plan's loss to its kernels' bound that polishing may win back, and the most
+ * of its step. */
+#define SBP_POLISHED_SHARE 0.4
+#define SBP_MOST_POLISHED 0.25
+/* Baselines are solved for the bound's sake while they hold it further below the step than this. */
+#define SBP_WANTED_GAP 1.02
+/* Solves without a plan, while there is none at all. Pins that fail once mostly fail always. */
+#define SBP_MOST_REFUSALS 8
 /* The smallest, where no estimate fits. Llama 3.1 8B on 4 a100-40gb is 21% slower without. */
 #define SBP_MOST_SMALLEST 3
-/* A graph of more ops gets fewer of all those solves, which keeps 320 layers to seconds. */
-#define SBP_MOST_OPS 3000
 /* A baseline within this part of auto's bound, as data parallelism often is, inherits its proof. */
 #define SBP_SAME_OBJECTIVE_ONE_IN 1000
-/* What headroom may cost, and how many of the fastest plans are solved again for it. 8B gets 10% of
- * its memory free for 0.4% of its step. */
-#define SBP_COST_OF_HEADROOM 1.01
+/* What headroom may cost, how many of the fastest plans are solved again for it, and how much slower
+ * their rough plans may be. 8B gets 10% of its memory free for 0.4% of its step. */
+#define SBP_COST_OF_HEADROOM 1.007
 #define SBP_MOST_LOOSENED 2
+#define SBP_ROUGH_HEADROOM 1.02
 
 /* Fitting one candidate into memory. */
 
+#define SBP_ROUGH_LEVELS 64 /* a rough plan's level is found to one part in so many */
 /* Moves of a layer off the fullest stage, for a pipeline that is up to so much too large. The holes
  * between buffers are not estimated there: Llama 3.1 8B under FSDP in four stages is 4% larger. */
 #define SBP_MOST_RECUTS 2
@@ -85,16 +126,21 @@
 #define SBP_SNUG_ONE_IN 256
 /* Halvings of the largest operands, where a gathered weight is what does not fit. */
 #define SBP_MOST_NARROWINGS 6
+
+/* Polishing. */
+
 /* A gap of this part of the objective calls for branch and bound, as when a few large tensors
  * decide what fits. */
 #define SBP_LOOSE_ONE_IN 200
-/* Uncharged traffic of this part of the objective calls for another solve. Without that, mt5-xl on
+/* Uncharged traffic of this part of the step calls for another solve. Without that, mt5-xl on
  * 12 a100-40gb is 23% slower. */
 #define SBP_MISJUDGED_ONE_IN 100
-/* The finest stride through the recompute levels, as a part of them all. With halves, T5-11B in
- * 24 GiB is 9% slower. On more axes each solve takes too long for so many. */
-#define SBP_STRIDES_ON_2_AXES 64
-#define SBP_STRIDES_ON_3_AXES 24
-#define SBP_STRIDES_ON_4_AXES 8
+#define SBP_PRICES_OF_A_LIMIT 3 /* a solve under a limit takes as long as so many without */
+#define SBP_BUSY_ONE_IN 5 /* of the step, for the network's own time to be weighed */
+#define SBP_CLOSED_ONE_IN 400 /* a step so near its bound gets no more proposals */
+/* The first and the finest stride through the recompute levels, as parts of them all. */
+#define SBP_FIRST_STRIDES 16
+#define SBP_FINEST_STRIDES 64
+#define SBP_MOST_MOVED_CUTS 8 /* the chunks of a pipeline whose cuts are each moved */
 
 #endif

@@ -260,6 +260,7 @@ static point search_prices(lagrangian *s, point above)
 sbp_solution sbp_solve_lagrangian(sbp_arena *arena, const sbp_problem *problem, sbp_effort effort,
                                   sbp_solution fastest)
 {
+    effort.products = NULL; /* no price comes twice */
     sbp_arena *scratch = sbp_arena_child(arena);
     lagrangian s = {.arena = scratch,
                     .problem = problem,

@@ -9,6 +9,7 @@ void sbp_solve_on(sbp_incumbent *incumbent, sbp_arena *arena, sbp_effort effort)
     if (effort.prices && best.cost < SBP_FORBIDDEN && !sbp_solution_is_feasible(&best, problem))
         best = sbp_solve_lagrangian(arena, problem, effort, best);
     sbp_incumbent_offer(incumbent, &best);
+    effort.products = NULL;
     if (effort.anytime && !sbp_solution_suffices(&best, problem, effort))
         sbp_solve_anytime(incumbent, arena, effort);
 }

@@ -1,7 +1,6 @@
 #define _GNU_SOURCE /* NOLINT: for the affinity mask */
 #include "planner/solver/team.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <unistd.h>
@@ -32,7 +31,7 @@ static void *take_seat(void *argument)
     return NULL;
 }
 
-static bool start(seat *s)
+bool sbp_thread_start(pthread_t *thread, void *(*run)(void *), void *context)
 {
     enum { STACK_BYTES = 8 << 20 };
     pthread_attr_t attributes;
@@ -43,7 +42,7 @@ static bool start(seat *s)
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    bool has_started = pthread_create(&s->thread, &attributes, take_seat, s) == 0;
+    bool has_started = pthread_create(thread, &attributes, run, context) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);
     return has_started;
@@ -56,7 +55,7 @@ void sbp_team_run(sbp_arena *arena, int least, int members, sbp_team_work *run, 
     int started = 1;
     for (int i = 0; i < members; i++)
         seats[i] = (seat){.run = run, .context = context, .stop = stop, .index = i};
-    while (started < members && start(&seats[started]))
+    while (started < members && sbp_thread_start(&seats[started].thread, take_seat, &seats[started]))
         started++;
     if (started < least)
         atomic_store(stop, true);

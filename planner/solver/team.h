@@ -2,6 +2,7 @@
 #ifndef SBP_PLANNER_SOLVER_TEAM_H
 #define SBP_PLANNER_SOLVER_TEAM_H
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 #include "libsbp/base/arena.h"
@@ -14,6 +15,9 @@ typedef void sbp_team_work(void *context, sbp_arena *arena, int index);
  */
 void sbp_team_run(sbp_arena *arena, int least, int members, sbp_team_work *run, void *context,
                   atomic_bool *stop);
+
+/* One that takes no signals. Returns whether it has started. */
+bool sbp_thread_start(pthread_t *thread, void *(*run)(void *), void *context);
 
 /* The cores that this process may use. */
 int sbp_team_cores(void);

@@ -317,6 +317,7 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
     SBP_TRY(sbp_resolve_request(&request, &warnings, arena, &input, err));
     SBP_TRY(sbp_plan_new(out, arena, &request, err));
     sbp_plan *plan = *out;
+    SBP_TRY(sbp_space_new(&plan->space, arena, &plan->request, (sbp_subspace){0}, err));
     plan->warnings = warnings;
     plan_reader r = {.plan = plan,
                      .graph = plan->request.graph,

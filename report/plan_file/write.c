@@ -206,6 +206,35 @@ static void write_summary(sbp_json *json, const sbp_plan *plan)
     sbp_json_integer(json, "lower_bound", plan->found.lower_bound_ns);
 }
 
+static void write_cluster_step(sbp_json *json, const char *name, sbp_cluster_step own)
+{
+    sbp_json_open(json, name, '{');
+    sbp_json_integer(json, "nodes", own.nodes);
+    sbp_json_seconds(json, "step_seconds", own.step_ns);
+}
+
+static void write_search(sbp_json *json, const sbp_plan *plan)
+{
+    sbp_json_integer(json, "nodes", sbp_cluster_nodes(&plan->request.cluster));
+    sbp_json_seconds(json, "search_bound_seconds", plan->bound_ns);
+    write_truth(json, "interrupted", plan->search.is_interrupted);
+    if (plan->fewer_nodes.nodes) {
+        write_cluster_step(json, "fewer_nodes", plan->fewer_nodes);
+        sbp_json_close(json, '}');
+    } else {
+        sbp_json_word(json, "fewer_nodes", "null");
+    }
+    if (!plan->more_nodes.count)
+        return;
+    sbp_json_open(json, "more_nodes", '[');
+    for (const sbp_cluster_step *own = plan->more_nodes.at; own < SBP_END(plan->more_nodes); own++) {
+        write_cluster_step(json, NULL, *own);
+        write_figure(json, "gpu_hours", sbp_device_hours_on(plan, *own));
+        sbp_json_close(json, '}');
+    }
+    sbp_json_close(json, ']');
+}
+
 static void write_baselines(sbp_json *json, const sbp_plan *plan)
 {
     sbp_json_open(json, "hand_plans", '{');
@@ -333,6 +362,7 @@ void sbp_plan_write_members(sbp_json *json, const sbp_plan *plan)
 {
     write_summary(json, plan);
     write_subject(json, plan);
+    write_search(json, plan);
     write_baselines(json, plan);
     write_runners_up(json, plan);
     write_tensors(json, plan, true);

@@ -27,7 +27,7 @@ typedef struct {
 
 typedef struct {
     sbp_arena *arena;
-    sbp_tables tables;
+    sbp_tables *tables;
     vertex *vertices;
     SBP_LIST(sbp_edge) edges; /* a dead one has no table */
     SBP_LIST(int) queue;
@@ -63,7 +63,7 @@ static void connect(graph *g, const sbp_edge *edge)
     if (parallel) {
         int choices[2] = {g->vertices[parallel->node[0]].node.choices,
                           g->vertices[parallel->node[1]].node.choices};
-        *parallel = sbp_tables_merge(&g->tables, parallel, edge, choices);
+        *parallel = sbp_tables_merge(g->tables, parallel, edge, choices);
         return;
     }
     for (int side = 0; side < 2; side++) {
@@ -80,7 +80,7 @@ static void absorb_loop(graph *g, const sbp_edge *edge)
     int64_t *cost = SBP_NEW(g->arena, int64_t, node->choices);
     for (int x = 0; x < node->choices; x++)
         cost[x] = sbp_cost_add(node->cost[x], sbp_edge_cost(edge, x, x));
-    node->cost = sbp_tables_intern(&g->tables, cost, node->choices);
+    node->cost = sbp_tables_intern(g->tables, cost, node->choices);
 }
 
 static void load(graph *g, const sbp_problem *problem)
@@ -90,7 +90,7 @@ static void load(graph *g, const sbp_problem *problem)
         const sbp_node *node = &problem->nodes.at[u];
         g->vertices[u].stays = problem->usage_limit && sbp_node_holds_something(node);
         g->vertices[u].node = *node;
-        g->vertices[u].node.cost = sbp_tables_intern(&g->tables, node->cost, node->choices);
+        g->vertices[u].node.cost = sbp_tables_intern(g->tables, node->cost, node->choices);
     }
     for (int e = 0; e < problem->edges.count; e++) {
         const sbp_edge *edge = &problem->edges.at[e];
@@ -100,7 +100,7 @@ static void load(graph *g, const sbp_problem *problem)
         }
         int choices[2] = {problem->nodes.at[edge->node[0]].choices,
                           problem->nodes.at[edge->node[1]].choices};
-        sbp_edge compact = sbp_tables_compact(&g->tables, edge, choices);
+        sbp_edge compact = sbp_tables_compact(g->tables, edge, choices);
         connect(g, &compact);
     }
 }
@@ -125,7 +125,7 @@ static void remove_vertex(graph *g, int id)
         vertex *neighbour = &g->vertices[edge.node[!side]];
         if (settled || v->degree == 1)
             neighbour->node.cost =
-                sbp_tables_absorb(&g->tables, &edge, side,
+                sbp_tables_absorb(g->tables, &edge, side,
                                   settled ? &(sbp_node){.choices = 1} : &v->node, &neighbour->node);
         if (!settled)
             r.edge[r.degree++] = edge;
@@ -134,7 +134,7 @@ static void remove_vertex(graph *g, int id)
         enqueue(g, edge.node[!side]);
     }
     if (r.degree == 2) {
-        sbp_edge bridge = sbp_tables_bridge(&g->tables, &r.edge[0], &r.edge[1], id, &v->node);
+        sbp_edge bridge = sbp_tables_bridge(g->tables, &r.edge[0], &r.edge[1], id, &v->node);
         connect(g, &bridge);
     } else if (r.degree == 0) {
         int64_t least = SBP_FORBIDDEN;
@@ -164,7 +164,7 @@ static int64_t remove_up_to(graph *g, int count, int64_t limit, const sbp_budget
         if (v->node.choices > 1 && v->degree == 2)
             work = sbp_tables_bridge_work(&g->edges.at[v->edges.at[0]],
                                           &g->edges.at[v->edges.at[1]], id, v->node.choices);
-        if (work > 0 && (work > budget->left - g->tables.work || sbp_budget_is_spent(budget)))
+        if (work > 0 && (work > budget->left - g->tables->work || sbp_budget_is_spent(budget)))
             continue;
         if (work <= limit)
             remove_vertex(g, id);
@@ -196,9 +196,17 @@ static void collect_core(graph *g, int count)
 
 sbp_reduction sbp_eliminate(sbp_arena *arena, const sbp_problem *problem, sbp_budget *budget)
 {
+    sbp_tables products = sbp_tables_in(arena);
+    return sbp_eliminate_with(arena, &products, problem, budget);
+}
+
+sbp_reduction sbp_eliminate_with(sbp_arena *arena, sbp_tables *products,
+                                 const sbp_problem *problem, sbp_budget *budget)
+{
     enum { BOOKKEEPING = 1000 }; /* what handling a node or an edge is worth, in additions */
     int count = problem->nodes.count;
-    graph g = {.arena = arena, .tables = sbp_tables_in(arena)};
+    graph g = {.arena = arena, .tables = products};
+    products->work = 0;
     g.result.removals.at = SBP_NEW(arena, removal, count);
     g.result.removals.capacity = count;
     load(&g, problem);
@@ -206,7 +214,7 @@ sbp_reduction sbp_eliminate(sbp_arena *arena, const sbp_problem *problem, sbp_bu
         cheapest = remove_up_to(&g, count, cheapest + cheapest / 2, budget);
     collect_core(&g, count);
     g.result.core.usage_limit = problem->usage_limit;
-    budget->left -= g.tables.work + (int64_t)BOOKKEEPING * (count + problem->edges.count);
+    budget->left -= products->work + (int64_t)BOOKKEEPING * (count + problem->edges.count);
     return g.result;
 }
 

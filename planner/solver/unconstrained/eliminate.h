@@ -18,6 +18,10 @@ typedef struct {
 /* Does no product that would overdraw the budget. The result points into `problem`. */
 sbp_reduction sbp_eliminate(sbp_arena *arena, const sbp_problem *problem, sbp_budget *budget);
 
+/* The same with the products of earlier problems, whose tables and maps must still be there. */
+sbp_reduction sbp_eliminate_with(sbp_arena *arena, struct sbp_tables *products,
+                                 const sbp_problem *problem, sbp_budget *budget);
+
 /* The best choices for the whole problem that agree with those of the core. */
 void sbp_reduction_expand(int *choice, const sbp_reduction *reduction, const int *core_choice);
 

@@ -102,6 +102,7 @@ static int64_t *new_table(void **out, sbp_tables *tables, int64_t rows, int64_t 
     *out =
         sbp_copy(tables->arena, &(sbp_table){{(int)rows, (int)columns}, cost}, sizeof(sbp_table));
     tables->work += rows * columns;
+    tables->entries += rows * columns;
     return cost;
 }
 

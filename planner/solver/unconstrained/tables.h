@@ -10,10 +10,11 @@
 #include "libsbp/base/map.h"
 #include "planner/solver/problem.h"
 
-typedef struct {
+typedef struct sbp_tables {
     sbp_arena *arena;
     sbp_map vectors, memo;
-    int64_t work; /* additions done so far */
+    int64_t work;    /* additions done so far */
+    int64_t entries; /* of its tables */
 } sbp_tables;
 
 sbp_tables sbp_tables_in(sbp_arena *arena);

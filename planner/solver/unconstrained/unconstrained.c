@@ -246,11 +246,14 @@ sbp_solution sbp_solve_unconstrained(sbp_arena *arena, const sbp_problem *proble
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_problem unlimited = *problem;
     unlimited.usage_limit = 0;
-    sbp_reduction reduction =
-        sbp_eliminate(scratch, &unlimited, &(sbp_budget){effort.elimination, stop});
+    sbp_budget first = {effort.elimination, stop};
+    sbp_reduction reduction = effort.products ? sbp_eliminate_with(scratch, effort.products, &unlimited, &first) : sbp_eliminate(scratch, &unlimited, &first);
     sbp_trws *trws = sbp_trws_new(scratch, &reduction.core);
     sbp_budget budget = {effort.additions + effort.sweeps * sbp_trws_work(trws), stop};
+    int64_t granted = effort.elimination + budget.left;
     sbp_bounded_plan best = solve_reduced(scratch, &reduction, trws, SBP_FORBIDDEN, &budget, 0);
+    if (effort.spent)
+        *effort.spent += granted - first.left - budget.left;
     sbp_solution solution =
         sbp_solution_of(scratch, problem, SBP_COPY(arena, best.choice, problem->nodes.count));
     solution.lower_bound = best.bound;

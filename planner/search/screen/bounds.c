@@ -1,4 +1,4 @@
-#include "planner/search/bounds.h"
+#include "planner/search/screen/bounds.h"
 
 #include <math.h>
 
@@ -52,8 +52,17 @@ double sbp_least_step_ns(const sbp_request *request, const sbp_parallel *paralle
 {
     double m = (double)parallel->accumulation;
     return sbp_next_interleave(request, parallel, 1)
-               ? all_ns * m / parallel->stages
+               ? all_ns * fmax(1, m / parallel->stages)
                : all_ns / (1 - pow(1 - 1 / m, parallel->stages));
+}
+
+/* On average, a stage waits for the first chunks of half the others. */
+double sbp_least_cut_step_ns(const sbp_parallel *parallel, int interleave, double all_ns)
+{
+    double m = (double)parallel->accumulation;
+    double stages = parallel->stages;
+    return interleave > 1 ? all_ns * fmax(1, (m + (stages - 1) / 2 / interleave) / stages)
+                          : all_ns / (1 - pow(1 - 1 / m, stages));
 }
 
 int64_t sbp_kernels_bound_ns(sbp_arena *arena, const sbp_request *request)

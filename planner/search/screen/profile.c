@@ -1,4 +1,4 @@
-#include "planner/search/profile.h"
+#include "planner/search/screen/profile.h"
 
 static void add(int64_t *total, int64_t amount)
 {
@@ -43,6 +43,82 @@ static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const 
         for (int pass = 0; pass < 2; pass++)
             cost[b].front_ns[pass] =
                 sbp_with_host_ns(cost[b].front_ns[pass], cost[b].host_ns[pass]);
+}
+
+/* A model's small blocks share a bucket, and so its latency. */
+static int64_t least_ns_of(const sbp_instruction *in, const sbp_space *space)
+{
+    if (!in->route || in->stream == SBP_STREAM_COMPUTE || space->request->software.runtime || !in->ns)
+        return in->ns;
+    sbp_step step = in->route->steps.at[in->step];
+    int64_t own = step.from_elements;
+    int64_t bucket = SBP_BUCKET_BYTES / sbp_dtype_bytes(in->route->dtype);
+    if (step.collective != SBP_ALL_REDUCE || own >= bucket)
+        return in->ns;
+    step.to_elements = step.from_elements += bucket;
+    sbp_topology_price(&space->routers->topology, &step, in->route->dtype);
+    return (int64_t)((double)step.ns * (double)own / (double)step.from_elements);
+}
+
+static void add_least(sbp_least_times *times, int pass, const sbp_instruction *in, const sbp_space *space)
+{
+    const sbp_request *request = space->request;
+    const sbp_step *step = in->route ? &in->route->steps.at[in->step] : NULL;
+    double overlap = request->cluster.device.overlap;
+    int64_t ns = least_ns_of(in, space);
+    if (!step || sbp_step_is_local(step)) {
+        add(&times->device_ns[pass], ns);
+        return;
+    }
+    bool is_waited_for = in->stream == SBP_STREAM_COMPUTE || in->blocks;
+    if (is_waited_for)
+        ns = sbp_min(ns, sbp_uncovered_ns(in, overlap));
+    add(&times->device_ns[pass], is_waited_for ? ns : ns - (int64_t)(overlap * (double)ns));
+    if (step->level == 0 || step->level == request->cluster.levels - 1)
+        add(&times->link_ns[step->level ? SBP_INNER_LINKS : SBP_OUTER_LINKS][pass], ns);
+}
+
+static void add_least_times(sbp_block_cost *cost, const sbp_schedule *schedule, const int *block_of,
+                            const sbp_space *space)
+{
+    const sbp_request *request = space->request;
+    const int *start = schedule->chunk->phase_start;
+    for (int i = 0; i < schedule->instructions.count; i++) {
+        const sbp_instruction *in = &schedule->instructions.at[i];
+        bool is_gradient = in->once || in->stream == SBP_STREAM_SCATTER || in->action == SBP_DO_ACCUMULATE;
+        bool is_weight = in->stream == SBP_STREAM_GATHER || in->action == SBP_DO_COPY;
+        sbp_least_times *times = is_gradient ? &cost[in->tensor < 0 ? 0 : block_of[in->tensor]].of_weights
+                                 : is_weight ? &cost[in->block].of_weights
+                                             : &cost[in->block].of_activations;
+        if (i >= start[SBP_PHASE_REDUCE]) {
+            double hidden = in->cover_ns ? request->cluster.device.overlap : 0;
+            add(&times->update_ns, (int64_t)((double)in->ns * (1 - hidden)));
+        } else if (i < start[SBP_PHASE_BACKWARD]) {
+            add_least(times, SBP_FORWARD, in, space);
+        } else {
+            for (int pass = in->once ? SBP_LAST_BACKWARD : SBP_BACKWARD; pass < SBP_PASSES; pass++)
+                add_least(times, pass, in, space);
+        }
+    }
+}
+
+/* One kernel's operands are there together, wherever the cuts are. */
+static void add_least_working(sbp_block_cost *cost, const sbp_schedule *schedule)
+{
+    for (const sbp_instruction *in = schedule->instructions.at; in < SBP_END(schedule->instructions); in++) {
+        int64_t bytes = 0;
+        if (in->op < 0)
+            continue;
+        SBP_EACH_SLOT (slot, in) {
+            const sbp_buffer *buffer = &schedule->buffers.at[in->buffer[slot]];
+            bool is_first = true;
+            for (int before = 0; before < slot; before++)
+                is_first &= in->buffer[before] != in->buffer[slot];
+            if (is_first && buffer->use == SBP_USE_WORKING)
+                add(&bytes, buffer->size_bytes);
+        }
+        cost[in->block].least_working_bytes = sbp_max(cost[in->block].least_working_bytes, bytes);
+    }
 }
 
 /* Where a link cannot keep up with backward, its queue grows for more blocks than the reduced graph
@@ -142,40 +218,60 @@ static void add_copies(sbp_block_cost *copy, const sbp_schedule *schedule, const
     }
 }
 
-sbp_profile sbp_profile_of(sbp_arena *arena, const sbp_reduced *reduced, sbp_space *space, int zero,
-                           sbp_exposure exposure, sbp_recompute mode)
+static sbp_profile read_profile(sbp_arena *arena, sbp_arena *scratch, const sbp_reduced *reduced,
+                                const sbp_space *space, const sbp_schedule *schedule)
+{
+    const sbp_request *request = space->request;
+    const sbp_graph *graph = request->graph;
+    int *block_of = SBP_NEW(scratch, int, graph->tensors.count);
+    for (int p = 0; p < schedule->stage->parameters.count; p++) {
+        const sbp_parameter_buffers *own = &schedule->stage->parameters.at[p];
+        block_of[own->tensor] = schedule->buffers.at[own->stored].block;
+    }
+    const sbp_profile profile = {.block = SBP_NEW(arena, sbp_block_cost, graph->layers + 1),
+                                 .copy = SBP_NEW(arena, sbp_block_cost, reduced->sharings.count),
+                                 .whole = *schedule->chunk_cost};
+    add_times(profile.block, schedule, block_of, request);
+    add_least_times(profile.block, schedule, block_of, space);
+    add_memory(profile.block, schedule, block_of, scratch);
+    add_copies(profile.copy, schedule, reduced->sharing_of);
+    add_least_working(profile.block, schedule);
+    if (request->stages > 1) {
+        charge_neighbours(profile.block, reduced->steady, graph->layers + 1);
+        return profile;
+    }
+    saturate(profile.block, reduced, schedule, block_of, scratch);
+    /* The peak is at the head, with the holes among activations. */
+    int64_t *at_head = &profile.block[graph->layers].working_bytes;
+    *at_head = sbp_max(*at_head, schedule->bytes_for[SBP_USE_WORKING]);
+    return profile;
+}
+
+sbp_profile sbp_profile_of(sbp_arena *arena, const sbp_reduced *reduced, sbp_space *space,
+                           const sbp_candidate *candidate, sbp_recompute mode)
 {
     const sbp_graph *graph = space->request->graph;
     sbp_arena *scratch = sbp_arena_child(arena);
     sbp_recompute *modes = SBP_NEW(scratch, sbp_recompute, graph->layers);
     for (int layer = 0; layer < graph->layers; layer++)
         modes[layer] = mode;
-    const sbp_goal goal = {.strategy = space->narrowed_to,
-                           .zero = zero,
+    const sbp_goal goal = {.strategy = candidate->strategy,
+                           .zero = candidate->zero,
                            .flow = sbp_flow_of(scratch, graph, modes, SBP_NO_PIPELINE),
-                           .exposure = exposure};
+                           .exposure = candidate->exposure,
+                           .rent = candidate->rent,
+                           .widest_bytes = candidate->widest_bytes,
+                           .in_flight = sbp_first_in_flight(&candidate->parallel),
+ .interleave = candidate->pipeline.interleave};
     sbp_found found;
     sbp_profile profile = {0};
     if (sbp_layouts_solve(&found, scratch, space, &goal, NULL) == SBP_OK) {
         const sbp_schedule schedule = sbp_schedule_of(scratch, space, &found.layouts, NULL);
-        int *block_of = SBP_NEW(scratch, int, graph->tensors.count);
-        for (int p = 0; p < schedule.stage->parameters.count; p++) {
-            const sbp_parameter_buffers *own = &schedule.stage->parameters.at[p];
-            block_of[own->tensor] = schedule.buffers.at[own->stored].block;
-        }
-        profile = (sbp_profile){.block = SBP_NEW(arena, sbp_block_cost, graph->layers + 1),
-                                .copy = SBP_NEW(arena, sbp_block_cost, reduced->sharings.count),
-                                .whole = *schedule.chunk_cost};
-        add_times(profile.block, &schedule, block_of, space->request);
-        add_memory(profile.block, &schedule, block_of, scratch);
-        if (space->request->stages == 1)
-            saturate(profile.block, reduced, &schedule, block_of, scratch);
-        int64_t *at_head = &profile.block[graph->layers].working_bytes;
-        if (space->request->stages == 1) /* the peak is there, with the holes among activations */
-            *at_head = sbp_max(*at_head, schedule.bytes_for[SBP_USE_WORKING]);
-        else
-            charge_neighbours(profile.block, reduced->steady, graph->layers + 1);
-        add_copies(profile.copy, &schedule, reduced->sharing_of);
+        profile = read_profile(arena, scratch, reduced, space, &schedule);
+        profile.exposure = candidate->exposure;
+        profile.is_misjudged = sbp_correct_exposure(&profile.exposure, &schedule);
+        profile.is_network_bound = sbp_is_network_bound(&schedule);
+        profile.widest_bytes = found.widest_bytes;
     }
     sbp_arena_free(scratch);
     return profile;

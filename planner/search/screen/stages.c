@@ -8,13 +8,14 @@
  *
  * Each boundary stays within a band around where it would share the time evenly, so the work is
  * linear in the chunks. Within that band the slowest chunk is as fast as it can be. */
-#include "planner/search/stages.h"
+#include "planner/search/screen/stages.h"
 
 #include <math.h>
 
 #include "planner/recompute.h"
 
 enum { WIDTH = 2 * SBP_BAND + 1 }; /* blocks */
+enum { WORK_OF_A_BLOCK = 60, WORK_OF_A_CHUNK = 300 };
 
 typedef struct {
     const sbp_profiles *profile;
@@ -296,38 +297,77 @@ static int64_t hand_over_ns(const arranging *a, int chunk)
                            a->pipeline.interleave, step.ns);
 }
 
-/* No block comes before a chunk's first to hide its gathers, and none after it its gradients. */
+/* A block's backward pass inside a chunk. No block comes after the last to hide its gathers, and
+ * none before the first. A gradient takes two blocks to arrive, so the last two wait for none. */
+static int64_t backward_in_chunk_ns(const sbp_block_cost *block, int pass, int from_first, int to_last)
+{
+    int64_t own_ns = block->front_ns[1] + block->copy_ns[1];
+    if (to_last == 0)
+        return own_ns + block->gather_ns[1];
+    int64_t ns = block->took_ns[pass];
+    if (from_first == 0)
+        ns = sbp_max(block->front_ns[1], ns - sbp_min(block->gather_ns[1], block->front_ns[1]));
+    int64_t unqueued_ns = sbp_max(block->front_ns[1] + block->of_weights.device_ns[pass], block->gather_ns[1]);
+    return to_last == 1 ? sbp_min(ns, unqueued_ns) : ns;
+}
+
+/* What the links have not done of a chunk's gradients by the end of backward comes after it. */
 static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_cost *const *cost,
                        int c)
 {
     int first = a->pipeline.first_block[c];
     int last = a->pipeline.first_block[c + 1] - 1;
     bool puts_off = c > 0 && c < a->pipeline.stages; /* as schedule/optimizer.c explains */
+    /* The model's own ends are as they were profiled. */
+    int start = c > 0 ? first : -1;
+    int end = last + 1 < a->blocks || start == last ? last : last + 2;
     const sbp_chunk_cost *whole = &a->profile->of_mode[a->mode_of[0]].whole;
     sbp_chunk_cost *own = &all[c];
     own->forward_ns = hand_over_ns(a, c);
-    for (int is_last = 0; is_last < 2; is_last++) {
-        own->backward_ns[is_last] = hand_over_ns(a, c - 1);
-        own->after_ns[is_last] =
-            c == 0 ? whole->after_ns[is_last]
-                   : cost[first]->scatter_ns + (is_last && !puts_off ? cost[first]->reduce_ns : 0);
-    }
     for (int b = first; b <= last; b++) {
-        const sbp_block_cost *block = cost[b];
-        bool starts = b == first && c > 0;
-        bool ends = b == last && (b + 1 < a->blocks || starts);
-        own->forward_ns += starts ? block->front_ns[0] + block->copy_ns[0] + block->gather_ns[0]
-                                  : block->took_ns[SBP_FORWARD];
-        for (int is_last = 0; is_last < 2; is_last++) {
-            int64_t ns = block->took_ns[is_last && !puts_off ? SBP_LAST_BACKWARD : SBP_BACKWARD];
-            if (starts) /* no gather for an earlier block holds it up */
-                ns = sbp_max(block->front_ns[1],
-                             ns - sbp_min(block->gather_ns[1], block->front_ns[1]));
-            own->backward_ns[is_last] +=
-                ends ? block->front_ns[1] + block->copy_ns[1] + block->gather_ns[1] : ns;
+        own->forward_ns += b == start ? cost[b]->front_ns[0] + cost[b]->copy_ns[0] + cost[b]->gather_ns[0]
+                                      : cost[b]->took_ns[SBP_FORWARD];
+        own->reduce_ns += puts_off ? cost[b]->reduce_ns : 0;
+        all[c % a->pipeline.stages].update_ns += cost[b]->update_ns;
+    }
+    for (int is_last = 0; is_last < 2; is_last++) {
+        int pass = is_last && !puts_off ? SBP_LAST_BACKWARD : SBP_BACKWARD;
+        int64_t ns = 0;
+        int64_t link_ns = 0;
+        for (int b = first; b <= last; b++) {
+            ns += backward_in_chunk_ns(cost[b], pass, b - start, end - b);
+            link_ns += cost[b]->of_weights.link_ns[SBP_OUTER_LINKS][pass] + cost[b]->of_activations.link_ns[SBP_OUTER_LINKS][pass];
         }
-        own->reduce_ns += puts_off ? block->reduce_ns : 0;
-        all[c % a->pipeline.stages].update_ns += block->update_ns;
+        int64_t after_ns = a->pipeline.stages == 1 ? whole->after_ns[is_last]
+                   : cost[first]->scatter_ns + (pass == SBP_LAST_BACKWARD ? cost[first]->reduce_ns : 0);
+        own->backward_ns[is_last] = hand_over_ns(a, c - 1) + ns;
+        own->after_ns[is_last] = a->pipeline.stages > 1 ? sbp_max(after_ns, link_ns - ns) : after_ns;
+    }
+}
+
+/* A chunk's pass takes at least what its device is busy, and what each level of links is. Only the
+ * activations' part of backward holds up the stage before. */
+static void bound_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_cost *const *cost,
+                        int c)
+{
+    sbp_least_times sum = {0};
+    int64_t front_ns = 0;
+    for (int b = a->pipeline.first_block[c]; b < a->pipeline.first_block[c + 1]; b++) {
+        front_ns += cost[b]->front_ns[1];
+        all[c % a->pipeline.stages].update_ns += cost[b]->update_ns;
+        for (int pass = 0; pass < SBP_PASSES; pass++) {
+            sum.device_ns[pass] += cost[b]->took_ns[pass];
+            for (int link = 0; link < SBP_LINKS; link++)
+                sum.link_ns[link][pass] += cost[b]->of_weights.link_ns[link][pass];
+        }
+    }
+    for (int pass = 0; pass < SBP_PASSES; pass++)
+        for (int link = 0; link < SBP_LINKS; link++)
+            sum.device_ns[pass] = sbp_max(sum.device_ns[pass], sum.link_ns[link][pass]);
+    all[c].forward_ns = hand_over_ns(a, c) + sum.device_ns[SBP_FORWARD];
+    for (int is_last = 0; is_last < 2; is_last++) {
+        all[c].backward_ns[is_last] = hand_over_ns(a, c - 1) + front_ns;
+        all[c].after_ns[is_last] = sum.device_ns[SBP_BACKWARD + is_last] - front_ns;
     }
 }
 
@@ -336,7 +376,7 @@ static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, in
     const sbp_pipeline *p = &a->pipeline;
     sbp_chunk_cost *chunk = SBP_NEW(a->arena, sbp_chunk_cost, sbp_pipeline_chunks(p));
     for (int c = 0; c < sbp_pipeline_chunks(p); c++)
-        time_chunk(chunk, a, cost, c);
+        (a->profile->is_floor ? bound_chunk : time_chunk)(chunk, a, cost, c);
     int64_t bound = 0;
     int64_t lead = 0; /* a stage waits for the first micro-batch, and the last one goes back */
     for (int s = 0; s < p->stages; s++) {
@@ -347,8 +387,10 @@ static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, in
                                    chunk[s].reduce_ns - chunk[s].after_ns[1]);
         lead += chunk[s].forward_ns + chunk[s].backward_ns[1];
     }
-    return bound > cutoff_ns ? bound
-                             : sbp_pipeline_step_ns(a->arena, p, a->request->accumulation, chunk);
+    if (bound > cutoff_ns)
+        return bound;
+    a->profile->topology->work += sbp_pipeline_work(p, a->request->accumulation);
+    return sbp_pipeline_step_ns(a->arena, p, a->request->accumulation, chunk);
 }
 
 void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profiles *profiles,
@@ -367,7 +409,9 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
                    .copies = SBP_NEW(arena, sbp_block_cost, request->stages)};
     const sbp_block_cost **cost = SBP_NEW(arena, const sbp_block_cost *, blocks);
     add_up(&a);
-    (sbp_splits_evenly(request, &a.pipeline, blocks - 1) ? cut_evenly : cut)(&a);
+    profiles->topology->work += (int64_t)a.modes * (WORK_OF_A_BLOCK * blocks + WORK_OF_A_CHUNK * sbp_pipeline_chunks(&a.pipeline));
+    if (!a.pipeline.first_block)
+        (sbp_splits_evenly(request, &a.pipeline, blocks - 1) ? cut_evenly : cut)(&a);
     for (int i = 0; i < profiles->reduced->sharings.count; i++)
         add_copies(&a, i);
     const sbp_recompute_levels levels =
@@ -387,14 +431,14 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
             low = level;
     }
     choose_modes(cost, &a, order, high);
+    candidate->level = high;
     candidate->cost = (sbp_step_cost){step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
     if (levels.has_selective &&
         (high || candidate->cost.peak_bytes > sbp_estimate_limit_bytes(&request->cluster))) {
         choose_modes(cost, &a, NULL, SBP_SELECTIVE_LEVEL);
         const sbp_step_cost other = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
         candidate->least_bytes = sbp_min(candidate->least_bytes, other.peak_bytes);
-        if (sbp_step_cost_beats(other, candidate->cost,
-                                sbp_cluster_usable_bytes(&request->cluster)))
+        if (sbp_step_cost_beats(other, candidate->cost, sbp_estimate_limit_bytes(&request->cluster)))
             candidate->cost = other;
     }
 }

@@ -1,9 +1,9 @@
 /* Cuts a profiled model into a pipeline's chunks, decides which layers recompute, and estimates the
  * step. One stage is a pipeline too. */
-#ifndef SBP_PLANNER_SEARCH_STAGES_H
-#define SBP_PLANNER_SEARCH_STAGES_H
+#ifndef SBP_PLANNER_SEARCH_SCREEN_STAGES_H
+#define SBP_PLANNER_SEARCH_SCREEN_STAGES_H
 
-#include "planner/search/profile.h"
+#include "planner/search/screen/profile.h"
 #include "planner/search/tuning.h"
 
 typedef struct {
@@ -13,10 +13,12 @@ typedef struct {
     /* The first is for the least recomputation that is allowed. The others are empty, or for
      * selective and full. */
     sbp_profile of_mode[3];
+    bool is_floor; /* its blocks are those of sbp_floor_block() */
 } sbp_profiles;
 
-/* Expects the pipeline's stages and interleaving, and gives the candidate its cuts, its recompute
- * order and its costs. A step that must take more than `cutoff_ns` gets only a lower bound. */
+/* Expects the pipeline's stages and interleaving, and gives the candidate its recompute order and
+ * level, its costs, and its cuts unless it has some. A step that must take more than `cutoff_ns`
+ * gets only a lower bound. */
 void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profiles *profiles,
                         int64_t cutoff_ns);
 

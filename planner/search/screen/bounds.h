@@ -1,9 +1,9 @@
 /* Lower bounds on a step that hold for any layouts. */
-#ifndef SBP_PLANNER_SEARCH_BOUNDS_H
-#define SBP_PLANNER_SEARCH_BOUNDS_H
+#ifndef SBP_PLANNER_SEARCH_SCREEN_BOUNDS_H
+#define SBP_PLANNER_SEARCH_SCREEN_BOUNDS_H
 
 #include "planner/search/candidates.h"
-#include "planner/search/reduced.h"
+#include "planner/search/screen/reduced.h"
 
 /* Of a micro-batch on one device: what no split shrinks, and the rest. */
 typedef struct {
@@ -17,6 +17,9 @@ double sbp_kernels_ns(sbp_kernel_times times, const sbp_mesh *mesh); /* shared o
 /* 0 after the last. */
 int sbp_next_interleave(const sbp_request *request, const sbp_parallel *parallel, int after);
 double sbp_least_step_ns(const sbp_request *request, const sbp_parallel *parallel, double all_ns);
+
+/* The same at one interleaving, with cuts near an even share. */
+double sbp_least_cut_step_ns(const sbp_parallel *parallel, int interleave, double all_ns);
 
 /* Of the kernels alone, in the request's own parallel config. */
 int64_t sbp_kernels_bound_ns(sbp_arena *arena, const sbp_request *request);

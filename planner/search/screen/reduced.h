@@ -2,8 +2,8 @@
  * the last of the first stands in for those between. Where layers alternate, a whole period does.
  * It is planned and scheduled as the model is.
  */
-#ifndef SBP_PLANNER_SEARCH_REDUCED_H
-#define SBP_PLANNER_SEARCH_REDUCED_H
+#ifndef SBP_PLANNER_SEARCH_SCREEN_REDUCED_H
+#define SBP_PLANNER_SEARCH_SCREEN_REDUCED_H
 
 #include "libsbp/graph.h"
 

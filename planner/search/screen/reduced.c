@@ -1,4 +1,4 @@
-#include "planner/search/reduced.h"
+#include "planner/search/screen/reduced.h"
 
 enum { LONGEST_PERIOD = 8 }; /* Gemma 3's layers have one of 6 */
 
@@ -163,6 +163,7 @@ sbp_reduced sbp_reduced_of(sbp_arena *arena, const sbp_graph *model, int leading
     sbp_graph *graph = sbp_graph_new(arena);
     int blocks = model->layers + 1;
     graph->has_scores = model->has_scores;
+    graph->is_reduced = true;
     sbp_reduced reduced = {.graph = graph,
                            .blocks = blocks,
                            .stand_in = SBP_NEW(arena, int, blocks),

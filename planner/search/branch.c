@@ -1,0 +1,337 @@
+/* Branch and bound over the whole cluster. Only a bound drops a baseline. Estimates order the work:
+ *   1. the screen bounds and estimates the baselines, and then the most promising parallel configs
+ *      with their layouts open;
+ *   2. the best estimates get rough plans;
+ *   3. the best rough plans are polished;
+ *   4. baselines are solved in the order of their bounds, while those hold the overall bound down.
+ * Each step has a budget of work. What that leaves unsolved keeps its bound. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "planner/frameworks/framework.h"
+#include "planner/search/state.h"
+
+typedef double branch_key(const sbp_searching *s, const sbp_branch *branch); /* INFINITY: not now */
+
+static bool is_same_way(const sbp_candidate *a, const sbp_candidate *b)
+{
+    return a->strategy == b->strategy && sbp_parallel_equal(&a->parallel, &b->parallel) &&
+           a->pipeline.interleave == b->pipeline.interleave;
+}
+
+/* A mesh whose axes a baseline treats alike gives it the plan that a coarser one does. */
+static bool is_twin(const sbp_candidate *a, const sbp_candidate *b)
+{
+    return sbp_candidate_is_rigid(a) && sbp_candidate_is_rigid(b) && !a->request->constraints.count &&
+           a->cost.step_ns == b->cost.step_ns && a->cost.peak_bytes == b->cost.peak_bytes &&
+           a->parallel.stages == b->parallel.stages && a->parallel.accumulation == b->parallel.accumulation;
+}
+
+static bool is_repeat(const sbp_searching *s, const sbp_branch *branch, bool is_to_polish)
+{
+    const sbp_candidate *own = &branch->estimate;
+    int like = 0;
+    for (int b = 0; b < s->branches.count; b++) {
+        const sbp_branch *other = s->branches.at[b];
+        if (!(is_to_polish ? other->is_polished : other->is_begun))
+            continue;
+        if (is_twin(own, &other->estimate))
+            return true;
+        like += is_same_way(own, &other->estimate) && (!own->strategy->is_baseline || (is_to_polish && !s->request->is_standard));
+    }
+    return like >= (is_to_polish ? 1 : SBP_MOST_OF_A_CONFIG);
+}
+
+static double rough_key(const sbp_searching *s, const sbp_branch *branch)
+{
+    const sbp_candidate *c = &branch->estimate;
+    (void)s;
+    if (branch->is_begun || !c->fits)
+        return INFINITY;
+    double ns = (double)c->cost.step_ns;
+    double doubt_ns = fmax((ns - (double)c->bound_ns) / 2, (ns - (double)c->kernels_ns) * SBP_POLISHED_SHARE / 2);
+    return (ns - fmin(doubt_ns, ns * SBP_MOST_POLISHED / 2)) / SBP_ESTIMATE_MARGIN;
+}
+
+/* What there may be to gain: the best plan's or estimate's loss to the least bound of any kernels. The
+ * budgets of the open layouts grow with that. A deep graph gets less, since its estimates are good
+ * and its solves long. */
+static int64_t budget_of(const sbp_searching *s, int64_t work)
+{
+    double ns = fmin(sbp_search_best_ns(s), sbp_screen_fastest(s->screen, s->request, NULL).ns / SBP_NEAR_BEST);
+    double least_ns = INFINITY;
+    for (int i = 0; i < s->screen->standard.count; i++)
+        least_ns = fmin(least_ns, (double)s->screen->standard.at[i]->candidate.kernels_ns);
+    double by_loss = fmax(SBP_LEAST_BUDGET, fmin(1, (1 - least_ns / ns) / SBP_LOSS_OF_FULL_BUDGET));
+    double by_size = fmax(SBP_LEAST_BUDGET, fmin(1, (double)SBP_OPS_OF_FULL_BUDGET / s->request->graph->ops.count));
+    return (int64_t)((double)sbp_effort_of(s->request, work) * fmin(by_loss, by_size));
+}
+
+static double polish_key(const sbp_searching *s, const sbp_branch *branch)
+{
+    const sbp_candidate *c = &branch->solved;
+    if (branch->is_polished || !sbp_search_fits(s, c->cost))
+        return INFINITY;
+    double ns = (double)c->cost.step_ns;
+    double gain_ns = fmin(ns * SBP_MOST_POLISHED, (ns - (double)c->kernels_ns) * SBP_POLISHED_SHARE);
+    return ns - (s->request->is_standard && c->parallel.stages == 1 ? 0 : gain_ns) - 1;
+}
+
+static double bound_key(const sbp_searching *s, const sbp_branch *branch)
+{
+    (void)s;
+    if (branch->is_begun || !branch->estimate.strategy->is_baseline)
+        return INFINITY;
+    return (double)branch->estimate.bound_ns * SBP_WANTED_GAP;
+}
+
+/* The least key that is below the best step. A repeat is passed over for good. */
+static sbp_branch *next_by(sbp_searching *s, branch_key *key)
+{
+    for (;;) {
+        sbp_branch *next = NULL;
+        double least = sbp_search_best_ns(s);
+        for (int b = 0; b < s->branches.count; b++) {
+            sbp_branch *branch = s->branches.at[b];
+            double own = branch->is_repeat[key == polish_key] ? INFINITY : key(s, branch);
+            if (own < least && sbp_candidate_is_of(&branch->estimate, NULL)) {
+                least = own;
+                next = branch;
+            }
+        }
+        s->work += s->branches.count;
+        if (!next || !is_repeat(s, next, key == polish_key))
+            return next;
+        next->is_repeat[key == polish_key] = true;
+    }
+}
+
+/* A solve is charged all that it may take as it begins, so that those which run at once do not
+ * overdraw the budget together. Until a plan fits, the budget is doubled. */
+static void solve_by(sbp_searching *s, branch_key *key, sbp_fitting how, int64_t work)
+{
+    const sbp_request *request = s->request;
+    int64_t first_work = s->work;
+    int first_solve = s->solves;
+    for (;;) {
+        int pending = sbp_workers_pending(s->workers);
+        int done = s->solves - first_solve;
+        int64_t spent = s->work - first_work;
+        int64_t each = done ? spent / done : how.work;
+        bool fits = isfinite(sbp_search_best_ns(s));
+        bool is_over = fits ? request->takes_any_fit || sbp_request_is_stopped(request)
+                            : !s->best && s->refusals >= SBP_MOST_REFUSALS;
+        bool may_start = !is_over && pending < SBP_SOLVES_AT_ONCE && spent + pending * each < work * (fits ? 1 : 2);
+        sbp_branch *next = may_start ? next_by(s, key) : NULL;
+        if (next)
+            sbp_search_start(s, next, how);
+        else if (pending)
+            sbp_search_finish(s);
+        else
+            return;
+    }
+}
+
+static sbp_branch *smallest_of(const sbp_searching *s, const sbp_strategy *row, const sbp_branch *after)
+{
+    sbp_branch *smallest = NULL;
+    for (int b = 0; b < s->branches.count; b++) {
+        sbp_branch *branch = s->branches.at[b];
+        int64_t bytes = branch->estimate.least_bytes;
+        if (bytes && sbp_candidate_is_of(&branch->estimate, row) && (!after || bytes > after->estimate.least_bytes) &&
+            (!smallest || bytes < smallest->estimate.least_bytes))
+            smallest = branch;
+    }
+    return smallest;
+}
+
+void sbp_search_start_smallest(sbp_searching *s, const sbp_strategy *row, int count)
+{
+    const sbp_request *request = s->request;
+    sbp_screen_standard(s->screen, row, sbp_screen_smallest(s->screen, row), sbp_effort_of(request, SBP_WORK_OF_THE_SMALLEST));
+    sbp_search_grow(s);
+    bool opens = !row && !request->strategy->is_baseline && !request->is_standard;
+    sbp_branch *next = NULL;
+    for (int i = 0; i < count && (next = smallest_of(s, row, next)); i++) {
+        sbp_candidate own = opens ? sbp_candidate_opened(next->estimate) : next->estimate;
+        own.least_bytes = 0; /* so it is not found again */
+        if (opens && next->estimate.strategy->is_baseline)
+            sbp_search_start(s, sbp_search_add(s, &own), (sbp_fitting){0});
+        if (!next->is_begun && (row || !request->strategy->is_random))
+            sbp_search_start(s, next, (sbp_fitting){0});
+    }
+}
+
+/* Some baselines have no meaning on the request's own mesh. */
+static bool needs_listing(const sbp_request *request, const sbp_strategy *strategy)
+{
+    return strategy->is_baseline && (request->has_degrees || request->micro_batch ||
+                                     strategy->axes.experts || strategy->axes.context);
+}
+
+static const sbp_candidate *first_listed(const sbp_screen *screen, const sbp_strategy *row)
+{
+    for (int i = 0; i < screen->standard.count; i++)
+        if (sbp_strategy_row(screen->standard.at[i]->candidate.strategy) == row)
+            return &screen->standard.at[i]->candidate;
+    return NULL;
+}
+
+void sbp_search_start_as_asked(sbp_searching *s, const sbp_strategy *row)
+{
+    sbp_request asked = *s->request;
+    sbp_error *refusal = &s->refusal[row - sbp_strategies];
+    asked.strategy = row;
+    if (refusal->status)
+        return;
+    if (needs_listing(s->request, row)) {
+        const sbp_candidate *first = first_listed(s->screen, row);
+        if (!first)
+            return;
+        asked.stages = first->parallel.stages;
+        asked.mesh = first->parallel.mesh;
+        asked.accumulation = first->parallel.accumulation;
+        asked.strategy = first->strategy;
+    } else if (sbp_framework_refuse(s->request, row, refusal) != SBP_OK) {
+        return;
+    }
+    sbp_candidate candidate = sbp_candidate_as_asked(s->arena, &asked);
+    candidate.request = s->request;
+    sbp_search_start(s, sbp_search_add(s, &candidate), (sbp_fitting){0});
+}
+
+/* It is drawn in the parallel config of the best baseline. */
+static void draw(sbp_searching *s)
+{
+    const sbp_branch *best = next_by(s, rough_key);
+    if (!best)
+        return;
+    sbp_candidate drawn = sbp_candidate_opened(best->estimate);
+    drawn.level = 0;
+    sbp_search_start(s, sbp_search_add(s, &drawn), (sbp_fitting){0});
+    sbp_search_finish_all(s);
+}
+
+/* With a pipeline, the cuts and the interleaving that suit auto would still have to be found. */
+static bool has_one_config(const sbp_searching *s)
+{
+    return s->screen->open.count == 1 && s->screen->open.at[0]->candidate.parallel.stages == 1;
+}
+
+/* Estimates know nothing of pins, and so say nothing of the step that there is to beat. */
+static void screen_all(sbp_searching *s)
+{
+    const sbp_request *request = s->request;
+    for (int is_open = 0; is_open < 2; is_open++) {
+        sbp_cutoff cutoff = sbp_screen_fastest(s->screen, request, NULL);
+        if (request->constraints.count && !request->open.mesh)
+            cutoff = (sbp_cutoff){.ns = INFINITY, .bytes = cutoff.bytes};
+        TR("screen");
+        if (!is_open)
+            sbp_screen_standard(s->screen, NULL, cutoff, sbp_effort_of(request, SBP_WORK_OF_BASELINES));
+        else if (!has_one_config(s) && (!request->takes_any_fit || isinf(cutoff.ns)))
+            sbp_screen_open(s->screen, cutoff, budget_of(s, SBP_WORK_OF_OPEN_LOOKS));
+    }
+    sbp_search_grow(s);
+}
+
+/* The best plan may be slower than the estimate by which candidates were ruled out, or that one may
+ * not have fitted. */
+static void screen_again(sbp_searching *s)
+{
+    const sbp_request *request = s->request;
+    sbp_cutoff cutoff = sbp_screen_fastest(s->screen, request, NULL);
+    double best_ns = sbp_search_best_ns(s);
+    if (best_ns <= cutoff.ns || (isfinite(best_ns) && (sbp_request_is_stopped(request) || request->takes_any_fit)))
+        return;
+    cutoff = (sbp_cutoff){.ns = best_ns, .bytes = cutoff.bytes, .follows_time = isinf(best_ns)};
+    cutoff = sbp_screen_followed(s->screen, NULL, cutoff);
+    sbp_screen_standard(s->screen, NULL, cutoff, sbp_max(0, sbp_effort_of(request, SBP_WORK_OF_BASELINES) - s->screen->work));
+    if (!has_one_config(s))
+        sbp_screen_open(s->screen, cutoff, budget_of(s, SBP_WORK_OF_OPEN_LOOKS) / 2);
+    sbp_search_grow(s);
+    solve_by(s, rough_key, (sbp_fitting){0}, budget_of(s, SBP_WORK_OF_ROUGH_PLANS));
+}
+
+/* Where the request leaves one parallel config, no estimate has to pick it. So it is polished at once,
+ * beside the baselines. */
+static void start_only_config(sbp_searching *s, sbp_fitting polishing)
+{
+    const sbp_branch *best = has_one_config(s) ? next_by(s, rough_key) : NULL;
+    if (!best)
+        return;
+    const sbp_candidate open = sbp_candidate_opened(best->estimate);
+    sbp_search_start(s, sbp_search_add(s, &open), polishing);
+}
+
+static bool has_own_plan(const sbp_searching *s)
+{
+    const sbp_strategy *own = s->request->strategy;
+    return (s->request->is_standard && !own->is_baseline) || sbp_search_best_of(s, own);
+}
+
+void sbp_branch_and_bound(sbp_searching *s)
+{
+    const sbp_request *request = s->request;
+    const sbp_fitting polishing = {.depth = SBP_FIT_WIDELY, .work = sbp_effort_of(request, SBP_WORK_OF_ONE_POLISH)};
+    screen_all(s);
+    TR("opened");
+    if (request->strategy->is_random) {
+        draw(s);
+    } else {
+        start_only_config(s, polishing);
+        solve_by(s, rough_key, (sbp_fitting){0}, budget_of(s, SBP_WORK_OF_ROUGH_PLANS));
+        screen_again(s);
+    }
+    if (request->strategy->is_random ? !s->best : isinf(sbp_search_best_ns(s))) {
+        sbp_search_start_smallest(s, NULL, request->strategy->is_random ? 1 : SBP_MOST_SMALLEST);
+        sbp_search_finish_all(s);
+    }
+    if (!s->best && !has_own_plan(s)) {
+        sbp_search_start_as_asked(s, request->strategy);
+        sbp_search_finish_all(s);
+    }
+    if (request->strategy->is_random)
+        return;
+    TR("rough");
+    solve_by(s, polish_key, polishing, budget_of(s, SBP_WORK_OF_POLISHING));
+    if (isinf(sbp_search_best_ns(s)))
+        return;
+    TR("polished");
+    solve_by(s, bound_key, (sbp_fitting){0}, sbp_effort_of(request, SBP_WORK_OF_THE_BOUND));
+    if (!s->best->branch->is_polished)
+        solve_by(s, polish_key, polishing, 1);
+}
+
+/* A plan far behind counts as it was simulated. One near the best counts with what no overlap could
+ * hide, and a baseline's with its floor too, since other cuts or layouts might put them ahead. */
+static double bound_of(const sbp_searching *s, const sbp_branch *branch)
+{
+    const sbp_candidate *estimate = &branch->estimate;
+    bool is_baseline = estimate->strategy->is_baseline;
+    double ns = (double)branch->solved.cost.step_ns;
+    if (!sbp_candidate_is_of(estimate, NULL) || branch->is_repeat[0])
+        return INFINITY;
+    if (!branch->is_begun)
+        return is_baseline ? (double)estimate->bound_ns : INFINITY;
+    if (!sbp_search_fits(s, branch->solved.cost))
+        return INFINITY;
+    if (ns > sbp_search_best_ns(s) * SBP_NEAR_BEST)
+        return ns;
+    if (!sbp_candidate_is_rigid(&branch->solved) && (branch->is_polished || branch == s->best->branch))
+        ns = (double)branch->layouts_bound_ns;
+    return is_baseline && estimate->bound_ns ? fmin(ns, (double)estimate->bound_ns) : ns;
+}
+
+int64_t sbp_search_bound_ns(const sbp_searching *s)
+{
+    const sbp_solving *best = s->best;
+    double ns = fmin(sbp_screen_bound_ns(s->screen), (double)best->plan.candidate.cost.step_ns);
+    if (getenv("SBP_TRACE")) fprintf(stderr, "bound unestimated %.5g\n", ns/1e6); // TRACE
+    for (int b = 0; b < s->branches.count; b++)
+    {
+        double own = bound_of(s, s->branches.at[b]); const sbp_branch *x = s->branches.at[b]; if (getenv("SBP_TRACE") && own < sbp_search_best_ns(s) / 1.03) fprintf(stderr, "low %s %s z%d est %.5g %.3gG bound %.5g solved %.5g\n", x->estimate.strategy->name, sbp_parallel_text(&x->estimate.parallel, x->estimate.pipeline.interleave).text, x->estimate.zero, x->estimate.cost.step_ns/1e6, x->estimate.cost.peak_bytes/1073741824., own/1e6, x->solved.cost.step_ns/1e6); // TRACE
+        ns = fmin(ns, bound_of(s, s->branches.at[b]));
+    }
+    return (int64_t)fmax(1, ns);
+}

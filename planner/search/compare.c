@@ -1,0 +1,174 @@
+/* What the plan is shown beside: each baseline at its best, and the next best parallel configs. */
+#include <math.h>
+
+#include "planner/frameworks/framework.h"
+#include "planner/search/state.h"
+
+static bool suits(const sbp_strategy *row, const sbp_request *request)
+{
+    const sbp_framework *framework = request->framework;
+    if (!row->is_baseline || sbp_strategy_check(row, request->graph, NULL) != SBP_OK)
+        return false;
+    if (row->axes.context) /* its variants may have no tensor axis */
+        return !framework->runs_only_baselines || framework->contexts;
+    return (!row->axes.tensor || sbp_framework_has(framework, SBP_HAS_TENSOR)) &&
+           (!row->axes.experts || sbp_framework_has(framework, SBP_HAS_EXPERT));
+}
+
+static bool has_fitting_plan(const sbp_searching *s, const sbp_strategy *row)
+{
+    const sbp_branch *best = sbp_search_best_of(s, row);
+    return best && sbp_search_fits(s, best->solved.cost);
+}
+
+/* The best estimate that is not solved, if it is better than the row's plan. */
+static sbp_branch *next_of(const sbp_searching *s, const sbp_strategy *row)
+{
+    sbp_branch *next = NULL;
+    int64_t least_ns = has_fitting_plan(s, row) ? sbp_search_best_of(s, row)->solved.cost.step_ns : INT64_MAX;
+    for (int b = 0; b < s->branches.count; b++) {
+        sbp_branch *branch = s->branches.at[b];
+        const sbp_candidate *c = &branch->estimate;
+        if (!branch->is_begun && !branch->is_repeat[0] && c->fits && c->cost.step_ns < least_ns && sbp_candidate_is_of(c, row)) {
+            least_ns = c->cost.step_ns;
+            next = branch;
+        }
+    }
+    return next;
+}
+
+typedef SBP_LIST(const sbp_strategy *) strategy_rows;
+
+/* Where there is no plan at all, every baseline is asked for its reason. */
+static strategy_rows rows_to_compare(sbp_searching *s)
+{
+    strategy_rows rows = {0};
+    for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count; row++)
+        if (suits(row, s->request) && (row->is_compared || !s->best))
+            *SBP_PUSH(s->arena, rows) = row;
+    return rows;
+}
+
+void sbp_search_solve_baselines(sbp_searching *s)
+{
+    const sbp_request *request = s->request;
+    const strategy_rows rows = rows_to_compare(s);
+    int64_t work = sbp_effort_of(request, SBP_WORK_OF_A_COMPARISON);
+    for (int r = 0; r < rows.count; r++)
+        sbp_screen_standard(s->screen, rows.at[r], sbp_screen_fastest(s->screen, request, rows.at[r]), work);
+    sbp_search_grow(s);
+    for (int round = 0; round < SBP_MOST_SMALLEST && !sbp_request_is_stopped(request); round++) {
+        for (int r = 0; r < rows.count; r++) {
+            sbp_branch *next = next_of(s, rows.at[r]);
+            if (next && (round == 0 || !has_fitting_plan(s, rows.at[r])))
+                sbp_search_start(s, next, (sbp_fitting){0});
+        }
+        sbp_search_finish_all(s);
+    }
+    for (int r = 0; r < rows.count && !sbp_request_is_stopped(request); r++)
+        if (!has_fitting_plan(s, rows.at[r])) {
+            sbp_search_start_smallest(s, rows.at[r], 1);
+            sbp_search_finish_all(s);
+        }
+    for (int r = 0; r < rows.count && !(s->best && sbp_request_is_stopped(request)); r++) {
+        sbp_branch *best = sbp_search_best_of(s, rows.at[r]);
+        if (!best)
+            sbp_search_start_as_asked(s, rows.at[r]);
+        else if (!best->is_polished && !request->open.mesh && sbp_search_fits(s, best->solved.cost))
+            sbp_search_start(s, best, (sbp_fitting){.depth = SBP_FIT_WIDELY, .work = work / 2});
+    }
+    sbp_search_finish_all(s);
+}
+
+static void add_comparison(sbp_plan *plan, const sbp_strategy *row, const sbp_branch *best,
+                           const sbp_error *refusal)
+{
+    sbp_comparison own = {.name = row->name};
+    if (best) {
+        own.about = best->solved.about;
+        own.cost = best->solved.cost;
+    } else {
+        own.refusal = sbp_print(plan->arena, "%s", refusal->message);
+    }
+    for (int b = plan->baselines.count - 1; b >= 0 && best; b--) {
+        const sbp_comparison *other = &plan->baselines.at[b];
+        if (!other->refusal && strcmp(other->about, own.about) == 0 &&
+            other->cost.step_ns == own.cost.step_ns &&
+            other->cost.peak_bytes == own.cost.peak_bytes)
+            own.same_as = other->name;
+    }
+    *SBP_PUSH(plan->arena, plan->baselines) = own;
+}
+
+static bool is_listed(const sbp_plan *plan, const sbp_request *request, const sbp_candidate *candidate)
+{
+    const sbp_parallel own = sbp_open_parallel(request, candidate->parallel);
+    for (int i = -1; i < plan->runners_up.count; i++) {
+        const sbp_candidate *listed = i < 0 ? &plan->chosen : &plan->runners_up.at[i];
+        const sbp_parallel other = sbp_open_parallel(request, listed->parallel);
+        if (sbp_parallel_equal(&own, &other) || strcmp(listed->about, candidate->about) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* Whether the parallel config had a faster plan, without the headroom. */
+static bool was_given_up(const sbp_searching *s, const sbp_parallel *parallel)
+{
+    for (int b = 0; b < s->branches.count; b++) {
+        const sbp_candidate *c = &s->branches.at[b]->solved;
+        if (sbp_search_fits(s, c->cost) && sbp_parallel_equal(&c->parallel, parallel) &&
+            sbp_strategy_may_win(c->strategy, s->request) && (double)c->cost.step_ns < sbp_search_best_ns(s))
+            return true;
+    }
+    return false;
+}
+
+/* The best plan in each of the next best parallel configs, but for those that read the same. */
+static void list_runners_up(const sbp_searching *s, sbp_plan *plan)
+{
+    enum { MOST_RUNNERS_UP = 3 };
+    const double far_behind_ns = 1.5 * (double)plan->chosen.cost.step_ns;
+    while (plan->runners_up.count < MOST_RUNNERS_UP) {
+        const sbp_candidate *next = NULL;
+        for (int b = 0; b < s->branches.count; b++) {
+            const sbp_candidate *c = &s->branches.at[b]->solved;
+            if (sbp_search_fits(s, c->cost) && sbp_strategy_may_win(c->strategy, s->request) &&
+                (!next || sbp_search_beats(s, c->cost, next->cost)) &&
+                !is_listed(plan, s->request, c) && !was_given_up(s, &c->parallel))
+                next = c;
+        }
+        if (!next || (double)next->cost.step_ns > far_behind_ns)
+            return;
+        sbp_candidate *listed = SBP_PUSH(plan->arena, plan->runners_up);
+        *listed = *next;
+        listed->request = &plan->request;
+        listed->recompute_order = NULL;
+    }
+}
+
+/* A plan may beat the baseline of its own scheme by many small things. */
+static void note_small_departures(sbp_plan *plan)
+{
+    for (const sbp_comparison *b = plan->baselines.at; b < SBP_END(plan->baselines); b++) {
+        double saving =
+            100 * (1 - (double)plan->chosen.cost.step_ns / (double)sbp_max(1, b->cost.step_ns));
+        if (!plan->scheme.departures.count && saving >= 2 && !b->refusal &&
+            strcmp(b->about, plan->chosen.about) == 0)
+            *SBP_PUSH(plan->arena, plan->scheme.departures) = sbp_print(
+                plan->arena, "small ops and the routes of reshards differ, which saves %.0f%%",
+                saving);
+    }
+}
+
+void sbp_search_list_others(const sbp_searching *s, sbp_plan *plan)
+{
+    for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count; row++) {
+        const sbp_branch *best = sbp_search_best_of(s, row);
+        const sbp_error *refusal = &s->refusal[row - sbp_strategies];
+        if (s->request->compares && suits(row, s->request) && (best || (refusal->status && row->is_compared)))
+            add_comparison(plan, row, best, refusal);
+    }
+    note_small_departures(plan);
+    list_runners_up(s, plan);
+}

@@ -1,0 +1,191 @@
+/* Looks at parallel configs with their layouts open, on all cores. A look takes as long as some ten at
+ * a baseline, and before it only the kernels bound the step. So they go in the order of a guess, which
+ * each look improves. The configs of a number of stages are a table, with a row for each number of
+ * micro-batches and a column for each mesh. The guess is the best step in the config's row, times how
+ * far behind the best its column has been. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "planner/search/screen/families.h"
+
+typedef struct {
+    double ns; /* the best likely step */
+    int looks;
+} config_row;
+
+typedef struct {
+    double of_baselines, of_looks; /* the least that they were over their row's best */
+} config_column;
+
+typedef struct {
+    sbp_listed *listed;
+    config_row *row;
+    config_column *column;
+    const config_column *merged[SBP_MAX_AXES]; /* those with two of its axes as one */
+    bool is_begun;
+    sbp_looking looking;
+} config_look;
+
+typedef struct {
+    sbp_map rows, columns;
+    config_look *all;
+    int count;
+} config_table;
+
+static void **slot_of(sbp_map *by_request, const sbp_request *request, const sbp_parallel *parallel)
+{
+    void **map = sbp_map_slot(by_request, &(const void *){request}, sizeof(void *));
+    if (!*map)
+        *map = sbp_copy(by_request->arena, &(sbp_map){.arena = by_request->arena}, sizeof(sbp_map));
+    return sbp_parallel_slot(*map, parallel);
+}
+
+static config_row *row_of(config_table *t, const sbp_request *request, sbp_parallel parallel)
+{
+    parallel.mesh.axes = 0;
+    void **slot = slot_of(&t->rows, request, &parallel);
+    if (!*slot)
+        *slot = sbp_copy(t->rows.arena, &(config_row){.ns = INFINITY}, sizeof(config_row));
+    return *slot;
+}
+
+static config_column *column_of(config_table *t, const sbp_request *request, sbp_parallel parallel)
+{
+    parallel.accumulation = 0;
+    void **slot = slot_of(&t->columns, request, &parallel);
+    if (!*slot)
+        *slot = sbp_copy(t->columns.arena, &(config_column){INFINITY, INFINITY}, sizeof(config_column));
+    return *slot;
+}
+
+static sbp_parallel merged_at(sbp_parallel parallel, int axis)
+{
+    sbp_mesh *mesh = &parallel.mesh;
+    mesh->size[axis] *= mesh->size[axis + 1];
+    mesh->axes--;
+    for (int a = axis + 1; a < mesh->axes; a++)
+        mesh->size[a] = mesh->size[a + 1];
+    return parallel;
+}
+
+static void note_baselines(config_table *t, const sbp_screen *screen)
+{
+    for (int is_of_columns = 0; is_of_columns < 2; is_of_columns++)
+        for (int i = 0; i < screen->standard.count; i++) {
+            const sbp_listed *listed = screen->standard.at[i];
+            const sbp_request *request = listed->candidate.request;
+            const sbp_parallel parallel = sbp_open_parallel(request, listed->candidate.parallel);
+            if (isinf(listed->likely_ns))
+                continue;
+            config_row *row = row_of(t, request, parallel);
+            row->ns = fmin(row->ns, listed->likely_ns);
+            config_column *column = is_of_columns ? column_of(t, request, parallel) : NULL;
+            if (column)
+                column->of_baselines = fmin(column->of_baselines, listed->likely_ns / row->ns);
+        }
+}
+
+/* A row without baselines has micro-batches that are no smaller than those of the row before. */
+static config_table table_of(const sbp_screen *screen, sbp_arena *arena, double cutoff_ns)
+{
+    config_table t = {.rows.arena = arena, .columns.arena = arena, .all = SBP_NEW(arena, config_look, screen->open.count)};
+    note_baselines(&t, screen);
+    for (int i = 0; i < screen->open.count; i++) {
+        sbp_listed *listed = screen->open.at[i];
+        const sbp_candidate *c = &listed->candidate;
+        if (listed->slow_ns >= cutoff_ns)
+            continue;
+        config_look *own = &t.all[t.count++];
+        *own = (config_look){.listed = listed, .row = row_of(&t, c->request, c->parallel), .column = column_of(&t, c->request, c->parallel)};
+        for (int a = 0; a + 1 < c->parallel.mesh.axes && c->parallel.mesh.axes > 2; a++)
+            own->merged[a] = column_of(&t, c->request, merged_at(c->parallel, a));
+        if (isinf(own->row->ns))
+            own->row->ns = SBP_FAR_OFF * fmax((double)c->kernels_ns, isinf(cutoff_ns) ? 0 : cutoff_ns);
+    }
+    return t;
+}
+
+/* Open layouts may do well where a baseline does badly, so that counts for less. */
+static double ratio_of(const config_column *column)
+{
+    if (isfinite(column->of_looks))
+        return column->of_looks;
+    return isinf(column->of_baselines) ? SBP_COST_OF_UNKNOWN : sqrt(fmin(column->of_baselines, SBP_FAR_OFF));
+}
+
+static double guess_of(const config_look *look)
+{
+    double ratio = ratio_of(look->column);
+    double of_merged = INFINITY;
+    for (int a = 0; look->merged[a]; a++)
+        of_merged = fmin(of_merged, ratio_of(look->merged[a]));
+    if (look->merged[0] && isinf(look->column->of_looks))
+        ratio = (isinf(look->column->of_baselines) ? of_merged * SBP_COST_OF_AN_AXIS : fmin(ratio, of_merged * SBP_COST_OF_AN_AXIS)) * SBP_COST_OF_AN_AXIS;
+    return look->row->ns * ratio * (1 + (SBP_COST_OF_A_LOOK - 1) * look->row->looks);
+}
+
+static config_look *most_promising(const config_table *t, const sbp_cutoff *cutoff, bool is_thorough)
+{
+    config_look *best = NULL;
+    double least = INFINITY;
+    for (config_look *look = t->all; look < t->all + t->count; look++) {
+        double kernels_ns = look->listed->slow_ns;
+        if (look->is_begun || kernels_ns >= cutoff->ns)
+            continue;
+        double ns = guess_of(look);
+        bool has_hope = is_thorough || ns - (ns - kernels_ns) * SBP_HOPED_SHARE < cutoff->ns / SBP_NEAR_BEST;
+        if (has_hope && ns < least) {
+            least = ns;
+            best = look;
+        }
+    }
+    return best;
+}
+
+static void learn_from(config_look *look)
+{
+    double ns = look->listed->likely_ns;
+    look->listed->slow_ns = INFINITY;
+    look->row->ns = fmin(look->row->ns, ns);
+    look->column->of_looks = fmin(look->column->of_looks, fmin(ns / look->row->ns, SBP_HOPELESS_EXCESS));
+}
+
+static void take_look(void *context)
+{
+    config_look *look = context;
+    sbp_look_at_open(&look->looking, look->listed);
+}
+
+void sbp_screen_open(sbp_screen *screen, sbp_cutoff cutoff, int64_t work)
+{
+    enum { WORK_OF_A_GUESS = 10 };
+    if (!screen->open.count)
+        return;
+    const sbp_request *request = screen->open.at[0]->candidate.request;
+    sbp_arena *scratch = sbp_arena_child(screen->arena);
+    const config_table table = table_of(screen, scratch, cutoff.ns);
+    int64_t first_work = screen->work;
+    bool has_room = false;
+    for (int done = 0;;) {
+        int pending = sbp_workers_pending(screen->workers);
+        int64_t spent = screen->work - first_work;
+        bool may_start = pending < SBP_SOLVES_AT_ONCE && spent + pending * spent / sbp_max(1, done) < work &&
+                         !sbp_request_is_stopped(request) && !(has_room && request->takes_any_fit);
+        config_look *look = may_start ? most_promising(&table, &cutoff, request->effort >= SBP_THOROUGH_EFFORT) : NULL;
+        if (look) {
+            screen->work += (int64_t)WORK_OF_A_GUESS * table.count;
+            look->is_begun = true;
+            look->row->looks++;
+            look->looking = (sbp_looking){.arena = sbp_arena_apart(screen->arena), .cutoff = cutoff};
+            sbp_workers_start(screen->workers, take_look, look, look->looking.arena);
+        } else if (pending) {
+            look = sbp_workers_finish(screen->workers, sbp_text_of("estimating open layouts in parallel config %d", ++done).text);
+            has_room |= sbp_screen_take(screen, &cutoff, &look->looking);
+            if (getenv("SBP_TRACE")) fprintf(stderr, "open %s guess %.4g likely %.4g work %.0fms cutoff %.4g\n", sbp_parallel_text(&look->listed->candidate.parallel, 0).text, guess_of(look)/1e6, look->listed->likely_ns/1e6, look->looking.work/1e6, cutoff.ns/1e6); // TRACE
+            learn_from(look);
+        } else {
+            break;
+        }
+    }
+    sbp_arena_free(scratch);
+}

@@ -1,0 +1,180 @@
+/* The solver picks the layouts of the reduced graph, first with memory free. If they need
+ * recomputation, memory is worth about what that costs, and it picks them again under rising rents.
+ * If traffic turns out to be exposed, it does all of that again, charging it. */
+#include <math.h>
+
+#include "planner/search/guide.h"
+#include "planner/search/screen/look.h"
+
+typedef struct {
+    sbp_looking *looking;
+    sbp_listed *listed;
+    sbp_candidate candidate;
+    sbp_arena *arena;
+    sbp_space *space;
+    sbp_profiles profiles; /* of the candidate as it is */
+    bool is_hopeless;      /* it is far too large */
+} open_look;
+
+static bool add_profile(open_look *l, int index)
+{
+    const sbp_recompute mode = sbp_mode_of(l->candidate.request, index);
+    l->profiles.of_mode[index] =
+        sbp_profile_of(l->arena, l->profiles.reduced, l->space, &l->candidate, mode);
+    return l->profiles.of_mode[index].block;
+}
+
+static bool start_profiles(open_look *l)
+{
+    memset(l->profiles.of_mode, 0, sizeof l->profiles.of_mode);
+    return add_profile(l, 0);
+}
+
+/* Over all interleavings, as the profiles are so far. */
+typedef struct {
+    int64_t least_ns;
+    bool all_are_roomy; /* of those that are fast enough */
+} first_glance;
+
+static first_glance glance_at(const open_look *l)
+{
+    const sbp_profiles floors = sbp_floors_of(l->arena, &l->profiles);
+    first_glance g = {.least_ns = INT64_MAX, .all_are_roomy = true};
+    sbp_candidate c = l->candidate;
+    for (int chunks = 0; (chunks = sbp_next_interleave(c.request, &c.parallel, chunks));) {
+        c.pipeline = (sbp_pipeline){.stages = c.parallel.stages, .interleave = chunks};
+        sbp_stages_arrange(&c, l->arena, &floors, 0);
+        g.least_ns = sbp_min(g.least_ns, c.cost.step_ns);
+        if ((double)c.cost.step_ns >= l->looking->cutoff.ns)
+            continue;
+        sbp_stages_arrange(&c, l->arena, &l->profiles, 0);
+        g.all_are_roomy &= sbp_is_roomy(&c);
+    }
+    return g;
+}
+
+/* Returns the best. */
+static sbp_candidate estimate(open_look *l)
+{
+    sbp_candidate c = l->candidate;
+    sbp_candidate best = {0};
+    int64_t limit = sbp_estimate_limit_bytes(&c.request->cluster);
+    for (int chunks = 0; (chunks = sbp_next_interleave(c.request, &c.parallel, chunks));) {
+        c.pipeline = (sbp_pipeline){.stages = c.parallel.stages, .interleave = chunks};
+        const sbp_candidate made = sbp_look_estimate(l->looking, l->arena, l->listed, c, &l->profiles);
+        if (!best.cost.step_ns || sbp_step_cost_beats(made.cost, best.cost, limit))
+            best = made;
+    }
+    return best;
+}
+
+/* The nanoseconds of a step that it costs to save a byte by running forward again. */
+static double rent_of_recomputing(const open_look *l)
+{
+    const sbp_reduced *reduced = l->profiles.reduced;
+    const sbp_parallel *parallel = &l->candidate.parallel;
+    double ns = 0;
+    double bytes = 1;
+    for (int b = 0; b <= reduced->graph->layers; b++) {
+        ns += reduced->repeats[b] * (double)l->profiles.of_mode->block[b].front_ns[0];
+        bytes += reduced->repeats[b] * (double)l->profiles.of_mode->block[b].held_bytes;
+    }
+    double turns = (double)parallel->accumulation + (parallel->stages - 1.0) / l->candidate.pipeline.interleave;
+    return ns * turns / (bytes * (double)sbp_first_in_flight(parallel));
+}
+
+/* Estimates the candidate as it is. Its step is 0 if it has no plan, or a floor rules it out. */
+static sbp_candidate look_once(open_look *l, bool wants_room)
+{
+    if (!start_profiles(l))
+        return (sbp_candidate){0};
+    const first_glance g = glance_at(l);
+    if ((double)g.least_ns >= l->looking->cutoff.ns) {
+        l->listed->likely_ns = fmin(l->listed->likely_ns, (double)g.least_ns * SBP_NEAR_BEST);
+        return (sbp_candidate){0};
+    }
+    if (!g.all_are_roomy && wants_room)
+        return (sbp_candidate){.cost = {g.least_ns, INT64_MAX}};
+    if (!g.all_are_roomy && l->candidate.request->recompute == SBP_AUTO &&
+        !(add_profile(l, SBP_RECOMPUTE_SELECTIVE) && add_profile(l, SBP_RECOMPUTE_FULL)))
+        return (sbp_candidate){0};
+    return estimate(l);
+}
+
+/* Selective recomputation costs about a quarter of the rent of full. The rent doubles while that
+ * helps, and leaps while nothing fits. The candidate is left with the best. */
+static void climb_rents(open_look *l)
+{
+    const sbp_request *request = l->candidate.request;
+    int64_t limit = sbp_estimate_limit_bytes(&request->cluster);
+    double dearest = rent_of_recomputing(l) * SBP_DEAREST_RENT;
+    sbp_candidate best = {0};
+    l->candidate.rent = rent_of_recomputing(l) / 4;
+    for (int narrowings = 0; narrowings <= SBP_MOST_ESTIMATED_NARROWINGS;) {
+        const sbp_candidate made = look_once(l, false);
+        bool is_better = made.cost.step_ns && (!best.cost.step_ns || sbp_step_cost_beats(made.cost, best.cost, limit));
+        if (is_better)
+            best = made;
+        bool fits = best.cost.step_ns && best.cost.peak_bytes <= limit;
+        if (!made.cost.step_ns || (fits && (!is_better || !made.level || l->candidate.rent >= dearest)))
+            break;
+        if (l->candidate.rent < dearest) {
+            l->candidate.rent *= fits ? 2 : made.cost.peak_bytes > 2 * limit ? 32 : 4;
+        } else {
+            l->candidate.widest_bytes = l->profiles.of_mode->widest_bytes / 2;
+            narrowings += made.cost.peak_bytes > 2 * limit ? SBP_MOST_ESTIMATED_NARROWINGS + 1 : 1;
+        }
+    }
+    l->is_hopeless = best.cost.step_ns && best.cost.peak_bytes > 2 * limit;
+    if (best.cost.step_ns) {
+        l->candidate.rent = best.rent;
+        l->candidate.widest_bytes = best.widest_bytes;
+    }
+}
+
+/* With the exposure that was found, and then with the network's own time, where it is busy. */
+static void look_at_exposures(open_look *l)
+{
+    const sbp_profile *last = l->profiles.of_mode;
+    const sbp_exposure least = l->candidate.exposure;
+    for (int round = 0; round < SBP_MOST_ESTIMATED_EXPOSURES && last->block && last->is_misjudged; round++) {
+        l->candidate.exposure = last->exposure;
+        if (round == 1 && last->is_network_bound) {
+            l->candidate.exposure = least;
+            l->candidate.exposure.network = SBP_EXPOSURE_PARTS * 7 / 8;
+        }
+        if (look_once(l, l->candidate.rent == 0).cost.peak_bytes == INT64_MAX)
+            climb_rents(l);
+    }
+}
+
+/* The bubble's weight in the objective is guessed before the interleaving is chosen. */
+static int usual_interleave(const sbp_candidate *c)
+{
+    int usual = sbp_next_interleave(c->request, &c->parallel, 0);
+    for (int v = usual; v && v <= SBP_USUAL_INTERLEAVE; v = sbp_next_interleave(c->request, &c->parallel, v))
+        usual = v;
+    return usual;
+}
+
+void sbp_look_at_open(sbp_looking *looking, sbp_listed *listed)
+{
+    open_look l = {.looking = looking,
+                   .listed = listed,
+                   .candidate = listed->candidate,
+                   .arena = sbp_arena_child(looking->arena)};
+    const sbp_request *request = l.candidate.request;
+    l.candidate.zero = request->zero;
+    l.candidate.exposure = sbp_least_exposure(&request->cluster.device);
+    l.candidate.pipeline.interleave = usual_interleave(&l.candidate);
+    l.profiles = sbp_no_profiles(l.arena, &l.candidate, &listed->model->reduced);
+    if (sbp_guided_space(&l.space, l.arena, l.profiles.request, listed->model->outline.graph, NULL) == SBP_OK) {
+        l.profiles.topology = &l.space->routers->topology;
+        if (look_once(&l, true).cost.peak_bytes == INT64_MAX)
+            climb_rents(&l);
+        if (!l.is_hopeless)
+            look_at_exposures(&l);
+        looking->work += sbp_space_work(l.space);
+    }
+    sbp_arena_free(l.arena);
+}
