@@ -203,7 +203,8 @@ def summarise(cases: list[Case]) -> None:
     print(f"{sum(bool(plan['fewer_nodes']) for plan in plans)} name a smaller cluster")
     if gaps:
         print(f"gap: median {statistics.median(gaps):.1%}, most {gaps[-1]:.0%}")
-    print(f"seconds: median {statistics.median(seconds):.2f}, most {seconds[-1]:.2f}")
+    slowest = max(cases, key=lambda case: case.seconds)
+    print(f"seconds: median {statistics.median(seconds):.2f}, most {seconds[-1]:.2f} (seed {slowest.seed})")
 
 
 def main() -> int:

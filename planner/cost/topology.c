@@ -190,6 +190,17 @@ void sbp_topology_price(sbp_topology *topology, sbp_step *step, sbp_dtype dtype)
     step->ns = sbp_cost_ns(device->collective_s + travel + sqrt(bytes) * speed->ramp_s + packing);
 }
 
+int64_t sbp_topology_bucketed_ns(sbp_topology *topology, sbp_step step, sbp_dtype dtype)
+{
+    int64_t own = step.from_elements;
+    int64_t bucket = SBP_BUCKET_BYTES / sbp_dtype_bytes(dtype);
+    if (step.collective != SBP_ALL_REDUCE || own >= bucket)
+        return step.ns;
+    step.to_elements = step.from_elements += bucket;
+    sbp_topology_price(topology, &step, dtype);
+    return (int64_t)((double)step.ns * (double)own / (double)step.from_elements);
+}
+
 void sbp_topology_price_peers(const sbp_topology *topology, sbp_step *step, int stage, int other,
                               int hops)
 {

@@ -31,6 +31,13 @@ typedef struct {
 /* Sets the step's `bytes` and `ns`, from its largest shards and in closed form. */
 void sbp_topology_price(sbp_topology *topology, sbp_step *step, sbp_dtype dtype);
 
+/* Of gradients: enough to hide a network's latency. Two are held at a time, so a small model's are
+ * an eighth of it. */
+enum { SBP_BUCKET_BYTES = 16 << 20 };
+
+/* What a priced step takes of a gradient's way. A small all-reduce shares a bucket's latency. */
+int64_t sbp_topology_bucketed_ns(sbp_topology *topology, sbp_step step, sbp_dtype dtype);
+
 /* Whether a priced step crosses the outermost links. */
 static inline bool sbp_step_is_on_network(const sbp_step *step)
 {

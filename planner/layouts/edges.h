@@ -30,6 +30,7 @@ typedef struct {
     int64_t gradient; /* from the dual of the second to the dual of the first */
     int64_t ban;
     sbp_stream stream; /* of all but the gradient */
+    bool is_at_edge;   /* so one pass has no kernels to run it under */
     int64_t unfusing;  /* how often a move cuts a fused kernel */
     int64_t bubble;    /* the parts that are added to all of that, as a pipeline fills and drains */
 } sbp_edge_traffic;

@@ -31,6 +31,7 @@ typedef struct {
     port (*station)[SBP_STATIONS]; /* of each tensor */
     port *op;                      /* of each op; its `layout` holds numbers of signatures */
     SBP_LIST(int) edge_tensor;
+    int block;      /* of the op that is being added */
     int64_t bubble; /* as in sbp_edge_traffic */
     /* Room for the node that is being made. */
     SBP_LIST(int) allowed;
@@ -46,6 +47,16 @@ static const void *share(const problem_builder *b, const void *values, size_t si
 static const sbp_table *link_table(const problem_builder *b, sbp_router *router, sbp_edge_traffic t)
 {
     return sbp_edge_table(b->space, router, t, &b->goal->exposure);
+}
+
+/* No kernels come before a chunk's first block to hide its weights, or after it to hide its
+ * gradients. Later stages reduce theirs in the bubble. */
+static bool is_at_edge(const problem_builder *b, sbp_stream stream)
+{
+    const sbp_pipeline *pipeline = &b->flow.pipeline;
+    if (b->block <= 0 || stream == SBP_STREAM_REDUCE || pipeline->stages == 1)
+        return b->block == 0 && b->graph->layers > 0;
+    return pipeline->first_block[sbp_pipeline_chunk_of(pipeline, b->block)] == b->block;
 }
 
 static void add_edge(problem_builder *b, int tensor, port from, port to, const sbp_table *table)
@@ -94,6 +105,7 @@ static void add_link(problem_builder *b, int tensor, port from, port to, passage
                                     : p.may_ring     ? SBP_STREAM_RING
                                                      : SBP_STREAM_COMPUTE,
                           .unfusing = n * own->is_fused,
+ .is_at_edge = is_stored_weight && is_at_edge(b, SBP_STREAM_GATHER),
  .bubble = b->bubble};
     add_edge(b, tensor, from, to, link_table(b, b->space->router[tensor], t));
 }
@@ -287,12 +299,14 @@ static void add_optimizer(problem_builder *b, int t, port last)
         .forward = b->request->accumulation,
         .ban = zero == 0 || zero == 1 ? SBP_BAN_MOVING : SBP_BAN_NOTHING,
         .stream = SBP_STREAM_SCATTER,
+        .is_at_edge = is_at_edge(b, SBP_STREAM_SCATTER),
         .bubble = b->bubble,
     };
     sbp_edge_traffic reduce = {.forward = 1,
                                .ban = zero >= 2 && !b->strategy->axes.replicas ? SBP_BAN_MOVING
                                                                                : SBP_BAN_NOTHING,
-                               .stream = SBP_STREAM_REDUCE};
+                               .stream = SBP_STREAM_REDUCE,
+ .is_at_edge = is_at_edge(b, SBP_STREAM_REDUCE)};
     sbp_edge_traffic update = {.forward = 1,
                                .ban = zero == 0 || zero == 3 ? SBP_BAN_MOVING : SBP_BAN_NOTHING};
     add_edge(b, t, arriving, gradient, link_table(b, router, scatter));
@@ -371,6 +385,7 @@ static void add_op(problem_builder *b, int index)
     const sbp_op *op = &b->graph->ops.at[index];
     const sbp_menu *menu = b->space->menu[index];
     const sbp_op_flow *flow = &b->flow.op[index];
+    b->block = op->block;
     for (int i = 0; i < op->rule->inputs; i++)
         add_source(b, op->tensor[i]);
     allow_signatures(b, index);

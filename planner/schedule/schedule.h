@@ -92,10 +92,6 @@ typedef struct {
          slot##s_left && ((slot) = __builtin_ctz((unsigned)slot##s_left), true);                   \
          slot##s_left &= slot##s_left - 1)
 
-/* Of gradients: enough to hide a network's latency. Two are held at a time, so a small model's are
- * an eighth of it. */
-enum { SBP_BUCKET_BYTES = 16 << 20 };
-
 enum { SBP_LONGEST_CHAIN = 4 }; /* of elementwise instructions */
 
 bool sbp_instruction_writes(const sbp_instruction *instruction, const sbp_graph *graph, int slot);

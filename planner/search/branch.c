@@ -212,10 +212,11 @@ static void draw(sbp_searching *s)
     sbp_search_finish_all(s);
 }
 
-/* With a pipeline, the cuts and the interleaving that suit auto would still have to be found. */
+/* On four axes an estimate takes as long as a plan. With a pipeline it is needed all the same, for the
+ * cuts and the interleaving. */
 static bool has_one_config(const sbp_searching *s)
 {
-    return s->screen->open.count == 1 && s->screen->open.at[0]->candidate.parallel.stages == 1;
+    return s->screen->open.count == 1 && s->request->stages == 1 && sbp_mesh_split_axes(&s->request->mesh) == SBP_MAX_PLANNED_AXES;
 }
 
 /* Estimates know nothing of pins, and so say nothing of the step that there is to beat. */

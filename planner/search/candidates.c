@@ -406,7 +406,8 @@ sbp_candidates sbp_open_candidates_of(sbp_arena *arena, const sbp_request *reque
     sbp_map seen = {.arena = arena};
     for (const sbp_candidate *c = baselines.at; c < SBP_END(baselines); c++) {
         const sbp_parallel parallel = sbp_open_parallel(request, c->parallel);
-        if (!request->micro_batch && (parallel.mesh.axes <= SBP_MOST_OPEN_AXES || !request->open.mesh))
+        bool is_finer = parallel.mesh.axes > SBP_MOST_OPEN_AXES && request->open.mesh;
+        if (is_finer ? request->effort < SBP_THOROUGH_EFFORT : !request->micro_batch)
             continue;
         void **known = sbp_parallel_slot(&seen, &parallel);
         if (!*known)

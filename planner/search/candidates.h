@@ -50,7 +50,7 @@ typedef SBP_LIST(sbp_candidate) sbp_candidates;
  * variants live in `keep`. */
 sbp_candidates sbp_candidates_of(sbp_arena *arena, sbp_arena *keep, const sbp_request *request);
 
-/* Every parallel config on up to three axes, and those of the listed baselines, under auto. */
+/* Every parallel config on up to three axes under auto, and with a thorough effort those of the baselines on four. */
 sbp_candidates sbp_open_candidates_of(sbp_arena *arena, const sbp_request *request,
                                       sbp_candidates baselines);
 

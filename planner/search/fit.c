@@ -40,12 +40,14 @@ static void note_bound(sbp_fitter *f, const sbp_fitted *tried)
     bool is_open = sbp_exposure_equal(&c->exposure, &least) && c->zero == sbp_strategy_zero(c->strategy, request->zero);
     double share = is_open ? (double)tried->found.lower_bound_ns / (double)sbp_max(1, tried->found.objective_ns) : 1;
     int64_t unqueued_ns = sbp_schedule_unqueued_ns(&tried->schedule, tried->arena, request);
-    int64_t ns = (int64_t)(share * (double)sbp_weighted_ns(unqueued_ns, tried->schedule.network_ns / request->stages, 0, &least));
-    if (!least.network)
-        f->unqueued_ns = sbp_min(f->unqueued_ns, ns);
-    else if (is_open)
-        f->network_bound_ns = sbp_max(f->network_bound_ns, ns);
-    f->is_proved |= is_open;
+    f->unqueued_ns = sbp_min(f->unqueued_ns, (int64_t)((least.network ? 1 : share) * (double)unqueued_ns));
+    f->is_proved |= is_open && !least.network;
+    if (!is_open || !least.network)
+        return;
+    /* The solver counts the least that any route takes of the network. */
+    int64_t mixed_ns = sbp_weighted_ns(unqueued_ns, tried->schedule.network_ns / request->stages, 0, &least);
+    int64_t solved_ns = tried->found.lower_bound_ns / request->stages;
+    f->network_bound_ns = sbp_max(f->network_bound_ns, sbp_min((int64_t)(share * (double)mixed_ns), solved_ns));
 }
 
 int64_t sbp_fitter_bound_ns(const sbp_fitter *f)
@@ -245,6 +247,12 @@ static sbp_status fit_roughly(sbp_fitter *f, sbp_candidate candidate, sbp_error 
 {
     int slack = 1 + (f->levels.highest - f->levels.lowest) / SBP_ROUGH_LEVELS;
     sbp_attempt last;
+    /* That level is a baseline's, and without a rent only a limit saves as much memory as it does. */
+    if (!sbp_candidate_is_rigid(&candidate) && candidate.rent == 0 && candidate.level > f->levels.lowest) {
+        SBP_TRY(sbp_fitter_squeeze(&last, f, candidate, SBP_MOST_CORRECTIONS, err));
+        if (sbp_fitter_fits(f))
+            return SBP_OK;
+    }
     SBP_TRY(sbp_fitter_find_level(f, candidate, NULL, slack, err));
     if (sbp_candidate_is_rigid(&candidate))
         return SBP_OK;

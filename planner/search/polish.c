@@ -2,6 +2,7 @@
  * the kernels hide, and knows nothing of buckets, bubbles or working buffers. So the solver only
  * proposes plans, under several guesses and restrictions, and the simulation picks among them. The
  * most telling proposals come first, since the work may run out. */
+#include "libsbp/base/random.h"
 #include "planner/search/fitter.h"
 #include "planner/search/tuning.h"
 
@@ -132,15 +133,46 @@ static sbp_status guess_exposures(sbp_fitter *f, sbp_error *err)
     return SBP_OK;
 }
 
+/* Plans under like guesses differ in ways that the objective cannot tell apart, and the simulation
+ * can. So it draws more guesses, each near the best one, until so many in a row bring nothing. */
+static sbp_status draw_guesses(sbp_fitter *f, sbp_error *err)
+{
+    const sbp_request *request = f->space->request;
+    const sbp_exposure least = sbp_least_exposure(&request->cluster.device);
+    for (uint64_t draw = 0, in_vain = 0; in_vain < SBP_MOST_DRAWS_IN_VAIN && has_gap(f) && sbp_fitter_may_go_on(f); draw++) {
+        sbp_candidate other = best_of(f);
+        int64_t before_ns = other.cost.step_ns;
+        for (int stream = SBP_STREAM_COMPUTE + 1; stream < SBP_STREAMS; stream++) {
+            uint64_t number = sbp_random(draw, (uint64_t)stream);
+            if (number % 2)
+                other.exposure.parts[stream] = least.parts[stream] + (int)(number / 2 % (uint64_t)(SBP_EXPOSURE_PARTS + 1 - least.parts[stream]));
+        }
+        uint64_t number = sbp_random(draw, 0);
+        if (number % 3 == 0 && sbp_is_network_bound(&f->best.schedule))
+            other.exposure.network = (int)(number / 3 % 4) * (SBP_EXPOSURE_PARTS - 2) / 3;
+        if (number % 5 == 0 && request->zero == SBP_AUTO && !other.strategy->is_baseline)
+            other.zero = other.zero == SBP_AUTO ? 1 + (int)(number / 5 % 3) : SBP_AUTO;
+        sbp_attempt last;
+        SBP_TRY(vary(&last, f, other, err));
+        in_vain = f->best.candidate.cost.step_ns < before_ns - before_ns / SBP_CLOSED_ONE_IN ? 0 : in_vain + 1;
+    }
+    return SBP_OK;
+}
+
 /* One stage for all parameters fills buckets and queues more evenly than the solver can see. */
 static sbp_status try_zero_stages(sbp_fitter *f, sbp_error *err)
 {
     const sbp_request *request = f->space->request;
     sbp_candidate other = best_of(f);
-    other.exposure = sbp_least_exposure(&request->cluster.device);
-    for (other.zero = 0; other.zero <= 3 && request->zero == SBP_AUTO && has_gap(f); other.zero++) {
+    for (other.zero = 3; other.zero >= 0 && request->zero == SBP_AUTO && has_gap(f); other.zero--) {
         sbp_attempt last;
+        other.exposure = sbp_least_exposure(&request->cluster.device);
         SBP_TRY(vary(&last, f, other, err));
+        if (last.overflows)
+            break; /* a lower stage is larger still */
+        other.exposure = last.exposure;
+        if (last.is_misjudged)
+            SBP_TRY(vary(&last, f, other, err));
     }
     return SBP_OK;
 }
@@ -193,6 +225,7 @@ static sbp_status close_gap(sbp_fitter *f, sbp_error *err)
     sbp_attempt again;
     f->is_thorough = true;
     SBP_TRY(sbp_fitter_try(&again, f, &same, f->best_limit, err));
+    f->is_thorough = false;
     best->lower_bound_ns = sbp_min(best->objective_ns, sbp_max(bound_ns, again.lower_bound_ns));
     return SBP_OK;
 }
@@ -234,11 +267,14 @@ static sbp_status polish_layouts(sbp_fitter *f, sbp_fit_depth depth, sbp_error *
     SBP_TRY(guess_exposures(f, err));
     if (!own.strategy->is_baseline)
         SBP_TRY(try_zero_stages(f, err));
+    if (!f->best.is_squeezed)
+        SBP_TRY(draw_guesses(f, err));
     if (f->best.candidate.cost.step_ns < before.cost.step_ns)
         SBP_TRY(walk_levels(f, err));
     if (!sbp_exposure_equal(&f->best.candidate.exposure, &before.exposure) || f->best.candidate.zero != before.zero)
         SBP_TRY(move_cuts(f, err));
-    return close_gap(f, err);
+    SBP_TRY(close_gap(f, err));
+    return f->best.is_squeezed ? draw_guesses(f, err) : SBP_OK;
 }
 
 sbp_status sbp_fitter_polish(sbp_fitter *f, sbp_fit_depth depth, sbp_error *err)

@@ -33,6 +33,7 @@
 
 #define SBP_LOOKS_AT_ONCE 16
 #define SBP_SOLVES_AT_ONCE 4
+#define SBP_WORK_OF_ONE_LOOK (60 * SBP_MS) /* at open layouts, after which it tries no other exposure */
 #define SBP_WORK_OF_SOME_LOOKS (2 * SBP_MS)
 
 /* Listing. */
@@ -40,7 +41,7 @@
 /* Beside expert parallelism, no sequence is split into fewer tokens a device for the sake of more
  * micro-batches. That is a third of the ways for DeepSeek V3 on 2,048 devices. */
 #define SBP_LEAST_SPLIT_TOKENS 2048
-#define SBP_MOST_OPEN_AXES 3 /* but for the meshes of baselines, and a given one */
+#define SBP_MOST_OPEN_AXES 3
 /* A longer list is made again, with each divisor so much further from the last. From the last ratio
  * on, that holds for powers of two as well. */
 #define SBP_MOST_LISTED 40000
@@ -85,7 +86,7 @@
 #define SBP_COST_OF_UNKNOWN 1.1
 #define SBP_COST_OF_AN_AXIS 1.03
 #define SBP_HOPED_SHARE 0.7 /* of a guess's loss to the kernels' bound, that a look may win back */
-#define SBP_DEAREST_RENT 128 /* over that of full recomputation */
+#define SBP_DEAREST_RENT 512 /* over the first */
 #define SBP_USUAL_INTERLEAVE 4
 #define SBP_MOST_ESTIMATED_EXPOSURES 3
 #define SBP_MOST_ESTIMATED_NARROWINGS 2
@@ -137,6 +138,7 @@
 #define SBP_MISJUDGED_ONE_IN 100
 #define SBP_PRICES_OF_A_LIMIT 3 /* a solve under a limit takes as long as so many without */
 #define SBP_BUSY_ONE_IN 5 /* of the step, for the network's own time to be weighed */
+#define SBP_MOST_DRAWS_IN_VAIN 16
 #define SBP_CLOSED_ONE_IN 400 /* a step so near its bound gets no more proposals */
 /* The first and the finest stride through the recompute levels, as parts of them all. */
 #define SBP_FIRST_STRIDES 16

@@ -9,7 +9,7 @@
 #include "planner/search/screen/families.h"
 
 typedef struct {
-    double ns; /* the best likely step */
+    double ns, of_looks; /* the best likely step of its baselines, and of its looks */
     int looks;
 } config_row;
 
@@ -45,7 +45,7 @@ static config_row *row_of(config_table *t, const sbp_request *request, sbp_paral
     parallel.mesh.axes = 0;
     void **slot = slot_of(&t->rows, request, &parallel);
     if (!*slot)
-        *slot = sbp_copy(t->rows.arena, &(config_row){.ns = INFINITY}, sizeof(config_row));
+        *slot = sbp_copy(t->rows.arena, &(config_row){.ns = INFINITY, .of_looks = INFINITY}, sizeof(config_row));
     return *slot;
 }
 
@@ -99,10 +99,16 @@ static config_table table_of(const sbp_screen *screen, sbp_arena *arena, double 
         *own = (config_look){.listed = listed, .row = row_of(&t, c->request, c->parallel), .column = column_of(&t, c->request, c->parallel)};
         for (int a = 0; a + 1 < c->parallel.mesh.axes && c->parallel.mesh.axes > 2; a++)
             own->merged[a] = column_of(&t, c->request, merged_at(c->parallel, a));
-        if (isinf(own->row->ns))
-            own->row->ns = SBP_FAR_OFF * fmax((double)c->kernels_ns, isinf(cutoff_ns) ? 0 : cutoff_ns);
+        double least_ns = fmax((double)c->kernels_ns, isinf(cutoff_ns) ? 0 : cutoff_ns / SBP_NEAR_BEST);
+        own->row->ns = isinf(own->row->ns) ? SBP_FAR_OFF * least_ns : fmax(own->row->ns, least_ns);
     }
     return t;
+}
+
+/* A baseline that was ruled out has only a bound, which a look may show to be far too low. */
+static double row_ns(const config_row *row)
+{
+    return isinf(row->of_looks) ? row->ns : fmin(row->of_looks, row->ns * sqrt(fmin(row->of_looks / row->ns, SBP_FAR_OFF)));
 }
 
 /* Open layouts may do well where a baseline does badly, so that counts for less. */
@@ -121,7 +127,7 @@ static double guess_of(const config_look *look)
         of_merged = fmin(of_merged, ratio_of(look->merged[a]));
     if (look->merged[0] && isinf(look->column->of_looks))
         ratio = (isinf(look->column->of_baselines) ? of_merged * SBP_COST_OF_AN_AXIS : fmin(ratio, of_merged * SBP_COST_OF_AN_AXIS)) * SBP_COST_OF_AN_AXIS;
-    return look->row->ns * ratio * (1 + (SBP_COST_OF_A_LOOK - 1) * look->row->looks);
+    return row_ns(look->row) * ratio * (1 + (SBP_COST_OF_A_LOOK - 1) * look->row->looks);
 }
 
 static config_look *most_promising(const config_table *t, const sbp_cutoff *cutoff, bool is_thorough)
@@ -146,8 +152,8 @@ static void learn_from(config_look *look)
 {
     double ns = look->listed->likely_ns;
     look->listed->slow_ns = INFINITY;
-    look->row->ns = fmin(look->row->ns, ns);
-    look->column->of_looks = fmin(look->column->of_looks, fmin(ns / look->row->ns, SBP_HOPELESS_EXCESS));
+    look->row->of_looks = fmin(look->row->of_looks, ns);
+    look->column->of_looks = fmin(look->column->of_looks, fmin(ns / row_ns(look->row), SBP_HOPELESS_EXCESS));
 }
 
 static void take_look(void *context)

@@ -13,7 +13,9 @@ typedef struct {
     sbp_arena *arena;
     sbp_space *space;
     sbp_profiles profiles; /* of the candidate as it is */
-    bool is_hopeless;      /* it is far too large */
+    double dearest;        /* of the rents that are tried */
+    sbp_profile last;      /* whose exposure is to be followed */
+    bool is_hopeless;      /* it does not fit under any rent */
 } open_look;
 
 static bool add_profile(open_look *l, int index)
@@ -101,50 +103,81 @@ static sbp_candidate look_once(open_look *l, bool wants_room)
     return estimate(l);
 }
 
-/* Selective recomputation costs about a quarter of the rent of full. The rent doubles while that
- * helps, and leaps while nothing fits. The candidate is left with the best. */
+/* Whether the candidate, as it is, is better than `best`, which it then replaces. */
+static bool improves(open_look *l, sbp_candidate *best)
+{
+    const sbp_candidate made = look_once(l, false);
+    int64_t limit = sbp_estimate_limit_bytes(&l->candidate.request->cluster);
+    if (!made.cost.step_ns || (best->cost.step_ns && !sbp_step_cost_beats(made.cost, best->cost, limit)))
+        return false;
+    *best = made;
+    l->last = l->profiles.of_mode[0];
+    return true;
+}
+
+/* Selective recomputation costs about a quarter of the rent of full, so it starts there. The rent
+ * leaps while nothing fits. From a rent that fits it goes down, or else up, while that helps. The
+ * candidate is left with the best. */
 static void climb_rents(open_look *l)
 {
-    const sbp_request *request = l->candidate.request;
-    int64_t limit = sbp_estimate_limit_bytes(&request->cluster);
-    double dearest = rent_of_recomputing(l) * SBP_DEAREST_RENT;
+    int64_t limit = sbp_estimate_limit_bytes(&l->candidate.request->cluster);
+    sbp_candidate *c = &l->candidate;
+    bool is_again = c->rent > 0;
+    double first = is_again ? c->rent : rent_of_recomputing(l) / 4;
+    l->dearest = is_again ? l->dearest : first * SBP_DEAREST_RENT;
     sbp_candidate best = {0};
-    l->candidate.rent = rent_of_recomputing(l) / 4;
-    for (int narrowings = 0; narrowings <= SBP_MOST_ESTIMATED_NARROWINGS;) {
-        const sbp_candidate made = look_once(l, false);
-        bool is_better = made.cost.step_ns && (!best.cost.step_ns || sbp_step_cost_beats(made.cost, best.cost, limit));
-        if (is_better)
-            best = made;
-        bool fits = best.cost.step_ns && best.cost.peak_bytes <= limit;
-        if (!made.cost.step_ns || (fits && (!is_better || !made.level || l->candidate.rent >= dearest)))
+    c->rent = first;
+    if (!improves(l, &best)) {
+        c->rent = first / 16; /* it was too slow */
+        if (!is_again)
+            improves(l, &best);
+        return;
+    }
+    while (best.cost.peak_bytes > limit && c->rent < l->dearest) {
+        c->rent *= best.cost.peak_bytes > 2 * limit ? 32 : 4;
+        if (!improves(l, &best) && (!l->profiles.of_mode->block || (double)glance_at(l).least_ns >= l->looking->cutoff.ns))
+            return;
+    }
+    for (int i = 0; i < SBP_MOST_ESTIMATED_NARROWINGS && best.cost.peak_bytes > limit && best.cost.peak_bytes < 2 * limit; i++) {
+        c->widest_bytes = l->profiles.of_mode->widest_bytes / 2;
+        improves(l, &best);
+    }
+    l->is_hopeless = best.cost.peak_bytes > limit;
+    double fitting = c->rent;
+    for (int i = 0; i < 2 && fitting == first && !l->is_hopeless; i++) {
+        c->rent /= 4;
+        if (!improves(l, &best))
             break;
-        if (l->candidate.rent < dearest) {
-            l->candidate.rent *= fits ? 2 : made.cost.peak_bytes > 2 * limit ? 32 : 4;
-        } else {
-            l->candidate.widest_bytes = l->profiles.of_mode->widest_bytes / 2;
-            narrowings += made.cost.peak_bytes > 2 * limit ? SBP_MOST_ESTIMATED_NARROWINGS + 1 : 1;
-        }
     }
-    l->is_hopeless = best.cost.step_ns && best.cost.peak_bytes > 2 * limit;
-    if (best.cost.step_ns) {
-        l->candidate.rent = best.rent;
-        l->candidate.widest_bytes = best.widest_bytes;
+    for (c->rent = fitting; best.rent == c->rent && best.level && !l->is_hopeless && c->rent < l->dearest;) {
+        c->rent *= 2;
+        improves(l, &best);
     }
+    c->rent = best.rent;
+    c->widest_bytes = best.widest_bytes;
+}
+
+/* Once memory has had a rent, that is where the next search for one starts. */
+static void look_as_it_is(open_look *l)
+{
+    bool lacks_room = l->candidate.rent > 0 || look_once(l, true).cost.peak_bytes == INT64_MAX;
+    l->last = l->candidate.rent > 0 ? (sbp_profile){0} : l->profiles.of_mode[0];
+    if (lacks_room)
+        climb_rents(l);
 }
 
 /* With the exposure that was found, and then with the network's own time, where it is busy. */
 static void look_at_exposures(open_look *l)
 {
-    const sbp_profile *last = l->profiles.of_mode;
+    const sbp_profile *last = &l->last;
     const sbp_exposure least = l->candidate.exposure;
-    for (int round = 0; round < SBP_MOST_ESTIMATED_EXPOSURES && last->block && last->is_misjudged; round++) {
+    for (int round = 0; round < SBP_MOST_ESTIMATED_EXPOSURES && last->block && last->is_misjudged && sbp_space_work(l->space) < SBP_WORK_OF_ONE_LOOK; round++) {
         l->candidate.exposure = last->exposure;
         if (round == 1 && last->is_network_bound) {
             l->candidate.exposure = least;
             l->candidate.exposure.network = SBP_EXPOSURE_PARTS * 7 / 8;
         }
-        if (look_once(l, l->candidate.rent == 0).cost.peak_bytes == INT64_MAX)
-            climb_rents(l);
+        look_as_it_is(l);
     }
 }
 
@@ -170,8 +203,7 @@ void sbp_look_at_open(sbp_looking *looking, sbp_listed *listed)
     l.profiles = sbp_no_profiles(l.arena, &l.candidate, &listed->model->reduced);
     if (sbp_guided_space(&l.space, l.arena, l.profiles.request, listed->model->outline.graph, NULL) == SBP_OK) {
         l.profiles.topology = &l.space->routers->topology;
-        if (look_once(&l, true).cost.peak_bytes == INT64_MAX)
-            climb_rents(&l);
+        look_as_it_is(&l);
         if (!l.is_hopeless)
             look_at_exposures(&l);
         looking->work += sbp_space_work(l.space);

@@ -50,14 +50,7 @@ static int64_t least_ns_of(const sbp_instruction *in, const sbp_space *space)
 {
     if (!in->route || in->stream == SBP_STREAM_COMPUTE || space->request->software.runtime || !in->ns)
         return in->ns;
-    sbp_step step = in->route->steps.at[in->step];
-    int64_t own = step.from_elements;
-    int64_t bucket = SBP_BUCKET_BYTES / sbp_dtype_bytes(in->route->dtype);
-    if (step.collective != SBP_ALL_REDUCE || own >= bucket)
-        return in->ns;
-    step.to_elements = step.from_elements += bucket;
-    sbp_topology_price(&space->routers->topology, &step, in->route->dtype);
-    return (int64_t)((double)step.ns * (double)own / (double)step.from_elements);
+    return sbp_topology_bucketed_ns(&space->routers->topology, in->route->steps.at[in->step], in->route->dtype);
 }
 
 static void add_least(sbp_least_times *times, int pass, const sbp_instruction *in, const sbp_space *space)
