@@ -43,9 +43,11 @@ def plan(settings: Settings, *flags: str) -> Settings:
     return found
 
 
-def measure(*args: str) -> tuple[float, float]:
-    """The seconds and MiB that `sbp plan` takes."""
+def measure(command: Path, *args: str) -> tuple[float, float]:
+    """The seconds and MiB that `sbp plan` takes, with a plan or a refusal."""
     start = time.perf_counter()
-    timed = ["/usr/bin/time", "--format=%M", str(SBP), "plan", *args]
-    done = subprocess.run(timed, check=True, capture_output=True)
+    timed = ["/usr/bin/time", "--format=%M", str(command), "plan", *args]
+    done = subprocess.run(timed, check=False, capture_output=True)
+    if done.returncode not in (0, 1):
+        raise RuntimeError(done.stderr.decode())
     return time.perf_counter() - start, int(done.stderr.split()[-1]) / 1024

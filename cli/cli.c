@@ -186,8 +186,8 @@ static int report_findings(const sbp_config *config, const cli_args *args, const
     return CLI_NO;
 }
 
-/* A search frees and takes megabytes hundreds of times a second. Giving them back to the kernel each
- * time costs a sixth of it. */
+/* A search frees and takes megabytes hundreds of times a second. Giving them back to the kernel
+ * each time costs a sixth of it. */
 static void keep_freed_memory(void)
 {
 #ifdef __GLIBC__

@@ -2,16 +2,17 @@
  * soon as any of them is lifted. It is found by lifting restrictions for as long as there is still
  * no plan: first many at a time, and at last each alone, until none can go. */
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "diagnose/trial.h"
+#include "driver/nodes.h"
 
 enum {
     MOST_CONFLICTS = 4,
     MOST_FIXES = 6,
     MOST_TRIED = 4, /* other layouts of a pin, meshes or sizes of memory */
-    MOST_CLUSTERS = 8,
     MOST_DOUBLINGS = 3
 };
 
@@ -79,6 +80,8 @@ static bool add_memory(inquiry *q, sbp_change *change)
         int64_t need =
             sbp_cluster_needed_bytes(&outcome->cluster, outcome->shortfall.need_bytes) + 2;
         need += need / 64 * sbp_max(0, tried - 1);
+        if (outcome->is_rough && outcome->shortfall.is_bound) /* it saves a long search in vain */
+            need += need / 12;
         int shift = need >> 35 ? 30 : 20;
         sbp_change_edit(change, false, "cluster.memory",
                         sbp_print(q->arena, "%" PRId64 "%s", ((need - 1) >> shift) + 1,
@@ -174,7 +177,8 @@ static void offer(inquiry *q, sbp_change change)
             outcome = sbp_try(&q->trials, &change, false);
         }
     sbp_fix fix = {.text =
-                       sbp_print(q->arena, "%s, for a step of %s", describe(q, &change, outcome),
+                       sbp_print(q->arena, "%s, for a step of %s%s", describe(q, &change, outcome),
+                                 outcome->is_rough ? "about " : "",
                                  sbp_duration_text((double)outcome->step_ns).text),
                    .code = "",
                    .flags = sbp_change_flags(&q->trials, &change),
@@ -279,28 +283,35 @@ static int64_t least_growth(const sbp_config *config, const sbp_cluster *cluster
     return nodes;
 }
 
-/* The fewest nodes that fit, in growing strides and then by bisection. A number that it skips may
- * still fit, if it divides the model better than its neighbours. */
+typedef struct {
+    inquiry *q;
+    const sbp_trial_result *asked;
+    int64_t per_node;
+} growing;
+
+static sbp_nodes_outcome try_more_nodes(void *context, int nodes)
+{
+    const growing *g = context;
+    const sbp_change change = resized(g->q, g->asked, nodes, g->per_node);
+    const sbp_trial_result *outcome = sbp_try_any_fit(&g->q->trials, &change);
+    if (outcome->status == SBP_OK)
+        return SBP_NODES_FIT;
+    if (!outcome->shortfall.need_bytes)
+        return outcome->status == SBP_ERR_INPUT ? SBP_NODES_RULED_OUT : SBP_NODES_ARE_NO_HELP;
+    return outcome->shortfall.is_bound ? SBP_NODES_RULED_OUT : SBP_NODES_MISS;
+}
+
 static void offer_more_nodes(inquiry *q, const sbp_trial_result *asked, int64_t per_node)
 {
-    int64_t unit = least_growth(q->config, &asked->cluster, per_node);
-    int64_t few = sbp_cluster_nodes(&asked->cluster) / unit;
-    int64_t enough = 0;
-    for (int tried = 0; enough ? enough - few > 1 : tried < MOST_CLUSTERS;) {
-        int64_t units =
-            enough ? (few + enough) / 2 : few + sbp_max(1, few * (1 + tried) / MOST_CLUSTERS);
-        sbp_change change = resized(q, asked, units * unit, per_node);
-        const sbp_trial_result *outcome = sbp_try_any_fit(&q->trials, &change);
-        if (outcome->status != SBP_OK && !outcome->shortfall.need_bytes && !enough)
-            return;
-        if (outcome->status == SBP_OK)
-            enough = units;
-        else
-            few = units;
-        tried += !outcome->shortfall.is_bound;
-    }
-    if (enough)
-        offer(q, resized(q, asked, enough * unit, per_node));
+    int unit = (int)least_growth(q->config, &asked->cluster, per_node);
+    double devices =
+        sbp_cluster_devices(&asked->cluster) * fmax(1, asked->shortfall.times_too_large);
+    int too_few = (int)fmax(sbp_cluster_nodes(&asked->cluster),
+                            fmin(devices, SBP_MAX_DEVICES) / (double)per_node - 1);
+    int nodes = sbp_fewest_nodes(try_more_nodes, &(growing){q, asked, per_node}, too_few, unit,
+                                 (int)(SBP_MAX_DEVICES / per_node));
+    if (nodes)
+        offer(q, resized(q, asked, nodes, per_node));
 }
 
 /* A search for experts is slow where they barely fit, and they divide best over a power of two. */
@@ -499,6 +510,16 @@ sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_pl
     return q.trials.ran_out ? SBP_OUT_OF_MEMORY(err) : SBP_OK;
 }
 
+/* Under `cluster.nodes: auto` the findings are about the fewest that fit, or else about one node.
+ */
+static sbp_status diagnose(sbp_findings **out, sbp_arena *arena, sbp_plan_input input,
+                           sbp_error *err)
+{
+    if (sbp_has_auto_nodes(&input) && sbp_resolve_auto_nodes(&input, arena, err) == SBP_ERR_INPUT)
+        return SBP_ERR_INPUT;
+    return sbp_find_conflicts(out, arena, &input, err);
+}
+
 sbp_status sbp_diagnose_config(sbp_findings **out, const sbp_config *config, const sbp_graph *graph,
                                sbp_error *err)
 {
@@ -506,5 +527,5 @@ sbp_status sbp_diagnose_config(sbp_findings **out, const sbp_config *config, con
     *out = NULL;
     if (!config)
         return SBP_BAD_INPUT(err, "a plan needs a config that names cluster.device");
-    SBP_RETURN_CREATED(out, arena, err, sbp_find_conflicts(out, arena, &input, err));
+    SBP_RETURN_CREATED(out, arena, err, diagnose(out, arena, input, err));
 }

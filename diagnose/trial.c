@@ -3,6 +3,8 @@
 #include <assert.h>
 #include <string.h>
 
+enum { MOST_OPS = 2000 }; /* for which a trial is the whole search; that takes seconds beyond */
+
 typedef SBP_LIST(sbp_edit) edits;
 typedef enum { LAYOUTS, ANY_FIT, BEST_FIT } trial_question;
 
@@ -168,7 +170,10 @@ static sbp_status run(sbp_trial_result *out, sbp_trials *trials, sbp_arena *scra
     sbp_plan *plan = NULL;
     out->warnings = sbp_warnings_in(trials->arena);
     sbp_status status = sbp_resolve_request(&request, &out->warnings, scratch, &input, err);
-    request.takes_any_fit = question == ANY_FIT;
+    out->is_rough = status == SBP_OK && (request.open.mesh || request.open.accumulation) &&
+                    request.graph->ops.count > MOST_OPS;
+    request.takes_any_fit = question == ANY_FIT && !out->is_rough;
+    request.is_hasty = out->is_rough;
     if (status == SBP_OK && ignores_memory && request.has_degrees)
         status = take_simplest_scheme(&request, scratch, err);
     if (status == SBP_ERR_INFEASIBLE)
@@ -207,7 +212,8 @@ static const sbp_trial_result *ask(sbp_trials *trials, const sbp_change *change,
         sbp_error err = {0};
         sbp_trial_result *outcome = SBP_NEW(trials->arena, sbp_trial_result, 1);
         outcome->status = run(outcome, trials, scratch, &list, question, &err);
-        outcome->is_any_fit = question == ANY_FIT && outcome->status == SBP_OK;
+        outcome->is_any_fit =
+            question == ANY_FIT && outcome->status == SBP_OK && !outcome->is_rough;
         outcome->message = sbp_print(trials->arena, "%s", err.message);
         trials->ran_out |= outcome->status == SBP_ERR_NOMEM;
         *known = outcome;

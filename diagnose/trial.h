@@ -47,6 +47,7 @@ typedef struct {
     sbp_row_list nearest;
     sbp_shortfall shortfall;
     bool has_experts;
+    bool is_rough;   /* from a hasty search, so the whole one may be a little faster */
     bool is_any_fit; /* so its step may not be the best */
 } sbp_trial_result;
 

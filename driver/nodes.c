@@ -33,7 +33,8 @@ void sbp_list_smaller_clusters(sbp_request *request, sbp_arena *arena, const sbp
         sbp_dtype precision;
         other->settings.nodes = nodes;
         if ((nodes > EVERY_COUNT_UP_TO && !is_round(nodes)) ||
-            sbp_resolve_cluster(&cluster, &precision, other, NULL, mesh, config->settings.stages, "", NULL) != SBP_OK ||
+            sbp_resolve_cluster(&cluster, &precision, other, NULL, mesh, config->settings.stages,
+                                "", NULL) != SBP_OK ||
             cluster.devices_per_node != request->cluster.devices_per_node)
             continue;
         sbp_software_apply(&cluster, &request->software);
@@ -50,7 +51,9 @@ static sbp_status set_count(sbp_config *config, const char *key, int64_t count, 
 static int64_t assumed_batch(const sbp_plan *plan, const sbp_config *config)
 {
     const sbp_model *model = plan->request.model;
-    return model->family && !config->given.global_batch && !config->given.batch_file ? model->facts.global_batch : 0;
+    return model->family && !config->given.global_batch && !config->given.batch_file
+               ? model->facts.global_batch
+               : 0;
 }
 
 /* Tells the watcher which cluster a line is about. */
@@ -62,13 +65,14 @@ typedef struct {
 static void tell(void *context, const char *line)
 {
     const watching *w = context;
-    w->config->progress(w->config->progress_context,
-                        sbp_text_of("trying %d node%s: %s", w->nodes, w->nodes == 1 ? "" : "s", line).text);
+    w->config->progress(
+        w->config->progress_context,
+        sbp_text_of("trying %d node%s: %s", w->nodes, w->nodes == 1 ? "" : "s", line).text);
 }
 
 typedef struct {
     int nodes;
-    int64_t batch;  /* 0 for the config's own */
+    int64_t batch; /* 0 for the config's own */
     bool takes_any_fit;
 } resizing;
 
@@ -109,28 +113,34 @@ void sbp_find_fewer_nodes(sbp_plan *plan, const sbp_plan_input *input)
     int64_t batch = assumed_batch(plan, input->config);
     for (int i = 0; i < plan->promising.count && i < MOST_SMALLER_SEARCHES; i++) {
         sbp_cluster_step own = plan->promising.at[i];
-        if (sbp_request_is_stopped(&plan->request) || (plan->fewer_nodes.nodes && (double)own.step_ns > (double)least_ns * SBP_NEAR_BEST))
+        if (sbp_request_is_stopped(&plan->request) ||
+            (plan->fewer_nodes.nodes && (double)own.step_ns > (double)least_ns * SBP_NEAR_BEST))
             return;
         const resizing how = {.nodes = own.nodes, .batch = batch};
-        if (try_nodes(&own.step_ns, &(sbp_shortfall){0}, plan->arena, *input, how, &(sbp_error){0}) != SBP_OK ||
+        if (try_nodes(&own.step_ns, &(sbp_shortfall){0}, plan->arena, *input, how,
+                      &(sbp_error){0}) != SBP_OK ||
             own.step_ns >= least_ns)
             continue;
         least_ns = own.step_ns;
         plan->fewer_nodes = own;
-        plan->fewer_nodes_flags = sbp_print(plan->arena, "--set cluster.nodes=%d%s", own.nodes,
-                      batch ? sbp_print(plan->arena, " --set train.global_batch=%" PRId64, batch) : "");
+        plan->fewer_nodes_flags = sbp_print(
+            plan->arena, "--set cluster.nodes=%d%s", own.nodes,
+            batch ? sbp_print(plan->arena, " --set train.global_batch=%" PRId64, batch) : "");
     }
 }
 
-/* A number that the strides skip may still fit, if it divides the model better than its neighbours. */
+/* A number that the strides skip may still fit, if it divides the model better than its neighbours.
+ */
 int sbp_fewest_nodes(sbp_nodes_trial *try, void *context, int too_few, int unit, int most)
 {
     int few = too_few / unit;
     int enough = 0;
-    for (int misses = 0, ruled_out = 0; enough ? enough - few > 1 : misses < MOST_MISSES && ruled_out < MOST_RULED_OUT;) {
+    for (int misses = 0, ruled_out = 0;
+         enough ? enough - few > 1 : misses < MOST_MISSES && ruled_out < MOST_RULED_OUT;) {
         int stride = (int)sbp_max(1, (int64_t)few * (misses - MISSES_IN_A_ROW + 1) / 8);
         int units = enough ? (few + enough) / 2 : (int)sbp_min(few + stride, most / unit);
-        sbp_nodes_outcome outcome = units > few ? try(context, units * unit) : SBP_NODES_ARE_NO_HELP;
+        sbp_nodes_outcome outcome =
+            units > few ? try(context, units * unit) : SBP_NODES_ARE_NO_HELP;
         if (outcome == SBP_NODES_ARE_NO_HELP)
             break;
         *(outcome == SBP_NODES_FIT ? &enough : &few) = units;
@@ -173,8 +183,10 @@ static sbp_nodes_outcome try_fit(void *context, int nodes)
     return f->shortfall.need_bytes && !f->shortfall.is_bound ? SBP_NODES_MISS : SBP_NODES_RULED_OUT;
 }
 
-/* The config with its nodes as a number. Without the size of a node, a given mesh says what it is. */
-static sbp_status settle_nodes(sbp_config *config, sbp_arena *arena, sbp_plan_input input, sbp_error *err)
+/* The config with its nodes as a number. Without the size of a node, a given mesh says what it is.
+ */
+static sbp_status settle_nodes(sbp_config *config, sbp_arena *arena, sbp_plan_input input,
+                               sbp_error *err)
 {
     const sbp_mesh *mesh = config->given.mesh ? &config->given.mesh->mesh : NULL;
     const char *where = config->last.nodes->where;
@@ -182,20 +194,27 @@ static sbp_status settle_nodes(sbp_config *config, sbp_arena *arena, sbp_plan_in
     sbp_dtype precision;
     input.config = config;
     if (config->given.levels)
-        return SBP_BAD_INPUT(err, "%s: cluster.levels describes the whole cluster; remove it, or remove cluster.nodes", where);
+        return SBP_BAD_INPUT(
+            err,
+            "%s: cluster.levels describes the whole cluster; remove it, or remove cluster.nodes",
+            where);
     if (mesh && !config->given.devices_per_node) {
-        SBP_TRY(sbp_resolve_cluster(&cluster, &precision, config, NULL, mesh, config->settings.stages, SBP_WHERE(config, mesh), err));
+        SBP_TRY(sbp_resolve_cluster(&cluster, &precision, config, NULL, mesh,
+                                    config->settings.stages, SBP_WHERE(config, mesh), err));
         SBP_TRY(set_count(config, "cluster.devices_per_node", cluster.devices_per_node, err));
     }
     fitting_nodes f = {.arena = arena, .input = input};
     sbp_nodes_outcome of_one = try_fit(&f, 1);
     int too_few = (int)fmin(SBP_MAX_DEVICES, fmax(1, f.shortfall.times_too_large));
-    int nodes = of_one == SBP_NODES_FIT ? 1 : sbp_fewest_nodes(try_fit, &f, too_few, 1, SBP_MAX_DEVICES);
+    int nodes =
+        of_one == SBP_NODES_FIT ? 1 : sbp_fewest_nodes(try_fit, &f, too_few, 1, SBP_MAX_DEVICES);
     if (nodes)
         return set_count(config, "cluster.nodes", nodes, err);
     if (!f.last.status)
         return SBP_FAIL(err, f.first.status, "%s", f.first.message);
-    return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s: no number of nodes was found that fits; on the most that were tried, %s", where, f.last.message);
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                    "%s: no number of nodes was found that fits; on the most that were tried, %s",
+                    where, f.last.message);
 }
 
 sbp_status sbp_resolve_auto_nodes(sbp_plan_input *input, sbp_arena *arena, sbp_error *err)
@@ -209,13 +228,18 @@ sbp_status sbp_resolve_auto_nodes(sbp_plan_input *input, sbp_arena *arena, sbp_e
 /* The next powers of two. */
 void sbp_find_more_nodes(sbp_plan *plan, const sbp_plan_input *input)
 {
-    sbp_cluster_step own = {sbp_cluster_nodes(&plan->request.cluster), sbp_schedule_step_ns(&plan->schedule)};
+    sbp_cluster_step own = {sbp_cluster_nodes(&plan->request.cluster),
+                            sbp_schedule_step_ns(&plan->schedule)};
     *SBP_PUSH(plan->arena, plan->more_nodes) = own;
     own.nodes = 1 << (31 - __builtin_clz((unsigned)own.nodes));
     for (int i = 0; i < LARGER_CLUSTERS && !sbp_request_is_stopped(&plan->request); i++) {
         own.nodes *= 2;
-        const resizing how = {.nodes = own.nodes, .batch = assumed_batch(plan, input->config), };
-        if (try_nodes(&own.step_ns, &(sbp_shortfall){0}, plan->arena, *input, how, &(sbp_error){0}) == SBP_OK)
+        const resizing how = {
+            .nodes = own.nodes,
+            .batch = assumed_batch(plan, input->config),
+        };
+        if (try_nodes(&own.step_ns, &(sbp_shortfall){0}, plan->arena, *input, how,
+                      &(sbp_error){0}) == SBP_OK)
             *SBP_PUSH(plan->arena, plan->more_nodes) = own;
     }
 }

@@ -5,8 +5,8 @@
 #include "driver/request.h"
 #include "planner/plan.h"
 
-/* Gives the request the smaller clusters that its config allows. Of more than 64 nodes, only the round
- * numbers are among them. */
+/* Gives the request the smaller clusters that its config allows. Of more than 64 nodes, only the
+ * round numbers are among them. */
 void sbp_list_smaller_clusters(sbp_request *request, sbp_arena *arena, const sbp_config *config);
 
 /* Searches the most promising of those, and notes the fastest in the plan if it is faster. */
@@ -22,11 +22,12 @@ typedef enum {
 
 typedef sbp_nodes_outcome sbp_nodes_trial(void *context, int nodes);
 
-/* The fewest nodes that fit, above `too_few`, among the multiples of `unit`; 0 if none was found. */
+/* The fewest nodes that fit, above `too_few`, among the multiples of `unit`; 0 if none was found.
+ */
 int sbp_fewest_nodes(sbp_nodes_trial *try, void *context, int too_few, int unit, int most);
 
-/* `cluster.nodes: auto`. The input gets a config, in `arena`, with the fewest nodes that fit; and then
- * its plan gets the steps of some larger clusters. */
+/* `cluster.nodes: auto`. The input gets a config, in `arena`, with the fewest nodes that fit; and
+ * then its plan gets the steps of some larger clusters. */
 bool sbp_has_auto_nodes(const sbp_plan_input *input);
 sbp_status sbp_resolve_auto_nodes(sbp_plan_input *input, sbp_arena *arena, sbp_error *err);
 void sbp_find_more_nodes(sbp_plan *plan, const sbp_plan_input *input);

@@ -10,8 +10,10 @@ static sbp_status check_hope(sbp_shortfall *shortfall, sbp_arena *arena, const s
     enum { PARAMETER_BYTES = 16 }; /* a weight, its gradient and two moments, in fp32 */
     const sbp_graph *graph = request->graph;
     double least = PARAMETER_BYTES * (double)sbp_graph_trainable_count(graph);
-    if (!request->software.runtime && request->model->family && request->model->batch.precision != SBP_FP32)
-        least += 2 * (double)sbp_graph_trainable_count(graph); /* the weight again, in its own type */
+    if (!request->software.runtime && request->model->family &&
+        request->model->batch.precision != SBP_FP32)
+        least +=
+            2 * (double)sbp_graph_trainable_count(graph); /* the weight again, in its own type */
     for (const sbp_tensor *t = graph->tensors.at; t < SBP_END(graph->tensors); t++)
         if (t->is_frozen)
             least += (double)(sbp_shape_elements(&t->shape) * sbp_dtype_bytes(t->dtype));
@@ -109,7 +111,8 @@ static sbp_status create(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
         sbp_warn(&plan->warnings, "the search was interrupted; this is the best plan so far");
     plan->request.stop = NULL; /* these are the config's, which the plan may outlive */
     plan->request.progress = NULL;
-    return input.config->own_plan.count && !input.graph ? add_own_plan(plan, input.config, err) : SBP_OK;
+    return input.config->own_plan.count && !input.graph ? add_own_plan(plan, input.config, err)
+                                                        : SBP_OK;
 }
 
 sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_graph *graph,

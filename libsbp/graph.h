@@ -73,7 +73,7 @@ struct sbp_graph {
     bool is_imported; /* from a model file, or written out in a config */
     bool has_kernels; /* its source has settled which ops run as one kernel */
     bool has_scores;  /* its attention is ops that store them */
-    bool is_reduced; /* its blocks stand for a deeper model's */
+    bool is_reduced;  /* its blocks stand for a deeper model's */
     bool updates;     /* it has its own backward pass and optimizer */
     sbp_map names, rules;
     sbp_error error; /* the first one */

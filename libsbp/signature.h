@@ -20,7 +20,8 @@ typedef void sbp_signature_visitor(void *context, const sbp_signature *signature
 void sbp_signatures_visit(const sbp_rule *rule, const sbp_mesh *mesh, bool rejected_too,
                           sbp_signature_visitor *visit, void *context);
 
-/* The valid ones in which no axis splits a factor of its set. SBP_NO_FACTOR is for splitting none. */
+/* The valid ones in which no axis splits a factor of its set. SBP_NO_FACTOR is for splitting none.
+ */
 enum { SBP_NO_FACTOR = SBP_MAX_FACTORS };
 void sbp_signatures_visit_but(const sbp_rule *rule, const sbp_mesh *mesh,
                               const unsigned left_out[SBP_MAX_AXES], sbp_signature_visitor *visit,

@@ -62,7 +62,8 @@ int64_t sbp_pipeline_busy_ns(const sbp_pipeline *pipeline, int64_t micro_batches
 int64_t sbp_pipeline_step_ns(sbp_arena *arena, const sbp_pipeline *pipeline, int64_t micro_batches,
                              const sbp_chunk_cost *chunk);
 
-int64_t sbp_pipeline_work(const sbp_pipeline *pipeline, int64_t micro_batches); /* of finding that */
+int64_t sbp_pipeline_work(const sbp_pipeline *pipeline,
+                          int64_t micro_batches); /* of finding that */
 
 /* When each turn is taken. A long step is shown with fewer micro-batches, which behave alike. */
 typedef struct {

@@ -14,7 +14,8 @@ sbp_status sbp_plan_new(sbp_plan **out, sbp_arena *arena, const sbp_request *req
     SBP_TRY(sbp_space_check(arena, request, err));
     if (graph->ops.count == 0)
         return SBP_BAD_INPUT(err, "the graph has no ops");
-    if (graph->loss >= 0 && !sbp_flow_of(arena, graph, NULL, SBP_NO_PIPELINE).tensor[graph->loss].has_gradient)
+    if (graph->loss >= 0 &&
+        !sbp_flow_of(arena, graph, NULL, SBP_NO_PIPELINE).tensor[graph->loss].has_gradient)
         return SBP_BAD_INPUT(err, "the loss, %s, depends on no parameter that is trained",
                              graph->tensors.at[graph->loss].name);
     return SBP_OK;

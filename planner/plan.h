@@ -44,10 +44,10 @@ struct sbp_plan {
     bool is_squeezed;   /* the fastest plan does not fit */
     int64_t room_bytes; /* that it was made to fit: the usable memory, or that less the headroom */
     sbp_step_cost fastest; /* of the plan that was given up for that headroom; else 0 */
-    bool is_guided;   /* the solver had only some of the mesh's layouts (search/guide.h) */
+    bool is_guided;        /* the solver had only some of the mesh's layouts (search/guide.h) */
     int64_t bound_ns; /* a step that nothing which was searched can beat; 0 if it is from a file */
-    /* The smaller clusters that may be faster, by their estimates. The driver fills in the other two:
-     * the fastest, if one is, and under `cluster.nodes: auto` some larger ones. */
+    /* The smaller clusters that may be faster, by their estimates. The driver fills in the other
+     * two: the fastest, if one is, and under `cluster.nodes: auto` some larger ones. */
     sbp_cluster_steps promising;
     sbp_cluster_step fewer_nodes;
     const char *fewer_nodes_flags;

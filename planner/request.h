@@ -70,6 +70,7 @@ typedef struct {
     SBP_LIST(sbp_constraint) constraints; /* of two pins on a tensor, the later holds */
     bool compares;                        /* the plan with the baselines */
     bool takes_any_fit;                   /* it asks only whether some plan fits */
+    bool is_hasty;                        /* or for a rough plan of the best estimate */
     double effort;                        /* multiplies the work that the search may do */
     SBP_LIST(sbp_cluster) smaller;        /* clusters of fewer nodes, that are to be looked into */
     const char *mesh_where, *strategy_where, *framework_where, *recompute_where;

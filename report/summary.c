@@ -204,9 +204,11 @@ static void write_search(const sbp_summary *r)
 {
     const sbp_search_record *search = &r->plan->search;
     sbp_text line = sbp_text_of("%s standard way%s to use %s", sbp_count_text(search->listed).text,
-                                search->listed == 1 ? "" : "s", search->of_meshes ? "the cluster" : "this mesh");
+                                search->listed == 1 ? "" : "s",
+                                search->of_meshes ? "the cluster" : "this mesh");
     if (search->configs)
-        sbp_text_add(&line, ", and all layouts in %d of its %s parallel configs", search->proved, sbp_count_text(search->configs).text);
+        sbp_text_add(&line, ", and all layouts in %d of its %s parallel configs", search->proved,
+                     sbp_count_text(search->configs).text);
     write_wrapped(r, INDENT, "Search", line.text);
 }
 
@@ -298,12 +300,13 @@ static void write_more_nodes(const sbp_summary *r)
     const sbp_cluster_steps *all = &r->plan->more_nodes;
     if (!all->count)
         return;
-    fprintf(r->out, "\n%d node%s the fewest that fit\n  %7s %9s %8s  GPU-hours %s\n", all->at->nodes,
-            all->at->nodes == 1 ? " is" : "s are", "nodes", "step", "speed-up",
+    fprintf(r->out, "\n%d node%s the fewest that fit\n  %7s %9s %8s  GPU-hours %s\n",
+            all->at->nodes, all->at->nodes == 1 ? " is" : "s are", "nodes", "step", "speed-up",
             sbp_throughput_of(r->plan).days > 0 ? "of the run" : "of 1,000 steps");
     for (const sbp_cluster_step *own = all->at; own < SBP_END(*all); own++)
         fprintf(r->out, "  %7s %9s %7.2fx  %s\n", sbp_count_text(own->nodes).text,
-                sbp_duration_text((double)own->step_ns).text, (double)all->at->step_ns / (double)own->step_ns,
+                sbp_duration_text((double)own->step_ns).text,
+                (double)all->at->step_ns / (double)own->step_ns,
                 amount_text(sbp_device_hours_on(r->plan, *own)).text);
 }
 

@@ -52,6 +52,8 @@ double sbp_device_hours_on(const sbp_plan *plan, sbp_cluster_step other)
 {
     const sbp_throughput own = sbp_throughput_of(plan);
     const sbp_cluster *cluster = &plan->request.cluster;
-    double steps = own.days > 0 ? own.days * 24 * 3600e9 / (double)sbp_schedule_step_ns(&plan->schedule) : 1000;
+    double steps = own.days > 0
+                       ? own.days * 24 * 3600e9 / (double)sbp_schedule_step_ns(&plan->schedule)
+                       : 1000;
     return steps * (double)other.step_ns / 3600e9 * other.nodes * cluster->devices_per_node;
 }

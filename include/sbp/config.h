@@ -30,8 +30,8 @@ SBP_API sbp_status sbp_config_check_output(const sbp_config *config, const char 
 typedef void sbp_progress(void *context, const char *line);
 SBP_API void sbp_config_watch(sbp_config *config, sbp_progress *progress, void *context);
 
-/* While this is set, a search of the config ends as soon as it has a plan, and gives the best so far
- * with a warning. It may be called from any thread, a signal handler or the watcher. */
+/* While this is set, a search of the config ends as soon as it has a plan, and gives the best so
+ * far with a warning. It may be called from any thread, a signal handler or the watcher. */
 SBP_API void sbp_config_interrupt(sbp_config *config, int is_interrupted);
 
 #endif

@@ -41,10 +41,12 @@ static int64_t bucketed_ns(sbp_router *router, int from, int to, int64_t ns)
     if (!sbp_step_between(&step, &router->stop[from], &router->stop[to]))
         return ns;
     sbp_topology_price(router->topology, &step, router->kind.dtype);
-    return step.ns == ns ? sbp_topology_bucketed_ns(router->topology, step, router->kind.dtype) : ns;
+    return step.ns == ns ? sbp_topology_bucketed_ns(router->topology, step, router->kind.dtype)
+                         : ns;
 }
 
-int64_t sbp_weighted_ns(int64_t ns, int64_t network_ns, int64_t bubble, const sbp_exposure *exposure)
+int64_t sbp_weighted_ns(int64_t ns, int64_t network_ns, int64_t bubble,
+                        const sbp_exposure *exposure)
 {
     if (ns >= SBP_FORBIDDEN || (!bubble && !exposure->network))
         return ns;
@@ -54,7 +56,8 @@ int64_t sbp_weighted_ns(int64_t ns, int64_t network_ns, int64_t bubble, const sb
     return weighted < (double)SBP_FORBIDDEN ? (int64_t)weighted : SBP_FORBIDDEN;
 }
 
-static void weigh(int64_t *cost, sbp_router *router, sbp_edge_traffic t, const sbp_exposure *exposure)
+static void weigh(int64_t *cost, sbp_router *router, sbp_edge_traffic t,
+                  const sbp_exposure *exposure)
 {
     int64_t n = router->count;
     const int64_t *ns = exposure->network ? sbp_router_network_distances(router)->cost : NULL;
@@ -62,7 +65,8 @@ static void weigh(int64_t *cost, sbp_router *router, sbp_edge_traffic t, const s
         for (int64_t j = 0; j < n; j++) {
             int64_t network_ns = 0;
             if (ns)
-                network_ns = sbp_cost_times(ns[i * n + j], t.forward) + sbp_cost_times(ns[j * n + i], t.reverse);
+                network_ns = sbp_cost_times(ns[i * n + j], t.forward) +
+                             sbp_cost_times(ns[j * n + i], t.reverse);
             if (ns && t.gradient)
                 network_ns += sbp_cost_times(ns[router->dual[j] * n + router->dual[i]], t.gradient);
             cost[i * n + j] = sbp_weighted_ns(cost[i * n + j], network_ns, t.bubble, exposure);
@@ -75,7 +79,8 @@ const sbp_table *sbp_edge_table(sbp_space *space, sbp_router *router, sbp_edge_t
     enum { WORK_OF_A_PAIR = 5 };
     int parts = exposure->parts[t.stream];
     if (t.is_at_edge) /* a gather is in both passes */
-        parts = t.stream == SBP_STREAM_GATHER ? (parts + SBP_EXPOSURE_PARTS) / 2 : SBP_EXPOSURE_PARTS;
+        parts =
+            t.stream == SBP_STREAM_GATHER ? (parts + SBP_EXPOSURE_PARTS) / 2 : SBP_EXPOSURE_PARTS;
     bool may_ring = t.stream == SBP_STREAM_RING;
     int64_t key[] = {(int64_t)(intptr_t)router,
                      t.forward,
@@ -85,14 +90,14 @@ const sbp_table *sbp_edge_table(sbp_space *space, sbp_router *router, sbp_edge_t
                      parts,
                      t.unfusing,
                      t.stream,
- t.bubble,
- exposure->network};
+                     t.bubble,
+                     exposure->network};
     bool is_weighted = t.bubble || exposure->network;
     void **known = sbp_map_slot(&space->links, key, sizeof key);
     if (*known)
         return *known;
-    if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban && !t.unfusing && !may_ring && !is_weighted && t.stream != SBP_STREAM_REDUCE &&
-        parts == SBP_EXPOSURE_PARTS)
+    if (t.forward == 1 && !t.reverse && !t.gradient && !t.ban && !t.unfusing && !may_ring &&
+        !is_weighted && t.stream != SBP_STREAM_REDUCE && parts == SBP_EXPOSURE_PARTS)
         return sbp_router_distances(router);
     int64_t n = router->count;
     const sbp_stop *stop = router->stop;
@@ -103,7 +108,8 @@ const sbp_table *sbp_edge_table(sbp_space *space, sbp_router *router, sbp_edge_t
         for (int64_t j = 0; j < n; j++) {
             int64_t sum =
                 sbp_cost_times(ns[i * n + j], t.forward) + sbp_cost_times(ns[j * n + i], t.reverse);
-            if (t.stream == SBP_STREAM_REDUCE && stop[i].sum && stop[i].elements == stop[j].elements)
+            if (t.stream == SBP_STREAM_REDUCE && stop[i].sum &&
+                stop[i].elements == stop[j].elements)
                 sum = bucketed_ns(router, (int)i, (int)j, sum);
             bool is_local =
                 !((stop[i].sum & ~stop[j].sum) | (stop[j].elements >= stop[i].elements));

@@ -9,8 +9,8 @@
 
 typedef struct {
     int parts[SBP_STREAMS];
-    /* A step takes as long as the network is busy, too. So many parts of the objective are that, and
-     * the others are the kernels and the exposed traffic. */
+    /* A step takes as long as the network is busy, too. So many parts of the objective are that,
+     * and the others are the kernels and the exposed traffic. */
     int network;
 } sbp_exposure;
 
@@ -36,7 +36,8 @@ typedef struct {
 } sbp_edge_traffic;
 
 /* A cost in the objective, of which `network_ns` are on the network. */
-int64_t sbp_weighted_ns(int64_t ns, int64_t network_ns, int64_t bubble, const sbp_exposure *exposure);
+int64_t sbp_weighted_ns(int64_t ns, int64_t network_ns, int64_t bubble,
+                        const sbp_exposure *exposure);
 
 /* Its rows and columns are the router's layouts. The space keeps it, for edges that are alike. */
 const sbp_table *sbp_edge_table(sbp_space *space, sbp_router *router, sbp_edge_traffic t,

@@ -27,8 +27,8 @@ typedef struct {
     /* Without a limit: the nanoseconds that holding a byte costs. The plan is then the best among
      * those that hold no more. */
     double rent;
-    /* If the flow has no pipeline and stands for one: its micro-batches in flight, and its chunks a
-     * stage. Else 0. */
+    /* Unless they are 0, these take the place of the flow's: the micro-batches in flight at every
+     * layer, and the chunks a stage. */
     int64_t in_flight;
     int interleave;
     bool is_thorough;     /* worth branch and bound under the limit */

@@ -55,6 +55,7 @@ static sbp_menu *make_menu(const sbp_space *space, const sbp_op *op, unsigned co
     space->routers->topology.work += (int64_t)WORK_OF_A_SIGNATURE * count;
     menu->ns = SBP_NEW(space->arena, int64_t, count);
     menu->forward_ns = SBP_NEW(space->arena, int64_t, count);
+    menu->operand_bytes = SBP_NEW(space->arena, int64_t, count);
     for (int o = 0; o < op->rule->operands; o++)
         menu->layout[o] = SBP_NEW(space->arena, int, count);
     for (int s = 0; s < count; s++) {
@@ -63,12 +64,24 @@ static sbp_menu *make_menu(const sbp_space *space, const sbp_op *op, unsigned co
             const sbp_layout *layout = &menu->signatures.at[s].layout[o];
             local[o] = sbp_largest_shard(&op->rule->shape[o], &request->mesh, layout);
             menu->layout[o][s] = sbp_router_index(space->router[op->tensor[o]], layout);
+            const sbp_router *router = space->router[op->tensor[o]];
+            int64_t bytes = sbp_cost_times(router->stop[menu->layout[o][s]].elements,
+                                           sbp_dtype_bytes(router->kind.dtype));
+            menu->operand_bytes[s] = sbp_cost_add(menu->operand_bytes[s], bytes);
         }
         menu->forward_ns[s] = sbp_cost_forward(device, request->graph, op, local);
         menu->ns[s] =
             menu->forward_ns[s] + sbp_cost_backward(device, request->graph, op, local, computed);
     }
     return menu;
+}
+
+int64_t sbp_menu_least_bytes(const sbp_menu *menu, const int *signatures, int count)
+{
+    int64_t least = INT64_MAX;
+    for (int x = 0; x < count; x++)
+        least = sbp_min(least, menu->operand_bytes[signatures[x]]);
+    return least;
 }
 
 static void find_menus(sbp_space *space)
@@ -196,7 +209,8 @@ static sbp_router *choose_router(const sbp_space *space, int t, const used_split
     const sbp_strategy *baseline = space->part.baseline;
     const sbp_tensor *tensor = &space->request->graph->tensors.at[t];
     const sbp_layout own = sbp_strategy_layout(baseline, tensor, mesh);
-    const sbp_layout splits = narrow_splits(baseline, *tensor, mesh, space->part.spreads_parameters);
+    const sbp_layout splits =
+        narrow_splits(baseline, *tensor, mesh, space->part.spreads_parameters);
     sbp_router *plain = narrow_router(space, t, &splits, &own, used);
     if (space->part.spreads_parameters || tensor->kind != SBP_TENSOR_PARAMETER)
         return plain;
@@ -261,6 +275,7 @@ sbp_status sbp_space_on(sbp_space **out, sbp_arena *arena, const sbp_request *re
     space->arena = space->vectors.arena = space->links.arena = arena;
     space->request = request;
     space->products = sbp_tables_in(arena);
+    space->is_pinned = request->constraints.count;
     space->forced_op = -1;
     space->part = part;
     space->routers = routers;

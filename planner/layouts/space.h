@@ -11,9 +11,11 @@
 /* One op's valid signatures, with what each costs a micro-batch. Ops that are alike share one. */
 typedef struct {
     SBP_LIST(sbp_signature) signatures;
-    int64_t *ns, *forward_ns;
+    int64_t *ns, *forward_ns, *operand_bytes;
     int *layout[SBP_MAX_OPERANDS]; /* each signature's, as the operand's router numbers it */
 } sbp_menu;
+
+int64_t sbp_menu_least_bytes(const sbp_menu *menu, const int *signatures, int count);
 
 /* The op that the constraints leave without a signature. */
 typedef struct {
@@ -29,13 +31,15 @@ typedef struct {
 
 /* A part of the space, for meshes on which all of it takes long to list. All zero is the whole. */
 typedef struct {
-    /* What one baseline needs, which takes a hundredth of the time on three axes. An axis splits only
-     * one dimension of a tensor, or two that an all-to-all exchanges, and an op has only the
+    /* What one baseline needs, which takes a hundredth of the time on three axes. An axis splits
+     * only one dimension of a tensor, or two that an all-to-all exchanges, and an op has only the
      * baseline's signature, or none. */
     const sbp_strategy *baseline;
-    /* A parameter's axes split different dimensions, so it can be gathered along them in any order. */
+    /* A parameter's axes split different dimensions, so it can be gathered along them in any order.
+     */
     bool spreads_parameters;
-    /* Or else, for any strategy: the sbp_splits of each shape's extents. Others may be split anyhow. */
+    /* Or else, for any strategy: the sbp_splits of each shape's extents. Others may be split
+     * anyhow. */
     const sbp_map *guide;
 } sbp_subspace;
 
@@ -54,6 +58,7 @@ typedef struct {
     sbp_tables products;             /* likewise, by their solves */
     int most_choices;                /* of any tensor or op */
     int forced_op, forced_signature; /* one op may be held to a signature; else -1 */
+    bool is_pinned;                  /* some tensor has a pin, or may not move */
     sbp_infeasible infeasible;       /* of the last search that failed */
 } sbp_space;
 

@@ -93,7 +93,8 @@ static void list_layouts(sbp_router *router, sbp_arena *arena)
     int unsplit = sbp_dtype_is_integer(kind->dtype) ? 1 : kind->may_be_max ? 3 : 2;
     router->count = 1;
     for (int a = 0; a < mesh->axes; a++) {
-        router->states[a] = sbp_has(kind->fixed, a) ? 1 : __builtin_popcount(splits_on(router, a)) + unsplit;
+        router->states[a] =
+            sbp_has(kind->fixed, a) ? 1 : __builtin_popcount(splits_on(router, a)) + unsplit;
         router->count *= mesh->size[a] > 1 ? router->states[a] : 1;
     }
     router->whole_elements = sbp_stored_elements(&kind->sparsity, &kind->shape, &kind->shape);
@@ -120,7 +121,8 @@ sbp_router *sbp_routers_get(sbp_routers *routers, const sbp_router_kind *kind)
 {
     enum { HEAD = 5 };
     const sbp_sparsity *sparsity = &kind->sparsity;
-    int64_t key[HEAD + SBP_MAX_DIMS] = {(int64_t)kind->dtype << SBP_MAX_AXES | kind->fixed, 2 * sparsity->dim + kind->may_be_max};
+    int64_t key[HEAD + SBP_MAX_DIMS] = {(int64_t)kind->dtype << SBP_MAX_AXES | kind->fixed,
+                                        2 * sparsity->dim + kind->may_be_max};
     memcpy(&key[2], &sparsity->density, sizeof *key);
     memcpy(&key[3], &sparsity->imbalance, sizeof *key);
     for (int a = 0; a < routers->topology.mesh.axes; a++)

@@ -96,7 +96,8 @@ static int64_t run_phase(device *d, const sbp_chunk *chunk, sbp_phase phase, boo
             charge(&d->stream_ns[instruction->stream], instruction->ns, repeats);
             const sbp_step *step = &instruction->route->steps.at[instruction->step];
             if (sbp_step_is_on_network(step) && step->collective != SBP_SEND_RECEIVE)
-                charge(&d->schedule->network_ns, sbp_uncovered_ns(instruction, d->overlap), repeats);
+                charge(&d->schedule->network_ns, sbp_uncovered_ns(instruction, d->overlap),
+                       repeats);
         } else {
             charge(&d->compute_ns, ns, repeats);
         }

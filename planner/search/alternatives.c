@@ -126,6 +126,7 @@ static void replan(const explainer *s, sbp_alternative *alternative)
         for (int o = row->inputs; o < row->operands; o++)
             space->rules[s->graph->ops.at[s->out->op].tensor[o]].pin = NULL;
     } else {
+        space->is_pinned = true;
         space->rules[s->out->tensor].pin = &asked;
         space->rules[s->out->tensor].layout = row->layout[0];
     }

@@ -13,18 +13,30 @@
 
 typedef double branch_key(const sbp_searching *s, const sbp_branch *branch); /* INFINITY: not now */
 
+static bool is_quick(const sbp_request *request)
+{
+    return request->takes_any_fit || request->is_hasty;
+}
+
 static bool is_same_way(const sbp_candidate *a, const sbp_candidate *b)
 {
     return a->strategy == b->strategy && sbp_parallel_equal(&a->parallel, &b->parallel) &&
            a->pipeline.interleave == b->pipeline.interleave;
 }
 
-/* A mesh whose axes a baseline treats alike gives it the plan that a coarser one does. */
-static bool is_twin(const sbp_candidate *a, const sbp_candidate *b)
+/* Another of the same baseline and mesh has not fitted, and by as much as its estimate was off,
+ * this one will not either. */
+static bool is_like_a_miss(const sbp_searching *s, const sbp_candidate *own,
+                           const sbp_branch *other)
 {
-    return sbp_candidate_is_rigid(a) && sbp_candidate_is_rigid(b) && !a->request->constraints.count &&
-           a->cost.step_ns == b->cost.step_ns && a->cost.peak_bytes == b->cost.peak_bytes &&
-           a->parallel.stages == b->parallel.stages && a->parallel.accumulation == b->parallel.accumulation;
+    sbp_parallel same = own->parallel;
+    same.accumulation = other->estimate.parallel.accumulation;
+    return other->solved.cost.peak_bytes > s->room_bytes && sbp_candidate_is_rigid(own) &&
+           own->strategy == other->estimate.strategy && own->zero == other->estimate.zero &&
+           sbp_parallel_equal(&same, &other->estimate.parallel) &&
+           (double)own->least_bytes * (double)other->solved.cost.peak_bytes /
+                   (double)other->estimate.least_bytes >
+               (double)s->room_bytes * SBP_MISS_MARGIN;
 }
 
 static bool is_repeat(const sbp_searching *s, const sbp_branch *branch, bool is_to_polish)
@@ -35,9 +47,11 @@ static bool is_repeat(const sbp_searching *s, const sbp_branch *branch, bool is_
         const sbp_branch *other = s->branches.at[b];
         if (!(is_to_polish ? other->is_polished : other->is_begun))
             continue;
-        if (is_twin(own, &other->estimate))
+        if (sbp_candidates_are_twins(own, &other->estimate) ||
+            (!is_to_polish && is_like_a_miss(s, own, other)))
             return true;
-        like += is_same_way(own, &other->estimate) && (!own->strategy->is_baseline || (is_to_polish && !s->request->is_standard));
+        like += is_same_way(own, &other->estimate) &&
+                (!own->strategy->is_baseline || (is_to_polish && !s->request->is_standard));
     }
     return like >= (is_to_polish ? 1 : SBP_MOST_OF_A_CONFIG);
 }
@@ -46,34 +60,22 @@ static double rough_key(const sbp_searching *s, const sbp_branch *branch)
 {
     const sbp_candidate *c = &branch->estimate;
     (void)s;
-    if (branch->is_begun || !c->fits)
+    if (branch->is_begun || branch->is_opened || !c->fits)
         return INFINITY;
     double ns = (double)c->cost.step_ns;
-    double doubt_ns = fmax((ns - (double)c->bound_ns) / 2, (ns - (double)c->kernels_ns) * SBP_POLISHED_SHARE / 2);
+    double doubt_ns =
+        fmax((ns - (double)c->bound_ns) / 2, (ns - (double)c->kernels_ns) * SBP_POLISHED_SHARE / 2);
     return (ns - fmin(doubt_ns, ns * SBP_MOST_POLISHED / 2)) / SBP_ESTIMATE_MARGIN;
-}
-
-/* What there may be to gain: the best plan's or estimate's loss to the least bound of any kernels. The
- * budgets of the open layouts grow with that. A deep graph gets less, since its estimates are good
- * and its solves long. */
-static int64_t budget_of(const sbp_searching *s, int64_t work)
-{
-    double ns = fmin(sbp_search_best_ns(s), sbp_screen_fastest(s->screen, s->request, NULL).ns / SBP_NEAR_BEST);
-    double least_ns = INFINITY;
-    for (int i = 0; i < s->screen->standard.count; i++)
-        least_ns = fmin(least_ns, (double)s->screen->standard.at[i]->candidate.kernels_ns);
-    double by_loss = fmax(SBP_LEAST_BUDGET, fmin(1, (1 - least_ns / ns) / SBP_LOSS_OF_FULL_BUDGET));
-    double by_size = fmax(SBP_LEAST_BUDGET, fmin(1, (double)SBP_OPS_OF_FULL_BUDGET / s->request->graph->ops.count));
-    return (int64_t)((double)sbp_effort_of(s->request, work) * fmin(by_loss, by_size));
 }
 
 static double polish_key(const sbp_searching *s, const sbp_branch *branch)
 {
-    const sbp_candidate *c = &branch->solved;
-    if (branch->is_polished || !sbp_search_fits(s, c->cost))
+    const sbp_candidate *c = branch->is_opened ? &branch->estimate : &branch->solved;
+    if (branch->is_polished || !(branch->is_opened || sbp_search_fits(s, c->cost)))
         return INFINITY;
     double ns = (double)c->cost.step_ns;
-    double gain_ns = fmin(ns * SBP_MOST_POLISHED, (ns - (double)c->kernels_ns) * SBP_POLISHED_SHARE);
+    double gain_ns =
+        fmin(ns * SBP_MOST_POLISHED, (ns - (double)c->kernels_ns) * SBP_POLISHED_SHARE);
     return ns - (s->request->is_standard && c->parallel.stages == 1 ? 0 : gain_ns) - 1;
 }
 
@@ -119,9 +121,12 @@ static void solve_by(sbp_searching *s, branch_key *key, sbp_fitting how, int64_t
         int64_t spent = s->work - first_work;
         int64_t each = done ? spent / done : how.work;
         bool fits = isfinite(sbp_search_best_ns(s));
-        bool is_over = fits ? request->takes_any_fit || sbp_request_is_stopped(request)
+        bool is_over = fits ? is_quick(request) || sbp_request_is_stopped(request)
                             : !s->best && s->refusals >= SBP_MOST_REFUSALS;
-        bool may_start = !is_over && pending < SBP_SOLVES_AT_ONCE && spent + pending * each < work * (fits ? 1 : 2);
+        bool may_start =
+            !is_over &&
+            pending < (is_quick(request) ? SBP_SOLVES_AT_ONCE / 2 : SBP_SOLVES_AT_ONCE) &&
+            spent + pending * each < work * (fits ? 1 : 2);
         sbp_branch *next = may_start ? next_by(s, key) : NULL;
         if (next)
             sbp_search_start(s, next, how);
@@ -132,14 +137,24 @@ static void solve_by(sbp_searching *s, branch_key *key, sbp_fitting how, int64_t
     }
 }
 
-static sbp_branch *smallest_of(const sbp_searching *s, const sbp_strategy *row, const sbp_branch *after)
+static bool has_config(const sbp_candidates *list, const sbp_candidate *c)
+{
+    for (const sbp_candidate *other = list->at; other < SBP_END(*list); other++)
+        if (sbp_parallel_equal(&other->parallel, &c->parallel))
+            return true;
+    return false;
+}
+
+/* In another parallel config than those that are taken. */
+static sbp_branch *smallest_of(const sbp_searching *s, const sbp_strategy *row,
+                               const sbp_candidates *taken)
 {
     sbp_branch *smallest = NULL;
     for (int b = 0; b < s->branches.count; b++) {
         sbp_branch *branch = s->branches.at[b];
         int64_t bytes = branch->estimate.least_bytes;
-        if (bytes && sbp_candidate_is_of(&branch->estimate, row) && (!after || bytes > after->estimate.least_bytes) &&
-            (!smallest || bytes < smallest->estimate.least_bytes))
+        if (bytes && (!smallest || bytes < smallest->estimate.least_bytes) &&
+            sbp_candidate_is_of(&branch->estimate, row) && !has_config(taken, &branch->estimate))
             smallest = branch;
     }
     return smallest;
@@ -148,15 +163,18 @@ static sbp_branch *smallest_of(const sbp_searching *s, const sbp_strategy *row, 
 void sbp_search_start_smallest(sbp_searching *s, const sbp_strategy *row, int count)
 {
     const sbp_request *request = s->request;
-    sbp_screen_standard(s->screen, row, sbp_screen_smallest(s->screen, row), sbp_effort_of(request, SBP_WORK_OF_THE_SMALLEST));
+    sbp_screen_standard(s->screen, row, sbp_screen_smallest(s->screen, row),
+                        sbp_effort_of(request, SBP_WORK_OF_THE_SMALLEST));
     sbp_search_grow(s);
     bool opens = !row && !request->strategy->is_baseline && !request->is_standard;
-    sbp_branch *next = NULL;
-    for (int i = 0; i < count && (next = smallest_of(s, row, next)); i++) {
-        sbp_candidate own = opens ? sbp_candidate_opened(next->estimate) : next->estimate;
-        own.least_bytes = 0; /* so it is not found again */
-        if (opens && next->estimate.strategy->is_baseline)
+    sbp_candidates taken = {0};
+    for (sbp_branch *next; taken.count < count && (next = smallest_of(s, row, &taken));) {
+        *SBP_PUSH(s->arena, taken) = next->estimate;
+        if (opens && next->estimate.strategy->is_baseline) {
+            sbp_candidate own = sbp_candidate_opened(next->estimate);
+            own.least_bytes = 0; /* so that it is not found as the smallest */
             sbp_search_start(s, sbp_search_add(s, &own), (sbp_fitting){0});
+        }
         if (!next->is_begun && (row || !request->strategy->is_random))
             sbp_search_start(s, next, (sbp_fitting){0});
     }
@@ -212,11 +230,12 @@ static void draw(sbp_searching *s)
     sbp_search_finish_all(s);
 }
 
-/* On four axes an estimate takes as long as a plan. With a pipeline it is needed all the same, for the
- * cuts and the interleaving. */
+/* On four axes an estimate takes as long as a plan. With a pipeline it is needed all the same, for
+ * the cuts and the interleaving. */
 static bool has_one_config(const sbp_searching *s)
 {
-    return s->screen->open.count == 1 && s->request->stages == 1 && sbp_mesh_split_axes(&s->request->mesh) == SBP_MAX_PLANNED_AXES;
+    return s->screen->open.count == 1 && s->request->stages == 1 &&
+           sbp_mesh_split_axes(&s->request->mesh) == SBP_MAX_PLANNED_AXES;
 }
 
 /* Estimates know nothing of pins, and so say nothing of the step that there is to beat. */
@@ -229,9 +248,10 @@ static void screen_all(sbp_searching *s)
             cutoff = (sbp_cutoff){.ns = INFINITY, .bytes = cutoff.bytes};
         TR("screen");
         if (!is_open)
-            sbp_screen_standard(s->screen, NULL, cutoff, sbp_effort_of(request, SBP_WORK_OF_BASELINES));
-        else if (!has_one_config(s) && (!request->takes_any_fit || isinf(cutoff.ns)))
-            sbp_screen_open(s->screen, cutoff, budget_of(s, SBP_WORK_OF_OPEN_LOOKS));
+            sbp_screen_standard(s->screen, NULL, cutoff,
+                                sbp_effort_of(request, SBP_WORK_OF_BASELINES));
+        else if (!has_one_config(s) && (!is_quick(request) || isinf(cutoff.ns)))
+            sbp_screen_open(s->screen, cutoff, sbp_search_budget(s, SBP_WORK_OF_OPEN_LOOKS));
     }
     sbp_search_grow(s);
 }
@@ -243,25 +263,65 @@ static void screen_again(sbp_searching *s)
     const sbp_request *request = s->request;
     sbp_cutoff cutoff = sbp_screen_fastest(s->screen, request, NULL);
     double best_ns = sbp_search_best_ns(s);
-    if (best_ns <= cutoff.ns || (isfinite(best_ns) && (sbp_request_is_stopped(request) || request->takes_any_fit)))
+    if (best_ns <= cutoff.ns ||
+        (isfinite(best_ns) && (sbp_request_is_stopped(request) || is_quick(request))))
         return;
     cutoff = (sbp_cutoff){.ns = best_ns, .bytes = cutoff.bytes, .follows_time = isinf(best_ns)};
     cutoff = sbp_screen_followed(s->screen, NULL, cutoff);
-    sbp_screen_standard(s->screen, NULL, cutoff, sbp_max(0, sbp_effort_of(request, SBP_WORK_OF_BASELINES) - s->screen->work));
+    sbp_screen_standard(
+        s->screen, NULL, cutoff,
+        sbp_max(0, sbp_effort_of(request, SBP_WORK_OF_BASELINES) - s->screen->work));
     if (!has_one_config(s))
-        sbp_screen_open(s->screen, cutoff, budget_of(s, SBP_WORK_OF_OPEN_LOOKS) / 2);
+        sbp_screen_open(s->screen, cutoff, sbp_search_budget(s, SBP_WORK_OF_OPEN_LOOKS) / 2);
     sbp_search_grow(s);
-    solve_by(s, rough_key, (sbp_fitting){0}, budget_of(s, SBP_WORK_OF_ROUGH_PLANS));
+    solve_by(s, rough_key, (sbp_fitting){0}, sbp_search_budget(s, SBP_WORK_OF_ROUGH_PLANS));
 }
 
-/* Where the request leaves one parallel config, no estimate has to pick it. So it is polished at once,
- * beside the baselines. */
+static bool is_matched(const sbp_searching *s, const sbp_candidate *open)
+{
+    for (int b = 0; b < s->branches.count; b++) {
+        const sbp_branch *other = s->branches.at[b];
+        const sbp_candidate *c = other->is_opened ? &other->estimate : &other->solved;
+        if ((other->is_opened || sbp_search_fits(s, c->cost)) && c->strategy == open->strategy &&
+            sbp_parallel_equal(&c->parallel, &open->parallel) &&
+            (double)c->cost.step_ns <= (double)open->cost.step_ns * SBP_NEAR_BEST)
+            return true;
+    }
+    return false;
+}
+
+/* Auto's layouts include a baseline's. So where its estimates have fallen short of one, or one has
+ * just missed the memory, the solver starts from that under a limit. */
+static void open_baselines(sbp_searching *s)
+{
+    for (int b = 0, count = s->branches.count; b < count && s->screen->open.count; b++) {
+        const sbp_candidate *solved = &s->branches.at[b]->solved;
+        double excess = fmax(1, (double)solved->cost.peak_bytes / (double)s->room_bytes);
+        if (!solved->cost.step_ns || !solved->strategy->is_baseline || excess > SBP_RECUT_MARGIN)
+            continue;
+        sbp_candidate open = sbp_candidate_opened(*solved);
+        open.cost.step_ns =
+            (int64_t)fmin((double)open.cost.step_ns * pow(excess, SBP_POWER_OF_EXCESS),
+                          (double)INT64_MAX / 2) -
+            1;
+        open.least_bytes = 0;
+        bool is_affordable =
+            open.parallel.mesh.axes <= SBP_MOST_OPEN_AXES || !s->request->open.mesh;
+        if (is_affordable && !is_matched(s, &open))
+            sbp_search_add(s, &open)->is_opened = true;
+    }
+}
+
+/* Where the request leaves one parallel config, no estimate has to pick it. So it is polished at
+ * once, beside the baselines. */
 static void start_only_config(sbp_searching *s, sbp_fitting polishing)
 {
     const sbp_branch *best = has_one_config(s) ? next_by(s, rough_key) : NULL;
     if (!best)
         return;
-    const sbp_candidate open = sbp_candidate_opened(best->estimate);
+    sbp_candidate open = sbp_candidate_opened(best->estimate);
+    open.exposure = best->estimate.exposure;
+    polishing.work /= 3;
     sbp_search_start(s, sbp_search_add(s, &open), polishing);
 }
 
@@ -274,18 +334,22 @@ static bool has_own_plan(const sbp_searching *s)
 void sbp_branch_and_bound(sbp_searching *s)
 {
     const sbp_request *request = s->request;
-    const sbp_fitting polishing = {.depth = SBP_FIT_WIDELY, .work = sbp_effort_of(request, SBP_WORK_OF_ONE_POLISH)};
     screen_all(s);
+    const sbp_fitting polishing = {.depth = SBP_FIT_WIDELY,
+                                   .work =
+                                       sbp_min(sbp_effort_of(request, SBP_WORK_OF_ONE_POLISH),
+                                               sbp_search_budget(s, SBP_WORK_OF_POLISHING) / 2)};
     TR("opened");
     if (request->strategy->is_random) {
         draw(s);
     } else {
         start_only_config(s, polishing);
-        solve_by(s, rough_key, (sbp_fitting){0}, budget_of(s, SBP_WORK_OF_ROUGH_PLANS));
+        solve_by(s, rough_key, (sbp_fitting){0}, sbp_search_budget(s, SBP_WORK_OF_ROUGH_PLANS));
         screen_again(s);
     }
     if (request->strategy->is_random ? !s->best : isinf(sbp_search_best_ns(s))) {
-        sbp_search_start_smallest(s, NULL, request->strategy->is_random ? 1 : SBP_MOST_SMALLEST);
+        sbp_search_start_smallest(
+            s, NULL, request->strategy->is_random ? 1 : SBP_MOST_SMALLEST - request->is_hasty);
         sbp_search_finish_all(s);
     }
     if (!s->best && !has_own_plan(s)) {
@@ -295,7 +359,8 @@ void sbp_branch_and_bound(sbp_searching *s)
     if (request->strategy->is_random)
         return;
     TR("rough");
-    solve_by(s, polish_key, polishing, budget_of(s, SBP_WORK_OF_POLISHING));
+    open_baselines(s);
+    solve_by(s, polish_key, polishing, sbp_search_budget(s, SBP_WORK_OF_POLISHING));
     if (isinf(sbp_search_best_ns(s)))
         return;
     TR("polished");
@@ -319,7 +384,8 @@ static double bound_of(const sbp_searching *s, const sbp_branch *branch)
         return INFINITY;
     if (ns > sbp_search_best_ns(s) * SBP_NEAR_BEST)
         return ns;
-    if (!sbp_candidate_is_rigid(&branch->solved) && (branch->is_polished || branch == s->best->branch))
+    if (!sbp_candidate_is_rigid(&branch->solved) &&
+        (branch->is_polished || branch == s->best->branch))
         ns = (double)branch->layouts_bound_ns;
     return is_baseline && estimate->bound_ns ? fmin(ns, (double)estimate->bound_ns) : ns;
 }
@@ -328,10 +394,18 @@ int64_t sbp_search_bound_ns(const sbp_searching *s)
 {
     const sbp_solving *best = s->best;
     double ns = fmin(sbp_screen_bound_ns(s->screen), (double)best->plan.candidate.cost.step_ns);
-    if (getenv("SBP_TRACE")) fprintf(stderr, "bound unestimated %.5g\n", ns/1e6); // TRACE
-    for (int b = 0; b < s->branches.count; b++)
-    {
-        double own = bound_of(s, s->branches.at[b]); const sbp_branch *x = s->branches.at[b]; if (getenv("SBP_TRACE") && own < sbp_search_best_ns(s) / 1.03) fprintf(stderr, "low %s %s z%d est %.5g %.3gG bound %.5g solved %.5g\n", x->estimate.strategy->name, sbp_parallel_text(&x->estimate.parallel, x->estimate.pipeline.interleave).text, x->estimate.zero, x->estimate.cost.step_ns/1e6, x->estimate.cost.peak_bytes/1073741824., own/1e6, x->solved.cost.step_ns/1e6); // TRACE
+    if (getenv("SBP_TRACE"))
+        fprintf(stderr, "bound unestimated %.5g\n", ns / 1e6); // TRACE
+    for (int b = 0; b < s->branches.count; b++) {
+        double own = bound_of(s, s->branches.at[b]);
+        const sbp_branch *x = s->branches.at[b];
+        if (getenv("SBP_TRACE") && own < sbp_search_best_ns(s) / 1.03)
+            fprintf(stderr, "low %s %s z%d est %.5g %.3gG bound %.5g solved %.5g\n",
+                    x->estimate.strategy->name,
+                    sbp_parallel_text(&x->estimate.parallel, x->estimate.pipeline.interleave).text,
+                    x->estimate.zero, x->estimate.cost.step_ns / 1e6,
+                    x->estimate.cost.peak_bytes / 1073741824., own / 1e6,
+                    x->solved.cost.step_ns / 1e6); // TRACE
         ns = fmin(ns, bound_of(s, s->branches.at[b]));
     }
     return (int64_t)fmax(1, ns);

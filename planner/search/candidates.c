@@ -31,7 +31,8 @@ static numbers thinned(numbers list, double least_ratio)
 {
     int kept = 0;
     for (int i = 0; i < list.count; i++)
-        if (!kept || i == list.count - 1 || (!(list.at[i] & (list.at[i] - 1)) && least_ratio < SBP_COARSEST_RATIO) ||
+        if (!kept || i == list.count - 1 ||
+            (!(list.at[i] & (list.at[i] - 1)) && least_ratio < SBP_COARSEST_RATIO) ||
             (double)list.at[i] >= least_ratio * (double)list.at[kept - 1])
             list.at[kept++] = list.at[i];
     list.count = kept;
@@ -90,7 +91,8 @@ static bool could_split_samples(const candidate_lister *l, sbp_degrees degrees, 
 
 static void push(candidate_lister *l, sbp_parallel parallel, const sbp_strategy *strategy)
 {
-    const sbp_candidate candidate = {.request = l->request, .parallel = parallel, .strategy = strategy, .order = l->all.count};
+    const sbp_candidate candidate = {
+        .request = l->request, .parallel = parallel, .strategy = strategy, .order = l->all.count};
     *SBP_PUSH(l->arena, l->all) = candidate;
 }
 
@@ -356,12 +358,13 @@ static sbp_candidates list_all(sbp_arena *arena, sbp_arena *keep, const sbp_requ
 {
     const sbp_cluster *cluster = &request->cluster;
     int devices = sbp_cluster_devices(cluster);
-    const candidate_lister start = {.request = request,
-                          .samples = sbp_graph_samples(request->graph) * request->accumulation,
-                          .experts = sbp_graph_experts(request->graph),
-                          .longest_context = sbp_max(1, sbp_graph_sequence_length(request->graph)),
-                          .node = cluster->level[cluster->levels - 1].size,
-                          .variants = &(sbp_map){.arena = keep}};
+    const candidate_lister start = {
+        .request = request,
+        .samples = sbp_graph_samples(request->graph) * request->accumulation,
+        .experts = sbp_graph_experts(request->graph),
+        .longest_context = sbp_max(1, sbp_graph_sequence_length(request->graph)),
+        .node = cluster->level[cluster->levels - 1].size,
+        .variants = &(sbp_map){.arena = keep}};
     for (int round = 0;; round++) {
         candidate_lister l = start;
         l.arena = sbp_arena_child(arena);
@@ -376,7 +379,9 @@ static sbp_candidates list_all(sbp_arena *arena, sbp_arena *keep, const sbp_requ
         else
             *SBP_PUSH(l.arena, stages) = request->stages;
         for (const int64_t *count = stages.at; count < SBP_END(stages); count++)
-            add_stages_of(&l, (int)*count, request->open.mesh ? (sbp_mesh){1, {devices / (int)*count}} : request->mesh);
+            add_stages_of(&l, (int)*count,
+                          request->open.mesh ? (sbp_mesh){1, {devices / (int)*count}}
+                                             : request->mesh);
         if (!is_overlong(&l))
             return l.all;
         sbp_arena_free(l.arena);
@@ -402,7 +407,9 @@ sbp_parallel sbp_open_parallel(const sbp_request *request, sbp_parallel parallel
 sbp_candidates sbp_open_candidates_of(sbp_arena *arena, const sbp_request *request,
                                       sbp_candidates baselines)
 {
-    candidate_lister l = {.arena = arena, .request = request, .all = list_all(arena, arena, request, add_open_meshes)};
+    candidate_lister l = {.arena = arena,
+                          .request = request,
+                          .all = list_all(arena, arena, request, add_open_meshes)};
     sbp_map seen = {.arena = arena};
     for (const sbp_candidate *c = baselines.at; c < SBP_END(baselines); c++) {
         const sbp_parallel parallel = sbp_open_parallel(request, c->parallel);
@@ -427,7 +434,8 @@ sbp_candidate sbp_candidate_as_asked(sbp_arena *arena, const sbp_request *reques
     for (int c = 0; c < chunks; c++)
         first[c] = (int)sbp_max(c, c * request->graph->layers / chunks);
     pipeline.first_block = first;
-    return (sbp_candidate){.request = request, .parallel = sbp_parallel_of(request),
+    return (sbp_candidate){.request = request,
+                           .parallel = sbp_parallel_of(request),
                            .strategy = request->strategy,
                            .zero = request->zero,
                            .pipeline = pipeline};

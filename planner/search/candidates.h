@@ -23,7 +23,7 @@ typedef struct {
     int zero;
     sbp_pipeline pipeline;
     const int *recompute_order; /* as in recompute.h */
-    int level;
+    int level, estimated_level;
     sbp_exposure exposure; /* these three are as in sbp_goal; all 0 is the least exposure */
     double rent;
     int64_t widest_bytes;
@@ -36,6 +36,12 @@ typedef struct {
     sbp_step_cost cost;
     const char *about; /* its scheme, once it is solved */
 } sbp_candidate;
+
+/* The micro-batches whose activations the first stage holds under 1F1B. */
+static inline int64_t sbp_first_in_flight(const sbp_parallel *parallel)
+{
+    return sbp_min(parallel->stages, parallel->accumulation);
+}
 
 /* Such a candidate leaves the solver no choice. */
 static inline bool sbp_candidate_is_rigid(const sbp_candidate *candidate)
@@ -50,7 +56,8 @@ typedef SBP_LIST(sbp_candidate) sbp_candidates;
  * variants live in `keep`. */
 sbp_candidates sbp_candidates_of(sbp_arena *arena, sbp_arena *keep, const sbp_request *request);
 
-/* Every parallel config on up to three axes under auto, and with a thorough effort those of the baselines on four. */
+/* Every parallel config on up to three axes under auto, and with a thorough effort those of the
+ * baselines on four. */
 sbp_candidates sbp_open_candidates_of(sbp_arena *arena, const sbp_request *request,
                                       sbp_candidates baselines);
 

@@ -25,16 +25,38 @@ static bool has_fitting_plan(const sbp_searching *s, const sbp_strategy *row)
 static sbp_branch *next_of(const sbp_searching *s, const sbp_strategy *row)
 {
     sbp_branch *next = NULL;
-    int64_t least_ns = has_fitting_plan(s, row) ? sbp_search_best_of(s, row)->solved.cost.step_ns : INT64_MAX;
+    int64_t least_ns =
+        has_fitting_plan(s, row) ? sbp_search_best_of(s, row)->solved.cost.step_ns : INT64_MAX;
     for (int b = 0; b < s->branches.count; b++) {
         sbp_branch *branch = s->branches.at[b];
         const sbp_candidate *c = &branch->estimate;
-        if (!branch->is_begun && !branch->is_repeat[0] && c->fits && c->cost.step_ns < least_ns && sbp_candidate_is_of(c, row)) {
+        if (!branch->is_begun && c->fits && c->cost.step_ns < least_ns &&
+            sbp_candidate_is_of(c, row)) {
             least_ns = c->cost.step_ns;
             next = branch;
         }
     }
     return next;
+}
+
+/* A branch takes the rough plan of its twin, and waits for one that is being solved. */
+static void start_or_copy(sbp_searching *s, sbp_branch *branch)
+{
+    for (int b = 0; b < s->branches.count; b++) {
+        const sbp_branch *twin = s->branches.at[b];
+        if (!twin->is_begun ||
+            !sbp_parallel_equal(&twin->estimate.parallel, &branch->estimate.parallel) ||
+            memcmp(&twin->estimate.strategy->axes, &branch->estimate.strategy->axes,
+                   sizeof(sbp_axis_roles)) != 0 ||
+            !sbp_candidates_are_twins(&twin->estimate, &branch->estimate) ||
+            twin->solved.zero == SBP_AUTO)
+            continue;
+        branch->is_begun = twin->solved.cost.step_ns;
+        branch->solved = twin->solved;
+        branch->solved.strategy = branch->estimate.strategy;
+        return;
+    }
+    sbp_search_start(s, branch, (sbp_fitting){0});
 }
 
 typedef SBP_LIST(const sbp_strategy *) strategy_rows;
@@ -53,15 +75,17 @@ void sbp_search_solve_baselines(sbp_searching *s)
 {
     const sbp_request *request = s->request;
     const strategy_rows rows = rows_to_compare(s);
-    int64_t work = sbp_effort_of(request, SBP_WORK_OF_A_COMPARISON);
+    int64_t work =
+        sbp_search_budget(s, SBP_WORK_OF_A_COMPARISON) + s->screen->work / SBP_COMPARISON_ONE_IN;
     for (int r = 0; r < rows.count; r++)
-        sbp_screen_standard(s->screen, rows.at[r], sbp_screen_fastest(s->screen, request, rows.at[r]), work);
+        sbp_screen_standard(s->screen, rows.at[r],
+                            sbp_screen_fastest(s->screen, request, rows.at[r]), work);
     sbp_search_grow(s);
     for (int round = 0; round < SBP_MOST_SMALLEST && !sbp_request_is_stopped(request); round++) {
         for (int r = 0; r < rows.count; r++) {
             sbp_branch *next = next_of(s, rows.at[r]);
             if (next && (round == 0 || !has_fitting_plan(s, rows.at[r])))
-                sbp_search_start(s, next, (sbp_fitting){0});
+                start_or_copy(s, next);
         }
         sbp_search_finish_all(s);
     }
@@ -75,7 +99,9 @@ void sbp_search_solve_baselines(sbp_searching *s)
         if (!best)
             sbp_search_start_as_asked(s, rows.at[r]);
         else if (!best->is_polished && !request->open.mesh && sbp_search_fits(s, best->solved.cost))
-            sbp_search_start(s, best, (sbp_fitting){.depth = SBP_FIT_WIDELY, .work = work / 2});
+            sbp_search_start(s, best,
+                             (sbp_fitting){.depth = SBP_FIT_WIDELY,
+                                           .work = sbp_search_budget(s, SBP_WORK_OF_A_COMPARISON)});
     }
     sbp_search_finish_all(s);
 }
@@ -100,7 +126,8 @@ static void add_comparison(sbp_plan *plan, const sbp_strategy *row, const sbp_br
     *SBP_PUSH(plan->arena, plan->baselines) = own;
 }
 
-static bool is_listed(const sbp_plan *plan, const sbp_request *request, const sbp_candidate *candidate)
+static bool is_listed(const sbp_plan *plan, const sbp_request *request,
+                      const sbp_candidate *candidate)
 {
     const sbp_parallel own = sbp_open_parallel(request, candidate->parallel);
     for (int i = -1; i < plan->runners_up.count; i++) {
@@ -118,7 +145,8 @@ static bool was_given_up(const sbp_searching *s, const sbp_parallel *parallel)
     for (int b = 0; b < s->branches.count; b++) {
         const sbp_candidate *c = &s->branches.at[b]->solved;
         if (sbp_search_fits(s, c->cost) && sbp_parallel_equal(&c->parallel, parallel) &&
-            sbp_strategy_may_win(c->strategy, s->request) && (double)c->cost.step_ns < sbp_search_best_ns(s))
+            sbp_strategy_may_win(c->strategy, s->request) &&
+            (double)c->cost.step_ns < sbp_search_best_ns(s))
             return true;
     }
     return false;
@@ -163,10 +191,12 @@ static void note_small_departures(sbp_plan *plan)
 
 void sbp_search_list_others(const sbp_searching *s, sbp_plan *plan)
 {
-    for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count; row++) {
+    for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count;
+         row++) {
         const sbp_branch *best = sbp_search_best_of(s, row);
         const sbp_error *refusal = &s->refusal[row - sbp_strategies];
-        if (s->request->compares && suits(row, s->request) && (best || (refusal->status && row->is_compared)))
+        if (s->request->compares && suits(row, s->request) &&
+            (best || (refusal->status && row->is_compared)))
             add_comparison(plan, row, best, refusal);
     }
     note_small_departures(plan);

@@ -27,8 +27,8 @@ static int64_t objective_to_beat(const sbp_fitter *f, const sbp_candidate *c)
 }
 
 /* The objective at the least exposure is what a step cannot hide. So other layouts can save at most
- * the solver's gap of it, and all that this plan waits for transfers in the background. The same holds
- * of any mixture of that and the network's time. */
+ * the solver's gap of it, and all that this plan waits for transfers in the background. The same
+ * holds of any mixture of that and the network's time. */
 static void note_bound(sbp_fitter *f, const sbp_fitted *tried)
 {
     const sbp_request *request = f->space->request;
@@ -37,17 +37,23 @@ static void note_bound(sbp_fitter *f, const sbp_fitted *tried)
     least.network = c->exposure.network;
     if (c->cost.peak_bytes > f->usable)
         return;
-    bool is_open = sbp_exposure_equal(&c->exposure, &least) && c->zero == sbp_strategy_zero(c->strategy, request->zero);
-    double share = is_open ? (double)tried->found.lower_bound_ns / (double)sbp_max(1, tried->found.objective_ns) : 1;
+    bool is_open = tried->found.lower_bound_ns && sbp_exposure_equal(&c->exposure, &least) &&
+                   c->zero == sbp_strategy_zero(c->strategy, request->zero);
+    double share = is_open ? (double)tried->found.lower_bound_ns /
+                                 (double)sbp_max(1, tried->found.objective_ns)
+                           : 1;
     int64_t unqueued_ns = sbp_schedule_unqueued_ns(&tried->schedule, tried->arena, request);
-    f->unqueued_ns = sbp_min(f->unqueued_ns, (int64_t)((least.network ? 1 : share) * (double)unqueued_ns));
+    f->unqueued_ns =
+        sbp_min(f->unqueued_ns, (int64_t)((least.network ? 1 : share) * (double)unqueued_ns));
     f->is_proved |= is_open && !least.network;
     if (!is_open || !least.network)
         return;
     /* The solver counts the least that any route takes of the network. */
-    int64_t mixed_ns = sbp_weighted_ns(unqueued_ns, tried->schedule.network_ns / request->stages, 0, &least);
+    int64_t mixed_ns =
+        sbp_weighted_ns(unqueued_ns, tried->schedule.network_ns / request->stages, 0, &least);
     int64_t solved_ns = tried->found.lower_bound_ns / request->stages;
-    f->network_bound_ns = sbp_max(f->network_bound_ns, sbp_min((int64_t)(share * (double)mixed_ns), solved_ns));
+    f->network_bound_ns =
+        sbp_max(f->network_bound_ns, sbp_min((int64_t)(share * (double)mixed_ns), solved_ns));
 }
 
 int64_t sbp_fitter_bound_ns(const sbp_fitter *f)
@@ -97,7 +103,12 @@ sbp_status sbp_fitter_try(sbp_attempt *out, sbp_fitter *f, const sbp_candidate *
     sbp_recompute *modes = SBP_NEW(arena, sbp_recompute, request->graph->layers);
     sbp_recompute_modes(modes, request, &candidate->pipeline, candidate->recompute_order,
                         candidate->level);
+    /* Under a rent, layers with as many micro-batches in flight are alike, and share their
+     * products. Where those take long, all pay what the first stage does. The solver then bounds
+     * nothing. */
+    bool is_levelled = !limit && candidate->rent > 0 && request->stages > 1 && f->space->part.guide;
     const sbp_goal goal = {.strategy = candidate->strategy,
+                           .in_flight = is_levelled ? sbp_first_in_flight(&candidate->parallel) : 0,
                            .zero = candidate->zero,
                            .flow = sbp_flow_of(arena, request->graph, modes, candidate->pipeline),
                            .exposure = candidate->exposure,
@@ -111,20 +122,36 @@ sbp_status sbp_fitter_try(sbp_attempt *out, sbp_fitter *f, const sbp_candidate *
     SBP_TRY(sbp_layouts_solve(&tried.found, arena, f->space, &goal, err));
     work = sbp_space_work(f->space) - work;
     if (limit || !f->best.arena)
-        f->work_of_a_limit = limit ? work : SBP_PRICES_OF_A_LIMIT * work;
+        f->work_of_a_limit =
+            limit ? work : SBP_PRICES_OF_A_LIMIT * work * (is_levelled ? goal.in_flight : 1);
+    if (is_levelled)
+        tried.found.lower_bound_ns = 0;
     tried.schedule = sbp_schedule_of(arena, f->space, &tried.found.layouts, NULL);
     tried.candidate.cost = sbp_step_cost_of(&tried.schedule);
     tried.is_squeezed = limit || candidate->rent > 0 || candidate->level != f->levels.lowest;
     *out = attempt_of(f, &tried);
     note_bound(f, &tried);
-    out->has_won = !f->best.arena || sbp_step_cost_beats(out->cost, f->best.candidate.cost, f->usable);
-    if (getenv("SBP_TRY")) { fprintf(stderr, "  try z%d L%d rent %.2g e%d,%d,%d lim %.3g -> %.5g %.3gG obj %.5g lb %.5g price %.2g bubble %.4g work %.0f %s\n", candidate->zero, candidate->level, candidate->rent, candidate->exposure.parts[1], candidate->exposure.parts[2], candidate->exposure.parts[3], limit ? limit[0]/1073741824. : 0, out->cost.step_ns/1e6, out->cost.peak_bytes/1073741824., tried.found.objective_ns/1e6/request->stages, tried.found.lower_bound_ns/1e6/request->stages, tried.found.price, tried.schedule.bubble_ns/1e6, sbp_space_work(f->space)/1e6, out->has_won ? "*" : ""); } // TRACE
+    out->has_won =
+        !f->best.arena || sbp_step_cost_beats(out->cost, f->best.candidate.cost, f->usable);
+    if (getenv("SBP_TRY")) {
+        fprintf(stderr,
+                "  try z%d L%d rent %.2g e%d,%d,%d lim %.3g -> %.5g %.3gG obj %.5g lb %.5g price "
+                "%.2g bubble %.4g work %.0f %s\n",
+                candidate->zero, candidate->level, candidate->rent, candidate->exposure.parts[1],
+                candidate->exposure.parts[2], candidate->exposure.parts[3],
+                limit ? limit[0] / 1073741824. : 0, out->cost.step_ns / 1e6,
+                out->cost.peak_bytes / 1073741824.,
+                tried.found.objective_ns / 1e6 / request->stages,
+                tried.found.lower_bound_ns / 1e6 / request->stages, tried.found.price,
+                tried.schedule.bubble_ns / 1e6, sbp_space_work(f->space) / 1e6,
+                out->has_won ? "*" : "");
+    } // TRACE
     sbp_arena_free(out->has_won ? f->best.arena : arena);
     if (!out->has_won)
         return SBP_OK;
     f->best = tried;
     f->best_limit = limit;
-    f->suited = sbp_fitter_fits(f) ? out->suited : NULL;
+    f->suited = sbp_fitter_fits(f) && !is_levelled ? out->suited : NULL;
     return SBP_OK;
 }
 
@@ -136,7 +163,8 @@ sbp_status sbp_fitter_squeeze(sbp_attempt *last, sbp_fitter *f, sbp_candidate ca
     for (int i = 0; i < corrections && (!sbp_fitter_fits(f) || sbp_fitter_may_go_on(f)); i++) {
         int64_t spare = f->usable - last->cost.peak_bytes;
         int64_t to_beat = objective_to_beat(f, &candidate);
-        bool is_hopeless = spare < 0 && sbp_fitter_fits(f) && last->cost.step_ns >= f->best.candidate.cost.step_ns;
+        bool is_hopeless =
+            spare < 0 && sbp_fitter_fits(f) && last->cost.step_ns >= f->best.candidate.cost.step_ns;
         if (is_hopeless || (to_beat && !last->has_won && last->lower_bound_ns >= to_beat) ||
             (spare >= 0 ? !limit || spare < f->usable / SBP_SNUG_ONE_IN : last->overflows))
             break;
@@ -155,10 +183,10 @@ sbp_status sbp_fitter_squeeze(sbp_attempt *last, sbp_fitter *f, sbp_candidate ca
     return SBP_OK;
 }
 
-/* A level, and the memory that a plan leaves on it. */
+/* A level, the memory that a plan leaves on it, and its step. */
 typedef struct {
     int level;
-    double spare;
+    double spare, ns;
 } level_probe;
 
 /* Where the line through two probes leaves no memory; NAN unless memory falls between them. */
@@ -170,29 +198,36 @@ static double level_of_no_spare(level_probe a, level_probe b)
 
 /* Memory falls about evenly over each half of the levels, so it follows secants. Every third step
  * bisects or doubles the stride, in case it does not. */
-sbp_status sbp_fitter_find_level(sbp_fitter *f, sbp_candidate candidate, const sbp_attempt *known, int slack, sbp_error *err)
+sbp_status sbp_fitter_find_level(sbp_fitter *f, sbp_candidate candidate, const sbp_attempt *known,
+                                 double tolerance, sbp_error *err)
 {
     const sbp_recompute_levels *levels = &f->levels;
-    level_probe low = {levels->lowest - 1, NAN}; /* too large */
-    level_probe top = {levels->highest + 1, NAN};
-    level_probe before = {0, NAN};
+    level_probe low = {levels->lowest - 1, NAN, NAN}; /* too large */
+    level_probe top = {levels->highest + 1, NAN, NAN};
+    level_probe before = {0, NAN, NAN};
     double next = candidate.level;
     int stride = candidate.pipeline.stages;
     sbp_attempt made;
-    for (int i = 1; top.level - low.level > (isnan(top.spare) || isnan(low.spare) ? 1 : slack); i++) {
+    for (int i = 1; top.level - low.level > 1 && !(top.ns <= low.ns * tolerance); i++) {
         candidate.level = (int)fmin(fmax(next, low.level + 1), top.level - 1);
         if (known && i == 1 && candidate.level == next)
             made = *known;
         else
             SBP_TRY(sbp_fitter_try(&made, f, &candidate, NULL, err));
-        const level_probe now = {candidate.level, (double)(f->usable - made.cost.peak_bytes)};
+        const level_probe now = {candidate.level, (double)(f->usable - made.cost.peak_bytes), (double)made.cost.step_ns};
         *(now.spare >= 0 ? &top : &low) = now;
-        if (now.spare < 0 && sbp_fitter_fits(f) && made.cost.step_ns >= f->best.candidate.cost.step_ns)
+        if (now.spare < 0 && sbp_fitter_fits(f) &&
+            made.cost.step_ns >= f->best.candidate.cost.step_ns)
             break; /* more recomputation is slower still */
+        if (now.spare >= 0 && now.spare < (double)f->usable * (tolerance - 1) * SBP_SPARE_FOR_TIME)
+            break;
         bool is_between = !isnan(low.spare) && !isnan(top.spare);
-        next = i % 3 == 0 ? NAN : is_between ? level_of_no_spare(low, top) : level_of_no_spare(before, now);
+        next = i % 3 == 0   ? NAN
+               : is_between ? level_of_no_spare(low, top)
+                            : level_of_no_spare(before, now);
         if (isnan(next))
-            next = is_between ? (low.level + top.level) / 2 : now.level + (now.spare < 0 ? stride : -stride);
+            next = is_between ? (low.level + top.level) / 2
+                              : now.level + (now.spare < 0 ? stride : -stride);
         stride *= 4;
         before = now;
     }
@@ -245,19 +280,22 @@ bool sbp_move_block(sbp_pipeline *pipeline, sbp_arena *arena, const int64_t *loa
 
 static sbp_status fit_roughly(sbp_fitter *f, sbp_candidate candidate, sbp_error *err)
 {
-    int slack = 1 + (f->levels.highest - f->levels.lowest) / SBP_ROUGH_LEVELS;
     sbp_attempt last;
-    /* That level is a baseline's, and without a rent only a limit saves as much memory as it does. */
-    if (!sbp_candidate_is_rigid(&candidate) && candidate.rent == 0 && candidate.level > f->levels.lowest) {
+    /* That level is a baseline's, and without a rent only a limit saves as much memory as it does.
+     */
+    if (!sbp_candidate_is_rigid(&candidate) && candidate.rent == 0 &&
+        candidate.level > f->levels.lowest) {
         SBP_TRY(sbp_fitter_squeeze(&last, f, candidate, SBP_MOST_CORRECTIONS, err));
         if (sbp_fitter_fits(f))
             return SBP_OK;
     }
-    SBP_TRY(sbp_fitter_find_level(f, candidate, NULL, slack, err));
+    SBP_TRY(sbp_fitter_find_level(f, candidate, NULL, SBP_ROUGH_TOLERANCE, err));
     if (sbp_candidate_is_rigid(&candidate))
         return SBP_OK;
     if (sbp_fitter_fits(f)) /* if it was taken to need no recomputation, ZeRO may cost less */
-        return candidate.rent == 0 && f->best.is_squeezed ? sbp_fitter_squeeze(&last, f, candidate, 1, err) : SBP_OK;
+        return candidate.rent == 0 && f->best.is_squeezed
+                   ? sbp_fitter_squeeze(&last, f, candidate, 1, err)
+                   : SBP_OK;
     candidate.level = f->levels.highest;
     SBP_TRY(sbp_fitter_squeeze(&last, f, candidate, SBP_MOST_CORRECTIONS, err));
     return narrow(f, candidate, err);
@@ -277,7 +315,8 @@ static sbp_status cut_to_fit(sbp_fitter *f, sbp_candidate candidate, sbp_error *
         for (int s = 0; s < stages; s++)
             bytes[s] = f->best.schedule.stage[s].peak_bytes;
         if (peak >= before || (double)peak > (double)f->usable * SBP_RECUT_MARGIN ||
-            !sbp_move_block(&candidate.pipeline, f->space->arena, bytes, request->graph->layers + 1))
+            !sbp_move_block(&candidate.pipeline, f->space->arena, bytes,
+                            request->graph->layers + 1))
             break;
         before = peak;
         candidate.level = f->levels.highest;
@@ -293,10 +332,11 @@ sbp_status sbp_fit_in_memory(sbp_fitted *out, sbp_space *space, const sbp_candid
     sbp_candidate start = *candidate;
     sbp_fitter f = {.space = space,
                     .usable = how.usable_bytes ? how.usable_bytes : INT64_MAX / 2,
-                    .last_work = how.work ? sbp_space_work(space) + how.work : INT64_MAX,
+                    .last_work = INT64_MAX,
                     .levels = sbp_recompute_levels_of(request, &candidate->pipeline),
+                    .first_level = candidate->estimated_level,
                     .least_usage_bytes = INT64_MAX,
- .unqueued_ns = INT64_MAX};
+                    .unqueued_ns = INT64_MAX};
     start.level = (int)sbp_max(start.level, f.levels.lowest);
     if (!start.exposure.parts[SBP_STREAM_COMPUTE])
         start.exposure = sbp_least_exposure(&request->cluster.device);
@@ -304,6 +344,7 @@ sbp_status sbp_fit_in_memory(sbp_fitted *out, sbp_space *space, const sbp_candid
         SBP_TRY(sbp_fitter_try(&(sbp_attempt){0}, &f, &start, NULL, err));
     if (!sbp_fitter_fits(&f))
         SBP_TRY(fit_roughly(&f, start, err));
+    f.last_work = how.work ? sbp_space_work(space) + how.work : INT64_MAX;
     SBP_TRY(cut_to_fit(&f, start, err));
     if (how.depth > SBP_FIT_ROUGHLY && sbp_fitter_fits(&f) &&
         (!how.slowest_ns || f.best.candidate.cost.step_ns <= how.slowest_ns))

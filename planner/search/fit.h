@@ -13,8 +13,8 @@ typedef struct {
     sbp_found found;
     sbp_schedule schedule;
     bool is_squeezed; /* the fastest plan of all does not fit */
-    /* A step that none of the solver's plans can beat, however their traffic is overlapped. If it is
-     * proved, no layouts can that hold as much memory and recompute the same. */
+    /* A step that none of the solver's plans can beat, however their traffic is overlapped. If it
+     * is proved, no layouts can that hold as much memory and recompute the same. */
     int64_t bound_ns;
     bool is_proved;
 } sbp_fitted;
@@ -28,7 +28,7 @@ typedef enum {
 typedef struct {
     int64_t usable_bytes; /* with 0 it gives the fastest plan, whatever its size */
     sbp_fit_depth depth;
-    bool resumes; /* the candidate is that of a rough plan, so its level is known */
+    bool resumes;       /* the candidate is that of a rough plan, so its level is known */
     int64_t slowest_ns; /* a rough plan that takes longer is left so; 0 for no limit */
     int64_t work;       /* after which it is, too; 0 for no limit */
 } sbp_fitting;
@@ -42,7 +42,8 @@ bool sbp_correct_exposure(sbp_exposure *exposure, const sbp_schedule *schedule);
 
 static inline bool sbp_is_network_bound(const sbp_schedule *schedule)
 {
-    return schedule->network_ns / schedule->pipeline.stages > sbp_schedule_step_ns(schedule) / SBP_BUSY_ONE_IN;
+    return schedule->network_ns / schedule->pipeline.stages >
+           sbp_schedule_step_ns(schedule) / SBP_BUSY_ONE_IN;
 }
 
 static inline sbp_step_cost sbp_step_cost_of(const sbp_schedule *schedule)

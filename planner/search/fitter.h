@@ -8,13 +8,14 @@
 typedef struct {
     sbp_space *space;
     int64_t usable;
-    int64_t last_work; /* of the space, up to which more than a rough plan is made */
+    int64_t last_work;       /* of the space, up to which more than a rough plan is made */
     int64_t work_of_a_limit; /* that a solve under one is taken to need */
     sbp_recompute_levels levels;
+    int first_level; /* the estimate's */
     sbp_fitted best;
-    const int64_t *best_limit; /* the solver's, if it had one */
-    const int64_t *suited;     /* the limits that just suit the best plan, if it fits */
-    int64_t least_usage_bytes; /* of the fullest stage, in any plan so far */
+    const int64_t *best_limit;             /* the solver's, if it had one */
+    const int64_t *suited;                 /* the limits that just suit the best plan, if it fits */
+    int64_t least_usage_bytes;             /* of the fullest stage, in any plan so far */
     int64_t unqueued_ns, network_bound_ns; /* the two bounds */
     bool is_proved;
     bool is_thorough, opens_zero;
@@ -46,9 +47,10 @@ sbp_status sbp_fitter_try(sbp_attempt *out, sbp_fitter *f, const sbp_candidate *
 sbp_status sbp_fitter_squeeze(sbp_attempt *last, sbp_fitter *f, sbp_candidate candidate,
                               int corrections, sbp_error *err);
 
-/* From the candidate's level, finds the lowest on which it fits, give or take `slack`.
+/* From the candidate's level, finds the lowest on which it fits, or one that is at most `tolerance` times as slow.
  * `known` is the attempt at that level, or NULL. */
-sbp_status sbp_fitter_find_level(sbp_fitter *f, sbp_candidate candidate, const sbp_attempt *known, int slack, sbp_error *err);
+sbp_status sbp_fitter_find_level(sbp_fitter *f, sbp_candidate candidate, const sbp_attempt *known,
+                                 double tolerance, sbp_error *err);
 
 /* Takes a block from the stage with the greatest load, towards that with the least. Returns false
  * if it has none to spare. */

@@ -1,7 +1,7 @@
 #include "planner/search/guide.h"
 
 /* A parameter with no more layouts keeps them all, since ZeRO shards it along whatever is left. */
-enum { MOST_FREE_LAYOUTS = 256 };
+enum { MOST_FREE_LAYOUTS = 125 };
 
 typedef struct {
     sbp_map *splits;

@@ -14,39 +14,48 @@ static bool has_like(const sbp_searching *roomy, const sbp_candidate *c)
     return false;
 }
 
-static void solve_again(sbp_searching *roomy, const sbp_branch *branch, double slowest_ns)
+static void solve_again(sbp_searching *roomy, const sbp_searching *s, const sbp_branch *branch,
+                        double slowest_ns)
 {
     sbp_candidate start = branch->solved.cost.step_ns ? branch->solved : branch->estimate;
     sbp_search_start(roomy, sbp_search_add(roomy, &start),
-                   (sbp_fitting){.depth = SBP_FIT_TIGHTLY,
-                                 .slowest_ns = (int64_t)(slowest_ns * SBP_ROUGH_HEADROOM),
-                                 .work = sbp_effort_of(roomy->request, SBP_WORK_OF_HEADROOM)});
+                     (sbp_fitting){.depth = SBP_FIT_TIGHTLY,
+                                   .slowest_ns = (int64_t)(slowest_ns * SBP_ROUGH_HEADROOM),
+                                   .work = sbp_search_budget(s, SBP_WORK_OF_HEADROOM)});
 }
 
 /* Solves again the fastest that may win, is no slower than `slowest_ns`, and that `judge` finds to
  * fit. One that is not solved goes by its estimate. */
-static void solve_next(sbp_searching *roomy, const sbp_searching *s, const sbp_searching *judge, double slowest_ns)
+static void solve_next(sbp_searching *roomy, const sbp_searching *s, const sbp_searching *judge,
+                       double slowest_ns)
 {
     const sbp_branch *next = NULL;
     double least_ns = slowest_ns;
     for (int b = 0; b < s->branches.count; b++) {
         const sbp_branch *branch = s->branches.at[b];
-        const sbp_candidate *c = branch->is_begun || judge == s ? &branch->solved : &branch->estimate;
+        const sbp_candidate *c = branch->is_begun || branch->is_opened || judge == s
+                                     ? &branch->solved
+                                     : &branch->estimate;
         if (sbp_search_fits(judge, c->cost) && (double)c->cost.step_ns < least_ns &&
             sbp_strategy_may_win(c->strategy, s->request) && !has_like(roomy, c)) {
             least_ns = (double)c->cost.step_ns;
             next = branch;
         }
     }
-    if (next)
-        solve_again(roomy, next, slowest_ns);
+    /* Its rent is about what each byte would cost. */
+    const sbp_candidate *c = next ? &next->solved : NULL;
+    if (next && c->rent * (double)(c->cost.peak_bytes - roomy->room_bytes) <=
+                    slowest_ns * (SBP_COST_OF_HEADROOM - 1) * SBP_FAR_OFF)
+        solve_again(roomy, s, next, slowest_ns);
 }
 
-/* Less memory makes no plan faster, so only those near the best are solved again, with the best that
- * has the room already. */
+/* Less memory makes no plan faster, so only those near the best are solved again, with the best
+ * that has the room already. */
 static void loosen(sbp_searching *roomy, const sbp_searching *s, double slowest_ns)
 {
-    for (int i = 0; i < SBP_MOST_LOOSENED; i++)
+    for (int i = 0;
+         i < (s->request->graph->ops.count > 2 * SBP_OPS_OF_FULL_BUDGET ? 1 : SBP_MOST_LOOSENED);
+         i++)
         solve_next(roomy, s, s, slowest_ns);
     solve_next(roomy, s, roomy, slowest_ns);
     sbp_search_finish_all(roomy);
@@ -56,11 +65,13 @@ static void loosen(sbp_searching *roomy, const sbp_searching *s, double slowest_
  * headroom. */
 static void loosen_baselines(sbp_searching *roomy, const sbp_searching *s)
 {
-    for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count; row++) {
+    for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count;
+         row++) {
         const sbp_branch *best = sbp_search_best_of(s, row);
         if (row->is_baseline && best && !sbp_search_fits(roomy, best->solved.cost) &&
-            (double)best->solved.cost.step_ns < sbp_search_best_ns(roomy) && !sbp_search_best_of(roomy, row))
-            solve_again(roomy, best, sbp_search_best_ns(roomy));
+            (double)best->solved.cost.step_ns < sbp_search_best_ns(roomy) &&
+            !sbp_search_best_of(roomy, row))
+            solve_again(roomy, s, best, sbp_search_best_ns(roomy));
     }
     sbp_search_finish_all(roomy);
 }
@@ -70,7 +81,8 @@ static void adopt(sbp_searching *s, const sbp_searching *roomy)
 {
     for (int b = 0; b < s->branches.count; b++) {
         sbp_candidate *c = &s->branches.at[b]->solved;
-        if (!sbp_search_fits(s, c->cost) || !c->strategy->is_baseline || (double)c->cost.step_ns >= sbp_search_best_ns(roomy))
+        if (!sbp_search_fits(s, c->cost) || !c->strategy->is_baseline ||
+            (double)c->cost.step_ns >= sbp_search_best_ns(roomy))
             continue;
         const sbp_branch *again = sbp_search_best_of(roomy, sbp_strategy_row(c->strategy));
         if (again && sbp_search_fits(roomy, again->solved.cost))
@@ -88,15 +100,17 @@ int64_t sbp_search_make_room(sbp_searching *s)
     const sbp_request *request = s->request;
     const sbp_step_cost fastest = s->best->plan.candidate.cost;
     double slowest_ns = (double)fastest.step_ns * SBP_COST_OF_HEADROOM;
-    bool is_near = sbp_search_fits(s, fastest) && !request->strategy->is_random && !request->takes_any_fit;
+    bool is_near = sbp_search_fits(s, fastest) && !request->strategy->is_random &&
+                   !request->takes_any_fit && !request->is_hasty;
     for (int part = 1; part <= 2 && is_near && !sbp_request_is_stopped(request); part++) {
-        sbp_searching roomy = {.arena = s->arena,
-                          .keep = s->keep,
-                          .request = request,
-                          .workers = s->workers,
-                          .refusal = SBP_NEW(s->arena, sbp_error, sbp_strategy_count),
-                          .solves = s->solves,
-                          .room_bytes = (int64_t)((double)s->room_bytes * (1 - request->headroom / part))};
+        sbp_searching roomy = {
+            .arena = s->arena,
+            .keep = s->keep,
+            .request = request,
+            .workers = s->workers,
+            .refusal = SBP_NEW(s->arena, sbp_error, sbp_strategy_count),
+            .solves = s->solves,
+            .room_bytes = (int64_t)((double)s->room_bytes * (1 - request->headroom / part))};
         if (request->headroom == 0 || sbp_search_fits(&roomy, fastest))
             break;
         loosen(&roomy, s, slowest_ns);
@@ -113,7 +127,10 @@ int64_t sbp_search_make_room(sbp_searching *s)
         double share = ((double)fastest.peak_bytes - halfway_bytes) /
                        (double)(fastest.peak_bytes - roomy.room_bytes);
         bool is_tight = (double)fastest.peak_bytes > (halfway_bytes + (double)s->room_bytes) / 2;
-        is_near = is_tight && (isinf(found_ns) || (double)fastest.step_ns + share * (found_ns - (double)fastest.step_ns) <= slowest_ns);
+        is_near =
+            is_tight &&
+            (isinf(found_ns) ||
+             (double)fastest.step_ns + share * (found_ns - (double)fastest.step_ns) <= slowest_ns);
         sbp_search_drop_plans(&roomy);
     }
     return s->room_bytes;

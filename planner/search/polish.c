@@ -15,7 +15,8 @@ static sbp_candidate best_of(const sbp_fitter *f)
     return best;
 }
 
-/* A limit fills the memory better than a rent does, but a large problem may not have the work left. */
+/* A limit fills the memory better than a rent does, but a large problem may not have the work left.
+ */
 static bool has_fixed_rent(const sbp_fitter *f, const sbp_candidate *c)
 {
     return sbp_candidate_is_rigid(c) ||
@@ -34,9 +35,10 @@ static sbp_status vary(sbp_attempt *last, sbp_fitter *f, sbp_candidate candidate
         return SBP_OK;
     if (!needs_limit)
         status = sbp_fitter_try(last, f, &candidate, NULL, err);
-    bool overflows = last->cost.peak_bytes > f->usable && last->cost.step_ns < f->best.candidate.cost.step_ns;
+    bool overflows =
+        last->cost.peak_bytes > f->usable && last->cost.step_ns < f->best.candidate.cost.step_ns;
     if (status == SBP_OK && is_fixed && (overflows || (last->has_won && f->best.is_squeezed)))
-        status = sbp_fitter_find_level(f, candidate, last, 1, err);
+        status = sbp_fitter_find_level(f, candidate, last, SBP_FINE_TOLERANCE, err);
     else if (status == SBP_OK && !is_fixed && (needs_limit || overflows))
         status = sbp_fitter_squeeze(last, f, candidate, SBP_MOST_CORRECTIONS, err);
     return status == SBP_ERR_INFEASIBLE ? SBP_OK : status;
@@ -55,12 +57,30 @@ static sbp_status walk_levels(sbp_fitter *f, sbp_error *err)
         int from = other.level;
         for (int sign = -1; sign <= 1 && f->best.candidate.level == from; sign += 2) {
             sbp_attempt last;
-            other.level = (int)sbp_max(levels->lowest, sbp_min(from + sign * stride, levels->highest));
+            other.level =
+                (int)sbp_max(levels->lowest, sbp_min(from + sign * stride, levels->highest));
             if (!is_tried[other.level])
                 SBP_TRY(vary(&last, f, other, err));
             is_tried[other.level] = true;
         }
-        stride = f->best.candidate.level == from ? stride / 2 : (int)sbp_min(span, stride + (stride + 1) / 2);
+        stride = f->best.candidate.level == from ? stride / 2
+                                                 : (int)sbp_min(span, stride + (stride + 1) / 2);
+    }
+    return SBP_OK;
+}
+
+/* Without the work for a limit, other rents take its place. A higher one may fit on a lower level.
+ */
+static sbp_status walk_rents(sbp_fitter *f, sbp_error *err)
+{
+    static const double factors[] = {1.5, 2.5, 0.6};
+    sbp_candidate other = f->best.candidate;
+    double rent = other.rent;
+    other.level = f->first_level;
+    for (int i = 0; i < SBP_COUNT(factors) && rent > 0 && has_fixed_rent(f, &other); i++) {
+        sbp_attempt last;
+        other.rent = rent * factors[i];
+        SBP_TRY(vary(&last, f, other, err));
     }
     return SBP_OK;
 }
@@ -101,7 +121,8 @@ static sbp_status weigh_network(sbp_fitter *f, sbp_error *err)
 {
     static const int parts[] = {28, 16, 31};
     const sbp_request *request = f->space->request;
-    for (int i = 0; i < SBP_COUNT(parts) && has_gap(f) && sbp_is_network_bound(&f->best.schedule); i++) {
+    for (int i = 0; i < SBP_COUNT(parts) && has_gap(f) && sbp_is_network_bound(&f->best.schedule);
+         i++) {
         sbp_candidate other = best_of(f);
         sbp_attempt last;
         other.zero = sbp_strategy_zero(other.strategy, request->zero);
@@ -121,10 +142,13 @@ static sbp_status guess_exposures(sbp_fitter *f, sbp_error *err)
     const sbp_exposure least = sbp_least_exposure(&f->space->request->cluster.device);
     int lowest = least.parts[SBP_STREAM_REDUCE];
     for (int half = 2; half > 0 && has_gap(f) && lowest < SBP_EXPOSURE_PARTS; half--)
-        SBP_TRY(try_exposure(f, sbp_exposure_of(lowest + (SBP_EXPOSURE_PARTS - lowest) * half / 2), err));
+        SBP_TRY(try_exposure(f, sbp_exposure_of(lowest + (SBP_EXPOSURE_PARTS - lowest) * half / 2),
+                             err));
     for (int stream = SBP_STREAM_COMPUTE + 1; stream < SBP_STREAMS; stream++) {
         const int parts[] = {lowest, (lowest + SBP_EXPOSURE_PARTS) / 2, SBP_EXPOSURE_PARTS};
-        for (int i = 0; i < SBP_COUNT(parts) && has_gap(f) && (stream != SBP_STREAM_RING || f->best.schedule.stream_ns[stream]); i++) {
+        for (int i = 0; i < SBP_COUNT(parts) && has_gap(f) &&
+                        (stream != SBP_STREAM_RING || f->best.schedule.stream_ns[stream]);
+             i++) {
             sbp_exposure other = f->best.candidate.exposure;
             other.parts[stream] = parts[i];
             SBP_TRY(try_exposure(f, other, err));
@@ -139,13 +163,16 @@ static sbp_status draw_guesses(sbp_fitter *f, sbp_error *err)
 {
     const sbp_request *request = f->space->request;
     const sbp_exposure least = sbp_least_exposure(&request->cluster.device);
-    for (uint64_t draw = 0, in_vain = 0; in_vain < SBP_MOST_DRAWS_IN_VAIN && has_gap(f) && sbp_fitter_may_go_on(f); draw++) {
+    for (uint64_t draw = 0, in_vain = 0;
+         in_vain < SBP_MOST_DRAWS_IN_VAIN && has_gap(f) && sbp_fitter_may_go_on(f); draw++) {
         sbp_candidate other = best_of(f);
         int64_t before_ns = other.cost.step_ns;
         for (int stream = SBP_STREAM_COMPUTE + 1; stream < SBP_STREAMS; stream++) {
             uint64_t number = sbp_random(draw, (uint64_t)stream);
             if (number % 2)
-                other.exposure.parts[stream] = least.parts[stream] + (int)(number / 2 % (uint64_t)(SBP_EXPOSURE_PARTS + 1 - least.parts[stream]));
+                other.exposure.parts[stream] =
+                    least.parts[stream] +
+                    (int)(number / 2 % (uint64_t)(SBP_EXPOSURE_PARTS + 1 - least.parts[stream]));
         }
         uint64_t number = sbp_random(draw, 0);
         if (number % 3 == 0 && sbp_is_network_bound(&f->best.schedule))
@@ -154,7 +181,9 @@ static sbp_status draw_guesses(sbp_fitter *f, sbp_error *err)
             other.zero = other.zero == SBP_AUTO ? 1 + (int)(number / 5 % 3) : SBP_AUTO;
         sbp_attempt last;
         SBP_TRY(vary(&last, f, other, err));
-        in_vain = f->best.candidate.cost.step_ns < before_ns - before_ns / SBP_CLOSED_ONE_IN ? 0 : in_vain + 1;
+        in_vain = f->best.candidate.cost.step_ns < before_ns - before_ns / SBP_CLOSED_ONE_IN
+                      ? 0
+                      : in_vain + 1;
     }
     return SBP_OK;
 }
@@ -195,14 +224,16 @@ static sbp_status move_cuts(sbp_fitter *f, sbp_error *err)
         bool is_valid = false;
         if (move == 0) {
             for (int s = 0; s < request->stages; s++)
-                busy_ns[s] = sbp_pipeline_busy_ns(&other.pipeline, request->accumulation, s, f->best.schedule.chunk_cost);
+                busy_ns[s] = sbp_pipeline_busy_ns(&other.pipeline, request->accumulation, s,
+                                                  f->best.schedule.chunk_cost);
             is_valid = sbp_move_block(&other.pipeline, arena, busy_ns, blocks);
         } else {
             int c = (move + 1) / 2;
             int *first = SBP_COPY(arena, other.pipeline.first_block, chunks);
             first[c] += move % 2 ? -1 : 1;
             other.pipeline.first_block = first;
-            is_valid = first[c] > first[c - 1] && first[c] < (c + 1 < chunks ? first[c + 1] : blocks);
+            is_valid =
+                first[c] > first[c - 1] && first[c] < (c + 1 < chunks ? first[c + 1] : blocks);
         }
         sbp_attempt last;
         if (is_valid)
@@ -239,7 +270,7 @@ static sbp_status solve_openly(sbp_fitter *f, sbp_error *err)
     sbp_attempt last;
     open.zero = sbp_strategy_zero(open.strategy, request->zero);
     open.exposure = sbp_least_exposure(&request->cluster.device);
-    if (f->is_proved && !f->best.is_squeezed)
+    if (f->is_proved && (!f->best.is_squeezed || has_fixed_rent(f, &open)))
         return SBP_OK;
     return vary(&last, f, open, err);
 }
@@ -251,13 +282,24 @@ static sbp_status polish_layouts(sbp_fitter *f, sbp_fit_depth depth, sbp_error *
     const sbp_exposure least = sbp_least_exposure(&request->cluster.device);
     sbp_attempt last;
     f->opens_zero = true;
+    SBP_TRY(walk_rents(f, err));
+    if (own.level > f->first_level &&
+        !has_fixed_rent(f, &own)) { /* a limit may save what it missed by */
+        sbp_candidate estimated = own;
+        estimated.level = (int)sbp_max(f->first_level, f->levels.lowest);
+        SBP_TRY(vary(&last, f, estimated, err));
+    }
+    bool is_roomy = !f->best.is_squeezed;
+    if (is_roomy)
+        SBP_TRY(follow_exposure(f, err));
     SBP_TRY(solve_openly(f, err));
     own.zero = sbp_strategy_zero(own.strategy, request->zero);
     if (f->best.is_squeezed && !sbp_exposure_equal(&own.exposure, &least))
         SBP_TRY(vary(&last, f, own, err));
     if (sbp_candidate_is_rigid(&f->best.candidate) && !has_gap(f))
         return SBP_OK;
-    SBP_TRY(follow_exposure(f, err));
+    if (!is_roomy)
+        SBP_TRY(follow_exposure(f, err));
     SBP_TRY(walk_levels(f, err));
     if (depth < SBP_FIT_WIDELY)
         return close_gap(f, err);
@@ -271,7 +313,8 @@ static sbp_status polish_layouts(sbp_fitter *f, sbp_fit_depth depth, sbp_error *
         SBP_TRY(draw_guesses(f, err));
     if (f->best.candidate.cost.step_ns < before.cost.step_ns)
         SBP_TRY(walk_levels(f, err));
-    if (!sbp_exposure_equal(&f->best.candidate.exposure, &before.exposure) || f->best.candidate.zero != before.zero)
+    if (!sbp_exposure_equal(&f->best.candidate.exposure, &before.exposure) ||
+        f->best.candidate.zero != before.zero)
         SBP_TRY(move_cuts(f, err));
     SBP_TRY(close_gap(f, err));
     return f->best.is_squeezed ? draw_guesses(f, err) : SBP_OK;
@@ -284,8 +327,8 @@ sbp_status sbp_fitter_polish(sbp_fitter *f, sbp_fit_depth depth, sbp_error *err)
     open.zero = sbp_strategy_zero(rough.strategy, f->space->request->zero);
     if (rough.strategy->is_random)
         return SBP_OK;
-    if (sbp_candidate_is_rigid(&rough) && f->levels.highest - f->levels.lowest >= SBP_ROUGH_LEVELS)
-        SBP_TRY(sbp_fitter_find_level(f, rough, &(sbp_attempt){.cost = rough.cost}, 1, err));
+    if (sbp_candidate_is_rigid(&rough) && rough.level > f->levels.lowest)
+        SBP_TRY(sbp_fitter_find_level(f, rough, &(sbp_attempt){.cost = rough.cost}, SBP_FINE_TOLERANCE, err));
     if (sbp_candidate_is_rigid(&rough) && depth == SBP_FIT_WIDELY)
         SBP_TRY(move_cuts(f, err));
     if (sbp_candidate_is_rigid(&open) || f->space->request->is_standard)

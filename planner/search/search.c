@@ -1,4 +1,5 @@
-/* From a request to its plan, or to the reason why there is none. branch.c has the search itself. */
+/* From a request to its plan, or to the reason why there is none. branch.c has the search itself.
+ */
 #include <inttypes.h>
 #include <math.h>
 
@@ -88,7 +89,8 @@ static bool inherits_proof(const sbp_solving *best, const sbp_solving *proved)
     int64_t bound = proved->plan.found.lower_bound_ns;
     int64_t objective = best->plan.found.objective_ns;
     return sbp_parallel_equal(&own->parallel, &other->parallel) && own->parallel.stages == 1 &&
-           !best->plan.is_squeezed && !proved->plan.is_squeezed && other->zero == other->request->zero &&
+           !best->plan.is_squeezed && !proved->plan.is_squeezed &&
+           other->zero == other->request->zero &&
            sbp_exposure_equal(&own->exposure, &other->exposure) && objective >= bound &&
            objective <= bound + bound / SBP_SAME_OBJECTIVE_ONE_IN;
 }
@@ -135,12 +137,18 @@ static sbp_status search(sbp_plan *plan, sbp_searching *s, sbp_error *err)
     const sbp_request *request = s->request;
     bool is_among_baselines = request->is_standard && !request->strategy->is_baseline;
     SBP_TRY(sbp_screen_list(s->screen, request, INFINITY, err));
-    if (!s->screen->standard.count && (request->is_standard || request->micro_batch || request->open.mesh || request->stages > 1))
+    if (!s->screen->standard.count &&
+        (request->is_standard || request->micro_batch || request->open.mesh || request->stages > 1))
         return refuse_configs(s->arena, request, err);
+    s->kernels_ns = INFINITY;
+    for (int i = 0; i < s->screen->standard.count; i++)
+        s->kernels_ns =
+            fmin(s->kernels_ns, (double)s->screen->standard.at[i]->candidate.kernels_ns);
     TR("listed");
     sbp_branch_and_bound(s);
     bool fits = isfinite(sbp_search_best_ns(s));
-    if (s->best ? fits && request->compares : is_among_baselines || request->micro_batch)
+    if (s->best ? fits && request->compares && !request->takes_any_fit && !request->is_hasty
+                : is_among_baselines || request->micro_batch)
         sbp_search_solve_baselines(s);
     TR("compared");
     if (!s->best)
@@ -167,9 +175,9 @@ sbp_status sbp_search(sbp_plan **out, sbp_arena *arena, const sbp_request *reque
     SBP_TRY(sbp_plan_new(out, arena, request, err));
     sbp_searching *s = SBP_NEW(arena, sbp_searching, 1);
     *s = (sbp_searching){.arena = sbp_arena_child(arena),
-                       .keep = arena,
-                       .request = request,
-                       .room_bytes = sbp_cluster_usable_bytes(&request->cluster)};
+                         .keep = arena,
+                         .request = request,
+                         .room_bytes = sbp_cluster_usable_bytes(&request->cluster)};
     s->refusal = SBP_NEW(s->arena, sbp_error, sbp_strategy_count);
     s->workers = sbp_workers_new(s->arena, request);
     s->screen = sbp_screen_new(s->arena, arena, s->workers);

@@ -1,10 +1,11 @@
-/* Whether fewer nodes may be faster. All the smaller clusters go through the screen together, against
- * the step that was found, and with the floors that the whole cluster has shown. */
+/* Whether fewer nodes may be faster. All the smaller clusters go through the screen together,
+ * against the step that was found, and with the floors that the whole cluster has shown. */
 #include <math.h>
 
 #include "planner/search/state.h"
 
-static const sbp_request *request_on(sbp_arena *arena, const sbp_request *request, const sbp_cluster *cluster)
+static const sbp_request *request_on(sbp_arena *arena, const sbp_request *request,
+                                     const sbp_cluster *cluster)
 {
     sbp_request *own = sbp_copy(arena, request, sizeof *own);
     int devices = sbp_cluster_devices(cluster);
@@ -23,7 +24,8 @@ static double least_device_ns(const sbp_screen *screen)
     double least = INFINITY;
     for (int i = 0; i < screen->standard.count; i++) {
         const sbp_listed *listed = screen->standard.at[i];
-        least = fmin(least, listed->model->kernels.work_ns * (double)listed->candidate.parallel.accumulation);
+        least = fmin(least, listed->model->kernels.work_ns *
+                                (double)listed->candidate.parallel.accumulation);
     }
     return least;
 }
@@ -50,10 +52,15 @@ sbp_status sbp_search_find_smaller(sbp_searching *s, sbp_plan *plan, sbp_error *
     sbp_screen *screen = s->screen;
     double device_ns = least_device_ns(screen);
     /* Polishing may gain as much there as it has here. */
-    double estimated_ns = fmin(sbp_screen_fastest(screen, request, NULL).ns, sbp_search_best_ns(s) * SBP_FAR_OFF);
-    sbp_cutoff cutoff = {.ns = fmax(sbp_search_best_ns(s), estimated_ns / SBP_NEAR_BEST), .follows_time = true};
+    double estimated_ns =
+        fmin(sbp_screen_fastest(screen, request, NULL).ns, sbp_search_best_ns(s) * SBP_FAR_OFF);
+    sbp_cutoff cutoff = {.ns = fmax(sbp_search_best_ns(s), estimated_ns / SBP_NEAR_BEST),
+                         .follows_time = true};
+    if (screen->work > sbp_effort_of(request, SBP_WORK_OF_A_LONG_SCREEN))
+        cutoff.ns = sbp_search_best_ns(s);
     double slowest_ns = cutoff.ns;
-    int64_t work = sbp_effort_of(request, SBP_WORK_OF_FEWER_NODES) + screen->work / 4;
+    int64_t open_work = sbp_search_budget(s, SBP_WORK_OF_FEWER_NODES);
+    int64_t work = open_work + screen->work / SBP_FEWER_NODES_ONE_IN;
     sbp_screen_clear(screen);
     for (const sbp_cluster *c = request->smaller.at; c < SBP_END(request->smaller); c++) {
         if (device_ns / sbp_cluster_devices(c) >= cutoff.ns || sbp_request_is_stopped(request))
@@ -64,7 +71,7 @@ sbp_status sbp_search_find_smaller(sbp_searching *s, sbp_plan *plan, sbp_error *
     sbp_screen_standard(screen, NULL, cutoff, work);
     for (const sbp_candidate *c = screen->estimates.at; c < SBP_END(screen->estimates); c++)
         sbp_cutoff_follow(&cutoff, c);
-    sbp_screen_open(screen, cutoff, sbp_effort_of(request, SBP_WORK_OF_FEWER_NODES));
+    sbp_screen_open(screen, cutoff, screen->estimates.count ? open_work : open_work / 2);
     for (const sbp_candidate *c = screen->estimates.at; c < SBP_END(screen->estimates); c++)
         if (c->fits && (double)(c->cost.step_ns + c->bound_ns) / 2 < slowest_ns)
             note(plan, c);

@@ -13,11 +13,14 @@ static sbp_status make_space(sbp_solving *job, const sbp_request *request, sbp_e
     int axes = sbp_mesh_split_axes(&request->mesh);
     bool is_polished = job->how.depth > SBP_FIT_ROUGHLY && !c->strategy->is_baseline;
     bool is_worth_it = request->effort >= SBP_THOROUGH_EFFORT || (axes == 3 && !request->open.mesh);
-    if (axes < 3 || request->constraints.count || c->strategy->is_random || (is_polished && is_worth_it))
+    if (axes < 3 || request->constraints.count || c->strategy->is_random ||
+        (is_polished && is_worth_it))
         return sbp_space_new(&job->space, job->arena, request, (sbp_subspace){0}, err);
     if (c->strategy->is_baseline)
-        return sbp_space_new(&job->space, job->arena, request,
-                             (sbp_subspace){.baseline = c->strategy, .spreads_parameters = c->spreads_parameters}, err);
+        return sbp_space_new(
+            &job->space, job->arena, request,
+            (sbp_subspace){.baseline = c->strategy, .spreads_parameters = c->spreads_parameters},
+            err);
     const sbp_reduced outline = sbp_reduced_of(job->arena, request->graph, 1, 0);
     return sbp_guided_space(&job->space, job->arena, request, outline.graph, err);
 }
@@ -43,9 +46,11 @@ static sbp_status solve(sbp_solving *job, sbp_error *err)
     enum { WORK_OF_AN_OP = 1500 }; /* to build it, and to read the scheme */
     sbp_candidate *c = &job->asked;
     sbp_request *request = SBP_NEW(job->arena, sbp_request, 1);
-    c->pipeline.first_block = SBP_COPY(job->arena, c->pipeline.first_block, sbp_pipeline_chunks(&c->pipeline));
+    c->pipeline.first_block =
+        SBP_COPY(job->arena, c->pipeline.first_block, sbp_pipeline_chunks(&c->pipeline));
     if (c->recompute_order)
-        c->recompute_order = SBP_COPY(job->arena, c->recompute_order, 2 * c->request->graph->layers);
+        c->recompute_order =
+            SBP_COPY(job->arena, c->recompute_order, 2 * c->request->graph->layers);
     SBP_TRY(sbp_request_in(request, job->arena, c->request, &c->parallel, err));
     job->work = (int64_t)WORK_OF_AN_OP * request->graph->ops.count;
     SBP_TRY(make_space(job, request, err));

@@ -23,6 +23,29 @@ double sbp_search_best_ns(const sbp_searching *s)
     return sbp_search_fits(s, cost_of(s->best)) ? (double)cost_of(s->best).step_ns : INFINITY;
 }
 
+/* What there may be to gain is the best step's loss to the kernels' bound. A deep graph gets less
+ * too, since its estimates are good and its solves long. */
+int64_t sbp_search_budget(const sbp_searching *s, int64_t work)
+{
+    double ns = sbp_search_best_ns(s);
+    if (isinf(ns))
+        ns = sbp_screen_fastest(s->screen, s->request, NULL).ns / SBP_NEAR_BEST;
+    double by_loss = isinf(ns) ? 1 : (1 - fmin(ns, s->kernels_ns) / ns) / SBP_LOSS_OF_FULL_BUDGET;
+    double by_size = (double)SBP_OPS_OF_FULL_BUDGET / s->request->graph->ops.count;
+    double share = s->request->is_hasty ? SBP_HASTY_BUDGET
+                                        : fmax(SBP_LEAST_BUDGET, fmin(1, fmin(by_loss, by_size)));
+    return (int64_t)((double)sbp_effort_of(s->request, work) * share);
+}
+
+bool sbp_candidates_are_twins(const sbp_candidate *a, const sbp_candidate *b)
+{
+    return sbp_candidate_is_rigid(a) && sbp_candidate_is_rigid(b) &&
+           !a->request->constraints.count && a->cost.step_ns &&
+           a->cost.step_ns == b->cost.step_ns && a->cost.peak_bytes == b->cost.peak_bytes &&
+           a->parallel.stages == b->parallel.stages &&
+           a->parallel.accumulation == b->parallel.accumulation;
+}
+
 sbp_branch *sbp_search_add(sbp_searching *s, const sbp_candidate *estimate)
 {
     sbp_branch *branch = SBP_NEW(s->arena, sbp_branch, 1);
@@ -86,7 +109,8 @@ static bool replaces(const sbp_searching *s, const sbp_solving *job, const sbp_s
     if (sbp_search_beats(s, cost_of(job), cost_of(best)))
         return true;
     bool is_baseline = job->asked.strategy->is_baseline;
-    return is_baseline == best->asked.strategy->is_baseline ? job->branch == best->branch : !is_baseline;
+    return is_baseline == best->asked.strategy->is_baseline ? job->branch == best->branch
+                                                            : !is_baseline;
 }
 
 static void drop(sbp_solving *job)
@@ -125,10 +149,23 @@ void sbp_search_finish(sbp_searching *s)
 {
     sbp_text line = sbp_text_of("solving candidate %d", s->solves + 1);
     if (isfinite(sbp_search_best_ns(s)))
-        sbp_text_add(&line, "; the best step so far is %s", sbp_duration_text(sbp_search_best_ns(s)).text);
+        sbp_text_add(&line, "; the best step so far is %s",
+                     sbp_duration_text(sbp_search_best_ns(s)).text);
     sbp_solving *job = sbp_workers_finish(s->workers, line.text);
     sbp_error *refusal = &s->refusal[sbp_strategy_row(job->asked.strategy) - sbp_strategies];
-    if (getenv("SBP_TRACE")) fprintf(stderr, "solve d%d %s %s z%d rent %.2g est %.5g (%.3gG) floor %.5g -> %.5g (%.3gG) z%d L%d->%d e%d,%d,%d lb %.5g work %.0fms\n", job->how.depth, job->asked.strategy->name, sbp_parallel_text(&job->asked.parallel, job->asked.pipeline.interleave).text, job->asked.zero, job->asked.rent, job->asked.cost.step_ns/1e6, job->asked.cost.peak_bytes/1073741824., job->asked.bound_ns/1e6, cost_of(job).step_ns/1e6, cost_of(job).peak_bytes/1073741824., job->plan.candidate.zero, job->asked.level, job->plan.candidate.level, job->plan.candidate.exposure.parts[1], job->plan.candidate.exposure.parts[2], job->plan.candidate.exposure.parts[3], job->plan.bound_ns/1e6, job->work/1e6); // TRACE
+    if (getenv("SBP_TRACE"))
+        fprintf(stderr,
+                "solve d%d %s %s z%d rent %.2g est %.5g (%.3gG) floor %.5g -> %.5g (%.3gG) z%d "
+                "L%d->%d e%d,%d,%d lb %.5g work %.0fms\n",
+                job->how.depth, job->asked.strategy->name,
+                sbp_parallel_text(&job->asked.parallel, job->asked.pipeline.interleave).text,
+                job->asked.zero, job->asked.rent, job->asked.cost.step_ns / 1e6,
+                job->asked.cost.peak_bytes / 1073741824., job->asked.bound_ns / 1e6,
+                cost_of(job).step_ns / 1e6, cost_of(job).peak_bytes / 1073741824.,
+                job->plan.candidate.zero, job->asked.level, job->plan.candidate.level,
+                job->plan.candidate.exposure.parts[1], job->plan.candidate.exposure.parts[2],
+                job->plan.candidate.exposure.parts[3], job->plan.bound_ns / 1e6,
+                job->work / 1e6); // TRACE
     s->solves++;
     s->work += job->work;
     if (job->err.status == SBP_OK) {

@@ -1,4 +1,5 @@
-/* The state of a search: its branches, each of which is an estimated candidate, and the best plan. */
+/* The state of a search: its branches, each of which is an estimated candidate, and the best plan.
+ */
 #ifndef SBP_PLANNER_SEARCH_STATE_H
 #define SBP_PLANNER_SEARCH_STATE_H
 
@@ -9,8 +10,9 @@
 typedef struct sbp_branch {
     sbp_candidate estimate;
     sbp_candidate solved; /* its step is 0 until then, and if it has no plan */
+    bool is_opened;       /* from a baseline's plan, so it needs no rough one */
     bool is_begun, is_polished, is_proved;
-    bool is_repeat[2]; /* of another branch, as a rough plan and as a polished one */
+    bool is_repeat[2];        /* of another branch, as a rough plan and as a polished one */
     int64_t layouts_bound_ns; /* as in sbp_fitted */
 } sbp_branch;
 
@@ -28,6 +30,7 @@ typedef struct {
     sbp_error *refusal;  /* the first of each row of strategies */
     int solves, refusals;
     int64_t work;
+    double kernels_ns; /* the least bound of any listed baseline's */
 } sbp_searching;
 
 static inline int64_t sbp_effort_of(const sbp_request *request, int64_t work)
@@ -39,11 +42,18 @@ bool sbp_search_fits(const sbp_searching *s, sbp_step_cost cost);
 bool sbp_search_beats(const sbp_searching *s, sbp_step_cost a, sbp_step_cost b);
 double sbp_search_best_ns(const sbp_searching *s); /* INFINITY unless a plan fits */
 
+/* So much work at the request's effort, or less where there is little to gain by it. */
+int64_t sbp_search_budget(const sbp_searching *s, int64_t work);
+
 sbp_branch *sbp_search_add(sbp_searching *s, const sbp_candidate *estimate);
 void sbp_search_grow(sbp_searching *s); /* by the screen's new estimates */
 
 /* A baseline's parallel config, cuts and recomputation, under the request's own strategy. */
 sbp_candidate sbp_candidate_opened(sbp_candidate candidate);
+
+/* Two estimates of the same plan, as on a mesh whose axes a baseline treats alike and a coarser
+ * one. */
+bool sbp_candidates_are_twins(const sbp_candidate *a, const sbp_candidate *b);
 
 /* Begins to solve a branch, from its plan if it has one. The memory is the search's. */
 void sbp_search_start(sbp_searching *s, sbp_branch *branch, sbp_fitting how);
@@ -70,15 +80,23 @@ void sbp_search_start_as_asked(sbp_searching *s, const sbp_strategy *row);
 void sbp_search_solve_baselines(sbp_searching *s);
 void sbp_search_list_others(const sbp_searching *s, sbp_plan *plan);
 
-/* headroom.c: once the best plan is known. It may replace that, and the baselines' best. Returns the
- * memory that the plan then keeps to. */
+/* headroom.c: once the best plan is known. It may replace that, and the baselines' best. Returns
+ * the memory that the plan then keeps to. */
 int64_t sbp_search_make_room(sbp_searching *s);
 
-/* smaller.c: the request's smaller clusters that may be faster, the most likely first. It clears the
- * screen. */
+/* smaller.c: the request's smaller clusters that may be faster, the most likely first. It clears
+ * the screen. */
 sbp_status sbp_search_find_smaller(sbp_searching *s, sbp_plan *plan, sbp_error *err);
 
 #include <stdlib.h> // TRACE
-#include <time.h> // TRACE
-#define TR(x) do { struct timespec t_; clock_gettime(CLOCK_MONOTONIC, &t_); if (getenv("SBP_TRACE")) fprintf(stderr, "phase %s cpu %.0f wall %ld screen %.0f solves %.0f est %d\n", x, clock()/1e3, (t_.tv_sec%100)*1000+t_.tv_nsec/1000000, s->screen->work/1e6, s->work/1e6, s->screen->estimates.count); } while (0) // TRACE
+#include <time.h>   // TRACE
+#define TR(x)                                                                                      \
+    do {                                                                                           \
+        struct timespec t_;                                                                        \
+        clock_gettime(CLOCK_MONOTONIC, &t_);                                                       \
+        if (getenv("SBP_TRACE"))                                                                   \
+            fprintf(stderr, "phase %s cpu %.0f wall %ld screen %.0f solves %.0f est %d\n", x,      \
+                    clock() / 1e3, (t_.tv_sec % 100) * 1000 + t_.tv_nsec / 1000000,                \
+                    s->screen->work / 1e6, s->work / 1e6, s->screen->estimates.count);             \
+    } while (0) // TRACE
 #endif

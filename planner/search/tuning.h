@@ -9,22 +9,28 @@
 
 /* Work, as sbp_topology counts it. search.effort multiplies these. */
 
-#define SBP_MS INT64_C(1000000) /* about a millisecond of one core */
+#define SBP_MS INT64_C(1000000)               /* about a millisecond of one core */
 #define SBP_WORK_OF_BASELINES (8000 * SBP_MS) /* DeepSeek V3 on 2,048 devices takes half of it */
 #define SBP_WORK_OF_OPEN_LOOKS (800 * SBP_MS)
 #define SBP_WORK_OF_ROUGH_PLANS (400 * SBP_MS)
-#define SBP_WORK_OF_POLISHING (900 * SBP_MS)
-#define SBP_WORK_OF_ONE_POLISH (300 * SBP_MS)
+#define SBP_WORK_OF_POLISHING (1000 * SBP_MS)
+#define SBP_WORK_OF_ONE_POLISH (250 * SBP_MS)
 #define SBP_WORK_OF_THE_BOUND (200 * SBP_MS)
 #define SBP_WORK_OF_THE_SMALLEST (100 * SBP_MS)
 #define SBP_WORK_OF_A_COMPARISON (100 * SBP_MS)
-#define SBP_WORK_OF_HEADROOM (100 * SBP_MS)
-#define SBP_WORK_OF_FEWER_NODES (200 * SBP_MS)
-/* Those for open layouts are in full where the best estimate loses so much to the kernels' bound, and
- * the graph has no more ops. Else they shrink, down to this share. */
+#define SBP_WORK_OF_HEADROOM (200 * SBP_MS)
+#define SBP_WORK_OF_FEWER_NODES (350 * SBP_MS) /* for baselines, and again for open layouts */
+/* A comparison and the smaller clusters get this part of what the screen has taken, too. */
+#define SBP_COMPARISON_ONE_IN 10
+#define SBP_FEWER_NODES_ONE_IN 12
+/* After more than this, a smaller cluster is searched only if its estimate is faster as it is. */
+#define SBP_WORK_OF_A_LONG_SCREEN (2500 * SBP_MS)
+/* Those for open layouts are in full where the best estimate loses so much to the kernels' bound,
+ * and the graph has no more ops. Else they shrink, down to this share. */
 #define SBP_LOSS_OF_FULL_BUDGET 0.3
-#define SBP_OPS_OF_FULL_BUDGET 1000
-#define SBP_LEAST_BUDGET 0.3
+#define SBP_OPS_OF_FULL_BUDGET 800
+#define SBP_LEAST_BUDGET 0.25
+#define SBP_HASTY_BUDGET 0.1
 /* From this effort on, no parallel config is passed over for a guess, and four axes are not guided.
  */
 #define SBP_THOROUGH_EFFORT 10
@@ -33,7 +39,8 @@
 
 #define SBP_LOOKS_AT_ONCE 16
 #define SBP_SOLVES_AT_ONCE 4
-#define SBP_WORK_OF_ONE_LOOK (60 * SBP_MS) /* at open layouts, after which it tries no other exposure */
+#define SBP_WORK_OF_ONE_LOOK                                                                       \
+    (60 * SBP_MS) /* at open layouts, after which it tries no other exposure */
 #define SBP_WORK_OF_SOME_LOOKS (2 * SBP_MS)
 
 /* Listing. */
@@ -60,8 +67,10 @@
 /* Until a plan is solved, bounds are held against the best estimate times this. Baselines in a
  * pipeline of short chunks, as of mt5-xl in two stages, are estimated up to 2.5% high. */
 #define SBP_NEAR_BEST 1.03
-#define SBP_FAR_OFF 1.25 /* as estimates of one or two layers a chunk can be, on slow links */
+#define SBP_FAR_OFF 1.25   /* as estimates of one or two layers a chunk can be, on slow links */
 #define SBP_DEEPENING 1.12 /* from one cutoff to the next, until there is an estimate to go by */
+#define SBP_POWER_OF_EXCESS                                                                        \
+    8 /* in memory, by which a step is guessed to grow if it is made to fit */
 #define SBP_HOPELESS_EXCESS 100
 /* How far over the memory a floor may be, since other cuts can take less. */
 #define SBP_FLOOR_MARGIN 1.03
@@ -79,44 +88,51 @@
 /* The blocks that a cut may lie from an even share of the time, as it must beside a large head. */
 #define SBP_BAND 4
 
-/* The order of parallel configs under auto (screen/configs.c). A guess is raised by so much for each
- * look among the same stages and micro-batches, if nothing is known of its mesh, and for each axis
- * beyond two. No look is taken if it is so far above the best estimate. */
+/* The order of parallel configs under auto (screen/configs.c). A guess is raised by so much for
+ * each look among the same stages and micro-batches, if nothing is known of its mesh, and for each
+ * axis beyond two. No look is taken if it is so far above the best estimate. */
 #define SBP_COST_OF_A_LOOK 1.015
 #define SBP_COST_OF_UNKNOWN 1.1
-#define SBP_COST_OF_AN_AXIS 1.03
-#define SBP_HOPED_SHARE 0.7 /* of a guess's loss to the kernels' bound, that a look may win back */
+#define SBP_COST_OF_AN_AXIS 1.02
+#define SBP_HOPED_SHARE                                                                            \
+    0.7                      /* of a guess's loss to the kernels' bound, that a look may win back  \
+                              */
 #define SBP_DEAREST_RENT 512 /* over the first */
 #define SBP_USUAL_INTERLEAVE 4
 #define SBP_MOST_ESTIMATED_EXPOSURES 3
-#define SBP_MOST_ESTIMATED_NARROWINGS 2
+#define SBP_MOST_ESTIMATED_NARROWINGS 4
 
 /* Choosing what to solve. */
 
 /* A simulation may be this much below the mean of an estimate and its floor. */
 #define SBP_ESTIMATE_MARGIN 1.01
+#define SBP_MISS_MARGIN 1.02   /* of the memory, that like candidates' errors differ by */
 #define SBP_MOST_OF_A_CONFIG 2 /* rough plans under auto, at one interleaving */
 /* The share of a rough plan's loss to its kernels' bound that polishing may win back, and the most
  * of its step. */
 #define SBP_POLISHED_SHARE 0.4
 #define SBP_MOST_POLISHED 0.25
 /* Baselines are solved for the bound's sake while they hold it further below the step than this. */
-#define SBP_WANTED_GAP 1.02
+#define SBP_WANTED_GAP 1.03
 /* Solves without a plan, while there is none at all. Pins that fail once mostly fail always. */
 #define SBP_MOST_REFUSALS 8
 /* The smallest, where no estimate fits. Llama 3.1 8B on 4 a100-40gb is 21% slower without. */
 #define SBP_MOST_SMALLEST 3
 /* A baseline within this part of auto's bound, as data parallelism often is, inherits its proof. */
 #define SBP_SAME_OBJECTIVE_ONE_IN 1000
-/* What headroom may cost, how many of the fastest plans are solved again for it, and how much slower
- * their rough plans may be. 8B gets 10% of its memory free for 0.4% of its step. */
+/* What headroom may cost, how many of the fastest plans are solved again for it, and how much
+ * slower their rough plans may be. 8B gets 10% of its memory free for 0.4% of its step. */
 #define SBP_COST_OF_HEADROOM 1.007
 #define SBP_MOST_LOOSENED 2
-#define SBP_ROUGH_HEADROOM 1.02
+#define SBP_ROUGH_HEADROOM 1.01
 
 /* Fitting one candidate into memory. */
 
-#define SBP_ROUGH_LEVELS 64 /* a rough plan's level is found to one part in so many */
+/* How much slower than on the best level a rough plan may be, and a polished one. Spare memory is taken
+ * to be worth a fifth as much of the step. */
+#define SBP_ROUGH_TOLERANCE 1.004
+#define SBP_FINE_TOLERANCE 1.0002
+#define SBP_SPARE_FOR_TIME 5
 /* Moves of a layer off the fullest stage, for a pipeline that is up to so much too large. The holes
  * between buffers are not estimated there: Llama 3.1 8B under FSDP in four stages is 4% larger. */
 #define SBP_MOST_RECUTS 2
@@ -137,7 +153,7 @@
  * 12 a100-40gb is 23% slower. */
 #define SBP_MISJUDGED_ONE_IN 100
 #define SBP_PRICES_OF_A_LIMIT 3 /* a solve under a limit takes as long as so many without */
-#define SBP_BUSY_ONE_IN 5 /* of the step, for the network's own time to be weighed */
+#define SBP_BUSY_ONE_IN 5       /* of the step, for the network's own time to be weighed */
 #define SBP_MOST_DRAWS_IN_VAIN 16
 #define SBP_CLOSED_ONE_IN 400 /* a step so near its bound gets no more proposals */
 /* The first and the finest stride through the recompute levels, as parts of them all. */

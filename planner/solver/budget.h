@@ -29,7 +29,7 @@ typedef struct {
     double price;   /* of usage, to start from: a like problem's */
 
     struct sbp_tables *products; /* for step 1, shared with like problems (tables.h); or NULL */
-    int64_t *spent; /* is raised by the additions of steps 1 and 2; may be NULL */
+    int64_t *spent;              /* is raised by the additions of steps 1 and 2; may be NULL */
 } sbp_effort;
 
 static inline bool sbp_budget_is_spent(const sbp_budget *budget)

@@ -109,19 +109,7 @@ static point point_of(const lagrangian *s, int *choice)
 static point solve_at(lagrangian *s, double price)
 {
     sbp_arena *scratch = sbp_arena_child(s->arena);
-    sbp_problem priced = *s->problem;
-    priced.usage_limit = 0;
-    priced.nodes.at = SBP_COPY(scratch, priced.nodes.at, priced.nodes.count);
-    for (int u = 0; u < priced.nodes.count; u++) {
-        sbp_node *node = &priced.nodes.at[u];
-        node->usage = NULL;
-        if (!s->live[u])
-            continue;
-        int64_t *cost = SBP_NEW(scratch, int64_t, node->choices);
-        for (int x = 0; x < node->choices; x++)
-            cost[x] = sbp_cost_add(node->cost[x], (int64_t)(price * usage_of(s, u, x)));
-        node->cost = cost;
-    }
+    const sbp_problem priced = sbp_problem_priced(scratch, s->problem, price / s->times, s->live);
     sbp_solution solution = sbp_solve_unconstrained(s->arena, &priced, s->effort, NULL);
     sbp_arena_free(scratch);
     sbp_total bound = solution.lower_bound -

@@ -1,6 +1,9 @@
 #include "planner/solver/problem.h"
 
+#include <math.h>
 #include <stdlib.h>
+
+#include "libsbp/base/map.h"
 
 sbp_text sbp_total_text(sbp_total total, bool has_commas)
 {
@@ -124,4 +127,30 @@ sbp_peaks sbp_problem_extreme_peaks(sbp_arena *arena, const sbp_problem *problem
                 choice[u] = x;
     }
     return sbp_problem_peaks(arena, problem, choice);
+}
+
+sbp_problem sbp_problem_priced(sbp_arena *arena, const sbp_problem *problem, double price, const int *weight)
+{
+    const double dearest = 1e16; /* of one node, so that it stays allowed */
+    sbp_problem priced = *problem;
+    sbp_map known = {.arena = arena};
+    priced.usage_limit = 0;
+    priced.nodes.at = SBP_COPY(arena, priced.nodes.at, priced.nodes.count);
+    for (int u = 0; u < priced.nodes.count; u++) {
+        sbp_node *node = &priced.nodes.at[u];
+        const int64_t *usage = node->usage;
+        int times = weight ? weight[u] : 1;
+        node->usage = NULL;
+        if (!usage || !times)
+            continue;
+        const intptr_t key[] = {(intptr_t)node->cost, (intptr_t)usage, node->choices, times};
+        void **slot = sbp_map_slot(&known, key, sizeof key);
+        if (!*slot) {
+            int64_t *cost = *slot = SBP_NEW(arena, int64_t, node->choices);
+            for (int x = 0; x < node->choices; x++)
+                cost[x] = sbp_cost_add(node->cost[x], (int64_t)fmin(price * times * (double)usage[x], dearest));
+        }
+        node->cost = *slot;
+    }
+    return priced;
 }

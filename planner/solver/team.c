@@ -55,7 +55,8 @@ void sbp_team_run(sbp_arena *arena, int least, int members, sbp_team_work *run, 
     int started = 1;
     for (int i = 0; i < members; i++)
         seats[i] = (seat){.run = run, .context = context, .stop = stop, .index = i};
-    while (started < members && sbp_thread_start(&seats[started].thread, take_seat, &seats[started]))
+    while (started < members &&
+           sbp_thread_start(&seats[started].thread, take_seat, &seats[started]))
         started++;
     if (started < least)
         atomic_store(stop, true);

@@ -227,7 +227,8 @@ static void write_search(sbp_json *json, const sbp_plan *plan)
     if (!plan->more_nodes.count)
         return;
     sbp_json_open(json, "more_nodes", '[');
-    for (const sbp_cluster_step *own = plan->more_nodes.at; own < SBP_END(plan->more_nodes); own++) {
+    for (const sbp_cluster_step *own = plan->more_nodes.at; own < SBP_END(plan->more_nodes);
+         own++) {
         write_cluster_step(json, NULL, *own);
         write_figure(json, "gpu_hours", sbp_device_hours_on(plan, *own));
         sbp_json_close(json, '}');

@@ -1,8 +1,8 @@
-/* Looks at parallel configs with their layouts open, on all cores. A look takes as long as some ten at
- * a baseline, and before it only the kernels bound the step. So they go in the order of a guess, which
- * each look improves. The configs of a number of stages are a table, with a row for each number of
- * micro-batches and a column for each mesh. The guess is the best step in the config's row, times how
- * far behind the best its column has been. */
+/* Looks at parallel configs with their layouts open, on all cores. A look takes as long as some ten
+ * at a baseline, and before it only the kernels bound the step. So they go in the order of a guess,
+ * which each look improves. The configs of a number of stages are a table, with a row for each
+ * number of micro-batches and a column for each mesh. The guess is the best step in the config's
+ * row, times how far behind the best its column has been. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -11,6 +11,7 @@
 typedef struct {
     double ns, of_looks; /* the best likely step of its baselines, and of its looks */
     int looks;
+    double rent; /* of the best of those */
 } config_row;
 
 typedef struct {
@@ -45,7 +46,8 @@ static config_row *row_of(config_table *t, const sbp_request *request, sbp_paral
     parallel.mesh.axes = 0;
     void **slot = slot_of(&t->rows, request, &parallel);
     if (!*slot)
-        *slot = sbp_copy(t->rows.arena, &(config_row){.ns = INFINITY, .of_looks = INFINITY}, sizeof(config_row));
+        *slot = sbp_copy(t->rows.arena, &(config_row){.ns = INFINITY, .of_looks = INFINITY},
+                         sizeof(config_row));
     return *slot;
 }
 
@@ -54,7 +56,8 @@ static config_column *column_of(config_table *t, const sbp_request *request, sbp
     parallel.accumulation = 0;
     void **slot = slot_of(&t->columns, request, &parallel);
     if (!*slot)
-        *slot = sbp_copy(t->columns.arena, &(config_column){INFINITY, INFINITY}, sizeof(config_column));
+        *slot =
+            sbp_copy(t->columns.arena, &(config_column){INFINITY, INFINITY}, sizeof(config_column));
     return *slot;
 }
 
@@ -80,15 +83,19 @@ static void note_baselines(config_table *t, const sbp_screen *screen)
             config_row *row = row_of(t, request, parallel);
             row->ns = fmin(row->ns, listed->likely_ns);
             config_column *column = is_of_columns ? column_of(t, request, parallel) : NULL;
+            double least = listed->is_estimated ? 1 : SBP_COST_OF_UNKNOWN * SBP_COST_OF_UNKNOWN;
             if (column)
-                column->of_baselines = fmin(column->of_baselines, listed->likely_ns / row->ns);
+                column->of_baselines =
+                    fmin(column->of_baselines, fmax(least, listed->likely_ns / row->ns));
         }
 }
 
 /* A row without baselines has micro-batches that are no smaller than those of the row before. */
 static config_table table_of(const sbp_screen *screen, sbp_arena *arena, double cutoff_ns)
 {
-    config_table t = {.rows.arena = arena, .columns.arena = arena, .all = SBP_NEW(arena, config_look, screen->open.count)};
+    config_table t = {.rows.arena = arena,
+                      .columns.arena = arena,
+                      .all = SBP_NEW(arena, config_look, screen->open.count)};
     note_baselines(&t, screen);
     for (int i = 0; i < screen->open.count; i++) {
         sbp_listed *listed = screen->open.at[i];
@@ -96,10 +103,13 @@ static config_table table_of(const sbp_screen *screen, sbp_arena *arena, double 
         if (listed->slow_ns >= cutoff_ns)
             continue;
         config_look *own = &t.all[t.count++];
-        *own = (config_look){.listed = listed, .row = row_of(&t, c->request, c->parallel), .column = column_of(&t, c->request, c->parallel)};
+        *own = (config_look){.listed = listed,
+                             .row = row_of(&t, c->request, c->parallel),
+                             .column = column_of(&t, c->request, c->parallel)};
         for (int a = 0; a + 1 < c->parallel.mesh.axes && c->parallel.mesh.axes > 2; a++)
             own->merged[a] = column_of(&t, c->request, merged_at(c->parallel, a));
-        double least_ns = fmax((double)c->kernels_ns, isinf(cutoff_ns) ? 0 : cutoff_ns / SBP_NEAR_BEST);
+        double least_ns =
+            fmax((double)c->kernels_ns, isinf(cutoff_ns) ? 0 : cutoff_ns / SBP_NEAR_BEST);
         own->row->ns = isinf(own->row->ns) ? SBP_FAR_OFF * least_ns : fmax(own->row->ns, least_ns);
     }
     return t;
@@ -108,7 +118,9 @@ static config_table table_of(const sbp_screen *screen, sbp_arena *arena, double 
 /* A baseline that was ruled out has only a bound, which a look may show to be far too low. */
 static double row_ns(const config_row *row)
 {
-    return isinf(row->of_looks) ? row->ns : fmin(row->of_looks, row->ns * sqrt(fmin(row->of_looks / row->ns, SBP_FAR_OFF)));
+    return isinf(row->of_looks)
+               ? row->ns
+               : fmin(row->of_looks, row->ns * sqrt(fmin(row->of_looks / row->ns, SBP_FAR_OFF)));
 }
 
 /* Open layouts may do well where a baseline does badly, so that counts for less. */
@@ -116,7 +128,8 @@ static double ratio_of(const config_column *column)
 {
     if (isfinite(column->of_looks))
         return column->of_looks;
-    return isinf(column->of_baselines) ? SBP_COST_OF_UNKNOWN : sqrt(fmin(column->of_baselines, SBP_FAR_OFF));
+    return isinf(column->of_baselines) ? SBP_COST_OF_UNKNOWN
+                                       : sqrt(fmin(column->of_baselines, SBP_FAR_OFF));
 }
 
 static double guess_of(const config_look *look)
@@ -126,20 +139,25 @@ static double guess_of(const config_look *look)
     for (int a = 0; look->merged[a]; a++)
         of_merged = fmin(of_merged, ratio_of(look->merged[a]));
     if (look->merged[0] && isinf(look->column->of_looks))
-        ratio = (isinf(look->column->of_baselines) ? of_merged * SBP_COST_OF_AN_AXIS : fmin(ratio, of_merged * SBP_COST_OF_AN_AXIS)) * SBP_COST_OF_AN_AXIS;
+        ratio = (isinf(look->column->of_baselines) ? of_merged * SBP_COST_OF_AN_AXIS
+                                                   : fmin(ratio, of_merged * SBP_COST_OF_AN_AXIS)) *
+                SBP_COST_OF_AN_AXIS;
     return row_ns(look->row) * ratio * (1 + (SBP_COST_OF_A_LOOK - 1) * look->row->looks);
 }
 
-static config_look *most_promising(const config_table *t, const sbp_cutoff *cutoff, bool is_thorough)
+/* A third axis is too dear for a guess that no look has informed. */
+static config_look *most_promising(const config_table *t, const sbp_cutoff *cutoff,
+                                   bool is_thorough, bool is_blind)
 {
     config_look *best = NULL;
     double least = INFINITY;
     for (config_look *look = t->all; look < t->all + t->count; look++) {
         double kernels_ns = look->listed->slow_ns;
-        if (look->is_begun || kernels_ns >= cutoff->ns)
+        if (look->is_begun || kernels_ns >= cutoff->ns || (is_blind && look->merged[0]))
             continue;
         double ns = guess_of(look);
-        bool has_hope = is_thorough || ns - (ns - kernels_ns) * SBP_HOPED_SHARE < cutoff->ns / SBP_NEAR_BEST;
+        bool has_hope =
+            is_thorough || ns - (ns - kernels_ns) * SBP_HOPED_SHARE < cutoff->ns / SBP_NEAR_BEST;
         if (has_hope && ns < least) {
             least = ns;
             best = look;
@@ -152,8 +170,13 @@ static void learn_from(config_look *look)
 {
     double ns = look->listed->likely_ns;
     look->listed->slow_ns = INFINITY;
+    for (const sbp_candidate *c = look->looking.estimates.at; c < SBP_END(look->looking.estimates);
+         c++)
+        if ((double)c->cost.step_ns == ns && ns < look->row->of_looks)
+            look->row->rent = c->rent;
     look->row->of_looks = fmin(look->row->of_looks, ns);
-    look->column->of_looks = fmin(look->column->of_looks, fmin(ns / row_ns(look->row), SBP_HOPELESS_EXCESS));
+    look->column->of_looks =
+        fmin(look->column->of_looks, fmin(ns / row_ns(look->row), SBP_HOPELESS_EXCESS));
 }
 
 static void take_look(void *context)
@@ -175,19 +198,32 @@ void sbp_screen_open(sbp_screen *screen, sbp_cutoff cutoff, int64_t work)
     for (int done = 0;;) {
         int pending = sbp_workers_pending(screen->workers);
         int64_t spent = screen->work - first_work;
-        bool may_start = pending < SBP_SOLVES_AT_ONCE && spent + pending * spent / sbp_max(1, done) < work &&
+        bool may_start = pending < SBP_SOLVES_AT_ONCE &&
+                         spent + pending * spent / sbp_max(1, done) < work &&
                          !sbp_request_is_stopped(request) && !(has_room && request->takes_any_fit);
-        config_look *look = may_start ? most_promising(&table, &cutoff, request->effort >= SBP_THOROUGH_EFFORT) : NULL;
+        config_look *look =
+            may_start ? most_promising(&table, &cutoff, request->effort >= SBP_THOROUGH_EFFORT,
+                                       pending && done < SBP_SOLVES_AT_ONCE / 2)
+                      : NULL;
         if (look) {
             screen->work += (int64_t)WORK_OF_A_GUESS * table.count;
             look->is_begun = true;
             look->row->looks++;
-            look->looking = (sbp_looking){.arena = sbp_arena_apart(screen->arena), .cutoff = cutoff};
+            if (look->merged[0])
+                look->listed->candidate.rent = look->row->rent;
+            look->looking =
+                (sbp_looking){.arena = sbp_arena_apart(screen->arena), .cutoff = cutoff};
             sbp_workers_start(screen->workers, take_look, look, look->looking.arena);
         } else if (pending) {
-            look = sbp_workers_finish(screen->workers, sbp_text_of("estimating open layouts in parallel config %d", ++done).text);
+            look = sbp_workers_finish(
+                screen->workers,
+                sbp_text_of("estimating open layouts in parallel config %d", ++done).text);
             has_room |= sbp_screen_take(screen, &cutoff, &look->looking);
-            if (getenv("SBP_TRACE")) fprintf(stderr, "open %s guess %.4g likely %.4g work %.0fms cutoff %.4g\n", sbp_parallel_text(&look->listed->candidate.parallel, 0).text, guess_of(look)/1e6, look->listed->likely_ns/1e6, look->looking.work/1e6, cutoff.ns/1e6); // TRACE
+            if (getenv("SBP_TRACE"))
+                fprintf(stderr, "open %s guess %.4g likely %.4g work %.0fms cutoff %.4g\n",
+                        sbp_parallel_text(&look->listed->candidate.parallel, 0).text,
+                        guess_of(look) / 1e6, look->listed->likely_ns / 1e6,
+                        look->looking.work / 1e6, cutoff.ns / 1e6); // TRACE
             learn_from(look);
         } else {
             break;

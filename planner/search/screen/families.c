@@ -1,6 +1,6 @@
-/* Looks at the baselines on all cores. Those that split a replica in the same way are a family. They
- * share their floors, and no other family has a use for those. So a job is a few candidates of one
- * family, and the family that has come closest to its kernels' bounds goes first. */
+/* Looks at the baselines on all cores. Those that split a replica in the same way are a family.
+ * They share their floors, and no other family has a use for those. So a job is a few candidates of
+ * one family, and the family that has come closest to its kernels' bounds goes first. */
 #include "planner/search/screen/families.h"
 
 #include <math.h>
@@ -9,7 +9,7 @@
 typedef struct sbp_family_of_schemes {
     sbp_floors floors;
     sbp_map refused; /* the variants and meshes that have no plan */
-    double excess;   /* the least that a step has been over its kernels' bound; 0 if none was seen */
+    double excess; /* the least that a step has been over its kernels' bound; 0 if none was seen */
     /* Of this round of looks. */
     sbp_listed_ones waiting;
     int next;
@@ -20,15 +20,20 @@ typedef struct sbp_family_of_schemes {
 static scheme_family *family_of(sbp_screen *screen, const sbp_candidate *c)
 {
     const sbp_degrees parts = sbp_degrees_of(c->strategy, &c->parallel.mesh);
-    const int key[] = {parts.context,       parts.tensor,
-                       parts.experts,       parts.expert_tensor,
-                       c->strategy->axes.sequence != 0, c->strategy->axes.exchanged != 0};
+    const int key[] = {parts.context,
+                       parts.tensor,
+                       parts.experts,
+                       parts.expert_tensor,
+                       c->strategy->axes.sequence != 0,
+                       c->strategy->axes.exchanged != 0};
     void **known = sbp_map_slot(&screen->family_by_degrees, key, sizeof key);
     if (!*known) {
         sbp_arena *arena = sbp_arena_apart(screen->arena);
         scheme_family *family = *known = SBP_NEW(screen->arena, scheme_family, 1);
-        *family = (scheme_family){.floors = {.weights.arena = arena, .has_experts = sbp_graph_experts(c->request->model->graph)},
-                                  .refused.arena = arena};
+        *family =
+            (scheme_family){.floors = {.weights.arena = arena,
+                                       .has_experts = sbp_graph_experts(c->request->model->graph)},
+                            .refused.arena = arena};
         *SBP_PUSH(screen->arena, screen->families) = family;
     }
     return *known;
@@ -59,7 +64,8 @@ static void look_at_some(void *context)
             *refused = family;
             listed->slow_ns = listed->large_bytes = INFINITY;
         }
-        double excess = fmin(listed->likely_ns / (double)listed->candidate.kernels_ns, SBP_HOPELESS_EXCESS);
+        double excess =
+            fmin(listed->likely_ns / (double)listed->candidate.kernels_ns, SBP_HOPELESS_EXCESS);
         family->excess = family->excess > 0 ? fmin(family->excess, excess) : excess;
     }
 }
@@ -68,7 +74,8 @@ static int compare(double a, double b, const sbp_listed *first, const sbp_listed
 {
     const sbp_candidate *x = &first->candidate;
     const sbp_candidate *y = &second->candidate;
-    int more_devices = sbp_cluster_devices(&x->request->cluster) - sbp_cluster_devices(&y->request->cluster);
+    int more_devices =
+        sbp_cluster_devices(&x->request->cluster) - sbp_cluster_devices(&y->request->cluster);
     return a != b ? (a > b ? 1 : -1) : more_devices ? more_devices : x->order - y->order;
 }
 
@@ -82,7 +89,8 @@ static int by_time(const void *left, const void *right)
 /* Without a floor, the most micro-batches are taken to be the smallest. */
 static double likely_bytes(const sbp_listed *listed)
 {
-    return isinf(listed->large_bytes) ? 1 / (double)listed->candidate.parallel.accumulation : listed->large_bytes;
+    return isinf(listed->large_bytes) ? 1 / (double)listed->candidate.parallel.accumulation
+                                      : listed->large_bytes;
 }
 
 static int by_memory(const void *left, const void *right)
@@ -92,7 +100,8 @@ static int by_memory(const void *left, const void *right)
     return compare(likely_bytes(a), likely_bytes(b), a, b);
 }
 
-static int line_up(sbp_screen *screen, sbp_arena *arena, const sbp_strategy *row, const sbp_cutoff *cutoff)
+static int line_up(sbp_screen *screen, sbp_arena *arena, const sbp_strategy *row,
+                   const sbp_cutoff *cutoff)
 {
     int count = 0;
     for (int i = 0; i < screen->standard.count; i++) {
@@ -106,13 +115,15 @@ static int line_up(sbp_screen *screen, sbp_arena *arena, const sbp_strategy *row
     for (int f = 0; f < screen->families.count; f++) {
         const sbp_listed_ones *waiting = &screen->families.at[f]->waiting;
         if (waiting->count)
-            qsort(waiting->at, (size_t)waiting->count, sizeof(sbp_listed *), cutoff->follows_bytes ? by_memory : by_time);
+            qsort(waiting->at, (size_t)waiting->count, sizeof(sbp_listed *),
+                  cutoff->follows_bytes ? by_memory : by_time);
     }
     return count;
 }
 
 /* NULL if all are busy or done. */
-static scheme_family *most_promising(const sbp_screen *screen, const sbp_cutoff *cutoff, double unknown_excess)
+static scheme_family *most_promising(const sbp_screen *screen, const sbp_cutoff *cutoff,
+                                     double unknown_excess)
 {
     scheme_family *best = NULL;
     double least = INFINITY;
@@ -120,13 +131,16 @@ static scheme_family *most_promising(const sbp_screen *screen, const sbp_cutoff 
         scheme_family *family = screen->families.at[f];
         if (family->is_busy)
             continue;
-        while (family->next < family->waiting.count && !needs_look(family->waiting.at[family->next], cutoff))
+        while (family->next < family->waiting.count &&
+               !needs_look(family->waiting.at[family->next], cutoff))
             family->next++;
         if (family->next == family->waiting.count)
             continue;
         const sbp_listed *next = family->waiting.at[family->next];
-        double promise = cutoff->follows_bytes ? likely_bytes(next)
-                                               : (double)next->candidate.kernels_ns * (family->excess > 0 ? family->excess : unknown_excess);
+        double promise = cutoff->follows_bytes
+                             ? likely_bytes(next)
+                             : (double)next->candidate.kernels_ns *
+                                   (family->excess > 0 ? family->excess : unknown_excess);
         if (promise < least) {
             least = promise;
             best = family;
@@ -146,7 +160,8 @@ static double excess_of_unknown(const sbp_screen *screen)
 }
 
 /* Returns whether the search wants no more. */
-static bool look_below(sbp_screen *screen, const sbp_strategy *row, sbp_cutoff *cutoff, int64_t last_work)
+static bool look_below(sbp_screen *screen, const sbp_strategy *row, sbp_cutoff *cutoff,
+                       int64_t last_work)
 {
     const sbp_request *request = screen->standard.at[0]->candidate.request;
     sbp_arena *scratch = sbp_arena_child(screen->arena);
@@ -156,7 +171,8 @@ static bool look_below(sbp_screen *screen, const sbp_strategy *row, sbp_cutoff *
     for (int done = 0;;) {
         bool is_content = has_room && request->takes_any_fit;
         /* An interrupt waits for an estimate that gives a plan. */
-        bool may_start = screen->work < last_work && !is_content && !(screen->has_sure && sbp_request_is_stopped(request)) &&
+        bool may_start = screen->work < last_work && !is_content &&
+                         !(screen->has_sure && sbp_request_is_stopped(request)) &&
                          sbp_workers_pending(screen->workers) < SBP_LOOKS_AT_ONCE;
         scheme_family *family = may_start ? most_promising(screen, cutoff, unknown_excess) : NULL;
         if (family) {
@@ -165,7 +181,11 @@ static bool look_below(sbp_screen *screen, const sbp_strategy *row, sbp_cutoff *
             family->job = (sbp_looking){.arena = family->refused.arena, .cutoff = *cutoff};
             sbp_workers_start(screen->workers, look_at_some, family, family->job.arena);
         } else if (sbp_workers_pending(screen->workers)) {
-            family = sbp_workers_finish(screen->workers, sbp_text_of("estimating %d ways to use the cluster, of which %d are done", count, (int)sbp_max(0, done)).text);
+            family = sbp_workers_finish(
+                screen->workers,
+                sbp_text_of("estimating %d ways to use the cluster, of which %d are done", count,
+                            (int)sbp_max(0, done))
+                    .text);
             family->is_busy = false;
             done += family->next;
             has_room |= sbp_screen_take(screen, cutoff, &family->job);
@@ -178,7 +198,8 @@ static bool look_below(sbp_screen *screen, const sbp_strategy *row, sbp_cutoff *
         screen->families.at[f]->next = 0;
     }
     sbp_arena_free(scratch);
-    return screen->work >= last_work || (has_room && request->takes_any_fit) || (screen->has_sure && sbp_request_is_stopped(request));
+    return screen->work >= last_work || (has_room && request->takes_any_fit) ||
+           (screen->has_sure && sbp_request_is_stopped(request));
 }
 
 static double least_bound_ns(const sbp_screen *screen, const sbp_strategy *row)
@@ -197,14 +218,17 @@ double sbp_screen_bound_ns(const sbp_screen *screen)
 
 /* A far cutoff would let many through to their estimates before the best is found. So it rises from
  * the least bound in steps, until an estimate holds it down. */
-void sbp_screen_standard(sbp_screen *screen, const sbp_strategy *row, sbp_cutoff cutoff, int64_t work)
+void sbp_screen_standard(sbp_screen *screen, const sbp_strategy *row, sbp_cutoff cutoff,
+                         int64_t work)
 {
     if (!screen->standard.count)
         return;
     const sbp_request *request = screen->standard.at[0]->candidate.request;
     int64_t last_work = screen->work + work;
-    bool deepens = cutoff.follows_time && isinf(cutoff.ns) && !request->takes_any_fit;
-    while (deepens && isinf(cutoff.ns) && isfinite(least_bound_ns(screen, row)) && !sbp_request_is_stopped(request)) {
+    bool deepens =
+        cutoff.follows_time && isinf(cutoff.ns) && !request->takes_any_fit && !request->is_hasty;
+    while (deepens && isinf(cutoff.ns) && isfinite(least_bound_ns(screen, row)) &&
+           !sbp_request_is_stopped(request)) {
         sbp_cutoff near = cutoff;
         near.ns = least_bound_ns(screen, row) * SBP_DEEPENING;
         if (look_below(screen, row, &near, last_work - work / 4))

@@ -31,8 +31,10 @@ sbp_known_outline *sbp_floors_outline(sbp_floors *floors, const sbp_candidate *c
 void sbp_floors_add_outline(sbp_floors *floors, const sbp_candidate *candidate, int64_t samples,
                             const sbp_block_cost *blocks)
 {
-    *SBP_PUSH(floors->weights.arena, floors->outlines) = (sbp_known_outline){
-        .samples = share_of(floors, candidate, samples), .zero = candidate->zero, .of_mode = {blocks}};
+    *SBP_PUSH(floors->weights.arena, floors->outlines) =
+        (sbp_known_outline){.samples = share_of(floors, candidate, samples),
+                            .zero = candidate->zero,
+                            .of_mode = {blocks}};
 }
 
 const sbp_block_cost **sbp_floors_weights(sbp_floors *floors, const sbp_candidate *candidate)
@@ -84,7 +86,8 @@ static const sbp_known_outline *best_outline(const sbp_floors *floors, double sh
     for (const sbp_known_outline *o = floors->outlines.at; o < SBP_END(floors->outlines); o++) {
         /* A larger one misses only what is fixed, and a smaller one a part of all. */
         double distance = o->samples >= share ? 1 - share / o->samples : share / o->samples;
-        bool speaks = o->samples >= share || o->samples == floor(o->samples) || ceil(o->samples) <= share;
+        bool speaks =
+            o->samples >= share || o->samples == floor(o->samples) || ceil(o->samples) <= share;
         if (o->of_mode[mode] && speaks && distance < least) {
             least = distance;
             best = o;
@@ -99,7 +102,8 @@ bool sbp_floors_recall(sbp_profiles *out, sbp_arena *arena, sbp_floors *floors,
     static const sbp_block_cost none;
     double share = share_of(floors, candidate, samples);
     int blocks = out->reduced->graph->layers + 1;
-    const sbp_block_cost *weights = candidate->zero == SBP_AUTO ? NULL : *sbp_floors_weights(floors, candidate);
+    const sbp_block_cost *weights =
+        candidate->zero == SBP_AUTO ? NULL : *sbp_floors_weights(floors, candidate);
     out->is_floor = true;
     for (int mode = 0; mode < SBP_COUNT(out->of_mode); mode++) {
         const sbp_known_outline *o = best_outline(floors, share, mode);

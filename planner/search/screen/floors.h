@@ -28,8 +28,8 @@ void sbp_floors_add_outline(sbp_floors *floors, const sbp_candidate *candidate, 
 /* The place of the outline's blocks that show the candidate's weights. They are NULL at first. */
 const sbp_block_cost **sbp_floors_weights(sbp_floors *floors, const sbp_candidate *candidate);
 
-/* Fills in the modes of `out`, whose graph is the outline, from what is known. A candidate whose ZeRO
- * stage is open gets no weights. Returns false if too little is known. */
+/* Fills in the modes of `out`, whose graph is the outline, from what is known. A candidate whose
+ * ZeRO stage is open gets no weights. Returns false if too little is known. */
 bool sbp_floors_recall(sbp_profiles *out, sbp_arena *arena, sbp_floors *floors,
                        const sbp_candidate *candidate, int64_t samples);
 

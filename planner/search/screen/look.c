@@ -1,6 +1,7 @@
 #include "planner/search/screen/look.h"
 
 #include <math.h>
+#include <stdlib.h> // TRACE
 
 sbp_profiles sbp_no_profiles(sbp_arena *arena, const sbp_candidate *candidate,
                              const sbp_reduced *reduced)
@@ -20,17 +21,21 @@ bool sbp_look_admits(const sbp_looking *looking, sbp_listed *listed, sbp_step_co
     double excess = (double)floors.peak_bytes / looking->cutoff.bytes;
     if (excess >= 1) {
         listed->large_bytes = fmin(listed->large_bytes, (double)floors.peak_bytes);
-        listed->likely_ns = fmin(listed->likely_ns, ns * SBP_FAR_OFF * excess * excess);
+        listed->likely_ns =
+            fmin(listed->likely_ns, ns * SBP_FAR_OFF * pow(excess, SBP_POWER_OF_EXCESS));
     } else if (ns >= looking->cutoff.ns) {
         listed->slow_ns = fmin(listed->slow_ns, ns);
-        listed->likely_ns = fmin(listed->likely_ns, ns * SBP_NEAR_BEST);
+        listed->likely_ns = fmin(listed->likely_ns, ns * SBP_COST_OF_UNKNOWN);
     }
     return excess < 1 && ns < looking->cutoff.ns;
 }
 
 void sbp_cutoff_follow(sbp_cutoff *cutoff, const sbp_candidate *estimate)
 {
-    if (cutoff->follows_time && (estimate->is_sure || (cutoff->is_trusting && estimate->cost.peak_bytes <= sbp_cluster_usable_bytes(&estimate->request->cluster))))
+    if (cutoff->follows_time &&
+        (estimate->is_sure ||
+         (cutoff->is_trusting &&
+          estimate->cost.peak_bytes <= sbp_cluster_usable_bytes(&estimate->request->cluster))))
         cutoff->ns = fmin(cutoff->ns, (double)estimate->cost.step_ns * SBP_NEAR_BEST);
     if (cutoff->follows_bytes)
         cutoff->bytes = fmin(cutoff->bytes, (double)estimate->least_bytes);
@@ -51,22 +56,35 @@ sbp_candidate sbp_look_estimate(sbp_looking *looking, sbp_arena *scratch, sbp_li
 {
     sbp_candidate c = candidate;
     c.pipeline.first_block = NULL;
-    sbp_stages_arrange(&c, scratch, profiles, (int64_t)fmin(looking->cutoff.ns * SBP_FAR_OFF, (double)INT64_MAX / 2));
+    sbp_stages_arrange(&c, scratch, profiles,
+                       (int64_t)fmin(looking->cutoff.ns * SBP_FAR_OFF, (double)INT64_MAX / 2));
     judge_memory(&c, profiles->request->graph);
-    if (c.fits)
-        listed->likely_ns = fmin(listed->likely_ns, (double)c.cost.step_ns);
+    listed->is_estimated |= c.fits;
+    double excess =
+        fmax(1, (double)c.cost.peak_bytes / (double)sbp_estimate_limit_bytes(&c.request->cluster));
+    listed->likely_ns =
+        fmin(listed->likely_ns, (double)c.cost.step_ns * pow(excess, SBP_POWER_OF_EXCESS));
     sbp_candidate least = c;
     const sbp_profiles floors = sbp_floors_of(scratch, profiles);
-    sbp_stages_arrange(&least, scratch, &floors, (int64_t)fmin(looking->cutoff.ns, (double)INT64_MAX / 2));
+    sbp_stages_arrange(&least, scratch, &floors,
+                       (int64_t)fmin(looking->cutoff.ns, (double)INT64_MAX / 2));
     c.bound_ns = sbp_min(c.cost.step_ns, sbp_max(least.cost.step_ns, c.kernels_ns));
     /* Holes and gathered weights are no part of a floor, and estimates of them are not far off. */
     int64_t bytes = sbp_max(least.least_bytes, (int64_t)((double)c.least_bytes / SBP_RECUT_MARGIN));
+    if (getenv("SBP_EST") && !c.strategy->is_baseline)
+        fprintf(stderr,
+                "  try EST %s rent %.2g w %.2g e%d,%d,%d n%d est %.5g %.1fG L%d floor %.5g %.0fG\n",
+                sbp_parallel_text(&c.parallel, c.pipeline.interleave).text, c.rent,
+                c.widest_bytes / 1e9, c.exposure.parts[1], c.exposure.parts[2], c.exposure.parts[3],
+                c.exposure.network, c.cost.step_ns / 1e6, c.cost.peak_bytes / 1.074e9, c.level,
+                c.bound_ns / 1e6, least.least_bytes / 1.074e9); // TRACE
     if (!sbp_look_admits(looking, listed, (sbp_step_cost){c.bound_ns, bytes}))
         return c;
     c.pipeline.first_block =
         SBP_COPY(looking->arena, c.pipeline.first_block, sbp_pipeline_chunks(&c.pipeline));
     if (c.recompute_order)
-        c.recompute_order = SBP_COPY(looking->arena, c.recompute_order, 2 * c.request->graph->layers);
+        c.recompute_order =
+            SBP_COPY(looking->arena, c.recompute_order, 2 * c.request->graph->layers);
     *SBP_PUSH(looking->arena, looking->estimates) = c;
     sbp_cutoff_follow(&looking->cutoff, &c);
     return c;

@@ -19,6 +19,7 @@ typedef struct {
     /* Of the ways that have no estimate: the least step of any, but for those that were too large,
      * and the least memory of those. */
     double slow_ns, large_bytes;
+    bool is_estimated;
     double likely_ns; /* its best estimate, or without one a guess */
 } sbp_listed;
 
@@ -26,7 +27,7 @@ typedef struct {
 typedef struct {
     double ns, bytes;
     bool follows_time, follows_bytes; /* they fall as estimates come in */
-    bool is_trusting; /* even of an estimate that only just fits */
+    bool is_trusting;                 /* even of an estimate that only just fits */
 } sbp_cutoff;
 
 typedef struct {

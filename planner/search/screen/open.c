@@ -13,6 +13,7 @@ typedef struct {
     sbp_arena *arena;
     sbp_space *space;
     sbp_profiles profiles; /* of the candidate as it is */
+    bool has_hint;         /* its rent is a like mesh's, so no lower one is tried */
     double dearest;        /* of the rents that are tried */
     sbp_profile last;      /* whose exposure is to be followed */
     bool is_hopeless;      /* it does not fit under any rent */
@@ -63,7 +64,8 @@ static sbp_candidate estimate(open_look *l)
     int64_t limit = sbp_estimate_limit_bytes(&c.request->cluster);
     for (int chunks = 0; (chunks = sbp_next_interleave(c.request, &c.parallel, chunks));) {
         c.pipeline = (sbp_pipeline){.stages = c.parallel.stages, .interleave = chunks};
-        const sbp_candidate made = sbp_look_estimate(l->looking, l->arena, l->listed, c, &l->profiles);
+        const sbp_candidate made =
+            sbp_look_estimate(l->looking, l->arena, l->listed, c, &l->profiles);
         if (!best.cost.step_ns || sbp_step_cost_beats(made.cost, best.cost, limit))
             best = made;
     }
@@ -81,7 +83,8 @@ static double rent_of_recomputing(const open_look *l)
         ns += reduced->repeats[b] * (double)l->profiles.of_mode->block[b].front_ns[0];
         bytes += reduced->repeats[b] * (double)l->profiles.of_mode->block[b].held_bytes;
     }
-    double turns = (double)parallel->accumulation + (parallel->stages - 1.0) / l->candidate.pipeline.interleave;
+    double turns = (double)parallel->accumulation +
+                   (parallel->stages - 1.0) / l->candidate.pipeline.interleave;
     return ns * turns / (bytes * (double)sbp_first_in_flight(parallel));
 }
 
@@ -108,11 +111,47 @@ static bool improves(open_look *l, sbp_candidate *best)
 {
     const sbp_candidate made = look_once(l, false);
     int64_t limit = sbp_estimate_limit_bytes(&l->candidate.request->cluster);
-    if (!made.cost.step_ns || (best->cost.step_ns && !sbp_step_cost_beats(made.cost, best->cost, limit)))
+    if (!made.cost.step_ns ||
+        (best->cost.step_ns && !sbp_step_cost_beats(made.cost, best->cost, limit)))
         return false;
     *best = made;
     l->last = l->profiles.of_mode[0];
     return true;
+}
+
+static int64_t most_working_bytes(const sbp_profile *profile, const sbp_reduced *reduced)
+{
+    int64_t most = 0;
+    for (int b = 0; b <= reduced->graph->layers; b++)
+        most = sbp_max(most, profile->block[b].working_bytes);
+    return most;
+}
+
+/* While nothing fits, it halves the largest operands if those could make the difference, and else
+ * raises the rent. It gives up on either once that saves nothing. */
+static void shrink(open_look *l, sbp_candidate *best, int64_t limit)
+{
+    sbp_candidate *c = &l->candidate;
+    int narrowings = SBP_MOST_ESTIMATED_NARROWINGS;
+    bool may_raise = true;
+    while (best->cost.peak_bytes > limit) {
+        int64_t before = best->cost.peak_bytes;
+        bool narrows = narrowings > 0 && l->last.widest_bytes > 1 &&
+                       most_working_bytes(&l->last, l->profiles.reduced) >
+                           (before - limit) * (may_raise ? 4 : 2) / 2;
+        if (!narrows && (!may_raise || c->rent >= l->dearest))
+            return;
+        if (narrows)
+            c->widest_bytes = l->last.widest_bytes / 2;
+        else
+            c->rent *= before > 2 * limit ? 32 : 4;
+        bool has_saved =
+            improves(l, best) && best->cost.peak_bytes < before - before / SBP_SNUG_ONE_IN;
+        if (narrows)
+            narrowings = has_saved ? narrowings - 1 : 0;
+        may_raise &= narrows || has_saved;
+        c->widest_bytes = best->widest_bytes;
+    }
 }
 
 /* Selective recomputation costs about a quarter of the rent of full, so it starts there. The rent
@@ -133,23 +172,16 @@ static void climb_rents(open_look *l)
             improves(l, &best);
         return;
     }
-    while (best.cost.peak_bytes > limit && c->rent < l->dearest) {
-        c->rent *= best.cost.peak_bytes > 2 * limit ? 32 : 4;
-        if (!improves(l, &best) && (!l->profiles.of_mode->block || (double)glance_at(l).least_ns >= l->looking->cutoff.ns))
-            return;
-    }
-    for (int i = 0; i < SBP_MOST_ESTIMATED_NARROWINGS && best.cost.peak_bytes > limit && best.cost.peak_bytes < 2 * limit; i++) {
-        c->widest_bytes = l->profiles.of_mode->widest_bytes / 2;
-        improves(l, &best);
-    }
+    shrink(l, &best, limit);
     l->is_hopeless = best.cost.peak_bytes > limit;
     double fitting = c->rent;
-    for (int i = 0; i < 2 && fitting == first && !l->is_hopeless; i++) {
+    for (int i = 0; i < 2 && !l->has_hint && fitting == first && !l->is_hopeless; i++) {
         c->rent /= 4;
         if (!improves(l, &best))
             break;
     }
-    for (c->rent = fitting; best.rent == c->rent && best.level && !l->is_hopeless && c->rent < l->dearest;) {
+    for (c->rent = fitting;
+         best.rent == c->rent && best.level && !l->is_hopeless && c->rent < l->dearest;) {
         c->rent *= 2;
         improves(l, &best);
     }
@@ -171,7 +203,9 @@ static void look_at_exposures(open_look *l)
 {
     const sbp_profile *last = &l->last;
     const sbp_exposure least = l->candidate.exposure;
-    for (int round = 0; round < SBP_MOST_ESTIMATED_EXPOSURES && last->block && last->is_misjudged && sbp_space_work(l->space) < SBP_WORK_OF_ONE_LOOK; round++) {
+    for (int round = 0; round < SBP_MOST_ESTIMATED_EXPOSURES && last->block && last->is_misjudged &&
+                        sbp_space_work(l->space) < SBP_WORK_OF_ONE_LOOK;
+         round++) {
         l->candidate.exposure = last->exposure;
         if (round == 1 && last->is_network_bound) {
             l->candidate.exposure = least;
@@ -185,7 +219,8 @@ static void look_at_exposures(open_look *l)
 static int usual_interleave(const sbp_candidate *c)
 {
     int usual = sbp_next_interleave(c->request, &c->parallel, 0);
-    for (int v = usual; v && v <= SBP_USUAL_INTERLEAVE; v = sbp_next_interleave(c->request, &c->parallel, v))
+    for (int v = usual; v && v <= SBP_USUAL_INTERLEAVE;
+         v = sbp_next_interleave(c->request, &c->parallel, v))
         usual = v;
     return usual;
 }
@@ -197,11 +232,14 @@ void sbp_look_at_open(sbp_looking *looking, sbp_listed *listed)
                    .candidate = listed->candidate,
                    .arena = sbp_arena_child(looking->arena)};
     const sbp_request *request = l.candidate.request;
+    l.has_hint = l.candidate.rent > 0;
+    l.dearest = l.candidate.rent * SBP_DEAREST_RENT;
     l.candidate.zero = request->zero;
     l.candidate.exposure = sbp_least_exposure(&request->cluster.device);
     l.candidate.pipeline.interleave = usual_interleave(&l.candidate);
     l.profiles = sbp_no_profiles(l.arena, &l.candidate, &listed->model->reduced);
-    if (sbp_guided_space(&l.space, l.arena, l.profiles.request, listed->model->outline.graph, NULL) == SBP_OK) {
+    if (sbp_guided_space(&l.space, l.arena, l.profiles.request, listed->model->outline.graph,
+                         NULL) == SBP_OK) {
         l.profiles.topology = &l.space->routers->topology;
         look_as_it_is(&l);
         if (!l.is_hopeless)

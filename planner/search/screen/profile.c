@@ -48,12 +48,15 @@ static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const 
 /* A model's small blocks share a bucket, and so its latency. */
 static int64_t least_ns_of(const sbp_instruction *in, const sbp_space *space)
 {
-    if (!in->route || in->stream == SBP_STREAM_COMPUTE || space->request->software.runtime || !in->ns)
+    if (!in->route || in->stream == SBP_STREAM_COMPUTE || space->request->software.runtime ||
+        !in->ns)
         return in->ns;
-    return sbp_topology_bucketed_ns(&space->routers->topology, in->route->steps.at[in->step], in->route->dtype);
+    return sbp_topology_bucketed_ns(&space->routers->topology, in->route->steps.at[in->step],
+                                    in->route->dtype);
 }
 
-static void add_least(sbp_least_times *times, int pass, const sbp_instruction *in, const sbp_space *space)
+static void add_least(sbp_least_times *times, int pass, const sbp_instruction *in,
+                      const sbp_space *space)
 {
     const sbp_request *request = space->request;
     const sbp_step *step = in->route ? &in->route->steps.at[in->step] : NULL;
@@ -78,9 +81,11 @@ static void add_least_times(sbp_block_cost *cost, const sbp_schedule *schedule, 
     const int *start = schedule->chunk->phase_start;
     for (int i = 0; i < schedule->instructions.count; i++) {
         const sbp_instruction *in = &schedule->instructions.at[i];
-        bool is_gradient = in->once || in->stream == SBP_STREAM_SCATTER || in->action == SBP_DO_ACCUMULATE;
+        bool is_gradient =
+            in->once || in->stream == SBP_STREAM_SCATTER || in->action == SBP_DO_ACCUMULATE;
         bool is_weight = in->stream == SBP_STREAM_GATHER || in->action == SBP_DO_COPY;
-        sbp_least_times *times = is_gradient ? &cost[in->tensor < 0 ? 0 : block_of[in->tensor]].of_weights
+        sbp_least_times *times = is_gradient
+                                     ? &cost[in->tensor < 0 ? 0 : block_of[in->tensor]].of_weights
                                  : is_weight ? &cost[in->block].of_weights
                                              : &cost[in->block].of_activations;
         if (i >= start[SBP_PHASE_REDUCE]) {
@@ -98,7 +103,8 @@ static void add_least_times(sbp_block_cost *cost, const sbp_schedule *schedule, 
 /* One kernel's operands are there together, wherever the cuts are. */
 static void add_least_working(sbp_block_cost *cost, const sbp_schedule *schedule)
 {
-    for (const sbp_instruction *in = schedule->instructions.at; in < SBP_END(schedule->instructions); in++) {
+    for (const sbp_instruction *in = schedule->instructions.at;
+         in < SBP_END(schedule->instructions); in++) {
         int64_t bytes = 0;
         if (in->op < 0)
             continue;
@@ -255,7 +261,7 @@ sbp_profile sbp_profile_of(sbp_arena *arena, const sbp_reduced *reduced, sbp_spa
                            .rent = candidate->rent,
                            .widest_bytes = candidate->widest_bytes,
                            .in_flight = sbp_first_in_flight(&candidate->parallel),
- .interleave = candidate->pipeline.interleave};
+                           .interleave = candidate->pipeline.interleave};
     sbp_found found;
     sbp_profile profile = {0};
     if (sbp_layouts_solve(&found, scratch, space, &goal, NULL) == SBP_OK) {

@@ -1,5 +1,5 @@
-/* What each block of a model takes under a candidate's layouts. Every figure is read from the schedule of the
- * reduced graph, so time and memory have one account. */
+/* What each block of a model takes under a candidate's layouts. Every figure is read from the
+ * schedule of the reduced graph, so time and memory have one account. */
 #ifndef SBP_PLANNER_SEARCH_SCREEN_PROFILE_H
 #define SBP_PLANNER_SEARCH_SCREEN_PROFILE_H
 
@@ -41,17 +41,11 @@ typedef struct {
     sbp_exposure exposure; /* as it was simulated, where that is more than was assumed */
     int64_t widest_bytes;  /* as in sbp_found */
     bool is_network_bound;
-    bool is_misjudged;     /* by enough to matter */
+    bool is_misjudged; /* by enough to matter */
 } sbp_profile;
 
 /* `space` is the reduced graph's. */
 sbp_profile sbp_profile_of(sbp_arena *arena, const sbp_reduced *reduced, sbp_space *space,
                            const sbp_candidate *candidate, sbp_recompute mode);
-
-/* The micro-batches whose activations the first stage holds under 1F1B. */
-static inline int64_t sbp_first_in_flight(const sbp_parallel *parallel)
-{
-    return sbp_min(parallel->stages, parallel->accumulation);
-}
 
 #endif

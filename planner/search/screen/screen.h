@@ -23,8 +23,8 @@ typedef struct {
 
 sbp_screen *sbp_screen_new(sbp_arena *arena, sbp_arena *keep, sbp_workers *workers);
 
-/* Lists the candidates of a request whose kernels may take less than `cutoff_ns`. All requests differ
- * only in their clusters. */
+/* Lists the candidates of a request whose kernels may take less than `cutoff_ns`. All requests
+ * differ only in their clusters. */
 sbp_status sbp_screen_list(sbp_screen *screen, const sbp_request *request, double cutoff_ns,
                            sbp_error *err);
 
@@ -32,7 +32,8 @@ sbp_status sbp_screen_list(sbp_screen *screen, const sbp_request *request, doubl
 void sbp_screen_clear(sbp_screen *screen);
 
 /* The cutoff, as the estimates so far lower it. */
-sbp_cutoff sbp_screen_followed(const sbp_screen *screen, const sbp_strategy *row, sbp_cutoff cutoff);
+sbp_cutoff sbp_screen_followed(const sbp_screen *screen, const sbp_strategy *row,
+                               sbp_cutoff cutoff);
 
 /* A cutoff that follows the best estimate that fits, among the baselines of `row`. With NULL,
  * among all that may win. */

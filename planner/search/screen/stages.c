@@ -130,16 +130,21 @@ static void cut(arranging *a)
             int stop = lowest[c] + j;
             state *own = &best[c][j];
             *own = (state){.most = c == 0 && stop == 0 ? 0 : INFINITY};
-            for (int i = 0; c > 0 && stop <= last && i < WIDTH && lowest[c - 1] + i < stop; i++) {
-                const state *rest = &best[c - 1][i];
-                if (rest->most == INFINITY)
+            /* Longer chunks come later, and never take less. */
+            int start =
+                c > 0 && stop <= last ? (int)sbp_min(stop - 1, lowest[c - 1] + WIDTH - 1) : -1;
+            for (; start >= 0 && start >= lowest[c - 1]; start--) {
+                const state *rest = &best[c - 1][start - lowest[c - 1]];
+                if (rest->most == INFINITY || rest->most > own->most)
                     continue;
-                double ns = chunk_ns(a, in_flight, lowest[c - 1] + i, stop);
+                double ns = chunk_ns(a, in_flight, start, stop);
+                if (ns > own->most)
+                    break;
                 state tried = {.most = ns > rest->most ? ns : rest->most,
                                .squares = rest->squares + ns * ns,
-                               .from = lowest[c - 1] + i};
+                               .from = start};
                 if (tried.most < own->most ||
-                    (tried.most == own->most && tried.squares < own->squares))
+                    (tried.most == own->most && tried.squares <= own->squares))
                     *own = tried;
             }
         }
@@ -299,7 +304,8 @@ static int64_t hand_over_ns(const arranging *a, int chunk)
 
 /* A block's backward pass inside a chunk. No block comes after the last to hide its gathers, and
  * none before the first. A gradient takes two blocks to arrive, so the last two wait for none. */
-static int64_t backward_in_chunk_ns(const sbp_block_cost *block, int pass, int from_first, int to_last)
+static int64_t backward_in_chunk_ns(const sbp_block_cost *block, int pass, int from_first,
+                                    int to_last)
 {
     int64_t own_ns = block->front_ns[1] + block->copy_ns[1];
     if (to_last == 0)
@@ -307,7 +313,8 @@ static int64_t backward_in_chunk_ns(const sbp_block_cost *block, int pass, int f
     int64_t ns = block->took_ns[pass];
     if (from_first == 0)
         ns = sbp_max(block->front_ns[1], ns - sbp_min(block->gather_ns[1], block->front_ns[1]));
-    int64_t unqueued_ns = sbp_max(block->front_ns[1] + block->of_weights.device_ns[pass], block->gather_ns[1]);
+    int64_t unqueued_ns =
+        sbp_max(block->front_ns[1] + block->of_weights.device_ns[pass], block->gather_ns[1]);
     return to_last == 1 ? sbp_min(ns, unqueued_ns) : ns;
 }
 
@@ -325,8 +332,9 @@ static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_
     sbp_chunk_cost *own = &all[c];
     own->forward_ns = hand_over_ns(a, c);
     for (int b = first; b <= last; b++) {
-        own->forward_ns += b == start ? cost[b]->front_ns[0] + cost[b]->copy_ns[0] + cost[b]->gather_ns[0]
-                                      : cost[b]->took_ns[SBP_FORWARD];
+        own->forward_ns += b == start
+                               ? cost[b]->front_ns[0] + cost[b]->copy_ns[0] + cost[b]->gather_ns[0]
+                               : cost[b]->took_ns[SBP_FORWARD];
         own->reduce_ns += puts_off ? cost[b]->reduce_ns : 0;
         all[c % a->pipeline.stages].update_ns += cost[b]->update_ns;
     }
@@ -336,12 +344,16 @@ static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_
         int64_t link_ns = 0;
         for (int b = first; b <= last; b++) {
             ns += backward_in_chunk_ns(cost[b], pass, b - start, end - b);
-            link_ns += cost[b]->of_weights.link_ns[SBP_OUTER_LINKS][pass] + cost[b]->of_activations.link_ns[SBP_OUTER_LINKS][pass];
+            link_ns += cost[b]->of_weights.link_ns[SBP_OUTER_LINKS][pass] +
+                       cost[b]->of_activations.link_ns[SBP_OUTER_LINKS][pass];
         }
-        int64_t after_ns = a->pipeline.stages == 1 ? whole->after_ns[is_last]
-                   : cost[first]->scatter_ns + (pass == SBP_LAST_BACKWARD ? cost[first]->reduce_ns : 0);
+        int64_t after_ns = a->pipeline.stages == 1
+                               ? whole->after_ns[is_last]
+                               : cost[first]->scatter_ns +
+                                     (pass == SBP_LAST_BACKWARD ? cost[first]->reduce_ns : 0);
         own->backward_ns[is_last] = hand_over_ns(a, c - 1) + ns;
-        own->after_ns[is_last] = a->pipeline.stages > 1 ? sbp_max(after_ns, link_ns - ns) : after_ns;
+        own->after_ns[is_last] =
+            a->pipeline.stages > 1 ? sbp_max(after_ns, link_ns - ns) : after_ns;
     }
 }
 
@@ -409,7 +421,9 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
                    .copies = SBP_NEW(arena, sbp_block_cost, request->stages)};
     const sbp_block_cost **cost = SBP_NEW(arena, const sbp_block_cost *, blocks);
     add_up(&a);
-    profiles->topology->work += (int64_t)a.modes * (WORK_OF_A_BLOCK * blocks + WORK_OF_A_CHUNK * sbp_pipeline_chunks(&a.pipeline));
+    profiles->topology->work +=
+        (int64_t)a.modes *
+        (WORK_OF_A_BLOCK * blocks + WORK_OF_A_CHUNK * sbp_pipeline_chunks(&a.pipeline));
     if (!a.pipeline.first_block)
         (sbp_splits_evenly(request, &a.pipeline, blocks - 1) ? cut_evenly : cut)(&a);
     for (int i = 0; i < profiles->reduced->sharings.count; i++)
@@ -431,14 +445,15 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
             low = level;
     }
     choose_modes(cost, &a, order, high);
-    candidate->level = high;
+    candidate->level = candidate->estimated_level = high;
     candidate->cost = (sbp_step_cost){step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
     if (levels.has_selective &&
         (high || candidate->cost.peak_bytes > sbp_estimate_limit_bytes(&request->cluster))) {
         choose_modes(cost, &a, NULL, SBP_SELECTIVE_LEVEL);
         const sbp_step_cost other = {step_ns(&a, cost, cutoff_ns), peak_bytes(&a, cost)};
         candidate->least_bytes = sbp_min(candidate->least_bytes, other.peak_bytes);
-        if (sbp_step_cost_beats(other, candidate->cost, sbp_estimate_limit_bytes(&request->cluster)))
+        if (sbp_step_cost_beats(other, candidate->cost,
+                                sbp_estimate_limit_bytes(&request->cluster)))
             candidate->cost = other;
     }
 }

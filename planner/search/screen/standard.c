@@ -63,22 +63,30 @@ static floor_verdict judge(standard_look *l, int zero)
         sbp_arena_free(scratch);
         return (floor_verdict){.notes = v.notes, .interleaves = UINT64_MAX};
     }
-    bool lacks_modes = l->request->recompute == SBP_AUTO && !floors.of_mode[SBP_RECOMPUTE_FULL].block;
+    bool lacks_modes =
+        l->request->recompute == SBP_AUTO && !floors.of_mode[SBP_RECOMPUTE_FULL].block;
     if (lacks_modes)
         floors.of_mode[SBP_RECOMPUTE_SELECTIVE].block = NULL;
     double ns = all_ns(&floors);
-    for (int i = 0, chunks = 0; (chunks = sbp_next_interleave(l->request, &c.parallel, chunks)); i++) {
+    for (int i = 0, chunks = 0; (chunks = sbp_next_interleave(l->request, &c.parallel, chunks));
+         i++) {
         c.pipeline = (sbp_pipeline){.stages = c.parallel.stages, .interleave = chunks};
-        c.cost = (sbp_step_cost){.step_ns = (int64_t)fmin(sbp_least_cut_step_ns(&c.parallel, chunks, ns), (double)SBP_LONGEST_NS)};
+        c.cost =
+            (sbp_step_cost){.step_ns = (int64_t)fmin(sbp_least_cut_step_ns(&c.parallel, chunks, ns),
+                                                     (double)SBP_LONGEST_NS)};
         c.least_bytes = 0;
         if ((double)c.cost.step_ns < l->looking->cutoff.ns)
             sbp_stages_arrange(&c, scratch, &floors, 0);
-        const sbp_step_cost least = {sbp_max(c.cost.step_ns, c.kernels_ns), lacks_modes ? 0 : c.least_bytes};
+        const sbp_step_cost least = {sbp_max(c.cost.step_ns, c.kernels_ns),
+                                     lacks_modes ? 0 : c.least_bytes};
         v.is_too_large &= (double)least.peak_bytes >= l->looking->cutoff.bytes;
         if (!sbp_look_admits(l->looking, &v.notes, least))
             continue;
         v.interleaves |= UINT64_C(1) << i;
-        v.lacks_modes |= lacks_modes && (double)c.cost.peak_bytes >= fmin(l->looking->cutoff.bytes, (double)sbp_estimate_limit_bytes(&l->request->cluster));
+        v.lacks_modes |=
+            lacks_modes && (double)c.cost.peak_bytes >=
+                               fmin(l->looking->cutoff.bytes,
+                                    (double)sbp_estimate_limit_bytes(&l->request->cluster));
     }
     sbp_arena_free(scratch);
     return v;
@@ -113,7 +121,8 @@ static bool learn_weights(standard_look *l, bool *has_plan)
 
 static bool learn_modes(standard_look *l)
 {
-    sbp_known_outline *known = sbp_floors_outline(l->floors, &l->candidate, l->listed->model->samples);
+    sbp_known_outline *known =
+        sbp_floors_outline(l->floors, &l->candidate, l->listed->model->samples);
     int zero = l->candidate.zero;
     if (known->of_mode[SBP_RECOMPUTE_FULL])
         return false;
@@ -124,8 +133,8 @@ static bool learn_modes(standard_look *l)
     return known->of_mode[SBP_RECOMPUTE_FULL];
 }
 
-/* Recomputation is looked into only where the step without it has no room to spare. Returns false if
- * there is no plan. */
+/* Recomputation is looked into only where the step without it has no room to spare. Returns false
+ * if there is no plan. */
 static bool estimate(standard_look *l, uint64_t interleaves)
 {
     sbp_profiles profiles = l->reduced;
@@ -133,13 +142,15 @@ static bool estimate(standard_look *l, uint64_t interleaves)
     profiles.of_mode[0] = profile_of(l, &l->reduced, 0);
     if (!profiles.of_mode[0].block)
         return false;
-    for (int i = 0, chunks = 0; (chunks = sbp_next_interleave(l->request, &c.parallel, chunks)); i++) {
+    for (int i = 0, chunks = 0; (chunks = sbp_next_interleave(l->request, &c.parallel, chunks));
+         i++) {
         if (!(interleaves >> i & 1))
             continue;
         c.pipeline = (sbp_pipeline){.stages = c.parallel.stages, .interleave = chunks};
         if (l->request->recompute == SBP_AUTO && !profiles.of_mode[SBP_RECOMPUTE_FULL].block) {
             sbp_stages_arrange(&c, l->arena, &profiles, 0);
-            for (int mode = SBP_RECOMPUTE_SELECTIVE; mode <= SBP_RECOMPUTE_FULL && !sbp_is_roomy(&c); mode++)
+            for (int mode = SBP_RECOMPUTE_SELECTIVE;
+                 mode <= SBP_RECOMPUTE_FULL && !sbp_is_roomy(&c); mode++)
                 profiles.of_mode[mode] = profile_of(l, &l->reduced, mode);
             if (!profiles.of_mode[SBP_RECOMPUTE_FULL].block)
                 profiles.of_mode[SBP_RECOMPUTE_SELECTIVE].block = NULL;
@@ -160,11 +171,16 @@ static double unsharded_bytes(const standard_look *l)
     for (const sbp_op *op = graph->ops.at; op < SBP_END(graph->ops) && graph->loss >= 0; op++)
         for (const int *t = op->tensor; t < op->tensor + op->rule->inputs; t++) {
             const sbp_tensor *tensor = &graph->tensors.at[*t];
-            if (tensor->kind != SBP_TENSOR_PARAMETER || outline->sharing_of[*t] || graph->is_imported)
+            if (tensor->kind != SBP_TENSOR_PARAMETER || outline->sharing_of[*t] ||
+                graph->is_imported)
                 continue;
-            const sbp_layout layout = sbp_strategy_layout(l->candidate.strategy, tensor, &parallel->mesh);
-            int each = trained_bytes[tensor->is_frozen || tensor->is_state ? sbp_max(2, l->candidate.zero) : l->candidate.zero];
-            bytes += (double)outline->repeats[op->block] * each * (double)sbp_tensor_elements(tensor, &parallel->mesh, &layout);
+            const sbp_layout layout =
+                sbp_strategy_layout(l->candidate.strategy, tensor, &parallel->mesh);
+            int each =
+                trained_bytes[tensor->is_frozen || tensor->is_state ? sbp_max(2, l->candidate.zero)
+                                                                    : l->candidate.zero];
+            bytes += (double)outline->repeats[op->block] * each *
+                     (double)sbp_tensor_elements(tensor, &parallel->mesh, &layout);
         }
     return bytes / parallel->stages;
 }
@@ -222,8 +238,9 @@ static bool look_at_stages(standard_look *l)
     const sbp_degrees parts = sbp_degrees_of(strategy, &c->parallel.mesh);
     unsigned offered = sbp_framework_zero_stages(request, &c->parallel, strategy);
     bool is_open = sbp_strategy_zero(strategy, request->zero) == SBP_AUTO;
-    bool has_copies = parts.data * parts.context > 1 ||
-                      (l->floors->has_experts && parts.experts * parts.expert_tensor < parts.tensor);
+    bool has_copies =
+        parts.data * parts.context > 1 ||
+        (l->floors->has_experts && parts.experts * parts.expert_tensor < parts.tensor);
     /* Below stage 1, replicas are as the variant without them. */
     bool shards = request->degrees.shard ? parts.shard > 1 : strategy->axes.replicas != 0;
     if (is_open && shards)
@@ -237,7 +254,8 @@ static bool look_at_stages(standard_look *l)
     else if (!has_copies)
         offered &= 1U << l->highest | 1;
     for (c->zero = l->highest; c->zero >= 0; c->zero--) {
-        const floor_verdict of_any = c->zero >= l->highest - 1 ? judge(l, SBP_AUTO) : (floor_verdict){.interleaves = 1};
+        const floor_verdict of_any =
+            c->zero >= l->highest - 1 ? judge(l, SBP_AUTO) : (floor_verdict){.interleaves = 1};
         if (!of_any.interleaves) {
             *l->listed = of_any.notes;
             return true;
@@ -248,7 +266,8 @@ static bool look_at_stages(standard_look *l)
         if (outcome == TOO_LARGE)
             break;
     }
-    if (is_open && parts.data > c->parallel.mesh.size[0] && !strategy->axes.experts && !request->is_standard && l->looking->estimates.count > estimates)
+    if (is_open && parts.data > c->parallel.mesh.size[0] && !strategy->axes.experts &&
+        !request->is_standard && l->looking->estimates.count > estimates)
         look_at_mixtures(l);
     return true;
 }
@@ -265,7 +284,8 @@ bool sbp_look_at_standard(sbp_looking *looking, sbp_floors *floors, sbp_listed *
                        .arena = sbp_arena_child(looking->arena)};
     l.candidate.exposure = sbp_least_exposure(&request->cluster.device);
     listed->slow_ns = listed->large_bytes = listed->likely_ns = INFINITY;
-    bool has_plan = sbp_routers_new(&l.routers, l.arena, &request->cluster, &l.candidate.parallel.mesh, NULL) == SBP_OK;
+    bool has_plan = sbp_routers_new(&l.routers, l.arena, &request->cluster,
+                                    &l.candidate.parallel.mesh, NULL) == SBP_OK;
     if (has_plan) {
         l.outline = sbp_no_profiles(l.arena, &l.candidate, &listed->model->outline);
         l.reduced = sbp_no_profiles(l.arena, &l.candidate, &listed->model->reduced);

@@ -85,12 +85,16 @@ static void absorb_loop(graph *g, const sbp_edge *edge)
 
 static void load(graph *g, const sbp_problem *problem)
 {
+    sbp_map interned = {.arena = g->arena}; /* by address, which is quicker than by content */
     g->vertices = SBP_NEW(g->arena, vertex, problem->nodes.count);
     for (int u = 0; u < problem->nodes.count; u++) {
         const sbp_node *node = &problem->nodes.at[u];
         g->vertices[u].stays = problem->usage_limit && sbp_node_holds_something(node);
         g->vertices[u].node = *node;
-        g->vertices[u].node.cost = sbp_tables_intern(g->tables, node->cost, node->choices);
+        void **known = sbp_map_slot(&interned, (const intptr_t[]){(intptr_t)node->cost, node->choices}, 2 * sizeof(intptr_t));
+        if (!*known)
+            *known = (void *)sbp_tables_intern(g->tables, node->cost, node->choices);
+        g->vertices[u].node.cost = *known;
     }
     for (int e = 0; e < problem->edges.count; e++) {
         const sbp_edge *edge = &problem->edges.at[e];
@@ -200,8 +204,8 @@ sbp_reduction sbp_eliminate(sbp_arena *arena, const sbp_problem *problem, sbp_bu
     return sbp_eliminate_with(arena, &products, problem, budget);
 }
 
-sbp_reduction sbp_eliminate_with(sbp_arena *arena, sbp_tables *products,
-                                 const sbp_problem *problem, sbp_budget *budget)
+sbp_reduction sbp_eliminate_with(sbp_arena *arena, sbp_tables *products, const sbp_problem *problem,
+                                 sbp_budget *budget)
 {
     enum { BOOKKEEPING = 1000 }; /* what handling a node or an edge is worth, in additions */
     int count = problem->nodes.count;

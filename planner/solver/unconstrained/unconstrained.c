@@ -247,7 +247,9 @@ sbp_solution sbp_solve_unconstrained(sbp_arena *arena, const sbp_problem *proble
     sbp_problem unlimited = *problem;
     unlimited.usage_limit = 0;
     sbp_budget first = {effort.elimination, stop};
-    sbp_reduction reduction = effort.products ? sbp_eliminate_with(scratch, effort.products, &unlimited, &first) : sbp_eliminate(scratch, &unlimited, &first);
+    sbp_reduction reduction = effort.products
+                                  ? sbp_eliminate_with(scratch, effort.products, &unlimited, &first)
+                                  : sbp_eliminate(scratch, &unlimited, &first);
     sbp_trws *trws = sbp_trws_new(scratch, &reduction.core);
     sbp_budget budget = {effort.additions + effort.sweeps * sbp_trws_work(trws), stop};
     int64_t granted = effort.elimination + budget.left;
