@@ -3,6 +3,7 @@
 #include <libgen.h>
 #include <limits.h>
 #include <stdarg.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -194,7 +195,30 @@ static void keep_freed_memory(void)
     mallopt(M_MMAP_THRESHOLD, 16 << 20);
     mallopt(M_TRIM_THRESHOLD, 128 << 20);
     mallopt(M_TOP_PAD, 16 << 20);
+    mallopt(M_ARENA_MAX, (int)sysconf(_SC_NPROCESSORS_ONLN) + 1);
 #endif
+}
+
+static _Atomic(sbp_config *) searched;
+
+static void interrupt(int number)
+{
+    (void)number;
+    sbp_config_interrupt(searched, 1); /* NOLINT(bugprone-signal-handler,cert-sig30-c): it is safe */
+}
+
+/* The first Ctrl-C ends the search with its best plan so far, and a second the command. */
+static sbp_status plan_interruptibly(sbp_plan **out, sbp_config *config, sbp_error *err)
+{
+    const struct sigaction once = {.sa_handler = interrupt, .sa_flags = (int)(SA_RESTART | SA_RESETHAND)};
+    struct sigaction before;
+    searched = config;
+    sigaction(SIGINT, NULL, &before);
+    if (before.sa_handler != SIG_IGN)
+        sigaction(SIGINT, &once, NULL);
+    sbp_status status = sbp_plan_create(out, config, NULL, err);
+    sigaction(SIGINT, &before, NULL);
+    return status;
 }
 
 int cli_run_on_plan(const cli_args *args,
@@ -206,7 +230,7 @@ int cli_run_on_plan(const cli_args *args,
     sbp_status status = cli_load_config(&config, args, &err);
     keep_freed_memory();
     if (status == SBP_OK)
-        status = sbp_plan_create(&plan, config, NULL, &err);
+        status = plan_interruptibly(&plan, config, &err);
     int exit_status = status == SBP_ERR_INFEASIBLE && config
                           ? report_findings(config, args, &err)
                           : cli_finish(status == SBP_OK ? use(plan, args, &err) : status, &err);

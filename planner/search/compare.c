@@ -77,12 +77,12 @@ void sbp_search_solve_baselines(sbp_searching *s)
     const strategy_rows rows = rows_to_compare(s);
     int64_t work =
         sbp_search_budget(s, SBP_WORK_OF_A_COMPARISON) + s->screen->work / SBP_COMPARISON_ONE_IN;
-    for (int r = 0; r < rows.count; r++)
-        sbp_screen_standard(s->screen, rows.at[r],
-                            sbp_screen_fastest(s->screen, request, rows.at[r]), work);
-    sbp_search_grow(s);
     for (int round = 0; round < SBP_MOST_SMALLEST && !sbp_request_is_stopped(request); round++) {
         for (int r = 0; r < rows.count; r++) {
+            if (round == 0) /* while the rows before it are solved */
+                sbp_screen_standard(s->screen, rows.at[r],
+                                    sbp_screen_fastest(s->screen, request, rows.at[r]), work);
+            sbp_search_grow(s);
             sbp_branch *next = next_of(s, rows.at[r]);
             if (next && (round == 0 || !has_fitting_plan(s, rows.at[r])))
                 start_or_copy(s, next);
@@ -99,9 +99,10 @@ void sbp_search_solve_baselines(sbp_searching *s)
         if (!best)
             sbp_search_start_as_asked(s, rows.at[r]);
         else if (!best->is_polished && !request->open.mesh && sbp_search_fits(s, best->solved.cost))
-            sbp_search_start(s, best,
-                             (sbp_fitting){.depth = SBP_FIT_WIDELY,
-                                           .work = sbp_search_budget(s, SBP_WORK_OF_A_COMPARISON)});
+            sbp_search_start(
+                s, best,
+                (sbp_fitting){.depth = SBP_FIT_WIDELY,
+                              .work = sbp_search_budget(s, SBP_WORK_OF_A_COMPARISON) / 4});
     }
     sbp_search_finish_all(s);
 }

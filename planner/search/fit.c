@@ -214,7 +214,8 @@ sbp_status sbp_fitter_find_level(sbp_fitter *f, sbp_candidate candidate, const s
             made = *known;
         else
             SBP_TRY(sbp_fitter_try(&made, f, &candidate, NULL, err));
-        const level_probe now = {candidate.level, (double)(f->usable - made.cost.peak_bytes), (double)made.cost.step_ns};
+        const level_probe now = {candidate.level, (double)(f->usable - made.cost.peak_bytes),
+                                 (double)made.cost.step_ns};
         *(now.spare >= 0 ? &top : &low) = now;
         if (now.spare < 0 && sbp_fitter_fits(f) &&
             made.cost.step_ns >= f->best.candidate.cost.step_ns)

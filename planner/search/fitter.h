@@ -47,8 +47,8 @@ sbp_status sbp_fitter_try(sbp_attempt *out, sbp_fitter *f, const sbp_candidate *
 sbp_status sbp_fitter_squeeze(sbp_attempt *last, sbp_fitter *f, sbp_candidate candidate,
                               int corrections, sbp_error *err);
 
-/* From the candidate's level, finds the lowest on which it fits, or one that is at most `tolerance` times as slow.
- * `known` is the attempt at that level, or NULL. */
+/* From the candidate's level, finds the lowest on which it fits, or one that is at most `tolerance`
+ * times as slow. `known` is the attempt at that level, or NULL. */
 sbp_status sbp_fitter_find_level(sbp_fitter *f, sbp_candidate candidate, const sbp_attempt *known,
                                  double tolerance, sbp_error *err);
 

@@ -24,6 +24,13 @@ static void solve_again(sbp_searching *roomy, const sbp_searching *s, const sbp_
                                    .work = sbp_search_budget(s, SBP_WORK_OF_HEADROOM)});
 }
 
+/* Its rent is about what each byte costs. A pipeline waits for the stage that pays the most. */
+static double cost_of_room_ns(const sbp_candidate *solved, int64_t room_bytes)
+{
+    double ns = solved->rent * (double)(solved->cost.peak_bytes - room_bytes);
+    return solved->parallel.stages > 1 ? 2 * ns : ns;
+}
+
 /* Solves again the fastest that may win, is no slower than `slowest_ns`, and that `judge` finds to
  * fit. One that is not solved goes by its estimate. */
 static void solve_next(sbp_searching *roomy, const sbp_searching *s, const sbp_searching *judge,
@@ -42,10 +49,7 @@ static void solve_next(sbp_searching *roomy, const sbp_searching *s, const sbp_s
             next = branch;
         }
     }
-    /* Its rent is about what each byte would cost. */
-    const sbp_candidate *c = next ? &next->solved : NULL;
-    if (next && c->rent * (double)(c->cost.peak_bytes - roomy->room_bytes) <=
-                    slowest_ns * (SBP_COST_OF_HEADROOM - 1) * SBP_FAR_OFF)
+    if (next && cost_of_room_ns(&next->solved, roomy->room_bytes) <= slowest_ns * (SBP_COST_OF_HEADROOM - 1) * SBP_FAR_OFF)
         solve_again(roomy, s, next, slowest_ns);
 }
 

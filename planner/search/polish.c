@@ -181,9 +181,9 @@ static sbp_status draw_guesses(sbp_fitter *f, sbp_error *err)
             other.zero = other.zero == SBP_AUTO ? 1 + (int)(number / 5 % 3) : SBP_AUTO;
         sbp_attempt last;
         SBP_TRY(vary(&last, f, other, err));
-        in_vain = f->best.candidate.cost.step_ns < before_ns - before_ns / SBP_CLOSED_ONE_IN
-                      ? 0
-                      : in_vain + 1;
+        in_vain += last.cost.step_ns == before_ns ? 3 : 1; /* the same plan again says more */
+        if (f->best.candidate.cost.step_ns < before_ns - before_ns / SBP_CLOSED_ONE_IN)
+            in_vain = 0;
     }
     return SBP_OK;
 }
@@ -328,7 +328,8 @@ sbp_status sbp_fitter_polish(sbp_fitter *f, sbp_fit_depth depth, sbp_error *err)
     if (rough.strategy->is_random)
         return SBP_OK;
     if (sbp_candidate_is_rigid(&rough) && rough.level > f->levels.lowest)
-        SBP_TRY(sbp_fitter_find_level(f, rough, &(sbp_attempt){.cost = rough.cost}, SBP_FINE_TOLERANCE, err));
+        SBP_TRY(sbp_fitter_find_level(f, rough, &(sbp_attempt){.cost = rough.cost},
+                                      SBP_FINE_TOLERANCE, err));
     if (sbp_candidate_is_rigid(&rough) && depth == SBP_FIT_WIDELY)
         SBP_TRY(move_cuts(f, err));
     if (sbp_candidate_is_rigid(&open) || f->space->request->is_standard)

@@ -180,10 +180,11 @@ sbp_status sbp_search(sbp_plan **out, sbp_arena *arena, const sbp_request *reque
                          .room_bytes = sbp_cluster_usable_bytes(&request->cluster)};
     s->refusal = SBP_NEW(s->arena, sbp_error, sbp_strategy_count);
     s->workers = sbp_workers_new(s->arena, request);
-    s->screen = sbp_screen_new(s->arena, arena, s->workers);
+    s->screen = sbp_screen_new(s->arena, arena, sbp_workers_new(s->arena, request));
     sbp_status status;
     SBP_GUARD(status, arena, err, search(*out, s, err));
     sbp_workers_end(s->workers);
+    sbp_workers_end(s->screen->workers);
     sbp_arena_free(s->arena);
     return status;
 }

@@ -71,7 +71,7 @@ sbp_status sbp_search_find_smaller(sbp_searching *s, sbp_plan *plan, sbp_error *
     sbp_screen_standard(screen, NULL, cutoff, work);
     for (const sbp_candidate *c = screen->estimates.at; c < SBP_END(screen->estimates); c++)
         sbp_cutoff_follow(&cutoff, c);
-    sbp_screen_open(screen, cutoff, screen->estimates.count ? open_work : open_work / 2);
+    sbp_screen_open(screen, cutoff, screen->estimates.count ? open_work : open_work / 3);
     for (const sbp_candidate *c = screen->estimates.at; c < SBP_END(screen->estimates); c++)
         if (c->fits && (double)(c->cost.step_ns + c->bound_ns) / 2 < slowest_ns)
             note(plan, c);

@@ -20,7 +20,7 @@ typedef struct {
     sbp_arena *arena; /* of the search, inside `keep`, which is the plan's */
     sbp_arena *keep;
     const sbp_request *request;
-    sbp_workers *workers;
+    sbp_workers *workers; /* of the solves; the screen has its own */
     sbp_screen *screen;
     SBP_LIST(sbp_branch *) branches;
     int grown_to;        /* of the screen's estimates */

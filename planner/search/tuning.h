@@ -27,9 +27,9 @@
 #define SBP_WORK_OF_A_LONG_SCREEN (2500 * SBP_MS)
 /* Those for open layouts are in full where the best estimate loses so much to the kernels' bound,
  * and the graph has no more ops. Else they shrink, down to this share. */
-#define SBP_LOSS_OF_FULL_BUDGET 0.3
-#define SBP_OPS_OF_FULL_BUDGET 800
-#define SBP_LEAST_BUDGET 0.25
+#define SBP_LOSS_OF_FULL_BUDGET 0.33
+#define SBP_OPS_OF_FULL_BUDGET 750
+#define SBP_LEAST_BUDGET 0.2
 #define SBP_HASTY_BUDGET 0.1
 /* From this effort on, no parallel config is passed over for a guess, and four axes are not guided.
  */
@@ -128,8 +128,8 @@
 
 /* Fitting one candidate into memory. */
 
-/* How much slower than on the best level a rough plan may be, and a polished one. Spare memory is taken
- * to be worth a fifth as much of the step. */
+/* How much slower than on the best level a rough plan may be, and a polished one. Spare memory is
+ * taken to be worth a fifth as much of the step. */
 #define SBP_ROUGH_TOLERANCE 1.004
 #define SBP_FINE_TOLERANCE 1.0002
 #define SBP_SPARE_FOR_TIME 5

@@ -120,11 +120,13 @@ def document(name: str, *args: object) -> Any:
     return json.loads(written(name, *args, JSON))
 
 
-def interruptibly(work: Callable[[], T]) -> T:
+def interruptibly(work: Callable[[], T], hurry: Callable[[], object] | None = None) -> T:
     """Python sees Ctrl-C only between calls into C, so long ones get a thread of their own.
 
-    After an interrupt that thread runs to its end unseen, and keeps its arguments alive.
+    The first interrupt calls `hurry`, if there is one, and the wait goes on. After any other that
+    thread runs to its end unseen, and keeps its arguments alive.
     """
+    ended = threading.Event()
     results: list[T] = []
     failures: list[BaseException] = []
 
@@ -133,10 +135,18 @@ def interruptibly(work: Callable[[], T]) -> T:
             results.append(work())
         except BaseException as failure:
             failures.append(failure)
+        ended.set()
 
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join()
+    try:
+        threading.Thread(target=run, daemon=True).start()
+        ended.wait()
+    except KeyboardInterrupt:
+        if not hurry:
+            raise
+        hurry()
+        ended.wait()
+        if failures:
+            raise
     if failures:
         raise failures.pop()
     return results[0]

@@ -52,6 +52,8 @@ class SavedPlan:
         self.accumulation: int = self.data["accumulation"]
         self.step_seconds: float = self.data.get("step_seconds", 0)
         self.peak_bytes: int = self.data.get("peak_bytes", 0)
+        self.search_bound_seconds: float = self.data.get("search_bound_seconds", 0)
+        self.fewer_nodes: dict[str, Any] | None = self.data.get("fewer_nodes")
         self.parameters: dict[str, Parameter] = self.data["parameters"]
 
     def __reduce__(self) -> tuple[type, tuple[str, str]]:
@@ -124,6 +126,7 @@ def _search(config: _native.Handle, progress: Callable[[str], object] | None) ->
                 progress(line.decode(errors="replace"))
         except BaseException as failure:  # it cannot pass through C
             failures.append(failure)
+            _native.library.sbp_config_interrupt(config, 1)
 
     callback = _Progress(tell)
     _native.library.sbp_config_watch(config, callback if progress else None, None)
@@ -151,13 +154,16 @@ def plan(
     `config` is a path as the command takes it, a dict of a config's sections, or a transformers
     model or config. `settings` overrides dotted keys, and `pins` maps globs of tensors to layouts.
     `progress` is called often, from another thread, with a line on what the search is doing.
+    Ctrl-C gives the best plan so far, with a PlanWarning, and a second one raises.
 
     Raises InputError, or NoPlanError with findings. What was assumed is a PlanWarning.
     """
     handle = _config.create(config, settings)
     for glob, layout in (pins or {}).items():
         _native.call("config_pin", handle, str(glob), str(layout))
-    found = _native.interruptibly(lambda: _search(handle, progress))
+    found = _native.interruptibly(
+        lambda: _search(handle, progress), lambda: _native.library.sbp_config_interrupt(handle, 1)
+    )
     for line in found.warnings:
         warnings.warn(line, PlanWarning, stacklevel=2)
     return found

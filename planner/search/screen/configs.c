@@ -11,7 +11,6 @@
 typedef struct {
     double ns, of_looks; /* the best likely step of its baselines, and of its looks */
     int looks;
-    double rent; /* of the best of those */
 } config_row;
 
 typedef struct {
@@ -170,10 +169,6 @@ static void learn_from(config_look *look)
 {
     double ns = look->listed->likely_ns;
     look->listed->slow_ns = INFINITY;
-    for (const sbp_candidate *c = look->looking.estimates.at; c < SBP_END(look->looking.estimates);
-         c++)
-        if ((double)c->cost.step_ns == ns && ns < look->row->of_looks)
-            look->row->rent = c->rent;
     look->row->of_looks = fmin(look->row->of_looks, ns);
     look->column->of_looks =
         fmin(look->column->of_looks, fmin(ns / row_ns(look->row), SBP_HOPELESS_EXCESS));
@@ -209,8 +204,6 @@ void sbp_screen_open(sbp_screen *screen, sbp_cutoff cutoff, int64_t work)
             screen->work += (int64_t)WORK_OF_A_GUESS * table.count;
             look->is_begun = true;
             look->row->looks++;
-            if (look->merged[0])
-                look->listed->candidate.rent = look->row->rent;
             look->looking =
                 (sbp_looking){.arena = sbp_arena_apart(screen->arena), .cutoff = cutoff};
             sbp_workers_start(screen->workers, take_look, look, look->looking.arena);

@@ -13,7 +13,6 @@ typedef struct {
     sbp_arena *arena;
     sbp_space *space;
     sbp_profiles profiles; /* of the candidate as it is */
-    bool has_hint;         /* its rent is a like mesh's, so no lower one is tried */
     double dearest;        /* of the rents that are tried */
     sbp_profile last;      /* whose exposure is to be followed */
     bool is_hopeless;      /* it does not fit under any rent */
@@ -175,7 +174,7 @@ static void climb_rents(open_look *l)
     shrink(l, &best, limit);
     l->is_hopeless = best.cost.peak_bytes > limit;
     double fitting = c->rent;
-    for (int i = 0; i < 2 && !l->has_hint && fitting == first && !l->is_hopeless; i++) {
+    for (int i = 0; i < 2 && fitting == first && !l->is_hopeless; i++) {
         c->rent /= 4;
         if (!improves(l, &best))
             break;
@@ -232,8 +231,6 @@ void sbp_look_at_open(sbp_looking *looking, sbp_listed *listed)
                    .candidate = listed->candidate,
                    .arena = sbp_arena_child(looking->arena)};
     const sbp_request *request = l.candidate.request;
-    l.has_hint = l.candidate.rent > 0;
-    l.dearest = l.candidate.rent * SBP_DEAREST_RENT;
     l.candidate.zero = request->zero;
     l.candidate.exposure = sbp_least_exposure(&request->cluster.device);
     l.candidate.pipeline.interleave = usual_interleave(&l.candidate);

@@ -28,6 +28,7 @@ typedef struct {
     struct sums {
         double ns[3], held_bytes[3], lasting_bytes;
     } * before;             /* each block */
+    int *next_unlike;       /* by block: the first after it that has another stand-in */
     sbp_block_cost *copies; /* by stage: what it adds for parameters that it shares with others */
 } arranging;
 
@@ -67,6 +68,12 @@ static double copied_bytes(const arranging *a, int first, int stop)
 static void add_up(arranging *a)
 {
     a->before = SBP_NEW(a->arena, struct sums, a->blocks + 1);
+    a->next_unlike = SBP_NEW(a->arena, int, a->blocks);
+    for (int b = a->blocks - 1; b >= 0; b--) {
+        const int *stand_in = a->reduced->stand_in;
+        a->next_unlike[b] =
+            b + 1 < a->blocks && stand_in[b + 1] == stand_in[b] ? a->next_unlike[b + 1] : b + 1;
+    }
     for (int b = 0; b < a->blocks; b++) {
         struct sums *sums = &a->before[b + 1];
         *sums = a->before[b];
@@ -95,7 +102,7 @@ static double chunk_ns(const arranging *a, double in_flight, int first, int stop
         return ns;
     for (int mode = 0; mode < a->modes; mode++) {
         int64_t working_bytes = 0;
-        for (int b = first; b < stop; b++)
+        for (int b = first; b < stop; b = a->next_unlike[b])
             working_bytes = sbp_max(working_bytes, block_at(a, mode, b)->working_bytes);
         double before = excess;
         double more_ns = to->ns[mode] - from->ns[mode] - ns;
@@ -428,8 +435,14 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
         (sbp_splits_evenly(request, &a.pipeline, blocks - 1) ? cut_evenly : cut)(&a);
     for (int i = 0; i < profiles->reduced->sharings.count; i++)
         add_copies(&a, i);
-    const sbp_recompute_levels levels =
+    sbp_recompute_levels levels =
         a.modes > 1 ? sbp_recompute_levels_of(request, &a.pipeline) : (sbp_recompute_levels){0};
+    if (profiles->is_floor && a.modes > 1) {
+        choose_modes(cost, &a, NULL, 0);
+        if (peak_bytes(&a, cost) <= sbp_estimate_limit_bytes(&request->cluster))
+            levels =
+                (sbp_recompute_levels){.is_frameworks = true}; /* it needs none, and no order */
+    }
     const int *order = a.modes > 1 && !levels.is_frameworks ? order_recomputation(&a) : NULL;
     int high = levels.highest;
     choose_modes(cost, &a, order, high);
