@@ -221,7 +221,7 @@ static sbp_status plan_interruptibly(sbp_plan **out, sbp_config *config, sbp_err
     return status;
 }
 
-int cli_run_on_plan(const cli_args *args,
+int cli_run_on_plan(const cli_args *args, bool tries_fewer_nodes,
                     sbp_status (*use)(const sbp_plan *, const cli_args *, sbp_error *))
 {
     sbp_config *config = NULL;
@@ -229,6 +229,8 @@ int cli_run_on_plan(const cli_args *args,
     sbp_error err;
     sbp_status status = cli_load_config(&config, args, &err);
     keep_freed_memory();
+    if (status == SBP_OK && !tries_fewer_nodes)
+        status = sbp_config_set(config, "search.fewer_nodes", "false", &err);
     if (status == SBP_OK)
         status = plan_interruptibly(&plan, config, &err);
     int exit_status = status == SBP_ERR_INFEASIBLE && config

@@ -93,7 +93,7 @@ sbp_status cli_flush(sbp_error *err); /* standard output */
 
 /* Plans the config and hands the plan to `use`; without one, prints the findings. Gives the exit
  * status. */
-int cli_run_on_plan(const cli_args *args,
+int cli_run_on_plan(const cli_args *args, bool tries_fewer_nodes,
                     sbp_status (*use)(const sbp_plan *, const cli_args *, sbp_error *));
 
 /* Fails if the `path` that `flag` writes is the file `plan`. Either may be NULL. */

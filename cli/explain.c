@@ -10,7 +10,7 @@ static sbp_status explain(const sbp_plan *plan, const cli_args *args, sbp_error 
 
 static int run(const cli_args *args)
 {
-    return cli_run_on_plan(args, explain);
+    return cli_run_on_plan(args, false, explain);
 }
 
 static const cli_option option_rows[] = {

@@ -54,7 +54,7 @@ static int run(const cli_args *args)
 {
     sbp_error err;
     sbp_status status = check_outputs(args, &err);
-    return status == SBP_OK ? cli_run_on_plan(args, show) : cli_finish(status, &err);
+    return status == SBP_OK ? cli_run_on_plan(args, true, show) : cli_finish(status, &err);
 }
 
 static const cli_option option_rows[] = {

@@ -7,40 +7,12 @@
 #include "planner/search/tuning.h"
 
 enum {
-    EVERY_COUNT_UP_TO = 64,
     MOST_SMALLER_SEARCHES = 3,
     MISSES_IN_A_ROW = 6, /* that are tried one by one, before the strides grow */
     MOST_MISSES = 14,
     MOST_RULED_OUT = 256,
     LARGER_CLUSTERS = 4 /* each has twice the nodes */
 };
-
-/* A power of two times 1, 3, 5, 7, 9 or 15, as divides batches and layers. */
-static bool is_round(int nodes)
-{
-    int odd = nodes >> __builtin_ctz((unsigned)nodes);
-    return odd <= 9 || odd == 15;
-}
-
-void sbp_list_smaller_clusters(sbp_request *request, sbp_arena *arena, const sbp_config *config)
-{
-    const sbp_mesh *mesh = config->given.mesh ? &config->given.mesh->mesh : NULL;
-    if (!config->settings.fewer_nodes || !config->given.nodes || request->strategy->is_random)
-        return;
-    sbp_config *other = sbp_copy(arena, config, sizeof *config);
-    for (int nodes = sbp_cluster_nodes(&request->cluster) - 1; nodes > 0; nodes--) {
-        sbp_cluster cluster;
-        sbp_dtype precision;
-        other->settings.nodes = nodes;
-        if ((nodes > EVERY_COUNT_UP_TO && !is_round(nodes)) ||
-            sbp_resolve_cluster(&cluster, &precision, other, NULL, mesh, config->settings.stages,
-                                "", NULL) != SBP_OK ||
-            cluster.devices_per_node != request->cluster.devices_per_node)
-            continue;
-        sbp_software_apply(&cluster, &request->software);
-        *SBP_PUSH(arena, request->smaller) = cluster;
-    }
-}
 
 static sbp_status set_count(sbp_config *config, const char *key, int64_t count, sbp_error *err)
 {

@@ -5,11 +5,7 @@
 #include "driver/request.h"
 #include "planner/plan.h"
 
-/* Gives the request the smaller clusters that its config allows. Of more than 64 nodes, only the
- * round numbers are among them. */
-void sbp_list_smaller_clusters(sbp_request *request, sbp_arena *arena, const sbp_config *config);
-
-/* Searches the most promising of those, and notes the fastest in the plan if it is faster. */
+/* Searches the plan's most promising smaller clusters, and notes the fastest if it is faster. */
 void sbp_find_fewer_nodes(sbp_plan *plan, const sbp_plan_input *input);
 
 /* What came of trying a number of nodes. */

@@ -1,7 +1,8 @@
 /* From a config to a plan that fits. */
 #include <math.h>
 
-#include "driver/nodes.h"
+#include "driver/request.h"
+#include "planner/plan.h"
 
 /* What no layout and no micro-batch size can go below. */
 static sbp_status check_hope(sbp_shortfall *shortfall, sbp_arena *arena, const sbp_request *request,
@@ -54,6 +55,35 @@ sbp_status sbp_plan_find(sbp_plan **out, sbp_shortfall *shortfall, sbp_arena *ar
                         : "use more devices");
 }
 
+/* A power of two times 1, 3, 5, 7, 9 or 15, as divides batches and layers. */
+static bool is_round(int nodes)
+{
+    int odd = nodes >> __builtin_ctz((unsigned)nodes);
+    return odd <= 9 || odd == 15;
+}
+
+/* Those that the config allows. Of many nodes, only the round numbers. */
+static void list_smaller_clusters(sbp_request *request, sbp_arena *arena, const sbp_config *config)
+{
+    enum { EVERY_COUNT_UP_TO = 64 };
+    const sbp_mesh *mesh = config->given.mesh ? &config->given.mesh->mesh : NULL;
+    if (!config->settings.fewer_nodes || !config->given.nodes || request->strategy->is_random)
+        return;
+    sbp_config *other = sbp_copy(arena, config, sizeof *config);
+    for (int nodes = sbp_cluster_nodes(&request->cluster) - 1; nodes > 0; nodes--) {
+        sbp_cluster cluster;
+        sbp_dtype precision;
+        other->settings.nodes = nodes;
+        if ((nodes > EVERY_COUNT_UP_TO && !is_round(nodes)) ||
+            sbp_resolve_cluster(&cluster, &precision, other, NULL, mesh, config->settings.stages,
+                                "", NULL) != SBP_OK ||
+            cluster.devices_per_node != request->cluster.devices_per_node)
+            continue;
+        sbp_software_apply(&cluster, &request->software);
+        *SBP_PUSH(arena, request->smaller) = cluster;
+    }
+}
+
 sbp_status sbp_plan_of(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *input,
                        sbp_error *err)
 {
@@ -61,68 +91,9 @@ sbp_status sbp_plan_of(sbp_plan **out, sbp_arena *arena, const sbp_plan_input *i
     sbp_warnings warnings = sbp_warnings_in(arena);
     SBP_TRY(sbp_resolve_request(&request, &warnings, arena, input, err));
     if (input->tries_fewer_nodes)
-        sbp_list_smaller_clusters(&request, arena, input->config);
+        list_smaller_clusters(&request, arena, input->config);
     SBP_TRY(sbp_plan_find(out, &(sbp_shortfall){0}, arena, &request, err));
     sbp_warn_of_unknown_ops(&warnings, *out);
     (*out)->warnings = warnings;
     return SBP_OK;
-}
-
-/* The plan that a LiBai config describes, whatever memory it takes. */
-static sbp_status add_own_plan(sbp_plan *plan, const sbp_config *config, sbp_error *err)
-{
-    sbp_arena *scratch = sbp_arena_child(plan->arena);
-    sbp_config *own = sbp_config_copy(scratch, config);
-    for (int i = 0; i < config->own_plan.count; i++)
-        *SBP_PUSH(scratch, own->assignments) = config->own_plan.at[i];
-    sbp_config_settle(own);
-    sbp_warnings unheard = sbp_warnings_in(scratch);
-    sbp_request request;
-    sbp_plan *made = NULL;
-    sbp_error refusal;
-    sbp_status status = sbp_resolve_request(&request, &unheard, scratch,
-                                            &(sbp_plan_input){.config = own}, &refusal);
-    if (status == SBP_OK)
-        status = sbp_plan_as_asked(&made, scratch, &request, &refusal);
-    if (status == SBP_ERR_NOMEM)
-        return SBP_OUT_OF_MEMORY(err);
-    sbp_comparison *baseline = SBP_PUSH(plan->arena, plan->baselines);
-    baseline->name = "libai";
-    if (status != SBP_OK) {
-        baseline->refusal = sbp_print(plan->arena, "%s", refusal.message);
-    } else {
-        baseline->cost = sbp_step_cost_of(&made->schedule);
-        baseline->about =
-            sbp_print(plan->arena, "the file's own plan: %s", sbp_scheme_text(&made->scheme).text);
-    }
-    sbp_arena_free(scratch);
-    return SBP_OK;
-}
-
-static sbp_status create(sbp_plan **out, sbp_arena *arena, sbp_plan_input input, sbp_error *err)
-{
-    bool has_auto_nodes = sbp_has_auto_nodes(&input);
-    if (has_auto_nodes)
-        SBP_TRY(sbp_resolve_auto_nodes(&input, arena, err));
-    input.tries_fewer_nodes = !has_auto_nodes;
-    SBP_TRY(sbp_plan_of(out, arena, &input, err));
-    (has_auto_nodes ? sbp_find_more_nodes : sbp_find_fewer_nodes)(*out, &input);
-    sbp_plan *plan = *out;
-    plan->search.is_interrupted |= sbp_request_is_stopped(&plan->request);
-    if (plan->search.is_interrupted)
-        sbp_warn(&plan->warnings, "the search was interrupted; this is the best plan so far");
-    plan->request.stop = NULL; /* these are the config's, which the plan may outlive */
-    plan->request.progress = NULL;
-    return input.config->own_plan.count && !input.graph ? add_own_plan(plan, input.config, err)
-                                                        : SBP_OK;
-}
-
-sbp_status sbp_plan_create(sbp_plan **out, const sbp_config *config, const sbp_graph *graph,
-                           sbp_error *err)
-{
-    const sbp_plan_input input = {.config = config, .graph = graph};
-    *out = NULL;
-    if (!config)
-        return SBP_BAD_INPUT(err, "a plan needs a config that names cluster.device");
-    SBP_RETURN_CREATED(out, arena, err, create(out, arena, input, err));
 }

@@ -18,9 +18,7 @@ typedef struct {
 typedef struct {
     bool is_open, of_meshes; /* the request left the parallel config to the search; and its mesh */
     int listed;              /* baselines */
-    /* Parallel configs under auto; those whose open layouts were estimated; and were bounded. */
-    int configs, opened, proved;
-    int solved;
+    int configs, proved;     /* parallel configs under auto, and those whose layouts were bounded */
     bool is_interrupted;
 } sbp_search_record;
 

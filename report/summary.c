@@ -158,6 +158,32 @@ static void write_gap(const sbp_summary *r)
             sbp_duration_text((double)plan->bound_ns).text);
 }
 
+/* What else the solver's bound assumes. */
+static void write_proviso(const sbp_summary *r)
+{
+    const sbp_plan *plan = r->plan;
+    const sbp_found *found = &plan->found;
+    const char *lead = "among plans that";
+    const char *const terms[] = {
+        found->problem.usage_limit
+            ? sbp_print(r->arena, "hold at most %s for backward",
+                        sbp_bytes_text(sbp_min(found->problem.usage_limit, plan->room_bytes)).text)
+            : NULL,
+        found->is_narrowed ? "keep their ops to small operands" : NULL,
+        plan->chosen.strategy == SBP_AUTO_STRATEGY && plan->chosen.zero != r->request->zero
+            ? sbp_print(r->arena, "use ZeRO %d throughout", plan->chosen.zero)
+            : NULL,
+        plan->is_guided ? "split as those on two axes do" : NULL};
+    sbp_text line = {0};
+    for (int i = 0; i < SBP_COUNT(terms); i++)
+        if (terms[i]) {
+            sbp_text_add(&line, "%s %s", lead, terms[i]);
+            lead = ", and";
+        }
+    if (line.text[0])
+        write_wrapped(r, INDENT, "", line.text);
+}
+
 /* The objective is a sum of kernels and transfers. The step also waits, for a queue of transfers or
  * for another stage, and where it waits much the objective's optimum says little. */
 static void write_solver(const sbp_summary *r)
@@ -184,17 +210,17 @@ static void write_solver(const sbp_summary *r)
             r->out,
             "Solver   its objective counts only %s of the step, so other layouts may be faster\n",
             counted.text);
+    else if (!found->lower_bound_ns)
+        fprintf(r->out, "Solver   its objective, %s, has no bound, so other layouts may be faster\n",
+                counted.text);
     else if (found->objective_ns == found->lower_bound_ns)
         fprintf(r->out, "Solver   its objective, %s, is proved optimal %s\n", counted.text, scope);
     else
         fprintf(r->out, "Solver   its objective, %s, is within %.2g%% of the best %s\n",
                 counted.text,
                 percent(found->objective_ns - found->lower_bound_ns, found->lower_bound_ns), scope);
-    if (is_telling && found->problem.usage_limit)
-        fprintf(r->out, "         among plans that hold at most %s for backward\n",
-                sbp_bytes_text(sbp_min(found->problem.usage_limit, plan->room_bytes)).text);
-    if (is_telling && found->is_narrowed)
-        fputs("         and whose ops keep to small operands\n", r->out);
+    if (is_telling && found->lower_bound_ns)
+        write_proviso(r);
     if (plan->winner != r->request->strategy && !r->request->has_degrees)
         fprintf(r->out, "         this is the %s plan, which did best in simulation\n",
                 plan->winner->name);
@@ -287,7 +313,7 @@ static void write_totals(const sbp_summary *r)
     if (schedule->pipeline.stages > 1)
         write_pipeline(r);
     write_scheme(r);
-    if (r->plan->baselines.count) {
+    if (r->plan->baselines.count || r->plan->search.is_interrupted) {
         write_gap(r);
         write_solver(r);
     }

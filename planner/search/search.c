@@ -122,8 +122,6 @@ static sbp_search_record record_of(const sbp_searching *s)
                                 .is_open = s->request->open.mesh || s->request->open.accumulation};
     for (int i = 0; i < screen->standard.count; i++)
         record.listed += sbp_candidate_is_of(&screen->standard.at[i]->candidate, NULL);
-    for (int i = 0; i < screen->open.count; i++)
-        record.opened += isinf(screen->open.at[i]->slow_ns);
     for (int b = 0; b < s->branches.count; b++) {
         const sbp_branch *branch = s->branches.at[b];
         record.proved += branch->is_proved && !branch->estimate.strategy->is_baseline;
@@ -157,7 +155,6 @@ static sbp_status search(sbp_plan *plan, sbp_searching *s, sbp_error *err)
     plan->bound_ns = sbp_search_bound_ns(s);
     plan->search = record_of(s);
     plan->room_bytes = sbp_search_make_room(s);
-    plan->search.solved = s->solves;
     if (plan->room_bytes < s->room_bytes)
         plan->fastest = fastest;
     TR("room");

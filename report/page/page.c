@@ -110,7 +110,6 @@ static void write_data(FILE *out, const sbp_plan *plan, sbp_arena *arena)
     sbp_plan_write_members(&json, plan);
     sbp_json_close(&json, '}');
     sbp_json_string(&json, "warnings", plan->warnings.text);
-    sbp_json_seconds(&json, "bound_seconds", plan->bound_ns);
     sbp_json_string(&json, "strategy", plan->winner->name);
     write_levels(&json, &plan->request.cluster);
     write_expenses(&json, plan, arena);

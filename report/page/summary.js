@@ -1,7 +1,7 @@
 function drawSummary() {
     const {model, cluster} = plan;
     const figure = (label, value, about) => html("div", {class: "figure"}, label, html("b", {}, value), about);
-    const gap = Math.ceil(100 * (plan.step_seconds / data.bound_seconds - 1));
+    const gap = Math.ceil(100 * (plan.step_seconds / plan.search_bound_seconds - 1));
     const rate = model.global_batch / plan.step_seconds;
     const amount = n => n.toLocaleString("en", {maximumSignificantDigits: n < 100 ? 3 : undefined, maximumFractionDigits: 0});
     const counts = [[plan.active_parameter_count, "active"], [plan.trainable_parameter_count, "trainable"]]
@@ -15,6 +15,8 @@ function drawSummary() {
         html("p", {}, `${parallelText(plan)}, on ${counted(cluster.nodes, "node")} of ` +
             `${cluster.devices_per_node} ${cluster.device}`),
         plan.scheme.departures.map(line => html("p", {class: "departure"}, `Departs: ${line}`)),
+        plan.fewer_nodes && html("p", {class: "warning"}, "Fewer nodes are faster: a step takes " +
+            `${seconds(plan.fewer_nodes.step_seconds)} with cluster.nodes=${plan.fewer_nodes.nodes}`),
         data.warnings.split("\n").filter(Boolean).map(line => html("p", {class: "warning"}, line)),
         html("div", {class: "figures"},
             figure("Predicted step", seconds(plan.step_seconds),
@@ -26,8 +28,8 @@ function drawSummary() {
             figure("Communication that is not hidden", percent(plan.communication_seconds, plan.step_seconds),
                 `${seconds(plan.communication_seconds)}; ${seconds(plan.hidden_seconds)} more is hidden`),
             figure("Memory a device", bytes(plan.peak_bytes), `of ${bytes(plan.limit_bytes)} usable`),
-            data.bound_seconds > 0 && figure("Gap", `at most ${gap}%`,
-                `no layouts that were searched can beat ${seconds(data.bound_seconds)}, the kernels alone`)));
+            plan.search_bound_seconds > 0 && figure("Gap", `at most ${gap}%`,
+                `nothing that was searched can beat ${seconds(plan.search_bound_seconds)}`)));
 }
 
 function drawTime() {

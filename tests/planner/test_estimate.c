@@ -1,8 +1,10 @@
-/* The estimate that prunes the search, against the simulation of the same candidate. */
+/* The estimates and floors of the screen, against the simulation of the same candidate. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "driver/request.h"
-#include "planner/search/estimate.h"
+#include "planner/search/screen/screen.h"
+#include "planner/search/solve.h"
 #include "tests/support/support.h"
 
 enum { MOST_OF_A_BASELINE = 3 };
@@ -14,13 +16,34 @@ static double error_of(int64_t estimate, int64_t simulated)
 
 static sbp_step_cost simulate(const sbp_request *request, const sbp_candidate *candidate)
 {
-    sbp_space *space = NULL;
-    sbp_fitted fitted;
-    assert_ok(sbp_space_of(&space, test_arena(), request, &candidate->parallel, NULL, &test_error));
-    assert_ok(sbp_fit_in_memory(&fitted, space, candidate,
-                                sbp_cluster_usable_bytes(&request->cluster), &test_error));
-    sbp_arena_free(space->arena);
-    return sbp_step_cost_of(&fitted.schedule);
+    sbp_solving job = {.arena = sbp_arena_child(test_arena()),
+                       .asked = *candidate,
+                       .how.usable_bytes = sbp_cluster_usable_bytes(&request->cluster)};
+    sbp_solve_candidate(&job);
+    assert_ok(job.err.status);
+    sbp_arena_free(job.arena);
+    return job.plan.candidate.cost;
+}
+
+static int by_step(const void *a, const void *b)
+{
+    int64_t first = ((const sbp_candidate *)a)->cost.step_ns;
+    int64_t second = ((const sbp_candidate *)b)->cost.step_ns;
+    return (first > second) - (first < second);
+}
+
+/* The fastest first. */
+static sbp_candidates estimates_of(const sbp_request *request)
+{
+    sbp_workers *workers = sbp_workers_new(test_arena(), request);
+    sbp_screen *screen = sbp_screen_new(test_arena(), test_arena(), workers);
+    assert_ok(sbp_screen_list(screen, request, INFINITY, &test_error));
+    for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count; row++)
+        if (row->is_baseline)
+            sbp_screen_standard(screen, row, sbp_screen_fastest(screen, request, row), INT64_MAX);
+    sbp_workers_end(workers);
+    qsort(screen->estimates.at, (size_t)screen->estimates.count, sizeof(sbp_candidate), by_step);
+    return screen->estimates;
 }
 
 /* The best candidates of each baseline. */
@@ -29,14 +52,13 @@ static void check_within(const char *settings, double most_memory)
     sbp_config *config = NULL;
     sbp_warnings warnings = sbp_warnings_in(test_arena());
     sbp_request request;
-    sbp_estimates estimates;
     int *seen = SBP_NEW(test_arena(), int, sbp_strategy_count);
     int baselines = 0;
     assert_ok(try_config(&config, NULL, settings));
     assert_ok(sbp_resolve_request(&request, &warnings, test_arena(),
                                   &(sbp_plan_input){.config = config}, &test_error));
-    assert_ok(sbp_estimates_of(&estimates, test_arena(), &request, &test_error));
-    for (const sbp_candidate *c = estimates.kept.at; c < SBP_END(estimates.kept); c++) {
+    const sbp_candidates estimates = estimates_of(&request);
+    for (const sbp_candidate *c = estimates.at; c < SBP_END(estimates); c++) {
         int *count = &seen[sbp_strategy_row(c->strategy) - sbp_strategies];
         if (!c->is_sure || c->zero == SBP_AUTO || *count == MOST_OF_A_BASELINE)
             continue;
@@ -49,6 +71,7 @@ static void check_within(const char *settings, double most_memory)
                       100 * memory);
         assert_true(time <= 0.03);
         assert_true(memory <= most_memory);
+        assert_in_range(c->bound_ns, c->kernels_ns, simulated.step_ns);
     }
     assert_true(baselines >= 4);
     sbp_config_free(config);

@@ -91,7 +91,7 @@ static void the_chosen_cuts_are_as_good_as_any(void **state)
     sbp_arena *arena = sbp_arena_child(test_arena());
     sbp_request request = plan->request;
     sbp_space *space = NULL;
-    assert_ok(sbp_space_new(&space, arena, &request, NULL, &test_error));
+    assert_ok(sbp_space_new(&space, arena, &request, (sbp_subspace){0}, &test_error));
     int64_t best = INT64_MAX;
     int64_t even = 0;
     for (int second = 1; second < 12; second++)
@@ -102,7 +102,7 @@ static void the_chosen_cuts_are_as_good_as_any(void **state)
                 .pipeline = {
                     .stages = 3, .interleave = 1, .first_block = (const int[]){0, second, third}}};
             sbp_fitted cut;
-            assert_ok(sbp_fit_in_memory(&cut, space, &candidate, 0, &test_error));
+            assert_ok(sbp_fit_in_memory(&cut, space, &candidate, (sbp_fitting){0}, &test_error));
             best = sbp_min(best, sbp_schedule_step_ns(&cut.schedule));
             if (second == 4 && third == 8)
                 even = sbp_schedule_step_ns(&cut.schedule);

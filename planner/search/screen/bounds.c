@@ -64,16 +64,3 @@ double sbp_least_cut_step_ns(const sbp_parallel *parallel, int interleave, doubl
     return interleave > 1 ? all_ns * fmax(1, (m + (stages - 1) / 2 / interleave) / stages)
                           : all_ns / (1 - pow(1 - 1 / m, stages));
 }
-
-int64_t sbp_kernels_bound_ns(sbp_arena *arena, const sbp_request *request)
-{
-    sbp_arena *scratch = sbp_arena_child(arena);
-    const sbp_parallel parallel = sbp_parallel_of(request);
-    const sbp_reduced outline = sbp_reduced_of(scratch, request->graph, 1, 0);
-    const sbp_kernel_times times = sbp_kernel_times_of(&outline, &request->cluster.device, scratch);
-    sbp_arena_free(scratch);
-    double all_ns = sbp_kernels_ns(times, &parallel.mesh);
-    sbp_request open = *request; /* so that it holds under any interleaving */
-    open.interleave = SBP_AUTO;
-    return sbp_cost_ns(sbp_least_step_ns(&open, &parallel, all_ns) / 1e9);
-}

@@ -21,7 +21,4 @@ double sbp_least_step_ns(const sbp_request *request, const sbp_parallel *paralle
 /* The same at one interleaving, with cuts near an even share. */
 double sbp_least_cut_step_ns(const sbp_parallel *parallel, int interleave, double all_ns);
 
-/* Of the kernels alone, in the request's own parallel config. */
-int64_t sbp_kernels_bound_ns(sbp_arena *arena, const sbp_request *request);
-
 #endif
