@@ -82,7 +82,7 @@ static void merge(sbp_lowering *l, gradient_way *first, const gradient_way *end)
         part->within = whole;
         part->offset_bytes = size_bytes;
         size_bytes += sbp_buffer_padded_bytes(part);
-        l->out.merging_saves_ns += e->flight.route->ns;
+        l->out.overcharged_ns += e->flight.route->ns;
         e->is_merged = true;
         e->flight.route = NULL;
     }
@@ -90,11 +90,16 @@ static void merge(sbp_lowering *l, gradient_way *first, const gradient_way *end)
     l->out.buffers.at[whole].is_bucket = true;
     first->flight.route = sbp_space_sum_route(l->space, size_bytes / (int64_t)sizeof(float), axes);
     first->flight.buffer = whole;
-    l->out.merging_saves_ns -= first->flight.route->ns;
+    l->out.overcharged_ns -= first->flight.route->ns;
 }
 
 static void add_to_bucket(sbp_lowering *l, const gradient_way *e, const sbp_layout *from)
 {
+    const sbp_route *route = e->flight.route;
+    if (all_reduce_axes(route) && !e->is_early)
+        l->out.overcharged_ns += sbp_topology_bucketed_ns(&l->space->routers->topology,
+                                                          route->steps.at[0], SBP_FP32) -
+                                 route->ns;
     *SBP_PUSH(l->scratch, l->bucket) = *e;
     l->bucket_bytes += sbp_lower_elements(l, e->tensor, from) * (int64_t)sizeof(float);
 }

@@ -171,7 +171,7 @@ typedef struct {
     int64_t stream_ns[SBP_STREAMS], exposed_ns[SBP_STREAMS];
     int64_t network_ns;       /* on the outermost links */
     int64_t serial_ns;        /* all instructions, one after another */
-    int64_t merging_saves_ns; /* against one all-reduce for each gradient, as the solver counts */
+    int64_t overcharged_ns;   /* by the solver, which has to guess the buckets; it may be negative */
     int64_t *op_ns;           /* forward and backward */
     int64_t peak_bytes, bytes_for[SBP_USES]; /* of the fullest stage */
 } sbp_schedule;

@@ -43,7 +43,10 @@ static sbp_status fit_roughly(sbp_fitter *f, sbp_candidate candidate, sbp_error 
                    : SBP_OK;
     candidate.level = f->levels.highest;
     SBP_TRY(sbp_fitter_squeeze(&last, f, candidate, SBP_MOST_CORRECTIONS, err));
-    return narrow(f, candidate, err);
+    SBP_TRY(narrow(f, candidate, err));
+    bool just_misses = !sbp_fitter_fits(f) &&
+                       (double)f->best.schedule.peak_bytes <= (double)f->usable * SBP_MEMORY_MARGIN;
+    return just_misses ? sbp_fitter_narrow_fastest(f, err) : SBP_OK;
 }
 
 /* The cuts were chosen by estimates, so where a plan just misses, other cuts may fit. */

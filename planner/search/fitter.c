@@ -58,6 +58,7 @@ static sbp_attempt attempt_of(sbp_fitter *f, const sbp_fitted *tried)
     int stages = tried->candidate.pipeline.stages;
     sbp_attempt made = {.cost = tried->candidate.cost,
                         .lower_bound_ns = tried->found.lower_bound_ns,
+                        .widest_bytes = tried->found.widest_bytes,
                         .overflows = tried->found.overflows,
                         .suited = SBP_NEW(f->space->arena, int64_t, stages),
                         .exposure = tried->candidate.exposure};
@@ -227,6 +228,28 @@ sbp_status sbp_fitter_find_level(sbp_fitter *f, sbp_candidate candidate, const s
     candidate.level = SBP_SELECTIVE_LEVEL;
     if (levels->has_selective && top.level > levels->lowest)
         SBP_TRY(sbp_fitter_try(&made, f, &candidate, NULL, err));
+    return SBP_OK;
+}
+
+sbp_status sbp_fitter_narrow_fastest(sbp_fitter *f, sbp_error *err)
+{
+    const sbp_schedule *best = &f->best.schedule;
+    sbp_candidate candidate = f->best.candidate;
+    if (candidate.strategy != SBP_AUTO_STRATEGY || !f->best.is_squeezed ||
+        best->bytes_for[SBP_USE_WORKING] < best->peak_bytes / 2)
+        return SBP_OK;
+    candidate.rent = 0;
+    candidate.widest_bytes = 0;
+    for (int i = 0; i < SBP_MOST_NARROWINGS && sbp_fitter_may_go_on(f); i++) {
+        sbp_attempt last;
+        sbp_status status = sbp_fitter_try(&last, f, &candidate, NULL, err);
+        if (status != SBP_OK)
+            return status == SBP_ERR_INFEASIBLE ? SBP_OK : status;
+        int64_t widest = i ? sbp_min(candidate.widest_bytes, last.widest_bytes) : last.widest_bytes;
+        if (last.cost.peak_bytes <= f->usable || widest < 2)
+            break;
+        candidate.widest_bytes = widest / 2;
+    }
     return SBP_OK;
 }
 

@@ -25,6 +25,7 @@ typedef struct {
 typedef struct {
     sbp_step_cost cost;
     int64_t lower_bound_ns; /* of its objective */
+    int64_t widest_bytes;   /* as in sbp_found */
     bool overflows, has_won;
     int64_t *suited;
     sbp_exposure exposure; /* as it was simulated, where that is more than was assumed */
@@ -51,6 +52,10 @@ sbp_status sbp_fitter_squeeze(sbp_attempt *last, sbp_fitter *f, sbp_candidate ca
  * times as slow. `known` is the attempt at that level, or NULL. */
 sbp_status sbp_fitter_find_level(sbp_fitter *f, sbp_candidate candidate, const sbp_attempt *known,
                                  double tolerance, sbp_error *err);
+
+/* A plan that holds little may have large working buffers. Where they are most of the best plan's
+ * memory, it halves the operands of the fastest plan of all until that fits. */
+sbp_status sbp_fitter_narrow_fastest(sbp_fitter *f, sbp_error *err);
 
 /* Takes a block from the stage with the greatest load, towards that with the least. Returns false
  * if it has none to spare. */

@@ -181,7 +181,8 @@ static sbp_status draw_guesses(sbp_fitter *f, sbp_error *err)
             other.zero = other.zero == SBP_AUTO ? 1 + (int)(number / 5 % 3) : SBP_AUTO;
         sbp_attempt last;
         SBP_TRY(vary(&last, f, other, err));
-        in_vain += last.cost.step_ns == before_ns ? 3 : 1; /* the same plan again says more */
+        /* The same plan again says more, and so does one that no limit makes small enough. */
+        in_vain += last.cost.step_ns == before_ns || last.overflows ? 3 : 1;
         if (f->best.candidate.cost.step_ns < before_ns - before_ns / SBP_CLOSED_ONE_IN)
             in_vain = 0;
     }
@@ -282,6 +283,7 @@ static sbp_status polish_layouts(sbp_fitter *f, sbp_fit_depth depth, sbp_error *
     const sbp_exposure least = sbp_least_exposure(&request->cluster.device);
     sbp_attempt last;
     f->opens_zero = true;
+    SBP_TRY(sbp_fitter_narrow_fastest(f, err));
     SBP_TRY(walk_rents(f, err));
     if (own.level > f->first_level &&
         !has_fixed_rent(f, &own)) { /* a limit may save what it missed by */

@@ -64,5 +64,7 @@ void sbp_solve_candidate(void *solving)
     sbp_error err = {0};
     if (solve(job, &err) != SBP_OK)
         job->err = err;
+    if (job->err.status == SBP_ERR_NOMEM) /* which is no reason to pass over the candidate */
+        sbp_arena_unwind(job->arena);
     job->work += job->space ? sbp_space_work(job->space) : 0;
 }

@@ -327,7 +327,7 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
     plan->schedule = sbp_schedule_of(plan->arena, plan->space, &plan->found.layouts, &r.prescribed);
     plan->scheme = sbp_scheme_of(plan->arena, &plan->request, &plan->found.layouts,
                                  SBP_AUTO_STRATEGY, SBP_AUTO);
-    plan->found.objective_ns = plan->schedule.serial_ns + plan->schedule.merging_saves_ns;
+    plan->found.objective_ns = plan->schedule.serial_ns + plan->schedule.overcharged_ns;
     sbp_arena_free(scratch);
     if (sbp_plan_fits(plan))
         return SBP_OK;

@@ -39,7 +39,7 @@ static sbp_candidates estimates_of(const sbp_request *request)
     sbp_screen *screen = sbp_screen_new(test_arena(), test_arena(), workers);
     assert_ok(sbp_screen_list(screen, request, INFINITY, &test_error));
     for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count; row++)
-        if (row->is_baseline)
+        if (row->is_compared)
             sbp_screen_standard(screen, row, sbp_screen_fastest(screen, request, row), INT64_MAX);
     sbp_workers_end(workers);
     qsort(screen->estimates.at, (size_t)screen->estimates.count, sizeof(sbp_candidate), by_step);
@@ -59,7 +59,8 @@ static void check_within(const char *settings, double most_memory)
                                   &(sbp_plan_input){.config = config}, &test_error));
     const sbp_candidates estimates = estimates_of(&request);
     for (const sbp_candidate *c = estimates.at; c < SBP_END(estimates); c++) {
-        int *count = &seen[sbp_strategy_row(c->strategy) - sbp_strategies];
+        const sbp_strategy *row = sbp_strategy_row(c->strategy);
+        int *count = &seen[row - sbp_strategies];
         if (!c->is_sure || c->zero == SBP_AUTO || *count == MOST_OF_A_BASELINE)
             continue;
         baselines += !(*count)++;

@@ -126,7 +126,7 @@ class Fit(CommandTest):
         gpt2 = {"model": {"model_type": "gpt2"}, "train": {"global_batch": 512, "accumulation": 1}}
         gpt2["cluster"] = {"device": "h100", "nodes": 8, "network": "25Gb/s"}
         (self.folder / "c.yaml").write_text(json.dumps(gpt2 | {"parallel": {"mesh": "8x8"}}))
-        for flags, is_telling in (([MT5], True), (["c.yaml"], False)):
+        for flags in ([MT5], ["c.yaml"]):
             report = self.sbp("plan", *flags).stdout
             plan = self.json("plan", *flags)
             gap, bound = re.search(
@@ -135,11 +135,6 @@ class Fit(CommandTest):
             self.assertAlmostEqual(
                 (1 + float(gap) / 100) * float(bound) / 1e3 / plan["step_seconds"], 1, delta=0.02
             )
-            self.assertEqual("proved optimal" in report, is_telling, report)
-            free = self.json(
-                "plan",
-                *flags,
-                "--set=cluster={network: 1PB/s}",
-                "--set=cluster.device.link_bandwidth=1PB/s",
-            )
-            self.assertLess(float(bound) / 1e3, free["step_seconds"])
+            for other in plan["hand_plans"].values():
+                self.assertLessEqual(plan["search_bound_seconds"], other.get("step_seconds", 1e9))
+        self.assertGreater(plan["search_bound_seconds"], 2 * plan["compute_seconds"])

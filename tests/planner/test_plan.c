@@ -135,8 +135,8 @@ static void check_memory(const sbp_schedule *s)
 static void check_charges(const sbp_plan *plan)
 {
     const sbp_schedule *s = &plan->schedule;
-    int64_t serial = s->serial_ns + s->merging_saves_ns;
-    int64_t background = s->merging_saves_ns;
+    int64_t serial = s->serial_ns + s->overcharged_ns;
+    int64_t background = s->overcharged_ns;
     for (int stream = SBP_STREAM_COMPUTE + 1; stream < SBP_STREAMS; stream++)
         background += s->stream_ns[stream];
     assert_in_range(plan->found.objective_ns,

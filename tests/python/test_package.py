@@ -101,23 +101,34 @@ class Package(unittest.TestCase):
             any("parallel.strategy=auto" in fix for fix in raised.exception.findings[0]["fixes"])
         )
 
-    def test_an_interrupt_does_not_wait_for_the_search(self):
-        interrupted = threading.Event()
+    def interrupted(self, times):
+        """Plans with so many Ctrl-Cs. After the last, the search is held until `goes_on` is set."""
+        left, goes_on = [times], threading.Event()
 
         def interrupt(line):
-            if not interrupted.is_set():
+            while left[0]:
+                left[0] -= 1
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-                interrupted.wait(600)  # only against a hang
-                waited.append(interrupted.is_set())
+                goes_on.wait(0.3)
+                if times > 1 and not left[0]:
+                    goes_on.wait(600)  # only against a hang
 
-        waited, before = [], set(threading.enumerate())
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        before = set(threading.enumerate())
+        try:
+            return sbp.plan(MT5, progress=interrupt)
+        finally:
+            goes_on.set()
+            for thread in set(threading.enumerate()) - before:
+                thread.join()
+
+    def test_an_interrupt_gives_the_best_plan_so_far_and_a_second_does_not_wait(self):
+        with self.assertWarnsRegex(sbp.PlanWarning, "best plan so far"):
+            plan = self.interrupted(1)
+        self.assertTrue(plan.data["interrupted"])
+        self.assertLessEqual(plan.search_bound_seconds, sbp.plan(MT5).step_seconds)
         with self.assertRaises(KeyboardInterrupt):
-            sbp.plan(MT5, progress=interrupt)
-        self.assertEqual(waited, [])
-        interrupted.set()
-        for thread in set(threading.enumerate()) - before:
-            thread.join()
+            self.interrupted(2)
 
     def test_signatures_routes_and_findings_are_the_commands(self):
         self.assertEqual(

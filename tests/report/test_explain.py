@@ -8,6 +8,10 @@ class Explain(CommandTest):
     def pinned(self, name, layout, *flags):
         return self.json("plan", *SMALL, *flags, "--pin", f"{name}={layout}")["step_seconds"]
 
+    def assert_near(self, replanned, pinned):
+        """A whole search polishes its plan for longer."""
+        self.assertAlmostEqual(replanned / pinned, 1, delta=0.01)
+
     def test_each_layout_of_a_parameter_costs_what_pinning_it_costs(self):
         for flags in ((), ("--set=parallel.strategy=megatron",)):
             answer = self.json("explain", *SMALL, *flags, "shared.weight")
@@ -17,7 +21,7 @@ class Explain(CommandTest):
             self.assertEqual((chosen["step_seconds"], len(others)), (plan["step_seconds"], 8))
             for other in others:
                 expected = self.pinned("shared.weight", other["layout"], *flags)
-                self.assertEqual(other["step_seconds"], expected)
+                self.assert_near(other["step_seconds"], expected)
             own = [r for r in plan["reshards"] if r["tensor"] == "shared.weight"]
             self.assertEqual(answer["reshards"], own)
 
@@ -32,7 +36,7 @@ class Explain(CommandTest):
         times = [c["step_seconds"] for c in answer["candidates"]]
         self.assertEqual(times, sorted(times))
         for candidate in answer["candidates"][1::6]:
-            self.assertEqual(candidate["step_seconds"], self.pinned(HEADS, candidate["outputs"][0]))
+            self.assert_near(candidate["step_seconds"], self.pinned(HEADS, candidate["outputs"][0]))
             self.assertLessEqual(candidate["step_seconds"], candidate["alone_seconds"])
 
     def test_a_pin_is_named_with_what_it_costs(self):
