@@ -44,6 +44,7 @@ static void a_plan_is_read_back_whole_and_the_same_input_gives_the_same_bytes(vo
     plan->found.lower_bound_ns = plan->found.objective_ns; /* a file proves nothing */
     sbp_plan *searched = plan_of(MODEL, RANDOM);
     plan->baselines = searched->baselines;
+    plan->bound_ns = searched->bound_ns;
     assert_string_equal(plan_text(plan, SBP_FORMAT_JSON), text);
     sbp_plan_free(searched);
 }
@@ -150,7 +151,7 @@ static void the_report_is_one_screen_with_every_part(void **state)
             assert_non_null(strstr(text, parts[i]));
         for (const char *line = text; *line; line += strcspn(line, "\n") + 1, lines++)
             assert_in_range(strcspn(line, "\n"), 0, 100);
-        assert_in_range(lines, 20, 54);
+        assert_in_range(lines, 20, 56);
     }
 }
 

@@ -18,7 +18,7 @@ GOLDEN = ROOT / "tests/data/t5-golden"
 RUN = ROOT / "tests/data/stored/run.yaml"
 HANG_S = 600  # no test measures time; this only ends one that hangs
 # Whether these lines appear depends on the speed of the machine.
-PROGRESS = re.compile(r"^sbp: (solving \S+: |estimating \d+ of ).*\n", re.MULTILINE)
+PROGRESS = re.compile(r"^sbp: (building the |estimating |solving |trying \d).*\n", re.MULTILINE)
 
 
 # These tests are for the CPU or the stand-in, also on a machine with GPUs.
