@@ -7,7 +7,6 @@
 #include "planner/search/tuning.h"
 
 enum {
-    MOST_SMALLER_SEARCHES = 3,
     MISSES_IN_A_ROW = 6, /* that are tried one by one, before the strides grow */
     MOST_MISSES = 14,
     MOST_RULED_OUT = 256,
@@ -45,7 +44,7 @@ static void tell(void *context, const char *line)
 typedef struct {
     int nodes;
     int64_t batch; /* 0 for the config's own */
-    bool takes_any_fit;
+    bool takes_any_fit, is_short;
 } resizing;
 
 /* Searches as the config with those keys would, but compares with nothing. */
@@ -69,6 +68,7 @@ static sbp_status try_nodes(int64_t *step_ns, sbp_shortfall *shortfall, sbp_aren
     if (status == SBP_OK) {
         request.compares = false;
         request.takes_any_fit = how.takes_any_fit;
+        request.effort *= how.is_short ? SBP_SHORT_EFFORT : 1;
         status = sbp_plan_find(&plan, shortfall, scratch, &request, err);
     }
     *step_ns = status == SBP_OK ? sbp_schedule_step_ns(&plan->schedule) : 0;
@@ -79,21 +79,35 @@ static sbp_status try_nodes(int64_t *step_ns, sbp_shortfall *shortfall, sbp_aren
     return status;
 }
 
+/* Infinite if there is no plan. */
+static double step_ns_on(const sbp_plan *plan, const sbp_plan_input *input, resizing how)
+{
+    int64_t ns = 0;
+    sbp_status status =
+        try_nodes(&ns, &(sbp_shortfall){0}, plan->arena, *input, how, &(sbp_error){0});
+    return status == SBP_OK ? (double)ns : INFINITY;
+}
+
+/* The step that it names is that of a full search, which the user can repeat. */
 void sbp_find_fewer_nodes(sbp_plan *plan, const sbp_plan_input *input)
 {
-    int64_t least_ns = sbp_schedule_step_ns(&plan->schedule);
+    double least_ns = (double)sbp_schedule_step_ns(&plan->schedule);
     int64_t batch = assumed_batch(plan, input->config);
-    for (int i = 0; i < plan->promising.count && i < MOST_SMALLER_SEARCHES; i++) {
+    for (int i = 0; i < plan->promising.count && i < SBP_MOST_SMALLER_SEARCHES; i++) {
         sbp_cluster_step own = plan->promising.at[i];
+        resizing how = {.nodes = own.nodes, .batch = batch, .is_short = true};
         if (sbp_request_is_stopped(&plan->request) ||
-            (plan->fewer_nodes.nodes && (double)own.step_ns > (double)least_ns * SBP_NEAR_BEST))
+            (plan->fewer_nodes.nodes && (double)own.step_ns > least_ns * SBP_LIKE_CLUSTERS))
             return;
-        const resizing how = {.nodes = own.nodes, .batch = batch};
-        if (try_nodes(&own.step_ns, &(sbp_shortfall){0}, plan->arena, *input, how,
-                      &(sbp_error){0}) != SBP_OK ||
-            own.step_ns >= least_ns)
+        bool is_doubtful = (double)own.step_ns * SBP_NEAR_BEST > least_ns;
+        if (is_doubtful && step_ns_on(plan, input, how) > least_ns * SBP_NEAR_BEST)
             continue;
-        least_ns = own.step_ns;
+        how.is_short = false;
+        double ns = step_ns_on(plan, input, how);
+        if (ns >= least_ns)
+            continue;
+        own.step_ns = (int64_t)ns;
+        least_ns = ns;
         plan->fewer_nodes = own;
         plan->fewer_nodes_flags = sbp_print(
             plan->arena, "--set cluster.nodes=%d%s", own.nodes,
@@ -206,12 +220,9 @@ void sbp_find_more_nodes(sbp_plan *plan, const sbp_plan_input *input)
     own.nodes = 1 << (31 - __builtin_clz((unsigned)own.nodes));
     for (int i = 0; i < LARGER_CLUSTERS && !sbp_request_is_stopped(&plan->request); i++) {
         own.nodes *= 2;
-        const resizing how = {
-            .nodes = own.nodes,
-            .batch = assumed_batch(plan, input->config),
-        };
-        if (try_nodes(&own.step_ns, &(sbp_shortfall){0}, plan->arena, *input, how,
-                      &(sbp_error){0}) == SBP_OK)
-            *SBP_PUSH(plan->arena, plan->more_nodes) = own;
+        double ns = step_ns_on(
+            plan, input, (resizing){.nodes = own.nodes, .batch = assumed_batch(plan, input->config)});
+        if (isfinite(ns))
+            *SBP_PUSH(plan->arena, plan->more_nodes) = (sbp_cluster_step){own.nodes, (int64_t)ns};
     }
 }

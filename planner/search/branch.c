@@ -25,11 +25,14 @@ static bool is_same_way(const sbp_candidate *a, const sbp_candidate *b)
 }
 
 /* Another of the same baseline and mesh has not fitted, and by as much as its estimate was off,
- * this one will not either. */
+ * this one will not either. A quick search takes that of open layouts in as many stages, too. */
 static bool is_like_a_miss(const sbp_searching *s, const sbp_candidate *own,
                            const sbp_branch *other)
 {
     sbp_parallel same = own->parallel;
+    if (is_quick(s->request) && !own->strategy->is_baseline && own->strategy == other->estimate.strategy &&
+        same.stages == other->estimate.parallel.stages && other->solved.cost.peak_bytes > s->room_bytes)
+        return true;
     same.accumulation = other->estimate.parallel.accumulation;
     return other->solved.cost.peak_bytes > s->room_bytes && sbp_candidate_is_rigid(own) &&
            own->strategy == other->estimate.strategy && own->zero == other->estimate.zero &&
@@ -305,8 +308,8 @@ static void open_baselines(sbp_searching *s)
                           (double)INT64_MAX / 2) -
             1;
         open.least_bytes = 0;
-        bool is_affordable =
-            open.parallel.mesh.axes <= SBP_MOST_OPEN_AXES || !s->request->open.mesh;
+        bool is_sparing = sbp_search_is_large(s) && s->branches.at[b] != s->best->branch;
+        bool is_affordable = open.parallel.mesh.axes <= SBP_MOST_OPEN_AXES - is_sparing || !s->request->open.mesh;
         if (is_affordable && !is_matched(s, &open))
             sbp_search_add(s, &open)->is_opened = true;
     }

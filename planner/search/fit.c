@@ -73,6 +73,11 @@ static sbp_status cut_to_fit(sbp_fitter *f, sbp_candidate candidate, sbp_error *
     return SBP_OK;
 }
 
+static int64_t last_work_of(const sbp_space *space, sbp_fitting how)
+{
+    return how.work ? sbp_space_work(space) + how.work : INT64_MAX;
+}
+
 sbp_status sbp_fit_in_memory(sbp_fitted *out, sbp_space *space, const sbp_candidate *candidate,
                              sbp_fitting how, sbp_error *err)
 {
@@ -80,7 +85,7 @@ sbp_status sbp_fit_in_memory(sbp_fitted *out, sbp_space *space, const sbp_candid
     sbp_candidate start = *candidate;
     sbp_fitter f = {.space = space,
                     .usable = how.usable_bytes ? how.usable_bytes : INT64_MAX / 2,
-                    .last_work = INT64_MAX,
+                    .last_work = last_work_of(space, how),
                     .levels = sbp_recompute_levels_of(request, &candidate->pipeline),
                     .first_level = candidate->estimated_level,
                     .least_usage_bytes = INT64_MAX,
@@ -90,9 +95,10 @@ sbp_status sbp_fit_in_memory(sbp_fitted *out, sbp_space *space, const sbp_candid
         start.exposure = sbp_least_exposure(&request->cluster.device);
     if (how.resumes)
         SBP_TRY(sbp_fitter_try(&(sbp_attempt){0}, &f, &start, NULL, err));
-    if (!sbp_fitter_fits(&f))
+    if (!sbp_fitter_fits(&f)) {
         SBP_TRY(fit_roughly(&f, start, err));
-    f.last_work = how.work ? sbp_space_work(space) + how.work : INT64_MAX;
+        f.last_work = last_work_of(space, how);
+    }
     SBP_TRY(cut_to_fit(&f, start, err));
     if (how.depth > SBP_FIT_ROUGHLY && sbp_fitter_fits(&f) &&
         (!how.slowest_ns || f.best.candidate.cost.step_ns <= how.slowest_ns))

@@ -143,16 +143,30 @@ sbp_status sbp_fitter_try(sbp_attempt *out, sbp_fitter *f, const sbp_candidate *
     if (!out->has_won)
         return SBP_OK;
     f->best = tried;
+    f->best_attempt = *out;
     f->best_limit = limit;
     f->suited = sbp_fitter_fits(f) && !is_levelled ? out->suited : NULL;
     return SBP_OK;
+}
+
+/* Without a limit. */
+static bool is_best_again(const sbp_fitter *f, const sbp_candidate *c)
+{
+    const sbp_candidate *best = &f->best.candidate;
+    return f->best.arena && !f->best_limit && c->zero == best->zero && c->level == best->level &&
+           c->rent == best->rent && c->widest_bytes == best->widest_bytes &&
+           c->pipeline.first_block == best->pipeline.first_block &&
+           sbp_exposure_equal(&c->exposure, &best->exposure);
 }
 
 sbp_status sbp_fitter_squeeze(sbp_attempt *last, sbp_fitter *f, sbp_candidate candidate,
                               int corrections, sbp_error *err)
 {
     const int64_t *limit = f->suited;
-    SBP_TRY(sbp_fitter_try(last, f, &candidate, limit, err));
+    if (!limit && is_best_again(f, &candidate))
+        *last = f->best_attempt;
+    else
+        SBP_TRY(sbp_fitter_try(last, f, &candidate, limit, err));
     for (int i = 0; i < corrections && (!sbp_fitter_fits(f) || sbp_fitter_may_go_on(f)); i++) {
         int64_t spare = f->usable - last->cost.peak_bytes;
         int64_t to_beat = objective_to_beat(f, &candidate);

@@ -5,22 +5,6 @@
 #include "planner/recompute.h"
 #include "planner/search/fit.h"
 
-typedef struct {
-    sbp_space *space;
-    int64_t usable;
-    int64_t last_work;       /* of the space, up to which more than a rough plan is made */
-    int64_t work_of_a_limit; /* that a solve under one is taken to need */
-    sbp_recompute_levels levels;
-    int first_level; /* the estimate's */
-    sbp_fitted best;
-    const int64_t *best_limit;             /* the solver's, if it had one */
-    const int64_t *suited;                 /* the limits that just suit the best plan, if it fits */
-    int64_t least_usage_bytes;             /* of the fullest stage, in any plan so far */
-    int64_t unqueued_ns, network_bound_ns; /* the two bounds */
-    bool is_proved;
-    bool is_thorough, opens_zero;
-} sbp_fitter;
-
 /* What one solve gave. */
 typedef struct {
     sbp_step_cost cost;
@@ -31,6 +15,23 @@ typedef struct {
     sbp_exposure exposure; /* as it was simulated, where that is more than was assumed */
     bool is_misjudged;     /* by enough to matter */
 } sbp_attempt;
+
+typedef struct {
+    sbp_space *space;
+    int64_t usable;
+    int64_t last_work;       /* of the space, up to which more than a rough plan is made */
+    int64_t work_of_a_limit; /* that a solve under one is taken to need */
+    sbp_recompute_levels levels;
+    int first_level; /* the estimate's */
+    sbp_fitted best;
+    sbp_attempt best_attempt;
+    const int64_t *best_limit;             /* the solver's, if it had one */
+    const int64_t *suited;                 /* the limits that just suit the best plan, if it fits */
+    int64_t least_usage_bytes;             /* of the fullest stage, in any plan so far */
+    int64_t unqueued_ns, network_bound_ns; /* the two bounds */
+    bool is_proved;
+    bool is_thorough, opens_zero;
+} sbp_fitter;
 
 static inline bool sbp_fitter_fits(const sbp_fitter *f)
 {

@@ -24,16 +24,12 @@ static void solve_again(sbp_searching *roomy, const sbp_searching *s, const sbp_
                                    .work = sbp_search_budget(s, SBP_WORK_OF_HEADROOM)});
 }
 
-static bool is_large(const sbp_searching *s)
-{
-    return s->request->graph->ops.count > 2 * SBP_OPS_OF_FULL_BUDGET;
-}
-
-/* Its rent is about what each byte costs. A pipeline waits for the stage that pays the most. */
+/* Its rent is about what each byte costs. A pipeline waits for the stage that pays the most: Llama
+ * 3.1 405B in 16 stages pays six times its rent. */
 static double cost_of_room_ns(const sbp_candidate *solved, int64_t room_bytes)
 {
     double ns = solved->rent * (double)(solved->cost.peak_bytes - room_bytes);
-    return solved->parallel.stages > 1 ? 2 * ns : ns;
+    return solved->parallel.stages > 1 ? 4 * ns : ns;
 }
 
 /* Solves again the fastest that may win, is no slower than `slowest_ns`, and that `judge` finds to
@@ -54,7 +50,7 @@ static void solve_next(sbp_searching *roomy, const sbp_searching *s, const sbp_s
             next = branch;
         }
     }
-    if (next && (!is_large(s) || cost_of_room_ns(&next->solved, roomy->room_bytes) <=
+    if (next && (!sbp_search_is_large(s) || cost_of_room_ns(&next->solved, roomy->room_bytes) <=
                                      slowest_ns * (SBP_COST_OF_HEADROOM - 1) * SBP_FAR_OFF))
         solve_again(roomy, s, next, slowest_ns);
 }
@@ -63,7 +59,7 @@ static void solve_next(sbp_searching *roomy, const sbp_searching *s, const sbp_s
  * that has the room already. */
 static void loosen(sbp_searching *roomy, const sbp_searching *s, double slowest_ns)
 {
-    for (int i = 0; i < (is_large(s) ? 1 : SBP_MOST_LOOSENED); i++)
+    for (int i = 0; i < (sbp_search_is_large(s) ? 1 : SBP_MOST_LOOSENED); i++)
         solve_next(roomy, s, s, slowest_ns);
     solve_next(roomy, s, roomy, slowest_ns);
     sbp_search_finish_all(roomy);

@@ -1,6 +1,7 @@
-/* Whether fewer nodes may be faster. All the smaller clusters go through the screen together,
- * against the step that was found, and with the floors that the whole cluster has shown. */
+/* Whether fewer nodes may be faster. The smaller clusters go through the screen in turn, against the
+ * best step so far, and with the floors that those before them have shown. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "planner/search/state.h"
 
@@ -46,34 +47,66 @@ static void note(sbp_plan *plan, const sbp_candidate *c)
     plan->promising.at[at] = own;
 }
 
+/* Powers of two divide most batches and models, and the fewest nodes have the least network and
+ * the fewest candidates. Of the others, only those near the whole cluster are likely to be fast. */
+static int by_promise(const void *left, const void *right)
+{
+    int a = sbp_cluster_nodes(left);
+    int b = sbp_cluster_nodes(right);
+    int odd_a = a >> __builtin_ctz((unsigned)a);
+    int odd_b = b >> __builtin_ctz((unsigned)b);
+    return odd_a != odd_b ? odd_a - odd_b : a - b;
+}
+
+/* Notes the cluster if it has an estimate below the cutoff, which then falls. */
+static sbp_status screen_cluster(sbp_searching *s, sbp_plan *plan, const sbp_cluster *cluster,
+                                 double *cutoff_ns, int64_t work, sbp_error *err)
+{
+    sbp_screen *screen = s->screen;
+    sbp_cutoff cutoff = {.ns = *cutoff_ns,
+                         .bytes = (double)sbp_cluster_usable_bytes(cluster) * SBP_FLOOR_MARGIN,
+                         .follows_time = true};
+    double slowest_ns = *cutoff_ns;
+    sbp_screen_clear(screen);
+    SBP_TRY(sbp_screen_list(screen, request_on(s->arena, s->request, cluster), cutoff.ns, err));
+    sbp_screen_standard(screen, NULL, cutoff, work / 2);
+    sbp_screen_open(screen, sbp_screen_followed(screen, NULL, cutoff), work / 2);
+    for (const sbp_candidate *c = screen->estimates.at; c < SBP_END(screen->estimates); c++) {
+        if (c->fits && (double)(c->cost.step_ns + c->bound_ns) / 2 < slowest_ns)
+            note(plan, c);
+        if (c->is_sure)
+            *cutoff_ns = fmin(*cutoff_ns, (double)c->cost.step_ns * SBP_LIKE_CLUSTERS);
+    }
+    if (getenv("SBP_TRACE")) fprintf(stderr, "Fewer n%d l%d e%d w%.0f\n", sbp_cluster_nodes(cluster), screen->standard.count, screen->estimates.count, screen->work/1e6); // TRACE
+    return SBP_OK;
+}
+
 sbp_status sbp_search_find_smaller(sbp_searching *s, sbp_plan *plan, sbp_error *err)
 {
     const sbp_request *request = s->request;
-    sbp_screen *screen = s->screen;
+    const sbp_screen *screen = s->screen;
     double device_ns = least_device_ns(screen);
+    double best_ns = sbp_search_best_ns(s);
     /* Polishing may gain as much there as it has here. */
-    double estimated_ns =
-        fmin(sbp_screen_fastest(screen, request, NULL).ns, sbp_search_best_ns(s) * SBP_FAR_OFF);
-    sbp_cutoff cutoff = {.ns = fmax(sbp_search_best_ns(s), estimated_ns / SBP_NEAR_BEST),
-                         .follows_time = true};
-    if (screen->work > sbp_effort_of(request, SBP_WORK_OF_A_LONG_SCREEN))
-        cutoff.ns = sbp_search_best_ns(s);
-    double slowest_ns = cutoff.ns;
-    int64_t open_work = sbp_search_budget(s, SBP_WORK_OF_FEWER_NODES);
-    int64_t work = open_work + screen->work / SBP_FEWER_NODES_ONE_IN;
-    sbp_screen_clear(screen);
-    for (const sbp_cluster *c = request->smaller.at; c < SBP_END(request->smaller); c++) {
-        if (device_ns / sbp_cluster_devices(c) >= cutoff.ns || sbp_request_is_stopped(request))
+    double estimated_ns = fmin(sbp_screen_fastest(screen, request, NULL).ns, best_ns * SBP_FAR_OFF);
+    double cutoff_ns = screen->work > sbp_effort_of(request, SBP_WORK_OF_A_LONG_SCREEN)
+                           ? best_ns
+                           : fmax(best_ns, estimated_ns / SBP_NEAR_BEST);
+    double share = sbp_search_share(s);
+    int64_t each = sbp_max(sbp_search_budget(s, SBP_WORK_OF_A_SMALLER_CLUSTER),
+                           screen->work / SBP_FEWER_NODES_ONE_IN);
+    int64_t left = (int64_t)((double)each * fmax(1, share * SBP_MOST_SMALLER_SCREENS));
+    sbp_cluster *all = SBP_COPY(s->arena, request->smaller.at, request->smaller.count);
+    qsort(all, (size_t)request->smaller.count, sizeof *all, by_promise);
+    for (int i = 0, in_vain = 0; i < request->smaller.count && left > 0 && in_vain < SBP_MOST_CLUSTERS_IN_VAIN &&
+                    !sbp_request_is_stopped(request); i++) {
+        int64_t before = screen->work;
+        if (device_ns / sbp_cluster_devices(&all[i]) >= cutoff_ns)
             continue;
-        SBP_TRY(sbp_screen_list(screen, request_on(s->arena, request, c), cutoff.ns, err));
-        cutoff.bytes = fmax(cutoff.bytes, (double)sbp_cluster_usable_bytes(c) * SBP_FLOOR_MARGIN);
+        SBP_TRY(screen_cluster(s, plan, &all[i], &cutoff_ns, sbp_min(each, left), err));
+        left -= screen->work - before;
+        in_vain = screen->estimates.count || cutoff_ns >= best_ns ? 0 : in_vain + 1;
     }
-    sbp_screen_standard(screen, NULL, cutoff, work);
-    for (const sbp_candidate *c = screen->estimates.at; c < SBP_END(screen->estimates); c++)
-        sbp_cutoff_follow(&cutoff, c);
-    sbp_screen_open(screen, cutoff, screen->estimates.count ? open_work : open_work / 3);
-    for (const sbp_candidate *c = screen->estimates.at; c < SBP_END(screen->estimates); c++)
-        if (c->fits && (double)(c->cost.step_ns + c->bound_ns) / 2 < slowest_ns)
-            note(plan, c);
+    for (int i = 0; i < plan->promising.count && getenv("SBP_TRACE"); i++) fprintf(stderr, "Fewer promising %d %.4g\n", plan->promising.at[i].nodes, plan->promising.at[i].step_ns/1e6); // TRACE
     return SBP_OK;
 }

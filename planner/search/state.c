@@ -25,16 +25,20 @@ double sbp_search_best_ns(const sbp_searching *s)
 
 /* What there may be to gain is the best step's loss to the kernels' bound. A deep graph gets less
  * too, since its estimates are good and its solves long. */
-int64_t sbp_search_budget(const sbp_searching *s, int64_t work)
+double sbp_search_share(const sbp_searching *s)
 {
     double ns = sbp_search_best_ns(s);
     if (isinf(ns))
         ns = sbp_screen_fastest(s->screen, s->request, NULL).ns / SBP_NEAR_BEST;
     double by_loss = isinf(ns) ? 1 : (1 - fmin(ns, s->kernels_ns) / ns) / SBP_LOSS_OF_FULL_BUDGET;
     double by_size = (double)SBP_OPS_OF_FULL_BUDGET / s->request->graph->ops.count;
-    double share = s->request->is_hasty ? SBP_HASTY_BUDGET
-                                        : fmax(SBP_LEAST_BUDGET, fmin(1, fmin(by_loss, by_size)));
-    return (int64_t)((double)sbp_effort_of(s->request, work) * share);
+    return s->request->is_hasty ? SBP_HASTY_BUDGET
+                                : fmax(SBP_LEAST_BUDGET, pow(fmin(1, fmin(by_loss, by_size)), 2));
+}
+
+int64_t sbp_search_budget(const sbp_searching *s, int64_t work)
+{
+    return (int64_t)((double)sbp_effort_of(s->request, work) * sbp_search_share(s));
 }
 
 bool sbp_candidates_are_twins(const sbp_candidate *a, const sbp_candidate *b)

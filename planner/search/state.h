@@ -38,11 +38,17 @@ static inline int64_t sbp_effort_of(const sbp_request *request, int64_t work)
     return (int64_t)(request->effort * (double)work);
 }
 
+static inline bool sbp_search_is_large(const sbp_searching *s)
+{
+    return s->request->graph->ops.count > 2 * SBP_OPS_OF_FULL_BUDGET;
+}
+
 bool sbp_search_fits(const sbp_searching *s, sbp_step_cost cost);
 bool sbp_search_beats(const sbp_searching *s, sbp_step_cost a, sbp_step_cost b);
 double sbp_search_best_ns(const sbp_searching *s); /* INFINITY unless a plan fits */
 
-/* So much work at the request's effort, or less where there is little to gain by it. */
+/* So much work at the request's effort, or a share of it where there is little to gain. */
+double sbp_search_share(const sbp_searching *s);
 int64_t sbp_search_budget(const sbp_searching *s, int64_t work);
 
 sbp_branch *sbp_search_add(sbp_searching *s, const sbp_candidate *estimate);

@@ -11,26 +11,26 @@
 
 #define SBP_MS INT64_C(1000000)               /* about a millisecond of one core */
 #define SBP_WORK_OF_BASELINES (8000 * SBP_MS) /* DeepSeek V3 on 2,048 devices takes half of it */
-#define SBP_WORK_OF_OPEN_LOOKS (800 * SBP_MS)
-#define SBP_WORK_OF_ROUGH_PLANS (400 * SBP_MS)
-#define SBP_WORK_OF_POLISHING (1000 * SBP_MS)
+#define SBP_WORK_OF_OPEN_LOOKS (1600 * SBP_MS)
+#define SBP_WORK_OF_ROUGH_PLANS (700 * SBP_MS)
+#define SBP_WORK_OF_POLISHING (1800 * SBP_MS)
 #define SBP_WORK_OF_ONE_POLISH (250 * SBP_MS)
 #define SBP_WORK_OF_THE_BOUND (200 * SBP_MS)
 #define SBP_WORK_OF_THE_SMALLEST (100 * SBP_MS)
-#define SBP_WORK_OF_A_COMPARISON (100 * SBP_MS)
-#define SBP_WORK_OF_HEADROOM (200 * SBP_MS)
-#define SBP_WORK_OF_FEWER_NODES (350 * SBP_MS) /* for baselines, and again for open layouts */
-/* A comparison and the smaller clusters get this part of what the screen has taken, too. */
+#define SBP_WORK_OF_A_COMPARISON (150 * SBP_MS)
+#define SBP_WORK_OF_HEADROOM (300 * SBP_MS)
+#define SBP_WORK_OF_A_SMALLER_CLUSTER (300 * SBP_MS)
+/* A comparison and a smaller cluster get this part of what the screen has taken, too. */
 #define SBP_COMPARISON_ONE_IN 10
 #define SBP_FEWER_NODES_ONE_IN 12
 /* After more than this, a smaller cluster is searched only if its estimate is faster as it is. */
 #define SBP_WORK_OF_A_LONG_SCREEN (2500 * SBP_MS)
 /* Those for open layouts are in full where the best estimate loses so much to the kernels' bound,
- * and the graph has no more ops. Else they shrink, down to this share. */
-#define SBP_LOSS_OF_FULL_BUDGET 0.33
+ * and the graph has no more ops. Else they shrink by the square, down to this share. */
+#define SBP_LOSS_OF_FULL_BUDGET 0.4
 #define SBP_OPS_OF_FULL_BUDGET 750
-#define SBP_LEAST_BUDGET 0.2
-#define SBP_HASTY_BUDGET 0.1
+#define SBP_LEAST_BUDGET 0.1
+#define SBP_HASTY_BUDGET 0.05
 /* From this effort on, no parallel config is passed over for a guess, and four axes are not guided.
  */
 #define SBP_THOROUGH_EFFORT 10
@@ -125,6 +125,17 @@
 #define SBP_COST_OF_HEADROOM 1.007
 #define SBP_MOST_LOOSENED 2
 #define SBP_ROUGH_HEADROOM 1.01
+
+/* Smaller clusters. */
+
+/* Those that get their work in full, and that may bring nothing after a far faster one. */
+#define SBP_MOST_SMALLER_SCREENS 8
+#define SBP_MOST_CLUSTERS_IN_VAIN 2
+/* A plan may be so much faster than its cluster's best estimate, as flan-t5-base's with 7 samples
+ * on 2 nodes of h100 is. So those within this of the best get a short search. */
+#define SBP_LIKE_CLUSTERS 1.17
+#define SBP_MOST_SMALLER_SEARCHES 4
+#define SBP_SHORT_EFFORT 0.2
 
 /* Fitting one candidate into memory. */
 

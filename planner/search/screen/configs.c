@@ -135,11 +135,10 @@ static double guess_of(const config_look *look)
 {
     double ratio = ratio_of(look->column);
     double of_merged = INFINITY;
-    for (int a = 0; look->merged[a]; a++)
-        of_merged = fmin(of_merged, ratio_of(look->merged[a]));
+    for (int a = 0; look->merged[a]; a++) /* the outer axis gains most by a split */
+        of_merged = fmin(of_merged, ratio_of(look->merged[a]) * pow(SBP_COST_OF_AN_AXIS, a));
     if (look->merged[0] && isinf(look->column->of_looks))
-        ratio = (isinf(look->column->of_baselines) ? of_merged * SBP_COST_OF_AN_AXIS
-                                                   : fmin(ratio, of_merged * SBP_COST_OF_AN_AXIS)) *
+        ratio = (isinf(look->column->of_baselines) ? of_merged : fmin(ratio * SBP_COST_OF_AN_AXIS, of_merged)) *
                 SBP_COST_OF_AN_AXIS;
     return row_ns(look->row) * ratio * (1 + (SBP_COST_OF_A_LOOK - 1) * look->row->looks);
 }
@@ -151,8 +150,8 @@ static config_look *most_promising(const config_table *t, const sbp_cutoff *cuto
     config_look *best = NULL;
     double least = INFINITY;
     for (config_look *look = t->all; look < t->all + t->count; look++) {
-        double kernels_ns = look->listed->slow_ns;
-        if (look->is_begun || kernels_ns >= cutoff->ns || (is_blind && look->merged[0]))
+        double kernels_ns = (double)look->listed->candidate.kernels_ns;
+        if (look->is_begun || look->listed->slow_ns >= cutoff->ns || (is_blind && look->merged[0]))
             continue;
         double ns = guess_of(look);
         bool has_hope =
@@ -168,7 +167,8 @@ static config_look *most_promising(const config_table *t, const sbp_cutoff *cuto
 static void learn_from(config_look *look)
 {
     double ns = look->listed->likely_ns;
-    look->listed->slow_ns = INFINITY;
+    /* If the best plan turns out slower than its estimate, one that was cut off is looked at again. */
+    look->listed->slow_ns = look->looking.estimates.count ? INFINITY : fmax(look->looking.cutoff.ns, ns / SBP_NEAR_BEST);
     look->row->of_looks = fmin(look->row->of_looks, ns);
     look->column->of_looks =
         fmin(look->column->of_looks, fmin(ns / row_ns(look->row), SBP_HOPELESS_EXCESS));

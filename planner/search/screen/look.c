@@ -71,7 +71,7 @@ sbp_candidate sbp_look_estimate(sbp_looking *looking, sbp_arena *scratch, sbp_li
     c.bound_ns = sbp_min(c.cost.step_ns, sbp_max(least.cost.step_ns, c.kernels_ns));
     /* Holes and gathered weights are no part of a floor, and estimates of them are not far off. */
     int64_t bytes = sbp_max(least.least_bytes, (int64_t)((double)c.least_bytes / SBP_RECUT_MARGIN));
-    if (getenv("SBP_EST") && !c.strategy->is_baseline)
+    if (getenv("SBP_EST"))
         fprintf(stderr,
                 "  try EST %s rent %.2g w %.2g e%d,%d,%d n%d est %.5g %.1fG L%d floor %.5g %.0fG\n",
                 sbp_parallel_text(&c.parallel, c.pipeline.interleave).text, c.rent,

@@ -412,8 +412,8 @@ static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, in
     return sbp_pipeline_step_ns(a->arena, p, a->request->accumulation, chunk);
 }
 
-void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profiles *profiles,
-                        int64_t cutoff_ns)
+static void arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profiles *profiles,
+                    int64_t cutoff_ns)
 {
     const sbp_request *request = profiles->request;
     int blocks = profiles->reduced->blocks;
@@ -468,5 +468,35 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
         if (sbp_step_cost_beats(other, candidate->cost,
                                 sbp_estimate_limit_bytes(&request->cluster)))
             candidate->cost = other;
+    }
+}
+
+/* The cuts take each stage to recompute only what it must, but a framework may have all do the same.
+ * So there the cuts for each such mode are tried too. */
+void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profiles *profiles,
+                        int64_t cutoff_ns)
+{
+    const sbp_request *request = profiles->request;
+    const sbp_candidate uncut = *candidate;
+    arrange(candidate, arena, profiles, cutoff_ns);
+    if (uncut.pipeline.first_block || request->stages == 1 || uncut.pipeline.interleave > 1 ||
+        !candidate->level || !sbp_recompute_levels_of(request, &candidate->pipeline).is_frameworks)
+        return;
+    for (int mode = SBP_RECOMPUTE_SELECTIVE; mode <= SBP_RECOMPUTE_FULL; mode++) {
+        sbp_request fixed = *request;
+        sbp_profiles own = {.request = &fixed,
+                            .reduced = profiles->reduced,
+                            .topology = profiles->topology,
+                            .is_floor = profiles->is_floor,
+                            .of_mode = {profiles->of_mode[mode]}};
+        sbp_candidate other = uncut;
+        fixed.recompute = mode;
+        arrange(&other, arena, &own, cutoff_ns);
+        arrange(&other, arena, profiles, cutoff_ns);
+        int64_t least_bytes = sbp_min(candidate->least_bytes, other.least_bytes);
+        if (sbp_step_cost_beats(other.cost, candidate->cost,
+                                sbp_estimate_limit_bytes(&request->cluster)))
+            *candidate = other;
+        candidate->least_bytes = least_bytes;
     }
 }
