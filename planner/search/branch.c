@@ -241,6 +241,12 @@ static bool has_one_config(const sbp_searching *s)
            sbp_mesh_split_axes(&s->request->mesh) == SBP_MAX_PLANNED_AXES;
 }
 
+static int64_t work_of_baselines(const sbp_searching *s)
+{
+    return s->request->is_hasty ? sbp_search_budget(s, SBP_WORK_OF_BASELINES)
+                                : sbp_effort_of(s->request, SBP_WORK_OF_BASELINES);
+}
+
 /* Estimates know nothing of pins, and so say nothing of the step that there is to beat. */
 static void screen_all(sbp_searching *s)
 {
@@ -252,7 +258,7 @@ static void screen_all(sbp_searching *s)
         TR("screen");
         if (!is_open)
             sbp_screen_standard(s->screen, NULL, cutoff,
-                                sbp_effort_of(request, SBP_WORK_OF_BASELINES));
+                                work_of_baselines(s));
         else if (!has_one_config(s) && (!is_quick(request) || isinf(cutoff.ns)))
             sbp_screen_open(s->screen, cutoff, sbp_search_budget(s, SBP_WORK_OF_OPEN_LOOKS));
     }
@@ -273,7 +279,7 @@ static void screen_again(sbp_searching *s)
     cutoff = sbp_screen_followed(s->screen, NULL, cutoff);
     sbp_screen_standard(
         s->screen, NULL, cutoff,
-        sbp_max(0, sbp_effort_of(request, SBP_WORK_OF_BASELINES) - s->screen->work));
+        sbp_max(0, work_of_baselines(s) - s->screen->work));
     if (!has_one_config(s))
         sbp_screen_open(s->screen, cutoff, sbp_search_budget(s, SBP_WORK_OF_OPEN_LOOKS) / 2);
     sbp_search_grow(s);
@@ -389,7 +395,7 @@ static double bound_of(const sbp_searching *s, const sbp_branch *branch)
         return ns;
     if (!sbp_candidate_is_rigid(&branch->solved) &&
         (branch->is_polished || branch == s->best->branch))
-        ns = (double)branch->layouts_bound_ns;
+        ns = (double)branch->layouts_bound_ns / (branch->solved.level || branch->solved.rent > 0 ? SBP_GAIN_OF_OTHER_LEVELS : 1);
     return is_baseline && estimate->bound_ns ? fmin(ns, (double)estimate->bound_ns) : ns;
 }
 

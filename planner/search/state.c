@@ -32,8 +32,9 @@ double sbp_search_share(const sbp_searching *s)
         ns = sbp_screen_fastest(s->screen, s->request, NULL).ns / SBP_NEAR_BEST;
     double by_loss = isinf(ns) ? 1 : (1 - fmin(ns, s->kernels_ns) / ns) / SBP_LOSS_OF_FULL_BUDGET;
     double by_size = (double)SBP_OPS_OF_FULL_BUDGET / s->request->graph->ops.count;
-    return s->request->is_hasty ? SBP_HASTY_BUDGET
-                                : fmax(SBP_LEAST_BUDGET, pow(fmin(1, fmin(by_loss, by_size)), 2));
+    by_loss = fmax(by_loss * fmax(by_loss, 0.5), SBP_LEAST_BUDGET);
+    by_size = fmax(by_size * by_size, SBP_BUDGET_OF_THE_LARGEST);
+    return s->request->is_hasty ? SBP_LEAST_BUDGET : fmin(1, fmin(by_loss, by_size));
 }
 
 int64_t sbp_search_budget(const sbp_searching *s, int64_t work)

@@ -26,11 +26,11 @@
 /* After more than this, a smaller cluster is searched only if its estimate is faster as it is. */
 #define SBP_WORK_OF_A_LONG_SCREEN (2500 * SBP_MS)
 /* Those for open layouts are in full where the best estimate loses so much to the kernels' bound,
- * and the graph has no more ops. Else they shrink by the square, down to this share. */
+ * and the graph has no more ops. Else they shrink by about the square, down to these shares. */
 #define SBP_LOSS_OF_FULL_BUDGET 0.4
 #define SBP_OPS_OF_FULL_BUDGET 750
-#define SBP_LEAST_BUDGET 0.1
-#define SBP_HASTY_BUDGET 0.05
+#define SBP_LEAST_BUDGET 0.05 /* also that of a hasty search */
+#define SBP_BUDGET_OF_THE_LARGEST 0.1
 /* From this effort on, no parallel config is passed over for a guess, and four axes are not guided.
  */
 #define SBP_THOROUGH_EFFORT 10
@@ -114,6 +114,8 @@
 #define SBP_MOST_POLISHED 0.25
 /* Baselines are solved for the bound's sake while they hold it further below the step than this. */
 #define SBP_WANTED_GAP 1.03
+/* What a bound on layouts allows for other recomputation. mt5-xl on 14 a100-40gb gains 0.06%. */
+#define SBP_GAIN_OF_OTHER_LEVELS 1.0025
 /* Solves without a plan, while there is none at all. Pins that fail once mostly fail always. */
 #define SBP_MOST_REFUSALS 8
 /* The smallest, where no estimate fits. Llama 3.1 8B on 4 a100-40gb is 21% slower without. */
