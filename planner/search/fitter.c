@@ -87,6 +87,19 @@ bool sbp_correct_exposure(sbp_exposure *exposure, const sbp_schedule *schedule)
     return uncharged * SBP_MISJUDGED_ONE_IN > all_ns;
 }
 
+static void note_near_miss(sbp_fitter *f, const sbp_fitted *tried)
+{
+    const sbp_candidate *c = &tried->candidate;
+    if (c->cost.peak_bytes <= f->usable || !sbp_candidate_is_rigid(c) ||
+        (double)c->cost.peak_bytes > (double)f->usable * SBP_FLOOR_MARGIN ||
+        (f->near_miss.cost.step_ns && c->cost.peak_bytes > f->near_miss.cost.peak_bytes))
+        return;
+    f->near_miss = *c;
+    for (int s = 0; s < c->pipeline.stages; s++)
+        if (tried->schedule.stage[s].peak_bytes == c->cost.peak_bytes)
+            f->fullest = s;
+}
+
 sbp_status sbp_fitter_try(sbp_attempt *out, sbp_fitter *f, const sbp_candidate *candidate,
                           const int64_t *limit, sbp_error *err)
 {
@@ -124,6 +137,7 @@ sbp_status sbp_fitter_try(sbp_attempt *out, sbp_fitter *f, const sbp_candidate *
     tried.is_squeezed = limit || candidate->rent > 0 || candidate->level != f->levels.lowest;
     *out = attempt_of(f, &tried);
     note_bound(f, &tried);
+    note_near_miss(f, &tried);
     out->has_won =
         !f->best.arena || sbp_step_cost_beats(out->cost, f->best.candidate.cost, f->usable);
     if (getenv("SBP_TRY")) {

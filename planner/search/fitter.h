@@ -25,6 +25,9 @@ typedef struct {
     int first_level; /* the estimate's */
     sbp_fitted best;
     sbp_attempt best_attempt;
+    /* The plan of a baseline that was the least too large, and its fullest stage. */
+    sbp_candidate near_miss;
+    int fullest;
     const int64_t *best_limit;             /* the solver's, if it had one */
     const int64_t *suited;                 /* the limits that just suit the best plan, if it fits */
     int64_t least_usage_bytes;             /* of the fullest stage, in any plan so far */

@@ -51,6 +51,8 @@ static sbp_status walk_levels(sbp_fitter *f, sbp_error *err)
     int span = levels->highest - levels->lowest;
     bool *is_tried = SBP_NEW(f->space->arena, bool, levels->highest + 1);
     int finest = 1 + span / SBP_FINEST_STRIDES;
+    if (f->best.candidate.level == SBP_SELECTIVE_LEVEL)
+        return SBP_OK;
     is_tried[f->best.candidate.level] = true;
     for (int stride = finest + span / SBP_FIRST_STRIDES; stride >= finest && f->best.is_squeezed;) {
         sbp_candidate other = best_of(f);
@@ -207,6 +209,28 @@ static sbp_status try_zero_stages(sbp_fitter *f, sbp_error *err)
     return SBP_OK;
 }
 
+/* Where a far faster level was just too large, its fullest stage gives a layer to either side. */
+static sbp_status relieve_near_miss(sbp_fitter *f, sbp_error *err)
+{
+    const sbp_candidate miss = f->near_miss;
+    int stages = miss.pipeline.stages;
+    int fullest = f->fullest;
+    if (!miss.cost.step_ns || miss.pipeline.interleave > 1 ||
+        (double)miss.cost.step_ns * SBP_NEAR_BEST > (double)f->best.candidate.cost.step_ns)
+        return SBP_OK;
+    for (int to = fullest - 1; to <= fullest + 1; to += 2) {
+        sbp_candidate other = miss;
+        int64_t *load = SBP_NEW(f->space->arena, int64_t, stages);
+        if (to < 0 || to == stages)
+            continue;
+        load[fullest] = 1;
+        load[to] = -1;
+        if (sbp_move_block(&other.pipeline, f->space->arena, load, f->space->request->graph->layers + 1))
+            SBP_TRY(sbp_fitter_try(&(sbp_attempt){0}, f, &other, NULL, err));
+    }
+    return SBP_OK;
+}
+
 /* Moves a layer off the busiest stage, and in a short pipeline each cut by a layer, while that
  * helps. */
 static sbp_status move_cuts(sbp_fitter *f, sbp_error *err)
@@ -241,7 +265,7 @@ static sbp_status move_cuts(sbp_fitter *f, sbp_error *err)
             SBP_TRY(vary(&last, f, other, err));
         in_vain = f->best.candidate.cost.step_ns < before_ns ? 0 : in_vain + 1;
     }
-    return SBP_OK;
+    return relieve_near_miss(f, err);
 }
 
 /* Solves the best plan's problem again, if one price for all usage has left a wide gap. Whichever

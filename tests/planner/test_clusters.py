@@ -25,8 +25,8 @@ class Clusters(CommandTest):
     def plan(self, *changes, **options):
         return self.json("plan", "c.yaml", *(f"--set={c}" for c in changes), **options)
 
-    def assert_no_gain_from(self, change):
-        free, changed = (self.plan("search.fewer_nodes=false", *c) for c in ((), (change,)))
+    def assert_no_gain_from(self, change, *job):
+        free, changed = (self.plan("search.fewer_nodes=false", *job, *c) for c in ((), (change,)))
         self.assertLessEqual(free["step_seconds"], 1.01 * changed["step_seconds"], change)
         self.assertLessEqual(free["search_bound_seconds"], changed["step_seconds"], change)
 
@@ -41,6 +41,13 @@ class Clusters(CommandTest):
         self.assert_no_gain_from("cluster.memory=10GiB")
         self.write(BASE, 13, device="h100", nodes=2, network="1600Gb/s")
         self.assert_no_gain_from("cluster.network=800Gb/s")
+
+    def test_a_framework_recomputes_all_stages_alike_and_is_cut_for_that(self):
+        llama = LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+        job = ("parallel.target=torchtitan", "model.num_hidden_layers=32", "cluster.reserved=1GiB")
+        self.write(llama, 13, device="l40s", nodes=2, devices_per_node=2, network="10Gb/s")
+        job += ("train.sequence_length=2048", "cluster.memory=44.3GiB")
+        self.assert_no_gain_from("parallel.recompute=selective", *job)
 
     def test_a_sample_of_the_seeded_cases_has_no_fault(self):
         done = subprocess.run(
