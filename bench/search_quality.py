@@ -204,7 +204,8 @@ def summarise(cases: list[Case]) -> None:
     if gaps:
         print(f"gap: median {statistics.median(gaps):.1%}, most {gaps[-1]:.0%}")
     slowest = max(cases, key=lambda case: case.seconds)
-    print(f"seconds: median {statistics.median(seconds):.2f}, most {seconds[-1]:.2f} (seed {slowest.seed})")
+    print(f"seconds: median {statistics.median(seconds):.2f}, most {seconds[-1]:.2f}", end="")
+    print(f" (seed {slowest.seed}); nine in ten under {seconds[len(seconds) * 9 // 10]:.2f}")
 
 
 def main() -> int:

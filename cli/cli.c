@@ -2,8 +2,8 @@
 
 #include <libgen.h>
 #include <limits.h>
-#include <stdarg.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -204,13 +204,15 @@ static _Atomic(sbp_config *) searched;
 static void interrupt(int number)
 {
     (void)number;
-    sbp_config_interrupt(searched, 1); /* NOLINT(bugprone-signal-handler,cert-sig30-c): it is safe */
+    sbp_config_interrupt(searched,
+                         1); /* NOLINT(bugprone-signal-handler,cert-sig30-c): it is safe */
 }
 
 /* The first Ctrl-C ends the search with its best plan so far, and a second the command. */
 static sbp_status plan_interruptibly(sbp_plan **out, sbp_config *config, sbp_error *err)
 {
-    const struct sigaction once = {.sa_handler = interrupt, .sa_flags = (int)(SA_RESTART | SA_RESETHAND)};
+    const struct sigaction once = {.sa_handler = interrupt,
+                                   .sa_flags = (int)(SA_RESTART | SA_RESETHAND)};
     struct sigaction before;
     searched = config;
     sigaction(SIGINT, NULL, &before);

@@ -220,8 +220,9 @@ void sbp_find_more_nodes(sbp_plan *plan, const sbp_plan_input *input)
     own.nodes = 1 << (31 - __builtin_clz((unsigned)own.nodes));
     for (int i = 0; i < LARGER_CLUSTERS && !sbp_request_is_stopped(&plan->request); i++) {
         own.nodes *= 2;
-        double ns = step_ns_on(
-            plan, input, (resizing){.nodes = own.nodes, .batch = assumed_batch(plan, input->config)});
+        double ns =
+            step_ns_on(plan, input,
+                       (resizing){.nodes = own.nodes, .batch = assumed_batch(plan, input->config)});
         if (isfinite(ns))
             *SBP_PUSH(plan->arena, plan->more_nodes) = (sbp_cluster_step){own.nodes, (int64_t)ns};
     }

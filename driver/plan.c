@@ -43,7 +43,8 @@ sbp_status sbp_plan_find(sbp_plan **out, sbp_shortfall *shortfall, sbp_arena *ar
     if (sbp_plan_fits(*out))
         return SBP_OK;
     if (sbp_request_is_stopped(request))
-        return SBP_FAIL(err, SBP_ERR_UNSOLVED, "the search was interrupted before it had a plan that fits");
+        return SBP_FAIL(err, SBP_ERR_UNSOLVED,
+                        "the search was interrupted before it had a plan that fits");
     *shortfall = (sbp_shortfall){.cause = sbp_plan_excess_text(arena, *out),
                                  .need_bytes = (*out)->schedule.peak_bytes};
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s; %s", shortfall->cause,

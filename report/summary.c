@@ -194,8 +194,8 @@ static void write_solver(const sbp_summary *r)
     int64_t step_ns = sbp_schedule_step_ns(r->schedule);
     int64_t counted_ns = found->objective_ns / r->request->stages;
     bool is_weighted = plan->chosen.exposure.network;
-    const sbp_text counted =
-        is_weighted ? sbp_text_of("weighted for the network") : sbp_duration_text((double)counted_ns);
+    const sbp_text counted = is_weighted ? sbp_text_of("weighted for the network")
+                                         : sbp_duration_text((double)counted_ns);
     const char *more = plan->is_squeezed               ? "recomputation"
                        : r->request->constraints.count ? "pins"
                                                        : NULL;
@@ -204,7 +204,8 @@ static void write_solver(const sbp_summary *r)
         scope = sbp_print(r->arena, "for this mesh%s%s and %s",
                           r->request->stages > 1 ? ", pipeline" : "", more ? ", micro-batch" : "",
                           more ? more : "micro-batch");
-    bool is_telling = is_weighted || percent(step_ns - counted_ns, step_ns) <= MOST_UNCOUNTED_PERCENT;
+    bool is_telling =
+        is_weighted || percent(step_ns - counted_ns, step_ns) <= MOST_UNCOUNTED_PERCENT;
     if (r->request->strategy->is_random)
         fputs("Solver   this plan was drawn at random\n", r->out);
     else if (!is_telling)
@@ -213,15 +214,19 @@ static void write_solver(const sbp_summary *r)
             "Solver   its objective counts only %s of the step, so other layouts may be faster\n",
             counted.text);
     else if (!found->lower_bound_ns)
-        fprintf(r->out, "Solver   its objective, %s, has no bound, so other layouts may be faster\n",
+        fprintf(r->out,
+                "Solver   its objective, %s, has no bound, so other layouts may be faster\n",
                 counted.text);
     else if (found->objective_ns == found->lower_bound_ns)
-        write_wrapped(r, INDENT, "Solver",
+        write_wrapped(
+            r, INDENT, "Solver",
             sbp_print(r->arena, "its objective, %s, is proved optimal %s", counted.text, scope));
     else
-        write_wrapped(r, INDENT, "Solver",
-                sbp_print(r->arena, "its objective, %s, is within %.2g%% of the best %s", counted.text,
-                percent(found->objective_ns - found->lower_bound_ns, found->lower_bound_ns), scope));
+        write_wrapped(
+            r, INDENT, "Solver",
+            sbp_print(r->arena, "its objective, %s, is within %.2g%% of the best %s", counted.text,
+                      percent(found->objective_ns - found->lower_bound_ns, found->lower_bound_ns),
+                      scope));
     if (is_telling && found->lower_bound_ns)
         write_proviso(r);
     if (plan->winner != r->request->strategy && !r->request->has_degrees)

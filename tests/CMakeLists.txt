@@ -159,7 +159,7 @@ if(Python3_FOUND)
                      SBP_LIBRARY=$<TARGET_FILE:sbp> ${stand_in_module}
                      ${Python3_EXECUTABLE} -B -m unittest -v tests/${script})
   endforeach()
-  set_tests_properties(planner/test_four_axes.py PROPERTIES LABELS long)
+  set_tests_properties(planner/test_four_axes.py planner/test_clusters.py PROPERTIES LABELS long)
 endif()
 
 get_directory_property(all_tests TESTS)

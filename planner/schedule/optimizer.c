@@ -97,9 +97,9 @@ static void add_to_bucket(sbp_lowering *l, const gradient_way *e, const sbp_layo
 {
     const sbp_route *route = e->flight.route;
     if (all_reduce_axes(route) && !e->is_early)
-        l->out.overcharged_ns += sbp_topology_bucketed_ns(&l->space->routers->topology,
-                                                          route->steps.at[0], SBP_FP32) -
-                                 route->ns;
+        l->out.overcharged_ns +=
+            sbp_topology_bucketed_ns(&l->space->routers->topology, route->steps.at[0], SBP_FP32) -
+            route->ns;
     *SBP_PUSH(l->scratch, l->bucket) = *e;
     l->bucket_bytes += sbp_lower_elements(l, e->tensor, from) * (int64_t)sizeof(float);
 }

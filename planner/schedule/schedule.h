@@ -169,10 +169,10 @@ typedef struct {
     int busiest;
     /* Of a step, summed over the stages. */
     int64_t stream_ns[SBP_STREAMS], exposed_ns[SBP_STREAMS];
-    int64_t network_ns;       /* on the outermost links */
-    int64_t serial_ns;        /* all instructions, one after another */
-    int64_t overcharged_ns;   /* by the solver, which has to guess the buckets; it may be negative */
-    int64_t *op_ns;           /* forward and backward */
+    int64_t network_ns;     /* on the outermost links */
+    int64_t serial_ns;      /* all instructions, one after another */
+    int64_t overcharged_ns; /* by the solver, which has to guess the buckets; it may be negative */
+    int64_t *op_ns;         /* forward and backward */
     int64_t peak_bytes, bytes_for[SBP_USES]; /* of the fullest stage */
 } sbp_schedule;
 

@@ -6,7 +6,6 @@
  *   4. baselines are solved in the order of their bounds, while those hold the overall bound down.
  * Each step has a budget of work. What that leaves unsolved keeps its bound. */
 #include <math.h>
-#include <stdlib.h>
 
 #include "planner/frameworks/framework.h"
 #include "planner/search/state.h"
@@ -30,8 +29,10 @@ static bool is_like_a_miss(const sbp_searching *s, const sbp_candidate *own,
                            const sbp_branch *other)
 {
     sbp_parallel same = own->parallel;
-    if (is_quick(s->request) && !own->strategy->is_baseline && own->strategy == other->estimate.strategy &&
-        same.stages == other->estimate.parallel.stages && other->solved.cost.peak_bytes > s->room_bytes)
+    if (is_quick(s->request) && !own->strategy->is_baseline &&
+        own->strategy == other->estimate.strategy &&
+        same.stages == other->estimate.parallel.stages &&
+        other->solved.cost.peak_bytes > s->room_bytes)
         return true;
     same.accumulation = other->estimate.parallel.accumulation;
     return other->solved.cost.peak_bytes > s->room_bytes && sbp_candidate_is_rigid(own) &&
@@ -255,10 +256,8 @@ static void screen_all(sbp_searching *s)
         sbp_cutoff cutoff = sbp_screen_fastest(s->screen, request, NULL);
         if (request->constraints.count && !request->open.mesh)
             cutoff = (sbp_cutoff){.ns = INFINITY, .bytes = cutoff.bytes};
-        TR("screen");
         if (!is_open)
-            sbp_screen_standard(s->screen, NULL, cutoff,
-                                work_of_baselines(s));
+            sbp_screen_standard(s->screen, NULL, cutoff, work_of_baselines(s));
         else if (!has_one_config(s) && (!is_quick(request) || isinf(cutoff.ns)))
             sbp_screen_open(s->screen, cutoff, sbp_search_budget(s, SBP_WORK_OF_OPEN_LOOKS));
     }
@@ -277,9 +276,8 @@ static void screen_again(sbp_searching *s)
         return;
     cutoff = (sbp_cutoff){.ns = best_ns, .bytes = cutoff.bytes, .follows_time = isinf(best_ns)};
     cutoff = sbp_screen_followed(s->screen, NULL, cutoff);
-    sbp_screen_standard(
-        s->screen, NULL, cutoff,
-        sbp_max(0, work_of_baselines(s) - s->screen->work));
+    sbp_screen_standard(s->screen, NULL, cutoff,
+                        sbp_max(0, work_of_baselines(s) - s->screen->work));
     if (!has_one_config(s))
         sbp_screen_open(s->screen, cutoff, sbp_search_budget(s, SBP_WORK_OF_OPEN_LOOKS) / 2);
     sbp_search_grow(s);
@@ -315,7 +313,8 @@ static void open_baselines(sbp_searching *s)
             1;
         open.least_bytes = 0;
         bool is_sparing = sbp_search_is_large(s) && s->branches.at[b] != s->best->branch;
-        bool is_affordable = open.parallel.mesh.axes <= SBP_MOST_OPEN_AXES - is_sparing || !s->request->open.mesh;
+        bool is_affordable =
+            open.parallel.mesh.axes <= SBP_MOST_OPEN_AXES - is_sparing || !s->request->open.mesh;
         if (is_affordable && !is_matched(s, &open))
             sbp_search_add(s, &open)->is_opened = true;
     }
@@ -348,7 +347,6 @@ void sbp_branch_and_bound(sbp_searching *s)
                                    .work =
                                        sbp_min(sbp_effort_of(request, SBP_WORK_OF_ONE_POLISH),
                                                sbp_search_budget(s, SBP_WORK_OF_POLISHING) / 2)};
-    TR("opened");
     if (request->strategy->is_random) {
         draw(s);
     } else {
@@ -367,12 +365,10 @@ void sbp_branch_and_bound(sbp_searching *s)
     }
     if (request->strategy->is_random)
         return;
-    TR("rough");
     open_baselines(s);
     solve_by(s, polish_key, polishing, sbp_search_budget(s, SBP_WORK_OF_POLISHING));
     if (isinf(sbp_search_best_ns(s)))
         return;
-    TR("polished");
     solve_by(s, bound_key, (sbp_fitting){0}, sbp_effort_of(request, SBP_WORK_OF_THE_BOUND));
     if (!s->best->branch->is_polished)
         solve_by(s, polish_key, polishing, 1);
@@ -395,7 +391,8 @@ static double bound_of(const sbp_searching *s, const sbp_branch *branch)
         return ns;
     if (!sbp_candidate_is_rigid(&branch->solved) &&
         (branch->is_polished || branch == s->best->branch))
-        ns = (double)branch->layouts_bound_ns / (branch->solved.level || branch->solved.rent > 0 ? SBP_GAIN_OF_OTHER_LEVELS : 1);
+        ns = (double)branch->layouts_bound_ns /
+             (branch->solved.level || branch->solved.rent > 0 ? SBP_GAIN_OF_OTHER_LEVELS : 1);
     return is_baseline && estimate->bound_ns ? fmin(ns, (double)estimate->bound_ns) : ns;
 }
 
@@ -403,19 +400,7 @@ int64_t sbp_search_bound_ns(const sbp_searching *s)
 {
     const sbp_solving *best = s->best;
     double ns = fmin(sbp_screen_bound_ns(s->screen), (double)best->plan.candidate.cost.step_ns);
-    if (getenv("SBP_TRACE"))
-        fprintf(stderr, "bound unestimated %.5g\n", ns / 1e6); // TRACE
-    for (int b = 0; b < s->branches.count; b++) {
-        double own = bound_of(s, s->branches.at[b]);
-        const sbp_branch *x = s->branches.at[b];
-        if (getenv("SBP_TRACE") && own < sbp_search_best_ns(s) / 1.03)
-            fprintf(stderr, "low %s %s z%d est %.5g %.3gG bound %.5g solved %.5g\n",
-                    x->estimate.strategy->name,
-                    sbp_parallel_text(&x->estimate.parallel, x->estimate.pipeline.interleave).text,
-                    x->estimate.zero, x->estimate.cost.step_ns / 1e6,
-                    x->estimate.cost.peak_bytes / 1073741824., own / 1e6,
-                    x->solved.cost.step_ns / 1e6); // TRACE
+    for (int b = 0; b < s->branches.count; b++)
         ns = fmin(ns, bound_of(s, s->branches.at[b]));
-    }
     return (int64_t)fmax(1, ns);
 }

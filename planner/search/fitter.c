@@ -3,7 +3,6 @@
 #include "planner/search/fitter.h"
 
 #include <math.h>
-#include <stdlib.h> // TRACE
 
 bool sbp_fitter_may_go_on(const sbp_fitter *f)
 {
@@ -140,19 +139,6 @@ sbp_status sbp_fitter_try(sbp_attempt *out, sbp_fitter *f, const sbp_candidate *
     note_near_miss(f, &tried);
     out->has_won =
         !f->best.arena || sbp_step_cost_beats(out->cost, f->best.candidate.cost, f->usable);
-    if (getenv("SBP_TRY")) {
-        fprintf(stderr,
-                "  try z%d L%d rent %.2g e%d,%d,%d lim %.3g -> %.5g %.3gG obj %.5g lb %.5g price "
-                "%.2g bubble %.4g work %.0f %s\n",
-                candidate->zero, candidate->level, candidate->rent, candidate->exposure.parts[1],
-                candidate->exposure.parts[2], candidate->exposure.parts[3],
-                limit ? limit[0] / 1073741824. : 0, out->cost.step_ns / 1e6,
-                out->cost.peak_bytes / 1073741824.,
-                tried.found.objective_ns / 1e6 / request->stages,
-                tried.found.lower_bound_ns / 1e6 / request->stages, tried.found.price,
-                tried.schedule.bubble_ns / 1e6, sbp_space_work(f->space) / 1e6,
-                out->has_won ? "*" : "");
-    } // TRACE
     sbp_arena_free(out->has_won ? f->best.arena : arena);
     if (!out->has_won)
         return SBP_OK;

@@ -1,4 +1,4 @@
-/* What fit.c and polish.c share: the attempts at one candidate, and the best of them. */
+/* For fit.c and polish.c: the attempts at one candidate, and the best of them. */
 #ifndef SBP_PLANNER_SEARCH_FITTER_H
 #define SBP_PLANNER_SEARCH_FITTER_H
 

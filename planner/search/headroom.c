@@ -50,8 +50,9 @@ static void solve_next(sbp_searching *roomy, const sbp_searching *s, const sbp_s
             next = branch;
         }
     }
-    if (next && (!sbp_search_is_large(s) || cost_of_room_ns(&next->solved, roomy->room_bytes) <=
-                                     slowest_ns * (SBP_COST_OF_HEADROOM - 1) * SBP_FAR_OFF))
+    if (next &&
+        (!sbp_search_is_large(s) || cost_of_room_ns(&next->solved, roomy->room_bytes) <=
+                                        slowest_ns * (SBP_COST_OF_HEADROOM - 1) * SBP_FAR_OFF))
         solve_again(roomy, s, next, slowest_ns);
 }
 

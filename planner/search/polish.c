@@ -225,7 +225,8 @@ static sbp_status relieve_near_miss(sbp_fitter *f, sbp_error *err)
             continue;
         load[fullest] = 1;
         load[to] = -1;
-        if (sbp_move_block(&other.pipeline, f->space->arena, load, f->space->request->graph->layers + 1))
+        if (sbp_move_block(&other.pipeline, f->space->arena, load,
+                           f->space->request->graph->layers + 1))
             SBP_TRY(sbp_fitter_try(&(sbp_attempt){0}, f, &other, NULL, err));
     }
     return SBP_OK;

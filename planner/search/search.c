@@ -142,13 +142,11 @@ static sbp_status search(sbp_plan *plan, sbp_searching *s, sbp_error *err)
     for (int i = 0; i < s->screen->standard.count; i++)
         s->kernels_ns =
             fmin(s->kernels_ns, (double)s->screen->standard.at[i]->candidate.kernels_ns);
-    TR("listed");
     sbp_branch_and_bound(s);
     bool fits = isfinite(sbp_search_best_ns(s));
     if (s->best ? fits && request->compares && !request->takes_any_fit && !request->is_hasty
                 : is_among_baselines || request->micro_batch)
         sbp_search_solve_baselines(s);
-    TR("compared");
     if (!s->best)
         return refuse(s, err);
     const sbp_step_cost fastest = s->best->plan.candidate.cost;
@@ -157,12 +155,10 @@ static sbp_status search(sbp_plan *plan, sbp_searching *s, sbp_error *err)
     plan->room_bytes = sbp_search_make_room(s);
     if (plan->room_bytes < s->room_bytes)
         plan->fastest = fastest;
-    TR("room");
     take_best(plan, s);
     sbp_search_list_others(s, plan);
     if (fits && request->smaller.count)
         SBP_TRY(sbp_search_find_smaller(s, plan, err));
-    TR("smaller");
     plan->search.is_interrupted = sbp_request_is_stopped(request);
     return SBP_OK;
 }

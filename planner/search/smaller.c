@@ -1,5 +1,5 @@
-/* Whether fewer nodes may be faster. The smaller clusters go through the screen in turn, against the
- * best step so far, and with the floors that those before them have shown. */
+/* Whether fewer nodes may be faster. The smaller clusters go through the screen in turn, against
+ * the best step so far, and with the floors that those before them have shown. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -77,7 +77,6 @@ static sbp_status screen_cluster(sbp_searching *s, sbp_plan *plan, const sbp_clu
         if (c->is_sure)
             *cutoff_ns = fmin(*cutoff_ns, (double)c->cost.step_ns * SBP_LIKE_CLUSTERS);
     }
-    if (getenv("SBP_TRACE")) fprintf(stderr, "Fewer n%d l%d e%d w%.0f\n", sbp_cluster_nodes(cluster), screen->standard.count, screen->estimates.count, screen->work/1e6); // TRACE
     return SBP_OK;
 }
 
@@ -98,8 +97,10 @@ sbp_status sbp_search_find_smaller(sbp_searching *s, sbp_plan *plan, sbp_error *
     int64_t left = (int64_t)((double)each * fmax(1, share * SBP_MOST_SMALLER_SCREENS));
     sbp_cluster *all = SBP_COPY(s->arena, request->smaller.at, request->smaller.count);
     qsort(all, (size_t)request->smaller.count, sizeof *all, by_promise);
-    for (int i = 0, in_vain = 0; i < request->smaller.count && left > 0 && in_vain < SBP_MOST_CLUSTERS_IN_VAIN &&
-                    !sbp_request_is_stopped(request); i++) {
+    for (int i = 0, in_vain = 0;
+         i < request->smaller.count && left > 0 && in_vain < SBP_MOST_CLUSTERS_IN_VAIN &&
+         !sbp_request_is_stopped(request);
+         i++) {
         int64_t before = screen->work;
         if (device_ns / sbp_cluster_devices(&all[i]) >= cutoff_ns)
             continue;
@@ -107,6 +108,5 @@ sbp_status sbp_search_find_smaller(sbp_searching *s, sbp_plan *plan, sbp_error *
         left -= screen->work - before;
         in_vain = screen->estimates.count || cutoff_ns >= best_ns ? 0 : in_vain + 1;
     }
-    for (int i = 0; i < plan->promising.count && getenv("SBP_TRACE"); i++) fprintf(stderr, "Fewer promising %d %.4g\n", plan->promising.at[i].nodes, plan->promising.at[i].step_ns/1e6); // TRACE
     return SBP_OK;
 }

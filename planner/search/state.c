@@ -1,7 +1,6 @@
 #include "planner/search/state.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 bool sbp_search_fits(const sbp_searching *s, sbp_step_cost cost)
 {
@@ -158,19 +157,6 @@ void sbp_search_finish(sbp_searching *s)
                      sbp_duration_text(sbp_search_best_ns(s)).text);
     sbp_solving *job = sbp_workers_finish(s->workers, line.text);
     sbp_error *refusal = &s->refusal[sbp_strategy_row(job->asked.strategy) - sbp_strategies];
-    if (getenv("SBP_TRACE"))
-        fprintf(stderr,
-                "solve d%d %s %s z%d rent %.2g est %.5g (%.3gG) floor %.5g -> %.5g (%.3gG) z%d "
-                "L%d->%d e%d,%d,%d lb %.5g work %.0fms\n",
-                job->how.depth, job->asked.strategy->name,
-                sbp_parallel_text(&job->asked.parallel, job->asked.pipeline.interleave).text,
-                job->asked.zero, job->asked.rent, job->asked.cost.step_ns / 1e6,
-                job->asked.cost.peak_bytes / 1073741824., job->asked.bound_ns / 1e6,
-                cost_of(job).step_ns / 1e6, cost_of(job).peak_bytes / 1073741824.,
-                job->plan.candidate.zero, job->asked.level, job->plan.candidate.level,
-                job->plan.candidate.exposure.parts[1], job->plan.candidate.exposure.parts[2],
-                job->plan.candidate.exposure.parts[3], job->plan.bound_ns / 1e6,
-                job->work / 1e6); // TRACE
     s->solves++;
     s->work += job->work;
     if (job->err.status == SBP_OK) {

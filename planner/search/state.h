@@ -94,15 +94,4 @@ int64_t sbp_search_make_room(sbp_searching *s);
  * the screen. */
 sbp_status sbp_search_find_smaller(sbp_searching *s, sbp_plan *plan, sbp_error *err);
 
-#include <stdlib.h> // TRACE
-#include <time.h>   // TRACE
-#define TR(x)                                                                                      \
-    do {                                                                                           \
-        struct timespec t_;                                                                        \
-        clock_gettime(CLOCK_MONOTONIC, &t_);                                                       \
-        if (getenv("SBP_TRACE"))                                                                   \
-            fprintf(stderr, "phase %s cpu %.0f wall %ld screen %.0f solves %.0f est %d\n", x,      \
-                    clock() / 1e3, (t_.tv_sec % 100) * 1000 + t_.tv_nsec / 1000000,                \
-                    s->screen->work / 1e6, s->work / 1e6, s->screen->estimates.count);             \
-    } while (0) // TRACE
 #endif

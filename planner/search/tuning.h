@@ -10,7 +10,7 @@
 /* Work, as sbp_topology counts it. search.effort multiplies these. */
 
 #define SBP_MS INT64_C(1000000)               /* about a millisecond of one core */
-#define SBP_WORK_OF_BASELINES (8000 * SBP_MS) /* DeepSeek V3 on 2,048 devices takes half of it */
+#define SBP_WORK_OF_BASELINES (8000 * SBP_MS) /* DeepSeek V3 on 2,048 devices takes over half */
 #define SBP_WORK_OF_OPEN_LOOKS (1600 * SBP_MS)
 #define SBP_WORK_OF_ROUGH_PLANS (700 * SBP_MS)
 #define SBP_WORK_OF_POLISHING (1800 * SBP_MS)
@@ -31,16 +31,15 @@
 #define SBP_OPS_OF_FULL_BUDGET 750
 #define SBP_LEAST_BUDGET 0.05 /* also that of a hasty search */
 #define SBP_BUDGET_OF_THE_LARGEST 0.1
-/* From this effort on, no parallel config is passed over for a guess, and four axes are not guided.
- */
+/* From this effort on, no parallel config is passed over for a guess, and no polish is guided. */
 #define SBP_THOROUGH_EFFORT 10
 
 /* Jobs. Those that run at once know nothing of each other, and no more cores are used. */
 
 #define SBP_LOOKS_AT_ONCE 16
 #define SBP_SOLVES_AT_ONCE 4
-#define SBP_WORK_OF_ONE_LOOK                                                                       \
-    (60 * SBP_MS) /* at open layouts, after which it tries no other exposure */
+/* After this, a look at open layouts tries no other exposure. */
+#define SBP_WORK_OF_ONE_LOOK (60 * SBP_MS)
 #define SBP_WORK_OF_SOME_LOOKS (2 * SBP_MS)
 
 /* Listing. */
@@ -69,8 +68,8 @@
 #define SBP_NEAR_BEST 1.03
 #define SBP_FAR_OFF 1.25   /* as estimates of one or two layers a chunk can be, on slow links */
 #define SBP_DEEPENING 1.12 /* from one cutoff to the next, until there is an estimate to go by */
-#define SBP_POWER_OF_EXCESS                                                                        \
-    8 /* in memory, by which a step is guessed to grow if it is made to fit */
+/* Of the memory, by which a step is guessed to grow if it is made to fit. */
+#define SBP_POWER_OF_EXCESS 8
 #define SBP_HOPELESS_EXCESS 100
 /* How far over the memory a floor may be, since other cuts can take less. */
 #define SBP_FLOOR_MARGIN 1.03
@@ -94,9 +93,8 @@
 #define SBP_COST_OF_A_LOOK 1.015
 #define SBP_COST_OF_UNKNOWN 1.1
 #define SBP_COST_OF_AN_AXIS 1.02
-#define SBP_HOPED_SHARE                                                                            \
-    0.7                      /* of a guess's loss to the kernels' bound, that a look may win back  \
-                              */
+/* Of a guess's loss to the kernels' bound, that a look may win back. */
+#define SBP_HOPED_SHARE 0.7
 #define SBP_DEAREST_RENT 512 /* over the first */
 #define SBP_USUAL_INTERLEAVE 4
 #define SBP_MOST_ESTIMATED_EXPOSURES 3

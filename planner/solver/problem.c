@@ -129,7 +129,8 @@ sbp_peaks sbp_problem_extreme_peaks(sbp_arena *arena, const sbp_problem *problem
     return sbp_problem_peaks(arena, problem, choice);
 }
 
-sbp_problem sbp_problem_priced(sbp_arena *arena, const sbp_problem *problem, double price, const int *weight)
+sbp_problem sbp_problem_priced(sbp_arena *arena, const sbp_problem *problem, double price,
+                               const int *weight)
 {
     const double dearest = 1e16; /* of one node, so that it stays allowed */
     sbp_problem priced = *problem;
@@ -148,7 +149,8 @@ sbp_problem sbp_problem_priced(sbp_arena *arena, const sbp_problem *problem, dou
         if (!*slot) {
             int64_t *cost = *slot = SBP_NEW(arena, int64_t, node->choices);
             for (int x = 0; x < node->choices; x++)
-                cost[x] = sbp_cost_add(node->cost[x], (int64_t)fmin(price * times * (double)usage[x], dearest));
+                cost[x] = sbp_cost_add(node->cost[x],
+                                       (int64_t)fmin(price * times * (double)usage[x], dearest));
         }
         node->cost = *slot;
     }

@@ -67,9 +67,11 @@ static inline int64_t sbp_edge_cost_from(const sbp_edge *edge, int side, int own
 
 sbp_total sbp_problem_cost(const sbp_problem *problem, const int *choice);
 
-/* Without its limit, and with each node's usage added to its cost at `price` times the node's weight,
- * or with NULL at `price`. Nodes that shared their costs and usage still share their costs. */
-sbp_problem sbp_problem_priced(sbp_arena *arena, const sbp_problem *problem, double price, const int *weight);
+/* Without its limit, and with each node's usage added to its cost at `price` times the node's
+ * weight, or with NULL at `price`. Nodes that shared their costs and usage still share their costs.
+ */
+sbp_problem sbp_problem_priced(sbp_arena *arena, const sbp_problem *problem, double price,
+                               const int *weight);
 
 typedef struct {
     sbp_total usage;

@@ -76,7 +76,10 @@ class Clusters(CommandTest):
         plan = self.plan()
         nodes = plan["nodes"]
         self.assertGreater(nodes, 1)
-        self.assertIn("does not fit", self.sbp("plan", "c.yaml", f"--set=cluster.nodes={nodes - 1}", status=1).stderr)
+        self.assertIn(
+            "does not fit",
+            self.sbp("plan", "c.yaml", f"--set=cluster.nodes={nodes - 1}", status=1).stderr,
+        )
         first, *larger = plan["more_nodes"]
         self.assertEqual((first["nodes"], first["step_seconds"]), (nodes, plan["step_seconds"]))
         self.assertEqual(len(larger), 4)
@@ -89,14 +92,18 @@ class Clusters(CommandTest):
     def test_one_core_gives_the_bytes_that_all_do(self):
         self.write(XL, 31, device="a100-40gb", nodes=3, devices_per_node=4, network="25Gb/s")
         one = {min(os.sched_getaffinity(0))}
-        alone = self.sbp("plan", "c.yaml", "--json", preexec_fn=lambda: os.sched_setaffinity(0, one))
+        alone = self.sbp(
+            "plan", "c.yaml", "--json", preexec_fn=lambda: os.sched_setaffinity(0, one)
+        )
         self.assertEqual(alone.stdout, self.sbp("plan", "c.yaml", "--json").stdout)
 
     def test_effort_buys_a_faster_plan(self):
         self.write(SHALLOW, 31, device="rtx3080ti", nodes=24, network="25Gb/s")
         low, usual = (self.plan(f"search.effort={effort}") for effort in (0.01, 1))
         self.assertLess(usual["step_seconds"], low["step_seconds"])
-        self.assertIn("search.effort", self.sbp("plan", "c.yaml", "--set=search.effort=0", status=2).stderr)
+        self.assertIn(
+            "search.effort", self.sbp("plan", "c.yaml", "--set=search.effort=0", status=2).stderr
+        )
 
     def test_a_cluster_with_very_many_divisors_ends(self):
         self.write(LLAMA, 720720, device="h100", nodes=90090)

@@ -4,7 +4,6 @@
  * number of micro-batches and a column for each mesh. The guess is the best step in the config's
  * row, times how far behind the best its column has been. */
 #include <math.h>
-#include <stdlib.h>
 
 #include "planner/search/screen/families.h"
 
@@ -138,7 +137,8 @@ static double guess_of(const config_look *look)
     for (int a = 0; look->merged[a]; a++) /* the outer axis gains most by a split */
         of_merged = fmin(of_merged, ratio_of(look->merged[a]) * pow(SBP_COST_OF_AN_AXIS, a));
     if (look->merged[0] && isinf(look->column->of_looks))
-        ratio = (isinf(look->column->of_baselines) ? of_merged : fmin(ratio * SBP_COST_OF_AN_AXIS, of_merged)) *
+        ratio = (isinf(look->column->of_baselines) ? of_merged
+                                                   : fmin(ratio * SBP_COST_OF_AN_AXIS, of_merged)) *
                 SBP_COST_OF_AN_AXIS;
     return row_ns(look->row) * ratio * (1 + (SBP_COST_OF_A_LOOK - 1) * look->row->looks);
 }
@@ -167,8 +167,11 @@ static config_look *most_promising(const config_table *t, const sbp_cutoff *cuto
 static void learn_from(config_look *look)
 {
     double ns = look->listed->likely_ns;
-    /* If the best plan turns out slower than its estimate, one that was cut off is looked at again. */
-    look->listed->slow_ns = look->looking.estimates.count ? INFINITY : fmax(look->looking.cutoff.ns, ns / SBP_NEAR_BEST);
+    /* If the best plan turns out slower than its estimate, one that was cut off is looked at again.
+     */
+    look->listed->slow_ns = look->looking.estimates.count
+                                ? INFINITY
+                                : fmax(look->looking.cutoff.ns, ns / SBP_NEAR_BEST);
     look->row->of_looks = fmin(look->row->of_looks, ns);
     look->column->of_looks =
         fmin(look->column->of_looks, fmin(ns / row_ns(look->row), SBP_HOPELESS_EXCESS));
@@ -212,11 +215,6 @@ void sbp_screen_open(sbp_screen *screen, sbp_cutoff cutoff, int64_t work)
                 screen->workers,
                 sbp_text_of("estimating open layouts in parallel config %d", ++done).text);
             has_room |= sbp_screen_take(screen, &cutoff, &look->looking);
-            if (getenv("SBP_TRACE"))
-                fprintf(stderr, "open %s guess %.4g likely %.4g work %.0fms cutoff %.4g\n",
-                        sbp_parallel_text(&look->listed->candidate.parallel, 0).text,
-                        guess_of(look) / 1e6, look->listed->likely_ns / 1e6,
-                        look->looking.work / 1e6, cutoff.ns / 1e6); // TRACE
             learn_from(look);
         } else {
             break;

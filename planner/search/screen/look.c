@@ -1,7 +1,6 @@
 #include "planner/search/screen/look.h"
 
 #include <math.h>
-#include <stdlib.h> // TRACE
 
 sbp_profiles sbp_no_profiles(sbp_arena *arena, const sbp_candidate *candidate,
                              const sbp_reduced *reduced)
@@ -71,13 +70,6 @@ sbp_candidate sbp_look_estimate(sbp_looking *looking, sbp_arena *scratch, sbp_li
     c.bound_ns = sbp_min(c.cost.step_ns, sbp_max(least.cost.step_ns, c.kernels_ns));
     /* Holes and gathered weights are no part of a floor, and estimates of them are not far off. */
     int64_t bytes = sbp_max(least.least_bytes, (int64_t)((double)c.least_bytes / SBP_RECUT_MARGIN));
-    if (getenv("SBP_EST"))
-        fprintf(stderr,
-                "  try EST %s rent %.2g w %.2g e%d,%d,%d n%d est %.5g %.1fG L%d floor %.5g %.0fG\n",
-                sbp_parallel_text(&c.parallel, c.pipeline.interleave).text, c.rent,
-                c.widest_bytes / 1e9, c.exposure.parts[1], c.exposure.parts[2], c.exposure.parts[3],
-                c.exposure.network, c.cost.step_ns / 1e6, c.cost.peak_bytes / 1.074e9, c.level,
-                c.bound_ns / 1e6, least.least_bytes / 1.074e9); // TRACE
     if (!sbp_look_admits(looking, listed, (sbp_step_cost){c.bound_ns, bytes}))
         return c;
     c.pipeline.first_block =

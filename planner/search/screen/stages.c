@@ -471,8 +471,8 @@ static void arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profil
     }
 }
 
-/* The cuts take each stage to recompute only what it must, but a framework may have all do the same.
- * So there the cuts for each such mode are tried too. */
+/* The cuts take each stage to recompute only what it must, but a framework may have all do the
+ * same. So there the cuts for each such mode are tried too. */
 void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profiles *profiles,
                         int64_t cutoff_ns)
 {

@@ -91,7 +91,9 @@ static void load(graph *g, const sbp_problem *problem)
         const sbp_node *node = &problem->nodes.at[u];
         g->vertices[u].stays = problem->usage_limit && sbp_node_holds_something(node);
         g->vertices[u].node = *node;
-        void **known = sbp_map_slot(&interned, (const intptr_t[]){(intptr_t)node->cost, node->choices}, 2 * sizeof(intptr_t));
+        void **known =
+            sbp_map_slot(&interned, (const intptr_t[]){(intptr_t)node->cost, node->choices},
+                         2 * sizeof(intptr_t));
         if (!*known)
             *known = (void *)sbp_tables_intern(g->tables, node->cost, node->choices);
         g->vertices[u].node.cost = *known;
