@@ -2,9 +2,9 @@
 """Check the search on seeded, awkward clusters and models.
 
 Each case is planned freely, and then with one restriction at a time, with less memory, with slower
-links, and on fewer nodes. It fails if one of those is more than 1% faster (but for a smaller cluster
-that the plan names), if one has a plan where the free search has none, or if any plan for the same
-nodes beats the free search's bound.
+links, and on fewer nodes. It fails if one of those is more than 1% faster (for fewer nodes, than
+the cluster that the plan names), if one has a plan where the free search has none, or if any
+plan for the same nodes beats the free search's bound.
 """
 
 import argparse
