@@ -215,6 +215,8 @@ sbp_reduction sbp_eliminate_with(sbp_arena *arena, sbp_tables *products, const s
     products->work = 0;
     g.result.removals.at = SBP_NEW(arena, removal, count);
     g.result.removals.capacity = count;
+    g.edges.capacity = problem->edges.count + count; /* a removal adds at most one */
+    g.edges.at = SBP_NEW(arena, sbp_edge, g.edges.capacity);
     load(&g, problem);
     for (int64_t cheapest = 0; cheapest < INT64_MAX;)
         cheapest = remove_up_to(&g, count, cheapest + cheapest / 2, budget);
