@@ -220,6 +220,7 @@ static sbp_status plan_interruptibly(sbp_plan **out, sbp_config *config, sbp_err
         sigaction(SIGINT, &once, NULL);
     sbp_status status = sbp_plan_create(out, config, NULL, err);
     sigaction(SIGINT, &before, NULL);
+    sbp_config_interrupt(config, 0);
     return status;
 }
 

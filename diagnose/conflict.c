@@ -510,14 +510,20 @@ sbp_status sbp_find_conflicts(sbp_findings **out, sbp_arena *arena, const sbp_pl
     return q.trials.ran_out ? SBP_OUT_OF_MEMORY(err) : SBP_OK;
 }
 
-/* Under `cluster.nodes: auto` the findings are about the fewest that fit, or else about one node.
- */
+/* Under `cluster.nodes: auto` the findings are about one number of nodes, which a note names. */
 static sbp_status diagnose(sbp_findings **out, sbp_arena *arena, sbp_plan_input input,
                            sbp_error *err)
 {
-    if (sbp_has_auto_nodes(&input) && sbp_resolve_auto_nodes(&input, arena, err) == SBP_ERR_INPUT)
-        return SBP_ERR_INPUT;
-    return sbp_find_conflicts(out, arena, &input, err);
+    sbp_status status =
+        sbp_has_auto_nodes(&input) ? sbp_resolve_auto_nodes(&input, arena, err) : SBP_OK;
+    if (status != SBP_OK && status != SBP_ERR_INFEASIBLE)
+        return status;
+    SBP_TRY(sbp_find_conflicts(out, arena, &input, err));
+    int64_t nodes = input.config->settings.nodes;
+    for (int f = 0; f < (*out)->list.count && status != SBP_OK && nodes; f++)
+        *SBP_PUSH(arena, (*out)->list.at[f].notes) = sbp_print(
+            arena, "no number of nodes was found that has a plan; this is for %d", (int)nodes);
+    return SBP_OK;
 }
 
 sbp_status sbp_diagnose_config(sbp_findings **out, const sbp_config *config, const sbp_graph *graph,

@@ -251,8 +251,7 @@ sbp_text sbp_no_room_text(const sbp_cluster *cluster)
                        sbp_bytes_text(cluster->reserved_bytes).text);
 }
 
-/* The fewest that hold those that are given. */
-static int64_t devices_of_degrees(const sbp_settings *s)
+int64_t sbp_devices_of_degrees(const sbp_settings *s)
 {
     int64_t dense = sbp_max(1, s->tp) * sbp_max(1, s->cp) * sbp_max(1, s->dp_shard);
     return sbp_min(sbp_max(dense, sbp_max(1, s->ep) * sbp_max(1, s->etp)), SBP_MAX_DEVICES);
@@ -280,7 +279,7 @@ sbp_status sbp_resolve_cluster(sbp_cluster *out, sbp_dtype *precision, const sbp
     SBP_TRY(read_device(&preset, config, host, err));
     int64_t nodes = config->settings.nodes;
     int64_t per_node = config->settings.devices_per_node;
-    int64_t stage = mesh ? sbp_mesh_devices(mesh) : devices_of_degrees(&config->settings);
+    int64_t stage = mesh ? sbp_mesh_devices(mesh) : sbp_devices_of_degrees(&config->settings);
     int64_t wanted = !mesh && (nodes || (!stages && stage == 1)) ? 0 : stage * sbp_max(1, stages);
     complete_counts(&nodes, &per_node, &preset, host, wanted);
     SBP_TRY(read_levels(out, config, &preset, nodes, per_node, err));

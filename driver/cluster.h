@@ -15,6 +15,9 @@ typedef struct {
     sbp_measured measured;
 } sbp_host;
 
+/* The fewest that hold those that are given. */
+int64_t sbp_devices_of_degrees(const sbp_settings *s);
+
 /* `host` is NULL when only planning. `mesh` may be NULL; if given, it supplies the number of
  * devices where the config does not, with `stages` unless that is 0. `precision` gets the config's,
  * or the device's usual one. */

@@ -39,7 +39,8 @@ static sbp_status create(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
         SBP_TRY(sbp_resolve_auto_nodes(&input, arena, err));
     input.tries_fewer_nodes = !has_auto_nodes;
     SBP_TRY(sbp_plan_of(out, arena, &input, err));
-    (has_auto_nodes ? sbp_find_more_nodes : sbp_find_fewer_nodes)(*out, &input);
+    if (input.config->settings.fewer_nodes)
+        (has_auto_nodes ? sbp_find_more_nodes : sbp_find_fewer_nodes)(*out, &input);
     sbp_plan *plan = *out;
     plan->search.is_interrupted |= sbp_request_is_stopped(&plan->request);
     if (plan->search.is_interrupted)

@@ -145,14 +145,16 @@ bool sbp_has_auto_nodes(const sbp_plan_input *input)
 typedef struct {
     sbp_arena *arena;
     sbp_plan_input input;
-    sbp_error first, last; /* refusal of the keys, and for memory */
     sbp_shortfall shortfall;
+    /* The refusal that says the most, and its nodes: the first of a search, else of the keys. */
+    sbp_error refusal;
+    int refused_nodes;
+    bool was_searched;
 } fitting_nodes;
 
 static sbp_nodes_outcome try_fit(void *context, int nodes)
 {
     fitting_nodes *f = context;
-    const sbp_config *config = f->input.config;
     const resizing how = {.nodes = nodes, .takes_any_fit = true};
     int64_t step_ns = 0;
     sbp_error err = {0};
@@ -160,70 +162,91 @@ static sbp_nodes_outcome try_fit(void *context, int nodes)
     sbp_status status = try_nodes(&step_ns, &f->shortfall, f->arena, f->input, how, &err);
     if (status == SBP_OK)
         return SBP_NODES_FIT;
-    if (f->shortfall.need_bytes)
-        f->last = err;
-    else if (!f->first.status)
-        f->first = err;
-    if (atomic_load(config->stop) && f->shortfall.need_bytes && !f->shortfall.is_bound)
+    bool was_searched = status != SBP_ERR_INPUT && !f->shortfall.is_bound;
+    if (atomic_load(f->input.config->stop)) {
+        sbp_error_set(&f->refusal, SBP_ERR_UNSOLVED,
+                      "the search was interrupted before it had a plan that fits");
         return SBP_NODES_ARE_NO_HELP;
-    return f->shortfall.need_bytes && !f->shortfall.is_bound ? SBP_NODES_MISS : SBP_NODES_RULED_OUT;
+    }
+    if (!f->refusal.status || (was_searched && !f->was_searched)) {
+        f->refusal = err;
+        f->refused_nodes = nodes;
+        f->was_searched = was_searched;
+    }
+    return was_searched ? SBP_NODES_MISS : SBP_NODES_RULED_OUT;
 }
 
-/* The config with its nodes as a number. Without the size of a node, a given mesh says what it is.
- */
-static sbp_status settle_nodes(sbp_config *config, sbp_arena *arena, sbp_plan_input input,
-                               sbp_error *err)
+/* The nodes come in multiples of this, which hold whole replicas of the given mesh or degrees. */
+static int unit_of(const sbp_config *config, int devices_per_node)
+{
+    int64_t devices = sbp_max(1, config->settings.stages) *
+                      (config->given.mesh ? sbp_mesh_devices(&config->given.mesh->mesh)
+                                          : sbp_devices_of_degrees(&config->settings));
+    return (int)sbp_min(SBP_MAX_DEVICES, devices / sbp_gcd(devices, devices_per_node));
+}
+
+/* Without the size of a node, a given mesh says what it is. */
+static sbp_status settle_node(int *devices, sbp_config *config, sbp_arena *arena, sbp_error *err)
 {
     const sbp_mesh *mesh = config->given.mesh ? &config->given.mesh->mesh : NULL;
-    const char *where = config->last.nodes->where;
+    bool is_of_mesh = mesh && !config->given.devices_per_node;
+    sbp_config *own = sbp_copy(arena, config, sizeof *own);
     sbp_cluster cluster;
     sbp_dtype precision;
-    input.config = config;
-    if (config->given.levels)
-        return SBP_BAD_INPUT(
-            err,
-            "%s: cluster.levels describes the whole cluster; remove it, or remove cluster.nodes",
-            where);
-    if (mesh && !config->given.devices_per_node) {
-        SBP_TRY(sbp_resolve_cluster(&cluster, &precision, config, NULL, mesh,
-                                    config->settings.stages, SBP_WHERE(config, mesh), err));
-        SBP_TRY(set_count(config, "cluster.devices_per_node", cluster.devices_per_node, err));
-    }
-    fitting_nodes f = {.arena = arena, .input = input};
-    sbp_nodes_outcome of_one = try_fit(&f, 1);
-    int too_few = (int)fmin(SBP_MAX_DEVICES, fmax(1, f.shortfall.times_too_large));
-    int nodes =
-        of_one == SBP_NODES_FIT ? 1 : sbp_fewest_nodes(try_fit, &f, too_few, 1, SBP_MAX_DEVICES);
-    if (nodes)
-        return set_count(config, "cluster.nodes", nodes, err);
-    if (!f.last.status)
-        return SBP_FAIL(err, f.first.status, "%s", f.first.message);
-    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
-                    "%s: no number of nodes was found that fits; on the most that were tried, %s",
-                    where, f.last.message);
+    own->settings.nodes = !is_of_mesh;
+    SBP_TRY(sbp_resolve_cluster(&cluster, &precision, own, NULL, is_of_mesh ? mesh : NULL,
+                                is_of_mesh ? config->settings.stages : 0, SBP_WHERE(config, mesh),
+                                err));
+    *devices = cluster.devices_per_node;
+    return is_of_mesh ? set_count(config, "cluster.devices_per_node", *devices, err) : SBP_OK;
 }
 
 sbp_status sbp_resolve_auto_nodes(sbp_plan_input *input, sbp_arena *arena, sbp_error *err)
 {
     sbp_config *config = sbp_config_copy(arena, input->config);
-    SBP_TRY(settle_nodes(config, arena, *input, err));
+    const char *where = config->last.nodes->where;
+    int devices = 0;
     input->config = config;
-    return SBP_OK;
+    if (config->given.levels)
+        return SBP_BAD_INPUT(
+            err,
+            "%s: cluster.levels describes the whole cluster; remove it, or remove cluster.nodes",
+            where);
+    SBP_TRY(settle_node(&devices, config, arena, err));
+    fitting_nodes f = {.arena = arena, .input = *input};
+    int unit = unit_of(config, devices);
+    sbp_nodes_outcome first = try_fit(&f, unit);
+    int too_few = (int)fmin(SBP_MAX_DEVICES, unit * fmax(1, f.shortfall.times_too_large));
+    int nodes = first == SBP_NODES_FIT ? unit
+                : first == SBP_NODES_ARE_NO_HELP
+                    ? 0
+                    : sbp_fewest_nodes(try_fit, &f, too_few, unit, SBP_MAX_DEVICES / devices);
+    if (nodes || f.refused_nodes)
+        SBP_TRY(set_count(config, "cluster.nodes", nodes ? nodes : f.refused_nodes, err));
+    if (nodes)
+        return SBP_OK;
+    if (f.refusal.status != SBP_ERR_INFEASIBLE)
+        return SBP_FAIL(err, f.refusal.status, "%s", f.refusal.message);
+    return SBP_FAIL(err, SBP_ERR_INFEASIBLE,
+                    "%s: no number of nodes was found that has a plan; on %d, %s", where,
+                    f.refused_nodes, f.refusal.message);
 }
 
-/* The next powers of two. */
+/* The next powers of two times the unit. */
 void sbp_find_more_nodes(sbp_plan *plan, const sbp_plan_input *input)
 {
-    sbp_cluster_step own = {sbp_cluster_nodes(&plan->request.cluster),
-                            sbp_schedule_step_ns(&plan->schedule)};
+    const sbp_cluster *cluster = &plan->request.cluster;
+    const sbp_cluster_step own = {sbp_cluster_nodes(cluster),
+                                  sbp_schedule_step_ns(&plan->schedule)};
+    resizing how = {.nodes = unit_of(input->config, cluster->devices_per_node),
+                    .batch = assumed_batch(plan, input->config)};
     *SBP_PUSH(plan->arena, plan->more_nodes) = own;
-    own.nodes = 1 << (31 - __builtin_clz((unsigned)own.nodes));
-    for (int i = 0; i < LARGER_CLUSTERS && !sbp_request_is_stopped(&plan->request); i++) {
-        own.nodes *= 2;
-        double ns =
-            step_ns_on(plan, input,
-                       (resizing){.nodes = own.nodes, .batch = assumed_batch(plan, input->config)});
-        if (isfinite(ns))
-            *SBP_PUSH(plan->arena, plan->more_nodes) = (sbp_cluster_step){own.nodes, (int64_t)ns};
+    while (how.nodes <= own.nodes)
+        how.nodes *= 2;
+    for (int i = 0; i < LARGER_CLUSTERS && !sbp_request_is_stopped(&plan->request);
+         i++, how.nodes *= 2) {
+        double ns = step_ns_on(plan, input, how);
+        if (isfinite(ns) && !sbp_request_is_stopped(&plan->request))
+            *SBP_PUSH(plan->arena, plan->more_nodes) = (sbp_cluster_step){how.nodes, (int64_t)ns};
     }
 }

@@ -22,8 +22,8 @@ typedef sbp_nodes_outcome sbp_nodes_trial(void *context, int nodes);
  */
 int sbp_fewest_nodes(sbp_nodes_trial *try, void *context, int too_few, int unit, int most);
 
-/* `cluster.nodes: auto`. The input gets a config, in `arena`, with the fewest nodes that fit; and
- * then its plan gets the steps of some larger clusters. */
+/* `cluster.nodes: auto`. The input gets a config, in `arena`, with the fewest nodes that fit, or
+ * else with those of the refusal; and then its plan gets the steps of some larger clusters. */
 bool sbp_has_auto_nodes(const sbp_plan_input *input);
 sbp_status sbp_resolve_auto_nodes(sbp_plan_input *input, sbp_arena *arena, sbp_error *err);
 void sbp_find_more_nodes(sbp_plan *plan, const sbp_plan_input *input);

@@ -241,7 +241,7 @@ static void write_search(const sbp_summary *r)
                                 search->listed == 1 ? "" : "s",
                                 search->of_meshes ? "the cluster" : "this mesh");
     if (search->configs)
-        sbp_text_add(&line, ", and all layouts in %d of its %s parallel configs", search->proved,
+        sbp_text_add(&line, ", and open layouts in %d of its %s parallel configs", search->proved,
                      sbp_count_text(search->configs).text);
     write_wrapped(r, INDENT, "Search", line.text);
 }

@@ -196,7 +196,7 @@ void sbp_search_list_others(const sbp_searching *s, sbp_plan *plan)
          row++) {
         const sbp_branch *best = sbp_search_best_of(s, row);
         const sbp_error *refusal = &s->refusal[row - sbp_strategies];
-        if (s->request->compares && suits(row, s->request) &&
+        if (s->request->compares && !sbp_request_is_stopped(s->request) && suits(row, s->request) &&
             (best || (refusal->status && row->is_compared)))
             add_comparison(plan, row, best, refusal);
     }

@@ -122,11 +122,16 @@ static sbp_search_record record_of(const sbp_searching *s)
                                 .is_open = s->request->open.mesh || s->request->open.accumulation};
     for (int i = 0; i < screen->standard.count; i++)
         record.listed += sbp_candidate_is_of(&screen->standard.at[i]->candidate, NULL);
+    sbp_map seen = {.arena = s->arena};
     for (int b = 0; b < s->branches.count; b++) {
         const sbp_branch *branch = s->branches.at[b];
-        record.proved += branch->is_proved && !branch->estimate.strategy->is_baseline;
+        if (!branch->is_proved || branch->estimate.strategy->is_baseline)
+            continue;
+        void **known = sbp_parallel_slot(&seen, &branch->estimate.parallel);
+        record.proved += !*known;
+        *known = &seen;
     }
-    record.configs = screen->open.count;
+    record.configs = (int)sbp_max(screen->open.count, record.proved);
     return record;
 }
 

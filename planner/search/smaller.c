@@ -1,7 +1,6 @@
 /* Whether fewer nodes may be faster. The smaller clusters go through the screen in turn, against
  * the best step so far, and with the floors that those before them have shown. */
 #include <math.h>
-#include <stdlib.h>
 
 #include "planner/search/state.h"
 
@@ -47,15 +46,33 @@ static void note(sbp_plan *plan, const sbp_candidate *c)
     plan->promising.at[at] = own;
 }
 
-/* Powers of two divide most batches and models, and the fewest nodes have the least network and
- * the fewest candidates. Of the others, only those near the whole cluster are likely to be fast. */
-static int by_promise(const void *left, const void *right)
+/* Powers of two come first, from the least, which has no network and few candidates. The others go
+ * by how far they are from the best cluster so far, which is further if they split the batch
+ * unevenly. */
+static double turn_of(const sbp_request *request, const sbp_plan *plan, const sbp_cluster *cluster)
 {
-    int a = sbp_cluster_nodes(left);
-    int b = sbp_cluster_nodes(right);
-    int odd_a = a >> __builtin_ctz((unsigned)a);
-    int odd_b = b >> __builtin_ctz((unsigned)b);
-    return odd_a != odd_b ? odd_a - odd_b : a - b;
+    int nodes = sbp_cluster_nodes(cluster);
+    int best =
+        plan->promising.count ? plan->promising.at->nodes : sbp_cluster_nodes(&request->cluster);
+    bool is_even = sbp_graph_samples(request->graph) * request->accumulation % nodes == 0;
+    if (__builtin_popcount((unsigned)nodes) == 1)
+        return -1.0 / nodes;
+    return fabs(log2((double)nodes / best)) + !is_even;
+}
+
+/* Takes it out of `left`. Returns NULL if the kernels rule out all. */
+static const sbp_cluster *take_next(const sbp_cluster **left, const sbp_request *request,
+                                    const sbp_plan *plan, double least_devices)
+{
+    const sbp_cluster **next = NULL;
+    for (const sbp_cluster **c = left; c < left + request->smaller.count; c++)
+        if (*c && sbp_cluster_devices(*c) > least_devices &&
+            (!next || turn_of(request, plan, *c) < turn_of(request, plan, *next)))
+            next = c;
+    const sbp_cluster *taken = next ? *next : NULL;
+    if (next)
+        *next = NULL;
+    return taken;
 }
 
 /* Notes the cluster if it has an estimate below the cutoff, which then falls. */
@@ -67,7 +84,10 @@ static sbp_status screen_cluster(sbp_searching *s, sbp_plan *plan, const sbp_clu
                          .bytes = (double)sbp_cluster_usable_bytes(cluster) * SBP_FLOOR_MARGIN,
                          .follows_time = true};
     double slowest_ns = *cutoff_ns;
+    int nodes = sbp_cluster_nodes(cluster);
     sbp_screen_clear(screen);
+    sbp_workers_label(screen->workers,
+                      sbp_text_of("trying %d node%s: ", nodes, nodes == 1 ? "" : "s"));
     SBP_TRY(sbp_screen_list(screen, request_on(s->arena, s->request, cluster), cutoff.ns, err));
     sbp_screen_standard(screen, NULL, cutoff, work / 2);
     sbp_screen_open(screen, sbp_screen_followed(screen, NULL, cutoff), work / 2);
@@ -94,18 +114,19 @@ sbp_status sbp_search_find_smaller(sbp_searching *s, sbp_plan *plan, sbp_error *
     double share = sbp_search_share(s);
     int64_t each = sbp_max(sbp_search_budget(s, SBP_WORK_OF_A_SMALLER_CLUSTER),
                            screen->work / SBP_FEWER_NODES_ONE_IN);
-    int64_t left = (int64_t)((double)each * fmax(1, share * SBP_MOST_SMALLER_SCREENS));
-    sbp_cluster *all = SBP_COPY(s->arena, request->smaller.at, request->smaller.count);
-    qsort(all, (size_t)request->smaller.count, sizeof *all, by_promise);
-    for (int i = 0, in_vain = 0;
-         i < request->smaller.count && left > 0 && in_vain < SBP_MOST_CLUSTERS_IN_VAIN &&
-         !sbp_request_is_stopped(request);
-         i++) {
-        int64_t before = screen->work;
-        if (device_ns / sbp_cluster_devices(&all[i]) >= cutoff_ns)
-            continue;
-        SBP_TRY(screen_cluster(s, plan, &all[i], &cutoff_ns, sbp_min(each, left), err));
-        left -= screen->work - before;
+    double screens = fmax(sbp_search_is_large(s) ? 1 : SBP_MOST_CLUSTERS_IN_VAIN,
+                          share * SBP_MOST_SMALLER_SCREENS);
+    int64_t last_work = screen->work + (int64_t)((double)each * screens);
+    const sbp_cluster **left = SBP_NEW(s->arena, const sbp_cluster *, request->smaller.count);
+    for (int i = 0; i < request->smaller.count; i++)
+        left[i] = &request->smaller.at[i];
+    for (int in_vain = 0; screen->work < last_work && in_vain < SBP_MOST_CLUSTERS_IN_VAIN &&
+                          !sbp_request_is_stopped(request);) {
+        const sbp_cluster *next = take_next(left, request, plan, device_ns / cutoff_ns);
+        if (!next)
+            break;
+        SBP_TRY(screen_cluster(s, plan, next, &cutoff_ns, sbp_min(each, last_work - screen->work),
+                               err));
         in_vain = screen->estimates.count || cutoff_ns >= best_ns ? 0 : in_vain + 1;
     }
     return SBP_OK;

@@ -130,7 +130,7 @@
 
 /* Those that get their work in full, and that may bring nothing after a far faster one. */
 #define SBP_MOST_SMALLER_SCREENS 8
-#define SBP_MOST_CLUSTERS_IN_VAIN 2
+#define SBP_MOST_CLUSTERS_IN_VAIN 3
 /* A plan may be so much faster than its cluster's best estimate, as flan-t5-base's with 7 samples
  * on 2 nodes of h100 is. So those within this of the best get a short search. */
 #define SBP_LIKE_CLUSTERS 1.17

@@ -18,6 +18,7 @@ typedef struct {
 struct sbp_workers {
     sbp_arena *arena;
     const sbp_request *request;
+    sbp_text label;
     pthread_t thread[SBP_MOST_JOBS];
     int threads, cores;
     pthread_mutex_t lock; /* of the rest */
@@ -76,6 +77,11 @@ sbp_workers *sbp_workers_new(sbp_arena *arena, const sbp_request *request)
     return w;
 }
 
+void sbp_workers_label(sbp_workers *workers, sbp_text label)
+{
+    workers->label = label;
+}
+
 int sbp_workers_pending(const sbp_workers *workers)
 {
     return (int)(workers->started - workers->handed_back);
@@ -115,7 +121,7 @@ void *sbp_workers_finish(sbp_workers *workers, const char *line)
 {
     const job_slot *slot = &workers->slot[workers->handed_back % SBP_MOST_JOBS];
     do
-        sbp_request_tell(workers->request, "%s", line);
+        sbp_request_tell(workers->request, "%s%s", workers->label.text, line);
     while (!has_ended(workers, slot));
     if (slot->status != SBP_OK)
         sbp_arena_unwind(workers->arena);

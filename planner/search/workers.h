@@ -14,6 +14,9 @@ typedef void sbp_job(void *context);
 /* The request is told of progress, and only ever on the caller's thread. */
 sbp_workers *sbp_workers_new(sbp_arena *arena, const sbp_request *request);
 
+/* What its lines of progress start with from now on. */
+void sbp_workers_label(sbp_workers *workers, sbp_text label);
+
 /* The job may allocate only inside `own`, which is from sbp_arena_apart(). */
 void sbp_workers_start(sbp_workers *workers, sbp_job *job, void *context, sbp_arena *own);
 int sbp_workers_pending(const sbp_workers *workers);

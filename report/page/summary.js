@@ -29,7 +29,10 @@ function drawSummary() {
                 `${seconds(plan.communication_seconds)}; ${seconds(plan.hidden_seconds)} more is hidden`),
             figure("Memory a device", bytes(plan.peak_bytes), `of ${bytes(plan.limit_bytes)} usable`),
             plan.search_bound_seconds > 0 && figure("Gap", `at most ${gap}%`,
-                `nothing that was searched can beat ${seconds(plan.search_bound_seconds)}`)));
+                `nothing that was searched can beat ${seconds(plan.search_bound_seconds)}`)),
+        plan.more_nodes && html("table", {}, header(">Nodes", ">Step", ">GPU-hours"),
+            html("tbody", {}, plan.more_nodes.map(row => html("tr", {}, cell("number", amount(row.nodes)),
+                cell("number", seconds(row.step_seconds)), cell("number", amount(row.gpu_hours)))))));
 }
 
 function drawTime() {

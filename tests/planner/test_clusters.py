@@ -71,6 +71,10 @@ class Clusters(CommandTest):
         self.assertIsNone(self.plan("cluster.network=3200Gb/s")["fewer_nodes"])
         self.assertEqual(self.plan("search.fewer_nodes=false"), plan | {"fewer_nodes": None})
 
+    def test_a_count_that_divides_the_batch_is_found_between_powers_of_two(self):
+        self.write(LLAMA, 120, device="h100", nodes=17)
+        self.assertEqual(self.plan("parallel.target=megatron")["fewer_nodes"]["nodes"], 15)
+
     def test_auto_nodes_are_the_fewest_that_fit(self):
         self.write(LLAMA, 48, device="rtx3080ti", nodes="auto", devices_per_node=2)
         plan = self.plan()
@@ -88,6 +92,19 @@ class Clusters(CommandTest):
             self.assertEqual(row["step_seconds"], own)
             self.assertAlmostEqual(row["gpu_hours"] / (1000 * own * 2 * row["nodes"] / 3600), 1, 3)
         self.assertIn(f"{nodes} nodes are the fewest that fit", self.sbp("plan", "c.yaml").stdout)
+
+    def test_auto_nodes_start_from_what_the_mesh_needs_and_blame_the_real_fault(self):
+        self.write(BERT, 4096, device="h100", nodes="auto")
+        self.assertEqual(self.plan("parallel.mesh=300x8", "search.fewer_nodes=false")["nodes"], 300)
+        table = self.plan("parallel.stages=3", "search.effort=0.01")["more_nodes"]
+        self.assertEqual([row["nodes"] for row in table], [3, 6, 12, 24, 48])
+        said = self.sbp("plan", "c.yaml", "--set=parallel.mesh=4x8", "--pin=no=B,B", status=2)
+        self.assertIn("matches no tensor", said.stderr)
+        self.write(LLAMA, 8, device="a100-40gb", nodes="auto", memory="24GiB")
+        whole = "parallel={strategy: data, zero: 0, stages: 1}"
+        (finding,) = self.plan(whole, status=1)["findings"]
+        self.assertIn("this is for 1", finding["notes"][-1])
+        self.assertIn("parallel.zero=auto", str(finding["fixes"]))
 
     def test_one_core_gives_the_bytes_that_all_do(self):
         self.write(XL, 31, device="a100-40gb", nodes=3, devices_per_node=4, network="25Gb/s")

@@ -227,11 +227,10 @@ void sbp_screen_standard(sbp_screen *screen, const sbp_strategy *row, sbp_cutoff
     int64_t last_work = screen->work + work;
     bool deepens =
         cutoff.follows_time && isinf(cutoff.ns) && !request->takes_any_fit && !request->is_hasty;
-    while (deepens && isinf(cutoff.ns) && isfinite(least_bound_ns(screen, row)) &&
-           !sbp_request_is_stopped(request)) {
+    for (double ns = 1; deepens && isinf(cutoff.ns) && !sbp_request_is_stopped(request);) {
         sbp_cutoff near = cutoff;
-        near.ns = least_bound_ns(screen, row) * SBP_DEEPENING;
-        if (look_below(screen, row, &near, last_work - work / 4))
+        near.ns = ns = fmax(ns, least_bound_ns(screen, row)) * SBP_DEEPENING;
+        if (isinf(ns) || look_below(screen, row, &near, last_work - work / 4))
             break;
         cutoff = sbp_screen_followed(screen, row, cutoff);
     }
