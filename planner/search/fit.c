@@ -95,10 +95,10 @@ sbp_status sbp_fit_in_memory(sbp_fitted *out, sbp_space *space, const sbp_candid
         start.exposure = sbp_least_exposure(&request->cluster.device);
     if (how.resumes)
         SBP_TRY(sbp_fitter_try(&(sbp_attempt){0}, &f, &start, NULL, err));
-    if (!sbp_fitter_fits(&f)) {
+    if (!sbp_fitter_fits(&f))
         SBP_TRY(fit_roughly(&f, start, err));
+    if (!how.resumes || !sbp_fitter_may_go_on(&f))
         f.last_work = last_work_of(space, how);
-    }
     SBP_TRY(cut_to_fit(&f, start, err));
     if (how.depth > SBP_FIT_ROUGHLY && sbp_fitter_fits(&f) &&
         (!how.slowest_ns || f.best.candidate.cost.step_ns <= how.slowest_ns))

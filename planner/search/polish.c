@@ -317,6 +317,11 @@ static sbp_status polish_layouts(sbp_fitter *f, sbp_fit_depth depth, sbp_error *
         SBP_TRY(vary(&last, f, estimated, err));
     }
     bool is_roomy = !f->best.is_squeezed;
+    /* Where there is work for few solves, and the network takes most of the step, that comes first.
+     */
+    if (sbp_space_work(f->space) + f->work_of_a_limit > f->last_work &&
+        f->best.schedule.network_ns / request->stages > f->best.candidate.cost.step_ns / 2)
+        SBP_TRY(weigh_network(f, err));
     if (is_roomy)
         SBP_TRY(follow_exposure(f, err));
     SBP_TRY(solve_openly(f, err));

@@ -2,7 +2,7 @@
  * at a baseline, and before it only the kernels bound the step. So they go in the order of a guess,
  * which each look improves. The configs of a number of stages are a table, with a row for each
  * number of micro-batches and a column for each mesh. The guess is the best step in the config's
- * row, times how far behind the best its column has been. */
+ * row, times how far behind the best its column has been. The siblings of the best go early. */
 #include <math.h>
 
 #include "planner/search/screen/families.h"
@@ -28,6 +28,7 @@ typedef struct {
 typedef struct {
     sbp_map rows, columns;
     config_look *all;
+    const config_look *best; /* of those that have ended */
     int count;
 } config_table;
 
@@ -143,6 +144,15 @@ static double guess_of(const config_look *look)
     return row_ns(look->row) * ratio * (1 + (SBP_COST_OF_A_LOOK - 1) * look->row->looks);
 }
 
+/* The same mesh, but for how two neighbouring axes share their devices. */
+static bool are_siblings(const config_look *a, const config_look *b)
+{
+    for (int i = 0; a->row == b->row && a->merged[i]; i++)
+        if (a->merged[i] == b->merged[i])
+            return true;
+    return false;
+}
+
 /* A third axis is too dear for a guess that no look has informed. */
 static config_look *most_promising(const config_table *t, const sbp_cutoff *cutoff,
                                    bool is_thorough, bool is_blind)
@@ -154,6 +164,8 @@ static config_look *most_promising(const config_table *t, const sbp_cutoff *cuto
         if (look->is_begun || look->listed->slow_ns >= cutoff->ns || (is_blind && look->merged[0]))
             continue;
         double ns = guess_of(look);
+        if (t->best && are_siblings(look, t->best))
+            ns = fmin(ns, t->best->listed->likely_ns * SBP_NEAR_BEST);
         bool has_hope =
             is_thorough || ns - (ns - kernels_ns) * SBP_HOPED_SHARE < cutoff->ns / SBP_NEAR_BEST;
         if (has_hope && ns < least) {
@@ -164,9 +176,11 @@ static config_look *most_promising(const config_table *t, const sbp_cutoff *cuto
     return best;
 }
 
-static void learn_from(config_look *look)
+static void learn_from(config_table *t, config_look *look)
 {
     double ns = look->listed->likely_ns;
+    if (!t->best || ns < t->best->listed->likely_ns)
+        t->best = look;
     /* If the best plan turns out slower than its estimate, one that was cut off is looked at again.
      */
     look->listed->slow_ns = look->looking.estimates.count
@@ -190,7 +204,7 @@ void sbp_screen_open(sbp_screen *screen, sbp_cutoff cutoff, int64_t work)
         return;
     const sbp_request *request = screen->open.at[0]->candidate.request;
     sbp_arena *scratch = sbp_arena_child(screen->arena);
-    const config_table table = table_of(screen, scratch, cutoff.ns);
+    config_table table = table_of(screen, scratch, cutoff.ns);
     int64_t first_work = screen->work;
     bool has_room = false;
     for (int done = 0;;) {
@@ -215,7 +229,7 @@ void sbp_screen_open(sbp_screen *screen, sbp_cutoff cutoff, int64_t work)
                 screen->workers,
                 sbp_text_of("estimating open layouts in parallel config %d", ++done).text);
             has_room |= sbp_screen_take(screen, &cutoff, &look->looking);
-            learn_from(look);
+            learn_from(&table, look);
         } else {
             break;
         }
