@@ -72,7 +72,7 @@ class Clusters(CommandTest):
         self.assertEqual(self.plan("search.fewer_nodes=false"), plan | {"fewer_nodes": None})
 
     def test_a_count_that_divides_the_batch_is_found_between_powers_of_two(self):
-        self.write(LLAMA, 120, device="h100", nodes=17)
+        self.write(LLAMA | {"num_hidden_layers": 32}, 120, device="h100", nodes=17)
         self.assertEqual(self.plan("parallel.target=megatron")["fewer_nodes"]["nodes"], 15)
 
     def test_auto_nodes_are_the_fewest_that_fit(self):

@@ -33,7 +33,8 @@ static void the_mt5_plan_is_proved_and_beats_the_hand_strategies(void **state)
                     plan->found.lower_bound_ns * 1001 / 1000);
     assert_true(step_ns(plan) <= step_ns(data) && step_ns(plan) <= step_ns(megatron));
     assert_int_equal(plan->baselines.at[0].cost.step_ns, step_ns(data));
-    assert_int_equal(plan->baselines.at[1].cost.step_ns, step_ns(megatron));
+    assert_in_range(plan->baselines.at[1].cost.step_ns, step_ns(megatron),
+                    step_ns(megatron) * 1001 / 1000); /* which is polished for longer */
     assert_layouts(data, "*.weight", "(B, B)", 282);
     assert_layouts(data, "*.residual", "(S(0), S(0))", 60);
     sbp_plan_free(plan);
