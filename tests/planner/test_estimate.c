@@ -40,7 +40,8 @@ static sbp_candidates estimates_of(const sbp_request *request)
     assert_ok(sbp_screen_list(screen, request, INFINITY, &test_error));
     for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count; row++)
         if (row->is_compared)
-            sbp_screen_standard(screen, row, sbp_screen_fastest(screen, request, row), INT64_MAX);
+            sbp_screen_standard(screen, row, sbp_screen_fastest(screen, request, row),
+                                INT64_MAX / 2);
     sbp_workers_end(workers);
     qsort(screen->estimates.at, (size_t)screen->estimates.count, sizeof(sbp_candidate), by_step);
     return screen->estimates;
