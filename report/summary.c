@@ -367,7 +367,7 @@ static void write_baselines(const sbp_summary *r)
     }
     if (plan->baselines.count)
         fprintf(r->out, "\nHand strategies%s%s\n",
-                plan->search.of_meshes ? ", each at its best" : " on this mesh",
+                plan->search.of_meshes ? ", the best found of each" : " on this mesh",
                 r->request->constraints.count ? ", with the same pins"
                 : r->request->has_degrees     ? " with the given degrees"
                                               : "");

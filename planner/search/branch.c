@@ -43,6 +43,18 @@ static bool is_like_a_miss(const sbp_searching *s, const sbp_candidate *own,
                (double)s->room_bytes * SBP_MISS_MARGIN;
 }
 
+bool sbp_search_would_miss(const sbp_searching *s, const sbp_candidate *estimate)
+{
+    for (int b = 0; b < s->branches.count; b++) {
+        const sbp_branch *other = s->branches.at[b];
+        if (other->solved.cost.peak_bytes > s->room_bytes &&
+            (sbp_candidates_are_twins(estimate, &other->estimate) ||
+             is_like_a_miss(s, estimate, other)))
+            return true;
+    }
+    return false;
+}
+
 static bool is_repeat(const sbp_searching *s, const sbp_branch *branch, bool is_to_polish)
 {
     const sbp_candidate *own = &branch->estimate;

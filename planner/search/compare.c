@@ -15,24 +15,27 @@ static bool suits(const sbp_strategy *row, const sbp_request *request)
            (!row->axes.experts || sbp_framework_has(framework, SBP_HAS_EXPERT));
 }
 
-static bool has_fitting_plan(const sbp_searching *s, const sbp_strategy *row)
+/* INFINITY unless the row has a plan that fits. */
+static double plan_ns_of(const sbp_searching *s, const sbp_strategy *row)
 {
     const sbp_branch *best = sbp_search_best_of(s, row);
-    return best && sbp_search_fits(s, best->solved.cost);
+    return best && sbp_search_fits(s, best->solved.cost) ? (double)best->solved.cost.step_ns
+                                                         : INFINITY;
 }
 
-/* The best estimate that is not solved, if it is better than the row's plan. */
-static sbp_branch *next_of(const sbp_searching *s, const sbp_strategy *row)
+/* The best estimate that is not solved, if it is better than the row's plan: after the first round,
+ * clearly better. */
+static sbp_branch *next_of(const sbp_searching *s, const sbp_strategy *row, int round)
 {
     sbp_branch *next = NULL;
-    int64_t least_ns =
-        has_fitting_plan(s, row) ? sbp_search_best_of(s, row)->solved.cost.step_ns : INT64_MAX;
+    double least_ns = plan_ns_of(s, row) / (round ? SBP_NEAR_BEST : 1);
     for (int b = 0; b < s->branches.count; b++) {
         sbp_branch *branch = s->branches.at[b];
         const sbp_candidate *c = &branch->estimate;
-        if (!branch->is_begun && c->fits && c->cost.step_ns < least_ns &&
-            sbp_candidate_is_of(c, row)) {
-            least_ns = c->cost.step_ns;
+        bool may_fit = round < SBP_HOPEFUL_COMPARISONS ? c->fits : c->is_sure;
+        if (!branch->is_begun && may_fit && (double)c->cost.step_ns < least_ns &&
+            sbp_candidate_is_of(c, row) && !sbp_search_would_miss(s, c)) {
+            least_ns = (double)c->cost.step_ns;
             next = branch;
         }
     }
@@ -71,26 +74,40 @@ static strategy_rows rows_to_compare(sbp_searching *s)
     return rows;
 }
 
+/* At first an estimate that only just fits rules out the slower ways. If the row's plan then falls
+ * short of it, only those that surely fit do. */
+static void screen_row(sbp_searching *s, const sbp_strategy *row, int round, int64_t work)
+{
+    sbp_cutoff cutoff = sbp_screen_fastest(s->screen, s->request, row);
+    if (round == 1 && plan_ns_of(s, row) > cutoff.ns) {
+        cutoff.ns = plan_ns_of(s, row);
+        cutoff.is_trusting = false;
+        sbp_screen_standard(s->screen, row, sbp_screen_followed(s->screen, row, cutoff), work);
+    } else if (round == 0) {
+        sbp_screen_standard(s->screen, row, cutoff, work);
+    }
+}
+
 void sbp_search_solve_baselines(sbp_searching *s)
 {
     const sbp_request *request = s->request;
     const strategy_rows rows = rows_to_compare(s);
     int64_t work =
         sbp_search_budget(s, SBP_WORK_OF_A_COMPARISON) + s->screen->work / SBP_COMPARISON_ONE_IN;
-    for (int round = 0; round < SBP_MOST_SMALLEST && !sbp_request_is_stopped(request); round++) {
+    for (int round = 0;
+         round < SBP_HOPEFUL_COMPARISONS + SBP_SURE_COMPARISONS && !sbp_request_is_stopped(request);
+         round++) {
         for (int r = 0; r < rows.count; r++) {
-            if (round == 0) /* while the rows before it are solved */
-                sbp_screen_standard(s->screen, rows.at[r],
-                                    sbp_screen_fastest(s->screen, request, rows.at[r]), work);
+            screen_row(s, rows.at[r], round, work); /* while the rows before it are solved */
             sbp_search_grow(s);
-            sbp_branch *next = next_of(s, rows.at[r]);
-            if (next && (round == 0 || !has_fitting_plan(s, rows.at[r])))
+            sbp_branch *next = next_of(s, rows.at[r], round);
+            if (next)
                 start_or_copy(s, next);
         }
         sbp_search_finish_all(s);
     }
     for (int r = 0; r < rows.count && !sbp_request_is_stopped(request); r++)
-        if (!has_fitting_plan(s, rows.at[r])) {
+        if (isinf(plan_ns_of(s, rows.at[r]))) {
             sbp_search_start_smallest(s, rows.at[r], 1);
             sbp_search_finish_all(s);
         }
@@ -190,11 +207,27 @@ static void note_small_departures(sbp_plan *plan)
     }
 }
 
+/* Rows that differ only in ZeRO share their plans: FSDP is one of data parallelism's stages. */
+static const sbp_branch *shown_of(const sbp_searching *s, const sbp_strategy *row)
+{
+    const sbp_branch *best = sbp_search_best_of(s, row);
+    int zero = sbp_strategy_zero(row, s->request->zero);
+    for (const sbp_strategy *like = sbp_strategies;
+         best && like < sbp_strategies + sbp_strategy_count; like++) {
+        const sbp_branch *other = sbp_search_best_of(s, like);
+        if (other && like->is_baseline && memcmp(&like->axes, &row->axes, sizeof row->axes) == 0 &&
+            (zero == SBP_AUTO || zero == other->solved.zero) &&
+            sbp_search_beats(s, other->solved.cost, best->solved.cost))
+            best = other;
+    }
+    return best;
+}
+
 void sbp_search_list_others(const sbp_searching *s, sbp_plan *plan)
 {
     for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count;
          row++) {
-        const sbp_branch *best = sbp_search_best_of(s, row);
+        const sbp_branch *best = shown_of(s, row);
         const sbp_error *refusal = &s->refusal[row - sbp_strategies];
         if (s->request->compares && !sbp_request_is_stopped(s->request) && suits(row, s->request) &&
             (best || (refusal->status && row->is_compared)))

@@ -77,6 +77,9 @@ sbp_branch *sbp_search_best_of(const sbp_searching *s, const sbp_strategy *row);
 void sbp_branch_and_bound(sbp_searching *s);
 int64_t sbp_search_bound_ns(const sbp_searching *s);
 
+/* Whether its like was solved, and is too large by more than they differ. */
+bool sbp_search_would_miss(const sbp_searching *s, const sbp_candidate *estimate);
+
 /* For where no estimate fits: begins to solve the smallest of `row`, or with NULL of those that may
  * win. Without any estimate, one config gives the plan or the reason why there is none. */
 void sbp_search_start_smallest(sbp_searching *s, const sbp_strategy *row, int count);

@@ -42,6 +42,16 @@ class Clusters(CommandTest):
         self.write(BASE, 13, device="h100", nodes=2, network="1600Gb/s")
         self.assert_no_gain_from("cluster.network=800Gb/s")
 
+    def test_a_baseline_whose_best_estimates_miss_the_memory_is_still_shown_near_its_best(self):
+        moe = {"model_type": "qwen3_moe", "hidden_size": 4096, "num_hidden_layers": 94}
+        moe |= {"num_attention_heads": 64, "head_dim": 128, "moe_intermediate_size": 1536}
+        job = ("train.sequence_length=4096", "parallel.headroom=0", "search.fewer_nodes=false")
+        self.write(moe, 2048, device="h100", nodes=32, network="3200Gb/s")
+        shown = self.plan(*job)["hand_plans"]
+        own = self.plan(*job, "parallel.strategy=fsdp")["step_seconds"]
+        for name in ("data", "fsdp"):
+            self.assertLess(shown[name]["step_seconds"], 1.06 * own, name)
+
     def test_a_framework_recomputes_all_stages_alike_and_is_cut_for_that(self):
         llama = LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
         job = ("parallel.target=torchtitan", "model.num_hidden_layers=32", "cluster.reserved=1GiB")
