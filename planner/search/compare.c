@@ -1,4 +1,4 @@
-/* What the plan is shown beside: each baseline at its best, and the next best parallel configs. */
+/* What the plan is shown beside: each baseline's best found, and the next best configs. */
 #include <math.h>
 
 #include "planner/frameworks/framework.h"

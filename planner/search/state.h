@@ -85,7 +85,7 @@ bool sbp_search_would_miss(const sbp_searching *s, const sbp_candidate *estimate
 void sbp_search_start_smallest(sbp_searching *s, const sbp_strategy *row, int count);
 void sbp_search_start_as_asked(sbp_searching *s, const sbp_strategy *row);
 
-/* compare.c: solves each baseline at its best; and lists those and the runners-up in the plan. */
+/* compare.c: solves each baseline's best estimates; and lists their plans and the runners-up. */
 void sbp_search_solve_baselines(sbp_searching *s);
 void sbp_search_list_others(const sbp_searching *s, sbp_plan *plan);
 

@@ -118,8 +118,8 @@
 #define SBP_MOST_REFUSALS 8
 /* The smallest, where no estimate fits. Llama 3.1 8B on 4 a100-40gb is 21% slower without. */
 #define SBP_MOST_SMALLEST 3
-/* Solves of a compared baseline's best estimates, and then of those that surely fit. Without the
- * latter, data parallelism is 2.8 times too slow for Qwen3-235B-A22B on 256 h100. */
+/* Solves of a compared baseline's best estimates, and then of those that surely fit. The best three
+ * of data parallelism all miss the memory for Qwen3-235B-A22B on 256 h100. */
 #define SBP_HOPEFUL_COMPARISONS 3
 #define SBP_SURE_COMPARISONS 2
 /* A baseline within this part of auto's bound, as data parallelism often is, inherits its proof. */
