@@ -24,7 +24,16 @@ static sbp_status diagnose(sbp_findings **out, const cli_args *args, sbp_error *
         CLI_TRY(sbp_shape_parse(&to, to_text, err));
     if (dtype_text)
         CLI_TRY(sbp_dtype_parse(&dtype, dtype_text, err));
-    return sbp_diagnose_log(out, args->operand[0], &options, err);
+    const char *config_path = cli_value(args, "--config");
+    if (config_path && strcmp(config_path, "-") == 0 && strcmp(args->operand[0], "-") == 0)
+        return CLI_BAD_INPUT(err, "the log and --config cannot both be standard input");
+    sbp_config *config = NULL;
+    if (config_path)
+        CLI_TRY(sbp_config_create(&config, config_path, err));
+    options.config = config;
+    sbp_status status = sbp_diagnose_log(out, args->operand[0], &options, err);
+    sbp_config_free(config);
+    return status;
 }
 
 static int run(const cli_args *args)
@@ -42,6 +51,7 @@ static int run(const cli_args *args)
 }
 
 static const cli_option option_rows[] = {
+    CLI_OPTION("--config", "CONFIG", "the model, so that advice suits all its sizes"),
     CLI_OPTION("--op", "NAME", "only ops whose names hold or match this; else the ops' type"),
     CLI_OPTION("--mesh", "MESH", "such as 4x2"),
     CLI_REPEATED("--shape", "SHAPE", "the next input's shape, in the message's order"),
@@ -53,11 +63,13 @@ static const cli_option option_rows[] = {
 const cli_command cli_diagnose = {
     .name = "diagnose",
     .operand = {"LOG"},
-    .summary = "Explain \"can't find available sbp signature\" and its kin in a OneFlow log.",
+    .summary =
+        "Explain the sharding errors in a log of PyTorch, JAX, OneFlow, Megatron and others.",
     .examples =
         "LOG is a file of any size, or - for standard input. The flags supply what it "
         "leaves out.\n\n"
         "  sbp diagnose train.log\n"
+        "  sbp diagnose train.log --config Qwen2.5-7B/config.json\n"
         "  sbp diagnose train.log --op reshape-29 --to 64,512,12,192\n"
         "  zcat train.log.gz | sbp diagnose - --mesh 4x2 --shape 512,1000 --shape 512,768\n",
     .options = option_rows,

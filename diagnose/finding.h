@@ -21,7 +21,8 @@ typedef struct {
 } sbp_fix;
 
 typedef struct {
-    const char *op; /* NULL if it is unknown, or no op is at fault */
+    const char *op;        /* NULL if it is unknown, or no op is at fault */
+    const char *framework; /* whose message it is; static, or NULL */
     int64_t count, line;
     sbp_verdict verdict;
     const char *cause;

@@ -7,7 +7,7 @@
 #include "formats/file.h"
 #include "formats/json/write.h"
 
-enum { LABEL = 9, MOST_UNSOUND = 2, MOST_MISSING = 8 };
+enum { COLUMNS = 120, LABEL = 9, MOST_UNSOUND = 2, MOST_MISSING = 8 };
 
 static const char *const verdicts[][2] = {
     [SBP_VERDICT_FALSE_ALARM] = {"false_alarm", "false alarm"},
@@ -15,13 +15,42 @@ static const char *const verdicts[][2] = {
     [SBP_VERDICT_FAILURE] = {"failure", "failure"},
     [SBP_VERDICT_UNKNOWN] = {"unknown", "unknown"}};
 
-/* Writes `text` beside its label, with a new line after each `separator`'s first character. */
+/* How much of a line fits beside the labels. Code breaks only between arguments. */
+static int fitting_length(const char *text, int length, int room, bool is_code, int *depth)
+{
+    int fits = length;
+    bool is_quoted = false;
+    for (int i = 0, open = *depth; length > room && i < length && (i <= room || fits == length);
+         i++) {
+        is_quoted ^= is_code && (text[i] == '"' || text[i] == '\'');
+        open += !is_quoted * ((strchr("([", text[i]) != NULL) - (strchr(")]", text[i]) != NULL));
+        if (i && text[i] == ' ' && (!is_code || (open && !is_quoted && text[i - 1] == ','))) {
+            fits = i;
+            *depth = open;
+        }
+    }
+    return fits;
+}
+
+static void write_line(FILE *out, const char *label, const char *text, int length, bool is_code)
+{
+    for (int indent = 0, depth = 0; length > 0; label = "", indent = is_code ? 4 : 0) {
+        int fits = fitting_length(text, length, COLUMNS - LABEL - 2 - indent, is_code, &depth);
+        fprintf(out, "  %-*s%.*s\n", LABEL + indent, label, fits, text);
+        text += fits + 1;
+        length -= fits + 1;
+    }
+}
+
+/* Writes `text` beside its label, with a new line after each `separator`'s first character. Code
+ * has no label. */
 static void write_entry(FILE *out, const char *label, const char *text, const char *separator)
 {
+    bool is_code = !label;
     for (const char *end = NULL; text; label = "", text = end ? end + strlen(separator) : NULL) {
         end = strstr(text, separator);
         int length = end ? (int)(end - text) + (*separator == '.') : (int)strlen(text);
-        fprintf(out, "  %-*s%.*s\n", LABEL, label, length, text);
+        write_line(out, label ? label : "", text, length, is_code);
     }
 }
 
@@ -29,8 +58,10 @@ static void write_rows(FILE *out, sbp_arena *arena, const char *label, const sbp
                        int most)
 {
     for (int r = 0; r < rows->count && r < most; r++)
-        fprintf(out, "  %-*s%s, but %s\n", LABEL, r ? "" : label, sbp_row_text(arena, &rows->at[r]),
-                rows->at[r].reason);
+        write_entry(
+            out, r ? "" : label,
+            sbp_print(arena, "%s, but %s", sbp_row_text(arena, &rows->at[r]), rows->at[r].reason),
+            "\n");
     if (rows->count > most)
         fprintf(out, "  %*sand %d more; --json lists all\n", LABEL, "", rows->count - most);
 }
@@ -42,25 +73,30 @@ static void write_missing(FILE *out, sbp_arena *arena, const sbp_row_list *rows)
         list = sbp_join(arena, list, "; ",
                         sbp_row_part_text(arena, &rows->at[r], 0, rows->at[r].inputs));
     if (rows->count)
-        fprintf(out, "  %-*s%d valid candidate%s, for inputs of\n  %*s%s%s\n", LABEL, "Missing",
-                rows->count, rows->count == 1 ? "" : "s", LABEL, "", list,
-                rows->count > MOST_MISSING ? "; --json lists all" : "");
+        write_entry(out, "Missing",
+                    sbp_print(arena, "%d valid candidate%s, for inputs of\n%s%s", rows->count,
+                              rows->count == 1 ? "" : "s", list,
+                              rows->count > MOST_MISSING ? "; --json lists all" : ""),
+                    "\n");
 }
 
 static void write_body(FILE *out, sbp_arena *arena, const sbp_finding *f)
 {
-    write_entry(out, "Cause", sbp_print(arena, "%s.", f->cause), ". ");
+    bool has_stop = *f->cause && strchr(".!?", f->cause[strlen(f->cause) - 1]);
+    write_entry(out, "Cause", sbp_print(arena, "%s%s", f->cause, has_stop ? "" : "."),
+                f->line && !f->conflict.count && !f->framework ? "\n" : ". ");
     for (int c = 0; c < f->conflict.count; c++)
         fprintf(out, "  %-*s%s: %s\n", LABEL, c ? "" : "Conflict", f->conflict.at[c].where,
                 f->conflict.at[c].text);
-    write_rows(out, arena, "Nearest", &f->nearest, SBP_MOST_NEAREST);
+    if (!f->framework) /* the fixes for a log say as much */
+        write_rows(out, arena, "Nearest", &f->nearest, SBP_MOST_NEAREST);
     write_rows(out, arena, "Unsound", &f->invalid, MOST_UNSOUND);
     write_missing(out, arena, &f->missing);
     for (int x = 0; x < f->fixes.count; x++) {
         const sbp_fix *fix = &f->fixes.at[x];
         write_entry(out, sbp_print(arena, "Fix %d", x + 1), fix->text, "\n");
         if (fix->code)
-            write_entry(out, "", fix->code, "\n");
+            write_entry(out, NULL, fix->code, "\n");
     }
     for (int n = 0; n < f->notes.count; n++)
         write_entry(out, n ? "" : "Note", f->notes.at[n], "\n");
@@ -173,6 +209,7 @@ static void json_finding(sbp_json *json, sbp_arena *arena, const sbp_finding *f)
 {
     sbp_json_open(json, NULL, '{');
     sbp_json_string(json, "op", f->op);
+    sbp_json_string(json, "framework", f->framework);
     sbp_json_integer(json, "count", f->count);
     json_count(json, "line", f->line, f->line > 0);
     sbp_json_string(json, "verdict", verdicts[f->verdict][0]);

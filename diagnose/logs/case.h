@@ -5,23 +5,23 @@
 #include "diagnose/logs/incident.h"
 #include "libsbp/base/map.h"
 
-typedef struct {
+struct sbp_case {
     sbp_arena *arena, *scratch; /* of the findings; of this case */
     sbp_map *routes;            /* shared by all cases */
     const sbp_incident *incident;
+    const sbp_log_dialect *dialect;
+    const sbp_model_facts *model; /* or NULL */
     sbp_finding *finding;
+    const char *name;   /* of the op, in short; or NULL */
     const char *type;   /* OneFlow's name for the op's kind; "" if it is unknown */
     bool has_one_shape; /* that kind has, for all inputs but the scalars */
     sbp_mesh mesh;
-    const sbp_shape *shapes; /* of all inputs, or of a sibling error's one tensor; or NULL */
+    const sbp_shape *shapes; /* of all inputs, or of another kind's one tensor; or NULL */
     const sbp_shape *to;     /* or NULL */
     const sbp_dtype *dtype;  /* or NULL */
     const char *misfit;      /* why the flags cannot be about this op; or NULL */
     bool skips_audit, is_audited;
-} sbp_case;
-
-void sbp_diagnose_mismatch(sbp_case *c);
-void sbp_diagnose_sibling(sbp_case *c);
+};
 
 void sbp_case_note(sbp_case *c, const char *format, ...) SBP_PRINTF(2);
 void sbp_case_cause(sbp_case *c, const char *format, ...) SBP_PRINTF(2);
@@ -33,16 +33,24 @@ void sbp_case_ask(sbp_case *c, const char *what);
 /* Whether two layouts differ on an axis. On one of a single device, none do. */
 bool sbp_case_differs(const sbp_case *c, const sbp_layout *a, const sbp_layout *b, int axis);
 
-/* The op's type, from a name such as "model.fc-matmul-12" or "model.fc-matmul_41_grad_b". */
-const char *sbp_oneflow_type(sbp_arena *arena, const char *name);
+/* "mesh axis 0", "mesh dimensions 'dp' and 'tp'" */
+const char *sbp_case_axes_text(const sbp_case *c, unsigned axes);
 
-/* Fills in the finding's unsound and missing candidates, or notes what that would take. `rows` are
- * for the whole mesh. */
-void sbp_case_audit(sbp_case *c, const sbp_row_list *rows, bool rows_are_whole);
-bool sbp_audit_knows(const char *type);
+/* The layout as the framework writes it. */
+const char *sbp_case_layout_text(const sbp_case *c, const sbp_layout *layout);
 
-/* OneFlow allows none. */
+/* How many ways the case's mesh splits a dimension; 0 if the log does not say. */
+int64_t sbp_case_ways(const sbp_case *c, const sbp_layout *layout, int dim);
+
 bool sbp_has_empty_shard(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_layout *layout);
+
+/* Whether the framework can be relied on to run a tensor that lies so on `mesh`. */
+bool sbp_split_is_allowed(sbp_split_rule rule, const sbp_shape *shape, const sbp_mesh *mesh,
+                          const sbp_layout *layout);
+
+/* `layout` with `state` on these axes. */
+sbp_layout sbp_layout_with(sbp_layout layout, unsigned axes, int state);
+sbp_layout sbp_layout_everywhere(int axes, int state);
 
 /* One reshard. A log names no network, so routes are ranked by bytes. Without the shape or the
  * mesh, those are for stand-ins: they rank routes, and are never shown. */
@@ -57,11 +65,12 @@ typedef struct {
 sbp_traffic sbp_case_traffic(sbp_case *c, const sbp_shape *shape, const sbp_layout *from,
                              const sbp_layout *to, const sbp_placement *ends);
 
-/* "no traffic", "18.0 MiB a device", or "some traffic" if it was not measured. */
+/* "no traffic", "18.0 MiB per device", or "some traffic" if it was not measured. */
 const char *sbp_traffic_text(sbp_case *c, sbp_traffic traffic);
 
-/* "x = x.to_global(placement=..., sbp=[...])"; `placement` and `layout` may be NULL. */
-const char *sbp_to_global(sbp_arena *arena, const char *name, const char *placement,
-                          const sbp_layout *layout);
+/* Adds the fix that reshards `tensor` before the op. Its text starts with `purpose`. */
+void sbp_case_offer_reshard(sbp_case *c, const char *purpose, const char *tensor,
+                            const sbp_shape *shape, const sbp_layout *from, const sbp_layout *to,
+                            const sbp_spec_order *order);
 
 #endif

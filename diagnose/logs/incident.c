@@ -3,7 +3,28 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "diagnose/logs/case.h"
+#include "diagnose/logs/judges/judges.h"
+#include "diagnose/logs/oneflow/oneflow.h"
+
+static void (*const judges[])(sbp_case *) = {
+    [SBP_INCIDENT_MISMATCH] = sbp_diagnose_mismatch,
+    [SBP_INCIDENT_BARE_CHECK] = sbp_diagnose_bare_check,
+    [SBP_INCIDENT_FILTERED] = sbp_diagnose_filtered,
+    [SBP_INCIDENT_NO_ROUTE] = sbp_diagnose_no_route,
+    [SBP_INCIDENT_TWO_PLACEMENTS] = sbp_diagnose_two_placements,
+    [SBP_INCIDENT_LOCAL_RESHAPE] = sbp_diagnose_local_reshape,
+    [SBP_INCIDENT_LOCAL_SHAPE] = sbp_diagnose_local_shape,
+    [SBP_INCIDENT_ADVISED] = sbp_judge_by_advice,
+    [SBP_INCIDENT_TOO_SMALL] = sbp_judge_split,
+    [SBP_INCIDENT_UNEVEN] = sbp_judge_split,
+    [SBP_INCIDENT_LAYOUT_COUNT] = sbp_judge_layout_count,
+    [SBP_INCIDENT_RESHAPE] = sbp_judge_reshape,
+    [SBP_INCIDENT_PART_OF_HEAD] = sbp_judge_part_of_head,
+    [SBP_INCIDENT_DISAGREE] = sbp_judge_disagreement,
+    [SBP_INCIDENT_NEEDS_WHOLE] = sbp_judge_needs_whole,
+    [SBP_INCIDENT_IN_PLACE] = sbp_judge_in_place,
+    [SBP_INCIDENT_REMATERIALIZED] = sbp_judge_rematerialization,
+    [SBP_INCIDENT_INDIVISIBLE] = sbp_judge_indivisible};
 
 /* The layouts that a mesh or a shape of the input must suit. */
 static const sbp_layout *layout_of(const sbp_incident *incident, int input)
@@ -64,7 +85,7 @@ static void read_flags(sbp_case *c, const sbp_diagnose_options *options)
 {
     int count = inputs_of(c->incident);
     c->to = options->to;
-    c->dtype = options->dtype;
+    c->dtype = options->dtype ? options->dtype : c->incident->dtype;
     if (options->mesh && !(c->misfit = check_mesh(c, options->mesh))) {
         if (c->mesh.axes && !sbp_placement_equal(&(sbp_placement){.mesh = c->mesh},
                                                  &(sbp_placement){.mesh = *options->mesh}))
@@ -94,22 +115,38 @@ static void read_flags(sbp_case *c, const sbp_diagnose_options *options)
     c->shapes = shapes;
 }
 
+/* "clamp_" for "aten.clamp_.default", and "relu" for OneFlow's "relu20". */
+static const char *short_name(const sbp_case *c)
+{
+    const char *op = c->incident->op;
+    if (!op || c->dialect == &sbp_oneflow_log)
+        return op && *c->type ? c->type : op;
+    const char *overload = strrchr(op, '.');
+    int length =
+        (int)(overload && overload != strchr(op, '.') ? (size_t)(overload - op) : strlen(op));
+    int skipped = strncmp(op, "aten.", strlen("aten.")) == 0 ? (int)strlen("aten.") : 0;
+    return sbp_print(c->scratch, "%.*s", length - skipped, op + skipped);
+}
+
 /* `type` is for an op whose name shows none that is known. */
 static void diagnose(sbp_case *c, const sbp_diagnose_options *options, const char *type)
 {
     const sbp_incident *incident = c->incident;
     *c->finding = (sbp_finding){.op = incident->op ? sbp_print(c->arena, "%s", incident->op) : NULL,
+                                .framework = c->dialect ? c->dialect->name : NULL,
                                 .count = incident->count,
                                 .line = incident->line,
                                 .verdict = SBP_VERDICT_FAILURE};
     c->type = sbp_oneflow_type(c->scratch, incident->op ? incident->op : "");
+    c->name = short_name(c);
     if (type && !sbp_audit_knows(c->type))
         c->type = type;
-    c->has_one_shape = strcmp(c->type, "add_n") == 0 || fnmatch("*_update", c->type, 0) == 0;
+    c->has_one_shape = strcmp(c->type, "add_n") == 0 || fnmatch("*_update", c->type, 0) == 0 ||
+                       fnmatch("*_optimizer", c->type, 0) == 0;
     read_log_facts(c);
     read_flags(c, options);
     if (!c->misfit)
-        (incident->kind == SBP_INCIDENT_MISMATCH ? sbp_diagnose_mismatch : sbp_diagnose_sibling)(c);
+        judges[incident->kind](c);
     if (incident->cut_count)
         sbp_case_note(c,
                       "%" PRId64 " of the %" PRId64 " are cut short, and agree as far as they go",
@@ -151,7 +188,8 @@ static sbp_status refuse_op(const sbp_incidents *incidents, const char *op, sbp_
 }
 
 sbp_status sbp_diagnose_incidents(sbp_findings *findings, const sbp_incidents *incidents,
-                                  const sbp_diagnose_options *options, sbp_error *err)
+                                  const sbp_diagnose_options *options, const sbp_model_facts *model,
+                                  sbp_error *err)
 {
     sbp_arena *arena = findings->arena;
     sbp_map routes = {.arena = arena};
@@ -172,6 +210,8 @@ sbp_status sbp_diagnose_incidents(sbp_findings *findings, const sbp_incidents *i
                           .scratch = sbp_arena_child(arena),
                           .routes = &routes,
                           .incident = in,
+                          .dialect = in->dialect,
+                          .model = model,
                           .finding = SBP_PUSH(arena, findings->list)};
         sbp_case c = fresh;
         diagnose(&c, options, type);

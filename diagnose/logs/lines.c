@@ -4,8 +4,9 @@
 #include <string.h>
 
 #include "formats/encoding.h"
+#include "libsbp/mesh.h"
 
-enum { CHUNK = 1 << 17, LONGEST = 1 << 20 };
+enum { CHUNK = 1 << 17, LONGEST = SBP_LONGEST_LINE - CHUNK };
 
 /* What a byte does to a line. */
 enum { PLAIN, SPACE, ESCAPES, DROPPED, ENDS };
@@ -41,7 +42,7 @@ static char unescape(const char **at)
     static const struct {
         const char *written;
         char meant;
-    } forms[] = {{"\\n", ' '},     {"\\t", ' '},    {"\\r", ' '},    {"\\u003e", '>'},
+    } forms[] = {{"\\n", '\n'},    {"\\t", ' '},    {"\\r", ' '},    {"\\u003e", '>'},
                  {"&gt;", '>'},    {"&lt;", '<'},   {"&quot;", '"'}, {"&#39;", '\''},
                  {"&#x27;", '\''}, {"&nbsp;", ' '}, {"\u00a0", ' '}, {"\u2019", '\''},
                  {"\u201c", '"'},  {"\u201d", '"'}};
@@ -68,7 +69,7 @@ static void unescape_line(const line_reader *r)
             c = unescape(&at);
         else
             at++;
-        if (c && (c != ' ' || (out > r->line && out[-1] != ' ')))
+        if (c && (c != ' ' || (out > r->line && out[-1] != ' ' && out[-1] != '\n')))
             *out++ = c;
     }
     *out = '\0';
@@ -79,8 +80,13 @@ static void end_line(line_reader *r)
     r->line[r->length] = '\0';
     if (r->has_escapes)
         unescape_line(r);
-    if (r->length)
-        r->visit(r->context, r->line, r->number);
+    for (char *line = r->line, *end = NULL; line; line = end ? end + 1 : NULL) {
+        end = r->has_escapes ? strchr(line, '\n') : NULL;
+        if (end)
+            *end = '\0';
+        if (*line)
+            r->visit(r->context, line, r->number);
+    }
     r->length = 0;
     r->has_escapes = false;
 }
@@ -126,22 +132,12 @@ static bool has_wide_letters(sbp_bytes start)
     return zeros > start.size / 16;
 }
 
-sbp_status sbp_lines_visit(sbp_arena *arena, const char *path, sbp_line_visitor *visit,
-                           void *context, sbp_error *err)
+static sbp_status take_file(line_reader *r, sbp_arena *arena, const char *path, sbp_error *err)
 {
     FILE *file = NULL;
     SBP_TRY(sbp_file_open(&file, arena, path, err));
     char *chunk = sbp_alloc(arena, CHUNK / 2, 1);
     char *decoded = sbp_alloc(arena, CHUNK, 1);
-    line_reader r = {.visit = visit,
-                     .context = context,
-                     .line = sbp_alloc(arena, LONGEST + CHUNK + 1, 1),
-                     .number = 1};
-    memset(r.kind, SPACE, ' ' + 1);
-    for (const char *c = "\033\\^&\xc2\xe2"; *c; c++)
-        r.kind[(unsigned char)*c] = ESCAPES;
-    r.kind['\0'] = DROPPED;
-    r.kind['\n'] = r.kind['\r'] = ENDS;
     const char *encoding = NULL;
     bool is_first = true;
     for (size_t size = 0; (size = fread(chunk, 1, CHUNK / 2, file)); is_first = false) {
@@ -153,11 +149,30 @@ sbp_status sbp_lines_visit(sbp_arena *arena, const char *path, sbp_line_visitor 
         }
         if (encoding)
             part = (sbp_bytes){decoded, sbp_text_decode_part(decoded, encoding, part)};
-        take_chunk(&r, (const unsigned char *)part.data,
+        take_chunk(r, (const unsigned char *)part.data,
                    (const unsigned char *)part.data + part.size);
     }
-    if (ferror(file))
-        return sbp_file_unreadable(path, err);
+    return ferror(file) ? sbp_file_unreadable(path, err) : SBP_OK;
+}
+
+sbp_status sbp_lines_visit(sbp_arena *arena, const char *path, sbp_bytes text,
+                           sbp_line_visitor *visit, void *context, sbp_error *err)
+{
+    line_reader r = {.visit = visit,
+                     .context = context,
+                     .line = sbp_alloc(arena, SBP_LONGEST_LINE + 1, 1),
+                     .number = 1};
+    memset(r.kind, SPACE, ' ' + 1);
+    for (const char *c = "\033\\^&\xc2\xe2"; *c; c++)
+        r.kind[(unsigned char)*c] = ESCAPES;
+    r.kind['\0'] = DROPPED;
+    r.kind['\n'] = r.kind['\r'] = ENDS;
+    if (path)
+        SBP_TRY(take_file(&r, arena, path, err));
+    for (size_t done = 0; !path && done < text.size; done += CHUNK) {
+        const unsigned char *at = (const unsigned char *)text.data + done;
+        take_chunk(&r, at, at + sbp_min(CHUNK, (int64_t)(text.size - done)));
+    }
     end_line(&r);
     return SBP_OK;
 }

@@ -1,52 +1,111 @@
-/* Finds OneFlow's messages in a log. A line may start with anything, and may hold several parts of
- * a message, so parts are found by their phrases. Ranks interleave their lines, so several messages
- * are open at once, each known by what its lines start with. */
+/* Finds the frameworks' messages in a log. A line may start with anything, and may hold several
+ * parts of a message, so parts are found by their phrases. Ranks interleave their lines, so several
+ * messages are open at once, each known by what its lines start with. */
 #ifndef SBP_DIAGNOSE_LOGS_READER_H
 #define SBP_DIAGNOSE_LOGS_READER_H
 
-#include "diagnose/logs/oneflow/block.h"
+#include "diagnose/logs/block.h"
 
 enum {
     SBP_LOG_NEAR = 64,          /* lines between a failed comparison and its message */
     SBP_LOG_LOOK_BACK = 4096,   /* bytes before a phrase that may belong to it */
     SBP_LOG_LOOK_AHEAD = 65536, /* and after */
-    SBP_LOG_LONGEST_SOURCE = 96
+    SBP_LOG_MOST_WRAPPED = 12,  /* lines that may go on with a message */
+    SBP_LOG_LONGEST_SOURCE = 96,
+    SBP_LOG_LONGEST_ERROR = 300
 };
 
 typedef struct sbp_log_reader sbp_log_reader;
 
-typedef struct {
-    const char *words;
-    void (*read)(sbp_log_reader *r, const char *at);
+/* A framework's phrases are a table, which a row without words ends. */
+struct sbp_phrase {
+    const char *words;                               /* of four bytes or more */
+    void (*read)(sbp_log_reader *r, const char *at); /* NULL for one that starts a message */
+    /* Of a message. */
     sbp_incident_kind kind;
-} sbp_phrase;
+    const sbp_advice *advice;
+    sbp_scanner *scan; /* NULL if it has no fields */
+    bool is_common;    /* other errors have these words too, so it counts only if it is whole */
+    bool is_vague;     /* a message of other words may follow it at once, and then says it all */
+};
+
+extern const sbp_phrase sbp_oneflow_phrases[], sbp_oneflow_messages[], sbp_torch_phrases[],
+    sbp_jax_phrases[], sbp_xla_phrases[], sbp_launcher_phrases[], sbp_crash_phrases[];
+
+typedef struct {
+    char text[SBP_LOG_LONGEST_ERROR + 4];
+    int64_t line, count; /* 0 if there is none */
+} sbp_logged_error;
+
+/* How the log would end if it ended here. crash.c has the rules. */
+typedef struct {
+    sbp_logged_error raised;                   /* the latest exception or fatal check */
+    sbp_logged_error said;                     /* a line that only calls itself an error */
+    sbp_logged_error ending;                   /* the first sign of a dead process or peer */
+    char explained[SBP_LOG_LONGEST_ERROR + 4]; /* the latest error that a known message was in */
+    bool is_fatal;                             /* `raised` cannot be caught */
+    bool is_known;                             /* `raised` is that known message */
+    bool has_failed;                           /* of a known message, with no progress since */
+    bool is_chained;                           /* the next exception wraps the last */
+    bool is_ignoring;                          /* Python has said that it ignores the next */
+    int64_t traceback_line;                    /* of one that has not come to its exception */
+    int64_t read_line;                         /* the line, and the bytes of it, that are taken */
+    size_t read_bytes;
+    int progress; /* lines of it since the latest error */
+} sbp_crash;
 
 struct sbp_log_reader {
     sbp_arena *arena;
     sbp_tally tally;
-    SBP_LIST(sbp_block *) open;  /* the one that was last added to comes last */
-    bool starts_phrase[1 << 16]; /* by its first two bytes */
+    SBP_LIST(sbp_block *) open; /* the one that was last added to comes last */
+    const char *recent;         /* the last lines, of which `line` is the end */
     const char *line;
-    int64_t number;
+    int64_t number, serial;                  /* in the file; among the clean lines */
     const sbp_phrase *phrase;                /* that is being read */
+    const sbp_log_dialect *dialect;          /* of its table */
     char source[SBP_LOG_LONGEST_SOURCE + 2]; /* of this line, once it has had a part */
     bool has_source;
-    char held[2 * SBP_LOG_LOOK_BACK + 1]; /* the end of the last line, which the next may go on */
-    const char *unfinished, *rest;        /* a phrase that it breaks off in, and what that lacks */
+    bool joins_next; /* what the line says may come to its phrase only on the next */
     int64_t raised_at, compared_at;
     sbp_shape compared[2];
     int version;
+    char last_mesh[256];
+    sbp_crash crash;
 };
 
-extern const sbp_phrase sbp_phrases[]; /* ended by a row without words */
+/* read.c: the incidents of the log at `path`, or else in `text`. They live in `arena`. */
+sbp_status sbp_log_read(sbp_incidents *out, sbp_arena *arena, const char *path, sbp_bytes text,
+                        sbp_error *err);
 
-/* Sets the line's source: its words before `end`, without times. */
+/* sources.c. Sets the line's source: its words before `end`, without times. */
 void sbp_log_find_source(sbp_log_reader *r, const char *end);
 int sbp_log_own_block(const sbp_log_reader *r); /* the latest open one of that source, or -1 */
 
 /* The block that a part belongs to; `start` is where its text starts. */
 sbp_block *sbp_log_block_for(sbp_log_reader *r, sbp_message_part part, const char *start);
+sbp_block *sbp_log_resume(sbp_log_reader *r, int index); /* makes an open block the last */
 void sbp_log_close(sbp_log_reader *r, int index);
+
+/* messages.c reads every message but a mismatch. */
+void sbp_log_read_message(sbp_log_reader *r, const char *at);
+void sbp_log_read_sequel(sbp_log_reader *r, const char *at); /* a later line of one */
+void sbp_log_read_chain(sbp_log_reader *r, const char *at);  /* another exception wraps it */
+void sbp_log_read_on(sbp_log_reader *r, const char *line);   /* a line without a phrase */
+
+/* Gives the block the text around a phrase, up to its next use, and reads it. */
+void sbp_log_read_text(sbp_log_reader *r, sbp_block *block, const char *at);
+
+/* crash.c */
+void sbp_crash_read_line(sbp_log_reader *r); /* after its phrases */
+void sbp_crash_finish(sbp_log_reader *r);    /* tallies the last error, unless it is explained */
+
+static inline void sbp_crash_explain(sbp_crash *crash)
+{
+    memcpy(crash->explained, crash->raised.text, sizeof crash->explained);
+    crash->is_known = crash->has_failed = true;
+    crash->traceback_line = 0;
+    crash->progress = 0;
+}
 
 static inline const char *sbp_log_earliest(const sbp_log_reader *r, const char *at)
 {

@@ -48,6 +48,13 @@ static sbp_block *take_out(sbp_log_reader *r, int index)
     return block;
 }
 
+sbp_block *sbp_log_resume(sbp_log_reader *r, int index)
+{
+    sbp_block *block = take_out(r, index);
+    block->last_line = r->number;
+    return *SBP_PUSH(r->arena, r->open) = block;
+}
+
 void sbp_log_close(sbp_log_reader *r, int index)
 {
     sbp_block *block = take_out(r, index);
@@ -60,7 +67,7 @@ void sbp_log_close(sbp_log_reader *r, int index)
 static bool follows(const sbp_block *block, sbp_message_part part, bool is_same_source)
 {
     int64_t heads = block->incident.count;
-    if (part == SBP_PART_SIBLING || block->part == SBP_PART_SIBLING)
+    if (block->part == SBP_PART_MESSAGE)
         return false;
     if (part <= SBP_PART_SHAPE) /* each input has these two */
         return block->part <= SBP_PART_SHAPE &&
@@ -80,7 +87,8 @@ int sbp_log_own_block(const sbp_log_reader *r)
     size_t length = strlen(r->source);
     for (int b = r->open.count - 1; b >= 0; b--) {
         const char *source = r->open.at[b]->source;
-        if (strncmp(source, r->source, strnlen(source, length)) != 0)
+        if (r->open.at[b]->part == SBP_PART_MESSAGE ||
+            strncmp(source, r->source, strnlen(source, length)) != 0)
             continue;
         if (length == 0 || *source)
             return b;
@@ -99,11 +107,8 @@ static sbp_block *new_block(sbp_log_reader *r)
     *block = (sbp_block){.arena = arena,
                          .listed.arena = arena,
                          .rows_in_order = INT32_MAX,
-                         .incident = {.line = r->number,
-                                      .count = 1,
-                                      .shape = SBP_NO_SHAPE,
-                                      .local = {SBP_NO_SHAPE, SBP_NO_SHAPE},
-                                      .dim = -1}};
+                         .incident = SBP_INCIDENT_INIT(r->number)};
+    block->incident.dialect = r->dialect;
     return block;
 }
 
@@ -111,11 +116,11 @@ static sbp_block *new_block(sbp_log_reader *r)
 sbp_block *sbp_log_block_for(sbp_log_reader *r, sbp_message_part part, const char *start)
 {
     sbp_log_find_source(r, start);
-    int index = sbp_log_own_block(r);
+    int index = part == SBP_PART_MESSAGE ? -1 : sbp_log_own_block(r);
     if (index >= 0 && !follows(r->open.at[index], part, true)) {
         sbp_log_close(r, index);
         index = -1;
-    } else if (index < 0) {
+    } else if (index < 0 && part != SBP_PART_MESSAGE) {
         for (index = r->open.count - 1; index >= 0 && !follows(r->open.at[index], part, false);)
             index--;
     }

@@ -47,6 +47,15 @@ static const char *key_of(const sbp_incident *in, sbp_arena *arena)
                   sbp_layout_text(&in->layout[0]).text, sbp_layout_text(&in->layout[1]).text,
                   or_empty(in->placement[0].code), or_empty(in->placement[1].code), rows, m->choice,
                   (const void *)m->chosen, m->rows_are_whole, m->has_tail + m->has_ending);
+    if (in->kind != SBP_INCIDENT_MISMATCH)
+        key = sbp_print(arena, "%s %p %p %p %s %" PRId64 " %" PRId64 " %d %d %s %s %s", key,
+                        (const void *)in->dialect, (const void *)in->advice,
+                        (const void *)in->dtype, sbp_shape_text(&in->other_shape).text, in->size,
+                        in->ways, in->quantity, in->degree, or_empty(in->detail[0]),
+                        or_empty(in->detail[1]), or_empty(in->detail[2]));
+    for (int a = 0; a < SBP_MAX_AXES && in->axis_name[a]; a++)
+        key = sbp_print(arena, "%s %s%d%d", key, in->axis_name[a], in->order[0].depth[a],
+                        in->order[1].depth[a]);
     for (const sbp_logged_input *i = m->inputs.at; i < SBP_END(m->inputs); i++)
         key = sbp_print(arena, "%s %s%s%s%d", key, i->name, sbp_layout_text(&i->layout).text,
                         sbp_shape_text(&i->shape).text, i->is_marked);
@@ -64,6 +73,11 @@ static sbp_incident *keep(sbp_arena *arena, const sbp_incident *incident)
     sbp_mismatch *m = &in->mismatch;
     in->op = keep_text(arena, in->op);
     in->tensor = keep_text(arena, in->tensor);
+    in->device = keep_text(arena, in->device);
+    for (int a = 0; a < SBP_MAX_AXES; a++)
+        in->axis_name[a] = keep_text(arena, in->axis_name[a]);
+    for (int d = 0; d < SBP_COUNT(in->detail); d++)
+        in->detail[d] = keep_text(arena, in->detail[d]);
     for (sbp_logged_placement *p = in->placement; p < in->placement + 2; p++) {
         p->code = keep_text(arena, p->code);
         if (p->placement.ranks)
@@ -104,6 +118,9 @@ static int64_t parts_of(const sbp_incident *in)
                     m->rows_are_whole;
     for (int side = 0; side < 2; side++)
         parts += (in->layout[side].axes > 0) + (in->placement[side].code != NULL);
+    for (int d = 0; d < SBP_COUNT(in->detail); d++)
+        parts += in->detail[d] != NULL;
+    parts += (in->other_shape.dims >= 0) + (in->size > 0) + (in->ways > 0);
     return parts + m->rows.count;
 }
 
@@ -145,13 +162,18 @@ static bool mismatch_agrees(const sbp_mismatch *part, const sbp_mismatch *whole)
 
 static bool agrees(const sbp_incident *part, const sbp_incident *whole)
 {
-    bool same = part->kind == whole->kind && text_agrees(part->op, whole->op) &&
-                shape_agrees(&part->shape, &whole->shape) &&
+    bool same = part->kind == whole->kind && part->dialect == whole->dialect &&
+                part->advice == whole->advice && (!part->size || part->size == whole->size) &&
+                (!part->ways || part->ways == whole->ways) &&
+                shape_agrees(&part->other_shape, &whole->other_shape) &&
+                text_agrees(part->op, whole->op) && shape_agrees(&part->shape, &whole->shape) &&
                 (part->dim < 0 || part->dim == whole->dim) &&
                 (!part->mesh.axes || memcmp(&part->mesh, &whole->mesh, sizeof part->mesh) == 0);
     for (int side = 0; side < 2 && same; side++)
         same = layout_agrees(&part->layout[side], &whole->layout[side]) &&
                text_agrees(part->placement[side].code, whole->placement[side].code);
+    for (int d = 0; d < SBP_COUNT(part->detail) && same; d++)
+        same = text_agrees(part->detail[d], whole->detail[d]);
     return same && mismatch_agrees(&part->mismatch, &whole->mismatch);
 }
 
@@ -195,7 +217,7 @@ sbp_incidents sbp_tally_finish(sbp_tally *tally)
         while (p < count && (parts_of(in) == parts_of(same->at[p]) || !agrees(in, same->at[p])))
             p++;
         if (p < count) {
-            merge(same->at[p], in, in->count);
+            merge(same->at[p], in, in->wording == same->at[p]->wording ? in->count : 0);
             continue;
         }
         *SBP_PUSH(tally->arena, *all) = in;

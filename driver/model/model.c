@@ -200,6 +200,25 @@ static sbp_status read_built_in(const model_reader *r, sbp_dtype precision, sbp_
                         err);
 }
 
+sbp_status sbp_resolve_sizes(sbp_model_facts *out, sbp_arena *arena, const sbp_config *config,
+                             sbp_error *err)
+{
+    sbp_model *model = SBP_NEW(arena, sbp_model, 1);
+    if (config->model == sbp_graph_keys)
+        return SBP_BAD_INPUT(err, "%s: a graph names no heads; give a model's config.json",
+                             config->name);
+    if (!config->family)
+        SBP_TRY(sbp_config_check_supported(config, err));
+    if (config->family && config->family->architecture->add) {
+        SBP_TRY(sbp_resolve_transformer(model, arena, config, err));
+        *out = model->facts;
+    } else {
+        SBP_TRY(sbp_resolve_t5(&model->t5, arena, config, err));
+        *out = sbp_facts_of_t5(&model->t5);
+    }
+    return SBP_OK;
+}
+
 sbp_status sbp_resolve_model(sbp_request *request, sbp_warnings *warnings, sbp_arena *arena,
                              const sbp_config *config, sbp_dtype precision,
                              const char *accumulation_where, sbp_error *err)

@@ -10,6 +10,10 @@ sbp_status sbp_resolve_model(sbp_request *request, sbp_warnings *warnings, sbp_a
                              const sbp_config *config, sbp_dtype precision,
                              const char *accumulation_where, sbp_error *err);
 
+/* The sizes of a built-in model, with no batch and no graph. */
+sbp_status sbp_resolve_sizes(sbp_model_facts *out, sbp_arena *arena, const sbp_config *config,
+                             sbp_error *err);
+
 /* A model file, or model.graph. `precision` is for a graph that has no types. */
 sbp_status sbp_resolve_import(sbp_model *out, sbp_warnings *warnings, sbp_arena *arena,
                               const sbp_config *config, sbp_dtype precision, sbp_error *err);

@@ -1,4 +1,4 @@
-/* Why there is no plan, and what to change: for OneFlow's logs and for our own configs. */
+/* Why there is no plan, and what to change: for other frameworks' logs and for our own configs. */
 #ifndef SBP_DIAGNOSE_H
 #define SBP_DIAGNOSE_H
 
@@ -10,7 +10,7 @@ typedef enum {
     SBP_VERDICT_FALSE_ALARM,    /* nothing is wrong */
     SBP_VERDICT_HIDDEN_RESHARD, /* the run goes on, and moves data that nobody asked it to */
     SBP_VERDICT_FAILURE,
-    SBP_VERDICT_UNKNOWN /* the log does not say enough */
+    SBP_VERDICT_UNKNOWN /* a crash that is not known, or a message that is cut short */
 } sbp_verdict;
 
 /* What the log does not say. Every pointer may be NULL. */
@@ -22,15 +22,20 @@ typedef struct {
     int input_count;
     const sbp_shape *to; /* the output's shape */
     const sbp_dtype *dtype;
+    const sbp_config *config; /* of the model, whose sizes the advice then takes in */
 } sbp_diagnose_options;
 // clang-format off
-#define SBP_DIAGNOSE_OPTIONS_INIT {1, NULL, NULL, NULL, 0, NULL, NULL}
+#define SBP_DIAGNOSE_OPTIONS_INIT {1, NULL, NULL, NULL, 0, NULL, NULL, NULL}
 // clang-format on
 
 /* Streams the log at `path`, or standard input for "-". `options` may be NULL. On failure `*out` is
  * NULL. */
 SBP_API sbp_status sbp_diagnose_log(sbp_findings **out, const char *path,
                                     const sbp_diagnose_options *options, sbp_error *err);
+
+/* The same for a log or an error message in memory. */
+SBP_API sbp_status sbp_diagnose_text(sbp_findings **out, const char *text,
+                                     const sbp_diagnose_options *options, sbp_error *err);
 
 /* Explains an SBP_ERR_INFEASIBLE from sbp_plan_create() with the same arguments. It plans several
  * times, to try each fix. If there is a plan, there are no findings. */

@@ -61,6 +61,7 @@ class DiagnoseOptions(Structure):
         ("input_count", c_int),
         ("to", POINTER(Shape)),
         ("dtype", POINTER(c_int)),
+        ("config", ctypes.c_void_p),
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import traceback
 from collections.abc import Sequence
 from ctypes import byref, c_int, pointer
 
@@ -71,19 +72,29 @@ def reshard(
     return result
 
 
+def _printed(error: BaseException) -> bytes:
+    lines = traceback.format_exception(error)
+    if not error.__traceback__:
+        lines.insert(0, "Traceback (most recent call last):\n")
+    return "".join(lines).replace("\0", " ").encode(errors="replace")
+
+
 def diagnose(
-    log: str | os.PathLike[str],
+    log: str | os.PathLike[str] | BaseException,
     *,
+    config: _config.Source | None = None,
     op: str | None = None,
     mesh: Extents | None = None,
     shapes: Sequence[Extents] = (),
     to: Extents | None = None,
     dtype: str | None = None,
 ) -> list[Finding]:
-    """Explains the layout errors in the OneFlow log at that path.
+    """Explains the sharding errors in the log at that path, or in an exception.
 
-    The other arguments supply what it leaves out, as the flags of `sbp diagnose` do.
+    `config` is the model, in any form that `plan` takes. The other arguments supply what the log
+    leaves out, as the flags of `sbp diagnose` do.
     """
+    model = None if config is None else _config.create(config)
     options = _native.DiagnoseOptions(
         version=1,
         op=None if op is None else _native.encode(op),
@@ -92,9 +103,16 @@ def diagnose(
         input_count=len(shapes),
         to=None if to is None else pointer(_native.shape(to)),
         dtype=None if dtype is None else pointer(_native.dtype(dtype)),
+        config=None if model is None else model._as_parameter_,
+    )
+    options.model = model  # which must live as long as the options, also past an interrupt
+    source, maker = (
+        (_printed(log), "diagnose_text")
+        if isinstance(log, BaseException)
+        else (_native.encode(log), "diagnose_log")
     )
     findings = _native.interruptibly(
-        lambda: _native.Handle("findings", os.fspath(log), byref(options), maker="diagnose_log")
+        lambda: _native.Handle("findings", source, byref(options), maker=maker)
     )
     result: list[Finding] = _native.document("findings_write", findings)["findings"]
     return result

@@ -41,6 +41,7 @@ class Route(TypedDict):
 
 class Finding(TypedDict):
     op: str | None
+    framework: str | None
     count: int
     line: int | None
     verdict: Literal["false_alarm", "hidden_reshard", "failure", "unknown"]

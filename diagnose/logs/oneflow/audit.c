@@ -3,7 +3,7 @@
 #include <fnmatch.h>
 #include <string.h>
 
-#include "diagnose/logs/case.h"
+#include "diagnose/logs/oneflow/oneflow.h"
 #include "libsbp/op.h"
 #include "planner/reshard/router.h"
 
@@ -11,7 +11,7 @@
 typedef struct {
     const char *ours;
     enum { AS_IT_IS, ELEMENTWISE, PRODUCT, RESHAPING } family;
-    const char *globs[7]; /* then NULL */
+    const char *globs[8]; /* then NULL */
 } likeness;
 
 static const likeness likenesses[] = {
@@ -28,7 +28,7 @@ static const likeness likenesses[] = {
     {.ours = "scale", .family = ELEMENTWISE, .globs = {"scalar_mul", "identity"}},
     {.ours = "relu",
      .family = ELEMENTWISE,
-     .globs = {"relu", "gelu", "silu", "tanh", "sigmoid", "*_update"}},
+     .globs = {"relu", "gelu", "silu", "tanh", "sigmoid", "*_update", "*_optimizer"}},
     {.ours = "softmax", .family = AS_IT_IS, .globs = {"softmax"}}};
 
 static const likeness *likeness_of(const char *type)
@@ -43,12 +43,6 @@ static const likeness *likeness_of(const char *type)
 bool sbp_audit_knows(const char *type)
 {
     return likeness_of(type) != NULL;
-}
-
-bool sbp_has_empty_shard(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_layout *layout)
-{
-    sbp_shard last = sbp_shard_of(shape, mesh, layout, sbp_mesh_devices(mesh) - 1);
-    return sbp_shape_elements(&last.shape) == 0;
 }
 
 /* The last part between dashes that is no number, without the numbers between its underscores. */

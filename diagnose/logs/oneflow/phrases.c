@@ -1,10 +1,8 @@
-/* The phrases of OneFlow's messages, and what is read around each. */
+/* The phrases of OneFlow's "can't find available sbp signature", and what is read around each. */
 #include <string.h>
 
-#include "diagnose/logs/oneflow/scan.h"
 #include "diagnose/logs/reader.h"
-
-enum { MOST_WRAPPED = 8 }; /* lines of a tail or a sibling */
+#include "diagnose/logs/scan.h"
 
 static const char *past(const sbp_log_reader *r, const char *at)
 {
@@ -90,6 +88,10 @@ static void read_head(sbp_log_reader *r, const char *at)
     block->incident.mismatch.has_head = true;
     block->incident.mismatch.is_raised = is_raised(r, start);
     sbp_scan_name(&name, &block->incident.op, block->arena);
+    bool is_in_error = r->crash.raised.line && r->number - r->crash.raised.line <= SBP_LOG_NEAR;
+    if (block->incident.mismatch.is_raised ||
+        (is_in_error && !block->incident.mismatch.is_debug_print))
+        sbp_crash_explain(&r->crash);
 }
 
 static void read_intro(sbp_log_reader *r, const char *at)
@@ -115,25 +117,12 @@ static void read_arrow(sbp_log_reader *r, const char *at)
     }
 }
 
-/* Keeps the text around a phrase, up to its next use, and reads it. */
-static void read_text(const sbp_log_reader *r, sbp_block *block, const char *at)
-{
-    const char *from = sbp_log_earliest(r, at);
-    char *text = sbp_print(block->arena, "%.*s", (int)(at - from) + SBP_LOG_LOOK_AHEAD, from);
-    char *next = strstr(text + (past(r, at) - from), r->phrase->words);
-    if (next)
-        *next = '\0';
-    block->text = text;
-    block->phrase_at = (size_t)(at - from);
-    block->lines_awaited = sbp_block_read_text(block) ? 0 : MOST_WRAPPED;
-}
-
 static void read_tail(sbp_log_reader *r, const char *at)
 {
     const char *start = sbp_scan_back(sbp_log_earliest(r, at), at, "], but");
     sbp_block *block = sbp_log_block_for(r, SBP_PART_TAIL, start ? start - strlen("], but") : at);
     block->tails++;
-    read_text(r, block, at);
+    sbp_log_read_text(r, block, at);
 }
 
 static void read_choice(sbp_log_reader *r, const char *at)
@@ -142,17 +131,7 @@ static void read_choice(sbp_log_reader *r, const char *at)
     int index = 0;
     if (sbp_scan_integer(&next, &index))
         sbp_block_read_choice(sbp_log_block_for(r, SBP_PART_CHOICE, at), index);
-}
-
-static void read_sibling(sbp_log_reader *r, const char *at)
-{
-    const char *first_space = strchr(r->line, ' ');
-    sbp_block *block =
-        sbp_log_block_for(r, SBP_PART_SIBLING, first_space && first_space < at ? first_space : at);
-    block->incident.kind = r->phrase->kind;
-    if (r->phrase->kind == SBP_INCIDENT_LOCAL_SHAPE && r->number - r->compared_at <= SBP_LOG_NEAR)
-        memcpy(block->incident.local, r->compared, sizeof r->compared);
-    read_text(r, block, at);
+    r->crash.has_failed |= index < 0;
 }
 
 /* "(SHAPE vs SHAPE)" may stand some lines before or after the message that it belongs to. */
@@ -189,26 +168,14 @@ static void read_version(sbp_log_reader *r, const char *at)
     r->version = (part[0] * 100 + part[1]) * 100 + part[2];
 }
 
-/* glog's "F0114 09:12:03.120331 4101 op_graph.cpp:313]", or the frames after it. */
-static void read_fatal(sbp_log_reader *r, const char *at)
-{
-    for (const char *c = sbp_log_earliest(r, at); c < at; c++)
-        if (*c == 'F' && strspn(c + 1, "0123456789") >= 4)
-            r->raised_at = r->number;
-}
-
 /* The message that a name belongs to may come only on the next line. */
 static void read_name(sbp_log_reader *r, const char *at)
 {
-    r->unfinished = at + strlen(at);
-    r->rest = "";
+    (void)at;
+    r->joins_next = true;
 }
 
-// clang-format off
-#define SIBLING(text, incident) {.words = (text), .read = read_sibling, .kind = (incident)}
-// clang-format on
-
-const sbp_phrase sbp_phrases[] = {
+const sbp_phrase sbp_oneflow_phrases[] = {
     {.words = "Producer (", .read = read_producer},
     {.words = "Shape: (", .read = read_shape},
     {.words = "idx: ", .read = read_tried},
@@ -224,18 +191,4 @@ const sbp_phrase sbp_phrases[] = {
     {.words = ") vs (", .read = read_comparison},
     {.words = "oneflow", .read = read_version},
     {.words = "OneFlow", .read = read_version},
-    {.words = ".cpp:", .read = read_fatal},
-    SIBLING("matched_sbp_signature != nullptr", SBP_INCIDENT_BARE_CHECK),
-    SIBLING("Empty sbp signature after filtering", SBP_INCIDENT_FILTERED),
-    SIBLING("has no maching sbp after", SBP_INCIDENT_FILTERED),
-    SIBLING("has no matching sbp after", SBP_INCIDENT_FILTERED),
-    SIBLING("cannot be splitted by", SBP_INCIDENT_TOO_SMALL),
-    SIBLING("Expected size at split axis", SBP_INCIDENT_TOO_SMALL),
-    SIBLING("Boxing does not support", SBP_INCIDENT_NO_ROUTE),
-    SIBLING("global-to-global not supported", SBP_INCIDENT_NO_ROUTE),
-    SIBLING("consistent-to-consistent not supported", SBP_INCIDENT_NO_ROUTE),
-    SIBLING("Expected all tensors to be on the same placement", SBP_INCIDENT_TWO_PLACEMENTS),
-    SIBLING("The input sbp is not valid for an inplace", SBP_INCIDENT_IN_PLACE),
-    SIBLING("Reshape infer ERROR!", SBP_INCIDENT_RESHAPE),
-    SIBLING("check physical shape failed", SBP_INCIDENT_LOCAL_SHAPE),
     {0}};

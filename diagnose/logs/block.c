@@ -1,8 +1,8 @@
-#include "diagnose/logs/oneflow/block.h"
+#include "diagnose/logs/block.h"
 
 #include <string.h>
 
-#include "diagnose/logs/oneflow/scan.h"
+#include "diagnose/logs/scan.h"
 
 static bool scan_side(sbp_scanned_row *row, const char **at)
 {
@@ -94,7 +94,7 @@ static bool has_all_layouts(const sbp_mismatch *m)
 }
 
 /* "name: layout [ transfer disabled ];" for each input. 0.6 has commas between them. */
-static bool read_tail(sbp_block *block, const char *text)
+bool sbp_block_read_tail(sbp_block *block, const char *text)
 {
     sbp_mismatch *m = &block->incident.mismatch;
     bool has_ended = false;
@@ -118,14 +118,6 @@ static bool read_tail(sbp_block *block, const char *text)
                     (input->is_marked || m->rows_are_1d || sbp_scan_word(&at, ";"));
     }
     return m->has_ending = has_ended;
-}
-
-bool sbp_block_read_text(sbp_block *block)
-{
-    const char *phrase = block->text + block->phrase_at;
-    return block->incident.kind == SBP_INCIDENT_MISMATCH
-               ? read_tail(block, phrase)
-               : sbp_scan_sibling(&block->incident, block->arena, block->text, phrase);
 }
 
 void sbp_block_mark_gap(sbp_block *block)
@@ -164,9 +156,23 @@ static void use_producers(sbp_block *block)
     }
 }
 
+/* An optimizer's scalars are listed as (B) on any mesh. */
+static void widen_scalars(sbp_mismatch *m)
+{
+    int axes = m->rows.count && !m->rows_are_1d ? m->rows.at[0]->layout[0].axes : 0;
+    for (int i = 0; i < m->inputs.count && axes > 1; i++) {
+        sbp_layout *layout = &m->inputs.at[i].layout;
+        while (layout->axes && layout->axes < axes &&
+               sbp_layout_axes(layout, SBP_BROADCAST) == (1U << layout->axes) - 1)
+            layout->on[layout->axes++] = SBP_BROADCAST;
+    }
+}
+
 void sbp_block_close(sbp_block *block, sbp_tally *tally)
 {
     sbp_mismatch *m = &block->incident.mismatch;
+    if (block->is_dropped)
+        return;
     if (block->incident.kind == SBP_INCIDENT_MISMATCH) {
         if (!m->has_head && !block->intro_line && !block->text)
             return;
@@ -174,6 +180,7 @@ void sbp_block_close(sbp_block *block, sbp_tally *tally)
             for (m->inputs.count = 0; m->inputs.count < m->rows.at[0]->inputs;)
                 add_input(block, sbp_print(block->arena, "input_%d", m->inputs.count));
         use_producers(block);
+        widen_scalars(m);
         m->has_tail = has_all_layouts(m);
         m->rows_are_whole = block->has_names && block->text && block->rows_in_order == INT32_MAX;
         if (block->tails)

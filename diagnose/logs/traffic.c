@@ -1,4 +1,4 @@
-/* What a reshard in OneFlow costs, and the call that asks for it. */
+/* What a reshard costs, and the fix that asks for it. */
 #include <string.h>
 
 #include "diagnose/logs/case.h"
@@ -34,29 +34,25 @@ static sbp_cluster flat_cluster(const sbp_route *route)
         .level = {{.size = sbp_route_ranks(route), .bytes_per_s = 1e9}}};
 }
 
-static const char *step_text(sbp_arena *arena, const sbp_step *step)
+static const char *step_text(const sbp_case *c, const sbp_step *step)
 {
-    const char *axes = "";
-    for (int a = 0; a < step->from.axes; a++)
-        if (sbp_has(step->axes, a))
-            axes = sbp_join(arena, axes, " and ", sbp_print(arena, "%d", a));
     const char *name = sbp_collective_name(step->collective);
     return sbp_step_is_local(step) || step->collective == SBP_SEND_RECEIVE || step->from.axes == 1
                ? name
-               : sbp_print(arena, "%s on mesh %s %s", name, strlen(axes) > 1 ? "axes" : "axis",
-                           axes);
+               : sbp_print(c->arena, "%s on %s", name, sbp_case_axes_text(c, step->axes));
 }
 
 static sbp_traffic search(sbp_case *c, sbp_route *route)
 {
     sbp_traffic traffic = {.how = ""};
     sbp_cluster cluster = flat_cluster(route);
-    sbp_route_search(route, c->scratch, &cluster); /* a log has no P(max), so there is one */
+    sbp_route_search(route, c->scratch,
+                     &cluster); /* nothing here goes to P(max), so there is one */
     for (int s = 0; s < route->steps.count; s++) {
         const sbp_step *step = &route->steps.at[s];
         traffic.bytes += step->bytes;
         if (step->collective != SBP_SEND_RECEIVE || step->bytes)
-            traffic.how = sbp_join(c->arena, traffic.how, ", then ", step_text(c->arena, step));
+            traffic.how = sbp_join(c->arena, traffic.how, ", then ", step_text(c, step));
     }
     traffic.makes_partial =
         sbp_layout_axes(&route->to, SBP_PARTIAL) & ~sbp_layout_axes(&route->from, SBP_PARTIAL);
@@ -75,9 +71,10 @@ sbp_traffic sbp_case_traffic(sbp_case *c, const sbp_shape *shape, const sbp_layo
     sbp_layout_adopt(&route.from, from, &route.shape, &route.placement[0].mesh, NULL);
     sbp_layout_adopt(&route.to, to, &route.shape, &route.placement[1].mesh, NULL);
 
-    const char *key = sbp_print(c->scratch, "%s %s %d %s %s", sbp_shape_text(&route.shape).text,
-                                sbp_mesh_text(&own.mesh).text, route.dtype,
-                                sbp_layout_text(from).text, sbp_layout_text(to).text);
+    const char *key =
+        sbp_print(c->scratch, "%s %s %s %d %s %s", sbp_case_axes_text(c, (1U << from->axes) - 1),
+                  sbp_shape_text(&route.shape).text, sbp_mesh_text(&own.mesh).text, route.dtype,
+                  sbp_layout_text(from).text, sbp_layout_text(to).text);
     void *unshared = NULL;
     void **known = ends ? &unshared : sbp_name_slot(c->routes, key);
     if (!*known) {
@@ -95,21 +92,19 @@ const char *sbp_traffic_text(sbp_case *c, sbp_traffic traffic)
         return traffic.bytes ? "some traffic" : "no traffic";
     if (!c->dtype)
         sbp_case_note(c, "bytes are for fp32; --dtype gives another type");
-    return sbp_print(c->scratch, "%s a device", sbp_bytes_text(traffic.bytes).text);
+    return sbp_print(c->scratch, "%s per device", sbp_bytes_text(traffic.bytes).text);
 }
 
-const char *sbp_to_global(sbp_arena *arena, const char *name, const char *placement,
-                          const sbp_layout *layout)
+void sbp_case_offer_reshard(sbp_case *c, const char *purpose, const char *tensor,
+                            const sbp_shape *shape, const sbp_layout *from, const sbp_layout *to,
+                            const sbp_spec_order *order)
 {
-    const char *arguments = placement ? sbp_print(arena, "placement=%s", placement) : "";
-    const char *states = "";
-    for (int a = 0; layout && a < layout->axes; a++)
-        states = sbp_join(arena, states, ", ",
-                          sbp_is_split(layout->on[a])
-                              ? sbp_print(arena, "flow.sbp.split(%d)", layout->on[a])
-                          : layout->on[a] == SBP_BROADCAST ? "flow.sbp.broadcast"
-                                                           : "flow.sbp.partial_sum");
-    if (layout)
-        arguments = sbp_join(arena, arguments, ", ", sbp_print(arena, "sbp=[%s]", states));
-    return sbp_print(arena, "%s = %s.to_global(%s)", name, name, arguments);
+    /* P(max) stands for any reduction but a sum, so it cannot be written back. */
+    sbp_layout target = sbp_layout_with(*to, sbp_layout_axes(to, SBP_PARTIAL_MAX), SBP_BROADCAST);
+    sbp_traffic traffic = sbp_case_traffic(c, shape, from, &target, NULL);
+    sbp_fix *fix = sbp_case_fix(c, "%s%s%s%s%s", purpose, *traffic.how ? ", by " : "", traffic.how,
+                                traffic.is_measured ? ", with " : "",
+                                traffic.is_measured ? sbp_traffic_text(c, traffic) : "");
+    fix->code = c->dialect->reshard(c, tensor, &target, order);
+    fix->traffic_bytes = traffic.is_measured ? traffic.bytes : -1;
 }

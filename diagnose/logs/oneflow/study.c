@@ -1,4 +1,4 @@
-#include "diagnose/logs/study.h"
+#include "diagnose/logs/oneflow/study.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -82,6 +82,7 @@ sbp_candidate_row sbp_study_measure(const sbp_study *s, const sbp_row *row, int 
         o.mismatches += count;
         o.moves += count > 0;
         o.fixed_moves += count > 0 && s->is_fixed[i];
+        o.moves_weight |= count > 0 && s->is_fixed[i] && i == s->weight;
     }
     return o;
 }
@@ -92,13 +93,26 @@ static sbp_traffic move(const sbp_study *s, const sbp_row *row, int input)
                             &s->input[input].layout, &row->layout[input], NULL);
 }
 
-/* Also says how, the inputs that may not move first. */
+/* The inputs that may not move, and that a row wants as `layout`. */
+static const char *names_to_make(const sbp_study *s, const sbp_row *row, const sbp_layout *layout,
+                                 int before)
+{
+    const char *names = "";
+    for (int i = 0; i < before; i++)
+        if (s->is_fixed[i] && mismatches(s, row, i) && sbp_layout_equal(&row->layout[i], layout))
+            names = sbp_join(s->c->scratch, names, ", ", s->input[i].name);
+    return names;
+}
+
+/* Also says how. Where inputs must be made anew, OneFlow moves the others by itself. */
 sbp_traffic sbp_study_traffic(const sbp_study *s, const sbp_row *row)
 {
-    sbp_traffic total = {.is_measured = true, .how = ""};
-    for (int turn = 0; turn < 2 * s->inputs; turn++) {
-        int i = turn % s->inputs;
-        if (!mismatches(s, row, i) || s->is_fixed[i] != (turn < s->inputs))
+    sbp_arena *scratch = s->c->scratch;
+    sbp_traffic total = {.is_measured = true};
+    const char *made = "";
+    const char *moved = "";
+    for (int i = 0; i < s->inputs; i++) {
+        if (!mismatches(s, row, i))
             continue;
         sbp_traffic one = move(s, row, i);
         sbp_text to = sbp_layout_text(&row->layout[i]);
@@ -106,13 +120,18 @@ sbp_traffic sbp_study_traffic(const sbp_study *s, const sbp_row *row)
         total.bytes += one.bytes;
         total.is_measured &= one.is_measured;
         total.makes_partial |= one.makes_partial;
-        total.how =
-            sbp_join(s->c->scratch, total.how, " and ",
-                     s->is_fixed[i] ? sbp_print(s->c->scratch, "create %s as %s", name, to.text)
-                     : strcmp(one.how, "slice") == 0
-                         ? sbp_print(s->c->scratch, "slice %s to %s", name, to.text)
-                         : sbp_print(s->c->scratch, "move %s to %s by %s", name, to.text, one.how));
+        if (!s->is_fixed[i])
+            moved =
+                sbp_join(scratch, moved, " and ",
+                         strcmp(one.how, "slice") == 0
+                             ? sbp_print(scratch, "slice %s to %s", name, to.text)
+                             : sbp_print(scratch, "move %s to %s by %s", name, to.text, one.how));
+        else if (!*names_to_make(s, row, &row->layout[i], i))
+            made = sbp_join(scratch, made, " and ",
+                            sbp_print(scratch, "create %s as %s",
+                                      names_to_make(s, row, &row->layout[i], s->inputs), to.text));
     }
+    total.how = *made ? made : moved;
     return total;
 }
 
@@ -129,8 +148,12 @@ static int by_cost(const void *left, const void *right)
 {
     const sbp_candidate_row *a = left;
     const sbp_candidate_row *b = right;
+    if (a->moves_weight != b->moves_weight)
+        return a->moves_weight ? 1 : -1;
     if (a->fixed_moves != b->fixed_moves)
         return a->fixed_moves - b->fixed_moves;
+    if (a->fixed_moves && a->mismatches != b->mismatches)
+        return a->mismatches - b->mismatches;
     if (a->total.makes_partial != b->total.makes_partial)
         return a->total.makes_partial ? 1 : -1;
     if (a->total.bytes != b->total.bytes)
@@ -178,6 +201,13 @@ const sbp_row *sbp_study_find_row(const sbp_study *s, const sbp_row_list *rows, 
     return NULL;
 }
 
+/* An optimizer makes its state in the layout of the weight. */
+static bool follows_weight(const sbp_study *s, const sbp_row *row, int input)
+{
+    return s->weight >= 0 && input != s->weight && mismatches(s, row, s->weight) &&
+           sbp_layout_equal(&s->input[input].layout, &s->input[s->weight].layout);
+}
+
 static void offer(const sbp_study *s, const sbp_candidate_row *o)
 {
     sbp_case *c = s->c;
@@ -188,7 +218,8 @@ static void offer(const sbp_study *s, const sbp_candidate_row *o)
     fix->traffic_bytes = o->total.is_measured ? o->total.bytes : -1;
     fix->code = "";
     for (int i = 0; i < s->inputs; i++) /* the others, OneFlow moves by itself */
-        if (mismatches(s, row, i) && (s->is_fixed[i] || !o->fixed_moves))
+        if (mismatches(s, row, i) &&
+            (!o->fixed_moves || (s->is_fixed[i] && !follows_weight(s, row, i))))
             fix->code = sbp_join(c->arena, fix->code, "\n",
                                  sbp_to_global(c->arena, s->input[i].name, NULL, &row->layout[i]));
     sbp_row *nearest = SBP_PUSH(c->arena, c->finding->nearest);
@@ -200,7 +231,9 @@ static bool can_run(const sbp_study *s, const sbp_row *row)
 {
     const sbp_case *c = s->c;
     for (int i = 0; c->shapes && c->mesh.axes == s->axes && i < s->inputs; i++)
-        if (sbp_has_empty_shard(&c->shapes[i], &c->mesh, &row->layout[i]))
+        if (mismatches(s, row, i) ? !sbp_split_is_allowed(c->dialect->splits, &c->shapes[i],
+                                                          &c->mesh, &row->layout[i])
+                                  : sbp_has_empty_shard(&c->shapes[i], &c->mesh, &row->layout[i]))
             return false;
     return !sbp_study_find_row(s, &c->finding->invalid, row);
 }

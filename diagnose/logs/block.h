@@ -1,8 +1,12 @@
 /* One message while its lines arrive. */
-#ifndef SBP_DIAGNOSE_LOGS_ONEFLOW_BLOCK_H
-#define SBP_DIAGNOSE_LOGS_ONEFLOW_BLOCK_H
+#ifndef SBP_DIAGNOSE_LOGS_BLOCK_H
+#define SBP_DIAGNOSE_LOGS_BLOCK_H
 
+#include "diagnose/logs/scan.h"
 #include "diagnose/logs/tally.h"
+#include "formats/file.h"
+
+typedef struct sbp_phrase sbp_phrase;
 
 /* The parts of a mismatch, in the order in which they are printed. */
 typedef enum {
@@ -14,7 +18,7 @@ typedef enum {
     SBP_PART_ROW,
     SBP_PART_TAIL,
     SBP_PART_CHOICE,
-    SBP_PART_SIBLING /* all of any other message */
+    SBP_PART_MESSAGE /* all of any other message */
 } sbp_message_part;
 
 typedef struct {
@@ -33,10 +37,15 @@ typedef struct {
     int rows_in_order; /* those before the first gap */
     int tails;         /* its incident counts the heads */
 
-    /* A tail or a sibling, which a terminal may have wrapped. */
-    const char *text;
+    /* Of a tail or another message, which may go on in later lines. */
+    const sbp_phrase *phrase;
+    const char *text, *before;
     size_t phrase_at;
+    int64_t serial; /* of its first line */
     int lines_awaited;
+    bool is_whole;
+    bool is_wrapped; /* by a later exception */
+    bool is_dropped;
 } sbp_block;
 
 /* "(layouts) -> (layouts)," */
@@ -55,8 +64,8 @@ void sbp_block_read_names(sbp_block *block, const char *at, int64_t line);
 void sbp_block_mark_gap(sbp_block *block); /* rows are left out here */
 void sbp_block_read_choice(sbp_block *block, int index);
 
-/* Reads the block's text, and returns whether that is all of it. */
-bool sbp_block_read_text(sbp_block *block);
+/* Reads the inputs' layouts, and returns whether that is all of them. */
+bool sbp_block_read_tail(sbp_block *block, const char *text);
 
 /* Hands the message to the tally, if enough of it came to be one. */
 void sbp_block_close(sbp_block *block, sbp_tally *tally);

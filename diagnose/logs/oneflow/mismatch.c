@@ -5,7 +5,7 @@
  * "select idx", and is a failure only if that is -1. */
 #include <string.h>
 
-#include "diagnose/logs/study.h"
+#include "diagnose/logs/oneflow/study.h"
 
 enum { MOST_FIXES = 2 };
 
@@ -22,7 +22,7 @@ static void read_marks_as(sbp_study *s, bool inverted)
     for (int i = 0; i < s->inputs; i++)
         s->is_fixed[i] = s->input[i].is_marked != inverted;
     /* The marker of an optimizer's last state may be cut off. */
-    if (!s->m->has_ending && s->inputs > 2 && strcmp(s->input[0].name, "model_0") == 0)
+    if (!s->m->has_ending && s->inputs > 2 && s->weight == 0)
         s->is_fixed[s->inputs - 1] |= s->is_fixed[0];
 }
 
@@ -31,13 +31,10 @@ static void read_marks_as(sbp_study *s, bool inverted)
 static void read_marks(sbp_study *s)
 {
     int version = s->c->incident->version;
-    const sbp_logged_input *weight = NULL;
+    const sbp_logged_input *weight = s->weight >= 0 ? &s->input[s->weight] : NULL;
     bool any = false;
-    for (int i = 0; i < s->inputs; i++) {
-        if (strcmp(s->input[i].name, "model_0") == 0)
-            weight = &s->input[i];
+    for (int i = 0; i < s->inputs; i++)
         any |= s->input[i].is_marked;
-    }
     if (s->m->rows_are_1d || (!any && s->m->is_debug_print))
         return;
     bool inverted = any && weight ? !weight->is_marked
@@ -100,15 +97,20 @@ static const char *clash_text(const sbp_study *s, int i, int j, int axis, bool a
                      stuck);
 }
 
-/* The one input, or else the two, that no candidate takes as they are on some axis. */
+/* The one input, or else the two, that no candidate takes as they are on some axis. An optimizer's
+ * weight is blamed before its state. */
 static const char *find_clash(const sbp_study *s, bool fixed_only)
 {
-    for (int apart = 0; apart < s->inputs; apart++)
-        for (int i = 0, j = apart; j < s->inputs; i++, j++)
-            for (int a = 0; a < s->axes; a++)
-                if ((!fixed_only || (s->is_fixed[i] && s->is_fixed[j])) &&
-                    !some_row_takes(s, i, j, a))
-                    return clash_text(s, i, j, a, fixed_only);
+    int first = (int)sbp_max(0, s->weight);
+    for (int pairs = 0; pairs < 2; pairs++)
+        for (int turn = 0; turn < s->inputs; turn++) {
+            int i = (first + turn) % s->inputs;
+            for (int j = 0; j < s->inputs; j++)
+                for (int a = 0; a < s->axes && (i != j) == pairs; a++)
+                    if ((!fixed_only || (s->is_fixed[i] && s->is_fixed[j])) &&
+                        !some_row_takes(s, i, j, a))
+                        return clash_text(s, i, j, a, fixed_only);
+        }
     return fixed_only ? "every candidate needs another layout of an input that may not move"
                       : "no candidate takes the inputs as they are";
 }
@@ -120,8 +122,7 @@ static void judge_failure(sbp_study *s)
     bool blocked = is_blocked(s);
     sbp_case_cause(
         c, "%s. %s", find_clash(s, blocked),
-        blocked ? "What is updated in place is never resharded, so change it where it is "
-                  "made: an optimizer's state, once the weight has its last layout"
+        blocked ? "What is updated in place is never resharded, so change it where it is made"
         : s->m->rows_are_1d ? "OneFlow 0.6 never reshards an input by itself"
         : s->axes > 2 ? "OneFlow reshards only on meshes of one or two axes, so use such a mesh, "
                         "or have the inputs made in one of these layouts"
@@ -170,9 +171,10 @@ static void judge_hidden_reshard(sbp_study *s, const sbp_row *chosen)
                    find_clash(s, false), waste.how,
                    waste.bytes && (exact || !c->is_audited) ? "wastes" : "takes", cost);
     if (exact) {
-        sbp_case_fix(c, "use a OneFlow that offers %s: it is valid, with no traffic",
-                     sbp_row_text(c->scratch, exact))
-            ->traffic_bytes = 0;
+        sbp_fix *fix = sbp_case_fix(c, "use a OneFlow that offers %s: it is valid, with no traffic",
+                                    sbp_row_text(c->scratch, exact));
+        fix->code = "pip install --upgrade oneflow";
+        fix->traffic_bytes = 0;
         if (c->to)
             sbp_case_note(c,
                           "older versions test a reshape against all %d devices, and not axis "
@@ -226,7 +228,7 @@ static bool judge_unreadable(sbp_study *s)
         c->finding->verdict = was_refused(m) ? SBP_VERDICT_FAILURE : SBP_VERDICT_UNKNOWN;
         sbp_case_cause(c, "the message is cut short: it lacks %s",
                        m->has_tail ? "the candidates" : "the inputs' layouts");
-        sbp_case_fix(c, "give the whole message, from \"op:\" to the line after \"], but\"");
+        sbp_case_note(c, "give the whole message, from \"op:\" to the line after \"], but\"");
         return true;
     }
     for (int i = 0; i < s->inputs; i++)
@@ -245,7 +247,10 @@ static bool judge_unreadable(sbp_study *s)
 void sbp_diagnose_mismatch(sbp_case *c)
 {
     const sbp_mismatch *m = &c->incident->mismatch;
-    sbp_study s = {.c = c, .m = m, .input = m->inputs.at, .inputs = m->inputs.count};
+    sbp_study s = {.c = c, .m = m, .input = m->inputs.at, .inputs = m->inputs.count, .weight = -1};
+    for (int i = 0; i < s.inputs; i++)
+        if (strcmp(s.input[i].name, "model_0") == 0)
+            s.weight = i;
     sbp_study_list_rows(&s);
     sbp_case_audit(c, &s.rows, s.rows_are_whole);
     if (c->misfit || judge_unreadable(&s))

@@ -1,13 +1,14 @@
 /* A mismatch's candidates, each with what it would take to bring the inputs to it. */
-#ifndef SBP_DIAGNOSE_LOGS_STUDY_H
-#define SBP_DIAGNOSE_LOGS_STUDY_H
+#ifndef SBP_DIAGNOSE_LOGS_ONEFLOW_STUDY_H
+#define SBP_DIAGNOSE_LOGS_ONEFLOW_STUDY_H
 
-#include "diagnose/logs/case.h"
+#include "diagnose/logs/oneflow/oneflow.h"
 
 typedef struct {
     const sbp_row *row;
     int order;
     int mismatches, fixed_moves, moves;
+    bool moves_weight;
     sbp_traffic total;
 } sbp_candidate_row;
 
@@ -16,6 +17,7 @@ typedef struct {
     const sbp_mismatch *m;
     const sbp_logged_input *input;
     int inputs, axes;
+    int weight;                             /* the input that an optimizer updates, or -1 */
     bool is_fixed[SBP_MAX_LOGGED_OPERANDS]; /* the input may not move */
     sbp_row_list rows;                      /* for the whole mesh */
     bool rows_are_whole;
