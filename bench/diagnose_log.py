@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Stream long logs into `sbp diagnose`, and report its speed and its largest resident memory.
 
-One log is training output with a message every 10,000 lines, and the other is only messages.
-They take turns. Needs GNU time (the Debian package `time`).
+One log is training output with a message every 10,000 lines, one repeats the frameworks' ordinary
+logs, and one is only messages. They take turns. Needs GNU time (the Debian package `time`).
 """
 
 import argparse
@@ -15,7 +15,12 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 MESSAGE = (ROOT / "tests/data/logs/reshape-hidden-reshard.log").read_bytes()
 LINE = b"[10/09 06:33:18 lb.utils.events]: iteration: 19/220  total_loss: 7.25  lr: 1e-05\n"
-CHUNKS = {"sparse": (LINE * 10000 + MESSAGE, 1), "dense": (MESSAGE * 1000, 1000)}
+REAL = b"".join(p.read_bytes() for p in sorted(ROOT.glob("tests/data/logs/ordinary/*.log")))
+CHUNKS = {
+    "sparse": (LINE * 10000 + MESSAGE, 1),
+    "real": (REAL * 20 + MESSAGE, 1),
+    "dense": (MESSAGE * 1000, 1000),
+}
 
 
 def measure(sbp: Path, name: str, size: float) -> tuple[float, float]:
@@ -38,15 +43,17 @@ def measure(sbp: Path, name: str, size: float) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sbp", type=Path, default=ROOT / "build/bin/sbp")
+    parser.add_argument("--sbp", type=Path, action="append", help="give several to compare them")
     parser.add_argument("--bytes", type=float, default=2e9)
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
-    rounds = [{n: measure(args.sbp, n, args.bytes) for n in CHUNKS} for _ in range(args.runs)]
+    cases = [(name, sbp) for name in CHUNKS for sbp in args.sbp or [ROOT / "build/bin/sbp"]]
+    rounds = [{c: measure(c[1], c[0], args.bytes) for c in cases} for _ in range(args.runs)]
     print("log       MB/s    MiB")
-    for name in CHUNKS:
-        speed = statistics.median(results[name][0] for results in rounds)
-        print(f"{name:7} {speed:6.0f} {max(results[name][1] for results in rounds):6.0f}")
+    for case in cases:
+        speed = statistics.median(results[case][0] for results in rounds)
+        memory = max(results[case][1] for results in rounds)
+        print(f"{case[0]:7} {speed:6.0f} {memory:6.0f}  {case[1] if args.sbp else ''}")
 
 
 if __name__ == "__main__":

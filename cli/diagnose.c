@@ -56,7 +56,7 @@ static const cli_option option_rows[] = {
     CLI_OPTION("--mesh", "MESH", "such as 4x2"),
     CLI_REPEATED("--shape", "SHAPE", "the next input's shape, in the message's order"),
     CLI_OPTION("--to", "SHAPE", "the output's shape, for a reshape"),
-    CLI_OPTION("--dtype", "TYPE", "for counting bytes; fp32 by default"),
+    CLI_OPTION("--dtype", "TYPE", "for counting bytes; else the log's, or fp32"),
     CLI_SWITCH("--json", "print JSON"),
     {0}};
 

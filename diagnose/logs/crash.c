@@ -11,6 +11,7 @@
 
 enum {
     ENOUGH_PROGRESS = 3, /* lines of it, to show that a run has gone on */
+    LINES_TO_DIE = 500,  /* in which other ranks may still show progress */
     LAST_LINES = 5,
     LONGEST_PREFIX = 200
 };
@@ -68,9 +69,14 @@ static void keep(sbp_logged_error *error, const sbp_log_reader *r, const char *a
 
 static void note_ending(sbp_log_reader *r, const char *at)
 {
-    r->crash.traceback_line = 0;
-    if (!r->crash.ending.line && !r->crash.has_failed)
-        keep(&r->crash.ending, r, at);
+    sbp_crash *crash = &r->crash;
+    if (r->number - crash->raised.line <= LINES_TO_DIE)
+        crash->is_survived = false;
+    if (crash->failed_line && r->number - crash->failed_line <= LINES_TO_DIE)
+        crash->has_failed = true;
+    crash->traceback_line = 0;
+    if (!crash->ending.line && !crash->has_failed)
+        keep(&crash->ending, r, at);
 }
 
 /* `message` follows the exception's name. Ranks that share a stream may tear the two apart. */
@@ -90,8 +96,10 @@ static void note_raised(sbp_log_reader *r, const char *at, const char *message, 
         return;
     }
     keep(&crash->raised, r, at);
-    crash->is_known = strcmp(error.text, crash->explained) == 0;
+    crash->is_known = strcmp(error.text, crash->explained) == 0 ||
+                      (crash->known_line == r->serial && crash->known_at >= at - r->line);
     crash->is_fatal = is_fatal;
+    crash->is_survived = false;
     crash->progress = 0;
 }
 
@@ -239,7 +247,7 @@ static const char *find_exception(const char *line)
 /* "step 10", "loss: 2.5", "'epoch': 3", "1.2it/s"; or a server that has come up. */
 static bool shows_progress(const char *line)
 {
-    if (has_any(line, SBP_WORDS("wandb:", "File \"", "frame #", "0x")))
+    if (strstr(line, "wandb:")) /* which sums up a run that has died */
         return false;
     for (const char *const *word = SBP_WORDS("tep", "oss", "ter", "teration", "poch"); *word;
          word++)
@@ -258,7 +266,10 @@ void sbp_crash_read_line(sbp_log_reader *r)
     bool is_open = crash->raised.line || crash->traceback_line || crash->has_failed;
     if (!is_open || crash->read_line == r->serial || crash->progress >= ENOUGH_PROGRESS)
         return;
-    if (has_any(r->line, SBP_WORDS("startup complete", "raining completed", "raining is done")))
+    if (has_any(r->line, SBP_WORDS("File \"", "frame #", "@ 0x"))) /* the error's own stack */
+        crash->progress = 0;
+    else if (has_any(r->line,
+                     SBP_WORDS("startup complete", "raining completed", "raining is done")))
         crash->progress = ENOUGH_PROGRESS;
     else if (shows_progress(r->line))
         crash->progress++;
@@ -268,10 +279,10 @@ void sbp_crash_read_line(sbp_log_reader *r)
         note_raised(r, name, name, false);
     if (crash->progress < ENOUGH_PROGRESS)
         return;
-    if (crash->is_known || (!crash->is_fatal && !crash->ending.line))
-        crash->raised = (sbp_logged_error){0};
+    crash->is_survived = !crash->is_fatal && !crash->ending.line;
     crash->traceback_line = 0;
-    crash->has_failed = crash->is_chained = crash->is_ignoring = false;
+    crash->has_failed &= crash->is_fatal;
+    crash->is_chained = crash->is_ignoring = false;
 }
 
 void sbp_crash_finish(sbp_log_reader *r)
@@ -283,7 +294,7 @@ void sbp_crash_finish(sbp_log_reader *r)
     const sbp_logged_error cut = {"a traceback that is cut short", crash->traceback_line, 1};
     int64_t end = crash->ending.line ? crash->ending.line : r->number;
     const sbp_logged_error *last = NULL;
-    if (crash->raised.line && !crash->is_known)
+    if (crash->raised.line && !crash->is_known && !crash->is_survived)
         last = &crash->raised;
     else if (crash->has_failed)
         return;

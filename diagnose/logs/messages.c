@@ -27,7 +27,7 @@ static void scan(sbp_log_reader *r, sbp_block *block)
         bool counts = block->is_whole || !row->is_common;
         block->is_dropped = !counts;
         if (counts && block->incident.kind != SBP_INCIDENT_REMATERIALIZED)
-            sbp_crash_explain(&r->crash);
+            sbp_crash_explain(r);
     }
     block->lines_awaited = block->is_whole ? 0 : block->lines_awaited - 1;
 }
@@ -61,16 +61,6 @@ static bool tells_of_gap(const char *line)
         if (strstr(line, words[w]))
             return true;
     return false;
-}
-
-/* It may stand for rows that were left out, or go on with a wrapped message. */
-void sbp_log_read_on(sbp_log_reader *r, const char *line)
-{
-    sbp_block *block = r->open.at[r->open.count - 1];
-    if ((block->part == SBP_PART_NAMES || block->part == SBP_PART_ROW) && tells_of_gap(line))
-        sbp_block_mark_gap(block);
-    if (block->lines_awaited)
-        add_text(r, block, line + strspn(line, "> "));
 }
 
 /* A traceback shows the source line that raises, with the message's own words in it. */
@@ -129,6 +119,27 @@ static int find_message(const sbp_log_reader *r,
     return found;
 }
 
+static bool awaits_lines(const sbp_log_reader *r, const sbp_block *block)
+{
+    return block->lines_awaited && strcmp(block->source, r->source) == 0;
+}
+
+/* It may stand for rows that were left out, or go on with a message. */
+void sbp_log_read_on(sbp_log_reader *r, const char *line)
+{
+    sbp_block *block = r->open.at[r->open.count - 1];
+    if ((block->part == SBP_PART_NAMES || block->part == SBP_PART_ROW) && tells_of_gap(line))
+        sbp_block_mark_gap(block);
+    if (block->part == SBP_PART_MESSAGE && r->open.count > 1 &&
+        r->number - block->last_line <= SBP_LOG_NEAR) {
+        find_source(r, r->line + strlen(r->line));
+        int own = find_message(r, awaits_lines);
+        block = own >= 0 ? r->open.at[own] : block;
+    }
+    if (block->lines_awaited)
+        add_text(r, block, line + strspn(line, "> "));
+}
+
 static bool is_repeated(const sbp_log_reader *r, const sbp_block *block)
 {
     bool is_near = block->is_wrapped || r->number - block->last_line <= SBP_LOG_NEAR;
@@ -181,6 +192,10 @@ void sbp_log_read_message(sbp_log_reader *r, const char *at)
     block->serial = r->serial;
     block->before = lines_before(r, at, block->arena);
     sbp_log_read_text(r, block, at);
+    if (!block->is_dropped) {
+        r->crash.known_line = r->serial;
+        r->crash.known_at = at - r->line;
+    }
 }
 
 void sbp_log_read_sequel(sbp_log_reader *r, const char *at)

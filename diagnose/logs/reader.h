@@ -44,14 +44,17 @@ typedef struct {
     sbp_logged_error ending;                   /* the first sign of a dead process or peer */
     char explained[SBP_LOG_LONGEST_ERROR + 4]; /* the latest error that a known message was in */
     bool is_fatal;                             /* `raised` cannot be caught */
+    bool is_survived;                          /* the run has gone on after it */
     bool is_known;                             /* `raised` is that known message */
     bool has_failed;                           /* of a known message, with no progress since */
     bool is_chained;                           /* the next exception wraps the last */
     bool is_ignoring;                          /* Python has said that it ignores the next */
+    int64_t failed_line;                       /* of the latest known failure */
     int64_t traceback_line;                    /* of one that has not come to its exception */
     int64_t read_line;                         /* the line, and the bytes of it, that are taken */
     size_t read_bytes;
-    int progress; /* lines of it since the latest error */
+    int64_t known_line, known_at; /* where the latest known message starts */
+    int progress;                 /* lines of it since the latest error */
 } sbp_crash;
 
 struct sbp_log_reader {
@@ -99,8 +102,10 @@ void sbp_log_read_text(sbp_log_reader *r, sbp_block *block, const char *at);
 void sbp_crash_read_line(sbp_log_reader *r); /* after its phrases */
 void sbp_crash_finish(sbp_log_reader *r);    /* tallies the last error, unless it is explained */
 
-static inline void sbp_crash_explain(sbp_crash *crash)
+static inline void sbp_crash_explain(sbp_log_reader *r)
 {
+    sbp_crash *crash = &r->crash;
+    crash->failed_line = r->number;
     memcpy(crash->explained, crash->raised.text, sizeof crash->explained);
     crash->is_known = crash->has_failed = true;
     crash->traceback_line = 0;

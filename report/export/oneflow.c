@@ -13,10 +13,10 @@ static sbp_split_objection objection(sbp_arena *arena, sbp_split split)
     if (split.mesh->axes == 1 || split.extent % split.parts == 0)
         return (sbp_split_objection){0};
     const char *text = sbp_print(arena,
-                                 "OneFlow before 0.9 refuses to split %" PRId64
-                                 " over %d devices on a mesh of several axes",
+                                 "OneFlow's nn.Graph aborts on %" PRId64
+                                 " split over %d devices, on a mesh of several axes",
                                  split.extent, split.parts);
-    return (sbp_split_objection){.text = text};
+    return (sbp_split_objection){.text = text, .is_refusal = true};
 }
 
 static sbp_text sbp_of(int state)

@@ -208,7 +208,7 @@ class Verdicts(Diagnose):
                 "non-inplace. (P, B) vs (B, B)",
                 None,
                 "from (P, B) to (B, B)",
-                "x = x + y",
+                "reduce it first",
             ),
             (
                 'Check failed: a == b ((16,2,96) vs (16,1,96))\n  File "x"\n'
@@ -239,8 +239,10 @@ class Verdicts(Diagnose):
             self.assertEqual(self.findings(log, status=0), [])
 
     def test_the_text_is_short_and_tells_like_ops_once(self):
-        for log in LOGS.iterdir():
-            self.assertLessEqual(self.sbp("diagnose", log, status=1).stdout.count("\n"), 11)
+        for log in LOGS.glob("*.log"):
+            for text in self.sbp("diagnose", log, status=1).stdout.split("\n\n"):
+                self.assertLessEqual(len(text.splitlines()), 11, text)
+                self.assertLessEqual(max(map(len, text.splitlines())), 120, text)
         layers = "".join(HIDDEN.replace("layers.0", f"layers.{n}") for n in range(12))
         text = self.sbp("diagnose", "-", input=layers + UPDATE, status=1).stdout
         self.assertRegex(text, r"(?s)^model.fc.*: failure.*layers.1\.\S* and 10 more")
@@ -322,17 +324,18 @@ class Pastes(Diagnose):
             "blank lines": lambda t: t.replace("\n", "\n\n"),
             "noise": lambda t: t.replace("\n", "\nstep 3: loss 0.5\n"),
             "utf-16": lambda t: t.encode("utf-16"),
-            "binary around": lambda t: bytes(range(255, -1, -1)) * 9000 + b"\n" + t.encode(),
+            "binary around": lambda t: bytes(range(255, -1, -1)) * 900 + b"\n" + t.encode(),
         }
-        for log in LOGS.iterdir():
-            clean = self.finding(log)
+        for log in LOGS.glob("*.log"):
+            clean = [found | {"line": 0} for found in self.findings(log)]
             for name, way in ways.items():
                 with self.subTest(log=log.name, way=name):
-                    found = self.finding(way(log.read_text()))
-                    self.assertEqual({**found, "line": 0}, {**clean, "line": 0})
+                    pasted = self.findings(way(log.read_text()))
+                    self.assertEqual([found | {"line": 0} for found in pasted], clean)
 
     def test_a_wrapped_line_is_joined(self):
-        for name in ("heads-do-not-divide", "no-route-between-meshes", "update-transfer-disabled"):
+        names = ("heads-do-not-divide", "no-route-between-meshes", "update-transfer-disabled")
+        for name in (*names, "dtensor-heads", "jax-duplicate", "vllm-heads", "xla-full-remat-2025"):
             lines = (LOGS / f"{name}.log").read_text().splitlines()
             clean = self.finding("\n".join(lines))
             for width in range(72, 133, 4):

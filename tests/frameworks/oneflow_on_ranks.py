@@ -1,10 +1,5 @@
-"""Runs an exported OneFlow module as its comment says, and checks each rank's shards.
-
-OneFlow 0.9.0 needs Python 3.10, so this is run by hand, on a plan for 4 CPU devices:
-
-    sbp export plan.json --to oneflow -o plan.py
-    python -m oneflow.distributed.launch --nproc_per_node 4 oneflow_on_ranks.py plan.json plan.py
-"""
+"""One of 4 ranks that run an exported OneFlow module as its comment says. It checks each shard, and
+that nn.Graph can gather it. The arguments are the plan and the module."""
 
 import json
 import re
@@ -27,6 +22,11 @@ def shard_of(whole, layout, ranks):
     return whole
 
 
+class Gather(flow.nn.Graph):
+    def build(self, *tensors):
+        return [t.to_global(sbp=[flow.sbp.broadcast] * len(t.sbp)) * 1 for t in tensors]
+
+
 def main(plan_path, module_path):
     plan, text = json.loads(Path(plan_path).read_text()), Path(module_path).read_text()
     code = {}
@@ -34,6 +34,7 @@ def main(plan_path, module_path):
     *steps, last = re.findall("^#     (.*)", text, re.MULTILINE)
     cases = [(n, plan["parameters"][n]["shape"], own) for n, own in code["PARAMETERS"].items()]
     cases += [(name, *entry) for name, entry in code.get("BY_HEADS", {}).items()]
+    kinds = {}
     for name, shape, layout in cases:
         whole = numpy.arange(numpy.prod(shape), dtype="float32").reshape(shape)
         own = code | {"name": name, "weight": flow.tensor(whole), "PARAMETERS": {name: layout}}
@@ -44,6 +45,11 @@ def main(plan_path, module_path):
         local = placed.to_local().numpy()
         if expected is not None:
             numpy.testing.assert_array_equal(local, expected, name)
+        kinds[placed.placement, placed.sbp, whole.shape] = placed, whole
+    tensors, wholes = zip(*kinds.values(), strict=True)
+    for gathered, whole in zip(Gather()(*tensors), wholes, strict=True):
+        if gathered.to_local().numel():
+            numpy.testing.assert_array_equal(gathered.to_local().numpy(), whole)
     print(f"rank {flow.env.get_rank()}: {len(cases)} tensors lie as exported")
 
 

@@ -1,6 +1,7 @@
 import json
 import re
 import subprocess
+import sys
 import unittest
 import warnings
 from pathlib import Path
@@ -100,3 +101,10 @@ class Jax(unittest.TestCase):
             numpy.testing.assert_array_equal(shard.data.reshape(32, -1), numpy.hstack(own))
         for shard in put(name, weight, code["PARAMETERS"][name]).addressable_shards:
             self.assertEqual(shard.data.shape, (16, 96))
+
+
+class Diagnosis(unittest.TestCase):
+    def test_its_fixes_run(self):
+        program = Path(__file__).parent / "diagnosis/jax_cases.py"
+        done = subprocess.run([sys.executable, program], capture_output=True, text=True)
+        self.assertEqual(done.returncode, 0, done.stderr[-6000:])

@@ -56,6 +56,9 @@ class JobTest(unittest.TestCase):
             check=False,
         )
         self.assertEqual(done.returncode, 0, done.stderr[-6000:])
+        for log in done.stdout + done.stderr, done.stderr + done.stdout:
+            (folder / "job.log").write_text(log)
+            self.assertEqual(sbp.diagnose(folder / "job.log"), [])
         return folder
 
 

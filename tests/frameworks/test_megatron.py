@@ -487,6 +487,32 @@ class SameModel(unittest.TestCase):
         self.assertAlmostEqual(float(sum(losses)), expected, places=6)
 
 
+class Diagnosis(unittest.TestCase):
+    def test_each_fix_of_a_refused_size_passes_its_checks(self):
+        model = dict(model_type="qwen3_moe", hidden_size=96, num_attention_heads=12, head_dim=8)
+        model |= dict(num_key_value_heads=12, num_hidden_layers=6, vocab_size=1024)
+        model |= dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=64)
+        export = plan_for({"model": model}).export("megatron") | {"devices_per_node": 8}
+        for flags, cause in (
+            ("--tensor-model-parallel-size 8", "12 heads do not split 8 ways"),
+            ("--tensor-model-parallel-size 4 --num-query-groups 6", "6 key-value heads"),
+            ("--tensor-model-parallel-size 3", "8 devices do not split 3 ways"),
+            ("--expert-model-parallel-size 4", "experts do not split"),
+            ("--pipeline-model-parallel-size 4", "layers do not split"),
+            ("--context-parallel-size 4 --seq-length 12", "12 positions"),
+        ):
+            flags += " --global-batch-size 64 --sequence-parallel --group-query-attention"
+            with self.subTest(flags), warnings.catch_warnings(action="ignore"):
+                with self.assertRaises((AssertionError, ValueError)) as refusal:
+                    megatron_on_cpu.validate(export, flags)
+                (finding,) = sbp.diagnose(refusal.exception)
+                self.assertEqual(finding["framework"], "megatron")
+                self.assertIn(cause, finding["cause"])
+                self.assertTrue(finding["fixes"])
+                for fix in finding["fix_details"]:
+                    megatron_on_cpu.validate(export, f"{flags} {fix['code']}")
+
+
 class Training(unittest.TestCase):
     def test_exports_train_on_two_ranks(self):
         model = SMALL | dict(vocab_size=64, num_hidden_layers=2, head_dim=16)

@@ -7,12 +7,18 @@ from pathlib import Path
 
 
 class Torch(unittest.TestCase):
-    def test_on_four_gloo_ranks(self):
+    def run_on_four_gloo_ranks(self, path):
         with tempfile.TemporaryDirectory() as folder:
             names = {"WORLD_SIZE": "4", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
             names |= {**os.environ, "SBP_TEST_STORE": f"file://{folder}/store"}
-            program = [sys.executable, "-Wignore", Path(__file__).with_name("on_ranks.py")]
+            program = [sys.executable, "-Wignore", Path(__file__).parent / path]
             ranks = [subprocess.Popen(program, env=names | {"RANK": str(r)}) for r in range(4)]
             for rank in ranks:
                 self.addCleanup(rank.kill)
             self.assertEqual([rank.wait(1200) for rank in ranks], [0] * 4)
+
+    def test_plans_run(self):
+        self.run_on_four_gloo_ranks("on_ranks.py")
+
+    def test_the_fixes_of_a_diagnosis_run(self):
+        self.run_on_four_gloo_ranks("diagnosis/torch_cases.py")

@@ -162,3 +162,20 @@ class Package(unittest.TestCase):
             (sbp.Finding, findings[0]),
         ):
             self.assertLessEqual(set(kind.__annotations__), set(result))
+
+    def test_an_exception_is_diagnosed_as_it_is(self):
+        message = (
+            "Total number of attention heads (28) must be divisible by tensor parallel size (8)."
+        )
+        model = {"model_type": "llama", "hidden_size": 3584, "num_attention_heads": 28}
+        model |= {"num_key_value_heads": 2, "intermediate_size": 18944}
+        try:
+            raise RuntimeError("the engine did not start") from ValueError(message)
+        except RuntimeError as error:
+            (finding,) = sbp.diagnose(error, config={"model": model})
+        self.assertEqual(finding["fix_details"][0]["code"], "--tensor-parallel-size 2")
+        odd = type("Oops", (BaseException,), {})
+        for error in KeyError("a\0b\udc80"), odd("no"), KeyboardInterrupt(), AssertionError():
+            (finding,) = sbp.diagnose(error)
+            self.assertEqual(finding["verdict"], "unknown")
+            self.assertIn(type(error).__name__, finding["cause"])

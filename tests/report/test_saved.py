@@ -134,6 +134,13 @@ class Export(SavedTest):
                 self.assertEqual(export["parameters"]["shared.weight"][key], layout)
                 self.assertIn("so it is exported as", export["warnings"][0])
 
+    def test_oneflow_gets_no_uneven_split_on_several_axes(self):
+        parallel = "parallel={mesh: 2x2, strategy: data, pins: {shared.weight: 'B,S0'}}"
+        model = "model={vocab_size: 131, d_model: 8}"
+        self.plan("a.json", *TINY, "--set", model, "--set", parallel)
+        export = self.json("export", "a.json", "--to", "oneflow")
+        self.assertEqual(export["parameters"]["shared.weight"]["sbp"], ["broadcast", "split(1)"])
+
     def test_gpt2s_packed_columns_are_split_only_between_heads(self):
         config = "{model: {model_type: gpt2, n_layer: 1}, cluster: {device: h100}}"
         (self.folder / "gpt2.yaml").write_text(config)

@@ -125,7 +125,7 @@ sbp_ways sbp_case_find_ways(sbp_case *c, int64_t size, int64_t present, sbp_logg
     sbp_ways ways = {.most = s.most, .chosen = sbp_gcd(s.most, present)};
     ways.words =
         sbp_print(c->scratch, "%s%s%s", sbp_divisors_text(s.most, sbp_min(ways.chosen, 2)).text,
-                  *s.reasons ? ", which also suit the config's " : "", s.reasons);
+                  *s.reasons ? ", for the config's " : "", s.reasons);
     return ways;
 }
 

@@ -119,10 +119,9 @@ static void scan_name_before(const char **out, const char *at, const char *label
     sbp_scan_name(SBP_AT(end ? sbp_print(arena, "%.*s", (int)(end - at), at) : at), out, arena);
 }
 
-/* The last "(3 vs 4)" or "(3 vs. 4)" of a failed check. */
+/* The first "(3 vs 4)" or "(3 vs. 4)" of a failed check. */
 static bool scan_compared(const char *text, int64_t *left, int64_t *right)
 {
-    bool is_found = false;
     for (const char *open = text; (open = strchr(open, '(')); open++) {
         const char *at = open + 1;
         int64_t pair[2];
@@ -132,9 +131,9 @@ static bool scan_compared(const char *text, int64_t *left, int64_t *right)
             continue;
         *left = pair[0];
         *right = pair[1];
-        is_found = true;
+        return true;
     }
-    return is_found;
+    return false;
 }
 
 static bool scan_compared_details(sbp_incident *out, const sbp_message *m)
@@ -367,8 +366,7 @@ static bool scan_axes(sbp_incident *out, const sbp_message *m)
 
 static bool scan_attributes(sbp_incident *out, const sbp_message *m)
 {
-    scan_name_before(&out->op, sbp_scan_after(m->past, "op_type_name:"), "attributes", m->arena);
-    return sbp_scan_after(m->past, "attributes of inputs");
+    return sbp_scan_name(SBP_AFTER(m->past, "op_type_name:"), &out->op, m->arena);
 }
 
 // clang-format off

@@ -91,7 +91,7 @@ static void read_head(sbp_log_reader *r, const char *at)
     bool is_in_error = r->crash.raised.line && r->number - r->crash.raised.line <= SBP_LOG_NEAR;
     if (block->incident.mismatch.is_raised ||
         (is_in_error && !block->incident.mismatch.is_debug_print))
-        sbp_crash_explain(&r->crash);
+        sbp_crash_explain(r);
 }
 
 static void read_intro(sbp_log_reader *r, const char *at)

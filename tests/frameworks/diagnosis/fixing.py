@@ -1,11 +1,14 @@
 """Provokes a failure, and pastes each of sbp's fixes into the program, as a user would.
 
 A case is a few statements, of which the last fails. Its variables have the names that fixes use.
+The logs are saved if SBP_TEST_LOGS names a folder.
 """
 
 import ast
 import json
+import os
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -13,6 +16,11 @@ class Case(NamedTuple):
     statements: list[str]
     cause: str  # a pattern
     expected: str = "data(8, 8)"  # the last statement's value, from whole tensors
+
+
+def save(name, log):
+    if "SBP_TEST_LOGS" in os.environ:
+        Path(os.environ["SBP_TEST_LOGS"], f"{name}.log").write_text(log)
 
 
 def findings_of(log, *flags):

@@ -1,19 +1,17 @@
-"""JAX's failures and XLA's hidden reshards, on 8 CPU devices. With a folder as its argument, it
-saves the logs."""
+"""JAX's failures and XLA's hidden reshards, on 8 CPU devices."""
 
 import contextlib
 import os
-import sys
 import tempfile
 import traceback
 import unittest
-from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy
 import sbp
-from fixing import Case, findings_of, fixed_programs, run, without_padding
-from jax.sharding import NamedSharding
+from fixing import Case, findings_of, fixed_programs, run, save, without_padding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 jax.config.update("jax_platforms", "cpu")
@@ -48,6 +46,8 @@ def place(mesh, shape, spec, cause, call="jax.device_put(x, NamedSharding(mesh, 
     return Case(statements, cause, f"data{shape}")
 
 
+NAMES = dict(jax=jax, jnp=jnp, P=P, NamedSharding=NamedSharding)  # that fixes may use
+NAMES |= dict(AxisType=AxisType, IDS=IDS, data=data, put=put)
 ROWS, SQUARE = ((8, 8), '"data", None'), (8, 8)
 ON_DATA = 'x = put(data(8, 8), mesh, "data")'
 JIT = "jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, spec))(x)"
@@ -148,14 +148,9 @@ def captured_errors():
             os.close(saved)
 
 
-def save(name, log):
-    if len(sys.argv) > 1:
-        Path(sys.argv[1], f"{name}.log").write_text(log)
-
-
 def run_alone(statements):
     with jax.set_mesh(None):
-        return numpy.asarray(run(statements, globals()))
+        return numpy.asarray(run(statements, NAMES))
 
 
 class Fixes(unittest.TestCase):
@@ -176,7 +171,7 @@ class Fixes(unittest.TestCase):
         self.assertEqual([f | {"line": 0} for f in findings_of(log)], [finding | {"line": 0}])
         self.assertEqual((finding["verdict"], finding["framework"]), ("failure", "jax"))
         self.assertRegex(finding["cause"], case.cause)
-        expected = eval(case.expected)
+        expected = eval(case.expected, dict(NAMES))
         for program in fixed_programs(case, finding):
             got = without_padding(run_alone(program), expected.shape)
             numpy.testing.assert_allclose(got, expected, atol=1e-5, err_msg=str(program))
@@ -185,7 +180,7 @@ class Fixes(unittest.TestCase):
         """What XLA logs."""
 
         def function(x):
-            names = globals() | {"x": x, "mesh": mesh}
+            names = NAMES | {"x": x, "mesh": mesh}
             exec(steps, names)
             return jax.lax.with_sharding_constraint(names["x"], NamedSharding(mesh, target)) * 2
 
@@ -194,10 +189,14 @@ class Fixes(unittest.TestCase):
             numpy.testing.assert_array_equal(got, data(*shape) * 2)
             return log()
 
+    def test_a_good_run_has_no_finding(self):
+        mesh = run([AUTO], NAMES)
+        self.assertEqual(findings_of(self.reshard(mesh, SQUARE, P("data"), P(None, "data"))), [])
+
     def test_the_steps_for_a_hidden_reshard_rid_the_log_of_it(self):
         for name, (mesh, shape, source, target) in RESHARDS.items():
             with self.subTest(name):
-                mesh = run([mesh], globals())
+                mesh = run([mesh], NAMES)
                 log = self.reshard(mesh, shape, source, target)
                 save(f"xla-{name}", log)
                 (finding,) = findings_of(log)
@@ -211,4 +210,4 @@ class Fixes(unittest.TestCase):
 
 
 if __name__ == "__main__":
-    unittest.main(argv=sys.argv[:1])
+    unittest.main()

@@ -1,5 +1,5 @@
 """OneFlow 0.9.0's failures, each in a job of 4 ranks. scripts/check-oneflow.sh runs this, with the
-Python that has OneFlow. With a folder in SBP_TEST_LOGS, it saves the logs."""
+Python that has OneFlow."""
 
 import json
 import os
@@ -11,9 +11,10 @@ import time
 import unittest
 from pathlib import Path
 
-from fixing import Case, findings_of, fixed_programs
+from fixing import Case, findings_of, fixed_programs, save
 
 HERE = Path(__file__).resolve().parent
+LOGS = HERE.parents[1] / "data/logs"
 RELU, STEPPED = "data(8, 8).clip(0)", "data(8, 8) - 0.1"
 
 
@@ -115,8 +116,11 @@ CASES = {
     "graph-small": move((2, 8), "LINE, B", "sbp=[S(0)]", "2 of dimension 0", True),
     "graph-small-2d": move((3, 8), "GRID, B, B", "sbp=[S(0), S(0)]", "3 of dimension 0", True),
     "graph-uneven-2d": Case(
-        ["sbp = [S(1), S(0)]", "x = tensor((131, 32), GRID, B, B)", "x = x.to_global(sbp=sbp)"]
-        + ["# graph", "out = x.to_global(sbp=[B, B]).relu()"],
+        [
+            "x = tensor((131, 32), GRID, S(1), S(0))",
+            "# graph",
+            "out = x.to_global(sbp=[B, B]).relu()",
+        ],
         "uneven",
         "data(131, 32).clip(0)",
     ),
@@ -141,8 +145,7 @@ CASES = {
 class Fixes(unittest.TestCase):
     def check(self, name, case):
         ran, log = run_job([case.statements], case.expected)
-        if "SBP_TEST_LOGS" in os.environ:
-            Path(os.environ["SBP_TEST_LOGS"], f"oneflow-{name}.log").write_text(log)
+        save(f"oneflow-{name}", log)
         self.assertFalse(ran)
         findings = findings_of(log)
         self.assertEqual(len({f["cause"] for f in findings}), 1, log)
@@ -152,6 +155,41 @@ class Fixes(unittest.TestCase):
         ran, log = run_job(fixed_programs(case, finding), case.expected)
         self.assertTrue(ran, f"{finding['fixes']}\n{log}")
         self.assertEqual(findings_of(log), [])
+
+    def test_the_fixes_for_what_only_older_versions_or_gpus_refuse(self):
+        for name, shape, start in (
+            ("kernel-1d-only", (8, 8), "GRID, S(0), S(1)"),
+            ("cannot-split-blob", (7,), "LINE, S(0)"),
+            ("uneven-s2s", (5, 6, 7), "FIRST, S(0)"),
+        ):
+            (finding,) = findings_of((LOGS / f"oneflow-{name}.log").read_text())
+            case = Case([f"x = tensor({shape}, {start})", "out = x * 1"], "", f"data{shape}")
+            ran, log = run_job(fixed_programs(case, finding), case.expected)
+            self.assertTrue(ran, log)
+
+
+class Export(unittest.TestCase):
+    def test_exported_parameters_lie_as_planned_and_a_graph_reshards_them(self):
+        model = "{model_type: gpt2, vocab_size: 131, n_embd: 32, n_head: 4, n_layer: 2}"
+        for parallel in (
+            "{mesh: 4, strategy: megatron}",
+            "{mesh: 2x2, strategy: megatron}",
+            "{mesh: 2x2, pins: {'*wte.weight': 'S1,S0'}}",
+            "{mesh: 2, stages: 2, strategy: megatron}",
+        ):
+            with self.subTest(parallel), tempfile.TemporaryDirectory() as folder:
+                config, plan, module = (Path(folder, n) for n in ("a.yaml", "a.json", "a.py"))
+                config.write_text(
+                    f"model: {model}\nparallel: {parallel}\n"
+                    "train: {global_batch: 8, sequence_length: 8}\n"
+                    "cluster: {device: cpu, nodes: 1, devices_per_node: 4}\n"
+                )
+                quiet = {"check": True, "capture_output": True}
+                subprocess.run(["sbp", "plan", config, "-o", plan], **quiet)
+                subprocess.run(["sbp", "export", plan, "--to=oneflow", "-o", module], **quiet)
+                ran, log = launch(HERE.parent / "oneflow_on_ranks.py", plan, module)
+                self.assertTrue(ran, log)
+                self.assertEqual(findings_of(log), [])
 
 
 for name, case in CASES.items():

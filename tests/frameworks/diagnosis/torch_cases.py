@@ -1,16 +1,16 @@
-"""DTensor's failures, on one of 4 gloo ranks. With a folder as its argument, it saves the logs."""
+"""DTensor's failures, on one of 4 gloo ranks."""
 
 import os
 import sys
 import traceback
 import unittest
-from pathlib import Path
 
 import sbp
 import torch
 import torch.distributed as dist
-from fixing import Case, findings_of, fixed_programs, run, without_padding
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from fixing import Case, findings_of, fixed_programs, run, save, without_padding
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 LINE = 'mesh = init_device_mesh("cpu", (4,), mesh_dim_names=("tp",))'
 GRID = 'mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))'
@@ -58,6 +58,9 @@ def distribute(mesh, placements, cause, call="distribute_tensor"):
     return Case([mesh, f"placements = [{placements}]", last], cause)
 
 
+NAMES = dict(torch=torch, dist=dist, init_device_mesh=init_device_mesh)  # that fixes may use
+NAMES |= dict(DTensor=DTensor, Partial=Partial, Replicate=Replicate, Shard=Shard)
+NAMES |= dict(distribute_tensor=distribute_tensor, data=data, shard=shard, scale=scale)
 ON_DP, ON_TP = (f'shard(data(8, 8), mesh["{axis}"], Shard(0))' for axis in ("dp", "tp"))
 ROWS = "shard(data(8, 8), mesh, Shard(0))"
 CASES = {
@@ -107,20 +110,20 @@ class Fixes(unittest.TestCase):
 
     def check(self, name, case):
         try:
-            run(case.statements, globals())
+            run(case.statements, NAMES)
         except Exception as error:
             log = traceback.format_exc()
-            if len(sys.argv) > 1 and dist.get_rank() == 0:
-                Path(sys.argv[1], f"dtensor-{name}.log").write_text(log)
+            if dist.get_rank() == 0:
+                save(f"dtensor-{name}", log)
             (finding,) = sbp.diagnose(error)
         else:
             self.fail("it ran")
         self.assertEqual([f | {"line": 0} for f in findings_of(log)], [finding | {"line": 0}])
         self.assertEqual((finding["verdict"], finding["framework"]), ("failure", "torch"))
         self.assertRegex(finding["cause"], case.cause)
-        expected = eval(case.expected)
+        expected = eval(case.expected, dict(NAMES))
         for program in fixed_programs(case, finding):
-            got = run(program, globals())
+            got = run(program, NAMES)
             got = got.full_tensor() if isinstance(got, DTensor) else got
             torch.testing.assert_close(without_padding(got, expected.shape), expected)
 
@@ -130,6 +133,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", os.environ["SBP_TEST_STORE"], rank=rank, world_size=4)
     with open(os.devnull, "w") as sink:
         runner = unittest.TextTestRunner(sink if rank else None)
-        passed = unittest.main(argv=sys.argv[:1], testRunner=runner, exit=False).result
+        passed = unittest.main(testRunner=runner, exit=False).result
     dist.destroy_process_group()
     sys.exit(not passed.wasSuccessful())
