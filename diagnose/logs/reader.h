@@ -29,6 +29,11 @@ struct sbp_phrase {
     bool is_vague;     /* a message of other words may follow it at once, and then says it all */
 };
 
+// clang-format off
+#define SBP_MESSAGE(text, incident, scanner) {.words = (text), .kind = (incident), .scan = (scanner)}
+#define SBP_ADVISED(text, row, scanner) {.words = (text), .advice = &(row), .scan = (scanner)}
+// clang-format on
+
 extern const sbp_phrase sbp_oneflow_phrases[], sbp_oneflow_messages[], sbp_torch_phrases[],
     sbp_jax_phrases[], sbp_xla_phrases[], sbp_launcher_phrases[], sbp_crash_phrases[];
 

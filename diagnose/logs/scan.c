@@ -128,6 +128,22 @@ const char *sbp_scan_word_before(const char *text, const char *end)
     return end;
 }
 
+bool sbp_scan_op_before(sbp_incident *out, const sbp_message *m)
+{
+    const char *start = sbp_scan_word_before(m->text, m->phrase);
+    const char *name = sbp_print(m->arena, "%.*s", (int)(m->phrase - start), start);
+    return sbp_scan_identifier(&name, &out->op, m->arena);
+}
+
+bool sbp_scan_dim(const char *at, sbp_incident *out)
+{
+    int dim = -1;
+    if (!sbp_scan_integer(&at, &dim) || dim >= SBP_MAX_DIMS)
+        return false;
+    out->dim = dim;
+    return true;
+}
+
 bool sbp_scan_dtype(const char **at, const sbp_dtype **out)
 {
     static const sbp_dtype of_size[] = {SBP_BYTES, SBP_BF16, SBP_FP32, SBP_INT64};

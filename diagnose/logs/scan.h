@@ -50,6 +50,9 @@ bool sbp_scan_target(const char **at, const sbp_shape *input, sbp_shape *out); /
 bool sbp_scan_mesh(const char **at, sbp_mesh *out);
 bool sbp_scan_layout(const char **at, sbp_layout *out); /* "(S(0), B)", or "B" for one axis */
 
+bool sbp_scan_dim(const char *at, sbp_incident *out);             /* that could not be split */
+bool sbp_scan_op_before(sbp_incident *out, const sbp_message *m); /* the word before the phrase */
+
 /* "dp=2, tp=4" or "'data': 2, 'model': 4", into the incident's mesh and names. */
 bool sbp_scan_named_mesh(const char **at, sbp_incident *out, sbp_arena *arena);
 

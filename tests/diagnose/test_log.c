@@ -1,4 +1,5 @@
 /* Damaged logs. test_diagnose.py checks what whole ones mean. */
+#include <glob.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -80,11 +81,47 @@ static void a_log_with_wrong_bytes_is_read_or_its_flags_refused(void **state)
     assert_true(found > 700);
 }
 
+/* Sizes of 0 and 1, and shapes that suit no layout, must not reach a division or an index. */
+static void any_numbers_in_a_message_give_findings_or_a_refusal(void **state)
+{
+    (void)state;
+    enum { TAIL = 1200, ROUNDS = 40 };
+    glob_t paths;
+    sbp_config *config = NULL;
+    assert_int_equal(glob(SBP_SOURCE_DIR "/tests/data/logs/*.log", 0, NULL, &paths), 0);
+    assert_ok(
+        sbp_config_create(&config, SBP_SOURCE_DIR "/tests/data/logs/20-heads.json", &test_error));
+    const sbp_mesh meshes[] = {mesh_of("4"), mesh_of("2x3"), mesh_of("1x2")};
+    const sbp_shape shapes[] = {shape_of("7"), shape_of("1,6,10"), shape_of("()"), shape_of("3,8")};
+    size_t found = 0;
+    for (uint64_t seed = 0; seed < paths.gl_pathc * ROUNDS; seed++) {
+        sbp_bytes whole;
+        assert_ok(sbp_file_read(&whole, test_arena(), paths.gl_pathv[seed % paths.gl_pathc],
+                                SBP_MOST_FILE_BYTES, &test_error));
+        size_t size = whole.size < TAIL ? whole.size : TAIL;
+        char *text = (char *)whole.data + whole.size - size;
+        for (size_t i = 0; i < size; i++)
+            if (text[i] >= '0' && text[i] <= '9' && sbp_random(seed, i) % 8 == 0)
+                text[i] = "0112379-"[sbp_random(seed, i + TAIL) % 8];
+        uint64_t flags = sbp_random(seed, 2 * (uint64_t)TAIL);
+        const sbp_diagnose_options options = {.version = 1,
+                                              .mesh = flags & 1 ? &meshes[flags / 16 % 3] : NULL,
+                                              .inputs = &shapes[flags / 64 % 4],
+                                              .input_count = (flags & 6) == 6,
+                                              .config = flags & 8 ? config : NULL};
+        found += (size_t)diagnose(text, size, &options, false);
+    }
+    assert_true(found > paths.gl_pathc * ROUNDS / 2);
+    sbp_config_free(config);
+    globfree(&paths);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_log_cut_anywhere_has_at_most_its_one_finding),
         cmocka_unit_test(a_log_with_wrong_bytes_is_read_or_its_flags_refused),
+        cmocka_unit_test(any_numbers_in_a_message_give_findings_or_a_refusal),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -64,19 +64,10 @@ static const sbp_advice jit_argument = {
     .fixes = {{"move it to that sharding first", "x = jax.device_put(x, sharding)"}},
     .note = "or leave in_shardings out: jit then takes each argument as it lies"};
 
-static bool scan_dim(const char *at, sbp_incident *out)
-{
-    int dim = -1;
-    if (!sbp_scan_integer(&at, &dim) || dim >= SBP_MAX_DIMS)
-        return false;
-    out->dim = dim;
-    return true;
-}
-
 static bool scan_uneven(sbp_incident *out, const sbp_message *m)
 {
     sbp_specs_begin(out, m);
-    scan_dim(m->past, out);
+    sbp_scan_dim(m->past, out);
     if (!sbp_scan_size(SBP_AFTER(m->past, "is partitioned"), &out->ways))
         sbp_scan_size(SBP_AFTER(m->past, "divisible by"), &out->ways);
     bool is_whole = sbp_scan_shape(SBP_AFTER(m->past, "shape:"), &out->shape);
@@ -100,7 +91,7 @@ static bool scan_shard_map(sbp_incident *out, const sbp_message *m)
     out->layout[0].axes = 0;
     at = sbp_scan_after(m->past, "of value");
     bool is_whole = sbp_scan_spec(&at, out, 0, m->arena) &&
-                    scan_dim(sbp_scan_after(at, "maps array axis"), out);
+                    sbp_scan_dim(sbp_scan_after(at, "maps array axis"), out);
     sbp_specs_end(out);
     return is_whole;
 }
@@ -114,13 +105,6 @@ static bool scan_reshape(sbp_incident *out, const sbp_message *m)
         sbp_scan_spec(SBP_AFTER(m->past, "operand spec:"), out, 0, m->arena);
     sbp_specs_end(out);
     return sbp_scan_target(SBP_AFTER(m->past, "new sizes:"), &out->shape, &out->other_shape);
-}
-
-static void scan_op_before(sbp_incident *out, const sbp_message *m)
-{
-    const char *start = sbp_scan_word_before(m->text, m->phrase);
-    sbp_scan_identifier(SBP_AT(sbp_print(m->arena, "%.*s", (int)(m->phrase - start), start)),
-                        &out->op, m->arena);
 }
 
 static bool splits_nothing(const sbp_layout *layout)
@@ -144,7 +128,7 @@ static bool scan_two_inputs(sbp_incident *out, const sbp_message *m, const char 
 static bool scan_broadcast(sbp_incident *out, const sbp_message *m)
 {
     sbp_specs_begin(out, m);
-    scan_op_before(out, m);
+    sbp_scan_op_before(out, m);
     bool is_whole = scan_two_inputs(out, m, sbp_scan_after(m->past, ":"), sbp_scan_spec);
     for (int side = 0; side < 2; side++)
         out->order[side].may_be_promoted = !sbp_layout_axes(&out->layout[side], 0);
@@ -154,7 +138,7 @@ static bool scan_broadcast(sbp_incident *out, const sbp_message *m)
 static bool scan_illegal_result(sbp_incident *out, const sbp_message *m)
 {
     sbp_specs_begin(out, m);
-    scan_op_before(out, m);
+    sbp_scan_op_before(out, m);
     bool is_whole = scan_two_inputs(out, m, m->past, sbp_scan_array_type);
     if ((out->op && strstr(out->op, "dot")) || out->shape.dims != out->other_shape.dims)
         out->inputs_are = SBP_INPUTS_UNRELATED;
@@ -181,8 +165,8 @@ static bool scan_unsharded(sbp_incident *out, const sbp_message *m)
     if (!sbp_scan_array_type(SBP_AFTER(m->past, "type="), out, 0, m->arena))
         sbp_scan_spec(SBP_AFTER(m->past, "spec="), out, 0, m->arena);
     sbp_specs_end(out);
-    return scan_dim(sbp_scan_after(m->past, "and axis="), out) ||
-           scan_dim(sbp_scan_after(m->past, "dimension="), out);
+    return sbp_scan_dim(sbp_scan_after(m->past, "and axis="), out) ||
+           sbp_scan_dim(sbp_scan_after(m->past, "dimension="), out);
 }
 
 /* "'a' and 'b'", or as the entry of a spec. */
@@ -274,35 +258,32 @@ static void read_mesh(sbp_log_reader *r, const char *at)
              at + strlen("Mesh("));
 }
 
-// clang-format off
-#define MESSAGE(text, incident, scanner) {.words = (text), .kind = (incident), .scan = (scanner)}
-#define ADVISED(text, row, scanner) {.words = (text), .advice = &(row), .scan = (scanner)}
-// clang-format on
-
 const sbp_phrase sbp_jax_phrases[] = {
     {.words = "Mesh('", .read = read_mesh},
-    MESSAGE("implies that array axis", SBP_INCIDENT_UNEVEN, scan_uneven),
-    MESSAGE("implies that the global size of its dimension", SBP_INCIDENT_UNEVEN, scan_uneven),
-    MESSAGE("was given argument arrays with axis sizes", SBP_INCIDENT_UNEVEN, scan_shard_map),
+    SBP_MESSAGE("implies that array axis", SBP_INCIDENT_UNEVEN, scan_uneven),
+    SBP_MESSAGE("implies that the global size of its dimension", SBP_INCIDENT_UNEVEN, scan_uneven),
+    SBP_MESSAGE("was given argument arrays with axis sizes", SBP_INCIDENT_UNEVEN, scan_shard_map),
     {.words = "The mesh given has shape", .read = sbp_log_read_sequel},
-    MESSAGE("This reshape is not supported", SBP_INCIDENT_RESHAPE, scan_reshape),
-    MESSAGE("Splitting on more than 1 axis is not supported", SBP_INCIDENT_RESHAPE, scan_reshape),
-    MESSAGE("Merging on more than 1 axis is not supported", SBP_INCIDENT_RESHAPE, scan_reshape),
-    MESSAGE("got incompatible shardings for broadcasting", SBP_INCIDENT_DISAGREE, scan_broadcast),
-    MESSAGE("operation with inputs:", SBP_INCIDENT_DISAGREE, scan_illegal_result),
-    MESSAGE("All operands should have the same sharding", SBP_INCIDENT_DISAGREE, scan_unlike),
-    MESSAGE("be unsharded over the", SBP_INCIDENT_NEEDS_WHOLE, scan_unsharded),
-    ADVISED("Contracting dimensions are sharded", partial_product, scan_contraction),
-    ADVISED("PartitionSpec for the gather indexing", unclear_gather, scan_gather),
-    ADVISED("PartitionSpec for the scatter update", unclear_scatter, NULL),
-    ADVISED("Length of sharding.spec (", long_spec, scan_spec_length),
-    ADVISED("only valid for values of rank at least", long_spec, scan_spec_length),
+    SBP_MESSAGE("This reshape is not supported", SBP_INCIDENT_RESHAPE, scan_reshape),
+    SBP_MESSAGE("Splitting on more than 1 axis is not supported", SBP_INCIDENT_RESHAPE,
+                scan_reshape),
+    SBP_MESSAGE("Merging on more than 1 axis is not supported", SBP_INCIDENT_RESHAPE, scan_reshape),
+    SBP_MESSAGE("got incompatible shardings for broadcasting", SBP_INCIDENT_DISAGREE,
+                scan_broadcast),
+    SBP_MESSAGE("operation with inputs:", SBP_INCIDENT_DISAGREE, scan_illegal_result),
+    SBP_MESSAGE("All operands should have the same sharding", SBP_INCIDENT_DISAGREE, scan_unlike),
+    SBP_MESSAGE("be unsharded over the", SBP_INCIDENT_NEEDS_WHOLE, scan_unsharded),
+    SBP_ADVISED("Contracting dimensions are sharded", partial_product, scan_contraction),
+    SBP_ADVISED("PartitionSpec for the gather indexing", unclear_gather, scan_gather),
+    SBP_ADVISED("PartitionSpec for the scatter update", unclear_scatter, NULL),
+    SBP_ADVISED("Length of sharding.spec (", long_spec, scan_spec_length),
+    SBP_ADVISED("only valid for values of rank at least", long_spec, scan_spec_length),
     {.words = "has duplicate entries for",
      .advice = &axis_twice,
      .scan = scan_axis_twice,
      .is_vague = true},
-    ADVISED("is not found in mesh", no_such_axis, scan_no_such_axis),
-    ADVISED("Received incompatible devices for", two_meshes, NULL),
-    ADVISED("Mesh for all inputs should be equal", two_meshes, NULL),
-    ADVISED("does not match the sharding on the respective arg", jit_argument, NULL),
+    SBP_ADVISED("is not found in mesh", no_such_axis, scan_no_such_axis),
+    SBP_ADVISED("Received incompatible devices for", two_meshes, NULL),
+    SBP_ADVISED("Mesh for all inputs should be equal", two_meshes, NULL),
+    SBP_ADVISED("does not match the sharding on the respective arg", jit_argument, NULL),
     {0}};

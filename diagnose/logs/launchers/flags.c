@@ -1,6 +1,9 @@
 /* Fixes, as the flags of the frameworks that take a degree for each kind of parallelism. */
 #include "diagnose/logs/dialect.h"
 
+#define ONLY_TENSORS                                                                               \
+    "--tensor-model-parallel-size $ --pipeline-model-parallel-size 1 --context-parallel-size 1"
+
 const sbp_log_dialect sbp_megatron_log = {
     .name = "megatron",
     .title = "Megatron",
@@ -8,9 +11,7 @@ const sbp_log_dialect sbp_megatron_log = {
                     [SBP_DEGREE_PIPELINE] = "--pipeline-model-parallel-size $",
                     [SBP_DEGREE_EXPERT] = "--expert-model-parallel-size $",
                     [SBP_DEGREE_SEQUENCE] = "--context-parallel-size $",
-                    [SBP_DEGREE_MODEL] =
-                        "--tensor-model-parallel-size $ "
-                        "--pipeline-model-parallel-size 1 --context-parallel-size 1"},
+                    [SBP_DEGREE_MODEL] = ONLY_TENSORS},
     .size_flag = {[SBP_QUANTITY_VOCABULARY] = "--padded-vocab-size $",
                   [SBP_QUANTITY_SEQUENCE] = "--seq-length $",
                   [SBP_QUANTITY_BATCH] = "--global-batch-size $"},

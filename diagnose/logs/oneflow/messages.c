@@ -182,15 +182,6 @@ static void scan_blob(sbp_incident *out, const sbp_message *m, const char *next_
                      m->arena);
 }
 
-static bool scan_dim(const char *at, sbp_incident *out)
-{
-    int dim = -1;
-    if (!sbp_scan_integer(&at, &dim) || dim >= SBP_MAX_DIMS)
-        return false;
-    out->dim = dim;
-    return true;
-}
-
 static bool scan_small_blob(sbp_incident *out, const sbp_message *m)
 {
     sbp_mesh line = {.axes = 1};
@@ -201,12 +192,12 @@ static bool scan_small_blob(sbp_incident *out, const sbp_message *m)
     if (sbp_scan_integer(SBP_AFTER(m->past, "parallel_num:"), &line.size[0]) &&
         sbp_mesh_check(&line, NULL) == SBP_OK)
         out->mesh = line;
-    return scan_dim(sbp_scan_after(m->past, "at axis"), out) && out->mesh.axes;
+    return sbp_scan_dim(sbp_scan_after(m->past, "at axis"), out) && out->mesh.axes;
 }
 
 static bool scan_small_axis(sbp_incident *out, const sbp_message *m)
 {
-    scan_dim(sbp_scan_after(m->past, "("), out);
+    sbp_scan_dim(sbp_scan_after(m->past, "("), out);
     sbp_scan_shape(SBP_AFTER(m->past, "logical_shape:"), &out->shape);
     scan_placement(SBP_AT(m->past), &out->placement[0], m->arena);
     out->mesh = out->placement[0].placement.mesh;
@@ -370,8 +361,6 @@ static bool scan_attributes(sbp_incident *out, const sbp_message *m)
 }
 
 // clang-format off
-#define MESSAGE(text, incident, scanner) {.words = (text), .kind = (incident), .scan = (scanner)}
-#define ADVISED(text, row, scanner) {.words = (text), .advice = &(row), .scan = (scanner)}
 #define FRAME(text, incident, scanner) \
     {.words = (text), .kind = (incident), .scan = (scanner), .is_common = true}
 #define FRAME_OF_CHECK(text) \
@@ -379,46 +368,47 @@ static bool scan_attributes(sbp_incident *out, const sbp_message *m)
 // clang-format on
 
 const sbp_phrase sbp_oneflow_messages[] = {
-    MESSAGE("matched_sbp_signature != nullptr", SBP_INCIDENT_BARE_CHECK, scan_bare_check),
-    MESSAGE("Empty sbp signature after filtering", SBP_INCIDENT_FILTERED, scan_empty_signature),
-    MESSAGE("has no maching sbp after", SBP_INCIDENT_FILTERED, scan_filtered),
-    MESSAGE("has no matching sbp after", SBP_INCIDENT_FILTERED, scan_filtered),
+    SBP_MESSAGE("matched_sbp_signature != nullptr", SBP_INCIDENT_BARE_CHECK, scan_bare_check),
+    SBP_MESSAGE("Empty sbp signature after filtering", SBP_INCIDENT_FILTERED, scan_empty_signature),
+    SBP_MESSAGE("has no maching sbp after", SBP_INCIDENT_FILTERED, scan_filtered),
+    SBP_MESSAGE("has no matching sbp after", SBP_INCIDENT_FILTERED, scan_filtered),
     {.words = "op_type_name:", .read = sbp_log_read_sequel},
     {.words = "with sbp hint", .read = sbp_log_read_sequel},
-    MESSAGE("cannot be splitted by", SBP_INCIDENT_TOO_SMALL, scan_small_blob),
-    MESSAGE("Expected size at split axis", SBP_INCIDENT_TOO_SMALL, scan_small_axis),
-    MESSAGE("Check failed: bs.At(id).size() > 0", SBP_INCIDENT_TOO_SMALL, NULL),
+    SBP_MESSAGE("cannot be splitted by", SBP_INCIDENT_TOO_SMALL, scan_small_blob),
+    SBP_MESSAGE("Expected size at split axis", SBP_INCIDENT_TOO_SMALL, scan_small_axis),
+    SBP_MESSAGE("Check failed: bs.At(id).size() > 0", SBP_INCIDENT_TOO_SMALL, NULL),
     FRAME("in Get1dHierarchyPhysicalShape", SBP_INCIDENT_TOO_SMALL, scan_checked_frame),
-    MESSAGE("cannot split blob by parallel", SBP_INCIDENT_UNEVEN, scan_uneven_blob),
+    SBP_MESSAGE("cannot split blob by parallel", SBP_INCIDENT_UNEVEN, scan_uneven_blob),
     FRAME("elem_cnt() == out", SBP_INCIDENT_UNEVEN, scan_uneven_exchange),
-    ADVISED("_slice.shape().elem_cnt()", slice_boxing, scan_compared_details),
+    SBP_ADVISED("_slice.shape().elem_cnt()", slice_boxing, scan_compared_details),
     FRAME("placed_nd_sbp.cpp", SBP_INCIDENT_LAYOUT_COUNT, scan_count_frame),
     FRAME("hierarchical_parallel_cast_op.cpp", SBP_INCIDENT_LAYOUT_COUNT, scan_count_frame),
     FRAME("in GetPhysicalShape", SBP_INCIDENT_LAYOUT_COUNT, scan_reversed_count_frame),
-    ADVISED("Split axis out of range", no_such_dim, scan_split_axis),
-    MESSAGE("Boxing does not support", SBP_INCIDENT_NO_ROUTE, scan_no_boxing),
-    MESSAGE("global-to-global not supported", SBP_INCIDENT_NO_ROUTE, scan_no_route),
-    MESSAGE("consistent-to-consistent not supported", SBP_INCIDENT_NO_ROUTE, scan_no_route),
-    ADVISED("Partial SBP in the consumer or", no_route_in_graph, NULL),
+    SBP_ADVISED("Split axis out of range", no_such_dim, scan_split_axis),
+    SBP_MESSAGE("Boxing does not support", SBP_INCIDENT_NO_ROUTE, scan_no_boxing),
+    SBP_MESSAGE("global-to-global not supported", SBP_INCIDENT_NO_ROUTE, scan_no_route),
+    SBP_MESSAGE("consistent-to-consistent not supported", SBP_INCIDENT_NO_ROUTE, scan_no_route),
+    SBP_ADVISED("Partial SBP in the consumer or", no_route_in_graph, NULL),
     {.words = "BoxingNotSupportedException", .advice = &unsupported_boxing, .is_vague = true},
-    MESSAGE("Expected all tensors to be on the same placement", SBP_INCIDENT_TWO_PLACEMENTS,
-            scan_two_placements),
-    MESSAGE("The input sbp is not valid for an inplace", SBP_INCIDENT_IN_PLACE, scan_in_place),
-    MESSAGE("Reshape infer ERROR!", SBP_INCIDENT_LOCAL_RESHAPE, scan_reshape),
-    MESSAGE("check physical shape failed", SBP_INCIDENT_LOCAL_SHAPE, scan_local_shape),
+    SBP_MESSAGE("Expected all tensors to be on the same placement", SBP_INCIDENT_TWO_PLACEMENTS,
+                scan_two_placements),
+    SBP_MESSAGE("The input sbp is not valid for an inplace", SBP_INCIDENT_IN_PLACE, scan_in_place),
+    SBP_MESSAGE("Reshape infer ERROR!", SBP_INCIDENT_LOCAL_RESHAPE, scan_reshape),
+    SBP_MESSAGE("check physical shape failed", SBP_INCIDENT_LOCAL_SHAPE, scan_local_shape),
     {.words = "Check failed: (physical.shape()) ==",
      .kind = SBP_INCIDENT_LOCAL_SHAPE,
      .is_vague = true},
-    ADVISED("Got input tensors with inconsistent attributes", local_and_global, scan_attributes),
-    ADVISED("NumAxes() == 1 (", one_axis_only, scan_axes),
-    ADVISED("NumAxes()) == (1) (", one_axis_only, scan_axes),
+    SBP_ADVISED("Got input tensors with inconsistent attributes", local_and_global,
+                scan_attributes),
+    SBP_ADVISED("NumAxes() == 1 (", one_axis_only, scan_axes),
+    SBP_ADVISED("NumAxes()) == (1) (", one_axis_only, scan_axes),
     FRAME_OF_CHECK("consistency_check.cpp"),
     FRAME_OF_CHECK("sync_symbol_nd_sbp.cpp"),
     FRAME_OF_CHECK("sync_symbol_parallel_desc.cpp"),
-    ADVISED("Check failed: stat->size <= max_size", ranks_disagree, NULL),
-    ADVISED("Inconsistent parallel description", ranks_disagree, NULL),
-    ADVISED("must be same or match balanced split", local_sizes, NULL),
-    ADVISED("Expected input of each rank must have the same", local_sizes, NULL),
-    ADVISED("must have placement and sbp parameters", local_without_sbp, NULL),
-    ADVISED("because rank must be less than world size", no_such_rank, NULL),
+    SBP_ADVISED("Check failed: stat->size <= max_size", ranks_disagree, NULL),
+    SBP_ADVISED("Inconsistent parallel description", ranks_disagree, NULL),
+    SBP_ADVISED("must be same or match balanced split", local_sizes, NULL),
+    SBP_ADVISED("Expected input of each rank must have the same", local_sizes, NULL),
+    SBP_ADVISED("must have placement and sbp parameters", local_without_sbp, NULL),
+    SBP_ADVISED("because rank must be less than world size", no_such_rank, NULL),
     {0}};

@@ -172,14 +172,6 @@ static bool scan_view(sbp_incident *out, const sbp_message *m)
     return is_whole;
 }
 
-/* The op's name stands before the phrase. */
-static bool scan_op_before(sbp_incident *out, const sbp_message *m)
-{
-    const char *start = sbp_scan_word_before(m->text, m->phrase);
-    const char *name = sbp_print(m->arena, "%.*s", (int)(m->phrase - start), start);
-    return strchr(name, '.') && sbp_scan_identifier(&name, &out->op, m->arena);
-}
-
 /* "x = x.clamp(None, 1)" for clamp_, if the other arguments are numbers or DTensors. */
 static const char *call_anew(const sbp_incident *in, const char *at, sbp_arena *arena)
 {
@@ -212,7 +204,7 @@ static const char *call_anew(const sbp_incident *in, const char *at, sbp_arena *
 static bool scan_in_place(sbp_incident *out, const sbp_message *m)
 {
     bool is_whole = false;
-    scan_op_before(out, m);
+    sbp_scan_op_before(out, m);
     scan_placements(SBP_AFTER(m->past, "has placement"), &out->layout[0]);
     const char *rest = scan_propagation(out, m, &is_whole);
     out->detail[0] = is_whole ? call_anew(out, rest, m->arena) : NULL;
@@ -221,14 +213,15 @@ static bool scan_in_place(sbp_incident *out, const sbp_message *m)
 
 static bool scan_no_rule(sbp_incident *out, const sbp_message *m)
 {
-    if (scan_op_before(out, m))
+    if (sbp_scan_op_before(out, m) && strchr(out->op, '.'))
         out->detail[0] = out->op;
     return true;
 }
 
 static bool scan_mixed(sbp_incident *out, const sbp_message *m)
 {
-    scan_op_before(out, m);
+    if (sbp_scan_op_before(out, m) && !strchr(out->op, '.')) /* the exception's name */
+        out->op = NULL;
     return true;
 }
 
@@ -320,7 +313,6 @@ static bool scan_invalid_view(sbp_incident *out, const sbp_message *m)
 
 // clang-format off
 #define VIEW(text) {.words = (text), .kind = SBP_INCIDENT_RESHAPE, .scan = scan_view}
-#define ADVISED(text, row, scanner) {.words = (text), .advice = &(row), .scan = (scanner)}
 // clang-format on
 
 const sbp_phrase sbp_torch_phrases[] = {
@@ -343,18 +335,18 @@ const sbp_phrase sbp_torch_phrases[] = {
     {.words = "mesh dimension does not match the length of placements",
      .kind = SBP_INCIDENT_LAYOUT_COUNT,
      .scan = scan_count},
-    ADVISED("does not have a sharding strategy", no_rule, scan_no_rule),
-    ADVISED("on inputs with different meshes", two_meshes, scan_two_meshes),
-    ADVISED("must have the same mesh", two_meshes, scan_two_meshes),
-    ADVISED("does not support cross-mesh operation", two_meshes, scan_two_meshes),
-    ADVISED("Cross device mesh comm", to_other_mesh, NULL),
-    ADVISED("got mixed torch.Tensor and DTensor", mixed, scan_mixed),
-    ADVISED("greater than tensor ndim", no_such_dim, scan_sharding_dim),
+    SBP_ADVISED("does not have a sharding strategy", no_rule, scan_no_rule),
+    SBP_ADVISED("on inputs with different meshes", two_meshes, scan_two_meshes),
+    SBP_ADVISED("must have the same mesh", two_meshes, scan_two_meshes),
+    SBP_ADVISED("does not support cross-mesh operation", two_meshes, scan_two_meshes),
+    SBP_ADVISED("Cross device mesh comm", to_other_mesh, NULL),
+    SBP_ADVISED("got mixed torch.Tensor and DTensor", mixed, scan_mixed),
+    SBP_ADVISED("greater than tensor ndim", no_such_dim, scan_sharding_dim),
     {.words = "Dimension out of range",
      .advice = &no_such_dim,
      .scan = scan_dim_out_of_range,
      .is_common = true},
-    ADVISED("Can not redistribute from", to_partial, NULL),
-    ADVISED("Can not redistribute to Partial", to_partial, NULL),
-    ADVISED("not be bigger than default world size", mesh_too_large, scan_world),
+    SBP_ADVISED("Can not redistribute from", to_partial, NULL),
+    SBP_ADVISED("Can not redistribute to Partial", to_partial, NULL),
+    SBP_ADVISED("not be bigger than default world size", mesh_too_large, scan_world),
     {0}};
