@@ -44,7 +44,9 @@ typedef struct {
     int64_t serial; /* of its first line */
     int lines_awaited;
     bool is_whole;
-    bool is_wrapped; /* by a later exception */
+    bool is_wrapped;   /* by a later exception */
+    bool is_raised;    /* as an exception's message */
+    bool is_tentative; /* it may be a notice, and is dropped if the run goes on */
     bool is_dropped;
 } sbp_block;
 

@@ -10,54 +10,38 @@
 #include "diagnose/logs/reader.h"
 
 enum {
-    ENOUGH_PROGRESS = 3, /* lines of it, to show that a run has gone on */
-    LINES_TO_DIE = 500,  /* in which other ranks may still show progress */
-    LAST_LINES = 5,
-    LONGEST_PREFIX = 200
+    LINES_TO_DIE = 500,     /* in which other ranks may still show progress */
+    LINES_TO_OUTLIVE = 100, /* an error that came without a stack */
+    LAST_LINES = 5
 };
-
-static bool has_any(const char *text, const char *const *words)
-{
-    for (; *words; words++)
-        if (strstr(text, *words))
-            return true;
-    return false;
-}
 
 static bool follows_from_another(const char *error)
 {
-    return has_any(error, SBP_WORDS("ChildFailedError", "CalledProcessError", "SignalException",
-                                    "ProcessExitedException", "ProcessRaisedException",
-                                    "root cause", "closed by peer", "reset by peer",
-                                    "closed by remote peer", "remote process exited", "Broken pipe",
-                                    "grpc::StatusCode", "Engine process failed", "EngineDeadError",
-                                    "Watchdog caught collective", "failed to recv"));
+    return sbp_has_any(error,
+                       SBP_WORDS("ChildFailedError", "CalledProcessError", "SignalException",
+                                 "ProcessExitedException", "ProcessRaisedException", "root cause",
+                                 "closed by peer", "reset by peer", "closed by remote peer",
+                                 "remote process exited", "Broken pipe", "grpc::StatusCode",
+                                 "Engine process failed", "EngineDeadError",
+                                 "Watchdog caught collective", "failed to recv"));
 }
 
-/* Whether what stands before `at` marks a line that its writer does not take for a failure. */
-static bool is_quiet(const sbp_log_reader *r, const char *at)
+static void copy_text(char text[static SBP_LOG_LONGEST_ERROR + 4], const char *at)
 {
-    char prefix[LONGEST_PREFIX + 1];
-    int length = (int)sbp_min(at - r->line, LONGEST_PREFIX);
-    snprintf(prefix, sizeof prefix, "%.*s", length, at - length);
-    for (const char *c = prefix; *c; c++)
-        if ((*c == 'W' || *c == 'I') && strspn(c + 1, "0123456789") >= 4 &&
-            (c == prefix || !isalnum((unsigned char)c[-1])))
-            return true;
-    return has_any(prefix, SBP_WORDS("WARN", "Warning", "warning", "INFO", "DEBUG"));
-}
-
-static void keep(sbp_logged_error *error, const sbp_log_reader *r, const char *at)
-{
-    char text[sizeof error->text];
     size_t length = strnlen(at, SBP_LOG_LONGEST_ERROR);
     while (((unsigned char)at[length] & 0xc0U) == 0x80 && length)
         length--;
     bool is_cut = at[length] != '\0';
     while (length && at[length - 1] == ' ')
         length--;
-    snprintf(text, sizeof text, "%.*s%s", (int)length, at, is_cut ? "..." : "");
+    snprintf(text, SBP_LOG_LONGEST_ERROR + 4, "%.*s%s", (int)length, at, is_cut ? "..." : "");
     sbp_make_printable(text);
+}
+
+static void keep(sbp_logged_error *error, const sbp_log_reader *r, const char *at)
+{
+    char text[sizeof error->text];
+    copy_text(text, at);
     if (error->line && strcmp(text, error->text) == 0) {
         error->count++;
         return;
@@ -74,6 +58,8 @@ static void note_ending(sbp_log_reader *r, const char *at)
         crash->is_survived = false;
     if (crash->failed_line && r->number - crash->failed_line <= LINES_TO_DIE)
         crash->has_failed = true;
+    crash->has_failed |= crash->has_doubt;
+    sbp_log_settle(r, false);
     crash->traceback_line = 0;
     if (!crash->ending.line && !crash->has_failed)
         keep(&crash->ending, r, at);
@@ -87,7 +73,7 @@ static void note_raised(sbp_log_reader *r, const char *at, const char *message, 
     keep(&error, r, at);
     bool is_wrapper = crash->is_chained || follows_from_another(error.text) ||
                       (crash->has_failed && strspn(message, ": ") == strlen(message));
-    crash->read_line = r->serial;
+    crash->read_line = crash->error_line = r->serial;
     crash->read_bytes = (size_t)(at - r->line) + strlen(error.text);
     crash->is_chained = false;
     crash->traceback_line = 0;
@@ -99,8 +85,10 @@ static void note_raised(sbp_log_reader *r, const char *at, const char *message, 
     crash->is_known = strcmp(error.text, crash->explained) == 0 ||
                       (crash->known_line == r->serial && crash->known_at >= at - r->line);
     crash->is_fatal = is_fatal;
+    crash->is_traced = crash->stack_line && r->serial - crash->stack_line <= SBP_LOG_NEAR;
     crash->is_survived = false;
-    crash->progress = 0;
+    crash->sequel[0] = '\0';
+    sbp_crash_await_progress(r);
 }
 
 static bool is_part_of_last_error(const sbp_log_reader *r, const char *at)
@@ -108,33 +96,57 @@ static bool is_part_of_last_error(const sbp_log_reader *r, const char *at)
     return r->crash.read_line == r->serial && (size_t)(at - r->line) < r->crash.read_bytes;
 }
 
-/* A line that calls itself an error, and is no metric: "test error: 0.05". */
+/* The line, as far back as it may tell of what is at `at`. */
+static const char *line_from(const sbp_log_reader *r, const char *at)
+{
+    return at - sbp_min(at - r->line, SBP_LOG_LONGEST_PREFIX / 2);
+}
+
+/* A line that calls itself an error. */
 static void read_said(sbp_log_reader *r, const char *at)
 {
-    const char *rest = at + strcspn(at, ": ");
-    rest += strspn(rest, ": ");
-    bool is_metric = *rest && strchr("0123456789.", *rest) && *at != 'E';
-    if (!is_metric && !is_quiet(r, at) && !is_part_of_last_error(r, at) && !r->crash.ending.line &&
-        !r->crash.has_failed)
-        keep(&r->crash.said, r, r->line + sbp_max(0, at - r->line - LONGEST_PREFIX / 2));
+    const char *rest = at + strlen(r->phrase->words);
+    bool is_level = isupper((unsigned char)at[1]) && !strchr(r->phrase->words, ' ');
+    if ((!is_level && sbp_is_metric(rest + strspn(rest, ": "))) ||
+        sbp_level_before(r->line, at) != SBP_LEVEL_UNSAID || is_part_of_last_error(r, at))
+        return;
+    r->crash.error_line = r->serial;
+    if (!r->crash.ending.line && !r->crash.has_failed)
+        keep(&r->crash.said, r, line_from(r, at));
+}
+
+/* "ERROR" before a message, and not in a setting or a tally. */
+static void read_level(sbp_log_reader *r, const char *at)
+{
+    const char *rest = at + strlen(r->phrase->words);
+    bool has_words = false;
+    for (const char *c = rest; *c && !has_words; c++)
+        has_words = isalpha((unsigned char)*c);
+    if (has_words && (at == r->line || at[-1] != '_') && *rest != '_' &&
+        !isalnum((unsigned char)*rest) && !sbp_scan_word(&rest, "count"))
+        read_said(r, at);
 }
 
 /* "ValueError: ...", or in a traceback also "AssertionError". */
 static void read_exception(sbp_log_reader *r, const char *at)
 {
+    sbp_crash *crash = &r->crash;
     const char *end = at + strlen(r->phrase->words);
+    if (*end && *end != ':')
+        return;
     const char *name = sbp_scan_word_before(r->line, end);
     const char *message = end + strspn(end, ": ");
-    bool is_bare = !*message && (r->crash.traceback_line || strncmp(name, "Assert", 6) == 0);
-    if ((*end != ':' && !is_bare) || is_part_of_last_error(r, name) || is_quiet(r, name))
+    bool is_expected = crash->traceback_line || strncmp(name, "Assert", 6) == 0;
+    if ((!is_expected && (!*end || sbp_is_metric(message))) || is_part_of_last_error(r, name))
         return;
-    bool is_metric = *message && strchr("0123456789.", *message) && strncmp(name, "Assert", 6) != 0;
-    if (!r->crash.traceback_line && is_metric)
-        return;
-    if (r->crash.is_ignoring) {
-        r->crash.is_ignoring = false;
-        r->crash.traceback_line = 0;
-    } else if (!r->crash.traceback_line && strncmp(name, "Error", 5) == 0) {
+    sbp_log_level level = sbp_level_before(r->line, name);
+    if (level == SBP_LEVEL_WARNING ||
+        (level == SBP_LEVEL_INFO && !is_expected && !crash->has_failed)) {
+        crash->error_line = r->serial;
+    } else if (crash->is_ignoring) {
+        crash->is_ignoring = false;
+        crash->traceback_line = 0;
+    } else if (!crash->traceback_line && strncmp(name, "Error", 5) == 0) {
         read_said(r, at);
     } else if (!sbp_scan_back(name - sbp_min(name - r->line, 8), name, "except")) {
         note_raised(r, name, end, false);
@@ -144,7 +156,7 @@ static void read_exception(sbp_log_reader *r, const char *at)
 /* glog's "F0114 09:12:03.120331 4101 op_graph.cpp:313] ...". */
 static void read_fatal(sbp_log_reader *r, const char *at)
 {
-    for (const char *c = at - sbp_min(at - r->line, LONGEST_PREFIX); c < at; c++)
+    for (const char *c = at - sbp_min(at - r->line, SBP_LOG_LONGEST_PREFIX); c < at; c++)
         if ((*c == 'F' && strspn(c + 1, "0123456789") >= 4 && memchr(c, ':', (size_t)(at - c))) ||
             strncmp(c, ": F ", 4) == 0) {
             const char *file = sbp_scan_word_before(r->line, at);
@@ -162,10 +174,24 @@ static void read_uncaught(sbp_log_reader *r, const char *at)
         note_raised(r, message + strspn(message, " "), message, true);
 }
 
+/* Rust's, which Python may catch. */
+static void read_panic(sbp_log_reader *r, const char *at)
+{
+    if (!is_part_of_last_error(r, at))
+        note_raised(r, at, at, false);
+}
+
 static void read_ending(sbp_log_reader *r, const char *at)
 {
     if (!is_part_of_last_error(r, at))
-        note_ending(r, r->line + sbp_max(0, at - r->line - LONGEST_PREFIX / 2));
+        note_ending(r, line_from(r, at));
+}
+
+static void read_exit_code(sbp_log_reader *r, const char *at)
+{
+    int code = 0;
+    if (sbp_scan_integer(SBP_AT(at + strlen(r->phrase->words)), &code) && code)
+        read_ending(r, at);
 }
 
 /* The shell's word for it: alone, or after a process id. */
@@ -177,10 +203,11 @@ static void read_killed(sbp_log_reader *r, const char *at)
 
 static void read_traceback(sbp_log_reader *r, const char *at)
 {
-    if (is_quiet(r, at))
+    if (sbp_level_before(r->line, at) == SBP_LEVEL_WARNING)
         return;
     r->crash.traceback_line = r->number;
-    r->crash.progress = 0;
+    r->crash.stack_line = r->serial;
+    sbp_crash_await_progress(r);
 }
 
 /* Python says so of one in a destructor, most often as a good run exits. */
@@ -188,6 +215,13 @@ static void read_ignored(sbp_log_reader *r, const char *at)
 {
     (void)at;
     r->crash.is_ignoring = true;
+}
+
+/* Threads fail as their process dies. */
+static void read_thread(sbp_log_reader *r, const char *at)
+{
+    (void)at;
+    r->crash.is_ignoring = r->crash.has_failed || (r->crash.raised.line && !r->crash.is_survived);
 }
 
 #define ENDING(text)                                                                               \
@@ -198,6 +232,7 @@ static void read_ignored(sbp_log_reader *r, const char *at)
 const sbp_phrase sbp_crash_phrases[] = {
     {.words = "Traceback (most recent", .read = read_traceback},
     {.words = "Exception ignored", .read = read_ignored},
+    {.words = "Exception in thread", .read = read_thread},
     {.words = "was the direct cause of", .read = sbp_log_read_chain},
     {.words = "During handling of the above", .read = sbp_log_read_chain},
     {.words = "Error", .read = read_exception},
@@ -207,10 +242,17 @@ const sbp_phrase sbp_crash_phrases[] = {
     {.words = ".cu:", .read = read_fatal},
     {.words = "what():", .read = read_uncaught},
     {.words = "error: ", .read = read_said},
-    {.words = "ERROR", .read = read_said},
-    {.words = "FATAL", .read = read_said},
-    {.words = "CRITICAL", .read = read_said},
+    {.words = "CUDA error", .read = read_said},
+    {.words = "ERROR", .read = read_level},
+    {.words = "FATAL", .read = read_level},
+    {.words = "CRITICAL", .read = read_level},
+    {.words = "panicked at", .read = read_panic},
     {.words = "Killed", .read = read_killed},
+    {.words = "Aborted", .read = read_killed},
+    {.words = "Illegal instruction", .read = read_killed},
+    {.words = "Floating point exception", .read = read_killed},
+    {.words = "terminated with exit code", .read = read_exit_code},
+    ENDING(": Assertion `"),
     ENDING("Segmentation fault"),
     ENDING("Bus error"),
     ENDING("core dumped"),
@@ -244,41 +286,53 @@ static const char *find_exception(const char *line)
     return strstr(line, "KeyboardInterrupt");
 }
 
-/* "step 10", "loss: 2.5", "'epoch': 3", "1.2it/s"; or a server that has come up. */
-static bool shows_progress(const char *line)
+/* Nor need it have a message: "_queue.Empty". */
+static const char *find_bare_exception(const char *own)
 {
-    if (strstr(line, "wandb:")) /* which sums up a run that has died */
-        return false;
-    for (const char *const *word = SBP_WORDS("tep", "oss", "ter", "teration", "poch"); *word;
-         word++)
-        for (const char *at = line; (at = strstr(at, *word)); at++) {
-            const char *after = at + strlen(*word);
-            size_t gap = strspn(after, " :='\"[");
-            if (gap && isdigit((unsigned char)after[gap]))
-                return true;
-        }
-    return has_any(line, SBP_WORDS("it/s", "s/it", "tokens/s", "200 OK"));
+    const char *end = own;
+    while (sbp_is_identifier_part(*end))
+        end++;
+    const char *last = strrchr(own, '.');
+    last = last ? last + 1 : own;
+    return !*end && isupper((unsigned char)*last) && islower((unsigned char)last[1]) ? own : NULL;
+}
+
+static void read_rest_of_error(sbp_log_reader *r)
+{
+    sbp_crash *crash = &r->crash;
+    const char *text = crash->raised.text;
+    if (crash->traceback_line) {
+        const char *name = find_exception(r->line);
+        if (!name)
+            name = find_bare_exception(sbp_log_past_prefix(r, r->line));
+        if (name && !crash->is_ignoring && sbp_level_before(r->line, name) != SBP_LEVEL_WARNING)
+            note_raised(r, name, name, false);
+    } else if (*text && text[strlen(text) - 1] == ':' && !*crash->sequel && !crash->ending.line &&
+               r->serial - crash->read_line <= 2) {
+        copy_text(crash->sequel, sbp_log_past_prefix(r, r->line));
+    }
 }
 
 void sbp_crash_read_line(sbp_log_reader *r)
 {
     sbp_crash *crash = &r->crash;
-    bool is_open = crash->raised.line || crash->traceback_line || crash->has_failed;
-    if (!is_open || crash->read_line == r->serial || crash->progress >= ENOUGH_PROGRESS)
+    bool is_grave = crash->traceback_line || crash->has_failed ||
+                    (crash->raised.line && !crash->is_survived && crash->is_traced);
+    bool is_open = is_grave || crash->raised.line || crash->has_doubt;
+    if (!is_open || crash->read_line == r->serial || crash->progress.is_enough)
         return;
-    if (has_any(r->line, SBP_WORDS("File \"", "frame #", "@ 0x"))) /* the error's own stack */
-        crash->progress = 0;
-    else if (has_any(r->line,
-                     SBP_WORDS("startup complete", "raining completed", "raining is done")))
-        crash->progress = ENOUGH_PROGRESS;
-    else if (shows_progress(r->line))
-        crash->progress++;
-    const char *name =
-        crash->traceback_line && !crash->is_ignoring ? find_exception(r->line) : NULL;
-    if (name && !is_quiet(r, name))
-        note_raised(r, name, name, false);
-    if (crash->progress < ENOUGH_PROGRESS)
+    if (sbp_has_any(r->line, SBP_WORDS("File \"", "frame #", "@ 0x"))) { /* the error's own stack */
+        crash->stack_line = r->serial;
+        crash->is_traced |= r->serial - crash->read_line <= SBP_LOG_NEAR;
+        sbp_crash_await_progress(r);
+    } else {
+        sbp_log_read_progress(&crash->progress, r->line);
+        crash->progress.is_enough |= !is_grave && r->serial - crash->calm_line > LINES_TO_OUTLIVE;
+    }
+    read_rest_of_error(r);
+    if (!crash->progress.is_enough)
         return;
+    sbp_log_settle(r, true);
     crash->is_survived = !crash->is_fatal && !crash->ending.line;
     crash->traceback_line = 0;
     crash->has_failed &= crash->is_fatal;
@@ -290,13 +344,16 @@ void sbp_crash_finish(sbp_log_reader *r)
     static const sbp_advice unknown = {
         .cause = "the log ends in an error that is not known to be about sharding: $0",
         .is_unknown = true};
+    static const sbp_advice unknown_kind = {
+        .cause = "the log ends in an error about sharding that sbp does not know: $0",
+        .is_unknown = true};
     const sbp_crash *crash = &r->crash;
     const sbp_logged_error cut = {"a traceback that is cut short", crash->traceback_line, 1};
     int64_t end = crash->ending.line ? crash->ending.line : r->number;
     const sbp_logged_error *last = NULL;
     if (crash->raised.line && !crash->is_known && !crash->is_survived)
         last = &crash->raised;
-    else if (crash->has_failed)
+    else if (crash->has_failed || crash->has_doubt)
         return;
     else if (crash->said.line && end - crash->said.line < LAST_LINES)
         last = &crash->said;
@@ -306,8 +363,12 @@ void sbp_crash_finish(sbp_log_reader *r)
         return;
     sbp_incident in = SBP_INCIDENT_INIT(last->line);
     in.kind = SBP_INCIDENT_ADVISED;
-    in.advice = &unknown;
+    bool has_sequel = last == &crash->raised && *crash->sequel;
+    in.detail[0] =
+        has_sequel ? sbp_print(r->arena, "%s %s", last->text, crash->sequel) : last->text;
+    in.advice = sbp_has_any(in.detail[0], SBP_WORDS("harding", "DTensor", "PartitionSpec"))
+                    ? &unknown_kind
+                    : &unknown;
     in.count = last->count;
-    in.detail[0] = last->text;
     sbp_tally_add(&r->tally, &in, r->arena);
 }

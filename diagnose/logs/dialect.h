@@ -47,8 +47,8 @@ typedef enum {
 /* Every function gives code, in the arena of the findings. One that the framework's messages never
  * call for is NULL. */
 typedef struct {
-    const char *name, *title;
-    const char *axis, *axes; /* its words for those of a mesh */
+    const char *name, *title; /* the name is NULL where the log does not tell the framework */
+    const char *axis, *axes;  /* its words for those of a mesh */
     sbp_split_rule splits;
 
     const char *(*layout)(const sbp_case *c, const sbp_layout *layout, const sbp_spec_order *order);
@@ -69,10 +69,12 @@ typedef struct {
 } sbp_log_dialect;
 
 extern const sbp_log_dialect sbp_oneflow_log, sbp_torch_log, sbp_jax_log, sbp_xla_log,
-    sbp_megatron_log, sbp_deepspeed_log, sbp_vllm_log, sbp_torchtitan_log;
+    sbp_megatron_log, sbp_deepspeed_log, sbp_autotp_log, sbp_vllm_log, sbp_sglang_log, sbp_tgi_log,
+    sbp_torchtitan_log, sbp_flagless_log;
 
 /* The finding for a message that leaves nothing to work out. In each text $op stands for the op,
- * and $0 to $2 for the incident's details. A fix is left out if the log lacks one that it needs. */
+ * and $0 to $2 for the incident's details. A fix is left out if the log lacks one that it needs,
+ * and so is the part of a cause that stands in braces. */
 typedef struct {
     const char *cause;
     struct {

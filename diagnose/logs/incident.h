@@ -86,9 +86,10 @@ typedef struct {
     sbp_spec_order order[2];
     sbp_logged_placement placement[2];
     const char *axis_name[SBP_MAX_AXES]; /* JAX names axes even where it gives no mesh */
-    const char *device;                  /* "cuda" */
-    const sbp_dtype *dtype;              /* static; one of the same size */
-    int dim;                             /* that could not be split, or -1 */
+    const char *idle_axes; /* " a b ": those of size 1, left out of a mesh with too many; or NULL */
+    const char *device;    /* "cuda" */
+    const sbp_dtype *dtype; /* static; one of the same size */
+    int dim;                /* that could not be split, or -1 */
     int64_t size, ways;
     sbp_logged_quantity quantity;
     sbp_logged_degree degree;

@@ -5,7 +5,9 @@
 
 enum {
     NEAR_BYTES = 200,
-    LONGEST_CHAIN = 2000 /* lines from an exception to the one that wraps it */
+    LINES_OF_EXCEPTION = 2, /* from its name to its message */
+    LINES_OF_PASTE = 4,     /* of a log that may be a message alone */
+    LONGEST_CHAIN = 2000    /* lines from an exception to the one that wraps it */
 };
 
 static void scan(sbp_log_reader *r, sbp_block *block)
@@ -22,12 +24,18 @@ static void scan(sbp_log_reader *r, sbp_block *block)
                                .before = block->before,
                                .last_error = r->crash.raised.text,
                                .last_error_line = r->crash.raised.line,
-                               .last_mesh = r->last_mesh};
+                               .last_mesh = r->last_mesh,
+                               .is_raised = block->is_raised};
         block->is_whole = !row->scan || row->scan(&block->incident, &m);
         bool counts = block->is_whole || !row->is_common;
         block->is_dropped = !counts;
-        if (counts && block->incident.kind != SBP_INCIDENT_REMATERIALIZED)
+        if (counts && block->is_tentative) {
+            if (!r->crash.has_doubt)
+                sbp_crash_await_progress(r);
+            r->crash.has_doubt = true;
+        } else if (counts && block->incident.kind != SBP_INCIDENT_REMATERIALIZED) {
             sbp_crash_explain(r);
+        }
     }
     block->lines_awaited = block->is_whole ? 0 : block->lines_awaited - 1;
 }
@@ -72,7 +80,10 @@ static bool is_in_source_line(const sbp_log_reader *r, const char *at)
         for (const char *c = error ? error : from; c < at; c++)
             if (strncmp(c, *word, strlen(*word)) == 0)
                 return memchr(c, '"', (size_t)(at - c)) || memchr(c, '\'', (size_t)(at - c));
-    return strncmp(r->line, "f\"", 2) == 0;
+    const char *own = sbp_log_past_prefix(r, r->line);
+    const char *code = own + strspn(own, "0123456789 ->"); /* a notebook numbers its lines */
+    return !error && (strncmp(code, "f\"", 2) == 0 ||
+                      (*code == '"' && (code > own || r->crash.traceback_line)));
 }
 
 /* Whether the line goes on with a message that its own words have begun. */
@@ -137,7 +148,7 @@ void sbp_log_read_on(sbp_log_reader *r, const char *line)
         block = own >= 0 ? r->open.at[own] : block;
     }
     if (block->lines_awaited)
-        add_text(r, block, line + strspn(line, "> "));
+        add_text(r, block, sbp_log_past_prefix(r, line));
 }
 
 static bool is_repeated(const sbp_log_reader *r, const sbp_block *block)
@@ -162,17 +173,51 @@ static void close_old_messages(sbp_log_reader *r)
 {
     for (int b = r->open.count - 1; b >= 0; b--) {
         const sbp_block *block = r->open.at[b];
-        bool may_go_on = !block->is_dropped && (block->is_wrapped || !block->is_whole);
+        bool may_go_on =
+            !block->is_dropped && (block->is_wrapped || block->is_tentative || !block->is_whole);
         if (block->part == SBP_PART_MESSAGE &&
             r->serial - block->serial > (may_go_on ? LONGEST_CHAIN : SBP_LOG_NEAR))
             sbp_log_close(r, b);
     }
 }
 
+void sbp_log_settle(sbp_log_reader *r, bool went_on)
+{
+    for (int b = 0; r->crash.has_doubt && b < r->open.count; b++) {
+        sbp_block *block = r->open.at[b];
+        if (block->is_tentative && went_on) {
+            block->is_dropped = true;
+            block->lines_awaited = 0;
+        }
+        block->is_tentative = false;
+    }
+    r->crash.has_doubt = false;
+}
+
+/* A framework may log an error's words where it has a way round it. */
+typedef enum { NOTICE, TENTATIVE, STATED, RAISED } standing;
+
+static standing standing_of(const sbp_log_reader *r, const char *at)
+{
+    const sbp_crash *crash = &r->crash;
+    bool is_near_error = crash->error_line && r->serial - crash->error_line <= SBP_LOG_MOST_WRAPPED;
+    if (crash->read_line == r->serial)
+        return RAISED;
+    if (r->phrase->kind != SBP_INCIDENT_REMATERIALIZED &&
+        sbp_level_before(r->line, at) == SBP_LEVEL_WARNING)
+        return is_near_error ? TENTATIVE : NOTICE;
+    if (crash->read_line && r->serial - crash->read_line <= LINES_OF_EXCEPTION)
+        return RAISED;
+    if (!r->phrase->is_prose || (is_near_error && crash->has_failed))
+        return STATED;
+    return is_near_error || r->serial <= LINES_OF_PASTE ? TENTATIVE : NOTICE;
+}
+
 void sbp_log_read_message(sbp_log_reader *r, const char *at)
 {
     const sbp_phrase *row = r->phrase;
-    if (is_in_source_line(r, at) || (row->is_common && is_inside_message(r)))
+    standing said = standing_of(r, at);
+    if (said == NOTICE || is_in_source_line(r, at) || (row->is_common && is_inside_message(r)))
         return;
     find_source(r, at);
     close_old_messages(r);
@@ -190,6 +235,8 @@ void sbp_log_read_message(sbp_log_reader *r, const char *at)
     if (in->kind == SBP_INCIDENT_LOCAL_SHAPE && r->number - r->compared_at <= SBP_LOG_NEAR)
         memcpy(in->local, r->compared, sizeof r->compared);
     block->serial = r->serial;
+    block->is_raised = said == RAISED;
+    block->is_tentative = said == TENTATIVE;
     block->before = lines_before(r, at, block->arena);
     sbp_log_read_text(r, block, at);
     if (!block->is_dropped) {

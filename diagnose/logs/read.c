@@ -19,6 +19,7 @@ static const struct {
               {sbp_oneflow_messages, &sbp_oneflow_log},
               {sbp_torch_phrases, &sbp_torch_log},
               {sbp_jax_phrases, &sbp_jax_log},
+              {sbp_jax_declarations, &sbp_jax_log},
               {sbp_xla_phrases, &sbp_xla_log},
               {sbp_launcher_phrases, &sbp_megatron_log}};
 

@@ -5,6 +5,7 @@
 #define SBP_DIAGNOSE_LOGS_READER_H
 
 #include "diagnose/logs/block.h"
+#include "diagnose/logs/tone.h"
 
 enum {
     SBP_LOG_NEAR = 64,          /* lines between a failed comparison and its message */
@@ -27,6 +28,7 @@ struct sbp_phrase {
     sbp_scanner *scan; /* NULL if it has no fields */
     bool is_common;    /* other errors have these words too, so it counts only if it is whole */
     bool is_vague;     /* a message of other words may follow it at once, and then says it all */
+    bool is_prose;     /* manuals and notices have them too, so it counts only beside an error */
 };
 
 // clang-format off
@@ -35,7 +37,8 @@ struct sbp_phrase {
 // clang-format on
 
 extern const sbp_phrase sbp_oneflow_phrases[], sbp_oneflow_messages[], sbp_torch_phrases[],
-    sbp_jax_phrases[], sbp_xla_phrases[], sbp_launcher_phrases[], sbp_crash_phrases[];
+    sbp_jax_phrases[], sbp_jax_declarations[], sbp_xla_phrases[], sbp_launcher_phrases[],
+    sbp_crash_phrases[];
 
 typedef struct {
     char text[SBP_LOG_LONGEST_ERROR + 4];
@@ -48,18 +51,24 @@ typedef struct {
     sbp_logged_error said;                     /* a line that only calls itself an error */
     sbp_logged_error ending;                   /* the first sign of a dead process or peer */
     char explained[SBP_LOG_LONGEST_ERROR + 4]; /* the latest error that a known message was in */
+    char sequel[SBP_LOG_LONGEST_ERROR + 4];    /* the line after a `raised` that ends in a colon */
     bool is_fatal;                             /* `raised` cannot be caught */
+    bool is_traced;                            /* it came with a stack */
     bool is_survived;                          /* the run has gone on after it */
     bool is_known;                             /* `raised` is that known message */
     bool has_failed;                           /* of a known message, with no progress since */
+    bool has_doubt;                            /* an open message is tentative */
     bool is_chained;                           /* the next exception wraps the last */
-    bool is_ignoring;                          /* Python has said that it ignores the next */
+    bool is_ignoring;                          /* the next exception does not count */
     int64_t failed_line;                       /* of the latest known failure */
     int64_t traceback_line;                    /* of one that has not come to its exception */
+    int64_t stack_line;                        /* the latest of any traceback */
+    int64_t error_line;                        /* the latest that has an error, at any level */
     int64_t read_line;                         /* the line, and the bytes of it, that are taken */
     size_t read_bytes;
     int64_t known_line, known_at; /* where the latest known message starts */
-    int progress;                 /* lines of it since the latest error */
+    int64_t calm_line;            /* from which `progress` counts */
+    sbp_log_progress progress;
 } sbp_crash;
 
 struct sbp_log_reader {
@@ -77,7 +86,7 @@ struct sbp_log_reader {
     int64_t raised_at, compared_at;
     sbp_shape compared[2];
     int version;
-    char last_mesh[256];
+    char last_mesh[512];
     sbp_crash crash;
 };
 
@@ -94,11 +103,17 @@ sbp_block *sbp_log_block_for(sbp_log_reader *r, sbp_message_part part, const cha
 sbp_block *sbp_log_resume(sbp_log_reader *r, int index); /* makes an open block the last */
 void sbp_log_close(sbp_log_reader *r, int index);
 
+/* Past the prefix that `line`, the present one, shares with the one before, numbers aside. */
+const char *sbp_log_past_prefix(const sbp_log_reader *r, const char *line);
+
 /* messages.c reads every message but a mismatch. */
 void sbp_log_read_message(sbp_log_reader *r, const char *at);
 void sbp_log_read_sequel(sbp_log_reader *r, const char *at); /* a later line of one */
 void sbp_log_read_chain(sbp_log_reader *r, const char *at);  /* another exception wraps it */
 void sbp_log_read_on(sbp_log_reader *r, const char *line);   /* a line without a phrase */
+
+/* Keeps or drops the tentative messages, once the log has shown whether the run went on. */
+void sbp_log_settle(sbp_log_reader *r, bool went_on);
 
 /* Gives the block the text around a phrase, up to its next use, and reads it. */
 void sbp_log_read_text(sbp_log_reader *r, sbp_block *block, const char *at);
@@ -107,6 +122,12 @@ void sbp_log_read_text(sbp_log_reader *r, sbp_block *block, const char *at);
 void sbp_crash_read_line(sbp_log_reader *r); /* after its phrases */
 void sbp_crash_finish(sbp_log_reader *r);    /* tallies the last error, unless it is explained */
 
+static inline void sbp_crash_await_progress(sbp_log_reader *r)
+{
+    r->crash.progress = (sbp_log_progress){0};
+    r->crash.calm_line = r->serial;
+}
+
 static inline void sbp_crash_explain(sbp_log_reader *r)
 {
     sbp_crash *crash = &r->crash;
@@ -114,7 +135,7 @@ static inline void sbp_crash_explain(sbp_log_reader *r)
     memcpy(crash->explained, crash->raised.text, sizeof crash->explained);
     crash->is_known = crash->has_failed = true;
     crash->traceback_line = 0;
-    crash->progress = 0;
+    sbp_crash_await_progress(r);
 }
 
 static inline const char *sbp_log_earliest(const sbp_log_reader *r, const char *at)

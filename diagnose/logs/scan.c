@@ -7,7 +7,7 @@
 
 #include "libsbp/base/map.h"
 
-enum { LONGEST_NAME = 1024, LONGEST_IDENTIFIER = 128 };
+enum { LONGEST_NAME = 1024, LONGEST_IDENTIFIER = 128, MOST_NAMED_AXES = 32 };
 
 static const char *past_label(const char *at, const char *label)
 {
@@ -70,8 +70,13 @@ bool sbp_scan_digits(const char **at, const char **out, sbp_arena *arena)
     int64_t value = 0;
     if (!sbp_scan_size(at, &value))
         return false;
-    *out = sbp_print(arena, "%" PRId64, value);
+    *out = sbp_digits(arena, value);
     return true;
+}
+
+const char *sbp_digits(sbp_arena *arena, int64_t number)
+{
+    return sbp_print(arena, "%" PRId64, number);
 }
 
 void sbp_make_printable(char *text)
@@ -133,6 +138,11 @@ bool sbp_scan_op_before(sbp_incident *out, const sbp_message *m)
     const char *start = sbp_scan_word_before(m->text, m->phrase);
     const char *name = sbp_print(m->arena, "%.*s", (int)(m->phrase - start), start);
     return sbp_scan_identifier(&name, &out->op, m->arena);
+}
+
+const char *sbp_scan_last_frame(const sbp_message *m)
+{
+    return sbp_scan_back(m->before, m->before + strlen(m->before), "File \"");
 }
 
 bool sbp_scan_dim(const char *at, sbp_incident *out)
@@ -229,20 +239,34 @@ bool sbp_scan_mesh(const char **at, sbp_mesh *out)
 bool sbp_scan_named_mesh(const char **at, sbp_incident *out, sbp_arena *arena)
 {
     const char *next = *at;
-    const char *names[SBP_MAX_AXES] = {0};
-    sbp_mesh mesh = {0};
-    for (const char *entry = next; mesh.axes < SBP_MAX_AXES; sbp_scan_word(&entry, ",")) {
-        const char *name = NULL;
-        if (!sbp_scan_identifier(&entry, &name, arena) ||
+    const char *listed[MOST_NAMED_AXES];
+    int sizes[MOST_NAMED_AXES];
+    int count = 0;
+    for (const char *entry = next; count < MOST_NAMED_AXES; sbp_scan_word(&entry, ",")) {
+        if (!sbp_scan_identifier(&entry, &listed[count], arena) ||
             !(sbp_scan_word(&entry, "=") || sbp_scan_word(&entry, ":")) ||
-            !sbp_scan_integer(&entry, &mesh.size[mesh.axes]))
+            !sbp_scan_integer(&entry, &sizes[count]))
             break;
-        names[mesh.axes++] = name;
+        count++;
         next = entry;
+    }
+    const char *names[SBP_MAX_AXES] = {0};
+    const char *idle = NULL;
+    sbp_mesh mesh = {0};
+    for (int a = 0; a < count; a++) {
+        if (count > SBP_MAX_AXES && sizes[a] == 1) {
+            idle = sbp_print(arena, "%s%s ", idle ? idle : " ", listed[a]);
+        } else if (mesh.axes == SBP_MAX_AXES) {
+            return false;
+        } else {
+            names[mesh.axes] = listed[a];
+            mesh.size[mesh.axes++] = sizes[a];
+        }
     }
     if (sbp_mesh_check(&mesh, NULL) != SBP_OK)
         return false;
     out->mesh = mesh;
+    out->idle_axes = idle;
     memcpy((void *)out->axis_name, (const void *)names, sizeof names);
     *at = next;
     return true;

@@ -15,6 +15,7 @@ typedef struct {
     const char *last_error; /* the message of the latest exception, or "" */
     int64_t last_error_line;
     const char *last_mesh; /* what followed the log's latest "Mesh(", or "" */
+    bool is_raised;
 } sbp_message;
 
 /* Fills in an incident, whose kind and advice it may change. Each field is found by its label, so
@@ -36,6 +37,8 @@ bool sbp_scan_integer(const char **at, int *out);
 bool sbp_scan_size(const char **at, int64_t *out);
 bool sbp_scan_digits(const char **at, const char **out, sbp_arena *arena); /* a size, as text */
 
+const char *sbp_digits(sbp_arena *arena, int64_t number);
+
 /* Both may be in quotes. Only an identifier is safe to put into code. */
 bool sbp_scan_name(const char **at, const char **out, sbp_arena *arena);
 bool sbp_scan_identifier(const char **at, const char **out, sbp_arena *arena);
@@ -52,6 +55,8 @@ bool sbp_scan_layout(const char **at, sbp_layout *out); /* "(S(0), B)", or "B" f
 
 bool sbp_scan_dim(const char *at, sbp_incident *out);             /* that could not be split */
 bool sbp_scan_op_before(sbp_incident *out, const sbp_message *m); /* the word before the phrase */
+
+const char *sbp_scan_last_frame(const sbp_message *m); /* of its traceback; or NULL */
 
 /* "dp=2, tp=4" or "'data': 2, 'model': 4", into the incident's mesh and names. */
 bool sbp_scan_named_mesh(const char **at, sbp_incident *out, sbp_arena *arena);

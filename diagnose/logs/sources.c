@@ -133,3 +133,20 @@ sbp_block *sbp_log_block_for(sbp_log_reader *r, sbp_message_part part, const cha
     block->lines_awaited = 0;
     return *SBP_PUSH(r->arena, r->open) = block;
 }
+
+const char *sbp_log_past_prefix(const sbp_log_reader *r, const char *line)
+{
+    const char *end = r->line - (r->line > r->recent);
+    const char *earlier = sbp_scan_back(r->recent, end, "\n");
+    const char *own = line;
+    for (const char *at = line; earlier && earlier < end && at - line < SBP_LOG_LONGEST_PREFIX;) {
+        size_t digits = strspn(at, "0123456789");
+        if (digits ? !isdigit((unsigned char)*earlier) : *at != *earlier)
+            break;
+        earlier += digits ? strspn(earlier, "0123456789") : 1;
+        at += digits ? digits : 1;
+        if (strchr("]:)|-", at[-1]) && (*at == ' ' || !*at))
+            own = at;
+    }
+    return own + strspn(own, "> ");
+}

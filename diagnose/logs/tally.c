@@ -73,6 +73,7 @@ static sbp_incident *keep(sbp_arena *arena, const sbp_incident *incident)
     sbp_mismatch *m = &in->mismatch;
     in->op = keep_text(arena, in->op);
     in->tensor = keep_text(arena, in->tensor);
+    in->idle_axes = keep_text(arena, in->idle_axes);
     in->device = keep_text(arena, in->device);
     for (int a = 0; a < SBP_MAX_AXES; a++)
         in->axis_name[a] = keep_text(arena, in->axis_name[a]);

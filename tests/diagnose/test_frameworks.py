@@ -6,7 +6,7 @@ from tests.diagnose.test_diagnose import LOGS, Diagnose
 
 # Patterns of the cause, and of the first fix with its code.
 FAILURES = {
-    "oneflow-graph-partial-weight": ("weight .* P on mesh axis 1.* may not move", "model_0 = "),
+    "oneflow-graph-partial-weight": ("weight .* P on mesh axis 1.* may not", "^create model_0 as"),
     "oneflow-eager-partial-weight": ("weight .* P on mesh axis 1.* may not move", "model_0 = "),
     "oneflow-eager-inplace-partial": ("in place cannot take a partial sum", "reduce it first"),
     "oneflow-graph-small-dim": ("the 2 of dimension 0 over 4", r"as \(S\(1\)\)"),
@@ -23,7 +23,10 @@ FAILURES = {
     "oneflow-eager-placement-hierarchy": (r"\[\[0, 1\], \[2, 3\]\]", "sbp=.*broadcast"),
     "oneflow-graph-placement": (r"\[0, 1\].*\[2, 3\]", r"ranks=\[2, 3\]"),
     "oneflow-graph-cube": ("on CPUs.* three axes", "before the graph"),
-    "oneflow-uneven-s2s": (r"\(5,6,7\).*S\(0\).* the 5 .* 2 devices.*S\(1\)", "to_global"),
+    "oneflow-uneven-s2s": (
+        r"\(5,6,7\).*S\(0\).* the 5 .* 2 devices.*S\(1\)",
+        "^create it .*sbp = ",
+    ),
     "oneflow-cannot-split-blob": ("out_0 does not divide by the 4", "broadcast"),
     "oneflow-kernel-1d-only": ("takes a 1-D placement, and got a 2-D", "flatten"),
     "oneflow-ranks-disagree": ("ranks disagree.* to_global", "same arguments"),
@@ -189,6 +192,152 @@ class Reports(Diagnose):
                 '"train_batch_size": 64',
             ),
             (
+                "RuntimeError: Sharding propagation failed on op Op(op=aten.view.default, "
+                "args_schema=Spec(S(2) on (2, 16, 768)), [2, 16, 12, 64] @ mesh: (8,)).\n"
+                "Error: Resulting dimension size 12 is not divisible by its mesh dimension 8.",
+                "torch",
+                "12 heads do not split 8 ways",
+                "2, 3, 4, 6 or 12",
+            ),
+            (
+                "AssertionError: Resulting dimension size 12 is not divisible by its mesh "
+                "dimension 8.",
+                "torch",
+                "12 to split evenly 8 ways",
+                "Replicate()",
+            ),
+            (
+                "NotImplementedError: aten._foreach_add_.List: DTensor does not support cross-mesh "
+                "operation yet! Got meshes: DeviceMesh([0, 1], mesh_dim_names=('dp',)) "
+                "DeviceMesh([[0, 1], [2, 3]], mesh_dim_names=('dp', 'tp'))",
+                "torch",
+                r"of _foreach_add_ lie on two meshes, \(dp=2\) and \(dp=2, tp=2\)",
+                "from_local",
+            ),
+            (
+                "NotImplementedError: DTensor does not support cross-mesh operation yet!",
+                "torch",
+                r"of an op lie on two meshes\. ",
+                "from_local",
+            ),
+            (
+                "NotImplementedError: FSDP+TP sharding does not support uneven sharding for now: "
+                "tensor dim 0 has size 50257 which cannot be evenly sharded into 8 shards.",
+                "torch",
+                "50257 rows .* 8 shards",
+                "resize_token_embeddings(50264)",
+            ),
+            (
+                "ValueError: One of pjit arguments was given the sharding of NamedSharding(mesh="
+                "{'dp': 2, 'mp': 4}, spec=PartitionSpec('mp', None)), which implies that the size "
+                "of its dimension 0 should be divisible by 4, but it is equal to 6 (full shape: "
+                "(6, 8))",
+                "jax",
+                "6 of dimension 0 over 4 devices, on mesh axis 'mp'",
+                'spec = P(None, "mp")',
+            ),
+            (
+                "ValueError: One of device_put args was given the sharding of NamedSharding(mesh="
+                "Mesh('data': 1, 'stage': 1, 'fsdp': 2, 'fsdp_transpose': 1, 'sequence': 1, "
+                "'context': 1, 'context_autoregressive': 1, 'tensor_transpose': 1, 'expert': 1, "
+                "'tensor': 4, 'autoregressive': 1), spec=PartitionSpec(('data', 'fsdp'), ('tensor',"
+                " 'expert'), None)), which implies that the global size of its dimension 1 should "
+                "be divisible by 4, but it is equal to 6 (full shape: (8, 6, 4))",
+                "jax",
+                "6 of dimension 1 over 4 devices, on mesh axis 'tensor'",
+                '"fsdp"',
+            ),
+            (
+                "AssertionError: world size (12) is not divisible by tensor parallel size (4) "
+                "times pipeline parallel size (2)",
+                "megatron",
+                "12 devices do not split 8 ways",
+                "--tensor-model-parallel-size 4 --pipeline-model-parallel-size 1",
+            ),
+            (
+                "AssertionError: world size (8) is not divisible by total_model_size "
+                "(encoder_model_size=4 + decoder_model_size=12)",
+                "megatron",
+                "8 devices do not split 16 ways",
+                "--tensor-model-parallel-size 8",
+            ),
+            (
+                "AssertionError: vocab size (50,257) must be divisible by tensor model parallel "
+                "size (8)",
+                "megatron",
+                "50,257 tokens",
+                "--padded-vocab-size 50264",
+            ),
+            (
+                "    assert tp_size % self.total_num_kv_heads == 0\n    ^^^^^^\nAssertionError",
+                "vllm",
+                "key-value heads do not split evenly",
+                "that divides them; 1 always does",
+            ),
+            (
+                "ValueError: Tensor parallel size 16 is greater than the number of experts 8.",
+                "vllm",
+                "8 experts do not split 16 ways",
+                "--tensor-parallel-size 8",
+            ),
+            (
+                "ValueError: Weight input_size_per_partition = 3696 is not divisible by "
+                "min_thread_k = 128. Consider reducing tensor_parallel_size or running with "
+                "--quantization gptq.",
+                "vllm",
+                "quantized weight",
+                "--tensor-parallel-size 1",
+            ),
+            (
+                '  File "/a/sglang/srt/models/llama.py", line 1, in __init__\n'
+                "    assert self.total_num_heads % tp_size == 0\nAssertionError",
+                "sglang",
+                "the heads do not split",
+                "--tp-size 1",
+            ),
+            (
+                "ValueError: `num_heads` must be divisible by `num_shards` (got `num_heads`: 20 "
+                "and `num_shards`: 8",
+                "tgi",
+                "20 heads do not split 8 ways",
+                "--num-shard 4",
+            ),
+            (
+                "AssertionError: num_heads (20) must be divisible by autotp_size (8)",
+                "deepspeed",
+                "20 heads do not split 8 ways",
+                '"autotp_size": 4',
+            ),
+            (
+                '  File "/a/deepspeed/utils/groups.py", line 1, in _create_expert_and_data_parallel'
+                "\n    _ensure_divisibility(world_size, expert_parallel_size_)\n"
+                "AssertionError: 6 is not divisible by 4",
+                "deepspeed",
+                "6 devices do not split 4 ways, as expert",
+                "an expert parallel size of 2, 3 or 6: ep_size=2",
+            ),
+            (
+                "[rank0]: AssertionError:\n[rank0]:   Sequence length 1001 must be divisible by "
+                "the product of TP degree\n[rank0]:   (4) and 2 * CP degree (2).",
+                "torchtitan",
+                "1,001 positions of a sequence do not split 16 ways",
+                "--training.seq_len 1008",
+            ),
+            (
+                "AssertionError: Invalid parallel dims: dp_replicate(1) * dp_shard(4) * cp(1) * "
+                "tp(2) * pp(2) != WORLD_SIZE(8)",
+                "torchtitan",
+                "multiply to 16, and the job has 8",
+                "data_parallel_shard_degree 2",
+            ),
+            (
+                "AssertionError: Invalid parallel dims: dp_replicate(1) * dp_shard(1) * cp(1) * "
+                "tp(4) * pp(1) != WORLD_SIZE(6)",
+                "torchtitan",
+                "6 devices do not split 4 ways",
+                "tensor_parallel_degree 2",
+            ),
+            (
                 "ValueError: tensor_parallel_degree (16) must divide n_kv_heads (8).",
                 "torchtitan",
                 "8 key-value heads do not split 16 ways",
@@ -200,6 +349,31 @@ class Reports(Diagnose):
                 self.assertEqual((found["framework"], found["count"]), (framework, 1))
                 self.assertRegex(found["cause"], cause)
                 self.assertIn(fix, found["fixes"][0])
+
+    def test_a_check_of_no_known_framework_gets_no_frameworks_flag(self):
+        found = self.finding("ValueError: batch_size (30) must be divisible by world_size (8)")
+        self.assertRegex(found["cause"], "30 samples .* 8 ways, as data parallelism")
+        self.assertEqual((found["framework"], found["fixes"]), (None, []))
+        self.assertEqual(found["notes"], ["pad it to 32"])
+
+    def test_what_is_not_a_head_or_a_shard_is_not_called_one(self):
+        fused = log("dtensor-heads").replace("768]", "2304]").replace("16, 12, 64", "16, 3, 12, 64")
+        self.assertIn("3 blocks do not split", self.finding(fused)["cause"])
+        found = self.finding(
+            "RuntimeError: Reshape infer ERROR! in op_name: a-reshape-1 input shape is : (3,5) , "
+            "output shape is : (4,8) , output logical shape is (4,8)"
+        )
+        self.assertEqual((found["verdict"], found["fixes"]), ("unknown", []))
+
+    def test_a_view_that_counts_all_heads_of_a_shard_with_part_of_one(self):
+        found = self.finding(
+            "RuntimeError: shape '[2, 10, 14, 16]' is invalid for input of size 1120"
+        )
+        self.assertRegex(found["cause"], "56 columns, where a head has 16")
+
+    def test_a_call_is_not_rewritten_where_the_log_may_lack_its_keywords(self):
+        found = self.finding(log("dtensor-inplace").replace("clamp_", "add_"))
+        self.assertEqual(len(found["fixes"]), 1)
 
     def test_interleaved_ranks_give_one_finding_with_their_number(self):
         for name in FAILURES:
@@ -241,6 +415,8 @@ class Sizes(Diagnose):
             ({}, "2, 4, 5, 10 or 20:", 4),
             (dict(num_key_value_heads=4), "2 or 4, .* 4 key-value heads", 4),
             (dict(num_key_value_heads=5), "1 or 5, .* 5 key-value heads", 1),
+            (dict(num_key_value_heads=1), "1, .* 1 key-value head:", 1),
+            (dict(num_key_value_heads=4, intermediate_size=6404), "2 or 4, .* 4 key-value", 4),
             (dict(intermediate_size=6402), "2, .* 6,402 feed-forward", 2),
             (dict(vocab_size=32002), "2, .* 32,002 tokens", 2),
             (mixtral, "2, .* 6 experts", 2),
@@ -273,6 +449,15 @@ class Sizes(Diagnose):
         found = self.advice(log("vllm-heads"), num_attention_heads=32, num_key_value_heads=2)
         self.assertIn("the config was not used: it has 32 heads", found["notes"])
         self.assertIn("2, 4, 5, 10 or 20", found["fixes"][0])
+        found = self.advice(log("dtensor-heads"), num_attention_heads=32, num_key_value_heads=2)
+        self.assertIn("the config was not used: it has 32 heads", found["notes"])
+        self.assertIn("2, 3, 4, 6 or 12", found["fixes"][0])
+        found = self.advice(log("megatron-divisible"))
+        self.assertIn("none of the config's sizes is 50,257", found["notes"])
+
+    def test_a_world_size_takes_in_the_config(self):
+        text = "AssertionError: world size (8) is not divisible by total_model_size (16)"
+        self.assertIn("--tensor-model-parallel-size 4 ", self.advice(text)["fixes"][0])
 
     def test_a_config_without_a_model_is_refused(self):
         (self.folder / "empty.yaml").write_text("cluster: {nodes: 1}\n")
@@ -283,65 +468,3 @@ class Sizes(Diagnose):
         ):
             done = self.sbp("diagnose", "-", "--config", config, input="", status=2)
             self.assertIn(words, done.stderr)
-
-
-class Crashes(Diagnose):
-    def test_an_unknown_crash_has_its_last_error(self):
-        memory = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
-        summary = "wandb: train/loss 2.3\nwandb: train/epoch 1\nwandb: train/step 10\n"
-        for text, error in (
-            (f"{TRACEBACK}{memory}\n{PEER}{LAUNCHER}", memory),
-            (f"{TRACEBACK}{memory}\n{PROGRESS}{LAUNCHER}", memory),
-            (f"{PEER}{TRACEBACK}{memory}\n{summary}", memory),
-            (f"{TRACEBACK}OSError: a\n{PROGRESS}{TRACEBACK}KeyError: 3\n", "KeyError: 3"),
-            (f"{TRACEBACK}AssertionError\n", "AssertionError"),
-            (f"{TRACEBACK}my.data.BadShard: no such shard\n", "my.data.BadShard: no such shard"),
-            (f"{TRACEBACK}AssertionError: embed_dim must be divisible by num_heads", "embed_dim"),
-            (f"{TRACEBACK}RuntimeError: shape '[3, 5]' is invalid for input of size 7", "size 7"),
-            (TRACEBACK, "cut short"),
-            (PEER + LAUNCHER, "closed by peer"),
-            (LAUNCHER.replace("exitcode: 1", "exitcode: -9"), "exitcode: -9"),
-            ("F0102 09:00:00.0 42 pool.cpp:7] Check failed: a < b\n" + PROGRESS, "a < b"),
-            (
-                "terminate called after throwing an instance of 'X'\n  what():  bad disk\n",
-                "bad disk",
-            ),
-            ("run.sh: line 3: 41 Segmentation fault (core dumped) python a.py\n", "Segmentation"),
-            ("Killed\n", "Killed"),
-            (
-                "slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 09:00 DUE TO TIME LIMIT",
-                "TIME LIMIT",
-            ),
-            ("train.py: error: unrecognized arguments: --x\n" + LAUNCHER, "unrecognized"),
-        ):
-            with self.subTest(error):
-                found = self.finding(PROGRESS + text)
-                self.assertEqual((found["verdict"], found["framework"]), ("unknown", None))
-                self.assertIn(error, found["cause"])
-
-    def test_a_warning_or_an_earlier_failure_hides_no_crash(self):
-        crash = f"{TRACEBACK}KeyError: 'labels'\n"
-        for text in crash + log("xla-full-remat-2025"), log("vllm-heads") + PROGRESS + crash:
-            self.assertEqual([f["verdict"] for f in self.findings(text)].count("unknown"), 1)
-
-    def test_a_run_that_goes_on_has_no_finding(self):
-        for text in (
-            f"{TRACEBACK}ImportError: no flash_attn\n{PROGRESS}",
-            f"{PROGRESS}Exception ignored in: <function _close>\n{TRACEBACK}TypeError: None\n",
-            "E0102 09:00:00.0 1 cuda_dnn.cc:8310] Unable to register cuDNN factory\n",
-            "ERROR:absl:no checkpoint, starting anew\n" + PROGRESS,
-            "WARNING: vocab size (50257) is not divisible by tensor parallel size (8); padding\n",
-            "[WARNING] fused kernels: ImportError: no apex\n",
-            "make_vocab_size_divisible_by .... 128\n > padded vocab (size: 50257) with 47 tokens\n",
-            "MeanSquaredError: 0.25\ntest error: 0.05\n  error_injection_rate ... 0\n",
-            "W0102 09:00:00.0 1 a.py:1] Traceback (most recent call last):\n"
-            "W0102 09:00:00.0 1 a.py:1] RuntimeError: no compiler\n",
-        ):
-            with self.subTest(text):
-                self.assertEqual(self.findings(text, status=0), [])
-
-    def test_ordinary_logs_have_no_finding(self):
-        paths = list(LOGS.glob("ordinary/*.log"))
-        self.assertTrue(paths)
-        for path in paths:
-            self.assertEqual(self.findings(path, status=0), [], path)

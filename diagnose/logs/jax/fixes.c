@@ -86,6 +86,8 @@ static const char *resize(const sbp_case *c, const sbp_mesh *mesh, int axis, int
     const sbp_incident *in = c->incident;
     const char *sizes = "";
     const char *names = "";
+    if (in->idle_axes) /* such a mesh comes from a config */
+        return NULL;
     if (mesh) {
         for (int a = 0; a < mesh->axes; a++) {
             sizes = sbp_join(c->scratch, sizes, ", ", sbp_print(c->scratch, "%d", mesh->size[a]));

@@ -1,4 +1,4 @@
-/* JAX's messages about shardings. */
+/* JAX's messages about arrays whose shardings do not suit their shapes or an op. */
 #include <string.h>
 
 #include "diagnose/logs/jax/specs.h"
@@ -6,24 +6,32 @@
 
 #define ROWS_OF_X "*jax.typeof(x).sharding.spec[:-1]"
 
+#define PARTIAL_PRODUCT                                                                            \
+    "the product sums over a dimension that is split, so its result is a partial sum on $0. JAX "  \
+    "leaves it to you how that is reduced"
+#define ALL_REDUCE                                                                                 \
+    "name the result's sharding instead. This is an all_reduce, which leaves it whole on $0"
+
 static const sbp_advice partial_product = {
-    .cause = "the product sums over a dimension that is split, so its result is a partial sum on "
-             "$0. JAX leaves it to you how that is reduced",
-    .fixes =
-        {{"name the result's sharding instead. This is an all_reduce, which leaves it whole on $0",
-          "out = jnp.matmul(x, y, out_sharding=P(" ROWS_OF_X ", None))"},
-         {"or a reduce_scatter instead, with half the traffic, which leaves its columns split",
-          "out = jnp.matmul(x, y, out_sharding=P(" ROWS_OF_X ", $1))"}},
+    .cause = PARTIAL_PRODUCT,
+    .fixes = {{ALL_REDUCE, "out = jnp.matmul(x, y, out_sharding=P(" ROWS_OF_X "))"},
+              {"or a reduce_scatter instead, with half the traffic, which leaves a matrix's "
+               "columns split",
+               "out = jnp.matmul(x, y, out_sharding=P(" ROWS_OF_X ", *[$1][:y.ndim - 1]))"}},
     .note = "jnp.dot, jnp.einsum and lax.dot_general take out_sharding too"};
+
+static const sbp_advice partial_einsum = {
+    .cause = PARTIAL_PRODUCT,
+    .fixes = {{ALL_REDUCE, "out = jnp.einsum(subscripts, x, y, out_sharding=P())"}},
+    .note = "list the result's split dimensions in that spec to keep them so. With $1 among them, "
+            "it is a reduce_scatter, with half the traffic"};
 
 static const sbp_advice partial_gather = {
     .cause = "each device has only some of the rows that are looked up, so the result is a partial "
              "sum on $0. JAX leaves it to you how that is reduced",
-    .fixes = {
-        {"name the result's sharding instead. This is an all_reduce, which leaves it whole on $0",
-         "out = x.at[index].get(out_sharding=P($2))"},
-        {"or a reduce_scatter instead, with half the traffic, if $0 divides the columns",
-         "out = x.at[index].get(out_sharding=P($1))"}}};
+    .fixes = {{ALL_REDUCE, "out = x.at[index].get(out_sharding=P($2))"},
+              {"or a reduce_scatter instead, with half the traffic, if $0 divides the columns",
+               "out = x.at[index].get(out_sharding=P($1))"}}};
 
 static const sbp_advice unclear_gather = {
     .cause = "JAX cannot tell how the result of this indexing is sharded",
@@ -33,25 +41,6 @@ static const sbp_advice unclear_scatter = {
     .cause = "JAX cannot tell how the result of this update by index is sharded",
     .fixes = {{"keep the array's own sharding instead; .add and the others take that too",
                "out = x.at[index].set(y, out_sharding=jax.typeof(x).sharding.spec)"}}};
-
-static const sbp_advice long_spec = {
-    .cause =
-        "the spec has an entry for each of $0 dimensions, and the array is $1-D. Its entries are "
-        "the array's dimensions, and not the mesh's axes",
-    .fixes = {{"keep as many entries as the array has dimensions", "spec = P(*spec[:$1])"}},
-    .note = "to split one dimension over two axes, give them as one entry: P((\"a\", \"b\"))"};
-
-static const sbp_advice axis_twice = {
-    .cause = "a spec names mesh axis '$0' twice, and an axis can split only one dimension",
-    .fixes = {
-        {"keep its first use",
-         "spec = P(*[None if e == \"$0\" and e in spec[:d] else e for d, e in enumerate(spec)])"}}};
-
-static const sbp_advice no_such_axis = {
-    .cause = "a spec names mesh axis '$0', and the mesh has only $1",
-    .fixes = {{"use one of the mesh's axes, such as '$2'",
-               "spec = P(*[\"$2\" if e == \"$0\" else e for e in spec])"}},
-    .note = "if '$0' is meant, check that the mesh in force is the one that has it"};
 
 static const sbp_advice two_meshes = {
     .cause = "the inputs lie on two meshes, or on other devices than the mesh in force. One "
@@ -63,6 +52,12 @@ static const sbp_advice jit_argument = {
     .cause = "an argument lies otherwise than in_shardings says, and jit does not move it",
     .fixes = {{"move it to that sharding first", "x = jax.device_put(x, sharding)"}},
     .note = "or leave in_shardings out: jit then takes each argument as it lies"};
+
+static const sbp_advice map_argument = {
+    .cause = "an argument lies otherwise than in_specs says{: as $1, and not as $0}. shard_map "
+             "does not move it",
+    .fixes = {{"move it to that sharding first", "x = jax.sharding.reshard(x, $0)"}},
+    .note = "or leave in_specs out: shard_map then takes each argument as it lies"};
 
 static bool scan_uneven(sbp_incident *out, const sbp_message *m)
 {
@@ -191,6 +186,8 @@ static bool scan_contraction(sbp_incident *out, const sbp_message *m)
 {
     sbp_specs_begin(out, m);
     out->op = "dot_general";
+    if (sbp_scan_after(sbp_scan_last_frame(m), "einsum"))
+        out->advice = &partial_einsum;
     bool is_whole = sbp_scan_spec(SBP_AFTER(m->past, "lhs_contracting_spec="), out, 0, m->arena) &&
                     sbp_scan_spec(SBP_AFTER(m->past, "rhs_contracting_spec="), out, 1, m->arena);
     sbp_specs_end(out);
@@ -218,37 +215,18 @@ static bool scan_gather(sbp_incident *out, const sbp_message *m)
     out->advice = axes ? &partial_gather : &unclear_gather;
     out->detail[0] = axes ? list_axes(out, axes, false, m->arena) : NULL;
     out->detail[2] = leading;
-    if (axes && out->shape.dims > 1 && !(axes & split_axes(&out->layout[1])))
+    if (axes && out->shape.dims > 1 && out->other_shape.dims > 1 &&
+        !(axes & split_axes(&out->layout[1])))
         out->detail[1] = sbp_join(m->arena, leading, ", ", list_axes(out, axes, true, m->arena));
     return is_whole;
 }
 
-static bool scan_spec_length(sbp_incident *out, const sbp_message *m)
+static bool scan_map_argument(sbp_incident *out, const sbp_message *m)
 {
-    sbp_scan_digits(SBP_AT(m->past), &out->detail[0], m->arena);
-    return sbp_scan_digits(SBP_AFTER(m->past, "ndim ("), &out->detail[1], m->arena) ||
-           sbp_scan_digits(SBP_AFTER(m->past, "value of rank"), &out->detail[1], m->arena);
-}
-
-static bool scan_axis_twice(sbp_incident *out, const sbp_message *m)
-{
-    return sbp_scan_identifier(SBP_AT(m->past), &out->detail[0], m->arena);
-}
-
-static bool scan_no_such_axis(sbp_incident *out, const sbp_message *m)
-{
-    const char *at = sbp_scan_after(m->past, "(");
-    const char *names = "";
-    sbp_scan_identifier(SBP_AT(sbp_scan_back(m->text, m->phrase, "Resource axis:")),
-                        &out->detail[0], m->arena);
-    for (const char *name = NULL; sbp_scan_identifier(&at, &name, m->arena);
-         sbp_scan_word(&at, ",")) {
-        if (!*names)
-            out->detail[2] = name;
-        names = sbp_join(m->arena, names, ", ", sbp_print(m->arena, "'%s'", name));
-    }
-    out->detail[1] = *names ? names : "no axes";
-    return sbp_scan_word(&at, ")");
+    out->detail[0] = sbp_respell_spec(m->past, NULL, 0, NULL, m->arena);
+    out->detail[1] =
+        sbp_respell_spec(sbp_scan_after(m->past, "of the input:"), NULL, 0, NULL, m->arena);
+    return out->detail[1] != NULL;
 }
 
 /* Explicit sharding's messages name axes without their sizes. */
@@ -263,6 +241,7 @@ const sbp_phrase sbp_jax_phrases[] = {
     SBP_MESSAGE("implies that array axis", SBP_INCIDENT_UNEVEN, scan_uneven),
     SBP_MESSAGE("implies that the global size of its dimension", SBP_INCIDENT_UNEVEN, scan_uneven),
     SBP_MESSAGE("was given argument arrays with axis sizes", SBP_INCIDENT_UNEVEN, scan_shard_map),
+    SBP_MESSAGE("implies that the size of its dimension", SBP_INCIDENT_UNEVEN, scan_uneven),
     {.words = "The mesh given has shape", .read = sbp_log_read_sequel},
     SBP_MESSAGE("This reshape is not supported", SBP_INCIDENT_RESHAPE, scan_reshape),
     SBP_MESSAGE("Splitting on more than 1 axis is not supported", SBP_INCIDENT_RESHAPE,
@@ -276,13 +255,7 @@ const sbp_phrase sbp_jax_phrases[] = {
     SBP_ADVISED("Contracting dimensions are sharded", partial_product, scan_contraction),
     SBP_ADVISED("PartitionSpec for the gather indexing", unclear_gather, scan_gather),
     SBP_ADVISED("PartitionSpec for the scatter update", unclear_scatter, NULL),
-    SBP_ADVISED("Length of sharding.spec (", long_spec, scan_spec_length),
-    SBP_ADVISED("only valid for values of rank at least", long_spec, scan_spec_length),
-    {.words = "has duplicate entries for",
-     .advice = &axis_twice,
-     .scan = scan_axis_twice,
-     .is_vague = true},
-    SBP_ADVISED("is not found in mesh", no_such_axis, scan_no_such_axis),
+    SBP_ADVISED("in_specs passed to shard_map:", map_argument, scan_map_argument),
     SBP_ADVISED("Received incompatible devices for", two_meshes, NULL),
     SBP_ADVISED("Mesh for all inputs should be equal", two_meshes, NULL),
     SBP_ADVISED("does not match the sharding on the respective arg", jit_argument, NULL),

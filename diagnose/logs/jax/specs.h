@@ -17,4 +17,9 @@ bool sbp_scan_spec(const char **at, sbp_incident *out, int side, sbp_arena *aren
 /* "f32[8@data,16@(a,b)]"; also sets that side's shape. */
 bool sbp_scan_array_type(const char **at, sbp_incident *out, int side, sbp_arena *arena);
 
+/* The spec at `at` as code, or NULL. Axis `name` keeps its first `kept` uses. The next becomes
+ * `other`, and any after that goes. Both names may be NULL. */
+const char *sbp_respell_spec(const char *at, const char *name, int kept, const char *other,
+                             sbp_arena *arena);
+
 #endif

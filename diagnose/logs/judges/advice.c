@@ -13,16 +13,29 @@ static const char *fill_in(const sbp_case *c, const char *text, const char *othe
         if (!value && !otherwise)
             return NULL;
         filled = sbp_print(c->scratch, "%s%.*s%s", filled, (int)(mark - text), text,
-                           value ? value : otherwise);
+                           value   ? value
+                           : is_op ? "an op"
+                                   : otherwise);
         text = mark + strlen(is_op ? "$op" : "$0");
     }
     return sbp_print(c->arena, "%s%s", filled, text);
 }
 
+static const char *cause_text(const sbp_case *c, const char *cause)
+{
+    const char *open = strchr(cause, '{');
+    const char *close = strchr(cause, '}');
+    if (!open || !close)
+        return cause;
+    const char *part = sbp_print(c->scratch, "%.*s", (int)(close - open - 1), open + 1);
+    return sbp_print(c->scratch, "%.*s%s%s", (int)(open - cause), cause,
+                     fill_in(c, part, NULL) ? part : "", close + 1);
+}
+
 void sbp_judge_by_advice(sbp_case *c)
 {
     const sbp_advice *advice = c->incident->advice;
-    c->finding->cause = fill_in(c, advice->cause, "(cut off)");
+    c->finding->cause = fill_in(c, cause_text(c, advice->cause), "(cut off)");
     if (advice->is_unknown)
         c->finding->verdict = SBP_VERDICT_UNKNOWN;
     for (int x = 0; x < SBP_COUNT(advice->fixes) && advice->fixes[x].text; x++) {

@@ -36,6 +36,9 @@ typedef struct {
     const char *words; /* "2 or 4, to divide 20 heads and 4 key-value heads" */
 } sbp_ways;
 
+/* Sets the case's model aside, with a note, if its heads or experts are not the log's. */
+void sbp_case_check_config(sbp_case *c, int64_t size, sbp_logged_quantity quantity);
+
 /* `present` may be 0. Notes what else would do, and what the model then needs. */
 sbp_ways sbp_case_find_ways(sbp_case *c, int64_t size, int64_t present, sbp_logged_degree degree);
 

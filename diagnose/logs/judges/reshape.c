@@ -81,7 +81,10 @@ static void judge_cut(const reshape *r, const sbp_layout *layout, int dim)
     int64_t ways = sbp_case_ways(c, layout, dim);
     int out = counterpart(r, dim);
     int64_t count = r->to->extent[out];
-    bool are_heads = dim == r->from->dims - 1 && r->to->dims >= 3 && out > 0;
+    bool is_fused = count <= 3 && out < r->to->dims - 2; /* queries, keys and values */
+    bool are_heads = dim == r->from->dims - 1 && r->to->dims >= 3 && out > 0 && !is_fused;
+    if (are_heads)
+        sbp_case_check_config(c, count, SBP_QUANTITY_HEADS);
     sbp_case_cause(c,
                    "%" PRId64 " %s do not split %sover %s. To make %s of %s, a shard of dimension "
                    "%d would have to end in the middle of one",

@@ -5,6 +5,7 @@
 
 enum {
     USUAL_WAYS = 8,         /* where the log does not say */
+    MOST_LISTED_WAYS = 64,  /* unless the job has more */
     LEAST_VOCABULARY = 1000 /* of a size without a name that may be one */
 };
 
@@ -46,7 +47,10 @@ static int64_t size_in(const sbp_model_facts *model, sbp_logged_quantity quantit
 
 static const char *count_text(const sbp_case *c, int64_t size, sbp_logged_quantity quantity)
 {
-    return sbp_print(c->scratch, "%s %s", sbp_count_text(size).text, quantities[quantity].counted);
+    const char *counted = quantities[quantity].counted;
+    int length = (int)strlen(counted);
+    length -= size == 1 && length && counted[length - 1] == 's';
+    return sbp_print(c->scratch, "%s %.*s", sbp_count_text(size).text, length, counted);
 }
 
 static int64_t round_up(int64_t size, int64_t ways)
@@ -96,36 +100,53 @@ static void take_in_model(ways_search *s, int64_t present, sbp_logged_degree deg
 {
     sbp_case *c = s->c;
     const sbp_model_facts *model = c->model;
+    bool is_tensor = degree != SBP_DEGREE_SEQUENCE;
+    bool has_dense = !model->experts.count || model->experts.dense_layers;
+    const int64_t widths[] = {is_tensor && has_dense ? model->feed_forward : 0,
+                              is_tensor && model->experts.count ? model->experts.width : 0};
     require(s, model->heads, SBP_QUANTITY_HEADS);
-    if (degree == SBP_DEGREE_TENSOR) {
-        if (!model->experts.count || model->experts.dense_layers)
-            require(s, model->feed_forward, SBP_QUANTITY_FEED_FORWARD);
-        require(s, model->experts.count ? model->experts.width : 0, SBP_QUANTITY_FEED_FORWARD);
-    }
-    int64_t repeating = sbp_gcd(s->most, present);
+    int64_t repeating = sbp_gcd(sbp_gcd(s->most, present), sbp_gcd(widths[0], widths[1]));
     require(s, model->key_value_heads, SBP_QUANTITY_KEY_VALUE_HEADS);
+    for (int w = 0; w < SBP_COUNT(widths); w++)
+        require(s, widths[w], SBP_QUANTITY_FEED_FORWARD);
     if (c->dialect->repeats_key_value_heads && repeating > model->key_value_heads &&
         repeating % sbp_max(1, model->key_value_heads) == 0)
         sbp_case_note(c, "%" PRId64 " ways work too: %s then repeats each key-value head",
                       repeating, c->dialect->title);
-    if (degree == SBP_DEGREE_TENSOR) {
+    if (is_tensor) {
         prefer(s, SBP_QUANTITY_EXPERTS, present);
         prefer(s, SBP_QUANTITY_VOCABULARY, present);
     }
 }
 
+static const char *list_ways(const sbp_case *c, sbp_ways ways)
+{
+    int64_t last = sbp_min(ways.most, sbp_max(MOST_LISTED_WAYS, ways.chosen));
+    int64_t held = ways.chosen > 1 ? 0 : 1;
+    const char *list = "";
+    for (int64_t d = 2; d <= sbp_min(last, SBP_MAX_DEVICES); d++) {
+        if (ways.most % d)
+            continue;
+        if (held)
+            list = sbp_join(c->scratch, list, ", ", sbp_print(c->scratch, "%" PRId64, held));
+        held = d;
+    }
+    return sbp_join(c->scratch, list, " or ",
+                    sbp_print(c->scratch, "%" PRId64, held ? held : ways.chosen));
+}
+
 sbp_ways sbp_case_find_ways(sbp_case *c, int64_t size, int64_t present, sbp_logged_degree degree)
 {
     ways_search s = {.c = c, .most = size, .reasons = ""};
-    bool splits_heads = degree == SBP_DEGREE_TENSOR || degree == SBP_DEGREE_SEQUENCE;
+    bool splits_heads =
+        degree == SBP_DEGREE_TENSOR || degree == SBP_DEGREE_SEQUENCE || degree == SBP_DEGREE_MODEL;
     if (!present)
         present = USUAL_WAYS;
     if (c->model && splits_heads)
         take_in_model(&s, present, degree);
     sbp_ways ways = {.most = s.most, .chosen = sbp_gcd(s.most, present)};
-    ways.words =
-        sbp_print(c->scratch, "%s%s%s", sbp_divisors_text(s.most, sbp_min(ways.chosen, 2)).text,
-                  *s.reasons ? ", for the config's " : "", s.reasons);
+    ways.words = sbp_print(c->scratch, "%s%s%s", list_ways(c, ways),
+                           *s.reasons ? ", for the config's " : "", s.reasons);
     return ways;
 }
 
@@ -184,11 +205,15 @@ static void offer_degree(sbp_case *c, int64_t size, sbp_logged_degree degree)
 {
     const char *const *flags = c->dialect->degree_flag;
     int64_t present = c->incident->ways;
-    sbp_ways ways = sbp_case_find_ways(c, size, present, degree);
+    sbp_ways ways = sbp_case_find_ways(c, sbp_max(1, size), present, degree);
     if (degree == SBP_DEGREE_MODEL)
         ways.chosen = sbp_gcd(ways.chosen, USUAL_WAYS);
     const char *code = flags[degree] ? with_number(c, flags[degree], ways.chosen) : NULL;
-    offer(c, sbp_print(c->scratch, "use a %s parallel size of %s", degrees[degree], ways.words),
+    offer(c,
+          sbp_print(c->scratch, "use %s %s parallel size %s",
+                    degree == SBP_DEGREE_EXPERT ? "an" : "a", degrees[degree],
+                    size ? sbp_print(c->scratch, "of %s", ways.words)
+                         : "that divides them; 1 always does"),
           code);
     if (degree == SBP_DEGREE_TENSOR && present > ways.chosen && c->dialect->has_uneven_stages)
         offer(c,
@@ -209,6 +234,15 @@ static void offer_padding(sbp_case *c, int64_t size, sbp_logged_quantity quantit
           flag ? with_number(c, flag, padded) : NULL);
 }
 
+void sbp_case_check_config(sbp_case *c, int64_t size, sbp_logged_quantity quantity)
+{
+    int64_t configured = size_in(c->model, quantity);
+    if (configured && configured != size && size != c->model->key_value_heads) {
+        sbp_case_note(c, "the config was not used: it has %s", count_text(c, configured, quantity));
+        c->model = NULL;
+    }
+}
+
 /* A bare number is named by the config, and a bare name gets its number there. */
 static sbp_logged_quantity settle_quantity(sbp_case *c, int64_t *size)
 {
@@ -216,14 +250,12 @@ static sbp_logged_quantity settle_quantity(sbp_case *c, int64_t *size)
     for (int q = 1; q < SBP_QUANTITIES && !quantity && *size; q++)
         if (size_in(c->model, q) == *size && q != SBP_QUANTITY_LAYERS)
             quantity = q;
-    int64_t configured = size_in(c->model, quantity);
     if (!*size)
-        *size = configured;
-    if (configured && configured != *size && quantity <= SBP_QUANTITY_EXPERTS &&
-        *size != c->model->key_value_heads) {
-        sbp_case_note(c, "the config was not used: it has %s", count_text(c, configured, quantity));
-        c->model = NULL;
-    }
+        *size = size_in(c->model, quantity);
+    if (c->model && !quantity)
+        sbp_case_note(c, "none of the config's sizes is %s", sbp_count_text(*size).text);
+    if (quantity <= SBP_QUANTITY_EXPERTS)
+        sbp_case_check_config(c, *size, quantity);
     return quantity;
 }
 
@@ -243,12 +275,14 @@ void sbp_judge_indivisible(sbp_case *c)
                             : sbp_print(c->scratch, "the %s", quantities[quantity].counted),
                        in->ways ? sbp_print(c->scratch, "%" PRId64 " ways", in->ways) : "evenly",
                        degree);
-    bool is_padded = quantities[quantity].is_padded || (!quantity && size >= LEAST_VOCABULARY);
-    if (is_padded && size && in->ways)
+    bool is_padded = size && in->ways &&
+                     (quantities[quantity].is_padded || (!quantity && size >= LEAST_VOCABULARY));
+    if (is_padded)
         offer_padding(c, size, quantity);
     bool can_share = sbp_gcd(size, in->ways) > 1;
-    if (!is_padded || !c->finding->fixes.count || (can_share && in->degree == SBP_DEGREE_TENSOR))
-        offer_degree(c, sbp_max(1, size), in->degree);
+    if (!is_padded || (can_share && in->degree == SBP_DEGREE_TENSOR) ||
+        (!c->finding->fixes.count && c->dialect->degree_flag[in->degree]))
+        offer_degree(c, size, in->degree);
     if (!has_config && (in->degree == SBP_DEGREE_TENSOR || !size))
         sbp_case_note(c, "give the model's --config to check %s",
                       size ? "its other sizes too" : "which sizes work");

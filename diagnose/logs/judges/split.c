@@ -61,7 +61,8 @@ static void try_state(const refused_split *s, int state, sbp_layout *best)
 static void offer_layout(const refused_split *s, const sbp_layout *layout)
 {
     sbp_case *c = s->c;
-    sbp_case_fix(c, "lay it out as %s instead, of which a device holds %s elements",
+    sbp_case_fix(c, "%s as %s instead, of which a device holds %s elements",
+                 c->incident->layout[1].axes ? "create it" : "lay it out",
                  sbp_case_layout_text(c, layout),
                  sbp_count_text(sbp_largest_elements(s->shape, &c->mesh, layout)).text)
         ->code = c->dialect->declare(c, layout);

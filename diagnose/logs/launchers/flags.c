@@ -4,6 +4,13 @@
 #define ONLY_TENSORS                                                                               \
     "--tensor-model-parallel-size $ --pipeline-model-parallel-size 1 --context-parallel-size 1"
 
+#define ONLY_TENSORS_AND_SHARDS                                                                    \
+    "--parallelism.tensor_parallel_degree $ --parallelism.pipeline_parallel_degree 1 \\\n"         \
+    "--parallelism.context_parallel_degree 1 --parallelism.data_parallel_replicate_degree 1 \\\n"  \
+    "--parallelism.data_parallel_shard_degree -1"
+
+const sbp_log_dialect sbp_flagless_log = {.title = "the framework"};
+
 const sbp_log_dialect sbp_megatron_log = {
     .name = "megatron",
     .title = "Megatron",
@@ -30,6 +37,22 @@ const sbp_log_dialect sbp_deepspeed_log = {
                   [SBP_QUANTITY_VOCABULARY] = "model.resize_token_embeddings($)",
                   [SBP_QUANTITY_BATCH] = "\"train_batch_size\": $"}};
 
+/* Its tensor parallelism for training. */
+const sbp_log_dialect sbp_autotp_log = {
+    .name = "deepspeed",
+    .title = "DeepSpeed",
+    .degree_flag = {[SBP_DEGREE_TENSOR] = "\"tensor_parallel\": {\"autotp_size\": $}"}};
+
+const sbp_log_dialect sbp_sglang_log = {
+    .name = "sglang",
+    .title = "SGLang",
+    .degree_flag = {[SBP_DEGREE_TENSOR] = "--tp-size $", [SBP_DEGREE_EXPERT] = "--ep-size $"},
+    .repeats_key_value_heads = true,
+    .pads_vocabulary = true};
+
+const sbp_log_dialect sbp_tgi_log = {
+    .name = "tgi", .title = "TGI", .degree_flag = {[SBP_DEGREE_TENSOR] = "--num-shard $"}};
+
 const sbp_log_dialect sbp_vllm_log = {
     .name = "vllm",
     .title = "vLLM",
@@ -46,5 +69,6 @@ const sbp_log_dialect sbp_torchtitan_log = {
     .degree_flag = {[SBP_DEGREE_TENSOR] = "--parallelism.tensor_parallel_degree $",
                     [SBP_DEGREE_PIPELINE] = "--parallelism.pipeline_parallel_degree $",
                     [SBP_DEGREE_EXPERT] = "--parallelism.expert_parallel_degree $",
-                    [SBP_DEGREE_SEQUENCE] = "--parallelism.context_parallel_degree $"},
+                    [SBP_DEGREE_SEQUENCE] = "--parallelism.context_parallel_degree $",
+                    [SBP_DEGREE_MODEL] = ONLY_TENSORS_AND_SHARDS},
     .size_flag = {[SBP_QUANTITY_SEQUENCE] = "--training.seq_len $"}};

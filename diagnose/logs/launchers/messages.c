@@ -1,226 +1,181 @@
-/* The divisibility checks of Megatron, DeepSpeed, vLLM and torchtitan. They are many, and each is
- * worded anew, so they are read as a sentence: a quantity, "divisible by", and a degree. */
-#include <ctype.h>
+/* The divisibility checks of the frameworks that take a degree for each kind of parallelism. */
 #include <string.h>
 
+#include "diagnose/logs/launchers/sentences.h"
 #include "diagnose/logs/reader.h"
 
-enum { LONGEST_CLAUSE = 160 };
+enum { MOST_FRAMES = 4 };
 
-/* Words are matched in lower case and without anything between them. The first row wins. */
-typedef struct {
-    const char *word;
-    int meaning;
-} keyword;
-
-static const keyword quantities[] = {{"kvhead", SBP_QUANTITY_KEY_VALUE_HEADS},
-                                     {"kvattention", SBP_QUANTITY_KEY_VALUE_HEADS},
-                                     {"keyvalue", SBP_QUANTITY_KEY_VALUE_HEADS},
-                                     {"numkv", SBP_QUANTITY_KEY_VALUE_HEADS},
-                                     {"querygroups", SBP_QUANTITY_KEY_VALUE_HEADS},
-                                     {"head", SBP_QUANTITY_HEADS},
-                                     {"vocab", SBP_QUANTITY_VOCABULARY},
-                                     {"ffnhidden", SBP_QUANTITY_FEED_FORWARD},
-                                     {"intermediate", SBP_QUANTITY_FEED_FORWARD},
-                                     {"experts", SBP_QUANTITY_EXPERTS},
-                                     {"layers", SBP_QUANTITY_LAYERS},
-                                     {"seqlen", SBP_QUANTITY_SEQUENCE},
-                                     {"sequencelen", SBP_QUANTITY_SEQUENCE},
-                                     {"batchsize", SBP_QUANTITY_BATCH},
-                                     {"worldsize", SBP_QUANTITY_DEVICES},
-                                     {0}};
-
-static const keyword degrees[] = {{"totalmodelsize", SBP_DEGREE_MODEL},
-                                  {"tensormodelpipeline", SBP_DEGREE_MODEL},
-                                  {"dataparallel", SBP_DEGREE_DATA},
-                                  {"expertmodelparallel", SBP_DEGREE_EXPERT},
-                                  {"expertparallel", SBP_DEGREE_EXPERT},
-                                  {"epsize", SBP_DEGREE_EXPERT},
-                                  {"tensormodelparallel", SBP_DEGREE_TENSOR},
-                                  {"contextparallel", SBP_DEGREE_SEQUENCE},
-                                  {"sequenceparallel", SBP_DEGREE_SEQUENCE},
-                                  {"spsize", SBP_DEGREE_SEQUENCE},
-                                  {"pipeline", SBP_DEGREE_PIPELINE},
-                                  {"ppsize", SBP_DEGREE_PIPELINE},
-                                  {"tensorparallel", SBP_DEGREE_TENSOR},
-                                  {"modelparallel", SBP_DEGREE_TENSOR},
-                                  {"tpsize", SBP_DEGREE_TENSOR},
-                                  {"mpsize", SBP_DEGREE_TENSOR},
-                                  {"tpdegree", SBP_DEGREE_TENSOR},
-                                  {"worldsize", SBP_DEGREE_TENSOR},
-                                  {"numberofgpus", SBP_DEGREE_TENSOR},
-                                  {0}};
-
-/* A framework is known by its folder in the last frame that has one, or else by its words. */
-static const struct {
-    const sbp_log_dialect *dialect;
-    const char *folder, *words[5];
-} frameworks[] = {
-    {&sbp_torchtitan_log, "torchtitan/", {"degree"}},
-    {&sbp_megatron_log,
-     "megatron/",
-     {"modelparallel", "dataparallel", "contextparallel", "totalmodel"}},
-    {&sbp_deepspeed_log, "deepspeed/", {"mpsize", "spsize", "sequenceparallel", "expertparallel"}},
-    {&sbp_vllm_log, "vllm/", {"tensorparallel", "tpsize", "epsize", "pipelineparallel"}}};
-
-static const char *letters_of(const char *start, const char *end, sbp_arena *arena)
+static const char *last_in(const char *text, const char *label)
 {
-    char *letters = sbp_alloc(arena, (size_t)(end - start) + 1, 1);
-    size_t count = 0;
-    for (const char *c = start; c < end; c++)
-        if (isalpha((unsigned char)*c))
-            letters[count++] = (char)tolower((unsigned char)*c);
-    return letters;
+    return sbp_scan_back(text, text + strlen(text), label);
 }
 
-static int meaning_of(const keyword *words, const char *letters)
-{
-    for (; words->word; words++)
-        if (strstr(letters, words->word))
-            return words->meaning;
-    return -1;
-}
-
-typedef struct {
-    const char *letters;
-    int64_t first, last, product; /* of its numbers; 0 without any */
-} clause;
-
-static clause clause_of(const char *start, const char *end, sbp_arena *arena)
-{
-    clause c = {.letters = letters_of(start, end, arena)};
-    for (const char *at = start; at < end; at++) {
-        int64_t number = 0;
-        bool starts_number =
-            isdigit((unsigned char)*at) &&
-            (at == start || !sbp_is_identifier_part(at[-1]) || islower((unsigned char)at[-1]));
-        if (!starts_number || !sbp_scan_size(&at, &number) || !number || number > INT32_MAX)
-            continue;
-        c.first = c.first ? c.first : number;
-        c.last = number;
-        c.product = sbp_min(sbp_max(1, c.product) * number, INT32_MAX);
-    }
-    return c;
-}
-
-/* From the error's name, or the end of the line's prefix, to the phrase. */
-static clause subject_of(const sbp_message *m)
-{
-    const char *text = sbp_print(m->arena, "%.*s", (int)(m->phrase - m->text), m->text);
-    const char *last_line =
-        sbp_scan_back(m->before, m->before + sbp_max(0, (int64_t)strlen(m->before) - 1), "\n");
-    if (!strstr(text, "rror") && sbp_scan_after(last_line, "Error:"))
-        text = sbp_print(m->arena, "%s%s", last_line, text);
-    const char *end = text + strlen(text);
-    const char *start = end - sbp_min(end - text, LONGEST_CLAUSE);
-    for (const char *const *label = SBP_WORDS("rror:", "rror,", "xception:", "]", "assert ");
-         *label; label++) {
-        const char *after = sbp_scan_back(start, end, *label);
-        start = after ? after : start;
-    }
-    return clause_of(start, end, m->arena);
-}
-
-/* From the phrase to the end of its sentence. */
-static clause object_of(const sbp_message *m)
-{
-    const char *end = m->past;
-    while (*end && end - m->past < LONGEST_CLAUSE && !strchr(",;![\"", *end) &&
-           !(*end == '.' && !islower((unsigned char)end[1])))
-        end++;
-    return clause_of(m->past, end, m->arena);
-}
-
-static const sbp_log_dialect *find_framework(const sbp_message *m, const char *letters)
-{
-    const sbp_log_dialect *found = NULL;
-    const char *latest = NULL;
-    for (int f = 0; f < SBP_COUNT(frameworks); f++) {
-        const char *at =
-            sbp_scan_back(m->before, m->before + strlen(m->before), frameworks[f].folder);
-        if (at && (!latest || at > latest)) {
-            latest = at;
-            found = frameworks[f].dialect;
-        }
-    }
-    for (int f = 0; f < SBP_COUNT(frameworks) && !found; f++)
-        for (const char *const *word = frameworks[f].words; *word && !found; word++)
-            if (strstr(letters, *word))
-                found = frameworks[f].dialect;
-    return found ? found : &sbp_megatron_log;
-}
-
-/* For "12 is not divisible by 8": what the code in the last frames divides. */
-static sbp_logged_quantity quantity_in_frames(const sbp_message *m)
+/* What the code in the last frames is about. */
+static int quantity_in_frames(const sbp_message *m)
 {
     const char *end = m->before + strlen(m->before);
-    const char *frame = end;
-    for (int back = 0; back < 4 && (frame = sbp_scan_back(m->before, frame, "File \"")); back++) {
-        const char *code = strstr(frame, ", in ");
-        int meaning =
-            code && code < end ? meaning_of(quantities, letters_of(code, end, m->arena)) : -1;
-        if (meaning > 0 && meaning <= SBP_QUANTITY_FEED_FORWARD && meaning != SBP_QUANTITY_LAYERS)
-            return meaning;
-        end = frame -= strlen("File\"") + 1;
-        if (frame < m->before)
+    for (int back = 0; back < MOST_FRAMES; back++) {
+        const char *code = sbp_scan_back(m->before, end, ", in ");
+        int quantity = code && code < end ? sbp_clause_of(code, end, m->arena).quantity : -1;
+        if (quantity >= 0 && quantity <= SBP_QUANTITY_FEED_FORWARD &&
+            quantity != SBP_QUANTITY_LAYERS)
+            return quantity;
+        const char *frame = sbp_scan_back(m->before, end, "File");
+        if (!frame)
             break;
+        end = frame - strlen("File");
     }
     return SBP_QUANTITY_UNNAMED;
 }
 
-static bool is_warning(const sbp_message *m)
+/* "12 is not divisible by 8" is named by the call that divides. False if that is no check of
+ * parallelism. */
+static bool name_by_frames(const sbp_message *m, sbp_clause *divided, sbp_clause *divisor)
 {
-    for (const char *const *word = SBP_WORDS("WARN", "arning", "INFO"); *word; word++)
-        if (sbp_scan_back(m->text, m->phrase, *word) && !sbp_scan_back(m->text, m->phrase, "Error"))
-            return true;
-    return false;
+    const char *call = NULL;
+    for (const char *const *name = SBP_WORDS("ensure_divisibility(", "divide("); *name; name++) {
+        const char *at = last_in(m->before, *name);
+        const char *comma = at ? at + strcspn(at, ",\n") : "";
+        call = at ? at : call;
+        if (*comma != ',')
+            continue;
+        sbp_clause by = sbp_clause_from(comma + 1, ")\n", m->arena);
+        if (by.degree < 0 && by.quantity >= 0)
+            return false;
+        if (divisor->degree < 0)
+            divisor->degree = by.degree;
+        if (divided->quantity < 0)
+            divided->quantity = sbp_clause_of(at, comma, m->arena).quantity;
+    }
+    if (divided->quantity < 0)
+        divided->quantity = quantity_in_frames(m);
+    return call || sbp_find_launcher(m, "") || !sbp_scan_last_frame(m);
 }
 
-static bool read_sentence(sbp_incident *out, const sbp_message *m, clause divided, clause divisor)
+static bool read_sentence(sbp_incident *out, const sbp_message *m, sbp_clause divided,
+                          sbp_clause divisor)
 {
-    int quantity = meaning_of(quantities, divided.letters);
-    int degree = meaning_of(degrees, divisor.letters);
-    bool is_bare = divided.last && divisor.first && degree < 0 &&
-                   (strcmp(divided.letters, "isnot") == 0 || quantity == SBP_QUANTITY_DEVICES);
-    bool is_raised = sbp_scan_back(m->text, m->phrase, "Error") != NULL;
-    if (is_warning(m) || strstr(divisor.letters, "virtual") ||
-        (is_bare ? !is_raised : degree < 0 || (quantity < 0 && !is_raised)))
+    bool is_bare =
+        divided.last && divisor.first && divisor.degree < 0 &&
+        (strcmp(divided.letters, "isnot") == 0 || divided.quantity == SBP_QUANTITY_DEVICES);
+    if (strstr(divisor.letters, "virtual") ||
+        (is_bare ? !m->is_raised || (divided.quantity < 0 && !name_by_frames(m, &divided, &divisor))
+                 : divisor.degree < 0 || (divided.quantity < 0 && !m->is_raised)))
         return false;
-    if (is_bare && quantity < 0)
-        quantity = (int)quantity_in_frames(m);
-    if (quantity == SBP_QUANTITY_DEVICES && degree <= SBP_DEGREE_TENSOR)
-        degree = SBP_DEGREE_MODEL;
-    out->dialect = find_framework(m, divisor.letters);
-    out->quantity = (sbp_logged_quantity)sbp_max(quantity, SBP_QUANTITY_UNNAMED);
-    out->degree = (sbp_logged_degree)sbp_max(degree, SBP_DEGREE_TENSOR);
+    out->quantity = (sbp_logged_quantity)sbp_max(divided.quantity, SBP_QUANTITY_UNNAMED);
+    out->degree = (sbp_logged_degree)sbp_max(divisor.degree, SBP_DEGREE_TENSOR);
+    bool is_world = out->quantity == SBP_QUANTITY_DEVICES;
+    if (is_world && out->degree != SBP_DEGREE_EXPERT && out->degree != SBP_DEGREE_DATA)
+        out->degree = SBP_DEGREE_MODEL;
+    if (out->quantity == SBP_QUANTITY_BATCH && divisor.quantity == SBP_QUANTITY_DEVICES)
+        out->degree = SBP_DEGREE_DATA;
+    out->dialect = sbp_find_launcher(m, out->degree == SBP_DEGREE_MODEL ? "" : divisor.letters);
+    if (!out->dialect) /* the two wordings that are Megatron's */
+        out->dialect = out->degree == SBP_DEGREE_MODEL || (is_bare && !sbp_scan_last_frame(m))
+                           ? &sbp_megatron_log
+                           : &sbp_flagless_log;
     out->size = divided.last;
-    bool is_product = quantity == SBP_QUANTITY_BATCH || quantity == SBP_QUANTITY_SEQUENCE;
-    out->ways = is_product ? divisor.product : divisor.first;
+    bool is_total =
+        is_world || out->quantity == SBP_QUANTITY_BATCH || out->quantity == SBP_QUANTITY_SEQUENCE;
+    out->ways = is_total ? divisor.total : divisor.first;
     if (out->size && out->ways)
         return out->size % out->ways != 0;
     return !out->size && out->quantity;
 }
 
+static sbp_clause object_of(const sbp_message *m)
+{
+    return sbp_clause_from(m->past, ",;![\"", m->arena);
+}
+
+/* Both numbers may come last: "(got heads: 20, shards: 8)". */
 static bool scan_divisible(sbp_incident *out, const sbp_message *m)
 {
-    return read_sentence(out, m, subject_of(m), object_of(m));
+    sbp_clause divided = sbp_subject_of(m);
+    sbp_clause divisor = object_of(m);
+    const char *got = divided.last ? NULL : strstr(m->past, "got ");
+    sbp_clause both = got ? sbp_clause_from(got, ")", m->arena) : (sbp_clause){0};
+    if (both.first != both.last && both.quantity == divided.quantity) {
+        divided.last = both.first;
+        divisor.first = divisor.total = both.last;
+    }
+    return read_sentence(out, m, divided, divisor);
 }
 
 static bool scan_divides(sbp_incident *out, const sbp_message *m)
 {
-    clause divisor = subject_of(m);
-    clause divided = object_of(m);
+    sbp_clause divisor = sbp_subject_of(m);
+    sbp_clause divided = object_of(m);
     divisor.first = divisor.last;
     divided.last = divided.first;
     return read_sentence(out, m, divided, divisor);
 }
 
-/* A source line without a message: "assert self.total_num_kv_heads % tp_size == 0". */
+/* Without a message, the source line tells: "assert self.total_num_kv_heads % tp_size == 0". */
 static bool scan_assertion(sbp_incident *out, const sbp_message *m)
 {
-    const clause divisor = {.letters = "tpsize"};
-    return !sbp_scan_word(SBP_AT(m->past), ",") && sbp_scan_back(m->text, m->phrase, "assert") &&
-           read_sentence(out, m, subject_of(m), divisor);
+    const char *start = last_in(m->before, "assert ");
+    const char *end = start ? start + strcspn(start, "\n") : NULL;
+    const char *sign = start ? memchr(start, '%', (size_t)(end - start)) : NULL;
+    if (!sign || strstr(end, "File \"") || memchr(start, ',', (size_t)(end - start)))
+        return false;
+    sbp_clause left = sbp_clause_of(start, sign, m->arena);
+    sbp_clause right = sbp_clause_of(sign, end, m->arena);
+    left.first = left.last = left.total = right.first = right.last = right.total = 0;
+    return right.degree < 0 ? read_sentence(out, m, right, left)
+                            : read_sentence(out, m, left, right);
+}
+
+static void read_assertion(sbp_log_reader *r, const char *at)
+{
+    const char *rest = at + strlen(r->phrase->words);
+    if (!rest[strspn(rest, ": ")])
+        sbp_log_read_message(r, at);
+}
+
+static const sbp_advice quantized_shard = {
+    .cause = "tensor parallelism leaves a device a shard of a quantized weight that does not hold "
+             "whole groups, or whole tiles of its kernel",
+    .fixes = {{"use a smaller tensor parallel size, down to this", "--tensor-parallel-size 1"}},
+    .note =
+        "--pipeline-parallel-size spreads the model over the other devices, and splits no weight"};
+
+static bool scan_quantized(sbp_incident *out, const sbp_message *m)
+{
+    (void)m;
+    out->dialect = &sbp_vllm_log;
+    return true;
+}
+
+static const sbp_advice degrees_product = {
+    .cause = "the degrees of parallelism multiply to $0, and the job has $1 devices",
+    .fixes = {{"shard the data over the devices that the other degrees leave",
+               "--parallelism.data_parallel_shard_degree $2"}}};
+
+/* "dp_replicate(1) * dp_shard(4) * cp(1) * tp(2) * pp(2) != WORLD_SIZE(8)" */
+static bool scan_degrees_product(sbp_incident *out, const sbp_message *m)
+{
+    const char *end = strstr(m->past, "!=");
+    int shards = 0;
+    int world = 0;
+    out->dialect = &sbp_torchtitan_log;
+    if (!end || !sbp_scan_integer(SBP_AFTER(m->past, "dp_shard("), &shards) ||
+        !sbp_scan_integer(SBP_AFTER(end, "("), &world) || world < 1)
+        return false;
+    int64_t product = sbp_max(1, sbp_clause_of(m->past, end, m->arena).total);
+    int64_t others = sbp_max(1, product / sbp_max(1, shards));
+    if (world % others) {
+        out->kind = SBP_INCIDENT_INDIVISIBLE;
+        out->quantity = SBP_QUANTITY_DEVICES;
+        out->degree = SBP_DEGREE_MODEL;
+        out->size = world;
+        out->ways = others;
+    }
+    out->detail[0] = sbp_digits(m->arena, product);
+    out->detail[1] = sbp_digits(m->arena, world);
+    out->detail[2] = sbp_digits(m->arena, world / others);
+    return true;
 }
 
 static const sbp_advice batch_product = {
@@ -242,23 +197,31 @@ static bool scan_batch_product(sbp_incident *out, const sbp_message *m)
             return false;
         product = sbp_min(product * value, INT32_MAX);
     }
-    out->detail[1] = sbp_print(m->arena, "%lld", (long long)product);
+    out->detail[1] = sbp_digits(m->arena, product);
     return true;
 }
 
 // clang-format off
 #define CHECK(text, scanner) \
-    {.words = (text), .kind = SBP_INCIDENT_INDIVISIBLE, .scan = (scanner), .is_common = true}
+    {.words = (text), .kind = SBP_INCIDENT_INDIVISIBLE, .scan = (scanner), .is_common = true, \
+     .is_prose = true}
 // clang-format on
 
-const sbp_phrase sbp_launcher_phrases[] = {CHECK("divisible by", scan_divisible),
-                                           CHECK("multiple of", scan_divisible),
-                                           CHECK("multiple or divisor of", scan_divisible),
-                                           CHECK("must divide", scan_divides),
-                                           CHECK("must evenly divide", scan_divides),
-                                           CHECK("does not divide", scan_divides),
-                                           CHECK("% tp_size == 0", scan_assertion),
-                                           {.words = "train_batch_size is not equal to",
-                                            .advice = &batch_product,
-                                            .scan = scan_batch_product},
-                                           {0}};
+const sbp_phrase sbp_launcher_phrases[] = {
+    CHECK("divisible by", scan_divisible),
+    CHECK("multiple of", scan_divisible),
+    CHECK("multiple or divisor of", scan_divisible),
+    CHECK("must divide", scan_divides),
+    CHECK("must evenly divide", scan_divides),
+    CHECK("does not divide", scan_divides),
+    CHECK("is greater than the number of", scan_divides),
+    {.words = "AssertionError",
+     .read = read_assertion,
+     .kind = SBP_INCIDENT_INDIVISIBLE,
+     .scan = scan_assertion,
+     .is_common = true},
+    SBP_ADVISED("Consider reducing tensor_parallel_size", quantized_shard, scan_quantized),
+    SBP_ADVISED("is not aligned with the quantized", quantized_shard, scan_quantized),
+    SBP_ADVISED("Invalid parallel dims:", degrees_product, scan_degrees_product),
+    SBP_ADVISED("train_batch_size is not equal to", batch_product, scan_batch_product),
+    {0}};

@@ -11,15 +11,21 @@ static const char *state_code(sbp_arena *arena, int state)
     return state == SBP_BROADCAST ? "flow.sbp.broadcast" : "flow.sbp.partial_sum";
 }
 
+static const char *states_code(sbp_arena *arena, const sbp_layout *layout)
+{
+    const char *states = "";
+    for (int a = 0; a < layout->axes; a++)
+        states = sbp_join(arena, states, ", ", state_code(arena, layout->on[a]));
+    return states;
+}
+
 const char *sbp_to_global(sbp_arena *arena, const char *name, const char *placement,
                           const sbp_layout *layout)
 {
     const char *arguments = placement ? sbp_print(arena, "placement=%s", placement) : "";
-    const char *states = "";
-    for (int a = 0; layout && a < layout->axes; a++)
-        states = sbp_join(arena, states, ", ", state_code(arena, layout->on[a]));
     if (layout)
-        arguments = sbp_join(arena, arguments, ", ", sbp_print(arena, "sbp=[%s]", states));
+        arguments = sbp_join(arena, arguments, ", ",
+                             sbp_print(arena, "sbp=[%s]", states_code(arena, layout)));
     char *variable = sbp_print(arena, "%s", name);
     for (char *c = variable; *c; c++)
         if (!sbp_is_identifier_part(*c))
@@ -41,8 +47,11 @@ static const char *reshard(const sbp_case *c, const char *tensor, const sbp_layo
     return sbp_to_global(c->arena, tensor, NULL, layout);
 }
 
+/* Where the way out of a layout is what fails, the tensor must never have it. */
 static const char *declare(const sbp_case *c, const sbp_layout *layout)
 {
+    if (c->incident->layout[1].axes)
+        return sbp_print(c->arena, "sbp = [%s]", states_code(c->scratch, layout));
     return sbp_to_global(c->arena, "x", NULL, layout);
 }
 

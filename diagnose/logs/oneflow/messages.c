@@ -142,7 +142,7 @@ static bool scan_compared_details(sbp_incident *out, const sbp_message *m)
     if (!scan_compared(m->past, &pair[0], &pair[1]))
         return false;
     for (int side = 0; side < 2; side++)
-        out->detail[side] = sbp_print(m->arena, "%lld", (long long)pair[side]);
+        out->detail[side] = sbp_digits(m->arena, pair[side]);
     return true;
 }
 
@@ -210,7 +210,7 @@ static bool scan_uneven_blob(sbp_incident *out, const sbp_message *m)
     int64_t zero = 0;
     scan_blob(out, m, "cannot split");
     if (scan_compared(m->text, &left, &zero))
-        out->detail[0] = sbp_print(m->arena, "%lld", (long long)left);
+        out->detail[0] = sbp_digits(m->arena, left);
     return sbp_scan_size(SBP_AFTER(m->past, ":"), &out->ways);
 }
 
@@ -345,14 +345,15 @@ static bool scan_split_axis(sbp_incident *out, const sbp_message *m)
     int dims = 0;
     if (!sbp_scan_integer(SBP_AFTER(m->past, ","), &dims))
         return false;
-    out->detail[1] = sbp_print(m->arena, "%d", dims);
-    out->detail[2] = dims > 0 ? sbp_print(m->arena, "%d", dims - 1) : NULL;
+    out->detail[1] = sbp_digits(m->arena, dims);
+    out->detail[2] = dims > 0 ? sbp_digits(m->arena, dims - 1) : NULL;
     return sbp_scan_digits(SBP_AFTER(m->past, "but got"), &out->detail[0], m->arena);
 }
 
 static bool scan_axes(sbp_incident *out, const sbp_message *m)
 {
-    return sbp_scan_digits(SBP_AT(m->past), &out->detail[0], m->arena);
+    return sbp_scan_back(m->text, m->phrase, "ierarchy") &&
+           sbp_scan_digits(SBP_AT(m->past), &out->detail[0], m->arena);
 }
 
 static bool scan_attributes(sbp_incident *out, const sbp_message *m)
@@ -400,8 +401,11 @@ const sbp_phrase sbp_oneflow_messages[] = {
      .is_vague = true},
     SBP_ADVISED("Got input tensors with inconsistent attributes", local_and_global,
                 scan_attributes),
-    SBP_ADVISED("NumAxes() == 1 (", one_axis_only, scan_axes),
-    SBP_ADVISED("NumAxes()) == (1) (", one_axis_only, scan_axes),
+    {.words = "NumAxes() == 1 (", .advice = &one_axis_only, .scan = scan_axes, .is_common = true},
+    {.words = "NumAxes()) == (1) (",
+     .advice = &one_axis_only,
+     .scan = scan_axes,
+     .is_common = true},
     FRAME_OF_CHECK("consistency_check.cpp"),
     FRAME_OF_CHECK("sync_symbol_nd_sbp.cpp"),
     FRAME_OF_CHECK("sync_symbol_parallel_desc.cpp"),

@@ -116,6 +116,15 @@ void sbp_diagnose_local_reshape(sbp_case *c)
                         rounded);
         return;
     }
+    if (sbp_shape_equal(&local[1], whole) &&
+        sbp_shape_elements(whole) % sbp_max(1, sbp_shape_elements(&local[0]))) {
+        c->finding->verdict = SBP_VERDICT_UNKNOWN;
+        sbp_case_cause(c,
+                       "%s cannot be reshaped to %s. The output is not split, so the target shape "
+                       "may be wrong",
+                       sbp_shape_text(&local[0]).text, sbp_shape_text(whole).text);
+        return;
+    }
     sbp_case_cause(c, "a shard of the input, %s, does not fill the shard of the output, %s of %s",
                    sbp_shape_text(&local[0]).text, sbp_shape_text(&local[1]).text,
                    sbp_shape_text(whole).text);

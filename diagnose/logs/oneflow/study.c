@@ -93,13 +93,21 @@ static sbp_traffic move(const sbp_study *s, const sbp_row *row, int input)
                             &s->input[input].layout, &row->layout[input], NULL);
 }
 
+/* An optimizer makes its state in the layout of the weight. */
+static bool follows_weight(const sbp_study *s, const sbp_row *row, int input)
+{
+    return s->weight >= 0 && input != s->weight && mismatches(s, row, s->weight) &&
+           sbp_layout_equal(&s->input[input].layout, &s->input[s->weight].layout);
+}
+
 /* The inputs that may not move, and that a row wants as `layout`. */
 static const char *names_to_make(const sbp_study *s, const sbp_row *row, const sbp_layout *layout,
                                  int before)
 {
     const char *names = "";
     for (int i = 0; i < before; i++)
-        if (s->is_fixed[i] && mismatches(s, row, i) && sbp_layout_equal(&row->layout[i], layout))
+        if (s->is_fixed[i] && mismatches(s, row, i) && !follows_weight(s, row, i) &&
+            sbp_layout_equal(&row->layout[i], layout))
             names = sbp_join(s->c->scratch, names, ", ", s->input[i].name);
     return names;
 }
@@ -126,7 +134,7 @@ sbp_traffic sbp_study_traffic(const sbp_study *s, const sbp_row *row)
                          strcmp(one.how, "slice") == 0
                              ? sbp_print(scratch, "slice %s to %s", name, to.text)
                              : sbp_print(scratch, "move %s to %s by %s", name, to.text, one.how));
-        else if (!*names_to_make(s, row, &row->layout[i], i))
+        else if (!follows_weight(s, row, i) && !*names_to_make(s, row, &row->layout[i], i))
             made = sbp_join(scratch, made, " and ",
                             sbp_print(scratch, "create %s as %s",
                                       names_to_make(s, row, &row->layout[i], s->inputs), to.text));
@@ -199,13 +207,6 @@ const sbp_row *sbp_study_find_row(const sbp_study *s, const sbp_row_list *rows, 
                  : sbp_study_measure(s, row, 0).mismatches == 0)
             return row;
     return NULL;
-}
-
-/* An optimizer makes its state in the layout of the weight. */
-static bool follows_weight(const sbp_study *s, const sbp_row *row, int input)
-{
-    return s->weight >= 0 && input != s->weight && mismatches(s, row, s->weight) &&
-           sbp_layout_equal(&s->input[input].layout, &s->input[s->weight].layout);
 }
 
 static void offer(const sbp_study *s, const sbp_candidate_row *o)

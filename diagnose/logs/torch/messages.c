@@ -19,7 +19,8 @@ static const sbp_advice no_rule = {
                "for a in args])]"}}};
 
 static const sbp_advice two_meshes = {
-    .cause = "the inputs of $op lie on two meshes, $0 and $1. DTensor moves nothing between meshes",
+    .cause =
+        "the inputs of $op lie on two meshes{, $0 and $1}. DTensor moves nothing between meshes",
     .fixes = {{"gather one input, and replicate it on the other's mesh",
                "y = DTensor.from_local(y.full_tensor(), " REPLICATED_LIKE_X}},
     .note =
@@ -34,7 +35,8 @@ static const sbp_advice to_other_mesh = {
 static const sbp_advice mixed = {
     .cause =
         "a plain torch.Tensor meets a DTensor in $op. DTensor cannot tell how the plain one lies",
-    .fixes = {{"if the plain one, y, is whole and equal on all ranks, say so",
+    .fixes = {{"if the plain one is whole and equal on all ranks, say so. Here it is y, and the "
+               "DTensor is x",
                "y = DTensor.from_local(y, " REPLICATED_LIKE_X}},
     .note = "if y is this rank's shard, give its placements there. In an optimizer or in clipping, "
             "look for a parameter that was never sharded"};
@@ -60,6 +62,13 @@ static const sbp_advice mesh_too_large = {
         {{"make the mesh's sizes multiply to $0, as in",
           "mesh = init_device_mesh(\"cuda\" if torch.cuda.is_available() else \"cpu\", ($0,))"}},
     .note = "or start $1 ranks, with torchrun's --nproc-per-node and --nnodes"};
+
+static const sbp_advice uneven_parameter = {
+    .cause = "FSDP with tensor parallelism needs even shards, and a parameter's $0 rows do not "
+             "split into $1 shards",
+    .fixes = {{"if it is the embedding, pad the vocabulary before the model is sharded",
+               "model.resize_token_embeddings($2)"}},
+    .note = "or choose sizes for FSDP and tensor parallelism whose product divides $0"};
 
 /* "S(0)RP(sum)", or "(Shard(dim=0), Partial(sum))". Any reduction but a sum is read as P(max). */
 static bool scan_placements(const char **at, sbp_layout *out)
@@ -120,12 +129,13 @@ static bool scan_spec(const char **at, sbp_incident *out)
 }
 
 /* After "DeviceMesh(": "(dp=2, tp=4), 'cuda'", "(2, 4), 'cuda'", or in older versions
- * "'cuda', [[0, 1], [2, 3]], mesh_dim_names=('dp', 'tp')". */
+ * "'cuda', [[0, 1], [2, 3]], mesh_dim_names=('dp', 'tp')", where the device may be left out. */
 static bool scan_mesh(const char *at, sbp_incident *out, sbp_arena *arena)
 {
     sbp_placement ranks;
-    if (sbp_scan_identifier(&at, &out->device, arena)) {
-        if (!sbp_scan_word(&at, ",") || !sbp_scan_ranks(at, &ranks, arena))
+    if (sbp_scan_identifier(&at, &out->device, arena) || sbp_scan_word(SBP_AT(at), "[")) {
+        sbp_scan_word(&at, ",");
+        if (!sbp_scan_ranks(at, &ranks, arena))
             return false;
         out->mesh = ranks.mesh;
         at += strspn(at, "[]0123456789, ");
@@ -142,13 +152,16 @@ static bool scan_mesh(const char *at, sbp_incident *out, sbp_arena *arena)
     return sbp_scan_word(&at, ",") && sbp_scan_identifier(&at, &out->device, arena);
 }
 
-/* Gives what follows the op's first input, or NULL. */
+/* Gives what follows the op's first input, or NULL. Older versions have this line first. */
 static const char *scan_propagation(sbp_incident *out, const sbp_message *m, bool *is_whole)
 {
     const char *at = sbp_scan_after(m->past, "Sharding propagation failed");
+    const char *end = m->before + strlen(m->before);
+    if (!at && sbp_scan_back(m->text, m->phrase, "Error:"))
+        at = sbp_scan_back(m->before, end, "Sharding propagation failed on op");
+    else if (!sbp_scan_word(&at, "for") && !sbp_scan_word(&at, "on op"))
+        at = NULL;
     *is_whole = false;
-    if (!sbp_scan_word(&at, "for") && !sbp_scan_word(&at, "on op"))
-        return NULL;
     sbp_scan_word(&at, "Op(op=");
     if (!sbp_scan_identifier(&at, &out->op, m->arena))
         return NULL;
@@ -166,24 +179,29 @@ static bool scan_view(sbp_incident *out, const sbp_message *m)
     const char *at = sbp_scan_after(m->past, "(size");
     if (sbp_scan_size(&at, &out->size))
         sbp_scan_size(SBP_AFTER(at, "(size"), &out->ways);
+    else if (sbp_scan_size(SBP_AT(m->past), &out->size))
+        sbp_scan_size(SBP_AFTER(m->past, "mesh dimension"), &out->ways);
     at = scan_propagation(out, m, &is_whole);
     if (sbp_scan_word(&at, ","))
         sbp_scan_target(&at, &out->shape, &out->other_shape);
     return is_whole;
 }
 
-/* "x = x.clamp(None, 1)" for clamp_, if the other arguments are numbers or DTensors. */
+/* "x = x.clamp(None, 1)" for clamp_, if the other arguments are numbers or DTensors. The log leaves
+ * out keywords, so this is for ops that have none which changes the values. */
 static const char *call_anew(const sbp_incident *in, const char *at, sbp_arena *arena)
 {
     const char *name = sbp_scan_after(in->op, "aten.");
     const char *end = name ? strstr(name, "_.") : NULL;
-    if (!end || *name == '_')
+    bool is_plain = false;
+    for (const char *const *op =
+             SBP_WORDS("abs", "clamp", "clamp_max", "clamp_min", "cumprod", "cumsum", "exp", "log",
+                       "masked_fill", "mul", "neg", "pow", "reciprocal", "relu", "rsqrt", "sigmoid",
+                       "sqrt", "tanh", "tril", "triu");
+         end && *op; op++)
+        is_plain |= strlen(*op) == (size_t)(end - name) && strncmp(name, *op, strlen(*op)) == 0;
+    if (!is_plain)
         return NULL;
-    for (const char *const *other =
-             SBP_WORDS("copy_", "fill_", "zero_", "normal_", "uniform_", "random_");
-         *other; other++)
-        if (strncmp(name, *other, strlen(*other)) == 0)
-            return NULL;
     const char *arguments = "";
     sbp_incident input = *in;
     for (const char *tensors = "yz"; sbp_scan_word(&at, ",");) {
@@ -231,7 +249,10 @@ static bool scan_two_meshes(sbp_incident *out, const sbp_message *m)
     const char *op = sbp_scan_back(m->text, m->phrase, "Cannot run");
     if (!op)
         op = sbp_scan_back(m->text, m->phrase, "All operands in");
-    sbp_scan_identifier(SBP_AT(op ? op : sbp_scan_after(m->past, "on ")), &out->op, m->arena);
+    const char *after = m->past;
+    if (!op)
+        op = sbp_scan_word(&after, "on") ? after : strstr(m->text, "aten.");
+    sbp_scan_identifier(&op, &out->op, m->arena);
     for (int side = 0; side < 2; side++) {
         sbp_incident own = SBP_INCIDENT_INIT(0);
         at = sbp_scan_after(at, "DeviceMesh(");
@@ -275,7 +296,7 @@ static bool scan_dim_out_of_range(sbp_incident *out, const sbp_message *m)
 {
     int dim = 0;
     int last = 0;
-    const char *frame = sbp_scan_back(m->before, m->before + strlen(m->before), "File \"");
+    const char *frame = sbp_scan_last_frame(m);
     return sbp_scan_after(frame, "placement_types.py") &&
            sbp_scan_integer(SBP_AFTER(m->past, ","), &last) &&
            sbp_scan_integer(SBP_AFTER(m->past, "but got"), &dim) && last < SBP_MAX_DIMS &&
@@ -286,6 +307,19 @@ static bool scan_world(sbp_incident *out, const sbp_message *m)
 {
     sbp_scan_digits(SBP_AT(m->past), &out->detail[0], m->arena);
     return sbp_scan_digits(SBP_AFTER(m->past, "but found"), &out->detail[1], m->arena);
+}
+
+static bool scan_uneven_parameter(sbp_incident *out, const sbp_message *m)
+{
+    int64_t size = 0;
+    int64_t shards = 0;
+    if (!sbp_scan_size(SBP_AFTER(m->past, "has size"), &size) ||
+        !sbp_scan_size(SBP_AFTER(m->past, "sharded into"), &shards) || shards < 1)
+        return false;
+    const int64_t details[] = {size, shards, (size + shards - 1) / shards * shards};
+    for (int d = 0; d < SBP_COUNT(details); d++)
+        out->detail[d] = sbp_digits(m->arena, details[d]);
+    return true;
 }
 
 /* A view as [batch, positions, heads, depth] of a tensor that has less than the heads. */
@@ -303,12 +337,13 @@ static bool scan_invalid_view(sbp_incident *out, const sbp_message *m)
     int64_t width = out->size / (extent[0] * extent[1]);
     bool is_share = width % extent[3] == 0 && extent[2] > width / extent[3] &&
                     extent[2] % (width / extent[3]) == 0;
-    const char *last_frame = sbp_scan_back(m->before, m->before + strlen(m->before), "File \"");
+    const char *last_frame = sbp_scan_last_frame(m);
     bool are_queries = sbp_scan_after(last_frame, "q_proj") || sbp_scan_after(last_frame, "query");
     out->quantity = are_queries ? SBP_QUANTITY_HEADS : SBP_QUANTITY_KEY_VALUE_HEADS;
     out->detail[0] = sbp_print(m->arena, "shape '%.*s' is invalid for input of size %lld",
                                (int)strspn(start, "[]0123456789-, "), start, (long long)out->size);
-    return is_share || (extent[2] <= 1 && width % extent[3] != 0);
+    return is_share ||
+           (width % extent[3] != 0 && (extent[2] <= 1 || extent[2] * extent[3] % width == 0));
 }
 
 // clang-format off
@@ -321,6 +356,7 @@ const sbp_phrase sbp_torch_phrases[] = {
     VIEW("Cannot flatten unevenly"),
     VIEW("would remove or reshape sharded"),
     VIEW("Attempted to flatten"),
+    VIEW("Resulting dimension size"),
     VIEW("Attempted to split the sharded"),
     {.words = "is invalid for input of size",
      .kind = SBP_INCIDENT_PART_OF_HEAD,
@@ -339,6 +375,8 @@ const sbp_phrase sbp_torch_phrases[] = {
     SBP_ADVISED("on inputs with different meshes", two_meshes, scan_two_meshes),
     SBP_ADVISED("must have the same mesh", two_meshes, scan_two_meshes),
     SBP_ADVISED("does not support cross-mesh operation", two_meshes, scan_two_meshes),
+    SBP_ADVISED("FSDP+TP sharding does not support uneven", uneven_parameter,
+                scan_uneven_parameter),
     SBP_ADVISED("Cross device mesh comm", to_other_mesh, NULL),
     SBP_ADVISED("got mixed torch.Tensor and DTensor", mixed, scan_mixed),
     SBP_ADVISED("greater than tensor ndim", no_such_dim, scan_sharding_dim),

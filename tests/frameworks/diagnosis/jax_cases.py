@@ -19,6 +19,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 GRID = 'mesh = jax.make_mesh((2, 4), ("data", "model"))'
 AUTO = 'mesh = jax.make_mesh((4, 2), ("data", "model"), (AxisType.Auto,) * 2)'
 CUBE = 'mesh = jax.make_mesh((2, 2, 2), ("replica", "fsdp", "tensor"), (AxisType.Auto,) * 3)'
+MANY = 'mesh = jax.make_mesh((1, 2, *[1] * 7, 4, 1), tuple("abcdefghijk"))'
 ENTER = "jax.set_mesh(mesh)"
 IDS = numpy.arange(8) * 5
 
@@ -47,7 +48,7 @@ def place(mesh, shape, spec, cause, call="jax.device_put(x, NamedSharding(mesh, 
 
 
 NAMES = dict(jax=jax, jnp=jnp, P=P, NamedSharding=NamedSharding)  # that fixes may use
-NAMES |= dict(AxisType=AxisType, IDS=IDS, data=data, put=put)
+NAMES |= dict(AxisType=AxisType, IDS=IDS, data=data, put=put, subscripts="ab,bc->ca")
 ROWS, SQUARE = ((8, 8), '"data", None'), (8, 8)
 ON_DATA = 'x = put(data(8, 8), mesh, "data")'
 JIT = "jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, spec))(x)"
@@ -62,6 +63,16 @@ CASES = {
     "long-spec-jit": place(AUTO, (8,), '"data", "model"', "1-D", JIT),
     "axis-twice": place(GRID, SQUARE, '"data", "data"', "'data'"),
     "no-such-axis": place(GRID, SQUARE, '"batch"', "'batch'"),
+    "axis-twice-nested": place(GRID, SQUARE, '"data", ("data", "model")', "'data' twice"),
+    "no-such-axis-nested": place(GRID, SQUARE, '"data", ("batch", "model")', "'batch'"),
+    "no-such-axis-second": place(GRID, SQUARE, '"data", "batch"', "'batch'"),
+    "long-spec-map": place(AUTO, (8,), '"data", "model"', "2 dimensions.* 1-D", MAP),
+    "many-axes": place(MANY, (8, 6, 4), '("a", "b"), ("c", "j")', "6 of dimension 1 .* 'j'"),
+    "mesh-too-large": Case(
+        ["shape = (4, 4)", 'out = put(data(8, 8), jax.make_mesh(shape, ("a", "b")), "a", "b")'],
+        "16 devices.* 8",
+    ),
+    "map-argument": Case([GRID, ENTER, ON_DATA, 'spec = P("model")', f"out = {MAP}"], "in_specs"),
     "heads": op(
         "x.reshape(4, 8, 6, 8)", "6 heads .* 'model'", ((4, 8, 48), '"data", None, "model"')
     ),
@@ -77,6 +88,10 @@ CASES = {
     "concatenate": op("jnp.concatenate([x, y])", "disagree", ROWS, (SQUARE, 'None, "model"')),
     "contract": op(
         "x @ y", "partial sum .* 'model'", (SQUARE, '"data", "model"'), (SQUARE, '"model", None')
+    ),
+    "contract-vector": op("x @ y", "partial sum", (SQUARE, '"data", "model"'), ((8,), '"model"')),
+    "contract-einsum": op(
+        "jnp.einsum(subscripts, x, y)", "partial sum", (SQUARE, 'None, "data"'), ROWS
     ),
     "contract-unlike": op(
         "x @ y", "partial sum", (SQUARE, 'None, "data"'), (SQUARE, '"model", None')

@@ -157,13 +157,14 @@ class Fixes(unittest.TestCase):
         self.assertEqual(findings_of(log), [])
 
     def test_the_fixes_for_what_only_older_versions_or_gpus_refuse(self):
-        for name, shape, start in (
-            ("kernel-1d-only", (8, 8), "GRID, S(0), S(1)"),
-            ("cannot-split-blob", (7,), "LINE, S(0)"),
-            ("uneven-s2s", (5, 6, 7), "FIRST, S(0)"),
+        for name, shape, mesh, sbp in (
+            ("kernel-1d-only", (8, 8), "GRID", "S(0), S(1)"),
+            ("cannot-split-blob", (7,), "LINE", "S(0)"),
+            ("uneven-s2s", (5, 6, 7), "FIRST", "S(0)"),
         ):
             (finding,) = findings_of((LOGS / f"oneflow-{name}.log").read_text())
-            case = Case([f"x = tensor({shape}, {start})", "out = x * 1"], "", f"data{shape}")
+            made = [f"sbp = [{sbp}]", f"x = tensor({shape}, {mesh}, *sbp)"]
+            case = Case([*made, "out = x * 1"], "", f"data{shape}")
             ran, log = run_job(fixed_programs(case, finding), case.expected)
             self.assertTrue(ran, log)
 
