@@ -140,8 +140,8 @@ static void read_exception(sbp_log_reader *r, const char *at)
     if ((!is_expected && (!*end || sbp_is_metric(message))) || is_part_of_last_error(r, name))
         return;
     sbp_log_level level = sbp_level_before(r->line, name);
-    if (level == SBP_LEVEL_WARNING ||
-        (level == SBP_LEVEL_INFO && !is_expected && !crash->has_failed)) {
+    bool ends_prefix = name - r->line > 1 && strchr("]|-", name[-2]);
+    if (level == SBP_LEVEL_WARNING || (level == SBP_LEVEL_INFO && !is_expected && !ends_prefix)) {
         crash->error_line = r->serial;
     } else if (crash->is_ignoring) {
         crash->is_ignoring = false;

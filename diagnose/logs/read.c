@@ -21,7 +21,10 @@ static const struct {
               {sbp_jax_phrases, &sbp_jax_log},
               {sbp_jax_declarations, &sbp_jax_log},
               {sbp_xla_phrases, &sbp_xla_log},
-              {sbp_launcher_phrases, &sbp_megatron_log}};
+              {sbp_launcher_phrases, &sbp_flagless_log},
+              {sbp_vllm_phrases, &sbp_vllm_log},
+              {sbp_torchtitan_phrases, &sbp_torchtitan_log},
+              {sbp_deepspeed_phrases, &sbp_deepspeed_log}};
 
 typedef struct {
     const sbp_phrase *phrase;

@@ -38,7 +38,7 @@ struct sbp_phrase {
 
 extern const sbp_phrase sbp_oneflow_phrases[], sbp_oneflow_messages[], sbp_torch_phrases[],
     sbp_jax_phrases[], sbp_jax_declarations[], sbp_xla_phrases[], sbp_launcher_phrases[],
-    sbp_crash_phrases[];
+    sbp_vllm_phrases[], sbp_torchtitan_phrases[], sbp_deepspeed_phrases[], sbp_crash_phrases[];
 
 typedef struct {
     char text[SBP_LOG_LONGEST_ERROR + 4];

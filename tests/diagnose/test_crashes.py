@@ -75,8 +75,9 @@ class Crashes(Diagnose):
     def test_a_wrappers_prefix_hides_no_crash(self):
         lines = f"{PROGRESS}{TRACEBACK}KeyError: 'labels'".splitlines(True)
         for prefix in "INFO - ", "I0102 09:00:00.0 1 run.py:3] ", "gpu-W7900: ", "[DEBUG] ":
-            found = self.finding("".join(prefix + line for line in lines))
-            self.assertIn("KeyError: 'labels'", found["cause"])
+            for part in lines, lines[-1:]:
+                found = self.finding("".join(prefix + line for line in part))
+                self.assertIn("KeyError: 'labels'", found["cause"])
 
     def test_a_warning_or_an_earlier_failure_hides_no_crash(self):
         crash = f"{TRACEBACK}KeyError: 'labels'\n"
@@ -99,10 +100,11 @@ class Crashes(Diagnose):
             "command terminated with exit code 0\n",
             "host:1:1 [0] NCCL INFO NET/Plugin: dlopen error: no such file\n",
             f"vocab size (50257) is not divisible by tensor parallel size (8); padding\n{PROGRESS}",
-            f"{FILLER}  --tp N  the number of heads must be divisible by the tensor parallel size\n",
+            f"{FILLER}  --tp N  the heads must be divisible by the tensor parallel size\n",
             f"ERROR:absl:no checkpoint\n{HEADS} Padding them.\n{PROGRESS}",
             "WARNING: Operator aten.a.default does not have a sharding strategy; replicating\n",
             f"W0102 09:00:00.0 1 a.py:1] ValueError: {HEADS}\n{PROGRESS}",
+            "[INFO] no fused kernels: ImportError: no apex\n",
             "[WARNING] fused kernels: ImportError: no apex\n",
             "make_vocab_size_divisible_by .... 128\n > padded vocab (size: 50257) with 47 tokens\n",
             "MeanSquaredError: 0.25\ntest error: 0.05\n  error_injection_rate ... 0\n",

@@ -338,6 +338,13 @@ class Reports(Diagnose):
                 "tensor_parallel_degree 2",
             ),
             (
+                "ValueError: training.local_batch_size (3) must be evenly divisible by parallelism."
+                "pipeline_parallel_microbatch_size (2) when pipeline parallelism is enabled.",
+                "torchtitan",
+                "whole micro-batches",
+                "microbatch_size 1",
+            ),
+            (
                 "ValueError: tensor_parallel_degree (16) must divide n_kv_heads (8).",
                 "torchtitan",
                 "8 key-value heads do not split 16 ways",

@@ -27,8 +27,9 @@ class JobTest(unittest.TestCase):
         self.enterContext(warnings.catch_warnings(action="ignore"))
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
 
-    def launch(self, plan, mode, *flags):
-        """Runs the export, and gives the folder that it ran in. The model is in `model`."""
+    def attempt(self, plan, mode, *flags):
+        """Runs the export. Gives the folder that it ran in, and the process. The model is in
+        `model`."""
         target, cluster = plan.data["software"]["target"], plan.data["cluster"]
         devices = cluster["nodes"] * cluster["devices_per_node"]
         folder = Path(tempfile.mkdtemp(dir=self.folder))
@@ -46,7 +47,7 @@ class JobTest(unittest.TestCase):
             command[1:1] = [*torchrun, f"--nproc-per-node={devices}"]
         names = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(devices), "OMP_NUM_THREADS": "1"}
         names |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "HF_HUB_OFFLINE": "1"}
-        done = subprocess.run(
+        return folder, subprocess.run(
             [*command, mode, "job.py", *flags],
             cwd=folder,
             env=os.environ | names,
@@ -55,6 +56,9 @@ class JobTest(unittest.TestCase):
             timeout=900,
             check=False,
         )
+
+    def launch(self, plan, mode, *flags):
+        folder, done = self.attempt(plan, mode, *flags)
         self.assertEqual(done.returncode, 0, done.stderr[-6000:])
         for log in done.stdout + done.stderr, done.stderr + done.stdout:
             (folder / "job.log").write_text(log)
@@ -96,6 +100,38 @@ def draw_plan(draw, target, has_experts):
             return settings, sbp.plan(settings)
         except sbp.Error:
             continue
+
+
+class Diagnosis(JobTest):
+    def test_each_fix_of_a_refusal_lets_torchtitan_train(self):
+        model = dict(model_type="llama", hidden_size=96, num_attention_heads=12, vocab_size=256)
+        model |= dict(num_key_value_heads=6, num_hidden_layers=2, intermediate_size=192)
+        train = {"global_batch": 8, "sequence_length": 32}
+        cluster = {"device": "h100", "nodes": 1, "devices_per_node": 8}
+        parallel = {"target": "torchtitan", "stages": 1, "tp": 2, "cp": 1, "zero": 3}
+        plan = sbp.plan({"model": model, "train": train, "cluster": cluster, "parallel": parallel})
+        (self.folder / "model").mkdir()
+        tensors, shards = (
+            f"--parallelism.{n}_degree" for n in ("tensor_parallel", "data_parallel_shard")
+        )
+        for flags, cause in (
+            (f"{tensors} 4 {shards} -1", "6 key-value heads do not split 4 ways"),
+            (f"{shards} 8", "multiply to 16, and the job has 8"),
+            (f"{tensors} 6", "8 devices do not split 6 ways"),
+            (f"{tensors} 16 {shards} -1", "the devices do not split evenly"),
+            ("--training.global_batch_size 10", "10 samples"),
+            ("--training.seq_len 31 --parallelism.enable_sequence_parallel", "31 positions"),
+        )[:: int(os.environ.get("SBP_TEST_STRIDE", "1"))]:
+            flags = ["--training.steps=1", "--training.local_batch_size=1", *flags.split()]
+            with self.subTest(cause):
+                folder, done = self.attempt(plan, "hollow", *flags)
+                (folder / "job.log").write_text(done.stdout + done.stderr)
+                (finding,) = sbp.diagnose(folder / "job.log")
+                self.assertEqual(finding["framework"], "torchtitan", finding)
+                self.assertIn(cause, finding["cause"])
+                self.assertTrue(finding["fixes"])
+                for fix in finding["fix_details"]:
+                    self.launch(plan, "hollow", *flags, *fix["code"].replace("\\", "").split())
 
 
 class AtFullSize(JobTest):

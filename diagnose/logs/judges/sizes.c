@@ -283,7 +283,8 @@ void sbp_judge_indivisible(sbp_case *c)
     if (!is_padded || (can_share && in->degree == SBP_DEGREE_TENSOR) ||
         (!c->finding->fixes.count && c->dialect->degree_flag[in->degree]))
         offer_degree(c, size, in->degree);
-    if (!has_config && (in->degree == SBP_DEGREE_TENSOR || !size))
+    if (!has_config &&
+        (in->degree == SBP_DEGREE_TENSOR || (!size && quantity < SBP_QUANTITY_SEQUENCE)))
         sbp_case_note(c, "give the model's --config to check %s",
                       size ? "its other sizes too" : "which sizes work");
 }

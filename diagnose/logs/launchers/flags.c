@@ -71,4 +71,5 @@ const sbp_log_dialect sbp_torchtitan_log = {
                     [SBP_DEGREE_EXPERT] = "--parallelism.expert_parallel_degree $",
                     [SBP_DEGREE_SEQUENCE] = "--parallelism.context_parallel_degree $",
                     [SBP_DEGREE_MODEL] = ONLY_TENSORS_AND_SHARDS},
-    .size_flag = {[SBP_QUANTITY_SEQUENCE] = "--training.seq_len $"}};
+    .size_flag = {[SBP_QUANTITY_SEQUENCE] = "--training.seq_len $",
+                  [SBP_QUANTITY_BATCH] = "--training.global_batch_size $"}};

@@ -89,7 +89,7 @@ static sbp_clause object_of(const sbp_message *m)
     return sbp_clause_from(m->past, ",;![\"", m->arena);
 }
 
-/* Both numbers may come last: "(got heads: 20, shards: 8)". */
+/* Both numbers may come last: "(got heads: 20, shards: 8)", or "(10 % (4 * 2) != 0)". */
 static bool scan_divisible(sbp_incident *out, const sbp_message *m)
 {
     sbp_clause divided = sbp_subject_of(m);
@@ -99,6 +99,9 @@ static bool scan_divisible(sbp_incident *out, const sbp_message *m)
     if (both.first != both.last && both.quantity == divided.quantity) {
         divided.last = both.first;
         divisor.first = divisor.total = both.last;
+    } else if (!divided.last && divisor.first && strstr(m->past, " % ")) {
+        divided.last = divisor.first;
+        divisor.first = divisor.total /= divided.last;
     }
     return read_sentence(out, m, divided, divisor);
 }
@@ -118,6 +121,9 @@ static bool scan_assertion(sbp_incident *out, const sbp_message *m)
     const char *start = last_in(m->before, "assert ");
     const char *end = start ? start + strcspn(start, "\n") : NULL;
     const char *sign = start ? memchr(start, '%', (size_t)(end - start)) : NULL;
+    if (sbp_scan_word(SBP_AT(start), "dp_shard >= 1\n")) /* torchtitan has no devices left for it */
+        return read_sentence(out, m, (sbp_clause){.letters = "", .quantity = SBP_QUANTITY_DEVICES},
+                             (sbp_clause){.letters = "", .degree = SBP_DEGREE_MODEL});
     if (!sign || strstr(end, "File \"") || memchr(start, ',', (size_t)(end - start)))
         return false;
     sbp_clause left = sbp_clause_of(start, sign, m->arena);
@@ -134,94 +140,22 @@ static void read_assertion(sbp_log_reader *r, const char *at)
         sbp_log_read_message(r, at);
 }
 
-static const sbp_advice quantized_shard = {
-    .cause = "tensor parallelism leaves a device a shard of a quantized weight that does not hold "
-             "whole groups, or whole tiles of its kernel",
-    .fixes = {{"use a smaller tensor parallel size, down to this", "--tensor-parallel-size 1"}},
-    .note =
-        "--pipeline-parallel-size spreads the model over the other devices, and splits no weight"};
-
-static bool scan_quantized(sbp_incident *out, const sbp_message *m)
-{
-    (void)m;
-    out->dialect = &sbp_vllm_log;
-    return true;
-}
-
-static const sbp_advice degrees_product = {
-    .cause = "the degrees of parallelism multiply to $0, and the job has $1 devices",
-    .fixes = {{"shard the data over the devices that the other degrees leave",
-               "--parallelism.data_parallel_shard_degree $2"}}};
-
-/* "dp_replicate(1) * dp_shard(4) * cp(1) * tp(2) * pp(2) != WORLD_SIZE(8)" */
-static bool scan_degrees_product(sbp_incident *out, const sbp_message *m)
-{
-    const char *end = strstr(m->past, "!=");
-    int shards = 0;
-    int world = 0;
-    out->dialect = &sbp_torchtitan_log;
-    if (!end || !sbp_scan_integer(SBP_AFTER(m->past, "dp_shard("), &shards) ||
-        !sbp_scan_integer(SBP_AFTER(end, "("), &world) || world < 1)
-        return false;
-    int64_t product = sbp_max(1, sbp_clause_of(m->past, end, m->arena).total);
-    int64_t others = sbp_max(1, product / sbp_max(1, shards));
-    if (world % others) {
-        out->kind = SBP_INCIDENT_INDIVISIBLE;
-        out->quantity = SBP_QUANTITY_DEVICES;
-        out->degree = SBP_DEGREE_MODEL;
-        out->size = world;
-        out->ways = others;
-    }
-    out->detail[0] = sbp_digits(m->arena, product);
-    out->detail[1] = sbp_digits(m->arena, world);
-    out->detail[2] = sbp_digits(m->arena, world / others);
-    return true;
-}
-
-static const sbp_advice batch_product = {
-    .cause =
-        "train_batch_size is $0, and must be the micro-batch times the accumulation steps times "
-        "the devices, which is $1",
-    .fixes = {
-        {"set that in DeepSpeed's config, or leave the key out", "\"train_batch_size\": $1"}}};
-
-static bool scan_batch_product(sbp_incident *out, const sbp_message *m)
-{
-    const char *at = sbp_scan_after(m->past, "world_size");
-    int64_t product = 1;
-    out->dialect = &sbp_deepspeed_log;
-    if (!sbp_scan_digits(&at, &out->detail[0], m->arena))
-        return false;
-    for (int factor = 0, value = 0; factor < 3; factor++) {
-        if (!sbp_scan_word(&at, factor ? "*" : "!=") || !sbp_scan_integer(&at, &value) || value < 1)
-            return false;
-        product = sbp_min(product * value, INT32_MAX);
-    }
-    out->detail[1] = sbp_digits(m->arena, product);
-    return true;
-}
-
 // clang-format off
 #define CHECK(text, scanner) \
     {.words = (text), .kind = SBP_INCIDENT_INDIVISIBLE, .scan = (scanner), .is_common = true, \
      .is_prose = true}
 // clang-format on
 
-const sbp_phrase sbp_launcher_phrases[] = {
-    CHECK("divisible by", scan_divisible),
-    CHECK("multiple of", scan_divisible),
-    CHECK("multiple or divisor of", scan_divisible),
-    CHECK("must divide", scan_divides),
-    CHECK("must evenly divide", scan_divides),
-    CHECK("does not divide", scan_divides),
-    CHECK("is greater than the number of", scan_divides),
-    {.words = "AssertionError",
-     .read = read_assertion,
-     .kind = SBP_INCIDENT_INDIVISIBLE,
-     .scan = scan_assertion,
-     .is_common = true},
-    SBP_ADVISED("Consider reducing tensor_parallel_size", quantized_shard, scan_quantized),
-    SBP_ADVISED("is not aligned with the quantized", quantized_shard, scan_quantized),
-    SBP_ADVISED("Invalid parallel dims:", degrees_product, scan_degrees_product),
-    SBP_ADVISED("train_batch_size is not equal to", batch_product, scan_batch_product),
-    {0}};
+const sbp_phrase sbp_launcher_phrases[] = {CHECK("divisible by", scan_divisible),
+                                           CHECK("multiple of", scan_divisible),
+                                           CHECK("multiple or divisor of", scan_divisible),
+                                           CHECK("must divide", scan_divides),
+                                           CHECK("must evenly divide", scan_divides),
+                                           CHECK("does not divide", scan_divides),
+                                           CHECK("is greater than the number of", scan_divides),
+                                           {.words = "AssertionError",
+                                            .read = read_assertion,
+                                            .kind = SBP_INCIDENT_INDIVISIBLE,
+                                            .scan = scan_assertion,
+                                            .is_common = true},
+                                           {0}};
