@@ -197,7 +197,8 @@ static void read_exit_code(sbp_log_reader *r, const char *at)
 /* The shell's word for it: alone, or after a process id. */
 static void read_killed(sbp_log_reader *r, const char *at)
 {
-    if (!at[strlen(r->phrase->words)] || (at - r->line > 2 && isdigit((unsigned char)at[-2])))
+    int before = at - r->line >= 2 ? (unsigned char)at[-2] : ' ';
+    if (isdigit(before) || (!at[strlen(r->phrase->words)] && !isalpha(before)))
         read_ending(r, at);
 }
 

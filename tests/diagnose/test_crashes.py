@@ -97,7 +97,7 @@ class Crashes(Diagnose):
             f"AttributeError: 'MessageFactory' object has no attribute 'GetPrototype'\n{FILLER}",
             "TORCH_NCCL_ASYNC_ERROR_HANDLING=1\nlog_level: ERROR\nERROR count 0\n",
             "max abs error: tensor(1.2e-07)\nerror: nan\nMeanAbsoluteError: tensor(0.25)\n",
-            "command terminated with exit code 0\n",
+            "command terminated with exit code 0\nDownload Aborted\n",
             "host:1:1 [0] NCCL INFO NET/Plugin: dlopen error: no such file\n",
             f"vocab size (50257) is not divisible by tensor parallel size (8); padding\n{PROGRESS}",
             f"{FILLER}  --tp N  the heads must be divisible by the tensor parallel size\n",

@@ -141,6 +141,12 @@ class Reports(Diagnose):
                 "multiple of the devices",
             ),
             (
+                "F0102 09:00:00.0 1 transport.cpp:107] Check failed: stat->size >= msg.size",
+                "oneflow",
+                "the ranks disagree",
+                "same arguments",
+            ),
+            (
                 "ValueError: num_query_groups (6) must be a multiple or divisor of "
                 "tensor_model_parallel_size (4).",
                 "megatron",
@@ -343,6 +349,13 @@ class Reports(Diagnose):
                 "torchtitan",
                 "whole micro-batches",
                 "microbatch_size 1",
+            ),
+            (
+                "ValueError: Total number of attention\nheads (36) must be\ndivisible by tensor\n"
+                "parallel size (8).",
+                "vllm",
+                "36 heads do not split 8 ways",
+                "--tensor-parallel-size 4",
             ),
             (
                 "ValueError: tensor_parallel_degree (16) must divide n_kv_heads (8).",

@@ -77,10 +77,11 @@ static bool scan_mesh_size(sbp_incident *out, const sbp_message *m)
         return false;
     out->detail[0] = sbp_digits(m->arena, devices);
     out->detail[1] = sbp_digits(m->arena, sbp_shape_elements(&shape));
-    for (int d = shape.dims - 1; d >= 0; d--) {
-        shape.extent[d] = d ? sbp_gcd(shape.extent[d], devices) : devices;
+    for (int d = shape.dims - 1; d > 0; d--) {
+        shape.extent[d] = sbp_max(1, sbp_gcd(shape.extent[d], devices));
         devices /= shape.extent[d];
     }
+    shape.extent[0] = devices;
     out->detail[2] = shape.dims == 1 ? sbp_print(m->arena, "(%s,)", out->detail[0])
                                      : sbp_print(m->arena, "%s", sbp_shape_text(&shape).text);
     return true;

@@ -1,13 +1,13 @@
 /* Fixes, as the flags of the frameworks that take a degree for each kind of parallelism. */
 #include "diagnose/logs/dialect.h"
 
-#define ONLY_TENSORS                                                                               \
-    "--tensor-model-parallel-size $ --pipeline-model-parallel-size 1 --context-parallel-size 1"
+static const char only_tensors[] =
+    "--tensor-model-parallel-size $ --pipeline-model-parallel-size 1 --context-parallel-size 1";
 
-#define ONLY_TENSORS_AND_SHARDS                                                                    \
-    "--parallelism.tensor_parallel_degree $ --parallelism.pipeline_parallel_degree 1 \\\n"         \
-    "--parallelism.context_parallel_degree 1 --parallelism.data_parallel_replicate_degree 1 \\\n"  \
-    "--parallelism.data_parallel_shard_degree -1"
+static const char only_tensors_and_shards[] =
+    "--parallelism.tensor_parallel_degree $ --parallelism.pipeline_parallel_degree 1 \\\n"
+    "--parallelism.context_parallel_degree 1 --parallelism.data_parallel_replicate_degree 1 \\\n"
+    "--parallelism.data_parallel_shard_degree -1";
 
 const sbp_log_dialect sbp_flagless_log = {.title = "the framework"};
 
@@ -18,7 +18,7 @@ const sbp_log_dialect sbp_megatron_log = {
                     [SBP_DEGREE_PIPELINE] = "--pipeline-model-parallel-size $",
                     [SBP_DEGREE_EXPERT] = "--expert-model-parallel-size $",
                     [SBP_DEGREE_SEQUENCE] = "--context-parallel-size $",
-                    [SBP_DEGREE_MODEL] = ONLY_TENSORS},
+                    [SBP_DEGREE_MODEL] = only_tensors},
     .size_flag = {[SBP_QUANTITY_VOCABULARY] = "--padded-vocab-size $",
                   [SBP_QUANTITY_SEQUENCE] = "--seq-length $",
                   [SBP_QUANTITY_BATCH] = "--global-batch-size $"},
@@ -70,6 +70,6 @@ const sbp_log_dialect sbp_torchtitan_log = {
                     [SBP_DEGREE_PIPELINE] = "--parallelism.pipeline_parallel_degree $",
                     [SBP_DEGREE_EXPERT] = "--parallelism.expert_parallel_degree $",
                     [SBP_DEGREE_SEQUENCE] = "--parallelism.context_parallel_degree $",
-                    [SBP_DEGREE_MODEL] = ONLY_TENSORS_AND_SHARDS},
+                    [SBP_DEGREE_MODEL] = only_tensors_and_shards},
     .size_flag = {[SBP_QUANTITY_SEQUENCE] = "--training.seq_len $",
                   [SBP_QUANTITY_BATCH] = "--training.global_batch_size $"}};

@@ -131,10 +131,9 @@ sbp_clause sbp_clause_of(const char *start, const char *end, sbp_arena *arena)
 sbp_clause sbp_subject_of(const sbp_message *m)
 {
     const char *text = sbp_print(m->arena, "%.*s", (int)(m->phrase - m->text), m->text);
-    const char *last_line =
-        sbp_scan_back(m->before, m->before + sbp_max(0, (int64_t)strlen(m->before) - 1), "\n");
-    if (!strstr(text, "rror") && sbp_scan_after(last_line, "Error:"))
-        text = sbp_print(m->arena, "%s%s", last_line, text);
+    const char *wrapped = m->before + sbp_max(0, (int64_t)strlen(m->before) - LONGEST_CLAUSE);
+    if (m->is_raised && !strstr(text, "rror") && strstr(wrapped, "rror:"))
+        text = sbp_print(m->arena, "%s%s", wrapped, text);
     const char *end = text + strlen(text);
     const char *start = end - sbp_min(end - text, LONGEST_CLAUSE);
     for (const char *const *label = SBP_WORDS("rror:", "rror,", "xception:", "]", "assert ");

@@ -410,6 +410,7 @@ const sbp_phrase sbp_oneflow_messages[] = {
     FRAME_OF_CHECK("sync_symbol_nd_sbp.cpp"),
     FRAME_OF_CHECK("sync_symbol_parallel_desc.cpp"),
     SBP_ADVISED("Check failed: stat->size <= max_size", ranks_disagree, NULL),
+    SBP_ADVISED("Check failed: stat->size >= msg.size", ranks_disagree, NULL),
     SBP_ADVISED("Inconsistent parallel description", ranks_disagree, NULL),
     SBP_ADVISED("must be same or match balanced split", local_sizes, NULL),
     SBP_ADVISED("Expected input of each rank must have the same", local_sizes, NULL),

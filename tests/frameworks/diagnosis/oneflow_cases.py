@@ -148,10 +148,12 @@ class Fixes(unittest.TestCase):
         save(f"oneflow-{name}", log)
         self.assertFalse(ran)
         findings = findings_of(log)
-        self.assertEqual(len({f["cause"] for f in findings}), 1, log)
-        finding = findings[0]
-        self.assertEqual((finding["verdict"], finding["framework"]), ("failure", "oneflow"), log)
-        self.assertRegex(finding["cause"], case.cause)
+        # Ranks may stop at different ops of a graph.
+        self.assertEqual(len({tuple(f["fixes"]) for f in findings}), 1, log)
+        for finding in findings:
+            verdict = finding["verdict"], finding["framework"]
+            self.assertEqual(verdict, ("failure", "oneflow"), log)
+            self.assertRegex(finding["cause"], case.cause)
         ran, log = run_job(fixed_programs(case, finding), case.expected)
         self.assertTrue(ran, f"{finding['fixes']}\n{log}")
         self.assertEqual(findings_of(log), [])
