@@ -302,7 +302,7 @@ static void read_rest_of_error(sbp_log_reader *r)
 {
     sbp_crash *crash = &r->crash;
     const char *text = crash->raised.text;
-    if (crash->traceback_line) {
+    if (crash->traceback_line && r->serial - crash->stack_line <= LINES_TO_DIE) {
         const char *name = find_exception(r->line);
         if (!name)
             name = find_bare_exception(sbp_log_past_prefix(r, r->line));

@@ -80,12 +80,10 @@ static const char *find_value(const char *line, const char *counter)
  * while each answer of a server counts. */
 void sbp_log_read_progress(sbp_log_progress *progress, const char *line)
 {
-    if (strstr(line, "wandb:")) /* which sums up a run that has died */
-        return;
     for (int c = 0; c < SBP_PROGRESS_COUNTERS; c++) {
         const char *value = find_value(line, counters[c]);
         char *last = progress->counters[c].last;
-        if (!value)
+        if (!value || strstr(line, "wandb:")) /* which sums up a run that has died */
             continue;
         size_t length = (size_t)sbp_min((int64_t)strspn(value, "0123456789."),
                                         sizeof progress->counters->last - 1);
@@ -96,8 +94,9 @@ void sbp_log_read_progress(sbp_log_progress *progress, const char *line)
         progress->is_enough |= ++progress->counters[c].values >= ENOUGH_PROGRESS;
     }
     progress->beats += sbp_has_any(line, SBP_WORDS("tokens/s", "200 OK"));
+    bool is_done = strstr(line, "raining") &&
+                   sbp_has_any(line, SBP_WORDS("raining complete", "raining is done",
+                                               "raining finished", "inished training"));
     progress->is_enough |=
-        progress->beats >= ENOUGH_PROGRESS ||
-        sbp_has_any(line, SBP_WORDS("startup complete", "raining complete", "raining is done",
-                                    "raining finished", "inished training"));
+        progress->beats >= ENOUGH_PROGRESS || is_done || strstr(line, "startup complete");
 }
