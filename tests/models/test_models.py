@@ -266,7 +266,7 @@ class Models(CommandTest):
         ):
             config = self.saved(model | {"num_key_value_heads": shared})
             done = self.sbp("plan", config, *flags, "--set=parallel.mesh=1x8", status=1)
-            self.assertIn(f"over 8 devices; use {advice}.", done.stdout + done.stderr)
+            self.assertIn(f"over 8 devices; use {advice}.", " ".join(done.stderr.split()))
             for size in sizes:
                 self.sbp("plan", config, *flags, f"--set=parallel.mesh=1x{size}")
 

@@ -32,7 +32,8 @@ class SmallModelTest(CommandTest):
         return json.loads(self.run_plan(keys, "--json").stdout)
 
     def refusal(self, keys, status=2):
-        return self.run_plan(keys, status=status).stderr
+        """As one line, wherever it was wrapped."""
+        return " ".join(self.run_plan(keys, status=status).stderr.split())
 
 
 def degrees(**given):
