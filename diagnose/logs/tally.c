@@ -33,20 +33,41 @@ static const char *or_empty(const char *text)
     return text ? text : "";
 }
 
-/* Ranks list the candidates in different orders, and hold shards of different shapes. */
+/* An input counts by its name, and an output by its place. */
+static uint64_t hash_row(const sbp_row *row, const uint64_t *names)
+{
+    uint64_t sum = 0;
+    for (int o = 0; row && o < row->operands; o++) {
+        uint64_t states = 1;
+        for (int a = 0; a < row->layout[o].axes; a++)
+            states = states << 7U | ((unsigned)row->layout[o].on[a] & 0x7fU);
+        sum += sbp_random(o < row->inputs ? names[o] : (uint64_t)o, states);
+    }
+    return sbp_random(0, sum);
+}
+
+/* Ranks list the inputs and the candidates in different orders, and hold shards of different
+ * shapes. */
 static const char *key_of(const sbp_incident *in, sbp_arena *arena)
 {
     const sbp_mismatch *m = &in->mismatch;
-    uint64_t rows = 0;
+    uint64_t names[SBP_MAX_LOGGED_OPERANDS] = {0};
+    uint64_t listed = 0;
+    for (int i = 0; i < m->inputs.count; i++) {
+        const sbp_logged_input *input = &m->inputs.at[i];
+        names[i] = sbp_random_key(0, 0, input->name);
+        listed += sbp_random_key(names[i], input->is_marked, sbp_layout_text(&input->layout).text) ^
+                  sbp_random_key(names[i], 2, sbp_shape_text(&input->shape).text);
+    }
     for (int r = 0; r < m->rows.count; r++)
-        rows += sbp_random(0, (uintptr_t)m->rows.at[r]);
-    const char *key =
-        sbp_print(arena, "%d %s %s %d %s %d%s %s %s %s %s %" PRIx64 " %d %p %d%d", in->kind,
-                  or_empty(in->op), or_empty(in->tensor), in->dim, sbp_mesh_text(&in->mesh).text,
-                  in->shape.dims, sbp_shape_text(&in->shape).text,
-                  sbp_layout_text(&in->layout[0]).text, sbp_layout_text(&in->layout[1]).text,
-                  or_empty(in->placement[0].code), or_empty(in->placement[1].code), rows, m->choice,
-                  (const void *)m->chosen, m->rows_are_whole, m->has_tail + m->has_ending);
+        listed += hash_row(m->rows.at[r], names);
+    const char *key = sbp_print(
+        arena, "%d %s %s %d %s %d%s %s %s %s %s %" PRIx64 " %d %" PRIx64 " %d%d", in->kind,
+        or_empty(in->op), or_empty(in->tensor), in->dim, sbp_mesh_text(&in->mesh).text,
+        in->shape.dims, sbp_shape_text(&in->shape).text, sbp_layout_text(&in->layout[0]).text,
+        sbp_layout_text(&in->layout[1]).text, or_empty(in->placement[0].code),
+        or_empty(in->placement[1].code), listed, m->choice, hash_row(m->chosen, names),
+        m->rows_are_whole, m->has_tail + m->has_ending);
     if (in->kind != SBP_INCIDENT_MISMATCH)
         key = sbp_print(arena, "%s %p %p %p %s %" PRId64 " %" PRId64 " %d %d %s %s %s", key,
                         (const void *)in->dialect, (const void *)in->advice,
@@ -56,9 +77,6 @@ static const char *key_of(const sbp_incident *in, sbp_arena *arena)
     for (int a = 0; a < SBP_MAX_AXES && in->axis_name[a]; a++)
         key = sbp_print(arena, "%s %s%d%d", key, in->axis_name[a], in->order[0].depth[a],
                         in->order[1].depth[a]);
-    for (const sbp_logged_input *i = m->inputs.at; i < SBP_END(m->inputs); i++)
-        key = sbp_print(arena, "%s %s%s%s%d", key, i->name, sbp_layout_text(&i->layout).text,
-                        sbp_shape_text(&i->shape).text, i->is_marked);
     return key;
 }
 

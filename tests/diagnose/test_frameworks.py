@@ -404,6 +404,13 @@ class Reports(Diagnose):
                 found = self.finding(mixed)
                 self.assertEqual((found["count"], found["fixes"]), (4 * one["count"], one["fixes"]))
 
+    def test_ranks_that_list_the_inputs_in_other_orders_give_one_finding(self):
+        first = log("oneflow-eager-state-adam")
+        swapped = first.replace("m_0", "@").replace("v_0", "m_0").replace("@", "v_0")
+        self.assertEqual(self.finding(first + swapped)["count"], 2 * self.finding(first)["count"])
+        other = first.replace("m_0: (B, B)", "m_0: (B, S(1))")
+        self.assertEqual(len(self.findings(first + other)), 2)
+
     def test_jax_gets_its_axes_sizes_from_the_log_or_the_flag(self):
         printed = "Mesh('data': 2, 'model': 4, axis_types=(Explicit, Explicit))\n"
         found = self.finding(printed + log("jax-heads"))

@@ -18,7 +18,7 @@ LOGS = HERE.parents[1] / "data/logs"
 RELU, STEPPED = "data(8, 8).clip(0)", "data(8, 8) - 0.1"
 
 
-def launch(*words):
+def launch(*words, tries=3):
     """Whether all ranks ended well, and their output. The others are stopped if one fails."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -42,7 +42,10 @@ def launch(*words):
             rank.kill()
         statuses = [rank.wait() for rank in ranks]
         log.seek(0)
-        return not any(statuses), log.read()
+        output = log.read()
+    if tries > 1 and "rank_info_bootstrap_server" in output:  # a race as OneFlow starts
+        return launch(*words, tries=tries - 1)
+    return not any(statuses), output
 
 
 def run_job(programs, expected):
