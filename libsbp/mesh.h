@@ -31,6 +31,11 @@ static inline int64_t sbp_gcd(int64_t a, int64_t b)
     return b ? sbp_gcd(b, a % b) : a;
 }
 
+static inline int64_t sbp_round_up(int64_t size, int64_t multiple)
+{
+    return (size + multiple - 1) / multiple * multiple;
+}
+
 sbp_status sbp_mesh_check(const sbp_mesh *mesh, sbp_error *err);
 int sbp_mesh_devices(const sbp_mesh *mesh);
 void sbp_mesh_coordinates(int coordinate[SBP_MAX_AXES], const sbp_mesh *mesh, int rank);

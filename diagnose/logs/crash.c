@@ -103,16 +103,20 @@ static const char *line_from(const sbp_log_reader *r, const char *at)
 }
 
 /* A line that calls itself an error. */
-static void read_said(sbp_log_reader *r, const char *at)
+static void note_said(sbp_log_reader *r, const char *at)
 {
-    const char *rest = at + strlen(r->phrase->words);
-    bool is_level = isupper((unsigned char)at[1]) && !strchr(r->phrase->words, ' ');
-    if ((!is_level && sbp_is_metric(rest + strspn(rest, ": "))) ||
-        sbp_level_before(r->line, at) != SBP_LEVEL_UNSAID || is_part_of_last_error(r, at))
+    if (sbp_level_before(r->line, at) != SBP_LEVEL_UNSAID || is_part_of_last_error(r, at))
         return;
     r->crash.error_line = r->serial;
     if (!r->crash.ending.line && !r->crash.has_failed)
         keep(&r->crash.said, r, line_from(r, at));
+}
+
+static void read_said(sbp_log_reader *r, const char *at)
+{
+    const char *rest = at + strlen(r->phrase->words);
+    if (!sbp_is_metric(rest + strspn(rest, ": ")))
+        note_said(r, at);
 }
 
 /* "ERROR" before a message, and not in a setting or a tally. */
@@ -124,7 +128,7 @@ static void read_level(sbp_log_reader *r, const char *at)
         has_words = isalpha((unsigned char)*c);
     if (has_words && (at == r->line || at[-1] != '_') && *rest != '_' &&
         !isalnum((unsigned char)*rest) && !sbp_scan_word(&rest, "count"))
-        read_said(r, at);
+        note_said(r, at);
 }
 
 /* "ValueError: ...", or in a traceback also "AssertionError". */

@@ -63,12 +63,8 @@ static void add_text(sbp_log_reader *r, sbp_block *block, const char *text)
 
 static bool tells_of_gap(const char *line)
 {
-    static const char *const words[] = {"...",     "\u2026", "->",   "snip", "omit",
-                                        "truncat", "skip",   "more", "cut"};
-    for (int w = 0; w < SBP_COUNT(words); w++)
-        if (strstr(line, words[w]))
-            return true;
-    return false;
+    return sbp_has_any(
+        line, SBP_WORDS("...", "\u2026", "->", "snip", "omit", "truncat", "skip", "more", "cut"));
 }
 
 /* A traceback shows the source line that raises, with the message's own words in it. */

@@ -35,6 +35,14 @@ const char *sbp_scan_back(const char *text, const char *end, const char *label)
     return NULL;
 }
 
+bool sbp_has_any(const char *text, const char *const *words)
+{
+    for (; *words; words++)
+        if (strstr(text, *words))
+            return true;
+    return false;
+}
+
 bool sbp_scan_word(const char **at, const char *word)
 {
     const char *next = *at ? past_label(*at + strspn(*at, " "), word) : NULL;
@@ -140,9 +148,14 @@ bool sbp_scan_op_before(sbp_incident *out, const sbp_message *m)
     return sbp_scan_identifier(&name, &out->op, m->arena);
 }
 
+const char *sbp_scan_before(const sbp_message *m, const char *label)
+{
+    return sbp_scan_back(m->before, m->before + strlen(m->before), label);
+}
+
 const char *sbp_scan_last_frame(const sbp_message *m)
 {
-    return sbp_scan_back(m->before, m->before + strlen(m->before), "File \"");
+    return sbp_scan_before(m, "File \"");
 }
 
 bool sbp_scan_dim(const char *at, sbp_incident *out)

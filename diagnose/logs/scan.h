@@ -32,6 +32,8 @@ typedef bool sbp_scanner(sbp_incident *out, const sbp_message *m);
 const char *sbp_scan_after(const char *text, const char *label);
 const char *sbp_scan_back(const char *text, const char *end, const char *label);
 
+bool sbp_has_any(const char *text, const char *const *words);
+
 bool sbp_scan_word(const char **at, const char *word);
 bool sbp_scan_integer(const char **at, int *out);
 bool sbp_scan_size(const char **at, int64_t *out);
@@ -56,7 +58,10 @@ bool sbp_scan_layout(const char **at, sbp_layout *out); /* "(S(0), B)", or "B" f
 bool sbp_scan_dim(const char *at, sbp_incident *out);             /* that could not be split */
 bool sbp_scan_op_before(sbp_incident *out, const sbp_message *m); /* the word before the phrase */
 
-const char *sbp_scan_last_frame(const sbp_message *m); /* of its traceback; or NULL */
+/* What follows the last `label`, or starts the last frame, in the lines before a message; or NULL.
+ */
+const char *sbp_scan_before(const sbp_message *m, const char *label);
+const char *sbp_scan_last_frame(const sbp_message *m);
 
 /* "dp=2, tp=4" or "'data': 2, 'model': 4", into the incident's mesh and names. */
 bool sbp_scan_named_mesh(const char **at, sbp_incident *out, sbp_arena *arena);

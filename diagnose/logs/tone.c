@@ -1,7 +1,6 @@
 #include "diagnose/logs/tone.h"
 
 #include <ctype.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "diagnose/logs/scan.h"
@@ -9,14 +8,6 @@
 enum { ENOUGH_PROGRESS = 3 };
 
 static const char digits[] = "0123456789";
-
-bool sbp_has_any(const char *text, const char *const *words)
-{
-    for (; *words; words++)
-        if (strstr(text, *words))
-            return true;
-    return false;
-}
 
 /* "W0102 09:00:00" */
 static bool has_glog_level(const char *prefix, char level)

@@ -6,8 +6,6 @@
 
 enum { SBP_LOG_LONGEST_PREFIX = 200, SBP_PROGRESS_COUNTERS = 6 };
 
-bool sbp_has_any(const char *text, const char *const *words);
-
 /* The level that stands in `line` before `at`. A scheduler may wrap a job's whole output in
  * "INFO", so that says less than a warning. */
 typedef enum { SBP_LEVEL_UNSAID, SBP_LEVEL_INFO, SBP_LEVEL_WARNING } sbp_log_level;

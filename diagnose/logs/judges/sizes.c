@@ -53,11 +53,6 @@ static const char *count_text(const sbp_case *c, int64_t size, sbp_logged_quanti
     return sbp_print(c->scratch, "%s %.*s", sbp_count_text(size).text, length, counted);
 }
 
-static int64_t round_up(int64_t size, int64_t ways)
-{
-    return (size + ways - 1) / ways * ways;
-}
-
 typedef struct {
     sbp_case *c;
     int64_t most;
@@ -90,7 +85,7 @@ static void prefer(ways_search *s, sbp_logged_quantity quantity, int64_t present
             ways, count_text(c, size, quantity));
     else
         sbp_case_note(c, "%" PRId64 " ways need the vocabulary padded from %s to %s%s", ways,
-                      sbp_count_text(size).text, sbp_count_text(round_up(size, ways)).text,
+                      sbp_count_text(size).text, sbp_count_text(sbp_round_up(size, ways)).text,
                       c->dialect->pads_vocabulary
                           ? sbp_print(c->scratch, ", which %s does by itself", c->dialect->title)
                           : "");
@@ -227,7 +222,7 @@ static void offer_padding(sbp_case *c, int64_t size, sbp_logged_quantity quantit
 {
     bool is_guess = quantity == SBP_QUANTITY_UNNAMED;
     const char *flag = c->dialect->size_flag[is_guess ? SBP_QUANTITY_VOCABULARY : quantity];
-    int64_t padded = round_up(size, c->incident->ways);
+    int64_t padded = sbp_round_up(size, c->incident->ways);
     offer(c,
           sbp_print(c->scratch, "%spad it to %s", is_guess ? "if it is the vocabulary, " : "",
                     sbp_count_text(padded).text),

@@ -84,7 +84,7 @@ static void offer_padding(const refused_split *s)
     sbp_shape padded = *s->shape;
     for (int d = 0; d < padded.dims; d++) {
         int64_t ways = sbp_case_ways(c, &s->layout, d);
-        padded.extent[d] = (padded.extent[d] + ways - 1) / ways * ways;
+        padded.extent[d] = sbp_round_up(padded.extent[d], ways);
     }
     sbp_case_fix(c, "pad it to %s, and mask the padding%s", sbp_shape_text(&padded).text,
                  s->dim == 0 && s->shape->extent[0] < 1024

@@ -6,11 +6,6 @@
 
 enum { MOST_FRAMES = 4 };
 
-static const char *last_in(const char *text, const char *label)
-{
-    return sbp_scan_back(text, text + strlen(text), label);
-}
-
 /* What the code in the last frames is about. */
 static int quantity_in_frames(const sbp_message *m)
 {
@@ -35,7 +30,7 @@ static bool name_by_frames(const sbp_message *m, sbp_clause *divided, sbp_clause
 {
     const char *call = NULL;
     for (const char *const *name = SBP_WORDS("ensure_divisibility(", "divide("); *name; name++) {
-        const char *at = last_in(m->before, *name);
+        const char *at = sbp_scan_before(m, *name);
         const char *comma = at ? at + strcspn(at, ",\n") : "";
         call = at ? at : call;
         if (*comma != ',')
@@ -59,9 +54,11 @@ static bool read_sentence(sbp_incident *out, const sbp_message *m, sbp_clause di
     bool is_bare =
         divided.last && divisor.first && divisor.degree < 0 &&
         (strcmp(divided.letters, "isnot") == 0 || divided.quantity == SBP_QUANTITY_DEVICES);
-    if (strstr(divisor.letters, "virtual") ||
-        (is_bare ? !m->is_raised || (divided.quantity < 0 && !name_by_frames(m, &divided, &divisor))
-                 : divisor.degree < 0 || (divided.quantity < 0 && !m->is_raised)))
+    bool needs_exception = is_bare || divided.quantity < 0;
+    if (strstr(divisor.letters, "virtual") || (needs_exception && !m->is_raised) ||
+        (!is_bare && divisor.degree < 0))
+        return false;
+    if (is_bare && divided.quantity < 0 && !name_by_frames(m, &divided, &divisor))
         return false;
     out->quantity = (sbp_logged_quantity)sbp_max(divided.quantity, SBP_QUANTITY_UNNAMED);
     out->degree = (sbp_logged_degree)sbp_max(divisor.degree, SBP_DEGREE_TENSOR);
@@ -118,7 +115,7 @@ static bool scan_divides(sbp_incident *out, const sbp_message *m)
 /* Without a message, the source line tells: "assert self.total_num_kv_heads % tp_size == 0". */
 static bool scan_assertion(sbp_incident *out, const sbp_message *m)
 {
-    const char *start = last_in(m->before, "assert ");
+    const char *start = sbp_scan_before(m, "assert ");
     const char *end = start ? start + strcspn(start, "\n") : NULL;
     const char *sign = start ? memchr(start, '%', (size_t)(end - start)) : NULL;
     if (sbp_scan_word(SBP_AT(start), "dp_shard >= 1\n")) /* torchtitan has no devices left for it */

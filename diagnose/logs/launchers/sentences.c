@@ -3,8 +3,6 @@
 #include <ctype.h>
 #include <string.h>
 
-#include "diagnose/logs/tone.h"
-
 enum { LONGEST_CLAUSE = 160 };
 
 /* The first row wins. */
@@ -160,9 +158,8 @@ const sbp_log_dialect *sbp_find_launcher(const sbp_message *m, const char *lette
     const sbp_log_dialect *by_frame = NULL;
     const sbp_log_dialect *by_words = NULL;
     const char *latest = NULL;
-    const char *end = m->before + strlen(m->before);
     for (int f = 0; f < SBP_COUNT(launchers); f++) {
-        const char *at = sbp_scan_back(m->before, end, launchers[f].folder);
+        const char *at = sbp_scan_before(m, launchers[f].folder);
         bool has_words = sbp_has_any(letters, launchers[f].words);
         if (launchers[f].is_outer && (at || has_words))
             return launchers[f].dialect;

@@ -156,9 +156,8 @@ static bool scan_mesh(const char *at, sbp_incident *out, sbp_arena *arena)
 static const char *scan_propagation(sbp_incident *out, const sbp_message *m, bool *is_whole)
 {
     const char *at = sbp_scan_after(m->past, "Sharding propagation failed");
-    const char *end = m->before + strlen(m->before);
     if (!at && sbp_scan_back(m->text, m->phrase, "Error:"))
-        at = sbp_scan_back(m->before, end, "Sharding propagation failed on op");
+        at = sbp_scan_before(m, "Sharding propagation failed on op");
     else if (!sbp_scan_word(&at, "for") && !sbp_scan_word(&at, "on op"))
         at = NULL;
     *is_whole = false;
@@ -316,7 +315,7 @@ static bool scan_uneven_parameter(sbp_incident *out, const sbp_message *m)
     if (!sbp_scan_size(SBP_AFTER(m->past, "has size"), &size) ||
         !sbp_scan_size(SBP_AFTER(m->past, "sharded into"), &shards) || shards < 1)
         return false;
-    const int64_t details[] = {size, shards, (size + shards - 1) / shards * shards};
+    const int64_t details[] = {size, shards, sbp_round_up(size, shards)};
     for (int d = 0; d < SBP_COUNT(details); d++)
         out->detail[d] = sbp_digits(m->arena, details[d]);
     return true;
