@@ -85,7 +85,7 @@ static inline sbp_status sbp_mpi_reduce(void *values, int count, MPI_Datatype ty
 
 /* CUDA and NCCL are one shared library, loaded on demand, so that one binary runs everywhere. It
  * exports this table. Raise the version with any change to it or to the types that it reaches. */
-#define SBP_GPU_MODULE_VERSION 5
+#define SBP_GPU_MODULE_VERSION 6
 #define SBP_GPU_MODULE_SYMBOL "sbp_gpu_module_table"
 
 typedef struct {

@@ -48,12 +48,91 @@ typedef struct {
     bool is_fp32; /* in place of the table's type */
 } sbp_gradient;
 
-typedef enum { SBP_RELU, SBP_GELU, SBP_GELU_TANH, SBP_SILU } sbp_activation;
+typedef enum { SBP_RELU, SBP_GELU, SBP_GELU_TANH, SBP_SILU, SBP_RELU2 } sbp_activation;
 
 /* A matrix whose rows are reduced. Its columns start at `first_column` of the logical tensor. */
 typedef struct {
     int64_t rows, columns, first_column;
 } sbp_rows;
+
+/* Each row over its root mean square, or if it `centers` less its mean and over its deviation. */
+typedef struct {
+    const void *x, *gain, *bias; /* the last two may be NULL, and backward has no bias */
+    sbp_rows rows;
+    float epsilon, offset; /* which is added to the gain */
+    bool centers;
+} sbp_norm;
+
+/* A tensor (outer, middle, inner) beside a vector (middle). */
+typedef struct {
+    int64_t outer, middle, inner;
+    bool vector_is_fp32; /* in place of the table's type */
+} sbp_folding;
+
+/* Moves rows: each of `rows` targets gets the sum of `terms` sources. A single term without a
+ * weight is copied bit for bit. The lists are in staging memory, and no target is listed twice. */
+typedef struct {
+    void *to;
+    const void *from;
+    int64_t to_stride, from_stride, width;
+    int64_t rows, terms;
+    const int32_t *targets; /* (rows); NULL for 0, 1, 2... */
+    const int32_t
+        *sources;        /* (rows, terms), with -1 for none; NULL likewise, each `repeats` times */
+    int64_t repeats;     /* 0 is as 1 */
+    const void *weights; /* by source, or if it `weighs_targets` by target; or NULL */
+    bool weighs_targets, adds;
+} sbp_row_move;
+
+/* Rows of `units` pairs (gate, up) give f(gate) up, times the row's weight. */
+typedef struct {
+    const void *x, *weights; /* the latter may be NULL */
+    int64_t rows, units;
+    sbp_activation activation;
+    bool is_clamped; /* gpt-oss's function, of the next two, in place of that */
+    float limit, alpha;
+} sbp_glu;
+
+enum { SBP_MOST_ROTARY_PAIRS = 256 };
+
+/* Turns `pairs` pairs of each head of (samples, positions, heads, depth), from element `first` on,
+ * by their position times their frequency. That product is rounded to fp32, as in transformers. */
+typedef struct {
+    int64_t samples, positions, heads, depth, first, pairs;
+    int64_t first_position;
+    const int32_t *order; /* in staging memory: the position that each number stands for; or NULL */
+    bool is_interleaved, turns_back;
+    float gain;
+    float frequency[SBP_MOST_ROTARY_PAIRS];
+} sbp_rotary;
+
+/* What a router does for one token. device/router.h has the arithmetic. */
+typedef enum {
+    SBP_ROUTER_CHOOSE,          /* writes `choices` */
+    SBP_ROUTER_GATES,           /* out: a gate for each chosen row */
+    SBP_ROUTER_GATES_BACKWARD,  /* in: their gradients. out: the logits' */
+    SBP_ROUTER_LOAD,            /* out, in fp32: the token's (2, experts) term of the load */
+    SBP_ROUTER_LOAD_BACKWARD,   /* in, in fp32: the gradient of each sample's. out: the logits' */
+    SBP_ROUTER_BALANCE,         /* for one token, whose `logits` are the whole load, all in fp32 */
+    SBP_ROUTER_BALANCE_BACKWARD /* in: the loss's gradient. out: the load's */
+} sbp_router_pass;
+
+enum { SBP_MOST_EXPERT_GROUPS = 64 };
+
+typedef struct {
+    sbp_router_pass pass;
+    const void *logits, *in;
+    void *out;
+    const float *bias;       /* or NULL */
+    const int32_t *segments; /* for the load */
+    /* Both are (tokens, top_k), in staging memory: the experts, and their rows; -1 for none. */
+    int32_t *choices;
+    const int32_t *rows;
+    int64_t tokens, positions; /* the latter of a sample */
+    int experts, top_k, groups, top_groups;
+    bool by_sigmoid, normalizes;
+    float scale;
+} sbp_router_work;
 
 /* What the loss has of each of `rows` tokens, and the step's count of labels. */
 typedef struct {
@@ -66,6 +145,8 @@ typedef struct {
 /* Rows [first_row, first_row + rows) of a logical table, and `count` lookups in it. */
 typedef struct {
     int64_t first_row, rows, width, count;
+    bool has_padding; /* an id that gives its row no gradient */
+    int64_t padding;
 } sbp_lookup;
 
 /* A table (buckets, heads) and a bias (heads, offsets), of which this rank has these ranges. */
@@ -86,6 +167,10 @@ typedef enum {
     SBP_LINK_SCALE,
     SBP_LINK_ACTIVATE,
     SBP_LINK_ACTIVATE_BACKWARD, /* f'(a) b */
+    SBP_LINK_CAP,               /* factor tanh(a / factor) */
+    SBP_LINK_CAP_BACKWARD,      /* its slope where it gave a, times b */
+    SBP_LINK_SIGMOID,
+    SBP_LINK_SIGMOID_BACKWARD, /* likewise */
     SBP_LINK_DROPOUT
 } sbp_link_kind;
 
@@ -112,40 +197,28 @@ typedef struct {
     sbp_link link[SBP_MOST_LINKS];
 } sbp_chain;
 
-/* The scores (queries, keys) of some queries of one head. */
-typedef struct {
-    int64_t queries, keys; /* under a causal mask, only the keys up to the last query */
-    int64_t all_keys;
-    int64_t first_query; /* its position */
-    const int32_t *query_segments, *key_segments;
-    bool causal;
-    /* Either may be NULL. Query q of the tile and key k use entry first_bias - q + k. */
-    const float *bias;
-    float *bias_gradient; /* added to */
-    int64_t first_bias;
-    sbp_dropout dropout;
-    int64_t first_index; /* of the first score, for dropout */
-    float *log_sum;      /* of each query */
-    /* In backward: the queries' outputs and their gradients, (queries, depth). */
-    const float *output, *output_gradient;
-    int64_t depth, stride;
-} sbp_score_tile;
-
-/* All of one rank's attention. Operands are (samples, positions, heads, depth). */
+/* All of one rank's attention. Operands are (samples, positions, heads, depth). Keys and values
+ * have `key_heads`, and values and the output `value_depth`. */
 typedef struct {
     const void *q, *k, *v;
-    const void *bias; /* (heads, all_queries + keys - 1); or NULL */
+    const void *bias;  /* (heads, all_queries + keys - 1); or NULL */
+    const void *sinks; /* (heads); or NULL */
     const int32_t *query_segments, *key_segments;
     void *output;
     float *log_sum; /* (samples, heads, queries) */
-    /* With the first of these the call is backward, and leaves the others that are not NULL. */
+    /* With the first of these the call is backward, and leaves the others that are not NULL. A key
+     * head that none of these queries uses gets zeros. */
     const void *output_gradient;
     void *q_gradient, *k_gradient, *v_gradient;
-    sbp_gradient bias_gradient;
+    sbp_gradient bias_gradient, sinks_gradient;
     float *scratch;
-    int64_t samples, queries, keys, heads, depth;
+    int64_t samples, queries, keys, heads, key_heads, depth, value_depth;
     int64_t first_sample, first_query, first_head, all_queries, all_heads;
+    /* Query head h uses key head (first_head + h) / group - first_key_head. */
+    int64_t group, first_key_head;
     bool causal;
+    int64_t window; /* these three are 0 for none, and mean what they do in the attention op */
+    float cap, alibi;
     float scale;
     sbp_dropout dropout;
 } sbp_attention;
@@ -185,7 +258,10 @@ typedef struct {
     float *row_moments; /* NULL for a vector */
     /* Of the shards that have the same rows, one carries their old means on; so for columns. */
     bool carries_rows, carries_columns;
+    /* A stack of matrices takes a call for each, and has these for every one. They are this one's.
+     */
     float *sums, *update_squares;
+    int64_t matrix, all_matrices;
     bool is_first_replica; /* the others write zeros to those two */
 } sbp_factored;
 
@@ -197,6 +273,7 @@ struct sbp_device {
     const char *gpu; /* its model; NULL for the CPU */
     sbp_dtype dtype;
     const sbp_device *of_type[SBP_FLOAT_TYPES]; /* NULL for a type that it lacks */
+    void *stream;                               /* a GPU's, on which its primitives are queued */
 
     sbp_status (*alloc)(void **out, const sbp_device *dev, size_t size_bytes, sbp_error *err);
     void (*release)(void *memory);
@@ -223,19 +300,29 @@ struct sbp_device {
 
     void (*gemm)(const sbp_device *dev, const sbp_gemm *gemm);
 
-    /* Calls `run` for each part, perhaps on several threads; `work` is about the elements of all.
-     * NULL on a device with fused attention. */
-    void (*spread)(const sbp_device *dev, int64_t parts, int64_t work,
-                   void (*run)(const void *context, int64_t part), const void *context);
-
     void (*chain)(const sbp_device *dev, const sbp_chain *chain);
 
+    /* out = x + vector, or x times it; or without an `x`, the vector. */
+    void (*broadcast)(const sbp_device *dev, void *out, const void *x, const void *vector,
+                      bool multiplies, sbp_folding shape);
+    /* The sums of x, or of x times `factor`, which is as large. `out` gives its own type. */
+    void (*fold)(const sbp_device *dev, sbp_gradient out, const void *x, const void *factor,
+                 sbp_folding shape);
+
+    void (*move_rows)(const sbp_device *dev, const sbp_row_move *move);
+    /* out[r] = row r of a, times row staged[r] of b. */
+    void (*row_products)(const sbp_device *dev, void *out, const void *a, const void *b,
+                         const int32_t *staged, sbp_rows rows);
+    void (*rotary)(const sbp_device *dev, void *out, const void *x, const sbp_rotary *rotary);
+    void (*router)(const sbp_device *dev, const sbp_router_work *work);
+
     /* By rows. A backward one skips the gradients that are NULL. */
-    void (*rms_norm)(const sbp_device *dev, void *out, const void *x, const void *gain,
-                     sbp_rows rows, float epsilon);
-    void (*rms_norm_backward)(const sbp_device *dev, sbp_gradient dx, sbp_gradient dgain,
-                              const void *dy, const void *x, const void *gain, sbp_rows rows,
-                              float epsilon);
+    void (*norm)(const sbp_device *dev, void *out, const sbp_norm *norm);
+    void (*norm_backward)(const sbp_device *dev, sbp_gradient dx, sbp_gradient dgain,
+                          const void *dy, const sbp_norm *norm);
+    void (*glu)(const sbp_device *dev, void *out, const sbp_glu *glu);
+    void (*glu_backward)(const sbp_device *dev, void *dx, void *dweights, const void *dy,
+                         const sbp_glu *glu);
     void (*row_max)(const sbp_device *dev, float *out, const void *x, sbp_rows rows);
     void (*sum_exp)(const sbp_device *dev, float *out, const void *x, const float *shift,
                     sbp_rows rows);
@@ -259,14 +346,6 @@ struct sbp_device {
     void (*position_bias_backward)(const sbp_device *dev, void *dtable, const void *dbias,
                                    const sbp_position_bias *range);
 
-    /* A device has either the next two, around which the runtime multiplies, or the fused one after
-     * them. */
-    /* Turns scores into attention weights: bias, mask, softmax, dropout. Writes `log_sum`. */
-    void (*attention_weights)(const sbp_device *dev, float *scores, const sbp_score_tile *tile);
-    /* The same from `log_sum`; and turns the weights' gradients into the scores'. */
-    void (*attention_weights_backward)(const sbp_device *dev, float *scores, float *gradients,
-                                       const sbp_score_tile *tile);
-
     void (*attention)(const sbp_device *dev, const sbp_attention *operands);
     int64_t deepest_head; /* that it takes */
 
@@ -281,6 +360,10 @@ struct sbp_device {
 };
 
 extern const sbp_device sbp_cpu;
+
+/* Calls `run` for each part, perhaps on several threads; `work` is about the elements of all. */
+void sbp_cpu_spread(int64_t parts, int64_t work, void (*run)(const void *context, int64_t part),
+                    const void *context);
 
 /* Keeps the threads of this rank to its share of the cores. */
 void sbp_cpu_share_cores(int ranks_on_this_machine);

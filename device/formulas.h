@@ -17,6 +17,9 @@ SBP_PURE float sbp_gate(sbp_activation f, float x, float *slope)
     case SBP_RELU:
         *slope = 0;
         return x > 0 ? 1.0F : 0.0F;
+    case SBP_RELU2:
+        *slope = x > 0 ? 1.0F : 0.0F;
+        return x > 0 ? x : 0.0F;
     case SBP_GELU:
         *slope = sbp_exp(-x * x / 2) * 0.3989422804F; /* 1 / sqrt(2 pi) */
         return erfcf(-x * (float)M_SQRT1_2) / 2;
@@ -29,6 +32,58 @@ SBP_PURE float sbp_gate(sbp_activation f, float x, float *slope)
         *slope = open * (1 - open);
         return open;
     }
+}
+
+SBP_PURE float sbp_sigmoid(float x)
+{
+    return sbp_reciprocal(1 + sbp_exp(-x));
+}
+
+/* Near 0 the closed form cancels, so there it is Taylor's series. Both are within 3e-7 of it. */
+SBP_PURE float sbp_tanh(float x)
+{
+    float s = x * x;
+    float series =
+        x + x * s *
+                (-1.0F / 3 +
+                 s * (2.0F / 15 + s * (-17.0F / 315 + s * (62.0F / 2835 - s * 1382.0F / 155925))));
+    float closed = 2 * sbp_sigmoid(2 * x) - 1;
+    return s < 0.16F ? series : closed;
+}
+
+/* The links that take their slope from their output: of a cap, and of a sigmoid. */
+SBP_PURE float sbp_squash(sbp_link_kind kind, float a, float b, float cap, float per_cap)
+{
+    if (kind == SBP_LINK_CAP)
+        return cap * sbp_tanh(a * per_cap);
+    if (kind == SBP_LINK_CAP_BACKWARD)
+        return b * (1 - a * per_cap * (a * per_cap));
+    return kind == SBP_LINK_SIGMOID ? sbp_sigmoid(a) : b * a * (1 - a);
+}
+
+/* A gated unit, and its slopes by its two inputs. */
+typedef struct {
+    float value, by_gate, by_up;
+} sbp_gated;
+
+SBP_PURE sbp_gated sbp_gated_by(sbp_activation f, float gate, float up)
+{
+    float slope = 0;
+    float open = sbp_gate(f, gate, &slope);
+    sbp_gated unit = {gate * open * up, (open + gate * slope) * up, gate * open};
+    return unit;
+}
+
+SBP_PURE sbp_gated sbp_gated_within(float limit, float alpha, float gate, float up)
+{
+    float low = gate > limit ? limit : gate;
+    float raised = up < -limit ? -limit : up;
+    float factor = (raised > limit ? limit : raised) + 1;
+    float open = sbp_sigmoid(alpha * low);
+    float by_gate = (open + alpha * low * open * (1 - open)) * factor;
+    sbp_gated unit = {low * open * factor, gate > limit ? 0 : by_gate,
+                      fabsf(up) > limit ? 0 : low * open};
+    return unit;
 }
 
 typedef struct {
@@ -85,7 +140,7 @@ static inline sbp_adafactor_step sbp_adafactor_step_of(const sbp_optimizer *sett
     s.keep_column = p->carries_columns ? (float)(1 - fresh) : 0;
     s.fresh_row = (float)(fresh / (double)p->all_columns);
     s.fresh_column = (float)(fresh / (double)p->all_rows);
-    s.elements = (float)(p->all_rows * p->all_columns);
+    s.elements = (float)(p->all_matrices * p->all_rows * p->all_columns);
     s.scales_parameter = settings->scales_parameter;
     return s;
 }
@@ -107,17 +162,27 @@ SBP_PURE float sbp_adafactor_row_factor(const sbp_factored *p, int64_t row,
            sqrtf(p->row_moments[row]);
 }
 
+/* Over a stack's matrices, of which each has `stride` such numbers. */
+SBP_PURE float sbp_adafactor_total(const sbp_factored *p, const float *own, int stride)
+{
+    float total = 0;
+    for (int64_t m = 0; m < p->all_matrices; m++)
+        total += own[(m - p->matrix) * stride];
+    return total;
+}
+
 SBP_PURE float sbp_adafactor_rate(const sbp_factored *p, const sbp_adafactor_step *s)
 {
     const float least_scale = 1e-3F;
-    float scale = sqrtf(p->sums[SBP_WEIGHT_SQUARES] / s->elements);
+    float scale = sqrtf(sbp_adafactor_total(p, p->sums + SBP_WEIGHT_SQUARES, SBP_FACTORED_SUMS) /
+                        s->elements);
     return s->scales_parameter ? s->lr * fmaxf(least_scale, scale) : s->lr;
 }
 
 /* Brings the update's root mean square down to 1. */
 SBP_PURE float sbp_adafactor_clipping(const sbp_factored *p, const sbp_adafactor_step *s)
 {
-    return 1 / fmaxf(1, sqrtf(*p->update_squares / s->elements));
+    return 1 / fmaxf(1, sqrtf(sbp_adafactor_total(p, p->update_squares, 1) / s->elements));
 }
 
 #endif

@@ -27,6 +27,11 @@ typedef struct {
      * their own type. Both are among the definition's `adds_gradients`. */
     unsigned added_gradients, fp32_gradients;
     bool is_evaluating; /* kernels drop nothing out */
+    /* These are for kernels too. */
+    const struct sbp_op_def *def;
+    const struct sbp_packing *packing; /* of its operands that are `sparse`; or NULL */
+    unsigned sparse;
+    const int32_t *order; /* in staging memory: the position at each place of a sequence; or NULL */
 } sbp_call;
 
 /* Which of a device's rates an op's arithmetic runs at. */
@@ -54,7 +59,7 @@ static inline int sbp_attr_count(const double *attr, int list)
 }
 
 /* Sets of operands have a bit each. Inputs count from 0, and so do outputs. */
-typedef struct {
+typedef struct sbp_op_def {
     const char *name;
     int inputs, optional_inputs; /* the optional ones are the last of `inputs` */
     sbp_attr_def attr[SBP_MAX_ATTRS], list[SBP_MAX_LISTS];
@@ -91,7 +96,7 @@ typedef struct {
     double backward_flops;   /* as a multiple of forward's */
     unsigned ring_inputs;    /* it can take them piece by piece along dimension 1, as they arrive */
     unsigned gathered_inputs; /* forward reads only what it outputs */
-    int64_t (*scratch_floats)(const sbp_shape *local);
+    int64_t (*scratch_floats)(const sbp_shape *local, const double *attr);
 
     /* The op's meaning, written to be read. All operands are doubles, indices too. */
     void (*reference)(const sbp_call *call);

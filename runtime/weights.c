@@ -166,7 +166,7 @@ static void narrow_part(const void *context, int64_t part)
 static void each_part(const slices *s, void (*run)(const void *, int64_t))
 {
     int64_t count = sbp_shape_elements(&s->shard->shape);
-    sbp_cpu.spread(&sbp_cpu, (count + PART_ELEMENTS - 1) / PART_ELEMENTS, count, run, s);
+    sbp_cpu_spread((count + PART_ELEMENTS - 1) / PART_ELEMENTS, count, run, s);
 }
 
 /* Without a reading, it draws `tensor`'s first values. */

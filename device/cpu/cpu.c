@@ -1,8 +1,6 @@
-/* The CPU's table, with its memory and its BLAS. */
+/* The CPU's table, with its memory. */
 #include "device/cpu/cpu.h"
 
-#include <assert.h>
-#include <cblas.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -73,47 +71,6 @@ static void cpu_copy(SBP_CPU, void *to, const void *from, const sbp_region_copy 
     }
 }
 
-/* Moves an operand on by some rows, or by some columns. */
-static void skip(sbp_gemm_operand *operand, bool rows, int64_t count)
-{
-    operand->data =
-        (float *)operand->data + count * (rows != operand->transposed ? operand->stride : 1);
-}
-
-/* One of `parts` bands of the result, along its longer side. */
-static void multiply_band(sbp_gemm g, int64_t part, int64_t parts)
-{
-    bool by_rows = g.m > g.n;
-    int64_t each = ((sbp_max(g.m, g.n) + parts - 1) / parts + 7) / 8 * 8;
-    if (by_rows)
-        g.m = sbp_min(each, g.m - part * each);
-    else
-        g.n = sbp_min(each, g.n - part * each);
-    if (g.m <= 0 || g.n <= 0)
-        return;
-    skip(&g.c, by_rows, part * each);
-    skip(by_rows ? &g.a : &g.b, by_rows, part * each);
-    cblas_sgemm(CblasRowMajor, g.a.transposed ? CblasTrans : CblasNoTrans,
-                g.b.transposed ? CblasTrans : CblasNoTrans, (int)g.m, (int)g.n, (int)g.k, g.scale,
-                g.a.data, (int)g.a.stride, g.b.data, (int)g.b.stride, g.adds ? 1.0F : 0.0F,
-                g.c.data, (int)g.c.stride);
-}
-
-static void cpu_gemm(SBP_CPU, const sbp_gemm *gemm)
-{
-    if (gemm->m == 0 || gemm->n == 0)
-        return;
-    if (gemm->k == 0) { /* an empty sum, whose operands' strides a BLAS would refuse */
-        for (int64_t i = 0; i < gemm->m && !gemm->adds; i++)
-            memset((float *)gemm->c.data + i * gemm->c.stride, 0, (size_t)gemm->n * sizeof(float));
-        return;
-    }
-    assert(sbp_max(gemm->m, sbp_max(gemm->n, gemm->k)) <= INT_MAX);
-    int64_t work = gemm->m * gemm->n / 32 * gemm->k;
-    int parts = sbp_cpu_threads_for(work);
-    SBP_EACH(part, parts, work, multiply_band(*gemm, part, parts));
-}
-
 const sbp_device sbp_cpu = {
     .of_type = {[SBP_FP32] = &sbp_cpu},
     .alloc = cpu_alloc,
@@ -126,11 +83,18 @@ const sbp_device sbp_cpu = {
     .set = cpu_set,
     .zero = cpu_zero,
     .copy = cpu_copy,
-    .gemm = cpu_gemm,
-    .spread = sbp_cpu_spread,
+    .gemm = sbp_cpu_gemm,
     .chain = sbp_cpu_chain,
-    .rms_norm = sbp_cpu_rms_norm,
-    .rms_norm_backward = sbp_cpu_rms_norm_backward,
+    .broadcast = sbp_cpu_broadcast,
+    .fold = sbp_cpu_fold,
+    .move_rows = sbp_cpu_move_rows,
+    .row_products = sbp_cpu_row_products,
+    .rotary = sbp_cpu_rotary,
+    .router = sbp_cpu_router,
+    .norm = sbp_cpu_norm,
+    .norm_backward = sbp_cpu_norm_backward,
+    .glu = sbp_cpu_glu,
+    .glu_backward = sbp_cpu_glu_backward,
     .row_max = sbp_cpu_row_max,
     .sum_exp = sbp_cpu_sum_exp,
     .pick = sbp_cpu_pick,
@@ -141,8 +105,8 @@ const sbp_device sbp_cpu = {
     .lookup_backward = sbp_cpu_lookup_backward,
     .position_bias = sbp_cpu_position_bias,
     .position_bias_backward = sbp_cpu_position_bias_backward,
-    .attention_weights = sbp_cpu_attention_weights,
-    .attention_weights_backward = sbp_cpu_attention_weights_backward,
+    .attention = sbp_cpu_attention,
+    .deepest_head = INT_MAX,
     .accumulate = sbp_cpu_accumulate,
     .add_squares = sbp_cpu_add_squares,
     .adamw = sbp_cpu_adamw,

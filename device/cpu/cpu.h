@@ -35,11 +35,27 @@ static inline int64_t sbp_cpu_part_start(int64_t n, int64_t part)
     return part == SBP_CPU_PARTS ? n : n / SBP_CPU_PARTS / 16 * 16 * part;
 }
 
+/* Gives a gradient of `n` elements that is ready to be added to; or NULL. */
+static inline float *sbp_cpu_begin_sum(const sbp_device *dev, sbp_gradient gradient, int64_t n)
+{
+    if (gradient.data && !gradient.adds)
+        dev->zero(dev, gradient.data, (size_t)n * sizeof(float));
+    return gradient.data;
+}
+
 /* Each has the type of the table's member of its name. */
-__typeof__(*sbp_cpu.spread) sbp_cpu_spread;
+__typeof__(*sbp_cpu.gemm) sbp_cpu_gemm;
 __typeof__(*sbp_cpu.chain) sbp_cpu_chain;
-__typeof__(*sbp_cpu.rms_norm) sbp_cpu_rms_norm;
-__typeof__(*sbp_cpu.rms_norm_backward) sbp_cpu_rms_norm_backward;
+__typeof__(*sbp_cpu.broadcast) sbp_cpu_broadcast;
+__typeof__(*sbp_cpu.fold) sbp_cpu_fold;
+__typeof__(*sbp_cpu.move_rows) sbp_cpu_move_rows;
+__typeof__(*sbp_cpu.row_products) sbp_cpu_row_products;
+__typeof__(*sbp_cpu.rotary) sbp_cpu_rotary;
+__typeof__(*sbp_cpu.router) sbp_cpu_router;
+__typeof__(*sbp_cpu.norm) sbp_cpu_norm;
+__typeof__(*sbp_cpu.norm_backward) sbp_cpu_norm_backward;
+__typeof__(*sbp_cpu.glu) sbp_cpu_glu;
+__typeof__(*sbp_cpu.glu_backward) sbp_cpu_glu_backward;
 __typeof__(*sbp_cpu.row_max) sbp_cpu_row_max;
 __typeof__(*sbp_cpu.sum_exp) sbp_cpu_sum_exp;
 __typeof__(*sbp_cpu.pick) sbp_cpu_pick;
@@ -50,8 +66,7 @@ __typeof__(*sbp_cpu.lookup) sbp_cpu_lookup;
 __typeof__(*sbp_cpu.lookup_backward) sbp_cpu_lookup_backward;
 __typeof__(*sbp_cpu.position_bias) sbp_cpu_position_bias;
 __typeof__(*sbp_cpu.position_bias_backward) sbp_cpu_position_bias_backward;
-__typeof__(*sbp_cpu.attention_weights) sbp_cpu_attention_weights;
-__typeof__(*sbp_cpu.attention_weights_backward) sbp_cpu_attention_weights_backward;
+__typeof__(*sbp_cpu.attention) sbp_cpu_attention;
 __typeof__(*sbp_cpu.accumulate) sbp_cpu_accumulate;
 __typeof__(*sbp_cpu.add_squares) sbp_cpu_add_squares;
 __typeof__(*sbp_cpu.adamw) sbp_cpu_adamw;

@@ -57,8 +57,18 @@ SBP_INLINE void activate(sbp_activation f, link_block x, bool is_backward)
         activate_as(SBP_GELU, x, is_backward);
     else if (f == SBP_GELU_TANH)
         activate_as(SBP_GELU_TANH, x, is_backward);
+    else if (f == SBP_RELU2)
+        activate_as(SBP_RELU2, x, is_backward);
     else
         activate_as(SBP_SILU, x, is_backward);
+}
+
+SBP_INLINE void squash(sbp_link_kind kind, float cap, link_block x)
+{
+    float per_cap = cap != 0 ? 1 / cap : 0;
+#pragma omp simd
+    for (int i = 0; i < x.count; i++)
+        x.out[i] = sbp_squash(kind, x.a[i], x.b[i], cap, per_cap);
 }
 
 /* It goes by runs that end with a row of the shard. */
@@ -84,6 +94,18 @@ SBP_VECTORISED static void run_link(const sbp_link *link, link_block x, const sb
         break;
     case SBP_LINK_SCALE:
         scale(link->factor, x);
+        break;
+    case SBP_LINK_CAP:
+        squash(SBP_LINK_CAP, link->factor, x);
+        break;
+    case SBP_LINK_CAP_BACKWARD:
+        squash(SBP_LINK_CAP_BACKWARD, link->factor, x);
+        break;
+    case SBP_LINK_SIGMOID:
+        squash(SBP_LINK_SIGMOID, link->factor, x);
+        break;
+    case SBP_LINK_SIGMOID_BACKWARD:
+        squash(SBP_LINK_SIGMOID_BACKWARD, link->factor, x);
         break;
     case SBP_LINK_DROPOUT:
         drop(link->dropout, x, place);

@@ -58,12 +58,27 @@ SBP_INLINE float sbp_largest(const float *x, int64_t n)
     return result;
 }
 
+SBP_INLINE double sbp_dot(const float *a, const float *b, int64_t n)
+{
+    double sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = 0; i < n; i++)
+        sum += (double)a[i] * b[i];
+    return sum;
+}
+
 /* out = x times `scale` times dropout's factors for the elements from `first` on. */
 SBP_INLINE void sbp_drop(float *out, const float *x, int64_t n, int64_t first, sbp_dropout dropout,
                          float scale)
 {
     uint32_t threshold = sbp_dropout_threshold(dropout.rate);
     float kept = (float)(scale / (1 - dropout.rate));
+    if (threshold == 0) {
+#pragma omp simd
+        for (int64_t i = 0; i < n; i++)
+            out[i] = x[i] * kept;
+        return;
+    }
     for (int64_t done = 0, length = 0; done < n; done += length) {
         uint32_t place = (uint32_t)((first + done) % SBP_DROPOUT_BLOCK);
         uint64_t key = sbp_random(dropout.key, (uint64_t)(first + done) / SBP_DROPOUT_BLOCK);

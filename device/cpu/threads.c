@@ -23,7 +23,7 @@ int sbp_cpu_threads_for(int64_t work)
                              : (int)sbp_max(1, sbp_min(omp_get_max_threads(), work / LEAST_EACH));
 }
 
-void sbp_cpu_spread(SBP_CPU, int64_t parts, int64_t work, void (*run)(const void *, int64_t),
+void sbp_cpu_spread(int64_t parts, int64_t work, void (*run)(const void *, int64_t),
                     const void *context)
 {
     SBP_EACH(part, parts, work, run(context, part));

@@ -88,20 +88,12 @@ static sbp_attention_mask mask_of(const double *attr)
                                 .chunk = (int64_t)attr[SBP_ATTENTION_CHUNK]};
 }
 
-/* The slopes of 2^n heads fall evenly to 2^-8. Further heads get those that lie between. */
-static double alibi_slope(int64_t head, int64_t heads)
-{
-    double even = exp2(floor(log2((double)heads)));
-    double step = (double)head < even ? (double)head + 1 : (double)head - even + 0.5;
-    return exp2(-8 * step / even);
-}
-
 double sbp_attention_shaped(double score, double cap, double alibi, int64_t head, int64_t heads,
                             int64_t offset)
 {
     if (cap > 0)
         score = cap * tanh(score / cap);
-    return alibi > 0 ? score + alibi * alibi_slope(head, heads) * (double)offset : score;
+    return alibi > 0 ? score + alibi * sbp_alibi_slope(head, heads) * (double)offset : score;
 }
 
 /* The last input, if it has so many dimensions: 2 for a bias, and 1 for sinks. */
@@ -283,7 +275,7 @@ static double attention_flops(const sbp_shape *local, const double *attr)
 
 /* Either a tile of scores and one of their gradients for each lane, or what a fused kernel keeps.
  */
-static int64_t attention_scratch(const sbp_shape *local)
+int64_t sbp_attention_kernel_floats(const sbp_shape *local)
 {
     const int64_t *q = local[SBP_ATTENTION_Q].extent;
     const sbp_shape *bias = &local[SBP_ATTENTION_BIAS]; /* without one, that is the 4-D output */
@@ -291,6 +283,18 @@ static int64_t attention_scratch(const sbp_shape *local)
     return sbp_max(2 * sbp_min(SBP_ATTENTION_LANES, q[2]) * sbp_min(SBP_ATTENTION_TILE, q[1]) *
                        local[SBP_ATTENTION_K].extent[1],
                    q[0] * q[2] * (q[1] + sbp_attention_bias_parts(q[1]) * offsets));
+}
+
+/* A balanced split also has one sample's keys, values and segments in their true order, and the
+ * gradients of the first two. */
+static int64_t attention_scratch(const sbp_shape *local, const double *attr)
+{
+    enum { ALIGNMENTS = 6 * SBP_ATTENTION_ALIGNMENT };
+    const int64_t *k = local[SBP_ATTENTION_K].extent;
+    bool is_dealt =
+        mask_of(attr).causality == SBP_CAUSAL_BALANCED && local[SBP_ATTENTION_Q].extent[1] < k[1];
+    int64_t each_key = 1 + 2 * k[2] * (k[3] + local[SBP_ATTENTION_V].extent[3]);
+    return sbp_attention_kernel_floats(local) + (is_dealt ? k[1] * each_key + ALIGNMENTS : 0);
 }
 
 const sbp_op_def sbp_attention_ops[] = {

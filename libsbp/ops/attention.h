@@ -2,6 +2,8 @@
 #ifndef SBP_LIBSBP_OPS_ATTENTION_H
 #define SBP_LIBSBP_OPS_ATTENTION_H
 
+#include <math.h>
+
 #include "libsbp/rule.h"
 
 enum {
@@ -24,8 +26,8 @@ enum {
 };
 enum { SBP_BIAS_BIDIRECTIONAL, SBP_BIAS_MAX_DISTANCE };
 
-/* The values of `causal`. The last hides the same keys, and is priced as Megatron-LM and
- * torchtitan split the queries: into two pieces per device, one from each end of the sequence. */
+/* The values of `causal`. The last hides the same keys, and splits the queries as
+ * Megatron-LM and torchtitan do: into two pieces per device, one from each end of the sequence. */
 typedef enum { SBP_NOT_CAUSAL, SBP_CAUSAL, SBP_CAUSAL_BALANCED } sbp_causality;
 
 typedef struct {
@@ -42,6 +44,14 @@ static inline bool sbp_attention_hides(sbp_attention_mask mask, int64_t query, i
            (mask.chunk && key / mask.chunk != query / mask.chunk);
 }
 
+/* The slopes of 2^n heads fall evenly to 2^-8. Further heads get those that lie between. */
+static inline double sbp_alibi_slope(int64_t head, int64_t heads)
+{
+    double even = exp2(floor(log2((double)heads)));
+    double step = (double)head < even ? (double)head + 1 : (double)head - even + 0.5;
+    return exp2(-8 * step / even);
+}
+
 /* A score under a soft cap, and with ALiBi's penalty on distance times `alibi`. 0 is for neither.
  */
 double sbp_attention_shaped(double score, double cap, double alibi, int64_t head, int64_t heads,
@@ -50,6 +60,9 @@ double sbp_attention_shaped(double score, double cap, double alibi, int64_t head
 /* Scores exist for a tile of queries at a time, in each of a few lanes that share out the heads. So
  * memory is linear in length. */
 enum { SBP_ATTENTION_TILE = 128, SBP_ATTENTION_LANES = 8 };
+enum { SBP_ATTENTION_ALIGNMENT = 32 }; /* floats, of each part of the scratch memory */
+
+int64_t sbp_attention_kernel_floats(const sbp_shape *local); /* of those parts, a device's own */
 
 /* A fused kernel keeps a number for each query, and for each head a few partial sums of the bias's
  * gradient: about one for every 64 queries, up to 8. */

@@ -1,8 +1,8 @@
 /* Ops along axes that an attribute names. Only a sum's can be split. */
+#include "libsbp/ops/attributes.h"
 #include "libsbp/ops/families.h"
 
-/* The set that list 0 names; all, if it is empty. */
-static unsigned axes_of(const double *attr, const sbp_shape *shape)
+unsigned sbp_reduced_axes(const double *attr, const sbp_shape *shape)
 {
     unsigned axes = 0;
     for (int i = 0; i < sbp_attr_count(attr, 0); i++)
@@ -53,7 +53,7 @@ static void bind_reduced(sbp_rule *rule, unsigned axes, sbp_factor_kind kind, bo
 SBP_BINDER(bind_reduce)
 {
     SBP_TRY(check_axes(attr, &rule->shape[0], err));
-    bind_reduced(rule, axes_of(attr, &rule->shape[0]),
+    bind_reduced(rule, sbp_reduced_axes(attr, &rule->shape[0]),
                  rule->linear ? SBP_FACTOR_SUMMED : SBP_FACTOR_WHOLE, attr[0] != 0);
     return SBP_OK;
 }
@@ -67,7 +67,7 @@ SBP_BINDER(bind_reduce)
             (double)sbp_shape_elements(&call->operand[1].whole.shape) /                            \
             (double)sbp_shape_elements(whole);                                                     \
         for (int64_t i = 0; i < sbp_elements(call, 1); i++) {                                      \
-            sbp_view part = reduced_part(call, i, axes_of(call->attr, whole));                     \
+            sbp_view part = reduced_part(call, i, sbp_reduced_axes(call->attr, whole));            \
             double total = (start);                                                                \
             for (int64_t j = 0; j < sbp_view_elements(&part); j++) {                               \
                 double x = value_in(call, &part, j);                                               \
@@ -206,7 +206,7 @@ static void normalize(const sbp_call *call)
     const sbp_view *x = &call->operand[0];
     for (int64_t i = 0; i < sbp_view_elements(x); i++) {
         sbp_view part =
-            sbp_view_through(x, sbp_place_of(x, i), axes_of(call->attr, &x->whole.shape));
+            sbp_view_through(x, sbp_place_of(x, i), sbp_reduced_axes(call->attr, &x->whole.shape));
         int64_t count = sbp_view_elements(&part);
         double mean = 0;
         double variance = 0;
@@ -226,7 +226,7 @@ SBP_BINDER(bind_normalize)
 {
     SBP_TRY(check_axes(attr, &rule->shape[0], err));
     sbp_rule_add_output(rule, &rule->shape[0]);
-    sbp_rule_align(rule, axes_of(attr, &rule->shape[0]));
+    sbp_rule_align(rule, sbp_reduced_axes(attr, &rule->shape[0]));
     return SBP_OK;
 }
 

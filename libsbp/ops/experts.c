@@ -3,10 +3,8 @@
  * result depends on a layout. Only the chosen rows are stored, moved and computed (sparsity.h). */
 #include <inttypes.h>
 
+#include "libsbp/ops/attributes.h"
 #include "libsbp/ops/families.h"
-
-enum { TOP_K, SCORING, NORMALIZE, SCALE, GROUPS, TOP_GROUPS, IMBALANCE }; /* of route */
-enum { BY_SOFTMAX, BY_SIGMOID };
 
 /* One token, before a router. */
 typedef struct {
@@ -74,10 +72,10 @@ static void route(const sbp_call *call)
     const double *attr = call->attr;
     token t = {.bias = call->inputs > 1 ? sbp_values(call, 1) : NULL,
                .experts = sbp_extent(call, 0, -1),
-               .groups = (int64_t)attr[GROUPS],
-               .top_groups = (int64_t)attr[TOP_GROUPS],
-               .top_k = (int64_t)attr[TOP_K],
-               .by_sigmoid = attr[SCORING] == BY_SIGMOID};
+               .groups = (int64_t)attr[SBP_ROUTE_GROUPS],
+               .top_groups = (int64_t)attr[SBP_ROUTE_TOP_GROUPS],
+               .top_k = (int64_t)attr[SBP_ROUTE_TOP_K],
+               .by_sigmoid = attr[SBP_ROUTE_SCORING] == SBP_BY_SIGMOID};
     for (int64_t first = 0; first < sbp_elements(call, 0); first += t.experts) {
         double *gate = sbp_values(call, call->inputs) + first;
         double *mask = sbp_values(call, call->inputs + 1) + first;
@@ -89,7 +87,7 @@ static void route(const sbp_call *call)
             total += gate[e];
         }
         for (int64_t e = 0; e < t.experts; e++)
-            gate[e] *= attr[SCALE] / (attr[NORMALIZE] != 0 ? total : 1);
+            gate[e] *= attr[SBP_ROUTE_SCALE] / (attr[SBP_ROUTE_NORMALIZE] != 0 ? total : 1);
     }
 }
 
@@ -97,16 +95,16 @@ SBP_BINDER(bind_route)
 {
     SBP_TRY(sbp_rule_bind(rule, text, to, err));
     int64_t experts = rule->shape[0].extent[rule->shape[0].dims - 1];
-    int64_t groups = (int64_t)attr[GROUPS];
-    if (experts % groups != 0 || attr[TOP_GROUPS] > attr[GROUPS])
+    int64_t groups = (int64_t)attr[SBP_ROUTE_GROUPS];
+    if (experts % groups != 0 || attr[SBP_ROUTE_TOP_GROUPS] > attr[SBP_ROUTE_GROUPS])
         return SBP_BAD_INPUT(err,
                              "%" PRId64 " experts do not make %" PRId64
                              " equal groups, of which %.0f are chosen",
-                             experts, groups, attr[TOP_GROUPS]);
-    int64_t open = experts / groups * (int64_t)attr[TOP_GROUPS];
-    if (attr[TOP_K] > (double)open)
+                             experts, groups, attr[SBP_ROUTE_TOP_GROUPS]);
+    int64_t open = experts / groups * (int64_t)attr[SBP_ROUTE_TOP_GROUPS];
+    if (attr[SBP_ROUTE_TOP_K] > (double)open)
         return SBP_BAD_INPUT(err, "top_k is %.0f, and a token can choose among %" PRId64 " experts",
-                             attr[TOP_K], open);
+                             attr[SBP_ROUTE_TOP_K], open);
     return SBP_OK;
 }
 
@@ -114,8 +112,9 @@ static sbp_sparsity routed(const sbp_rule *rule, const double *attr)
 {
     int dim = rule->shape[0].dims - 1;
     return (sbp_sparsity){.dim = dim,
-                          .density = floor(attr[TOP_K]) / (double)rule->shape[0].extent[dim],
-                          .imbalance = attr[IMBALANCE]};
+                          .density =
+                              floor(attr[SBP_ROUTE_TOP_K]) / (double)rule->shape[0].extent[dim],
+                          .imbalance = attr[SBP_ROUTE_IMBALANCE]};
 }
 
 /* rows (..., m), gates or mask (..., e) -> (..., e, m) */
@@ -175,7 +174,7 @@ static void routing_load(const sbp_call *call)
     token t = {.experts = sbp_extent(call, 0, 2),
                .groups = 1,
                .top_groups = 1,
-               .top_k = (int64_t)call->attr[TOP_K]};
+               .top_k = (int64_t)call->attr[SBP_ROUTE_TOP_K]};
     sbp_view_fill(&call->operand[2], 0);
     for (int64_t i = 0; i < sbp_elements(call, 1); i++) {
         double *load = sbp_values(call, 2) + i / positions * 2 * t.experts;
@@ -193,6 +192,13 @@ SBP_BINDER(bind_routing_load)
     return sbp_rule_bind(rule, text, &(sbp_shape){3, {extent[0], 2, extent[2]}}, err);
 }
 
+/* Each token's term. */
+static int64_t load_scratch(const sbp_shape *local, const double *attr)
+{
+    (void)attr;
+    return 2 * sbp_shape_elements(&local[0]);
+}
+
 /* Switch Transformer's auxiliary loss, from a load that is summed over samples and layers. */
 static void balance_loss(const sbp_call *call)
 {
@@ -201,7 +207,7 @@ static void balance_loss(const sbp_call *call)
     double tokens = 0;
     double sum = 0;
     for (int64_t e = 0; e < experts; e++) {
-        tokens += load[e] / call->attr[TOP_K];
+        tokens += load[e] / call->attr[SBP_ROUTE_TOP_K];
         sum += load[e] * load[experts + e];
     }
     sbp_values(call, 1)[0] = call->attr[1] * (double)experts * sum / (tokens * tokens);
@@ -226,7 +232,7 @@ const sbp_op_def sbp_expert_ops[] = {
      .attr = {CHOSEN, SBP_FLAG("scoring"), SBP_FLAG("normalize"), SBP_REAL("scale", 1),
               SBP_COUNTER("groups", 1, 1), SBP_COUNTER("top_groups", 1, 1),
               SBP_ATTR("imbalance", 1, 1, 1e9)},
-     .words = {[SCORING] = scorings}, .rule = {.text = "...e,e->...e,...e", .whole = "e"},
+     .words = {[SBP_ROUTE_SCORING] = scorings}, .rule = {.text = "...e,e->...e,...e", .whole = "e"},
      .bind = bind_route, .sparsity = routed, .constant_inputs = 2, .constant_outputs = 2,
      .mask_outputs = 2, .later_outputs = {"mask"}, .saved_inputs = 1, .saved_outputs = 2,
      .flops_each = 20, .backward_flops = 1},
@@ -238,8 +244,8 @@ const sbp_op_def sbp_expert_ops[] = {
      SBP_PRODUCT(expert_flops), .adds_gradients = 3},
     {SBP_OP(routing_load, 2), .attr = {CHOSEN},
      .rule = {.text = "bse,bs->bne", .whole = "ne", .summed = "s"}, .bind = bind_routing_load,
-     .index_inputs = 2, .fp32_outputs = 1, .saved_inputs = 3, .flops_each = 20,
-     .backward_flops = 1},
+     .index_inputs = 2, .fp32_outputs = 1, .saved_inputs = 3, .flops_each = 20, .backward_flops = 1,
+     .scratch_floats = load_scratch},
     {SBP_OP(balance_loss, 1), .attr = {CHOSEN, SBP_REAL("factor", 1)},
      .rule = {.text = "ne->", .whole = "ne"}, .bind = bind_balance_loss, .fp32_outputs = 1,
      .saved_inputs = 1, .flops_each = 2, .backward_flops = 1},

@@ -52,7 +52,8 @@ static void linear(const sbp_call *call)
     }
 }
 
-/* ids (...), table (v, d). An id whose row another rank holds gives zeros. */
+/* ids (...), table (v, d). An id whose row another rank holds gives zeros. As in PyTorch,
+ * the id `padding` gives its row no gradient. */
 static void embedding(const sbp_call *call)
 {
     int64_t d = sbp_extent(call, 1, 1);
@@ -69,7 +70,8 @@ const sbp_op_def sbp_matrix_ops[] = {
      .takes_any_type = true, .linear = 3, SBP_PRODUCT(matmul_flops)},
     {SBP_OP(linear, 2), .rule = {.text = "...k,nk->...n", .summed = "k"}, .linear = 3,
      SBP_PRODUCT(matmul_flops), .adds_gradients = 3},
-    {SBP_OP(embedding, 2), .rule = {.text = "...,vd->...d", .summed = "v"}, .linear = 2,
-     .index_inputs = 1, .saved_inputs = 1, .gathered_inputs = 2, .adds_gradients = 2},
+    {SBP_OP(embedding, 2), .attr = {SBP_COUNTER("padding", -1, -1)},
+     .rule = {.text = "...,vd->...d", .summed = "v"}, .linear = 2, .index_inputs = 1,
+     .saved_inputs = 1, .gathered_inputs = 2, .adds_gradients = 2},
     {0},
 };

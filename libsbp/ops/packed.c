@@ -1,6 +1,7 @@
 /* Ops that take apart what one product made, or put it together. */
 #include <inttypes.h>
 
+#include "libsbp/ops/attributes.h"
 #include "libsbp/ops/families.h"
 
 /* Makes a factor of each of the first dimensions, which all operands share. */
@@ -104,28 +105,26 @@ SBP_BINDER(bind_extend_heads)
     return sbp_rule_bind(rule, text, &out, err);
 }
 
-enum { FUNCTION, LIMIT, ALPHA }; /* the attributes of glu */
-enum { SILU, GELU, GELU_NEW, RELU, RELU2, CLAMPED };
 static const char *const functions[] = {"silu",  "gelu",    "gelu_new", "relu",
                                         "relu2", "clamped", NULL};
 
 static double gated(double gate, double up, const double *attr)
 {
-    switch ((int)attr[FUNCTION]) {
-    case SILU:
+    switch ((int)attr[SBP_GLU_FUNCTION]) {
+    case SBP_GLU_SILU:
         return sbp_silu(gate) * up;
-    case GELU:
+    case SBP_GLU_GELU:
         return sbp_gelu(gate) * up;
-    case GELU_NEW:
+    case SBP_GLU_GELU_NEW:
         return sbp_gelu_new(gate) * up;
-    case RELU:
+    case SBP_GLU_RELU:
         return fmax(gate, 0) * up;
-    case RELU2:
+    case SBP_GLU_RELU2:
         return pow(fmax(gate, 0), 2) * up;
     default: /* gpt-oss's */
-        gate = fmin(gate, attr[LIMIT]);
-        return gate / (1 + exp(-attr[ALPHA] * gate)) *
-               (fmin(fmax(up, -attr[LIMIT]), attr[LIMIT]) + 1);
+        gate = fmin(gate, attr[SBP_GLU_LIMIT]);
+        return gate / (1 + exp(-attr[SBP_GLU_ALPHA] * gate)) *
+               (fmin(fmax(up, -attr[SBP_GLU_LIMIT]), attr[SBP_GLU_LIMIT]) + 1);
     }
 }
 
@@ -159,8 +158,8 @@ const sbp_op_def sbp_packed_ops[] = {
     {SBP_OP(extend_heads, 2), .rule = {.text = "bshd,bsr->bshe", .whole = "dre"},
      .bind = bind_extend_heads, .linear = 3, .linear_jointly = true},
     {SBP_OP(glu, 2), .optional_inputs = 1,
-     .attr = {SBP_ATTR("function", SILU, 0, CLAMPED), SBP_ATTR("limit", 7, 0, INFINITY),
-              SBP_REAL("alpha", 1.702)},
+     .attr = {SBP_ATTR("function", SBP_GLU_SILU, 0, SBP_GLU_CLAMPED),
+              SBP_ATTR("limit", 7, 0, INFINITY), SBP_REAL("alpha", 1.702)},
      .words = {functions}, .rule = {.text = "...(fn),...->...f", .whole = "n"}, .bind = bind_glu,
      .saved_inputs = 3, .flops_each = 7, .backward_flops = 2},
     {0},

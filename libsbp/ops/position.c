@@ -1,20 +1,14 @@
 /* Ops that move or turn elements by their position. All are linear. */
 #include <inttypes.h>
 
+#include "libsbp/ops/attributes.h"
 #include "libsbp/ops/families.h"
-
-enum { THETA, INTERLEAVED, FIRST, DEPTH, GAIN }; /* the attributes of rotary */
 
 /* Of an element of (samples, positions, heads, depth). */
 static double position_of(const sbp_call *call, int64_t i)
 {
     int64_t row = i / sbp_extent(call, 0, 3) / sbp_extent(call, 0, 2);
     return (double)(call->operand[0].shard.start[1] + row % sbp_extent(call, 0, 1));
-}
-
-static int64_t turned_depth(const double *attr, int64_t depth)
-{
-    return attr[DEPTH] > 0 ? (int64_t)attr[DEPTH] : depth - (int64_t)attr[FIRST];
 }
 
 /* Turns `depth` elements of each head, from `first` on. Each goes with the one half that depth
@@ -24,19 +18,17 @@ static void rotary(const sbp_call *call)
 {
     const double *x = sbp_values(call, 0);
     const double *attr = call->attr;
-    int64_t half = turned_depth(attr, sbp_extent(call, 0, 3)) / 2;
-    int64_t apart = attr[INTERLEAVED] != 0 ? 1 : half;
+    int64_t half = sbp_rotary_depth(attr, sbp_extent(call, 0, 3)) / 2;
+    int64_t apart = attr[SBP_ROTARY_INTERLEAVED] != 0 ? 1 : half;
     for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
-        int64_t j = i % sbp_extent(call, 0, 3) - (int64_t)attr[FIRST];
+        int64_t j = i % sbp_extent(call, 0, 3) - (int64_t)attr[SBP_ROTARY_FIRST];
         sbp_values(call, 1)[i] = x[i];
         if (j < 0 || j >= 2 * half)
             continue;
-        int64_t pair = attr[INTERLEAVED] != 0 ? j / 2 : j % half;
-        double frequency =
-            call->table ? call->table[pair] : pow(attr[THETA], -(double)pair / (double)half);
-        double angle = position_of(call, i) * frequency;
+        int64_t pair = attr[SBP_ROTARY_INTERLEAVED] != 0 ? j / 2 : j % half;
+        double angle = position_of(call, i) * sbp_rotary_frequency(call, pair, half);
         double partner = j / apart % 2 ? x[i - apart] : -x[i + apart];
-        sbp_values(call, 1)[i] = attr[GAIN] * (x[i] * cos(angle) + partner * sin(angle));
+        sbp_values(call, 1)[i] = attr[SBP_ROTARY_GAIN] * (x[i] * cos(angle) + partner * sin(angle));
     }
 }
 
@@ -44,8 +36,8 @@ SBP_BINDER(bind_rotary)
 {
     SBP_TRY(sbp_rule_bind(rule, text, to, err));
     int64_t whole = rule->shape[0].extent[3];
-    int64_t depth = turned_depth(attr, whole);
-    if (depth < 0 || (int64_t)attr[FIRST] + depth > whole)
+    int64_t depth = sbp_rotary_depth(attr, whole);
+    if (depth < 0 || (int64_t)attr[SBP_ROTARY_FIRST] + depth > whole)
         return SBP_BAD_INPUT(err, "`first` and `depth` reach past a head's depth of %" PRId64,
                              whole);
     return depth % 2 ? SBP_BAD_INPUT(err, "a head's depth is %" PRId64 ", and must be even", depth)

@@ -92,8 +92,9 @@ static double delta_flops(const sbp_shape *local, const double *attr)
 }
 
 /* The state at the start of each chunk, in half precision. */
-static int64_t delta_scratch(const sbp_shape *local)
+static int64_t delta_scratch(const sbp_shape *local, const double *attr)
 {
+    (void)attr;
     return sbp_shape_elements(&local[VALUE]) / CHUNK * local[KEY].extent[3] / 2;
 }
 

@@ -5,6 +5,7 @@
  * come from one op because their gradients cancel at a confident label, so they must be added
  * before they are rounded to a half type. */
 
+#include "libsbp/ops/attributes.h"
 #include "libsbp/ops/families.h"
 
 static void sum(const sbp_call *call)
@@ -15,17 +16,15 @@ static void sum(const sbp_call *call)
     sbp_values(call, 1)[0] = total;
 }
 
-enum { EPSILON, OFFSET }; /* the attributes of norms */
-
 /* Some models store a gain less 1, and some have none. */
 static double gain_at(const sbp_call *call, int64_t index)
 {
-    return call->inputs > 1 ? sbp_values(call, 1)[index] + call->attr[OFFSET] : 1;
+    return call->inputs > 1 ? sbp_values(call, 1)[index] + call->attr[SBP_NORM_OFFSET] : 1;
 }
 
 SBP_BINDER(bind_norm)
 {
-    if (attr[OFFSET] != 0)
+    if (attr[SBP_NORM_OFFSET] != 0)
         rule->linear = 0;
     return sbp_rule_bind(rule, text, to, err);
 }
@@ -39,7 +38,8 @@ static void rms_norm(const sbp_call *call)
         for (int64_t j = 0; j < n; j++)
             squares += row[j] * row[j];
         sbp_values(call, call->inputs)[i] =
-            gain_at(call, i % n) * row[i % n] / sqrt(squares / (double)n + call->attr[EPSILON]);
+            gain_at(call, i % n) * row[i % n] /
+            sqrt(squares / (double)n + call->attr[SBP_NORM_EPSILON]);
     }
 }
 
@@ -55,9 +55,9 @@ static void layer_norm(const sbp_call *call)
             mean += row[j] / (double)n;
         for (int64_t j = 0; j < n; j++)
             variance += (row[j] - mean) * (row[j] - mean) / (double)n;
-        sbp_values(call, call->inputs)[i] =
-            gain_at(call, i % n) * (row[i % n] - mean) / sqrt(variance + call->attr[EPSILON]) +
-            (call->inputs > 2 ? sbp_values(call, 2)[i % n] : 0);
+        sbp_values(call, call->inputs)[i] = gain_at(call, i % n) * (row[i % n] - mean) /
+                                                sqrt(variance + call->attr[SBP_NORM_EPSILON]) +
+                                            (call->inputs > 2 ? sbp_values(call, 2)[i % n] : 0);
     }
 }
 

@@ -49,8 +49,8 @@ static void emit_kernel(sbp_lowering *l, sbp_instruction *kernel)
     if (l->runtime)
         sbp_autograd_add_buffers(l, kernel);
     else if (op->def->scratch_floats)
-        kernel->buffer[SBP_SLOT_SCRATCH] =
-            sbp_lower_buffer(l, op->def->scratch_floats(local), SBP_FP32, SBP_USE_WORKING);
+        kernel->buffer[SBP_SLOT_SCRATCH] = sbp_lower_buffer(
+            l, op->def->scratch_floats(local, op->attr), SBP_FP32, SBP_USE_WORKING);
     kernel->ns =
         kernel->action == SBP_DO_FORWARD
             ? sbp_cost_forward(l->device, l->graph, op, local)

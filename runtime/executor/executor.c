@@ -52,7 +52,7 @@ static sbp_status prepare_kernel(sbp_task *out, const sbp_executor *e, sbp_arena
                                  const sbp_instruction *instruction, sbp_error *err)
 {
     const sbp_op *op = &e->graph->ops.at[instruction->op];
-    out->kernel = sbp_kernel_find(op->def, op->rule, op->attr);
+    out->kernel = sbp_kernel_find(op->def, op->rule, op->attr, 0);
     if (!out->kernel ||
         (instruction->action == SBP_DO_BACKWARD && !sbp_kernel_has_backward(out->kernel)))
         return SBP_BAD_INPUT(err, "%s: this %s can be planned, and there is no kernel to run it",
@@ -61,7 +61,7 @@ static sbp_status prepare_kernel(sbp_task *out, const sbp_executor *e, sbp_arena
     for (int o = 0; o < op->rule->operands; o++)
         types[o] = e->graph->tensors.at[op->tensor[o]].dtype;
     SBP_TRY(find_table(out, e, sbp_kernel_type(op->def, types), err));
-    if (out->kernel->forward == sbp_attention_forward && out->device->attention &&
+    if (op->def->unit == SBP_UNIT_ATTENTION &&
         op->rule->shape[0].extent[3] > out->device->deepest_head)
         return SBP_BAD_INPUT(err,
                              "%s: on a GPU a head has a depth of at most %d; lower model.d_kv, or "

@@ -4,7 +4,7 @@
 
 #include "comm/transfer.h"
 #include "runtime/executor/executor.h"
-#include "runtime/executor/kernels.h"
+#include "runtime/kernels/kernels.h"
 
 /* An instruction, worked out for this rank. */
 typedef struct sbp_task {

@@ -40,6 +40,7 @@ static sbp_factored factored_of(const sbp_executor *e, int instruction)
                           .carries_columns = carries(e, instruction, false),
                           .sums = sbp_executor_buffer(e, buffer[SBP_SLOT_SUMS]),
                           .update_squares = sbp_executor_buffer(e, buffer[SBP_SLOT_UPDATE_SQUARES]),
+                          .all_matrices = 1,
                           .is_first_replica = t->first_replica};
 }
 

@@ -5,7 +5,7 @@
 #include "libsbp/base/random.h"
 #include "libsbp/number.h"
 #include "libsbp/signature.h"
-#include "runtime/executor/kernels.h"
+#include "runtime/kernels/kernels.h"
 #include "tests/support/ranks.h"
 
 typedef struct {

@@ -3,7 +3,7 @@
 
 #include "libsbp/base/random.h"
 #include "libsbp/ops/attention.h"
-#include "runtime/executor/kernels.h"
+#include "runtime/kernels/kernels.h"
 #include "tests/support/support.h"
 
 typedef enum { FULL, CAUSAL, PADDED, PACKED, MASKS } mask;
@@ -40,7 +40,9 @@ static int64_t scratch_floats(int64_t length, int64_t depth)
     const sbp_op_def *def = NULL;
     const sbp_shape heads = {4, {1, length, HEADS, depth}};
     assert_ok(sbp_op_find(&def, "attention", &test_error));
-    return def ? def->scratch_floats((sbp_shape[SBP_MAX_OPERANDS]){heads, heads, heads}) : 0;
+    return def ? def->scratch_floats((sbp_shape[SBP_MAX_OPERANDS]){heads, heads, heads},
+                                     (double[SBP_MAX_ATTRS]){0})
+               : 0;
 }
 
 static void set_up(trial *t, mask kind)
@@ -137,8 +139,8 @@ static void check(int64_t length, int64_t depth, mask kind)
     set_up(&t, kind);
     for (int64_t i = 0; i < HEADS * length; i++)
         attend(&t, i / length, i % length, row, row + length);
-    sbp_attention_forward(&sbp_cpu, &t.call);
-    sbp_attention_backward(&sbp_cpu, &t.call);
+    sbp_attention_kernels->forward(&sbp_cpu, &t.call);
+    sbp_attention_kernels->backward(&sbp_cpu, &t.call);
     for (int o = 0; o <= OUT; o++) {
         const float *got = o == OUT ? t.call.operand[o].data : t.call.operand[o].gradient;
         int64_t count = got ? sbp_view_elements(&t.call.operand[o]) : 0;

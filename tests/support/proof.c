@@ -38,11 +38,17 @@ static const op_case cases[] = {
     {.op = "extend_heads", .shape = {"2,2,3,2", "2,2,1"}},
     {.op = "glu", .shape = {"3,12"}},
     {.op = "glu function=clamped limit=1", .shape = {"2,3,4", "2,3"}},
+    {.op = "route top_k=2", .shape = {"3,5"}},
+    {.op = "route top_k=2 groups=3 top_groups=1", .shape = {"3,6"}},
+    {.op = "route top_k=2 scoring=sigmoid normalize=1", .shape = {"3,4"}},
     {.op = "route top_k=2 normalize=1", .shape = {"2,3,4"}},
     {.op = "route top_k=2 scoring=sigmoid scale=2.5 groups=3 top_groups=2", .shape = {"3,6", "6"}},
     /* Two tokens choose one of five experts each, so three get none. */
     {.op = "dispatch", .shape = {"2,1,3", "2,1,5"}, .routed = 2},
     {.op = "expert_linear", .shape = {"2,1,5,2", "5,2,2"}, .routed = 1},
+    {.op = "expert_linear transposed=1", .shape = {"3,2,3,3", "3,3,2"}, .routed = 1},
+    {.op = "add", .shape = {"3,2,3,2", "3,2"}, .routed = 1 | 4},
+    {.op = "glu function=gelu_new", .shape = {"3,2,3,4", "3,2,3"}, .routed = 3},
     {.op = "combine", .shape = {"2,1,5,2", "2,1,5"}, .routed = 3},
     {.op = "dispatch", .shape = {"2,3,2", "2,3,3"}},
     {.op = "expert_linear transposed=1", .shape = {"3,2,3", "2,3,2"}},
@@ -67,6 +73,13 @@ static const op_case cases[] = {
     {.op = "attention causal=1",
      .shape = {"2,3,4,1", "2,3,2,1", "2,3,2,2", "2,3", "2,3", "4"},
      .range = {[3] = SEGMENTS, SEGMENTS}}, /* sinks */
+    {.op = "attention causal=1 window=3 cap=1.5 alibi=1",
+     .shape = {"1,5,6,2", "1,5,2,2", "1,5,2,1", "1,5", "1,5"},
+     .range = {[3] = {1, 2}, {1, 2}}},
+    {.op = "mul", .shape = {"2,3,4", "2,3,1"}},
+    {.op = "mul", .shape = {"4", "2,3,4"}},
+    {.op = "matmul transpose_a=1 transpose_b=1", .shape = {"2,3,2", "2,4,3"}},
+    {.op = "reduce_sum axes=0", .shape = {"3,2,3"}},
     {.op = "first_token", .shape = {"3,3,2"}},
     {.op = "unpack", .shape = {"2,3,3,2"}},
     {.op = "layer_norm", .shape = {"2,3,5", "5", "5"}, .attr = {1e-3}},
@@ -295,11 +308,12 @@ static sbp_call empty_call(const proof *p, const sbp_signature *signature, int r
     return call;
 }
 
-/* Of an element of (samples, 1, experts, ...): sample n chooses expert 2n + 1. */
+/* Of an element of (samples, positions, experts, ...): token n chooses expert 2n + 1, counting
+ * round. */
 static bool is_routed(const sbp_shape *shape, int64_t index)
 {
     int64_t row = shape->dims > 3 ? index / shape->extent[3] : index;
-    return row % shape->extent[2] == 2 * (row / shape->extent[2]) + 1;
+    return row % shape->extent[2] == (2 * (row / shape->extent[2]) + 1) % shape->extent[2];
 }
 
 static void run_whole(proof *p)

@@ -15,8 +15,9 @@ typedef struct {
     struct {
         double low, high;
     } range[SBP_MAX_INPUTS];
-    unsigned routed; /* the inputs that are 0 but for the one expert that each token chose */
-    bool large;      /* too slow to try on more than one mesh */
+    unsigned
+        routed; /* the inputs, and outputs' gradients, that are 0 but for each token's expert */
+    bool large; /* too slow to try on more than one mesh */
 } op_case;
 
 const op_case *op_case_at(int index); /* NULL past the last */

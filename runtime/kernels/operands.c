@@ -1,11 +1,45 @@
 /* A call's operands, in the forms that a device's primitives take. */
-#include "runtime/executor/kernels.h"
+#include "runtime/kernels/kernels.h"
 
 sbp_gradient sbp_call_gradient(const sbp_call *call, int input)
 {
     return (sbp_gradient){.data = call->operand[input].gradient,
                           .adds = sbp_has(call->added_gradients, input),
                           .is_fp32 = sbp_has(call->fp32_gradients, input)};
+}
+
+sbp_rows sbp_call_rows(const sbp_call *call, int operand)
+{
+    const sbp_shard *shard = &call->operand[operand].shard;
+    int last = shard->shape.dims - 1;
+    bool is_sparse = sbp_has(call->sparse, operand);
+    if (last < 0 || (is_sparse && last == call->packing->token_dims))
+        return (sbp_rows){.rows = is_sparse ? call->packing->rows : 1, .columns = 1};
+    sbp_rows rows = {
+        .rows = 1, .columns = shard->shape.extent[last], .first_column = shard->start[last]};
+    for (int d = 0; d < last; d++)
+        rows.rows *= shard->shape.extent[d];
+    if (is_sparse)
+        rows.rows = call->packing->rows;
+    return rows;
+}
+
+int64_t sbp_call_elements(const sbp_call *call, int operand)
+{
+    const sbp_rows rows = sbp_call_rows(call, operand);
+    return rows.rows * rows.columns;
+}
+
+void *sbp_elements_after(const void *data, sbp_dtype dtype, int64_t count)
+{
+    return data ? (char *)data + count * sbp_dtype_bytes(dtype) : NULL;
+}
+
+sbp_gradient sbp_gradient_after(sbp_gradient gradient, const sbp_device *dev, int64_t count)
+{
+    gradient.data =
+        sbp_elements_after(gradient.data, gradient.is_fp32 ? SBP_FP32 : dev->dtype, count);
+    return gradient;
 }
 
 sbp_matrix_view sbp_transposed(sbp_matrix_view matrix)
