@@ -74,14 +74,9 @@ static sbp_status prepare(sbp_exchange *x, sbp_arena *arena, sbp_error *err)
     mpi_exchange *p = x->state = SBP_NEW(arena, mpi_exchange, 1);
     p->element_bytes = sbp_dtype_bytes(x->dtype);
     p->type = types[x->dtype].type;
-    p->even = sbp_pieces_are_even(pieces, size);
     if (pieces->offset[size - 1] + pieces->count[size - 1] <= PART) {
         p->count = SBP_NEW(arena, int, size);
         p->offset = SBP_NEW(arena, int, size);
-        for (int i = 0; i < size; i++) {
-            p->count[i] = (int)pieces->count[i];
-            p->offset[i] = (int)pieces->offset[i];
-        }
     }
     bool reduces = x->collective == SBP_ALL_REDUCE || x->collective == SBP_REDUCE_SCATTER;
     p->by_messages = x->collective >= SBP_ALL_TO_ALL || (gathers && !p->count) ||
@@ -132,6 +127,12 @@ static sbp_status begin(sbp_transport *t, sbp_exchange *x, void *receive, const 
     p->receive = receive;
     p->send = send;
     p->pending = 0;
+    const sbp_pieces *pieces = x->collective == SBP_ALL_GATHER ? &x->receive : &x->send;
+    p->even = sbp_pieces_are_even(pieces, x->group->size);
+    for (int i = 0; p->count && i < x->group->size; i++) {
+        p->count[i] = (int)pieces->count[i];
+        p->offset[i] = (int)pieces->offset[i];
+    }
     if (!p->by_messages)
         return SBP_OK;
     SBP_TRY(sbp_mpi_check(post(p, x, false), "a receive", err));

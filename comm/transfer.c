@@ -1,26 +1,6 @@
 /* Every step is the same in outline: a rank owes each peer the overlap of its old shard with the
  * peer's new one, and is owed the reverse. Only the collective that carries the pieces differs. */
-#include "comm/transfer.h"
-
-/* One direction of a step. */
-typedef struct {
-    sbp_shard shard;  /* this rank's; empty if it is outside the placement */
-    sbp_shard *piece; /* by peer */
-    bool *repeated;   /* an earlier peer gets the same piece */
-    bool staged;      /* the pieces pass through scratch memory */
-    int64_t staged_elements;
-} transfer_side;
-
-struct sbp_transfer {
-    sbp_comm *comm;
-    sbp_step step;
-    int64_t element_bytes;
-    transfer_side out, in;
-    sbp_shard own; /* what this rank copies itself, where no collective does it */
-    bool idle;     /* it is outside the placement in which this step happens */
-    sbp_exchange exchange;
-    char *target, *staged; /* between begin and end */
-};
+#include "comm/sides.h"
 
 static const sbp_shard nothing = {.shape.dims = 1};
 
@@ -40,26 +20,31 @@ static bool is_contiguous(const sbp_shard *piece, const sbp_shard *shard)
 
 /* Gives each piece its place: where it lies in the shard if all are contiguous, else in scratch
  * memory. Pieces of one shard are equal or apart, so where one starts tells which it is. */
-static sbp_pieces lay_out(transfer_side *f, int size, bool in_place, sbp_arena *arena)
+static sbp_pieces lay_out(sbp_side *f, int size, bool in_place, sbp_arena *arena)
 {
     sbp_pieces pieces = {SBP_NEW(arena, int64_t, size), SBP_NEW(arena, int64_t, size)};
     sbp_map seen = {.arena = sbp_arena_child(arena)};
     int64_t used = 0;
-    f->repeated = SBP_NEW(arena, bool, size);
+    f->first_like = SBP_NEW(arena, int, size);
     for (int i = 0; i < size; i++)
         f->staged |= !is_contiguous(&f->piece[i], &f->shard);
     for (int i = 0; i < size; i++) {
         pieces.count[i] = sbp_shape_elements(&f->piece[i].shape);
         pieces.offset[i] = used;
+        f->first_like[i] = i;
         if (pieces.count[i] == 0)
             continue;
         int64_t start = sbp_shard_row_offset(&f->piece[i], &f->shard, 0);
         void **earlier = sbp_map_slot(&seen, &start, sizeof start);
-        f->repeated[i] = *earlier != NULL;
-        if (f->repeated[i] || (in_place && !f->staged))
-            pieces.offset[i] = *earlier ? *(int64_t *)*earlier : start;
-        used += f->repeated[i] ? 0 : pieces.count[i];
-        *earlier = &pieces.offset[i];
+        if (*earlier) {
+            f->first_like[i] = *(int *)*earlier;
+            pieces.offset[i] = pieces.offset[f->first_like[i]];
+            continue;
+        }
+        if (in_place && !f->staged)
+            pieces.offset[i] = start;
+        used += pieces.count[i];
+        *earlier = &f->first_like[i];
     }
     f->staged_elements = f->staged ? used : 0;
     sbp_arena_free(seen.arena);
@@ -147,7 +132,9 @@ sbp_status sbp_transfer_prepare(sbp_transfer **out, sbp_arena *arena, sbp_comm *
     int index = sbp_placement_index(&route->placement[s->side], comm->rank);
     *t = (sbp_transfer){.comm = comm,
                         .step = *s,
+                        .dtype = route->dtype,
                         .element_bytes = sbp_dtype_bytes(route->dtype),
+                        .expert_dim = -1,
                         .own = nothing,
                         .idle = index < 0 && !crosses};
     t->out.shard = sbp_route_shard(route, s->side, &s->from, index);
@@ -163,9 +150,22 @@ sbp_status sbp_transfer_prepare(sbp_transfer **out, sbp_arena *arena, sbp_comm *
     return SBP_OK;
 }
 
+void sbp_transfer_pack(sbp_transfer *t, sbp_arena *arena, int dim)
+{
+    t->expert_dim = dim;
+    for (sbp_side *side = &t->out; side; side = side == &t->out ? &t->in : NULL) {
+        int peers = side->piece ? t->exchange.group->size : 0;
+        side->piece_rows = SBP_NEW(arena, sbp_row_set, peers);
+        side->staged = t->step.collective < SBP_ALL_TO_ALL && (side == &t->out ? t->step.packs : t->step.unpacks);
+        for (int i = 0; i < peers; i++)
+            side->staged |= !sbp_packed_is_contiguous(t, &side->piece[i], &side->shard);
+    }
+}
+
 int64_t sbp_transfer_result_bytes(const sbp_transfer *t)
 {
-    return sbp_shape_elements(&t->in.shard.shape) * t->element_bytes;
+    return t->element_bytes * (t->expert_dim < 0 ? sbp_shape_elements(&t->in.shard.shape)
+                                                 : t->in.rows * sbp_packed_width(t, &t->in.shard));
 }
 
 int64_t sbp_transfer_scratch_bytes(const sbp_transfer *t)
@@ -184,26 +184,32 @@ sbp_status sbp_transfer_connect(sbp_transfer *transfer, sbp_error *err)
     return SBP_OK;
 }
 
-static void copy(const sbp_transfer *t, void *to, const sbp_shard *target, const void *from,
-                 const sbp_shard *source, const sbp_shard *region)
+static void copy(const sbp_transfer *t, sbp_copy_end to, sbp_copy_end from, const sbp_shard *region)
 {
     const sbp_device *device = t->comm->device;
-    if (sbp_shape_elements(&region->shape))
-        device->copy(
-            device, to, from,
-            &(sbp_region_copy){
-                .region = region, .to = target, .from = source, .element_bytes = t->element_bytes});
+    if (!sbp_shape_elements(&region->shape))
+        return;
+    if (t->expert_dim >= 0)
+        sbp_packed_copy(t, to, from, region);
+    else
+        device->copy(device, (void *)to.data, from.data,
+            &(sbp_region_copy){.region = region, .to = to.shard ? to.shard : region,
+                               .from = from.shard ? from.shard : region, .element_bytes = t->element_bytes});
+}
+
+static sbp_copy_end piece_of(const sbp_side *side, const void *data, int peer)
+{
+    return (sbp_copy_end){data, &side->shard, side->piece_rows ? side->piece_rows[peer] : (sbp_row_set){0}};
 }
 
 static sbp_status begin_exchange(sbp_transfer *t, void *to, const void *from, char *scratch,
                                  sbp_error *err)
 {
     sbp_exchange *x = &t->exchange;
-    const transfer_side *out = &t->out;
+    const sbp_side *out = &t->out;
     for (int i = 0; out->staged && i < x->group->size; i++)
-        if (!out->repeated[i])
-            copy(t, scratch + x->send.offset[i] * t->element_bytes, &out->piece[i], from,
-                 &out->shard, &out->piece[i]);
+        if (out->first_like[i] == i)
+            copy(t, (sbp_copy_end){.data = scratch + x->send.offset[i] * t->element_bytes}, piece_of(out, from, i), &out->piece[i]);
     t->target = t->staged = to;
     if (t->in.staged)
         t->staged = scratch + out->staged_elements * t->element_bytes;
@@ -221,8 +227,8 @@ sbp_status sbp_transfer_begin(sbp_transfer *t, void *to, const void *from, void 
     if (!sbp_step_is_local(&t->step))
         SBP_TRY(begin_exchange(t, to, from, scratch, err));
     else if (sbp_shape_elements(&t->own.shape) < elements)
-        device->zero(device, to, (size_t)(elements * t->element_bytes));
-    copy(t, to, &t->in.shard, from, &t->out.shard, &t->own);
+        device->zero(device, to, (size_t)sbp_transfer_result_bytes(t));
+    copy(t, (sbp_copy_end){to, &t->in.shard, t->in.own_rows}, (sbp_copy_end){from, &t->out.shard, t->out.own_rows}, &t->own);
     return SBP_OK;
 }
 
@@ -231,11 +237,10 @@ sbp_status sbp_transfer_end(sbp_transfer *t, sbp_error *err)
     if (t->idle || sbp_step_is_local(&t->step))
         return SBP_OK;
     sbp_exchange *x = &t->exchange;
-    const transfer_side *in = &t->in;
+    const sbp_side *in = &t->in;
     SBP_TRY(t->comm->transport->end(t->comm->transport, x, err));
     for (int i = 0; in->staged && i < x->group->size; i++)
-        copy(t, t->target, &in->shard, t->staged + x->receive.offset[i] * t->element_bytes,
-             &in->piece[i], &in->piece[i]);
+        copy(t, piece_of(in, t->target, i), (sbp_copy_end){.data = t->staged + x->receive.offset[i] * t->element_bytes}, &in->piece[i]);
     return SBP_OK;
 }
 

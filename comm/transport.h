@@ -28,7 +28,8 @@ typedef struct {
  *   reduce-scatter  send has every piece, in order and without gaps, and receive this rank's;
  *   all-gather      send has this rank's piece, and receive all, in order and without gaps;
  *   the others      each other member gets its piece of send, and fills its piece of receive.
- *                   Pieces of send may coincide, and this rank's own are empty. */
+ *                   Pieces of send may coincide, and this rank's own are empty.
+ * From one beginning to the next the pieces may change, up to the counts that were prepared. */
 typedef struct {
     sbp_collective collective;
     sbp_group *group;

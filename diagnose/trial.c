@@ -46,6 +46,7 @@ sbp_trials sbp_trials_of(sbp_arena *arena, const sbp_plan_input *input)
     if (!keys->mesh) /* which settles them */
         add_key(&trials, keys->stages);
     add_key(&trials, keys->interleave);
+    add_key(&trials, keys->pipeline);
     add_key(&trials, keys->zero);
     add_key(&trials, keys->recompute);
     if (!input->graph) /* whose size is its own */

@@ -129,7 +129,8 @@ static sbp_status read_context(sbp_request *request, const sbp_config *config, s
             err, "%s: sbp's export to %s does not carry %s; remove software.context",
             SBP_WHERE(config, context), framework->title, sbp_context_names[request->context]);
     request->has_ring =
-        can_ring && (request->context == SBP_AUTO || request->context == SBP_CONTEXT_RING);
+        can_ring && (request->context == SBP_CONTEXT_RING ||
+                     (request->context == SBP_AUTO && framework != sbp_framework_at(0)));
     if (request->context == SBP_CONTEXT_RING && !can_ring)
         return SBP_BAD_INPUT(err,
                              "%s: a ring is for the fused attention of a built-in model other than "

@@ -90,7 +90,8 @@ static void warn_of_overruled(sbp_warnings *warnings, const sbp_plan_input *inpu
         given->zero,     given->recompute, given->sequence_parallel,
         given->target,   given->headroom,  given->tp,
         given->cp,       given->ep,        given->etp,
-        given->dp_shard, given->context,   given->micro_batch};
+        given->dp_shard, given->context,   given->micro_batch,
+        given->pipeline};
     const char *reason = "the plan file settles it";
     for (int k = 0; input->graph && k < SBP_COUNT(of_models); k++)
         sbp_warn_ignored(warnings, of_models[k], "the graph settles it");
@@ -104,43 +105,6 @@ static void warn_of_overruled(sbp_warnings *warnings, const sbp_plan_input *inpu
         sbp_warn_ignored(warnings, given->stages, reason);
     if (input->config->settings.accumulation != input->parallel.accumulation)
         sbp_warn_ignored(warnings, given->accumulation, reason);
-}
-
-static sbp_status check_pipeline(const sbp_request *request, const sbp_plan_input *input,
-                                 sbp_error *err)
-{
-    const sbp_config *config = input->config;
-    const char *file = input->plan_file;
-    const char *where = file ? file : SBP_WHERE(config, interleave);
-    int most = request->graph->layers + 1; /* the last chunk may have only the head */
-    bool is_open = !file && !config->given.mesh && !config->given.stages;
-    if (request->stages > most)
-        return SBP_BAD_INPUT(err,
-                             "%s: mesh %s leaves %d stages of the %d devices, and the model's %d "
-                             "layers make at most %d; use a larger mesh or fewer stages",
-                             file || !config->given.stages ? request->mesh_where
-                                                           : SBP_WHERE(config, stages),
-                             sbp_mesh_text(&request->mesh).text, request->stages,
-                             sbp_cluster_devices(&request->cluster), most - 1, most);
-    if (request->interleave <= 1)
-        return SBP_OK;
-    if (input->host)
-        return SBP_BAD_INPUT(
-            err, "%s: training runs 1F1B, and not interleaved pipelines; %s parallel.interleave=1",
-            where, file ? "plan again with --set" : "use --set");
-    if (request->stages == 1 && !is_open)
-        return SBP_BAD_INPUT(err, "%s: interleaving needs at least 2 stages", where);
-    if (request->stages * request->interleave > most)
-        return SBP_BAD_INPUT(
-            err,
-            "%s: the model's %d layers make at most %d chunks; use an interleave of at most %d",
-            where, most - 1, most, most / request->stages);
-    if (request->accumulation % request->stages != 0)
-        return SBP_BAD_INPUT(err,
-                             "%s: interleaving needs the micro-batches to be a multiple of the %d "
-                             "stages, and they are %" PRId64,
-                             where, request->stages, request->accumulation);
-    return SBP_OK;
 }
 
 /* What the config leaves open gets the simplest setting, for the search to start from. */
@@ -164,12 +128,7 @@ static sbp_status read_cluster(sbp_request *request, sbp_dtype *precision, sbp_w
     int devices = sbp_cluster_devices(&request->cluster);
     request->stages = mesh ? devices / sbp_mesh_devices(mesh) : (int)sbp_max(1, stages);
     request->mesh = mesh ? *mesh : (sbp_mesh){1, {devices / request->stages}};
-    request->interleave =
-        is_filed ? input->interleave : SBP_GIVEN_OR(config, interleave, input->host ? 1 : SBP_AUTO);
-    request->accumulation = is_filed ? input->parallel.accumulation
-                                     : SBP_GIVEN_OR(config, accumulation,
-                                                    request->interleave > 1 ? request->stages : 1);
-    return SBP_OK;
+    return sbp_resolve_pipeline(request, warnings, input, err);
 }
 
 static sbp_status adopt_graph(sbp_request *request, sbp_arena *arena, const sbp_graph *given,
@@ -207,7 +166,9 @@ sbp_status sbp_resolve_request(sbp_request *out, sbp_warnings *warnings, sbp_are
     SBP_TRY(input->graph ? adopt_graph(out, arena, input->graph, err)
                          : sbp_resolve_model(out, warnings, arena, config, precision,
                                              file ? file : SBP_WHERE(config, accumulation), err));
-    SBP_TRY(check_pipeline(out, input, err));
+    SBP_TRY(sbp_check_pipeline(out, input, err));
+    if (out->graph->loss < 0 && out->schedules != 1U << SBP_ZERO_BUBBLE)
+        out->schedules &= ~(1U << SBP_ZERO_BUBBLE);
     if (!input->is_own_plan)
         warn_of_overruled(warnings, input);
     if (!config->given.run_tokens)

@@ -13,7 +13,7 @@ typedef struct {
     /* The name of a plan file that settles the layouts, and what it has in place of the keys. */
     const char *plan_file;
     sbp_parallel parallel;
-    int interleave;
+    sbp_pipeline pipeline; /* without its cuts */
     bool tries_fewer_nodes;
     bool is_own_plan; /* that file was just made from this config */
 } sbp_plan_input;
@@ -30,6 +30,13 @@ sbp_status sbp_resolve_t5_batch(sbp_batch_spec *out, sbp_warnings *warnings,
 sbp_status sbp_resolve_software(sbp_request *request, sbp_warnings *warnings,
                                 const sbp_plan_input *input, sbp_error *err);
 extern const sbp_key *const sbp_constant_keys[SBP_CONSTANTS];
+
+/* pipeline.c. The first sets the schedules and the accumulation to start from, in a request that
+ * has its stages. The second checks those against its graph. */
+sbp_status sbp_resolve_pipeline(sbp_request *request, sbp_warnings *warnings,
+                                const sbp_plan_input *input, sbp_error *err);
+sbp_status sbp_check_pipeline(const sbp_request *request, const sbp_plan_input *input,
+                              sbp_error *err);
 
 /* degrees.c: the request has its model, strategy, ZeRO stage and framework. */
 sbp_status sbp_resolve_degrees(sbp_request *request, sbp_arena *arena, const sbp_config *config,

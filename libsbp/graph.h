@@ -70,11 +70,12 @@ struct sbp_graph {
     SBP_LIST(sbp_op) ops;
     int loss; /* -1 for inference */
     int layers;
-    bool is_imported; /* from a model file, or written out in a config */
-    bool has_kernels; /* its source has settled which ops run as one kernel */
-    bool has_scores;  /* its attention is ops that store them */
-    bool is_reduced;  /* its blocks stand for a deeper model's */
-    bool updates;     /* it has its own backward pass and optimizer */
+    bool is_imported;  /* from a model file, or written out in a config */
+    bool has_kernels;  /* its source has settled which ops run as one kernel */
+    bool has_scores;   /* its attention is ops that store them */
+    bool tiles_logits; /* in fp32 they exist for a few tokens at a time */
+    bool is_reduced;   /* its blocks stand for a deeper model's */
+    bool updates;      /* it has its own backward pass and optimizer */
     sbp_map names, rules;
     sbp_error error; /* the first one */
 };

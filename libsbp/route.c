@@ -80,8 +80,8 @@ sbp_stop sbp_stop_at(const sbp_shape *shape, const sbp_mesh *mesh, const sbp_lay
                      .broadcast = sbp_layout_axes(layout, SBP_BROADCAST),
                      .sum = sbp_layout_axes(layout, SBP_PARTIAL),
                      .max = sbp_layout_axes(layout, SBP_PARTIAL_MAX)};
-    while (stop.first_dim < shape->dims && largest.extent[stop.first_dim] == 1)
-        stop.first_dim++;
+    for (int d = 0; d < shape->dims && (d == 0 || largest.extent[d - 1] == 1); d++)
+        stop.outer_dims |= 1U << d;
     return stop;
 }
 
@@ -153,10 +153,10 @@ static void classify_move(sbp_step *step, const sbp_stop *from, const sbp_stop *
 }
 
 /* Pieces cut along `dims` lie in a shard one after another, in the order of the peers, if that is
- * one dimension and none outside it is longer than 1. */
+ * one of its outer dimensions. */
 static bool scattered(unsigned dims, const sbp_stop *stop)
 {
-    return dims && ((dims & (dims - 1)) || __builtin_ctz(dims) > stop->first_dim);
+    return dims && ((dims & (dims - 1)) || dims & ~stop->outer_dims);
 }
 
 bool sbp_step_between(sbp_step *out, const sbp_stop *from, const sbp_stop *to)

@@ -58,8 +58,8 @@ sbp_route_buffers sbp_route_buffers_of(const sbp_route *route);
 /* A layout with what steps need to know of it, worked out once. */
 typedef struct {
     sbp_layout layout;
-    int64_t elements;             /* of the largest shard */
-    int first_dim;                /* the outermost in which that shard has more than one element */
+    int64_t elements;    /* of the largest shard */
+    unsigned outer_dims; /* outside which that shard is stored as no more than one element */
     unsigned broadcast, sum, max; /* sets of axes */
 } sbp_stop;
 

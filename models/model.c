@@ -29,6 +29,7 @@ sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_mo
     b.batch.samples = samples;
     b.graph->has_kernels = true; /* each op is a kernel of the frameworks that run these models */
     b.graph->has_scores = model->batch.is_plain;
+    b.graph->tiles_logits = model->family->architecture->is_decoder_only;
     sbp_graph_minimize(b.graph, model->family->architecture->add ? add_stack(b, model)
                                                                  : sbp_t5_add(b, &model->t5));
     sbp_arena_free(b.arena);

@@ -57,7 +57,7 @@ const char *sbp_plan_excess_text(sbp_arena *arena, const sbp_plan *plan)
     return sbp_print(arena,
                      "the plan does not fit: with %s, it needs %s a device (%s), which is %s more "
                      "than the %s that are usable (%s less %s reserved%s)",
-                     sbp_parallel_text(&plan->chosen.parallel, schedule->pipeline.interleave).text,
+                     sbp_parallel_text(&plan->chosen.parallel, &schedule->pipeline).text,
                      sbp_bytes_text(schedule->peak_bytes).text, sbp_memory_uses_text(schedule).text,
                      sbp_bytes_text(schedule->peak_bytes - sbp_cluster_usable_bytes(cluster)).text,
                      sbp_bytes_text(sbp_cluster_usable_bytes(cluster)).text,

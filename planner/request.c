@@ -27,14 +27,16 @@ void **sbp_parallel_slot(sbp_map *map, const sbp_parallel *parallel)
     return sbp_map_slot(map, key, (size_t)(2 + parallel->mesh.axes) * sizeof *key);
 }
 
-sbp_text sbp_parallel_text(const sbp_parallel *parallel, int interleave)
+sbp_text sbp_parallel_text(const sbp_parallel *parallel, const sbp_pipeline *pipeline)
 {
     sbp_text text = {0};
     if (parallel->stages > 1)
         sbp_text_add(&text, "%d stages of ", parallel->stages);
     sbp_text_add(&text, "mesh %s", sbp_mesh_text(&parallel->mesh).text);
-    if (interleave > 1)
-        sbp_text_add(&text, ", interleave %d", interleave);
+    if (pipeline->interleave > 1)
+        sbp_text_add(&text, ", interleave %d", pipeline->interleave);
+    if (pipeline->splits_backward)
+        sbp_text_add(&text, ", zero bubble");
     sbp_text_add(&text, ", %" PRId64 " micro-batch%s", parallel->accumulation,
                  parallel->accumulation == 1 ? "" : "es");
     return text;

@@ -49,6 +49,7 @@ typedef struct {
     sbp_software software;
     sbp_mesh mesh; /* of one stage */
     int stages, interleave;
+    unsigned schedules; /* the set of sbp_pipeline_kind that it allows */
     int64_t accumulation;
     /* Which of those are only a start for the search. The stages are open only if the mesh is. */
     struct {
@@ -86,7 +87,7 @@ bool sbp_parallel_equal(const sbp_parallel *a, const sbp_parallel *b);
 void **sbp_parallel_slot(sbp_map *map, const sbp_parallel *parallel); /* as sbp_map_slot() */
 
 /* "4 stages of mesh 8x2, interleave 2, 16 micro-batches" */
-sbp_text sbp_parallel_text(const sbp_parallel *parallel, int interleave);
+sbp_text sbp_parallel_text(const sbp_parallel *parallel, const sbp_pipeline *pipeline);
 
 /* The request in another parallel config. Its graph lives in `arena`, unless it is the same. */
 sbp_status sbp_request_in(sbp_request *out, sbp_arena *arena, const sbp_request *request,

@@ -125,7 +125,7 @@ static void write_json(const comparison *c)
     for (int i = 0; i < 2; i++) {
         const sbp_saved_plan *plan = c->plan[i];
         sbp_json_open(&json, sides[i], '{');
-        sbp_plan_write_parallel(&json, &plan->parallel, plan->pipeline.interleave);
+        sbp_plan_write_parallel(&json, &plan->parallel, &plan->pipeline);
         sbp_json_seconds(&json, "step_seconds", plan->step_ns);
         sbp_json_integer(&json, "peak_bytes", plan->peak_bytes);
         sbp_json_close(&json, '}');
@@ -184,7 +184,7 @@ static void write_heading(const comparison *c)
         const char *samples = sbp_saved_plan_text(plan[i], "model", "global_batch");
         sbp_text modes = sbp_saved_plan_recompute_text(plan[i]);
         fprintf(c->out, "%c %s: %s", i ? '+' : '-', plan[i]->name,
-                sbp_parallel_text(&plan[i]->parallel, plan[i]->pipeline.interleave).text);
+                sbp_parallel_text(&plan[i]->parallel, &plan[i]->pipeline).text);
         if (*samples)
             fprintf(c->out, ", %s samples of %s tokens", samples,
                     sbp_saved_plan_text(plan[i], "model", "sequence_length"));

@@ -256,7 +256,8 @@ static void write_pipeline(const sbp_summary *r)
     const sbp_pipeline *pipeline = &r->schedule->pipeline;
     int chunks = sbp_pipeline_chunks(pipeline);
     int column = pipeline->interleave == 1
-                     ? fprintf(r->out, "Pipeline 1F1B; layers a stage:")
+                     ? fprintf(r->out, "Pipeline %s; layers a stage:",
+                               pipeline->splits_backward ? "zero-bubble" : "1F1B")
                      : fprintf(r->out, "Pipeline interleaved, %d chunks a stage; layers a chunk:",
                                pipeline->interleave);
     for (int c = 0, run = 1; c < chunks; c++, run++) {

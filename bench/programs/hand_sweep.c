@@ -66,7 +66,7 @@ static void try_recomputation(sweep *s, const sbp_parallel *parallel, const char
                             : m == SBP_RECOMPUTE_FULL && !sbp_plan_fits(plan);
         if (sbp_plan_fits(plan) && ns < s->best_ns) {
             s->best_ns = ns;
-            s->best = sbp_parallel_text(parallel, 1);
+            s->best = sbp_parallel_text(parallel, &SBP_NO_PIPELINE);
             sbp_text_add(&s->best, ", %s", keys.text);
         }
         sbp_plan_free(plan);

@@ -9,15 +9,12 @@
 enum { DEFAULT_TIMEOUT_S = 600 };
 
 typedef struct {
-    bool is_even;
     cudaEvent_t done;
 } nccl_exchange;
 
 static sbp_status prepare(sbp_exchange *x, sbp_arena *arena, sbp_error *err)
 {
     nccl_exchange *own = x->state = SBP_NEW(arena, nccl_exchange, 1);
-    own->is_even = sbp_pieces_are_even(x->collective == SBP_ALL_GATHER ? &x->receive : &x->send,
-                                       x->group->size);
     return sbp_cuda_make_event(&own->done, arena, err);
 }
 
@@ -64,7 +61,8 @@ static ncclResult_t queue(const nccl_call *c)
 {
     const sbp_exchange *x = c->x;
     size_t count = (size_t)x->send.count[0];
-    if (((const nccl_exchange *)x->state)->is_even && x->collective < SBP_ALL_TO_ALL) {
+    const sbp_pieces *pieces = x->collective == SBP_ALL_GATHER ? &x->receive : &x->send;
+    if (x->collective < SBP_ALL_TO_ALL && sbp_pieces_are_even(pieces, x->group->size)) {
         if (count == 0)
             return ncclSuccess;
         if (x->collective == SBP_ALL_GATHER)

@@ -433,7 +433,7 @@ void sbp_problem_build(sbp_problem_builder *b)
     b->templates.arena = b->scratch;
     int interleave = b->goal->interleave ? b->goal->interleave : b->flow.pipeline.interleave;
     b->bubble = (int64_t)SBP_EXPOSURE_PARTS * (b->request->stages - 1) /
-                (interleave * b->request->accumulation);
+                ((b->flow.pipeline.splits_backward ? 3 : interleave) * b->request->accumulation);
     b->allowed.at = SBP_NEW(b->scratch, int, most);
     b->index = SBP_NEW(b->scratch, int, most);
     b->cost = SBP_NEW(b->scratch, int64_t, most);

@@ -113,6 +113,7 @@ static void list_layouts(sbp_router *router, sbp_arena *arena)
         if (sbp_is_sparse(&kind->sparsity)) {
             const sbp_shape local = sbp_largest_shard(&kind->shape, mesh, &layout);
             router->stop[i].elements = sbp_stored_elements(&kind->sparsity, &kind->shape, &local);
+            router->stop[i].outer_dims = 1U << kind->sparsity.dim; /* rows go expert by expert */
         }
     }
 }

@@ -23,7 +23,7 @@ static bool is_last_use(const absorbing *a, int buffer)
 }
 
 /* Has the kernels that write one buffer write another. */
-static void redirect(const absorbing *a, int from, int to, bool accumulates)
+static void redirect(const absorbing *a, int from, int to, bool accumulates, bool adds)
 {
     for (int i = a->of[from].first; i <= a->of[from].last; i++) {
         sbp_instruction *kernel = &a->schedule->instructions.at[i];
@@ -33,7 +33,7 @@ static void redirect(const absorbing *a, int from, int to, bool accumulates)
             kernel->buffer[SBP_SLOT_GRADIENTS + input] = to;
             if (accumulates)
                 kernel->accumulated |= 1U << input;
-            else
+            if (adds)
                 kernel->added |= 1U << input;
         }
     }
@@ -47,13 +47,13 @@ static bool absorb(const absorbing *a, const sbp_instruction *pass)
     if (!is_last_use(a, in) || a->of[in].is_fixed)
         return false;
     if (pass->action == SBP_DO_ACCUMULATE) {
-        redirect(a, in, out, true);
+        redirect(a, in, out, true, pass->added);
         return true;
     }
     if (!is_last_use(a, older) || a->of[older].last >= a->of[in].first ||
         a->schedule->buffers.at[out].use != SBP_USE_WORKING)
         return false;
-    redirect(a, in, older, false);
+    redirect(a, in, older, false, true);
     a->of[out].name = older;
     a->of[older].last = a->of[in].last;
     a->of[older].mentions_left = a->of[out].mentions_left - 1;

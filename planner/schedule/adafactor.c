@@ -28,6 +28,14 @@ sbp_moment_form sbp_factor_of(const sbp_shape *shape, const sbp_layout *layout, 
     return form;
 }
 
+int64_t sbp_factor_matrices(const sbp_shape *shape)
+{
+    int64_t count = 1;
+    for (int d = 0; d < shape->dims - 2; d++)
+        count *= shape->extent[d];
+    return count;
+}
+
 int64_t sbp_factor_elements(const sbp_tensor *tensor, const sbp_mesh *mesh,
                             const sbp_layout *layout, bool of_rows)
 {
@@ -52,8 +60,8 @@ void sbp_adafactor_parameter(sbp_lowering *l, int t, sbp_parameter_buffers *own)
     own->moments = lasting(l, sbp_factor_elements(tensor, l->mesh, state_of(l, t), false));
     if (tensor->shape.dims > 1)
         own->row_moments = lasting(l, sbp_factor_elements(tensor, l->mesh, state_of(l, t), true));
-    own->sums = lasting(l, 2);
-    own->update_squares = lasting(l, 1);
+    own->sums = lasting(l, 2 * sbp_factor_matrices(&tensor->shape));
+    own->update_squares = lasting(l, sbp_factor_matrices(&tensor->shape));
 }
 
 sbp_instruction *sbp_adafactor_pass_of(sbp_lowering *l, sbp_action action, sbp_pass pass, int t)

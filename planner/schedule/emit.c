@@ -112,8 +112,11 @@ sbp_instruction *sbp_lower_pass(sbp_lowering *l, sbp_action action, sbp_pass pas
 void sbp_lower_record(sbp_lowering *l, int t, const sbp_route *route, sbp_purpose purpose)
 {
     int64_t count = purpose < SBP_FOR_REDUCE ? l->space->request->accumulation : 1;
-    *SBP_PUSH(l->arena, l->out.moves) =
-        (sbp_move){.tensor = t, .purpose = purpose, .route = route, .count = count};
+    *SBP_PUSH(l->arena, l->out.moves) = (sbp_move){.tensor = t,
+                                                   .purpose = purpose,
+                                                   .route = route,
+                                                   .count = count,
+                                                   .stage = (int)(l->stage - l->out.stage)};
 }
 
 const sbp_route *sbp_lower_route(sbp_lowering *l, int t, sbp_layout from, sbp_layout to,

@@ -86,9 +86,11 @@ sbp_footprint *sbp_schedule_footprint(sbp_arena *arena, const sbp_schedule *sche
     find_lifetimes(&r, scratch, true);
     for (int64_t i = 0; i < timeline->turns; i++) {
         sbp_turn turn = sbp_pipeline_turn(&schedule->pipeline, timeline->micro_batches, stage, i);
+        bool is_forward = turn.phase == SBP_PHASE_FORWARD;
+        bool drains = schedule->pipeline.splits_backward == (turn.phase == SBP_PHASE_WEIGHTS);
         play(&r, schedule->chunk[turn.chunk].phase_start,
-             turn.is_backward ? SBP_PHASE_BACKWARD : SBP_PHASE_RECEIVE,
-             turn.is_backward ? SBP_PHASE_REDUCE : SBP_PHASE_BACKWARD,
+             turn.phase == SBP_PHASE_WEIGHTS ? turn.phase : turn.phase - 1,
+             is_forward || !drains ? turn.phase + 2 : SBP_PHASE_REDUCE,
              turn.micro_batch == timeline->micro_batches - 1,
              timeline->start_ns[stage * timeline->turns + i]);
     }

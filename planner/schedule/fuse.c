@@ -20,7 +20,7 @@ typedef struct {
 
 static domain domain_at(const phase *p, int index)
 {
-    if (index < 0 || index >= p->count || p->list[index].is_absorbed)
+    if (index < 0 || index >= p->count || p->list[index].is_absorbed || p->list[index].is_tiled)
         return (domain){0};
     const sbp_instruction *instruction = &p->list[index];
     const sbp_tensor *tensors = p->graph->tensors.at;
@@ -43,7 +43,8 @@ static bool are_same(domain a, domain b)
         return false;
     if (!a.layout || !b.layout)
         return a.layout == b.layout;
-    bool same = sbp_shape_equal(&a.tensor->shape, &b.tensor->shape);
+    bool same = sbp_shape_equal(&a.tensor->shape, &b.tensor->shape) &&
+                a.tensor->sparsity.density == b.tensor->sparsity.density;
     for (int d = 0; same && d < a.tensor->shape.dims; d++)
         same = sbp_layout_axes(a.layout, d) == sbp_layout_axes(b.layout, d) &&
                (a.tensor->role[d] == SBP_ROLE_BATCH) == (b.tensor->role[d] == SBP_ROLE_BATCH);
@@ -100,6 +101,9 @@ static void count_chains(const phase *p)
         int following = are_same(own, next) ? p->list[i + 1].chain : 0;
         if (own.tensor)
             p->list[i].chain = 1 + (own.layout ? following % SBP_LONGEST_CHAIN : following);
+        if (p->list[i].is_tiled)
+            p->list[i].chain =
+                1 + (i + 1 < p->count && p->list[i + 1].is_tiled ? p->list[i + 1].chain : 0);
         next = own;
     }
 }

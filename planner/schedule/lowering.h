@@ -31,6 +31,7 @@ typedef struct {
     sbp_stage_list stages; /* that have it */
     int index;             /* among the stage's parameters */
     int last_chunk;        /* in backward's order */
+    bool has_sum;          /* a chunk has added to its gradient buffer */
     int reduced;           /* the buffer of its gradient in the state's layout */
     /* In a framework: */
     sbp_layout in_use;
@@ -39,6 +40,13 @@ typedef struct {
     struct sbp_unit *unit;
     int block, group, unit_chunk;
 } sbp_holding;
+
+/* A parameter's gradient that waits for the weights' turn: made, or to be made from the op's. */
+typedef struct {
+    int op, input;
+    sbp_resident gradient;
+    int output_gradient;
+} sbp_deferred;
 
 typedef SBP_LIST(struct sbp_gradient_way) sbp_gradient_ways;
 typedef SBP_LIST(struct sbp_flight) sbp_flights;
@@ -62,7 +70,9 @@ typedef struct {
     sbp_gradient_ways bucket, under_way, put_off;
     sbp_flights rings; /* that run under the next kernel of attention */
     int64_t bucket_bytes;
-    int64_t parameters; /* the elements of all */
+    SBP_LIST(sbp_deferred) deferred;
+    int first_tiled, last_tiled; /* ops; both NONE if none are */
+    int64_t parameters;          /* the elements of all */
     /* These are a framework's, whose runtime is not NULL. */
     const sbp_runtime *runtime;
     int *stash; /* by op */
@@ -83,6 +93,11 @@ typedef struct {
 static inline sbp_parameter_buffers *sbp_lower_own(const sbp_lowering *l, int t)
 {
     return &l->stage->parameters.at[l->holding[t].index];
+}
+
+static inline sbp_layout sbp_lower_dual(const sbp_lowering *l, sbp_layout layout)
+{
+    return sbp_layout_dual(&layout, l->mesh);
 }
 
 void sbp_lower_phase(sbp_lowering *l, sbp_phase phase); /* begins it */
@@ -130,6 +145,31 @@ sbp_resident sbp_lower_input(sbp_lowering *l, int op, int input, sbp_resident fr
  * kernel has ended. */
 int sbp_lower_input_gradient(sbp_lowering *l, int op, int input, sbp_resident *arrived);
 void sbp_lower_end_rings(sbp_lowering *l);
+
+/* ops.c: one op, forward and backward. In a replay, it `is_kept` if its first outputs still exist.
+ */
+void sbp_lower_forward(sbp_lowering *l, int op, bool is_kept);
+void sbp_lower_backward(sbp_lowering *l, int op);
+void sbp_lower_deferred(sbp_lowering *l, const sbp_deferred *gradient);
+
+/* Their parts. */
+int sbp_lower_fetch(sbp_lowering *l, int op, int input);    /* its buffer, in the op's layout */
+int sbp_lower_recall(sbp_lowering *l, int op, int operand); /* the same, in backward */
+int64_t sbp_lower_kernel(sbp_lowering *l, sbp_instruction *kernel); /* gives its time */
+void sbp_lower_publish(sbp_lowering *l, int t, sbp_resident made);
+sbp_resident sbp_lower_kept_gradient(sbp_lowering *l, int t); /* from all its consumers */
+int sbp_lower_collect(sbp_lowering *l, int t);                /* that, for its producer */
+void sbp_lower_deliver(sbp_lowering *l, int op, int input, sbp_resident gradient);
+
+/* tiles.c: the ops that run a tile of tokens at a time. */
+void sbp_tiles_find(sbp_lowering *l);
+void sbp_tiles_forward(sbp_lowering *l);
+void sbp_tiles_backward(sbp_lowering *l);
+
+static inline bool sbp_lower_is_tiled(const sbp_lowering *l, int op)
+{
+    return op >= l->first_tiled && op <= l->last_tiled;
+}
 
 /* lower.c: the forward and the backward pass of `l->chunk`. */
 void sbp_lower_chunk(sbp_lowering *l);

@@ -52,7 +52,9 @@ static int store(sbp_lowering *l, int t, int buffer)
         l->out.buffers.at[ *own = buffer].use = SBP_USE_GRADIENTS;
     else
         sbp_lower_pass(l, SBP_DO_ACCUMULATE, SBP_PASS_ACCUMULATE, t,
-                       (sbp_resident){buffer, l->layouts->tensor[t][SBP_AT_GRADIENT]}, *own);
+                       (sbp_resident){buffer, l->layouts->tensor[t][SBP_AT_GRADIENT]}, *own)
+            ->added = l->holding[t].has_sum;
+    l->holding[t].has_sum = true;
     return *own;
 }
 

@@ -1,5 +1,5 @@
 /* Lays a stage's buffers out in one arena. Those that last the whole run come first. In a pipeline,
- * a slot follows for the activations of each micro-batch in flight. Each other buffer lives from
+ * the pools follow for what outlives a turn. Each other buffer lives from
  * the first instruction that names it to the last, and takes the smallest hole that it fits. A
  * chain runs as one, so its buffers are freed at its end.
  *
@@ -94,21 +94,20 @@ static void place_lasting(placing *p, sbp_stage *stage)
             buffers[b].offset_bytes += buffers[buffers[b].within].offset_bytes;
 }
 
-static void place_slots(placing *p, int s, int64_t micro_batches)
+/* Returns their bytes. */
+static int64_t place_pools(placing *p, sbp_stage *stage)
 {
-    sbp_stage *stage = &p->schedule->stage[s];
-    sbp_buffer all = {.size_bytes = stage->bytes_for[SBP_USE_ACTIVATIONS]};
-    take(&p->heap, &all);
-    stage->slots = sbp_pipeline_in_flight(&p->schedule->pipeline, micro_batches, s);
-    for (int b = stage->first_buffer; b < stage->first_buffer + stage->buffers; b++) {
-        sbp_buffer *buffer = &p->schedule->buffers.at[b];
-        if (buffer->use != SBP_USE_ACTIVATIONS)
-            continue;
-        buffer->offset_bytes = all.offset_bytes + stage->slot_bytes;
-        stage->slot_bytes = sbp_cost_add(stage->slot_bytes, sbp_buffer_padded_bytes(buffer));
-        p->placed[b] = true;
-        p->mentions_left[b] = 1;
+    int64_t before = p->heap.peak;
+    for (sbp_pool *pool = stage->pools.at; pool < SBP_END(stage->pools); pool++) {
+        sbp_buffer all = {.size_bytes = sbp_cost_times(pool->slot_bytes, pool->slots)};
+        take(&p->heap, &all);
+        pool->offset_bytes = all.offset_bytes;
     }
+    for (const sbp_pooled *b = stage->pooled.at; b < SBP_END(stage->pooled); b++) {
+        p->placed[b->buffer] = true;
+        p->mentions_left[b->buffer] = 1;
+    }
+    return p->heap.peak - before;
 }
 
 static void place_by_lifetime(placing *p, const sbp_stage *stage)
@@ -154,29 +153,32 @@ static int64_t waiting_bytes(const sbp_schedule *schedule, int s, int64_t held_b
 void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request)
 {
     int64_t micro_batches = request->accumulation;
+    sbp_arena *scratch = sbp_arena_child(arena);
     placing p = {.schedule = schedule,
-                 .mentions_left = SBP_NEW(arena, int, schedule->buffers.count),
-                 .placed = SBP_NEW(arena, bool, schedule->buffers.count)};
+                 .mentions_left = SBP_NEW(scratch, int, schedule->buffers.count),
+                 .placed = SBP_NEW(scratch, bool, schedule->buffers.count)};
     for (int s = 0; s < schedule->pipeline.stages; s++) {
         sbp_stage *stage = &schedule->stage[s];
-        p.heap = (heap){.arena = arena, .only_counts = request->software.runtime};
-        *SBP_PUSH(arena, p.heap.holes) = (hole){0, INT64_MAX};
+        p.heap = (heap){.arena = scratch, .only_counts = request->software.runtime};
+        *SBP_PUSH(scratch, p.heap.holes) = (hole){0, INT64_MAX};
         place_lasting(&p, stage);
         int64_t held =
             sbp_pipeline_held_bytes(&schedule->pipeline, micro_batches, s, schedule->chunk_cost);
-        stage->bytes_for[SBP_USE_ACTIVATIONS] = held;
-        stage->bytes_for[SBP_USE_WORKING] = -p.heap.peak - held;
-        stage->slots = 1;
-        if (p.heap.only_counts)
+        int64_t lasting = p.heap.peak;
+        if (p.heap.only_counts) {
             take(&p.heap, &(sbp_buffer){.size_bytes = waiting_bytes(schedule, s, held)});
-        else if (schedule->pipeline.stages > 1)
-            place_slots(&p, s, micro_batches);
+        } else if (schedule->pipeline.stages > 1) {
+            sbp_schedule_pool(schedule, arena, s, micro_batches);
+            held = place_pools(&p, stage);
+        }
         place_by_lifetime(&p, stage);
         stage->peak_bytes = p.heap.peak;
-        stage->bytes_for[SBP_USE_WORKING] += p.heap.peak;
+        stage->bytes_for[SBP_USE_ACTIVATIONS] = held;
+        stage->bytes_for[SBP_USE_WORKING] = p.heap.peak - lasting - held;
         if (stage->peak_bytes > schedule->peak_bytes) {
             schedule->peak_bytes = stage->peak_bytes;
             memcpy(schedule->bytes_for, stage->bytes_for, sizeof stage->bytes_for);
         }
     }
+    sbp_arena_free(scratch);
 }

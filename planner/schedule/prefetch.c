@@ -33,6 +33,9 @@ static void prefetch_pass(sbp_instruction *list, int count, sbp_arena *arena)
         int done = list[i].step + (list[i].action == SBP_DO_RESHARD_END);
         if (list[i].stream == SBP_STREAM_GATHER && done < list[i].route->steps.count) {
             order[i].before = previous + (start - previous) * done / list[i].route->steps.count;
+            while (order[i].before > 0 && list[order[i].before].is_tiled &&
+                   list[order[i].before - 1].is_tiled)
+                order[i].before--;
             order[i].stays = false;
             moves = true;
         }

@@ -43,6 +43,7 @@ static void add_parameter(sbp_lowering *l, int t, int stage)
     if (l->holding[t].index < l->stage->parameters.count && sbp_lower_own(l, t)->tensor == t)
         return;
     l->holding[t].last_chunk = l->chunk;
+    l->holding[t].has_sum = false;
     l->holding[t].index = l->stage->parameters.count;
     sbp_parameter_buffers *own = SBP_PUSH(l->arena, l->stage->parameters);
     *own = (sbp_parameter_buffers){.tensor = t,
@@ -78,7 +79,7 @@ static void mark_held(sbp_lowering *l, int first_buffer)
             int b = l->out.instructions.at[i].buffer[slot];
             if (b < first_buffer || l->out.buffers.at[b].use != SBP_USE_WORKING)
                 continue;
-            bool is_forward = i < start[SBP_PHASE_BACKWARD];
+            bool is_forward = i < start[SBP_PHASE_AWAIT];
             in_forward[b - first_buffer] |= is_forward;
             if (i >= start[SBP_PHASE_FORWARD] && (is_forward || !in_forward[b - first_buffer]))
                 continue;
@@ -149,6 +150,7 @@ static sbp_schedule lower(sbp_arena *arena, const sbp_space *space, const sbp_la
     l.out.chunk_cost = SBP_NEW(arena, sbp_chunk_cost, sbp_pipeline_chunks(pipeline));
     l.out.stage = SBP_NEW(arena, sbp_stage, pipeline->stages);
     find_chunks(&l);
+    sbp_tiles_find(&l);
     if (l.runtime) {
         sbp_autograd_prepare(&l);
         sbp_units_prepare(&l);
@@ -174,7 +176,7 @@ sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp
     if (is_own)
         sbp_schedule_fuse(&schedule, request->graph, layouts);
     sbp_schedule_overlap(&schedule, scratch, request);
-    sbp_schedule_place(&schedule, scratch, request);
+    sbp_schedule_place(&schedule, arena, request);
     sbp_schedule_time(&schedule, arena, request);
     space->routers->topology.work += (int64_t)WORK_OF_AN_INSTRUCTION * schedule.instructions.count +
                                      sbp_pipeline_work(&schedule.pipeline, request->accumulation);

@@ -5,20 +5,6 @@
 
 #include "planner/layouts/space.h"
 
-typedef enum {
-    /* For each micro-batch, a chunk */
-    SBP_PHASE_RECEIVE,  /* takes what the chunk before it made, */
-    SBP_PHASE_FORWARD,  /* computes, and hands on; */
-    SBP_PHASE_BACKWARD, /* takes gradients from the chunk after it, and computes, */
-    SBP_PHASE_RETURN,   /* hands gradients back, */
-    SBP_PHASE_DRAIN,    /* and ends its parameters' reshards. */
-    /* Once a step, a stage's first chunk */
-    SBP_PHASE_REDUCE, /* reduces the gradients that were put off, */
-    SBP_PHASE_TOTAL,  /* sums shared gradients, the loss and the norm with the other stages, */
-    SBP_PHASE_UPDATE,
-    SBP_PHASES
-} sbp_phase;
-
 /* An instruction's buffers. Ops use a slot for each operand, and one for its gradient. */
 enum {
     SBP_SLOT_IN = 0,
@@ -82,11 +68,12 @@ typedef struct {
     int64_t took_ns[2]; /* how long it holds up the kernels; [1] is for the last micro-batch */
     bool once;          /* a step: in its last micro-batch, or after that */
     /* How many instructions from this one on run as one: elementwise ones over the same elements,
-     * or updates. It is 0 for any other. */
+     * or updates, or tiled ones. It is 0 for any other. */
     int chain;
+    bool is_tiled; /* its chain runs once for every SBP_TILE_ROWS tokens (tiles.c) */
     /* BACKWARD: the inputs whose gradients it adds to what their buffers hold, and those whose
      * buffers are a parameter's, in fp32. The first micro-batch overwrites one that is only that.
-     */
+     * An ACCUMULATE has `added` if a later chunk of its stage has begun the sum. */
     unsigned added, accumulated;
     bool is_absorbed; /* SUM, ACCUMULATE: such a kernel does its work, so it has no buffers */
 } sbp_instruction;
@@ -98,6 +85,7 @@ typedef struct {
          slot##s_left &= slot##s_left - 1)
 
 enum { SBP_LONGEST_CHAIN = 4 }; /* of elementwise instructions */
+enum { SBP_TILE_ROWS = 256 };   /* a product of so many runs at nearly its full rate */
 
 bool sbp_instruction_writes(const sbp_instruction *instruction, const sbp_graph *graph, int slot);
 
@@ -106,7 +94,7 @@ typedef enum {
     SBP_USE_WEIGHTS,
     SBP_USE_GRADIENTS,
     SBP_USE_OPTIMIZER,
-    SBP_USE_ACTIVATIONS, /* held from a forward pass to its backward pass */
+    SBP_USE_ACTIVATIONS, /* held from a forward pass to its backward pass, or from turn to turn */
     SBP_USE_WORKING,
     SBP_USES
 } sbp_use;
@@ -118,6 +106,7 @@ typedef struct {
     sbp_use use;
     bool is_result; /* stays to the end of the step */
     bool is_bucket; /* it is made of others */
+    bool is_tile;   /* it has the rows of one tile at a time */
     int block;
     int within;             /* the buffer that it is a part of, or -1 */
     int taken_at, freed_at; /* unless it lasts: the instructions between which it has its place */
@@ -133,6 +122,7 @@ typedef struct {
     sbp_purpose purpose;
     const sbp_route *route;
     int64_t count; /* a step */
+    int stage;
 } sbp_move;
 
 /* The buffers that a parameter has on one stage for the whole run; -1 where it has none. */
@@ -156,6 +146,7 @@ typedef struct {
 } sbp_moment_form;
 
 sbp_moment_form sbp_factor_of(const sbp_shape *shape, const sbp_layout *layout, bool of_rows);
+int64_t sbp_factor_matrices(const sbp_shape *shape); /* that are factored apart, as experts are */
 int64_t sbp_factor_elements(const sbp_tensor *tensor, const sbp_mesh *mesh,
                             const sbp_layout *layout, bool of_rows); /* of the largest shard */
 
@@ -163,13 +154,25 @@ typedef struct {
     int phase_start[SBP_PHASES + 1];
 } sbp_chunk;
 
+/* In a pipeline, a buffer that outlives a turn is there once for each micro-batch in flight. It
+ * takes a slot from the pool of its size as its first phase begins, and gives it back after its
+ * last. */
+typedef struct {
+    int64_t slot_bytes, slots, offset_bytes;
+} sbp_pool;
+
+typedef struct {
+    int buffer, pool, chunk;
+    sbp_phase first, last;
+} sbp_pooled;
+
 /* A stage's instructions and buffers follow each other, from its last chunk to its first. */
 typedef struct {
     int first_instruction, instructions, first_buffer, buffers;
     SBP_LIST(sbp_parameter_buffers) parameters;
     int totals; /* the buffer of the loss and the squared gradient norm */
-    /* In a pipeline, the activations of micro-batch m lie (m mod slots) * slot_bytes further on. */
-    int64_t slots, slot_bytes;
+    SBP_LIST(sbp_pool) pools;
+    SBP_LIST(sbp_pooled) pooled;
     int64_t peak_bytes, bytes_for[SBP_USES];
 } sbp_stage;
 
@@ -210,6 +213,8 @@ void sbp_schedule_absorb(sbp_schedule *schedule, sbp_arena *arena, const sbp_gra
 void sbp_schedule_fuse(sbp_schedule *schedule, const sbp_graph *graph, const sbp_layouts *layouts);
 void sbp_schedule_overlap(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);
 void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);
+void sbp_schedule_pool(sbp_schedule *schedule, sbp_arena *arena, int stage,
+                       int64_t micro_batches); /* for that */
 void sbp_schedule_time(sbp_schedule *schedule, sbp_arena *arena, const sbp_request *request);
 
 /* The step if no kernel ever had to wait for a transfer in the background to end. */

@@ -72,13 +72,16 @@ static int64_t wait_for_host(device *d, const sbp_instruction *instruction,
     return ns;
 }
 
-/* Runs a phase for the last micro-batch, or for each of the `repeats` before it. */
+/* Runs a phase for the last micro-batch, or for each of the `repeats` before it. Forward includes
+ * its sending, and backward its receiving. */
 static int64_t run_phase(device *d, const sbp_chunk *chunk, sbp_phase phase, bool last,
                          int64_t repeats)
 {
+    int first = chunk->phase_start[phase == SBP_PHASE_BACKWARD ? SBP_PHASE_AWAIT : phase];
+    int stop = chunk->phase_start[phase == SBP_PHASE_FORWARD ? SBP_PHASE_AWAIT : phase + 1];
     int64_t start = d->block_began = d->now;
-    const sbp_instruction *end = d->schedule->instructions.at + chunk->phase_start[phase + 1];
-    for (int i = chunk->phase_start[phase]; i < chunk->phase_start[phase + 1]; i++) {
+    const sbp_instruction *end = d->schedule->instructions.at + stop;
+    for (int i = first; i < stop; i++) {
         sbp_instruction *instruction = &d->schedule->instructions.at[i];
         if (instruction->once && !last)
             continue;
@@ -118,7 +121,8 @@ static void run_chunk(device *d, int c, int64_t micro_batches)
         int64_t repeats = last ? 1 : micro_batches - 1;
         cost->backward_ns[last] = run_phase(d, chunk, SBP_PHASE_BACKWARD, last, repeats);
         cost->backward_ns[last] += run_phase(d, chunk, SBP_PHASE_RETURN, last, repeats);
-        cost->after_ns[last] = run_phase(d, chunk, SBP_PHASE_DRAIN, last, repeats);
+        cost->after_ns[last] = run_phase(d, chunk, SBP_PHASE_WEIGHTS, last, repeats);
+        cost->after_ns[last] += run_phase(d, chunk, SBP_PHASE_DRAIN, last, repeats);
     }
     cost->reduce_ns = run_phase(d, chunk, SBP_PHASE_REDUCE, true, 1);
     cost->update_ns = run_phase(d, chunk, SBP_PHASE_TOTAL, true, 1);
@@ -193,7 +197,8 @@ int64_t sbp_schedule_unqueued_ns(const sbp_schedule *schedule, sbp_arena *arena,
         cost[c].forward_ns -= queued_ns(schedule, start + SBP_PHASE_FORWARD, true);
         for (int last = 0; last < 2; last++) {
             cost[c].backward_ns[last] -= queued_ns(schedule, start + SBP_PHASE_BACKWARD, last);
-            cost[c].after_ns[last] -= queued_ns(schedule, start + SBP_PHASE_DRAIN, last);
+            cost[c].after_ns[last] -= queued_ns(schedule, start + SBP_PHASE_WEIGHTS, last) +
+                                      queued_ns(schedule, start + SBP_PHASE_DRAIN, last);
         }
         cost[c].reduce_ns -= queued_ns(schedule, start + SBP_PHASE_REDUCE, true);
     }

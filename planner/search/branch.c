@@ -20,7 +20,7 @@ static bool is_quick(const sbp_request *request)
 static bool is_same_way(const sbp_candidate *a, const sbp_candidate *b)
 {
     return a->strategy == b->strategy && sbp_parallel_equal(&a->parallel, &b->parallel) &&
-           a->pipeline.interleave == b->pipeline.interleave;
+           sbp_pipelines_are_alike(&a->pipeline, &b->pipeline);
 }
 
 /* Another of the same baseline and mesh has not fitted, and by as much as its estimate was off,

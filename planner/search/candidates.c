@@ -57,25 +57,41 @@ static numbers divisors_of(const candidate_lister *l, int64_t n, int64_t most)
     return thinned(list, l->least_ratio);
 }
 
-bool sbp_parallel_interleaves(const sbp_parallel *parallel, const sbp_request *request,
-                              int interleave)
+static bool allows(const sbp_request *request, const sbp_parallel *parallel,
+                   const sbp_pipeline *pipeline)
 {
+    int interleave = pipeline->interleave;
     const sbp_framework *framework = request->framework;
-    return (request->interleave == SBP_AUTO || request->interleave == interleave) &&
+    return sbp_has(request->schedules, (int)sbp_pipeline_kind_of(pipeline)) &&
+           (request->interleave == SBP_AUTO || request->interleave == interleave) &&
+
            (interleave == 1 || !framework->interleaves ||
             framework->interleaves(request, parallel->stages)) &&
-           (interleave > 1 || parallel->stages == 1 || !sbp_weaves_experts(&request->software)) &&
-           (int64_t)parallel->stages * interleave <= request->graph->layers + 1 &&
-           (interleave == 1 ||
-            (parallel->stages > 1 && parallel->accumulation % parallel->stages == 0));
+           (interleave > 1 || parallel->stages == 1 || !sbp_weaves_experts(&request->software));
 }
 
-static bool has_interleave(const sbp_request *request, const sbp_parallel *parallel)
+/* Of interleavings: powers of two, and all small numbers. */
+bool sbp_next_pipeline(sbp_pipeline *pipeline, const sbp_request *request,
+                       const sbp_parallel *parallel)
 {
-    if (request->interleave != SBP_AUTO)
-        return sbp_parallel_interleaves(parallel, request, request->interleave);
-    return sbp_parallel_interleaves(parallel, request, 1) ||
-           sbp_parallel_interleaves(parallel, request, 2);
+    for (sbp_pipeline p = *pipeline;;) {
+        bool splits = p.interleave == 1 && !p.splits_backward;
+        int v = p.interleave + !splits;
+        p = (sbp_pipeline){.stages = parallel->stages, .interleave = v, .splits_backward = splits};
+        if ((int64_t)v * p.stages > request->graph->layers + 1 ||
+            (v > 1 && parallel->accumulation % p.stages) || (splits && p.stages == 1))
+            return false;
+        if (allows(request, parallel, &p) &&
+            (v <= SBP_EVERY_INTERLEAVE_UP_TO || !(v & (v - 1)) || v == request->interleave)) {
+            *pipeline = p;
+            return true;
+        }
+    }
+}
+
+static bool has_pipeline(const sbp_request *request, const sbp_parallel *parallel)
+{
+    return sbp_next_pipeline(&(sbp_pipeline){0}, request, parallel);
 }
 
 /* Whether a replica's devices split sequences, and could take whole samples instead. Beside expert
@@ -115,7 +131,7 @@ static void add(candidate_lister *l, int stages, sbp_mesh mesh, const sbp_strate
         int64_t samples = l->samples / parallel.accumulation;
         if (samples > sbp_model_most_samples(request->model) ||
             (request->micro_batch && samples != request->micro_batch * parts) ||
-            !has_interleave(request, &parallel) ||
+            !has_pipeline(request, &parallel) ||
             sbp_framework_check(request, &parallel, strategy, NULL) != SBP_OK)
             continue;
         int64_t fullest = (samples + parts - 1) / parts;
@@ -332,7 +348,7 @@ static void add_open(candidate_lister *l, int stages, sbp_mesh mesh)
     for (const int64_t *count = l->accumulations.at; count < SBP_END(l->accumulations); count++) {
         const sbp_parallel parallel = {.stages = stages, .mesh = mesh, .accumulation = *count};
         if (l->samples / *count <= sbp_model_most_samples(request->model) &&
-            !request->micro_batch && has_interleave(request, &parallel))
+            !request->micro_batch && has_pipeline(request, &parallel))
             push(l, parallel, request->strategy);
     }
 }
@@ -426,16 +442,17 @@ sbp_candidates sbp_open_candidates_of(sbp_arena *arena, const sbp_request *reque
 
 sbp_candidate sbp_candidate_as_asked(sbp_arena *arena, const sbp_request *request)
 {
-    sbp_pipeline pipeline = {.stages = request->stages,
-                             .interleave =
-                                 request->stages > 1 ? (int)sbp_max(1, request->interleave) : 1};
+    const sbp_parallel parallel = sbp_parallel_of(request);
+    sbp_pipeline pipeline = {0};
+    if (!sbp_next_pipeline(&pipeline, request, &parallel))
+        pipeline = (sbp_pipeline){.stages = request->stages, .interleave = 1};
     int chunks = sbp_pipeline_chunks(&pipeline);
     int *first = SBP_NEW(arena, int, chunks);
     for (int c = 0; c < chunks; c++)
         first[c] = (int)sbp_max(c, c * request->graph->layers / chunks);
     pipeline.first_block = first;
     return (sbp_candidate){.request = request,
-                           .parallel = sbp_parallel_of(request),
+                           .parallel = parallel,
                            .strategy = request->strategy,
                            .zero = request->zero,
                            .pipeline = pipeline};

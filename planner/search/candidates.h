@@ -67,8 +67,9 @@ sbp_parallel sbp_open_parallel(const sbp_request *request, sbp_parallel parallel
 /* The request's own, with its layers shared out evenly. */
 sbp_candidate sbp_candidate_as_asked(sbp_arena *arena, const sbp_request *request);
 
-/* Whether there is room for so many chunks per stage, and the request allows them. */
-bool sbp_parallel_interleaves(const sbp_parallel *parallel, const sbp_request *request,
-                              int interleave);
+/* The next schedule for which there is room and which the request allows, without its cuts. Start
+ * from zeros. False after the last. */
+bool sbp_next_pipeline(sbp_pipeline *pipeline, const sbp_request *request,
+                       const sbp_parallel *parallel);
 
 #endif

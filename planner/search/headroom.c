@@ -8,7 +8,7 @@ static bool has_like(const sbp_searching *roomy, const sbp_candidate *c)
     for (int b = 0; b < roomy->branches.count; b++) {
         const sbp_candidate *other = &roomy->branches.at[b]->estimate;
         if (other->strategy == c->strategy && sbp_parallel_equal(&other->parallel, &c->parallel) &&
-            other->pipeline.interleave == c->pipeline.interleave)
+            sbp_pipelines_are_alike(&other->pipeline, &c->pipeline))
             return true;
     }
     return false;

@@ -38,7 +38,7 @@ static sbp_status refuse_degrees(sbp_arena *scratch, const sbp_request *request,
             request->open.accumulation ? "whole" : sbp_count_text(request->accumulation).text,
             request->micro_batch,
             request->open.accumulation ? "" : ", or remove train.accumulation");
-    if (!request->has_degrees || request->interleave > 1)
+    if (!request->has_degrees || !sbp_has(request->schedules, SBP_1F1B))
         return SBP_OK;
     SBP_TRY_AT(request->degrees_where, blame_framework(scratch, request, err), err);
     return SBP_BAD_INPUT(
@@ -59,6 +59,17 @@ static sbp_status refuse_configs(sbp_arena *scratch, const sbp_request *request,
     const sbp_strategy *strategy =
         request->strategy->is_baseline ? request->strategy : sbp_strategy_find(widest);
     SBP_TRY_AT("parallel.target", sbp_framework_refuse(request, strategy, err), err);
+    if (request->interleave <= 1 && !sbp_has(request->schedules, SBP_1F1B))
+        return SBP_BAD_INPUT(err,
+                             "parallel.schedule: no pipeline of that kind suits these %d devices, "
+                             "%d layers and %" PRId64
+                             " samples%s; use --set parallel.schedule=auto",
+                             sbp_cluster_devices(&request->cluster), request->graph->layers,
+                             sbp_graph_samples(request->graph) * request->accumulation,
+                             sbp_has(request->schedules, SBP_INTERLEAVED)
+                                 ? ", since it needs 2 chunks a stage, and micro-batches that are "
+                                   "a multiple of the stages"
+                                 : "");
     return SBP_BAD_INPUT(
         err,
         "parallel.interleave: %d chunks a stage need 2 to %d stages, for the %d layers, and "

@@ -29,7 +29,7 @@ static void write_code(const sbp_export *e)
 {
     const sbp_saved_plan *plan = e->plan;
     fprintf(e->out, "# Made by sbp export, from a plan with %s.\n",
-            sbp_parallel_text(&plan->parallel, plan->pipeline.interleave).text);
+            sbp_parallel_text(&plan->parallel, &plan->pipeline).text);
     write_notes(e, e->out, "# - ");
     e->exporter->write_code(e);
 }
@@ -39,7 +39,7 @@ static void write_json(const sbp_export *e)
     sbp_json json = {.file = e->out, .broken_depth = 2};
     sbp_json_open(&json, NULL, '{');
     sbp_json_string(&json, "framework", e->name);
-    sbp_plan_write_parallel(&json, &e->plan->parallel, e->plan->pipeline.interleave);
+    sbp_plan_write_parallel(&json, &e->plan->parallel, &e->plan->pipeline);
     sbp_json_strings(&json, "warnings", e->warnings);
     sbp_json_strings(&json, "not_carried", e->not_carried);
     e->exporter->write_members(e, &json);

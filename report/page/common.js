@@ -53,6 +53,7 @@ const counted = (n, one, many = `${one}s`) => `${n.toLocaleString("en")} ${n ===
 
 function parallelText(parallel) {
     return (parallel.stages > 1 ? `${parallel.stages} stages of ` : "") + `mesh ${parallel.mesh.join("x")}` +
+        (parallel.schedule === "zero_bubble" ? ", zero bubble" : "") +
         (parallel.interleave > 1 ? `, interleave ${parallel.interleave}` : "") +
         `, ${counted(parallel.accumulation, "micro-batch", "micro-batches")}`;
 }

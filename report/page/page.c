@@ -62,7 +62,7 @@ static void write_expenses(sbp_json *json, const sbp_plan *plan, sbp_arena *aren
     sbp_json_close(json, ']');
 }
 
-/* Each is [start, length, is backward, micro-batch, chunk]. */
+/* Each is [start, length, which of forward, backward and weights, micro-batch, chunk]. */
 static void write_turns(sbp_json *json, const sbp_schedule *schedule, int stage,
                         const sbp_timeline *timeline)
 {
@@ -72,9 +72,9 @@ static void write_turns(sbp_json *json, const sbp_schedule *schedule, int stage,
         const sbp_chunk_cost *cost = &schedule->chunk_cost[turn.chunk];
         bool last = turn.micro_batch == timeline->micro_batches - 1;
         const int64_t row[] = {timeline->start_ns[stage * timeline->turns + i],
-                               turn.is_backward ? cost->backward_ns[last] + cost->after_ns[last]
-                                                : cost->forward_ns,
-                               turn.is_backward, turn.micro_batch, turn.chunk};
+                               sbp_turn_ns(&schedule->pipeline, cost, turn.phase, last),
+                               (turn.phase > SBP_PHASE_FORWARD) + (turn.phase > SBP_PHASE_BACKWARD),
+                               turn.micro_batch, turn.chunk};
         sbp_json_integers(json, NULL, row, SBP_COUNT(row));
     }
     sbp_json_close(json, ']');

@@ -25,10 +25,10 @@ function drawTimeline() {
     const row = Math.max(3, Math.min(26, Math.floor(420 / plan.stages)));
     const isDense = sum(data.stages, stage => stage.turns.length) > MOST_BOXES;
     const boxes = data.stages.map((stage, s) => [
-        ...stage.turns.map(([start, length, isBackward, microBatch, chunk]) => ({
-            start, length, s, kind: isBackward ? "backward" : "compute", label: microBatch + 1,
-            opacity: Math.floor(chunk / plan.stages) % 2 ? 0.6 : 1,
-            about: `${isBackward ? "backward" : "forward"}, micro-batch ${microBatch + 1}` +
+        ...stage.turns.map(([start, length, pass, microBatch, chunk]) => ({
+            start, length, s, kind: pass ? "backward" : "compute", label: microBatch + 1,
+            opacity: pass === 2 || Math.floor(chunk / plan.stages) % 2 ? 0.6 : 1,
+            about: `${["forward", "backward", "weights' gradients"][pass]}, micro-batch ${microBatch + 1}` +
                 (plan.interleave > 1 ? `, chunk ${chunk}` : "")})),
         {start: stage.reduce[0], length: stage.reduce[1], s, kind: "traffic", about: "reducing gradients"},
         {start: stage.update[0], length: stage.update[1], s, kind: "optimizer", about: "the update"},
@@ -50,6 +50,7 @@ function drawTimeline() {
             range(plan.stages).filter(s => s % Math.ceil(14 / row) === 0).map(s => axisLabel((s + 0.45) * row, `stage ${s}`))),
         html("p", {}, plan.stages === 1 ? "There is no pipeline. " : "Gaps are the bubble. ",
             plan.interleave > 1 && "Shades tell a stage's chunks apart. ",
+            plan.schedule === "zero_bubble" && "The paler backward turns make the weights' gradients. ",
             data.shown_micro_batches < plan.accumulation &&
                 `This and the memory show a step of ${data.shown_micro_batches} micro-batches. ` +
                 `In the real one of ${plan.accumulation}, the middle repeats.`));

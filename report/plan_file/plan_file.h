@@ -18,7 +18,8 @@ int sbp_plan_stage_of(const sbp_plan *plan, int tensor); /* that makes it, or fi
 
 void sbp_plan_write_json(FILE *out, const sbp_plan *plan);
 void sbp_plan_write_members(sbp_json *json, const sbp_plan *plan); /* of the open map */
-void sbp_plan_write_parallel(sbp_json *json, const sbp_parallel *parallel, int interleave);
+void sbp_plan_write_parallel(sbp_json *json, const sbp_parallel *parallel,
+                             const sbp_pipeline *pipeline);
 void sbp_plan_write_move(sbp_json *json, const sbp_plan *plan, const sbp_move *move);
 void sbp_plan_write_report(FILE *out, const sbp_plan *plan, sbp_arena *scratch);
 

@@ -42,6 +42,21 @@ static sbp_status check_form(const sbp_value *root, sbp_error *err)
     return SBP_OK;
 }
 
+/* The first release's plans do not name theirs. */
+static sbp_status read_schedule(sbp_pipeline *pipeline, const sbp_value *named, sbp_error *err)
+{
+    int kind = (int)sbp_pipeline_kind_of(pipeline);
+    if (named->kind)
+        SBP_TRY_AT("schedule", sbp_word_find(&kind, sbp_pipeline_names, named->text, err), err);
+    pipeline->splits_backward =
+        kind == SBP_ZERO_BUBBLE && pipeline->stages > 1 && pipeline->interleave == 1;
+    if (kind != (int)sbp_pipeline_kind_of(pipeline))
+        return SBP_BAD_INPUT(
+            err, "the schedule %s does not go with %d stages and an interleave of %d; plan again",
+            named->text, pipeline->stages, pipeline->interleave);
+    return SBP_OK;
+}
+
 sbp_status sbp_plan_read_heading(sbp_plan_input *out, const sbp_value *root, sbp_arena *scratch,
                                  sbp_error *err)
 {
@@ -74,7 +89,8 @@ sbp_status sbp_plan_read_heading(sbp_plan_input *out, const sbp_value *root, sbp
         return SBP_BAD_INPUT(err, "the mesh or the accumulation is missing; plan again");
     out->parallel.accumulation = count[0];
     out->parallel.stages = (int)count[1];
-    out->interleave = (int)count[2];
+    out->pipeline = (sbp_pipeline){.stages = (int)count[1], .interleave = (int)count[2]};
+    SBP_TRY(read_schedule(&out->pipeline, sbp_value_get(root, "schedule"), err));
     return sbp_mesh_parse(&out->parallel.mesh, sbp_value_flat(scratch, sbp_value_get(root, "mesh")),
                           err);
 }
@@ -283,8 +299,6 @@ static sbp_status read_layouts(plan_reader *r, const sbp_value *root, sbp_error 
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "parameters"), err));
     SBP_TRY(index_entries(&tensors, r, sbp_value_get(root, "tensors"), err));
     sbp_pipeline *pipeline = &r->plan->chosen.pipeline;
-    *pipeline = (sbp_pipeline){.stages = r->plan->request.stages,
-                               .interleave = r->plan->request.interleave};
     SBP_TRY(sbp_plan_read_boundaries(pipeline, r->plan->arena, sbp_value_get(root, "boundaries"),
                                      graph->layers, err));
     SBP_TRY_AT("recompute", read_recompute(r, sbp_value_get(root, "recompute"), err), err);
@@ -319,6 +333,7 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
     sbp_plan *plan = *out;
     SBP_TRY(sbp_space_new(&plan->space, arena, &plan->request, (sbp_subspace){0}, err));
     plan->warnings = warnings;
+    plan->chosen.pipeline = input.pipeline;
     plan_reader r = {.plan = plan,
                      .graph = plan->request.graph,
                      .scratch = scratch,

@@ -168,8 +168,7 @@ static sbp_status read_plan(sbp_saved_plan *plan, sbp_error *err)
     sbp_plan_input heading = {0};
     SBP_TRY(sbp_plan_read_heading(&heading, root, plan->arena, err));
     plan->parallel = heading.parallel;
-    plan->pipeline =
-        (sbp_pipeline){.stages = heading.parallel.stages, .interleave = heading.interleave};
+    plan->pipeline = heading.pipeline;
     plan->layers = modes->members.count;
     if ((int64_t)heading.parallel.stages * sbp_mesh_devices(&heading.parallel.mesh) >
         SBP_MAX_DEVICES)

@@ -18,14 +18,16 @@ int sbp_plan_stage_of(const sbp_plan *plan, int tensor)
     return plan->found.layouts.flow.tensor[tensor].first_chunk % plan->request.stages;
 }
 
-void sbp_plan_write_parallel(sbp_json *json, const sbp_parallel *parallel, int interleave)
+void sbp_plan_write_parallel(sbp_json *json, const sbp_parallel *parallel,
+                             const sbp_pipeline *pipeline)
 {
     int64_t mesh[SBP_MAX_AXES];
     for (int a = 0; a < parallel->mesh.axes; a++)
         mesh[a] = parallel->mesh.size[a];
     sbp_json_integers(json, "mesh", mesh, parallel->mesh.axes);
     sbp_json_integer(json, "stages", parallel->stages);
-    sbp_json_integer(json, "interleave", interleave);
+    sbp_json_integer(json, "interleave", pipeline->interleave);
+    sbp_json_string(json, "schedule", sbp_pipeline_names[sbp_pipeline_kind_of(pipeline)]);
     sbp_json_integer(json, "accumulation", parallel->accumulation);
 }
 
@@ -174,7 +176,7 @@ static void write_summary(sbp_json *json, const sbp_plan *plan)
     const sbp_parallel parallel = sbp_parallel_of(request);
     sbp_json_string(json, "format", SBP_PLAN_FORMAT);
     sbp_json_integer(json, "version", SBP_PLAN_VERSION);
-    sbp_plan_write_parallel(json, &parallel, pipeline->interleave);
+    sbp_plan_write_parallel(json, &parallel, pipeline);
     sbp_json_open(json, "boundaries", '[');
     for (int c = 1; c < sbp_pipeline_chunks(pipeline); c++)
         sbp_json_integer(json, NULL, pipeline->first_block[c]);
@@ -261,7 +263,7 @@ static void write_runners_up(sbp_json *json, const sbp_plan *plan)
     for (int r = 0; r < plan->runners_up.count; r++) {
         const sbp_candidate *candidate = &plan->runners_up.at[r];
         sbp_json_open(json, NULL, '{');
-        sbp_plan_write_parallel(json, &candidate->parallel, candidate->pipeline.interleave);
+        sbp_plan_write_parallel(json, &candidate->parallel, &candidate->pipeline);
         write_cost(json, candidate->cost);
         sbp_json_string(json, "scheme", candidate->about);
         sbp_json_close(json, '}');

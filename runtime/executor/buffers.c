@@ -1,17 +1,52 @@
 /* Where buffers lie, and among them a parameter's weights and moments. Moments have the names that
  * PyTorch's Adam and transformers' Adafactor give them. */
-#include "runtime/executor/executor.h"
+#include "runtime/executor/task.h"
 
 void *sbp_executor_buffer(const sbp_executor *executor, int buffer)
 {
     if (buffer < 0)
         return NULL;
-    const sbp_schedule *schedule = &executor->plan->schedule;
-    const sbp_buffer *own = &schedule->buffers.at[buffer];
-    return executor->memory + own->offset_bytes +
-           (own->use == SBP_USE_ACTIVATIONS
-                ? executor->slot * schedule->stage[executor->stage].slot_bytes
-                : 0);
+    const sbp_slot_ring *ring = &executor->places[buffer];
+    return executor->memory + (ring->count ? ring->offset_bytes[executor->micro_batch % ring->count]
+                                           : executor->plan->schedule.buffers.at[buffer].offset_bytes);
+}
+
+sbp_status sbp_executor_staging(void **out, const sbp_executor *e, int64_t count, size_t size_bytes, sbp_error *err)
+{
+    const sbp_device *dev = e->comm->device;
+    SBP_TRY(dev->alloc_staging(out, dev, (size_t)count * size_bytes, err));
+    sbp_arena_defer(e->arena, dev->release_staging, *out);
+    return SBP_OK;
+}
+
+static int batch_dim(const sbp_tensor *tensor)
+{
+    for (int d = 0; d < tensor->shape.dims; d++)
+        if (tensor->role[d] == SBP_ROLE_BATCH)
+            return d;
+    return -1;
+}
+
+sbp_shape sbp_step_shape(const sbp_tensor *tensor, int64_t micro_batches)
+{
+    sbp_shape shape = tensor->shape;
+    if (batch_dim(tensor) >= 0)
+        shape.extent[batch_dim(tensor)] *= micro_batches;
+    return shape;
+}
+
+sbp_view sbp_executor_view(const sbp_executor *e, int t, const sbp_layout *layout)
+{
+    const sbp_tensor *tensor = &e->graph->tensors.at[t];
+    return (sbp_view){.shard = sbp_shard_of(&tensor->shape, &e->plan->request.mesh, layout, e->index),
+                      .whole.shape = sbp_step_shape(tensor, e->plan->request.accumulation)};
+}
+
+void sbp_view_advance(sbp_view *view, const sbp_tensor *tensor, int64_t micro_batches)
+{
+    int d = batch_dim(tensor);
+    if (d >= 0)
+        view->shard.start[d] += micro_batches * tensor->shape.extent[d];
 }
 
 sbp_lasting sbp_lasting_weights(const sbp_executor *e, int t, bool is_master)

@@ -51,6 +51,16 @@ static void note_uses(const sbp_executor *e, buffer_use *uses, int index, int fi
     }
 }
 
+/* The other chains are tiled, are updates, or have an op whose kernel is no link. */
+static bool has_only_links(const sbp_executor *e, int first)
+{
+    const sbp_instruction *head = &e->list[first];
+    for (int i = first; i < first + head->chain; i++)
+        if (e->tasks[i].kernel && e->tasks[i].kernel->forward)
+            return false;
+    return head->chain && !head->is_tiled && head->action != SBP_DO_UPDATE;
+}
+
 void sbp_chains_prepare(const sbp_executor *e, sbp_arena *arena)
 {
     const sbp_schedule *schedule = &e->plan->schedule;
@@ -59,7 +69,7 @@ void sbp_chains_prepare(const sbp_executor *e, sbp_arena *arena)
     buffer_use *uses = SBP_NEW(scratch, buffer_use, schedule->buffers.count);
     for (int first = stage->first_instruction, stop = 0;
          first < stage->first_instruction + stage->instructions; first = stop) {
-        bool is_elementwise = sbp_starts_elementwise_chain(&e->list[first]);
+        bool is_elementwise = e->tasks[first].is_linked = has_only_links(e, first);
         stop = first + (is_elementwise ? e->list[first].chain : 1);
         for (int i = first; i < stop; i++)
             note_uses(e, uses, i, is_elementwise ? first : -1);
@@ -71,4 +81,46 @@ void sbp_chains_prepare(const sbp_executor *e, sbp_arena *arena)
             e->tasks[uses[b].writer].unstored |= 1U << uses[b].slot;
     }
     sbp_arena_free(scratch);
+}
+
+/* Adds an instruction's links, of which those in the slots `unstored` stay out of memory. */
+static void add_links(sbp_chain *chain, const sbp_executor *e, int index, unsigned unstored)
+{
+    const sbp_instruction *instruction = &e->list[index];
+    const sbp_task *task = &e->tasks[index];
+    const int *buffer = instruction->buffer;
+    int first = chain->links;
+    if (task->kernel) {
+        sbp_calls_aim(e, index);
+        sbp_kernel_add_links(chain, task->kernel, instruction->action != SBP_DO_FORWARD,
+                             task->call);
+    } else {
+        sbp_chain_add(chain, (sbp_link){.kind = SBP_LINK_ADD},
+                      sbp_executor_buffer(e, buffer[SBP_SLOT_OUT]),
+                      sbp_executor_buffer(e, buffer[SBP_SLOT_IN]),
+                      sbp_executor_buffer(e, buffer[SBP_SLOT_OTHER]));
+    }
+    for (int slot = 0; slot < SBP_SLOTS; slot++)
+        for (int l = first; sbp_has(unstored, slot) && l < chain->links; l++)
+            if (chain->link[l].out == sbp_executor_buffer(e, buffer[slot]))
+                chain->link[l].is_stored = false;
+}
+
+void sbp_chains_run(const sbp_executor *e, int first)
+{
+    const sbp_task *head = &e->tasks[first];
+    const sbp_view *view = head->kernel ? &head->call->operand[0] : &head->view;
+    sbp_chain chain = {.elements = sbp_view_elements(view)};
+    if (head->site) {
+        const sbp_packing *packing = sbp_site_packing(head->site, e->micro_batch);
+        bool has_columns = view->shard.shape.dims > packing->box.shape.dims;
+        chain.elements = packing->rows * (has_columns ? sbp_shard_row_length(&view->shard) : 1);
+    }
+    for (int i = first; i < first + e->list[first].chain; i++) {
+        const sbp_task *task = &e->tasks[i];
+        if (task->replayed)
+            add_links(&chain, e, task->replayed, ~0U);
+        add_links(&chain, e, i, task->unstored);
+    }
+    head->device->chain(head->device, &chain);
 }

@@ -4,11 +4,18 @@
 #define SBP_RUNTIME_EXECUTOR_EXECUTOR_H
 
 #include "comm/comm.h"
-#include "models/families/t5_batch.h"
+#include "models/families/batch.h"
 #include "planner/plan.h"
 #include "runtime/trace.h"
 
+/* Where a pooled buffer lies for each micro-batch in flight, by its number modulo `count`. */
 typedef struct {
+    int64_t *offset_bytes;
+    int64_t count;
+} sbp_slot_ring;
+
+typedef struct {
+    sbp_arena *arena; /* its own */
     sbp_comm *comm;
     const sbp_plan *plan;
     const sbp_graph *graph; /* these two are the plan's */
@@ -17,9 +24,23 @@ typedef struct {
     const sbp_parameter_buffers **parameter; /* by tensor; NULL where the stage has none */
     const bool *is_undecayed;                /* by tensor; NULL if all decay */
     char *memory;
-    int64_t slot;           /* of the micro-batch that is running */
+    sbp_inputs inputs;
+    int32_t *order;         /* in staging memory: the position at each place of a sequence; or NULL */
     struct sbp_task *tasks; /* one for each instruction */
-    float *totals; /* staging memory: these two, and then the inputs' shards of every micro-batch */
+    float *totals;          /* in staging memory: the loss and the squared gradient norm */
+
+    sbp_actions actions;
+    int64_t micro_batch;   /* that is running */
+    int64_t *in_flight;    /* by chunk: the most at one time */
+    sbp_slot_ring *places; /* by buffer */
+    struct sbp_slots *slots;
+
+    struct sbp_routing **routings; /* by op */
+    int *sharing_axes;             /* by a set of axes: whether any stage shares choices along it, */
+    MPI_Comm *sharers;             /* and this rank's group */
+    /* 0; or if the experts' rows outgrew a buffer in the last run, whose results are then void,
+     * what would have had room on this rank. */
+    double needed_imbalance;
 
     bool is_evaluating; /* nothing is dropped out, and the loss has no z-loss */
 
@@ -30,10 +51,13 @@ typedef struct {
     sbp_optimizer optimizer; /* its step also keys the random numbers */
 } sbp_executor;
 
-/* Local. Buffers start as zeros. The plan and the batch must outlive the executor. */
+/* Local. Buffers start as zeros. The plan and the inputs must outlive the executor. */
 sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *comm,
-                                const sbp_plan *plan, const sbp_batch *batch,
+                                const sbp_plan *plan, sbp_inputs inputs,
                                 const bool *is_undecayed, sbp_error *err);
+
+/* Local. Fails for a graph with an op that this device cannot run. */
+sbp_status sbp_executor_check(const sbp_graph *graph, const sbp_device *device, sbp_error *err);
 
 /* These are collective. On a GPU, running only queues the work. */
 sbp_status sbp_executor_connect(sbp_executor *executor, sbp_error *err);
@@ -61,6 +85,9 @@ enum { SBP_MOST_MOMENTS = 2 };
 sbp_lasting sbp_lasting_weights(const sbp_executor *executor, int tensor, bool is_master);
 int sbp_lasting_moments(sbp_lasting out[SBP_MOST_MOMENTS], sbp_arena *arena,
                         const sbp_executor *executor, int tensor);
+
+/* A tensor's shape over a whole step, whose micro-batches follow each other. */
+sbp_shape sbp_step_shape(const sbp_tensor *tensor, int64_t micro_batches);
 
 void *sbp_executor_buffer(const sbp_executor *executor, int buffer); /* NULL for -1 */
 

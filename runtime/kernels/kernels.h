@@ -6,7 +6,7 @@
 
 #include "device/device.h"
 #include "libsbp/op.h"
-#include "runtime/kernels/packing.h"
+#include "comm/packing.h"
 
 typedef void sbp_kernel_function(const sbp_device *dev, const sbp_call *call);
 

@@ -69,8 +69,7 @@ static void check_within(const char *settings, double most_memory)
         double time = error_of(c->cost.step_ns, simulated.step_ns);
         double memory = error_of(c->cost.peak_bytes, simulated.peak_bytes);
         print_message("%s, ZeRO %d, %s: time %.1f%%, memory %.1f%%\n", c->strategy->name, c->zero,
-                      sbp_parallel_text(&c->parallel, c->pipeline.interleave).text, 100 * time,
-                      100 * memory);
+                      sbp_parallel_text(&c->parallel, &c->pipeline).text, 100 * time, 100 * memory);
         assert_true(time <= 0.03);
         assert_true(memory <= most_memory);
         assert_in_range(c->bound_ns, c->kernels_ns, simulated.step_ns);

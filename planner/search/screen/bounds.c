@@ -35,14 +35,12 @@ double sbp_kernels_ns(sbp_kernel_times times, const sbp_mesh *mesh)
     return times.launches_ns + times.work_ns / sbp_mesh_devices(mesh);
 }
 
-/* Powers of two, and all small numbers. */
-int sbp_next_interleave(const sbp_request *request, const sbp_parallel *parallel, int after)
+/* A micro-batch goes through all stages and back, but for its weights' gradients, which take at
+ * most half of its time. */
+static double least_turns(const sbp_parallel *parallel, const sbp_pipeline *pipeline, double waits)
 {
-    for (int v = after + 1; v * parallel->stages <= request->graph->layers + 1; v++)
-        if (sbp_parallel_interleaves(parallel, request, v) &&
-            (v <= SBP_EVERY_INTERLEAVE_UP_TO || !(v & (v - 1)) || v == request->interleave))
-            return v;
-    return 0;
+    return fmax(pipeline->splits_backward ? 0.5 : 1,
+                ((double)parallel->accumulation + waits) / parallel->stages);
 }
 
 /* The least step in which stages do `all_ns` a micro-batch between them. Under 1F1B a stage also
@@ -50,17 +48,21 @@ int sbp_next_interleave(const sbp_request *request, const sbp_parallel *parallel
  * geometric. */
 double sbp_least_step_ns(const sbp_request *request, const sbp_parallel *parallel, double all_ns)
 {
-    double m = (double)parallel->accumulation;
-    return sbp_next_interleave(request, parallel, 1)
-               ? all_ns * fmax(1, m / parallel->stages)
-               : all_ns / (1 - pow(1 - 1 / m, parallel->stages));
+    double turns = 1 / (1 - pow(1 - 1 / (double)parallel->accumulation, parallel->stages));
+    for (sbp_pipeline p = {0}; p.interleave < 2 && sbp_next_pipeline(&p, request, parallel);)
+        if (sbp_pipeline_kind_of(&p) != SBP_1F1B)
+            turns = fmin(turns, least_turns(parallel, &p, 0));
+    return all_ns * turns;
 }
 
-/* On average, a stage waits for the first chunks of half the others. */
-double sbp_least_cut_step_ns(const sbp_parallel *parallel, int interleave, double all_ns)
+/* On average, an interleaved stage waits for the first chunks of half the others. */
+double sbp_least_cut_step_ns(const sbp_parallel *parallel, const sbp_pipeline *pipeline,
+                             double all_ns)
 {
-    double m = (double)parallel->accumulation;
     double stages = parallel->stages;
-    return interleave > 1 ? all_ns * fmax(1, (m + (stages - 1) / 2 / interleave) / stages)
-                          : all_ns / (1 - pow(1 - 1 / m, stages));
+    if (sbp_pipeline_kind_of(pipeline) == SBP_1F1B)
+        return all_ns / (1 - pow(1 - 1 / (double)parallel->accumulation, stages));
+    return all_ns *
+           least_turns(parallel, pipeline,
+                       pipeline->splits_backward ? 0 : (stages - 1) / 2 / pipeline->interleave);
 }

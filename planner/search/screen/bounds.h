@@ -14,11 +14,10 @@ sbp_kernel_times sbp_kernel_times_of(const sbp_reduced *outline, const sbp_devic
                                      sbp_arena *arena);
 double sbp_kernels_ns(sbp_kernel_times times, const sbp_mesh *mesh); /* shared out evenly */
 
-/* 0 after the last. */
-int sbp_next_interleave(const sbp_request *request, const sbp_parallel *parallel, int after);
 double sbp_least_step_ns(const sbp_request *request, const sbp_parallel *parallel, double all_ns);
 
-/* The same at one interleaving, with cuts near an even share. */
-double sbp_least_cut_step_ns(const sbp_parallel *parallel, int interleave, double all_ns);
+/* The same under one schedule, with cuts near an even share. */
+double sbp_least_cut_step_ns(const sbp_parallel *parallel, const sbp_pipeline *pipeline,
+                             double all_ns);
 
 #endif

@@ -65,6 +65,7 @@ static sbp_block_cost floor_block(const sbp_block_cost *activations, double scal
     const sbp_least_times *own = &activations->of_activations;
     sbp_block_cost floor = {.of_weights = weights->of_weights,
                             .front_ns[1] = scaled(own->device_ns[SBP_BACKWARD], scale),
+                            .weights_ns = scaled(activations->weights_ns, scale),
                             .update_ns = weights->of_weights.update_ns,
                             .lasting_bytes = weights->lasting_bytes,
                             .late_bytes = weights->late_bytes,

@@ -32,7 +32,7 @@ static bool start_profiles(open_look *l)
     return add_profile(l, 0);
 }
 
-/* Over all interleavings, as the profiles are so far. */
+/* Over all schedules, as the profiles are so far. */
 typedef struct {
     int64_t least_ns;
     bool all_are_roomy; /* of those that are fast enough */
@@ -43,8 +43,7 @@ static first_glance glance_at(const open_look *l)
     const sbp_profiles floors = sbp_floors_of(l->arena, &l->profiles);
     first_glance g = {.least_ns = INT64_MAX, .all_are_roomy = true};
     sbp_candidate c = l->candidate;
-    for (int chunks = 0; (chunks = sbp_next_interleave(c.request, &c.parallel, chunks));) {
-        c.pipeline = (sbp_pipeline){.stages = c.parallel.stages, .interleave = chunks};
+    for (c.pipeline = (sbp_pipeline){0}; sbp_next_pipeline(&c.pipeline, c.request, &c.parallel);) {
         sbp_stages_arrange(&c, l->arena, &floors, 0);
         g.least_ns = sbp_min(g.least_ns, c.cost.step_ns);
         if ((double)c.cost.step_ns >= l->looking->cutoff.ns)
@@ -61,8 +60,7 @@ static sbp_candidate estimate(open_look *l)
     sbp_candidate c = l->candidate;
     sbp_candidate best = {0};
     int64_t limit = sbp_estimate_limit_bytes(&c.request->cluster);
-    for (int chunks = 0; (chunks = sbp_next_interleave(c.request, &c.parallel, chunks));) {
-        c.pipeline = (sbp_pipeline){.stages = c.parallel.stages, .interleave = chunks};
+    for (c.pipeline = (sbp_pipeline){0}; sbp_next_pipeline(&c.pipeline, c.request, &c.parallel);) {
         const sbp_candidate made =
             sbp_look_estimate(l->looking, l->arena, l->listed, c, &l->profiles);
         if (!best.cost.step_ns || sbp_step_cost_beats(made.cost, best.cost, limit))
@@ -217,10 +215,10 @@ static void look_at_exposures(open_look *l)
 /* The bubble's weight in the objective is guessed before the interleaving is chosen. */
 static int usual_interleave(const sbp_candidate *c)
 {
-    int usual = sbp_next_interleave(c->request, &c->parallel, 0);
-    for (int v = usual; v && v <= SBP_USUAL_INTERLEAVE;
-         v = sbp_next_interleave(c->request, &c->parallel, v))
-        usual = v;
+    int usual = 0;
+    for (sbp_pipeline p = {0}; sbp_next_pipeline(&p, c->request, &c->parallel) &&
+                               (!usual || p.interleave <= SBP_USUAL_INTERLEAVE);)
+        usual = p.interleave;
     return usual;
 }
 

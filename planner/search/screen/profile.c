@@ -171,6 +171,37 @@ static void add_memory(sbp_block_cost *cost, const sbp_schedule *schedule, const
     }
 }
 
+/* As schedule/ops.c splits a product's backward kernel. */
+static void add_deferred(sbp_block_cost *cost, const sbp_schedule *schedule, const sbp_graph *graph,
+                         sbp_arena *arena)
+{
+    bool *is_counted = SBP_NEW(arena, bool, schedule->buffers.count);
+    for (const sbp_instruction *in = schedule->instructions.at;
+         in < SBP_END(schedule->instructions); in++) {
+        const sbp_op *op =
+            in->action == SBP_DO_BACKWARD && !in->is_tiled ? &graph->ops.at[in->op] : NULL;
+        if (!op || op->def->unit != SBP_UNIT_MATMUL || op->rule->inputs != 2)
+            continue;
+        const int *gradient = &in->buffer[SBP_SLOT_GRADIENTS];
+        int weight = graph->tensors.at[op->tensor[1]].kind == SBP_TENSOR_PARAMETER;
+        if (gradient[weight] < 0 ||
+            graph->tensors.at[op->tensor[weight]].kind != SBP_TENSOR_PARAMETER)
+            continue;
+        sbp_block_cost *own = &cost[in->block];
+        const int needed[] = {in->buffer[1 - weight], gradient[2]};
+        add(&own->weights_ns, in->ns / (gradient[1 - weight] >= 0 ? 2 : 1));
+        for (int i = 0; i < SBP_COUNT(needed); i++) {
+            if (needed[i] < 0 || is_counted[needed[i]])
+                continue;
+            const sbp_buffer *buffer = &schedule->buffers.at[needed[i]];
+            is_counted[needed[i]] = true;
+            add(&own->deferred_bytes, buffer->size_bytes);
+            add(&own->deferred_held_bytes,
+                buffer->use == SBP_USE_ACTIVATIONS ? buffer->size_bytes : 0);
+        }
+    }
+}
+
 /* The ends of a run wait for the traffic of the unlike block beside them, and hold its buffers. A
  * cut may come between, so in a pipeline that block is charged with the waits, and has its own
  * buffers. */
@@ -242,6 +273,7 @@ static sbp_profile read_profile(sbp_arena *arena, sbp_arena *scratch, const sbp_
     add_copies(profile.copy, schedule, reduced->sharing_of);
     add_least_working(profile.block, schedule);
     if (request->stages > 1) {
+        add_deferred(profile.block, schedule, graph, scratch);
         charge_neighbours(profile.block, reduced->steady, graph->layers + 1);
         return profile;
     }

@@ -27,6 +27,9 @@ typedef struct {
     int64_t copy_ns[2], host_ns[2]; /* a framework's copies of parameters; the front's launches */
     int64_t update_ns;
     int64_t lasting_bytes, held_bytes, working_bytes;
+    /* If backward is split: the part of its front that can wait, what that needs, and how much of
+     * this it holds anyway. */
+    int64_t weights_ns, deferred_bytes, deferred_held_bytes;
     int64_t late_bytes;   /* made in the last backward pass, for the update */
     int64_t summed_bytes; /* of a sharing: the gradients that its copies add up */
     /* For floors. The working bytes are those that no placement and no cut can save. */

@@ -163,6 +163,7 @@ sbp_reduced sbp_reduced_of(sbp_arena *arena, const sbp_graph *model, int leading
     sbp_graph *graph = sbp_graph_new(arena);
     int blocks = model->layers + 1;
     graph->has_scores = model->has_scores;
+    graph->tiles_logits = model->tiles_logits;
     graph->is_reduced = true;
     sbp_reduced reduced = {.graph = graph,
                            .blocks = blocks,

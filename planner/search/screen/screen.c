@@ -151,9 +151,14 @@ bool sbp_screen_take(sbp_screen *screen, sbp_cutoff *cutoff, const sbp_looking *
     bool has_room = false;
     screen->work += looked->work;
     for (const sbp_candidate *c = looked->estimates.at; c < SBP_END(looked->estimates); c++) {
-        const int64_t key[] = {
-            (intptr_t)c->request,   (intptr_t)c->strategy, c->order,          c->zero,
-            c->pipeline.interleave, c->cost.step_ns,       c->cost.peak_bytes};
+        const int64_t key[] = {(intptr_t)c->request,
+                               (intptr_t)c->strategy,
+                               c->order,
+                               c->zero,
+                               c->pipeline.interleave,
+                               c->pipeline.splits_backward,
+                               c->cost.step_ns,
+                               c->cost.peak_bytes};
         void **known = sbp_map_slot(&screen->estimated, key, sizeof key);
         if (!*known)
             *SBP_PUSH(screen->arena, screen->estimates) = *c;

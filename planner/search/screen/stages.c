@@ -26,7 +26,7 @@ typedef struct {
     sbp_recompute *mode_of; /* by block */
     sbp_pipeline pipeline;
     struct sums {
-        double ns[3], held_bytes[3], lasting_bytes;
+        double ns[3], held_bytes[3], deferred_bytes[3], lasting_bytes;
     } * before;             /* each block */
     int *next_unlike;       /* by block: the first after it that has another stand-in */
     sbp_block_cost *copies; /* by stage: what it adds for parameters that it shares with others */
@@ -40,6 +40,12 @@ static const sbp_block_cost *block_at(const arranging *a, int mode, int block)
 static double in_flight_at(const arranging *a, int chunk)
 {
     return (double)sbp_pipeline_in_flight(&a->pipeline, a->request->accumulation, chunk);
+}
+
+/* The micro-batches that wait for their weights' turn, but for the one whose backward pass runs. */
+static double lag_at(const arranging *a, int chunk)
+{
+    return (double)sbp_pipeline_lag(&a->pipeline, a->request->accumulation, chunk);
 }
 
 /* Each rank is taken to have an equal part of what crosses. */
@@ -83,12 +89,13 @@ static void add_up(arranging *a)
             const sbp_block_cost *c = block_at(a, mode, b);
             sums->ns[mode] += (double)(c->took_ns[SBP_FORWARD] + c->took_ns[SBP_BACKWARD]);
             sums->held_bytes[mode] += (double)c->held_bytes;
+            sums->deferred_bytes[mode] += (double)c->deferred_bytes;
         }
     }
 }
 
 /* Interleaved chunks share their stage's memory, so there only time counts. */
-static double chunk_ns(const arranging *a, double in_flight, int first, int stop)
+static double chunk_ns(const arranging *a, double in_flight, double lag, int first, int stop)
 {
     const struct sums *from = &a->before[first];
     const struct sums *to = &a->before[stop];
@@ -107,6 +114,7 @@ static double chunk_ns(const arranging *a, double in_flight, int first, int stop
         double before = excess;
         double more_ns = to->ns[mode] - from->ns[mode] - ns;
         excess = fixed + in_flight * (to->held_bytes[mode] - from->held_bytes[mode]) +
+                 lag * (to->deferred_bytes[mode] - from->deferred_bytes[mode]) +
                  (double)working_bytes - limit;
         if (excess <= 0)
             return mode ? ns + more_ns * before / (before - excess) : ns;
@@ -144,7 +152,7 @@ static void cut(arranging *a)
                 const state *rest = &best[c - 1][start - lowest[c - 1]];
                 if (rest->most == INFINITY || rest->most > own->most)
                     continue;
-                double ns = chunk_ns(a, in_flight, start, stop);
+                double ns = chunk_ns(a, in_flight, lag_at(a, c - 1), start, stop);
                 if (ns > own->most)
                     break;
                 state tried = {.most = ns > rest->most ? ns : rest->most,
@@ -243,6 +251,7 @@ static int *order_recomputation(const arranging *a)
         }
         own->bytes +=
             to->lasting_bytes - from->lasting_bytes +
+            lag_at(a, c) * (to->deferred_bytes[0] - from->deferred_bytes[0]) +
             (to->held_bytes[0] - from->held_bytes[0] + received_bytes(a, p->first_block[c])) *
                 in_flight_at(a, c);
         if (c + p->stages >= sbp_pipeline_chunks(p))
@@ -285,6 +294,9 @@ static int64_t peak_bytes(const arranging *a, const sbp_block_cost *const *cost)
             lasting += in_flight * received_bytes(a, p->first_block[c]);
             for (int b = p->first_block[c]; b < p->first_block[c + 1]; b++) {
                 lasting += (double)(cost[b]->lasting_bytes + cost[b]->late_bytes);
+                if (p->splits_backward)
+                    lasting += (lag_at(a, c) + 1) * (double)cost[b]->deferred_bytes -
+                               (double)cost[b]->deferred_held_bytes;
                 if (p->stages > 1)
                     lasting += in_flight * (double)cost[b]->held_bytes;
                 else
@@ -390,12 +402,27 @@ static void bound_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block
     }
 }
 
+static void defer_weights(sbp_chunk_cost *own, const arranging *a,
+                          const sbp_block_cost *const *cost, int c)
+{
+    int64_t ns = 0;
+    for (int b = a->pipeline.first_block[c]; b < a->pipeline.first_block[c + 1]; b++)
+        ns += cost[b]->weights_ns;
+    for (int is_last = 0; is_last < 2; is_last++) {
+        int64_t moved_ns = sbp_min(ns, own->backward_ns[is_last]);
+        own->backward_ns[is_last] -= moved_ns;
+        own->after_ns[is_last] += moved_ns;
+    }
+}
+
 static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, int64_t cutoff_ns)
 {
     const sbp_pipeline *p = &a->pipeline;
     sbp_chunk_cost *chunk = SBP_NEW(a->arena, sbp_chunk_cost, sbp_pipeline_chunks(p));
     for (int c = 0; c < sbp_pipeline_chunks(p); c++)
         (a->profile->is_floor ? bound_chunk : time_chunk)(chunk, a, cost, c);
+    for (int c = 0; c < p->stages && p->splits_backward; c++)
+        defer_weights(&chunk[c], a, cost, c);
     int64_t bound = 0;
     int64_t lead = 0; /* a stage waits for the first micro-batch, and the last one goes back */
     for (int s = 0; s < p->stages; s++) {
@@ -403,7 +430,8 @@ static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, in
         chunk[s].update_ns +=
             a->copies[s].update_ns + (int64_t)(a->request->software.constant[SBP_STEP_TIME] * 1e9);
         bound = sbp_max(bound, lead + sbp_pipeline_busy_ns(p, a->request->accumulation, s, chunk) -
-                                   chunk[s].reduce_ns - chunk[s].after_ns[1]);
+                                   chunk[s].reduce_ns - chunk[s].after_ns[1] -
+                                   (int64_t)lag_at(a, s) * chunk[s].after_ns[0]);
         lead += chunk[s].forward_ns + chunk[s].backward_ns[1];
     }
     if (bound > cutoff_ns)

@@ -35,10 +35,10 @@ static sbp_profile profile_of(standard_look *l, const sbp_profiles *of, int inde
 }
 
 typedef struct {
-    sbp_listed notes;     /* of the interleavings that are ruled out */
-    uint64_t interleaves; /* that are not, a bit for each in their order */
-    bool lacks_modes;     /* one of those needs recomputation, of which nothing is known */
-    bool is_too_large;    /* at every interleaving */
+    sbp_listed notes;   /* of the schedules that are ruled out */
+    uint64_t pipelines; /* that are not, a bit for each in their order */
+    bool lacks_modes;   /* one of those needs recomputation, of which nothing is known */
+    bool is_too_large;  /* under every schedule */
 } floor_verdict;
 
 /* Of a micro-batch, in all blocks. */
@@ -61,19 +61,18 @@ static floor_verdict judge(standard_look *l, int zero)
     c.zero = zero;
     if (!sbp_floors_recall(&floors, scratch, l->floors, &c, l->listed->model->samples)) {
         sbp_arena_free(scratch);
-        return (floor_verdict){.notes = v.notes, .interleaves = UINT64_MAX};
+        return (floor_verdict){.notes = v.notes, .pipelines = UINT64_MAX};
     }
     bool lacks_modes =
         l->request->recompute == SBP_AUTO && !floors.of_mode[SBP_RECOMPUTE_FULL].block;
     if (lacks_modes)
         floors.of_mode[SBP_RECOMPUTE_SELECTIVE].block = NULL;
     double ns = all_ns(&floors);
-    for (int i = 0, chunks = 0; (chunks = sbp_next_interleave(l->request, &c.parallel, chunks));
-         i++) {
-        c.pipeline = (sbp_pipeline){.stages = c.parallel.stages, .interleave = chunks};
-        c.cost =
-            (sbp_step_cost){.step_ns = (int64_t)fmin(sbp_least_cut_step_ns(&c.parallel, chunks, ns),
-                                                     (double)SBP_LONGEST_NS)};
+    c.pipeline = (sbp_pipeline){0};
+    for (int i = 0; sbp_next_pipeline(&c.pipeline, l->request, &c.parallel); i++) {
+        c.cost = (sbp_step_cost){
+            .step_ns = (int64_t)fmin(sbp_least_cut_step_ns(&c.parallel, &c.pipeline, ns),
+                                     (double)SBP_LONGEST_NS)};
         c.least_bytes = 0;
         if ((double)c.cost.step_ns < l->looking->cutoff.ns)
             sbp_stages_arrange(&c, scratch, &floors, 0);
@@ -82,7 +81,7 @@ static floor_verdict judge(standard_look *l, int zero)
         v.is_too_large &= (double)least.peak_bytes >= l->looking->cutoff.bytes;
         if (!sbp_look_admits(l->looking, &v.notes, least))
             continue;
-        v.interleaves |= UINT64_C(1) << i;
+        v.pipelines |= UINT64_C(1) << i;
         v.lacks_modes |=
             lacks_modes && (double)c.cost.peak_bytes >=
                                fmin(l->looking->cutoff.bytes,
@@ -135,18 +134,17 @@ static bool learn_modes(standard_look *l)
 
 /* Recomputation is looked into only where the step without it has no room to spare. Returns false
  * if there is no plan. */
-static bool estimate(standard_look *l, uint64_t interleaves)
+static bool estimate(standard_look *l, uint64_t pipelines)
 {
     sbp_profiles profiles = l->reduced;
     sbp_candidate c = l->candidate;
     profiles.of_mode[0] = profile_of(l, &l->reduced, 0);
     if (!profiles.of_mode[0].block)
         return false;
-    for (int i = 0, chunks = 0; (chunks = sbp_next_interleave(l->request, &c.parallel, chunks));
-         i++) {
-        if (!(interleaves >> i & 1))
+    c.pipeline = (sbp_pipeline){0};
+    for (int i = 0; sbp_next_pipeline(&c.pipeline, l->request, &c.parallel); i++) {
+        if (!(pipelines >> i & 1))
             continue;
-        c.pipeline = (sbp_pipeline){.stages = c.parallel.stages, .interleave = chunks};
         if (l->request->recompute == SBP_AUTO && !profiles.of_mode[SBP_RECOMPUTE_FULL].block) {
             sbp_stages_arrange(&c, l->arena, &profiles, 0);
             for (int mode = SBP_RECOMPUTE_SELECTIVE;
@@ -196,17 +194,17 @@ static stage_outcome look_at_stage(standard_look *l)
         return TOO_LARGE;
     }
     floor_verdict v = judge(l, l->candidate.zero);
-    if (v.interleaves && learn_activations(l, &has_plan))
+    if (v.pipelines && learn_activations(l, &has_plan))
         v = judge(l, l->candidate.zero);
-    if (v.interleaves && has_plan && learn_weights(l, &has_plan))
+    if (v.pipelines && has_plan && learn_weights(l, &has_plan))
         v = judge(l, l->candidate.zero);
-    if (v.interleaves && has_plan && v.lacks_modes && learn_modes(l))
+    if (v.pipelines && has_plan && v.lacks_modes && learn_modes(l))
         v = judge(l, l->candidate.zero);
     if (!has_plan)
         return NO_PLAN;
     *l->listed = v.notes;
-    if (v.interleaves)
-        return estimate(l, v.interleaves) ? LOOKED_AT : NO_PLAN;
+    if (v.pipelines)
+        return estimate(l, v.pipelines) ? LOOKED_AT : NO_PLAN;
     return v.is_too_large ? TOO_LARGE : LOOKED_AT;
 }
 
@@ -216,17 +214,17 @@ static void look_at_mixtures(standard_look *l)
 {
     sbp_candidate *c = &l->candidate;
     const floor_verdict v = judge(l, SBP_AUTO);
-    if (!v.interleaves)
+    if (!v.pipelines)
         return;
     c->zero = SBP_AUTO;
     c->spreads_parameters = true;
     l->reduced_space = NULL;
-    estimate(l, v.interleaves);
+    estimate(l, v.pipelines);
     int ring = c->exposure.parts[SBP_STREAM_RING];
     c->exposure = sbp_exposure_of(SBP_EXPOSURE_PARTS);
     c->exposure.parts[SBP_STREAM_REDUCE] /= 2;
     c->exposure.parts[SBP_STREAM_RING] = ring;
-    estimate(l, v.interleaves);
+    estimate(l, v.pipelines);
 }
 
 /* Goes down from the highest ZeRO stage, which is the smallest. */
@@ -255,8 +253,8 @@ static bool look_at_stages(standard_look *l)
         offered &= 1U << l->highest | 1;
     for (c->zero = l->highest; c->zero >= 0; c->zero--) {
         const floor_verdict of_any =
-            c->zero >= l->highest - 1 ? judge(l, SBP_AUTO) : (floor_verdict){.interleaves = 1};
-        if (!of_any.interleaves) {
+            c->zero >= l->highest - 1 ? judge(l, SBP_AUTO) : (floor_verdict){.pipelines = 1};
+        if (!of_any.pipelines) {
             *l->listed = of_any.notes;
             return true;
         }

@@ -1,4 +1,4 @@
-#include "runtime/kernels/packing.h"
+#include "comm/packing.h"
 
 #include <string.h>
 

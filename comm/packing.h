@@ -1,7 +1,7 @@
 /* How a sparse tensor is stored: only the rows that routing chose, expert by expert, and each
  * expert's in the order of their tokens. So the choices and a shard settle every row's place. */
-#ifndef SBP_RUNTIME_KERNELS_PACKING_H
-#define SBP_RUNTIME_KERNELS_PACKING_H
+#ifndef SBP_COMM_PACKING_H
+#define SBP_COMM_PACKING_H
 
 #include "libsbp/layout.h"
 
