@@ -1,4 +1,5 @@
 # Finds what running needs, and sets SBP_CAN_RUN, SBP_HAS_GPU and SBP_HAS_NVCC.
+pkg_check_modules(BPE IMPORTED_TARGET libpcre2-8 libutf8proc) # the fuzzer takes these too
 if(NOT SBP_RUNTIME)
   return()
 endif()
@@ -6,10 +7,11 @@ find_package(MPI COMPONENTS C)
 find_package(OpenMP COMPONENTS C)
 pkg_check_modules(OPENBLAS IMPORTED_TARGET openblas)
 pkg_check_modules(LIBARCHIVE IMPORTED_TARGET libarchive>=3.4)
-if(MPI_C_FOUND AND OPENBLAS_FOUND AND LIBARCHIVE_FOUND AND OpenMP_C_FOUND)
+if(MPI_C_FOUND AND OPENBLAS_FOUND AND LIBARCHIVE_FOUND AND BPE_FOUND AND OpenMP_C_FOUND)
   set(SBP_CAN_RUN ON)
 else()
-  message(NOTICE "Running is left out: it needs libopenmpi-dev, libopenblas-dev, libarchive-dev and OpenMP")
+  message(NOTICE "Running is left out: it needs libopenmpi-dev, libopenblas-dev, libarchive-dev, "
+                 "libpcre2-dev, libutf8proc-dev and OpenMP")
   return()
 endif()
 

@@ -1,6 +1,6 @@
 # Runs a plan: the executor and its kernels, the trainer, its data and its checkpoints.
 sbp_folder(USES report comm)
-target_link_libraries(sbp_runtime PRIVATE PkgConfig::LIBARCHIVE Threads::Threads)
+target_link_libraries(sbp_runtime PRIVATE PkgConfig::LIBARCHIVE PkgConfig::BPE Threads::Threads)
 
 # SentencePiece has only a C++ interface.
 if(CMAKE_CXX_COMPILER AND SENTENCEPIECE_FOUND)

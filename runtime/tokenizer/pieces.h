@@ -3,11 +3,8 @@
 #ifndef SBP_RUNTIME_TOKENIZER_PIECES_H
 #define SBP_RUNTIME_TOKENIZER_PIECES_H
 
-#include <stdint.h>
-
 #include "formats/model_folder.h"
-
-typedef SBP_LIST(int32_t) sbp_ids;
+#include "runtime/tokenizer/ids.h"
 
 enum { SBP_T5_SENTINELS = 100 };
 
@@ -36,11 +33,6 @@ sbp_status sbp_pieces_append(sbp_ids *ids, sbp_arena *arena, const sbp_piece_tok
 
 /* With a space for each word mark. NULL if it has no such id. */
 const char *sbp_pieces_decode(sbp_arena *arena, const sbp_piece_tokenizer *pieces, int32_t id);
-
-/* Unknown letters in a row make one id, so the letters are counted too. */
-typedef struct {
-    int64_t ids, unknown_ids, letters, lost_letters;
-} sbp_unknown_count;
 
 /* Adds a text, and the `ids` that it gave. */
 void sbp_pieces_count_unknown(sbp_unknown_count *out, const sbp_piece_tokenizer *pieces,
