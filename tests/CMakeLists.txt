@@ -75,6 +75,7 @@ if(TARGET sbp_run)
   sbp_test(runtime/test_kernels sbp_run_static)
   sbp_test(runtime/test_attention sbp_run_static)
   sbp_test(runtime/test_data sbp_run_static)
+  sbp_test(runtime/test_bpe sbp_run_static)
   sbp_test_program(runtime/print_ids sbp_run_static)
   sbp_test_program(runtime/test_checkpoint sbp_run_static
                    -Wl,--wrap=pwrite,--wrap=fsync,--wrap=mkdir,--wrap=rename,--wrap=symlink,--wrap=unlink,--wrap=statvfs)

@@ -19,7 +19,8 @@ typedef struct {
     double max_skipped, max_unknown;
 } sbp_data_rules;
 
-/* The ids from `first` on are an input and then its target, each with its end id. */
+/* The ids from `first` on are an input and then its target, each with its end id. For a causal
+ * model the target continues the input, which has the start id and no end id, and may be empty. */
 typedef struct {
     int first, input, target;
 } sbp_pair;
@@ -27,7 +28,7 @@ typedef struct {
 /* Set the arena, and leave the rest zero. */
 typedef struct {
     sbp_arena *arena;
-    sbp_ids ids; /* each document ends with the end id */
+    sbp_ids ids; /* each document has the start id, if there is one, and the end id */
     SBP_LIST(sbp_pair) pairs;
     sbp_unknown_count *unknown; /* to add to, or NULL */
 } sbp_encoded;

@@ -37,6 +37,24 @@ static bool is_there(const sbp_tokenizer_files *files)
     return files && (has_pieces(files) || is_bytes(files));
 }
 
+static bool is_causal(const sbp_config *config)
+{
+    return config->family && config->family->architecture->is_decoder_only;
+}
+
+/* Refuses a causal model's folder that has its tokenizer only in an older form. */
+static sbp_status check_form(sbp_arena *arena, const char *folder, sbp_error *err)
+{
+    static const char *const older[] = {"vocab.json", "tokenizer.model"};
+    for (int i = 0; i < SBP_COUNT(older); i++) {
+        const char *path = sbp_path_join(arena, folder, older[i]);
+        if (sbp_path_exists(path))
+            return SBP_BAD_INPUT(
+                err, "%s has no tokenizer.json beside it; " SBP_HOW_TO_GET_TOKENIZER_JSON, path);
+    }
+    return SBP_OK;
+}
+
 /* Links must lead to where that of `anchor` does. */
 static sbp_status read_folder(sbp_tokenizer_files *out, sbp_arena *arena, const char *folder,
                               sbp_checkpoint_file anchor, sbp_error *err)
@@ -53,9 +71,10 @@ static sbp_status read_folder(sbp_tokenizer_files *out, sbp_arena *arena, const 
     return SBP_OK;
 }
 
-static sbp_status read_given(sbp_tokenizer_files *out, sbp_arena *arena,
-                             const sbp_assignment *given, sbp_error *err)
+static sbp_status read_given(sbp_tokenizer_files *out, sbp_arena *arena, const sbp_config *config,
+                             sbp_error *err)
 {
+    const sbp_assignment *given = config->given.tokenizer;
     const char *path = sbp_print(arena, "%s", given->text);
     if (strcmp(given->value->text, "bytes") == 0) {
         *out = bytes_files(arena, 0);
@@ -71,10 +90,14 @@ static sbp_status read_given(sbp_tokenizer_files *out, sbp_arena *arena,
     while (first < SBP_FILE_TOKENIZER_CONFIG &&
            !sbp_path_exists(sbp_folder_file(arena, path, first)))
         first++;
-    SBP_TRY(read_folder(out, arena, path, first, err));
-    return is_there(out)
-               ? SBP_OK
-               : SBP_BAD_INPUT(err, "%s holds neither a tokenizer.json nor a spiece.model", path);
+    sbp_status status = read_folder(out, arena, path, first, err);
+    if (is_causal(config) && !is_there(out) && first == SBP_FILE_TOKENIZER_CONFIG)
+        SBP_TRY(check_form(arena, path, err));
+    if (status != SBP_OK || is_there(out))
+        return status;
+    return SBP_BAD_INPUT(err, "%s holds %s", path,
+                         is_causal(config) ? "no tokenizer.json"
+                                           : "neither a tokenizer.json nor a spiece.model");
 }
 
 static sbp_status read_models(sbp_tokenizer_files *out, sbp_arena *arena, const sbp_config *config,
@@ -96,10 +119,12 @@ static bool differs(const sbp_tokenizer *t, sbp_arena *arena, const sbp_tokenize
     if (!is_there(other) || t->is_bytes || is_bytes(other))
         return is_there(other) && t->is_bytes != is_bytes(other);
     sbp_arena *scratch = sbp_arena_child(arena);
-    sbp_piece_tokenizer pieces;
-    bool is_known = sbp_pieces_load(&pieces, scratch, other->file, "", vocabulary, NULL) == SBP_OK;
+    sbp_tokenizer loaded = {.files = *other, .family = t->family, .is_causal = t->is_causal};
+    sbp_tokenizer_load_for_decoding(&loaded, scratch, vocabulary);
+    bool is_other = (loaded.pieces.encoder && loaded.pieces.digest != t->pieces.digest) ||
+                    (loaded.bpe.encoder && loaded.bpe.digest != t->bpe.digest);
     sbp_arena_free(scratch);
-    return is_known && pieces.digest != t->pieces.digest;
+    return is_other;
 }
 
 /* `needs_ids` is false where the tokenizer is only handed on to checkpoints. */
@@ -109,7 +134,7 @@ static sbp_status choose(sbp_tokenizer_files *out, sbp_arena *arena, const sbp_c
     const sbp_assignment *given = config->given.tokenizer;
     const sbp_assignment *text = config->given.text ? config->given.text : config->given.pairs;
     if (given)
-        return sbp_error_at(given->where, read_given(out, arena, given, err), err);
+        return sbp_error_at(given->where, read_given(out, arena, config, err), err);
     if (is_there(origin->own) || (origin->own && !needs_ids)) {
         const char *name = is_bytes(origin->own) ? "bytes" : origin->own->name;
         *out = (sbp_tokenizer_files){.name = name ? sbp_print(arena, "%s", name) : NULL};
@@ -125,12 +150,16 @@ static sbp_status choose(sbp_tokenizer_files *out, sbp_arena *arena, const sbp_c
         return status;
     if (is_there(out) || (status == SBP_OK && !needs_ids))
         return SBP_OK;
+    const sbp_assignment *from = config->given.model_from;
+    if (text && from && is_causal(config))
+        SBP_TRY_AT(from->where, check_form(arena, sbp_path_beside(arena, from->text, ""), err),
+                   err);
     if (text && origin->weights)
-        return SBP_BAD_INPUT(
-            err,
-            "%s: the weights of %s came without a tokenizer.json or a spiece.model; set "
-            "data.tokenizer to the one that they were trained with, or to bytes",
-            text->where, origin->weights);
+        return SBP_BAD_INPUT(err,
+                             "%s: the weights of %s came without a tokenizer.json%s; set "
+                             "data.tokenizer to the one that they were trained with, or to bytes",
+                             text->where, origin->weights,
+                             is_causal(config) ? "" : " or a spiece.model");
     if (!text && needs_ids)
         return SBP_BAD_INPUT(err,
                              "%s: ids need sentinels; set data.tokenizer, or data.sentinel to the "
@@ -147,6 +176,7 @@ static sbp_status load_pieces(sbp_tokenizer *t, sbp_arena *arena, int64_t vocabu
     SBP_TRY(sbp_pieces_load(pieces, arena, t->files.file, t->files.name, vocabulary, err));
     t->end_id = pieces->end_id;
     t->sentinels = pieces->sentinels;
+    t->marks_words = true;
     if (!t->files.file[SBP_FILE_TOKENIZER_CONFIG].data)
         t->files.file[SBP_FILE_TOKENIZER_CONFIG] =
             describe(arena, "T5Tokenizer", pieces->added_sentinels);
@@ -220,14 +250,14 @@ static sbp_status check_sentinels(const sbp_tokenizer *t, const sbp_config *conf
     return SBP_OK;
 }
 
-sbp_status sbp_tokenizer_open(sbp_tokenizer *out, sbp_arena *arena, const sbp_config *config,
+static sbp_status open_for_t5(sbp_tokenizer *out, sbp_arena *arena, const sbp_config *config,
                               const sbp_run_origin *origin, int64_t vocabulary, int64_t spans,
                               sbp_error *err)
 {
     const sbp_assignment *sentinel = config->given.sentinel;
     bool needs_ids = config->given.text || config->given.pairs || config->given.tokenizer ||
                      (config->given.tokens && !sentinel);
-    *out = (sbp_tokenizer){.end_id = config->settings.eos_token_id};
+    out->end_id = config->settings.eos_token_id;
     SBP_TRY(choose(&out->files, arena, config, origin, needs_ids, err));
     out->is_bytes = needs_ids && is_bytes(&out->files);
     if (out->is_bytes) {
@@ -248,11 +278,122 @@ sbp_status sbp_tokenizer_open(sbp_tokenizer *out, sbp_arena *arena, const sbp_co
                : check_sentinels(out, config, vocabulary, spans, err);
 }
 
+static sbp_status check_vocabulary(const sbp_tokenizer *t, const sbp_config *config, int64_t ids,
+                                   int64_t vocabulary, sbp_error *err)
+{
+    if (ids <= vocabulary)
+        return SBP_OK;
+    return SBP_BAD_INPUT(err,
+                         "%s: the tokenizer, %s, has %" PRId64
+                         " ids, and the model's vocabulary is "
+                         "%" PRId64 "; set model.vocab_size to %" PRId64 " or more",
+                         SBP_WHERE(config, vocab_size), t->files.name, ids, vocabulary, ids);
+}
+
+static sbp_bpe_spec bpe_spec(const sbp_tokenizer *t, int64_t vocabulary)
+{
+    return (sbp_bpe_spec){.file = t->files.file,
+                          .name = t->files.name ? t->files.name : "",
+                          .model_type = t->family->name,
+                          .vocabulary = vocabulary};
+}
+
+/* `t` comes with the model's end id, or -1. */
+static sbp_status load_bpe(sbp_tokenizer *t, sbp_arena *arena, const sbp_config *config,
+                           int64_t vocabulary, sbp_error *err)
+{
+    const sbp_bpe_spec spec = bpe_spec(t, vocabulary);
+    SBP_TRY(sbp_bpe_load(&t->bpe, arena, &spec, err));
+    SBP_TRY(check_vocabulary(t, config, t->bpe.ids, vocabulary, err));
+    t->start_id = t->bpe.start_id;
+    t->marks_words = t->bpe.marks_words;
+    t->warning = t->bpe.warning;
+    if (t->bpe.end_id >= 0)
+        t->end_id = t->bpe.end_id;
+    if (t->end_id < 0)
+        t->end_id = t->bpe.default_end_id;
+    if (t->end_id < 0)
+        return SBP_BAD_INPUT(err,
+                             "%s: no token is known to end a document; set model.eos_token_id, or "
+                             "give a folder whose tokenizer_config.json has an eos_token",
+                             t->files.name);
+    if (t->end_id >= vocabulary)
+        return SBP_BAD_INPUT(err,
+                             "%s: the model's vocabulary of %" PRId64 " has no id %" PRId64
+                             "; set model.eos_token_id to the token that ends a document",
+                             SBP_WHERE(config, eos_token_id), vocabulary, t->end_id);
+    return SBP_OK;
+}
+
+static sbp_status open_for_causal(sbp_tokenizer *out, sbp_arena *arena, const sbp_config *config,
+                                  const sbp_run_origin *origin, int64_t vocabulary, sbp_error *err)
+{
+    const sbp_assignment *end = config->last.eos_token_id;
+    bool needs_ids = config->given.text || config->given.pairs;
+    out->end_id = end && !end->is_unset ? end->integer : -1;
+    SBP_TRY(choose(&out->files, arena, config, origin, needs_ids, err));
+    out->is_bytes = (needs_ids || config->given.tokenizer) && is_bytes(&out->files);
+    if (out->is_bytes) {
+        out->files = (sbp_tokenizer_files){.name = "bytes",
+                                           .file[SBP_FILE_TOKENIZER_CONFIG] =
+                                               describe(arena, "ByT5Tokenizer", 0)};
+        out->end_id = BYTES_END_ID;
+        SBP_TRY(check_vocabulary(out, config, BYTE_IDS, vocabulary, err));
+    } else if (needs_ids) {
+        SBP_TRY(load_bpe(out, arena, config, vocabulary, err));
+    } else if (config->given.tokenizer) {
+        sbp_tokenizer_load_for_decoding(out, arena, vocabulary); /* to compare it, if it loads */
+    }
+    return out->is_bytes || out->bpe.encoder ? compare(out, arena, config, origin, vocabulary, err)
+                                             : SBP_OK;
+}
+
+sbp_status sbp_tokenizer_open(sbp_tokenizer *out, sbp_arena *arena, const sbp_config *config,
+                              const sbp_run_origin *origin, int64_t vocabulary, int64_t spans,
+                              sbp_error *err)
+{
+    *out =
+        (sbp_tokenizer){.family = config->family, .is_causal = is_causal(config), .start_id = -1};
+    return out->is_causal ? open_for_causal(out, arena, config, origin, vocabulary, err)
+                          : open_for_t5(out, arena, config, origin, vocabulary, spans, err);
+}
+
+void sbp_tokenizer_load_for_decoding(sbp_tokenizer *tokenizer, sbp_arena *arena, int64_t vocabulary)
+{
+    sbp_tokenizer *t = tokenizer;
+    if (t->is_bytes || t->pieces.encoder || t->bpe.encoder)
+        return;
+    if (t->is_causal) {
+        const sbp_bpe_spec spec = bpe_spec(t, vocabulary);
+        t->marks_words = sbp_bpe_load(&t->bpe, arena, &spec, NULL) == SBP_OK && t->bpe.marks_words;
+    } else if (sbp_pieces_load(&t->pieces, arena, t->files.file, "", vocabulary, NULL) == SBP_OK) {
+        t->marks_words = true;
+    } else {
+        t->pieces.encoder = NULL;
+    }
+}
+
 sbp_status sbp_tokenizer_encode(sbp_ids *ids, sbp_arena *arena, const sbp_tokenizer *tokenizer,
                                 sbp_bytes text, sbp_error *err)
 {
-    if (!tokenizer->is_bytes)
-        return sbp_pieces_append(ids, arena, &tokenizer->pieces, text, err);
+    return sbp_tokenizer_encode_counting(ids, NULL, arena, tokenizer, text, err);
+}
+
+sbp_status sbp_tokenizer_encode_counting(sbp_ids *ids, sbp_unknown_count *unknown, sbp_arena *arena,
+                                         const sbp_tokenizer *tokenizer, sbp_bytes text,
+                                         sbp_error *err)
+{
+    int before = ids->count;
+    if (tokenizer->bpe.encoder)
+        return sbp_error_at(tokenizer->files.name,
+                            sbp_bpe_append(ids, unknown, arena, &tokenizer->bpe, text, err), err);
+    if (!tokenizer->is_bytes) {
+        SBP_TRY(sbp_pieces_append(ids, arena, &tokenizer->pieces, text, err));
+        if (unknown && ids->count > before)
+            sbp_pieces_count_unknown(unknown, &tokenizer->pieces, text, ids->at + before,
+                                     ids->count - before);
+        return SBP_OK;
+    }
     for (size_t i = 0; i < text.size; i++)
         *SBP_PUSH(arena, *ids) = FIRST_BYTE + (unsigned char)text.data[i];
     return SBP_OK;
@@ -264,6 +405,10 @@ sbp_bytes sbp_tokenizer_decode(sbp_arena *arena, const sbp_tokenizer *tokenizer,
     const char *text = NULL;
     if (tokenizer->is_bytes && id >= FIRST_BYTE && id < BYTE_IDS)
         return (sbp_bytes){sbp_print(arena, "%c", id - FIRST_BYTE), 1};
+    const sbp_bytes token =
+        tokenizer->bpe.encoder ? sbp_bpe_decode(arena, &tokenizer->bpe, id) : (sbp_bytes){0};
+    if (token.data)
+        return token;
     if (tokenizer->is_bytes)
         text = id < FIRST_BYTE ? specials[id] : NULL;
     else if (tokenizer->pieces.encoder)
