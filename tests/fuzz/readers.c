@@ -14,6 +14,7 @@
 #include "runtime/checkpoint/state.h"
 #include "runtime/data/corpus_form.h"
 #include "runtime/data/documents.h"
+#include "runtime/tokenizer/bpe/bpe.h"
 #include "runtime/tokenizer/tokenizer_json.h"
 #include "sbp/diagnose.h"
 #include "sbp/saved.h"
@@ -269,6 +270,28 @@ static sbp_status read_tokenizer(const input *in, sbp_error *err)
     return sbp_added_tokens_read(&added, in->arena, root, sbp_value_get(root, "listed"), err);
 }
 
+#ifdef SBP_WITH_BPE
+/* The input stands for the tokenizer's config too, and a part of it is the text. */
+static sbp_status read_bpe(const input *in, sbp_error *err)
+{
+    enum { VOCABULARY = 64, MOST_TEXT_BYTES = 512 };
+    const sbp_bytes file[SBP_FILES] = {
+        [SBP_FILE_TOKENIZER] = in->bytes, [SBP_FILE_TOKENIZER_CONFIG] = in->bytes};
+    const sbp_bpe_spec spec = {
+        .file = file, .name = in->path, .model_type = "llama", .vocabulary = VOCABULARY};
+    const char *awkward = " ab  <s> e\u0301 12,\u5f20\r\n";
+    sbp_bytes own = {in->bytes.data, in->bytes.size % MOST_TEXT_BYTES};
+    sbp_bpe_tokenizer bpe;
+    sbp_ids ids = {0};
+    SBP_TRY(sbp_bpe_load(&bpe, in->arena, &spec, err));
+    SBP_TRY(
+        sbp_bpe_append(&ids, NULL, in->arena, &bpe, (sbp_bytes){awkward, strlen(awkward)}, err));
+    for (int32_t id = 0; id < VOCABULARY; id++)
+        sbp_bpe_decode(in->arena, &bpe, id);
+    return sbp_bpe_append(&ids, &(sbp_unknown_count){0}, in->arena, &bpe, own, err);
+}
+#endif
+
 static sbp_status read_state(const input *in, sbp_error *err)
 {
     sbp_training_state state;
@@ -332,6 +355,9 @@ static const reader readers[] = {
     {.name = "idx", .file = "ids.idx", .read = read_megatron_index},
     {.name = "corpus", .file = "corpus", .read = read_corpus},
     {.name = "tokenizer", .file = "tokenizer.json", .read = read_tokenizer},
+#ifdef SBP_WITH_BPE
+    {.name = "bpe", .file = "tokenizer.json", .read = read_bpe},
+#endif
     {.name = "state", .file = "training.json", .read = read_state},
     {.name = "flags", .file = "flags", .read = read_flags},
 };

@@ -149,6 +149,38 @@ TOKENIZER = json.dumps(
         "listed": {"c": 4},
     }
 )
+BPE = {
+    "added_tokens": [{"id": 9, "content": "<s>", "lstrip": True, "rstrip": True, "special": True}],
+    "post_processor": {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}],
+        "special_tokens": {"<s>": {"ids": [9]}},
+    },
+    "model": {
+        "vocab": {t: id for id, t in enumerate([*"ab\u2581\u0120?", "ab", "\u2581ab", "<0x0A>"])},
+        "merges": ["a b", ["\u2581", "ab"]],
+        "unk_token": "?",
+        "byte_fallback": True,
+    },
+    "eos_token": "b",
+}
+BPE_SPLITS = [
+    {"type": "Split", "pattern": {"Regex": r" ?[^(\s|[.,])]+|(?i:'s)|\p{N}{1,3}|\s+(?!\S)"}},
+    {"type": "Punctuation", "behavior": "Contiguous"},
+    {"type": "ByteLevel", "add_prefix_space": True},
+    {"type": "Digits"},
+]
+BPE_NORMALIZERS = [
+    {"type": "Prepend", "prepend": "\u2581"},
+    {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"},
+    {"type": "NFC"},
+]
+BPE_STEPS: list[dict[str, object]] = [
+    {"pre_tokenizer": {"type": "Sequence", "pretokenizers": BPE_SPLITS}},
+    {"pre_tokenizer": {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "first"}},
+    {"normalizer": {"type": "Sequence", "normalizers": BPE_NORMALIZERS}},
+    {"tokenizer_class": "LlamaTokenizer", "added_tokens_decoder": {"9": {"content": "e"}}},
+]
 
 READERS = {  # its inputs, and the words of its dictionary
     "config": (
@@ -192,6 +224,10 @@ READERS = {  # its inputs, and the words of its dictionary
         literals("runtime/data/documents.c"),
     ),
     "tokenizer": ([TOKENIZER], literals("runtime/tokenizer/tokenizer_json.c")),
+    "bpe": (
+        [json.dumps(steps | BPE, ensure_ascii=False) for steps in BPE_STEPS],
+        literals("runtime/tokenizer/bpe/*.c"),
+    ),
     "state": (
         read("tests/data/stored/checkpoint*/**/training.json"),
         literals("runtime/checkpoint/state.c"),
