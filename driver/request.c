@@ -136,9 +136,11 @@ static sbp_status adopt_graph(sbp_request *request, sbp_arena *arena, const sbp_
 {
     SBP_TRY(sbp_graph_check(given, err));
     sbp_graph *graph = sbp_graph_copy(arena, given);
+    const sbp_model model = {.type = "graph", .graph = graph};
+    sbp_graph_keep_definitions(graph);
     sbp_graph_prepare(graph);
-    request->model =
-        sbp_copy(arena, &(sbp_model){.type = "graph", .graph = graph}, sizeof(sbp_model));
+    sbp_model_set_initial(graph, &model);
+    request->model = sbp_copy(arena, &model, sizeof model);
     request->graph = graph;
     return SBP_OK;
 }
@@ -181,6 +183,12 @@ sbp_status sbp_resolve_request(sbp_request *out, sbp_warnings *warnings, sbp_are
     if (file)
         return SBP_OK;
     SBP_TRY(read_parallel(out, warnings, arena, config, err));
+    if (input->host && out->has_ring) {
+        sbp_warn_ignored(warnings, config->given.context,
+                         "sbp train gathers the keys, and passes none round a ring");
+        out->has_ring = false;
+        out->context = SBP_CONTEXT_ALL_GATHER;
+    }
     out->open.mesh = !config->given.mesh;
     out->open.stages = !config->given.stages;
     out->open.accumulation = !config->given.accumulation && out->model->family;

@@ -22,10 +22,6 @@ typedef struct {
 sbp_status sbp_resolve_request(sbp_request *out, sbp_warnings *warnings, sbp_arena *arena,
                                const sbp_plan_input *input, sbp_error *err);
 
-/* A T5's whole batch, as one device would have it. */
-sbp_status sbp_resolve_t5_batch(sbp_batch_spec *out, sbp_warnings *warnings,
-                                const sbp_config *config, sbp_error *err);
-
 /* software.c: sets the request's framework and software. */
 sbp_status sbp_resolve_software(sbp_request *request, sbp_warnings *warnings,
                                 const sbp_plan_input *input, sbp_error *err);

@@ -9,6 +9,8 @@
 const char *const sbp_file_names[SBP_FILES] = {
     [SBP_FILE_CONFIG] = "config.json",
     [SBP_FILE_WEIGHTS] = "model.safetensors",
+    [SBP_FILE_ADAPTER_CONFIG] = "adapter_config.json",
+    [SBP_FILE_ADAPTERS] = "adapter_model.safetensors",
     [SBP_FILE_PIECES] = "spiece.model",
     [SBP_FILE_TOKENIZER] = "tokenizer.json",
     [SBP_FILE_TOKENIZER_CONFIG] = "tokenizer_config.json",

@@ -7,6 +7,8 @@
 typedef enum {
     SBP_FILE_CONFIG,
     SBP_FILE_WEIGHTS,
+    SBP_FILE_ADAPTER_CONFIG, /* PEFT's two */
+    SBP_FILE_ADAPTERS,
     SBP_FILE_PIECES, /* the tokenizer's, up to the model's others */
     SBP_FILE_TOKENIZER,
     SBP_FILE_TOKENIZER_CONFIG,
@@ -27,6 +29,11 @@ typedef enum {
 } sbp_checkpoint_file;
 
 extern const char *const sbp_file_names[SBP_FILES];
+
+static inline bool sbp_file_has_tensors(sbp_checkpoint_file file)
+{
+    return file == SBP_FILE_WEIGHTS || file == SBP_FILE_ADAPTERS || file == SBP_FILE_MOMENTS;
+}
 
 const char *sbp_folder_file(sbp_arena *arena, const char *folder, sbp_checkpoint_file file);
 

@@ -243,20 +243,13 @@ bool sbp_stored_look_alike(const sbp_stored *a, const sbp_stored *b)
     return true;
 }
 
-void sbp_stored_read(float *out, const sbp_stored *tensor, const sbp_shard *shard)
+void sbp_stored_read(float *out, const sbp_stored *tensor, int64_t first, int64_t count)
 {
-    const sbp_shard whole = {.shape = tensor->shape};
-    int64_t length = sbp_shard_row_length(shard);
-    for (int64_t row = 0, rows = sbp_shard_rows(shard); row < rows; row++) {
-        int64_t first = sbp_shard_row_offset(shard, &whole, row);
-        if (tensor->type->read == read_f32)
-            memcpy(out, tensor->data + first * tensor->type->size_bytes,
-                   (size_t)length * sizeof *out);
-        else
-            for (int64_t i = 0; i < length; i++)
-                out[i] = (float)sbp_stored_value(tensor, first + i);
-        out += length;
-    }
+    if (tensor->type->read == read_f32)
+        memcpy(out, tensor->data + first * tensor->type->size_bytes, (size_t)count * sizeof *out);
+    else
+        for (int64_t i = 0; i < count; i++)
+            out[i] = (float)sbp_stored_value(tensor, first + i);
 }
 
 /* transformers wants the format in the metadata. Spaces pad the header, so that the data is
@@ -266,7 +259,7 @@ sbp_bytes sbp_safetensors_header(int64_t *size_bytes, sbp_arena *arena, sbp_slot
     enum { ALIGNMENT = 64, MOST_BESIDES_NAME = 256 };
     size_t room = MOST_BESIDES_NAME;
     for (int i = 0; i < count; i++)
-        room += strlen(slots[i].name) + MOST_BESIDES_NAME;
+        room += strlen(slots[i].name) * strlen("\\u0000") + MOST_BESIDES_NAME;
     char *header = sbp_alloc(arena, room, 1);
     char *at = stpcpy(header + sizeof(uint64_t), "{\"__metadata__\":{\"format\":\"pt\"}");
     int64_t used = 0;
@@ -276,10 +269,13 @@ sbp_bytes sbp_safetensors_header(int64_t *size_bytes, sbp_arena *arena, sbp_slot
             sbp_text_add(&extents, "%s%" PRId64, d ? "," : "", slots[i].shape.extent[d]);
         slots[i].offset_bytes = used;
         used += sbp_shape_elements(&slots[i].shape) * (int64_t)sizeof(float);
+        at = stpcpy(at, ",\"");
+        for (const unsigned char *c = (const unsigned char *)slots[i].name; *c; c++)
+            at += sprintf(at, *c < ' ' || *c == '"' || *c == '\\' ? "\\u%04x" : "%c", *c);
         at += snprintf(at, (size_t)(header + room - at),
-                       ",\"%s\":{\"dtype\":\"F32\",\"shape\":[%s],\"data_offsets\":[%" PRId64
-                       ",%" PRId64 "]}",
-                       slots[i].name, extents.text, slots[i].offset_bytes, used);
+                       "\":{\"dtype\":\"F32\",\"shape\":[%s],\"data_offsets\":[%" PRId64 ",%" PRId64
+                       "]}",
+                       extents.text, slots[i].offset_bytes, used);
     }
     for (*at++ = '}'; (at - header) % ALIGNMENT != 0;)
         *at++ = ' ';

@@ -40,11 +40,11 @@ sbp_status sbp_stored_check(const sbp_stored *tensor, sbp_error *err);
 bool sbp_stored_look_alike(const sbp_stored *a, const sbp_stored *b);
 
 double sbp_stored_value(const sbp_stored *tensor, int64_t index);
-void sbp_stored_read(float *out, const sbp_stored *tensor, const sbp_shard *shard);
+void sbp_stored_read(float *out, const sbp_stored *tensor, int64_t first, int64_t count);
 
 /* An fp32 tensor in a file that is to be written. */
 typedef struct {
-    const char *name; /* that needs no escapes */
+    const char *name;
     sbp_shape shape;
     int64_t offset_bytes; /* in the file */
 } sbp_slot;

@@ -15,7 +15,7 @@ const sbp_role_facts sbp_roles[] = {
 sbp_graph *sbp_graph_new(sbp_arena *arena)
 {
     sbp_graph *graph = SBP_NEW(arena, sbp_graph, 1);
-    graph->arena = graph->names.arena = graph->rules.arena = arena;
+    graph->arena = graph->names.arena = graph->rules.arena = graph->defined.arena = arena;
     graph->loss = -1;
     return graph;
 }
@@ -105,6 +105,24 @@ sbp_graph *sbp_graph_copy(sbp_arena *arena, const sbp_graph *graph)
         store_op(copy, &graph->ops.at[o]);
     copy->loss = graph->loss;
     return copy;
+}
+
+void sbp_graph_keep_definitions(sbp_graph *copy)
+{
+    for (sbp_op *op = copy->ops.at; op < SBP_END(copy->ops); op++) {
+        if (!op->def->given)
+            continue;
+        void **slot = sbp_name_slot(&copy->defined, op->def->name);
+        if (!*slot) {
+            sbp_op_def *own = *slot = SBP_COPY(copy->arena, op->def, 1);
+            const char **texts[] = {&own->name, &own->rule.text, &own->rule.whole,
+                                    &own->rule.summed, &own->rule.maxed};
+            for (int t = 0; t < SBP_COUNT(texts); t++)
+                *texts[t] = *texts[t] ? sbp_print(copy->arena, "%s", *texts[t]) : NULL;
+            own->given = SBP_COPY(copy->arena, own->given, 1);
+        }
+        op->def = *slot;
+    }
 }
 
 static sbp_status check_name(const sbp_graph *graph, const char *name, sbp_error *err)
@@ -280,7 +298,9 @@ sbp_status sbp_graph_add_op(sbp_graph *graph, sbp_op op, int inputs, const sbp_s
 static sbp_status add_op(sbp_graph *graph, const sbp_op_spec *spec, sbp_error *err)
 {
     sbp_op op = {.name = spec->name};
-    SBP_TRY(sbp_op_find(&op.def, spec->type ? spec->type : "", err));
+    const char *type = spec->type ? spec->type : "";
+    if (!(op.def = sbp_name_find(&graph->defined, type)))
+        SBP_TRY(sbp_op_find(&op.def, type, err));
     sbp_attrs attrs = sbp_attrs_default(op.def);
     for (int a = 0; a < SBP_MAX_ATTRS; a++)
         if (spec->attr[a].name)
@@ -304,6 +324,18 @@ int sbp_graph_op(sbp_graph *graph, const sbp_op_spec *spec)
     if (sbp_error_at(spec->name, status, &graph->error) != SBP_OK)
         return -1;
     return sbp_graph_find(graph, spec->name);
+}
+
+void sbp_graph_layer(sbp_graph *graph, int first)
+{
+    if (graph->error.status != SBP_OK)
+        return;
+    int op = first >= 0 && first < graph->tensors.count ? graph->tensors.at[first].op : -1;
+    if (op < 0 || graph->ops.at[op].block < graph->layers)
+        sbp_error_set(&graph->error, SBP_ERR_INPUT,
+                      "a layer begins with the output of an op that follows the layer before it");
+    else
+        sbp_graph_end_layer(graph, op);
 }
 
 void sbp_graph_minimize(sbp_graph *graph, int loss)

@@ -77,12 +77,16 @@ struct sbp_graph {
     bool is_reduced;   /* its blocks stand for a deeper model's */
     bool updates;      /* it has its own backward pass and optimizer */
     sbp_map names, rules;
+    sbp_map defined; /* the caller's ops, by their types */
     sbp_error error; /* the first one */
 };
 
 /* A graph that lives in `arena`, and not in one of its own. */
 sbp_graph *sbp_graph_new(sbp_arena *arena);
 sbp_graph *sbp_graph_copy(sbp_arena *arena, const sbp_graph *graph);
+
+/* Makes a copy independent of the graph in which its ops were defined. */
+void sbp_graph_keep_definitions(sbp_graph *copy);
 
 /* What the public functions do, for a caller that is inside an SBP_GUARD. Both add their tensors at
  * the end. `op` needs its name, definition, inputs and attributes, and may have an origin. */

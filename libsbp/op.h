@@ -100,6 +100,7 @@ typedef struct sbp_op_def {
 
     /* The op's meaning, written to be read. All operands are doubles, indices too. */
     void (*reference)(const sbp_call *call);
+    const sbp_op_definition *given; /* by a caller, for its kernels; or NULL */
 } sbp_op_def;
 
 const sbp_op_def *sbp_op_at(int index); /* the built-in ops; NULL past the last */

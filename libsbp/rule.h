@@ -9,7 +9,6 @@
 #include "libsbp/mesh.h"
 #include "sbp/graph.h"
 
-#define SBP_MAX_OUTPUTS 3
 #define SBP_MAX_OPERANDS (SBP_MAX_INPUTS + SBP_MAX_OUTPUTS) /* inputs first, then outputs */
 #define SBP_MAX_FACTORS 24
 

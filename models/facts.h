@@ -77,8 +77,9 @@ typedef struct {
     sbp_words departures; /* from the model that the config describes: "without its quantisation" */
 
     /* Of the rest, a plan file has those that facts.c lists for a decoder. */
-    int64_t extra_positions, reserved_positions;   /* rows of their table past, and among, those */
-    int64_t token_types;                           /* BERT and ALBERT */
+    int64_t extra_positions, reserved_positions; /* rows of their table past, and among, those */
+    int64_t padding;     /* the id whose embedding gets no gradient, or -1 */
+    int64_t token_types; /* BERT and ALBERT */
     int64_t embedding_width, groups, group_layers; /* ALBERT */
     bool is_decoder;                               /* BERT, with a causal mask */
     bool is_bidirectional;                         /* a decoder without its causal mask */

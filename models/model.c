@@ -24,6 +24,7 @@ sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_mo
     sbp_builder b = {.arena = sbp_arena_child(arena),
                      .graph = sbp_graph_new(arena),
                      .batch = model->batch,
+                     .z_loss = model->z_loss,
                      .lora = &model->lora,
                      .op_prefix = ""};
     b.batch.samples = samples;
@@ -36,6 +37,7 @@ sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_mo
     SBP_TRY(sbp_graph_check(b.graph, err));
     sbp_graph_prepare(b.graph);
     sbp_model_finish(b.graph, model);
+    sbp_model_set_initial(b.graph, model);
     *out = b.graph;
     return SBP_OK;
 }
@@ -62,7 +64,7 @@ static const sbp_implementation *implementation_of(const sbp_model *model, const
 void sbp_model_finish(sbp_graph *graph, const sbp_model *model)
 {
     for (sbp_tensor *t = graph->tensors.at; model->lora.rank && t < SBP_END(graph->tensors); t++)
-        t->is_frozen = t->kind == SBP_TENSOR_PARAMETER && !strstr(t->name, ".lora_");
+        t->is_frozen = t->kind == SBP_TENSOR_PARAMETER && !sbp_model_adds(model, t);
     for (int i = 0; i < model->frozen.count; i++)
         sbp_graph_freeze(graph, model->frozen.at[i]);
     if (model->is_fp8)

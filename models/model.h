@@ -3,6 +3,8 @@
 #ifndef SBP_MODELS_MODEL_H
 #define SBP_MODELS_MODEL_H
 
+#include <string.h>
+
 #include "models/facts.h"
 #include "models/families/family.h"
 #include "models/import/import.h"
@@ -23,7 +25,14 @@ typedef struct {
     const sbp_implementation *implementations; /* a framework's, ended by {0}; or NULL */
     /* A key that gives attention an unusual mask or scale, with its value and place; or NULL. */
     const char *unusual_key, *unusual_where;
+    double z_loss;
+    const char *obstacle; /* why sbp train cannot run it, and what to do; or NULL */
 } sbp_model;
+
+static inline bool sbp_model_is_causal(const sbp_model *model)
+{
+    return model->family && model->family->architecture->is_decoder_only;
+}
 
 /* A built-in model's graph, for a micro-batch of so many samples. */
 sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_model *model,
@@ -35,6 +44,17 @@ int64_t sbp_model_most_samples(const sbp_model *model);
 /* Freezes parameters, puts products into fp8 and gives ops their implementations, in a graph that
  * has its layers. */
 void sbp_model_finish(sbp_graph *graph, const sbp_model *model);
+
+/* initial.c: gives each parameter the normal distribution of its first values, as transformers or
+ * PEFT would. Without a family, a weight's variance is 1 over the number of terms that it sums. */
+void sbp_model_set_initial(sbp_graph *graph, const sbp_model *model);
+
+/* Whether it is one of the adapters that train.lora adds. */
+static inline bool sbp_model_adds(const sbp_model *model, const sbp_tensor *tensor)
+{
+    return model->lora.rank && tensor->kind == SBP_TENSOR_PARAMETER &&
+           strstr(tensor->name, ".lora_");
+}
 
 /* The same sizes, as every family has them. */
 sbp_model_facts sbp_facts_of_t5(const sbp_t5 *m);

@@ -35,6 +35,43 @@ sbp_status sbp_plan_as_asked(sbp_plan **out, sbp_arena *arena, const sbp_request
     return SBP_OK;
 }
 
+static void prescribe_again(sbp_map *prescribed, const sbp_space *space, const sbp_move *move)
+{
+    const sbp_route *old = move->route;
+    sbp_layout *stops = SBP_NEW(prescribed->arena, sbp_layout, old->steps.count + 1);
+    stops[0] = old->from;
+    for (int s = 0; s < old->steps.count; s++)
+        stops[s + 1] = old->steps.at[s].to;
+    sbp_router *router = move->purpose == SBP_FOR_REDUCE
+                             ? sbp_space_gradient_router(space, move->tensor)
+                             : space->router[move->tensor];
+    const sbp_route *route = sbp_router_route_via(router, stops, old->steps.count + 1);
+    if (route)
+        sbp_prescribe_route(prescribed, move->tensor, move->purpose, route);
+}
+
+sbp_status sbp_plan_widen(sbp_plan *out, sbp_arena *arena, const sbp_plan *plan, double imbalance,
+                          sbp_error *err)
+{
+    sbp_graph *graph = SBP_COPY(arena, plan->request.graph, 1);
+    sbp_request *request = SBP_COPY(arena, &plan->request, 1);
+    graph->tensors.at = SBP_COPY(arena, graph->tensors.at, graph->tensors.count);
+    for (sbp_tensor *t = graph->tensors.at; t < SBP_END(graph->tensors); t++)
+        if (sbp_is_sparse(&t->sparsity))
+            t->sparsity.imbalance = fmax(t->sparsity.imbalance, imbalance);
+    request->graph = graph;
+    *out = *plan;
+    out->request = *request;
+    SBP_TRY(sbp_space_new(&out->space, arena, request, (sbp_subspace){0}, err));
+    sbp_map prescribed = {.arena = sbp_arena_child(arena)};
+    for (const sbp_move *move = plan->schedule.moves.at; move < SBP_END(plan->schedule.moves);
+         move++)
+        prescribe_again(&prescribed, out->space, move);
+    out->schedule = sbp_schedule_of(arena, out->space, &plan->found.layouts, &prescribed);
+    sbp_arena_free(prescribed.arena);
+    return SBP_OK;
+}
+
 sbp_text sbp_memory_uses_text(const sbp_schedule *schedule)
 {
     sbp_text text = {0};

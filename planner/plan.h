@@ -65,6 +65,11 @@ sbp_status sbp_plan_new(sbp_plan **out, sbp_arena *arena, const sbp_request *req
 sbp_status sbp_plan_as_asked(sbp_plan **out, sbp_arena *arena, const sbp_request *request,
                              sbp_error *err);
 
+/* The same layouts and routes, with room for so uneven a choice of experts. `out` lives in `arena`,
+ * shares the rest with `plan`, and may not fit. */
+sbp_status sbp_plan_widen(sbp_plan *out, sbp_arena *arena, const sbp_plan *plan, double imbalance,
+                          sbp_error *err);
+
 bool sbp_plan_fits(const sbp_plan *plan);
 const char *sbp_plan_excess_text(sbp_arena *arena, const sbp_plan *plan); /* if it does not */
 

@@ -97,6 +97,10 @@ static void write_software(const sbp_summary *r)
             : ". To plan for another, set parallel.target to megatron, torchtitan, "
               "transformers or deepspeed";
     write_wrapped(r, INDENT, "Software", sbp_print(r->arena, "%s%s%s", line, error, others));
+    if (!framework->version && r->request->model->obstacle)
+        write_wrapped(
+            r, INDENT, "Running",
+            sbp_print(r->arena, "sbp train cannot run this: %s", r->request->model->obstacle));
 }
 
 /* With at least three digits. */

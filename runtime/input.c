@@ -50,7 +50,7 @@ static sbp_status start(sbp_trainer *t, int64_t validation_samples, sbp_error *e
     t->read_to = SBP_NEW(t->arena, sbp_position, training->sources.count);
     for (int s = 0; s < training->sources.count; s++)
         t->read_to[s] = training->stream[s].at;
-    if (feed->kind == SBP_DATA_BATCH || batches <= 0)
+    if (feed->kind >= SBP_DATA_BATCH || batches <= 0)
         return SBP_OK;
     if (feed->has_held_out && !t->evaluates)
         SBP_TRY(read_held_out(t, validation_samples, err));
@@ -73,7 +73,12 @@ static void warn_of_truncation(sbp_trainer *t, const sbp_batch_counts *counts)
                                                     {"targets", "train.target_length"}};
     const int64_t length[SBP_SIDES] = {t->feed.sizes.source_length, t->feed.sizes.target_length};
     for (int side = 0; side < SBP_SIDES; side++)
-        if (counts->truncated[side] && !t->truncated[side])
+        if (counts->truncated[side] && !t->truncated[side] && sbp_model_is_causal(t->feed.model))
+            sbp_warn(&t->plan->warnings,
+                     "%s are truncated where a pair has over %" PRId64
+                     " tokens, and counted; train.sequence_length sets that",
+                     words[side][0], length[SBP_INPUTS] + 1);
+        else if (counts->truncated[side] && !t->truncated[side])
             sbp_warn(&t->plan->warnings,
                      "%s of over %" PRId64 " tokens are truncated, and counted; %s sets that",
                      words[side][0], length[side], words[side][1]);
@@ -100,11 +105,14 @@ static sbp_status share_batch(sbp_trainer *t, sbp_error *err)
                               t->feed.batch.size_bytes, err);
 }
 
-/* Of the inputs and the labels, without padding. */
-static int64_t count_tokens(const sbp_batch *batch)
+/* Without padding. A causal model's labels are its inputs again. */
+static int64_t count_tokens(const sbp_feed *feed)
 {
-    const sbp_input *mask = &batch->input[SBP_MASK];
-    int64_t count = *batch->input[SBP_LABEL_COUNT].values;
+    const sbp_input *mask = &feed->batch.input[SBP_MASK];
+    if (feed->kind == SBP_DATA_GIVEN)
+        return feed->sizes.samples * feed->sizes.source_length;
+    int64_t count =
+        sbp_model_is_causal(feed->model) ? 0 : *feed->batch.input[SBP_LABEL_COUNT].values;
     for (int64_t i = sbp_shape_elements(&mask->shape) - 1; i >= 0; i--)
         count += mask->values[i] != 0;
     return count;
@@ -113,7 +121,10 @@ static int64_t count_tokens(const sbp_batch *batch)
 sbp_status sbp_input_next(sbp_trainer *t, sbp_error *err)
 {
     sbp_comm *comm = t->executor.comm;
-    if (t->feed.kind == SBP_DATA_BATCH) {
+    if (t->feed.kind == SBP_DATA_GIVEN) {
+        SBP_TRY(sbp_inputs_check_given(t, err));
+        t->counts = (sbp_batch_counts){.examples = t->feed.sizes.samples};
+    } else if (t->feed.kind == SBP_DATA_BATCH) {
         t->counts = (sbp_batch_counts){.examples = t->feed.sizes.samples,
                                        .epochs = (double)t->steps_done + 1};
     } else {
@@ -124,7 +135,7 @@ sbp_status sbp_input_next(sbp_trainer *t, sbp_error *err)
         SBP_TRY(share_batch(t, err));
     }
     t->examples += t->counts.examples;
-    t->tokens += count_tokens(&t->feed.batch);
+    t->tokens += count_tokens(&t->feed);
     for (int side = 0; side < SBP_SIDES; side++)
         t->truncated[side] += t->counts.truncated[side];
     return SBP_OK;

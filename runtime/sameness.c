@@ -38,6 +38,7 @@ static sbp_status gather(facts *f, sbp_arena *scratch, const sbp_config *config,
     add_text(f, "--resume", options->resume_folder);
     add(f, "--stop-after", (uint64_t)options->stop_after);
     add(f, "command", (uint64_t)options->evaluates);
+    add(f, "graph", options->graph ? (uint64_t)options->graph->tensors.count : 0);
     add(f, "--trace", (uint64_t)options->traced_steps);
     for (const sbp_key *key = sbp_keys; key < sbp_keys + SBP_KEY_COUNT; key++)
         add(f, key->name, sbp_config_digest(scratch, config, key));

@@ -4,7 +4,7 @@
 #include "driver/request.h"
 #include "formats/json/write.h"
 #include "runtime/data/feed.h"
-#include "runtime/setup.h"
+#include "runtime/weights/weights.h"
 
 typedef struct {
     FILE *out;
@@ -55,21 +55,34 @@ static const char *printable(sbp_arena *arena, sbp_bytes text)
     return out;
 }
 
-/* One side of one of the sample's examples. `*count` gets its tokens. */
+static const int32_t *mask_of(const shown_sample *s, int input)
+{
+    return row_of(s, input == SBP_LABELS && !sbp_model_is_causal(s->feed->model) ? SBP_DECODER_MASK
+                                                                                 : SBP_MASK);
+}
+
+/* One side of one of the sample's examples. `*count` gets its tokens. A causal pair's input ends
+ * where its labels begin. */
 static const char *decode(int64_t *count, const shown_sample *s, int input, int32_t segment)
 {
+    const sbp_tokenizer *tokenizer = &s->feed->tokenizer;
     const int32_t *ids = row_of(s, input);
-    const int32_t *mask = row_of(s, input == SBP_LABELS ? SBP_DECODER_MASK : SBP_MASK);
+    bool ends_at_labels =
+        input == SBP_INPUT_IDS && tokenizer->is_causal && s->feed->kind == SBP_DATA_PAIRS;
+    bool begins = true;
     SBP_LIST(char) text = {0};
     *count = 0;
     for (int64_t i = 0; i < length_of(s, input); i++) {
-        if (mask[i] != segment || ids[i] < 0)
+        if (mask_of(s, input)[i] != segment || ids[i] < 0)
             continue;
         const sbp_bytes piece = text_of(s, ids[i]);
-        bool has_mark = *count == 0 && !s->feed->tokenizer.is_bytes && piece.data[0] == ' ';
-        for (size_t c = has_mark; c < piece.size; c++)
+        for (size_t c = begins && tokenizer->marks_words && piece.data[0] == ' '; c < piece.size;
+             c++)
             *SBP_PUSH(s->arena, text) = piece.data[c];
+        begins = ids[i] == tokenizer->start_id;
         ++*count;
+        if (ends_at_labels && row_of(s, SBP_LABELS)[i] >= 0)
+            break;
     }
     return printable(s->arena, (sbp_bytes){text.at, (size_t)text.count});
 }
@@ -79,7 +92,7 @@ static int32_t count_segments(const shown_sample *s)
     int32_t count = 0;
     for (int64_t i = 0; i < length_of(s, SBP_LABELS); i++)
         if (row_of(s, SBP_LABELS)[i] >= 0)
-            count = row_of(s, SBP_DECODER_MASK)[i];
+            count = mask_of(s, SBP_LABELS)[i];
     return count;
 }
 
@@ -92,8 +105,12 @@ static void write_text(const shown_sample *s)
         fprintf(s->out, "%ssample %" PRId64, s->number > 1 || segment > 1 ? "\n" : "", s->number);
         if (s->feed->packs)
             fprintf(s->out, ", pair %d of %d", (int)segment, (int)segments);
-        fprintf(s->out, ": %" PRId64 " and %" PRId64 " tokens\n  input:  %s\n  target: %s\n",
-                count[SBP_INPUTS], count[SBP_TARGETS], input, target);
+        if (s->feed->tokenizer.is_causal &&
+            s->feed->spans.raw) /* each token is the last one's label */
+            fprintf(s->out, ": %" PRId64 " tokens\n  text: %s\n", count[SBP_INPUTS], input);
+        else
+            fprintf(s->out, ": %" PRId64 " and %" PRId64 " tokens\n  input:  %s\n  target: %s\n",
+                    count[SBP_INPUTS], count[SBP_TARGETS], input, target);
     }
 }
 
@@ -109,8 +126,9 @@ static void write_json(const shown_sample *s)
                 decode(&(int64_t){0}, s, side == SBP_INPUTS ? SBP_INPUT_IDS : SBP_LABELS, segment));
         sbp_json_close(&json, ']');
     }
-    for (int input = 0; input < SBP_LABEL_COUNT; input++) {
-        sbp_json_open(&json, s->feed->batch.input[input].name, '[');
+    for (int input = 0; input < SBP_LABEL_COUNT && length_of(s, input); input++) {
+        bool is_shifted = input == SBP_LABELS && sbp_model_is_causal(s->feed->model);
+        sbp_json_open(&json, is_shifted ? "shift_labels" : s->feed->batch.input[input].name, '[');
         for (int64_t i = 0; i < length_of(s, input); i++)
             sbp_json_integer(&json, NULL, row_of(s, input)[i]);
         sbp_json_close(&json, ']');
@@ -124,20 +142,18 @@ static sbp_status open_feed(sbp_feed *out, sbp_warnings *warnings, const sbp_con
     sbp_arena *arena = warnings->arena;
     sbp_safetensors weights;
     sbp_run_origin origin = {0};
-    sbp_t5 model;
-    sbp_feed_spec spec = {
-        .config = config, .model = &model, .origin = &origin, .evaluates = evaluates};
+    sbp_model *model = SBP_NEW(arena, sbp_model, 1);
     sbp_warn_of_all(warnings, config->warnings);
-    SBP_TRY(sbp_config_check_supported(config, err));
-    SBP_TRY(sbp_resolve_t5(&model, arena, config, err));
-    SBP_TRY(sbp_resolve_t5_batch(&spec.sizes, warnings, config, err));
+    SBP_TRY(sbp_resolve_trained(model, warnings, config, err));
+    const sbp_feed_spec spec = {.config = config,
+                                .model = model,
+                                .sizes = model->batch,
+                                .origin = &origin,
+                                .evaluates = evaluates};
     SBP_TRY(sbp_weights_open(&weights, arena, config, config->settings.weights && !evaluates, err));
     origin.weights = weights.path;
     SBP_TRY(sbp_feed_open(out, arena, warnings, &spec, err));
-    sbp_tokenizer *own = &out->tokenizer; /* ids need none, but here one that loads has a use */
-    if (!own->pieces.encoder && !own->is_bytes &&
-        sbp_pieces_load(&own->pieces, arena, own->files.file, "", model.vocab_size, NULL) != SBP_OK)
-        own->pieces.encoder = NULL;
+    sbp_tokenizer_load_for_decoding(&out->tokenizer, arena, model->facts.vocabulary);
     if (out->tokenizer.warning)
         sbp_warn(warnings, "%s", out->tokenizer.warning);
     return SBP_OK;

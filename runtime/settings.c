@@ -105,10 +105,15 @@ static void record_choice(sbp_trainer *t, const char *key, int choice)
     record(t, key, sbp_key_choice(sbp_key_find(key), choice));
 }
 
-static void record_text(sbp_trainer *t, const sbp_config *config, const sbp_key *key)
+const char *sbp_recorded_text(const sbp_config *config, const sbp_key *key)
 {
     const sbp_assignment *given = config->given.at[key - sbp_keys];
-    record(t, key->name, given && *given->text ? given->text : SBP_NOT_SET);
+    return given && *given->text ? given->text : SBP_NOT_SET;
+}
+
+static void record_text(sbp_trainer *t, const sbp_config *config, const sbp_key *key)
+{
+    record(t, key->name, sbp_recorded_text(config, key));
 }
 
 /* As they hold, so a default and the same value written out are alike. */
@@ -138,7 +143,11 @@ static void record_all(sbp_trainer *t, const sbp_config *config, sbp_dtype preci
     record_number(t, "train.save_every", (double)t->save_every);
     record(t, "train.save_interval",
            sbp_print(t->arena, "%ss", sbp_number_text(t->save_interval_s).text));
-    record_number(t, "model.dropout_rate", t->feed.model.dropout_rate);
+    record_text(t, config, SBP_KEY(frozen));
+    record_text(t, config, SBP_KEY(lora_rank));
+    record_text(t, config, SBP_KEY(lora_dropout));
+    if (t->feed.sizes.target_length)
+        record_number(t, "model.dropout_rate", t->feed.model->t5.dropout_rate);
     record_number(t, "data.validation", config->settings.validation);
     record_number(t, "data.noise_density", config->settings.noise_density);
     record_number(t, "data.span_length", config->settings.span_length);
@@ -168,7 +177,10 @@ sbp_status sbp_settings_read(sbp_trainer *trainer, const sbp_config *config,
                              const sbp_training_state *saved, sbp_error *err)
 {
     const sbp_graph *graph = trainer->plan->request.graph;
-    sbp_dtype precision = graph->tensors.at[sbp_graph_find(graph, "shared.weight")].dtype;
+    sbp_dtype precision = SBP_FP32;
+    for (const sbp_tensor *t = graph->tensors.at; t < SBP_END(graph->tensors); t++)
+        if (t->kind == SBP_TENSOR_PARAMETER && t->dtype != SBP_FP32 && precision != SBP_FP16)
+            precision = t->dtype;
     SBP_TRY(read_optimizer(trainer, config, err));
     read_saving(trainer, config, saved);
     trainer->validate_every = config->settings.validate_every;

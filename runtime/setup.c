@@ -18,8 +18,10 @@ typedef struct {
     double started_s;
     const char *resumed; /* the checkpoint's path, or NULL */
     sbp_checkpoint checkpoint;
-    sbp_safetensors weights; /* of the model, where there is no checkpoint */
+    sbp_model model; /* the config's, unless there is a graph */
+    sbp_weight_files weights;
     sbp_readings readings;
+    int base_readings; /* the first of those, which are not of adapters */
     sbp_host host;
     sbp_bytes text; /* of the plan file */
     sbp_trainer *trainer;
@@ -55,7 +57,7 @@ static void write_plan(FILE *out, const void *plan)
 static sbp_status search(setup *s, sbp_error *err)
 {
     sbp_plan *plan = NULL;
-    const sbp_plan_input input = {.config = s->config, .host = &s->host};
+    const sbp_plan_input input = {.config = s->config, .graph = s->options.graph, .host = &s->host};
     sbp_status status = sbp_plan_of(&plan, sbp_arena_child(s->scratch), &input, err);
     if (status == SBP_ERR_INFEASIBLE) {
         sbp_findings *findings = NULL;
@@ -76,28 +78,41 @@ static bool name_one_folder(const char *a, const char *b)
 }
 
 /* Some things can only be planned. */
-static sbp_status check_trainable(const sbp_config *config, sbp_arena *scratch, sbp_error *err)
+static sbp_status check_trainable(setup *s, sbp_error *err)
 {
-    const sbp_by_key *given = &config->given;
-    bool is_fp8 = config->settings.precision == SBP_PRECISION_FP8;
-    const sbp_assignment *const planned[] = {given->lora_rank, given->frozen,
-                                             is_fp8 ? given->precision : NULL};
-    sbp_t5 t5;
-    SBP_TRY(sbp_resolve_t5(&t5, scratch, config, err));
-    if (t5.has_bias_in_each_layer)
-        return SBP_BAD_INPUT(err, "%s: umt5 can be planned, and only t5 and mt5 can be trained",
-                             SBP_WHERE(config, model_type));
-    if (config->settings.attention)
+    const sbp_graph *graph = s->options.graph;
+    sbp_warnings later = sbp_warnings_in(s->scratch); /* the plan will have them */
+    if (!graph) {
+        SBP_TRY(sbp_resolve_trained(&s->model, &later, s->config, err));
+        return sbp_data_find(&(const sbp_assignment *){NULL}, &(sbp_data_kind){0}, s->config, err);
+    }
+    SBP_TRY(sbp_config_check_supported(s->config, err));
+    SBP_TRY(sbp_graph_check(graph, err));
+    if (graph->loss < 0)
+        return SBP_BAD_INPUT(err, "the graph has no loss; name one with sbp_graph_minimize()");
+    return sbp_executor_check(graph, s->comm->device, err);
+}
+
+/* A checkpoint of adapters leaves the rest to model.from. */
+static sbp_status open_weights(setup *s, sbp_error *err)
+{
+    const sbp_assignment *from = s->config->given.lora_from;
+    sbp_weight_files *files = &s->weights;
+    bool is_random = s->config->settings.weights && !s->options.evaluates;
+    files->model = s->checkpoint.tensors[SBP_FILE_WEIGHTS];
+    files->adapters = s->checkpoint.tensors[SBP_FILE_ADAPTERS];
+    if (!files->model.path && !s->options.graph)
+        SBP_TRY(sbp_weights_open(&files->model, s->scratch, s->config, is_random, err));
+    if (!files->model.path && (s->resumed || from))
         return SBP_BAD_INPUT(
-            err,
-            "%s: plain attention is for planning other frameworks' runs; remove train.attention",
-            SBP_WHERE(config, attention));
-    for (int k = 0; k < SBP_COUNT(planned); k++)
-        if (planned[k])
-            return SBP_BAD_INPUT(err,
-                                 "%s: %s: %s is for planning other frameworks' runs; remove it",
-                                 planned[k]->where, planned[k]->key->name, planned[k]->text);
-    return SBP_OK;
+            err, "%s has only adapters; set model.from to the model that they were trained on",
+            s->resumed ? s->resumed : from->text);
+    if (!from || s->resumed)
+        return SBP_OK;
+    SBP_TRY_AT(from->where, sbp_adapter_config_check(s->scratch, from->text, &s->model.lora, err),
+               err);
+    return sbp_safetensors_open(&files->adapters, s->scratch,
+                                sbp_folder_file(s->scratch, from->text, SBP_FILE_ADAPTERS), err);
 }
 
 static sbp_status find_checkpoint(setup *s, sbp_error *err)
@@ -112,18 +127,14 @@ static sbp_status find_checkpoint(setup *s, sbp_error *err)
         return SBP_BAD_INPUT(
             err, "an evaluation neither saves nor resumes; give the weights as model.from");
     SBP_TRY(check_device(s, err));
-    SBP_TRY(sbp_config_check_supported(s->config, err));
-    SBP_TRY(check_trainable(s->config, s->scratch, err));
-    SBP_TRY(sbp_data_find(&(const sbp_assignment *){NULL}, &(sbp_data_kind){0}, s->config, err));
+    SBP_TRY(check_trainable(s, err));
     s->resumed = resume ? sbp_folder_find(s->scratch, resume) : NULL;
     if (resume && !s->resumed && (!save || !name_one_folder(save, resume)))
         return SBP_BAD_INPUT(err,
                              "%s holds no checkpoint; give a folder that --save wrote, or for "
                              "weights alone set model.from",
                              resume);
-    bool is_random = s->config->settings.weights && !s->options.evaluates;
-    return s->resumed ? SBP_OK
-                      : sbp_weights_open(&s->weights, s->scratch, s->config, is_random, err);
+    return s->resumed ? SBP_OK : open_weights(s, err);
 }
 
 static sbp_status open_checkpoint(setup *s, sbp_error *err)
@@ -139,7 +150,9 @@ static sbp_status open_checkpoint(setup *s, sbp_error *err)
 
 static sbp_status check_model(setup *s, sbp_error *err)
 {
-    return sbp_checkpoint_check_model(&s->checkpoint, s->config, s->scratch, err);
+    SBP_TRY(sbp_checkpoint_check_model(&s->checkpoint, s->config,
+                                       s->options.graph ? NULL : &s->model, s->scratch, err));
+    return open_weights(s, err);
 }
 
 static sbp_status find_plan(setup *s, sbp_error *err)
@@ -195,62 +208,84 @@ static void warn_of_slips(const setup *s)
                  s->options.resume_folder);
     if (s->trainer->feed.tokenizer.warning)
         sbp_warn(&plan->warnings, "%s", s->trainer->feed.tokenizer.warning);
-    if (s->options.evaluates && !s->weights.path)
+    if (s->config->given.model_from && !s->weights.model.path && !s->config->settings.weights &&
+        !s->options.graph)
+        sbp_warn(&plan->warnings, "there are no weights beside %s, so they start at random",
+                 s->config->given.model_from->text);
+    if (s->options.evaluates && !s->weights.model.path && !s->options.graph)
         sbp_warn(&plan->warnings, "this is the loss of random weights; to evaluate a checkpoint or "
                                   "a model, give its folder as model.from");
 }
 
 static sbp_batch_spec step_sizes(const sbp_request *request)
 {
-    const sbp_tensor *tensors = request->graph->tensors.at;
-    const int64_t *source = tensors[sbp_graph_find(request->graph, "input_ids")].shape.extent;
-    const int64_t *target = tensors[sbp_graph_find(request->graph, "labels")].shape.extent;
-    return (sbp_batch_spec){.samples = source[0] * request->accumulation,
-                            .source_length = source[1],
-                            .target_length = target[1],
-                            .precision = SBP_FP32};
+    return (sbp_batch_spec){.samples = sbp_graph_samples(request->graph) * request->accumulation,
+                            .source_length = sbp_graph_sequence_length(request->graph),
+                            .target_length = request->model->batch.target_length};
+}
+
+/* Under adapters a model that has a file of its own is not saved again. */
+static unsigned tensor_files(const setup *s)
+{
+    bool has_base = s->weights.model.path && !s->checkpoint.tensors[SBP_FILE_WEIGHTS].path;
+    return 1U << SBP_FILE_MOMENTS | (s->model.lora.rank ? 1U << SBP_FILE_ADAPTERS : 0) |
+           (s->model.lora.rank && has_base ? 0 : 1U << SBP_FILE_WEIGHTS);
+}
+
+static sbp_status open_data(setup *s, sbp_error *err)
+{
+    sbp_trainer *trainer = s->trainer;
+    const sbp_run_origin origin = {.weights = s->resumed ? s->resumed : s->weights.model.path,
+                                   .own = s->resumed ? &s->checkpoint.tokenizer : NULL};
+    bool reads = s->comm->rank == 0;
+    const sbp_feed_spec feed = {.config = s->config,
+                                .model = trainer->plan->request.model,
+                                .sizes = step_sizes(&trainer->plan->request),
+                                .origin = reads ? &origin : NULL,
+                                .evaluates = s->options.evaluates};
+    trainer->weights = origin.weights ? sbp_print(s->arena, "%s", origin.weights) : NULL;
+    trainer->tensor_files = tensor_files(s);
+    trainer->is_given = SBP_NEW(s->arena, bool, trainer->plan->request.graph->tensors.count);
+    SBP_TRY(sbp_feed_open(&trainer->feed, s->arena, &trainer->plan->warnings, &feed, err));
+    if (!reads || s->options.evaluates || s->options.graph)
+        return SBP_OK;
+    return sbp_handed_on_read(trainer, s->config, s->resumed ? &s->checkpoint : NULL,
+                              origin.weights != NULL, err);
 }
 
 static sbp_status load(setup *s, sbp_error *err)
 {
     sbp_trainer *trainer = s->trainer = SBP_NEW(s->arena, sbp_trainer, 1);
-    sbp_t5 model;
+    const bool *is_undecayed = NULL;
     trainer->arena = s->arena;
     if (s->options.plan_path && s->comm->rank != 0)
         SBP_TRY(sbp_plan_compare_copy(s->scratch, s->options.plan_path, s->text, err));
     sbp_plan_input input = {.config = s->config,
+                            .graph = s->options.graph,
                             .host = &s->host,
                             .plan_file =
                                 s->options.plan_path ? s->options.plan_path : "rank 0's plan",
                             .is_own_plan = !s->options.plan_path};
     SBP_TRY(sbp_plan_read(&trainer->plan, s->arena, input, s->text, err));
-    SBP_TRY(sbp_resolve_t5(&model, s->scratch, s->config, err));
-    model.dense_act_fn = sbp_print(s->arena, "%s", model.dense_act_fn);
-    const sbp_run_origin origin = {.weights = s->resumed ? s->resumed : s->weights.path,
-                                   .own = s->resumed ? &s->checkpoint.tokenizer : NULL};
-    bool reads = s->comm->rank == 0;
-    const sbp_feed_spec feed = {.config = s->config,
-                                .model = &model,
-                                .sizes = step_sizes(&trainer->plan->request),
-                                .origin = reads ? &origin : NULL,
-                                .evaluates = s->options.evaluates};
-    const bool *is_undecayed = NULL;
-    trainer->weights = origin.weights ? sbp_print(s->arena, "%s", origin.weights) : NULL;
-    SBP_TRY(sbp_settings_find_undecayed(&is_undecayed, s->arena, trainer->plan->request.graph,
-                                        s->config, err));
-    SBP_TRY(sbp_feed_open(&trainer->feed, s->arena, &trainer->plan->warnings, &feed, err));
-    if (reads && !s->options.evaluates)
-        SBP_TRY(sbp_handed_on_read(trainer, s->config, s->resumed ? &s->checkpoint : NULL,
-                                   origin.weights != NULL, err));
-    SBP_TRY(sbp_executor_prepare(&trainer->executor, s->arena, s->comm, trainer->plan,
-                                 &trainer->feed.batch, is_undecayed, err));
+    sbp_plan *plan = trainer->plan;
+    SBP_TRY(
+        sbp_settings_find_undecayed(&is_undecayed, s->arena, plan->request.graph, s->config, err));
+    SBP_TRY(open_data(s, err));
+    SBP_TRY(sbp_executor_prepare(&trainer->executor, s->arena, s->comm, plan,
+                                 sbp_inputs_of(s->arena, &plan->request, &trainer->feed.batch),
+                                 is_undecayed, err));
     SBP_TRY(sbp_settings_read(trainer, s->config, s->resumed ? &s->checkpoint.state : NULL, err));
     read_options(trainer, s);
     warn_of_slips(s);
+    SBP_TRY(sbp_weights_read(&s->readings, &s->base_readings, &trainer->executor, &plan->warnings,
+                             s->config, &s->weights, s->scratch, err));
+    if (!s->checkpoint.tensors[SBP_FILE_WEIGHTS].path)
+        SBP_TRY(
+            sbp_weights_expect(&s->readings, &s->weights.model, SBP_FILE_WEIGHTS, s->scratch, err));
     if (s->resumed)
         return sbp_checkpoint_restore(&s->readings, trainer, &s->checkpoint, s->scratch, err);
-    return sbp_weights_load(&s->readings, &trainer->executor, trainer->plan, s->config, &s->weights,
-                            s->scratch, err);
+    return sbp_weights_expect(&s->readings, &s->weights.adapters, SBP_FILE_ADAPTERS, s->scratch,
+                              err);
 }
 
 static sbp_status run_stage(setup *s, sbp_status (*stage)(setup *, sbp_error *), sbp_error *err)
@@ -281,6 +316,19 @@ static sbp_status verify(setup *s, sbp_error *err)
     return advise(s, status, err);
 }
 
+static sbp_status check_base(setup *s, sbp_error *err)
+{
+    sbp_trainer *trainer = s->trainer;
+    for (int r = 0; r < s->base_readings && !sbp_has(trainer->tensor_files, SBP_FILE_WEIGHTS); r++)
+        trainer->base += s->readings.at[r].whole;
+    if (!s->resumed || trainer->base == s->checkpoint.state.base)
+        return SBP_OK;
+    return SBP_BAD_INPUT(err,
+                         "%s is not the model that the adapters of %s were trained on; set "
+                         "model.from to that, or start anew from them with train.lora.from",
+                         s->weights.model.path, s->resumed);
+}
+
 static sbp_status set_up(setup *s, sbp_error *err)
 {
     SBP_TRY(sbp_ranks_compare(s->comm, s->config, &s->options, err));
@@ -299,6 +347,7 @@ static sbp_status set_up(setup *s, sbp_error *err)
     SBP_TRY(sbp_comm_broadcast(s->comm, (void *)s->text.data, s->text.size, err));
     SBP_TRY(run_stage(s, load, err));
     SBP_TRY(verify(s, err));
+    SBP_TRY(run_stage(s, check_base, err));
     SBP_TRY(sbp_input_start(s->trainer, s->config->settings.validation_samples, err));
     if (s->options.save_folder)
         SBP_TRY(sbp_saving_start(s->trainer, s->options.save_folder, s->resumed, err));

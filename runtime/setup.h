@@ -3,8 +3,6 @@
 #define SBP_RUNTIME_SETUP_H
 
 #include "driver/config/config.h"
-#include "models/families/t5_batch.h"
-#include "runtime/checksum.h"
 #include "runtime/trainer.h"
 
 /* settings.c: expects the trainer's plan and feed. `saved` is the state that the run resumes, or
@@ -29,24 +27,5 @@ sbp_status sbp_batch_compare(sbp_comm *comm, const sbp_batch *batch, sbp_error *
 /* Local. Only rank 0 needs the plan file, but a rank that sees one must see the same. */
 sbp_status sbp_plan_compare_copy(sbp_arena *scratch, const char *path, sbp_bytes first_ranks,
                                  sbp_error *err);
-
-/* weights.c: the parameters' first values. Each rank makes or reads its own shards, and no more.
- * The weights beside the config's `model.from`. `out->path` is NULL if the run is to start at
- * random. Weights in a form that is not read are an error. */
-sbp_status sbp_weights_open(sbp_safetensors *out, sbp_arena *arena, const sbp_config *config,
-                            bool is_random, sbp_error *err);
-
-/* Reads those, or without any draws them from the executor's seed. Adds to the plan's warnings. */
-sbp_status sbp_weights_load(sbp_readings *readings, sbp_executor *executor, sbp_plan *plan,
-                            const sbp_config *config, const sbp_safetensors *file,
-                            sbp_arena *scratch, sbp_error *err);
-
-/* Adds a reading for every parameter, also for those of other stages. */
-sbp_status sbp_weights_read(sbp_readings *readings, sbp_executor *executor,
-                            const sbp_safetensors *file, sbp_arena *scratch, sbp_error *err);
-
-/* Sets this rank's shard from the reading's tensor. */
-void sbp_weights_fill(const sbp_executor *executor, const sbp_lasting *lasting,
-                      sbp_reading *reading, sbp_arena *scratch);
 
 #endif

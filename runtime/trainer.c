@@ -98,22 +98,21 @@ static sbp_status run_passes(sbp_trainer *trainer, sbp_error *err)
 {
     sbp_executor *executor = &trainer->executor;
     executor->loss_scale = ldexpf(1, (int)trainer->scale.exponent);
-    SBP_TRY(sbp_executor_differentiate(executor, err));
-    return sbp_executor_read_totals(executor, err);
+    return sbp_trainer_run(trainer, sbp_executor_differentiate, err);
 }
 
 /* A batch whose gradients overflow is run again, so none is skipped, and the steps are those of any
  * other precision. */
 static sbp_status run_scaled(sbp_trainer *trainer, sbp_error *err)
 {
-    const float *totals = trainer->executor.totals;
+    const sbp_executor *e = &trainer->executor;
     sbp_loss_scale *scale = &trainer->scale;
     if (scale->is_dynamic && scale->calm_steps >= SBP_CALM_STEPS_TO_GROW)
         *scale = (sbp_loss_scale){.is_dynamic = true,
                                   .exponent = sbp_min(scale->exponent + 1, SBP_MOST_SCALE_EXPONENT),
                                   .calm_steps = 0};
     SBP_TRY(run_passes(trainer, err));
-    while (scale->exponent > 0 && isfinite(totals[0]) && !isfinite(totals[1])) {
+    while (scale->exponent > 0 && isfinite(e->totals[0]) && !isfinite(e->totals[1])) {
         *scale = (sbp_loss_scale){.is_dynamic = true, .exponent = scale->exponent - 1};
         SBP_TRY(run_passes(trainer, err));
     }
@@ -124,7 +123,6 @@ static sbp_status run_scaled(sbp_trainer *trainer, sbp_error *err)
 sbp_status sbp_trainer_differentiate(sbp_metrics *out, sbp_trainer *trainer, sbp_error *err)
 {
     sbp_executor *executor = &trainer->executor;
-    const float *totals = executor->totals;
     executor->optimizer.step = trainer->steps_done + 1;
     executor->optimizer.lr = sbp_lr_at(&trainer->lr, executor->optimizer.step);
     int64_t tokens_before = trainer->tokens;
@@ -132,6 +130,7 @@ sbp_status sbp_trainer_differentiate(sbp_metrics *out, sbp_trainer *trainer, sbp
     SBP_TRY(sbp_input_next(trainer, err));
     double data_seconds = MPI_Wtime() - start;
     SBP_TRY(run_scaled(trainer, err));
+    const float *totals = executor->totals;
     *out = (sbp_metrics){.step = executor->optimizer.step,
                          .loss = totals[0],
                          .grad_norm = sqrt((double)totals[1]) / executor->loss_scale,
@@ -175,7 +174,7 @@ static sbp_status save(sbp_trainer *trainer, sbp_error *err)
 {
     double loss = 0;
     double start = MPI_Wtime();
-    SBP_TRY(sbp_evaluate_batch(&loss, trainer, err));
+    SBP_TRY(sbp_evaluate_for_saving(&loss, trainer, err));
     if (!isfinite(loss))
         return SBP_FAIL(err, SBP_ERR_DIVERGED,
                         "after step %" PRId64

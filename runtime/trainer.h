@@ -21,6 +21,7 @@ enum { SBP_FIRST_SCALE_EXPONENT = 16, SBP_CALM_STEPS_TO_GROW = 1000 };
 struct sbp_trainer {
     sbp_arena *arena;
     sbp_plan *plan;
+    sbp_arena *widened; /* of its schedule, once the experts have needed more room */
     sbp_feed feed;
     sbp_executor executor;
     sbp_trace trace;
@@ -33,8 +34,10 @@ struct sbp_trainer {
     bool saves_if_long;                      /* in a new folder, while it has none */
     bool is_saving_asked, is_interval_given; /* by the config */
     sbp_keep keep;
-    int64_t last_saved;  /* the step */
-    int64_t steps_taken; /* since this start */
+    unsigned tensor_files; /* the set that checkpoints have */
+    uint64_t base;         /* as in sbp_training_state */
+    int64_t last_saved;    /* the step */
+    int64_t steps_taken;   /* since this start */
     /* For these, 0 is none. */
     int64_t save_every, validate_every;
     double clip_norm, time_limit_s, save_interval_s;
@@ -43,6 +46,7 @@ struct sbp_trainer {
     double seconds_at_peak;                               /* that a step's products would take */
 
     /* The data so far. */
+    bool *is_given;               /* by tensor: a caller has set this input */
     sbp_batch_counts counts;      /* of the last batch */
     int64_t examples, tokens;     /* of the whole run */
     int64_t truncated[SBP_SIDES]; /* since this start */
@@ -56,7 +60,6 @@ struct sbp_trainer {
     const char *news;
     SBP_LIST(sbp_batch) held_out;
     sbp_bytes handed_on[SBP_FILES]; /* the files that checkpoints get as they are */
-    const sbp_value *source_config; /* or NULL */
     const char *weights;            /* their path, or NULL */
 };
 
@@ -66,10 +69,25 @@ sbp_status sbp_input_start(sbp_trainer *trainer, int64_t validation_samples, sbp
 sbp_status sbp_input_next(sbp_trainer *trainer, sbp_error *err);
 sbp_status sbp_input_held_out(sbp_trainer *trainer, int64_t batch, sbp_error *err);
 
+/* tensors.c: all of a graph's inputs, of which a built-in model's batch has some. The second
+ * refuses those that a caller has not set. */
+sbp_inputs sbp_inputs_of(sbp_arena *arena, const sbp_request *request, const sbp_batch *batch);
+sbp_status sbp_inputs_check_given(const sbp_trainer *trainer, sbp_error *err);
+
+/* growth.c: collective. Runs the executor's passes and reads their totals, again with more room if
+ * the experts need it. */
+sbp_status sbp_trainer_run(sbp_trainer *trainer, sbp_status (*passes)(sbp_executor *, sbp_error *),
+                           sbp_error *err);
+
+/* settings.c: a key as it is recorded. */
+const char *sbp_recorded_text(const sbp_config *config, const sbp_key *key);
+
 /* evaluate.c, without dropout or z-loss: the loss of the current batch, and that of the
  * validation's.
  */
 sbp_status sbp_evaluate_batch(double *loss, sbp_trainer *trainer, sbp_error *err);
+sbp_status sbp_evaluate_for_saving(double *loss, sbp_trainer *trainer,
+                                   sbp_error *err); /* it never grows */
 sbp_status sbp_evaluate_held_out(double *loss, sbp_trainer *trainer, sbp_error *err);
 
 /* The two halves of a step. Between them, the gradients lie in the layouts of the optimizer's

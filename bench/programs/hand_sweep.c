@@ -107,7 +107,9 @@ static void try_config(sweep *s, const sbp_parallel *parallel, const char *strat
     for (int v = 1; v <= most; v += s->is_coarse ? v : 1)
         for (int z = s->is_coarse ? SBP_COUNT(zeros) - 1 : 0; z < SBP_COUNT(zeros); z++)
             if (ns / parallel->stages < s->best_ns &&
-                sbp_parallel_interleaves(parallel, &s->asked, v))
+                (v == 1 ||
+                 (parallel->stages > 1 && parallel->accumulation % parallel->stages == 0 &&
+                  parallel->stages * v <= s->asked.graph->layers + 1)))
                 try_recomputation(s, parallel, strategy, zeros[z], v);
 }
 

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "driver/request.h"
-#include "models/families/t5_batch.h"
+#include "models/batch.h"
 #include "planner/layouts/strategy.h"
 
 enum {
@@ -81,28 +81,21 @@ static void read_t5_lengths(sbp_batch_spec *batch, const model_reader *r,
                 .targets;
 }
 
-sbp_status sbp_resolve_t5_batch(sbp_batch_spec *out, sbp_warnings *warnings,
-                                const sbp_config *config, sbp_error *err)
+/* Zeros without one. */
+static sbp_status measure_batch(sbp_batch_spec *out, const model_reader *r, sbp_error *err)
 {
-    const model_reader r = {.arena = warnings->arena, .warnings = warnings, .config = config};
-    const sbp_assignment *file = config->given.batch_file;
-    sbp_batch_spec fixed = {0};
-    if (file)
-        SBP_TRY_AT(file->where, sbp_batch_measure(&fixed, r.arena, file->text, err), err);
-    *out = (sbp_batch_spec){
-        .samples = read_size(&r, SBP_KEY(global_batch), fixed.samples, ASSUMED_SAMPLES_PER_DEVICE)};
-    read_t5_lengths(out, &r, &fixed);
-    return SBP_OK;
+    const sbp_assignment *file = r->config->given.batch_file;
+    *out = (sbp_batch_spec){0};
+    return file ? sbp_error_at(file->where, sbp_batch_measure(out, r->arena, file->text, err), err)
+                : SBP_OK;
 }
 
 static sbp_status read_t5(const model_reader *r, sbp_error *err)
 {
-    const sbp_assignment *file = r->config->given.batch_file;
     sbp_batch_spec *batch = &r->model->batch;
-    sbp_batch_spec fixed = {0};
+    sbp_batch_spec fixed;
     SBP_TRY(sbp_resolve_t5(&r->model->t5, r->arena, r->config, err));
-    if (file)
-        SBP_TRY_AT(file->where, sbp_batch_measure(&fixed, r->arena, file->text, err), err);
+    SBP_TRY(measure_batch(&fixed, r, err));
     SBP_TRY(read_samples(r, fixed.samples, 0, err));
     read_t5_lengths(batch, r, &fixed);
     r->model->facts = sbp_facts_of_t5(&r->model->t5);
@@ -118,16 +111,39 @@ static double initializer_range(const sbp_assignment *given, const sbp_family *f
     return family->facts.initializer_range > 0 ? family->facts.initializer_range : 0.02;
 }
 
+/* PyTorch counts a negative id from the end. */
+static int64_t padding_of(const sbp_model_facts *m, const sbp_config *config)
+{
+    const sbp_assignment *given = config->last.pad_token_id;
+    const char *text = given ? given->value->text : config->family->pad_token_id;
+    int64_t id = 0;
+    if (!config->family->pad_token_id || !sbp_integer_parse(&id, text) || id >= m->vocabulary ||
+        id < -m->vocabulary)
+        return -1;
+    return id < 0 ? id + m->vocabulary : id;
+}
+
+/* sbp train keys its masks by place, so such a model's sequences stay in their order. */
+static bool drops_out(const sbp_model *model)
+{
+    const sbp_model_facts *m = &model->facts;
+    return m->dropout + m->attention_dropout + m->embedding_dropout + m->inner_dropout +
+               model->lora.dropout >
+           0;
+}
+
 static sbp_status read_transformer(const model_reader *r, sbp_error *err)
 {
     const sbp_config *config = r->config;
     const sbp_architecture *architecture = config->family->architecture;
     sbp_model *model = r->model;
+    sbp_batch_spec fixed;
     SBP_TRY(sbp_resolve_transformer(model, r->arena, config, err));
+    SBP_TRY(measure_batch(&fixed, r, err));
     int64_t positions = model->facts.positions - model->facts.reserved_positions;
-    int64_t length = read_size(r, SBP_KEY(sequence_length), 0,
+    int64_t length = read_size(r, SBP_KEY(sequence_length), fixed.source_length,
                                sbp_max(1, sbp_min(positions, LONGEST_ASSUMED_LENGTH)));
-    SBP_TRY(read_samples(r, 0, length, err));
+    SBP_TRY(read_samples(r, fixed.samples, length, err));
     if (architecture->positions_key && length > positions)
         return SBP_BAD_INPUT(err,
                              "%s: the model has %" PRId64 " positions, and the length is %" PRId64
@@ -135,10 +151,11 @@ static sbp_status read_transformer(const model_reader *r, sbp_error *err)
                              SBP_WHERE(config, sequence_length), positions, length,
                              architecture->positions_key);
     sbp_warn_ignored(r->warnings, config->given.target_length, "only T5 has targets of their own");
-    sbp_warn_ignored(r->warnings, config->given.batch_file, "it is read only for T5");
     model->facts.sequence_length = model->batch.source_length = length;
     model->facts.initializer_range =
         initializer_range(config->given.initializer_range, config->family);
+    model->facts.padding = padding_of(&model->facts, config);
+    model->batch.balances_context = r->request->software.runtime || !drops_out(model);
     if (architecture->has_rope)
         sbp_resolve_rope(&model->facts, r->arena, config);
     return SBP_OK;
@@ -199,25 +216,57 @@ static bool must_store_scores(const model_reader *r)
            (sbp_family_is_among(r->config->family, families) || r->config->settings.alibi);
 }
 
-static sbp_status read_built_in(const model_reader *r, sbp_dtype precision, sbp_error *err)
+static sbp_status read_family(const model_reader *r, sbp_dtype precision, sbp_error *err)
 {
     const sbp_config *config = r->config;
     sbp_model *model = r->model;
     model->family = config->family;
     model->implementations = r->request->software.implementations;
-    model->batch =
-        (sbp_batch_spec){.precision = precision,
-                         .is_plain = config->settings.attention || must_store_scores(r),
-                         .balances_context = config->family && config->family->architecture->add};
+    model->batch = (sbp_batch_spec){.precision = precision,
+                                    .is_plain = config->settings.attention || must_store_scores(r)};
+    model->z_loss = config->settings.z_loss;
     SBP_TRY(model->family && model->family->architecture->add ? read_transformer(r, err)
                                                               : read_t5(r, err));
-    model->type = config->given.model_type->text;
+    model->type = sbp_print(r->arena, "%s", config->given.model_type->text);
     model->facts.has_details = true;
     model->facts.precision = sbp_dtype_name(precision);
     model->facts.attention = model->batch.is_plain ? "plain" : "fused";
     model->facts.global_batch = model->batch.samples * r->request->accumulation;
     model->facts.sequence_length = model->batch.source_length;
     model->facts.target_length = model->batch.target_length;
+    sbp_find_obstacle(model, r->arena, config);
+    return SBP_OK;
+}
+
+sbp_status sbp_resolve_trained(sbp_model *out, sbp_warnings *warnings, const sbp_config *config,
+                               sbp_error *err)
+{
+    sbp_request alone = {.cluster = sbp_cluster_of(sbp_preset_find("cpu"), 1, 1),
+                         .accumulation = 1};
+    const model_reader r = {.arena = warnings->arena,
+                            .warnings = warnings,
+                            .config = config,
+                            .request = &alone,
+                            .model = out};
+    *out = (sbp_model){0};
+    SBP_TRY(sbp_config_check_supported(config, err));
+    if (config->model == sbp_graph_keys)
+        return SBP_BAD_INPUT(err,
+                             "%s: a graph can be planned, and sbp train has data only for built-in "
+                             "models; a C program can train one (docs/api.md)",
+                             config->name);
+    SBP_TRY(sbp_resolve_finetuning(out, r.arena, config, err));
+    SBP_TRY(read_family(&r, SBP_FP32, err));
+    return out->obstacle ? SBP_BAD_INPUT(err, "%s: this can be planned, and not trained: %s",
+                                         config->name, out->obstacle)
+                         : SBP_OK;
+}
+
+static sbp_status read_built_in(const model_reader *r, sbp_dtype precision, sbp_error *err)
+{
+    const sbp_config *config = r->config;
+    sbp_model *model = r->model;
+    SBP_TRY(read_family(r, precision, err));
     SBP_TRY(limit_samples(r, err));
     note_departures(r);
     return sbp_error_at(config->name,

@@ -10,6 +10,11 @@ sbp_status sbp_resolve_model(sbp_request *request, sbp_warnings *warnings, sbp_a
                              const sbp_config *config, sbp_dtype precision,
                              const char *accumulation_where, sbp_error *err);
 
+/* The config's model as one device would train it, with no graph. Refuses one that sbp train cannot
+ * run. */
+sbp_status sbp_resolve_trained(sbp_model *out, sbp_warnings *warnings, const sbp_config *config,
+                               sbp_error *err);
+
 /* The sizes of a built-in model, with no batch and no graph. */
 sbp_status sbp_resolve_sizes(sbp_model_facts *out, sbp_arena *arena, const sbp_config *config,
                              sbp_error *err);
@@ -19,7 +24,7 @@ sbp_status sbp_resolve_import(sbp_model *out, sbp_warnings *warnings, sbp_arena 
                               const sbp_config *config, sbp_dtype precision, sbp_error *err);
 void sbp_warn_of_unknown_ops(sbp_warnings *warnings, const sbp_plan *plan); /* with their cost */
 
-/* Refuses any other model, as one that cannot be trained. */
+/* For the family of T5, or to refuse a config that has no model. */
 sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *config, sbp_error *err);
 
 /* For any other family. */
@@ -30,6 +35,9 @@ sbp_status sbp_resolve_layers(sbp_model_facts *m, sbp_arena *arena, const sbp_co
                               sbp_error *err);
 void sbp_resolve_rope(sbp_model_facts *m, sbp_arena *arena,
                       const sbp_config *config); /* at its length */
+
+/* trainable.c: sets `obstacle`, in a model that has the rest. */
+void sbp_find_obstacle(sbp_model *model, sbp_arena *arena, const sbp_config *config);
 
 /* finetuning.c reads train.lora, train.frozen and fp8; and once there is a graph, checks that they
  * found what they name. */

@@ -75,19 +75,12 @@ static void read_head(sbp_t5 *t5, sbp_arena *arena, const sbp_config *config)
 
 sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *config, sbp_error *err)
 {
-    const sbp_assignment *type = config->given.model_type;
-    if (config->model == sbp_graph_keys)
-        return SBP_BAD_INPUT(err, "%s: a graph can be planned, and only t5 and mt5 can be trained",
-                             config->name);
-    if (!type)
+    if (!config->given.model_type)
         return SBP_BAD_INPUT(
             err,
             "%s: the model is missing; set model.model_type, as to t5 or llama, or "
             "model.from to a Hugging Face folder or a model file",
             config->name);
-    if (config->family->architecture != &sbp_t5_architecture)
-        return SBP_BAD_INPUT(err, "%s: %s can be planned, and only t5 and mt5 can be trained",
-                             type->where, type->text);
     sbp_t5 t5 = config->family->t5;
 #define READ(key) SBP_OVERRIDE(t5.key, config, key)
     READ(vocab_size);
@@ -108,7 +101,6 @@ sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *confi
     READ(initializer_factor);
     READ(tie_word_embeddings);
 #undef READ
-    t5.z_loss = config->settings.z_loss;
     read_head(&t5, arena, config);
     read_feed_forward(&t5, config);
     *out = t5;

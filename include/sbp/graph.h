@@ -26,6 +26,7 @@ typedef struct {
 } sbp_tensor_spec;
 
 #define SBP_MAX_INPUTS 6
+#define SBP_MAX_OUTPUTS 3
 #define SBP_MAX_ATTRS 8
 #define SBP_MAX_LISTS 4
 
@@ -54,6 +55,33 @@ SBP_API void sbp_graph_free(sbp_graph *graph); /* accepts NULL */
 SBP_API int sbp_graph_input(sbp_graph *graph, const sbp_tensor_spec *spec);
 SBP_API int sbp_graph_parameter(sbp_graph *graph, const sbp_tensor_spec *spec);
 SBP_API int sbp_graph_op(sbp_graph *graph, const sbp_op_spec *spec);
+
+/* Makes a layer of the ops from the one that produces `first` to the latest. Recomputation and
+ * pipelines go by layers. In a graph that marks none, sbp takes the runs of ops that repeat. */
+SBP_API void sbp_graph_layer(sbp_graph *graph, int first);
+
+/* One rank's part of an operand, in the device's memory and the tensor's type. */
+typedef struct {
+    void *data; /* backward gets the inputs', and not the outputs' */
+    void
+        *gradient; /* in backward: an output's is given, and an input's is to be set, unless NULL */
+    sbp_shard shard; /* it may be empty */
+} sbp_operand;
+
+/* `operands` are the inputs and then the outputs. On a GPU it queues its work on `cuda_stream`. It
+ * communicates with no other rank, and may be called again for the same values. */
+typedef void sbp_op_kernel(const sbp_operand *operands, void *cuda_stream, void *context);
+
+typedef struct {
+    const char *type; /* for sbp_op_spec */
+    const char *rule; /* as in "mk,kn->mn sum=k linear=0,1"; docs/ops.md has the notation */
+    sbp_op_kernel *forward, *backward; /* a plan needs neither */
+    void *context;
+    int runs_on_gpu; /* else on the CPU */
+} sbp_op_definition;
+
+/* Gives this graph a new type of op. sbp derives its signatures and its cost from the rule. */
+SBP_API void sbp_graph_define(sbp_graph *graph, const sbp_op_definition *definition);
 
 /* Makes this a training graph: plans then cover the backward pass from the scalar `loss`, and the
  * optimizer. Without it, they cover inference. */

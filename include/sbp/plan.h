@@ -27,6 +27,48 @@ SBP_API int64_t sbp_plan_peak_bytes(const sbp_plan *plan); /* on the fullest dev
 SBP_API sbp_status sbp_plan_layout(sbp_layout *out, const sbp_plan *plan, const char *tensor,
                                    sbp_error *err);
 
+/* A plan as data. Stage s has the ranks from s times the mesh's devices on. Texts are borrowed. */
+typedef struct {
+    sbp_mesh mesh; /* of one stage */
+    int stages, interleave;
+    const char *schedule; /* "1f1b", "interleaved" or "zero_bubble" */
+    int64_t micro_batches;
+    int ops, reshards; /* how many the two functions below have */
+} sbp_plan_outline;
+
+SBP_API sbp_plan_outline sbp_plan_outline_of(const sbp_plan *plan);
+
+typedef struct {
+    const char *name;
+    sbp_dtype dtype;
+    sbp_shape shape; /* in one micro-batch */
+    sbp_layout layout;
+} sbp_planned_tensor;
+
+/* An op with its signature. They are numbered from 0, in the order of the forward pass. */
+typedef struct {
+    const char *name, *type;
+    int stage, layer; /* the latter is -1 outside all layers */
+    int inputs, outputs;
+    sbp_planned_tensor input[SBP_MAX_INPUTS], output[SBP_MAX_OUTPUTS];
+} sbp_planned_op;
+
+SBP_API sbp_status sbp_plan_op(sbp_planned_op *out, const sbp_plan *plan, int index,
+                               sbp_error *err);
+
+/* A tensor's way from one layout to another in a stage, or from one stage to another. */
+typedef struct {
+    sbp_planned_tensor from, to;
+    int from_stage, to_stage;
+    const char *purpose; /* "forward", "backward", "gradient", "reduce" or "update" */
+    int64_t count;       /* in a step */
+} sbp_planned_reshard;
+
+/* `route` may be NULL. Else it gets the plan's steps for that tensor, dense, on those stages'
+ * ranks. It is yours to run with sbp/run.h, and to free. */
+SBP_API sbp_status sbp_plan_reshard(sbp_planned_reshard *out, sbp_route **route,
+                                    const sbp_plan *plan, int index, sbp_error *err);
+
 /* What the user should know about the input, a line each; "" if nothing. Borrowed. */
 SBP_API const char *sbp_plan_warnings(const sbp_plan *plan);
 

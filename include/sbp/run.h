@@ -106,9 +106,10 @@ typedef struct {
     const volatile sig_atomic_t *stop; /* once it is not 0 on any rank, the next step is the last */
     int traced_steps;                  /* the first ones, for sbp_trainer_write_trace() */
     int evaluates;                     /* it is for sbp_trainer_evaluate(), and takes no steps */
+    const sbp_graph *graph; /* to train in place of the config's model, on batches that you set */
 } sbp_trainer_options;
 // clang-format off
-#define SBP_TRAINER_OPTIONS_INIT {1, NULL, NULL, NULL, 0, NULL, 0, 0}
+#define SBP_TRAINER_OPTIONS_INIT {1, NULL, NULL, NULL, 0, NULL, 0, 0, NULL}
 // clang-format on
 
 /* Plans, and loads the config's model and data, on the devices of `comm`. `options` may be NULL. Of
@@ -140,6 +141,16 @@ SBP_API sbp_status sbp_trainer_save_if_long(sbp_trainer *trainer, sbp_error *err
 SBP_API sbp_status sbp_trainer_check_output(const sbp_trainer *trainer, const char *path,
                                             sbp_error *err);
 
+/* Sets a parameter, whole and in fp32; or an input of your graph, in its type. An input holds until
+ * it is set again, and has a step's micro-batches one after another along its batch dimension. All
+ * ranks give the same values, in host memory, and each takes its shard. */
+SBP_API sbp_status sbp_trainer_set(sbp_trainer *trainer, const char *name, const void *values,
+                                   size_t size_bytes, sbp_error *err);
+
+/* Gives every rank a whole parameter. */
+SBP_API sbp_status sbp_trainer_get(float *out, size_t size_bytes, sbp_trainer *trainer,
+                                   const char *name, sbp_error *err);
+
 /* One optimizer step, and then the checkpoint and the validation that are due, as both are after
  * the last step. A loss or gradient norm that is not finite gives SBP_ERR_DIVERGED on every rank,
  * and is never saved. */
@@ -155,7 +166,7 @@ typedef struct {
 } sbp_evaluation;
 
 /* Takes one more batch, and gives the totals so far. The data is what data.validation holds out, or
- * without that key all of it. */
+ * without that key all of it. For a graph of your own it is the inputs as they are, at any time. */
 SBP_API sbp_status sbp_trainer_evaluate(sbp_evaluation *out, sbp_trainer *trainer, sbp_error *err);
 
 /* Local, and needs no MPI. Writes the first `count` samples of a run on the config, or of its

@@ -59,8 +59,10 @@ static int embed(const sbp_stack *s)
 {
     const sbp_model_facts *m = s->model;
     const sbp_decoder_names *names = m->names;
-    int x = sbp_stack_embed(s, names->embedding, sbp_build_tokens(&s->b, "input_ids", s->length),
-                            s->vocabulary, embedding_width(s));
+    int ids = sbp_build_tokens(&s->b, "input_ids", s->length);
+    int table = sbp_stack_weight(s, names->embedding, s->vocabulary, embedding_width(s));
+    int x = SBP_BUILD(&s->b, "embedding", names->embedding, SBP_FROM(ids, table),
+                      .attr = {{"padding", (double)m->padding}});
     x = sbp_build_scaled(&s->b, names->embedding, x, m->embedding_scale);
     if (m->embedding_width != m->width)
         x = sbp_stack_linear(s, names->project_in, x, s->width, embedding_width(s), false);

@@ -15,6 +15,10 @@ struct sbp_decoder_names {
     const char *gate, *up, *down; /* a gated block without the first has both in the second */
     const char *router, *shared_experts, *shared_gate;
     const char *const *expert_targets; /* the experts' gate, up and down, if PEFT adapts them */
+    /* Where a file differs from the model in memory. With `expert_targets`, it has those modules
+     * for each expert. */
+    const char *stored_head, *stored_experts; /* for `head`, and for sublayer[1] */
+    bool stores_queries_first;                /* in `qkv` */
 };
 
 extern const sbp_decoder_names sbp_llama_names, sbp_gemma_names, sbp_olmo_names, sbp_phi_names,

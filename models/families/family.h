@@ -27,7 +27,9 @@ typedef struct {
      * NULL if none can. */
     bool (*is_local)(const sbp_model_facts *model, int64_t layer, bool has_rope);
     sbp_mixer local;
-    bool has_window_switch; /* use_sliding_window turns the window on */
+    const char *trained_as;   /* transformers' class; NULL if sbp train cannot run it */
+    const char *pad_token_id; /* its default, or ""; NULL if the embedding has no row for padding */
+    bool has_window_switch;   /* use_sliding_window turns the window on */
 } sbp_family;
 
 const sbp_family *sbp_family_at(int index);          /* NULL past the last */

@@ -24,9 +24,10 @@ const sbp_decoder_names sbp_gemma_names = {TRUNK, SUBLAYERS, GATED, OUTPUT_NORMS
     .norm = {"input_layernorm", "pre_feedforward_layernorm"}};
 const sbp_decoder_names sbp_olmo_names = {TRUNK, SUBLAYERS, GATED, OUTPUT_NORMS};
 const sbp_decoder_names sbp_phi_names = {TRUNK, SUBLAYERS, NORMS, .qkv = "qkv_proj",
-    .up = "gate_up_proj"};
+    .up = "gate_up_proj", .stores_queries_first = true};
 const sbp_decoder_names sbp_nemotron_names = {TRUNK, SUBLAYERS, NORMS, .up = "up_proj"};
-const sbp_decoder_names sbp_mixtral_names = {LLAMA, .router = "gate", .expert_targets = numbered};
+const sbp_decoder_names sbp_mixtral_names = {LLAMA, .router = "gate", .expert_targets = numbered,
+    .stored_experts = "block_sparse_moe"};
 const sbp_decoder_names sbp_qwen_moe_names = {QWEN_MOE, .expert_targets = projections};
 const sbp_decoder_names sbp_qwen3_5_names = {QWEN_MOE};
 const sbp_decoder_names sbp_deepseek_names = {LLAMA, .router = "gate",
@@ -37,7 +38,7 @@ const sbp_decoder_names sbp_llama4_names = {TRUNK, NORMS, GATED,
     .shared_experts = "shared_expert"};
 const sbp_decoder_names sbp_neox_names = {MEGATRON, NORMS, .embedding = "gpt_neox.embed_in",
     .layers = "gpt_neox.layers", .final_norm = "gpt_neox.final_layer_norm",
-    .sublayer = {"attention", "mlp"}};
+    .sublayer = {"attention", "mlp"}, .stored_head = "embed_out"};
 const sbp_decoder_names sbp_falcon_names = {BLOOM, NORMS};
 const sbp_decoder_names sbp_falcon_two_norm_names = {BLOOM, .norm = {"ln_attn", "ln_mlp"}};
 const sbp_decoder_names sbp_bloom_names = {BLOOM, NORMS,

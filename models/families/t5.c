@@ -177,7 +177,6 @@ static void run_stack(const t5_builder *b, stack *s, int ids, int embeddings, co
 
 int sbp_t5_add(sbp_builder base, const sbp_t5 *model)
 {
-    base.z_loss = model->z_loss;
     const t5_builder b = {
         .base = base,
         .model = model,

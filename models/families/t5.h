@@ -14,7 +14,6 @@ typedef struct {
     const char *dense_act_fn; /* the name of an op */
     bool is_gated_act, tie_word_embeddings, scale_decoder_outputs;
     bool has_bias_in_each_layer; /* umT5; no key sets it */
-    double z_loss;               /* train.z_loss */
 } sbp_t5;
 
 /* Span corruption: `hidden` of `raw` tokens go, in `spans` runs, and leave `targets` to predict. */

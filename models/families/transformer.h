@@ -1,5 +1,5 @@
 /* The models that are one stack of layers, with their pretraining losses, as Hugging Face
- * transformers defines them. They are planned and not trained, so nothing here is initialised. */
+ * transformers defines them. */
 #ifndef SBP_MODELS_FAMILIES_TRANSFORMER_H
 #define SBP_MODELS_FAMILIES_TRANSFORMER_H
 

@@ -40,8 +40,14 @@ static void hand_over(sbp_lowering *l, int t, sbp_resident value, int other_chun
                      .from = replicas,
                      .to = replicas,
                      .bytes = elements * sbp_dtype_bytes(dtype)};
-    if (sends)
+    if (sends) {
         sbp_topology_price_peers(&l->space->routers->topology, &step, ends[0], ends[1], 1);
+        *SBP_PUSH(l->arena, l->out.handovers) =
+            (sbp_handover){.tensor = t,
+                           .stage = {ends[0], ends[1]},
+                           .is_gradient = other_chunk < l->chunk,
+                           .layout = value.layout};
+    }
     sbp_route *route = route_of(l, elements, dtype, step);
     for (int side = 0; side < 2; side++)
         route->placement[side] = placement_of(l, &ends[side], 1);

@@ -125,6 +125,13 @@ typedef struct {
     int stage;
 } sbp_move;
 
+/* A tensor or its gradient that a stage sends to another, shard by shard, for each micro-batch. */
+typedef struct {
+    int tensor, stage[2];
+    bool is_gradient;
+    sbp_layout layout;
+} sbp_handover;
+
 /* The buffers that a parameter has on one stage for the whole run; -1 where it has none. */
 typedef struct {
     int tensor;
@@ -180,6 +187,7 @@ typedef struct {
     SBP_LIST(sbp_instruction) instructions;
     SBP_LIST(sbp_buffer) buffers;
     SBP_LIST(sbp_move) moves; /* inside the stages */
+    SBP_LIST(sbp_handover) handovers;
     int transfers;
     sbp_pipeline pipeline;
     sbp_chunk *chunk;

@@ -78,6 +78,8 @@ static void write_software(sbp_json *json, const sbp_request *request)
     sbp_json_open(json, "software", '{');
     sbp_json_string(json, "target", request->framework->name);
     sbp_json_string(json, "version", request->framework->version);
+    if (!request->framework->version && request->model->obstacle)
+        sbp_json_string(json, "cannot_train", request->model->obstacle);
     sbp_json_open(json, "overlap", '[');
     for (int kind = 0; kind < SBP_OVERLAPS; kind++)
         if (sbp_has(software->overlap, kind))

@@ -64,6 +64,7 @@ sbp_steps sbp_folder_steps(sbp_arena *arena, const char *folder)
         const char *path = sbp_path_join(arena, folder, names.at[i]);
         if (step >= 0 && (sbp_path_is_taken(sbp_folder_file(arena, path, SBP_FILE_STATE)) ||
                           sbp_path_is_taken(sbp_folder_file(arena, path, SBP_FILE_WEIGHTS)) ||
+                          sbp_path_is_taken(sbp_folder_file(arena, path, SBP_FILE_ADAPTERS)) ||
                           (sbp_path_is_folder(path) && sbp_folder_list(arena, path).count == 0)))
             *SBP_PUSH(arena, steps) = step;
     }

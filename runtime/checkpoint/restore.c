@@ -1,6 +1,5 @@
 #include "driver/request.h"
 #include "runtime/checkpoint/checkpoint.h"
-#include "runtime/setup.h"
 
 static void free_config(void *config)
 {
@@ -21,23 +20,48 @@ static sbp_status check_optimizer(const sbp_checkpoint *checkpoint, const sbp_co
         checkpoint->path, *saved ? saved : "adamw");
 }
 
+/* Those that settle which tensors have moments. */
+static sbp_status check_trained(const sbp_checkpoint *checkpoint, const sbp_config *config,
+                                sbp_error *err)
+{
+    const sbp_key *const keys[] = {SBP_KEY(lora_rank), SBP_KEY(frozen)};
+    for (int k = 0; k < SBP_COUNT(keys); k++) {
+        const char *saved = sbp_recorded_find(&checkpoint->state.settings, keys[k]->name);
+        const char *own = sbp_recorded_text(config, keys[k]);
+        if (strcmp(*saved ? saved : SBP_NOT_SET, own) != 0)
+            return SBP_BAD_INPUT(err,
+                                 "%s was trained with %s %s, and that is now %s; resume as it was, "
+                                 "or start a new run from its weights",
+                                 checkpoint->path, keys[k]->name, *saved ? saved : SBP_NOT_SET,
+                                 own);
+    }
+    return check_optimizer(checkpoint, config, err);
+}
+
 sbp_status sbp_checkpoint_check_model(const sbp_checkpoint *own, const sbp_config *config,
-                                      sbp_arena *scratch, sbp_error *err)
+                                      const sbp_model *model, sbp_arena *scratch, sbp_error *err)
 {
     const char *checkpoint = own->path;
     sbp_config *saved = NULL;
-    sbp_t5 model[2];
+    sbp_t5 t5;
+    SBP_TRY(check_trained(own, config, err));
+    if (model && model->lora.rank)
+        SBP_TRY(sbp_adapter_config_check(scratch, checkpoint, &model->lora, err));
+    if (!model || !own->tensors[SBP_FILE_WEIGHTS].path)
+        return SBP_OK;
     SBP_TRY(sbp_config_create(&saved, checkpoint, err));
     sbp_arena_defer(scratch, free_config, saved);
     SBP_TRY(sbp_config_check_supported(saved, err));
-    SBP_TRY(sbp_resolve_t5(&model[0], scratch, saved, err));
-    SBP_TRY(sbp_resolve_t5(&model[1], scratch, config, err));
-    sbp_text differences = sbp_t5_differences(&model[0], &model[1]);
+    bool are_t5 = saved->family && !saved->family->architecture->add && !sbp_model_is_causal(model);
+    if (are_t5)
+        SBP_TRY(sbp_resolve_t5(&t5, scratch, saved, err));
+    sbp_text differences = are_t5 ? sbp_t5_differences(&t5, &model->t5)
+                                  : sbp_causal_differences(scratch, saved, config);
     if (differences.text[0])
         return SBP_BAD_INPUT(
             err, "%s is of another model: %s; resume with the config that it was trained with",
             checkpoint, differences.text);
-    return check_optimizer(own, config, err);
+    return SBP_OK;
 }
 
 static sbp_status read_moments(sbp_readings *readings, const sbp_executor *e,
@@ -66,9 +90,11 @@ sbp_status sbp_checkpoint_restore(sbp_readings *readings, sbp_trainer *trainer,
                                   sbp_error *err)
 {
     const sbp_training_state *saved = &checkpoint->state;
-    SBP_TRY(sbp_weights_read(readings, &trainer->executor, &checkpoint->weights, scratch, err));
-    SBP_TRY(read_moments(readings, &trainer->executor, &checkpoint->moments, scratch, err));
-    sbp_readings_expect(readings, scratch, saved);
+    SBP_TRY(read_moments(readings, &trainer->executor, &checkpoint->tensors[SBP_FILE_MOMENTS],
+                         scratch, err));
+    for (sbp_checkpoint_file f = 0; f < SBP_FILES; f++)
+        if (checkpoint->tensors[f].path)
+            sbp_readings_expect(readings, &checkpoint->tensors[f], scratch, saved);
     if (saved->scale.is_dynamic && trainer->scale.is_dynamic)
         trainer->scale = saved->scale;
     trainer->steps_done = trainer->last_saved = saved->step;

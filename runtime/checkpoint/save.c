@@ -7,23 +7,25 @@
 #include "formats/safetensors.h"
 #include "runtime/checkpoint/checkpoint.h"
 
-enum { CHUNK = 1 << 20 }; /* floats that pass through the host at a time */
+typedef struct {
+    sbp_lasting lasting;
+    sbp_file_form form;
+    int first_slot; /* it has one for each part */
+} saved_tensor;
 
-/* One of the two files of tensors. */
 typedef struct {
     sbp_bytes header;
     int64_t size_bytes;
+    SBP_LIST(saved_tensor) tensors;
     SBP_LIST(sbp_slot) slots;
-    SBP_LIST(sbp_lasting) tensors; /* of each slot, without data where another stage writes it, */
-    uint64_t *checksums;           /* and the checksum of what this rank wrote of it; then of all */
+    uint64_t *checksums; /* of what this rank wrote of each slot; then of all */
 } tensor_file;
 
 typedef struct {
     const sbp_trainer *trainer;
     sbp_arena *arena;
     const char *partial;
-    tensor_file file[2]; /* the weights, and the moments */
-    float *chunk;
+    tensor_file file[SBP_FILES]; /* most have no tensors */
     sbp_training_state state;
 } saving;
 
@@ -60,38 +62,48 @@ static sbp_status create(saving *s, sbp_checkpoint_file file, sbp_bytes start, i
                   path, err);
 }
 
-static void add_slot(tensor_file *file, sbp_arena *arena, sbp_lasting lasting, bool is_copy)
+static void add_tensor(tensor_file *file, sbp_arena *arena, const sbp_lasting *lasting,
+                       const sbp_file_form *form)
 {
-    lasting.data = is_copy ? NULL : lasting.data;
-    *SBP_PUSH(arena, file->slots) = (sbp_slot){.name = lasting.name, .shape = lasting.shape};
-    *SBP_PUSH(arena, file->tensors) = lasting;
+    *SBP_PUSH(arena, file->tensors) =
+        (saved_tensor){.lasting = *lasting, .form = *form, .first_slot = file->slots.count};
+    for (const sbp_file_part *part = form->parts.at; part < SBP_END(form->parts); part++)
+        *SBP_PUSH(arena, file->slots) = (sbp_slot){.name = part->name, .shape = part->shape};
+}
+
+static sbp_checkpoint_file file_of(const sbp_trainer *trainer, const sbp_tensor *weight)
+{
+    return sbp_model_adds(trainer->plan->request.model, weight) ? SBP_FILE_ADAPTERS
+                                                                : SBP_FILE_WEIGHTS;
+}
+
+static bool is_saved(const sbp_trainer *trainer, const sbp_tensor *tensor)
+{
+    return sbp_is_weight(tensor) && sbp_has(trainer->tensor_files, (int)file_of(trainer, tensor));
 }
 
 static void lay_out(saving *s)
 {
     const sbp_executor *e = &s->trainer->executor;
     for (int t = 0; t < e->graph->tensors.count; t++) {
+        const sbp_tensor *tensor = &e->graph->tensors.at[t];
         sbp_lasting moments[SBP_MOST_MOMENTS];
-        int count = sbp_lasting_moments(moments, s->arena, e, t);
-        bool is_copy = e->parameter[t] && e->parameter[t]->is_copy;
-        if (count)
-            add_slot(&s->file[0], s->arena, sbp_lasting_weights(e, t, true), is_copy);
-        for (int m = 0; m < count; m++)
-            add_slot(&s->file[1], s->arena, moments[m], is_copy);
+        if (!is_saved(s->trainer, tensor))
+            continue;
+        const sbp_lasting weights = sbp_lasting_weights(e, t, true);
+        add_tensor(&s->file[file_of(s->trainer, tensor)], s->arena, &weights,
+                   sbp_forms_of(s->arena, e->plan->request.model, e->graph, tensor).at);
+        for (int m = 0, count = sbp_lasting_moments(moments, s->arena, e, t); m < count; m++) {
+            const sbp_file_form form =
+                sbp_form_as_it_is(s->arena, moments[m].name, &moments[m].shape);
+            add_tensor(&s->file[SBP_FILE_MOMENTS], s->arena, &moments[m], &form);
+        }
     }
-    for (int f = 0; f < 2; f++) {
-        tensor_file *file = &s->file[f];
+    for (tensor_file *file = s->file; file < s->file + SBP_FILES; file++) {
         file->header =
             sbp_safetensors_header(&file->size_bytes, s->arena, file->slots.at, file->slots.count);
         file->checksums = SBP_NEW(s->arena, uint64_t, file->slots.count);
     }
-}
-
-static void write_config(FILE *out, const void *trainer)
-{
-    const sbp_trainer *t = trainer;
-    sbp_t5_config_write(out, &t->feed.model, strcmp(t->plan->request.model->type, "mt5") == 0,
-                        t->feed.tokenizer.end_id, t->source_config);
 }
 
 /* Rank 0 makes the files, and leaves room for the tensors. */
@@ -99,79 +111,80 @@ static sbp_status begin(saving *s, sbp_error *err)
 {
     const sbp_trainer *t = s->trainer;
     s->partial = sbp_folder_partial(s->arena, t->save_folder, t->steps_done);
-    s->chunk = SBP_NEW(s->arena, float, CHUNK);
     lay_out(s);
     if (t->executor.comm->rank != 0)
         return SBP_OK;
-    sbp_bytes config;
-    SBP_TRY(sbp_file_capture(&config, s->arena, write_config, t, err));
     SBP_TRY(sbp_folder_begin(s->arena, t->save_folder, t->steps_done, err));
-    SBP_TRY(create(s, SBP_FILE_CONFIG, config, 0, err));
-    for (sbp_checkpoint_file f = SBP_FILE_PIECES; f < SBP_FILE_MOMENTS; f++)
+    for (sbp_checkpoint_file f = 0; f < SBP_FILE_STATE; f++)
         if (t->handed_on[f].data)
             SBP_TRY(create(s, f, t->handed_on[f], 0, err));
-    SBP_TRY(create(s, SBP_FILE_WEIGHTS, s->file[0].header, s->file[0].size_bytes, err));
-    return create(s, SBP_FILE_MOMENTS, s->file[1].header, s->file[1].size_bytes, err);
+        else if (s->file[f].slots.count)
+            SBP_TRY(create(s, f, s->file[f].header, s->file[f].size_bytes, err));
+    return SBP_OK;
 }
 
-/* A shard lies in the file as runs of equal length. */
-static bool write_shard(uint64_t *checksum, const saving *s, int fd, const sbp_slot *slot,
-                        const sbp_shard *shard, const float *values)
+typedef struct {
+    int fd;
+    const sbp_slot *slots;
+    uint64_t *checksums;
+} open_tensor;
+
+static bool write_run(void *context, float *values, sbp_file_run run)
 {
-    const sbp_device *dev = s->trainer->executor.comm->device;
-    sbp_flat_copy flat = sbp_copy_flatten(shard, &(sbp_shard){.shape = slot->shape}, shard);
-    int64_t count = sbp_shape_elements(&shard->shape);
-    int64_t run = sbp_shard_row_length(&flat.region);
-    for (int64_t first = 0; first < count; first += CHUNK) {
-        int64_t stop = sbp_min(first + CHUNK, count);
-        sbp_comm_beat(s->trainer->executor.comm);
-        dev->download(dev, s->chunk, values + first, (size_t)(stop - first) * sizeof *values);
-        for (int64_t at = first, length = 0; at < stop; at += length) {
-            int64_t place = sbp_shard_row_offset(&flat.region, &flat.to, at / run) + at % run;
-            length = sbp_min(run - at % run, stop - at);
-            *checksum += sbp_checksum_run(s->chunk + (at - first), place, length);
-            if (!write_at(fd, s->chunk + (at - first), (size_t)length * sizeof *values,
-                          slot->offset_bytes + place * (int64_t)sizeof *values))
-                return false;
-        }
-    }
-    return true;
+    const open_tensor *to = context;
+    to->checksums[run.part] += sbp_checksum_run(values, run.first, run.count);
+    return write_at(to->fd, values, (size_t)run.count * sizeof *values,
+                    to->slots[run.part].offset_bytes + run.first * (int64_t)sizeof *values);
+}
+
+static void close_if_open(void *fd)
+{
+    if (*(int *)fd >= 0)
+        close(*(int *)fd);
 }
 
 /* A shard's replicas take turns by tensor, so that all ranks have work. */
-static sbp_status write_tensors(saving *s, sbp_error *err)
+static sbp_status write_file(saving *s, sbp_checkpoint_file f, sbp_error *err)
 {
     const sbp_executor *e = &s->trainer->executor;
     const sbp_mesh *mesh = &e->plan->request.mesh;
-    for (int f = 0; f < 2; f++) {
-        const tensor_file *file = &s->file[f];
-        const char *path =
-            sbp_folder_file(s->arena, s->partial, f ? SBP_FILE_MOMENTS : SBP_FILE_WEIGHTS);
-        int fd = open(path, O_WRONLY | O_CLOEXEC);
-        if (fd < 0 && errno == ENOENT)
-            return SBP_FAIL(err, SBP_ERR_IO,
-                            "%s is not there; save on a filesystem that all ranks share", path);
-        bool written = fd >= 0;
-        for (int i = 0; i < file->slots.count && written; i++) {
-            const sbp_lasting *own = &file->tensors.at[i];
-            if (!own->data)
-                continue;
-            unsigned replicated = sbp_layout_axes(&own->layout, SBP_BROADCAST);
-            sbp_shard shard = sbp_shard_of(&own->shape, mesh, &own->layout, e->index);
-            if (sbp_group_index(mesh, replicated, e->index) == i % sbp_group_size(mesh, replicated))
-                written =
-                    write_shard(&file->checksums[i], s, fd, &file->slots.at[i], &shard, own->data);
-        }
-        SBP_TRY(finish(fd, written, path, err));
+    const tensor_file *file = &s->file[f];
+    const char *path = sbp_folder_file(s->arena, s->partial, f);
+    int *held = SBP_COPY(s->arena, &(int){-1}, 1); /* in case memory runs out */
+    sbp_arena_defer(s->arena, close_if_open, held);
+    int fd = *held = open(path, O_WRONLY | O_CLOEXEC);
+    if (fd < 0 && errno == ENOENT)
+        return SBP_FAIL(err, SBP_ERR_IO,
+                        "%s is not there; save on a filesystem that all ranks share", path);
+    bool written = fd >= 0;
+    for (int i = 0; i < file->tensors.count && written; i++) {
+        const saved_tensor *own = &file->tensors.at[i];
+        unsigned replicated = sbp_layout_axes(&own->lasting.layout, SBP_BROADCAST);
+        open_tensor to = {.fd = fd,
+                          .slots = file->slots.at + own->first_slot,
+                          .checksums = file->checksums + own->first_slot};
+        if (own->lasting.data && !own->lasting.is_copy &&
+            sbp_group_index(mesh, replicated, e->index) == i % sbp_group_size(mesh, replicated))
+            written = sbp_shard_visit(e, &own->lasting, &own->form, write_run, &to, s->arena);
     }
-    return sbp_comm_wait(e->comm, err); /* a copy from a GPU may have failed */
+    *held = -1;
+    return finish(fd, written, path, err);
+}
+
+static sbp_status write_tensors(saving *s, sbp_error *err)
+{
+    for (sbp_checkpoint_file f = 0; f < SBP_FILES; f++)
+        if (s->file[f].slots.count)
+            SBP_TRY(write_file(s, f, err));
+    return sbp_comm_wait(s->trainer->executor.comm, err); /* a copy from a GPU may have failed */
 }
 
 static sbp_status add_up_checksums(saving *s, sbp_error *err)
 {
     for (const tensor_file *file = s->file; file < s->file + SBP_COUNT(s->file); file++)
-        SBP_TRY(sbp_mpi_reduce(file->checksums, file->slots.count, MPI_UINT64_T, MPI_SUM,
-                               s->trainer->executor.comm->world, "adding up checksums", err));
+        if (file->slots.count)
+            SBP_TRY(sbp_mpi_reduce(file->checksums, file->slots.count, MPI_UINT64_T, MPI_SUM,
+                                   s->trainer->executor.comm->world, "adding up checksums", err));
     return SBP_OK;
 }
 
@@ -185,6 +198,7 @@ static sbp_status commit(saving *s, sbp_error *err)
     s->state.step = t->steps_done;
     s->state.examples = t->examples;
     s->state.tokens = t->tokens;
+    s->state.base = t->base;
     sbp_feed_place(&s->state, s->arena, &t->feed, t->read_to);
     s->state.scale = t->scale;
     s->state.settings = t->settings;
@@ -225,11 +239,11 @@ int64_t sbp_checkpoint_bytes(int64_t *largest_bytes, const sbp_trainer *trainer)
     int64_t weights_bytes = 0;
     int64_t moments_bytes = 0;
     for (const sbp_tensor *t = graph->tensors.at; t < SBP_END(graph->tensors); t++) {
-        if (t->kind != SBP_TENSOR_PARAMETER)
+        if (!is_saved(trainer, t))
             continue;
         int64_t elements = sbp_shape_elements(&t->shape);
         weights_bytes += BYTES_PER_TENSOR + elements * (int64_t)sizeof(float);
-        for (int m = 0; m < SBP_MOST_MOMENTS; m++) {
+        for (int m = 0; m < SBP_MOST_MOMENTS && !t->is_frozen; m++) {
             if (trainer->plan->request.is_factored)
                 elements = sbp_factor_elements(t, &alone, &whole, m);
             moments_bytes += BYTES_PER_TENSOR + elements * (int64_t)sizeof(float);
@@ -237,7 +251,7 @@ int64_t sbp_checkpoint_bytes(int64_t *largest_bytes, const sbp_trainer *trainer)
     }
     int64_t all_bytes = weights_bytes + moments_bytes + SMALL_FILES_BYTES;
     *largest_bytes = sbp_max(weights_bytes, moments_bytes);
-    for (sbp_checkpoint_file f = SBP_FILE_PIECES; f < SBP_FILE_MOMENTS; f++) {
+    for (sbp_checkpoint_file f = 0; f < SBP_FILE_MOMENTS; f++) {
         int64_t size_bytes = (int64_t)trainer->handed_on[f].size;
         all_bytes += size_bytes;
         *largest_bytes = sbp_max(*largest_bytes, size_bytes);

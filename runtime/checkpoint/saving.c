@@ -69,8 +69,8 @@ static void warn_of_spared(const sbp_trainer *t, sbp_arena *scratch, const char 
 
 static sbp_status claim(sbp_trainer *t, const char *folder, const char *resumed, sbp_error *err)
 {
-    unsigned files = 1U << SBP_FILE_CONFIG | 1U << SBP_FILE_WEIGHTS;
-    for (sbp_checkpoint_file f = SBP_FILE_PIECES; f < SBP_FILE_MOMENTS; f++)
+    unsigned files = t->tensor_files & ~(1U << SBP_FILE_MOMENTS);
+    for (sbp_checkpoint_file f = 0; f < SBP_FILE_MOMENTS; f++)
         files |= t->handed_on[f].data ? 1U << f : 0;
     SBP_TRY(sbp_folder_claim(t->arena, folder, resumed, files, err));
     sbp_arena *scratch = sbp_arena_child(t->arena);

@@ -63,6 +63,8 @@ static void write_members(FILE *out, const void *state)
     sbp_json_integer(&json, "step", s->step);
     sbp_json_integer(&json, "examples", s->examples);
     sbp_json_integer(&json, "tokens", s->tokens);
+    if (s->base)
+        sbp_json_string(&json, "base", sbp_text_of("%016" PRIx64, s->base).text);
     write_data(&json, "data", s->sources.at);
     if (s->sources.count > 1) {
         sbp_json_open(&json, "more_data", '[');
@@ -174,6 +176,7 @@ static void read_records(sbp_training_state *out, sbp_arena *arena, const sbp_va
 {
     const sbp_value *settings = sbp_value_get(root, "settings");
     const sbp_value *tensors = sbp_value_get(root, "tensors");
+    out->base = strtoull(sbp_value_get(root, "base")->text, NULL, 16);
     for (const sbp_member *m = settings->members.at; m < SBP_END(settings->members) && m->key; m++)
         *SBP_PUSH(arena, out->settings) = (sbp_recorded){.key = m->key, .value = m->value->text};
     for (const sbp_member *m = tensors->members.at; m < SBP_END(tensors->members) && m->key; m++)

@@ -65,6 +65,7 @@ typedef struct {
     int64_t step;
     SBP_LIST(sbp_data_place) sources; /* at least one */
     int64_t examples, tokens;         /* that were trained on; 0 if it does not say */
+    uint64_t base;                    /* under adapters: the sum of its weights' checksums; or 0 */
     sbp_loss_scale scale;
     bool has_checksums;         /* version 1 has neither those nor the settings */
     sbp_recorded_list settings; /* by their config keys */

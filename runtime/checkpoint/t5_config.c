@@ -43,76 +43,51 @@ static sbp_text text_of(const sbp_t5 *model, int f)
     return sbp_text_of("\"%s\"", *(const char *const *)at);
 }
 
-/* transformers refuses an integer where it expects a float. */
-static void write_number(sbp_json *json, const char *key, double number)
-{
-    sbp_text text = sbp_number_text(number);
-    if (!strpbrk(text.text, ".e"))
-        sbp_text_add(&text, ".0");
-    sbp_json_word(json, key, text.text);
-}
-
-static void write_value(sbp_json *json, const char *key, const sbp_value *value)
-{
-    bool is_map = value->kind == SBP_VALUE_MAP;
-    if (value->is_string) {
-        sbp_json_string(json, key, value->text);
-    } else if (!is_map && value->kind != SBP_VALUE_LIST) {
-        sbp_json_word(json, key, value->kind == SBP_VALUE_NULL ? "null" : value->text);
-    } else {
-        sbp_json_open(json, key, is_map ? '{' : '[');
-        for (const sbp_member *m = value->members.at; m < SBP_END(value->members); m++)
-            write_value(json, m->key, m->value);
-        sbp_json_close(json, is_map ? '}' : ']');
-    }
-}
-
 static bool is_handed_on(const char *key)
 {
-    static const char *const others[] = {
-        /* They are written anew, */
-        "architectures", "model_type", "is_encoder_decoder", "eos_token_id", "dropout_rate",
-        "initializer_factor", "feed_forward_proj",
-        /* are other names of sizes, */
-        "hidden_size", "num_attention_heads", "num_hidden_layers", "head_dim",
-        /* or tell of the source's own files. */
-        "_name_or_path", "transformers_version", "transformers_weights", "quantization_config",
-        "auto_map", "dtype", "torch_dtype", NULL};
-    bool is_own = sbp_word_find(&(int){0}, others, key, NULL) == SBP_OK;
+    static const char *const others[] = {/* They are written anew, */
+                                         "is_encoder_decoder", "eos_token_id", "dropout_rate",
+                                         "initializer_factor", "feed_forward_proj",
+                                         /* or are other names of sizes. */
+                                         "hidden_size", "num_attention_heads", "num_hidden_layers",
+                                         "head_dim", NULL};
+    bool is_own =
+        !sbp_config_key_is_kept(key) || sbp_word_find(&(int){0}, others, key, NULL) == SBP_OK;
     for (int f = 0; f < SBP_COUNT(fields); f++)
         is_own |= strcmp(fields[f].name, key) == 0;
     return !is_own;
 }
 
 /* transformers 5 never scales the output of an mT5, so one that is scaled is written as a T5. */
-void sbp_t5_config_write(FILE *out, const sbp_t5 *model, bool multilingual, int64_t end_id,
-                         const sbp_value *source)
+void sbp_t5_config_write(FILE *out, const sbp_model_source *from)
 {
+    const sbp_t5 *model = &from->model->t5;
+    const sbp_value *source = from->source;
+    const sbp_family *family =
+        model->scale_decoder_outputs ? sbp_family_find("t5") : from->model->family;
     sbp_json json = {.file = out, .broken_depth = 1};
     sbp_text projection =
         sbp_text_of("%s%s", model->is_gated_act ? "gated-" : "", model->dense_act_fn);
-    multilingual &= !model->scale_decoder_outputs;
     sbp_json_open(&json, NULL, '{');
     sbp_json_open(&json, "architectures", '[');
-    sbp_json_string(&json, NULL,
-                    multilingual ? "MT5ForConditionalGeneration" : "T5ForConditionalGeneration");
+    sbp_json_string(&json, NULL, family->trained_as);
     sbp_json_close(&json, ']');
-    sbp_json_string(&json, "model_type", multilingual ? "mt5" : "t5");
+    sbp_json_string(&json, "model_type", family->name);
     sbp_json_word(&json, "is_encoder_decoder", "true");
-    sbp_json_integer(&json, "eos_token_id", end_id);
-    write_number(&json, "dropout_rate", model->dropout_rate);
-    write_number(&json, "initializer_factor", model->initializer_factor);
+    sbp_json_integer(&json, "eos_token_id", from->tokenizer->end_id);
+    sbp_config_write_float(&json, "dropout_rate", model->dropout_rate);
+    sbp_config_write_float(&json, "initializer_factor", model->initializer_factor);
     bool is_usual = strcmp(projection.text, "gated-gelu_new") == 0;
     sbp_json_string(&json, "feed_forward_proj", is_usual ? "gated-gelu" : projection.text);
     for (int f = 0; f < SBP_COUNT(fields); f++)
         if (fields[f].type == NUMBER)
-            write_number(&json, fields[f].name,
-                         *(const double *)((const char *)model + fields[f].offset));
+            sbp_config_write_float(&json, fields[f].name,
+                                   *(const double *)((const char *)model + fields[f].offset));
         else
             sbp_json_word(&json, fields[f].name, text_of(model, f).text);
-    for (int i = 0; source && source->kind == SBP_VALUE_MAP && i < source->members.count; i++)
+    for (int i = 0; source->kind == SBP_VALUE_MAP && i < source->members.count; i++)
         if (is_handed_on(source->members.at[i].key))
-            write_value(&json, source->members.at[i].key, source->members.at[i].value);
+            sbp_config_write_value(&json, source->members.at[i].key, source->members.at[i].value);
     sbp_json_close(&json, '}');
 }
 

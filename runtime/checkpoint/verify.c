@@ -18,8 +18,10 @@ static sbp_status check_crc(const sbp_checkpoint *c, sbp_checkpoint_file file, s
 
 static const sbp_stored *find(const sbp_checkpoint *c, const char *name)
 {
-    const sbp_stored *stored = sbp_safetensors_find(&c->weights, name);
-    return stored ? stored : sbp_safetensors_find(&c->moments, name);
+    const sbp_stored *stored = NULL;
+    for (sbp_checkpoint_file f = 0; f < SBP_FILES && !stored; f++)
+        stored = sbp_safetensors_find(&c->tensors[f], name);
+    return stored;
 }
 
 static sbp_status check_tensors_are_there(const sbp_checkpoint *c, sbp_error *err)
@@ -40,7 +42,7 @@ sbp_status sbp_checkpoint_open(sbp_checkpoint *out, sbp_arena *arena, const char
                                     sbp_folder_file(arena, path, SBP_FILE_STATE), err));
     for (sbp_checkpoint_file f = 0; f < SBP_FILE_MOMENTS; f++) {
         sbp_bytes text = {0};
-        if (f == SBP_FILE_WEIGHTS || !(out->state.files >> f & 1))
+        if (sbp_file_has_tensors(f) || !(out->state.files >> f & 1))
             continue;
         SBP_TRY(sbp_folder_read(&text, arena, path, f, SBP_FILE_STATE, err));
         SBP_TRY(check_crc(out, f, text, err));
@@ -48,17 +50,19 @@ sbp_status sbp_checkpoint_open(sbp_checkpoint *out, sbp_arena *arena, const char
         if (text.data && (f == SBP_FILE_PIECES || f == SBP_FILE_TOKENIZER))
             out->tokenizer.name = sbp_folder_file(arena, path, f);
     }
-    SBP_TRY(sbp_safetensors_open(&out->weights, arena,
-                                 sbp_folder_file(arena, path, SBP_FILE_WEIGHTS), err));
-    SBP_TRY(sbp_safetensors_open(&out->moments, arena,
-                                 sbp_folder_file(arena, path, SBP_FILE_MOMENTS), err));
+    for (sbp_checkpoint_file f = 0; f < SBP_FILES; f++)
+        if (sbp_file_has_tensors(f) && out->state.files >> f & 1)
+            SBP_TRY(sbp_safetensors_open(&out->tensors[f], arena, sbp_folder_file(arena, path, f),
+                                         err));
     return check_tensors_are_there(out, err);
 }
 
 sbp_status sbp_checkpoint_verify_headers(const sbp_checkpoint *checkpoint, sbp_error *err)
 {
-    SBP_TRY(check_crc(checkpoint, SBP_FILE_WEIGHTS, checkpoint->weights.header, err));
-    return check_crc(checkpoint, SBP_FILE_MOMENTS, checkpoint->moments.header, err);
+    for (sbp_checkpoint_file f = 0; f < SBP_FILES; f++)
+        if (checkpoint->tensors[f].path)
+            SBP_TRY(check_crc(checkpoint, f, checkpoint->tensors[f].header, err));
+    return SBP_OK;
 }
 
 /* The search for a whole checkpoint. */

@@ -6,7 +6,14 @@
 #include "runtime/data/skips.h"
 #include "runtime/tokenizer/tokenizer.h"
 
-typedef enum { SBP_DATA_TEXT, SBP_DATA_IDS, SBP_DATA_PAIRS, SBP_DATA_BATCH } sbp_data_kind;
+/* The last two are not read as a run goes on, and the last is a caller's. */
+typedef enum {
+    SBP_DATA_TEXT,
+    SBP_DATA_IDS,
+    SBP_DATA_PAIRS,
+    SBP_DATA_BATCH,
+    SBP_DATA_GIVEN
+} sbp_data_kind;
 
 /* How all of a run's files are read. */
 typedef struct {

@@ -106,12 +106,12 @@ static sbp_status open_fixed(sbp_feed *feed, const sbp_feed_spec *spec, const sb
                              SBP_WHERE(spec->config, validation));
     if (spec->origin) {
         SBP_TRY(sbp_tokenizer_open(&feed->tokenizer, feed->arena, spec->config, spec->origin,
-                                   feed->model.vocab_size, 0, err));
+                                   feed->model->facts.vocabulary, 0, err));
         feed->description =
             sbp_print(feed->arena, "one fixed batch of %" PRId64 " samples", feed->sizes.samples);
     }
     return sbp_error_at(
-        path->where, sbp_batch_read(&feed->batch, feed->arena, path->text, &feed->model, err), err);
+        path->where, sbp_batch_read(&feed->batch, feed->arena, path->text, feed->model, err), err);
 }
 
 /* Weights that were tuned with a prefix expect it. */
@@ -140,22 +140,32 @@ sbp_status sbp_feed_open(sbp_feed *out, sbp_arena *arena, sbp_warnings *warnings
     *out = (sbp_feed){.arena = sbp_arena_apart(arena),
                       .has_held_out = validation && (validation->paths || settings->validation > 0),
                       .packs = settings->pack,
-                      .model = *spec->model,
+                      .model = spec->model,
                       .sizes = spec->sizes,
                       .description = ""};
+    bool is_causal = sbp_model_is_causal(spec->model);
+    out->kind = SBP_DATA_GIVEN;
+    if (!spec->model->family)
+        return SBP_OK;
     SBP_TRY(sbp_data_find(&paths, &out->kind, config, err));
     if (out->kind == SBP_DATA_BATCH)
         return open_fixed(out, spec, paths, err);
+    if (out->packs && is_causal && spec->model->family->architecture->positions_key)
+        return SBP_BAD_INPUT(
+            err, "%s: %s learns its positions, so each pair must begin a sample; remove data.pack",
+            SBP_WHERE(config, pack), spec->model->type);
     if (out->kind != SBP_DATA_PAIRS)
-        out->spans = sbp_t5_spans_for(spec->sizes.source_length, settings->noise_density,
-                                      settings->span_length);
+        out->spans = is_causal ? (sbp_t5_spans){.raw = spec->sizes.source_length + 1}
+                               : sbp_t5_spans_for(spec->sizes.source_length,
+                                                  settings->noise_density, settings->span_length);
     out->batch = sbp_batch_new(out->arena, &spec->sizes);
     if (!spec->origin)
         return SBP_OK;
-    int64_t vocabulary = out->model.vocab_size;
+    int64_t vocabulary = out->model->facts.vocabulary;
     out->used = SBP_NEW(out->arena, sbp_sample_use, spec->sizes.samples);
-    SBP_TRY(sbp_batch_check_tokens(&out->model, err));
-    if (out->kind != SBP_DATA_PAIRS)
+    if (!is_causal)
+        SBP_TRY(sbp_batch_check_tokens(&out->model->t5, err));
+    if (!is_causal && out->kind != SBP_DATA_PAIRS)
         SBP_TRY(check_spans(out, config, err));
     SBP_TRY(sbp_tokenizer_open(&out->tokenizer, out->arena, config, spec->origin, vocabulary,
                                out->spans.spans, err));
@@ -191,7 +201,7 @@ static bool add_example(sbp_batch *batch, sbp_batch_counts *counts, const sbp_fe
 {
     const sbp_position *at = &mixture->stream[mixture->next].at;
     if (feed->kind != SBP_DATA_PAIRS) {
-        sbp_batch_corrupt(batch, feed, counts->examples, example);
+        sbp_batch_add_window(batch, feed, counts->examples, example);
         return true;
     }
     *epochs_begun += at->group == 0 && at->window == 0;
@@ -242,8 +252,8 @@ sbp_status sbp_feed_next(sbp_batch *batch, sbp_batch_notes *notes, sbp_feed *fee
     counts->epochs = sbp_mixture_epochs(mixture);
     counts->skipped_lines = sbp_feed_pass_on_skips(&notes->warnings, feed);
     sbp_batch_count_labels(batch);
-    if (feed->kind != SBP_DATA_PAIRS)
-        sbp_batch_shift_labels(batch, &feed->model);
+    if (feed->kind != SBP_DATA_PAIRS && !sbp_model_is_causal(feed->model))
+        sbp_batch_shift_labels(batch, &feed->model->t5);
     return SBP_OK;
 }
 
@@ -256,7 +266,7 @@ void sbp_feed_place(sbp_training_state *state, sbp_arena *arena, const sbp_feed 
                     const sbp_position *at)
 {
     const sbp_mixture *mixture = &feed->mixture[SBP_TRAINING];
-    if (feed->kind == SBP_DATA_BATCH)
+    if (feed->kind >= SBP_DATA_BATCH)
         *SBP_PUSH(arena, state->sources) = fixed_place(feed);
     for (int s = 0; s < mixture->sources.count; s++)
         *SBP_PUSH(arena, state->sources) = sbp_mixture_place(mixture, s, at[s]);
@@ -265,7 +275,7 @@ void sbp_feed_place(sbp_training_state *state, sbp_arena *arena, const sbp_feed 
 sbp_status sbp_feed_seek(sbp_feed *feed, sbp_warnings *warnings, const sbp_training_state *saved,
                          sbp_error *err)
 {
-    if (feed->kind != SBP_DATA_BATCH)
+    if (feed->kind < SBP_DATA_BATCH)
         return sbp_mixture_seek(&feed->mixture[SBP_TRAINING], warnings, saved, err);
     const sbp_data_place own = fixed_place(feed);
     if (!sbp_places_have_same_data(saved->sources.at, &own))

@@ -1,9 +1,9 @@
-/* What a run trains on: one fixed batch, span-corrupted windows of a corpus, or pairs. A batch
- * depends on the seed and the position alone. */
+/* What a run trains on: one fixed batch, pairs, or windows of a corpus, span-corrupted for T5. A
+ * batch depends on the seed and the position alone. */
 #ifndef SBP_RUNTIME_DATA_FEED_H
 #define SBP_RUNTIME_DATA_FEED_H
 
-#include "models/families/t5_batch.h"
+#include "models/batch.h"
 #include "runtime/data/mixture.h"
 
 enum { SBP_INPUTS, SBP_TARGETS, SBP_SIDES };
@@ -28,9 +28,9 @@ typedef struct {
     sbp_batch batch; /* that the executor reads */
     sbp_data_kind kind;
     bool has_held_out, packs;
-    sbp_t5 model;
+    const sbp_model *model;
     sbp_batch_spec sizes; /* of a whole step */
-    sbp_t5_spans spans;
+    sbp_t5_spans spans;   /* a causal model has only `raw`: its inputs, and one more label */
     sbp_tokenizer tokenizer;
     sbp_data_rules rules;
     const char *description;
@@ -41,7 +41,7 @@ typedef struct {
 
 typedef struct {
     const sbp_config *config;
-    const sbp_t5 *model;
+    const sbp_model *model; /* it must outlive the feed */
     sbp_batch_spec sizes;
     const sbp_run_origin *origin; /* without it, there is only room for another rank's batches */
     bool evaluates;               /* all is held out, unless the config holds some out */
@@ -75,7 +75,8 @@ void sbp_feed_place(sbp_training_state *state, sbp_arena *arena, const sbp_feed 
 
 /* batches.c. Each puts an example into a batch that was cleared. */
 void sbp_batch_clear(sbp_batch *batch, const sbp_feed *feed);
-void sbp_batch_corrupt(sbp_batch *batch, const sbp_feed *feed, int64_t sample, sbp_example window);
+void sbp_batch_add_window(sbp_batch *batch, const sbp_feed *feed, int64_t sample,
+                          sbp_example window);
 
 /* Into the first sample from `first` on that has room for it; false if none has. */
 bool sbp_batch_add_pair(sbp_batch *batch, sbp_batch_counts *counts, const sbp_feed *feed,

@@ -46,6 +46,13 @@ static sbp_status check_keys(const sbp_config *config, const sbp_assignment *dat
                 {given->span_length, TEXT | IDS},
                 {given->source_weights, TEXT | IDS | PAIRS},
                 {given->temperature, TEXT | IDS | PAIRS}};
+    const sbp_assignment *const of_spans[] = {given->noise_density, given->span_length,
+                                              given->sentinel, given->sentinel_count};
+    for (int k = 0; k < SBP_COUNT(of_spans) && config->family->architecture->is_decoder_only; k++)
+        if (of_spans[k])
+            return SBP_BAD_INPUT(
+                err, "%s: %s is for T5's span corruption; remove it, as with --set %s=~",
+                of_spans[k]->where, of_spans[k]->key->name, of_spans[k]->key->name);
     for (int r = 0; r < SBP_COUNT(rows); r++)
         if (rows[r].given && !sbp_has(rows[r].kinds, kind))
             return SBP_BAD_INPUT(err, "%s: %s does not go with %s; remove it, as with --set %s=~",

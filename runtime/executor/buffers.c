@@ -7,11 +7,13 @@ void *sbp_executor_buffer(const sbp_executor *executor, int buffer)
     if (buffer < 0)
         return NULL;
     const sbp_slot_ring *ring = &executor->places[buffer];
-    return executor->memory + (ring->count ? ring->offset_bytes[executor->micro_batch % ring->count]
-                                           : executor->plan->schedule.buffers.at[buffer].offset_bytes);
+    return executor->memory + (ring->count
+                                   ? ring->offset_bytes[executor->micro_batch % ring->count]
+                                   : executor->plan->schedule.buffers.at[buffer].offset_bytes);
 }
 
-sbp_status sbp_executor_staging(void **out, const sbp_executor *e, int64_t count, size_t size_bytes, sbp_error *err)
+sbp_status sbp_executor_staging(void **out, const sbp_executor *e, int64_t count, size_t size_bytes,
+                                sbp_error *err)
 {
     const sbp_device *dev = e->comm->device;
     SBP_TRY(dev->alloc_staging(out, dev, (size_t)count * size_bytes, err));
@@ -38,7 +40,8 @@ sbp_shape sbp_step_shape(const sbp_tensor *tensor, int64_t micro_batches)
 sbp_view sbp_executor_view(const sbp_executor *e, int t, const sbp_layout *layout)
 {
     const sbp_tensor *tensor = &e->graph->tensors.at[t];
-    return (sbp_view){.shard = sbp_shard_of(&tensor->shape, &e->plan->request.mesh, layout, e->index),
+    return (sbp_view){.shard =
+                          sbp_shard_of(&tensor->shape, &e->plan->request.mesh, layout, e->index),
                       .whole.shape = sbp_step_shape(tensor, e->plan->request.accumulation)};
 }
 
@@ -49,16 +52,41 @@ void sbp_view_advance(sbp_view *view, const sbp_tensor *tensor, int64_t micro_ba
         view->shard.start[d] += micro_batches * tensor->shape.extent[d];
 }
 
+const sbp_input *sbp_executor_input(const sbp_executor *e, const char *name)
+{
+    const sbp_input *input = e->inputs.at;
+    while (strcmp(input->name, name) != 0)
+        input++;
+    return input;
+}
+
 sbp_lasting sbp_lasting_weights(const sbp_executor *e, int t, bool is_master)
 {
     const sbp_tensor *tensor = &e->graph->tensors.at[t];
     const sbp_parameter_buffers *own = e->parameter[t];
+    if (tensor->kind == SBP_TENSOR_INPUT)
+        return (sbp_lasting){.name = tensor->name,
+                             .shape = tensor->shape,
+                             .layout = sbp_layout_uniform(&e->plan->request.mesh, SBP_BROADCAST),
+                             .dtype = tensor->dtype,
+                             .data = sbp_executor_input(e, tensor->name)->data,
+                             .is_copy = e->stage > 0,
+                             .is_on_host = true};
+    is_master &= e->plan->found.layouts.flow.tensor[t].is_trained;
     return (sbp_lasting){
         .name = tensor->name,
         .shape = tensor->shape,
         .layout = e->plan->found.layouts.tensor[t][is_master ? SBP_AT_STATE : SBP_AT_SOURCE],
         .dtype = is_master ? SBP_FP32 : tensor->dtype,
-        .data = own ? sbp_executor_buffer(e, is_master ? own->master : own->stored) : NULL};
+        .data = own ? sbp_executor_buffer(e, is_master ? own->master : own->stored) : NULL,
+        .is_copy = own && own->is_copy};
+}
+
+int sbp_lasting_copies(sbp_lasting out[2], const sbp_executor *e, int t)
+{
+    out[0] = sbp_lasting_weights(e, t, false);
+    out[1] = sbp_lasting_weights(e, t, true);
+    return !out[0].data ? 0 : out[0].data == out[1].data ? 1 : 2;
 }
 
 int sbp_lasting_moments(sbp_lasting out[SBP_MOST_MOMENTS], sbp_arena *arena, const sbp_executor *e,

@@ -4,7 +4,7 @@
 #define SBP_RUNTIME_EXECUTOR_EXECUTOR_H
 
 #include "comm/comm.h"
-#include "models/families/batch.h"
+#include "models/batch.h"
 #include "planner/plan.h"
 #include "runtime/trace.h"
 
@@ -25,7 +25,7 @@ typedef struct {
     const bool *is_undecayed;                /* by tensor; NULL if all decay */
     char *memory;
     sbp_inputs inputs;
-    int32_t *order;         /* in staging memory: the position at each place of a sequence; or NULL */
+    int32_t *order; /* in staging memory: the position at each place of a sequence; or NULL */
     struct sbp_task *tasks; /* one for each instruction */
     float *totals;          /* in staging memory: the loss and the squared gradient norm */
 
@@ -36,11 +36,12 @@ typedef struct {
     struct sbp_slots *slots;
 
     struct sbp_routing **routings; /* by op */
-    int *sharing_axes;             /* by a set of axes: whether any stage shares choices along it, */
-    MPI_Comm *sharers;             /* and this rank's group */
+    int *sharing_axes; /* by a set of axes: whether any stage shares choices along it, */
+    MPI_Comm *sharers; /* and this rank's group */
     /* 0; or if the experts' rows outgrew a buffer in the last run, whose results are then void,
      * what would have had room on this rank. */
     double needed_imbalance;
+    bool may_outgrow; /* on any rank */
 
     bool is_evaluating; /* nothing is dropped out, and the loss has no z-loss */
 
@@ -53,8 +54,8 @@ typedef struct {
 
 /* Local. Buffers start as zeros. The plan and the inputs must outlive the executor. */
 sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *comm,
-                                const sbp_plan *plan, sbp_inputs inputs,
-                                const bool *is_undecayed, sbp_error *err);
+                                const sbp_plan *plan, sbp_inputs inputs, const bool *is_undecayed,
+                                sbp_error *err);
 
 /* Local. Fails for a graph with an op that this device cannot run. */
 sbp_status sbp_executor_check(const sbp_graph *graph, const sbp_device *device, sbp_error *err);
@@ -75,20 +76,24 @@ typedef struct {
     sbp_shape shape;
     sbp_layout layout;
     sbp_dtype dtype;
-    void *data; /* NULL if its stage lacks it */
+    void *data;      /* NULL if its stage lacks it */
+    bool is_copy;    /* an earlier stage has it too */
+    bool is_on_host; /* it is an input */
 } sbp_lasting;
 
 enum { SBP_MOST_MOMENTS = 2 };
 
-/* buffers.c: a parameter as it is stored, or its master weights; and its moments, of which it
- * returns the number. */
+/* buffers.c: a parameter or a constant as it is stored, or its master weights if it has any; all
+ * that this rank has of those two; and its moments. The last two return how many they are. */
 sbp_lasting sbp_lasting_weights(const sbp_executor *executor, int tensor, bool is_master);
+int sbp_lasting_copies(sbp_lasting out[2], const sbp_executor *executor, int tensor);
 int sbp_lasting_moments(sbp_lasting out[SBP_MOST_MOMENTS], sbp_arena *arena,
                         const sbp_executor *executor, int tensor);
 
 /* A tensor's shape over a whole step, whose micro-batches follow each other. */
 sbp_shape sbp_step_shape(const sbp_tensor *tensor, int64_t micro_batches);
 
+const sbp_input *sbp_executor_input(const sbp_executor *executor, const char *name);
 void *sbp_executor_buffer(const sbp_executor *executor, int buffer); /* NULL for -1 */
 
 #endif

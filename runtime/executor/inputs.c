@@ -44,15 +44,12 @@ sbp_status sbp_inputs_order(sbp_executor *e, sbp_error *err)
     return SBP_OK;
 }
 
-sbp_status sbp_inputs_prepare(sbp_task *out, const sbp_executor *e, const sbp_tensor *tensor, sbp_error *err)
+sbp_status sbp_inputs_prepare(sbp_task *out, const sbp_executor *e, const sbp_tensor *tensor,
+                              sbp_error *err)
 {
-    for (const sbp_input *input = e->inputs.at; input < SBP_END(e->inputs); input++)
-        if (strcmp(input->name, tensor->name) == 0 && sbp_shape_equal(&input->shape, &out->view.whole.shape))
-            out->input = input;
-    if (!out->input)
-        return SBP_BAD_INPUT(err, "the batch has no %s of shape %s", tensor->name,
-                             sbp_shape_text(&out->view.whole.shape).text);
-    return sbp_executor_staging(&out->staged, e, sbp_view_elements(&out->view) * e->plan->request.accumulation,
+    out->input = sbp_executor_input(e, tensor->name);
+    return sbp_executor_staging(&out->staged, e,
+                                sbp_view_elements(&out->view) * e->plan->request.accumulation,
                                 (size_t)sbp_dtype_bytes(tensor->dtype), err);
 }
 
@@ -62,7 +59,8 @@ static void deal(int32_t *out, const int32_t *values, const sbp_view *view, cons
     int64_t length = sbp_shard_row_length(&view->shard);
     int64_t start = view->shard.start[view->shard.shape.dims - 1];
     for (int64_t row = 0, rows = sbp_shard_rows(&view->shard); row < rows; row++) {
-        const int32_t *sequence = values + sbp_shard_row_offset(&view->shard, &view->whole, row) - start;
+        const int32_t *sequence =
+            values + sbp_shard_row_offset(&view->shard, &view->whole, row) - start;
         for (int64_t i = 0; i < length; i++)
             *out++ = sequence[order[start + i]];
     }
@@ -79,7 +77,10 @@ void sbp_inputs_load(const sbp_executor *e, const sbp_task *t, const sbp_tensor 
     if (e->order && tensor->shape.dims && tensor->role[tensor->shape.dims - 1] == SBP_ROLE_SEQUENCE)
         deal(staged, t->input->values, &view, e->order);
     else
-        sbp_cpu.copy(&sbp_cpu, staged, t->input->values,
-                     &(sbp_region_copy){.region = &view.shard, .to = &view.shard, .from = &view.whole, .element_bytes = width});
+        sbp_cpu.copy(&sbp_cpu, staged, t->input->data,
+                     &(sbp_region_copy){.region = &view.shard,
+                                        .to = &view.shard,
+                                        .from = &view.whole,
+                                        .element_bytes = width});
     dev->stage(dev, out, staged, (size_t)size_bytes, false);
 }

@@ -53,7 +53,8 @@ static routing *routing_of(const sbp_executor *e, sbp_arena *arena, int t)
     return *known;
 }
 
-static sbp_shard box_of(const sbp_executor *e, const routing *r, const sbp_layout *layout, int index)
+static sbp_shard box_of(const sbp_executor *e, const routing *r, const sbp_layout *layout,
+                        int index)
 {
     return sbp_shard_of(&e->graph->ops.at[r->op].rule->shape[0], mesh_of(e), layout, index);
 }
@@ -74,12 +75,15 @@ const sbp_site *sbp_routing_site(const sbp_executor *e, sbp_arena *arena, int t,
     if (s == r->sites.count) {
         const site fresh = {.layout = of_box,
                             .most_rows = INT32_MAX,
-                            .mean_rows = (double)sbp_shape_elements(&largest.shape) * tensor->sparsity.density};
+                            .mean_rows = (double)sbp_shape_elements(&largest.shape) *
+                                         tensor->sparsity.density};
         *SBP_PUSH(arena, r->sites) = sbp_copy(arena, &fresh, sizeof fresh);
     }
-    int64_t width = sbp_largest_elements(&tensor->shape, mesh_of(e), layout) / sbp_shape_elements(&largest.shape);
+    int64_t width = sbp_largest_elements(&tensor->shape, mesh_of(e), layout) /
+                    sbp_shape_elements(&largest.shape);
     site *own = r->sites.at[s];
-    own->most_rows = sbp_min(own->most_rows, sbp_tensor_elements(tensor, mesh_of(e), layout) / width);
+    own->most_rows =
+        sbp_min(own->most_rows, sbp_tensor_elements(tensor, mesh_of(e), layout) / width);
     r->splits_experts |= sbp_layout_axes(&of_box, r->dim) != 0;
     return own;
 }
@@ -111,7 +115,8 @@ static sbp_layout common_layout(const sbp_executor *e, routing *r)
     return common;
 }
 
-static sbp_status prepare_site(site *own, const sbp_executor *e, const routing *r, sbp_arena *arena, sbp_error *err)
+static sbp_status prepare_site(site *own, const sbp_executor *e, const routing *r, sbp_arena *arena,
+                               sbp_error *err)
 {
     const sbp_shard box = box_of(e, r, &own->layout, e->index);
     const sbp_packing like = sbp_packing_of(&box, r->choices.top_k);
@@ -119,7 +124,8 @@ static sbp_status prepare_site(site *own, const sbp_executor *e, const routing *
     int32_t *lists = NULL;
     own->slots = e->in_flight[e->plan->found.layouts.flow.op[r->op].chunk];
     own->packing = SBP_NEW(arena, sbp_packing, own->slots);
-    SBP_TRY(sbp_executor_staging((void **)&lists, e, own->slots * (own->most_rows + 2 * choices), sizeof *lists, err));
+    SBP_TRY(sbp_executor_staging((void **)&lists, e, own->slots * (own->most_rows + 2 * choices),
+                                 sizeof *lists, err));
     for (sbp_packing *p = own->packing; p < own->packing + own->slots; p++) {
         *p = like;
         p->first_row = SBP_NEW(arena, int64_t, like.experts + 1);
@@ -131,7 +137,8 @@ static sbp_status prepare_site(site *own, const sbp_executor *e, const routing *
     return SBP_OK;
 }
 
-static sbp_status prepare_routing(routing *r, const sbp_executor *e, sbp_arena *arena, sbp_error *err)
+static sbp_status prepare_routing(routing *r, const sbp_executor *e, sbp_arena *arena,
+                                  sbp_error *err)
 {
     const sbp_layout common = common_layout(e, r);
     const sbp_shard all = box_of(e, r, &common, e->index);
@@ -149,12 +156,15 @@ sbp_status sbp_routings_prepare(const sbp_executor *e, sbp_arena *arena, sbp_err
     for (int o = 0; o < e->graph->ops.count; o++)
         if (e->routings[o])
             SBP_TRY(prepare_routing(e->routings[o], e, arena, err));
-    for (int i = stage->first_instruction; i < stage->first_instruction + stage->instructions; i++) {
+    for (int i = stage->first_instruction; i < stage->first_instruction + stage->instructions;
+         i++) {
         sbp_task *t = &e->tasks[i];
         if (e->list[i].action != SBP_DO_RESHARD_BEGIN || !t->site)
             continue;
-        t->list_entries = sbp_transfer_list_entries(t->transfer, t->site->most_rows, t->next_site->most_rows);
-        SBP_TRY(sbp_executor_staging((void **)&t->lists, e, t->site->slots * t->list_entries, sizeof *t->lists, err));
+        t->list_entries =
+            sbp_transfer_list_entries(t->transfer, t->site->most_rows, t->next_site->most_rows);
+        SBP_TRY(sbp_executor_staging((void **)&t->lists, e, t->site->slots * t->list_entries,
+                                     sizeof *t->lists, err));
     }
     return SBP_OK;
 }
@@ -166,7 +176,7 @@ void sbp_routing_aim(const sbp_task *t, int64_t micro_batch)
                      t->lists + micro_batch % t->site->slots * t->list_entries);
 }
 
-sbp_status sbp_routings_connect(const sbp_executor *e, sbp_error *err)
+sbp_status sbp_routings_connect(sbp_executor *e, sbp_error *err)
 {
     const sbp_mesh *mesh = mesh_of(e);
     unsigned all_axes = (1U << mesh->axes) - 1;
@@ -174,17 +184,22 @@ sbp_status sbp_routings_connect(const sbp_executor *e, sbp_error *err)
     for (int o = 0; o < e->graph->ops.count; o++)
         if (e->routings[o])
             is_needed[e->routings[o]->axes] = true;
-    SBP_TRY(sbp_mpi_reduce(is_needed, (int)all_axes + 1, MPI_INT, MPI_MAX, e->comm->world, "making a group", err));
+    SBP_TRY(sbp_mpi_reduce(is_needed, (int)all_axes + 1, MPI_INT, MPI_MAX, e->comm->world,
+                           "making a group", err));
     for (unsigned axes = 1; axes <= all_axes; axes++) {
+        e->may_outgrow |= is_needed[axes] != 0;
         int color = e->comm->rank - e->index + sbp_group_member(mesh, axes, e->index, 0);
         if (is_needed[axes])
-            SBP_TRY(sbp_mpi_check(MPI_Comm_split(e->comm->world, color, e->index, &e->sharers[axes]), "making a group", err));
+            SBP_TRY(
+                sbp_mpi_check(MPI_Comm_split(e->comm->world, color, e->index, &e->sharers[axes]),
+                              "making a group", err));
     }
     return SBP_OK;
 }
 
 /* Replicas of a router could differ by rounding, so the first one's choices hold. */
-static sbp_status share_choices(const sbp_executor *e, routing *r, const sbp_call *call, sbp_error *err)
+static sbp_status share_choices(const sbp_executor *e, routing *r, const sbp_call *call,
+                                sbp_error *err)
 {
     const sbp_layout *layout = &e->plan->found.layouts.op[r->op].layout[call->inputs];
     const sbp_shard box = box_of(e, r, layout, e->index);
@@ -192,13 +207,18 @@ static sbp_status share_choices(const sbp_executor *e, routing *r, const sbp_cal
     const sbp_choices *all = &r->choices;
     int64_t count = sbp_shape_elements(&all->tokens.shape) * all->top_k;
     memset(all->expert, -1, (size_t)count * sizeof *all->expert);
-    if (sbp_group_index(mesh_of(e), sbp_layout_axes(layout, SBP_BROADCAST), e->index) == 0 && sbp_shape_elements(&own.shape))
-        sbp_cpu.copy(&sbp_cpu, all->expert, r->own,
-                     &(sbp_region_copy){.region = &own, .to = &all->tokens, .from = &own,
-                                        .element_bytes = all->top_k * (int64_t)sizeof *all->expert});
+    if (sbp_group_index(mesh_of(e), sbp_layout_axes(layout, SBP_BROADCAST), e->index) == 0 &&
+        sbp_shape_elements(&own.shape))
+        sbp_cpu.copy(
+            &sbp_cpu, all->expert, r->own,
+            &(sbp_region_copy){.region = &own,
+                               .to = &all->tokens,
+                               .from = &own,
+                               .element_bytes = all->top_k * (int64_t)sizeof *all->expert});
     if (!r->axes)
         return SBP_OK;
-    return sbp_mpi_reduce(all->expert, (int)count, MPI_INT32_T, MPI_MAX, e->sharers[r->axes], "sharing a router's choices", err);
+    return sbp_mpi_reduce(all->expert, (int)count, MPI_INT32_T, MPI_MAX, e->sharers[r->axes],
+                          "sharing a router's choices", err);
 }
 
 /* Gives the imbalance that would have room for them, or 0 if they fit. */
@@ -223,14 +243,17 @@ sbp_status sbp_routing_choose(sbp_executor *e, int op, const sbp_task *t, sbp_er
     SBP_TRY(share_choices(e, r, t->call, err));
     double imbalance = count_rows(r, e->micro_batch);
     if (r->splits_experts)
-        SBP_TRY(sbp_mpi_reduce(&imbalance, 1, MPI_DOUBLE, MPI_MAX, e->sharers[r->axes], "counting the experts' rows", err));
+        SBP_TRY(sbp_mpi_reduce(&imbalance, 1, MPI_DOUBLE, MPI_MAX, e->sharers[r->axes],
+                               "counting the experts' rows", err));
     if (imbalance > 0) {
         e->needed_imbalance = fmax(e->needed_imbalance, imbalance);
         memset(r->choices.expert, -1,
-               (size_t)(sbp_shape_elements(&r->choices.tokens.shape) * r->choices.top_k) * sizeof *r->choices.expert);
+               (size_t)(sbp_shape_elements(&r->choices.tokens.shape) * r->choices.top_k) *
+                   sizeof *r->choices.expert);
         count_rows(r, e->micro_batch);
     }
     for (int s = 0; s < r->sites.count; s++)
-        sbp_packing_fill(&r->sites.at[s]->packing[e->micro_batch % r->sites.at[s]->slots], &r->choices);
+        sbp_packing_fill(&r->sites.at[s]->packing[e->micro_batch % r->sites.at[s]->slots],
+                         &r->choices);
     return SBP_OK;
 }

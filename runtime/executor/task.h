@@ -17,8 +17,8 @@ typedef struct sbp_task {
     int64_t micro_batch; /* that the call was last aimed at */
     sbp_transfer *transfer;
     const sbp_input *input;
-    void *staged; /* its shard of every micro-batch */
-    sbp_view view;     /* of an instruction about a tensor */
+    void *staged;                   /* its shard of every micro-batch */
+    sbp_view view;                  /* of an instruction about a tensor */
     bool first_replica, first_term; /* along the layout's B axes, and along its P axes */
 
     /* Of its sparse operands; and of a transfer's result, with its lists for each slot. */
@@ -40,7 +40,8 @@ typedef struct sbp_task {
 } sbp_task;
 
 /* buffers.c: staging memory that lives as long as the executor. */
-sbp_status sbp_executor_staging(void **out, const sbp_executor *executor, int64_t count, size_t size_bytes, sbp_error *err);
+sbp_status sbp_executor_staging(void **out, const sbp_executor *executor, int64_t count,
+                                size_t size_bytes, sbp_error *err);
 
 /* A view's coordinates are those of the whole step's batch, in which micro-batches follow each
  * other. The second moves it on by so many. */
@@ -49,14 +50,17 @@ void sbp_view_advance(sbp_view *view, const sbp_tensor *tensor, int64_t micro_ba
 
 /* calls.c: an op's instruction. The second points its call at the running micro-batch's buffers,
  * and the third runs it with the rest of its tiled chain. */
-sbp_status sbp_calls_prepare(sbp_task *out, const sbp_executor *executor, int instruction, sbp_error *err);
+sbp_status sbp_calls_prepare(sbp_task *out, const sbp_executor *executor, int instruction,
+                             sbp_error *err);
 void sbp_calls_aim(const sbp_executor *executor, int instruction);
 void sbp_calls_run_tiles(const sbp_executor *executor, int instruction);
 
 /* inputs.c. The first sets `order`. */
 sbp_status sbp_inputs_order(sbp_executor *executor, sbp_error *err);
-sbp_status sbp_inputs_prepare(sbp_task *out, const sbp_executor *executor, const sbp_tensor *tensor, sbp_error *err);
-void sbp_inputs_load(const sbp_executor *executor, const sbp_task *task, const sbp_tensor *tensor, void *out);
+sbp_status sbp_inputs_prepare(sbp_task *out, const sbp_executor *executor, const sbp_tensor *tensor,
+                              sbp_error *err);
+void sbp_inputs_load(const sbp_executor *executor, const sbp_task *task, const sbp_tensor *tensor,
+                     void *out);
 
 /* slots.c: before and after each action. */
 void sbp_slots_prepare(sbp_executor *executor, sbp_arena *arena);
@@ -65,9 +69,10 @@ void sbp_slots_take(const sbp_executor *executor, sbp_turn action);
 void sbp_slots_free(const sbp_executor *executor, sbp_turn action);
 
 /* routing.c. The tasks ask for their sites, and then those are prepared. */
-const sbp_site *sbp_routing_site(const sbp_executor *executor, sbp_arena *arena, int tensor, const sbp_layout *layout);
+const sbp_site *sbp_routing_site(const sbp_executor *executor, sbp_arena *arena, int tensor,
+                                 const sbp_layout *layout);
 sbp_status sbp_routings_prepare(const sbp_executor *executor, sbp_arena *arena, sbp_error *err);
-sbp_status sbp_routings_connect(const sbp_executor *executor, sbp_error *err);
+sbp_status sbp_routings_connect(sbp_executor *executor, sbp_error *err);
 sbp_status sbp_routing_choose(sbp_executor *executor, int op, const sbp_task *task, sbp_error *err);
 void sbp_routing_aim(const sbp_task *transfer, int64_t micro_batch);
 const sbp_packing *sbp_site_packing(const sbp_site *site, int64_t micro_batch);

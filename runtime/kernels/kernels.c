@@ -92,6 +92,14 @@ void sbp_kernel_run(const sbp_kernel *kernel, bool is_backward, const sbp_device
     dev->chain(dev, &chain);
 }
 
+/* A sum needs none: its gradient passes as it is. */
+bool sbp_kernel_has_backward(const sbp_kernel *kernel, const sbp_op_def *def)
+{
+    if (def->given)
+        return def->given->backward != NULL;
+    return kernel->forward ? kernel->backward != NULL : kernel->link.kind != SBP_LINK_ADD;
+}
+
 sbp_dtype sbp_kernel_type(const sbp_op_def *def, const sbp_dtype *types)
 {
     return types[__builtin_ctz(~def->index_inputs)];
@@ -113,6 +121,8 @@ const sbp_kernel *sbp_kernel_find(const sbp_op_def *def, const sbp_rule *rule, c
                                                sbp_broadcast_kernels,
                                                sbp_packed_kernels,
                                                sbp_expert_kernels};
+    if (def->given)
+        return sparse_inputs ? NULL : sbp_given_kernel(def);
     for (int t = 0; t < SBP_COUNT(tables); t++)
         for (const sbp_kernel *k = tables[t]; k->op; k++)
             if (strcmp(k->op, def->name) == 0 && takes_sparse(k, rule->inputs, sparse_inputs) &&

@@ -4,9 +4,9 @@
 #ifndef SBP_RUNTIME_EXECUTOR_KERNELS_H
 #define SBP_RUNTIME_EXECUTOR_KERNELS_H
 
+#include "comm/packing.h"
 #include "device/device.h"
 #include "libsbp/op.h"
-#include "comm/packing.h"
 
 typedef void sbp_kernel_function(const sbp_device *dev, const sbp_call *call);
 
@@ -25,7 +25,7 @@ typedef struct {
     sbp_link link; /* in place of both, for an elementwise op */
     bool (*takes)(const sbp_rule *rule, const double *attr); /* NULL if it runs every form */
     unsigned sparse;                                         /* the inputs that it takes packed */
-    bool needs_cpu;
+    bool needs_cpu, needs_gpu;
 } sbp_kernel;
 
 /* The type of that input, among `types` of all. */
@@ -35,11 +35,7 @@ sbp_dtype sbp_kernel_type(const sbp_op_def *def, const sbp_dtype *types);
 const sbp_kernel *sbp_kernel_find(const sbp_op_def *def, const sbp_rule *rule, const double *attr,
                                   unsigned sparse_inputs);
 
-/* A sum needs none: its gradient passes as it is. */
-static inline bool sbp_kernel_has_backward(const sbp_kernel *kernel)
-{
-    return kernel->forward ? kernel->backward != NULL : kernel->link.kind != SBP_LINK_ADD;
-}
+bool sbp_kernel_has_backward(const sbp_kernel *kernel, const sbp_op_def *def);
 
 /* An elementwise op runs as a chain of its own. */
 void sbp_kernel_run(const sbp_kernel *kernel, bool is_backward, const sbp_device *dev,
@@ -81,6 +77,9 @@ extern const sbp_kernel sbp_product_kernels[], sbp_row_kernels[], sbp_attention_
 
 /* general.c: on a CPU, any elementwise op by its reference function. NULL if it is none such. */
 const sbp_kernel *sbp_general_kernel(const sbp_op_def *def, const sbp_rule *rule);
+
+/* given.c: a caller's own. NULL if it has given none. */
+const sbp_kernel *sbp_given_kernel(const sbp_op_def *def);
 
 /* experts.c: the first half of a route, before there is a packing. */
 void sbp_kernel_choose(int32_t *staged_choices, const sbp_device *dev, const sbp_call *call);

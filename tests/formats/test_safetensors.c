@@ -1,7 +1,7 @@
 #include <string.h>
 
 #include "formats/safetensors.h"
-#include "models/families/t5_batch.h"
+#include "models/batch.h"
 #include "tests/support/support.h"
 
 static const char *file_with(const char *header, const void *data, size_t size)
@@ -28,9 +28,9 @@ static void half_precision_values_and_shards_are_read(void **state)
                   data, sizeof data),
         &test_error));
     const sbp_stored *half = sbp_safetensors_find(&file, "h");
-    float column[2];
-    sbp_stored_read(column, half, &(sbp_shard){{2, {2, 1}}, {0, 1}});
-    assert_true(column[0] == -2.5F && column[1] == 65504);
+    float last[3];
+    sbp_stored_read(last, half, 1, 3);
+    assert_true(last[0] == -2.5F && last[2] == 65504);
     assert_true(sbp_stored_value(half, 0) == 1 && sbp_stored_value(half, 2) == 0x1p-24);
     assert_true(sbp_stored_value(sbp_safetensors_find(&file, "b"), 1) == -2.5);
 }
@@ -84,7 +84,10 @@ static void a_tensor_that_cannot_be_read_fails_only_when_it_is_used(void **state
 
 static sbp_status read_batch(sbp_batch *out, const int8_t ids_and_labels[6])
 {
-    sbp_t5 model = {.vocab_size = 10, .decoder_start_token_id = 7, .pad_token_id = 8};
+    const sbp_model model = {
+        .family = sbp_family_find("t5"),
+        .facts.vocabulary = 10,
+        .t5 = {.vocab_size = 10, .decoder_start_token_id = 7, .pad_token_id = 8}};
     const char *path = file_with(
         "{\"input_ids\": {\"dtype\": \"I8\", \"shape\": [1, 2], \"data_offsets\": [0, 2]},"
         "\"labels\": {\"dtype\": \"I8\", \"shape\": [1, 4], \"data_offsets\": [2, 6]}}",

@@ -9,7 +9,7 @@
 #include "formats/megatron_ids.h"
 #include "formats/npy.h"
 #include "formats/safetensors.h"
-#include "models/families/t5_batch.h"
+#include "models/batch.h"
 #include "report/plan_file/plan_file.h"
 #include "runtime/checkpoint/state.h"
 #include "runtime/data/corpus_form.h"
@@ -183,13 +183,14 @@ static sbp_status read_tensors(const input *in, sbp_error *err)
 {
     sbp_safetensors file;
     sbp_config *config = NULL;
-    sbp_t5 model;
+    sbp_model model;
     sbp_batch batch;
     SBP_TRY(sbp_safetensors_open(&file, in->arena, in->path, err));
     read_ends(in, &file);
     SBP_TRY(sbp_batch_measure(&(sbp_batch_spec){0}, in->arena, in->path, err));
     SBP_TRY(open_config(&config, in, SBP_SOURCE_DIR "/tests/data/t5-golden/uneven", err));
-    SBP_TRY(sbp_resolve_t5(&model, in->arena, config, err));
+    sbp_warnings warnings = sbp_warnings_in(in->arena);
+    SBP_TRY(sbp_resolve_trained(&model, &warnings, config, err));
     return sbp_batch_read(&batch, in->arena, in->path, &model, err);
 }
 

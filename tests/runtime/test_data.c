@@ -23,14 +23,15 @@ static sbp_shuffle *training(sbp_feed *feed)
 static sbp_status try_feed(sbp_feed **out, const char *settings, int64_t samples, int64_t length)
 {
     sbp_config *config = NULL;
-    sbp_t5 model = sbp_family_find("t5")->t5;
-    model.vocab_size = SENTINEL + 1;
+    sbp_model *model = SBP_NEW(test_arena(), sbp_model, 1);
+    model->family = sbp_family_find("t5");
+    model->facts.vocabulary = model->t5.vocab_size = SENTINEL + 1;
     *out = SBP_NEW(test_arena(), sbp_feed, 1);
     assert_ok(try_config(&config, NULL, settings));
     sbp_warnings warnings = sbp_warnings_in(test_arena());
     const sbp_feed_spec spec = {
         .config = config,
-        .model = &model,
+        .model = model,
         .sizes = {.samples = samples,
                   .source_length = length,
                   .target_length = sbp_t5_spans_for(length, 0.15, 3).targets + 2},

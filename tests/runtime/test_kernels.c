@@ -145,7 +145,7 @@ static void check_rank(const proof *p, const sbp_signature *signature, const sbp
     sbp_kernel_run(kernel, false, &sbp_cpu, &call);
     for (int o = call.inputs; o < p->rule.operands; o++)
         compare(p, signature, &call, &reference, o);
-    if (!sbp_kernel_has_backward(kernel))
+    if (!sbp_kernel_has_backward(kernel, p->def))
         return;
     /* Backward gets only what the definition says that it saves. */
     for (int o = 0; o < p->rule.operands; o++)

@@ -73,8 +73,8 @@ static void check(sample *s, int result, const char *pins, outcome expected)
                       "cluster.device=cpu; parallel={mesh: 2, strategy: %s, seed: %d, pins: {%s}}",
                       seed ? "random" : "auto", seed, pins),
             s->graph));
-        assert_ok(
-            sbp_executor_prepare(&executor, arena, world.comm, plan, NULL, NULL, &test_error));
+        assert_ok(sbp_executor_prepare(&executor, arena, world.comm, plan, (sbp_inputs){0}, NULL,
+                                       &test_error));
         assert_ok(sbp_executor_connect(&executor, &test_error));
         load_values(&executor, s);
         assert_ok(sbp_executor_differentiate(&executor, &test_error));

@@ -1,72 +1,13 @@
 /* Training under many plans, against transformers in float64 and against one rank. */
-#include <math.h>
-#include <string.h>
-
-#include "formats/quantity.h"
 #include "formats/safetensors.h"
-#include "formats/value.h"
-#include "runtime/trainer.h"
-#include "tests/support/ranks.h"
+#include "tests/runtime/golden.h"
 
-/* From the top of the checkout or of gpu-check.sh's archive, where it runs. */
 #define MODELS "tests/data/t5-golden"
-
-enum { STEPS = 5 };
 
 static const struct {
     const char *folder;
     int accumulation;
 } models[] = {{MODELS "/gated", 2}, {MODELS "/uneven", 5}};
-
-typedef struct {
-    double loss[STEPS], grad_norm[STEPS];
-} history;
-
-static long allocations;
-static size_t device_bytes;
-
-/* NOLINTBEGIN(*-reserved-identifier,cert-dcl*): the linker's --wrap gives these names */
-void *__real_sbp_alloc(sbp_arena *arena, size_t count, size_t size);
-void *__wrap_sbp_alloc(sbp_arena *arena, size_t count, size_t size);
-int __real_posix_memalign(void **out, size_t alignment, size_t size);
-int __wrap_posix_memalign(void **out, size_t alignment, size_t size);
-
-void *__wrap_sbp_alloc(sbp_arena *arena, size_t count, size_t size)
-{
-    allocations++;
-    return __real_sbp_alloc(arena, count, size);
-}
-
-int __wrap_posix_memalign(void **out, size_t alignment, size_t size)
-{
-    device_bytes += size;
-    return __real_posix_memalign(out, alignment, size);
-}
-/* NOLINTEND(*-reserved-identifier,cert-dcl*) */
-
-static bool on_gpus(void)
-{
-    return world.comm->device->gpu != NULL;
-}
-
-static bool on_stand_in(void)
-{
-    return strstr(sbp_comm_device(world.comm), "Stand-in") != NULL;
-}
-
-/* The stand-in is slow, so it takes only every Nth run. */
-static int every(int nth)
-{
-    return on_stand_in() ? nth : 1;
-}
-
-static int random_plans(void)
-{
-    int64_t count = 20;
-    if (getenv("SBP_TEST_SEEDS"))
-        assert_true(sbp_integer_parse(&count, getenv("SBP_TEST_SEEDS")));
-    return on_stand_in() ? 2 : (int)count;
-}
 
 /* Plan 0 is auto's. The others are random, and take the modes of recomputation in turn. */
 static const char *plan_settings(int model, int plan, bool accumulates)
@@ -76,23 +17,6 @@ static const char *plan_settings(int model, int plan, bool accumulates)
         "parallel={mesh: %s, strategy: %s, seed: %d, recompute: %s}; train.accumulation=%d",
         world.mesh_text, plan ? "random" : "auto", 2 * plan + accumulates,
         sbp_recompute_names[plan % 3], accumulates ? models[model].accumulation : 1);
-}
-
-static sbp_trainer *start(sbp_comm *comm, const char *folder, const char *model,
-                          const char *settings)
-{
-    sbp_config *config = NULL;
-    sbp_trainer *trainer = NULL;
-    assert_ok(try_config(&config, NULL,
-                         sbp_print(test_arena(),
-                                   "model={%s}; data.batch='%s/batch.safetensors';"
-                                   "train.optimizer={lr: 1e-3, betas: [0.9, 0.999], eps: 1e-8, "
-                                   "weight_decay: 0.01, clip_norm: 1}; train.precision=fp32; %s",
-                                   model, folder, settings)));
-    device_bytes = 0;
-    assert_ok(sbp_trainer_create(&trainer, comm, config, NULL, &test_error));
-    sbp_config_free(config);
-    return trainer;
 }
 
 /* The buffer that the optimizer will read. */
@@ -160,31 +84,6 @@ static history train(sbp_trainer *trainer, int steps, const sbp_safetensors *gra
     }
     assert_ok(sbp_comm_wait(trainer->executor.comm, &test_error));
     sbp_trainer_free(trainer);
-    return h;
-}
-
-static void assert_within(const history *got, const history *expected, double of_loss,
-                          double of_norm, const char *settings)
-{
-    for (int s = 0; s < STEPS; s++)
-        if (!(fabs(got->loss[s] - expected->loss[s]) <= of_loss * expected->loss[s] &&
-              fabs(got->grad_norm[s] - expected->grad_norm[s]) <= of_norm * expected->grad_norm[s]))
-            fail_msg("%s: step %d has loss %.9g and norm %.9g, not %.9g and %.9g", settings, s + 1,
-                     got->loss[s], got->grad_norm[s], expected->loss[s], expected->grad_norm[s]);
-}
-
-static history read_history(const char *folder, const char *file)
-{
-    const char *path = sbp_print(test_arena(), "%s/%s", folder, file);
-    const sbp_value *root = NULL;
-    sbp_bytes text;
-    history h;
-    assert_ok(sbp_file_read(&text, test_arena(), path, SBP_MOST_FILE_BYTES, &test_error));
-    assert_ok(sbp_json_parse(&root, test_arena(), text, path, &test_error));
-    for (int s = 0; s < STEPS; s++) {
-        h.loss[s] = strtod(sbp_value_get(root, "loss")->members.at[s].value->text, NULL);
-        h.grad_norm[s] = strtod(sbp_value_get(root, "grad_norm")->members.at[s].value->text, NULL);
-    }
     return h;
 }
 

@@ -1,4 +1,4 @@
-#include "models/families/t5_batch.h"
+#include "models/batch.h"
 
 #include <inttypes.h>
 
@@ -9,12 +9,15 @@ sbp_batch sbp_batch_new(sbp_arena *arena, const sbp_batch_spec *sizes)
     static const char *const names[] = {
         "input_ids",         "attention_mask",         "labels",
         "decoder_input_ids", "decoder_attention_mask", "label_count"};
-    int64_t count = sizes->samples * (2 * sizes->source_length + 3 * sizes->target_length) + 1;
+    int64_t source = sizes->source_length;
+    int64_t target = sizes->target_length;
+    const int64_t lengths[SBP_BATCH_INPUTS] = {source, source, target ? target : source, target,
+                                               target};
+    int64_t count = sizes->samples * (2 * source + lengths[SBP_LABELS] + 2 * target) + 1;
     int32_t *values = SBP_NEW(arena, int32_t, count);
     sbp_batch batch = {.size_bytes = (size_t)count * sizeof *values};
     for (int i = 0; i < SBP_BATCH_INPUTS; i++) {
-        sbp_shape shape = {
-            2, {sizes->samples, i < SBP_LABELS ? sizes->source_length : sizes->target_length}};
+        sbp_shape shape = {2, {sizes->samples, lengths[i]}};
         batch.input[i] = (sbp_input){.name = names[i],
                                      .shape = i == SBP_LABEL_COUNT ? (sbp_shape){0} : shape,
                                      .values = values};
@@ -120,26 +123,72 @@ void sbp_batch_shift_labels(sbp_batch *batch, const sbp_t5 *model)
                                                     : labels[i - 1]);
 }
 
-sbp_status sbp_batch_read(sbp_batch *out, sbp_arena *arena, const char *path, const sbp_t5 *model,
-                          sbp_error *err)
+static sbp_status finish_t5(sbp_batch *batch, const reader *r, const sbp_t5 *model, sbp_error *err)
 {
-    static const meaning kinds[] = {TOKENS, MASK, LABELS, TOKENS, MASK};
-    reader r = {.vocabulary = model->vocab_size};
-    sbp_batch_spec sizes;
-    SBP_TRY(open_batch(&r.file, &sizes, arena, path, err));
-    *out = sbp_batch_new(arena, &sizes);
-    for (int i = 0; i < SBP_COUNT(kinds); i++)
-        SBP_TRY(read_input(&out->input[i], &r, kinds[i], err));
-    if (!sbp_safetensors_find(&r.file, "decoder_input_ids")) {
+    const sbp_input *labels = &batch->input[SBP_LABELS];
+    SBP_TRY(read_input(&batch->input[SBP_DECODER_IDS], r, TOKENS, err));
+    SBP_TRY(read_input(&batch->input[SBP_DECODER_MASK], r, MASK, err));
+    if (!sbp_safetensors_find(&r->file, "decoder_input_ids")) {
         SBP_TRY(sbp_batch_check_tokens(model, err));
-        sbp_batch_shift_labels(out, model);
+        sbp_batch_shift_labels(batch, model);
     }
-    for (int64_t i = 0; i < sizes.samples * sizes.target_length; i++)
-        if (out->input[SBP_LABELS].values[i] >= 0 && !out->input[SBP_DECODER_MASK].values[i])
+    for (int64_t i = 0; i < sbp_shape_elements(&labels->shape); i++)
+        if (labels->values[i] >= 0 && !batch->input[SBP_DECODER_MASK].values[i])
             return SBP_BAD_INPUT(err,
                                  "%s: labels[%" PRId64 ", %" PRId64
                                  "] counts where decoder_attention_mask is 0; make it -100",
-                                 path, i / sizes.target_length, i % sizes.target_length);
+                                 r->file.path, i / labels->shape.extent[1],
+                                 i % labels->shape.extent[1]);
+    return SBP_OK;
+}
+
+/* Each position predicts the next one's label. In transformers, padding after a token sees that
+ * token, and OPT counts its positions by the mask. */
+static sbp_status finish_causal(sbp_batch *batch, const reader *r, const sbp_model *model,
+                                sbp_error *err)
+{
+    const int64_t *extent = batch->input[SBP_LABELS].shape.extent;
+    for (int64_t s = 0; s < extent[0]; s++) {
+        int32_t *labels = sbp_batch_row(batch, SBP_LABELS, s);
+        const int32_t *mask = sbp_batch_row(batch, SBP_MASK, s);
+        int64_t tokens = 0;
+        for (int64_t i = 0; i < extent[1]; tokens += mask[i++]) {
+            labels[i] = i + 1 < extent[1] ? labels[i + 1] : SBP_IGNORED_LABEL;
+            if (labels[i] >= 0 && !mask[i] && tokens)
+                return SBP_BAD_INPUT(err,
+                                     "%s: labels[%" PRId64 ", %" PRId64
+                                     "] counts, and follows padding; make it -100",
+                                     r->file.path, s, i + 1);
+            if (mask[i] && tokens < i && model->facts.extra_positions)
+                return SBP_BAD_INPUT(err,
+                                     "%s: sample %" PRId64
+                                     " has padding before a token; for %s, pad on the right",
+                                     r->file.path, s, model->type);
+        }
+    }
+    return SBP_OK;
+}
+
+sbp_status sbp_batch_read(sbp_batch *out, sbp_arena *arena, const char *path,
+                          const sbp_model *model, sbp_error *err)
+{
+    static const meaning kinds[] = {
+        [SBP_INPUT_IDS] = TOKENS, [SBP_MASK] = MASK, [SBP_LABELS] = LABELS};
+    bool is_causal = sbp_model_is_causal(model);
+    reader r = {.vocabulary = model->facts.vocabulary};
+    sbp_batch_spec sizes;
+    SBP_TRY(open_batch(&r.file, &sizes, arena, path, err));
+    if (is_causal)
+        sizes.target_length = 0;
+    *out = sbp_batch_new(arena, &sizes);
+    for (int i = 0; i < SBP_COUNT(kinds); i++)
+        SBP_TRY(read_input(&out->input[i], &r, kinds[i], err));
+    if (is_causal && sbp_safetensors_find(&r.file, "position_ids"))
+        return SBP_BAD_INPUT(err,
+                             "%s has position_ids, and sbp counts positions from 0; remove them, "
+                             "or pack with data.pairs",
+                             path);
+    SBP_TRY(is_causal ? finish_causal(out, &r, model, err) : finish_t5(out, &r, &model->t5, err));
     return sbp_batch_count_labels(out)
                ? SBP_OK
                : SBP_BAD_INPUT(err, "%s: every label is -100, so there is no loss to take", path);

@@ -1,16 +1,22 @@
-/* The inputs of a T5 for a whole step, with the names and meanings that transformers gives them. */
-#ifndef SBP_MODELS_FAMILIES_T5_BATCH_H
-#define SBP_MODELS_FAMILIES_T5_BATCH_H
+/* The inputs of a built-in model for a whole step, with the names that transformers gives them.
+ * A causal model's labels are those of the next positions, and its decoder's inputs are empty. */
+#ifndef SBP_MODELS_BATCH_H
+#define SBP_MODELS_BATCH_H
 
 #include "formats/file.h"
-#include "models/families/t5.h"
+#include "models/model.h"
 
 /* One input of the graph, for the whole step. */
 typedef struct {
     const char *name;
     sbp_shape shape;
-    int32_t *values;
+    union {
+        int32_t *values;
+        void *data; /* of any type */
+    };
 } sbp_input;
+
+typedef SBP_LIST(sbp_input) sbp_inputs;
 
 enum {
     SBP_INPUT_IDS,
@@ -48,14 +54,15 @@ sbp_status sbp_batch_check_tokens(const sbp_t5 *model, sbp_error *err);
 /* Sets the decoder's ids: it reads the labels one position late. */
 void sbp_batch_shift_labels(sbp_batch *batch, const sbp_t5 *model);
 
-/* A fixed batch is a safetensors file with input_ids and labels, and any of the other three. */
+/* A fixed batch is a safetensors file with input_ids and labels, and any of the model's other
+ * inputs. As in transformers, a causal model's labels there are not shifted. */
 
 /* Sets the samples and the lengths. */
 sbp_status sbp_batch_measure(sbp_batch_spec *out, sbp_arena *arena, const char *path,
                              sbp_error *err);
 
 /* Checks every value against the model, and gives all the inputs that its graph has. */
-sbp_status sbp_batch_read(sbp_batch *out, sbp_arena *arena, const char *path, const sbp_t5 *model,
-                          sbp_error *err);
+sbp_status sbp_batch_read(sbp_batch *out, sbp_arena *arena, const char *path,
+                          const sbp_model *model, sbp_error *err);
 
 #endif

@@ -1,4 +1,4 @@
-#include "runtime/checksum.h"
+#include "runtime/weights/checksum.h"
 
 #include "libsbp/base/random.h"
 #include "libsbp/base/vector.h"
@@ -39,42 +39,34 @@ uint64_t sbp_checksum_run(const float *values, int64_t first, int64_t count)
     return sum;
 }
 
+void sbp_reading_take(float *out, sbp_reading *reading, int64_t first, int64_t count)
+{
+    sbp_stored_read(out, reading->stored, first, count);
+    reading->checksum += sbp_checksum_run(out, first, count);
+    reading->elements += (uint64_t)count;
+}
+
 uint64_t sbp_checksum_stored(const sbp_stored *stored, const sbp_comm *comm)
 {
     float values[4096];
     int64_t count = sbp_shape_elements(&stored->shape);
-    sbp_stored flat = *stored;
-    uint64_t sum = 0;
-    flat.shape = (sbp_shape){1, {count}};
+    sbp_reading all = {.stored = stored};
     for (int64_t first = 0; first < count; first += SBP_COUNT(values)) {
-        const sbp_shard part = {.shape = {1, {sbp_min(SBP_COUNT(values), count - first)}},
-                                .start = {first}};
         sbp_comm_beat(comm);
-        sbp_stored_read(values, &flat, &part);
-        sum += sbp_checksum_run(values, first, part.shape.extent[0]);
+        sbp_reading_take(values, &all, first, sbp_min(SBP_COUNT(values), count - first));
     }
-    return sum;
+    return all.checksum;
 }
 
-void sbp_reading_add(sbp_reading *reading, const float *values, const sbp_shard *shard)
-{
-    const sbp_shard whole = {.shape = reading->stored->shape};
-    int64_t length = sbp_shard_row_length(shard);
-    for (int64_t row = 0, rows = sbp_shard_rows(shard); row < rows; row++) {
-        reading->checksum += sbp_checksum_run(values + row * length,
-                                              sbp_shard_row_offset(shard, &whole, row), length);
-        reading->elements += (uint64_t)length;
-    }
-}
-
-void sbp_readings_expect(sbp_readings *readings, sbp_arena *scratch,
+void sbp_readings_expect(sbp_readings *readings, const sbp_safetensors *file, sbp_arena *scratch,
                          const sbp_training_state *state)
 {
     sbp_map recorded = {.arena = scratch};
     for (sbp_tensor_checksum *t = state->tensors.at; t < SBP_END(state->tensors); t++)
         *sbp_name_slot(&recorded, t->name) = &t->checksum;
     for (sbp_reading *r = readings->at; r < SBP_END(*readings); r++)
-        r->recorded = sbp_name_find(&recorded, r->stored->name);
+        if (r->stored == sbp_safetensors_find(file, r->stored->name))
+            r->recorded = sbp_name_find(&recorded, r->stored->name);
 }
 
 /* The sums do not say who read something else, so each rank looks at all of the tensor. */
@@ -97,7 +89,7 @@ static sbp_status blame(bool *is_damaged, sbp_comm *comm, const sbp_stored *stor
                          stored->path, stored->name);
 }
 
-sbp_status sbp_readings_verify(bool *is_damaged, sbp_comm *comm, const sbp_readings *readings,
+sbp_status sbp_readings_verify(bool *is_damaged, sbp_comm *comm, sbp_readings *readings,
                                sbp_error *err)
 {
     int first_count = readings->count;
@@ -108,7 +100,8 @@ sbp_status sbp_readings_verify(bool *is_damaged, sbp_comm *comm, const sbp_readi
         status = SBP_BAD_INPUT(err, "it finds other weights than rank 0, or only one of them finds "
                                     "any; copy the same files to every machine");
     SBP_TRY(sbp_comm_agree(comm, status, err));
-    for (const sbp_reading *r = readings->at; r < SBP_END(*readings); r++) {
+    for (sbp_reading *r = readings->at; r < SBP_END(*readings); r++) {
+        r->whole = r->checksum;
         if (comm->ranks == 1 && !r->recorded)
             continue;
         enum { READ, ELEMENTS, EXPECTED };
@@ -118,6 +111,7 @@ sbp_status sbp_readings_verify(bool *is_damaged, sbp_comm *comm, const sbp_readi
         SBP_TRY(sbp_mpi_reduce(sums, SBP_COUNT(sums), MPI_UINT64_T, MPI_SUM, comm->world,
                                "comparing the weights", err));
         sbp_comm_beat(comm);
+        r->whole = sums[EXPECTED];
         uint64_t copies = sums[ELEMENTS] / (uint64_t)sbp_shape_elements(&r->stored->shape);
         if (sums[READ] != copies * sums[EXPECTED])
             return blame(is_damaged, comm, r->stored, sums[EXPECTED], err);
