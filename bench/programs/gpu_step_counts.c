@@ -52,19 +52,18 @@ static void adamw(const sbp_device *dev, const sbp_trained *list, int count,
     real[dev->dtype].adamw(dev, list, count, settings);
 }
 
-static void rms_norm(const sbp_device *dev, void *out, const void *x, const void *gain,
-                     sbp_rows rows, float epsilon)
+static void normalise(const sbp_device *dev, void *out, const sbp_norm *norm)
 {
-    moved_bytes[OTHER] += 2 * rows.rows * rows.columns * width(dev);
-    real[dev->dtype].rms_norm(dev, out, x, gain, rows, epsilon);
+    moved_bytes[OTHER] += 2 * norm->rows.rows * norm->rows.columns * width(dev);
+    real[dev->dtype].norm(dev, out, norm);
 }
 
-static void rms_norm_backward(const sbp_device *dev, sbp_gradient dx, sbp_gradient dgain,
-                              const void *dy, const void *x, const void *gain, sbp_rows rows,
-                              float epsilon)
+static void norm_backward(const sbp_device *dev, sbp_gradient dx, sbp_gradient dgain,
+                          const void *dy, const sbp_norm *norm)
 {
-    moved_bytes[OTHER] += rows.rows * rows.columns * (2 * width(dev) + gradient_bytes(dev, dx));
-    real[dev->dtype].rms_norm_backward(dev, dx, dgain, dy, x, gain, rows, epsilon);
+    moved_bytes[OTHER] +=
+        norm->rows.rows * norm->rows.columns * (2 * width(dev) + gradient_bytes(dev, dx));
+    real[dev->dtype].norm_backward(dev, dx, dgain, dy, norm);
 }
 
 /* With the maximum and the sum before it, the logits are passed four times. */
@@ -93,8 +92,8 @@ static void watch(sbp_device *dev)
     dev->accumulate = accumulate;
     dev->add_squares = add_squares;
     dev->adamw = adamw;
-    dev->rms_norm = rms_norm;
-    dev->rms_norm_backward = rms_norm_backward;
+    dev->norm = normalise;
+    dev->norm_backward = norm_backward;
     dev->logits_backward = logits_backward;
     dev->lookup_backward = lookup_backward;
 }

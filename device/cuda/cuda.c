@@ -74,13 +74,20 @@ static void bind(sbp_cuda *cuda, sbp_dtype dtype)
     cuda->typed[dtype].cuda = cuda;
     table->gpu = cuda->name;
     table->dtype = dtype;
+    table->stream = cuda->compute.stream;
     table->mark = mark;
     table->gemm = sbp_cuda_gemm;
     for (int t = 0; t < SBP_FLOAT_TYPES; t++)
         table->of_type[t] = &cuda->typed[t].table;
     sbp_cuda_bind_memory(table);
     sbp_cuda_bind_elementwise(table);
-    sbp_cuda_bind_rows(table);
+    sbp_cuda_bind_norms(table);
+    sbp_cuda_bind_gated(table);
+    sbp_cuda_bind_broadcast(table);
+    sbp_cuda_bind_moves(table);
+    sbp_cuda_bind_rotary(table);
+    sbp_cuda_bind_router(table);
+    sbp_cuda_bind_loss(table);
     sbp_cuda_bind_tables(table);
     sbp_cuda_bind_optimizer(table);
     sbp_cuda_bind_adafactor(table);

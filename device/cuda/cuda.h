@@ -76,7 +76,13 @@ void sbp_cuda_gemm(const sbp_device *dev, const sbp_gemm *gemm);
 /* Each fills in its file's primitives, for the table's type. */
 void sbp_cuda_bind_memory(sbp_device *table);
 void sbp_cuda_bind_elementwise(sbp_device *table);
-void sbp_cuda_bind_rows(sbp_device *table);
+void sbp_cuda_bind_norms(sbp_device *table);
+void sbp_cuda_bind_gated(sbp_device *table);
+void sbp_cuda_bind_broadcast(sbp_device *table);
+void sbp_cuda_bind_moves(sbp_device *table);
+void sbp_cuda_bind_rotary(sbp_device *table);
+void sbp_cuda_bind_router(sbp_device *table);
+void sbp_cuda_bind_loss(sbp_device *table);
 void sbp_cuda_bind_tables(sbp_device *table);
 void sbp_cuda_bind_optimizer(sbp_device *table);
 void sbp_cuda_bind_adafactor(sbp_device *table);

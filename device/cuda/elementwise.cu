@@ -53,7 +53,7 @@ struct program {
         sbp_activation activation;
         int a, b;  /* slots */
         void *out; /* or NULL */
-        float factor;
+        float factor, per_factor;
         dropping drop;
     } link[SBP_MOST_LINKS];
     shard_map place;
@@ -79,14 +79,15 @@ __device__ void activate_as(float (&x)[N], const float (&dy)[N], bool is_backwar
 template <int N>
 __device__ void activate(sbp_activation f, float (&x)[N], const float (&dy)[N], bool is_backward)
 {
-    if (f == SBP_GELU_TANH)
-        activate_as<SBP_GELU_TANH>(x, dy, is_backward);
-    else if (f == SBP_SILU)
-        activate_as<SBP_SILU>(x, dy, is_backward);
-    else if (f == SBP_RELU)
-        activate_as<SBP_RELU>(x, dy, is_backward);
-    else
-        activate_as<SBP_GELU>(x, dy, is_backward);
+    with_activation(f, [&](auto own) { activate_as<decltype(own)::VALUE>(x, dy, is_backward); });
+}
+
+template <sbp_link_kind KIND, int N>
+__device__ void squash(float (&x)[N], const float (&dy)[N], const program::step &link)
+{
+#pragma unroll
+    for (int j = 0; j < N; j++)
+        x[j] = sbp_squash(KIND, x[j], dy[j], link.factor, link.per_factor);
 }
 
 template <int N>
@@ -107,6 +108,22 @@ __device__ void drop(float (&x)[N], const dropping &d, const shard_map &place, i
     }
 }
 
+/* The links of two operands. */
+template <int N> __device__ void join(float (&x)[N], const float (&y)[N], const program::step &link)
+{
+    if (link.kind == SBP_LINK_ADD || link.kind == SBP_LINK_MULTIPLY) {
+#pragma unroll
+        for (int j = 0; j < N; j++)
+            x[j] = link.kind == SBP_LINK_ADD ? x[j] + y[j] : x[j] * y[j];
+    } else if (link.kind == SBP_LINK_ACTIVATE_BACKWARD) {
+        activate(link.activation, x, y, true);
+    } else if (link.kind == SBP_LINK_CAP_BACKWARD) {
+        squash<SBP_LINK_CAP_BACKWARD>(x, y, link);
+    } else {
+        squash<SBP_LINK_SIGMOID_BACKWARD>(x, y, link);
+    }
+}
+
 template <typename T> using slot = pack<T, WIDTH<T>>[CHAIN_THREADS]; /* a value of each thread */
 
 /* Leaves the result in `x`. */
@@ -124,15 +141,13 @@ __device__ void run_link(float (&x)[N], const slot<T> *slots, const program::ste
 #pragma unroll
         for (int j = 0; j < N; j++)
             x[j] *= link.factor;
+    } else if (link.kind == SBP_LINK_CAP) {
+        squash<SBP_LINK_CAP>(x, y, link);
+    } else if (link.kind == SBP_LINK_SIGMOID) {
+        squash<SBP_LINK_SIGMOID>(x, y, link);
     } else {
         widen(y, slots[link.b][threadIdx.x]);
-        if (link.kind == SBP_LINK_ACTIVATE_BACKWARD) {
-            activate(link.activation, x, y, true);
-            return;
-        }
-#pragma unroll
-        for (int j = 0; j < N; j++)
-            x[j] = link.kind == SBP_LINK_ADD ? x[j] + y[j] : x[j] * y[j];
+        join(x, y, link);
     }
 }
 
@@ -173,6 +188,7 @@ template <typename T> void chain(const sbp_device *dev, const sbp_chain *c)
                      slot_of(link.b),
                      link.is_stored ? link.out : nullptr,
                      link.factor,
+                     link.factor != 0 ? 1 / link.factor : 0,
                      dropping_of(link.dropout)};
     }
     if (c->shard)

@@ -54,6 +54,16 @@ template <typename T> __host__ __device__ inline T least(T a, T b)
     return a < b ? a : b;
 }
 
+template <typename T> __host__ __device__ inline T most(T a, T b)
+{
+    return a > b ? a : b;
+}
+
+template <typename T> __host__ __device__ inline T within(T value, T low, T high)
+{
+    return least(most(value, low), high);
+}
+
 struct grid {
     int64_t blocks;
     int threads = THREADS;
@@ -63,8 +73,9 @@ struct grid {
 /* For a kernel whose blocks stride over `tasks`. */
 inline grid grid_over(const sbp_device *dev, int64_t tasks, int threads = THREADS)
 {
-    int64_t most = int64_t{sbp_cuda_of(dev)->processors} * BLOCKS_PER_PROCESSOR * THREADS / threads;
-    return {least(tasks, most), threads};
+    int64_t limit =
+        int64_t{sbp_cuda_of(dev)->processors} * BLOCKS_PER_PROCESSOR * THREADS / threads;
+    return {least(tasks, limit), threads};
 }
 
 /* Arguments are converted as by a cast, so the table's void pointers get their types here. An empty
@@ -193,15 +204,20 @@ template <typename T> __device__ inline void put_pack(T *to, const T *shared, in
 }
 
 template <int N, typename T>
+__device__ inline void add_to(float *values, const T *from, int64_t count)
+{
+    float terms[N];
+    load<N>(terms, from, count);
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        values[i] += terms[i];
+}
+
+template <int N, typename T>
 __device__ inline void store_or_add(T *to, float *values, int64_t count, bool adds)
 {
-    if (adds) {
-        float earlier[N];
-        load<N>(earlier, to, count);
-#pragma unroll
-        for (int i = 0; i < N; i++)
-            values[i] += earlier[i];
-    }
+    if (adds)
+        add_to<N>(values, to, count);
     store<N>(to, values, count);
 }
 
@@ -213,6 +229,25 @@ __device__ inline void deliver(sbp_gradient to, int64_t first, float *values, in
         store_or_add<N>(static_cast<float *>(to.data) + first, values, count, to.adds);
     else
         store_or_add<N>(static_cast<T *>(to.data) + first, values, count, to.adds);
+}
+
+template <sbp_activation F> struct activation {
+    static constexpr sbp_activation VALUE = F;
+};
+
+/* Calls `visit` with the function as a type, so that each has code of its own. */
+template <typename Visit> __device__ inline void with_activation(sbp_activation f, Visit visit)
+{
+    if (f == SBP_GELU_TANH)
+        visit(activation<SBP_GELU_TANH>{});
+    else if (f == SBP_SILU)
+        visit(activation<SBP_SILU>{});
+    else if (f == SBP_RELU)
+        visit(activation<SBP_RELU>{});
+    else if (f == SBP_RELU2)
+        visit(activation<SBP_RELU2>{});
+    else
+        visit(activation<SBP_GELU>{});
 }
 
 struct summing {

@@ -9,6 +9,11 @@
 #include <cuda_runtime.h>
 #include <stdint.h>
 
+/* A kernel's argument that lies in staging memory; or NULL. */
+struct staged_list {
+    const int32_t *at;
+};
+
 template <typename... Parameters>
 cudaError_t queue_kernel(void (*kernel)(Parameters...), unsigned blocks, unsigned threads,
                          size_t shared_bytes, cudaStream_t stream, Parameters... arguments)

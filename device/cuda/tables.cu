@@ -134,7 +134,7 @@ __global__ void lookup_backward_kernel(sbp_gradient dtable, const T *dy, const u
         const int32_t id = id_of(sorted[i]);
         const int64_t row = id - lookup.first_row;
         if (row < 0 || row >= lookup.rows || c >= lookup.width ||
-            (i > 0 && id_of(sorted[i - 1]) == id))
+            (lookup.has_padding && id == lookup.padding) || (i > 0 && id_of(sorted[i - 1]) == id))
             continue;
         float sum[N] = {};
         auto is_same = [&](int64_t other) {

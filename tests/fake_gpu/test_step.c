@@ -154,6 +154,20 @@ static void a_launch_that_a_gpu_would_refuse_is_refused(void **state)
     fake_gpu.violation[0] = '\0';
 }
 
+static void a_list_outside_staging_memory_is_refused(void **state)
+{
+    (void)state;
+    void *list = NULL;
+    assert_int_equal(cudaMallocHost(&list, sizeof(int32_t)), cudaSuccess);
+    fake_check_list(list);
+    cudaFreeHost(list);
+    fake_gpu.tolerant = true;
+    fake_check_list(&wrong);
+    assert_non_null(strstr(fake_gpu.violation, "staging memory"));
+    fake_gpu.tolerant = false;
+    fake_gpu.violation[0] = '\0';
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -163,6 +177,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(the_scale_grows_after_calm_steps),
         cmocka_unit_test(a_missing_barrier_gives_wrong_numbers),
         cmocka_unit_test(a_launch_that_a_gpu_would_refuse_is_refused),
+        cmocka_unit_test(a_list_outside_staging_memory_is_refused),
     };
     start_ranks(argc, argv);
     return stop_ranks(cmocka_run_group_tests(tests, NULL, NULL));

@@ -220,6 +220,12 @@ void fake_check_argument(const void *pointer)
         fake_violation("a kernel: a host pointer where a device pointer belongs");
 }
 
+void fake_check_list(const void *pointer)
+{
+    if (pointer && !fake_is_pinned(pointer))
+        fake_violation("a kernel: a list that is not in staging memory");
+}
+
 cudaError_t fake_queue_kernel(cudaStream_t stream, const fake_launch *launch, const void *call,
                               size_t size_bytes)
 {

@@ -31,6 +31,7 @@ typedef struct {
 cudaError_t fake_queue_kernel(cudaStream_t stream, const fake_launch *launch, const void *call,
                               size_t size_bytes);
 void fake_check_argument(const void *pointer);
+void fake_check_list(const void *pointer); /* which must be pinned */
 
 typedef enum { FAKE_SHUFFLE, FAKE_BALLOT, FAKE_LOAD_MATRICES, FAKE_MULTIPLY } fake_meeting;
 

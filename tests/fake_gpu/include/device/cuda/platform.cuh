@@ -88,6 +88,15 @@ inline unsigned atomicInc(unsigned *counter, unsigned last)
 }
 /* NOLINTEND(*-reserved-identifier,cert-dcl*) */
 
+struct staged_list {
+    const int32_t *at;
+};
+
+inline void check_argument(staged_list list)
+{
+    fake_check_list(list.at);
+}
+
 template <typename T> void check_argument(const T &argument)
 {
     if constexpr (std::is_pointer_v<T>)

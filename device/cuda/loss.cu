@@ -1,17 +1,12 @@
-/* Primitives that reduce rows. A block takes a row at a time, with about a thread for each 16 bytes
- * of it. */
-#include "device/cuda/kernel.cuh"
+/* The parts of the loss. A block takes a row of logits at a time. */
+#include "device/cuda/rows.cuh"
 
 namespace
 {
 
-constexpr int MOST_THREADS = 512;
-
 template <typename T> grid grid_for(const sbp_device *dev, sbp_rows rows)
 {
-    int64_t warps = ceiling(rows.columns, int64_t{WARP} * WIDTH<T>);
-    return grid_over(dev, rows.rows,
-                     warps ? static_cast<int>(least<int64_t>(warps * WARP, MOST_THREADS)) : WARP);
+    return grid_over(dev, rows.rows, block_for<T>(rows.columns));
 }
 
 /* This thread's part of each of its block's rows starts at these columns. */
@@ -23,118 +18,6 @@ template <typename T> __device__ int64_t first_column()
 template <typename T> __device__ int64_t column_stride()
 {
     return int64_t{blockDim.x} * WIDTH<T>;
-}
-
-/* The row is read twice, and the second time comes from the cache. */
-template <typename T>
-__global__ void __launch_bounds__(MOST_THREADS)
-    rms_norm_kernel(T *out, const T *x, const T *gain, sbp_rows rows, float epsilon)
-{
-    constexpr int N = WIDTH<T>;
-    const int64_t n = rows.columns;
-    for (int64_t r = blockIdx.x; r < rows.rows; r += gridDim.x) {
-        float values[N];
-        float gains[N];
-        float squares = 0;
-        for (int64_t c = first_column<T>(); c < n; c += column_stride<T>()) {
-            load<N>(values, x + r * n + c, n - c);
-#pragma unroll
-            for (int j = 0; j < N; j++)
-                squares += values[j] * values[j];
-        }
-        float scale = 1 / sqrtf(reduce_block<summing>(squares) / static_cast<float>(n) + epsilon);
-        for (int64_t c = first_column<T>(); c < n; c += column_stride<T>()) {
-            load<N>(values, x + r * n + c, n - c);
-            load<N>(gains, gain + c, n - c);
-#pragma unroll
-            for (int j = 0; j < N; j++)
-                values[j] = gains[j] * (values[j] * scale);
-            store<N>(out + r * n + c, values, n - c);
-        }
-    }
-}
-
-template <typename T>
-void rms_norm(const sbp_device *dev, void *out, const void *x, const void *gain, sbp_rows rows,
-              float epsilon)
-{
-    launch(dev, "rms_norm", rms_norm_kernel<T>, grid_for<T>(dev, rows), out, x, gain, rows,
-           epsilon);
-}
-
-template <typename T> struct norm_operands {
-    float x[WIDTH<T>], dy[WIDTH<T>], gain[WIDTH<T>];
-
-    __device__ norm_operands(const T *xs, const T *dys, const T *gains, int64_t count)
-    {
-        load<WIDTH<T>>(x, xs, count);
-        load<WIDTH<T>>(dy, dys, count);
-        load<WIDTH<T>>(gain, gains, count);
-    }
-};
-
-/* Each block adds its rows' terms of the gain's gradient to its own row of `partials`. A thread
- * keeps those of its first columns in registers, and in most models it has no others. */
-template <typename T>
-__global__ void __launch_bounds__(MOST_THREADS)
-    rms_norm_backward_kernel(sbp_gradient dx, float *partials, const T *dy, const T *x,
-                             const T *gain, sbp_rows rows, float epsilon)
-{
-    constexpr int N = WIDTH<T>;
-    const int64_t n = rows.columns;
-    const int64_t first = first_column<T>();
-    float *own = partials + blockIdx.x * n;
-    float first_terms[N] = {};
-    for (int64_t r = blockIdx.x; r < rows.rows; r += gridDim.x) {
-        float squares = 0;
-        float along = 0;
-        for (int64_t c = first; c < n; c += column_stride<T>()) {
-            const norm_operands<T> in(x + r * n + c, dy + r * n + c, gain + c, n - c);
-#pragma unroll
-            for (int j = 0; j < N; j++) {
-                squares += in.x[j] * in.x[j];
-                along += in.dy[j] * in.gain[j] * in.x[j];
-            }
-        }
-        float scale = 1 / sqrtf(reduce_block<summing>(squares) / static_cast<float>(n) + epsilon);
-        float pull = reduce_block<summing>(along) / static_cast<float>(n) * scale * scale;
-        for (int64_t c = first; c < n; c += column_stride<T>()) {
-            const norm_operands<T> in(x + r * n + c, dy + r * n + c, gain + c, n - c);
-            float result[N];
-            float terms[N] = {};
-            if (c != first && r != blockIdx.x)
-                load<N>(terms, own + c, n - c);
-#pragma unroll
-            for (int j = 0; j < N; j++) {
-                result[j] = scale * (in.dy[j] * in.gain[j] - in.x[j] * pull);
-                terms[j] += in.dy[j] * in.x[j] * scale;
-                first_terms[j] += c == first ? terms[j] : 0;
-            }
-            if (dx.data)
-                deliver<N, T>(dx, r * n + c, result, n - c);
-            if (c != first)
-                store<N>(own + c, terms, n - c);
-        }
-    }
-    store<N>(own + first, first_terms, n - first);
-}
-
-template <typename T>
-void rms_norm_backward(const sbp_device *dev, sbp_gradient dx, sbp_gradient dgain, const void *dy,
-                       const void *x, const void *gain, sbp_rows rows, float epsilon)
-{
-    constexpr int PARTS_PER_PROCESSOR = 8; /* more would make summing them the longer kernel */
-    const sbp_cuda *cuda = sbp_cuda_of(dev);
-    int64_t room = SBP_CUDA_PARTIAL_FLOATS / (rows.columns ? rows.columns : 1);
-    grid g = grid_for<T>(dev, rows);
-    g.blocks = least(g.blocks, least(room, int64_t{cuda->processors} * PARTS_PER_PROCESSOR));
-    if (room == 0)
-        sbp_cuda_note(dev, cudaErrorInvalidValue,
-                      "rms_norm, whose rows have over 4 million elements");
-    launch(dev, "rms_norm's gradient", rms_norm_backward_kernel<T>, g, dx, cuda->partials, dy, x,
-           gain, rows, epsilon);
-    if (dgain.data)
-        sum_parts<T>(dev, dgain, cuda->partials, g.blocks, rows.columns);
 }
 
 /* Without `shift`, each row's maximum; with it, the sum of its shifted exponentials. */
@@ -266,8 +149,6 @@ void cross_entropy_backward(const sbp_device *dev, float *dsum, float *dpicked, 
 
 template <typename T> void bind(sbp_device *table)
 {
-    table->rms_norm = rms_norm<T>;
-    table->rms_norm_backward = rms_norm_backward<T>;
     table->row_max = row_max<T>;
     table->sum_exp = sum_exp<T>;
     table->pick = pick<T>;
@@ -278,7 +159,7 @@ template <typename T> void bind(sbp_device *table)
 
 } // namespace
 
-void sbp_cuda_bind_rows(sbp_device *table)
+void sbp_cuda_bind_loss(sbp_device *table)
 {
     SBP_FOR_TYPE(bind, table);
 }

@@ -1,0 +1,1 @@
+#include "device/cuda/gated.cu" // NOLINT(bugprone-suspicious-include): compiled for the host

@@ -1,0 +1,1 @@
+#include "device/cuda/moves.cu" // NOLINT(bugprone-suspicious-include): compiled for the host

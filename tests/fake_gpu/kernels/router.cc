@@ -1,0 +1,1 @@
+#include "device/cuda/router.cu" // NOLINT(bugprone-suspicious-include): compiled for the host

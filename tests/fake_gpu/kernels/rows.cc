@@ -1,1 +1,0 @@
-#include "device/cuda/rows.cu" // NOLINT(bugprone-suspicious-include): compiled for the host
