@@ -15,35 +15,52 @@ enum pass { FORWARD, BY_QUERIES, BY_KEYS };
 
 struct problem : sbp_attention {
     dropping drop;
-    strided matrix;       /* one head's part of any operand */
+    /* One head's part of the queries and the outputs, and of the keys and the values. */
+    strided of_queries[2], of_keys[2];
+    int own_heads;        /* of the rows: queries' or keys' */
     int tiles;            /* of rows, that a head's blocks share out */
     int blocks;           /* for each head */
     float *deltas;        /* (samples, heads, queries): each query's output times its gradient */
     float *bias_partials; /* (samples, blocks, heads, offsets); or NULL */
-    /* An offset is a place in a head's bias. There are this many, or without a bias none; and the
-     * causal mask hides them from this one on. */
+    /* An offset is a place in a head's bias. There are this many, or without a bias none. */
     unsigned biased_offsets;
-    int hidden_offset;
+    int behind, ahead; /* a query sees keys up to so far from its own position */
+    unsigned span;     /* their sum */
+    /* A score in base 2 is the first times a product, or under a cap times tanh(the second times
+     * it). */
+    float score_scale, capped_scale;
+    float even_heads; /* the largest power of two among all heads' numbers from 1, for ALiBi */
 };
 
-/* One head of one sample. */
-struct head {
-    int64_t sample, index;
-    int block;
-    int64_t first_query, first_key; /* elements */
-    int64_t first_statistic;        /* in `log_sum` and `deltas` */
-    int64_t first_row;              /* for dropout */
+/* A block's share of the work: some tiles of one head's rows. */
+struct task {
+    int64_t sample;
+    int head, block;
 
-    __device__ head(const problem &p, int64_t task)
-        : sample(task / p.blocks / p.heads), index(task / p.blocks % p.heads),
-          block(static_cast<int>(task % p.blocks)),
-          first_query(sample * p.queries * p.matrix.stride + index * p.depth),
-          first_key(sample * p.keys * p.matrix.stride + index * p.depth),
-          first_statistic((sample * p.heads + index) * p.queries),
-          first_row(((p.first_sample + sample) * p.all_heads + p.first_head + index) *
-                        p.all_queries +
-                    p.first_query)
+    __device__ task(const problem &p, int64_t number)
+        : sample(number / p.blocks / p.own_heads),
+          head(static_cast<int>(number / p.blocks % p.own_heads)),
+          block(static_cast<int>(number % p.blocks))
     {
+    }
+};
+
+/* One query head of one sample. */
+struct head {
+    int index;
+    int64_t first_statistic; /* in `log_sum` and `deltas` */
+    int64_t first_row;       /* for dropout */
+    float slope;             /* ALiBi's, as sbp_alibi_slope() has it, and in base 2 */
+
+    __device__ head(const problem &p, int64_t sample, int own)
+        : index(own), first_statistic((sample * p.heads + own) * p.queries),
+          first_row(((p.first_sample + sample) * p.all_heads + p.first_head + own) * p.all_queries +
+                    p.first_query),
+          slope(p.alibi * LOG2_E)
+    {
+        const auto number = static_cast<float>(static_cast<int>(p.first_head) + own);
+        const float step = number < p.even_heads ? number + 1 : number - p.even_heads + 0.5F;
+        slope *= fast_exp2(-8 * step * fast_reciprocal(p.even_heads));
     }
 };
 
@@ -56,7 +73,8 @@ template <typename T, int DEPTH> struct tiling {
 };
 
 /* A block's way along its rows. Scores are kept in base 2, which the hardware has. */
-template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling<T, DEPTH> {
+template <typename T, int DEPTH, pass PASS, bool MAY_DROP, bool MAY_CAP>
+struct sweep : tiling<T, DEPTH> {
     using tiling<T, DEPTH>::ROWS;
     using tiling<T, DEPTH>::COLUMNS;
     using tiling<T, DEPTH>::BLOCK;
@@ -73,7 +91,7 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
         bool is_one_block[QUERIES];          /* if this holds */
         alignas(8) float log_sum[COLUMNS];
         alignas(8) float delta[COLUMNS];
-        float bias[BLOCK]; /* by diagonal; -inf where the causal mask hides the key */
+        float bias[BLOCK]; /* by diagonal; with ALiBi, and -inf where the key is out of reach */
     };
 
     struct columns {
@@ -95,29 +113,37 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
 
     memory &m;
     const problem &p;
-    const head &h;
+    const int64_t sample;
+    const int key_head;
+    head h; /* where rows are keys, it may change between runs */
     const int first_row, rows, all_columns;
-    const int32_t *next_segment; /* of this thread's column, in the tile that is fetched next */
-    const unsigned first_bias;
+    const int32_t *next_segment = nullptr; /* of this thread's column, in the next tile to fetch */
     int first_offset;
-    int32_t segment[2]; /* of the lane's rows */
-    int32_t common;     /* that of all the warp's rows, or none */
+    int32_t segment[2];          /* of the lane's rows */
+    int32_t common = NO_SEGMENT; /* that of all the warp's rows, or none */
 
-    __device__ sweep(memory &shared, const problem &whole, const head &own, int first)
-        : m(shared), p(whole), h(own), first_row(first),
+    __device__ static int key_head_of(const problem &p, int query_head)
+    {
+        return (static_cast<int>(p.first_head) + query_head) / static_cast<int>(p.group) -
+               static_cast<int>(p.first_key_head);
+    }
+
+    __device__ sweep(memory &shared, const problem &whole, const task &own, int first)
+        : m(shared), p(whole), sample(own.sample),
+          key_head(ROWS_ARE_KEYS ? own.head : key_head_of(p, own.head)), h(p, sample, own.head),
+          first_row(first),
           rows(least(ROWS, static_cast<int>(ROWS_ARE_KEYS ? p.keys : p.queries) - first)),
-          all_columns(static_cast<int>(ROWS_ARE_KEYS ? p.queries : p.keys)),
-          next_segment((ROWS_ARE_KEYS ? p.query_segments : p.key_segments) +
-                       h.sample * all_columns + threadIdx.x),
-          first_bias(static_cast<unsigned>(h.index) * p.biased_offsets)
+          all_columns(static_cast<int>(ROWS_ARE_KEYS ? p.queries : p.keys))
     {
         __syncthreads(); /* the last sweep is over */
-        reader<ROWS_ARE_KEYS, ROWS, PASS == FORWARD ? 1 : 2>(first_row, rows).fill(m.own);
+#pragma unroll
+        for (int i = 0; i < (PASS == FORWARD ? 1 : 2); i++)
+            reader<ROWS_ARE_KEYS, ROWS>(i, first_row).fill(m.own[i], first_row);
         const int column_lead = static_cast<int>(threadIdx.x) - (ROWS - 1) - first_row;
         first_offset = (ROWS_ARE_KEYS ? -column_lead : column_lead) +
                        static_cast<int>(p.all_queries - 1 - p.first_query);
-        const int32_t *segments = ROWS_ARE_KEYS ? p.key_segments + h.sample * p.keys
-                                                : p.query_segments + h.sample * p.queries;
+        const int32_t *segments = ROWS_ARE_KEYS ? p.key_segments + sample * p.keys
+                                                : p.query_segments + sample * p.queries;
         /* Rows past the end are never stored, and ask for no mask. */
 #pragma unroll
         for (int side = 0; side < 2; side++) {
@@ -132,6 +158,11 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
         return MAY_DROP && p.drop.threshold;
     }
 
+    __device__ bool caps() const
+    {
+        return MAY_CAP && p.cap > 0;
+    }
+
     /* A score's place among all, for dropout. `row` is one of the tile's. */
     __device__ int64_t index_of(int row, int column) const
     {
@@ -140,16 +171,30 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
                (ROWS_ARE_KEYS ? row : column);
     }
 
-    template <bool OF_KEYS> __device__ int64_t start_of(int position) const
+    /* Operand 0 of a side is its queries or keys, and 1 its outputs or values. */
+    template <bool OF_KEYS> __device__ const strided &matrix(int operand) const
     {
-        return (OF_KEYS ? h.first_key : h.first_query) + int64_t{position} * p.matrix.stride;
+        return (OF_KEYS ? p.of_keys : p.of_queries)[IS_USUAL<DEPTH> ? 0 : operand];
     }
 
-    template <bool OF_KEYS, int HEIGHT, int COUNT>
-    __device__ tile_reader<T, HEIGHT, DEPTH, BLOCK, COUNT> reader(int first, int count) const
+    __device__ int depth(int operand) const
     {
-        return {p.matrix, OF_KEYS ? p.k : p.q, OF_KEYS ? p.v : p.output_gradient,
-                start_of<OF_KEYS>(first), count};
+        return matrix<true>(operand).depth;
+    }
+
+    template <bool OF_KEYS> __device__ int64_t start_of(int operand, int position) const
+    {
+        const strided &own = matrix<OF_KEYS>(operand);
+        return (sample * (OF_KEYS ? p.keys : p.queries) + position) * own.stride +
+               int64_t{OF_KEYS ? key_head : h.index} * own.depth;
+    }
+
+    template <bool OF_KEYS, int HEIGHT>
+    __device__ tile_reader<T, HEIGHT, DEPTH, BLOCK> reader(int operand, int first) const
+    {
+        const void *data[2] = {OF_KEYS ? p.k : p.q, OF_KEYS ? p.v : p.output_gradient};
+        return {static_cast<const T *>(data[operand]) + start_of<OF_KEYS>(operand, first),
+                matrix<OF_KEYS>(operand), static_cast<int>(OF_KEYS ? p.keys : p.queries)};
     }
 
     /* This thread's diagonal of a tile, as a place in the bias. */
@@ -175,7 +220,8 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
             }
         }
         if (has_bias(offset(first_column)))
-            f.bias = static_cast<const T *>(p.bias)[first_bias + offset(first_column)];
+            f.bias =
+                static_cast<const T *>(p.bias)[h.index * p.biased_offsets + offset(first_column)];
         next_segment += COLUMNS;
         return f;
     }
@@ -183,9 +229,11 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
     __device__ void keep(tile_facts &about, const fetched &f, int first_column) const
     {
         const unsigned i = threadIdx.x;
-        about.bias[i] = offset(first_column) >= p.hidden_offset
-                            ? -INFINITY
-                            : static_cast<float>(f.bias) * LOG2_E;
+        const int distance = offset(first_column) - static_cast<int>(p.all_queries - 1);
+        const bool is_seen = static_cast<unsigned>(distance + p.behind) <= p.span;
+        about.bias[i] =
+            masked(static_cast<float>(f.bias) * LOG2_E + h.slope * static_cast<float>(distance),
+                   is_seen, -INFINITY);
         if (const int query = BLOCK - 1 - static_cast<int>(i); drops() && query < QUERIES) {
             const int64_t first =
                 ROWS_ARE_KEYS ? index_of(0, first_column + query) : index_of(query, first_column);
@@ -206,18 +254,23 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
         return warp_in_block() * BAND_ROWS < rows;
     }
 
-    /* Calls `visit(columns, first_column, count)` for each tile that the causal mask leaves. */
+    /* Calls `visit(columns, first_column, count)` for each tile that is in the rows' reach. */
     template <typename Visit> __device__ void run(Visit visit)
     {
         const int first_query = static_cast<int>(p.first_query);
-        const int start =
-            p.causal && ROWS_ARE_KEYS && first_row > first_query ? first_row - first_query : 0;
-        const int stop = p.causal && !ROWS_ARE_KEYS
-                             ? least(all_columns, first_query + first_row + rows)
-                             : all_columns;
-        auto passing = reader<!ROWS_ARE_KEYS, COLUMNS, 2>(start, all_columns - start);
-        next_segment += start;
-        passing.fill(m.turn[0].operand);
+        const int level =
+            first_row + (ROWS_ARE_KEYS ? -first_query : first_query); /* as a column */
+        const int start = most(0, level - (ROWS_ARE_KEYS ? p.ahead : p.behind));
+        const int stop = least(all_columns, level + rows + (ROWS_ARE_KEYS ? p.behind : p.ahead));
+        auto paired = reader<!ROWS_ARE_KEYS, COLUMNS>(0, start);
+        auto weighed = reader<!ROWS_ARE_KEYS, COLUMNS>(1, start);
+        auto fill = [&](columns &c, int first) {
+            paired.fill(c.operand[0], first);
+            weighed.fill(c.operand[1], first);
+        };
+        next_segment = (ROWS_ARE_KEYS ? p.query_segments : p.key_segments) + sample * all_columns +
+                       start + threadIdx.x;
+        fill(m.turn[0], start);
         keep(m.turn[0].about, fetch(start), start);
         common = __shfl_sync(ALL_LANES, segment[0], 0);
         if (!__all_sync(ALL_LANES, segment[0] == common && segment[1] == common))
@@ -228,7 +281,7 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
             await_tiles();
             const fetched coming = fetch(next);
             if (next < stop)
-                passing.fill(m.turn[turn ^ 1].operand);
+                fill(m.turn[turn ^ 1], next);
             visit(m.turn[turn], first, all_columns - first);
             keep(m.turn[turn ^ 1].about, coming, next);
         }
@@ -247,17 +300,29 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
         });
     }
 
-    /* What is hidden is -inf. */
-    __device__ band<COLUMNS> scores(const columns &c, int count) const
+    /* What is hidden is -inf. Under a cap, `slopes` gets that function's. */
+    __device__ band<COLUMNS> scores(const columns &c, int count, band<COLUMNS> &slopes) const
     {
-        const float scale = p.scale * LOG2_E;
         const float *diagonal = &c.about.bias[lane_column() - lane_row(0) + ROWS - 1];
         band<COLUMNS> s;
-        add_product_transposed(s, m.own[0], c.operand[0], count);
-        s.each(
-            [&](float &x, int side, int column) { x = x * scale + diagonal[column - side * 8]; });
+        add_product_transposed(s, m.own[0], c.operand[0], count, depth(0));
+        if (caps())
+            s.each([&](float &x, int side, int column) {
+                x = sbp_tanh(x * p.capped_scale);
+                slopes(side, column) = 1 - x * x;
+            });
+        s.each([&](float &x, int side, int column) {
+            x = x * p.score_scale + diagonal[column - side * 8];
+        });
         mask(s, c.about);
         return s;
+    }
+
+    /* Takes the scores' gradients back through the cap. */
+    __device__ void uncap(band<COLUMNS> &gradients, band<COLUMNS> &slopes) const
+    {
+        if (caps())
+            gradients.each([&](float &x, int side, int column) { x *= slopes(side, column); });
     }
 
     /* As band::each(), and tells `visit` also whether dropout keeps the element. */
@@ -284,13 +349,15 @@ template <typename T, int DEPTH, pass PASS, bool MAY_DROP> struct sweep : tiling
         });
     }
 
-    /* Writes the warp's band of a result, through one of the tiles of the block's own rows. */
-    __device__ void store(void *to, int through, band<DEPTH> &values, float upper_factor,
+    /* Writes the warp's band of a result that is shaped like `operand`, through one of the tiles of
+     * the block's own rows. */
+    __device__ void store(void *to, int operand, band<DEPTH> &values, float upper_factor,
                           float lower_factor) const
     {
         if (to)
-            m.own[through].store(static_cast<T *>(to) + start_of<ROWS_ARE_KEYS>(first_row),
-                                 p.matrix, rows, values, upper_factor, lower_factor);
+            m.own[PASS == FORWARD ? 0 : operand].store(
+                static_cast<T *>(to) + start_of<ROWS_ARE_KEYS>(operand, first_row),
+                matrix<ROWS_ARE_KEYS>(operand), rows, values, upper_factor, lower_factor);
     }
 };
 

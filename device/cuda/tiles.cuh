@@ -46,8 +46,16 @@ struct strided {
     bool is_packed; /* every row is made of whole, aligned packs */
 };
 
-/* The kernels for the usual depths have no code for other rows. */
-template <int DEPTH> constexpr bool NEEDS_PACKS = DEPTH == 64 || DEPTH == 128;
+/* The kernels for the usual depths have no code for other rows, nor for values of another depth
+ * than the keys'. */
+template <int DEPTH> constexpr bool IS_USUAL = DEPTH == 64 || DEPTH == 128;
+
+/* The deepest kernels take all that others do not, so their products stop where only zeros are
+ * left. They look seldom, since loads cannot move past a branch. */
+template <int DEPTH> __device__ inline bool is_past(int column, int depth)
+{
+    return DEPTH > 128 && column > 0 && column % 64 == 0 && column >= depth;
+}
 
 /* ROWS by DEPTH. Rows are 16 bytes longer than that, so eight of them lie in different banks. */
 template <typename T, int ROWS, int DEPTH> struct tile {
@@ -81,8 +89,8 @@ template <typename T, int ROWS, int DEPTH> struct tile {
     }
 };
 
-/* Reads COUNT matrices into as many tiles, ROWS rows after ROWS rows, with the BLOCK threads. */
-template <typename T, int ROWS, int DEPTH, int BLOCK, int COUNT> struct tile_reader {
+/* Reads a matrix into tiles, ROWS rows after ROWS rows, with the BLOCK threads. */
+template <typename T, int ROWS, int DEPTH, int BLOCK> struct tile_reader {
     static constexpr int N = WIDTH<T>;
     static constexpr int ACROSS = DEPTH / N < BLOCK ? DEPTH / N : BLOCK; /* threads on a row */
     static constexpr int DOWN = BLOCK / ACROSS;
@@ -90,56 +98,47 @@ template <typename T, int ROWS, int DEPTH, int BLOCK, int COUNT> struct tile_rea
     const strided &matrix;
     const int row = static_cast<int>(threadIdx.x / ACROSS);
     const int column = static_cast<int>(threadIdx.x % ACROSS) * N;
-    const T *next[COUNT]; /* the thread's first pack */
-    int rows_left;        /* from that one on */
+    const T *next; /* the thread's first pack */
+    const int end; /* a tile that begins here or later has nothing for the thread */
 
-    __device__ tile_reader(const strided &all, const void *first, const void *second, int64_t start,
-                           int rows)
-        : matrix(all), rows_left(rows - row)
+    /* `from` is the first row to read, and the matrix has `rows` in all. */
+    __device__ tile_reader(const T *from, const strided &all, int rows)
+        : matrix(all), next(from + int64_t{row} * matrix.stride + column),
+          end(column < matrix.depth ? rows - row : 0)
     {
-#pragma unroll
-        for (int t = 0; t < COUNT; t++)
-            next[t] = static_cast<const T *>(t ? second : first) + start +
-                      int64_t{row} * matrix.stride + column;
     }
 
-    __device__ void fill_unpacked(tile<T, ROWS, DEPTH> *tiles) const
+    __device__ void fill_unpacked(tile<T, ROWS, DEPTH> &to, int rows_left) const
     {
         constexpr unsigned EACH_ROW = DEPTH / ACROSS; /* elements of the thread's */
 #pragma unroll 1
         for (unsigned i = 0; i < ROWS / DOWN * EACH_ROW; i++) {
             const int r = static_cast<int>(i / EACH_ROW) * DOWN;
             const int c = static_cast<int>(i % EACH_ROW / N * ACROSS * N + i % N);
-#pragma unroll
-            for (int t = 0; t < COUNT; t++)
-                tiles[t].at[row + r][column + c] = r < rows_left && column + c < matrix.depth
-                                                       ? next[t][int64_t{r} * matrix.stride + c]
-                                                       : static_cast<T>(0.0F);
+            to.at[row + r][column + c] = r < rows_left && column + c < matrix.depth
+                                             ? next[int64_t{r} * matrix.stride + c]
+                                             : static_cast<T>(0.0F);
         }
     }
 
-    /* What does not exist is zeros. Reads of packs are all under way at once, until await_tiles().
-     */
-    __device__ void fill(tile<T, ROWS, DEPTH> *tiles)
+    /* The next rows, which begin with number `first`. What does not exist is zeros. Reads of packs
+     * are all under way at once, until await_tiles(). */
+    __device__ void fill(tile<T, ROWS, DEPTH> &to, int first)
     {
-        if (NEEDS_PACKS<DEPTH> || matrix.is_packed) {
+        const int rows_left = end - first;
+        if (IS_USUAL<DEPTH> || matrix.is_packed) {
 #pragma unroll
             for (int c = 0; c < DEPTH; c += ACROSS * N) {
-                const int rows = column + c < matrix.depth ? rows_left : 0;
+                const int rows = c == 0 || column + c < matrix.depth ? rows_left : 0;
 #pragma unroll
-                for (int i = 0; i < ROWS / DOWN * COUNT; i++) {
-                    const int r = i / COUNT * DOWN;
-                    start_copy(&tiles[i % COUNT].at[row + r][column + c],
-                               next[i % COUNT] + int64_t{r} * matrix.stride + c, r < rows);
-                }
+                for (int r = 0; r < ROWS; r += DOWN)
+                    start_copy(&to.at[row + r][column + c], next + int64_t{r} * matrix.stride + c,
+                               r < rows);
             }
         } else {
-            fill_unpacked(tiles);
+            fill_unpacked(to, rows_left);
         }
-#pragma unroll
-        for (int t = 0; t < COUNT; t++)
-            next[t] += int64_t{ROWS} * matrix.stride;
-        rows_left -= ROWS;
+        next += int64_t{ROWS} * matrix.stride;
     }
 };
 
@@ -149,15 +148,15 @@ __device__ inline void await_tiles()
     __syncthreads();
 }
 
-/* out += this warp's band of `a`, times the transpose of `b`, of which only `rows` are not zeros.
- */
+/* out += this warp's band of `a`, times the transpose of `b`, of which only `rows` by `depth` are
+ * not zeros. */
 template <typename T, int ROWS, int COLUMNS, int DEPTH>
 __device__ inline void add_product_transposed(band<COLUMNS> &out, const tile<T, ROWS, DEPTH> &a,
-                                              const tile<T, COLUMNS, DEPTH> &b, int rows)
+                                              const tile<T, COLUMNS, DEPTH> &b, int rows, int depth)
 {
     if constexpr (sizeof(T) == 4) {
 #pragma unroll 1
-        for (int d = 0; d < DEPTH; d += 4)
+        for (int d = 0; d < depth; d += 4)
             out.each([&](float &sum, int side, int column) {
                 if (column >= rows)
                     return;
@@ -173,6 +172,8 @@ __device__ inline void add_product_transposed(band<COLUMNS> &out, const tile<T, 
         const int lane = lane_in_warp();
 #pragma unroll
         for (int d = 0; d < DEPTH; d += 16) {
+            if (is_past<DEPTH>(d, depth))
+                break;
             uint32_t x[4];
             load_matrices<false>(x, &a.at[first + lane % 16][d + lane / 16 * 8]);
 #pragma unroll
@@ -187,10 +188,10 @@ __device__ inline void add_product_transposed(band<COLUMNS> &out, const tile<T, 
     }
 }
 
-/* out += a b, of which only `rows` are not zeros. `a` is rounded to T. */
+/* out += a b, of which only `rows` by `depth` are not zeros. `a` is rounded to T. */
 template <typename T, int COLUMNS, int DEPTH>
 __device__ inline void add_product(band<DEPTH> &out, const band<COLUMNS> &a,
-                                   const tile<T, COLUMNS, DEPTH> &b, int rows)
+                                   const tile<T, COLUMNS, DEPTH> &b, int rows, int depth)
 {
     const int lane = lane_in_warp();
     if constexpr (sizeof(T) == 4) {
@@ -203,6 +204,8 @@ __device__ inline void add_product(band<DEPTH> &out, const band<COLUMNS> &a,
                 float lower = __shfl_sync(ALL_LANES, j % 2 ? a.at[k][3] : a.at[k][2], holder);
 #pragma unroll
                 for (int g = 0; g < DEPTH / 8; g++) {
+                    if (is_past<DEPTH>(g * 8, depth))
+                        break;
                     const auto y = *reinterpret_cast<const pack<T, 2> *>(
                         &b.at[k * 8 + j][g * 8 + lane_column()]);
 #pragma unroll
@@ -220,6 +223,8 @@ __device__ inline void add_product(band<DEPTH> &out, const band<COLUMNS> &a,
                                    pair_of(a.at[k + 1][2], a.at[k + 1][3], type)};
 #pragma unroll
             for (int g = 0; g < DEPTH / 8; g += 2) {
+                if (is_past<DEPTH>(g * 8, depth))
+                    break;
                 uint32_t y[4];
                 load_matrices<true>(y, &b.at[k * 8 + lane % 16][g * 8 + lane / 16 * 8]);
                 multiply_add(out.at[g], x, y[0], y[1], type);
