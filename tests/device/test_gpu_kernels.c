@@ -46,7 +46,7 @@ static bool has_gradient(const trial *t, int o)
     const sbp_op_def *def = t->def;
     const sbp_rule *rule = &t->rule;
     unsigned constant = def->index_inputs | def->constant_inputs | t->spec->frozen;
-    if (!sbp_kernel_has_backward(t->kernel))
+    if (!sbp_kernel_has_backward(t->kernel, t->def))
         return false;
     if (o >= rule->inputs)
         return !sbp_has(def->constant_outputs, o - rule->inputs);
@@ -200,7 +200,7 @@ static void run_twins(const trial *t, const sbp_signature *signature)
     for (int o = rule->inputs; o < rule->operands && data[o].cpu; o++)
         compare(&data[o], tolerance[types[o]],
                 sbp_print(arena, "%s of %s", t->spec->op, t->spec->shape[0]));
-    if (!sbp_kernel_has_backward(t->kernel))
+    if (!sbp_kernel_has_backward(t->kernel, t->def))
         return;
     run_backward(t, dev, &cpu, &gpu, gradient);
     if (t->def->adds_gradients)

@@ -96,16 +96,20 @@ static void buffers_grow_when_the_routers_are_skewed(void **state)
     assert_true(check("gpt_oss", plan, count_stages() == 2, 1e-5, 1e-5) > 0);
 }
 
-/* The baselines that split the sequence deal it out in a balanced order. */
+/* The baselines that split the sequence deal it out in a balanced order. Qwen3 has 2 key heads, and
+ * the others a multiple of 3. */
 static void each_kind_of_parallelism_gives_the_same(void **state)
 {
     (void)state;
-    static const char *const kinds[] = {"cp", "tp", "dp_shard"};
+    static const char *const kinds[] = {"cp", "dp_shard", "tp"};
     if (world.mesh.axes > 1 || count_stages() > 1 || world.mesh.size[0] == 1 ||
         world.mesh.size[0] > 3)
         return;
     for (int f = 0; f < count_families(); f++)
-        for (int k = 0; k < (on_stand_in() ? 1 : SBP_COUNT(kinds)); k++)
+        for (int k = 0;
+             k <
+             (on_stand_in() ? 1 : 2 + ((world.mesh.size[0] == 2) == !strcmp(families[f], "qwen3")));
+             k++)
             check(families[f],
                   sbp_print(test_arena(), "parallel={mesh: ~, stages: 1, %s: %d}%s", kinds[k],
                             world.mesh.size[0], k ? "" : "; software.context=all_gather"),

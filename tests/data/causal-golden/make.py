@@ -51,7 +51,7 @@ def make_model(model_type, folder):
 
 def make_batch(folder):
     ids = torch.randint(53, (SAMPLES, LENGTH))
-    lengths = torch.tensor([LENGTH - 3 * (s % 3) for s in range(SAMPLES)])
+    lengths = torch.tensor([LENGTH - s % 4 for s in range(SAMPLES)])
     mask = torch.arange(LENGTH) < lengths[:, None]
     labels = ids.masked_fill(~mask | (torch.rand(ids.shape) < 0.1), -100)
     batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
