@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import yaml
-from pytorch_t5 import build_t5, random_batch
+from pytorch_models import build_model, random_batch
 
 
 def main() -> None:
     config = yaml.safe_load(Path(sys.argv[1]).read_text())
     train = config["train"]
     dist.init_process_group("gloo")
-    model = build_t5(config)
+    model = build_model(config)
     parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.01, fused=True)
     samples = train["global_batch"] // dist.get_world_size()

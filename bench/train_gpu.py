@@ -58,12 +58,12 @@ def time_pytorch(path: Path, device: str, mode: str) -> Timing:
     import torch
     import transformers
     import yaml
-    from pytorch_t5 import build_t5, random_batch
+    from pytorch_models import build_model, random_batch
 
     print(f"{mode}: torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
     config = yaml.safe_load(path.read_text())
     with torch.device(device):
-        forward = model = build_t5(config)
+        forward = model = build_model(config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.01, fused=True)
     if mode != "eager":
         forward = torch.compile(model, mode=None if mode == "compile" else mode)

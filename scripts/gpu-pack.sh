@@ -13,11 +13,12 @@ system=$top/system
 mkdir -p "$top"/build/{bin,tests} "$system"/{bin,lib,etc,openmpi,pmix}
 
 cp -r --parents scripts/{gpu-check,gpu-stages,mpirun}.sh cmake/pip_folders.py configs/t5_tiny.yaml \
-    bench/{train_gpu.py,pytorch_t5.py,mt5_one_gpu.yaml} docs/*.md tests/data/t5-golden \
+    bench/{train_gpu.py,pytorch_models.py,*_one_gpu.yaml} docs/*.md tests/data/{t5,causal}-golden \
     tests/fake_gpu/t5_bench.yaml "$top"
 cp "$build"/bin/{sbp,libsbp_gpu.so} "$top/build/bin"
-cp "$build"/tests/test_{gpu_kernels,training,every_pair,reshard} "$build"/tests/libfake_gpu{,_module}.so \
+cp "$build"/tests/test_{gpu_kernels,training,decoders,every_pair,reshard} "$build"/tests/libfake_gpu{,_module}.so \
     "$top/build/tests"
+strip --strip-debug "$top"/build/*/*
 git describe --always --dirty >"$system/commit" 2>/dev/null || true
 
 mpi_path() {

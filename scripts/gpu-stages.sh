@@ -101,6 +101,7 @@ stage_kernels() {
         on_ranks 1 env "${large[@]}" "$build/tests/test_gpu_kernels" 1 nccl
     check "Training against transformers in float64" \
         on_ranks 1 env SBP_TEST_SEEDS=2 "$build/tests/test_training" 1 nccl
+    check "The same for decoders and experts" on_ranks 1 env SBP_TEST_SEEDS=2 "$build/tests/test_decoders" 1 nccl
 }
 
 stage_nccl() {
