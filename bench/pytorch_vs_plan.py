@@ -7,7 +7,8 @@
 
 So the folder can travel between two machines. Each job trains fresh weights on random ids, in a
 process of its own. `measure --profile` also leaves a step's trace.json, for Perfetto, and its
-memory.pickle, for PyTorch's memory_viz.
+memory.pickle, for PyTorch's memory_viz. After the timed steps the allocator is held to each of
+SLACKS: "Ran in" is the smallest process that trained, and "Limited" a step's time under each.
 """
 
 import argparse
@@ -19,13 +20,15 @@ import runpy
 import statistics
 import subprocess
 import sys
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 from planning import SBP, Settings, plan
 
 WARM_STEPS, TIMED_STEPS = 3, 7
-AHEAD = 5  # jobs that import and draw their weights while another has the GPU
+SLACKS = 0.16, 0.07, 0.03  # the limits of the allocator, over the peak of the tensors
+AHEAD = 10  # jobs that import and draw their weights while another has the GPU
 # What torchrun tells its only rank.
 ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 ALONE |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
@@ -41,9 +44,9 @@ class Case:
     is_blind: bool = False  # no cost or constant may be chosen with its measurement in view
 
 
-def sized(family: str, layers: int, width: int, units: int, heads: int, **more: Any) -> Settings:
-    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": units}
-    return {"model_type": family, "num_attention_heads": heads} | sizes | more
+def sized(family: str, *sizes: int, **more: Any) -> Settings:
+    keys = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
+    return {"model_type": family, **dict(zip(keys, sizes, strict=True)), **more}
 
 
 def decoder(
@@ -104,65 +107,95 @@ def export(folder: Path, case: Case, device: str) -> None:
 
 
 class Watch:
-    """Measures between the Trainer's steps, and waits for the GPU only after the timed ones."""
+    """Works between the Trainer's steps. It waits for the GPU only after the timed ones."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, profiles: bool) -> None:
         self.folder = folder
-        self.ends: list[Any] = []
-        self.profiler: Any = None
+        self.found: Settings = {}
+        self.steps = itertools.chain(self.time(), self.profile() if profiles else (), self.limit())
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, _args: Any, _state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop = next(self.steps, "ended") == "ended"
+
+    def record(self, **figures: Any) -> None:
+        self.found |= figures
+        (self.folder / "measured.json").write_text(json.dumps(self.found))
+
+    def timed(self, steps: int) -> Generator[None, None, list[float]]:
         import torch
 
-        self.ends.append(torch.cuda.Event(enable_timing=True))
-        self.ends[-1].record()
-        extra = len(self.ends) - WARM_STEPS - TIMED_STEPS
-        if extra == 0:
-            self.write()
-        elif extra == 1:
-            torch.cuda.memory._record_memory_history(stacks="python")
-            self.profiler = torch.profiler.profile(record_shapes=True)
-            self.profiler.start()
-        elif extra == 2:
-            self.profiler.stop()
-            self.profiler.export_chrome_trace(str(self.folder / "trace.json"))
-            torch.cuda.memory._dump_snapshot(str(self.folder / "memory.pickle"))
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(steps + 1)]
+        for mark in marks[:-1]:
+            mark.record()
+            yield
+        marks[-1].record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(marks)]
 
-    def write(self) -> None:
+    def time(self) -> Iterator[None]:
         import torch
         import transformers
 
-        torch.cuda.synchronize()
+        seconds = yield from self.timed(WARM_STEPS + TIMED_STEPS)
         free_bytes, total_bytes = torch.cuda.mem_get_info()
-        timed = itertools.pairwise(self.ends[WARM_STEPS - 1 :])
-        found = {
-            "gpu": torch.cuda.get_device_name(),
-            "torch": torch.__version__,
-            "transformers": transformers.__version__,
-            "seconds": [start.elapsed_time(end) / 1e3 for start, end in timed],
-            "allocated_bytes": torch.cuda.max_memory_allocated(),
-            "reserved_bytes": torch.cuda.max_memory_reserved(),
-            "outside_bytes": total_bytes - free_bytes - torch.cuda.memory_reserved(),
-        }
-        (self.folder / "measured.json").write_text(json.dumps(found))
+        self.record(
+            gpu=torch.cuda.get_device_name(),
+            torch=torch.__version__,
+            transformers=transformers.__version__,
+            seconds=seconds[WARM_STEPS:],
+            allocated_bytes=torch.cuda.max_memory_allocated(),
+            reserved_bytes=torch.cuda.max_memory_reserved(),
+            outside_bytes=total_bytes - free_bytes - torch.cuda.memory_reserved(),
+        )
+
+    def profile(self) -> Iterator[None]:
+        import torch
+
+        torch.cuda.memory._record_memory_history(stacks="python")
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            yield
+        profiler.export_chrome_trace(str(self.folder / "trace.json"))
+        torch.cuda.memory._dump_snapshot(str(self.folder / "memory.pickle"))
+        torch.cuda.memory._record_memory_history(None)
+
+    def limit(self) -> Iterator[None]:
+        """What is reserved on a roomy card is more than is needed, since the allocator gives its
+        cache back only when it runs out. So it is held to less and less, until the job fails."""
+        import torch
+
+        limited: list[Settings] = []
+        for slack in SLACKS:
+            limit_bytes = int(self.found["allocated_bytes"] * (1 + slack))
+            if torch.cuda.memory_reserved() > limit_bytes:
+                torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(limit_bytes / torch.cuda.mem_get_info()[1])
+            seconds = yield from self.timed(2)
+            limited.append({"limit_bytes": limit_bytes, "seconds": seconds[-1]})
+            self.record(limited=limited)
 
 
 def train(folder: Path, profiles: bool) -> None:
     """Runs the job's main(). Its model is built first, and the GPU left alone until stdin ends."""
     job = runpy.run_path(str(folder / "job.py"))
+    import torch
     import transformers
 
     transformers.set_seed(0)
     model = job["load_model"](str(folder), from_scratch=True)
     job["main"].__globals__["load_model"] = lambda *_: model
-    hooks = {"on_step_end": staticmethod(Watch(folder).on_step_end)}
+    watch = Watch(folder, profiles)
+    hooks = {"on_step_begin": staticmethod(watch.on_step_begin)}
     transformers.trainer.DEFAULT_CALLBACKS.append(
         type("Watch", (transformers.TrainerCallback,), hooks)
     )
     sys.argv = ["job.py", f"--model={folder}", f"--output_dir={folder}", "--save_strategy=no"]
-    sys.argv += [f"--max_steps={WARM_STEPS + TIMED_STEPS + 2 * profiles}", "--disable_tqdm=true"]
+    sys.argv += ["--max_steps=100", "--disable_tqdm=true"]
     sys.stdin.read()
-    job["main"]()
+    try:
+        job["main"]()
+    except torch.OutOfMemoryError:
+        if not watch.found:  # and so before any limit
+            raise
 
 
 def measure(folders: list[Path], profiles: bool) -> None:
@@ -202,7 +235,10 @@ def compare(folder: Path, case: Case, device: str) -> str:
     process = run["reserved_bytes"] + run["outside_bytes"]
     cells = [name, f"{planned * 1e3:.0f}", f"{seconds * 1e3:.0f}", f"{planned / seconds - 1:+.0%}"]
     cells += [f"{peak / 2**30:.1f}", f"{allocated / 2**30:.1f}", f"{peak / allocated - 1:+.1%}"]
-    cells += [f"{n / 2**30:.1f}" for n in (run["reserved_bytes"], process, found["needed_bytes"])]
+    limited = {step["limit_bytes"] + run["outside_bytes"]: step for step in run.get("limited", [])}
+    sizes = run["reserved_bytes"], process, min([process, *limited]), found["needed_bytes"]
+    cells += [f"{size / 2**30:.1f}" for size in sizes]
+    cells += [", ".join(f"{step['seconds'] * 1e3:.0f}" for step in limited.values())]
     return f"| {' | '.join(cells)} |"
 
 
@@ -230,7 +266,8 @@ def main() -> None:
             export(folder, CASES[folder.name], args.device)
     else:
         print("| Case | Batch | Plan, ms | Measured | Error | `peak_bytes`, GiB ", end="")
-        print("| Allocated | Error | Reserved | Process | `needed_bytes` |\n" + "|---" * 11 + "|")
+        print("| Allocated | Error | Reserved | Process | Ran in | `needed_bytes` ", end="")
+        print("| Limited, ms |\n" + "|---" * 13 + "|")
         for folder in folders:
             print(compare(folder, CASES[folder.name], args.device))
 
