@@ -41,6 +41,10 @@ TEXT_WEIGHTS = {
     r"^language_model\.lm_head\.": "lm_head.",
 }
 
+# Otherwise a small tensor that lasts can pin the segment of a large one, such as the logits.
+if "PYTORCH_ALLOC_CONF" not in os.environ:
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
 
 def mesh() -> Any:
     """Under DeepSpeed the context is split by Ulysses, and under FSDP2 by a ring."""
@@ -124,6 +128,7 @@ def build_model(name: str, from_scratch: bool) -> Any:
         "attn_implementation": MODEL["attention"],
     }
     kind, config = CLASSES[MODEL["task"]], text_config(name)
+    config.use_cache = False  # by now, since T5's decoder takes a copy of the config
     family = kind._model_mapping[type(config)]
     ties = dict(family._tied_weights_keys or {})
     if MODEL["task"] == "seq2seq" and not MODEL["tied"]:  # it would tie every T5's head
@@ -135,7 +140,6 @@ def build_model(name: str, from_scratch: bool) -> Any:
         else:
             model = read_weights(name, config, options)
     model._tied_weights_keys = ties
-    model.config.use_cache = False
     return model
 
 
