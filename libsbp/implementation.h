@@ -28,6 +28,7 @@ typedef struct {
     int more_launches[2];
     /* In fp8 it casts its weight once a step, and the others in one pass, for both their uses. */
     bool casts_once;
+    bool is_unpadded;  /* a product that takes its rows as they are, aligned or not */
     bool is_joined;    /* a product that runs in the one before it, on their packed weights */
     bool is_inlined;   /* it runs inside a neighbour's kernel, and costs nothing */
     bool is_selective; /* the framework's selective recomputation always replays it */

@@ -65,8 +65,12 @@
 #define DRIVER_NAME(name) .gpu = (name), .precision = SBP_BF16
 #define A100(id, gib, memory)                                                                      \
     GPU(id, 19.5, 312, 0, 0.81, gib, memory), AMPERE_SHAPES, OWN_ATTENTION(108, 1.41)
+/* Hopper's own kernels need rows of a multiple of 16 bytes, so for others cuBLAS takes an older
+ * GPU's. On an H100, heads of 50,257 and 30,522 ids ran at 123 and 247 TFLOP/s over both passes. */
+#define HOPPER_UNALIGNED .rates.unaligned_share = {0.2, 0.4}
 #define HOPPER(id, gib, memory)                                                                    \
-    GPU(id, 67, 989, 1979, 0.71 * SUSTAINED, gib, memory), HOPPER_SHAPES, OWN_ATTENTION(132, 1.76)
+    GPU(id, 67, 989, 1979, 0.71 * SUSTAINED, gib, memory), HOPPER_SHAPES, HOPPER_UNALIGNED,        \
+        OWN_ATTENTION(132, 1.76)
 #define NVL72(id, share, gib)                                                                      \
     GPU(id, 80, 2500, 5000, (share)*SUSTAINED, gib, 8000), BLACKWELL_SHAPES,                       \
         OWN_ATTENTION(152, 2.06), NVLINK_5(4), .domain = 72

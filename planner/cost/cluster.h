@@ -18,6 +18,9 @@ typedef struct {
     /* A product's last tiles leave processors idle, as if it had so many more outputs. And a share
      * of the time that writing its output takes is not hidden under its arithmetic. */
     double idle_outputs, shown_writing;
+    /* Of its rate in half precision, what a product reaches if an operand's rows have an odd
+     * length, or an even one that is no multiple of 8. Both are 0 where that was not measured. */
+    double unaligned_share[2];
     /* Of a product's rate, what fused attention nears on long sequences, forward and backward. It
      * reaches half of that where a query sees so many keys. */
     double attention_share[2], attention_ramp;

@@ -47,12 +47,25 @@ static void add_implementation(work *w, const sbp_graph *graph, const sbp_op *op
         w->products = 0;
 }
 
+static double alignment_share(const sbp_device_rates *device, const sbp_graph *graph,
+                              const sbp_op *op, const sbp_shape *local)
+{
+    if (!op->implementation || !op->implementation->is_unpadded || !device->unaligned_share[0] ||
+        graph->tensors.at[op->tensor[0]].dtype == SBP_FP32)
+        return 1;
+    int64_t lengths = 0; /* its low bits are set where any row's are */
+    for (int o = 0; o < op->rule->operands; o++)
+        lengths |= local[o].extent[local[o].dims - 1];
+    return lengths % 8 ? device->unaligned_share[lengths % 2 == 0] : 1;
+}
+
 /* The share of its best rate that a kernel of this shape reaches. */
 static double efficiency(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
                          const sbp_shape *local, const work *w)
 {
     if (op->def->unit == SBP_UNIT_MATMUL)
-        return 1 / (1 + w->products * device->idle_outputs / fmax(1, w->written_elements));
+        return alignment_share(device, graph, op, local) /
+               (1 + w->products * device->idle_outputs / fmax(1, w->written_elements));
     if (op->def->unit != SBP_UNIT_ATTENTION)
         return 1;
     double keys = sbp_graph_op_flops(graph, op, local) /

@@ -17,7 +17,14 @@ static const sbp_runtime zero = {
 
 /* Most of them are written out in eager ops, of which autograd saves each one's inputs. */
 static const sbp_implementation ops[] = {
-    {.op = "linear", .more_launches = {0, 1}},
+    /* PEFT scales an adapter's output in a pass of its own, even by 1. */
+    {.op = "linear",
+     .module = "lora_B",
+     .is_by_output = true,
+     .moved = {{.own = 2}, {.own = 2}},
+     .more_launches = {1, 2}},
+    {.op = "linear", .is_unpadded = true, .more_launches = {0, 1}},
+    {.op = "matmul", .is_unpadded = true, .more_launches = {0, 1}},
     /* In fp32. The result is rounded before the gain is applied, but for these. */
     {.op = "rms_norm",
      .families = " gemma2 gemma3 qwen3_5 qwen3_5_moe olmo2 gpt_oss ",
@@ -27,6 +34,14 @@ static const sbp_implementation ops[] = {
      .working = {{.fp32 = 1}, {.fp32 = 4}},
      .moved = {{.fp32 = 9}, {.fp32 = 27}},
      .more_launches = {9, 16}},
+    /* These scale the input itself, and not its copy in fp32, so autograd saves both. */
+    {.op = "rms_norm",
+     .families = " t5 mt5 umt5 ",
+     .kept.fp32 = 1,
+     .kept_for_weight.own = 1,
+     .working = {{.fp32 = 1}, {.fp32 = 4}},
+     .moved = {{.own = 2, .fp32 = 7}, {.own = 6, .fp32 = 20}},
+     .more_launches = {7, 15}},
     {.op = "rms_norm",
      .unsaved = 1,
      .kept.fp32 = 1,
@@ -55,6 +70,17 @@ static const sbp_implementation ops[] = {
     /* The values are a view, which holds on to the queries and keys from before their turn. */
     {.op = "attention", .families = " gpt_neox phi3 ", .kept.own = 1.5, .more_launches = {4, 4}},
     {.op = "attention", .more_launches = {4, 4}},
+    /* Plain attention scales the scores and adds their bias or mask in a pass each, and copies the
+     * heads into the order that its products need. */
+    {.op = "scores",
+     .is_by_output = true,
+     .moved = {{.own = 4}, {.own = 3}},
+     .more_launches = {4, 6}},
+    {.op = "masked_softmax", .moved = {[1] = {.own = 3}}, .more_launches = {0, 1}},
+    {.op = "attend",
+     .is_by_output = true,
+     .moved = {{.own = 4}, {.own = 4}},
+     .more_launches = {2, 3}},
     {.op = "glu",
      .families = " gpt_oss ",
      .is_by_output = true,
@@ -201,6 +227,8 @@ static sbp_status add_model(sbp_launch *l, const sbp_framework *framework, sbp_e
     sbp_launch_add_truth(l, "bf16", strcmp(m->precision, "bf16") == 0);
     sbp_launch_add_truth(l, "fp16", strcmp(m->precision, "fp16") == 0);
     sbp_launch_add(l, "optim", "adamw_torch_fused");
+    /* The filter waits for each loss, so the GPU would idle while the host clips and updates. */
+    sbp_launch_add_truth(l, "logging_nan_inf_filter", false);
     sbp_launch_add_truth(l, "torch_compile", l->software.compiles);
     return SBP_OK;
 }
@@ -248,7 +276,7 @@ const sbp_framework sbp_transformers = {
     .zero_stages = {1U << 2 | 1U << 3},
     .level_of = level_of,
     .software = {SBP_PLAIN_FACTORS, .runtime = &fsdp2, .implementations = ops,
-                 .constant[SBP_HOST_TIME] = 15e-6, .constant[SBP_SLACK] = 0.08, .overlap = OVERLAPS,
+                 .constant[SBP_HOST_TIME] = 20e-6, .constant[SBP_SLACK] = 0.08, .overlap = OVERLAPS,
                  .error = 0.11},
     .overlaps = OVERLAPS,
     .fixed_overlaps = OVERLAPS,

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import unittest
+import unittest.mock
 import warnings
 from pathlib import Path
 
@@ -166,6 +167,15 @@ class AtFullSize(JobTest):
     def test_transformers_holds_and_sends_what_was_planned(self):
         self.check_drawn("transformers")
 
+    def test_t5_holds_what_was_planned(self):
+        model = T5 | dict(d_model=768, d_ff=3072, d_kv=64, num_heads=12, num_layers=4)
+        model |= dict(vocab_size=32128, dropout_rate=0.1)
+        train = {"global_batch": 256, "micro_batch": 32, "sequence_length": 256}
+        settings = {"model": model, "train": train | {"target_length": 128}}
+        settings["cluster"] = {"device": "h100", "nodes": 1, "devices_per_node": 8}
+        settings["parallel"] = {"target": "transformers", "zero": 2, "recompute": "none"}
+        self.check(model, sbp.plan(settings))
+
     def test_a_pipeline_in_torchtitan(self):
         model = draw_model(random.Random(0), False) | {"tie_word_embeddings": False}
         train = {"global_batch": 4, "micro_batch": 1, "sequence_length": 4096}
@@ -312,6 +322,27 @@ class Loading(JobTest):
                 model = self.load(whole, {"model.part": "text"}).eval()
                 ids = torch.arange(3, 11)[None]
                 torch.testing.assert_close(model(ids).logits, whole(input_ids=ids).logits)
+
+    def test_t5s_decoder_keeps_no_cache(self):
+        config = transformers.AutoConfig.for_model(**T5)
+        saved = transformers.AutoModelForSeq2SeqLM.from_config(config)
+        self.assertFalse(self.load(saved, {"train.target_length": 8}).decoder.config.use_cache)
+
+    def test_the_allocator_has_expandable_segments_unless_it_was_configured(self):
+        saved = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**LLAMA)
+        )
+        old, new = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+        others = {key: value for key, value in os.environ.items() if key not in (old, new)}
+        yours = "max_split_size_mb:512"
+        for given, expected in (
+            ({}, "expandable_segments:True"),
+            ({old: yours}, yours),
+            ({new: yours}, None),
+        ):
+            with unittest.mock.patch.dict(os.environ, others | given, clear=True):
+                self.load(saved, {})
+                self.assertEqual(os.environ.get(old), expected)
 
     def test_modules_are_frozen_and_missing_weights_are_refused(self):
         saved = transformers.AutoModelForCausalLM.from_config(

@@ -162,6 +162,41 @@ class Targets(SmallModelTest):
                 self.assertAlmostEqual(peak / float(row["peak_gib"]), 1, delta=0.03)
                 self.assertAlmostEqual(buffers / 2**30 / counted, 1, delta=0.05)
 
+    def test_an_unaligned_vocabulary_slows_the_head_on_hopper(self):
+        def head_seconds(ids, keys):
+            plan = self.plan({"parallel.target": "transformers", "model.vocab_size": ids} | keys)
+            (head,) = (op for op in plan["ops"] if op["name"] == "lm_head")
+            return head["seconds"]
+
+        fixed = {"train.accumulation": 1}
+        aligned, even, odd = (head_seconds(ids, fixed) for ids in (50256, 50258, 50257))
+        self.assertAlmostEqual(even / aligned, 2.4, delta=0.2)
+        self.assertAlmostEqual(odd / aligned, 4.7, delta=0.4)
+        for keys in {"software.compile": True}, {"train.precision": "fp32"}:
+            aligned, odd = (head_seconds(ids, fixed | keys) for ids in (50256, 50257))
+            self.assertAlmostEqual(odd / aligned, 1, delta=0.01)
+
+    def test_the_jobs_that_were_measured_on_an_h100(self):
+        """As bench/pytorch_vs_plan.py measured them. T5's host is slower than sbp says."""
+        t5 = {"model_type": "t5", "d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
+        qwen = {"model_type": "qwen2", "num_hidden_layers": 28, "hidden_size": 1536}
+        qwen |= {"intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
+        qwen |= {"vocab_size": 151936, "tie_word_embeddings": True}
+        lora = {"train.lora": {"rank": 16}, "parallel.recompute": "full"}
+        for self.model, batch, length, keys, seconds, error, gib in (
+            ({"model_type": "gpt2"}, 16, 1024, {}, 0.106, 0.1, 19.12),
+            ({"model_type": "bert"}, 64, 512, {}, 0.096, 0.1, 16.92),
+            (t5, 32, 512, {"train.target_length": 114}, 0.173, 0.27, 20.59),
+            (qwen, 2, 4096, lora, 0.420, 0.05, 20.67),
+        ):
+            alone = {"parallel.target": "transformers", "parallel.recompute": "none"}
+            alone |= {"cluster.devices_per_node": 1, "train.accumulation": 1}
+            alone |= {"train.global_batch": batch, "train.sequence_length": length}
+            with self.subTest(self.model["model_type"]):
+                plan = self.plan(alone | keys)
+                self.assertAlmostEqual(plan["step_seconds"] / seconds, 1, delta=error)
+                self.assertAlmostEqual(plan["peak_bytes"] / 2**30 / gib, 1, delta=0.02)
+
     def test_a_7b_model_under_zero_2_does_not_fit_8_a100s_of_40_gb(self):
         self.model = {"model_type": "qwen2", "hidden_size": 4096, "intermediate_size": 11008}
         self.model |= {"num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 151936}
