@@ -35,7 +35,7 @@ endif()
 # The sanitizers see the kernels on the tests' stand-in, and have no use for nvcc's build.
 if(SBP_HAS_GPU AND NOT SBP_SANITIZE)
   # Code for Ampere and Hopper; later GPUs compile the last one's PTX when they load it.
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "The GPUs to build kernels for")
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90a-real 90-virtual CACHE STRING "The GPUs to build kernels for")
   if(NOT CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()

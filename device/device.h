@@ -39,7 +39,28 @@ typedef struct {
     bool adds;
     sbp_dtype dtype; /* of all three; sums are in fp32 */
     bool c_is_fp32;  /* whatever that is */
+    /* Or a product for each group of the rows that `a` is stored in, as for experts. Each has the
+     * next dense `b`; or if `a` is transposed, its own rows of `b` and the next dense `c`. */
+    const int64_t *first_row; /* in host memory, of each and of the end; or NULL */
+    int64_t groups;
 } sbp_gemm;
+
+static inline sbp_gemm sbp_gemm_of_group(const sbp_gemm *all, int64_t group)
+{
+    sbp_gemm one = *all;
+    int64_t width = sbp_dtype_bytes(all->dtype);
+    int64_t first = all->first_row[group];
+    bool sums_rows = all->a.transposed;
+    *(sums_rows ? &one.k : &one.m) = all->first_row[group + 1] - first;
+    one.a.data = (char *)all->a.data + first * all->a.stride * width;
+    one.b.data =
+        (char *)all->b.data + (sums_rows ? first * all->b.stride : group * all->k * all->n) * width;
+    one.c.data = (char *)all->c.data + (sums_rows ? group * all->m : first) * all->c.stride *
+                                           (all->c_is_fp32 ? 4 : width);
+    one.first_row = NULL;
+    one.groups = 0;
+    return one;
+}
 
 /* Where a backward primitive leaves a gradient. */
 typedef struct {

@@ -33,7 +33,11 @@ static void multiply_band(sbp_gemm g, int64_t part, int64_t parts)
 
 void sbp_cpu_gemm(SBP_CPU, const sbp_gemm *gemm)
 {
-    if (gemm->m == 0 || gemm->n == 0)
+    for (int64_t i = 0; i < gemm->groups; i++) {
+        const sbp_gemm one = sbp_gemm_of_group(gemm, i);
+        sbp_cpu_gemm(dev, &one);
+    }
+    if (gemm->first_row || gemm->m == 0 || gemm->n == 0)
         return;
     if (gemm->k == 0) { /* an empty sum, whose operands' strides a BLAS would refuse */
         for (int64_t i = 0; i < gemm->m && !gemm->adds; i++)

@@ -65,7 +65,7 @@ template <typename T, int DEPTH, bool MAY_DROP, bool MAY_CAP> struct forward {
         if (p.sinks)
             begin_with(static_cast<float>(static_cast<const T *>(p.sinks)[own.head]));
         a.run([&](const typename along::columns &keys, int first_key, int count) {
-            if (!a.warp_has_rows())
+            if (!a.warp_works())
                 return;
             band<along::COLUMNS> unused;
             auto s = a.scores(keys, count, unused);
@@ -74,6 +74,7 @@ template <typename T, int DEPTH, bool MAY_DROP, bool MAY_CAP> struct forward {
                 a.each_dropping(s, keys.about, first_key,
                                 [](float &x, int, int, bool keeps) { x = masked(x, keeps, 0); });
             add_product(out, s, keys.operand[1], count, a.depth(1));
+            await_products<T, DEPTH>(out);
         });
 #pragma unroll
         for (int side = 0; side < 2; side++) {
@@ -205,11 +206,11 @@ template <typename T, int DEPTH, bool MAY_CAP> struct by_queries {
             const int offset = a.offset(first_key);
             const bool sums = partials && threadIdx.x < along::DIAGONALS && a.has_bias(offset);
             const float earlier = sums ? partials[offset] : 0;
-            if (a.warp_has_rows()) {
+            if (a.warp_works()) {
                 band<COLUMNS> slopes;
-                auto s = a.scores(keys, count, slopes);
                 band<COLUMNS> gradients;
                 add_product_transposed(gradients, m.own[1], keys.operand[1], count, a.depth(1));
+                auto s = a.scores(keys, count, slopes, gradients);
                 differentiate(
                     a, keys.about, first_key, s, gradients,
                     [&](int side, int) { return log_sum[side]; },
@@ -218,6 +219,7 @@ template <typename T, int DEPTH, bool MAY_CAP> struct by_queries {
                     leave_terms(m, gradients);
                 a.uncap(gradients, slopes);
                 add_product(dq, gradients, keys.operand[0], count, a.depth(0));
+                await_products<T, DEPTH>(dq);
             }
             if (partials)
                 __syncthreads();
@@ -240,20 +242,21 @@ template <typename T, int DEPTH, bool MAY_CAP> struct by_keys {
     __device__ void add_head(along &a)
     {
         a.run([&](const typename along::columns &queries, int first_query, int count) {
-            if (!a.warp_has_rows())
+            if (!a.warp_works())
                 return;
             const auto &about = queries.about;
             band<along::COLUMNS> slopes;
-            auto weights = a.scores(queries, count, slopes);
             band<along::COLUMNS> gradients;
             add_product_transposed(gradients, a.m.own[1], queries.operand[1], count, a.depth(1));
+            auto weights = a.scores(queries, count, slopes, gradients);
             differentiate(
                 a, about, first_query, weights, gradients,
                 [&](int, int column) { return about.log_sum[lane_column() + column]; },
                 [&](int, int column) { return about.delta[lane_column() + column]; });
-            add_product(dv, weights, queries.operand[1], count, a.depth(1));
             a.uncap(gradients, slopes);
+            add_product(dv, weights, queries.operand[1], count, a.depth(1));
             add_product(dk, gradients, queries.operand[0], count, a.depth(0));
+            await_products<T, DEPTH>(dv, dk);
         });
     }
 
@@ -280,7 +283,7 @@ __global__ void __launch_bounds__(Pass::along::BLOCK, Pass::RESIDENT)
 {
     auto &memory = *static_cast<typename Pass::memory *>(dynamic_shared_memory());
     for (int64_t i = blockIdx.x; i < p.samples * p.own_heads * p.blocks; i += gridDim.x) {
-        const task own(p, i);
+        const task own(p, i, Pass::along::ROWS_ARE_KEYS);
         for (int t = own.block; t < p.tiles; t += p.blocks)
             Pass{}.run(memory, p, own, t * Pass::along::ROWS);
     }
@@ -291,7 +294,8 @@ template <typename Pass> void run(const sbp_device *dev, const problem &p)
     static_assert(sizeof(typename Pass::memory) <= 99 << 10);
     launch(dev, "attention", attention_kernel<Pass>,
            grid{least<int64_t>(p.samples * p.own_heads * p.blocks, INT32_MAX), Pass::along::BLOCK,
-                sizeof(typename Pass::memory)},
+                p.bias_partials ? sizeof(typename Pass::memory)
+                                : sizeof(typename Pass::along::memory)},
            p);
 }
 
@@ -357,7 +361,7 @@ void attend_backward(const sbp_device *dev, problem p)
         launch(dev, "the sinks' gradient", sinks_gradient_kernel<T>, grid{p.heads},
                p.sinks_gradient, p.sinks, p.log_sum, p.deltas, p.samples, p.queries);
     p.own_heads = static_cast<int>(p.key_heads);
-    p.tiles = p.blocks = static_cast<int>(ceiling(p.keys, tiling<T, DEPTH>::ROWS));
+    p.tiles = p.blocks = static_cast<int>(ceiling(p.keys, tiling<T, DEPTH, FORWARD>::ROWS));
     if (p.k_gradient || p.v_gradient)
         run<by_keys<T, DEPTH, MAY_CAP>>(dev, p);
 }
@@ -365,7 +369,7 @@ void attend_backward(const sbp_device *dev, problem p)
 template <typename T, int DEPTH, bool MAY_CAP> void attend(const sbp_device *dev, problem p)
 {
     p.own_heads = static_cast<int>(p.heads);
-    p.tiles = p.blocks = static_cast<int>(ceiling(p.queries, tiling<T, DEPTH>::ROWS));
+    p.tiles = p.blocks = static_cast<int>(ceiling(p.queries, tiling<T, DEPTH, FORWARD>::ROWS));
     if (p.output_gradient)
         attend_backward<T, DEPTH, MAY_CAP>(dev, p);
     else if (p.drop.threshold || p.cap > 0)

@@ -72,6 +72,7 @@ void sbp_cuda_queued(const sbp_device *dev, cudaError_t code, const char *what);
 
 sbp_status sbp_cuda_open_blas(sbp_cuda *cuda, sbp_arena *arena, sbp_error *err);
 void sbp_cuda_gemm(const sbp_device *dev, const sbp_gemm *gemm);
+bool sbp_cuda_gemm_groups(const sbp_device *dev, const sbp_gemm *all); /* false if it leaves them */
 
 /* Each fills in its file's primitives, for the table's type. */
 void sbp_cuda_bind_memory(sbp_device *table);

@@ -44,6 +44,13 @@ void sbp_cuda_gemm(const sbp_device *dev, const sbp_gemm *g)
                         : g->dtype == SBP_BF16 ? CUDA_R_16BF
                                                : CUDA_R_32F;
     float beta = g->adds ? 1.0F : 0.0F;
+    if (g->first_row) {
+        for (int64_t i = sbp_cuda_gemm_groups(dev, g) ? g->groups : 0; i < g->groups; i++) {
+            const sbp_gemm one = sbp_gemm_of_group(g, i);
+            sbp_cuda_gemm(dev, &one);
+        }
+        return;
+    }
     if (g->m == 0 || g->n == 0)
         return;
     if (g->k == 0) {

@@ -25,7 +25,7 @@ cudaError_t queue_kernel(void (*kernel)(Parameters...), unsigned blocks, unsigne
 
 __device__ inline void *dynamic_shared_memory()
 {
-    extern __shared__ __align__(16) char memory[];
+    extern __shared__ __align__(1024) char memory[];
     return memory;
 }
 

@@ -32,16 +32,21 @@ struct problem : sbp_attention {
     float even_heads; /* the largest power of two among all heads' numbers from 1, for ALiBi */
 };
 
-/* A block's share of the work: some tiles of one head's rows. */
+/* A block's share of the work: some tiles of one head's rows. Under a causal mask the last queries
+ * and the first keys have the most, so those begin first. Keys have so much more than their mean,
+ * with all the heads of their group, that they begin first in every head. */
 struct task {
     int64_t sample;
     int head, block;
 
-    __device__ task(const problem &p, int64_t number)
-        : sample(number / p.blocks / p.own_heads),
-          head(static_cast<int>(number / p.blocks % p.own_heads)),
-          block(static_cast<int>(number % p.blocks))
+    __device__ task(const problem &p, int64_t number, bool of_keys)
     {
+        const int64_t heads = p.samples * p.own_heads;
+        const bool is_by_tiles = of_keys && p.causal;
+        const int64_t of_all = is_by_tiles ? number % heads : number / p.blocks;
+        sample = of_all / p.own_heads;
+        head = static_cast<int>(of_all % p.own_heads);
+        block = static_cast<int>(is_by_tiles ? number / heads : p.blocks - 1 - number % p.blocks);
     }
 };
 
@@ -65,19 +70,20 @@ struct head {
 };
 
 /* A block's tiles stay within the 99 KiB of shared memory that every GPU from Ampere on has. */
-template <typename T, int DEPTH> struct tiling {
+template <typename T, int DEPTH, pass PASS> struct tiling {
     static constexpr int ROW_BYTES = DEPTH * sizeof(T);
     static constexpr int ROWS = ROW_BYTES <= 256 ? 64 : ROW_BYTES <= 512 ? 32 : 16;
-    static constexpr int COLUMNS = ROW_BYTES <= 128 ? ROWS : ROWS / 2;
+    static constexpr int COLUMNS =
+        ROW_BYTES <= (PASS == FORWARD && sizeof(T) == 2 ? 256 : 128) ? ROWS : ROWS / 2;
     static constexpr int BLOCK = ROWS / BAND_ROWS * WARP; /* at least a thread for each diagonal */
 };
 
 /* A block's way along its rows. Scores are kept in base 2, which the hardware has. */
 template <typename T, int DEPTH, pass PASS, bool MAY_DROP, bool MAY_CAP>
-struct sweep : tiling<T, DEPTH> {
-    using tiling<T, DEPTH>::ROWS;
-    using tiling<T, DEPTH>::COLUMNS;
-    using tiling<T, DEPTH>::BLOCK;
+struct sweep : tiling<T, DEPTH, PASS> {
+    using tiling<T, DEPTH, PASS>::ROWS;
+    using tiling<T, DEPTH, PASS>::COLUMNS;
+    using tiling<T, DEPTH, PASS>::BLOCK;
     static constexpr bool ROWS_ARE_KEYS = PASS == BY_KEYS;
     static constexpr int QUERIES = ROWS_ARE_KEYS ? COLUMNS : ROWS; /* of a tile */
     static constexpr int DIAGONALS = ROWS + COLUMNS - 1; /* numbered column - row + ROWS - 1 */
@@ -249,9 +255,9 @@ struct sweep : tiling<T, DEPTH> {
         }
     }
 
-    __device__ bool warp_has_rows() const
+    __device__ bool warp_works() const
     {
-        return warp_in_block() * BAND_ROWS < rows;
+        return IS_IN_PANELS<T, DEPTH> || warp_in_block() * BAND_ROWS < rows;
     }
 
     /* Calls `visit(columns, first_column, count)` for each tile that is in the rows' reach. */
@@ -300,12 +306,16 @@ struct sweep : tiling<T, DEPTH> {
         });
     }
 
-    /* What is hidden is -inf. Under a cap, `slopes` gets that function's. */
-    __device__ band<COLUMNS> scores(const columns &c, int count, band<COLUMNS> &slopes) const
+    /* What is hidden is -inf. Under a cap, `slopes` gets that function's. It ends the products that
+     * are under way, into `others`. */
+    template <typename... Bands>
+    __device__ band<COLUMNS> scores(const columns &c, int count, band<COLUMNS> &slopes,
+                                    Bands &...others) const
     {
         const float *diagonal = &c.about.bias[lane_column() - lane_row(0) + ROWS - 1];
         band<COLUMNS> s;
         add_product_transposed(s, m.own[0], c.operand[0], count, depth(0));
+        await_products<T, DEPTH>(s, others...);
         if (caps())
             s.each([&](float &x, int side, int column) {
                 x = sbp_tanh(x * p.capped_scale);

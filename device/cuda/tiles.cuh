@@ -1,10 +1,11 @@
-/* Products of tiles in shared memory, for attention. A warp holds a band of 16 rows of a result in
- * registers. Half types multiply on tensor cores, and fp32 with plain arithmetic in the same
- * layout. */
+/* Products of tiles in shared memory, for attention and for experts. A warp holds a band of 16 rows
+ * of a result in registers. Half types multiply on tensor cores, and fp32 with plain arithmetic in
+ * the same layout. */
 #ifndef SBP_DEVICE_CUDA_TILES_CUH
 #define SBP_DEVICE_CUDA_TILES_CUH
 
 #include "device/cuda/kernel.cuh"
+#include "device/cuda/warp_groups.cuh"
 
 constexpr int BAND_ROWS = 16;
 
@@ -57,10 +58,37 @@ template <int DEPTH> __device__ inline bool is_past(int column, int depth)
     return DEPTH > 128 && column > 0 && column % 64 == 0 && column >= depth;
 }
 
-/* ROWS by DEPTH. Rows are 16 bytes longer than that, so eight of them lie in different banks. */
+/* Whether four warps multiply together. All of them must then take part in every product. */
+template <typename T, int DEPTH>
+constexpr bool IS_IN_PANELS = HAS_WARP_GROUPS && sizeof(T) == 2 && IS_USUAL<DEPTH>;
+
+/* ROWS by DEPTH. Rows are 16 bytes longer than that, so eight of them lie in different banks.
+ * Panels need no such room, and have it so that the host knows one size. */
 template <typename T, int ROWS, int DEPTH> struct tile {
     static constexpr int N = WIDTH<T>;
-    alignas(16) T at[ROWS][DEPTH + N];
+    alignas(sizeof(T) == 2 && IS_USUAL<DEPTH> ? 1024 : 16) T at[ROWS][DEPTH + N];
+
+    __device__ T *place(int row, int column)
+    {
+        if constexpr (IS_IN_PANELS<T, DEPTH>)
+            return &at[0][0] + ((column >> 6) * ROWS + row) * PANEL_COLUMNS +
+                   ((column & 63) ^ (row & 7) << 3);
+        else
+            return &at[row][column];
+    }
+
+    /* For a product that begins at `side` of the result and at `step` of the sum. */
+    template <bool TURNED> __device__ uint64_t describe(int side, int step) const
+    {
+        constexpr int PANEL_BYTES = ROWS * PANEL_COLUMNS * sizeof(T);
+        auto offset = [](int row, int column) {
+            return static_cast<uint32_t>(((column >> 6) * ROWS + row) * PANEL_COLUMNS +
+                                         (column & 63)) /
+                   N;
+        };
+        return describe_panels(at, PANEL_BYTES) +
+               (TURNED ? offset(step, side) : offset(side, step));
+    }
 
     /* Writes this warp's band, times a factor for each of a lane's rows. It passes through the
      * warp's own rows of the tile, so that it leaves in packs. */
@@ -75,7 +103,7 @@ template <typename T, int ROWS, int DEPTH> struct tile {
             float factor = side ? lower_factor : upper_factor;
             const float pair[2] = {values(side, column) * factor,
                                    values(side, column + 1) * factor};
-            *reinterpret_cast<pack<T, 2> *>(&at[lane_row(side)][lane_column() + column]) =
+            *reinterpret_cast<pack<T, 2> *>(place(lane_row(side), lane_column() + column)) =
                 narrow<2, T>(pair);
         }
         __syncwarp();
@@ -84,7 +112,7 @@ template <typename T, int ROWS, int DEPTH> struct tile {
             int r = warp_in_block() * BAND_ROWS + i / (DEPTH / N);
             int c = i % (DEPTH / N) * N;
             if (r < rows)
-                put_pack(to + int64_t{r} * matrix.stride + c, &at[r][c], matrix.depth - c);
+                put_pack(to + int64_t{r} * matrix.stride + c, place(r, c), matrix.depth - c);
         }
     }
 };
@@ -132,7 +160,7 @@ template <typename T, int ROWS, int DEPTH, int BLOCK> struct tile_reader {
                 const int rows = c == 0 || column + c < matrix.depth ? rows_left : 0;
 #pragma unroll
                 for (int r = 0; r < ROWS; r += DOWN)
-                    start_copy(&to.at[row + r][column + c], next + int64_t{r} * matrix.stride + c,
+                    start_copy(to.place(row + r, column + c), next + int64_t{r} * matrix.stride + c,
                                r < rows);
             }
         } else {
@@ -145,11 +173,69 @@ template <typename T, int ROWS, int DEPTH, int BLOCK> struct tile_reader {
 __device__ inline void await_tiles()
 {
     finish_copies();
+    publish_to_groups();
     __syncthreads();
 }
 
-/* out += this warp's band of `a`, times the transpose of `b`, of which only `rows` by `depth` are
- * not zeros. */
+/* The products below may only have begun, until this. */
+template <typename T, int DEPTH, typename... Bands>
+__device__ inline void await_products(Bands &...sums)
+{
+    if constexpr (IS_IN_PANELS<T, DEPTH>) {
+        finish_group_products();
+        (pin(sums.at), ...);
+    }
+}
+
+/* out += this warp's band of a b, in a half type. Unless it is turned, a tile's rows run along the
+ * sum, of which only `depth` steps are not zeros. A fresh `out` is zeros. */
+template <bool A_TURNED, bool B_TURNED, bool IS_FRESH, int COLUMNS, typename T, int A_ROWS,
+          int A_DEPTH, typename Tile>
+__device__ inline void add_tiles_product(band<COLUMNS> &out, const tile<T, A_ROWS, A_DEPTH> &a,
+                                         const Tile &b, int depth)
+{
+    constexpr int STEPS = A_TURNED ? A_ROWS : A_DEPTH;
+    const T *type = nullptr;
+    const int first = warp_in_block() * BAND_ROWS;
+    const int lane = lane_in_warp();
+    if constexpr (IS_IN_PANELS<T, A_DEPTH>) {
+        const int of_group = (A_TURNED ? A_DEPTH : A_ROWS) > 64 ? first & ~63 : 0;
+        if (!IS_FRESH)
+            pin(out.at);
+        begin_group_products();
+        start_multiply_add<A_TURNED, B_TURNED, !IS_FRESH>(
+            out.at, a.template describe<A_TURNED>(of_group, 0), b.template describe<B_TURNED>(0, 0),
+            type);
+#pragma unroll
+        for (int d = 16; d < STEPS; d += 16)
+            start_multiply_add<A_TURNED, B_TURNED, true>(out.at,
+                                                         a.template describe<A_TURNED>(of_group, d),
+                                                         b.template describe<B_TURNED>(0, d), type);
+        end_group_products();
+    } else {
+#pragma unroll
+        for (int d = 0; d < STEPS; d += 16) {
+            if (is_past<STEPS>(d, depth))
+                break;
+            uint32_t x[4];
+            load_matrices<A_TURNED>(
+                x, A_TURNED ? &a.at[d + lane % 8 + lane / 16 * 8][first + lane / 8 % 2 * 8]
+                            : &a.at[first + lane % 16][d + lane / 16 * 8]);
+#pragma unroll
+            for (int g = 0; g < COLUMNS / 8; g += 2) {
+                uint32_t y[4];
+                load_matrices<B_TURNED>(
+                    y, B_TURNED ? &b.at[d + lane % 16][g * 8 + lane / 16 * 8]
+                                : &b.at[g * 8 + lane % 8 + lane / 16 * 8][d + lane / 8 % 2 * 8]);
+                multiply_add(out.at[g], x, y[0], y[1], type);
+                multiply_add(out.at[g + 1], x, y[2], y[3], type);
+            }
+        }
+    }
+}
+
+/* A fresh `out` gets this warp's band of `a`, times the transpose of `b`, of which only `rows` by
+ * `depth` are not zeros. */
 template <typename T, int ROWS, int COLUMNS, int DEPTH>
 __device__ inline void add_product_transposed(band<COLUMNS> &out, const tile<T, ROWS, DEPTH> &a,
                                               const tile<T, COLUMNS, DEPTH> &b, int rows, int depth)
@@ -168,24 +254,18 @@ __device__ inline void add_product_transposed(band<COLUMNS> &out, const tile<T, 
                     sum += x.at[j] * y.at[j];
             });
     } else {
-        const int first = warp_in_block() * BAND_ROWS;
-        const int lane = lane_in_warp();
-#pragma unroll
-        for (int d = 0; d < DEPTH; d += 16) {
-            if (is_past<DEPTH>(d, depth))
-                break;
-            uint32_t x[4];
-            load_matrices<false>(x, &a.at[first + lane % 16][d + lane / 16 * 8]);
-#pragma unroll
-            for (int g = 0; g < COLUMNS / 8; g += 2) {
-                uint32_t y[4];
-                load_matrices<false>(y,
-                                     &b.at[g * 8 + lane % 8 + lane / 16 * 8][d + lane / 8 % 2 * 8]);
-                multiply_add(out.at[g], x, y[0], y[1], &b.at[0][0]);
-                multiply_add(out.at[g + 1], x, y[2], y[3], &b.at[0][0]);
-            }
-        }
+        add_tiles_product<false, false, true>(out, a, b, depth);
     }
+}
+
+/* Two groups of a band's columns, from `first` on. */
+template <typename T, int COLUMNS>
+__device__ inline void round_to_operand(uint32_t (&out)[4], const band<COLUMNS> &a, int first,
+                                        const T *type)
+{
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        out[i] = pair_of(a.at[first + i / 2][i % 2 * 2], a.at[first + i / 2][i % 2 * 2 + 1], type);
 }
 
 /* out += a b, of which only `rows` by `depth` are not zeros. `a` is rounded to T. */
@@ -213,14 +293,24 @@ __device__ inline void add_product(band<DEPTH> &out, const band<COLUMNS> &a,
                         out.at[g][e] += (e < 2 ? upper : lower) * y.at[e % 2];
                 }
             }
+    } else if constexpr (IS_IN_PANELS<T, DEPTH>) {
+        const T *type = nullptr;
+        uint32_t x[COLUMNS / 16][4];
+#pragma unroll
+        for (int k = 0; k < COLUMNS / 16; k++)
+            round_to_operand(x[k], a, 2 * k, type);
+        pin(out.at);
+        begin_group_products();
+#pragma unroll
+        for (int k = 0; k < COLUMNS / 16; k++)
+            start_multiply_add(out.at, x[k], b.template describe<true>(0, 16 * k), type);
+        end_group_products();
     } else {
-        const T *type = &b.at[0][0];
+        const T *type = nullptr;
 #pragma unroll
         for (int k = 0; k < COLUMNS / 8; k += 2) {
-            const uint32_t x[4] = {pair_of(a.at[k][0], a.at[k][1], type),
-                                   pair_of(a.at[k][2], a.at[k][3], type),
-                                   pair_of(a.at[k + 1][0], a.at[k + 1][1], type),
-                                   pair_of(a.at[k + 1][2], a.at[k + 1][3], type)};
+            uint32_t x[4];
+            round_to_operand(x, a, k, type);
 #pragma unroll
             for (int g = 0; g < DEPTH / 8; g += 2) {
                 if (is_past<DEPTH>(g * 8, depth))

@@ -63,11 +63,13 @@ sbp_gradient sbp_gradient_after(sbp_gradient gradient, const sbp_device *dev, in
 typedef struct {
     sbp_gemm_operand at;
     int64_t rows, columns;
+    const sbp_packing *packing; /* of the rows that it is stored in; or NULL */
 } sbp_matrix_view;
 
 sbp_matrix_view sbp_transposed(sbp_matrix_view matrix);
 
-/* Leaves scale * a b in `out`, if that is wanted, with `stride` elements from row to row. */
+/* Leaves scale * a b in `out`, if that is wanted, with `stride` elements from row to row. With a
+ * packed `a`, it does so for each expert. */
 void sbp_multiply(const sbp_device *dev, sbp_gradient out, int64_t stride, float scale,
                   sbp_matrix_view a, sbp_matrix_view b);
 

@@ -45,7 +45,8 @@ sbp_gradient sbp_gradient_after(sbp_gradient gradient, const sbp_device *dev, in
 sbp_matrix_view sbp_transposed(sbp_matrix_view matrix)
 {
     matrix.at.transposed = !matrix.at.transposed;
-    return (sbp_matrix_view){.at = matrix.at, .rows = matrix.columns, .columns = matrix.rows};
+    return (sbp_matrix_view){
+        .at = matrix.at, .rows = matrix.columns, .columns = matrix.rows, .packing = matrix.packing};
 }
 
 void sbp_multiply(const sbp_device *dev, sbp_gradient out, int64_t stride, float scale,
@@ -60,7 +61,9 @@ void sbp_multiply(const sbp_device *dev, sbp_gradient out, int64_t stride, float
                               .scale = scale,
                               .adds = out.adds,
                               .dtype = dev->dtype,
-                              .c_is_fp32 = out.is_fp32};
+                              .c_is_fp32 = out.is_fp32,
+                              .first_row = a.packing ? a.packing->first_row : NULL,
+                              .groups = a.packing ? a.packing->experts : 0};
     if (out.data)
         dev->gemm(dev, &product);
 }

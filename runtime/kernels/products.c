@@ -43,8 +43,10 @@ static void run_product(const sbp_device *dev, const product *p, bool is_backwar
 {
     const sbp_matrix_view a = turned_if(p->is_turned[0], p->a);
     const sbp_matrix_view b = turned_if(p->is_turned[1], p->b);
-    const sbp_matrix_view c = {
-        .at = {.data = p->c, .stride = b.columns}, .rows = a.rows, .columns = b.columns};
+    const sbp_matrix_view c = {.at = {.data = p->c, .stride = b.columns},
+                               .rows = a.rows,
+                               .columns = b.columns,
+                               .packing = a.packing};
     if (!is_backward) {
         sbp_multiply(dev, (sbp_gradient){.data = p->c}, b.columns, 1, a, b);
         return;
@@ -115,23 +117,14 @@ static bool broadcasts_little(const sbp_rule *rule, const double *attr)
 /* An expert without rows has a sum of nothing for its weights' gradient. */
 static void run_experts(const sbp_device *dev, const sbp_call *call, bool is_backward)
 {
-    const int64_t *first = call->packing->first_row;
-    int64_t k = sbp_call_rows(call, 0).columns;
-    int64_t n = sbp_call_rows(call, 2).columns;
-    for (int64_t e = 0; e < call->packing->experts; e++) {
-        const product p = {
-            .a = {.at = {.data = sbp_elements_after(SBP_DATA(0), dev->dtype, first[e] * k),
-                         .stride = k},
-                  .rows = first[e + 1] - first[e],
-                  .columns = k},
-            .b = stacked(dev, call, 1, e),
-            .is_turned = {false, call->attr[0] == 0},
-            .c = sbp_elements_after(is_backward ? SBP_GRADIENT(2) : SBP_DATA(2), dev->dtype,
-                                    first[e] * n),
-            .da = sbp_gradient_after(sbp_call_gradient(call, 0), dev, first[e] * k),
-            .db = sbp_gradient_after(sbp_call_gradient(call, 1), dev, e * k * n)};
-        run_product(dev, &p, is_backward);
-    }
+    product p = {.a = matrix_of(call, 0, SBP_DATA(0)),
+                 .b = stacked(dev, call, 1, 0),
+                 .is_turned = {false, call->attr[0] == 0},
+                 .c = is_backward ? SBP_GRADIENT(2) : SBP_DATA(2),
+                 .da = sbp_call_gradient(call, 0),
+                 .db = sbp_call_gradient(call, 1)};
+    p.a.packing = call->packing;
+    run_product(dev, &p, is_backward);
 }
 
 static void expert_linear(const sbp_device *dev, const sbp_call *call)

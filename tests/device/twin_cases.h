@@ -209,6 +209,8 @@ static const twin_case cases[] = {
     {.op = "combine", .shape = {"3,101,5,7", "3,101,5"}, .mesh = "4", .sparse = 1 | 2},
     {.op = "combine", .shape = {"1,3,4,2100", "1,3,4"}, .sparse = 1 | 2},
     {.op = "expert_linear", .shape = {"1,2,7,5", "7,3,5"}, .sparse = 1 | 4},
+    {.op = "expert_linear", .shape = {"1,230,3,72", "3,136,72"}, .sparse = 1 | 4},
+    {.op = "expert_linear transposed=1", .shape = {"1,5,260,16", "260,16,8"}, .sparse = 1 | 4},
     {.op = "add", .shape = {"1,2,7,19", "7,19"}, .sparse = 1 | 4},
     {.op = "routing_load top_k=2", .shape = {"2,75,5", "2,75"}, .mesh = "3", .high = 3},
     {.op = "balance_loss top_k=2", .shape = {"2,9"}},

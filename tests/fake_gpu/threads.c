@@ -184,7 +184,9 @@ static bool run_kernel(void *work)
     fake_place.threads.x = launch->threads;
     fake_place.blocks.x = launch->blocks;
     fake_place.shared_bytes = launch->shared_bytes;
-    fake_place.shared = launch->shared_bytes ? fake_new(launch->shared_bytes) : NULL;
+    fake_place.shared = NULL;
+    if (launch->shared_bytes && posix_memalign(&fake_place.shared, 1024, launch->shared_bytes) != 0)
+        abort();
     backwards = !backwards;
     for (unsigned b = 0; b < launch->blocks; b++) {
         fake_place.block.x = backwards ? launch->blocks - 1 - b : b;
