@@ -5,7 +5,7 @@ project(sbp VERSION ${version} LANGUAGES C
         DESCRIPTION "Decides how a neural network is sharded over a cluster, and runs it")
 string(COMPARE EQUAL ${PROJECT_SOURCE_DIR} ${CMAKE_SOURCE_DIR} is_top_level)
 
-option(SBP_RUNTIME "Build training and resharding, if MPI and a BLAS are found" ${is_top_level})
+option(SBP_RUNTIME "Build training and resharding, if MPI is found" ${is_top_level})
 option(SBP_GPU "Build the GPU module, if CUDA and NCCL are found" ON)
 option(SBP_TESTS "Build the examples, the benchmarks, and with cmocka the tests" ${is_top_level})
 option(SBP_WERROR "Treat warnings as errors" OFF)
@@ -58,7 +58,7 @@ pkg_check_modules(SBP_EXPAT IMPORTED_TARGET expat)
 pkg_check_modules(SBP_PROTOBUF IMPORTED_TARGET libprotobuf-c)
 include(cmake/folders.cmake)
 
-# Planning needs neither MPI nor a BLAS. Each folder may use only those before it.
+# Planning needs no MPI. Each folder may use only those before it.
 set(planning libsbp formats models planner driver diagnose report)
 foreach(folder ${planning})
   add_subdirectory(${folder})

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time training on 2 ranks: against PyTorch DDP, the BLAS, and sbp's own prediction.
+"""Time training on 2 ranks: against PyTorch DDP, and sbp's own prediction.
 
 Each round calibrates, runs three strategies, and runs PyTorch if transformers is installed. Ratios
 are taken within a round, and every figure is the median over the rounds. Needs GNU time.
@@ -56,7 +56,7 @@ def run_sbp(sbp: Path, config: Path, cluster: Path, strategy: str) -> dict[str, 
     }
 
 
-def run_round(sbp: Path, config: Path, gflop: float) -> dict[str, float]:
+def run_round(sbp: Path, config: Path) -> dict[str, float]:
     with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
         cluster = Path(file.name)
         run("mpirun", "-n", "2", sbp, "calibrate", "-o", cluster)
@@ -64,8 +64,7 @@ def run_round(sbp: Path, config: Path, gflop: float) -> dict[str, float]:
         runs = {name: run_sbp(sbp, config, cluster, name) for name in reversed(STRATEGIES)}
     ours = runs["auto"]
     figures = {
-        "BLAS GFLOP/s a rank": rate,
-        "share of the BLAS floor": gflop / 2 / rate / ours["seconds"],
+        "products' GFLOP/s a rank": rate,
         "sbp MiB a rank": ours["mib"],
     }
     for name in STRATEGIES:
@@ -95,14 +94,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sbp", type=Path, default=ROOT / "build/bin/sbp")
     parser.add_argument("--config", type=Path, default=ROOT / "bench/t5_bench.yaml")
-    parser.add_argument(
-        "--gflop", type=float, default=43.4, help="of the config's products, a step"
-    )
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     series = defaultdict(list)
     for _ in range(args.rounds):
-        for name, value in run_round(args.sbp, args.config, args.gflop).items():
+        for name, value in run_round(args.sbp, args.config).items():
             series[name].append(value)
     print(f"{'':30} {'median':>8} {'least':>8} {'most':>8}")
     for name, values in series.items():

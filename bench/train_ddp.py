@@ -1,4 +1,4 @@
-"""Train a T5 with PyTorch DDP and fused AdamW. bench/train.py starts this under torchrun.
+"""Train a model with PyTorch DDP and fused AdamW. bench/train.py starts this under torchrun.
 
 The argument is sbp's config. It prints a JSON line with the median seconds of a step and the
 largest resident MiB of a rank.

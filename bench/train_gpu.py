@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time a T5's training step on one GPU: sbp, and transformers both eager and compiled.
+"""Time a training step on one GPU: sbp, and transformers both eager and compiled.
 
 All keep fp32 master weights, compute in bf16, clip the gradient, run AdamW (PyTorch's fused one),
 and read the loss every step. A run's time is the median, over its later steps, of the time from one

@@ -79,7 +79,7 @@ int cli_run_on_ranks(const cli_args *args, cli_job *job)
     (void)args;
     (void)job;
     fputs("sbp: this build only plans, as pip's always does; install libopenmpi-dev, "
-          "libopenblas-dev and libarchive-dev, and build with CMake\n",
+          "libarchive-dev, libpcre2-dev and libutf8proc-dev, and build with CMake\n",
           stderr);
     return CLI_BAD_USAGE;
 }

@@ -1,6 +1,7 @@
 # The primitives that kernels are written over, for CPUs and for CUDA.
 sbp_folder(USES libsbp EXCEPT "cuda/[^/]*")
-target_link_libraries(sbp_device PRIVATE PkgConfig::OPENBLAS OpenMP::OpenMP_C)
+target_link_libraries(sbp_device PRIVATE OpenMP::OpenMP_C)
+set_source_files_properties(cpu/gemm.c PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(SBP_HAS_GPU)
   sbp_sources(cuda cuda)

@@ -57,7 +57,7 @@ for way in wheel git; do
     plans "pip, from $way: the package" "$way/bin/python" -c "import sbp; print(sbp.plan('$config'), end='')"
 done
 ldd wheel/bin/sbp wheel/lib/*/site-packages/sbp/libsbp.so >needed
-if grep -E 'mpi|cuda|blas' needed; then exit 1; fi
+if grep -E 'mpi|cuda' needed; then exit 1; fi
 
 config=moved/share/sbp/configs/mt5_2x4.yaml
 plans "FetchContent" fetching/plan_config "$config"

@@ -12,7 +12,7 @@ fi
 
 scripts/install-packages.sh gcc g++ libc6-dev make ninja-build cmake pkg-config \
     libyaml-dev libyajl-dev zlib1g-dev protobuf-c-compiler libprotobuf-c-dev libonnx-dev libexpat1-dev \
-    libopenmpi-dev openmpi-bin libopenblas-dev libarchive-dev libsentencepiece-dev \
+    libopenmpi-dev openmpi-bin libarchive-dev libsentencepiece-dev \
     libpcre2-dev libutf8proc-dev "$@"
 [ "$builds" = yes ] || exit 0
 

@@ -172,7 +172,7 @@ set_property(TEST ${all_tests} PROPERTY TIMEOUT 1800) # only against a hang
 # Tests share cores, where threads that spin make training ten times slower. And Open MPI would probe
 # for networks at each start.
 set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT
-             OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 OMPI_MCA_pml=ob1)
+             OMP_WAIT_POLICY=passive OMPI_MCA_pml=ob1)
 if(SBP_SANITIZE)
   set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT
     LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/open_mpi.supp:print_suppressions=0)

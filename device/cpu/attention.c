@@ -1,4 +1,4 @@
-/* Attention over the BLAS's products, a tile of queries at a time. Scores exist only in scratch
+/* Attention over matrix products, a tile of queries at a time. Scores exist only in scratch
  * memory, and backward computes them again. A head is a strided matrix, so nothing is transposed.
  */
 #include "libsbp/ops/attention.h"

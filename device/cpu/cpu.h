@@ -43,6 +43,10 @@ static inline float *sbp_cpu_begin_sum(const sbp_device *dev, sbp_gradient gradi
     return gradient.data;
 }
 
+/* How many sets of instructions this processor has kernels for, and a product in one of them. */
+int sbp_cpu_instruction_sets(void);
+void sbp_cpu_gemm_in(int set, const sbp_gemm *gemm);
+
 /* Each has the type of the table's member of its name. */
 __typeof__(*sbp_cpu.gemm) sbp_cpu_gemm;
 __typeof__(*sbp_cpu.chain) sbp_cpu_chain;

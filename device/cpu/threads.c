@@ -1,6 +1,4 @@
-/* One rank's threads are OpenMP's. The BLAS is kept to one, and products are split here, since two
- * pools that spin while they wait would take the cores from each other. */
-#include <cblas.h>
+/* One rank's threads are OpenMP's. */
 #include <math.h>
 #include <omp.h>
 #include <unistd.h>
@@ -12,7 +10,6 @@ void sbp_cpu_share_cores(int ranks_on_this_machine)
 {
     int64_t share = sysconf(_SC_NPROCESSORS_ONLN) / ranks_on_this_machine;
     int threads = (int)sbp_max(1, sbp_min(share, omp_get_max_threads()));
-    openblas_set_num_threads(1);
     omp_set_num_threads(threads);
 }
 
@@ -35,12 +32,21 @@ double sbp_cpu_flops(sbp_arena *arena)
     enum { SIDE = 256, ELEMENTS = SIDE * SIDE, TRIES = 16 };
     float *operand = SBP_NEW(arena, float, ELEMENTS);
     float *product = SBP_NEW(arena, float, ELEMENTS);
+    const sbp_gemm gemm = {.c = {.data = product, .stride = SIDE},
+                           .a = {.data = operand, .stride = SIDE},
+                           .b = {.data = operand, .stride = SIDE, .transposed = true},
+                           .m = SIDE,
+                           .n = SIDE,
+                           .k = SIDE,
+                           .scale = 1};
+    int threads = omp_get_max_threads();
     double least_s = INFINITY;
+    omp_set_num_threads(1);
     for (int i = 0; i < TRIES; i++) {
         double start = omp_get_wtime();
-        cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, SIDE, SIDE, SIDE, 1, operand, SIDE,
-                    operand, SIDE, 0, product, SIDE);
+        sbp_cpu_gemm(&sbp_cpu, &gemm);
         least_s = fmin(least_s, omp_get_wtime() - start);
     }
-    return 2.0 * ELEMENTS * SIDE / least_s * omp_get_max_threads();
+    omp_set_num_threads(threads);
+    return 2.0 * ELEMENTS * SIDE / least_s * threads;
 }

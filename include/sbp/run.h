@@ -114,7 +114,7 @@ typedef struct {
 
 /* Plans, and loads the config's model and data, on the devices of `comm`. `options` may be NULL. Of
  * the arguments it keeps only `comm` and `stop`. It limits OpenMP to this rank's share of the
- * cores, and OpenBLAS to one thread. Rank 0 starts a thread that reads ahead, and calls no MPI. */
+ * cores. Rank 0 starts a thread that reads ahead, and calls no MPI. */
 SBP_API sbp_status sbp_trainer_create(sbp_trainer **out, sbp_comm *comm, const sbp_config *config,
                                       const sbp_trainer_options *options, sbp_error *err);
 SBP_API void sbp_trainer_free(sbp_trainer *trainer); /* accepts NULL */

@@ -76,7 +76,7 @@
         OWN_ATTENTION(152, 2.06), NVLINK_5(4), .domain = 72
 
 static const sbp_preset presets[] = {
-    /* One core: OpenBLAS's sgemm reaches 65 to 75 GFLOP/s, and Open MPI reduce-scatters 16 MB
+    /* One core: products reach 70 GFLOP/s with AVX2 at 2.5 GHz, and Open MPI reduce-scatters 16 MB
      * between two ranks in about 8 ms. The rest is assumed. */
     {.rates = {.name = "cpu",
                .fp32_flops = 70 * GIGA,

@@ -1,6 +1,8 @@
 /* Every kernel against its op's reference function, on every shard of every signature. */
 #include <math.h>
 
+#include "device/cpu/cpu.h"
+#include "libsbp/base/random.h"
 #include "runtime/kernels/kernels.h"
 #include "tests/support/proof.h"
 
@@ -201,10 +203,58 @@ static void activations_stay_finite_far_from_zero(void **state)
     }
 }
 
+static float entry(const sbp_gemm_operand *x, int64_t row, int64_t column)
+{
+    return ((const float *)
+                x->data)[x->transposed ? column * x->stride + row : row * x->stride + column];
+}
+
+/* Of small integers, so that every sum is exact. */
+static sbp_gemm_operand drawn_matrix(sbp_arena *arena, uint64_t key, int64_t rows, int64_t columns,
+                                     bool transposed)
+{
+    int64_t stride = (transposed ? rows : columns) + 3;
+    int64_t count = stride * (transposed ? columns : rows);
+    float *values = SBP_NEW(arena, float, count);
+    for (int64_t i = 0; i < count; i++)
+        values[i] = (float)(sbp_random(key, (uint64_t)i) % 7) - 3;
+    return (sbp_gemm_operand){.data = values, .stride = stride, .transposed = transposed};
+}
+
+static void products_are_exact_in_every_set_of_instructions(void **state)
+{
+    (void)state;
+    static const int64_t sizes[][3] = {{1, 1, 1},      {5, 17, 0},    {7, 33, 12},
+                                       {101, 70, 261}, {13, 300, 20}, {200, 9, 515}};
+    for (int run = 0; run < 8 * SBP_COUNT(sizes) * sbp_cpu_instruction_sets(); run++) {
+        sbp_arena *arena = sbp_arena_child(test_arena());
+        const int64_t *size = sizes[run / 8 % SBP_COUNT(sizes)];
+        const sbp_gemm_operand before = drawn_matrix(arena, 0, size[0], size[1], false);
+        const sbp_gemm g = {.c = drawn_matrix(arena, 0, size[0], size[1], false),
+                            .a = drawn_matrix(arena, 1, size[0], size[2], run & 1),
+                            .b = drawn_matrix(arena, 2, size[2], size[1], run & 2),
+                            .m = size[0],
+                            .n = size[1],
+                            .k = size[2],
+                            .scale = 0.5F,
+                            .adds = run & 4};
+        sbp_cpu_gemm_in(run / 8 / SBP_COUNT(sizes), &g);
+        for (int64_t i = 0; i < g.m; i++)
+            for (int64_t j = 0; j < g.c.stride; j++) {
+                float expected = g.adds || j >= g.n ? entry(&before, i, j) : 0;
+                for (int64_t k = 0; k < g.k && j < g.n; k++)
+                    expected += g.scale * entry(&g.a, i, k) * entry(&g.b, k, j);
+                assert_true(entry(&g.c, i, j) == expected);
+            }
+        sbp_arena_free(arena);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(kernels_match_the_reference_on_every_shard),
+        cmocka_unit_test(products_are_exact_in_every_set_of_instructions),
         cmocka_unit_test(activations_stay_finite_far_from_zero),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
