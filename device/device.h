@@ -88,6 +88,7 @@ typedef struct {
 typedef struct {
     int64_t outer, middle, inner;
     bool vector_is_fp32; /* in place of the table's type */
+    float divisor;       /* of a fold's sums, before they are rounded; 0 for none */
 } sbp_folding;
 
 /* Moves rows: each of `rows` targets gets the sum of `terms` sources. A single term without a

@@ -25,7 +25,7 @@ static sbp_status check_one_device(const sbp_config *config, sbp_error *err)
 static sbp_preset unknown_gpu(void)
 {
     sbp_preset preset = *sbp_preset_find("a100-80gb");
-    preset.own_attention_flops = sbp_preset_find("h100")->own_attention_flops;
+    preset.own_attention = sbp_preset_find("h100")->own_attention;
     return preset;
 }
 
@@ -63,21 +63,26 @@ static sbp_preset preset_of_host(const sbp_host *host)
     return preset;
 }
 
-/* sbp trains only T5, so any other model meets a framework's kernel, whatever its target. */
-static bool runs_own_attention(const sbp_config *config)
+/* A model that sbp does not train meets a framework's kernel, whatever its target. */
+static bool runs_own_attention(const sbp_config *config, const sbp_host *host)
 {
-    return sbp_framework_of(config)->has_own_attention && config->family &&
-           config->family->architecture == &sbp_t5_architecture;
+    return host || (sbp_framework_of(config)->has_own_attention && config->family &&
+                    config->family->trained_as);
 }
 
 /* One share stands for all shapes and both passes. */
-static void read_attention(sbp_preset *preset, const sbp_config *config)
+static void read_attention(sbp_preset *preset, const sbp_config *config, const sbp_host *host)
 {
     sbp_device_rates *rates = &preset->rates;
     double most = sbp_framework_of(config)->most_attention_share;
     double share = config->settings.attention_share;
-    if (!share && preset->gpu && preset->own_attention_flops > 0 && runs_own_attention(config))
-        share = fmin(rates->attention_share[1], preset->own_attention_flops / rates->half_flops);
+    const sbp_attention_rates *own = &preset->own_attention;
+    if (!share && preset->gpu && own->usual > 0 && runs_own_attention(config, host)) {
+        share = rates->attention_share[1];
+        rates->most_attention_share =
+            (sbp_attention_rates){own->usual / rates->half_flops, own->dropping / rates->half_flops,
+                                  own->deep / rates->half_flops};
+    }
     for (int pass = 0; pass < 2; pass++)
         if (share > 0)
             rates->attention_share[pass] = share;
@@ -122,7 +127,7 @@ static sbp_status read_device(sbp_preset *out, const sbp_config *config, const s
     }
     SBP_OVERRIDE(rates->half_flops, config, half_flops);
     SBP_OVERRIDE(rates->fp8_flops, config, fp8_flops);
-    read_attention(out, config);
+    read_attention(out, config, host);
     SBP_OVERRIDE(rates->memory_bytes_per_s, config, memory_bandwidth);
     SBP_OVERRIDE(rates->launch_s, config, launch_latency);
     SBP_OVERRIDE(out->link.bytes_per_s, config, link_bandwidth);

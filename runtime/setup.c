@@ -96,7 +96,7 @@ static sbp_status check_trainable(setup *s, sbp_error *err)
 /* A checkpoint of adapters leaves the rest to model.from. */
 static sbp_status open_weights(setup *s, sbp_error *err)
 {
-    const sbp_assignment *from = s->config->given.lora_from;
+    const sbp_assignment *from = s->config->given.lora_weights;
     sbp_weight_files *files = &s->weights;
     bool is_random = s->config->settings.weights && !s->options.evaluates;
     files->model = s->checkpoint.tensors[SBP_FILE_WEIGHTS];
@@ -325,7 +325,7 @@ static sbp_status check_base(setup *s, sbp_error *err)
         return SBP_OK;
     return SBP_BAD_INPUT(err,
                          "%s is not the model that the adapters of %s were trained on; set "
-                         "model.from to that, or start anew from them with train.lora.from",
+                         "model.from to that, or start anew from them with train.lora.weights",
                          s->weights.model.path, s->resumed);
 }
 

@@ -113,6 +113,12 @@ stage_nccl() {
         check "The same on two ranks, with $plan" trains_as_cpu 1e-5 1e-4 2 "${run[@]}" \
             --set "parallel={$plan}" --set train.accumulation=2
     done
+    run=(tests/data/causal-golden/gpt_oss --set data.batch=tests/data/causal-golden/gpt_oss/batch.safetensors
+        --set train.steps=2 --set train.precision=fp32 --set train.accumulation=2)
+    check "Two steps of a mixture of experts on the CPU" train cpu 1 "${run[@]}" --set device=cpu
+    for plan in "stages: 2, schedule: zero_bubble" "stages: 2, schedule: interleaved" "ep: 2" "cp: 2"; do
+        check "The same on two ranks, with $plan" trains_as_cpu 1e-5 1e-4 2 "${run[@]}" --set "parallel={$plan}"
+    done
     check "Every pair of layouts on two ranks" on_ranks 2 "$build/tests/test_every_pair" 2 nccl
     if [ "$gpus" -eq 1 ]; then # each operation waits for the GPU to turn from one rank to the other
         skip "the longer tests and the timings need two GPUs"
@@ -145,8 +151,14 @@ stage_sanitizers() {
     sanitizer=("$sanitizer" --error-exitcode 1 --report-api-errors no)
     check "Two steps under memcheck" on_ranks 1 "${sanitizer[@]}" "$build/bin/sbp" train \
         configs/t5_tiny.yaml --set device=cuda --set train.steps=2 --set data.validation=0
-    for tool in memcheck initcheck synccheck racecheck; do
+    for tool in memcheck initcheck synccheck; do
         check "The kernels under $tool" \
             on_ranks 1 "${sanitizer[@]}" --tool "$tool" "$build/tests/test_gpu_kernels" 1 nccl
     done
+    # racecheck takes many minutes over all of those.
+    check "A step of a tiny mixture of experts under racecheck" on_ranks 1 "${sanitizer[@]}" \
+        --tool racecheck "$build/bin/sbp" train bench/moe_one_gpu.yaml --no-save --set train.steps=1 \
+        --set 'train={global_batch: 1, sequence_length: 160}' --set 'model={num_hidden_layers: 1,
+        vocab_size: 384, hidden_size: 64, head_dim: 64, num_attention_heads: 2, num_key_value_heads: 1,
+        num_experts: 4, num_experts_per_tok: 2, moe_intermediate_size: 64}'
 }

@@ -65,7 +65,8 @@ SBP_VECTORISED static void fold_strip(sbp_gradient out, const float *x, const fl
             add_strip(sum, x + at, NULL, n, s.inner);
     }
     for (int64_t j = 0; j < n; j++)
-        vector[j] = (float)sum[j] + (out.adds ? vector[j] : 0);
+        vector[j] =
+            (float)(s.divisor > 0 ? sum[j] / s.divisor : sum[j]) + (out.adds ? vector[j] : 0);
 }
 
 void sbp_cpu_fold(SBP_CPU, sbp_gradient out, const void *x, const void *factor, sbp_folding shape)

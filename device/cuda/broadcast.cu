@@ -94,6 +94,13 @@ __device__ void add_terms(float (&sums)[N], const T *x, const T *factor, int64_t
         sums[j] += factor ? values[j] * factors[j] : values[j];
 }
 
+template <int N> __device__ void divide(float (&sums)[N], const sbp_folding &shape)
+{
+#pragma unroll
+    for (int j = 0; j < N && shape.divisor > 0; j++)
+        sums[j] /= shape.divisor;
+}
+
 /* These two leave (parts, middle). This one is for an inner dimension of 1. A block takes a strip
  * of a band, which is `across` threads wide, and its groups of so many take the rows in turn. */
 template <typename T>
@@ -111,6 +118,7 @@ __global__ void fold_columns_kernel(sbp_gradient out, const T *x, const T *facto
         for (int64_t r = band * cut.band + group; r < stop; r += THREADS / across)
             add_terms(sums, x, factor, r * shape.middle + c, shape.middle - c);
         sum_groups(sums, across);
+        divide(sums, shape);
         if (group == 0 && c < shape.middle)
             deliver<N, T>(out, band * shape.middle + c, sums, shape.middle - c);
     }
@@ -138,6 +146,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
         for (int j = 1; j < N; j++)
             sums[0] += sums[j];
         sums[0] = all.sum(sums[0]);
+        divide(sums, shape);
         if (exists && all.first_column() == 0)
             deliver<1, T>(out, task, sums, 1);
     });

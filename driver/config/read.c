@@ -7,6 +7,7 @@
 
 #include "driver/libai/libai.h"
 #include "formats/encoding.h"
+#include "formats/model_folder.h"
 #include "libsbp/base/map.h"
 #include "models/import/model_file.h"
 
@@ -64,6 +65,12 @@ static sbp_status import_model(sbp_assignment *assignment, sbp_arena *arena, sbp
     const char *path = assignment->text;
     const sbp_value *root = NULL;
     sbp_bytes text;
+    if (sbp_path_exists(sbp_folder_file(arena, path, SBP_FILE_ADAPTER_CONFIG)) &&
+        !sbp_path_exists(sbp_folder_file(arena, path, SBP_FILE_CONFIG)))
+        return SBP_BAD_INPUT(err,
+                             "%s has adapters, and no model; give their model as model.from, and "
+                             "this folder as train.lora.weights",
+                             path);
     if (sbp_path_is_folder(path))
         path = sbp_print(arena, "%s%sconfig.json", path, sbp_path_ends_with(path, "/") ? "" : "/");
     else if (!sbp_path_exists(path))

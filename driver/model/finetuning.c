@@ -21,7 +21,7 @@ sbp_status sbp_resolve_finetuning(sbp_model *model, sbp_arena *arena, const sbp_
 {
     const sbp_by_key *given = &config->given;
     const sbp_assignment *const others[] = {given->lora_targets, given->lora_alpha,
-                                            given->lora_dropout, given->lora_from};
+                                            given->lora_dropout, given->lora_weights};
     for (int k = 0; k < SBP_COUNT(others) && !given->lora_rank; k++)
         if (others[k])
             return SBP_BAD_INPUT(err, "%s: train.lora needs a rank; set train.lora.rank, as to 16",

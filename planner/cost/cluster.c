@@ -41,11 +41,13 @@
 #define AMPERE_SHAPES SHAPES(0.11, 0.75, 0.81, 0.72, 320)
 #define HOPPER_SHAPES SHAPES(0.1, 0.45, 0.95, 0.83, 450)
 #define BLACKWELL_SHAPES SHAPES(0.32, 0.3, 1.05, 0.85, 550)
-/* sbp's own attention is bound by the instructions that a GPU can issue, four a clock on each
- * processor. With dropout it takes 16.3 for each 4,096 operations that are priced
- * (bench/attention_loop.py). */
-#define OWN_ATTENTION(processors, gigahertz)                                                       \
-    .own_attention_flops = ((processors) * (gigahertz)*GIGA * 4 * 4096 / 16.3)
+/* The operations of sbp's own attention in a clock of one processor, as an H100 does them with the
+ * code for sm_80, and with Hopper's own (docs/gpus.md). */
+#define OWN_RATES(clocks, usual, dropping)                                                         \
+    .own_attention = {(clocks) * (usual), (clocks) * (dropping), (clocks)*330}
+#define OWN_ATTENTION(processors, gigahertz) OWN_RATES((processors) * (gigahertz)*GIGA, 690, 520)
+#define HOPPER_ATTENTION(processors, gigahertz)                                                    \
+    OWN_RATES((processors) * (gigahertz)*GIGA, 1290, 600)
 #define LINK(devices, gigabytes, collective_us, hop_us, ramp_megabytes)                            \
     .rates.collective_s = (collective_us)*MICRO, .link.size = (devices),                           \
     .link.bytes_per_s = (gigabytes)*GIGA, .link.latency_s = (hop_us)*MICRO,                        \
@@ -70,7 +72,7 @@
 #define HOPPER_UNALIGNED .rates.unaligned_share = {0.2, 0.4}
 #define HOPPER(id, gib, memory)                                                                    \
     GPU(id, 67, 989, 1979, 0.71 * SUSTAINED, gib, memory), HOPPER_SHAPES, HOPPER_UNALIGNED,        \
-        OWN_ATTENTION(132, 1.76)
+        HOPPER_ATTENTION(132, 1.76)
 #define NVL72(id, share, gib)                                                                      \
     GPU(id, 80, 2500, 5000, (share)*SUSTAINED, gib, 8000), BLACKWELL_SHAPES,                       \
         OWN_ATTENTION(152, 2.06), NVLINK_5(4), .domain = 72
@@ -102,10 +104,10 @@ static const sbp_preset presets[] = {
      DRIVER_NAME("A800-SXM4-80GB")},
     {HOPPER("h100", 79.1, 3350), NVLINK_4, NETWORK(50), DRIVER_NAME("H100 80GB HBM3")},
     {GPU("h100-pcie", 51, 756, 1513, 0.71 * SUSTAINED, 79.1, 2000), HOPPER_SHAPES,
-     OWN_ATTENTION(114, 1.62), PCIE(8, 64), NETWORK(6.25), DRIVER_NAME("H100 PCIe")},
+     HOPPER_ATTENTION(114, 1.62), PCIE(8, 64), NETWORK(6.25), DRIVER_NAME("H100 PCIe")},
     {HOPPER("h200", 139.7, 4800), NVLINK_4, NETWORK(50), DRIVER_NAME("H200")},
     {HOPPER("h800", 79.1, 3350), LINK(8, 160, 4.5, 0.8, 4), NETWORK(50), DRIVER_NAME("H800")},
-    {GPU("h20", 44, 148, 296, 0.9, 95, 4022), HOPPER_SHAPES, OWN_ATTENTION(78, 1.83), NVLINK_4,
+    {GPU("h20", 44, 148, 296, 0.9, 95, 4022), HOPPER_SHAPES, HOPPER_ATTENTION(78, 1.83), NVLINK_4,
      NETWORK(25), DRIVER_NAME("H20")},
     {GPU("b200", 80, 2250, 4500, 0.52 * SUSTAINED, 178.3, 8000), SHAPES(0.32, 0.3, 1.1, 0.85, 550),
      OWN_ATTENTION(148, 1.85), NVLINK_5(8), NETWORK(50), DRIVER_NAME("B200")},

@@ -8,6 +8,11 @@
 
 /* Rates are those that large kernels sustain, and not the data sheet's. */
 typedef struct {
+    double usual, dropping,
+        deep; /* the last is for heads of over 128, or values of another depth */
+} sbp_attention_rates;
+
+typedef struct {
     const char *name;
     double fp32_flops, half_flops; /* of matrix products, a second */
     double fp8_flops;              /* 0 if it has none */
@@ -24,6 +29,7 @@ typedef struct {
     /* Of a product's rate, what fused attention nears on long sequences, forward and backward. It
      * reaches half of that where a query sees so many keys. */
     double attention_share[2], attention_ramp;
+    sbp_attention_rates most_attention_share; /* of sbp's own kernel; else zeros */
     double memory_bytes_per_s;
     double launch_s;     /* added to every kernel, which is what makes small ones inefficient */
     double collective_s; /* added to every collective */
@@ -53,7 +59,7 @@ typedef struct {
 
 typedef struct {
     sbp_device_rates rates;
-    double own_attention_flops; /* the most for sbp's kernel; `rates` is for cuDNN's */
+    sbp_attention_rates own_attention; /* FLOP/s of sbp's kernel; `rates` is for cuDNN's */
     int64_t memory_bytes;
     const char *gpu;   /* the driver's name for it; NULL for a CPU */
     sbp_level link;    /* inside a node, whose usual number of devices is its `size` */

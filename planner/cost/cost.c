@@ -1,5 +1,9 @@
 #include "planner/cost/cost.h"
 
+#include <string.h>
+
+#include "libsbp/ops/attention.h"
+
 #include <math.h>
 
 int64_t sbp_cost_ns(double seconds)
@@ -59,6 +63,17 @@ static double alignment_share(const sbp_device_rates *device, const sbp_graph *g
     return lengths % 8 ? device->unaligned_share[lengths % 2 == 0] : 1;
 }
 
+static double most_attention_share(const sbp_device_rates *device, const sbp_op *op)
+{
+    const sbp_attention_rates *most = &device->most_attention_share;
+    if (most->usual == 0 || strcmp(op->def->name, "attention") != 0)
+        return INFINITY;
+    int64_t depth = op->rule->shape[SBP_ATTENTION_Q].extent[3];
+    if (depth > 128 || depth != op->rule->shape[SBP_ATTENTION_V].extent[3])
+        return most->deep;
+    return op->attr[SBP_ATTENTION_DROPOUT] > 0 ? most->dropping : most->usual;
+}
+
 /* The share of its best rate that a kernel of this shape reaches. */
 static double efficiency(const sbp_device_rates *device, const sbp_graph *graph, const sbp_op *op,
                          const sbp_shape *local, const work *w)
@@ -70,7 +85,8 @@ static double efficiency(const sbp_device_rates *device, const sbp_graph *graph,
         return 1;
     double keys = sbp_graph_op_flops(graph, op, local) /
                   (4 * fmax(1, elements_of(graph, op, local, op->rule->inputs)));
-    return device->attention_share[w->is_backward] / (1 + device->attention_ramp / fmax(1, keys));
+    return fmin(most_attention_share(device, op), device->attention_share[w->is_backward] /
+                                                      (1 + device->attention_ramp / fmax(1, keys)));
 }
 
 /* A tile of a product is written when its arithmetic is done, and only partly under another's. So a

@@ -4,10 +4,14 @@
 #include <inttypes.h>
 #include <string.h>
 
+static const sbp_implementation own_ops[] = {
+    {.op = "linear", .module = "lm_head", .is_unpadded = true}, {0}};
+
 static const sbp_framework own = {
     .name = "sbp",
     .title = "sbp",
-    .software = {SBP_PLAIN_FACTORS, .overlap = SBP_OVERLAPS_OF(GRAD) | SBP_OVERLAPS_OF(PARAM)},
+    .software = {SBP_PLAIN_FACTORS, .implementations = own_ops,
+                 .overlap = SBP_OVERLAPS_OF(GRAD) | SBP_OVERLAPS_OF(PARAM)},
     .overlaps = (1U << SBP_OVERLAPS) - 1,
     .has_own_attention = true};
 

@@ -120,26 +120,28 @@ static void reduce_sum_backward(const sbp_device *dev, const sbp_call *call)
     dev->broadcast(dev, SBP_GRADIENT(0), NULL, SBP_GRADIENT(1), false, reduction_of(call));
 }
 
-static void take_share(const sbp_device *dev, const sbp_call *call, int operand, void *data)
+/* Over the whole step, so that the micro-batches' means add up. */
+static float count_terms(const sbp_call *call)
 {
     const sbp_shape *whole = &call->operand[0].whole.shape;
     const sbp_folding all = folding_of(whole, kept_dims(whole, call->attr));
-    const sbp_link share = {.kind = SBP_LINK_SCALE, .factor = 1 / (float)(all.outer * all.inner)};
-    sbp_chain chain = {.elements = sbp_call_elements(call, operand)};
-    sbp_chain_add(&chain, share, data, data, NULL);
-    dev->chain(dev, &chain);
+    return (float)(all.outer * all.inner);
 }
 
 static void reduce_mean(const sbp_device *dev, const sbp_call *call)
 {
-    reduce_sum(dev, call);
-    take_share(dev, call, 1, SBP_DATA(1));
+    sbp_folding shape = reduction_of(call);
+    shape.divisor = count_terms(call);
+    dev->fold(dev, (sbp_gradient){.data = SBP_DATA(1)}, SBP_DATA(0), NULL, shape);
 }
 
 static void reduce_mean_backward(const sbp_device *dev, const sbp_call *call)
 {
+    sbp_chain chain = {.elements = sbp_call_elements(call, 0)};
     reduce_sum_backward(dev, call);
-    take_share(dev, call, 0, SBP_GRADIENT(0));
+    sbp_chain_add(&chain, (sbp_link){.kind = SBP_LINK_SCALE, .factor = 1 / count_terms(call)},
+                  SBP_GRADIENT(0), SBP_GRADIENT(0), NULL);
+    dev->chain(dev, &chain);
 }
 
 const sbp_kernel sbp_broadcast_kernels[] = {

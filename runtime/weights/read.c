@@ -46,7 +46,7 @@ sbp_status sbp_weights_open(sbp_safetensors *out, sbp_arena *arena, const sbp_co
 typedef struct {
     sbp_readings *readings;
     const sbp_executor *executor;
-    const sbp_safetensors *file;
+    const sbp_safetensors *file, *base;
     bool of_adapters;
     sbp_arena *scratch;
     sbp_map is_read; /* by the stored names */
@@ -127,6 +127,16 @@ static bool is_of_network(const sbp_model *model, const sbp_config *config, cons
     return strcmp(name, "lm_head.weight") == 0 || strcmp(name, "embed_out.weight") == 0;
 }
 
+/* PEFT saves the weights of a head that it adapts. */
+static bool repeats_base(const weight_reader *r, const sbp_stored *stored)
+{
+    for (int i = 0; i < r->base->tensors.count && r->of_adapters; i++)
+        if (sbp_path_ends_with(stored->name, ".base_layer.weight") &&
+            sbp_stored_look_alike(stored, &r->base->tensors.at[i]))
+            return true;
+    return false;
+}
+
 /* A part of the network goes unread only if the user's own keys cut it away. */
 static sbp_status check_unread(const weight_reader *r, sbp_warnings *warnings,
                                const sbp_config *config, sbp_error *err)
@@ -139,7 +149,8 @@ static sbp_status check_unread(const weight_reader *r, sbp_warnings *warnings,
     const char *example = NULL;
     int count = 0;
     for (const sbp_stored *stored = file->tensors.at; stored < SBP_END(file->tensors); stored++) {
-        if (sbp_name_find(&r->is_read, stored->name) || sbp_stored_is_derived(stored->name))
+        if (sbp_name_find(&r->is_read, stored->name) || sbp_stored_is_derived(stored->name) ||
+            repeats_base(r, stored))
             continue;
         if (r->of_adapters ||
             (!is_cut && is_of_network(r->executor->plan->request.model, config, stored->name)))
@@ -182,6 +193,7 @@ sbp_status sbp_weights_read(sbp_readings *readings, int *of_model, const sbp_exe
         weight_reader r = {.readings = readings,
                            .executor = executor,
                            .file = of_adapters ? &files->adapters : &files->model,
+                           .base = &files->model,
                            .of_adapters = of_adapters,
                            .scratch = scratch,
                            .is_read.arena = scratch};

@@ -184,6 +184,7 @@ static const twin_case cases[] = {
     {.op = "mul", .shape = {"7,11", "()"}},
     {.op = "reduce_sum axes=0,2", .shape = {"2,2,40003"}},
     {.op = "reduce_mean axes=1", .shape = {"5,3"}, .mesh = "4"},
+    {.op = "reduce_mean axes=0", .shape = {"9000,3"}},
     {.op = "sum", .shape = {"3,30001"}},
 
     {.op = "split at=3", .shape = {"300,4"}},

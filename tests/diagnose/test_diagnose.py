@@ -414,7 +414,6 @@ class Pastes(Diagnose):
             [BIN / "sbp", "diagnose", "-", "--json"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={"OPENBLAS_NUM_THREADS": "1"},
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (32 << 20, 32 << 20)),
         ) as process:
             for _ in range(100):

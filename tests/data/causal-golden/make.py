@@ -55,7 +55,9 @@ def make_batch(folder):
     mask = torch.arange(LENGTH) < lengths[:, None]
     labels = ids.masked_fill(~mask | (torch.rand(ids.shape) < 0.1), -100)
     batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
-    safetensors.torch.save_file({k: v.char() for k, v in batch.items()}, folder / "batch.safetensors")
+    safetensors.torch.save_file(
+        {k: v.char() for k, v in batch.items()}, folder / "batch.safetensors"
+    )
     return batch
 
 
@@ -69,10 +71,15 @@ def train(folder, batch, micro_batches):
     history = {"loss": [], "grad_norm": []}
     for _ in range(STEPS):
         loss = 0
-        for ids, mask, labels in zip(*(t.chunk(micro_batches) for t in batch.values()), strict=True):
+        for ids, mask, labels in zip(
+            *(t.chunk(micro_batches) for t in batch.values()), strict=True
+        ):
             result = model(input_ids=ids, attention_mask=mask, use_cache=False)
             logits = result.logits[:, :-1].flatten(0, 1)
-            loss += torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum") / count
+            loss += (
+                torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum")
+                / count
+            )
             if result.get("aux_loss") is not None:
                 loss += model.config.router_aux_loss_coef * result.aux_loss / micro_batches
         if micro_batches == 1:
