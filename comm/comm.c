@@ -267,6 +267,21 @@ sbp_status sbp_comm_wait(sbp_comm *comm, sbp_error *err)
     return comm->transport->wait ? comm->transport->wait(comm->transport, err) : SBP_OK;
 }
 
+sbp_status sbp_comm_meet(sbp_comm *comm, sbp_error *err)
+{
+    const char *what = "waiting for the other ranks";
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (!comm->transport->poll)
+        return SBP_OK;
+    SBP_TRY(sbp_mpi_check(MPI_Ibarrier(comm->world, &request), what, err));
+    for (int have_met = 0;;) {
+        SBP_TRY(sbp_mpi_check(MPI_Test(&request, &have_met, MPI_STATUS_IGNORE), what, err));
+        if (have_met)
+            return SBP_OK;
+        SBP_TRY(comm->transport->poll(comm->transport, err));
+    }
+}
+
 /* A container or a scheduler may allow less than the machine has, on any level of cgroup v2. */
 static int64_t host_memory_bytes(void)
 {

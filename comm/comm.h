@@ -38,6 +38,9 @@ sbp_status sbp_comm_broadcast(sbp_comm *comm, void *host, size_t size_bytes, sbp
 
 /* Until the device and the transport have done all that they were given. */
 sbp_status sbp_comm_wait(sbp_comm *comm, sbp_error *err);
+/* Comes before a collective of the hosts while the device has work queued: it waits for the other
+ * ranks, and not for that work. They may be held up by a fault in it, which this reports. */
+sbp_status sbp_comm_meet(sbp_comm *comm, sbp_error *err);
 
 /* This rank's share of its device's memory, and how much of that is in use. */
 void sbp_comm_capacity(const sbp_comm *comm, int64_t *total_bytes, int64_t *used_bytes);

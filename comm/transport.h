@@ -57,12 +57,13 @@ struct sbp_transport {
     sbp_status (*begin)(sbp_transport *t, sbp_exchange *exchange, void *receive, const void *send,
                         sbp_error *err);
     sbp_status (*end)(sbp_transport *t, sbp_exchange *exchange, sbp_error *err);
-    /* Both are NULL if work is complete when its call returns. Otherwise the transport and its
+    /* These are NULL if work is complete when its call returns. Otherwise the transport and its
      * device only queue it: begin comes after what the device has queued, and end before what it
      * queues next. `enter` makes the queue wait for the caller's own, and `wait` blocks until it is
-     * empty, and reports what failed in it. */
+     * empty, and reports what failed in it. `poll` reports that without blocking. */
     sbp_status (*enter)(sbp_transport *t, sbp_error *err);
     sbp_status (*wait)(sbp_transport *t, sbp_error *err);
+    sbp_status (*poll)(sbp_transport *t, sbp_error *err);
 };
 
 extern const sbp_transport sbp_mpi_transport;
@@ -86,7 +87,7 @@ static inline sbp_status sbp_mpi_reduce(void *values, int count, MPI_Datatype ty
 
 /* CUDA and NCCL are one shared library, loaded on demand, so that one binary runs everywhere. It
  * exports this table. Raise the version with any change to it or to the types that it reaches. */
-#define SBP_GPU_MODULE_VERSION 6
+#define SBP_GPU_MODULE_VERSION 7
 #define SBP_GPU_MODULE_SYMBOL "sbp_gpu_module_table"
 
 typedef struct {

@@ -10,6 +10,8 @@ enum {
     WEIGHTS,
     WEIGHTS_DRAIN,
     FORWARD,
+    LAST_SEND, /* the last chunk has no other end to wait for, and turns round at once */
+    LAST_AWAIT,
     BACKWARD,
     ACTIVATIONS,                 /* a send and a receive, */
     GRADIENTS = ACTIVATIONS + 2, /* and likewise */
@@ -79,9 +81,12 @@ static void place_turn(sbp_turn *tick, const sbp_pipeline *p, int stage, sbp_tur
     bool is_forward = turn.phase == SBP_PHASE_FORWARD;
     bool is_first = sends_first(p, stage, is_forward ? 1 : -1);
     int transfers = is_forward ? ACTIVATIONS : GRADIENTS;
-    tick[transfers + is_first - PLACES] = in_phase(turn, turn.phase - 1);
+    bool is_last = turn.chunk == sbp_pipeline_chunks(p) - 1;
+    int before = is_last && !is_forward ? LAST_AWAIT : transfers + is_first - PLACES;
+    int after = is_last && is_forward ? LAST_SEND : transfers + !is_first;
+    tick[before] = in_phase(turn, turn.phase - 1);
     tick[is_forward ? FORWARD : BACKWARD] = turn;
-    tick[transfers + !is_first] = in_phase(turn, turn.phase + 1);
+    tick[after] = in_phase(turn, turn.phase + 1);
     if (!is_forward && !p->splits_backward)
         tick[DRAIN] = in_phase(turn, SBP_PHASE_DRAIN);
 }

@@ -225,6 +225,7 @@ static sbp_status decide(int decision[DECISIONS], sbp_trainer *t, sbp_error *err
     sbp_status status;
     SBP_GUARD(status, t->arena, err, vote(decision, t));
     decision[SAVES] = decision[SAVES] && status == SBP_OK;
+    SBP_TRY(sbp_comm_meet(t->executor.comm, err));
     SBP_TRY(sbp_mpi_reduce(decision, DECISIONS, MPI_INT, MPI_MAX, t->executor.comm->world,
                            "deciding whether to stop", err));
     decision[STOPS] = decision[STOPS] && t->steps_done < t->last_step;

@@ -95,9 +95,10 @@ if(TARGET sbp_run)
     mpi_test(runtime/test_training ${mesh})
     mpi_test(runtime/test_decoders ${mesh})
   endforeach()
-  set_tests_properties(runtime/test_training_3 runtime/test_training_4 runtime/test_training_3x2
-                       runtime/test_training_2x2x2 runtime/test_training_3of2 runtime/test_training_2of2x2
-                       PROPERTIES LABELS long)
+  foreach(mesh 3 4 3x2 2x2x2 3of2 2of2x2)
+    set_tests_properties(runtime/test_training_${mesh} runtime/test_decoders_${mesh}
+                         PROPERTIES LABELS long)
+  endforeach()
 
   set_property(TEST runtime/test_training_2of2 runtime/test_training_3of2 runtime/test_training_2of2x2
                PROPERTY ENVIRONMENT SBP_TEST_SEEDS=$<IF:$<BOOL:${SBP_SANITIZE}>,2,8>)

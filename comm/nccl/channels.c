@@ -69,22 +69,33 @@ sbp_status sbp_nccl_settle(sbp_nccl *n, ncclResult_t code, const char *what, sbp
     return n->fault.status == SBP_OK ? SBP_OK : give_up(n, err);
 }
 
-sbp_status sbp_nccl_wait(sbp_nccl *n, cudaEvent_t event, sbp_error *err)
+static const char under_way[] = "an operation under way";
+
+static bool is_pending(sbp_nccl *n, cudaEvent_t event)
 {
-    const char *what = "an operation under way";
-    double start_s = MPI_Wtime();
     if (n->fault.status == SBP_OK)
         n->fault = n->cuda->failure;
-    while (n->fault.status == SBP_OK) {
-        cudaError_t code = event ? cudaEventQuery(event) : cudaStreamQuery(n->cuda->compute.stream);
-        is_busy(n, what);
-        if (code == cudaSuccess)
-            break;
-        if (code == cudaErrorNotReady)
-            idle(n, start_s, what);
-        else
-            sbp_cuda_check(code, "its stream", &n->fault);
-    }
+    if (n->fault.status != SBP_OK)
+        return false;
+    cudaError_t code = event ? cudaEventQuery(event) : cudaStreamQuery(n->cuda->compute.stream);
+    is_busy(n, under_way);
+    if (code != cudaSuccess && code != cudaErrorNotReady)
+        sbp_cuda_check(code, "its stream", &n->fault);
+    return code == cudaErrorNotReady;
+}
+
+sbp_status sbp_nccl_wait(sbp_nccl *n, cudaEvent_t event, sbp_error *err)
+{
+    double start_s = MPI_Wtime();
+    while (is_pending(n, event))
+        idle(n, start_s, under_way);
+    return n->fault.status == SBP_OK ? SBP_OK : give_up(n, err);
+}
+
+sbp_status sbp_nccl_poll(sbp_transport *t, sbp_error *err)
+{
+    sbp_nccl *n = (sbp_nccl *)t;
+    is_pending(n, NULL);
     return n->fault.status == SBP_OK ? SBP_OK : give_up(n, err);
 }
 

@@ -46,6 +46,7 @@ sbp_status sbp_nccl_settle(sbp_nccl *n, ncclResult_t code, const char *what, sbp
 
 /* For the event, or with NULL for the compute stream. */
 sbp_status sbp_nccl_wait(sbp_nccl *n, cudaEvent_t event, sbp_error *err);
+sbp_status sbp_nccl_poll(sbp_transport *t, sbp_error *err);
 
 void sbp_nccl_close(void *nccl);
 

@@ -1,6 +1,6 @@
 import json
 
-from tests.support.command import BIN, CommandTest
+from tests.support.command import CommandTest
 
 H100 = "--set=cluster.device=h100"
 SHARE_OF_ATTENTION = "--set=cluster.device.attention_share=0.6"
@@ -84,8 +84,9 @@ class Models(CommandTest):
     def test_a_causal_split_is_balanced(self):
         whole = self.step({})
         split = "--set=parallel.mesh=4x1"
-        megatron = self.step({}, split, "--set=parallel.target=megatron")
-        self.assertAlmostEqual(megatron / whole, 1 / 4, delta=0.02)
+        target = "--set=parallel.target=megatron"
+        megatron = self.step({}, split, target)
+        self.assertAlmostEqual(megatron / self.step({}, target), 1 / 4, delta=0.02)
         ours = self.step({}, split, "--pin=*.attention=S1,B")
         self.assertAlmostEqual(ours / whole, 1 / 4, delta=0.02)
 
@@ -107,11 +108,11 @@ class Models(CommandTest):
         self.assertAlmostEqual(self.t5_step(cluster=own) / self.t5_step(), 1, delta=0.01)
 
     def test_a_model_that_we_cannot_train_has_a_frameworks_attention_on_every_device(self):
-        steps = []
+        steps, bert = [], {"model_type": "bert", "max_position_embeddings": 524288}
         for device in ("b200", "h100", "mi300x"):
             cluster = f"--set=cluster.device={device}"
-            steps.append(self.step({}, cluster=cluster))
-            theirs = self.step({}, "--set=parallel.target=megatron", cluster=cluster)
+            steps.append(self.step(bert, cluster=cluster))
+            theirs = self.step(bert, "--set=parallel.target=megatron", cluster=cluster)
             self.assertAlmostEqual(steps[-1] / theirs, 1, delta=0.02)
         self.assertLess(steps[0], min(steps[1:]) / 1.5)
 
@@ -289,9 +290,3 @@ class Models(CommandTest):
             }
             self.assertTrue(moved)
             self.assertFalse(moved & {"loss.tokens", "loss.sentences"}, strategy)
-
-    def test_only_t5_is_trained(self):
-        if not (BIN / "reshard").exists():
-            self.skipTest("the runtime is not built")
-        error = self.sbp("train", self.saved(LLAMA), status=2).stderr
-        self.assertIn("llama can be planned, and only t5 and mt5 can be trained", error)

@@ -11,6 +11,7 @@ PLANS = [
     "{mesh: 4x2, zero: 3, recompute: full}",
     "{mesh: 2x2, interleave: 2, strategy: megatron}",
     "{mesh: 2, interleave: 1, zero: 2}",
+    "{mesh: 2, schedule: zero_bubble}",
 ]
 
 
@@ -32,9 +33,10 @@ class Page(CommandTest):
             self.assertEqual(max(stage["peak"] for stage in data["stages"]), plan["peak_bytes"])
             for stage in data["stages"]:
                 most = sum(stage["lasting"]) + max(map(sum, stage["live"]))
-                self.assertTrue(0.85 * stage["peak"] <= most <= stage["peak"], parallel)
+                self.assertTrue(0.8 * stage["peak"] <= most <= stage["peak"], parallel)
                 self.assertEqual(stage["live"][-1][0], 0)
-                self.assertEqual(len(stage["turns"]), 2 * 8 * plan["interleave"])
+                passes = 3 if plan["schedule"] == "zero_bubble" else 2
+                self.assertEqual(len(stage["turns"]), passes * 8 * plan["interleave"])
                 for first, second in itertools.pairwise(stage["turns"]):
                     self.assertLessEqual(first[0] + first[1], second[0])
 

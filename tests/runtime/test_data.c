@@ -28,6 +28,7 @@ static sbp_status try_feed(sbp_feed **out, const char *settings, int64_t samples
     model->facts.vocabulary = model->t5.vocab_size = SENTINEL + 1;
     *out = SBP_NEW(test_arena(), sbp_feed, 1);
     assert_ok(try_config(&config, NULL, settings));
+    config->family = model->family;
     sbp_warnings warnings = sbp_warnings_in(test_arena());
     const sbp_feed_spec spec = {
         .config = config,

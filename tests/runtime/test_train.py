@@ -97,14 +97,15 @@ class Train(CommandTest):
         )
         self.assert_golden(self.metrics("--plan", "p.json", ranks=2))
 
-    def test_a_saved_pipeline_runs_unless_it_is_interleaved(self):
+    def test_a_saved_pipeline_runs_under_its_schedule(self):
         piped = ("--set=cluster.device=cpu", "--set=train.accumulation=4", "-o", "p.json")
-        self.sbp("plan", "c.yaml", *piped, "--set=parallel={stages: 2, mesh: 2, interleave: 1}")
-        self.assert_golden(self.metrics("--plan", "p.json", ranks=4))
-        self.sbp("plan", "c.yaml", *piped, "--set=parallel={stages: 2, mesh: 1, interleave: 2}")
-        for flag in ("--plan=p.json", "--set=parallel={stages: 2, interleave: 2}"):
-            error = self.sbp("train", "c.yaml", flag, ranks=2, status=2).stderr
-            self.assertIn("training runs 1F1B, and not interleaved", error)
+        for ranks, keys in (
+            (4, "mesh: 2, schedule: 1f1b"),
+            (2, "mesh: 1, interleave: 2"),
+            (2, "mesh: 1, schedule: zero_bubble"),
+        ):
+            self.sbp("plan", "c.yaml", *piped, f"--set=parallel={{stages: 2, {keys}}}")
+            self.assert_golden(self.metrics("--plan", "p.json", ranks=ranks))
 
     def test_a_wrong_rank_count_is_said_once(self):
         done = self.sbp("train", "c.yaml", "--set=parallel.mesh=2x2", ranks=3, status=2)
