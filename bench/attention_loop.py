@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Count the instructions in the loops of attention's kernels, for bf16 and a depth of 64.
 
-A loop is all the sm_90 code from the target of a backward branch to that branch, so it includes the
-masking and the slow way to dropout's draws, which most tiles jump over. It needs no GPU, but
+A loop is all the sm_80 code from the target of a backward branch to that branch, so it includes the
+masking and the slow way to dropout's draws, which most tiles jump over. In the sm_90a code one
+instruction multiplies a whole tile, so the ratio says nothing there. It needs no GPU, but
 cuobjdump and nvdisasm on the path: pip has nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm.
 """
 
@@ -35,7 +36,7 @@ def shortest_loop(code: str) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("module", type=Path, nargs="?", default=ROOT / "build/bin/libsbp_gpu.so")
-    command = ["cuobjdump", "-sass", "-arch", "sm_90", str(parser.parse_args().module)]
+    command = ["cuobjdump", "-sass", "-arch", "sm_80", str(parser.parse_args().module)]
     functions = subprocess.check_output(command, text=True).split("Function : ")
     for mangled, name in KERNELS.items():
         (code,) = (code for code in functions if mangled in code.partition("\n")[0])

@@ -94,7 +94,7 @@ static const cli_option option_rows[] = {
 const cli_command cli_eval = {
     .name = "eval",
     .operand = {"CONFIG"},
-    .summary = "Give a T5's loss on its held-out data, or on all of it, alone or under mpirun.",
+    .summary = "Give a model's loss on its held-out data, or on all of it, alone or under mpirun.",
     .examples = "  sbp eval configs/t5_tiny.yaml --set model.from=run\n"
                 "  mpirun -n 2 sbp eval flan-t5-small/ --set data.pairs=test.jsonl --json\n",
     .options = option_rows,

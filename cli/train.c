@@ -309,7 +309,7 @@ static const cli_option option_rows[] = {
 const cli_command cli_train = {
     .name = "train",
     .operand = {"CONFIG"},
-    .summary = "Train a T5 on its plan, alone or under mpirun.",
+    .summary = "Train a model on its plan, alone or under mpirun.",
     .examples =
         "  mpirun -n 4 sbp train configs/t5_tiny.yaml --set data.text=corpus.txt --save run\n"
         "  mpirun -n 8 sbp train configs/mt5_2x4.yaml --set device=cuda --set cluster=null "

@@ -25,8 +25,7 @@ constexpr int RESIDENT_BLOCKS = sizeof(T) == 2 && DEPTH <= 64 ? 3 : 2;
 template <typename T, int DEPTH, bool MAY_DROP, bool MAY_CAP> struct forward {
     using along = sweep<T, DEPTH, FORWARD, MAY_DROP, MAY_CAP>;
     using memory = typename along::memory;
-    static constexpr int RESIDENT =
-        RESIDENT_BLOCKS<T, DEPTH> + (IS_IN_PANELS<T, DEPTH> && DEPTH == 64);
+    static constexpr int RESIDENT = RESIDENT_BLOCKS<T, DEPTH>;
 
     band<DEPTH> out;
     float max[2] = {-INFINITY, -INFINITY};

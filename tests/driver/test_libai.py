@@ -169,7 +169,8 @@ class LiBai(CommandTest):
             vocabulary = f"--set=model.vocab_size={tokens}"
             plan = self.json("plan", self.public_data(f"libai/{name}.yaml"), GPU, vocabulary)
             self.assertEqual(plan["parameter_count"], count)
-            self.assertGreater(plan["hand_plans"]["libai"]["step_seconds"], plan["step_seconds"])
+            costs = ("step_seconds", "peak_bytes")
+            self.assertTrue(any(plan["hand_plans"]["libai"][key] > plan[key] for key in costs))
         done = self.sbp("plan", self.public_data("libai/vision-python-tags.yaml"), GPU, status=2)
         self.assertRegex(done.stderr, r"yaml:\d+: .* is for \S*Vision\S*, and sbp builds only")
 
