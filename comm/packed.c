@@ -33,8 +33,8 @@ int64_t sbp_transfer_list_entries(const sbp_transfer *t, int64_t held_rows, int6
     return side_entries(t, &t->out, held_rows) + side_entries(t, &t->in, wanted_rows);
 }
 
-static sbp_row_set rows_in(const sbp_transfer *t, const sbp_shard *piece, const sbp_packing *packing,
-                           int32_t **lists)
+static sbp_row_set rows_in(const sbp_transfer *t, const sbp_shard *piece,
+                           const sbp_packing *packing, int32_t **lists)
 {
     int d = t->expert_dim;
     if (!sbp_shape_elements(&piece->shape))
@@ -83,7 +83,8 @@ static char *start_of(int64_t *stride, const sbp_transfer *t, sbp_copy_end end,
 {
     int last = region->shape.dims - 1;
     *stride = sbp_packed_width(t, end.shard ? end.shard : region);
-    int64_t column = end.shard && last > t->expert_dim ? region->start[last] - end.shard->start[last] : 0;
+    int64_t column =
+        end.shard && last > t->expert_dim ? region->start[last] - end.shard->start[last] : 0;
     return (char *)end.data + (end.rows.first * *stride + column) * t->element_bytes;
 }
 

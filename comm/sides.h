@@ -42,7 +42,8 @@ static inline int64_t sbp_packed_width(const sbp_transfer *t, const sbp_shard *s
 }
 
 /* Whether a piece of a sparse shard is all the rows of some experts. */
-bool sbp_packed_is_contiguous(const sbp_transfer *t, const sbp_shard *piece, const sbp_shard *shard);
+bool sbp_packed_is_contiguous(const sbp_transfer *t, const sbp_shard *piece,
+                              const sbp_shard *shard);
 
 /* Where a region lies: in a shard, or with NULL by itself. The rows are a sparse one's. */
 typedef struct {

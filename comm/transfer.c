@@ -156,7 +156,8 @@ void sbp_transfer_pack(sbp_transfer *t, sbp_arena *arena, int dim)
     for (sbp_side *side = &t->out; side; side = side == &t->out ? &t->in : NULL) {
         int peers = side->piece ? t->exchange.group->size : 0;
         side->piece_rows = SBP_NEW(arena, sbp_row_set, peers);
-        side->staged = t->step.collective < SBP_ALL_TO_ALL && (side == &t->out ? t->step.packs : t->step.unpacks);
+        side->staged = t->step.collective < SBP_ALL_TO_ALL &&
+                       (side == &t->out ? t->step.packs : t->step.unpacks);
         for (int i = 0; i < peers; i++)
             side->staged |= !sbp_packed_is_contiguous(t, &side->piece[i], &side->shard);
     }
@@ -193,13 +194,16 @@ static void copy(const sbp_transfer *t, sbp_copy_end to, sbp_copy_end from, cons
         sbp_packed_copy(t, to, from, region);
     else
         device->copy(device, (void *)to.data, from.data,
-            &(sbp_region_copy){.region = region, .to = to.shard ? to.shard : region,
-                               .from = from.shard ? from.shard : region, .element_bytes = t->element_bytes});
+                     &(sbp_region_copy){.region = region,
+                                        .to = to.shard ? to.shard : region,
+                                        .from = from.shard ? from.shard : region,
+                                        .element_bytes = t->element_bytes});
 }
 
 static sbp_copy_end piece_of(const sbp_side *side, const void *data, int peer)
 {
-    return (sbp_copy_end){data, &side->shard, side->piece_rows ? side->piece_rows[peer] : (sbp_row_set){0}};
+    return (sbp_copy_end){data, &side->shard,
+                          side->piece_rows ? side->piece_rows[peer] : (sbp_row_set){0}};
 }
 
 static sbp_status begin_exchange(sbp_transfer *t, void *to, const void *from, char *scratch,
@@ -209,7 +213,8 @@ static sbp_status begin_exchange(sbp_transfer *t, void *to, const void *from, ch
     const sbp_side *out = &t->out;
     for (int i = 0; out->staged && i < x->group->size; i++)
         if (out->first_like[i] == i)
-            copy(t, (sbp_copy_end){.data = scratch + x->send.offset[i] * t->element_bytes}, piece_of(out, from, i), &out->piece[i]);
+            copy(t, (sbp_copy_end){.data = scratch + x->send.offset[i] * t->element_bytes},
+                 piece_of(out, from, i), &out->piece[i]);
     t->target = t->staged = to;
     if (t->in.staged)
         t->staged = scratch + out->staged_elements * t->element_bytes;
@@ -228,7 +233,8 @@ sbp_status sbp_transfer_begin(sbp_transfer *t, void *to, const void *from, void 
         SBP_TRY(begin_exchange(t, to, from, scratch, err));
     else if (sbp_shape_elements(&t->own.shape) < elements)
         device->zero(device, to, (size_t)sbp_transfer_result_bytes(t));
-    copy(t, (sbp_copy_end){to, &t->in.shard, t->in.own_rows}, (sbp_copy_end){from, &t->out.shard, t->out.own_rows}, &t->own);
+    copy(t, (sbp_copy_end){to, &t->in.shard, t->in.own_rows},
+         (sbp_copy_end){from, &t->out.shard, t->out.own_rows}, &t->own);
     return SBP_OK;
 }
 
@@ -240,7 +246,9 @@ sbp_status sbp_transfer_end(sbp_transfer *t, sbp_error *err)
     const sbp_side *in = &t->in;
     SBP_TRY(t->comm->transport->end(t->comm->transport, x, err));
     for (int i = 0; in->staged && i < x->group->size; i++)
-        copy(t, piece_of(in, t->target, i), (sbp_copy_end){.data = t->staged + x->receive.offset[i] * t->element_bytes}, &in->piece[i]);
+        copy(t, piece_of(in, t->target, i),
+             (sbp_copy_end){.data = t->staged + x->receive.offset[i] * t->element_bytes},
+             &in->piece[i]);
     return SBP_OK;
 }
 

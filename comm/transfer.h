@@ -17,8 +17,10 @@ sbp_status sbp_transfer_prepare(sbp_transfer **out, sbp_arena *arena, sbp_comm *
  * beginning, at the packings of its two shards. The lists that this makes take at most so many
  * entries of staging memory, for packings of at most so many rows. */
 void sbp_transfer_pack(sbp_transfer *transfer, sbp_arena *arena, int dim);
-int64_t sbp_transfer_list_entries(const sbp_transfer *transfer, int64_t held_rows, int64_t wanted_rows);
-void sbp_transfer_aim(sbp_transfer *transfer, const sbp_packing *held, const sbp_packing *wanted, int32_t *staged_lists);
+int64_t sbp_transfer_list_entries(const sbp_transfer *transfer, int64_t held_rows,
+                                  int64_t wanted_rows);
+void sbp_transfer_aim(sbp_transfer *transfer, const sbp_packing *held, const sbp_packing *wanted,
+                      int32_t *staged_lists);
 
 /* What this rank needs of `to` and of `scratch`, which is at most what the step names. */
 int64_t sbp_transfer_result_bytes(const sbp_transfer *transfer);

@@ -1,5 +1,6 @@
 /* Plans a config under every hand strategy, mesh, number of stages and of
- * micro-batches, ZeRO stage, interleaving and recomputation. bench/auto_vs_hand.py runs it.
+ * micro-batches, ZeRO stage, schedule, interleaving and recomputation. bench/auto_vs_hand.py runs
+ * it.
  *
  * It skips only what a plan that it has made shows to be slower than the best so far: kernels and
  * traffic that cannot be hidden are least under ZeRO 3, and recomputation only adds to them. It
@@ -49,15 +50,14 @@ static sbp_plan *plan_with(sweep *s, const sbp_parallel *parallel, const char *k
 }
 
 static void try_recomputation(sweep *s, const sbp_parallel *parallel, const char *strategy,
-                              const char *zero, int interleave)
+                              const char *zero, const char *pipeline)
 {
     static const char *const modes[] = {"none", "selective", "full", "auto"};
     bool is_settled = false;
     /* With ZeRO open, a plan can be made to fit without recomputation, and be the slower for it. */
     for (int m = strcmp(zero, "auto") == 0 ? 3 : 0; m < SBP_COUNT(modes) && !is_settled; m++) {
         sbp_text keys = {0};
-        sbp_text_add(&keys, "%s, zero: %s, interleave: %d, recompute: %s", strategy, zero,
-                     interleave, modes[m]);
+        sbp_text_add(&keys, "%s, zero: %s, %s, recompute: %s", strategy, zero, pipeline, modes[m]);
         sbp_plan *plan = plan_with(s, parallel, keys.text, false);
         if (!plan)
             return;
@@ -104,13 +104,18 @@ static void try_config(sweep *s, const sbp_parallel *parallel, const char *strat
     if (ns / parallel->stages >= s->best_ns || is_too_large(s, parallel, strategy))
         return;
     int most = s->is_coarse ? 8 : (s->asked.graph->layers + 1) / parallel->stages;
-    for (int v = 1; v <= most; v += s->is_coarse ? v : 1)
-        for (int z = s->is_coarse ? SBP_COUNT(zeros) - 1 : 0; z < SBP_COUNT(zeros); z++)
+    bool may_interleave = parallel->stages > 1 && parallel->accumulation % parallel->stages == 0;
+    for (int z = s->is_coarse ? SBP_COUNT(zeros) - 1 : 0; z < SBP_COUNT(zeros); z++) {
+        for (int v = 1; v <= most; v += s->is_coarse ? v : 1) {
+            sbp_text pipeline = {0};
+            sbp_text_add(&pipeline, "interleave: %d", v);
             if (ns / parallel->stages < s->best_ns &&
-                (v == 1 ||
-                 (parallel->stages > 1 && parallel->accumulation % parallel->stages == 0 &&
-                  parallel->stages * v <= s->asked.graph->layers + 1)))
-                try_recomputation(s, parallel, strategy, zeros[z], v);
+                (v == 1 || (may_interleave && parallel->stages * v <= s->asked.graph->layers + 1)))
+                try_recomputation(s, parallel, strategy, zeros[z], pipeline.text);
+        }
+        if (ns / parallel->stages < s->best_ns && parallel->stages > 1)
+            try_recomputation(s, parallel, strategy, zeros[z], "schedule: zero_bubble");
+    }
 }
 
 static void try_all(sweep *s, int64_t batch)

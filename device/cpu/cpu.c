@@ -1,7 +1,9 @@
-/* The CPU's table, with its memory. */
+/* The CPU's table, with its memory and its speed. */
 #include "device/cpu/cpu.h"
 
 #include <limits.h>
+#include <math.h>
+#include <omp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -112,3 +114,28 @@ const sbp_device sbp_cpu = {
     .adamw = sbp_cpu_adamw,
     .adafactor = sbp_cpu_adafactor,
 };
+
+/* The products are short, so that on a busy machine some run undisturbed. */
+double sbp_cpu_flops(sbp_arena *arena)
+{
+    enum { SIDE = 256, ELEMENTS = SIDE * SIDE, TRIES = 16 };
+    float *operand = SBP_NEW(arena, float, ELEMENTS);
+    float *product = SBP_NEW(arena, float, ELEMENTS);
+    const sbp_gemm gemm = {.c = {.data = product, .stride = SIDE},
+                           .a = {.data = operand, .stride = SIDE},
+                           .b = {.data = operand, .stride = SIDE, .transposed = true},
+                           .m = SIDE,
+                           .n = SIDE,
+                           .k = SIDE,
+                           .scale = 1};
+    int threads = omp_get_max_threads();
+    double least_s = INFINITY;
+    omp_set_num_threads(1);
+    for (int i = 0; i < TRIES; i++) {
+        double start = omp_get_wtime();
+        sbp_cpu_gemm(&sbp_cpu, &gemm);
+        least_s = fmin(least_s, omp_get_wtime() - start);
+    }
+    omp_set_num_threads(threads);
+    return 2.0 * ELEMENTS * SIDE / least_s * threads;
+}

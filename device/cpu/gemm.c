@@ -139,9 +139,9 @@ typedef struct {
     int64_t first_step, steps, first_column, columns;
     _Alignas(64) float panels[STEPS * BLOCK_COLUMNS];
     float turned[STEPS * BLOCK_ROWS]; /* some rows of a transposed `a` */
-} block;
+} packed_block;
 
-static void pack_panels(block *b)
+static void pack_panels(packed_block *b)
 {
     const sbp_gemm_operand *from = &b->g->b;
     for (int64_t j = 0, width = 0; j < b->columns; j += width) {
@@ -156,7 +156,7 @@ static void pack_panels(block *b)
 }
 
 /* Rows past the last repeat it, and are not stored. */
-static void multiply_rows(block *b, int64_t first, int64_t count)
+static void multiply_rows(packed_block *b, int64_t first, int64_t count)
 {
     const sbp_gemm *g = b->g;
     const float *a = element(&g->a, first, b->first_step);
@@ -187,7 +187,7 @@ static void multiply_rows(block *b, int64_t first, int64_t count)
 static void multiply_band(const sbp_gemm *g, const instruction_set *set, int64_t part,
                           int64_t parts)
 {
-    block b; /* its arrays are written before they are read */
+    packed_block b; /* its arrays are written before they are read */
     bool by_rows = g->m > g->n;
     int64_t unit = by_rows ? ROWS : set->wide;
     int64_t each = (sbp_max(g->m, g->n) + parts * unit - 1) / (parts * unit) * unit;

@@ -1,5 +1,4 @@
 /* One rank's threads are OpenMP's. */
-#include <math.h>
 #include <omp.h>
 #include <unistd.h>
 
@@ -24,29 +23,4 @@ void sbp_cpu_spread(int64_t parts, int64_t work, void (*run)(const void *, int64
                     const void *context)
 {
     SBP_EACH(part, parts, work, run(context, part));
-}
-
-/* The products are short, so that on a busy machine some run undisturbed. */
-double sbp_cpu_flops(sbp_arena *arena)
-{
-    enum { SIDE = 256, ELEMENTS = SIDE * SIDE, TRIES = 16 };
-    float *operand = SBP_NEW(arena, float, ELEMENTS);
-    float *product = SBP_NEW(arena, float, ELEMENTS);
-    const sbp_gemm gemm = {.c = {.data = product, .stride = SIDE},
-                           .a = {.data = operand, .stride = SIDE},
-                           .b = {.data = operand, .stride = SIDE, .transposed = true},
-                           .m = SIDE,
-                           .n = SIDE,
-                           .k = SIDE,
-                           .scale = 1};
-    int threads = omp_get_max_threads();
-    double least_s = INFINITY;
-    omp_set_num_threads(1);
-    for (int i = 0; i < TRIES; i++) {
-        double start = omp_get_wtime();
-        sbp_cpu_gemm(&sbp_cpu, &gemm);
-        least_s = fmin(least_s, omp_get_wtime() - start);
-    }
-    omp_set_num_threads(threads);
-    return 2.0 * ELEMENTS * SIDE / least_s * threads;
 }

@@ -26,7 +26,8 @@ static void run_pass(const sbp_executor *e, const sbp_task *t, const sbp_instruc
             dev->accumulate(dev, out, in, true, 1);
         break;
     case SBP_DO_ACCUMULATE:
-        dev->accumulate(dev, out, in, e->micro_batch > 0 || instruction->added, sbp_view_elements(&t->view));
+        dev->accumulate(dev, out, in, e->micro_batch > 0 || instruction->added,
+                        sbp_view_elements(&t->view));
         break;
     default:
         sbp_updates_run(e, (int)(t - e->tasks));
@@ -43,7 +44,8 @@ static void record(const sbp_executor *e, int instruction, double start_s)
     sbp_trace_add(e->trace, instruction, e->micro_batch, start_s);
 }
 
-static sbp_status run_transfer(const sbp_executor *e, const sbp_task *t, const sbp_instruction *instruction, sbp_error *err)
+static sbp_status run_transfer(const sbp_executor *e, const sbp_task *t,
+                               const sbp_instruction *instruction, sbp_error *err)
 {
     const int *buffer = instruction->buffer;
     if (instruction->action == SBP_DO_RESHARD_END)
@@ -58,7 +60,8 @@ static sbp_status run_transfer(const sbp_executor *e, const sbp_task *t, const s
 /* Whether the rest of its chain runs with it. */
 static bool leads_chain(const sbp_executor *e, int index)
 {
-    return e->tasks[index].is_linked || e->list[index].is_tiled || e->list[index].action == SBP_DO_UPDATE;
+    return e->tasks[index].is_linked || e->list[index].is_tiled ||
+           e->list[index].action == SBP_DO_UPDATE;
 }
 
 static sbp_status run_instruction(sbp_executor *e, int index, sbp_error *err)
@@ -101,12 +104,17 @@ static const char *name_of(const sbp_executor *e, int index)
 
 static sbp_status run(sbp_executor *e, sbp_turn action, sbp_error *err)
 {
-    static const char *const names[SBP_PHASES] = {
-        [SBP_PHASE_RECEIVE] = "receive", [SBP_PHASE_FORWARD] = "forward", [SBP_PHASE_SEND] = "send",
-        [SBP_PHASE_AWAIT] = "receive gradients", [SBP_PHASE_BACKWARD] = "backward",
-        [SBP_PHASE_RETURN] = "send gradients", [SBP_PHASE_WEIGHTS] = "weights' gradients",
-        [SBP_PHASE_DRAIN] = "drain", [SBP_PHASE_REDUCE] = "reduce", [SBP_PHASE_TOTAL] = "total",
-        [SBP_PHASE_UPDATE] = "update"};
+    static const char *const names[SBP_PHASES] = {[SBP_PHASE_RECEIVE] = "receive",
+                                                  [SBP_PHASE_FORWARD] = "forward",
+                                                  [SBP_PHASE_SEND] = "send",
+                                                  [SBP_PHASE_AWAIT] = "receive gradients",
+                                                  [SBP_PHASE_BACKWARD] = "backward",
+                                                  [SBP_PHASE_RETURN] = "send gradients",
+                                                  [SBP_PHASE_WEIGHTS] = "weights' gradients",
+                                                  [SBP_PHASE_DRAIN] = "drain",
+                                                  [SBP_PHASE_REDUCE] = "reduce",
+                                                  [SBP_PHASE_TOTAL] = "total",
+                                                  [SBP_PHASE_UPDATE] = "update"};
     const int *start = &e->plan->schedule.chunk[action.chunk].phase_start[action.phase];
     sbp_status status = SBP_OK;
     if (start[0] == start[1])
@@ -114,7 +122,8 @@ static sbp_status run(sbp_executor *e, sbp_turn action, sbp_error *err)
     e->micro_batch = action.micro_batch;
     sbp_slots_take(e, action);
     mark(e, names[action.phase]);
-    for (int i = start[0]; i < start[1] && status == SBP_OK; i += leads_chain(e, i) ? e->list[i].chain : 1) {
+    for (int i = start[0]; i < start[1] && status == SBP_OK;
+         i += leads_chain(e, i) ? e->list[i].chain : 1) {
         if (e->list[i].once && action.micro_batch + 1 < e->plan->request.accumulation)
             continue;
         double start_s = e->trace ? MPI_Wtime() : 0;
@@ -133,13 +142,18 @@ static sbp_status run(sbp_executor *e, sbp_turn action, sbp_error *err)
 
 static sbp_status run_once(sbp_executor *e, sbp_phase phase, sbp_error *err)
 {
-    return run(e, (sbp_turn){.chunk = e->stage, .phase = phase, .micro_batch = e->plan->request.accumulation - 1}, err);
+    return run(e,
+               (sbp_turn){.chunk = e->stage,
+                          .phase = phase,
+                          .micro_batch = e->plan->request.accumulation - 1},
+               err);
 }
 
 static void begin_step(sbp_executor *e)
 {
     e->needed_imbalance = 0;
-    e->comm->device->zero(e->comm->device, sbp_executor_buffer(e, stage_of(e)->totals), 2 * sizeof(float));
+    e->comm->device->zero(e->comm->device, sbp_executor_buffer(e, stage_of(e)->totals),
+                          2 * sizeof(float));
 }
 
 /* Each micro-batch goes through all chunks before the next, and leaves nothing behind. */

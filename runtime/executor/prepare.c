@@ -1,14 +1,17 @@
 /* Works out every instruction of this rank's stage, before the first step. */
 #include "runtime/executor/task.h"
 
-static sbp_status prepare_pass(sbp_task *out, const sbp_executor *e, const sbp_instruction *instruction, sbp_error *err)
+static sbp_status prepare_pass(sbp_task *out, const sbp_executor *e,
+                               const sbp_instruction *instruction, sbp_error *err)
 {
     const sbp_mesh *mesh = &e->plan->request.mesh;
     const sbp_layout *layout = &instruction->layout;
     const sbp_tensor *tensor = &e->graph->tensors.at[instruction->tensor];
-    out->device = e->comm->device->of_type[sbp_dtype_is_integer(tensor->dtype) ? SBP_FP32 : tensor->dtype];
+    out->device =
+        e->comm->device->of_type[sbp_dtype_is_integer(tensor->dtype) ? SBP_FP32 : tensor->dtype];
     if (!out->device)
-        return SBP_BAD_INPUT(err, "%s: this device does not compute in %s", tensor->name, sbp_dtype_name(tensor->dtype));
+        return SBP_BAD_INPUT(err, "%s: this device does not compute in %s", tensor->name,
+                             sbp_dtype_name(tensor->dtype));
     out->view = sbp_executor_view(e, instruction->tensor, layout);
     out->first_replica =
         sbp_group_index(mesh, sbp_layout_axes(layout, SBP_BROADCAST), e->index) == 0;
@@ -19,15 +22,19 @@ static sbp_status prepare_pass(sbp_task *out, const sbp_executor *e, const sbp_i
 }
 
 /* The choices are shared as they are made, so a router's mask has no more to move. */
-static sbp_status prepare_transfer(const sbp_executor *e, int index, const int *ranks, bool is_own, sbp_error *err)
+static sbp_status prepare_transfer(const sbp_executor *e, int index, const int *ranks, bool is_own,
+                                   sbp_error *err)
 {
     const sbp_instruction *instruction = &e->list[index];
-    const sbp_tensor *tensor = instruction->tensor < 0 ? NULL : &e->graph->tensors.at[instruction->tensor];
+    const sbp_tensor *tensor =
+        instruction->tensor < 0 ? NULL : &e->graph->tensors.at[instruction->tensor];
     bool is_sparse = tensor && sbp_is_sparse(&tensor->sparsity);
     sbp_task *t = &e->tasks[index];
     sbp_route route = *instruction->route;
     if (is_sparse && route.placement[0].ranks)
-        return SBP_BAD_INPUT(err, "%s: the experts' rows cannot pass between stages; keep them inside a layer", tensor->name);
+        return SBP_BAD_INPUT(
+            err, "%s: the experts' rows cannot pass between stages; keep them inside a layer",
+            tensor->name);
     if (is_sparse && tensor->dtype == SBP_BYTES)
         return SBP_OK;
     if (!route.placement[0].ranks) /* it is inside the stage */
@@ -56,7 +63,9 @@ static sbp_status prepare_transfers(const sbp_executor *e, sbp_error *err)
         const sbp_instruction *instruction = &e->list[i];
         s += i == schedule->stage[s].first_instruction + schedule->stage[s].instructions;
         if (instruction->action == SBP_DO_RESHARD_BEGIN) {
-            SBP_TRY(prepare_transfer(e, i, ranks + (ptrdiff_t)s * sbp_mesh_devices(&e->plan->request.mesh), s == e->stage, err));
+            SBP_TRY(prepare_transfer(
+                e, i, ranks + (ptrdiff_t)s * sbp_mesh_devices(&e->plan->request.mesh),
+                s == e->stage, err));
             begun[instruction->transfer] = e->tasks[i].transfer;
         } else if (instruction->route) {
             e->tasks[i].transfer = begun[instruction->transfer];
@@ -84,8 +93,8 @@ static void prepare_sharers(sbp_executor *e)
 }
 
 sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *comm,
-                                const sbp_plan *plan, sbp_inputs inputs,
-                                const bool *is_undecayed, sbp_error *err)
+                                const sbp_plan *plan, sbp_inputs inputs, const bool *is_undecayed,
+                                sbp_error *err)
 {
     const sbp_schedule *schedule = &plan->schedule;
     const sbp_graph *graph = plan->request.graph;
@@ -93,20 +102,22 @@ sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *c
     const sbp_stage *stage = &schedule->stage[comm->rank / each];
     SBP_TRY(sbp_executor_check(graph, comm->device, err));
     arena = sbp_arena_child(arena);
-    *out = (sbp_executor){.arena = arena,
-                          .comm = comm,
-                          .plan = plan,
-                          .graph = graph,
-                          .list = schedule->instructions.at,
-                          .stage = comm->rank / each,
-                          .index = comm->rank % each,
-                          .parameter = SBP_NEW(arena, const sbp_parameter_buffers *, graph->tensors.count),
-                          .inputs = inputs,
-                          .tasks = SBP_NEW(arena, sbp_task, schedule->instructions.count),
-                          .actions = sbp_pipeline_actions(arena, &schedule->pipeline, plan->request.accumulation, comm->rank / each),
-                          .routings = SBP_NEW(arena, struct sbp_routing *, graph->ops.count),
-                          .is_undecayed = is_undecayed,
-                          .loss_scale = 1};
+    *out = (sbp_executor){
+        .arena = arena,
+        .comm = comm,
+        .plan = plan,
+        .graph = graph,
+        .list = schedule->instructions.at,
+        .stage = comm->rank / each,
+        .index = comm->rank % each,
+        .parameter = SBP_NEW(arena, const sbp_parameter_buffers *, graph->tensors.count),
+        .inputs = inputs,
+        .tasks = SBP_NEW(arena, sbp_task, schedule->instructions.count),
+        .actions = sbp_pipeline_actions(arena, &schedule->pipeline, plan->request.accumulation,
+                                        comm->rank / each),
+        .routings = SBP_NEW(arena, struct sbp_routing *, graph->ops.count),
+        .is_undecayed = is_undecayed,
+        .loss_scale = 1};
     SBP_TRY(sbp_comm_alloc((void **)&out->memory, comm, arena, stage->peak_bytes, err));
     comm->device->zero(comm->device, out->memory, (size_t)stage->peak_bytes);
     for (int p = 0; p < stage->parameters.count; p++)
@@ -132,4 +143,3 @@ sbp_status sbp_executor_connect(sbp_executor *executor, sbp_error *err)
             SBP_TRY(sbp_transfer_connect(executor->tasks[i].transfer, err));
     return sbp_graph_experts(executor->graph) ? sbp_routings_connect(executor, err) : SBP_OK;
 }
-

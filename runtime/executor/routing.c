@@ -16,11 +16,11 @@ typedef struct sbp_site {
     double mean_rows;     /* of the largest shard, if the experts were chosen evenly */
     sbp_packing *packing; /* by slot */
     int64_t slots;
-} site;
+} rows_site;
 
 typedef struct sbp_routing {
     int op, dim; /* the latter of the experts */
-    SBP_LIST(site *) sites;
+    SBP_LIST(rows_site *) sites;
     sbp_choices choices; /* of all the tokens that any site has */
     int32_t *own;        /* in staging memory: those of this rank's router */
     unsigned axes;       /* along which they are shared */
@@ -73,15 +73,15 @@ const sbp_site *sbp_routing_site(const sbp_executor *e, sbp_arena *arena, int t,
         s++;
     const sbp_shard largest = box_of(e, r, &of_box, 0);
     if (s == r->sites.count) {
-        const site fresh = {.layout = of_box,
-                            .most_rows = INT32_MAX,
-                            .mean_rows = (double)sbp_shape_elements(&largest.shape) *
-                                         tensor->sparsity.density};
+        const rows_site fresh = {.layout = of_box,
+                                 .most_rows = INT32_MAX,
+                                 .mean_rows = (double)sbp_shape_elements(&largest.shape) *
+                                              tensor->sparsity.density};
         *SBP_PUSH(arena, r->sites) = sbp_copy(arena, &fresh, sizeof fresh);
     }
     int64_t width = sbp_largest_elements(&tensor->shape, mesh_of(e), layout) /
                     sbp_shape_elements(&largest.shape);
-    site *own = r->sites.at[s];
+    rows_site *own = r->sites.at[s];
     own->most_rows =
         sbp_min(own->most_rows, sbp_tensor_elements(tensor, mesh_of(e), layout) / width);
     r->splits_experts |= sbp_layout_axes(&of_box, r->dim) != 0;
@@ -115,8 +115,8 @@ static sbp_layout common_layout(const sbp_executor *e, routing *r)
     return common;
 }
 
-static sbp_status prepare_site(site *own, const sbp_executor *e, const routing *r, sbp_arena *arena,
-                               sbp_error *err)
+static sbp_status prepare_site(rows_site *own, const sbp_executor *e, const routing *r,
+                               sbp_arena *arena, sbp_error *err)
 {
     const sbp_shard box = box_of(e, r, &own->layout, e->index);
     const sbp_packing like = sbp_packing_of(&box, r->choices.top_k);
@@ -226,7 +226,7 @@ static double count_rows(const routing *r, int64_t micro_batch)
 {
     double imbalance = 0;
     for (int s = 0; s < r->sites.count; s++) {
-        const site *own = r->sites.at[s];
+        const rows_site *own = r->sites.at[s];
         sbp_packing *packing = &own->packing[micro_batch % own->slots];
         sbp_packing_count(packing, &r->choices);
         if (packing->rows > own->most_rows)

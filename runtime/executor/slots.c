@@ -36,7 +36,8 @@ static void count_in_flight(sbp_executor *e, sbp_arena *arena, int chunks)
     int64_t *live = SBP_NEW(arena, int64_t, chunks);
     e->in_flight = SBP_NEW(arena, int64_t, chunks);
     for (const sbp_turn *action = e->actions.at; action < SBP_END(e->actions); action++) {
-        live[action->chunk] += (action->phase == SBP_PHASE_RECEIVE) - (action->phase == SBP_PHASE_DRAIN);
+        live[action->chunk] +=
+            (action->phase == SBP_PHASE_RECEIVE) - (action->phase == SBP_PHASE_DRAIN);
         e->in_flight[action->chunk] = sbp_max(e->in_flight[action->chunk], live[action->chunk]);
     }
 }
@@ -50,8 +51,8 @@ void sbp_slots_prepare(sbp_executor *e, sbp_arena *arena)
     count_in_flight(e, arena, chunks);
     e->places = SBP_NEW(arena, sbp_slot_ring, schedule->buffers.count);
     slots->of_pool = SBP_NEW(arena, free_slots, stage->pools.count);
-    slots->taken = SBP_NEW(arena, pooled_list, chunks *SBP_PHASES);
-    slots->freed = SBP_NEW(arena, pooled_list, chunks *SBP_PHASES);
+    slots->taken = SBP_NEW(arena, pooled_list, chunks * SBP_PHASES);
+    slots->freed = SBP_NEW(arena, pooled_list, chunks * SBP_PHASES);
     for (int p = 0; p < stage->pools.count; p++)
         slots->of_pool[p].offsets_bytes = SBP_NEW(arena, int64_t, stage->pools.at[p].slots);
     for (const sbp_pooled *b = stage->pooled.at; b < SBP_END(stage->pooled); b++) {

@@ -63,7 +63,8 @@ static void run_factored(const sbp_executor *e, const sbp_task *t, sbp_adafactor
         one.shard.elements = all->rows * all->columns;
         one.shard.gradient += m * one.shard.elements;
         one.shard.weights += m * one.shard.elements;
-        one.shard.narrow = sbp_elements_after(all->shard.narrow, dev->dtype, m * one.shard.elements);
+        one.shard.narrow =
+            sbp_elements_after(all->shard.narrow, dev->dtype, m * one.shard.elements);
         one.shard.moments += m * all->columns;
         one.row_moments = sbp_elements_after(all->row_moments, SBP_FP32, m * all->rows);
         one.sums += one.matrix * SBP_FACTORED_SUMS;
@@ -79,7 +80,8 @@ sbp_status sbp_updates_prepare(const sbp_executor *e, sbp_arena *arena, sbp_erro
     sbp_trained *squared = NULL;
     sbp_task *last_square = NULL;
     int squares = 0;
-    SBP_TRY(sbp_executor_staging((void **)&squared, e, 2L * stage->parameters.count, sizeof *squared, err));
+    SBP_TRY(sbp_executor_staging((void **)&squared, e, 2L * stage->parameters.count,
+                                 sizeof *squared, err));
     sbp_trained *updated = squared + stage->parameters.count;
     for (int i = stage->first_instruction; i < stage->first_instruction + stage->instructions;
          i++) {

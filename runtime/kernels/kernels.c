@@ -1,31 +1,7 @@
 /* Finds an op's kernel, and has those that are links of a chain. */
 #include "runtime/kernels/kernels.h"
 
-#include <assert.h>
 #include <string.h>
-
-static int operand_of(sbp_chain *chain, const void *data)
-{
-    for (int l = chain->links - 1; l >= 0; l--)
-        if (chain->link[l].out == data)
-            return l;
-    for (int i = 0; i < chain->inputs; i++)
-        if (chain->input[i] == data)
-            return ~i;
-    assert(chain->inputs < SBP_MOST_CHAIN_INPUTS);
-    chain->input[chain->inputs] = data;
-    return ~chain->inputs++;
-}
-
-void sbp_chain_add(sbp_chain *chain, sbp_link link, void *out, const void *a, const void *b)
-{
-    assert(chain->links < SBP_MOST_LINKS);
-    link.a = operand_of(chain, a);
-    link.b = b ? operand_of(chain, b) : link.a;
-    link.out = out;
-    link.is_stored = true;
-    chain->link[chain->links++] = link;
-}
 
 void sbp_kernel_add_links(sbp_chain *chain, const sbp_kernel *kernel, bool is_backward,
                           const sbp_call *call)

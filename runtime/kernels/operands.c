@@ -1,6 +1,8 @@
 /* A call's operands, in the forms that a device's primitives take. */
 #include "runtime/kernels/kernels.h"
 
+#include <assert.h>
+
 sbp_gradient sbp_call_gradient(const sbp_call *call, int input)
 {
     return (sbp_gradient){.data = call->operand[input].gradient,
@@ -66,4 +68,27 @@ void sbp_multiply(const sbp_device *dev, sbp_gradient out, int64_t stride, float
                               .groups = a.packing ? a.packing->experts : 0};
     if (out.data)
         dev->gemm(dev, &product);
+}
+
+static int operand_of(sbp_chain *chain, const void *data)
+{
+    for (int l = chain->links - 1; l >= 0; l--)
+        if (chain->link[l].out == data)
+            return l;
+    for (int i = 0; i < chain->inputs; i++)
+        if (chain->input[i] == data)
+            return ~i;
+    assert(chain->inputs < SBP_MOST_CHAIN_INPUTS);
+    chain->input[chain->inputs] = data;
+    return ~chain->inputs++;
+}
+
+void sbp_chain_add(sbp_chain *chain, sbp_link link, void *out, const void *a, const void *b)
+{
+    assert(chain->links < SBP_MOST_LINKS);
+    link.a = operand_of(chain, a);
+    link.b = b ? operand_of(chain, b) : link.a;
+    link.out = out;
+    link.is_stored = true;
+    chain->link[chain->links++] = link;
 }
