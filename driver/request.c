@@ -84,7 +84,7 @@ static void warn_of_overruled(sbp_warnings *warnings, const sbp_plan_input *inpu
     const sbp_by_key *given = &input->config->given;
     const sbp_assignment *const of_models[] = {
         given->model_type, given->global_batch, given->sequence_length, given->target_length,
-        given->precision,  given->micro_batch,  given->lora_rank,       given->frozen};
+        given->precision,  given->micro_batch,  given->lora_rank};
     const sbp_assignment *const of_searches[] = {
         given->strategy, given->pins,      given->no_reshard,
         given->zero,     given->recompute, given->sequence_parallel,
@@ -131,13 +131,14 @@ static sbp_status read_cluster(sbp_request *request, sbp_dtype *precision, sbp_w
     return sbp_resolve_pipeline(request, warnings, input, err);
 }
 
-static sbp_status adopt_graph(sbp_request *request, sbp_arena *arena, const sbp_graph *given,
-                              sbp_error *err)
+static sbp_status adopt_graph(sbp_request *request, sbp_warnings *warnings, sbp_arena *arena,
+                              const sbp_plan_input *input, sbp_error *err)
 {
-    SBP_TRY(sbp_graph_check(given, err));
-    sbp_graph *graph = sbp_graph_copy(arena, given);
-    const sbp_model model = {.type = "graph", .graph = graph};
+    SBP_TRY(sbp_graph_check(input->graph, err));
+    sbp_graph *graph = sbp_graph_copy(arena, input->graph);
+    sbp_model model = {.type = "graph", .graph = graph};
     sbp_graph_keep_definitions(graph);
+    SBP_TRY(sbp_freeze_own_graph(&model, graph, warnings, input->config, err));
     sbp_graph_prepare(graph);
     sbp_model_set_initial(graph, &model);
     request->model = sbp_copy(arena, &model, sizeof model);
@@ -165,7 +166,7 @@ sbp_status sbp_resolve_request(sbp_request *out, sbp_warnings *warnings, sbp_are
     SBP_TRY(sbp_resolve_software(out, warnings, input, err));
     SBP_TRY(read_cluster(out, &precision, warnings, input, err));
     sbp_software_apply(&out->cluster, &out->software);
-    SBP_TRY(input->graph ? adopt_graph(out, arena, input->graph, err)
+    SBP_TRY(input->graph ? adopt_graph(out, warnings, arena, input, err)
                          : sbp_resolve_model(out, warnings, arena, config, precision,
                                              file ? file : SBP_WHERE(config, accumulation), err));
     SBP_TRY(sbp_check_pipeline(out, input, err));

@@ -9,6 +9,7 @@
 const char *const sbp_file_names[SBP_FILES] = {
     [SBP_FILE_CONFIG] = "config.json",
     [SBP_FILE_WEIGHTS] = "model.safetensors",
+    [SBP_FILE_BASE_CONFIG] = "base_config.json",
     [SBP_FILE_ADAPTER_CONFIG] = "adapter_config.json",
     [SBP_FILE_ADAPTERS] = "adapter_model.safetensors",
     [SBP_FILE_PIECES] = "spiece.model",

@@ -7,6 +7,7 @@
 typedef enum {
     SBP_FILE_CONFIG,
     SBP_FILE_WEIGHTS,
+    SBP_FILE_BASE_CONFIG, /* in place of the first, where adapters are saved without their model */
     SBP_FILE_ADAPTER_CONFIG, /* PEFT's two */
     SBP_FILE_ADAPTERS,
     SBP_FILE_PIECES, /* the tokenizer's, up to the model's others */

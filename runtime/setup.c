@@ -93,6 +93,20 @@ static sbp_status check_trainable(setup *s, sbp_error *err)
     return sbp_executor_check(graph, s->comm->device, err);
 }
 
+/* All that a run has learnt may be in them. */
+static sbp_status check_no_adapters(const setup *s, sbp_error *err)
+{
+    const char *weights = s->weights.model.path;
+    const char *path =
+        weights ? sbp_path_beside(s->scratch, weights, sbp_file_names[SBP_FILE_ADAPTERS]) : NULL;
+    if (path && sbp_path_exists(path))
+        return SBP_BAD_INPUT(err,
+                             "%s lies beside the model's weights, and would go unused; give its "
+                             "folder as train.lora.weights, or move it away",
+                             path);
+    return SBP_OK;
+}
+
 /* A checkpoint of adapters leaves the rest to model.from. */
 static sbp_status open_weights(setup *s, sbp_error *err)
 {
@@ -107,8 +121,10 @@ static sbp_status open_weights(setup *s, sbp_error *err)
         return SBP_BAD_INPUT(
             err, "%s has only adapters; set model.from to the model that they were trained on",
             s->resumed ? s->resumed : from->text);
-    if (!from || s->resumed)
+    if (s->resumed)
         return SBP_OK;
+    if (!from)
+        return check_no_adapters(s, err);
     SBP_TRY_AT(from->where, sbp_adapter_config_check(s->scratch, from->text, &s->model.lora, err),
                err);
     return sbp_safetensors_open(&files->adapters, s->scratch,
@@ -268,6 +284,8 @@ static sbp_status load(setup *s, sbp_error *err)
                             .is_own_plan = !s->options.plan_path};
     SBP_TRY(sbp_plan_read(&trainer->plan, s->arena, input, s->text, err));
     sbp_plan *plan = trainer->plan;
+    if (s->options.graph && plan->request.accumulation > 1)
+        SBP_TRY(sbp_accumulation_check(plan->request.graph, s->scratch, err));
     SBP_TRY(
         sbp_settings_find_undecayed(&is_undecayed, s->arena, plan->request.graph, s->config, err));
     SBP_TRY(open_data(s, err));

@@ -139,6 +139,16 @@ static sbp_status check_frozen(const sbp_model *model, sbp_warnings *warnings, s
     return SBP_OK;
 }
 
+sbp_status sbp_freeze_own_graph(sbp_model *model, sbp_graph *graph, sbp_warnings *warnings,
+                                const sbp_config *config, sbp_error *err)
+{
+    const sbp_assignment *frozen = config->given.frozen;
+    model->frozen = words_of(graph->arena, frozen);
+    for (int i = 0; i < model->frozen.count; i++)
+        sbp_graph_freeze(graph, model->frozen.at[i]);
+    return frozen ? check_frozen(model, warnings, graph->arena, frozen, err) : SBP_OK;
+}
+
 static bool has_fp8(const sbp_graph *graph)
 {
     for (const sbp_op *op = graph->ops.at; op < SBP_END(graph->ops); op++)

@@ -45,6 +45,9 @@ sbp_status sbp_resolve_finetuning(sbp_model *model, sbp_arena *arena, const sbp_
                                   sbp_error *err);
 sbp_status sbp_check_finetuning(const sbp_model *model, sbp_warnings *warnings, sbp_arena *scratch,
                                 const sbp_config *config, sbp_error *err);
+/* For a caller's graph, which is the model's. */
+sbp_status sbp_freeze_own_graph(sbp_model *model, sbp_graph *graph, sbp_warnings *warnings,
+                                const sbp_config *config, sbp_error *err);
 
 /* written.c reads what a config writes out. This is for an entry of model.inputs or
  * model.parameters, whose extents may be 0. */

@@ -63,8 +63,9 @@ SBP_API void sbp_graph_layer(sbp_graph *graph, int first);
 /* One rank's part of an operand, in the device's memory and the tensor's type. */
 typedef struct {
     void *data; /* backward gets the inputs', and not the outputs' */
-    void
-        *gradient; /* in backward: an output's is given, and an input's is to be set, unless NULL */
+    /* In backward, an output's is given and an input's is to be set. It is NULL for an output that
+     * the loss does not depend on, and for an input that needs none. */
+    void *gradient;
     sbp_shard shard; /* it may be empty */
 } sbp_operand;
 

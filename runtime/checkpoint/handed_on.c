@@ -78,13 +78,13 @@ static sbp_status write_configs(sbp_trainer *trainer, const sbp_config *config, 
                              .source = &(sbp_value){.text = ""},
                              .base = has_model ? NULL : config->given.model_from->text,
                              .scratch = sbp_arena_child(trainer->arena)};
-    if (files[SBP_FILE_CONFIG].data)
-        SBP_TRY(
-            sbp_json_parse(&from.source, from.scratch, files[SBP_FILE_CONFIG], "config.json", err));
-    files[SBP_FILE_CONFIG] = (sbp_bytes){0};
-    if (has_model)
-        SBP_TRY(sbp_file_capture(&files[SBP_FILE_CONFIG], trainer->arena, write_model_config, &from,
-                                 err));
+    const sbp_bytes source =
+        files[files[SBP_FILE_CONFIG].data ? SBP_FILE_CONFIG : SBP_FILE_BASE_CONFIG];
+    if (source.data)
+        SBP_TRY(sbp_json_parse(&from.source, from.scratch, source, "config.json", err));
+    files[SBP_FILE_CONFIG] = files[SBP_FILE_BASE_CONFIG] = (sbp_bytes){0};
+    SBP_TRY(sbp_file_capture(&files[has_model ? SBP_FILE_CONFIG : SBP_FILE_BASE_CONFIG],
+                             trainer->arena, write_model_config, &from, err));
     if (from.model->lora.rank)
         SBP_TRY(sbp_file_capture(&files[SBP_FILE_ADAPTER_CONFIG], trainer->arena,
                                  write_adapter_config, &from, err));

@@ -1,3 +1,5 @@
+#include <inttypes.h>
+
 #include "driver/request.h"
 #include "runtime/checkpoint/checkpoint.h"
 
@@ -38,6 +40,22 @@ static sbp_status check_trained(const sbp_checkpoint *checkpoint, const sbp_conf
     return check_optimizer(checkpoint, config, err);
 }
 
+/* Several keys may settle a layer's kind, so the kinds are compared, and not the keys. */
+static sbp_status compare_layers(sbp_text *out, const sbp_config *saved,
+                                 const sbp_model_facts *here, sbp_arena *scratch, sbp_error *err)
+{
+    sbp_model_facts there;
+    SBP_TRY(sbp_resolve_sizes(&there, scratch, saved, err));
+    for (int64_t l = 0; l < sbp_min(there.layers, here->layers) && !out->text[0]; l++)
+        if (there.layer[l].mixer != here->layer[l].mixer)
+            *out = sbp_text_of("layer %" PRId64 " has %s there and %s here", l,
+                               sbp_key_choice(SBP_KEY(layer_types), (int)there.layer[l].mixer),
+                               sbp_key_choice(SBP_KEY(layer_types), (int)here->layer[l].mixer));
+        else if (there.layer[l].has_rope != here->layer[l].has_rope)
+            *out = sbp_text_of("layer %" PRId64 " has RoPE in only one of them", l);
+    return SBP_OK;
+}
+
 sbp_status sbp_checkpoint_check_model(const sbp_checkpoint *own, const sbp_config *config,
                                       const sbp_model *model, sbp_arena *scratch, sbp_error *err)
 {
@@ -47,9 +65,13 @@ sbp_status sbp_checkpoint_check_model(const sbp_checkpoint *own, const sbp_confi
     SBP_TRY(check_trained(own, config, err));
     if (model && model->lora.rank)
         SBP_TRY(sbp_adapter_config_check(scratch, checkpoint, &model->lora, err));
-    if (!model || !own->tensors[SBP_FILE_WEIGHTS].path)
+    if (!model)
         return SBP_OK;
-    SBP_TRY(sbp_config_create(&saved, checkpoint, err));
+    SBP_TRY(sbp_config_create(&saved,
+                              own->tensors[SBP_FILE_WEIGHTS].path
+                                  ? checkpoint
+                                  : sbp_folder_file(scratch, checkpoint, SBP_FILE_BASE_CONFIG),
+                              err));
     sbp_arena_defer(scratch, free_config, saved);
     SBP_TRY(sbp_config_check_supported(saved, err));
     bool are_t5 = saved->family && !saved->family->architecture->add && !sbp_model_is_causal(model);
@@ -57,6 +79,8 @@ sbp_status sbp_checkpoint_check_model(const sbp_checkpoint *own, const sbp_confi
         SBP_TRY(sbp_resolve_t5(&t5, scratch, saved, err));
     sbp_text differences = are_t5 ? sbp_t5_differences(&t5, &model->t5)
                                   : sbp_causal_differences(scratch, saved, config);
+    if (!are_t5 && !differences.text[0])
+        SBP_TRY(compare_layers(&differences, saved, &model->facts, scratch, err));
     if (differences.text[0])
         return SBP_BAD_INPUT(
             err, "%s is of another model: %s; resume with the config that it was trained with",

@@ -106,7 +106,7 @@ static void add_links(sbp_chain *chain, const sbp_executor *e, int index, unsign
                 chain->link[l].is_stored = false;
 }
 
-void sbp_chains_run(const sbp_executor *e, int first)
+void sbp_chains_run(const sbp_executor *e, int first, int count)
 {
     const sbp_task *head = &e->tasks[first];
     const sbp_view *view = head->kernel ? &head->call->operand[0] : &head->view;
@@ -116,7 +116,7 @@ void sbp_chains_run(const sbp_executor *e, int first)
         bool has_columns = view->shard.shape.dims > packing->box.shape.dims;
         chain.elements = packing->rows * (has_columns ? sbp_shard_row_length(&view->shard) : 1);
     }
-    for (int i = first; i < first + e->list[first].chain; i++) {
+    for (int i = first; i < first + count; i++) {
         const sbp_task *task = &e->tasks[i];
         if (task->replayed)
             add_links(&chain, e, task->replayed, ~0U);

@@ -29,6 +29,9 @@ static void run_pass(const sbp_executor *e, const sbp_task *t, const sbp_instruc
         dev->accumulate(dev, out, in, e->micro_batch > 0 || instruction->added,
                         sbp_view_elements(&t->view));
         break;
+    case SBP_DO_SUM: /* the rest of its chain has kernels that are no links */
+        sbp_chains_run(e, (int)(t - e->tasks), 1);
+        break;
     default:
         sbp_updates_run(e, (int)(t - e->tasks));
     }
@@ -71,7 +74,7 @@ static sbp_status run_instruction(sbp_executor *e, int index, sbp_error *err)
     if (instruction->route)
         return t->transfer ? run_transfer(e, t, instruction, err) : SBP_OK;
     if (t->is_linked) {
-        sbp_chains_run(e, index);
+        sbp_chains_run(e, index, instruction->chain);
     } else if (instruction->is_tiled) {
         sbp_calls_run_tiles(e, index);
     } else if (t->kernel) {

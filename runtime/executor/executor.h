@@ -59,6 +59,8 @@ sbp_status sbp_executor_prepare(sbp_executor *out, sbp_arena *arena, sbp_comm *c
 
 /* Local. Fails for a graph with an op that this device cannot run. */
 sbp_status sbp_executor_check(const sbp_graph *graph, const sbp_device *device, sbp_error *err);
+/* Refuses a graph whose micro-batches do not add up to its loss on the whole batch. */
+sbp_status sbp_accumulation_check(const sbp_graph *graph, sbp_arena *scratch, sbp_error *err);
 
 /* These are collective. On a GPU, running only queues the work. */
 sbp_status sbp_executor_connect(sbp_executor *executor, sbp_error *err);

@@ -83,6 +83,6 @@ void sbp_updates_run(const sbp_executor *executor, int instruction);
 
 /* chains.c. The first sets `is_linked`, `unstored` and `replayed`. */
 void sbp_chains_prepare(const sbp_executor *executor, sbp_arena *arena);
-void sbp_chains_run(const sbp_executor *executor, int instruction);
+void sbp_chains_run(const sbp_executor *executor, int first, int count);
 
 #endif

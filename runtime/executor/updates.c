@@ -1,4 +1,6 @@
 /* The gradients' norm, and the optimizer's step. */
+#include <assert.h>
+
 #include "runtime/executor/task.h"
 
 static sbp_trained trained_of(const sbp_executor *e, int instruction)
@@ -115,6 +117,7 @@ void sbp_updates_run(const sbp_executor *e, int index)
     const sbp_task *t = &e->tasks[index];
     const sbp_device *dev = t->device;
     float *totals = sbp_executor_buffer(e, instruction->buffer[SBP_SLOT_OUT]);
+    assert(instruction->action >= SBP_DO_SQUARE && instruction->action <= SBP_DO_UPDATE);
     if (instruction->action == SBP_DO_SQUARE) {
         if (t->trained)
             dev->add_squares(dev, totals + 1, t->trained, t->trained_count);

@@ -41,28 +41,28 @@ static void general(const sbp_device *dev, const sbp_call *call)
     }
 }
 
+/* At the edge of a function's domain, the difference has one side. */
 static void add_gradient(block *b, const sbp_call *call, int input, const float *dy)
 {
-    double *x = b->value[input];
-    const double *y = b->value[call->inputs];
-    double middle[BLOCK];
-    double step[BLOCK];
-    double below[BLOCK];
+    enum { BELOW, ABOVE, MIDDLE, POINTS };
+    double x[POINTS][BLOCK];
+    double y[POINTS][BLOCK];
     for (int64_t j = 0; j < b->count; j++) {
-        middle[j] = x[j];
-        step[j] = 1e-6 * fmax(fabs(x[j]), 1e-3);
-        x[j] -= step[j];
+        double step = 1e-6 * fmax(fabs(b->value[input][j]), 1e-3);
+        x[MIDDLE][j] = b->value[input][j];
+        x[BELOW][j] = x[MIDDLE][j] - step;
+        x[ABOVE][j] = x[MIDDLE][j] + step;
     }
-    call->def->reference(&b->call);
-    for (int64_t j = 0; j < b->count; j++) {
-        below[j] = y[j];
-        x[j] = middle[j] + step[j];
+    for (int p = 0; p < POINTS; p++) {
+        memcpy(b->value[input], x[p], (size_t)b->count * sizeof(double));
+        call->def->reference(&b->call);
+        memcpy(y[p], b->value[call->inputs], (size_t)b->count * sizeof(double));
     }
-    call->def->reference(&b->call);
     for (int64_t j = 0; j < b->count; j++) {
-        x[j] = middle[j];
+        int low = isnan(y[BELOW][j]) ? MIDDLE : BELOW;
+        int high = isnan(y[ABOVE][j]) ? MIDDLE : ABOVE;
         ((float *)SBP_GRADIENT(input))[b->index[input][j]] +=
-            (float)(dy[j] * (y[j] - below[j]) / (2 * step[j]));
+            (float)(dy[j] * (y[high][j] - y[low][j]) / (x[high][j] - x[low][j]));
     }
 }
 

@@ -54,6 +54,8 @@ typedef struct {
 
 static const char *advice_of(const weight_reader *r)
 {
+    if (!r->executor->plan->request.model->family)
+        return "resume with the graph that it was saved from";
     return r->of_adapters ? "make train.lora.targets match the adapters"
                           : "make the model's keys match the weights";
 }
@@ -119,6 +121,8 @@ static sbp_status read_weight(weight_reader *r, int t, sbp_arena *scratch, sbp_e
 static bool is_of_network(const sbp_model *model, const sbp_config *config, const char *name)
 {
     const char *number = sbp_layer_number_in(name);
+    if (!model->family)
+        return true;
     if (!sbp_model_is_causal(model))
         return strncmp(name, "encoder.", 8) == 0 || strncmp(name, "decoder.", 8) == 0;
     if (number)

@@ -113,6 +113,9 @@ class Causal(CommandTest):
         self.assert_refused(
             "make train.lora.targets match", *flags, "--set=train.lora.targets=q_proj"
         )
+        self.assert_refused(
+            "is of another model: hidden_act", *flags, "--set=model.hidden_act=relu"
+        )
         tensors = read_tensors(self.folder / "base/model.safetensors")
         tensors["model.norm.weight"] = ("F32", [18], bytes(4 * 18))
         write_tensors(self.folder / "base/model.safetensors", tensors)
@@ -124,6 +127,38 @@ class Causal(CommandTest):
         self.sbp("train", config, "--save=run", "--stop-after=3")
         got = self.json("eval", config, "--set=train.lora.weights=run")["loss"]
         self.assert_close([got], self.losses(config)[-1:])
+
+    def test_adapters_that_peft_would_compute_otherwise_are_refused(self):
+        config = self.golden("llama", lora={"rank": 2})
+        self.sbp("train", config, "--save=run", "--stop-after=1")
+        shutil.copytree(self.folder / "run/latest", self.folder / "peft")
+        (self.folder / "peft/training.json").unlink()
+        path = self.folder / "peft/adapter_config.json"
+        saved = json.loads(path.read_text())
+        for more, words in [
+            ({"use_dora": False, "loftq_config": {}, "arrow_config": None}, None),
+            ({"init_lora_weights": "gaussian"}, None),
+            ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+            ({"layer_replication": [[0, 2]]}, "layer_replication"),
+            ({"use_next_years_lora": True}, "use_next_years_lora"),
+            ({"alpha_pattern": {"q_proj": 32}}, "q_proj its own alpha"),
+            ({"rank_pattern": {"q_proj": 4}}, "q_proj its own alpha"),
+        ]:
+            path.write_text(json.dumps(saved | more))
+            done = self.sbp("eval", config, "--set=train.lora.weights=peft", status=2 * bool(words))
+            self.assertIn(words or "", done.stderr)
+
+    def test_adapters_beside_their_model_do_not_go_unused(self):
+        self.sbp("train", self.config(lora={"rank": 2}), "--save=run", "--stop-after=1")
+        flags = "eval", self.config(), "--set=model.from=run"
+        self.assertIn("would go unused", self.sbp(*flags, status=2).stderr)
+        self.sbp(*flags, "--set=train.lora={rank: 2, weights: run}")
+
+    def test_a_checkpoint_with_other_kinds_of_layers_is_refused(self):
+        flags = self.golden("gemma2"), "--save=run", "--resume=run"
+        self.sbp("train", *flags, "--stop-after=1")
+        other = f"--set=model.layer_types={['full_attention'] * 4}"
+        self.assert_refused("layer 0 has sliding_attention there", *flags, other)
 
     def test_a_checkpoint_of_another_model_is_refused(self):
         flags = self.config(), "--save=run", "--resume=run"

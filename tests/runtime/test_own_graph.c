@@ -180,6 +180,133 @@ static void own_ops_train_as_the_built_in_ones_under_any_plan(void **state)
     }
 }
 
+static void remove_folder(const char *folder)
+{
+    const char *command = sbp_print(test_arena(), "rm -r %s", folder);
+    MPI_Barrier(MPI_COMM_WORLD);
+    assert_true(world.comm->rank != 0 || system(command) == 0); // NOLINT(cert-env33-c)
+}
+
+typedef enum { SQUARED, AT_AN_EDGE, PENALIZED, LOGARITHM, CENTRED, UNBATCHED, GAINED } variant;
+
+static int mean(sbp_graph *g, const char *name, int x, int axes)
+{
+    return sbp_graph_op(g, &(sbp_op_spec){"reduce_mean", name, .inputs = 1, .input = {x},
+                                          .list = {{"axes", axes, (double[]){0, 1}}}});
+}
+
+/* The mean of (sin(x w) - x) squared, whose ops run by their formulas; or a change to it. */
+static sbp_graph *regression(variant kind, int64_t samples)
+{
+    sbp_graph *g = NULL;
+    assert_ok(sbp_graph_create(&g, &test_error));
+    const sbp_role role = kind == UNBATCHED ? SBP_ROLE_NONE : SBP_ROLE_BATCH;
+    int x = sbp_graph_input(g, &(sbp_tensor_spec){"x", SBP_FP32, {2, {samples, IN}}, {role}});
+    int w = parameter(g, "w", 0, (sbp_shape){2, {IN, IN}});
+    int y = op(g, "sub", "error", 0, op(g, "sin", "wave", 0, op(g, "matmul", "y", 0, x, w), -1), x);
+    if (kind == CENTRED)
+        y = op(g, "sub", "centred", 0, y, mean(g, "centre", y, 1));
+    if (kind == GAINED)
+        y = op(g, "rms_norm", "norm", 0, y, parameter(g, "gain", 0, (sbp_shape){1, {IN}}));
+    y = kind == AT_AN_EDGE
+            ? sbp_graph_op(g, &(sbp_op_spec){"power", "power", .inputs = 1,
+                                             .input = {op(g, "relu", "relu", 0, y, -1)},
+                                             .attr = {{"exponent", 1.5}}})
+            : op(g, "mul", "squared", 0, y, y);
+    y = mean(g, "loss", y, 2);
+    if (kind == PENALIZED)
+        y = op(g, "add", "total", 0, y, mean(g, "penalty", op(g, "mul", "size", 0, w, w), 2));
+    sbp_graph_minimize(g, kind == LOGARITHM ? op(g, "log", "log", 0, y, -1) : y);
+    return g;
+}
+
+static double regression_norm(variant kind, const float *x, const float *w)
+{
+    double gradient[IN * IN] = {0};
+    double squares = 0;
+    for (int i = 0; i < SAMPLES * IN; i++) {
+        const float *row = x + i - i % IN;
+        double y = 0;
+        for (int k = 0; k < IN; k++)
+            y += (double)row[k] * w[k * IN + i % IN];
+        double error = sin(y) - x[i];
+        double slope = kind == SQUARED ? 2 * error : 1.5 * sqrt(fmax(error, 0));
+        for (int k = 0; k < IN; k++)
+            gradient[k * IN + i % IN] += slope * cos(y) * row[k] / (SAMPLES * IN);
+    }
+    for (int i = 0; i < IN * IN; i++)
+        squares += gradient[i] * gradient[i];
+    return sqrt(squares);
+}
+
+static void formulas_have_their_gradients_under_any_plan(void **state)
+{
+    (void)state;
+    float x[SAMPLES * IN];
+    float w[IN * IN];
+    for (int i = 0; i < SBP_COUNT(x); i++)
+        x[i] = (float)sbp_random_uniform(1, (uint64_t)i) - 0.5F;
+    for (int seed = 0; seed < 8; seed++) {
+        sbp_trainer *trainer = NULL;
+        sbp_metrics metrics;
+        const variant kind = seed % 2 ? AT_AN_EDGE : SQUARED;
+        const char *settings = sbp_print(
+            test_arena(), "train.accumulation=2; parallel={mesh: %d, strategy: %s, seed: %d}",
+            world.comm->ranks, seed < 2 ? "auto" : "random", seed);
+        assert_ok(try_start(&trainer, world.comm, regression(kind, SAMPLES / 2), settings, NULL));
+        assert_ok(sbp_trainer_set(trainer, "x", x, sizeof x, &test_error));
+        assert_ok(sbp_trainer_get(w, sizeof w, trainer, "w.0", &test_error));
+        assert_ok(sbp_trainer_step(&metrics, trainer, &test_error));
+        assert_true(fabs(metrics.grad_norm / regression_norm(kind, x, w) - 1) < 1e-4);
+        sbp_trainer_free(trainer);
+    }
+}
+
+static void a_loss_that_micro_batches_would_change_is_refused(void **state)
+{
+    (void)state;
+    static const char *const words[] = {[PENALIZED] = "total.0: this add",
+                                        [LOGARITHM] = "log.0: this log",
+                                        [CENTRED] = "centred.0: this sub",
+                                        [UNBATCHED] = "no input with SBP_ROLE_BATCH"};
+    for (variant kind = PENALIZED; kind <= UNBATCHED; kind++) {
+        sbp_trainer *trainer = NULL;
+        assert_refused(try_start(&trainer, world.comm, regression(kind, SAMPLES),
+                                 "train.accumulation=2", NULL),
+                       SBP_ERR_INPUT, words[kind]);
+        assert_ok(try_start(&trainer, world.comm, regression(kind, SAMPLES), "", NULL));
+        sbp_trainer_free(trainer);
+    }
+}
+
+static void a_frozen_parameter_stays_and_another_graph_does_not_resume(void **state)
+{
+    (void)state;
+    static const float x[SAMPLES * IN] = {1, 2, 3, 4};
+    float gain[IN];
+    char folder[] = "/tmp/sbp-own-XXXXXX";
+    sbp_trainer *trainer = NULL;
+    const char *settings = "train={steps: 1, frozen: [gain.0]}";
+    assert_true(world.comm->rank != 0 || mkdtemp(folder));
+    MPI_Bcast(folder, sizeof folder, MPI_CHAR, 0, MPI_COMM_WORLD);
+    assert_ok(try_start(&trainer, world.comm, regression(GAINED, SAMPLES), settings, NULL));
+    assert_ok(sbp_trainer_set(trainer, "x", x, sizeof x, &test_error));
+    assert_ok(sbp_trainer_step(&(sbp_metrics){0}, trainer, &test_error));
+    assert_ok(sbp_trainer_get(gain, sizeof gain, trainer, "gain.0", &test_error));
+    assert_true(gain[0] == 1);
+    sbp_trainer_free(trainer);
+    assert_ok(
+        try_start(&trainer, world.comm, regression(GAINED, SAMPLES), "train.steps=1", folder));
+    assert_ok(sbp_trainer_set(trainer, "x", x, sizeof x, &test_error));
+    assert_ok(sbp_trainer_step(&(sbp_metrics){0}, trainer, &test_error));
+    assert_ok(sbp_trainer_get(gain, sizeof gain, trainer, "gain.0", &test_error));
+    assert_true(gain[0] != 1);
+    sbp_trainer_free(trainer);
+    assert_refused(try_start(&trainer, world.comm, regression(SQUARED, SAMPLES), "", folder),
+                   SBP_ERR_INPUT, "holds gain.0, which the model does not have");
+    remove_folder(folder);
+}
+
 static void a_run_resumes_from_its_checkpoint(void **state)
 {
     (void)state;
@@ -194,10 +321,7 @@ static void a_run_resumes_from_its_checkpoint(void **state)
                         folder));
     assert_int_equal(sbp_trainer_steps_done(trainer), 1);
     assert_as_on_one_rank(finish(trainer));
-    MPI_Barrier(MPI_COMM_WORLD);
-    if (world.comm->rank == 0)
-        assert_int_equal(system(sbp_print(test_arena(), "rm -r %s", folder)),
-                         0); // NOLINT(cert-env33-c)
+    remove_folder(folder);
 }
 
 static void a_parameter_that_is_set_changes_the_evaluation(void **state)
@@ -314,6 +438,9 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(own_ops_train_as_the_built_in_ones_under_any_plan),
+        cmocka_unit_test(formulas_have_their_gradients_under_any_plan),
+        cmocka_unit_test(a_loss_that_micro_batches_would_change_is_refused),
+        cmocka_unit_test(a_frozen_parameter_stays_and_another_graph_does_not_resume),
         cmocka_unit_test(a_run_resumes_from_its_checkpoint),
         cmocka_unit_test(a_parameter_that_is_set_changes_the_evaluation),
         cmocka_unit_test(mistakes_are_named),
