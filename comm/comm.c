@@ -270,8 +270,6 @@ sbp_status sbp_comm_wait(sbp_comm *comm, sbp_error *err)
 sbp_status sbp_comm_meet(sbp_comm *comm, sbp_error *err)
 {
     const char *what = "waiting for the other ranks";
-    const double patience_s = 1; /* so that a sound step asks nothing of the driver */
-    double start_s = MPI_Wtime();
     MPI_Request request = MPI_REQUEST_NULL;
     if (!comm->transport->poll)
         return SBP_OK;
@@ -280,8 +278,7 @@ sbp_status sbp_comm_meet(sbp_comm *comm, sbp_error *err)
         SBP_TRY(sbp_mpi_check(MPI_Test(&request, &have_met, MPI_STATUS_IGNORE), what, err));
         if (have_met)
             return SBP_OK;
-        if (MPI_Wtime() - start_s > patience_s)
-            SBP_TRY(comm->transport->poll(comm->transport, err));
+        SBP_TRY(comm->transport->poll(comm->transport, err));
     }
 }
 

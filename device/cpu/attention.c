@@ -1,6 +1,8 @@
 /* Attention over matrix products, a tile of queries at a time. Scores exist only in scratch
  * memory, and backward computes them again. A head is a strided matrix, so nothing is transposed.
  */
+#include <assert.h>
+
 #include "libsbp/ops/attention.h"
 
 #include "device/cpu/cpu.h"
@@ -209,6 +211,7 @@ SBP_VECTORISED static void differentiate(const query_tile *t)
     const sbp_gemm_operand y = of_queries(t, a->output, a->value_depth);
     const sbp_gemm_operand dy = of_queries(t, a->output_gradient, a->value_depth);
     double sunk = 0;
+    assert(y.data && dy.data);
     for (int64_t q = 0; q < t->queries; q++) {
         const query_row r = begin_row(t, q);
         double mean = sbp_dot((const float *)y.data + q * y.stride,

@@ -80,7 +80,7 @@ template <typename T, int ROWS, int DEPTH> struct tile {
     /* For a product that begins at `side` of the result and at `step` of the sum. */
     template <bool TURNED> __device__ uint64_t describe(int side, int step) const
     {
-        constexpr int PANEL_BYTES = ROWS * PANEL_COLUMNS * sizeof(T);
+        constexpr int PANEL_BYTES = ROWS * PANEL_COLUMNS * int{sizeof(T)};
         auto offset = [](int row, int column) {
             return static_cast<uint32_t>(((column >> 6) * ROWS + row) * PANEL_COLUMNS +
                                          (column & 63)) /
@@ -194,6 +194,7 @@ template <bool A_TURNED, bool B_TURNED, bool IS_FRESH, int COLUMNS, typename T, 
 __device__ inline void add_tiles_product(band<COLUMNS> &out, const tile<T, A_ROWS, A_DEPTH> &a,
                                          const Tile &b, int depth)
 {
+    // NOLINTNEXTLINE(bugprone-branch-clone): they are equal in square tiles
     constexpr int STEPS = A_TURNED ? A_ROWS : A_DEPTH;
     const T *type = nullptr;
     const int first = warp_in_block() * BAND_ROWS;

@@ -61,6 +61,7 @@ __device__ inline void finish_group_products()
 }
 
 // clang-format off
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types, and parts of names
 #define SBP_SUMS_4(g) "+f"(c[g][0]), "+f"(c[g][1]), "+f"(c[g][2]), "+f"(c[g][3])
 #define SBP_SUMS_16(g) SBP_SUMS_4(g), SBP_SUMS_4(g + 1), SBP_SUMS_4(g + 2), SBP_SUMS_4(g + 3)
 #define SBP_SUMS_32(g) SBP_SUMS_16(g), SBP_SUMS_16(g + 4)
@@ -97,6 +98,7 @@ __device__ inline void finish_group_products()
                      "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;") \
     SBP_DEFINE_WGMMA(type, name, 128, 64, "%64, %65, %66, 1, 1, %67, %68;", \
                      "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;")
+// NOLINTEND(bugprone-macro-parentheses)
 // clang-format on
 
 SBP_DEFINE_WGMMAS(__half, "f16")

@@ -9,6 +9,12 @@
 
 static const char down_weight[] = ".lora_A.weight";
 
+static bool is_adapted(sbp_arena *scratch, const sbp_graph *graph, const char *weight)
+{
+    int length = (int)(strlen(weight) - strlen(".weight"));
+    return sbp_graph_find(graph, sbp_print(scratch, "%.*s%s", length, weight, down_weight)) >= 0;
+}
+
 /* The last part of a module's path will do if all modules of that name are adapted. In a mixture,
  * PEFT would take a dense layer's for the experts'. */
 static const char *shortest_name(sbp_arena *scratch, const sbp_graph *graph, const char *module)
@@ -16,12 +22,9 @@ static const char *shortest_name(sbp_arena *scratch, const sbp_graph *graph, con
     const char *last = strrchr(module, '.') ? strrchr(module, '.') + 1 : module;
     const char *ending = sbp_print(scratch, "%s.weight", last);
     for (const sbp_tensor *t = graph->tensors.at; t < SBP_END(graph->tensors); t++)
-        if (t->kind == SBP_TENSOR_PARAMETER && t->shape.dims == 3 && strstr(module, ".mlp."))
-            return module;
-        else if (t->kind == SBP_TENSOR_PARAMETER && sbp_lora_names(ending, t->name) &&
-                 sbp_graph_find(graph, sbp_print(scratch, "%.*s%s",
-                                                 (int)(strlen(t->name) - strlen(".weight")),
-                                                 t->name, down_weight)) < 0)
+        if (t->kind == SBP_TENSOR_PARAMETER &&
+            ((t->shape.dims == 3 && strstr(module, ".mlp.")) ||
+             (sbp_lora_names(ending, t->name) && !is_adapted(scratch, graph, t->name))))
             return module;
     return last;
 }

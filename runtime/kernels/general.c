@@ -45,7 +45,7 @@ static void general(const sbp_device *dev, const sbp_call *call)
 static void add_gradient(block *b, const sbp_call *call, int input, const float *dy)
 {
     enum { BELOW, ABOVE, MIDDLE, POINTS };
-    double x[POINTS][BLOCK];
+    double x[POINTS][BLOCK] = {{0}};
     double y[POINTS][BLOCK];
     for (int64_t j = 0; j < b->count; j++) {
         double step = 1e-6 * fmax(fabs(b->value[input][j]), 1e-3);
