@@ -1,8 +1,6 @@
 /* Attention over matrix products, a tile of queries at a time. Scores exist only in scratch
  * memory, and backward computes them again. A head is a strided matrix, so nothing is transposed.
  */
-#include <assert.h>
-
 #include "libsbp/ops/attention.h"
 
 #include "device/cpu/cpu.h"
@@ -26,11 +24,15 @@ static void find_reach(int64_t *first, int64_t *stop, const sbp_attention *a, in
     *first = a->window ? sbp_min(*stop, sbp_max(0, position + 1 - a->window)) : 0;
 }
 
+static int64_t query_offset(const query_tile *t, int64_t query, int64_t depth)
+{
+    int64_t row = t->sample * t->a->queries + t->first_query + query;
+    return (row * t->a->heads + t->head) * depth;
+}
+
 static sbp_gemm_operand of_queries(const query_tile *t, const void *data, int64_t depth)
 {
-    int64_t row = t->sample * t->a->queries + t->first_query;
-    return (sbp_gemm_operand){.data = data ? (float *)data + (row * t->a->heads + t->head) * depth
-                                           : NULL,
+    return (sbp_gemm_operand){.data = data ? (float *)data + query_offset(t, 0, depth) : NULL,
                               .stride = t->a->heads * depth};
 }
 
@@ -208,14 +210,12 @@ SBP_INLINE void differentiate_row(const query_tile *t, const query_row *r, float
 SBP_VECTORISED static void differentiate(const query_tile *t)
 {
     const sbp_attention *a = t->a;
-    const sbp_gemm_operand y = of_queries(t, a->output, a->value_depth);
-    const sbp_gemm_operand dy = of_queries(t, a->output_gradient, a->value_depth);
     double sunk = 0;
-    assert(y.data && dy.data);
     for (int64_t q = 0; q < t->queries; q++) {
         const query_row r = begin_row(t, q);
-        double mean = sbp_dot((const float *)y.data + q * y.stride,
-                              (const float *)dy.data + q * dy.stride, a->value_depth);
+        int64_t at = query_offset(t, q, a->value_depth);
+        double mean = sbp_dot((const float *)a->output + at, (const float *)a->output_gradient + at,
+                              a->value_depth);
         differentiate_row(t, &r, (float)mean);
         sunk += a->sinks ? mean * sbp_exp(sink_of(t) - *r.log_sum) : 0;
     }
