@@ -124,6 +124,30 @@ static double chunk_ns(const arranging *a, double in_flight, double lag, int fir
     return a->before[a->blocks].ns[a->modes - 1] * (1 + excess / limit);
 }
 
+/* From a chunk that ends before the block `stop` to the next, or back. */
+static int64_t crossing_ns(const arranging *a, int chunk, int stop)
+{
+    int stages = a->pipeline.stages;
+    sbp_step step = {.bytes = part_of(a, a->reduced->crossing[stop - 1].bytes)};
+    sbp_topology_price_peers(a->profile->topology, &step, chunk % stages, (chunk + 1) % stages, 1);
+    return sbp_handover_ns(&a->request->software, &a->request->cluster.device,
+                           a->pipeline.interleave, step.ns);
+}
+
+/* Without a bubble to wait in, a stage that hands over on a slow link should have fewer layers.
+ * `ns` gets that time for each place in the band of the boundary before `chunk`. */
+static void price_band(double *ns, const arranging *a, int chunk, int lowest)
+{
+    if (!a->pipeline.splits_backward || chunk == 0 || chunk == sbp_pipeline_chunks(&a->pipeline))
+        return;
+    for (int stop = (int)sbp_max(1, lowest); stop < sbp_min(a->blocks, lowest + WIDTH); stop++) {
+        bool repeats = stop > sbp_max(1, lowest) &&
+                       a->reduced->crossing[stop - 1].bytes == a->reduced->crossing[stop - 2].bytes;
+        ns[stop - lowest] =
+            repeats ? ns[stop - lowest - 1] : (double)crossing_ns(a, chunk - 1, stop);
+    }
+}
+
 typedef struct {
     double most, squares;
     int from; /* the chunk's first block */
@@ -134,12 +158,14 @@ static void cut(arranging *a)
     int chunks = sbp_pipeline_chunks(&a->pipeline);
     int *lowest = SBP_NEW(a->arena, int, chunks + 1); /* of each boundary's band */
     state(*best)[WIDTH] = sbp_alloc(a->arena, (size_t)chunks + 1, sizeof *best);
+    double(*crossing)[WIDTH] = sbp_alloc(a->arena, (size_t)chunks + 1, sizeof *crossing);
     for (int c = 0, even = 0; c <= chunks; c++) {
         int last = a->blocks - (chunks - c);
         even += c > 0;
         while (even < last && a->before[even].ns[0] < a->before[a->blocks].ns[0] * c / chunks)
             even++;
         lowest[c] = (c == chunks ? a->blocks : even) - SBP_BAND;
+        price_band(crossing[c], a, c, lowest[c]);
         double in_flight = c ? in_flight_at(a, c - 1) : 0;
         for (int j = 0; j < WIDTH; j++) {
             int stop = lowest[c] + j;
@@ -155,6 +181,7 @@ static void cut(arranging *a)
                 double ns = chunk_ns(a, in_flight, lag_at(a, c - 1), start, stop);
                 if (ns > own->most)
                     break;
+                ns += crossing[c][j] + crossing[c - 1][start - lowest[c - 1]];
                 state tried = {.most = ns > rest->most ? ns : rest->most,
                                .squares = rest->squares + ns * ns,
                                .from = start};
@@ -313,12 +340,7 @@ static int64_t hand_over_ns(const arranging *a, int chunk)
 {
     if (chunk < 0 || chunk + 1 == sbp_pipeline_chunks(&a->pipeline))
         return 0;
-    int stages = a->pipeline.stages;
-    int last = a->pipeline.first_block[chunk + 1] - 1;
-    sbp_step step = {.bytes = part_of(a, a->reduced->crossing[last].bytes)};
-    sbp_topology_price_peers(a->profile->topology, &step, chunk % stages, (chunk + 1) % stages, 1);
-    return sbp_handover_ns(&a->request->software, &a->request->cluster.device,
-                           a->pipeline.interleave, step.ns);
+    return crossing_ns(a, chunk, a->pipeline.first_block[chunk + 1]);
 }
 
 /* A block's backward pass inside a chunk. No block comes after the last to hide its gathers, and
