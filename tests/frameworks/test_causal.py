@@ -22,7 +22,7 @@ TINY = importlib.util.module_from_spec(SPEC)
 SPEC.loader.exec_module(TINY)
 UNTRAINED = ("bert", "umt5", "qwen3_5", "llama4")
 CHANGED = {
-    "deepseek_v2": {"qk_nope_head_dim": 2},  # PyTorch needs that even
+    "deepseek_v2": {"qk_nope_head_dim": 2, "kv_lora_rank": 6},  # PyTorch needs these even
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "opt": {"dropout": 0.0},
 }
