@@ -42,6 +42,15 @@ typedef struct {
     bool is_fused;  /* it passes from op to op inside one kernel */
 } sbp_tensor;
 
+/* -1 if it has none. */
+static inline int sbp_batch_dim(const sbp_tensor *tensor)
+{
+    for (int d = 0; d < tensor->shape.dims; d++)
+        if (tensor->role[d] == SBP_ROLE_BATCH)
+            return d;
+    return -1;
+}
+
 /* The node of a model file that an op comes from. */
 typedef struct {
     const char *type, *name;

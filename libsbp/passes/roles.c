@@ -4,10 +4,7 @@ enum { MOST_SWEEPS = 16 };
 
 static bool give_batch(sbp_tensor *tensor, int dim)
 {
-    for (int d = 0; d < tensor->shape.dims; d++)
-        if (tensor->role[d] == SBP_ROLE_BATCH)
-            return false;
-    if (tensor->kind == SBP_TENSOR_PARAMETER || tensor->role[dim])
+    if (sbp_batch_dim(tensor) >= 0 || tensor->kind == SBP_TENSOR_PARAMETER || tensor->role[dim])
         return false;
     tensor->role[dim] = SBP_ROLE_BATCH;
     return true;

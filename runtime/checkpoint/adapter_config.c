@@ -9,6 +9,12 @@
 
 static const char down_weight[] = ".lora_A.weight";
 
+static const char *last_part(const char *module)
+{
+    const char *dot = strrchr(module, '.');
+    return dot ? dot + 1 : module;
+}
+
 static bool is_adapted(sbp_arena *scratch, const sbp_graph *graph, const char *weight)
 {
     int length = (int)(strlen(weight) - strlen(".weight"));
@@ -19,7 +25,7 @@ static bool is_adapted(sbp_arena *scratch, const sbp_graph *graph, const char *w
  * PEFT would take a dense layer's for the experts'. */
 static const char *shortest_name(sbp_arena *scratch, const sbp_graph *graph, const char *module)
 {
-    const char *last = strrchr(module, '.') ? strrchr(module, '.') + 1 : module;
+    const char *last = last_part(module);
     const char *ending = sbp_print(scratch, "%s.weight", last);
     for (const sbp_tensor *t = graph->tensors.at; t < SBP_END(graph->tensors); t++)
         if (t->kind == SBP_TENSOR_PARAMETER &&
@@ -43,7 +49,7 @@ static adapted find_adapted(sbp_arena *scratch, const sbp_graph *graph)
             continue;
         const char *module =
             sbp_print(scratch, "%.*s", (int)(strlen(t->name) - strlen(down_weight)), t->name);
-        const char *last = strrchr(module, '.') ? strrchr(module, '.') + 1 : module;
+        const char *last = last_part(module);
         bool is_router = strcmp(last, "gate") == 0;
         if (t->shape.dims == 3 && strcmp(last, "gate_up_proj") == 0)
             found.packed_rank = t->shape.extent[1];

@@ -63,10 +63,10 @@ sbp_status sbp_checkpoint_check_model(const sbp_checkpoint *own, const sbp_confi
     sbp_config *saved = NULL;
     sbp_t5 t5;
     SBP_TRY(check_trained(own, config, err));
-    if (model && model->lora.rank)
-        SBP_TRY(sbp_adapter_config_check(scratch, checkpoint, &model->lora, err));
     if (!model)
         return SBP_OK;
+    if (model->lora.rank)
+        SBP_TRY(sbp_adapter_config_check(scratch, checkpoint, &model->lora, err));
     SBP_TRY(sbp_config_create(&saved,
                               own->tensors[SBP_FILE_WEIGHTS].path
                                   ? checkpoint

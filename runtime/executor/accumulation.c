@@ -5,14 +5,6 @@
 /* What a micro-batch's tensor is to the whole batch's. */
 typedef enum { THE_SAME, SOME_ROWS, A_TERM, UNRELATED } share_kind;
 
-static bool has_batch(const sbp_tensor *tensor)
-{
-    for (int d = 0; d < tensor->shape.dims; d++)
-        if (tensor->role[d] == SBP_ROLE_BATCH)
-            return true;
-    return false;
-}
-
 /* An op on rows must be one that could be split along the batch. */
 static share_kind of_rows(const sbp_graph *graph, const sbp_op *op, int output)
 {
@@ -22,7 +14,8 @@ static share_kind of_rows(const sbp_graph *graph, const sbp_op *op, int output)
             factor->kind == SBP_FACTOR_WHOLE)
             continue;
         if (factor->dim[output] >= 0)
-            return has_batch(&graph->tensors.at[op->tensor[output]]) ? SOME_ROWS : UNRELATED;
+            return sbp_batch_dim(&graph->tensors.at[op->tensor[output]]) >= 0 ? SOME_ROWS
+                                                                              : UNRELATED;
         return factor->kind == SBP_FACTOR_SUMMED ? A_TERM : UNRELATED;
     }
     return UNRELATED;
@@ -52,7 +45,8 @@ sbp_status sbp_accumulation_check(const sbp_graph *graph, sbp_arena *scratch, sb
     for (int t = 0; t < graph->tensors.count; t++) {
         const sbp_tensor *tensor = &graph->tensors.at[t];
         if (tensor->kind != SBP_TENSOR_ACTIVATION) {
-            kinds[t] = tensor->kind == SBP_TENSOR_INPUT && has_batch(tensor) ? SOME_ROWS : THE_SAME;
+            kinds[t] = tensor->kind == SBP_TENSOR_INPUT && sbp_batch_dim(tensor) >= 0 ? SOME_ROWS
+                                                                                      : THE_SAME;
             continue;
         }
         const sbp_op *op = &graph->ops.at[tensor->op];

@@ -21,19 +21,12 @@ sbp_status sbp_executor_staging(void **out, const sbp_executor *e, int64_t count
     return SBP_OK;
 }
 
-static int batch_dim(const sbp_tensor *tensor)
-{
-    for (int d = 0; d < tensor->shape.dims; d++)
-        if (tensor->role[d] == SBP_ROLE_BATCH)
-            return d;
-    return -1;
-}
-
 sbp_shape sbp_step_shape(const sbp_tensor *tensor, int64_t micro_batches)
 {
     sbp_shape shape = tensor->shape;
-    if (batch_dim(tensor) >= 0)
-        shape.extent[batch_dim(tensor)] *= micro_batches;
+    int d = sbp_batch_dim(tensor);
+    if (d >= 0)
+        shape.extent[d] *= micro_batches;
     return shape;
 }
 
@@ -47,7 +40,7 @@ sbp_view sbp_executor_view(const sbp_executor *e, int t, const sbp_layout *layou
 
 void sbp_view_advance(sbp_view *view, const sbp_tensor *tensor, int64_t micro_batches)
 {
-    int d = batch_dim(tensor);
+    int d = sbp_batch_dim(tensor);
     if (d >= 0)
         view->shard.start[d] += micro_batches * tensor->shape.extent[d];
 }
