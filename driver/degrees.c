@@ -82,7 +82,7 @@ static sbp_status check_devices(const sbp_request *request, sbp_error *err)
 static sbp_status read_micro_batch(sbp_request *request, const sbp_config *config, sbp_error *err)
 {
     int64_t all = request->model->facts.global_batch;
-    if (!config->given.micro_batch || !request->model->family)
+    if (!config->given.micro_batch || !request->model->is_resizable)
         return SBP_OK;
     request->micro_batch = config->settings.micro_batch;
     if (all % request->micro_batch)
@@ -120,6 +120,7 @@ static sbp_status read_context(sbp_request *request, const sbp_config *config, s
     const sbp_model *model = request->model;
     const sbp_framework *framework = request->framework;
     bool can_ring = model->family && model->family->architecture->add && !model->batch.is_plain &&
+                    !request->software.is_eager &&
                     (!framework->runs_only_baselines ||
                      (sbp_has(framework->contexts, SBP_CONTEXT_RING) && !model->facts.windows));
     request->context = config->settings.context;
@@ -134,7 +135,8 @@ static sbp_status read_context(sbp_request *request, const sbp_config *config, s
     if (request->context == SBP_CONTEXT_RING && !can_ring)
         return SBP_BAD_INPUT(err,
                              "%s: a ring is for the fused attention of a built-in model other than "
-                             "T5, and Megatron-LM's takes no window; use all_to_all or all_gather",
+                             "T5, Megatron-LM's takes no window, and target torch has none; use "
+                             "all_to_all or all_gather",
                              SBP_WHERE(config, context));
     return SBP_OK;
 }

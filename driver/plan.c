@@ -48,7 +48,10 @@ sbp_status sbp_plan_find(sbp_plan **out, sbp_shortfall *shortfall, sbp_arena *ar
     *shortfall = (sbp_shortfall){.cause = sbp_plan_excess_text(arena, *out),
                                  .need_bytes = (*out)->schedule.peak_bytes};
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s; %s", shortfall->cause,
-                    request->model->import ? "use more devices, or smaller model.inputs"
+                    request->model->is_module && !request->open.accumulation
+                        ? "use more devices, or smaller inputs"
+                    : request->model->import && !request->model->is_module
+                        ? "use more devices, or smaller model.inputs"
                     : request->has_degrees || request->micro_batch
                         ? "leave more of the degrees and the micro-batch open, or use more devices"
                     : request->model->family && !request->open.accumulation

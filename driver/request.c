@@ -192,7 +192,7 @@ sbp_status sbp_resolve_request(sbp_request *out, sbp_warnings *warnings, sbp_are
     }
     out->open.mesh = !config->given.mesh;
     out->open.stages = !config->given.stages;
-    out->open.accumulation = !config->given.accumulation && out->model->family;
+    out->open.accumulation = !config->given.accumulation && out->model->is_resizable;
     /* A run shows no comparison, so there it matters only if a baseline may win. */
     out->compares = !input->host || out->strategy == SBP_AUTO_STRATEGY;
     return SBP_OK;

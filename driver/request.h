@@ -16,6 +16,7 @@ typedef struct {
     sbp_pipeline pipeline; /* without its cuts */
     bool tries_fewer_nodes;
     bool is_own_plan; /* that file was just made from this config */
+    bool is_applied;  /* sbp.torch.apply runs that file, also on a graph that it was not made for */
 } sbp_plan_input;
 
 /* Keeps no pointer to the input. On failure `*out` is filled in as far as it got. */

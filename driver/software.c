@@ -23,10 +23,11 @@ static sbp_status read_compile(sbp_software *software, const sbp_framework *fram
     bool is_fp8 = config->settings.precision == SBP_PRECISION_FP8;
     software->compiles = SBP_GIVEN_OR(config, compile, framework->compiled_ops && is_fp8);
     if (software->compiles && !framework->compiled_ops)
-        return SBP_BAD_INPUT(err,
-                             "%s: sbp prices torch.compile only for parallel.target torchtitan and "
-                             "transformers; remove software.compile",
-                             SBP_WHERE(config, compile));
+        return SBP_BAD_INPUT(
+            err,
+            "%s: sbp prices torch.compile only for parallel.target torch, torchtitan and "
+            "transformers; remove software.compile",
+            SBP_WHERE(config, compile));
     if (!software->compiles && framework->compiled_ops && is_fp8)
         return SBP_BAD_INPUT(err,
                              "%s: %s needs torch.compile to gain from fp8; remove software.compile",
@@ -124,14 +125,15 @@ sbp_status sbp_resolve_software(sbp_request *request, sbp_warnings *warnings,
     const sbp_config *config = input->config;
     const sbp_framework *framework = sbp_framework_of(config);
     sbp_software *software = &request->software;
-    request->framework = input->plan_file ? sbp_framework_at(0) : framework;
+    bool is_own = input->plan_file && !input->is_applied;
+    request->framework = is_own ? sbp_framework_at(0) : framework;
     *software = sbp_framework_at(0)->software;
     request->is_factored = config->settings.optimizer == SBP_ADAFACTOR &&
-                           (input->host || input->plan_file || !framework->launch);
-    if (input->host || input->plan_file) /* sbp runs it, whatever it was planned for */
+                           (input->host || is_own || framework == sbp_framework_at(0));
+    if (input->host || is_own) /* sbp runs it, whatever it was planned for */
         return SBP_OK;
     *software = framework->software;
-    if (framework->launch)
+    if (framework->version)
         warn_of_recipe(warnings, config);
     SBP_TRY(check_fitted(warnings, framework, config, err));
     SBP_TRY(read_compile(software, framework, config, err));

@@ -151,6 +151,16 @@ sbp_status sbp_op_einsum(const sbp_op_def **out, sbp_arena *arena, const char *t
 const sbp_op_def *sbp_op_unknown(sbp_arena *arena, const char *name);
 bool sbp_op_is_unknown(const sbp_op_def *def);
 
+typedef struct {
+    bool broadcasts;  /* else a dimension that an input has otherwise than the output is whole */
+    bool is_linear;   /* in its one input, which backward does not read */
+    bool is_constant; /* its output has no gradient */
+} sbp_alignment;
+
+/* Stands for an op that treats each place of its output alike, but along the dimensions in its
+ * attribute `whole`, a bit for each. Keeps `name`. */
+const sbp_op_def *sbp_op_aligned(sbp_arena *arena, const char *name, sbp_alignment how);
+
 static inline int64_t sbp_view_elements(const sbp_view *view)
 {
     return sbp_shape_elements(&view->shard.shape);

@@ -21,6 +21,8 @@ static int add_stack(sbp_builder b, const sbp_model *model)
 sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_model *model,
                            int64_t samples, sbp_error *err)
 {
+    if (model->is_module)
+        return sbp_graph_resample((sbp_graph **)out, arena, model->import->graph, samples, err);
     sbp_builder b = {.arena = sbp_arena_child(arena),
                      .graph = sbp_graph_new(arena),
                      .batch = model->batch,
@@ -56,7 +58,8 @@ static const sbp_implementation *implementation_of(const sbp_model *model, const
     for (const sbp_implementation *row = model->implementations; row->op; row++)
         if (strcmp(row->op, op->def->name) == 0 &&
             (!row->module || strcmp(row->module, dot ? dot + 1 : op->name) == 0) &&
-            (!row->families || sbp_family_is_among(model->family, row->families)))
+            (!row->families ||
+             (model->family && sbp_family_is_among(model->family, row->families))))
             return row;
     return NULL;
 }
@@ -69,8 +72,10 @@ void sbp_model_finish(sbp_graph *graph, const sbp_model *model)
         sbp_graph_freeze(graph, model->frozen.at[i]);
     if (model->is_fp8)
         sbp_graph_use_fp8(graph);
-    for (int o = 0; model->implementations && model->family && o < graph->ops.count; o++)
-        graph->ops.at[o].implementation = implementation_of(model, &graph->ops.at[o]);
+    bool is_implemented = model->implementations && (model->family || model->is_module);
+    for (sbp_op *op = graph->ops.at; is_implemented && op < SBP_END(graph->ops); op++)
+        if (!op->implementation)
+            op->implementation = implementation_of(model, op);
 }
 
 sbp_model_facts sbp_facts_of_t5(const sbp_t5 *m)

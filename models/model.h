@@ -13,7 +13,11 @@ typedef struct {
     const char *type;         /* for reports */
     const sbp_graph *graph;   /* of one micro-batch */
     const sbp_import *import; /* NULL unless it is imported */
-    /* NULL unless it is built in. Only then is there the rest, and another size of micro-batch. */
+    bool is_resizable;        /* it has graphs for micro-batches of other sizes */
+    /* A PyTorch module has the facts' batch and precision, and the user's ops with their rules. */
+    bool is_module;
+    sbp_words rules;
+    /* NULL unless it is built in. Only then is there the rest. */
     const sbp_family *family;
     sbp_t5 t5;
     sbp_batch_spec batch;
@@ -34,7 +38,7 @@ static inline bool sbp_model_is_causal(const sbp_model *model)
     return model->family && model->family->architecture->is_decoder_only;
 }
 
-/* A built-in model's graph, for a micro-batch of so many samples. */
+/* A built-in model's or a module's graph, for a micro-batch of so many samples. */
 sbp_status sbp_model_build(const sbp_graph **out, sbp_arena *arena, const sbp_model *model,
                            int64_t samples, sbp_error *err);
 

@@ -110,7 +110,7 @@ static inline bool sbp_may_ring(const sbp_request *request, const sbp_op *op, in
 static inline bool sbp_gradient_is_direct(const sbp_request *request, const sbp_flow *flow,
                                           int tensor)
 {
-    return request->accumulation == 1 && request->stages == 1 &&
+    return request->accumulation == 1 && request->stages == 1 && !request->software.is_eager &&
            request->graph->tensors.at[tensor].dtype == SBP_FP32 &&
            !flow->tensor[tensor].shares_gradient;
 }

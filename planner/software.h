@@ -61,7 +61,8 @@ typedef struct {
 } sbp_runtime;
 
 typedef struct {
-    const sbp_runtime *runtime;                /* NULL for sbp's own */
+    const sbp_runtime *runtime; /* NULL for sbp's own */
+    bool is_eager; /* PyTorch runs sbp's own schedule: it has no arena, and fuses nothing */
     const sbp_implementation *implementations; /* ended by a row without an op; or NULL */
     double constant[SBP_CONSTANTS];
     unsigned overlap; /* a bit for each sbp_overlap */
@@ -75,6 +76,11 @@ typedef struct {
 #define SBP_PLAIN_FACTORS                                                                          \
     .constant[SBP_KERNEL_FACTOR] = 1, .constant[SBP_LINK_FACTOR] = 1,                              \
     .constant[SBP_NETWORK_FACTOR] = 1, .constant[SBP_ACTIVATION_FACTOR] = 1
+
+static inline bool sbp_runs_on_pytorch(const sbp_software *software)
+{
+    return software->runtime || software->is_eager;
+}
 
 /* A framework hides experts' traffic by weaving one micro-batch's forward pass into another's
  * backward pass. That rules out a pipeline that is not interleaved, and sbp does not price it with

@@ -83,7 +83,8 @@ static void write_software(const sbp_summary *r)
                            ? sbp_print(r->arena, "%s %s%s", framework->title, framework->version,
                                        software->compiles ? ", compiled" : "")
                            : "sbp's own";
-    const char *error = ", measured on only one GPU so far";
+    const char *error = software->is_eager ? ", whose time has not been measured on a GPU"
+                                           : ", measured on only one GPU so far";
     if (software->runs)
         error = sbp_print(r->arena, ", fitted to %d runs: the step is typically off by %.0f%%",
                           software->runs, ceil(100 * software->error));

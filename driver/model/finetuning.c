@@ -168,9 +168,10 @@ sbp_status sbp_check_finetuning(const sbp_model *model, sbp_warnings *warnings, 
                  "%s: no product runs in fp8, which is for the layers' weights whose sizes are "
                  "multiples of 16; this plan is in bf16",
                  SBP_WHERE(config, precision));
-    if (!sbp_graph_experts(model->graph) || !model->family)
+    bool has_key = model->family || model->is_module;
+    if (!sbp_graph_experts(model->graph) || !has_key)
         sbp_warn_ignored(warnings, config->given.expert_imbalance,
-                         model->family ? "the model has no experts"
-                                       : "a graph has it as an attribute of route");
+                         has_key ? "the model has no experts"
+                                 : "a graph has it as an attribute of route");
     return SBP_OK;
 }

@@ -63,14 +63,24 @@ static void warn_of_unused_rules(sbp_warnings *warnings, const sbp_config *confi
     }
 }
 
-static void warn_of_ignored(sbp_warnings *warnings, const sbp_by_key *given, const sbp_graph *graph)
+static void warn_of_ignored(sbp_warnings *warnings, const sbp_by_key *given, const sbp_model *model)
 {
-    const sbp_assignment *const of_batches[] = {given->global_batch, given->sequence_length,
-                                                given->target_length, given->batch_file,
-                                                given->micro_batch};
+    const sbp_graph *graph = model->graph;
+    const sbp_assignment *const of_batches[] = {given->sequence_length, given->target_length,
+                                                given->batch_file,
+                                                model->is_module ? NULL : given->global_batch,
+                                                model->is_module ? NULL : given->micro_batch};
+    const sbp_assignment *const of_files[] = {given->inputs, given->outputs, given->loss,
+                                              given->training};
     for (int k = 0; k < SBP_COUNT(of_batches); k++)
-        sbp_warn_ignored(warnings, of_batches[k], "model.inputs has the shapes of one micro-batch");
+        sbp_warn_ignored(warnings, of_batches[k],
+                         model->is_module ? "the inputs have the shapes"
+                                          : "model.inputs has the shapes of one micro-batch");
+    for (int k = 0; k < SBP_COUNT(of_files) && model->is_module; k++)
+        sbp_warn_ignored(warnings, of_files[k], "the module and its inputs settle it");
     sbp_warn_ignored(warnings, given->attention, "the graph settles it");
+    if (model->is_module)
+        return;
     if (graph->updates)
         sbp_warn_ignored(
             warnings, given->training,
@@ -86,7 +96,9 @@ sbp_status sbp_resolve_import(sbp_model *out, sbp_warnings *warnings, sbp_arena 
 {
     sbp_arena *scratch = sbp_arena_child(arena);
     const sbp_assignment *from = config->given.model_from;
-    sbp_import_options options = {.precision = precision, .rules.arena = scratch};
+    sbp_import_options options = {.precision = precision,
+                                  .imbalance = config->settings.expert_imbalance,
+                                  .rules.arena = scratch};
     sbp_import *import = SBP_NEW(arena, sbp_import, 1);
     sbp_model_file written;
     const sbp_model_file *file = from && from->model_file ? from->model_file : &written;
@@ -94,17 +106,21 @@ sbp_status sbp_resolve_import(sbp_model *out, sbp_warnings *warnings, sbp_arena 
     SBP_TRY(sbp_written_rules(&options.rules, arena, config, err));
     if (file == &written)
         SBP_TRY(sbp_written_graph(&written, scratch, config, &options.rules, err));
-    options.has_precision = file->is_typed || config->given.precision;
-    SBP_TRY(read_options(&options, scratch, config, file, err));
+    options.has_precision = file->is_typed || (config->given.precision && !file->is_module);
+    if (!file->is_module)
+        SBP_TRY(read_options(&options, scratch, config, file, err));
     SBP_TRY(sbp_import_graph(import, arena, file, &options, err));
+    out->is_module = import->graph->has_kernels = file->is_module;
     sbp_graph_prepare(import->graph);
+    if (file->is_module)
+        sbp_graph_find_roles(import->graph);
     sbp_model_finish(import->graph, out);
     out->type = file->format;
     out->graph = import->graph;
     out->import = import;
     sbp_warn_of_all(warnings, import->warnings);
     warn_of_unused_rules(warnings, config, out->graph, &options.rules);
-    warn_of_ignored(warnings, &config->given, out->graph);
+    warn_of_ignored(warnings, &config->given, out);
     sbp_arena_free(scratch);
     return SBP_OK;
 }

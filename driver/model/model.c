@@ -155,7 +155,8 @@ static sbp_status read_transformer(const model_reader *r, sbp_error *err)
     model->facts.initializer_range =
         initializer_range(config->given.initializer_range, config->family);
     model->facts.padding = padding_of(&model->facts, config);
-    model->batch.balances_context = r->request->software.runtime || !drops_out(model);
+    const sbp_software *software = &r->request->software;
+    model->batch.balances_context = software->runtime || (!software->is_eager && !drops_out(model));
     if (architecture->has_rope)
         sbp_resolve_rope(&model->facts, r->arena, config);
     return SBP_OK;
@@ -221,7 +222,7 @@ static sbp_status read_family(const model_reader *r, sbp_dtype precision, sbp_er
     const sbp_config *config = r->config;
     sbp_model *model = r->model;
     model->family = config->family;
-    model->implementations = r->request->software.implementations;
+    model->is_resizable = true;
     model->batch = (sbp_batch_spec){.precision = precision,
                                     .is_plain = config->settings.attention || must_store_scores(r)};
     model->z_loss = config->settings.z_loss;
@@ -303,10 +304,13 @@ sbp_status sbp_resolve_model(sbp_request *request, sbp_warnings *warnings, sbp_a
                             .request = request,
                             .accumulation_where = accumulation_where,
                             .model = SBP_NEW(arena, sbp_model, 1)};
+    r.model->implementations = request->software.implementations;
     SBP_TRY(sbp_resolve_finetuning(r.model, arena, config, err));
     SBP_TRY(config->model == sbp_graph_keys
                 ? sbp_resolve_import(r.model, warnings, arena, config, precision, err)
                 : read_built_in(&r, precision, err));
+    if (r.model->is_module)
+        SBP_TRY(sbp_resolve_module(request, r.model, arena, config, err));
     sbp_arena *scratch = sbp_arena_child(arena);
     SBP_TRY(sbp_check_finetuning(r.model, warnings, scratch, config, err));
     sbp_arena_free(scratch);

@@ -24,6 +24,10 @@ sbp_status sbp_resolve_import(sbp_model *out, sbp_warnings *warnings, sbp_arena 
                               const sbp_config *config, sbp_dtype precision, sbp_error *err);
 void sbp_warn_of_unknown_ops(sbp_warnings *warnings, const sbp_plan *plan); /* with their cost */
 
+/* module.c: settles the micro-batch of a PyTorch module that has been imported. */
+sbp_status sbp_resolve_module(sbp_request *request, sbp_model *model, sbp_arena *arena,
+                              const sbp_config *config, sbp_error *err);
+
 /* For the family of T5, or to refuse a config that has no model. */
 sbp_status sbp_resolve_t5(sbp_t5 *out, sbp_arena *arena, const sbp_config *config, sbp_error *err);
 

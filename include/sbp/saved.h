@@ -24,4 +24,10 @@ SBP_API sbp_status sbp_saved_plan_diff(FILE *out, const sbp_saved_plan *before,
 SBP_API sbp_status sbp_saved_plan_export(FILE *out, FILE *warnings, const sbp_saved_plan *plan,
                                          const char *framework, sbp_format format, sbp_error *err);
 
+/* Writes, as JSON, what a stage runs of the config's model under the plan file with the text
+ * `plan`. If that was made for another graph, only its parameters' layouts, its pipeline and its
+ * recomputation are kept. This serves sbp.torch.apply, and its form may change in any release. */
+SBP_API sbp_status sbp_instructions_write(FILE *out, const sbp_config *config, const char *plan,
+                                          int stage, sbp_error *err);
+
 #endif

@@ -1,4 +1,5 @@
-/* Ops that are not in the table: one from a user's rule, an einsum, and an unknown one. */
+/* Ops that are not in the table: one from a user's rule, an einsum, an unknown one, and one of
+ * which only the whole dimensions are known. */
 #include <string.h>
 
 #include "libsbp/ops/families.h"
@@ -117,4 +118,46 @@ const sbp_op_def *sbp_op_unknown(sbp_arena *arena, const char *name)
 bool sbp_op_is_unknown(const sbp_op_def *def)
 {
     return def->bind == bind_unknown;
+}
+
+/* Without broadcasting, an input of fewer dimensions is a table or a list of indices. */
+SBP_BINDER(bind_aligned)
+{
+    unsigned whole = (unsigned)attr[1];
+    SBP_TRY(sbp_rule_check_to(to, -1, err));
+    sbp_rule_add_output(rule, to);
+    for (const sbp_shape *x = rule->shape; x < rule->shape + rule->inputs; x++) {
+        if (x->dims > to->dims)
+            return SBP_BAD_INPUT(err, "an input has more dimensions than the output");
+        for (int d = 0; d < x->dims && (text->broadcasts || x->dims == to->dims); d++) {
+            int own = d + to->dims - x->dims;
+            if (x->extent[d] != to->extent[own] && (x->extent[d] != 1 || !text->broadcasts))
+                whole |= 1U << own;
+        }
+    }
+    sbp_rule_align(rule, whole);
+    for (int i = 0; i < rule->inputs; i++)
+        for (int f = 0; f < rule->factors && !text->broadcasts && rule->shape[i].dims < to->dims;
+             f++)
+            rule->factor[f].dim[i] = -1;
+    return SBP_OK;
+}
+
+const sbp_op_def *sbp_op_aligned(sbp_arena *arena, const char *name, sbp_alignment how)
+{
+    const sbp_op_def def = {.name = name,
+                            .inputs = how.is_linear ? 1 : SBP_MAX_INPUTS,
+                            .optional_inputs = how.is_linear ? 0 : SBP_MAX_INPUTS - 1,
+                            .attr = {{.name = "type", .most = SBP_DTYPES - 1},
+                                     {.name = "whole", .most = 1 << SBP_MAX_DIMS}},
+                            .rule.broadcasts = how.broadcasts,
+                            .bind = bind_aligned,
+                            .linear = how.is_linear,
+                            .takes_any_type = true,
+                            .converts = true,
+                            .constant_outputs = how.is_constant,
+                            .saved_inputs = how.is_linear ? 0 : ~0U,
+                            .flops_each = 4,
+                            .backward_flops = 2};
+    return sbp_copy(arena, &def, sizeof def);
 }

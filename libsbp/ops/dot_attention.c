@@ -4,7 +4,13 @@
 #include "libsbp/ops/attention.h"
 #include "libsbp/ops/families.h"
 
-enum { SCALE, CAUSAL, HEADS_LAST, PAST }; /* attributes; `past` keys precede the first query */
+enum {
+    SCALE,
+    CAUSAL,
+    HEADS_LAST,
+    PAST,
+    WINDOW
+}; /* attributes; `past` keys precede the first query */
 enum { Q, K, V, MASK };
 
 static int heads_dim(const double *attr)
@@ -15,6 +21,12 @@ static int heads_dim(const double *attr)
 static int positions_dim(const double *attr)
 {
     return 3 - heads_dim(attr);
+}
+
+static sbp_attention_mask reach_of(const double *attr)
+{
+    return (sbp_attention_mask){.causality = attr[CAUSAL] != 0 ? SBP_CAUSAL : SBP_NOT_CAUSAL,
+                                .window = (int64_t)attr[WINDOW]};
 }
 
 static sbp_place key_place(const sbp_call *call, sbp_place query, int64_t key)
@@ -31,7 +43,7 @@ static double score(const sbp_call *call, sbp_place query, int64_t key)
     sbp_place pair = {
         {query.at[0], query.at[heads_dim(call->attr)], query.at[positions_dim(call->attr)], key}};
     double sum = 0;
-    if (call->attr[CAUSAL] != 0 && key > pair.at[2] + (int64_t)call->attr[PAST])
+    if (sbp_attention_hides(reach_of(call->attr), pair.at[2] + (int64_t)call->attr[PAST], key))
         return -INFINITY;
     for (int64_t d = 0; d < sbp_extent(call, Q, 3); d++) {
         query.at[3] = other.at[3] = d;
@@ -91,15 +103,14 @@ static double dot_attention_flops(const sbp_shape *local, const double *attr)
 {
     const int64_t *q = local[Q].extent;
     int p = positions_dim(attr);
-    const sbp_attention_mask mask = {.causality = attr[CAUSAL] != 0 ? SBP_CAUSAL : SBP_NOT_CAUSAL};
     return 2.0 * (double)(q[0] * q[1] * q[2]) * (double)(q[3] + local[V].extent[3]) *
-           sbp_attention_keys_seen(q[p], local[K].extent[p], mask);
+           sbp_attention_keys_seen(q[p], local[K].extent[p], reach_of(attr));
 }
 
 const sbp_op_def sbp_dot_attention_ops[] = {
     {SBP_OP(dot_attention, 4), .optional_inputs = 1,
      .attr = {SBP_REAL("scale", 1), SBP_FLAG("causal"), SBP_FLAG("heads_last"),
-              SBP_COUNTER("past", 0, 0)},
+              SBP_COUNTER("past", 0, 0), SBP_COUNTER("window", 0, 0)},
      .bind = bind_dot_attention, .saved_inputs = 15, .saved_outputs = 1, .unit = SBP_UNIT_ATTENTION,
      .flops = dot_attention_flops, .backward_flops = 2.5},
     {0},

@@ -117,6 +117,37 @@ static sbp_sparsity routed(const sbp_rule *rule, const double *attr)
                           .imbalance = attr[SBP_ROUTE_IMBALANCE]};
 }
 
+/* the experts that a token chose (..., k), and their weights -> as route gives them */
+static void spread(const sbp_call *call)
+{
+    int64_t chosen = sbp_extent(call, 0, -1);
+    int64_t experts = sbp_extent(call, 2, -1);
+    sbp_view_fill(&call->operand[2], 0);
+    sbp_view_fill(&call->operand[3], 0);
+    for (int64_t i = 0; i < sbp_elements(call, 0); i++) {
+        double expert = sbp_values(call, 0)[i];
+        if (expert < 0 || expert >= (double)experts)
+            continue;
+        sbp_values(call, 2)[i / chosen * experts + (int64_t)expert] += sbp_values(call, 1)[i];
+        sbp_values(call, 3)[i / chosen * experts + (int64_t)expert] = 1;
+    }
+}
+
+SBP_BINDER(bind_spread)
+{
+    sbp_shape gates = rule->shape[0];
+    gates.extent[sbp_max(0, gates.dims - 1)] = (int64_t)attr[0];
+    return sbp_rule_bind(rule, text, &gates, err);
+}
+
+static sbp_sparsity as_chosen(const sbp_rule *rule, const double *attr)
+{
+    int dim = rule->shape[0].dims - 1;
+    return (sbp_sparsity){.dim = dim,
+                          .density = fmin(1, (double)rule->shape[0].extent[dim] / floor(attr[0])),
+                          .imbalance = attr[1]};
+}
+
 /* rows (..., m), gates or mask (..., e) -> (..., e, m) */
 static void dispatch(const sbp_call *call)
 {
@@ -236,6 +267,10 @@ const sbp_op_def sbp_expert_ops[] = {
      .bind = bind_route, .sparsity = routed, .constant_inputs = 2, .constant_outputs = 2,
      .mask_outputs = 2, .later_outputs = {"mask"}, .saved_inputs = 1, .saved_outputs = 2,
      .flops_each = 20, .backward_flops = 1},
+    {SBP_OP(spread, 2), .attr = {SBP_COUNTER("experts", 8, 1), SBP_ATTR("imbalance", 1, 1, 1e9)},
+     .rule = {.text = "...k,...k->...e,...e", .whole = "ke"}, .bind = bind_spread,
+     .sparsity = as_chosen, .index_inputs = 1, .constant_outputs = 2, .mask_outputs = 2,
+     .later_outputs = {"mask"}, .saved_inputs = 1, .flops_each = 1, .backward_flops = 1},
     {SBP_OP(dispatch, 2), .rule = {.text = "...m,...e->...em"}, WEIGHS, .flops_each = 1},
     {SBP_OP(combine, 2), .rule = {.text = "...em,...e->...m", .summed = "e"}, WEIGHS,
      .flops_each = 2},

@@ -7,6 +7,14 @@
 /* Gives the batch's role to every dimension that shares a factor with it, upstream too. */
 void sbp_graph_spread_batch(sbp_graph *graph);
 
+/* Then gives the others: heads and positions by attention, the vocabulary by the loss, and
+ * feed-forward units by an activation between two products of a layer. */
+void sbp_graph_find_roles(sbp_graph *graph);
+
+/* Fails if an op works across the samples, or its shapes do not follow their number. */
+sbp_status sbp_graph_resample(sbp_graph **out, sbp_arena *arena, const sbp_graph *graph,
+                              int64_t samples, sbp_error *err);
+
 /* Which ops a compiler would run as one kernel: the elementwise ops behind a product or a
  * convolution, through forks that merge again; and those that make up one node of a model file.
  * For each op it gives the first of its group. That is the op itself if it is in none. */

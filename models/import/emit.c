@@ -12,6 +12,7 @@ typedef struct {
     sbp_graph *graph;
     sbp_map repeats; /* of a name */
     int64_t batch;
+    int layer, first_op; /* the file's layer that is being emitted, or 0; and where it began */
 } emitter;
 
 static const char *unique(emitter *e, const char *name)
@@ -75,10 +76,11 @@ static sbp_status emit_source(emitter *e, sbp_expr *x, const char *user, sbp_err
         .dtype = x->dtype,
         .shape = x->shape,
         .is_constant = !(x->depends & (SBP_ON_WEIGHTS | SBP_ON_INPUTS)),
-        .is_state = x->kind == SBP_FILE_SLOT};
+        .is_state = x->kind == SBP_FILE_SLOT,
+        .is_frozen = x->is_frozen};
     if (x->record)
         memcpy(tensor.role, x->record->role, sizeof tensor.role);
-    if (x->record && x->kind == SBP_FILE_INPUT)
+    if (x->record && x->kind == SBP_FILE_INPUT && !e->im->file->is_module)
         mark_batch(e, &tensor, x->record);
     SBP_TRY_AT(tensor.name, sbp_graph_add_source(e->graph, &tensor, err), err);
     x->tensor = e->graph->tensors.count;
@@ -103,7 +105,10 @@ static sbp_status emit_op(emitter *e, const sbp_application *made, sbp_error *er
         run->origin = SBP_NEW(e->im->keep, sbp_origin, 1);
         *run->origin = origin_of(e->im, run->node);
     }
-    sbp_op op = {.def = made->def, .attr = made->attr, .origin = run->origin};
+    sbp_op op = {.def = made->def,
+                 .attr = made->attr,
+                 .origin = run->origin,
+                 .implementation = run->implementation};
     const char *name = first->name ? first->name
                                    : sbp_print(e->im->arena, "%s%s.%s", run->scope->prefix,
                                                run->node->name, made->def->name);
@@ -160,6 +165,27 @@ static sbp_status emit_inputs(emitter *e, sbp_import *out, sbp_error *err)
     return SBP_OK;
 }
 
+static void enter_layer(emitter *e, int layer)
+{
+    if (layer == e->layer)
+        return;
+    if (e->layer && e->first_op < e->graph->ops.count)
+        sbp_graph_end_layer(e->graph, e->first_op);
+    e->layer = layer;
+    e->first_op = e->graph->ops.count;
+}
+
+/* A module's executor shards them too. */
+static sbp_status emit_unused_weights(emitter *e, sbp_error *err)
+{
+    for (int r = 0; r < e->im->runs.count && e->im->file->is_module; r++) {
+        sbp_expr *x = e->im->runs.at[r]->output[0];
+        if (x->kind == SBP_FILE_VARIABLE && x->depends && !x->tensor)
+            SBP_TRY(emit_source(e, x, NULL, err));
+    }
+    return SBP_OK;
+}
+
 static sbp_status emit_all(emitter *e, const sbp_results *results, sbp_error *err)
 {
     const sbp_applications all = e->im->applications;
@@ -173,9 +199,12 @@ static sbp_status emit_all(emitter *e, const sbp_results *results, sbp_error *er
             need(all.at[a]->operand[i]);
     for (int a = 0; a < all.count; a++) {
         sbp_expr *x = all.at[a]->operand[all.at[a]->inputs];
-        if (all.at[a]->visit == NEEDED && x->depends != SBP_ON_WEIGHTS)
-            SBP_TRY(emit_with_ancestry(e, x, err));
+        if (all.at[a]->visit != NEEDED || x->depends == SBP_ON_WEIGHTS)
+            continue;
+        enter_layer(e, all.at[a]->run->node->layer);
+        SBP_TRY(emit_with_ancestry(e, x, err));
     }
+    enter_layer(e, 0);
     for (int i = 0; i < results->outputs.count; i++) {
         sbp_expr *x = results->outputs.at[i].expr;
         SBP_TRY(emit_with_ancestry(e, x, err));
@@ -236,6 +265,7 @@ static sbp_status build(sbp_import *out, sbp_arena *scratch, sbp_arena *keep,
             results.outputs.at[i].expr->name = results.outputs.at[i].name;
     SBP_TRY(emit_inputs(&e, out, err));
     SBP_TRY(emit_all(&e, &results, err));
+    SBP_TRY(emit_unused_weights(&e, err));
     for (int i = 0; !out->graph->ops.count && i < results.outputs.count; i++)
         if (!sbp_expr_elements(results.outputs.at[i].expr))
             return SBP_BAD_INPUT(err, "%s: the result %s has shape %s, and so no elements%s",

@@ -37,6 +37,7 @@ typedef struct sbp_expr {
     sbp_shape shape; /* an extent may be 0 */
     sbp_dtype dtype;
     bool is_double; /* a plan takes it for fp32, and folding does not */
+    bool is_frozen;
     unsigned depends;
     const sbp_fault *fault; /* with one, the rest means nothing */
     sbp_file_kind kind;

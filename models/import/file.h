@@ -85,6 +85,8 @@ typedef struct {
     sbp_names after; /* tensors whose branch it belongs to, though it does not read them */
     SBP_LIST(sbp_attribute) attributes;
     const sbp_file_tensor *stored;
+    int layer;      /* that the file puts it in, from 1; or 0 */
+    bool is_frozen; /* of a weight */
 } sbp_file_node;
 
 struct sbp_file_graph {
@@ -108,6 +110,9 @@ typedef struct sbp_model_file {
     bool guesses_outputs;
     sbp_names spare_outputs;
     bool is_typed; /* by a person: every node must be right, and the plan's precision holds */
+    /* Of a PyTorch module: it names its loss, its types hold, and all its weights are planned. */
+    bool is_module;
+    const char *loss; /* or NULL */
 } sbp_model_file;
 
 /* For readers. The first three give a zeroed place, which holds until the next of its kind. */

@@ -19,7 +19,8 @@ typedef struct {
     const char *loss, *training_where; /* without a loss, one is made from the outputs */
     bool has_precision;
     sbp_dtype precision;
-    sbp_map rules; /* definitions that live as long as the graph, by op type */
+    double imbalance; /* of a module's experts */
+    sbp_map rules;    /* definitions that live as long as the graph, by op type */
 } sbp_import_options;
 
 typedef struct {

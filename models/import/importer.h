@@ -27,8 +27,9 @@ typedef struct sbp_run {
     const struct sbp_mapping *mapping; /* NULL if there is none */
     sbp_expr **output;
     SBP_LIST(struct sbp_run *) needs;
-    const char *mismatch; /* with what the file records */
-    sbp_origin *origin;   /* once it has an op in the graph */
+    const char *mismatch;                     /* with what the file records */
+    sbp_origin *origin;                       /* once it has an op in the graph */
+    const sbp_implementation *implementation; /* of its ops, where its mapping knows that */
     int next_input;
     bool is_started, is_needed;
     bool is_dead; /* all of it, and not only one output, lies in a branch that is not taken */

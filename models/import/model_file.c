@@ -7,8 +7,8 @@ typedef struct {
     const char *advice;  /* for a format that sbp never reads */
 } file_format;
 
-static const char from_torch[] = "weights alone; give the folder with its config.json, or export "
-                                 "the model with torch.onnx.export";
+static const char from_torch[] = "weights alone; give the folder with its config.json, or plan "
+                                 "the module itself with sbp.plan(model, inputs=...)";
 
 static const file_format formats[] = {
 #ifdef SBP_WITH_ONNX
@@ -23,6 +23,7 @@ static const file_format formats[] = {
     {.ending = ".xml", .missing = "OpenVINO IR; install libexpat1-dev"},
 #endif
     {.ending = ".pbtxt", .read = sbp_graphdef_read},
+    {.ending = ".sbp-module", .read = sbp_torch_read},
     {.ending = ".pb",
      .advice = "binary, and sbp reads a GraphDef as text; write it with "
                "tf.io.write_graph(graph_def, \".\", \"model.pbtxt\", as_text=True)"},

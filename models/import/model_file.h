@@ -8,7 +8,7 @@
 typedef sbp_status sbp_model_reader(sbp_model_file *file, sbp_arena *arena, sbp_bytes bytes,
                                     sbp_error *err);
 
-sbp_model_reader sbp_onnx_read, sbp_graphdef_read, sbp_openvino_read;
+sbp_model_reader sbp_onnx_read, sbp_graphdef_read, sbp_openvino_read, sbp_torch_read;
 
 /* Whether the name is that of a model file, also of a kind that can only be refused. */
 bool sbp_is_model_path(const char *path);

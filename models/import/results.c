@@ -55,6 +55,8 @@ static sbp_status find_roots(sbp_results *out, sbp_importer *im, sbp_error *err)
 {
     const sbp_import_options *options = im->options;
     const sbp_model_file *file = im->file;
+    if (file->is_module)
+        return add_outputs(out, im, file->graph.outputs, false, file->path, err);
     if (options->loss)
         return add_outputs(
             out, im, (sbp_names){.at = (const char **)&options->loss, .count = 1, .capacity = 1},
@@ -168,5 +170,9 @@ sbp_status sbp_results_find(sbp_results *out, sbp_importer *im, sbp_error *err)
         SBP_TRY(check(im, out->outputs.at[i].name, out->outputs.at[i].expr, err));
     for (int i = 0; i < out->updates.count; i++)
         SBP_TRY(check(im, out->updates.at[i].name, out->updates.at[i].expr, err));
-    return im->options->trains ? find_loss(out, im, err) : SBP_OK;
+    for (int i = 0; i < out->outputs.count && im->file->loss; i++)
+        if (strcmp(out->outputs.at[i].name, im->file->loss) == 0 &&
+            out->outputs.at[i].expr->made_by && !out->outputs.at[i].expr->shape.dims)
+            out->loss = out->outputs.at[i].expr;
+    return im->options->trains && !im->file->is_module ? find_loss(out, im, err) : SBP_OK;
 }

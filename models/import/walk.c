@@ -62,6 +62,8 @@ static void map_node(sbp_importer *im, void *unused)
                     run->mapping->since);
     else
         sbp_out(im, 0, run->mapping->map(im));
+    if (node->is_frozen && node->kind == SBP_FILE_VARIABLE)
+        run->output[0]->is_frozen = true;
     for (int o = 0; o < node->outputs.count; o++)
         if (!run->output[o] && sbp_out_is_named(im, o)) {
             const char *lack =

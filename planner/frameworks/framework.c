@@ -15,8 +15,8 @@ static const sbp_framework own = {
     .overlaps = (1U << SBP_OVERLAPS) - 1,
     .has_own_attention = true};
 
-static const sbp_framework *const frameworks[] = {&own, &sbp_megatron, &sbp_torchtitan,
-                                                  &sbp_transformers, &sbp_deepspeed};
+static const sbp_framework *const frameworks[] = {
+    &own, &sbp_megatron, &sbp_torchtitan, &sbp_transformers, &sbp_deepspeed, &sbp_torch};
 
 const sbp_framework *sbp_framework_at(int index)
 {
@@ -87,6 +87,9 @@ static sbp_status check_features(const sbp_request *request, sbp_error *err)
 sbp_status sbp_framework_check_request(const sbp_request *request, sbp_error *err)
 {
     const sbp_framework *framework = request->framework;
+    if (request->software.is_eager && request->model->is_fp8)
+        return SBP_BAD_INPUT(err, "%s: sbp.torch.apply has no fp8; use train.precision bf16",
+                             request->framework_where);
     if (!framework->runs_only_baselines)
         return SBP_OK;
     SBP_TRY(check_family(request, err));

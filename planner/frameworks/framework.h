@@ -63,7 +63,7 @@ struct sbp_framework {
     sbp_status (*launch)(sbp_launch *launch, sbp_error *err);
 };
 
-extern const sbp_framework sbp_megatron, sbp_torchtitan, sbp_transformers, sbp_deepspeed;
+extern const sbp_framework sbp_megatron, sbp_torchtitan, sbp_transformers, sbp_deepspeed, sbp_torch;
 
 const sbp_framework *sbp_framework_at(int index); /* sbp is the first; NULL past the last */
 const sbp_framework *sbp_framework_find(const char *name); /* or NULL */

@@ -123,9 +123,11 @@ static void allow_layouts(sbp_problem_builder *b, int t, sbp_station station)
     bool scattered = station == SBP_AT_SOURCE  ? zero == 3
                      : station == SBP_AT_STATE ? zero >= 1
                                                : has_replicas && zero >= 2;
+    bool is_held = rules->held && rules->held[station].axes;
     b->allowed.count = 0;
-    if (prescribed && !scattered) {
-        b->allowed.at[b->allowed.count++] = sbp_router_index(router, &base);
+    if (is_held || (prescribed && !scattered)) {
+        b->allowed.at[b->allowed.count++] =
+            sbp_router_index(router, is_held ? &rules->held[station] : &base);
         return;
     }
     /* A partial sum is as large as the whole tensor, so none is kept unless it may not move. */

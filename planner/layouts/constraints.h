@@ -8,6 +8,8 @@
 typedef struct {
     const sbp_constraint *pin, *no_reshard;
     sbp_layout layout; /* of the pin, in its internal form */
+    /* NULL, or where a parameter lies already: by station, and without axes where that is open. */
+    sbp_layout *held;
 } sbp_tensor_rules;
 
 /* Matches the request's globs, and gives an entry for each tensor. */

@@ -23,7 +23,6 @@ void sbp_autograd_prepare(sbp_lowering *l)
     flow->op = SBP_COPY(l->scratch, flow->op, graph->ops.count);
     flow->tensor = SBP_COPY(l->scratch, flow->tensor, graph->tensors.count);
     l->flow = flow;
-    l->stash = SBP_NEW(l->scratch, int, graph->ops.count);
     for (int o = 0; o < graph->ops.count; o++) {
         const sbp_op *op = &graph->ops.at[o];
         const sbp_implementation *how = op->implementation;
@@ -37,7 +36,6 @@ void sbp_autograd_prepare(sbp_lowering *l)
             own->saved &= ~how->unsaved;
         if (how && how->saves_output && own->computed)
             own->saved |= 1U << op->rule->inputs;
-        l->stash[o] = SBP_NONE;
     }
 }
 

@@ -73,9 +73,9 @@ typedef struct {
     SBP_LIST(sbp_deferred) deferred;
     int first_tiled, last_tiled; /* ops; both NONE if none are */
     int64_t parameters;          /* the elements of all */
+    int *stash;                  /* by op; NULL unless PyTorch runs the ops */
     /* These are a framework's, whose runtime is not NULL. */
     const sbp_runtime *runtime;
-    int *stash; /* by op */
     unsigned tensor_axes;
     bool splits_context;
     struct sbp_unit *units; /* of the chunk */

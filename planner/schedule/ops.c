@@ -9,6 +9,9 @@ void sbp_lower_publish(sbp_lowering *l, int t, sbp_resident made)
     sbp_whereabouts *at = &l->at[t];
     at->kept = sbp_lower_move(l, t, made, l->layouts->tensor[t][SBP_AT_KEPT], SBP_FOR_FORWARD);
     l->out.buffers.at[at->kept.buffer].is_result |= l->flow->tensor[t].is_result;
+    if (l->graph->tensors.at[t].is_output)
+        *SBP_PUSH(l->arena, l->out.outputs) =
+            (sbp_output_buffer){.tensor = t, .buffer = at->kept.buffer};
 }
 
 /* Gives a tensor's hub. Inputs and parameters come into being at their first use. */
@@ -54,7 +57,7 @@ int64_t sbp_lower_kernel(sbp_lowering *l, sbp_instruction *kernel)
     const sbp_op *op = &l->graph->ops.at[kernel->op];
     sbp_shape local[SBP_MAX_OPERANDS];
     find_shards(local, l, kernel->op);
-    if (l->runtime)
+    if (l->stash)
         sbp_autograd_add_buffers(l, kernel);
     else if (op->def->scratch_floats)
         kernel->buffer[SBP_SLOT_SCRATCH] = sbp_lower_buffer(

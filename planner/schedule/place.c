@@ -159,7 +159,7 @@ void sbp_schedule_place(sbp_schedule *schedule, sbp_arena *arena, const sbp_requ
                  .placed = SBP_NEW(scratch, bool, schedule->buffers.count)};
     for (int s = 0; s < schedule->pipeline.stages; s++) {
         sbp_stage *stage = &schedule->stage[s];
-        p.heap = (heap){.arena = scratch, .only_counts = request->software.runtime};
+        p.heap = (heap){.arena = scratch, .only_counts = sbp_runs_on_pytorch(&request->software)};
         *SBP_PUSH(scratch, p.heap.holes) = (hole){0, INT64_MAX};
         place_lasting(&p, stage);
         int64_t held =

@@ -150,6 +150,8 @@ static sbp_schedule lower(sbp_arena *arena, const sbp_space *space, const sbp_la
     l.out.chunk_cost = SBP_NEW(arena, sbp_chunk_cost, sbp_pipeline_chunks(pipeline));
     l.out.stage = SBP_NEW(arena, sbp_stage, pipeline->stages);
     find_chunks(&l);
+    if (sbp_runs_on_pytorch(&request->software))
+        l.stash = memset(SBP_NEW(scratch, int, ops), SBP_NONE, ops * sizeof *l.stash);
     sbp_tiles_find(&l);
     if (l.runtime) {
         sbp_autograd_prepare(&l);
@@ -169,11 +171,12 @@ sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp
     const sbp_request *request = space->request;
     sbp_schedule schedule = lower(arena, space, layouts, prescribed);
     sbp_arena *scratch = sbp_arena_child(arena);
-    bool is_own = !request->software.runtime;
-    if (is_own && request->cluster.device.overlap > 0)
+    const sbp_software *software = &request->software;
+    if (!software->runtime && request->cluster.device.overlap > 0)
         sbp_schedule_prefetch(&schedule, scratch);
-    sbp_schedule_absorb(&schedule, scratch, request->graph);
-    if (is_own)
+    if (!software->is_eager)
+        sbp_schedule_absorb(&schedule, scratch, request->graph);
+    if (!sbp_runs_on_pytorch(software))
         sbp_schedule_fuse(&schedule, request->graph, layouts);
     sbp_schedule_overlap(&schedule, scratch, request);
     sbp_schedule_place(&schedule, arena, request);

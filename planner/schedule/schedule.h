@@ -132,6 +132,11 @@ typedef struct {
     sbp_layout layout;
 } sbp_handover;
 
+/* Where an output of the graph is, as it is kept. */
+typedef struct {
+    int tensor, buffer;
+} sbp_output_buffer;
+
 /* The buffers that a parameter has on one stage for the whole run; -1 where it has none. */
 typedef struct {
     int tensor;
@@ -188,6 +193,7 @@ typedef struct {
     SBP_LIST(sbp_buffer) buffers;
     SBP_LIST(sbp_move) moves; /* inside the stages */
     SBP_LIST(sbp_handover) handovers;
+    SBP_LIST(sbp_output_buffer) outputs;
     int transfers;
     sbp_pipeline pipeline;
     sbp_chunk *chunk;

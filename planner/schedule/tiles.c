@@ -37,7 +37,7 @@ void sbp_tiles_find(sbp_lowering *l)
     int first = SBP_NONE;
     int last = SBP_NONE;
     l->first_tiled = l->last_tiled = SBP_NONE;
-    for (int o = 0; o < l->graph->ops.count && l->graph->tiles_logits && !l->runtime; o++) {
+    for (int o = 0; o < l->graph->ops.count && l->graph->tiles_logits && !l->stash; o++) {
         const sbp_op *op = &l->graph->ops.at[o];
         if (first == SBP_NONE && is_logits(l, op->tensor[op->rule->inputs]))
             first = o;

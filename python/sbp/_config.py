@@ -26,6 +26,11 @@ class HuggingFaceModel(Protocol):
     def get_output_embeddings(self) -> Any: ...
 
 
+@runtime_checkable
+class Module(Protocol):
+    def named_parameters(self) -> Any: ...
+
+
 Source = str | os.PathLike[str] | Settings | HuggingFaceConfig | HuggingFaceModel
 
 
@@ -39,7 +44,7 @@ def _plain(value: object) -> object:
     raise InputError(f"{value!r} is no value for a config; give text, numbers, lists or dicts")
 
 
-def create(source: Source, settings: Settings | None = None) -> _native.Handle:
+def create(source: Source | Module, settings: Settings | None = None) -> _native.Handle:
     if isinstance(source, str | os.PathLike):
         config = _native.Handle("config", source)
     elif isinstance(source, HuggingFaceModel):  # a T5's config does not tell if its head is tied
@@ -54,6 +59,11 @@ def create(source: Source, settings: Settings | None = None) -> _native.Handle:
     elif isinstance(source, Mapping):
         config = _native.Handle("config", None)
         _set(config, source)
+    elif isinstance(source, Module):
+        raise InputError(
+            f"sbp traces a {type(source).__name__} to plan it; give examples for its forward(), "
+            'as in sbp.plan(model, settings, inputs={"x": x})'
+        )
     else:
         raise TypeError(f"a config is a path, a dict or a transformers model, not {type(source)}")
     _set(config, settings or {})

@@ -143,22 +143,29 @@ def _search(config: _native.Handle, progress: Callable[[str], object] | None) ->
 
 
 def plan(
-    config: _config.Source,
+    config: _config.Source | _config.Module,
     settings: _config.Settings | None = None,
     *,
+    inputs: Mapping[str, object] | None = None,
     pins: Mapping[str, str] | None = None,
     progress: Callable[[str], object] | None = None,
 ) -> Plan:
     """Finds the fastest plan that fits, as `sbp plan` does.
 
     `config` is a path as the command takes it, a dict of a config's sections, or a transformers
-    model or config. `settings` overrides dotted keys, and `pins` maps globs of tensors to layouts.
+    model or config. With `inputs`, one micro-batch of examples for its forward(), it is any
+    torch.nn.Module. `settings` overrides dotted keys, and `pins` maps globs of tensors to layouts.
     `progress` is called often, from another thread, with a line on what the search is doing.
     Ctrl-C gives the best plan so far, with a PlanWarning, and a second one raises.
 
     Raises InputError, or NoPlanError with findings. What was assumed is a PlanWarning.
     """
-    handle = _config.create(config, settings)
+    if inputs is None:
+        handle = _config.create(config, settings)
+    else:
+        from .torch._planning import module_config
+
+        handle = module_config(config, settings or {}, inputs)
     for glob, layout in (pins or {}).items():
         _native.call("config_pin", handle, str(glob), str(layout))
     found = _native.interruptibly(

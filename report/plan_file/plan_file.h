@@ -37,6 +37,11 @@ sbp_status sbp_plan_read_boundaries(sbp_pipeline *pipeline, sbp_arena *arena, co
 sbp_status sbp_plan_read_modes(sbp_recompute **out, sbp_arena *arena, const sbp_value *list,
                                sbp_error *err);
 
+/* refit.c: gives a plan that has its space the layouts and the schedule that suit the parameters of
+ * a file. */
+sbp_status sbp_plan_refit(sbp_plan *plan, const sbp_value *root, sbp_arena *scratch,
+                          sbp_error *err);
+
 /* Applies a plan file's layouts and routes to the config's model, checking each. `input` names the
  * file, which supplies its mesh, pipeline and accumulation. */
 sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input, sbp_bytes text,

@@ -1,6 +1,7 @@
 #include <string.h>
 
 #include "libsbp/base/map.h"
+#include "planner/frameworks/framework.h"
 #include "report/plan_file/plan_file.h"
 
 static const char stale[] = "the plan was made for another model or batch, so plan again";
@@ -312,8 +313,9 @@ static sbp_status read_layouts(plan_reader *r, const sbp_value *root, sbp_error 
     }
     const sbp_value *reshards = sbp_value_get(root, "reshards");
     const char *target = sbp_value_get(sbp_value_get(root, "software"), "target")->text;
-    bool is_frameworks = *target && strcmp(target, "sbp") != 0; /* whose routes sbp does not take */
-    for (int i = 0; i < reshards->members.count && !is_frameworks; i++)
+    const sbp_framework *framework = sbp_framework_find(*target ? target : "sbp");
+    bool has_own_routes = framework && !framework->software.runtime;
+    for (int i = 0; i < reshards->members.count && has_own_routes; i++)
         SBP_TRY_AT("reshards", read_reshard(r, reshards->members.at[i].value, err), err);
     return SBP_OK;
 }
@@ -338,13 +340,16 @@ sbp_status sbp_plan_read(sbp_plan **out, sbp_arena *arena, sbp_plan_input input,
                      .graph = plan->request.graph,
                      .scratch = scratch,
                      .prescribed = {.arena = scratch}};
-    SBP_TRY_AT(name, read_layouts(&r, root, err), err);
+    sbp_status status = read_layouts(&r, root, err);
+    if (status == SBP_ERR_INPUT && input.is_applied)
+        return sbp_error_at(name, sbp_plan_refit(plan, root, scratch, err), err);
+    SBP_TRY_AT(name, status, err);
     plan->schedule = sbp_schedule_of(plan->arena, plan->space, &plan->found.layouts, &r.prescribed);
     plan->scheme = sbp_scheme_of(plan->arena, &plan->request, &plan->found.layouts,
                                  SBP_AUTO_STRATEGY, SBP_AUTO);
     plan->found.objective_ns = plan->schedule.serial_ns + plan->schedule.overcharged_ns;
     sbp_arena_free(scratch);
-    if (sbp_plan_fits(plan))
+    if (sbp_plan_fits(plan) || input.is_applied)
         return SBP_OK;
     return SBP_FAIL(err, SBP_ERR_INFEASIBLE, "%s; plan again for this cluster",
                     sbp_plan_excess_text(arena, plan));

@@ -72,6 +72,16 @@ static void write_options(sbp_json *json, const sbp_request *request)
     write_truth(json, "lora_all_linear", model->lora.adapts_all);
 }
 
+static void write_module(sbp_json *json, const sbp_model *model)
+{
+    sbp_json_string(json, "precision", model->facts.precision);
+    sbp_json_integer(json, "global_batch", model->facts.global_batch);
+    sbp_json_open(json, "rules", '{');
+    for (int i = 0; i < model->rules.count; i += 2)
+        sbp_json_string(json, model->rules.at[i], model->rules.at[i + 1]);
+    sbp_json_close(json, '}');
+}
+
 static void write_software(sbp_json *json, const sbp_request *request)
 {
     const sbp_software *software = &request->software;
@@ -103,6 +113,8 @@ static void write_subject(sbp_json *json, const sbp_plan *plan)
         sbp_json_string(json, "family", plan->request.model->family->name);
         sbp_model_facts_write(json, &plan->request.model->facts);
     }
+    if (plan->request.model->is_module)
+        write_module(json, plan->request.model);
     write_options(json, &plan->request);
     sbp_json_close(json, '}');
     sbp_json_open(json, "cluster", '{');

@@ -44,6 +44,7 @@ static const op_case cases[] = {
     {.op = "route top_k=2 normalize=1", .shape = {"2,3,4"}},
     {.op = "route top_k=2 scoring=sigmoid scale=2.5 groups=3 top_groups=2", .shape = {"3,6", "6"}},
     /* Two tokens choose one of five experts each, so three get none. */
+    {.op = "spread experts=5", .shape = {"3,2,2", "3,2,2"}},
     {.op = "dispatch", .shape = {"2,1,3", "2,1,5"}, .routed = 2},
     {.op = "expert_linear", .shape = {"2,1,5,2", "5,2,2"}, .routed = 1},
     {.op = "expert_linear transposed=1", .shape = {"3,2,3,3", "3,3,2"}, .routed = 1},
@@ -242,7 +243,8 @@ static const op_case cases[] = {
     {.op = "average_pool_gradient kernel=2", .shape = {"2,3,2"}, .to = "2,3,3"},
     {.op = "resize mode=cubic", .shape = {"3,3"}, .to = "3,5"},
     {.op = "dot_attention causal=1 past=1", .shape = {"2,2,3,1", "2,2,4,1", "2,2,4,1", "2,1,1,4"}},
-    {.op = "dot_attention heads_last=1", .shape = {"1,2,4,1", "1,2,2,1", "1,2,2,2", "4,2,2"}},
+    {.op = "dot_attention heads_last=1 window=1",
+     .shape = {"1,2,4,1", "1,2,2,1", "1,2,2,2", "4,2,2"}},
 };
 
 const op_case *op_case_at(int index)

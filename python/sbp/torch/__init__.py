@@ -1,5 +1,5 @@
-"""Shards a Hugging Face PyTorch model by a plan, with DTensor."""
+"""Runs a plan in PyTorch."""
 
-from ._apply import apply
+from ._apply import apply, whole_state_dict
 
-__all__ = ["apply"]
+__all__ = ["apply", "whole_state_dict"]

@@ -1,95 +1,125 @@
+"""Shards a model by a plan, and gives it the forward pass that runs the plan."""
+
+import functools
 import math
 import os
 import warnings
+import weakref
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, distribute_tensor
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .._errors import InputError, PlanWarning
 from .._plans import SavedPlan, load
-from ._forward import install
-from ._functions import Site
-from ._shards import parse
+from ._capture.export import Call
+from ._planning import PRECISIONS, own_type
+from ._run.executor import Executor
+from ._run.fill import fill
+from ._run.parameters import Parameters, Planned, match
+from ._run.ranks import Ranks
+from ._saving import Saving
+from ._trainer import UnderTrainer, watch_trainers
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-# transformers' code for these does not run on DTensors.
-_NOT_APPLIED = {"route": "a mixture of experts", "gated_delta": "linear attention"}
+_applied: "weakref.WeakKeyDictionary[Any, weakref.ref[UnderTrainer]]" = weakref.WeakKeyDictionary()
+_ranks: dict[Any, Ranks] = {}  # since groups are slow to make, and are never freed
 
 
-def _match(plan: SavedPlan, model: torch.nn.Module) -> dict[str, list[str]]:
-    """For each parameter of the plan, all its names in the model."""
-    stale = "plan with sbp.plan(model, ...)"
-    groups: dict[torch.nn.Parameter, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        groups.setdefault(parameter, []).append(name)
-    matched = {}
-    for parameter, names in groups.items():
-        known = [name for name in names if name in plan.parameters]
-        if isinstance(parameter, DTensor):
-            raise InputError(f"{names[0]} is sharded already; apply a plan to a whole model")
-        if len(known) > 1:
-            raise InputError(f"the model ties {known[0]} and {known[1]}, unlike the plan; {stale}")
-        if not known:
-            raise InputError(
-                f"the plan has no {names[0]}; {stale}, for a model's pretraining class"
-            )
-        planned = tuple(plan.parameters[known[0]]["shape"])
-        if planned != tuple(parameter.shape):
-            raise InputError(
-                f"{known[0]} is {planned} in the plan and {tuple(parameter.shape)} here; {stale}"
-            )
-        matched[known[0]] = names
-    for name in plan.parameters:
-        if name not in matched:
-            raise InputError(f"the model has no {name}; {stale}")
-    return matched
-
-
-def _find_mesh(plan: SavedPlan, model: torch.nn.Module, mesh: DeviceMesh | None) -> DeviceMesh:
-    if mesh is not None:
-        if tuple(mesh.shape) != plan.mesh:
-            raise InputError(f"the plan's mesh is {plan.mesh}, and this is {tuple(mesh.shape)}")
-        return mesh
-    is_started = torch.distributed.is_initialized()
-    ranks = torch.distributed.get_world_size() if is_started else int(os.getenv("WORLD_SIZE", "0"))
-    if ranks != (devices := math.prod(plan.mesh)):
+def _start_ranks(plan: SavedPlan, model: torch.nn.Module) -> tuple[torch.Tensor, str]:
+    count = dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", "0"))
+    if count != (devices := plan.stages * math.prod(plan.mesh)):
+        stages = f"{plan.stages} stages of " if plan.stages > 1 else ""
         raise InputError(
-            f"the plan's mesh {plan.mesh} needs {devices} ranks, and there are {ranks or 'none'}; "
-            f"start them with torchrun --nproc-per-node {devices}"
+            f"the plan's {stages}mesh {plan.mesh} needs {devices} ranks, and there are "
+            f"{count or 'none'}; start them with torchrun --nproc-per-node {devices}"
         )
-    device = next(model.parameters()).device.type
-    if device == "meta":
-        raise InputError("the model is on no device yet, so pass a mesh")
-    return init_device_mesh(device, plan.mesh)
+    kind = next(model.parameters()).device.type
+    is_for_gpus = plan.data.get("cluster", {}).get("device") != "cpu" and torch.cuda.is_available()
+    if kind == "meta":
+        kind = "cuda" if is_for_gpus else "cpu"
+    if kind != "cpu" and "LOCAL_RANK" in os.environ:
+        module = torch.get_device_module(kind)
+        module.set_device(int(os.environ["LOCAL_RANK"]) % module.device_count())
+    if not dist.is_initialized():
+        dist.init_process_group(dist.get_default_backend_for_device(kind))
+    return torch.arange(devices), kind
 
 
-def _find_sites(data: dict[str, Any], mesh: DeviceMesh) -> dict[str, Site]:
-    """An op has the name of its module, and attention's is below that of its own."""
-    taken = {i["tensor"]: i["layout"] for op in reversed(data["ops"]) for i in op["inputs"]}
-    sites = {}
-    for op in data["ops"]:
-        name, inputs = op["name"], [parse(operand["layout"]) for operand in op["inputs"]]
-        output = data["tensors"][name].get("hub") or taken.get(name, op["outputs"][0]["layout"])
-        sites[name] = Site(mesh, inputs, parse(output))
-        if op["type"] == "attention":
-            sites[name.rpartition(".")[0]] = Site(mesh, attention=inputs[0])
-    return sites
+def _find_ranks(plan: SavedPlan, model: torch.nn.Module, mesh: DeviceMesh | None) -> Ranks:
+    shape = (plan.stages, *plan.mesh)
+    wanted = shape if plan.stages > 1 else plan.mesh
+    if mesh is not None and tuple(mesh.shape) != wanted:
+        raise InputError(f"the plan's mesh is {wanted}, and this is {tuple(mesh.shape)}")
+    ranks, kind = (mesh.mesh, mesh.device_type) if mesh else _start_ranks(plan, model)
+    own = mesh if plan.stages == 1 else None
+    key = tuple(ranks.flatten().tolist()), shape, kind, dist.group.WORLD, id(own)
+    if key not in _ranks:
+        _ranks[key] = Ranks(ranks.reshape(shape), kind, own)
+    return _ranks[key]
 
 
-def _departures(plan: SavedPlan, export: dict[str, Any]) -> list[str]:
-    lacking = []
-    if any(mode != "none" for mode in plan.data.get("recompute", ())):
-        lacking.append("recomputation (turn on the model's own checkpointing for that)")
-    if any(p.get("state", p["layout"]) != p["layout"] for p in plan.data["parameters"].values()):
-        lacking.append("optimizer state that is split beyond the weights (ZeRO 1 and 2)")
-    lines: list[str] = export["warnings"]
+def _departures(plan: SavedPlan, model: Any, planned: dict[str, Planned]) -> Iterator[str]:
+    target = plan.data.get("software", {}).get("target", "sbp")
+    if target != "torch":
+        yield (
+            f"the plan's time and memory are those of target {target}; for the ones here, plan "
+            "with sbp.plan(model, settings, inputs=...)"
+        )
     if plan.data.get("model", {}).get("fp8"):
-        lines.append("not applied, so products run in the model's own precision: fp8")
-    if lacking:
-        lines.append(f"not applied, so a step needs more memory: {' and '.join(lacking)}")
-    return lines
+        yield "not applied, so products run in bf16: fp8"
+    for name, own in planned.items():
+        if own.is_frozen and model.get_parameter(name).dtype != own.dtype:
+            yield (
+                f"frozen weights such as {name} keep their type beside a copy in {own.dtype}, which "
+                "the plan does not count; load the model in that type"
+            )
+            break
+
+
+def _find(model: Any) -> UnderTrainer | None:
+    model = getattr(model, "_orig_mod", model)  # that torch.compile has wrapped
+    return _applied[model]() if model in _applied else None
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+        for own in filter(None, map(_find, list(_applied))):
+            own.saving.before_step(optimizer)
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+def _install(model: Any, executor: Executor) -> None:
+    trainer = UnderTrainer(executor, Saving(model, executor))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+    def run(compiles: bool, args: Any, kwargs: Any) -> Any:
+        call = Call.of(args, kwargs)
+        return (trainer if trainer.is_active else executor).call(call, compiles)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return run(torch.compiler.is_compiling(), args, kwargs)
+
+    def parameters(recurse: bool = True) -> Iterator[torch.nn.Parameter]:
+        """clip_grad_norm_() needs the norm of the other stages' gradients too."""
+        own = list(type(model).parameters(model, recurse))
+        has_gradients = any(parameter.grad is not None for parameter in own)
+        others = executor.gradients.others
+        return iter([*own, others] if has_gradients and recurse and others is not None else own)
+
+    model.forward = functools.update_wrapper(forward, model.forward)
+    if executor.ranks.stages > 1:
+        model.parameters = parameters
+    _applied[model] = weakref.ref(trainer)
+    watch_trainers(_find)
+    _watch_optimizers()
 
 
 def apply(
@@ -97,45 +127,46 @@ def apply(
 ) -> Model:
     """Shards `model` in place, and returns it. All ranks call this, before making an optimizer.
 
-    Parameters become DTensors in the plan's layouts, with rank 0's values. Call the model with the
-    whole micro-batch on every rank, or with DTensors. Its loss is a plain tensor, the same on all.
+    Parameters become DTensors with rank 0's values, in fp32 and in the layouts of the optimizer's
+    state. Those on the meta device are initialised. Call the model with the whole micro-batch on
+    every rank, or with DTensors. Its loss is a plain tensor, the same on all.
     Without a `mesh`, one is made of all ranks, on the kind of device that the model is on.
     """
     if not isinstance(plan, SavedPlan):
         plan = load(plan)
-    if plan.stages > 1:
-        raise InputError(
-            f"the plan has {plan.stages} pipeline stages, and DTensor runs one; "
-            "plan with parallel.stages=1"
-        )
-    for op in plan.data["ops"]:
-        if op["type"] in _NOT_APPLIED:
-            raise InputError(
-                f"{op['name']}: apply cannot shard {_NOT_APPLIED[op['type']]}; give your "
-                'framework plan.data["degrees"], or the layouts of plan.export("torch")'
-            )
-    if any(".lora_A." in name for name in plan.parameters):
-        raise InputError(
-            "apply cannot shard LoRA's adapters; give your framework "
-            'plan.data["degrees"], or the layouts of plan.export("torch")'
-        )
-    matched = _match(plan, model)
-    mesh = _find_mesh(plan, model, mesh)
-    export = plan.export("torch")
-    for line in _departures(plan, export):
+    if plan.data.get("schedule") == "zero_bubble":
+        raise InputError("apply has no zero-bubble schedule; plan with parallel.target=torch")
+    precision = PRECISIONS.get(plan.data.get("model", {}).get("precision"))
+    planned = match(plan.data, model, precision)
+    before = own_type(model)
+    with _disable_current_modes():
+        ranks = _find_ranks(plan, model, mesh)
+        for stages in sorted(
+            {tuple(own.stages) for own in planned.values()} | {tuple(range(ranks.stages))}
+        ):
+            if len(stages) > 1:
+                ranks.across(stages)
+    for line in _departures(plan, model, planned):
         warnings.warn(line, PlanWarning, stacklevel=2)
-    for planned, names in matched.items():
-        whole = model.get_parameter(planned)
-        placements = parse(" ".join(export["parameters"][planned]["placements"]))
-        shards = distribute_tensor(whole.detach(), mesh, placements)
-        is_frozen = plan.parameters[planned].get("frozen", False)
-        parameter = torch.nn.Parameter(shards, whole.requires_grad and not is_frozen)
-        for name in names:
-            module, _, own = name.rpartition(".")
-            model.get_submodule(module).register_parameter(own, parameter)
-    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        module, _, own = name.rpartition(".")
-        if not buffer.is_meta:
-            setattr(model.get_submodule(module), own, buffer.to(mesh.device_type))
-    install(model, mesh, _find_sites(plan.data, mesh))
+    parameters = Parameters(model, planned, ranks)
+    with torch.no_grad():
+        if any(x.is_meta for x in (*model.parameters(), *model.buffers())):
+            fill(model, parameters)
+        for name in planned:
+            if not isinstance(parameters.get(name), DTensor):
+                parameters.shard(name)
+        moved = {buffer: parameters.from_first_rank(buffer) for buffer in model.buffers()}
+        for module in model.modules():
+            module._buffers.update(
+                {k: moved[v] for k, v in module._buffers.items() if v is not None}
+            )
+    after = precision if precision and before != torch.float64 else before
+    _install(model, Executor(plan.data, model, parameters, (before, after)))
     return model
+
+
+def whole_state_dict(model: torch.nn.Module) -> dict[str, Any]:
+    """All ranks call this. The first gets the unsharded state, on the host, and the others {}."""
+    if not (own := _find(model)):
+        raise InputError("the model is not sharded; use its state_dict()")
+    return own.saving.whole_state_dict()

@@ -1,0 +1,88 @@
+"""Replaces ops that write in place. A write to a view gives its base a new value, and the other
+views of that base are then made again."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .graph import Graph, Node, named_arguments
+from .shapes import cast, permute, put, reshape, transpose
+
+_RESHAPES = (
+    "view reshape _unsafe_view flatten unflatten squeeze unsqueeze alias contiguous to detach"
+)
+
+
+def _storage(node: Any) -> int | None:
+    value = node.meta.get("val") if isinstance(node, torch.fx.Node) else None
+    value = value[0] if isinstance(value, list | tuple) and value else value
+    return value.untyped_storage()._cdata if isinstance(value, torch.Tensor) else None
+
+
+def writes(op: Any) -> bool:
+    arguments = op._schema.arguments if isinstance(op, torch._ops.OpOverload) else []
+    return any(a.alias_info and a.alias_info.is_write for a in arguments)
+
+
+def viewed(node: Any) -> Any:
+    """The node whose memory it shares, or None."""
+    source = node.args[0] if node.op == "call_function" and node.args else None
+    if node.target is operator.getitem:
+        return source if viewed(source) is not None else None
+    return source if _storage(node) is not None and _storage(node) == _storage(source) else None
+
+
+class Values:
+    """The current value of each node of an exported graph."""
+
+    def __init__(self, g: Graph, translate: Callable[[Any], Any]) -> None:
+        self.g, self.translate = g, translate
+        self.of: dict[Any, Any] = {}
+        self.written: dict[Any, int] = {}  # by base: how often
+        self.seen: dict[Any, int] = {}  # by view: that count, when it was made
+
+    def base(self, node: Any) -> Any:
+        while (source := viewed(node)) is not None:
+            node = source
+        return node
+
+    def set(self, node: Any, value: Any) -> None:
+        self.of[node] = value
+        if self.written:
+            self.seen[node] = self.written.get(self.base(node), 0)
+
+    def get(self, node: Any) -> Any:
+        if self.written and self.seen.get(node, 0) != self.written.get(self.base(node), 0):
+            is_write = writes(node.target)
+            self.set(node, self.get(node.args[0]) if is_write else self.translate(node))
+        return self.of[node]
+
+    def write(self, node: Any, value: Node) -> None:
+        value = cast(self.g, value, node.meta["val"].dtype)
+        source = viewed(node)
+        if source is None:
+            self.written[node] = self.written.get(node, 0) + 1
+            self.set(node, value)
+        else:
+            self.write(source, value if writes(node.target) else self._undone(node, value))
+
+    def _undone(self, view: Any, value: Node) -> Node:
+        g, name = self.g, getattr(view.target, "_opname", "")
+        if name in _RESHAPES.split():
+            return reshape(g, value, view.args[0].meta["val"].shape)
+        a = named_arguments(view.target, view.args, view.kwargs) if name else {}
+        if name == "slice":
+            return put(g, self.get(view.args[0]), value, a["dim"], a["start"], a["end"], a["step"])
+        if name == "select":
+            source = self.get(view.args[0])
+            dim = a["dim"] % source.dims
+            row = reshape(g, value, (*source.shape[:dim], 1, *source.shape[dim + 1 :]))
+            return put(g, source, row, dim, a["index"], a["index"] + 1 or None)
+        if name == "transpose":
+            return transpose(g, value, a["dim0"], a["dim1"])
+        if name == "permute":
+            dims = [d % value.dims for d in a["dims"]]
+            return permute(g, value, [dims.index(d) for d in range(value.dims)])
+        g.refuse("this writes in place to a view that sbp cannot follow; clone() the view first")

@@ -1,0 +1,109 @@
+"""Whole tensors in and out of a sharded model and its optimizer, for code that knows no shards."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from .._errors import InputError
+from ._run.executor import Executor
+
+
+class Saving:
+    def __init__(self, model: Any, executor: Executor) -> None:
+        self.model, self.executor = model, executor
+        self.parameters, self.ranks = executor.parameters, executor.ranks
+        self._first_names = {
+            n: own.names[0] for own in self.parameters.planned.values() for n in own.names
+        }
+        model._register_load_state_dict_pre_hook(self._shard_given)
+        if hasattr(model, "save_pretrained"):
+            save = functools.partial(self._save_pretrained, model.save_pretrained)
+            model.save_pretrained = functools.update_wrapper(save, model.save_pretrained)
+
+    def whole_state_dict(self) -> dict[str, Any]:
+        whole = {
+            name: self.parameters.gathered(name, self.parameters.get(name))
+            for name in self.parameters.planned
+        }
+        state = self.model.state_dict()
+        if dist.get_rank() != self.ranks.all[0]:
+            return {}
+        names = self._first_names
+        return {k: whole[names[k]] if k in names else _on_host(v) for k, v in state.items()}
+
+    def _shard_given(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        for name, first in self._first_names.items():
+            value, parameter = state.get(prefix + name), self.parameters.get(first)
+            if type(value) in (torch.Tensor, torch.nn.Parameter) and value.shape == parameter.shape:  # type: ignore[union-attr, unused-ignore]
+                state[prefix + name] = self.parameters.sharded(
+                    first, value.detach(), parameter.dtype
+                )  # type: ignore[union-attr, unused-ignore]
+
+    def _save_pretrained(self, save: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("state_dict") is not None:
+            return save(save_directory, *args, **kwargs)
+        kwargs["state_dict"] = self.whole_state_dict()
+        if kwargs["state_dict"]:
+            save(save_directory, *args, **(kwargs | {"is_main_process": True}))
+        dist.barrier(self.ranks.world)
+        return None
+
+    def _own_parameters(self, optimizer: Any) -> list[tuple[int, str, Any]]:
+        names = {id(self.parameters.get(name)): name for name in self.parameters.planned}
+        given = (p for group in optimizer.param_groups for p in group["params"])
+        return [(index, names[id(p)], p) for index, p in enumerate(given) if id(p) in names]
+
+    @contextmanager
+    def whole_state(self, optimizer: Any) -> Iterator[None]:
+        """Inside it, the optimizer's state_dict() on the first rank has all ranks' state."""
+        own = self._own_parameters(optimizer)
+        states = {name: optimizer.state.get(parameter, {}) for _, name, parameter in own}
+        outlines: list[Any] = [None] * len(self.ranks.all)
+        outline = {
+            name: {k: ... if isinstance(v, DTensor) else _on_host(v) for k, v in state.items()}
+            for name, state in states.items()
+        }
+        dist.all_gather_object(outlines, outline, self.ranks.world)
+        whole = {}
+        for index, name, _ in own:
+            owner = self.ranks.of_stage[self.parameters.planned[name].stages[0]][0]
+            if entries := outlines[sorted(self.ranks.all).index(owner)][name]:
+                whole[index] = {
+                    k: self.parameters.gathered(name, states[name].get(k)) if v is ... else v
+                    for k, v in entries.items()
+                }
+        with optimizer.register_state_dict_post_hook(
+            lambda _, state: state | {"state": state["state"] | whole}
+        ):
+            yield
+
+    def before_step(self, optimizer: Any) -> None:
+        """Ends the step's reductions, and shards state that was loaded whole."""
+        own = self._own_parameters(optimizer)
+        if not own:
+            return
+        with torch.no_grad():
+            self.executor.gradients.flush()
+        for _, name, parameter in own:
+            state = optimizer.state.get(parameter, {})
+            for key, value in state.items():
+                if isinstance(value, DTensor) and not _is_this_ranks(value):
+                    raise InputError(
+                        f"the optimizer has another rank's shard of {name}; save and load it with "
+                        "torch.distributed.checkpoint"
+                    )
+                if type(value) is torch.Tensor and key != "step" and value.shape == parameter.shape:
+                    state[key] = self.parameters.sharded(name, value, value.dtype)
+
+
+def _is_this_ranks(tensor: DTensor) -> bool:
+    return getattr(tensor.device_mesh, "_rank", dist.get_rank()) == dist.get_rank()
+
+
+def _on_host(value: Any) -> Any:
+    return value.cpu() if isinstance(value, torch.Tensor) else value
