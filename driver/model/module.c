@@ -63,8 +63,8 @@ sbp_status sbp_resolve_module(sbp_request *request, sbp_model *model, sbp_arena 
                              SBP_WHERE(config, global_batch), all, *count,
                              sbp_divisors_text(all, 1).text);
     const sbp_graph *graph = NULL;
-    sbp_status status = sbp_model_build(&graph, arena, model, all / *count, &refusal);
-    if (status != SBP_OK)
+    if (sbp_model_build(&graph, arena, model, 1, &refusal) != SBP_OK ||
+        sbp_model_build(&graph, arena, model, all / *count, &refusal) != SBP_OK)
         return keep_samples(request, model, config, refusal.message, err);
     model->graph = graph;
     model->is_resizable = true;

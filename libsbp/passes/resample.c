@@ -32,13 +32,21 @@ static sbp_status copy_source(const resampler *r, sbp_tensor tensor, sbp_error *
     return sbp_graph_add_source(r->to, &tensor, err);
 }
 
+static bool keeps_samples_apart(const resampler *r, const sbp_op *op, int input)
+{
+    int dim = sbp_batch_dim(&r->from->tensors.at[op->tensor[input]]);
+    for (int f = 0; f < op->rule->factors && dim >= 0; f++)
+        if (op->rule->factor[f].dim[input] == dim && op->rule->factor[f].kind != SBP_FACTOR_WHOLE)
+            return true;
+    return dim < 0 || r->before == 1;
+}
+
 static sbp_status copy_op(const resampler *r, const sbp_op *op, sbp_error *err)
 {
     const sbp_rule *rule = op->rule;
     sbp_shape shape;
-    for (int f = 0; f < rule->factors; f++)
-        if (rule->factor[f].kind == SBP_FACTOR_WHOLE && rule->factor[f].size > 1 &&
-            sbp_graph_factor_role(r->from, op, f) == SBP_ROLE_BATCH)
+    for (int i = 0; i < rule->inputs; i++)
+        if (!keeps_samples_apart(r, op, i))
             return SBP_BAD_INPUT(err, "it works across the samples");
     SBP_TRY(resize(&shape, r, &r->from->tensors.at[op->tensor[rule->inputs]], err));
     SBP_TRY(sbp_graph_add_op(r->to, *op, rule->inputs, &shape, err));

@@ -21,6 +21,13 @@ from .shapes import MOST_INPUTS
 from .translate import Translator
 
 
+def uncut(output: Node) -> Node:
+    """A model that returns a list of its samples would otherwise keep the plan from splitting them."""
+    cut = output.args[0] if output.type == "aten.reshape" else output
+    is_sample = cut.type == "aten.slice" and cut.args[1] == -cut.dims and cut.args[0].kind == "op"
+    return cut.args[0] if is_sample and cut.dims > 1 else output
+
+
 @dataclass
 class Captured:
     name: str
@@ -34,8 +41,13 @@ class Captured:
     samples: int
 
     @property
+    def given(self) -> list[Node]:
+        """What the returned tensors are, or are cut from."""
+        return list(dict.fromkeys(uncut(x) for x in self.returned.leaves if isinstance(x, Node)))
+
+    @property
     def outputs(self) -> list[Node]:
-        own = [*self.returned.leaves, *self.updates.values(), self.total]
+        own = [*self.given, *self.updates.values(), self.total]
         return list(dict.fromkeys(x for x in own if isinstance(x, Node) and x.is_learned))
 
     @functools.cached_property
@@ -233,7 +245,7 @@ def _complete(t: Translator, name: str, returned: Call, samples: int, uses_all: 
     ]
     total = loss = _find_loss(returned)
     results = {}
-    for x in dict.fromkeys(x for x in leaves if isinstance(x, Node)):
+    for x in dict.fromkeys(uncut(x) for x in leaves if isinstance(x, Node)):
         if x.has_gradient and x is not loss and (uses_all or not loss):
             results[x] = g.op("sbp.result", (), torch.float32, x)
             total = g.op("aten.add", (), torch.float32, total, results[x]) if total else results[x]
@@ -241,9 +253,7 @@ def _complete(t: Translator, name: str, returned: Call, samples: int, uses_all: 
     if not own.outputs:
         raise InputError(f"no output of {name} depends on a parameter, so there is nothing to plan")
     fuse(own.outputs)
-    needed = ancestry(
-        [*own.outputs, *t.updates.values(), *(x for x in leaves if isinstance(x, Node))]
-    )
+    needed = ancestry([*own.outputs, *t.updates.values(), *own.given])
     body = [x for x in needed if x.is_learned]
     later = [x.attributes["later_output"] for x in body if "later_output" in x.attributes]
     own.nodes = [*body, *later, *(x for node in body for x in node.operands)]

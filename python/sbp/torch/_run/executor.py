@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from ..._errors import InputError
+from .._capture.capture import Captured, uncut
 from .._capture.export import Call
 from .._capture.graph import Node, ancestry
 from .._capture.prelude import Prelude
@@ -101,9 +102,22 @@ class Executor:
 
             tracked = _Pass.apply(anchor, [values[x] for x in varying], run)
             values = values | dict(zip(varying, tracked, strict=True))
-        returned = program.captured.returned
-        leaves = [values.get(x) if isinstance(x, Node) else x for x in returned.leaves]
-        return pytree.tree_unflatten(leaves, returned.spec)
+        return self._returned(program.captured, values)
+
+    def _returned(self, captured: Captured, values: dict[Node, Any]) -> Any:
+        """What has not been kept is None."""
+        cuts = Prelude(values.__getitem__, self.ranks.device)
+
+        def value_of(node: Node) -> Any:
+            if (whole := uncut(node)) is node or whole not in values:
+                return values.get(node)
+            if whole not in cuts.known:
+                own = values[whole]
+                cuts.known[whole] = own.full_tensor() if isinstance(own, DTensor) else own
+            return cuts.whole(node)
+
+        leaves = [value_of(x) if isinstance(x, Node) else x for x in captured.returned.leaves]
+        return pytree.tree_unflatten(leaves, captured.returned.spec)
 
     def _micro_batches(self, call: Call) -> list[Call]:
         """Of a call with a whole step's batch; else none."""
@@ -199,7 +213,7 @@ class Executor:
         self._refresh(program)
         frame = self._frame(program, call, seeds, compiles)
         frame.has_backward = has_backward and captured.total is not None
-        nodes = [x for x in dict.fromkeys(captured.returned.leaves) if isinstance(x, Node)]
+        nodes = captured.given
         if self.ranks.stages > 1 and frame.has_backward and captured.loss:
             nodes = [captured.loss]
         self._want(frame, [*nodes, *captured.updates.values()])
@@ -225,12 +239,8 @@ class Executor:
         self.uses_all = True
         program = self.programs.of(call, True)
         drawn = {x.number: old.prelude.known[x] for x in old.program.captured.first}
-        pairs = zip(
-            old.program.captured.returned.leaves, program.captured.returned.leaves, strict=True
-        )
-        gradients = {
-            new: gradients[x] for x, new in pairs if isinstance(x, Node) and x in gradients
-        }
+        pairs = zip(old.program.captured.given, program.captured.given, strict=True)
+        gradients = {new: gradients[x] for x, new in pairs if x in gradients}
         old.values.clear()
         frame = self._frame(program, call, (old.seed, False), old.compiles)
         frame.prelude.known = {x: drawn[x.number] for x in program.captured.first}
