@@ -169,7 +169,6 @@ static sbp_status write_instructions(FILE *out, const sbp_config *config, const 
     sbp_json json = {.file = out};
     sbp_json_open(&json, NULL, '{');
     sbp_json_integer(&json, "is_refitted", plan->space->is_pinned);
-    sbp_json_integer(&json, "peak_bytes", plan->schedule.peak_bytes);
     write_graph(&json, plan);
     write_stage(&json, plan, stage, scratch);
     sbp_json_close(&json, '}');

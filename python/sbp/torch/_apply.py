@@ -1,6 +1,7 @@
 """Shards a model by a plan, and gives it the forward pass that runs the plan."""
 
 import functools
+import inspect
 import math
 import os
 import warnings
@@ -96,16 +97,29 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(before_step)
 
 
+def _backend_of(watcher: Any) -> Any:
+    """Of the torch.compile around a call, or None. It compiles the fused ops. Inductor's modes are
+    left out, since CUDA graphs would overwrite what backward still needs."""
+    if not watcher:
+        return None
+    backend = torch._dynamo.eval_frame.innermost_backend(watcher)
+    return getattr(backend, "compiler_fn", "inductor")
+
+
 def _install(model: Any, executor: Executor) -> None:
     trainer = UnderTrainer(executor, Saving(model, executor))
+    arguments = inspect.signature(model.forward).parameters.values()
+    positions = [own.name for own in arguments if own.kind is own.POSITIONAL_OR_KEYWORD]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
-    def run(compiles: bool, args: Any, kwargs: Any) -> Any:
-        call = Call.of(args, kwargs)
-        return (trainer if trainer.is_active else executor).call(call, compiles)
+    def run(watcher: Any, args: Any, kwargs: Any) -> Any:
+        named = dict(zip(positions, args, strict=False))  # as the plan's inputs are
+        is_named = len(args) <= len(positions) and not named.keys() & kwargs.keys()
+        call = Call.of((), named | kwargs) if is_named else Call.of(args, kwargs)
+        return (trainer if trainer.is_active else executor).call(call, _backend_of(watcher))
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return run(torch.compiler.is_compiling(), args, kwargs)
+        return run(torch._C._dynamo.eval_frame.get_eval_frame_callback(), args, kwargs)
 
     def parameters(recurse: bool = True) -> Iterator[torch.nn.Parameter]:
         """clip_grad_norm_() needs the norm of the other stages' gradients too."""
@@ -114,7 +128,8 @@ def _install(model: Any, executor: Executor) -> None:
         others = executor.gradients.others
         return iter([*own, others] if has_gradients and recurse and others is not None else own)
 
-    model.forward = functools.update_wrapper(forward, model.forward)
+    untraced = torch.compiler.disable(forward, recursive=False)
+    model.forward = functools.wraps(model.forward)(lambda *args, **kwargs: untraced(*args, **kwargs))
     if executor.ranks.stages > 1:
         model.parameters = parameters
     _applied[model] = weakref.ref(trainer)

@@ -113,9 +113,9 @@ class UnderTrainer:
             leaves.append(x)
         return call.like(leaves), counts, lengths
 
-    def call(self, call: Call, compiles: bool) -> Any:
+    def call(self, call: Call, backend: Any) -> Any:
         joined, counts, lengths = self._joined(call)
-        outputs = self.executor.call(joined, compiles)
+        outputs = self.executor.call(joined, backend)
         has_loss = self.executor.last.captured.loss is not None
         is_counted = any(x.name == "num_items_in_batch" for x in self.executor.last.captured.inputs)
 

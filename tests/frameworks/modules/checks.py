@@ -63,7 +63,6 @@ class OnRanks(unittest.TestCase):
         self.assertEqual([name for name, own in zip(expected, seen, strict=True) if not own], [])
 
     def check(self, model, inputs, parallels, loss_of=loss_of, **settings):
-        """Returns the last sharded model."""
         reference = copy.deepcopy(model)
         expected = loss_of(reference, inputs)
         expected.backward()
@@ -71,11 +70,12 @@ class OnRanks(unittest.TestCase):
             with self.subTest(type(model).__name__, **parallel):
                 plan = plan_of(model, inputs, parallel, **settings)
                 sharded = shard(model, plan)
-                loss = loss_of(sharded, inputs)
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("error", "this call has other ops")
+                    loss = loss_of(sharded, inputs)
                 loss.backward()
                 self.assertIs(type(loss), torch.Tensor)
                 close(loss, expected, "loss")
                 self.check_gradients(sharded, reference)
                 for name, buffer in reference.named_buffers():
                     close(sharded.get_buffer(name).float(), buffer.float(), name)
-        return sharded

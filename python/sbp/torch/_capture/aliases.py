@@ -23,7 +23,8 @@ def _storage(node: Any) -> int | None:
 
 def writes(op: Any) -> bool:
     arguments = op._schema.arguments if isinstance(op, torch._ops.OpOverload) else []
-    return any(a.alias_info and a.alias_info.is_write for a in arguments)
+    is_view = torch.Tag.inplace_view in getattr(op, "tags", ())
+    return not is_view and any(a.alias_info and a.alias_info.is_write for a in arguments)
 
 
 def viewed(node: Any) -> Any:
@@ -69,7 +70,7 @@ class Values:
             self.write(source, value if writes(node.target) else self._undone(node, value))
 
     def _undone(self, view: Any, value: Node) -> Node:
-        g, name = self.g, getattr(view.target, "_opname", "")
+        g, name = self.g, getattr(view.target, "_opname", "").removesuffix("_")
         if name in _RESHAPES.split():
             return reshape(g, value, view.args[0].meta["val"].shape)
         a = named_arguments(view.target, view.args, view.kwargs) if name else {}

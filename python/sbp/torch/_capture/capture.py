@@ -221,7 +221,7 @@ def capture(
         exported = export(model, forward, call, dtypes)
         t = Translator(exported.wholes, find_layers(model))
         sources = _sources(t, exported.program, model, call)
-        tensors = iter(t.walk(exported.program.graph_module, sources))
+        tensors = iter(t.walk(exported.program.graph_module, sources, lambda i, x: t.update(sources[i], x)))
         leaves = [next(tensors) if x is torch.Tensor else x for x in exported.returned.leaves]
         returned = exported.returned.like(leaves)
         captured = _complete(t, type(model).__name__, returned, call.samples, uses_all)
@@ -248,7 +248,7 @@ def _complete(t: Translator, name: str, returned: Call, samples: int, uses_all: 
     for x in dict.fromkeys(uncut(x) for x in leaves if isinstance(x, Node)):
         if x.has_gradient and x is not loss and (uses_all or not loss):
             results[x] = g.op("sbp.result", (), torch.float32, x)
-            total = g.op("aten.add", (), torch.float32, total, results[x]) if total else results[x]
+            total = g.call(aten.add.Tensor, total, results[x]) if total else results[x]
     own = Captured(name, [], returned.like(leaves), t.updates, [], loss, results, total, samples)
     if not own.outputs:
         raise InputError(f"no output of {name} depends on a parameter, so there is nothing to plan")

@@ -30,7 +30,7 @@ class Call:
 
     @staticmethod
     def of(args: Sequence[Any], kwargs: dict[str, Any]) -> "Call":
-        given = {k: v for k, v in sorted(kwargs.items()) if v is not None}
+        given = dict(sorted(kwargs.items()))
         leaves, spec = pytree.tree_flatten((tuple(args), given))
         names = []
         for name, value in [*((f"input{i}", x) for i, x in enumerate(args)), *given.items()]:
@@ -98,7 +98,7 @@ def _whole_results(tensors: list[torch.Tensor], index: int) -> list[torch.Tensor
     whole = _wholes[index]
     if isinstance(whole.callee, torch.nn.Module):
         return [torch.empty_like(tensors[0])]
-    results = _apply.__func__(whole.callee, *whole.arguments(tensors))
+    results = _apply.__get__(None, whole.callee)(*whole.arguments(tensors))
     return [torch.empty_like(x) for x in (results if isinstance(results, tuple) else [results])]
 
 
@@ -119,7 +119,7 @@ def _as_function(function: Any, *args: Any) -> Any:
     if function is CheckpointFunction:
         return args[0](*args[2:])
     if function.__module__.startswith("torch."):
-        return _apply.__func__(function, *args)
+        return _apply.__get__(None, function)(*args)
     return _keep_whole(function, *args)
 
 

@@ -1,6 +1,5 @@
 """Walks an exported graph, and makes the nodes of each of its ops."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from . import networks
+from . import decompositions, networks
 from .aliases import Values, writes
 from .export import ROOT, Whole
 from .graph import Graph, Node, Place, aten, named_arguments, nodes_in, on_meta, substitute, type_of
@@ -49,9 +48,11 @@ class Translator:
         self.updates: dict[Node, Node] = {}  # of buffers
         self.calls: dict[str, int] = {}  # of layers
         self.traces: dict[str, Any] = {}
+        self.open: set[Any] = set()  # the ops that are being taken apart
 
-    def walk(self, module: Any, inputs: Sequence[Any], is_traced: bool = False) -> Any:
-        """A graph that `is_traced` stands for one op, in the current place."""
+    def walk(self, module: Any, inputs: Sequence[Any], on_write: Any = None) -> Any:
+        """`on_write` gets the number of each input that is changed in place, and its new value. A
+        graph without it stands for one op, in the current place."""
         values = Values(self.g, lambda node: self._node(node, values))
         sources = [node for node in module.graph.nodes if node.op == "placeholder"]
         values.of.update(zip(sources, inputs, strict=True))
@@ -59,11 +60,11 @@ class Translator:
             if node.op == "get_attr":
                 values.set(node, self._attribute(operator.attrgetter(node.target)(module)))
             elif node.op == "call_function":
-                self.g.place = self.g.place if is_traced else self._place(node.meta)
+                self.g.place = self._place(node.meta) if on_write else self.g.place
                 values.set(node, self._node(node, values))
-        for source, before in zip(sources, inputs, strict=True):
-            if source in values.written:
-                self._update(before, values.get(source))
+        for index, source in enumerate(sources):
+            if source in values.written and on_write:
+                on_write(index, values.get(source))
         return torch.fx.map_arg(module.graph.output_node().args[0], values.get)
 
     def _attribute(self, value: Any) -> Any:
@@ -71,7 +72,7 @@ class Translator:
             return value
         return self.g.add(Node("constant", "", tuple(value.shape), value.dtype, value))
 
-    def _update(self, before: Node, after: Node) -> None:
+    def update(self, before: Node, after: Node) -> None:
         if before.kind == "buffer":
             self.updates[before] = after
         elif before.kind != "input":
@@ -93,25 +94,36 @@ class Translator:
         if op is operator.getitem and not isinstance(args[0], Node):
             return args[0][args[1]]
         if isinstance(op, torch._ops.HigherOrderOperator):
-            return self._nested(op, args, out)
+            return self._nested(node, args, values)
+        if torch.Tag.inplace_view in getattr(op, "tags", ()) and (plain := _out_of_place(op)):
+            return self._op(plain, args, kwargs, out)
+        if type_of(op) == "aten.set_" and args[1:] == args[:1]:  # as a parametrization begins
+            return args[0]
         if not writes(op):
             return self._op(op, args, kwargs, out)
-        if torch.Tag.inplace_view in op.tags or not (plain := _out_of_place(op)):
+        if not (plain := _out_of_place(op)):
             self.g.refuse(f"{type_of(op)} works in place; use an op that returns a new tensor")
         values.write(node.args[0], self._op(plain, args, kwargs, out))
         return values.get(node.args[0])
 
-    def _nested(self, op: Any, args: tuple[Any, ...], out: Any) -> Any:
+    def _nested(self, node: Any, args: tuple[Any, ...], values: Values) -> Any:
+        op = node.target
         body = next((i for i, a in enumerate(args) if isinstance(a, torch.fx.GraphModule)), 0)
         is_plain = op.name() == "wrap_with_autocast" and not args[2]
         if op.name() != "wrap_with_set_grad_enabled" and not is_plain:
             cause = "autocast inside a model" if op.name() == "wrap_with_autocast" else op.name()
             self.g.refuse(f"sbp cannot plan {cause}; write it with plain tensor ops")
-        results = self.walk(args[body], args[body + 1 :])
-        if is_plain or args[0]:
-            return results
-        detach = functools.partial(self.g.call, aten.detach.default)
-        return substitute(results, lambda x: detach(x) if x.has_gradient else x)
+
+        def leave(x: Node) -> Node:
+            is_cut_off = x.has_gradient and not is_plain and not args[0]
+            return self.g.call(aten.detach.default, x) if is_cut_off else x
+
+        def on_write(index: int, value: Node) -> None:
+            if args[body + 1 + index].has_gradient and not is_plain and not args[0]:
+                self.g.refuse("this changes a tensor that has a gradient in place, under no_grad")
+            values.write(node.args[body + 1 + index], leave(value))
+
+        return substitute(self.walk(args[body], args[body + 1 :], on_write), leave)
 
     def _op(self, op: Any, args: Any, kwargs: Any, out: Any) -> Any:
         g, type = self.g, type_of(op)
@@ -173,10 +185,12 @@ class Translator:
 
         if key not in self.traces:
             inputs = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in operands]
-            self.traces[key] = make_fx(flat, tracing_mode="fake", pre_dispatch=True)(*inputs)
-        if any(type_of(node.target).startswith("prims.") for node in self.traces[key].graph.nodes):
-            return None
-        return self.walk(self.traces[key], operands, is_traced=True)
+            self.traces[key] = make_fx(flat, tracing_mode="fake")(*inputs)
+        for node in self.traces[key].graph.nodes:
+            is_foreign = node.target in self.open or type_of(node.target).startswith("prims.")
+            if node.op == "call_function" and (is_foreign or not _is_static(node.meta.get("val"))):
+                return None
+        return self.walk(self.traces[key], operands)
 
     def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Into ops that may have rules, if PyTorch knows how."""
@@ -184,9 +198,12 @@ class Translator:
         is_kept = name in _KEPT or "_pool" in name or "upsample" in name
         if is_kept or op.namespace != "aten" or Node("op", type_of(op), (), None, op).is_pointwise:
             return None
-        if op._can_decompose():
-            return self.traced(op.decompose, *args, **kwargs)
-        return op in decomposition_table and self.traced(decomposition_table[op], *args, **kwargs)
+        parts = op.decompose if op._can_decompose() else decomposition_table.get(op)
+        parts = decompositions.LOSSES.get(name, parts)
+        self.open.add(op)
+        made = parts and self.traced(parts, *args, **kwargs)
+        self.open.remove(op)
+        return made
 
     def _whole(self, whole: Whole, tensors: list[Node], out: Any) -> Any:
         if isinstance(whole.callee, torch.nn.Module):
@@ -197,27 +214,8 @@ class Translator:
         )
         return made if len(out) > 1 else [made]
 
-    def _batch_norm(self, a: dict[str, Any]) -> Node:
-        """Over the whole micro-batch, as on one device."""
-        g, x = self.g, cast(self.g, a["input"], torch.float32)
-        along = (x.shape[1],) + (1,) * (x.dims - 2)
-        kept = [a["running_mean"], a["running_var"]]
-        mean, variance = (own and reshape(g, cast(g, own, x.dtype), along) for own in kept)
-        if a["training"]:
-            others = [0, *range(2, x.dims)]
-            mean = networks.reduce(g, x, others, True)
-            squares = g.call(aten.pow.Tensor_Scalar, g.call(aten.sub.Tensor, x, mean), 2)
-            variance = networks.reduce(g, squares, others, True)
-            count = x.elements // x.shape[1]
-            for buffer, own, factor in (kept[0], mean, 1), (kept[1], variance, count / (count - 1)):
-                if buffer:
-                    own = g.call(aten.mul.Tensor, g.call(aten.detach.default, own), factor)
-                    own = cast(g, reshape(g, own, buffer.shape), buffer.dtype)
-                    self._update(buffer, g.call(aten.lerp.Scalar, buffer, own, a["momentum"]))
-        scale = g.call(aten.rsqrt.default, g.call(aten.add.Tensor, variance, a["eps"]))
-        if a["weight"]:
-            scale = networks.arithmetic(g, aten.mul.Tensor, scale, reshape(g, a["weight"], along))
-        y = g.call(aten.mul.Tensor, g.call(aten.sub.Tensor, x, mean), scale)
-        if a["bias"]:
-            y = networks.arithmetic(g, aten.add.Tensor, y, reshape(g, a["bias"], along))
-        return cast(g, y, a["input"].dtype)
+    def _batch_norm(self, given: dict[str, Any]) -> Any:
+        y, *kept = self.traced(decompositions.batch_norm, **given)
+        for name, value in zip(("running_mean", "running_var"), kept, strict=False):
+            self.update(given[name], value)
+        return y

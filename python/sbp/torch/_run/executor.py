@@ -67,7 +67,7 @@ class Executor:
         self._stored: dict[str, Tensor] = {}
         self._versions: dict[str, tuple[int, int]] = {}  # of the frozen ones among those
 
-    def call(self, call: Call, compiles: bool) -> Any:
+    def call(self, call: Call, backend: Any) -> Any:
         has_backward = torch.is_grad_enabled()
         for name, leaf in zip(call.names, call.leaves, strict=True):
             if has_backward and isinstance(leaf, Tensor) and leaf.requires_grad:
@@ -84,10 +84,10 @@ class Executor:
             parts = self._micro_batches(call) if has_backward else []
             program = self.programs.of(parts[0], False) if parts else None
             if program and program.captured.loss and not self.uses_all:
-                values, backward = self._step(program, parts, seeds, compiles)
+                values, backward = self._step(program, parts, seeds, backend)
             else:
                 program = self.programs.of(call, self.uses_all and has_backward)
-                values, backward = self._micro_batch(program, call, seeds, compiles, has_backward)
+                values, backward = self._micro_batch(program, call, seeds, backend, has_backward)
             if program.is_random:  # so that the next call has another seed
                 torch.rand(())
         self.last = program
@@ -146,13 +146,13 @@ class Executor:
                 cast = parameter.detach().to(own.node.dtype)
                 self._stored[name] = cast.redistribute(placements=stored).to_local()
             self._versions[name] = version if own.master < 0 else (0, 0)
-        frame = Frame(program, masters, None, 0, False)
+        frame = Frame(program, masters, None, 0, None)
         frame.wanted = {own.stored: masters.get(own.stored) for own in held if own.master >= 0}
         frame.run(program.chunks[0][UPDATE])
         self._stored |= {own.node.name: frame.wanted[own.stored] for own in held if own.master >= 0}  # type: ignore[misc, unused-ignore]
 
     def _frame(
-        self, program: Program, call: Call, seeds: tuple[int, bool], compiles: bool
+        self, program: Program, call: Call, seeds: tuple[int, bool], backend: Any
     ) -> Frame:
         inputs = dict(zip(call.names, call.leaves, strict=True))
 
@@ -168,7 +168,7 @@ class Executor:
             for node in program.captured.first:
                 prelude.whole(node)
         weights = {own.stored: self._stored[own.node.name] for own in program.held}
-        return Frame(program, weights, prelude, seed, compiles)
+        return Frame(program, weights, prelude, seed, backend)
 
     def _want(self, frame: Frame, nodes: list[Node]) -> None:
         buffers = [frame.program.outputs[x] for x in nodes if x.is_learned]
@@ -207,11 +207,11 @@ class Executor:
             operator.attrgetter(buffer.name)(self.model).copy_(whole)
 
     def _micro_batch(
-        self, program: Program, call: Call, seeds: Any, compiles: bool, has_backward: bool
+        self, program: Program, call: Call, seeds: Any, backend: Any, has_backward: bool
     ) -> tuple[dict[Node, Any], Any]:
         captured = program.captured
         self._refresh(program)
-        frame = self._frame(program, call, seeds, compiles)
+        frame = self._frame(program, call, seeds, backend)
         frame.has_backward = has_backward and captured.total is not None
         nodes = captured.given
         if self.ranks.stages > 1 and frame.has_backward and captured.loss:
@@ -242,7 +242,7 @@ class Executor:
         pairs = zip(old.program.captured.given, program.captured.given, strict=True)
         gradients = {new: gradients[x] for x, new in pairs if x in gradients}
         old.values.clear()
-        frame = self._frame(program, call, (old.seed, False), old.compiles)
+        frame = self._frame(program, call, (old.seed, False), old.backend)
         frame.prelude.known = {x: drawn[x.number] for x in program.captured.first}
         frame.run(program.forward)
         return frame, gradients
@@ -266,7 +266,7 @@ class Executor:
             self.gradients.show(frame.sums)
 
     def _step(
-        self, program: Program, parts: list[Call], seeds: tuple[int, bool], compiles: bool
+        self, program: Program, parts: list[Call], seeds: tuple[int, bool], backend: Any
     ) -> tuple[dict[Node, Any], Any]:
         """A pipeline runs backward passes between its forward ones. So all of them run now, and
         the caller's backward() only scales the gradients, and hands them to the parameters."""
@@ -275,7 +275,7 @@ class Executor:
         self.gradients.flush()
         self._refresh(program)
         frames = [
-            self._frame(program, part, (hash((seeds[0], index)) % 2**63, seeds[1]), compiles)
+            self._frame(program, part, (hash((seeds[0], index)) % 2**63, seeds[1]), backend)
             for index, part in enumerate(parts)
         ]
         sums = self.gradients.new_sums(program, {})

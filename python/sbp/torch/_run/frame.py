@@ -35,12 +35,12 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 class Frame:
     def __init__(
-        self, program: Program, weights: dict[int, Tensor], prelude: Any, seed: int, compiles: bool
+        self, program: Program, weights: dict[int, Tensor], prelude: Any, seed: int, backend: Any
     ) -> None:
         self.program, self.ranks = program, program.ranks
         self.values = weights  # by buffer
         self.prelude: Prelude = prelude
-        self.seed, self.compiles = seed, compiles
+        self.seed, self.backend = seed, backend
         self.has_backward = True
         self.wanted: dict[int, Tensor | None] = {}  # the buffers of outputs
         self.results: dict[Node, Tensor] = {}  # outputs that get a gradient
@@ -97,7 +97,7 @@ class Frame:
     def _kernel(self, op: Op) -> Callable[..., Any]:
         node = op.node
         routing = self._routings.get(self.program.router.get(node))  # type: ignore[arg-type]
-        site = Site(node, op.regions, self.prelude, self._masks, routing, self.compiles)
+        site = Site(node, op.regions, self.prelude, self._masks, routing, self.backend)
         kernel = functools.partial(kernel_of(node), site)
         if not op.is_random:
             return kernel
@@ -133,7 +133,7 @@ class Frame:
         if node.type == "sbp.result" or self._is_empty(op, inputs):
             outputs = [self._zeros(op, o) for o in range(op.inputs, len(op.tensors))]
             outputs[0] = outputs[0].fill_(-torch.inf) if node.type == "sbp.row_max" else outputs[0]
-        elif own.backward and self.has_backward and (self.compiles or not runs_again(node)):
+        elif own.backward and self.has_backward and (self.backend or not runs_again(node)):
             later = own.backward
             wanted = [i for i in range(op.inputs) if later.gradients[i] >= 0]
             moved = [i for i, b in enumerate(later.buffers) if b >= 0 and b != own.buffers[i]]
@@ -155,7 +155,7 @@ class Frame:
         )
         tape = self._tapes.pop(node, None)
         inputs = [operands[i] for i in range(op.inputs) if i in operands]
-        if runs_again(node) and not self.compiles and not self._is_empty(op, inputs):
+        if runs_again(node) and not self.backend and not self._is_empty(op, inputs):
             tape = Tape()
             tape.record(self._kernel(op), inputs, wanted, [])
         found: Any = [None] * len(wanted)

@@ -15,17 +15,20 @@ from .site import Site
 
 Tensor = torch.Tensor
 _PARTS = 16  # in which the loss takes the logits to fp32
+_TAKE_ANY_STRIDES = {f"aten.{name}" for name in "linear matmul permute slice cat sum mean detach einsum".split()}
 
 
 def _as_exported(site: Site, *operands: Tensor) -> Any:
-    rest = iter(operands)
+    """The model's own calls of contiguous() are gone, and some kernels need them."""
+    is_strided = site.node.type in _TAKE_ANY_STRIDES or site.node.is_pointwise
+    rest = iter(operands if is_strided else [x.contiguous() for x in operands])
     args, kwargs = substitute((site.node.args, site.node.kwargs), lambda _: next(rest))
     return site.node.function(*args, **kwargs)
 
 
 @functools.lru_cache(256)
-def _compiled(function: Any) -> Any:
-    return torch.compile(function)
+def _compiled(function: Any, backend: Any) -> Any:
+    return torch.compile(function, backend=backend)
 
 
 def _fused(site: Site, *operands: Tensor) -> Any:
@@ -38,7 +41,7 @@ def _fused(site: Site, *operands: Tensor) -> Any:
         if (key := (side, region)) not in site.masks:
             site.masks[key] = site.prelude.part(side, region)
         sides.append(site.masks[key])
-    return (_compiled(node.function) if site.compiles else node.function.forward)(*operands, *sides)
+    return (_compiled(node.function, site.backend) if site.backend else node.function.forward)(*operands, *sides)
 
 
 def _normalize(x: Tensor, gain: Any, epsilon: float, offset: float) -> Tensor:
@@ -52,7 +55,7 @@ def _normalize(x: Tensor, gain: Any, epsilon: float, offset: float) -> Tensor:
 
 def _rms_norm(site: Site, x: Tensor, gain: Any = None) -> Any:
     given = site.node.attributes
-    function = _compiled(_normalize) if site.compiles else _normalize
+    function = _compiled(_normalize, site.backend) if site.backend else _normalize
     return function(x, gain, given["epsilon"], given["offset"])
 
 

@@ -58,7 +58,6 @@ class Held:
 class Program:
     def __init__(self, captured: Captured, listing: dict[str, Any], ranks: Ranks) -> None:
         self.captured, self.ranks = captured, ranks
-        self.is_refitted, self.peak_bytes = bool(listing["is_refitted"]), listing["peak_bytes"]
         named = {node.name: node for node in captured.nodes}
         self.tensors = [named[entry["name"]] for entry in listing["tensors"]]
         entries = dict(zip(self.tensors, listing["tensors"], strict=True))

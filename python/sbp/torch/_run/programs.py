@@ -29,7 +29,7 @@ class Programs:
         self.model, self.forward, self.parameters = model, forward, parameters
         self.data = data | {"parameters": {n: own.entry for n, own in parameters.planned.items()}}
         self._known: dict[Any, Program] = {}
-        self._traced = 0
+        self._traced, self._has_warned = 0, False
 
     def of(self, call: Call, uses_all: bool) -> Program:
         modules = list(self.model.modules())
@@ -78,4 +78,13 @@ class Programs:
                     f"this call uses {entry['name']} in another pipeline stage than the plan; plan "
                     "with sbp.plan(model, settings, inputs=...) for such inputs"
                 )
+        is_planned = self.data.get("model", {}).get("type") == "torch" and not recomputes
+        if listing["is_refitted"] and is_planned and self.model.training and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "this call has other ops than the plan's inputs gave, so the layouts of its "
+                "activations are solved again, and its time and memory may differ",
+                PlanWarning,
+                stacklevel=2,
+            )
         return Program(captured, listing, ranks)

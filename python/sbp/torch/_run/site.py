@@ -14,7 +14,7 @@ class Site:
     prelude: Prelude
     masks: dict[Any, Any]  # what attention has found out in this micro-batch
     routing: Any  # if it works on routed rows
-    compiles: bool
+    backend: Any  # of torch.compile, or None
 
     @property
     def output(self) -> Region:
