@@ -81,7 +81,7 @@ def _module_of(members: list[Node], inputs: list[Node], known: dict[str, Any]) -
             args, kwargs = substitute((own.args, own.kwargs), values.get)
             values[own] = graph.call_function(own.function, args, kwargs)
         graph.output(values[members[-1]])
-        known[key] = torch.fx.GraphModule(torch.nn.Module(), graph)
+        known[key] = torch.fx.GraphModule(torch.nn.Module(), graph).forward
     return known[key]
 
 

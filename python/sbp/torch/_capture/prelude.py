@@ -62,6 +62,10 @@ class Prelude:
             pass
         elif node.type == "aten.expand":
             made[key] = of_operand(node.args[0]).expand([end - start for start, end in region])
+        elif node.type == "aten.permute":
+            source, dims = node.args
+            own = tuple(region[dims.index(d)] for d in range(node.dims))
+            made[key] = self.part(source, own, made).permute(dims)
         elif node.is_pointwise and node not in self.known:
             made[key] = self._call(node, of_operand)
         else:

@@ -221,6 +221,24 @@ IN_THE_BODY["masked_scatter"] = lambda g, a, _: (
 )
 
 
+def _rotate(pairs: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+    turned = torch.view_as_complex(pairs.contiguous()) * torch.view_as_complex(turns.contiguous())
+    return torch.view_as_real(turned)
+
+
+@_row(IN_THE_BODY, "view_as_real")
+def _complex_rope(g: Graph, a: Arguments, out: Any) -> Node | None:
+    """Llama's own code multiplies pairs as complex numbers, which a plan does not have."""
+    factors = sorted(a["self"].operands, key=lambda x: x.is_learned)
+    if a["self"].type != "aten.mul" or len(factors) != 2 or factors[0].is_learned:
+        return None
+    if factors[1].type != "aten.view_as_complex" or factors[1].shape != a["self"].shape:
+        return None
+    made = g.op("sbp.fused", out.shape, out.dtype, factors[1].args[0], rows=True, linear=True)
+    made.function, made.sides = _rotate, (g.call(aten.view_as_real.default, factors[0]),)
+    return made
+
+
 @_row(IN_THE_BODY, "layer_norm")
 def _layer_norm(g: Graph, a: Arguments, out: Any) -> Node:
     args = a["input"], a["normalized_shape"], a["weight"], a["bias"], a["eps"]

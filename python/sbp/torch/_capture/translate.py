@@ -14,11 +14,12 @@ from .export import ROOT, Whole
 from .graph import Graph, Node, Place, aten, named_arguments, nodes_in, on_meta, substitute, type_of
 from .rewrites import ANYWHERE, IN_THE_BODY
 from .shapes import cast, reshape
+from .vmap import Mapped
 
 # The library has a rule for these, though PyTorch could take them apart.
 _KEPT = """einsum dropout detach group_norm topk sort argsort gather scatter scatter_add cumsum
 cumprod index_select amax amin max min argmax argmin any all logsumexp prod var std flip roll pad
-linalg_vector_norm constant_pad_nd tril triu""".split()
+linalg_vector_norm constant_pad_nd tril triu view_as_complex""".split()
 _CHECKS = {"aten._assert_scalar", "aten._assert_async"}
 _IGNORED = {"aten._assert_tensor_metadata", "aten.sym_constrain_range_for_size"}
 
@@ -44,6 +45,7 @@ def _out_of_place(op: Any) -> Any:
 class Translator:
     def __init__(self, wholes: list[Whole], layers: set[str]) -> None:
         self.g = Graph()
+        self.mapped = Mapped(self.g)
         self.wholes, self.layers = wholes, layers
         self.updates: dict[Node, Node] = {}  # of buffers
         self.calls: dict[str, int] = {}  # of layers
@@ -93,6 +95,8 @@ class Translator:
         )
         if op is operator.getitem and not isinstance(args[0], Node):
             return args[0][args[1]]
+        if self.mapped.has(op, args):
+            return self.mapped.translate(op, args, kwargs, out)
         if isinstance(op, torch._ops.HigherOrderOperator):
             return self._nested(node, args, values)
         if torch.Tag.inplace_view in getattr(op, "tags", ()) and (plain := _out_of_place(op)):

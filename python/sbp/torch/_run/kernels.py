@@ -41,7 +41,7 @@ def _fused(site: Site, *operands: Tensor) -> Any:
         if (key := (side, region)) not in site.masks:
             site.masks[key] = site.prelude.part(side, region)
         sides.append(site.masks[key])
-    return (_compiled(node.function, site.backend) if site.backend else node.function.forward)(*operands, *sides)
+    return (_compiled(node.function, site.backend) if site.backend else node.function)(*operands, *sides)
 
 
 def _normalize(x: Tensor, gain: Any, epsilon: float, offset: float) -> Tensor:
