@@ -1,6 +1,9 @@
 #include "planner/software.h"
 
 #include <math.h>
+#include <string.h>
+
+#define GLOO_COLLECTIVE_S 400e-6 /* timed on 2 ranks; the cpu preset has MPI's */
 
 const char *const sbp_overlap_names[] = {"tp", "grad", "param", "pp", "ep", NULL};
 
@@ -13,6 +16,8 @@ void sbp_software_apply(sbp_cluster *cluster, const sbp_software *software)
     device->fp8_flops /= constant[SBP_KERNEL_FACTOR];
     device->memory_bytes_per_s /= constant[SBP_KERNEL_FACTOR];
     device->launch_s *= constant[SBP_KERNEL_FACTOR];
+    if (software->is_eager && strcmp(device->name, "cpu") == 0)
+        device->collective_s = GLOO_COLLECTIVE_S;
     device->collective_s *= constant[SBP_LINK_FACTOR];
     for (int l = 0; l < cluster->levels; l++) {
         double factor = constant[l + 1 == cluster->levels ? SBP_LINK_FACTOR : SBP_NETWORK_FACTOR];

@@ -1,5 +1,7 @@
 """Public models, as modules."""
 
+from unittest import mock
+
 import zoo
 from checks import AUTO, OnRanks, drawn
 
@@ -9,6 +11,7 @@ class Families(OnRanks):
         for index, make in enumerate(zoo.MODELS.values()):
             self.check(*zoo.tiny(make), [AUTO, *drawn(index)])
 
+    @mock.patch("sbp.torch._run.reshard.prefers_all_to_all", lambda _: False)  # as with NCCL
     def test_so_do_shards_that_are_uneven_or_empty(self):
         for index, name in enumerate(["gemma3", "mixtral", "llava"]):
             self.check(*zoo.tiny(zoo.MODELS[name], samples=3), drawn(2 * index))

@@ -124,6 +124,11 @@ def all_reduce(group: Any, tensor: torch.Tensor, operation: Any = dist.ReduceOp.
     return after(dist.all_reduce(tensor, operation, group, async_op=True), lambda: tensor)
 
 
+def prefers_all_to_all(group: Any) -> bool:
+    """Gloo's takes a third of the time of its own all-gather, or of its reduce-scatter."""
+    return bool(dist.get_backend(group) == "gloo")
+
+
 def _all_gather(step: Step, tensor: torch.Tensor) -> Finish:
     each = max(map(_count, step.received))
     own = tensor.reshape(-1)
@@ -132,7 +137,11 @@ def _all_gather(step: Step, tensor: torch.Tensor) -> Finish:
     gathered = own.new_empty(each * len(step.received))
     if not each:
         return lambda: gathered.view(extents(step.new))
-    work = dist.all_gather_into_tensor(gathered, own.contiguous(), step.group, async_op=True)
+    if prefers_all_to_all(step.group):
+        copies = own.repeat(len(step.sent))
+        work = dist.all_to_all_single(gathered, copies, group=step.group, async_op=True)
+    else:
+        work = dist.all_gather_into_tensor(gathered, own.contiguous(), step.group, async_op=True)
     return after(work, lambda: _unpack(gathered, step.new, step.received, each))
 
 
@@ -142,8 +151,12 @@ def _reduce_scatter(step: Step, tensor: torch.Tensor) -> Finish:
     if not each:
         return lambda: own.view(extents(step.new))
     packed = _pack(tensor, step.old, step.sent, each).contiguous()
-    work = dist.reduce_scatter_tensor(own, packed, step.operation, step.group, async_op=True)
-    return after(work, lambda: own[: _count(step.new)].view(extents(step.new)))
+    if not prefers_all_to_all(step.group) or step.operation != dist.ReduceOp.SUM:
+        work = dist.reduce_scatter_tensor(own, packed, step.operation, step.group, async_op=True)
+        return after(work, lambda: own[: _count(step.new)].view(extents(step.new)))
+    terms = packed.new_empty(len(step.sent), each)
+    work = dist.all_to_all_single(terms.view(-1), packed, group=step.group, async_op=True)
+    return after(work, lambda: terms.sum(0)[: _count(step.new)].view(extents(step.new)))
 
 
 def _exchange(step: Step, tensor: torch.Tensor) -> Finish:
