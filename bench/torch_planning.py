@@ -40,7 +40,9 @@ def timed_plan(model: Any, settings: dict[str, Any], inputs: Any) -> tuple[sbp.P
 
 def main() -> None:
     warnings.simplefilter("ignore", sbp.PlanWarning)
-    print("| Model | GPUs | Ops | Unknown | Export, s | sbp, s | Step, s | GiB | Builder: s | GiB |")
+    print(
+        "| Model | GPUs | Ops | Unknown | Export, s | sbp, s | Step, s | GiB | Builder: s | GiB |"
+    )
     print("|---" * 10 + "|")
     for name in sys.argv[1:] or zoo.MODELS:
         nodes, samples = JOBS.get(name, (8, 128))

@@ -48,12 +48,18 @@ sbp_text sbp_graph_parameters_text(const sbp_graph *graph)
     return text;
 }
 
-int64_t sbp_graph_experts(const sbp_graph *graph)
+const sbp_tensor *sbp_graph_gates(const sbp_graph *graph)
 {
     for (const sbp_tensor *t = graph->tensors.at; t < SBP_END(graph->tensors); t++)
         if (sbp_is_sparse(&t->sparsity))
-            return t->shape.extent[t->sparsity.dim];
-    return 0;
+            return t;
+    return NULL;
+}
+
+int64_t sbp_graph_experts(const sbp_graph *graph)
+{
+    const sbp_tensor *gates = sbp_graph_gates(graph);
+    return gates ? gates->shape.extent[gates->sparsity.dim] : 0;
 }
 
 static int64_t first_extent(const sbp_graph *graph, sbp_role role)

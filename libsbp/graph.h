@@ -119,7 +119,8 @@ int64_t sbp_graph_active_count(const sbp_graph *graph); /* those that one token 
 
 sbp_text sbp_graph_parameters_text(const sbp_graph *graph); /* all three, where they differ */
 
-int64_t sbp_graph_experts(const sbp_graph *graph); /* of a layer; 0 if none routes */
+const sbp_tensor *sbp_graph_gates(const sbp_graph *graph); /* of the first router, or NULL */
+int64_t sbp_graph_experts(const sbp_graph *graph);         /* of a layer; 0 if none routes */
 
 /* Whether the op takes and gives rows that have been dispatched to experts. */
 static inline bool sbp_is_experts_op(const sbp_graph *graph, const sbp_op *op)

@@ -136,17 +136,18 @@ static void write_speed(const sbp_summary *r)
 static void write_scheme(const sbp_summary *r)
 {
     const sbp_scheme *scheme = &r->plan->scheme;
-    const sbp_expert_facts *experts = &r->request->model->facts.experts;
-    if (experts->count && sbp_graph_experts(r->request->graph)) {
+    const sbp_tensor *gates = sbp_graph_gates(r->request->graph);
+    if (gates) {
+        int64_t count = sbp_graph_experts(r->request->graph);
         int parts = scheme->degrees.experts;
         sbp_text line = sbp_text_of(
-            "%" PRId64 " of %" PRId64 " per token, none dropped; %" PRId64 " per device",
-            experts->top_k, experts->count, (experts->count + parts - 1) / parts);
+            "%.0f of %" PRId64 " per token, none dropped; %" PRId64 " per device",
+            gates->sparsity.density * (double)count, count, (count + parts - 1) / parts);
         if (parts > 1)
             sbp_text_add(&line,
                          ", and the fullest device is taken to get %g times the mean "
                          "(train.expert_imbalance)",
-                         fmin(experts->imbalance, parts));
+                         fmin(gates->sparsity.imbalance, parts));
         write_wrapped(r, INDENT, "Experts", line.text);
     }
     for (int i = 0; i < scheme->departures.count; i++)

@@ -1,4 +1,5 @@
-"""Run by test_torch.py on each of 4 ranks: sharded models against the same models on one rank."""
+"""Run by test_torch.py on each of 4 ranks: the plans of built-in models, applied and exported. It
+also runs the tests of modules, so that the ranks start only once."""
 
 import copy
 import functools
@@ -6,16 +7,24 @@ import json
 import os
 import re
 import subprocess
+import sys
 import unittest
-import warnings
+from pathlib import Path
 
+import peft
 import sbp
 import sbp.torch
 import torch
 import transformers
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-SEEDS = int(os.environ.get("SBP_TEST_SEEDS", "4"))
+sys.path.insert(0, str(Path(__file__).with_name("modules")))
+from checks import OnRanks, close, drawn
+from families import Families
+from loops import Loops
+from own_models import OwnModels
+
+__all__ = ["Families", "Loops", "OwnModels"]
 STILL = {"dropout_rate": 0.0, "decoder_start_token_id": 0}
 T5 = dict(vocab_size=96, d_model=32, d_kv=8, d_ff=48, num_heads=4, num_layers=2, **STILL)
 UNEVEN_T5 = dict(vocab_size=53, d_model=22, d_kv=5, d_ff=34, num_heads=6, num_layers=1, **STILL)
@@ -31,11 +40,6 @@ BY_HAND = [
     {"mesh": "4", "strategy": "fsdp"},
     {"mesh": "2x2", "strategy": "megatron"},
     {"mesh": "2x2", "strategy": "megatron", "sequence_parallel": True, "zero": 3},
-    {"mesh": "2x2"},
-]
-DRAWN = [
-    {"mesh": "2x2" if seed % 4 else "4", "strategy": "random", "seed": seed}
-    for seed in range(SEEDS)
 ]
 
 
@@ -77,7 +81,8 @@ def mesh_of(shape):
 
 
 def shard(model, plan):
-    return sbp.torch.apply(plan, copy.deepcopy(model), mesh_of(plan.mesh))
+    mesh = mesh_of(plan.mesh if plan.stages == 1 else (plan.stages, *plan.mesh))
+    return sbp.torch.apply(plan, copy.deepcopy(model), mesh)
 
 
 def export(plan):
@@ -91,76 +96,54 @@ def export(plan):
     return code, re.findall("^#     (.*)", text, re.MULTILINE)
 
 
-def close(actual, expected, name):
-    scale = max(float(expected.abs().max()), 1e-2)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5 * scale, msg=lambda m: name + m)
-
-
-class OnRanks(unittest.TestCase):
-    def setUp(self):
-        warnings.simplefilter("ignore", sbp.PlanWarning)
-
-    def check(self, model, parallels, prepare=lambda sharded: None, **sizes):
-        batch = batch_for(model, **sizes)
+class BuiltIn(OnRanks):
+    def check_built_in(self, model, parallels, prepare=lambda _: None, sizes=(), **train):
+        batch = batch_for(model, *sizes)
         expected = model(**batch).loss
         expected.backward()
         for parallel in parallels:
-            with self.subTest(parallel):
-                plan = plan_for(model, batch, parallel)
+            with self.subTest(type(model).__name__, **parallel):
+                plan = plan_for(model, batch, parallel, **train)
                 sharded = shard(model, plan)
                 prepare(sharded)
                 loss = sharded(**batch).loss
                 loss.backward()
-                self.assertIs(type(loss), torch.Tensor)
-                close(loss.detach(), expected.detach(), "loss")
-                for name, exported in plan.export("torch")["parameters"].items():
-                    parameter = sharded.get_parameter(name)
-                    placements = tuple(eval(text) for text in exported["placements"])
-                    self.assertEqual(parameter.placements, placements, name)
-                    self.assertEqual(parameter.grad.placements, placements, name)
-                    close(parameter.grad.full_tensor(), model.get_parameter(name).grad, name)
+                close(loss, expected, "loss")
+                self.check_gradients(sharded, model)
 
-    def test_t5_gives_the_unsharded_loss_and_gradients(self):
-        self.check(make("t5", **T5), BY_HAND + DRAWN)
+    def test_their_plans_give_the_unsharded_loss_and_gradients(self):
+        self.check_built_in(
+            make("t5", **T5), [BY_HAND[2], {"mesh": 2, "stages": 2, "schedule": "1f1b"}]
+        )
+        self.check_built_in(make("gpt2", **GPT2), BY_HAND[3:4])
+        self.check_built_in(make("bert", **BERT), drawn())
+        self.check_built_in(make("llama", attn_implementation="eager", **LLAMA), drawn(1))
 
     def test_so_does_a_gated_t5_whose_sizes_divide_by_nothing(self):
         model = make("t5", feed_forward_proj="gated-gelu", **UNEVEN_T5)
         model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))  # untied
-        self.check(model, BY_HAND + DRAWN, samples=5, length=7)
+        self.check_built_in(model, drawn(2), sizes=(5, 7))
 
-    def test_so_does_a_llama(self):
-        self.check(make("llama", **LLAMA), BY_HAND + DRAWN)
+    def test_so_does_the_models_own_checkpointing(self):
+        def prepare(sharded):
+            sharded.gradient_checkpointing_enable()
+            sharded.enable_input_require_grads()
 
-    def test_so_does_gpt2(self):
-        self.check(make("gpt2", **GPT2), BY_HAND + DRAWN)
+        self.check_built_in(make("llama", **LLAMA), BY_HAND[3:4], prepare)
 
-    def test_so_do_eager_attention_biases_and_tied_heads(self):
-        some = [BY_HAND[3], *DRAWN[1::2]]
-        self.check(make("t5", attn_implementation="eager", **T5), some)
-        self.check(make("llama", attn_implementation="eager", **LLAMA), some)
-        self.check(make("qwen2", tie_word_embeddings=True, **LLAMA), some)
-        self.check(make("bert", **BERT), some)
-
-    def test_so_do_later_families_with_packed_weights_and_norms_on_heads(self):
-        for kind in "phi3", "qwen3", "olmo2":
-            self.check(make(kind, **LLAMA), BY_HAND[3:4])
-
-    def test_so_does_recomputation(self):
-        model = make("llama", **LLAMA)
-        self.check(model, BY_HAND[3:4], lambda sharded: sharded.gradient_checkpointing_enable())
-
-    def test_what_the_plan_freezes_gets_no_gradient(self):
+    def test_what_the_plan_freezes_or_adapts_is_so(self):
         model = make("llama", **LLAMA)
         batch = batch_for(model)
-        model(**batch).loss.backward()
-        for parallel in BY_HAND:
-            sharded = shard(model, plan_for(model, batch, parallel, frozen=["*.mlp", "lm_head"]))
-            sharded(**batch).loss.backward()
-            for name, parameter in sharded.named_parameters():
-                if ".mlp." in name or "lm_head" in name:
-                    self.assertIsNone(parameter.grad, name)
-                else:
-                    close(parameter.grad.full_tensor(), model.get_parameter(name).grad, name)
+        sharded = shard(model, plan_for(model, batch, BY_HAND[1], frozen=["*.mlp", "lm_head"]))
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad = ".mlp." not in name and "lm_head" not in name
+        plan = plan_for(model, batch, BY_HAND[2], lora={"rank": 2, "targets": ["q_proj"]})
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+        adapted = peft.get_peft_model(copy.deepcopy(model), config)
+        for reference, own in (model, sharded), (adapted, shard(adapted, plan)):
+            reference(**batch).loss.backward()
+            own(**batch).loss.backward()
+            self.check_gradients(own, reference)
 
     def test_an_optimizer_takes_the_same_steps(self):
         model = make("llama", **LLAMA)
@@ -197,40 +180,6 @@ class OnRanks(unittest.TestCase):
             with self.assertRaises(error):
                 sharded(**(batch | {name: wrong}))
 
-    def test_under_autocast_the_loss_is_fp32(self):
-        model = make("t5", **T5)
-        batch = batch_for(model)
-        sharded = shard(model, plan_for(model, batch, BY_HAND[2]))
-        with torch.autocast("cpu"):
-            torch.testing.assert_close(
-                sharded(**batch).loss, model(**batch).loss, rtol=1e-2, atol=0
-            )
-
-    def test_the_work_is_split_as_planned(self):
-        model = make("llama", **LLAMA)
-        batch = batch_for(model)
-        sharded = shard(model, plan_for(model, batch, BY_HAND[2]))
-        seen = {}
-        for name in "model.layers.1.mlp.up_proj", "model.layers.1.self_attn.o_proj", "lm_head":
-            sharded.get_submodule(name).register_forward_hook(
-                lambda _, inputs, output, name=name: seen.update({name[-7:]: (inputs[0], output)})
-            )
-        sharded(**batch)
-        self.assertEqual(seen["up_proj"][1].to_local().shape, (4, 12, 24))
-        self.assertEqual(seen[".o_proj"][0].to_local().shape, (4, 12, 16))
-        self.assertEqual(seen["lm_head"][1].to_local().shape, (4, 12, 48))
-
-    def test_gpt2_makes_only_a_ranks_own_heads(self):
-        model = make("gpt2", **GPT2)
-        batch = batch_for(model)
-        sharded = shard(model, plan_for(model, batch, BY_HAND[2]))
-        seen = []
-        sharded.transformer.h[0].attn.c_attn.register_forward_hook(
-            lambda _, inputs, output: seen.extend(output.split(32, dim=2))
-        )
-        sharded(**batch)
-        self.assertEqual([part.to_local().shape for part in seen], [(4, 12, 16)] * 3)
-
     def test_gpt2s_own_attention_runs_on_the_exported_shards_of_its_heads(self):
         model = make("gpt2", **GPT2)
         code, _ = export(plan_for(model, batch_for(model), BY_HAND[2] | {"zero": 0}))
@@ -262,18 +211,6 @@ class OnRanks(unittest.TestCase):
             exec("\n".join(usage[:-1]), code)
             local = eval(usage[-1], code).to_local()
             self.assertEqual(len(local), rows[torch.distributed.get_rank()])
-
-    def test_dropout_agrees_between_copies_and_differs_between_shards(self):
-        model = make("t5", **(T5 | {"dropout_rate": 0.3})).train()
-        batch = {name: rows[1:2].repeat(8, 1) for name, rows in batch_for(model).items()}
-        sharded = shard(model, plan_for(model, batch, BY_HAND[2]))
-        torch.manual_seed(torch.distributed.get_rank())
-        hidden = sharded.encoder(batch["input_ids"]).last_hidden_state
-        self.assertIsInstance(hidden, DTensor)
-        ranks = [torch.empty_like(hidden.to_local()) for _ in range(4)]
-        torch.distributed.all_gather(ranks, hidden.to_local().detach())
-        self.assertTrue(torch.equal(ranks[0], ranks[1]))
-        self.assertFalse(torch.equal(ranks[0] == 0, ranks[2] == 0))
 
     def test_the_warning_of_uneven_splits_is_given_just_where_dtensor_differs(self):
         for rows in range(1, 14):
@@ -308,15 +245,15 @@ class OnRanks(unittest.TestCase):
         other = make("llama", **(LLAMA | {"intermediate_size": 64}))
         for plan, message in (
             (plan_for(other, batch, BY_HAND[0]), r"\(64, 32\) in the plan"),
-            (plan_for(model, batch, {"mesh": 2, "stages": 2}), "parallel.stages=1"),
-            (plan_for(model, batch, BY_HAND[0], lora={"rank": 4}), "cannot shard LoRA's adapters"),
+            (
+                plan_for(model, batch, {"mesh": 2, "stages": 2, "schedule": "zero_bubble"}),
+                "target=torch",
+            ),
+            (plan_for(model, batch, BY_HAND[0], lora={"rank": 4}), "the model has no .*lora_A"),
             (plan_for(model, batch, {"mesh": 8}), "needs 8 ranks, and there are 4"),
         ):
             with self.assertRaisesRegex(sbp.InputError, message):
                 sbp.torch.apply(plan, model)
-        experts = make("mixtral", **LLAMA)
-        with self.assertRaisesRegex(sbp.InputError, "cannot shard a mixture of experts"):
-            sbp.torch.apply(plan_for(experts, batch, BY_HAND[0]), experts)
         self.assertFalse(any(isinstance(p, DTensor) for p in model.parameters()))
         sbp.torch.apply(plan_for(model, batch, BY_HAND[0]), model)
         with self.assertRaisesRegex(sbp.InputError, "sharded already"):

@@ -10,9 +10,12 @@ class Torch(unittest.TestCase):
     def run_on_four_gloo_ranks(self, path):
         with tempfile.TemporaryDirectory() as folder:
             names = {"WORLD_SIZE": "4", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+            names |= {"MASTER_ADDR": "127.0.0.1"}  # which accelerate asks for, and does not use
             names |= {**os.environ, "SBP_TEST_STORE": f"file://{folder}/store"}
             program = [sys.executable, "-Wignore", Path(__file__).parent / path]
-            ranks = [subprocess.Popen(program, env=names | {"RANK": str(r)}) for r in range(4)]
+            ranks = [
+                subprocess.Popen(program, env=names | {"RANK": r, "LOCAL_RANK": r}) for r in "0123"
+            ]
             for rank in ranks:
                 self.addCleanup(rank.kill)
             self.assertEqual([rank.wait(1200) for rank in ranks], [0] * 4)

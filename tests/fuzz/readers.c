@@ -346,6 +346,7 @@ static const reader readers[] = {
     {.name = "onnx", .file = "model.onnx", .read = read_model},
     {.name = "graphdef", .file = "model.pbtxt", .read = read_model},
     {.name = "openvino", .file = "model.xml", .read = read_model},
+    {.name = "module", .file = "model.sbp-module", .read = read_model},
     {.name = "log", .file = "run.log", .read = read_log},
     {.name = "saved_plan", .file = "plan.json", .read = read_saved_plan},
     {.name = "plan", .file = "plan.json", .read = read_plan_to_run},

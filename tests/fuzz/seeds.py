@@ -205,6 +205,7 @@ READERS = {  # its inputs, and the words of its dictionary
     ),
     "graphdef": ([*graphdefs(), *tested(".pbtxt")], literals("models/import/graphdef/*.c")),
     "openvino": ([*openvino_models(), *tested(".xml")], literals("models/import/openvino/*.c")),
+    "module": (read("tests/data/*.sbp-module"), literals("models/import/torch/*.c")),
     "log": (read("tests/data/logs/**/*.log") + tested(".log"), literals("diagnose/logs/**/*.c")),
     "saved_plan": (PLANS, PLAN_WORDS),
     "plan": (PLANS, PLAN_WORDS),

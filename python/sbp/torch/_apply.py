@@ -129,7 +129,9 @@ def _install(model: Any, executor: Executor) -> None:
         return iter([*own, others] if has_gradients and recurse and others is not None else own)
 
     untraced = torch.compiler.disable(forward, recursive=False)
-    model.forward = functools.wraps(model.forward)(lambda *args, **kwargs: untraced(*args, **kwargs))
+    model.forward = functools.wraps(model.forward)(
+        lambda *args, **kwargs: untraced(*args, **kwargs)
+    )
     if executor.ranks.stages > 1:
         model.parameters = parameters
     _applied[model] = weakref.ref(trainer)

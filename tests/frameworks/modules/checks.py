@@ -10,7 +10,8 @@ import sbp.torch
 import torch
 from torch.distributed.tensor import DTensor
 
-SEEDS = int(os.environ.get("SBP_TEST_SEEDS", "2"))
+SEEDS = max(1, int(os.environ.get("SBP_TEST_SEEDS", "20")) // 4)  # a plan takes a second or two
+STRIDE = int(os.environ.get("SBP_TEST_STRIDE", "1"))
 AUTO = {"mesh": "2x2"}
 
 
@@ -66,10 +67,12 @@ class OnRanks(unittest.TestCase):
         reference = copy.deepcopy(model)
         expected = loss_of(reference, inputs)
         expected.backward()
-        for parallel in parallels:
+        rank, plans = torch.distributed.get_rank(), [None] * 4
+        own = [plan_of(model, inputs, parallel, **settings) for parallel in parallels[rank::4]]
+        torch.distributed.all_gather_object(plans, own)
+        for index, parallel in enumerate(parallels):
             with self.subTest(type(model).__name__, **parallel):
-                plan = plan_of(model, inputs, parallel, **settings)
-                sharded = shard(model, plan)
+                sharded = shard(model, plans[index % 4][index // 4])
                 with warnings.catch_warnings():
                     warnings.filterwarnings("error", "this call has other ops")
                     loss = loss_of(sharded, inputs)

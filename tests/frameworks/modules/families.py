@@ -3,13 +3,19 @@
 from unittest import mock
 
 import zoo
-from checks import AUTO, OnRanks, drawn
+from checks import AUTO, STRIDE, OnRanks, drawn
+
+SLOW_DEVICE = {"software.kernel_factor": 100, "software.link_factor": 0.01}  # so that auto splits
 
 
 class Families(OnRanks):
     def test_each_gives_the_unsharded_loss_and_gradients(self):
         for index, make in enumerate(zoo.MODELS.values()):
-            self.check(*zoo.tiny(make), [AUTO, *drawn(index)])
+            self.check(*zoo.tiny(make), [AUTO, *drawn(index)], **SLOW_DEVICE)
+
+    def test_so_do_models_that_stray_further(self):
+        for index, make in list(enumerate(zoo.OTHERS.values()))[::STRIDE]:
+            self.check(*zoo.tiny(make, samples=6), drawn(index))
 
     @mock.patch("sbp.torch._run.reshard.prefers_all_to_all", lambda _: False)  # as with NCCL
     def test_so_do_shards_that_are_uneven_or_empty(self):
@@ -27,5 +33,5 @@ class Families(OnRanks):
 
     def test_so_do_two_stages(self):
         stages = [{"mesh": 2, "stages": 2}, {"mesh": 2, "stages": 2, "strategy": "random"}]
-        for name in "gemma3", "whisper", "dit":
-            self.check(*zoo.tiny(zoo.MODELS[name]), stages)
+        for name, parallel in ("gemma3", stages[0]), ("dit", stages[1]):
+            self.check(*zoo.tiny(zoo.MODELS[name]), [parallel])

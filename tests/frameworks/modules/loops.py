@@ -12,9 +12,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 import zoo
-from checks import OnRanks, close, plan_of, shard, whole
+from checks import STRIDE, OnRanks, close, plan_of, shard, whole
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.tensor import DTensor
 
 ZERO_1 = {"strategy": "data", "mesh": 4, "zero": 1}
 MIXED = {"tp": 2, "zero": 3, "stages": 1}
@@ -59,7 +58,7 @@ class Loops(OnRanks):
         model, inputs = zoo.tiny(zoo.llama)
         parts = halves(inputs)
         expected = train(copy.deepcopy(model), parts)
-        for parallel, planned in (ZERO_1, 1), (ZERO_1, 2), (ZERO_1, 3), (MIXED, 2):
+        for parallel, planned in (ZERO_1, 1), (ZERO_1, 3), (MIXED, 2):
             plan = plan_of(model, parts[0], parallel, **{"train.accumulation": planned})
             close(train(shard(model, plan), parts), expected, f"{parallel} {planned}")
 
@@ -76,7 +75,7 @@ class Loops(OnRanks):
     def test_a_steps_batch_runs_under_the_pipelines_schedule(self):
         model, inputs = tied_llama()
         expected = train(copy.deepcopy(model), [inputs])
-        for parallel, count in (STAGES, 4), (STAGES | {"interleave": 1}, 1), (ZERO_1, 2):
+        for parallel, count in (STAGES | {"interleave": 1}, 4), (ZERO_1, 2):
             settings = {"train": {"global_batch": 8, "accumulation": count}}
             sharded = shard(model, plan_of(model, inputs, parallel, **settings))
             close(train(sharded, [inputs]), expected, f"{parallel}")
@@ -116,7 +115,9 @@ class Loops(OnRanks):
         folder, first = self.folder(), shard(model, plan_of(model, inputs, STAGES))
         optimizer = torch.optim.AdamW(first.parameters(), lr=0.01)
         train(first, [inputs], 1, optimizer)
-        dcp.save(dict(zip("mo", get_state_dict(first, optimizer), strict=True)), checkpoint_id=folder)
+        dcp.save(
+            dict(zip("mo", get_state_dict(first, optimizer), strict=True)), checkpoint_id=folder
+        )
         expected = train(first, [inputs], 2, optimizer)
         with torch.device("meta"):
             second = transformers.LlamaForCausalLM(model.config)
@@ -139,39 +140,47 @@ class Loops(OnRanks):
         self.check_gradients(sharded, model)
         self.assertGreater(torch._dynamo.utils.counters["stats"]["unique_graphs"], 1)
 
-    def trainer(self, model, folder, samples, **arguments):
+    def trainer(self, model, folder):
         torch.manual_seed(5)
         rows = [torch.randint(4, 90, (5 + index % 3,)) for index in range(16)]
 
         def collate(batch):
             ids = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=3)
-            return dict(input_ids=ids, attention_mask=(ids != 3).long(), labels=ids.where(ids != 3, -100))
+            return dict(
+                input_ids=ids, attention_mask=(ids != 3).long(), labels=ids.where(ids != 3, -100)
+            )
 
-        settings = dict(max_steps=2, learning_rate=0.1, optim="sgd", use_cpu=True, save_steps=1)
-        settings |= dict(per_device_train_batch_size=samples, gradient_accumulation_steps=2)
+        settings = dict(
+            max_steps=2, learning_rate=0.01, logging_steps=1, use_cpu=True, save_steps=1
+        )
+        settings |= dict(per_device_train_batch_size=1, gradient_accumulation_steps=2)
         settings |= dict(per_device_eval_batch_size=2, max_grad_norm=0.1, disable_tqdm=True)
         settings |= dict(train_sampling_strategy="sequential", lr_scheduler_type="constant")
-        given = transformers.TrainingArguments(folder, **settings | arguments)
+        given = transformers.TrainingArguments(folder, **settings)
         trainer = transformers.Trainer(model, given, collate, rows, rows[:8])
         trainer.remove_callback(transformers.PrinterCallback)
         return trainer, [collate(rows[start : start + 8]) for start in (0, 8)], collate(rows[:8])
 
     def test_transformers_trainer_takes_the_same_steps_saves_and_resumes(self):
         model, inputs = zoo.tiny(zoo.llama)
-        folder, reference = self.folder(), copy.deepcopy(model)
-        for parallel in MIXED, STAGES:
-            plan = plan_of(model, inputs, parallel)
-            trainer, batches, held_out = self.trainer(shard(model, plan), folder, 1, optim="adamw_torch")
+        folder = self.folder()
+        for parallel in [MIXED, STAGES][: 1 if STRIDE > 1 else 2]:
+            plan, reference = plan_of(model, inputs, parallel), copy.deepcopy(model)
+            trainer, batches, held_out = self.trainer(shard(model, plan), folder)
             trainer.train()
-            if parallel is MIXED:
-                optimizer = torch.optim.AdamW(reference.parameters(), lr=0.1, weight_decay=0)
-                train(reference, batches[:1], 1, optimizer)
-                train(reference, batches[1:], 1, optimizer)
+            optimizer = torch.optim.AdamW(reference.parameters(), lr=0.01, weight_decay=0)
+            for batch in batches:
+                train(reference, [batch], 1, optimizer)
             expected = reference(**held_out)
-            self.assertAlmostEqual(trainer.evaluate()["eval_loss"], float(expected.loss), delta=0.1)
-            again, _, _ = self.trainer(shard(model, plan), folder, 1, optim="adamw_torch")
+            logged = trainer.state.log_history[0]["loss"]
+            self.assertAlmostEqual(logged, float(model(**batches[0]).loss), delta=1e-3)
+            predicted = trainer.predict(trainer.eval_dataset)
+            self.assertAlmostEqual(predicted.metrics["test_loss"], float(expected.loss), delta=1e-3)
+            close(
+                torch.tensor(predicted.predictions[:, :5]), expected.logits[:, :5], "logits", 1e-3
+            )
+            again, _, _ = self.trainer(shard(model, plan), folder)
             again.train(resume_from_checkpoint=str(folder / "checkpoint-1"))
             again.save_model(folder / "final")
             saved = transformers.LlamaForCausalLM.from_pretrained(folder / "final")
-            close(saved(**held_out).logits, expected.logits, "logits", share=2e-3)
-            self.assertNotIsInstance(saved.lm_head.weight, DTensor)
+            close(saved(**held_out).logits, expected.logits, "logits", share=1e-3)

@@ -114,6 +114,47 @@ MODELS = {
     "llava": llava,
     "dit": dit,
 }
+
+
+def gemma3_with_images(_, samples):
+    """Its mask is made with torch.vmap."""
+    vision = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=1)
+    vision |= dict(num_attention_heads=2, image_size=16, patch_size=4)
+    parts = dict(text_config=GROUPED | WINDOWS, vision_config=vision)
+    config = hf.Gemma3Config(**parts, mm_tokens_per_image=4, image_token_index=95)
+    inputs = text(config.text_config, samples, 12)
+    inputs["input_ids"][:, 1:5] = 95
+    inputs["token_type_ids"] = (inputs["input_ids"] == 95).long()
+    inputs["pixel_values"] = torch.randn(samples, 3, 16, 16)
+    return hf.Gemma3ForConditionalGeneration(config), inputs
+
+
+def unet(_, samples):
+    blocks = dict(down_block_types=("DownBlock2D", "AttnDownBlock2D"), layers_per_block=1)
+    blocks |= dict(up_block_types=("AttnUpBlock2D", "UpBlock2D"), block_out_channels=(8, 16))
+    inputs = {"sample": torch.randn(samples, 3, 8, 8), "timestep": torch.randint(100, (samples,))}
+    return diffusers.UNet2DModel(sample_size=8, norm_num_groups=2, **blocks), inputs
+
+
+def clip(_, samples):
+    """Its loss compares the samples with each other."""
+    parts = dict(text_config=TINY | dict(eos_token_id=2), projection_dim=8)
+    config = hf.CLIPConfig(vision_config=TINY | dict(image_size=8, patch_size=4), **parts)
+    inputs = {"input_ids": torch.randint(90, (samples, 7)), "return_loss": True}
+    return hf.CLIPModel(config), inputs | {"pixel_values": torch.randn(samples, 3, 8, 8)}
+
+
+EXPERTS = GROUPED | IDS | dict(num_local_experts=4, num_experts_per_tok=2, head_dim=8)
+OTHERS = {  # only tiny
+    "gpt_oss": causal("gpt_oss", EXPERTS | dict(sliding_window=4), {}, padded=True),
+    "llama4": causal("llama4_text", EXPERTS | dict(intermediate_size_mlp=48), {}),
+    "bloom": causal("bloom", dict(vocab_size=96, hidden_size=32, n_layer=1, n_head=4), {}),
+    "unet": unet,
+    "clip": clip,
+    "gemma3_with_images": gemma3_with_images,
+    "mamba": causal("mamba", dict(vocab_size=96, hidden_size=16, num_hidden_layers=1), {}),
+    "balanced": causal("mixtral", EXPERTS | dict(output_router_logits=True), {}, padded=True),
+}
 llama = causal("llama", GROUPED | dict(pad_token_id=3), LLAMA_8B, padded=True)
 
 

@@ -221,7 +221,9 @@ def capture(
         exported = export(model, forward, call, dtypes)
         t = Translator(exported.wholes, find_layers(model))
         sources = _sources(t, exported.program, model, call)
-        tensors = iter(t.walk(exported.program.graph_module, sources, lambda i, x: t.update(sources[i], x)))
+        tensors = iter(
+            t.walk(exported.program.graph_module, sources, lambda i, x: t.update(sources[i], x))
+        )
         leaves = [next(tensors) if x is torch.Tensor else x for x in exported.returned.leaves]
         returned = exported.returned.like(leaves)
         captured = _complete(t, type(model).__name__, returned, call.samples, uses_all)

@@ -33,7 +33,15 @@ class Mapped:
         if is_lost or getattr(out, "ndim", 1):
             return self.lost
         if type in ("aten.new_ones", "aten.new_zeros"):
-            return g.shaped((), out.dtype, aten.full.default, (), type == "aten.new_ones", dtype=out.dtype, device="cpu")
+            return g.shaped(
+                (),
+                out.dtype,
+                aten.full.default,
+                (),
+                type == "aten.new_ones",
+                dtype=out.dtype,
+                device="cpu",
+            )
         if type == "_add_batch_dim":
             made = reshape(g, args[0], (args[0].elements,) + (1,) * (args[2] - 1))
             made = g.call(aten.alias.default, made)  # so that the unmapped one stays apart

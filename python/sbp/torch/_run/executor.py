@@ -151,9 +151,7 @@ class Executor:
         frame.run(program.chunks[0][UPDATE])
         self._stored |= {own.node.name: frame.wanted[own.stored] for own in held if own.master >= 0}  # type: ignore[misc, unused-ignore]
 
-    def _frame(
-        self, program: Program, call: Call, seeds: tuple[int, bool], backend: Any
-    ) -> Frame:
+    def _frame(self, program: Program, call: Call, seeds: tuple[int, bool], backend: Any) -> Frame:
         inputs = dict(zip(call.names, call.leaves, strict=True))
 
         def source(node: Node) -> Any:

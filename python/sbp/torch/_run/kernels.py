@@ -15,7 +15,9 @@ from .site import Site
 
 Tensor = torch.Tensor
 _PARTS = 16  # in which the loss takes the logits to fp32
-_TAKE_ANY_STRIDES = {f"aten.{name}" for name in "linear matmul permute slice cat sum mean detach einsum".split()}
+_TAKE_ANY_STRIDES = {
+    f"aten.{name}" for name in "linear matmul permute slice cat sum mean detach einsum".split()
+}
 
 
 def _as_exported(site: Site, *operands: Tensor) -> Any:
@@ -41,7 +43,9 @@ def _fused(site: Site, *operands: Tensor) -> Any:
         if (key := (side, region)) not in site.masks:
             site.masks[key] = site.prelude.part(side, region)
         sides.append(site.masks[key])
-    return (_compiled(node.function, site.backend) if site.backend else node.function)(*operands, *sides)
+    return (_compiled(node.function, site.backend) if site.backend else node.function)(
+        *operands, *sides
+    )
 
 
 def _normalize(x: Tensor, gain: Any, epsilon: float, offset: float) -> Tensor:
