@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Plans public models at full size as PyTorch modules on the meta device, and beside their builders.
+"""Plans public models at full size as modules on the meta device, and beside their builders.
 
 usage: torch_planning.py [MODEL ...]    with PyTorch, transformers, diffusers and the package sbp
 """

@@ -27,7 +27,7 @@ void sbp_plan_write_report(FILE *out, const sbp_plan *plan, sbp_arena *scratch);
 sbp_status sbp_plan_read_heading(sbp_plan_input *out, const sbp_value *root, sbp_arena *scratch,
                                  sbp_error *err);
 
-/* Checks it against the tensor and the mesh. */
+/* members.c. Checks it against the tensor and the mesh. */
 sbp_status sbp_plan_read_layout(sbp_layout *out, const sbp_value *value, const sbp_shape *shape,
                                 const sbp_mesh *mesh, sbp_arena *scratch, sbp_error *err);
 

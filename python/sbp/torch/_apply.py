@@ -77,8 +77,8 @@ def _departures(plan: SavedPlan, model: Any, planned: dict[str, Planned]) -> Ite
     for name, own in planned.items():
         if own.is_frozen and model.get_parameter(name).dtype != own.dtype:
             yield (
-                f"frozen weights such as {name} keep their type beside a copy in {own.dtype}, which "
-                "the plan does not count; load the model in that type"
+                f"frozen weights such as {name} keep their type beside a copy in {own.dtype}, "
+                "which the plan does not count; load the model in that type"
             )
             break
 

@@ -38,11 +38,10 @@ class Saving:
 
     def _shard_given(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for name, first in self._first_names.items():
-            value, parameter = state.get(prefix + name), self.parameters.get(first)
-            if type(value) in (torch.Tensor, torch.nn.Parameter) and value.shape == parameter.shape:  # type: ignore[union-attr, unused-ignore]
-                state[prefix + name] = self.parameters.sharded(
-                    first, value.detach(), parameter.dtype
-                )  # type: ignore[union-attr, unused-ignore]
+            value: Any = state.get(prefix + name)
+            own = self.parameters.get(first)
+            if type(value) in (torch.Tensor, torch.nn.Parameter) and value.shape == own.shape:
+                state[prefix + name] = self.parameters.sharded(first, value.detach(), own.dtype)
 
     def _save_pretrained(self, save: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("state_dict") is not None:
@@ -102,7 +101,8 @@ class Saving:
 
 
 def _is_this_ranks(tensor: DTensor) -> bool:
-    return getattr(tensor.device_mesh, "_rank", dist.get_rank()) == dist.get_rank()
+    rank: int = dist.get_rank()
+    return getattr(tensor.device_mesh, "_rank", rank) == rank
 
 
 def _on_host(value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
@@ -16,8 +17,6 @@ from .._errors import InputError
 from ._capture.export import Call
 from ._run.executor import Executor
 from ._saving import Saving
-
-Tensor = torch.Tensor
 
 
 def _gather_rows(rows: Tensor, counts: list[int], group: Any) -> Tensor:

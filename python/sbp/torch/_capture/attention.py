@@ -10,7 +10,8 @@ from .shapes import expand, reshape, transpose
 def _unrepeated(x: Node) -> Node:
     if x.type != "aten.reshape" or x.args[0].type != "aten.expand":
         return x
-    copies, source = x.args[0], x.args[0].args[0]
+    copies: Node = x.args[0]
+    source: Node = copies.args[0]
     is_repeat = copies.dims == 5 and source.shape == (*copies.shape[:2], 1, *copies.shape[3:])
     if not is_repeat or x.shape != (copies.shape[0], x.shape[1], *copies.shape[3:]):
         return x

@@ -22,7 +22,7 @@ from .translate import Translator
 
 
 def uncut(output: Node) -> Node:
-    """A model that returns a list of its samples would otherwise keep the plan from splitting them."""
+    """A list of samples, if returned, would otherwise keep the plan from splitting them."""
     cut = output.args[0] if output.type == "aten.reshape" else output
     is_sample = cut.type == "aten.slice" and cut.args[1] == -cut.dims and cut.args[0].kind == "op"
     return cut.args[0] if is_sample and cut.dims > 1 else output

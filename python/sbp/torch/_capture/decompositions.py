@@ -4,8 +4,7 @@ over the samples."""
 from typing import Any
 
 import torch
-
-Tensor = torch.Tensor
+from torch import Tensor
 
 
 def nll_loss(

@@ -39,8 +39,8 @@ class Call:
         for name, leaf in zip(names, leaves, strict=True):
             if not isinstance(leaf, (torch.Tensor, *PLAIN)):
                 raise InputError(
-                    f"the input {name} is a {type(leaf).__name__}; give tensors, numbers, text, and "
-                    "lists or dicts of those. generate() and caches are not supported"
+                    f"the input {name} is a {type(leaf).__name__}; give tensors, numbers, text, "
+                    "and lists or dicts of those. generate() and caches are not supported"
                 )
         return Call(leaves, spec, names)
 
@@ -188,7 +188,8 @@ class _Root(torch.nn.Module):
         super().__init__()
         self.add_module(ROOT, model)
         returned: list[Any] = []
-        self.returned = lambda: returned  # export would restore an attribute
+        # Export would restore an attribute.
+        self.returned: Callable[[], list[Call]] = lambda: returned
 
         def run(tensors: Sequence[torch.Tensor]) -> Any:
             rest = iter(tensors)

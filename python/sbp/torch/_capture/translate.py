@@ -13,13 +13,17 @@ from .aliases import Values, writes
 from .export import ROOT, Whole
 from .graph import Graph, Node, Place, aten, named_arguments, nodes_in, on_meta, substitute, type_of
 from .rewrites import ANYWHERE, IN_THE_BODY
-from .shapes import cast, reshape
+from .shapes import reshape
 from .vmap import Mapped
 
 # The library has a rule for these, though PyTorch could take them apart.
-_KEPT = """einsum dropout detach group_norm topk sort argsort gather scatter scatter_add cumsum
-cumprod index_select amax amin max min argmax argmin any all logsumexp prod var std flip roll pad
-linalg_vector_norm constant_pad_nd tril triu view_as_complex""".split()
+_KEPT = {
+    *("einsum", "dropout", "detach", "group_norm", "view_as_complex"),
+    *("topk", "sort", "argsort", "gather", "scatter", "scatter_add", "index_select"),
+    *("cumsum", "cumprod", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all"),
+    *("logsumexp", "prod", "var", "std", "linalg_vector_norm"),
+    *("flip", "roll", "pad", "constant_pad_nd", "tril", "triu"),
+}
 _CHECKS = {"aten._assert_scalar", "aten._assert_async"}
 _IGNORED = {"aten._assert_tensor_metadata", "aten.sym_constrain_range_for_size"}
 
@@ -170,7 +174,7 @@ class Translator:
             made.type = type or made.type
             return reshape(self.g, made, out.shape)
         nodes: list[Node] = []
-        for index, (own, wanted) in enumerate(zip(results, out, strict=True)):
+        for index, own in enumerate(results):
             made = self.g.shaped(own.shape, own.dtype, _item(op, index), *args, **kwargs)
             made.type = type or type_of(op)
             made.attributes = {"op": op, "first": nodes[0] if nodes else made}

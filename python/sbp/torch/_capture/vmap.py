@@ -29,8 +29,9 @@ class Mapped:
         if type == "_remove_batch_dim" and is_lost:
             g.refuse("sbp follows torch.vmap only where it makes a mask; use batched ops")
         if type == "_remove_batch_dim":
-            return self._leave(*args, out.ndim - 1)
-        if is_lost or getattr(out, "ndim", 1):
+            mapped, level, size, place = args
+            return self._leave(mapped, level, size, place, out.ndim - 1)
+        if is_lost or getattr(out, "ndim", None) != 0:
             return self.lost
         if type in ("aten.new_ones", "aten.new_zeros"):
             return g.shaped(

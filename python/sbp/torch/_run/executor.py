@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
@@ -21,8 +22,6 @@ from .parameters import Parameters
 from .program import DRAIN, UPDATE, Program
 from .programs import Programs
 from .ranks import BROADCAST, placements_of
-
-Tensor = torch.Tensor
 
 
 class _Pass(torch.autograd.Function):

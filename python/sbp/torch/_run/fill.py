@@ -1,6 +1,7 @@
 """Gives a model on the meta device its first values, by its own initialisers. One layer is whole at
 a time, and then what lies outside the layers."""
 
+import math
 import warnings
 from typing import Any
 
@@ -14,7 +15,7 @@ from .parameters import Parameters
 
 def _unset(tensor: torch.Tensor) -> float:
     if tensor.is_floating_point():
-        return torch.nan
+        return math.nan
     return torch.iinfo(tensor.dtype).max if tensor.dtype != torch.bool else 0
 
 

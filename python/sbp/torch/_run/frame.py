@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from .._capture.graph import Node
 from .._capture.prelude import Prelude, Region
@@ -18,8 +19,6 @@ from .routing import Routing
 from .site import Site
 from .sums import Sums
 from .tape import Tape
-
-Tensor = torch.Tensor
 
 
 @contextmanager

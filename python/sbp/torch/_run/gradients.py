@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from .parameters import Parameters
 from .program import Program
 from .ranks import BROADCAST, extents
 from .sums import Sums
-
-Tensor = torch.Tensor
 
 
 class Gradients:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from .._capture.graph import substitute
@@ -13,10 +14,10 @@ from .attention import attend
 from .ranks import extents
 from .site import Site
 
-Tensor = torch.Tensor
 _PARTS = 16  # in which the loss takes the logits to fp32
 _TAKE_ANY_STRIDES = {
-    f"aten.{name}" for name in "linear matmul permute slice cat sum mean detach einsum".split()
+    f"aten.{name}"
+    for name in ["linear", "matmul", "permute", "slice", "cat", "sum", "mean", "detach", "einsum"]
 }
 
 

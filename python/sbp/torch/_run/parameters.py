@@ -68,11 +68,19 @@ def match(data: dict[str, Any], model: torch.nn.Module, dtype: Any) -> dict[str,
                 f"{known[0]} is {tuple(entry['shape'])} in the plan and {shape} here; {_STALE}"
             )
         entry = {"gradient": entry["layout"], "state": entry["layout"]} | entry
-        layouts = (parse(entry[station]) for station in ("layout", "gradient", "state"))
+        layout, gradient, state = (parse(entry[key]) for key in ("layout", "gradient", "state"))
         is_frozen = entry.get("frozen", False) or not parameter.requires_grad
         own_type = dtype if dtype and parameter.dtype != torch.float64 else parameter.dtype
         matched[names[0]] = Planned(
-            names, entry, shape, *layouts, sorted(stages[known[0]]), own_type, is_frozen
+            names,
+            entry,
+            shape,
+            layout,
+            gradient,
+            state,
+            sorted(stages[known[0]]),
+            own_type,
+            is_frozen,
         )
     if left:
         raise InputError(f"the model has no {next(iter(left))}; {_STALE}")

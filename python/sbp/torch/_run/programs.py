@@ -1,4 +1,4 @@
-"""The program for each kind of call: it traces the model, and has the library lay the plan on it."""
+"""The program for each kind of call: the model's trace, with the plan laid on it."""
 
 import json
 import warnings
@@ -44,7 +44,8 @@ class Programs:
 
     def _settings(self) -> dict[str, Any]:
         """The rates decide only what the plan leaves open."""
-        cluster, ranks = self.data.get("cluster", {}), self.parameters.ranks
+        cluster: dict[str, Any] = self.data.get("cluster", {})
+        ranks = self.parameters.ranks
         device = cluster.get("device", "custom")
         if device in ("custom", "gpu"):
             device = "cpu" if ranks.device.type == "cpu" else "h100"

@@ -1,4 +1,4 @@
-"""One step of a route. A rank owes each peer the overlap of its old shard with the peer's new one."""
+"""One step of a route. A rank owes each peer what its old shard has of the peer's new one."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -17,7 +17,7 @@ class Routing:
     def __init__(
         self, choices: torch.Tensor, shape: tuple[int, ...], layout: Layout, axes: int, ranks: Ranks
     ) -> None:
-        """`shape` is the gates'. Along `axes` rows travel, so the ranks there share their choices."""
+        """`shape` is the gates'. Rows travel along `axes`, so those ranks share their choices."""
         tokens = shape[:-1]
         region = ranks.region(tokens, layout)
         places = torch.zeros((), dtype=torch.int64, device=choices.device)

@@ -5,10 +5,9 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .program import Program
-
-Tensor = torch.Tensor
 
 
 class Sums:

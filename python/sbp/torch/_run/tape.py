@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
-
-Tensor = torch.Tensor
 
 
 class _Enter(torch.autograd.Function):
@@ -37,7 +36,8 @@ def _span(tensor: Tensor) -> int:
 def _lies_in(part: Tensor, whole: Tensor) -> bool:
     offset = part.storage_offset() - whole.storage_offset()
     is_alias = part.untyped_storage()._cdata == whole.untyped_storage()._cdata
-    return is_alias and part.dtype == whole.dtype and 0 <= offset <= whole.numel() - _span(part)
+    is_inside = 0 <= offset <= whole.numel() - _span(part)
+    return bool(is_alias and part.dtype == whole.dtype and is_inside)
 
 
 class Tape:
@@ -99,4 +99,4 @@ class Tape:
         if not flowing:
             return [None] * len(self.inputs)
         edges, given = zip(*flowing, strict=True)
-        return torch.autograd.grad(edges, self.inputs, given, allow_unused=True)
+        return list(torch.autograd.grad(edges, self.inputs, given, allow_unused=True))
