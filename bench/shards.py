@@ -48,7 +48,7 @@ def measure(args: argparse.Namespace, folder: Path, count: int) -> dict[str, flo
     if args.tokenizer:
         flags += [f"--set=data.tokenizer='{args.tokenizer}'", "--set=model.vocab_size=32128"]
     timed = "/usr/bin/time", "--format=resident %M", args.sbp
-    config = ROOT / "bench/configs/t5_bench.yaml"
+    config = ROOT / "bench/t5_bench.yaml"
     start = time.time()
     done = run("mpirun", "-n", "2", *timed, "train", config, "--no-save", "--metrics=-", *flags)
     if f"data: {count:,} files" not in done.stderr:

@@ -19,7 +19,7 @@ from pytorch_models import build_model, random_batch
 from torch.distributed.fsdp import fully_shard
 
 ROUNDS, WARM_UP = 15, 2
-CONFIGS = [Path(__file__).parent / f"configs/{name}_bench.yaml" for name in ("llama", "moe", "t5")]
+CONFIGS = [Path(__file__).with_name(f"{name}_bench.yaml") for name in ("llama", "moe", "t5")]
 
 
 def step(model: Any, optimizer: Any, ids: Any, labels: Any) -> float:

@@ -93,7 +93,7 @@ def run_round(sbp: Path, config: Path) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sbp", type=Path, default=ROOT / "build/bin/sbp")
-    parser.add_argument("--config", type=Path, default=ROOT / "bench/configs/t5_bench.yaml")
+    parser.add_argument("--config", type=Path, default=ROOT / "bench/t5_bench.yaml")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     series = defaultdict(list)

@@ -88,9 +88,7 @@ def show(name: str, timing: Timing) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "config", type=Path, nargs="?", default=ROOT / "bench/configs/mt5_one_gpu.yaml"
-    )
+    parser.add_argument("config", type=Path, nargs="?", default=ROOT / "bench/mt5_one_gpu.yaml")
     parser.add_argument("sbp", nargs="*", default=[str(ROOT / "build/bin/sbp")], help="its command")
     parser.add_argument("--peer", action="append", choices=MODES, help="default: eager and compile")
     parser.add_argument("--alone", action="store_true", help="time no peer")

@@ -95,7 +95,7 @@ static void write_software(const sbp_summary *r)
     const char *others =
         framework->version || software->runs || !r->request->model->family
             ? ""
-            : ". To plan for another, set parallel.target to megatron, torchtitan, "
+            : ". To plan for another, set parallel.target to torch, megatron, torchtitan, "
               "transformers or deepspeed";
     write_wrapped(r, INDENT, "Software", sbp_print(r->arena, "%s%s%s", line, error, others));
     if (!framework->version && r->request->model->obstacle)

@@ -87,7 +87,7 @@ title="The GPU check of sbp"
     refuse "$output holds something else than this check's results; name another file"
 python=$(command -v "${PYTHON:-python3}") || [ -z "${PYTHON:-}" ] || refuse "PYTHON is $PYTHON, which is no program"
 echo "$title" >"$output" || refuse "cannot write $output; name another file with -o"
-config=$root/bench/configs/mt5_one_gpu.yaml module=$build/bin/libsbp_gpu.so
+config=$root/bench/mt5_one_gpu.yaml module=$build/bin/libsbp_gpu.so
 [ -z "$emulates" ] || config=$root/tests/fake_gpu/t5_bench.yaml module=$build/tests/libfake_gpu_module.so
 config=$(realpath -m -- "${SBP_BENCH_CONFIG:-$config}")
 module=$(realpath -m -- "${SBP_GPU_MODULE:-$module}")

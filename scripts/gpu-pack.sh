@@ -13,7 +13,7 @@ system=$top/system
 mkdir -p "$top"/build/{bin,tests} "$system"/{bin,lib,etc,openmpi,pmix}
 
 cp -r --parents scripts/{gpu-check,gpu-stages,mpirun}.sh cmake/pip_folders.py configs/t5_tiny.yaml \
-    bench/{train_gpu.py,pytorch_models.py,configs/*_one_gpu.yaml} docs/*.md tests/data/{t5,causal}-golden \
+    bench/{train_gpu.py,pytorch_models.py,*_one_gpu.yaml} docs/*.md tests/data/{t5,causal}-golden \
     tests/fake_gpu/t5_bench.yaml "$top"
 cp "$build"/bin/{sbp,libsbp_gpu.so} "$top/build/bin"
 cp "$build"/tests/test_{gpu_kernels,training,decoders,every_pair,reshard} "$build"/tests/libfake_gpu{,_module}.so \

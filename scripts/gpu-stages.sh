@@ -157,7 +157,7 @@ stage_sanitizers() {
     done
     # racecheck takes many minutes over all of those.
     check "A step of a tiny mixture of experts under racecheck" on_ranks 1 "${sanitizer[@]}" \
-        --tool racecheck "$build/bin/sbp" train bench/configs/moe_one_gpu.yaml --no-save --set train.steps=1 \
+        --tool racecheck "$build/bin/sbp" train bench/moe_one_gpu.yaml --no-save --set train.steps=1 \
         --set 'train={global_batch: 1, sequence_length: 160}' --set 'model={num_hidden_layers: 1,
         vocab_size: 384, hidden_size: 64, head_dim: 64, num_attention_heads: 2, num_key_value_heads: 1,
         num_experts: 4, num_experts_per_tok: 2, moe_intermediate_size: 64}'

@@ -4,7 +4,7 @@
 >>> plan.parameters["lm_head.weight"]["layout"]
 '(B, S(0))'
 
-`sbp.torch.apply` shards a Hugging Face model by a plan.
+With `inputs`, `plan` takes any PyTorch module, and `sbp.torch.apply` runs the plan on it.
 """
 
 from ._errors import Error, InputError, NoPlanError, PlanWarning

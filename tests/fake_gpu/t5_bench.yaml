@@ -1,4 +1,4 @@
-# What gpu-check.sh trains and times on the stand-in, in place of bench/configs/mt5_one_gpu.yaml.
+# What gpu-check.sh trains and times on the stand-in, in place of bench/mt5_one_gpu.yaml.
 model:
   model_type: mt5
   vocab_size: 384

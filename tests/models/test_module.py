@@ -86,9 +86,5 @@ class Modules(CommandTest):
 
     def test_the_target_refuses_what_its_executor_lacks(self):
         llama = ROOT / "configs/llama_8b_64xh100.yaml", "--set=parallel.target=torch"
-        for key in (
-            "train.precision=fp8",
-            "parallel.schedule=zero_bubble",
-            "train.optimizer.type=adafactor",
-        ):
+        for key in "train.precision=fp8", "parallel.schedule=zero_bubble":
             self.assertIn("torch", self.sbp("plan", *llama, "--set", key, status=2).stderr)

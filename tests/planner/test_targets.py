@@ -17,7 +17,9 @@ class Targets(SmallModelTest):
 
     def test_a_summary_and_an_export_name_the_software(self):
         said = " ".join(self.run_plan({}).stdout.split())
-        self.assertIn("parallel.target to megatron, torchtitan, transformers or deepspeed", said)
+        self.assertIn(
+            "parallel.target to torch, megatron, torchtitan, transformers or deepspeed", said
+        )
         for target, title in TARGETS.items():
             keys = {"parallel.target": target}
             self.assertRegex(self.run_plan(keys).stdout, rf"Software {title}: .* off by \d+%")

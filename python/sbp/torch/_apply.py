@@ -128,7 +128,8 @@ def _install(model: Any, executor: Executor) -> None:
         others = executor.gradients.others
         return iter([*own, others] if has_gradients and recurse and others is not None else own)
 
-    untraced = torch.compiler.disable(forward, recursive=False)
+    reason = "a sharded model compiles its kernels one by one; leave fullgraph off"
+    untraced = torch.compiler.disable(forward, recursive=False, reason=reason)
     model.forward = functools.wraps(model.forward)(
         lambda *args, **kwargs: untraced(*args, **kwargs)
     )

@@ -79,6 +79,8 @@ class Loops(OnRanks):
             settings = {"train": {"global_batch": 8, "accumulation": count}}
             sharded = shard(model, plan_of(model, inputs, parallel, **settings))
             close(train(sharded, [inputs]), expected, f"{parallel}")
+        with self.assertWarnsRegex(sbp.PlanWarning, "stages take turns"):
+            shard(model, plan_of(model, inputs, STAGES, **settings))(**halves(inputs)[0])
         config = transformers.LlamaConfig(**zoo.GROUPED | {"num_hidden_layers": 4})
         model = transformers.LlamaForCausalLM(config)
         self.check(model, inputs, [STAGES | {"interleave": 2}], train={"global_batch": 8})
@@ -109,6 +111,9 @@ class Loops(OnRanks):
             self.assertEqual({p.grad.dtype for p in sharded.parameters()}, {torch.float32})
             close(sharded.lm_head.weight, model.lm_head.weight, "master", share=0)
             close(sharded.lm_head.weight.grad, model.lm_head.weight.grad, "gradient", share=0.1)
+        warned = self.assertWarnsRegex(sbp.PlanWarning, "as it was planned, also under autocast")
+        with warned, torch.autocast("cpu", torch.float16):
+            self.assertEqual(sharded(**inputs).logits.dtype, torch.bfloat16)
 
     def test_a_model_on_meta_is_initialised_and_takes_a_checkpoint_of_another_plan(self):
         model, inputs = tied_llama()
@@ -140,7 +145,7 @@ class Loops(OnRanks):
         self.check_gradients(sharded, model)
         self.assertGreater(torch._dynamo.utils.counters["stats"]["unique_graphs"], 1)
 
-    def trainer(self, model, folder):
+    def trainer(self, model, folder, calls):
         torch.manual_seed(5)
         rows = [torch.randint(4, 90, (5 + index % 3,)) for index in range(16)]
 
@@ -153,7 +158,7 @@ class Loops(OnRanks):
         settings = dict(
             max_steps=2, learning_rate=0.01, logging_steps=1, use_cpu=True, save_steps=1
         )
-        settings |= dict(per_device_train_batch_size=1, gradient_accumulation_steps=2)
+        settings |= dict(per_device_train_batch_size=2 // calls, gradient_accumulation_steps=calls)
         settings |= dict(per_device_eval_batch_size=2, max_grad_norm=0.1, disable_tqdm=True)
         settings |= dict(train_sampling_strategy="sequential", lr_scheduler_type="constant")
         given = transformers.TrainingArguments(folder, **settings)
@@ -164,9 +169,11 @@ class Loops(OnRanks):
     def test_transformers_trainer_takes_the_same_steps_saves_and_resumes(self):
         model, inputs = zoo.tiny(zoo.llama)
         folder = self.folder()
-        for parallel in [MIXED, STAGES][: 1 if STRIDE > 1 else 2]:
-            plan, reference = plan_of(model, inputs, parallel), copy.deepcopy(model)
-            trainer, batches, held_out = self.trainer(shard(model, plan), folder)
+        cases = [(MIXED, 2), (STAGES | {"interleave": 1}, 1), (STAGES, 2)]
+        for parallel, calls in cases[: 2 if STRIDE > 1 else 3]:
+            plan = plan_of(model, inputs, parallel, train={"global_batch": 8, "accumulation": 2})
+            reference = copy.deepcopy(model)
+            trainer, batches, held_out = self.trainer(shard(model, plan), folder, calls)
             trainer.train()
             optimizer = torch.optim.AdamW(reference.parameters(), lr=0.01, weight_decay=0)
             for batch in batches:
@@ -179,7 +186,7 @@ class Loops(OnRanks):
             close(
                 torch.tensor(predicted.predictions[:, :5]), expected.logits[:, :5], "logits", 1e-3
             )
-            again, _, _ = self.trainer(shard(model, plan), folder)
+            again, _, _ = self.trainer(shard(model, plan), folder, calls)
             again.train(resume_from_checkpoint=str(folder / "checkpoint-1"))
             again.save_model(folder / "final")
             saved = transformers.LlamaForCausalLM.from_pretrained(folder / "final")

@@ -1,6 +1,7 @@
 """A sharded model's forward and backward passes."""
 
 import operator
+import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
-from ..._errors import InputError
+from ..._errors import InputError, PlanWarning
 from .._capture.capture import Captured, uncut
 from .._capture.export import Call
 from .._capture.graph import Node, ancestry
@@ -74,7 +75,15 @@ class Executor:
                     f"the input {name} needs a gradient, and only parameters get one; make what "
                     "computes it a part of the model, or detach() it"
                 )
-        with torch.no_grad(), torch.autocast(self.ranks.device.type, enabled=False):
+        kind = self.ranks.device.type
+        if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != self.types[1]:
+            warnings.warn(
+                f"the model computes in {self.types[1]}, as it was planned, also under autocast; "
+                "plan with train.precision for another type",
+                PlanWarning,
+                stacklevel=1,
+            )
+        with torch.no_grad(), torch.autocast(kind, enabled=False):
             call = call.like(
                 [x.full_tensor() if isinstance(x, DTensor) else x for x in call.leaves]
             )
@@ -85,6 +94,14 @@ class Executor:
             if program and program.captured.loss and not self.uses_all:
                 values, backward = self._step(program, parts, seeds, backend)
             else:
+                if has_backward and self.ranks.stages > 1 and self.accumulation > 1:
+                    warnings.warn(
+                        "the pipeline's stages take turns, which is slower than planned; call the "
+                        f"model with a step's {self.global_batch} samples, and let it compute the "
+                        "loss",
+                        PlanWarning,
+                        stacklevel=1,
+                    )
                 program = self.programs.of(call, self.uses_all and has_backward)
                 values, backward = self._micro_batch(program, call, seeds, backend, has_backward)
             if program.is_random:  # so that the next call has another seed

@@ -18,7 +18,7 @@ from typing import Any
 import highspy
 import numpy as np
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 FORBIDDEN = 10**18
 
 
