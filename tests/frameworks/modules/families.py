@@ -21,6 +21,8 @@ class Families(OnRanks):
     def test_so_do_shards_that_are_uneven_or_empty(self):
         for index, name in enumerate(["gemma3", "mixtral", "llava"]):
             self.check(*zoo.tiny(zoo.MODELS[name], samples=3), drawn(2 * index))
+        labels = {"given_masked_fill": "B,S1"}  # which are computed, and one column wide
+        self.check(*zoo.tiny(zoo.MODELS["vit"]), [AUTO | {"pins": labels}])
 
     def test_so_do_the_baselines(self):
         llama = zoo.tiny(zoo.llama)

@@ -53,15 +53,17 @@ class Prelude:
 
     def part(self, node: Node, region: Region, made: dict[Any, Any] | None = None) -> torch.Tensor:
         made = {} if made is None else made
-        key = node, region
+        key, shape = (node, region), [end - start for start, end in region]
 
         def of_operand(x: Node) -> Any:
             return self.part(x, broadcast_to(x, region), made) if x.dtype else self.whole(x)
 
         if key in made:
             pass
+        elif 0 in shape:
+            made[key] = torch.empty(shape, dtype=node.dtype, device=self.device)
         elif node.type == "aten.expand":
-            made[key] = of_operand(node.args[0]).expand([end - start for start, end in region])
+            made[key] = of_operand(node.args[0]).expand(shape)
         elif node.type == "aten.permute":
             source, dims = node.args
             own = tuple(region[dims.index(d)] for d in range(node.dims))
