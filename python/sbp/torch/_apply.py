@@ -1,5 +1,6 @@
 """Shards a model by a plan, and gives it the forward pass that runs the plan."""
 
+import copy
 import functools
 import inspect
 import math
@@ -19,10 +20,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .._errors import InputError, PlanWarning
 from .._plans import SavedPlan, load
 from ._capture.export import Call
+from ._clipping import watch_clipping
 from ._planning import PRECISIONS, own_type
 from ._run.executor import Executor
 from ._run.fill import fill
-from ._run.parameters import Parameters, Planned, match
+from ._run.parameters import Parameters, match
 from ._run.ranks import Ranks
 from ._saving import Saving
 from ._trainer import UnderTrainer, watch_trainers
@@ -41,9 +43,8 @@ def _start_ranks(plan: SavedPlan, model: torch.nn.Module) -> tuple[torch.Tensor,
             f"{count or 'none'}; start them with torchrun --nproc-per-node {devices}"
         )
     kind = next(model.parameters()).device.type
-    is_for_gpus = plan.data.get("cluster", {}).get("device") != "cpu" and torch.cuda.is_available()
     if kind == "meta":
-        kind = "cuda" if is_for_gpus else "cpu"
+        kind = "cuda" if _is_for_gpus(plan) else "cpu"
     if kind != "cpu" and "LOCAL_RANK" in os.environ:
         module = torch.get_device_module(kind)
         module.set_device(int(os.environ["LOCAL_RANK"]) % module.device_count())
@@ -65,22 +66,30 @@ def _find_ranks(plan: SavedPlan, model: torch.nn.Module, mesh: DeviceMesh | None
     return _ranks[key]
 
 
-def _departures(plan: SavedPlan, model: Any, planned: dict[str, Planned]) -> Iterator[str]:
-    target = plan.data.get("software", {}).get("target", "sbp")
-    if target != "torch":
+def _target_of(plan: SavedPlan) -> str:
+    return str(plan.data.get("software", {}).get("target", "sbp"))
+
+
+def _is_for_gpus(plan: SavedPlan) -> bool:
+    return bool(plan.data.get("cluster", {}).get("device") != "cpu" and torch.cuda.is_available())
+
+
+def _departures(plan: SavedPlan, parameters: Parameters) -> Iterator[str]:
+    if _target_of(plan) != "torch":
         yield (
-            f"the plan's time and memory are those of target {target}; for the ones here, plan "
-            "with sbp.plan(model, settings, inputs=...)"
+            f"the plan's time, memory and precision are those of target {_target_of(plan)}; for "
+            "them to hold here, plan with sbp.plan(model, settings, inputs=...)"
         )
-    if plan.data.get("model", {}).get("fp8"):
-        yield "not applied, so products run in bf16: fp8"
-    for name, own in planned.items():
-        if own.is_frozen and model.get_parameter(name).dtype != own.dtype:
-            yield (
-                f"frozen weights such as {name} keep their type beside a copy in {own.dtype}, "
-                "which the plan does not count; load the model in that type"
-            )
-            break
+    if _is_for_gpus(plan) and parameters.ranks.device.type == "cpu":
+        yield "the plan is for GPUs, and runs on CPUs; move the model, or give a mesh of GPUs"
+    frozen = {name: own for name, own in parameters.planned.items() if own.is_frozen}
+    for name in [name for name in frozen if parameters.get(name).requires_grad][:1]:
+        yield f"the plan freezes weights such as {name}, which required a gradient"
+    for name in [n for n, own in frozen.items() if parameters.get(n).dtype != own.dtype][:1]:
+        yield (
+            f"frozen weights such as {name} keep their type beside a copy in {frozen[name].dtype}, "
+            "which the plan does not count; load the model in that type"
+        )
 
 
 def _find(model: Any) -> UnderTrainer | None:
@@ -88,13 +97,50 @@ def _find(model: Any) -> UnderTrainer | None:
     return _applied[model]() if model in _applied else None
 
 
+def _sharded() -> list[UnderTrainer]:
+    return list(filter(None, map(_find, list(_applied))))
+
+
+def _pipelines() -> list[Parameters]:
+    return [own.executor.parameters for own in _sharded() if own.ranks.stages > 1]
+
+
 @functools.cache
 def _watch_optimizers() -> None:
     def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        for own in filter(None, map(_find, list(_applied))):
+        given = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if all(x.grad is None and hasattr(x, "is_replaced_by_shards") for x in given):
+            raise InputError("the optimizer has the old parameters; make it after sbp.torch.apply")
+        for own in _sharded():
             own.saving.before_step(optimizer)
 
     register_optimizer_step_pre_hook(before_step)
+
+
+def _before_loading(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if own := _find(model):
+        own.saving.shard_given(state, prefix)
+
+
+def _before_a_part(module: Any, _: Any) -> None:
+    """While the model is traced, it has stand-ins."""
+    if any(isinstance(parameter, DTensor) for parameter in module._parameters.values()):
+        raise InputError(
+            f"this {type(module).__name__} is a part of a sharded model, of which only the whole "
+            "can be called; put your code in a module around the model, and plan that"
+        )
+
+
+def _copy(model: Any, executor: Executor, memo: dict[int, Any]) -> Any:
+    """On the same ranks, with parameters of its own."""
+    twin = memo[id(model)] = object.__new__(type(model))
+    memo.update({id(mesh): mesh for mesh in executor.ranks.meshes})
+    added = "forward", "save_pretrained", "__deepcopy__"
+    vars(twin).update(copy.deepcopy({k: v for k, v in vars(model).items() if k not in added}, memo))
+    twin.forward = copy.deepcopy(executor.programs.forward, memo)
+    parameters = Parameters(twin, executor.parameters.planned, executor.ranks)
+    _install(twin, Executor(executor.programs.data, twin, parameters, executor.types))
+    return twin
 
 
 def _backend_of(watcher: Any) -> Any:
@@ -121,20 +167,14 @@ def _install(model: Any, executor: Executor) -> None:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return run(torch._C._dynamo.eval_frame.get_eval_frame_callback(), args, kwargs)
 
-    def parameters(recurse: bool = True) -> Iterator[torch.nn.Parameter]:
-        """clip_grad_norm_() needs the norm of the other stages' gradients too."""
-        own = list(type(model).parameters(model, recurse))
-        has_gradients = any(parameter.grad is not None for parameter in own)
-        others = executor.gradients.others
-        return iter([*own, others] if has_gradients and recurse and others is not None else own)
-
     reason = "a sharded model compiles its kernels one by one; leave fullgraph off"
     untraced = torch.compiler.disable(forward, recursive=False, reason=reason)
     model.forward = functools.wraps(model.forward)(
         lambda *args, **kwargs: untraced(*args, **kwargs)
     )
+    model.__deepcopy__ = functools.partial(_copy, model, executor)
     if executor.ranks.stages > 1:
-        model.parameters = parameters
+        watch_clipping(_pipelines)
     _applied[model] = weakref.ref(trainer)
     watch_trainers(_find)
     _watch_optimizers()
@@ -154,7 +194,8 @@ def apply(
         plan = load(plan)
     if plan.data.get("schedule") == "zero_bubble":
         raise InputError("apply has no zero-bubble schedule; plan with parallel.target=torch")
-    precision = PRECISIONS.get(plan.data.get("model", {}).get("precision"))
+    is_own = _target_of(plan) == "torch"
+    precision = PRECISIONS.get(plan.data["model"].get("precision")) if is_own else None
     planned = match(plan.data, model, precision)
     before = own_type(model)
     with _disable_current_modes():
@@ -164,9 +205,9 @@ def apply(
         ):
             if len(stages) > 1:
                 ranks.across(stages)
-    for line in _departures(plan, model, planned):
-        warnings.warn(line, PlanWarning, stacklevel=2)
     parameters = Parameters(model, planned, ranks)
+    for line in _departures(plan, parameters):
+        warnings.warn(line, PlanWarning, stacklevel=2)
     with torch.no_grad():
         if any(x.is_meta for x in (*model.parameters(), *model.buffers())):
             fill(model, parameters)
@@ -178,6 +219,11 @@ def apply(
             module._buffers.update(
                 {k: moved[v] for k, v in module._buffers.items() if v is not None}
             )
+            if module._parameters and module is not model:
+                module.register_forward_pre_hook(_before_a_part)
+        for parameter in (x for x in model.parameters() if not isinstance(x, DTensor)):
+            parameter.data = parameters.from_first_rank(parameter)
+    model.register_load_state_dict_pre_hook(_before_loading)
     after = precision if precision and before != torch.float64 else before
     _install(model, Executor(plan.data, model, parameters, (before, after)))
     return model

@@ -51,10 +51,9 @@ def module_config(model: Any, settings: _config.Settings, inputs: Any) -> _nativ
         raise InputError("the model is sharded already; plan a whole model, or one on meta")
     dtype = PRECISIONS.get(str(_setting(settings, "train", "precision")).lower())
     call = Call.of((), dict(inputs))
-    call = call.like([x.to("meta") if isinstance(x, torch.Tensor) else x for x in call.leaves])
     if call.samples == 1 and _setting(settings, "train", "global_batch") not in (None, 1):
-        # A dimension of one sample would look like any other of size 1.
-        call = call.like([torch.cat([x, x]) if call.has_batch(x) else x for x in call.leaves])
+        call = call.doubled()  # a dimension of one sample would look like any other of size 1
+    call = call.like([x.to("meta") if isinstance(x, torch.Tensor) else x for x in call.leaves])
     dtypes = {id(p): dtype for p in model.parameters() if dtype and p.is_floating_point()}
     call = call.cast(own_type(model), dtype or own_type(model))
     return config_of(capture(model, model.forward, call, dtypes), settings)

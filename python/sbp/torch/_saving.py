@@ -20,7 +20,6 @@ class Saving:
         self._first_names = {
             n: own.names[0] for own in self.parameters.planned.values() for n in own.names
         }
-        model._register_load_state_dict_pre_hook(self._shard_given)
         if hasattr(model, "save_pretrained"):
             save = functools.partial(self._save_pretrained, model.save_pretrained)
             model.save_pretrained = functools.update_wrapper(save, model.save_pretrained)
@@ -36,7 +35,7 @@ class Saving:
         names = self._first_names
         return {k: whole[names[k]] if k in names else _on_host(v) for k, v in state.items()}
 
-    def _shard_given(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    def shard_given(self, state: dict[str, Any], prefix: str) -> None:
         for name, first in self._first_names.items():
             value: Any = state.get(prefix + name)
             own = self.parameters.get(first)
@@ -46,14 +45,17 @@ class Saving:
     def _save_pretrained(self, save: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("state_dict") is not None:
             return save(save_directory, *args, **kwargs)
-        kwargs["state_dict"] = self.whole_state_dict()
-        if kwargs["state_dict"]:
-            save(save_directory, *args, **(kwargs | {"is_main_process": True}))
+        if state := self.whole_state_dict():  # diffusers takes no state_dict
+            self.model.state_dict = lambda *_, **__: state.copy()
+            try:
+                save(save_directory, *args, **(kwargs | {"is_main_process": True}))
+            finally:
+                del self.model.state_dict
         dist.barrier(self.ranks.world)
         return None
 
     def _own_parameters(self, optimizer: Any) -> list[tuple[int, str, Any]]:
-        names = {id(self.parameters.get(name)): name for name in self.parameters.planned}
+        names = self.parameters.names()
         given = (p for group in optimizer.param_groups for p in group["params"])
         return [(index, names[id(p)], p) for index, p in enumerate(given) if id(p) in names]
 

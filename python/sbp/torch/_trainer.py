@@ -44,6 +44,7 @@ class UnderTrainer:
     def __init__(self, executor: Executor, saving: Saving) -> None:
         self.executor, self.saving, self.ranks = executor, saving, executor.ranks
         self.is_active = False  # inside one of the Trainer's steps
+        self._reads_outputs = False  # whether the Trainer's loss may, beside the model's own
         self._lengths: dict[str, set[int]] = {}  # by input: that have been traced
 
     def adopt(self, trainer: Any) -> None:
@@ -55,6 +56,8 @@ class UnderTrainer:
         if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
             raise InputError("the model is sharded already; remove the Trainer's fsdp or deepspeed")
         trainer.is_distributed_loading_by_transformers = True  # so all ranks save, and none wraps
+        plain = sys.modules["transformers"].Trainer.compute_loss
+        self._reads_outputs = getattr(trainer.compute_loss, "__func__", None) is not plain
         for name in "training_step", "prediction_step":
             setattr(
                 trainer, name, functools.partial(self._in_step, trainer, getattr(trainer, name))
@@ -83,6 +86,13 @@ class UnderTrainer:
         known.add(length)
         return length
 
+    def _pad(self, name: str) -> int:
+        config: Any = getattr(self.executor.model, "config", None)
+        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        if name.endswith("input_ids"):  # a classifier finds the last token by it
+            return max(0, getattr(config, "pad_token_id", None) or 0)
+        return -100 if name.endswith("labels") else 0
+
     def _joined(self, call: Call) -> tuple[Call, list[int], dict[int, int]]:
         """Also gives each rank's samples, and by a padded length this rank's own."""
         group, device = self.ranks.world, self.ranks.device
@@ -98,10 +108,11 @@ class UnderTrainer:
                     x.ndim == 2 and not x.is_floating_point() and "attention_mask" in call.names
                 )
                 if is_text:
-                    length = self._length(name, max(shape[1] for shape in own))
+                    length = max(shape[1] for shape in own)
+                    if "start_positions" not in call.names:  # whose softmax sees the padding
+                        length = self._length(name, length)
                     lengths[length] = x.shape[1]
-                    value = -100 if name.endswith("labels") else 0
-                    x = torch.nn.functional.pad(x, (0, length - x.shape[1]), value=value)
+                    x = torch.nn.functional.pad(x, (0, length - x.shape[1]), value=self._pad(name))
                 elif len({shape[1:] for shape in own}) > 1:
                     raise InputError(
                         f"{name} has another shape on each rank; pad the samples to one length, "
@@ -121,7 +132,7 @@ class UnderTrainer:
         def own_part(x: Tensor) -> Tensor:
             if not isinstance(x, DTensor):  # the Trainer multiplies a loss that it has counted
                 return x / len(counts) if is_counted and has_loss and not x.ndim else x
-            if has_loss and torch.is_grad_enabled():
+            if has_loss and torch.is_grad_enabled() and not self._reads_outputs:
                 return x
             x = x.full_tensor()
             if x.ndim and len(x) == sum(counts):

@@ -27,9 +27,30 @@ def writes(op: Any) -> bool:
     return not is_view and any(a.alias_info and a.alias_info.is_write for a in arguments)
 
 
+def written_by(node: Any) -> Any:
+    return node.kwargs.get("out", node.args[0] if node.args else None)
+
+
+def without_writing(op: Any) -> Any:
+    """The op that takes the same arguments, but for `out`, and returns the result; or None."""
+
+    def arguments(own: Any) -> list[tuple[str, bool]]:
+        return [(str(a.type), a.kwarg_only) for a in own._schema.arguments if a.name != "out"]
+
+    name = op._opname
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    for own in name, f"{name}_functional":
+        packet = getattr(getattr(torch.ops, op.namespace), own, None)
+        for other in [getattr(packet, overload) for overload in packet or ()]:
+            is_alike = arguments(other) == arguments(op)
+            if is_alike and len(other._schema.returns) == 1 and not other._schema.is_mutable:
+                return other
+    return None
+
+
 def viewed(node: Any) -> Any:
     """The node whose memory it shares, or None."""
-    source = node.args[0] if node.op == "call_function" and node.args else None
+    source = written_by(node) if node.op == "call_function" else None
     if node.target is operator.getitem:
         return source if viewed(source) is not None else None
     return source if _storage(node) is not None and _storage(node) == _storage(source) else None
@@ -57,7 +78,7 @@ class Values:
     def get(self, node: Any) -> Any:
         if self.written and self.seen.get(node, 0) != self.written.get(self.base(node), 0):
             is_write = writes(node.target)
-            self.set(node, self.get(node.args[0]) if is_write else self.translate(node))
+            self.set(node, self.get(written_by(node)) if is_write else self.translate(node))
         return self.of[node]
 
     def write(self, node: Any, value: Node) -> None:
@@ -67,10 +88,22 @@ class Values:
             self.written[node] = self.written.get(node, 0) + 1
             self.set(node, value)
         else:
+            source = viewed(source) if node.target is operator.getitem else source
             self.write(source, value if writes(node.target) else self._undone(node, value))
+
+    def _with_part(self, split: Any, index: int, value: Node) -> Node:
+        whole, parts = self.get(split.args[0]), split.meta["val"]
+        dim = named_arguments(split.target, split.args, split.kwargs)["dim"] % whole.dims
+        sizes = [part.shape[dim] if part.ndim == whole.dims else 1 for part in parts]
+        part = reshape(self.g, value, (*whole.shape[:dim], sizes[index], *whole.shape[dim + 1 :]))
+        return put(self.g, whole, part, dim, sum(sizes[:index]), sum(sizes[: index + 1]))
 
     def _undone(self, view: Any, value: Node) -> Node:
         g, name = self.g, getattr(view.target, "_opname", "").removesuffix("_")
+        if name == "detach" and self.get(view.args[0]).has_gradient:
+            g.refuse("this changes a tensor behind autograd's back; use x + (new - x).detach()")
+        if view.target is operator.getitem:
+            return self._with_part(view.args[0], view.args[1], value)
         if name in _RESHAPES.split():
             return reshape(g, value, view.args[0].meta["val"].shape)
         a = named_arguments(view.target, view.args, view.kwargs) if name else {}

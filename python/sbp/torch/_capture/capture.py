@@ -5,15 +5,16 @@ import json
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._errors import InputError
-from .export import ROOT, Call, export
+from .export import ROOT, Call, Exported, export
 from .fusion import fuse
 from .graph import Node, Place, ancestry, aten, named_arguments, user_line
 from .prelude import Prelude
@@ -32,13 +33,14 @@ def uncut(output: Node) -> Node:
 class Captured:
     name: str
     nodes: list[Node]  # the body, and what it reads of the prelude
-    returned: Call  # its tensors are nodes
+    returned: Call  # the result, and the values that forward() assigns; its tensors are nodes
     updates: dict[Node, Node]  # buffers, with their new values
     first: list[Node]  # of the prelude: checks, and what is drawn at random
     loss: Node | None  # the model's own
     results: dict[Node, Node]  # the op that stands for the caller's use of each output
     total: Node | None  # what backward starts from
     samples: int
+    exported: Exported
 
     @property
     def given(self) -> list[Node]:
@@ -124,16 +126,18 @@ def _sources(t: Translator, program: Any, model: torch.nn.Module, call: Call) ->
         node = Node("buffer", "", tuple(value.shape), value.dtype, name=path, is_fixed=False)
         if spec.kind.name == "USER_INPUT":
             node.kind, node.name = "input", next(inputs)
-        elif spec.kind.name == "PARAMETER":
+        elif spec.kind.name == "PARAMETER" and (value.is_floating_point() or value.is_complex()):
             parameter = model.get_parameter(path)
             node.kind, node.name = "parameter", first_names[id(parameter)]
             node.is_learned, node.has_gradient = node.elements > 0, parameter.requires_grad
-        elif spec.kind.name != "BUFFER":
-            node.kind, node.function, node.is_fixed = (
-                "constant",
-                program.constants[spec.target],
-                True,
-            )
+        elif spec.kind.name not in ("BUFFER", "PARAMETER"):
+            node.kind, node.is_fixed = "constant", True
+            node.function = program.constants[spec.target]
+            if is_fake(node.function):
+                raise InputError(
+                    f"torch.export has lost track of a tensor of shape {node.shape}; compute it "
+                    "from the inputs, parameters and buffers with plain tensor ops"
+                )
         sources.append(made.setdefault((node.kind, node.name), t.g.add(node)))
     return sources
 
@@ -202,7 +206,20 @@ def _check(nodes: list[Node]) -> None:
         elif node.dtype.is_complex:
             cause = "sbp plans no complex numbers; keep their two parts apart"
         if cause:
-            raise InputError(f"{user_line(node.place.trace)}: {cause}")
+            raise InputError(f"{user_line(node.place.trace, node.place.module)}: {cause}")
+
+
+@contextmanager
+def _plainly() -> Iterator[None]:
+    """Whatever the caller's modes are."""
+    with (
+        _disable_current_modes(),
+        torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        yield
 
 
 def capture(
@@ -213,12 +230,13 @@ def capture(
     uses_all: bool = False,
 ) -> Captured:
     """With `uses_all`, every output gets a gradient from the caller, and not only the loss."""
-    with ExitStack() as stack:
-        for context in _disable_current_modes(), torch.device("cpu"), torch.inference_mode(False):
-            stack.enter_context(context)
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
+    with _plainly():
         exported = export(model, forward, call, dtypes)
+    return translate(model, exported, call, uses_all)
+
+
+def translate(model: torch.nn.Module, exported: Exported, call: Call, uses_all: bool) -> Captured:
+    with _plainly():
         t = Translator(exported.wholes, find_layers(model))
         sources = _sources(t, exported.program, model, call)
         tensors = iter(
@@ -226,7 +244,7 @@ def capture(
         )
         leaves = [next(tensors) if x is torch.Tensor else x for x in exported.returned.leaves]
         returned = exported.returned.like(leaves)
-        captured = _complete(t, type(model).__name__, returned, call.samples, uses_all)
+        captured = _complete(t, exported, type(model).__name__, returned, call.samples, uses_all)
         unused = [x for x in sources if x.kind == "parameter" and x.is_learned]
         captured.nodes = sorted({*captured.nodes, *unused}, key=lambda x: x.number)
         _check(captured.nodes)
@@ -238,7 +256,9 @@ def capture(
     return captured
 
 
-def _complete(t: Translator, name: str, returned: Call, samples: int, uses_all: bool) -> Captured:
+def _complete(
+    t: Translator, exported: Exported, name: str, returned: Call, samples: int, uses_all: bool
+) -> Captured:
     g = t.g
     g.place = Place()
     leaves = [  # an output is made by an op
@@ -251,7 +271,9 @@ def _complete(t: Translator, name: str, returned: Call, samples: int, uses_all: 
         if x.has_gradient and x is not loss and (uses_all or not loss):
             results[x] = g.op("sbp.result", (), torch.float32, x)
             total = g.call(aten.add.Tensor, total, results[x]) if total else results[x]
-    own = Captured(name, [], returned.like(leaves), t.updates, [], loss, results, total, samples)
+    own = Captured(
+        name, [], returned.like(leaves), t.updates, [], loss, results, total, samples, exported
+    )
     if not own.outputs:
         raise InputError(f"no output of {name} depends on a parameter, so there is nothing to plan")
     fuse(own.outputs)

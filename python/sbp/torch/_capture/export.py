@@ -4,19 +4,20 @@ import functools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
 
 from ..._errors import InputError
+from .attributes import PLAIN, Assignments, Target, python_generators
 from .graph import user_line
 
-PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.Size)
 ROOT = "root"  # what the model is called inside the module that is exported
 
 
@@ -60,6 +61,11 @@ class Call:
         ]
         pairs = zip(self.leaves, is_cast, strict=True)
         return self.like([x.to(target) if own else x for x, own in pairs])
+
+    def doubled(self) -> "Call":
+        """With twice the samples, and no values."""
+        leaves = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        return self.like([torch.cat([x, x]) if self.has_batch(x) else x for x in leaves])
 
     def has_batch(self, leaf: Any) -> bool:
         return isinstance(leaf, torch.Tensor) and leaf.ndim > 0 and len(leaf) == self.samples
@@ -175,6 +181,7 @@ def _stand_in(stack: ExitStack, model: torch.nn.Module, mode: Any, dtypes: dict[
             changes["gradient_checkpointing"] = False
         if _is_experts(module):
             changes["forward"] = functools.partial(_as_experts, module)
+        stack.callback(vars(module).update, vars(module).copy())  # export leaves copies of lists
         stack.enter_context(_changed(vars(module), changes, loose))
         stack.enter_context(_changed(module._buffers, buffers))
         stack.enter_context(_changed(module._parameters, weights))
@@ -183,43 +190,68 @@ def _stand_in(stack: ExitStack, model: torch.nn.Module, mode: Any, dtypes: dict[
             stack.enter_context(_changed(settings, {"use_cache": False}))
 
 
-class _Root(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, forward: Callable[..., Any], call: Call) -> None:
-        super().__init__()
-        self.add_module(ROOT, model)
-        returned: list[Any] = []
-        # Export would restore an attribute.
-        self.returned: Callable[[], list[Call]] = lambda: returned
+class _Followed(TorchFunctionMode):
+    """What export would miss, or could not do on the host, where the stand-ins are."""
 
-        def run(tensors: Sequence[torch.Tensor]) -> Any:
-            rest = iter(tensors)
-            leaves = [next(rest) if isinstance(x, torch.Tensor) else x for x in call.leaves]
-            args, kwargs = pytree.tree_unflatten(leaves, call.spec)
-            return forward(*args, **kwargs)
-
-        self.run = run
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        result = self.run(tensors)
-        leaves, spec = pytree.tree_flatten(result)
-        loss = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", None)
-        for leaf in leaves:
-            if not isinstance(leaf, (torch.Tensor, *PLAIN)):
-                raise InputError(
-                    f"the model returns a {type(leaf).__name__}; return tensors, in tuples or "
-                    "dicts, or call torch.export.register_dataclass on it"
-                )
-        names = ["loss" if leaf is loss else "" for leaf in leaves]
-        kinds = [torch.Tensor if isinstance(x, torch.Tensor) else x for x in leaves]
-        self.returned().append(Call(kinds, spec, names))
-        return tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {k: "cpu" if k == "device" and v else v for k, v in (kwargs or {}).items()}
+        if func is torch.Tensor.register_hook:
+            where = user_line("".join(traceback.format_stack()))
+            raise InputError(f"{where}: a hook would not run; write a torch.autograd.Function")
+        if func == torch.Tensor.data.__get__:
+            return args[0].detach()
+        if func == torch.Tensor.data.__set__:
+            return args[0].detach().copy_(args[1].detach())
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if func is torch.Tensor.to:
+            args = ["cpu" if isinstance(x, str | torch.device) else x for x in args]
+        return func(*args, **kwargs)
 
 
 @dataclass
 class Exported:
     program: Any
-    returned: Call  # with the class torch.Tensor in the place of each tensor
+    returned: Call  # the result and the assigned values, with the class for each tensor
+    assigned: list[Target]
+    draws_in_python: bool
     wholes: list[Whole]
+
+
+class _Root(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self.add_module(ROOT, model)
+        self.run = run
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.run(tensors)
+
+
+def _run(model: Any, forward: Any, call: Call, found: list[Exported], tensors: Any) -> Any:
+    rest = iter(tensors)
+    leaves = [next(rest) if isinstance(x, torch.Tensor) else x for x in call.leaves]
+    args, kwargs = pytree.tree_unflatten(leaves, call.spec)
+    kwargs |= {"use_cache": False} if kwargs.get("use_cache") else {}
+    assignments, generators = Assignments(model), python_generators()
+    try:
+        with _Followed():
+            result = forward(*args, **kwargs)
+    finally:
+        assigned = assignments.take_back()
+    for leaf in pytree.tree_leaves(result):
+        if not isinstance(leaf, (torch.Tensor, *PLAIN)):
+            raise InputError(
+                f"the model returns a {type(leaf).__name__}; return tensors, in tuples, dicts or "
+                "dataclasses that torch.export knows. Caches are not supported"
+            )
+    leaves, spec = pytree.tree_flatten((result, list(assigned.values())))
+    loss = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", None)
+    names = ["loss" if leaf is loss else "" for leaf in leaves]
+    returned = Call([torch.Tensor if torch.is_tensor(x) else x for x in leaves], spec, names)
+    draws = generators[0] != (now := python_generators())[0] or generators[1] not in (None, now[1])
+    found.append(Exported(None, returned, list(assigned), draws, list(_wholes)))
+    return tuple(filter(torch.is_tensor, leaves))
 
 
 def export(
@@ -230,7 +262,8 @@ def export(
     with mode:
         given = [x for x in call.leaves if isinstance(x, torch.Tensor)]
         tensors = tuple(torch.empty(x.shape, dtype=x.dtype) for x in given)
-    root = _Root(model, forward, call)
+    found: list[Exported] = []
+    root = _Root(model, functools.partial(_run, model, forward, call, found))
     _wholes.clear()
     with ExitStack() as stack:
         _stand_in(stack, model, mode, dtypes)
@@ -242,7 +275,7 @@ def export(
             raise
         except Exception as failure:
             raise InputError(_explain(failure)) from failure
-    return Exported(program, root.returned()[0], list(_wholes))
+    return replace(found[0], program=program)
 
 
 def _explain(failure: Exception) -> str:

@@ -17,8 +17,8 @@ _AFFINE = {"aten.add", "aten.sub", "aten.neg", "aten._to_copy"}
 
 
 def is_by_rows(node: Node) -> bool:
-    if node.type in _DIM:
-        return node.args[_DIM[node.type]] in (-1, [-1])
+    if node.type in _DIM:  # a vector is likely to be the batch
+        return node.dims > 1 and node.args[_DIM[node.type]] in (-1, [-1])
     return node.is_pointwise
 
 

@@ -111,7 +111,7 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
     return given | kwargs
 
 
-def user_line(trace: str) -> str:
+def user_line(trace: str, module: str = "") -> str:
     """The innermost frame of a formatted stack that is neither PyTorch's nor sbp's."""
     own = (torch.__path__[0], __file__.rpartition("/torch/")[0], "<")
     lines = trace.splitlines()
@@ -122,7 +122,7 @@ def user_line(trace: str) -> str:
             code = "".join(lines[index + 1 : index + 2]).strip()
             code = "" if code.startswith("File ") else code
             return f"{path}:{rest.partition(',')[0]}" + (f": `{code}`" if code else "")
-    return "the model"
+    return f"the module {module}" if module else "the model"
 
 
 class Graph:
@@ -135,7 +135,7 @@ class Graph:
         self._results: dict[object, tuple[Shape, Any]] = {}
 
     def refuse(self, cause: str) -> NoReturn:
-        raise InputError(f"{user_line(self.place.trace)}: {cause}")
+        raise InputError(f"{user_line(self.place.trace, self.place.module)}: {cause}")
 
     def add(self, node: Node) -> Node:
         self._count += 1

@@ -163,7 +163,8 @@ def divide(g: Graph, x: Node, y: Any) -> Node:
     is_sum = x.type == "sbp.cross_entropy" and not x.attributes["is_mean"] and x.args[4].is_fixed
     if not is_sum or not isinstance(y, Node) or y.is_learned or y.dims or y.is_fixed:
         return arithmetic(g, aten.div.Tensor, x, y)
-    return g.op(x.type, (), x.dtype, *x.args[:4], y, is_mean=False)
+    count = g.shaped((), y.dtype, aten.reshape.default, y, ())  # which has the same name
+    return g.op(x.type, (), x.dtype, *x.args[:4], count, is_mean=False)
 
 
 def experts(g: Graph, module: Any, operands: list[Node], activate: Any) -> Node:

@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from . import decompositions, networks
-from .aliases import Values, writes
+from .aliases import Values, without_writing, writes, written_by
 from .export import ROOT, Whole
 from .graph import Graph, Node, Place, aten, named_arguments, nodes_in, on_meta, substitute, type_of
 from .rewrites import ANYWHERE, IN_THE_BODY
@@ -18,7 +18,7 @@ from .vmap import Mapped
 
 # The library has a rule for these, though PyTorch could take them apart.
 _KEPT = {
-    *("einsum", "dropout", "detach", "group_norm", "view_as_complex"),
+    *("einsum", "dropout", "detach", "group_norm", "view_as_complex", "embedding_bag"),
     *("topk", "sort", "argsort", "gather", "scatter", "scatter_add", "index_select"),
     *("cumsum", "cumprod", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all"),
     *("logsumexp", "prod", "var", "std", "linalg_vector_norm"),
@@ -38,20 +38,13 @@ def _item(function: Any, index: int) -> Callable[..., Any]:
     return lambda *args, **kwargs: function(*args, **kwargs)[index]
 
 
-def _out_of_place(op: Any) -> Any:
-    name = op._opname
-    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    packet = getattr(getattr(torch.ops, op.namespace), name, None)
-    other = getattr(packet, op._overloadname, None) or getattr(packet, "default", None)
-    return None if other is None or writes(other) else other
-
-
 class Translator:
     def __init__(self, wholes: list[Whole], layers: set[str]) -> None:
         self.g = Graph()
         self.mapped = Mapped(self.g)
         self.wholes, self.layers = wholes, layers
         self.updates: dict[Node, Node] = {}  # of buffers
+        self.changed: dict[Node, Node] = {}  # operands, by the op that is being translated
         self.calls: dict[str, int] = {}  # of layers
         self.traces: dict[str, Any] = {}
         self.open: set[Any] = set()  # the ops that are being taken apart
@@ -71,6 +64,8 @@ class Translator:
         for index, source in enumerate(sources):
             if source in values.written and on_write:
                 on_write(index, values.get(source))
+            elif source in values.written:
+                self.changed[inputs[index]] = values.get(source)
         return torch.fx.map_arg(module.graph.output_node().args[0], values.get)
 
     def _attribute(self, value: Any) -> Any:
@@ -103,16 +98,28 @@ class Translator:
             return self.mapped.translate(op, args, kwargs, out)
         if isinstance(op, torch._ops.HigherOrderOperator):
             return self._nested(node, args, values)
-        if torch.Tag.inplace_view in getattr(op, "tags", ()) and (plain := _out_of_place(op)):
-            return self._op(plain, args, kwargs, out)
         if type_of(op) == "aten.set_" and args[1:] == args[:1]:  # as a parametrization begins
             return args[0]
-        if not writes(op):
-            return self._op(op, args, kwargs, out)
-        if not (plain := _out_of_place(op)):
+        if writes(op) or torch.Tag.inplace_view in getattr(op, "tags", ()):
+            return self._in_place(node, args, kwargs, values)
+        made = self._op(op, args, kwargs, out)
+        for source in node.all_input_nodes if self.changed else ():
+            if isinstance(own := values.get(source), Node) and own in self.changed:
+                values.write(source, self.changed.pop(own))
+        return made
+
+    def _in_place(self, node: Any, args: Any, kwargs: Any, values: Values) -> Any:
+        op = node.target
+        if not (plain := without_writing(op)):
             self.g.refuse(f"{type_of(op)} works in place; use an op that returns a new tensor")
-        values.write(node.args[0], self._op(plain, args, kwargs, out))
-        return values.get(node.args[0])
+        given = named_arguments(op, args, kwargs)
+        args = tuple(given[a.name] for a in op._schema.arguments if not a.kwarg_only)
+        kwargs = {a.name: given[a.name] for a in plain._schema.arguments[len(args) :]}
+        made = self._op(plain, args, kwargs, node.meta.get("val"))
+        if not writes(op):
+            return made
+        values.write(written_by(node), made)
+        return values.get(written_by(node))
 
     def _nested(self, node: Any, args: tuple[Any, ...], values: Values) -> Any:
         op = node.target
@@ -147,6 +154,8 @@ class Translator:
             rewrite = ANYWHERE.get(name) or (IN_THE_BODY.get(name) if is_learned else None)
             if rewrite and (made := rewrite(g, named_arguments(op, args, kwargs), out)):
                 return made
+        if is_static and type == "aten.instance_norm" and args[3]:
+            g.refuse("sbp keeps no statistics for an instance norm; turn off track_running_stats")
         if is_static and type == "aten.batch_norm":
             return self._batch_norm(named_arguments(op, args, kwargs))
         if is_static and is_learned:
@@ -195,7 +204,8 @@ class Translator:
             inputs = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in operands]
             self.traces[key] = make_fx(flat, tracing_mode="fake")(*inputs)
         for node in self.traces[key].graph.nodes:
-            is_foreign = node.target in self.open or type_of(node.target).startswith("prims.")
+            type = type_of(node.target)
+            is_foreign = node.target in self.open or type.startswith(("prims.", "aten.as_strided"))
             if node.op == "call_function" and (is_foreign or not _is_static(node.meta.get("val"))):
                 return None
         return self.walk(self.traces[key], operands)
@@ -225,5 +235,5 @@ class Translator:
     def _batch_norm(self, given: dict[str, Any]) -> Any:
         y, *kept = self.traced(decompositions.batch_norm, **given)
         for name, value in zip(("running_mean", "running_var"), kept, strict=False):
-            self.update(given[name], value)
+            self.changed[given[name]] = value
         return y

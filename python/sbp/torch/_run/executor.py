@@ -16,6 +16,7 @@ from .._capture.capture import Captured, uncut
 from .._capture.export import Call
 from .._capture.graph import Node, ancestry
 from .._capture.prelude import Prelude
+from .._capture.terms import Shares
 from .agreement import agree
 from .frame import Frame, seeded
 from .gradients import Gradients
@@ -25,11 +26,19 @@ from .programs import Programs
 from .ranks import BROADCAST, placements_of
 
 
+def _warn(text: str) -> None:
+    warnings.warn(text, PlanWarning, stacklevel=2)
+
+
+def _whole(value: Any) -> Any:
+    return value.full_tensor() if isinstance(value, DTensor) else value
+
+
 class _Pass(torch.autograd.Function):
     """All that a call computes is one node of the caller's graph."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, outputs: list[Tensor], backward: Any) -> Any:
+    def forward(ctx: Any, outputs: list[Tensor], backward: Any, *parameters: Tensor) -> Any:
         ctx.set_materialize_grads(False)
         ctx.run = backward
         return tuple(output.detach() for output in outputs)
@@ -42,8 +51,13 @@ class _Pass(torch.autograd.Function):
                 "a sharded model has one backward pass for each call, without create_graph; sum "
                 "your losses, and call backward() once"
             )
+        if not torch.autograd._is_checkpoint_valid():
+            raise InputError(
+                "a sharded model sets the grad of all its trained parameters; call backward() "
+                "without inputs, in place of torch.autograd.grad()"
+            )
         run(gradients)
-        return None, None, None
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class Executor:
@@ -65,60 +79,73 @@ class Executor:
         self.uses_all = False  # whether the caller's loss has been seen to need other outputs
         self.last: Any = None  # the program of the last call
         self._stored: dict[str, Tensor] = {}
-        self._versions: dict[str, tuple[int, int]] = {}  # of the frozen ones among those
 
-    def call(self, call: Call, backend: Any) -> Any:
-        has_backward = torch.is_grad_enabled()
+    def _check(self, call: Call, trained: list[Any]) -> None:
+        """What a backward pass would miss."""
         for name, leaf in zip(call.names, call.leaves, strict=True):
-            if has_backward and isinstance(leaf, Tensor) and leaf.requires_grad:
+            if isinstance(leaf, Tensor) and leaf.requires_grad:
                 raise InputError(
                     f"the input {name} needs a gradient, and only parameters get one; make what "
                     "computes it a part of the model, or detach() it"
                 )
-        kind = self.ranks.device.type
+        parts = [own for own in self.model.modules() if own is not self.model]
+        if any(x._backward_hooks or x._post_accumulate_grad_hooks for x in trained) or any(
+            own._backward_hooks or own._backward_pre_hooks for own in parts
+        ):
+            raise InputError(
+                "a sharded model runs no hooks in backward; remove them, and change the gradients "
+                "after it"
+            )
+
+    def _run(self, call: Call, backend: Any, has_backward: bool) -> tuple[dict[Node, Any], Any]:
+        call = call.like([_whole(x) for x in call.leaves])
+        seeds = agree(call, self.ranks)
+        call = call.cast(*self.types)
+        parts = self._micro_batches(call) if has_backward else []
+        if parts and not self.uses_all and (step := self.programs.of_step(call, parts)):
+            self.last = step[0]
+            return self._step(*step, call, parts, seeds, backend)
+        if parts:
+            _warn(
+                "the batch runs as one micro-batch, in more memory than planned, since the model "
+                "returns no loss that is a sum over samples; call it for each micro-batch"
+            )
+        elif has_backward and self.ranks.stages > 1 and self.accumulation > 1:
+            _warn(
+                "the pipeline's stages take turns, which is slower than planned; call the model "
+                f"with a step's {self.global_batch} samples, and let it compute the loss"
+            )
+        self.last = self.programs.of(call, self.uses_all and has_backward)
+        return self._micro_batch(self.last, call, seeds, backend, has_backward)
+
+    def call(self, call: Call, backend: Any) -> Any:
+        has_backward, kind = torch.is_grad_enabled(), self.ranks.device.type
+        trained = [x for x in map(self.parameters.get, self.parameters.planned) if x.requires_grad]
+        if has_backward:
+            self._check(call, trained)
         if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != self.types[1]:
-            warnings.warn(
+            _warn(
                 f"the model computes in {self.types[1]}, as it was planned, also under autocast; "
-                "plan with train.precision for another type",
-                PlanWarning,
-                stacklevel=1,
+                "plan with train.precision for another type"
             )
         with torch.no_grad(), torch.autocast(kind, enabled=False):
-            call = call.like(
-                [x.full_tensor() if isinstance(x, DTensor) else x for x in call.leaves]
-            )
-            seeds = agree(call, self.ranks)
-            call = call.cast(*self.types)
-            parts = self._micro_batches(call) if has_backward else []
-            program = self.programs.of(parts[0], False) if parts else None
-            if program and program.captured.loss and not self.uses_all:
-                values, backward = self._step(program, parts, seeds, backend)
-            else:
-                if has_backward and self.ranks.stages > 1 and self.accumulation > 1:
-                    warnings.warn(
-                        "the pipeline's stages take turns, which is slower than planned; call the "
-                        f"model with a step's {self.global_batch} samples, and let it compute the "
-                        "loss",
-                        PlanWarning,
-                        stacklevel=1,
-                    )
-                program = self.programs.of(call, self.uses_all and has_backward)
-                values, backward = self._micro_batch(program, call, seeds, backend, has_backward)
-            if program.is_random:  # so that the next call has another seed
+            values, backward = self._run(call, backend, has_backward)
+            if self.last.is_random:  # so that the next call has another seed
                 torch.rand(())
-        self.last = program
         varying = [x for x, value in values.items() if x.has_gradient and value is not None]
         if has_backward and varying:
-            anchor = torch.empty(0, requires_grad=True)
 
             def run(gradients: Any) -> None:
                 pairs = zip(varying, gradients, strict=True)
-                with torch.autocast(self.ranks.device.type, enabled=False):
+                with torch.autocast(kind, enabled=False):
                     backward({x: gradient for x, gradient in pairs if gradient is not None})
 
-            tracked = _Pass.apply(anchor, [values[x] for x in varying], run)
+            tracked = _Pass.apply([values[x] for x in varying], run, *trained)
             values = values | dict(zip(varying, tracked, strict=True))
-        return self._returned(program.captured, values)
+        result, assigned = self._returned(self.last.captured, values)
+        for target, value in zip(self.last.captured.exported.assigned, assigned, strict=True):
+            target.assign(pytree.tree_map(_whole, value))
+        return result
 
     def _returned(self, captured: Captured, values: dict[Node, Any]) -> Any:
         """What has not been kept is None."""
@@ -128,8 +155,7 @@ class Executor:
             if (whole := uncut(node)) is node or whole not in values:
                 return values.get(node)
             if whole not in cuts.known:
-                own = values[whole]
-                cuts.known[whole] = own.full_tensor() if isinstance(own, DTensor) else own
+                cuts.known[whole] = _whole(values[whole])
             return cuts.whole(node)
 
         leaves = [value_of(x) if isinstance(x, Node) else x for x in captured.returned.leaves]
@@ -151,32 +177,33 @@ class Executor:
         masters = {}
         for own in held:
             name, parameter = own.node.name, self.parameters.get(own.node.name)
-            version = id(parameter), parameter._version
+            self._stored.pop(name, None)
             if own.master >= 0:
-                self._stored.pop(name, None)
                 is_narrow = own.node.dtype.itemsize < 4
                 local = parameter.to_local()
                 masters[own.master] = local if is_narrow else local.to(own.node.dtype)
-            elif parameter.requires_grad or self._versions.get(name) != version:
+            else:
                 stored = placements_of(self.parameters.planned[name].stored)
                 cast = parameter.detach().to(own.node.dtype)
                 self._stored[name] = cast.redistribute(placements=stored).to_local()
-            self._versions[name] = version if own.master < 0 else (0, 0)
         frame = Frame(program, masters, None, 0, None)
         frame.wanted = {own.stored: masters.get(own.stored) for own in held if own.master >= 0}
         frame.run(program.chunks[0][UPDATE])
         self._stored |= {own.node.name: frame.wanted[own.stored] for own in held if own.master >= 0}  # type: ignore[misc, unused-ignore]
 
-    def _frame(self, program: Program, call: Call, seeds: tuple[int, bool], backend: Any) -> Frame:
+    def _prelude(self, call: Call, updated: Any = ()) -> Prelude:
         inputs = dict(zip(call.names, call.leaves, strict=True))
 
         def source(node: Node) -> Any:
             if node.kind == "input":
                 return inputs[node.name]
             value = operator.attrgetter(node.name)(self.model)
-            return value.clone() if node in program.captured.updates else value
+            return value.clone() if node in updated else value
 
-        prelude = Prelude(source, self.ranks.device)
+        return Prelude(source, self.ranks.device)
+
+    def _frame(self, program: Program, call: Call, seeds: tuple[int, bool], backend: Any) -> Frame:
+        prelude = self._prelude(call, program.captured.updates)
         seed, is_alike = seeds
         with nullcontext() if is_alike else seeded(seed, self.ranks.device):
             for node in program.captured.first:
@@ -216,9 +243,7 @@ class Executor:
 
     def _update_buffers(self, frame: Frame) -> None:
         for buffer, node in frame.program.captured.updates.items():
-            value = self._output(frame, node)
-            whole = value.full_tensor() if isinstance(value, DTensor) else value
-            operator.attrgetter(buffer.name)(self.model).copy_(whole)
+            operator.attrgetter(buffer.name)(self.model).copy_(_whole(self._output(frame, node)))
 
     def _micro_batch(
         self, program: Program, call: Call, seeds: Any, backend: Any, has_backward: bool
@@ -251,13 +276,14 @@ class Executor:
     def _again(self, old: Frame, call: Call, gradients: Any) -> tuple[Frame, dict[Node, Any]]:
         """The forward pass once more, for a backward pass from all outputs."""
         self.uses_all = True
-        program = self.programs.of(call, True)
-        drawn = {x.number: old.prelude.known[x] for x in old.program.captured.first}
+        program = self.programs.for_all_outputs(old.program, call)
+        read = {x.number: value for x, value in old.prelude.known.items()}
         pairs = zip(old.program.captured.given, program.captured.given, strict=True)
         gradients = {new: gradients[x] for x, new in pairs if x in gradients}
         old.values.clear()
         frame = self._frame(program, call, (old.seed, False), old.backend)
-        frame.prelude.known = {x: drawn[x.number] for x in program.captured.first}
+        nodes = ancestry([*program.captured.nodes, *program.captured.first])
+        frame.prelude.known = {x: read[x.number] for x in nodes if x.number in read}
         frame.run(program.forward)
         return frame, gradients
 
@@ -280,7 +306,13 @@ class Executor:
             self.gradients.show(frame.sums)
 
     def _step(
-        self, program: Program, parts: list[Call], seeds: tuple[int, bool], backend: Any
+        self,
+        program: Program,
+        shares: Shares,
+        call: Call,
+        parts: list[Call],
+        seeds: Any,
+        backend: Any,
     ) -> tuple[dict[Node, Any], Any]:
         """A pipeline runs backward passes between its forward ones. So all of them run now, and
         the caller's backward() only scales the gradients, and hands them to the parameters."""
@@ -293,21 +325,22 @@ class Executor:
             for index, part in enumerate(parts)
         ]
         sums = self.gradients.new_sums(program, {})
-        for frame, share in zip(frames, _shares(captured.loss, frames), strict=True):
-            frame.sums, frame.of_loss, frame.is_last = sums, share, frame is frames[-1]
-            self._want(frame, [captured.loss, *captured.updates.values()])
+        whole = self._prelude(call)
+        counts = {
+            own: whole.whole(node) if factor == 1 else whole.whole(node) * factor
+            for own, (node, factor) in shares.counts.items()
+        }
+        for frame in frames:
+            frame.sums, frame.of_loss, frame.is_last = sums, shares.factor, frame is frames[-1]
+            frame.prelude.known.update(counts)
+            self._want(frame, [captured.loss])
         for lap, phase, index in program.actions:
             frames[index].run(program.chunks[lap][phase])
             if lap == 0 and phase == DRAIN and index + 1 < len(frames):
                 frames[index].forget()
         frames[-1].run(program.step_end)
-        terms = [
-            (self._term_of_loss(own) * own.of_loss).where(torch.as_tensor(own.of_loss) > 0, 0)
-            for own in frames
-        ]
-        loss = torch.stack(terms).sum()
+        loss = torch.stack([self._term_of_loss(frame) for frame in frames]).sum() * shares.factor
         dist.all_reduce(loss, group=self.ranks.world)
-        self._update_buffers(frames[-1])
         reduced = sums.finish()
 
         def backward(gradients: dict[Node, Any]) -> None:
@@ -317,15 +350,3 @@ class Executor:
             reduced.clear()
 
         return {captured.loss: loss}, backward
-
-
-def _shares(loss: Node, frames: list[Frame]) -> list[Any]:
-    """Of each micro-batch's loss in the step's: by its labels in a mean over those, all of it in a
-    sum, and else the same."""
-    terms = [x for x in ancestry([loss]) if x.type == "sbp.cross_entropy"]
-    if loss in terms and loss.attributes["is_mean"] and not loss.args[4].is_learned:
-        counts = torch.stack([frame.prelude.whole(loss.args[4]) for frame in frames])
-        return list(counts / counts.sum())
-    root = loss.args[0] if loss.type == "aten.reshape" else loss
-    is_sum = root.type == "aten.sum" or any(not x.attributes["is_mean"] for x in terms)
-    return [1.0 if is_sum else 1 / len(frames)] * len(frames)

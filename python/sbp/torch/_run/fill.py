@@ -1,6 +1,7 @@
 """Gives a model on the meta device its first values, by its own initialisers. One layer is whole at
 a time, and then what lies outside the layers."""
 
+import inspect
 import math
 import warnings
 from typing import Any
@@ -12,17 +13,23 @@ from ..._errors import InputError, PlanWarning
 from .._capture.capture import find_layers
 from .parameters import Parameters
 
+Part = tuple[str, Any, Any]  # a path, its module, and the nearest model of transformers around it
 
-def _unset(tensor: torch.Tensor) -> float:
-    if tensor.is_floating_point():
-        return math.nan
-    return torch.iinfo(tensor.dtype).max if tensor.dtype != torch.bool else 0
+
+def _blank(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """With a value that no initialiser gives."""
+    dtype = torch.uint8 if like.dtype == torch.bool else like.dtype
+    value = math.nan if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype).max
+    return torch.full(like.shape, value, dtype=dtype, device=device).view(like.dtype)
 
 
 def _is_unset(tensor: torch.Tensor) -> bool:
-    if is_fake(tensor) or tensor.dtype == torch.bool:
+    if is_fake(tensor):
         return False
-    return bool((tensor.isnan() if tensor.is_floating_point() else tensor == _unset(tensor)).any())
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    tensor = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
+    return bool((tensor == torch.iinfo(tensor.dtype).max).any())
 
 
 def _initialise(module: Any, owner: Any) -> None:
@@ -37,67 +44,77 @@ def _initialise(module: Any, owner: Any) -> None:
         module.reset_lora_parameters(adapter, True)
 
 
-def _after_children(module: Any, path: str, owner: Any) -> list[tuple[str, Any, Any]]:
-    """Each module with its path, and the nearest model of transformers around it."""
+def _initialise_whole(model: Any) -> None:
+    """As torchtitan's models do. That of transformers has been covered."""
+    if hasattr(type(model), "init_weights") and not hasattr(type(model), "_init_weights"):
+        arguments = inspect.signature(model.init_weights).parameters.values()
+        if all(own.default is not own.empty or own.kind is own.VAR_KEYWORD for own in arguments):
+            model.init_weights()
+
+
+def _after_children(module: Any, path: str, owner: Any) -> list[Part]:
     owner = module if hasattr(type(module), "_init_weights") else owner
     children = module.named_children()
     inner = [own for name, x in children for own in _after_children(x, f"{path}{name}.", owner)]
     return [*inner, (path, module, owner)]
 
 
-def _fill_part(modules: list[tuple[str, Any, Any]], parameters: Parameters) -> list[str]:
-    """Returns the names of what no initialiser sets. Values that were there stay."""
-    first = {name: own.names[0] for own in parameters.planned.values() for name in own.names}
-    paths = [path + last for path, module, _ in modules for last in module._parameters]
-    names = list(dict.fromkeys(first[path] for path in paths if path in first))
-    before = {name: parameters.get(name) for name in names}
-    buffers = [(p, m, k, v) for p, m, _ in modules for k, v in m._buffers.items() if v is not None]
+def _slots(parts: list[Part]) -> list[tuple[str, dict[str, Any], str]]:
+    """The name, the table and the key of each parameter and buffer."""
+    tables = [(path, own) for path, m, _ in parts for own in (m._parameters, m._buffers)]
+    return [(path + k, own, k) for path, own in tables for k, v in own.items() if v is not None]
 
-    def blank(x: torch.Tensor) -> torch.Tensor:
-        return torch.full(x.shape, _unset(x), dtype=x.dtype, device=parameters.ranks.device)
 
-    for name, parameter in before.items():
-        parameters.set(name, torch.nn.Parameter(blank(parameter), parameter.requires_grad))
-    for _, module, key, value in buffers:
-        module._buffers[key] = blank(value)
-    for _, module, owner in modules:
-        _initialise(module, owner)
-    unset = []
-    for path, module, key, value in buffers:
-        if not value.is_meta:
-            module._buffers[key] = value
-        elif _is_unset(module._buffers[key]) and key in module._non_persistent_buffers_set:
-            raise InputError(
-                f"no initialiser sets the buffer {path}{key}, and no checkpoint has it; build the "
-                "model under accelerate.init_empty_weights(), which leaves buffers their values"
-            )
-        elif _is_unset(module._buffers[key]):
-            unset.append(path + key)
-    for name, parameter in before.items():
-        if not parameter.is_meta:
-            parameters.set(name, parameter)
-        elif _is_unset(parameters.get(name)):
-            unset.append(name)
-        if type(parameters.get(name)).__name__ != "DTensor":
-            parameters.shard(name)
-    return unset
+def _like(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    is_parameter = isinstance(old, torch.nn.Parameter)
+    return torch.nn.Parameter(values, old.requires_grad) if is_parameter else values
 
 
 def fill(model: torch.nn.Module, parameters: Parameters) -> None:
+    """An initialiser may reach anywhere in its module. So those around a layer run again for each,
+    with all else on meta. Values that were there stay."""
+    everything = _after_children(model, "", None)
     layers = {f"{layer}." for layer in find_layers(model)}
-    parts: dict[str, list[tuple[str, Any, Any]]] = {}
-    for own in _after_children(model, "", None):
+    by_layer: dict[str, list[Part]] = {}
+    for own in everything:
         prefixes = (own[0][: end + 1] for end, letter in enumerate(own[0]) if letter == ".")
-        parts.setdefault(next((p for p in prefixes if p in layers), ""), []).append(own)
-    unset = [
-        name
-        for layer in sorted(parts, key=bool, reverse=True)
-        for name in _fill_part(parts[layer], parameters)
-    ]
+        by_layer.setdefault(next((p for p in prefixes if p in layers), ""), []).append(own)
+    slots = _slots(everything)
+    given = {name: table[key] for name, table, key in slots}
+    hollow = {id(x): _like(x, torch.empty_like(x, device="meta")) for x in given.values()}
+    done = {id(x): x for x in given.values() if not x.is_meta}
+    first = {name: own.names[0] for own in parameters.planned.values() for name in own.names}
+    stored, unset = model.state_dict().keys(), []
+    try:
+        for layer, parts in by_layer.items():
+            new = {id(given[n]): (n, t, k) for n, t, k in _slots(parts) if id(given[n]) not in done}
+            blanks = {
+                identity: _like(given[name], _blank(given[name], parameters.ranks.device))
+                for identity, (name, _, _) in new.items()
+            }
+            for name, table, key in slots:
+                table[key] = blanks.get(id(given[name]), hollow[id(given[name])])
+            around = [own for own in by_layer[""] if layer and layer.startswith(own[0])]
+            for _, module, owner in parts + around:
+                _initialise(module, owner)
+            _initialise_whole(model)
+            for identity, (name, table, key) in new.items():
+                unset += [name] if _is_unset(table[key]) else []
+                if name in first:
+                    parameters.shard(first[name])
+                done[identity] = table[key]
+    finally:
+        for name, table, key in slots:
+            table[key] = done.get(id(given[name]), given[name])
+    for name in (name for name in unset if name not in stored):
+        raise InputError(
+            f"no initialiser sets the buffer {name}, and no checkpoint has it; build the model "
+            "under accelerate.init_empty_weights(), which leaves buffers their values"
+        )
     if unset:
         more = f" and {len(unset) - 1} more" if len(unset) > 1 else ""
         warnings.warn(
-            f"no reset_parameters() sets {unset[0]}{more}, which are NaN until you load them",
+            f"no initialiser sets {unset[0]}{more}, which are NaN until you load them",
             PlanWarning,
             stacklevel=3,
         )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .parameters import Parameters
 from .program import Program
-from .ranks import BROADCAST, extents
+from .ranks import extents
 from .sums import Sums
 
 
@@ -20,7 +20,6 @@ class Gradients:
     def __init__(self, parameters: Parameters) -> None:
         self.parameters, self.ranks = parameters, parameters.ranks
         self.count = 0  # of the micro-batches that are not reduced yet
-        self.others: Any = None  # in a pipeline, a scalar whose gradient has the other stages' norm
         self._sums: Sums | None = None
         self._shown: dict[str, tuple[Any, int, int]] = {}  # with its version, and the weight's
 
@@ -86,8 +85,9 @@ class Gradients:
             else:
                 parameter.grad += gradient
         self.flush()
-        if self.ranks.stages > 1:
-            self._share_norm()
+        is_half = any(own.dtype == torch.float16 for own in self.parameters.planned.values())
+        if self.ranks.stages > 1 and is_half:
+            self._share_overflow([self.parameters.get(name).grad.to_local() for name in reduced])
 
     def flush(self) -> None:
         """Reduces what is left, where a step has fewer micro-batches than the plan."""
@@ -96,21 +96,11 @@ class Gradients:
             parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
         self._shown, self._sums, self.count = {}, None, 0
 
-    def _share_norm(self) -> None:
-        squares = torch.zeros(2, dtype=torch.float64, device=self.ranks.device)  # all, and own
-        for name, planned in self.parameters.planned.items():
-            gradient = self.parameters.get(name).grad
-            if gradient is not None and self.ranks.is_first(
-                self.ranks.axes(planned.state, BROADCAST)
-            ):
-                square = torch.linalg.vector_norm(gradient.to_local()).double() ** 2
-                squares[0] += square * (planned.stages[0] == self.ranks.stage)
-                squares[1] += square
-        by_stage = squares.new_zeros(self.ranks.stages, 2)
-        by_stage[self.ranks.stage] = squares
-        dist.all_reduce(by_stage, group=self.ranks.world)
-        rest = (by_stage[:, 0].sum() - by_stage[self.ranks.stage, 1]).clamp_min(0).sqrt()
-        copies = (BROADCAST,) * len(self.ranks.sizes)
-        rest = rest.to(self.parameters.master_type).reshape(1)
-        self.others = torch.nn.Parameter(self.ranks.joined(torch.zeros_like(rest), [1], copies))
-        self.others.grad = self.ranks.joined(rest, [1], copies)
+    def _share_overflow(self, shards: list[Tensor]) -> None:
+        """So that a GradScaler skips the step on every stage."""
+        fault = sum(
+            (0 * shard.sum() for shard in shards), torch.zeros((), device=self.ranks.device)
+        )
+        dist.all_reduce(fault, group=self.ranks.world)
+        for shard in shards:
+            shard.view(-1)[:1] += fault

@@ -29,6 +29,11 @@ class Planned:
     is_frozen: bool
 
 
+def is_planned(parameter: torch.Tensor) -> bool:
+    """Others are like buffers."""
+    return bool(parameter.numel() and parameter.is_floating_point())
+
+
 def _plain_name(name: str) -> str:
     """What a built-in model calls a parameter of PEFT's."""
     return name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".default", "")
@@ -58,7 +63,7 @@ def match(data: dict[str, Any], model: torch.nn.Module, dtype: Any) -> dict[str,
             raise InputError(f"{names[0]} is sharded already; apply a plan to a whole model")
         if len(known) > 1:
             raise InputError(f"the model ties {known[0]} and {known[1]}, unlike the plan; {_STALE}")
-        if not known and not parameter.numel():
+        if not known and not is_planned(parameter):
             continue
         if not known:
             raise InputError(f"the plan has no {names[0]}; {_STALE}")
@@ -106,6 +111,10 @@ class Parameters:
         for table, last in map(self._homes.__getitem__, self.planned[name].names):
             table[last] = parameter
 
+    def names(self) -> dict[int, str]:
+        """By each parameter's id."""
+        return {id(self.get(name)): name for name in self.planned}
+
     def have_one_type(self, names: Iterable[str]) -> bool:
         return all(self.get(name).dtype == self.master_type for name in names)
 
@@ -126,6 +135,7 @@ class Parameters:
 
     def shard(self, name: str) -> None:
         own, whole = self.planned[name], self.from_first_rank(self.get(name))
+        self.get(name).is_replaced_by_shards = True  # for an optimizer that has it
         shards = self.sharded(name, whole, whole.dtype if own.is_frozen else self.master_type)
         self.set(name, torch.nn.Parameter(shards, not own.is_frozen))
 
