@@ -87,7 +87,7 @@ typedef struct sbp_op_def {
     bool is_elementwise;                  /* in backward too */
     bool is_view;                         /* the output is the input's memory */
     bool updates;         /* the output replaces input 0, a parameter, where that is stored */
-    bool passes_gradient; /* an input as large as the output gets the output's gradient as it is */
+    bool passes_gradient; /* a view's input, or one of the output's shape, gets its gradient */
 
     sbp_unit unit;
     double flops_each; /* for each element of the largest operand, */

@@ -42,8 +42,10 @@ static sbp_op_flow trace_op(const sbp_op *op, const bool *variable, sbp_tensor_f
         input->has_gradient = true;
         input->gradient_uses++;
         flow.wanted |= 1U << i;
+        /* Even along a dimension of one element, an input may be whole where the output is split.
+         */
         if (!op->def->passes_gradient ||
-            sbp_shape_elements(&rule->shape[i]) != sbp_shape_elements(&rule->shape[rule->inputs]))
+            !(op->def->is_view || sbp_shape_equal(&rule->shape[i], &rule->shape[rule->inputs])))
             flow.computed |= 1U << i;
         input->shares_gradient = input->gradient_uses == 1 && !sbp_has(flow.computed, i);
     }

@@ -56,6 +56,8 @@ class UnderTrainer:
         if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
             raise InputError("the model is sharded already; remove the Trainer's fsdp or deepspeed")
         trainer.is_distributed_loading_by_transformers = True  # so all ranks save, and none wraps
+        # Accelerate's own would leave out a stage that has no gradients.
+        trainer.accelerator._clip_grad_norm_dtensor_aware = torch.nn.utils.clip_grad_norm_
         plain = sys.modules["transformers"].Trainer.compute_loss
         self._reads_outputs = getattr(trainer.compute_loss, "__func__", None) is not plain
         for name in "training_step", "prediction_step":

@@ -3,6 +3,7 @@
 import copy
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 import sbp
@@ -13,7 +14,9 @@ import torch.distributed.checkpoint as dcp
 import transformers
 import zoo
 from checks import STRIDE, OnRanks, close, plan_of, shard, whole
+from own_models import Of, linears
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.nn import functional as F
 
 ZERO_1 = {"strategy": "data", "mesh": 4, "zero": 1}
 MIXED = {"tp": 2, "zero": 3, "stages": 1}
@@ -78,12 +81,107 @@ class Loops(OnRanks):
         for parallel, count in (STAGES | {"interleave": 1}, 4), (ZERO_1, 2):
             settings = {"train": {"global_batch": 8, "accumulation": count}}
             sharded = shard(model, plan_of(model, inputs, parallel, **settings))
-            close(train(sharded, [inputs]), expected, f"{parallel}")
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", sbp.PlanWarning)
+                close(train(sharded, [inputs]), expected, f"{parallel}")
         with self.assertWarnsRegex(sbp.PlanWarning, "stages take turns"):
             shard(model, plan_of(model, inputs, STAGES, **settings))(**halves(inputs)[0])
         config = transformers.LlamaConfig(**zoo.GROUPED | {"num_hidden_layers": 4})
         model = transformers.LlamaForCausalLM(config)
         self.check(model, inputs, [STAGES | {"interleave": 2}], train={"global_batch": 8})
+
+    def test_a_steps_batch_is_split_just_where_its_loss_is_a_sum_over_samples(self):
+        def contrastive(z, y):
+            return F.cross_entropy(z @ z.T, torch.arange(len(z)))
+
+        def with_z_loss(z, y):
+            return F.cross_entropy(z, y) + 0.1 * z.logsumexp(-1).square().mean()
+
+        cases = [
+            (with_z_loss, 4),
+            (with_z_loss, 8),
+            (lambda z, y: F.cross_entropy(z, y, reduction="sum") / y.numel(), 4),
+            (lambda z, y: F.cross_entropy(z, y, label_smoothing=0.1), 4),
+            (lambda z, y: -0.5 * z.square().sum(), 4),
+            (lambda z, y: z.square().mean(0).sum(), 4),
+            (contrastive, 1),
+            (lambda z, y: z.mean(0).square().sum(), 1),
+            (lambda z, y: z.softmax(0).square().sum(), 1),
+            (lambda z, y: (z / len(z)).square().sum(), 1),
+            (lambda z, y: z.square().sum() + z.mean(), 1),
+        ]
+        inputs = {"x": torch.arange(64.0).view(8, 8).cos(), "y": torch.arange(8)}
+        inputs["y"][:3] = -100
+        for loss, parts in cases:
+            torch.manual_seed(1)
+            model = Of(lambda m, x, y: m.loss(m.first(x), y), loss=loss, **linears("first"))
+            count = parts if parts > 1 else 4
+            first = {name: x[: 8 // count] for name, x in inputs.items()}
+            sharded = shard(model, plan_of(model, first, train={"accumulation": count}))
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                losses = [own(**inputs) for own in (sharded, model)]
+            self.assertEqual(any("as one micro" in str(w.message) for w in caught), parts == 1)
+            close(*losses, "loss")
+            sum(losses).backward()
+            self.check_gradients(sharded, model)
+
+    def test_a_pipeline_clips_and_skips_steps_as_one_device_does(self):
+        model, inputs = tied_llama()
+        sharded = shard(model, plan_of(model, inputs, STAGES))
+        norms = []
+        for own in model, sharded:
+            parameters, scaler = list(own.parameters()), torch.amp.GradScaler("cpu")
+            scaler.scale(own(**inputs).loss).backward()
+            scaler.unscale_(torch.optim.SGD(parameters))
+            for among, order in (parameters[1:3], 1), (parameters, "inf"), (parameters, 2):
+                norms.append(torch.nn.utils.clip_grad_norm_(among, 0.1, order))
+            gradients = [x.grad for x in parameters if x.grad is not None]
+            norms.append(torch.nn.utils.get_total_norm(gradients))
+        close(torch.stack(norms[4:]), torch.stack(norms[:4]), "norms")
+        self.check_gradients(sharded, model)
+        model, inputs = zoo.tiny(zoo.llama)
+        half = shard(model, plan_of(model, inputs, STAGES, **{"train.precision": "fp16"}))
+        with torch.no_grad():  # which overflows only in the first stage's gradients
+            half.model.embed_tokens.weight.mul_(1e-4)
+        scaler = torch.amp.GradScaler("cpu", 2.0**14)
+        scaler.scale(half(**inputs).loss).backward()
+        scaler.step(torch.optim.SGD(half.parameters()))
+        scaler.update()
+        self.assertEqual(scaler.get_scale(), 2.0**13)
+
+    def test_a_copy_has_its_own_weights_which_may_be_edited(self):
+        model, inputs = zoo.tiny(zoo.llama)
+        sharded = shard(model, plan_of(model, inputs, MIXED))
+        losses = []
+        for own in model, sharded:
+            teacher = copy.deepcopy(own).requires_grad_(False)
+            train(own, [inputs], 1)
+            losses.append(teacher(**inputs).loss)
+            teacher.lm_head.weight.data.lerp_(own.lm_head.weight.data, 20)
+            losses.append(teacher(**inputs).loss)
+        close(torch.stack(losses[2:]), torch.stack(losses[:2]), "losses")
+
+    def test_a_model_of_diffusers_is_saved_whole(self):
+        (model, inputs), folder = zoo.tiny(zoo.dit), self.folder()
+        shard(model, plan_of(model, inputs, ZERO_1)).save_pretrained(folder)
+        saved = type(model).from_pretrained(folder).state_dict()
+        torch.testing.assert_close(saved, model.state_dict(), rtol=0, atol=0)
+
+    def test_a_model_on_meta_gets_the_values_of_its_own_initialiser(self):
+        class Stack(torch.nn.Sequential):
+            def init_weights(self):
+                for index, block in enumerate(self):
+                    torch.nn.init.constant_(block[0].weight, index + 1)
+
+        with torch.device("meta"):
+            model = Stack(*(torch.nn.Sequential(torch.nn.Linear(8, 8)) for _ in range(2)))
+        plan = plan_of(model, {"input": torch.ones(4, 8)}, ZERO_1)
+        filled = shard(model, plan)
+        self.assertEqual([whole(own[0].weight).unique().tolist() for own in filled], [[1], [2]])
+        model.register_buffer("mask", torch.ones(2, dtype=torch.bool, device="meta"), False)
+        with self.assertRaisesRegex(sbp.InputError, "no initialiser sets the buffer mask"):
+            shard(model, plan)
 
     def test_a_batch_of_another_shape_or_kind_works(self):
         model, inputs = zoo.tiny(zoo.MODELS["mixtral"])
@@ -174,13 +272,14 @@ class Loops(OnRanks):
             plan = plan_of(model, inputs, parallel, train={"global_batch": 8, "accumulation": 2})
             reference = copy.deepcopy(model)
             trainer, batches, held_out = self.trainer(shard(model, plan), folder, calls)
-            trainer.train()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "this call has other ops")
+                trainer.train()
             optimizer = torch.optim.AdamW(reference.parameters(), lr=0.01, weight_decay=0)
-            for batch in batches:
-                train(reference, [batch], 1, optimizer)
+            for batch, logged in zip(batches, trainer.state.log_history, strict=False):
+                found = torch.tensor([logged["loss"], logged["grad_norm"]])
+                close(found, train(reference, [batch], 1, optimizer), "loss and norm", share=1e-4)
             expected = reference(**held_out)
-            logged = trainer.state.log_history[0]["loss"]
-            self.assertAlmostEqual(logged, float(model(**batches[0]).loss), delta=1e-3)
             predicted = trainer.predict(trainer.eval_dataset)
             self.assertAlmostEqual(predicted.metrics["test_loss"], float(expected.loss), delta=1e-3)
             close(
@@ -191,3 +290,27 @@ class Loops(OnRanks):
             again.save_model(folder / "final")
             saved = transformers.LlamaForCausalLM.from_pretrained(folder / "final")
             close(saved(**held_out).logits, expected.logits, "logits", share=1e-3)
+
+    def test_a_trainers_own_loss_gets_the_ranks_rows_of_a_padded_batch(self):
+        class Weighs(transformers.Trainer):
+            def compute_loss(self, model, inputs, **_):
+                outputs = model(**inputs)
+                return outputs.loss + F.cross_entropy(2 * outputs.logits, inputs["labels"])
+
+        torch.manual_seed(1)
+        config = transformers.LlamaConfig(**zoo.GROUPED, pad_token_id=9)
+        model = transformers.LlamaForSequenceClassification(config)
+        rows = [torch.randint(10, 90, (1, 4 + index)) for index in range(4)]
+        rows = [
+            dict(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids[:, 0] % 2)
+            for ids in rows
+        ]
+        settings = dict(max_steps=1, optim="sgd", learning_rate=1, max_grad_norm=0, use_cpu=True)
+        settings |= dict(per_device_train_batch_size=1, save_strategy="no", disable_tqdm=True)
+        given = transformers.TrainingArguments(self.folder(), **settings)
+        sharded = shard(model, plan_of(model, rows[0]))
+        trainer = Weighs(sharded, given, lambda batch: batch[0], rows)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+        (sum(trainer.compute_loss(model, row) for row in rows) / 4).backward()
+        close(sharded.score.weight, model.score.weight - model.score.weight.grad, "score")

@@ -1,6 +1,7 @@
 """Modules that people write themselves."""
 
 import copy
+import random
 
 import peft
 import sbp
@@ -22,6 +23,10 @@ class Of(nn.Module):
 
     def forward(self, x, y=None):
         return self.function(self, x, y)
+
+
+def linears(*names):
+    return {name: nn.Linear(8, 8) for name in names}
 
 
 def classifier():
@@ -177,3 +182,89 @@ class OwnModels(OnRanks):
                 plan_of(kind(4, 4), {"x": torch.ones(4, 4)})
         with self.assertRaisesRegex(sbp.InputError, "give examples for its forward"):
             sbp.plan(nn.Linear(2, 2), {"cluster.device": "cpu"})
+
+    def test_a_sum_may_split_a_dimension_of_one_element_that_an_operand_lacks(self):
+        model = Of(lambda m, x, _: m.first(x[None]) + m.second(x), **linears("first", "second"))
+        self.check(model, {"x": torch.randn(4, 8)}, [{"mesh": 4, "pins": {"add": "S0"}}])
+
+    def test_more_of_pytorchs_modules_and_idioms_work(self):
+        def assigns(m, x, _):
+            h = m.first(x)
+            m.mean = 0.9 * m.mean + h.detach().mean(0)
+            m.mean.data.mul_(2)
+            device = "cuda" if torch.compiler.is_exporting() else "cpu"
+            positions = torch.arange(8, device=device)[m.order]
+            return m.second(h + (h.sign() - h).data + positions) / m.second.weight.data.norm()
+
+        kept = Of(assigns, **linears("first", "second"))
+        kept.order = nn.Parameter(torch.randperm(8), requires_grad=False)
+        kept.register_buffer("mean", torch.zeros(8))
+        twice = Of(
+            lambda m, x, _: m.norm(m.first(x)) * m.norm(m.cell(x, m.cell(x))),
+            **linears("first") | {"norm": nn.BatchNorm1d(8), "cell": nn.GRUCell(8, 8)},
+        )
+        spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
+        diagonal = Of(lambda m, x, _: m.inner(x).diag(), inner=spectral)
+        for model in kept, twice, diagonal:
+            self.check(model, {"x": torch.randn(6, 8)}, drawn(count=1))
+        self.check(nn.EmbeddingBag(11, 8), {"input": torch.randint(11, (6, 4))}, [AUTO])
+
+    def test_tensors_are_filled_at_random_as_on_one_device(self):
+        def forward(m, x, _):
+            one = 0 * m.first(x) + 1
+            channels = F.dropout2d(one[..., None, None], 0.25)[..., 0, 0]
+            return channels, torch.distributions.Normal(3 * one, 2).rsample()
+
+        model, x = Of(forward, **linears("first")), torch.randn(1024, 8)
+        channels, normal = map(whole, shard(model, plan_of(model, {"x": x}))(x))
+        found = [(channels == 0).float().mean(), channels.mean(), normal.mean(), normal.std()]
+        close(torch.stack(found), torch.tensor([0.25, 1, 3, 2]), "moments", share=0.03)
+
+    def test_a_call_reads_and_sets_the_models_attributes(self):
+        def forward(m, x, _):
+            h = m.first(x) / m.temperature
+            m.penalty = h.square().mean()
+            m.seen.append(h.detach())
+            return h.cos().mean()
+
+        model, x = Of(forward, temperature=1.0, seen=[], **linears("first")), torch.randn(4, 8)
+        sharded = shard(model, plan_of(model, {"x": x}))
+        for own in model, sharded:
+            for own.temperature in 1.0, 0.5:
+                own.seen.clear()
+                loss = own(x) + own.penalty
+                own.temperature = None
+                loss.backward()
+        self.check_gradients(sharded, model)
+        close(torch.stack(sharded.seen), torch.stack(model.seen), "seen")
+
+    def test_what_would_go_wrong_unseen_is_refused(self):
+        def hooks(m, x, _):
+            (h := m.first(x)).register_hook(torch.neg)
+            return h
+
+        def clamps(m, x, _):
+            (h := m.first(x)).data.clamp_(0, 1)
+            return h
+
+        inputs = {"x": torch.randn(4, 8)}
+        for forward, words in (
+            (hooks, "register_hook.*a hook would not run"),
+            (clamps, "behind autograd's back"),
+            (lambda m, x, _: m.first(x) * random.random(), "generator of Python or NumPy"),
+        ):
+            model = Of(forward, **linears("first"))
+            with self.assertRaisesRegex(sbp.InputError, words):
+                shard(model, plan_of(model, inputs))(**inputs)
+        model = Of(lambda m, x, _: m.first(x).sum(), **linears("first"))
+        early = torch.optim.SGD(model.parameters())
+        sbp.torch.apply(plan_of(model, inputs), model)
+        for action, words in (
+            (early.step, "make it after"),
+            (lambda: model(**inputs).backward(inputs=[model.first.bias]), "without inputs"),
+            (lambda: model.first(inputs["x"]), "only the whole"),
+            (lambda: (model.add_module("head", nn.Linear(2, 2)), model(**inputs)), "head.* is new"),
+            (lambda: (model.first.bias.register_hook(torch.neg), model(**inputs)), "no hooks"),
+        ):
+            with self.assertRaisesRegex(sbp.InputError, words):
+                action()
