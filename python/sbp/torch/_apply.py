@@ -135,7 +135,9 @@ def _copy(model: Any, executor: Executor, memo: dict[int, Any]) -> Any:
     """On the same ranks, with parameters of its own."""
     twin = memo[id(model)] = object.__new__(type(model))
     memo.update({id(mesh): mesh for mesh in executor.ranks.meshes})
-    added = "forward", "save_pretrained", "__deepcopy__"
+    saves = [vars(own).get("save_pretrained") for own in model.modules()]
+    memo.update(dict.fromkeys(map(id, filter(None, saves))))  # they are made anew
+    added = "forward", "__deepcopy__"
     vars(twin).update(copy.deepcopy({k: v for k, v in vars(model).items() if k not in added}, memo))
     twin.forward = copy.deepcopy(executor.programs.forward, memo)
     parameters = Parameters(twin, executor.parameters.planned, executor.ranks)
@@ -233,4 +235,4 @@ def whole_state_dict(model: torch.nn.Module) -> dict[str, Any]:
     """All ranks call this. The first gets the unsharded state, on the host, and the others {}."""
     if not (own := _find(model)):
         raise InputError("the model is not sharded; use its state_dict()")
-    return own.saving.whole_state_dict()
+    return own.saving.whole_state_dict(own.executor.model)

@@ -20,20 +20,18 @@ class Saving:
         self._first_names = {
             n: own.names[0] for own in self.parameters.planned.values() for n in own.names
         }
-        if hasattr(model, "save_pretrained"):
-            save = functools.partial(self._save_pretrained, model.save_pretrained)
-            model.save_pretrained = functools.update_wrapper(save, model.save_pretrained)
+        for own in model.modules():  # merging adapters gives the model inside
+            if hasattr(type(own), "save_pretrained"):
+                save = functools.partial(self._save_pretrained, own)
+                own.save_pretrained = functools.update_wrapper(save, type(own).save_pretrained)
 
-    def whole_state_dict(self) -> dict[str, Any]:
-        whole = {
-            name: self.parameters.gathered(name, self.parameters.get(name))
-            for name in self.parameters.planned
-        }
-        state = self.model.state_dict()
+    def whole_state_dict(self, module: Any) -> dict[str, Any]:
+        state, names = module.state_dict(keep_vars=True), self.parameters.names()
+        shards = {id(value): value for value in state.values() if id(value) in names}
+        whole = {key: self.parameters.gathered(names[key], x) for key, x in shards.items()}
         if dist.get_rank() != self.ranks.all[0]:
             return {}
-        names = self._first_names
-        return {k: whole[names[k]] if k in names else _on_host(v) for k, v in state.items()}
+        return {k: whole[id(v)] if id(v) in whole else _on_host(v) for k, v in state.items()}
 
     def shard_given(self, state: dict[str, Any], prefix: str) -> None:
         for name, first in self._first_names.items():
@@ -42,15 +40,16 @@ class Saving:
             if type(value) in (torch.Tensor, torch.nn.Parameter) and value.shape == own.shape:
                 state[prefix + name] = self.parameters.sharded(first, value.detach(), own.dtype)
 
-    def _save_pretrained(self, save: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    def _save_pretrained(self, module: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        save = functools.partial(type(module).save_pretrained, module, save_directory, *args)
         if kwargs.get("state_dict") is not None:
-            return save(save_directory, *args, **kwargs)
-        if state := self.whole_state_dict():  # diffusers takes no state_dict
-            self.model.state_dict = lambda *_, **__: state.copy()
+            return save(**kwargs)
+        if state := self.whole_state_dict(module):  # diffusers takes no state_dict
+            module.state_dict = lambda *_, **__: state.copy()
             try:
-                save(save_directory, *args, **(kwargs | {"is_main_process": True}))
+                save(**kwargs | {"is_main_process": True})
             finally:
-                del self.model.state_dict
+                del module.state_dict
         dist.barrier(self.ranks.world)
         return None
 
@@ -108,4 +107,4 @@ def _is_this_ranks(tensor: DTensor) -> bool:
 
 
 def _on_host(value: Any) -> Any:
-    return value.cpu() if isinstance(value, torch.Tensor) else value
+    return value.detach().cpu() if isinstance(value, torch.Tensor) else value

@@ -6,6 +6,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import peft
 import sbp
 import sbp.torch
 import torch
@@ -167,6 +168,15 @@ class Loops(OnRanks):
         shard(model, plan_of(model, inputs, ZERO_1)).save_pretrained(folder)
         saved = type(model).from_pretrained(folder).state_dict()
         torch.testing.assert_close(saved, model.state_dict(), rtol=0, atol=0)
+
+    def test_so_is_a_model_whose_adapters_were_merged(self):
+        (model, inputs), folder = zoo.tiny(zoo.llama), self.folder()
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(model, config)
+        sharded = shard(model, plan_of(model, inputs, MIXED))
+        copy.deepcopy(sharded).merge_and_unload().save_pretrained(folder)
+        saved = transformers.LlamaForCausalLM.from_pretrained(folder)
+        close(saved(**inputs).logits, model(**inputs).logits, "logits")
 
     def test_a_model_on_meta_gets_the_values_of_its_own_initialiser(self):
         class Stack(torch.nn.Sequential):

@@ -10,9 +10,10 @@ import torch
 from .graph import Graph, Node, named_arguments
 from .shapes import cast, permute, put, reshape, transpose
 
-_RESHAPES = (
-    "view reshape _unsafe_view flatten unflatten squeeze unsqueeze alias contiguous to detach"
-)
+_RESHAPES = {
+    *("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten"),
+    *("squeeze", "unsqueeze", "alias", "contiguous", "to", "type_as", "detach", "dropout"),
+}
 
 
 def _storage(node: Any) -> int | None:
@@ -104,7 +105,7 @@ class Values:
             g.refuse("this changes a tensor behind autograd's back; use x + (new - x).detach()")
         if view.target is operator.getitem:
             return self._with_part(view.args[0], view.args[1], value)
-        if name in _RESHAPES.split():
+        if name in _RESHAPES:
             return reshape(g, value, view.args[0].meta["val"].shape)
         a = named_arguments(view.target, view.args, view.kwargs) if name else {}
         if name == "slice":

@@ -143,9 +143,10 @@ def _sources(t: Translator, program: Any, model: torch.nn.Module, call: Call) ->
 
 
 def _find_loss(returned: Call) -> Node | None:
-    """The scalar of that name, or else the first output if it is a scalar."""
+    """The scalar of that name, or else one that is the first output, or a cross-entropy."""
     named = [x for x, n in zip(returned.leaves, returned.names, strict=True) if n == "loss"]
-    for x in named or returned.leaves[:1]:
+    entropies = [x for x in returned.leaves if getattr(x, "type", "") == "sbp.cross_entropy"]
+    for x in named or returned.leaves[:1] + entropies:
         if isinstance(x, Node) and x.has_gradient and not x.dims and x.kind == "op":
             return x
     return None
