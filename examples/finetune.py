@@ -55,6 +55,7 @@ if arguments.process_index == 0:
     print(plan)
 sbp.torch.apply(plan, model)
 
-trainer = transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
+stack = transformers.default_data_collator
+trainer = transformers.Trainer(model, arguments, stack, rows, processing_class=tokenizer)
 trainer.train()
 trainer.save_model()

@@ -172,7 +172,8 @@ sbp_schedule sbp_schedule_of(sbp_arena *arena, const sbp_space *space, const sbp
     sbp_schedule schedule = lower(arena, space, layouts, prescribed);
     sbp_arena *scratch = sbp_arena_child(arena);
     const sbp_software *software = &request->software;
-    if (!software->runtime && request->cluster.device.overlap > 0)
+    /* Without overlap, gloo still gains by sending a block's weights as one. */
+    if (!software->runtime && (request->cluster.device.overlap > 0 || software->is_eager))
         sbp_schedule_prefetch(&schedule, scratch);
     if (!software->is_eager)
         sbp_schedule_absorb(&schedule, scratch, request->graph);

@@ -43,7 +43,7 @@ class Modules(unittest.TestCase):
     def test_a_module_has_the_time_and_memory_of_its_builder(self):
         for name, more in (
             ("qwen3", {}),
-            ("qwen3", {"parallel": {"tp": 4, "stages": 2}}),
+            ("qwen3", {"parallel": {"tp": 4, "stages": 2, "recompute": "selective"}}),
             ("gemma3", {"parallel": {"cp": 2, "tp": 1}, "software.context": "all_gather"}),
             ("mixtral", {"parallel.ep": 8, "cluster.nodes": 8}),
             ("deepseek_v3", {"cluster.nodes": 64, "parallel.ep": 32, "train.global_batch": 1024}),
@@ -100,7 +100,7 @@ class Modules(unittest.TestCase):
         with tempfile.TemporaryDirectory() as folder:
             text = Path(folder, "text.txt")
             text.write_text("A tensor on a mesh is split, broadcast, or a partial sum.\n" * 20)
-            name = "EleutherAI/pythia-70m" if IS_SAMPLED else "HuggingFaceTB/SmolLM2-135M"
+            name = "HuggingFaceTB/SmolLM2-135M"
             try:
                 before = transformers.AutoModelForCausalLM.from_pretrained(
                     name, dtype=torch.float32

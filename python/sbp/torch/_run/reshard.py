@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -129,19 +129,46 @@ def prefers_all_to_all(group: Any) -> bool:
     return bool(dist.get_backend(group) == "gloo")
 
 
+class _Batch:
+    """Gloo's collectives are slow to start, and overlap little. So those that are begun on a group
+    travel as one, when the first is awaited."""
+
+    open: ClassVar[dict[Any, "_Batch"]] = {}
+
+    def __init__(self) -> None:
+        self.parts: list[torch.Tensor] = []
+
+    @staticmethod
+    def exchange(group: Any, rows: torch.Tensor) -> Finish:
+        """A row for each peer, and then one from each."""
+        key = group, rows.dtype
+        batch = _Batch.open.setdefault(key, _Batch())
+        index = len(batch.parts)
+        batch.parts.append(rows)
+
+        def finish() -> torch.Tensor:
+            if _Batch.open.get(key) is batch:
+                del _Batch.open[key]
+                sent = torch.cat(batch.parts, 1)
+                dist.all_to_all_single(arrived := torch.empty_like(sent), sent, group=group)
+                batch.parts = list(arrived.split([own.shape[1] for own in batch.parts], 1))
+            return batch.parts[index]
+
+        return finish
+
+
 def _all_gather(step: Step, tensor: torch.Tensor) -> Finish:
     each = max(map(_count, step.received))
     own = tensor.reshape(-1)
     if len(own) < each:
         own = torch.cat([own, own.new_zeros(each - len(own))])
-    gathered = own.new_empty(each * len(step.received))
     if not each:
-        return lambda: gathered.view(extents(step.new))
+        return lambda: own.new_empty(extents(step.new))
     if prefers_all_to_all(step.group):
-        copies = own.repeat(len(step.sent))
-        work = dist.all_to_all_single(gathered, copies, group=step.group, async_op=True)
-    else:
-        work = dist.all_gather_into_tensor(gathered, own.contiguous(), step.group, async_op=True)
+        rows = _Batch.exchange(step.group, own.expand(len(step.sent), each))
+        return lambda: _unpack(rows().reshape(-1), step.new, step.received, each)
+    gathered = own.new_empty(each * len(step.received))
+    work = dist.all_gather_into_tensor(gathered, own.contiguous(), step.group, async_op=True)
     return after(work, lambda: _unpack(gathered, step.new, step.received, each))
 
 
@@ -154,9 +181,8 @@ def _reduce_scatter(step: Step, tensor: torch.Tensor) -> Finish:
     if not prefers_all_to_all(step.group) or step.operation != dist.ReduceOp.SUM:
         work = dist.reduce_scatter_tensor(own, packed, step.operation, step.group, async_op=True)
         return after(work, lambda: own[: _count(step.new)].view(extents(step.new)))
-    terms = packed.new_empty(len(step.sent), each)
-    work = dist.all_to_all_single(terms.view(-1), packed, group=step.group, async_op=True)
-    return after(work, lambda: terms.sum(0)[: _count(step.new)].view(extents(step.new)))
+    terms = _Batch.exchange(step.group, packed.view(len(step.sent), each))
+    return lambda: terms().sum(0)[: _count(step.new)].view(extents(step.new))
 
 
 def _exchange(step: Step, tensor: torch.Tensor) -> Finish:
