@@ -41,9 +41,10 @@ class Modules(unittest.TestCase):
         warnings.simplefilter("ignore", sbp.PlanWarning)
 
     def test_a_module_has_the_time_and_memory_of_its_builder(self):
+        fixed = {"tp": 4, "stages": 2, "interleave": 1, "zero": 1, "recompute": "selective"}
         for name, more in (
             ("qwen3", {}),
-            ("qwen3", {"parallel": {"tp": 4, "stages": 2, "recompute": "selective"}}),
+            ("qwen3", {"parallel": fixed, "train.accumulation": 16}),
             ("gemma3", {"parallel": {"cp": 2, "tp": 1}, "software.context": "all_gather"}),
             ("mixtral", {"parallel.ep": 8, "cluster.nodes": 8}),
             ("deepseek_v3", {"cluster.nodes": 64, "parallel.ep": 32, "train.global_batch": 1024}),
