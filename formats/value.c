@@ -27,6 +27,11 @@ const sbp_value *sbp_value_get(const sbp_value *map, const char *key)
     return &absent;
 }
 
+bool sbp_value_is(const sbp_value *map, const char *key, const char *text)
+{
+    return strcmp(sbp_value_get(map, key)->text, text) == 0;
+}
+
 const char *sbp_value_flat(sbp_arena *arena, const sbp_value *value)
 {
     if (value->kind != SBP_VALUE_LIST)

@@ -43,6 +43,7 @@ const char *sbp_paste_advice(sbp_bytes text, size_t line);
 
 /* Never NULL: what is absent is a null value. */
 const sbp_value *sbp_value_get(const sbp_value *map, const char *key);
+bool sbp_value_is(const sbp_value *map, const char *key, const char *text);
 
 /* A scalar's text, or a list of scalars as "[a, b]". */
 const char *sbp_value_flat(sbp_arena *arena, const sbp_value *value);

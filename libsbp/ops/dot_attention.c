@@ -4,13 +4,8 @@
 #include "libsbp/ops/attention.h"
 #include "libsbp/ops/families.h"
 
-enum {
-    SCALE,
-    CAUSAL,
-    HEADS_LAST,
-    PAST,
-    WINDOW
-}; /* attributes; `past` keys precede the first query */
+/* The attributes. `past` keys precede the first query. */
+enum { SCALE, CAUSAL, HEADS_LAST, PAST, WINDOW };
 enum { Q, K, V, MASK };
 
 static int heads_dim(const double *attr)

@@ -1,6 +1,5 @@
 /* The export of a plan that was made for a framework: the job, with that row's settings. */
 #include <math.h>
-#include <string.h>
 
 #include "report/export/export.h"
 
@@ -10,11 +9,6 @@ static double figure(const sbp_value *map, const char *key)
     bool is_read =
         sbp_quantity_parse(&number, sbp_value_get(map, key)->text, SBP_IN_NUMBER, NULL) == SBP_OK;
     return is_read ? number : 0;
-}
-
-static bool is_true(const sbp_value *map, const char *key)
-{
-    return strcmp(sbp_value_get(map, key)->text, "true") == 0;
 }
 
 static sbp_words words_of(sbp_arena *arena, const sbp_value *list)
@@ -69,21 +63,21 @@ static void read_software(sbp_launch *l, const sbp_value *map)
     for (int i = 0, kind = 0; i < overlaps.count; i++)
         if (sbp_word_find(&kind, sbp_overlap_names, overlaps.at[i], NULL) == SBP_OK)
             l->software.overlap |= 1U << kind;
-    l->software.compiles = is_true(map, "compile");
-    l->software.has_half_gradients = is_true(map, "half_gradients");
+    l->software.compiles = sbp_value_is(map, "compile", "true");
+    l->software.has_half_gradients = sbp_value_is(map, "half_gradients", "true");
     l->software.loss_chunks = (int)fmax(1, fmin(figure(map, "loss_chunks"), 1 << 20));
 }
 
 static void read_training(sbp_launch *l, const sbp_value *model)
 {
-    l->is_fp8 = is_true(model, "fp8");
-    l->scales_blocks = is_true(model, "fp8_blocks");
+    l->is_fp8 = sbp_value_is(model, "fp8", "true");
+    l->scales_blocks = sbp_value_is(model, "fp8_blocks", "true");
     l->frozen = words_of(l->arena, sbp_value_get(model, "frozen"));
     l->lora = (sbp_lora){.rank = (int64_t)fmax(0, fmin(figure(model, "lora_rank"), 1 << 20)),
                          .alpha = figure(model, "lora_alpha"),
                          .dropout = figure(model, "lora_dropout"),
                          .targets = words_of(l->arena, sbp_value_get(model, "lora_targets")),
-                         .adapts_all = is_true(model, "lora_all_linear")};
+                         .adapts_all = sbp_value_is(model, "lora_all_linear", "true")};
 }
 
 static sbp_status read_job(sbp_launch *l, const sbp_export *e, sbp_error *err)
@@ -99,8 +93,8 @@ static sbp_status read_job(sbp_launch *l, const sbp_export *e, sbp_error *err)
                       .experts = 1,
                       .expert_tensor = 1,
                       .accumulation = plan->parallel.accumulation,
-                      .is_sequence_parallel = is_true(own, "sequence_parallel"),
-                      .is_tensor_inside = is_true(own, "tensor_on_links"),
+                      .is_sequence_parallel = sbp_value_is(own, "sequence_parallel", "true"),
+                      .is_tensor_inside = sbp_value_is(own, "tensor_on_links", "true"),
                       .context_traffic = sbp_saved_plan_text(plan, "scheme", "context"),
                       .parameters = figure(plan->root, "parameter_count"),
                       .trained = figure(plan->root, "trainable_parameter_count"),

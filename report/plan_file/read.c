@@ -62,8 +62,7 @@ sbp_status sbp_plan_read_heading(sbp_plan_input *out, const sbp_value *root, sbp
                                  sbp_error *err)
 {
     int64_t version = 0;
-    if (strcmp(sbp_value_get(root, "format")->text, SBP_PLAN_FORMAT) != 0 ||
-        !sbp_value_get(root, "ops")->kind)
+    if (!sbp_value_is(root, "format", SBP_PLAN_FORMAT) || !sbp_value_get(root, "ops")->kind)
         return SBP_BAD_INPUT(err, "this is not a plan; make one with sbp plan CONFIG -o PLAN.json");
     if (!sbp_integer_parse(&version, sbp_value_get(root, "version")->text) ||
         version != SBP_PLAN_VERSION)
@@ -108,8 +107,8 @@ static sbp_status read_op(const plan_reader *r, int index, const sbp_value *entr
     const sbp_op *op = &r->graph->ops.at[index];
     const sbp_value *sides[2] = {sbp_value_get(entry, "inputs"), sbp_value_get(entry, "outputs")};
     int inputs = op->rule->inputs;
-    if (strcmp(sbp_value_get(entry, "type")->text, op->def->name) != 0 ||
-        sides[0]->members.count != inputs || sides[1]->members.count != op->rule->operands - inputs)
+    if (!sbp_value_is(entry, "type", op->def->name) || sides[0]->members.count != inputs ||
+        sides[1]->members.count != op->rule->operands - inputs)
         return SBP_BAD_INPUT(err, "in the model this is a %s with %d inputs; %s", op->def->name,
                              inputs, stale);
     sbp_layout layout[SBP_MAX_OPERANDS];
@@ -118,7 +117,7 @@ static sbp_status read_op(const plan_reader *r, int index, const sbp_value *entr
         const sbp_value *operand =
             sides[o >= inputs]->members.at[o < inputs ? o : o - inputs].value;
         const char *tensor = r->graph->tensors.at[op->tensor[o]].name;
-        if (strcmp(sbp_value_get(operand, "tensor")->text, tensor) != 0)
+        if (!sbp_value_is(operand, "tensor", tensor))
             return SBP_BAD_INPUT(err, "in the model, operand %d is %s; %s", o, tensor, stale);
         SBP_TRY(read_layout(&layout[o], r, op->tensor[o], operand, "layout", err));
         const char *separator = o == 0 ? "" : o == inputs ? " -> " : ", ";
@@ -224,8 +223,8 @@ static sbp_status read_reshard(plan_reader *r, const sbp_value *entry, sbp_error
         steps->members.count + 1);
     bool leads = route && sbp_layout_equal(&route->to, &to);
     for (int s = 0; leads && s < steps->members.count; s++)
-        leads = strcmp(sbp_value_get(steps->members.at[s].value, "collective")->text,
-                       sbp_collective_name(route->steps.at[s].collective)) == 0;
+        leads = sbp_value_is(steps->members.at[s].value, "collective",
+                             sbp_collective_name(route->steps.at[s].collective));
     if (!leads)
         return SBP_BAD_INPUT(err,
                              "the steps of %s do not lead from %s to %s; remove that reshard, and "

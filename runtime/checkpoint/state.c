@@ -203,7 +203,7 @@ sbp_status sbp_training_state_read(sbp_training_state *out, sbp_arena *arena, co
     if (out->has_checksums && !is_intact(text))
         return SBP_BAD_INPUT(err, "%s is damaged, or was edited: it does not match its checksum",
                              path);
-    if (strcmp(sbp_value_get(root, "format")->text, format) != 0 || version < 1 ||
+    if (!sbp_value_is(root, "format", format) || version < 1 ||
         !read_count(&out->step, root, "step") || !read_sources(out, arena, root) ||
         !read_scale(&out->scale, sbp_value_get(root, "loss_scale")))
         return SBP_BAD_INPUT(err, "%s is damaged", path);

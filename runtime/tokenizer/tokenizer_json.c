@@ -19,11 +19,6 @@ enum { NORMAL = 1, UNKNOWN = 2, CONTROL = 3 };
 
 typedef SBP_LIST(char) proto_buffer;
 
-static bool is(const sbp_value *map, const char *key, const char *text)
-{
-    return strcmp(sbp_value_get(map, key)->text, text) == 0;
-}
-
 static void put_bytes(proto_buffer *out, sbp_arena *arena, const void *data, size_t size)
 {
     for (size_t i = 0; i < size; i++)
@@ -66,23 +61,25 @@ static sbp_status from_base64(proto_buffer *out, sbp_arena *arena, const char *t
 /* SentencePiece always trims and merges spaces, and puts a mark before each word. */
 static bool is_built_in(const sbp_value *step)
 {
-    if (is(step, "type", "Replace"))
-        return is(sbp_value_get(step, "pattern"), "Regex", " {2,}") &&
-               (is(step, "content", " ") || is(step, "content", "\xe2\x96\x81"));
-    if (is(step, "type", "Metaspace"))
-        return is(step, "replacement", "\xe2\x96\x81") && !is(step, "add_prefix_space", "false") &&
-               !is(step, "prepend_scheme", "never");
-    return step->kind == SBP_VALUE_NULL || is(step, "type", "Strip") ||
-           is(step, "type", "WhitespaceSplit");
+    if (sbp_value_is(step, "type", "Replace"))
+        return sbp_value_is(sbp_value_get(step, "pattern"), "Regex", " {2,}") &&
+               (sbp_value_is(step, "content", " ") ||
+                sbp_value_is(step, "content", "\xe2\x96\x81"));
+    if (sbp_value_is(step, "type", "Metaspace"))
+        return sbp_value_is(step, "replacement", "\xe2\x96\x81") &&
+               !sbp_value_is(step, "add_prefix_space", "false") &&
+               !sbp_value_is(step, "prepend_scheme", "never");
+    return step->kind == SBP_VALUE_NULL || sbp_value_is(step, "type", "Strip") ||
+           sbp_value_is(step, "type", "WhitespaceSplit");
 }
 
 /* Leaves the normaliser's table, if a step has one. */
 static sbp_status read_steps(proto_buffer *table, sbp_arena *arena, const sbp_value *step,
                              sbp_error *err)
 {
-    if (is(step, "type", "Precompiled") && !table->count)
+    if (sbp_value_is(step, "type", "Precompiled") && !table->count)
         return from_base64(table, arena, sbp_value_get(step, "precompiled_charsmap")->text, err);
-    if (!is(step, "type", "Sequence"))
+    if (!sbp_value_is(step, "type", "Sequence"))
         return is_built_in(step) ? SBP_OK
                                  : SBP_BAD_INPUT(err, "SentencePiece cannot repeat its %.40s step",
                                                  sbp_value_get(step, "type")->text);
@@ -100,7 +97,7 @@ static sbp_status add_token(sbp_added_tokens *added, sbp_arena *arena, const cha
     int64_t id = 0;
     if (!text || !*text || !id_text || !sbp_integer_parse(&id, id_text) || id < 0 || id > MOST_IDS)
         return SBP_BAD_INPUT(err, "an added token lacks its text or its id");
-    if (is(about, "single_word", "true"))
+    if (sbp_value_is(about, "single_word", "true"))
         return SBP_BAD_INPUT(err, "its added token %.40s has single_word, which is not supported",
                              text);
     *SBP_PUSH(arena, *added) =
@@ -130,7 +127,7 @@ static sbp_status put_pieces(proto_buffer *out, sbp_arena *arena, const sbp_valu
     if (vocabulary->kind != SBP_VALUE_LIST ||
         !sbp_integer_parse(&unknown, sbp_value_get(model, "unk_id")->text))
         return SBP_BAD_INPUT(err, "it is no Unigram tokenizer with an unknown token, as T5's is");
-    if (is(model, "byte_fallback", "true"))
+    if (sbp_value_is(model, "byte_fallback", "true"))
         return SBP_BAD_INPUT(err, "its byte_fallback is not supported");
     for (int i = 0; i < added->count; i++)
         *sbp_name_slot(&controls, added->at[i].text) = &controls;

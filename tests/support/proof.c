@@ -43,8 +43,8 @@ static const op_case cases[] = {
     {.op = "route top_k=2 scoring=sigmoid normalize=1", .shape = {"3,4"}},
     {.op = "route top_k=2 normalize=1", .shape = {"2,3,4"}},
     {.op = "route top_k=2 scoring=sigmoid scale=2.5 groups=3 top_groups=2", .shape = {"3,6", "6"}},
-    /* Two tokens choose one of five experts each, so three get none. */
     {.op = "spread experts=5", .shape = {"3,2,2", "3,2,2"}},
+    /* Two tokens choose one of five experts each, so three get none. */
     {.op = "dispatch", .shape = {"2,1,3", "2,1,5"}, .routed = 2},
     {.op = "expert_linear", .shape = {"2,1,5,2", "5,2,2"}, .routed = 1},
     {.op = "expert_linear transposed=1", .shape = {"3,2,3,3", "3,3,2"}, .routed = 1},

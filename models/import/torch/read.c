@@ -1,6 +1,4 @@
 /* Reads the graph that the Python package writes of a module (python/sbp/torch/_capture). */
-#include <string.h>
-
 #include "formats/quantity.h"
 #include "formats/value.h"
 #include "models/import/model_file.h"
@@ -13,18 +11,13 @@ static const char *const item_names[] = {"float32", "float16", "bfloat16", "floa
                                          "int8",    "uint8",   "int16",    "uint16",  "int32",
                                          "uint32",  "int64",   "uint64",   NULL};
 
-static bool is_true(const sbp_value *map, const char *key)
-{
-    return strcmp(sbp_value_get(map, key)->text, "true") == 0;
-}
-
 static sbp_status read_record(sbp_record *record, sbp_arena *arena, const sbp_value *entry,
                               sbp_error *err)
 {
     int item = 0;
     SBP_TRY(sbp_word_find(&item, item_names, sbp_value_get(entry, "dtype")->text, err));
     *record = (sbp_record){.has_item = true, .has_shape = true, .item = (sbp_item)item};
-    if (is_true(entry, "has_batch"))
+    if (sbp_value_is(entry, "has_batch", "true"))
         record->role[0] = SBP_ROLE_BATCH;
     return sbp_shape_parse(&record->shape, sbp_value_flat(arena, sbp_value_get(entry, "shape")),
                            err);
@@ -72,7 +65,7 @@ static sbp_status read_node(sbp_file_graph *graph, sbp_arena *arena, const sbp_v
         sbp_file_add_node(arena, graph, file_kinds[kind], sbp_value_get(entry, "type")->text, name);
     if (sbp_integer_parse(&layer, sbp_value_get(entry, "layer")->text))
         node->layer = (int)sbp_max(0, sbp_min(layer, INT32_MAX));
-    node->is_frozen = is_true(entry, "frozen");
+    node->is_frozen = sbp_value_is(entry, "frozen", "true");
     *SBP_PUSH(arena, node->outputs) = name;
     read_names(&node->outputs, arena, sbp_value_get(entry, "later_outputs"));
     read_names(&node->inputs, arena, sbp_value_get(entry, "inputs"));

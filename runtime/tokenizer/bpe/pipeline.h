@@ -13,11 +13,6 @@ typedef struct {
     int64_t start_id;  /* -1 if there is none */
 } sbp_bpe_pipeline;
 
-static inline bool sbp_value_is(const sbp_value *map, const char *key, const char *text)
-{
-    return strcmp(sbp_value_get(map, key)->text, text) == 0;
-}
-
 /* Both refuse a step that is not supported, by its name. The first appends. */
 sbp_status sbp_pipeline_read_steps(sbp_bpe_pipeline *pipeline, const sbp_value *root,
                                    sbp_error *err);
