@@ -17,9 +17,6 @@ class Saving:
     def __init__(self, model: Any, executor: Executor) -> None:
         self.model, self.executor = model, executor
         self.parameters, self.ranks = executor.parameters, executor.ranks
-        self._first_names = {
-            n: own.names[0] for own in self.parameters.planned.values() for n in own.names
-        }
         for own in model.modules():  # merging adapters gives the model inside
             if hasattr(type(own), "save_pretrained"):
                 save = functools.partial(self._save_pretrained, own)
@@ -34,7 +31,7 @@ class Saving:
         return {k: whole[id(v)] if id(v) in whole else _on_host(v) for k, v in state.items()}
 
     def shard_given(self, state: dict[str, Any], prefix: str) -> None:
-        for name, first in self._first_names.items():
+        for name, first in self.parameters.first_names.items():
             value: Any = state.get(prefix + name)
             own = self.parameters.get(first)
             if type(value) in (torch.Tensor, torch.nn.Parameter) and value.shape == own.shape:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .graph import Graph, Node, named_arguments
-from .shapes import cast, permute, put, reshape, transpose
+from .shapes import cast, extents_of, permute, put, reshape, transpose, with_extent
 
 _RESHAPES = {
     *("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten"),
@@ -95,8 +95,8 @@ class Values:
     def _with_part(self, split: Any, index: int, value: Node) -> Node:
         whole, parts = self.get(split.args[0]), split.meta["val"]
         dim = named_arguments(split.target, split.args, split.kwargs)["dim"] % whole.dims
-        sizes = [part.shape[dim] if part.ndim == whole.dims else 1 for part in parts]
-        part = reshape(self.g, value, (*whole.shape[:dim], sizes[index], *whole.shape[dim + 1 :]))
+        sizes = extents_of(parts, whole, dim)
+        part = reshape(self.g, value, with_extent(whole.shape, dim, sizes[index]))
         return put(self.g, whole, part, dim, sum(sizes[:index]), sum(sizes[: index + 1]))
 
     def _undone(self, view: Any, value: Node) -> Node:
@@ -113,7 +113,7 @@ class Values:
         if name == "select":
             source = self.get(view.args[0])
             dim = a["dim"] % source.dims
-            row = reshape(g, value, (*source.shape[:dim], 1, *source.shape[dim + 1 :]))
+            row = reshape(g, value, with_extent(source.shape, dim, 1))
             return put(g, source, row, dim, a["index"], a["index"] + 1 or None)
         if name == "transpose":
             return transpose(g, value, a["dim0"], a["dim1"])

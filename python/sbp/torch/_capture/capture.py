@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..._errors import InputError
 from .export import ROOT, Call, Exported, export
 from .fusion import fuse
-from .graph import Node, Place, ancestry, aten, named_arguments, user_line
+from .graph import Node, Place, ancestry, aten, user_line
 from .prelude import Prelude
 from .shapes import MOST_INPUTS
 from .translate import Translator
@@ -91,9 +91,7 @@ class Captured:
 
 def _attributes(node: Node) -> Iterator[tuple[str, Any]]:
     """The library needs only whole numbers, and a few words."""
-    op = node.attributes.get("op", node.function)
-    given = named_arguments(op, node.args, node.kwargs) if hasattr(op, "_schema") else {}
-    for key, value in (given | node.attributes | {"pointwise": node.is_pointwise}).items():
+    for key, value in (node.arguments | node.attributes | {"pointwise": node.is_pointwise}).items():
         items = value if isinstance(value, list | tuple) else [value]
         if isinstance(value, str):
             yield key, value

@@ -47,6 +47,12 @@ class Node:
         return nodes_in((self.args, self.kwargs))
 
     @property
+    def arguments(self) -> dict[str, Any]:
+        """By the names in its op's schema; none if it has no such op."""
+        op = self.attributes.get("op", self.function)
+        return named_arguments(op, self.args, self.kwargs) if hasattr(op, "_schema") else {}
+
+    @property
     def dims(self) -> int:
         return len(self.shape)
 

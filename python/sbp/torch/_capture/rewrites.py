@@ -12,7 +12,20 @@ import torch
 from . import networks
 from .attention import attention
 from .graph import Graph, Node, aten
-from .shapes import cast, cat, cut, expand, full, permute, pick, put, repeat, reshape, transpose
+from .shapes import (
+    cast,
+    cat,
+    cut,
+    expand,
+    extents_of,
+    full,
+    permute,
+    pick,
+    put,
+    repeat,
+    reshape,
+    transpose,
+)
 
 Arguments = dict[str, Any]
 Rewrite = Callable[[Graph, Arguments, Any], Any]
@@ -84,7 +97,7 @@ ANYWHERE["repeat"] = lambda g, a, _: repeat(g, a["self"], a["repeats"])
 @_row(ANYWHERE, "split chunk split_with_sizes unsafe_split unbind")
 def _split(g: Graph, a: Arguments, out: Any) -> list[Node]:
     x, dim = a["self"], a["dim"]
-    sizes = [part.shape[dim] if part.ndim == x.dims else 1 for part in out]
+    sizes = extents_of(out, x, dim)
     ends = itertools.accumulate(sizes)
     return [
         reshape(g, cut(g, x, dim, end - size, end), part.shape)

@@ -71,7 +71,7 @@ def cast(g: Graph, x: Node, dtype: Any) -> Node:
     )
 
 
-def _with(shape: Sequence[int], dim: int, extent: int) -> tuple[int, ...]:
+def with_extent(shape: Sequence[int], dim: int, extent: int) -> tuple[int, ...]:
     return (*shape[:dim], extent, *shape[dim + 1 :])
 
 
@@ -81,15 +81,20 @@ def cut(g: Graph, x: Node, dim: int, start: Any, end: Any, step: int = 1) -> Nod
     if len(kept) == x.shape[dim]:
         return x
     if not kept:
-        return full(g, _with(x.shape, dim, 0), 0, x.dtype)
+        return full(g, with_extent(x.shape, dim, 0), 0, x.dtype)
     if x.type == "aten.cat" and x.args[1] % x.dims == dim and step == 1:
         first = 0
         for part in x.args[0]:
             if first <= kept.start and kept.stop <= first + part.shape[dim]:
                 return cut(g, part, dim, kept.start - first, kept.stop - first)
             first += part.shape[dim]
-    shape = _with(x.shape, dim, len(kept))
+    shape = with_extent(x.shape, dim, len(kept))
     return g.shaped(shape, x.dtype, aten.slice.Tensor, x, dim - x.dims, kept.start, kept.stop, step)
+
+
+def extents_of(parts: Sequence[Any], whole: Node, dim: int) -> list[int]:
+    """Of a split's results, along its dimension. Those of unbind() lack that."""
+    return [part.shape[dim] if part.ndim == whole.dims else 1 for part in parts]
 
 
 def pick(g: Graph, x: Node, dim: int, index: int) -> Node:
@@ -111,7 +116,7 @@ def _rejoined(parts: Sequence[Node]) -> Node | None:
 def cat(g: Graph, parts: Sequence[Node], dim: int, dtype: Any) -> Node:
     parts = [cast(g, part, dtype) for part in parts if part.elements] or parts[:1]
     dim %= parts[0].dims
-    shape = _with(parts[0].shape, dim, sum(part.shape[dim] for part in parts))
+    shape = with_extent(parts[0].shape, dim, sum(part.shape[dim] for part in parts))
     if len(parts) == 1:
         return parts[0]
     if dim == 0 and (whole := _rejoined(parts)):

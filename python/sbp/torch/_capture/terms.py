@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .graph import Node, ancestry, named_arguments, substitute
+from .graph import Node, ancestry, substitute
 
 _PASSING = {"aten.reshape", "aten._to_copy", "aten.sum"}
 _BY_FIRST_DIMENSION = {"aten.scaled_dot_product_attention", "aten.convolution"}
@@ -61,8 +61,7 @@ def _keeps_apart(node: Node, twin: Node, dim: int) -> bool:
         return True
     if node.type in _BY_FIRST_DIMENSION:
         return dim == 0
-    op = node.attributes.get("op", node.function)
-    given = named_arguments(op, node.args, node.kwargs) if hasattr(op, "_schema") else {}
+    given = node.arguments
     along = given.get("dim", given.get("dims", [-1] if node.attributes.get("rows") else None))
     dims = [along] if isinstance(along, int) else along
     return dims is None or (bool(dims) and dim not in [d % node.dims for d in dims])

@@ -6,7 +6,7 @@ A mapped value has a last dimension for each level, the outermost level's last, 
 from typing import Any
 
 from .graph import Graph, Node, aten, nodes_in, type_of
-from .shapes import cast, expand, permute, reshape
+from .shapes import cast, expand, full, permute, reshape
 
 _SET_UP = {"lazy_load_decompositions", "_vmap_increment_nesting", "_vmap_decrement_nesting"}
 
@@ -34,15 +34,7 @@ class Mapped:
         if is_lost or getattr(out, "ndim", None) != 0:
             return self.lost
         if type in ("aten.new_ones", "aten.new_zeros"):
-            return g.shaped(
-                (),
-                out.dtype,
-                aten.full.default,
-                (),
-                type == "aten.new_ones",
-                dtype=out.dtype,
-                device="cpu",
-            )
+            return full(g, (), type == "aten.new_ones", out.dtype)
         if type == "_add_batch_dim":
             made = reshape(g, args[0], (args[0].elements,) + (1,) * (args[2] - 1))
             made = g.call(aten.alias.default, made)  # so that the unmapped one stays apart

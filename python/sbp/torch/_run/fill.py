@@ -83,7 +83,6 @@ def fill(model: torch.nn.Module, parameters: Parameters) -> None:
     given = {name: table[key] for name, table, key in slots}
     hollow = {id(x): _like(x, torch.empty_like(x, device="meta")) for x in given.values()}
     done = {id(x): x for x in given.values() if not x.is_meta}
-    first = {name: own.names[0] for own in parameters.planned.values() for name in own.names}
     stored, unset = model.state_dict().keys(), []
     try:
         for layer, parts in by_layer.items():
@@ -100,8 +99,8 @@ def fill(model: torch.nn.Module, parameters: Parameters) -> None:
             _initialise_whole(model)
             for identity, (name, table, key) in new.items():
                 unset += [name] if _is_unset(table[key]) else []
-                if name in first:
-                    parameters.shard(first[name])
+                if name in parameters.first_names:
+                    parameters.shard(parameters.first_names[name])
                 done[identity] = table[key]
     finally:
         for name, table, key in slots:

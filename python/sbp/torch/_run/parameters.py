@@ -95,6 +95,7 @@ def match(data: dict[str, Any], model: torch.nn.Module, dtype: Any) -> dict[str,
 class Parameters:
     def __init__(self, model: torch.nn.Module, planned: dict[str, Planned], ranks: Ranks) -> None:
         self.planned, self.ranks = planned, ranks
+        self.first_names = {name: first for first, own in planned.items() for name in own.names}
         self._homes = {}
         for own in planned.values():
             for name in own.names:

@@ -12,7 +12,7 @@ class Site:
     node: Node
     regions: list[Region]  # of its inputs, and then its outputs
     prelude: Prelude
-    masks: dict[Any, Any]  # what attention has found out in this micro-batch
+    masks: dict[Any, Any]  # what kernels have made of the prelude in this micro-batch
     routing: Any  # if it works on routed rows
     backend: Any  # of torch.compile, or None
 
