@@ -46,11 +46,25 @@ def group_size(args):
     return dist.distributed_c10d._resolve_process_group(args[-1]).size()
 
 
-class Hollow(TorchDispatchMode):
+class Pausable(TorchDispatchMode):
+    is_paused = False
+
+    def unseen(self, function):
+        def call(*args, **kwargs):
+            before, self.is_paused = self.is_paused, True
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.is_paused = before
+
+        return call
+
+
+class Hollow(Pausable):
     def __init__(self):
         super().__init__()
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
-        self.sizes, self.makers, self.is_paused = {}, {}, False
+        self.sizes, self.makers = {}, {}
         self.live = 0
         self.begin_step()
 
@@ -72,16 +86,6 @@ class Hollow(TorchDispatchMode):
     def drop(self, key):
         self.live -= self.sizes.pop(key)
         del self.makers[key]
-
-    def unseen(self, function):
-        def call(*args, **kwargs):
-            before, self.is_paused = self.is_paused, True
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self.is_paused = before
-
-        return call
 
     def makes_fake(self, name, args, kwargs):
         if str(kwargs.get("device")) == "meta":

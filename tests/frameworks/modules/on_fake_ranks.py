@@ -8,6 +8,7 @@ import sys
 import warnings
 import weakref
 from collections import Counter
+from pathlib import Path
 
 import sbp
 import sbp.torch
@@ -18,8 +19,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "jobs"))
+from hollow import Pausable, group_size
 
 NAMES = {
     "_allgather_base_": "all_gather",
@@ -29,10 +32,10 @@ NAMES = {
 }
 
 
-class Watcher(TorchDispatchMode):
+class Watcher(Pausable):
     def __init__(self):
         super().__init__()
-        self.live, self.total, self.peak, self.is_paused = {}, 0, 0, False
+        self.live, self.total, self.peak = {}, 0, 0
         self.calls, self.sent = Counter(), Counter()
 
     def forget(self, key):
@@ -50,25 +53,11 @@ class Watcher(TorchDispatchMode):
         self.peak = max(self.peak, self.total)
         if func.namespace == "c10d":
             most = max(x.nbytes for x in tree_leaves(args) if isinstance(x, torch.Tensor))
-            (group,) = (x for x in args if "ProcessGroup" in getattr(x, "_type", str)().__str__())
-            ranks = torch.distributed.ProcessGroup.unbox(group).size()
+            ranks = group_size(args)
             name = NAMES.get(func._opname, func._opname)
             self.calls[name] += 1
             self.sent[name] += most * (ranks - 1) // ranks * (2 if name == "all_reduce" else 1)
         return result
-
-    def pause_in(self, name):
-        """DTensor learns an op's shapes by running it on whole fake tensors."""
-        plain = getattr(ShardingPropagator, name)
-
-        def paused(*args, **kwargs):
-            before, self.is_paused = self.is_paused, True
-            try:
-                return plain(*args, **kwargs)
-            finally:
-                self.is_paused = before
-
-        setattr(ShardingPropagator, name, paused)
 
 
 def planned_traffic(plan):
@@ -90,7 +79,9 @@ def run(layers, samples, settings):
     usual = {"cluster": {"device": "h100", "nodes": 1}, "train.precision": "bf16"}
     plan = sbp.plan(model, usual | settings, inputs={"input_ids": ids, "labels": ids})
     watcher = Watcher()
-    watcher.pause_in("_propagate_tensor_meta_non_cached")
+    # DTensor learns an op's shapes by running it on whole fake tensors.
+    learn = ShardingPropagator._propagate_tensor_meta_non_cached
+    ShardingPropagator._propagate_tensor_meta_non_cached = watcher.unseen(learn)
     mesh = torch.distributed.init_device_mesh("cpu", plan.mesh)
     with FakeTensorMode(allow_non_fake_inputs=True), watcher:
         sbp.torch.apply(plan, model, mesh)
