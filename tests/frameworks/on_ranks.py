@@ -19,7 +19,7 @@ import transformers
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 sys.path.insert(0, str(Path(__file__).with_name("modules")))
-from checks import OnRanks, close, drawn
+from checks import STRIDE, OnRanks, close, drawn
 from families import Families
 from loops import Loops
 from own_models import OwnModels
@@ -123,6 +123,19 @@ class BuiltIn(OnRanks):
         model = make("t5", feed_forward_proj="gated-gelu", **UNEVEN_T5)
         model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))  # untied
         self.check_built_in(model, drawn(2), sizes=(5, 7))
+
+    @unittest.skipIf(STRIDE > 1, "the run is sampled")
+    def test_so_do_biases_tied_heads_packed_weights_and_norms_on_heads(self):
+        some = [BY_HAND[3], *drawn(1, 2)]
+        self.check_built_in(make("t5", attn_implementation="eager", **T5), some)
+        self.check_built_in(make("qwen2", tie_word_embeddings=True, **LLAMA), some)
+        for kind in "phi3", "qwen3", "olmo2":
+            self.check_built_in(make(kind, **LLAMA), BY_HAND[3:4])
+
+    @unittest.skipIf(STRIDE > 1, "the run is sampled")
+    def test_so_does_each_hand_strategy(self):
+        for kind, sizes in ("t5", T5), ("llama", LLAMA), ("gpt2", GPT2):
+            self.check_built_in(make(kind, **sizes), [*BY_HAND, {"mesh": "2x2"}])
 
     def test_so_does_the_models_own_checkpointing(self):
         def prepare(sharded):
