@@ -6,6 +6,7 @@
  *   4. baselines are solved in the order of their bounds, while those hold the overall bound down.
  * Each step has a budget of work. What that leaves unsolved keeps its bound. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "planner/frameworks/framework.h"
 #include "planner/search/state.h"
@@ -66,7 +67,10 @@ static bool is_repeat(const sbp_searching *s, const sbp_branch *branch, bool is_
         if (sbp_candidates_are_twins(own, &other->estimate) ||
             (!is_to_polish && is_like_a_miss(s, own, other)))
             return true;
-        like += is_same_way(own, &other->estimate) &&
+        /* A second look may have brought a far better estimate. */
+        bool is_ahead = !is_to_polish && (double)own->cost.step_ns * SBP_NEAR_BEST <=
+                                             (double)other->estimate.cost.step_ns;
+        like += is_same_way(own, &other->estimate) && !is_ahead &&
                 (!own->strategy->is_baseline || (is_to_polish && !s->request->is_standard));
     }
     return like >= (is_to_polish ? 1 : SBP_MOST_OF_A_CONFIG);
@@ -84,6 +88,20 @@ static double rough_key(const sbp_searching *s, const sbp_branch *branch)
     return (ns - fmin(doubt_ns, ns * SBP_MOST_POLISHED / 2)) / SBP_ESTIMATE_MARGIN;
 }
 
+/* Those on other meshes whose estimates are all but the same, and so most likely their plans. */
+static int polished_likes(const sbp_searching *s, const sbp_candidate *own)
+{
+    int count = 0;
+    for (int b = 0; b < s->branches.count; b++) {
+        const sbp_candidate *other = &s->branches.at[b]->estimate;
+        count += s->branches.at[b]->is_polished && other->parallel.stages == own->parallel.stages &&
+                 other->parallel.accumulation == own->parallel.accumulation &&
+                 llabs(other->cost.step_ns - own->cost.step_ns) <
+                     own->cost.step_ns / SBP_SAME_ESTIMATE_ONE_IN;
+    }
+    return count;
+}
+
 static double polish_key(const sbp_searching *s, const sbp_branch *branch)
 {
     const sbp_candidate *c = branch->is_opened ? &branch->estimate : &branch->solved;
@@ -91,7 +109,8 @@ static double polish_key(const sbp_searching *s, const sbp_branch *branch)
         return INFINITY;
     double ns = (double)c->cost.step_ns;
     double gain_ns =
-        fmin(ns * SBP_MOST_POLISHED, (ns - (double)c->kernels_ns) * SBP_POLISHED_SHARE);
+        fmin(ns * SBP_MOST_POLISHED, (ns - (double)c->kernels_ns) * SBP_POLISHED_SHARE) /
+        (1 + polished_likes(s, &branch->estimate));
     return ns - (s->request->is_standard && c->parallel.stages == 1 ? 0 : gain_ns) - 1;
 }
 
@@ -394,6 +413,8 @@ static double bound_of(const sbp_searching *s, const sbp_branch *branch)
     const sbp_candidate *estimate = &branch->estimate;
     bool is_baseline = estimate->strategy->is_baseline;
     double ns = (double)branch->solved.cost.step_ns;
+    bool is_plain =
+        !branch->solved.level && branch->solved.rent <= 0 && estimate->parallel.stages == 1;
     if (!sbp_candidate_is_of(estimate, NULL) || branch->is_repeat[0])
         return INFINITY;
     if (!branch->is_begun)
@@ -404,8 +425,7 @@ static double bound_of(const sbp_searching *s, const sbp_branch *branch)
         return ns;
     if (!sbp_candidate_is_rigid(&branch->solved) &&
         (branch->is_polished || branch == s->best->branch))
-        ns = (double)branch->layouts_bound_ns /
-             (branch->solved.level || branch->solved.rent > 0 ? SBP_GAIN_OF_OTHER_LEVELS : 1);
+        ns = (double)branch->layouts_bound_ns / (is_plain ? 1 : SBP_GAIN_BESIDE_THE_OBJECTIVE);
     return is_baseline && estimate->bound_ns ? fmin(ns, (double)estimate->bound_ns) : ns;
 }
 

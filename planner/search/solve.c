@@ -5,6 +5,14 @@
 #include "planner/search/screen/reduced.h"
 #include "planner/search/tuning.h"
 
+sbp_subspace sbp_subspace_of_baseline(const sbp_candidate *candidate)
+{
+    if (sbp_mesh_split_axes(&candidate->parallel.mesh) < 3)
+        return (sbp_subspace){0};
+    return (sbp_subspace){.baseline = candidate->strategy,
+                          .spreads_parameters = candidate->spreads_parameters};
+}
+
 /* Beyond two axes, all layouts take long to list. That is worth it for a mesh of three that was
  * given, and needed for pins. */
 static sbp_status make_space(sbp_solving *job, const sbp_request *request, sbp_error *err)
@@ -17,10 +25,7 @@ static sbp_status make_space(sbp_solving *job, const sbp_request *request, sbp_e
         (is_polished && is_worth_it))
         return sbp_space_new(&job->space, job->arena, request, (sbp_subspace){0}, err);
     if (c->strategy->is_baseline)
-        return sbp_space_new(
-            &job->space, job->arena, request,
-            (sbp_subspace){.baseline = c->strategy, .spreads_parameters = c->spreads_parameters},
-            err);
+        return sbp_space_new(&job->space, job->arena, request, sbp_subspace_of_baseline(c), err);
     const sbp_reduced outline = sbp_reduced_of(job->arena, request->graph, 1, 0);
     return sbp_guided_space(&job->space, job->arena, request, outline.graph, err);
 }

@@ -18,4 +18,8 @@ typedef struct {
 
 void sbp_solve_candidate(void *solving);
 
+/* The layouts through which a baseline's reshards may go. Its floors hold only if they are found
+ * among the same as its plan. */
+sbp_subspace sbp_subspace_of_baseline(const sbp_candidate *candidate);
+
 #endif

@@ -86,6 +86,8 @@
 #define SBP_EVERY_INTERLEAVE_UP_TO 8
 /* The blocks that a cut may lie from an even share of the time, as it must beside a large head. */
 #define SBP_BAND 4
+/* Where what comes once a step adds this part to it, cuts that count that are tried too. */
+#define SBP_LONG_UPDATE_ONE_IN 5
 
 /* The order of parallel configs under auto (screen/configs.c). A guess is raised by so much for
  * each look among the same stages and micro-batches, if nothing is known of its mesh, and for each
@@ -110,10 +112,13 @@
  * of its step. */
 #define SBP_POLISHED_SHARE 0.4
 #define SBP_MOST_POLISHED 0.25
+/* Estimates so near each other divide that share among them. */
+#define SBP_SAME_ESTIMATE_ONE_IN 1000
 /* Baselines are solved for the bound's sake while they hold it further below the step than this. */
 #define SBP_WANTED_GAP 1.03
-/* What a bound on layouts allows for other recomputation. mt5-xl on 14 a100-40gb gains 0.06%. */
-#define SBP_GAIN_OF_OTHER_LEVELS 1.0025
+/* What a bound on layouts allows for other recomputation, and for layouts that move work off a
+ * pipeline's busiest stage. mt5-xl on 14 a100-40gb gains 0.06%. */
+#define SBP_GAIN_BESIDE_THE_OBJECTIVE 1.0025
 /* Solves without a plan, while there is none at all. Pins that fail once mostly fail always. */
 #define SBP_MOST_REFUSALS 8
 /* The smallest, where no estimate fits. Llama 3.1 8B on 4 a100-40gb is 21% slower without. */

@@ -32,16 +32,30 @@ static int by_step(const void *a, const void *b)
     return (first > second) - (first < second);
 }
 
+static sbp_config *resolve(sbp_request *request, const char *settings)
+{
+    sbp_config *config = NULL;
+    sbp_warnings warnings = sbp_warnings_in(test_arena());
+    assert_ok(try_config(&config, NULL, settings));
+    assert_ok(sbp_resolve_request(request, &warnings, test_arena(),
+                                  &(sbp_plan_input){.config = config}, &test_error));
+    return config;
+}
+
 /* The fastest first. */
-static sbp_candidates estimates_of(const sbp_request *request)
+static sbp_candidates estimates_of(const sbp_request *request, bool keeps_all)
 {
     sbp_workers *workers = sbp_workers_new(test_arena(), request);
     sbp_screen *screen = sbp_screen_new(test_arena(), test_arena(), workers);
     assert_ok(sbp_screen_list(screen, request, INFINITY, &test_error));
-    for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count; row++)
+    for (const sbp_strategy *row = sbp_strategies; row < sbp_strategies + sbp_strategy_count;
+         row++) {
+        sbp_cutoff cutoff = sbp_screen_fastest(screen, request, row);
+        if (keeps_all)
+            cutoff = (sbp_cutoff){.ns = INFINITY, .bytes = cutoff.bytes};
         if (row->is_compared)
-            sbp_screen_standard(screen, row, sbp_screen_fastest(screen, request, row),
-                                INT64_MAX / 2);
+            sbp_screen_standard(screen, row, cutoff, INT64_MAX / 2);
+    }
     sbp_workers_end(workers);
     qsort(screen->estimates.at, (size_t)screen->estimates.count, sizeof(sbp_candidate), by_step);
     return screen->estimates;
@@ -50,15 +64,11 @@ static sbp_candidates estimates_of(const sbp_request *request)
 /* The best candidates of each baseline. */
 static void check_within(const char *settings, double most_memory)
 {
-    sbp_config *config = NULL;
-    sbp_warnings warnings = sbp_warnings_in(test_arena());
     sbp_request request;
+    sbp_config *config = resolve(&request, settings);
     int *seen = SBP_NEW(test_arena(), int, sbp_strategy_count);
     int baselines = 0;
-    assert_ok(try_config(&config, NULL, settings));
-    assert_ok(sbp_resolve_request(&request, &warnings, test_arena(),
-                                  &(sbp_plan_input){.config = config}, &test_error));
-    const sbp_candidates estimates = estimates_of(&request);
+    const sbp_candidates estimates = estimates_of(&request, false);
     for (const sbp_candidate *c = estimates.at; c < SBP_END(estimates); c++) {
         const sbp_strategy *row = sbp_strategy_row(c->strategy);
         int *count = &seen[row - sbp_strategies];
@@ -131,6 +141,52 @@ static void alternating_layers_are_estimated_within_3_percent(void **state)
           "train={global_batch: 16, sequence_length: 8192}; cluster={device: h100, nodes: 2}");
 }
 
+/* Every baseline, however slow, under each schedule. */
+static void check_floors(const char *settings)
+{
+    sbp_request request;
+    sbp_config *config = resolve(&request, settings);
+    const sbp_candidates estimates = estimates_of(&request, true);
+    int checked[2] = {0};
+    for (const sbp_candidate *c = estimates.at; c < SBP_END(estimates); c++) {
+        if (!c->is_sure || c->zero == SBP_AUTO)
+            continue;
+        checked[c->pipeline.splits_backward]++;
+        int64_t ns = simulate(&request, c).step_ns;
+        if (c->bound_ns > ns)
+            fail_msg("%s, ZeRO %d, %s: the floor is %.2f%% above the step", c->strategy->name,
+                     c->zero, sbp_parallel_text(&c->parallel, &c->pipeline).text,
+                     100 * error_of(c->bound_ns, ns));
+    }
+    assert_true(checked[0] >= 8 && checked[1] >= 8);
+    sbp_config_free(config);
+}
+
+static void floors_hold_where_stages_share_an_embedding(void **state)
+{
+    (void)state;
+    check_floors("model={model_type: mt5, d_model: 2048, num_layers: 2}; parallel.stages=4;"
+                 "train={global_batch: 13, accumulation: 13, sequence_length: 128};"
+                 "cluster={device: a100-40gb, nodes: 1}");
+}
+
+static void floors_hold_where_transfers_wait_for_the_weights_turn(void **state)
+{
+    (void)state;
+    check_floors("model={model_type: llama, hidden_size: 2048, intermediate_size: 4096, "
+                 "num_hidden_layers: 8, vocab_size: 2048}; parallel.stages=4;"
+                 "train={global_batch: 8, accumulation: 2, sequence_length: 2048};"
+                 "cluster={device: l40s, nodes: 4, devices_per_node: 4}");
+}
+
+static void floors_hold_where_recomputation_waits_for_the_weights_turn(void **state)
+{
+    (void)state;
+    check_floors("model={model_type: gpt2, n_layer: 8, n_head: 16, n_embd: 1024};"
+                 "parallel={stages: 4, recompute: selective};"
+                 "train={global_batch: 32, accumulation: 2}; cluster={device: h100, nodes: 1}");
+}
+
 static void fsdp_between_slow_nodes_is_estimated_with_its_gathers_in_two_steps(void **state)
 {
     (void)state;
@@ -156,6 +212,19 @@ static void a_pipeline_that_just_misses_is_cut_again(void **state)
     sbp_plan_free(plan);
 }
 
+static void on_a_slow_network_both_users_of_an_embedding_share_a_stage(void **state)
+{
+    (void)state;
+    enum { FIRST_OF_DECODER = 9 };
+    sbp_plan *plan =
+        plan_of(NULL, "model={model_type: mt5, d_model: 2048, d_ff: 5120, num_heads: 32, "
+                      "num_layers: 9}; train={global_batch: 24, accumulation: 4};"
+                      "cluster={device: a100-40gb, nodes: 8, devices_per_node: 2, network: 25Gb/s};"
+                      "parallel={strategy: megatron, stages: 2, mesh: 4x2, interleave: 3}");
+    assert_int_equal(sbp_pipeline_chunk_of(&plan->schedule.pipeline, FIRST_OF_DECODER) % 2, 0);
+    sbp_plan_free(plan);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -165,8 +234,12 @@ int main(void)
         cmocka_unit_test(mt5_in_two_stages_is_estimated_within_3_percent),
         cmocka_unit_test(experts_are_estimated_closely),
         cmocka_unit_test(alternating_layers_are_estimated_within_3_percent),
+        cmocka_unit_test(floors_hold_where_stages_share_an_embedding),
+        cmocka_unit_test(floors_hold_where_transfers_wait_for_the_weights_turn),
+        cmocka_unit_test(floors_hold_where_recomputation_waits_for_the_weights_turn),
         cmocka_unit_test(fsdp_between_slow_nodes_is_estimated_with_its_gathers_in_two_steps),
         cmocka_unit_test(a_pipeline_that_just_misses_is_cut_again),
+        cmocka_unit_test(on_a_slow_network_both_users_of_an_embedding_share_a_stage),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -35,34 +35,29 @@ double sbp_kernels_ns(sbp_kernel_times times, const sbp_mesh *mesh)
     return times.launches_ns + times.work_ns / sbp_mesh_devices(mesh);
 }
 
-/* A micro-batch goes through all stages and back, but for its weights' gradients, which take at
- * most half of its time. */
-static double least_turns(const sbp_parallel *parallel, const sbp_pipeline *pipeline, double waits)
-{
-    return fmax(pipeline->splits_backward ? 0.5 : 1,
-                ((double)parallel->accumulation + waits) / parallel->stages);
-}
-
-/* The least step in which stages do `all_ns` a micro-batch between them. Under 1F1B a stage also
- * waits while one micro-batch goes through those before it, and back; the best cuts make that
- * geometric. */
+/* The least step in which stages do `all_ns` a micro-batch between them. One micro-batch goes
+ * through all stages and back, but for its weights' gradients, which take at most half of its
+ * kernels' time. Under 1F1B a stage also waits while it goes through those before it, and back; the
+ * best cuts make that geometric. */
 double sbp_least_step_ns(const sbp_request *request, const sbp_parallel *parallel, double all_ns)
 {
     double turns = 1 / (1 - pow(1 - 1 / (double)parallel->accumulation, parallel->stages));
+    double shared = (double)parallel->accumulation / parallel->stages;
     for (sbp_pipeline p = {0}; p.interleave < 2 && sbp_next_pipeline(&p, request, parallel);)
         if (sbp_pipeline_kind_of(&p) != SBP_1F1B)
-            turns = fmin(turns, least_turns(parallel, &p, 0));
+            turns = fmin(turns, fmax(p.splits_backward ? 0.5 : 1, shared));
     return all_ns * turns;
 }
 
 /* On average, an interleaved stage waits for the first chunks of half the others. */
 double sbp_least_cut_step_ns(const sbp_parallel *parallel, const sbp_pipeline *pipeline,
-                             double all_ns)
+                             sbp_micro_batch_time time)
 {
     double stages = parallel->stages;
-    if (sbp_pipeline_kind_of(pipeline) == SBP_1F1B)
-        return all_ns / (1 - pow(1 - 1 / (double)parallel->accumulation, stages));
-    return all_ns *
-           least_turns(parallel, pipeline,
-                       pipeline->splits_backward ? 0 : (stages - 1) / 2 / pipeline->interleave);
+    double count = (double)parallel->accumulation;
+    if (pipeline->splits_backward)
+        return fmax(time.urgent_ns, time.all_ns * count / stages);
+    if (pipeline->interleave == 1)
+        return time.all_ns / (1 - pow(1 - 1 / count, stages));
+    return time.all_ns * fmax(1, (count + (stages - 1) / 2 / pipeline->interleave) / stages);
 }

@@ -16,8 +16,13 @@ double sbp_kernels_ns(sbp_kernel_times times, const sbp_mesh *mesh); /* shared o
 
 double sbp_least_step_ns(const sbp_request *request, const sbp_parallel *parallel, double all_ns);
 
+/* In all blocks: its time, and the part that a split backward pass cannot put off. */
+typedef struct {
+    double all_ns, urgent_ns;
+} sbp_micro_batch_time;
+
 /* The same under one schedule, with cuts near an even share. */
 double sbp_least_cut_step_ns(const sbp_parallel *parallel, const sbp_pipeline *pipeline,
-                             double all_ns);
+                             sbp_micro_batch_time time);
 
 #endif

@@ -2,7 +2,8 @@
  * at a baseline, and before it only the kernels bound the step. So they go in the order of a guess,
  * which each look improves. The configs of a number of stages are a table, with a row for each
  * number of micro-batches and a column for each mesh. The guess is the best step in the config's
- * row, times how far behind the best its column has been. The siblings of the best go early. */
+ * row, times how far behind the best its column has been. The siblings of the best go early,
+ * and rows whose micro-batches are known to be far too large go late. */
 #include <math.h>
 
 #include "planner/search/screen/families.h"
@@ -16,19 +17,27 @@ typedef struct {
     double of_baselines, of_looks; /* the least that they were over their row's best */
 } config_column;
 
+/* What is known of all configs with a number of stages. */
+typedef struct {
+    int64_t too_few;     /* the most micro-batches with which one was far too large */
+    double cost_of_size; /* by which that raises the guesses of those with no more */
+} config_depth;
+
 typedef struct {
     sbp_listed *listed;
     config_row *row;
     config_column *column;
+    config_depth *depth;
     const config_column *merged[SBP_MAX_AXES]; /* those with two of its axes as one */
     bool is_begun;
     sbp_looking looking;
 } config_look;
 
 typedef struct {
-    sbp_map rows, columns;
+    sbp_map rows, columns, depths;
     config_look *all;
     const config_look *best; /* of those that have ended */
+    double gain;             /* that one's step over its row's baselines' */
     int count;
 } config_table;
 
@@ -57,6 +66,14 @@ static config_column *column_of(config_table *t, const sbp_request *request, sbp
     if (!*slot)
         *slot =
             sbp_copy(t->columns.arena, &(config_column){INFINITY, INFINITY}, sizeof(config_column));
+    return *slot;
+}
+
+static config_depth *depth_of(config_table *t, const sbp_request *request, int stages)
+{
+    void **slot = slot_of(&t->depths, request, &(sbp_parallel){.stages = stages});
+    if (!*slot)
+        *slot = SBP_NEW(t->depths.arena, config_depth, 1);
     return *slot;
 }
 
@@ -94,6 +111,8 @@ static config_table table_of(const sbp_screen *screen, sbp_arena *arena, double 
 {
     config_table t = {.rows.arena = arena,
                       .columns.arena = arena,
+                      .depths.arena = arena,
+                      .gain = 1,
                       .all = SBP_NEW(arena, config_look, screen->open.count)};
     note_baselines(&t, screen);
     for (int i = 0; i < screen->open.count; i++) {
@@ -104,7 +123,8 @@ static config_table table_of(const sbp_screen *screen, sbp_arena *arena, double 
         config_look *own = &t.all[t.count++];
         *own = (config_look){.listed = listed,
                              .row = row_of(&t, c->request, c->parallel),
-                             .column = column_of(&t, c->request, c->parallel)};
+                             .column = column_of(&t, c->request, c->parallel),
+                             .depth = depth_of(&t, c->request, c->parallel.stages)};
         for (int a = 0; a + 1 < c->parallel.mesh.axes && c->parallel.mesh.axes > 2; a++)
             own->merged[a] = column_of(&t, c->request, merged_at(c->parallel, a));
         double least_ns =
@@ -131,7 +151,7 @@ static double ratio_of(const config_column *column)
                                        : sqrt(fmin(column->of_baselines, SBP_FAR_OFF));
 }
 
-static double guess_of(const config_look *look)
+static double guess_of(const config_table *t, const config_look *look)
 {
     double ratio = ratio_of(look->column);
     double of_merged = INFINITY;
@@ -141,6 +161,10 @@ static double guess_of(const config_look *look)
         ratio = (isinf(look->column->of_baselines) ? of_merged
                                                    : fmin(ratio * SBP_COST_OF_AN_AXIS, of_merged)) *
                 SBP_COST_OF_AN_AXIS;
+    if (look->listed->candidate.parallel.accumulation <= look->depth->too_few)
+        ratio *= look->depth->cost_of_size;
+    if (!look->row->looks) /* open layouts may gain there as they have elsewhere */
+        ratio *= t->gain;
     return row_ns(look->row) * ratio * (1 + (SBP_COST_OF_A_LOOK - 1) * look->row->looks);
 }
 
@@ -163,7 +187,7 @@ static config_look *most_promising(const config_table *t, const sbp_cutoff *cuto
         double kernels_ns = (double)look->listed->candidate.kernels_ns;
         if (look->is_begun || look->listed->slow_ns >= cutoff->ns || (is_blind && look->merged[0]))
             continue;
-        double ns = guess_of(look);
+        double ns = guess_of(t, look);
         if (t->best && are_siblings(look, t->best))
             ns = fmin(ns, t->best->listed->likely_ns * SBP_NEAR_BEST);
         bool has_hope =
@@ -181,14 +205,19 @@ static void learn_from(config_table *t, config_look *look)
     double ns = look->listed->likely_ns;
     if (!t->best || ns < t->best->listed->likely_ns)
         t->best = look;
-    /* If the best plan turns out slower than its estimate, one that was cut off is looked at again.
-     */
-    look->listed->slow_ns = look->looking.estimates.count
-                                ? INFINITY
-                                : fmax(look->looking.cutoff.ns, ns / SBP_NEAR_BEST);
     look->row->of_looks = fmin(look->row->of_looks, ns);
-    look->column->of_looks =
-        fmin(look->column->of_looks, fmin(ns / row_ns(look->row), SBP_HOPELESS_EXCESS));
+    if (look == t->best)
+        t->gain = fmin(1, ns / look->row->ns);
+    /* A look that is far too large says little of its mesh, and much of micro-batches as large. */
+    double cost = pow(fmax(1, look->listed->excess / SBP_FAR_OFF), SBP_POWER_OF_EXCESS);
+    int64_t accumulation = look->listed->candidate.parallel.accumulation;
+    if (accumulation == look->depth->too_few)
+        look->depth->cost_of_size = fmin(look->depth->cost_of_size, cost);
+    else if (accumulation > look->depth->too_few && cost > 1)
+        *look->depth = (config_depth){accumulation, cost};
+    if (cost <= 1)
+        look->column->of_looks =
+            fmin(look->column->of_looks, fmin(ns / row_ns(look->row), SBP_HOPELESS_EXCESS));
 }
 
 static void take_look(void *context)

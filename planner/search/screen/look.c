@@ -61,6 +61,7 @@ sbp_candidate sbp_look_estimate(sbp_looking *looking, sbp_arena *scratch, sbp_li
     listed->is_estimated |= c.fits;
     double excess =
         fmax(1, (double)c.cost.peak_bytes / (double)sbp_estimate_limit_bytes(&c.request->cluster));
+    listed->excess = listed->excess > 0 ? fmin(listed->excess, excess) : excess;
     listed->likely_ns =
         fmin(listed->likely_ns, (double)c.cost.step_ns * pow(excess, SBP_POWER_OF_EXCESS));
     sbp_candidate least = c;

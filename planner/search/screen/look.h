@@ -19,6 +19,7 @@ typedef struct {
     /* Of the ways that have no estimate: the least step of any, but for those that were too large,
      * and the least memory of those. */
     double slow_ns, large_bytes;
+    double excess; /* its smallest estimate over the memory; 0 without any */
     bool is_estimated;
     double likely_ns; /* its best estimate, or without one a guess */
 } sbp_listed;

@@ -15,6 +15,7 @@ typedef struct {
     sbp_profiles profiles; /* of the candidate as it is */
     double dearest;        /* of the rents that are tried */
     sbp_profile last;      /* whose exposure is to be followed */
+    double slow_ns;        /* the least floor that has cut it short */
     bool is_hopeless;      /* it does not fit under any rent */
 } open_look;
 
@@ -93,6 +94,7 @@ static sbp_candidate look_once(open_look *l, bool wants_room)
     const first_glance g = glance_at(l);
     if ((double)g.least_ns >= l->looking->cutoff.ns) {
         l->listed->likely_ns = fmin(l->listed->likely_ns, (double)g.least_ns * SBP_NEAR_BEST);
+        l->slow_ns = fmin(l->slow_ns, (double)g.least_ns);
         return (sbp_candidate){0};
     }
     if (!g.all_are_roomy && wants_room)
@@ -227,7 +229,8 @@ void sbp_look_at_open(sbp_looking *looking, sbp_listed *listed)
     open_look l = {.looking = looking,
                    .listed = listed,
                    .candidate = listed->candidate,
-                   .arena = sbp_arena_child(looking->arena)};
+                   .arena = sbp_arena_child(looking->arena),
+                   .slow_ns = INFINITY};
     const sbp_request *request = l.candidate.request;
     l.candidate.zero = request->zero;
     l.candidate.exposure = sbp_least_exposure(&request->cluster.device);
@@ -241,5 +244,10 @@ void sbp_look_at_open(sbp_looking *looking, sbp_listed *listed)
             look_at_exposures(&l);
         looking->work += sbp_space_work(l.space);
     }
+    /* If the best plan turns out slower than its estimate, what was cut short is looked at again.
+     */
+    listed->slow_ns = looking->estimates.count
+                          ? l.slow_ns
+                          : fmax(looking->cutoff.ns, listed->likely_ns / SBP_NEAR_BEST);
     sbp_arena_free(l.arena);
 }

@@ -1,9 +1,6 @@
 #include "planner/search/screen/profile.h"
 
-static void add(int64_t *total, int64_t amount)
-{
-    *total = sbp_min(*total + sbp_min(amount, SBP_MOST_OF_A_BLOCK), SBP_MOST_OF_A_BLOCK);
-}
+#include "planner/search/screen/deferred.h"
 
 /* A gradient's way belongs to its parameter's block, whenever it runs. */
 static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const int *block_of,
@@ -16,27 +13,27 @@ static void add_times(sbp_block_cost *cost, const sbp_schedule *schedule, const 
         sbp_block_cost *own = &cost[in->block];
         bool is_backward = i >= start[SBP_PHASE_BACKWARD];
         if (!is_backward) {
-            add(&own->took_ns[SBP_FORWARD], in->took_ns[1]);
+            sbp_block_add(&own->took_ns[SBP_FORWARD], in->took_ns[1]);
         } else if (i < start[SBP_PHASE_DRAIN]) {
-            add(&own->took_ns[SBP_BACKWARD], in->took_ns[0]);
-            add(&own->took_ns[SBP_LAST_BACKWARD], in->took_ns[1]);
+            sbp_block_add(&own->took_ns[SBP_BACKWARD], in->took_ns[0]);
+            sbp_block_add(&own->took_ns[SBP_LAST_BACKWARD], in->took_ns[1]);
         }
         if (i >= start[SBP_PHASE_REDUCE])
-            add(&own->update_ns, in->took_ns[1]);
+            sbp_block_add(&own->update_ns, in->took_ns[1]);
         else if (in->once)
-            add(&cost[block_of[in->tensor]].reduce_ns, in->ns);
+            sbp_block_add(&cost[block_of[in->tensor]].reduce_ns, in->ns);
         else if (in->action == SBP_DO_COPY)
-            add(&own->copy_ns[is_backward], in->ns);
+            sbp_block_add(&own->copy_ns[is_backward], in->ns);
         else if (in->stream == SBP_STREAM_SCATTER || in->action == SBP_DO_ACCUMULATE)
-            add(&cost[block_of[in->tensor]].scatter_ns, in->ns);
+            sbp_block_add(&cost[block_of[in->tensor]].scatter_ns, in->ns);
         else if (in->stream == SBP_STREAM_GATHER)
-            add(&own->gather_ns[is_backward], in->ns);
+            sbp_block_add(&own->gather_ns[is_backward], in->ns);
         else {
-            add(&own->front_ns[is_backward],
-                in->stream == SBP_STREAM_RING
-                    ? in->took_ns[1]
-                    : sbp_uncovered_ns(in, request->cluster.device.overlap));
-            add(&own->host_ns[is_backward], (int64_t)(in->launches * launch_ns));
+            sbp_block_add(&own->front_ns[is_backward],
+                          in->stream == SBP_STREAM_RING
+                              ? in->took_ns[1]
+                              : sbp_uncovered_ns(in, request->cluster.device.overlap));
+            sbp_block_add(&own->host_ns[is_backward], (int64_t)(in->launches * launch_ns));
         }
     }
     for (int b = 0; b <= request->graph->layers; b++)
@@ -63,24 +60,35 @@ static void add_least(sbp_least_times *times, int pass, const sbp_instruction *i
     double overlap = request->cluster.device.overlap;
     int64_t ns = least_ns_of(in, space);
     if (!step || sbp_step_is_local(step)) {
-        add(&times->device_ns[pass], ns);
+        sbp_block_add(&times->device_ns[pass], ns);
         return;
     }
     bool is_waited_for = in->stream == SBP_STREAM_COMPUTE || in->blocks;
     if (is_waited_for)
         ns = sbp_min(ns, sbp_uncovered_ns(in, overlap));
-    add(&times->device_ns[pass], is_waited_for ? ns : ns - (int64_t)(overlap * (double)ns));
+    sbp_block_add(&times->device_ns[pass],
+                  is_waited_for ? ns : ns - (int64_t)(overlap * (double)ns));
     if (step->level == 0 || step->level == request->cluster.levels - 1)
-        add(&times->link_ns[step->level ? SBP_INNER_LINKS : SBP_OUTER_LINKS][pass], ns);
+        sbp_block_add(&times->link_ns[step->level ? SBP_INNER_LINKS : SBP_OUTER_LINKS][pass], ns);
+}
+
+/* One reshard serves all blocks that read a tensor, as a decoder's do the encoder's output. So the
+ * blocks that its own stands in for do not repeat it. */
+static bool is_once_for_many(const sbp_instruction *in, const sbp_reduced *reduced)
+{
+    return in->route && in->tensor >= 0 && reduced->is_read_widely[in->tensor] &&
+           reduced->repeats[in->block] > 1;
 }
 
 static void add_least_times(sbp_block_cost *cost, const sbp_schedule *schedule, const int *block_of,
-                            const sbp_space *space)
+                            const sbp_reduced *reduced, const sbp_space *space)
 {
     const sbp_request *request = space->request;
     const int *start = schedule->chunk->phase_start;
     for (int i = 0; i < schedule->instructions.count; i++) {
         const sbp_instruction *in = &schedule->instructions.at[i];
+        if (sbp_sums_shared(in, reduced->sharing_of) || is_once_for_many(in, reduced))
+            continue;
         bool is_gradient =
             in->once || in->stream == SBP_STREAM_SCATTER || in->action == SBP_DO_ACCUMULATE;
         bool is_weight = in->stream == SBP_STREAM_GATHER || in->action == SBP_DO_COPY;
@@ -90,7 +98,7 @@ static void add_least_times(sbp_block_cost *cost, const sbp_schedule *schedule, 
                                              : &cost[in->block].of_activations;
         if (i >= start[SBP_PHASE_REDUCE]) {
             double hidden = in->cover_ns ? request->cluster.device.overlap : 0;
-            add(&times->update_ns, (int64_t)((double)in->ns * (1 - hidden)));
+            sbp_block_add(&times->update_ns, (int64_t)((double)in->ns * (1 - hidden)));
         } else if (i < start[SBP_PHASE_BACKWARD]) {
             add_least(times, SBP_FORWARD, in, space);
         } else {
@@ -114,7 +122,7 @@ static void add_least_working(sbp_block_cost *cost, const sbp_schedule *schedule
             for (int before = 0; before < slot; before++)
                 is_first &= in->buffer[before] != in->buffer[slot];
             if (is_first && buffer->use == SBP_USE_WORKING)
-                add(&bytes, buffer->size_bytes);
+                sbp_block_add(&bytes, buffer->size_bytes);
         }
         cost[in->block].least_working_bytes = sbp_max(cost[in->block].least_working_bytes, bytes);
     }
@@ -135,7 +143,7 @@ static void saturate(sbp_block_cost *cost, const sbp_reduced *reduced, const sbp
         if (!step || in->once || sbp_step_is_local(step))
             continue;
         int b = in->stream == SBP_STREAM_SCATTER ? block_of[in->tensor] : in->block;
-        add(&busy_ns[b * SBP_MAX_LEVELS + step->level], in->ns);
+        sbp_block_add(&busy_ns[b * SBP_MAX_LEVELS + step->level], in->ns);
     }
     for (int i = 0; i < blocks * SBP_MAX_LEVELS; i++) {
         int b = i / SBP_MAX_LEVELS;
@@ -171,37 +179,6 @@ static void add_memory(sbp_block_cost *cost, const sbp_schedule *schedule, const
     }
 }
 
-/* As schedule/ops.c splits a product's backward kernel. */
-static void add_deferred(sbp_block_cost *cost, const sbp_schedule *schedule, const sbp_graph *graph,
-                         sbp_arena *arena)
-{
-    bool *is_counted = SBP_NEW(arena, bool, schedule->buffers.count);
-    for (const sbp_instruction *in = schedule->instructions.at;
-         in < SBP_END(schedule->instructions); in++) {
-        const sbp_op *op =
-            in->action == SBP_DO_BACKWARD && !in->is_tiled ? &graph->ops.at[in->op] : NULL;
-        if (!op || op->def->unit != SBP_UNIT_MATMUL || op->rule->inputs != 2)
-            continue;
-        const int *gradient = &in->buffer[SBP_SLOT_GRADIENTS];
-        int weight = graph->tensors.at[op->tensor[1]].kind == SBP_TENSOR_PARAMETER;
-        if (gradient[weight] < 0 ||
-            graph->tensors.at[op->tensor[weight]].kind != SBP_TENSOR_PARAMETER)
-            continue;
-        sbp_block_cost *own = &cost[in->block];
-        const int needed[] = {in->buffer[1 - weight], gradient[2]};
-        add(&own->weights_ns, in->ns / (gradient[1 - weight] >= 0 ? 2 : 1));
-        for (int i = 0; i < SBP_COUNT(needed); i++) {
-            if (needed[i] < 0 || is_counted[needed[i]])
-                continue;
-            const sbp_buffer *buffer = &schedule->buffers.at[needed[i]];
-            is_counted[needed[i]] = true;
-            add(&own->deferred_bytes, buffer->size_bytes);
-            add(&own->deferred_held_bytes,
-                buffer->use == SBP_USE_ACTIVATIONS ? buffer->size_bytes : 0);
-        }
-    }
-}
-
 /* The ends of a run wait for the traffic of the unlike block beside them, and hold its buffers. A
  * cut may come between, so in a pipeline that block is charged with the waits, and has its own
  * buffers. */
@@ -227,7 +204,8 @@ static int64_t bytes_of(const sbp_buffer *buffers, int buffer)
     return buffer < 0 ? 0 : sbp_min(buffers[buffer].size_bytes, SBP_MOST_OF_A_BLOCK);
 }
 
-static void add_copies(sbp_block_cost *copy, const sbp_schedule *schedule, const int *sharing_of)
+static void add_copies(sbp_block_cost *copy, const sbp_schedule *schedule, const int *sharing_of,
+                       const sbp_space *space)
 {
     const sbp_buffer *buffers = schedule->buffers.at;
     for (int p = 0; p < schedule->stage->parameters.count; p++) {
@@ -244,13 +222,33 @@ static void add_copies(sbp_block_cost *copy, const sbp_schedule *schedule, const
     }
     for (int i = 0; i < schedule->instructions.count; i++) {
         const sbp_instruction *in = &schedule->instructions.at[i];
-        if (in->once && in->tensor >= 0 && sharing_of[in->tensor]) {
-            sbp_block_cost *own = &copy[sharing_of[in->tensor] - 1];
-            if (in->stream == SBP_STREAM_REDUCE)
-                add(&own->reduce_ns, in->ns);
-            else
-                add(&own->update_ns, in->ns);
+        if (in->tensor < 0 || !sharing_of[in->tensor])
+            continue;
+        sbp_block_cost *own = &copy[sharing_of[in->tensor] - 1];
+        if (in->once) {
+            sbp_block_add(in->stream == SBP_STREAM_REDUCE ? &own->reduce_ns : &own->update_ns,
+                          in->ns);
+        } else if (in->stream == SBP_STREAM_SCATTER || in->action == SBP_DO_ACCUMULATE) {
+            sbp_block_add(&own->scatter_ns, in->ns);
+            add_least(&own->of_weights, SBP_BACKWARD, in, space);
         }
+    }
+}
+
+/* The cuts decide where the gradients of a sharing's users are summed. */
+static void take_out_sums(const sbp_profile *profile, const sbp_schedule *schedule,
+                          const int *sharing_of, const int *block_of)
+{
+    for (const sbp_instruction *in = schedule->instructions.at;
+         in < SBP_END(schedule->instructions); in++) {
+        if (!sbp_sums_shared(in, sharing_of))
+            continue;
+        sbp_block_cost *own = &profile->block[in->block];
+        own->took_ns[SBP_BACKWARD] -= in->ns;
+        own->took_ns[SBP_LAST_BACKWARD] -= in->ns;
+        own->front_ns[1] -= in->ns;
+        if (in->block == block_of[in->tensor])
+            sbp_block_add(&profile->copy[sharing_of[in->tensor] - 1].sum_ns, in->ns);
     }
 }
 
@@ -268,12 +266,14 @@ static sbp_profile read_profile(sbp_arena *arena, sbp_arena *scratch, const sbp_
                                  .copy = SBP_NEW(arena, sbp_block_cost, reduced->sharings.count),
                                  .whole = *schedule->chunk_cost};
     add_times(profile.block, schedule, block_of, request);
-    add_least_times(profile.block, schedule, block_of, space);
+    add_least_times(profile.block, schedule, block_of, reduced, space);
     add_memory(profile.block, schedule, block_of, scratch);
-    add_copies(profile.copy, schedule, reduced->sharing_of);
+    add_copies(profile.copy, schedule, reduced->sharing_of, space);
     add_least_working(profile.block, schedule);
+    if (sbp_has(request->schedules, SBP_ZERO_BUBBLE)) /* one stage's floors serve pipelines too */
+        sbp_add_deferred(profile.block, schedule, reduced, request, scratch);
     if (request->stages > 1) {
-        add_deferred(profile.block, schedule, graph, scratch);
+        take_out_sums(&profile, schedule, reduced->sharing_of, block_of);
         charge_neighbours(profile.block, reduced->steady, graph->layers + 1);
         return profile;
     }

@@ -30,12 +30,26 @@ typedef struct {
     /* If backward is split: the part of its front that can wait, what that needs, and how much of
      * this it holds anyway. */
     int64_t weights_ns, deferred_bytes, deferred_held_bytes;
-    int64_t late_bytes;   /* made in the last backward pass, for the update */
-    int64_t summed_bytes; /* of a sharing: the gradients that its copies add up */
+    int64_t late_bytes; /* made in the last backward pass, for the update */
+    /* Of a sharing: the gradients that its copies add up, and adding one user's to another's. */
+    int64_t summed_bytes, sum_ns;
     /* For floors. The working bytes are those that no placement and no cut can save. */
     sbp_least_times of_activations, of_weights;
     int64_t least_working_bytes;
 } sbp_block_cost;
+
+static inline void sbp_block_add(int64_t *total, int64_t amount)
+{
+    *total = sbp_min(*total + sbp_min(amount, SBP_MOST_OF_A_BLOCK), SBP_MOST_OF_A_BLOCK);
+}
+
+/* Whether it adds up the gradients of a parameter that several blocks use. A cut between them saves
+ * that, so it is no part of a floor. */
+static inline bool sbp_sums_shared(const sbp_instruction *instruction, const int *sharing_of)
+{
+    return instruction->action == SBP_DO_SUM && instruction->tensor >= 0 &&
+           sharing_of[instruction->tensor];
+}
 
 typedef struct {
     sbp_block_cost *block; /* of the reduced graph; NULL if there is no plan */

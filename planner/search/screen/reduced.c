@@ -103,6 +103,19 @@ static void find_sharings(sbp_reduced *reduced, sbp_arena *arena, const sbp_grap
     sbp_arena_free(scratch);
 }
 
+static bool *find_widely_read(sbp_arena *arena, sbp_arena *scratch, const sbp_graph *graph)
+{
+    bool *is_read_widely = SBP_NEW(arena, bool, graph->tensors.count);
+    int *last_reader = SBP_NEW(scratch, int, graph->tensors.count); /* its block, plus 1 */
+    for (const sbp_op *op = graph->ops.at; op < SBP_END(graph->ops); op++)
+        for (const int *t = op->tensor; t < op->tensor + op->rule->inputs; t++) {
+            is_read_widely[*t] |= graph->tensors.at[*t].kind != SBP_TENSOR_PARAMETER &&
+                                  last_reader[*t] && last_reader[*t] != op->block + 1;
+            last_reader[*t] = op->block + 1;
+        }
+    return is_read_widely;
+}
+
 /* A number for each block, which like blocks share if they are near each other. */
 static int *find_kinds(sbp_arena *arena, const sbp_graph *model, const int *first)
 {
@@ -202,6 +215,7 @@ sbp_reduced sbp_reduced_of(sbp_arena *arena, const sbp_graph *model, int leading
     graph->loss = model->loss < 0 ? -1 : number[model->loss] - 1;
     find_crossings(&reduced, model, scratch);
     find_sharings(&reduced, arena, model, number);
+    reduced.is_read_widely = find_widely_read(arena, scratch, graph);
     sbp_arena_free(scratch);
     return reduced;
 }

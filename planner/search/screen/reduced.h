@@ -31,7 +31,8 @@ typedef struct {
     int *steady;  /* by its own blocks: the one that stands in for that run, if it is long enough;
                      else itself */
     SBP_LIST(sbp_sharing) sharings;
-    int *sharing_of; /* by the reduced's tensors: the number of one, plus 1 */
+    int *sharing_of;      /* by the reduced's tensors: the number of one, plus 1 */
+    bool *is_read_widely; /* by those too: an activation that several blocks read */
 } sbp_reduced;
 
 /* Keeps no pointer to the model. */

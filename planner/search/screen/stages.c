@@ -25,6 +25,7 @@ typedef struct {
     int blocks, modes;
     sbp_recompute *mode_of; /* by block */
     sbp_pipeline pipeline;
+    double share_of_step; /* of the work that comes once a step, which the cuts count in a turn */
     struct sums {
         double ns[3], held_bytes[3], deferred_bytes[3], lasting_bytes;
     } * before;             /* each block */
@@ -60,15 +61,45 @@ static double received_bytes(const arranging *a, int block)
     return block ? (double)part_of(a, a->reduced->crossing[block - 1].far_bytes) : 0;
 }
 
+static bool copies(const sbp_sharing *s, int first, int stop)
+{
+    return s->first_block < first && s->users_before[stop] > s->users_before[first];
+}
+
 static double copied_bytes(const arranging *a, int first, int stop)
 {
     double bytes = 0;
-    for (int i = 0; i < a->reduced->sharings.count; i++) {
-        const sbp_sharing *s = &a->reduced->sharings.at[i];
-        if (s->first_block < first && s->users_before[stop] > s->users_before[first])
+    for (int i = 0; i < a->reduced->sharings.count; i++)
+        if (copies(&a->reduced->sharings.at[i], first, stop))
             bytes += (double)a->profile->of_mode->copy[i].lasting_bytes;
-    }
     return bytes;
+}
+
+/* Of adding up the gradients of a sharing's copies, on stages from one to another. */
+static int64_t sum_of_copies_ns(const sbp_profiles *profiles, int sharing, int holders, int from,
+                                int to)
+{
+    int64_t bytes = profiles->of_mode->copy[sharing].summed_bytes;
+    sbp_step sum = {.bytes = 2 * (bytes - bytes / holders)};
+    sbp_topology_price_peers(profiles->topology, &sum, from, to, 2 * (holders - 1));
+    return sum.ns;
+}
+
+/* What a chunk adds for parameters that the first one uses too. If it is on the first stage, they
+ * need no sum between stages. */
+static double copying_ns(const arranging *a, int chunk, int first, int stop)
+{
+    double ns = 0;
+    for (int i = 0; i < a->reduced->sharings.count && a->share_of_step > 0; i++) {
+        const sbp_sharing *s = &a->reduced->sharings.at[i];
+        int stage = chunk % a->pipeline.stages;
+        if (!copies(s, first, stop))
+            continue;
+        ns += (double)a->profile->of_mode->copy[i].of_weights.device_ns[SBP_BACKWARD];
+        if (stage && !s->first_block && a->pipeline.interleave > 1)
+            ns += a->share_of_step * (double)sum_of_copies_ns(a->profile, i, 2, 0, stage);
+    }
+    return ns;
 }
 
 static void add_up(arranging *a)
@@ -87,7 +118,8 @@ static void add_up(arranging *a)
             (double)(block_at(a, 0, b)->lasting_bytes + block_at(a, 0, b)->late_bytes);
         for (int mode = 0; mode < a->modes; mode++) {
             const sbp_block_cost *c = block_at(a, mode, b);
-            sums->ns[mode] += (double)(c->took_ns[SBP_FORWARD] + c->took_ns[SBP_BACKWARD]);
+            sums->ns[mode] += (double)(c->took_ns[SBP_FORWARD] + c->took_ns[SBP_BACKWARD]) +
+                              a->share_of_step * (double)(c->reduce_ns + c->update_ns);
             sums->held_bytes[mode] += (double)c->held_bytes;
             sums->deferred_bytes[mode] += (double)c->deferred_bytes;
         }
@@ -181,7 +213,8 @@ static void cut(arranging *a)
                 double ns = chunk_ns(a, in_flight, lag_at(a, c - 1), start, stop);
                 if (ns > own->most)
                     break;
-                ns += crossing[c][j] + crossing[c - 1][start - lowest[c - 1]];
+                ns += crossing[c][j] + crossing[c - 1][start - lowest[c - 1]] +
+                      copying_ns(a, c - 1, start, stop);
                 state tried = {.most = ns > rest->most ? ns : rest->most,
                                .squares = rest->squares + ns * ns,
                                .from = start};
@@ -233,10 +266,9 @@ static void add_copies(arranging *a, int sharing)
     }
     if (holders < 2)
         return;
-    sbp_step sum = {.bytes = 2 * (copy->summed_bytes - copy->summed_bytes / holders)};
-    sbp_topology_price_peers(a->profile->topology, &sum, ends[0], ends[1], 2 * (holders - 1));
+    int64_t sum_ns = sum_of_copies_ns(a->profile, sharing, holders, ends[0], ends[1]);
     for (int stage = 0; stage < p->stages; stage++)
-        a->copies[stage].update_ns += holds[stage] ? sum.ns : 0;
+        a->copies[stage].update_ns += holds[stage] ? sum_ns : 0;
 }
 
 /* A stage as it recomputes more. */
@@ -359,6 +391,24 @@ static int64_t backward_in_chunk_ns(const sbp_block_cost *block, int pass, int f
     return to_last == 1 ? sbp_min(ns, unqueued_ns) : ns;
 }
 
+/* A chunk sums the gradients of a sharing's users, and takes that sum to its stage's buffer. The
+ * blocks' own costs have that way once, at the first user. */
+static void time_sharings(sbp_chunk_cost *own, const arranging *a, int first, int stop)
+{
+    for (int i = 0; i < a->reduced->sharings.count && a->pipeline.stages > 1; i++) {
+        const sbp_sharing *s = &a->reduced->sharings.at[i];
+        const sbp_block_cost *copy = &a->profile->of_mode->copy[i];
+        int users = s->users_before[stop] - s->users_before[first];
+        bool is_hidden = s->users_before[first + 1] == s->users_before[first];
+        int64_t way_ns = is_hidden ? copy->of_weights.device_ns[SBP_BACKWARD] : copy->scatter_ns;
+        for (int is_last = 0; is_last < 2 && users; is_last++) {
+            own->backward_ns[is_last] += (users - 1) * copy->sum_ns;
+            if (s->first_block < first)
+                (is_hidden ? own->backward_ns : own->after_ns)[is_last] += way_ns;
+        }
+    }
+}
+
 /* What the links have not done of a chunk's gradients by the end of backward comes after it. */
 static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_cost *const *cost,
                        int c)
@@ -396,6 +446,7 @@ static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_
         own->after_ns[is_last] =
             a->pipeline.stages > 1 ? sbp_max(after_ns, link_ns - ns) : after_ns;
     }
+    time_sharings(own, a, first, last + 1);
 }
 
 /* A chunk's pass takes at least what its device is busy, and what each level of links is. Only the
@@ -424,14 +475,18 @@ static void bound_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block
     }
 }
 
+/* Leaves in backward only the activations' gradients, and the gathers that they wait for. */
 static void defer_weights(sbp_chunk_cost *own, const arranging *a,
                           const sbp_block_cost *const *cost, int c)
 {
-    int64_t ns = 0;
-    for (int b = a->pipeline.first_block[c]; b < a->pipeline.first_block[c + 1]; b++)
-        ns += cost[b]->weights_ns;
+    int last = a->pipeline.first_block[c + 1] - 1;
+    int64_t ns = hand_over_ns(a, c - 1);
+    for (int b = a->pipeline.first_block[c]; b <= last; b++) {
+        int64_t own_ns = sbp_max(0, cost[b]->front_ns[1] - cost[b]->weights_ns);
+        ns += b == last ? own_ns + cost[b]->gather_ns[1] : sbp_max(own_ns, cost[b]->gather_ns[1]);
+    }
     for (int is_last = 0; is_last < 2; is_last++) {
-        int64_t moved_ns = sbp_min(ns, own->backward_ns[is_last]);
+        int64_t moved_ns = sbp_max(0, own->backward_ns[is_last] - ns);
         own->backward_ns[is_last] -= moved_ns;
         own->after_ns[is_last] += moved_ns;
     }
@@ -463,7 +518,7 @@ static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, in
 }
 
 static void arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profiles *profiles,
-                    int64_t cutoff_ns)
+                    double share_of_step, int64_t cutoff_ns)
 {
     const sbp_request *request = profiles->request;
     int blocks = profiles->reduced->blocks;
@@ -475,6 +530,7 @@ static void arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profil
                    .modes = profiles->of_mode[1].block ? 3 : 1,
                    .mode_of = SBP_NEW(arena, sbp_recompute, blocks),
                    .pipeline = candidate->pipeline,
+                   .share_of_step = share_of_step,
                    .copies = SBP_NEW(arena, sbp_block_cost, request->stages)};
     const sbp_block_cost **cost = SBP_NEW(arena, const sbp_block_cost *, blocks);
     add_up(&a);
@@ -521,14 +577,46 @@ static void arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profil
     }
 }
 
-/* The cuts take each stage to recompute only what it must, but a framework may have all do the
- * same. So there the cuts for each such mode are tried too. */
+static void keep_better(sbp_candidate *candidate, sbp_candidate other)
+{
+    int64_t least_bytes = sbp_min(candidate->least_bytes, other.least_bytes);
+    if (sbp_step_cost_beats(other.cost, candidate->cost,
+                            sbp_estimate_limit_bytes(&candidate->request->cluster)))
+        *candidate = other;
+    candidate->least_bytes = least_bytes;
+}
+
+/* Whether the gradients' reduction and the update take much of a step, as on a slow network. */
+static bool has_long_update(const sbp_profiles *profiles)
+{
+    double turn_ns = 0;
+    double once_ns = 0;
+    for (int b = 0; b <= profiles->reduced->graph->layers; b++) {
+        const sbp_block_cost *own = &profiles->of_mode->block[b];
+        double repeats = profiles->reduced->repeats[b];
+        turn_ns += repeats * (double)(own->took_ns[SBP_FORWARD] + own->took_ns[SBP_BACKWARD]);
+        once_ns += repeats * (double)(own->reduce_ns + own->update_ns);
+    }
+    for (int i = 0; i < profiles->reduced->sharings.count; i++)
+        once_ns += (double)profiles->request->stages *
+                   (double)sum_of_copies_ns(profiles, i, 2, 0, profiles->request->stages - 1);
+    return once_ns * SBP_LONG_UPDATE_ONE_IN > turn_ns * (double)profiles->request->accumulation;
+}
+
+/* The cuts even out the turns, so where much comes once a step, those that count it are tried too.
+ * They take each stage to recompute only what it must, but a framework may have all do the same. So
+ * there the cuts for each such mode are tried too. */
 void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profiles *profiles,
                         int64_t cutoff_ns)
 {
     const sbp_request *request = profiles->request;
     const sbp_candidate uncut = *candidate;
-    arrange(candidate, arena, profiles, cutoff_ns);
+    arrange(candidate, arena, profiles, 0, cutoff_ns);
+    if (!uncut.pipeline.first_block && request->stages > 1 && has_long_update(profiles)) {
+        sbp_candidate other = uncut;
+        arrange(&other, arena, profiles, 1 / (double)request->accumulation, cutoff_ns);
+        keep_better(candidate, other);
+    }
     if (uncut.pipeline.first_block || request->stages == 1 || uncut.pipeline.interleave > 1 ||
         !candidate->level || !sbp_recompute_levels_of(request, &candidate->pipeline).is_frameworks)
         return;
@@ -541,12 +629,8 @@ void sbp_stages_arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_pr
                             .of_mode = {profiles->of_mode[mode]}};
         sbp_candidate other = uncut;
         fixed.recompute = mode;
-        arrange(&other, arena, &own, cutoff_ns);
-        arrange(&other, arena, profiles, cutoff_ns);
-        int64_t least_bytes = sbp_min(candidate->least_bytes, other.least_bytes);
-        if (sbp_step_cost_beats(other.cost, candidate->cost,
-                                sbp_estimate_limit_bytes(&request->cluster)))
-            *candidate = other;
-        candidate->least_bytes = least_bytes;
+        arrange(&other, arena, &own, 0, cutoff_ns);
+        arrange(&other, arena, profiles, 0, cutoff_ns);
+        keep_better(candidate, other);
     }
 }

@@ -7,6 +7,7 @@
 #include "planner/cost/cost.h"
 #include "planner/frameworks/framework.h"
 #include "planner/search/screen/look.h"
+#include "planner/search/solve.h"
 
 typedef struct {
     sbp_looking *looking;
@@ -26,8 +27,7 @@ static sbp_profile profile_of(standard_look *l, const sbp_profiles *of, int inde
 {
     bool is_outline = of == &l->outline;
     sbp_space **space = is_outline ? &l->outline_space : &l->reduced_space;
-    const sbp_subspace part = {.baseline = l->candidate.strategy,
-                               .spreads_parameters = l->candidate.spreads_parameters};
+    const sbp_subspace part = sbp_subspace_of_baseline(&l->candidate);
     if (!*space && sbp_space_on(space, l->arena, of->request, l->routers, part, NULL) != SBP_OK)
         return (sbp_profile){0};
     return sbp_profile_of(is_outline ? l->floors->weights.arena : l->arena, of->reduced, *space,
@@ -41,15 +41,17 @@ typedef struct {
     bool is_too_large;  /* under every schedule */
 } floor_verdict;
 
-/* Of a micro-batch, in all blocks. */
-static double all_ns(const sbp_profiles *floors)
+static sbp_micro_batch_time time_of(const sbp_profiles *floors)
 {
-    double ns = 0;
+    sbp_micro_batch_time time = {0};
     for (int b = 0; b <= floors->reduced->graph->layers; b++) {
-        const int64_t *took_ns = floors->of_mode->block[b].took_ns;
-        ns += floors->reduced->repeats[b] * (double)(took_ns[SBP_FORWARD] + took_ns[SBP_BACKWARD]);
+        const sbp_block_cost *own = &floors->of_mode->block[b];
+        double repeats = floors->reduced->repeats[b];
+        time.all_ns += repeats * (double)(own->took_ns[SBP_FORWARD] + own->took_ns[SBP_BACKWARD]);
+        time.urgent_ns +=
+            repeats * (double)(own->took_ns[SBP_FORWARD] + own->front_ns[1] - own->weights_ns);
     }
-    return ns;
+    return time;
 }
 
 static floor_verdict judge(standard_look *l, int zero)
@@ -67,11 +69,11 @@ static floor_verdict judge(standard_look *l, int zero)
         l->request->recompute == SBP_AUTO && !floors.of_mode[SBP_RECOMPUTE_FULL].block;
     if (lacks_modes)
         floors.of_mode[SBP_RECOMPUTE_SELECTIVE].block = NULL;
-    double ns = all_ns(&floors);
+    const sbp_micro_batch_time time = time_of(&floors);
     c.pipeline = (sbp_pipeline){0};
     for (int i = 0; sbp_next_pipeline(&c.pipeline, l->request, &c.parallel); i++) {
         c.cost = (sbp_step_cost){
-            .step_ns = (int64_t)fmin(sbp_least_cut_step_ns(&c.parallel, &c.pipeline, ns),
+            .step_ns = (int64_t)fmin(sbp_least_cut_step_ns(&c.parallel, &c.pipeline, time),
                                      (double)SBP_LONGEST_NS)};
         c.least_bytes = 0;
         if ((double)c.cost.step_ns < l->looking->cutoff.ns)
