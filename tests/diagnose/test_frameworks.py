@@ -486,6 +486,11 @@ class Sizes(Diagnose):
         text = "AssertionError: world size (8) is not divisible by total_model_size (16)"
         self.assertIn("--tensor-model-parallel-size 4 ", self.advice(text)["fixes"][0])
 
+    def test_a_huge_axis_gives_its_devices_to_another(self):
+        text = log("jax-shard-map").replace("(4, 2)", "(65536, 2)")
+        found = self.advice(text.replace("of size 4), but 4", "of size 65536), but 65536"))
+        self.assertIn("(2, 65536)", " ".join(found["fixes"]))
+
     def test_a_config_without_a_model_is_refused(self):
         (self.folder / "empty.yaml").write_text("cluster: {nodes: 1}\n")
         for config, words in (

@@ -150,11 +150,13 @@ static int find_taker(const sbp_case *c, const sbp_layout *layout, int axis, int
                       sbp_mesh *out)
 {
     for (int a = 0; a < c->mesh.axes; a++) {
+        if (a == axis)
+            continue;
         *out = c->mesh;
         out->size[a] *= c->mesh.size[axis] / (int)ways;
         out->size[axis] = (int)ways;
-        if (a != axis && (!sbp_is_split(layout->on[a]) ||
-                          sbp_split_is_allowed(SBP_SPLITS_EVEN, c->shapes, out, layout)))
+        if (!sbp_is_split(layout->on[a]) ||
+            sbp_split_is_allowed(SBP_SPLITS_EVEN, c->shapes, out, layout))
             return a;
     }
     return -1;
