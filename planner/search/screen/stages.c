@@ -1,110 +1,14 @@
-/* The boundaries come from dynamic programming.
- *
- * State: the first c chunks, which end before block j.
- *
- * Recurrence: best(c + 1, j) = min over i of max(best(c, i), time of chunk c over blocks i to j),
- * where that time has the recomputation that the chunk needs to fit its stage, with as many
- * micro-batches in flight as the stage has. Ties go to the least sum of squares.
- *
- * Each boundary stays within a band around where it would share the time evenly, so the work is
- * linear in the chunks. Within that band the slowest chunk is as fast as it can be. */
 #include "planner/search/screen/stages.h"
 
 #include <math.h>
 
-#include "planner/recompute.h"
+#include "planner/search/screen/arranging.h"
 
-enum { WIDTH = 2 * SBP_BAND + 1 }; /* blocks */
 enum { WORK_OF_A_BLOCK = 60, WORK_OF_A_CHUNK = 300 };
 
-typedef struct {
-    const sbp_profiles *profile;
-    const sbp_reduced *reduced;
-    const sbp_request *request;
-    sbp_arena *arena;
-    int blocks, modes;
-    sbp_recompute *mode_of; /* by block */
-    sbp_pipeline pipeline;
-    double share_of_step; /* of the work that comes once a step, which the cuts count in a turn */
-    struct sums {
-        double ns[3], held_bytes[3], deferred_bytes[3], lasting_bytes;
-    } * before;             /* each block */
-    int *next_unlike;       /* by block: the first after it that has another stand-in */
-    sbp_block_cost *copies; /* by stage: what it adds for parameters that it shares with others */
-} arranging;
-
-static const sbp_block_cost *block_at(const arranging *a, int mode, int block)
+static void add_up(sbp_arranging *a)
 {
-    return &a->profile->of_mode[mode].block[a->reduced->stand_in[block]];
-}
-
-static double in_flight_at(const arranging *a, int chunk)
-{
-    return (double)sbp_pipeline_in_flight(&a->pipeline, a->request->accumulation, chunk);
-}
-
-/* The micro-batches that wait for their weights' turn, but for the one whose backward pass runs. */
-static double lag_at(const arranging *a, int chunk)
-{
-    return (double)sbp_pipeline_lag(&a->pipeline, a->request->accumulation, chunk);
-}
-
-/* Each rank is taken to have an equal part of what crosses. */
-static int64_t part_of(const arranging *a, int64_t bytes)
-{
-    return bytes / sbp_mesh_devices(&a->request->mesh);
-}
-
-/* What a chunk that starts with this block holds of a micro-batch, besides its blocks' own. */
-static double received_bytes(const arranging *a, int block)
-{
-    return block ? (double)part_of(a, a->reduced->crossing[block - 1].far_bytes) : 0;
-}
-
-static bool copies(const sbp_sharing *s, int first, int stop)
-{
-    return s->first_block < first && s->users_before[stop] > s->users_before[first];
-}
-
-static double copied_bytes(const arranging *a, int first, int stop)
-{
-    double bytes = 0;
-    for (int i = 0; i < a->reduced->sharings.count; i++)
-        if (copies(&a->reduced->sharings.at[i], first, stop))
-            bytes += (double)a->profile->of_mode->copy[i].lasting_bytes;
-    return bytes;
-}
-
-/* Of adding up the gradients of a sharing's copies, on stages from one to another. */
-static int64_t sum_of_copies_ns(const sbp_profiles *profiles, int sharing, int holders, int from,
-                                int to)
-{
-    int64_t bytes = profiles->of_mode->copy[sharing].summed_bytes;
-    sbp_step sum = {.bytes = 2 * (bytes - bytes / holders)};
-    sbp_topology_price_peers(profiles->topology, &sum, from, to, 2 * (holders - 1));
-    return sum.ns;
-}
-
-/* What a chunk adds for parameters that the first one uses too. If it is on the first stage, they
- * need no sum between stages. */
-static double copying_ns(const arranging *a, int chunk, int first, int stop)
-{
-    double ns = 0;
-    for (int i = 0; i < a->reduced->sharings.count && a->share_of_step > 0; i++) {
-        const sbp_sharing *s = &a->reduced->sharings.at[i];
-        int stage = chunk % a->pipeline.stages;
-        if (!copies(s, first, stop))
-            continue;
-        ns += (double)a->profile->of_mode->copy[i].of_weights.device_ns[SBP_BACKWARD];
-        if (stage && !s->first_block && a->pipeline.interleave > 1)
-            ns += a->share_of_step * (double)sum_of_copies_ns(a->profile, i, 2, 0, stage);
-    }
-    return ns;
-}
-
-static void add_up(arranging *a)
-{
-    a->before = SBP_NEW(a->arena, struct sums, a->blocks + 1);
+    a->before = SBP_NEW(a->arena, struct sbp_block_sums, a->blocks + 1);
     a->next_unlike = SBP_NEW(a->arena, int, a->blocks);
     for (int b = a->blocks - 1; b >= 0; b--) {
         const int *stand_in = a->reduced->stand_in;
@@ -112,12 +16,12 @@ static void add_up(arranging *a)
             b + 1 < a->blocks && stand_in[b + 1] == stand_in[b] ? a->next_unlike[b + 1] : b + 1;
     }
     for (int b = 0; b < a->blocks; b++) {
-        struct sums *sums = &a->before[b + 1];
+        struct sbp_block_sums *sums = &a->before[b + 1];
         *sums = a->before[b];
         sums->lasting_bytes +=
-            (double)(block_at(a, 0, b)->lasting_bytes + block_at(a, 0, b)->late_bytes);
+            (double)(sbp_block_at(a, 0, b)->lasting_bytes + sbp_block_at(a, 0, b)->late_bytes);
         for (int mode = 0; mode < a->modes; mode++) {
-            const sbp_block_cost *c = block_at(a, mode, b);
+            const sbp_block_cost *c = sbp_block_at(a, mode, b);
             sums->ns[mode] += (double)(c->took_ns[SBP_FORWARD] + c->took_ns[SBP_BACKWARD]) +
                               a->share_of_step * (double)(c->reduce_ns + c->update_ns);
             sums->held_bytes[mode] += (double)c->held_bytes;
@@ -126,123 +30,8 @@ static void add_up(arranging *a)
     }
 }
 
-/* Interleaved chunks share their stage's memory, so there only time counts. */
-static double chunk_ns(const arranging *a, double in_flight, double lag, int first, int stop)
-{
-    const struct sums *from = &a->before[first];
-    const struct sums *to = &a->before[stop];
-    double limit = (double)sbp_estimate_limit_bytes(&a->request->cluster);
-    double fixed = to->lasting_bytes - from->lasting_bytes + copied_bytes(a, first, stop) +
-                   in_flight * received_bytes(a, first);
-    double ns = to->ns[0] - from->ns[0];
-    bool may_squeeze = a->modes > 1 || a->request->recompute != SBP_AUTO;
-    double excess = 0;
-    if (!may_squeeze || a->pipeline.interleave > 1)
-        return ns;
-    for (int mode = 0; mode < a->modes; mode++) {
-        int64_t working_bytes = 0;
-        for (int b = first; b < stop; b = a->next_unlike[b])
-            working_bytes = sbp_max(working_bytes, block_at(a, mode, b)->working_bytes);
-        double before = excess;
-        double more_ns = to->ns[mode] - from->ns[mode] - ns;
-        excess = fixed + in_flight * (to->held_bytes[mode] - from->held_bytes[mode]) +
-                 lag * (to->deferred_bytes[mode] - from->deferred_bytes[mode]) +
-                 (double)working_bytes - limit;
-        if (excess <= 0)
-            return mode ? ns + more_ns * before / (before - excess) : ns;
-        ns += more_ns;
-    }
-    /* Worse than all that fit. */
-    return a->before[a->blocks].ns[a->modes - 1] * (1 + excess / limit);
-}
-
-/* From a chunk that ends before the block `stop` to the next, or back. */
-static int64_t crossing_ns(const arranging *a, int chunk, int stop)
-{
-    int stages = a->pipeline.stages;
-    sbp_step step = {.bytes = part_of(a, a->reduced->crossing[stop - 1].bytes)};
-    sbp_topology_price_peers(a->profile->topology, &step, chunk % stages, (chunk + 1) % stages, 1);
-    return sbp_handover_ns(&a->request->software, &a->request->cluster.device,
-                           a->pipeline.interleave, step.ns);
-}
-
-/* Without a bubble to wait in, a stage that hands over on a slow link should have fewer layers.
- * `ns` gets that time for each place in the band of the boundary before `chunk`. */
-static void price_band(double *ns, const arranging *a, int chunk, int lowest)
-{
-    if (!a->pipeline.splits_backward || chunk == 0 || chunk == sbp_pipeline_chunks(&a->pipeline))
-        return;
-    for (int stop = (int)sbp_max(1, lowest); stop < sbp_min(a->blocks, lowest + WIDTH); stop++) {
-        bool repeats = stop > sbp_max(1, lowest) &&
-                       a->reduced->crossing[stop - 1].bytes == a->reduced->crossing[stop - 2].bytes;
-        ns[stop - lowest] =
-            repeats ? ns[stop - lowest - 1] : (double)crossing_ns(a, chunk - 1, stop);
-    }
-}
-
-typedef struct {
-    double most, squares;
-    int from; /* the chunk's first block */
-} state;
-
-static void cut(arranging *a)
-{
-    int chunks = sbp_pipeline_chunks(&a->pipeline);
-    int *lowest = SBP_NEW(a->arena, int, chunks + 1); /* of each boundary's band */
-    state(*best)[WIDTH] = sbp_alloc(a->arena, (size_t)chunks + 1, sizeof *best);
-    double(*crossing)[WIDTH] = sbp_alloc(a->arena, (size_t)chunks + 1, sizeof *crossing);
-    for (int c = 0, even = 0; c <= chunks; c++) {
-        int last = a->blocks - (chunks - c);
-        even += c > 0;
-        while (even < last && a->before[even].ns[0] < a->before[a->blocks].ns[0] * c / chunks)
-            even++;
-        lowest[c] = (c == chunks ? a->blocks : even) - SBP_BAND;
-        price_band(crossing[c], a, c, lowest[c]);
-        double in_flight = c ? in_flight_at(a, c - 1) : 0;
-        for (int j = 0; j < WIDTH; j++) {
-            int stop = lowest[c] + j;
-            state *own = &best[c][j];
-            *own = (state){.most = c == 0 && stop == 0 ? 0 : INFINITY};
-            /* Longer chunks come later, and never take less. */
-            int start =
-                c > 0 && stop <= last ? (int)sbp_min(stop - 1, lowest[c - 1] + WIDTH - 1) : -1;
-            for (; start >= 0 && start >= lowest[c - 1]; start--) {
-                const state *rest = &best[c - 1][start - lowest[c - 1]];
-                if (rest->most == INFINITY || rest->most > own->most)
-                    continue;
-                double ns = chunk_ns(a, in_flight, lag_at(a, c - 1), start, stop);
-                if (ns > own->most)
-                    break;
-                ns += crossing[c][j] + crossing[c - 1][start - lowest[c - 1]] +
-                      copying_ns(a, c - 1, start, stop);
-                state tried = {.most = ns > rest->most ? ns : rest->most,
-                               .squares = rest->squares + ns * ns,
-                               .from = start};
-                if (tried.most < own->most ||
-                    (tried.most == own->most && tried.squares <= own->squares))
-                    *own = tried;
-            }
-        }
-    }
-    int *first = SBP_NEW(a->arena, int, chunks + 1);
-    first[chunks] = a->blocks;
-    for (int c = chunks; c > 0; c--)
-        first[c - 1] = best[c][first[c] - lowest[c]].from;
-    a->pipeline.first_block = first;
-}
-
-static void cut_evenly(arranging *a)
-{
-    int chunks = sbp_pipeline_chunks(&a->pipeline);
-    int *first = SBP_NEW(a->arena, int, chunks + 1);
-    for (int c = 0; c < chunks; c++)
-        first[c] = c * ((a->blocks - 1) / chunks);
-    first[chunks] = a->blocks;
-    a->pipeline.first_block = first;
-}
-
 /* The blocks' own costs have one holder's copy: that of the first user. */
-static void add_copies(arranging *a, int sharing)
+static void add_copies(sbp_arranging *a, int sharing)
 {
     const sbp_pipeline *p = &a->pipeline;
     const sbp_sharing *s = &a->reduced->sharings.at[sharing];
@@ -266,7 +55,7 @@ static void add_copies(arranging *a, int sharing)
     }
     if (holders < 2)
         return;
-    int64_t sum_ns = sum_of_copies_ns(a->profile, sharing, holders, ends[0], ends[1]);
+    int64_t sum_ns = sbp_sum_of_copies_ns(a->profile, sharing, holders, ends[0], ends[1]);
     for (int stage = 0; stage < p->stages; stage++)
         a->copies[stage].update_ns += holds[stage] ? sum_ns : 0;
 }
@@ -277,7 +66,7 @@ typedef struct {
     int mode, chunk, block; /* its next step */
 } climber;
 
-static void step_on(climber *c, const arranging *a, int stage)
+static void step_on(climber *c, const sbp_arranging *a, int stage)
 {
     const int *first = a->pipeline.first_block;
     while (c->mode < 3 && c->block >= sbp_min(first[c->chunk + 1], a->blocks - 1)) {
@@ -291,15 +80,15 @@ static void step_on(climber *c, const arranging *a, int stage)
 }
 
 /* Each level relieves the stage that is then the fullest. */
-static int *order_recomputation(const arranging *a)
+static int *order_recomputation(const sbp_arranging *a)
 {
     const sbp_pipeline *p = &a->pipeline;
     int levels = 2 * (a->blocks - 1);
     int *order = SBP_NEW(a->arena, int, levels);
     climber *stage = SBP_NEW(a->arena, climber, p->stages);
     for (int c = 0; c < sbp_pipeline_chunks(p); c++) {
-        const struct sums *from = &a->before[p->first_block[c]];
-        const struct sums *to = &a->before[p->first_block[c + 1]];
+        const struct sbp_block_sums *from = &a->before[p->first_block[c]];
+        const struct sbp_block_sums *to = &a->before[p->first_block[c + 1]];
         climber *own = &stage[c % p->stages];
         if (c < p->stages) {
             *own = (climber){.bytes = (double)a->copies[c].lasting_bytes,
@@ -310,11 +99,11 @@ static int *order_recomputation(const arranging *a)
         }
         own->bytes +=
             to->lasting_bytes - from->lasting_bytes +
-            lag_at(a, c) * (to->deferred_bytes[0] - from->deferred_bytes[0]) +
-            (to->held_bytes[0] - from->held_bytes[0] + received_bytes(a, p->first_block[c])) *
-                in_flight_at(a, c);
+            sbp_lag_at(a, c) * (to->deferred_bytes[0] - from->deferred_bytes[0]) +
+            (to->held_bytes[0] - from->held_bytes[0] + sbp_received_bytes(a, p->first_block[c])) *
+                sbp_in_flight_at(a, c);
         if (c + p->stages >= sbp_pipeline_chunks(p))
-            own->bytes += (double)block_at(a, 0, p->first_block[c + 1] - 1)->working_bytes;
+            own->bytes += (double)sbp_block_at(a, 0, p->first_block[c + 1] - 1)->working_bytes;
     }
     for (int level = 0; level < levels; level++) {
         climber *fullest = stage;
@@ -322,25 +111,25 @@ static int *order_recomputation(const arranging *a)
             if (c->mode < 3 && (fullest->mode == 3 || c->bytes > fullest->bytes))
                 fullest = c;
         int layer = order[level] = fullest->block++;
-        fullest->bytes -= (double)(block_at(a, fullest->mode - 1, layer)->held_bytes -
-                                   block_at(a, fullest->mode, layer)->held_bytes) *
-                          in_flight_at(a, fullest->chunk);
+        fullest->bytes -= (double)(sbp_block_at(a, fullest->mode - 1, layer)->held_bytes -
+                                   sbp_block_at(a, fullest->mode, layer)->held_bytes) *
+                          sbp_in_flight_at(a, fullest->chunk);
         step_on(fullest, a, (int)(fullest - stage));
     }
     return order;
 }
 
-static void choose_modes(const sbp_block_cost **cost, const arranging *a, const int *order,
+static void choose_modes(const sbp_block_cost **cost, const sbp_arranging *a, const int *order,
                          int level)
 {
     if (a->modes > 1)
         sbp_recompute_modes(a->mode_of, a->request, &a->pipeline, order, level);
     for (int b = 0; b < a->blocks; b++)
-        cost[b] = block_at(a, (int)a->mode_of[b], b);
+        cost[b] = sbp_block_at(a, (int)a->mode_of[b], b);
 }
 
 /* Alone, a stage frees a block's activations as it goes back. In a pipeline their slots stay. */
-static int64_t peak_bytes(const arranging *a, const sbp_block_cost *const *cost)
+static int64_t peak_bytes(const sbp_arranging *a, const sbp_block_cost *const *cost)
 {
     const sbp_pipeline *p = &a->pipeline;
     double peak = 0;
@@ -349,12 +138,12 @@ static int64_t peak_bytes(const arranging *a, const sbp_block_cost *const *cost)
         double varying = 0;
         double most = 0;
         for (int c = s; c < sbp_pipeline_chunks(p); c += p->stages) {
-            double in_flight = in_flight_at(a, c);
-            lasting += in_flight * received_bytes(a, p->first_block[c]);
+            double in_flight = sbp_in_flight_at(a, c);
+            lasting += in_flight * sbp_received_bytes(a, p->first_block[c]);
             for (int b = p->first_block[c]; b < p->first_block[c + 1]; b++) {
                 lasting += (double)(cost[b]->lasting_bytes + cost[b]->late_bytes);
                 if (p->splits_backward)
-                    lasting += (lag_at(a, c) + 1) * (double)cost[b]->deferred_bytes -
+                    lasting += (sbp_lag_at(a, c) + 1) * (double)cost[b]->deferred_bytes -
                                (double)cost[b]->deferred_held_bytes;
                 if (p->stages > 1)
                     lasting += in_flight * (double)cost[b]->held_bytes;
@@ -368,11 +157,11 @@ static int64_t peak_bytes(const arranging *a, const sbp_block_cost *const *cost)
     return (int64_t)fmin(peak, 1e18);
 }
 
-static int64_t hand_over_ns(const arranging *a, int chunk)
+static int64_t hand_over_ns(const sbp_arranging *a, int chunk)
 {
     if (chunk < 0 || chunk + 1 == sbp_pipeline_chunks(&a->pipeline))
         return 0;
-    return crossing_ns(a, chunk, a->pipeline.first_block[chunk + 1]);
+    return sbp_crossing_ns(a, chunk, a->pipeline.first_block[chunk + 1]);
 }
 
 /* A block's backward pass inside a chunk. No block comes after the last to hide its gathers, and
@@ -393,7 +182,7 @@ static int64_t backward_in_chunk_ns(const sbp_block_cost *block, int pass, int f
 
 /* A chunk sums the gradients of a sharing's users, and takes that sum to its stage's buffer. The
  * blocks' own costs have that way once, at the first user. */
-static void time_sharings(sbp_chunk_cost *own, const arranging *a, int first, int stop)
+static void time_sharings(sbp_chunk_cost *own, const sbp_arranging *a, int first, int stop)
 {
     for (int i = 0; i < a->reduced->sharings.count && a->pipeline.stages > 1; i++) {
         const sbp_sharing *s = &a->reduced->sharings.at[i];
@@ -410,8 +199,8 @@ static void time_sharings(sbp_chunk_cost *own, const arranging *a, int first, in
 }
 
 /* What the links have not done of a chunk's gradients by the end of backward comes after it. */
-static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_cost *const *cost,
-                       int c)
+static void time_chunk(sbp_chunk_cost *all, const sbp_arranging *a,
+                       const sbp_block_cost *const *cost, int c)
 {
     int first = a->pipeline.first_block[c];
     int last = a->pipeline.first_block[c + 1] - 1;
@@ -451,8 +240,8 @@ static void time_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_
 
 /* A chunk's pass takes at least what its device is busy, and what each level of links is. Only the
  * activations' part of backward holds up the stage before. */
-static void bound_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block_cost *const *cost,
-                        int c)
+static void bound_chunk(sbp_chunk_cost *all, const sbp_arranging *a,
+                        const sbp_block_cost *const *cost, int c)
 {
     sbp_least_times sum = {0};
     int64_t front_ns = 0;
@@ -476,7 +265,7 @@ static void bound_chunk(sbp_chunk_cost *all, const arranging *a, const sbp_block
 }
 
 /* Leaves in backward only the activations' gradients, and the gathers that they wait for. */
-static void defer_weights(sbp_chunk_cost *own, const arranging *a,
+static void defer_weights(sbp_chunk_cost *own, const sbp_arranging *a,
                           const sbp_block_cost *const *cost, int c)
 {
     int last = a->pipeline.first_block[c + 1] - 1;
@@ -492,7 +281,7 @@ static void defer_weights(sbp_chunk_cost *own, const arranging *a,
     }
 }
 
-static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, int64_t cutoff_ns)
+static int64_t step_ns(const sbp_arranging *a, const sbp_block_cost *const *cost, int64_t cutoff_ns)
 {
     const sbp_pipeline *p = &a->pipeline;
     sbp_chunk_cost *chunk = SBP_NEW(a->arena, sbp_chunk_cost, sbp_pipeline_chunks(p));
@@ -508,7 +297,7 @@ static int64_t step_ns(const arranging *a, const sbp_block_cost *const *cost, in
             a->copies[s].update_ns + (int64_t)(a->request->software.constant[SBP_STEP_TIME] * 1e9);
         bound = sbp_max(bound, lead + sbp_pipeline_busy_ns(p, a->request->accumulation, s, chunk) -
                                    chunk[s].reduce_ns - chunk[s].after_ns[1] -
-                                   (int64_t)lag_at(a, s) * chunk[s].after_ns[0]);
+                                   (int64_t)sbp_lag_at(a, s) * chunk[s].after_ns[0]);
         lead += chunk[s].forward_ns + chunk[s].backward_ns[1];
     }
     if (bound > cutoff_ns)
@@ -522,23 +311,23 @@ static void arrange(sbp_candidate *candidate, sbp_arena *arena, const sbp_profil
 {
     const sbp_request *request = profiles->request;
     int blocks = profiles->reduced->blocks;
-    arranging a = {.profile = profiles,
-                   .reduced = profiles->reduced,
-                   .request = request,
-                   .arena = arena,
-                   .blocks = blocks,
-                   .modes = profiles->of_mode[1].block ? 3 : 1,
-                   .mode_of = SBP_NEW(arena, sbp_recompute, blocks),
-                   .pipeline = candidate->pipeline,
-                   .share_of_step = share_of_step,
-                   .copies = SBP_NEW(arena, sbp_block_cost, request->stages)};
+    sbp_arranging a = {.profile = profiles,
+                       .reduced = profiles->reduced,
+                       .request = request,
+                       .arena = arena,
+                       .blocks = blocks,
+                       .modes = profiles->of_mode[1].block ? 3 : 1,
+                       .mode_of = SBP_NEW(arena, sbp_recompute, blocks),
+                       .pipeline = candidate->pipeline,
+                       .share_of_step = share_of_step,
+                       .copies = SBP_NEW(arena, sbp_block_cost, request->stages)};
     const sbp_block_cost **cost = SBP_NEW(arena, const sbp_block_cost *, blocks);
     add_up(&a);
     profiles->topology->work +=
         (int64_t)a.modes *
         (WORK_OF_A_BLOCK * blocks + WORK_OF_A_CHUNK * sbp_pipeline_chunks(&a.pipeline));
     if (!a.pipeline.first_block)
-        (sbp_splits_evenly(request, &a.pipeline, blocks - 1) ? cut_evenly : cut)(&a);
+        sbp_cut_pipeline(&a);
     for (int i = 0; i < profiles->reduced->sharings.count; i++)
         add_copies(&a, i);
     sbp_recompute_levels levels =
@@ -599,7 +388,7 @@ static bool has_long_update(const sbp_profiles *profiles)
     }
     for (int i = 0; i < profiles->reduced->sharings.count; i++)
         once_ns += (double)profiles->request->stages *
-                   (double)sum_of_copies_ns(profiles, i, 2, 0, profiles->request->stages - 1);
+                   (double)sbp_sum_of_copies_ns(profiles, i, 2, 0, profiles->request->stages - 1);
     return once_ns * SBP_LONG_UPDATE_ONE_IN > turn_ns * (double)profiles->request->accumulation;
 }
 
